@@ -1,0 +1,81 @@
+"""Checks a caller's batch against what the model declares, before anything runs."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from benday.errors import InputError, ModelError, suggest
+from benday.ir.types import BOOL, FLOAT64, SUPPORTED, Array, DType, is_float
+from benday.onnx_io.protos import Signature
+
+Batch = Mapping[str, Any]
+
+
+def require_mapping(batch: object) -> None:
+    if not isinstance(batch, Mapping):
+        raise InputError(f"A batch is a dict from input names to arrays, not {type(batch).__name__}.")
+
+
+def check_present(batch: Batch, names: Iterable[str]) -> None:
+    names = list(names)
+    if missing := [name for name in names if name not in batch]:
+        spare = [str(key) for key in batch if key not in names]
+        hint = (
+            f" It has {', '.join(map(repr, spare[:8]))}, which nothing reads. {suggest(spare[0], missing)}"
+            if spare
+            else ""
+        )
+        raise InputError(f"The batch lacks the input {' and '.join(map(repr, missing))}. Add an array for it.{hint}")
+
+
+def as_numbers(name: str, value: Any) -> Array:
+    try:
+        array = np.asarray(value)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise InputError(f"The input {name!r} is not a rectangular array ({error}). Pad its rows.") from error
+    if array.dtype not in SUPPORTED:
+        if array.dtype.kind not in "biuf":
+            raise InputError(f"The input {name!r} holds {array.dtype.name} values. Give it numbers.")
+        array = array.astype(array.dtype.newbyteorder("=") if array.dtype.itemsize <= 8 else FLOAT64)
+    return array
+
+
+def converted(name: str, array: Array, dtype: DType | None) -> Array:
+    """The array as `dtype`. Floats may be rounded; whole numbers must survive exactly."""
+    if dtype is None or array.dtype == dtype:
+        return array
+    if dtype not in SUPPORTED:
+        raise ModelError(f"The input {name!r} has the element type {dtype.name}, which is not supported.")
+    with np.errstate(all="ignore"):
+        result = array.astype(dtype)
+        lost = np.isinf(result) & np.isfinite(array) if is_float(dtype) else result != array
+    if lost.any():
+        place = [int(each) for each in np.argwhere(lost)[0]]
+        kind = (
+            "0 or 1" if dtype == BOOL else f"{'numbers' if is_float(dtype) else 'whole numbers'} that fit {dtype.name}"
+        )
+        raise InputError(f"The input {name!r} has the value {array[tuple(place)]} at {place}, but must hold {kind}.")
+    return result
+
+
+def check_shapes(arrays: Mapping[str, Array], signatures: Mapping[str, Signature]) -> None:
+    seen: dict[str, tuple[str, int]] = {}
+    for name, array in arrays.items():
+        declared = signatures[name].shape if name in signatures else None
+        if declared is None:
+            continue
+        fits = len(declared) == array.ndim
+        if not fits or any(isinstance(d, int) and d != n for d, n in zip(declared, array.shape, strict=True)):
+            raise InputError(
+                f"The input {name!r} has shape {list(array.shape)}, but the model takes {signatures[name]}. "
+                "Reshape it, or export the model with that axis dynamic."
+            )
+        for symbol, extent in zip(declared, array.shape, strict=True):
+            if isinstance(symbol, str) and symbol.isidentifier() and symbol != "None":
+                other, expected = seen.setdefault(symbol, (name, extent))
+                if extent != expected:
+                    raise InputError(
+                        f"The input {name!r} has shape {list(array.shape)}, so {symbol} is {extent}, but in {other!r} "
+                        f"of shape {list(arrays[other].shape)} it is {expected}. Make them agree."
+                    )

@@ -1,0 +1,91 @@
+/* The matmul core for this target: its register tile, the reading of layouts, and a version per element type. */
+#include "kernel.h"
+
+/* The tile's rows divide 24 and its columns 32 (loops/product.py), and its sums fill most of the registers. */
+#if defined(__AVX512F__)
+#define VECTOR_BYTES 64
+#define TILE_ROWS 8
+#define TILE_VECTORS 2
+#elif defined(__AVX__)
+#define VECTOR_BYTES 32
+#define TILE_ROWS 6
+#define TILE_VECTORS 2
+#elif defined(__aarch64__)
+#define VECTOR_BYTES 16
+#define TILE_ROWS 6
+#define TILE_VECTORS 4
+#else
+#define VECTOR_BYTES 16
+#define TILE_ROWS 4
+#define TILE_VECTORS 2
+#endif
+
+#define UNROLLED _Pragma("GCC unroll 16")
+#define PREFETCH_DEPTH 8
+#define SHORTEST_RUN 8 /* a left operand with shorter contiguous runs is packed */
+
+#if defined(__clang__) || __GNUC__ >= 12
+#define SHUFFLE __builtin_shufflevector
+#else
+#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (__typeof__(a < b)){__VA_ARGS__})
+#endif
+
+struct axes {
+    i64 count;
+    const struct axis { i64 extent, stride; } *each;
+};
+
+struct run {
+    i64 offset, length;
+};
+
+INLINE struct axes across_axes(const i64 *layout) { return (struct axes){layout[0], (const void *)(layout + 2)}; }
+
+INLINE struct axes depth_axes(const i64 *layout) {
+    return (struct axes){layout[1], (const void *)(layout + 2 + 2 * layout[0])};
+}
+
+/* The run of the innermost axis that begins at `position`, cut to at most `most` elements. */
+INLINE struct run run_at(struct axes axes, i64 position, i64 most) {
+    if (axes.count == 1) return (struct run){position * axes.each[0].stride, most};
+    i64 inner = axes.each[axes.count - 1].extent, left = inner - position % inner, offset = 0;
+    for (i64 axis = axes.count - 1; axis >= 0; position /= axes.each[axis--].extent)
+        offset += position % axes.each[axis].extent * axes.each[axis].stride;
+    return (struct run){offset, left < most ? left : most};
+}
+
+static void list_offsets(struct axes axes, i64 first, i64 count, i64 *offsets) {
+    i64 stride = axes.each[axes.count - 1].stride;
+    for (i64 done = 0; done < count;) {
+        struct run run = run_at(axes, first + done, count - done);
+        for (i64 i = 0; i < run.length; i++) offsets[done + i] = run.offset + i * stride;
+        done += run.length;
+    }
+}
+
+/* The contiguous runs that make up a stretch of the axes, or none if they are too short to be read in place. */
+static i64 list_runs(struct axes axes, i64 first, i64 count, struct run *runs) {
+    struct axis inner = axes.each[axes.count - 1];
+    if (inner.stride != 1 || inner.extent < SHORTEST_RUN) return 0;
+    i64 found = 0;
+    for (i64 done = 0; done < count; done += runs[found++].length) runs[found] = run_at(axes, first + done, count - done);
+    return found;
+}
+
+INLINE int is_run(const i64 *offsets, i64 count) {
+    i64 differences = 0;
+    for (i64 i = 1; i < count; i++) differences |= offsets[i] - offsets[0] - i;
+    return !differences;
+}
+
+#define TYPE f32
+#define NAMED(name) name##_f32
+#include "core.h"
+#undef TYPE
+#undef NAMED
+
+#define TYPE f64
+#define NAMED(name) name##_f64
+#include "core.h"
+
+const struct core benday_core = {pack_f32, multiply_f32, pack_f64, multiply_f64};

@@ -1,0 +1,133 @@
+/* Runs a step: walks its table of entries and shares each kernel's tasks among the threads.
+ *
+ * One OpenMP region spans the step. The leading thread offers a kernel's tasks and takes them like any other, then
+ * waits only for tasks that were taken. So a thread that the system has put aside delays nothing unless it holds one.
+ * runtime/table.py writes the table, and describes its entries. */
+#include <sched.h>
+#include <stdatomic.h>
+
+#include "kernel.h"
+
+#ifdef _OPENMP
+#include <omp.h>
+#endif
+
+#define SPINS_BEFORE_YIELDING 2000
+
+enum { KERNEL, REPEAT, BRANCH };
+
+struct place { i64 base, offset; };
+struct binding { i64 base; struct place place; i64 step; };
+struct header { i64 kind, words; };
+struct kernel_entry { struct header header; i64 function, tasks, check, operand_count; struct place operands[]; };
+struct region_entry {
+    struct header header;
+    i64 count;          /* a repeat's iterations, or the words in a branch's first arm */
+    struct place condition;
+    i64 binding_count;
+    struct binding bindings[];
+};
+
+/* The counters only grow: the tasks on offer are those from `taken` up to `offered`. */
+struct team {
+    _Alignas(64) _Atomic i64 taken;
+    _Atomic i64 offered;
+    _Atomic int dismissed;
+    kernel *function;
+    char *const *operands;
+    i64 first_task;
+    _Alignas(64) _Atomic i64 finished;
+};
+
+INLINE void pause_briefly(int *spins) {
+    if (++*spins > SPINS_BEFORE_YIELDING) sched_yield();
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    __asm__ volatile("yield");
+#endif
+}
+
+/* Does tasks until none is on offer, and returns whether there were any. */
+static int take_tasks(struct team *team, const struct worker *worker) {
+    i64 done = 0, task = team->taken;
+    while (task < team->offered)
+        if (atomic_compare_exchange_weak(&team->taken, &task, task + 1)) {
+            team->function(team->operands, task - team->first_task, worker);
+            done++;
+            task = team->taken;
+        }
+    if (done) team->finished += done;
+    return done > 0;
+}
+
+static int run_kernel(const struct kernel_entry *entry, char **bases, struct team *team, const struct worker *worker) {
+    char *operands[entry->operand_count + 1];
+    for (i64 i = 0; i < entry->operand_count; i++) operands[i] = bases[entry->operands[i].base] + entry->operands[i].offset;
+    kernel *function = (kernel *)(intptr_t)entry->function;
+    if (entry->tasks == 1 || !team) { /* a kernel that can fail has one task */
+        worker->fault->check = entry->check;
+        for (i64 task = 0; task < entry->tasks; task++)
+            if (function(operands, task, worker)) return 1;
+        return 0;
+    }
+    team->function = function;
+    team->operands = operands;
+    team->first_task = team->offered;
+    i64 end = team->offered += entry->tasks;
+    take_tasks(team, worker);
+    for (int spins = 0; team->finished < end;) pause_briefly(&spins);
+    return 0;
+}
+
+static void bind(const struct region_entry *entry, char **bases, i64 iteration) {
+    for (const struct binding *each = entry->bindings; each < entry->bindings + entry->binding_count; each++)
+        bases[each->base] = bases[each->place.base] + each->place.offset + iteration * each->step;
+}
+
+static int run_entries(const i64 *at, const i64 *end, char **bases, struct team *team, const struct worker *worker) {
+    for (const struct header *header; at < end; at += header->words) {
+        header = (const void *)at;
+        if (header->kind == KERNEL) {
+            if (run_kernel((const void *)at, bases, team, worker)) return 1;
+            continue;
+        }
+        const struct region_entry *entry = (const void *)at;
+        const i64 *body = (const i64 *)(entry->bindings + entry->binding_count), *body_end = at + header->words;
+        i64 iterations = header->kind == REPEAT ? entry->count : 1;
+        if (header->kind == BRANCH) {
+            if (bases[entry->condition.base][entry->condition.offset]) body_end = body + entry->count;
+            else body += entry->count;
+        }
+        for (i64 iteration = 0; iteration < iterations; iteration++) {
+            bind(entry, bases, iteration);
+            if (run_entries(body, body_end, bases, team, worker)) return 1;
+        }
+    }
+    return 0;
+}
+
+extern const struct core benday_core;
+
+/* Returns nonzero, with `fault` filled in, if a check failed. */
+int benday_run(const i64 *table, i64 words, char **bases, i64 threads, char *scratch, i64 scratch_bytes,
+               struct fault *fault) {
+#ifdef _OPENMP
+    if (threads > 1) {
+        struct team team = {0};
+        int failed = 0;
+#pragma omp parallel num_threads((int)threads)
+        {
+            struct worker worker = {&benday_core, scratch + omp_get_thread_num() * scratch_bytes, fault};
+            if (omp_get_thread_num() == 0) {
+                failed = run_entries(table, table + words, bases, &team, &worker);
+                team.dismissed = 1;
+            }
+            for (int spins = 0; !team.dismissed; pause_briefly(&spins))
+                if (take_tasks(&team, &worker)) spins = 0;
+        }
+        return failed;
+    }
+#endif
+    return run_entries(table, table + words, bases, 0, &(struct worker){&benday_core, scratch, fault});
+}

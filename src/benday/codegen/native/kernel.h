@@ -1,0 +1,48 @@
+/* What generated kernels, the matmul core and the driver agree on. */
+#ifndef BENDAY_KERNEL_H
+#define BENDAY_KERNEL_H
+
+#include <stdint.h>
+
+typedef float f32;
+typedef double f64;
+typedef int8_t i8;
+typedef int16_t i16;
+typedef int32_t i32;
+typedef int64_t i64;
+typedef uint8_t u8;
+typedef uint16_t u16;
+typedef uint32_t u32;
+typedef uint64_t u64;
+
+#define INLINE static inline __attribute__((always_inline, unused))
+
+/* A matmul operand's layout is a table of i64: how many axes run across it (its rows or columns), how many run
+ * along its depth, then an extent and a stride for each of those, outermost first. */
+#define DECLARE_ROUTINES(type, pack, multiply)                                                                    \
+    void pack(const type *right, const i64 *layout, i64 columns, i64 first_depth, i64 depth, type *packed_right); \
+    void multiply(const type *left, const i64 *layout, i64 first_row, i64 rows, i64 first_depth, i64 depth,       \
+                  type *packed_left, const type *packed_right, type *tile, i64 columns, i64 tile_stride);
+
+/* Kernels reach the core through pointers, so that a library of kernels links against nothing of ours. */
+struct core {
+    DECLARE_ROUTINES(f32, (*pack_f32), (*multiply_f32))
+    DECLARE_ROUTINES(f64, (*pack_f64), (*multiply_f64))
+};
+
+struct fault {
+    i64 check;
+    i64 position;
+    f64 value;
+};
+
+struct worker {
+    const struct core *core;
+    char *scratch;
+    struct fault *fault;
+};
+
+/* Does one task. Returns nonzero if a check failed. */
+typedef int kernel(char *const *operands, i64 task, const struct worker *worker);
+
+#endif

@@ -1,0 +1,168 @@
+"""What `Trainer` and `Runner` share: one state, one arena, and a compile for each kind of call and shape."""
+
+import threading
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from benday.batches import Batch, as_numbers, check_present, check_shapes, converted, require_mapping
+from benday.errors import InputError, suggest
+from benday.ir.types import INT64, UINT64, Array, Type
+from benday.onnx_io.document import Document
+from benday.onnx_io.importer import ValuesNeededError, check_supported
+from benday.onnx_io.protos import all_nodes, needed_nodes, signature_of, tensor_names
+from benday.ops.convolution import weight_order
+from benday.pipeline import Compiled, compile_call
+from benday.planning.planner import Options
+from benday.report.plan import Plan
+from benday.runtime.executable import Executable
+from benday.runtime.memory import Arena, State
+from benday.runtime.toolchain import usable_cores
+from benday.training.losses import Loss, tensor_name
+from benday.training.recipe import DRAWS, GRADIENT, SEED, STEPS, Recipe, Request, SlotKey
+from benday.training.step import Feed, Numbers, wanted_tensors
+
+MOST_THREADS = 1024
+MOST_CACHED_CALLS = 128
+
+
+@dataclass(frozen=True)
+class Call:
+    executable: Executable
+    feeds: list[Feed]  # those that are not state
+    results: dict[str, Type]
+
+
+def whole_number(name: str, value: Any, least: int, most: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, int | np.integer) or not least <= value <= most:
+        raise InputError(f"{name} is {value!r}. Give a whole number from {least} to {most}.")
+    return int(value)
+
+
+def recipe_for(document: Document, weights: Iterable[str]) -> Recipe:
+    """The recipe keeps the model's skeleton and constants, so dropping the `Model` frees its weights."""
+    types = {name: document.type_of(name) for name in weights}
+    weightless = document.copy()
+    weightless.arrays = {name: array for name, array in document.arrays.items() if name not in types}
+    counters = {STEPS: Type((), INT64), DRAWS: Type((), INT64), SEED: Type((), UINT64)}
+    return Recipe(weightless, types, counters | {("weight", name): type for name, type in types.items()})
+
+
+class Engine:
+    def __init__(self, recipe: Recipe, source: Document, threads: int | None) -> None:
+        self.recipe = recipe
+        self.options = Options(usable_cores() if threads is None else whole_number("threads", threads, 1, MOST_THREADS))
+        self.lock = threading.RLock()
+        self.arena = Arena()
+        self.state = self._new_state()
+        for name in recipe.weights:
+            self.state["weight", name][...] = source.arrays[name]
+        self.names = dict.fromkeys(tensor_names(recipe.document.graph))
+        self.signatures = {info.name: signature_of(info) for info in recipe.document.graph.input}
+        self.required_inputs = cache(self._required_inputs)
+        self._defaulted = [name for name in self.signatures if name in recipe.document.roles]
+        self._decisive: set[str] = set()  # the inputs whose values decide a shape
+        self._calls: dict[object, Call] = {}
+
+    def _new_state(self) -> State:
+        nodes = all_nodes(self.recipe.document.graph.node)
+        filters = {name for node in nodes if node.op_type in ("Conv", "ConvTranspose") for name in node.input[1:2]}
+
+        def order(key: SlotKey, rank: int) -> Sequence[int]:
+            return weight_order(rank) if key[1] in filters and rank > 2 else range(rank)
+
+        return State((key, type, order(key, len(type.shape))) for key, type in self.recipe.state.items())
+
+    def recipe_changed(self) -> None:
+        """Forget all compiles, and make room for any new slots."""
+        self._calls.clear()
+        if self.state.slots.keys() != self.recipe.state.keys():
+            grown = self._new_state()
+            for key in self.state.slots:
+                grown[key][...] = self.state[key]
+            self.state = grown
+
+    def output_names(self, outputs: Iterable[str] | str, argument: str, gradients: bool = False) -> tuple[str, ...]:
+        given = [outputs] if isinstance(outputs, str) or not isinstance(outputs, Iterable) else outputs
+        names = tuple(dict.fromkeys(tensor_name(each, f"An entry of {argument}") for each in given))
+        for name in names:
+            if (plain := name.removeprefix(GRADIENT) if gradients else name) not in self.names:
+                raise InputError(f"{argument} names {plain!r}, which the model lacks. {suggest(plain, self.names)}")
+        return names
+
+    def _required_inputs(self, request: Request) -> list[str]:
+        document, loss = self.recipe.document, self.recipe.loss
+        labels = [loss.labels] if request.with_loss and isinstance(loss, Loss) and loss.labels else []
+        wanted = [*wanted_tensors(self.recipe, request), *labels]
+        check_supported(document, wanted)
+        read = needed_nodes(document.graph.node, wanted)[1]
+        return [
+            *(name for name in document.inputs if name in read),
+            *(name for name in labels if name not in self.names),
+        ]
+
+    def arrays(self, request: Request, batch: Batch) -> dict[str, Array]:
+        require_mapping(batch)
+        names = self.required_inputs(request)
+        check_present(batch, names)
+        # ONNX lets a caller override an initializer that is also listed as an input.
+        overridden = [name for name in self._defaulted if name in batch]
+        if overridden and request.purpose != "run":
+            raise InputError(f"The batch has {overridden[0]!r}, which is an initializer. Set it in trainer.parameters.")
+        arrays = {}
+        for name in (*names, *overridden):
+            array, loss = as_numbers(name, batch[name]), self.recipe.loss
+            is_label = name not in self.signatures and isinstance(loss, Loss)
+            dtype = (
+                loss.label_dtype(array.dtype) if isinstance(loss, Loss) and is_label else self.signatures[name].dtype
+            )
+            arrays[name] = converted(name, array, dtype)
+        check_shapes(arrays, self.signatures)
+        return arrays
+
+    def compile(self, request: Request, arrays: dict[str, Array]) -> Compiled:
+        types = {name: Type(array.shape, array.dtype) for name, array in arrays.items()}
+        while True:
+            known = {name: arrays[name].copy() for name in self._decisive if name in arrays}
+            try:
+                return compile_call(self.recipe, request, types, known, self.state, self.options)
+            except ValuesNeededError as needed:
+                assert not needed.names <= self._decisive
+                self._decisive |= needed.names
+
+    def plan(self, request: Request, batch: Batch) -> Plan:
+        with self.lock:
+            return Plan(
+                self.compile(request, self.arrays(request, batch)).schedule, self.state.size, self.options.threads
+            )
+
+    def _key(self, request: Request, arrays: dict[str, Array]) -> object:
+        described = ((n, a.shape, a.dtype, a.tobytes() if n in self._decisive else None) for n, a in arrays.items())
+        return request, *described
+
+    def call(self, request: Request, arrays: dict[str, Array]) -> Call:
+        call = self._calls.pop(self._key(request, arrays), None)
+        if call is None:
+            compiled = self.compile(request, arrays)
+            program = compiled.program
+            results = {name: tensor.type for name, tensor in zip(program.results, program.graph.outputs, strict=False)}
+            feeds: list[Feed] = [feed for feed in program.feeds if not isinstance(feed, tuple)]
+            inputs = zip(program.feeds, compiled.schedule.inputs, strict=True)
+            places = [place for feed, place in inputs if not isinstance(feed, tuple)]
+            call = Call(Executable(compiled.schedule, places, self.options.threads), feeds, results)
+            if len(self._calls) >= MOST_CACHED_CALLS:
+                del self._calls[next(iter(self._calls))]
+        self._calls[self._key(request, arrays)] = call  # last, as the most recently used
+        return call
+
+    def run(self, request: Request, batch: Batch, numbers: Array | None = None) -> dict[str, Array]:
+        with self.lock:
+            arrays = self.arrays(request, batch)
+            call = self.call(request, arrays)
+            inputs: list[Any] = [numbers if isinstance(feed, Numbers) else arrays[str(feed)] for feed in call.feeds]
+            results = call.executable.run(self.arena, self.state, inputs)
+        pairs = zip(call.results.items(), results, strict=True)
+        return {name: np.empty(*type) if array is None else array for (name, type), array in pairs}

@@ -1,0 +1,45 @@
+"""The errors that users can catch."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class Error(Exception):
+    """The base of every error that Benday raises on purpose."""
+
+
+class ModelError(Error):
+    """A model file, or an op in it, cannot be used."""
+
+
+class InputError(Error):
+    """A batch, a data file or an argument cannot be used."""
+
+
+class NonFiniteError(Error):
+    """The loss is NaN or infinite."""
+
+
+class ToolchainError(Error):
+    """The C compiler or the build cache does not work."""
+
+
+class MismatchError(ModelError, InputError):
+    """A node rejects the shapes that reach it, which may be the fault of the model or of the batch."""
+
+
+class CompilerBugError(Error):
+    """A verifier found that Benday's own passes broke an invariant."""
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """A sentence that offers the known names nearest to `name`."""
+    names = list(dict.fromkeys(known))
+    by_lower_case = {candidate.lower(): candidate for candidate in names}
+    near = [by_lower_case[match] for match in difflib.get_close_matches(name.lower(), by_lower_case, n=3, cutoff=0.5)]
+    near = near or [candidate for candidate in names if name.strip("*").lower() in candidate.lower()][:3]
+    if near:
+        return f"Did you mean {' or '.join(map(repr, near))}?"
+    if not names:
+        return "There are none to choose from."
+    return f"Choose from {', '.join(map(repr, names[:8]))}{', ...' if len(names) > 8 else ''}."

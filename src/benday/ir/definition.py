@@ -1,0 +1,72 @@
+"""What every op type must say about itself, and the table of op types."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from benday.ir.types import Array, Type
+
+if TYPE_CHECKING:
+    from benday.ir.graph import Op, Tensor
+
+Attributes = Mapping[str, Any]
+Gradients = Sequence["Tensor | None"]
+Sweep = Callable[[Sequence["Tensor"], Gradients, Sequence["Tensor"]], Gradients]
+
+
+@dataclass(frozen=True, slots=True)
+class Backward:
+    """What a gradient rule is given besides its op."""
+
+    gradients: Gradients  # one per output; None is a symbolic zero
+    wanted: Sequence[bool]  # one per input
+    sweep: Sweep  # (outputs, their gradients, sources) to the sources' gradients, for rules that hold a region
+
+    @property
+    def gradient(self) -> Tensor:
+        """The gradient of the first output, for ops in which no other output has one."""
+        assert self.gradients[0] is not None
+        return self.gradients[0]
+
+
+class Definition:
+    """One op type. A composite overrides `decompose`; a primitive has a reference and a lowering instead."""
+
+    #: Folding costs no memory, because the reference returns a NumPy view.
+    is_view = False
+    #: The operands whose storage its output can take. With two, the variants are called Lhs and Rhs.
+    overwritable: tuple[int, ...] = ()
+
+    def variants_of(self, op: Op) -> Mapping[int, str]:
+        """The names of its in-place variants, by the operand that each overwrites or aliases."""
+        sides = ("Lhs", "Rhs") if len(self.overwritable) == 2 else ("",)
+        return {operand: f"{op.type}{side}Inplace" for operand, side in zip(self.overwritable, sides, strict=False)}
+
+    def infer(self, inputs: Sequence[Tensor], attributes: Attributes) -> Sequence[Type]:
+        """The types of the outputs, or a `RuleError`. By default, that of the first input."""
+        return [inputs[0].type]
+
+    def reference(self, op: Op, arrays: Sequence[Array]) -> Sequence[Array] | None:
+        """The outputs in NumPy. None means that the decomposition is the reference."""
+        return None
+
+    def gradient(self, op: Op, backward: Backward) -> Gradients | None:
+        """The gradients of the leading inputs. None means that the decomposition is differentiated."""
+        return None
+
+    def decompose(self, op: Op) -> Sequence[Tensor] | None:
+        """The outputs, built from simpler ops. None means that the op is lowered as it is."""
+        return None
+
+
+DEFINITIONS: dict[str, Definition] = {}
+
+_Class = TypeVar("_Class", bound=type[Definition])
+
+
+def register(definition: _Class) -> _Class:
+    """Add an op type under its class's name."""
+    DEFINITIONS[definition.__name__] = definition()
+    return definition

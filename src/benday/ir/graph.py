@@ -1,0 +1,357 @@
+"""Tensors, ops and graphs. Every edit takes time in proportion to the uses it touches."""
+
+from __future__ import annotations
+
+import heapq
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import numpy as np
+
+from benday.ir.definition import DEFINITIONS, Attributes, Definition
+from benday.ir.types import Array, DType, Shape, Type, without_repeats
+
+Phase = Literal["forward", "backward", "update"]
+Context = Literal["micro_batch", "update"]
+
+#: Results with more elements than this are computed by a kernel, so that folding never makes a large constant.
+FOLDING_LIMIT = 1 << 14
+
+_numbers = itertools.count()
+
+
+@dataclass(frozen=True, slots=True)
+class Scope:
+    """What an op inherits from the op that it replaces or differentiates."""
+
+    name: str = ""  # the user's node
+    phase: Phase = "forward"
+    context: Context = "micro_batch"
+    position: int | None = None  # where it stands in the natural order; by default, where it was made
+
+
+class Tensor:
+    """An immutable value: a graph input, a constant, or one output of an op."""
+
+    __slots__ = ("dtype", "graph", "is_parameter", "names", "number", "producer", "shape", "uses", "value")
+    __array_ufunc__ = None  # so that a NumPy scalar on the left defers to the operators below
+
+    def __init__(self, graph: Graph, type: Type, producer: Op | None = None, value: Array | None = None) -> None:
+        self.graph = graph
+        self.shape: Shape = type.shape
+        self.dtype: DType = type.dtype
+        self.producer = producer
+        self.value = value
+        self.names: list[str] = []  # several, once a rewrite has merged equal tensors
+        self.uses: dict[tuple[Op, int], None] = {}
+        self.is_parameter = False
+        self.number = next(_numbers)
+
+    @property
+    def name(self) -> str:
+        if self.names:
+            return self.names[0]
+        return f"{self.producer.name}:{self.producer.type}".lstrip(":") if self.producer else "constant"
+
+    @property
+    def type(self) -> Type:
+        return Type(self.shape, self.dtype)
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def consumers(self) -> list[Op]:
+        return list(dict.fromkeys(op for op, _ in self.uses if op is not self.graph.sink))
+
+    @property
+    def is_output(self) -> bool:
+        return any(op is self.graph.sink for op, _ in self.uses)
+
+    @property
+    def uniform_value(self) -> Any:
+        """The one number that a scalar or broadcast constant holds, else None."""
+        if self.value is None:
+            return None
+        distinct = without_repeats(self.value)
+        return distinct.item() if distinct.size == 1 else None
+
+    def like(self, value: Operand) -> Tensor:
+        """`value`, with a number made a constant of this tensor's element type."""
+        return value if isinstance(value, Tensor) else self.graph.constant(value, self.dtype)
+
+    def apply(self, type: str, *others: Operand, **attributes: Any) -> Tensor:
+        return self.graph.emit(type, self, *map(self.like, others), **attributes)
+
+    def __add__(self, other: Operand) -> Tensor:
+        return self.apply("Add", other)
+
+    def __radd__(self, other: float) -> Tensor:
+        return self.like(other) + self
+
+    def __sub__(self, other: Operand) -> Tensor:
+        return self.apply("Sub", other)
+
+    def __rsub__(self, other: float) -> Tensor:
+        return self.like(other) - self
+
+    def __mul__(self, other: Operand) -> Tensor:
+        return self.apply("Mul", other)
+
+    def __rmul__(self, other: float) -> Tensor:
+        return self.like(other) * self
+
+    def __truediv__(self, other: Operand) -> Tensor:
+        return self.apply("Div", other)
+
+    def __rtruediv__(self, other: float) -> Tensor:
+        return self.like(other) / self
+
+    def __neg__(self) -> Tensor:
+        return self.apply("Neg")
+
+    def __repr__(self) -> str:
+        return f"<{self.name}: {self.type}>"
+
+
+Operand = Tensor | float
+
+
+class Op:
+    __slots__ = ("attributes", "graph", "inputs", "number", "outputs", "priorities", "scope", "source", "type")
+
+    def __init__(self, graph: Graph, type: str, attributes: Attributes) -> None:
+        self.graph = graph
+        self.type = type
+        self.attributes = attributes
+        self.inputs: list[Tensor] = []
+        self.outputs: list[Tensor] = []
+        self.number = next(_numbers)
+        self.scope = graph.scope if graph.scope.position is not None else replace(graph.scope, position=self.number)
+        self.priorities: dict[str, float] = {}  # the user's wishes for in-place variants
+        self.source: Op = self  # the op that the user knows, once this one has come out of its decomposition
+
+    @property
+    def definition(self) -> Definition:
+        return DEFINITIONS[self.type]
+
+    @property
+    def name(self) -> str:
+        return self.scope.name
+
+    @property
+    def output(self) -> Tensor:
+        return self.outputs[0]
+
+    @property
+    def regions(self) -> list[Graph]:
+        return [value for value in self.attributes.values() if isinstance(value, Graph)]
+
+    def connect(self, tensor: Tensor) -> None:
+        tensor.uses[self, len(self.inputs)] = None
+        self.inputs.append(tensor)
+
+    def set_input(self, index: int, tensor: Tensor) -> None:
+        del self.inputs[index].uses[self, index]
+        self.inputs[index] = tensor
+        tensor.uses[self, index] = None
+
+    def __repr__(self) -> str:
+        return f"{self.type} {self.name!r}" if self.name else self.type
+
+
+class Graph:
+    """A set of ops between inputs and outputs. As the region of a control-flow op it captures nothing."""
+
+    def __init__(self, scope: Scope | None = None) -> None:
+        self.scope = replace(scope, position=None) if scope else Scope()
+        self.inputs: list[Tensor] = []
+        self.ops: dict[Op, None] = {}
+        self.sink = Op(self, "Return", {})  # reads the outputs, so that they are rewired like any other use
+
+    @property
+    def outputs(self) -> list[Tensor]:
+        return self.sink.inputs
+
+    def add_input(self, type: Type, name: str = "") -> Tensor:
+        tensor = Tensor(self, type)
+        tensor.names = [name] if name else []
+        self.inputs.append(tensor)
+        return tensor
+
+    def add_outputs(self, tensors: Iterable[Tensor]) -> None:
+        for tensor in tensors:
+            self.sink.connect(tensor)
+
+    def keep_outputs(self, positions: Iterable[int]) -> None:
+        """Drop the other outputs, and the ops that only they needed."""
+        outputs = self.outputs
+        for index, tensor in enumerate(outputs):
+            del tensor.uses[self.sink, index]
+        self.sink.inputs = []
+        self.add_outputs(outputs[position] for position in positions)
+        self.prune()
+
+    def constant(self, value: Any, dtype: DType | None = None) -> Tensor:
+        with np.errstate(all="ignore"):
+            array = np.asarray(value, dtype)
+        return Tensor(self, Type(array.shape, array.dtype), value=array)
+
+    def emit(self, type: str, /, *inputs: Tensor, **attributes: Any) -> Tensor:
+        return self.emit_all(type, inputs, attributes)[0]
+
+    def emit_all(self, type: str, inputs: Sequence[Tensor], attributes: Attributes) -> list[Tensor]:
+        """Add an op and return its outputs, which are constants if they are cheap to work out now."""
+        op = self.add_op(type, inputs, attributes)
+        if not op.outputs or not self.is_foldable(op):
+            return op.outputs
+        self.remove(op)
+        return [self.constant(array) for array in run_reference(op, [_value(tensor) for tensor in inputs])]
+
+    def add_op(self, type: str, inputs: Sequence[Tensor], attributes: Attributes) -> Op:
+        types = DEFINITIONS[type].infer(inputs, attributes)
+        op = Op(self, type, attributes)
+        op.outputs = [Tensor(self, each, op) for each in types]
+        for tensor in inputs:
+            op.connect(tensor)
+        self.ops[op] = None
+        return op
+
+    @staticmethod
+    def is_foldable(op: Op) -> bool:
+        if not op.inputs or any(tensor.value is None for tensor in op.inputs) or op.regions:
+            return False
+        return op.definition.is_view or all(tensor.size <= FOLDING_LIMIT for tensor in op.outputs)
+
+    @contextmanager
+    def scoped(self, scope: Scope | None = None, **changes: Any) -> Iterator[None]:
+        """Ops made inside take `scope`, or the present one, with `changes`."""
+        previous = self.scope
+        self.scope = replace(scope or previous, **changes)
+        try:
+            yield
+        finally:
+            self.scope = previous
+
+    def substitute(self, old: Tensor, new: Tensor) -> None:
+        """Make the readers of `old` read `new`, which also takes over its names."""
+        if old is not new:
+            for op, index in list(old.uses):
+                op.set_input(index, new)
+            new.names += old.names
+
+    def remove(self, op: Op) -> None:
+        """Detach an op. It keeps its list of inputs, for those who explain what became of it."""
+        for index, tensor in enumerate(op.inputs):
+            del tensor.uses[op, index]
+        del self.ops[op]
+
+    def prune(self, candidates: Iterable[Op] | None = None) -> None:
+        """Remove those of `candidates` (by default all ops) that nothing reads, and what only they read."""
+        pending = list(self.ops if candidates is None else candidates)
+        while pending:
+            op = pending.pop()
+            if op in self.ops and not any(tensor.uses for tensor in op.outputs):
+                self.remove(op)
+                pending += [tensor.producer for tensor in op.inputs if tensor.producer]
+
+    def ordered(self) -> list[Op]:
+        """The ops in a topological order, as near to the natural one as their edges allow."""
+        waiting = {op: sum(tensor.producer is not None for tensor in op.inputs) for op in self.ops}
+        ready = [(op.scope.position, op.number, op) for op, count in waiting.items() if not count]
+        heapq.heapify(ready)
+        order = []
+        while ready:
+            op = heapq.heappop(ready)[2]
+            order.append(op)
+            for tensor in op.outputs:
+                for reader, _ in tensor.uses:
+                    if reader is not self.sink:
+                        waiting[reader] -= 1
+                        if not waiting[reader]:
+                            heapq.heappush(ready, (reader.scope.position, reader.number, reader))
+        return order
+
+    def inline(self, region: Graph, arguments: Sequence[Tensor]) -> list[Tensor]:
+        """Copy the ops of `region` into this graph, reading `arguments`, and return its outputs."""
+        copies = dict(zip(region.inputs, arguments, strict=True))
+
+        def copy_of(tensor: Tensor) -> Tensor:
+            return copies[tensor] if tensor.value is None else self.constant(tensor.value)
+
+        for op in region.ordered():
+            attributes = {
+                key: value.clone(self.scope) if isinstance(value, Graph) else value
+                for key, value in op.attributes.items()
+            }
+            with self.scoped(name=op.name):
+                outputs = self.emit_all(op.type, [copy_of(tensor) for tensor in op.inputs], attributes)
+            copies.update(zip(op.outputs, outputs, strict=True))
+        return [copy_of(tensor) for tensor in region.outputs]
+
+    def clone(self, scope: Scope) -> Graph:
+        copy = Graph(scope)
+        copy.add_outputs(copy.inline(self, [copy.add_input(tensor.type) for tensor in self.inputs]))
+        return copy
+
+    def with_regions(self) -> list[Graph]:
+        """This graph and all the regions below it."""
+        graphs = [self]
+        for graph in graphs:
+            graphs += [region for op in graph.ops for region in op.regions]
+        return graphs
+
+
+def _value(tensor: Tensor) -> Array:
+    assert tensor.value is not None
+    return tensor.value
+
+
+def run_reference(op: Op, arrays: Sequence[Array]) -> list[Array]:
+    """The op's outputs, by its NumPy reference or that of its decomposition."""
+    with np.errstate(all="ignore"):
+        results = op.definition.reference(op, arrays)
+        if results is None:
+            scratch = Graph()
+            twin = scratch.add_op(op.type, [scratch.constant(array) for array in arrays], op.attributes)
+            parts = op.definition.decompose(twin)
+            assert parts is not None, f"{op.type} has neither a reference nor a decomposition"
+            results = evaluate(parts, {})
+        return [np.asarray(array).astype(out.dtype, copy=False) for array, out in zip(results, op.outputs, strict=True)]
+
+
+def ancestors(tensors: Iterable[Tensor], stop: Iterable[Tensor] = ()) -> list[Op]:
+    """The ops that `tensors` depend on, short of those that produce `stop`, each after those it reads."""
+    order: list[Op] = []
+    seen = {tensor.producer for tensor in stop}
+    stack = [(tensor.producer, False) for tensor in tensors if tensor.producer]
+    while stack:
+        op, finished = stack.pop()
+        if finished:
+            order.append(op)
+        elif op not in seen:
+            seen.add(op)
+            stack.append((op, True))
+            stack += [(tensor.producer, False) for tensor in op.inputs if tensor.producer]
+    return order
+
+
+def evaluate(tensors: Sequence[Tensor], given: dict[Tensor, Array]) -> list[Array]:
+    """The values of `tensors` at compile time, from constants and the inputs in `given`."""
+    known = dict(given)
+
+    def value_of(tensor: Tensor) -> Array:
+        return known[tensor] if tensor.value is None else tensor.value
+
+    for op in ancestors(tensors):
+        known.update(zip(op.outputs, run_reference(op, [value_of(tensor) for tensor in op.inputs]), strict=True))
+    return [value_of(tensor) for tensor in tensors]

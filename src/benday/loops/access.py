@@ -1,0 +1,172 @@
+"""Values and the strided accesses through which kernels see them. Offsets and strides count elements."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from benday.ir.types import DType, Shape
+
+
+@dataclass(eq=False, slots=True)
+class Value:
+    """A run of elements that is written once. Only a "memory" value has storage; the others cost nothing to read."""
+
+    name: str
+    dtype: DType
+    kind: Literal["memory", "literal", "index"] = "memory"  # element i of an "index" is i
+    literal: Any = None
+
+
+@dataclass(frozen=True, slots=True)
+class Access:
+    """Element (i, j, ...) is element `offset + i * strides[0] + j * strides[1] + ...` of the value."""
+
+    value: Value
+    shape: Shape
+    strides: Shape
+    offset: int = 0
+
+    @staticmethod
+    def dense(value: Value, shape: Shape, order: Sequence[int] | None = None) -> Access:
+        """`order` lists the axes from the outermost in memory to the innermost."""
+        return Access(value, shape, dense_strides(shape, order))
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def in_memory(self) -> bool:
+        return self.value.kind == "memory"
+
+    @property
+    def moving_axes(self) -> list[int]:
+        """The axes along which the address changes."""
+        return [axis for axis, extent in enumerate(self.shape) if extent > 1 and self.strides[axis]]
+
+    @property
+    def footprint(self) -> int:
+        """How many elements it touches, counting a broadcast one once."""
+        return math.prod(self.shape[axis] for axis in self.moving_axes) if self.size else 0
+
+    @property
+    def order(self) -> list[int]:
+        """The axes from the outermost in memory to the innermost. Those that do not move keep their place."""
+        moving = self.moving_axes
+        by_stride = iter(sorted(moving, key=lambda axis: -abs(self.strides[axis])))
+        return [next(by_stride) if axis in moving else axis for axis in range(len(self.shape))]
+
+    @property
+    def is_packed(self) -> bool:
+        """Whether its moving axes step through a run of elements forwards, once each and with no gaps."""
+        expected = 1
+        for stride, extent in sorted((self.strides[axis], self.shape[axis]) for axis in self.moving_axes):
+            if stride != expected:
+                return False
+            expected *= extent
+        return True
+
+    @property
+    def is_injective(self) -> bool:
+        """Whether it surely reaches no element twice."""
+        reach = 0
+        for stride, extent in sorted(zip(map(abs, self.strides), self.shape, strict=True)):
+            if extent > 1 and stride <= reach:
+                return False
+            reach += stride * (extent - 1)
+        return True
+
+    def select(self, axes: Iterable[int]) -> Access:
+        """Only `axes`, in that order."""
+        axes = list(axes)
+        shape, strides = tuple(self.shape[axis] for axis in axes), tuple(self.strides[axis] for axis in axes)
+        return Access(self.value, shape, strides, self.offset)
+
+    def arrange(self, shape: Shape, axes: Sequence[int | None]) -> Access:
+        """An access of `shape` whose axis i walks this one's `axes[i]`, or repeats if that is None or of length one."""
+        strides = tuple(0 if axis is None or self.shape[axis] == 1 else self.strides[axis] for axis in axes)
+        return Access(self.value, shape, strides, self.offset)
+
+    def broadcast(self, shape: Shape) -> Access:
+        return self.arrange(shape, [*[None] * (len(shape) - len(self.shape)), *range(len(self.shape))])
+
+    def slice(self, starts: Sequence[int], steps: Sequence[int], shape: Shape) -> Access:
+        offset = self.offset + sum(start * stride for start, stride in zip(starts, self.strides, strict=True))
+        strides = tuple(step * stride for step, stride in zip(steps, self.strides, strict=True))
+        return Access(self.value, shape, strides, offset)
+
+    def reshape(self, shape: Shape) -> Access | None:
+        """The same elements in row-major order under another shape, if strides can express that."""
+        if not self.size:
+            return Access(self.value, shape, (0,) * len(shape), self.offset)
+        extents, (strides,) = collapse(self.shape, [self.strides])
+        runs = list(zip(extents, strides, strict=True))
+        left, stride, result = 1, 0, []
+        for extent in reversed(shape):
+            if left == 1 and extent > 1:
+                left, stride = runs.pop()
+            if left % extent:
+                return None
+            result.append(stride if extent > 1 else 0)
+            left, stride = left // extent, stride * extent
+        return Access(self.value, shape, tuple(reversed(result)), self.offset)
+
+    def moved(self, source: Access, target: Access) -> Access | None:
+        """This access once the elements of `source`, a packed access from zero, have moved to those of `target`.
+
+        None if strides cannot express it, as when one axis here runs across a gap in the target.
+        """
+        order = [axis for axis in source.order if source.shape[axis] > 1]
+        old, new = source.select(order), target.select(order)
+        extents, (old_strides, new_strides) = collapse(old.shape, [old.strides, new.strides])
+
+        def digits(distance: int) -> list[int]:
+            found = []
+            for stride in old_strides:
+                digit, distance = divmod(distance, stride)
+                found.append(digit)
+            return found
+
+        def address(coordinates: list[int]) -> int:
+            return sum(coordinate * stride for coordinate, stride in zip(coordinates, new_strides, strict=True))
+
+        first = digits(self.offset)
+        least, most, strides = list(first), list(first), []
+        for extent, stride in zip(self.shape, self.strides, strict=True):
+            step = digits(abs(stride) if extent > 1 else 0)
+            bound, sign = (most, 1) if stride > 0 else (least, -1)
+            for position, digit in enumerate(step):
+                bound[position] += sign * digit * (extent - 1)
+            strides.append(sign * address(step))
+        if any(low < 0 or high >= extent for low, high, extent in zip(least, most, extents, strict=True)):
+            return None
+        return Access(self.value, self.shape, tuple(strides), target.offset + address(first))
+
+
+def dense_strides(shape: Shape, order: Sequence[int] | None = None) -> Shape:
+    strides, stride = [0] * len(shape), 1
+    for axis in reversed(range(len(shape)) if order is None else order):
+        strides[axis] = stride if shape[axis] > 1 else 0
+        stride *= shape[axis]
+    return tuple(strides)
+
+
+def collapse(shape: Sequence[int], all_strides: Sequence[Sequence[int]]) -> tuple[list[int], list[list[int]]]:
+    """Drop axes of length one, and join neighbours that every list of strides walks as one run."""
+    extents: list[int] = []
+    joined: list[list[int]] = [[] for _ in all_strides]
+    for axis, extent in enumerate(shape):
+        if extent == 1:
+            continue
+        if extents and all(new[-1] == old[axis] * extent for new, old in zip(joined, all_strides, strict=True)):
+            extents[-1] *= extent
+            for new, old in zip(joined, all_strides, strict=True):
+                new[-1] = old[axis]
+        else:
+            extents.append(extent)
+            for new, old in zip(joined, all_strides, strict=True):
+                new.append(old[axis])
+    return extents, joined

@@ -1,0 +1,94 @@
+"""What primitive ops lower to: small computations over accesses, which planning groups into kernels."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from benday.ir.graph import Graph, Op
+from benday.loops.access import Access
+from benday.loops.syntax import Function
+
+COPY = Function("{0}")
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    op: Op
+    reads: list[Access]
+    writes: list[Access]
+    #: (read, write) positions that must share storage: the node changes only part of what it writes.
+    ties: list[tuple[int, int]] = field(default_factory=list, kw_only=True)
+
+    @property
+    def write(self) -> Access:
+        return self.writes[0]
+
+
+@dataclass(eq=False, slots=True)
+class Pointwise(Node):
+    """A node whose accesses begin with the axes of one domain, so that it can share loops with others."""
+
+
+@dataclass(eq=False, slots=True)
+class Map(Pointwise):
+    """write = function(*reads)"""
+
+    function: Function
+
+
+@dataclass(eq=False, slots=True)
+class Move(Map):
+    """A copy into part of a value, or into a place that is given. It vanishes if its source can live there."""
+
+
+@dataclass(eq=False, slots=True)
+class Reduce(Pointwise):
+    """Combines the read along the axes on which the write does not move."""
+
+    function: Function
+    identity: float
+
+
+@dataclass(eq=False, slots=True)
+class Take(Pointwise):
+    """write = table[..., index]: the table has one more axis than the domain."""
+
+
+@dataclass(eq=False, slots=True)
+class Product(Pointwise):
+    """The sum of left * right over the axes that follow the domain's."""
+
+
+@dataclass(eq=False, slots=True)
+class Put(Node):
+    """write[..., index] = function(write[..., index], update), for reads (write's old value, index, update)."""
+
+    function: Function
+
+
+@dataclass(eq=False, slots=True)
+class Check(Node):
+    """Copies its read, and stops the step at the first element for which `fails` holds."""
+
+    fails: Function
+    function: Function
+
+
+@dataclass(eq=False, slots=True)
+class Binding:
+    """Where an input or output of a region lies: in one of its node's accesses, `step` elements on per iteration."""
+
+    side: Literal["read", "write"]
+    position: int
+    sliced: bool = False  # the access has a leading axis that the iterations walk
+
+
+@dataclass(eq=False, slots=True)
+class Control(Node):
+    """Runs `regions[0]` `count` times or, with no count, the region that the first read chooses."""
+
+    regions: list[Graph]
+    inputs: list[Binding]
+    outputs: list[Binding]
+    count: int | None = None

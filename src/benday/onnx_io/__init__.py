@@ -1,0 +1,1 @@
+"""Everything that knows ONNX: loading, repair, import into the graph, building and export."""

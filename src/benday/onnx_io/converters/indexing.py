@@ -1,0 +1,67 @@
+"""The gather family, all through one Gather."""
+
+import math
+from collections.abc import Sequence
+
+from benday.ir.graph import Tensor
+from benday.ir.types import INT64, Shape, require
+from benday.onnx_io.node import Node, converts
+from benday.ops.compose import along, arange, expand, pick, reshape
+from benday.ops.indexing import checked_index
+
+
+@converts("Gather")
+def gather(node: Node) -> Tensor:
+    axis = node.axis()
+    index = checked_index(node.input(1), node.x.shape[axis])
+    if index.value is not None and not index.rank and node.x.value is None:
+        return pick(node.x, axis, int(index.value))
+    return node.x.apply("Gather", index, axis=axis)
+
+
+def _flat_index(coordinates: Sequence[Tensor], extents: Shape, shape: Shape) -> Tensor:
+    flat = coordinates[0].graph.constant(0, INT64)
+    for coordinate, extent in zip(coordinates, extents, strict=True):
+        flat = flat * extent + coordinate
+    return expand(flat, shape)
+
+
+def _own_position(like: Tensor, shape: Shape, axis: int) -> Tensor:
+    return along(arange(like.graph, shape[axis]), axis, len(shape))
+
+
+def element_positions(data: Tensor, index: Tensor, axis: int) -> Tensor:
+    """Where in the flattened data each index of GatherElements points."""
+    fits = index.rank == data.rank and all(
+        each == axis or index.shape[each] <= data.shape[each] for each in range(data.rank)
+    )
+    require(fits, f"indices of shape {list(index.shape)} do not fit data of shape {list(data.shape)}")
+    checked = checked_index(index, data.shape[axis])
+    coordinates = [checked if each == axis else _own_position(index, index.shape, each) for each in range(data.rank)]
+    return _flat_index(coordinates, data.shape, index.shape)
+
+
+def slice_positions(data: Tensor, index: Tensor, batch_axes: int) -> tuple[Tensor, Tensor]:
+    """The data with the axes that GatherND indexes flattened into one, and where along it each index points."""
+    require(
+        index.rank and 0 <= batch_axes < index.rank, f"batch_dims is {batch_axes}, for indices of rank {index.rank}"
+    )
+    shape, indexed = index.shape[:-1], batch_axes + index.shape[-1]
+    fits = batch_axes < indexed <= data.rank and shape[:batch_axes] == data.shape[:batch_axes]
+    require(fits, f"indices of shape {list(index.shape)} do not fit data of shape {list(data.shape)}")
+    coordinates = [_own_position(index, shape, axis) for axis in range(batch_axes)]
+    for position, extent in enumerate(data.shape[batch_axes:indexed]):
+        coordinates.append(checked_index(pick(index, index.rank - 1, position), extent))
+    rows = reshape(data, (math.prod(data.shape[:indexed]), *data.shape[indexed:]))
+    return rows, _flat_index(coordinates, data.shape[:indexed], shape)
+
+
+@converts("GatherElements")
+def gather_elements(node: Node) -> Tensor:
+    return reshape(node.x, [node.x.size]).apply("Gather", element_positions(node.x, node.input(1), node.axis()), axis=0)
+
+
+@converts("GatherND")
+def gather_slices(node: Node) -> Tensor:
+    rows, positions = slice_positions(node.x, node.input(1), node.get("batch_dims", 0))
+    return rows.apply("Gather", positions, axis=0)

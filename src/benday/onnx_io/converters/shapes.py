@@ -1,0 +1,140 @@
+"""Constants, and ops that rearrange a tensor."""
+
+import math
+
+import numpy as np
+
+from benday.ir.graph import Tensor
+from benday.ir.types import FLOAT32, INT64, RuleError, broadcast_shapes, is_float, normalize_axis, require, widened
+from benday.onnx_io.node import Node, converts
+from benday.ops.compose import arange, cast, expand, reshape, split
+
+
+@converts("Constant")
+def constant(node: Node) -> Tensor:
+    forms = {"value": None, "value_float": FLOAT32, "value_floats": FLOAT32, "value_int": INT64, "value_ints": INT64}
+    for name, dtype in forms.items():
+        if name in node.attributes:
+            return node.graph.constant(node[name], dtype)
+    raise RuleError("strings and sparse tensors are not supported")
+
+
+def extents(node: Node, position: int) -> tuple[int, ...]:
+    array = node.static(position)
+    require(not is_float(array.dtype), f"its input {position} must hold integers")
+    return tuple(array.reshape(-1).tolist())
+
+
+@converts("ConstantOfShape")
+def constant_of_shape(node: Node) -> Tensor:
+    value = np.asarray(node.get("value", np.float32(0)))
+    require(value.size == 1, "its value must have one element")
+    return expand(node.graph.constant(value.reshape(())), extents(node, 0))
+
+
+@converts("Range")
+def number_range(node: Node) -> Tensor:
+    start, limit, delta = (node.static(position).item() for position in range(3))
+    require(
+        delta != 0 and math.isfinite((limit - start) / delta), f"it cannot count from {start} to {limit} by {delta}"
+    )
+    dtype = widened(node.x.dtype)
+    return cast(arange(node.graph, max(0, -int((start - limit) // delta)), dtype) * delta + start, node.x.dtype)
+
+
+@converts("Shape")
+def shape(node: Node) -> Tensor:
+    return node.graph.constant(node.x.shape[node.get("start") : node.get("end")], INT64)
+
+
+@converts("Size")
+def size(node: Node) -> Tensor:
+    return node.graph.constant(node.x.size, INT64)
+
+
+@converts("Reshape")
+def reshape_to(node: Node) -> Tensor:
+    x, wanted = node.x, list(extents(node, 1))
+    for axis, extent in enumerate(wanted):
+        if extent == 0 and not node.get("allowzero"):
+            require(axis < x.rank, f"shape {wanted} copies an axis that its input lacks")
+            wanted[axis] = x.shape[axis]
+    if wanted.count(-1) == 1:
+        rest = -math.prod(wanted)
+        require(rest > 0 and x.size % rest == 0, f"shape {list(x.shape)} cannot be reshaped to {wanted}")
+        wanted[wanted.index(-1)] = x.size // rest
+    return x.apply("Reshape", shape=tuple(wanted))
+
+
+@converts("Flatten")
+def flatten(node: Node) -> Tensor:
+    x, axis = node.x, node["axis"]
+    require(-x.rank <= axis <= x.rank, f"axis {axis} is out of range for rank {x.rank}")
+    return x.apply("Reshape", shape=(math.prod(x.shape[:axis]), math.prod(x.shape[axis:])))
+
+
+@converts("Squeeze")
+def squeeze(node: Node) -> Tensor:
+    x = node.x
+    ones = [axis for axis, extent in enumerate(x.shape) if extent == 1]
+    axes = {normalize_axis(axis, x.rank) for axis in node.setting("axes", 1, ones)}
+    require(axes <= set(ones), f"not all of axes {sorted(axes)} have length one")
+    return x.apply("Reshape", shape=tuple(extent for axis, extent in enumerate(x.shape) if axis not in axes))
+
+
+@converts("Unsqueeze")
+def unsqueeze(node: Node) -> Tensor:
+    given, result = node.setting("axes", 1, []), list(node.x.shape)
+    axes = {normalize_axis(axis, node.x.rank + len(given)) for axis in given}
+    require(len(axes) == len(given), f"axes {given} repeat")
+    for axis in sorted(axes):
+        result.insert(axis, 1)
+    return node.x.apply("Reshape", shape=tuple(result))
+
+
+@converts("Transpose")
+def transpose(node: Node) -> Tensor:
+    return node.x.apply("Transpose", perm=tuple(node.get("perm", reversed(range(node.x.rank)))))
+
+
+@converts("Expand")
+def expand_to(node: Node) -> Tensor:
+    return node.x.apply("Expand", shape=broadcast_shapes(node.x.shape, extents(node, 1)))
+
+
+@converts("Tile")
+def tile(node: Node) -> Tensor:
+    x, repeats = node.x, extents(node, 1)
+    require(len(repeats) == x.rank, f"it has {len(repeats)} repeats for {x.rank} axes")
+    pairs = list(zip(repeats, x.shape, strict=True))
+    spaced = reshape(x, (each for extent in x.shape for each in (1, extent)))
+    return reshape(expand(spaced, (each for pair in pairs for each in pair)), map(math.prod, pairs))
+
+
+@converts("Concat")
+def concat(node: Node) -> Tensor:
+    return node.graph.emit("Concat", *node.operands, axis=node.axis())
+
+
+@converts("Split")
+def split_into(node: Node) -> list[Tensor]:
+    axis, count = node.axis(), len(node.proto.output)
+    extent = node.x.shape[axis]
+    each = -(-extent // count)
+    sizes = node.setting("split", 1) or [max(0, min(each, extent - part * each)) for part in range(count)]
+    require(sum(sizes) == extent and min(sizes) >= 0, f"sizes {sizes} do not add up to {extent}")
+    return split(node.x, axis, sizes)
+
+
+@converts("Slice")
+def slice_of(node: Node) -> Tensor:
+    x, starts, ends = node.x, node.setting("starts", 1), node.setting("ends", 2)
+    axes, steps = node.setting("axes", 3, range(len(starts))), node.setting("steps", 4, [1] * len(starts))
+    require(len(starts) == len(ends) == len(axes) == len(steps), "its starts, ends, axes and steps differ in length")
+    require(all(steps), "a step is zero")
+    ranges = [range(extent) for extent in x.shape]
+    for given, start, end, step in zip(axes, starts, ends, steps, strict=True):
+        axis = normalize_axis(given, x.rank)
+        # Going backwards, ONNX clamps a start before the beginning to the first element, where Python takes nothing.
+        ranges[axis] = range(x.shape[axis])[max(start, -x.shape[axis]) : end : step]
+    return x.apply("Slice", ranges=tuple(ranges))

@@ -1,0 +1,82 @@
+"""An ONNX model as Benday holds it: a skeleton without weights, the arrays, and what is known about each."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+
+import onnx
+from onnx import helper
+
+from benday.ir.types import Array, Type
+from benday.onnx_io.protos import Signature, all_nodes, replace_all, signature_of
+
+
+@dataclass(frozen=True)
+class Role:
+    """Whether an initializer trains by default, why, and what the original framework called it."""
+
+    trains: bool
+    reason: str
+    aliases: tuple[str, ...] = ()
+
+
+@dataclass
+class Document:
+    skeleton: onnx.ModelProto  # its nodes are sorted, and its initializers have a name and a type but no data
+    arrays: dict[str, Array]  # read-only; a trainer's copy leaves out those that live in its state
+    roles: dict[str, Role] = field(default_factory=dict)
+    repairs: list[str] = field(default_factory=list)
+    cautions: list[str] = field(default_factory=list)  # damage that cannot be repaired
+
+    @property
+    def graph(self) -> onnx.GraphProto:
+        return self.skeleton.graph
+
+    @property
+    def inputs(self) -> dict[str, Signature]:
+        """Old files list their initializers as inputs too. Those are left out."""
+        return {info.name: signature_of(info) for info in self.graph.input if info.name not in self.roles}
+
+    @property
+    def outputs(self) -> dict[str, Signature]:
+        return {info.name: signature_of(info) for info in self.graph.output}
+
+    @property
+    def parameter_names(self) -> list[str]:
+        return [name for name, role in self.roles.items() if role.trains]
+
+    @property
+    def statistics_names(self) -> list[str]:
+        """The initializers that are running statistics of batch normalization."""
+        nodes = (node for node in all_nodes(self.graph.node) if node.op_type == "BatchNormalization")
+        return list(dict.fromkeys(name for node in nodes for name in node.input[3:5] if name in self.roles))
+
+    def type_of(self, name: str) -> Type:
+        return Type(self.arrays[name].shape, self.arrays[name].dtype)
+
+    def copy(self) -> Document:
+        """One that can be edited. The arrays are shared."""
+        skeleton = onnx.ModelProto()
+        skeleton.CopyFrom(self.skeleton)
+        return replace(self, skeleton=skeleton, arrays=dict(self.arrays), roles=dict(self.roles))
+
+    def add_initializer(self, name: str, array: Array, role: Role | None = None) -> None:
+        code = helper.np_dtype_to_tensor_dtype(array.dtype)
+        self.graph.initializer.add(name=name, dims=array.shape, data_type=code)
+        self.skeleton.ir_version = max(self.skeleton.ir_version, 4)  # before that, it had to be an input too
+        self.arrays[name] = read_only(array)
+        if role:
+            self.roles[name] = role
+
+    def remove_initializers(self, names: set[str]) -> None:
+        replace_all(self.graph.initializer, (each for each in self.graph.initializer if each.name not in names))
+        replace_all(self.graph.input, (each for each in self.graph.input if each.name not in names))
+        for name in names:
+            del self.arrays[name]
+            self.roles.pop(name, None)
+
+
+def read_only(array: Array) -> Array:
+    view = array.view()
+    view.flags.writeable = False
+    return view

@@ -1,0 +1,150 @@
+"""Turns ONNX nodes into ops with static shapes. What depends only on shapes and constants is folded on the way."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+import onnx
+from onnx import numpy_helper
+
+import benday.onnx_io.converters  # noqa: F401  (fills the table)
+from benday.errors import MismatchError, ModelError
+from benday.ir.graph import Graph, Tensor, ancestors, evaluate
+from benday.ir.types import SUPPORTED, UINT64, Array, RuleError
+from benday.onnx_io.document import Document
+from benday.onnx_io.node import CONVERTERS, Node
+from benday.onnx_io.protos import all_nodes, label_of, needed_nodes, opsets_of
+from benday.ops.random import derive_key
+
+BatchNorm = Literal["file", "train", "frozen"]
+
+
+class ValuesNeededError(Exception):
+    """The values of these inputs decide a shape, so the import must start again with them as constants."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self.names = set(names)
+
+
+@dataclass
+class Mode:
+    #: "file" runs the model as ONNX defines it. The others turn dropout and batch statistics on or off.
+    purpose: Literal["file", "train", "evaluate"]
+    batch_norm: BatchNorm = "file"
+    #: Filled in by the import: the next value of each running statistic.
+    statistics: dict[str, Tensor] = field(default_factory=dict)
+
+
+def unsupported_ops(nodes: Iterable[onnx.NodeProto]) -> dict[str, list[str]]:
+    """Op type to the nodes that have it."""
+    found: dict[str, list[str]] = {}
+    for node in all_nodes(nodes):
+        if (node.domain, node.op_type) not in CONVERTERS:
+            found.setdefault(f"{node.domain}.{node.op_type}".lstrip("."), []).append(label_of(node))
+    return found
+
+
+def check_supported(document: Document, wanted: Iterable[str]) -> None:
+    if found := unsupported_ops(needed_nodes(document.graph.node, wanted)[0]):
+        listed = "; ".join(
+            f"{op_type} (node {names[0]!r}{f' and {len(names) - 1} more' if len(names) > 1 else ''})"
+            for op_type, names in sorted(found.items())
+        )
+        raise ModelError(f"The model has unsupported ops: {listed}. Replace them, or export the model without them.")
+
+
+class Importer:
+    """Imports the nodes of one ONNX graph. `outer` supplies the tensors that those nodes do not define."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        opsets: Mapping[str, int],
+        mode: Mode,
+        outer: Callable[[str], Tensor],
+        key: Callable[[], Tensor],
+    ) -> None:
+        self.graph, self.opsets, self.mode, self.outer, self.key = graph, opsets, mode, outer, key
+        self.tensors: dict[str, Tensor] = {}
+        self.state_names: frozenset[str] = frozenset()  # the weights, which no shape may depend on
+        self.is_nested = False
+
+    @staticmethod
+    def of(
+        document: Document, graph: Graph, mode: Mode, outer: Callable[[str], Tensor], key: Callable[[], Tensor]
+    ) -> Importer:
+        return Importer(graph, opsets_of(document.skeleton), mode, outer, key)
+
+    def __getitem__(self, name: str) -> Tensor:
+        if name not in self.tensors:
+            self.tensors[name] = self.outer(name)
+        return self.tensors[name]
+
+    def run(self, nodes: Iterable[onnx.NodeProto]) -> None:
+        for proto in nodes:
+            inputs = [self[name] if name else None for name in proto.input]
+            with self.graph.scoped(name=label_of(proto)):
+                try:
+                    self._convert(proto, inputs)
+                except RuleError as error:
+                    operands = ", ".join(f"{tensor.name!r} {tensor.type}" for tensor in inputs if tensor)
+                    raise MismatchError(
+                        f"The {proto.op_type} node {label_of(proto)!r} cannot run: {error}. Its inputs are "
+                        f"{operands or 'none'}. Check the batch's shapes against what the model was made for."
+                    ) from error
+
+    def _convert(self, proto: onnx.NodeProto, inputs: list[Tensor | None]) -> None:
+        for tensor in inputs:
+            if tensor and tensor.dtype not in SUPPORTED:
+                raise RuleError(f"the element type {tensor.dtype.name} is not supported")
+        converted = CONVERTERS[proto.domain, proto.op_type](Node(self, proto, inputs))
+        results = [converted] if isinstance(converted, Tensor) else list(converted)
+        for position, name in enumerate(proto.output):
+            result = results[position] if position < len(results) else None
+            if name and result is None:
+                raise RuleError(f"it has no output {position} ({name!r})")
+            if name and result:
+                # Each name gets a tensor of its own, so that each has its own gradient.
+                own = result.apply("Identity") if result.names else result
+                own.names.append(name)
+                self.tensors[name] = own
+
+    def subgraph(
+        self, body: onnx.GraphProto, graph: Graph, given: Mapping[str, Tensor], key: Callable[[], Tensor]
+    ) -> list[Tensor]:
+        """Import `body` into `graph` and return its outputs. Around it, it sees `given` and the constants here."""
+        stored = {tensor.name: tensor for tensor in body.initializer}
+
+        def outer(name: str) -> Tensor:
+            if name in given:
+                return given[name]
+            if name in stored:
+                return graph.constant(numpy_helper.to_array(stored[name]))
+            return self[name] if graph is self.graph else graph.constant(self.static(self[name]))
+
+        inner = Importer(graph, self.opsets, self.mode, outer, key)
+        inner.state_names, inner.is_nested = self.state_names, self.is_nested or graph is not self.graph
+        outputs = [info.name for info in body.output]
+        inner.run(needed_nodes(body.node, outputs)[0])
+        return [inner[name] for name in outputs]
+
+    def static(self, tensor: Tensor) -> Array:
+        """The value of a tensor that must be known at compile time."""
+        if tensor.value is not None:
+            return tensor.value
+        operands: Sequence[Tensor] = [tensor, *(each for op in ancestors([tensor]) for each in op.inputs)]
+        sources = {each.name for each in operands if each.value is None and not each.producer}
+        if not sources:
+            return evaluate([tensor], {})[0]
+        if self.is_nested:
+            raise RuleError(f"{tensor.name!r} decides a shape, but is computed inside a loop or a branch")
+        if weights := sources & self.state_names:
+            raise RuleError(f"{tensor.name!r} decides a shape, but depends on {min(weights)!r}, which can change")
+        raise ValuesNeededError(sources)
+
+    def key_for(self, node: onnx.NodeProto) -> Tensor:
+        """A random key that is the node's own, whichever other nodes are imported."""
+        return derive_key(self.key(), self.graph.constant(zlib.crc32(node.output[0].encode()), UINT64))

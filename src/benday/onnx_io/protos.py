@@ -1,0 +1,159 @@
+"""Small questions about ONNX's protobuf messages."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import onnx
+from onnx import helper, numpy_helper
+
+from benday.errors import ModelError
+from benday.ir.types import DType
+
+Dimension = int | str | None
+
+
+class Signature(NamedTuple):
+    """The declared type of an input or output. A dimension is a number, a symbol, or None if the file is silent."""
+
+    dtype: DType | None
+    shape: tuple[Dimension, ...] | None
+
+    def __str__(self) -> str:
+        dimensions = "..." if self.shape is None else ", ".join("?" if d is None else str(d) for d in self.shape)
+        return f"{'unknown' if self.dtype is None else self.dtype.name}[{dimensions}]"
+
+
+def numpy_dtype(code: int) -> DType | None:
+    return helper.tensor_dtype_to_np_dtype(code) if code in helper.get_all_tensor_dtypes() else None
+
+
+def signature_of(info: onnx.ValueInfoProto) -> Signature:
+    tensor = info.type.tensor_type
+    dimensions = tuple(
+        d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else d.dim_param or None for d in tensor.shape.dim
+    )
+    return Signature(numpy_dtype(tensor.elem_type), dimensions if tensor.HasField("shape") else None)
+
+
+def domain_of(message: onnx.NodeProto | onnx.OperatorSetIdProto | onnx.FunctionProto) -> str:
+    return "" if message.domain == "ai.onnx" else message.domain
+
+
+def opsets_of(owner: onnx.ModelProto | onnx.FunctionProto) -> dict[str, int]:
+    return {domain_of(entry): entry.version for entry in owner.opset_import}
+
+
+def label_of(node: onnx.NodeProto) -> str:
+    """How messages name a node: many files leave nodes unnamed, but every node names an output."""
+    return node.name or next(filter(None, node.output), node.op_type)
+
+
+def metadata_of(message: Any) -> dict[str, str]:
+    return {entry.key: entry.value for entry in message.metadata_props}
+
+
+def set_metadata(message: Any, key: str, value: str) -> None:
+    entry = next((entry for entry in message.metadata_props if entry.key == key), None)
+    (entry or message.metadata_props.add(key=key)).value = value
+
+
+def attribute_value(attribute: onnx.AttributeProto) -> Any:
+    value = helper.get_attribute_value(attribute)
+    if attribute.type == onnx.AttributeProto.STRING:
+        return value.decode(errors="replace")
+    if attribute.type == onnx.AttributeProto.STRINGS:
+        return [each.decode(errors="replace") for each in value]
+    return numpy_helper.to_array(value) if attribute.type == onnx.AttributeProto.TENSOR else value
+
+
+def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
+    return [attribute.g for attribute in node.attribute if attribute.type == onnx.AttributeProto.GRAPH]
+
+
+def all_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+    """The nodes, and those of their subgraphs."""
+    for node in nodes:
+        yield node
+        for graph in subgraphs(node):
+            yield from all_nodes(graph.node)
+
+
+def captured_names(node: onnx.NodeProto) -> list[str]:
+    """The tensors that the node's subgraphs take from around them."""
+    names: dict[str, None] = {}
+    for graph in subgraphs(node):
+        own = {info.name for info in graph.input} | {tensor.name for tensor in graph.initializer}
+        own.update(name for inner in graph.node for name in inner.output)
+        read = [*(name for inner in graph.node for name in read_names(inner)), *(info.name for info in graph.output)]
+        names.update((name, None) for name in read if name not in own)
+    return list(names)
+
+
+def read_names(node: onnx.NodeProto) -> list[str]:
+    return [*filter(None, node.input), *captured_names(node)]
+
+
+def needed_nodes(nodes: Sequence[onnx.NodeProto], wanted: Iterable[str]) -> tuple[list[onnx.NodeProto], set[str]]:
+    """Of sorted nodes, those that `wanted` depends on; and every name that they read, with `wanted`."""
+    names, kept = set(wanted), []
+    for node in reversed(nodes):
+        if names.intersection(node.output):
+            kept.append(node)
+            names.update(read_names(node))
+    return kept[::-1], names
+
+
+def tensor_names(graph: onnx.GraphProto) -> list[str]:
+    produced = (name for node in graph.node for name in node.output if name)
+    return [*(info.name for info in graph.input), *(tensor.name for tensor in graph.initializer), *produced]
+
+
+def fresh_name(stem: str, taken: set[str]) -> str:
+    """A name that is not in `taken`, which it joins."""
+    name, number = stem, len(taken)
+    while name in taken:
+        name, number = f"{stem}_{number}", number + 1
+    taken.add(name)
+    return name
+
+
+def replace_all(field: Any, messages: Iterable[Any]) -> None:
+    """Make a repeated field hold `messages`, which may be its own."""
+    kept = list(messages)
+    del field[:]
+    field.extend(kept)
+
+
+def sort_nodes(graph: onnx.GraphProto) -> None:
+    """Put the nodes in topological order, keeping the file's where it is one."""
+    known = {info.name for info in graph.input} | {tensor.name for tensor in graph.initializer}
+    nodes = list(graph.node)
+    producers: dict[str, int] = {}
+    for position, node in enumerate(nodes):
+        for name in filter(None, node.output):
+            if name in known or name in producers:
+                raise ModelError(f"The tensor {name!r} is defined twice, again by {label_of(node)!r}. Rename one.")
+            producers[name] = position
+    for info in graph.output:
+        if info.name not in known and info.name not in producers:
+            raise ModelError(f"Nothing in the model produces its output {info.name!r}. Export the model again.")
+    order: dict[int, None] = {}
+    open_nodes: set[int] = set()
+    stack = [(position, False) for position in reversed(range(len(nodes)))]
+    while stack:
+        position, finished = stack.pop()
+        if finished:
+            order[position] = None
+        elif position not in order:
+            node = nodes[position]
+            if position in open_nodes:
+                raise ModelError(f"The node {label_of(node)!r} depends on itself: the graph has a cycle. Remove it.")
+            open_nodes.add(position)
+            stack.append((position, True))
+            for name in read_names(node):
+                if name in producers:
+                    stack.append((producers[name], False))
+                elif name not in known:
+                    raise ModelError(f"The node {label_of(node)!r} reads {name!r}, which nothing defines. Define it.")
+    if list(order) != list(range(len(nodes))):
+        replace_all(graph.node, (nodes[position] for position in order))

@@ -1,0 +1,174 @@
+"""Which initializers are parameters, and what their modules called them. docs/models.md gives the rules."""
+
+import fnmatch
+import re
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+import onnx
+
+from benday.errors import InputError, suggest
+from benday.ir.types import is_float
+from benday.onnx_io.document import Document, Role
+from benday.onnx_io.protos import all_nodes, metadata_of, subgraphs
+
+KIND = "pkg.torch.export.graph_signature.InputSpec.kind"
+FOLDED_FROM = "pkg.onnxscript.optimizer.folded_from"
+NAME_SCOPES = "pkg.torch.onnx.name_scopes"
+FX_NODE = "pkg.torch.onnx.fx_node"
+
+#: By op type, the first input through which no parameter flows; the later ones are no different.
+FIRST_INERT_INPUT = {
+    **dict.fromkeys(("Shape", "Size", "IsNaN", "Sin", "Cos", "Range"), 0),
+    **dict.fromkeys(("CastLike", "Resize", "Upsample", "Dropout", "QuantizeLinear", "DequantizeLinear"), 1),
+    "MatMulNBits": 1,
+    "BatchNormalization": 3,
+}
+GENERATED = re.compile(r"val_\d+(_\d+)?|onnx::.*|/.*|\d+")
+BUFFER = re.compile(r"(^|[._])(running_mean|running_var|inv_freq|mask|masked_bias|cached|pe|position_ids)$")
+#: What PyTorch calls each input of the ops that its exporters rename weights for.
+INPUT_NAMES = {
+    "Conv": ("", "weight", "bias"),
+    "ConvTranspose": ("", "weight", "bias"),
+    "Gemm": ("", "weight", "bias"),
+    "LayerNormalization": ("", "weight", "bias"),
+    "BatchNormalization": ("", "weight", "bias", "running_mean", "running_var"),
+    "Add": ("bias", "bias"),
+}
+
+
+def initializer_metadata(document: Document) -> dict[str, dict[str, str]]:
+    infos = {info.name: info for info in document.graph.value_info}
+    return {
+        tensor.name: metadata_of(tensor) | (metadata_of(infos[tensor.name]) if tensor.name in infos else {})
+        for tensor in document.graph.initializer
+    }
+
+
+def _quoted_names(text: str) -> list[str]:
+    """The exporters write Python lists of strings."""
+    return re.findall(r"'([^']*)'", text)
+
+
+def folded_sources(document: Document, metadata: dict[str, dict[str, str]]) -> dict[str, list[str]]:
+    """For each value that the exporter folded, the parameters that went into it."""
+    arguments = " ".join(metadata_of(node).get(FX_NODE, "") for node in document.graph.node)
+    prefixes = {name: prefix for prefix, name in re.findall(r"%([pbc])_(\w+)", arguments)}
+
+    def is_parameter(source: str, siblings: list[str]) -> bool:
+        if KIND in metadata.get(source, {}):
+            return metadata[source][KIND] == "PARAMETER"
+        if (traced := source.replace(".", "_").lower()) in prefixes:
+            return prefixes[traced] == "p"
+        if GENERATED.fullmatch(source) or BUFFER.search(source):
+            return False
+        # The file no longer says. Values that the model computes have no dot, and come from generated constants.
+        return "." in source or not any(map(GENERATED.fullmatch, siblings))
+
+    found = {}
+    for name, entries in metadata.items():
+        if FOLDED_FROM in entries:
+            sources = _quoted_names(entries[FOLDED_FROM])
+            found[name] = [source for source in sources if is_parameter(source, sources)]
+    return found
+
+
+def module_name(node: onnx.NodeProto, position: int) -> str | None:
+    """The name that the parameter at one of a node's inputs had in its module, if the node says where it is from."""
+    module = "".join(_quoted_names(metadata_of(node).get(NAME_SCOPES, ""))[-2:-1])
+    if not module and node.name.startswith("/"):
+        parts: list[str] = []
+        for part in node.name.split("/")[1:-1]:  # a list's item repeats the list's name: layer/layer.0
+            parts = [*parts[:-1], part] if parts and part.startswith(f"{parts[-1]}.") else [*parts, part]
+        module = ".".join(parts)
+    if node.op_type in ("LSTM", "GRU", "RNN"):
+        names: tuple[str, ...] = ("", "weight_ih", "weight_hh", "bias")
+    else:
+        names = INPUT_NAMES.get(node.op_type, ())
+    leaf = "".join(names[position : position + 1]) or "weight"
+    return f"{module}.{leaf}" if module else None
+
+
+def readers(document: Document) -> dict[str, list[tuple[onnx.NodeProto, int]]]:
+    found: dict[str, list[tuple[onnx.NodeProto, int]]] = {}
+    for node in all_nodes(document.graph.node):
+        for position, name in enumerate(node.input):
+            found.setdefault(name, []).append((node, position))
+    return found
+
+
+def _reaching_outputs(document: Document) -> set[str]:
+    reached = {info.name for info in document.graph.output}
+
+    def visit(nodes: Iterable[onnx.NodeProto]) -> None:
+        for node in reversed(list(nodes)):
+            if reached.intersection(node.output):
+                reached.update(filter(None, node.input[: FIRST_INERT_INPUT.get(node.op_type)]))
+                for graph in subgraphs(node):
+                    reached.update(info.name for info in graph.output)
+                    visit(graph.node)
+
+    visit(document.graph.node)
+    return reached
+
+
+def decide_roles(document: Document) -> dict[str, Role]:
+    metadata = initializer_metadata(document)
+    folded = folded_sources(document, metadata)
+    reached, uses = _reaching_outputs(document), readers(document)
+    marks_parameters = any(KIND in entries for entries in metadata.values())
+
+    def verdict(name: str) -> tuple[bool, str]:
+        array = document.arrays[name]
+        if not is_float(array.dtype):
+            return False, "not a float"
+        if KIND in metadata[name]:
+            return metadata[name][KIND] == "PARAMETER", f"the exporter marks it as a {metadata[name][KIND].lower()}"
+        if name in folded and not folded[name]:
+            return False, "the exporter folded it from constants"
+        if name in folded and array.size < 2**24 and not np.all(np.abs(array.astype(np.float64)) < 1e30):
+            return False, "the exporter folded it, and it holds the values of a mask"
+        if name in folded:
+            return True, f"the exporter folded it from {', '.join(folded[name])}"
+        if marks_parameters and GENERATED.fullmatch(name):
+            return False, "the exporter marks parameters, and not this"
+        if name not in reached:
+            return False, "it reaches no output, except as a shape, a statistic, an angle or a scale"
+        if not array.ndim:
+            return False, "a scalar, taken to be a constant"
+        return True, "a float tensor that reaches an output"
+
+    def aliases(name: str) -> Iterator[str]:
+        yield from folded.get(name, ())
+        if name not in folded and GENERATED.fullmatch(name):
+            yield from filter(None, (module_name(node, position) for node, position in uses.get(name, ())))
+
+    return {name: Role(*verdict(name), tuple(dict.fromkeys(aliases(name)))) for name in document.arrays}
+
+
+def select(
+    document: Document, patterns: Iterable[str] | str, argument: str, among: Iterable[str] | None = None
+) -> list[str]:
+    """The float initializers, or those of `among`, that any of the names or globs picks out.
+
+    An exact name picks any of them. A glob picks only parameters, unless it matches none, so that "encoder.*" leaves
+    masks and statistics alone. A module's name picks what "name.*" would.
+    """
+    floats = (name for name, array in document.arrays.items() if is_float(array.dtype))
+    candidates = {name: (name, *document.roles[name].aliases) for name in (floats if among is None else among)}
+    chosen: set[str] = set()
+    for pattern in [patterns] if isinstance(patterns, str) else patterns:
+        if not isinstance(pattern, str):
+            raise InputError(f"{argument} holds {pattern!r}. Give names or globs, such as 'encoder.*'.")
+        matches = [name for name, names in candidates.items() if pattern in names]
+        for glob in (pattern, f"{pattern}.*"):
+            if not matches:
+                matches = [
+                    name for name, names in candidates.items() if any(fnmatch.fnmatchcase(n, glob) for n in names)
+                ]
+                matches = [name for name in matches if document.roles[name].trains] or matches
+        if not matches:
+            known = (each for names in candidates.values() for each in names)
+            raise InputError(f"{pattern!r} in {argument} matches no float initializer. {suggest(pattern, known)}")
+        chosen.update(matches)
+    return [name for name in document.roles if name in chosen]

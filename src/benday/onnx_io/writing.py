@@ -1,0 +1,88 @@
+"""From a `Document` to a plain ONNX file."""
+
+import re
+import uuid
+from collections.abc import Callable
+from pathlib import Path
+
+import onnx
+from onnx import helper, numpy_helper
+
+from benday.files import PathLike, replacing
+from benday.ir.types import Array
+from benday.onnx_io.document import Document
+from benday.onnx_io.protos import read_names, replace_all, set_metadata, subgraphs
+from benday.onnx_io.reading import METADATA_KEY, describe_roles
+
+#: Protobuf stops at 2 GiB. Above this, tensors go to a file beside the model.
+INLINE_BYTES = 2**31 - 2**27
+SMALL_TENSOR_BYTES = 1024  # these stay inline, where shape inference can read them
+PAGE_BYTES = 4096
+
+
+def write_document(document: Document, path: PathLike, array_of: Callable[[str], Array]) -> None:
+    """Each data file has a new name and is whole before the model that names it appears, so the pair is atomic."""
+    target = Path(path)
+    proto = onnx.ModelProto()
+    proto.CopyFrom(document.skeleton)
+    set_metadata(proto, METADATA_KEY, describe_roles(document))
+    data = target.with_name(f"{target.name}.{uuid.uuid4().hex[:12]}.data")
+    if proto.ByteSize() + sum(map(_declared_bytes, proto.graph.initializer)) <= INLINE_BYTES:
+        for tensor in proto.graph.initializer:
+            _fill(tensor, array_of(tensor.name))
+    else:
+        _write_beside(proto, data, array_of)
+    with replacing(target) as file:
+        file.write(proto.SerializeToString())
+    for sibling in target.parent.iterdir():
+        if sibling != data and re.fullmatch(rf"{re.escape(target.name)}\.[0-9a-f]{{12}}\.data", sibling.name):
+            sibling.unlink(missing_ok=True)
+
+
+def _declared_bytes(tensor: onnx.TensorProto) -> int:
+    size = helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
+    for extent in tensor.dims:
+        size *= extent
+    return int(size)
+
+
+def _fill(tensor: onnx.TensorProto, array: Array) -> None:
+    filled = numpy_helper.from_array(array)
+    filled.ClearField("dims")
+    tensor.MergeFrom(filled)
+
+
+def _write_beside(proto: onnx.ModelProto, data: Path, array_of: Callable[[str], Array]) -> None:
+    with replacing(data) as file:
+        for tensor in proto.graph.initializer:
+            array = array_of(tensor.name)
+            if array.nbytes <= SMALL_TENSOR_BYTES:
+                _fill(tensor, array)
+                continue
+            file.write(bytes(-file.tell() % PAGE_BYTES))
+            offset = file.tell()
+            length = file.write(
+                array.tobytes() if array.dtype.kind in "fiub" else numpy_helper.from_array(array).raw_data
+            )
+            tensor.data_location = onnx.TensorProto.EXTERNAL
+            for key, value in {"location": data.name, "offset": offset, "length": length}.items():
+                tensor.external_data.add(key=key, value=str(value))
+
+
+def switch_to_inference(graph: onnx.GraphProto | onnx.FunctionProto) -> None:
+    """Turn dropout off, and have batch normalization use its running statistics."""
+    outputs = [info if isinstance(info, str) else info.name for info in graph.output]
+    read = {*outputs, *(name for node in graph.node for name in read_names(node))}
+    nodes = []
+    for node in graph.node:
+        nodes.append(node)
+        for subgraph in subgraphs(node):
+            switch_to_inference(subgraph)
+        if node.op_type == "Dropout":
+            del node.input[2:]
+        elif node.op_type == "BatchNormalization":
+            statistics = zip(node.output[1:], [*node.input[3:5]] * 2, strict=False)
+            nodes += [helper.make_node("Identity", [source], [name]) for name, source in statistics if name in read]
+            del node.output[1:]
+            replace_all(node.attribute, (each for each in node.attribute if each.name != "training_mode"))
+    replace_all(graph.node, nodes)

@@ -1,0 +1,98 @@
+"""Activations that stay whole through autodiff, so that their gradients keep one tensor alive and not several."""
+
+import math
+from collections.abc import Sequence
+
+from benday.ir.definition import Attributes, Backward, Definition, Gradients, register
+from benday.ir.graph import Op, Tensor
+from benday.ir.types import Type, is_float, require
+from benday.ops.compose import cast, reduce, total, where, widen
+
+TANH_SCALE = math.sqrt(2 / math.pi)
+TANH_CUBIC = 0.044715
+
+
+class Activation(Definition):
+    """Its decomposition computes in at least float32."""
+
+    overwritable = (0,)
+
+    def infer(self, inputs: Sequence[Tensor], attributes: Attributes) -> Sequence[Type]:
+        require(is_float(inputs[0].dtype), f"it does not take {inputs[0].dtype.name}")
+        return [inputs[0].type]
+
+    def compute(self, op: Op, *inputs: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def decompose(self, op: Op) -> Sequence[Tensor]:
+        return [cast(self.compute(op, *map(widen, op.inputs)), op.output.dtype)]
+
+
+def log_sum_exp(x: Tensor, axis: int) -> tuple[Tensor, Tensor]:
+    """In two terms, the row's maximum and the rest, because their sum would round away the rest."""
+    largest = reduce("ReduceMax", x, [axis])
+    return largest, total((x - largest).apply("Exp"), [axis]).apply("Log")
+
+
+@register
+class Softmax(Activation):
+    def gradient(self, op: Op, backward: Backward) -> Gradients:
+        return [backward.gradient.apply("SoftmaxGrad", op.output, **op.attributes)]
+
+    def compute(self, op: Op, *inputs: Tensor) -> Tensor:
+        (x,), axes = inputs, [op.attributes["axis"]]
+        powers = (x - reduce("ReduceMax", x, axes)).apply("Exp")
+        return powers * (1 / total(powers, axes))
+
+
+@register
+class SoftmaxGrad(Activation):
+    """(gradient, output). A fully masked row is NaN, and the file then discards it: it must pass on zeros."""
+
+    def compute(self, op: Op, *inputs: Tensor) -> Tensor:
+        (g, y), axes = inputs, [op.attributes["axis"]]
+        unused = total(g.apply("Abs"), axes).apply("Equal", 0)
+        return where(unused, 0, y * (g - total(g * y, axes)))
+
+
+@register
+class LogSoftmax(Activation):
+    def gradient(self, op: Op, backward: Backward) -> Gradients:
+        g = widen(backward.gradient)
+        return [cast(g - widen(op.output).apply("Exp") * total(g, [op.attributes["axis"]]), op.output.dtype)]
+
+    def compute(self, op: Op, *inputs: Tensor) -> Tensor:
+        largest, rest = log_sum_exp(inputs[0], op.attributes["axis"])
+        return inputs[0] - largest - rest
+
+
+def _gelu_gate(x: Tensor, approximate: bool) -> Tensor:
+    """The gate is half of one plus this."""
+    if approximate:
+        return (x * (TANH_SCALE + TANH_SCALE * TANH_CUBIC * (x * x))).apply("Tanh")
+    return (x * math.sqrt(0.5)).apply("Erf")
+
+
+@register
+class Gelu(Activation):
+    """`approximate` chooses the form with tanh."""
+
+    def gradient(self, op: Op, backward: Backward) -> Gradients:
+        return [backward.gradient.apply("GeluGrad", op.inputs[0], **op.attributes)]
+
+    def compute(self, op: Op, *inputs: Tensor) -> Tensor:
+        return inputs[0] * (0.5 + 0.5 * _gelu_gate(inputs[0], op.attributes["approximate"]))
+
+
+@register
+class GeluGrad(Activation):
+    """(gradient, input)."""
+
+    def compute(self, op: Op, *inputs: Tensor) -> Tensor:
+        g, x = inputs
+        gate = _gelu_gate(x, op.attributes["approximate"])
+        if op.attributes["approximate"]:
+            slope = (1 - gate * gate) * (0.5 * TANH_SCALE + 1.5 * TANH_SCALE * TANH_CUBIC * (x * x))
+        else:
+            slope = (-0.5 * (x * x)).apply("Exp") * (1 / math.sqrt(2 * math.pi))
+        return g * (0.5 + 0.5 * gate + x * slope)

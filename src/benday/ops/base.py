@@ -1,0 +1,46 @@
+"""The two kinds of op that survive decomposition: views, which become accesses, and primitives, which become nodes."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+from benday.ir.definition import Definition
+from benday.ir.graph import Op, Tensor
+from benday.ir.types import DType, require
+from benday.loops.access import Access
+from benday.loops.nodes import Node
+
+
+class View(Definition, ABC):
+    is_view = True
+    overwritable = (0,)
+
+    @abstractmethod
+    def view(self, op: Op, access: Access) -> Access | None:
+        """The output as a way of reading the input, or None if the input must first be copied to row-major order."""
+
+
+class Primitive(Definition, ABC):
+    @abstractmethod
+    def lower(self, op: Op, reads: Sequence[Access], writes: Sequence[Access]) -> list[Node]:
+        """The nodes that compute `writes`. It is not called when every output is empty."""
+
+    def order(self, op: Op, reads: Sequence[Access], output: int) -> list[int]:
+        """The order in memory, outermost axis first, in which an output is cheapest to write."""
+        return list(range(op.outputs[output].rank))
+
+    def overwritten(self, op: Op) -> Sequence[int]:
+        """The inputs that the op changes where they lie. Lowering gives it a copy of each, which planning may elide."""
+        return ()
+
+
+def follow_layout(rank: int, reads: Sequence[Access]) -> list[int]:
+    """The order of the largest read that has `rank` axes."""
+    candidates = [read for read in reads if read.in_memory and len(read.shape) == rank]
+    return max(candidates, key=lambda read: read.footprint).order if candidates else list(range(rank))
+
+
+def common_dtype(tensors: Sequence[Tensor]) -> DType:
+    dtypes = list(dict.fromkeys(tensor.dtype for tensor in tensors))
+    if len(dtypes) > 1:
+        require(False, f"its operands must have one type, not {' and '.join(dtype.name for dtype in dtypes)}")
+    return dtypes[0]

@@ -1,0 +1,114 @@
+"""Matrix products. `Einsum` is the one that reaches the matmul core; MatMul and convolution are spellings of it."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from benday.ir.definition import Attributes, Backward, Definition, Gradients, register
+from benday.ir.graph import Op, Tensor
+from benday.ir.types import Array, Shape, Type, broadcast_shapes, is_float, require, widened
+from benday.loops.access import Access
+from benday.loops.nodes import Node, Product
+from benday.ops.base import Primitive, common_dtype
+from benday.ops.compose import cast, einsum, reshape, total, transpose, widen
+
+Equation = tuple[Shape, Shape, Shape]
+
+
+def _extents(labels: Equation, inputs: Sequence[Tensor]) -> dict[int, int]:
+    extents: dict[int, int] = {}
+    for own, tensor in zip(labels, inputs, strict=False):
+        for label, extent in zip(own, tensor.shape, strict=True):
+            require(extents.setdefault(label, extent) == extent, f"an axis has extents {extents[label]} and {extent}")
+    return extents
+
+
+@register
+class Einsum(Primitive):
+    """`labels` numbers the axes of the left operand, the right and the result. Each label is in two or all three."""
+
+    def infer(self, inputs: Sequence[Tensor], attributes: Attributes) -> Sequence[Type]:
+        extents = _extents(attributes["labels"], inputs)
+        return [Type(tuple(extents[label] for label in attributes["labels"][2]), common_dtype(inputs))]
+
+    def reference(self, op: Op, arrays: Sequence[Array]) -> Sequence[Array]:
+        left, right = (array.astype(widened(array.dtype), copy=False) for array in arrays)
+        left_labels, right_labels, result = map(list, op.attributes["labels"])
+        return [np.einsum(left, left_labels, right, right_labels, result)]
+
+    def gradient(self, op: Op, backward: Backward) -> Gradients:
+        return _gradients(op.attributes["labels"], op.inputs[0], op.inputs[1], backward.gradient)
+
+    def decompose(self, op: Op) -> Sequence[Tensor] | None:
+        """Without two sides and a depth to reuse operands along, packing gains nothing over a fused sum."""
+        left, right, result = op.attributes["labels"]
+        extents = _extents(op.attributes["labels"], op.inputs)
+        depth = [label for label in left if label not in result]
+        groups = (depth, set(left) - set(right), set(right) - set(left))
+        if is_float(op.output.dtype) and all(math.prod(extents[label] for label in group) > 1 for group in groups):
+            return None
+        labels = [*result, *depth]
+        operands = []
+        for own, tensor in zip((left, right), op.inputs, strict=True):
+            ordered = transpose(tensor, [own.index(label) for label in labels if label in own])
+            operands.append(widen(reshape(ordered, [extents[label] if label in own else 1 for label in labels])))
+        summed = total(operands[0] * operands[1], range(len(result), len(labels)), keepdims=False)
+        return [cast(summed, op.output.dtype)]
+
+    def lower(self, op: Op, reads: Sequence[Access], writes: Sequence[Access]) -> list[Node]:
+        left, right, result = op.attributes["labels"]
+        extents = _extents(op.attributes["labels"], op.inputs)
+        labels = [*result, *(label for label in left if label not in result)]
+        shape = tuple(extents[label] for label in labels)
+        operands = [
+            read.arrange(shape, [own.index(label) if label in own else None for label in labels])
+            for own, read in zip((left, right), reads, strict=True)
+        ]
+        return [Product(op, operands, list(writes))]
+
+
+def _gradients(labels: Equation, left: Tensor, right: Tensor, gradient: Tensor) -> list[Tensor]:
+    left_labels, right_labels, result = labels
+    return [
+        einsum((result, right_labels, left_labels), gradient, right),
+        einsum((left_labels, result, right_labels), left, gradient),
+    ]
+
+
+@register
+class MatMul(Definition):
+    """As in NumPy."""
+
+    def infer(self, inputs: Sequence[Tensor], attributes: Attributes) -> Sequence[Type]:
+        left, right = (tensor.shape for tensor in inputs)
+        require(left and right, "it does not take scalars")
+        require(left[-1] == right[-2:][0], f"shapes {list(left)} and {list(right)} do not multiply")
+        shape = (*broadcast_shapes(left[:-2], right[:-2]), *left[-2:-1], *(right[-1:] if len(right) > 1 else ()))
+        return [Type(shape, common_dtype(inputs))]
+
+    def reference(self, op: Op, arrays: Sequence[Array]) -> Sequence[Array]:
+        return [np.matmul(*(array.astype(widened(array.dtype), copy=False) for array in arrays))]
+
+    @staticmethod
+    def _as_einsum(op: Op) -> tuple[Equation, Tensor, Tensor]:
+        """The operands come without the axes along which they are broadcast."""
+        left, right = op.inputs
+        batch = broadcast_shapes(left.shape[:-2], right.shape[:-2])
+        row, column, depth = range(len(batch), len(batch) + 3)
+
+        def labelled(tensor: Tensor, matrix: Shape) -> tuple[Shape, Tensor]:
+            outer = tensor.shape[:-2]
+            kept = [axis for axis, extent in enumerate(outer, len(batch) - len(outer)) if extent == batch[axis]]
+            return (*kept, *matrix), reshape(tensor, (*(batch[axis] for axis in kept), *tensor.shape[-2:]))
+
+        rows, columns = (row,) * (left.rank > 1), (column,) * (right.rank > 1)
+        (left_labels, left), (right_labels, right) = labelled(left, (*rows, depth)), labelled(right, (depth, *columns))
+        return (left_labels, right_labels, (*range(len(batch)), *rows, *columns)), left, right
+
+    def gradient(self, op: Op, backward: Backward) -> Gradients:
+        gradients = _gradients(*self._as_einsum(op), backward.gradient)
+        return [reshape(gradient, tensor.shape) for gradient, tensor in zip(gradients, op.inputs, strict=True)]
+
+    def decompose(self, op: Op) -> Sequence[Tensor]:
+        return [einsum(*self._as_einsum(op))]

@@ -1,0 +1,194 @@
+"""Scalar functions, lifted to tensors with broadcasting. A row of the table holds NumPy, C and the derivative."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from benday.ir.definition import DEFINITIONS, Attributes, Backward, Definition, Gradients, register
+from benday.ir.graph import Op, Tensor
+from benday.ir.types import BOOL, Array, DType, Type, broadcast_shapes, is_float, require, widened
+from benday.loops.access import Access
+from benday.loops.nodes import COPY, Map, Node
+from benday.loops.syntax import Function
+from benday.ops.base import Primitive, common_dtype, follow_layout
+from benday.ops.compose import cast, expand, sum_to, where
+
+
+@dataclass
+class Elementwise(Primitive):
+    numpy: Callable[..., Any]
+    c: str | None  # for floats; None if it takes none
+    #: (gradient of the output, output, *inputs) to the inputs' gradients. Prefer the output: it frees the input.
+    derivative: Callable[..., Gradients] | None = None
+    integer_c: str | None = None  # for integers and truth values; None if it takes none
+    result: DType | None = None
+    cost: int = 1
+
+    def __post_init__(self) -> None:
+        self.overwritable = tuple(
+            position for position in range(3) if f"{{{position}}}" in (self.c or self.integer_c or "")
+        )[-2:]
+
+    def infer(self, inputs: Sequence[Tensor], attributes: Attributes) -> Sequence[Type]:
+        dtype = common_dtype(inputs)
+        if self._template(dtype) is None:
+            require(False, f"it does not take {dtype.name}")
+        return [Type(broadcast_shapes(*(tensor.shape for tensor in inputs)), self.result or dtype)]
+
+    def reference(self, op: Op, arrays: Sequence[Array]) -> Sequence[Array]:
+        return [self.numpy(*(array.astype(widened(array.dtype), copy=False) for array in arrays))]
+
+    def gradient(self, op: Op, backward: Backward) -> Gradients:
+        if self.derivative is None:
+            return []
+        partials = self.derivative(backward.gradient, op.output, *op.inputs)
+        return [
+            sum_to(expand(partial, op.output.shape), tensor.shape) if partial is not None and wanted else None
+            for partial, tensor, wanted in zip(partials, op.inputs, backward.wanted, strict=True)
+        ]
+
+    def function(self, dtype: DType) -> Function:
+        template = self._template(dtype)
+        assert template is not None
+        return Function(template, self.cost)
+
+    def _template(self, dtype: DType) -> str | None:
+        return self.c if is_float(dtype) else self.integer_c
+
+    def order(self, op: Op, reads: Sequence[Access], output: int) -> list[int]:
+        return follow_layout(op.output.rank, [read.broadcast(op.output.shape) for read in reads])
+
+    def lower(self, op: Op, reads: Sequence[Access], writes: Sequence[Access]) -> list[Node]:
+        spread = [read.broadcast(op.output.shape) for read in reads]
+        return [Map(op, spread, list(writes), self.function(op.inputs[-1].dtype))]
+
+
+def _anywhere(numpy: Callable[..., Any], c: str, derivative: Callable[..., Gradients] | None = None) -> Elementwise:
+    return Elementwise(numpy, c, derivative, integer_c=c)
+
+
+def _comparison(numpy: Callable[..., Any], c: str) -> Elementwise:
+    return Elementwise(numpy, c, integer_c=c, result=BOOL)
+
+
+def _logical(numpy: Callable[..., Any], c: str) -> Elementwise:
+    return Elementwise(numpy, None, integer_c=c)
+
+
+def _divide(a: Array, b: Array) -> Any:
+    """Integers truncate, and give zero when divided by zero."""
+    return a / b if is_float(a.dtype) else (a - np.fmod(a, b)) // b
+
+
+def _power(base: Array, exponent: Array) -> Any:
+    if is_float(base.dtype):
+        return np.power(base, exponent)
+    inverse = np.where(np.abs(base) == 1, np.power(base, exponent % 2), 0)
+    return np.where(exponent < 0, inverse, np.power(base, np.maximum(exponent, 0)))
+
+
+def _power_derivative(g: Tensor, y: Tensor, x: Tensor, p: Tensor) -> Gradients:
+    by_base = where(p.apply("Equal", 0), 0, g * (p * x.apply("Pow", p - 1)))
+    at_zero = x.apply("Equal", 0).apply("And", p.apply("GreaterOrEqual", 0))
+    return by_base, where(at_zero, 0, g * y * x.apply("Log"))
+
+
+def _extremum_derivative(g: Tensor, y: Tensor, a: Tensor, b: Tensor) -> Gradients:
+    """Equal operands share the gradient, as in PyTorch."""
+    share = where(a.apply("Equal", b), g * 0.5, g)
+    return where(a.apply("Equal", y), share, 0), where(b.apply("Equal", y), share, 0)
+
+
+class _Power(Elementwise):
+    def decompose(self, op: Op) -> Sequence[Tensor] | None:
+        """The usual exponents need no library call, which would keep the loop from vectorising."""
+        x, exponent = op.inputs[0], op.inputs[1].uniform_value
+        if exponent in (1, 2, 3, 4):
+            return [expand(reduce(Tensor.__mul__, [x] * int(exponent)), op.output.shape)]
+        if exponent in (-1, -2) and is_float(x.dtype):
+            return [expand(1 / (x if exponent == -1 else x * x), op.output.shape)]
+        return None
+
+
+class _Where(Elementwise):
+    def infer(self, inputs: Sequence[Tensor], attributes: Attributes) -> Sequence[Type]:
+        require(inputs[0].dtype == BOOL, "its condition must be bool")
+        return [Type(broadcast_shapes(*(tensor.shape for tensor in inputs)), common_dtype(inputs[1:]))]
+
+
+class _Cast(Elementwise):
+    def infer(self, inputs: Sequence[Tensor], attributes: Attributes) -> Sequence[Type]:
+        return [Type(inputs[0].shape, attributes["to"])]
+
+
+_SELECT = "{0} ? {1} : {2}"
+_erf = np.vectorize(math.erf, otypes=[np.float64])
+
+TABLE: dict[str, Elementwise] = {
+    "Add": _anywhere(np.add, "{0} + {1}", lambda g, y, a, b: (g, g)),
+    "Sub": _anywhere(np.subtract, "{0} - {1}", lambda g, y, a, b: (g, -g)),
+    "Mul": _anywhere(np.multiply, "{0} * {1}", lambda g, y, a, b: (g * b, g * a)),
+    "Div": Elementwise(
+        _divide,
+        "{0} / {1}",
+        lambda g, y, a, b: (g / b, -g * y / b),
+        integer_c="{1} == 0 ? 0 : {1} < 0 && {1} == -1 ? -{0} : {0} / {1}",  # both cases would trap
+        cost=4,
+    ),
+    "Pow": _Power(_power, "pow_{t}({0}, {1})", _power_derivative, integer_c="integer_power({0}, {1})", cost=100),
+    "Max": _anywhere(np.maximum, "({0} > {1}) | ({0} != {0}) ? {0} : {1}", _extremum_derivative),
+    "Min": _anywhere(np.minimum, "({0} < {1}) | ({0} != {0}) ? {0} : {1}", _extremum_derivative),
+    "Neg": _anywhere(np.negative, "-{0}", lambda g, y, x: (-g,)),
+    "Abs": Elementwise(np.abs, "fabs_{t}({0})", lambda g, y, x: (g * x.apply("Sign"),), "{0} < 0 ? -{0} : {0}"),
+    "Sign": _anywhere(np.sign, "{0} > 0 ? 1 : {0} < 0 ? -1 : {0}"),
+    "Floor": Elementwise(np.floor, "floor_{t}({0})", integer_c="{0}"),
+    "Relu": _anywhere(
+        lambda x: np.maximum(x, 0), "{0} < 0 ? 0 : {0}", lambda g, y, x: (where(y.apply("LessOrEqual", 0), 0, g),)
+    ),
+    "Reciprocal": Elementwise(np.reciprocal, "1 / {0}", lambda g, y, x: (-g * y * y,), cost=4),
+    "Sqrt": Elementwise(np.sqrt, "sqrt_{t}({0})", lambda g, y, x: (g / (2 * y),), cost=6),
+    "Exp": Elementwise(np.exp, "exp_{t}({0})", lambda g, y, x: (g * y,), cost=12),
+    "Log": Elementwise(np.log, "log_{t}({0})", lambda g, y, x: (g / x,), cost=20),
+    "Tanh": Elementwise(np.tanh, "tanh_{t}({0})", lambda g, y, x: (g * (1 - y * y),), cost=24),
+    "Sigmoid": Elementwise(
+        lambda x: 1 / (1 + np.exp(-x)), "1 / (1 + exp_{t}(-{0}))", lambda g, y, x: (g * (y * (1 - y)),), cost=16
+    ),
+    "Erf": Elementwise(
+        _erf, "erf_{t}({0})", lambda g, y, x: (g * ((-x * x).apply("Exp") * (2 / math.sqrt(math.pi))),), cost=24
+    ),
+    "Sin": Elementwise(np.sin, "sin_{t}({0})", lambda g, y, x: (g * x.apply("Cos"),), cost=80),
+    "Cos": Elementwise(np.cos, "cos_{t}({0})", lambda g, y, x: (-g * x.apply("Sin"),), cost=80),
+    "Equal": _comparison(np.equal, "{0} == {1}"),
+    "Less": _comparison(np.less, "{0} < {1}"),
+    "LessOrEqual": _comparison(np.less_equal, "{0} <= {1}"),
+    "Greater": _comparison(np.greater, "{0} > {1}"),
+    "GreaterOrEqual": _comparison(np.greater_equal, "{0} >= {1}"),
+    "IsNaN": _comparison(np.isnan, "{0} != {0}"),
+    "Not": _logical(np.logical_not, "!{0}"),
+    "And": _logical(np.bitwise_and, "{0} & {1}"),
+    "Or": _logical(np.bitwise_or, "{0} | {1}"),
+    "Xor": _logical(np.bitwise_xor, "{0} ^ {1}"),
+    "Where": _Where(np.where, _SELECT, lambda g, y, c, a, b: (None, where(c, g, 0), where(c, 0, g)), _SELECT),
+    "Cast": _Cast(lambda x: x, "{0}", lambda g, y, x: (cast(g, x.dtype),), "{0}"),
+    # A tensor with storage of its own. Planning lets it share its operand's unless it has the attribute `keep`.
+    "Copy": _anywhere(lambda x: x, COPY.template, lambda g, y, x: (g,)),
+}
+DEFINITIONS.update(TABLE)
+
+
+@register
+class Sum(Definition):
+    """Any number of operands. Autodiff joins the partial gradients of a tensor with one."""
+
+    def infer(self, inputs: Sequence[Tensor], attributes: Attributes) -> Sequence[Type]:
+        return TABLE["Add"].infer(inputs, attributes)
+
+    def gradient(self, op: Op, backward: Backward) -> Gradients:
+        return [sum_to(backward.gradient, tensor.shape) for tensor in op.inputs]
+
+    def decompose(self, op: Op) -> Sequence[Tensor]:
+        return [reduce(Tensor.__add__, op.inputs)]

@@ -1,0 +1,158 @@
+"""Reads and writes at positions that come from data, and the checks that guard them and the commit point."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+
+import numpy as np
+
+from benday.errors import Error, InputError, NonFiniteError
+from benday.ir.definition import Attributes, Backward, Gradients, register
+from benday.ir.graph import Op, Tensor, ancestors
+from benday.ir.types import INT64, Array, Shape, Type, is_float, require
+from benday.loops.access import Access
+from benday.loops.nodes import COPY, Check, Node, Put, Take
+from benday.loops.syntax import Function
+from benday.ops.base import Primitive, common_dtype
+from benday.ops.compose import cast, zeros_like
+from benday.ops.elementwise import TABLE
+
+
+class Checked(Primitive):
+    """An op that can stop the step. All of them run before any state changes."""
+
+    @abstractmethod
+    def error(self, op: Op, position: int, value: float) -> Error:
+        """What to tell the user when the element at the flat `position` fails."""
+
+
+@register
+class CheckIndex(Checked):
+    """Indices from `low` up to `limit`, negative ones counted from the end. One equal to `ignore` becomes zero.
+
+    `subject` says in the user's terms what the indices are, and `remedy` what to do about a bad one.
+    """
+
+    def infer(self, inputs: Sequence[Tensor], attributes: Attributes) -> Sequence[Type]:
+        return [Type(inputs[0].shape, INT64)]
+
+    def reference(self, op: Op, arrays: Sequence[Array]) -> Sequence[Array]:
+        index, limit = arrays[0], op.attributes["limit"]
+        ignored = index == op.attributes["ignore"]
+        faults = np.flatnonzero(((index < op.attributes["low"]) | (index >= limit)) & ~ignored)
+        if faults.size:
+            require(False, str(self.error(op, int(faults[0]), float(index.flat[faults[0]]))))
+        return [np.where(ignored, 0, np.where(index < 0, index + limit, index))]
+
+    def lower(self, op: Op, reads: Sequence[Access], writes: Sequence[Access]) -> list[Node]:
+        low, limit, ignore = (op.attributes[key] for key in ("low", "limit", "ignore"))
+        counted = "1" if ignore is None else f"{{0}} != {ignore:d}LL"
+        fails = Function(f"{counted} && ({{0}} < {low:d} || {{0}} >= {limit:d})")
+        result = Function(f"!({counted}) ? 0 : {{0}} < 0 ? {{0}} + {limit:d} : {{0}}")
+        return [Check(op, list(reads), list(writes), fails, result)]
+
+    def error(self, op: Op, position: int, value: float) -> Error:
+        low, limit, subject, remedy = (op.attributes[key] for key in ("low", "limit", "subject", "remedy"))
+        place = [int(each) for each in np.unravel_index(position, op.output.shape)]
+        return InputError(
+            f"{subject} has the value {value:.0f}{f' at {place}' if place else ''}, "
+            f"outside the range {low} to {limit - 1}. {remedy}"
+        )
+
+
+def checked_index(index: Tensor, limit: int) -> Tensor:
+    """ONNX's indices into an axis of `limit` elements, checked and made non-negative."""
+    require(not is_float(index.dtype), f"its indices are {index.dtype.name}, not integers")
+    return cast(index, INT64).apply(
+        "CheckIndex",
+        low=-limit,
+        limit=limit,
+        ignore=None,
+        subject=f"The index {index.name!r}{_origin(index)} of node {index.graph.scope.name!r}",
+        remedy=f"The axis that it indexes has {limit} entries: check that the data was made for this model.",
+    )
+
+
+def _origin(index: Tensor) -> str:
+    operands = (tensor for op in ancestors([index]) for tensor in op.inputs)
+    names = {tensor.name for tensor in operands if not tensor.producer and tensor.names and tensor.value is None}
+    return f" (from {', '.join(map(repr, sorted(names)[:3]))})" if names else ""
+
+
+@register
+class CheckFinite(Checked):
+    """Its input, unless that holds a NaN or an infinity. `subject` names it."""
+
+    def reference(self, op: Op, arrays: Sequence[Array]) -> Sequence[Array]:
+        return arrays
+
+    def lower(self, op: Op, reads: Sequence[Access], writes: Sequence[Access]) -> list[Node]:
+        return [Check(op, list(reads), list(writes), Function("!({0} - {0} == 0)"), COPY)]
+
+    def error(self, op: Op, position: int, value: float) -> Error:
+        return NonFiniteError(
+            f"{op.attributes['subject']} is {value}, so no weight was changed. "
+            "Look for NaN or infinite values in the batch, or lower the learning rate."
+        )
+
+
+def _gathered_shape(table: Tensor, index: Tensor, axis: int) -> Shape:
+    return (*table.shape[:axis], *index.shape, *table.shape[axis + 1 :])
+
+
+def _spread(table: Access, index: Access, axis: int, shape: Shape) -> tuple[Access, Access]:
+    """The table and the index over the gathered `shape`. The table's indexed axis comes last."""
+    rank, after = len(index.shape), range(axis + 1, len(table.shape))
+    table_axes = [*range(axis), *[None] * rank, *after, axis]
+    index_axes = [*[None] * axis, *range(rank), *[None] * len(after)]
+    return table.arrange((*shape, table.shape[axis]), table_axes), index.arrange(shape, index_axes)
+
+
+@register
+class Gather(Primitive):
+    """As in ONNX, with int64 indices that are known to be in range."""
+
+    def infer(self, inputs: Sequence[Tensor], attributes: Attributes) -> Sequence[Type]:
+        return [Type(_gathered_shape(inputs[0], inputs[1], attributes["axis"]), inputs[0].dtype)]
+
+    def reference(self, op: Op, arrays: Sequence[Array]) -> Sequence[Array]:
+        return [np.take(arrays[0], arrays[1], op.attributes["axis"])]
+
+    def gradient(self, op: Op, backward: Backward) -> Gradients:
+        table, index = op.inputs
+        return [zeros_like(table).apply("ScatterAdd", index, backward.gradient, axis=op.attributes["axis"])]
+
+    def lower(self, op: Op, reads: Sequence[Access], writes: Sequence[Access]) -> list[Node]:
+        return [Take(op, list(_spread(reads[0], reads[1], op.attributes["axis"], op.output.shape)), list(writes))]
+
+
+@register
+class ScatterAdd(Primitive):
+    """(base, indices, updates): the base, with the updates added where `Gather` would have read them."""
+
+    def infer(self, inputs: Sequence[Tensor], attributes: Attributes) -> Sequence[Type]:
+        base, index, updates = inputs
+        require(updates.shape == _gathered_shape(base, index, attributes["axis"]), "its updates do not fit its indices")
+        return [Type(base.shape, common_dtype([base, updates]))]
+
+    def reference(self, op: Op, arrays: Sequence[Array]) -> Sequence[Array]:
+        result = arrays[0].copy()
+        np.add.at(result, (*[slice(None)] * op.attributes["axis"], arrays[1]), arrays[2])
+        return [result]
+
+    def gradient(self, op: Op, backward: Backward) -> Gradients:
+        return [backward.gradient, None, backward.gradient.apply("Gather", op.inputs[1], axis=op.attributes["axis"])]
+
+    def decompose(self, op: Op) -> Sequence[Tensor] | None:
+        return None if op.inputs[2].size else op.inputs[:1]
+
+    def overwritten(self, op: Op) -> Sequence[int]:
+        return (0,)
+
+    def order(self, op: Op, reads: Sequence[Access], output: int) -> list[int]:
+        return reads[0].order
+
+    def lower(self, op: Op, reads: Sequence[Access], writes: Sequence[Access]) -> list[Node]:
+        base, index, updates = reads
+        old, spread_index = _spread(base, index, op.attributes["axis"], updates.shape)
+        new, _ = _spread(writes[0], index, op.attributes["axis"], updates.shape)
+        return [Put(op, [old, spread_index, updates], [new], TABLE["Add"].function(op.output.dtype), ties=[(0, 0)])]

@@ -1,0 +1,101 @@
+"""Layer, batch and RMS normalization: one computation, over different axes."""
+
+from collections.abc import Sequence
+
+from benday.ir.definition import DEFINITIONS, Attributes, Backward, Definition, Gradients
+from benday.ir.graph import Op, Tensor
+from benday.ir.types import Type, broadcast_shapes, is_float, require, widened
+from benday.ops.compose import cast, expand, extent_of, mean, sum_to, widen
+
+
+class Normalization(Definition):
+    """(x, scale, bias) to (y, mean, variance), with biased statistics over `axes` that keep those axes.
+
+    Unless it is `centered`, the mean is zero. The statistics are at least float32.
+    """
+
+    overwritable = (0,)
+
+    def __init__(self, centered: bool) -> None:
+        self.centered = centered
+
+    def infer(self, inputs: Sequence[Tensor], attributes: Attributes) -> Sequence[Type]:
+        x = inputs[0]
+        require(is_float(x.dtype), f"it does not take {x.dtype.name}")
+        shapes = [tensor.shape for tensor in inputs]
+        require(broadcast_shapes(*shapes) == x.shape, f"its scale and bias do not fit shape {list(x.shape)}")
+        rows = tuple(1 if axis in attributes["axes"] else extent for axis, extent in enumerate(x.shape))
+        return [x.type, *[Type(rows, widened(x.dtype))] * 2]
+
+    def decompose(self, op: Op) -> Sequence[Tensor]:
+        (x, scale, bias), axes = map(widen, op.inputs), op.attributes["axes"]
+        # The variance comes from a second pass, as the mean of squares loses everything when the mean is large.
+        average = mean(x, axes) if self.centered else expand(x.like(0), op.outputs[1].shape)
+        deviation = self._deviation(op, average)
+        variance = mean(deviation * deviation, axes)
+        y = self._deviation(op, average) * self._inverse_spread(op, variance) * scale
+        return [cast(y if bias.uniform_value == 0 else y + bias, op.output.dtype), average, variance]
+
+    def _deviation(self, op: Op, average: Tensor) -> Tensor:
+        """Each use computes it afresh, so that it stays in registers even where the uses are separate kernels."""
+        return widen(op.inputs[0]) - average if self.centered else widen(op.inputs[0])
+
+    @staticmethod
+    def _inverse_spread(op: Op, variance: Tensor) -> Tensor:
+        return 1 / (variance + op.attributes["epsilon"]).apply("Sqrt")
+
+    def gradient(self, op: Op, backward: Backward) -> Gradients:
+        x, scale, bias = op.inputs
+        g, by_mean, by_variance = backward.gradients
+        results: list[Tensor | None] = [None, None, None]
+        if g is not None:
+            operands = [g, x, scale, bias, *op.outputs[1:]]
+            results = list(
+                op.graph.emit_all("NormalizationGrad", operands, {**op.attributes, "centered": self.centered})
+            )
+        count = extent_of(x, op.attributes["axes"])
+        extras = [by_mean / count] if by_mean is not None and self.centered else []
+        if by_variance is not None:
+            extras.append(by_variance * 2 / count * self._deviation(op, op.outputs[1]))
+        for extra in extras:
+            term = expand(cast(extra, x.dtype), x.shape)
+            results[0] = term if results[0] is None else results[0] + term
+        return results
+
+
+class NormalizationGrad(Definition):
+    """(gradient, x, scale, bias, mean, variance) to the gradients of x, scale and bias."""
+
+    def infer(self, inputs: Sequence[Tensor], attributes: Attributes) -> Sequence[Type]:
+        return [tensor.type for tensor in inputs[1:4]]
+
+    def decompose(self, op: Op) -> Sequence[Tensor]:
+        gradient, x, scale, bias, average, variance = op.inputs
+        axes, centered = op.attributes["axes"], op.attributes["centered"]
+
+        def inverse_spread() -> Tensor:
+            return 1 / (variance + op.attributes["epsilon"]).apply("Sqrt")
+
+        def normalized() -> Tensor:
+            return (widen(x) - average if centered else widen(x)) * inverse_spread()
+
+        by_scale = sum_to(widen(gradient) * normalized(), scale.shape)
+        by_bias = sum_to(widen(gradient), bias.shape)
+        if scale.shape == bias.shape == variance.shape and centered:
+            # One scale per row, as in batch normalization: the two sums above are the ones that x needs too.
+            count = extent_of(x, axes)
+            residue = widen(gradient) - by_bias / count - normalized() * (by_scale / count)
+            by_x = residue * (inverse_spread() * widen(scale))
+        else:
+            g, unit = widen(gradient) * widen(scale), normalized()
+            residue = g - mean(g, axes) if centered else g
+            by_x = (residue - unit * mean(g * unit, axes)) * inverse_spread()
+        return [cast(each, out.dtype) for each, out in zip((by_x, by_scale, by_bias), op.outputs, strict=True)]
+
+
+DEFINITIONS.update(
+    LayerNormalization=Normalization(centered=True),
+    BatchNormalization=Normalization(centered=True),
+    RMSNormalization=Normalization(centered=False),
+    NormalizationGrad=NormalizationGrad(),
+)

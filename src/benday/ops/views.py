@@ -1,0 +1,166 @@
+"""Ops that only change how a tensor is read."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from benday.ir.definition import Attributes, Backward, Definition, Gradients, register
+from benday.ir.graph import Op, Tensor
+from benday.ir.types import Array, Shape, Type, broadcast_shapes, require
+from benday.loops.access import Access, Value
+from benday.ops.base import View
+from benday.ops.compose import reshape, sum_to, transpose
+
+#: NumPy refuses more.
+MAXIMUM_RANK = 32
+
+
+def as_slices(ranges: Sequence[range]) -> tuple[slice, ...]:
+    return tuple(
+        slice(each[0], each.stop if each.stop >= 0 else None, each.step) if each else slice(0) for each in ranges
+    )
+
+
+def restrict(access: Access, ranges: Sequence[range]) -> Access:
+    starts = [each.start if each else 0 for each in ranges]
+    return access.slice(starts, [each.step if len(each) > 1 else 0 for each in ranges], tuple(map(len, ranges)))
+
+
+def check_shape(shape: Shape) -> None:
+    require(len(shape) <= MAXIMUM_RANK, f"it has {len(shape)} axes, and the limit is {MAXIMUM_RANK}")
+    require(min(shape, default=0) >= 0, f"shape {list(shape)} has a negative extent")
+    require(math.prod(filter(None, shape)) < 2**56, f"shape {list(shape)} is larger than any memory")
+
+
+@register
+class Identity(View):
+    def reference(self, op: Op, arrays: Sequence[Array]) -> Sequence[Array]:
+        return arrays
+
+    def gradient(self, op: Op, backward: Backward) -> Gradients:
+        return backward.gradients
+
+    def view(self, op: Op, access: Access) -> Access:
+        return access
+
+
+@register
+class Reshape(View):
+    def infer(self, inputs: Sequence[Tensor], attributes: Attributes) -> Sequence[Type]:
+        x, shape = inputs[0], attributes["shape"]
+        check_shape(shape)
+        require(math.prod(shape) == x.size, f"shape {list(x.shape)} cannot be reshaped to {list(shape)}")
+        return [Type(shape, x.dtype)]
+
+    def reference(self, op: Op, arrays: Sequence[Array]) -> Sequence[Array]:
+        return [arrays[0].reshape(op.output.shape)]
+
+    def gradient(self, op: Op, backward: Backward) -> Gradients:
+        return [reshape(backward.gradient, op.inputs[0].shape)]
+
+    def view(self, op: Op, access: Access) -> Access | None:
+        return access.reshape(op.output.shape)
+
+
+@register
+class Transpose(View):
+    def infer(self, inputs: Sequence[Tensor], attributes: Attributes) -> Sequence[Type]:
+        x, permutation = inputs[0], attributes["perm"]
+        require(sorted(permutation) == list(range(x.rank)), f"{list(permutation)} does not permute {x.rank} axes")
+        return [Type(tuple(x.shape[axis] for axis in permutation), x.dtype)]
+
+    def reference(self, op: Op, arrays: Sequence[Array]) -> Sequence[Array]:
+        return [arrays[0].transpose(op.attributes["perm"])]
+
+    def gradient(self, op: Op, backward: Backward) -> Gradients:
+        return [transpose(backward.gradient, map(op.attributes["perm"].index, range(op.output.rank)))]
+
+    def view(self, op: Op, access: Access) -> Access:
+        return access.select(op.attributes["perm"])
+
+
+@register
+class Expand(View):
+    def infer(self, inputs: Sequence[Tensor], attributes: Attributes) -> Sequence[Type]:
+        x, shape = inputs[0], attributes["shape"]
+        check_shape(shape)
+        require(broadcast_shapes(x.shape, shape) == shape, f"shape {list(x.shape)} does not expand to {list(shape)}")
+        return [Type(shape, x.dtype)]
+
+    def reference(self, op: Op, arrays: Sequence[Array]) -> Sequence[Array]:
+        return [np.broadcast_to(arrays[0], op.output.shape)]
+
+    def gradient(self, op: Op, backward: Backward) -> Gradients:
+        return [sum_to(backward.gradient, op.inputs[0].shape)]
+
+    def view(self, op: Op, access: Access) -> Access:
+        return access.broadcast(op.output.shape)
+
+
+@register
+class Slice(View):
+    """`ranges` holds, for each axis, the positions to keep."""
+
+    def infer(self, inputs: Sequence[Tensor], attributes: Attributes) -> Sequence[Type]:
+        x, ranges = inputs[0], attributes["ranges"]
+        for each, extent in zip(ranges, x.shape, strict=True):
+            require(not each or (0 <= each[0] < extent and 0 <= each[-1] < extent), f"{each} exceeds extent {extent}")
+        return [Type(tuple(map(len, ranges)), x.dtype)]
+
+    def reference(self, op: Op, arrays: Sequence[Array]) -> Sequence[Array]:
+        return [arrays[0][as_slices(op.attributes["ranges"])]]
+
+    def gradient(self, op: Op, backward: Backward) -> Gradients:
+        x, ranges = op.inputs[0], op.attributes["ranges"]
+        if x.shape == op.output.shape:  # it only reverses axes
+            return [backward.gradient.apply("Slice", ranges=ranges)]
+        return [backward.gradient.apply("Pad", shape=x.shape, ranges=ranges, value=0)]
+
+    def view(self, op: Op, access: Access) -> Access:
+        return restrict(access, op.attributes["ranges"])
+
+
+@register
+class Windows(View):
+    """Sliding windows over the last axes: [..., *space] becomes [..., *positions, *kernel].
+
+    Only decompositions make it, after autodiff, so it needs no gradient.
+    """
+
+    def infer(self, inputs: Sequence[Tensor], attributes: Attributes) -> Sequence[Type]:
+        x, positions, kernel = inputs[0], attributes["positions"], attributes["kernel"]
+        return [Type((*x.shape[: -len(kernel)], *positions, *kernel), x.dtype)]
+
+    @staticmethod
+    def _strides(op: Op, strides: Shape) -> Shape:
+        rank = len(op.attributes["kernel"])
+        factors = (*op.attributes["strides"], *op.attributes["dilations"])
+        return (
+            *strides[:-rank],
+            *(stride * factor for stride, factor in zip(strides[-rank:] * 2, factors, strict=True)),
+        )
+
+    def reference(self, op: Op, arrays: Sequence[Array]) -> Sequence[Array]:
+        strides = self._strides(op, arrays[0].strides)
+        return [np.lib.stride_tricks.as_strided(arrays[0], op.output.shape, strides, writeable=False)]
+
+    def view(self, op: Op, access: Access) -> Access:
+        shape = op.output.shape
+        return Access(access.value, shape, self._strides(op, access.strides), access.offset).broadcast(shape)
+
+
+@register
+class Iota(Definition):
+    """0, 1, 2, ... in row-major order. Kernels work it out from their loop counters."""
+
+    def infer(self, inputs: Sequence[Tensor], attributes: Attributes) -> Sequence[Type]:
+        check_shape(attributes["shape"])
+        return [Type(attributes["shape"], attributes["dtype"])]
+
+    def reference(self, op: Op, arrays: Sequence[Array]) -> Sequence[Array]:
+        return [np.arange(op.output.size).reshape(op.output.shape)]
+
+    @staticmethod
+    def access(op: Op) -> Access:
+        return Access.dense(Value(op.output.name, op.output.dtype, "index"), op.output.shape)

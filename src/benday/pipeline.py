@@ -1,0 +1,58 @@
+"""The compiler's passes, in order."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from benday.ir.types import Array, Type
+from benday.ir.verifier import verify_graph
+from benday.loops.access import Access, Value
+from benday.planning.decompose import decompose
+from benday.planning.lowering import Destination
+from benday.planning.planner import Options, plan_graph
+from benday.planning.schedule import Schedule
+from benday.planning.storage import Buffer
+from benday.planning.verifier import verify_schedule
+from benday.runtime.memory import State
+from benday.training.recipe import Recipe, Request, SlotKey
+from benday.training.step import Program, build_program
+
+
+@dataclass
+class Compiled:
+    program: Program
+    schedule: Schedule
+
+
+def compile_call(
+    recipe: Recipe,
+    request: Request,
+    types: Mapping[str, Type],
+    known: Mapping[str, Array],
+    state: State,
+    options: Options,
+) -> Compiled:
+    program = build_program(recipe, request, types, known)  # import, loss, autodiff, optimizer
+    verify_graph(program.graph, "autodiff")
+    decompose(program.graph)
+    verify_graph(program.graph, "decomposition")
+    schedule = _plan(program, state, options)  # layout, fusion, order, in-placing, arena
+    verify_schedule(schedule)
+    return Compiled(program, schedule)
+
+
+def _plan(program: Program, state: State, options: Options) -> Schedule:
+    """A slot's old and next values are two values in one buffer."""
+    owners: dict[Value, Buffer] = {}
+    buffers: dict[SlotKey, Buffer] = {}
+
+    def access(key: SlotKey, name: str) -> Access:
+        slot = state.slots[key]
+        value = Value(name, slot.type.dtype) if slot.size else Value(name, slot.type.dtype, "literal", 0)
+        owners[value] = buffers.setdefault(key, Buffer("state", slot.size, key, address=slot.address))
+        return Access.dense(value, slot.type.shape, slot.order)
+
+    fed = zip(program.feeds, program.graph.inputs, strict=True)
+    old = {feed: access(feed, tensor.name) for feed, tensor in fed if isinstance(feed, tuple)}
+    inputs = [old[feed] if isinstance(feed, tuple) else None for feed in program.feeds]
+    following = [Destination(access(key, f"next {old[key].value.name}"), old[key].value) for key in program.updated]
+    return plan_graph(program.graph, inputs, [*[None] * len(program.results), *following], owners, options)

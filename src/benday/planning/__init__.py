@@ -1,0 +1,1 @@
+"""Decides in which kernel, in what order and where each value of a pure graph is computed."""

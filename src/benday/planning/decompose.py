@@ -1,0 +1,38 @@
+"""Replaces composite ops by views and primitives."""
+
+import itertools
+
+from benday.ir.graph import Graph, Op
+
+
+def decompose(graph: Graph) -> None:
+    graph.prune()
+    _decompose_all(graph, graph.ordered())
+    graph.prune()
+    # Readers go first here, because trimming a loop can leave outputs of an earlier one unread.
+    for op in reversed([op for op in graph.ordered() if op.regions]):
+        _decompose_all(graph, [op])
+    for op in graph.ops:
+        for region in op.regions:
+            decompose(region)
+
+
+def _decompose_all(graph: Graph, ops: list[Op]) -> None:
+    """Depth first, so that an op's inputs are final by the time it is replaced."""
+    pending = ops[::-1]
+    while pending:
+        op = pending.pop()
+        if op not in graph.ops:
+            continue
+        newest = next(reversed(graph.ops))
+        with graph.scoped(op.scope):
+            parts = op.definition.decompose(op)
+        if parts is None:
+            continue
+        made = list(itertools.takewhile(lambda each, last=newest: each is not last, reversed(graph.ops)))  # type: ignore[misc]
+        for each in made:
+            each.source = op.source
+        for old, new in zip(op.outputs, parts, strict=True):
+            graph.substitute(old, new)
+        graph.remove(op)
+        pending += made

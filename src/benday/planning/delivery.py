@@ -1,0 +1,95 @@
+"""Gets each output that has a given place (a next weight, a loop's carried value) made there, not copied there."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from benday.ir.graph import Tensor
+from benday.loops.access import Access, Value
+from benday.loops.nodes import Node
+from benday.planning.dependencies import Kernel, require_order
+from benday.planning.inplace import candidates_of
+from benday.planning.lowering import Delivery
+from benday.planning.storage import Refusal, Storage
+
+Step = Callable[[], Refusal]
+
+
+def order_deliveries(kernels: Sequence[Kernel], deliveries: Sequence[Delivery], commit: Kernel | None) -> None:
+    """Before fusion, have an old value's readers precede the maker of the next, so that no fusion rules that out."""
+    readers: dict[Value, list[Kernel]] = {}
+    writers: dict[Value, list[Kernel]] = {}
+    for kernel in kernels:
+        for table, accesses in ((readers, kernel.reads), (writers, kernel.writes)):
+            for access in accesses:
+                table.setdefault(access.value, []).append(kernel)
+    for delivery in deliveries:
+        leaders = [*([commit] if commit else []), *(readers.get(delivery.previous, ()) if delivery.previous else ())]
+        for maker in writers[delivery.move.reads[0].value]:
+            for leader in leaders:
+                require_order(leader, maker)
+
+
+def tie_operands(storage: Storage, kernels: Sequence[Kernel]) -> None:
+    """A node that changes an operand where it lies was given a private copy with its result's layout."""
+    for kernel in kernels:
+        for node in kernel.nodes:
+            for read, write in _ties(node):
+                refusal = storage.unite(storage.homes[read.value].layout, storage.homes[write.value].layout)
+                assert refusal is None, refusal
+                storage.record_overwrite(kernel, read, write)
+
+
+def _ties(node: Node) -> list[tuple[Access, Access]]:
+    return [(node.reads[read], node.writes[write]) for read, write in node.ties if node.reads[read].in_memory]
+
+
+def deliver(storage: Storage, delivery: Delivery, commit: Kernel | None, accesses: dict[Tensor, Access]) -> None:
+    ((move, _),) = storage.writers[delivery.move.write.value]
+    source = move.reads[0]
+    finish = partial(storage.alias, move, anywhere=True)
+    path = _path(storage, delivery.previous, source.value, commit, accesses) if delivery.previous else None
+    if path is None or storage.attempt(*path, finish):
+        storage.attempt(partial(_make_there, storage, move, delivery.previous, commit), finish)
+
+
+def _after(storage: Storage, commit: Kernel | None, kernel: Kernel) -> Refusal:
+    return None if commit is None or storage.order(commit, kernel) else "it runs before the commit point"
+
+
+def _path(
+    storage: Storage, start: Value, goal: Value, commit: Kernel | None, accesses: dict[Tensor, Access]
+) -> list[Step] | None:
+    """The shortest chain of kernels that could each overwrite the last one's result, from `start` to `goal`."""
+    routes: dict[Value, list[Step]] = {start: []}
+    frontier = [start]
+    for value in frontier:
+        for kernel in dict.fromkeys(kernel for kernel, _ in storage.readers[value]):
+            if commit and not any(node.op.scope.phase == "update" for node in kernel.nodes):
+                continue
+            gate: Step = partial(_after, storage, commit, kernel)
+            hops = [(read, write, [gate]) for node in kernel.nodes for read, write in _ties(node)]
+            for candidate in candidates_of(kernel, accesses):
+                hops.append((candidate.read, candidate.write, [gate, partial(candidate.take, storage, True)]))
+            for read, write, steps in hops:
+                if read.value is value and write.value not in routes and len(storage.writers[write.value]) == 1:
+                    routes[write.value] = [*routes[value], *steps]
+                    frontier.append(write.value)
+        if goal in routes:
+            return routes[goal]
+    return None
+
+
+def _make_there(storage: Storage, move: Kernel, previous: Value | None, commit: Kernel | None) -> Refusal:
+    """Have the source's writers write to the destination, once what lay there has been read."""
+    (source,), (destination,) = move.reads, move.writes
+    sharers = list(storage.buffer(source).values)
+    if storage.buffer(source).space != "arena":
+        return "it has already been delivered elsewhere"
+    if refusal := storage.unite(source, destination, anywhere=True):
+        return refusal
+    for value in sharers:
+        for writer in storage.writers[value]:
+            readers = storage.readers[previous] if previous else []
+            if refusal := _after(storage, commit, writer[0]) or storage.let_read_first(readers, writer):
+                return refusal
+    return None

@@ -1,0 +1,156 @@
+"""Gives every tensor of a decomposed graph an access, and turns its primitives into nodes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from benday.ir.graph import Graph, Op, Tensor
+from benday.ir.types import Array, without_repeats
+from benday.loops.access import Access, Value
+from benday.loops.nodes import COPY, Map, Move, Node, Reduce
+from benday.ops.base import Primitive, View
+from benday.ops.views import Iota
+from benday.planning.layout import gather_wishes
+from benday.planning.splitting import split_reduction
+
+
+@dataclass(frozen=True, slots=True)
+class Destination:
+    """Where an output must end up, and the value that lies there until then."""
+
+    access: Access
+    previous: Value | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Delivery:
+    move: Move
+    previous: Value | None
+
+
+@dataclass
+class Lowered:
+    nodes: list[Node] = field(default_factory=list)
+    accesses: dict[Tensor, Access] = field(default_factory=dict)
+    #: The whole of each value in memory that planning must find room for.
+    layouts: dict[Value, Access] = field(default_factory=dict)
+    constants: dict[Value, Array] = field(default_factory=dict)
+    results: list[Access] = field(default_factory=list)
+    deliveries: list[Delivery] = field(default_factory=list)
+
+
+def lower(graph: Graph, inputs: Sequence[Access | None], outputs: Sequence[Destination | None]) -> Lowered:
+    """An input that is None gets a place in the arena, and an output that is None stays there as a result."""
+    return _Lowering(graph, inputs, outputs).lowered
+
+
+class _Lowering:
+    def __init__(self, graph: Graph, inputs: Sequence[Access | None], outputs: Sequence[Destination | None]) -> None:
+        self.lowered = Lowered()
+        ops = graph.ordered()
+        bound = zip(graph.outputs, outputs, strict=True)
+        self.wishes = gather_wishes(ops, {tensor: place.access.order for tensor, place in bound if place})
+        for tensor, given in zip(graph.inputs, inputs, strict=True):
+            self.lowered.accesses[tensor] = given or self._allocate(tensor, range(tensor.rank))
+        for op in ops:
+            self._lower(op)
+        claimed = {self.lowered.accesses[tensor].value for tensor in graph.inputs}
+        for tensor, destination in zip(graph.outputs, outputs, strict=True):
+            if destination is None:
+                self._keep(tensor)
+        claimed.update(result.value for result in self.lowered.results)
+        for tensor, destination in zip(graph.outputs, outputs, strict=True):
+            if destination and tensor.size:
+                self._deliver(tensor, destination, claimed)
+
+    def _allocate(self, tensor: Tensor, order: Sequence[int]) -> Access:
+        if not tensor.size:
+            return Access.dense(Value(tensor.name, tensor.dtype, "literal", 0), tensor.shape)
+        access = Access.dense(Value(tensor.name, tensor.dtype), tensor.shape, order)
+        self.lowered.layouts[access.value] = access
+        return access
+
+    def _read(self, tensor: Tensor) -> Access:
+        if tensor not in self.lowered.accesses:
+            assert tensor.value is not None
+            distinct = without_repeats(tensor.value)
+            if distinct.size <= 1:
+                value = Value(tensor.name, tensor.dtype, "literal", distinct.item() if distinct.size else 0)
+                access = Access.dense(value, ())
+            else:
+                # A transposed constant stays as it lies, since it may be a large frozen table.
+                order = sorted(range(tensor.rank), key=lambda axis: -distinct.strides[axis])
+                access = Access.dense(Value(tensor.name, tensor.dtype), distinct.shape, order)
+                self.lowered.constants[access.value] = np.require(distinct.transpose(order), requirements="CA")
+            self.lowered.accesses[tensor] = access.broadcast(tensor.shape)
+        return self.lowered.accesses[tensor]
+
+    def _copy(self, op: Op, tensor: Tensor, read: Access, order: Sequence[int]) -> Access:
+        copy = self._allocate(tensor, order)
+        if tensor.size:
+            self.lowered.nodes.append(Map(op, [read], [copy], COPY))
+        return copy
+
+    def _order(self, tensor: Tensor, natural: Sequence[int]) -> Sequence[int]:
+        return self.wishes[tensor].apply(tensor.shape, natural) if tensor in self.wishes else natural
+
+    def _lower(self, op: Op) -> None:
+        definition, reads = op.definition, [self._read(tensor) for tensor in op.inputs]
+        if isinstance(definition, Iota):
+            self.lowered.accesses[op.output] = definition.access(op)
+        elif isinstance(definition, View):
+            self.lowered.accesses[op.output] = self._view(op, definition, reads[0])
+        else:
+            assert isinstance(definition, Primitive), f"{op!r} was not decomposed"
+            orders = [self._order(out, definition.order(op, reads, i)) for i, out in enumerate(op.outputs)]
+            for position in definition.overwritten(op):
+                reads[position] = self._copy(op, op.inputs[position], reads[position], orders[position])
+            for position, read in enumerate(reads):
+                if op.regions and read.value.kind == "index":  # a region cannot see its surroundings' loop counters
+                    reads[position] = self._copy(op, op.inputs[position], read, read.order)
+            writes = [self._allocate(tensor, order) for tensor, order in zip(op.outputs, orders, strict=True)]
+            self.lowered.accesses.update(zip(op.outputs, writes, strict=True))
+            if any(write.size for write in writes):
+                for node in definition.lower(op, reads, writes):
+                    parts = split_reduction(node) if isinstance(node, Reduce) else None
+                    if parts:
+                        self.lowered.layouts[parts.partial.value] = parts.partial
+                    self.lowered.nodes += parts.nodes if parts else [node]
+
+    def _view(self, op: Op, definition: View, read: Access) -> Access:
+        view = definition.view(op, read)
+        if view is None:
+            view = definition.view(op, self._copy(op, op.inputs[0], read, range(len(read.shape))))
+            assert view is not None
+            view.value.name = op.output.name
+        elif op.source is op and any(priority <= 0 for priority in op.priorities.values()):
+            return self._copy(op, op.output, view, self._order(op.output, range(op.output.rank)))
+        return view
+
+    def _is_whole(self, access: Access) -> bool:
+        layout = self.lowered.layouts.get(access.value)
+        return layout is not None and access.is_packed and access.footprint == access.size == layout.size
+
+    def _keep(self, tensor: Tensor) -> None:
+        """A view of state would change under the caller, and one of a larger value would keep all of it alive."""
+        read = self._read(tensor)
+        op = _copying(tensor)
+        self.lowered.results.append(read if self._is_whole(read) else self._copy(op, tensor, read, range(tensor.rank)))
+
+    def _deliver(self, tensor: Tensor, destination: Destination, claimed: set[Value]) -> None:
+        """Each delivery gets a value of its own, so that any can be made in place, and two can swap."""
+        read, op = self._read(tensor), _copying(tensor)
+        if not self._is_whole(read) or read.value in claimed:
+            read = self._copy(op, tensor, read, destination.access.order)
+        claimed.add(read.value)
+        move = Move(op, [read], [destination.access], COPY)
+        self.lowered.nodes.append(move)
+        self.lowered.deliveries.append(Delivery(move, destination.previous))
+
+
+def _copying(tensor: Tensor) -> Op:
+    """An op to answer for the copying of an output, in the phase that produced it."""
+    op = Op(tensor.graph, "Copy", {})
+    op.scope = tensor.producer.scope if tensor.producer else replace(op.scope, position=-1)
+    return op

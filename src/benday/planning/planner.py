@@ -1,0 +1,165 @@
+"""The planning passes, in order, for a graph and then for each of its regions."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from benday.ir.graph import Graph
+from benday.loops.access import Access, Value
+from benday.loops.kernels import build_procedure
+from benday.loops.nodes import Binding, Control, Node
+from benday.planning.arena import pack
+from benday.planning.delivery import deliver, order_deliveries, tie_operands
+from benday.planning.dependencies import Kernel, link, link_data_flow, sort_kernels
+from benday.planning.fusion import fuse
+from benday.planning.inplace import is_copy, lifetimes, live_bytes, place_in_place
+from benday.planning.lowering import Destination, Lowered, lower
+from benday.planning.order import choose_order
+from benday.planning.schedule import Argument, Entry, Operand, Schedule
+from benday.planning.storage import Buffer, Home, Storage
+
+
+@dataclass(frozen=True)
+class Options:
+    threads: int
+    fuse: bool = True
+    in_place: bool = True
+
+
+def plan_graph(
+    graph: Graph,
+    inputs: Sequence[Access | None],
+    outputs: Sequence[Destination | None],
+    owners: Mapping[Value, Buffer],
+    options: Options,
+) -> Schedule:
+    """`owners` has the buffer of each value in `inputs` and `outputs`."""
+    lowered = lower(graph, inputs, outputs)
+    kernels, commit = _kernels(lowered, has_state=any(buffer.space == "state" for buffer in owners.values()))
+    order_deliveries(kernels, lowered.deliveries, commit)
+    if options.fuse:
+        kernels = fuse(kernels)
+
+    given = [*filter(None, inputs), *(destination.access for destination in outputs if destination)]
+    storage = Storage(_homes(lowered, graph, kernels, given, owners), kernels)
+    tie_operands(storage, kernels)
+    for delivery in lowered.deliveries:
+        deliver(storage, delivery, commit, lowered.accesses)
+    kernels = choose_order(storage, kernels)
+    decisions = place_in_place(storage, kernels, lowered.accesses) if options.in_place else []
+    kernels.sort(key=lambda kernel: (kernel.kind == "return", kernel.position))
+
+    entries = [_entry(storage, kernel, options) for kernel in kernels]
+    spans = lifetimes(storage, kernels)
+    spans |= {entry.workspace: (position, position) for position, entry in enumerate(entries) if entry.workspace}
+    live = live_bytes(spans, len(entries))
+    arena_bytes = pack(spans, int(live.max()))
+    for position, entry in enumerate(entries):
+        if entry.workspace:
+            live[position] -= entry.workspace.size - max(body.lower_bound_bytes for body in entry.bodies)
+
+    def operands(accesses: Sequence[Access]) -> list[Operand | None]:
+        return [_operand(storage, access) if access.in_memory else None for access in accesses]
+
+    placed = operands([lowered.accesses[tensor] for tensor in graph.inputs]), operands(lowered.results)
+    return Schedule(entries, storage.homes, spans, arena_bytes, int(live.max()), *placed, lowered.accesses, decisions)
+
+
+def _kernels(lowered: Lowered, has_state: bool) -> tuple[list[Kernel], Kernel | None]:
+    """A kernel per node, with the edges that every order must keep, and the commit point if any state changes."""
+    kernels = [Kernel([node]) for node in lowered.nodes]
+    end = Kernel([], "return")
+    end.reads = [access for access in lowered.results if access.in_memory]
+    end.reads += [delivery.move.write for delivery in lowered.deliveries]
+    link_data_flow([*kernels, end])
+
+    moves = {kernel.nodes[0]: kernel for kernel in kernels}
+    replaced_by = {delivery.previous: moves[delivery.move] for delivery in lowered.deliveries if delivery.previous}
+    for kernel in kernels:
+        for read in kernel.reads:
+            if read.value in replaced_by:
+                link(kernel, replaced_by[read.value])
+    commit = Kernel([], "commit") if has_state and lowered.deliveries else None
+    if commit:
+        for kernel in kernels:
+            if kernel.can_fail:
+                link(kernel, commit)
+        for delivery in lowered.deliveries:
+            link(commit, moves[delivery.move])
+    kernels.sort(key=lambda kernel: kernel.nodes[0].op.scope.position or 0)
+    return sort_kernels([*([commit] if commit else []), *kernels, end]), commit
+
+
+def _homes(
+    lowered: Lowered, graph: Graph, kernels: Sequence[Kernel], given: Sequence[Access], owners: Mapping[Value, Buffer]
+) -> dict[Value, Home]:
+    homes = {access.value: Home(owners[access.value], access, access) for access in given if access.in_memory}
+    for home in homes.values():
+        home.buffer.values.append(home.layout.value)
+    used = [access for kernel in kernels for access in (*kernel.reads, *kernel.writes)]
+    for access in (*(lowered.accesses[tensor] for tensor in graph.inputs), *used):
+        value = access.value
+        if value in lowered.constants and value not in homes:
+            array = lowered.constants[value]
+            whole = Access.dense(value, (array.size,))
+            homes[value] = Home(Buffer("constant", array.nbytes, array, [value]), whole, whole)
+        elif value not in homes and access.in_memory:
+            layout = lowered.layouts[value]
+            homes[value] = Home(Buffer("arena", layout.size * value.dtype.itemsize, values=[value]), layout, layout)
+    return homes
+
+
+def _operand(storage: Storage, access: Access) -> Operand:
+    return Operand(access, storage.physical(access), storage.buffer(access))
+
+
+def _entry(storage: Storage, kernel: Kernel, options: Options) -> Entry:
+    reads, writes = ([_operand(storage, access) for access in side] for side in (kernel.reads, kernel.writes))
+    entry = Entry("kernel" if kernel.kind == "run" else kernel.kind, kernel.nodes, reads, writes, kernel.can_fail)
+    if kernel.kind != "run":
+        return entry
+    if isinstance(kernel.nodes[0], Control):
+        _plan_regions(storage, kernel.nodes[0], entry, options)
+        return entry
+    located = {operand.logical: operand.physical for operand in (*reads, *writes)}
+
+    def as_placed(node: Node) -> Node:
+        sides = ([located.get(access, access) for access in side] for side in (node.reads, node.writes))
+        return replace(node, **dict(zip(("reads", "writes"), sides, strict=True)))  # type: ignore[arg-type]
+
+    stored = [operand.physical for operand in writes]
+    entry.procedure, pointers = build_procedure([as_placed(node) for node in kernel.nodes], stored, options.threads)
+    by_place = {operand.physical: operand for operand in (*reads, *writes)}
+    entry.operands = [by_place[pointer] for pointer in pointers]
+    if is_copy(kernel):
+        entry.copied_bytes = stored[0].footprint * stored[0].value.dtype.itemsize
+    return entry
+
+
+def _plan_regions(storage: Storage, node: Control, entry: Entry, options: Options) -> None:
+    """Regions are planned last, when the strides of what they borrow are final."""
+    entry.kind, entry.count = ("if", 1) if node.count is None else ("repeat", node.count)
+    keys: dict[tuple[str, int], int] = {}
+
+    def borrow(binding: Binding, owners: dict[Value, Buffer], buffers: dict[int, Buffer]) -> Access:
+        access = (node.reads if binding.side == "read" else node.writes)[binding.position]
+        inner_axes = range(binding.sliced, len(access.shape))
+        if not access.in_memory:
+            return access.select(inner_axes)
+        operand = _operand(storage, access)
+        key = keys.setdefault((binding.side, binding.position), len(keys))
+        if key == len(entry.arguments):
+            step = operand.physical.strides[0] * access.value.dtype.itemsize if binding.sliced else 0
+            entry.arguments.append(Argument(operand, step))
+        value = Value(access.value.name, access.value.dtype)
+        owners[value] = buffers.setdefault(key, Buffer("operand", key=key))
+        return replace(operand.physical.select(inner_axes), value=value, offset=0)
+
+    for region in node.regions:
+        owners: dict[Value, Buffer] = {}
+        buffers: dict[int, Buffer] = {}
+        inputs = [borrow(binding, owners, buffers) for binding in node.inputs]
+        carried = {b.position: access.value for b, access in zip(node.inputs, inputs, strict=True) if b.side == "write"}
+        outputs = [Destination(borrow(each, owners, buffers), carried.get(each.position)) for each in node.outputs]
+        entry.bodies.append(plan_graph(region, inputs, outputs, owners, options))
+    if size := max(body.arena_bytes for body in entry.bodies):
+        entry.workspace = Buffer("arena", size)

@@ -1,0 +1,87 @@
+"""A finished plan, as data: what the verifier checks and what a back end turns into code."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Literal
+
+from benday.ir.graph import Tensor
+from benday.loops.access import Access, Value
+from benday.loops.nodes import Node
+from benday.loops.syntax import Procedure
+from benday.planning.inplace import Decision
+from benday.planning.storage import Buffer, Home
+
+
+@dataclass(frozen=True, slots=True)
+class Operand:
+    """An access in its value's own numbering, and the same elements in the buffer."""
+
+    logical: Access
+    physical: Access
+    buffer: Buffer
+
+    @property
+    def byte_offset(self) -> int:
+        return self.buffer.address + self.physical.offset * self.physical.value.dtype.itemsize
+
+
+@dataclass(frozen=True, slots=True)
+class Argument:
+    """Memory that a region borrows from the entry that runs it. It moves on by `step` bytes with each iteration."""
+
+    operand: Operand
+    step: int = 0
+
+
+@dataclass(eq=False, slots=True)
+class Entry:
+    kind: Literal["kernel", "alias", "commit", "repeat", "if", "return"]
+    nodes: list[Node]
+    reads: list[Operand]
+    writes: list[Operand]
+    can_fail: bool = False
+    copied_bytes: int = 0
+    # A kernel:
+    procedure: Procedure | None = None
+    operands: list[Operand] = field(default_factory=list)
+    # A repeat, or an if (whose condition is its first read):
+    count: int = 1
+    bodies: list[Schedule] = field(default_factory=list)
+    arguments: list[Argument] = field(default_factory=list)  # the buffer of a body with key i is argument i
+    workspace: Buffer | None = None  # the bodies' arena
+
+
+@dataclass
+class Schedule:
+    entries: list[Entry]
+    homes: dict[Value, Home]
+    spans: dict[Buffer, tuple[int, int]]  # the first and last entry at which each buffer of the arena is in use
+    arena_bytes: int
+    lower_bound_bytes: int
+    inputs: list[Operand | None]  # None for one that is empty
+    results: list[Operand | None]
+    accesses: dict[Tensor, Access]
+    decisions: list[Decision]
+
+    def with_bodies(self) -> Iterator[tuple[Schedule, int]]:
+        """This schedule and those within it, each with the most times that it runs."""
+        yield self, 1
+        for entry in self.entries:
+            for body in entry.bodies:
+                yield from ((inner, times * entry.count) for inner, times in body.with_bodies())
+
+    def all_entries(self) -> Iterator[Entry]:
+        return (entry for schedule, _ in self.with_bodies() for entry in schedule.entries)
+
+    def constants(self) -> list[Buffer]:
+        """Each has its array as its key."""
+        homes = (home for schedule, _ in self.with_bodies() for home in schedule.homes.values())
+        return [home.buffer for home in homes if home.buffer.space == "constant"]
+
+    def scratch_bytes(self, threads: int) -> tuple[int, int]:
+        """The scratch memory of each thread, and of all. A kernel with one task may use more than its thread's."""
+        procedures = [entry.procedure for entry in self.all_entries() if entry.procedure]
+        each = max((procedure.scratch_bytes for procedure in procedures if procedure.tasks > 1), default=0)
+        return each, max([each * threads, *(procedure.scratch_bytes for procedure in procedures)])

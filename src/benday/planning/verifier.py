@@ -1,0 +1,210 @@
+"""Replays a schedule over its addresses and checks that every read sees the value that it expects.
+
+It shares no logic with the planner. It knows nothing of priorities, dependencies or lifetimes: only which bytes each
+entry touches, and which value it believes them to hold.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any, NoReturn
+
+import numpy as np
+
+from benday.errors import CompilerBugError
+from benday.loops.access import Access, Value
+from benday.loops.nodes import Pointwise
+from benday.planning.schedule import Entry, Operand, Schedule
+
+#: Each buffer outside the arena is given a stretch of addresses this long.
+SPACE = 1 << 44
+
+
+@dataclass(frozen=True, slots=True)
+class Bytes:
+    """A strided set of addresses."""
+
+    start: int
+    width: int
+    axes: tuple[tuple[int, int, int], ...]  # (axis, extent, stride) wherever the address moves
+    low: int
+    high: int
+
+    @staticmethod
+    def of(start: int, width: int, access: Access) -> Bytes:
+        walk = enumerate(zip(access.shape, access.strides, strict=True))
+        axes = tuple((axis, extent, stride * width) for axis, (extent, stride) in walk if extent > 1 and stride)
+        low = start + sum((extent - 1) * stride for _, extent, stride in axes if stride < 0)
+        return Bytes(start, width, axes, low, start + width + sum((e - 1) * s for _, e, s in axes if s > 0))
+
+    def meets(self, other: Bytes) -> bool:
+        if self.high <= other.low or other.high <= self.low:
+            return False
+        return self.start == other.start or bool(np.shares_memory(self._as_array(), other._as_array()))
+
+    def _as_array(self) -> Any:
+        shape, strides = (*(extent for _, extent, _ in self.axes), self.width), (*(s for _, _, s in self.axes), 1)
+        interface = {"version": 3, "typestr": "|u1", "shape": shape, "strides": strides, "data": (self.start, True)}
+        return np.asarray(SimpleNamespace(__array_interface__=interface))
+
+
+def verify_schedule(schedule: Schedule) -> None:
+    for each, _ in schedule.with_bodies():
+        _Replay(each).run()
+
+
+class _Replay:
+    def __init__(self, schedule: Schedule) -> None:
+        self.schedule, self.entry = schedule, schedule.entries[0]
+        self.spaces: dict[object, int] = {}
+        self.unread = Counter(read.logical.value for entry in schedule.entries for read in entry.reads)
+        self.unwritten = Counter(write.logical.value for entry in schedule.entries for write in entry.writes)
+        self.damage: dict[Value, list[tuple[Bytes, Entry]]] = {}
+        # The values that will be read again, with their bounds in arrays so that one comparison finds all neighbours.
+        self.slots: dict[Value, int] = {}
+        self.tenants: list[Value] = []
+        self.free_slots: list[int] = []
+        self.bounds = np.zeros((2, len(schedule.homes) + 1), np.int64)
+
+    def fail(self, problem: str) -> NoReturn:
+        names = ", ".join(repr(write.logical.value.name) for write in self.entry.writes)
+        position = self.schedule.entries.index(self.entry)
+        raise CompilerBugError(
+            f"The plan is wrong: entry {position} ({self.entry.kind} {names}) {problem}. Please report this."
+        )
+
+    def bytes_of(self, access: Access, buffer: Any) -> Bytes:
+        base = SPACE + buffer.address if buffer.space == "arena" else self._space(buffer)
+        width = access.value.dtype.itemsize
+        region = Bytes.of(base + access.offset * width, width, access)
+        if buffer.space == "arena" and (region.low < SPACE or region.high > SPACE + self.schedule.arena_bytes):
+            self.fail(f"reaches {access.value.name!r} outside the arena")
+        if buffer.space in ("state", "constant") and (region.low < base or region.high > base + buffer.size):
+            self.fail(f"reaches {access.value.name!r} outside its buffer")
+        return region
+
+    def _space(self, buffer: object) -> int:
+        return self.spaces.setdefault(buffer, (len(self.spaces) + 3) * SPACE)
+
+    def locate(self, operand: Operand) -> Bytes:
+        """The operand's bytes, once its corners are seen to be where its value keeps those elements."""
+        logical, physical = operand.logical, operand.physical
+        home = self.schedule.homes[logical.value]
+        if operand.buffer is not home.buffer or logical.shape != physical.shape:
+            self.fail(f"looks for {logical.value.name!r} in the wrong buffer")
+        if home.layout.strides == home.place.strides:
+            shift = home.place.offset - home.layout.offset
+            found = logical.strides == physical.strides and logical.offset + shift == physical.offset
+        else:
+            axes = list(zip(logical.shape, logical.strides, physical.strides, strict=True))
+            moves = [(0, 0), *((a * n, b * n) for extent, a, b in axes if extent > 1 for n in (1, extent - 1))]
+            moves.append((sum((e - 1) * a for e, a, _ in axes), sum((e - 1) * b for e, _, b in axes)))
+            found = all(self._address(home, logical.offset + a) == physical.offset + b for a, b in moves)
+        if not found:
+            self.fail(f"looks for the elements of {logical.value.name!r} in the wrong places")
+        return self.bytes_of(physical, operand.buffer)
+
+    @staticmethod
+    def _address(home: Any, element: int) -> int:
+        axes = zip(home.layout.shape, home.layout.strides, home.place.strides, strict=True)
+        return int(
+            home.place.offset + sum(element // own % extent * there for extent, own, there in axes if extent > 1)
+        )
+
+    def admit(self, value: Value) -> None:
+        if value not in self.slots and self.unread[value]:
+            slot = self.free_slots.pop() if self.free_slots else len(self.tenants)
+            self.tenants[slot : slot + 1] = [value]
+            self.slots[value] = slot
+            whole = self.bytes_of(self.schedule.homes[value].place, self.schedule.homes[value].buffer)
+            self.bounds[:, slot] = whole.low, whole.high
+
+    def run(self) -> None:
+        entries, homes = self.schedule.entries, self.schedule.homes
+        given = [value for value in homes if not self.unwritten[value]]
+        self.written: dict[Value, list[Bytes]] = {}
+        for value in given:
+            whole = self.bytes_of(homes[value].place, homes[value].buffer)
+            if homes[value].buffer.space == "arena":  # the caller fills these in, in any order
+                self.spoil(whole, value)
+                if any(self.damage.values()):
+                    self.fail(f"begins with {value.name!r} on top of another input")
+            self.written[value] = [whole]
+            self.admit(value)
+        if entries[-1].kind != "return":
+            self.fail("is in a plan that does not end by returning")
+        replaceable = {read.buffer for read in entries[-1].reads}
+        committed = False
+        for self.entry in entries:
+            entry = self.entry
+            committed |= entry.kind == "commit"
+            if entry.can_fail and committed:
+                self.fail("can fail after the commit point")
+            for write in entry.writes:
+                if write.buffer.space == "state" and not committed:
+                    self.fail("changes state before the commit point")
+                if write.buffer.space != "arena" and write.buffer not in replaceable:
+                    self.fail("writes to memory that is read-only")
+            self.step(entry)
+
+    def step(self, entry: Entry) -> None:
+        reads, writes = ([(operand, self.locate(operand)) for operand in side] for side in (entry.reads, entry.writes))
+        for operand, region in reads:
+            self.check_read(operand.logical.value, region)
+        if entry.kind == "alias":
+            if reads[0][1] != writes[0][1]:
+                self.fail("skips a copy between different addresses")
+        else:
+            self.check_within(entry, reads, writes)
+        for operand, region in writes:
+            value = operand.logical.value
+            if any(region.meets(part) for part in self.written.get(value, ())):
+                self.fail(f"writes part of {value.name!r} twice")
+            if entry.kind != "alias":
+                self.spoil(region, value)
+            self.written.setdefault(value, []).append(region)
+            self.unwritten[value] -= 1
+            self.admit(value)
+        if entry.workspace:
+            start, size = SPACE + entry.workspace.address, max(body.arena_bytes for body in entry.bodies)
+            workspace = Bytes(start, size, (), start, start + size)
+            if workspace.high > SPACE + self.schedule.arena_bytes or any(workspace.meets(b) for _, b in reads + writes):
+                self.fail("has a workspace that overlaps its operands or leaves the arena")
+            self.spoil(workspace, None)
+
+    def check_read(self, value: Value, region: Bytes) -> None:
+        if self.unwritten[value]:
+            self.fail(f"reads {value.name!r} before it is written")
+        for spoiled, culprit in self.damage.get(value, ()):
+            if region.meets(spoiled):
+                self.fail(f"reads {value.name!r} after entry {self.schedule.entries.index(culprit)} overwrote it")
+        self.unread[value] -= 1
+        if not self.unread[value]:
+            self.free_slots.append(self.slots.pop(value))
+            self.bounds[:, self.free_slots[-1]] = 0
+
+    def check_within(
+        self, entry: Entry, reads: list[tuple[Operand, Bytes]], writes: list[tuple[Operand, Bytes]]
+    ) -> None:
+        """A kernel may write over a read only element for element, and a tied pair must."""
+        ties = {(node.reads[r].value, node.writes[w].value) for node in entry.nodes for r, w in node.ties}
+        for position, (write, target) in enumerate(writes):
+            if any(target.meets(other) for _, other in writes[:position]):
+                self.fail("has two writes that overlap")
+            for read, source in reads:
+                if (read.logical.value, write.logical.value) in ties:
+                    if source != target:
+                        self.fail(f"changes {read.logical.value.name!r} in place, but its result lies elsewhere")
+                elif source.meets(target):
+                    in_step = isinstance(entry.nodes[0], Pointwise) and read.logical.shape == write.logical.shape
+                    if not in_step or source != target:
+                        self.fail(f"overwrites {read.logical.value.name!r} while it still reads it")
+
+    def spoil(self, region: Bytes, writing: Value | None) -> None:
+        lows, highs = self.bounds[:, : len(self.tenants)]
+        for slot in np.flatnonzero((lows < region.high) & (highs > region.low)):
+            value = self.tenants[slot]
+            if value is not writing and any(region.meets(part) for part in self.written[value]):
+                self.damage.setdefault(value, []).append((region, self.entry))

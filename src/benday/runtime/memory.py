@@ -1,0 +1,70 @@
+"""The two blocks of memory that a trainer owns: its state, and the arena that all of its plans share."""
+
+import contextlib
+import math
+import mmap
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from benday.ir.types import UINT8, Array, DType, Shape, Type
+from benday.loops.access import dense_strides
+from benday.loops.writer import ALIGNMENT, round_up
+from benday.training.recipe import SlotKey
+
+HUGE_PAGE = 1 << 21
+
+
+def allocate(size: int) -> Array:
+    """Zeroed bytes straight from the system, so that they cost nothing until touched and go back when dropped."""
+    block = mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    if size >= HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
+        with contextlib.suppress(OSError):  # only a hint
+            block.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(block, UINT8)
+
+
+def view_of(block: Array, byte_offset: int, dtype: DType, shape: Shape, strides: Sequence[int]) -> Array:
+    return np.ndarray(shape, dtype, block.data, byte_offset, tuple(stride * dtype.itemsize for stride in strides))
+
+
+@dataclass(frozen=True, slots=True)
+class Slot:
+    """One tensor of the state."""
+
+    type: Type
+    order: tuple[int, ...]  # its axes in memory, outermost first
+    address: int
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.type.shape) * self.type.dtype.itemsize
+
+
+class State:
+    def __init__(self, tensors: Iterable[tuple[SlotKey, Type, Sequence[int]]]) -> None:
+        self.slots: dict[SlotKey, Slot] = {}
+        self.size = 0
+        for key, type, order in tensors:
+            self.slots[key] = Slot(type, tuple(order), self.size)
+            self.size += round_up(self.slots[key].size, ALIGNMENT)
+        self.block = allocate(self.size)
+
+    def __getitem__(self, key: SlotKey) -> Array:
+        """A view, in the tensor's own shape."""
+        slot = self.slots[key]
+        shape, dtype = slot.type
+        return view_of(self.block, slot.address, dtype, shape, dense_strides(shape, slot.order))
+
+
+class Arena:
+    """It grows to the largest plan that has run. Nothing in it outlives a step."""
+
+    def __init__(self) -> None:
+        self.block = allocate(0)
+
+    def reserve(self, size: int) -> Array:
+        if self.block.size < size:
+            self.block = allocate(size)
+        return self.block

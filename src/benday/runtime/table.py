@@ -1,0 +1,66 @@
+"""Writes a schedule as the table of 64-bit words that native/driver.c walks.
+
+An address is a place: the number of a base pointer, and an offset in bytes. The entries are
+
+    KERNEL words function tasks check operand_count place...
+    REPEAT words count    place(unused) binding_count binding... entry...
+    BRANCH words words_in_first_arm place(condition) binding_count binding... entry... entry...
+
+where a binding (base, place, step) sets a base pointer to `place + iteration * step` for the entries within.
+"""
+
+from collections.abc import Callable
+
+from benday.ir.graph import Op
+from benday.ir.types import Array
+from benday.planning.schedule import Entry, Operand, Schedule
+
+KERNEL, REPEAT, BRANCH = range(3)
+ARENA, STATE = range(2)
+
+
+class Table:
+    def __init__(self, schedule: Schedule, function_of: Callable[[Entry], int]) -> None:
+        self._function_of = function_of
+        self.base_count = 2
+        self.constants: dict[int, Array] = {}  # by the base that points at each
+        self.checks: list[Op] = []
+        self.words = self._entries(schedule, ARENA, [])
+
+    def _new_base(self) -> int:
+        self.base_count += 1
+        return self.base_count - 1
+
+    def _entries(self, schedule: Schedule, arena: int, arguments: list[int]) -> list[int]:
+        constant_bases: dict[object, int] = {}
+
+        def place(operand: Operand) -> list[int]:
+            buffer = operand.buffer
+            if buffer.space == "constant":
+                if buffer not in constant_bases:
+                    constant_bases[buffer] = self._new_base()
+                    self.constants[constant_bases[buffer]] = buffer.key
+                return [constant_bases[buffer], operand.byte_offset]
+            base = arguments[buffer.key] if buffer.space == "operand" else arena if buffer.space == "arena" else STATE
+            return [base, operand.byte_offset]
+
+        words: list[int] = []
+        for entry in schedule.entries:
+            if entry.procedure:
+                if entry.can_fail:
+                    self.checks.append(entry.nodes[0].op)
+                kind, body = KERNEL, [self._function_of(entry), entry.procedure.tasks, len(self.checks) - 1]
+                body += [len(entry.operands), *(word for operand in entry.operands for word in place(operand))]
+            elif entry.bodies:
+                workspace, *bases = (self._new_base() for _ in range(len(entry.arguments) + 1))
+                bindings = [workspace, arena, entry.workspace.address if entry.workspace else 0, 0]
+                for base, argument in zip(bases, entry.arguments, strict=True):
+                    bindings += [base, *place(argument.operand), argument.step]
+                arms = [self._entries(each, workspace, bases) for each in entry.bodies]
+                kind = REPEAT if entry.kind == "repeat" else BRANCH
+                body = [entry.count, 0, 0] if kind == REPEAT else [len(arms[0]), *place(entry.reads[0])]
+                body += [len(bases) + 1, *bindings, *(word for arm in arms for word in arm)]
+            else:
+                continue
+            words += [kind, len(body) + 2, *body]
+        return words

@@ -1,0 +1,1 @@
+"""Turns a forward graph into a training step: losses, gradients and optimizers."""

@@ -1,0 +1,151 @@
+"""The built-in losses. Each gives a sum and what a mean divides it by, so that parts of a batch can be joined."""
+
+import math
+from abc import ABC, abstractmethod
+from typing import Literal
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from benday.errors import InputError
+from benday.ir.graph import Tensor
+from benday.ir.types import FLOAT64, INT64, DType, Shape, is_float, normalize_axis, require
+from benday.ops.compose import cast, move_axis, reshape, take, total, widen
+from benday.ops.losses import cross_entropy
+
+Reduction = Literal["mean", "sum"]
+
+
+def tensor_name(tensor: object, argument: str) -> str:
+    name = getattr(tensor, "name", tensor)
+    if not isinstance(name, str):
+        raise InputError(f"{argument} is {tensor!r}. Give the name of a tensor.")
+    return name
+
+
+class Loss(ABC):
+    #: Whether the labels are class numbers. Otherwise they are converted to the type of the predictions.
+    takes_classes = False
+
+    def __init__(self, tensor: str, labels: str | None, reduction: Reduction) -> None:
+        if reduction not in ("mean", "sum"):
+            raise InputError(f"reduction is {reduction!r}. Choose 'mean' or 'sum'.")
+        self.tensor = tensor_name(tensor, "The loss's first argument")
+        self.labels = None if labels is None else tensor_name(labels, "labels")
+        self.reduction = reduction
+
+    def label_dtype(self, given: DType) -> DType:
+        return INT64 if self.takes_classes else given if is_float(given) else FLOAT64
+
+    @abstractmethod
+    def terms(self, predictions: Tensor, labels: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        """The terms to sum, and each one's weight in a mean; None if all weigh one."""
+
+    def build(self, predictions: Tensor, labels: Tensor | None) -> tuple[Tensor, Tensor]:
+        """The scalar sum, and the scalar that a mean divides it by."""
+        require(is_float(predictions.dtype), f"{self.tensor!r} is {predictions.dtype.name}, not a float")
+        terms, weights = self.terms(predictions, labels)
+        count = terms.like(terms.size) if weights is None else total(weights, keepdims=False)
+        return total(terms, keepdims=False), count
+
+    def _fitted(self, labels: Tensor | None, shape: Shape, predictions: Tensor) -> Tensor:
+        """The labels in `shape`. Only axes of length one may differ: broadcasting would hide a mistake."""
+        assert labels is not None
+        if [extent for extent in labels.shape if extent != 1] != [extent for extent in shape if extent != 1]:
+            raise InputError(
+                f"The input {self.labels!r} has shape {list(labels.shape)}, but {type(self).__name__} needs "
+                f"{list(shape)} to match {self.tensor!r}, which has shape {list(predictions.shape)}."
+            )
+        fitted = reshape(labels, shape)
+        fitted.names = list(labels.names)
+        return fitted
+
+
+class ClassLoss(Loss, ABC):
+    takes_classes = True
+
+    def __init__(self, tensor: str, labels: str, axis: int, ignore_index: int | None, reduction: Reduction) -> None:
+        super().__init__(tensor, tensor_name(labels, "labels"), reduction)
+        for name, value in (("axis", axis), ("ignore_index", ignore_index or 0)):
+            if not isinstance(value, int | np.integer) or abs(value) >= 2**63:
+                raise InputError(f"{name} is {value!r}. Give an integer.")
+        self.axis, self.ignore_index = int(axis), None if ignore_index is None else int(ignore_index)
+
+    def rows(self, predictions: Tensor, labels: Tensor | None) -> tuple[Tensor, Tensor]:
+        """The predictions with their classes last, and the labels to match."""
+        scores = move_axis(predictions, normalize_axis(self.axis, predictions.rank), -1)
+        return scores, self._fitted(labels, scores.shape[:-1], predictions)
+
+
+class CrossEntropy(ClassLoss):
+    """Softmax cross-entropy of logits against class numbers, as in PyTorch.
+
+    `shift` scores each position against the next label along the labels' last axis. With every label ignored, the
+    loss and its gradients are zero.
+    """
+
+    def __init__(
+        self,
+        logits: str,
+        labels: str = "labels",
+        *,
+        axis: int = -1,
+        ignore_index: int = -100,
+        label_smoothing: float = 0.0,
+        weight: ArrayLike | None = None,
+        shift: bool = False,
+        reduction: Reduction = "mean",
+    ) -> None:
+        super().__init__(logits, labels, axis, ignore_index, reduction)
+        if not 0 <= label_smoothing <= 1:
+            raise InputError(f"label_smoothing is {label_smoothing}. Give a number from 0 to 1.")
+        self.label_smoothing, self.shift = float(label_smoothing), shift
+        self.weight = None if weight is None else np.array(weight, FLOAT64)
+        if self.weight is not None and (self.weight.ndim != 1 or not np.all(np.isfinite(self.weight))):
+            raise InputError(f"weight is {weight!r}. Give one finite number per class.")
+
+    def terms(self, predictions: Tensor, labels: Tensor | None) -> tuple[Tensor, Tensor]:
+        logits, labels = self.rows(predictions, labels)
+        if self.shift:
+            require(labels.rank, "shift needs labels with an axis of positions")
+            time, length, names = labels.rank - 1, labels.shape[-1], labels.names
+            labels = take(labels, {time: range(1, length)})
+            if self.ignore_index is None:
+                logits = take(logits, {time: range(length - 1)})
+            elif length:  # ignoring the last position, where slicing it off would copy the logits' gradient
+                shape, ranges = logits.shape[:-1], tuple(map(range, labels.shape))
+                labels = labels.apply("Pad", shape=shape, ranges=ranges, value=self.ignore_index)
+            labels.names = [f"{name}[..., 1:]" for name in names]
+        weights = None if self.weight is None else logits.graph.constant(self.weight)
+        return cross_entropy(logits, labels, weights, self.ignore_index, self.label_smoothing)
+
+
+class Distance(Loss, ABC):
+    def difference(self, predictions: Tensor, labels: Tensor | None) -> Tensor:
+        wide = widen(predictions)
+        return wide if self.labels is None else wide - cast(self._fitted(labels, wide.shape, predictions), wide.dtype)
+
+
+class MSE(Distance):
+    """The squared difference between predictions and labels."""
+
+    def __init__(self, tensor: str, labels: str | None = "labels", *, reduction: Reduction = "mean") -> None:
+        super().__init__(tensor, labels, reduction)
+
+    def terms(self, predictions: Tensor, labels: Tensor | None) -> tuple[Tensor, None]:
+        return self.difference(predictions, labels).apply("Pow", 2), None
+
+
+class L1(Distance):
+    """`scale` times the absolute difference between predictions and labels, or zero if `labels` is None."""
+
+    def __init__(
+        self, tensor: str, labels: str | None = "labels", *, scale: float = 1.0, reduction: Reduction = "mean"
+    ) -> None:
+        super().__init__(tensor, labels, reduction)
+        if not math.isfinite(scale):
+            raise InputError(f"scale is {scale}. Give a finite number.")
+        self.scale = float(scale)
+
+    def terms(self, predictions: Tensor, labels: Tensor | None) -> tuple[Tensor, None]:
+        return self.difference(predictions, labels).apply("Abs") * self.scale, None

@@ -1,0 +1,224 @@
+"""Optimizers, with PyTorch's names, defaults and formulas.
+
+The graph holds only an update's structure. The numbers that go into it, bias corrections included, are worked out
+before each step and fed like an input, so a hyperparameter can change without a compile.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from numbers import Real
+from typing import Any, ClassVar
+
+from benday.errors import InputError, suggest
+from benday.ir.graph import Tensor
+
+Rate = float | Callable[[int], float]
+Settings = Mapping[str, Any]
+Groups = Mapping[str, Settings]
+Tensors = Mapping[str, Tensor]
+
+FRACTIONS = ("betas", "dampening", "alpha", "rho")
+SWITCHES = ("nesterov", "amsgrad", "maximize", "centered")
+
+
+def checked_setting(name: str, value: Any) -> Any:
+    if name in SWITCHES:
+        return bool(value)
+    if name == "lr" and callable(value):
+        return value
+    if name == "betas":
+        if not (isinstance(value, tuple | list) and len(value) == 2 and all(_is_number(x) and x < 1 for x in value)):
+            raise InputError(f"betas is {value!r}. Give two numbers, each from 0 up to 1.")
+        return float(value[0]), float(value[1])
+    if not _is_number(value) or (name in FRACTIONS and value > 1):
+        raise InputError(
+            f"{name} is {value!r}. Give a number {'from 0 to 1' if name in FRACTIONS else 'of 0 or more'}."
+        )
+    return float(value)
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, Real) and math.isfinite(value) and float(value) >= 0
+
+
+class Optimizer(ABC):
+    """Each hyperparameter is an attribute, and may be assigned between steps."""
+
+    #: The names of the numbers that `coefficients` gives and `update` reads.
+    COEFFICIENTS: ClassVar[tuple[str, ...]]
+    lr: Rate
+
+    def __init__(self, groups: Groups | None, **settings: Any) -> None:
+        vars(self)["_names"] = tuple(settings)
+        for name, value in settings.items():
+            setattr(self, name, value)
+        self.groups = {}
+        for pattern, overrides in (groups or {}).items():
+            if not isinstance(overrides, Mapping):
+                raise InputError(f"groups[{pattern!r}] is {overrides!r}. Give a dict, such as {{'weight_decay': 0}}.")
+            self.groups[pattern] = {name: self._checked(name, value) for name, value in overrides.items()}
+
+    _names: tuple[str, ...]
+    groups: dict[str, dict[str, Any]]
+
+    def _checked(self, name: str, value: Any) -> Any:
+        if name not in self._names:
+            raise InputError(f"{type(self).__name__} has no hyperparameter {name!r}. {suggest(name, self._names)}")
+        return checked_setting(name, value)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        vars(self)[name] = value if name == "groups" else self._checked(name, value)
+
+    def settings(self, patterns: tuple[str, ...] = ()) -> dict[str, Any]:
+        """The hyperparameters of a weight that `patterns` of the groups match. Later groups win."""
+        merged = {name: vars(self)[name] for name in self._names}
+        for pattern in patterns:
+            merged |= {name: self._checked(name, value) for name, value in self.groups.get(pattern, {}).items()}
+        return merged
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in self.settings().items())})"
+
+    @abstractmethod
+    def slots(self, settings: Settings) -> tuple[str, ...]:
+        """The names of the tensors that it keeps beside each weight. They start at zero."""
+
+    @staticmethod
+    def switches(settings: Settings) -> list[str]:
+        """The hyperparameters that are on, of those that shape the graph of an update."""
+        return [name for name in SWITCHES if settings.get(name)]
+
+    @abstractmethod
+    def coefficients(self, settings: Settings, rate: float, step: int) -> tuple[float, ...]:
+        """The numbers for the update that follows `step` earlier ones."""
+
+    @abstractmethod
+    def update(
+        self, weight: Tensor, gradient: Tensor, state: Tensors, numbers: Tensors, settings: Settings
+    ) -> tuple[Tensor, Tensors]:
+        """The next weight and the next state."""
+
+
+class SGD(Optimizer):
+    """Stochastic gradient descent, with optional momentum."""
+
+    COEFFICIENTS = ("rate", "weight_decay", "momentum", "gain")
+
+    def __init__(
+        self,
+        lr: Rate = 1e-3,
+        momentum: float = 0,
+        dampening: float = 0,
+        weight_decay: float = 0,
+        nesterov: bool = False,
+        *,
+        maximize: bool = False,
+        groups: Groups | None = None,
+    ) -> None:
+        if nesterov and (not momentum or dampening):
+            raise InputError("nesterov needs a momentum above 0 and no dampening.")
+        super().__init__(
+            groups,
+            lr=lr,
+            momentum=momentum,
+            dampening=dampening,
+            weight_decay=weight_decay,
+            nesterov=nesterov,
+            maximize=maximize,
+        )
+
+    def slots(self, settings: Settings) -> tuple[str, ...]:
+        return ("velocity",) if settings["momentum"] else ()
+
+    def coefficients(self, settings: Settings, rate: float, step: int) -> tuple[float, ...]:
+        gain = 1 - settings["dampening"] if step and settings["momentum"] else 1
+        return rate, settings["weight_decay"], settings["momentum"], gain
+
+    def update(
+        self, weight: Tensor, gradient: Tensor, state: Tensors, numbers: Tensors, settings: Settings
+    ) -> tuple[Tensor, Tensors]:
+        direction = gradient.apply("Accumulate", weight, 1, numbers["weight_decay"])
+        following = {}
+        if state:
+            velocity = state["velocity"].apply("Accumulate", direction, numbers["momentum"], numbers["gain"])
+            following["velocity"] = velocity
+            nesterov = settings["nesterov"]
+            direction = direction.apply("Accumulate", velocity, 1, numbers["momentum"]) if nesterov else velocity
+        return weight.apply("AdamVarUpdate", direction, numbers["rate"], 1), following
+
+
+class Adam(Optimizer):
+    """Adam. Its weight decay is added to the gradient."""
+
+    COEFFICIENTS = (
+        *("rate", "weight_decay", "kept", "epsilon"),
+        *("first_decay", "first_gain", "first_factor", "second_decay", "second_gain", "second_factor"),
+    )
+    DECOUPLED: ClassVar[bool] = False
+
+    def __init__(
+        self,
+        lr: Rate = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        amsgrad: bool = False,
+        *,
+        maximize: bool = False,
+        groups: Groups | None = None,
+    ) -> None:
+        super().__init__(
+            groups, lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, amsgrad=amsgrad, maximize=maximize
+        )
+
+    def slots(self, settings: Settings) -> tuple[str, ...]:
+        return ("first_moment", "second_moment", *(("largest_second_moment",) if settings.get("amsgrad") else ()))
+
+    def coefficients(self, settings: Settings, rate: float, step: int) -> tuple[float, ...]:
+        (first, second), decay = settings["betas"], settings["weight_decay"]
+        return (
+            *(rate, decay, 1 - rate * decay, settings["eps"]),
+            *(first, 1 - first, 1 / (1 - first ** (step + 1))),
+            *(second, 1 - second, 1 / math.sqrt(1 - second ** (step + 1))),
+        )
+
+    @staticmethod
+    def direction(gradient: Tensor, state: Tensors, numbers: Tensors) -> tuple[Tensor, Tensors]:
+        first = state["first_moment"].apply("Accumulate", gradient, numbers["first_decay"], numbers["first_gain"])
+        second = state["second_moment"].apply(
+            "Accumulate", gradient, numbers["second_decay"], numbers["second_gain"], square=True
+        )
+        following = {"first_moment": first, "second_moment": second}
+        if "largest_second_moment" in state:
+            second = following["largest_second_moment"] = state["largest_second_moment"].apply("Max", second)
+        factors = numbers["first_factor"], numbers["second_factor"], numbers["epsilon"]
+        return first.apply("AdamUpdater", second, *factors), following
+
+    def update(
+        self, weight: Tensor, gradient: Tensor, state: Tensors, numbers: Tensors, settings: Settings
+    ) -> tuple[Tensor, Tensors]:
+        if not self.DECOUPLED:
+            gradient = gradient.apply("Accumulate", weight, 1, numbers["weight_decay"])
+        direction, following = self.direction(gradient, state, numbers)
+        kept = numbers["kept"] if self.DECOUPLED else 1
+        return weight.apply("AdamVarUpdate", direction, numbers["rate"], kept), following
+
+
+class AdamW(Adam):
+    """Adam with weight decay that shrinks the weights directly."""
+
+    DECOUPLED = True
+
+    def __init__(
+        self,
+        lr: Rate = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        amsgrad: bool = False,
+        *,
+        maximize: bool = False,
+        groups: Groups | None = None,
+    ) -> None:
+        super().__init__(lr, betas, eps, weight_decay, amsgrad, maximize=maximize, groups=groups)
