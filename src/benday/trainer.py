@@ -167,8 +167,9 @@ class Trainer:
     def export(self, path: PathLike) -> None:
         """Write an inference model with the present weights, atomically. It may replace the file that was loaded."""
         document, weights = self._original.copy(), self._engine.recipe.weights
-        for graph in (document.graph, *document.skeleton.functions):
-            switch_to_inference(graph)
+        switch_to_inference(document.graph)
+        for function in document.skeleton.functions:
+            switch_to_inference(function)
 
         def array_of(name: str) -> Array:
             return (

@@ -1,7 +1,7 @@
 """The invariants that every pass over the graph must keep."""
 
 from benday.errors import CompilerBugError
-from benday.ir.graph import Graph, Op
+from benday.ir.graph import Graph, Op, Tensor
 from benday.ir.types import RuleError
 
 
@@ -15,7 +15,7 @@ def verify_graph(top: Graph, after: str) -> None:
             raise CompilerBugError(f"The graph is broken after {after}: {faults[0]}. Please report this.")
 
 
-def _fault(op: Op, graph_inputs: set[object]) -> str | None:
+def _fault(op: Op, graph_inputs: set[Tensor]) -> str | None:
     graph = op.graph
     for index, tensor in enumerate(op.inputs):
         if (op, index) not in tensor.uses:

@@ -157,8 +157,8 @@ class FusedNest:
         lanes = self.width if not self.along_row else LANES if self.width >= LANES else 1
         partials = {node: writer.local(node.write.value.dtype, lanes) for node in reductions}
         for node, memory in partials.items():
-            lane = writer.counter()
-            body.append(For(lane, 0, lanes, [Store(memory, lane, Number(node.identity, memory.dtype))], vector=True))
+            each = writer.counter()
+            body.append(For(each, 0, lanes, [Store(memory, each, Number(node.identity, memory.dtype))], vector=True))
         position = dict(position)
         inner = writer.nest(body, self.reduced, position)
         row_start: Expression = ZERO

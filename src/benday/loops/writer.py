@@ -95,7 +95,7 @@ class Writer:
         return f"{stem}{self._names}"
 
     def counter(self) -> Variable:
-        return Variable(self.name("i"))
+        return Variable(self.name("n"))
 
     def let(self, body: list[Statement], value: Expression) -> Expression:
         if isinstance(value, Number | Variable):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -130,6 +131,8 @@ class Builder:
             replace_all(document.graph.output, map(self._info, names))
         if not document.graph.output:
             raise InputError("A model needs an output. Pass at least one tensor to build.")
+        for name in document.statistics_names:
+            document.roles[name] = replace(document.roles[name], trains=False, reason="a running statistic")
         return Model(document)
 
     def _info(self, name: str) -> onnx.ValueInfoProto:
@@ -215,6 +218,11 @@ class Builder:
         elif not isinstance(value, np.ndarray | np.generic):
             whole = (array.dtype.kind == "i" or not array.size) and "tensor(int64)" in formals[position].types
             array = array.astype(np.int64 if whole else bool if array.dtype == bool else np.float32)
+        if schema.name == "BatchNormalization" and position >= 3:  # training must be able to change it
+            name = fresh_name(formals[position].name, self._names)
+            self._document.add_initializer(name, array.copy(), Role(False, "a running statistic"))
+            self._types[name] = _type_of(array)
+            return name
         constant = self._add_node("Constant", value=array)
         if siblings and siblings[0].dtype is None and self._opset >= 15:
             constant = self._add_node("CastLike", constant, siblings[0])
@@ -280,7 +288,8 @@ def _attribute(schema: onnx.defs.OpSchema, key: str, value: Any) -> onnx.Attribu
     if key not in schema.attributes:
         known = [*schema.attributes, *(formal.name for formal in schema.inputs)]
         raise ModelError(f"{schema.name} has no attribute or input {key!r} at this opset. {suggest(key, known)}")
-    kind: Any = int(schema.attributes[key].type)
+    declared: Any = schema.attributes[key].type
+    kind = declared.value
     try:
         if kind == onnx.AttributeProto.TENSOR and not isinstance(value, onnx.TensorProto):
             value = numpy_helper.from_array(np.asarray(value))

@@ -45,7 +45,7 @@ def read_document(source: Source, should_repair: bool) -> Document:
             raise ModelError(f"The model has two initializers named {tensor.name!r}. Rename one.")
         arrays[tensor.name] = read_only(_read_tensor(tensor, folder))
         for name in DATA_FIELDS:
-            tensor.ClearField(name)  # type: ignore[arg-type]
+            tensor.ClearField(name)
     for tensor in _embedded_tensors(proto):
         array = _read_tensor(tensor, folder)
         if tensor.data_location == onnx.TensorProto.EXTERNAL:

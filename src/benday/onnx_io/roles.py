@@ -59,7 +59,7 @@ def folded_sources(document: Document, metadata: dict[str, dict[str, str]]) -> d
         if KIND in metadata.get(source, {}):
             return metadata[source][KIND] == "PARAMETER"
         if (traced := source.replace(".", "_").lower()) in prefixes:
-            return prefixes[traced] == "p"
+            return bool(prefixes[traced] == "p")
         if GENERATED.fullmatch(source) or BUFFER.search(source):
             return False
         # The file no longer says. Values that the model computes have no dot, and come from generated constants.

@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -136,7 +137,8 @@ class ScatterAdd(Primitive):
 
     def reference(self, op: Op, arrays: Sequence[Array]) -> Sequence[Array]:
         result = arrays[0].copy()
-        np.add.at(result, (*[slice(None)] * op.attributes["axis"], arrays[1]), arrays[2])
+        places: Any = (*[slice(None)] * op.attributes["axis"], arrays[1])
+        np.add.at(result, places, arrays[2])
         return [result]
 
     def gradient(self, op: Op, backward: Backward) -> Gradients:

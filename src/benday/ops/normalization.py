@@ -42,7 +42,7 @@ class Normalization(Definition):
 
     @staticmethod
     def _inverse_spread(op: Op, variance: Tensor) -> Tensor:
-        return 1 / (variance + op.attributes["epsilon"]).apply("Sqrt")
+        return 1 / variance.apply("Add", op.attributes["epsilon"]).apply("Sqrt")
 
     def gradient(self, op: Op, backward: Backward) -> Gradients:
         x, scale, bias = op.inputs
@@ -74,7 +74,7 @@ class NormalizationGrad(Definition):
         axes, centered = op.attributes["axes"], op.attributes["centered"]
 
         def inverse_spread() -> Tensor:
-            return 1 / (variance + op.attributes["epsilon"]).apply("Sqrt")
+            return 1 / variance.apply("Add", op.attributes["epsilon"]).apply("Sqrt")
 
         def normalized() -> Tensor:
             return (widen(x) - average if centered else widen(x)) * inverse_spread()

@@ -73,11 +73,12 @@ class _Fuser:
     def join_sibling_reductions(self) -> None:
         """Reductions that read the same value make one pass over it."""
         for value, readers in self.readers.items():
-            siblings = [kernel for kernel in readers if _is_fusible(kernel) and reduced_axes(kernel.nodes)]
+            outside = (kernel for kernel in readers if kernel is not self.writer.get(value))
+            siblings = [kernel for kernel in outside if _is_fusible(kernel) and reduced_axes(kernel.nodes)]
             leaders: list[Kernel] = []
             for kernel in siblings[:MOST_SIBLINGS]:
                 reads = {each: [read for read in each.reads if read.value is value] for each in (*leaders, kernel)}
-                whole = reads[kernel] and reads[kernel][0].footprint == reads[kernel][0].size
+                whole = reads[kernel][0].footprint == reads[kernel][0].size
                 if whole and not any(self._merge(each, reads[each][0], kernel, reads[kernel][0]) for each in leaders):
                     leaders.append(kernel)
 
@@ -94,7 +95,7 @@ class _Fuser:
         outside = [read for read in reads if read.value not in written]
         if len(outside) > MOST_OPERANDS or not contract(first, second):
             return False
-        for read in second.reads:
+        for read in (read for node in second.nodes for read in node.reads if read.in_memory):
             self.readers[read.value].pop(second, None)
             self.readers[read.value][first] = None
         for write in second.writes:

@@ -32,7 +32,7 @@ class Wish:
 
 
 def gather_wishes(ops: Sequence[Op], required: Mapping[Tensor, Sequence[int]]) -> dict[Tensor, Wish]:
-    """Wishes start at reshapes and at tensors bound for a given place, and travel back to the ops that can grant them."""
+    """Wishes start at reshapes and at tensors with a given place, and travel back to the ops that can grant them."""
     wishes = {tensor: Wish.exactly(tensor.shape, order) for tensor, order in required.items()}
     for op in reversed(ops):
         wish = wishes.get(op.output)

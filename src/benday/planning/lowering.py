@@ -63,6 +63,17 @@ class _Lowering:
         for tensor, destination in zip(graph.outputs, outputs, strict=True):
             if destination and tensor.size:
                 self._deliver(tensor, destination, claimed)
+        self._drop_dead_nodes()
+
+    def _drop_dead_nodes(self) -> None:
+        """An op with empty outputs has no nodes, which can leave its operands unread."""
+        lowered, kept = self.lowered, []
+        needed = {access.value for access in (*lowered.results, *(each.move.write for each in lowered.deliveries))}
+        for node in reversed(lowered.nodes):
+            if any(write.value in needed for write in node.writes):
+                kept.append(node)
+                needed.update(read.value for read in node.reads)
+        lowered.nodes = kept[::-1]
 
     def _allocate(self, tensor: Tensor, order: Sequence[int]) -> Access:
         if not tensor.size:
@@ -82,7 +93,7 @@ class _Lowering:
                 # A transposed constant stays as it lies, since it may be a large frozen table.
                 order = sorted(range(tensor.rank), key=lambda axis: -distinct.strides[axis])
                 access = Access.dense(Value(tensor.name, tensor.dtype), distinct.shape, order)
-                self.lowered.constants[access.value] = np.require(distinct.transpose(order), requirements="CA")
+                self.lowered.constants[access.value] = np.require(distinct.transpose(order), requirements=["C", "A"])
             self.lowered.accesses[tensor] = access.broadcast(tensor.shape)
         return self.lowered.accesses[tensor]
 

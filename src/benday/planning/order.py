@@ -15,7 +15,7 @@ def choose_order(storage: Storage, kernels: Sequence[Kernel]) -> list[Kernel]:
 
 
 def _on_demand(kernels: Sequence[Kernel]) -> Iterator[Kernel]:
-    """Each kernel as late as possible: just before the first that needs it."""
+    """Each kernel as late as possible: just before the first that needs it, and after its deeper siblings."""
     seen: set[Kernel] = set()
     stack = [(kernel, False) for kernel in reversed(kernels) if not kernel.after]
     while stack:
@@ -25,7 +25,7 @@ def _on_demand(kernels: Sequence[Kernel]) -> Iterator[Kernel]:
         elif kernel not in seen:
             seen.add(kernel)
             stack.append((kernel, True))
-            stack += [(each, False) for each in sorted(kernel.before, key=lambda each: -each.position)]
+            stack += [(each, False) for each in sorted(kernel.before, key=lambda each: each.position)]
 
 
 def _freeing_first(storage: Storage, preferred: Sequence[Kernel]) -> list[Kernel]:

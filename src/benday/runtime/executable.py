@@ -21,8 +21,21 @@ SMALLEST_FILE = 6000
 _threads_started_in: int | None = None
 
 
-class Fault(ctypes.Structure):
-    _fields_ = (("check", ctypes.c_int64), ("position", ctypes.c_int64), ("value", ctypes.c_double))
+class _Call(ctypes.Structure):
+    """`struct call` of native/driver.c."""
+
+    _fields_ = (
+        ("table", ctypes.c_void_p),
+        ("words", ctypes.c_int64),
+        ("bases", ctypes.c_void_p),
+        ("threads", ctypes.c_int64),
+        ("scratch", ctypes.c_void_p),
+        ("scratch_bytes", ctypes.c_int64),
+        ("seconds", ctypes.c_void_p),
+        ("failed_kernel", ctypes.c_int64),
+        ("failed_position", ctypes.c_int64),
+        ("failed_value", ctypes.c_double),
+    )
 
 
 def _load_kernels(toolchain: Toolchain, bodies: Sequence[str]) -> None:
@@ -50,34 +63,34 @@ class Executable:
         toolchain = current_toolchain()
         bodies: dict[Entry, str] = {e: function_body(e.procedure) for e in schedule.all_entries() if e.procedure}
         _load_kernels(toolchain, list(bodies.values()))
-        self._table = Table(schedule, lambda entry: toolchain.kernels[bodies[entry]])
-        self._words = np.array(self._table.words, np.int64)
-        self._bases = (ctypes.c_void_p * self._table.base_count)()
-        for base, array in self._table.constants.items():
+        table = Table(schedule, lambda entry: toolchain.kernels[bodies[entry]])
+        self._checks = {number: entry.nodes[0].op for number, entry in enumerate(table.kernels) if entry.can_fail}
+        self._words, self._constants = np.array(table.words, np.int64), table.constants
+        self._bases = (ctypes.c_void_p * table.base_count)()
+        for base, array in table.constants.items():
             self._bases[base] = array.ctypes.data
         self._run = toolchain.runtime().benday_run
-        self._run.argtypes = [ctypes.c_void_p, ctypes.c_int64] * 3 + [ctypes.c_void_p]
         self._threads = threads if any(entry.procedure and entry.procedure.tasks > 1 for entry in bodies) else 1
-        self._scratch_each, scratch_bytes = schedule.scratch_bytes(threads)
-        self._scratch_start, self._arena_bytes = schedule.arena_bytes, schedule.arena_bytes + scratch_bytes
-        self._inputs = inputs
-        self._results = schedule.results
-        self._fault = Fault()
+        self._call = _Call(self._words.ctypes.data, len(self._words), ctypes.addressof(self._bases))
+        self._call.scratch_bytes, all_scratch = schedule.scratch_bytes(threads)
+        self._scratch_start, self._arena_bytes = schedule.arena_bytes, schedule.arena_bytes + all_scratch
+        self._inputs, self._results = inputs, schedule.results
 
-    def run(self, arena: Arena, state: State, inputs: Sequence[Array]) -> list[Array | None]:
-        """An empty result is None."""
-        block = arena.reserve(self._arena_bytes)
+    def run(
+        self, arena: Arena, state: State, inputs: Sequence[Array], seconds: Array | None = None
+    ) -> list[Array | None]:
+        """An empty result is None. If `seconds` is given, each kernel adds its time to it, in the table's order."""
+        block, call = arena.reserve(self._arena_bytes), self._call
         for operand, array in zip(self._inputs, inputs, strict=True):
             if operand:
                 np.copyto(_view(block, operand), array, casting="unsafe")
-        self._bases[ARENA] = address = block.ctypes.data
-        self._bases[STATE] = state.block.ctypes.data
-        scratch = address + self._scratch_start, self._scratch_each
-        table = self._words.ctypes.data, len(self._words)
-        if self._run(*table, self._bases, _safe_threads(self._threads), *scratch, ctypes.byref(self._fault)):
-            op = self._table.checks[self._fault.check]
+        self._bases[ARENA], self._bases[STATE] = arena.address, state.address
+        call.threads, call.scratch = _safe_threads(self._threads), arena.address + self._scratch_start
+        call.seconds = None if seconds is None else seconds.ctypes.data
+        if self._run(ctypes.byref(call)):
+            op = self._checks[call.failed_kernel]
             assert isinstance(op.definition, Checked)
-            raise op.definition.error(op, self._fault.position, self._fault.value)
+            raise op.definition.error(op, call.failed_position, call.failed_value)
         return [_view(block, operand).copy() if operand else None for operand in self._results]
 
 

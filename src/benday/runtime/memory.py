@@ -50,6 +50,7 @@ class State:
             self.slots[key] = Slot(type, tuple(order), self.size)
             self.size += round_up(self.slots[key].size, ALIGNMENT)
         self.block = allocate(self.size)
+        self.address: int = self.block.ctypes.data
 
     def __getitem__(self, key: SlotKey) -> Array:
         """A view, in the tensor's own shape."""
@@ -63,6 +64,10 @@ class Arena:
 
     def __init__(self) -> None:
         self.block = allocate(0)
+
+    @property
+    def address(self) -> int:
+        return self.block.ctypes.data
 
     def reserve(self, size: int) -> Array:
         if self.block.size < size:

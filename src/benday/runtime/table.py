@@ -2,7 +2,7 @@
 
 An address is a place: the number of a base pointer, and an offset in bytes. The entries are
 
-    KERNEL words function tasks check operand_count place...
+    KERNEL words function tasks number operand_count place...
     REPEAT words count    place(unused) binding_count binding... entry...
     BRANCH words words_in_first_arm place(condition) binding_count binding... entry... entry...
 
@@ -11,7 +11,6 @@ where a binding (base, place, step) sets a base pointer to `place + iteration * 
 
 from collections.abc import Callable
 
-from benday.ir.graph import Op
 from benday.ir.types import Array
 from benday.planning.schedule import Entry, Operand, Schedule
 
@@ -24,7 +23,7 @@ class Table:
         self._function_of = function_of
         self.base_count = 2
         self.constants: dict[int, Array] = {}  # by the base that points at each
-        self.checks: list[Op] = []
+        self.kernels: list[Entry] = []  # by number
         self.words = self._entries(schedule, ARENA, [])
 
     def _new_base(self) -> int:
@@ -47,9 +46,8 @@ class Table:
         words: list[int] = []
         for entry in schedule.entries:
             if entry.procedure:
-                if entry.can_fail:
-                    self.checks.append(entry.nodes[0].op)
-                kind, body = KERNEL, [self._function_of(entry), entry.procedure.tasks, len(self.checks) - 1]
+                self.kernels.append(entry)
+                kind, body = KERNEL, [self._function_of(entry), entry.procedure.tasks, len(self.kernels) - 1]
                 body += [len(entry.operands), *(word for operand in entry.operands for word in place(operand))]
             elif entry.bodies:
                 workspace, *bases = (self._new_base() for _ in range(len(entry.arguments) + 1))

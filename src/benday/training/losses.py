@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from benday.errors import InputError
 from benday.ir.graph import Tensor
-from benday.ir.types import FLOAT64, INT64, DType, Shape, is_float, normalize_axis, require
+from benday.ir.types import FLOAT64, INT64, Array, DType, Shape, is_float, normalize_axis, require
 from benday.ops.compose import cast, move_axis, reshape, take, total, widen
 from benday.ops.losses import cross_entropy
 
@@ -63,6 +63,7 @@ class Loss(ABC):
 
 class ClassLoss(Loss, ABC):
     takes_classes = True
+    shift = False
 
     def __init__(self, tensor: str, labels: str, axis: int, ignore_index: int | None, reduction: Reduction) -> None:
         super().__init__(tensor, tensor_name(labels, "labels"), reduction)
@@ -75,6 +76,15 @@ class ClassLoss(Loss, ABC):
         """The predictions with their classes last, and the labels to match."""
         scores = move_axis(predictions, normalize_axis(self.axis, predictions.rank), -1)
         return scores, self._fitted(labels, scores.shape[:-1], predictions)
+
+    def predictions(self, scores: Array, labels: Array) -> tuple[Array, Array]:
+        """The best class and the label, wherever a label counts."""
+        best = scores.argmax(self.axis)
+        labels = labels.reshape(best.shape)
+        if self.shift:
+            best, labels = best[..., :-1], labels[..., 1:]
+        counts = labels != self.ignore_index
+        return best[counts], labels[counts]
 
 
 class CrossEntropy(ClassLoss):

@@ -148,7 +148,7 @@ class _StepBuilder:
                 # It stands just after its gradient, which then need not wait for the rest of the backward pass.
                 position = gradient.producer.scope.position if gradient.producer else None
                 with self.graph.scoped(Scope(f"update of {name}", "update", position=position)):
-                    state = {slot: self.state((slot, name)) for slot in group.slots}
+                    state: Mapping[str, Tensor] = {slot: self.state((slot, name)) for slot in group.slots}
                     signed = -gradient if group.settings.get("maximize") else gradient
                     numbers = self._numbers(number, optimizer.COEFFICIENTS, weight.dtype)
                     following, state = optimizer.update(weight, signed, state, numbers, group.settings)

@@ -21,6 +21,7 @@
 #endif
 
 #define UNROLLED _Pragma("GCC unroll 16")
+#define EACH_SUM UNROLLED for (int r = 0; r < TILE_ROWS; r++) UNROLLED for (int v = 0; v < TILE_VECTORS; v++)
 #define PREFETCH_DEPTH 8
 #define SHORTEST_RUN 8 /* a left operand with shorter contiguous runs is packed */
 

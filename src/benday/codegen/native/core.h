@@ -55,36 +55,50 @@ static void NAMED(pack)(const TYPE *right, const i64 *layout, i64 columns, i64 f
     NAMED(pack_panels)(right, across, columns, along, depth, PANEL, packed);
 }
 
-/* One register tile. Row r's elements are rows[r][run.offset + k * step] for each run and each k in it. */
-INLINE void NAMED(multiply_tile)(const TYPE *const *rows, const struct run *runs, i64 run_count, const i64 step,
-                                 const TYPE *panel, TYPE *tile, i64 tile_stride, int accumulate) {
-    VECTOR sums[TILE_ROWS][TILE_VECTORS];
-    UNROLLED for (int r = 0; r < TILE_ROWS; r++)
-        UNROLLED for (int v = 0; v < TILE_VECTORS; v++) sums[r][v] = (VECTOR){0};
-    if (accumulate)
-        UNROLLED for (int r = 0; r < TILE_ROWS; r++) __builtin_prefetch(tile + r * tile_stride);
-    for (const struct run *run = runs; run < runs + run_count; run++) {
-        const i64 end = run->offset + run->length * step;
-        _Pragma("GCC unroll 4") for (i64 k = run->offset; k != end; k += step, panel += PANEL) {
-            VECTOR columns[TILE_VECTORS];
-            UNROLLED for (int v = 0; v < TILE_VECTORS; v++) columns[v] = ((const VECTOR *)panel)[v];
-            UNROLLED for (int r = 0; r < TILE_ROWS; r++)
-                UNROLLED for (int v = 0; v < TILE_VECTORS; v++) sums[r][v] += rows[r][k] * columns[v];
-        }
+/* A row of register tiles. Row r's elements are rows[r][run.offset + k * step] for each run and each k in it. */
+INLINE void NAMED(multiply_rows)(const TYPE *const *rows, const struct run *runs, i64 run_count, const i64 step,
+                                 const TYPE *panel, TYPE *tile, i64 columns, i64 tile_stride, int accumulate) {
+    for (const TYPE *end = tile + columns; tile < end; tile += PANEL) {
+        VECTOR sums[TILE_ROWS][TILE_VECTORS];
+        EACH_SUM sums[r][v] = accumulate ? ((VECTOR *)(tile + r * tile_stride))[v] : (VECTOR){0};
+        const struct run *run = runs;
+        do {
+            i64 k = run->offset;
+            const i64 stop = k + run->length * step;
+            do {
+                VECTOR right[TILE_VECTORS];
+                UNROLLED for (int v = 0; v < TILE_VECTORS; v++) right[v] = ((const VECTOR *)panel)[v];
+                EACH_SUM sums[r][v] += rows[r][k] * right[v];
+                panel += PANEL;
+            } while ((k += step) != stop);
+        } while (++run != runs + run_count);
+        EACH_SUM((VECTOR *)(tile + r * tile_stride))[v] = sums[r][v];
     }
-    if (accumulate)
-        UNROLLED for (int r = 0; r < TILE_ROWS; r++)
-            UNROLLED for (int v = 0; v < TILE_VECTORS; v++) sums[r][v] += ((VECTOR *)(tile + r * tile_stride))[v];
-    UNROLLED for (int r = 0; r < TILE_ROWS; r++)
-        UNROLLED for (int v = 0; v < TILE_VECTORS; v++) ((VECTOR *)(tile + r * tile_stride))[v] = sums[r][v];
+}
+
+/* Each form is a function of its own, because compilers keep the sums in registers only when little else is live. */
+static __attribute__((noinline)) void NAMED(multiply_in_place)(const TYPE *left, const i64 *across,
+                                                               const struct run *runs, i64 run_count, const TYPE *panel,
+                                                               TYPE *tile, i64 columns, i64 tile_stride, int accumulate) {
+    const TYPE *rows[TILE_ROWS];
+    UNROLLED for (int r = 0; r < TILE_ROWS; r++) rows[r] = left + across[r];
+    NAMED(multiply_rows)(rows, runs, run_count, 1, panel, tile, columns, tile_stride, accumulate);
+}
+
+static __attribute__((noinline)) void NAMED(multiply_packed)(const TYPE *left, i64 depth, const TYPE *panel, TYPE *tile,
+                                                             i64 columns, i64 tile_stride, int accumulate) {
+    const TYPE *rows[TILE_ROWS];
+    UNROLLED for (int r = 0; r < TILE_ROWS; r++) rows[r] = left + r;
+    NAMED(multiply_rows)(rows, &(struct run){0, depth}, 1, TILE_ROWS, panel, tile, columns, tile_stride, accumulate);
 }
 
 /* tile = left * packed_right, added to what is there unless this is the first block of the depth. The tile has room
  * for whole register tiles. */
 static void NAMED(multiply)(const TYPE *left, const i64 *layout, i64 first_row, i64 rows, i64 first_depth, i64 depth,
                             TYPE *packed_left, const TYPE *packed_right, TYPE *tile, i64 columns, i64 tile_stride) {
-    i64 across[rows];
+    i64 across[rows + TILE_ROWS];
     list_offsets(across_axes(layout), first_row, rows, across);
+    for (i64 r = 0; r < TILE_ROWS; r++) across[rows + r] = across[0]; /* rows past the end, whose results nothing reads */
     struct run runs[depth / SHORTEST_RUN + 2];
     i64 run_count = list_runs(depth_axes(layout), first_depth, depth, runs);
     if (!run_count) {
@@ -92,21 +106,13 @@ static void NAMED(multiply)(const TYPE *left, const i64 *layout, i64 first_row, 
         list_offsets(depth_axes(layout), first_depth, depth, along);
         NAMED(pack_panels)(left, across, rows, along, depth, TILE_ROWS, packed_left);
     }
-    for (i64 row = 0; row < rows; row += TILE_ROWS, tile += TILE_ROWS * tile_stride) {
-        const TYPE *starts[TILE_ROWS];
-        if (run_count) {
-            /* Rows past the end repeat the last, and their results are never read. */
-            for (int r = 0; r < TILE_ROWS; r++) starts[r] = left + across[row + r < rows ? row + r : rows - 1];
-            for (i64 column = 0; column < columns; column += PANEL)
-                NAMED(multiply_tile)(starts, runs, run_count, 1, packed_right + column * depth, tile + column,
-                                     tile_stride, first_depth > 0);
-        } else {
-            for (int r = 0; r < TILE_ROWS; r++) starts[r] = packed_left + row * depth + r;
-            for (i64 column = 0; column < columns; column += PANEL)
-                NAMED(multiply_tile)(starts, &(struct run){0, depth}, 1, TILE_ROWS, packed_right + column * depth,
-                                     tile + column, tile_stride, first_depth > 0);
-        }
-    }
+    for (i64 row = 0; row < rows; row += TILE_ROWS, tile += TILE_ROWS * tile_stride)
+        if (run_count)
+            NAMED(multiply_in_place)(left, across + row, runs, run_count, packed_right, tile, columns, tile_stride,
+                                     first_depth > 0);
+        else
+            NAMED(multiply_packed)(packed_left + row * depth, depth, packed_right, tile, columns, tile_stride,
+                                   first_depth > 0);
 }
 
 #undef LANES

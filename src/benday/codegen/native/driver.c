@@ -5,6 +5,7 @@
  * runtime/table.py writes the table, and describes its entries. */
 #include <sched.h>
 #include <stdatomic.h>
+#include <time.h>
 
 #include "kernel.h"
 
@@ -19,13 +20,25 @@ enum { KERNEL, REPEAT, BRANCH };
 struct place { i64 base, offset; };
 struct binding { i64 base; struct place place; i64 step; };
 struct header { i64 kind, words; };
-struct kernel_entry { struct header header; i64 function, tasks, check, operand_count; struct place operands[]; };
+struct kernel_entry { struct header header; i64 function, tasks, number, operand_count; struct place operands[]; };
 struct region_entry {
     struct header header;
     i64 count;          /* a repeat's iterations, or the words in a branch's first arm */
     struct place condition;
     i64 binding_count;
     struct binding bindings[];
+};
+
+/* One call. runtime/executable.py declares it again for ctypes. */
+struct call {
+    const i64 *table;
+    i64 words;
+    char **bases;
+    i64 threads;
+    char *scratch;
+    i64 scratch_bytes; /* of each thread */
+    f64 *seconds;      /* if set, each kernel adds its time to the element with its number */
+    struct fault fault;
 };
 
 /* The counters only grow: the tasks on offer are those from `taken` up to `offered`. */
@@ -66,7 +79,7 @@ static int run_kernel(const struct kernel_entry *entry, char **bases, struct tea
     for (i64 i = 0; i < entry->operand_count; i++) operands[i] = bases[entry->operands[i].base] + entry->operands[i].offset;
     kernel *function = (kernel *)(intptr_t)entry->function;
     if (entry->tasks == 1 || !team) { /* a kernel that can fail has one task */
-        worker->fault->check = entry->check;
+        worker->fault->kernel = entry->number;
         for (i64 task = 0; task < entry->tasks; task++)
             if (function(operands, task, worker)) return 1;
         return 0;
@@ -85,11 +98,21 @@ static void bind(const struct region_entry *entry, char **bases, i64 iteration) 
         bases[each->base] = bases[each->place.base] + each->place.offset + iteration * each->step;
 }
 
-static int run_entries(const i64 *at, const i64 *end, char **bases, struct team *team, const struct worker *worker) {
+static f64 now(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return time.tv_sec + time.tv_nsec * 1e-9;
+}
+
+static int run_entries(const i64 *at, const i64 *end, struct call *call, struct team *team, const struct worker *worker) {
+    char **bases = call->bases;
     for (const struct header *header; at < end; at += header->words) {
         header = (const void *)at;
         if (header->kind == KERNEL) {
-            if (run_kernel((const void *)at, bases, team, worker)) return 1;
+            const struct kernel_entry *entry = (const void *)at;
+            f64 start = call->seconds ? now() : 0;
+            if (run_kernel(entry, bases, team, worker)) return 1;
+            if (call->seconds) call->seconds[entry->number] += now() - start;
             continue;
         }
         const struct region_entry *entry = (const void *)at;
@@ -101,7 +124,7 @@ static int run_entries(const i64 *at, const i64 *end, char **bases, struct team 
         }
         for (i64 iteration = 0; iteration < iterations; iteration++) {
             bind(entry, bases, iteration);
-            if (run_entries(body, body_end, bases, team, worker)) return 1;
+            if (run_entries(body, body_end, call, team, worker)) return 1;
         }
     }
     return 0;
@@ -109,25 +132,29 @@ static int run_entries(const i64 *at, const i64 *end, char **bases, struct team 
 
 extern const struct core benday_core;
 
-/* Returns nonzero, with `fault` filled in, if a check failed. */
-int benday_run(const i64 *table, i64 words, char **bases, i64 threads, char *scratch, i64 scratch_bytes,
-               struct fault *fault) {
+static int run_on_thread(struct call *call, struct team *team, i64 thread) {
+    struct worker worker = {&benday_core, call->scratch + thread * call->scratch_bytes, &call->fault};
+    if (thread) {
+        for (int spins = 0; !team->dismissed; pause_briefly(&spins))
+            if (take_tasks(team, &worker)) spins = 0;
+        return 0;
+    }
+    int status = run_entries(call->table, call->table + call->words, call, team, &worker);
+    if (team) team->dismissed = 1;
+    return status;
+}
+
+/* Returns nonzero, with the fault filled in, if a check failed. */
+int benday_run(struct call *call) {
 #ifdef _OPENMP
-    if (threads > 1) {
+    if (call->threads > 1) {
         struct team team = {0};
-        int failed = 0;
-#pragma omp parallel num_threads((int)threads)
-        {
-            struct worker worker = {&benday_core, scratch + omp_get_thread_num() * scratch_bytes, fault};
-            if (omp_get_thread_num() == 0) {
-                failed = run_entries(table, table + words, bases, &team, &worker);
-                team.dismissed = 1;
-            }
-            for (int spins = 0; !team.dismissed; pause_briefly(&spins))
-                if (take_tasks(&team, &worker)) spins = 0;
-        }
-        return failed;
+        int status = 0;
+#pragma omp parallel num_threads((int)call->threads)
+        if (omp_get_thread_num() == 0) status = run_on_thread(call, &team, 0);
+        else run_on_thread(call, &team, omp_get_thread_num());
+        return status;
     }
 #endif
-    return run_entries(table, table + words, bases, 0, &(struct worker){&benday_core, scratch, fault});
+    return run_on_thread(call, 0, 0);
 }

@@ -31,7 +31,7 @@ struct core {
 };
 
 struct fault {
-    i64 check;
+    i64 kernel;
     i64 position;
     f64 value;
 };

@@ -1,0 +1,73 @@
+"""One contender on one workload, in a process of its own. It takes a turn for each line of its standard input."""
+
+import json
+import re
+import sys
+import time
+from pathlib import Path
+
+from workloads import RATE, WORKLOADS, torch_module, write_onnx
+
+
+def benday_stepper(workload, options):
+    import benday as bd
+
+    model = bd.load(workload.path)
+    state_bytes = 3 * sum(array.nbytes for array in model.parameters.values())
+    trainer = bd.Trainer(model, bd.CrossEntropy("logits"), bd.AdamW(lr=RATE), **options)
+
+    def facts():
+        plan = trainer.plan(workload.batch(0))
+        return {"arena": plan.arena_bytes, "lower_bound": plan.lower_bound_bytes}
+
+    return lambda batch: float(trainer.step(batch)["loss"]), state_bytes, facts
+
+
+def torch_stepper(workload, compiled):
+    import torch
+
+    module = torch_module(workload.name)
+    optimizer = torch.optim.AdamW(module.parameters(), lr=RATE, fused=True)
+
+    def loss_of(labels, *inputs):
+        return torch.nn.functional.cross_entropy(module(*inputs).flatten(0, -2), labels.flatten())
+
+    forward = torch.compile(loss_of) if compiled else loss_of
+
+    def step(batch):
+        *inputs, labels = map(torch.from_numpy, batch.values())
+        loss = forward(labels, *inputs)
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss.item()
+
+    return step, 3 * sum(each.nbytes for each in module.parameters()), dict
+
+
+def peak_resident_bytes():
+    return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+
+def main(contender, name, options="{}"):
+    workload, answers = WORKLOADS[name], sys.stdout
+    sys.stdout = sys.stderr
+    if contender == "export":
+        write_onnx(workload)
+        return
+    if contender == "benday":
+        step, state_bytes, facts = benday_stepper(workload, json.loads(options))
+    else:
+        step, state_bytes, facts = torch_stepper(workload, contender == "compile")
+    done = 0
+    for line in sys.stdin:
+        batches = [workload.batch(done + number) for number in range(int(line))]
+        start = time.perf_counter()
+        losses = [step(batch) for batch in batches]
+        seconds, done = time.perf_counter() - start, done + len(batches)
+        answer = {"seconds": seconds, "losses": losses, "extra": peak_resident_bytes() - state_bytes}
+        print(json.dumps(answer if batches else answer | facts()), file=answers, flush=True)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

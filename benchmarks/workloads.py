@@ -1,0 +1,132 @@
+"""The benchmark's models. Each exists as a PyTorch module and as an ONNX file with the same weights."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+FOLDER = Path(__file__).parent.parent / "build" / "benchmarks"
+RATE = 1e-4
+
+
+@dataclass
+class Workload:
+    name: str
+    title: str
+    steps_per_turn: int = 1  # a turn must be long enough to time
+
+    @property
+    def path(self):
+        return FOLDER / f"{self.name}.onnx"
+
+    def batch(self, step):
+        random = np.random.default_rng(step)
+        if self.name == "mlp":
+            return {"x": random.normal(size=(32, 784)).astype(np.float32), "labels": random.integers(10, size=32)}
+        if self.name == "resnet":
+            return {
+                "x": random.normal(size=(8, 3, 224, 224)).astype(np.float32),
+                "labels": random.integers(1000, size=8),
+            }
+        ids = random.integers(1000, 30000, (8 if self.name == "minilm" else 4, 128))
+        inputs = {"input_ids": ids, "attention_mask": np.ones_like(ids)}
+        if self.name == "minilm":
+            return inputs | {"token_type_ids": np.zeros_like(ids), "labels": random.integers(2, size=8)}
+        return inputs | {"labels": random.integers(1000, 30000, ids.shape)}
+
+
+WORKLOADS = {
+    each.name: each
+    for each in (
+        Workload("mlp", "MLP 784-256-128-10, batch 32", steps_per_turn=200),
+        Workload("minilm", "MiniLM-L6 classifier, 8 x 128"),
+        Workload("gpt2", "distilgpt2, tied head, 4 x 128"),
+        Workload("resnet", "ResNet-18, training BatchNorm, 8 x 224 x 224"),
+    )
+}
+
+
+def head_weights():
+    return np.random.default_rng(0).normal(0, 0.02, (2, 384)).astype(np.float32), np.zeros(2, np.float32)
+
+
+def torch_module(name):
+    import torch
+    from torch import nn
+
+    class Classifier(nn.Module):
+        def __init__(self):
+            from transformers import BertModel
+
+            super().__init__()
+            options = {"add_pooling_layer": False, "hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+            self.encoder = BertModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2", **options)
+            self.head = nn.Linear(384, 2)
+            self.head.weight.data, self.head.bias.data = map(torch.from_numpy, head_weights())
+
+        def forward(self, input_ids, attention_mask, token_type_ids):
+            return self.head(self.encoder(input_ids, attention_mask, token_type_ids).last_hidden_state[:, 0])
+
+    class LanguageModel(nn.Module):
+        def __init__(self):
+            from transformers import GPT2LMHeadModel
+
+            super().__init__()
+            options = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0, "use_cache": False}
+            self.model = GPT2LMHeadModel.from_pretrained("distilbert/distilgpt2", **options)
+
+        def forward(self, input_ids, attention_mask):
+            return self.model(input_ids, attention_mask=attention_mask).logits
+
+    def normalized(inputs, outputs, size, stride):
+        return nn.Sequential(nn.Conv2d(inputs, outputs, size, stride, size // 2, bias=False), nn.BatchNorm2d(outputs))
+
+    class Block(nn.Module):
+        def __init__(self, inputs, outputs):
+            super().__init__()
+            stride = outputs // inputs
+            self.first, self.second = normalized(inputs, outputs, 3, stride), normalized(outputs, outputs, 3, 1)
+            self.shortcut = normalized(inputs, outputs, 1, stride) if stride > 1 else nn.Identity()
+
+        def forward(self, x):
+            return self.second(self.first(x).relu_()).add_(self.shortcut(x)).relu_()
+
+    torch.manual_seed(0)
+    if name == "mlp":
+        return nn.Sequential(nn.Linear(784, 256), nn.ReLU(), nn.Linear(256, 128), nn.ReLU(), nn.Linear(128, 10))
+    if name == "resnet":
+        widths = [64, 64, 64, 128, 128, 256, 256, 512, 512]
+        stem = normalized(3, 64, 7, 2), nn.ReLU(inplace=True), nn.MaxPool2d(3, 2, 1)
+        head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(512, 1000)
+        return nn.Sequential(*stem, *map(Block, widths, widths[1:]), *head)
+    return (Classifier if name == "minilm" else LanguageModel)().train()
+
+
+def write_onnx(workload):
+    """MiniLM is the hub's own file with a head added; PyTorch exports the others."""
+    FOLDER.mkdir(parents=True, exist_ok=True)
+    if workload.name == "minilm":
+        from huggingface_hub import hf_hub_download
+
+        import benday as bd
+
+        b = bd.Builder(bd.load(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")))
+        head = map(b.parameter, ("head.weight", "head.bias"), head_weights())
+        first_token = b.op.Gather(b["last_hidden_state"], 0, axis=1)
+        b.build(b.op.Gemm(first_token, *head, transB=1, name="logits")).save(workload.path)
+        return
+    import torch
+
+    inputs = {name: torch.from_numpy(array) for name, array in workload.batch(0).items() if name != "labels"}
+    axes = {name: {0: "batch", 1: "length"} if workload.name == "gpt2" else {0: "batch"} for name in inputs}
+    torch.onnx.export(
+        torch_module(workload.name),
+        tuple(inputs.values()),
+        workload.path,
+        input_names=list(inputs),
+        output_names=["logits"],
+        dynamic_axes=axes,
+        dynamo=False,
+        training=torch.onnx.TrainingMode.TRAINING if workload.name == "resnet" else torch.onnx.TrainingMode.EVAL,
+        do_constant_folding=False,
+    )

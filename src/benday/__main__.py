@@ -1,0 +1,3 @@
+from benday.cli import main
+
+main()

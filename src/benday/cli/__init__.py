@@ -1,0 +1,41 @@
+"""The `benday` command."""
+
+import sys
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from benday.cli.common import say
+from benday.cli.demo import demo
+from benday.cli.inspect import inspect
+from benday.cli.run import run
+from benday.cli.train import train
+from benday.errors import Error
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+for command in (train, run, inspect, demo):
+    app.command()(command)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"benday {version('benday')}")
+        raise typer.Exit
+
+
+@app.callback()
+def benday(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """Train and fine-tune ONNX models on this machine's CPU. Start with `benday demo`."""
+
+
+def main() -> None:
+    try:
+        app(prog_name="benday")
+    except Error as error:
+        say(f"error: {error}")
+        sys.exit(2)

@@ -1,0 +1,62 @@
+"""`benday demo`"""
+
+import math
+from importlib.resources import files
+from pathlib import Path
+from typing import Annotated
+
+import numpy as np
+import typer
+
+from benday.cli import common
+from benday.cli.train import run_fit
+from benday.data.dataset import Dataset, read_arrays
+from benday.data.fitting import Batching, Fit
+from benday.files import check_writable
+from benday.onnx_io.builder import Builder
+from benday.onnx_io.model import Model
+from benday.trainer import Trainer
+from benday.training.losses import CrossEntropy
+from benday.training.optimizers import AdamW
+
+EPOCHS = 10
+PEAK_RATE = 4e-3
+
+
+def digits() -> Dataset:
+    arrays = read_arrays(Path(str(files("benday.data") / "digits.npz")))
+    return Dataset("the digits", {"images": arrays["images"][:, None] / np.float32(16), "labels": arrays["labels"]})
+
+
+def small_network(seed: int) -> Model:
+    """Two convolutions with batch normalization, a pool, dropout and a linear layer."""
+    random, b = np.random.default_rng(seed), Builder()
+
+    def weights(*shape: int) -> np.ndarray:
+        return random.normal(0, math.prod(shape[1:]) ** -0.5, shape).astype(np.float32)
+
+    x = b.input("images", np.float32, ["batch", 1, 8, 8])
+    for name, inputs, outputs in (("first", 1, 16), ("second", 16, 32)):
+        x = b.op.Conv(x, b.parameter(f"{name}.weight", weights(outputs, inputs, 3, 3)), pads=[1, 1, 1, 1])
+        ones, zeros = np.ones(outputs, np.float32), np.zeros(outputs, np.float32)
+        affine = b.parameter(f"{name}.scale", ones), b.parameter(f"{name}.shift", zeros)
+        x = b.op.Relu(b.op.BatchNormalization(x, *affine, zeros, ones, training_mode=1)[0])
+    x = b.op.Flatten(b.op.MaxPool(x, kernel_shape=[2, 2], strides=[2, 2]))
+    head = b.parameter("head.weight", weights(10, 512)), b.parameter("head.bias", np.zeros(10, np.float32))
+    return b.build(b.op.Gemm(b.op.Dropout(x, 0.2, True), *head, transB=1, name="logits"))
+
+
+def demo(
+    output: Annotated[Path, typer.Option("--output", "-o", help="Where to write the model.")] = Path("digits.onnx"),
+    threads: common.Threads = None,
+    seed: common.Seed = 0,
+    as_json: common.Json = False,
+) -> None:
+    """Train a small convolutional network on bundled images of handwritten digits, offline."""
+    check_writable(output)
+    training, held_out = digits().split(0.2, seed)
+    batching, loss = Batching(32, is_fixed=False), CrossEntropy("logits")
+    steps = EPOCHS * batching.count(training)
+    optimizer = AdamW(lr=lambda step: PEAK_RATE * (1 - step / steps))
+    trainer = Trainer(small_network(seed), loss, optimizer, threads=threads, seed=seed)
+    run_fit(Fit(trainer, loss, training, held_out, batching, steps, seed), output, as_json)

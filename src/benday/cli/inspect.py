@@ -1,0 +1,81 @@
+"""`benday inspect`"""
+
+from collections.abc import Iterator
+from typing import Any
+
+from benday.cli import common
+from benday.ir.types import is_float
+from benday.onnx_io.document import Document
+from benday.onnx_io.importer import unsupported_ops
+from benday.onnx_io.model import document_of, load
+from benday.onnx_io.protos import Signature, opsets_of
+from benday.onnx_io.roles import select
+
+
+def inspect(
+    model_path: common.ModelArgument,
+    trainable: common.Trainable = None,
+    frozen: common.Frozen = None,
+    repair: common.Repair = True,
+    as_json: common.Json = False,
+) -> None:
+    """Show a model's inputs, what will train and why, what was repaired, and any unsupported ops."""
+    facts = _facts(document_of(load(model_path, repair=repair)), trainable, frozen or [])
+    if as_json:
+        common.print_json(facts)
+    else:
+        common.results.print(common.printable("\n".join(_lines(facts))))
+
+
+def _facts(document: Document, trainable: list[str] | None, frozen: list[str]) -> dict[str, Any]:
+    chosen = set(select(document, trainable, "--trainable") if trainable else document.parameter_names)
+    excluded = set(select(document, frozen, "--frozen"))
+    initializers = {}
+    for name, role in document.roles.items():
+        if is_float(document.arrays[name].dtype):
+            trains = name in chosen and name not in excluded
+            override = "--frozen names it" if name in excluded else f"--trainable {'names' if trains else 'omits'} it"
+            initializers[name] = {
+                "shape": list(document.arrays[name].shape),
+                "values": document.arrays[name].size,
+                "trains": trains,
+                "reason": role.reason if trains == role.trains else override,
+                "aliases": list(role.aliases),
+            }
+
+    def described(signatures: dict[str, Signature]) -> dict[str, Any]:
+        return {
+            name: {"dtype": each.dtype and each.dtype.name, "shape": each.shape} for name, each in signatures.items()
+        }
+
+    return {
+        "opset": opsets_of(document.skeleton).get(""),
+        "nodes": len(document.graph.node),
+        "inputs": described(document.inputs),
+        "outputs": described(document.outputs),
+        "initializers": initializers,
+        "repairs": document.repairs,
+        "cautions": document.cautions,
+        "unsupported": unsupported_ops(document.graph.node),
+    }
+
+
+def _lines(facts: dict[str, Any]) -> Iterator[str]:
+    yield f"Opset {facts['opset']}, {facts['nodes']:,} nodes"
+    for title in ("inputs", "outputs"):
+        yield f"\n{title.capitalize()}"
+        for name, each in facts[title].items():
+            yield f"  {name}  {each['dtype']}{'[...]' if each['shape'] is None else list(each['shape'])}"
+    for title, trains in (("Will train", True), ("Will not train", False)):
+        chosen = {name: each for name, each in facts["initializers"].items() if each["trains"] == trains}
+        yield f"\n{title}: {len(chosen)} float tensors, {sum(each['values'] for each in chosen.values()):,} values"
+        for name, each in chosen.items():
+            also = f" ({', '.join(each['aliases'])})" if each["aliases"] else ""
+            yield f"  {name}{also}  {each['shape']}  {each['reason']}"
+    for title in ("repairs", "cautions"):
+        if facts[title]:
+            yield f"\n{title.capitalize()}"
+            yield from (f"  {line}" for line in facts[title])
+    yield "\nUnsupported ops" if facts["unsupported"] else "\nEvery op is supported."
+    for op_type, nodes in facts["unsupported"].items():
+        yield f"  {op_type}: {', '.join(nodes[:5])}{f' and {len(nodes) - 5} more' if len(nodes) > 5 else ''}"

@@ -1,0 +1,1 @@
+"""Data files, and the loop that trains on them."""

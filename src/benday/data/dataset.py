@@ -1,0 +1,97 @@
+"""Rows of arrays, and the batches that are drawn from them."""
+
+import zipfile
+import zlib
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from benday.batches import as_numbers, converted
+from benday.errors import InputError
+from benday.ir.types import Array, is_float
+from benday.onnx_io.protos import Signature
+
+
+@dataclass
+class Dataset:
+    """Arrays whose first axis counts rows. One with no axes goes into every batch as it is."""
+
+    name: str
+    arrays: dict[str, Array]
+
+    def __post_init__(self) -> None:
+        lengths = {key: len(array) for key, array in self.arrays.items() if array.ndim}
+        if len(set(lengths.values())) > 1:
+            counts = ", ".join(f"{key!r} has {length}" for key, length in lengths.items())
+            raise InputError(f"The arrays of {self.name} differ in rows: {counts}. Give each one row per example.")
+        if not len(self):
+            raise InputError(f"{self.name} has no rows. Give each array a first axis with one row per example.")
+
+    def __len__(self) -> int:
+        return next((len(array) for array in self.arrays.values() if array.ndim), 0)
+
+    def batch(self, rows: Array) -> dict[str, Array]:
+        return {key: array[rows] if array.ndim else array for key, array in self.arrays.items()}
+
+    def batches(self, size: int, shuffle: np.random.Generator | None = None, whole: bool = False) -> list[Array]:
+        """The row numbers of each batch. The last is short, or left out if batches must be `whole`."""
+        order = np.arange(len(self)) if shuffle is None else shuffle.permutation(len(self))
+        return [order[start : start + size] for start in range(0, len(order) - (size - 1) * whole, size)]
+
+    def split(self, fraction: float, seed: int) -> tuple["Dataset", "Dataset"]:
+        """The rest, and a random `fraction` of the rows."""
+        held = round(len(self) * fraction)
+        if not 0 < held < len(self):
+            raise InputError(f"Holding out {fraction} of {len(self)} rows leaves one side empty. Choose another share.")
+        order = np.random.default_rng(seed).permutation(len(self))
+        rest, held_out = (self.batch(np.sort(rows)) for rows in (order[held:], order[:held]))
+        return Dataset(self.name, rest), Dataset(f"the held-out part of {self.name}", held_out)
+
+    def extreme_rows(self, ignored: Collection[int] = ()) -> list[int]:
+        """The rows that hold each integer array's least and greatest value: if any index is out of range, one is."""
+        rows = []
+        for array in self.arrays.values():
+            if array.dtype.kind in "iu" and array.ndim and array.size:
+                counted = np.where(np.isin(array, list(ignored)), 0, array) if ignored else array
+                rows += [
+                    int(position) // (array.size // len(array)) for position in (counted.argmin(), counted.argmax())
+                ]
+        return list(dict.fromkeys(rows))
+
+
+def read_arrays(path: Path) -> dict[str, Array]:
+    try:
+        stored = np.load(path)
+        if not isinstance(stored, np.lib.npyio.NpzFile):
+            raise ValueError("it holds one array with no name")
+        with stored:
+            return dict(stored)
+    except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        detail = "it is not one, or holds Python objects" if "pickle" in str(error) else error
+        raise InputError(
+            f"{str(path)!r} cannot be read as a .npz file: {detail}. Save named arrays with numpy.savez."
+        ) from error
+
+
+def read_dataset(path: Path, inputs: Mapping[str, Signature], extra: Iterable[str] = ()) -> Dataset:
+    """The arrays named like `inputs` or `extra`, in any letter case. Missing ones are left for the model to name."""
+    stored, arrays = read_arrays(path), {}
+    for name in dict.fromkeys((*inputs, *extra)):
+        matches = [name] if name in stored else [k for k in stored if k not in inputs and k.lower() == name.lower()]
+        if len(matches) > 1:
+            raise InputError(f"{str(path)!r} has both {matches[0]!r} and {matches[1]!r}. Name the right one {name!r}.")
+        if matches:
+            array = converted(
+                name, as_numbers(name, stored[matches[0]]), inputs[name].dtype if name in inputs else None
+            )
+            if is_float(array.dtype) and np.isnan(array).any():
+                place = np.argwhere(np.isnan(array))[0].tolist()
+                raise InputError(f"{name!r} in {str(path)!r} is NaN at {place}. Fill in or remove that row.")
+            arrays[name] = array
+    if not any(name in arrays for name in inputs):
+        raise InputError(
+            f"{str(path)!r} has the arrays {list(stored)}, but the model takes {list(inputs)}. Rename them."
+        )
+    return Dataset(repr(str(path)), arrays)

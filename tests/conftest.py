@@ -1,0 +1,27 @@
+import os
+
+import pytest
+
+from benday.runtime.memory import Arena
+
+
+@pytest.fixture(scope="session", autouse=True)
+def build_cache(tmp_path_factory):
+    """Each run of the suite starts with an empty cache, which its workers share."""
+    base = tmp_path_factory.getbasetemp()
+    os.environ["BENDAY_CACHE_DIR"] = str((base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cache")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def dirty_arena():
+    """Every call in every test meets an arena full of NaN, so a read of unwritten memory shows."""
+    reserve = Arena.reserve
+
+    def dirty(self, size):
+        block = reserve(self, size)
+        block.fill(0xFF)
+        return block
+
+    Arena.reserve = dirty
+    yield
+    Arena.reserve = reserve

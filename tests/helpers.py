@@ -1,0 +1,75 @@
+"""Small models, and the oracles that tests share."""
+
+import subprocess
+import sys
+
+import numpy as np
+import onnx
+import onnx.parser
+import onnxruntime
+
+import benday as bd
+
+
+def normal(*shape, seed=0, dtype=np.float32):
+    return np.random.default_rng([seed, *shape]).normal(size=shape).astype(dtype)
+
+
+def parse(text, opset=21, **initializers):
+    """A model from ONNX's text syntax for a graph."""
+    proto = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["" : {opset}]> g {text}')
+    proto.graph.initializer.extend(onnx.numpy_helper.from_array(np.asarray(v), k) for k, v in initializers.items())
+    return proto
+
+
+def run_onnxruntime(model, batch):
+    """Its optimizations are off, because some of them change results."""
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.log_severity_level = 4
+    options.intra_op_num_threads = 1
+    source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else str(model)
+    session = onnxruntime.InferenceSession(source, options)
+    results = session.run(None, {each.name: batch[each.name] for each in session.get_inputs()})
+    return {each.name: result for each, result in zip(session.get_outputs(), results, strict=True)}
+
+
+def perceptron(dtype=np.float32, inputs=5, hidden=7, classes=3, dropout=0.0):
+    b = bd.Builder()
+    x = b.input("x", dtype, ["batch", inputs])
+    w = b.parameter("first.weight", normal(inputs, hidden, dtype=dtype) / inputs**0.5)
+    h = b.op.Tanh(x @ w + b.parameter("first.bias", normal(hidden, dtype=dtype)), name="hidden")
+    h = b.op.Dropout(h, dropout, True, name="dropped") if dropout else h
+    w = b.parameter("second.weight", normal(classes, hidden, dtype=dtype) / hidden**0.5)
+    return b.build(b.op.Gemm(h, w, b.parameter("second.bias", normal(classes, dtype=dtype)), transB=1, name="logits"))
+
+
+def labelled(rows=6, seed=0, dtype=np.float32, inputs=5, classes=3):
+    labels = np.random.default_rng(seed).integers(0, classes, rows)
+    return {"x": normal(rows, inputs, seed=seed, dtype=dtype), "labels": labels}
+
+
+def numeric_gradient(function, array, step=1e-6):
+    """Central differences of a scalar function of a float64 array."""
+    gradient = np.zeros_like(array)
+    for index in np.ndindex(array.shape):
+        values = []
+        for sign in (1, -1):
+            moved = array.copy()
+            moved[index] += sign * step
+            values.append(float(function(moved)))
+        gradient[index] = (values[0] - values[1]) / (2 * step)
+    return gradient
+
+
+def assert_same(first, second, **tolerances):
+    """Two mappings of arrays are equal: exactly, unless tolerances are given."""
+    assert list(first) == list(second)
+    for name in first:
+        assert first[name].shape == second[name].shape, name
+        np.testing.assert_allclose(first[name], second[name], **({"rtol": 0} | tolerances), err_msg=name)
+
+
+def command(*arguments, cwd=None, env=None):
+    line = [sys.executable, "-m", "benday", *map(str, arguments)]
+    return subprocess.run(line, cwd=cwd, env=env, capture_output=True, text=True, timeout=600)

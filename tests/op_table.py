@@ -1,0 +1,203 @@
+"""One row per op and form. In a shape, N is tried as 3 and as 0."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+import onnx.parser
+from onnx import TensorProto, numpy_helper
+
+N = "n"
+
+
+@dataclass
+class Fed:
+    """A graph input. A plain tuple stands for floats of either sign; anything else is a constant."""
+
+    shape: tuple
+    kind: str = "float"
+    low: float = -2
+    high: float = 2
+
+
+def positive(*shape):
+    return Fed(shape, low=0.3)
+
+
+def integers(*shape, low=-9, high=9):
+    return Fed(shape, "int64", low, high)
+
+
+def truths(*shape):
+    return Fed(shape, "bool", 0, 2)
+
+
+@dataclass
+class Case:
+    op: str
+    inputs: tuple
+    attributes: dict = field(default_factory=dict)
+    opset: int = 21
+    outputs: int = 1
+    oracle: str = "onnxruntime"  # or "reference", where onnxruntime lacks the form
+
+
+def case(op, *inputs, opset=21, outputs=1, oracle="onnxruntime", **attributes):
+    return Case(
+        op, tuple(Fed(each) if isinstance(each, tuple) else each for each in inputs), attributes, opset, outputs, oracle
+    )
+
+
+def graph(text):
+    return onnx.parser.parse_graph(text)
+
+
+SMOOTH = ["Neg", "Abs", "Sign", "Floor", "Relu", "Exp", "Tanh", "Sigmoid", "Erf", "Sin", "Cos", "Identity", "IsNaN"]
+REDUCTIONS = ["ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin", "ReduceProd"]
+COMPARISONS = ["Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"]
+BRANCHES = {
+    "then_branch": graph("yes () => (r) { t = Mul(in1, in2) r = Tanh(t) }"),
+    "else_branch": graph("no () => (s) { u = Exp(in1) s = Sub(u, in2) }"),
+}
+
+ARITHMETIC = [
+    *(case(op, (N, 19)) for op in SMOOTH),
+    *(case(op, positive(N, 19)) for op in ("Sqrt", "Log", "Reciprocal")),
+    *(case(op, (N, 1, 5), (7, 1)) for op in ("Add", "Sub", "Mul", "Max", "Min")),
+    *(case(op, integers(N, 5), integers(5, low=1)) for op in ("Add", "Sub", "Mul", "Div", "Max", "Min")),
+    *(case(op, integers(N, 5)) for op in ("Neg", "Abs", "Sign")),
+    *(case(op, integers(N, 5, low=0, high=3), integers(5, low=0, high=3)) for op in COMPARISONS),
+    *(case(op, truths(N, 5), truths(5)) for op in ("And", "Or", "Xor")),
+    case("Not", truths(N, 5)),
+    case("Add", (), ()),
+    case("Div", (N, 5), positive(5)),
+    case("Max", (N, 5), (5,), (1,)),
+    case("Sum", (N, 5), (5,), (N, 1)),
+    case("Pow", positive(N, 5), (5,)),
+    case("Pow", (N, 5), 3.0),
+    case("Pow", positive(N, 5), -2.0),
+    case("Pow", (N, 5), integers(5, low=0, high=4)),
+    case("Pow", integers(N, 5), integers(5, low=0, high=4)),
+    case("Where", truths(N, 1), (N, 5), (5,)),
+    case("Clip", (N, 9), -0.5, 1.0),
+    case("Clip", (N, 9), None, 1.0),
+    case("Clip", (N, 9), min=-0.5, max=1.0, opset=10),
+    case("Cast", (N, 5), to=TensorProto.INT32),
+    case("Cast", (N, 5), to=TensorProto.DOUBLE),
+    case("Cast", integers(N, 5, low=-1, high=2), to=TensorProto.BOOL),
+    case("Cast", truths(N, 5), to=TensorProto.FLOAT),
+    case("CastLike", integers(N, 5), (1,)),
+    *(case(op, (N, 5, 3), [1], keepdims=0) for op in REDUCTIONS),
+    *(case(op, (3, N, 17), [-1]) for op in REDUCTIONS),
+    *(case(op, (2, 3, 5), axes=[0, 2], opset=11) for op in REDUCTIONS),
+    case("ReduceSum", (N, 5)),
+    case("ReduceSum", (N, 5), noop_with_empty_axes=1),
+    case("ReduceSum", (N, 1), [1]),
+    case("ReduceSum", (67, 7, 97), [0, 1]),
+    case("ReduceMean", (2, 43, 1031), [1, 2]),
+    case("ReduceMax", integers(N, 37), [1]),
+    case("MatMul", (N, 7), (7, 5)),
+    case("MatMul", (5, N), (N, 7)),
+    case("MatMul", (2, 1, N, 9), (3, 9, 5)),
+    case("MatMul", (7,), (N, 7, 5)),
+    case("MatMul", (N, 5, 7), (7,)),
+    case("MatMul", (7,), (7,)),
+    case("MatMul", (53, 401), (401, 197)),
+    case("MatMul", (541, 9), (9, 33)),
+    case("MatMul", integers(N, 4), integers(4, 5)),
+    case("Gemm", (N, 7), (5, 7), (5,), transB=1),
+    case("Gemm", (7, 3), (7, 5), (3, 1), transA=1, alpha=0.5, beta=-2.0),
+    case("Gemm", (3, 7), (7, 5), (1,), opset=7),
+]
+
+SHAPES = [
+    case("Constant", value_floats=[1.0, 2.0]),
+    case("Constant", value=numpy_helper.from_array(np.eye(3, dtype=np.int32))),
+    case("ConstantOfShape", [2, 3], value=numpy_helper.from_array(np.array([7]))),
+    case("ConstantOfShape", integers(2, low=1, high=4)),
+    case("Range", 9, -3, -4),
+    case("Range", 0.5, 3.0, 0.75),
+    case("Range", 0, 20000, 1),
+    case("Shape", (N, 5, 2), start=-2),
+    case("Size", (N, 5)),
+    case("Reshape", (N, 4, 3), [0, 2, 6]),
+    case("Reshape", (3, 4, 3), [-1, 9]),
+    case("Flatten", (N, 4, 3), axis=-1),
+    case("Squeeze", (N, 1, 3, 1), [-1]),
+    case("Squeeze", (2, 1, 3, 1), opset=11),
+    case("Unsqueeze", (N, 3), [0, -1]),
+    case("Unsqueeze", (N, 3), axes=[1], opset=9),
+    case("Transpose", (N, 5, 2), perm=[1, 2, 0]),
+    case("Transpose", (N, 5, 2)),
+    case("Expand", (N, 1), [2, 1, 5]),
+    case("Tile", (N, 2), [2, 3]),
+    case("Concat", (N, 2), (N, 0), (N, 5), axis=-1),
+    case("Concat", (N, 5), (2, 5), axis=0),
+    case("Split", (N, 7), [2, 5], axis=1, outputs=2),
+    case("Split", (N, 7), axis=1, num_outputs=3, outputs=3),
+    case("Split", (N, 6), axis=1, outputs=2, opset=11),
+    case("Slice", (N, 9), [1], [8], [1], [3]),
+    case("Slice", (3, 9), [-1, -2], [-(2**63) + 1, 0], [0, 1], [-1, -3]),
+    case("Slice", (3, 9), [-100], [-200], [1], [-1]),
+    case("Slice", (N, 9), starts=[2], ends=[100], axes=[1], opset=9),
+    case("Gather", (7, 5), integers(N, 4, low=-7, high=7)),
+    case("Gather", (N, 7, 3), integers(9, low=-7, high=7), axis=1),
+    case("Gather", (N, 7), -2, axis=1),
+    case("Gather", (5, 601), integers(33, low=0, high=5)),
+    case("GatherElements", (4, 7), integers(3, 9, low=-7, high=7), axis=1),
+    case("GatherND", (4, 5, 3), integers(N, 2, low=-4, high=4)),
+    case("GatherND", (3, 5, 2), integers(3, 4, 1, low=0, high=5), batch_dims=1),
+]
+
+CHANNELS = [(3,), (3,), [0.1, -0.2, 0.3], [0.5, 1.0, 2.0]]
+LAYERS = [
+    *(case(op, (N, 37)) for op in ("Softmax", "LogSoftmax")),
+    *(case(op, (N, 5, 19), axis=1) for op in ("Softmax", "LogSoftmax")),
+    case("Softmax", (N, 2, 3), opset=11),
+    case("Softmax", (2, 17011)),
+    case("Gelu", (N, 19)),
+    case("Gelu", (N, 19), approximate="tanh"),
+    case("LayerNormalization", (N, 37), (37,), (37,)),
+    case("LayerNormalization", (3, 2, 5), (2, 5), axis=1, stash_type=TensorProto.FLOAT, outputs=3),
+    case("RMSNormalization", (N, 37), (37,), opset=23),
+    case("BatchNormalization", (N, 3, 5), *CHANNELS),
+    case("BatchNormalization", (4, 3, 5, 2), *CHANNELS, training_mode=1, outputs=3, oracle="reference"),
+    case("BatchNormalization", (4, 3), *CHANNELS, opset=9),
+    case("Dropout", (N, 5), 0.5, False, outputs=2),
+    case("Dropout", (N, 5), 0.0, True),
+    case("Conv", (N, 3, 7, 5), (5, 3, 3, 3), (5,), pads=[1, 1, 1, 1]),
+    case("Conv", (2, 9, 9, 8), (7, 9, 3, 2), strides=[2, 3], pads=[0, 2, 1, 0]),
+    case("Conv", (2, 4, 11), (6, 2, 3), group=2, dilations=[2], strides=[2], pads=[3, 0]),
+    case("Conv", (2, 5, 6, 7), (5, 1, 3, 3), group=5, strides=[1, 2], auto_pad="SAME_LOWER"),
+    case("Conv", (2, 3, 7, 7), (4, 3, 1, 1), strides=[2, 2]),
+    case("Conv", (1, 2, 4, 5, 3), (3, 2, 2, 3, 2), auto_pad="VALID"),
+    case("Conv", (2, 2, 13), (3, 2, 4), dilations=[2], strides=[3], pads=[7, 8]),
+    case("Conv", (2, 47, 6, 5), (33, 47, 3, 3), auto_pad="SAME_UPPER"),
+    case("MaxPool", (N, 3, 7, 7), kernel_shape=[3, 3], strides=[2, 2], pads=[1, 1, 1, 1]),
+    case("MaxPool", (2, 3, 8), kernel_shape=[2], strides=[3], dilations=[2], ceil_mode=1),
+    case("MaxPool", (2, 2, 5, 4), kernel_shape=[2, 2], outputs=2),
+    case("MaxPool", (2, 2, 5, 4), kernel_shape=[2, 2], storage_order=1, outputs=2),
+    case("AveragePool", (N, 3, 7, 6), kernel_shape=[3, 2], strides=[2, 1], pads=[1, 0, 1, 1]),
+    case("AveragePool", (2, 1, 4), kernel_shape=[3], strides=[2], pads=[1, 1], ceil_mode=1, count_include_pad=1),
+    case("GlobalAveragePool", (N, 3, 5, 3)),
+    case("GlobalMaxPool", (N, 3, 5)),
+]
+
+CONTROL = [
+    case("LSTM", (5, N, 2), (1, 12, 2), (1, 12, 3), (1, 24), hidden_size=3, outputs=3),
+    case(
+        "LSTM",
+        *((4, 3, 2), (2, 8, 2), (2, 8, 2), (2, 16), np.array([4, 1, 3], np.int32), (2, 3, 2), (2, 3, 2), (2, 6)),
+        hidden_size=2,
+        direction="bidirectional",
+        outputs=3,
+    ),
+    case("LSTM", (3, 4, 2), (1, 12, 2), (1, 12, 3), hidden_size=3, layout=1, outputs=2, oracle="reference"),
+    case("GRU", (4, 3, 2), (1, 9, 2), (1, 9, 3), (1, 18), hidden_size=3, direction="reverse", outputs=2),
+    case("GRU", (4, 3, 2), (1, 9, 2), (1, 9, 3), (1, 18), hidden_size=3, linear_before_reset=1, clip=1.5),
+    case("RNN", (4, 3, 2), (1, 3, 2), (1, 3, 3), hidden_size=3, activations=["Softsign"], outputs=2),
+    case("If", Fed((), "bool", 1, 2), (N, 5), (5,), **BRANCHES),
+    case("If", Fed((), "bool", 0, 1), (N, 5), (5,), **BRANCHES),
+    case("If", True, (N, 5), (5,), **BRANCHES),
+]
+
+CASES = [*ARITHMETIC, *SHAPES, *LAYERS, *CONTROL]

@@ -1,0 +1,100 @@
+import json
+import signal
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from helpers import command, normal, parse, perceptron, run_onnxruntime
+
+import benday as bd
+from benday.cli.demo import digits
+
+
+@pytest.fixture
+def folder(tmp_path):
+    """A model, and 103 rows sorted by class, which only shuffling learns from."""
+    perceptron().save(tmp_path / "m.onnx")
+    x = normal(103, 5)
+    x = x[np.argsort(x[:, :3].argmax(1))]
+    np.savez(tmp_path / "data.npz", x=x, labels=x[:, :3].argmax(1))
+    return tmp_path
+
+
+def result_of(*arguments, cwd):
+    done = command(*arguments, "--json", cwd=cwd)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
+
+
+def test_demo(tmp_path):
+    assert result_of("demo", cwd=tmp_path)["validation"]["accuracy"] >= 0.97
+    held_out = digits().split(0.2, 0)[1].arrays
+    predicted = run_onnxruntime(tmp_path / "digits.onnx", held_out)["logits"].argmax(1)
+    assert (predicted == held_out["labels"]).mean() >= 0.97
+
+
+def test_train_then_run(folder):
+    options = ["--epochs", 12, "--batch-size", 10, "--lr", 0.03, "--validation", "data.npz"]
+    result = result_of("train", "m.onnx", "data.npz", "-o", "m.onnx", *options, cwd=folder)
+    assert result["steps"] == 12 * 11
+    data = dict(np.load(folder / "data.npz"))
+    whole = bd.Trainer(bd.load(folder / "m.onnx"), bd.CrossEntropy("logits")).evaluate(data)
+    assert result["validation"]["loss"] == pytest.approx(float(whole["loss"]), rel=1e-5)
+    assert result["validation"]["accuracy"] == (whole["logits"].argmax(1) == data["labels"]).mean() > 0.9
+
+    np.savez(folder / "new.npz", X=data["x"].astype(np.float64))
+    assert result_of("run", "m.onnx", "new.npz", "-o", "out.npz", cwd=folder)["rows"] == 103
+    np.testing.assert_allclose(np.load(folder / "out.npz")["logits"], whole["logits"], atol=1e-5)
+
+
+def test_a_model_with_a_fixed_batch_size(folder):
+    bd.load(parse("(float[4,5] x) => (float[4,3] y) { y = MatMul(x, w) }", w=normal(5, 3))).save(folder / "fixed.onnx")
+    assert result_of("train", "fixed.onnx", "data.npz", "-o", "out.onnx", cwd=folder)["steps"] == 25
+    result_of("run", "fixed.onnx", "data.npz", "-o", "out.npz", cwd=folder)
+    expected = np.load(folder / "data.npz")["x"] @ normal(5, 3)
+    np.testing.assert_allclose(np.load(folder / "out.npz")["y"], expected, atol=1e-5)
+
+
+def test_inspect_gives_reasons_and_keeps_names_as_text(folder):
+    proto = parse(
+        "(float[2] x) => (float[2] y) { a = Mul(x, w)  b = Mul(a, k)  y = my.Op(b) }", w=normal(2), k=np.float32(2)
+    )
+    proto.graph.initializer[0].name = proto.graph.node[0].input[1] = "[bold]w\x1b[2J"
+    (folder / "odd.onnx").write_bytes(proto.SerializeToString())
+    text = command("inspect", "odd.onnx", cwd=folder).stdout
+    assert all(each in text for each in ("[bold]w\\x1b[2J", "a scalar", "my.Op"))
+    assert not result_of("inspect", "m.onnx", "--frozen", "first", cwd=folder)["initializers"]["first.bias"]["trains"]
+
+
+@pytest.mark.parametrize(
+    ("arrays", "options", "message"),
+    [
+        ({"x": normal(90, 5), "labels": [0] * 77 + [3] + [0] * 12}, [], "value 3"),
+        ({"x": normal(9, 5), "labels": [0] * 8}, [], "'x' has 9, 'labels' has 8"),
+        ({"x": np.full((2, 5), np.nan), "labels": [0, 0]}, [], "NaN at [0, 0]"),
+        ({"x": normal(9, 5)}, [], "no array 'labels'"),
+        (None, [], "cannot be read as a .npz"),
+        ({"x": normal(2, 5), "labels": [0, 0]}, ["--optimizer", "adamm"], "'adam'"),
+        ({"x": normal(2, 5), "labels": [0, 0]}, ["-o", "nowhere/out.onnx"], "not a writable folder"),
+    ],
+)
+def test_bad_input_exits_with_a_message_before_training(folder, arrays, options, message):
+    np.savez(folder / "bad.npz", **arrays) if arrays else (folder / "bad.npz").write_text("x,labels\n")
+    done = command("train", "m.onnx", "bad.npz", "-o", "out.onnx", *options, cwd=folder)
+    assert (done.returncode, done.stdout) == (2, "")
+    assert message in done.stderr
+    assert "Traceback" not in done.stderr
+    assert "Training" not in done.stderr
+
+
+def test_an_interrupted_run_keeps_its_weights(folder):
+    line = [sys.executable, "-m", "benday", "train", "m.onnx", "data.npz", "-o", "out.onnx", "--epochs", "1000000"]
+    restore = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731  (a background job ignores it)
+    with subprocess.Popen(line, cwd=folder, stderr=subprocess.PIPE, text=True, preexec_fn=restore) as process:
+        next(text for text in process.stderr if text.startswith("Epoch 2"))
+        process.send_signal(signal.SIGINT)
+        assert "Interrupted" in process.stderr.read()
+    assert not (folder / "out.onnx").exists()
+    rescued = bd.load(folder / "out.interrupted.onnx").parameters["first.bias"]
+    assert not np.array_equal(rescued, perceptron().parameters["first.bias"])

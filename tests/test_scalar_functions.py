@@ -1,0 +1,38 @@
+"""The float32 functions of scalar.h, against float64."""
+
+import math
+
+import numpy as np
+import pytest
+from helpers import parse
+
+import benday as bd
+
+FUNCTIONS = {
+    "Exp": np.exp,
+    "Log": np.log,
+    "Tanh": np.tanh,
+    "Erf": np.vectorize(math.erf),
+    "Sigmoid": lambda x: 1 / (1 + np.exp(-x)),
+}
+
+
+@pytest.mark.parametrize("op", FUNCTIONS)
+def test_within_four_units_in_the_last_place(op):
+    every_magnitude = np.arange(0, 2**32, 20011, dtype=np.uint64).astype(np.uint32).view(np.float32)
+    special = [0.0, -0.0, np.inf, -np.inf, np.nan, 88.7, 88.73, -103.9, 1e-45]
+    x = np.concatenate([every_magnitude, np.linspace(-12, 12, 100_001), special], dtype=np.float32)
+    y = bd.Runner(bd.load(parse(f"(float[n] x) => (float[n] y) {{ y = {op}(x) }}"))).run({"x": x})["y"]
+    with np.errstate(all="ignore"):
+        exact = FUNCTIONS[op](x.astype(np.float64))
+        expected = exact.astype(np.float32)
+    finite = np.isfinite(expected)
+    np.testing.assert_array_equal(y[~finite], expected[~finite])
+    allowed = np.maximum(4 * np.spacing(np.abs(expected[finite])), np.finfo(np.float32).tiny)
+    assert np.all(np.abs(y[finite] - exact[finite]) <= allowed)
+
+
+def test_integer_division_never_traps():
+    runner = bd.Runner(bd.load(parse("(int64[4] a, int64[4] b) => (int64[4] y) { y = Div(a, b) }")))
+    y = runner.run({"a": [7, -7, 5, -(2**63)], "b": [-2, 2, 0, -1]})["y"]
+    assert y.tolist() == [-3, -3, 0, -(2**63)]
