@@ -65,7 +65,8 @@ def compare(workload, kinds, turns):
         ratio = statistics.median(each[kind]["seconds"] / each["benday"]["seconds"] for each in rounds[1:])
         print(
             f"  {kind:8} {seconds * 1e3:9.2f} ms a step, {ratio:5.2f} x Benday's; "
-            f"{rounds[-1][kind]['extra'] / MIB:6.0f} MiB extra; first step {contenders[kind].first_step['seconds']:.1f} s"
+            f"{rounds[-1][kind]['extra'] / MIB:6.0f} MiB extra; "
+            f"first step {contenders[kind].first_step['seconds']:.1f} s"
         )
 
 
