@@ -72,4 +72,4 @@ def assert_same(first, second, **tolerances):
 
 def command(*arguments, cwd=None, env=None):
     line = [sys.executable, "-m", "benday", *map(str, arguments)]
-    return subprocess.run(line, cwd=cwd, env=env, capture_output=True, text=True, timeout=600)
+    return subprocess.run(line, cwd=cwd, env=env, capture_output=True, text=True, timeout=120)

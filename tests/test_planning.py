@@ -1,5 +1,7 @@
 """What the planner makes of small graphs."""
 
+import sys
+
 import numpy as np
 import pytest
 from helpers import labelled, normal, parse, perceptron
@@ -81,3 +83,12 @@ def test_the_graph_prints_and_its_verifier_catches_a_changed_type():
     y.shape = (3,)
     with pytest.raises(CompilerBugError, match="Relu"):
         verify_graph(graph, "a bad pass")
+
+
+def test_no_depth_of_graph_meets_the_recursion_limit():
+    b = bd.Builder()
+    x = b.input("x", np.float32, [2]) * b.parameter("w", normal(2))
+    for _ in range(sys.getrecursionlimit() + 200):
+        x = b.op.Sin(b.op.Identity(x))
+    plan = bd.Trainer(b.build(x), bd.L1(x.name, None), patterns=bd.Patterns(disable=["Fuse"])).plan({"x": normal(2)})
+    assert len(plan.to_json()["kernels"]) > sys.getrecursionlimit()

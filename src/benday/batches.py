@@ -79,3 +79,22 @@ def check_shapes(arrays: Mapping[str, Array], signatures: Mapping[str, Signature
                         f"The input {name!r} has shape {list(array.shape)}, so {symbol} is {extent}, but in {other!r} "
                         f"of shape {list(arrays[other].shape)} it is {expected}. Make them agree."
                     )
+
+
+def first_of_series(arrays: Mapping[str, Array]) -> dict[str, Array]:
+    lengths = {name: len(array) if array.ndim else None for name, array in arrays.items()}
+    if len(set(lengths.values())) != 1 or not all(lengths.values()):
+        raise InputError(f"Each array needs a leading axis with one entry per step, but their lengths are {lengths}.")
+    return {name: array[0, ...] for name, array in arrays.items()}
+
+
+def stacked(batches: Batch | Iterable[Batch]) -> Batch:
+    """A list of batches of one shape, as one dict with a leading axis of steps."""
+    if isinstance(batches, Mapping):
+        return batches
+    listed = list(batches) if isinstance(batches, Iterable) else [batches]
+    for batch in listed:
+        require_mapping(batch)
+    return {
+        name: [batch[name] for batch in listed] for name in (listed or [{}])[0] if all(name in each for each in listed)
+    }

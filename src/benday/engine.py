@@ -1,29 +1,31 @@
 """What `Trainer` and `Runner` share: one state, one arena, and a compile for each kind of call and shape."""
 
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import cache
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
-from benday.batches import Batch, as_numbers, check_present, check_shapes, converted, require_mapping
+from benday.batches import Batch, as_numbers, check_present, check_shapes, converted, first_of_series, require_mapping
 from benday.errors import InputError, suggest
 from benday.ir.types import INT64, UINT64, Array, Type
 from benday.onnx_io.document import Document
 from benday.onnx_io.importer import ValuesNeededError, check_supported
 from benday.onnx_io.protos import all_nodes, needed_nodes, signature_of, tensor_names
 from benday.ops.convolution import weight_order
+from benday.patterns.selection import Patterns, resolve
 from benday.pipeline import Compiled, compile_call
 from benday.planning.planner import Options
 from benday.report.plan import Plan
 from benday.runtime.executable import Executable
 from benday.runtime.memory import Arena, State
+from benday.runtime.series import Stream, sum_dtype
 from benday.runtime.toolchain import usable_cores
 from benday.training.losses import Loss, tensor_name
+from benday.training.parts import wanted_tensors
 from benday.training.recipe import DRAWS, GRADIENT, SEED, STEPS, Recipe, Request, SlotKey
-from benday.training.step import Feed, Numbers, wanted_tensors
+from benday.training.step import Feed, Numbers
 
 MOST_THREADS = 1024
 MOST_CACHED_CALLS = 128
@@ -42,6 +44,12 @@ def whole_number(name: str, value: Any, least: int, most: int) -> int:
     return int(value)
 
 
+def positive_number(name: str, value: Any) -> float:
+    if not isinstance(value, int | float | np.integer | np.floating) or not value > 0:
+        raise InputError(f"{name} is {value!r}. Give a number above 0.")
+    return float(value)
+
+
 def recipe_for(document: Document, weights: Iterable[str]) -> Recipe:
     """The recipe keeps the model's skeleton and constants, so dropping the `Model` frees its weights."""
     types = {name: document.type_of(name) for name in weights}
@@ -52,9 +60,11 @@ def recipe_for(document: Document, weights: Iterable[str]) -> Recipe:
 
 
 class Engine:
-    def __init__(self, recipe: Recipe, source: Document, threads: int | None) -> None:
+    def __init__(self, recipe: Recipe, source: Document, patterns: Patterns | None, threads: int | None) -> None:
         self.recipe = recipe
-        self.options = Options(usable_cores() if threads is None else whole_number("threads", threads, 1, MOST_THREADS))
+        self.rules, switches = resolve(patterns)
+        threads = usable_cores() if threads is None else whole_number("threads", threads, 1, MOST_THREADS)
+        self.options = Options(threads, fuse="Fuse" in switches, in_place="InPlace" in switches)
         self.lock = threading.RLock()
         self.arena = Arena()
         self.state = self._new_state()
@@ -62,7 +72,7 @@ class Engine:
             self.state["weight", name][...] = source.arrays[name]
         self.names = dict.fromkeys(tensor_names(recipe.document.graph))
         self.signatures = {info.name: signature_of(info) for info in recipe.document.graph.input}
-        self.required_inputs = cache(self._required_inputs)
+        self._required: dict[Request, list[str]] = {}
         self._defaulted = [name for name in self.signatures if name in recipe.document.roles]
         self._decisive: set[str] = set()  # the inputs whose values decide a shape
         self._calls: dict[object, Call] = {}
@@ -93,18 +103,20 @@ class Engine:
                 raise InputError(f"{argument} names {plain!r}, which the model lacks. {suggest(plain, self.names)}")
         return names
 
-    def _required_inputs(self, request: Request) -> list[str]:
-        document, loss = self.recipe.document, self.recipe.loss
-        labels = [loss.labels] if request.with_loss and isinstance(loss, Loss) and loss.labels else []
-        wanted = [*wanted_tensors(self.recipe, request), *labels]
-        check_supported(document, wanted)
-        read = needed_nodes(document.graph.node, wanted)[1]
-        return [
-            *(name for name in document.inputs if name in read),
-            *(name for name in labels if name not in self.names),
-        ]
+    def required_inputs(self, request: Request) -> list[str]:
+        """It also refuses a request that needs unsupported ops."""
+        if request not in self._required:
+            document, loss = self.recipe.document, self.recipe.loss
+            labels = [loss.labels] if request.with_loss and isinstance(loss, Loss) and loss.labels else []
+            wanted = [*wanted_tensors(self.recipe, request), *labels]
+            check_supported(document, wanted)
+            read = needed_nodes(document.graph.node, wanted)[1]
+            self._required[request] = [name for name in document.inputs if name in read]
+            self._required[request] += [name for name in labels if name not in self.names]
+        return self._required[request]
 
-    def arrays(self, request: Request, batch: Batch) -> dict[str, Array]:
+    def arrays(self, request: Request, batch: Batch, in_series: bool = False) -> dict[str, Array]:
+        """The inputs that the request reads, checked and converted. In a series each has a leading axis of steps."""
         require_mapping(batch)
         names = self.required_inputs(request)
         check_present(batch, names)
@@ -120,7 +132,7 @@ class Engine:
                 loss.label_dtype(array.dtype) if isinstance(loss, Loss) and is_label else self.signatures[name].dtype
             )
             arrays[name] = converted(name, array, dtype)
-        check_shapes(arrays, self.signatures)
+        check_shapes(first_of_series(arrays) if in_series else arrays, self.signatures)
         return arrays
 
     def compile(self, request: Request, arrays: dict[str, Array]) -> Compiled:
@@ -128,16 +140,15 @@ class Engine:
         while True:
             known = {name: arrays[name].copy() for name in self._decisive if name in arrays}
             try:
-                return compile_call(self.recipe, request, types, known, self.state, self.options)
+                return compile_call(self.recipe, request, types, known, self.state, self.rules, self.options)
             except ValuesNeededError as needed:
                 assert not needed.names <= self._decisive
                 self._decisive |= needed.names
 
     def plan(self, request: Request, batch: Batch) -> Plan:
         with self.lock:
-            return Plan(
-                self.compile(request, self.arrays(request, batch)).schedule, self.state.size, self.options.threads
-            )
+            compiled = self.compile(request, self.arrays(request, batch))
+            return Plan(compiled.schedule, self.state.size, self.options, compiled.applied, self.names)
 
     def _key(self, request: Request, arrays: dict[str, Array]) -> object:
         described = ((n, a.shape, a.dtype, a.tobytes() if n in self._decisive else None) for n, a in arrays.items())
@@ -164,5 +175,32 @@ class Engine:
             call = self.call(request, arrays)
             inputs: list[Any] = [numbers if isinstance(feed, Numbers) else arrays[str(feed)] for feed in call.feeds]
             results = call.executable.run(self.arena, self.state, inputs)
-        pairs = zip(call.results.items(), results, strict=True)
+        pairs = zip(call.results.items(), results, strict=False)  # checks follow the results
         return {name: np.empty(*type) if array is None else array for (name, type), array in pairs}
+
+    def run_series(
+        self, request: Request, batches: Batch, numbers: Callable[[int], Array], keep: Literal["final", "sum"] | int
+    ) -> dict[str, Array]:
+        """`numbers` gives the optimizer's coefficients for so many updates. `keep` may be a period."""
+        with self.lock:
+            arrays = self.arrays(request, batches, in_series=True)
+            call, steps = self.call(request, first_of_series(arrays)), len(next(iter(arrays.values())))
+            for name in self._decisive.intersection(arrays):
+                if np.any(arrays[name] != arrays[name][0]):
+                    raise InputError(f"The values of {name!r} decide a shape, so they must be the same in all steps.")
+            inputs = [
+                Stream(numbers(steps).astype(feed.dtype), place, counter=self.state[STEPS])
+                if isinstance(feed, Numbers)
+                else Stream(np.require(arrays[str(feed)], requirements=["C", "A"]), place)
+                for feed, place in zip(call.feeds, call.executable.inputs, strict=True)
+                if place
+            ]
+            period = steps if isinstance(keep, str) else keep
+            kept = {
+                name: np.zeros((-(-steps // period), *shape), sum_dtype(dtype) if keep == "sum" else dtype)
+                for name, (shape, dtype) in call.results.items()
+            }
+            places = zip(kept.values(), call.executable.results, strict=False)
+            results = [Stream(rows, place, period) for rows, place in places if place]
+            call.executable.run_series(self.arena, self.state, steps, inputs, results, keep == "sum")
+        return {name: rows[0, ...] if isinstance(keep, str) else rows[: steps // period] for name, rows in kept.items()}

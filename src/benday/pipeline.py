@@ -1,11 +1,15 @@
 """The compiler's passes, in order."""
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from benday.ir.types import Array, Type
 from benday.ir.verifier import verify_graph
 from benday.loops.access import Access, Value
+from benday.patterns.driver import apply_rules
+from benday.patterns.pattern import Rule
 from benday.planning.decompose import decompose
 from benday.planning.lowering import Destination
 from benday.planning.planner import Options, plan_graph
@@ -21,6 +25,7 @@ from benday.training.step import Program, build_program
 class Compiled:
     program: Program
     schedule: Schedule
+    applied: Counter[str]
 
 
 def compile_call(
@@ -29,15 +34,19 @@ def compile_call(
     types: Mapping[str, Type],
     known: Mapping[str, Array],
     state: State,
+    rules: Sequence[Rule],
     options: Options,
 ) -> Compiled:
-    program = build_program(recipe, request, types, known)  # import, loss, autodiff, optimizer
-    verify_graph(program.graph, "autodiff")
+    applied: Counter[str] = Counter()
+    simplify = partial(apply_rules, rules=rules, applied=applied)
+    program = build_program(recipe, request, types, known, simplify)  # import, loss, patterns, autodiff, optimizer
+    simplify(program.graph)
+    verify_graph(program.graph, "autodiff and patterns")
     decompose(program.graph)
     verify_graph(program.graph, "decomposition")
     schedule = _plan(program, state, options)  # layout, fusion, order, in-placing, arena
     verify_schedule(schedule)
-    return Compiled(program, schedule)
+    return Compiled(program, schedule, applied)
 
 
 def _plan(program: Program, state: State, options: Options) -> Schedule:
@@ -55,4 +64,5 @@ def _plan(program: Program, state: State, options: Options) -> Schedule:
     old = {feed: access(feed, tensor.name) for feed, tensor in fed if isinstance(feed, tuple)}
     inputs = [old[feed] if isinstance(feed, tuple) else None for feed in program.feeds]
     following = [Destination(access(key, f"next {old[key].value.name}"), old[key].value) for key in program.updated]
-    return plan_graph(program.graph, inputs, [*[None] * len(program.results), *following], owners, options)
+    kept = [None] * (len(program.graph.outputs) - len(following))
+    return plan_graph(program.graph, inputs, [*kept, *following], owners, options)

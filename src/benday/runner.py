@@ -6,6 +6,7 @@ from benday.batches import Batch
 from benday.engine import Engine, recipe_for
 from benday.ir.types import Array
 from benday.onnx_io.model import Model, document_of
+from benday.patterns.selection import Patterns
 from benday.report.plan import Plan
 from benday.training.recipe import Request
 
@@ -13,9 +14,16 @@ from benday.training.recipe import Request
 class Runner:
     """Runs a model as ONNX defines it. `outputs` may name any of its tensors; the default is its outputs."""
 
-    def __init__(self, model: Model, *, outputs: Iterable[str] | None = None, threads: int | None = None) -> None:
+    def __init__(
+        self,
+        model: Model,
+        *,
+        outputs: Iterable[str] | None = None,
+        patterns: Patterns | None = None,
+        threads: int | None = None,
+    ) -> None:
         document = document_of(model)
-        self._engine = Engine(recipe_for(document, document.parameter_names), document, threads)
+        self._engine = Engine(recipe_for(document, document.parameter_names), document, patterns, threads)
         self._request = Request(
             "run", self._engine.output_names(document.outputs if outputs is None else outputs, "outputs")
         )

@@ -2,12 +2,12 @@
 
 import warnings
 from collections.abc import Callable, Iterable, Iterator, MutableMapping
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
-from benday.batches import Batch, as_numbers, converted, require_mapping
-from benday.engine import Engine, recipe_for, whole_number
+from benday.batches import Batch, as_numbers, converted, require_mapping, stacked
+from benday.engine import Engine, positive_number, recipe_for, whole_number
 from benday.errors import InputError, suggest
 from benday.files import PathLike
 from benday.ir.types import Array, Type, widened
@@ -18,6 +18,7 @@ from benday.onnx_io.model import Model, document_of
 from benday.onnx_io.protos import needed_nodes, tensor_names
 from benday.onnx_io.roles import select
 from benday.onnx_io.writing import switch_to_inference, write_document
+from benday.patterns.selection import Patterns
 from benday.report.plan import Plan
 from benday.training.groups import Grouping
 from benday.training.losses import Loss
@@ -78,8 +79,11 @@ class Trainer:
         trainable: Names | None = None,
         frozen: Names = (),
         outputs: Names = (),
+        patterns: Patterns | None = None,
         threads: int | None = None,
         seed: int = 0,
+        micro_batches: int = 1,
+        clip_norm: float | None = None,
         batch_norm: BatchNorm = "file",
     ) -> None:
         if batch_norm not in ("file", "train", "frozen"):
@@ -94,12 +98,14 @@ class Trainer:
 
         recipe = recipe_for(document, dict.fromkeys((*listed, *document.statistics_names)))
         recipe.loss, recipe.optimizer, recipe.batch_norm = resolved_loss, optimizer or AdamW(), batch_norm
+        recipe.micro_batches = whole_number("micro_batches", micro_batches, 1, 2**31)
+        recipe.clip_norm = None if clip_norm is None else positive_number("clip_norm", clip_norm)
         behind_loss = needed_nodes(document.graph.node, [str(recipe.loss_tensor)])[1]
         updated = [name for name in self._trainable if name in behind_loss]
         for name in updated:
             recipe.state["weight", name] = Type(recipe.weights[name].shape, widened(recipe.weights[name].dtype))
         self._grouping = Grouping(recipe, updated)
-        self._engine = Engine(recipe, document, threads)
+        self._engine = Engine(recipe, document, patterns, threads)
         self._engine.state[SEED][...] = whole_number("seed", seed, 0, 2**64 - 1)
         self._parameters = Parameters(self._engine, listed)
         self._original = document_of(model).copy()
@@ -132,9 +138,31 @@ class Trainer:
     def step(self, batch: Batch) -> dict[str, Array]:
         """One update. Returns `"loss"`, from before the update, and `outputs`. If it raises, nothing has changed."""
         with self._engine.lock:
-            if self._grouping.refresh():
-                self._engine.recipe_changed()
+            self._follow_optimizer()
             return self._engine.run(self._step, batch, np.array(self._grouping.coefficients(self.step_count)))
+
+    def steps(
+        self, batches: Batch | Iterable[Batch], keep: Literal["all", "final", "sum"] | int = "all"
+    ) -> dict[str, Array]:
+        """Many updates in one native call. Each array has a leading axis of steps.
+
+        `keep` says what to return of each result: all steps', the final one's, their sum, or every Nth's. An error or
+        Ctrl-C keeps the steps completed before it.
+        """
+        if isinstance(keep, str) and keep not in ("all", "final", "sum"):
+            raise InputError(f"keep is {keep!r}. Choose 'all', 'final', 'sum', or a number N to keep every Nth.")
+        kept = 1 if keep == "all" else keep if isinstance(keep, str) else whole_number("keep", keep, 1, 2**62)
+
+        def numbers(count: int) -> Array:
+            return np.array([self._grouping.coefficients(self.step_count + each) for each in range(count)])
+
+        with self._engine.lock:
+            self._follow_optimizer()
+            return self._engine.run_series(self._step, stacked(batches), numbers, kept)
+
+    def _follow_optimizer(self) -> None:
+        if self._grouping.refresh():
+            self._engine.recipe_changed()
 
     def evaluate(self, batch: Batch, outputs: Names | None = None) -> dict[str, Array]:
         """`outputs`, by default the model's, in inference mode; and `"loss"` if the batch has labels."""

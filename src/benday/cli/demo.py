@@ -8,7 +8,7 @@ from typing import Annotated
 import numpy as np
 import typer
 
-from benday.cli import common
+from benday.cli import options
 from benday.cli.train import run_fit
 from benday.data.dataset import Dataset, read_arrays
 from benday.data.fitting import Batching, Fit
@@ -48,9 +48,9 @@ def small_network(seed: int) -> Model:
 
 def demo(
     output: Annotated[Path, typer.Option("--output", "-o", help="Where to write the model.")] = Path("digits.onnx"),
-    threads: common.Threads = None,
-    seed: common.Seed = 0,
-    as_json: common.Json = False,
+    threads: options.Threads = None,
+    seed: options.Seed = 0,
+    as_json: options.Json = False,
 ) -> None:
     """Train a small convolutional network on bundled images of handwritten digits, offline."""
     check_writable(output)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from benday.cli import common
+from benday.cli import options, terminal
 from benday.ir.types import is_float
 from benday.onnx_io.document import Document
 from benday.onnx_io.importer import unsupported_ops
@@ -13,18 +13,18 @@ from benday.onnx_io.roles import select
 
 
 def inspect(
-    model_path: common.ModelArgument,
-    trainable: common.Trainable = None,
-    frozen: common.Frozen = None,
-    repair: common.Repair = True,
-    as_json: common.Json = False,
+    model_path: options.ModelArgument,
+    trainable: options.Trainable = None,
+    frozen: options.Frozen = None,
+    repair: options.Repair = True,
+    as_json: options.Json = False,
 ) -> None:
     """Show a model's inputs, what will train and why, what was repaired, and any unsupported ops."""
     facts = _facts(document_of(load(model_path, repair=repair)), trainable, frozen or [])
     if as_json:
-        common.print_json(facts)
+        terminal.print_json(facts)
     else:
-        common.results.print(common.printable("\n".join(_lines(facts))))
+        terminal.print_text("\n".join(_lines(facts)))
 
 
 def _facts(document: Document, trainable: list[str] | None, frozen: list[str]) -> dict[str, Any]:

@@ -39,10 +39,13 @@ class Definition:
     #: The operands whose storage its output can take. With two, the variants are called Lhs and Rhs.
     overwritable: tuple[int, ...] = ()
 
+    def variant_names(self, op_type: str) -> list[str]:
+        sides = ("Lhs", "Rhs") if len(self.overwritable) == 2 else ("",) * len(self.overwritable)
+        return [f"{op_type}{side}Inplace" for side in sides]
+
     def variants_of(self, op: Op) -> Mapping[int, str]:
         """The names of its in-place variants, by the operand that each overwrites or aliases."""
-        sides = ("Lhs", "Rhs") if len(self.overwritable) == 2 else ("",)
-        return {operand: f"{op.type}{side}Inplace" for operand, side in zip(self.overwritable, sides, strict=False)}
+        return dict(zip(self.overwritable, self.variant_names(op.type), strict=True))
 
     def infer(self, inputs: Sequence[Tensor], attributes: Attributes) -> Sequence[Type]:
         """The types of the outputs, or a `RuleError`. By default, that of the first input."""

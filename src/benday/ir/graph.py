@@ -5,7 +5,7 @@ from __future__ import annotations
 import heapq
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, Literal
@@ -37,7 +37,19 @@ class Scope:
 class Tensor:
     """An immutable value: a graph input, a constant, or one output of an op."""
 
-    __slots__ = ("dtype", "graph", "is_parameter", "names", "number", "producer", "shape", "uses", "value")
+    __slots__ = (
+        "dtype",
+        "face",
+        "graph",
+        "is_parameter",
+        "is_requested",
+        "names",
+        "number",
+        "producer",
+        "shape",
+        "uses",
+        "value",
+    )
     __array_ufunc__ = None  # so that a NumPy scalar on the left defers to the operators below
 
     def __init__(self, graph: Graph, type: Type, producer: Op | None = None, value: Array | None = None) -> None:
@@ -49,6 +61,8 @@ class Tensor:
         self.names: list[str] = []  # several, once a rewrite has merged equal tensors
         self.uses: dict[tuple[Op, int], None] = {}
         self.is_parameter = False
+        self.is_requested = False  # the caller gets it back
+        self.face: object = None  # what users' patterns see of it
         self.number = next(_numbers)
 
     @property
@@ -72,10 +86,6 @@ class Tensor:
     @property
     def consumers(self) -> list[Op]:
         return list(dict.fromkeys(op for op, _ in self.uses if op is not self.graph.sink))
-
-    @property
-    def is_output(self) -> bool:
-        return any(op is self.graph.sink for op, _ in self.uses)
 
     @property
     def uniform_value(self) -> Any:
@@ -127,7 +137,7 @@ Operand = Tensor | float
 
 
 class Op:
-    __slots__ = ("attributes", "graph", "inputs", "number", "outputs", "priorities", "scope", "source", "type")
+    __slots__ = ("attributes", "face", "graph", "inputs", "number", "outputs", "priorities", "scope", "source", "type")
 
     def __init__(self, graph: Graph, type: str, attributes: Attributes) -> None:
         self.graph = graph
@@ -138,6 +148,7 @@ class Op:
         self.number = next(_numbers)
         self.scope = graph.scope if graph.scope.position is not None else replace(graph.scope, position=self.number)
         self.priorities: dict[str, float] = {}  # the user's wishes for in-place variants
+        self.face: object = None
         self.source: Op = self  # the op that the user knows, once this one has come out of its decomposition
 
     @property
@@ -192,12 +203,16 @@ class Graph:
         for tensor in tensors:
             self.sink.connect(tensor)
 
-    def keep_outputs(self, positions: Iterable[int]) -> None:
-        """Drop the other outputs, and the ops that only they needed."""
-        outputs = self.outputs
+    def take_outputs(self) -> list[Tensor]:
+        """The outputs, which then are outputs no more."""
+        outputs, self.sink.inputs = self.outputs, []
         for index, tensor in enumerate(outputs):
             del tensor.uses[self.sink, index]
-        self.sink.inputs = []
+        return outputs
+
+    def keep_outputs(self, positions: Iterable[int]) -> None:
+        """Drop the other outputs, and the ops that only they needed."""
+        outputs = self.take_outputs()
         self.add_outputs(outputs[position] for position in positions)
         self.prune()
 
@@ -227,6 +242,15 @@ class Graph:
         return op
 
     @staticmethod
+    def mark() -> int:
+        """A moment, for `ops_since`."""
+        return next(_numbers)
+
+    def ops_since(self, mark: int) -> list[Op]:
+        """The ops made after `mark`, newest first."""
+        return list(itertools.takewhile(lambda op: op.number > mark, reversed(self.ops)))
+
+    @staticmethod
     def is_foldable(op: Op) -> bool:
         if not op.inputs or any(tensor.value is None for tensor in op.inputs) or op.regions:
             return False
@@ -248,6 +272,7 @@ class Graph:
             for op, index in list(old.uses):
                 op.set_input(index, new)
             new.names += old.names
+            new.is_requested |= old.is_requested
 
     def remove(self, op: Op) -> None:
         """Detach an op. It keeps its list of inputs, for those who explain what became of it."""
@@ -281,8 +306,11 @@ class Graph:
                             heapq.heappush(ready, (reader.scope.position, reader.number, reader))
         return order
 
-    def inline(self, region: Graph, arguments: Sequence[Tensor]) -> list[Tensor]:
-        """Copy the ops of `region` into this graph, reading `arguments`, and return its outputs."""
+    def inline(self, region: Graph, arguments: Sequence[Tensor], faithfully: bool = False) -> list[Tensor]:
+        """Copy the ops of `region` into this graph, reading `arguments`, and return its outputs.
+
+        The copies take the present scope, unless they are `faithfully` made, with their own phases and names.
+        """
         copies = dict(zip(region.inputs, arguments, strict=True))
 
         def copy_of(tensor: Tensor) -> Tensor:
@@ -290,17 +318,24 @@ class Graph:
 
         for op in region.ordered():
             attributes = {
-                key: value.clone(self.scope) if isinstance(value, Graph) else value
+                key: value.clone(self.scope, faithfully) if isinstance(value, Graph) else value
                 for key, value in op.attributes.items()
             }
-            with self.scoped(name=op.name):
+            with self.scoped(replace(op.scope, position=None) if faithfully else None, name=op.name):
                 outputs = self.emit_all(op.type, [copy_of(tensor) for tensor in op.inputs], attributes)
-            copies.update(zip(op.outputs, outputs, strict=True))
+            for old, new in zip(op.outputs, outputs, strict=True):
+                copies[old] = new
+                if faithfully and new.producer:
+                    new.names, new.is_requested, new.producer.priorities = (
+                        list(old.names),
+                        old.is_requested,
+                        op.priorities,
+                    )
         return [copy_of(tensor) for tensor in region.outputs]
 
-    def clone(self, scope: Scope) -> Graph:
+    def clone(self, scope: Scope, faithfully: bool) -> Graph:
         copy = Graph(scope)
-        copy.add_outputs(copy.inline(self, [copy.add_input(tensor.type) for tensor in self.inputs]))
+        copy.add_outputs(copy.inline(self, [copy.add_input(tensor.type) for tensor in self.inputs], faithfully))
         return copy
 
     def with_regions(self) -> list[Graph]:
@@ -329,16 +364,16 @@ def run_reference(op: Op, arrays: Sequence[Array]) -> list[Array]:
         return [np.asarray(array).astype(out.dtype, copy=False) for array, out in zip(results, op.outputs, strict=True)]
 
 
-def ancestors(tensors: Iterable[Tensor], stop: Iterable[Tensor] = ()) -> list[Op]:
-    """The ops that `tensors` depend on, short of those that produce `stop`, each after those it reads."""
+def ancestors(tensors: Iterable[Tensor], within: Callable[[Op], bool] | None = None) -> list[Op]:
+    """The ops that `tensors` depend on, each after those it reads. The search ends at ops that are not `within`."""
     order: list[Op] = []
-    seen = {tensor.producer for tensor in stop}
+    seen: set[Op] = set()
     stack = [(tensor.producer, False) for tensor in tensors if tensor.producer]
     while stack:
         op, finished = stack.pop()
         if finished:
             order.append(op)
-        elif op not in seen:
+        elif op not in seen and (within is None or within(op)):
             seen.add(op)
             stack.append((op, True))
             stack += [(tensor.producer, False) for tensor in op.inputs if tensor.producer]

@@ -5,8 +5,9 @@ from __future__ import annotations
 import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
+import numpy as np
 import onnx
 from onnx import numpy_helper
 
@@ -16,6 +17,7 @@ from benday.ir.graph import Graph, Tensor, ancestors, evaluate
 from benday.ir.types import SUPPORTED, UINT64, Array, RuleError
 from benday.onnx_io.document import Document
 from benday.onnx_io.node import CONVERTERS, Node
+from benday.onnx_io.priorities import read_priorities
 from benday.onnx_io.protos import all_nodes, label_of, needed_nodes, opsets_of
 from benday.ops.random import derive_key
 
@@ -100,6 +102,7 @@ class Importer:
         for tensor in inputs:
             if tensor and tensor.dtype not in SUPPORTED:
                 raise RuleError(f"the element type {tensor.dtype.name} is not supported")
+        mark = self.graph.mark()
         converted = CONVERTERS[proto.domain, proto.op_type](Node(self, proto, inputs))
         results = [converted] if isinstance(converted, Tensor) else list(converted)
         for position, name in enumerate(proto.output):
@@ -111,6 +114,10 @@ class Importer:
                 own = result.apply("Identity") if result.names else result
                 own.names.append(name)
                 self.tensors[name] = own
+                if priorities := read_priorities(proto).get(name):
+                    for op in ancestors([own], within=lambda each: each.number > mark):
+                        if priorities.keys() <= set(op.definition.variants_of(op).values()):
+                            op.priorities = priorities
 
     def subgraph(
         self, body: onnx.GraphProto, graph: Graph, given: Mapping[str, Tensor], key: Callable[[], Tensor]
@@ -148,3 +155,24 @@ class Importer:
     def key_for(self, node: onnx.NodeProto) -> Tensor:
         """A random key that is the node's own, whichever other nodes are imported."""
         return derive_key(self.key(), self.graph.constant(zlib.crc32(node.output[0].encode()), UINT64))
+
+
+def convert_op(graph: Graph, op_type: str, inputs: list[Tensor | None], attributes: Mapping[str, Any]) -> Tensor:
+    """The first output of one op, as the newest ONNX defines it, or as the graph does if only that form fits."""
+    opset = onnx.defs.onnx_opset_version()
+    schema = onnx.defs.get_schema(op_type) if ("", op_type) in CONVERTERS and op_type != "Dropout" else None
+    formals = [formal.name for formal in schema.inputs] if schema else []
+    if schema is None or not attributes.keys() <= {*schema.attributes, *formals}:
+        return graph.emit(op_type, *filter(None, inputs), **attributes)
+
+    def absent(*_: str) -> Tensor:
+        raise RuleError("it needs the rest of the model")
+
+    named = [graph.constant(attributes[name]) if name in attributes else None for name in formals[len(inputs) :]]
+    proto = onnx.NodeProto(op_type=op_type, output=[op_type])
+    node = Node(Importer(graph, {"": opset}, Mode("evaluate"), absent, absent), proto, [*inputs, *named])
+    node.attributes |= attributes
+    if not isinstance(node.get("to", 0), int):
+        node.attributes["to"] = onnx.helper.np_dtype_to_tensor_dtype(np.dtype(node["to"]))
+    converted = CONVERTERS["", op_type](node)
+    return converted if isinstance(converted, Tensor) else next(filter(None, converted))

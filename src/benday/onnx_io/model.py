@@ -1,9 +1,12 @@
 """The public face of a loaded model."""
 
+from collections.abc import Mapping
+
 from benday.errors import InputError
 from benday.files import PathLike
 from benday.ir.types import Array
 from benday.onnx_io.document import Document
+from benday.onnx_io.priorities import write_priorities
 from benday.onnx_io.protos import Signature
 from benday.onnx_io.reading import Source, read_document
 from benday.onnx_io.writing import write_document
@@ -29,6 +32,10 @@ class Model:
     def parameters(self) -> dict[str, Array]:
         """Name to read-only array, for the initializers that train by default."""
         return {name: self._document.arrays[name] for name in self._document.parameter_names}
+
+    def prefer_inplace(self, tensor: str, priorities: Mapping[str, float]) -> None:
+        """Set priorities for the in-place variants of the op that produces `tensor`. Zero or less forbids one."""
+        write_priorities(self._document.graph, getattr(tensor, "name", tensor), priorities)
 
     def save(self, path: PathLike) -> None:
         """Write plain ONNX, atomically. Which initializers train is kept in its metadata."""

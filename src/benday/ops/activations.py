@@ -66,16 +66,16 @@ class LogSoftmax(Activation):
         return inputs[0] - largest - rest
 
 
-def _gelu_gate(x: Tensor, approximate: bool) -> Tensor:
+def _gelu_gate(x: Tensor, approximate: str) -> Tensor:
     """The gate is half of one plus this."""
-    if approximate:
+    if approximate == "tanh":
         return (x * (TANH_SCALE + TANH_SCALE * TANH_CUBIC * (x * x))).apply("Tanh")
     return (x * math.sqrt(0.5)).apply("Erf")
 
 
 @register
 class Gelu(Activation):
-    """`approximate` chooses the form with tanh."""
+    """`approximate` is "none" or "tanh", as in ONNX."""
 
     def gradient(self, op: Op, backward: Backward) -> Gradients:
         return [backward.gradient.apply("GeluGrad", op.inputs[0], **op.attributes)]
@@ -91,8 +91,19 @@ class GeluGrad(Activation):
     def compute(self, op: Op, *inputs: Tensor) -> Tensor:
         g, x = inputs
         gate = _gelu_gate(x, op.attributes["approximate"])
-        if op.attributes["approximate"]:
+        if op.attributes["approximate"] == "tanh":
             slope = (1 - gate * gate) * (0.5 * TANH_SCALE + 1.5 * TANH_SCALE * TANH_CUBIC * (x * x))
         else:
             slope = (-0.5 * (x * x)).apply("Exp") * (1 / math.sqrt(2 * math.pi))
         return g * (0.5 + 0.5 * gate + x * slope)
+
+
+@register
+class Silu(Activation):
+    def gradient(self, op: Op, backward: Backward) -> Gradients:
+        x = widen(op.inputs[0])
+        gate = x.apply("Sigmoid")
+        return [cast(widen(backward.gradient) * (gate * (1 + x * (1 - gate))), op.output.dtype)]
+
+    def compute(self, op: Op, *inputs: Tensor) -> Tensor:
+        return inputs[0] * inputs[0].apply("Sigmoid")

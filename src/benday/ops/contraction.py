@@ -91,7 +91,7 @@ class MatMul(Definition):
         return [np.matmul(*(array.astype(widened(array.dtype), copy=False) for array in arrays))]
 
     @staticmethod
-    def _as_einsum(op: Op) -> tuple[Equation, Tensor, Tensor]:
+    def as_einsum(op: Op) -> tuple[Equation, Tensor, Tensor]:
         """The operands come without the axes along which they are broadcast."""
         left, right = op.inputs
         batch = broadcast_shapes(left.shape[:-2], right.shape[:-2])
@@ -107,8 +107,8 @@ class MatMul(Definition):
         return (left_labels, right_labels, (*range(len(batch)), *rows, *columns)), left, right
 
     def gradient(self, op: Op, backward: Backward) -> Gradients:
-        gradients = _gradients(*self._as_einsum(op), backward.gradient)
+        gradients = _gradients(*self.as_einsum(op), backward.gradient)
         return [reshape(gradient, tensor.shape) for gradient, tensor in zip(gradients, op.inputs, strict=True)]
 
     def decompose(self, op: Op) -> Sequence[Tensor]:
-        return [einsum(*self._as_einsum(op))]
+        return [einsum(*self.as_einsum(op))]

@@ -174,7 +174,7 @@ TABLE: dict[str, Elementwise] = {
     "Xor": _logical(np.bitwise_xor, "{0} ^ {1}"),
     "Where": _Where(np.where, _SELECT, lambda g, y, c, a, b: (None, where(c, g, 0), where(c, 0, g)), _SELECT),
     "Cast": _Cast(lambda x: x, "{0}", lambda g, y, x: (cast(g, x.dtype),), "{0}"),
-    # A tensor with storage of its own. Planning lets it share its operand's unless it has the attribute `keep`.
+    # A tensor with storage of its own. Planning may still let it share its operand's.
     "Copy": _anywhere(lambda x: x, COPY.template, lambda g, y, x: (g,)),
 }
 DEFINITIONS.update(TABLE)

@@ -41,6 +41,8 @@ class Assemble(Primitive):
 
 @register
 class Concat(Definition):
+    overwritable = (0,)
+
     def variants_of(self, op: Op) -> Mapping[int, str]:
         return dict.fromkeys(range(len(op.inputs)), "ConcatInplace")
 

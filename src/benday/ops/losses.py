@@ -8,6 +8,8 @@ from benday.ir.types import INT32, INT64, Type, is_float, require, widened
 from benday.ops.activations import log_sum_exp
 from benday.ops.compose import cast, iota, squeeze, total, unsqueeze, where, widen
 
+LEAST_PROBABILITY = 1e-7  # as in PopART
+
 
 def checked_labels(labels: Tensor, classes: int, ignore: int | None) -> tuple[Tensor, Tensor]:
     """The labels, checked and with ignored ones set to zero, and which of them count."""
@@ -86,6 +88,19 @@ class CrossEntropyGrad(Definition):
         row = unsqueeze(widen(g), -1)
         # An ignored row passes on zeros, whatever its logits hold.
         return [cast(where(row.apply("Equal", 0), 0, (probabilities - targets) * row), logits.dtype)]
+
+
+@register
+class NegativeLogLikelihood(Definition):
+    """(scores, labels) to each row's loss. The scores are log-probabilities if `log`, and else probabilities."""
+
+    def infer(self, inputs: Sequence[Tensor], attributes: Attributes) -> Sequence[Type]:
+        return [Type(inputs[1].shape, widened(inputs[0].dtype))]
+
+    def decompose(self, op: Op) -> Sequence[Tensor]:
+        scores, labels = op.inputs
+        picked = squeeze(total(where(is_label(labels, scores.shape[-1]), widen(scores), 0), [-1]), -1)
+        return [-(picked if op.attributes["log"] else picked.apply("Max", LEAST_PROBABILITY).apply("Log"))]
 
 
 def cross_entropy(

@@ -2,19 +2,35 @@
 
 from collections.abc import Sequence
 
-from benday.ir.definition import Definition, register
+from benday.ir.definition import Attributes, Definition, register
 from benday.ir.graph import Op, Tensor
+from benday.ir.types import Type
+from benday.ops.compose import zeros_like
+
+
+@register
+class Init(Definition):
+    """Zeros to start a chain of `Accumulate` from. They are never stored."""
+
+    def infer(self, inputs: Sequence[Tensor], attributes: Attributes) -> Sequence[Type]:
+        return [Type(attributes["shape"], attributes["dtype"])]
+
+    def decompose(self, op: Op) -> Sequence[Tensor]:
+        return [zeros_like(op.output)]
 
 
 @register
 class Accumulate(Definition):
     """(total, x, decay, gain) to `decay * total + gain * x`, or `... + gain * x * x` if it has `square`."""
 
+    overwritable = (0,)
+
     def decompose(self, op: Op) -> Sequence[Tensor]:
         running, x, decay, gain = op.inputs
         kept = running if decay.uniform_value == 1 else running * decay
         added = x if gain.uniform_value == 1 else x * gain
-        return [kept + (added * x if op.attributes.get("square") else added)]
+        added = added * x if op.attributes.get("square") else added
+        return [added if kept.uniform_value == 0 and added.shape == kept.shape else kept + added]
 
 
 @register

@@ -46,6 +46,14 @@ class Identity(View):
 
 
 @register
+class Watch(Definition):
+    """An identity that no pattern sees through. It marks a tensor whose gradient is wanted, until autodiff has run."""
+
+    def gradient(self, op: Op, backward: Backward) -> Gradients:
+        return backward.gradients
+
+
+@register
 class Reshape(View):
     def infer(self, inputs: Sequence[Tensor], attributes: Attributes) -> Sequence[Type]:
         x, shape = inputs[0], attributes["shape"]

@@ -1,7 +1,5 @@
 """Replaces composite ops by views and primitives."""
 
-import itertools
-
 from benday.ir.graph import Graph, Op
 
 
@@ -24,12 +22,12 @@ def _decompose_all(graph: Graph, ops: list[Op]) -> None:
         op = pending.pop()
         if op not in graph.ops:
             continue
-        newest = next(reversed(graph.ops))
+        mark = graph.mark()
         with graph.scoped(op.scope):
             parts = op.definition.decompose(op)
         if parts is None:
             continue
-        made = list(itertools.takewhile(lambda each, last=newest: each is not last, reversed(graph.ops)))  # type: ignore[misc]
+        made = graph.ops_since(mark)
         for each in made:
             each.source = op.source
         for old, new in zip(op.outputs, parts, strict=True):

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Literal
 
 import numpy as np
 
@@ -23,12 +22,12 @@ Variant = tuple[Op, str]
 
 @dataclass(frozen=True, slots=True)
 class Decision:
+    """A candidate was tried whose path has this variant, and which would overwrite `operand`."""
+
     op: Op
     variant: str
-    priority: float
-    outcome: Literal["granted", "fused away", "forbidden", "refused"]
-    reason: str = ""
-    operand: str = ""
+    operand: Value
+    refusal: Refusal
 
 
 @dataclass(frozen=True, slots=True)
@@ -154,21 +153,19 @@ def place_in_place(storage: Storage, kernels: Sequence[Kernel], accesses: dict[T
     for candidate in sorted(candidates, key=lambda each: -each.priority):
         read, write, is_default = candidate.read, candidate.write, candidate.wished is None
         steps: list[Callable[[], Refusal]] = [
-            partial(_keeps_layouts, storage, candidate),
             partial(candidate.take, storage),
+            partial(_keeps_layouts, candidate, [storage.physical(read), storage.physical(write)]),
             partial(profile.merge, storage.buffer(read), storage.buffer(write), is_default),
         ]
         # Delivering an output may have made this very pair already.
         done = storage.coincide(read, write) and (write in storage.in_place or candidate.kernel.kind == "alias")
         refusal = None if done else storage.attempt(*steps)
-        for op, variant in candidate.path:
-            outcome: Literal["refused", "granted"] = "refused" if refusal else "granted"
-            decisions.append(Decision(op, variant, candidate.priority, outcome, refusal or "", read.value.name))
+        decisions += [Decision(op, variant, read.value, refusal) for op, variant in candidate.path]
     return decisions
 
 
-def _keeps_layouts(storage: Storage, candidate: Candidate) -> Refusal:
+def _keeps_layouts(candidate: Candidate, before: Sequence[Access]) -> Refusal:
     """Layouts were chosen for speed, which only a priority from the user outranks."""
     axes = candidate.read.moving_axes
-    orders = [storage.physical(access).select(axes).order for access in (candidate.read, candidate.write)]
+    orders = [access.select(axes).order for access in before]
     return "the two are laid out in different orders" if candidate.wished is None and orders[0] != orders[1] else None

@@ -44,7 +44,10 @@ def gather_wishes(ops: Sequence[Op], required: Mapping[Tensor, Sequence[int]]) -
         elif isinstance(op.definition, Elementwise) or op.type == "Identity":
             passed_to = [tensor for tensor in op.inputs if tensor.shape == op.output.shape]
         else:
-            passed_to = op.inputs[:1] if isinstance(op.definition, Primitive) and op.definition.overwritten(op) else []
+            passed_to = []
+            for position in op.definition.overwritten(op) if isinstance(op.definition, Primitive) else ():
+                if op.outputs[position] in wishes:
+                    wishes.setdefault(op.inputs[position], wishes[op.outputs[position]])
         if wish and wish.neighbours:
             for tensor in passed_to:
                 wishes.setdefault(tensor, wish)

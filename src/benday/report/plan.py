@@ -1,15 +1,34 @@
 """The public face of a schedule."""
 
+from collections import Counter
+from collections.abc import Collection
+from dataclasses import asdict
+from functools import cached_property
+from typing import Any
+
+from benday.errors import InputError, suggest
+from benday.files import PathLike, replacing
+from benday.ir.graph import Tensor
+from benday.planning.planner import Options
 from benday.planning.schedule import Schedule
+from benday.report.facts import Facts, Request
+from benday.report.page import render_page
 from benday.report.sizes import format_bytes
+from benday.report.timeline import Timeline
+from benday.training.recipe import GRADIENT
 
 
 class Plan:
-    """How one call uses memory."""
+    """How one call uses memory, and why. Tensors are named as in the model, and gradients as "grad:NAME"."""
 
-    def __init__(self, schedule: Schedule, state_bytes: int, threads: int) -> None:
-        self._schedule = schedule
-        fixed = schedule.scratch_bytes(threads)[1] + sum(buffer.size for buffer in schedule.constants())
+    def __init__(
+        self, schedule: Schedule, state_bytes: int, options: Options, applied: Counter[str], names: Collection[str]
+    ) -> None:
+        self._schedule, self._model_names = schedule, names
+        self._facts = [Facts(each, options.in_place) for each, _ in schedule.with_bodies()]
+        self._scratch_bytes = schedule.scratch_bytes(options.threads)[1]
+        self._constant_bytes = sum(buffer.size for buffer in schedule.constants())
+        fixed = self._scratch_bytes + self._constant_bytes
         #: Everything a step needs but state: inputs, activations, gradients, folded constants and scratch.
         self.arena_bytes = schedule.arena_bytes + fixed
         #: The most bytes live at once in this order. No packing can beat it.
@@ -17,11 +36,115 @@ class Plan:
         #: Weights and optimizer state.
         self.state_bytes = state_bytes
         self.total_bytes = self.state_bytes + self.arena_bytes
+        #: Bytes moved in one call by kernels that only copy.
+        self.copied_bytes = sum(e.copied_bytes * runs for each, runs in schedule.with_bodies() for e in each.entries)
+        #: Pattern name to the number of times that it was applied.
+        self.applied = applied
+
+    @cached_property
+    def _tensors(self) -> dict[str, tuple[Facts, Tensor]]:
+        """Where a name occurs in a region too, as under micro-batches, the first occurrence stands for it."""
+        found: dict[str, tuple[Facts, Tensor]] = {}
+        for facts in self._facts:
+            for tensor in facts.schedule.accesses:
+                for name in tensor.names:
+                    found.setdefault(name, (facts, tensor))
+        return found
+
+    @cached_property
+    def _timeline(self) -> Timeline:
+        timeline = Timeline()
+        timeline.add(self._schedule)
+        return timeline
+
+    def _absence(self, name: str) -> str:
+        """Why the plan lacks a tensor of the model."""
+        if name.removeprefix(GRADIENT) not in self._model_names:
+            raise InputError(f"The model has no tensor {name!r}. {suggest(name, self._tensors)}")
+        return f"{name!r} is not in the plan: it was folded, a pattern removed it, or nothing needs it."
+
+    def _find(self, tensor: str) -> tuple[Facts, Tensor]:
+        name = str(getattr(tensor, "name", tensor))
+        if name not in self._tensors:
+            raise InputError(f"{self._absence(name)} Name it in outputs to keep it.")
+        return self._tensors[name]
+
+    def variant(self, tensor: str) -> str:
+        """The variant of the tensor's op, such as "ReluInplace", if it really shares storage; else the op's type."""
+        facts, found = self._find(tensor)
+        return facts.variant(found)
+
+    def shares_storage(self, a: str, b: str) -> bool:
+        """Whether the plan aliases the two tensors. Reusing a freed address does not count."""
+        (facts, first), (other_facts, second) = self._find(a), self._find(b)
+        return facts is other_facts and facts.share(first, second)
+
+    def explain(self, tensor: str) -> str:
+        """The tensor's producer, kernel, storage and lifetime, and what became of each in-place request."""
+        name = str(getattr(tensor, "name", tensor))
+        if name not in self._tensors:
+            return self._absence(name)
+        facts, found = self._tensors[name]
+        value = facts.schedule.accesses[found].value
+        numbers = {entry: number for number, entry in enumerate(self._timeline.entries)}
+        entries = facts.schedule.entries
+        kernels = [numbers[entries[at]] for at in facts.makers.get(value, []) if entries[at] in numbers]
+        source = found.producer.source if found.producer else None
+        lines = [
+            f"{name}: {found.type}, {format_bytes(found.size * found.dtype.itemsize)}",
+            f"producer: {facts.variant(found)}" + (f" {source.name!r}, {source.scope.phase}" if source else ""),
+            "kernel: " + ("; ".join(f"{n} ({' + '.join(self._timeline.steps[n].ops)})" for n in kernels) or "none"),
+        ]
+        if place := facts.place(found):
+            buffer, access = place
+            offset = buffer.address + access.offset * found.dtype.itemsize
+            others = [each.name for each in buffer.values if each is not value]
+            shared = f", in one buffer with {', '.join(map(repr, others[:6]))}{', ...' * (len(others) > 6)}" * bool(
+                others
+            )
+            lines.append(f"storage: {buffer.space}, at byte {offset:,}, strides {list(access.strides)}{shared}")
+            first, last = facts.lifetime(value)
+            alive = [numbers[entry] for entry in entries[first : last + 1] if entry in numbers]
+            span = f"kernels {alive[0]} to {alive[-1]}" if alive else "between two kernels"
+            lines.append(f"lifetime: {span if buffer.space == 'arena' else 'beyond this plan'}")
+        else:
+            lines += ["storage: none, it is never stored", "lifetime: within the kernels that use it"]
+        return "\n  ".join([*lines, *(f"in-place request: {request}" for request in facts.requests(found))])
+
+    def _requests(self) -> list[Request]:
+        named = ((facts, tensor) for facts in self._facts for tensor in facts.schedule.accesses if tensor.names)
+        return [request for facts, tensor in named for request in facts.requests(tensor)]
+
+    def to_json(self) -> dict[str, Any]:
+        """The plan as plain data, ready for `json.dumps`. docs/memory.md lists the keys."""
+        timeline = self._timeline
+        sizes = ("arena_bytes", "lower_bound_bytes", "state_bytes", "total_bytes", "copied_bytes")
+        return {name: getattr(self, name) for name in sizes} | {
+            "scratch_bytes": self._scratch_bytes,
+            "constant_bytes": self._constant_bytes,
+            "applied": dict(self.applied),
+            "peak": timeline.peak,
+            "kernels": [
+                asdict(step) | {"live_bytes": n} for step, n in zip(timeline.steps, timeline.live_bytes, strict=True)
+            ],
+            "tensors": [asdict(block) for block in timeline.blocks],
+            "requests": [asdict(request) for request in self._requests()],
+        }
+
+    def save_html(self, path: PathLike) -> None:
+        """Write the report, as one self-contained page."""
+        with replacing(path) as file:
+            file.write(render_page(self.to_json()).encode())
 
     def __str__(self) -> str:
-        kernels = sum(entry.kind == "kernel" for entry in self._schedule.all_entries())
-        return (
-            f"{kernels} kernels; arena {format_bytes(self.arena_bytes)} (lower bound "
-            f"{format_bytes(self.lower_bound_bytes)}), state {format_bytes(self.state_bytes)}, "
-            f"total {format_bytes(self.total_bytes)}"
-        )
+        outcomes = Counter(request.outcome for request in self._requests())
+        rows = {
+            "Total": format_bytes(self.total_bytes),
+            "State": format_bytes(self.state_bytes),
+            "Arena": f"{format_bytes(self.arena_bytes)} (lower bound {format_bytes(self.lower_bound_bytes)})",
+            "Copied": format_bytes(self.copied_bytes),
+            "Kernels": sum(entry.kind == "kernel" for entry in self._schedule.all_entries()),
+            "In place": ", ".join(f"{count} {outcome}" for outcome, count in outcomes.most_common()) or "no requests",
+            "Patterns": ", ".join(f"{name} x{count}" for name, count in self.applied.most_common()) or "none applied",
+        }
+        return "\n".join(f"{title:10}{text}" for title, text in rows.items())

@@ -9,7 +9,7 @@ An address is a place: the number of a base pointer, and an offset in bytes. The
 where a binding (base, place, step) sets a base pointer to `place + iteration * step` for the entries within.
 """
 
-from collections.abc import Callable
+from collections.abc import Mapping, Sequence
 
 from benday.ir.types import Array
 from benday.planning.schedule import Entry, Operand, Schedule
@@ -18,9 +18,14 @@ KERNEL, REPEAT, BRANCH = range(3)
 ARENA, STATE = range(2)
 
 
+def kernel_words(function: int, tasks: int, number: int, places: Sequence[Sequence[int]]) -> list[int]:
+    body = [function, tasks, number, len(places), *(word for place in places for word in place)]
+    return [KERNEL, len(body) + 2, *body]
+
+
 class Table:
-    def __init__(self, schedule: Schedule, function_of: Callable[[Entry], int]) -> None:
-        self._function_of = function_of
+    def __init__(self, schedule: Schedule, functions: Mapping[Entry, int]) -> None:
+        self._functions = functions
         self.base_count = 2
         self.constants: dict[int, Array] = {}  # by the base that points at each
         self.kernels: list[Entry] = []  # by number
@@ -46,9 +51,9 @@ class Table:
         words: list[int] = []
         for entry in schedule.entries:
             if entry.procedure:
+                places = [place(operand) for operand in entry.operands]
+                words += kernel_words(self._functions[entry], entry.procedure.tasks, len(self.kernels), places)
                 self.kernels.append(entry)
-                kind, body = KERNEL, [self._function_of(entry), entry.procedure.tasks, len(self.kernels) - 1]
-                body += [len(entry.operands), *(word for operand in entry.operands for word in place(operand))]
             elif entry.bodies:
                 workspace, *bases = (self._new_base() for _ in range(len(entry.arguments) + 1))
                 bindings = [workspace, arena, entry.workspace.address if entry.workspace else 0, 0]
@@ -58,7 +63,5 @@ class Table:
                 kind = REPEAT if entry.kind == "repeat" else BRANCH
                 body = [entry.count, 0, 0] if kind == REPEAT else [len(arms[0]), *place(entry.reads[0])]
                 body += [len(bases) + 1, *bindings, *(word for arm in arms for word in arm)]
-            else:
-                continue
-            words += [kind, len(body) + 2, *body]
+                words += [kind, len(body) + 2, *body]
         return words

@@ -7,6 +7,7 @@ from benday.errors import CompilerBugError, ModelError
 from benday.ir.definition import Backward, Gradients
 from benday.ir.graph import Op, Tensor, ancestors
 from benday.ir.types import is_float
+from benday.training.recipe import GRADIENT
 
 
 def differentiate(outputs: Sequence[Tensor], seeds: Gradients, sources: Sequence[Tensor]) -> list[Tensor | None]:
@@ -35,6 +36,8 @@ def _sweep(
             latest = max((part.producer for part in parts if part.producer), key=lambda op: op.number, default=None)
             with tensor.graph.scoped(latest.scope if latest else None, phase="backward"):
                 parts[:] = [tensor.graph.emit("Sum", *parts)]
+        if parts and parts[0].producer and tensor.names and GRADIENT + tensor.name not in parts[0].names[-1:]:
+            parts[0].names += [GRADIENT + name for name in reversed(tensor.names)]
         return parts[0] if parts else None
 
     for tensor, seed in zip(outputs, seeds, strict=True):
@@ -64,7 +67,7 @@ def _apply_rule(op: Op, backward: Backward) -> Gradients:
     parts = op.definition.decompose(twin)
     if parts is None:
         raise ModelError(f"{op!r} has no gradient. Freeze the parameters that it depends on.")
-    inner = ancestors(parts, stop=stand_ins)
+    inner = ancestors(parts, within=lambda each: each.number > twin.number)
     sources = [tensor for tensor, wanted in zip(stand_ins, backward.wanted, strict=True) if wanted]
     results = dict(zip(sources, _sweep(inner, parts, backward.gradients, sources), strict=True))
     return [results.get(tensor) for tensor in stand_ins]

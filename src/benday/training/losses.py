@@ -10,8 +10,8 @@ from numpy.typing import ArrayLike
 from benday.errors import InputError
 from benday.ir.graph import Tensor
 from benday.ir.types import FLOAT64, INT64, Array, DType, Shape, is_float, normalize_axis, require
-from benday.ops.compose import cast, move_axis, reshape, take, total, widen
-from benday.ops.losses import cross_entropy
+from benday.ops.compose import cast, move_axis, reshape, take, total, where, widen
+from benday.ops.losses import checked_labels, cross_entropy
 
 Reduction = Literal["mean", "sum"]
 
@@ -41,12 +41,12 @@ class Loss(ABC):
     def terms(self, predictions: Tensor, labels: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """The terms to sum, and each one's weight in a mean; None if all weigh one."""
 
-    def build(self, predictions: Tensor, labels: Tensor | None) -> tuple[Tensor, Tensor]:
-        """The scalar sum, and the scalar that a mean divides it by."""
+    def build(self, predictions: Tensor, labels: Tensor | None) -> tuple[Tensor, Tensor, int]:
+        """The scalar sum, the scalar that a mean divides it by, and how many terms there are."""
         require(is_float(predictions.dtype), f"{self.tensor!r} is {predictions.dtype.name}, not a float")
         terms, weights = self.terms(predictions, labels)
         count = terms.like(terms.size) if weights is None else total(weights, keepdims=False)
-        return total(terms, keepdims=False), count
+        return total(terms, keepdims=False), count, terms.size
 
     def _fitted(self, labels: Tensor | None, shape: Shape, predictions: Tensor) -> Tensor:
         """The labels in `shape`. Only axes of length one may differ: broadcasting would hide a mistake."""
@@ -57,7 +57,7 @@ class Loss(ABC):
                 f"{list(shape)} to match {self.tensor!r}, which has shape {list(predictions.shape)}."
             )
         fitted = reshape(labels, shape)
-        fitted.names = list(labels.names)
+        fitted.names = list(labels.names)  # for the message about a label out of range
         return fitted
 
 
@@ -128,6 +128,29 @@ class CrossEntropy(ClassLoss):
             labels.names = [f"{name}[..., 1:]" for name in names]
         weights = None if self.weight is None else logits.graph.constant(self.weight)
         return cross_entropy(logits, labels, weights, self.ignore_index, self.label_smoothing)
+
+
+class NLL(ClassLoss):
+    """The negative log-likelihood of log-probabilities, as in PyTorch, or of probabilities if not `log`."""
+
+    def __init__(
+        self,
+        tensor: str,
+        labels: str = "labels",
+        *,
+        axis: int = -1,
+        ignore_index: int = -100,
+        log: bool = True,
+        reduction: Reduction = "mean",
+    ) -> None:
+        super().__init__(tensor, labels, axis, ignore_index, reduction)
+        self.log = bool(log)
+
+    def terms(self, predictions: Tensor, labels: Tensor | None) -> tuple[Tensor, Tensor]:
+        scores, labels = self.rows(predictions, labels)
+        checked, counts = checked_labels(labels, scores.shape[-1], self.ignore_index)
+        rows = scores.apply("NegativeLogLikelihood", checked, log=self.log)
+        return where(counts, rows, 0), cast(counts, rows.dtype)
 
 
 class Distance(Loss, ABC):

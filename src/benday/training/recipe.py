@@ -41,6 +41,13 @@ class Recipe:
     optimizer: Optimizer | None = None
     groups: list[Group] = field(default_factory=list)
     batch_norm: BatchNorm = "file"
+    micro_batches: int = 1
+    clip_norm: float | None = None
+
+    @property
+    def is_mean(self) -> bool:
+        """A loss tensor is taken to be a mean over rows."""
+        return not isinstance(self.loss, Loss) or self.loss.reduction == "mean"
 
     @property
     def trainable(self) -> list[str]:

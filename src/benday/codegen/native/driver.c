@@ -29,6 +29,9 @@ struct region_entry {
     struct binding bindings[];
 };
 
+/* Points a base at the row of a caller's array that belongs to this step, or to this value of a counter. */
+struct cursor { i64 base; char *rows; i64 row_bytes, period; const i64 *counter; i64 counter_start; };
+
 /* One call. runtime/executable.py declares it again for ctypes. */
 struct call {
     const i64 *table;
@@ -38,6 +41,11 @@ struct call {
     char *scratch;
     i64 scratch_bytes; /* of each thread */
     f64 *seconds;      /* if set, each kernel adds its time to the element with its number */
+    i64 steps;
+    const struct cursor *cursors;
+    i64 cursor_count;
+    _Atomic i64 stop; /* another thread sets it to end the call after this step */
+    i64 completed;
     struct fault fault;
 };
 
@@ -139,7 +147,14 @@ static int run_on_thread(struct call *call, struct team *team, i64 thread) {
             if (take_tasks(team, &worker)) spins = 0;
         return 0;
     }
-    int status = run_entries(call->table, call->table + call->words, call, team, &worker);
+    int status = 0;
+    for (call->completed = 0; call->completed < call->steps && !call->stop; call->completed++) {
+        for (const struct cursor *each = call->cursors; each < call->cursors + call->cursor_count; each++) {
+            i64 step = each->counter ? *each->counter - each->counter_start : call->completed;
+            call->bases[each->base] = each->rows + step / each->period * each->row_bytes;
+        }
+        if ((status = run_entries(call->table, call->table + call->words, call, team, &worker))) break;
+    }
     if (team) team->dismissed = 1;
     return status;
 }

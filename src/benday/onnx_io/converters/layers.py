@@ -21,7 +21,7 @@ def softmax(node: Node) -> Tensor:
 @converts("Gelu")
 def gelu(node: Node) -> Tensor:
     require(node["approximate"] in ("none", "tanh"), f"approximate is {node['approximate']!r}, not 'none' or 'tanh'")
-    return node.x.apply("Gelu", approximate=node["approximate"] == "tanh")
+    return node.x.apply("Gelu", approximate=node["approximate"])
 
 
 @converts("LayerNormalization", "RMSNormalization")

@@ -1,39 +1,15 @@
-"""Options and terminal output that the commands share. Only results go to standard output."""
+"""What the commands print. Only results go to standard output."""
 
 import json
 import math
-from enum import StrEnum
-from typing import Annotated, Any
+from typing import Any
 
-import typer
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 # Names in models and files are text, never markup.
 notices = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 results = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
-
-
-class BatchNormChoice(StrEnum):
-    file = "file"
-    train = "train"
-    frozen = "frozen"
-
-
-ModelArgument = Annotated[str, typer.Argument(metavar="MODEL", help="An ONNX file.", show_default=False)]
-Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
-Repair = Annotated[bool, typer.Option(help="Undo what exporters do to tied and equal weights.")]
-Threads = Annotated[int | None, typer.Option(min=1, help="Default: the cores that this process may use.")]
-Seed = Annotated[int, typer.Option(min=0, help="Decides the shuffling and the dropout masks.")]
-BatchSize = Annotated[int | None, typer.Option(min=1, help="Rows per batch. Default: 32, or what the model fixes.")]
-Trainable = Annotated[
-    list[str] | None, typer.Option(metavar="GLOB", help="Train only these, such as 'head.*'. May be repeated.")
-]
-Frozen = Annotated[list[str] | None, typer.Option(metavar="GLOB", help="Do not train these. May be repeated.")]
-BatchNorm = Annotated[
-    BatchNormChoice,
-    typer.Option(help="Use the batch's statistics (train), the stored ones (frozen), or follow the file."),
-]
 
 
 def printable(text: object) -> str:
@@ -43,6 +19,10 @@ def printable(text: object) -> str:
 
 def say(message: object) -> None:
     notices.print(printable(message))
+
+
+def print_text(result: object) -> None:
+    results.print(printable(result))
 
 
 def print_json(result: Any) -> None:

@@ -1,0 +1,112 @@
+"""The options that `train` and `plan` share, and the loss, optimizer and patterns that they describe."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from benday.errors import InputError, suggest
+from benday.onnx_io.model import Model, document_of
+from benday.onnx_io.protos import Dimension, tensor_names
+from benday.patterns.selection import Patterns, load_plugin
+from benday.training.losses import L1, MSE, NLL, ClassLoss, CrossEntropy, Loss
+from benday.training.optimizers import SGD, Adam, AdamW, Optimizer
+
+LOSSES: dict[str, Any] = {"cross-entropy": CrossEntropy, "nll": NLL, "mse": MSE, "l1": L1}
+OPTIMIZERS: dict[str, Any] = {each.__name__.lower(): each for each in (SGD, Adam, AdamW)}
+
+
+class BatchNormChoice(StrEnum):
+    file = "file"
+    train = "train"
+    frozen = "frozen"
+
+
+class LevelChoice(StrEnum):
+    none = "none"
+    minimal = "minimal"
+    default = "default"
+    all = "all"
+
+
+def _repeatable(metavar: str, help: str) -> Any:
+    return typer.Option(metavar=metavar, help=f"{help} May be repeated.")
+
+
+ModelArgument = Annotated[str, typer.Argument(metavar="MODEL", help="An ONNX file.", show_default=False)]
+Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+Repair = Annotated[bool, typer.Option(help="Undo what exporters do to tied and equal weights.")]
+Threads = Annotated[int | None, typer.Option(min=1, help="Default: the cores that this process may use.")]
+Seed = Annotated[int, typer.Option(min=0, help="Decides the shuffling and the dropout masks.")]
+BatchSize = Annotated[int | None, typer.Option(min=1, help="Rows per batch. Default: 32, or what the model fixes.")]
+Trainable = Annotated[list[str] | None, _repeatable("GLOB", "Train only these, such as 'head.*'.")]
+Frozen = Annotated[list[str] | None, _repeatable("GLOB", "Do not train these.")]
+Outputs = Annotated[list[str] | None, _repeatable("TENSOR", "A tensor to return.")]
+BatchNorm = Annotated[
+    BatchNormChoice,
+    typer.Option(help="Use each batch's statistics (train), the stored ones (frozen), or follow the file."),
+]
+MicroBatches = Annotated[int, typer.Option(min=1, help="Split each batch into this many parts, to save memory.")]
+ClipNorm = Annotated[float | None, typer.Option(help="Scale the gradients down to this global norm.")]
+Level = Annotated[LevelChoice, typer.Option("--patterns", help="Which rewrites and planning passes to use.")]
+Enable = Annotated[list[str] | None, _repeatable("PATTERN", "Use this pattern too.")]
+Disable = Annotated[list[str] | None, _repeatable("PATTERN", "Do not use this pattern, or InPlace, or Fuse.")]
+Plugin = Annotated[list[Path] | None, _repeatable("FILE.py", "Load the patterns that this file defines.")]
+OptimizerName = Annotated[str, typer.Option("--optimizer", metavar="NAME", help=f"One of {', '.join(OPTIMIZERS)}.")]
+Momentum = Annotated[float | None, typer.Option(min=0, help="For optimizers that have one.")]
+LossName = Annotated[
+    str | None,
+    typer.Option(
+        "--loss",
+        metavar="NAME[:TENSOR]",
+        help=f"One of {', '.join(LOSSES)}, on TENSOR or else the model's output; or the name of a loss tensor in the "
+        "model. Default: cross-entropy, or mse for float labels.",
+    ),
+]
+
+
+def choose_patterns(level: LevelChoice, enable: Enable, disable: Disable, plugins: Plugin) -> Patterns:
+    for path in plugins or ():
+        load_plugin(path)
+    return Patterns(level.value, enable=enable or (), disable=disable or ())
+
+
+def choose_optimizer(name: str, **given: float | None) -> Optimizer:
+    if name.lower() not in OPTIMIZERS:
+        raise InputError(f"There is no optimizer {name!r}. {suggest(name, OPTIMIZERS)}")
+    optimizer: Optimizer = OPTIMIZERS[name.lower()]()
+    for setting, value in given.items():
+        if value is not None:
+            setattr(optimizer, setting, value)
+    return optimizer
+
+
+def choose_loss(given: str, model: Model, label_shape: tuple[int, ...] | None = None) -> Loss | str:
+    if given in tensor_names(document_of(model).graph) and given not in LOSSES:
+        return given
+    kind, _, tensor = given.partition(":")
+    spellings = {name.replace("-", ""): loss for name, loss in LOSSES.items()}
+    loss = spellings.get(kind.lower().replace("-", "").replace("_", ""))
+    if loss is None:
+        raise InputError(
+            f"--loss is {given!r}, which is no loss and no tensor. {suggest(kind, [*LOSSES, *model.outputs])}"
+        )
+    if not tensor and len(model.outputs) != 1 and "logits" not in model.outputs:
+        raise InputError(f"The model has the outputs {list(model.outputs)}. Choose one, as in --loss {kind}:NAME.")
+    tensor = tensor or ("logits" if "logits" in model.outputs else next(iter(model.outputs)))
+    shape = model.outputs[tensor].shape if tensor in model.outputs else None
+    first = issubclass(loss, ClassLoss) and shape and label_shape and _classes_come_first(shape, label_shape)
+    chosen: Loss = loss(tensor, axis=1) if first else loss(tensor)
+    return chosen
+
+
+def _classes_come_first(scores: tuple[Dimension, ...], labels: tuple[int, ...]) -> bool:
+    """As in segmentation, where scores are [batch, class, ...]. Classes are last wherever that fits too."""
+
+    def fits(axis: int) -> bool:
+        rest = (*scores[1:axis], *scores[axis + 1 :])
+        agree = all(not isinstance(a, int) or a == b for a, b in zip(rest, labels[1:], strict=False))
+        return isinstance(scores[axis], int) and len(labels) == len(scores) - 1 and agree
+
+    return len(scores) > 2 and fits(1) and not fits(len(scores) - 1)

@@ -1,0 +1,69 @@
+"""Walks over tensors, and the searches that patterns build on them."""
+
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Iterator
+from typing import Literal
+
+from benday.ir.graph import Context, Op, Tensor
+
+Direction = Literal["forward", "backward", "both"]
+Order = Literal["breadth", "depth"]
+
+#: Beside views, the ops that a search looks through, and the operand that carries the value. Through the optimizer's
+#: parts that is the one which comes from the gradient.
+CARRIED_OPERAND = {"Cast": 0, "Copy": 0, "Accumulate": 1, "AdamUpdater": 0, "AdamVarUpdate": 1}
+
+
+def traverse(
+    starts: Iterable[Tensor],
+    direction: Direction = "forward",
+    order: Order = "breadth",
+    follow: Callable[[Op, Tensor, Tensor], object] | None = None,
+    visit: Callable[[Tensor], object] | None = None,
+) -> Iterator[Tensor]:
+    """Each tensor once, from `starts`. It crosses the edges that `follow` accepts, from tensors that `visit` does."""
+    pending, seen = deque(starts), set()
+    while pending:
+        tensor = pending.popleft()
+        if tensor in seen:
+            continue
+        seen.add(tensor)
+        goes_on = visit is None or visit(tensor) is not False
+        yield tensor
+        if goes_on:
+            edges = [] if direction == "backward" else [(op, each) for op in tensor.consumers for each in op.outputs]
+            if direction != "forward" and tensor.producer:
+                edges += [(tensor.producer, each) for each in tensor.producer.inputs]
+            neighbours = [each for op, each in edges if follow is None or follow(op, tensor, each)]
+            if order == "breadth":
+                pending.extend(neighbours)
+            else:
+                pending.extendleft(reversed(neighbours))
+
+
+def _carries(op: Op, operand: Tensor) -> bool:
+    scales_gradient = op.type in ("Mul", "Neg") and op.scope.context == "update"
+    position = 0 if op.definition.is_view or scales_gradient else CARRIED_OPERAND.get(op.type)
+    return position is not None and op.inputs[position] is operand
+
+
+def _is_wanted(op: Op, types: Collection[str], context: Context | None) -> bool:
+    return op.type in types and context in (None, op.scope.context)
+
+
+def find_consumers(tensor: Tensor, types: Collection[str], context: Context | None = None) -> list[Op]:
+    """The ops of those types that read `tensor` or what carries it on, nearest first."""
+    reached = traverse([tensor], follow=lambda op, current, _: _carries(op, current))
+    return list(dict.fromkeys(op for each in reached for op in each.consumers if _is_wanted(op, types, context)))
+
+
+def find_producers(tensor: Tensor, types: Collection[str], context: Context | None = None) -> list[Op]:
+    """The ops of those types on the way that `tensor` came by, nearest first."""
+    reached = traverse([tensor], "backward", follow=lambda op, _, operand: _carries(op, operand))
+    return [each.producer for each in reached if each.producer and _is_wanted(each.producer, types, context)]
+
+
+def weight_of(tensor: Tensor) -> Tensor | None:
+    """The parameter that `tensor` is, or is a view or a cast of."""
+    reached = traverse([tensor], "backward", follow=lambda op, *_: op.definition.is_view or op.type == "Cast")
+    return next((each for each in reached if each.is_parameter), None)

@@ -1,0 +1,70 @@
+"""One application of a pattern. All changes go through it, so no rule has to carry names or priorities itself."""
+
+from collections.abc import Mapping, Sequence
+
+from benday.ir.graph import Op, Tensor
+from benday.ir.types import require
+from benday.ops.variants import checked_priorities
+
+
+class Edit:
+    def __init__(self, root: Op) -> None:
+        self.graph = root.graph
+        self._mark = self.graph.mark()
+        self.changed: list[Op] = []  # the ops whose operands, readers or priorities are not what they were
+        self._replaced: list[Op] = []
+
+    def made(self) -> list[Op]:
+        return self.graph.ops_since(self._mark)
+
+    def replace(self, op: Op, tensors: Sequence[Tensor]) -> None:
+        """Outputs that nothing reads may be left out. Ops made by this edit go on reading the old ones."""
+        require(
+            op in self.graph.ops and op not in self._replaced, f"{op!r} is not in the graph, or was replaced already"
+        )
+        needed = max((position + 1 for position, each in enumerate(op.outputs) if each.uses), default=0)
+        require(needed <= len(tensors) <= len(op.outputs), f"it gave {len(tensors)} tensors for {needed} output(s)")
+        made = set(self.made())
+        for old, new in zip(op.outputs, tensors, strict=False):
+            require(new.graph is self.graph, f"{new!r} is from another graph")
+            require(new.type == old.type, f"it changes the shape or type of {old.name!r} from {old.type} to {new.type}")
+            if new is old:
+                continue
+            for reader, position in list(old.uses):
+                if reader not in made:
+                    reader.set_input(position, new)
+                    self.changed.append(reader)
+            new.names, old.names = new.names + old.names, []
+            new.is_requested |= old.is_requested
+            if new.producer in made and new.producer and not new.producer.priorities:
+                new.producer.priorities = _carried_priorities(op, new.producer)
+            self._replaced.append(op)
+
+    def prefer_inplace(self, op: Op, priorities: Mapping[str, float]) -> None:
+        merged = op.priorities | checked_priorities(repr(op), op.definition.variants_of(op).values(), priorities)
+        if merged != op.priorities:
+            op.priorities = merged
+            self.changed.append(op)
+
+    def finish(self) -> list[Op]:
+        """Remove what has become unread. Returns the new ops that remain."""
+        made = self.made()
+        if not made and not self._replaced:
+            return []
+        self.changed += [each.producer for op in self._replaced for each in op.inputs if each.producer]
+        self.graph.prune([*self._replaced, *made])
+        return [op for op in made if op in self.graph.ops]
+
+    @property
+    def is_empty(self) -> bool:
+        return not self.changed and not self._replaced
+
+
+def _carried_priorities(old: Op, new: Op) -> dict[str, float]:
+    """A priority follows its operand if the new op reads that too, and else its position."""
+    theirs, carried = new.definition.variants_of(new), {}
+    for position, variant in old.definition.variants_of(old).items():
+        same = [each for each in (position, *theirs) if each in theirs and new.inputs[each] is old.inputs[position]]
+        if variant in old.priorities and (target := next(iter(same), position)) in theirs:
+            carried[theirs[target]] = old.priorities[variant]
+    return carried

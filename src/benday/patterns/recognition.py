@@ -1,0 +1,189 @@
+"""Rules that find a composite op in the pieces that exporters spell it with.
+
+The whole op keeps one tensor for its gradient where the pieces keep several. A rule applies only if no piece is read
+from outside, and it checks every constant, axis and shape, since look-alikes are common.
+"""
+
+import math
+
+from benday.ir.graph import Op, Tensor
+from benday.ir.types import Shape, broadcast_shapes, is_float
+from benday.ops.activations import TANH_CUBIC, TANH_SCALE
+from benday.ops.compose import cast, transpose
+from benday.ops.losses import LEAST_PROBABILITY
+from benday.patterns.edit import Edit
+from benday.patterns.matching import both_ways, is_near, made_by, only_from, only_reader
+from benday.patterns.pattern import Replacement, Rule
+
+Polynomial = dict[int, float]  # power to coefficient
+DEEPEST_EXPRESSION = 6
+
+
+def _factors(op: Op, depth: int = 2) -> tuple[float, list[Tensor]]:
+    """A tree of products as one number and its other factors."""
+    number = 1.0
+    others: list[Tensor] = []
+    for position, tensor in enumerate(op.inputs):
+        divides = op.type == "Div" and position == 1
+        if tensor.uniform_value:
+            number *= 1 / tensor.uniform_value if divides else tensor.uniform_value
+        elif divides:
+            return 1.0, [op.output]
+        elif depth and (inner := only_from(tensor, "Mul", "Div")):
+            inner_number, inner_others = _factors(inner, depth - 1)
+            number, others = number * inner_number, others + inner_others
+        else:
+            others.append(tensor)
+    return number, others
+
+
+def _polynomial(tensor: Tensor, x: Tensor, depth: int = DEEPEST_EXPRESSION) -> Polynomial | None:
+    if tensor is x:
+        return {1: 1.0}
+    if tensor.uniform_value is not None:
+        return {0: tensor.uniform_value}
+    op = only_from(tensor, "Add", "Mul", "Div", "Pow") if depth else None
+    left, right = (_polynomial(each, x, depth - 1) for each in op.inputs) if op else (None, None)
+    if op is None or left is None or right is None:
+        return None
+    if op.type == "Add":
+        return {power: left.get(power, 0) + right.get(power, 0) for power in {*left, *right}}
+    if op.type == "Div":
+        return {power: each / right[0] for power, each in left.items()} if list(right) == [0] and right[0] else None
+    if op.type == "Pow":
+        return {int(right[0]): 1.0} if left == {1: 1} and right in ({0: 2}, {0: 3}) else None
+    product: Polynomial = {}
+    for power, coefficient in left.items():
+        for other_power, other in right.items():
+            product[power + other_power] = product.get(power + other_power, 0) + coefficient * other
+    return product
+
+
+class RecognizeGelu(Replacement):
+    """x * (1 + gate) / 2, in any order, where the gate is erf(x / sqrt 2) or the tanh of GPT-2's cubic."""
+
+    roots = ("Mul", "Div")
+
+    def replacement(self, op: Op) -> Tensor | None:
+        if not is_float(op.output.dtype):
+            return None
+        for depth in (1, 2):  # x may itself be a product
+            number, others = _factors(op, depth)
+            for x, shifted in (others, others[::-1]) if number == 0.5 and len(others) == 2 else ():
+                if x.type == op.output.type and (form := self._form(shifted, x)):
+                    return x.apply("Gelu", approximate=form)
+        return None
+
+    @staticmethod
+    def _form(shifted: Tensor, x: Tensor) -> str | None:
+        addition = only_from(shifted, "Add")
+        gates = (
+            (only_from(a, "Erf", "Tanh") for a, b in both_ways(addition) if b.uniform_value == 1) if addition else ()
+        )
+        gate = next(filter(None, gates), None)
+        found = _polynomial(gate.inputs[0], x) if gate else None
+        if gate is None or found is None:
+            return None
+        expected = {1: math.sqrt(0.5)} if gate.type == "Erf" else {1: TANH_SCALE, 3: TANH_SCALE * TANH_CUBIC}
+        if found.keys() != expected.keys() or not all(is_near(found[power], expected[power], x) for power in found):
+            return None
+        return "none" if gate.type == "Erf" else "tanh"
+
+
+class RecognizeSilu(Replacement):
+    """x * sigmoid(x)"""
+
+    roots = ("Mul",)
+
+    def replacement(self, op: Op) -> Tensor | None:
+        gated = (x for x, other in both_ways(op) if (gate := only_from(other, "Sigmoid")) and gate.inputs[0] is x)
+        return next((x.apply("Silu") for x in gated), None)
+
+
+def _mean_over(tensor: Tensor) -> tuple[Tensor, Shape] | None:
+    """Without keepdims the result would broadcast along the wrong axes."""
+    op = only_from(tensor, "ReduceMean")
+    return (op.inputs[0], op.attributes["axes"]) if op and op.attributes["keepdims"] else None
+
+
+def _spread(tensor: Tensor, x: Tensor) -> tuple[Shape, float] | None:
+    """The axes and epsilon, if the tensor is mean(x * x) + epsilon."""
+    addition = only_from(tensor, "Add")
+    for variance, epsilon in both_ways(addition) if addition else ():
+        averaged = _mean_over(variance)
+        if averaged and epsilon.uniform_value is not None and _polynomial(averaged[0], x, 1) == {2: 1}:
+            return (averaged[1], epsilon.uniform_value) if averaged[0].shape == x.shape else None
+    return None
+
+
+def _normalized(op: Op) -> tuple[Tensor, Shape, float] | None:
+    """(x, axes, epsilon), if the op is x / sqrt(mean(x * x) + epsilon), with a division or a reciprocal."""
+    for x, other in both_ways(op)[: 2 if op.type == "Mul" else 1]:
+        root: Tensor | None = other
+        if op.type == "Mul":
+            inverse = only_from(other, "Reciprocal", "Div")
+            is_inverse = inverse and (inverse.type == "Reciprocal" or inverse.inputs[0].uniform_value == 1)
+            root = inverse.inputs[-1] if inverse and is_inverse else None
+        square_root = only_from(root, "Sqrt") if root else None
+        if square_root and x.type == op.output.type and (found := _spread(square_root.inputs[0], x)):
+            return x, *found
+    return None
+
+
+def _centered(deviation: Tensor, axes: Shape) -> Tensor | None:
+    """x, if the tensor is x - mean(x) and only the normalization reads it."""
+    subtraction = made_by(deviation, "Sub")
+    if subtraction is None or len({op for op, _ in deviation.uses}) != 2:
+        return None
+    x, average = subtraction.inputs
+    return x if _mean_over(average) == (x, axes) else None
+
+
+def _replace_with_norm(op: Op, edit: Edit, op_type: str, x: Tensor, axes: Shape, epsilon: float) -> None:
+    """A scale and a bias that follow go into the op as well."""
+    last, affine = op, [x.like(1), x.like(0)]
+    for position, step in enumerate(("Mul", "Add")):
+        reader = None if last.priorities else only_reader(last.output, step)
+        other = next(each for each in reader.inputs if each is not last.output) if reader else x
+        if reader and other.size < x.size and broadcast_shapes(other.shape, x.shape) == x.shape:
+            last, affine[position] = reader, other
+    with op.graph.scoped(last.scope):
+        edit.replace(last, [x.apply(op_type, *affine, axes=axes, epsilon=epsilon)])
+
+
+class RecognizeLayerNorm(Rule):
+    roots = ("Div", "Mul")
+
+    def rewrite(self, op: Op, edit: Edit) -> None:
+        if (found := _normalized(op)) and (x := _centered(found[0], found[1])):
+            _replace_with_norm(op, edit, "LayerNormalization", x, *found[1:])
+
+
+class RecognizeRMSNorm(Rule):
+    roots = ("Div", "Mul")
+
+    def rewrite(self, op: Op, edit: Edit) -> None:
+        if (found := _normalized(op)) and not _centered(found[0], found[1]):
+            _replace_with_norm(op, edit, "RMSNormalization", *found)
+
+
+class SoftmaxNLL(Replacement):
+    """The likelihood of a softmax is a cross-entropy, whose gradient is direct and stores no probabilities."""
+
+    roots = ("NegativeLogLikelihood",)
+
+    def replacement(self, op: Op) -> Tensor | None:
+        (scores, labels), takes_logs = op.inputs, op.attributes["log"]
+        moved = made_by(scores, "Transpose")
+        scores, permutation = (moved.inputs[0], moved.attributes["perm"]) if moved else (scores, range(scores.rank))
+        logarithm = made_by(scores, "Log") if takes_logs else None
+        wanted = "LogSoftmax" if takes_logs and not logarithm else "Softmax"
+        softmax = made_by(logarithm.inputs[0] if logarithm else scores, wanted)
+        if softmax is None or softmax.attributes["axis"] != permutation[-1]:
+            return None
+        logits = transpose(softmax.inputs[0], permutation)
+        rows = logits.apply("CrossEntropy", labels, cast(logits.like(1), op.output.dtype), smoothing=0.0)
+        return rows if takes_logs else rows.apply("Min", -math.log(LEAST_PROBABILITY))
+
+
+RULES: list[Rule] = [RecognizeGelu(), RecognizeSilu(), RecognizeLayerNorm(), RecognizeRMSNorm(), SoftmaxNLL()]

@@ -1,0 +1,218 @@
+"""Rules that do the same with less."""
+
+from itertools import pairwise
+
+import numpy as np
+
+from benday.ir.graph import Op, Tensor
+from benday.ir.traversal import find_producers
+from benday.ir.types import is_float
+from benday.loops.access import Access, Value
+from benday.ops.base import View
+from benday.ops.compose import concat, einsum, expand, full, reshape, transpose
+from benday.ops.contraction import MatMul
+from benday.patterns.edit import Edit
+from benday.patterns.matching import both_ways, made_by, only_from, only_reader
+from benday.patterns.pattern import Replacement, Rule
+
+REDUCTIONS = ("ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin", "ReduceProd")
+NEUTRAL = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1, "Pow": 1}
+LONGEST_VIEW_CHAIN = 8
+MOST_RIVALS = 64
+
+
+class RemoveNoOps(Replacement):
+    """An op that returns its operand. One that the user has set priorities on stays, so that they mean something."""
+
+    level = "minimal"
+    roots = (
+        *("Identity", "Cast", "Reshape", "Expand", "Transpose", "Slice", "Pad", "Concat", "Sum", "Gather"),
+        *("MaxPool", "SumPool", *REDUCTIONS, *NEUTRAL),
+    )
+
+    def replacement(self, op: Op) -> Tensor | None:
+        operands = [each for each in op.inputs if each.type == op.output.type]
+        if op.priorities or not operands or any(each.uses for each in op.outputs[1:]):
+            return None
+        x = operands[0]
+        if op.type in NEUTRAL:
+            pairs = both_ways(op)[: 2 if op.type in ("Add", "Mul") else 1]
+            return next((a for a, b in pairs if a in operands and b.uniform_value == NEUTRAL[op.type]), None)
+        match op.type:
+            case "Transpose":
+                same = op.attributes["perm"] == tuple(range(x.rank))
+            case "Slice" | "Pad":
+                same = op.attributes["ranges"] == tuple(map(range, x.shape))
+            case "Sum":
+                same = len(op.inputs) == 1
+            case "Gather":
+                index = op.inputs[1].value
+                same = x is op.inputs[0] and index is not None and np.array_equal(index, np.arange(index.size))
+            case "MaxPool" | "SumPool":
+                sliding = op.attributes["sliding"]
+                same = {*sliding.kernel, *sliding.strides} == {1} and not any(sliding.before)
+            case _:
+                same = True
+        return x if same else None
+
+
+class MergeViews(Replacement):
+    """A chain of views that amounts to one reshape or one transpose, such as two transposes or two flips."""
+
+    level = "minimal"
+    roots = ("Reshape", "Transpose", "Slice")
+
+    def replacement(self, op: Op) -> Tensor | None:
+        chain, found = [op], None
+        while op.output.size and not op.priorities and len(chain) < LONGEST_VIEW_CHAIN:
+            earlier = made_by(chain[0].inputs[0], *self.roots, "Identity")
+            if earlier is None or earlier.inputs[0].size != op.output.size:
+                break
+            chain.insert(0, earlier)
+            found = self._as_one(chain) or found
+        if found is None:
+            return None
+        source, permutation = found
+        return reshape(source, op.output.shape) if permutation is None else transpose(source, permutation)
+
+    @staticmethod
+    def _as_one(chain: list[Op]) -> tuple[Tensor, list[int] | None] | None:
+        source = chain[0].inputs[0]
+        start = Access.dense(Value("", source.dtype), source.shape)
+        access: Access | None = start
+        for op in chain:
+            assert isinstance(op.definition, View)
+            access = access and op.definition.view(op, access)
+        if access is None or not access.is_packed:
+            return None
+        if access.order == list(range(len(access.shape))):
+            return source, None
+        axes, permutation = list(range(source.rank)), []
+        for extent, stride in zip(access.shape, access.strides, strict=True):
+            twins = (a for a in axes if source.shape[a] == extent and (extent == 1 or start.strides[a] == stride))
+            if (axis := next(twins, None)) is None:
+                return None
+            axes.remove(axis)
+            permutation.append(axis)
+        return None if axes else (source, permutation)
+
+
+class CommonSubexpressions(Rule):
+    """Two ops that compute the same. Weights are inputs of the graph, so equal ones are never taken for each other."""
+
+    level = "minimal"
+
+    def rewrite(self, op: Op, edit: Edit) -> None:
+        variables = [each for each in op.inputs if each.value is None]
+        shared = min(variables, key=lambda each: len(each.uses), default=None)
+        if shared is None or len(shared.uses) < 2 or op.regions or op.type == "Watch":
+            return
+        for (other, _), _ in zip(shared.uses, range(MOST_RIVALS), strict=False):
+            if other is not op and self._are_equal(op, other):
+                first, second = sorted((op, other), key=lambda each: (each.scope.position, each.number))
+                edit.replace(second, first.outputs)
+                return
+
+    @staticmethod
+    def _are_equal(op: Op, other: Op) -> bool:
+        """Not across phases: reusing a forward value would keep it alive until the backward pass."""
+        if (op.type, op.scope.phase, op.scope.context) != (other.type, other.scope.phase, other.scope.context):
+            return False
+        if len(op.inputs) != len(other.inputs) or not all(map(_are_same, op.inputs, other.inputs)):
+            return False
+        return op.attributes == other.attributes and op.priorities == other.priorities
+
+
+def _are_same(first: Tensor, second: Tensor) -> bool:
+    if first.value is None or second.value is None or first.type != second.type or first.size > 1024:
+        return first is second
+    return first.value.tobytes() == second.value.tobytes()
+
+
+class SumToAdd(Replacement):
+    """An Add has in-place variants, and a Sum none. One that is accumulated is left to the rules for that."""
+
+    roots = ("Sum",)
+
+    def replacement(self, op: Op) -> Tensor | None:
+        return op.inputs[0] + op.inputs[1] if len(op.inputs) == 2 and not only_reader(op.output, "Accumulate") else None
+
+
+class NegativeOneScale(Replacement):
+    roots = ("Mul",)
+
+    def replacement(self, op: Op) -> Tensor | None:
+        return next((-a for a, b in both_ways(op) if b.uniform_value == -1 and a.type == op.output.type), None)
+
+
+class ExpandCast(Replacement):
+    """Cast first, so that the larger tensor stays a view."""
+
+    roots = ("Cast",)
+
+    def replacement(self, op: Op) -> Tensor | None:
+        source = only_from(op.inputs[0], "Expand")
+        if source is None or op.priorities:
+            return None
+        return expand(source.inputs[0].apply("Cast", **op.attributes), op.output.shape)
+
+
+class PadSum(Replacement):
+    """A sum of zero-padded parts that do not meet is a Concat. It is what the gradients of a Split come to."""
+
+    roots = ("Sum", "Add")
+
+    def replacement(self, op: Op) -> Tensor | None:
+        shape, pads = op.output.shape, [only_from(each, "Pad") for each in op.inputs]
+        if not all(pad and pad.attributes["value"] == 0 and pad.output.shape == shape for pad in pads):
+            return None
+        parts = [(pad.attributes["ranges"], pad.inputs[0]) for pad in pads if pad and pad.inputs[0].size]
+        axes = {axis for ranges, _ in parts for axis, each in enumerate(ranges) if each != range(shape[axis])}
+        if len(axes) != 1:
+            return None
+        (axis,) = axes
+        spans = sorted(((ranges[axis], x) for ranges, x in parts), key=lambda part: part[0][0])
+        if any(span != range(span[0], span[0] + len(span)) for span, _ in spans):
+            return None
+        if any(first[-1] >= second[0] for (first, _), (second, _) in pairwise(spans)):
+            return None
+
+        def zeros(length: int) -> Tensor:
+            return full(op.graph, (*shape[:axis], length, *shape[axis + 1 :]), 0, op.output.dtype)
+
+        pieces, end = [], 0
+        for span, x in spans:
+            pieces += [zeros(span[0] - end), x]
+            end = span[-1] + 1
+        return concat([each for each in (*pieces, zeros(shape[axis] - end)) if each.size], axis)
+
+
+class FoldTransposes(Replacement):
+    """A product reads its operand untransposed, so the operand's gradient is made in its own orientation."""
+
+    roots = ("MatMul", "Einsum")
+
+    def replacement(self, op: Op) -> Tensor | None:
+        if not is_float(op.output.dtype) or not any(find_producers(each, ["Transpose"]) for each in op.inputs):
+            return None
+        labels, left, right = (
+            MatMul.as_einsum(op) if op.type == "MatMul" else (op.attributes["labels"], op.inputs[0], op.inputs[1])
+        )
+        equation, operands, changed = list(labels), [left, right], False
+        for side in (0, 1):
+            if source := made_by(operands[side], "Transpose"):
+                permutation = source.attributes["perm"]
+                equation[side] = tuple(equation[side][permutation.index(axis)] for axis in range(len(permutation)))
+                operands[side], changed = source.inputs[0], True
+        return einsum((equation[0], equation[1], equation[2]), operands[0], operands[1]) if changed else None
+
+
+RULES: list[Rule] = [
+    RemoveNoOps(),
+    MergeViews(),
+    CommonSubexpressions(),
+    SumToAdd(),
+    NegativeOneScale(),
+    ExpandCast(),
+    FoldTransposes(),
+]

@@ -1,0 +1,47 @@
+"""The HTML report of a plan."""
+
+from collections import Counter
+from typing import Any
+
+import jinja2
+
+from benday.report.sizes import format_bytes
+
+WIDTH, HEIGHT = 1100, 440
+ADDRESS_TICKS = 4
+
+
+def render_page(plan: dict[str, Any]) -> str:
+    """From `Plan.to_json`. Every value is escaped, so a name stays text."""
+    loader = jinja2.PackageLoader("benday.report", "templates")
+    environment = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
+    environment.filters["bytes"] = format_bytes
+    blocks = [each for each in plan["tensors"] if not each["is_alias"] or each["last"] > each["first"]]
+    top = max((each["address"] + each["extent"] for each in blocks), default=1)
+    column, row = WIDTH / max(1, len(plan["kernels"])), HEIGHT / top
+
+    def rectangle(block: dict[str, Any]) -> dict[str, Any]:
+        height = max(block["extent"] * row, 0.4)
+        box = (
+            block["first"] * column,
+            HEIGHT - block["address"] * row - height,
+            (block["last"] - block["first"] + 1) * column,
+        )
+        return block | dict(
+            zip(("x", "y", "width", "height"), (round(each, 2) for each in (*box, height)), strict=True)
+        )
+
+    phases = [step["phase"] for step in plan["kernels"]]
+    refused = [each for each in plan["requests"] if each["outcome"] in ("refused", "forbidden")]
+    return environment.get_template("plan.html").render(
+        plan=plan,
+        width=WIDTH,
+        height=HEIGHT,
+        rectangles=[rectangle(each) for each in sorted(blocks, key=lambda each: -each["extent"])],
+        ticks=[(HEIGHT * (1 - n / ADDRESS_TICKS), top * n // ADDRESS_TICKS) for n in range(ADDRESS_TICKS + 1)],
+        peak_x=(plan["peak"] + 0.5) * column,
+        backward_x=phases.index("backward") * column if "backward" in phases else None,
+        at_peak=sorted((b for b in blocks if b["first"] <= plan["peak"] <= b["last"]), key=lambda b: -b["bytes"]),
+        refused=sorted(refused, key=lambda each: each["is_default"]),
+        outcomes=Counter(each["outcome"] for each in plan["requests"]).most_common(),
+    )

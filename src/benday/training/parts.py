@@ -1,0 +1,130 @@
+"""The forward and backward pass over one part of a batch: the whole of it, or one micro-batch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+from benday.errors import InputError, MismatchError, ModelError
+from benday.ir.graph import Graph, Tensor
+from benday.ir.types import RuleError, is_float
+from benday.onnx_io.importer import Importer, Mode
+from benday.onnx_io.protos import needed_nodes
+from benday.ops.compose import cast, reshape, where, widen
+from benday.training.autodiff import differentiate
+from benday.training.losses import Loss
+from benday.training.recipe import GRADIENT, SEED, Recipe, Request
+
+
+@dataclass
+class Part:
+    """What a part of the batch yields. Its sums can be added to those of other parts."""
+
+    outputs: dict[str, Tensor]
+    statistics: dict[str, Tensor]  # the next value of each running statistic
+    sums: dict[str, Tensor] = field(default_factory=dict)  # "total" and "count", whose ratio is the mean loss
+    gradients: dict[str, Tensor] = field(default_factory=dict)  # those that are zero are left out
+    sources: dict[str, Tensor] = field(default_factory=dict)  # the tensors whose gradients were wanted
+    #: What the total was divided by before it was differentiated. None if that was the count itself.
+    divisor: float | None = None
+
+
+@dataclass
+class Surroundings:
+    """What a part is built from."""
+
+    graph: Graph
+    outer: Callable[[str], Tensor]  # an input, a weight as the state holds it, or a constant
+    key: Callable[[], Tensor]
+    simplify: Callable[[Graph], None]
+    #: The share of the whole batch that this part is, or None if it is all of it.
+    share: float | None = None
+
+
+def wanted_tensors(recipe: Recipe, request: Request) -> list[str]:
+    """The tensors of the model that a request needs."""
+    loss = [recipe.loss_tensor] if request.with_loss and recipe.loss_tensor else []
+    return [*(name.removeprefix(GRADIENT) for name in request.outputs), *loss]
+
+
+def mean_divisor(count: Tensor) -> Tensor:
+    """With nothing to count, the loss and its gradients are zero."""
+    return where(count.apply("Equal", 0), 1, count)
+
+
+def build_part(recipe: Recipe, request: Request, around: Surroundings) -> Part:
+    graph, stored = around.graph, {}
+
+    def outer(name: str) -> Tensor:
+        tensor = stored[name] = around.outer(name)
+        return cast(tensor, recipe.weights[name].dtype) if name in recipe.weights else tensor
+
+    modes = {"run": Mode("file"), "evaluate": Mode("evaluate")}
+    mode = modes.get(request.purpose, Mode("train", recipe.batch_norm))
+    importer = Importer.of(recipe.document, graph, mode, outer, around.key)
+    importer.state_names = frozenset((*recipe.weights, ":".join(SEED)))
+    importer.run(needed_nodes(recipe.document.graph.node, wanted_tensors(recipe, request))[0])
+    outputs = {name: importer[name] for name in request.outputs if not name.startswith(GRADIENT)}
+    for tensor in outputs.values():
+        tensor.is_requested = True
+    part = Part(outputs, {name: each for name, each in mode.statistics.items() if name in recipe.weights})
+    if request.with_loss:
+        part.sums, part.divisor = _loss(recipe, importer, around.share)
+        asked = [name.removeprefix(GRADIENT) for name in request.outputs if name.startswith(GRADIENT)]
+        for name in (*asked, *(recipe.trainable if request.purpose == "step" else ())):
+            tensor = importer[name]
+            part.sources[name] = _watched(name, stored[name] if name in recipe.weights else tensor, part)
+
+    _simplify(around, [part.outputs, part.statistics, part.sums, part.sources])
+    if part.sources:
+        total, count = part.sums["total"], part.sums["count"]
+        with graph.scoped(name="loss", phase="backward"):
+            seed = 1 / (mean_divisor(count) if part.divisor is None else total.like(part.divisor))
+        found = differentiate([total], [seed], list(part.sources.values()))
+        part.gradients = {name: each for name, each in zip(part.sources, found, strict=True) if each}
+    return part
+
+
+def _simplify(around: Surroundings, tables: Iterable[dict[str, Tensor]]) -> None:
+    """Run the patterns, with the tables' tensors as outputs for the while, so that they are kept and followed."""
+    graph, places = around.graph, [(table, name) for table in tables for name in table]
+    graph.add_outputs(table[name] for table, name in places)
+    around.simplify(graph)
+    for (table, name), tensor in zip(places, graph.take_outputs(), strict=True):
+        table[name] = tensor
+
+
+def _watched(name: str, tensor: Tensor, part: Part) -> Tensor:
+    """Put a Watch behind a tensor whose gradient is wanted, so that no pattern can route around it."""
+    if not is_float(tensor.dtype) or tensor.value is not None:
+        kind = "a constant" if is_float(tensor.dtype) else tensor.dtype.name
+        raise InputError(f"{name!r} is {kind}, so it has no gradient. Choose a parameter or a float tensor.")
+    if not tensor.producer or name in part.sources:
+        return part.sources.get(name, tensor)
+    readers = list(tensor.uses)
+    with tensor.graph.scoped(tensor.producer.scope):
+        watched = tensor.apply("Watch")
+    for reader, position in readers:
+        reader.set_input(position, watched)
+    part.sums.update({key: watched for key, each in part.sums.items() if each is tensor})
+    return watched
+
+
+def _loss(recipe: Recipe, importer: Importer, share: float | None) -> tuple[dict[str, Tensor], float | None]:
+    """A part cannot know the whole batch's count, so it divides by the most that could be, for later correction."""
+    loss = recipe.loss
+    with importer.graph.scoped(name="loss"):
+        if not isinstance(loss, Loss):
+            tensor = importer[str(loss)]
+            if tensor.size != 1 or not is_float(tensor.dtype):
+                raise ModelError(f"The loss {loss!r} is {tensor.type}, but must be one float. Reduce it to a scalar.")
+            total = widen(reshape(tensor, ()))
+            weight = total.like(share or 1)  # it is taken to be a mean over rows
+            return {"total": total * weight if share else total, "count": weight}, 1 if share else None
+        try:
+            total, count, terms = loss.build(importer[loss.tensor], importer[loss.labels] if loss.labels else None)
+        except RuleError as error:
+            raise MismatchError(f"{type(loss).__name__} cannot score {loss.tensor!r}: {error}.") from error
+    if loss.reduction == "sum":
+        return {"total": total, "count": total.like(share or 1)}, 1 if share else None
+    return {"total": total, "count": count}, max(1, round(terms / share)) if share else None
