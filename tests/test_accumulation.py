@@ -105,7 +105,9 @@ def test_a_tied_table_has_one_gradient(parts, transposed_table):
     assert plan.arena_bytes < 1.3 * 20_000 * 256 * 4
     assert plan.copied_bytes == 0
     assert_same(trainer.parameters, trained(model, LOSS, batch, patterns=bd.Patterns("none"))[0].parameters, atol=1e-6)
-    without = bd.Trainer(model, LOSS, micro_batches=parts, patterns=bd.Patterns(disable=["TiedGather"])).plan(batch)
+    without = bd.Trainer(
+        model, LOSS, micro_batches=parts, patterns=bd.Patterns(disable=["TiedGather", "ScatterIntoSum"])
+    ).plan(batch)
     assert parts == 1 or without.arena_bytes > 1.9 * 20_000 * 256 * 4
 
 

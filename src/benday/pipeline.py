@@ -1,7 +1,9 @@
 """The compiler's passes, in order."""
 
+import gc
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 
@@ -28,6 +30,19 @@ class Compiled:
     applied: Counter[str]
 
 
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """The passes make many objects that all stay alive, and scanning them for garbage would take a third of the time."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+@_without_collection()
 def compile_call(
     recipe: Recipe,
     request: Request,

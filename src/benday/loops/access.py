@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Literal
 
 from benday.ir.types import DType, Shape
@@ -20,7 +21,7 @@ class Value:
     literal: Any = None
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Access:
     """Element (i, j, ...) is element `offset + i * strides[0] + j * strides[1] + ...` of the value."""
 
@@ -42,12 +43,12 @@ class Access:
     def in_memory(self) -> bool:
         return self.value.kind == "memory"
 
-    @property
+    @cached_property
     def moving_axes(self) -> list[int]:
         """The axes along which the address changes."""
         return [axis for axis, extent in enumerate(self.shape) if extent > 1 and self.strides[axis]]
 
-    @property
+    @cached_property
     def footprint(self) -> int:
         """How many elements it touches, counting a broadcast one once."""
         return math.prod(self.shape[axis] for axis in self.moving_axes) if self.size else 0

@@ -1,17 +1,18 @@
 """Gets each output that has a given place (a next weight, a loop's carried value) made there, not copied there."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 
 from benday.ir.graph import Tensor
 from benday.loops.access import Access, Value
 from benday.loops.nodes import Node
 from benday.planning.dependencies import Kernel, require_order
-from benday.planning.inplace import candidates_of
+from benday.planning.inplace import Candidate, candidates_of
 from benday.planning.lowering import Delivery
 from benday.planning.storage import Refusal, Storage
 
 Step = Callable[[], Refusal]
+Candidates = Callable[[Kernel], list[Candidate]]
 
 
 def order_deliveries(kernels: Sequence[Kernel], deliveries: Sequence[Delivery], commit: Kernel | None) -> None:
@@ -43,11 +44,19 @@ def _ties(node: Node) -> list[tuple[Access, Access]]:
     return [(node.reads[read], node.writes[write]) for read, write in node.ties if node.reads[read].in_memory]
 
 
-def deliver(storage: Storage, delivery: Delivery, commit: Kernel | None, accesses: dict[Tensor, Access]) -> None:
+def deliver(
+    storage: Storage, deliveries: Sequence[Delivery], commit: Kernel | None, accesses: dict[Tensor, Access]
+) -> None:
+    candidates = cache(lambda kernel: list(candidates_of(kernel, accesses)))
+    for delivery in deliveries:
+        _deliver(storage, delivery, commit, candidates)
+
+
+def _deliver(storage: Storage, delivery: Delivery, commit: Kernel | None, candidates: Candidates) -> None:
     ((move, _),) = storage.writers[delivery.move.write.value]
     source = move.reads[0]
     finish = partial(storage.alias, move, anywhere=True)
-    path = _path(storage, delivery.previous, source.value, commit, accesses) if delivery.previous else None
+    path = _path(storage, delivery.previous, source.value, commit, candidates) if delivery.previous else None
     if path is None or storage.attempt(*path, finish):
         storage.attempt(partial(_make_there, storage, move, delivery.previous, commit), finish)
 
@@ -57,7 +66,7 @@ def _after(storage: Storage, commit: Kernel | None, kernel: Kernel) -> Refusal:
 
 
 def _path(
-    storage: Storage, start: Value, goal: Value, commit: Kernel | None, accesses: dict[Tensor, Access]
+    storage: Storage, start: Value, goal: Value, commit: Kernel | None, candidates: Candidates
 ) -> list[Step] | None:
     """The shortest chain of kernels that could each overwrite the last one's result, from `start` to `goal`."""
     routes: dict[Value, list[Step]] = {start: []}
@@ -68,7 +77,7 @@ def _path(
                 continue
             gate: Step = partial(_after, storage, commit, kernel)
             hops = [(read, write, [gate]) for node in kernel.nodes for read, write in _ties(node)]
-            for candidate in candidates_of(kernel, accesses):
+            for candidate in candidates(kernel):
                 hops.append((candidate.read, candidate.write, [gate, partial(candidate.take, storage, True)]))
             for read, write, steps in hops:
                 if read.value is value and write.value not in routes and len(storage.writers[write.value]) == 1:

@@ -62,6 +62,8 @@ def _keeps_type(node: Node) -> bool:
 def variant_at(node: Node, read: Access, accesses: dict[Tensor, Access]) -> Variant | None:
     """The variant of the user's op that this read stands for, if it reads an operand that the op can overwrite."""
     source = node.op.source
+    if source.scope.phase == "update" and not source.priorities:
+        return None  # it has no name to ask about, and updates are most of a step's nodes
     variants = source.definition.variants_of(source) if source.outputs else {}
     if node.op is source and len(node.reads) == len(source.inputs):
         positions = [next(position for position, each in enumerate(node.reads) if each is read)]

@@ -42,8 +42,7 @@ def plan_graph(
     given = [*filter(None, inputs), *(destination.access for destination in outputs if destination)]
     storage = Storage(_homes(lowered, graph, kernels, given, owners), kernels)
     tie_operands(storage, kernels)
-    for delivery in lowered.deliveries:
-        deliver(storage, delivery, commit, lowered.accesses)
+    deliver(storage, lowered.deliveries, commit, lowered.accesses)
     kernels = choose_order(storage, kernels)
     decisions = place_in_place(storage, kernels, lowered.accesses) if options.in_place else []
     kernels.sort(key=lambda kernel: (kernel.kind == "return", kernel.position))
