@@ -30,6 +30,4 @@ if __name__ == "__main__":
     trainers = [residual_stack(nodes) for nodes in (1_500, 15_000)]
     turns = [[seconds_to_plan(trainer) for trainer in trainers] for _ in range(TURNS)]
     small, large = (statistics.median(each) for each in zip(*turns, strict=True))
-    print(
-        f"1,500 nodes: {small:.1f} s; 15,000 nodes: {large:.1f} s; ratio {statistics.median(b / a for a, b in turns):.1f}"
-    )
+    print(f"1,500 nodes: {small:.1f} s; 15,000: {large:.1f} s; ratio {statistics.median(b / a for a, b in turns):.1f}")

@@ -233,3 +233,9 @@ def test_an_interrupt_leaves_whole_steps():
     for _ in range(interrupted.step_count):
         steady.step(batch)
     assert_same(interrupted.parameters, steady.parameters)
+
+
+def test_a_product_whose_gradient_is_one_number_everywhere():
+    model, x = bd.load(parse("(float[4,5] x) => (float[4,3] y) { y = MatMul(x, w) }", w=normal(5, 3))), normal(4, 5)
+    gradient = bd.Trainer(model, lambda b: b.op.ReduceSum(b["y"])).gradients({"x": x})["w"]
+    np.testing.assert_allclose(gradient, x.T @ np.ones((4, 3)), rtol=1e-5)

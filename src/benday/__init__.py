@@ -9,7 +9,8 @@ from benday.patterns.selection import Patterns
 from benday.report.plan import Plan
 from benday.runner import Runner
 from benday.trainer import Trainer
-from benday.training.losses import L1, MSE, NLL, CrossEntropy
+from benday.training.adaptive import Adadelta, Adagrad, Adamax, Lamb, RMSprop
+from benday.training.losses import L1, MSE, NLL, BinaryCrossEntropy, CrossEntropy
 from benday.training.optimizers import SGD, Adam, AdamW
 
 __all__ = [
@@ -17,18 +18,24 @@ __all__ = [
     "MSE",
     "NLL",
     "SGD",
+    "Adadelta",
+    "Adagrad",
     "Adam",
     "AdamW",
+    "Adamax",
+    "BinaryCrossEntropy",
     "Builder",
     "CrossEntropy",
     "Error",
     "InputError",
+    "Lamb",
     "Model",
     "ModelError",
     "NonFiniteError",
     "Pattern",
     "Patterns",
     "Plan",
+    "RMSprop",
     "Runner",
     "ToolchainError",
     "Trainer",

@@ -9,7 +9,7 @@ import numpy as np
 
 from benday.batches import Batch, as_numbers, check_present, check_shapes, converted, first_of_series, require_mapping
 from benday.errors import InputError, suggest
-from benday.ir.types import INT64, UINT64, Array, Type
+from benday.ir.types import Array, Type
 from benday.onnx_io.document import Document
 from benday.onnx_io.importer import ValuesNeededError, check_supported
 from benday.onnx_io.protos import all_nodes, needed_nodes, signature_of, tensor_names
@@ -20,11 +20,12 @@ from benday.planning.planner import Options
 from benday.report.plan import Plan
 from benday.runtime.executable import Executable
 from benday.runtime.memory import Arena, State
+from benday.runtime.replicas import Replicas
 from benday.runtime.series import Stream, sum_dtype
 from benday.runtime.toolchain import usable_cores
 from benday.training.losses import Loss, tensor_name
-from benday.training.parts import wanted_tensors
-from benday.training.recipe import DRAWS, GRADIENT, SEED, STEPS, Recipe, Request, SlotKey
+from benday.training.parts import TERMS, wanted_tensors
+from benday.training.recipe import COUNTERS, GRADIENT, STEPS, Recipe, Request, SlotKey
 from benday.training.step import Feed, Numbers
 
 MOST_THREADS = 1024
@@ -36,6 +37,8 @@ class Call:
     executable: Executable
     feeds: list[Feed]  # those that are not state
     results: dict[str, Type]
+    terms: float
+    exchanged: list[int]  # the length of each collective
 
 
 def whole_number(name: str, value: Any, least: int, most: int) -> int:
@@ -55,19 +58,31 @@ def recipe_for(document: Document, weights: Iterable[str]) -> Recipe:
     types = {name: document.type_of(name) for name in weights}
     weightless = document.copy()
     weightless.arrays = {name: array for name, array in document.arrays.items() if name not in types}
-    counters = {STEPS: Type((), INT64), DRAWS: Type((), INT64), SEED: Type((), UINT64)}
-    return Recipe(weightless, types, counters | {("weight", name): type for name, type in types.items()})
+    nodes = all_nodes(document.graph.node)
+    filters = {name for node in nodes if node.op_type in ("Conv", "ConvTranspose") for name in node.input[1:2]}
+    ranks = {name: len(types[name].shape) for name in filters if name in types}
+    orders: dict[str, Sequence[int]] = {name: weight_order(rank) for name, rank in ranks.items() if rank > 2}
+    return Recipe(weightless, types, COUNTERS | {("weight", name): type for name, type in types.items()}, orders)
 
 
 class Engine:
-    def __init__(self, recipe: Recipe, source: Document, patterns: Patterns | None, threads: int | None) -> None:
+    def __init__(
+        self,
+        recipe: Recipe,
+        source: Document,
+        patterns: Patterns | None,
+        threads: int | None,
+        replicas: Replicas | None = None,
+    ) -> None:
+        self.replicas = replicas
         self.recipe = recipe
         self.rules, switches = resolve(patterns)
-        threads = usable_cores() if threads is None else whole_number("threads", threads, 1, MOST_THREADS)
+        available = replicas.threads if replicas else usable_cores()
+        threads = available if threads is None else whole_number("threads", threads, 1, MOST_THREADS)
         self.options = Options(threads, fuse="Fuse" in switches, in_place="InPlace" in switches)
         self.lock = threading.RLock()
         self.arena = Arena()
-        self.state = self._new_state()
+        self.state = self.new_state()
         for name in recipe.weights:
             self.state["weight", name][...] = source.arrays[name]
         self.names = dict.fromkeys(tensor_names(recipe.document.graph))
@@ -77,12 +92,9 @@ class Engine:
         self._decisive: set[str] = set()  # the inputs whose values decide a shape
         self._calls: dict[object, Call] = {}
 
-    def _new_state(self) -> State:
-        nodes = all_nodes(self.recipe.document.graph.node)
-        filters = {name for node in nodes if node.op_type in ("Conv", "ConvTranspose") for name in node.input[1:2]}
-
+    def new_state(self) -> State:
         def order(key: SlotKey, rank: int) -> Sequence[int]:
-            return weight_order(rank) if key[1] in filters and rank > 2 else range(rank)
+            return self.recipe.orders.get(key[1], range(rank)) if rank > 1 else range(rank)
 
         return State((key, type, order(key, len(type.shape))) for key, type in self.recipe.state.items())
 
@@ -90,7 +102,7 @@ class Engine:
         """Forget all compiles, and make room for any new slots."""
         self._calls.clear()
         if self.state.slots.keys() != self.recipe.state.keys():
-            grown = self._new_state()
+            grown = self.new_state()
             for key in self.state.slots:
                 grown[key][...] = self.state[key]
             self.state = grown
@@ -163,16 +175,42 @@ class Engine:
             feeds: list[Feed] = [feed for feed in program.feeds if not isinstance(feed, tuple)]
             inputs = zip(program.feeds, compiled.schedule.inputs, strict=True)
             places = [place for feed, place in inputs if not isinstance(feed, tuple)]
-            call = Call(Executable(compiled.schedule, places, self.options.threads), feeds, results)
+            exchanged = [
+                entry.reads[0].logical.size for entry in compiled.schedule.entries if entry.kind == "collective"
+            ]
+            call = Call(
+                Executable(compiled.schedule, places, self.options.threads, self.replicas),
+                feeds,
+                results,
+                program.terms,
+                exchanged,
+            )
             if len(self._calls) >= MOST_CACHED_CALLS:
                 del self._calls[next(iter(self._calls))]
         self._calls[self._key(request, arrays)] = call  # last, as the most recently used
         return call
 
+    def _prepare(self, request: Request, batch: Batch, in_series: bool) -> tuple[Call, dict[str, Array]]:
+        """The compiled call and its inputs. Where the ranks must work together, all get them or all raise."""
+        replicas = self.replicas if request.with_loss else None
+        try:
+            arrays = self.arrays(request, batch, in_series)
+            call = self.call(request, first_of_series(arrays) if in_series else arrays)
+        except Exception as error:
+            if replicas:
+                replicas.agree(failure=error)
+            raise
+        steps, terms = len(next(iter(arrays.values()))) if in_series else 1, call.terms
+        if replicas:
+            answers = replicas.agree(((request.purpose, steps, call.exchanged), terms))
+            if any(not isinstance(each, tuple) or each[0] != answers[0][0] for each in answers):
+                raise InputError("The ranks differ in their calls or numbers of steps. All must make the same calls.")
+            terms = sum(each[1] for each in answers)
+        return call, arrays | {TERMS: np.full((steps,) * in_series, terms, np.float64)}
+
     def run(self, request: Request, batch: Batch, numbers: Array | None = None) -> dict[str, Array]:
         with self.lock:
-            arrays = self.arrays(request, batch)
-            call = self.call(request, arrays)
+            call, arrays = self._prepare(request, batch, in_series=False)
             inputs: list[Any] = [numbers if isinstance(feed, Numbers) else arrays[str(feed)] for feed in call.feeds]
             results = call.executable.run(self.arena, self.state, inputs)
         pairs = zip(call.results.items(), results, strict=False)  # checks follow the results
@@ -183,8 +221,8 @@ class Engine:
     ) -> dict[str, Array]:
         """`numbers` gives the optimizer's coefficients for so many updates. `keep` may be a period."""
         with self.lock:
-            arrays = self.arrays(request, batches, in_series=True)
-            call, steps = self.call(request, first_of_series(arrays)), len(next(iter(arrays.values())))
+            call, arrays = self._prepare(request, batches, in_series=True)
+            steps = len(arrays[TERMS])
             for name in self._decisive.intersection(arrays):
                 if np.any(arrays[name] != arrays[name][0]):
                     raise InputError(f"The values of {name!r} decide a shape, so they must be the same in all steps.")

@@ -22,18 +22,22 @@ def check_writable(path: PathLike) -> None:
 
 
 @contextmanager
-def replacing(path: PathLike) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` once it is whole and on disk."""
+def replacing_path(path: PathLike) -> Iterator[Path]:
+    """Where to write a file that takes the place of `path` once it is whole and on disk."""
     check_writable(path)
-    target = Path(path)
-    temporary = target.with_name(f".benday-{uuid.uuid4().hex}.part")
+    temporary = Path(path).with_name(f".benday-{uuid.uuid4().hex}.part")
     try:
-        with temporary.open("xb") as file:
-            yield file
-            file.flush()
+        yield temporary
+        with temporary.open("rb") as file:
             os.fsync(file.fileno())
-        temporary.replace(target)
+        temporary.replace(path)
     except OSError as error:
         raise InputError(f"Cannot write {str(path)!r}: {error.strerror}. Choose another place.") from error
     finally:
         temporary.unlink(missing_ok=True)
+
+
+@contextmanager
+def replacing(path: PathLike) -> Iterator[BinaryIO]:
+    with replacing_path(path) as temporary, temporary.open("xb") as file:
+        yield file

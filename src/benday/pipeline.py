@@ -32,7 +32,7 @@ class Compiled:
 
 @contextmanager
 def _without_collection() -> Iterator[None]:
-    """The passes make many objects that all stay alive, and scanning them for garbage would take a third of the time."""
+    """The passes make many objects that stay alive, and scanning them for garbage would take a third of the time."""
     was_on = gc.isenabled()
     gc.disable()
     try:

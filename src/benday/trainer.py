@@ -1,7 +1,8 @@
 """Training."""
 
 import warnings
-from collections.abc import Callable, Iterable, Iterator, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from numbers import Real
 from typing import Any, Literal
 
 import numpy as np
@@ -10,7 +11,7 @@ from benday.batches import Batch, as_numbers, converted, require_mapping, stacke
 from benday.engine import Engine, positive_number, recipe_for, whole_number
 from benday.errors import InputError, suggest
 from benday.files import PathLike
-from benday.ir.types import Array, Type, widened
+from benday.ir.types import BFLOAT16, FLOAT16, Array, Type, widened
 from benday.onnx_io.builder import Builder, Symbol
 from benday.onnx_io.document import Document
 from benday.onnx_io.importer import BatchNorm
@@ -20,10 +21,15 @@ from benday.onnx_io.roles import select
 from benday.onnx_io.writing import switch_to_inference, write_document
 from benday.patterns.selection import Patterns
 from benday.report.plan import Plan
+from benday.runtime.checkpoint import read_state, save_state
+from benday.runtime.replicas import replicas_of
 from benday.training.groups import Grouping
 from benday.training.losses import Loss
 from benday.training.optimizers import AdamW, Optimizer
-from benday.training.recipe import GRADIENT, SEED, STEPS, Request
+from benday.training.recipe import GRADIENT, SCALE, SEED, SKIPPED, STEPS, Recipe, Request
+from benday.training.scaling import INITIAL_SCALE
+
+PRECISIONS = {"float32": None, "float16": FLOAT16, "bfloat16": BFLOAT16}
 
 Names = Iterable[str] | str
 
@@ -85,6 +91,10 @@ class Trainer:
         micro_batches: int = 1,
         clip_norm: float | None = None,
         batch_norm: BatchNorm = "file",
+        precision: Literal["float32", "float16", "bfloat16"] = "float32",
+        loss_scale: float | Literal["dynamic"] | None = None,
+        replicas: object = None,
+        shard_optimizer: bool = False,
     ) -> None:
         if batch_norm not in ("file", "train", "frozen"):
             raise InputError(f"batch_norm is {batch_norm!r}. Choose 'file', 'train' or 'frozen'.")
@@ -104,8 +114,16 @@ class Trainer:
         updated = [name for name in self._trainable if name in behind_loss]
         for name in updated:
             recipe.state["weight", name] = Type(recipe.weights[name].shape, widened(recipe.weights[name].dtype))
+        scale = _set_precision(recipe, precision, loss_scale)
+        ranks = replicas_of(replicas)
+        if shard_optimizer and replicas is None:
+            raise InputError("shard_optimizer divides the optimizer's state among replicas. Give replicas too.")
+        if ranks:
+            recipe.rank, recipe.ranks = ranks.rank, ranks.size
+            recipe.shard(updated if shard_optimizer else [])
         self._grouping = Grouping(recipe, updated)
-        self._engine = Engine(recipe, document, patterns, threads)
+        self._engine = Engine(recipe, document, patterns, threads, ranks)
+        self._engine.state[SCALE][...] = scale
         self._engine.state[SEED][...] = whole_number("seed", seed, 0, 2**64 - 1)
         self._parameters = Parameters(self._engine, listed)
         self._original = document_of(model).copy()
@@ -113,6 +131,11 @@ class Trainer:
         self._outputs = self._engine.output_names(outputs, "outputs", gradients=True)
         self._step = Request("step", self._outputs, with_loss=True)
         self._engine.required_inputs(self._step)  # lists unsupported ops now
+        if ranks:
+            ranks.require_same((list(recipe.state), recipe.weights, bool(shard_optimizer)), "the model or its settings")
+            state = self._engine.state
+            for slot in (slot for key, slot in state.slots.items() if key[0] in ("weight", "counter")):
+                ranks.broadcast(state.block[slot.address : slot.address + slot.size])
         if not updated:
             warnings.warn("Nothing will train: the loss depends on no trainable parameter.", stacklevel=2)
 
@@ -134,6 +157,16 @@ class Trainer:
     def step_count(self) -> int:
         """How many updates have been made. The native step counts them, so an interrupt cannot make it wrong."""
         return int(self._engine.state[STEPS])
+
+    @property
+    def skipped_steps(self) -> int:
+        """How many steps overflowed under loss scaling, and so changed nothing."""
+        return int(self._engine.state[SKIPPED])
+
+    @property
+    def loss_scale(self) -> float:
+        """The present scale; 1 if there is no loss scaling."""
+        return float(self._engine.state[SCALE])
 
     def step(self, batch: Batch) -> dict[str, Array]:
         """One update. Returns `"loss"`, from before the update, and `outputs`. If it raises, nothing has changed."""
@@ -192,6 +225,27 @@ class Trainer:
         """The plan of a step for this batch's shapes. It builds no kernels and allocates no arena."""
         return self._engine.plan(self._step, batch)
 
+    def save(self, path: PathLike) -> None:
+        """Write all state to one safetensors file, atomically. With replicas, every rank must call it."""
+        self._save(path, {})
+
+    def restore(self, path: PathLike) -> None:
+        """Take all state from a file that `save` wrote, on any number of ranks. If it raises, nothing has changed."""
+        self._restore(path)
+
+    def _save(self, path: PathLike, notes: Mapping[str, str]) -> None:
+        with self._engine.lock:
+            self._follow_optimizer()
+            save_state(path, self._engine.recipe, self._engine.state, self._engine.replicas, notes)
+
+    def _restore(self, path: PathLike) -> dict[str, str]:
+        with (engine := self._engine).lock:
+            self._follow_optimizer()
+            restored = engine.new_state()
+            metadata = read_state(path, engine.recipe, engine.state, restored, engine.replicas)
+            engine.state = restored
+        return metadata
+
     def export(self, path: PathLike) -> None:
         """Write an inference model with the present weights, atomically. It may replace the file that was loaded."""
         document, weights = self._original.copy(), self._engine.recipe.weights
@@ -208,6 +262,22 @@ class Trainer:
 
         with self._engine.lock:
             write_document(document, path, array_of)
+
+
+def _set_precision(recipe: Recipe, precision: str, loss_scale: object) -> float:
+    """Returns the first loss scale."""
+    if precision not in list(PRECISIONS):
+        raise InputError(f"precision is {precision!r}. {suggest(str(precision), PRECISIONS)}")
+    recipe.narrow = PRECISIONS[precision]
+    if loss_scale is None and precision != "float16":
+        return 1
+    if loss_scale is None or (isinstance(loss_scale, str) and loss_scale == "dynamic"):
+        recipe.scaling = "dynamic"
+        return INITIAL_SCALE
+    if not isinstance(loss_scale, Real) or not 1e-30 < float(loss_scale) < 1e30:
+        raise InputError(f"loss_scale is {loss_scale!r}. Give a positive number that fits float32, or 'dynamic'.")
+    recipe.scaling = "fixed"
+    return float(loss_scale)
 
 
 def _with_loss(model: Model, loss: object) -> tuple[Document, Loss | str]:

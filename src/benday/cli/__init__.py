@@ -10,7 +10,7 @@ from benday.cli.demo import demo
 from benday.cli.inspect import inspect
 from benday.cli.plan import plan
 from benday.cli.run import run
-from benday.cli.terminal import say
+from benday.cli.terminal import notices, say
 from benday.cli.train import train
 from benday.errors import Error
 
@@ -38,5 +38,6 @@ def main() -> None:
     try:
         app(prog_name="benday")
     except Error as error:
+        notices.quiet = False
         say(f"error: {error}")
         sys.exit(2)

@@ -9,7 +9,7 @@ import numpy as np
 import typer
 
 from benday.cli import options
-from benday.cli.train import run_fit
+from benday.cli.session import run_fit
 from benday.data.dataset import Dataset, read_arrays
 from benday.data.fitting import Batching, Fit
 from benday.files import check_writable
@@ -43,11 +43,12 @@ def small_network(seed: int) -> Model:
         x = b.op.Relu(b.op.BatchNormalization(x, *affine, zeros, ones, training_mode=1)[0])
     x = b.op.Flatten(b.op.MaxPool(x, kernel_shape=[2, 2], strides=[2, 2]))
     head = b.parameter("head.weight", weights(10, 512)), b.parameter("head.bias", np.zeros(10, np.float32))
-    return b.build(b.op.Gemm(b.op.Dropout(x, 0.2, True), *head, transB=1, name="logits"))
+    return b.build(b.op.Gemm(b.op.Dropout(x, 0.2, True, name="dropped"), *head, transB=1, name="logits"))
 
 
 def demo(
     output: Annotated[Path, typer.Option("--output", "-o", help="Where to write the model.")] = Path("digits.onnx"),
+    precision: options.Precision = options.PrecisionChoice.float32,
     threads: options.Threads = None,
     seed: options.Seed = 0,
     as_json: options.Json = False,
@@ -58,5 +59,5 @@ def demo(
     batching, loss = Batching(32, is_fixed=False), CrossEntropy("logits")
     steps = EPOCHS * batching.count(training)
     optimizer = AdamW(lr=lambda step: PEAK_RATE * (1 - step / steps))
-    trainer = Trainer(small_network(seed), loss, optimizer, threads=threads, seed=seed)
+    trainer = Trainer(small_network(seed), loss, optimizer, threads=threads, seed=seed, precision=precision.value)
     run_fit(Fit(trainer, loss, training, held_out, batching, steps, seed), output, as_json)

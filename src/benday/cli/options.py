@@ -10,17 +10,32 @@ from benday.errors import InputError, suggest
 from benday.onnx_io.model import Model, document_of
 from benday.onnx_io.protos import Dimension, tensor_names
 from benday.patterns.selection import Patterns, load_plugin
-from benday.training.losses import L1, MSE, NLL, ClassLoss, CrossEntropy, Loss
+from benday.training.adaptive import Adadelta, Adagrad, Adamax, Lamb, RMSprop
+from benday.training.losses import L1, MSE, NLL, BinaryCrossEntropy, ClassLoss, CrossEntropy, Loss
 from benday.training.optimizers import SGD, Adam, AdamW, Optimizer
 
-LOSSES: dict[str, Any] = {"cross-entropy": CrossEntropy, "nll": NLL, "mse": MSE, "l1": L1}
-OPTIMIZERS: dict[str, Any] = {each.__name__.lower(): each for each in (SGD, Adam, AdamW)}
+LOSSES: dict[str, Any] = {
+    "cross-entropy": CrossEntropy,
+    "binary-cross-entropy": BinaryCrossEntropy,
+    "nll": NLL,
+    "mse": MSE,
+    "l1": L1,
+}
+OPTIMIZERS: dict[str, Any] = {
+    each.__name__.lower(): each for each in (SGD, Adam, AdamW, Adamax, Adagrad, RMSprop, Adadelta, Lamb)
+}
 
 
 class BatchNormChoice(StrEnum):
     file = "file"
     train = "train"
     frozen = "frozen"
+
+
+class PrecisionChoice(StrEnum):
+    float32 = "float32"
+    float16 = "float16"
+    bfloat16 = "bfloat16"
 
 
 class LevelChoice(StrEnum):
@@ -49,6 +64,10 @@ BatchNorm = Annotated[
 ]
 MicroBatches = Annotated[int, typer.Option(min=1, help="Split each batch into this many parts, to save memory.")]
 ClipNorm = Annotated[float | None, typer.Option(help="Scale the gradients down to this global norm.")]
+Precision = Annotated[PrecisionChoice, typer.Option(help="The type in which activations and their gradients are kept.")]
+LossScale = Annotated[
+    str | None, typer.Option(metavar="NUMBER|dynamic", help="Default: dynamic under float16, else none.")
+]
 Level = Annotated[LevelChoice, typer.Option("--patterns", help="Which rewrites and planning passes to use.")]
 Enable = Annotated[list[str] | None, _repeatable("PATTERN", "Use this pattern too.")]
 Disable = Annotated[list[str] | None, _repeatable("PATTERN", "Do not use this pattern, or InPlace, or Fuse.")]
@@ -70,6 +89,13 @@ def choose_patterns(level: LevelChoice, enable: Enable, disable: Disable, plugin
     for path in plugins or ():
         load_plugin(path)
     return Patterns(level.value, enable=enable or (), disable=disable or ())
+
+
+def choose_loss_scale(given: str | None) -> Any:
+    try:
+        return given and float(given)
+    except ValueError:
+        return given
 
 
 def choose_optimizer(name: str, **given: float | None) -> Optimizer:

@@ -40,6 +40,8 @@ def plan(
     outputs: options.Outputs = None,
     micro_batches: options.MicroBatches = 1,
     clip_norm: options.ClipNorm = None,
+    precision: options.Precision = options.PrecisionChoice.float32,
+    loss_scale: options.LossScale = None,
     batch_norm: options.BatchNorm = options.BatchNormChoice.file,
     level: options.Level = options.LevelChoice.default,
     enable: options.Enable = None,
@@ -69,6 +71,8 @@ def plan(
             threads=threads,
             micro_batches=micro_batches,
             clip_norm=clip_norm,
+            precision=precision.value,
+            loss_scale=options.choose_loss_scale(loss_scale),
             batch_norm=batch_norm.value,
         )
         result = trainer.plan(_labels(model, loss, batch) | batch)

@@ -1,24 +1,26 @@
 """`benday train`"""
 
-import time
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from benday.cli import options, terminal
-from benday.cli.terminal import print_json, progress_bar, say
+from benday.cli.session import run_fit
+from benday.cli.terminal import say
 from benday.data.dataset import Dataset, read_dataset
 from benday.data.fitting import Batching, Fit
 from benday.errors import InputError
 from benday.files import check_writable
 from benday.ir.types import is_float
 from benday.onnx_io.model import Model, document_of, load
-from benday.report.sizes import format_bytes
+from benday.runtime.replicas import import_mpi, replicas_of
 from benday.trainer import Trainer
 
-INTERRUPTED = 130
-SECONDS_BETWEEN_LOG_LINES = 30
+
+class ReplicasChoice(StrEnum):
+    mpi = "mpi"
 
 
 def train(
@@ -41,18 +43,36 @@ def train(
     outputs: options.Outputs = None,
     micro_batches: options.MicroBatches = 1,
     clip_norm: options.ClipNorm = None,
+    precision: options.Precision = options.PrecisionChoice.float32,
+    loss_scale: options.LossScale = None,
     level: options.Level = options.LevelChoice.default,
     enable: options.Enable = None,
     disable: options.Disable = None,
     plugin: options.Plugin = None,
     batch_norm: options.BatchNorm = options.BatchNormChoice.file,
+    checkpoint: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Save all state here as training goes; resume from it if it exists."),
+    ] = None,
+    replicas: Annotated[
+        ReplicasChoice | None, typer.Option(help="Share each batch among the ranks of mpiexec.")
+    ] = None,
+    shard_optimizer: Annotated[
+        bool, typer.Option("--shard-optimizer", help="Divide its state among the replicas.")
+    ] = False,
     threads: options.Threads = None,
     seed: options.Seed = 0,
     repair: options.Repair = True,
     as_json: options.Json = False,
 ) -> None:
     """Train or fine-tune a model, and write the result as plain ONNX."""
-    check_writable(output)
+    communicator = import_mpi().COMM_WORLD if replicas else None
+    ranks = replicas_of(communicator)
+    if ranks and ranks.rank:
+        terminal.notices.quiet = True
+    else:
+        for path in filter(None, (output, checkpoint)):
+            check_writable(path)
     model = load(model_path, repair=repair)
     training = read_dataset(data, model.inputs, ["labels"])
     training, held_out = _with_validation(training, validation, model, seed)
@@ -71,17 +91,26 @@ def train(
         outputs=outputs or (),
         threads=threads,
         seed=seed,
+        replicas=communicator,
+        shard_optimizer=shard_optimizer,
         patterns=options.choose_patterns(level, enable, disable, plugin),
         micro_batches=micro_batches,
         clip_norm=clip_norm,
+        precision=precision.value,
+        loss_scale=options.choose_loss_scale(loss_scale),
         batch_norm=batch_norm.value,
     )
     for note in (*document_of(model).repairs, *document_of(model).cautions):
         say(f"note: {note}")
-    batching = Batching.choose(model.inputs, batch_size)
+    batching = Batching.choose(model.inputs, batch_size, ranks.size if ranks else 1)
     del model  # the trainer has its own copy of the weights
     limits = [steps, batching.count(training) * (epochs or 1) if epochs or not steps else None]
-    run_fit(Fit(trainer, loss, training, held_out, batching, min(filter(None, limits)), seed), output, as_json)
+    run_fit(
+        Fit(trainer, loss, training, held_out, batching, min(filter(None, limits)), seed, ranks),
+        output,
+        as_json,
+        checkpoint,
+    )
 
 
 def _with_validation(training: Dataset, given: str | None, model: Model, seed: int) -> tuple[Dataset, Dataset | None]:
@@ -94,55 +123,3 @@ def _with_validation(training: Dataset, given: str | None, model: Model, seed: i
     if not 0 < share < 1:
         raise InputError(f"--validation is {given}. Give a file, or a share between 0 and 1.")
     return training.split(share, seed)
-
-
-def describe_metrics(metrics: dict[str, float]) -> str:
-    return ", ".join(
-        f"{key} {value:.2%}" if key == "accuracy" else f"{key} {value:.4f}" for key, value in metrics.items()
-    )
-
-
-def run_fit(fit: Fit, output: Path, as_json: bool) -> None:
-    """Train under a progress bar, export, and print the result."""
-    fit.check_data()
-    plan = fit.trainer.plan(fit.training.batch(fit.training.batches(fit.batching.size)[0]))
-    say(f"Training on {len(fit.training):,} rows for {fit.total_steps:,} steps, in {format_bytes(plan.total_bytes)}.")
-    del plan
-    if fit.batching.is_fixed and any(len(each) % fit.batching.size for each in (fit.training, fit.validation) if each):
-        say(f"note: the model takes only batches of {fit.batching.size}, so each pass leaves out the rows left over.")
-    try:
-        _run_with_progress(fit)
-    except KeyboardInterrupt:
-        rescued = output.with_name(f"{output.stem}.interrupted{output.suffix}")
-        fit.trainer.export(rescued)
-        say(f"Interrupted. The weights after step {fit.trainer.step_count} are in {rescued}.")
-        raise typer.Exit(INTERRUPTED) from None
-    fit.trainer.export(output)
-    if as_json:
-        result = {"steps": fit.trainer.step_count, "loss": fit.recent_loss, "validation": fit.metrics}
-        extra = {name: array.tolist() for name, array in fit.last_outputs.items()}
-        print_json(result | {"output": str(output)} | ({"outputs": extra} if extra else {}))
-        return
-    lines = [f"{name} = {array}" for name, array in fit.last_outputs.items()]
-    lines += [f"Held-out {describe_metrics(fit.metrics)}."] if fit.metrics else []
-    terminal.print_text("\n".join([*lines, f"Wrote {output} after {fit.trainer.step_count:,} steps."]))
-
-
-def _run_with_progress(fit: Fit) -> None:
-    with progress_bar() as bar:
-        task = bar.add_task("Training", total=fit.total_steps, completed=fit.position, note="compiling")
-        logged = time.monotonic()
-
-        def after_step() -> None:
-            nonlocal logged
-            recent = fit.losses[-20:]
-            bar.update(task, completed=fit.position, note=(note := f"loss {sum(recent) / len(recent):.4f}"))
-            if not terminal.notices.is_terminal and time.monotonic() > logged + SECONDS_BETWEEN_LOG_LINES:
-                logged = time.monotonic()
-                say(f"Step {fit.position} of {fit.total_steps}: {note}, {bar.tasks[0].time_remaining or 0:.0f} s left")
-
-        def after_epoch(epoch: int) -> None:
-            held_out = f"; held-out {describe_metrics(fit.metrics)}" if fit.metrics else ""
-            say(f"Epoch {epoch}: loss {fit.recent_loss:.4f}{held_out}")
-
-        fit.run(after_step, after_epoch)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 
-from benday.ir.types import BOOL, FLOAT32, UINT64, DType, is_float, widened
+from benday.ir.types import BFLOAT16, BOOL, FLOAT16, FLOAT32, UINT64, DType, is_float, widened
 from benday.loops.syntax import (
     Address,
     Apply,
@@ -25,10 +25,11 @@ from benday.loops.syntax import (
 )
 
 PRELUDE = '#include "scalar.h"\n'
+NARROW = {FLOAT16: "f16", BFLOAT16: "bf16"}  # narrow.h converts them
 
 
 def stored_type(dtype: DType) -> str:
-    return "u8" if dtype == BOOL else f"{dtype.kind}{dtype.itemsize * 8}"
+    return "u8" if dtype == BOOL else NARROW.get(dtype) or f"{dtype.kind}{dtype.itemsize * 8}"
 
 
 def computed_type(dtype: DType) -> str:
@@ -66,7 +67,7 @@ def _statement(statement: Statement) -> Iterator[str]:
         case Let(variable, value):
             yield f"const {computed_type(variable.dtype)} {variable.name} = {_expression(value)};"
         case Store(memory, index, value):
-            yield f"{memory.name}[{_expression(index)}] = {_expression(value)};"
+            yield f"{memory.name}[{_expression(index)}] = {_converted('to', memory.dtype, _expression(value))};"
         case Declare(memory, size, "stack"):
             yield f"_Alignas(64) {stored_type(memory.dtype)} {memory.name}[{size}];"
         case Declare(memory, _, "scratch", offset):
@@ -95,7 +96,7 @@ def _expression(expression: Index) -> str:
         case Variable(name):
             return name
         case Load(memory, index):
-            return f"{memory.name}[{_expression(index)}]"
+            return _converted("from", memory.dtype, f"{memory.name}[{_expression(index)}]")
         case Address(memory, index):
             return f"{memory.name} + {_expression(index)}"
         case Apply() as application:
@@ -103,9 +104,15 @@ def _expression(expression: Index) -> str:
     raise TypeError(f"{expression!r} is not in the loop IR")
 
 
+def _converted(direction: str, dtype: DType, text: str) -> str:
+    return f"{direction}_{NARROW[dtype]}({text})" if dtype in NARROW else text
+
+
 def _application(application: Apply) -> str:
     arguments: Sequence[Expression] = application.arguments
     text = application.function.template.format(*map(_expression, arguments), t=computed_type(arguments[0].dtype))
+    if application.dtype in NARROW:  # rounded as if it were stored, so that fusion changes no result
+        return _converted("round", application.dtype, text)
     if all(argument.dtype == application.dtype for argument in arguments) and application.dtype.itemsize >= 4:
         return f"({text})"
     return f"(({text}) != 0)" if application.dtype == BOOL else f"(({computed_type(application.dtype)})({text}))"

@@ -1,5 +1,6 @@
 """Rows of arrays, and the batches that are drawn from them."""
 
+import hashlib
 import zipfile
 import zlib
 from collections.abc import Collection, Iterable, Mapping
@@ -31,6 +32,12 @@ class Dataset:
 
     def __len__(self) -> int:
         return next((len(array) for array in self.arrays.values() if array.ndim), 0)
+
+    def digest(self) -> str:
+        summary = hashlib.sha256()
+        for array in self.arrays.values():
+            summary.update(np.ascontiguousarray(array).view(np.uint8).data)
+        return summary.hexdigest()
 
     def batch(self, rows: Array) -> dict[str, Array]:
         return {key: array[rows] if array.ndim else array for key, array in self.arrays.items()}

@@ -47,6 +47,7 @@ class Tensor:
         "number",
         "producer",
         "shape",
+        "stored_as",
         "uses",
         "value",
     )
@@ -61,6 +62,7 @@ class Tensor:
         self.names: list[str] = []  # several, once a rewrite has merged equal tensors
         self.uses: dict[tuple[Op, int], None] = {}
         self.is_parameter = False
+        self.stored_as: DType | None = None  # a 16-bit type that its elements are rounded to, and kept in
         self.is_requested = False  # the caller gets it back
         self.face: object = None  # what users' patterns see of it
         self.number = next(_numbers)
@@ -94,6 +96,11 @@ class Tensor:
             return None
         distinct = without_repeats(self.value)
         return distinct.item() if distinct.size == 1 else None
+
+    def inherit(self, old: Tensor) -> None:
+        """Take on what is known about a tensor that this one replaces."""
+        self.is_requested |= old.is_requested
+        self.stored_as = self.stored_as or old.stored_as
 
     def like(self, value: Operand) -> Tensor:
         """`value`, with a number made a constant of this tensor's element type."""
@@ -272,7 +279,7 @@ class Graph:
             for op, index in list(old.uses):
                 op.set_input(index, new)
             new.names += old.names
-            new.is_requested |= old.is_requested
+            new.inherit(old)
 
     def remove(self, op: Op) -> None:
         """Detach an op. It keeps its list of inputs, for those who explain what became of it."""
@@ -326,11 +333,8 @@ class Graph:
             for old, new in zip(op.outputs, outputs, strict=True):
                 copies[old] = new
                 if faithfully and new.producer:
-                    new.names, new.is_requested, new.producer.priorities = (
-                        list(old.names),
-                        old.is_requested,
-                        op.priorities,
-                    )
+                    new.names, new.producer.priorities = list(old.names), op.priorities
+                    new.inherit(old)
         return [copy_of(tensor) for tensor in region.outputs]
 
     def clone(self, scope: Scope, faithfully: bool) -> Graph:

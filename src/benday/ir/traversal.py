@@ -12,6 +12,7 @@ Order = Literal["breadth", "depth"]
 #: Beside views, the ops that a search looks through, and the operand that carries the value. Through the optimizer's
 #: parts that is the one which comes from the gradient.
 CARRIED_OPERAND = {"Cast": 0, "Copy": 0, "Accumulate": 1, "AdamUpdater": 0, "AdamVarUpdate": 1}
+CARRIED_OPERAND |= {"AllReduce": 0, "ReduceScatter": 0, "AllGather": 0}
 
 
 def traverse(
@@ -42,9 +43,25 @@ def traverse(
 
 
 def _carries(op: Op, operand: Tensor) -> bool:
-    scales_gradient = op.type in ("Mul", "Neg") and op.scope.context == "update"
-    position = 0 if op.definition.is_view or scales_gradient else CARRIED_OPERAND.get(op.type)
+    in_update = {"Mul": 0, "Neg": 0, "Where": 1} if op.scope.context == "update" else {}  # unscaling, skipping
+    position = 0 if op.definition.is_view else (CARRIED_OPERAND | in_update).get(op.type)
     return position is not None and op.inputs[position] is operand
+
+
+def _carried(tensor: Tensor, direction: Direction) -> Iterator[Tensor]:
+    """What carries the tensor's value. A walk that enters a bucket leaves it only by the same member."""
+    members: set[object] = set()
+
+    def follow(op: Op, current: Tensor, neighbour: Tensor) -> bool:
+        operand = current if direction == "forward" else neighbour
+        if op.type not in ("Bucket", "Unbucket"):
+            return _carries(op, operand)
+        member = op.attributes["members"][op.inputs.index(operand)] if op.type == "Bucket" else op.attributes["member"]
+        if (op.type == "Bucket") == (direction == "forward"):
+            members.add(member)
+        return member in members or not members
+
+    return traverse([tensor], direction, follow=follow)
 
 
 def _is_wanted(op: Op, types: Collection[str], context: Context | None) -> bool:
@@ -53,13 +70,13 @@ def _is_wanted(op: Op, types: Collection[str], context: Context | None) -> bool:
 
 def find_consumers(tensor: Tensor, types: Collection[str], context: Context | None = None) -> list[Op]:
     """The ops of those types that read `tensor` or what carries it on, nearest first."""
-    reached = traverse([tensor], follow=lambda op, current, _: _carries(op, current))
+    reached = _carried(tensor, "forward")
     return list(dict.fromkeys(op for each in reached for op in each.consumers if _is_wanted(op, types, context)))
 
 
 def find_producers(tensor: Tensor, types: Collection[str], context: Context | None = None) -> list[Op]:
     """The ops of those types on the way that `tensor` came by, nearest first."""
-    reached = traverse([tensor], "backward", follow=lambda op, _, operand: _carries(op, operand))
+    reached = _carried(tensor, "backward")
     return [each.producer for each in reached if each.producer and _is_wanted(each.producer, types, context)]
 
 

@@ -76,6 +76,11 @@ class Check(Node):
 
 
 @dataclass(eq=False, slots=True)
+class Exchange(Node):
+    """A collective, which the host runs. Its op's type says which."""
+
+
+@dataclass(eq=False, slots=True)
 class Binding:
     """Where an input or output of a region lies: in one of its node's accesses, `step` elements on per iteration."""
 

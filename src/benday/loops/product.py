@@ -8,12 +8,13 @@ second-level cache, runs strips of rows against it, and applies the maps to each
 
 from collections.abc import Sequence
 
-from benday.ir.types import INT64, widened
+from benday.ir.types import BFLOAT16, FLOAT16, INT64, widened
 from benday.loops.access import Access
-from benday.loops.nodes import Node, Product
+from benday.loops.nodes import COPY, Node, Product
 from benday.loops.syntax import (
     ZERO,
     Address,
+    Apply,
     Call,
     Declare,
     Expression,
@@ -52,6 +53,7 @@ NARROW_BLOCK = 64  # for a single strip of rows, which uses each packed column a
 ROW_BLOCK = 528
 #: Multiply-adds in the core that take as long as one simple operation outside it.
 MULTIPLIES_PER_WORK = 4
+NARROW_FORMATS = {FLOAT16: 1, BFLOAT16: 2}
 
 
 class ProductNest:
@@ -107,9 +109,13 @@ class ProductNest:
         return area * (volume(self.depth) // MULTIPLIES_PER_WORK + work_of(self.nodes))
 
     def _describe(self, access: Access, across: Sequence[Loop]) -> Address:
-        """The table that tells the core how an operand is laid out (`struct layout` in kernel.h)."""
+        """The table that tells the core how an operand is laid out (see kernel.h)."""
         groups = [[(loop.extent, loop.strides[access]) for loop in loops] or [(1, 0)] for loops in (across, self.depth)]
-        table = [*map(len, groups), *(number for group in groups for pair in group for number in pair)]
+        table = [
+            NARROW_FORMATS.get(access.value.dtype, 0),
+            *map(len, groups),
+            *(number for group in groups for pair in group for number in pair),
+        ]
         memory = Memory(self.writer.name("layout"), INT64)
         self.writer.declarations.append(Declare(memory, len(table), "constant", contents=table))
         return Address(memory, ZERO)
@@ -173,6 +179,7 @@ class ProductNest:
         producers = {node.write.value: node for node in self.nodes}
         here = {**position, self.columns: first_column + lane}
         point = Point(self.writer, producers, here, [], (self.columns, body))
-        point.known[self.product.write.value] = self.writer.let(point.body, load(tile, tile_row + lane))
+        result = self.product.write.value
+        point.known[result] = self.writer.let(point.body, Apply(COPY, (load(tile, tile_row + lane),), result.dtype))
         point.store(self.stored)
         body.append(For(lane, 0, columns, point.body, vector=True))

@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from benday.ir.types import DType
+from benday.ir.types import DType, widened
 from benday.loops.access import Access, Value, collapse
 from benday.loops.nodes import COPY, Map, Node, Take
 from benday.loops.syntax import (
@@ -111,14 +111,14 @@ class Writer:
         return self.operands[access]
 
     def local(self, dtype: DType, size: int) -> Memory:
-        memory = Memory(self.name("a"), dtype)
+        memory = Memory(self.name("a"), widened(dtype))
         self.declarations.append(Declare(memory, size))
         return memory
 
     def scratch(self, dtype: DType, size: int) -> Memory:
-        memory = Memory(self.name("s"), dtype)
+        memory = Memory(self.name("s"), widened(dtype))
         self.declarations.append(Declare(memory, size, "scratch", self.scratch_bytes))
-        self.scratch_bytes += round_up(size * dtype.itemsize, ALIGNMENT)
+        self.scratch_bytes += round_up(size * memory.dtype.itemsize, ALIGNMENT)
         return memory
 
     def read(self, access: Access, index: Expression) -> Expression:
@@ -190,7 +190,8 @@ class Point:
     def _compute(self, node: Node) -> Expression:
         if isinstance(node, Take):
             table, index = node.reads
-            return self.writer.read(table, offset_at(table, self.position) + self.get(index) * table.strides[-1])
+            entry = self.writer.read(table, offset_at(table, self.position) + self.get(index) * table.strides[-1])
+            return Apply(COPY, (entry,), node.write.value.dtype)
         assert isinstance(node, Map)
         return Apply(node.function, tuple(map(self.get, node.reads)), node.write.value.dtype)
 

@@ -2,6 +2,7 @@
 
 from benday.ops import (
     activations,
+    collectives,
     contraction,
     control,
     convolution,
@@ -19,6 +20,7 @@ from benday.ops import (
 
 __all__ = [
     "activations",
+    "collectives",
     "contraction",
     "control",
     "convolution",

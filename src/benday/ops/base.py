@@ -20,6 +20,9 @@ class View(Definition, ABC):
 
 
 class Primitive(Definition, ABC):
+    #: The kinds of value that its nodes can read. Lowering stores an operand of another kind first.
+    readable: tuple[str, ...] = ("memory", "literal", "index")
+
     @abstractmethod
     def lower(self, op: Op, reads: Sequence[Access], writes: Sequence[Access]) -> list[Node]:
         """The nodes that compute `writes`. It is not called when every output is empty."""

@@ -28,6 +28,8 @@ def _extents(labels: Equation, inputs: Sequence[Tensor]) -> dict[int, int]:
 class Einsum(Primitive):
     """`labels` numbers the axes of the left operand, the right and the result. Each label is in two or all three."""
 
+    readable = ("memory",)
+
     def infer(self, inputs: Sequence[Tensor], attributes: Attributes) -> Sequence[Type]:
         extents = _extents(attributes["labels"], inputs)
         return [Type(tuple(extents[label] for label in attributes["labels"][2]), common_dtype(inputs))]

@@ -12,6 +12,8 @@ from benday.loops.nodes import Binding, Control, Node
 from benday.ops.base import Primitive
 from benday.ops.compose import flip, full, zeros_like
 
+REGION_READABLE = ("memory", "literal")  # a region cannot see the loop counters around it
+
 Body = Callable[[list[Tensor], list[Tensor], list[Tensor]], tuple[Sequence[Tensor], Sequence[Tensor]]]
 
 
@@ -46,6 +48,8 @@ def scan(
 @register
 class Scan(Primitive):
     """Runs `body` `count` times. See `scan`, which builds it."""
+
+    readable = REGION_READABLE
 
     def infer(self, inputs: Sequence[Tensor], attributes: Attributes) -> Sequence[Type]:
         body, count, carried = attributes["body"], attributes["count"], attributes["carried"]
@@ -131,6 +135,8 @@ def branch(condition: Tensor, operands: Sequence[Tensor], then: Arm, otherwise: 
 @register
 class If(Primitive):
     """(condition, *operands). Only the chosen region runs, in the gradient too, so the other cannot make a NaN."""
+
+    readable = REGION_READABLE
 
     def infer(self, inputs: Sequence[Tensor], attributes: Attributes) -> Sequence[Type]:
         require(inputs[0].dtype == BOOL and inputs[0].size == 1, f"its condition is {inputs[0].type}, not one bool")

@@ -81,7 +81,7 @@ def _origin(index: Tensor) -> str:
 
 @register
 class CheckFinite(Checked):
-    """Its input, unless that holds a NaN or an infinity. `subject` names it."""
+    """Its input, unless that holds a NaN or an infinity. `message` says so, with {value} filled in."""
 
     def reference(self, op: Op, arrays: Sequence[Array]) -> Sequence[Array]:
         return arrays
@@ -90,10 +90,30 @@ class CheckFinite(Checked):
         return [Check(op, list(reads), list(writes), Function("!({0} - {0} == 0)"), COPY)]
 
     def error(self, op: Op, position: int, value: float) -> Error:
-        return NonFiniteError(
-            f"{op.attributes['subject']} is {value}, so no weight was changed. "
-            "Look for NaN or infinite values in the batch, or lower the learning rate."
-        )
+        return NonFiniteError(op.attributes["message"].format(value=value))
+
+
+@register
+class CheckFraction(Checked):
+    """Its input, unless that holds a number outside 0 to 1. `subject` names it."""
+
+    def reference(self, op: Op, arrays: Sequence[Array]) -> Sequence[Array]:
+        return arrays
+
+    def gradient(self, op: Op, backward: Backward) -> Gradients:
+        return backward.gradients
+
+    def lower(self, op: Op, reads: Sequence[Access], writes: Sequence[Access]) -> list[Node]:
+        return [Check(op, list(reads), list(writes), Function("{0} < 0 || {0} > 1"), COPY)]
+
+    def error(self, op: Op, position: int, value: float) -> Error:
+        place = [int(each) for each in np.unravel_index(position, op.output.shape)]
+        return InputError(f"{op.attributes['subject']} has the value {value:g} at {place}. Give labels from 0 to 1.")
+
+
+def check_finite(x: Tensor, subject: str) -> Tensor:
+    remedy = "Look for NaN or infinite values in the batch, or lower the learning rate."
+    return x.apply("CheckFinite", message=f"{subject} is {{value}}, so no weight was changed. {remedy}")
 
 
 def _gathered_shape(table: Tensor, index: Tensor, axis: int) -> Shape:

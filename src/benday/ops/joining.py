@@ -44,7 +44,7 @@ class Concat(Definition):
     overwritable = (0,)
 
     def variants_of(self, op: Op) -> Mapping[int, str]:
-        return dict.fromkeys(range(len(op.inputs)), "ConcatInplace")
+        return dict.fromkeys(range(len(op.inputs)), f"{op.type}Inplace")
 
     def infer(self, inputs: Sequence[Tensor], attributes: Attributes) -> Sequence[Type]:
         axis, shapes = attributes["axis"], [tensor.shape for tensor in inputs]

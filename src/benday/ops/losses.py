@@ -103,6 +103,15 @@ class NegativeLogLikelihood(Definition):
         return [-(picked if op.attributes["log"] else picked.apply("Max", LEAST_PROBABILITY).apply("Log"))]
 
 
+@register
+class LossGrad(Definition):
+    """(seed, loss scale): where the backward pass begins. It is at least float32, whatever the scale's type."""
+
+    def decompose(self, op: Op) -> Sequence[Tensor]:
+        seed, scale = op.inputs
+        return [seed * cast(scale, seed.dtype)]
+
+
 def cross_entropy(
     logits: Tensor, labels: Tensor, weights: Tensor | None, ignore: int | None, smoothing: float = 0.0
 ) -> tuple[Tensor, Tensor]:

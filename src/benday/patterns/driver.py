@@ -19,7 +19,7 @@ def apply_rules(graph: Graph, rules: Sequence[Rule], applied: Counter[str]) -> N
     users = [rule for rule in rules if isinstance(rule, UserRule)]
     clean_ups = [rule for rule in rules if rule.level == "minimal"]
     graph.prune()
-    for stage in filter(None, dict.fromkeys(map(tuple, (users, clean_ups, rules)))):
+    for stage in filter(None, dict.fromkeys((tuple(users), tuple(clean_ups), tuple(rules)))):
         _run(graph, stage, applied)
     for op in graph.ops:
         for region in op.regions:

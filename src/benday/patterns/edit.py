@@ -35,7 +35,7 @@ class Edit:
                     reader.set_input(position, new)
                     self.changed.append(reader)
             new.names, old.names = new.names + old.names, []
-            new.is_requested |= old.is_requested
+            new.inherit(old)
             if new.producer in made and new.producer and not new.producer.priorities:
                 new.producer.priorities = _carried_priorities(op, new.producer)
             self._replaced.append(op)

@@ -6,7 +6,7 @@ import numpy as np
 
 from benday.ir.graph import Op, Tensor
 from benday.ir.traversal import find_producers
-from benday.ir.types import is_float
+from benday.ir.types import FLOAT32, is_float
 from benday.loops.access import Access, Value
 from benday.ops.base import View
 from benday.ops.compose import concat, einsum, expand, full, reshape, transpose
@@ -19,6 +19,7 @@ REDUCTIONS = ("ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin", "ReduceProd")
 NEUTRAL = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1, "Pow": 1}
 LONGEST_VIEW_CHAIN = 8
 MOST_RIVALS = 64
+NEVER_MERGED = ("Watch", "Bucket", "AllReduce", "ReduceScatter", "AllGather")  # all ranks must keep the same ones
 
 
 class RemoveNoOps(Replacement):
@@ -105,7 +106,7 @@ class CommonSubexpressions(Rule):
     def rewrite(self, op: Op, edit: Edit) -> None:
         variables = [each for each in op.inputs if each.value is None]
         shared = min(variables, key=lambda each: len(each.uses), default=None)
-        if shared is None or len(shared.uses) < 2 or op.regions or op.type == "Watch":
+        if shared is None or len(shared.uses) < 2 or op.regions or op.type in NEVER_MERGED:
             return
         for (other, _), _ in zip(shared.uses, range(MOST_RIVALS), strict=False):
             if other is not op and self._are_equal(op, other):
@@ -155,6 +156,18 @@ class ExpandCast(Replacement):
         if source is None or op.priorities:
             return None
         return expand(source.inputs[0].apply("Cast", **op.attributes), op.output.shape)
+
+
+class RemoveUnnecessaryLossGradCast(Replacement):
+    """The loss's gradient reads the float32 loss scale itself, which may then exceed float16's range."""
+
+    roots = ("LossGrad",)
+
+    def replacement(self, op: Op) -> Tensor | None:
+        narrowing = made_by(op.inputs[1], "Cast")
+        if narrowing is None or narrowing.inputs[0].dtype != FLOAT32 or narrowing.output.dtype.itemsize != 2:
+            return None
+        return op.inputs[0].apply("LossGrad", narrowing.inputs[0])
 
 
 class PadSum(Replacement):
@@ -214,5 +227,6 @@ RULES: list[Rule] = [
     SumToAdd(),
     NegativeOneScale(),
     ExpandCast(),
+    RemoveUnnecessaryLossGradCast(),
     FoldTransposes(),
 ]

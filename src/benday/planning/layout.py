@@ -1,4 +1,4 @@
-"""Which order in memory each tensor's readers would like, so that reshapes need no copy."""
+"""How each tensor should lie in memory: in which order, so that reshapes need no copy, and in which type."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -7,7 +7,7 @@ from itertools import accumulate, pairwise
 from operator import mul
 
 from benday.ir.graph import Op, Tensor
-from benday.ir.types import Shape
+from benday.ir.types import DType, Shape
 from benday.ops.base import Primitive
 from benday.ops.elementwise import Elementwise
 
@@ -66,3 +66,17 @@ def _before_reshape(old: Shape, new: Shape, wish: Wish | None) -> Wish | None:
         if extent > 1
     }
     return wish.renamed(owners, len(old))
+
+
+def narrow_tensors(ops: Sequence[Op]) -> dict[Tensor, DType]:
+    """The tensors that are stored in 16 bits: those marked so, and those that a marked one only rearranges."""
+    narrow: dict[Tensor, DType] = {}
+    for op in reversed(ops):
+        if dtype := op.output.stored_as or narrow.get(op.output):
+            narrow[op.output] = dtype
+            if op.definition.is_view or op.type == "Assemble":
+                own = (
+                    each for each in op.inputs if each.producer and len(each.uses) == 1 and each.size <= op.output.size
+                )
+                narrow.update(dict.fromkeys(own, dtype))
+    return narrow

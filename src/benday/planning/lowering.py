@@ -6,13 +6,16 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from benday.ir.graph import Graph, Op, Tensor
-from benday.ir.types import Array, without_repeats
+from benday.ir.types import BFLOAT16, FLOAT16, FLOAT32, Array, DType, Type, without_repeats
 from benday.loops.access import Access, Value
 from benday.loops.nodes import COPY, Map, Move, Node, Reduce
 from benday.ops.base import Primitive, View
 from benday.ops.views import Iota
-from benday.planning.layout import gather_wishes
+from benday.planning.layout import gather_wishes, narrow_tensors
 from benday.planning.splitting import split_reduction
+
+#: The ops whose decompositions pad an operand.
+PADDING = ("Conv", "ConvTranspose", "ConvWeightsGrad", "MaxPool", "MaxPoolGrad")
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,6 +54,7 @@ class _Lowering:
         ops = graph.ordered()
         bound = zip(graph.outputs, outputs, strict=True)
         self.wishes = gather_wishes(ops, {tensor: place.access.order for tensor, place in bound if place})
+        self.narrow = narrow_tensors(ops)
         for tensor, given in zip(graph.inputs, inputs, strict=True):
             self.lowered.accesses[tensor] = given or self._allocate(tensor, range(tensor.rank))
         for op in ops:
@@ -75,10 +79,10 @@ class _Lowering:
                 needed.update(read.value for read in node.reads)
         lowered.nodes = kept[::-1]
 
-    def _allocate(self, tensor: Tensor, order: Sequence[int]) -> Access:
+    def _allocate(self, tensor: Tensor, order: Sequence[int], dtype: DType | None = None) -> Access:
         if not tensor.size:
             return Access.dense(Value(tensor.name, tensor.dtype, "literal", 0), tensor.shape)
-        access = Access.dense(Value(tensor.name, tensor.dtype), tensor.shape, order)
+        access = Access.dense(Value(tensor.name, dtype or tensor.dtype), tensor.shape, order)
         self.lowered.layouts[access.value] = access
         return access
 
@@ -97,8 +101,8 @@ class _Lowering:
             self.lowered.accesses[tensor] = access.broadcast(tensor.shape)
         return self.lowered.accesses[tensor]
 
-    def _copy(self, op: Op, tensor: Tensor, read: Access, order: Sequence[int]) -> Access:
-        copy = self._allocate(tensor, order)
+    def _copy(self, op: Op, tensor: Tensor, read: Access, order: Sequence[int], dtype: DType | None = None) -> Access:
+        copy = self._allocate(tensor, order, dtype)
         if tensor.size:
             self.lowered.nodes.append(Map(op, [read], [copy], COPY))
         return copy
@@ -110,6 +114,8 @@ class _Lowering:
         definition, reads = op.definition, [self._read(tensor) for tensor in op.inputs]
         if isinstance(definition, Iota):
             self.lowered.accesses[op.output] = definition.access(op)
+        elif op.type == "Cast" and not op.priorities and _widens(op, reads[0]):
+            self.lowered.accesses[op.output] = reads[0]  # every read widens anyway
         elif isinstance(definition, View):
             self.lowered.accesses[op.output] = self._view(op, definition, reads[0])
         else:
@@ -118,9 +124,10 @@ class _Lowering:
             for position in definition.overwritten(op):
                 reads[position] = self._copy(op, op.inputs[position], reads[position], orders[position])
             for position, read in enumerate(reads):
-                if op.regions and read.value.kind == "index":  # a region cannot see its surroundings' loop counters
-                    reads[position] = self._copy(op, op.inputs[position], read, read.order)
-            writes = [self._allocate(tensor, order) for tensor, order in zip(op.outputs, orders, strict=True)]
+                if read.value.kind not in definition.readable and read.size:
+                    reads[position] = self._in_memory(op, op.inputs[position], read)
+            dtype = self._narrow_type(op, reads)
+            writes = [self._allocate(tensor, order, dtype) for tensor, order in zip(op.outputs, orders, strict=True)]
             self.lowered.accesses.update(zip(op.outputs, writes, strict=True))
             if any(write.size for write in writes):
                 for node in definition.lower(op, reads, writes):
@@ -129,10 +136,29 @@ class _Lowering:
                         self.lowered.layouts[parts.partial.value] = parts.partial
                     self.lowered.nodes += parts.nodes if parts else [node]
 
+    def _in_memory(self, op: Op, tensor: Tensor, read: Access) -> Access:
+        """A literal or an index, stored once along each axis that it is repeated on."""
+        distinct = replace(
+            read, shape=tuple(n if stride else 1 for n, stride in zip(read.shape, read.strides, strict=True))
+        )
+        stand_in = Tensor(tensor.graph, Type(distinct.shape, tensor.dtype), tensor.producer)
+        return self._copy(op, stand_in, distinct, distinct.order).broadcast(read.shape)
+
+    def _narrow_type(self, op: Op, reads: Sequence[Access]) -> DType | None:
+        """The 16-bit type that the op's float32 result is stored in. A padded copy takes that of its original."""
+        if (
+            op.output.dtype != FLOAT32
+            or op.regions
+            or (isinstance(op.definition, Primitive) and op.definition.overwritten(op))
+        ):
+            return None
+        stored = {read.value.dtype for read in reads if read.in_memory} if op.source.type in PADDING else set()
+        return self.narrow.get(op.output) or (stored.pop() if op.type == "Assemble" and len(stored) == 1 else None)
+
     def _view(self, op: Op, definition: View, read: Access) -> Access:
         view = definition.view(op, read)
         if view is None:
-            view = definition.view(op, self._copy(op, op.inputs[0], read, range(len(read.shape))))
+            view = definition.view(op, self._copy(op, op.inputs[0], read, range(len(read.shape)), read.value.dtype))
             assert view is not None
             view.value.name = op.output.name
         elif op.source is op and any(priority <= 0 for priority in op.priorities.values()):
@@ -147,17 +173,22 @@ class _Lowering:
         """A view of state would change under the caller, and one of a larger value would keep all of it alive."""
         read = self._read(tensor)
         op = _copying(tensor)
-        self.lowered.results.append(read if self._is_whole(read) else self._copy(op, tensor, read, range(tensor.rank)))
+        as_it_is = self._is_whole(read) and read.value.dtype == tensor.dtype
+        self.lowered.results.append(read if as_it_is else self._copy(op, tensor, read, range(tensor.rank)))
 
     def _deliver(self, tensor: Tensor, destination: Destination, claimed: set[Value]) -> None:
         """Each delivery gets a value of its own, so that any can be made in place, and two can swap."""
         read, op = self._read(tensor), _copying(tensor)
-        if not self._is_whole(read) or read.value in claimed:
+        if not self._is_whole(read) or read.value in claimed or read.value.dtype != tensor.dtype:
             read = self._copy(op, tensor, read, destination.access.order)
         claimed.add(read.value)
         move = Move(op, [read], [destination.access], COPY)
         self.lowered.nodes.append(move)
         self.lowered.deliveries.append(Delivery(move, destination.previous))
+
+
+def _widens(op: Op, read: Access) -> bool:
+    return read.in_memory and op.output.dtype == FLOAT32 and read.value.dtype in (FLOAT16, BFLOAT16)
 
 
 def _copying(tensor: Tensor) -> Op:

@@ -2,11 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 
 from benday.ir.graph import Graph
 from benday.loops.access import Access, Value
 from benday.loops.kernels import build_procedure
-from benday.loops.nodes import Binding, Control, Node
+from benday.loops.nodes import Binding, Control, Exchange, Node
 from benday.planning.arena import pack
 from benday.planning.delivery import deliver, order_deliveries, tie_operands
 from benday.planning.dependencies import Kernel, link, link_data_flow, sort_kernels
@@ -84,6 +85,15 @@ def _kernels(lowered: Lowered, has_state: bool) -> tuple[list[Kernel], Kernel | 
                 link(kernel, commit)
         for delivery in lowered.deliveries:
             link(commit, moves[delivery.move])
+    exchanges = sorted((k for k in kernels if isinstance(k.nodes[0], Exchange)), key=lambda k: k.nodes[0].op.number)
+    for earlier, later in pairwise(exchanges):  # the same on every rank, whatever its shapes
+        link(earlier, later)
+    if exchanges:  # a rank must know that its own data is good before the others come to depend on it
+        for kernel in kernels:
+            if kernel.can_fail and kernel.nodes[0].op.type != "CheckFinite":
+                link(kernel, exchanges[0])
+        if commit:
+            link(exchanges[0], commit)
     kernels.sort(key=lambda kernel: kernel.nodes[0].op.scope.position or 0)
     return sort_kernels([*([commit] if commit else []), *kernels, end]), commit
 
@@ -118,6 +128,9 @@ def _entry(storage: Storage, kernel: Kernel, options: Options) -> Entry:
         return entry
     if isinstance(kernel.nodes[0], Control):
         _plan_regions(storage, kernel.nodes[0], entry, options)
+        return entry
+    if isinstance(kernel.nodes[0], Exchange):
+        entry.kind, entry.operands = "collective", [*reads, *writes]
         return entry
     located = {operand.logical: operand.physical for operand in (*reads, *writes)}
 

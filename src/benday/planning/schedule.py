@@ -37,7 +37,7 @@ class Argument:
 
 @dataclass(eq=False, slots=True)
 class Entry:
-    kind: Literal["kernel", "alias", "commit", "repeat", "if", "return"]
+    kind: Literal["kernel", "collective", "alias", "commit", "repeat", "if", "return"]
     nodes: list[Node]
     reads: list[Operand]
     writes: list[Operand]

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from benday.ir.types import widened
 from benday.loops.access import Access, Value
 from benday.loops.nodes import Node, Reduce
 
@@ -36,7 +37,7 @@ def split_reduction(node: Reduce) -> Split | None:
         return None
     outer = [*reduced[:whole], cut]
     shape = (*(read.shape[axis] for axis in reduced[:whole]), factor, *(read.shape[axis] for axis in kept))
-    partial = Access.dense(Value(f"{write.value.name} (partial)", write.value.dtype), shape)
+    partial = Access.dense(Value(f"{write.value.name} (partial)", widened(write.value.dtype)), shape)
 
     inner = read.select([cut, *reduced[whole + 1 :]])
     first = read.select([*outer, *kept])

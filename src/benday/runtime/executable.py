@@ -8,12 +8,15 @@ from collections.abc import Sequence
 import numpy as np
 
 from benday.codegen.c_source import PRELUDE, function_body, function_source
+from benday.errors import NonFiniteError
 from benday.ir.types import Array
 from benday.loops.syntax import Procedure
 from benday.loops.writer import ceil_divide
 from benday.ops.indexing import Checked
 from benday.planning.schedule import Operand, Schedule
+from benday.runtime.exchanges import Exchanges
 from benday.runtime.memory import Arena, State, view_of
+from benday.runtime.replicas import Replicas
 from benday.runtime.series import Stream, cursors_of
 from benday.runtime.table import ARENA, STATE, Table, kernel_words
 from benday.runtime.toolchain import current_toolchain, usable_cores
@@ -68,10 +71,14 @@ def _safe_threads(threads: int) -> int:
 
 
 class Executable:
-    def __init__(self, schedule: Schedule, inputs: Sequence[Operand | None], threads: int) -> None:
+    def __init__(
+        self, schedule: Schedule, inputs: Sequence[Operand | None], threads: int, replicas: Replicas | None
+    ) -> None:
         """`inputs` are those of the schedule that the caller fills in."""
         procedures = {entry: entry.procedure for entry in schedule.all_entries() if entry.procedure}
-        table = Table(schedule, dict(zip(procedures, _load_kernels(list(procedures.values())), strict=True)))
+        self.exchanges = Exchanges([entry for entry in schedule.entries if entry.kind == "collective"], replicas)
+        functions = dict(zip(procedures, _load_kernels(list(procedures.values())), strict=True))
+        table = Table(schedule, functions | self.exchanges.addresses)
         self._checks = {number: entry.nodes[0].op for number, entry in enumerate(table.kernels) if entry.can_fail}
         self._words, self._constants = np.array(table.words, np.int64), table.constants
         self._bases = np.zeros(table.base_count + len(inputs) + len(schedule.results), np.uintp)
@@ -91,10 +98,18 @@ class Executable:
         self._call.threads, self._call.scratch = _safe_threads(self._threads), arena.address + self._scratch_start
         return block
 
-    def _failure(self, call: _Call) -> Exception:
+    def _failure(self, call: _Call, context: str = "") -> BaseException:
+        if self.exchanges.failure:
+            failure, self.exchanges.failure = self.exchanges.failure, None
+            return failure
         op = self._checks[call.failed_kernel]
         assert isinstance(op.definition, Checked)
-        return op.definition.error(op, call.failed_position, call.failed_value)
+        error = op.definition.error(op, call.failed_position, call.failed_value)
+        error = type(error)(f"{context}{error}")
+        # The other ranks wait at the first collective. A non-finite value is found after it, by all of them.
+        if self.exchanges.replicas and not isinstance(error, NonFiniteError):
+            self.exchanges.replicas.agree(failure=error)
+        return error
 
     def run(
         self, arena: Arena, state: State, inputs: Sequence[Array], seconds: Array | None = None
@@ -104,9 +119,11 @@ class Executable:
         for operand, array in zip(self.inputs, inputs, strict=True):
             if operand:
                 np.copyto(_view(block, operand), array, casting="unsafe")
-        self._call.seconds = None if seconds is None else seconds.ctypes.data
-        if self._run(ctypes.byref(self._call)):
-            raise self._failure(self._call)
+        call = _Call.from_buffer_copy(self._call)
+        call.seconds = None if seconds is None else seconds.ctypes.data
+        # A signal handled inside a collective's Python would end the step half way, so those run in another thread.
+        if self._run_interruptibly(call) if self.exchanges.replicas else self._run(ctypes.byref(call)):
+            raise self._failure(call)
         return [_view(block, operand).copy() if operand else None for operand in self.results]
 
     def run_series(
@@ -129,9 +146,8 @@ class Executable:
         call.table, call.words, call.seconds = words.ctypes.data, len(words), None
         call.steps, call.cursors, call.cursor_count = steps, cursors.ctypes.data, len(cursors)
         if self._run_interruptibly(call):
-            error = self._failure(call)
-            raise type(error)(
-                f"In batch {call.completed} of {steps}, counted from 0 (those before it are done): {error}"
+            raise self._failure(
+                call, f"In batch {call.completed} of {steps}, counted from 0 (those before it are done): "
             )
 
     def _run_interruptibly(self, call: _Call) -> bool:

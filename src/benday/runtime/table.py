@@ -50,9 +50,11 @@ class Table:
 
         words: list[int] = []
         for entry in schedule.entries:
-            if entry.procedure:
+            if entry in self._functions:
                 places = [place(operand) for operand in entry.operands]
-                words += kernel_words(self._functions[entry], entry.procedure.tasks, len(self.kernels), places)
+                words += kernel_words(
+                    self._functions[entry], entry.procedure.tasks if entry.procedure else 1, len(self.kernels), places
+                )
                 self.kernels.append(entry)
             elif entry.bodies:
                 workspace, *bases = (self._new_base() for _ in range(len(entry.arguments) + 1))

@@ -70,7 +70,7 @@ class Toolchain:
     def runtime(self) -> ctypes.CDLL:
         """The driver and the matmul core."""
         if self._runtime is None:
-            source, flags = '#include "core.c"\n#include "driver.c"\n', ["-O2", "-ffp-contract=fast"]
+            source, flags = '#include "core.c"\n#include "driver.c"\n', ["-O2", "-ffp-contract=fast", "-fopenmp-simd"]
             try:
                 self._runtime = self.library(source, [*flags, "-fopenmp"])
             except ToolchainError:

@@ -36,6 +36,7 @@ def _sweep(
             latest = max((part.producer for part in parts if part.producer), key=lambda op: op.number, default=None)
             with tensor.graph.scoped(latest.scope if latest else None, phase="backward"):
                 parts[:] = [tensor.graph.emit("Sum", *parts)]
+                parts[0].stored_as = tensor.stored_as
         if parts and parts[0].producer and tensor.names and GRADIENT + tensor.name not in parts[0].names[-1:]:
             parts[0].names += [GRADIENT + name for name in reversed(tensor.names)]
         return parts[0] if parts else None
@@ -53,6 +54,8 @@ def _sweep(
             if gradient is not None and is_wanted:
                 if gradient.type != tensor.type:
                     raise CompilerBugError(f"The rule of {op!r} gives {gradient!r} as the gradient of {tensor!r}.")
+                if gradient not in gradients:  # one that is only passed on keeps its own form
+                    gradient.stored_as = tensor.stored_as
                 partials.setdefault(tensor, []).append(gradient)
     return [gradient_of(tensor) for tensor in sources]
 

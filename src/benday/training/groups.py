@@ -28,7 +28,7 @@ class Grouping:
             group.settings = settings
             if added:
                 group.slots += tuple(added)
-                recipe.state |= {(slot, name): recipe.state["weight", name] for name in group.weights for slot in added}
+                recipe.state |= {(slot, name): recipe.slot_type(name) for name in group.weights for slot in added}
         return changed
 
     def _regroup(self) -> None:

@@ -154,9 +154,23 @@ class NLL(ClassLoss):
 
 
 class Distance(Loss, ABC):
+    def target(self, predictions: Tensor, labels: Tensor | None) -> Tensor:
+        return cast(self._fitted(labels, predictions.shape, predictions), widen(predictions).dtype)
+
     def difference(self, predictions: Tensor, labels: Tensor | None) -> Tensor:
-        wide = widen(predictions)
-        return wide if self.labels is None else wide - cast(self._fitted(labels, wide.shape, predictions), wide.dtype)
+        return widen(predictions) if self.labels is None else widen(predictions) - self.target(predictions, labels)
+
+
+class BinaryCrossEntropy(Distance):
+    """Sigmoid cross-entropy of each logit against a label from 0 to 1."""
+
+    def __init__(self, logits: str, labels: str = "labels", *, reduction: Reduction = "mean") -> None:
+        super().__init__(logits, tensor_name(labels, "labels"), reduction)
+
+    def terms(self, predictions: Tensor, labels: Tensor | None) -> tuple[Tensor, None]:
+        x = widen(predictions)
+        target = self.target(predictions, labels).apply("CheckFraction", subject=f"The input {self.labels!r}")
+        return x.apply("Max", 0) - x * target + (1 + (-x.apply("Abs")).apply("Exp")).apply("Log"), None
 
 
 class MSE(Distance):

@@ -48,7 +48,7 @@ def build_in_parts(
     iterations = (total_rows - 1) // size if total_rows else 0
     if not iterations:
         return build(whole)
-    first_size, graph, share = total_rows - iterations * size, whole.graph, whole.share or 1
+    first_size, graph = total_rows - iterations * size, whole.graph
     for name in rows:
         if whole.outer(name).value is not None:
             raise InputError(f"The values of {name!r} decide a shape, so micro_batches cannot split it.")
@@ -60,7 +60,7 @@ def build_in_parts(
         tensor.names.append(name)
         return tensor
 
-    first = build(replace(whole, outer=first_outer, share=share * first_size / total_rows))
+    first = build(replace(whole, outer=first_outer, rows=first_size, is_whole_batch=False))
     from_data = set(traverse(whole.outer(name) for name in rows))
     region, inputs = Graph(), {}
 
@@ -76,7 +76,7 @@ def build_in_parts(
         return inputs[name]
 
     later = build(
-        Surroundings(region, later_outer, lambda: later_outer(KEY), whole.simplify, share * size / total_rows)
+        Surroundings(region, later_outer, lambda: later_outer(KEY), whole.simplify, size, is_whole_batch=False)
     )
 
     def has_rows(table: str, name: str) -> bool:
@@ -127,6 +127,7 @@ def build_in_parts(
             getattr(first, table)[name] = tensor
         for (table, name), stack in zip(joined, stacks, strict=True):
             getattr(first, table)[name] = _join(name, getattr(first, table)[name], stack)
+    first.terms += iterations * later.terms
     for name in by_row:
         first.sources[name] = _whole_like(first.sources[name], later.sources[name], iterations)
     return first

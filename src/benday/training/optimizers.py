@@ -6,7 +6,7 @@ before each step and fed like an input, so a hyperparameter can change without a
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from numbers import Real
 from typing import Any, ClassVar
 
@@ -45,8 +45,10 @@ def _is_number(value: Any) -> bool:
 class Optimizer(ABC):
     """Each hyperparameter is an attribute, and may be assigned between steps."""
 
-    #: The names of the numbers that `coefficients` gives and `update` reads.
+    #: The names of the numbers that `coefficients` gives. "rate" is one, and "kept" scales the weight first.
     COEFFICIENTS: ClassVar[tuple[str, ...]]
+    #: Whether `rate` needs the norms of the weight and of its direction.
+    USES_NORMS: ClassVar[bool] = False
     lr: Rate
 
     def __init__(self, groups: Groups | None, **settings: Any) -> None:
@@ -94,10 +96,17 @@ class Optimizer(ABC):
         """The numbers for the update that follows `step` earlier ones."""
 
     @abstractmethod
-    def update(
+    def direction(
         self, weight: Tensor, gradient: Tensor, state: Tensors, numbers: Tensors, settings: Settings
     ) -> tuple[Tensor, Tensors]:
-        """The next weight and the next state."""
+        """What to take from the weight for each unit of the rate, and the next state."""
+
+    def rate(self, numbers: Tensors, norms: Sequence[Tensor]) -> Tensor:
+        return numbers["rate"]
+
+
+def decayed(gradient: Tensor, weight: Tensor, numbers: Tensors) -> Tensor:
+    return gradient.apply("Accumulate", weight, 1, numbers["weight_decay"])
 
 
 class SGD(Optimizer):
@@ -135,23 +144,23 @@ class SGD(Optimizer):
         gain = 1 - settings["dampening"] if step and settings["momentum"] else 1
         return rate, settings["weight_decay"], settings["momentum"], gain
 
-    def update(
+    def direction(
         self, weight: Tensor, gradient: Tensor, state: Tensors, numbers: Tensors, settings: Settings
     ) -> tuple[Tensor, Tensors]:
-        direction = gradient.apply("Accumulate", weight, 1, numbers["weight_decay"])
+        direction = decayed(gradient, weight, numbers)
         following = {}
         if state:
             velocity = state["velocity"].apply("Accumulate", direction, numbers["momentum"], numbers["gain"])
             following["velocity"] = velocity
             nesterov = settings["nesterov"]
             direction = direction.apply("Accumulate", velocity, 1, numbers["momentum"]) if nesterov else velocity
-        return weight.apply("AdamVarUpdate", direction, numbers["rate"], 1), following
+        return direction, following
 
 
 class Adam(Optimizer):
     """Adam. Its weight decay is added to the gradient."""
 
-    COEFFICIENTS = (
+    COEFFICIENTS: ClassVar[tuple[str, ...]] = (
         *("rate", "weight_decay", "kept", "epsilon"),
         *("first_decay", "first_gain", "first_factor", "second_decay", "second_gain", "second_factor"),
     )
@@ -178,13 +187,13 @@ class Adam(Optimizer):
     def coefficients(self, settings: Settings, rate: float, step: int) -> tuple[float, ...]:
         (first, second), decay = settings["betas"], settings["weight_decay"]
         return (
-            *(rate, decay, 1 - rate * decay, settings["eps"]),
+            *(rate, decay, 1 - rate * decay * self.DECOUPLED, settings["eps"]),
             *(first, 1 - first, 1 / (1 - first ** (step + 1))),
             *(second, 1 - second, 1 / math.sqrt(1 - second ** (step + 1))),
         )
 
     @staticmethod
-    def direction(gradient: Tensor, state: Tensors, numbers: Tensors) -> tuple[Tensor, Tensors]:
+    def adam_direction(gradient: Tensor, state: Tensors, numbers: Tensors) -> tuple[Tensor, Tensors]:
         first = state["first_moment"].apply("Accumulate", gradient, numbers["first_decay"], numbers["first_gain"])
         second = state["second_moment"].apply(
             "Accumulate", gradient, numbers["second_decay"], numbers["second_gain"], square=True
@@ -195,14 +204,10 @@ class Adam(Optimizer):
         factors = numbers["first_factor"], numbers["second_factor"], numbers["epsilon"]
         return first.apply("AdamUpdater", second, *factors), following
 
-    def update(
+    def direction(
         self, weight: Tensor, gradient: Tensor, state: Tensors, numbers: Tensors, settings: Settings
     ) -> tuple[Tensor, Tensors]:
-        if not self.DECOUPLED:
-            gradient = gradient.apply("Accumulate", weight, 1, numbers["weight_decay"])
-        direction, following = self.direction(gradient, state, numbers)
-        kept = numbers["kept"] if self.DECOUPLED else 1
-        return weight.apply("AdamVarUpdate", direction, numbers["rate"], kept), following
+        return self.adam_direction(gradient if self.DECOUPLED else decayed(gradient, weight, numbers), state, numbers)
 
 
 class AdamW(Adam):

@@ -13,7 +13,14 @@ from benday.onnx_io.protos import needed_nodes
 from benday.ops.compose import cast, reshape, where, widen
 from benday.training.autodiff import differentiate
 from benday.training.losses import Loss
+from benday.training.precision import mark_activations
 from benday.training.recipe import GRADIENT, SEED, Recipe, Request
+
+# Names for `Surroundings.outer` that no model has.
+LOSS_SCALE = "\0loss scale"
+#: A part cannot know how many labels the whole batch counts. It divides by this, the most that there can be, which
+#: keeps 16-bit gradients in range; the update corrects for the difference.
+TERMS = "\0terms"
 
 
 @dataclass
@@ -25,8 +32,8 @@ class Part:
     sums: dict[str, Tensor] = field(default_factory=dict)  # "total" and "count", whose ratio is the mean loss
     gradients: dict[str, Tensor] = field(default_factory=dict)  # those that are zero are left out
     sources: dict[str, Tensor] = field(default_factory=dict)  # the tensors whose gradients were wanted
-    #: What the total was divided by before it was differentiated. None if that was the count itself.
-    divisor: float | None = None
+    terms: float = 0  # how many the loss has, whether or not they count
+    is_whole_batch: bool = True
 
 
 @dataclass
@@ -37,8 +44,8 @@ class Surroundings:
     outer: Callable[[str], Tensor]  # an input, a weight as the state holds it, or a constant
     key: Callable[[], Tensor]
     simplify: Callable[[Graph], None]
-    #: The share of the whole batch that this part is, or None if it is all of it.
-    share: float | None = None
+    rows: int
+    is_whole_batch: bool  # of all micro-batches and ranks
 
 
 def wanted_tensors(recipe: Recipe, request: Request) -> list[str]:
@@ -69,17 +76,25 @@ def build_part(recipe: Recipe, request: Request, around: Surroundings) -> Part:
         tensor.is_requested = True
     part = Part(outputs, {name: each for name, each in mode.statistics.items() if name in recipe.weights})
     if request.with_loss:
-        part.sums, part.divisor = _loss(recipe, importer, around.share)
+        part.is_whole_batch = around.is_whole_batch
+        part.sums, part.terms = _loss(recipe, importer, around)
         asked = [name.removeprefix(GRADIENT) for name in request.outputs if name.startswith(GRADIENT)]
         for name in (*asked, *(recipe.trainable if request.purpose == "step" else ())):
             tensor = importer[name]
             part.sources[name] = _watched(name, stored[name] if name in recipe.weights else tensor, part)
 
-    _simplify(around, [part.outputs, part.statistics, part.sums, part.sources])
+    # What the loss reads decides the type of the loss scale.
+    scored = {"scored": importer[str(recipe.loss_tensor)]} if part.sources and recipe.scaling else {}
+    _simplify(around, [part.outputs, part.statistics, part.sums, part.sources, scored])
+    if recipe.narrow:
+        mark_activations(graph, recipe.narrow)
     if part.sources:
         total, count = part.sums["total"], part.sums["count"]
         with graph.scoped(name="loss", phase="backward"):
-            seed = 1 / (mean_divisor(count) if part.divisor is None else total.like(part.divisor))
+            divisor = count if around.is_whole_batch else cast(around.outer(TERMS), total.dtype)
+            seed = 1 / mean_divisor(divisor) if recipe.is_mean else total.like(1)
+            for tensor in scored.values():
+                seed = seed.apply("LossGrad", cast(around.outer(LOSS_SCALE), tensor.stored_as or tensor.dtype))
         found = differentiate([total], [seed], list(part.sources.values()))
         part.gradients = {name: each for name, each in zip(part.sources, found, strict=True) if each}
     return part
@@ -110,21 +125,20 @@ def _watched(name: str, tensor: Tensor, part: Part) -> Tensor:
     return watched
 
 
-def _loss(recipe: Recipe, importer: Importer, share: float | None) -> tuple[dict[str, Tensor], float | None]:
-    """A part cannot know the whole batch's count, so it divides by the most that could be, for later correction."""
+def _loss(recipe: Recipe, importer: Importer, around: Surroundings) -> tuple[dict[str, Tensor], int]:
+    """The part's sums, and its number of terms."""
     loss = recipe.loss
     with importer.graph.scoped(name="loss"):
         if not isinstance(loss, Loss):
             tensor = importer[str(loss)]
             if tensor.size != 1 or not is_float(tensor.dtype):
                 raise ModelError(f"The loss {loss!r} is {tensor.type}, but must be one float. Reduce it to a scalar.")
-            total = widen(reshape(tensor, ()))
-            weight = total.like(share or 1)  # it is taken to be a mean over rows
-            return {"total": total * weight if share else total, "count": weight}, 1 if share else None
+            mean, rows = widen(reshape(tensor, ())), 1 if around.is_whole_batch else around.rows
+            # A rank with no rows has a mean of NaN, but must still take part in every gradient's sum.
+            weighted = mean * rows if rows else where(mean.graph.constant(False), mean, 0)
+            return {"total": weighted, "count": mean.like(rows)}, rows
         try:
             total, count, terms = loss.build(importer[loss.tensor], importer[loss.labels] if loss.labels else None)
         except RuleError as error:
             raise MismatchError(f"{type(loss).__name__} cannot score {loss.tensor!r}: {error}.") from error
-    if loss.reduction == "sum":
-        return {"total": total, "count": total.like(share or 1)}, 1 if share else None
-    return {"total": total, "count": count}, max(1, round(terms / share)) if share else None
+    return {"total": total, "count": count}, terms

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from benday.ir.types import Type
+from benday.ir.types import FLOAT32, INT64, UINT64, DType, Type
 from benday.onnx_io.document import Document
 from benday.onnx_io.importer import BatchNorm
+from benday.training.buckets import Layout
 from benday.training.losses import Loss
 from benday.training.optimizers import Optimizer
 
@@ -16,8 +17,14 @@ from benday.training.optimizers import Optimizer
 SlotKey = tuple[str, str]
 
 STEPS: SlotKey = ("counter", "steps")
-DRAWS: SlotKey = ("counter", "draws")  # how many sets of random numbers have been used
+SKIPPED: SlotKey = ("counter", "skipped_steps")
 SEED: SlotKey = ("counter", "seed")
+DRAWS: SlotKey = ("counter", "draws")  # how many sets of random numbers have been used
+SCALE: SlotKey = ("counter", "loss_scale")
+STREAK: SlotKey = ("counter", "streak")  # steps since the dynamic scale last changed
+OVERFLOWS: SlotKey = ("counter", "overflows")  # skipped steps in a row
+COUNTERS = dict.fromkeys((STEPS, SKIPPED, DRAWS, STREAK, OVERFLOWS), Type((), INT64))
+COUNTERS |= {SEED: Type((), UINT64), SCALE: Type((), FLOAT32)}
 
 GRADIENT = "grad:"
 
@@ -36,13 +43,33 @@ class Group:
 class Recipe:
     document: Document  # without the arrays of `weights`
     weights: dict[str, Type]  # the initializers that live in the state, with their types in the file
-    state: dict[SlotKey, Type] = field(default_factory=dict)
+    state: dict[SlotKey, Type]
+    orders: dict[str, Sequence[int]]  # of the axes in memory, for the weights that are not in row-major order
     loss: Loss | str | None = None
     optimizer: Optimizer | None = None
     groups: list[Group] = field(default_factory=list)
     batch_norm: BatchNorm = "file"
     micro_batches: int = 1
     clip_norm: float | None = None
+    narrow: DType | None = None  # the 16-bit type in which activations are stored
+    scaling: Literal["fixed", "dynamic"] | None = None
+    rank: int = 0
+    ranks: int = 1
+    shard_layouts: list[Layout] = field(default_factory=list)  # empty unless the optimizer is sharded
+    pieces: dict[str, range] = field(default_factory=dict)  # then, the elements of each weight that this rank updates
+
+    def order_of(self, name: str) -> Sequence[int]:
+        return self.orders.get(name, range(len(self.weights[name].shape)))
+
+    def shard(self, names: Sequence[str]) -> None:
+        self.shard_layouts = Layout.of({name: self.state["weight", name] for name in names}, self.ranks)
+        for layout in self.shard_layouts:
+            self.pieces |= {name: layout.piece(name, layout.shard(self.rank, self.ranks)) for name in layout.spans}
+
+    def slot_type(self, name: str) -> Type:
+        """That of each tensor which the optimizer keeps for a weight."""
+        whole = self.state["weight", name]
+        return Type((len(self.pieces[name]),), whole.dtype) if self.shard_layouts else whole
 
     @property
     def is_mean(self) -> bool:

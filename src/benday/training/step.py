@@ -8,13 +8,16 @@ from functools import partial
 
 from benday.errors import InputError
 from benday.ir.graph import Graph, Scope, Tensor
-from benday.ir.types import UINT64, Array, DType, Type
-from benday.ops.compose import cast, zeros_like
+from benday.ir.types import FLOAT64, UINT64, Array, DType, Type
+from benday.ops.compose import cast, where, zeros_like
+from benday.ops.indexing import check_finite
 from benday.ops.random import derive_key
+from benday.training.buckets import all_reduce
 from benday.training.micro_batches import build_in_parts
-from benday.training.parts import Part, Surroundings, build_part, mean_divisor
-from benday.training.recipe import DRAWS, GRADIENT, SEED, STEPS, Recipe, Request, SlotKey
-from benday.training.update import clipping_factor, sum_over, update_weights
+from benday.training.parts import LOSS_SCALE, TERMS, Part, Surroundings, build_part, mean_divisor
+from benday.training.recipe import DRAWS, GRADIENT, SCALE, SEED, STEPS, Recipe, Request, SlotKey
+from benday.training.scaling import after_step
+from benday.training.update import Update, clipping_factor, scaled
 
 
 @dataclass(frozen=True)
@@ -24,7 +27,7 @@ class Numbers:
     dtype: DType
 
 
-#: Where an input of the graph comes from: the batch (by name), the state, or the optimizer.
+#: Where an input of the graph comes from: the batch (by name, or `TERMS`), the state, or the optimizer.
 Feed = str | SlotKey | Numbers
 
 
@@ -36,6 +39,7 @@ class Program:
     feeds: list[Feed]
     results: list[str]
     updated: list[SlotKey]
+    terms: float  # of the loss, on this rank. The input `TERMS` is their sum over the ranks.
 
 
 def build_program(
@@ -77,6 +81,10 @@ class _StepBuilder:
 
     def outer(self, name: str) -> Tensor:
         """A tensor that no node produces."""
+        if name == TERMS:
+            return self.feed(TERMS, Type((), FLOAT64), "terms of the loss")
+        if name == LOSS_SCALE:
+            return self.state(SCALE)
         if name in self.types and name not in self.known:
             return self.feed(name, self.types[name], name)
         if name in self.recipe.weights and name not in self.known:
@@ -88,17 +96,21 @@ class _StepBuilder:
         return constant
 
     def key(self) -> Tensor:
-        return derive_key(self.state(SEED), cast(self.state(DRAWS), UINT64))
+        key = derive_key(self.state(SEED), cast(self.state(DRAWS), UINT64))
+        return derive_key(key, key.like(self.recipe.rank)) if self.recipe.rank else key
 
     def build(self, simplify: Callable[[Graph], None]) -> Program:
         recipe, request, graph = self.recipe, self.request, self.graph
-        whole, build = Surroundings(graph, self.outer, self.key, simplify), partial(build_part, recipe, request)
+        rows = next((each.shape[0] for each in self.types.values() if each.shape), 1)
+        whole = Surroundings(graph, self.outer, self.key, simplify, rows, is_whole_batch=recipe.ranks == 1)
+        build = partial(build_part, recipe, request)
         part = build_in_parts(build, whole, recipe, self.types) if recipe.micro_batches > 1 else build(whole)
         self.results |= part.outputs
         if request.with_loss:
             self._finish_batch(part)
         if DRAWS in self.fed and request.purpose in ("run", "step"):
-            self._count(DRAWS)
+            with graph.scoped(Scope("count of draws", "update", "update")):
+                self.following[DRAWS] = self.state(DRAWS) + 1
         names = [name for name in dict.fromkeys(("loss", *request.outputs)) if name in self.results]
         graph.add_outputs([*(self.results[name] for name in names), *self.checks, *self.following.values()])
         for tensor in graph.outputs[: len(names)]:
@@ -107,45 +119,61 @@ class _StepBuilder:
             watch.graph.substitute(watch.output, watch.inputs[0])
             watch.graph.remove(watch)
         graph.prune()
-        return Program(graph, list(self.fed), names, list(self.following))
-
-    def _count(self, counter: SlotKey) -> None:
-        with self.graph.scoped(Scope(f"count of {counter[1]}", "update", "update")):
-            self.following[counter] = self.state(counter) + 1
+        return Program(graph, list(self.fed), names, list(self.following), part.terms)
 
     def _finish_batch(self, part: Part) -> None:
-        """The loss and the gradients as they are for the whole batch, then the update."""
-        with self.graph.scoped(name="loss", context="micro_batch" if part.divisor is None else "update"):
-            divisor = mean_divisor(part.sums["count"]) if self.recipe.is_mean else part.sums["count"].like(1)
-            loss = part.sums["total"] / divisor
-            is_checked = self.request.purpose != "evaluate"
-            self.results["loss"] = loss.apply("CheckFinite", subject="The loss") if is_checked else loss
-            factor = None if part.divisor is None or not self.recipe.is_mean else part.divisor / divisor
-        for name in (each.removeprefix(GRADIENT) for each in self.request.outputs if each.startswith(GRADIENT)):
-            gradient = part.gradients.get(name) or zeros_like(part.sources[name])
-            with self.graph.scoped(Scope(GRADIENT + name, "backward")):
-                self.results[GRADIENT + name] = gradient * cast(factor, gradient.dtype) if factor else gradient
-        if self.request.purpose == "step":
-            self._update(part, factor)
+        """The loss and the gradients as they are for the whole batch, over all ranks; then the update."""
+        recipe, graph, purpose = self.recipe, self.graph, self.request.purpose
+        asked = [each.removeprefix(GRADIENT) for each in self.request.outputs if each.startswith(GRADIENT)]
+        gradients = {name: part.gradients.get(name) or zeros_like(part.sources[name]) for name in asked}
+        with graph.scoped(name="loss", context="micro_batch" if part.is_whole_batch else "update"):
+            sums = all_reduce(part.sums, {}) if recipe.ranks > 1 else part.sums
+            count = mean_divisor(sums["count"]) if recipe.is_mean else sums["count"].like(1)
+            loss = sums["total"] / count
+            may_be_infinite = purpose == "evaluate" or (purpose == "step" and recipe.scaling)
+            self.results["loss"] = loss if may_be_infinite else check_finite(loss, "The loss")
+            factor = (
+                cast(self.outer(TERMS), count.dtype) / count if recipe.is_mean and not part.is_whole_batch else None
+            )
+            if recipe.scaling:
+                factor = (factor or count.like(1)) / cast(self.outer(LOSS_SCALE), count.dtype)
+        with graph.scoped(Scope("requested gradients", "backward", "update")):
+            if recipe.ranks > 1:
+                gradients |= all_reduce(
+                    {name: gradients[name] for name in asked if name in recipe.weights}, recipe.orders
+                )
+            for name, gradient in gradients.items():
+                self.results[GRADIENT + name] = scaled(gradient, factor)
+        if purpose == "step":
+            with graph.scoped(Scope("all gradients", "update", "update")):
+                self._update(part, loss, factor)
 
-    def _update(self, part: Part, factor: Tensor | None) -> None:
-        recipe = self.recipe
-        gradients = {name: part.gradients[name] for name in recipe.trainable if name in part.gradients}
-        with self.graph.scoped(Scope("all gradients", "update", "update")):
-            if gradients and recipe.clip_norm is not None:
-                norm = sum_over(gradients, lambda each: each * each).apply("Sqrt")
-                norm = (norm * cast(factor, norm.dtype) if factor else norm).apply(
-                    "CheckFinite", subject="The gradients' norm"
-                )
-                clipping = clipping_factor(norm, recipe.clip_norm)
-                factor = clipping * cast(factor, norm.dtype) if factor else clipping
-            elif gradients and recipe.micro_batches > 1:
-                self.checks.append(
-                    sum_over(gradients, lambda each: each * 0).apply("CheckFinite", subject="A gradient")
-                )
-        self.following |= update_weights(recipe, gradients, factor, self.state, self.coefficients)
-        for name, following in part.statistics.items():
+    def _update(self, part: Part, loss: Tensor, factor: Tensor | None) -> None:
+        recipe, update = self.recipe, Update(self.recipe, self.graph, self.state, self.coefficients)
+        gradients = update.reduce({name: part.gradients[name] for name in recipe.trainable if name in part.gradients})
+        probe = None  # it is finite only if all gradients are
+        if recipe.clip_norm is not None:
+            probe = update.sum_over(gradients, lambda each: scaled(each, factor).apply("Pow", 2)).apply("Sqrt")
+            factor = scaled(clipping_factor(probe, recipe.clip_norm), factor)
+        elif recipe.scaling or recipe.micro_batches > 1 or recipe.ranks > 1:
+            probe = update.sum_over(gradients, lambda each: each * 0)
+        is_finite = None
+        if probe and recipe.scaling:
+            is_finite = ((probe + cast(loss, probe.dtype)) * 0).apply("Equal", 0)
+            self.following, check = after_step(is_finite, recipe.scaling == "dynamic", self.state)
+            self.checks.append(check)
+        elif probe:
+            self.checks.append(check_finite(probe, "A gradient" if recipe.clip_norm is None else "The gradients' norm"))
+
+        def unless_skipped(new: Tensor, old: Tensor) -> Tensor:
+            return where(is_finite, new, old) if is_finite else new
+
+        self.following |= update.apply(gradients, factor, unless_skipped)
+        statistics = part.statistics
+        if recipe.ranks > 1:
+            statistics = {name: each / recipe.ranks for name, each in all_reduce(statistics, {}).items()}
+        for name, following in statistics.items():
             if ("weight", name) in self.following:
                 raise InputError(f"{name!r} is a running statistic, so it cannot train. Use batch_norm='frozen'.")
-            self.following["weight", name] = following
-        self._count(STEPS)
+            self.following["weight", name] = unless_skipped(following, self.state(("weight", name)))
+        self.following[STEPS] = unless_skipped(self.state(STEPS) + 1, self.state(STEPS))

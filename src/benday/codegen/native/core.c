@@ -1,5 +1,5 @@
 /* The matmul core for this target: its register tile, the reading of layouts, and a version per element type. */
-#include "kernel.h"
+#include "narrow.h"
 
 /* The tile's rows divide 24 and its columns 32 (loops/product.py), and its sums fill most of the registers. */
 #if defined(__AVX512F__)
@@ -40,10 +40,10 @@ struct run {
     i64 offset, length;
 };
 
-INLINE struct axes across_axes(const i64 *layout) { return (struct axes){layout[0], (const void *)(layout + 2)}; }
+INLINE struct axes across_axes(const i64 *layout) { return (struct axes){layout[1], (const void *)(layout + 3)}; }
 
 INLINE struct axes depth_axes(const i64 *layout) {
-    return (struct axes){layout[1], (const void *)(layout + 2 + 2 * layout[0])};
+    return (struct axes){layout[2], (const void *)(layout + 3 + 2 * layout[1])};
 }
 
 /* The run of the innermost axis that begins at `position`, cut to at most `most` elements. */
@@ -79,14 +79,52 @@ INLINE int is_run(const i64 *offsets, i64 count) {
     return !differences;
 }
 
+enum { AS_COMPUTED, FLOAT16, BFLOAT16 };
+
+INLINE int is_narrow(const i64 *layout) { return layout[0] != AS_COMPUTED; }
+
+static void widen(const i64 *layout, const u16 *restrict from, f32 *restrict to, i64 count) {
+    i64 done = 0;
+    if (layout[0] == BFLOAT16) {
+        _Pragma("omp simd") for (i64 i = 0; i < count; i++) to[i] = from_bf16(from[i]);
+        return;
+    }
+#ifdef __F16C__
+    typedef short halves __attribute__((vector_size(16), aligned(2), may_alias));
+    typedef f32 singles __attribute__((vector_size(32), aligned(4), may_alias));
+    for (; done + 8 <= count; done += 8) *(singles *)(to + done) = __builtin_ia32_vcvtph2ps256(*(halves *)(from + done));
+#endif
+    _Pragma("omp simd") for (i64 i = done; i < count; i++) to[i] = from_f16(from[i]);
+}
+
+/* 16-bit elements are packed into the second half of their panels, then widened from the front. */
+INLINE u16 *narrow_half(void *panels, i64 count) { return (u16 *)panels + count; }
+
+static void widen_in_place(const i64 *layout, void *panels, i64 count) {
+    u16 chunk[512];
+    for (i64 done = 0, length; done < count; done += length) {
+        length = count - done < 512 ? count - done : 512;
+        __builtin_memcpy(chunk, narrow_half(panels, count) + done, length * sizeof(u16));
+        widen(layout, chunk, (f32 *)panels + done, length);
+    }
+}
+
+#define TYPE u16
+#define NAMED(name) name##_u16
+#include "panels.h"
+#undef TYPE
+#undef NAMED
+
 #define TYPE f32
 #define NAMED(name) name##_f32
+#include "panels.h"
 #include "core.h"
 #undef TYPE
 #undef NAMED
 
 #define TYPE f64
 #define NAMED(name) name##_f64
+#include "panels.h"
 #include "core.h"
 
 const struct core benday_core = {pack_f32, multiply_f32, pack_f64, multiply_f64};

@@ -17,11 +17,11 @@ typedef uint64_t u64;
 
 #define INLINE static inline __attribute__((always_inline, unused))
 
-/* A matmul operand's layout is a table of i64: how many axes run across it (its rows or columns), how many run
- * along its depth, then an extent and a stride for each of those, outermost first. */
+/* A matmul operand's layout is a table of i64: its 16-bit format or zero, how many axes run across it (its rows or
+ * columns), how many run along its depth, then an extent and a stride for each of those, outermost first. */
 #define DECLARE_ROUTINES(type, pack, multiply)                                                                    \
-    void pack(const type *right, const i64 *layout, i64 columns, i64 first_depth, i64 depth, type *packed_right); \
-    void multiply(const type *left, const i64 *layout, i64 first_row, i64 rows, i64 first_depth, i64 depth,       \
+    void pack(const void *right, const i64 *layout, i64 columns, i64 first_depth, i64 depth, type *packed_right); \
+    void multiply(const void *left, const i64 *layout, i64 first_row, i64 rows, i64 first_depth, i64 depth,       \
                   type *packed_left, const type *packed_right, type *tile, i64 columns, i64 tile_stride);
 
 /* Kernels reach the core through pointers, so that a library of kernels links against nothing of ours. */

@@ -3,7 +3,7 @@
 #ifndef BENDAY_SCALAR_H
 #define BENDAY_SCALAR_H
 
-#include "kernel.h"
+#include "narrow.h"
 
 /* Kernels are built with contraction off, so a value never depends on what was fused with it. */
 #if defined(__FMA__) || defined(__ARM_FEATURE_FMA)
@@ -11,15 +11,6 @@
 #else
 #define FMA(a, b, c) ((a) * (b) + (c))
 #endif
-
-INLINE u32 bits_of(f32 x) { return ((union { f32 from; u32 to; }){x}).to; }
-INLINE f32 float_of(u32 x) { return ((union { u32 from; f32 to; }){x}).to; }
-
-/* A conditional that the compiler cannot turn back into a branch. */
-INLINE f32 choose(i32 condition, f32 yes, f32 no) {
-    u32 mask = -(u32)condition;
-    return float_of((bits_of(yes) & mask) | (bits_of(no) & ~mask));
-}
 
 #define ROUNDER 12582912.0f /* 1.5 * 2^23: adding it leaves the nearest integer in the low bits */
 

@@ -1,0 +1,78 @@
+"""Packs tensors into one flat vector for a collective, and finds them in it again."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from benday.ir.graph import Graph, Tensor
+from benday.ir.types import DType, Shape, Type
+from benday.ops.compose import full, reshape, transpose
+
+#: Above any that a user would set, so that gradients are made in the bucket and never copied there.
+PLACEMENT_PRIORITY = 1e30
+
+
+def flatten(tensor: Tensor, order: Sequence[int]) -> Tensor:
+    return reshape(transpose(tensor, order), [tensor.size])
+
+
+def unflatten(flat: Tensor, shape: Shape, order: Sequence[int]) -> Tensor:
+    return transpose(reshape(flat, [shape[axis] for axis in order]), map(order.index, range(len(shape))))
+
+
+def join(graph: Graph, parts: Mapping[str, Tensor], length: int, dtype: DType) -> Tensor:
+    """The vectors end to end, and then zeros up to `length`."""
+    padding = full(graph, (length - sum(each.size for each in parts.values()),), 0, dtype)
+    op = graph.add_op("Bucket", [*parts.values(), padding], {"axis": 0, "members": (*parts, None)})
+    op.priorities = {"BucketInplace": PLACEMENT_PRIORITY}
+    return op.output
+
+
+def part_of(bucket: Tensor, member: str, span: range) -> Tensor:
+    return bucket.apply("Unbucket", ranges=(span,), member=member)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Where each tensor of one type lies in their bucket, whose length the ranks divide."""
+
+    dtype: DType
+    spans: dict[str, range]
+    length: int
+
+    @staticmethod
+    def of(types: Mapping[str, Type], ranks: int = 1) -> list[Layout]:
+        layouts = []
+        for dtype in dict.fromkeys(each.dtype for each in types.values()):
+            spans, end = {}, 0
+            for name in (name for name, each in types.items() if each.dtype == dtype):
+                spans[name] = range(end, end := end + math.prod(types[name].shape))
+            layouts.append(Layout(dtype, spans, -(-end // ranks) * ranks))
+        return layouts
+
+    def shard(self, rank: int, ranks: int) -> range:
+        return range(self.length // ranks * rank, self.length // ranks * (rank + 1))
+
+    def piece(self, name: str, shard: range) -> range:
+        """The elements of a tensor, in its own flat numbering, that lie in the shard."""
+        span = self.spans[name]
+        start, stop = (min(max(each - span.start, 0), len(span)) for each in (shard.start, shard.stop))
+        return range(start, stop)
+
+
+def all_reduce(tensors: Mapping[str, Tensor], orders: Mapping[str, Sequence[int]]) -> dict[str, Tensor]:
+    """Each tensor's sum over the ranks. `orders` has the layouts of those that are not in row-major order."""
+    summed = {}
+    for layout in Layout.of({name: tensor.type for name, tensor in tensors.items()}):
+        own = {name: orders.get(name, range(tensors[name].rank)) for name in layout.spans}
+        flat = {name: flatten(tensors[name], order) for name, order in own.items()}
+        bucket = join(_graph_of(flat.values()), flat, layout.length, layout.dtype).apply("AllReduce")
+        for name, span in layout.spans.items():
+            summed[name] = unflatten(part_of(bucket, name, span), tensors[name].shape, own[name])
+    return {name: summed[name] for name in tensors}
+
+
+def _graph_of(tensors: Iterable[Tensor]) -> Graph:
+    return next(iter(tensors)).graph

@@ -1,0 +1,73 @@
+"""Real MPI jobs. replica_scenarios.py holds what each rank does and asserts."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import assert_same, command, labelled, normal, perceptron
+from safetensors.numpy import load_file
+
+import benday as bd
+from benday.cli.demo import small_network
+
+TESTS = Path(__file__).parent
+
+
+def mpiexec(ranks, *arguments, cwd=None):
+    line = [Path(sys.executable).with_name("mpiexec"), "-n", ranks, sys.executable, *arguments]
+    environment = os.environ | {"MPIEXEC_TIMEOUT": "280"}
+    return subprocess.run(list(map(str, line)), cwd=cwd, env=environment, capture_output=True, text=True, timeout=240)
+
+
+def succeeds(ranks, folder, scenario):
+    done = mpiexec(ranks, TESTS / "replica_scenarios.py", folder, scenario)
+    assert (done.returncode, done.stdout.count("done")) == (0, ranks), done.stderr[-3000:]
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_ranks_equal_one_process_on_the_joined_batch(ranks, tmp_path):
+    succeeds(ranks, tmp_path, "equal_one_process")
+
+
+@pytest.mark.parametrize(
+    "scenario",
+    [
+        "start_alike_draw_apart_and_skip_together",
+        "shards_are_small_and_buckets_are_not_copied",
+        "a_bad_batch_raises_everywhere",
+    ],
+)
+def test_two_ranks(scenario, tmp_path):
+    succeeds(2, tmp_path, scenario)
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_a_checkpoint_passes_through_any_number_of_shards(ranks, tmp_path):
+    trainer = bd.Trainer(small_network(0), bd.CrossEntropy("logits"), batch_norm="frozen")
+    trainer.step({"images": normal(4, 1, 8, 8), "labels": np.arange(4)})
+    trainer.save(tmp_path / "before")
+    succeeds(ranks, tmp_path, "restore_and_save_again")
+    assert_same(load_file(tmp_path / "after"), load_file(tmp_path / "before"))
+
+
+@pytest.mark.parametrize("how", ["killed", "raises", "exits"])
+def test_a_dead_rank_ends_the_job(how, tmp_path):
+    done = mpiexec(2, TESTS / "replica_scenarios.py", tmp_path, "dies", how)
+    assert done.returncode != 0
+    assert "done" not in done.stdout.split()
+
+
+def test_the_command_line_shares_each_batch(tmp_path):
+    perceptron().save(tmp_path / "m.onnx")
+    np.savez(tmp_path / "data.npz", **labelled(rows=65))
+    base = ["train", "m.onnx", "data.npz", "--epochs", 2, "--validation", "data.npz", "--json", "-o"]
+    alone = json.loads(command(*base, "alone.onnx", cwd=tmp_path).stdout)
+    options = ["--replicas", "mpi", "--shard-optimizer", "--checkpoint", "state"]
+    done = mpiexec(2, "-m", "benday", *base, "shared.onnx", *options, cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    assert json.loads(done.stdout)["validation"] == pytest.approx(alone["validation"], rel=1e-5)
+    assert_same(*(bd.load(tmp_path / name).parameters for name in ("shared.onnx", "alone.onnx")), atol=1e-6)
