@@ -18,7 +18,7 @@ def benday_stepper(workload, options):
 
     def facts():
         plan = trainer.plan(workload.batch(0))
-        return {"arena": plan.arena_bytes, "lower_bound": plan.lower_bound_bytes}
+        return {"sizes": {"arena": plan.arena_bytes, "lower bound": plan.lower_bound_bytes, "state": plan.state_bytes}}
 
     return lambda batch: float(trainer.step(batch)["loss"]), state_bytes, facts
 

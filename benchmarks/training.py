@@ -45,28 +45,34 @@ def ensure_exported(workload):
         subprocess.run([sys.executable, Path(__file__).with_name("contender.py"), "export", workload.name], check=True)
 
 
-def compare(workload, kinds, turns):
+def compare(workload, peers, variants, turns):
+    """Each of `variants` is one more Benday, with other arguments."""
     ensure_exported(workload)
     with tempfile.TemporaryDirectory() as cache:
-        contenders = {kind: Contender(kind, workload, cache) for kind in kinds}
+        contenders = {kind: Contender(kind, workload, cache) for kind in ("benday", *peers)}
+        contenders |= {each: Contender("benday", workload, cache, json.loads(each)) for each in variants}
         rounds = [
-            {kind: each.turn(workload.steps_per_turn) for kind, each in contenders.items()} for _ in range(turns + 1)
+            {name: each.turn(workload.steps_per_turn) for name, each in contenders.items()} for _ in range(turns + 1)
         ]
+        facts = {name: each.turn(0) for name, each in contenders.items()}
         for each in contenders.values():
             each.close()
     losses = {
-        k: [*each.first_step["losses"], *(x for r in rounds for x in r[k]["losses"])] for k, each in contenders.items()
+        name: [*each.first_step["losses"], *(loss for turn in rounds for loss in turn[name]["losses"])][:4]
+        for name, each in contenders.items()
     }
-    for kind in kinds[1:]:
-        np.testing.assert_allclose(losses["benday"][:4], losses[kind][:4], rtol=2e-3, err_msg=f"losses against {kind}")
+    for name in peers:
+        np.testing.assert_allclose(losses["benday"], losses[name], rtol=2e-3, err_msg=f"losses against {name}")
     print(workload.title)
-    for kind in kinds:
-        seconds = statistics.median(each[kind]["seconds"] for each in rounds[1:]) / workload.steps_per_turn
-        ratio = statistics.median(each[kind]["seconds"] / each["benday"]["seconds"] for each in rounds[1:])
+    for name, contender in contenders.items():
+        seconds = statistics.median(turn[name]["seconds"] for turn in rounds[1:]) / workload.steps_per_turn
+        ratio = statistics.median(turn[name]["seconds"] / turn["benday"]["seconds"] for turn in rounds[1:])
+        sizes = {"extra": rounds[-1][name]["extra"]} | facts[name].get("sizes", {})
+        listed = ", ".join(f"{key} {size / MIB:.1f}" for key, size in sizes.items())
         print(
-            f"  {kind:8} {seconds * 1e3:9.2f} ms a step, {ratio:5.2f} x Benday's; "
-            f"{rounds[-1][kind]['extra'] / MIB:6.0f} MiB extra; "
-            f"first step {contenders[kind].first_step['seconds']:.1f} s"
+            f"  {name:8} {seconds * 1e3:9.2f} ms a step, {ratio:5.2f} x Benday's; first step "
+            f"{contender.first_step['seconds']:.1f} s; MiB: {listed}",
+            flush=True,
         )
 
 
@@ -75,9 +81,11 @@ def main():
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS), help=", ".join(WORKLOADS))
     parser.add_argument("--turns", type=int, default=15)
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile, which takes minutes")
+    parser.add_argument("--variant", action="append", default=[], help="also time Benday with these arguments, as JSON")
     arguments = parser.parse_args()
     for name in arguments.workloads:
-        compare(WORKLOADS[name], ["benday", "eager", *([] if arguments.no_compile else ["compile"])], arguments.turns)
+        peers = ["eager"] if arguments.no_compile else ["eager", "compile"]
+        compare(WORKLOADS[name], peers, arguments.variant, arguments.turns)
 
 
 if __name__ == "__main__":

@@ -247,3 +247,22 @@ def test_the_residual_plugin_on_a_bert_with_dropout(tmp_path):
     options = ["--plugin", residual_add_in_place.__file__, "--disable", "Fuse", "--explain", "layer0.feed.residual"]
     text = command("plan", "bert.onnx", "--shape", "input_ids=8x128", *options, cwd=tmp_path).stdout
     assert "AddLhsInplace on 'layer0.feed.dropped' (priority 1000): granted" in text
+
+
+@pytest.mark.parametrize(("priority", "expected"), [(1e5, "PadInplace PadInplace"), (-1, "Pad Pad")])
+def test_a_producer_writes_into_the_middle_of_a_pad(priority, expected):
+    # The padding is real memory here, not a shared constant, so the padded tensor may be overwritten.
+    nodes = "a = Mul(x, two) p = Pad(a, ring) q = Pad(x, ring) s = Mul(q, two) y = Add(p, s)"
+    priorities = {name: {"PadInplace": priority} for name in "pq"} | {"a": {"MulLhsInplace": 0}}
+    plan = planned(nodes, priorities=priorities, ring=[1, 1, 1, 1])
+    assert variants(plan, "p q s") == f"{expected} MulLhsInplace"
+    assert plan.copied_bytes == (0 if priority > 0 else 128)
+
+
+def test_a_branch_overwrites_neither_what_it_borrows_nor_its_outputs():
+    # Its outputs are made where the caller wants them, so, unlike in PopART, nothing is copied on the way out.
+    arm = "{0} () => ({0}1, {0}4) {{ {0}1 = Neg(x) {0}2 = Sin({0}1) {0}3 = Cos({0}2) {0}4 = Abs({0}3) }}"
+    nodes = "s = ReduceSum(x) c = Greater(s, two) "
+    nodes += f"u, v = If <then_branch = {arm.format('t')}, else_branch = {arm.format('e')}> (c) y = Sum(u, v, x)"
+    plan = planned(nodes)
+    assert (variants(plan, "t1 t2 t3 t4"), plan.copied_bytes) == ("Neg Sin CosInplace Abs", 0)

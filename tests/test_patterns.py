@@ -10,6 +10,7 @@ NUMBERS = {"half": 0.5, "one": 1, "two": 2, "three": 3, "zero": 0, "minus": -1, 
 NUMBERS |= {"rough": 1.41, "cubic": 0.044715, "scale": (2 / np.pi) ** 0.5, "eps": 1e-5}
 CONSTANTS = {name: np.float32(value) for name, value in NUMBERS.items()}
 CONSTANTS |= {f"n{number}": [number] for number in range(-1, 9)} | {"flat": [-1], "square": [8, 8], "deep": [3, 8, 8]}
+CONSTANTS |= {"left": [0, 1, 0, 11], "right": [0, 11, 0, 1], "none": [0, 0, 0, 0]}
 
 
 def compare(nodes, outputs=(), loss=None, labels=None, patterns=None):
@@ -109,7 +110,6 @@ def test_merged_tensors_keep_their_own_gradients():
             5,
             "a = Identity(x) b = Mul(one, a) c = Reshape(b, square) d = Sum(c) e = Add(d, zero) y = Neg(e)",
         ),
-        ("RemoveNoOps", 0, "a = Div(one, x) b = Sub(zero, a) y = Slice(b, n-1, far, n0, n-1)"),
         ("MergeViews", 1, "a = Transpose(x) y = Transpose(a)"),
         ("MergeViews", 1, "a = Slice(x, n-1, far, n0, n-1) y = Slice(a, n-1, far, n0, n-1)"),
         ("MergeViews", 0, "a = Transpose(x) b = Reshape(a, flat) y = Tanh(b)"),
@@ -120,15 +120,17 @@ def test_merged_tensors_keep_their_own_gradients():
         ("ExpandCast", 1, "e = Expand(x, deep) y = Cast <to = 11> (e)"),
         ("FoldTransposes", 1, "t = Transpose(m) y = MatMul(x, t)"),
         ("PadSum", 1, "a = Slice(x, n6, n8, n1) b = Slice(x, n0, n2, n1) c = Slice(x, n3, n5, n1) y = Sum(a, b, c)"),
+        ("PadSum", 1, "l = Pad(x, left) r = Pad(m, right) y = Add(r, l)"),
+        ("RemoveNoOps", 1, "a = Pad(x, none) y = Neg(a)"),
         ("PadSum", 0, "a = Slice(x, n0, n4, n1) b = Slice(x, n3, n7, n1) y = Mul(a, b)"),
     ],
 )
 def test_simplifications(pattern, count, nodes):
+    """The count is a least one, since the backward pass gives some rules more to do."""
     backwards = "last = Constant <value_ints = [-1]> () far = Constant <value_ints = [-99]> ()"
     only = bd.Patterns("none", enable=[pattern, "Fuse", "InPlace"])
     plans = compare(f"{backwards} {nodes.replace('n-1', 'last')}", patterns=only)
-    assert plans[0].applied[pattern] >= count
-    assert bool(plans[0].applied[pattern]) == bool(count) or pattern == "RemoveNoOps"
+    assert plans[0].applied[pattern] >= count if count else not plans[0].applied[pattern]
     assert plans[0].copied_bytes <= plans[1].copied_bytes
 
 
@@ -167,3 +169,9 @@ def test_equal_weights_are_not_merged():
 def test_softmax_followed_by_nll(nodes, options, fuses):
     plan = compare(nodes, loss=bd.NLL("y", **options), labels=[0, 7, -100, 3, 3, 1, 2, 5])[0]
     assert plan.applied["SoftmaxNLL"] == fuses
+
+
+def test_an_op_that_only_keeps_the_shape_is_not_a_no_op():
+    nodes = "a = Div(one, x) b = Sub(zero, a) s = Slice(b, last, far, n0, last) y = Transpose(s)"
+    model = bd.load(parse(f"(float[8,8] x) => (float[] y) {{ {nodes} }}", **CONSTANTS, last=[-1], far=[-99]))
+    assert not bd.Runner(model).plan({"x": normal(8, 8)}).applied["RemoveNoOps"]

@@ -1,6 +1,6 @@
 """Benday trains and fine-tunes ONNX models by compiling a whole training step into native kernels."""
 
-from benday.errors import Error, InputError, ModelError, NonFiniteError, ToolchainError
+from benday.errors import Error, InputError, MemoryLimitError, ModelError, NonFiniteError, ToolchainError
 from benday.onnx_io.builder import Builder
 from benday.onnx_io.model import Model, load
 from benday.patterns.faces import find_consumers, find_producers, traverse, weight_of
@@ -29,6 +29,7 @@ __all__ = [
     "Error",
     "InputError",
     "Lamb",
+    "MemoryLimitError",
     "Model",
     "ModelError",
     "NonFiniteError",

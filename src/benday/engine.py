@@ -8,20 +8,22 @@ from typing import Any, Literal
 import numpy as np
 
 from benday.batches import Batch, as_numbers, check_present, check_shapes, converted, first_of_series, require_mapping
-from benday.errors import InputError, suggest
+from benday.errors import InputError, MemoryLimitError, suggest
 from benday.ir.types import Array, Type
 from benday.onnx_io.document import Document
 from benday.onnx_io.importer import ValuesNeededError, check_supported
 from benday.onnx_io.protos import all_nodes, needed_nodes, signature_of, tensor_names
 from benday.ops.convolution import weight_order
 from benday.patterns.selection import Patterns, resolve
-from benday.pipeline import Compiled, compile_call
+from benday.pipeline import Compiled, Job, compile_call, compile_within
 from benday.planning.planner import Options
 from benday.report.plan import Plan
+from benday.report.sizes import format_bytes
 from benday.runtime.executable import Executable
 from benday.runtime.memory import Arena, State
 from benday.runtime.replicas import Replicas
 from benday.runtime.series import Stream, sum_dtype
+from benday.runtime.system import available_bytes
 from benday.runtime.toolchain import usable_cores
 from benday.training.losses import Loss, tensor_name
 from benday.training.parts import TERMS, wanted_tensors
@@ -30,6 +32,7 @@ from benday.training.step import Feed, Numbers
 
 MOST_THREADS = 1024
 MOST_CACHED_CALLS = 128
+PROFILED_RUNS = 5
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,10 @@ class Call:
     results: dict[str, Type]
     terms: float
     exchanged: list[int]  # the length of each collective
+
+
+def _inputs(call: Call, arrays: dict[str, Array], numbers: Array | None) -> list[Any]:
+    return [numbers if isinstance(feed, Numbers) else arrays[str(feed)] for feed in call.feeds]
 
 
 def whole_number(name: str, value: Any, least: int, most: int) -> int:
@@ -147,19 +154,59 @@ class Engine:
         check_shapes(first_of_series(arrays) if in_series else arrays, self.signatures)
         return arrays
 
-    def compile(self, request: Request, arrays: dict[str, Array]) -> Compiled:
+    def compile(self, request: Request, arrays: dict[str, Array], limit: int | None = None) -> Compiled:
+        """Within `limit` if that can be done."""
         types = {name: Type(array.shape, array.dtype) for name, array in arrays.items()}
         while True:
             known = {name: arrays[name].copy() for name in self._decisive if name in arrays}
+            job = Job(self.recipe, request, types, known, self.state, self.rules, self.options)
             try:
-                return compile_call(self.recipe, request, types, known, self.state, self.rules, self.options)
+                return compile_call(job) if limit is None else compile_within(job, limit)
             except ValuesNeededError as needed:
                 assert not needed.names <= self._decisive
                 self._decisive |= needed.names
 
+    def _fitted(self, request: Request, arrays: dict[str, Array]) -> Compiled:
+        limit = self.recipe.memory_limit
+        compiled = self.compile(request, arrays, limit)
+        if limit is not None and compiled.total_bytes > limit:
+            raise self._too_large(f"memory_limit is {format_bytes(limit)}", compiled.total_bytes)
+        return compiled
+
+    def _check_machine(self, request: Request, arrays: dict[str, Array], total_bytes: int) -> None:
+        """The optimizer's state takes no memory until the first step has touched it."""
+        weights = sum(slot.size for key, slot in self.state.slots.items() if key[0] == "weight")
+        untouched = 0 if self.state[STEPS] or request.purpose != "step" else self.state.size - weights
+        room = available_bytes() + self.arena.block.size + self.state.size - untouched
+        if total_bytes > room:
+            problem = f"This plan needs {format_bytes(total_bytes)}, and the machine has room for {format_bytes(room)}"
+            raise self._too_large(problem, self.compile(request, arrays, room).total_bytes)
+
+    def _too_large(self, problem: str, smallest: int) -> MemoryLimitError:
+        remedies = "use a smaller batch"
+        if self.recipe.optimizer:
+            remedies = (
+                "set memory_limit to that, or shrink the rest with a smaller batch, micro_batches or "
+                "precision='bfloat16', and the state by freezing weights or with SGD"
+            )
+        return MemoryLimitError(
+            f"{problem}. The smallest plan found takes {smallest:,} bytes ({format_bytes(smallest)}), of which "
+            f"{format_bytes(self.state.size)} is weights and optimizer state. To go on, {remedies}.",
+            smallest,
+        )
+
+    def profile(self, request: Request, batch: Batch, numbers: Array | None) -> Array:
+        """The median seconds of each kernel and collective, in the plan's order. A step's updates are made."""
+        with self.lock:
+            call, arrays = self._prepare(request, batch, in_series=False)
+            seconds = np.zeros((PROFILED_RUNS, call.executable.kernel_count))
+            for row in seconds:
+                call.executable.run(self.arena, self.state, _inputs(call, arrays, numbers), row)
+        return np.asarray(np.median(seconds, axis=0))
+
     def plan(self, request: Request, batch: Batch) -> Plan:
         with self.lock:
-            compiled = self.compile(request, self.arrays(request, batch))
+            compiled = self._fitted(request, self.arrays(request, batch))
             return Plan(compiled.schedule, self.state.size, self.options, compiled.applied, self.names)
 
     def _key(self, request: Request, arrays: dict[str, Array]) -> object:
@@ -169,7 +216,8 @@ class Engine:
     def call(self, request: Request, arrays: dict[str, Array]) -> Call:
         call = self._calls.pop(self._key(request, arrays), None)
         if call is None:
-            compiled = self.compile(request, arrays)
+            compiled = self._fitted(request, arrays)
+            self._check_machine(request, arrays, compiled.total_bytes)
             program = compiled.program
             results = {name: tensor.type for name, tensor in zip(program.results, program.graph.outputs, strict=False)}
             feeds: list[Feed] = [feed for feed in program.feeds if not isinstance(feed, tuple)]
@@ -179,7 +227,13 @@ class Engine:
                 entry.reads[0].logical.size for entry in compiled.schedule.entries if entry.kind == "collective"
             ]
             call = Call(
-                Executable(compiled.schedule, places, self.options.threads, self.replicas),
+                Executable(
+                    compiled.schedule,
+                    places,
+                    self.options.threads,
+                    self.replicas,
+                    request.purpose in ("step", "gradients"),
+                ),
                 feeds,
                 results,
                 program.terms,
@@ -211,8 +265,7 @@ class Engine:
     def run(self, request: Request, batch: Batch, numbers: Array | None = None) -> dict[str, Array]:
         with self.lock:
             call, arrays = self._prepare(request, batch, in_series=False)
-            inputs: list[Any] = [numbers if isinstance(feed, Numbers) else arrays[str(feed)] for feed in call.feeds]
-            results = call.executable.run(self.arena, self.state, inputs)
+            results = call.executable.run(self.arena, self.state, _inputs(call, arrays, numbers))
         pairs = zip(call.results.items(), results, strict=False)  # checks follow the results
         return {name: np.empty(*type) if array is None else array for (name, type), array in pairs}
 

@@ -20,6 +20,14 @@ class NonFiniteError(Error):
     """The loss is NaN or infinite."""
 
 
+class MemoryLimitError(Error):
+    """No plan fits the memory limit, or the machine. `minimum_bytes` is the smallest total that was reached."""
+
+    def __init__(self, message: str, minimum_bytes: int = 0) -> None:
+        super().__init__(message)
+        self.minimum_bytes = minimum_bytes
+
+
 class ToolchainError(Error):
     """The C compiler or the build cache does not work."""
 

@@ -36,3 +36,6 @@ class Runner:
     def plan(self, batch: Batch) -> Plan:
         """The plan for this batch's shapes. It builds no kernels and allocates no arena."""
         return self._engine.plan(self._request, batch)
+
+    def _profile(self, batch: Batch) -> Array:
+        return self._engine.profile(self._request, batch, None)

@@ -21,6 +21,7 @@ from benday.onnx_io.roles import select
 from benday.onnx_io.writing import switch_to_inference, write_document
 from benday.patterns.selection import Patterns
 from benday.report.plan import Plan
+from benday.report.sizes import parse_bytes
 from benday.runtime.checkpoint import read_state, save_state
 from benday.runtime.replicas import replicas_of
 from benday.training.groups import Grouping
@@ -91,11 +92,13 @@ class Trainer:
         micro_batches: int = 1,
         clip_norm: float | None = None,
         batch_norm: BatchNorm = "file",
+        memory_limit: int | str | None = None,
         precision: Literal["float32", "float16", "bfloat16"] = "float32",
         loss_scale: float | Literal["dynamic"] | None = None,
         replicas: object = None,
         shard_optimizer: bool = False,
     ) -> None:
+        ranks = replicas_of(replicas)  # first, so that from here on a rank that fails takes the others with it
         if batch_norm not in ("file", "train", "frozen"):
             raise InputError(f"batch_norm is {batch_norm!r}. Choose 'file', 'train' or 'frozen'.")
         if not isinstance(optimizer, Optimizer | None):
@@ -110,12 +113,12 @@ class Trainer:
         recipe.loss, recipe.optimizer, recipe.batch_norm = resolved_loss, optimizer or AdamW(), batch_norm
         recipe.micro_batches = whole_number("micro_batches", micro_batches, 1, 2**31)
         recipe.clip_norm = None if clip_norm is None else positive_number("clip_norm", clip_norm)
+        recipe.memory_limit = None if memory_limit is None else parse_bytes("memory_limit", memory_limit)
         behind_loss = needed_nodes(document.graph.node, [str(recipe.loss_tensor)])[1]
         updated = [name for name in self._trainable if name in behind_loss]
         for name in updated:
             recipe.state["weight", name] = Type(recipe.weights[name].shape, widened(recipe.weights[name].dtype))
         scale = _set_precision(recipe, precision, loss_scale)
-        ranks = replicas_of(replicas)
         if shard_optimizer and replicas is None:
             raise InputError("shard_optimizer divides the optimizer's state among replicas. Give replicas too.")
         if ranks:
@@ -223,7 +226,12 @@ class Trainer:
 
     def plan(self, batch: Batch) -> Plan:
         """The plan of a step for this batch's shapes. It builds no kernels and allocates no arena."""
-        return self._engine.plan(self._step, batch)
+        with self._engine.lock:
+            self._follow_optimizer()
+            return self._engine.plan(self._step, batch)
+
+    def _profile(self, batch: Batch) -> Array:
+        return self._engine.profile(self._step, batch, np.array(self._grouping.coefficients(0)))
 
     def save(self, path: PathLike) -> None:
         """Write all state to one safetensors file, atomically. With replicas, every rank must call it."""

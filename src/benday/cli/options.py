@@ -68,6 +68,9 @@ Precision = Annotated[PrecisionChoice, typer.Option(help="The type in which acti
 LossScale = Annotated[
     str | None, typer.Option(metavar="NUMBER|dynamic", help="Default: dynamic under float16, else none.")
 ]
+MemoryLimit = Annotated[
+    str | None, typer.Option(metavar="SIZE", help="Recompute values until a step fits, as in 1.5GiB.")
+]
 Level = Annotated[LevelChoice, typer.Option("--patterns", help="Which rewrites and planning passes to use.")]
 Enable = Annotated[list[str] | None, _repeatable("PATTERN", "Use this pattern too.")]
 Disable = Annotated[list[str] | None, _repeatable("PATTERN", "Do not use this pattern, or InPlace, or Fuse.")]

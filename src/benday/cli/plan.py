@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy as np
 import typer
@@ -12,13 +12,16 @@ from benday.cli import options
 from benday.cli.terminal import print_json, print_text
 from benday.errors import InputError, suggest
 from benday.files import check_writable
-from benday.ir.types import FLOAT32, INT64, Array, DType, Shape
+from benday.ir.types import FLOAT32, INT64, Array, DType, Shape, is_float
 from benday.onnx_io.model import Model, load
 from benday.onnx_io.protos import Signature
 from benday.patterns.selection import Patterns
+from benday.report.plan import Plan
 from benday.runner import Runner
 from benday.trainer import Trainer
 from benday.training.losses import ClassLoss, Loss
+
+SLOWEST_SHOWN = 25
 
 Shapes = Annotated[
     list[str] | None,
@@ -31,6 +34,7 @@ def plan(
     shapes: Shapes = None,
     html: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the report as one page.")] = None,
     explain: Annotated[list[str] | None, typer.Option(metavar="TENSOR", help="Say what became of a tensor.")] = None,
+    profile: Annotated[bool, typer.Option("--profile", help="Run it on made-up data, and time each kernel.")] = False,
     inference: Annotated[bool, typer.Option("--inference", help="Plan a run, not a training step.")] = False,
     optimizer_name: options.OptimizerName = "adamw",
     momentum: options.Momentum = None,
@@ -40,6 +44,7 @@ def plan(
     outputs: options.Outputs = None,
     micro_batches: options.MicroBatches = 1,
     clip_norm: options.ClipNorm = None,
+    memory_limit: options.MemoryLimit = None,
     precision: options.Precision = options.PrecisionChoice.float32,
     loss_scale: options.LossScale = None,
     batch_norm: options.BatchNorm = options.BatchNormChoice.file,
@@ -57,10 +62,10 @@ def plan(
     model, patterns = load(model_path, repair=repair), options.choose_patterns(level, enable, disable, plugin)
     batch = stand_in_batch(model.inputs, shapes or [])
     if inference:
-        result = Runner(model, outputs=outputs or None, patterns=patterns, threads=threads).plan(batch)
+        subject: Runner | Trainer = Runner(model, outputs=outputs or None, patterns=patterns, threads=threads)
     else:
         loss = options.choose_loss(loss_name or "cross-entropy", model)
-        trainer = Trainer(
+        subject = Trainer(
             model,
             loss,
             options.choose_optimizer(optimizer_name, momentum=momentum),
@@ -71,18 +76,52 @@ def plan(
             threads=threads,
             micro_batches=micro_batches,
             clip_norm=clip_norm,
+            memory_limit=memory_limit,
             precision=precision.value,
             loss_scale=options.choose_loss_scale(loss_scale),
             batch_norm=batch_norm.value,
         )
-        result = trainer.plan(_labels(model, loss, batch) | batch)
+        batch = _labels(model, loss, batch) | batch
+    result = subject.plan(batch)
+    timed = _timed_kernels(result, subject._profile(_made_up(batch))) if profile else []
     explanations = {name: result.explain(name) for name in explain or ()}
     if html:
         result.save_html(html)
     if as_json:
-        print_json(result.to_json() | ({"explanations": explanations} if explanations else {}))
+        print_json(
+            result.to_json()
+            | ({"profile": timed} if profile else {})
+            | ({"explanations": explanations} if explanations else {})
+        )
     else:
-        print_text("\n\n".join([str(result), *explanations.values()]))
+        print_text("\n\n".join([str(result), *explanations.values(), *([_profile_table(timed)] if profile else [])]))
+
+
+def _made_up(batch: dict[str, Array]) -> dict[str, Array]:
+    """Ones attend to every token and are valid as ids. Zero is the one label that is always valid."""
+    random = np.random.default_rng(0)
+    return {
+        name: array
+        if name == "labels"
+        else random.random(array.shape)
+        if is_float(array.dtype)
+        else np.ones_like(array)
+        for name, array in batch.items()
+    }
+
+
+def _timed_kernels(plan: Plan, seconds: Array) -> list[dict[str, Any]]:
+    kernels = [each | {"number": number} for number, each in enumerate(plan.to_json()["kernels"]) if each["tasks"]]
+    return [kernel | {"seconds": float(each)} for kernel, each in zip(kernels, seconds, strict=True)]
+
+
+def _profile_table(timed: list[dict[str, Any]]) -> str:
+    total = sum(each["seconds"] for each in timed)
+    lines = [f"{total * 1e3:.3f} ms in {len(timed)} kernels. The slowest (--json has all):"]
+    for each in sorted(timed, key=lambda each: -each["seconds"])[:SLOWEST_SHOWN]:
+        share = f"{each['seconds'] * 1e3:9.3f} ms {each['seconds'] / total:6.1%}"
+        lines.append(f"{share}  {each['number']:5}  {each['phase']:8}  {' + '.join(each['ops'])}  {each['name']}")
+    return "\n".join(lines)
 
 
 def _zeros(shape: Shape, dtype: DType) -> Array:

@@ -2,6 +2,7 @@
 
 from benday.ops import (
     activations,
+    attention,
     collectives,
     contraction,
     control,
@@ -20,6 +21,7 @@ from benday.ops import (
 
 __all__ = [
     "activations",
+    "attention",
     "collectives",
     "contraction",
     "control",

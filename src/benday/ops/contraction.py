@@ -92,25 +92,27 @@ class MatMul(Definition):
     def reference(self, op: Op, arrays: Sequence[Array]) -> Sequence[Array]:
         return [np.matmul(*(array.astype(widened(array.dtype), copy=False) for array in arrays))]
 
-    @staticmethod
-    def as_einsum(op: Op) -> tuple[Equation, Tensor, Tensor]:
-        """The operands come without the axes along which they are broadcast."""
-        left, right = op.inputs
-        batch = broadcast_shapes(left.shape[:-2], right.shape[:-2])
-        row, column, depth = range(len(batch), len(batch) + 3)
-
-        def labelled(tensor: Tensor, matrix: Shape) -> tuple[Shape, Tensor]:
-            outer = tensor.shape[:-2]
-            kept = [axis for axis, extent in enumerate(outer, len(batch) - len(outer)) if extent == batch[axis]]
-            return (*kept, *matrix), reshape(tensor, (*(batch[axis] for axis in kept), *tensor.shape[-2:]))
-
-        rows, columns = (row,) * (left.rank > 1), (column,) * (right.rank > 1)
-        (left_labels, left), (right_labels, right) = labelled(left, (*rows, depth)), labelled(right, (depth, *columns))
-        return (left_labels, right_labels, (*range(len(batch)), *rows, *columns)), left, right
-
     def gradient(self, op: Op, backward: Backward) -> Gradients:
-        gradients = _gradients(*self.as_einsum(op), backward.gradient)
+        gradients = _gradients(*as_einsum(op), backward.gradient)
         return [reshape(gradient, tensor.shape) for gradient, tensor in zip(gradients, op.inputs, strict=True)]
 
     def decompose(self, op: Op) -> Sequence[Tensor]:
-        return [einsum(*self.as_einsum(op))]
+        return [einsum(*as_einsum(op))]
+
+
+def as_einsum(op: Op) -> tuple[Equation, Tensor, Tensor]:
+    """A MatMul or an Einsum as labels and operands, which lack the axes along which they are broadcast."""
+    left, right = op.inputs
+    if op.type == "Einsum":
+        return op.attributes["labels"], left, right
+    batch = broadcast_shapes(left.shape[:-2], right.shape[:-2])
+    row, column, depth = range(len(batch), len(batch) + 3)
+
+    def labelled(tensor: Tensor, matrix: Shape) -> tuple[Shape, Tensor]:
+        outer = tensor.shape[:-2]
+        kept = [axis for axis, extent in enumerate(outer, len(batch) - len(outer)) if extent == batch[axis]]
+        return (*kept, *matrix), reshape(tensor, (*(batch[axis] for axis in kept), *tensor.shape[-2:]))
+
+    rows, columns = (row,) * (left.rank > 1), (column,) * (right.rank > 1)
+    (left_labels, left), (right_labels, right) = labelled(left, (*rows, depth)), labelled(right, (depth, *columns))
+    return (left_labels, right_labels, (*range(len(batch)), *rows, *columns)), left, right

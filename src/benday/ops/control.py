@@ -94,10 +94,13 @@ class Scan(Primitive):
             return [*found[: len(flowing)], *sums], found[len(state) :]
 
         finals = _or_zeros([backward.gradients[i] for i in flowing], [op.inputs[i] for i in flowing])
-        rows = [flip(tensor, [0]) for tensor in (*seeded.values(), *histories, *(op.inputs[i] for i in scanned))]
+        reversal = [0] if carried else []  # with nothing carried, the iterations are independent
+        rows = [flip(tensor, reversal) for tensor in (*seeded.values(), *histories, *(op.inputs[i] for i in scanned))]
         state = [*finals, *(zeros_like(op.inputs[i]) for i in summed)]
         state, stacks = scan(op.attributes["count"], state, rows, [op.inputs[i] for i in fixed], step)
-        found = dict(zip((*flowing, *summed, *by_row), (*state, *(flip(each, [0]) for each in stacks)), strict=True))
+        found = dict(
+            zip((*flowing, *summed, *by_row), (*state, *(flip(each, reversal) for each in stacks)), strict=True)
+        )
         return [found.get(i) for i in positions]
 
     def decompose(self, op: Op) -> Sequence[Tensor] | None:

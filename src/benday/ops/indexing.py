@@ -150,6 +150,8 @@ class Gather(Primitive):
 class ScatterAdd(Primitive):
     """(base, indices, updates): the base, with the updates added where `Gather` would have read them."""
 
+    combine = "Add"
+
     def infer(self, inputs: Sequence[Tensor], attributes: Attributes) -> Sequence[Type]:
         base, index, updates = inputs
         require(updates.shape == _gathered_shape(base, index, attributes["axis"]), "its updates do not fit its indices")
@@ -158,7 +160,8 @@ class ScatterAdd(Primitive):
     def reference(self, op: Op, arrays: Sequence[Array]) -> Sequence[Array]:
         result = arrays[0].copy()
         places: Any = (*[slice(None)] * op.attributes["axis"], arrays[1])
-        np.add.at(result, places, arrays[2])
+        combine: Any = TABLE[self.combine].numpy
+        combine.at(result, places, arrays[2])
         return [result]
 
     def gradient(self, op: Op, backward: Backward) -> Gradients:
@@ -177,4 +180,13 @@ class ScatterAdd(Primitive):
         base, index, updates = reads
         old, spread_index = _spread(base, index, op.attributes["axis"], updates.shape)
         new, _ = _spread(writes[0], index, op.attributes["axis"], updates.shape)
-        return [Put(op, [old, spread_index, updates], [new], TABLE["Add"].function(op.output.dtype), ties=[(0, 0)])]
+        return [
+            Put(op, [old, spread_index, updates], [new], TABLE[self.combine].function(op.output.dtype), ties=[(0, 0)])
+        ]
+
+
+@register
+class ScatterMax(ScatterAdd):
+    """For integers."""
+
+    combine = "Max"

@@ -1,36 +1,35 @@
 """Runs rules over a graph until none applies. After an edit, only the ops around it are looked at again."""
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Sequence
 
 from benday.errors import ModelError
 from benday.ir.graph import Graph, Op
 from benday.ir.types import RuleError
 from benday.patterns.edit import Edit
-from benday.patterns.pattern import Rule, UserRule
+from benday.patterns.pattern import Rule, Stage, UserRule
 
-#: An op may descend from this many rewrites. No rule that makes progress comes near it.
-MOST_GENERATIONS = 64
-REWRITES_PER_OP = 50
+#: A rule that makes progress comes nowhere near so many applications.
+REWRITES_PER_OP = 20
 
 
 def apply_rules(graph: Graph, rules: Sequence[Rule], applied: Counter[str]) -> None:
-    """Users' patterns go first, and see the ops as the file has them. Clean-ups go next, to bare the larger forms."""
-    users = [rule for rule in rules if isinstance(rule, UserRule)]
-    clean_ups = [rule for rule in rules if rule.level == "minimal"]
+    """Users' patterns go first, and see the ops as the file has them. Then each stage adds rules to the last."""
+    users = tuple(rule for rule in rules if isinstance(rule, UserRule))
+    stages = (tuple(rule for rule in rules if rule.stage <= stage) for stage in Stage)
     graph.prune()
-    for stage in filter(None, dict.fromkeys((tuple(users), tuple(clean_ups), tuple(rules)))):
+    for stage in filter(None, dict.fromkeys((users, *stages))):
         _run(graph, stage, applied)
     for op in graph.ops:
-        for region in op.regions:
+        for region in op.regions if op.type != "Attention" else ():  # its region is a template for smaller shapes
             apply_rules(region, rules, applied)
 
 
 def _run(graph: Graph, rules: Sequence[Rule], applied: Counter[str]) -> None:
     by_type: dict[str, list[Rule]] = {}
     pending = dict.fromkeys(reversed(graph.ordered()))  # a stack with no repeats
-    lineages: dict[Op, tuple[str, ...]] = {}
-    budget = REWRITES_PER_OP * len(pending) + 1000
+    recent: deque[str] = deque(maxlen=8)
+    budget = REWRITES_PER_OP * len(pending) + 200
     while pending:
         op, _ = pending.popitem()
         if op not in graph.ops:
@@ -43,13 +42,13 @@ def _run(graph: Graph, rules: Sequence[Rule], applied: Counter[str]) -> None:
             if edit.is_empty:
                 continue
             applied[rule.name] += 1
-            lineage, budget = (*lineages.get(op, ()), rule.name), budget - 1
-            if len(lineage) > MOST_GENERATIONS or not budget:
+            recent.append(rule.name)
+            budget -= 1
+            if not budget:
                 raise ModelError(
-                    f"The pattern {' and '.join(dict.fromkeys(lineage[-8:]))} loops: it has rewritten {op!r} again and "
+                    f"The pattern {' and '.join(dict.fromkeys(recent))} loops: it has rewritten {op!r} again and "
                     "again. Its matches() must stop holding for what its apply() makes."
                 )
-            lineages.update(dict.fromkeys((op, *made), lineage))
             readers = [reader for each in edit.changed for output in each.outputs for reader in output.consumers[:4]]
             pending.update((each, None) for each in (*readers, *edit.changed, op, *made) if each is not graph.sink)
             break

@@ -40,6 +40,14 @@ class Edit:
                 new.producer.priorities = _carried_priorities(op, new.producer)
             self._replaced.append(op)
 
+    def reroute(self, reader: Op, position: int, tensor: Tensor) -> None:
+        """Make one operand of one op an equal tensor."""
+        old = reader.inputs[position]
+        require(tensor.type == old.type, f"it changes {old.name!r} from {old.type} to {tensor.type}")
+        reader.set_input(position, tensor)
+        self.changed.append(reader)
+        self._replaced += [old.producer] if old.producer else []
+
     def prefer_inplace(self, op: Op, priorities: Mapping[str, float]) -> None:
         merged = op.priorities | checked_priorities(repr(op), op.definition.variants_of(op).values(), priorities)
         if merged != op.priorities:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
+from enum import IntEnum
 from functools import partial
 from typing import Any, ClassVar, Literal
 
@@ -96,10 +97,18 @@ class Rewriter:
         self._edit.prefer_inplace(op_behind(op), priorities)
 
 
+class Stage(IntEnum):
+    CLEANING = 0  # bares the larger forms
+    RECOGNIZING = 1
+    BLOCKING = 2  # waits until selections have moved
+    FOLDING = 3  # hides the forms that the others look for
+
+
 class Rule(ABC):
     """What the driver runs."""
 
     level: Level = "default"
+    stage = Stage.RECOGNIZING
     #: The op types that it can be rooted at. If empty, it is offered every op.
     roots: tuple[str, ...] = ()
 

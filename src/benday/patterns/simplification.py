@@ -10,10 +10,10 @@ from benday.ir.types import FLOAT32, is_float
 from benday.loops.access import Access, Value
 from benday.ops.base import View
 from benday.ops.compose import concat, einsum, expand, full, reshape, transpose
-from benday.ops.contraction import MatMul
+from benday.ops.contraction import as_einsum
 from benday.patterns.edit import Edit
 from benday.patterns.matching import both_ways, made_by, only_from, only_reader
-from benday.patterns.pattern import Replacement, Rule
+from benday.patterns.pattern import Replacement, Rule, Stage
 
 REDUCTIONS = ("ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin", "ReduceProd")
 NEUTRAL = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1, "Pow": 1}
@@ -26,6 +26,7 @@ class RemoveNoOps(Replacement):
     """An op that returns its operand. One that the user has set priorities on stays, so that they mean something."""
 
     level = "minimal"
+    stage = Stage.CLEANING
     roots = (
         *("Identity", "Cast", "Reshape", "Expand", "Transpose", "Slice", "Pad", "Concat", "Sum", "Gather"),
         *("MaxPool", "SumPool", *REDUCTIONS, *NEUTRAL),
@@ -61,6 +62,7 @@ class MergeViews(Replacement):
     """A chain of views that amounts to one reshape or one transpose, such as two transposes or two flips."""
 
     level = "minimal"
+    stage = Stage.CLEANING
     roots = ("Reshape", "Transpose", "Slice")
 
     def replacement(self, op: Op) -> Tensor | None:
@@ -102,6 +104,7 @@ class CommonSubexpressions(Rule):
     """Two ops that compute the same. Weights are inputs of the graph, so equal ones are never taken for each other."""
 
     level = "minimal"
+    stage = Stage.CLEANING
 
     def rewrite(self, op: Op, edit: Edit) -> None:
         variables = [each for each in op.inputs if each.value is None]
@@ -203,14 +206,13 @@ class PadSum(Replacement):
 class FoldTransposes(Replacement):
     """A product reads its operand untransposed, so the operand's gradient is made in its own orientation."""
 
+    stage = Stage.FOLDING
     roots = ("MatMul", "Einsum")
 
     def replacement(self, op: Op) -> Tensor | None:
         if not is_float(op.output.dtype) or not any(find_producers(each, ["Transpose"]) for each in op.inputs):
             return None
-        labels, left, right = (
-            MatMul.as_einsum(op) if op.type == "MatMul" else (op.attributes["labels"], op.inputs[0], op.inputs[1])
-        )
+        labels, left, right = as_einsum(op)
         equation, operands, changed = list(labels), [left, right], False
         for side in (0, 1):
             if source := made_by(operands[side], "Transpose"):

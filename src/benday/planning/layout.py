@@ -72,11 +72,8 @@ def narrow_tensors(ops: Sequence[Op]) -> dict[Tensor, DType]:
     """The tensors that are stored in 16 bits: those marked so, and those that a marked one only rearranges."""
     narrow: dict[Tensor, DType] = {}
     for op in reversed(ops):
-        if dtype := op.output.stored_as or narrow.get(op.output):
-            narrow[op.output] = dtype
-            if op.definition.is_view or op.type == "Assemble":
-                own = (
-                    each for each in op.inputs if each.producer and len(each.uses) == 1 and each.size <= op.output.size
-                )
-                narrow.update(dict.fromkeys(own, dtype))
+        narrow.update((each, each.stored_as) for each in op.outputs if each.stored_as)
+        if op.output in narrow and (op.definition.is_view or op.type == "Assemble"):
+            own = (each for each in op.inputs if each.producer and len(each.uses) == 1 and each.size <= op.output.size)
+            narrow.update(dict.fromkeys(own, narrow[op.output]))
     return narrow

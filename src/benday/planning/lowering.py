@@ -126,8 +126,8 @@ class _Lowering:
             for position, read in enumerate(reads):
                 if read.value.kind not in definition.readable and read.size:
                     reads[position] = self._in_memory(op, op.inputs[position], read)
-            dtype = self._narrow_type(op, reads)
-            writes = [self._allocate(tensor, order, dtype) for tensor, order in zip(op.outputs, orders, strict=True)]
+            dtypes = [self._narrow_type(op, definition, reads, position) for position in range(len(op.outputs))]
+            writes = list(map(self._allocate, op.outputs, orders, dtypes))
             self.lowered.accesses.update(zip(op.outputs, writes, strict=True))
             if any(write.size for write in writes):
                 for node in definition.lower(op, reads, writes):
@@ -144,16 +144,14 @@ class _Lowering:
         stand_in = Tensor(tensor.graph, Type(distinct.shape, tensor.dtype), tensor.producer)
         return self._copy(op, stand_in, distinct, distinct.order).broadcast(read.shape)
 
-    def _narrow_type(self, op: Op, reads: Sequence[Access]) -> DType | None:
-        """The 16-bit type that the op's float32 result is stored in. A padded copy takes that of its original."""
-        if (
-            op.output.dtype != FLOAT32
-            or op.regions
-            or (isinstance(op.definition, Primitive) and op.definition.overwritten(op))
-        ):
+    def _narrow_type(self, op: Op, definition: Primitive, reads: Sequence[Access], position: int) -> DType | None:
+        """The 16-bit type that a float32 result is stored in. A padded copy takes that of its original."""
+        if op.outputs[position].dtype != FLOAT32 or position in definition.overwritten(op):
             return None
         stored = {read.value.dtype for read in reads if read.in_memory} if op.source.type in PADDING else set()
-        return self.narrow.get(op.output) or (stored.pop() if op.type == "Assemble" and len(stored) == 1 else None)
+        return self.narrow.get(op.outputs[position]) or (
+            stored.pop() if op.type == "Assemble" and len(stored) == 1 else None
+        )
 
     def _view(self, op: Op, definition: View, read: Access) -> Access:
         view = definition.view(op, read)
@@ -179,8 +177,8 @@ class _Lowering:
     def _deliver(self, tensor: Tensor, destination: Destination, claimed: set[Value]) -> None:
         """Each delivery gets a value of its own, so that any can be made in place, and two can swap."""
         read, op = self._read(tensor), _copying(tensor)
-        if not self._is_whole(read) or read.value in claimed or read.value.dtype != tensor.dtype:
-            read = self._copy(op, tensor, read, destination.access.order)
+        if not self._is_whole(read) or read.value in claimed or read.value.dtype != destination.access.value.dtype:
+            read = self._copy(op, tensor, read, destination.access.order, destination.access.value.dtype)
         claimed.add(read.value)
         move = Move(op, [read], [destination.access], COPY)
         self.lowered.nodes.append(move)

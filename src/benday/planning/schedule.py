@@ -80,6 +80,10 @@ class Schedule:
         homes = (home for schedule, _ in self.with_bodies() for home in schedule.homes.values())
         return [home.buffer for home in homes if home.buffer.space == "constant"]
 
+    def fixed_bytes(self, threads: int) -> int:
+        """What a call needs beside the state and the packed buffers."""
+        return self.scratch_bytes(threads)[1] + sum(buffer.size for buffer in self.constants())
+
     def scratch_bytes(self, threads: int) -> tuple[int, int]:
         """The scratch memory of each thread, and of all. A kernel with one task may use more than its thread's."""
         procedures = [entry.procedure for entry in self.all_entries() if entry.procedure]

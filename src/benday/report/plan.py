@@ -28,7 +28,7 @@ class Plan:
         self._facts = [Facts(each, options.in_place) for each, _ in schedule.with_bodies()]
         self._scratch_bytes = schedule.scratch_bytes(options.threads)[1]
         self._constant_bytes = sum(buffer.size for buffer in schedule.constants())
-        fixed = self._scratch_bytes + self._constant_bytes
+        fixed = schedule.fixed_bytes(options.threads)
         #: Everything a step needs but state: inputs, activations, gradients, folded constants and scratch.
         self.arena_bytes = schedule.arena_bytes + fixed
         #: The most bytes live at once in this order. No packing can beat it.

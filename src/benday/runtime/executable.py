@@ -38,6 +38,7 @@ class _Call(ctypes.Structure):
         ("scratch", ctypes.c_void_p),
         ("scratch_bytes", ctypes.c_int64),
         ("seconds", ctypes.c_void_p),
+        ("flush_denormals", ctypes.c_int64),
         ("steps", ctypes.c_int64),
         ("cursors", ctypes.c_void_p),
         ("cursor_count", ctypes.c_int64),
@@ -72,13 +73,19 @@ def _safe_threads(threads: int) -> int:
 
 class Executable:
     def __init__(
-        self, schedule: Schedule, inputs: Sequence[Operand | None], threads: int, replicas: Replicas | None
+        self,
+        schedule: Schedule,
+        inputs: Sequence[Operand | None],
+        threads: int,
+        replicas: Replicas | None,
+        is_training: bool,
     ) -> None:
         """`inputs` are those of the schedule that the caller fills in."""
         procedures = {entry: entry.procedure for entry in schedule.all_entries() if entry.procedure}
         self.exchanges = Exchanges([entry for entry in schedule.entries if entry.kind == "collective"], replicas)
         functions = dict(zip(procedures, _load_kernels(list(procedures.values())), strict=True))
         table = Table(schedule, functions | self.exchanges.addresses)
+        self.kernel_count = len(table.kernels)
         self._checks = {number: entry.nodes[0].op for number, entry in enumerate(table.kernels) if entry.can_fail}
         self._words, self._constants = np.array(table.words, np.int64), table.constants
         self._bases = np.zeros(table.base_count + len(inputs) + len(schedule.results), np.uintp)
@@ -88,6 +95,7 @@ class Executable:
         self._run = current_toolchain().runtime().benday_run
         self._threads = threads if any(procedure.tasks > 1 for procedure in procedures.values()) else 1
         self._call = _Call(self._words.ctypes.data, len(self._words), self._bases.ctypes.data, steps=1)
+        self._call.flush_denormals = is_training
         self._call.scratch_bytes, all_scratch = schedule.scratch_bytes(threads)
         self._scratch_start, self._arena_bytes = schedule.arena_bytes, schedule.arena_bytes + all_scratch
         self.inputs, self.results = inputs, schedule.results

@@ -53,6 +53,7 @@ class Recipe:
     clip_norm: float | None = None
     narrow: DType | None = None  # the 16-bit type in which activations are stored
     scaling: Literal["fixed", "dynamic"] | None = None
+    memory_limit: int | None = None
     rank: int = 0
     ranks: int = 1
     shard_layouts: list[Layout] = field(default_factory=list)  # empty unless the optimizer is sharded

@@ -41,6 +41,7 @@ struct call {
     char *scratch;
     i64 scratch_bytes; /* of each thread */
     f64 *seconds;      /* if set, each kernel adds its time to the element with its number */
+    i64 flush_denormals;
     i64 steps;
     const struct cursor *cursors;
     i64 cursor_count;
@@ -140,7 +141,23 @@ static int run_entries(const i64 *at, const i64 *end, struct call *call, struct 
 
 extern const struct core benday_core;
 
-static int run_on_thread(struct call *call, struct team *team, i64 thread) {
+/* Denormal floats can cost a hundred cycles each, and the moments of idle weights decay into them. Training treats
+ * them as zero, on every thread alike, and then puts the thread's mode back. */
+#if defined(__x86_64__)
+#define FLUSH_DENORMALS 0x8040
+INLINE u64 float_mode(void) { return __builtin_ia32_stmxcsr(); }
+INLINE void set_float_mode(u64 mode) { __asm__ volatile("ldmxcsr %0" : : "m"((u32){(u32)mode}) : "memory"); }
+#elif defined(__aarch64__)
+#define FLUSH_DENORMALS (1 << 24)
+INLINE u64 float_mode(void) { u64 mode; __asm__ volatile("mrs %0, fpcr" : "=r"(mode)); return mode; }
+INLINE void set_float_mode(u64 mode) { __asm__ volatile("msr fpcr, %0" : : "r"(mode) : "memory"); }
+#else
+#define FLUSH_DENORMALS 0
+INLINE u64 float_mode(void) { return 0; }
+INLINE void set_float_mode(u64 mode) {}
+#endif
+
+static int work(struct call *call, struct team *team, i64 thread) {
     struct worker worker = {&benday_core, call->scratch + thread * call->scratch_bytes, &call->fault};
     if (thread) {
         for (int spins = 0; !team->dismissed; pause_briefly(&spins))
@@ -156,6 +173,14 @@ static int run_on_thread(struct call *call, struct team *team, i64 thread) {
         if ((status = run_entries(call->table, call->table + call->words, call, team, &worker))) break;
     }
     if (team) team->dismissed = 1;
+    return status;
+}
+
+static int run_on_thread(struct call *call, struct team *team, i64 thread) {
+    u64 mode = float_mode();
+    set_float_mode(call->flush_denormals ? mode | FLUSH_DENORMALS : mode);
+    int status = work(call, team, thread);
+    set_float_mode(mode);
     return status;
 }
 

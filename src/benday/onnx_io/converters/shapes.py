@@ -5,9 +5,19 @@ import math
 import numpy as np
 
 from benday.ir.graph import Tensor
-from benday.ir.types import FLOAT32, INT64, RuleError, broadcast_shapes, is_float, normalize_axis, require, widened
+from benday.ir.types import (
+    BOOL,
+    FLOAT32,
+    INT64,
+    RuleError,
+    broadcast_shapes,
+    is_float,
+    normalize_axis,
+    require,
+    widened,
+)
 from benday.onnx_io.node import Node, converts
-from benday.ops.compose import arange, cast, expand, reshape, split
+from benday.ops.compose import arange, cast, expand, full, pad, reshape, split, where
 
 
 @converts("Constant")
@@ -138,3 +148,25 @@ def slice_of(node: Node) -> Tensor:
         # Going backwards, ONNX clamps a start before the beginning to the first element, where Python takes nothing.
         ranges[axis] = range(x.shape[axis])[max(start, -x.shape[axis]) : end : step]
     return x.apply("Slice", ranges=tuple(ranges))
+
+
+@converts("Pad")
+def pad_around(node: Node) -> Tensor:
+    x, amounts, mode = node.x, node.setting("pads", 1, []), node["mode"]
+    axes = [normalize_axis(axis, x.rank) for axis in node.setting("axes", 3, range(x.rank))]
+    require(len(amounts) == 2 * len(axes), f"it has {len(amounts)} pads for {len(axes)} axes")
+    require(mode in ("constant", "edge", "reflect", "wrap"), f"its mode is {mode!r}")
+    widths = {axis: (amounts[position], amounts[position + len(axes)]) for position, axis in enumerate(axes)}
+    if mode == "constant":
+        value = node.optional(2) or x.like(node.get("value", 0))
+        require(value.size == 1, "its constant_value must have one element")
+        if value.uniform_value is not None:
+            return pad(x, widths, value.uniform_value)
+        return where(pad(full(node.graph, x.shape, 1, BOOL), widths), pad(x, widths), reshape(value, ()))
+    x = pad(x, {axis: (min(first, 0), min(last, 0)) for axis, (first, last) in widths.items()})
+    for axis, (first, last) in widths.items():
+        if max(first, last) > 0:
+            require(x.shape[axis], f"axis {axis} is empty, so it has nothing to repeat")
+            sources = np.pad(np.arange(x.shape[axis]), (max(first, 0), max(last, 0)), mode)
+            x = x.apply("Gather", node.graph.constant(sources, INT64), axis=axis)
+    return x

@@ -1,0 +1,134 @@
+"""Trades time for memory: the backward pass computes some forward values again instead of keeping them.
+
+Values are dropped in order of cost per byte. A value's cost includes that of the dropped values around it, which must
+be rebuilt with it, so the values that stay spread out along the graph like checkpoints.
+"""
+
+import heapq
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+from benday.ir.graph import Graph, Op, Tensor, ancestors
+from benday.ops.indexing import Checked
+
+#: Level n drops n / LEVELS of the bytes that the backward pass reads.
+LEVELS = 16
+MULTIPLIES_PER_ELEMENT_MOVED = 16
+
+
+def _root(tensor: Tensor) -> Tensor:
+    while tensor.producer and tensor.producer.definition.is_view:
+        tensor = tensor.producer.inputs[0]
+    return tensor
+
+
+def _bytes(tensor: Tensor) -> int:
+    return tensor.size * (tensor.stored_as or tensor.dtype).itemsize
+
+
+def _can_repeat(tensor: Tensor) -> bool:
+    """Dropout repeats its mask, since that follows from its key. Statistics are updated by ops of another phase."""
+    op = tensor.producer
+    if op is None or op.scope.phase != "forward" or op.scope.context != "micro_batch" or tensor.is_requested:
+        return False
+    return op.type not in ("Scan", "If") and not isinstance(op.definition, Checked)
+
+
+def _cost(op: Op) -> float:
+    sizes = [each.size for each in (*op.inputs, op.output)]
+    multiplies = 0.0
+    if op.type in ("MatMul", "Einsum"):
+        multiplies = math.sqrt(math.prod(sizes))
+    elif op.type == "Conv":
+        multiplies = op.output.size * math.prod(op.inputs[1].shape[1:])
+    elif op.type == "Attention":
+        multiplies = 2 * math.prod(op.attributes["scores"]) * op.output.shape[-1]
+    return 0 if op.definition.is_view else sum(sizes) + multiplies / MULTIPLIES_PER_ELEMENT_MOVED
+
+
+def saved_tensors(graph: Graph) -> list[Tensor]:
+    """The forward values that the backward pass reads, and that could be computed again."""
+    read = (_root(each) for op in graph.ops if op.scope.phase == "backward" for each in op.inputs)
+    return [each for each in dict.fromkeys(read) if _can_repeat(each)]
+
+
+def _dropping_order(saved: list[Tensor]) -> Iterator[Tensor]:
+    kept = set(saved)
+    own_costs: dict[Tensor, float] = {}
+    neighbours: dict[Tensor, list[Tensor]] = {each: [] for each in saved}
+    for tensor in saved:
+
+        def is_rebuilt(op: Op, tensor: Tensor = tensor) -> bool:
+            return op is tensor.producer or (_can_repeat(op.output) and op.output not in kept)
+
+        ops = ancestors([tensor], within=is_rebuilt)
+        own_costs[tensor] = sum(map(_cost, ops))
+        for source in {each for op in ops for each in op.inputs if each in kept}:
+            neighbours[tensor].append(source)
+            neighbours[source].append(tensor)
+
+    leaders: dict[Tensor, Tensor] = {}  # the dropped values, in connected sets
+    totals: dict[Tensor, float] = {}
+
+    def leader(tensor: Tensor) -> Tensor:
+        while leaders[tensor] is not tensor:
+            leaders[tensor] = leaders[leaders[tensor]]
+            tensor = leaders[tensor]
+        return tensor
+
+    def around(tensor: Tensor) -> list[Tensor]:
+        return list(dict.fromkeys(leader(each) for each in neighbours[tensor] if each in leaders))
+
+    def cost(tensor: Tensor) -> float:
+        return own_costs[tensor] + sum(totals[each] for each in around(tensor))
+
+    heap = [(cost(each) / max(1, _bytes(each)), number) for number, each in enumerate(saved)]
+    heapq.heapify(heap)
+    while heap:
+        earlier, number = heapq.heappop(heap)
+        tensor = saved[number]
+        if (now := cost(tensor) / max(1, _bytes(tensor))) > earlier * 1.001:
+            heapq.heappush(heap, (now, number))
+            continue
+        totals[tensor] = cost(tensor)
+        leaders.update(dict.fromkeys((*around(tensor), tensor), tensor))
+        yield tensor
+
+
+def droppable_bytes(graph: Graph) -> int:
+    return max(sum(map(_bytes, saved_tensors(each))) for each in graph.with_regions())
+
+
+def recompute(top: Graph, level: int) -> None:
+    for graph in top.with_regions() if level else ():
+        saved = saved_tensors(graph)
+        dropped, remaining = set(), sum(map(_bytes, saved)) * level / LEVELS
+        for tensor in _dropping_order(saved):
+            if remaining > 0:
+                dropped.add(tensor)
+                remaining -= _bytes(tensor)
+        _rewire(graph, dropped, set(saved) - dropped)
+    top.prune()
+
+
+def _rewire(graph: Graph, dropped: set[Tensor], kept: set[Tensor]) -> None:
+    """Each copy stands just before its first reader. No pass merges equal ops after this one."""
+    copies: dict[Tensor, Tensor] = {}
+
+    def is_missing(op: Op) -> bool:
+        wanted = (each for each in op.outputs if each.uses and each not in copies)
+        return any(_can_repeat(_root(each)) and _root(each) not in kept for each in wanted)
+
+    for reader in graph.ordered():
+        for position, tensor in enumerate(reader.inputs):
+            if reader.scope.phase == "backward" and _root(tensor) in dropped:
+                for op in ancestors([tensor], within=is_missing):
+                    with graph.scoped(replace(op.scope, phase="backward", position=reader.scope.position)):
+                        inputs = [each if each in kept else copies.get(each, each) for each in op.inputs]
+                        copy = graph.add_op(op.type, inputs, op.attributes)
+                    copy.priorities = op.priorities
+                    for old, new in zip(op.outputs, copy.outputs, strict=True):
+                        new.names, new.stored_as = [f"{old.name} (again)"], old.stored_as
+                        copies[old] = new
+                reader.set_input(position, copies[tensor])
