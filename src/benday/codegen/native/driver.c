@@ -96,7 +96,8 @@ static int run_kernel(const struct kernel_entry *entry, char **bases, struct tea
     team->function = function;
     team->operands = operands;
     team->first_task = team->offered;
-    i64 end = team->offered += entry->tasks;
+    i64 end = team->first_task + entry->tasks;
+    team->offered = end;
     take_tasks(team, worker);
     for (int spins = 0; team->finished < end;) pause_briefly(&spins);
     return 0;
