@@ -1,7 +1,6 @@
 """A schedule with its kernels built. Running it is one native call."""
 
 import ctypes
-import os
 import threading
 from collections.abc import Sequence
 
@@ -19,12 +18,11 @@ from benday.runtime.memory import Arena, State, view_of
 from benday.runtime.replicas import Replicas
 from benday.runtime.series import Stream, cursors_of
 from benday.runtime.table import ARENA, STATE, Table, kernel_words
+from benday.runtime.threads import Threads
 from benday.runtime.toolchain import current_toolchain, usable_cores
 
 #: Starting a compiler costs about as much as compiling this much text.
 SMALLEST_FILE = 6000
-
-_threads_started_in: int | None = None
 
 
 class _Call(ctypes.Structure):
@@ -44,6 +42,8 @@ class _Call(ctypes.Structure):
         ("cursor_count", ctypes.c_int64),
         ("stop", ctypes.c_int64),
         ("completed", ctypes.c_int64),
+        ("working_seconds", ctypes.c_double),
+        ("waiting_seconds", ctypes.c_double),
         ("failed_kernel", ctypes.c_int64),
         ("failed_position", ctypes.c_int64),
         ("failed_value", ctypes.c_double),
@@ -61,14 +61,6 @@ def _load_kernels(procedures: Sequence[Procedure]) -> list[int]:
         for number, body in enumerate(group):
             toolchain.kernels[body] = ctypes.cast(library[f"kernel{number}"], ctypes.c_void_p).value or 0
     return [toolchain.kernels[body] for body in bodies]
-
-
-def _safe_threads(threads: int) -> int:
-    """OpenMP's threads do not survive a fork, and a child that waited for them would hang."""
-    global _threads_started_in
-    if threads > 1 and _threads_started_in is None:
-        _threads_started_in = os.getpid()
-    return threads if _threads_started_in == os.getpid() else 1
 
 
 class Executable:
@@ -93,7 +85,7 @@ class Executable:
         for base, array in table.constants.items():
             self._bases[base] = array.ctypes.data
         self._run = current_toolchain().runtime().benday_run
-        self._threads = threads if any(procedure.tasks > 1 for procedure in procedures.values()) else 1
+        self._threads = Threads(threads if any(procedure.tasks > 1 for procedure in procedures.values()) else 1)
         self._call = _Call(self._words.ctypes.data, len(self._words), self._bases.ctypes.data, steps=1)
         self._call.flush_denormals = is_training
         self._call.scratch_bytes, all_scratch = schedule.scratch_bytes(threads)
@@ -103,7 +95,7 @@ class Executable:
     def _prepare(self, arena: Arena, state: State) -> Array:
         block = arena.reserve(self._arena_bytes)
         self._bases[ARENA], self._bases[STATE] = arena.address, state.address
-        self._call.threads, self._call.scratch = _safe_threads(self._threads), arena.address + self._scratch_start
+        self._call.threads, self._call.scratch = self._threads.choose(), arena.address + self._scratch_start
         return block
 
     def _failure(self, call: _Call, context: str = "") -> BaseException:
@@ -132,6 +124,8 @@ class Executable:
         # A signal handled inside a collective's Python would end the step half way, so those run in another thread.
         if self._run_interruptibly(call) if self.exchanges.replicas else self._run(ctypes.byref(call)):
             raise self._failure(call)
+        if call.threads > 1:
+            self._threads.record(call.working_seconds, call.waiting_seconds)
         return [_view(block, operand).copy() if operand else None for operand in self.results]
 
     def run_series(

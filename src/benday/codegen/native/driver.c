@@ -13,7 +13,7 @@
 #include <omp.h>
 #endif
 
-#define SPINS_BEFORE_YIELDING 2000
+#define SPINS_BEFORE_YIELDING 20000 /* a yield can give the core away for a whole time slice */
 
 enum { KERNEL, REPEAT, BRANCH };
 
@@ -47,6 +47,7 @@ struct call {
     i64 cursor_count;
     _Atomic i64 stop; /* another thread sets it to end the call after this step */
     i64 completed;
+    f64 working_seconds, waiting_seconds; /* inside the OpenMP region, and at its two ends */
     struct fault fault;
 };
 
@@ -191,9 +192,16 @@ int benday_run(struct call *call) {
     if (call->threads > 1) {
         struct team team = {0};
         int status = 0;
+        f64 opened = now();
 #pragma omp parallel num_threads((int)call->threads)
-        if (omp_get_thread_num() == 0) status = run_on_thread(call, &team, 0);
-        else run_on_thread(call, &team, omp_get_thread_num());
+        if (omp_get_thread_num() == 0) {
+            f64 start = now();
+            status = run_on_thread(call, &team, 0);
+            call->working_seconds = now() - start;
+        } else {
+            run_on_thread(call, &team, omp_get_thread_num());
+        }
+        call->waiting_seconds = now() - opened - call->working_seconds;
         return status;
     }
 #endif
