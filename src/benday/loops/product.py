@@ -49,6 +49,7 @@ TILE_COLUMNS = 32
 STRIP_ROWS = 48
 DEPTH_BLOCK = 384
 COLUMN_BLOCK = 192
+WIDEST_BLOCK = 1024
 NARROW_BLOCK = 64  # for a single strip of rows, which uses each packed column at once
 ROW_BLOCK = 528
 #: Multiply-adds in the core that take as long as one simple operation outside it.
@@ -90,10 +91,14 @@ class ProductNest:
         """Only the depth's blocks affect rounding, and they depend on the shape alone."""
         rows, columns, depth = volume(self.rows), self.columns.extent, volume(self.depth)
         self.depth_block = min(depth, even_block(depth, DEPTH_BLOCK, 8))
-        self.column_block = even_block(columns, COLUMN_BLOCK if rows > STRIP_ROWS else NARROW_BLOCK, TILE_COLUMNS)
+        # A shallow product takes longer rows, which its epilogue streams through faster.
+        widest = (
+            min(COLUMN_BLOCK * DEPTH_BLOCK // self.depth_block, WIDEST_BLOCK) if depth < COLUMN_BLOCK else COLUMN_BLOCK
+        )
+        self.column_block = even_block(columns, widest if rows > STRIP_ROWS else NARROW_BLOCK, TILE_COLUMNS)
         self.row_block = even_block(rows, ROW_BLOCK, TILE_ROWS)
         while self._units() < 2 * threads and threads > 1 and self._work() > 4 * TASK_WORK:
-            if self.row_block > max(self.column_block, TILE_ROWS):
+            if self.row_block > max(min(self.column_block, depth), TILE_ROWS):
                 self.row_block = round_up(self.row_block // 2, TILE_ROWS)
             elif self.column_block > TILE_COLUMNS:
                 self.column_block = round_up(self.column_block // 2, TILE_COLUMNS)

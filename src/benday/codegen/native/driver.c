@@ -51,15 +51,20 @@ struct call {
     struct fault fault;
 };
 
-/* The counters only grow: the tasks on offer are those from `taken` up to `offered`. */
-struct team {
+/* One thread's share of a kernel's tasks. Its counters only grow: those from `taken` up to `offered` are on offer. */
+struct share {
     _Alignas(64) _Atomic i64 taken;
     _Atomic i64 offered;
-    _Atomic int dismissed;
+    i64 shift; /* from a counter's value to the task's number */
     kernel *function;
     char *const *operands;
-    i64 first_task;
-    _Alignas(64) _Atomic i64 finished;
+};
+
+struct team {
+    i64 size;
+    struct share *shares;
+    _Atomic int dismissed;
+    _Alignas(64) _Atomic i64 unfinished;
 };
 
 INLINE void pause_briefly(int *spins) {
@@ -71,16 +76,19 @@ INLINE void pause_briefly(int *spins) {
 #endif
 }
 
-/* Does tasks until none is on offer, and returns whether there were any. */
-static int take_tasks(struct team *team, const struct worker *worker) {
-    i64 done = 0, task = team->taken;
-    while (task < team->offered)
-        if (atomic_compare_exchange_weak(&team->taken, &task, task + 1)) {
-            team->function(team->operands, task - team->first_task, worker);
-            done++;
-            task = team->taken;
-        }
-    if (done) team->finished += done;
+/* Does tasks until none is on offer, and returns whether there were any. A thread begins with its own share, so that
+ * from kernel to kernel and step to step it meets the same part of each tensor, which is then in its cache. */
+static int take_tasks(struct team *team, i64 thread, const struct worker *worker) {
+    i64 done = 0;
+    for (i64 turn = 0; turn < team->size; turn++) {
+        struct share *share = team->shares + (thread + turn) % team->size;
+        for (i64 task = share->taken; task < share->offered; task = share->taken)
+            if (atomic_compare_exchange_weak(&share->taken, &task, task + 1)) {
+                share->function(share->operands, task + share->shift, worker);
+                done++;
+            }
+    }
+    if (done) team->unfinished -= done;
     return done > 0;
 }
 
@@ -94,13 +102,16 @@ static int run_kernel(const struct kernel_entry *entry, char **bases, struct tea
             if (function(operands, task, worker)) return 1;
         return 0;
     }
-    team->function = function;
-    team->operands = operands;
-    team->first_task = team->offered;
-    i64 end = team->first_task + entry->tasks;
-    team->offered = end;
-    take_tasks(team, worker);
-    for (int spins = 0; team->finished < end;) pause_briefly(&spins);
+    team->unfinished = entry->tasks;
+    for (i64 thread = team->size - 1, end = entry->tasks; thread >= 0; thread--) {
+        struct share *share = team->shares + thread;
+        i64 first = (entry->tasks * thread + team->size - 1) / team->size, offered = share->offered;
+        share->function = function, share->operands = operands, share->shift = first - offered;
+        share->offered = offered + end - first;
+        end = first;
+    }
+    take_tasks(team, 0, worker);
+    for (int spins = 0; team->unfinished;) pause_briefly(&spins);
     return 0;
 }
 
@@ -163,7 +174,7 @@ static int work(struct call *call, struct team *team, i64 thread) {
     struct worker worker = {&benday_core, call->scratch + thread * call->scratch_bytes, &call->fault};
     if (thread) {
         for (int spins = 0; !team->dismissed; pause_briefly(&spins))
-            if (take_tasks(team, &worker)) spins = 0;
+            if (take_tasks(team, thread, &worker)) spins = 0;
         return 0;
     }
     int status = 0;
@@ -190,7 +201,9 @@ static int run_on_thread(struct call *call, struct team *team, i64 thread) {
 int benday_run(struct call *call) {
 #ifdef _OPENMP
     if (call->threads > 1) {
-        struct team team = {0};
+        struct share shares[call->threads];
+        __builtin_memset(shares, 0, sizeof shares);
+        struct team team = {.size = call->threads, .shares = shares};
         int status = 0;
         f64 opened = now();
 #pragma omp parallel num_threads((int)call->threads)
