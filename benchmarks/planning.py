@@ -1,5 +1,6 @@
 """How the time to plan grows with the graph: a residual stack of 1,500 ONNX nodes against one of 15,000."""
 
+import gc
 import statistics
 import time
 
@@ -21,6 +22,7 @@ def residual_stack(nodes):
 
 
 def seconds_to_plan(trainer):
+    gc.collect()  # or the last plan's garbage is charged to this one
     start = time.perf_counter()
     trainer.plan({"x": np.zeros((8, 16), np.float32)})
     return time.perf_counter() - start
