@@ -124,6 +124,7 @@ def _is_whole(path: Path, digest: Path) -> bool:
 
 @cache
 def _toolchain(command: str, search_path: str | None, folder: Path) -> Toolchain:
+    """The last two arguments only key the cache: a change to either means another compiler or other libraries."""
     return Toolchain(command)
 
 
