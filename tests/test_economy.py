@@ -31,6 +31,8 @@ ATTENTION = {
     "scaled before": "a = Mul(q, c) b = Mul(t, c) s = MatMul(a, b) m = Add(s, minus_infinity) p = Softmax(m) "
     "n = IsNaN(p) w = Where(n, zero, p)",
     "scaled after": "s = MatMul(q, t) d = Div(s, c) m = Add(d, lowest) w = Softmax(m)",
+    "dropped": "s = MatMul(q, t) m = Add(s, lowest) p = Softmax(m) w = Dropout(p, c, yes)",
+    "not a mask": "s = MatMul(q, t) e = Tanh(s) m = Max(e, minus_infinity) w = Softmax(m)",
     "selected": "s = MatMul(q, t) e = IsNaN(lowest) m = Where(e, zero, s) w = Softmax(m)",
 }
 
@@ -45,7 +47,7 @@ def attention(spelling, shape):
     causal[0, :, :, :3] = -np.inf  # left padding, which leaves three rows fully masked
     padding = np.zeros((shape[0], 1, 1, shape[2]), np.float32)
     padding[0], padding[-1, ..., 5:] = np.finfo(np.float32).min, np.finfo(np.float32).min
-    model = bd.load(parse(text, c=np.float32(0.7), zero=np.float32(0), **weights))
+    model = bd.load(parse(text, c=np.float32(0.7), zero=np.float32(0), yes=True, **weights))
     return model, {"x": normal(*shape), "minus_infinity": causal, "lowest": padding}
 
 
@@ -57,6 +59,76 @@ def test_attention_in_blocks(spelling, shape):
     assert on.applied["RecognizeAttention"] == 1
     assert max(each["bytes"] for each in on.to_json()["tensors"] if each["kind"] != "input") < 2**21
     assert on.arena_bytes < 0.7 * off.arena_bytes
+
+
+def test_masked_keys_are_not_read():
+    """A NaN among the values shows whether a block has multiplied it, even by zero."""
+    model, batch = attention("scaled before", (2, 2, 512, 4))
+    batch["minus_infinity"][0] = batch["minus_infinity"][1]
+    weights = dict(model.parameters) | {"dv": model.parameters["dv"].copy()}
+    weights["dv"][:, -1] = np.nan
+    trainer = bd.Trainer(model, bd.MSE("y", None))
+    trainer.parameters = weights
+    spoilt = np.isnan(trainer.evaluate(batch)["y"]).any(axis=(0, 1, 3))
+    assert spoilt.tolist() == [False] * 384 + [True] * 128
+
+
+def language_model(spelling, features=16, classes=3000):
+    head = {
+        "tied": "t = Transpose(table) logits = MatMul(h, t)",
+        "biased": "p = MatMul(h, w) logits = Add(bias, p)",
+        "gemm": "r = Reshape(h, flat) p = Gemm <transB = 1> (r, table, bias) logits = Reshape(p, whole)",
+    }[spelling]
+    text = f"(int64[n,401] ids) => (float[n,401,{classes}] logits) {{ e = Gather(table, ids) h = Tanh(e) {head} }}"
+    weights = {"table": normal(classes, features), "w": normal(features, classes), "bias": normal(classes)}
+    return bd.load(parse(text, flat=[-1, features], whole=[-1, 401, classes], **weights))
+
+
+@pytest.mark.parametrize(
+    ("spelling", "share_ignored", "loss", "options"),
+    [
+        ("tied", 0, {"shift": True}, {}),
+        ("biased", 0.85, {"label_smoothing": 0.1, "weight": np.linspace(0.5, 2, 3000)}, {"loss_scale": 8}),
+        ("gemm", 0.5, {"reduction": "sum"}, {"clip_norm": 1}),
+        ("biased", 1, {}, {}),
+        ("biased", 0.3, {}, {"frozen": ["w"], "micro_batches": 2}),
+    ],
+)
+def test_the_logits_never_exist_whole(spelling, share_ignored, loss, options):
+    random = np.random.default_rng(0)
+    ids = random.integers(3000, size=(4, 401))
+    batch = {"ids": ids, "labels": np.where(random.random(ids.shape) < share_ignored, -100, ids[::-1])}
+    model, loss = language_model(spelling), bd.CrossEntropy("logits", **loss)
+    on, off = on_and_off("ChunkOutputHead", model, loss, batch, **options)
+    assert on.arena_bytes < 0.5 * off.arena_bytes
+    assert "OutputHead" not in {node.op.source.type for entry in on._schedule.entries for node in entry.nodes}
+    chunked, whole = (bd.Trainer(model, loss).evaluate(batch, outputs)["loss"] for outputs in ([], None))
+    assert chunked == pytest.approx(whole, rel=1e-5)
+
+
+def test_a_tied_head_with_few_rows_keeps_its_logits_and_has_no_dense_gradient():
+    ids = np.random.default_rng(0).integers(3000, size=(1, 401))
+    on, off = on_and_off("SparseGradient", language_model("tied", 1024), LOSS, {"ids": ids, "labels": ids})
+    assert not on.applied["ChunkOutputHead"]
+    assert on.arena_bytes < 3000 * 1024 * 4 < off.arena_bytes
+
+
+@pytest.mark.parametrize(("side", "pads"), [((16, 12), [1, 1, 1, 1]), ((13, 18), [0, 2, 3, 1]), ((15, 15), [0] * 4)])
+def test_winograd(side, pads):
+    text = f"(float[] x) => (float[] y) {{ h = Mul(x, s) y = Conv <pads = {pads}> (h, w) }}"
+    model = bd.load(parse(text, s=normal(48, 1, 1), w=normal(51, 48, 3, 3) / 20))
+    on, _ = on_and_off("Winograd", model, bd.MSE("y", None), {"x": normal(6, 48, *side)}, outputs=["grad:x", "grad:w"])
+    assert on.applied["Winograd"] == 1
+
+
+@pytest.mark.parametrize("offset", [0, 1000])
+def test_one_pass_statistics_survive_a_large_mean_and_an_unusual_first_image(offset):
+    x = normal(8, 3, 32, 32) + np.float32(offset)
+    x[0] += 50
+    text = "(float[] x) => (float[] y) { y, m, v = BatchNormalization <training_mode = 1> (x, one, zero, zero, one) }"
+    y = bd.Runner(bd.load(parse(text, one=np.ones(3, "f"), zero=np.zeros(3, "f")))).run({"x": x})["y"]
+    exact = x.astype(np.float64) - x.mean((0, 2, 3), np.float64, keepdims=True)
+    np.testing.assert_allclose(y, exact / np.sqrt((exact**2).mean((0, 2, 3), keepdims=True) + 1e-5), atol=2e-5)
 
 
 def test_requested_attention_weights_are_kept():
@@ -148,3 +220,10 @@ def test_the_profile_times_every_kernel(tmp_path):
     result = json.loads(command("plan", "m.onnx", "--shape", "x=8x5", "--profile", "--json", cwd=tmp_path).stdout)
     assert len(result["profile"]) == sum(each["kind"] == "kernel" for each in result["kernels"])
     assert all(each["seconds"] > 0 for each in result["profile"])
+
+
+@pytest.mark.parametrize("make", [bert_case, convolutional_case])
+def test_the_arena_grows_in_proportion_to_the_batch(make):
+    model, batch = make()
+    trainer, larger = bd.Trainer(model, LOSS, threads=1), {name: each.repeat(10, 0) for name, each in batch.items()}
+    assert trainer.plan(larger).arena_bytes < 11 * trainer.plan(batch).arena_bytes

@@ -98,6 +98,7 @@ class Engine:
         self._defaulted = [name for name in self.signatures if name in recipe.document.roles]
         self._decisive: set[str] = set()  # the inputs whose values decide a shape
         self._calls: dict[object, Call] = {}
+        self._last: tuple[object, Call, Array] | None = None
 
     def new_state(self) -> State:
         def order(key: SlotKey, rank: int) -> Sequence[int]:
@@ -108,6 +109,7 @@ class Engine:
     def recipe_changed(self) -> None:
         """Forget all compiles, and make room for any new slots."""
         self._calls.clear()
+        self._last = None
         if self.state.slots.keys() != self.recipe.state.keys():
             grown = self.new_state()
             for key in self.state.slots:
@@ -262,9 +264,22 @@ class Engine:
             terms = sum(each[1] for each in answers)
         return call, arrays | {TERMS: np.full((steps,) * in_series, terms, np.float64)}
 
+    def _as_before(self, request: Request, batch: Batch) -> tuple[Call, dict[str, Array]] | None:
+        """A batch of the same kind as the last needs no checks, which would be a tenth of a small model's step."""
+        is_plain = type(batch) is dict and all(type(each) is np.ndarray for each in batch.values())
+        if not is_plain or self.replicas or self._decisive:
+            return None
+        kind = request, [(name, array.shape, array.dtype) for name, array in batch.items()]
+        if self._last and self._last[0] == kind:
+            return self._last[1], {**batch, TERMS: self._last[2]}
+        call, arrays = self._prepare(request, batch, in_series=False)
+        if all(array is batch.get(name) for name, array in arrays.items() if name != TERMS):
+            self._last = kind, call, arrays[TERMS]
+        return call, arrays
+
     def run(self, request: Request, batch: Batch, numbers: Array | None = None) -> dict[str, Array]:
         with self.lock:
-            call, arrays = self._prepare(request, batch, in_series=False)
+            call, arrays = self._as_before(request, batch) or self._prepare(request, batch, in_series=False)
             results = call.executable.run(self.arena, self.state, _inputs(call, arrays, numbers))
         pairs = zip(call.results.items(), results, strict=False)  # checks follow the results
         return {name: np.empty(*type) if array is None else array for (name, type), array in pairs}

@@ -44,6 +44,7 @@ class Tensor:
         "is_parameter",
         "is_requested",
         "names",
+        "needs_gradient",
         "number",
         "producer",
         "shape",
@@ -62,6 +63,7 @@ class Tensor:
         self.names: list[str] = []  # several, once a rewrite has merged equal tensors
         self.uses: dict[tuple[Op, int], None] = {}
         self.is_parameter = False
+        self.needs_gradient = False  # autodiff will be asked for it
         self.stored_as: DType | None = None  # a 16-bit type that its elements are rounded to, and kept in
         self.is_requested = False  # the caller gets it back
         self.face: object = None  # what users' patterns see of it

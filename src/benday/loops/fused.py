@@ -7,6 +7,7 @@ is too long for that. Every store is in the last stage.
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import product
 
 from benday.loops.access import Access, Value
 from benday.loops.nodes import Node, Reduce
@@ -29,6 +30,8 @@ from benday.loops.writer import (
 #: Partial results per reduction along a row. It is fixed, so that sums do not depend on the vector width.
 LANES = 16
 LONGEST_KEPT_ROW = 1 << 14
+#: Shorter rows, such as the taps of a depthwise convolution or a pooling, are written out.
+LONGEST_UNROLLED_ROW = 49
 MAP_BLOCK = 4096
 COLUMN_BLOCK = 512
 
@@ -154,6 +157,9 @@ class FusedNest:
     ) -> None:
         """One pass along the row. `writes` is None in all passes but the last."""
         writer = self.writer
+        if not self.along_row and volume(self.reduced) <= LONGEST_UNROLLED_ROW and self._is_short_work(writes):
+            self._unrolled_sweep(body, position, reductions)
+            return
         lanes = self.width if not self.along_row else LANES if self.width >= LANES else 1
         partials = {node: writer.local(node.write.value.dtype, lanes) for node in reductions}
         for node, memory in partials.items():
@@ -180,6 +186,26 @@ class FusedNest:
             if self.along_row:
                 self._combine_lanes(body, node, memory, lanes)
             self.held[node.write.value] = memory
+
+    def _is_short_work(self, writes: list[Access] | None) -> bool:
+        return not writes and not self.waiting and volume(self.reduced) * len(self.nodes) <= 8 * LONGEST_UNROLLED_ROW
+
+    def _unrolled_sweep(self, body: list[Statement], position: Position, reductions: list[Reduce]) -> None:
+        """A window's taps, written out inside the vector loop, so that its sums stay in registers."""
+        with self._vector_point(body, position, self.first, self.count) as (around, lane):
+            sums: dict[Reduce, Expression] = {
+                each: Number(each.identity, each.write.value.dtype) for each in reductions
+            }
+            for tap in product(*(map(Number, range(loop.extent)) for loop in self.reduced)):
+                here = around.position | dict(zip(self.reduced, tap, strict=True))
+                point = Point(self.writer, self.producers, here, around.body, around.hoist)
+                point.known = dict(around.known)
+                for node, before in sums.items():
+                    combined = Apply(node.function, (before, point.get(node.reads[0])), before.dtype)
+                    sums[node] = self.writer.let(around.body, combined)
+            for node, result in sums.items():
+                memory = self.held[node.write.value] = self.writer.local(result.dtype, self.width)
+                around.body.append(Store(memory, lane, result))
 
     def _pieces(self, body: list[Statement], lanes: int) -> Iterator[tuple[list[Statement], Expression, Index]]:
         """Where each run of the vector loop goes, its first element and its length."""

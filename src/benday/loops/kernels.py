@@ -2,15 +2,39 @@
 
 from collections.abc import Sequence
 
-from benday.ir.types import BOOL, FLOAT64
+from benday.ir.types import BOOL, FLOAT64, widened
 from benday.loops.access import Access
-from benday.loops.fused import FusedNest
-from benday.loops.nodes import COPY, Check, Node, Product, Put
+from benday.loops.fused import FusedNest, vector_loop
+from benday.loops.nodes import COPY, Check, Node, Product, Put, Sandwich
 from benday.loops.product import ProductNest
-from benday.loops.syntax import ZERO, Apply, Expression, Fail, For, Number, Procedure, Statement, Store, When, load
-from benday.loops.writer import Loop, Position, Writer, ceil_divide, join_axes, memory_order, offset_at, volume
+from benday.loops.syntax import (
+    ZERO,
+    Apply,
+    Expression,
+    Fail,
+    For,
+    Function,
+    Number,
+    Procedure,
+    Statement,
+    Store,
+    When,
+    load,
+)
+from benday.loops.writer import (
+    Loop,
+    Position,
+    Writer,
+    ceil_divide,
+    even_block,
+    join_axes,
+    memory_order,
+    offset_at,
+    volume,
+)
 
 PUT_BLOCK = 256
+SANDWICH_BLOCK = 512
 
 
 def build_procedure(nodes: Sequence[Node], stored: Sequence[Access], threads: int) -> tuple[Procedure, list[Access]]:
@@ -21,6 +45,8 @@ def build_procedure(nodes: Sequence[Node], stored: Sequence[Access], threads: in
         procedure = _check(writer, first)
     elif isinstance(first, Put):
         procedure = _put(writer, first)
+    elif isinstance(first, Sandwich):
+        procedure = _sandwich(writer, first)
     elif any(isinstance(node, Product) for node in nodes):
         procedure = ProductNest(writer, nodes, stored, threads).build()
     else:
@@ -71,4 +97,39 @@ def _put(writer: Writer, node: Put) -> Procedure:
     operands = (load(memory, place), writer.read(update, offset_at(update, position)))
     inner.append(Store(memory, place, Apply(node.function, operands, memory.dtype)))
     body.append(For(lane, 0, (Number(vector.extent) - first).at_most(PUT_BLOCK), inner, vector=True))
+    return writer.finish(top)
+
+
+def _sandwich(writer: Writer, node: Sandwich) -> Procedure:
+    read, write = node.reads[0], node.write
+    dtype, size = widened(write.value.dtype), len(node.matrix[0])
+    loops = join_axes(read.shape, memory_order(range(len(read.shape) - 2), [write, read]), [read, write])
+    vector = vector_loop(loops)
+    loops.remove(vector)
+    width = min(vector.extent, even_block(vector.extent, SANDWICH_BLOCK, 16))
+    blocks = Loop(ceil_divide(vector.extent, width), {})
+    top: list[Statement] = []
+    body, unit = writer.share(top, volume(loops) * blocks.extent, width * size**3)
+    position = writer.unravel(body, unit, [*loops, blocks])
+    first, lane = writer.let(body, position.pop(blocks) * width), writer.counter()
+    position[vector] = first + lane
+    inner: list[Statement] = []
+
+    def place(access: Access, row: int, column: int) -> Expression:
+        return offset_at(access, position) + (row * access.strides[-2] + column * access.strides[-1])
+
+    def mixed(factors: list[float], terms: Sequence[Expression]) -> Expression:
+        pairs = [(Number(factor, dtype), term) for factor, term in zip(factors, terms, strict=True) if factor]
+        template = " + ".join(f"{{{2 * i}}} * {{{2 * i + 1}}}" for i in range(len(pairs)))
+        return writer.let(inner, Apply(Function(template), tuple(each for pair in pairs for each in pair), dtype))
+
+    halves = []
+    for column in range(size):
+        terms = [writer.let(inner, writer.read(read, place(read, row, column))) for row in range(size)]
+        halves.append([mixed(factors, terms) for factors in node.matrix])
+    for row, half in enumerate(zip(*halves, strict=True)):
+        for column, factors in enumerate(node.matrix):
+            inner.append(Store(writer.operand(write), place(write, row, column), mixed(factors, half)))
+    count = (Number(vector.extent) - first).at_most(width) if vector.extent % width else width
+    body.append(For(lane, 0, count, inner, vector=True))
     return writer.finish(top)

@@ -68,6 +68,13 @@ class Put(Node):
 
 
 @dataclass(eq=False, slots=True)
+class Sandwich(Node):
+    """write = matrix @ read @ matrix.T over the last two axes, for a matrix so small that it is written out."""
+
+    matrix: list[list[float]]
+
+
+@dataclass(eq=False, slots=True)
 class Check(Node):
     """Copies its read, and stops the step at the first element for which `fails` holds."""
 
@@ -97,3 +104,4 @@ class Control(Node):
     inputs: list[Binding]
     outputs: list[Binding]
     count: int | None = None
+    needed: Access | None = None  # the loop may stop after so many iterations

@@ -128,7 +128,8 @@ class ProductNest:
     def build(self) -> Procedure:
         writer = self.writer
         rows, depth = volume(self.rows), volume(self.depth)
-        strip_rows = min(STRIP_ROWS, self.row_block)
+        is_packed = abs(self.depth[-1].strides[self.left]) != 1  # longer strips then waste less of each cache line
+        strip_rows = min(STRIP_ROWS * (2 if is_packed and depth >= COLUMN_BLOCK else 1), self.row_block)
         one_pass = self.depth_block == depth
         packed_right = writer.scratch(self.dtype, self.depth_block * self.column_block)
         packed_left = writer.scratch(self.dtype, self.depth_block * strip_rows + TILE_COLUMNS)

@@ -6,11 +6,11 @@ import numpy as np
 
 from benday.ir.definition import Attributes, Backward, Gradients, register
 from benday.ir.graph import Graph, Op, Tensor, evaluate
-from benday.ir.types import BOOL, Array, Type, is_float, require
+from benday.ir.types import BOOL, Array, Type, is_float, require, widened
 from benday.loops.access import Access
 from benday.loops.nodes import Binding, Control, Node
 from benday.ops.base import Primitive
-from benday.ops.compose import flip, full, zeros_like
+from benday.ops.compose import cast, flip, full, move_axis, widen, zeros_like
 
 REGION_READABLE = ("memory", "literal")  # a region cannot see the loop counters around it
 
@@ -26,11 +26,17 @@ def _or_zeros(gradients: Gradients, tensors: Sequence[Tensor]) -> list[Tensor]:
 
 
 def scan(
-    count: int, carried: Sequence[Tensor], scanned: Sequence[Tensor], fixed: Sequence[Tensor], build: Body
+    count: int,
+    carried: Sequence[Tensor],
+    scanned: Sequence[Tensor],
+    fixed: Sequence[Tensor],
+    build: Body,
+    needed: Tensor | None = None,
 ) -> tuple[list[Tensor], list[Tensor]]:
     """A loop. `build` maps (carried, one row of each scanned, fixed) to (next carried, rows to stack).
 
-    Returns the final carried values and the stacks.
+    Returns the final carried values and the stacks. An int64 scalar `needed` promises that iterations past so many
+    change nothing carried and stack rows whose values do not matter, so that they need not run.
     """
     graph = [*carried, *scanned, *fixed][0].graph
     body = Graph(graph.scope)
@@ -41,8 +47,23 @@ def scan(
     body.add_outputs([*following, *stacked, *own])
     body.prune()
     attributes = {"body": body, "count": count, "carried": len(carried), "scanned": len(scanned)}
+    if needed:
+        body.add_input(needed.type)
+        fixed, attributes = [*fixed, needed], attributes | {"stops_early": True}
     outputs = graph.emit_all("Scan", [*carried, *scanned, *fixed], attributes)
     return outputs[: len(carried)], outputs[len(carried) : len(carried) + len(stacked)]
+
+
+def running_total(x: Tensor, axis: int, combine: str = "Add", start: float = 0) -> Tensor:
+    """Each element combined with all those before it along `axis`."""
+    rows = move_axis(x, axis, 0)
+
+    def step(before: list[Tensor], row: list[Tensor], _: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        after = before[0].apply(combine, widen(row[0]))
+        return [after], [cast(after, x.dtype)]
+
+    first = full(x.graph, rows.shape[1:], start, widened(x.dtype))
+    return move_axis(scan(x.shape[axis], [first], [rows], [], step)[1][0], 0, axis)
 
 
 @register
@@ -120,7 +141,8 @@ class Scan(Primitive):
         inputs = [Binding("write" if i in carried else "read", i, i in scanned) for i in range(len(reads))]
         outputs = [Binding("write", i, i not in carried) for i in range(len(writes))]
         ties = [(i, i) for i in carried]
-        return [Control(op, list(reads), list(writes), op.regions, inputs, outputs, op.attributes["count"], ties=ties)]
+        count, needed = op.attributes["count"], reads[-1] if "stops_early" in op.attributes else None
+        return [Control(op, list(reads), list(writes), op.regions, inputs, outputs, count, needed, ties=ties)]
 
 
 Arm = Callable[[list[Tensor]], Sequence[Tensor]]

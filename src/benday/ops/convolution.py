@@ -1,7 +1,7 @@
 """Convolution and its two gradients, each a product over a view of windows, so there is no im2col buffer.
 
 Results are laid out with channels last, and elementwise ops follow their operands, so that layout persists from layer
-to layer. The ops have the attributes `sliding` and `group`.
+to layer. The ops have the attributes `sliding` and `group`, and `winograd` if a pattern has chosen that method.
 """
 
 from collections.abc import Sequence
@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from benday.ir.definition import Attributes, Backward, Definition, Gradients, register
 from benday.ir.graph import Op, Tensor
 from benday.ir.types import Type, require
+from benday.ops import winograd
 from benday.ops.base import common_dtype
 from benday.ops.compose import einsum, move_axis, reshape, transpose
 from benday.ops.windows import Phase, Sliding
@@ -54,6 +55,8 @@ class Conv(Definition):
 
     def decompose(self, op: Op) -> Sequence[Tensor]:
         (x, weights), sliding, group = op.inputs, op.attributes["sliding"], op.attributes["group"]
+        if "winograd" in op.attributes:
+            return [winograd.convolve(x, weights, sliding)]
         positions, taps = _labels(sliding)
         equation = (
             (BATCH, GROUP, INPUTS, *positions, *taps),
@@ -81,6 +84,8 @@ class ConvTranspose(Definition):
 
     def decompose(self, op: Op) -> Sequence[Tensor]:
         (y, weights), sliding, group = op.inputs, op.attributes["sliding"], op.attributes["group"]
+        if "winograd" in op.attributes:
+            return [winograd.convolve_transposed(y, weights, sliding)]
         places, taps = _labels(sliding)
         equation = (
             (BATCH, GROUP, OUTPUTS, *places, *taps),
@@ -105,6 +110,8 @@ class ConvWeightsGrad(Definition):
 
     def decompose(self, op: Op) -> Sequence[Tensor]:
         (x, g), sliding, group = op.inputs, op.attributes["sliding"], op.attributes["group"]
+        if "winograd" in op.attributes:
+            return [winograd.weights_gradient(x, g, sliding)]
         positions, taps = _labels(sliding)
         equation = (
             (BATCH, GROUP, INPUTS, *positions, *taps),

@@ -5,7 +5,10 @@ from collections.abc import Sequence
 from benday.ir.definition import DEFINITIONS, Attributes, Backward, Definition, Gradients
 from benday.ir.graph import Op, Tensor
 from benday.ir.types import Type, broadcast_shapes, is_float, require, widened
-from benday.ops.compose import cast, expand, extent_of, mean, sum_to, widen
+from benday.ops.compose import cast, expand, extent_of, mean, sum_to, take, widen
+
+SAMPLED_SHARE = 4
+LONG_ROW = 4096  # shorter ones are in cache for a second pass
 
 
 class Normalization(Definition):
@@ -29,10 +32,17 @@ class Normalization(Definition):
 
     def decompose(self, op: Op) -> Sequence[Tensor]:
         (x, scale, bias), axes = map(widen, op.inputs), op.attributes["axes"]
-        # The variance comes from a second pass, as the mean of squares loses everything when the mean is large.
-        average = mean(x, axes) if self.centered else expand(x.like(0), op.outputs[1].shape)
-        deviation = self._deviation(op, average)
-        variance = mean(deviation * deviation, axes)
+        if self.centered and 0 in axes and x.shape[0] >= SAMPLED_SHARE and extent_of(x, axes) >= LONG_ROW:
+            # Both sums take one pass. A mean of squares loses everything when the mean is large, so they are taken
+            # around the mean of a share of the rows, which is never more than a few deviations off.
+            guess = mean(take(x, {0: range(x.shape[0] // SAMPLED_SHARE)}), axes)
+            deviation = self._deviation(op, guess)
+            correction = mean(deviation, axes)
+            average, variance = guess + correction, mean(deviation * deviation, axes) - correction * correction
+        else:
+            average = mean(x, axes) if self.centered else expand(x.like(0), op.outputs[1].shape)
+            deviation = self._deviation(op, average)
+            variance = mean(deviation * deviation, axes)
         y = self._deviation(op, average) * self._inverse_spread(op, variance) * scale
         return [cast(y if bias.uniform_value == 0 else y + bias, op.output.dtype), average, variance]
 

@@ -3,18 +3,19 @@
 import math
 from collections.abc import Callable
 
-from benday.ir.graph import Graph, Op, Tensor, ancestors
-from benday.ir.types import INT64
-from benday.ops.attention import BLOCK_ELEMENTS
+from benday.ir.graph import Op, Tensor
+from benday.ir.types import FLOAT32, INT64
 from benday.ops.compose import einsum, full, iota, reshape, take, transpose
 from benday.ops.contraction import as_einsum
 from benday.ops.elementwise import Elementwise
+from benday.ops.winograd import tile_counts
 from benday.patterns.edit import Edit
-from benday.patterns.matching import made_by, only_from
+from benday.patterns.matching import only_from
 from benday.patterns.pattern import Replacement, Rule, Stage
 
 Selector = Callable[[Tensor, int], Tensor]
-MOST_OPS_IN_ATTENTION = 12
+#: Below these, Winograd's transforms of the tiles, or of the filters, cost more than its products save.
+FEWEST_CHANNELS, FEWEST_TILES, SHORTEST_SIDE = 48, 64, 7
 #: A sparse gradient pays once the table has this many rows for each index.
 ROWS_PER_INDEX = 4
 
@@ -80,70 +81,27 @@ def _ahead_of_product(op: Op, axis: int, select: Selector) -> Tensor:
     return einsum((labels[0], labels[1], labels[2]), left, right)
 
 
-class RecognizeAttention(Replacement):
-    """A product, elementwise ops around a softmax along the keys, and a product with the values.
+class Winograd(Replacement):
+    """A 3 x 3 convolution and its gradients take a quarter of the multiplications, where that outweighs the traffic."""
 
-    Whatever scales, masks and mends the scores is kept as it is, so every exporter's spelling is covered. Scores that
-    fit in a block or two are left alone.
-    """
-
-    stage = Stage.BLOCKING
-    roots = ("MatMul",)
+    roots = ("Conv",)
 
     def replacement(self, op: Op) -> Tensor | None:
-        weights, values = op.inputs
-        scores = weights.shape
-        if weights.size <= 2 * BLOCK_ELEMENTS or op.scope.phase != "forward" or not 2 <= values.rank <= len(scores):
+        sliding, (x, weights) = op.attributes["sliding"], op.inputs
+        form = (sliding.kernel, sliding.strides, sliding.dilations, op.attributes["group"], x.dtype)
+        if form != ((3, 3), (1, 1), (1, 1), 1, FLOAT32) or "winograd" in op.attributes or op.scope.phase != "forward":
             return None
-        inner = self._between_products(weights)
-        if inner is None or op.output.shape[:-1] != scores[:-1]:
+        tiles = x.shape[0] * math.prod(tile_counts(sliding))
+        if min(weights.shape[:2]) < FEWEST_CHANNELS or tiles < FEWEST_TILES or min(sliding.positions) < SHORTEST_SIDE:
             return None
-        (queries, keys), made = inner[0].inputs, {each.output for each in inner}
-        if any(reader not in (*inner, op) for each in made for reader, _ in each.uses) or values in made:
-            return None
-        others = dict.fromkeys(each for member in inner[1:] for each in member.inputs if each not in made)
-        masks = [each for each in others if each.size != 1 or each.value is None]
-        operands = [reshape(t, (1,) * (len(scores) - t.rank) + t.shape) for t in (queries, keys, values, *masks)]
-
-        body = Graph(op.scope)
-        own_queries, own_keys, own_values, *own_masks = (body.add_input(each.type) for each in operands)
-        copies = {each: body.constant(each.value) for each in others if each not in masks}
-        copies |= dict(zip(masks, own_masks, strict=True)) | {inner[0].output: own_queries.apply("MatMul", own_keys)}
-        for member in inner[1:]:
-            copies[member.output] = body.emit(
-                member.type, *(copies[each] for each in member.inputs), **member.attributes
-            )
-        body.add_outputs([copies[weights].apply("MatMul", own_values)])
-        return op.graph.emit("Attention", *operands, body=body, scores=scores)
-
-    @staticmethod
-    def _between_products(weights: Tensor) -> list[Op] | None:
-        """The first product, and then the ops that lead from it to the weights."""
-        found: list[Op] = []
-
-        def is_on_scores(op: Op) -> bool:
-            kind = isinstance(op.definition, Elementwise) or op.type in ("Softmax", "MatMul")
-            feeds_product = any(each.type == "MatMul" and op.output in each.inputs for each in found)
-            fits = kind and op.output.shape == weights.shape and made_by(op.output, op.type) and not feeds_product
-            if fits and len(found) <= MOST_OPS_IN_ATTENTION:
-                found.append(op)
-            return op in found
-
-        ops = ancestors([weights], within=is_on_scores)
-        products, softmaxes = ([op for op in ops if op.type == kind] for kind in ("MatMul", "Softmax"))
-        if len(products) != 1 or [op.attributes["axis"] for op in softmaxes] != [weights.rank - 1]:
-            return None
-        on_path = {products[0].output}
-        for op in ops:  # the others only build a mask
-            on_path.update(op.outputs if on_path.intersection(op.inputs) else ())
-        is_matrix_product = min(each.rank for each in products[0].inputs) >= 2
-        return (
-            [op for op in ops if op.output in on_path] if is_matrix_product and softmaxes[0].output in on_path else None
-        )
+        return x.apply("Conv", weights, **op.attributes, winograd=True)
 
 
 class SparseGradient(Rule):
-    """An embedding's gradient is kept as the rows that the batch touched, and the update looks each row up in those."""
+    """An embedding's gradient is kept as the rows that the batch touched, and the update looks each row up in those.
+
+    A tied head's gradient, which those rows were added to, can then go from its product straight into the update.
+    """
 
     stage = Stage.FOLDING
     roots = ("ScatterAdd",)
@@ -151,9 +109,9 @@ class SparseGradient(Rule):
     def rewrite(self, op: Op, edit: Edit) -> None:
         (base, index, updates), dense, graph = op.inputs, op.output, op.graph
         readers = list(dense.uses)
-        is_sparse = (
-            base.uniform_value == 0 and op.attributes["axis"] == 0 and 0 < index.size * ROWS_PER_INDEX <= base.shape[0]
-        )
+        is_sparse = op.attributes["axis"] == 0 and 0 < index.size * ROWS_PER_INDEX <= base.shape[0]
+        if base.uniform_value != 0 and not (len(readers) == 1 and _is_product(base)):
+            return
         if not is_sparse or op.scope.phase != "backward" or dense.rank < 2:
             return
         if any(
@@ -167,7 +125,13 @@ class SparseGradient(Rule):
         rows = empty.apply("ScatterAdd", slots.apply("Gather", index, axis=0), updates, axis=0)
         for reader, position in readers:  # one lookup per pass over the gradient, or it would be stored between them
             with graph.scoped(reader.scope):
-                edit.reroute(reader, position, rows.apply("Gather", slots, axis=0, reader=reader.name))
+                looked_up = rows.apply("Gather", slots, axis=0, reader=reader.name)
+                edit.reroute(reader, position, looked_up if base.uniform_value == 0 else base + looked_up)
 
 
-RULES: list[Rule] = [PushSelection(), RecognizeAttention(), SparseGradient()]
+def _is_product(tensor: Tensor) -> bool:
+    moved = only_from(tensor, "Transpose")
+    return bool(only_from(moved.inputs[0] if moved else tensor, "Einsum"))
+
+
+RULES: list[Rule] = [PushSelection(), Winograd(), SparseGradient()]

@@ -8,14 +8,14 @@ from types import ModuleType
 from typing import get_args
 
 from benday.errors import InputError, suggest
-from benday.patterns import accumulation, economy, recognition, simplification
+from benday.patterns import accumulation, blocking, economy, recognition, simplification
 from benday.patterns.pattern import Level, Pattern, Rule, UserRule
 
 LEVELS: tuple[Level, ...] = get_args(Level)
 ENTRY_POINT_GROUP = "benday.patterns"
 PLANNING_PASSES = ("InPlace", "Fuse")
 #: Where several apply to one op, the earlier wins.
-BUILT_IN: list[Rule] = [*recognition.RULES, *accumulation.RULES, *economy.RULES, *simplification.RULES]
+BUILT_IN: list[Rule] = [*recognition.RULES, *accumulation.RULES, *economy.RULES, *blocking.RULES, *simplification.RULES]
 
 _from_files: list[Pattern] = []
 

@@ -150,6 +150,7 @@ def _entry(storage: Storage, kernel: Kernel, options: Options) -> Entry:
 def _plan_regions(storage: Storage, node: Control, entry: Entry, options: Options) -> None:
     """Regions are planned last, when the strides of what they borrow are final."""
     entry.kind, entry.count = ("if", 1) if node.count is None else ("repeat", node.count)
+    entry.needed = _operand(storage, node.needed) if node.needed and node.needed.in_memory else None
     keys: dict[tuple[str, int], int] = {}
 
     def borrow(binding: Binding, owners: dict[Value, Buffer], buffers: dict[int, Buffer]) -> Access:

@@ -42,7 +42,7 @@ def _cost(op: Op) -> float:
         multiplies = math.sqrt(math.prod(sizes))
     elif op.type == "Conv":
         multiplies = op.output.size * math.prod(op.inputs[1].shape[1:])
-    elif op.type == "Attention":
+    elif op.type == "BlockedAttention":
         multiplies = 2 * math.prod(op.attributes["scores"]) * op.output.shape[-1]
     return 0 if op.definition.is_view else sum(sizes) + multiplies / MULTIPLIES_PER_ELEMENT_MOVED
 

@@ -48,6 +48,7 @@ class Entry:
     operands: list[Operand] = field(default_factory=list)
     # A repeat, or an if (whose condition is its first read):
     count: int = 1
+    needed: Operand | None = None  # a repeat stops after so many iterations
     bodies: list[Schedule] = field(default_factory=list)
     arguments: list[Argument] = field(default_factory=list)  # the buffer of a body with key i is argument i
     workspace: Buffer | None = None  # the bodies' arena

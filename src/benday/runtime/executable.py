@@ -14,7 +14,7 @@ from benday.loops.writer import ceil_divide
 from benday.ops.indexing import Checked
 from benday.planning.schedule import Operand, Schedule
 from benday.runtime.exchanges import Exchanges
-from benday.runtime.memory import Arena, State, view_of
+from benday.runtime.memory import Arena, State
 from benday.runtime.replicas import Replicas
 from benday.runtime.series import Stream, cursors_of
 from benday.runtime.table import ARENA, STATE, Table, kernel_words
@@ -91,12 +91,12 @@ class Executable:
         self._call.scratch_bytes, all_scratch = schedule.scratch_bytes(threads)
         self._scratch_start, self._arena_bytes = schedule.arena_bytes, schedule.arena_bytes + all_scratch
         self.inputs, self.results = inputs, schedule.results
+        self._exchanged = [*inputs, *schedule.results]
 
-    def _prepare(self, arena: Arena, state: State) -> Array:
-        block = arena.reserve(self._arena_bytes)
+    def _prepare(self, arena: Arena, state: State) -> None:
+        arena.reserve(self._arena_bytes)
         self._bases[ARENA], self._bases[STATE] = arena.address, state.address
         self._call.threads, self._call.scratch = self._threads.choose(), arena.address + self._scratch_start
-        return block
 
     def _failure(self, call: _Call, context: str = "") -> BaseException:
         if self.exchanges.failure:
@@ -115,10 +115,11 @@ class Executable:
         self, arena: Arena, state: State, inputs: Sequence[Array], seconds: Array | None = None
     ) -> list[Array | None]:
         """An empty result is None. If `seconds` is given, each kernel adds its time to it, in the table's order."""
-        block = self._prepare(arena, state)
-        for operand, array in zip(self.inputs, inputs, strict=True):
-            if operand:
-                np.copyto(_view(block, operand), array, casting="unsafe")
+        self._prepare(arena, state)
+        views = arena.views(self._exchanged)
+        for view, array in zip(views, inputs, strict=False):
+            if view is not None:
+                view[...] = array
         call = _Call.from_buffer_copy(self._call)
         call.seconds = None if seconds is None else seconds.ctypes.data
         # A signal handled inside a collective's Python would end the step half way, so those run in another thread.
@@ -126,7 +127,7 @@ class Executable:
             raise self._failure(call)
         if call.threads > 1:
             self._threads.record(call.working_seconds, call.waiting_seconds)
-        return [_view(block, operand).copy() if operand else None for operand in self.results]
+        return [None if view is None else view.copy() for view in views[len(inputs) :]]
 
     def run_series(
         self, arena: Arena, state: State, steps: int, inputs: list[Stream], results: list[Stream], summing: bool
@@ -178,8 +179,3 @@ def _wait_for(lock: threading.Lock) -> None:
                 return
         except KeyboardInterrupt:  # a second one: the step under way must still end first
             continue
-
-
-def _view(block: Array, operand: Operand) -> Array:
-    place = operand.physical
-    return view_of(block, operand.byte_offset, place.value.dtype, place.shape, place.strides)

@@ -11,6 +11,7 @@ import numpy as np
 from benday.ir.types import UINT8, Array, DType, Shape, Type
 from benday.loops.access import dense_strides
 from benday.loops.writer import ALIGNMENT, round_up
+from benday.planning.schedule import Operand
 from benday.training.recipe import SlotKey
 
 HUGE_PAGE = 1 << 21
@@ -63,13 +64,24 @@ class Arena:
     """It grows to the largest plan that has run. Nothing in it outlives a step."""
 
     def __init__(self) -> None:
-        self.block = allocate(0)
+        self._grow(0)
 
-    @property
-    def address(self) -> int:
-        return self.block.ctypes.data
+    def _grow(self, size: int) -> None:
+        self.block = allocate(size)
+        self.address: int = self.block.ctypes.data
+        self._views: tuple[object, list[Array | None]] = None, []
 
     def reserve(self, size: int) -> Array:
         if self.block.size < size:
-            self.block = allocate(size)
+            self._grow(size)
         return self.block
+
+    def views(self, operands: Sequence[Operand | None]) -> list[Array | None]:
+        """Those of the last list are kept, since most steps are like the one before."""
+        if self._views[0] is not operands:
+            self._views = operands, [self._view(each) if each else None for each in operands]
+        return self._views[1]
+
+    def _view(self, operand: Operand) -> Array:
+        place = operand.physical
+        return view_of(self.block, operand.byte_offset, place.value.dtype, place.shape, place.strides)

@@ -3,7 +3,7 @@
 An address is a place: the number of a base pointer, and an offset in bytes. The entries are
 
     KERNEL words function tasks number operand_count place...
-    REPEAT words count    place(unused) binding_count binding... entry...
+    REPEAT words count    place(iterations needed; its base is -1 if all are) binding_count binding... entry...
     BRANCH words words_in_first_arm place(condition) binding_count binding... entry... entry...
 
 where a binding (base, place, step) sets a base pointer to `place + iteration * step` for the entries within.
@@ -63,7 +63,8 @@ class Table:
                     bindings += [base, *place(argument.operand), argument.step]
                 arms = [self._entries(each, workspace, bases) for each in entry.bodies]
                 kind = REPEAT if entry.kind == "repeat" else BRANCH
-                body = [entry.count, 0, 0] if kind == REPEAT else [len(arms[0]), *place(entry.reads[0])]
+                needed = place(entry.needed) if entry.needed else [-1, 0]
+                body = [entry.count, *needed] if kind == REPEAT else [len(arms[0]), *place(entry.reads[0])]
                 body += [len(bases) + 1, *bindings, *(word for arm in arms for word in arm)]
                 words += [kind, len(body) + 2, *body]
         return words

@@ -22,6 +22,8 @@ class Grouping:
             self._regroup()
         for group in recipe.groups:
             settings = optimizer.settings(group.patterns)
+            if settings == group.settings:
+                continue
             # A slot stays once it exists, so that setting the momentum to zero and back needs no compile.
             added = [slot for slot in optimizer.slots(settings) if slot not in group.slots]
             changed |= bool(added) or optimizer.switches(settings) != optimizer.switches(group.settings)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from benday.errors import InputError, MismatchError, ModelError
 from benday.ir.graph import Graph, Tensor
-from benday.ir.types import RuleError, is_float
+from benday.ir.types import FLOAT32, RuleError, is_float
 from benday.onnx_io.importer import Importer, Mode
 from benday.onnx_io.protos import needed_nodes
 from benday.ops.compose import cast, reshape, where, widen
@@ -83,9 +83,7 @@ def build_part(recipe: Recipe, request: Request, around: Surroundings) -> Part:
             tensor = importer[name]
             part.sources[name] = _watched(name, stored[name] if name in recipe.weights else tensor, part)
 
-    # What the loss reads decides the type of the loss scale.
-    scored = {"scored": importer[str(recipe.loss_tensor)]} if part.sources and recipe.scaling else {}
-    _simplify(around, [part.outputs, part.statistics, part.sums, part.sources, scored])
+    _simplify(around, [part.outputs, part.statistics, part.sums, part.sources])
     if recipe.narrow:
         mark_activations(graph, recipe.narrow)
     if part.sources:
@@ -93,8 +91,10 @@ def build_part(recipe: Recipe, request: Request, around: Surroundings) -> Part:
         with graph.scoped(name="loss", phase="backward"):
             divisor = count if around.is_whole_batch else cast(around.outer(TERMS), total.dtype)
             seed = 1 / mean_divisor(divisor) if recipe.is_mean else total.like(1)
-            for tensor in scored.values():
-                seed = seed.apply("LossGrad", cast(around.outer(LOSS_SCALE), tensor.stored_as or tensor.dtype))
+            if recipe.scaling:  # the scale takes the type of what the loss reads
+                scored = importer[str(recipe.loss_tensor)].dtype
+                dtype = recipe.narrow if recipe.narrow and scored == FLOAT32 else scored
+                seed = seed.apply("LossGrad", cast(around.outer(LOSS_SCALE), dtype))
         found = differentiate([total], [seed], list(part.sources.values()))
         part.gradients = {name: each for name, each in zip(part.sources, found, strict=True) if each}
     return part
@@ -114,6 +114,7 @@ def _watched(name: str, tensor: Tensor, part: Part) -> Tensor:
     if not is_float(tensor.dtype) or tensor.value is not None:
         kind = "a constant" if is_float(tensor.dtype) else tensor.dtype.name
         raise InputError(f"{name!r} is {kind}, so it has no gradient. Choose a parameter or a float tensor.")
+    tensor.needs_gradient = True
     if not tensor.producer or name in part.sources:
         return part.sources.get(name, tensor)
     readers = list(tensor.uses)

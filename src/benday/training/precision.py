@@ -13,7 +13,7 @@ from benday.ir.types import FLOAT32, DType, without_repeats
 from benday.ops.elementwise import Elementwise
 
 #: Their results have a moderate range whatever their operands' is.
-ALWAYS_NARROW = {"MatMul", "Einsum", "Conv", "ConvTranspose", "Softmax", "Attention"}
+ALWAYS_NARROW = {"MatMul", "Einsum", "Conv", "ConvTranspose", "Softmax", "BlockedAttention"}
 ALWAYS_NARROW |= {"LayerNormalization", "BatchNormalization", "RMSNormalization"}
 #: Theirs can be far larger or smaller, and usually go on into a sum.
 NEVER_NARROW = {"Pow", "Exp", "Log", "Reciprocal"}

@@ -30,10 +30,15 @@ INLINE void NAMED(multiply_rows)(const TYPE *const *rows, const struct run *runs
         VECTOR sums[TILE_ROWS][TILE_VECTORS];
         EACH_SUM sums[r][v] = accumulate ? ((VECTOR *)(tile + r * tile_stride))[v] : (VECTOR){0};
         const struct run *run = runs;
+        if (step == 1) { /* each register tile fetches a piece of the rows that probably come next */
+            i64 ahead = TILE_ROWS * (rows[1] - rows[0]) + runs->offset + 2 * (columns - (end - tile));
+            EACH_SUM __builtin_prefetch(rows[r] + ahead + v * 2 * LANES, 0, 2);
+        }
         do {
             i64 k = run->offset;
             const i64 stop = k + run->length * step;
             do {
+                __asm__("" : "+r"(k)); /* or gcc turns the one index into pointers that take two more instructions */
                 VECTOR right[TILE_VECTORS];
                 UNROLLED for (int v = 0; v < TILE_VECTORS; v++) right[v] = ((const VECTOR *)panel)[v];
                 EACH_SUM sums[r][v] += rows[r][k] * right[v];

@@ -24,7 +24,7 @@ struct kernel_entry { struct header header; i64 function, tasks, number, operand
 struct region_entry {
     struct header header;
     i64 count;          /* a repeat's iterations, or the words in a branch's first arm */
-    struct place condition;
+    struct place condition; /* a branch's truth value, or how many iterations a repeat needs */
     i64 binding_count;
     struct binding bindings[];
 };
@@ -143,6 +143,9 @@ static int run_entries(const i64 *at, const i64 *end, struct call *call, struct 
         if (header->kind == BRANCH) {
             if (bases[entry->condition.base][entry->condition.offset]) body_end = body + entry->count;
             else body += entry->count;
+        } else if (entry->condition.base >= 0) {
+            i64 needed = *(const i64 *)(bases[entry->condition.base] + entry->condition.offset);
+            iterations = needed < iterations ? needed : iterations;
         }
         for (i64 iteration = 0; iteration < iterations; iteration++) {
             bind(entry, bases, iteration);

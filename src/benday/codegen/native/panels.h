@@ -32,8 +32,11 @@ INLINE void NAMED(pack_panels)(const TYPE *from, const i64 *across, i64 lines, c
         i64 count = lines - line < width ? lines - line : width, k = 0;
         if (count == width && width % 4 == 0)
             for (; k + 4 <= depth && is_run(along + k, 4); k += 4)
-                for (i64 i = 0; i < width; i += 4)
+                for (i64 i = 0; i < width; i += 4) {
+                    i64 next = line + width + i + k / 4 % 4; /* each line of the next panel, once per cache line */
+                    __builtin_prefetch(from + along[k] + across[next < lines ? next : line], 0, 2);
                     NAMED(transpose_four)(from + along[k], across + line + i, panel + k * width + i, width);
+                }
         for (; k < depth; k++)
             for (i64 i = 0; i < width; i++) panel[k * width + i] = i < count ? from[along[k] + across[line + i]] : 0;
     }

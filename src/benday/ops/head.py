@@ -1,0 +1,85 @@
+"""An output head and its cross-entropy, in chunks of rows, so that the logits never exist whole.
+
+The rows that count are moved to the front, and the loop stops after the last chunk that holds one.
+"""
+
+from collections.abc import Sequence
+
+from benday.ir.definition import Attributes, Backward, Definition, Gradients, register
+from benday.ir.graph import Op, Tensor
+from benday.ir.types import INT64, Type
+from benday.loops.writer import ceil_divide, even_block
+from benday.ops.compose import cast, einsum, full, iota, reshape, total, unsqueeze, where, zeros_like
+from benday.ops.control import running_total, scan
+
+#: Each chunk packs the weights again.
+CHUNK_ROWS = 264
+ROW, FEATURE, CLASS = range(3)
+
+
+@register
+class OutputHead(Definition):
+    """(features, weights, bias, labels, class weights, which rows count) to each row's loss, or zero.
+
+    The features are a matrix. The rest is as for `CrossEntropy`.
+    """
+
+    def infer(self, inputs: Sequence[Tensor], attributes: Attributes) -> Sequence[Type]:
+        return [Type(inputs[3].shape, inputs[0].dtype)]
+
+    def gradient(self, op: Op, backward: Backward) -> Gradients:
+        return op.graph.emit_all("OutputHeadGrad", [*op.inputs, backward.gradient], op.attributes)[1:]
+
+    def decompose(self, op: Op) -> Sequence[Tensor]:
+        return _in_chunks(op, [False] * 3)[:1]
+
+
+@register
+class OutputHeadGrad(Definition):
+    """Those operands and the losses' gradient, to the losses and the gradients of features, weights and bias."""
+
+    def infer(self, inputs: Sequence[Tensor], attributes: Attributes) -> Sequence[Type]:
+        return [inputs[-1].type, *(tensor.type for tensor in inputs[:3])]
+
+    def decompose(self, op: Op) -> Sequence[Tensor]:
+        return _in_chunks(op, [bool(tensor.uses) for tensor in op.outputs[1:]])
+
+
+def _in_chunks(op: Op, wanted: Sequence[bool]) -> list[Tensor]:
+    features, weights, bias, labels, class_weights, counts, *seeds = op.inputs
+    graph, rows = op.graph, labels.size
+    size = even_block(rows, CHUNK_ROWS)
+    count = ceil_divide(rows, size)
+    ones = cast(counts, INT64)
+    places = where(counts, running_total(ones, 0) - 1, 0)
+    sources = full(graph, (count * size,), 0, INT64).apply("ScatterAdd", places, iota(graph, (rows,)) * ones, axis=0)
+    counted = total(ones, keepdims=False)
+    is_real = iota(graph, sources.shape).apply("Less", counted)
+    seeds = [where(is_real, seed.apply("Gather", sources, axis=0), 0) for seed in seeds]
+
+    def step(sums: list[Tensor], chunk: list[Tensor], fixed: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        (chosen, *seed), (all_features, matrix, offsets, all_labels, by_class) = chunk, fixed
+        x, targets = (each.apply("Gather", chosen, axis=0) for each in (all_features, all_labels))
+        logits = x.apply("MatMul", matrix) + offsets
+        losses, *terms = x.graph.emit_all("CrossEntropy", [logits, targets, by_class], op.attributes)
+        if not seed:
+            return [], [losses]
+        g = seed[0].apply("CrossEntropyGrad", logits, targets, by_class, *terms, **op.attributes)
+        parts = einsum(((ROW, FEATURE), (ROW, CLASS), (FEATURE, CLASS)), x, g), total(g, [0], keepdims=False)
+        added = [part for part, is_wanted in zip(parts, wanted[1:], strict=True) if is_wanted]
+        by_features = einsum(((ROW, CLASS), (FEATURE, CLASS), (ROW, FEATURE)), g, matrix)
+        return [running + part for running, part in zip(sums, added, strict=True)], [losses, by_features]
+
+    zeros = [zeros_like(each) for each in (features, weights, bias)]
+    sums, stacks = scan(
+        count,
+        [each for each, is_wanted in zip(zeros[1:], wanted[1:], strict=True) if is_wanted],
+        [reshape(each, (count, size)) for each in (sources, *seeds)],
+        [features, weights, bias, labels, class_weights],
+        step,
+        needed=(counted + (size - 1)) / size,
+    )
+    losses, *rest = (reshape(each, (count * size, *each.shape[2:])).apply("Gather", places, axis=0) for each in stacks)
+    by_features = where(unsqueeze(counts, 1), rest[0], 0) if rest else zeros[0]
+    summed = [sums.pop(0) if is_wanted else each for each, is_wanted in zip(zeros[1:], wanted[1:], strict=True)]
+    return [where(counts, losses, 0), by_features, *summed]
