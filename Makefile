@@ -20,7 +20,8 @@ lint: .venv/.installed-test
 	$(BIN)/lint-imports
 
 bench: .venv/.installed-benchmark
-	$(BIN)/python benchmarks/training.py
+	$(BIN)/python benchmarks/training.py --chart build/performance.svg
+	$(BIN)/python benchmarks/core.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

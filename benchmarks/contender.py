@@ -14,17 +14,22 @@ def benday_stepper(workload, options):
 
     model = bd.load(workload.path)
     state_bytes = 3 * sum(array.nbytes for array in model.parameters.values())
+    rows = options.pop("times_the_batch", 1)
     trainer = bd.Trainer(model, bd.CrossEntropy("logits"), bd.AdamW(lr=RATE), **options)
 
+    def enlarged(batch):
+        return batch if rows == 1 else {name: array.repeat(rows, 0) for name, array in batch.items()}
+
     def facts():
-        plan = trainer.plan(workload.batch(0))
+        plan = trainer.plan(enlarged(workload.batch(0)))
         return {"sizes": {"arena": plan.arena_bytes, "lower bound": plan.lower_bound_bytes, "state": plan.state_bytes}}
 
-    return lambda batch: float(trainer.step(batch)["loss"]), state_bytes, facts
+    return lambda batch: float(trainer.step(enlarged(batch))["loss"]), state_bytes, facts
 
 
 def torch_stepper(workload, compiled):
     import torch
+    from torch.nn.attention import SDPBackend, sdpa_kernel
 
     module = torch_module(workload.name)
     optimizer = torch.optim.AdamW(module.parameters(), lr=RATE, fused=True)
@@ -42,7 +47,15 @@ def torch_stepper(workload, compiled):
         optimizer.zero_grad()
         return loss.item()
 
-    return step, 3 * sum(each.nbytes for each in module.parameters()), dict
+    def facts():
+        from torch.utils.flop_counter import FlopCounterMode
+
+        *inputs, labels = map(torch.from_numpy, workload.batch(0).values())
+        with FlopCounterMode(display=False) as counter, sdpa_kernel(SDPBackend.MATH):
+            loss_of(labels, *inputs).backward()
+        return {"operations": counter.get_total_flops()}
+
+    return step, 3 * sum(each.nbytes for each in module.parameters()), facts
 
 
 def peak_resident_bytes():

@@ -8,7 +8,7 @@ import numpy as np
 import benday as bd
 
 SETTLE_SECONDS = 0.15  # the last contender's threads spin for a while after its turn
-TURNS = 3
+TURNS = 5
 #: Rows, depth and columns of a forward product. Its two gradients are timed too.
 SHAPES = {
     "MLP": [(32, 784, 256)],

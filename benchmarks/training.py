@@ -11,9 +11,10 @@ import time
 from pathlib import Path
 
 import numpy as np
+from chart import draw
+from core import SETTLE_SECONDS, large_matmul_rate
 from workloads import WORKLOADS
 
-SETTLE_SECONDS = 0.15  # the last contender's threads spin for a while after its turn
 MIB = 2**20
 
 
@@ -45,18 +46,27 @@ def ensure_exported(workload):
         subprocess.run([sys.executable, Path(__file__).with_name("contender.py"), "export", workload.name], check=True)
 
 
+def warm_first_step(kind, workload, cache):
+    contender = Contender(kind, workload, cache)
+    contender.close()
+    return contender.first_step["seconds"]
+
+
 def compare(workload, peers, variants, turns):
-    """Each of `variants` is one more Benday, with other arguments."""
+    """Each of `variants` is one more Benday, with other arguments. Returns each contender's figures."""
     ensure_exported(workload)
     with tempfile.TemporaryDirectory() as cache:
         contenders = {kind: Contender(kind, workload, cache) for kind in ("benday", *peers)}
         contenders |= {each: Contender("benday", workload, cache, json.loads(each)) for each in variants}
-        rounds = [
-            {name: each.turn(workload.steps_per_turn) for name, each in contenders.items()} for _ in range(turns + 1)
-        ]
-        facts = {name: each.turn(0) for name, each in contenders.items()}
+        rounds, rates = [], []
+        for _ in range(turns + 1):
+            rounds.append({name: each.turn(workload.steps_per_turn) for name, each in contenders.items()})
+            time.sleep(SETTLE_SECONDS)
+            rates.append(large_matmul_rate())
+        facts = {name: each.turn(0) for name, each in contenders.items() if name != "compile"}
         for each in contenders.values():
             each.close()
+        warm = {name: warm_first_step(name, workload, cache) for name in ("benday", *peers) if name != "eager"}
     losses = {
         name: [*each.first_step["losses"], *(loss for turn in rounds for loss in turn[name]["losses"])][:4]
         for name, each in contenders.items()
@@ -64,16 +74,23 @@ def compare(workload, peers, variants, turns):
     for name in peers:
         np.testing.assert_allclose(losses["benday"], losses[name], rtol=2e-3, err_msg=f"losses against {name}")
     print(workload.title)
+    operations, figures = facts["eager"]["operations"] * workload.steps_per_turn, {}
     for name, contender in contenders.items():
         seconds = statistics.median(turn[name]["seconds"] for turn in rounds[1:]) / workload.steps_per_turn
         ratio = statistics.median(turn[name]["seconds"] / turn["benday"]["seconds"] for turn in rounds[1:])
-        sizes = {"extra": rounds[-1][name]["extra"]} | facts[name].get("sizes", {})
+        share = statistics.median(
+            operations / turn[name]["seconds"] / rate for turn, rate in zip(rounds[1:], rates[1:], strict=True)
+        )
+        sizes = {"extra": rounds[-1][name]["extra"]} | facts.get(name, {}).get("sizes", {})
         listed = ", ".join(f"{key} {size / MIB:.1f}" for key, size in sizes.items())
+        first = f"{contender.first_step['seconds']:.1f} s" + (f" cold, {warm[name]:.1f} s warm" if name in warm else "")
         print(
-            f"  {name:8} {seconds * 1e3:9.2f} ms a step, {ratio:5.2f} x Benday's; first step "
-            f"{contender.first_step['seconds']:.1f} s; MiB: {listed}",
+            f"  {name:8} {seconds * 1e3:9.2f} ms a step, {ratio:5.2f} x Benday's, {share:4.0%} of the matmul rate; "
+            f"first step {first}; MiB: {listed}",
             flush=True,
         )
+        figures[name] = {"time": ratio, "memory": sizes["extra"] / MIB}
+    return figures
 
 
 def main():
@@ -82,10 +99,15 @@ def main():
     parser.add_argument("--turns", type=int, default=15)
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile, which takes minutes")
     parser.add_argument("--variant", action="append", default=[], help="also time Benday with these arguments, as JSON")
+    parser.add_argument("--chart", type=Path, help="draw the figures in this SVG file")
     arguments = parser.parse_args()
-    for name in arguments.workloads:
-        peers = ["eager"] if arguments.no_compile else ["eager", "compile"]
-        compare(WORKLOADS[name], peers, arguments.variant, arguments.turns)
+    peers = ["eager"] if arguments.no_compile else ["eager", "compile"]
+    figures = {
+        WORKLOADS[name].title: compare(WORKLOADS[name], peers, arguments.variant, arguments.turns)
+        for name in arguments.workloads
+    }
+    if arguments.chart:
+        arguments.chart.write_text(draw(figures))
 
 
 if __name__ == "__main__":

@@ -121,6 +121,14 @@ def test_winograd(side, pads):
     assert on.applied["Winograd"] == 1
 
 
+def test_pooling_moves_before_a_relu():
+    text = "{ h = Mul(x, w) r = Relu(h) y = MaxPool <kernel_shape = [3], strides = [2], pads = [1, 1]> (r) }"
+    model = bd.load(parse(f"(float[] x) => (float[] y) {text}", w=normal(3, 40)))
+    on, off = on_and_off("PoolBeforeRelu", model, bd.MSE("y", None), {"x": normal(8, 3, 40)})
+    assert on.applied["PoolBeforeRelu"] == 1
+    assert on.arena_bytes <= off.arena_bytes
+
+
 @pytest.mark.parametrize("offset", [0, 1000])
 def test_one_pass_statistics_survive_a_large_mean_and_an_unusual_first_image(offset):
     x = normal(8, 3, 32, 32) + np.float32(offset)

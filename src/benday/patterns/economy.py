@@ -81,6 +81,18 @@ def _ahead_of_product(op: Op, axis: int, select: Selector) -> Tensor:
     return einsum((labels[0], labels[1], labels[2]), left, right)
 
 
+class PoolBeforeRelu(Replacement):
+    """The largest of rectified values is the rectified largest, and then the gradient keeps only the pooled tensor."""
+
+    roots = ("MaxPool",)
+
+    def replacement(self, op: Op) -> Tensor | None:
+        relu = only_from(op.inputs[0], "Relu")
+        if not relu or op.outputs[1].uses or op.scope.phase != "forward" or op.output.size >= relu.output.size:
+            return None
+        return relu.inputs[0].apply("MaxPool", **op.attributes).apply("Relu")
+
+
 class Winograd(Replacement):
     """A 3 x 3 convolution and its gradients take a quarter of the multiplications, where that outweighs the traffic."""
 
@@ -134,4 +146,4 @@ def _is_product(tensor: Tensor) -> bool:
     return bool(only_from(moved.inputs[0] if moved else tensor, "Einsum"))
 
 
-RULES: list[Rule] = [PushSelection(), Winograd(), SparseGradient()]
+RULES: list[Rule] = [PushSelection(), PoolBeforeRelu(), Winograd(), SparseGradient()]
