@@ -17,7 +17,8 @@ def normal(*shape, seed=0, dtype=np.float32):
 
 def parse(text, opset=21, **initializers):
     """A model from ONNX's text syntax for a graph."""
-    proto = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["" : {opset}]> g {text}')
+    domains = "".join(f', "{each}" : 1' for each in ("com.microsoft", "local") if f"{each}." in text)
+    proto = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["" : {opset}{domains}]> g {text}')
     proto.graph.initializer.extend(onnx.numpy_helper.from_array(np.asarray(v), k) for k, v in initializers.items())
     return proto
 

@@ -58,6 +58,10 @@ BRANCHES = {
     "then_branch": graph("yes () => (r) { t = Mul(in1, in2) r = Tanh(t) }"),
     "else_branch": graph("no () => (s) { u = Exp(in1) s = Sub(u, in2) }"),
 }
+LOOP_BODY = graph(
+    "body (int64 i, bool go, h) => (bool on, next, row) { on = Identity(go) row = Mul(h, in2) next = Sin(row) }"
+)
+SCAN_BODY = graph("body (h, x) => (next, row) { row = Mul(h, x) next = Tanh(row) }")
 
 ARITHMETIC = [
     *(case(op, (N, 19)) for op in SMOOTH),
@@ -202,6 +206,138 @@ CONTROL = [
     case("If", Fed((), "bool", 1, 2), (N, 5), (5,), **BRANCHES),
     case("If", Fed((), "bool", 0, 1), (N, 5), (5,), **BRANCHES),
     case("If", True, (N, 5), (5,), **BRANCHES),
+    case("Loop", 4, True, (N, 5), body=LOOP_BODY, outputs=2),
+    case("Scan", (5,), (5, 3), body=SCAN_BODY, num_scan_inputs=1, scan_input_axes=[1], outputs=2),
+    case(
+        "Scan",
+        (5,),
+        (3, 5),
+        body=SCAN_BODY,
+        num_scan_inputs=1,
+        scan_input_directions=[1],
+        scan_output_axes=[-1],
+        outputs=2,
+    ),
+    case("Scan", None, (2, 5), (2, 3, 5), body=SCAN_BODY, num_scan_inputs=1, opset=8, outputs=2),
 ]
 
-CASES = [*ARITHMETIC, *SHAPES, *LAYERS, *CONTROL]
+ACTIVATIONS = ["Softplus", "LeakyRelu", "Elu", "Selu", "Celu", "HardSigmoid", "HardSwish", "Mish", "ThresholdedRelu"]
+NORMS = ["ReduceL1", "ReduceL2", "ReduceSumSquare", "ReduceLogSum", "ReduceLogSumExp"]
+PLACES = np.array([[2, -1, 2], [0, 0, 3]])  # with repeats
+REGIONS = np.array([[0.5, 1, 4.2, 3.3], [-2, 0.2, 9, 2.4]], np.float32)
+
+MORE_ARITHMETIC = [
+    *(case(op, (N, 19)) for op in (*ACTIVATIONS, "Ceil", "Round", "Atan", "Sinh", "Cosh", "Asinh", "IsInf")),
+    *(case(op, Fed((N, 5), low=-0.9, high=0.9)) for op in ("Tan", "Asin", "Acos", "Atanh")),
+    *(case(op, positive(N, 5), opset=29, oracle="reference") for op in ("Expm1", "Log1p")),
+    *(case(op, positive(N, 4, 3), axes=[-1, 1], keepdims=0, opset=13) for op in NORMS),
+    *(case(op, integers(N, 5), integers(5)) for op in ("BitwiseAnd", "BitwiseOr", "BitwiseXor")),
+    *(case(op, integers(N, 6, low=0, high=3), axis=1, select_last_index=1) for op in ("ArgMax", "ArgMin")),
+    case("Acosh", Fed((N, 5), low=1.1)),
+    case("Swish", (N, 5), alpha=1.5, opset=24, oracle="reference"),
+    case("PRelu", (N, 3, 5), (3, 1)),
+    case("Mean", (N, 5), (5,), (1,)),
+    case("Mod", (N, 5), positive(5), fmod=1),
+    case("Mod", integers(N, 5), np.array([3, -3, 1, -1, 7])),
+    case("BitwiseNot", integers(N, 5)),
+    case("BitShift", Fed((N, 5), "uint8", 0, 256), Fed((5,), "uint8", 0, 8), direction="LEFT"),
+    case("BitCast", Fed((N, 5), "int32", 2**29, 2**30), to=TensorProto.UINT32, opset=26, oracle="reference"),
+    case("Hardmax", (N, 3, 4), opset=11),
+    case("TopK", (N, 7, 2), [3], axis=1, largest=0, outputs=2),
+    case("TopK", (N, 7), k=7, opset=9, outputs=2),
+    case("CumSum", (N, 5, 2), 1, exclusive=1, reverse=1),
+    case("CumProd", (2, 5), -1, opset=26, oracle="reference"),
+    case("Einsum", (N, 3, 4), (4, 1, 2), (3, 5), equation="...ij,jkl,im->l...m"),
+    case("Einsum", (3, N, 3), (3,), equation="iji,i"),
+    case("Det", (2, 4, 4)),
+    case("DFT", (N, 6, 1), 8, onesided=1),
+    case("STFT", (2, 20, 1), 3, (6,)),
+    case("MelWeightMatrix", 6, 32, 8000, np.float32(20), np.float32(3900)),
+    case("SoftmaxCrossEntropyLoss", (3, 4, 2), integers(3, 2, low=0, high=4), positive(4), ignore_index=1, outputs=2),
+    case("NegativeLogLikelihoodLoss", (N, 4), integers(N, low=0, high=4), positive(4), reduction="none"),
+]
+
+MORE_SHAPES = [
+    *(case("ScatterElements", (2, 4), PLACES, (2, 3), axis=1, reduction=each) for each in ("add", "mul", "max", "min")),
+    case("ScatterElements", (2, 4), PLACES, (2, 3), axis=1),
+    case("Scatter", (2, 4), PLACES % 4, (2, 3), axis=1, opset=9),
+    case("ScatterND", (4, N), np.array([[3], [-3]]), (2, N)),
+    case("TensorScatter", (2, 1, 4, 3), (2, 1, 2, 3), [3, 1], mode="circular", opset=24, oracle="reference"),
+    case("Trilu", (N, 4, 5), integers(low=-1, high=2), upper=0),
+    case("EyeLike", (N, 5), k=1),
+    case("OneHot", integers(N, 2, low=-6, high=6), 4, (2,), axis=1),
+    case("ReverseSequence", (5, 3, 2), [5, 1, 3]),
+    case("Compress", (N, 3), [True, False, True], axis=1),
+    case("NonZero", [[0, 2], [1, 1]]),
+    case("Unique", [4, 1, 4, 2], sorted=0, outputs=4),
+    case("OptionalHasElement", (N, 2)),
+    case("OptionalGetElement", (N, 2)),
+    case("DepthToSpace", (N, 8, 2, 3), blocksize=2, opset=11, mode="CRD"),
+    case("SpaceToDepth", (N, 2, 4, 6), blocksize=2, opset=9),
+]
+
+IMAGES = [
+    case("ConvTranspose", (N, 4, 3, 4), (4, 3, 3, 2), (6,), group=2, strides=[2, 3], output_padding=[1, 0]),
+    case("ConvTranspose", (2, 3, 5), (3, 2, 3), strides=[2], dilations=[2], pads=[3, 1]),
+    case("ConvTranspose", (2, 3, 5), (3, 2, 4), strides=[3], auto_pad="SAME_LOWER"),
+    case("ConvTranspose", (1, 2, 2, 3, 2), (2, 1, 3, 3, 2), strides=[2, 1, 2], output_shape=[4, 4, 4]),
+    case("AveragePool", (N, 3, 6, 4), kernel_shape=[3, 4], strides=[3, 4]),
+    case("LpPool", (N, 2, 7), kernel_shape=[3], strides=[2], pads=[1, 1], p=3),
+    case("GlobalLpPool", (N, 2, 3, 4)),
+    case("MaxUnpool", (1, 2, 2), np.array([[[0, 3], [6, 8]]]), [1, 2, 5], kernel_shape=[2], strides=[2]),
+    case("Col2Im", (N, 12, 6), [4, 5], [2, 3], strides=[2, 1]),
+    case("LRN", (N, 6, 2, 3), size=3, alpha=0.5),
+    case("LpNormalization", (N, 5), p=1),
+    case("InstanceNormalization", (N, 3, 7), (3,), (3,)),
+    case("GroupNormalization", (N, 6, 2, 3), (6,), (6,), num_groups=2),
+    case("Upsample", (N, 2, 3, 4), scales=[1.0, 1.0, 2.0, 1.5], mode="linear", opset=7),
+    case("Resize", (N, 2, 5, 4), np.float32([1, 1, 0.6, 2.5]), opset=10),
+    case("Resize", (N, 2, 3, 4), None, np.float32([1, 1, 1.5, 0.7]), mode="linear"),
+    case("Resize", (2, 2, 9, 4), None, None, [4, 7], axes=[2, 3], mode="cubic", antialias=1, exclude_outside=1),
+    *(
+        case("GridSample", (2, 3, 4, 5), (2, 3, 2, 2), mode=mode, padding_mode=padding, align_corners=corners)
+        for mode, corners in (("linear", 0), ("nearest", 1))
+        for padding in ("zeros", "border", "reflection")
+    ),
+    case("GridSample", (N, 2, 4, 5), (N, 3, 2, 2), mode="cubic"),
+    case("AffineGrid", (2, 2, 3), [2, 1, 3, 4], oracle="reference"),
+    case("RoiAlign", (2, 3, 5, 6), REGIONS, [1, 0], output_height=2, output_width=3, sampling_ratio=2),
+    case("MaxRoiPool", (2, 3, 5, 6), np.float32([[1, 0.6, 1, 4.2, 3.3], [0, -2, 0, 9, 2]]), pooled_shape=[2, 3]),
+    case("DeformConv", (2, 4, 4, 3), (2, 2, 2, 2), (2, 16, 3, 2), (2,), (2, 8, 3, 2), group=2, offset_group=2),
+]
+
+LENGTHS, SEEN = np.array([4, 2], np.int32), np.array([[1, 1, 1, 1], [0, 1, 1, 0]], np.int32)
+FUSED = [
+    *(case(f"com.microsoft.{op}", (N, 3, 5), (5,)) for op in ("BiasGelu", "FastGelu")),
+    *(case(f"com.microsoft.{op}", (N, 5)) for op in ("Gelu", "QuickGelu")),
+    case("com.microsoft.FusedMatMul", (2, 4, 3), (5, 4), transA=1, transB=1, alpha=0.5),
+    case("SimplifiedLayerNormalization", (N, 3, 5), (5,), axis=-1, opset=16),
+    case("com.microsoft.SkipLayerNormalization", (2, 3, 5), (2, 3, 5), (5,), (5,), (5,), epsilon=1e-5),
+    case("com.microsoft.SkipSimplifiedLayerNormalization", (2, 3, 5), (2, 3, 5), (5,), (5,), epsilon=1e-5),
+    case("com.microsoft.EmbedLayerNormalization", SEEN * 2, SEEN, (3, 5), (6, 5), (2, 5), (5,), (5,), SEEN, outputs=2),
+    case("com.microsoft.Attention", (2, 4, 5), (5, 18), (18,), LENGTHS, num_heads=2),
+    case("com.microsoft.Attention", (2, 4, 5), (5, 12), (12,), SEEN, None, (2, 2, 4, 4), num_heads=2, scale=0.3),
+    case(
+        "com.microsoft.Attention",
+        (2, 4, 5),
+        (5, 14),
+        (14,),
+        np.int32([4, 3, 0, 1]),
+        num_heads=2,
+        qkv_hidden_sizes=[4, 4, 6],
+    ),
+    case(
+        "com.microsoft.Attention",
+        (2, 3, 5),
+        (5, 12),
+        (12,),
+        None,
+        (2, 2, 2, 4, 2),
+        num_heads=2,
+        unidirectional=1,
+        outputs=2,
+    ),
+    case("com.microsoft.MultiHeadAttention", (2, 3, 6), (2, 4, 6), (2, 4, 4), (16,), SEEN, num_heads=2),
+]
+
+CASES = [*ARITHMETIC, *SHAPES, *LAYERS, *CONTROL, *MORE_ARITHMETIC, *MORE_SHAPES, *IMAGES, *FUSED]

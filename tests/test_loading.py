@@ -25,7 +25,7 @@ def test_sources_and_signatures(tmp_path):
     assert proto == parse(LINEAR, w=normal(40, 30))
 
 
-@pytest.mark.parametrize("opset", range(7, onnx.defs.onnx_opset_version() + 1))
+@pytest.mark.parametrize("opset", range(1, onnx.defs.onnx_opset_version() + 1))
 def test_every_opset_loads_and_runs(opset):
     y = bd.Runner(bd.load(parse(LINEAR, opset, w=normal(40, 30)))).run({"x": normal(2, 40)})["y"]
     np.testing.assert_allclose(y, normal(2, 40) @ normal(40, 30), atol=1e-5)

@@ -34,14 +34,16 @@ def instantiate(case, dtype, rows):
     outputs = [f"out{position}" for position in range(case.outputs)]
     precision = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
     attributes = {key: precision if key == "stash_type" else value for key, value in case.attributes.items()}
-    node = helper.make_node(case.op, names[:1] if case.op == "If" else names, outputs, **attributes)
+    domain, _, op_type = case.op.rpartition(".")
+    node = helper.make_node(op_type, names[:1] if case.op == "If" else names, outputs, domain=domain, **attributes)
     inputs = [
         helper.make_tensor_value_info(k, helper.np_dtype_to_tensor_dtype(v.dtype), v.shape) for k, v in batch.items()
     ]
     graph = helper.make_graph(
         [*constants, node], "case", inputs, [helper.make_empty_tensor_value_info(o) for o in outputs]
     )
-    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", case.opset)], ir_version=10), batch
+    opsets = [helper.make_opsetid("", case.opset), helper.make_opsetid("com.microsoft", 1)]
+    return helper.make_model(graph, opset_imports=opsets, ir_version=10), batch
 
 
 def by_numpy_references(runner, batch):
@@ -143,4 +145,7 @@ def test_op_on_empty_shapes(case):
 
 
 def test_the_table_covers_every_converter():
-    assert {op_type for _, op_type in CONVERTERS} == {case.op for case in CASES}
+    """Finite differences say nothing about random draws or quantization, which have test files of their own."""
+    families = {(f"{domain}.{op}".lstrip("."), each.__module__) for (domain, op), each in CONVERTERS.items()}
+    expected = {op for op, family in families if not family.endswith((".random", ".quantized"))}
+    assert expected - {case.op for case in CASES} == {"SplitToSequence", "SequenceAt"}  # a pair, in test_known_faults

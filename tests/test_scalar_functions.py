@@ -10,7 +10,9 @@ import benday as bd
 
 FUNCTIONS = {
     "Exp": np.exp,
+    "Expm1": np.expm1,
     "Log": np.log,
+    "Log1p": np.log1p,
     "Tanh": np.tanh,
     "Erf": np.vectorize(math.erf),
     "Sigmoid": lambda x: 1 / (1 + np.exp(-x)),
@@ -22,7 +24,7 @@ def test_within_four_units_in_the_last_place(op):
     every_magnitude = np.arange(0, 2**32, 20011, dtype=np.uint64).astype(np.uint32).view(np.float32)
     special = [0.0, -0.0, np.inf, -np.inf, np.nan, 88.7, 88.73, -103.9, 1e-45]
     x = np.concatenate([every_magnitude, np.linspace(-12, 12, 100_001), special], dtype=np.float32)
-    y = bd.Runner(bd.load(parse(f"(float[n] x) => (float[n] y) {{ y = {op}(x) }}"))).run({"x": x})["y"]
+    y = bd.Runner(bd.load(parse(f"(float[n] x) => (float[n] y) {{ y = {op}(x) }}", 29))).run({"x": x})["y"]
     with np.errstate(all="ignore"):
         exact = FUNCTIONS[op](x.astype(np.float64))
         expected = exact.astype(np.float32)

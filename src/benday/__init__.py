@@ -1,5 +1,6 @@
 """Benday trains and fine-tunes ONNX models by compiling a whole training step into native kernels."""
 
+from benday import backend
 from benday.errors import Error, InputError, MemoryLimitError, ModelError, NonFiniteError, ToolchainError
 from benday.onnx_io.builder import Builder
 from benday.onnx_io.model import Model, load
@@ -40,6 +41,7 @@ __all__ = [
     "Runner",
     "ToolchainError",
     "Trainer",
+    "backend",
     "find_consumers",
     "find_producers",
     "load",

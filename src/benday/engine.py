@@ -11,8 +11,9 @@ from benday.batches import Batch, as_numbers, check_present, check_shapes, conve
 from benday.errors import InputError, MemoryLimitError, suggest
 from benday.ir.types import Array, Type
 from benday.onnx_io.document import Document
-from benday.onnx_io.importer import ValuesNeededError, check_supported
+from benday.onnx_io.importer import ValuesNeededError
 from benday.onnx_io.protos import all_nodes, needed_nodes, signature_of, tensor_names
+from benday.onnx_io.support import check_supported
 from benday.ops.convolution import weight_order
 from benday.patterns.selection import Patterns, resolve
 from benday.pipeline import Compiled, Job, compile_call, compile_within
@@ -23,7 +24,7 @@ from benday.runtime.executable import Executable
 from benday.runtime.memory import Arena, State
 from benday.runtime.replicas import Replicas
 from benday.runtime.series import Stream, sum_dtype
-from benday.runtime.system import available_bytes
+from benday.runtime.system import available_bytes, physical_bytes
 from benday.runtime.toolchain import usable_cores
 from benday.training.losses import Loss, tensor_name
 from benday.training.parts import TERMS, wanted_tensors
@@ -130,7 +131,7 @@ class Engine:
             document, loss = self.recipe.document, self.recipe.loss
             labels = [loss.labels] if request.with_loss and isinstance(loss, Loss) and loss.labels else []
             wanted = [*wanted_tensors(self.recipe, request), *labels]
-            check_supported(document, wanted)
+            check_supported(document, wanted, trains=request.purpose in ("step", "gradients"))
             read = needed_nodes(document.graph.node, wanted)[1]
             self._required[request] = [name for name in document.inputs if name in read]
             self._required[request] += [name for name in labels if name not in self.names]
@@ -184,6 +185,19 @@ class Engine:
             problem = f"This plan needs {format_bytes(total_bytes)}, and the machine has room for {format_bytes(room)}"
             raise self._too_large(problem, self.compile(request, arrays, room).total_bytes)
 
+    @staticmethod
+    def _check_tensors(compiled: Compiled) -> None:
+        """A tensor that is fused away takes no room, but computing one larger than the machine would take hours."""
+        ops = (op for graph in compiled.program.graph.with_regions() for op in graph.ops)
+        named = (each for op in ops for each in (*op.inputs, *op.outputs) if each.names)
+        largest = max(named, key=lambda each: each.size, default=None)
+        if largest and (size := largest.size * largest.dtype.itemsize) > physical_bytes():
+            raise MemoryLimitError(
+                f"The tensor {largest.name!r} is {largest.type}, which is {format_bytes(size)} and more than the "
+                "machine's memory. Check the shapes that the model and the batch give it.",
+                size,
+            )
+
     def _too_large(self, problem: str, smallest: int) -> MemoryLimitError:
         remedies = "use a smaller batch"
         if self.recipe.optimizer:
@@ -220,6 +234,7 @@ class Engine:
         if call is None:
             compiled = self._fitted(request, arrays)
             self._check_machine(request, arrays, compiled.total_bytes)
+            self._check_tensors(compiled)
             program = compiled.program
             results = {name: tensor.type for name, tensor in zip(program.results, program.graph.outputs, strict=False)}
             feeds: list[Feed] = [feed for feed in program.feeds if not isinstance(feed, tuple)]

@@ -258,8 +258,6 @@ class Trainer:
         """Write an inference model with the present weights, atomically. It may replace the file that was loaded."""
         document, weights = self._original.copy(), self._engine.recipe.weights
         switch_to_inference(document.graph)
-        for function in document.skeleton.functions:
-            switch_to_inference(function)
 
         def array_of(name: str) -> Array:
             return (

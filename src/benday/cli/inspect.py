@@ -6,10 +6,10 @@ from typing import Any
 from benday.cli import options, terminal
 from benday.ir.types import is_float
 from benday.onnx_io.document import Document
-from benday.onnx_io.importer import unsupported_ops
 from benday.onnx_io.model import document_of, load
 from benday.onnx_io.protos import Signature, opsets_of
 from benday.onnx_io.roles import select
+from benday.onnx_io.support import integer_arithmetic, unsupported_ops
 
 
 def inspect(
@@ -48,6 +48,7 @@ def _facts(document: Document, trainable: list[str] | None, frozen: list[str]) -
             name: {"dtype": each.dtype and each.dtype.name, "shape": each.shape} for name, each in signatures.items()
         }
 
+    unsupported = unsupported_ops(document, document.graph.node)
     return {
         "opset": opsets_of(document.skeleton).get(""),
         "nodes": len(document.graph.node),
@@ -55,8 +56,9 @@ def _facts(document: Document, trainable: list[str] | None, frozen: list[str]) -
         "outputs": described(document.outputs),
         "initializers": initializers,
         "repairs": document.repairs,
-        "cautions": document.cautions,
-        "unsupported": unsupported_ops(document.graph.node),
+        "cautions": [*document.cautions, *filter(None, [integer_arithmetic(document.graph.node)])],
+        "unsupported": {op_type: nodes for op_type, (_, nodes) in unsupported.items()},
+        "reasons": {op_type: reason for op_type, (reason, _) in unsupported.items()},
     }
 
 
@@ -78,4 +80,5 @@ def _lines(facts: dict[str, Any]) -> Iterator[str]:
             yield from (f"  {line}" for line in facts[title])
     yield "\nUnsupported ops" if facts["unsupported"] else "\nEvery op is supported."
     for op_type, nodes in facts["unsupported"].items():
-        yield f"  {op_type}: {', '.join(nodes[:5])}{f' and {len(nodes) - 5} more' if len(nodes) > 5 else ''}"
+        more = f" and {len(nodes) - 5} more" if len(nodes) > 5 else ""
+        yield f"  {op_type}: {', '.join(nodes[:5])}{more} ({facts['reasons'][op_type]})"

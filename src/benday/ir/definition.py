@@ -34,10 +34,13 @@ class Backward:
 class Definition:
     """One op type. A composite overrides `decompose`; a primitive has a reference and a lowering instead."""
 
-    #: Folding costs no memory, because the reference returns a NumPy view.
     is_view = False
     #: The operands whose storage its output can take. With two, the variants are called Lhs and Rhs.
     overwritable: tuple[int, ...] = ()
+
+    def folds_for_free(self, op: Op) -> bool:
+        """Whether, on constant inputs, its reference returns a NumPy view."""
+        return self.is_view
 
     def variant_names(self, op_type: str) -> list[str]:
         sides = ("Lhs", "Rhs") if len(self.overwritable) == 2 else ("",) * len(self.overwritable)

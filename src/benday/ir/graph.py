@@ -13,13 +13,14 @@ from typing import Any, Literal
 import numpy as np
 
 from benday.ir.definition import DEFINITIONS, Attributes, Definition
-from benday.ir.types import Array, DType, Shape, Type, without_repeats
+from benday.ir.types import Array, DType, Shape, Type, check_shape, without_repeats
 
 Phase = Literal["forward", "backward", "update"]
 Context = Literal["micro_batch", "update"]
 
 #: Results with more elements than this are computed by a kernel, so that folding never makes a large constant.
 FOLDING_LIMIT = 1 << 14
+LARGEST_FOLDED_OPERAND = 1 << 22
 
 _numbers = itertools.count()
 
@@ -243,6 +244,8 @@ class Graph:
 
     def add_op(self, type: str, inputs: Sequence[Tensor], attributes: Attributes) -> Op:
         types = DEFINITIONS[type].infer(inputs, attributes)
+        for each in types:
+            check_shape(each.shape)
         op = Op(self, type, attributes)
         op.outputs = [Tensor(self, each, op) for each in types]
         for tensor in inputs:
@@ -263,7 +266,10 @@ class Graph:
     def is_foldable(op: Op) -> bool:
         if not op.inputs or any(tensor.value is None for tensor in op.inputs) or op.regions:
             return False
-        return op.definition.is_view or all(tensor.size <= FOLDING_LIMIT for tensor in op.outputs)
+        if op.definition.folds_for_free(op):
+            return True
+        is_small = all(tensor.size <= FOLDING_LIMIT for tensor in op.outputs)
+        return is_small and all(tensor.size <= LARGEST_FOLDED_OPERAND for tensor in op.inputs)
 
     @contextmanager
     def scoped(self, scope: Scope | None = None, **changes: Any) -> Iterator[None]:

@@ -1,5 +1,6 @@
 """Element types and static shapes."""
 
+import math
 from typing import Any, NamedTuple
 
 import ml_dtypes
@@ -24,6 +25,7 @@ FLOAT64: DType = np.dtype(np.float64)
 FLOATS = (FLOAT16, BFLOAT16, FLOAT32, FLOAT64)
 INTEGERS = tuple(np.dtype(f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64))
 SUPPORTED = (BOOL, *INTEGERS, *FLOATS)
+MAXIMUM_RANK = 32  # NumPy refuses more
 
 
 class Type(NamedTuple):
@@ -58,6 +60,15 @@ def highest(dtype: DType) -> float:
 def require(condition: object, message: str) -> None:
     if not condition:
         raise RuleError(message)
+
+
+def check_shape(shape: Shape) -> None:
+    if len(shape) > MAXIMUM_RANK:
+        raise RuleError(f"it has {len(shape)} axes, and the limit is {MAXIMUM_RANK}")
+    if min(shape, default=0) < 0:
+        raise RuleError(f"shape {list(shape)} has a negative extent")
+    if math.prod(filter(None, shape)) >= 2**56:
+        raise RuleError(f"shape {list(shape)} is larger than any memory")
 
 
 def broadcast_shapes(*shapes: Shape) -> Shape:

@@ -17,9 +17,9 @@ from benday.ir.types import SUPPORTED, Array, DType, is_float
 from benday.onnx_io.document import Document, Role
 from benday.onnx_io.model import Model, document_of
 from benday.onnx_io.protos import Dimension, fresh_name, opsets_of, replace_all, signature_of, tensor_names
-from benday.onnx_io.reading import OLDEST_OPSET
 
 DEFAULT_OPSET = 21
+OLDEST_OPSET = 7  # older files load, but their ops do not broadcast as arithmetic on tensors expects
 #: Shape inference reads the values of initializers up to this size, which may hold shapes.
 SHAPE_SIZED = 64
 INFERENCE_ERRORS = (onnx.shape_inference.InferenceError, onnx.checker.ValidationError)

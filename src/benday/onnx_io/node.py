@@ -66,6 +66,12 @@ class Node:
     def get(self, name: str, default: Any = None) -> Any:
         return self.attributes.get(name, default)
 
+    def choice(self, name: str, *options: str) -> str:
+        """An attribute that must be one of `options`. In an opset that lacks it, the first."""
+        value = self.get(name, options[0])
+        require(value in options, f"its {name} is {value!r}, not {' or '.join(map(repr, options))}")
+        return str(value)
+
     def static(self, position: int) -> Array:
         """The value of an input that decides a shape."""
         return self.importer.static(self.input(position))
@@ -77,7 +83,7 @@ class Node:
         return self.get(name, default)
 
     def axis(self, rank: int | None = None) -> int:
-        return normalize_axis(self["axis"], self.x.rank if rank is None else rank)
+        return normalize_axis(self.get("axis", 1), self.x.rank if rank is None else rank)
 
     def wants(self, position: int) -> bool:
         return position < len(self.proto.output) and bool(self.proto.output[position])
@@ -85,12 +91,16 @@ class Node:
 
 Converter = Callable[[Node], Tensor | Sequence[Tensor | None]]
 CONVERTERS: dict[tuple[str, str], Converter] = {}
+#: Those that are also given constants of types which kernels lack.
+TAKING_ANY_TYPE: set[Converter] = set()
+MICROSOFT = "com.microsoft"
 
 _Converter = TypeVar("_Converter", bound=Converter)
 
 
-def converts(*op_types: str, domain: str = "") -> Callable[[_Converter], _Converter]:
+def converts(*op_types: str, domain: str = "", any_type: bool = False) -> Callable[[_Converter], _Converter]:
     def add(converter: _Converter) -> _Converter:
+        TAKING_ANY_TYPE.update([converter] if any_type else [])
         CONVERTERS.update(((domain, op_type), converter) for op_type in op_types)
         return converter
 

@@ -14,11 +14,11 @@ from benday.errors import InputError, ModelError
 from benday.files import PathLike
 from benday.ir.types import SUPPORTED, Array
 from benday.onnx_io.document import Document, Role, read_only
+from benday.onnx_io.functions import check_extent, inline_local_functions
 from benday.onnx_io.protos import all_nodes, metadata_of, numpy_dtype, opsets_of, sort_nodes, subgraphs
 from benday.onnx_io.repair import note_lost_information, repair
 from benday.onnx_io.roles import decide_roles
 
-OLDEST_OPSET = 7
 METADATA_KEY = "benday.parameters"
 METADATA_VERSION = 1
 DATA_FIELDS = (
@@ -37,17 +37,19 @@ Source = PathLike | bytes | onnx.ModelProto
 
 
 def read_document(source: Source, should_repair: bool) -> Document:
-    proto, folder = _parse(source)
+    proto, origin = _parse(source)
+    check_extent(proto)
+    inline_local_functions(proto)
     _check_opset(proto)
     arrays = {}
     for tensor in proto.graph.initializer:
         if tensor.name in arrays:
             raise ModelError(f"The model has two initializers named {tensor.name!r}. Rename one.")
-        arrays[tensor.name] = read_only(_read_tensor(tensor, folder))
+        arrays[tensor.name] = read_only(_read_tensor(tensor, origin))
         for name in DATA_FIELDS:
             tensor.ClearField(name)
     for tensor in _embedded_tensors(proto):
-        array = _read_tensor(tensor, folder)
+        array = _read_tensor(tensor, origin)
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
             tensor.CopyFrom(numpy_helper.from_array(array, tensor.name))
     # Clearing a field frees nothing; parsing again lets go of the file's bytes.
@@ -71,9 +73,9 @@ def _parse(source: Source) -> tuple[onnx.ModelProto, Path | None]:
         proto.CopyFrom(source)
         return proto, None
     if isinstance(source, bytes | bytearray | memoryview):
-        subject, folder, content = "The data", None, bytes(source)
+        subject, origin, content = "The data", None, bytes(source)
     elif isinstance(source, str) or hasattr(source, "__fspath__"):
-        subject, folder = f"The file {str(source)!r}", Path(source).parent
+        subject, origin = f"The file {str(source)!r}", Path(source)
         try:
             content = Path(source).read_bytes()
         except (OSError, ValueError) as error:
@@ -87,14 +89,14 @@ def _parse(source: Source) -> tuple[onnx.ModelProto, Path | None]:
         raise ModelError(problem) from error
     if not proto.HasField("graph") or not proto.opset_import:
         raise ModelError(problem)
-    return proto, folder
+    return proto, origin
 
 
 def _check_opset(proto: onnx.ModelProto) -> None:
     newest = onnx.defs.onnx_opset_version()
     opset = opsets_of(proto).get("", newest)
-    if opset < OLDEST_OPSET:
-        raise ModelError(f"The model has opset {opset}, and the oldest is {OLDEST_OPSET}. Use onnx.version_converter.")
+    if min(opsets_of(proto).values(), default=0) < 1 or max(opsets_of(proto).values()) >= 2**31:
+        raise ModelError(f"The model has the opsets {opsets_of(proto)}, which cannot be. Export it again.")
     if opset > newest:
         raise ModelError(f"The model has opset {opset}, and the installed onnx knows up to {newest}. Upgrade onnx.")
     if proto.graph.sparse_initializer:
@@ -103,17 +105,17 @@ def _check_opset(proto: onnx.ModelProto) -> None:
 
 def _embedded_tensors(proto: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
     """Those in attributes and subgraphs, which stay in the skeleton."""
-    for node in all_nodes([*proto.graph.node, *(node for function in proto.functions for node in function.node)]):
+    for node in all_nodes(proto.graph.node):
         yield from (attribute.t for attribute in node.attribute if attribute.HasField("t"))
         yield from (tensor for graph in subgraphs(node) for tensor in graph.initializer)
 
 
-def _read_tensor(tensor: onnx.TensorProto, folder: Path | None) -> Array:
+def _read_tensor(tensor: onnx.TensorProto, origin: Path | None) -> Array:
     try:
         if min(tensor.dims, default=0) < 0:
             raise ValueError("a dimension is negative")
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
-            return _map_external(tensor, folder)
+            return _map_external(tensor, origin)
         return numpy_helper.to_array(tensor)
     except (ValueError, TypeError, KeyError, OSError, OverflowError) as error:
         raise ModelError(
@@ -122,15 +124,17 @@ def _read_tensor(tensor: onnx.TensorProto, folder: Path | None) -> Array:
         ) from error
 
 
-def _map_external(tensor: onnx.TensorProto, folder: Path | None) -> Array:
+def _map_external(tensor: onnx.TensorProto, origin: Path | None) -> Array:
     entries = {entry.key: entry.value for entry in tensor.external_data}
     location = Path(entries["location"])
-    if folder is None:
+    if origin is None:
         raise ValueError(f"its data is in {str(location)!r}, so the model must be loaded by its path")
-    # Links are followed, because the hub's cache is made of them.
-    if location.is_absolute() or ".." in location.parts:
+    path = (origin.parent / location).resolve()
+    # In the hub's cache, the model and its data are both links into one other folder.
+    is_near = path.is_relative_to(origin.parent.resolve()) or path.parent == origin.resolve().parent
+    if location.is_absolute() or ".." in location.parts or not is_near:
         raise ValueError(f"its data is in {str(location)!r}, outside the model's folder")
-    path, offset, dtype = folder / location, int(entries.get("offset", 0)), numpy_dtype(tensor.data_type)
+    offset, dtype = int(entries.get("offset", 0)), numpy_dtype(tensor.data_type)
     whole_bytes = dtype in SUPPORTED
     length = int(entries.get("length", path.stat().st_size - offset))
     needed = math.prod(tensor.dims) * dtype.itemsize if dtype is not None and whole_bytes else length
@@ -153,6 +157,8 @@ def _check_nodes(proto: onnx.ModelProto) -> None:
         if node.domain == "ai.onnx":
             node.domain = ""
         if not node.domain and onnx.defs.has(node.op_type, opsets.get("", 0)) and not subgraphs(node):
+            if onnx.defs.get_schema(node.op_type, opsets[""]).deprecated:  # the checker refuses what files still hold
+                continue
             try:
                 onnx.checker.check_node(node, context)
             except onnx.checker.ValidationError as error:

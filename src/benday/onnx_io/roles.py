@@ -21,7 +21,8 @@ FX_NODE = "pkg.torch.onnx.fx_node"
 FIRST_INERT_INPUT = {
     **dict.fromkeys(("Shape", "Size", "IsNaN", "Sin", "Cos", "Range"), 0),
     **dict.fromkeys(("CastLike", "Resize", "Upsample", "Dropout", "QuantizeLinear", "DequantizeLinear"), 1),
-    "MatMulNBits": 1,
+    **dict.fromkeys(("MatMulNBits", "RotaryEmbedding", "STFT", "Pad", "OneHot"), 1),
+    **dict.fromkeys(("SoftmaxCrossEntropyLoss", "NegativeLogLikelihoodLoss"), 1),  # class weights
     "BatchNormalization": 3,
 }
 GENERATED = re.compile(r"val_\d+(_\d+)?|onnx::.*|/.*|\d+")

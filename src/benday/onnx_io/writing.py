@@ -69,10 +69,9 @@ def _write_beside(proto: onnx.ModelProto, data: Path, array_of: Callable[[str], 
                 tensor.external_data.add(key=key, value=str(value))
 
 
-def switch_to_inference(graph: onnx.GraphProto | onnx.FunctionProto) -> None:
+def switch_to_inference(graph: onnx.GraphProto) -> None:
     """Turn dropout off, and have batch normalization use its running statistics."""
-    outputs = [info if isinstance(info, str) else info.name for info in graph.output]
-    read = {*outputs, *(name for node in graph.node for name in read_names(node))}
+    read = {*(info.name for info in graph.output), *(name for node in graph.node for name in read_names(node))}
     nodes = []
     for node in graph.node:
         nodes.append(node)

@@ -1,41 +1,7 @@
 """One definition per op type, a file per family. Importing the package registers them all."""
 
-from benday.ops import (
-    activations,
-    attention,
-    collectives,
-    contraction,
-    control,
-    convolution,
-    elementwise,
-    head,
-    indexing,
-    joining,
-    losses,
-    normalization,
-    pooling,
-    random,
-    reductions,
-    updates,
-    views,
-)
+from importlib import import_module
+from pkgutil import iter_modules
 
-__all__ = [
-    "activations",
-    "attention",
-    "collectives",
-    "contraction",
-    "control",
-    "convolution",
-    "elementwise",
-    "head",
-    "indexing",
-    "joining",
-    "losses",
-    "normalization",
-    "pooling",
-    "random",
-    "reductions",
-    "updates",
-    "views",
-]
+for _family in iter_modules(__path__):
+    import_module(f"{__name__}.{_family.name}")

@@ -29,9 +29,15 @@ class Activation(Definition):
 
 
 def log_sum_exp(x: Tensor, axis: int) -> tuple[Tensor, Tensor]:
-    """In two terms, the row's maximum and the rest, because their sum would round away the rest."""
+    """In two terms, the row's maximum and the rest, because their sum would round away the rest.
+
+    The maximum's own power of 1 is kept out of the sum too, so that a confident row's small loss is not zero.
+    """
     largest = reduce("ReduceMax", x, [axis])
-    return largest, total((x - largest).apply("Exp"), [axis]).apply("Log")
+    below = x - largest
+    is_top = below.apply("Equal", 0)
+    others = total(where(is_top, 0, below.apply("Exp")), [axis]) + (total(cast(is_top, x.dtype), [axis]) - 1)
+    return largest, others.apply("Log1p")
 
 
 @register

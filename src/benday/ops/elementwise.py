@@ -125,6 +125,25 @@ class _Cast(Elementwise):
         return [Type(inputs[0].shape, attributes["to"])]
 
 
+class _BitCast(_Cast):
+    def reference(self, op: Op, arrays: Sequence[Array]) -> Sequence[Array]:
+        return [arrays[0].view(op.output.dtype)]
+
+    def lower(self, op: Op, reads: Sequence[Access], writes: Sequence[Access]) -> list[Node]:
+        """Through the bits as an unsigned integer. native/scalar.h has the two functions for each float type."""
+        old, new = (each.name if is_float(each) else "" for each in (op.inputs[0].dtype, op.output.dtype))
+        template = f"{new and f'bits_to_{new}'}({old and f'bits_from_{old}'}({{0}}))"
+        return [Map(op, list(reads), list(writes), Function(template))]
+
+
+def _from_library(numpy: Callable[..., Any], name: str, slope: Callable[[Tensor, Tensor], Tensor]) -> Elementwise:
+    return Elementwise(numpy, name + "_{t}({0})", lambda g, y, x: (g * slope(y, x),), cost=80)
+
+
+def _remainder(a: Array, b: Array) -> Any:
+    return np.fmod(a, b if is_float(a.dtype) else np.where(b == -1, 1, b).astype(b.dtype))
+
+
 _SELECT = "{0} ? {1} : {2}"
 _erf = np.vectorize(math.erf, otypes=[np.float64])
 
@@ -160,8 +179,31 @@ TABLE: dict[str, Elementwise] = {
     "Erf": Elementwise(
         _erf, "erf_{t}({0})", lambda g, y, x: (g * ((-x * x).apply("Exp") * (2 / math.sqrt(math.pi))),), cost=24
     ),
-    "Sin": Elementwise(np.sin, "sin_{t}({0})", lambda g, y, x: (g * x.apply("Cos"),), cost=80),
-    "Cos": Elementwise(np.cos, "cos_{t}({0})", lambda g, y, x: (-g * x.apply("Sin"),), cost=80),
+    "Expm1": Elementwise(np.expm1, "expm1_{t}({0})", lambda g, y, x: (g * x.apply("Exp"),), cost=40),
+    "Log1p": Elementwise(np.log1p, "log1p_{t}({0})", lambda g, y, x: (g / (1 + x),), cost=28),
+    "Sin": _from_library(np.sin, "sin", lambda y, x: x.apply("Cos")),
+    "Cos": _from_library(np.cos, "cos", lambda y, x: -x.apply("Sin")),
+    "Tan": _from_library(np.tan, "tan", lambda y, x: 1 + y * y),
+    "Asin": _from_library(np.arcsin, "asin", lambda y, x: 1 / (1 - x * x).apply("Sqrt")),
+    "Acos": _from_library(np.arccos, "acos", lambda y, x: -1 / (1 - x * x).apply("Sqrt")),
+    "Atan": _from_library(np.arctan, "atan", lambda y, x: 1 / (1 + x * x)),
+    "Sinh": _from_library(np.sinh, "sinh", lambda y, x: x.apply("Cosh")),
+    "Cosh": _from_library(np.cosh, "cosh", lambda y, x: x.apply("Sinh")),
+    "Asinh": _from_library(np.arcsinh, "asinh", lambda y, x: 1 / (x * x + 1).apply("Sqrt")),
+    "Acosh": _from_library(np.arccosh, "acosh", lambda y, x: 1 / (x * x - 1).apply("Sqrt")),
+    "Atanh": _from_library(np.arctanh, "atanh", lambda y, x: 1 / (1 - x * x)),
+    "Round": Elementwise(np.rint, "rint_{t}({0})", integer_c="{0}"),
+    "RoundThrough": Elementwise(np.rint, "rint_{t}({0})", lambda g, y, x: (g,)),  # the straight-through estimator
+    # It has the sign of the first operand. An integer's is zero where the processor would trap.
+    "Remainder": Elementwise(
+        _remainder,
+        "fmod_{t}({0}, {1})",
+        lambda g, y, a, b: (g, -g * ((a - y) / b).apply("Round")),
+        integer_c="{1} == 0 || ({1} < 0 && {1} == -1) ? 0 : {0} % {1}",
+        cost=30,
+    ),
+    "ShiftLeft": _logical(np.left_shift, "(u64){0} << {1}"),  # by fewer places than the type has
+    "ShiftRight": _logical(np.right_shift, "{0} >> {1}"),
     "Equal": _comparison(np.equal, "{0} == {1}"),
     "Less": _comparison(np.less, "{0} < {1}"),
     "LessOrEqual": _comparison(np.less_equal, "{0} <= {1}"),
@@ -174,6 +216,7 @@ TABLE: dict[str, Elementwise] = {
     "Xor": _logical(np.bitwise_xor, "{0} ^ {1}"),
     "Where": _Where(np.where, _SELECT, lambda g, y, c, a, b: (None, where(c, g, 0), where(c, 0, g)), _SELECT),
     "Cast": _Cast(lambda x: x, "{0}", lambda g, y, x: (cast(g, x.dtype),), "{0}"),
+    "BitCast": _BitCast(lambda x: x, "{0}", None, "{0}"),
     # A tensor with storage of its own. Planning may still let it share its operand's.
     "Copy": _anywhere(lambda x: x, COPY.template, lambda g, y, x: (g,)),
 }

@@ -1,8 +1,7 @@
-"""Reads and writes at positions that come from data, and the checks that guard them and the commit point."""
+"""Reads at positions that come from data, and the checks that guard them and the commit point."""
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -11,11 +10,10 @@ from benday.ir.definition import Attributes, Backward, Gradients, register
 from benday.ir.graph import Op, Tensor, ancestors
 from benday.ir.types import INT64, Array, Shape, Type, is_float, require
 from benday.loops.access import Access
-from benday.loops.nodes import COPY, Check, Node, Put, Take
+from benday.loops.nodes import COPY, Check, Node, Take
 from benday.loops.syntax import Function
-from benday.ops.base import Primitive, common_dtype
+from benday.ops.base import Primitive
 from benday.ops.compose import cast, zeros_like
-from benday.ops.elementwise import TABLE
 
 
 class Checked(Primitive):
@@ -116,11 +114,11 @@ def check_finite(x: Tensor, subject: str) -> Tensor:
     return x.apply("CheckFinite", message=f"{subject} is {{value}}, so no weight was changed. {remedy}")
 
 
-def _gathered_shape(table: Tensor, index: Tensor, axis: int) -> Shape:
+def gathered_shape(table: Tensor, index: Tensor, axis: int) -> Shape:
     return (*table.shape[:axis], *index.shape, *table.shape[axis + 1 :])
 
 
-def _spread(table: Access, index: Access, axis: int, shape: Shape) -> tuple[Access, Access]:
+def spread(table: Access, index: Access, axis: int, shape: Shape) -> tuple[Access, Access]:
     """The table and the index over the gathered `shape`. The table's indexed axis comes last."""
     rank, after = len(index.shape), range(axis + 1, len(table.shape))
     table_axes = [*range(axis), *[None] * rank, *after, axis]
@@ -133,7 +131,7 @@ class Gather(Primitive):
     """As in ONNX, with int64 indices that are known to be in range."""
 
     def infer(self, inputs: Sequence[Tensor], attributes: Attributes) -> Sequence[Type]:
-        return [Type(_gathered_shape(inputs[0], inputs[1], attributes["axis"]), inputs[0].dtype)]
+        return [Type(gathered_shape(inputs[0], inputs[1], attributes["axis"]), inputs[0].dtype)]
 
     def reference(self, op: Op, arrays: Sequence[Array]) -> Sequence[Array]:
         return [np.take(arrays[0], arrays[1], op.attributes["axis"])]
@@ -142,51 +140,11 @@ class Gather(Primitive):
         table, index = op.inputs
         return [zeros_like(table).apply("ScatterAdd", index, backward.gradient, axis=op.attributes["axis"])]
 
-    def lower(self, op: Op, reads: Sequence[Access], writes: Sequence[Access]) -> list[Node]:
-        return [Take(op, list(_spread(reads[0], reads[1], op.attributes["axis"], op.output.shape)), list(writes))]
-
-
-@register
-class ScatterAdd(Primitive):
-    """(base, indices, updates): the base, with the updates added where `Gather` would have read them."""
-
-    combine = "Add"
-
-    def infer(self, inputs: Sequence[Tensor], attributes: Attributes) -> Sequence[Type]:
-        base, index, updates = inputs
-        require(updates.shape == _gathered_shape(base, index, attributes["axis"]), "its updates do not fit its indices")
-        return [Type(base.shape, common_dtype([base, updates]))]
-
-    def reference(self, op: Op, arrays: Sequence[Array]) -> Sequence[Array]:
-        result = arrays[0].copy()
-        places: Any = (*[slice(None)] * op.attributes["axis"], arrays[1])
-        combine: Any = TABLE[self.combine].numpy
-        combine.at(result, places, arrays[2])
-        return [result]
-
-    def gradient(self, op: Op, backward: Backward) -> Gradients:
-        return [backward.gradient, None, backward.gradient.apply("Gather", op.inputs[1], axis=op.attributes["axis"])]
-
-    def decompose(self, op: Op) -> Sequence[Tensor] | None:
-        return None if op.inputs[2].size else op.inputs[:1]
-
-    def overwritten(self, op: Op) -> Sequence[int]:
-        return (0,)
-
     def order(self, op: Op, reads: Sequence[Access], output: int) -> list[int]:
-        return reads[0].order
+        """An image that is resized keeps its layout."""
+        axis, rank = op.attributes["axis"], op.inputs[1].rank
+        spans = [range(a, a + rank) if a == axis else [a + (rank - 1) * (a > axis)] for a in reads[0].order]
+        return [each for span in spans for each in span] if axis else super().order(op, reads, output)
 
     def lower(self, op: Op, reads: Sequence[Access], writes: Sequence[Access]) -> list[Node]:
-        base, index, updates = reads
-        old, spread_index = _spread(base, index, op.attributes["axis"], updates.shape)
-        new, _ = _spread(writes[0], index, op.attributes["axis"], updates.shape)
-        return [
-            Put(op, [old, spread_index, updates], [new], TABLE[self.combine].function(op.output.dtype), ties=[(0, 0)])
-        ]
-
-
-@register
-class ScatterMax(ScatterAdd):
-    """For integers."""
-
-    combine = "Max"
+        return [Take(op, list(spread(reads[0], reads[1], op.attributes["axis"], op.output.shape)), list(writes))]

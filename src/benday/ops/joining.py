@@ -11,7 +11,7 @@ from benday.loops.access import Access
 from benday.loops.nodes import COPY, Move, Node
 from benday.ops.base import Primitive, common_dtype, follow_layout
 from benday.ops.compose import as_ranges, full, split
-from benday.ops.views import as_slices, check_shape, restrict
+from benday.ops.views import as_slices, restrict
 
 
 @register
@@ -75,7 +75,6 @@ class Pad(Definition):
     overwritable = (0,)
 
     def infer(self, inputs: Sequence[Tensor], attributes: Attributes) -> Sequence[Type]:
-        check_shape(attributes["shape"])
         return [Type(attributes["shape"], inputs[0].dtype)]
 
     def reference(self, op: Op, arrays: Sequence[Array]) -> Sequence[Array]:

@@ -12,9 +12,6 @@ from benday.loops.access import Access, Value
 from benday.ops.base import View
 from benday.ops.compose import reshape, sum_to, transpose
 
-#: NumPy refuses more.
-MAXIMUM_RANK = 32
-
 
 def as_slices(ranges: Sequence[range]) -> tuple[slice, ...]:
     return tuple(
@@ -25,12 +22,6 @@ def as_slices(ranges: Sequence[range]) -> tuple[slice, ...]:
 def restrict(access: Access, ranges: Sequence[range]) -> Access:
     starts = [each.start if each else 0 for each in ranges]
     return access.slice(starts, [each.step if len(each) > 1 else 0 for each in ranges], tuple(map(len, ranges)))
-
-
-def check_shape(shape: Shape) -> None:
-    require(len(shape) <= MAXIMUM_RANK, f"it has {len(shape)} axes, and the limit is {MAXIMUM_RANK}")
-    require(min(shape, default=0) >= 0, f"shape {list(shape)} has a negative extent")
-    require(math.prod(filter(None, shape)) < 2**56, f"shape {list(shape)} is larger than any memory")
 
 
 @register
@@ -57,9 +48,12 @@ class Watch(Definition):
 class Reshape(View):
     def infer(self, inputs: Sequence[Tensor], attributes: Attributes) -> Sequence[Type]:
         x, shape = inputs[0], attributes["shape"]
-        check_shape(shape)
         require(math.prod(shape) == x.size, f"shape {list(x.shape)} cannot be reshaped to {list(shape)}")
         return [Type(shape, x.dtype)]
+
+    def folds_for_free(self, op: Op) -> bool:
+        array = np.asarray(op.inputs[0].value)
+        return self.view(op, Access(Value("", array.dtype), array.shape, array.strides)) is not None
 
     def reference(self, op: Op, arrays: Sequence[Array]) -> Sequence[Array]:
         return [arrays[0].reshape(op.output.shape)]
@@ -92,7 +86,6 @@ class Transpose(View):
 class Expand(View):
     def infer(self, inputs: Sequence[Tensor], attributes: Attributes) -> Sequence[Type]:
         x, shape = inputs[0], attributes["shape"]
-        check_shape(shape)
         require(broadcast_shapes(x.shape, shape) == shape, f"shape {list(x.shape)} does not expand to {list(shape)}")
         return [Type(shape, x.dtype)]
 
@@ -163,7 +156,6 @@ class Iota(Definition):
     """0, 1, 2, ... in row-major order. Kernels work it out from their loop counters."""
 
     def infer(self, inputs: Sequence[Tensor], attributes: Attributes) -> Sequence[Type]:
-        check_shape(attributes["shape"])
         return [Type(attributes["shape"], attributes["dtype"])]
 
     def reference(self, op: Op, arrays: Sequence[Array]) -> Sequence[Array]:

@@ -1,12 +1,15 @@
 """The geometry that convolution and pooling share. Both become products or reductions over a view of windows."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from benday.ir.graph import Tensor
-from benday.ir.types import Shape
+from benday.ir.types import Shape, require
 from benday.ops.compose import as_ranges, full, pad, take
+
+MOST_PHASES = 4096  # each is a kernel
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,9 +40,11 @@ class Sliding:
         stride, dilation = self.strides[axis], self.dilations[axis]
         for start in range(min(stride, self.space[axis])):
             shifted = start + self.before[axis]
-            taps = [tap for tap in reversed(range(self.kernel[axis])) if (shifted - tap * dilation) % stride == 0]
-            step = taps[1] - taps[0] if len(taps) > 1 else -1
-            chosen = range(taps[0], taps[-1] - 1, step) if taps else range(0)
+            period = stride // math.gcd(stride, dilation)
+            last = (
+                tap for tap in range(self.kernel[axis])[: -period - 1 : -1] if not (shifted - tap * dilation) % stride
+            )
+            chosen = range(next(last, -1), -1, -period)
             yield range(start, self.space[axis], stride), chosen, (shifted - chosen.start * dilation) // stride
 
     def spread(self, model: Tensor, combine: "Callable[[Phase], Tensor]") -> Tensor:
@@ -50,6 +55,8 @@ class Sliding:
         """
         leading = model.shape[: -self.rank]
         shape = (*leading, *self.space)
+        count = math.prod(map(min, self.strides, self.space))
+        require(count <= MOST_PHASES, f"its strides make {count:,} phases, and the limit is {MOST_PHASES:,}")
         phases = list(itertools.product(*map(self._phases, range(self.rank))))
         steps = [
             [

@@ -10,6 +10,7 @@ from typing import Any, ClassVar, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
+from onnx.defs import onnx_opset_version
 
 from benday.errors import InputError, suggest
 from benday.ir.definition import DEFINITIONS
@@ -17,6 +18,7 @@ from benday.ir.graph import Op, Tensor, ancestors
 from benday.ir.types import SUPPORTED, require
 from benday.onnx_io.importer import convert_op
 from benday.onnx_io.node import CONVERTERS
+from benday.onnx_io.support import refusal
 from benday.patterns.edit import Edit
 from benday.patterns.faces import OpFace, TensorFace, op_behind, op_face, tensor_behind, tensor_face
 
@@ -65,7 +67,7 @@ class Rewriter:
         self.op = _Ops(self._emit)
 
     def _emit(self, op_type: str, /, *operands: Any, **attributes: Any) -> TensorFace:
-        if op_type not in DEFINITIONS and ("", op_type) not in CONVERTERS:
+        if op_type not in DEFINITIONS and refusal(op_type, "", {"": onnx_opset_version()}):
             raise InputError(
                 f"There is no op {op_type!r}. {suggest(op_type, [*DEFINITIONS, *(t for _, t in CONVERTERS)])}"
             )

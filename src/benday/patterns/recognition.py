@@ -100,6 +100,20 @@ class RecognizeSilu(Replacement):
         return next((x.apply("Silu") for x in gated), None)
 
 
+class RecognizeLogSoftmax(Replacement):
+    """x - log(sum(exp(x)))"""
+
+    roots = ("Sub",)
+
+    def replacement(self, op: Op) -> Tensor | None:
+        x, logarithm = op.inputs[0], only_from(op.inputs[1], "Log")
+        summed = only_from(logarithm.inputs[0], "ReduceSum") if logarithm else None
+        if not summed or not summed.attributes["keepdims"] or len(summed.attributes["axes"]) != 1:
+            return None
+        powers = only_from(summed.inputs[0], "Exp")
+        return x.apply("LogSoftmax", axis=summed.attributes["axes"][0]) if powers and powers.inputs[0] is x else None
+
+
 def _mean_over(tensor: Tensor) -> tuple[Tensor, Shape] | None:
     """Without keepdims the result would broadcast along the wrong axes."""
     op = only_from(tensor, "ReduceMean")
@@ -186,4 +200,11 @@ class SoftmaxNLL(Replacement):
         return rows if takes_logs else rows.apply("Min", -math.log(LEAST_PROBABILITY))
 
 
-RULES: list[Rule] = [RecognizeGelu(), RecognizeSilu(), RecognizeLayerNorm(), RecognizeRMSNorm(), SoftmaxNLL()]
+RULES: list[Rule] = [
+    RecognizeGelu(),
+    RecognizeSilu(),
+    RecognizeLogSoftmax(),
+    RecognizeLayerNorm(),
+    RecognizeRMSNorm(),
+    SoftmaxNLL(),
+]

@@ -1,6 +1,8 @@
 """Replaces composite ops by views and primitives."""
 
+from benday.errors import ModelError
 from benday.ir.graph import Graph, Op
+from benday.ir.types import RuleError
 
 
 def decompose(graph: Graph) -> None:
@@ -23,8 +25,11 @@ def _decompose_all(graph: Graph, ops: list[Op]) -> None:
         if op not in graph.ops:
             continue
         mark = graph.mark()
-        with graph.scoped(op.scope):
-            parts = op.definition.decompose(op)
+        try:
+            with graph.scoped(op.scope):
+                parts = op.definition.decompose(op)
+        except RuleError as error:
+            raise ModelError(f"{op.source!r} cannot be compiled: {error}. Change that node.") from error
         if parts is None:
             continue
         made = graph.ops_since(mark)

@@ -9,7 +9,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from benday.ir.graph import Graph, Op, Tensor, ancestors
+from benday.ir.graph import FOLDING_LIMIT, Graph, Op, Tensor, ancestors
 from benday.ops.indexing import Checked
 
 #: Level n drops n / LEVELS of the bytes that the backward pass reads.
@@ -100,15 +100,26 @@ def droppable_bytes(graph: Graph) -> int:
     return max(sum(map(_bytes, saved_tensors(each))) for each in graph.with_regions())
 
 
+def _from_constants(graph: Graph) -> set[Tensor]:
+    found: set[Tensor] = set()
+    for op in graph.ordered():
+        if all(each.value is not None or each in found for each in op.inputs):
+            found.update(op.outputs)
+    return found
+
+
 def recompute(top: Graph, level: int) -> None:
-    for graph in top.with_regions() if level else ():
-        saved = saved_tensors(graph)
-        dropped, remaining = set(), sum(map(_bytes, saved)) * level / LEVELS
-        for tensor in _dropping_order(saved):
+    """What follows from constants is dropped at every level, or all quantized weights would be held widened at once."""
+    for graph in top.with_regions():
+        saved, fixed = saved_tensors(graph), _from_constants(graph)
+        dropped = {each for each in saved if each in fixed and each.size > FOLDING_LIMIT}
+        remaining = sum(map(_bytes, saved)) * level / LEVELS
+        for tensor in _dropping_order(saved) if level else ():
             if remaining > 0:
                 dropped.add(tensor)
                 remaining -= _bytes(tensor)
-        _rewire(graph, dropped, set(saved) - dropped)
+        if dropped:
+            _rewire(graph, dropped, set(saved) - dropped)
     top.prune()
 
 

@@ -10,10 +10,14 @@ CONTROL_GROUP = Path("/sys/fs/cgroup")
 
 def available_bytes() -> int:
     if not MEMORY_INFO.exists():
-        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+        return physical_bytes()
     available = 1024 * int(re.findall(r"MemAvailable:\s*(\d+)", MEMORY_INFO.read_text())[0])
     limit, statistics = CONTROL_GROUP / "memory.max", CONTROL_GROUP / "memory.stat"
     if limit.exists() and limit.read_text().strip().isdecimal():  # in a container; cached files can be given back
         used = int(re.findall(r"^anon (\d+)", statistics.read_text(), re.MULTILINE)[0])
         return min(available, int(limit.read_text()) - used)
     return available
+
+
+def physical_bytes() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")

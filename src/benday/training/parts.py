@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from benday.errors import InputError, MismatchError, ModelError
 from benday.ir.graph import Graph, Tensor
-from benday.ir.types import FLOAT32, RuleError, is_float
+from benday.ir.types import FLOAT32, SUPPORTED, RuleError, is_float
 from benday.onnx_io.importer import Importer, Mode
 from benday.onnx_io.protos import needed_nodes
 from benday.ops.compose import cast, reshape, where, widen
@@ -72,7 +72,9 @@ def build_part(recipe: Recipe, request: Request, around: Surroundings) -> Part:
     importer.state_names = frozenset((*recipe.weights, ":".join(SEED)))
     importer.run(needed_nodes(recipe.document.graph.node, wanted_tensors(recipe, request))[0])
     outputs = {name: importer[name] for name in request.outputs if not name.startswith(GRADIENT)}
-    for tensor in outputs.values():
+    for name, tensor in outputs.items():
+        if tensor.dtype not in SUPPORTED:
+            raise ModelError(f"The output {name!r} has the element type {tensor.dtype.name}, which is not supported.")
         tensor.is_requested = True
     part = Part(outputs, {name: each for name, each in mode.statistics.items() if name in recipe.weights})
     if request.with_loss:

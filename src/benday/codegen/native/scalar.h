@@ -60,6 +60,17 @@ INLINE f32 tanh_f32(f32 x) {
     return __builtin_copysignf(choose(a < 0.6f, FMA(a * z, p, a), far), x);
 }
 
+INLINE f32 expm1_f32(f32 x) {
+    f32 t = tanh_f32(0.5f * x);
+    return choose(__builtin_fabsf(x) < 0.7f, (t + t) / (1.0f - t), exp_f32(x) - 1.0f);
+}
+
+/* The quotient undoes the rounding of 1 + x. */
+INLINE f32 log1p_f32(f32 x) {
+    f32 u = 1.0f + x;
+    return choose(u == 1.0f, x, log_f32(u) * choose(x < 1e30f, x / (u - 1.0f), 1.0f));
+}
+
 INLINE f32 erf_f32(f32 x) {
     f32 a = __builtin_fabsf(x), z = x * x;
     f32 p = FMA(FMA(-6.549596043e-04f, z, 5.087439850e-03f), z, -2.682210860e-02f);
@@ -77,6 +88,8 @@ INLINE f32 erf_f32(f32 x) {
 
 FROM_LIBRARY_F64(exp)
 FROM_LIBRARY_F64(log)
+FROM_LIBRARY_F64(expm1)
+FROM_LIBRARY_F64(log1p)
 FROM_LIBRARY_F64(tanh)
 FROM_LIBRARY_F64(erf)
 FROM_LIBRARY(sqrt)
@@ -84,6 +97,28 @@ FROM_LIBRARY(fabs)
 FROM_LIBRARY(floor)
 FROM_LIBRARY(sin)
 FROM_LIBRARY(cos)
+FROM_LIBRARY(tan)
+FROM_LIBRARY(asin)
+FROM_LIBRARY(acos)
+FROM_LIBRARY(atan)
+FROM_LIBRARY(sinh)
+FROM_LIBRARY(cosh)
+FROM_LIBRARY(asinh)
+FROM_LIBRARY(acosh)
+FROM_LIBRARY(atanh)
+FROM_LIBRARY(rint)
+
+INLINE f32 fmod_f32(f32 x, f32 y) { return __builtin_fmodf(x, y); }
+INLINE f64 fmod_f64(f64 x, f64 y) { return __builtin_fmod(x, y); }
+
+#define bits_from_float16 to_f16
+#define bits_to_float16 from_f16
+#define bits_from_bfloat16 to_bf16
+#define bits_to_bfloat16 from_bf16
+#define bits_from_float32 bits_of
+#define bits_to_float32 float_of
+INLINE u64 bits_from_float64(f64 x) { return (union { f64 number; u64 bits; }){.number = x}.bits; }
+INLINE f64 bits_to_float64(u64 x) { return (union { f64 number; u64 bits; }){.bits = x}.number; }
 
 INLINE f32 pow_f32(f32 x, f32 y) { return __builtin_powf(x, y); }
 INLINE f64 pow_f64(f64 x, f64 y) { return __builtin_pow(x, y); }

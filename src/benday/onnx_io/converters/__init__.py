@@ -1,5 +1,7 @@
 """One function per ONNX op, a file per family. Each gives the op's meaning, at every opset, in our own ops."""
 
-from benday.onnx_io.converters import arithmetic, control, indexing, layers, recurrent, shapes, spatial
+from importlib import import_module
+from pkgutil import iter_modules
 
-__all__ = ["arithmetic", "control", "indexing", "layers", "recurrent", "shapes", "spatial"]
+for _family in iter_modules(__path__):
+    import_module(f"{__name__}.{_family.name}")

@@ -1,20 +1,39 @@
-"""Elementwise ops, casts, reductions and matrix products."""
+"""Elementwise arithmetic, logic and casts."""
 
 from functools import reduce as fold
 
+import numpy as np
+import onnx
+
 from benday.ir.graph import Tensor
-from benday.ir.types import FLOAT64, broadcast_shapes, is_float, normalize_axis, require
+from benday.ir.types import BOOL, FLOAT64, is_float, require
 from benday.onnx_io.node import Node, converts, supported_dtype
-from benday.ops.compose import cast, move_axis, reduce, where
+from benday.ops.compose import cast, full, reshape, where
 
 
 @converts(
-    *("Add", "Sub", "Mul", "Div", "Neg", "Abs", "Sign", "Floor", "Relu", "Reciprocal", "Sqrt", "Exp", "Log"),
-    *("Tanh", "Sigmoid", "Erf", "Sin", "Cos", "Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"),
-    *("IsNaN", "Not", "And", "Or", "Xor", "Where", "Sum", "Identity", "MatMul"),
+    *("Neg", "Abs", "Sign", "Floor", "Round", "Relu", "Reciprocal", "Sqrt", "Exp", "Expm1", "Log", "Log1p", "Sigmoid"),
+    *("Sin", "Cos", "Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh", "Tanh", "Asinh", "Acosh", "Atanh", "Erf"),
+    *("IsNaN", "Not", "Where", "Sum", "Identity"),
 )
 def same_op(node: Node) -> Tensor:
     return node.graph.emit(node.proto.op_type, *node.operands)
+
+
+def _aligned(node: Node) -> tuple[Tensor, Tensor]:
+    """Before opset 7, `axis` says where the second operand's axes lie among the first's."""
+    a, b = node.operands
+    if node.get("broadcast") and "axis" in node.attributes:
+        b = reshape(b, (*b.shape, *[1] * (a.rank - node.axis() - b.rank)))
+    return a, b
+
+
+@converts(
+    *("Add", "Sub", "Mul", "Div", "Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"),
+    *("And", "Or", "Xor", "BitwiseAnd", "BitwiseOr", "BitwiseXor"),
+)
+def binary(node: Node) -> Tensor:
+    return node.graph.emit(node.proto.op_type.removeprefix("Bitwise"), *_aligned(node))
 
 
 @converts("Max", "Min")
@@ -22,27 +41,72 @@ def extremum(node: Node) -> Tensor:
     return fold(lambda a, b: a.apply(node.proto.op_type, b), node.operands)
 
 
+@converts("Mean")
+def average(node: Node) -> Tensor:
+    return node.graph.emit("Sum", *node.operands) / len(node.operands)
+
+
+@converts("Ceil")
+def ceiling(node: Node) -> Tensor:
+    return -(-node.x).apply("Floor")
+
+
 @converts("Pow")
 def power(node: Node) -> Tensor:
-    base, exponent = node.operands
+    base, exponent = _aligned(node)
     dtype = FLOAT64 if is_float(exponent.dtype) and not is_float(base.dtype) else base.dtype
     return cast(cast(base, dtype).apply("Pow", cast(exponent, dtype)), base.dtype)
 
 
+def modulo(a: Tensor, b: Tensor | int) -> Tensor:
+    """With the sign of `b`."""
+    rest, b = a.apply("Remainder", b), a.like(b)
+    is_off = rest.apply("Less", 0).apply("Xor", b.apply("Less", 0)).apply("And", rest.apply("Equal", 0).apply("Not"))
+    return where(is_off, rest + b, rest)
+
+
+@converts("Mod")
+def remainder(node: Node) -> Tensor:
+    return node.x.apply("Remainder", node.input(1)) if node["fmod"] else modulo(node.x, node.input(1))
+
+
+@converts("BitwiseNot")
+def complement(node: Node) -> Tensor:
+    return node.x.apply("Xor", node.graph.constant(~np.zeros((), node.x.dtype)))
+
+
+@converts("BitShift")
+def shift(node: Node) -> Tensor:
+    (x, places), is_left = node.operands, node.choice("direction", "LEFT", "RIGHT") == "LEFT"
+    fits = places.apply("GreaterOrEqual", 0).apply("And", places.apply("Less", 8 * x.dtype.itemsize))
+    beyond = 0 if is_left else -cast(x.apply("Less", 0), x.dtype)
+    return where(fits, x.apply("ShiftLeft" if is_left else "ShiftRight", where(fits, places, 0)), beyond)
+
+
+@converts("IsInf")
+def is_infinite(node: Node) -> Tensor:
+    found = full(node.graph, node.x.shape, False, BOOL)
+    for name, value in (("detect_positive", np.inf), ("detect_negative", -np.inf)):
+        found = found.apply("Or", node.x.apply("Equal", value)) if node[name] else found
+    return found
+
+
+def clipped(x: Tensor, low: Tensor | float | None, high: Tensor | float | None) -> Tensor:
+    """A value that equals a bound keeps its gradient, as in PyTorch."""
+    for bound, beyond in ((low, "Less"), (high, "Greater")):
+        x = x if bound is None else where(x.apply(beyond, bound), bound, x)
+    return x
+
+
 @converts("Clip")
 def clip(node: Node) -> Tensor:
-    """A value that equals a bound keeps its gradient, as in PyTorch."""
-    y = node.x
-    for name, position, beyond in (("min", 1, "Less"), ("max", 2, "Greater")):
-        bound = node.optional(position) or node.get(name)
-        if bound is not None:
-            y = where(y.apply(beyond, bound), bound, y)
-    return y
+    return clipped(node.x, node.optional(1) or node.get("min"), node.optional(2) or node.get("max"))
 
 
 @converts("Cast")
 def cast_to(node: Node) -> Tensor:
-    return node.x.apply("Cast", to=supported_dtype(node["to"]))
+    code = onnx.TensorProto.DataType.Value(node["to"].upper()) if node.opset < 6 else node["to"]
+    return node.x.apply("Cast", to=supported_dtype(code))
 
 
 @converts("CastLike")
@@ -50,29 +114,8 @@ def cast_like(node: Node) -> Tensor:
     return node.x.apply("Cast", to=node.input(1).dtype)
 
 
-def reduced_axes(node: Node) -> list[int]:
-    axes = node.setting("axes", 1) or ([] if node.get("noop_with_empty_axes") else range(node.x.rank))
-    return [normalize_axis(axis, node.x.rank) for axis in axes]
-
-
-@converts("ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin", "ReduceProd")
-def reduction(node: Node) -> Tensor:
-    return reduce(node.proto.op_type, node.x, reduced_axes(node), bool(node["keepdims"]))
-
-
-@converts("Gemm")
-def gemm(node: Node) -> Tensor:
-    a, b, c = node.x, node.input(1), node.optional(2)
-    require(b.rank == 2 and (a.rank == 2 or node.opset >= 29), "its operands must be matrices")
-    a = move_axis(a, -1, -2) if node["transA"] and a.rank > 1 else a
-    y = _scaled(a.apply("MatMul", move_axis(b, 0, 1) if node["transB"] else b), node["alpha"])
-    if c is None or node["beta"] == 0:
-        return y
-    require(broadcast_shapes(y.shape, c.shape) == y.shape, f"its bias does not fit the product's shape {list(y.shape)}")
-    return y + _scaled(c, node["beta"])
-
-
-def _scaled(x: Tensor, factor: float) -> Tensor:
-    if factor == 1:
-        return x
-    return x * factor if is_float(x.dtype) else cast(cast(x, FLOAT64) * factor, x.dtype)
+@converts("BitCast")
+def reinterpret(node: Node) -> Tensor:
+    dtype = supported_dtype(node["to"])
+    require(dtype.itemsize == node.x.dtype.itemsize, f"{dtype.name} has another width")
+    return node.x.apply("Cast" if dtype.itemsize == 1 or dtype == node.x.dtype else "BitCast", to=dtype)

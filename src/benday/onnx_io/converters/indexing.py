@@ -3,10 +3,10 @@
 import math
 from collections.abc import Sequence
 
-from benday.ir.graph import Tensor
-from benday.ir.types import INT64, Shape, require
+from benday.ir.graph import Graph, Tensor
+from benday.ir.types import INT64, Shape, normalize_axis, require
 from benday.onnx_io.node import Node, converts
-from benday.ops.compose import along, arange, expand, pick, reshape
+from benday.ops.compose import along, arange, cast, expand, iota, pick, reshape, unsqueeze, where
 from benday.ops.indexing import checked_index
 
 
@@ -19,8 +19,8 @@ def gather(node: Node) -> Tensor:
     return node.x.apply("Gather", index, axis=axis)
 
 
-def _flat_index(coordinates: Sequence[Tensor], extents: Shape, shape: Shape) -> Tensor:
-    flat = coordinates[0].graph.constant(0, INT64)
+def _flat_index(graph: Graph, coordinates: Sequence[Tensor], extents: Shape, shape: Shape) -> Tensor:
+    flat = graph.constant(0, INT64)
     for coordinate, extent in zip(coordinates, extents, strict=True):
         flat = flat * extent + coordinate
     return expand(flat, shape)
@@ -38,7 +38,7 @@ def element_positions(data: Tensor, index: Tensor, axis: int) -> Tensor:
     require(fits, f"indices of shape {list(index.shape)} do not fit data of shape {list(data.shape)}")
     checked = checked_index(index, data.shape[axis])
     coordinates = [checked if each == axis else _own_position(index, index.shape, each) for each in range(data.rank)]
-    return _flat_index(coordinates, data.shape, index.shape)
+    return _flat_index(data.graph, coordinates, data.shape, index.shape)
 
 
 def slice_positions(data: Tensor, index: Tensor, batch_axes: int) -> tuple[Tensor, Tensor]:
@@ -47,13 +47,13 @@ def slice_positions(data: Tensor, index: Tensor, batch_axes: int) -> tuple[Tenso
         index.rank and 0 <= batch_axes < index.rank, f"batch_dims is {batch_axes}, for indices of rank {index.rank}"
     )
     shape, indexed = index.shape[:-1], batch_axes + index.shape[-1]
-    fits = batch_axes < indexed <= data.rank and shape[:batch_axes] == data.shape[:batch_axes]
+    fits = indexed <= data.rank and shape[:batch_axes] == data.shape[:batch_axes]
     require(fits, f"indices of shape {list(index.shape)} do not fit data of shape {list(data.shape)}")
     coordinates = [_own_position(index, shape, axis) for axis in range(batch_axes)]
     for position, extent in enumerate(data.shape[batch_axes:indexed]):
         coordinates.append(checked_index(pick(index, index.rank - 1, position), extent))
     rows = reshape(data, (math.prod(data.shape[:indexed]), *data.shape[indexed:]))
-    return rows, _flat_index(coordinates, data.shape[:indexed], shape)
+    return rows, _flat_index(data.graph, coordinates, data.shape[:indexed], shape)
 
 
 @converts("GatherElements")
@@ -65,3 +65,22 @@ def gather_elements(node: Node) -> Tensor:
 def gather_slices(node: Node) -> Tensor:
     rows, positions = slice_positions(node.x, node.input(1), node.get("batch_dims", 0))
     return rows.apply("Gather", positions, axis=0)
+
+
+@converts("ReverseSequence")
+def reverse_sequence(node: Node) -> Tensor:
+    x, time, batch = node.x, node["time_axis"], node["batch_axis"]
+    require({time, batch} == {0, 1} and node.input(1).shape == (x.shape[batch],), "it needs a length for each row")
+    lengths, steps = along(node.input(1), batch, x.rank), iota(node.graph, x.shape, time)
+    sources = expand(where(steps.apply("Less", lengths), lengths - 1 - steps, steps), x.shape)
+    return reshape(x, [x.size]).apply("Gather", element_positions(x, sources, time), axis=0)
+
+
+@converts("OneHot")
+def one_hot(node: Node) -> Tensor:
+    depth, values, axis = int(node.static(1).item()), node.input(2), normalize_axis(node["axis"], node.x.rank + 1)
+    require(values.shape == (2,), "it needs two values")
+    index = unsqueeze(cast(node.x, INT64), axis)
+    index = where(index.apply("Less", 0), index + depth, index) if node.opset >= 11 else index
+    classes = along(iota(node.graph, (depth,)), axis, index.rank)
+    return where(classes.apply("Equal", index), pick(values, 0, 1), pick(values, 0, 0))

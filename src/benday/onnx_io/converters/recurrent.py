@@ -6,6 +6,7 @@ from functools import partial
 
 from benday.ir.graph import Tensor
 from benday.ir.types import INT64, require
+from benday.onnx_io.converters.activations import elu, hard_sigmoid, leaky, softplus
 from benday.onnx_io.node import Node, converts
 from benday.ops.compose import (
     arange,
@@ -31,13 +32,13 @@ ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[float, ...]]] = {
     "tanh": (lambda x: x.apply("Tanh"), ()),
     "sigmoid": (lambda x: x.apply("Sigmoid"), ()),
     "affine": (lambda x, alpha, beta: x * alpha + beta, (1, 0)),
-    "leakyrelu": (lambda x, alpha: where(x.apply("Less", 0), x * alpha, x), (0.01,)),
+    "leakyrelu": (leaky, (0.01,)),
     "thresholdedrelu": (lambda x, alpha: where(x.apply("Greater", alpha), x, 0), (1,)),
     "scaledtanh": (lambda x, alpha, beta: (x * beta).apply("Tanh") * alpha, (1, 1)),
-    "hardsigmoid": (lambda x, alpha, beta: (x * alpha + beta).apply("Min", 1).apply("Max", 0), (0.2, 0.5)),
-    "elu": (lambda x, alpha: where(x.apply("Less", 0), (x.apply("Min", 0).apply("Exp") - 1) * alpha, x), (1,)),
+    "hardsigmoid": (hard_sigmoid, (0.2, 0.5)),
+    "elu": (elu, (1,)),
     "softsign": (lambda x: x / (1 + x.apply("Abs")), ()),
-    "softplus": (lambda x: x.apply("Max", 0) + (1 + (-x.apply("Abs")).apply("Exp")).apply("Log"), ()),
+    "softplus": (softplus, ()),
 }
 
 

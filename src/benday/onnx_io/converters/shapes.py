@@ -16,8 +16,9 @@ from benday.ir.types import (
     require,
     widened,
 )
-from benday.onnx_io.node import Node, converts
-from benday.ops.compose import arange, cast, expand, full, pad, reshape, split, where
+from benday.onnx_io.limits import check_constant
+from benday.onnx_io.node import Node, converts, supported_dtype
+from benday.ops.compose import arange, cast, expand, full, iota, pad, pick, reshape, split, take, where
 
 
 @converts("Constant")
@@ -64,7 +65,7 @@ def size(node: Node) -> Tensor:
 
 @converts("Reshape")
 def reshape_to(node: Node) -> Tensor:
-    x, wanted = node.x, list(extents(node, 1))
+    x, wanted = node.x, list(node.get("shape") or extents(node, 1))
     for axis, extent in enumerate(wanted):
         if extent == 0 and not node.get("allowzero"):
             require(axis < x.rank, f"shape {wanted} copies an axis that its input lacks")
@@ -114,7 +115,12 @@ def expand_to(node: Node) -> Tensor:
 
 @converts("Tile")
 def tile(node: Node) -> Tensor:
-    x, repeats = node.x, extents(node, 1)
+    x = node.x
+    if node.opset < 6:  # a count and an axis
+        count, chosen = (int(node.static(position).item()) for position in (1, 2))
+        repeats = tuple(count if axis == normalize_axis(chosen, x.rank) else 1 for axis in range(x.rank))
+    else:
+        repeats = extents(node, 1)
     require(len(repeats) == x.rank, f"it has {len(repeats)} repeats for {x.rank} axes")
     pairs = list(zip(repeats, x.shape, strict=True))
     spaced = reshape(x, (each for extent in x.shape for each in (1, extent)))
@@ -136,6 +142,30 @@ def split_into(node: Node) -> list[Tensor]:
     return split(node.x, axis, sizes)
 
 
+@converts("SplitToSequence")
+def split_for_later(node: Node) -> Tensor:
+    """PyTorch spells a split with this and SequenceAt, the only reader that is allowed. The result is a stand-in."""
+    x, axis = node.x, node.axis()
+    sizes, extent = node.static(1) if node.optional(1) else np.array(1), x.shape[axis]
+    require(sizes.min(initial=0) >= 0 and (sizes.sum() == extent if sizes.ndim else sizes), f"its sizes are {sizes}")
+    check_constant(extent)
+    ends = np.cumsum(sizes) if sizes.ndim else np.minimum(np.arange(0, extent, sizes) + sizes, extent)
+
+    def part(position: int) -> Tensor:
+        position = normalize_axis(position, len(ends))
+        chosen = take(x, {axis: range(ends[position - 1] if position else 0, ends[position])})
+        return chosen if node.optional(1) or node["keepdims"] else pick(chosen, axis, 0)
+
+    stand_in = node.graph.constant(False)
+    node.importer.splits[stand_in] = part
+    return stand_in
+
+
+@converts("SequenceAt")
+def part_of_split(node: Node) -> Tensor:
+    return node.importer.splits[node.x](int(node.static(1).item()))
+
+
 @converts("Slice")
 def slice_of(node: Node) -> Tensor:
     x, starts, ends = node.x, node.setting("starts", 1), node.setting("ends", 2)
@@ -152,7 +182,7 @@ def slice_of(node: Node) -> Tensor:
 
 @converts("Pad")
 def pad_around(node: Node) -> Tensor:
-    x, amounts, mode = node.x, node.setting("pads", 1, []), node["mode"]
+    x, amounts, mode = node.x, node.setting("pads", 1, node.get("paddings", [])), node["mode"]
     axes = [normalize_axis(axis, x.rank) for axis in node.setting("axes", 3, range(x.rank))]
     require(len(amounts) == 2 * len(axes), f"it has {len(amounts)} pads for {len(axes)} axes")
     require(mode in ("constant", "edge", "reflect", "wrap"), f"its mode is {mode!r}")
@@ -167,6 +197,34 @@ def pad_around(node: Node) -> Tensor:
     for axis, (first, last) in widths.items():
         if max(first, last) > 0:
             require(x.shape[axis], f"axis {axis} is empty, so it has nothing to repeat")
+            check_constant(x.shape[axis] + max(first, 0) + max(last, 0))
             sources = np.pad(np.arange(x.shape[axis]), (max(first, 0), max(last, 0)), mode)
             x = x.apply("Gather", node.graph.constant(sources, INT64), axis=axis)
     return x
+
+
+def _above_diagonal(like: Tensor) -> Tensor:
+    require(like.rank >= 2, "its input needs two axes")
+    return iota(like.graph, like.shape, -1) - iota(like.graph, like.shape, -2)
+
+
+@converts("Trilu")
+def triangle(node: Node) -> Tensor:
+    offset = reshape(node.input(1), ()) if node.optional(1) else 0
+    return where(_above_diagonal(node.x).apply("GreaterOrEqual" if node["upper"] else "LessOrEqual", offset), node.x, 0)
+
+
+@converts("EyeLike")
+def eye(node: Node) -> Tensor:
+    dtype = supported_dtype(node["dtype"]) if node.get("dtype") else node.x.dtype
+    return cast(_above_diagonal(node.x).apply("Equal", node["k"]), dtype)
+
+
+@converts("OptionalHasElement")
+def is_given(node: Node) -> Tensor:
+    return node.graph.constant(node.optional(0) is not None)
+
+
+@converts("OptionalGetElement")
+def given(node: Node) -> Tensor:
+    return node.x

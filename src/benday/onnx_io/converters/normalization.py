@@ -1,27 +1,12 @@
-"""Activations, normalization and dropout."""
-
-import math
+"""Normalization."""
 
 from benday.ir.graph import Tensor
-from benday.ir.types import BOOL, FLOAT32, require
+from benday.ir.types import require
+from benday.onnx_io.converters.reductions import norm
+from benday.onnx_io.limits import check_constant
 from benday.onnx_io.node import Node, converts, supported_dtype
-from benday.ops.compose import along, cast, full, reshape, widen
-from benday.ops.random import keep_mask
-
-
-@converts("Softmax", "LogSoftmax")
-def softmax(node: Node) -> Tensor:
-    x, axis = node.x, node.axis()
-    if node.opset >= 13 or axis == x.rank - 1:
-        return x.apply(node.proto.op_type, axis=axis)
-    rows = reshape(x, (*x.shape[:axis], math.prod(x.shape[axis:])))  # older opsets flatten from the axis on
-    return reshape(rows.apply(node.proto.op_type, axis=axis), x.shape)
-
-
-@converts("Gelu")
-def gelu(node: Node) -> Tensor:
-    require(node["approximate"] in ("none", "tanh"), f"approximate is {node['approximate']!r}, not 'none' or 'tanh'")
-    return node.x.apply("Gelu", approximate=node["approximate"])
+from benday.ops.compose import along, cast, move_axis, reshape, total, where, widen
+from benday.ops.windows import Sliding
 
 
 @converts("LayerNormalization", "RMSNormalization")
@@ -42,7 +27,7 @@ def batch_normalization(node: Node) -> list[Tensor]:
     for tensor in node.operands[1:]:
         require(tensor.shape == shape, f"{tensor.name!r} has shape {list(tensor.shape)}, not {list(shape)}")
     scale, bias, *running = (along(each, 1, x.rank) if per_channel else each for each in node.operands[1:])
-    file_trains = bool(node["training_mode"]) if node.opset >= 14 else node.wants(1)
+    file_trains = bool(node["training_mode"]) if node.opset >= 14 else node.wants(1) and not node.get("is_test")
     trains = {"file": file_trains, "train": True, "frozen": False}[mode.batch_norm] and mode.purpose != "evaluate"
     if not trains or not x.size:
         wide = widen(x)
@@ -64,19 +49,31 @@ def batch_normalization(node: Node) -> list[Tensor]:
     return [*outputs, *of_batch]
 
 
-@converts("Dropout")
-def dropout(node: Node) -> list[Tensor]:
-    x, purpose = node.x, node.importer.mode.purpose
-    mask_dtype = BOOL if node.opset >= 10 else x.dtype
-    if node.opset < 12:  # these have no switch, and leave it to whoever runs them
-        active = purpose == "train"
-    else:
-        active = purpose != "evaluate" and node.optional(2) is not None and bool(node.static(2).any())
-    ratio = node.optional(1) or node.graph.constant(node.get("ratio", 0.5), FLOAT32)
-    require(ratio.size == 1, "its ratio must be one number")
-    known = ratio.uniform_value
-    if not active or known == 0:
-        return [x, full(node.graph, x.shape, 1, mask_dtype)]
-    require(known is None or 0 <= known < 1, f"its ratio is {known}, and must be from 0 up to 1")
-    ratio, key = reshape(ratio, ()), node.importer.key_for(node.proto)
-    return [x.apply("Dropout", ratio, key), cast(keep_mask(key, ratio, x.shape), mask_dtype)]
+@converts("InstanceNormalization", "GroupNormalization")
+def group_normalization(node: Node) -> Tensor:
+    x = node.x
+    require(x.rank >= 2, "its input needs a batch axis and a channel axis")
+    groups = node.get("num_groups", x.shape[1])
+    require(groups > 0 and x.shape[1] % groups == 0, f"{x.shape[1]} channels do not make {groups} groups")
+    grouped = reshape(x, (x.shape[0], groups, x.shape[1] // groups, *x.shape[2:]))
+    # Opset 18 has a scale for each group, and later ones for each channel.
+    factors = (reshape(each, (groups, each.size // groups, *[1] * (x.rank - 2))) for each in node.operands[1:])
+    y = grouped.apply("LayerNormalization", *factors, axes=tuple(range(2, grouped.rank)), epsilon=node["epsilon"])
+    return reshape(y, x.shape)
+
+
+@converts("LpNormalization")
+def unit_length(node: Node) -> Tensor:
+    x = widen(node.x)
+    length = norm(x, node["p"], lambda each: total(each, [node.axis()]))
+    return cast(x / where(length.apply("Equal", 0), 1, length), node.x.dtype)
+
+
+@converts("LRN")
+def local_response(node: Node) -> Tensor:
+    x, size = move_axis(widen(node.x), 1, -1), node["size"]
+    require(size > 0, f"its size is {size}")
+    check_constant(size)
+    sliding = Sliding(x.shape[-1:], x.shape[-1:], (size,), (1,), (1,), ((size - 1) // 2,))
+    energy = (x * x).apply("SumPool", sliding=sliding) * (node["alpha"] / size) + node["bias"]
+    return cast(move_axis(x * energy.apply("Pow", -node["beta"]), -1, 1), node.x.dtype)
