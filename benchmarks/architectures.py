@@ -76,6 +76,26 @@ class UNet(nn.Module):
         return self.head(torch.cat([self.up(torch.cat([wider, middle], 1)), top], 1)).movedim(1, -1)
 
 
+class MobileNet(nn.Module):
+    """Two blocks, since at full depth PyTorch's own float32 gradients of a fresh one are 3% off its float64 ones."""
+
+    def __init__(self):
+        super().__init__()
+
+        def unit(inputs, outputs, size, stride=1, groups=1):
+            layer = nn.Conv2d(inputs, outputs, size, stride, size // 2, groups=groups, bias=False)
+            return nn.Sequential(layer, nn.BatchNorm2d(outputs), nn.ReLU6())
+
+        self.stem = nn.Sequential(unit(3, 8, 3, 2), unit(8, 8, 3, 2, groups=8), unit(8, 12, 1))
+        self.wide = nn.Sequential(unit(12, 36, 1), unit(36, 36, 5, groups=36))
+        self.gate = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Conv2d(36, 36, 1), nn.Hardsigmoid())
+        self.narrow, self.head = nn.Conv2d(36, 12, 1), nn.Linear(12, 5)
+
+    def forward(self, pixel_values):
+        wide = self.wide(x := self.stem(pixel_values))
+        return self.head((x + self.narrow(wide * self.gate(wide))).mean((2, 3)))
+
+
 class SpatialTransformer(nn.Module):
     def __init__(self):
         super().__init__()
@@ -115,7 +135,7 @@ ARCHITECTURES = {
         image,
     ),
     "ConvNeXt": ("ConvNextForImageClassification", {"num_stages": 2, "hidden_sizes": [8, 16], "depths": [1, 1]}, image),
-    "MobileNet": ("MobileNetV1ForImageClassification", {"depth_multiplier": 0.125}, lambda: image(96)),
+    "MobileNet": (MobileNet, {}, image),
     "DINOv2": ("Dinov2ForImageClassification", ENCODER | {"image_size": 48, "patch_size": 8}, image),
     "SegFormer": (
         "SegformerForSemanticSegmentation",
@@ -166,6 +186,9 @@ def compare(name, exporter, reuse):
             torch.onnx.export(copy.deepcopy(module), tuple(inputs.values()), path, **arguments)
     first = module(*inputs.values()).detach()
     labels = torch.randint(first.shape[-1], first.shape[:-1])
+    # Under a sliding window, padding has fully masked rows, on which the dynamo file and PyTorch differ.
+    if "attention_mask" in inputs and labels.shape == inputs["attention_mask"].shape:
+        labels[inputs["attention_mask"] == 0] = -100
     batch = {key: each.numpy() for key, each in (inputs | {"labels": labels}).items()}
     rule = {"lr": 1e-3, "eps": 1e-4}
     optimizer = torch.optim.AdamW(module.parameters(), **rule)
@@ -188,8 +211,8 @@ def compare(name, exporter, reuse):
         loss.backward()
         optimizer.step()
         errors.append(abs(ours["loss"] / loss.item() - 1))
-    expected = logits.detach().numpy()
-    return max(errors), np.linalg.norm(ours["logits"] - expected) / np.linalg.norm(expected - first.numpy())
+    found, expected, before = (np.asarray(x)[batch["labels"] >= 0] for x in (ours["logits"], logits.detach(), first))
+    return max(errors), np.linalg.norm(found - expected) / np.linalg.norm(expected - before)
 
 
 def main():

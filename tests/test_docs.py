@@ -1,6 +1,7 @@
 """The Python examples of each page run, in order, in a folder with a small model."""
 
 import re
+import runpy
 from pathlib import Path
 
 import pytest
@@ -28,3 +29,9 @@ def test_links_lead_somewhere():
     for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
         for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text()):
             assert (page.parent / target).exists(), f"{page.name} links to {target}"
+
+
+def test_the_table_of_operators_is_current():
+    folder = Path(__file__).parent.parent / "docs"
+    page = runpy.run_path(folder / "list_operators.py")["page"]()
+    assert (folder / "operators.md").read_text() == page, "run python docs/list_operators.py"

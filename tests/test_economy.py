@@ -61,6 +61,14 @@ def test_attention_in_blocks(spelling, shape):
     assert on.arena_bytes < 0.7 * off.arena_bytes
 
 
+@pytest.mark.parametrize("attributes", ["is_causal = 1", "softcap = 3.0"])
+def test_the_standards_attention_op_runs_in_blocks(attributes):
+    text = f"(float[] x) => (float[] y) {{ q = Add(x, dq) k = Mul(memory, dk) y = Attention <{attributes}> (q, k, k) }}"
+    model = bd.load(parse(text, 23, dq=normal(4), dk=normal(4, seed=1), memory=normal(2, 2, 400, 4)))
+    on, off = on_and_off("RecognizeAttention", model, bd.MSE("y", None), {"x": normal(2, 4, 400, 4)})
+    assert on.arena_bytes < 0.5 * off.arena_bytes
+
+
 def test_masked_keys_are_not_read():
     """A NaN among the values shows whether a block has multiplied it, even by zero."""
     model, batch = attention("scaled before", (2, 2, 512, 4))

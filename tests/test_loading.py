@@ -7,6 +7,7 @@ from helpers import assert_same, normal, parse, run_onnxruntime
 
 import benday as bd
 from benday.onnx_io import roles, writing
+from benday.onnx_io.roles import FX_NODE, KIND
 
 LINEAR = "(float[n,40] x) => (float[n,30] y) { y = MatMul(x, w) }"
 
@@ -130,3 +131,18 @@ def test_nodes_may_be_unsorted_but_not_cyclic_or_dangling():
         bd.load(parse("(float[1] x) => (float[1] y) { y = Neg(a)  a = Add(x, y) }"))
     with pytest.raises(bd.ModelError, match="'ghost'"):
         bd.load(parse("(float[1] x) => (float[1] y) { y = Add(x, ghost) }"))
+
+
+@pytest.mark.parametrize("exporter", ["dynamo", "TorchScript"])
+def test_what_an_exporter_destroyed_is_reported(exporter):
+    text = "(int64[n] i) => (float[] y) { e = Gather(table, i) y = BatchNormalization(e, s, s, m, m) }"
+    proto = parse(text, table=normal(9, 2), s=normal(2), m=np.ones(2, "f"))
+    proto.producer_name = "pytorch"
+    if exporter == "dynamo":
+        proto.graph.initializer[0].metadata_props.add(key=KIND, value="PARAMETER")
+        proto.graph.node[0].metadata_props.add(
+            key=FX_NODE, value="[target=torch.ops.aten.embedding.default](args = (%p, %i, 3)"
+        )
+    cautions = " ".join(bd.load(proto)._document.cautions)
+    assert ("padding_idx, so row 3" in cautions) == ("batch_norm='train'" in cautions) == (exporter == "dynamo")
+    assert ("buffers from parameters, so table, s" in cautions) == (exporter != "dynamo")

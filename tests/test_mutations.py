@@ -101,8 +101,11 @@ def try_seed(seed, folder):
     proto, batch = valid_model(choose)
     for _ in range(choose.choice([1, 1, 2])):
         mutate_batch(proto, batch, choose) if batch and choose.random() < 0.3 else mutate_model(proto, choose)
+    content = bytearray(proto.SerializeToString())
+    if seed % 5 == 0:
+        content[choose.randrange(len(content))] = choose.randrange(256)
     with suppress(bd.Error):
-        model = bd.load(proto.SerializeToString())
+        model = bd.load(content)
         with suppress(bd.Error):
             bd.Runner(model).run(batch)
         sources = [name for name, each in model.inputs.items() if each.dtype is not None and each.dtype.kind == "f"]

@@ -2,6 +2,7 @@
 
 import tomllib
 import warnings
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -97,11 +98,12 @@ def all_floats_are_doubles(monkeypatch):
 def forward_function(model, batch):
     """The outputs by the NumPy references, which know nothing of gradients; and the inputs that may vary."""
     runner = bd.Runner(bd.load(model))
+    request = replace(runner._request, purpose="gradients")  # with dropout as a trainer applies it
     engine, types = runner._engine, {name: Type(array.shape, array.dtype) for name, array in batch.items()}
     known = {}
     while True:
         try:
-            program = build_program(engine.recipe, runner._request, types, known)
+            program = build_program(engine.recipe, request, types, known)
             break
         except ValuesNeededError as needed:
             known |= {name: batch[name] for name in needed.names}
@@ -117,7 +119,10 @@ def forward_function(model, batch):
 def check_gradients(name, case):
     """Returns whether there was anything to compare."""
     op_types = {node.op_type for node in case.model.graph.node}
-    if name in REASONS or op_types & {*INTEGER_OPS, "BitCast"}:  # the first do not train, and bits have no slope
+    if REASONS.get(name) not in (None, "random", "disputed") or op_types & {
+        *INTEGER_OPS,
+        "BitCast",
+    }:  # the first do not train, and bits have no slope
         return False
     model, random = onnx.ModelProto.FromString(case.model.SerializeToString()), np.random.default_rng(0)
     batch = {key: in_float64(array) for key, array in batch_of(case).items()}

@@ -66,7 +66,8 @@ def test_one_weight_is_widened_at_a_time():
     text = f"(float[n,256] x) => (float[n,256] h12) {{ {widening} h0 = Add(x, shift) {layers} }}"
     model = bd.load(parse(text, shift=normal(256), s=scales(), **constants))
     plan = bd.Trainer(model, bd.MSE("h12", None), threads=1).plan({"x": normal(2, 256)})
-    assert plan.lower_bound_bytes < 2 * 256 * 256 * 4
+    assert plan.arena_bytes < 2 * 256 * 256 * 4
+    assert plan.state_bytes == pytest.approx(12 * 256 * 256, rel=0.01)
 
 
 def test_quantized_activations_pass_gradients_within_their_range():

@@ -1,12 +1,14 @@
 """What `Trainer` and `Runner` share: one state, one arena, and a compile for each kind of call and shape."""
 
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from functools import partial
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 
+from benday.arguments import whole_number
 from benday.batches import Batch, as_numbers, check_present, check_shapes, converted, first_of_series, require_mapping
 from benday.errors import InputError, MemoryLimitError, suggest
 from benday.ir.types import Array, Type
@@ -29,11 +31,15 @@ from benday.runtime.toolchain import usable_cores
 from benday.training.losses import Loss, tensor_name
 from benday.training.parts import TERMS, wanted_tensors
 from benday.training.recipe import COUNTERS, GRADIENT, STEPS, Recipe, Request, SlotKey
-from benday.training.step import Feed, Numbers
+from benday.training.step import Feed, Numbers, build_program
 
 MOST_THREADS = 1024
 MOST_CACHED_CALLS = 128
 PROFILED_RUNS = 5
+#: The input by which a merged decoder of the hub chooses between two graphs with different shapes.
+CACHE_SWITCH = "use_cache_branch"
+
+_Built = TypeVar("_Built")
 
 
 @dataclass(frozen=True)
@@ -49,18 +55,6 @@ def _inputs(call: Call, arrays: dict[str, Array], numbers: Array | None) -> list
     return [numbers if isinstance(feed, Numbers) else arrays[str(feed)] for feed in call.feeds]
 
 
-def whole_number(name: str, value: Any, least: int, most: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, int | np.integer) or not least <= value <= most:
-        raise InputError(f"{name} is {value!r}. Give a whole number from {least} to {most}.")
-    return int(value)
-
-
-def positive_number(name: str, value: Any) -> float:
-    if not isinstance(value, int | float | np.integer | np.floating) or not value > 0:
-        raise InputError(f"{name} is {value!r}. Give a number above 0.")
-    return float(value)
-
-
 def recipe_for(document: Document, weights: Iterable[str]) -> Recipe:
     """The recipe keeps the model's skeleton and constants, so dropping the `Model` frees its weights."""
     types = {name: document.type_of(name) for name in weights}
@@ -71,6 +65,31 @@ def recipe_for(document: Document, weights: Iterable[str]) -> Recipe:
     ranks = {name: len(types[name].shape) for name in filters if name in types}
     orders: dict[str, Sequence[int]] = {name: weight_order(rank) for name, rank in ranks.items() if rank > 2}
     return Recipe(weightless, types, COUNTERS | {("weight", name): type for name, type in types.items()}, orders)
+
+
+def types_in(document: Document, batch: Mapping[str, Array], names: Sequence[str]) -> dict[str, Type]:
+    """The types that a batch gives some tensors. It only imports the model, and copies no weight."""
+    recipe, request = recipe_for(document, document.parameter_names), Request("evaluate", tuple(names))
+    arrays = {name: converted(name, batch[name], each.dtype) for name, each in document.inputs.items() if name in batch}
+    check_present(arrays, needed_nodes(document.graph.node, names)[1].intersection(document.inputs))
+    check_shapes(arrays, document.inputs)
+    build = partial(build_program, recipe, request, _types_of(arrays))
+    program = _knowing(build, arrays, {CACHE_SWITCH})
+    return {name: tensor.type for name, tensor in zip(program.results, program.graph.outputs, strict=False)}
+
+
+def _types_of(arrays: Mapping[str, Array]) -> dict[str, Type]:
+    return {name: Type(array.shape, array.dtype) for name, array in arrays.items()}
+
+
+def _knowing(build: Callable[[dict[str, Array]], _Built], arrays: Mapping[str, Array], decisive: set[str]) -> _Built:
+    """Builds with the values of the `decisive` inputs, to which it adds those that turn out to decide a shape."""
+    while True:
+        try:
+            return build({name: arrays[name].copy() for name in decisive if name in arrays})
+        except ValuesNeededError as needed:
+            assert not needed.names <= decisive
+            decisive |= needed.names
 
 
 class Engine:
@@ -97,8 +116,9 @@ class Engine:
         self.signatures = {info.name: signature_of(info) for info in recipe.document.graph.input}
         self._required: dict[Request, list[str]] = {}
         self._defaulted = [name for name in self.signatures if name in recipe.document.roles]
-        self._decisive: set[str] = set()  # the inputs whose values decide a shape
+        self._decisive = {CACHE_SWITCH} & set(self.signatures)  # the inputs whose values decide a shape
         self._calls: dict[object, Call] = {}
+        self._planned: dict[object, Compiled] = {}  # the last plan, which its first call need not make again
         self._last: tuple[object, Call, Array] | None = None
 
     def new_state(self) -> State:
@@ -110,6 +130,7 @@ class Engine:
     def recipe_changed(self) -> None:
         """Forget all compiles, and make room for any new slots."""
         self._calls.clear()
+        self._planned.clear()
         self._last = None
         if self.state.slots.keys() != self.recipe.state.keys():
             grown = self.new_state()
@@ -159,15 +180,12 @@ class Engine:
 
     def compile(self, request: Request, arrays: dict[str, Array], limit: int | None = None) -> Compiled:
         """Within `limit` if that can be done."""
-        types = {name: Type(array.shape, array.dtype) for name, array in arrays.items()}
-        while True:
-            known = {name: arrays[name].copy() for name in self._decisive if name in arrays}
-            job = Job(self.recipe, request, types, known, self.state, self.rules, self.options)
-            try:
-                return compile_call(job) if limit is None else compile_within(job, limit)
-            except ValuesNeededError as needed:
-                assert not needed.names <= self._decisive
-                self._decisive |= needed.names
+
+        def build(known: dict[str, Array]) -> Compiled:
+            job = Job(self.recipe, request, _types_of(arrays), known, self.state, self.rules, self.options)
+            return compile_call(job) if limit is None else compile_within(job, limit)
+
+        return _knowing(build, arrays, self._decisive)
 
     def _fitted(self, request: Request, arrays: dict[str, Array]) -> Compiled:
         limit = self.recipe.memory_limit
@@ -222,7 +240,9 @@ class Engine:
 
     def plan(self, request: Request, batch: Batch) -> Plan:
         with self.lock:
-            compiled = self._fitted(request, self.arrays(request, batch))
+            arrays = self.arrays(request, batch)
+            compiled = self._fitted(request, arrays)
+            self._planned = {self._key(request, arrays): compiled}
             return Plan(compiled.schedule, self.state.size, self.options, compiled.applied, self.names)
 
     def _key(self, request: Request, arrays: dict[str, Array]) -> object:
@@ -232,7 +252,7 @@ class Engine:
     def call(self, request: Request, arrays: dict[str, Array]) -> Call:
         call = self._calls.pop(self._key(request, arrays), None)
         if call is None:
-            compiled = self._fitted(request, arrays)
+            compiled = self._planned.pop(self._key(request, arrays), None) or self._fitted(request, arrays)
             self._check_machine(request, arrays, compiled.total_bytes)
             self._check_tensors(compiled)
             program = compiled.program

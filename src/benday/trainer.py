@@ -7,14 +7,16 @@ from typing import Any, Literal
 
 import numpy as np
 
+from benday.arguments import positive_number, whole_number
 from benday.batches import Batch, as_numbers, converted, require_mapping, stacked
-from benday.engine import Engine, positive_number, recipe_for, whole_number
+from benday.engine import Engine, recipe_for
 from benday.errors import InputError, suggest
 from benday.files import PathLike
 from benday.ir.types import BFLOAT16, FLOAT16, Array, Type, widened
 from benday.onnx_io.builder import Builder, Symbol
 from benday.onnx_io.document import Document
 from benday.onnx_io.importer import BatchNorm
+from benday.onnx_io.lora import merge_adapters
 from benday.onnx_io.model import Model, document_of
 from benday.onnx_io.protos import needed_nodes, tensor_names
 from benday.onnx_io.roles import select
@@ -260,14 +262,12 @@ class Trainer:
         switch_to_inference(document.graph)
 
         def array_of(name: str) -> Array:
-            return (
-                self._parameters[name].astype(weights[name].dtype, copy=False)
-                if name in weights
-                else document.arrays[name]
-            )
+            if name not in weights:
+                return self._original.arrays[name]
+            return self._engine.state["weight", name].astype(weights[name].dtype, copy=False)
 
         with self._engine.lock:
-            write_document(document, path, array_of)
+            write_document(document, path, merge_adapters(document, array_of))
 
 
 def _set_precision(recipe: Recipe, precision: str, loss_scale: object) -> float:

@@ -1,5 +1,7 @@
-"""The options that `train` and `plan` share, and the loss, optimizer and patterns that they describe."""
+"""The options that the commands share, and the loss, optimizer and patterns that they describe."""
 
+from collections.abc import Mapping
+from contextlib import suppress
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
@@ -38,6 +40,13 @@ class PrecisionChoice(StrEnum):
     bfloat16 = "bfloat16"
 
 
+class TaskChoice(StrEnum):
+    classify = "classify"
+    regress = "regress"
+    lm = "lm"
+    masked_lm = "masked-lm"
+
+
 class LevelChoice(StrEnum):
     none = "none"
     minimal = "minimal"
@@ -49,12 +58,20 @@ def _repeatable(metavar: str, help: str) -> Any:
     return typer.Option(metavar=metavar, help=f"{help} May be repeated.")
 
 
-ModelArgument = Annotated[str, typer.Argument(metavar="MODEL", help="An ONNX file.", show_default=False)]
+ModelArgument = Annotated[
+    str, typer.Argument(metavar="MODEL", help="An ONNX file, or hf://OWNER/REPO[/FILE].", show_default=False)
+]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 Repair = Annotated[bool, typer.Option(help="Undo what exporters do to tied and equal weights.")]
 Threads = Annotated[int | None, typer.Option(min=1, help="Default: the cores that this process may use.")]
 Seed = Annotated[int, typer.Option(min=0, help="Decides the shuffling and the dropout masks.")]
-BatchSize = Annotated[int | None, typer.Option(min=1, help="Rows per batch. Default: 32, or what the model fixes.")]
+BatchSize = Annotated[
+    int | None,
+    typer.Option(
+        min=1,
+        help="Rows per batch. Default: what the model fixes, or 32; 16 for text or images; 4 for language models.",
+    ),
+]
 Trainable = Annotated[list[str] | None, _repeatable("GLOB", "Train only these, such as 'head.*'.")]
 Frozen = Annotated[list[str] | None, _repeatable("GLOB", "Do not train these.")]
 Outputs = Annotated[list[str] | None, _repeatable("TENSOR", "A tensor to return.")]
@@ -77,6 +94,20 @@ Disable = Annotated[list[str] | None, _repeatable("PATTERN", "Do not use this pa
 Plugin = Annotated[list[Path] | None, _repeatable("FILE.py", "Load the patterns that this file defines.")]
 OptimizerName = Annotated[str, typer.Option("--optimizer", metavar="NAME", help=f"One of {', '.join(OPTIMIZERS)}.")]
 Momentum = Annotated[float | None, typer.Option(min=0, help="For optimizers that have one.")]
+Text = Annotated[str | None, typer.Option(metavar="COLUMN", help="The column of text. Default: the one called text.")]
+Tokenizer = Annotated[
+    str | None,
+    typer.Option(metavar="FILE|hf://REPO", help="A tokenizer.json. Default: the one in or beside the model."),
+]
+Encoding = Annotated[
+    str | None, typer.Option(metavar="NAME", help="Of text files that are neither Unicode nor Windows-1252.")
+]
+Lora = Annotated[
+    int | None, typer.Option(min=1, metavar="RANK", help="Train only low-rank adapters, such as of rank 8.")
+]
+LoraTargets = Annotated[
+    list[str] | None, _repeatable("GLOB", "The modules to adapt, such as q_proj. Default: all linear layers.")
+]
 LossName = Annotated[
     str | None,
     typer.Option(
@@ -88,17 +119,20 @@ LossName = Annotated[
 ]
 
 
-def choose_patterns(level: LevelChoice, enable: Enable, disable: Disable, plugins: Plugin) -> Patterns:
-    for path in plugins or ():
-        load_plugin(path)
-    return Patterns(level.value, enable=enable or (), disable=disable or ())
+def choose_patterns(given: Mapping[str, Any]) -> Patterns:
+    """From a command's arguments."""
+    for path in given["plugin"] or ():
+        load_plugin(Path(path))
+    return Patterns(given["level"], enable=given["enable"] or (), disable=given["disable"] or ())
 
 
-def choose_loss_scale(given: str | None) -> Any:
-    try:
-        return given and float(given)
-    except ValueError:
-        return given
+def trainer_arguments(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of a command's arguments that are `Trainer`'s, as it takes them."""
+    plain = ("threads", "micro_batches", "clip_norm", "memory_limit", "precision", "batch_norm", "loss_scale")
+    arguments = {name: given[name] for name in plain} | {name: given[name] or () for name in ("frozen", "outputs")}
+    with suppress(ValueError, TypeError):
+        arguments["loss_scale"] = float(given["loss_scale"])
+    return arguments | {"trainable": given["trainable"] or None, "patterns": choose_patterns(given)}
 
 
 def choose_optimizer(name: str, **given: float | None) -> Optimizer:

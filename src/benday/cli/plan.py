@@ -10,12 +10,12 @@ import typer
 
 from benday.cli import options
 from benday.cli.terminal import print_json, print_text
+from benday.engine import types_in
 from benday.errors import InputError, suggest
 from benday.files import check_writable
 from benday.ir.types import FLOAT32, INT64, Array, DType, Shape, is_float
-from benday.onnx_io.model import Model, load
+from benday.onnx_io.model import Model, document_of, load, lora
 from benday.onnx_io.protos import Signature
-from benday.patterns.selection import Patterns
 from benday.report.plan import Plan
 from benday.runner import Runner
 from benday.trainer import Trainer
@@ -30,6 +30,7 @@ Shapes = Annotated[
 
 
 def plan(
+    context: typer.Context,
     model_path: options.ModelArgument,
     shapes: Shapes = None,
     html: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the report as one page.")] = None,
@@ -39,6 +40,7 @@ def plan(
     optimizer_name: options.OptimizerName = "adamw",
     momentum: options.Momentum = None,
     loss_name: options.LossName = None,
+    lora_rank: Annotated[int | None, typer.Option("--lora", min=1, metavar="RANK", help="Plan for LoRA.")] = None,
     trainable: options.Trainable = None,
     frozen: options.Frozen = None,
     outputs: options.Outputs = None,
@@ -59,28 +61,15 @@ def plan(
     """Show the memory that a training step needs, without running it."""
     if html:
         check_writable(html)
-    model, patterns = load(model_path, repair=repair), options.choose_patterns(level, enable, disable, plugin)
+    model, arguments = load(model_path, repair=repair), options.trainer_arguments(context.params)
+    model = lora(model, rank=lora_rank) if lora_rank else model
     batch = stand_in_batch(model.inputs, shapes or [])
+    subject: Runner | Trainer
     if inference:
-        subject: Runner | Trainer = Runner(model, outputs=outputs or None, patterns=patterns, threads=threads)
+        subject = Runner(model, outputs=outputs or None, patterns=arguments["patterns"], threads=threads)
     else:
         loss = options.choose_loss(loss_name or "cross-entropy", model)
-        subject = Trainer(
-            model,
-            loss,
-            options.choose_optimizer(optimizer_name, momentum=momentum),
-            trainable=trainable or None,
-            frozen=frozen or (),
-            outputs=outputs or (),
-            patterns=patterns,
-            threads=threads,
-            micro_batches=micro_batches,
-            clip_norm=clip_norm,
-            memory_limit=memory_limit,
-            precision=precision.value,
-            loss_scale=options.choose_loss_scale(loss_scale),
-            batch_norm=batch_norm.value,
-        )
+        subject = Trainer(model, loss, options.choose_optimizer(optimizer_name, momentum=momentum), **arguments)
         batch = _labels(model, loss, batch) | batch
     result = subject.plan(batch)
     timed = _timed_kernels(result, subject._profile(_made_up(batch))) if profile else []
@@ -154,6 +143,5 @@ def stand_in_batch(inputs: Mapping[str, Signature], arguments: list[str]) -> dic
 def _labels(model: Model, loss: Loss | str, batch: dict[str, Array]) -> dict[str, Array]:
     if not isinstance(loss, Loss):
         return {}
-    forward = Runner(model, outputs=[loss.tensor], patterns=Patterns("none")).plan(batch)
-    shape, dtype = forward._find(loss.tensor)[1].type
+    shape, dtype = types_in(document_of(model), batch, [loss.tensor])[loss.tensor]
     return {"labels": _zeros(shape[:-1], INT64) if isinstance(loss, ClassLoss) else _zeros(shape, dtype)}

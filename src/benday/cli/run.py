@@ -1,6 +1,7 @@
 """`benday run`"""
 
 import zipfile
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -8,17 +9,32 @@ import numpy as np
 import typer
 
 from benday.cli import options, terminal
-from benday.data.dataset import read_dataset
-from benday.data.fitting import Batching, predict
+from benday.data.running import joined, run_batches
+from benday.data.sheets import SHEET_SUFFIXES, write_sheet
+from benday.errors import InputError
 from benday.files import check_writable, replacing
+from benday.ir.types import Array
 from benday.onnx_io.model import load
 from benday.runner import Runner
+from benday.tasks.predicting import Prediction
 
 
 def run(
+    context: typer.Context,
     model_path: options.ModelArgument,
-    data: Annotated[Path, typer.Argument(help="A .npz file with an array per model input.")],
-    output: Annotated[Path, typer.Option("--output", "-o", help="Where to write the results, as .npz.")],
+    data: Annotated[
+        Path,
+        typer.Argument(
+            help="A file or folder like those for train; labels are not needed. Plain text is a row per line."
+        ),
+    ],
+    output: Annotated[
+        Path,
+        typer.Option("--output", "-o", help="A .csv, .tsv or .jsonl file for predictions, or a .npz for raw outputs."),
+    ],
+    text: options.Text = None,
+    tokenizer: options.Tokenizer = None,
+    encoding: options.Encoding = None,
     outputs: options.Outputs = None,
     level: options.Level = options.LevelChoice.default,
     enable: options.Enable = None,
@@ -30,24 +46,37 @@ def run(
 ) -> None:
     """Run a model on every row of a file."""
     check_writable(output)
-    model, patterns = load(model_path), options.choose_patterns(level, enable, disable, plugin)
-    dataset = read_dataset(data, model.inputs)
-    runner, batching = (
-        Runner(model, outputs=outputs or None, patterns=patterns, threads=threads),
-        Batching.choose(model.inputs, batch_size),
+    is_sheet = output.suffix.lower() in SHEET_SUFFIXES
+    if is_sheet and outputs:
+        raise InputError(f"--outputs chooses tensors for a .npz file, and {str(output)!r} takes predictions. Drop one.")
+    model, patterns = load(model_path), options.choose_patterns(context.params)
+    prediction = Prediction(model, data, batch_size, text=text, tokenizer=tokenizer, encoding=encoding)
+    for note in prediction.notes:
+        terminal.say(f"note: {note}")
+    runner = Runner(
+        model, outputs=[prediction.output] if is_sheet else outputs or None, patterns=patterns, threads=threads
     )
     del model
+    rows = len(prediction.dataset)
     with terminal.progress_bar() as bar:
-        task = bar.add_task("Running", total=len(dataset), note="rows")
-        results = predict(runner, dataset, batching, lambda rows: bar.advance(task, rows))
-    # numpy.savez takes the names as keywords, so it cannot store an output that is called "file".
-    with replacing(output) as file, zipfile.ZipFile(file, "w") as archive:
-        for name, array in results.items():
+        advance = partial(bar.advance, bar.add_task("Running", total=rows, note="rows"))
+        if is_sheet:
+            write_sheet(output, columns := prediction.columns(runner, advance))
+            shapes = {name: [rows] for name in columns}
+        else:
+            arrays = joined(run_batches(runner, prediction.dataset, prediction.batching, advance))
+            _write_arrays(output, arrays)
+            shapes = {name: list(array.shape) for name, array in arrays.items()}
+    if as_json:
+        terminal.print_json({"rows": rows, "outputs": shapes, "output": str(output)})
+    else:
+        listed = f"predictions for {rows:,} rows" if is_sheet else ", ".join(f"{k} {v}" for k, v in shapes.items())
+        terminal.print_text(f"Wrote {output}: {listed}.")
+
+
+def _write_arrays(path: Path, arrays: dict[str, Array]) -> None:
+    """numpy.savez takes the names as keywords, so it cannot store an output that is called "file"."""
+    with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
+        for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.save(member, array)
-    shapes = {name: list(array.shape) for name, array in results.items()}
-    if as_json:
-        terminal.print_json({"rows": len(dataset), "outputs": shapes, "output": str(output)})
-    else:
-        listed = ", ".join(f"{name} {shape}" for name, shape in shapes.items())
-        terminal.print_text(f"Wrote {output}: {listed}.")

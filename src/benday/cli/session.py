@@ -1,10 +1,12 @@
 """A run of training as the terminal sees it: progress, checkpoints, signals and the result."""
 
+import math
 import signal
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import typer
 
@@ -14,6 +16,7 @@ from benday.report.sizes import format_bytes
 
 SECONDS_BETWEEN_LOG_LINES = 30
 SECONDS_BETWEEN_CHECKPOINTS = 60
+MOST_NAMES_SHOWN = 2
 SIGNALLED = 128  # plus the signal's number is the exit status, as a shell would give
 
 
@@ -25,27 +28,40 @@ def describe_metrics(metrics: dict[str, float]) -> str:
 
 def run_fit(fit: Fit, output: Path, as_json: bool, checkpoint: Path | None = None) -> None:
     """Train under a progress bar, export, and print the result."""
-    if checkpoint and fit.of_all_ranks(checkpoint.exists())[0]:
-        fit.resume(checkpoint)
+    if checkpoint and fit.resume(checkpoint):
         say(f"Resuming from {checkpoint}, after batch {fit.position:,}.")
     fit.check_data()
-    total_bytes = fit.trainer.plan(fit.training.batch(fit.own(fit.training.batches(fit.batching.size)[0]))).total_bytes
-    say(f"Training on {len(fit.training):,} rows for {fit.total_steps:,} steps, in {format_bytes(total_bytes)}.")
-    if fit.batching.is_fixed and any(len(each) % fit.batching.size for each in (fit.training, fit.validation) if each):
-        say(f"note: the model takes only batches of {fit.batching.size}, so each pass leaves out the rows left over.")
+    _introduce(fit)
     with _noting_signals() as signals:
         stopped_by = _run_with_progress(fit, checkpoint, signals)
         if checkpoint:
             fit.save(checkpoint)
-    rescued = output.with_name(f"{output.stem}.interrupted{output.suffix}")
-    if fit.is_leader and not (stopped_by and checkpoint):
-        fit.trainer.export(rescued if stopped_by else output)
     if stopped_by:
+        rescued = output.with_name(f"{output.stem}.interrupted{output.suffix}")
+        if fit.is_leader and not checkpoint:
+            fit.trainer.export(rescued)
         where = f"Run the same command to resume from {checkpoint}" if checkpoint else f"The weights are in {rescued}"
         say(f"Interrupted after batch {fit.position:,}. {where}.")
         raise typer.Exit(SIGNALLED + stopped_by)
+    result = fit.finish(output)
     if fit.is_leader:
-        _print_result(fit, output, as_json)
+        _print_result(fit, result, as_json)
+
+
+def _introduce(fit: Fit) -> None:
+    """What trains, and the memory that the largest batch needs."""
+    trainer, training, batching = fit.trainer, fit.training, fit.batching
+    rows = fit.own(batching.filled(training.batches(batching.size)[0], training))
+    total_bytes, recipe = trainer.plan(training.batch(rows)).total_bytes, trainer._engine.recipe
+    values = sum(math.prod(recipe.weights[name].shape) for name in recipe.trainable)
+    some = ", ".join(recipe.trainable[-MOST_NAMES_SHOWN:])
+    say(f"{values:,} values in {len(recipe.trainable):,} tensors will train{f', among them {some}' if some else ''}.")
+    for line in training.describe(batching.size):
+        say(line)
+    held_out = f" ({len(fit.validation):,} more are held out)" if fit.validation else ""
+    say(f"Training on {len(training):,} rows{held_out} for {fit.total_steps:,} steps, in {format_bytes(total_bytes)}.")
+    if batching.drops and any(len(each) % batching.size for each in (training, fit.validation) if each):
+        say(f"note: the model takes only batches of {batching.size}, so each pass leaves out the rows left over.")
 
 
 @contextmanager
@@ -70,10 +86,12 @@ def _run_with_progress(fit: Fit, checkpoint: Path | None, signals: list[int]) ->
     with progress_bar() as bar:
         task = bar.add_task("Training", total=fit.total_steps, completed=fit.position, note="compiling")
         logged = saved = time.monotonic()
+        every = max(fit.total_steps // fit.steps_per_epoch // 10, 1)
         for finished_epoch in fit.run():
             recent, now = fit.losses[-20:], time.monotonic()
             bar.update(task, completed=fit.position, note=(note := f"loss {sum(recent) / len(recent):.4f}"))
-            if finished_epoch:
+            # Of very many short epochs, a task's default, only some get a line.
+            if finished_epoch and (not fit.task or finished_epoch % every == 0 or fit.position == fit.total_steps):
                 held_out = f"; held-out {describe_metrics(fit.metrics)}" if fit.metrics else ""
                 say(f"Epoch {finished_epoch}: loss {fit.recent_loss:.4f}{held_out}")
             elif not notices.is_terminal and now > logged + SECONDS_BETWEEN_LOG_LINES:
@@ -90,14 +108,19 @@ def _run_with_progress(fit: Fit, checkpoint: Path | None, signals: list[int]) ->
     return 0
 
 
-def _print_result(fit: Fit, output: Path, as_json: bool) -> None:
-    steps, skipped = fit.trainer.step_count, fit.trainer.skipped_steps
+def _print_result(fit: Fit, result: dict[str, Any], as_json: bool) -> None:
     if as_json:
-        result = {"steps": steps, "skipped_steps": skipped, "loss": fit.recent_loss, "validation": fit.metrics}
         extra = {name: array.tolist() for name, array in fit.last_outputs.items()}
-        print_json(result | {"output": str(output)} | ({"outputs": extra} if extra else {}))
+        print_json(result | ({"outputs": extra} if extra else {}))
         return
     lines = [f"{name} = {array}" for name, array in fit.last_outputs.items()]
-    lines += [f"Held-out {describe_metrics(fit.metrics)}."] if fit.metrics else []
-    lines += [f"Skipped {skipped:,} steps that overflowed."] if skipped else []
-    print_text("\n".join([*lines, f"Wrote {output} after {steps:,} steps."]))
+    if "validation_before" in result:
+        lines.append(f"Before training, held-out {describe_metrics(result['validation_before'])}.")
+    if result["validation"]:
+        is_earlier = result.get("best_step", fit.position) != fit.position
+        kept = f", after step {result['best_step']:,}, whose weights are kept" if is_earlier else ""
+        lines.append(f"Held-out {describe_metrics(result['validation'])}{kept}.")
+    if result["skipped_steps"]:
+        lines.append(f"Skipped {result['skipped_steps']:,} steps that overflowed.")
+    curve = f", and its loss curve to {result['curve']}" if "curve" in result else ""
+    print_text("\n".join([*lines, f"Wrote {result['output']} after {result['steps']:,} steps{curve}."]))

@@ -1,6 +1,7 @@
 """`benday train`"""
 
 from enum import StrEnum
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -15,8 +16,16 @@ from benday.errors import InputError
 from benday.files import check_writable
 from benday.ir.types import is_float
 from benday.onnx_io.model import Model, document_of, load
+from benday.onnx_io.model import lora as with_lora
 from benday.runtime.replicas import import_mpi, replicas_of
+from benday.tasks.examples import is_arrays
+from benday.tasks.finetuning import build_fit
+from benday.tasks.preparing import prepare, with_validation
 from benday.trainer import Trainer
+from benday.training.losses import Loss
+
+#: The options that `prepare` takes as they are.
+READING = ("text", "label", "tokenizer", "max_length", "image_size", "encoding", "lora", "lora_targets")
 
 
 class ReplicasChoice(StrEnum):
@@ -24,19 +33,52 @@ class ReplicasChoice(StrEnum):
 
 
 def train(
+    context: typer.Context,
     model_path: options.ModelArgument,
-    data: Annotated[Path, typer.Argument(help="A .npz file with an array per model input, and `labels`.")],
+    data: Annotated[
+        Path,
+        typer.Argument(
+            help="A CSV, TSV or JSON Lines file with the columns text (or numbers) and label; plain text; a folder "
+            "with a folder of images per class; or a .npz file with an array per model input, and labels."
+        ),
+    ],
     output: Annotated[Path, typer.Option("--output", "-o", help="Where to write the trained ONNX model.")],
-    epochs: Annotated[int | None, typer.Option(min=1, help="Passes over the data. Default: 1.")] = None,
+    task: Annotated[
+        options.TaskChoice | None,
+        typer.Option(
+            help="Gives the model the right head and defaults. Default: what the labels suggest; a .npz file trains "
+            "the model as it is."
+        ),
+    ] = None,
+    text: options.Text = None,
+    label: Annotated[str | None, typer.Option(metavar="COLUMN", help="Default: the column called label.")] = None,
+    tokenizer: options.Tokenizer = None,
+    max_length: Annotated[
+        int | None, typer.Option(min=4, help="Tokens per row. Default: up to 256, or 128 for language models.")
+    ] = None,
+    image_size: Annotated[int | None, typer.Option(min=4, help="Pixels a side. Default: the model's, or 224.")] = None,
+    encoding: options.Encoding = None,
+    lora: options.Lora = None,
+    lora_targets: options.LoraTargets = None,
+    epochs: Annotated[
+        int | None, typer.Option(min=1, help="Passes over the data. Default: 1, or more for a task with little data.")
+    ] = None,
     steps: Annotated[int | None, typer.Option(min=1, help="Stop after this many updates.")] = None,
     batch_size: options.BatchSize = None,
-    lr: Annotated[float | None, typer.Option(min=0, help="Learning rate. Default: the optimizer's.")] = None,
+    lr: Annotated[
+        float | None,
+        typer.Option(min=0, help="Learning rate; for a task, its peak. Default: the task's or optimizer's."),
+    ] = None,
     optimizer_name: options.OptimizerName = "adamw",
     momentum: options.Momentum = None,
     weight_decay: Annotated[float | None, typer.Option(min=0, help="Default: the optimizer's.")] = None,
     loss_name: options.LossName = None,
     validation: Annotated[
-        str | None, typer.Option(metavar="FILE|SHARE", help="Data to score after each epoch, or a share to hold out.")
+        str | None,
+        typer.Option(
+            metavar="FILE|SHARE",
+            help="Data to score after each epoch, or a share to hold out. Default: 0.1 for a task, else 0.",
+        ),
     ] = None,
     trainable: options.Trainable = None,
     frozen: options.Frozen = None,
@@ -66,7 +108,13 @@ def train(
     repair: options.Repair = True,
     as_json: options.Json = False,
 ) -> None:
-    """Train or fine-tune a model, and write the result as plain ONNX."""
+    """Train or fine-tune a model, and write the result as plain ONNX.
+
+    \b
+    benday train hf://Xenova/all-MiniLM-L6-v2 reviews.csv --task classify -o tuned.onnx
+    benday train distilgpt2.onnx notes.txt --task lm --lora 8 --tokenizer hf://distilbert/distilgpt2 -o tuned.onnx
+    benday train resnet.onnx photos/ --task classify --memory-limit 1GiB -o tuned.onnx
+    """
     communicator = import_mpi().COMM_WORLD if replicas else None
     ranks = replicas_of(communicator)
     if ranks and ranks.rank:
@@ -74,54 +122,41 @@ def train(
     else:
         for path in filter(None, (output, checkpoint)):
             check_writable(path)
+    optimizer = options.choose_optimizer(optimizer_name, lr=lr, momentum=momentum, weight_decay=weight_decay)
+    arguments = options.trainer_arguments(context.params)
+    arguments |= {"seed": seed, "replicas": communicator, "shard_optimizer": shard_optimizer}
     model = load(model_path, repair=repair)
-    training = read_dataset(data, model.inputs, ["labels"])
-    training, held_out = _with_validation(training, validation, model, seed)
+    if task or not is_arrays(data):
+        reading = {name: context.params[name] for name in READING}
+        job = prepare(model, data, task=task and task.value, validation=validation, seed=seed, **reading)
+        job.loss = options.choose_loss(loss_name, job.model) if loss_name else job.loss
+        _say_notes(job.notes)
+        fit = build_fit(job, epochs, steps, batch_size, lr, optimizer, arguments)
+        del job
+    else:
+        if unused := [name for name in READING[:-2] if context.params[name]]:
+            raise InputError(f"--{unused[0].replace('_', '-')} is for a task's data, not for arrays. Add --task.")
+        model = with_lora(model, rank=lora, alpha=2 * lora, targets=lora_targets or None) if lora else model
+        _say_notes([*document_of(model).repairs, *document_of(model).cautions])
+        read = partial(read_dataset, inputs=model.inputs, extra=["labels"])
+        training, held_out = with_validation(read(data), validation, seed, read)
+        loss = _loss_of(training, loss_name, model)
+        batching = Batching.choose(model.inputs, batch_size, ranks.size if ranks else 1)
+        total = batching.total_steps(training, epochs, steps)
+        fit = Fit(Trainer(model, loss, optimizer, **arguments), loss, training, held_out, batching, total, seed, ranks)
+    del model  # the trainer has its own copy of the weights
+    run_fit(fit, output, as_json, checkpoint)
+
+
+def _say_notes(notes: list[str]) -> None:
+    for note in notes:
+        say(f"note: {note}")
+
+
+def _loss_of(training: Dataset, given: str | None, model: Model) -> Loss | str:
     labels = training.arrays.get("labels")
     by_labels = "mse" if labels is not None and is_float(labels.dtype) else "cross-entropy"
-    loss = options.choose_loss(loss_name or by_labels, model, None if labels is None else labels.shape)
+    loss = options.choose_loss(given or by_labels, model, None if labels is None else labels.shape)
     if labels is None and not isinstance(loss, str):
         raise InputError(f"{training.name} has no array 'labels'. Add one, or name a loss tensor with --loss.")
-    optimizer = options.choose_optimizer(optimizer_name, lr=lr, momentum=momentum, weight_decay=weight_decay)
-    trainer = Trainer(
-        model,
-        loss,
-        optimizer,
-        trainable=trainable or None,
-        frozen=frozen or (),
-        outputs=outputs or (),
-        threads=threads,
-        seed=seed,
-        replicas=communicator,
-        shard_optimizer=shard_optimizer,
-        patterns=options.choose_patterns(level, enable, disable, plugin),
-        micro_batches=micro_batches,
-        clip_norm=clip_norm,
-        memory_limit=memory_limit,
-        precision=precision.value,
-        loss_scale=options.choose_loss_scale(loss_scale),
-        batch_norm=batch_norm.value,
-    )
-    for note in (*document_of(model).repairs, *document_of(model).cautions):
-        say(f"note: {note}")
-    batching = Batching.choose(model.inputs, batch_size, ranks.size if ranks else 1)
-    del model  # the trainer has its own copy of the weights
-    limits = [steps, batching.count(training) * (epochs or 1) if epochs or not steps else None]
-    run_fit(
-        Fit(trainer, loss, training, held_out, batching, min(filter(None, limits)), seed, ranks),
-        output,
-        as_json,
-        checkpoint,
-    )
-
-
-def _with_validation(training: Dataset, given: str | None, model: Model, seed: int) -> tuple[Dataset, Dataset | None]:
-    if given is None:
-        return training, None
-    try:
-        share = float(given)
-    except ValueError:
-        return training, read_dataset(Path(given), model.inputs, ["labels"])
-    if not 0 < share < 1:
-        raise InputError(f"--validation is {given}. Give a file, or a share between 0 and 1.")
-    return training.split(share, seed)
+    return loss

@@ -1,10 +1,11 @@
 """Rows of arrays, and the batches that are drawn from them."""
 
 import hashlib
+import os
 import zipfile
 import zlib
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,7 @@ from benday.batches import as_numbers, converted
 from benday.errors import InputError
 from benday.ir.types import Array, is_float
 from benday.onnx_io.protos import Signature
+from benday.onnx_io.wire import raw_bytes
 
 
 @dataclass
@@ -36,8 +38,16 @@ class Dataset:
     def digest(self) -> str:
         summary = hashlib.sha256()
         for array in self.arrays.values():
-            summary.update(np.ascontiguousarray(array).view(np.uint8).data)
+            for part in array if array.dtype.hasobject else [array]:  # rows of tokens, or the paths of images
+                summary.update(os.fsencode(part.name) if isinstance(part, Path) else raw_bytes(part))
         return summary.hexdigest()
+
+    def arrange(self, passes: float) -> None:
+        """Choose the shapes of its batches, for so many passes over it."""
+
+    def describe(self, size: int) -> list[str]:
+        """What a user should know about its batches."""
+        return []
 
     def batch(self, rows: Array) -> dict[str, Array]:
         return {key: array[rows] if array.ndim else array for key, array in self.arrays.items()}
@@ -53,8 +63,8 @@ class Dataset:
         if not 0 < held < len(self):
             raise InputError(f"Holding out {fraction} of {len(self)} rows leaves one side empty. Choose another share.")
         order = np.random.default_rng(seed).permutation(len(self))
-        rest, held_out = (self.batch(np.sort(rows)) for rows in (order[held:], order[:held]))
-        return Dataset(self.name, rest), Dataset(f"the held-out part of {self.name}", held_out)
+        rest, held_out = (Dataset.batch(self, np.sort(rows)) for rows in (order[held:], order[:held]))
+        return replace(self, arrays=rest), replace(self, name=f"the held-out part of {self.name}", arrays=held_out)
 
     def extreme_rows(self, ignored: Collection[int] = ()) -> list[int]:
         """The rows that hold each integer array's least and greatest value: if any index is out of range, one is."""

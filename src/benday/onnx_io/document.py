@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 import onnx
 from onnx import helper
 
 from benday.ir.types import Array, Type
-from benday.onnx_io.protos import Signature, all_nodes, replace_all, signature_of
+from benday.onnx_io.protos import Signature, all_graphs, all_nodes, needed_nodes, replace_all, signature_of
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,7 @@ class Role:
 class Document:
     skeleton: onnx.ModelProto  # its nodes are sorted, and its initializers have a name and a type but no data
     arrays: dict[str, Array]  # read-only; a trainer's copy leaves out those that live in its state
+    path: Path | None = None  # of the file that it was loaded from
     roles: dict[str, Role] = field(default_factory=dict)
     repairs: list[str] = field(default_factory=list)
     cautions: list[str] = field(default_factory=list)  # damage that cannot be repaired
@@ -68,11 +70,24 @@ class Document:
         if role:
             self.roles[name] = role
 
+    def prune(self) -> None:
+        """Remove the nodes and initializers that no output needs."""
+        for graph in reversed(all_graphs(self.graph)):
+            nodes, read = needed_nodes(graph.node, [info.name for info in graph.output])
+            replace_all(graph.node, nodes)
+            replace_all(graph.value_info, (info for info in graph.value_info if info.name in read))
+        self.remove_initializers(set(self.roles) - read)
+
+    def companion(self, name: str) -> Path | None:
+        """A file such as tokenizer.json: beside the model, or above it as in the hub's layout."""
+        folders = [] if self.path is None else self.path.parents[: 1 + (self.path.parent.name == "onnx")]
+        return next((folder / name for folder in folders if (folder / name).is_file()), None)
+
     def remove_initializers(self, names: set[str]) -> None:
         replace_all(self.graph.initializer, (each for each in self.graph.initializer if each.name not in names))
         replace_all(self.graph.input, (each for each in self.graph.input if each.name not in names))
         for name in names:
-            del self.arrays[name]
+            self.arrays.pop(name, None)
             self.roles.pop(name, None)
 
 

@@ -24,6 +24,7 @@ from benday.onnx_io.protos import label_of, needed_nodes, opsets_of
 from benday.ops.random import derive_key
 
 BatchNorm = Literal["file", "train", "frozen"]
+MALFORMED = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, onnx.shape_inference.InferenceError)
 
 
 class ValuesNeededError(Exception):
@@ -83,7 +84,7 @@ class Importer:
                 try:
                     self._convert(proto, inputs)
                 # A converter states the rules that users meet. Stranger attributes break its arithmetic instead.
-                except (RuleError, ValueError, TypeError, LookupError, ArithmeticError) as error:
+                except (RuleError, *MALFORMED) as error:
                     operands = ", ".join(f"{tensor.name!r} {tensor.type}" for tensor in inputs if tensor)
                     cause = error if isinstance(error, RuleError) else f"it is malformed ({error!r})"
                     raise MismatchError(

@@ -1,11 +1,12 @@
 """The public face of a loaded model."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from benday.errors import InputError
 from benday.files import PathLike
 from benday.ir.types import Array
 from benday.onnx_io.document import Document
+from benday.onnx_io.lora import add_adapters
 from benday.onnx_io.priorities import write_priorities
 from benday.onnx_io.protos import Signature
 from benday.onnx_io.reading import Source, read_document
@@ -47,8 +48,16 @@ class Model:
 
 
 def load(source: Source, *, repair: bool = True) -> Model:
-    """Load a path, bytes or an `onnx.ModelProto`. `repair` undoes what exporters do to tied and equal weights."""
+    """Load a path, `hf://OWNER/REPO[/FILE]`, bytes or an `onnx.ModelProto`.
+
+    `repair` undoes what exporters do to tied and equal weights.
+    """
     return Model(read_document(source, repair))
+
+
+def lora(model: Model, *, rank: int = 8, alpha: float = 16, targets: Iterable[str] | str | None = None) -> Model:
+    """A model whose only parameters are low-rank adapters. `Trainer.export` merges them into the weights."""
+    return Model(add_adapters(document_of(model), rank, alpha, targets))
 
 
 def document_of(model: Model) -> Document:

@@ -78,6 +78,15 @@ def all_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
             yield from all_nodes(graph.node)
 
 
+def all_graphs(graph: onnx.GraphProto) -> list[onnx.GraphProto]:
+    """The graph, then those within it."""
+    return [graph, *(inner for node in all_nodes(graph.node) for inner in subgraphs(node))]
+
+
+def defined_names(graph: onnx.GraphProto) -> set[str]:
+    return {name for each in all_graphs(graph) for name in tensor_names(each)}
+
+
 def captured_names(node: onnx.NodeProto) -> list[str]:
     """The tensors that the node's subgraphs take from around them."""
     names: dict[str, None] = {}
@@ -115,6 +124,15 @@ def fresh_name(stem: str, taken: set[str]) -> str:
         name, number = f"{stem}_{number}", number + 1
     taken.add(name)
     return name
+
+
+def rename_tensor(graph: onnx.GraphProto, old: str, new: str) -> None:
+    """Of a tensor that a node produces."""
+    for each in all_graphs(graph):
+        for names in (side for node in each.node for side in (node.input, node.output)):
+            names[:] = [new if name == old else name for name in names]
+        for info in (*each.output, *each.value_info):
+            info.name = new if info.name == old else info.name
 
 
 def replace_all(field: Any, messages: Iterable[Any]) -> None:

@@ -138,29 +138,3 @@ def _split_filled(document: Document) -> None:
             for node, position in places:
                 node.input[position] = own
         document.repairs.append(f"Split {name}, which the exporter made serve {len(by_module) + 1} modules")
-
-
-def note_lost_information(document: Document) -> None:
-    """Cautions about what an exporter has destroyed for good."""
-    if document.skeleton.producer_name != "pytorch":
-        return
-    nodes, metadata = document.graph.node, initializer_metadata(document)
-    folded_norms = [
-        node
-        for node in nodes
-        if node.op_type == "Conv" and len(node.input) > 2
-        if node.input[2].startswith("onnx::Conv") or node.input[2].endswith("weight_bias")
-    ]
-    if folded_norms:
-        document.cautions.append(
-            f"BatchNorm seems to have been folded into {len(folded_norms)} convolutions, which train as they are. To "
-            "keep it, export with optimize=False (dynamo) or training=TrainingMode.TRAINING and "
-            "do_constant_folding=False (TorchScript)."
-        )
-    from_dynamo = any(KIND in entries for entries in metadata.values())
-    shapes = [signature.shape or () for signature in document.inputs.values()]
-    if from_dynamo and shapes and all(isinstance(extent, int) for shape in shapes for extent in shape):
-        document.cautions.append(
-            "The shapes are static, so the exporter may have folded parameters into one copy per batch row. Export "
-            "with dynamic_shapes and optimize=False."
-        )

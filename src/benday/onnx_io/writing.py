@@ -9,10 +9,11 @@ import onnx
 from onnx import helper, numpy_helper
 
 from benday.files import PathLike, replacing
-from benday.ir.types import Array
+from benday.ir.types import SUPPORTED, Array
 from benday.onnx_io.document import Document
-from benday.onnx_io.protos import read_names, replace_all, set_metadata, subgraphs
-from benday.onnx_io.reading import METADATA_KEY, describe_roles
+from benday.onnx_io.protos import numpy_dtype, read_names, replace_all, subgraphs
+from benday.onnx_io.reading import write_roles
+from benday.onnx_io.wire import raw_bytes, write_model
 
 #: Protobuf stops at 2 GiB. Above this, tensors go to a file beside the model.
 INLINE_BYTES = 2**31 - 2**27
@@ -23,17 +24,22 @@ PAGE_BYTES = 4096
 def write_document(document: Document, path: PathLike, array_of: Callable[[str], Array]) -> None:
     """Each data file has a new name and is whole before the model that names it appears, so the pair is atomic."""
     target = Path(path)
-    proto = onnx.ModelProto()
-    proto.CopyFrom(document.skeleton)
-    set_metadata(proto, METADATA_KEY, describe_roles(document))
-    data = target.with_name(f"{target.name}.{uuid.uuid4().hex[:12]}.data")
-    if proto.ByteSize() + sum(map(_declared_bytes, proto.graph.initializer)) <= INLINE_BYTES:
-        for tensor in proto.graph.initializer:
-            _fill(tensor, array_of(tensor.name))
-    else:
+    document = document.copy()
+    write_roles(document)
+    proto, data = document.skeleton, target.with_name(f"{target.name}.{uuid.uuid4().hex[:12]}.data")
+    tensors = list(proto.graph.initializer)
+    sizes: list[int | None] = [None] * len(tensors)
+    if proto.ByteSize() + sum(map(_declared_bytes, tensors)) > INLINE_BYTES:
         _write_beside(proto, data, array_of)
+    else:
+        for position, tensor in enumerate(tensors):
+            if numpy_dtype(tensor.data_type) in SUPPORTED:
+                sizes[position] = _declared_bytes(tensor)
+            else:
+                _fill(tensor, array_of(tensor.name))
+    names = [tensor.name for tensor, size in zip(tensors, sizes, strict=True) if size is not None]
     with replacing(target) as file:
-        file.write(proto.SerializeToString())
+        write_model(file, proto, sizes, map(array_of, names))
     for sibling in target.parent.iterdir():
         if sibling != data and re.fullmatch(rf"{re.escape(target.name)}\.[0-9a-f]{{12}}\.data", sibling.name):
             sibling.unlink(missing_ok=True)
@@ -62,7 +68,7 @@ def _write_beside(proto: onnx.ModelProto, data: Path, array_of: Callable[[str], 
             file.write(bytes(-file.tell() % PAGE_BYTES))
             offset = file.tell()
             length = file.write(
-                array.tobytes() if array.dtype.kind in "fiub" else numpy_helper.from_array(array).raw_data
+                raw_bytes(array) if array.dtype in SUPPORTED else numpy_helper.from_array(array).raw_data
             )
             tensor.data_location = onnx.TensorProto.EXTERNAL
             for key, value in {"location": data.name, "offset": offset, "length": length}.items():

@@ -8,7 +8,7 @@ import numpy as np
 from benday.ir.definition import DEFINITIONS, Backward, Definition, Gradients, register
 from benday.ir.graph import Op, Tensor
 from benday.ir.types import FLOAT32, INT32, UINT32, UINT64, Array, Shape
-from benday.ops.compose import cast, iota, where, widen
+from benday.ops.compose import cast, iota, sum_to, where, widen
 from benday.ops.elementwise import Elementwise
 
 
@@ -53,7 +53,9 @@ class Dropout(Definition):
     overwritable = (0,)
 
     def gradient(self, op: Op, backward: Backward) -> Gradients:
-        return [backward.gradient.apply("Dropout", *op.inputs[1:])]
+        g, ratio = backward.gradient, op.inputs[1]
+        by_ratio = cast(sum_to(g * op.output, ratio.shape), ratio.dtype) / (1 - ratio) if backward.wanted[1] else None
+        return [g.apply("Dropout", *op.inputs[1:]), by_ratio]
 
     def decompose(self, op: Op) -> Sequence[Tensor]:
         x, ratio, key, *places = op.inputs

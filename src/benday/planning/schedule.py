@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
-from benday.ir.graph import Tensor
+from benday.ir.graph import FOLDING_LIMIT, Tensor
 from benday.loops.access import Access, Value
 from benday.loops.nodes import Node
 from benday.loops.syntax import Procedure
@@ -77,9 +77,14 @@ class Schedule:
         return (entry for schedule, _ in self.with_bodies() for entry in schedule.entries)
 
     def constants(self) -> list[Buffer]:
-        """Each has its array as its key."""
+        """Each has its array as its key. Of several views of the same bytes, such as a tied table, one."""
         homes = (home for schedule, _ in self.with_bodies() for home in schedule.homes.values())
-        return [home.buffer for home in homes if home.buffer.space == "constant"]
+        buffers = (home.buffer for home in homes if home.buffer.space == "constant")
+        return list({(each.key.ctypes.data, each.size): each for each in buffers}.values())
+
+    def frozen_bytes(self) -> int:
+        """The constants that are too large to have been folded. They are weights, read where the model has them."""
+        return sum(each.size for each in self.constants() if each.key.size > FOLDING_LIMIT)
 
     def fixed_bytes(self, threads: int) -> int:
         """What a call needs beside the state and the packed buffers."""

@@ -11,11 +11,16 @@ WIDTH, HEIGHT = 1100, 440
 ADDRESS_TICKS = 4
 
 
-def render_page(plan: dict[str, Any]) -> str:
-    """From `Plan.to_json`. Every value is escaped, so a name stays text."""
+def template(name: str) -> jinja2.Template:
+    """Every value is escaped, so a name stays text."""
     loader = jinja2.PackageLoader("benday.report", "templates")
     environment = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     environment.filters["bytes"] = format_bytes
+    return environment.get_template(name)
+
+
+def render_page(plan: dict[str, Any]) -> str:
+    """From `Plan.to_json`."""
     blocks = [each for each in plan["tensors"] if not each["is_alias"] or each["last"] > each["first"]]
     top = max((each["address"] + each["extent"] for each in blocks), default=1)
     column, row = WIDTH / max(1, len(plan["kernels"])), HEIGHT / top
@@ -33,7 +38,7 @@ def render_page(plan: dict[str, Any]) -> str:
 
     phases = [step["phase"] for step in plan["kernels"]]
     refused = [each for each in plan["requests"] if each["outcome"] in ("refused", "forbidden")]
-    return environment.get_template("plan.html").render(
+    return template("plan.html").render(
         plan=plan,
         width=WIDTH,
         height=HEIGHT,

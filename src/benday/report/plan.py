@@ -27,14 +27,14 @@ class Plan:
         self._schedule, self._model_names = schedule, names
         self._facts = [Facts(each, options.in_place) for each, _ in schedule.with_bodies()]
         self._scratch_bytes = schedule.scratch_bytes(options.threads)[1]
-        self._constant_bytes = sum(buffer.size for buffer in schedule.constants())
-        fixed = schedule.fixed_bytes(options.threads)
+        self._constant_bytes = sum(buffer.size for buffer in schedule.constants()) - schedule.frozen_bytes()
+        fixed = schedule.fixed_bytes(options.threads) - schedule.frozen_bytes()
         #: Everything a step needs but state: inputs, activations, gradients, folded constants and scratch.
         self.arena_bytes = schedule.arena_bytes + fixed
         #: The most bytes live at once in this order. No packing can beat it.
         self.lower_bound_bytes = schedule.lower_bound_bytes + fixed
         #: Weights and optimizer state.
-        self.state_bytes = state_bytes
+        self.state_bytes = state_bytes + schedule.frozen_bytes()
         self.total_bytes = self.state_bytes + self.arena_bytes
         #: Bytes moved in one call by kernels that only copy.
         self.copied_bytes = sum(e.copied_bytes * runs for each, runs in schedule.with_bodies() for e in each.entries)

@@ -38,7 +38,7 @@ def extents(node: Node, position: int) -> tuple[int, ...]:
 
 @converts("ConstantOfShape")
 def constant_of_shape(node: Node) -> Tensor:
-    value = np.asarray(node.get("value", np.float32(0)))
+    value = np.asarray(node.get("value", np.zeros((), FLOAT32)))
     require(value.size == 1, "its value must have one element")
     return expand(node.graph.constant(value.reshape(())), extents(node, 0))
 
@@ -149,7 +149,7 @@ def split_for_later(node: Node) -> Tensor:
     sizes, extent = node.static(1) if node.optional(1) else np.array(1), x.shape[axis]
     require(sizes.min(initial=0) >= 0 and (sizes.sum() == extent if sizes.ndim else sizes), f"its sizes are {sizes}")
     check_constant(extent)
-    ends = np.cumsum(sizes) if sizes.ndim else np.minimum(np.arange(0, extent, sizes) + sizes, extent)
+    ends = np.cumsum(sizes) if sizes.ndim else np.minimum(np.arange(0, extent, int(sizes)) + sizes, extent)
 
     def part(position: int) -> Tensor:
         position = normalize_axis(position, len(ends))

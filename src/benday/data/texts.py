@@ -1,0 +1,104 @@
+"""Rows of tokens, batched by length into a few shapes."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from benday.data.dataset import Dataset
+from benday.data.feeding import Feeder
+from benday.data.tokens import TextSettings
+from benday.ir.types import INT64, Array
+
+TOKENS = "\0tokens"
+IGNORED = -100
+#: Compiling a shape takes about as long as training a small encoder on this many tokens.
+TOKENS_PER_COMPILE = 4000
+MOST_CANDIDATES = 128
+#: Of the tokens, BERT scores this share. Of those it hides most, and swaps some for random ones.
+SCORED, HIDDEN, SWAPPED = 0.15, 0.8, 0.1
+
+
+def choose_edges(lengths: Array, passes: float) -> list[int]:
+    """The lengths to pad to that cost least, in padded tokens and compiles together."""
+    step = -(-int(lengths.max()) // MOST_CANDIDATES)
+    candidates, counts = np.unique(np.minimum(-(-lengths // step) * step, lengths.max()), return_counts=True)
+    covered = np.concatenate([[0], np.cumsum(counts)])
+    penalty = max(TOKENS_PER_COMPILE / passes, lengths.sum() / 100)  # nor is a shape worth less than a hundredth
+    best: list[tuple[float, list[int]]] = [(0, [])]
+    for end, edge in enumerate(candidates.tolist(), 1):
+        costs = (cost + penalty + edge * (covered[end] - covered[start]) for start, (cost, _) in enumerate(best))
+        best.append(min((cost, [*edges, edge]) for cost, (_, edges) in zip(list(costs), best, strict=True)))
+    return best[-1][1]
+
+
+@dataclass
+class TextDataset(Dataset):
+    """Its ids are rows of any length under `TOKENS`, or a matrix under the model's own name for them."""
+
+    feeder: Feeder
+    settings: TextSettings | None
+    task: str | None  # if it makes its own labels: "lm" or "masked-lm"
+    edges: list[int] = field(default_factory=list)
+
+    @property
+    def lengths(self) -> Array:
+        return np.array([max(len(row), 1) for row in self.arrays[TOKENS]])
+
+    def arrange(self, passes: float) -> None:
+        if TOKENS in self.arrays and self.settings:
+            # With no mask, padding changes a row's result, so every row must always get the same.
+            is_free = self.task == "lm" or self.feeder.named("mask")
+            is_fixed = self.feeder.fixed_length or not is_free
+            self.edges = [self.settings.max_length] if is_fixed else choose_edges(self.lengths, passes)
+
+    def _padded_length(self, longest: Array | int) -> Array:
+        return np.asarray(np.take(self.edges, np.searchsorted(self.edges, longest)))
+
+    def batches(self, size: int, shuffle: np.random.Generator | None = None, whole: bool = False) -> list[Array]:
+        """Unless they are shuffled, the longest come first."""
+        if len(self.edges) < 2:
+            return super().batches(size, shuffle, whole)
+        order = np.concatenate(super().batches(size, shuffle, whole))
+        order = order[np.argsort(-self._padded_length(self.lengths[order]), kind="stable")]
+        batches = [order[start : start + size] for start in range(0, len(order), size)]
+        return [batches[each] for each in shuffle.permutation(len(batches))] if shuffle else batches
+
+    def describe(self, size: int) -> list[str]:
+        if not self.edges:
+            return []
+        lengths = self.lengths
+        padded = sum(len(rows) * self._padded_length(lengths[rows].max()) for rows in self.batches(size))
+        listed = ", ".join(map(str, self.edges))
+        return [f"Batches are {listed} tokens long, and {1 - lengths.sum() / padded:.0%} of their tokens are padding."]
+
+    def batch(self, rows: Array) -> dict[str, Array]:
+        given = super().batch(rows)
+        if TOKENS in given:
+            lengths = np.array([len(row) for row in given[TOKENS]], INT64)
+            mask = np.arange(int(self._padded_length(lengths.max(initial=0)))) < lengths[:, None]
+            ids = np.full(mask.shape, (self.settings and self.settings.special("pad")) or 0, INT64)
+            ids[mask] = np.concatenate([np.empty(0, INT64), *given.pop(TOKENS)])
+        else:
+            ids = given.pop(self.feeder.ids)
+            mask = given.get(self.feeder.named("mask") or "", np.ones_like(ids)) != 0
+        if self.task == "lm" and "labels" not in given:
+            given["labels"] = np.where(mask, ids, IGNORED)
+        elif self.task == "masked-lm" and "labels" not in given:
+            ids, given["labels"] = self._masked(ids, mask, np.random.default_rng([0, *rows]))
+        return self.feeder.inputs(ids, mask) | given
+
+    def _masked(self, ids: Array, mask: Array, random: np.random.Generator) -> tuple[Array, Array]:
+        """A row meets other rows in each epoch, and so gets another mask."""
+        assert self.settings is not None
+        draws = np.where(mask & ~np.isin(ids, self.settings.special_ids), random.random(ids.shape), 1)
+        is_scored = (draws < SCORED) | ((draws == draws.min(1, keepdims=True, initial=1)) & (draws < 1))
+        fates, others = random.random(ids.shape), random.integers(self.settings.vocabulary_size, size=ids.shape)
+        shown = np.where(
+            fates < HIDDEN, self.settings.special("mask") or 0, np.where(fates < HIDDEN + SWAPPED, others, ids)
+        )
+        return np.where(is_scored, shown, ids), np.where(is_scored, ids, IGNORED)
+
+    def extreme_rows(self, ignored: Collection[int] = ()) -> list[int]:
+        """Tokens and labels that were made from text have been checked as they were made."""
+        return [] if TOKENS in self.arrays else super().extreme_rows(ignored)

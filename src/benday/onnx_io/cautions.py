@@ -1,0 +1,62 @@
+"""What PyTorch's exporters destroy for good. It cannot be repaired, so the user is told."""
+
+import re
+from collections.abc import Iterator
+
+from benday.onnx_io.document import Document
+from benday.onnx_io.protos import metadata_of
+from benday.onnx_io.roles import FX_NODE, GENERATED, KIND, initializer_metadata
+
+PADDED_EMBEDDING = re.compile(r"aten\.embedding\.default\]\(args = \(%\w+, %\w+, (\d+)")
+USUAL_PARAMETER = re.compile(r"(.*[._])?(weight|bias)(_\w+|\.original\d)?")
+
+
+def lost_information(document: Document) -> Iterator[str]:
+    if document.skeleton.producer_name != "pytorch":
+        return
+    nodes = document.graph.node
+    folded_norms = [
+        node
+        for node in nodes
+        if node.op_type == "Conv" and len(node.input) > 2
+        if node.input[2].startswith("onnx::Conv") or node.input[2].endswith("weight_bias")
+    ]
+    if folded_norms:
+        yield (
+            f"BatchNorm seems to have been folded into {len(folded_norms)} convolutions, which train as they are. To "
+            "keep it, export with optimize=False (dynamo) or training=TrainingMode.TRAINING and "
+            "do_constant_folding=False (TorchScript)."
+        )
+    from_dynamo = any(KIND in entries for entries in initializer_metadata(document).values())
+    yield from _of_dynamo(document) if from_dynamo else _of_torchscript(document)
+
+
+def _of_dynamo(document: Document) -> Iterator[str]:
+    shapes = [signature.shape or () for signature in document.inputs.values()]
+    if shapes and all(isinstance(extent, int) for shape in shapes for extent in shape):
+        yield (
+            "The shapes are static, so the exporter may have folded parameters into one copy per batch row. Export "
+            "with dynamic_shapes and optimize=False."
+        )
+    nodes = document.graph.node
+    if any(node.op_type == "BatchNormalization" and len(node.output) == 1 for node in nodes):
+        yield (
+            "This exporter writes BatchNorm in inference mode even after model.train(), so its statistics stay fixed. "
+            "To train as PyTorch does, give batch_norm='train' (--batch-norm train)."
+        )
+    for node in nodes:
+        if node.op_type == "Gather" and (found := PADDED_EMBEDDING.search(metadata_of(node).get(FX_NODE, ""))):
+            yield (
+                f"ONNX has no padding_idx, so row {found[1]} of {node.input[0]} trains if the loss depends on padding. "
+                "An attention mask and ignored labels prevent that."
+            )
+
+
+def _of_torchscript(document: Document) -> Iterator[str]:
+    names = document.parameter_names
+    odd = [n for n in names if not GENERATED.fullmatch(n) and (n.endswith("_bias") or not USUAL_PARAMETER.fullmatch(n))]
+    if odd:
+        yield (
+            f"This exporter does not tell buffers from parameters, so {', '.join(odd[:5])}"
+            f"{f' and {len(odd) - 5} more' if len(odd) > 5 else ''} will train. Name any that are buffers in frozen."
+        )

@@ -1,0 +1,161 @@
+"""Gives a model the output that a task scores: it keeps a head that fits, and else replaces or adds one."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import onnx
+
+from benday.data.feeding import Feeder, takes_text
+from benday.engine import types_in
+from benday.errors import ModelError
+from benday.ir.types import Array, DType, Type
+from benday.onnx_io.builder import Builder, Symbol
+from benday.onnx_io.document import Document
+from benday.onnx_io.model import Model, document_of
+from benday.onnx_io.protos import all_nodes, defined_names, fresh_name, needed_nodes, rename_tensor
+
+HEAD_SPREAD = 0.02
+PASSING = ("Identity", "Reshape", "Flatten", "Squeeze", "Cast")
+FEATURES = re.compile(r"hidden|embed|pool|feature", re.IGNORECASE)
+
+
+@dataclass
+class Headed:
+    document: Document
+    output: str  # the tensor to score
+    head: list[str]  # the parameters of its last layer
+    change: str | None = None  # what was done, if the head is new
+
+
+class _Ending:
+    """What a model's main output is made of."""
+
+    def __init__(self, document: Document, sample: Mapping[str, Array]) -> None:
+        self.document = document
+        self._producers = {name: node for node in document.graph.node for name in node.output}
+        outputs = list(document.outputs)
+        declared = next((name for name in outputs if name.lower() == "logits"), outputs[0])
+        squashed = self._behind(declared)
+        is_squashed = squashed and squashed.op_type in ("Softmax", "LogSoftmax")
+        self.scores = squashed.input[0] if squashed and is_squashed else declared
+        self.product = None if FEATURES.search(declared) else self._linear(self.scores)
+        self.features = self.product.input[0] if self.product else self.scores
+        self.is_features = not self.product and not is_squashed and bool(FEATURES.search(declared))
+        self.types = types_in(document, sample, [self.scores, self.features])
+
+    def _behind(self, name: str) -> onnx.NodeProto | None:
+        while (node := self._producers.get(name)) and node.op_type in PASSING:
+            name = node.input[0]
+        return node
+
+    def _is_fixed(self, name: str) -> bool:
+        return needed_nodes(self.document.graph.node, [name])[1].isdisjoint(self.document.inputs)
+
+    def _linear(self, name: str) -> onnx.NodeProto | None:
+        node = self._behind(name)
+        if (
+            node
+            and node.op_type == "Add"
+            and len(rest := [each for each in node.input if not self._is_fixed(each)]) == 1
+        ):
+            node = self._behind(rest[0])
+        return node if node and node.op_type in ("MatMul", "Gemm") and self._is_fixed(node.input[1]) else None
+
+    def kept(self) -> Headed:
+        above, below = (needed_nodes(self.document.graph.node, [each])[1] for each in (self.scores, self.features))
+        return Headed(
+            self.document, self.scores, [name for name in self.document.parameter_names if name in above - below]
+        )
+
+    def builder(self) -> tuple[Builder, Symbol, Type]:
+        """One that starts from the features, with nothing after them left in the model."""
+        document = self.document.copy()
+        del document.graph.output[:]
+        document.graph.output.add(name=self.features)
+        document.prune()
+        if "logits" in (taken := defined_names(document.graph)):
+            rename_tensor(document.graph, "logits", fresh_name("features", taken))
+        builder = Builder(Model(document))
+        return builder, builder[document.graph.output[0].name], self.types[self.features]
+
+
+def embedding_table(document: Document, ids: str) -> str | None:
+    """The initializer in which the input `ids` is looked up."""
+    derived = {ids}
+    for node in all_nodes(document.graph.node):
+        if node.op_type in PASSING and node.input[0] in derived:
+            derived.update(node.output)
+        elif node.op_type == "Gather" and node.input[1] in derived and node.input[0] in document.arrays:
+            return str(node.input[0])
+    return None
+
+
+def _finished(
+    builder: Builder, logits: Symbol, dtype: DType, shape: list[int | str], head: list[str], change: str
+) -> Headed:
+    document = document_of(builder.build(builder.op.Identity(logits, name="logits")))
+    code = onnx.helper.np_dtype_to_tensor_dtype(dtype)
+    document.graph.output[0].CopyFrom(onnx.helper.make_tensor_value_info("logits", code, shape))
+    return Headed(document, "logits", head, change)
+
+
+def _parameter(builder: Builder, stem: str, values: Array, dtype: DType) -> Symbol:
+    return builder.parameter(fresh_name(stem, set(builder._names)), values.astype(dtype))
+
+
+def _pooled(b: Builder, x: Symbol, type: Type, mask: str | None) -> Symbol:
+    """The mean over tokens or over an image. Padding does not count."""
+    if len(type.shape) == 3 and mask:
+        weights = b.op.Unsqueeze(b.op.Cast(b[mask], to=type.dtype), axes=[2])
+        counts = b.op.Max(b.op.ReduceSum(weights, axes=[1], keepdims=0), np.ones((), type.dtype))
+        return b.op.ReduceSum(x * weights, axes=[1], keepdims=0) / counts  # type: ignore[no-any-return]
+    axes = [1] if len(type.shape) == 3 else list(range(2, len(type.shape)))
+    return b.op.ReduceMean(x, axes=axes, keepdims=0) if axes else x
+
+
+def with_row_head(
+    document: Document, sample: Mapping[str, Array], width: int, targets: Array | None, seed: int
+) -> Headed:
+    """`width` numbers for each row. A new head for `targets` starts at their mean, and works at their scale."""
+    ending, rows = _Ending(document, sample), len(sample["labels"])
+    shape = ending.types[ending.scores].shape
+    if not ending.is_features and shape in ((rows, width), (rows,) if width == 1 else None):
+        return ending.kept()
+    b, x, type = ending.builder()
+    if len(type.shape) < 2 or type.shape[0] != rows:
+        raise ModelError(
+            f"A head needs features for each of {rows} rows, but {x.name!r} is {type}. Export it that way."
+        )
+    mask = Feeder(document.inputs).named("mask") if takes_text(document.inputs) else None
+    depth = type.shape[2 if len(type.shape) == 3 else 1]
+    weight = _parameter(
+        b, "head.weight", np.random.default_rng(seed).normal(0, HEAD_SPREAD, (depth, width)), type.dtype
+    )
+    bias = _parameter(b, "head.bias", np.zeros(width), type.dtype)
+    logits = b.op.MatMul(_pooled(b, x, type, mask), weight) + bias
+    if targets is not None:
+        targets = targets.reshape(len(targets), width)
+        spread = np.where(targets.std(0) > 0, targets.std(0), 1)
+        logits = logits * spread.astype(type.dtype) + targets.mean(0).astype(type.dtype)
+    change = f"Replaced the head of {shape[-1]:,} outputs by one" if ending.product else f"Added to {x.name!r} a head"
+    change += f" of {width:,}" + (", on the mean of its features." if len(type.shape) > 2 else ".")
+    batch = (next(iter(document.inputs.values())).shape or ("batch",))[0] or "batch"
+    return _finished(b, logits, type.dtype, [batch, width], [weight.name, bias.name], change)
+
+
+def with_token_head(document: Document, sample: Mapping[str, Array]) -> Headed:
+    """A score for each token of the vocabulary at each position. A bare model gets a head tied to its embedding."""
+    ending, ids = _Ending(document, sample), Feeder(document.inputs).ids
+    shape, table = ending.types[ending.scores].shape, embedding_table(document, ids)
+    size, depth = document.arrays[table].shape if table else (0, 0)
+    if shape[:2] == sample[ids].shape and len(shape) == 3 and shape[2] >= size and not ending.is_features:
+        return Headed(document, ending.scores, [])
+    b, x, type = ending.builder()
+    if not table or type.shape != (*sample[ids].shape, depth):
+        raise ModelError(f"A language task needs scores or features for each token, but {x.name!r} is {type}.")
+    bias = _parameter(b, "head.bias", np.zeros(size), type.dtype)
+    logits = b.op.MatMul(x, b.op.Transpose(b[table])) + bias
+    axes = [each or "tokens" for each in document.inputs[ids].shape or ("batch", "tokens")]
+    return _finished(b, logits, type.dtype, [*axes, size], [bias.name], f"Added a head that is tied to {table!r}.")
