@@ -3,17 +3,17 @@
 import numpy as np
 import pytest
 from helpers import assert_same, normal, run_onnxruntime
-from huggingface_hub import hf_hub_download
 
 import benday as bd
 
 pytestmark = pytest.mark.slow
+MINILM = "hf://Xenova/all-MiniLM-L6-v2"
 LOSS = bd.CrossEntropy("logits")
 
 
 @pytest.fixture(scope="module")
 def model():
-    b = bd.Builder(bd.load(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")))
+    b = bd.Builder(bd.load(MINILM))
     first_token = b.op.Gather(b["last_hidden_state"], 0, axis=1)
     return b.build(b.op.MatMul(first_token, b.parameter("head", normal(384, 2) / 50), name="logits"))
 

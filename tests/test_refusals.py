@@ -48,10 +48,12 @@ def test_refused_on_import(nodes):
         bd.Runner(model_of(nodes)).plan({"x": [1, 2, 3]})
 
 
-@pytest.mark.parametrize("last", ["y = Identity(big)", "y = ReduceSum(big)"])
+@pytest.mark.parametrize("last", ["y = Identity(big)", "y = ReduceSum(big)", "y = MatMul(big, big)"])
 def test_a_tensor_larger_than_memory_is_refused_even_if_it_would_be_fused_away(last):
-    with pytest.raises(bd.MemoryLimitError):
-        bd.Runner(model_of(f"s = ReduceMax(x) e = Expand(s, vast) big = Sin(e) {last}")).run({"x": [1, 2, 3]})
+    model = model_of(f"s = ReduceMax(x) e = Expand(s, vast) big = Sin(e) {last}")
+    for call in (bd.Runner(model).run, bd.Trainer(model, bd.MSE("y", None)).step):
+        with pytest.raises(bd.MemoryLimitError):
+            call({"x": [1, 2, 3]})
 
 
 def test_positions_found_from_shapes_alone_are_fine():

@@ -235,7 +235,7 @@ class Fit:
             with naming_rows(dataset, rows):
                 results = self.trainer.evaluate(batch, [loss.tensor] if isinstance(loss, ClassLoss) else ())
             if isinstance(loss, ClassLoss):
-                predicted, labels = loss.predictions(results[loss.tensor], batch[str(loss.labels)])
+                predicted, labels = loss.predictions(results.pop(loss.tensor), batch[str(loss.labels)])
                 correct, counted, share = correct + int((predicted == labels).sum()), counted + len(labels), len(labels)
             total, weight = total + float(results["loss"]) * share, weight + share
         total, weight, correct, counted = np.sum(self.of_all_ranks((total, weight, correct, counted)), axis=0).tolist()

@@ -67,7 +67,7 @@ def check_shape(shape: Shape) -> None:
         raise RuleError(f"it has {len(shape)} axes, and the limit is {MAXIMUM_RANK}")
     if min(shape, default=0) < 0:
         raise RuleError(f"shape {list(shape)} has a negative extent")
-    if math.prod(filter(None, shape)) >= 2**56:
+    if math.prod(filter(None, shape)) >= 2**53:
         raise RuleError(f"shape {list(shape)} is larger than any memory")
 
 

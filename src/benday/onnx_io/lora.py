@@ -125,6 +125,8 @@ def add_adapters(
     groups: dict[tuple[str, bool], list[Layer]] = {}
     for layer in layers:
         groups.setdefault((layer.weight, layer.is_transposed), []).append(layer)
+    merging = {w for w, flag in groups if groups[w, flag][0].is_stored_plainly and not is_shared(w)}
+    merging -= {weight for weight, flag in groups if (weight, not flag) in groups}
     branches: dict[str, list[onnx.NodeProto]] = {}
     for (weight, is_transposed), group in groups.items():
         (inputs, outputs), dtype = group[0].shape, group[0].dtype
@@ -136,9 +138,8 @@ def add_adapters(
         made = [_branch(layer, down, up, scale, taken) for layer in group]
         branches |= {nodes[-1].input[0]: nodes for nodes in made}
         sums = [nodes[-1].output[0] for nodes in made]
-        merges = group[0].is_stored_plainly and not is_shared(weight) and (weight, not is_transposed) not in groups
         adapter = {"down": down, "up": up, "scale": scale, "transposed": is_transposed, "sums": sums}
-        record["adapters"].append(adapter | {"weight": weight if merges else None})
+        record["adapters"].append(adapter | {"weight": weight if weight in merging else None})
     for graph in reversed(all_graphs(document.graph)):
         replace_all(
             graph.node, (each for node in graph.node for each in (node, *branches.get("".join(node.output[:1]), ())))

@@ -12,8 +12,9 @@ from benday.loops.writer import ceil_divide, even_block
 from benday.ops.compose import cast, einsum, full, iota, reshape, total, unsqueeze, where, zeros_like
 from benday.ops.control import running_total, scan
 
-#: Each chunk packs the weights again.
-CHUNK_ROWS = 264
+#: Each chunk packs the weights again, so it has as many rows as its logits allow.
+CHUNK_ROWS, FEWEST_CHUNK_ROWS = 264, 96
+CHUNK_LOGITS = 1 << 23
 ROW, FEATURE, CLASS = range(3)
 
 
@@ -48,7 +49,7 @@ class OutputHeadGrad(Definition):
 def _in_chunks(op: Op, wanted: Sequence[bool]) -> list[Tensor]:
     features, weights, bias, labels, class_weights, counts, *seeds = op.inputs
     graph, rows = op.graph, labels.size
-    size = even_block(rows, CHUNK_ROWS)
+    size = even_block(rows, min(max(CHUNK_LOGITS // bias.size, FEWEST_CHUNK_ROWS), CHUNK_ROWS))
     count = ceil_divide(rows, size)
     ones = cast(counts, INT64)
     places = where(counts, running_total(ones, 0) - 1, 0)

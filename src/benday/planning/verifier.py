@@ -18,8 +18,8 @@ from benday.loops.access import Access, Value
 from benday.loops.nodes import Pointwise
 from benday.planning.schedule import Entry, Operand, Schedule
 
-#: Each buffer outside the arena is given a stretch of addresses this long.
-SPACE = 1 << 44
+#: Each buffer outside the arena is given a stretch of addresses this long. The arena lies above them all.
+SPACE, ARENA = 1 << 44, 1 << 62
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,10 +76,10 @@ class _Replay:
         )
 
     def bytes_of(self, access: Access, buffer: Any) -> Bytes:
-        base = SPACE + buffer.address if buffer.space == "arena" else self._space(buffer)
+        base = ARENA + buffer.address if buffer.space == "arena" else self._space(buffer)
         width = access.value.dtype.itemsize
         region = Bytes.of(base + access.offset * width, width, access)
-        if buffer.space == "arena" and (region.low < SPACE or region.high > SPACE + self.schedule.arena_bytes):
+        if buffer.space == "arena" and (region.low < ARENA or region.high > ARENA + self.schedule.arena_bytes):
             self.fail(f"reaches {access.value.name!r} outside the arena")
         if buffer.space in ("state", "constant") and (region.low < base or region.high > base + buffer.size):
             self.fail(f"reaches {access.value.name!r} outside its buffer")
@@ -168,9 +168,9 @@ class _Replay:
             self.unwritten[value] -= 1
             self.admit(value)
         if entry.workspace:
-            start, size = SPACE + entry.workspace.address, max(body.arena_bytes for body in entry.bodies)
+            start, size = ARENA + entry.workspace.address, max(body.arena_bytes for body in entry.bodies)
             workspace = Bytes(start, size, (), start, start + size)
-            if workspace.high > SPACE + self.schedule.arena_bytes or any(workspace.meets(b) for _, b in reads + writes):
+            if workspace.high > ARENA + self.schedule.arena_bytes or any(workspace.meets(b) for _, b in reads + writes):
                 self.fail("has a workspace that overlaps its operands or leaves the arena")
             self.spoil(workspace, None)
 

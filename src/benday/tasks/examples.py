@@ -164,8 +164,12 @@ class Reader:
             self.notes.append(
                 f"Cut off {cut:,} of {len(texts):,} texts at {settings.max_length} tokens (--max-length)."
             )
+        if is_causal and not with_labels:  # a prompt goes on, so it has no closing token
+            rows = [row[:-1] if len(row) > 1 and row[-1] in settings.special_ids else row for row in rows]
         if is_causal and with_labels and (end := settings.special("end")) is not None:
-            rows = [np.append(row, end) if len(row) < settings.max_length else row for row in rows]
+            rows = [
+                np.append(row, end) if len(row) < settings.max_length and end not in row[-1:] else row for row in rows
+            ]
         return rows
 
     def _tokens(self, name: str, rows: list[Array], labels: dict[str, Array], with_labels: bool) -> Dataset:

@@ -76,7 +76,7 @@ def build_fit(
     optimizer.lr = _scheduled(peak, total)
     groups: dict[str, dict[str, Any]] = {}
     for name, array in job.model.parameters.items():
-        if np.squeeze(array).ndim < 2 and name not in job._new_head[:1]:  # biases and the scales of norms
+        if array.ndim != 2 and np.squeeze(array).ndim < 2:  # biases and the scales of norms
             groups[name] = {"weight_decay": 0}
     for name in job._new_head if lr is None else ():
         groups[name] = groups.get(name, {}) | {"lr": _scheduled(max(peak, HEAD_RATE), total)}

@@ -1,0 +1,69 @@
+"""hf:// addresses, against a stand-in for the hub's client that keeps files as its cache does."""
+
+import sys
+from types import SimpleNamespace
+
+import numpy as np
+import onnx
+import pytest
+from helpers import normal, parse
+
+import benday as bd
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    remote, snapshot, blobs = tmp_path / "remote", tmp_path / "snapshots/main", tmp_path / "blobs"
+    (remote / "onnx").mkdir(parents=True)
+    blobs.mkdir()
+    model = parse("(float[4] x) => (float[4] y) { y = Add(x, w) }", w=normal(4))
+    onnx.save(model, remote / "onnx/net.onnx", save_as_external_data=True, location="weights.bin", size_threshold=0)
+    for name in ("onnx/net_quantized.onnx", "onnx/net_fp16.onnx", "tokenizer.json", "pytorch_model.bin"):
+        (remote / name).write_text("{}")
+
+    def download(_, file):
+        if not (link := snapshot / file).exists():
+            (blob := blobs / file.replace("/", "-")).write_bytes((remote / file).read_bytes())
+            link.parent.mkdir(parents=True, exist_ok=True)
+            link.symlink_to(blob)
+        return str(link)
+
+    client = SimpleNamespace(
+        list_repo_files=lambda _: [str(each.relative_to(remote)) for each in remote.rglob("*.*")],
+        hf_hub_download=download,
+        try_to_load_from_cache=lambda _, file: str(snapshot / file) if (snapshot / file).exists() else None,
+    )
+    monkeypatch.setitem(sys.modules, "huggingface_hub", client)
+    return client
+
+
+def unreachable(_):
+    raise ConnectionError("no route")
+
+
+def test_the_float_file_its_data_and_its_tokenizer_are_fetched_and_then_work_offline(hub, tmp_path):
+    for _ in range(2):
+        model = bd.load("hf://owner/repository")
+        np.testing.assert_array_equal(model.parameters["w"], normal(4))
+        assert model._document.companion("tokenizer.json")
+        hub.list_repo_files = unreachable
+    assert sorted(each.name for each in (tmp_path / "blobs").iterdir()) == [
+        "onnx-net.onnx",
+        "onnx-weights.bin",
+        "tokenizer.json",
+    ]
+
+
+def test_what_cannot_be_fetched_is_explained(hub, tmp_path):
+    with pytest.raises(bd.InputError, match="hf://OWNER/REPO"):
+        bd.load("hf://repository")
+    with pytest.raises(bd.ModelError, match=r"no file 'net.onnx'.*onnx/net.onnx"):
+        bd.load("hf://owner/repository/net.onnx")
+    (tmp_path / "remote/other.onnx").write_text("")
+    with pytest.raises(bd.ModelError, match="Name one"):
+        bd.load("hf://owner/repository")
+    for each in (tmp_path / "blobs").iterdir():
+        each.unlink()
+    hub.list_repo_files = unreachable
+    with pytest.raises(bd.ModelError, match="no route"):
+        bd.load("hf://owner/repository")

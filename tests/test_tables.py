@@ -1,0 +1,122 @@
+"""A table as people save it gives the same cells as a clean one, or a message that names the line."""
+
+import csv
+import io
+import json
+
+import numpy as np
+import pytest
+
+import benday as bd
+from benday.data.cells import class_names, numbers
+from benday.data.sheets import write_sheet
+from benday.data.tables import Wanted, read_table
+
+ROWS = [["A café, très “bon”; really", "good"], ['He said "no"\nand left', "bad"], ["naïve | dull", "bad"]]
+WANTED = [Wanted(("text",), "--text"), Wanted(("label",), "--label")]
+
+
+def saved(rows=ROWS, header=("text", "label"), **dialect):
+    text = io.StringIO()
+    csv.writer(text, **dialect).writerows([header, *rows])
+    return text.getvalue()
+
+
+def cells_in(content, folder, name="data.csv", wanted=WANTED, encoding=None):
+    (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    table = read_table(folder / name, wanted, encoding, [])
+    return [list(row) for row in zip(*(table.column(table.find(each)) for each in wanted), strict=True)]
+
+
+LINES = "\n".join(json.dumps({"text": text, "label": label}, ensure_ascii=False) for text, label in ROWS)
+SAME = {
+    **{f"{name}.csv": saved().encode(name) for name in ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252")},
+    **{f"separator {number}.csv": saved(delimiter=each) for number, each in enumerate(";\t|")},
+    "old line ends.csv": saved(lineterminator="\r", quoting=csv.QUOTE_ALL),
+    "letter case and spaces.csv": saved(header=(" Text", "LABEL ")),
+    "title.csv": "Reviews, 2026; draft\n\n" + saved(delimiter=";"),
+    "excel hint.csv": "sep=;\n" + saved(delimiter=";"),
+    "empty rows.csv": "\n,\n" + saved([ROWS[0], [], ["", ""], *ROWS[1:]]) + ",\n\n",
+    "empty columns.csv": saved([["", *row, "", ""] for row in ROWS], ("", "text", "label", "", "")),
+    "joined files.csv": saved(ROWS[:1]) + saved(ROWS[1:]),
+    "other order.tsv": saved([row[::-1] for row in ROWS], ("label", "text"), delimiter="\t"),
+    "plain.jsonl": LINES,
+    "windows.jsonl": (LINES.replace('}\n{"text', '}\r\n\r\n{"Text') + "\r\n").encode("utf-16"),
+    "array.json": json.dumps([{"text": text, "label": label} for text, label in ROWS], indent=2),
+}
+
+
+@pytest.mark.parametrize("name", SAME)
+def test_the_same_cells(name, tmp_path):
+    assert cells_in(SAME[name], tmp_path, name) == ROWS
+
+
+def test_quotes_in_an_unquoted_tsv_are_text(tmp_path):
+    rows = [['"Great', "good"], ["so so", "bad"], ['a 12"', "bad"]]
+    assert cells_in("text\tlabel\n" + "".join(f"{a}\t{b}\n" for a, b in rows), tmp_path, "data.tsv") == rows
+
+
+def test_one_column_keeps_its_commas(tmp_path):
+    assert cells_in("text\nwell, fine\nplain\n", tmp_path, wanted=WANTED[:1]) == [["well, fine"], ["plain"]]
+
+
+def test_another_code_page_is_named(tmp_path):
+    rows = [["Очень хороший фильм", "да"]]
+    assert cells_in(saved(rows).encode("cp1251"), tmp_path, encoding="cp1251") == rows
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.csv", "text,label\nfine,good\nwell, fine,good\n", "Line 3 .* 3 cells"),
+        ("a.csv", 'text,label\nfine,good\n"open,good\nmore,bad\n', "line 3 .* quote"),
+        ("a.csv", "text,label\n\nfine,good\nno label\n", "line 4 .* 'label' is empty"),
+        ("a.csv", "review,label\nfine,good\n", "no column 'text'.*'review'.*--text"),
+        ("a.csv", "Text,TEXT,label\na,b,c\n", "2 columns called 'text'"),
+        ("a.csv", "text,label\n", "no rows"),
+        ("a.csv", "", "no rows"),
+        ("a.csv", saved([["Очень хороший", "да"]]).encode("cp1251"), "--encoding"),
+        ("a.csv", saved().encode() + b"caf\xe9,good", "--encoding"),
+        ("a.csv", b"PK\3\4\0\0\0\xff\xfe\x81", "UTF-8"),
+        ("a.jsonl", f"Reviews\n{LINES}", "Line 1 .* not JSON"),
+        ("a.jsonl", f'{LINES}\n{{"text": "x", "label": null}}', "line 4 .* 'label' is empty"),
+    ],
+)
+def test_a_bad_file_is_named_by_line(name, content, message, tmp_path):
+    with pytest.raises(bd.InputError, match=message):
+        cells_in(content, tmp_path, name)
+
+
+@pytest.mark.parametrize(
+    ("cells", "expected"),
+    [
+        (["1.5", "-2e3", "1,234.5", "TRUE"], [1.5, -2000, 1234.5, 1]),
+        (["1,5", "1.234", "1 234,25", "\u22123"], [1.5, 1234, 1234.25, -3]),
+        (["1.234", "7"], [1.234, 7]),
+        (["7", "1,234"], "line 3 .* decimal mark"),
+        (["0.5", "0,5"], "line 3 .* decimal mark"),
+        (["1", "nan"], "line 3 .* not a number"),
+        (["1", "1e99"], "line 3 .* too large"),
+    ],
+)
+def test_numbers(cells, expected, tmp_path):
+    (tmp_path / "n.csv").write_text(saved([[each, 0] for each in cells], ("x", "label"), delimiter=";"))
+    table = read_table(tmp_path / "n.csv", WANTED[1:], None, [])
+    if isinstance(expected, str):
+        with pytest.raises(bd.InputError, match=expected):
+            numbers(table, [0])
+    else:
+        np.testing.assert_array_equal(numbers(table, [0])[:, 0], expected)
+
+
+def test_spellings_of_one_label_are_one_class():
+    assert class_names(["Good", "good", "good", "10", "2.0", "2", "BAD"]) == ["2", "10", "BAD", "good"]
+
+
+@pytest.mark.parametrize("suffix", [".csv", ".tsv"])
+def test_no_cell_is_a_formula(suffix, tmp_path):
+    risky = ["=1+1", "+SUM(A1)", "-2+3", "@cmd", " =x", "\t=x"]
+    write_sheet(tmp_path / f"out{suffix}", {"=name": [*risky, "-1", -2.5, "a\n=b"]})
+    with (tmp_path / f"out{suffix}").open(newline="") as file:
+        found = [row[0] for row in csv.reader(file, delimiter=",\t"[suffix == ".tsv"])]
+    assert found == ["'=name", *(f"'{each}" for each in risky), "-1", "-2.5", "a\n=b"]
