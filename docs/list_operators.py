@@ -62,7 +62,7 @@ NOTES = {
     "TopK": "One pass over the axis for each of the k.",
     "RoiAlign": "Needs a sampling_ratio above 0.",
     "Scan": "Without opset 8's sequence_lens.",
-    "QuantizeLinear": "Straight through, where a DequantizeLinear reads it.",
+    "QuantizeLinear": "Straight through, where a DequantizeLinear reads it or a view of it.",
     "com.microsoft.MatMulNBits": "Its weights are frozen. No group indices.",
     "com.microsoft.Attention": "No rotary embedding, shared past buffer or mask with four axes.",
 }

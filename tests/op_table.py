@@ -194,7 +194,7 @@ CONTROL = [
     case("LSTM", (5, N, 2), (1, 12, 2), (1, 12, 3), (1, 24), hidden_size=3, outputs=3),
     case(
         "LSTM",
-        *((4, 3, 2), (2, 8, 2), (2, 8, 2), (2, 16), np.array([4, 1, 3], np.int32), (2, 3, 2), (2, 3, 2), (2, 6)),
+        *((4, 3, 2), (2, 8, 2), (2, 8, 2), (2, 16), np.array([4, 0, 3], np.int32), (2, 3, 2), (2, 3, 2), (2, 6)),
         hidden_size=2,
         direction="bidirectional",
         outputs=3,
@@ -287,6 +287,7 @@ IMAGES = [
     case("MaxUnpool", (1, 2, 2), np.array([[[0, 3], [6, 8]]]), [1, 2, 5], kernel_shape=[2], strides=[2]),
     case("Col2Im", (N, 12, 6), [4, 5], [2, 3], strides=[2, 1]),
     case("LRN", (N, 6, 2, 3), size=3, alpha=0.5),
+    case("MeanVarianceNormalization", (N, 2, 3, 4)),
     case("LpNormalization", (N, 5), p=1),
     case("InstanceNormalization", (N, 3, 7), (3,), (3,)),
     case("GroupNormalization", (N, 6, 2, 3), (6,), (6,), num_groups=2),
@@ -302,7 +303,7 @@ IMAGES = [
     case("GridSample", (N, 2, 4, 5), (N, 3, 2, 2), mode="cubic"),
     case("AffineGrid", (2, 2, 3), [2, 1, 3, 4], oracle="reference"),
     case("RoiAlign", (2, 3, 5, 6), REGIONS, [1, 0], output_height=2, output_width=3, sampling_ratio=2),
-    case("MaxRoiPool", (2, 3, 5, 6), np.float32([[1, 0.6, 1, 4.2, 3.3], [0, -2, 0, 9, 2]]), pooled_shape=[2, 3]),
+    case("MaxRoiPool", (2, 3, 5, 6), np.float32([[1, 0.6, 1, 4.2, 3.3], [0, -1.5, 0, 9, 2]]), pooled_shape=[2, 3]),
     case("DeformConv", (2, 4, 4, 3), (2, 2, 2, 2), (2, 16, 3, 2), (2,), (2, 8, 3, 2), group=2, offset_group=2),
 ]
 

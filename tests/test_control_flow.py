@@ -76,3 +76,20 @@ def test_local_functions_run_train_and_export(tmp_path):
     np.testing.assert_allclose(
         run_onnxruntime(tmp_path / "tuned.onnx", batch)["y"], trainer.evaluate(batch)["y"], atol=1e-6
     )
+
+
+def test_a_loop_sums_gradients_in_at_least_32_bits():
+    body = "body = b (float16[1] row) => (float16[1] product) { product = Mul(row, w) }"
+    text = (
+        f"(float16[3000,1] x) => (float16 total) {{ y = Scan <num_scan_inputs = 1, {body}> (x) total = ReduceSum(y) }}"
+    )
+    trainer = bd.Trainer(bd.load(parse(text, w=np.ones(1, np.float16))), "total")
+    assert trainer.gradients({"x": np.ones((3000, 1))})["w"] == 3000
+
+
+def test_weights_that_only_branches_hold_train():
+    arm = "() => (float[] {0}) <float[2] w = {{{1}, 3}}> {{ {0} = Mul(x, w) }}"
+    nodes = f"y = If(c) <then_branch = t {arm.format('a', 1)}, else_branch = e {arm.format('b', 2)}>"
+    model = bd.load(parse(f"(bool c, float[2] x) => (float[2] y) {{ {nodes} }}"))
+    gradients = bd.Trainer(model, bd.MSE("y", None)).gradients({"c": False, "x": [1, 1]})
+    assert [each.tolist() for each in gradients.values()] == [[0, 0], [2, 3]]

@@ -175,6 +175,22 @@ CASES = {
         [5],
         {"a": [0, 0, 0, 0, 1]},
     ),
+    "a small variance around a large mean": (
+        "y = MeanVarianceNormalization <axes = [0]> (a)",
+        21,
+        {"a": [4096, 4096.5]},
+        [-1, 1],
+        {},
+    ),
+    "a range that ends on a rounded multiple": (
+        "s = Constant <value = double {0}> () e = Constant <value = double {0.9}> () "
+        "d = Constant <value = double {0.3}> () "
+        "r = Range(s, e, d) c = Cast <to = 1> (r) y = Mul(c, a)",
+        21,
+        {"a": 10},
+        [0, 3, 6],
+        {},
+    ),
     "a singular determinant": ("y = Det(a)", 21, {"a": [[0, 2], [0, 3]]}, 0, {"a": [[3, 0], [-2, 0]]}),
     "broadcasting along an axis, before opset 7": (
         "y = Mul <broadcast = 1, axis = 0> (a, b)",
@@ -201,3 +217,9 @@ def test_known_fault(name, level):
     found = bd.Trainer(model, "total", patterns=patterns).gradients(batch, wrt=list(gradients))
     for key, gradient in gradients.items():
         np.testing.assert_allclose(found[key], gradient, rtol=1e-5, atol=1e-6)
+
+
+@pytest.mark.parametrize("nodes", ["y = Mean(x, x)", "y = AveragePool <kernel_shape = [3], pads = [1, 1]> (x)"])
+def test_float16_averages_do_not_overflow(nodes):
+    runner = bd.Runner(bd.load(parse(f"(float16[1,1,4] x) => (float16[] y) {{ {nodes} }}")))
+    assert (runner.run({"x": np.full((1, 1, 4), 40000)})["y"] == 40000).all()

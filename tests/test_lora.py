@@ -89,7 +89,19 @@ def test_targets(targets, adapted):
     assert sorted(names) == [f"layer.{each}.lora_{side}" for each in adapted for side in "AB"]
 
 
-@pytest.mark.parametrize(("options", "message"), [({"targets": "quary"}, "layer.query"), ({"rank": 0}, "rank is 0")])
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({"targets": "quary"}, "layer.query"), ({"rank": 0}, "rank is 0"), ({"targets": 5}, "5 in targets")],
+)
 def test_bad_arguments(options, message):
     with pytest.raises(bd.InputError, match=message):
         bd.lora(transformer(), **options)
+
+
+@pytest.mark.parametrize("change", ["reads the weight again", "adapts again"])
+def test_a_model_that_is_changed_after_lora_exports_what_it_computes(change, tmp_path):
+    model = bd.lora(bd.load(parse("(float[n,3] x) => (float[n,3] h) { h = MatMul(x, w) }", w=normal(3, 3))), rank=2)
+    b = bd.Builder(bd.lora(model, rank=1) if change == "adapts again" else model)
+    model = b.build(b.op.Identity(b["h"] if change == "adapts again" else b["h"] @ b.op.Transpose(b["w"]), name="y"))
+    exported = trained_and_exported(model, {"x": normal(4, 3)}, bd.MSE("y", None), tmp_path / "m.onnx")
+    assert (len(exported.graph.initializer) == 1) == (change == "adapts again")

@@ -71,7 +71,7 @@ def test_one_weight_is_widened_at_a_time():
 
 
 def test_quantized_activations_pass_gradients_within_their_range():
-    text = "(float[4] x) => (float[4] y) { q = QuantizeLinear(x, s, z) y = DequantizeLinear(q, s, z) }"
+    text = "(float[4] x) => (float[4] y) { q = QuantizeLinear(x, s, z) t = Transpose(q) y = DequantizeLinear(t, s, z) }"
     model, batch = bd.load(parse(text, s=np.float32(0.5), z=np.uint8(10))), {"x": [-9, -1.3, 2.2, 500]}
     result = bd.Trainer(model, bd.L1("y", None, reduction="sum"), outputs=["y", "grad:x"]).step(batch)
     assert (result["y"].tolist(), result["grad:x"].tolist()) == ([-5, -1.5, 2, 122.5], [0, -1, 1, 0])

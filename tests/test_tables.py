@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import benday as bd
-from benday.data.cells import class_names, numbers
+from benday.data.cells import numbers
+from benday.data.classes import class_names
 from benday.data.sheets import write_sheet
 from benday.data.tables import Wanted, read_table
 
@@ -110,7 +111,12 @@ def test_numbers(cells, expected, tmp_path):
 
 
 def test_spellings_of_one_label_are_one_class():
-    assert class_names(["Good", "good", "good", "10", "2.0", "2", "BAD"]) == ["2", "10", "BAD", "good"]
+    assert class_names(["Good", "good", "good", "good.", "\uff47ood", "10", "2.0", "2", "BAD"]) == [
+        "2",
+        "10",
+        "BAD",
+        "good",
+    ]
 
 
 @pytest.mark.parametrize("suffix", [".csv", ".tsv"])

@@ -1,10 +1,9 @@
 """What `Trainer` and `Runner` share: one state, one arena, and a compile for each kind of call and shape."""
 
 import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 import numpy as np
 
@@ -13,13 +12,12 @@ from benday.batches import Batch, as_numbers, check_present, check_shapes, conve
 from benday.errors import InputError, MemoryLimitError, suggest
 from benday.ir.types import Array, Type
 from benday.onnx_io.document import Document
-from benday.onnx_io.importer import ValuesNeededError
-from benday.onnx_io.protos import all_nodes, needed_nodes, signature_of, tensor_names
+from benday.onnx_io.protos import needed_nodes, signature_of, tensor_names
 from benday.onnx_io.support import check_supported
-from benday.ops.convolution import weight_order
 from benday.patterns.selection import Patterns, resolve
 from benday.pipeline import Compiled, Job, compile_call, compile_within
 from benday.planning.planner import Options
+from benday.probing import CACHE_SWITCH, knowing, types_of
 from benday.report.plan import Plan
 from benday.report.sizes import format_bytes
 from benday.runtime.executable import Executable
@@ -30,16 +28,12 @@ from benday.runtime.system import available_bytes, physical_bytes
 from benday.runtime.toolchain import usable_cores
 from benday.training.losses import Loss, tensor_name
 from benday.training.parts import TERMS, wanted_tensors
-from benday.training.recipe import COUNTERS, GRADIENT, STEPS, Recipe, Request, SlotKey
-from benday.training.step import Feed, Numbers, build_program
+from benday.training.recipe import GRADIENT, STEPS, Recipe, Request, SlotKey
+from benday.training.step import Feed, Numbers
 
 MOST_THREADS = 1024
 MOST_CACHED_CALLS = 128
 PROFILED_RUNS = 5
-#: The input by which a merged decoder of the hub chooses between two graphs with different shapes.
-CACHE_SWITCH = "use_cache_branch"
-
-_Built = TypeVar("_Built")
 
 
 @dataclass(frozen=True)
@@ -53,43 +47,6 @@ class Call:
 
 def _inputs(call: Call, arrays: dict[str, Array], numbers: Array | None) -> list[Any]:
     return [numbers if isinstance(feed, Numbers) else arrays[str(feed)] for feed in call.feeds]
-
-
-def recipe_for(document: Document, weights: Iterable[str]) -> Recipe:
-    """The recipe keeps the model's skeleton and constants, so dropping the `Model` frees its weights."""
-    types = {name: document.type_of(name) for name in weights}
-    weightless = document.copy()
-    weightless.arrays = {name: array for name, array in document.arrays.items() if name not in types}
-    nodes = all_nodes(document.graph.node)
-    filters = {name for node in nodes if node.op_type in ("Conv", "ConvTranspose") for name in node.input[1:2]}
-    ranks = {name: len(types[name].shape) for name in filters if name in types}
-    orders: dict[str, Sequence[int]] = {name: weight_order(rank) for name, rank in ranks.items() if rank > 2}
-    return Recipe(weightless, types, COUNTERS | {("weight", name): type for name, type in types.items()}, orders)
-
-
-def types_in(document: Document, batch: Mapping[str, Array], names: Sequence[str]) -> dict[str, Type]:
-    """The types that a batch gives some tensors. It only imports the model, and copies no weight."""
-    recipe, request = recipe_for(document, document.parameter_names), Request("evaluate", tuple(names))
-    arrays = {name: converted(name, batch[name], each.dtype) for name, each in document.inputs.items() if name in batch}
-    check_present(arrays, needed_nodes(document.graph.node, names)[1].intersection(document.inputs))
-    check_shapes(arrays, document.inputs)
-    build = partial(build_program, recipe, request, _types_of(arrays))
-    program = _knowing(build, arrays, {CACHE_SWITCH})
-    return {name: tensor.type for name, tensor in zip(program.results, program.graph.outputs, strict=False)}
-
-
-def _types_of(arrays: Mapping[str, Array]) -> dict[str, Type]:
-    return {name: Type(array.shape, array.dtype) for name, array in arrays.items()}
-
-
-def _knowing(build: Callable[[dict[str, Array]], _Built], arrays: Mapping[str, Array], decisive: set[str]) -> _Built:
-    """Builds with the values of the `decisive` inputs, to which it adds those that turn out to decide a shape."""
-    while True:
-        try:
-            return build({name: arrays[name].copy() for name in decisive if name in arrays})
-        except ValuesNeededError as needed:
-            assert not needed.names <= decisive
-            decisive |= needed.names
 
 
 class Engine:
@@ -182,10 +139,10 @@ class Engine:
         """Within `limit` if that can be done."""
 
         def build(known: dict[str, Array]) -> Compiled:
-            job = Job(self.recipe, request, _types_of(arrays), known, self.state, self.rules, self.options)
+            job = Job(self.recipe, request, types_of(arrays), known, self.state, self.rules, self.options)
             return compile_call(job) if limit is None else compile_within(job, limit)
 
-        return _knowing(build, arrays, self._decisive)
+        return knowing(build, arrays, self._decisive)
 
     def _fitted(self, request: Request, arrays: dict[str, Array]) -> Compiled:
         limit = self.recipe.memory_limit

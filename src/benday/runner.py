@@ -3,12 +3,12 @@
 from collections.abc import Iterable
 
 from benday.batches import Batch
-from benday.engine import Engine, recipe_for
+from benday.engine import Engine
 from benday.ir.types import Array
 from benday.onnx_io.model import Model, document_of
 from benday.patterns.selection import Patterns
 from benday.report.plan import Plan
-from benday.training.recipe import Request
+from benday.training.recipe import Request, recipe_for
 
 
 class Runner:

@@ -9,7 +9,7 @@ import numpy as np
 
 from benday.arguments import positive_number, whole_number
 from benday.batches import Batch, as_numbers, converted, require_mapping, stacked
-from benday.engine import Engine, recipe_for
+from benday.engine import Engine
 from benday.errors import InputError, suggest
 from benday.files import PathLike
 from benday.ir.types import BFLOAT16, FLOAT16, Array, Type, widened
@@ -25,11 +25,11 @@ from benday.patterns.selection import Patterns
 from benday.report.plan import Plan
 from benday.report.sizes import parse_bytes
 from benday.runtime.checkpoint import read_state, save_state
-from benday.runtime.replicas import replicas_of
+from benday.runtime.replicas import Replicas, replicas_of
 from benday.training.groups import Grouping
 from benday.training.losses import Loss
 from benday.training.optimizers import AdamW, Optimizer
-from benday.training.recipe import GRADIENT, SCALE, SEED, SKIPPED, STEPS, Recipe, Request
+from benday.training.recipe import GRADIENT, SCALE, SEED, SKIPPED, STEPS, Recipe, Request, recipe_for
 from benday.training.scaling import INITIAL_SCALE
 
 PRECISIONS = {"float32": None, "float16": FLOAT16, "bfloat16": BFLOAT16}
@@ -268,6 +268,14 @@ class Trainer:
 
         with self._engine.lock:
             write_document(document, path, merge_adapters(document, array_of))
+
+
+def recipe_of(trainer: Trainer) -> Recipe:
+    return trainer._engine.recipe
+
+
+def replicas_behind(trainer: Trainer) -> Replicas | None:
+    return trainer._engine.replicas
 
 
 def _set_precision(recipe: Recipe, precision: str, loss_scale: object) -> float:

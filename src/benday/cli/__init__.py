@@ -1,5 +1,6 @@
 """The `benday` command."""
 
+import io
 import sys
 from importlib.metadata import version
 from typing import Annotated
@@ -35,6 +36,8 @@ def benday(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name may not fit the terminal's encoding
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="benday")
     except Error as error:

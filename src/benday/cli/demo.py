@@ -10,11 +10,12 @@ import typer
 
 from benday.cli import options
 from benday.cli.session import run_fit
+from benday.data.batching import Batching
 from benday.data.dataset import Dataset, read_arrays
-from benday.data.fitting import Batching, Fit
 from benday.files import check_writable
 from benday.onnx_io.builder import Builder
 from benday.onnx_io.model import Model
+from benday.tasks.fitting import Fit
 from benday.trainer import Trainer
 from benday.training.losses import CrossEntropy
 from benday.training.optimizers import AdamW
@@ -60,4 +61,4 @@ def demo(
     steps = EPOCHS * batching.count(training)
     optimizer = AdamW(lr=lambda step: PEAK_RATE * (1 - step / steps))
     trainer = Trainer(small_network(seed), loss, optimizer, threads=threads, seed=seed, precision=precision.value)
-    run_fit(Fit(trainer, loss, training, held_out, batching, steps, seed), output, as_json)
+    run_fit(Fit(trainer, training, held_out, batching, steps, seed), output, as_json)

@@ -9,20 +9,11 @@ from typing import Annotated, Any
 import typer
 
 from benday.errors import InputError, suggest
-from benday.onnx_io.model import Model, document_of
-from benday.onnx_io.protos import Dimension, tensor_names
 from benday.patterns.selection import Patterns, load_plugin
+from benday.tasks.named_losses import LOSSES
 from benday.training.adaptive import Adadelta, Adagrad, Adamax, Lamb, RMSprop
-from benday.training.losses import L1, MSE, NLL, BinaryCrossEntropy, ClassLoss, CrossEntropy, Loss
 from benday.training.optimizers import SGD, Adam, AdamW, Optimizer
 
-LOSSES: dict[str, Any] = {
-    "cross-entropy": CrossEntropy,
-    "binary-cross-entropy": BinaryCrossEntropy,
-    "nll": NLL,
-    "mse": MSE,
-    "l1": L1,
-}
 OPTIMIZERS: dict[str, Any] = {
     each.__name__.lower(): each for each in (SGD, Adam, AdamW, Adamax, Adagrad, RMSprop, Adadelta, Lamb)
 }
@@ -143,33 +134,3 @@ def choose_optimizer(name: str, **given: float | None) -> Optimizer:
         if value is not None:
             setattr(optimizer, setting, value)
     return optimizer
-
-
-def choose_loss(given: str, model: Model, label_shape: tuple[int, ...] | None = None) -> Loss | str:
-    if given in tensor_names(document_of(model).graph) and given not in LOSSES:
-        return given
-    kind, _, tensor = given.partition(":")
-    spellings = {name.replace("-", ""): loss for name, loss in LOSSES.items()}
-    loss = spellings.get(kind.lower().replace("-", "").replace("_", ""))
-    if loss is None:
-        raise InputError(
-            f"--loss is {given!r}, which is no loss and no tensor. {suggest(kind, [*LOSSES, *model.outputs])}"
-        )
-    if not tensor and len(model.outputs) != 1 and "logits" not in model.outputs:
-        raise InputError(f"The model has the outputs {list(model.outputs)}. Choose one, as in --loss {kind}:NAME.")
-    tensor = tensor or ("logits" if "logits" in model.outputs else next(iter(model.outputs)))
-    shape = model.outputs[tensor].shape if tensor in model.outputs else None
-    first = issubclass(loss, ClassLoss) and shape and label_shape and _classes_come_first(shape, label_shape)
-    chosen: Loss = loss(tensor, axis=1) if first else loss(tensor)
-    return chosen
-
-
-def _classes_come_first(scores: tuple[Dimension, ...], labels: tuple[int, ...]) -> bool:
-    """As in segmentation, where scores are [batch, class, ...]. Classes are last wherever that fits too."""
-
-    def fits(axis: int) -> bool:
-        rest = (*scores[1:axis], *scores[axis + 1 :])
-        agree = all(not isinstance(a, int) or a == b for a, b in zip(rest, labels[1:], strict=False))
-        return isinstance(scores[axis], int) and len(labels) == len(scores) - 1 and agree
-
-    return len(scores) > 2 and fits(1) and not fits(len(scores) - 1)

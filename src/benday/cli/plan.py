@@ -10,14 +10,16 @@ import typer
 
 from benday.cli import options
 from benday.cli.terminal import print_json, print_text
-from benday.engine import types_in
 from benday.errors import InputError, suggest
 from benday.files import check_writable
 from benday.ir.types import FLOAT32, INT64, Array, DType, Shape, is_float
-from benday.onnx_io.model import Model, document_of, load, lora
+from benday.onnx_io.model import Model, document_of, load
+from benday.onnx_io.model import lora as with_lora
 from benday.onnx_io.protos import Signature
+from benday.probing import types_in
 from benday.report.plan import Plan
 from benday.runner import Runner
+from benday.tasks.named_losses import loss_named
 from benday.trainer import Trainer
 from benday.training.losses import ClassLoss, Loss
 
@@ -40,7 +42,8 @@ def plan(
     optimizer_name: options.OptimizerName = "adamw",
     momentum: options.Momentum = None,
     loss_name: options.LossName = None,
-    lora_rank: Annotated[int | None, typer.Option("--lora", min=1, metavar="RANK", help="Plan for LoRA.")] = None,
+    lora: options.Lora = None,
+    lora_targets: options.LoraTargets = None,
     trainable: options.Trainable = None,
     frozen: options.Frozen = None,
     outputs: options.Outputs = None,
@@ -62,13 +65,13 @@ def plan(
     if html:
         check_writable(html)
     model, arguments = load(model_path, repair=repair), options.trainer_arguments(context.params)
-    model = lora(model, rank=lora_rank) if lora_rank else model
+    model = with_lora(model, rank=lora, targets=lora_targets or None) if lora else model
     batch = stand_in_batch(model.inputs, shapes or [])
     subject: Runner | Trainer
     if inference:
         subject = Runner(model, outputs=outputs or None, patterns=arguments["patterns"], threads=threads)
     else:
-        loss = options.choose_loss(loss_name or "cross-entropy", model)
+        loss = loss_named(loss_name or "cross-entropy", document_of(model))
         subject = Trainer(model, loss, options.choose_optimizer(optimizer_name, momentum=momentum), **arguments)
         batch = _labels(model, loss, batch) | batch
     result = subject.plan(batch)

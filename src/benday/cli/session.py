@@ -11,8 +11,9 @@ from typing import Any
 import typer
 
 from benday.cli.terminal import notices, print_json, print_text, progress_bar, say
-from benday.data.fitting import Fit
 from benday.report.sizes import format_bytes
+from benday.tasks.fitting import Fit
+from benday.trainer import recipe_of
 
 SECONDS_BETWEEN_LOG_LINES = 30
 SECONDS_BETWEEN_CHECKPOINTS = 60
@@ -52,7 +53,7 @@ def _introduce(fit: Fit) -> None:
     """What trains, and the memory that the largest batch needs."""
     trainer, training, batching = fit.trainer, fit.training, fit.batching
     rows = fit.own(batching.filled(training.batches(batching.size)[0], training))
-    total_bytes, recipe = trainer.plan(training.batch(rows)).total_bytes, trainer._engine.recipe
+    total_bytes, recipe = trainer.plan(training.batch(rows)).total_bytes, recipe_of(trainer)
     values = sum(math.prod(recipe.weights[name].shape) for name in recipe.trainable)
     some = ", ".join(recipe.trainable[-MOST_NAMES_SHOWN:])
     say(f"{values:,} values in {len(recipe.trainable):,} tensors will train{f', among them {some}' if some else ''}.")

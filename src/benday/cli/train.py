@@ -1,7 +1,6 @@
 """`benday train`"""
 
 from enum import StrEnum
-from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -10,22 +9,24 @@ import typer
 from benday.cli import options, terminal
 from benday.cli.session import run_fit
 from benday.cli.terminal import say
-from benday.data.dataset import Dataset, read_dataset
-from benday.data.fitting import Batching, Fit
-from benday.errors import InputError
 from benday.files import check_writable
-from benday.ir.types import is_float
-from benday.onnx_io.model import Model, document_of, load
-from benday.onnx_io.model import lora as with_lora
+from benday.onnx_io.model import load
 from benday.runtime.replicas import import_mpi, replicas_of
-from benday.tasks.examples import is_arrays
 from benday.tasks.finetuning import build_fit
-from benday.tasks.preparing import prepare, with_validation
-from benday.trainer import Trainer
-from benday.training.losses import Loss
+from benday.tasks.preparing import prepare
 
 #: The options that `prepare` takes as they are.
-READING = ("text", "label", "tokenizer", "max_length", "image_size", "encoding", "lora", "lora_targets")
+PREPARING: tuple[str, ...] = (
+    "validation",
+    "text",
+    "label",
+    "tokenizer",
+    "max_length",
+    "image_size",
+    "encoding",
+    "seed",
+)
+PREPARING += ("lora", "lora_targets")
 
 
 class ReplicasChoice(StrEnum):
@@ -124,39 +125,11 @@ def train(
             check_writable(path)
     optimizer = options.choose_optimizer(optimizer_name, lr=lr, momentum=momentum, weight_decay=weight_decay)
     arguments = options.trainer_arguments(context.params)
-    arguments |= {"seed": seed, "replicas": communicator, "shard_optimizer": shard_optimizer}
-    model = load(model_path, repair=repair)
-    if task or not is_arrays(data):
-        reading = {name: context.params[name] for name in READING}
-        job = prepare(model, data, task=task and task.value, validation=validation, seed=seed, **reading)
-        job.loss = options.choose_loss(loss_name, job.model) if loss_name else job.loss
-        _say_notes(job.notes)
-        fit = build_fit(job, epochs, steps, batch_size, lr, optimizer, arguments)
-        del job
-    else:
-        if unused := [name for name in READING[:-2] if context.params[name]]:
-            raise InputError(f"--{unused[0].replace('_', '-')} is for a task's data, not for arrays. Add --task.")
-        model = with_lora(model, rank=lora, alpha=2 * lora, targets=lora_targets or None) if lora else model
-        _say_notes([*document_of(model).repairs, *document_of(model).cautions])
-        read = partial(read_dataset, inputs=model.inputs, extra=["labels"])
-        training, held_out = with_validation(read(data), validation, seed, read)
-        loss = _loss_of(training, loss_name, model)
-        batching = Batching.choose(model.inputs, batch_size, ranks.size if ranks else 1)
-        total = batching.total_steps(training, epochs, steps)
-        fit = Fit(Trainer(model, loss, optimizer, **arguments), loss, training, held_out, batching, total, seed, ranks)
-    del model  # the trainer has its own copy of the weights
-    run_fit(fit, output, as_json, checkpoint)
-
-
-def _say_notes(notes: list[str]) -> None:
-    for note in notes:
+    arguments |= {"replicas": communicator, "shard_optimizer": shard_optimizer}
+    reading = {name: context.params[name] for name in PREPARING}
+    job = prepare(load(model_path, repair=repair), data, task=task and task.value, loss=loss_name, **reading)
+    for note in job.notes:
         say(f"note: {note}")
-
-
-def _loss_of(training: Dataset, given: str | None, model: Model) -> Loss | str:
-    labels = training.arrays.get("labels")
-    by_labels = "mse" if labels is not None and is_float(labels.dtype) else "cross-entropy"
-    loss = options.choose_loss(given or by_labels, model, None if labels is None else labels.shape)
-    if labels is None and not isinstance(loss, str):
-        raise InputError(f"{training.name} has no array 'labels'. Add one, or name a loss tensor with --loss.")
-    return loss
+    fit = build_fit(job, epochs, steps, batch_size, lr, optimizer, arguments)
+    del job  # the trainer has its own copy of the weights
+    run_fit(fit, output, as_json, checkpoint)

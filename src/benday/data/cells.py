@@ -1,16 +1,16 @@
-"""What a table's cells mean: numbers, however a spreadsheet wrote them, and class labels."""
+"""The numbers in a table, however a spreadsheet wrote them."""
 
 import re
-import unicodedata
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
-from benday.data.tables import Table
+from benday.data.tables import Table, Wanted
+from benday.errors import InputError
 from benday.ir.types import Array
 
 TRUTHS = {"true": "1", "false": "0"}
+INDEX_COLUMNS = ("", "id", "index", "unnamed: 0")
 
 
 def _form(decimal: str, thousands: str) -> re.Pattern[str]:
@@ -51,20 +51,19 @@ def numbers(table: Table, places: Sequence[int]) -> Array:
     return matrix
 
 
-def _spelling(label: str) -> str:
-    """1, +1, 1.0 and 1,00 are one label."""
-    whole = re.fullmatch(r"\+?(-?\d+)([.,]0{1,2})?", label)
-    return whole[1] if whole else unicodedata.normalize("NFC", label)
-
-
-def label_key(label: str) -> str:
-    return " ".join(_spelling(label).casefold().split())
-
-
-def class_names(labels: Iterable[str]) -> list[str]:
-    """Labels that differ only in letter case or spacing are one class, under its commonest spelling."""
-    names: dict[str, str] = {}
-    for label, _ in Counter(labels).most_common():
-        names.setdefault(label_key(label), _spelling(label))
-    order = sorted(names, key=lambda key: (0, _value(key, "."), key) if FORMS["."].fullmatch(key) else (1, 0, key))
-    return [names[key] for key in order]
+def feature_columns(table: Table, label: Wanted, width: int | None, notes: list[str]) -> list[int]:
+    """The places of a model's `width` inputs: all but the label, a row's id, and spare columns with no number."""
+    skipped = label.places(table.header)
+    if not skipped and all(map(is_number, table.header)):
+        raise InputError(f"{table.name} starts with numbers. Add a header row that names each column.")
+    places = [place for place in range(len(table.header)) if place not in skipped]
+    places = [place for place in places if table.header[place] or any(row[place] for row in table.rows)]
+    chosen = [place for place in places if table.header[place].lower() not in INDEX_COLUMNS or width == len(places)]
+    numeric = [p for p in chosen if any(is_number(TRUTHS.get(row[p].lower(), row[p])) for row in table.rows)]
+    chosen = numeric if width == len(numeric) else chosen
+    if width not in (None, len(chosen)):
+        listed = f"{[table.header[place] for place in chosen]!r:.300}"
+        raise InputError(f"The model takes {width} numbers, and {table.name} has {len(chosen)}: {listed}. Match them.")
+    if chosen != places:
+        notes.append(f"Left out the columns {[table.header[place] for place in places if place not in chosen]}.")
+    return chosen

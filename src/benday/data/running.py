@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
+from benday.data.batching import Batching, naming_rows
 from benday.data.dataset import Dataset
-from benday.data.fitting import Batching, naming_rows
 from benday.errors import InputError
 from benday.ir.types import Array
 from benday.runner import Runner

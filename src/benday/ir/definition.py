@@ -35,6 +35,8 @@ class Definition:
     """One op type. A composite overrides `decompose`; a primitive has a reference and a lowering instead."""
 
     is_view = False
+    #: Its regions are patterns for its decomposition to copy at other shapes, so no rule may change them.
+    holds_templates = False
     #: The operands whose storage its output can take. With two, the variants are called Lhs and Rhs.
     overwritable: tuple[int, ...] = ()
 

@@ -1,17 +1,18 @@
-"""What PyTorch's exporters destroy for good. It cannot be repaired, so the user is told."""
+"""What a file no longer says about training. It cannot be repaired, so the user is told."""
 
 import re
 from collections.abc import Iterator
 
 from benday.onnx_io.document import Document
 from benday.onnx_io.protos import metadata_of
-from benday.onnx_io.roles import FX_NODE, GENERATED, KIND, initializer_metadata
+from benday.onnx_io.roles import FX_NODE, GENERATED, KIND, UNREACHED, initializer_metadata
 
 PADDED_EMBEDDING = re.compile(r"aten\.embedding\.default\]\(args = \(%\w+, %\w+, (\d+)")
 USUAL_PARAMETER = re.compile(r"(.*[._])?(weight|bias)(_\w+|\.original\d)?")
 
 
 def lost_information(document: Document) -> Iterator[str]:
+    yield from _frozen_angles(document)
     if document.skeleton.producer_name != "pytorch":
         return
     nodes = document.graph.node
@@ -29,6 +30,17 @@ def lost_information(document: Document) -> Iterator[str]:
         )
     from_dynamo = any(KIND in entries for entries in initializer_metadata(document).values())
     yield from _of_dynamo(document) if from_dynamo else _of_torchscript(document)
+
+
+def _frozen_angles(document: Document) -> Iterator[str]:
+    """A rotary table is a constant, but a network with sine activations has weights in the same place."""
+    nodes = [node for node in document.graph.node if node.op_type in ("MatMul", "Gemm", "Conv")]
+    roles = {name: document.roles[name] for node in nodes for name in node.input[1:2] if name in document.roles}
+    if names := [name for name, role in roles.items() if role.reason == UNREACHED]:
+        yield (
+            f"{', '.join(names[:5])} will not train, since each reaches an output only as an angle or the like, or not "
+            "at all. Name any that are weights in trainable."
+        )
 
 
 def _of_dynamo(document: Document) -> Iterator[str]:

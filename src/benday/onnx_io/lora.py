@@ -2,8 +2,8 @@
 
 import fnmatch
 import math
-from collections.abc import Callable, Collection, Iterable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from dataclasses import asdict, dataclass, replace
 
 import numpy as np
 import onnx
@@ -21,6 +21,19 @@ KEY, VERSION = "benday.lora", 1
 #: A layer with so many outputs scores a vocabulary. An adapter there would force its logits to exist whole.
 VOCABULARY = 16_000
 MOST_RANK = 4096
+PASSING_WEIGHTS = ("Identity", "Transpose", "DequantizeLinear", "Cast")
+
+
+@dataclass
+class Adapter:
+    """It adds `scale * x @ down @ up` to some layers."""
+
+    weight: str | None  # that of the layers, unless it is quantized
+    down: str
+    up: str
+    scale: float
+    transposed: bool  # the weight is stored as [outputs, inputs]
+    sums: list[str]  # the outputs of the Add nodes that join it to each layer
 
 
 @dataclass
@@ -49,7 +62,7 @@ def _layers(document: Document, base: Collection[str]) -> Iterator[Layer]:
         if node.op_type not in ("MatMul", "Gemm") or node.domain:
             continue
         name, is_transposed, dtype = node.input[1], bool(_attribute(node, "transB", 0)), None
-        while (step := producers.get(name)) and step.op_type in ("Identity", "Transpose", "DequantizeLinear", "Cast"):
+        while (step := producers.get(name)) and step.op_type in PASSING_WEIGHTS:
             is_transposed ^= step.op_type == "Transpose" and [list(each.ints) for each in step.attribute] != [[0, 1]]
             if code := _attribute(step, "to", _attribute(step, "output_dtype", 0)):
                 dtype = dtype or helper.tensor_dtype_to_np_dtype(int(code))
@@ -70,7 +83,7 @@ def _module_names(document: Document, layer: Layer) -> list[str]:
 
 def _chosen(document: Document, layers: list[Layer], targets: Iterable[str] | str) -> list[Layer]:
     chosen: set[str] = set()
-    for target in [targets] if isinstance(targets, str) else targets:
+    for target in targets if isinstance(targets, Iterable) and not isinstance(targets, str) else [targets]:
         globs = [f"{before}{target}{after}" for before in ("", "*.") for after in ("", ".*")]
         matches = {
             layer.weight
@@ -85,20 +98,35 @@ def _chosen(document: Document, layers: list[Layer], targets: Iterable[str] | st
     return [layer for layer in layers if layer.weight in chosen]
 
 
-def _other_uses(document: Document, layers: list[Layer]) -> Callable[[str], bool]:
-    """Whether anything but these layers reads a weight's values."""
-    uses, outputs = readers(document), document.outputs
-    own = {layer.node.output[0] for layer in layers}
+def _is_read_elsewhere(document: Document) -> Callable[[str, Collection[str]], bool]:
+    """Whether a weight's values reach anything but the second input of the nodes with those outputs."""
+    uses, outputs = readers(document), {info.name for graph in all_graphs(document.graph) for info in graph.output}
 
-    def has_other_uses(name: str) -> bool:
+    def is_read(name: str, layers: Collection[str]) -> bool:
         return name in outputs or any(
-            has_other_uses(node.output[0])
-            if node.op_type in ("Identity", "Transpose", "Cast", "DequantizeLinear")
-            else node.op_type != "Shape" and not (position == 1 and node.output[0] in own)
+            is_read(node.output[0], layers)
+            if node.op_type in PASSING_WEIGHTS
+            else node.op_type != "Shape" and not (position == 1 and node.output[0] in layers)
             for node, position in uses.get(name, ())
         )
 
-    return has_other_uses
+    return is_read
+
+
+def _recorded(document: Document) -> tuple[list[str], list[Adapter]]:
+    """The parameters from before any adapter was added, and the adapters."""
+    record = read_record(document, KEY, VERSION, {"base": document.parameter_names, "adapters": []})
+    with trusting(KEY):
+        adapters = [Adapter(**each) for each in record["adapters"]]
+        for each in adapters:
+            each.scale, each.sums = float(each.scale), list(map(str, each.sums))
+            if each.weight and not {each.weight, each.down, each.up} <= set(document.roles):
+                each.weight = None
+        return list(map(str, record["base"])), adapters
+
+
+def _record(document: Document, base: list[str], adapters: list[Adapter]) -> None:
+    write_record(document, KEY, VERSION, {"base": base, "adapters": list(map(asdict, adapters))})
 
 
 def add_adapters(
@@ -107,15 +135,11 @@ def add_adapters(
     """A copy whose parameters are the adapters and `spared`."""
     document, rank = source.copy(), whole_number("rank", rank, 1, MOST_RANK)
     scale = positive_number("alpha", alpha) / rank
-    record = read_record(document, KEY, VERSION, {"base": document.parameter_names, "adapters": []})
-    earlier = {name for adapter in record["adapters"] for name in (adapter["down"], adapter["up"])}
-    every = [
-        layer
-        for layer in _layers(document, {*record["base"], *document.parameter_names})
-        if layer.weight not in {*earlier, *spared}
-    ]
-    is_shared = _other_uses(document, every)
-    plain = [layer for layer in every if not is_shared(layer.weight) and layer.shape[1] < VOCABULARY]
+    base, adapters = _recorded(document)
+    left_alone = {*spared, *(name for each in adapters for name in (each.down, each.up))}
+    every = [each for each in _layers(document, {*base, *document.parameter_names}) if each.weight not in left_alone]
+    is_shared, products = _is_read_elsewhere(document), {layer.node.output[0] for layer in every}
+    plain = [layer for layer in every if not is_shared(layer.weight, products) and layer.shape[1] < VOCABULARY]
     layers = plain if targets is None else _chosen(document, every, targets)
     if not layers:
         raise ModelError("The model has no MatMul or Gemm weight to adapt. Train it without LoRA, or name targets.")
@@ -125,8 +149,6 @@ def add_adapters(
     groups: dict[tuple[str, bool], list[Layer]] = {}
     for layer in layers:
         groups.setdefault((layer.weight, layer.is_transposed), []).append(layer)
-    merging = {w for w, flag in groups if groups[w, flag][0].is_stored_plainly and not is_shared(w)}
-    merging -= {weight for weight, flag in groups if (weight, not flag) in groups}
     branches: dict[str, list[onnx.NodeProto]] = {}
     for (weight, is_transposed), group in groups.items():
         (inputs, outputs), dtype = group[0].shape, group[0].dtype
@@ -138,13 +160,12 @@ def add_adapters(
         made = [_branch(layer, down, up, scale, taken) for layer in group]
         branches |= {nodes[-1].input[0]: nodes for nodes in made}
         sums = [nodes[-1].output[0] for nodes in made]
-        adapter = {"down": down, "up": up, "scale": scale, "transposed": is_transposed, "sums": sums}
-        record["adapters"].append(adapter | {"weight": weight if weight in merging else None})
+        adapters.append(Adapter(weight if group[0].is_stored_plainly else None, down, up, scale, is_transposed, sums))
     for graph in reversed(all_graphs(document.graph)):
         replace_all(
             graph.node, (each for node in graph.node for each in (node, *branches.get("".join(node.output[:1]), ())))
         )
-    write_record(document, KEY, VERSION, record)
+    _record(document, base, adapters)
     return document
 
 
@@ -165,29 +186,39 @@ def _branch(layer: Layer, down: str, up: str, scale: float, taken: set[str]) -> 
 
 def merge_adapters(document: Document, array_of: Callable[[str], Array]) -> Callable[[str], Array]:
     """Takes out the adapters that can be merged, and returns `array_of` for what is left. It merges when asked."""
-    record = read_record(document, KEY, VERSION, {"adapters": []})
-    merging = [each for each in record["adapters"] if each["weight"]]
+    (base, adapters), merging = _recorded(document), list[Adapter]()
+    producers = {name: node for node in all_nodes(document.graph.node) for name in node.output}
+    is_shared = _is_read_elsewhere(document)
+    for adapter in adapters:
+        sums = [producers[name] for name in adapter.sums if name in producers and producers[name].op_type == "Add"]
+        if adapter.weight and sums and not is_shared(adapter.weight, [_layer_output(each, producers) for each in sums]):
+            merging.append(adapter)
     if not merging:
         return array_of
-    producers = {name: node for node in all_nodes(document.graph.node) for name in node.output}
-    with trusting(KEY):
-        for name in (name for adapter in reversed(merging) for name in adapter["sums"] if name in producers):
-            addition = producers[name]  # its first operand takes back its name
-            producers[addition.input[0]].output[0], addition.output[0] = name, ""
-            producers[name] = producers[addition.input[0]]
+    for name in (name for adapter in reversed(merging) for name in adapter.sums if name in producers):
+        addition = producers[name]  # its first operand takes back its name
+        producers[name] = producers[addition.input[0]]
+        producers[name].output[0], addition.output[0] = name, ""
     document.prune()
-    record["adapters"] = [each for each in record["adapters"] if not each["weight"]]
-    write_record(document, KEY, VERSION, record)
-    if not record["adapters"]:
+    if remaining := [each for each in adapters if each not in merging]:
+        _record(document, base, remaining)
+    else:
         remove_record(document, KEY)
-        document.roles |= {n: replace(document.roles[n], trains=True) for n in record["base"] if n in document.roles}
+        document.roles |= {name: replace(document.roles[name], trains=True) for name in base if name in document.roles}
 
     def merged(name: str) -> Array:
         array = array_of(name)
-        for adapter in (each for each in merging if each["weight"] == name):
-            down, up = (array_of(adapter[side]).astype(widened(array.dtype)) for side in ("down", "up"))
-            change = (down * adapter["scale"]) @ up
-            array = (array + (change.T if adapter["transposed"] else change)).astype(array.dtype, copy=False)
+        for adapter in (each for each in merging if each.weight == name):
+            down, up = (array_of(each).astype(widened(array.dtype)) for each in (adapter.down, adapter.up))
+            change = (down * adapter.scale) @ up
+            array = (array + (change.T if adapter.transposed else change)).astype(array.dtype, copy=False)
         return array
 
     return merged
+
+
+def _layer_output(addition: onnx.NodeProto, producers: Mapping[str, onnx.NodeProto]) -> str:
+    """A layer that has been adapted again has the later adapter's sum in between."""
+    while (inner := producers.get(addition.input[0])) and inner.op_type == "Add":
+        addition = inner
+    return str(addition.input[0])

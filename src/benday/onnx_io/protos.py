@@ -127,7 +127,7 @@ def fresh_name(stem: str, taken: set[str]) -> str:
 
 
 def rename_tensor(graph: onnx.GraphProto, old: str, new: str) -> None:
-    """Of a tensor that a node produces."""
+    """Wherever a node or an output names it."""
     for each in all_graphs(graph):
         for names in (side for node in each.node for side in (node.input, node.output)):
             names[:] = [new if name == old else name for name in names]

@@ -1,10 +1,10 @@
 """From a file, bytes or a protobuf message to a `Document`."""
 
 import io
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from functools import cache
 from pathlib import Path, PurePosixPath
-from typing import Any
 
 import onnx
 from google.protobuf.message import DecodeError, Message
@@ -14,18 +14,24 @@ from benday.errors import InputError, ModelError
 from benday.files import PathLike
 from benday.ir.types import Array, is_float
 from benday.onnx_io.cautions import lost_information
-from benday.onnx_io.document import Document, Role, read_only
+from benday.onnx_io.document import Document, read_only
 from benday.onnx_io.functions import check_extent, inline_local_functions
 from benday.onnx_io.hub import Repository, is_on_hub
-from benday.onnx_io.protos import all_nodes, opsets_of, sort_nodes, subgraphs
-from benday.onnx_io.records import read_record, trusting, write_record
+from benday.onnx_io.protos import (
+    all_graphs,
+    all_nodes,
+    fresh_name,
+    opsets_of,
+    rename_tensor,
+    sort_nodes,
+    subgraphs,
+    tensor_names,
+)
 from benday.onnx_io.repair import repair
-from benday.onnx_io.roles import decide_roles
+from benday.onnx_io.roles import decide_roles, read_roles
 from benday.onnx_io.tensors import Origin, read_tensor
 from benday.onnx_io.wire import read_model
 
-METADATA_KEY = "benday.parameters"
-METADATA_VERSION = 1
 DATA_FIELDS = (
     "raw_data",
     "float_data",
@@ -63,14 +69,28 @@ def read_document(source: Source, should_repair: bool) -> Document:
     del proto, contents
     sort_nodes(document.graph)
     _check_nodes(document.skeleton)
-    if (record := read_record(document, METADATA_KEY, METADATA_VERSION)) is not None:
-        _read_roles(document, record)
-    elif should_repair:
-        repair(document)
-    else:
-        document.roles = decide_roles(document)
+    _lift_inner_weights(document)
+    if not read_roles(document):
+        if should_repair:
+            repair(document)
+        else:
+            document.roles = decide_roles(document)
     document.cautions += dict.fromkeys(lost_information(document))
     return document
+
+
+def _lift_inner_weights(document: Document) -> None:
+    """A weight that only a branch or a loop's body holds becomes the model's, so that it can train."""
+    definitions = Counter(name for graph in all_graphs(document.graph) for name in tensor_names(graph))
+    taken = set(definitions)
+    for graph in all_graphs(document.graph)[1:]:
+        given = {info.name for info in (*graph.input, *graph.output)}
+        for tensor in list(graph.initializer):
+            if tensor.dims and tensor.name not in given and is_float((array := read_tensor(tensor, None)).dtype):
+                name = tensor.name if definitions[tensor.name] == 1 else fresh_name(tensor.name, taken)
+                rename_tensor(graph, tensor.name, name)
+                graph.initializer.remove(tensor)
+                document.add_initializer(name, array)
 
 
 def _origin_of(source: PathLike) -> Origin:
@@ -159,25 +179,3 @@ def _check_nodes(proto: onnx.ModelProto) -> None:
                 raise ModelError(
                     f"The {node.op_type} node that yields {list(node.output)} is invalid: {detail}"
                 ) from None
-
-
-def write_roles(document: Document) -> None:
-    aliases = {name: role.aliases for name, role in document.roles.items() if role.aliases}
-    write_record(document, METADATA_KEY, METADATA_VERSION, {"parameters": document.parameter_names, "aliases": aliases})
-
-
-def _read_roles(document: Document, record: Mapping[str, Any]) -> None:
-    with trusting(METADATA_KEY):
-        parameters, aliases = set(record["parameters"]), record["aliases"]
-        for name in document.arrays:
-            reason = f"the file's metadata {'lists' if name in parameters else 'does not list'} it"
-            document.roles[name] = Role(
-                name in parameters and is_float(document.arrays[name].dtype),
-                reason,
-                tuple(map(str, aliases.get(name, ()))),
-            )
-    if lost := parameters - set(document.arrays):
-        document.cautions.append(
-            f"The metadata lists {len(lost)} parameters that the file no longer has, such as {min(map(str, lost))}. "
-            f"If another tool has renamed them, delete the {METADATA_KEY} entry."
-        )

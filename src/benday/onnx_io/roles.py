@@ -11,7 +11,10 @@ from benday.errors import InputError, suggest
 from benday.ir.types import is_float
 from benday.onnx_io.document import Document, Role
 from benday.onnx_io.protos import all_nodes, metadata_of, subgraphs
+from benday.onnx_io.records import read_record, trusting, write_record
 
+METADATA_KEY = "benday.parameters"
+METADATA_VERSION = 1
 KIND = "pkg.torch.export.graph_signature.InputSpec.kind"
 FOLDED_FROM = "pkg.onnxscript.optimizer.folded_from"
 NAME_SCOPES = "pkg.torch.onnx.name_scopes"
@@ -25,6 +28,7 @@ FIRST_INERT_INPUT = {
     **dict.fromkeys(("SoftmaxCrossEntropyLoss", "NegativeLogLikelihoodLoss"), 1),  # class weights
     "BatchNormalization": 3,
 }
+UNREACHED = "it reaches no output, except as a shape, a statistic, an angle or a scale"
 GENERATED = re.compile(r"val_\d+(_\d+)?|onnx::.*|/.*|\d+")
 BUFFER = re.compile(r"(^|[._])(running_mean|running_var|inv_freq|mask|masked_bias|cached|pe|position_ids)$")
 #: What PyTorch calls each input of the ops that its exporters rename weights for.
@@ -134,7 +138,7 @@ def decide_roles(document: Document) -> dict[str, Role]:
         if marks_parameters and GENERATED.fullmatch(name):
             return False, "the exporter marks parameters, and not this"
         if name not in reached:
-            return False, "it reaches no output, except as a shape, a statistic, an angle or a scale"
+            return False, UNREACHED
         if not array.ndim:
             return False, "a scalar, taken to be a constant"
         return True, "a float tensor that reaches an output"
@@ -173,3 +177,29 @@ def select(
             raise InputError(f"{pattern!r} in {argument} matches no float initializer. {suggest(pattern, known)}")
         chosen.update(matches)
     return [name for name in document.roles if name in chosen]
+
+
+def write_roles(document: Document) -> None:
+    aliases = {name: role.aliases for name, role in document.roles.items() if role.aliases}
+    write_record(document, METADATA_KEY, METADATA_VERSION, {"parameters": document.parameter_names, "aliases": aliases})
+
+
+def read_roles(document: Document) -> bool:
+    """Those that the model's metadata gives, if it has any."""
+    if (record := read_record(document, METADATA_KEY, METADATA_VERSION)) is None:
+        return False
+    with trusting(METADATA_KEY):
+        parameters, aliases = set(record["parameters"]), record["aliases"]
+        for name in document.arrays:
+            reason = f"the file's metadata {'lists' if name in parameters else 'does not list'} it"
+            document.roles[name] = Role(
+                name in parameters and is_float(document.arrays[name].dtype),
+                reason,
+                tuple(map(str, aliases.get(name, ()))),
+            )
+    if lost := parameters - set(document.arrays):
+        document.cautions.append(
+            f"The metadata lists {len(lost)} parameters that the file no longer has, such as {min(map(str, lost))}. "
+            f"If another tool has renamed them, delete the {METADATA_KEY} entry."
+        )
+    return True

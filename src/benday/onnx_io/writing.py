@@ -12,7 +12,7 @@ from benday.files import PathLike, replacing
 from benday.ir.types import SUPPORTED, Array
 from benday.onnx_io.document import Document
 from benday.onnx_io.protos import numpy_dtype, read_names, replace_all, subgraphs
-from benday.onnx_io.reading import write_roles
+from benday.onnx_io.roles import write_roles
 from benday.onnx_io.wire import raw_bytes, write_model
 
 #: Protobuf stops at 2 GiB. Above this, tensors go to a file beside the model.

@@ -33,6 +33,8 @@ class BlockedAttention(Definition):
     `body` computes it. `bias`, unless it is None, gives what the masks add to the scores before the softmax.
     """
 
+    holds_templates = True
+
     def infer(self, inputs: Sequence[Tensor], attributes: Attributes) -> Sequence[Type]:
         return [attributes["body"].outputs[0].type]
 

@@ -111,18 +111,18 @@ class Scan(Primitive):
             sources = [arguments[i] for i in (*flowing, *summed, *by_row)]
             seeds = [*state[: len(flowing)], *rows[: len(seeded)]]
             found = _or_zeros(backward.sweep([outputs[i] for i in (*flowing, *seeded)], seeds, sources), sources)
-            sums = [state[i] + found[i] for i in range(len(flowing), len(state))]
+            sums = [state[i] + widen(found[i]) for i in range(len(flowing), len(state))]
             return [*found[: len(flowing)], *sums], found[len(state) :]
 
         finals = _or_zeros([backward.gradients[i] for i in flowing], [op.inputs[i] for i in flowing])
         reversal = [0] if carried else []  # with nothing carried, the iterations are independent
         rows = [flip(tensor, reversal) for tensor in (*seeded.values(), *histories, *(op.inputs[i] for i in scanned))]
-        state = [*finals, *(zeros_like(op.inputs[i]) for i in summed)]
+        state = [*finals, *(full(op.graph, op.inputs[i].shape, 0, widened(op.inputs[i].dtype)) for i in summed)]
         state, stacks = scan(op.attributes["count"], state, rows, [op.inputs[i] for i in fixed], step)
         found = dict(
             zip((*flowing, *summed, *by_row), (*state, *(flip(each, reversal) for each in stacks)), strict=True)
         )
-        return [found.get(i) for i in positions]
+        return [cast(found[i], op.inputs[i].dtype) if i in found else None for i in positions]
 
     def decompose(self, op: Op) -> Sequence[Tensor] | None:
         carried = op.attributes["carried"]

@@ -21,7 +21,7 @@ def apply_rules(graph: Graph, rules: Sequence[Rule], applied: Counter[str]) -> N
     for stage in filter(None, dict.fromkeys((users, *stages))):
         _run(graph, stage, applied)
     for op in graph.ops:
-        for region in op.regions if op.type != "BlockedAttention" else ():  # its regions are templates for the blocks
+        for region in () if op.definition.holds_templates else op.regions:
             apply_rules(region, rules, applied)
 
 

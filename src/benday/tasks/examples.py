@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from benday.data.cells import class_names, is_number, label_key, numbers
+from benday.data.cells import feature_columns, is_number, numbers
+from benday.data.classes import choose_classes, label_key, numbered
 from benday.data.dataset import Dataset, read_dataset
 from benday.data.decoding import read_text
 from benday.data.feeding import Feeder, takes_text
@@ -26,8 +27,6 @@ from benday.tasks.heads import embedding_table
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".jsonl", ".ndjson", ".json")
 OTHER_FORMATS = (".xlsx", ".xls", ".ods", ".numbers", ".parquet", ".gz", ".zip", ".npy")
-INDEX_COLUMNS = ("", "id", "index", "unnamed: 0")
-MOST_CLASSES = 100_000
 
 
 def _objects(values: Sequence[Any]) -> Array:
@@ -90,6 +89,8 @@ class Reader:
     def _arrays(self, path: Path, with_labels: bool) -> Dataset:
         dataset = read_dataset(path, self.document.inputs, ["labels"] * with_labels)
         labels, task = dataset.arrays.get("labels"), self.task.name
+        if with_labels and not task:
+            return dataset
         if with_labels and task not in LANGUAGE_TASKS:
             if labels is None or (task == "classify" and labels.size != len(dataset)):
                 raise InputError(f"{dataset.name} needs an array 'labels' with one entry for each row. Add it.")
@@ -196,52 +197,18 @@ class Reader:
         table, labels = self._table(path, [Wanted((each,)) for each in self.task.columns], with_labels)
         row_shape = [each if isinstance(each, int) else -1 for each in (signature.shape or "??")[1:]]
         width = math.prod(row_shape) if -1 not in row_shape else None
-        places = [table.find(Wanted((each,))) for each in self.task.columns] or self._features(table, width)
+        places = [table.find(Wanted((each,))) for each in self.task.columns] or feature_columns(
+            table, self._label_column, width, self.notes
+        )
         self.task.columns = [table.header[place] for place in places]
         matrix = numbers(table, places).astype(signature.dtype or FLOAT32)
         return Dataset(table.name, {name: matrix.reshape(len(matrix), *row_shape) if width else matrix, **labels})
 
-    def _features(self, table: Table, width: int | None) -> list[int]:
-        skipped = self._label_column.places(table.header)
-        if not skipped and all(map(is_number, table.header)):
-            raise InputError(f"{table.name} starts with numbers. Add a header row that names each column.")
-        places = [place for place in range(len(table.header)) if place not in skipped]
-        places = [place for place in places if table.header[place] or any(row[place] for row in table.rows)]
-        measures = [place for place in places if table.header[place].lower() not in INDEX_COLUMNS]
-        if len(measures) < len(places) and width != len(places):
-            self.notes.append(f"Left out the columns {[table.header[p] for p in places if p not in measures]}.")
-            places = measures
-        if width not in (None, len(places)):
-            listed = [table.header[place] for place in places]
-            raise InputError(
-                f"The model takes {width} numbers, and {table.name} has {len(places)}: {listed!r:.300}. Match them."
-            )
-        return places
-
     def _classes(self, cells: list[str], place_of: Callable[[int], str]) -> Array:
         if not self.is_settled:
-            self.task.labels = self._class_names(cells)
-        known = {label_key(name): number for number, name in enumerate(self.task.labels)}
-        for row, cell in enumerate(cells):
-            if label_key(cell) not in known:
-                raise InputError(
-                    f"The label {cell!r} ({place_of(row)}) is not in the training data. Mend or remove it."
-                )
-        return np.array([known[label_key(cell)] for cell in cells])
+            self.task.labels = choose_classes(cells, self.task.labels, self._published_classes())
+        return numbered(cells, self.task.labels, place_of)
 
-    def _class_names(self, cells: list[str]) -> list[str]:
-        """A head that already knows these classes keeps its order."""
-        names = class_names(cells)
-        published = settings_in(self.document.companion("config.json")).get("id2label") or {}
-        for earlier in (self.task.labels, [str(published.get(str(each))) for each in range(len(published))]):
-            is_same = len(earlier) == len(names) or earlier is self.task.labels
-            if is_same and set(map(label_key, names)) <= set(map(label_key, earlier)):
-                return earlier
-        if len(names) < 2:
-            raise InputError(f"Every row has the label {names[0]!r}. A classifier needs at least two classes.")
-        if len(names) > min(max(len(cells) * 0.8, 20), MOST_CLASSES):
-            raise InputError(
-                f"{len(cells):,} rows have {len(names):,} different labels, such as {names[0][:40]!r}, so they are not "
-                "classes. Choose another column with --label, or use --task regress."
-            )
-        return names
+    def _published_classes(self) -> list[str]:
+        names = settings_in(self.document.companion("config.json")).get("id2label") or {}
+        return [str(names.get(str(each))) for each in range(len(names))]

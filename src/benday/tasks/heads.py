@@ -8,13 +8,13 @@ import numpy as np
 import onnx
 
 from benday.data.feeding import Feeder, takes_text
-from benday.engine import types_in
 from benday.errors import ModelError
 from benday.ir.types import Array, DType, Type
 from benday.onnx_io.builder import Builder, Symbol
 from benday.onnx_io.document import Document
 from benday.onnx_io.model import Model, document_of
 from benday.onnx_io.protos import all_nodes, defined_names, fresh_name, needed_nodes, rename_tensor
+from benday.probing import types_in
 
 HEAD_SPREAD = 0.02
 PASSING = ("Identity", "Reshape", "Flatten", "Squeeze", "Cast")

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from benday.data.batching import Batching
 from benday.data.dataset import Dataset
-from benday.data.fitting import Batching
 from benday.data.running import run_batches
 from benday.data.texts import TOKENS
 from benday.errors import InputError, ModelError

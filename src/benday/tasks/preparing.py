@@ -1,18 +1,18 @@
 """From a model and data files to what a trainer needs."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
 from benday.arguments import whole_number
+from benday.data.batching import Batching
 from benday.data.dataset import Dataset
-from benday.data.fitting import Batching
 from benday.errors import InputError, suggest
 from benday.files import PathLike
-from benday.ir.types import Array
+from benday.ir.types import Array, is_float
 from benday.onnx_io.document import Document
 from benday.onnx_io.lora import add_adapters
 from benday.onnx_io.model import Model, document_of, load
@@ -21,13 +21,25 @@ from benday.onnx_io.support import check_supported
 from benday.tasks.description import LANGUAGE_TASKS, TASKS, Task
 from benday.tasks.examples import Reader, is_arrays
 from benday.tasks.heads import Headed, with_row_head, with_token_head
+from benday.tasks.named_losses import loss_named
 from benday.training.losses import MSE, CrossEntropy, Loss
 
 HELD_OUT_SHARE = 0.1
 #: More would cost time after each epoch, and say little more.
 MOST_HELD_OUT, MOST_HELD_OUT_BLOCKS = 2000, 256
 FEWEST_TO_SPLIT = 5
+ALPHA_PER_RANK = 2  # as in `lora`'s defaults
 MOST_CLASSES_SHOWN = 12
+
+
+@dataclass
+class Setup:
+    task: Task  # with no name, the model trains as it is, with no defaults of a task
+    training: Dataset
+    validation: Dataset | None
+    new_head: list[str]
+    has_adapters: bool
+    seed: int
 
 
 @dataclass
@@ -37,23 +49,18 @@ class Job:
     model: Model
     loss: Loss | str
     notes: list[str]  # what was found and done on the way
-    _task: Task
-    _training: Dataset
-    _validation: Dataset | None
-    _new_head: list[str]
-    _has_adapters: bool
-    _seed: int
+    _setup: Setup
 
     @property
     def labels(self) -> list[str]:
         """The name of each class, in the order of the scores."""
-        return list(self._task.labels)
+        return list(self._setup.task.labels)
 
     def batches(self, size: int, *, epoch: int = 0, held_out: bool = False) -> Iterator[dict[str, Array]]:
         """One shuffled pass over the training rows, or one over the held-out rows, for a loop of your own."""
-        if dataset := self._validation if held_out else self._training:
+        if dataset := self._setup.validation if held_out else self._setup.training:
             dataset.arrange(passes=1)
-            shuffle = None if held_out else np.random.default_rng([self._seed, epoch])
+            shuffle = None if held_out else np.random.default_rng([self._setup.seed, epoch])
             yield from map(dataset.batch, dataset.batches(whole_number("size", size, 1, 2**31), shuffle))
 
 
@@ -69,6 +76,7 @@ def prepare(
     max_length: int | None = None,
     image_size: int | None = None,
     encoding: str | None = None,
+    loss: str | None = None,
     lora: int | None = None,
     lora_targets: Iterable[str] | str | None = None,
     seed: int = 0,
@@ -82,33 +90,54 @@ def prepare(
     if lora_targets and lora is None:
         raise InputError("LoRA's targets are given, but not its rank. Add it, as in --lora 8.")
     document = document_of(model if isinstance(model, Model) else load(model)).copy()
-    check_supported(document, list(document.outputs)[:1], trains=True)
     described = Task.of(document)
+    if not task and is_arrays(Path(data)):
+        if any((text, label, tokenizer, max_length, image_size, encoding)):
+            raise InputError("Without a task, arrays are fed as they are, so options for text and images have no use.")
+        described = Task()
+    else:
+        check_supported(document, list(document.outputs)[:1], trains=True)
     if task and task != described.name:
         described = replace(described, name=task, labels=[])
     reader = Reader(document, described, text, label, tokenizer, max_length, image_size, encoding)
     reader.notes += [*document.repairs, *document.cautions]
-    if not described.name and is_arrays(Path(data)):
-        raise InputError(f"Give a task for {str(data)!r}: one of {', '.join(TASKS)}.")
     training = reader.read(Path(data), with_labels=True)
-    headed = _with_head(document, described, training, seed)
-    described.output, reader.notes = (
-        headed.output,
-        [*reader.notes, *filter(None, [headed.change, _counts(described, training)])],
-    )
-    if validation is None and len(training) >= FEWEST_TO_SPLIT:
-        most = MOST_HELD_OUT_BLOCKS if described.name in LANGUAGE_TASKS else MOST_HELD_OUT
-        validation = min(max(HELD_OUT_SHARE * len(training), 1), most) / len(training)
-    training, held_out = with_validation(training, validation, seed, lambda path: reader.read(path, with_labels=True))
-    document = headed.document
+    head: list[str] = []
+    new_head: list[str] = []
+    if described.name:
+        headed = _with_head(document, described, training, seed)
+        document, described.output, head = headed.document, headed.output, headed.head
+        new_head = head if headed.change else []
+        reader.notes += filter(None, [headed.change, _counts(described, training)])
+        described.store(document)
+        validation = _usual_share(described, len(training)) if validation is None else validation
+    training, held_out = _split(training, validation, seed, reader)
     if lora is not None:
-        document = add_adapters(document, lora, 2 * lora, lora_targets or None, spared=headed.head)
-    described.store(document)
-    loss = (
-        MSE(headed.output) if described.name == "regress" else CrossEntropy(headed.output, shift=described.name == "lm")
-    )
-    new_head = headed.head if headed.change else []
-    return Job(Model(document), loss, reader.notes, described, training, held_out, new_head, lora is not None, seed)
+        document = add_adapters(document, lora, ALPHA_PER_RANK * lora, lora_targets or None, spared=head)
+    setup = Setup(described, training, held_out, new_head, lora is not None, seed)
+    return Job(Model(document), _loss(document, described, training, loss), reader.notes, setup)
+
+
+def setup_of(job: Job) -> Setup:
+    if not isinstance(job, Job):
+        raise InputError(f"Expected what benday.prepare returns, not {type(job).__name__}. Call that first.")
+    return job._setup
+
+
+def _usual_share(task: Task, rows: int) -> float:
+    most = MOST_HELD_OUT_BLOCKS if task.name in LANGUAGE_TASKS else MOST_HELD_OUT
+    return min(max(HELD_OUT_SHARE * rows, 1), most) / rows if rows >= FEWEST_TO_SPLIT else 0
+
+
+def _loss(document: Document, task: Task, training: Dataset, given: str | None) -> Loss | str:
+    if task.name and not given:
+        return MSE(task.output) if task.name == "regress" else CrossEntropy(task.output, shift=task.name == "lm")
+    labels = training.arrays.get("labels")
+    by_labels = "mse" if labels is not None and is_float(labels.dtype) else "cross-entropy"
+    loss = loss_named(given or by_labels, document, None if labels is None else labels.shape)
+    if labels is None and not task.name and not isinstance(loss, str):
+        raise InputError(f"{training.name} has no array 'labels'. Add one, or name a loss tensor with --loss.")
+    return loss
 
 
 def _with_head(document: Document, task: Task, training: Dataset, seed: int) -> Headed:
@@ -130,14 +159,14 @@ def _counts(task: Task, training: Dataset) -> str | None:
     return f"{len(task.labels):,} classes: {', '.join(listed)}{', ...' if len(listed) < len(task.labels) else '.'}"
 
 
-def with_validation(
-    training: Dataset, given: PathLike | float | None, seed: int, read: Callable[[Path], Dataset]
+def _split(
+    training: Dataset, given: PathLike | float | None, seed: int, reader: Reader
 ) -> tuple[Dataset, Dataset | None]:
     """`given` is a file, a share to hold out, or zero for no validation."""
     try:
         share = float(given or 0)  # type: ignore[arg-type]
     except (ValueError, TypeError):
-        return training, read(Path(str(given)))
+        return training, reader.read(Path(str(given)), with_labels=True)
     if not 0 <= share < 1:
         raise InputError(f"validation is {given}. Give a file, or a share from 0 up to 1.")
     return training.split(share, seed) if share else (training, None)

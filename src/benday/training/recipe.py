@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from benday.ir.types import FLOAT32, INT64, UINT64, DType, Type
 from benday.onnx_io.document import Document
 from benday.onnx_io.importer import BatchNorm
+from benday.onnx_io.protos import all_nodes
+from benday.ops.convolution import weight_order
 from benday.training.buckets import Layout
 from benday.training.losses import Loss
 from benday.training.optimizers import Optimizer
@@ -94,3 +96,15 @@ class Request:
     purpose: Literal["run", "evaluate", "gradients", "step"]
     outputs: tuple[str, ...]  # names of tensors, or of their gradients
     with_loss: bool = False
+
+
+def recipe_for(document: Document, weights: Iterable[str]) -> Recipe:
+    """The recipe keeps the model's skeleton and constants, so dropping the `Model` frees its weights."""
+    types = {name: document.type_of(name) for name in weights}
+    weightless = document.copy()
+    weightless.arrays = {name: array for name, array in document.arrays.items() if name not in types}
+    nodes = all_nodes(document.graph.node)
+    filters = {name for node in nodes if node.op_type in ("Conv", "ConvTranspose") for name in node.input[1:2]}
+    ranks = {name: len(types[name].shape) for name in filters if name in types}
+    orders: dict[str, Sequence[int]] = {name: weight_order(rank) for name, rank in ranks.items() if rank > 2}
+    return Recipe(weightless, types, COUNTERS | {("weight", name): type for name, type in types.items()}, orders)

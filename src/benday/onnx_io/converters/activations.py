@@ -18,6 +18,10 @@ def leaky(x: Tensor, alpha: Tensor | float) -> Tensor:
     return where(x.apply("Greater", 0), x, x * alpha)
 
 
+def thresholded(x: Tensor, alpha: float) -> Tensor:
+    return where(x.apply("Greater", alpha), x, 0)
+
+
 def elu(x: Tensor, alpha: float, inner: float = 1) -> Tensor:
     is_positive = x.apply("Greater", 0)
     return where(is_positive, x, (where(is_positive, 0, x) * inner).apply("Expm1") * alpha)
@@ -39,7 +43,7 @@ ACTIVATIONS: dict[str, Callable[..., Tensor]] = {
     "HardSwish": lambda x: x * hard_sigmoid(x, 1 / 6, 0.5),
     "Mish": lambda x: x * softplus(x).apply("Tanh"),
     "Swish": lambda x, alpha: x * (x * alpha).apply("Sigmoid"),
-    "ThresholdedRelu": lambda x, alpha: where(x.apply("Greater", alpha), x, 0),
+    "ThresholdedRelu": thresholded,
 }
 
 

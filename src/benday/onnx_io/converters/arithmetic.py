@@ -8,7 +8,7 @@ import onnx
 from benday.ir.graph import Tensor
 from benday.ir.types import BOOL, FLOAT64, is_float, require
 from benday.onnx_io.node import Node, converts, supported_dtype
-from benday.ops.compose import cast, full, reshape, where
+from benday.ops.compose import cast, full, reshape, where, widen
 
 
 @converts(
@@ -43,7 +43,7 @@ def extremum(node: Node) -> Tensor:
 
 @converts("Mean")
 def average(node: Node) -> Tensor:
-    return node.graph.emit("Sum", *node.operands) / len(node.operands)
+    return cast(node.graph.emit("Sum", *map(widen, node.operands)) / len(node.operands), node.x.dtype)
 
 
 @converts("Ceil")

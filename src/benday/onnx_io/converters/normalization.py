@@ -1,11 +1,11 @@
 """Normalization."""
 
 from benday.ir.graph import Tensor
-from benday.ir.types import require
+from benday.ir.types import normalize_axis, require
 from benday.onnx_io.converters.reductions import norm
 from benday.onnx_io.limits import check_constant
 from benday.onnx_io.node import Node, converts, supported_dtype
-from benday.ops.compose import along, cast, move_axis, reshape, total, where, widen
+from benday.ops.compose import along, cast, mean, move_axis, reshape, total, where, widen
 from benday.ops.windows import Sliding
 
 
@@ -13,9 +13,11 @@ from benday.ops.windows import Sliding
 def layer_normalization(node: Node) -> list[Tensor]:
     x, scale = node.x, node.input(1)
     attributes = {"axes": tuple(range(node.axis(), x.rank)), "epsilon": node["epsilon"]}
-    y, mean, variance = node.graph.emit_all(node.proto.op_type, [x, scale, node.optional(2) or x.like(0)], attributes)
+    y, average, variance = node.graph.emit_all(
+        node.proto.op_type, [x, scale, node.optional(2) or x.like(0)], attributes
+    )
     stashed = supported_dtype(node["stash_type"])
-    return [cast(y, scale.dtype), cast(mean, stashed), cast(1 / (variance + node["epsilon"]).apply("Sqrt"), stashed)]
+    return [cast(y, scale.dtype), cast(average, stashed), cast(1 / (variance + node["epsilon"]).apply("Sqrt"), stashed)]
 
 
 @converts("BatchNormalization")
@@ -31,8 +33,8 @@ def batch_normalization(node: Node) -> list[Tensor]:
     trains = {"file": file_trains, "train": True, "frozen": False}[mode.batch_norm] and mode.purpose != "evaluate"
     if not trains or not x.size:
         wide = widen(x)
-        scale, bias, mean, variance = (cast(each, wide.dtype) for each in (scale, bias, *running))
-        y = (wide - mean) * (scale / (variance + node["epsilon"]).apply("Sqrt")) + bias
+        scale, bias, average, variance = (cast(each, wide.dtype) for each in (scale, bias, *running))
+        y = (wide - average) * (scale / (variance + node["epsilon"]).apply("Sqrt")) + bias
         return [cast(y, x.dtype), *node.operands[3:] * 2]
 
     attributes = {"axes": (0, *range(2, x.rank)) if per_channel else (0,), "epsilon": node["epsilon"]}
@@ -77,3 +79,12 @@ def local_response(node: Node) -> Tensor:
     sliding = Sliding(x.shape[-1:], x.shape[-1:], (size,), (1,), (1,), ((size - 1) // 2,))
     energy = (x * x).apply("SumPool", sliding=sliding) * (node["alpha"] / size) + node["bias"]
     return cast(move_axis(x * energy.apply("Pow", -node["beta"]), -1, 1), node.x.dtype)
+
+
+@converts("MeanVarianceNormalization")
+def standardize(node: Node) -> Tensor:
+    """The standard's function body subtracts two large squares, which loses a small variance."""
+    x, axes = widen(node.x), [normalize_axis(axis, node.x.rank) for axis in node["axes"]]
+    deviation = x - mean(x, axes)
+    spread = norm(deviation, 2, lambda each: mean(each, axes))
+    return cast(deviation / (spread + node.get("epsilon", 1e-9)), node.x.dtype)

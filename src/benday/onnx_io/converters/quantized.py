@@ -1,5 +1,7 @@
 """Quantization. A quantized constant stays as it is stored, and each step widens it where it is used."""
 
+from functools import reduce as fold
+
 import numpy as np
 
 from benday.ir.graph import Tensor
@@ -29,11 +31,21 @@ def _repeated(x: Tensor, axis: int, times: int, extent: int) -> Tensor:
     return take(reshape(spread, (*x.shape[:axis], x.shape[axis] * times, *x.shape[axis + 1 :])), {axis: range(extent)})
 
 
+def _before_rounding(x: Tensor, dtype: DType) -> Tensor | None:
+    """The float levels that a QuantizeLinear made `x` from, through any views in between. They have a gradient."""
+    views = []
+    while x.producer and x.producer.definition.is_view:
+        views.append(x.producer)
+        x = x.producer.inputs[0]
+    if not x.producer or "is_exact" not in x.producer.attributes:
+        return None
+    return fold(lambda y, view: y.apply(view.type, **view.attributes), views[::-1], cast(x.producer.inputs[0], dtype))
+
+
 def _decoded(x: Tensor, dtype: DType) -> Tensor:
     """A constant of a type that kernels lack, such as int4 or float8, looks each of its bytes up in a table."""
     if x.dtype in SUPPORTED:
-        is_exact = x.producer and "is_exact" in x.producer.attributes
-        return cast(x.producer.inputs[0] if x.producer and is_exact else x, dtype)
+        return _before_rounding(x, dtype) or cast(x, dtype)
     require(x.value is not None and x.dtype.itemsize == 1, f"the element type {x.dtype.name} is only for constants")
     assert x.value is not None
     table = x.graph.constant(np.arange(256, dtype=UINT8).view(x.dtype).astype(FLOAT32), dtype)

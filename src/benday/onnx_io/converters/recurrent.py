@@ -6,7 +6,7 @@ from functools import partial
 
 from benday.ir.graph import Tensor
 from benday.ir.types import INT64, require
-from benday.onnx_io.converters.activations import elu, hard_sigmoid, leaky, softplus
+from benday.onnx_io.converters.activations import elu, hard_sigmoid, leaky, softplus, thresholded
 from benday.onnx_io.node import Node, converts
 from benday.ops.compose import (
     arange,
@@ -33,7 +33,7 @@ ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[float, ...]]] = {
     "sigmoid": (lambda x: x.apply("Sigmoid"), ()),
     "affine": (lambda x, alpha, beta: x * alpha + beta, (1, 0)),
     "leakyrelu": (leaky, (0.01,)),
-    "thresholdedrelu": (lambda x, alpha: where(x.apply("Greater", alpha), x, 0), (1,)),
+    "thresholdedrelu": (thresholded, (1,)),
     "scaledtanh": (lambda x, alpha, beta: (x * beta).apply("Tanh") * alpha, (1, 1)),
     "hardsigmoid": (hard_sigmoid, (0.2, 0.5)),
     "elu": (elu, (1,)),
@@ -140,7 +140,10 @@ def recurrent(node: Node) -> list[Tensor]:
     masks = []
     if node.optional(4):
         times = reshape(arange(node.graph, length), (length, 1, 1))
-        masks.append(times.apply("Less", reshape(cast(given(4, (batch,)), INT64), (batch, 1))))
+        subject, remedy = f"sequence_lens of node {node.graph.scope.name!r}", "Give each row's number of steps."
+        lengths = cast(given(4, (batch,)), INT64)
+        lengths = lengths.apply("CheckIndex", low=0, limit=length + 1, ignore=None, subject=subject, remedy=remedy)
+        masks.append(times.apply("Less", reshape(lengths, (batch, 1))))
 
     def run(direction: int) -> list[Tensor]:
         def body(state: list[Tensor], rows: list[Tensor], fixed: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
@@ -158,6 +161,8 @@ def recurrent(node: Node) -> list[Tensor]:
         reversed_axes = [0] if backwards[direction] else []
         rows = [flip(each, reversed_axes) for each in (projected, *masks)]
         finals, (outputs,) = scan(length, [pick(each, batch_first, direction) for each in initial], rows, fixed, body)
+        if masks and length:  # a row with no steps has no state either, as in onnxruntime
+            finals = [where(pick(masks[0], 0, 0), each, 0) for each in finals]
         return [unsqueeze(flip(outputs, reversed_axes), 2), *(unsqueeze(each, batch_first) for each in finals)]
 
     outputs, *finals = zip(*map(run, range(directions)), strict=True)

@@ -78,6 +78,8 @@ def _taps(node: Node, sources: Array, old: int, scale: float) -> tuple[Array, Ar
         weights = np.maximum(1 - distance, 0)
     weights = weights * ((taps >= 0) & (taps < old)) if node.get("exclude_outside") else weights
     sums = weights.sum(axis=1, keepdims=True)
+    heaviest = np.take_along_axis(taps, weights.argmax(axis=1, keepdims=True), axis=1)
+    taps = np.where(weights == 0, heaviest, taps)  # or a neighbour that is not finite would spoil the element
     return taps, weights / np.where(sums == 0, 1, sums)
 
 

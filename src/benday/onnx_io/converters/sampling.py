@@ -131,7 +131,7 @@ def pool_regions(node: Node) -> Tensor:
     regions, bins = widen(node.input(1)), node["pooled_shape"]
     require(node.x.rank == 4 and regions.shape[1:] == (5,), "it takes images and five numbers a region")
     y = node.x.apply("Gather", checked_index(cast(pick(regions, 1, 0), INT64), node.x.shape[0]), axis=0)
-    corners = (regions * node["spatial_scale"] + 0.5).apply("Floor")
+    corners = ((regions * node["spatial_scale"]).apply("Abs") + 0.5).apply("Floor") * regions.apply("Sign")
     for axis in (2, 3):  # each becomes an axis of bins and one of pixels, which is then reduced
         start, end = (along(pick(corners, 1, each - axis), 0, 5) for each in (4, 6))
         shape = (*y.shape[:axis], bins[axis - 2], *y.shape[axis:])

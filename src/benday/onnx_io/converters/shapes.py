@@ -50,7 +50,8 @@ def number_range(node: Node) -> Tensor:
         delta != 0 and math.isfinite((limit - start) / delta), f"it cannot count from {start} to {limit} by {delta}"
     )
     dtype = widened(node.x.dtype)
-    return cast(arange(node.graph, max(0, -int((start - limit) // delta)), dtype) * delta + start, node.x.dtype)
+    count = math.ceil((limit - start) / delta) if is_float(dtype) else -((start - limit) // delta)
+    return cast(arange(node.graph, max(0, count), dtype) * delta + start, node.x.dtype)
 
 
 @converts("Shape")

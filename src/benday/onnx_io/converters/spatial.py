@@ -7,7 +7,7 @@ from functools import reduce as fold
 import numpy as np
 
 from benday.ir.graph import Tensor
-from benday.ir.types import INT64, Shape, require
+from benday.ir.types import INT64, Shape, require, widened
 from benday.onnx_io.converters.reductions import norm
 from benday.onnx_io.limits import check_constant
 from benday.onnx_io.node import Node, converts
@@ -150,8 +150,8 @@ def average_pool(node: Node) -> Tensor:
         low, high = (-before, extent + after) if node.get("count_include_pad") else (0, extent)
         count = ((taps >= low) & (taps < high)).sum(axis=1)
         count = count[:1] if np.all(count == count[0]) else count
-        counts.append(along(node.graph.constant(count, node.x.dtype), axis, sliding.rank))
-    return _window_sums(node.x, sliding) / fold(Tensor.__mul__, counts)
+        counts.append(along(node.graph.constant(count, widened(node.x.dtype)), axis, sliding.rank))
+    return cast(_window_sums(widen(node.x), sliding) / fold(Tensor.__mul__, counts), node.x.dtype)
 
 
 def _window_sums(x: Tensor, sliding: Sliding) -> Tensor:

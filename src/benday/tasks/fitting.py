@@ -1,9 +1,8 @@
-"""Epochs of training and validation over a dataset."""
+"""Epochs of training over a dataset: how far they have come, and what they leave behind."""
 
 import json
 import math
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -11,66 +10,19 @@ from typing import Any
 
 import numpy as np
 
-from benday.data.best import BestWeights
+from benday.data.batching import Batching, naming_rows
 from benday.data.dataset import Dataset
-from benday.data.feeding import is_cache
 from benday.errors import InputError
 from benday.files import replacing
 from benday.ir.types import Array
-from benday.onnx_io.protos import Signature
 from benday.report.curve import draw_curve
-from benday.runtime.replicas import Replicas
-from benday.trainer import Trainer
-from benday.training.losses import ClassLoss, Loss
+from benday.tasks.best import BestWeights
+from benday.tasks.description import LANGUAGE_TASKS
+from benday.tasks.validation import of_all_ranks, share_of, validate
+from benday.trainer import Trainer, recipe_of
+from benday.training.losses import ClassLoss
 
 MOST_SAVED_LOSSES = 10_000
-
-
-@dataclass(frozen=True)
-class Batching:
-    size: int
-    is_fixed: bool  # the model takes no other size
-    fills: bool = False  # a short batch of training repeats rows, which saves it a compile of its own
-
-    @staticmethod
-    def choose(
-        inputs: Mapping[str, Signature], requested: int | None, ranks: int = 1, usual: int = 32, fills: bool = False
-    ) -> "Batching":
-        first_axes = (each.shape[0] for name, each in inputs.items() if each.shape and not is_cache(name))
-        fixed = next((extent * ranks for extent in first_axes if isinstance(extent, int)), None)
-        if fixed and requested not in (None, fixed):
-            raise InputError(
-                f"The model takes batches of exactly {fixed}, not {requested}. Export it with a dynamic axis."
-            )
-        return Batching(fixed or requested or usual, bool(fixed), fills)
-
-    @property
-    def drops(self) -> bool:
-        """Whether training leaves out the rows that are left over."""
-        return self.is_fixed and not self.fills
-
-    def count(self, dataset: Dataset) -> int:
-        if self.drops and len(dataset) < self.size:
-            raise InputError(f"{dataset.name} has {len(dataset)} rows, but the model takes batches of {self.size}.")
-        return len(dataset) // self.size if self.drops else -(-len(dataset) // self.size)
-
-    def total_steps(self, dataset: Dataset, epochs: int | None, steps: int | None, usual_epochs: int = 1) -> int:
-        """The first limit that is reached ends a run."""
-        by_epochs = self.count(dataset) * (epochs or usual_epochs) if epochs or not steps else None
-        return min(filter(None, (steps, by_epochs)))
-
-    def filled(self, rows: Array, dataset: Dataset) -> Array:
-        return np.resize(rows, self.size) if self.fills and (self.is_fixed or len(dataset) > self.size) else rows
-
-
-@contextmanager
-def naming_rows(dataset: Dataset, rows: Array) -> Iterator[None]:
-    """A message gives positions in a batch, and the user knows those in the file."""
-    try:
-        yield
-    except InputError as error:
-        listed = f"{', '.join(map(str, rows[:8]))}{', ...' if len(rows) > 8 else ''}"
-        raise type(error)(f"{error} (This batch holds rows {listed} of {dataset.name}, counted from 0.)") from error
 
 
 @dataclass
@@ -78,13 +30,11 @@ class Fit:
     """A run of training, and how far it has come."""
 
     trainer: Trainer
-    loss: Loss | str
     training: Dataset
     validation: Dataset | None
     batching: Batching
     total_steps: int
     seed: int = 0
-    replicas: Replicas | None = None
     task: str | None = None  # a run of a task keeps its best epoch, and draws its loss
     position: int = 0  # how many batches have been used
     losses: list[float] = field(default_factory=list)
@@ -93,14 +43,13 @@ class Fit:
 
     @property
     def is_leader(self) -> bool:
-        return not self.replicas or self.replicas.rank == 0
+        return recipe_of(self.trainer).rank == 0
 
     def own(self, rows: Array) -> Array:
-        """This rank's share of a batch."""
-        return rows[self.replicas.rank :: self.replicas.size] if self.replicas else rows
+        return share_of(rows, self.trainer)
 
     def of_all_ranks(self, value: Any) -> list[Any]:
-        return self.replicas.agree(value) if self.replicas else [value]
+        return of_all_ranks(value, self.trainer)
 
     @cached_property
     def _course(self) -> dict[str, object]:
@@ -148,16 +97,6 @@ class Fit:
         return min(trained if self.task else trained[-1:], key=rank, default=None)
 
     @property
-    def is_of_language(self) -> bool:
-        return self.task in ("lm", "masked-lm")
-
-    @property
-    def scoring_size(self) -> int:
-        """A language model's scores are so large that they are fetched for one row on each rank."""
-        one_each = self.replicas.size if self.replicas else 1
-        return one_each if self.is_of_language and not self.batching.is_fixed else self.batching.size
-
-    @property
     def steps_per_epoch(self) -> int:
         return self.batching.count(self.training)
 
@@ -169,12 +108,13 @@ class Fit:
 
     def check_data(self) -> None:
         """Meet a bad label or index now, and not after hours of training."""
-        ignored = [self.loss.ignore_index] if isinstance(self.loss, ClassLoss) else []
+        loss = recipe_of(self.trainer).loss
+        ignored = [loss.ignore_index] if isinstance(loss, ClassLoss) else []
         for dataset in filter(None, (self.training, self.validation)):
             self.batching.count(dataset)
             suspects = dataset.extreme_rows([each for each in ignored if each])
             most = self.batching.size if self.batching.is_fixed else min(self.batching.size, len(dataset))
-            size = -(-most // (self.replicas.size if self.replicas else 1))
+            size = -(-most // recipe_of(self.trainer).ranks)
             for start in range(0, len(suspects), size):
                 rows = np.resize(suspects[start : start + size], size)
                 with naming_rows(dataset, rows[: len(suspects) - start]):
@@ -182,7 +122,7 @@ class Fit:
 
     def run(self) -> Iterator[int]:
         """Yields after each step: the number of the epoch if that step ended one or the run, else zero."""
-        if self.position >= self.total_steps or (self.is_of_language and not self.position):
+        if self.position >= self.total_steps or (self.task in LANGUAGE_TASKS and not self.position):
             self._score()
         while self.position < self.total_steps:
             epoch, done = divmod(self.position, self.steps_per_epoch)
@@ -202,7 +142,7 @@ class Fit:
     def _score(self) -> None:
         if self.validation:
             self.history = [entry for entry in self.history if entry[0] != self.position]
-            self.history.append((self.position, self.validate(self.validation)))
+            self.history.append((self.position, validate(self.trainer, self.validation, self.batching, self.task)))
             if self.task and self.is_leader and self.best == self.history[-1]:
                 self._best_weights.keep()
 
@@ -223,25 +163,3 @@ class Fit:
                 held_out = [(at, each["loss"]) for at, each in self.history]
                 file.write(draw_curve(self.losses, self.position, held_out).encode())
         return result
-
-    def validate(self, dataset: Dataset) -> dict[str, float]:
-        """The loss as if the whole dataset were one batch and, for classes, the share of labels predicted."""
-        loss, total, weight, correct, counted = self.loss, 0.0, 0.0, 0, 0
-        for chosen in dataset.batches(self.scoring_size, whole=self.batching.drops):
-            rows = self.own(np.resize(chosen, self.scoring_size) if self.batching.is_fixed else chosen)
-            batch, share = dataset.batch(rows), float(len(self.own(chosen)))
-            if isinstance(loss, ClassLoss) and share < len(rows):  # the repeats that fill a fixed batch
-                batch[str(loss.labels)][int(share) :] = loss.ignore_index
-            with naming_rows(dataset, rows):
-                results = self.trainer.evaluate(batch, [loss.tensor] if isinstance(loss, ClassLoss) else ())
-            if isinstance(loss, ClassLoss):
-                predicted, labels = loss.predictions(results.pop(loss.tensor), batch[str(loss.labels)])
-                correct, counted, share = correct + int((predicted == labels).sum()), counted + len(labels), len(labels)
-            total, weight = total + float(results["loss"]) * share, weight + share
-        total, weight, correct, counted = np.sum(self.of_all_ranks((total, weight, correct, counted)), axis=0).tolist()
-        metrics = {"loss": total / max(weight, 1)}
-        if isinstance(loss, ClassLoss):
-            metrics["accuracy"] = correct / max(counted, 1)
-        if self.is_of_language:
-            metrics["perplexity"] = math.exp(min(metrics["loss"], 700))
-        return metrics | {"rmse": math.sqrt(metrics["loss"])} if self.task == "regress" else metrics

@@ -7,13 +7,13 @@ import numpy as np
 
 from benday.errors import InputError
 from benday.files import replacing
-from benday.trainer import Trainer
+from benday.trainer import Trainer, recipe_of
 
 
 class BestWeights:
     def __init__(self, trainer: Trainer) -> None:
         self._trainer, self._folder = trainer, tempfile.TemporaryDirectory(prefix="benday-")
-        self._names = [*trainer._trainable, *trainer._engine.recipe.document.statistics_names]
+        self._names = [*recipe_of(trainer).trainable, *recipe_of(trainer).document.statistics_names]
         self.path = Path(self._folder.name, "best")  # beside the checkpoint, if there is one
 
     def keep(self) -> None:

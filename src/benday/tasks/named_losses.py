@@ -1,0 +1,46 @@
+"""Losses by the names that the command line gives them."""
+
+from typing import Any
+
+from benday.errors import InputError, suggest
+from benday.onnx_io.document import Document
+from benday.onnx_io.protos import Dimension, tensor_names
+from benday.training.losses import L1, MSE, NLL, BinaryCrossEntropy, ClassLoss, CrossEntropy, Loss
+
+LOSSES: dict[str, Any] = {
+    "cross-entropy": CrossEntropy,
+    "binary-cross-entropy": BinaryCrossEntropy,
+    "nll": NLL,
+    "mse": MSE,
+    "l1": L1,
+}
+
+
+def loss_named(given: str, document: Document, label_shape: tuple[int, ...] | None = None) -> Loss | str:
+    if given in tensor_names(document.graph) and given not in LOSSES:
+        return given
+    kind, _, tensor = given.partition(":")
+    spellings = {name.replace("-", ""): loss for name, loss in LOSSES.items()}
+    loss = spellings.get(kind.lower().replace("-", "").replace("_", ""))
+    if loss is None:
+        raise InputError(
+            f"--loss is {given!r}, which is no loss and no tensor. {suggest(kind, [*LOSSES, *document.outputs])}"
+        )
+    if not tensor and len(document.outputs) != 1 and "logits" not in document.outputs:
+        raise InputError(f"The model has the outputs {list(document.outputs)}. Choose one, as in --loss {kind}:NAME.")
+    tensor = tensor or ("logits" if "logits" in document.outputs else next(iter(document.outputs)))
+    shape = document.outputs[tensor].shape if tensor in document.outputs else None
+    first = issubclass(loss, ClassLoss) and shape and label_shape and _classes_come_first(shape, label_shape)
+    chosen: Loss = loss(tensor, axis=1) if first else loss(tensor)
+    return chosen
+
+
+def _classes_come_first(scores: tuple[Dimension, ...], labels: tuple[int, ...]) -> bool:
+    """As in segmentation, where scores are [batch, class, ...]. Classes are last wherever that fits too."""
+
+    def fits(axis: int) -> bool:
+        rest = (*scores[1:axis], *scores[axis + 1 :])
+        agree = all(not isinstance(a, int) or a == b for a, b in zip(rest, labels[1:], strict=False))
+        return isinstance(scores[axis], int) and len(labels) == len(scores) - 1 and agree
+
+    return len(scores) > 2 and fits(1) and not fits(len(scores) - 1)
