@@ -1,28 +1,66 @@
-"""The Python examples of each page run, in order, in a folder with a small model."""
+"""The examples and commands of each page run, in order, in a folder of small files."""
 
+import os
 import re
 import runpy
+import shlex
+import subprocess
+import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 from helpers import labelled, perceptron
+from test_tasks import image_model, photos, write_csv  # noqa: F401  (a fixture)
+from text_models import reviews, save_tokenizer, transformer
 
 from benday.onnx_io.node import CONVERTERS
 
 ROOT = Path(__file__).parent.parent
-PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if "```python" in page.read_text()]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_examples_run(page, tmp_path, monkeypatch):
+def with_blocks(language):
+    pages = (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
+    return [page for page in pages if f"```{language}" in page.read_text()]
+
+
+@pytest.fixture
+def workplace(tmp_path, monkeypatch):
+    """Small stand-ins for the files that the pages name."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("benday.onnx_io.node.CONVERTERS", dict(CONVERTERS))
     perceptron().save("model.onnx")
+    np.savez("data.npz", **labelled(40))
+    transformer().save("encoder.onnx")
+    transformer(causal=True).save("distilgpt2.onnx")
+    image_model().save("resnet.onnx")
+    save_tokenizer("tokenizer.json")
+    Path("examples").symlink_to(ROOT / "examples")
+    Path("notes.txt").write_text("the film was great\n" * 50)
+    for name in ("reviews.csv", "new.csv"):
+        write_csv(Path(name), ["text", "label"], reviews(20))
+
+
+@pytest.mark.usefixtures("workplace")
+@pytest.mark.parametrize("page", with_blocks("python"), ids=lambda page: page.name)
+def test_examples_run(page, monkeypatch):
+    monkeypatch.setattr("benday.onnx_io.node.CONVERTERS", dict(CONVERTERS))
     names = {"batches": [labelled(), labelled(seed=1)], "__name__": "example"}
-    examples = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
-    assert examples
-    for example in examples:
+    for example in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
         exec(compile(example, page.name, "exec"), names)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("workplace", "photos")
+@pytest.mark.parametrize("page", with_blocks("sh"), ids=lambda page: page.name)
+def test_commands_run(page):
+    """Those that install or export aside. MiniLM is the hub's; the stand-in for distilgpt2 has its own tokenizer."""
+    text = "".join(re.findall(r"```sh\n(.*?)```", page.read_text(), re.DOTALL))
+    lines = re.findall(r"^(?:benday|mpiexec) .*", text.replace("hf://distilbert/distilgpt2", "."), re.MULTILINE)
+    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    assert lines
+    for line in lines:
+        done = subprocess.run(shlex.split(line), env=environment, capture_output=True, text=True)
+        assert done.returncode == 0, f"{line}\n{done.stderr}"
 
 
 def test_links_lead_somewhere():
