@@ -57,6 +57,14 @@ def test_quotes_in_an_unquoted_tsv_are_text(tmp_path):
     assert cells_in("text\tlabel\n" + "".join(f"{a}\t{b}\n" for a, b in rows), tmp_path, "data.tsv") == rows
 
 
+@pytest.mark.parametrize("separator", ",\t")
+@pytest.mark.parametrize("columns", [1, 2])
+def test_a_quoted_cell_of_several_lines_stays_whole(separator, columns, tmp_path):
+    rows = [row[:columns] for row in (["one\ntwo", "a"], ['say "no"', "b"], ["three\tfour\nfive\nsix", "c"])]
+    content = saved(rows, ("text", "label")[:columns], delimiter=separator)
+    assert cells_in(content, tmp_path, wanted=WANTED[:columns]) == rows
+
+
 def test_one_column_keeps_its_commas(tmp_path):
     assert cells_in("text\nwell, fine\nplain\n", tmp_path, wanted=WANTED[:1]) == [["well, fine"], ["plain"]]
 

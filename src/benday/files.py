@@ -2,7 +2,7 @@
 
 import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
@@ -12,9 +12,11 @@ from benday.errors import InputError
 PathLike = str | os.PathLike[str]
 
 
-def check_writable(path: PathLike) -> None:
-    """Fail now, and not after hours of training, if `path` cannot be written."""
+def check_writable(path: PathLike, spared: Iterable[PathLike] = ()) -> None:
+    """Fail now, and not after hours of training, if `path` cannot be written or is one of the `spared` files."""
     target = Path(path)
+    if os.path.realpath(target) in map(os.path.realpath, spared):
+        raise InputError(f"Writing {str(path)!r} would replace a file that this job needs. Choose another name.")
     if target.is_dir():
         raise InputError(f"Cannot write {str(path)!r}: it is a folder. Give a file name.")
     if not target.parent.is_dir() or not os.access(target.parent, os.W_OK):

@@ -45,8 +45,12 @@ def run(
     as_json: options.Json = False,
 ) -> None:
     """Run a model on every row of a file."""
-    check_writable(output)
+    check_writable(output, spared=[data])
     is_sheet = output.suffix.lower() in SHEET_SUFFIXES
+    if not is_sheet and output.suffix.lower() not in ("", ".npz"):
+        raise InputError(
+            f"Benday writes no {output.suffix} files. End the name in {', '.join(SHEET_SUFFIXES)} or .npz."
+        )
     if is_sheet and outputs:
         raise InputError(f"--outputs chooses tensors for a .npz file, and {str(output)!r} takes predictions. Drop one.")
     model, patterns = load(model_path), options.choose_patterns(context.params)

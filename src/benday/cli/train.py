@@ -16,17 +16,7 @@ from benday.tasks.finetuning import build_fit
 from benday.tasks.preparing import prepare
 
 #: The options that `prepare` takes as they are.
-PREPARING: tuple[str, ...] = (
-    "validation",
-    "text",
-    "label",
-    "tokenizer",
-    "max_length",
-    "image_size",
-    "encoding",
-    "seed",
-)
-PREPARING += ("lora", "lora_targets")
+PREPARING = ("validation", "text", "label", "tokenizer", "max_length", "image_size", "encoding", "lora", "lora_targets")
 
 
 class ReplicasChoice(StrEnum):
@@ -121,13 +111,14 @@ def train(
     if ranks and ranks.rank:
         terminal.notices.quiet = True
     else:
-        for path in filter(None, (output, checkpoint)):
-            check_writable(path)
+        check_writable(output, spared=filter(None, (data, validation, checkpoint)))
+        if checkpoint:
+            check_writable(checkpoint)
     optimizer = options.choose_optimizer(optimizer_name, lr=lr, momentum=momentum, weight_decay=weight_decay)
     arguments = options.trainer_arguments(context.params)
     arguments |= {"replicas": communicator, "shard_optimizer": shard_optimizer}
     reading = {name: context.params[name] for name in PREPARING}
-    job = prepare(load(model_path, repair=repair), data, task=task and task.value, loss=loss_name, **reading)
+    job = prepare(load(model_path, repair=repair), data, task=task and task.value, loss=loss_name, seed=seed, **reading)
     for note in job.notes:
         say(f"note: {note}")
     fit = build_fit(job, epochs, steps, batch_size, lr, optimizer, arguments)

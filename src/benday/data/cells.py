@@ -58,12 +58,13 @@ def feature_columns(table: Table, label: Wanted, width: int | None, notes: list[
         raise InputError(f"{table.name} starts with numbers. Add a header row that names each column.")
     places = [place for place in range(len(table.header)) if place not in skipped]
     places = [place for place in places if table.header[place] or any(row[place] for row in table.rows)]
-    chosen = [place for place in places if table.header[place].lower() not in INDEX_COLUMNS or width == len(places)]
+    chosen = [place for place in places if table.header[place].lower() not in INDEX_COLUMNS]
     numeric = [p for p in chosen if any(is_number(TRUTHS.get(row[p].lower(), row[p])) for row in table.rows)]
     chosen = numeric if width == len(numeric) else chosen
     if width not in (None, len(chosen)):
         listed = f"{[table.header[place] for place in chosen]!r:.300}"
-        raise InputError(f"The model takes {width} numbers, and {table.name} has {len(chosen)}: {listed}. Match them.")
+        remedy = "Match them" if width != len(places) else "If the id or index is an input too, give it another name"
+        raise InputError(f"The model takes {width} numbers, and {table.name} has {len(chosen)}: {listed}. {remedy}.")
     if chosen != places:
         notes.append(f"Left out the columns {[table.header[place] for place in places if place not in chosen]}.")
     return chosen

@@ -7,10 +7,13 @@ from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
+from benday.data.cells import is_number
 from benday.errors import InputError
 from benday.ir.types import Array
 
 MOST_CLASSES = 100_000
+#: So many different labels are taken for classes without a doubt.
+FEW_CLASSES = 20
 
 
 def _spelling(label: str) -> str:
@@ -34,6 +37,21 @@ def class_names(labels: Iterable[str]) -> list[str]:
     return [names[key] for key in order]
 
 
+def are_classes(labels: Iterable[str]) -> bool:
+    """Words are, and fractions are not. Many whole numbers are if they count up from 0 or 1."""
+    keys = set(map(label_key, labels))
+    if not all(map(is_number, keys)):
+        return True
+    if not all(re.fullmatch(r"-?\d+", key) for key in keys):
+        return False
+    if len(keys) > FEW_CLASSES and not keys <= set(map(str, range(len(keys) + 1))):
+        raise InputError(
+            f"The labels are {len(keys):,} different whole numbers, which may be classes or amounts. "
+            "Give --task classify or --task regress."
+        )
+    return True
+
+
 def choose_classes(labels: Sequence[str], tuned: list[str], published: list[str]) -> list[str]:
     """A head that already knows these classes, from an earlier tuning or from its publisher, keeps its order."""
     names = class_names(labels)
@@ -44,7 +62,7 @@ def choose_classes(labels: Sequence[str], tuned: list[str], published: list[str]
         return published
     if len(names) < 2:
         raise InputError(f"Every row has the label {names[0]!r}. A classifier needs at least two classes.")
-    if len(names) > min(max(len(labels) * 0.8, 20), MOST_CLASSES):
+    if len(names) > min(max(len(labels) * 0.8, FEW_CLASSES), MOST_CLASSES):
         raise InputError(
             f"{len(labels):,} rows have {len(names):,} different labels, such as {names[0][:40]!r}, so they are not "
             "classes. Choose another column with --label, or use --task regress."

@@ -57,12 +57,17 @@ class Dataset:
         order = np.arange(len(self)) if shuffle is None else shuffle.permutation(len(self))
         return [order[start : start + size] for start in range(0, len(order) - (size - 1) * whole, size)]
 
-    def split(self, fraction: float, seed: int) -> tuple["Dataset", "Dataset"]:
-        """The rest, and a random `fraction` of the rows."""
+    def split(self, fraction: float, seed: int, by_class: bool = False) -> tuple["Dataset", "Dataset"]:
+        """The rest, and a random `fraction` of the rows, or of each class's rows."""
         held = round(len(self) * fraction)
         if not 0 < held < len(self):
             raise InputError(f"Holding out {fraction} of {len(self)} rows leaves one side empty. Choose another share.")
         order = np.random.default_rng(seed).permutation(len(self))
+        if by_class:
+            order = order[np.argsort(self.arrays["labels"][order], kind="stable")]
+            counts = np.bincount(self.arrays["labels"])
+            shares_of_class = np.concatenate([(np.arange(count) + 0.5) / count for count in counts if count])
+            order = order[np.argsort(shares_of_class, kind="stable")]
         rest, held_out = (Dataset.batch(self, np.sort(rows)) for rows in (order[held:], order[:held]))
         return replace(self, arrays=rest), replace(self, name=f"the held-out part of {self.name}", arrays=held_out)
 

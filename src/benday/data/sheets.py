@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from benday.data.cells import is_number
+from benday.data.tables import JsonCell
 from benday.files import replacing
 
 SHEET_SUFFIXES = (".csv", ".tsv", ".jsonl")
@@ -22,12 +23,16 @@ def _as_text(cell: Any) -> str:
     return f"'{text}" if is_risky and not is_number(text) else text
 
 
+def _as_json(cell: Any) -> Any:
+    value = cell.value if isinstance(cell, JsonCell) else cell
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
 def write_sheet(path: Path, columns: Mapping[str, Sequence[Any]]) -> None:
     text, rows = io.StringIO(), zip(*columns.values(), strict=True)
     if path.suffix.lower() == ".jsonl":
         for row in rows:
-            cells = (None if isinstance(each, float) and not math.isfinite(each) else each for each in row)
-            print(json.dumps(dict(zip(columns, cells, strict=True)), ensure_ascii=False), file=text)
+            print(json.dumps(dict(zip(columns, map(_as_json, row), strict=True)), ensure_ascii=False), file=text)
     else:
         writer = csv.writer(text, "excel-tab" if path.suffix.lower() == ".tsv" else "excel")
         writer.writerows(map(_as_text, row) for row in (columns, *rows))

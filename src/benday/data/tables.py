@@ -35,6 +35,20 @@ class Wanted:
         return []
 
 
+class JsonCell(str):
+    """The text of a JSON value. It keeps the value, so that predictions in JSON can repeat it with its type."""
+
+    value: Any
+
+    def __new__(cls, value: Any) -> "JsonCell":
+        cell = super().__new__(cls, "" if value is None else _cleaned(json.dumps(value, ensure_ascii=False)))
+        cell.value = value
+        return cell
+
+    def __getnewargs__(self) -> tuple[Any]:
+        return (self.value,)
+
+
 @dataclass
 class Table:
     name: str
@@ -115,8 +129,11 @@ def _read_separated(text: str, name: str, wanted: Sequence[Wanted]) -> Table:
             ]:  # as where files were joined
                 table.rows.append((cells + [""] * len(table.header))[: len(table.header)])
                 table.lines.append(line)
-        is_whole = all(row[-1] for row in table.rows)
-        readings.append(((merit(header)[0], len(table.header), not problem, is_whole, len(table.rows)), table, problem))
+        if quoting == csv.QUOTE_NONE:  # a quoted cell of several lines would fall apart into short rows
+            is_doubtful = any(len(cells or ()) < len(table.header) for _, cells in records[start:])
+        else:  # two stray quotes would join the rows between them into one cell
+            is_doubtful = separator == "\t" and any("\t" in cell and "\n" in cell for row in table.rows for cell in row)
+        readings.append(((merit(header)[0], len(table.header), not problem, not is_doubtful), table, problem))
     _, table, problem = max(readings, key=lambda reading: reading[0])
     for each in wanted if table.header else ():
         table.find(each)
@@ -146,13 +163,14 @@ def _read_json(text: str, name: str) -> Table:
         names |= {key.strip().casefold(): key.strip() for key in record if key.strip().casefold() not in names}
     table = Table(name, list(names.values()))
     for line, record in records:
-        cells = {key.strip().casefold(): _as_cell(value) for key, value in record.items()}
-        if any(cells.values()):
-            table.rows.append([cells.get(key, "") for key in names])
+        values = {key.strip().casefold(): value for key, value in record.items()}
+        if any(
+            cells := [_cleaned(each) if isinstance(each, str) else JsonCell(each) for each in map(values.get, names)]
+        ):
+            table.rows.append(cells)
             table.lines.append(line)
     return table
 
 
-def _as_cell(value: Any) -> str:
-    text = "" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+def _cleaned(text: str) -> str:
     return text.replace("\r\n", "\n").strip().encode(errors="replace").decode()  # JSON can spell half a character

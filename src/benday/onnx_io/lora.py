@@ -142,7 +142,8 @@ def add_adapters(
     plain = [layer for layer in every if not is_shared(layer.weight, products) and layer.shape[1] < VOCABULARY]
     layers = plain if targets is None else _chosen(document, every, targets)
     if not layers:
-        raise ModelError("The model has no MatMul or Gemm weight to adapt. Train it without LoRA, or name targets.")
+        remedy = "Name targets, or train" if every else "LoRA leaves convolutions and recurrent layers alone. Train"
+        raise ModelError(f"The model has no MatMul or Gemm weight to adapt. {remedy} without it, as with --trainable.")
     for name in set(document.parameter_names) - set(spared):
         document.roles[name] = replace(document.roles[name], trains=False, reason="the base of LoRA")
     taken, random = defined_names(document.graph), np.random.default_rng(0)

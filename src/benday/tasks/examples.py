@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from benday.data.cells import feature_columns, is_number, numbers
-from benday.data.classes import choose_classes, label_key, numbered
+from benday.data.cells import feature_columns, numbers
+from benday.data.classes import are_classes, choose_classes, numbered
 from benday.data.dataset import Dataset, read_dataset
 from benday.data.decoding import read_text
 from benday.data.feeding import Feeder, takes_text
@@ -22,6 +22,7 @@ from benday.errors import InputError, ModelError
 from benday.files import PathLike
 from benday.ir.types import FLOAT32, Array, is_float
 from benday.onnx_io.document import Document
+from benday.onnx_io.protos import fresh_name
 from benday.tasks.description import LANGUAGE_TASKS, TASKS, Task, image_settings, settings_in, text_settings
 from benday.tasks.heads import embedding_table
 
@@ -126,16 +127,16 @@ class Reader:
         """The table, and its labels if the task has any."""
         has_labels = with_labels and self.task.name not in LANGUAGE_TASKS
         table = read_table(path, [*wanted, *[self._label_column] * has_labels], self.encoding, self.notes)
-        self.shown = {name: table.column(place, may_be_empty=True) for place, name in enumerate(table.header)}
+        taken: set[str] = set()
+        self.shown = {
+            fresh_name(name, taken): table.column(place, may_be_empty=True) for place, name in enumerate(table.header)
+        }
         if not has_labels:
             return table, {}
         place = table.find(self._label_column)
         cells = table.column(place)
         if not self.task.name:
-            are_measures = all(map(is_number, cells)) and not all(
-                label_key(each).lstrip("-").isdigit() for each in cells
-            )
-            self.task.name = "regress" if are_measures else "classify"
+            self.task.name = "classify" if are_classes(cells) else "regress"
             self.notes.append(
                 f"Going by the labels, the task is {self.task.name}. Give --task to choose from {', '.join(TASKS)}."
             )
@@ -194,12 +195,14 @@ class Reader:
                 f"The model takes {list(self.document.inputs)}, which is neither token ids nor one row of numbers. "
                 "Give it a .npz file, or a folder of images."
             )
-        table, labels = self._table(path, [Wanted((each,)) for each in self.task.columns], with_labels)
+        known, may_change = [Wanted((each,)) for each in self.task.columns], with_labels and not self.is_settled
+        table, labels = self._table(path, [] if may_change else known, with_labels)
+        if may_change and known and not any(each.places(table.header) for each in known):
+            self.notes.append(f"The model was tuned on other columns. It now takes those of {table.name}, in order.")
+            known = []
         row_shape = [each if isinstance(each, int) else -1 for each in (signature.shape or "??")[1:]]
         width = math.prod(row_shape) if -1 not in row_shape else None
-        places = [table.find(Wanted((each,))) for each in self.task.columns] or feature_columns(
-            table, self._label_column, width, self.notes
-        )
+        places = list(map(table.find, known)) or feature_columns(table, self._label_column, width, self.notes)
         self.task.columns = [table.header[place] for place in places]
         matrix = numbers(table, places).astype(signature.dtype or FLOAT32)
         return Dataset(table.name, {name: matrix.reshape(len(matrix), *row_shape) if width else matrix, **labels})

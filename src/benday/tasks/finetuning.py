@@ -78,6 +78,8 @@ def build_fit(
     for dataset in filter(None, (training, setup.validation)):
         dataset.arrange(passes=max(total / batching.count(training), dataset is not training))
     options = {"seed": setup.seed} | options
+    if (chosen := options.get("trainable")) is not None:  # a new head is of no use untrained
+        options["trainable"] = [*([chosen] if isinstance(chosen, str) else chosen), *setup.new_head]
     trainer = Trainer(job.model, job.loss, optimizer, **options)
     if task == "lm":
         check_causal(trainer, setup.validation or training, batching, Feeder(job.model.inputs).ids)
@@ -111,7 +113,7 @@ def finetune(
 
     `lr` is the schedule's peak, which replaces the `optimizer`'s rate. `options` are arguments of `Trainer`.
     """
-    check_writable(output)
+    check_writable(output, spared=setup_of(job).files)
     fit = build_fit(job, epochs, steps, batch_size, lr, optimizer, options)
     fit.check_data()
     for _ in fit.run():

@@ -7,17 +7,26 @@ from dataclasses import dataclass
 import numpy as np
 import onnx
 
+from benday.data.batching import Batching
+from benday.data.dataset import Dataset
 from benday.data.feeding import Feeder, takes_text
 from benday.errors import ModelError
 from benday.ir.types import Array, DType, Type
+from benday.loops.writer import ceil_divide
 from benday.onnx_io.builder import Builder, Symbol
 from benday.onnx_io.document import Document
 from benday.onnx_io.model import Model, document_of
 from benday.onnx_io.protos import all_nodes, defined_names, fresh_name, needed_nodes, rename_tensor
 from benday.probing import types_in
+from benday.runner import Runner
 
 HEAD_SPREAD = 0.02
 PASSING = ("Identity", "Reshape", "Flatten", "Squeeze", "Cast")
+SQUASHING = ("Softmax", "LogSoftmax", "Sigmoid")
+SCALING = ("Add", "Sub", "Mul", "Div")
+TRIAL_ROWS = 32
+#: At the usual rates, training moves an output by about this much, and no more finely than by its inverse.
+REACH = 10
 FEATURES = re.compile(r"hidden|embed|pool|feature", re.IGNORECASE)
 
 
@@ -36,14 +45,15 @@ class _Ending:
         self.document = document
         self._producers = {name: node for node in document.graph.node for name in node.output}
         outputs = list(document.outputs)
-        declared = next((name for name in outputs if name.lower() == "logits"), outputs[0])
-        squashed = self._behind(declared)
-        is_squashed = squashed and squashed.op_type in ("Softmax", "LogSoftmax")
-        self.scores = squashed.input[0] if squashed and is_squashed else declared
-        self.product = None if FEATURES.search(declared) else self._linear(self.scores)
+        self.declared = next((name for name in outputs if name.lower() == "logits"), outputs[0])
+        self.is_features = bool(FEATURES.search(self.declared))
+        last = None if self.is_features else self._behind(self.declared)
+        self.squashing = last.op_type if last and last.op_type in SQUASHING else None
+        self.scores = last.input[0] if last and self.squashing else self.declared
+        self.product = None if self.is_features else self._linear(self.scores)
         self.features = self.product.input[0] if self.product else self.scores
-        self.is_features = not self.product and not is_squashed and bool(FEATURES.search(declared))
-        self.types = types_in(document, sample, [self.scores, self.features])
+        self.types = types_in(document, sample, [self.scores, self.features, self.declared])
+        self.rows = len(sample["labels"])
 
     def _behind(self, name: str) -> onnx.NodeProto | None:
         while (node := self._producers.get(name)) and node.op_type in PASSING:
@@ -55,19 +65,18 @@ class _Ending:
 
     def _linear(self, name: str) -> onnx.NodeProto | None:
         node = self._behind(name)
-        if (
-            node
-            and node.op_type == "Add"
-            and len(rest := [each for each in node.input if not self._is_fixed(each)]) == 1
-        ):
-            node = self._behind(rest[0])
+        while node and node.op_type in SCALING:
+            varying = [each for each in node.input if not self._is_fixed(each)]
+            node = self._behind(varying[0]) if len(varying) == 1 else None
         return node if node and node.op_type in ("MatMul", "Gemm") and self._is_fixed(node.input[1]) else None
 
-    def kept(self) -> Headed:
+    def has_width(self, output: str, width: int) -> bool:
+        shapes = [(self.rows, width), *[(self.rows,)] * (width == 1)]
+        return not self.is_features and self.types[output].shape in shapes
+
+    def kept(self, output: str) -> Headed:
         above, below = (needed_nodes(self.document.graph.node, [each])[1] for each in (self.scores, self.features))
-        return Headed(
-            self.document, self.scores, [name for name in self.document.parameter_names if name in above - below]
-        )
+        return Headed(self.document, output, [name for name in self.document.parameter_names if name in above - below])
 
     def builder(self) -> tuple[Builder, Symbol, Type]:
         """One that starts from the features, with nothing after them left in the model."""
@@ -92,13 +101,11 @@ def embedding_table(document: Document, ids: str) -> str | None:
     return None
 
 
-def _finished(
-    builder: Builder, logits: Symbol, dtype: DType, shape: list[int | str], head: list[str], change: str
-) -> Headed:
-    document = document_of(builder.build(builder.op.Identity(logits, name="logits")))
+def _finished(builder: Builder, scores: Symbol, name: str, dtype: DType, shape: list[int | str]) -> Document:
+    document = document_of(builder.build(builder.op.Identity(scores, name=name)))
     code = onnx.helper.np_dtype_to_tensor_dtype(dtype)
-    document.graph.output[0].CopyFrom(onnx.helper.make_tensor_value_info("logits", code, shape))
-    return Headed(document, "logits", head, change)
+    document.graph.output[0].CopyFrom(onnx.helper.make_tensor_value_info(name, code, shape))
+    return document
 
 
 def _parameter(builder: Builder, stem: str, values: Array, dtype: DType) -> Symbol:
@@ -115,14 +122,39 @@ def _pooled(b: Builder, x: Symbol, type: Type, mask: str | None) -> Symbol:
     return b.op.ReduceMean(x, axes=axes, keepdims=0) if axes else x
 
 
-def with_row_head(
-    document: Document, sample: Mapping[str, Array], width: int, targets: Array | None, seed: int
-) -> Headed:
-    """`width` numbers for each row. A new head for `targets` starts at their mean, and works at their scale."""
-    ending, rows = _Ending(document, sample), len(sample["labels"])
-    shape = ending.types[ending.scores].shape
-    if not ending.is_features and shape in ((rows, width), (rows,) if width == 1 else None):
-        return ending.kept()
+def with_class_head(document: Document, sample: Mapping[str, Array], classes: int, seed: int) -> Headed:
+    ending = _Ending(document, sample)
+    if ending.has_width(ending.scores, classes):
+        return ending.kept(ending.scores)
+    return _with_new_head(ending, classes, None, seed)
+
+
+def with_amount_head(document: Document, sample: Mapping[str, Array], training: Dataset, seed: int) -> Headed:
+    ending, targets = _Ending(document, sample), training.arrays["labels"].reshape(len(training), -1)
+    if ending.has_width(ending.declared, targets.shape[1]) and (not ending.product or _can_reach(ending, training)):
+        return ending.kept(ending.declared)
+    return _with_new_head(ending, targets.shape[1], targets, seed)
+
+
+def _can_reach(ending: _Ending, training: Dataset) -> bool:
+    """Whether the head already beats the labels' mean, or the labels are near enough for it to learn them."""
+    labels, inputs = training.arrays["labels"], ending.document.inputs
+    if ending.squashing:
+        return ending.squashing != "LogSoftmax" and bool(labels.min() >= 0 and labels.max() <= 1)
+    size, runner = (
+        Batching.choose(inputs, None, usual=8).size,
+        Runner(Model(ending.document), outputs=[ending.declared]),
+    )
+    rows = np.linspace(0, len(training) - 1, ceil_divide(TRIAL_ROWS, size) * size).astype(int)
+    batches = ({k: v for k, v in training.batch(each).items() if k in inputs} for each in rows.reshape(-1, size))
+    found = np.concatenate([runner.run(batch)[ending.declared] for batch in batches]).reshape(labels[rows].shape)
+    error, spread = (np.sqrt(np.mean(np.square(each - labels[rows], dtype=float))) for each in (found, labels.mean(0)))
+    return bool(error < 0.9 * spread or (error < REACH and spread > 1 / REACH))
+
+
+def _with_new_head(ending: _Ending, width: int, targets: Array | None, seed: int) -> Headed:
+    """`width` numbers for each row. For `targets`, it starts at their mean and works at their scale."""
+    document, rows, shape = ending.document, ending.rows, ending.types[ending.scores].shape
     b, x, type = ending.builder()
     if len(type.shape) < 2 or type.shape[0] != rows:
         raise ModelError(
@@ -136,13 +168,18 @@ def with_row_head(
     bias = _parameter(b, "head.bias", np.zeros(width), type.dtype)
     logits = b.op.MatMul(_pooled(b, x, type, mask), weight) + bias
     if targets is not None:
-        targets = targets.reshape(len(targets), width)
         spread = np.where(targets.std(0) > 0, targets.std(0), 1)
         logits = logits * spread.astype(type.dtype) + targets.mean(0).astype(type.dtype)
-    change = f"Replaced the head of {shape[-1]:,} outputs by one" if ending.product else f"Added to {x.name!r} a head"
-    change += f" of {width:,}" + (", on the mean of its features." if len(type.shape) > 2 else ".")
+    if not ending.product:
+        change = f"Added to {x.name!r} a head of {width:,}"
+    elif ending.has_width(ending.declared, width) and targets is not None:
+        change = "Replaced the head, whose outputs are far from the labels, by one at their scale"
+    else:
+        change = f"Replaced the head of {(shape[1:] or [1])[-1]:,} outputs by one of {width:,}"
+    change += ", on the mean of its features." if len(type.shape) > 2 else "."
+    name = ending.declared if ending.product and not ending.squashing else "logits"
     batch = (next(iter(document.inputs.values())).shape or ("batch",))[0] or "batch"
-    return _finished(b, logits, type.dtype, [batch, width], [weight.name, bias.name], change)
+    return Headed(_finished(b, logits, name, type.dtype, [batch, width]), name, [weight.name, bias.name], change)
 
 
 def with_token_head(document: Document, sample: Mapping[str, Array]) -> Headed:
@@ -158,4 +195,5 @@ def with_token_head(document: Document, sample: Mapping[str, Array]) -> Headed:
     bias = _parameter(b, "head.bias", np.zeros(size), type.dtype)
     logits = b.op.MatMul(x, b.op.Transpose(b[table])) + bias
     axes = [each or "tokens" for each in document.inputs[ids].shape or ("batch", "tokens")]
-    return _finished(b, logits, type.dtype, [*axes, size], [bias.name], f"Added a head that is tied to {table!r}.")
+    change = f"Added a head that is tied to {table!r}."
+    return Headed(_finished(b, logits, "logits", type.dtype, [*axes, size]), "logits", [bias.name], change)

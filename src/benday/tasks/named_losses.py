@@ -16,12 +16,17 @@ LOSSES: dict[str, Any] = {
 }
 
 
+def loss_kind(given: str) -> str:
+    """Its key in `LOSSES`, however it is spelled."""
+    spellings = {name.replace("-", ""): name for name in LOSSES}
+    return spellings.get(given.lower().replace("-", "").replace("_", ""), given)
+
+
 def loss_named(given: str, document: Document, label_shape: tuple[int, ...] | None = None) -> Loss | str:
     if given in tensor_names(document.graph) and given not in LOSSES:
         return given
     kind, _, tensor = given.partition(":")
-    spellings = {name.replace("-", ""): loss for name, loss in LOSSES.items()}
-    loss = spellings.get(kind.lower().replace("-", "").replace("_", ""))
+    loss = LOSSES.get(loss_kind(kind))
     if loss is None:
         raise InputError(
             f"--loss is {given!r}, which is no loss and no tensor. {suggest(kind, [*LOSSES, *document.outputs])}"

@@ -1,5 +1,6 @@
 """From a model and data files to what a trainer needs."""
 
+import os
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -20,9 +21,9 @@ from benday.onnx_io.reading import Source
 from benday.onnx_io.support import check_supported
 from benday.tasks.description import LANGUAGE_TASKS, TASKS, Task
 from benday.tasks.examples import Reader, is_arrays
-from benday.tasks.heads import Headed, with_row_head, with_token_head
-from benday.tasks.named_losses import loss_named
-from benday.training.losses import MSE, CrossEntropy, Loss
+from benday.tasks.heads import Headed, with_amount_head, with_class_head, with_token_head
+from benday.tasks.named_losses import loss_kind, loss_named
+from benday.training.losses import L1, MSE, CrossEntropy, Loss
 
 HELD_OUT_SHARE = 0.1
 #: More would cost time after each epoch, and say little more.
@@ -40,6 +41,7 @@ class Setup:
     new_head: list[str]
     has_adapters: bool
     seed: int
+    files: list[PathLike]  # that the data came from
 
 
 @dataclass
@@ -114,7 +116,8 @@ def prepare(
     training, held_out = _split(training, validation, seed, reader)
     if lora is not None:
         document = add_adapters(document, lora, ALPHA_PER_RANK * lora, lora_targets or None, spared=head)
-    setup = Setup(described, training, held_out, new_head, lora is not None, seed)
+    files = [each for each in (data, validation) if isinstance(each, str | os.PathLike)]
+    setup = Setup(described, training, held_out, new_head, lora is not None, seed, files)
     return Job(Model(document), _loss(document, described, training, loss), reader.notes, setup)
 
 
@@ -129,13 +132,25 @@ def _usual_share(task: Task, rows: int) -> float:
     return min(max(HELD_OUT_SHARE * rows, 1), most) / rows if rows >= FEWEST_TO_SPLIT else 0
 
 
+def _task_loss(task: Task, training: Dataset, given: str | None) -> Loss:
+    suited = ("mse", "l1") if task.name == "regress" else ("cross-entropy",)
+    if (kind := loss_kind(given or suited[0])) not in suited:
+        raise InputError(f"The task {task.name} trains with {' or '.join(suited)}, not {given!r}. Drop --loss.")
+    if task.name != "regress":
+        return CrossEntropy(task.output, shift=task.name == "lm")
+    # In the labels' own unit, gradients could vanish beside Adam's epsilon, or overflow its second moment.
+    loss, variance = (MSE if kind == "mse" else L1)(task.output), training.arrays["labels"].var(0, float).mean()
+    loss._gradient_factor = float(variance or 1) ** (-1 if kind == "mse" else -0.5)
+    return loss
+
+
 def _loss(document: Document, task: Task, training: Dataset, given: str | None) -> Loss | str:
-    if task.name and not given:
-        return MSE(task.output) if task.name == "regress" else CrossEntropy(task.output, shift=task.name == "lm")
+    if task.name:
+        return _task_loss(task, training, given)
     labels = training.arrays.get("labels")
     by_labels = "mse" if labels is not None and is_float(labels.dtype) else "cross-entropy"
     loss = loss_named(given or by_labels, document, None if labels is None else labels.shape)
-    if labels is None and not task.name and not isinstance(loss, str):
+    if labels is None and not isinstance(loss, str):
         raise InputError(f"{training.name} has no array 'labels'. Add one, or name a loss tensor with --loss.")
     return loss
 
@@ -146,9 +161,8 @@ def _with_head(document: Document, task: Task, training: Dataset, seed: int) -> 
     if task.name in LANGUAGE_TASKS:
         return with_token_head(document, sample)
     if task.name == "classify":
-        return with_row_head(document, sample, len(task.labels), None, seed)
-    targets = training.arrays["labels"]
-    return with_row_head(document, sample, targets[0].size, targets, seed)
+        return with_class_head(document, sample, len(task.labels), seed)
+    return with_amount_head(document, sample, training, seed)
 
 
 def _counts(task: Task, training: Dataset) -> str | None:
@@ -169,4 +183,4 @@ def _split(
         return training, reader.read(Path(str(given)), with_labels=True)
     if not 0 <= share < 1:
         raise InputError(f"validation is {given}. Give a file, or a share from 0 up to 1.")
-    return training.split(share, seed) if share else (training, None)
+    return training.split(share, seed, by_class=reader.task.name == "classify") if share else (training, None)

@@ -11,7 +11,7 @@ from benday.errors import ModelError
 from benday.ir.types import Array
 from benday.tasks.description import LANGUAGE_TASKS
 from benday.trainer import Trainer, recipe_of, replicas_behind
-from benday.training.losses import ClassLoss
+from benday.training.losses import MSE, ClassLoss
 
 
 def share_of(rows: Array, trainer: Trainer) -> Array:
@@ -50,7 +50,7 @@ def validate(trainer: Trainer, dataset: Dataset, batching: Batching, task: str |
         metrics["accuracy"] = correct / max(weight, 1)
     if task in LANGUAGE_TASKS:
         metrics["perplexity"] = math.exp(min(metrics["loss"], 700))
-    return metrics | {"rmse": math.sqrt(metrics["loss"])} if task == "regress" else metrics
+    return metrics | {"rmse": math.sqrt(metrics["loss"])} if task and isinstance(loss, MSE) else metrics
 
 
 def check_causal(trainer: Trainer, dataset: Dataset, batching: Batching, ids: str) -> None:

@@ -26,6 +26,8 @@ def tensor_name(tensor: object, argument: str) -> str:
 class Loss(ABC):
     #: Whether the labels are class numbers. Otherwise they are converted to the type of the predictions.
     takes_classes = False
+    #: Multiplies the gradients and not the loss.
+    _gradient_factor = 1.0
 
     def __init__(self, tensor: str, labels: str | None, reduction: Reduction) -> None:
         if reduction not in ("mean", "sum"):

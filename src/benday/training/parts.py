@@ -93,6 +93,8 @@ def build_part(recipe: Recipe, request: Request, around: Surroundings) -> Part:
         with graph.scoped(name="loss", phase="backward"):
             divisor = count if around.is_whole_batch else cast(around.outer(TERMS), total.dtype)
             seed = 1 / mean_divisor(divisor) if recipe.is_mean else total.like(1)
+            if isinstance(recipe.loss, Loss) and recipe.loss._gradient_factor != 1:
+                seed = seed * recipe.loss._gradient_factor
             if recipe.scaling:  # the scale takes the type of what the loss reads
                 scored = importer[str(recipe.loss_tensor)].dtype
                 dtype = recipe.narrow if recipe.narrow and scored == FLOAT32 else scored
