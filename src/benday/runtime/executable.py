@@ -14,7 +14,7 @@ from benday.loops.writer import ceil_divide
 from benday.ops.indexing import Checked
 from benday.planning.schedule import Operand, Schedule
 from benday.runtime.exchanges import Exchanges
-from benday.runtime.memory import Arena, State
+from benday.runtime.memory import Arena, State, owned_copy
 from benday.runtime.replicas import Replicas
 from benday.runtime.series import Stream, cursors_of
 from benday.runtime.table import ARENA, STATE, Table, kernel_words
@@ -127,7 +127,7 @@ class Executable:
             raise self._failure(call)
         if call.threads > 1:
             self._threads.record(call.working_seconds, call.waiting_seconds)
-        return [None if view is None else view.copy() for view in views[len(inputs) :]]
+        return [None if view is None else owned_copy(view) for view in views[len(inputs) :]]
 
     def run_series(
         self, arena: Arena, state: State, steps: int, inputs: list[Stream], results: list[Stream], summing: bool

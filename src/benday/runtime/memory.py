@@ -26,6 +26,15 @@ def allocate(size: int) -> Array:
     return np.frombuffer(block, UINT8)
 
 
+def owned_copy(view: Array) -> Array:
+    """glibc would keep a dropped copy of up to 32 MiB resident, beside an arena that has no use for it."""
+    if view.nbytes < 4 * HUGE_PAGE:
+        return view.copy()
+    copy = allocate(view.nbytes).view(view.dtype).reshape(view.shape)
+    copy[...] = view
+    return copy
+
+
 def view_of(block: Array, byte_offset: int, dtype: DType, shape: Shape, strides: Sequence[int]) -> Array:
     return np.ndarray(shape, dtype, block.data, byte_offset, tuple(stride * dtype.itemsize for stride in strides))
 
