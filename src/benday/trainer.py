@@ -278,6 +278,12 @@ def replicas_behind(trainer: Trainer) -> Replicas | None:
     return trainer._engine.replicas
 
 
+def release_arena(trainer: Trainer) -> None:
+    """Give its pages back until the next call needs them."""
+    with trainer._engine.lock:
+        trainer._engine.arena.resize(0)
+
+
 def _set_precision(recipe: Recipe, precision: str, loss_scale: object) -> float:
     """Returns the first loss scale."""
     if precision not in list(PRECISIONS):

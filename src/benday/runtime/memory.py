@@ -73,16 +73,16 @@ class Arena:
     """It grows to the largest plan that has run. Nothing in it outlives a step."""
 
     def __init__(self) -> None:
-        self._grow(0)
+        self.resize(0)
 
-    def _grow(self, size: int) -> None:
+    def resize(self, size: int) -> None:
         self.block = allocate(size)
         self.address: int = self.block.ctypes.data
         self._views: tuple[object, list[Array | None]] = None, []
 
     def reserve(self, size: int) -> Array:
         if self.block.size < size:
-            self._grow(size)
+            self.resize(size)
         return self.block
 
     def views(self, operands: Sequence[Operand | None]) -> list[Array | None]:

@@ -19,7 +19,7 @@ from benday.report.curve import draw_curve
 from benday.tasks.best import BestWeights
 from benday.tasks.description import LANGUAGE_TASKS
 from benday.tasks.validation import of_all_ranks, share_of, validate
-from benday.trainer import Trainer, recipe_of
+from benday.trainer import Trainer, recipe_of, release_arena
 from benday.training.losses import ClassLoss
 
 MOST_SAVED_LOSSES = 10_000
@@ -140,6 +140,7 @@ class Fit:
                 yield epoch + 1 if is_last else 0
 
     def _score(self) -> None:
+        release_arena(self.trainer)  # so that fetching scores, and merging adapters, add nothing to a step's peak
         if self.validation:
             self.history = [entry for entry in self.history if entry[0] != self.position]
             self.history.append((self.position, validate(self.trainer, self.validation, self.batching, self.task)))
