@@ -1,10 +1,12 @@
 """Whole jobs on small models: text, tables and images."""
 
 import csv
+import gc
 import json
 import signal
 import subprocess
 import sys
+import weakref
 from xml.etree import ElementTree
 
 import numpy as np
@@ -73,6 +75,18 @@ def test_a_head_is_replaced_only_if_its_count_differs(classes, is_new, folder):
     ]
     assert ("classifier.weight" in job.model._document.arrays) != is_new
     assert bd.Trainer(job.model, job.loss, outputs=["logits"]).step(next(job.batches(8)))["logits"].shape == (8, 2)
+
+
+def test_the_loaded_weights_are_freed_once_the_trainer_has_its_own(folder):
+    gc.disable()
+    try:
+        job = bd.prepare(folder / "onnx/encoder.onnx", folder / "reviews.csv")
+        loaded = weakref.ref(job.model._document.arrays["position_embeddings.weight"])
+        trainer = bd.Trainer(job.model, job.loss)
+        del job
+        assert loaded() is None and trainer.parameters["position_embeddings.weight"].any()
+    finally:
+        gc.enable()
 
 
 def test_a_published_order_of_labels_is_kept(folder):

@@ -94,7 +94,11 @@ class Builder:
             for name, array in self._document.arrays.items()
             if array.size <= SHAPE_SIZED
         }
-        self.op = _Ops(self)
+
+    @property
+    def op(self) -> _Ops:
+        """Made on each use: a stored one would close a cycle, and keep the weights in memory until a collection."""
+        return _Ops(self)
 
     def input(self, name: str, dtype: DTypeLike, shape: Sequence[Dimension]) -> Symbol:
         """A new input. A dimension that is a string or None is dynamic."""
