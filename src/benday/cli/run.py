@@ -74,7 +74,8 @@ def run(
     if as_json:
         terminal.print_json({"rows": rows, "outputs": shapes, "output": str(output)})
     else:
-        listed = f"predictions for {rows:,} rows" if is_sheet else ", ".join(f"{k} {v}" for k, v in shapes.items())
+        counted = "one prediction" if rows == 1 else f"{rows:,} predictions"
+        listed = counted if is_sheet else ", ".join(f"{name} {shape}" for name, shape in shapes.items())
         terminal.print_text(f"Wrote {output}: {listed}.")
 
 
