@@ -29,7 +29,9 @@ def test_kernels(compiler, tmp_path):
         library = subprocess.check_output(["gcc", "-print-file-name=libstdc++.so.6"], text=True).strip()
         environment["CC"] = f"env LD_PRELOAD= {compiler}"
         environment |= {"LD_PRELOAD": f"{runtime} {library}", "ASAN_OPTIONS": "detect_leaks=0"}
-    chosen = [TESTS / name for name in ("test_ops.py", "test_scalar_functions.py", "test_precision.py")]
+    chosen = [
+        TESTS / name for name in ("test_ops.py", "test_products.py", "test_scalar_functions.py", "test_precision.py")
+    ]
     line = [sys.executable, "-m", "pytest", "-qx", f"--basetemp={tmp_path}", "-k", "not empty", *chosen]
     done = subprocess.run(line, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]

@@ -54,6 +54,7 @@ NARROW_BLOCK = 64  # for a single strip of rows, which uses each packed column a
 ROW_BLOCK = 528
 #: Multiply-adds in the core that take as long as one simple operation outside it.
 MULTIPLIES_PER_WORK = 4
+SHORT_TASK = 64 * TASK_WORK
 NARROW_FORMATS = {FLOAT16: 1, BFLOAT16: 2}
 
 
@@ -74,8 +75,15 @@ class ProductNest:
 
         def merit(loop: Loop) -> float:
             filled = loop.extent / round_up(loop.extent, 16)
+            # A few columns of a deep product spare the larger operand its packing, if that can be read in place.
+            other, across = (right, of_right) if loop in of_left else (left, of_left)
+            are_few = loop.extent <= min(TILE_COLUMNS, volume(across) // 4) and volume(self.depth) > COLUMN_BLOCK
+            if are_few and self.depth[-1].strides[other] == 1:
+                return filled * 2.5
             return filled * (2 if abs(loop.strides[stored[0]]) == 1 else 1)
 
+        depth_axes = sorted(range(len(domain), len(left.shape)), key=lambda axis: -abs(left.strides[axis]))
+        self.depth = join_axes(left.shape, depth_axes, [left, right])
         of_left, of_right = loops_of(True, False), loops_of(False, True)
         self.columns = max([*of_right, *of_left] or [Loop(1, dict.fromkeys(accesses, 0))], key=merit)
         if self.columns in of_left:
@@ -83,8 +91,6 @@ class ProductNest:
         self.left, self.right, self.rows = left, right, of_left
         others = [loop for loop in of_right if loop is not self.columns]
         self.batch = [*loops_of(True, True), *loops_of(False, False), *others]
-        depth_axes = sorted(range(len(domain), len(left.shape)), key=lambda axis: -abs(left.strides[axis]))
-        self.depth = join_axes(left.shape, depth_axes, [left, right])
         self._choose_blocks(threads)
 
     def _choose_blocks(self, threads: int) -> None:
@@ -97,13 +103,18 @@ class ProductNest:
         )
         self.column_block = even_block(columns, widest if rows > STRIP_ROWS else NARROW_BLOCK, TILE_COLUMNS)
         self.row_block = even_block(rows, ROW_BLOCK, TILE_ROWS)
-        while self._units() < 2 * threads and threads > 1 and self._work() > 4 * TASK_WORK:
+        while self._needs_more_tasks(threads):
             if self.row_block > max(min(self.column_block, depth), TILE_ROWS):
-                self.row_block = round_up(self.row_block // 2, TILE_ROWS)
+                self.row_block = round_up(ceil_divide(rows, 2 * ceil_divide(rows, self.row_block)), TILE_ROWS // 2)
             elif self.column_block > TILE_COLUMNS:
                 self.column_block = round_up(self.column_block // 2, TILE_COLUMNS)
             else:
                 break
+
+    def _needs_more_tasks(self, threads: int) -> bool:
+        """Two for each thread even out their speeds. Short tasks would lose more than that in packing again."""
+        is_even = self._units() == threads and self._work() < SHORT_TASK
+        return threads > 1 and self._units() < 2 * threads and not is_even and self._work() > 4 * TASK_WORK
 
     def _units(self) -> int:
         row_blocks = ceil_divide(volume(self.rows), self.row_block)
@@ -129,11 +140,12 @@ class ProductNest:
         writer = self.writer
         rows, depth = volume(self.rows), volume(self.depth)
         is_packed = abs(self.depth[-1].strides[self.left]) != 1  # longer strips then waste less of each cache line
-        strip_rows = min(STRIP_ROWS * (2 if is_packed and depth >= COLUMN_BLOCK else 1), self.row_block)
+        tiled_rows = round_up(self.row_block, TILE_ROWS)
+        strip_rows = min(STRIP_ROWS * (2 if is_packed and depth >= COLUMN_BLOCK else 1), tiled_rows)
         one_pass = self.depth_block == depth
         packed_right = writer.scratch(self.dtype, self.depth_block * self.column_block)
         packed_left = writer.scratch(self.dtype, self.depth_block * strip_rows + TILE_COLUMNS)
-        tile = writer.scratch(self.dtype, (strip_rows if one_pass else self.row_block) * self.column_block)
+        tile = writer.scratch(self.dtype, (strip_rows if one_pass else tiled_rows) * self.column_block)
 
         top: list[Statement] = []
         body, unit = writer.share(top, self._units(), self._work())
