@@ -29,7 +29,7 @@ class TextSettings:
 
     @cached_property
     def _tokenizer(self) -> Any:
-        tokenizers = import_extra("tokenizers", "text", "Reading text")
+        tokenizers = import_extra("tokenizers", "text", "Reading text", below_version=1)
         try:
             tokenizer = tokenizers.Tokenizer.from_str(self.tokenizer)
         except Exception as error:  # it raises nothing narrower
