@@ -52,6 +52,15 @@ def for_each(shard, check):
     assert not failures, "\n".join(failures)
 
 
+def second_opinion(case):
+    if case.model.graph.node[0].op_type != "DFT":
+        return run_onnxruntime(case.model, batch_of(case)).values()
+    # onnxruntime's float32 transform is noisier than the expected values.
+    spectrum = batch_of(case)["x"].astype(np.float64)
+    signal = np.fft.ifft(spectrum[..., 0] + 1j * spectrum[..., 1], axis=1)
+    return [np.stack([signal.real, signal.imag], axis=-1).astype(np.float32)]
+
+
 def check_outputs(name, case):
     for inputs, outputs in case.data_sets:
         if REASONS.get(name) not in (None, "random", "disputed"):
@@ -60,8 +69,8 @@ def check_outputs(name, case):
             continue
         rtol, atol, found = case.rtol, case.atol, bd.backend.run_model(case.model, inputs)
         if REASONS.get(name) == "disputed":
-            outputs = run_onnxruntime(case.model, batch_of(case)).values()
-            rtol, atol = (2 * rtol, 0) if found[0].dtype == np.float16 else (rtol, 1e-5)
+            outputs = second_opinion(case)
+            rtol, atol = (2 * rtol, 0) if found[0].dtype == np.float16 else (rtol, atol)
         for actual, expected in zip(found, map(as_array, outputs), strict=True):
             assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
             if expected.dtype.name == "bfloat16":  # ONNX's runner allows it two units in the last place
