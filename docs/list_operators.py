@@ -26,7 +26,7 @@ marked. A step function such as Floor has the gradient zero.
 
 `make test-all` runs ONNX's node tests through `benday.backend`, and compares the gradient of each that has a float
 input and output with finite differences. Of onnx 1.24's 2,228 cases, 1,935 pass.
-[The rest](../tests/node_cases_left_out.toml) are listed with their reasons.
+[The rest](../tests/support/node_cases_left_out.toml) are listed with their reasons.
 
 ## Control flow
 

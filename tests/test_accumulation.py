@@ -4,9 +4,9 @@ import signal
 
 import numpy as np
 import pytest
-from helpers import assert_same, labelled, normal, parse, perceptron
 
 import benday as bd
+from support.helpers import assert_same, labelled, normal, parse, perceptron, tied_model
 
 LOSS = bd.CrossEntropy("logits")
 
@@ -84,14 +84,6 @@ def test_a_weight_used_twelve_times_has_one_gradient():
         "Einsum" in each["ops"] for each in plan.to_json()["kernels"] if each["ops"] and each["ops"][0] == "Accumulate"
     )
     assert_same(trainer.parameters, plain.parameters, atol=1e-6)
-
-
-def tied_model(words, width, transposed_table=False):
-    b = bd.Builder()
-    ids, table = b.input("ids", np.int64, ["batch", "length"]), normal(words, width) / 8
-    stored = b.parameter("table", table.T if transposed_table else table)
-    rows, columns = (b.op.Transpose(stored), stored) if transposed_table else (stored, b.op.Transpose(stored))
-    return b.build(b.op.MatMul(b.op.Tanh(b.op.Gather(rows, ids)), columns, name="logits"))
 
 
 @pytest.mark.parametrize("transposed_table", [False, True])

@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
-from helpers import assert_same, normal, parse
 
 import benday as bd
+from support.helpers import assert_same, normal, parse
 
 TEXT = """(int64[batch, length] ids, float[batch, length] mask) => (float[batch, 3] logits) <int64[1] axes = {1}> {
     [lookup] rows = Gather(table, ids)

@@ -3,9 +3,9 @@ import subprocess
 import sys
 
 import pytest
-from helpers import labelled, parse, perceptron
 
 import benday as bd
+from support.helpers import labelled, parse, perceptron
 
 SCRIPT = """
 import numpy as np, benday as bd

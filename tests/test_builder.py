@@ -1,9 +1,9 @@
 import numpy as np
 import onnx
 import pytest
-from helpers import assert_same, normal, perceptron, run_onnxruntime
 
 import benday as bd
+from support.helpers import assert_same, normal, perceptron, run_onnxruntime
 
 
 @pytest.mark.parametrize("opset", [11, 13, 21])

@@ -1,40 +1,23 @@
 import json
-import os
 import signal
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import assert_same, command, labelled, normal, perceptron
 from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
 import benday as bd
-from benday.cli.demo import small_network
+from support.helpers import assert_same, command, labelled, perceptron
+from support.resuming import advance, demanding_trainer
 
 LOSS = bd.CrossEntropy("logits")
-TESTS = Path(__file__).parent
-
-
-def demanding_trainer(threads=2, seed=5):
-    optimizer = bd.AdamW(lr=lambda step: 0.002 * min(step + 1, 5))
-    return bd.Trainer(small_network(0), LOSS, optimizer, precision="float16", threads=threads, seed=seed)
-
-
-def advance(trainer, steps):
-    for step in steps:
-        images = normal(96, 1, 8, 8, seed=step) * (1e9 if step == 1 else 1)  # that one overflows
-        trainer.step({"images": images, "labels": np.arange(96) % 10})
-    return trainer
 
 
 def in_new_process(code):
-    prelude = "from test_checkpoints import *\n"
-    return subprocess.run(
-        [sys.executable, "-c", prelude + code], env=os.environ | {"PYTHONPATH": str(TESTS)}, timeout=300
-    )
+    prelude = "import signal\nfrom support.helpers import *\nfrom support.resuming import *\n"
+    return subprocess.run([sys.executable, "-c", prelude + code], timeout=300)
 
 
 @pytest.mark.parametrize("threads", [1, 3])
@@ -56,7 +39,7 @@ def test_a_process_killed_while_saving_leaves_the_old_checkpoint(tmp_path):
     before = path.read_bytes()
     # Past this limit on a file's size, the system kills the process in the middle of its write.
     code = f"""import resource
-t = bd.Trainer(perceptron(hidden=5000), LOSS)
+t = bd.Trainer(perceptron(hidden=5000), bd.CrossEntropy("logits"))
 signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))

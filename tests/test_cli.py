@@ -1,14 +1,13 @@
-import json
 import signal
 import subprocess
 import sys
 
 import numpy as np
 import pytest
-from helpers import command, normal, parse, perceptron, run_onnxruntime
 
 import benday as bd
 from benday.cli.demo import digits
+from support.helpers import command, normal, parse, perceptron, result_of, run_onnxruntime
 
 
 @pytest.fixture
@@ -19,12 +18,6 @@ def folder(tmp_path):
     x = x[np.argsort(x[:, :3].argmax(1))]
     np.savez(tmp_path / "data.npz", x=x, labels=x[:, :3].argmax(1))
     return tmp_path
-
-
-def result_of(*arguments, cwd):
-    done = command(*arguments, "--json", cwd=cwd)
-    assert done.returncode == 0, done.stderr
-    return json.loads(done.stdout)
 
 
 def test_demo(tmp_path):

@@ -2,35 +2,17 @@
 
 import numpy as np
 import pytest
-from helpers import assert_same, normal, numeric_gradient, parse, run_onnxruntime
 
 import benday as bd
+from support.control_graphs import BODY, CONTROL_GRAPHS, FUNCTIONS, LOOP_CONSTANTS
+from support.helpers import assert_same, normal, numeric_gradient, parse, run_onnxruntime
 
-BODY = "body = b (int64 i, bool go, double[] h) => (bool on, double[] next"
-GRAPHS = {
-    "counted": f'y = Loop(five, "", x) <{BODY}) {{ on = Identity(go) p = Mul(h, w) next = Sin(p) }}>',
-    "reads its counter": f"""last, y = Loop(three, yes, x) <{BODY}, double[] row) {{
-        on = Identity(go) chosen = Gather(w, i) row = Mul(h, chosen) next = Sin(row) }}>""",
-    "grows": f'y = Loop(three, "", x) <{BODY}) {{ on = Identity(go) p = Sin(w) next = Concat <axis = 0> (h, p) }}>',
-    "while on its counter": f"""last, y = Loop(huge, yes, x) <{BODY}, double[] row) {{
-        on = Less(i, three) next = Mul(h, w) row = Sin(next) }}>""",
-    "ends early on data": f"""y = Loop(five, yes, x) <{BODY}) {{
-        p = Mul(w, w) next = Add(h, p) s = ReduceSum <keepdims = 0> (next) on = Less(s, limit) }}>""",
-    "never starts": f"p = Mul(x, w) y = Loop(five, no, p) <{BODY}) {{ on = Identity(go) next = Mul(h, w) }}>",
-    "nested": f"""y = Loop(three, "", x) <{BODY}) {{ on = Identity(go)
-        next = Loop(three, "", h) <body = c (int64 j, bool a, double[] g) => (bool b, double[] n) {{
-            b = Identity(a) p = Mul(g, w) n = Sin(p) }}> }}>""",
-    "the other branch is NaN": """s = ReduceSum <keepdims = 0> (w) c = Less(s, limit)
-        y = If(c) <then_branch = t () => (double[] a) { a = Mul(x, w) },
-                   else_branch = e () => (double[] b) { n = Sub(w, limit) b = Sqrt(n) }>""",
-}
-CONSTANTS = {"three": 3, "five": 5, "huge": 2**63 - 1, "yes": True, "no": False, "limit": 9.0}
 X, W = np.array([0.5, -1, 2]), np.array([1.1, 0.7, -1.3])
 
 
-@pytest.mark.parametrize("name", GRAPHS)
+@pytest.mark.parametrize("name", CONTROL_GRAPHS)
 def test_value_and_gradient(name):
-    model = parse(f"(double[3] x, double[3] w) => (double[] y) {{ {GRAPHS[name]} }}", **CONSTANTS)
+    model = parse(f"(double[3] x, double[3] w) => (double[] y) {{ {CONTROL_GRAPHS[name]} }}", **LOOP_CONSTANTS)
     batch = {"x": X, "w": W}
     assert_same(bd.Runner(bd.load(model)).run(batch), run_onnxruntime(model, batch), rtol=1e-9)
     gradients = bd.Trainer(bd.load(model), bd.MSE("y", None)).gradients(batch, wrt=["x", "w"])
@@ -43,7 +25,7 @@ def test_value_and_gradient(name):
 
 def test_a_long_loop_is_not_unrolled():
     def kernels(count):
-        model = parse(f"(double[3] x) => (double[] y) {{ {GRAPHS['counted']} }}", five=count, w=W)
+        model = parse(f"(double[3] x) => (double[] y) {{ {CONTROL_GRAPHS['counted']} }}", five=count, w=W)
         return len(list(bd.Trainer(bd.load(model), bd.MSE("y", None)).plan({"x": X})._schedule.all_entries()))
 
     assert kernels(100_000) == kernels(5)
@@ -52,17 +34,8 @@ def test_a_long_loop_is_not_unrolled():
 def test_each_iteration_draws_its_own_dropout():
     body = f"{BODY}, double[] row) {{ on = Identity(go) next = Identity(h) row = Dropout(h, half, yes) }}"
     text = f'(double[64] x) => (double[] y) {{ last, y = Loop(three, "", x) <{body}> }}'
-    y = bd.Runner(bd.load(parse(text, half=0.5, **CONSTANTS))).run({"x": np.ones(64)})["y"]
+    y = bd.Runner(bd.load(parse(text, half=0.5, **LOOP_CONSTANTS))).run({"x": np.ones(64)})["y"]
     assert len({row.tobytes() for row in y}) == 3
-
-
-FUNCTIONS = """
-<domain: "local", opset_import: ["" : 21, "local" : 1]>
-Block <slope: float = 0.25> (x, w, bias) => (y, same) {
-    p = MatMul(x, w) y = local.Act <a: float = @slope> (p) same = Identity(x) }
-<domain: "local", opset_import: ["" : 21]>
-Act <a> (p) => (y) { h = LeakyRelu <alpha: float = @a> (p) y = Tanh(h) }
-"""
 
 
 def test_local_functions_run_train_and_export(tmp_path):

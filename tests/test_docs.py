@@ -10,13 +10,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import labelled, perceptron
-from test_tasks import image_model, photos, write_csv  # noqa: F401  (a fixture)
-from text_models import reviews, save_tokenizer, transformer
 
 from benday.onnx_io.node import CONVERTERS
-
-ROOT = Path(__file__).parent.parent
+from support import ROOT
+from support.helpers import labelled, perceptron
+from support.sample_files import image_model, write_csv
+from support.text_models import reviews, save_tokenizer, transformer
 
 
 def with_blocks(language):
@@ -70,6 +69,6 @@ def test_links_lead_somewhere():
 
 
 def test_the_table_of_operators_is_current():
-    folder = Path(__file__).parent.parent / "docs"
+    folder = ROOT / "docs"
     page = runpy.run_path(folder / "list_operators.py")["page"]()
     assert (folder / "operators.md").read_text() == page, "run python docs/list_operators.py"

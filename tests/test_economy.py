@@ -4,11 +4,11 @@ import json
 
 import numpy as np
 import pytest
-from helpers import assert_same, command, labelled, normal, parse, perceptron
 from small_bert import small_bert
 
 import benday as bd
 from benday.cli.demo import small_network
+from support.helpers import assert_same, command, labelled, normal, parse, perceptron
 
 LOSS = bd.CrossEntropy("logits")
 

@@ -6,9 +6,9 @@ from types import SimpleNamespace
 import numpy as np
 import onnx
 import pytest
-from helpers import normal, parse
 
 import benday as bd
+from support.helpers import normal, parse
 
 
 @pytest.fixture

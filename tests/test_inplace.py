@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 import residual_add_in_place
-from helpers import assert_same, command, normal, parse
 from residual_add_in_place import ResidualAddInPlace
 from small_bert import small_bert
 
 import benday as bd
+from support.helpers import assert_same, command, normal, parse
 
 IN_PLACE = bd.Patterns("none", enable=["InPlace"])
 RANGES = {f"n{number}": [number] for number in range(11)}

@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
-from helpers import parse
 
 import benday as bd
+from support.helpers import parse
 
 INF = np.inf
 #: Name to (nodes, opset, inputs, y, the gradients of y's elements weighted 1, 2, 3, ...).

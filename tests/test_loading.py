@@ -3,11 +3,11 @@
 import numpy as np
 import onnx
 import pytest
-from helpers import assert_same, normal, parse, run_onnxruntime
 
 import benday as bd
 from benday.onnx_io import roles, writing
 from benday.onnx_io.roles import FX_NODE, KIND
+from support.helpers import assert_same, normal, parse, run_onnxruntime
 
 LINEAR = "(float[n,40] x) => (float[n,30] y) { y = MatMul(x, w) }"
 

@@ -1,11 +1,11 @@
 import numpy as np
 import onnx
 import pytest
-from helpers import assert_same, labelled, normal, numeric_gradient, parse, perceptron, run_onnxruntime
-from test_quantized import FORMS
-from text_models import transformer
 
 import benday as bd
+from support.helpers import assert_same, labelled, normal, numeric_gradient, parse, perceptron, run_onnxruntime
+from support.quantized_forms import FORMS
+from support.text_models import transformer
 
 GRAPHS = {
     "gemm": "t = Transpose(x) y = Gemm <transA = 1, transB = 1, alpha = 0.5> (t, w)",

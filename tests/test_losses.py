@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
-from helpers import normal, numeric_gradient
 
 import benday as bd
+from support.helpers import normal, numeric_gradient
 
 
 def trainer_on(scores, loss):

@@ -8,9 +8,9 @@ import sys
 from pathlib import Path
 
 import pytest
-from helpers import labelled, perceptron
 
 import benday as bd
+from support.helpers import labelled, perceptron
 
 LOSS = bd.CrossEntropy("logits")
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

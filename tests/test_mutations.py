@@ -17,13 +17,12 @@ from contextlib import suppress
 import numpy as np
 import pytest
 from google.protobuf.message import Message
-from helpers import parse
-from op_table import CASES
-from test_control_flow import CONSTANTS, FUNCTIONS, GRAPHS
-from test_ops import instantiate
-from test_quantized import FORMS
 
 import benday as bd
+from support.control_graphs import CONTROL_GRAPHS, FUNCTIONS, LOOP_CONSTANTS
+from support.helpers import parse
+from support.op_table import CASES, instantiate
+from support.quantized_forms import FORMS
 
 NUMBERS = [0, 1, -1, 2, 3, -2, 5, 7, 8, 9, 10, 16, 17, 22, 64, 1000, 2**20, 2**31 - 1, 2**40, 2**63 - 1, -(2**63)]
 FLOATS = [0.0, -1.0, 0.5, 1e-30, 1e30, np.inf, np.nan]
@@ -33,8 +32,8 @@ SECONDS_EACH, MEMORY = 60, 2**29
 def valid_model(choose):
     kind = choose.randrange(12)
     if kind == 0:
-        text = f"(double[3] x) => (double[] y) {{ {choose.choice(list(GRAPHS.values()))} }}"
-        return parse(text, w=np.ones(3), **CONSTANTS), {"x": np.ones(3)}
+        text = f"(double[3] x) => (double[] y) {{ {choose.choice(list(CONTROL_GRAPHS.values()))} }}"
+        return parse(text, w=np.ones(3), **LOOP_CONSTANTS), {"x": np.ones(3)}
     if kind == 1:
         nodes, constants = choose.choice([*FORMS.values(), ("y = local.Block(h, w)", {"w": np.eye(40, dtype="f")})])
         text = f"(float[n,40] x) => (float[] y) {{ h = Add(x, s0) {nodes} }} {FUNCTIONS}"

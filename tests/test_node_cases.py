@@ -4,12 +4,10 @@ import tomllib
 import warnings
 from dataclasses import replace
 from functools import cache
-from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
-from helpers import run_onnxruntime
 from onnx import helper, numpy_helper
 from onnx.backend.test.loader import load_model_tests
 
@@ -20,9 +18,11 @@ from benday.onnx_io import node as node_module
 from benday.onnx_io.importer import ValuesNeededError
 from benday.onnx_io.support import INTEGER_OPS
 from benday.training.step import build_program
+from support import SUPPORT
+from support.helpers import run_onnxruntime
 
 pytestmark = pytest.mark.slow
-LEFT_OUT = tomllib.loads(Path(__file__).with_name("node_cases_left_out.toml").read_text())
+LEFT_OUT = tomllib.loads((SUPPORT / "node_cases_left_out.toml").read_text())
 REASONS = {name: reason for reason, group in LEFT_OUT.items() for name in group["cases"]}
 SHARDS, STEP = 12, 1e-6
 

@@ -2,48 +2,16 @@
 
 import numpy as np
 import pytest
-from helpers import run_onnxruntime
-from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
-from op_table import CASES, Fed, N
 
 import benday as bd
 from benday.ir.graph import evaluate
 from benday.onnx_io.node import CONVERTERS
 from benday.training.step import build_program
+from support.helpers import run_onnxruntime
+from support.op_table import CASES, Fed, N, instantiate
 
 WHOLE_CHECK_SIZE = 150
-
-
-def instantiate(case, dtype, rows):
-    """The model, and a batch that is the same numbers in either precision."""
-    random = np.random.default_rng(1)
-    batch, constants, names = {}, [], []
-    for position, spec in enumerate(case.inputs):
-        names.append("" if spec is None else f"in{position}")
-        if isinstance(spec, Fed):
-            shape = [rows if extent == N else extent for extent in spec.shape]
-            if spec.kind == "float":
-                batch[names[-1]] = random.uniform(spec.low, spec.high, shape).astype(np.float32).astype(dtype)
-            else:
-                batch[names[-1]] = random.integers(spec.low, spec.high, shape).astype(spec.kind)
-        elif spec is not None:
-            array = np.asarray(spec)
-            array = array.astype(dtype) if array.dtype.kind == "f" and not isinstance(spec, np.ndarray) else array
-            constants.append(helper.make_node("Constant", [], names[-1:], value=numpy_helper.from_array(array)))
-    outputs = [f"out{position}" for position in range(case.outputs)]
-    precision = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
-    attributes = {key: precision if key == "stash_type" else value for key, value in case.attributes.items()}
-    domain, _, op_type = case.op.rpartition(".")
-    node = helper.make_node(op_type, names[:1] if case.op == "If" else names, outputs, domain=domain, **attributes)
-    inputs = [
-        helper.make_tensor_value_info(k, helper.np_dtype_to_tensor_dtype(v.dtype), v.shape) for k, v in batch.items()
-    ]
-    graph = helper.make_graph(
-        [*constants, node], "case", inputs, [helper.make_empty_tensor_value_info(o) for o in outputs]
-    )
-    opsets = [helper.make_opsetid("", case.opset), helper.make_opsetid("com.microsoft", 1)]
-    return helper.make_model(graph, opset_imports=opsets, ir_version=10), batch
 
 
 def by_numpy_references(runner, batch):

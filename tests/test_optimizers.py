@@ -1,15 +1,15 @@
 """Each optimizer for 20 steps, against PyTorch's results (recorded/record_optimizers.py) or Lamb's formula."""
 
 import json
-from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import assert_same
 
 import benday as bd
+from support import SUPPORT
+from support.helpers import assert_same
 
-RECORDED = json.loads((Path(__file__).parent / "recorded" / "optimizers.json").read_text())
+RECORDED = json.loads((SUPPORT / "recorded" / "optimizers.json").read_text())
 BATCH = {"x": np.sin(np.arange(18.0)).reshape(6, 3), "labels": np.arange(12.0).reshape(6, 2) % 3 / 2}
 ADORNMENTS = {"lr": lambda step: 0.01 * min(step + 1, 5), "groups": {"b": {"weight_decay": 0.5, "lr": 0.02}}}
 

@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
-from helpers import assert_same, normal, parse
 
 import benday as bd
+from support.helpers import assert_same, normal, parse
 
 NUMBERS = {"half": 0.5, "one": 1, "two": 2, "three": 3, "zero": 0, "minus": -1, "root": 2**0.5, "inverse": 2**-0.5}
 NUMBERS |= {"rough": 1.41, "cubic": 0.044715, "scale": (2 / np.pi) ** 0.5, "eps": 1e-5}

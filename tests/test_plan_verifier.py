@@ -3,11 +3,11 @@
 from dataclasses import replace
 
 import pytest
-from helpers import normal, parse
 
 import benday as bd
 from benday.errors import CompilerBugError
 from benday.planning.verifier import verify_schedule
+from support.helpers import normal, parse
 
 TEXT = """(float[4,4] x, int64[4] labels) => (float[4,8] y) {
     a = MatMul(x, w)  b = Tanh(a)  t = Transpose(b)  c = Add(b, t)  y = Concat <axis = 1> (b, c)

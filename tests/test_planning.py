@@ -4,7 +4,6 @@ import sys
 
 import numpy as np
 import pytest
-from helpers import labelled, normal, parse, perceptron
 
 import benday as bd
 from benday.codegen.c_source import function_body
@@ -13,6 +12,7 @@ from benday.ir.graph import Graph
 from benday.ir.printer import format_graph
 from benday.ir.types import FLOAT32, Type
 from benday.ir.verifier import verify_graph
+from support.helpers import labelled, normal, parse, perceptron
 
 
 def entries(plan, kind="kernel"):

@@ -1,21 +1,20 @@
 """16-bit storage, and loss scaling."""
 
-from pathlib import Path
-
 import ml_dtypes
 import numpy as np
 import onnx
 import pytest
-from helpers import assert_same, labelled, normal, parse, perceptron
 from small_bert import small_bert
 
 import benday as bd
 from benday.cli.demo import small_network
 from benday.training import scaling
+from support import SUPPORT
+from support.helpers import assert_same, labelled, normal, parse, perceptron
 
 LOSS = bd.CrossEntropy("logits")
 NARROW = {"float16": np.float16, "bfloat16": ml_dtypes.bfloat16}
-RECORDED = Path(__file__).parent / "recorded"
+RECORDED = SUPPORT / "recorded"
 
 
 def relative_error(found, expected):

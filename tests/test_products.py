@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
-from helpers import assert_same, normal
 
 import benday as bd
+from support.helpers import assert_same, normal
 
 
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])

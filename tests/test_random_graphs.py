@@ -1,10 +1,12 @@
 """Random graphs with random priorities and requested outputs agree with everything on and everything off.
 
-BENDAY_RANDOM_GRAPHS sets how many are tried, and BENDAY_RANDOM_SEED which.
+Small ones meet every kind of aliasing. Large ones meet the tiles, blocks and tasks, and must give the same bits on any
+number of threads. BENDAY_RANDOM_GRAPHS sets how many small ones are tried, and BENDAY_RANDOM_SEED which.
 """
 
 import math
 import os
+from dataclasses import dataclass
 
 import numpy as np
 import pytest
@@ -12,11 +14,25 @@ from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
 
 import benday as bd
+from support.helpers import assert_same
 
 SHARDS = 2
 GRAPHS = int(os.environ.get("BENDAY_RANDOM_GRAPHS", 120))
 SEED = int(os.environ.get("BENDAY_RANDOM_SEED", 0))
 PRIORITIES = [-1, 0, 1e-5, 5, 100, 1e7]
+THREADS = (1, 2, 5, 16)
+#: Those of the vectors, register tiles, strips, blocks, unrolled and kept rows, and chunks of a split sum.
+BLOCK_SIZES = (4, 6, 8, 16, 24, 32, 48, 49, 64, 96, 192, 256, 384, 512, 528, 1024, 4096, 16384)
+
+
+@dataclass
+class Scale:
+    extents: list[int]
+    most_elements: int  # a larger tensor only shrinks
+
+
+SMALL = Scale([1, 2, 3, 4], 100)
+LARGE = Scale([1, 2, *(size + step for size in BLOCK_SIZES for step in (-1, 0, 1))], 300_000)
 UNARY = {
     "Relu": lambda x: np.maximum(x, 0),
     "Neg": np.negative,
@@ -34,12 +50,19 @@ REDUCTIONS = {"ReduceSum": np.sum, "ReduceMean": np.mean}
 class RandomGraph:
     """Grows a model, and beside it each tensor's value in NumPy."""
 
-    def __init__(self, random):
+    def __init__(self, random, scale):
+        self.scale = scale
         self.random, self.b, self.values, self.batch, self.priorities = random, bd.Builder(), {}, {}, {}
 
     def choose(self, options):
         options = list(options)
         return options[self.random.integers(len(options))]
+
+    def extent_beside(self, elements):
+        """One that keeps a tensor with so many other elements within the scale."""
+        return self.choose(
+            each for each in self.scale.extents if each * elements <= self.scale.most_elements or each == 1
+        )
 
     def source(self, shape):
         name, array = f"source{len(self.values)}", self.random.normal(size=shape)
@@ -83,7 +106,7 @@ class RandomGraph:
             "reduce",
             "matmul",
         ]
-        match self.choose(kinds if x.size < 100 else ["slice", "reduce"]):
+        match self.choose(kinds if x.size < self.scale.most_elements else ["slice", "reduce"]):
             case "unary":
                 op = self.choose(UNARY)
                 self.add(op, UNARY[op](x), name)
@@ -100,7 +123,7 @@ class RandomGraph:
                 permutation = self.random.permutation(x.ndim).tolist()
                 self.add("Transpose", x.transpose(permutation), name, perm=permutation)
             case "reshape":
-                first = self.choose(each for each in range(1, x.size + 1) if x.size % each == 0)
+                first = 1 + int(self.choose(np.flatnonzero(x.size % np.arange(1, x.size + 1) == 0)))
                 shape = self.choose([[x.size], [first, x.size // first], [math.gcd(first, 2), -1, x.size // first]])
                 self.add("Reshape", x.reshape(shape), name, shape)
             case "slice":
@@ -129,13 +152,23 @@ class RandomGraph:
                 op, keep = self.choose(REDUCTIONS), x.ndim == 1 or self.random.random() < 0.7
                 self.add(op, REDUCTIONS[op](x, axis, keepdims=keep), name, [axis], keepdims=int(keep))
             case "matmul":
-                other = self.operand(lambda shape: len(shape) == 2 and shape[0] == x.shape[-1], (x.shape[-1], 3))
+                rows, depth = x.size // x.shape[-1], x.shape[-1]
+
+                def fits(shape):
+                    return len(shape) == 2 and shape[0] == depth and rows * shape[1] < 4 * self.scale.most_elements
+
+                other = self.operand(fits, (depth, self.extent_beside(max(rows, depth))))
                 self.add("MatMul", x @ self.values[other], name, other)
+                if depth > 4:  # or it would saturate what follows, and leave only rounding to compare
+                    product = list(self.values)[-1]
+                    self.add("Mul", self.values[product] * depth**-0.5, self.b[product], depth**-0.5)
 
 
-def build(number):
-    graph = RandomGraph(np.random.default_rng(number))
-    graph.source([graph.choose([1, 2, 3, 4]) for _ in range(graph.choose([1, 2, 2, 3]))])
+def build(number, scale):
+    graph, shape = RandomGraph(np.random.default_rng(number), scale), []
+    for _ in range(graph.choose([1, 2, 2, 3])):
+        shape.insert(graph.random.integers(len(shape) + 1), graph.extent_beside(math.prod(shape)))
+    graph.source(shape)
     for _ in range(graph.random.integers(3, 14)):
         graph.grow()
     names, b = list(graph.values), graph.b
@@ -151,25 +184,44 @@ def build(number):
     return graph, model, [names[-1], *requested, *gradients]
 
 
+def stepped(graph, model, outputs, **options):
+    """One step of SGD at rate 1 leaves each parameter's gradient in the parameter."""
+    trainer = bd.Trainer(model, "total", bd.SGD(lr=1), outputs=outputs, **options)
+    return trainer.step(graph.batch) | {f"next {name}": each for name, each in trainer.parameters.items()}
+
+
+def assert_agrees(found, graph, plain):
+    """With NumPy where that has the value, and else with the step that had nothing on."""
+    for name, array in found.items():
+        expected = graph.values.get(name, plain[name])
+        np.testing.assert_allclose(
+            array, expected, rtol=1e-7, atol=1e-9 * np.abs(expected).max(initial=1), err_msg=name
+        )
+
+
 @pytest.mark.parametrize("shard", range(SHARDS))
 def test_optimizations_change_no_value_and_no_gradient(shard):
     @seed(SEED * SHARDS + shard)
     @settings(max_examples=GRAPHS // SHARDS, deadline=None, database=None, suppress_health_check=list(HealthCheck))
     @given(st.integers(0, 2**60))
     def check(drawn):
-        number = [SEED, shard, drawn]
-        graph, model, outputs = build(number)
+        graph, model, outputs = build([SEED, shard, drawn], SMALL)
         choices = [bd.Patterns("none"), bd.Patterns("all"), *[bd.Patterns("all", disable=["Fuse"])] * (drawn % 3 == 0)]
-        found = []
-        for patterns in choices:
-            # One step of SGD at rate 1 leaves each parameter's gradient in the parameter.
-            trainer = bd.Trainer(model, "total", bd.SGD(lr=1), outputs=outputs, patterns=patterns, threads=1)
-            found.append(
-                trainer.step(graph.batch) | {f"next {name}": each for name, each in trainer.parameters.items()}
-            )
-            for name, array in found[-1].items():
-                expected = graph.values.get(name, found[0][name])
-                tolerance = 1e-9 * np.abs(expected).max(initial=1)
-                np.testing.assert_allclose(array, expected, rtol=1e-7, atol=tolerance, err_msg=f"{name}, {patterns}")
+        found = [stepped(graph, model, outputs, patterns=patterns, threads=1) for patterns in choices]
+        for each in found:
+            assert_agrees(each, graph, found[0])
 
     check()
+
+
+@pytest.mark.parametrize(
+    "number", [pytest.param(each, marks=[pytest.mark.slow] * (each >= GRAPHS // 6)) for each in range(GRAPHS)]
+)
+def test_blocks_and_threads_change_no_value_and_no_gradient(number):
+    graph, model, outputs = build([SEED, number], LARGE)
+    plain = stepped(graph, model, outputs, patterns=bd.Patterns("none"), threads=THREADS[number % len(THREADS)])
+    found = [stepped(graph, model, outputs, threads=threads) for threads in THREADS]
+    assert_agrees(plain, graph, plain)
+    assert_agrees(found[0], graph, plain)
+    for each in found[1:]:
+        assert_same(each, found[0])

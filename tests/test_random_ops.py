@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
-from helpers import parse
 
 import benday as bd
+from support.helpers import parse
 
 #: Node to the mean and the deviation, where x is 0.25 everywhere.
 DRAWS = {

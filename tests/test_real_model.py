@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
-from helpers import assert_same, normal, run_onnxruntime
 
 import benday as bd
+from support.helpers import assert_same, normal, run_onnxruntime
 
 pytestmark = pytest.mark.slow
 MINILM = "hf://Xenova/all-MiniLM-L6-v2"

@@ -1,14 +1,13 @@
 """Exported models train to the numbers that PyTorch gave (recorded/record.py)."""
 
-from pathlib import Path
-
 import numpy as np
 import pytest
-from helpers import run_onnxruntime
 
 import benday as bd
+from support import SUPPORT
+from support.helpers import run_onnxruntime
 
-FOLDER = Path(__file__).parent / "recorded"
+FOLDER = SUPPORT / "recorded"
 MODELS = ["decoder_dynamo", "decoder_torchscript", "residual", "recurrent"]
 OPTIMIZERS = {
     "SGD": {"lr": 0.05, "momentum": 0.9, "weight_decay": 0.01},

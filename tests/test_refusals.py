@@ -5,10 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import onnx
 import pytest
-from helpers import assert_same, labelled, normal, parse, perceptron, run_onnxruntime
 from onnx import helper
 
 import benday as bd
+from support.helpers import assert_same, labelled, normal, parse, perceptron, run_onnxruntime
 
 BODY = "body = b (int64 i, bool go, float[] h) => (bool on, float[] next)"
 BEFORE_ANY_BATCH = {

@@ -8,13 +8,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import assert_same, command, labelled, normal, perceptron
 from safetensors.numpy import load_file
 
 import benday as bd
 from benday.cli.demo import small_network
-
-TESTS = Path(__file__).parent
+from support import SUPPORT
+from support.helpers import assert_same, command, labelled, normal, perceptron
 
 
 def mpiexec(ranks, *arguments, cwd=None):
@@ -24,7 +23,7 @@ def mpiexec(ranks, *arguments, cwd=None):
 
 
 def succeeds(ranks, folder, scenario):
-    done = mpiexec(ranks, TESTS / "replica_scenarios.py", folder, scenario)
+    done = mpiexec(ranks, SUPPORT / "replica_scenarios.py", folder, scenario)
     assert (done.returncode, done.stdout.count("done")) == (0, ranks), done.stderr[-3000:]
 
 
@@ -56,7 +55,7 @@ def test_a_checkpoint_passes_through_any_number_of_shards(ranks, tmp_path):
 
 @pytest.mark.parametrize("how", ["killed", "raises", "exits"])
 def test_a_dead_rank_ends_the_job(how, tmp_path):
-    done = mpiexec(2, TESTS / "replica_scenarios.py", tmp_path, "dies", how)
+    done = mpiexec(2, SUPPORT / "replica_scenarios.py", tmp_path, "dies", how)
     assert done.returncode != 0
     assert "done" not in done.stdout.split()
 

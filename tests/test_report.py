@@ -7,9 +7,9 @@ from urllib.parse import unquote
 
 import numpy as np
 import pytest
-from helpers import command, normal, perceptron
 
 import benday as bd
+from support.helpers import command, normal, perceptron
 
 NAME = '</title><img src=x onerror="document.title=1"><b>&amp;'
 HOVER = """<script>

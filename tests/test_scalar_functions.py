@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 import pytest
-from helpers import parse
 
 import benday as bd
+from support.helpers import parse
 
 FUNCTIONS = {
     "Exp": np.exp,

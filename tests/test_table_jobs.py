@@ -4,10 +4,10 @@ import json
 
 import numpy as np
 import pytest
-from helpers import command, normal, perceptron, run_onnxruntime
-from test_tasks import measurements, read_csv, write_csv
 
 import benday as bd
+from support.helpers import command, normal, perceptron, run_onnxruntime
+from support.sample_files import measurements, read_csv, write_csv
 
 
 def ending_in(op_type, outputs=1):

@@ -8,15 +8,15 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from foreign import write_step
-from helpers import assert_same, normal
 from small_bert import small_bert
 
 import benday as bd
 from benday.cli.demo import small_network
 from benday.runtime.toolchain import COMMON_FLAGS, NATIVE
+from support import TESTS
+from support.foreign import write_step
+from support.helpers import assert_same, normal
 
-TESTS = Path(__file__).parent
 X86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="an x86-64 target")
 
 

@@ -1,6 +1,5 @@
 """Whole jobs on small models: text, tables and images."""
 
-import csv
 import gc
 import json
 import signal
@@ -11,24 +10,13 @@ from xml.etree import ElementTree
 
 import numpy as np
 import pytest
-from helpers import assert_same, command, normal, parse, perceptron, run_onnxruntime
 from PIL import Image
-from test_cli import result_of
-from text_models import WORDS, reviews, save_tokenizer, transformer
 
 import benday as bd
 from benday.data.texts import choose_edges
-
-
-def write_csv(path, header, rows):
-    with path.open("w", newline="") as file:
-        csv.writer(file).writerows([header, *rows])
-    return path
-
-
-def read_csv(path):
-    with path.open(newline="") as file:
-        return list(csv.DictReader(file))
+from support.helpers import assert_same, command, perceptron, result_of, run_onnxruntime
+from support.sample_files import image_model, measurements, read_csv, write_csv
+from support.text_models import WORDS, reviews, save_tokenizer, transformer
 
 
 @pytest.fixture
@@ -151,15 +139,6 @@ def test_cut_off_text_is_counted(folder):
     assert f"Cut off {longer} of 200 texts at 10 tokens (--max-length)." in notes
 
 
-def measurements(path, labels):
-    x = normal(150, 5)
-    return write_csv(
-        path,
-        ["", *"abcde", "label"],
-        [[n, *row, label] for n, (row, label) in enumerate(zip(x, labels(x), strict=True))],
-    ), x
-
-
 @pytest.mark.parametrize("task", ["classify", "regress"])
 def test_a_table_of_numbers_with_default_settings(task, tmp_path):
     labels = (
@@ -200,27 +179,6 @@ def test_an_interrupted_task_resumes_to_the_same_best_weights(tmp_path):
         process.stderr.read()
     assert result_of(*line, cwd=tmp_path)["validation"] == whole["validation"]
     assert_same(*(bd.load(tmp_path / f"{each}.onnx").parameters for each in ("whole", "resumed")))
-
-
-def image_model(shape="n,3,h,w"):
-    nodes = "c = Conv(x, w) r = Relu(c) p = GlobalAveragePool(r) f = Flatten(p) s = Gemm(f, head) y = Softmax(s)"
-    return bd.load(
-        parse(f"(float[{shape}] x) => (float[n,7] y) {{ {nodes} }}", w=normal(8, 3, 3, 3) / 5, head=normal(8, 7))
-    )
-
-
-@pytest.fixture
-def photos(tmp_path):
-    random = np.random.default_rng(0)
-    for number in range(40):
-        pixels = random.integers(0, 100, (10 + number % 3, 12, 3), np.uint8)
-        pixels[..., number % 2] += 150
-        path = tmp_path / "photos" / ("red", "=green")[number % 2] / f"{number}.{('png', 'JPG', 'bmp')[number % 3]}"
-        path.parent.mkdir(parents=True, exist_ok=True)
-        Image.fromarray(pixels).save(path)
-    for clutter in (".DS_Store", "red/Thumbs.db", "red/notes.txt"):
-        (tmp_path / "photos" / clutter).write_text("")
-    return tmp_path / "photos"
 
 
 @pytest.mark.parametrize("shape", ["n,3,h,w", "6,3,8,8"])

@@ -5,10 +5,10 @@ import weakref
 import numpy as np
 import onnx
 import pytest
-from helpers import assert_same, labelled, normal, numeric_gradient, parse, perceptron, run_onnxruntime
 
 import benday as bd
 from benday.runtime.toolchain import Toolchain
+from support.helpers import assert_same, labelled, normal, numeric_gradient, parse, perceptron, run_onnxruntime
 
 LOSS = bd.CrossEntropy("logits")
 

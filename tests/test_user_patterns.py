@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
-from helpers import labelled, normal, parse, perceptron
 
 import benday as bd
+from support.helpers import labelled, normal, parse, perceptron
 
 RELU = "(float[2] x) => (float[2] y) { [act] r = Relu(x) y = Abs(r) }"
 

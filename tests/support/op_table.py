@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import onnx.parser
-from onnx import TensorProto, numpy_helper
+from onnx import TensorProto, helper, numpy_helper
 
 N = "n"
 
@@ -342,3 +342,34 @@ FUSED = [
 ]
 
 CASES = [*ARITHMETIC, *SHAPES, *LAYERS, *CONTROL, *MORE_ARITHMETIC, *MORE_SHAPES, *IMAGES, *FUSED]
+
+
+def instantiate(case, dtype, rows):
+    """The model, and a batch that is the same numbers in either precision."""
+    random = np.random.default_rng(1)
+    batch, constants, names = {}, [], []
+    for position, spec in enumerate(case.inputs):
+        names.append("" if spec is None else f"in{position}")
+        if isinstance(spec, Fed):
+            shape = [rows if extent == N else extent for extent in spec.shape]
+            if spec.kind == "float":
+                batch[names[-1]] = random.uniform(spec.low, spec.high, shape).astype(np.float32).astype(dtype)
+            else:
+                batch[names[-1]] = random.integers(spec.low, spec.high, shape).astype(spec.kind)
+        elif spec is not None:
+            array = np.asarray(spec)
+            array = array.astype(dtype) if array.dtype.kind == "f" and not isinstance(spec, np.ndarray) else array
+            constants.append(helper.make_node("Constant", [], names[-1:], value=numpy_helper.from_array(array)))
+    outputs = [f"out{position}" for position in range(case.outputs)]
+    precision = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+    attributes = {key: precision if key == "stash_type" else value for key, value in case.attributes.items()}
+    domain, _, op_type = case.op.rpartition(".")
+    node = helper.make_node(op_type, names[:1] if case.op == "If" else names, outputs, domain=domain, **attributes)
+    inputs = [
+        helper.make_tensor_value_info(k, helper.np_dtype_to_tensor_dtype(v.dtype), v.shape) for k, v in batch.items()
+    ]
+    graph = helper.make_graph(
+        [*constants, node], "case", inputs, [helper.make_empty_tensor_value_info(o) for o in outputs]
+    )
+    opsets = [helper.make_opsetid("", case.opset), helper.make_opsetid("com.microsoft", 1)]
+    return helper.make_model(graph, opset_imports=opsets, ir_version=10), batch

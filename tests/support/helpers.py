@@ -1,5 +1,6 @@
 """Small models, and the oracles that tests share."""
 
+import json
 import subprocess
 import sys
 
@@ -74,3 +75,17 @@ def assert_same(first, second, **tolerances):
 def command(*arguments, cwd=None, env=None):
     line = [sys.executable, "-m", "benday", *map(str, arguments)]
     return subprocess.run(line, cwd=cwd, env=env, capture_output=True, text=True, timeout=120)
+
+
+def result_of(*arguments, cwd):
+    done = command(*arguments, "--json", cwd=cwd)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
+
+
+def tied_model(words, width, transposed_table=False):
+    b = bd.Builder()
+    ids, table = b.input("ids", np.int64, ["batch", "length"]), normal(words, width) / 8
+    stored = b.parameter("table", table.T if transposed_table else table)
+    rows, columns = (b.op.Transpose(stored), stored) if transposed_table else (stored, b.op.Transpose(stored))
+    return b.build(b.op.MatMul(b.op.Tanh(b.op.Gather(rows, ids)), columns, name="logits"))

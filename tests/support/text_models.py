@@ -1,10 +1,10 @@
 """A tiny tokenizer, models that fit it, and reviews that they can learn."""
 
 import numpy as np
-from helpers import normal
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 import benday as bd
+from support.helpers import normal
 
 GOOD, BAD, PLAIN = (
     ["great", "fun", "café"],

@@ -6,12 +6,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import assert_same, labelled, normal, perceptron
 from mpi4py import MPI
-from test_accumulation import tied_model
 
 import benday as bd
 from benday.cli.demo import small_network
+from support.helpers import assert_same, labelled, normal, perceptron, tied_model
 
 WORLD, FOLDER, LOSS = MPI.COMM_WORLD, Path(sys.argv[1]), bd.CrossEntropy("logits")
 

@@ -1,0 +1,21 @@
+"""A trainer with every kind of state, for tests that resume it in another process."""
+
+import numpy as np
+
+import benday as bd
+from benday.cli.demo import small_network
+from support.helpers import normal
+
+
+def demanding_trainer(threads=2, seed=5):
+    optimizer = bd.AdamW(lr=lambda step: 0.002 * min(step + 1, 5))
+    return bd.Trainer(
+        small_network(0), bd.CrossEntropy("logits"), optimizer, precision="float16", threads=threads, seed=seed
+    )
+
+
+def advance(trainer, steps):
+    for step in steps:
+        images = normal(96, 1, 8, 8, seed=step) * (1e9 if step == 1 else 1)  # that one overflows
+        trainer.step({"images": images, "labels": np.arange(96) % 10})
+    return trainer

@@ -1,0 +1,49 @@
+"""What each release wrote still opens and resumes, and what it offered is still there."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from support import SUPPORT
+from support.releases.interface import describe_interface
+from support.releases.uses import USES
+
+RELEASES = sorted(path.parent for path in SUPPORT.glob("releases/*/results.json"))
+
+
+@pytest.fixture(params=RELEASES, ids=lambda folder: folder.name)
+def release(request, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(request.param, tmp_path, dirs_exist_ok=True))
+
+
+def assert_holds(found, recorded):
+    """Later releases may add keys, and other processors round differently."""
+    if isinstance(recorded, dict):
+        for key, each in recorded.items():
+            assert_holds(found[key], each)
+    elif isinstance(recorded, list):
+        for pair in zip(found, recorded, strict=True):
+            assert_holds(*pair)
+    else:
+        assert found == (pytest.approx(recorded, rel=1e-4, abs=1e-5) if isinstance(recorded, float) else recorded)
+
+
+@pytest.mark.usefixtures("release")
+@pytest.mark.parametrize("use", USES, ids=lambda use: use.__name__)
+def test_stored_files_give_what_they_gave(use):
+    assert_holds(use(), json.loads(Path("results.json").read_text())[use.__name__])
+
+
+@pytest.mark.usefixtures("release")
+def test_nothing_public_is_gone_or_changed():
+    recorded, present = json.loads(Path("interface.json").read_text()), describe_interface()
+    for part, subjects in recorded.items():
+        for subject, facts in subjects.items():
+            assert not set(facts) - set(present[part][subject]), f"{part} of {subject}"
+    for subject, before in recorded["signatures"].items():
+        now = present["signatures"][subject]
+        positional = [each for each in before if "POSITIONAL" in each]
+        assert now[: len(positional)] == positional, subject
+        assert all(" = " in each or "VAR_" in each for each in set(now) - set(before)), subject
