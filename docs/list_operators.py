@@ -4,10 +4,10 @@ from pathlib import Path
 
 import onnx
 
-from benday.onnx_io import limits
-from benday.onnx_io.converters.selections import DECIDED_BY
-from benday.onnx_io.node import CONVERTERS
-from benday.onnx_io.support import INTEGER_OPS, refusal
+from benday.formats.onnx import limits
+from benday.importer.converters.selections import DECIDED_BY
+from benday.importer.node import CONVERTERS
+from benday.importer.support import INTEGER_OPS, refusal
 from benday.ops.windows import MOST_PHASES
 
 OPSET = 29

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from benday.runtime.memory import Arena
+from benday.api.engine import Engine
 from support import TESTS
 from support.sample_files import write_photos
 
@@ -22,16 +22,16 @@ def support_for_child_processes():
 @pytest.fixture(scope="session", autouse=True)
 def dirty_arena():
     """Every call in every test meets an arena full of NaN, so a read of unwritten memory shows."""
-    reserve = Arena.reserve
+    arena_for = Engine._arena_for
 
-    def dirty(self, size):
-        block = reserve(self, size)
-        block.fill(0xFF)
-        return block
+    def dirty(self, image):
+        arena = arena_for(self, image)
+        arena.block.fill(0xFF)
+        return arena
 
-    Arena.reserve = dirty
-    yield
-    Arena.reserve = reserve
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Engine, "_arena_for", dirty)
+        yield
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from benday.onnx_io.node import CONVERTERS
+from benday.importer.node import CONVERTERS
 from support import ROOT
 from support.helpers import labelled, perceptron
 from support.sample_files import image_model, write_csv
@@ -42,7 +42,7 @@ def workplace(tmp_path, monkeypatch):
 @pytest.mark.usefixtures("workplace")
 @pytest.mark.parametrize("page", with_blocks("python"), ids=lambda page: page.name)
 def test_examples_run(page, monkeypatch):
-    monkeypatch.setattr("benday.onnx_io.node.CONVERTERS", dict(CONVERTERS))
+    monkeypatch.setattr("benday.importer.node.CONVERTERS", dict(CONVERTERS))
     names = {"batches": [labelled(), labelled(seed=1)], "__name__": "example"}
     for example in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
         exec(compile(example, page.name, "exec"), names)

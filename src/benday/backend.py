@@ -10,9 +10,9 @@ import onnx
 from onnx import helper, numpy_helper
 from onnx.backend.base import Backend, BackendRep, namedtupledict
 
-from benday.errors import InputError
-from benday.onnx_io.model import load
-from benday.runner import Runner
+from benday.api.runner import Runner
+from benday.base.errors import InputError
+from benday.models.model import load
 
 
 class _Prepared(BackendRep):

@@ -11,6 +11,7 @@ from mpi4py import MPI
 import benday as bd
 from benday.cli.demo import small_network
 from support.helpers import assert_same, labelled, normal, perceptron, tied_model
+from support.internals import engine_of, stored
 
 WORLD, FOLDER, LOSS = MPI.COMM_WORLD, Path(sys.argv[1]), bd.CrossEntropy("logits")
 
@@ -27,8 +28,8 @@ def own(batch, cuts=None):
 
 
 def assert_identical_everywhere(trainer):
-    state = trainer._engine.state
-    assert len(set(WORLD.allgather(b"".join(state[key].tobytes() for key in state.slots if key[0] == "weight")))) == 1
+    weights = b"".join(each for key, each in stored(trainer).items() if key[0] == "weight")
+    assert len(set(WORLD.allgather(weights))) == 1
 
 
 def equal_one_process():
@@ -61,7 +62,7 @@ def start_alike_draw_apart_and_skip_together():
         small_network(WORLD.rank), LOSS, replicas=WORLD, shard_optimizer=True, loss_scale="dynamic", outputs=["dropped"]
     )
     assert_same(trainer.parameters, small_network(0).parameters)
-    assert trainer._engine.options.threads == max(1, len(os.sched_getaffinity(0)) // WORLD.size)
+    assert engine_of(trainer).compiler.backend.threads == max(1, len(os.sched_getaffinity(0)) // WORLD.size)
     batch = {"images": normal(4, 1, 8, 8), "labels": np.arange(4)}
     assert len(set(WORLD.allgather((trainer.step(batch)["dropped"] == 0).tobytes()))) == WORLD.size
     trainer.step(batch | {"images": normal(4, 1, 8, 8, seed=WORLD.rank)})

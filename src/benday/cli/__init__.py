@@ -7,13 +7,13 @@ from typing import Annotated
 
 import typer
 
+from benday.base.errors import Error
 from benday.cli.demo import demo
 from benday.cli.inspect import inspect
 from benday.cli.plan import plan
 from benday.cli.run import run
 from benday.cli.terminal import notices, say
 from benday.cli.train import train
-from benday.errors import Error
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (train, run, inspect, plan, demo):

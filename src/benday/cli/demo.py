@@ -8,15 +8,16 @@ from typing import Annotated
 import numpy as np
 import typer
 
+from benday.api.learner import Learner
+from benday.api.settings import TrainerSettings
+from benday.base.files import check_writable
 from benday.cli import options
 from benday.cli.session import run_fit
 from benday.data.batching import Batching
 from benday.data.dataset import Dataset, read_arrays
-from benday.files import check_writable
-from benday.onnx_io.builder import Builder
-from benday.onnx_io.model import Model
+from benday.models.builder import Builder
+from benday.models.model import Model
 from benday.tasks.fitting import Fit
-from benday.trainer import Trainer
 from benday.training.losses import CrossEntropy
 from benday.training.optimizers import AdamW
 
@@ -60,5 +61,7 @@ def demo(
     batching, loss = Batching(32, is_fixed=False), CrossEntropy("logits")
     steps = EPOCHS * batching.count(training)
     optimizer = AdamW(lr=lambda step: PEAK_RATE * (1 - step / steps))
-    trainer = Trainer(small_network(seed), loss, optimizer, threads=threads, seed=seed, precision=precision.value)
-    run_fit(Fit(trainer, training, held_out, batching, steps, seed), output, as_json)
+    learner = Learner(
+        small_network(seed), loss, optimizer, TrainerSettings(threads=threads, seed=seed, precision=precision.value)
+    )
+    run_fit(Fit(learner, training, held_out, batching, steps, seed), output, as_json)

@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from benday.cli import options, terminal
+from benday.formats.onnx.document import Document
+from benday.importer.support import integer_arithmetic, unsupported_ops
+from benday.ir.network import Signature
 from benday.ir.types import is_float
-from benday.onnx_io.document import Document
-from benday.onnx_io.model import document_of, load
-from benday.onnx_io.protos import Signature, opsets_of
-from benday.onnx_io.roles import select
-from benday.onnx_io.support import integer_arithmetic, unsupported_ops
+from benday.models.model import document_of, load
+from benday.models.roles import select
 
 
 def inspect(
@@ -48,15 +48,15 @@ def _facts(document: Document, trainable: list[str] | None, frozen: list[str]) -
             name: {"dtype": each.dtype and each.dtype.name, "shape": each.shape} for name, each in signatures.items()
         }
 
-    unsupported = unsupported_ops(document, document.graph.node)
+    unsupported = unsupported_ops(document)
     return {
-        "opset": opsets_of(document.skeleton).get(""),
-        "nodes": len(document.graph.node),
+        "opset": document.opset,
+        "nodes": len(document.nodes),
         "inputs": described(document.inputs),
         "outputs": described(document.outputs),
         "initializers": initializers,
         "repairs": document.repairs,
-        "cautions": [*document.cautions, *filter(None, [integer_arithmetic(document.graph.node)])],
+        "cautions": [*document.cautions, *filter(None, [integer_arithmetic(document)])],
         "unsupported": {op_type: nodes for op_type, (_, nodes) in unsupported.items()},
         "reasons": {op_type: reason for op_type, (reason, _) in unsupported.items()},
     }

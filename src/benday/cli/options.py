@@ -8,8 +8,8 @@ from typing import Annotated, Any
 
 import typer
 
-from benday.errors import InputError, suggest
-from benday.patterns.selection import Patterns, load_plugin
+from benday.api.selection import Patterns, load_plugin
+from benday.base.errors import InputError, suggest
 from benday.tasks.named_losses import LOSSES
 from benday.training.adaptive import Adadelta, Adagrad, Adamax, Lamb, RMSprop
 from benday.training.optimizers import SGD, Adam, AdamW, Optimizer

@@ -7,20 +7,22 @@ from typing import Annotated, Any
 
 import numpy as np
 import typer
+from numpy.typing import ArrayLike
 
+from benday.api import runner
+from benday.api.learner import Learner
+from benday.api.probing import types_in
+from benday.api.settings import TrainerSettings
+from benday.base.errors import InputError, suggest
+from benday.base.files import check_writable
 from benday.cli import options
 from benday.cli.terminal import print_json, print_text
-from benday.errors import InputError, suggest
-from benday.files import check_writable
+from benday.ir.network import Signature
 from benday.ir.types import FLOAT32, INT64, Array, DType, Shape, is_float
-from benday.onnx_io.model import Model, document_of, load
-from benday.onnx_io.model import lora as with_lora
-from benday.onnx_io.protos import Signature
-from benday.probing import types_in
+from benday.models.model import Model, document_of, load
+from benday.models.model import lora as with_lora
 from benday.report.plan import Plan
-from benday.runner import Runner
 from benday.tasks.named_losses import loss_named
-from benday.trainer import Trainer
 from benday.training.losses import ClassLoss, Loss
 
 SLOWEST_SHOWN = 25
@@ -67,15 +69,18 @@ def plan(
     model, arguments = load(model_path, repair=repair), options.trainer_arguments(context.params)
     model = with_lora(model, rank=lora, targets=lora_targets or None) if lora else model
     batch = stand_in_batch(model.inputs, shapes or [])
-    subject: Runner | Trainer
+    coefficients: ArrayLike = ()
     if inference:
-        subject = Runner(model, outputs=outputs or None, patterns=arguments["patterns"], threads=threads)
+        engine, request = runner.inference(model, outputs or None, arguments["patterns"], threads)
     else:
         loss = loss_named(loss_name or "cross-entropy", document_of(model))
-        subject = Trainer(model, loss, options.choose_optimizer(optimizer_name, momentum=momentum), **arguments)
+        learner = Learner(
+            model, loss, options.choose_optimizer(optimizer_name, momentum=momentum), TrainerSettings(**arguments)
+        )
+        engine, request, coefficients = learner.engine, learner.step_request, learner.coefficients()
         batch = _labels(model, loss, batch) | batch
-    result = subject.plan(batch)
-    timed = _timed_kernels(result, subject._profile(_made_up(batch))) if profile else []
+    result = engine.plan(request, batch)
+    timed = _timed_kernels(result, engine.profile(request, _made_up(batch), coefficients)) if profile else []
     explanations = {name: result.explain(name) for name in explain or ()}
     if html:
         result.save_html(html)

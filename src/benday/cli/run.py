@@ -8,15 +8,15 @@ from typing import Annotated
 import numpy as np
 import typer
 
+from benday.api.runner import Runner
+from benday.base.errors import InputError
+from benday.base.files import check_writable, replacing
 from benday.cli import options, terminal
-from benday.data.running import joined, run_batches
 from benday.data.sheets import SHEET_SUFFIXES, write_sheet
-from benday.errors import InputError
-from benday.files import check_writable, replacing
 from benday.ir.types import Array
-from benday.onnx_io.model import load
-from benday.runner import Runner
+from benday.models.model import load
 from benday.tasks.predicting import Prediction
+from benday.tasks.running import joined, run_batches
 
 
 def run(

@@ -10,10 +10,9 @@ from typing import Any
 
 import typer
 
+from benday.base.sizes import format_bytes
 from benday.cli.terminal import notices, print_json, print_text, progress_bar, say
-from benday.report.sizes import format_bytes
 from benday.tasks.fitting import Fit
-from benday.trainer import recipe_of
 
 SECONDS_BETWEEN_LOG_LINES = 30
 SECONDS_BETWEEN_CHECKPOINTS = 60
@@ -40,7 +39,7 @@ def run_fit(fit: Fit, output: Path, as_json: bool, checkpoint: Path | None = Non
     if stopped_by:
         rescued = output.with_name(f"{output.stem}.interrupted{output.suffix}")
         if fit.is_leader and not checkpoint:
-            fit.trainer.export(rescued)
+            fit.learner.export(rescued)
         where = f"Run the same command to resume from {checkpoint}" if checkpoint else f"The weights are in {rescued}"
         say(f"Interrupted after batch {fit.position:,}. {where}.")
         raise typer.Exit(SIGNALLED + stopped_by)
@@ -51,9 +50,9 @@ def run_fit(fit: Fit, output: Path, as_json: bool, checkpoint: Path | None = Non
 
 def _introduce(fit: Fit) -> None:
     """What trains, and the memory that the largest batch needs."""
-    trainer, training, batching = fit.trainer, fit.training, fit.batching
+    learner, training, batching = fit.learner, fit.training, fit.batching
     rows = fit.own(batching.filled(training.batches(batching.size)[0], training))
-    total_bytes, recipe = trainer.plan(training.batch(rows)).total_bytes, recipe_of(trainer)
+    total_bytes, recipe = learner.plan(training.batch(rows)).total_bytes, learner.recipe
     values = sum(math.prod(recipe.weights[name].shape) for name in recipe.trainable)
     some = ", ".join(recipe.trainable[-MOST_NAMES_SHOWN:])
     say(f"{values:,} values in {len(recipe.trainable):,} tensors will train{f', among them {some}' if some else ''}.")

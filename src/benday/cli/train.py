@@ -6,12 +6,12 @@ from typing import Annotated
 
 import typer
 
+from benday.base.files import check_writable
 from benday.cli import options, terminal
 from benday.cli.session import run_fit
 from benday.cli.terminal import say
-from benday.files import check_writable
-from benday.onnx_io.model import load
-from benday.runtime.replicas import import_mpi, replicas_of
+from benday.distributed.replicas import import_mpi, replicas_of
+from benday.models.model import load
 from benday.tasks.finetuning import build_fit
 from benday.tasks.preparing import prepare
 

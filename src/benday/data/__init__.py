@@ -1,1 +1,1 @@
-"""Data files, and the loop that trains on them."""
+"""Tables, text, images and arrays, and their batches."""

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from benday.base.errors import InputError
 from benday.data.dataset import Dataset
 from benday.data.feeding import is_cache
-from benday.errors import InputError
+from benday.ir.network import Signature
 from benday.ir.types import Array
-from benday.onnx_io.protos import Signature
 
 
 @dataclass(frozen=True)

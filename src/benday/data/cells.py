@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from benday.base.errors import InputError
 from benday.data.tables import Table, Wanted
-from benday.errors import InputError
 from benday.ir.types import Array
 
 TRUTHS = {"true": "1", "false": "0"}

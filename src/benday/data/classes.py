@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
+from benday.base.errors import InputError
 from benday.data.cells import is_number
-from benday.errors import InputError
 from benday.ir.types import Array
 
 MOST_CLASSES = 100_000

@@ -10,11 +10,10 @@ from pathlib import Path
 
 import numpy as np
 
-from benday.batches import as_numbers, converted
-from benday.errors import InputError
+from benday.base.errors import InputError
+from benday.ir.arrays import as_numbers, converted, raw_bytes
+from benday.ir.network import Signature
 from benday.ir.types import Array, is_float
-from benday.onnx_io.protos import Signature
-from benday.onnx_io.wire import raw_bytes
 
 
 @dataclass

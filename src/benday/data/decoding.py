@@ -5,7 +5,7 @@ from pathlib import Path
 
 import chardet
 
-from benday.errors import InputError
+from benday.base.errors import InputError
 
 #: Guessing among code pages misreads too many files, so any other must be named.
 USUAL_ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]

@@ -5,10 +5,9 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from benday.errors import ModelError
+from benday.base.errors import ModelError
+from benday.ir.network import CACHE_SWITCH, Signature
 from benday.ir.types import FLOAT32, INT64, Array
-from benday.onnx_io.protos import Signature
-from benday.probing import CACHE_SWITCH
 
 #: The first that a name matches.
 ROLES = {

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from benday.base.errors import InputError, ModelError
+from benday.base.extras import import_extra
 from benday.data.dataset import Dataset
-from benday.errors import InputError, ModelError
-from benday.extras import import_extra
+from benday.ir.network import Signature
 from benday.ir.types import FLOAT32, Array, is_float
-from benday.onnx_io.protos import Signature
 
 PATHS = "\0paths"
 CLUTTER = {"thumbs.db", "desktop.ini", "__macosx"}

@@ -8,9 +8,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from benday.base.files import replacing
 from benday.data.cells import is_number
 from benday.data.tables import JsonCell
-from benday.files import replacing
 
 SHEET_SUFFIXES = (".csv", ".tsv", ".jsonl")
 FORMULA_STARTS = (*"=+-@", *"\uff1d\uff0b\uff0d\uff20")  # and their full-width forms

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from benday.base.errors import InputError, suggest
 from benday.data.decoding import read_text
-from benday.errors import InputError, suggest
 
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 #: A separator and a way of quoting. Many TSV files are written with no quoting, and their quotes are text.

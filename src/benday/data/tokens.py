@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from benday.errors import InputError
-from benday.extras import import_extra
+from benday.base.errors import InputError
+from benday.base.extras import import_extra
 from benday.ir.types import INT32, Array
 
 #: The tokenizer's results are large, so it is given this many texts, or one of about this many characters, at a time.

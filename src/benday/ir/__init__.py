@@ -1,1 +1,1 @@
-"""The pure graph: what is computed, with no word on kernels, order or storage."""
+"""The pure graph, and the accesses and nodes that it lowers to."""

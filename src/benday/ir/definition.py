@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from benday.ir.target import Target
 from benday.ir.types import Array, Type
 
 if TYPE_CHECKING:
@@ -67,6 +68,10 @@ class Definition:
     def decompose(self, op: Op) -> Sequence[Tensor] | None:
         """The outputs, built from simpler ops. None means that the op is lowered as it is."""
         return None
+
+    def decompose_for(self, op: Op, target: Target) -> Sequence[Tensor] | None:
+        """The decomposition that is compiled, for an op that has a better one on some targets or shapes."""
+        return self.decompose(op)
 
 
 DEFINITIONS: dict[str, Definition] = {}

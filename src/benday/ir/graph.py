@@ -42,6 +42,7 @@ class Tensor:
         "dtype",
         "face",
         "graph",
+        "is_frozen",
         "is_parameter",
         "is_requested",
         "names",
@@ -64,6 +65,7 @@ class Tensor:
         self.names: list[str] = []  # several, once a rewrite has merged equal tensors
         self.uses: dict[tuple[Op, int], None] = {}
         self.is_parameter = False
+        self.is_frozen = False  # a weight that no step changes
         self.needs_gradient = False  # autodiff will be asked for it
         self.stored_as: DType | None = None  # a 16-bit type that its elements are rounded to, and kept in
         self.is_requested = False  # the caller gets it back
@@ -105,32 +107,36 @@ class Tensor:
         self.is_requested |= old.is_requested
         self.stored_as = self.stored_as or old.stored_as
 
-    def like(self, value: Operand) -> Tensor:
+    def stand_for(self, outer: Tensor) -> None:
+        """As an input of a region, be the kind of weight that `outer` is."""
+        self.is_parameter, self.is_frozen = outer.is_parameter, outer.is_frozen
+
+    def like(self, value: TensorLike) -> Tensor:
         """`value`, with a number made a constant of this tensor's element type."""
         return value if isinstance(value, Tensor) else self.graph.constant(value, self.dtype)
 
-    def apply(self, type: str, *others: Operand, **attributes: Any) -> Tensor:
+    def apply(self, type: str, *others: TensorLike, **attributes: Any) -> Tensor:
         return self.graph.emit(type, self, *map(self.like, others), **attributes)
 
-    def __add__(self, other: Operand) -> Tensor:
+    def __add__(self, other: TensorLike) -> Tensor:
         return self.apply("Add", other)
 
     def __radd__(self, other: float) -> Tensor:
         return self.like(other) + self
 
-    def __sub__(self, other: Operand) -> Tensor:
+    def __sub__(self, other: TensorLike) -> Tensor:
         return self.apply("Sub", other)
 
     def __rsub__(self, other: float) -> Tensor:
         return self.like(other) - self
 
-    def __mul__(self, other: Operand) -> Tensor:
+    def __mul__(self, other: TensorLike) -> Tensor:
         return self.apply("Mul", other)
 
     def __rmul__(self, other: float) -> Tensor:
         return self.like(other) * self
 
-    def __truediv__(self, other: Operand) -> Tensor:
+    def __truediv__(self, other: TensorLike) -> Tensor:
         return self.apply("Div", other)
 
     def __rtruediv__(self, other: float) -> Tensor:
@@ -143,7 +149,7 @@ class Tensor:
         return f"<{self.name}: {self.type}>"
 
 
-Operand = Tensor | float
+TensorLike = Tensor | float
 
 
 class Op:

@@ -1,6 +1,6 @@
 """The invariants that every pass over the graph must keep."""
 
-from benday.errors import CompilerBugError
+from benday.base.errors import CompilerBugError
 from benday.ir.graph import Graph, Op, Tensor
 from benday.ir.types import RuleError
 

@@ -9,10 +9,10 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from benday.base.sizes import round_up
 from benday.ir.definition import Attributes, Definition, register
 from benday.ir.graph import Graph, Op, Tensor
 from benday.ir.types import INT32, Shape, Type
-from benday.loops.writer import round_up
 from benday.ops.compose import concat, iota, move_axis, reduce, reshape, take, where
 from benday.ops.control import branch, scan
 

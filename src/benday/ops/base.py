@@ -3,11 +3,11 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
+from benday.ir.access import Access
 from benday.ir.definition import Definition
 from benday.ir.graph import Op, Tensor
+from benday.ir.nodes import Node
 from benday.ir.types import DType, require
-from benday.loops.access import Access
-from benday.loops.nodes import Node
 
 
 class View(Definition, ABC):

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
+from benday.ir.access import Access
 from benday.ir.definition import Attributes, register
 from benday.ir.graph import Op, Tensor
+from benday.ir.nodes import Exchange, Node
 from benday.ir.types import Type
-from benday.loops.access import Access
-from benday.loops.nodes import Exchange, Node
 from benday.ops.base import Primitive
 from benday.ops.joining import Concat
 from benday.ops.views import Slice

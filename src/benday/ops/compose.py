@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
-from benday.ir.graph import FOLDING_LIMIT, Graph, Operand, Tensor
+from benday.ir.graph import FOLDING_LIMIT, Graph, Tensor, TensorLike
 from benday.ir.types import INT64, DType, Shape, widened
 
 
@@ -37,7 +37,7 @@ def widen(x: Tensor) -> Tensor:
     return cast(x, widened(x.dtype))
 
 
-def where(condition: Tensor, yes: Operand, no: Operand) -> Tensor:
+def where(condition: Tensor, yes: TensorLike, no: TensorLike) -> Tensor:
     model = yes if isinstance(yes, Tensor) else no
     assert isinstance(model, Tensor)
     return condition.apply("Where", model.like(yes), model.like(no))

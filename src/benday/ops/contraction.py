@@ -5,11 +5,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from benday.ir.access import Access
 from benday.ir.definition import Attributes, Backward, Definition, Gradients, register
 from benday.ir.graph import Op, Tensor
-from benday.ir.types import Array, Shape, Type, broadcast_shapes, is_float, require, widened
-from benday.loops.access import Access
-from benday.loops.nodes import Node, Product
+from benday.ir.nodes import Node, Product
+from benday.ir.target import Target
+from benday.ir.types import Array, Shape, Type, broadcast_shapes, require, widened
 from benday.ops.base import Primitive, common_dtype
 from benday.ops.compose import cast, einsum, reshape, total, transpose, widen
 
@@ -42,13 +43,14 @@ class Einsum(Primitive):
     def gradient(self, op: Op, backward: Backward) -> Gradients:
         return _gradients(op.attributes["labels"], op.inputs[0], op.inputs[1], backward.gradient)
 
-    def decompose(self, op: Op) -> Sequence[Tensor] | None:
+    def decompose_for(self, op: Op, target: Target) -> Sequence[Tensor] | None:
         """Without two sides and a depth to reuse operands along, packing gains nothing over a fused sum."""
         left, right, result = op.attributes["labels"]
         extents = _extents(op.attributes["labels"], op.inputs)
         depth = [label for label in left if label not in result]
         groups = (depth, set(left) - set(right), set(right) - set(left))
-        if is_float(op.output.dtype) and all(math.prod(extents[label] for label in group) > 1 for group in groups):
+        is_reused = all(math.prod(extents[label] for label in group) > 1 for group in groups)
+        if is_reused and op.output.dtype in target.product_types:
             return None
         labels = [*result, *depth]
         operands = []

@@ -4,11 +4,11 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from benday.ir.access import Access
 from benday.ir.definition import Attributes, Backward, Gradients, register
 from benday.ir.graph import Graph, Op, Tensor, evaluate
+from benday.ir.nodes import Binding, Control, Node
 from benday.ir.types import BOOL, Array, Type, is_float, require, widened
-from benday.loops.access import Access
-from benday.loops.nodes import Binding, Control, Node
 from benday.ops.base import Primitive
 from benday.ops.compose import cast, flip, full, move_axis, widen, zeros_like
 

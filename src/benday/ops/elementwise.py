@@ -8,12 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from benday.ir.access import Access
 from benday.ir.definition import DEFINITIONS, Attributes, Backward, Definition, Gradients, register
 from benday.ir.graph import Op, Tensor
+from benday.ir.nodes import COPY, Function, Map, Node
 from benday.ir.types import BOOL, Array, DType, Type, broadcast_shapes, is_float, require, widened
-from benday.loops.access import Access
-from benday.loops.nodes import COPY, Map, Node
-from benday.loops.syntax import Function
 from benday.ops.base import Primitive, common_dtype, follow_layout
 from benday.ops.compose import cast, expand, sum_to, where
 

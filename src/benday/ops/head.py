@@ -5,16 +5,13 @@ The rows that count are moved to the front, and the loop stops after the last ch
 
 from collections.abc import Sequence
 
+from benday.base.sizes import ceil_divide
 from benday.ir.definition import Attributes, Backward, Definition, Gradients, register
 from benday.ir.graph import Op, Tensor
 from benday.ir.types import INT64, Type
-from benday.loops.writer import ceil_divide, even_block
 from benday.ops.compose import cast, einsum, full, iota, reshape, total, unsqueeze, where, zeros_like
 from benday.ops.control import running_total, scan
 
-#: Each chunk packs the weights again, so it has as many rows as its logits allow.
-CHUNK_ROWS, FEWEST_CHUNK_ROWS = 264, 96
-CHUNK_LOGITS = 1 << 23
 ROW, FEATURE, CLASS = range(3)
 
 
@@ -22,7 +19,7 @@ ROW, FEATURE, CLASS = range(3)
 class OutputHead(Definition):
     """(features, weights, bias, labels, class weights, which rows count) to each row's loss, or zero.
 
-    The features are a matrix. The rest is as for `CrossEntropy`.
+    The features are a matrix, and a chunk has `chunk_rows` of its rows. The rest is as for `CrossEntropy`.
     """
 
     def infer(self, inputs: Sequence[Tensor], attributes: Attributes) -> Sequence[Type]:
@@ -49,7 +46,7 @@ class OutputHeadGrad(Definition):
 def _in_chunks(op: Op, wanted: Sequence[bool]) -> list[Tensor]:
     features, weights, bias, labels, class_weights, counts, *seeds = op.inputs
     graph, rows = op.graph, labels.size
-    size = even_block(rows, min(max(CHUNK_LOGITS // bias.size, FEWEST_CHUNK_ROWS), CHUNK_ROWS))
+    size, smoothing = op.attributes["chunk_rows"], op.attributes["smoothing"]
     count = ceil_divide(rows, size)
     ones = cast(counts, INT64)
     places = where(counts, running_total(ones, 0) - 1, 0)
@@ -62,10 +59,10 @@ def _in_chunks(op: Op, wanted: Sequence[bool]) -> list[Tensor]:
         (chosen, *seed), (all_features, matrix, offsets, all_labels, by_class) = chunk, fixed
         x, targets = (each.apply("Gather", chosen, axis=0) for each in (all_features, all_labels))
         logits = x.apply("MatMul", matrix) + offsets
-        losses, *terms = x.graph.emit_all("CrossEntropy", [logits, targets, by_class], op.attributes)
+        losses, *terms = x.graph.emit_all("CrossEntropy", [logits, targets, by_class], {"smoothing": smoothing})
         if not seed:
             return [], [losses]
-        g = seed[0].apply("CrossEntropyGrad", logits, targets, by_class, *terms, **op.attributes)
+        g = seed[0].apply("CrossEntropyGrad", logits, targets, by_class, *terms, smoothing=smoothing)
         parts = einsum(((ROW, FEATURE), (ROW, CLASS), (FEATURE, CLASS)), x, g), total(g, [0], keepdims=False)
         added = [part for part, is_wanted in zip(parts, wanted[1:], strict=True) if is_wanted]
         by_features = einsum(((ROW, CLASS), (FEATURE, CLASS), (ROW, FEATURE)), g, matrix)

@@ -5,13 +5,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from benday.errors import Error, InputError, NonFiniteError
+from benday.ir.access import Access
 from benday.ir.definition import Attributes, Backward, Gradients, register
 from benday.ir.graph import Op, Tensor, ancestors
+from benday.ir.nodes import COPY, Check, Failure, Function, Node, Take
 from benday.ir.types import INT64, Array, Shape, Type, is_float, require
-from benday.loops.access import Access
-from benday.loops.nodes import COPY, Check, Node, Take
-from benday.loops.syntax import Function
 from benday.ops.base import Primitive
 from benday.ops.compose import cast, zeros_like
 
@@ -20,8 +18,12 @@ class Checked(Primitive):
     """An op that can stop the step. All of them run before any state changes."""
 
     @abstractmethod
-    def error(self, op: Op, position: int, value: float) -> Error:
-        """What to tell the user when the element at the flat `position` fails."""
+    def failure(self, op: Op) -> Failure: ...
+
+
+def _as_text(words: str) -> str:
+    """In a template, where a name of the user's may have braces."""
+    return words.replace("{", "{{").replace("}", "}}")
 
 
 @register
@@ -39,7 +41,7 @@ class CheckIndex(Checked):
         ignored = index == op.attributes["ignore"]
         faults = np.flatnonzero(((index < op.attributes["low"]) | (index >= limit)) & ~ignored)
         if faults.size:
-            require(False, str(self.error(op, int(faults[0]), float(index.flat[faults[0]]))))
+            require(False, str(self.failure(op).error(int(faults[0]), float(index.flat[faults[0]]))))
         return [np.where(ignored, 0, np.where(index < 0, index + limit, index))]
 
     def lower(self, op: Op, reads: Sequence[Access], writes: Sequence[Access]) -> list[Node]:
@@ -47,15 +49,12 @@ class CheckIndex(Checked):
         counted = "1" if ignore is None else f"{{0}} != {ignore:d}LL"
         fails = Function(f"{counted} && ({{0}} < {low:d} || {{0}} >= {limit:d})")
         result = Function(f"!({counted}) ? 0 : {{0}} < 0 ? {{0}} + {limit:d} : {{0}}")
-        return [Check(op, list(reads), list(writes), fails, result)]
+        return [Check(op, list(reads), list(writes), fails, result, self.failure(op))]
 
-    def error(self, op: Op, position: int, value: float) -> Error:
+    def failure(self, op: Op) -> Failure:
         low, limit, subject, remedy = (op.attributes[key] for key in ("low", "limit", "subject", "remedy"))
-        place = [int(each) for each in np.unravel_index(position, op.output.shape)]
-        return InputError(
-            f"{subject} has the value {value:.0f}{f' at {place}' if place else ''}, "
-            f"outside the range {low} to {limit - 1}. {remedy}"
-        )
+        problem = f"has the value {{value:.0f}}{{at}}, outside the range {low} to {limit - 1}"
+        return Failure(f"{_as_text(subject)} {problem}. {_as_text(remedy)}", op.output.shape)
 
 
 def checked_index(index: Tensor, limit: int) -> Tensor:
@@ -85,10 +84,10 @@ class CheckFinite(Checked):
         return arrays
 
     def lower(self, op: Op, reads: Sequence[Access], writes: Sequence[Access]) -> list[Node]:
-        return [Check(op, list(reads), list(writes), Function("!({0} - {0} == 0)"), COPY)]
+        return [Check(op, list(reads), list(writes), Function("!({0} - {0} == 0)"), COPY, self.failure(op))]
 
-    def error(self, op: Op, position: int, value: float) -> Error:
-        return NonFiniteError(op.attributes["message"].format(value=value))
+    def failure(self, op: Op) -> Failure:
+        return Failure(op.attributes["message"], is_non_finite=True)
 
 
 @register
@@ -102,11 +101,11 @@ class CheckFraction(Checked):
         return backward.gradients
 
     def lower(self, op: Op, reads: Sequence[Access], writes: Sequence[Access]) -> list[Node]:
-        return [Check(op, list(reads), list(writes), Function("{0} < 0 || {0} > 1"), COPY)]
+        return [Check(op, list(reads), list(writes), Function("{0} < 0 || {0} > 1"), COPY, self.failure(op))]
 
-    def error(self, op: Op, position: int, value: float) -> Error:
-        place = [int(each) for each in np.unravel_index(position, op.output.shape)]
-        return InputError(f"{op.attributes['subject']} has the value {value:g} at {place}. Give labels from 0 to 1.")
+    def failure(self, op: Op) -> Failure:
+        subject = _as_text(op.attributes["subject"])
+        return Failure(f"{subject} has the value {{value:g}}{{at}}. Give labels from 0 to 1.", op.output.shape)
 
 
 def check_finite(x: Tensor, subject: str) -> Tensor:

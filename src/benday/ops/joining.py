@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from benday.ir.access import Access
 from benday.ir.definition import Attributes, Backward, Definition, Gradients, register
 from benday.ir.graph import Op, Tensor
+from benday.ir.nodes import COPY, Move, Node
 from benday.ir.types import Array, Type, require
-from benday.loops.access import Access
-from benday.loops.nodes import COPY, Move, Node
 from benday.ops.base import Primitive, common_dtype, follow_layout
 from benday.ops.compose import as_ranges, full, split
 from benday.ops.views import as_slices, restrict

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 from benday.ir.definition import DEFINITIONS, Attributes, Backward, Definition, Gradients
 from benday.ir.graph import Op, Tensor
+from benday.ir.target import Target
 from benday.ir.types import Type, broadcast_shapes, is_float, require, widened
 from benday.ops.compose import cast, expand, extent_of, mean, sum_to, take, widen
 
 SAMPLED_SHARE = 4
-LONG_ROW = 4096  # shorter ones are in cache for a second pass
 
 
 class Normalization(Definition):
@@ -31,8 +31,16 @@ class Normalization(Definition):
         return [x.type, *[Type(rows, widened(x.dtype))] * 2]
 
     def decompose(self, op: Op) -> Sequence[Tensor]:
+        return self._parts(op, in_one_pass=False)
+
+    def decompose_for(self, op: Op, target: Target) -> Sequence[Tensor]:
+        x, axes = op.inputs[0], op.attributes["axes"]
+        can_sample = self.centered and 0 in axes and x.shape[0] >= SAMPLED_SHARE
+        return self._parts(op, can_sample and extent_of(x, axes) >= target.long_row)
+
+    def _parts(self, op: Op, in_one_pass: bool) -> Sequence[Tensor]:
         (x, scale, bias), axes = map(widen, op.inputs), op.attributes["axes"]
-        if self.centered and 0 in axes and x.shape[0] >= SAMPLED_SHARE and extent_of(x, axes) >= LONG_ROW:
+        if in_one_pass:
             # Both sums take one pass. A mean of squares loses everything when the mean is large, so they are taken
             # around the mean of a share of the rows, which is never more than a few deviations off.
             guess = mean(take(x, {0: range(x.shape[0] // SAMPLED_SHARE)}), axes)

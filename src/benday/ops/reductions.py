@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from benday.ir.access import Access, Value
 from benday.ir.definition import DEFINITIONS, Attributes, Backward, Definition, Gradients, register
 from benday.ir.graph import Op, Tensor
+from benday.ir.nodes import COPY, Map, Node, Reduce
 from benday.ir.types import Array, DType, Shape, Type, highest, lowest, widened
-from benday.loops.access import Access, Value
-from benday.loops.nodes import COPY, Map, Node, Reduce
 from benday.ops.base import Primitive
 from benday.ops.compose import cast, expand, extent_of, reduce, reshape, total, where, widen
 from benday.ops.elementwise import TABLE

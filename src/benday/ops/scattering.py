@@ -3,12 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
+from benday.ir.access import Access
 from benday.ir.definition import Attributes, Backward, Gradients, register
 from benday.ir.graph import Op, Tensor
+from benday.ir.nodes import Function, Node, Put
 from benday.ir.types import INT64, Array, DType, Type, require
-from benday.loops.access import Access
-from benday.loops.nodes import Node, Put
-from benday.loops.syntax import Function
 from benday.ops.base import Primitive, common_dtype
 from benday.ops.compose import along, cast, full, iota, reshape, where
 from benday.ops.elementwise import TABLE

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from benday.ir.access import Access, Value
 from benday.ir.definition import Attributes, Backward, Definition, Gradients, register
 from benday.ir.graph import Op, Tensor
 from benday.ir.types import Array, Shape, Type, broadcast_shapes, require
-from benday.loops.access import Access, Value
 from benday.ops.base import View
 from benday.ops.compose import reshape, sum_to, transpose
 

@@ -10,12 +10,12 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.polynomial.polynomial import polyfromroots
 
+from benday.base.sizes import ceil_divide
+from benday.ir.access import Access
 from benday.ir.definition import Attributes, register
 from benday.ir.graph import Op, Tensor
+from benday.ir.nodes import Node, Sandwich
 from benday.ir.types import Array, Type
-from benday.loops.access import Access
-from benday.loops.nodes import Node, Sandwich
-from benday.loops.writer import ceil_divide
 from benday.ops.base import Primitive
 from benday.ops.compose import einsum, flip, reshape, take, transpose
 from benday.ops.windows import Sliding

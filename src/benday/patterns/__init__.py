@@ -1,1 +1,1 @@
-"""Local rewrites of the graph: the driver, the face that users' patterns see, and the built-in rules."""
+"""Local rewrites of the graph: the driver and the built-in rules."""

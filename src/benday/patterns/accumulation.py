@@ -6,7 +6,7 @@ from benday.ir.graph import Op, Tensor
 from benday.ir.traversal import find_producers
 from benday.ops.compose import transpose
 from benday.patterns.matching import only_from
-from benday.patterns.pattern import Replacement, Rule
+from benday.patterns.rule import Replacement, Rule
 from benday.patterns.simplification import PadSum
 
 PRODUCTS = ("Einsum", "MatMul")

@@ -2,19 +2,18 @@
 
 from collections.abc import Sequence
 
+from benday.base.sizes import even_block
 from benday.ir.graph import Graph, Op, Tensor, ancestors
+from benday.ir.target import Target
 from benday.ir.types import UINT32, widened
 from benday.ops.attention import BLOCK_ELEMENTS
 from benday.ops.compose import expand, full, iota, reshape
 from benday.ops.elementwise import Elementwise
-from benday.ops.head import CHUNK_ROWS
 from benday.patterns.edit import Edit
 from benday.patterns.matching import both_ways, made_by, only_from
-from benday.patterns.pattern import Replacement, Rule, Stage
+from benday.patterns.rule import Replacement, Rule, Stage
 
 MOST_OPS_IN_ATTENTION = 12
-#: Smaller logits stay in cache as they are.
-FEWEST_LOGITS = 1 << 20
 
 
 class RecognizeAttention(Replacement):
@@ -118,7 +117,7 @@ class ChunkOutputHead(Rule):
 
     def rewrite(self, op: Op, edit: Edit) -> None:
         if op.type == "Where":
-            if losses := self._chunked(*op.inputs):
+            if losses := self._chunked(edit.target, *op.inputs):
                 edit.replace(op, [losses])
             return
         for twin in op.inputs[3].consumers:
@@ -127,13 +126,13 @@ class ChunkOutputHead(Rule):
                 edit.replace(twin, op.outputs[:1])
 
     @staticmethod
-    def _chunked(counts: Tensor, losses: Tensor, otherwise: Tensor) -> Tensor | None:
+    def _chunked(target: Target, counts: Tensor, losses: Tensor, otherwise: Tensor) -> Tensor | None:
         loss = only_from(losses, "CrossEntropy")
         if not loss or otherwise.uniform_value != 0 or any(each.uses for each in loss.outputs[1:]):
             return None
         logits, labels, class_weights = loss.inputs
-        rows, classes = labels.size, logits.shape[-1]
-        if rows <= CHUNK_ROWS or logits.size < FEWEST_LOGITS or widened(logits.dtype) != logits.dtype:
+        rows, classes, chunk = labels.size, logits.shape[-1], target.most_head_chunk_rows
+        if rows <= chunk or logits.size < target.fewest_head_logits or widened(logits.dtype) != logits.dtype:
             return None
         logits, bias = _unshaped(logits), expand(logits.like(0), (classes,))
         for product, term in both_ways(add) if (add := only_from(logits, "Add")) else ():
@@ -144,12 +143,14 @@ class ChunkOutputHead(Rule):
             return None
         features, weights = head.inputs
         sources = [weights, *(each for op in ancestors([weights]) for each in op.inputs)]
-        if rows - CHUNK_ROWS < weights.shape[0] and any(each.needs_gradient for each in sources):
+        if rows - chunk < weights.shape[0] and any(each.needs_gradient for each in sources):
             return None
         flat_labels, flat_counts = reshape(labels, (rows,)), reshape(counts, (rows,))
         operands = weights, bias, flat_labels, class_weights, flat_counts
         matrix = reshape(features, (rows, weights.shape[0]))
-        return reshape(matrix.apply("OutputHead", *operands, **loss.attributes), labels.shape)
+        # Each chunk packs the weights again, so it has as many rows as its logits allow.
+        size = even_block(rows, min(max(target.head_chunk_logits // classes, target.fewest_head_chunk_rows), chunk))
+        return reshape(matrix.apply("OutputHead", *operands, **loss.attributes, chunk_rows=size), labels.shape)
 
 
 def _unshaped(logits: Tensor) -> Tensor:

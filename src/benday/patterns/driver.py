@@ -3,29 +3,30 @@
 from collections import Counter, deque
 from collections.abc import Sequence
 
-from benday.errors import ModelError
+from benday.base.errors import ModelError
 from benday.ir.graph import Graph, Op
+from benday.ir.target import Target
 from benday.ir.types import RuleError
 from benday.patterns.edit import Edit
-from benday.patterns.pattern import Rule, Stage, UserRule
+from benday.patterns.rule import Rule, Stage
 
 #: A rule that makes progress comes nowhere near so many applications.
 REWRITES_PER_OP = 20
 
 
-def apply_rules(graph: Graph, rules: Sequence[Rule], applied: Counter[str]) -> None:
+def apply_rules(graph: Graph, rules: Sequence[Rule], target: Target, applied: Counter[str]) -> None:
     """Users' patterns go first, and see the ops as the file has them. Then each stage adds rules to the last."""
-    users = tuple(rule for rule in rules if isinstance(rule, UserRule))
+    users = tuple(rule for rule in rules if rule.goes_first)
     stages = (tuple(rule for rule in rules if rule.stage <= stage) for stage in Stage)
     graph.prune()
     for stage in filter(None, dict.fromkeys((users, *stages))):
-        _run(graph, stage, applied)
+        _run(graph, stage, target, applied)
     for op in graph.ops:
         for region in () if op.definition.holds_templates else op.regions:
-            apply_rules(region, rules, applied)
+            apply_rules(region, rules, target, applied)
 
 
-def _run(graph: Graph, rules: Sequence[Rule], applied: Counter[str]) -> None:
+def _run(graph: Graph, rules: Sequence[Rule], target: Target, applied: Counter[str]) -> None:
     by_type: dict[str, list[Rule]] = {}
     pending = dict.fromkeys(reversed(graph.ordered()))  # a stack with no repeats
     recent: deque[str] = deque(maxlen=8)
@@ -37,7 +38,7 @@ def _run(graph: Graph, rules: Sequence[Rule], applied: Counter[str]) -> None:
         if op.type not in by_type:
             by_type[op.type] = [rule for rule in rules if not rule.roots or op.type in rule.roots]
         for rule in by_type[op.type]:
-            edit = _try(rule, op)
+            edit = _try(rule, op, target)
             made = edit.finish()
             if edit.is_empty:
                 continue
@@ -54,8 +55,8 @@ def _run(graph: Graph, rules: Sequence[Rule], applied: Counter[str]) -> None:
             break
 
 
-def _try(rule: Rule, op: Op) -> Edit:
-    edit, graph = Edit(op), op.graph
+def _try(rule: Rule, op: Op, target: Target) -> Edit:
+    edit, graph = Edit(op, target), op.graph
     outside, graph.scope = graph.scope, op.scope
     try:
         rule.rewrite(op, edit)

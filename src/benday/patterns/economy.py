@@ -11,11 +11,9 @@ from benday.ops.elementwise import Elementwise
 from benday.ops.winograd import tile_counts
 from benday.patterns.edit import Edit
 from benday.patterns.matching import only_from
-from benday.patterns.pattern import Replacement, Rule, Stage
+from benday.patterns.rule import Replacement, Rule, Stage
 
 Selector = Callable[[Tensor, int], Tensor]
-#: Below these, Winograd's transforms of the tiles, or of the filters, cost more than its products save.
-FEWEST_CHANNELS, FEWEST_TILES, SHORTEST_SIDE = 48, 64, 7
 #: A sparse gradient pays once the table has this many rows for each index.
 ROWS_PER_INDEX = 4
 
@@ -93,20 +91,22 @@ class PoolBeforeRelu(Replacement):
         return relu.inputs[0].apply("MaxPool", **op.attributes).apply("Relu")
 
 
-class Winograd(Replacement):
+class Winograd(Rule):
     """A 3 x 3 convolution and its gradients take a quarter of the multiplications, where that outweighs the traffic."""
 
     roots = ("Conv",)
 
-    def replacement(self, op: Op) -> Tensor | None:
-        sliding, (x, weights) = op.attributes["sliding"], op.inputs
+    def rewrite(self, op: Op, edit: Edit) -> None:
+        sliding, (x, weights), target = op.attributes["sliding"], op.inputs, edit.target
         form = (sliding.kernel, sliding.strides, sliding.dilations, op.attributes["group"], x.dtype)
         if form != ((3, 3), (1, 1), (1, 1), 1, FLOAT32) or "winograd" in op.attributes or op.scope.phase != "forward":
-            return None
-        tiles = x.shape[0] * math.prod(tile_counts(sliding))
-        if min(weights.shape[:2]) < FEWEST_CHANNELS or tiles < FEWEST_TILES or min(sliding.positions) < SHORTEST_SIDE:
-            return None
-        return x.apply("Conv", weights, **op.attributes, winograd=True)
+            return
+        if (
+            min(weights.shape[:2]) >= target.fewest_winograd_channels
+            and x.shape[0] * math.prod(tile_counts(sliding)) >= target.fewest_winograd_tiles
+            and min(sliding.positions) >= target.shortest_winograd_side
+        ):
+            edit.replace(op, [x.apply("Conv", weights, **op.attributes, winograd=True)])
 
 
 class SparseGradient(Rule):

@@ -3,13 +3,14 @@
 from collections.abc import Mapping, Sequence
 
 from benday.ir.graph import Op, Tensor
+from benday.ir.target import Target
 from benday.ir.types import require
-from benday.ops.variants import checked_priorities
+from benday.ir.variants import checked_priorities
 
 
 class Edit:
-    def __init__(self, root: Op) -> None:
-        self.graph = root.graph
+    def __init__(self, root: Op, target: Target) -> None:
+        self.graph, self.target = root.graph, target
         self._mark = self.graph.mark()
         self.changed: list[Op] = []  # the ops whose operands, readers or priorities are not what they were
         self._replaced: list[Op] = []

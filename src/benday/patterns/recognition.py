@@ -13,7 +13,7 @@ from benday.ops.compose import cast, transpose
 from benday.ops.losses import LEAST_PROBABILITY
 from benday.patterns.edit import Edit
 from benday.patterns.matching import both_ways, is_near, made_by, only_from, only_reader
-from benday.patterns.pattern import Replacement, Rule
+from benday.patterns.rule import Replacement, Rule
 
 Polynomial = dict[int, float]  # power to coefficient
 DEEPEST_EXPRESSION = 6

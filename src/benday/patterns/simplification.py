@@ -4,16 +4,16 @@ from itertools import pairwise
 
 import numpy as np
 
+from benday.ir.access import Access, Value
 from benday.ir.graph import Op, Tensor
 from benday.ir.traversal import find_producers
 from benday.ir.types import FLOAT32, is_float
-from benday.loops.access import Access, Value
 from benday.ops.base import View
 from benday.ops.compose import concat, einsum, expand, full, reshape, transpose
 from benday.ops.contraction import as_einsum
 from benday.patterns.edit import Edit
 from benday.patterns.matching import both_ways, made_by, only_from, only_reader
-from benday.patterns.pattern import Replacement, Rule, Stage
+from benday.patterns.rule import Replacement, Rule, Stage
 
 REDUCTIONS = ("ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin", "ReduceProd")
 NEUTRAL = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1, "Pow": 1}

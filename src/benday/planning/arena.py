@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from benday.planning.inplace import padded
 from benday.planning.storage import Buffer
 
 Spans = Mapping[Buffer, tuple[int, int]]
@@ -19,13 +18,13 @@ def pack(spans: Spans, lower_bound: int) -> int:
     """Sets each buffer's address, and returns the arena's size."""
 
     def size_of(addresses: dict[Buffer, int]) -> int:
-        return max((address + padded(buffer) for buffer, address in addresses.items()), default=0)
+        return max((address + buffer.padded_size for buffer, address in addresses.items()), default=0)
 
     best = _sweep(spans)
     keys: list[Callable[[Buffer], tuple[int, ...]]] = [
-        lambda buffer: (-padded(buffer), spans[buffer][0] - spans[buffer][1]),
-        lambda buffer: (spans[buffer][0] - spans[buffer][1], -padded(buffer)),
-        lambda buffer: (-padded(buffer) * (spans[buffer][1] - spans[buffer][0] + 1),),
+        lambda buffer: (-buffer.padded_size, spans[buffer][0] - spans[buffer][1]),
+        lambda buffer: (spans[buffer][0] - spans[buffer][1], -buffer.padded_size),
+        lambda buffer: (-buffer.padded_size * (spans[buffer][1] - spans[buffer][0] + 1),),
     ]
     for key in keys:
         if size_of(best) > lower_bound * GOOD_ENOUGH and len(spans) <= MOST_BUFFERS_BY_SIZE:
@@ -37,7 +36,9 @@ def pack(spans: Spans, lower_bound: int) -> int:
 
 def _sweep(spans: Spans) -> dict[Buffer, int]:
     """An allocator run through time: each buffer takes the smallest hole that fits."""
-    events = [(start, 0, -padded(buffer), number, buffer) for number, (buffer, (start, _)) in enumerate(spans.items())]
+    events = [
+        (start, 0, -buffer.padded_size, number, buffer) for number, (buffer, (start, _)) in enumerate(spans.items())
+    ]
     events += [(end, 1, 0, number, buffer) for number, (buffer, (_, end)) in enumerate(spans.items())]
     addresses: dict[Buffer, int] = {}
     holes: list[tuple[int, int]] = []  # (size, start), sorted
@@ -56,7 +57,7 @@ def _sweep(spans: Spans) -> dict[Buffer, int]:
             bisect.insort(holes, (end - start, start))
 
     for _, freeing, _, _, buffer in sorted(events):
-        size = padded(buffer)
+        size = buffer.padded_size
         if freeing:
             start, end = addresses[buffer], addresses[buffer] + size
             end = close(end) if end in by_start else end
@@ -77,7 +78,7 @@ def _sweep(spans: Spans) -> dict[Buffer, int]:
 def _lowest_gap(spans: Spans, buffers: list[Buffer]) -> dict[Buffer, int]:
     """Each buffer in turn takes the lowest address that is free for its whole life."""
     starts, ends = np.array([spans[buffer] for buffer in buffers]).T
-    sizes = np.array([padded(buffer) for buffer in buffers])
+    sizes = np.array([buffer.padded_size for buffer in buffers])
     addresses = np.zeros(len(buffers), np.int64)
     for index in range(1, len(buffers)):
         rivals = np.flatnonzero((starts[:index] <= ends[index]) & (ends[:index] >= starts[index]))

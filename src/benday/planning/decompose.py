@@ -1,33 +1,34 @@
 """Replaces composite ops by views and primitives."""
 
-from benday.errors import ModelError
+from benday.base.errors import ModelError
 from benday.ir.graph import Graph, Op
+from benday.ir.target import Target
 from benday.ir.types import RuleError
 
 
-def decompose(graph: Graph) -> None:
+def decompose(graph: Graph, target: Target) -> None:
     graph.prune()
-    _decompose_all(graph, graph.ordered())
+    _decompose_all(graph, graph.ordered(), target)
     graph.prune()
     # Readers go first here, because trimming a loop can leave outputs of an earlier one unread.
     for op in reversed([op for op in graph.ordered() if op.regions]):
-        _decompose_all(graph, [op])
+        _decompose_all(graph, [op], target)
     for op in graph.ops:
         for region in op.regions:
-            decompose(region)
+            decompose(region, target)
 
 
-def _decompose_all(graph: Graph, ops: list[Op]) -> None:
+def _decompose_all(graph: Graph, ops: list[Op], target: Target) -> None:
     """Depth first, so that an op's inputs are final by the time it is replaced."""
     pending = ops[::-1]
     while pending:
         op = pending.pop()
-        if op not in graph.ops:
+        if op not in graph.ops or op.type in target.whole_ops:
             continue
         mark = graph.mark()
         try:
             with graph.scoped(op.scope):
-                parts = op.definition.decompose(op)
+                parts = op.definition.decompose_for(op, target)
         except RuleError as error:
             raise ModelError(f"{op.source!r} cannot be compiled: {error}. Change that node.") from error
         if parts is None:

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 
+from benday.ir.access import Access, Value
 from benday.ir.graph import Tensor
-from benday.loops.access import Access, Value
-from benday.loops.nodes import Node
+from benday.ir.nodes import Node
 from benday.planning.dependencies import Kernel, require_order
 from benday.planning.inplace import Candidate, candidates_of
 from benday.planning.lowering import Delivery

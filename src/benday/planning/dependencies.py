@@ -10,8 +10,8 @@ import heapq
 from collections.abc import Iterable, Sequence
 from typing import Literal
 
-from benday.loops.access import Access, Value
-from benday.loops.nodes import Check, Control, Node
+from benday.ir.access import Access, Value
+from benday.ir.nodes import Check, Control, Node
 from benday.ops.indexing import Checked
 
 #: An edit that would need a longer search is refused, which keeps planning near-linear.

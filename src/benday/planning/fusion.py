@@ -6,26 +6,22 @@ transposes between them are no obstacle.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 
+from benday.ir.access import Access, Value
+from benday.ir.nodes import Move, Node, Pointwise, Product, reduced_axes
+from benday.ir.target import Target
 from benday.ir.types import Shape
-from benday.loops.access import Access, Value
-from benday.loops.fused import reduced_axes
-from benday.loops.nodes import Move, Node, Pointwise, Product
 from benday.planning.dependencies import Kernel, contract
 
-#: Larger kernels run out of registers and compile slowly.
-MOST_NODES = 64
-MOST_OPERANDS = 24
 MOST_SIBLINGS = 8
 
 #: For each axis of a new domain: its extent, and the old axis and the step along it (None for one that is added).
 Axis = tuple[int, int | None, int]
 
 
-def fuse(kernels: Sequence[Kernel]) -> list[Kernel]:
+def fuse(kernels: Sequence[Kernel], target: Target) -> list[Kernel]:
     """Returns the kernels that remain, in order."""
-    fuser = _Fuser(kernels)
+    fuser = _Fuser(kernels, target)
     # A product first takes what only it feeds. The rest waits until maps have had the chance to join reductions, so
     # that an epilogue never stores a value which a reduction's kernel would have kept in registers.
     fuser.sweep(lambda producer, _, value: _has_product(producer) and len(fuser.readers[value]) == 1)
@@ -45,8 +41,8 @@ def _is_fusible(kernel: Kernel) -> bool:
 
 
 class _Fuser:
-    def __init__(self, kernels: Sequence[Kernel]) -> None:
-        self.alive = dict.fromkeys(kernels)
+    def __init__(self, kernels: Sequence[Kernel], target: Target) -> None:
+        self.alive, self.target = dict.fromkeys(kernels), target
         self.writer = {write.value: kernel for kernel in kernels if _is_fusible(kernel) for write in kernel.writes}
         self.readers: dict[Value, dict[Kernel, None]] = {}
         for kernel in kernels:
@@ -83,7 +79,7 @@ class _Fuser:
                     leaders.append(kernel)
 
     def _merge(self, first: Kernel, first_access: Access, second: Kernel, second_access: Access) -> bool:
-        if first.is_forward != second.is_forward or len(first.nodes) + len(second.nodes) > MOST_NODES:
+        if first.is_forward != second.is_forward or len(first.nodes) + len(second.nodes) > self.target.most_fused_nodes:
             return False
         nodes = _share_domain(first.nodes, first_access, second.nodes, second_access)
         if nodes is None:
@@ -93,7 +89,7 @@ class _Fuser:
         if any(read.value in written and not _same_elements(read, written[read.value]) for read in reads):
             return False
         outside = [read for read in reads if read.value not in written]
-        if len(outside) > MOST_OPERANDS or not contract(first, second):
+        if len(outside) > self.target.most_fused_operands or not contract(first, second):
             return False
         for read in (read for node in second.nodes for read in node.reads if read.in_memory):
             self.readers[read.value].pop(second, None)
@@ -195,4 +191,4 @@ def _over(nodes: list[Node], axes: Sequence[Axis]) -> list[Node]:
         strides = tuple(0 if axis is None else access.strides[axis] * step for _, axis, step in axes)
         return Access(access.value, (*domain, *access.shape[rank:]), (*strides, *access.strides[rank:]), access.offset)
 
-    return [replace(node, reads=list(map(recut, node.reads)), writes=[recut(node.write)]) for node in nodes]
+    return [node.with_accesses(recut) for node in nodes]

@@ -8,10 +8,9 @@ from functools import partial
 
 import numpy as np
 
+from benday.ir.access import Access, Value
 from benday.ir.graph import Op, Tensor
-from benday.loops.access import Access, Value
-from benday.loops.nodes import COPY, Map, Node, Pointwise
-from benday.loops.writer import ALIGNMENT, round_up
+from benday.ir.nodes import COPY, Map, Node, Pointwise
 from benday.planning.dependencies import Kernel
 from benday.planning.storage import Buffer, Refusal, Storage
 
@@ -110,7 +109,11 @@ class Profile:
             return None
         host = first if first.values else second
         span = min(self.spans[first][0], self.spans[second][0]), max(self.spans[first][1], self.spans[second][1])
-        changes = [(self.spans[first], -padded(first)), (self.spans[second], -padded(second)), (span, padded(host))]
+        changes = [
+            (self.spans[first], -first.padded_size),
+            (self.spans[second], -second.padded_size),
+            (span, host.padded_size),
+        ]
         peak = self.live.max() if guarded and first.size != second.size else None
         for (start, end), change in changes:
             self.live[start : end + 1] += change
@@ -120,10 +123,6 @@ class Profile:
             return "it would keep a larger buffer alive, and raise the peak"
         self.spans[host] = span
         return None
-
-
-def padded(buffer: Buffer) -> int:
-    return round_up(buffer.size, ALIGNMENT)
 
 
 def lifetimes(storage: Storage, kernels: Sequence[Kernel]) -> dict[Buffer, tuple[int, int]]:
@@ -143,8 +142,8 @@ def lifetimes(storage: Storage, kernels: Sequence[Kernel]) -> dict[Buffer, tuple
 def live_bytes(spans: dict[Buffer, tuple[int, int]], length: int) -> np.ndarray[tuple[int], np.dtype[np.int64]]:
     steps = np.zeros(length + 1, np.int64)
     for buffer, (start, end) in spans.items():
-        steps[start] += padded(buffer)
-        steps[end + 1] -= padded(buffer)
+        steps[start] += buffer.padded_size
+        steps[end + 1] -= buffer.padded_size
     return np.cumsum(steps[:-1]).reshape(length)
 
 

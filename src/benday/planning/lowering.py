@@ -5,10 +5,11 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from benday.ir.access import Access, Value
 from benday.ir.graph import Graph, Op, Tensor
+from benday.ir.nodes import COPY, Map, Move, Node, Reduce
+from benday.ir.target import Target
 from benday.ir.types import BFLOAT16, FLOAT16, FLOAT32, Array, DType, Type, without_repeats
-from benday.loops.access import Access, Value
-from benday.loops.nodes import COPY, Map, Move, Node, Reduce
 from benday.ops.base import Primitive, View
 from benday.ops.views import Iota
 from benday.planning.layout import gather_wishes, narrow_tensors
@@ -43,14 +44,18 @@ class Lowered:
     deliveries: list[Delivery] = field(default_factory=list)
 
 
-def lower(graph: Graph, inputs: Sequence[Access | None], outputs: Sequence[Destination | None]) -> Lowered:
+def lower(
+    graph: Graph, inputs: Sequence[Access | None], outputs: Sequence[Destination | None], target: Target
+) -> Lowered:
     """An input that is None gets a place in the arena, and an output that is None stays there as a result."""
-    return _Lowering(graph, inputs, outputs).lowered
+    return _Lowering(graph, inputs, outputs, target).lowered
 
 
 class _Lowering:
-    def __init__(self, graph: Graph, inputs: Sequence[Access | None], outputs: Sequence[Destination | None]) -> None:
-        self.lowered = Lowered()
+    def __init__(
+        self, graph: Graph, inputs: Sequence[Access | None], outputs: Sequence[Destination | None], target: Target
+    ) -> None:
+        self.lowered, self.target = Lowered(), target
         ops = graph.ordered()
         bound = zip(graph.outputs, outputs, strict=True)
         self.wishes = gather_wishes(ops, {tensor: place.access.order for tensor, place in bound if place})
@@ -131,7 +136,7 @@ class _Lowering:
             self.lowered.accesses.update(zip(op.outputs, writes, strict=True))
             if any(write.size for write in writes):
                 for node in definition.lower(op, reads, writes):
-                    parts = split_reduction(node) if isinstance(node, Reduce) else None
+                    parts = split_reduction(node, self.target) if isinstance(node, Reduce) else None
                     if parts:
                         self.lowered.layouts[parts.partial.value] = parts.partial
                     self.lowered.nodes += parts.nodes if parts else [node]

@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
+from benday.ir.access import Access, Value
 from benday.ir.graph import Graph
-from benday.loops.access import Access, Value
-from benday.loops.kernels import build_procedure
-from benday.loops.nodes import Binding, Control, Exchange, Node
+from benday.ir.nodes import Binding, Control, Exchange
+from benday.ir.target import Target
 from benday.planning.arena import pack
 from benday.planning.delivery import deliver, order_deliveries, tie_operands
 from benday.planning.dependencies import Kernel, link, link_data_flow, sort_kernels
@@ -21,7 +21,7 @@ from benday.planning.storage import Buffer, Home, Storage
 
 @dataclass(frozen=True)
 class Options:
-    threads: int
+    target: Target
     fuse: bool = True
     in_place: bool = True
 
@@ -34,14 +34,14 @@ def plan_graph(
     options: Options,
 ) -> Schedule:
     """`owners` has the buffer of each value in `inputs` and `outputs`."""
-    lowered = lower(graph, inputs, outputs)
+    lowered = lower(graph, inputs, outputs, options.target)
     kernels, commit = _kernels(lowered, has_state=any(buffer.space == "state" for buffer in owners.values()))
     order_deliveries(kernels, lowered.deliveries, commit)
     if options.fuse:
-        kernels = fuse(kernels)
+        kernels = fuse(kernels, options.target)
 
     given = [*filter(None, inputs), *(destination.access for destination in outputs if destination)]
-    storage = Storage(_homes(lowered, graph, kernels, given, owners), kernels)
+    storage = Storage(_homes(lowered, graph, kernels, given, owners, options.target), kernels)
     tie_operands(storage, kernels)
     deliver(storage, lowered.deliveries, commit, lowered.accesses)
     kernels = choose_order(storage, kernels)
@@ -99,7 +99,12 @@ def _kernels(lowered: Lowered, has_state: bool) -> tuple[list[Kernel], Kernel | 
 
 
 def _homes(
-    lowered: Lowered, graph: Graph, kernels: Sequence[Kernel], given: Sequence[Access], owners: Mapping[Value, Buffer]
+    lowered: Lowered,
+    graph: Graph,
+    kernels: Sequence[Kernel],
+    given: Sequence[Access],
+    owners: Mapping[Value, Buffer],
+    target: Target,
 ) -> dict[Value, Home]:
     homes = {access.value: Home(owners[access.value], access, access) for access in given if access.in_memory}
     for home in homes.values():
@@ -113,7 +118,8 @@ def _homes(
             homes[value] = Home(Buffer("constant", array.nbytes, array, [value]), whole, whole)
         elif value not in homes and access.in_memory:
             layout = lowered.layouts[value]
-            homes[value] = Home(Buffer("arena", layout.size * value.dtype.itemsize, values=[value]), layout, layout)
+            buffer = Buffer("arena", layout.size * value.dtype.itemsize, values=[value], alignment=target.alignment)
+            homes[value] = Home(buffer, layout, layout)
     return homes
 
 
@@ -128,22 +134,10 @@ def _entry(storage: Storage, kernel: Kernel, options: Options) -> Entry:
         return entry
     if isinstance(kernel.nodes[0], Control):
         _plan_regions(storage, kernel.nodes[0], entry, options)
-        return entry
-    if isinstance(kernel.nodes[0], Exchange):
-        entry.kind, entry.operands = "collective", [*reads, *writes]
-        return entry
-    located = {operand.logical: operand.physical for operand in (*reads, *writes)}
-
-    def as_placed(node: Node) -> Node:
-        sides = ([located.get(access, access) for access in side] for side in (node.reads, node.writes))
-        return replace(node, **dict(zip(("reads", "writes"), sides, strict=True)))  # type: ignore[arg-type]
-
-    stored = [operand.physical for operand in writes]
-    entry.procedure, pointers = build_procedure([as_placed(node) for node in kernel.nodes], stored, options.threads)
-    by_place = {operand.physical: operand for operand in (*reads, *writes)}
-    entry.operands = [by_place[pointer] for pointer in pointers]
-    if is_copy(kernel):
-        entry.copied_bytes = stored[0].footprint * stored[0].value.dtype.itemsize
+    elif isinstance(kernel.nodes[0], Exchange):
+        entry.kind = "collective"
+    elif is_copy(kernel):
+        entry.copied_bytes = writes[0].physical.footprint * writes[0].physical.value.dtype.itemsize
     return entry
 
 
@@ -175,4 +169,4 @@ def _plan_regions(storage: Storage, node: Control, entry: Entry, options: Option
         outputs = [Destination(borrow(each, owners, buffers), carried.get(each.position)) for each in node.outputs]
         entry.bodies.append(plan_graph(region, inputs, outputs, owners, options))
     if size := max(body.arena_bytes for body in entry.bodies):
-        entry.workspace = Buffer("arena", size)
+        entry.workspace = Buffer("arena", size, alignment=options.target.alignment)

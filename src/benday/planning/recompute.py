@@ -10,11 +10,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from benday.ir.graph import FOLDING_LIMIT, Graph, Op, Tensor, ancestors
+from benday.ir.target import Target
 from benday.ops.indexing import Checked
 
 #: Level n drops n / LEVELS of the bytes that the backward pass reads.
 LEVELS = 16
-MULTIPLIES_PER_ELEMENT_MOVED = 16
 
 
 def _root(tensor: Tensor) -> Tensor:
@@ -35,7 +35,7 @@ def _can_repeat(tensor: Tensor) -> bool:
     return op.type not in ("Scan", "If") and not isinstance(op.definition, Checked)
 
 
-def _cost(op: Op) -> float:
+def _cost(op: Op, target: Target) -> float:
     sizes = [each.size for each in (*op.inputs, op.output)]
     multiplies = 0.0
     if op.type in ("MatMul", "Einsum"):
@@ -44,7 +44,7 @@ def _cost(op: Op) -> float:
         multiplies = op.output.size * math.prod(op.inputs[1].shape[1:])
     elif op.type == "BlockedAttention":
         multiplies = 2 * math.prod(op.attributes["scores"]) * op.output.shape[-1]
-    return 0 if op.definition.is_view else sum(sizes) + multiplies / MULTIPLIES_PER_ELEMENT_MOVED
+    return 0 if op.definition.is_view else sum(sizes) + multiplies / target.multiplies_per_element_moved
 
 
 def saved_tensors(graph: Graph) -> list[Tensor]:
@@ -53,7 +53,7 @@ def saved_tensors(graph: Graph) -> list[Tensor]:
     return [each for each in dict.fromkeys(read) if _can_repeat(each)]
 
 
-def _dropping_order(saved: list[Tensor]) -> Iterator[Tensor]:
+def _dropping_order(saved: list[Tensor], target: Target) -> Iterator[Tensor]:
     kept = set(saved)
     own_costs: dict[Tensor, float] = {}
     neighbours: dict[Tensor, list[Tensor]] = {each: [] for each in saved}
@@ -63,7 +63,7 @@ def _dropping_order(saved: list[Tensor]) -> Iterator[Tensor]:
             return op is tensor.producer or (_can_repeat(op.output) and op.output not in kept)
 
         ops = ancestors([tensor], within=is_rebuilt)
-        own_costs[tensor] = sum(map(_cost, ops))
+        own_costs[tensor] = sum(_cost(op, target) for op in ops)
         for source in {each for op in ops for each in op.inputs if each in kept}:
             neighbours[tensor].append(source)
             neighbours[source].append(tensor)
@@ -101,20 +101,20 @@ def droppable_bytes(graph: Graph) -> int:
 
 
 def _from_constants(graph: Graph) -> set[Tensor]:
-    found: set[Tensor] = set()
+    found = {each for each in graph.inputs if each.is_frozen}
     for op in graph.ordered():
         if all(each.value is not None or each in found for each in op.inputs):
             found.update(op.outputs)
     return found
 
 
-def recompute(top: Graph, level: int) -> None:
-    """What follows from constants is dropped at every level, or all quantized weights would be held widened at once."""
+def recompute(top: Graph, level: int, target: Target) -> None:
+    """What follows from constants and frozen weights is always dropped, or all would be held decoded at once."""
     for graph in top.with_regions():
         saved, fixed = saved_tensors(graph), _from_constants(graph)
         dropped = {each for each in saved if each in fixed and each.size > FOLDING_LIMIT}
         remaining = sum(map(_bytes, saved)) * level / LEVELS
-        for tensor in _dropping_order(saved) if level else ():
+        for tensor in _dropping_order(saved, target) if level else ():
             if remaining > 0:
                 dropped.add(tensor)
                 remaining -= _bytes(tensor)

@@ -6,10 +6,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
+from benday.ir.access import Access, Value
 from benday.ir.graph import FOLDING_LIMIT, Tensor
-from benday.loops.access import Access, Value
-from benday.loops.nodes import Node
-from benday.loops.syntax import Procedure
+from benday.ir.nodes import Node
 from benday.planning.inplace import Decision
 from benday.planning.storage import Buffer, Home
 
@@ -43,9 +42,6 @@ class Entry:
     writes: list[Operand]
     can_fail: bool = False
     copied_bytes: int = 0
-    # A kernel:
-    procedure: Procedure | None = None
-    operands: list[Operand] = field(default_factory=list)
     # A repeat, or an if (whose condition is its first read):
     count: int = 1
     needed: Operand | None = None  # a repeat stops after so many iterations
@@ -76,6 +72,13 @@ class Schedule:
     def all_entries(self) -> Iterator[Entry]:
         return (entry for schedule, _ in self.with_bodies() for entry in schedule.entries)
 
+    def launched(self) -> Iterator[Entry]:
+        """The kernels and collectives, with those of each region in its place. An image numbers them in this order."""
+        for entry in self.entries:
+            yield from [entry] if entry.kind in ("kernel", "collective") else ()
+            for body in entry.bodies:
+                yield from body.launched()
+
     def constants(self) -> list[Buffer]:
         """Each has its array as its key. Of several views of the same bytes, such as a tied table, one."""
         homes = (home for schedule, _ in self.with_bodies() for home in schedule.homes.values())
@@ -85,13 +88,3 @@ class Schedule:
     def frozen_bytes(self) -> int:
         """The constants that are too large to have been folded. They are weights, read where the model has them."""
         return sum(each.size for each in self.constants() if each.key.size > FOLDING_LIMIT)
-
-    def fixed_bytes(self, threads: int) -> int:
-        """What a call needs beside the state and the packed buffers."""
-        return self.scratch_bytes(threads)[1] + sum(buffer.size for buffer in self.constants())
-
-    def scratch_bytes(self, threads: int) -> tuple[int, int]:
-        """The scratch memory of each thread, and of all. A kernel with one task may use more than its thread's."""
-        procedures = [entry.procedure for entry in self.all_entries() if entry.procedure]
-        each = max((procedure.scratch_bytes for procedure in procedures if procedure.tasks > 1), default=0)
-        return each, max([each * threads, *(procedure.scratch_bytes for procedure in procedures)])

@@ -2,14 +2,10 @@
 
 from dataclasses import dataclass, replace
 
+from benday.ir.access import Access, Value
+from benday.ir.nodes import Node, Reduce
+from benday.ir.target import Target
 from benday.ir.types import widened
-from benday.loops.access import Access, Value
-from benday.loops.nodes import Node, Reduce
-
-ELEMENTS_PER_CHUNK = 1 << 14
-MOST_CHUNKS = 64
-FEW_COLUMNS = 4096
-FEW_ROWS = 8
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,12 +14,12 @@ class Split:
     nodes: list[Node]
 
 
-def split_reduction(node: Reduce) -> Split | None:
+def split_reduction(node: Reduce, target: Target) -> Split | None:
     (read,), write = node.reads, node.write
     order = [axis for axis in read.order if read.shape[axis] > 1]
     reduced, kept = ([axis for axis in order if bool(write.strides[axis]) == keeps] for keeps in (False, True))
-    wanted = min(read.size // ELEMENTS_PER_CHUNK, read.size // write.footprint // 16, MOST_CHUNKS)
-    if write.footprint > (FEW_COLUMNS if order[-1] in kept else FEW_ROWS) or wanted < 2:
+    wanted = min(read.size // target.sum_chunk_elements, read.size // write.footprint // 16, target.most_sum_chunks)
+    if write.footprint > (target.few_sum_columns if order[-1] in kept else target.few_sum_rows) or wanted < 2:
         return None
 
     # The chunks are the outermost reduced axes, and a factor of the next.

@@ -14,23 +14,35 @@ from typing import Any, Literal
 
 import numpy as np
 
-from benday.loops.access import Access, Value
-from benday.loops.nodes import Pointwise
+from benday.base.sizes import round_up
+from benday.ir.access import Access, Value
+from benday.ir.nodes import Pointwise
 from benday.planning.dependencies import Kernel, require_order, unlink
 
 Refusal = str | None
 Use = tuple[Kernel, Access]
+OUT_OF_BOUNDS = {
+    "state": "it is a weight",
+    "frozen": "it is a weight",
+    "constant": "it is a constant",
+    "operand": "it is not the region's",
+}
 
 
 @dataclass(eq=False, slots=True)
 class Buffer:
     """A run of bytes. Only those in the arena can move; `key` identifies the others to whoever owns them."""
 
-    space: Literal["arena", "state", "constant", "operand"]
+    space: Literal["arena", "state", "frozen", "constant", "operand"]
     size: int = 0
     key: Any = None
     values: list[Value] = field(default_factory=list)
     address: int = 0
+    alignment: int = 1
+
+    @property
+    def padded_size(self) -> int:
+        return round_up(self.size, self.alignment)
 
 
 @dataclass(eq=False, slots=True)
@@ -146,9 +158,7 @@ class Storage:
         if not all(place.is_injective for _, place in sides):
             return "it is read more than once"
         if outside := next((buffer for buffer, _ in sides if buffer.space != "arena" and not anywhere), None):
-            return {"state": "it is a weight", "constant": "it is a constant"}.get(
-                outside.space, "it is not the region's"
-            )
+            return OUT_OF_BOUNDS[outside.space]
         refusal = "each already has a home in a larger buffer"
         for (mover, source), (host, target) in sorted((sides, sides[::-1]), key=lambda pair: len(pair[0][0].values)):
             covers = source.is_packed and source.size * source.value.dtype.itemsize == mover.size

@@ -13,9 +13,9 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from benday.errors import CompilerBugError
-from benday.loops.access import Access, Value
-from benday.loops.nodes import Pointwise
+from benday.base.errors import CompilerBugError
+from benday.ir.access import Access, Value
+from benday.ir.nodes import Pointwise
 from benday.planning.schedule import Entry, Operand, Schedule
 
 #: Each buffer outside the arena is given a stretch of addresses this long. The arena lies above them all.
@@ -81,7 +81,7 @@ class _Replay:
         region = Bytes.of(base + access.offset * width, width, access)
         if buffer.space == "arena" and (region.low < ARENA or region.high > ARENA + self.schedule.arena_bytes):
             self.fail(f"reaches {access.value.name!r} outside the arena")
-        if buffer.space in ("state", "constant") and (region.low < base or region.high > base + buffer.size):
+        if buffer.space in ("state", "frozen", "constant") and (region.low < base or region.high > base + buffer.size):
             self.fail(f"reaches {access.value.name!r} outside its buffer")
         return region
 

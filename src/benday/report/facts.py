@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
+from benday.ir.access import Access, Value
 from benday.ir.graph import Op, Tensor
-from benday.loops.access import Access, Value
 from benday.planning.inplace import DEFAULT_PRIORITY, Decision
 from benday.planning.schedule import Schedule
 from benday.planning.storage import Buffer, overlap
@@ -15,7 +15,7 @@ Outcome = Literal["granted", "fused away", "forbidden", "refused"]
 
 
 @dataclass(frozen=True, slots=True)
-class Request:
+class Verdict:
     """What became of one in-place variant of an op, for one operand."""
 
     tensor: str
@@ -72,7 +72,7 @@ class Facts:
         ours, theirs = self.place(first), self.place(second)
         return bool(ours and theirs and ours[0] is theirs[0] and overlap(ours[1], theirs[1]))
 
-    def requests(self, result: Tensor) -> Iterator[Request]:
+    def requests(self, result: Tensor) -> Iterator[Verdict]:
         """Those that the user made, and the default ones that were not hopeless from the start."""
         op = result.producer.source if result.producer else None
         if op is None or result.type != op.output.type or not result.size:
@@ -93,7 +93,7 @@ class Facts:
             else:
                 outcome = self._why_not(op, variant, operand, result)
             priority = DEFAULT_PRIORITY if wished is None else wished
-            yield Request(result.name, variant, operand.name, priority, wished is None, *outcome)
+            yield Verdict(result.name, variant, operand.name, priority, wished is None, *outcome)
 
     def _why_not(self, op: Op, variant: str, operand: Tensor, result: Tensor) -> tuple[Outcome, str]:
         decisions = self._decisions.get((op, variant), [])

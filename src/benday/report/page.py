@@ -5,7 +5,7 @@ from typing import Any
 
 import jinja2
 
-from benday.report.sizes import format_bytes
+from benday.base.sizes import format_bytes
 
 WIDTH, HEIGHT = 1100, 440
 ADDRESS_TICKS = 4

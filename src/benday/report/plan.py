@@ -6,14 +6,14 @@ from dataclasses import asdict
 from functools import cached_property
 from typing import Any
 
-from benday.errors import InputError, suggest
-from benday.files import PathLike, replacing
+from benday.backends.image import Image
+from benday.base.errors import InputError, suggest
+from benday.base.files import PathLike, replacing
+from benday.base.sizes import format_bytes
 from benday.ir.graph import Tensor
-from benday.planning.planner import Options
 from benday.planning.schedule import Schedule
-from benday.report.facts import Facts, Request
+from benday.report.facts import Facts, Verdict
 from benday.report.page import render_page
-from benday.report.sizes import format_bytes
 from benday.report.timeline import Timeline
 from benday.training.recipe import GRADIENT
 
@@ -22,20 +22,19 @@ class Plan:
     """How one call uses memory, and why. Tensors are named as in the model, and gradients as "grad:NAME"."""
 
     def __init__(
-        self, schedule: Schedule, state_bytes: int, options: Options, applied: Counter[str], names: Collection[str]
+        self, schedule: Schedule, image: Image, in_place: bool, applied: Counter[str], names: Collection[str]
     ) -> None:
-        self._schedule, self._model_names = schedule, names
-        self._facts = [Facts(each, options.in_place) for each, _ in schedule.with_bodies()]
-        self._scratch_bytes = schedule.scratch_bytes(options.threads)[1]
+        self._schedule, self._image, self._model_names = schedule, image, names
+        self._facts = [Facts(each, in_place) for each, _ in schedule.with_bodies()]
         self._constant_bytes = sum(buffer.size for buffer in schedule.constants()) - schedule.frozen_bytes()
-        fixed = schedule.fixed_bytes(options.threads) - schedule.frozen_bytes()
+        fixed = image.scratch_bytes + self._constant_bytes
         #: Everything a step needs but state: inputs, activations, gradients, folded constants and scratch.
         self.arena_bytes = schedule.arena_bytes + fixed
         #: The most bytes live at once in this order. No packing can beat it.
         self.lower_bound_bytes = schedule.lower_bound_bytes + fixed
+        self.total_bytes = image.total_bytes
         #: Weights and optimizer state.
-        self.state_bytes = state_bytes + schedule.frozen_bytes()
-        self.total_bytes = self.state_bytes + self.arena_bytes
+        self.state_bytes = self.total_bytes - self.arena_bytes
         #: Bytes moved in one call by kernels that only copy.
         self.copied_bytes = sum(e.copied_bytes * runs for each, runs in schedule.with_bodies() for e in each.entries)
         #: Pattern name to the number of times that it was applied.
@@ -53,7 +52,7 @@ class Plan:
 
     @cached_property
     def _timeline(self) -> Timeline:
-        timeline = Timeline()
+        timeline = Timeline(dict(zip(self._schedule.launched(), self._image.tasks, strict=True)))
         timeline.add(self._schedule)
         return timeline
 
@@ -111,7 +110,7 @@ class Plan:
             lines += ["storage: none, it is never stored", "lifetime: within the kernels that use it"]
         return "\n  ".join([*lines, *(f"in-place request: {request}" for request in facts.requests(found))])
 
-    def _requests(self) -> list[Request]:
+    def _requests(self) -> list[Verdict]:
         named = ((facts, tensor) for facts in self._facts for tensor in facts.schedule.accesses if tensor.names)
         return [request for facts, tensor in named for request in facts.requests(tensor)]
 
@@ -120,7 +119,7 @@ class Plan:
         timeline = self._timeline
         sizes = ("arena_bytes", "lower_bound_bytes", "state_bytes", "total_bytes", "copied_bytes")
         return {name: getattr(self, name) for name in sizes} | {
-            "scratch_bytes": self._scratch_bytes,
+            "scratch_bytes": self._image.scratch_bytes,
             "constant_bytes": self._constant_bytes,
             "applied": dict(self.applied),
             "peak": timeline.peak,

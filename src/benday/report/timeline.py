@@ -1,8 +1,9 @@
 """A schedule laid out flat in time and in the arena, with the bodies of loops and branches in their places."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from benday.loops.access import Value
+from benday.ir.access import Value
 from benday.planning.schedule import Entry, Schedule
 from benday.report.facts import Facts
 
@@ -37,6 +38,7 @@ class Block:
 
 @dataclass
 class Timeline:
+    tasks: Mapping[Entry, int]
     steps: list[Step] = field(default_factory=list)
     blocks: list[Block] = field(default_factory=list)
     live_bytes: list[int] = field(default_factory=list)
@@ -53,7 +55,7 @@ class Timeline:
             outside = live - (entry.workspace.size if entry.workspace else 0)
             starts.append(len(self.steps))
             if entry.kind not in ("alias", "return"):
-                self.steps.append(_step(entry, depth, runs))
+                self.steps.append(_step(entry, self.tasks.get(entry, 0), depth, runs))
                 self.entries.append(entry)
                 self.live_bytes.append(outside)
             for body in entry.bodies:
@@ -98,7 +100,7 @@ def _kind(value: Value, makers: list[Entry]) -> str:
     return {"forward": "activation", "backward": "gradient"}.get(phase, phase)
 
 
-def _step(entry: Entry, depth: int, runs: int) -> Step:
+def _step(entry: Entry, tasks: int, depth: int, runs: int) -> Step:
     sources = list(dict.fromkeys(node.op.source for node in entry.nodes))
     return Step(
         kind=entry.kind,
@@ -107,7 +109,7 @@ def _step(entry: Entry, depth: int, runs: int) -> Step:
         ops=[op.type for op in sources],
         phase=sources[0].scope.phase if sources else "update",
         writes=[write.logical.value.name for write in entry.writes],
-        tasks=entry.procedure.tasks if entry.procedure else 0,
+        tasks=tasks,
         runs=runs,
         copied_bytes=entry.copied_bytes,
     )

@@ -6,14 +6,14 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from benday.base.errors import InputError
+from benday.base.files import PathLike
 from benday.data.feeding import Feeder
 from benday.data.images import ImageSettings
 from benday.data.tokens import TextSettings
-from benday.errors import InputError
-from benday.files import PathLike
-from benday.onnx_io.document import Document
-from benday.onnx_io.hub import Repository, is_on_hub
-from benday.onnx_io.records import read_record, trusting, write_record
+from benday.formats.hub import Repository, is_on_hub
+from benday.formats.onnx.document import Document
+from benday.formats.onnx.records import read_record, trusting, write_record
 
 KEY, VERSION = "benday.task", 1
 TASKS = ("classify", "regress", "lm", "masked-lm")

@@ -9,6 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from benday.base.errors import InputError, ModelError
+from benday.base.files import PathLike
+from benday.base.names import fresh_name
 from benday.data.cells import feature_columns, numbers
 from benday.data.classes import are_classes, choose_classes, numbered
 from benday.data.dataset import Dataset, read_dataset
@@ -18,11 +21,8 @@ from benday.data.images import PATHS, ImageDataset, find_images, folder_labels
 from benday.data.tables import Table, Wanted, read_table
 from benday.data.texts import TOKENS, TextDataset
 from benday.data.tokens import TextSettings
-from benday.errors import InputError, ModelError
-from benday.files import PathLike
+from benday.formats.onnx.document import Document
 from benday.ir.types import FLOAT32, Array, is_float
-from benday.onnx_io.document import Document
-from benday.onnx_io.protos import fresh_name
 from benday.tasks.description import LANGUAGE_TASKS, TASKS, Task, image_settings, settings_in, text_settings
 from benday.tasks.heads import embedding_table
 

@@ -7,19 +7,20 @@ from typing import Any
 
 import numpy as np
 
-from benday.arguments import positive_number, whole_number
+from benday.api.learner import Learner
+from benday.api.settings import TrainerSettings
+from benday.base.arguments import positive_number, whole_number
+from benday.base.files import PathLike, check_writable
+from benday.base.sizes import ceil_divide
 from benday.data.batching import Batching
 from benday.data.feeding import Feeder
 from benday.data.images import ImageDataset
 from benday.data.texts import TextDataset
-from benday.files import PathLike, check_writable
-from benday.loops.writer import ceil_divide
-from benday.runtime.replicas import replicas_of
+from benday.distributed.replicas import replicas_of
 from benday.tasks.description import LANGUAGE_TASKS
 from benday.tasks.fitting import Fit
 from benday.tasks.preparing import Job, Setup, setup_of
 from benday.tasks.validation import check_causal
-from benday.trainer import Trainer
 from benday.training.optimizers import AdamW, Optimizer, Rate
 
 WARM_UP_SHARE = 0.1
@@ -80,10 +81,10 @@ def build_fit(
     options = {"seed": setup.seed} | options
     if (chosen := options.get("trainable")) is not None:  # a new head is of no use untrained
         options["trainable"] = [*([chosen] if isinstance(chosen, str) else chosen), *setup.new_head]
-    trainer = Trainer(job.model, job.loss, optimizer, **options)
+    learner = Learner(job.model, job.loss, optimizer, TrainerSettings(**options))
     if task == "lm":
-        check_causal(trainer, setup.validation or training, batching, Feeder(job.model.inputs).ids)
-    return Fit(trainer, training, setup.validation, batching, total, setup.seed, task)
+        check_causal(learner, setup.validation or training, batching, Feeder(job.model.inputs).ids)
+    return Fit(learner, training, setup.validation, batching, total, setup.seed, task)
 
 
 def _tune(optimizer: Optimizer, job: Job, defaults: Defaults, lr: float | None, steps: int) -> None:

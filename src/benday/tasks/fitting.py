@@ -10,17 +10,18 @@ from typing import Any
 
 import numpy as np
 
+from benday.api.learner import Learner
+from benday.base.errors import InputError
+from benday.base.files import replacing
 from benday.data.batching import Batching, naming_rows
 from benday.data.dataset import Dataset
-from benday.errors import InputError
-from benday.files import replacing
 from benday.ir.types import Array
 from benday.report.curve import draw_curve
 from benday.tasks.best import BestWeights
 from benday.tasks.description import LANGUAGE_TASKS
 from benday.tasks.validation import of_all_ranks, share_of, validate
-from benday.trainer import Trainer, recipe_of, release_arena
 from benday.training.losses import ClassLoss
+from benday.training.recipe import SKIPPED, STEPS
 
 MOST_SAVED_LOSSES = 10_000
 
@@ -29,7 +30,7 @@ MOST_SAVED_LOSSES = 10_000
 class Fit:
     """A run of training, and how far it has come."""
 
-    trainer: Trainer
+    learner: Learner
     training: Dataset
     validation: Dataset | None
     batching: Batching
@@ -43,13 +44,13 @@ class Fit:
 
     @property
     def is_leader(self) -> bool:
-        return recipe_of(self.trainer).rank == 0
+        return self.learner.recipe.rank == 0
 
     def own(self, rows: Array) -> Array:
-        return share_of(rows, self.trainer)
+        return share_of(rows, self.learner)
 
     def of_all_ranks(self, value: Any) -> list[Any]:
-        return of_all_ranks(value, self.trainer)
+        return of_all_ranks(value, self.learner)
 
     @cached_property
     def _course(self) -> dict[str, object]:
@@ -59,14 +60,14 @@ class Fit:
     def save(self, path: Path) -> None:
         progress = {"course": self._course, "position": self.position, "losses": self.losses[-MOST_SAVED_LOSSES:]}
         progress["history"] = self.history
-        self.trainer._save(path, {"progress": json.dumps(progress)})
+        self.learner.save(path, {"progress": json.dumps(progress)})
 
     def resume(self, path: Path) -> bool:
         """If the checkpoint exists. One from the Python API has no place in the data, so the first batch comes next."""
         self._best_weights.path = path.with_name(f"{path.name}.best")
         if not self.of_all_ranks(path.exists())[0]:
             return False
-        progress = json.loads(self.trainer._restore(path).get("progress", "null"))
+        progress = json.loads(self.learner.restore(path).get("progress", "null"))
         if progress:
             for name, value in self._course.items():
                 if progress["course"][name] != value:
@@ -80,7 +81,7 @@ class Fit:
 
     @cached_property
     def _best_weights(self) -> BestWeights:
-        return BestWeights(self.trainer)
+        return BestWeights(self.learner)
 
     @property
     def metrics(self) -> dict[str, float] | None:
@@ -108,17 +109,17 @@ class Fit:
 
     def check_data(self) -> None:
         """Meet a bad label or index now, and not after hours of training."""
-        loss = recipe_of(self.trainer).loss
+        loss = self.learner.loss
         ignored = [loss.ignore_index] if isinstance(loss, ClassLoss) else []
         for dataset in filter(None, (self.training, self.validation)):
             self.batching.count(dataset)
             suspects = dataset.extreme_rows([each for each in ignored if each])
             most = self.batching.size if self.batching.is_fixed else min(self.batching.size, len(dataset))
-            size = -(-most // recipe_of(self.trainer).ranks)
+            size = -(-most // self.learner.recipe.ranks)
             for start in range(0, len(suspects), size):
                 rows = np.resize(suspects[start : start + size], size)
                 with naming_rows(dataset, rows[: len(suspects) - start]):
-                    self.trainer.evaluate(dataset.batch(rows), outputs=())
+                    self.learner.evaluate(dataset.batch(rows), outputs=())
 
     def run(self) -> Iterator[int]:
         """Yields after each step: the number of the epoch if that step ended one or the run, else zero."""
@@ -131,7 +132,7 @@ class Fit:
             for chosen in batches[done : done + self.total_steps - self.position]:
                 rows = self.own(self.batching.filled(chosen, self.training))
                 with naming_rows(self.training, rows):
-                    self.last_outputs = self.trainer.step(self.training.batch(rows))
+                    self.last_outputs = self.learner.step(self.training.batch(rows))
                 self.losses.append(float(self.last_outputs.pop("loss")))
                 self.position += 1
                 is_last = self.position in (self.total_steps, (epoch + 1) * self.steps_per_epoch)
@@ -140,22 +141,23 @@ class Fit:
                 yield epoch + 1 if is_last else 0
 
     def _score(self) -> None:
-        release_arena(self.trainer)  # so that fetching scores, and merging adapters, add nothing to a step's peak
+        # So that fetching scores, and merging adapters, add nothing to a step's peak:
+        self.learner.engine.give_back_arena()
         if self.validation:
             self.history = [entry for entry in self.history if entry[0] != self.position]
-            self.history.append((self.position, validate(self.trainer, self.validation, self.batching, self.task)))
+            self.history.append((self.position, validate(self.learner, self.validation, self.batching, self.task)))
             if self.task and self.is_leader and self.best == self.history[-1]:
                 self._best_weights.keep()
 
     def finish(self, output: Path) -> dict[str, Any]:
         """Write the model, and return the result."""
         position, metrics = self.best or (self.position, None)
-        result: dict[str, Any] = {"steps": self.trainer.step_count, "skipped_steps": self.trainer.skipped_steps}
+        result: dict[str, Any] = {"steps": self.learner.count(STEPS), "skipped_steps": self.learner.count(SKIPPED)}
         result |= {"loss": self.recent_loss, "validation": metrics, "output": str(output)}
         if self.is_leader:
             if position != self.position:
                 self._best_weights.restore()
-            self.trainer.export(output)
+            self.learner.export(output)
         if self.task:
             result |= {"best_step": position, "curve": str(curve := output.with_suffix(".loss.svg"))}
             result |= {"validation_before": before} if (before := dict(self.history).get(0)) else {}

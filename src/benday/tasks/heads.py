@@ -5,20 +5,22 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
-import onnx
 
+from benday.api.probing import types_in
+from benday.api.runner import Runner
+from benday.base.errors import ModelError
+from benday.base.names import fresh_name
+from benday.base.sizes import ceil_divide
 from benday.data.batching import Batching
 from benday.data.dataset import Dataset
 from benday.data.feeding import Feeder, takes_text
-from benday.errors import ModelError
+from benday.formats.onnx.document import Document
+from benday.formats.onnx.editing import rename, set_only_output
+from benday.formats.onnx.nodes import FileNode
+from benday.ir.network import Signature
 from benday.ir.types import Array, DType, Type
-from benday.loops.writer import ceil_divide
-from benday.onnx_io.builder import Builder, Symbol
-from benday.onnx_io.document import Document
-from benday.onnx_io.model import Model, document_of
-from benday.onnx_io.protos import all_nodes, defined_names, fresh_name, needed_nodes, rename_tensor
-from benday.probing import types_in
-from benday.runner import Runner
+from benday.models.builder import Builder, Symbol
+from benday.models.model import Model, document_of
 
 HEAD_SPREAD = 0.02
 PASSING = ("Identity", "Reshape", "Flatten", "Squeeze", "Cast")
@@ -43,73 +45,72 @@ class _Ending:
 
     def __init__(self, document: Document, sample: Mapping[str, Array]) -> None:
         self.document = document
-        self._producers = {name: node for node in document.graph.node for name in node.output}
+        self._producers = {name: node for node in document.nodes for name in node.outputs}
         outputs = list(document.outputs)
         self.declared = next((name for name in outputs if name.lower() == "logits"), outputs[0])
         self.is_features = bool(FEATURES.search(self.declared))
         last = None if self.is_features else self._behind(self.declared)
         self.squashing = last.op_type if last and last.op_type in SQUASHING else None
-        self.scores = last.input[0] if last and self.squashing else self.declared
+        self.scores = last.inputs[0] if last and self.squashing else self.declared
         self.product = None if self.is_features else self._linear(self.scores)
-        self.features = self.product.input[0] if self.product else self.scores
+        self.features = self.product.inputs[0] if self.product else self.scores
         self.types = types_in(document, sample, [self.scores, self.features, self.declared])
         self.rows = len(sample["labels"])
 
-    def _behind(self, name: str) -> onnx.NodeProto | None:
+    def _behind(self, name: str) -> FileNode | None:
         while (node := self._producers.get(name)) and node.op_type in PASSING:
-            name = node.input[0]
+            name = node.inputs[0]
         return node
 
     def _is_fixed(self, name: str) -> bool:
-        return needed_nodes(self.document.graph.node, [name])[1].isdisjoint(self.document.inputs)
+        return self.document.sources_of([name]).isdisjoint(self.document.inputs)
 
-    def _linear(self, name: str) -> onnx.NodeProto | None:
+    def _linear(self, name: str) -> FileNode | None:
         node = self._behind(name)
         while node and node.op_type in SCALING:
-            varying = [each for each in node.input if not self._is_fixed(each)]
+            varying = [each for each in node.inputs if not self._is_fixed(each)]
             node = self._behind(varying[0]) if len(varying) == 1 else None
-        return node if node and node.op_type in ("MatMul", "Gemm") and self._is_fixed(node.input[1]) else None
+        return node if node and node.op_type in ("MatMul", "Gemm") and self._is_fixed(node.inputs[1]) else None
 
     def has_width(self, output: str, width: int) -> bool:
         shapes = [(self.rows, width), *[(self.rows,)] * (width == 1)]
         return not self.is_features and self.types[output].shape in shapes
 
     def kept(self, output: str) -> Headed:
-        above, below = (needed_nodes(self.document.graph.node, [each])[1] for each in (self.scores, self.features))
+        above, below = (self.document.sources_of([each]) for each in (self.scores, self.features))
         return Headed(self.document, output, [name for name in self.document.parameter_names if name in above - below])
+
+    def parameter(self, builder: Builder, stem: str, values: Array) -> Symbol:
+        """A weight of a new head, under a name that nothing which the features come from has."""
+        taken = self.document.sources_of([self.features]) | set(self.document.inputs)
+        return builder.parameter(fresh_name(stem, taken), values.astype(self.types[self.features].dtype))
 
     def builder(self) -> tuple[Builder, Symbol, Type]:
         """One that starts from the features, with nothing after them left in the model."""
         document = self.document.copy()
-        del document.graph.output[:]
-        document.graph.output.add(name=self.features)
+        set_only_output(document, self.features)
         document.prune()
-        if "logits" in (taken := defined_names(document.graph)):
-            rename_tensor(document.graph, "logits", fresh_name("features", taken))
+        if "logits" in (taken := document.all_tensor_names):
+            rename(document, "logits", fresh_name("features", taken))
         builder = Builder(Model(document))
-        return builder, builder[document.graph.output[0].name], self.types[self.features]
+        return builder, builder[next(iter(document.outputs))], self.types[self.features]
 
 
 def embedding_table(document: Document, ids: str) -> str | None:
     """The initializer in which the input `ids` is looked up."""
     derived = {ids}
-    for node in all_nodes(document.graph.node):
-        if node.op_type in PASSING and node.input[0] in derived:
-            derived.update(node.output)
-        elif node.op_type == "Gather" and node.input[1] in derived and node.input[0] in document.arrays:
-            return str(node.input[0])
+    for node in document.all_nodes:
+        if node.op_type in PASSING and node.inputs[0] in derived:
+            derived.update(node.outputs)
+        elif node.op_type == "Gather" and node.inputs[1] in derived and node.inputs[0] in document.arrays:
+            return str(node.inputs[0])
     return None
 
 
 def _finished(builder: Builder, scores: Symbol, name: str, dtype: DType, shape: list[int | str]) -> Document:
     document = document_of(builder.build(builder.op.Identity(scores, name=name)))
-    code = onnx.helper.np_dtype_to_tensor_dtype(dtype)
-    document.graph.output[0].CopyFrom(onnx.helper.make_tensor_value_info(name, code, shape))
+    set_only_output(document, name, Signature(dtype, tuple(shape)))
     return document
-
-
-def _parameter(builder: Builder, stem: str, values: Array, dtype: DType) -> Symbol:
-    return builder.parameter(fresh_name(stem, set(builder._names)), values.astype(dtype))
 
 
 def _pooled(b: Builder, x: Symbol, type: Type, mask: str | None) -> Symbol:
@@ -162,10 +163,8 @@ def _with_new_head(ending: _Ending, width: int, targets: Array | None, seed: int
         )
     mask = Feeder(document.inputs).named("mask") if takes_text(document.inputs) else None
     depth = type.shape[2 if len(type.shape) == 3 else 1]
-    weight = _parameter(
-        b, "head.weight", np.random.default_rng(seed).normal(0, HEAD_SPREAD, (depth, width)), type.dtype
-    )
-    bias = _parameter(b, "head.bias", np.zeros(width), type.dtype)
+    weight = ending.parameter(b, "head.weight", np.random.default_rng(seed).normal(0, HEAD_SPREAD, (depth, width)))
+    bias = ending.parameter(b, "head.bias", np.zeros(width))
     logits = b.op.MatMul(_pooled(b, x, type, mask), weight) + bias
     if targets is not None:
         spread = np.where(targets.std(0) > 0, targets.std(0), 1)
@@ -192,7 +191,7 @@ def with_token_head(document: Document, sample: Mapping[str, Array]) -> Headed:
     b, x, type = ending.builder()
     if not table or type.shape != (*sample[ids].shape, depth):
         raise ModelError(f"A language task needs scores or features for each token, but {x.name!r} is {type}.")
-    bias = _parameter(b, "head.bias", np.zeros(size), type.dtype)
+    bias = ending.parameter(b, "head.bias", np.zeros(size))
     logits = b.op.MatMul(x, b.op.Transpose(b[table])) + bias
     axes = [each or "tokens" for each in document.inputs[ids].shape or ("batch", "tokens")]
     change = f"Added a head that is tied to {table!r}."

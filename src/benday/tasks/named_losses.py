@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from benday.errors import InputError, suggest
-from benday.onnx_io.document import Document
-from benday.onnx_io.protos import Dimension, tensor_names
+from benday.base.errors import InputError, suggest
+from benday.formats.onnx.document import Document
+from benday.ir.network import Dimension
 from benday.training.losses import L1, MSE, NLL, BinaryCrossEntropy, ClassLoss, CrossEntropy, Loss
 
 LOSSES: dict[str, Any] = {
@@ -23,7 +23,7 @@ def loss_kind(given: str) -> str:
 
 
 def loss_named(given: str, document: Document, label_shape: tuple[int, ...] | None = None) -> Loss | str:
-    if given in tensor_names(document.graph) and given not in LOSSES:
+    if given in document.tensor_names and given not in LOSSES:
         return given
     kind, _, tensor = given.partition(":")
     loss = LOSSES.get(loss_kind(kind))

@@ -6,18 +6,18 @@ from typing import Any
 
 import numpy as np
 
+from benday.api.runner import Runner
+from benday.base.errors import InputError, ModelError
+from benday.base.files import PathLike
 from benday.data.batching import Batching
 from benday.data.dataset import Dataset
-from benday.data.running import run_batches
 from benday.data.texts import TOKENS
-from benday.errors import InputError, ModelError
-from benday.files import PathLike
+from benday.formats.onnx.reading import Source
 from benday.ir.types import FLOAT64, Array
-from benday.onnx_io.model import Model, document_of, load
-from benday.onnx_io.reading import Source
-from benday.runner import Runner
+from benday.models.model import Model, document_of, load
 from benday.tasks.description import LANGUAGE_TASKS, Task
 from benday.tasks.examples import Reader
+from benday.tasks.running import run_batches
 
 Columns = dict[str, list[Any]]
 

@@ -8,22 +8,22 @@ from pathlib import Path
 
 import numpy as np
 
-from benday.arguments import whole_number
+from benday.base.arguments import whole_number
+from benday.base.errors import InputError, suggest
+from benday.base.files import PathLike
 from benday.data.batching import Batching
 from benday.data.dataset import Dataset
-from benday.errors import InputError, suggest
-from benday.files import PathLike
+from benday.formats.onnx.document import Document
+from benday.formats.onnx.reading import Source
+from benday.importer.support import check_supported
 from benday.ir.types import Array, is_float
-from benday.onnx_io.document import Document
-from benday.onnx_io.lora import add_adapters
-from benday.onnx_io.model import Model, document_of, load
-from benday.onnx_io.reading import Source
-from benday.onnx_io.support import check_supported
+from benday.models.lora import add_adapters
+from benday.models.model import Model, document_of, load
 from benday.tasks.description import LANGUAGE_TASKS, TASKS, Task
 from benday.tasks.examples import Reader, is_arrays
 from benday.tasks.heads import Headed, with_amount_head, with_class_head, with_token_head
 from benday.tasks.named_losses import loss_kind, loss_named
-from benday.training.losses import L1, MSE, CrossEntropy, Loss
+from benday.training.losses import CrossEntropy, Loss, StandardizedL1, StandardizedMSE
 
 HELD_OUT_SHARE = 0.1
 #: More would cost time after each epoch, and say little more.
@@ -138,10 +138,8 @@ def _task_loss(task: Task, training: Dataset, given: str | None) -> Loss:
         raise InputError(f"The task {task.name} trains with {' or '.join(suited)}, not {given!r}. Drop --loss.")
     if task.name != "regress":
         return CrossEntropy(task.output, shift=task.name == "lm")
-    # In the labels' own unit, gradients could vanish beside Adam's epsilon, or overflow its second moment.
-    loss, variance = (MSE if kind == "mse" else L1)(task.output), training.arrays["labels"].var(0, float).mean()
-    loss._gradient_factor = float(variance or 1) ** (-1 if kind == "mse" else -0.5)
-    return loss
+    variance = float(training.arrays["labels"].var(0, float).mean() or 1)
+    return (StandardizedMSE if kind == "mse" else StandardizedL1)(task.output, variance)
 
 
 def _loss(document: Document, task: Task, training: Dataset, given: str | None) -> Loss | str:

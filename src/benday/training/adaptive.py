@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from benday.ir.graph import Tensor
 from benday.ops.compose import where
-from benday.training.optimizers import Adam, Groups, Optimizer, Rate, Settings, Tensors, decayed
+from benday.training.optimizers import Adam, Groups, Optimizer, Rate, Settings, Switches, Tensors, decayed
 
 Direction = tuple[Tensor, Tensors]
 
@@ -37,8 +37,9 @@ class Adamax(Optimizer):
         first, second = settings["betas"]
         return rate / (1 - first ** (step + 1)), settings["weight_decay"], settings["eps"], first, 1 - first, second
 
+    @classmethod
     def direction(
-        self, weight: Tensor, gradient: Tensor, state: Tensors, numbers: Tensors, settings: Settings
+        cls, weight: Tensor, gradient: Tensor, state: Tensors, numbers: Tensors, switches: Switches
     ) -> Direction:
         gradient = decayed(gradient, weight, numbers)
         first = state["first_moment"].apply("Accumulate", gradient, numbers["first_decay"], numbers["first_gain"])
@@ -74,8 +75,9 @@ class Adagrad(Optimizer):
         start = 0 if step else settings["initial_accumulator_value"]
         return rate / (1 + step * settings["lr_decay"]), settings["weight_decay"], settings["eps"], start
 
+    @classmethod
     def direction(
-        self, weight: Tensor, gradient: Tensor, state: Tensors, numbers: Tensors, settings: Settings
+        cls, weight: Tensor, gradient: Tensor, state: Tensors, numbers: Tensors, switches: Switches
     ) -> Direction:
         gradient = decayed(gradient, weight, numbers)
         squares = (state["sum_of_squares"] + numbers["start"]).apply("Accumulate", gradient, 1, 1, square=True)
@@ -109,13 +111,14 @@ class RMSprop(Optimizer):
         alpha = settings["alpha"]
         return rate, settings["weight_decay"], settings["eps"], alpha, 1 - alpha, settings["momentum"]
 
+    @classmethod
     def direction(
-        self, weight: Tensor, gradient: Tensor, state: Tensors, numbers: Tensors, settings: Settings
+        cls, weight: Tensor, gradient: Tensor, state: Tensors, numbers: Tensors, switches: Switches
     ) -> Direction:
         gradient, averaging = decayed(gradient, weight, numbers), (numbers["decay"], numbers["gain"])
         spread = state["second_moment"].apply("Accumulate", gradient, *averaging, square=True)
         following = {"second_moment": spread}
-        if settings["centered"]:
+        if switches["centered"]:
             mean = following["first_moment"] = state["first_moment"].apply("Accumulate", gradient, *averaging)
             spread = (spread - mean * mean).apply("Max", 0)  # rounding can take it below zero
         direction = _normalized(gradient, spread, numbers)
@@ -147,8 +150,9 @@ class Adadelta(Optimizer):
     def coefficients(self, settings: Settings, rate: float, step: int) -> tuple[float, ...]:
         return rate, settings["weight_decay"], settings["eps"], settings["rho"], 1 - settings["rho"]
 
+    @classmethod
     def direction(
-        self, weight: Tensor, gradient: Tensor, state: Tensors, numbers: Tensors, settings: Settings
+        cls, weight: Tensor, gradient: Tensor, state: Tensors, numbers: Tensors, switches: Switches
     ) -> Direction:
         gradient, averaging = decayed(gradient, weight, numbers), (numbers["decay"], numbers["gain"])
         second = state["second_moment"].apply("Accumulate", gradient, *averaging, square=True)
@@ -184,12 +188,14 @@ class Lamb(Adam):
     def coefficients(self, settings: Settings, rate: float, step: int) -> tuple[float, ...]:
         return *super().coefficients(settings, rate, step), settings["max_weight_norm"]
 
+    @classmethod
     def direction(
-        self, weight: Tensor, gradient: Tensor, state: Tensors, numbers: Tensors, settings: Settings
+        cls, weight: Tensor, gradient: Tensor, state: Tensors, numbers: Tensors, switches: Switches
     ) -> Direction:
-        direction, following = self.adam_direction(gradient, state, numbers)
+        direction, following = cls.adam_direction(gradient, state, numbers)
         return decayed(direction, weight, numbers), following
 
-    def rate(self, numbers: Tensors, norms: Sequence[Tensor]) -> Tensor:
+    @classmethod
+    def rate(cls, numbers: Tensors, norms: Sequence[Tensor]) -> Tensor:
         trusted, moved = norms[0].apply("Min", numbers["max_weight_norm"]), norms[1]
         return numbers["rate"] * where(trusted.apply("Min", moved).apply("Equal", 0), 1, trusted / moved)

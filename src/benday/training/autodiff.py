@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from benday.errors import CompilerBugError, ModelError
+from benday.base.errors import CompilerBugError, ModelError
 from benday.ir.definition import Backward, Gradients
 from benday.ir.graph import Op, Tensor, ancestors
 from benday.ir.types import is_float

@@ -1,56 +1,62 @@
 """Sorts the weights into an optimizer's groups, and follows its hyperparameters as the user changes them."""
 
 import math
+from collections.abc import Callable, Collection, Sequence
 
-from benday.errors import InputError
-from benday.onnx_io.roles import select
-from benday.training.recipe import Group, Recipe
+from benday.base.errors import InputError
+from benday.training.optimizers import Optimizer, Settings
+from benday.training.recipe import Group, SlotKey
 
 
 class Grouping:
-    def __init__(self, recipe: Recipe, weights: list[str]) -> None:
-        assert recipe.optimizer is not None
-        self.recipe, self.optimizer, self.weights = recipe, recipe.optimizer, weights
+    def __init__(
+        self, optimizer: Optimizer, weights: Sequence[str], matching: Callable[[str], Collection[str]]
+    ) -> None:
+        """`matching` gives the weights that a key of the optimizer's `groups` picks."""
+        self.optimizer, self._weights, self._matching = optimizer, weights, matching
+        self.groups: tuple[Group, ...] = ()
+        #: A slot stays once it exists, so that setting the momentum to zero and back needs no compile.
+        self.slots: tuple[SlotKey, ...] = ()
         self._patterns: list[str] | None = None
+        self._members: dict[tuple[str, ...], list[str]] = {}  # by the patterns that match them
+        self._settings: list[Settings] = []
         self.refresh()
 
     def refresh(self) -> bool:
-        """Bring the recipe up to date. Returns whether the graph of an update has changed, and not only its numbers."""
-        recipe, optimizer = self.recipe, self.optimizer
-        changed = self._patterns != list(optimizer.groups)
-        if changed:
+        """Follow the optimizer. Returns whether the graph of an update has changed, and not only its numbers."""
+        optimizer, before = self.optimizer, self.groups
+        is_regrouped = self._patterns != list(optimizer.groups)
+        if is_regrouped:
             self._regroup()
-        for group in recipe.groups:
-            settings = optimizer.settings(group.patterns)
-            if settings == group.settings:
-                continue
-            # A slot stays once it exists, so that setting the momentum to zero and back needs no compile.
-            added = [slot for slot in optimizer.slots(settings) if slot not in group.slots]
-            changed |= bool(added) or optimizer.switches(settings) != optimizer.switches(group.settings)
-            group.settings = settings
-            if added:
-                group.slots += tuple(added)
-                recipe.state |= {(slot, name): recipe.slot_type(name) for name in group.weights for slot in added}
-        return changed
+        settings: list[Settings] = [optimizer.settings(patterns) for patterns in self._members]
+        if settings == self._settings and not is_regrouped:
+            return False
+        kept = {group.weights: group.slots for group in before}
+        self._settings = settings
+        self.groups = tuple(
+            Group(names, optimizer.switches(own), tuple(dict.fromkeys((*kept.get(names, ()), *optimizer.slots(own)))))
+            for names, own in zip(map(tuple, self._members.values()), settings, strict=True)
+        )
+        used = ((slot, name) for group in self.groups for name in group.weights for slot in group.slots)
+        self.slots = tuple(dict.fromkeys((*self.slots, *used)))
+        return self.groups != before
 
     def _regroup(self) -> None:
-        document, patterns = self.recipe.document, list(self.optimizer.groups)
-        matched = {each: set(select(document, [each], "groups", self.recipe.weights)) for each in patterns}
-        members: dict[tuple[str, ...], list[str]] = {}
-        for name in self.weights:
-            members.setdefault(tuple(each for each in patterns if name in matched[each]), []).append(name)
-        self.recipe.groups = [Group(own, names, {}, ()) for own, names in members.items()]
-        self._patterns = patterns
+        patterns = list(self.optimizer.groups)
+        matched = {each: set(self._matching(each)) for each in patterns}
+        self._patterns, self._members, self._settings = patterns, {}, []
+        for name in self._weights:
+            self._members.setdefault(tuple(each for each in patterns if name in matched[each]), []).append(name)
 
     def coefficients(self, step: int) -> list[tuple[float, ...]]:
         """A row per group, for the update that follows `step` earlier ones."""
         rates: dict[int, float] = {}  # groups that share a schedule call it once
         rows = []
-        for group in self.recipe.groups:
-            rate = group.settings["lr"]
+        for settings in self._settings:
+            rate = settings["lr"]
             if id(rate) not in rates:
                 rates[id(rate)] = _scheduled(rate(step), step) if callable(rate) else rate
-            rows.append(self.optimizer.coefficients(group.settings, rates[id(rate)], step))
+            rows.append(self.optimizer.coefficients(settings, rates[id(rate)], step))
         return rows
 
 

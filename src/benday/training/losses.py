@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import ArrayLike
 
-from benday.errors import InputError
+from benday.base.errors import InputError
 from benday.ir.graph import Tensor
 from benday.ir.types import FLOAT64, INT64, Array, DType, Shape, is_float, normalize_axis, require
 from benday.ops.compose import cast, move_axis, reshape, take, total, where, widen
@@ -26,8 +26,6 @@ def tensor_name(tensor: object, argument: str) -> str:
 class Loss(ABC):
     #: Whether the labels are class numbers. Otherwise they are converted to the type of the predictions.
     takes_classes = False
-    #: Multiplies the gradients and not the loss.
-    _gradient_factor = 1.0
 
     def __init__(self, tensor: str, labels: str | None, reduction: Reduction) -> None:
         if reduction not in ("mean", "sum"):
@@ -38,6 +36,10 @@ class Loss(ABC):
 
     def label_dtype(self, given: DType) -> DType:
         return INT64 if self.takes_classes else given if is_float(given) else FLOAT64
+
+    def gradient_scale(self) -> float:
+        """It multiplies the gradients, and not the loss."""
+        return 1
 
     @abstractmethod
     def terms(self, predictions: Tensor, labels: Tensor | None) -> tuple[Tensor, Tensor | None]:
@@ -61,6 +63,11 @@ class Loss(ABC):
         fitted = reshape(labels, shape)
         fitted.names = list(labels.names)  # for the message about a label out of range
         return fitted
+
+
+def scored_tensor(loss: Loss | str) -> str:
+    """The tensor of the model that the loss is, or reads."""
+    return loss.tensor if isinstance(loss, Loss) else loss
 
 
 class ClassLoss(Loss, ABC):
@@ -198,3 +205,28 @@ class L1(Distance):
 
     def terms(self, predictions: Tensor, labels: Tensor | None) -> tuple[Tensor, None]:
         return self.difference(predictions, labels).apply("Abs") * self.scale, None
+
+
+class StandardizedMSE(MSE):
+    """Its gradients are as if the labels had a variance of one.
+
+    In the labels' own unit, they could vanish beside Adam's epsilon, or overflow its second moment.
+    """
+
+    def __init__(self, tensor: str, variance: float) -> None:
+        super().__init__(tensor)
+        self.variance = variance
+
+    def gradient_scale(self) -> float:
+        return self.variance**-1
+
+
+class StandardizedL1(L1):
+    """The same for the absolute difference."""
+
+    def __init__(self, tensor: str, variance: float) -> None:
+        super().__init__(tensor)
+        self.variance = variance
+
+    def gradient_scale(self) -> float:
+        return 1 / math.sqrt(self.variance)

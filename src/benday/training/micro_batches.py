@@ -7,11 +7,10 @@ It also takes the odd rows. The other parts are equal, and are the iterations of
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
-from benday.errors import InputError
+from benday.base.errors import InputError
 from benday.ir.graph import Graph, Tensor
 from benday.ir.traversal import traverse
 from benday.ir.types import UINT64, RuleError, Type
-from benday.onnx_io.protos import read_names
 from benday.ops.compose import arange, concat, reshape, take, unsqueeze
 from benday.ops.control import scan
 from benday.ops.random import derive_key
@@ -23,7 +22,7 @@ KEY = ""  # stands for the random key among the names of a part's inputs
 
 def split_inputs(recipe: Recipe, types: Mapping[str, Type]) -> dict[str, int]:
     """The inputs that have a row per example, and how many rows that is."""
-    declared = {name: signature.shape for name, signature in recipe.document.inputs.items()}
+    declared = {name: signature.shape for name, signature in recipe.network.inputs.items()}
     dynamic = [name for name in types if types[name].shape and not isinstance((declared.get(name) or [None])[0], int)]
     if not any(name in declared for name in dynamic):
         raise InputError(
@@ -40,9 +39,7 @@ def build_in_parts(
     build: Callable[[Surroundings], Part], whole: Surroundings, recipe: Recipe, types: Mapping[str, Type]
 ) -> Part:
     rows, parts = split_inputs(recipe, types), recipe.micro_batches
-    downstream = set(rows)  # of their shapes too
-    for node in recipe.document.graph.node:
-        downstream.update(node.output if downstream.intersection(read_names(node)) else ())
+    downstream = recipe.network.dependents(rows)
     total_rows = next(iter(rows.values()))
     size = -(-total_rows // parts)
     iterations = (total_rows - 1) // size if total_rows else 0
@@ -72,7 +69,7 @@ def build_in_parts(
             inputs[name] = region.add_input(
                 Type((size, *tensor.shape[1:]), tensor.dtype) if name in rows else tensor.type, name
             )
-            inputs[name].is_parameter = tensor.is_parameter
+            inputs[name].stand_for(tensor)
         return inputs[name]
 
     later = build(
@@ -102,7 +99,8 @@ def build_in_parts(
         given = dict(zip((*scanned, *fixed), (*slices, *shared), strict=True))
         given |= dict(zip(first.statistics, state[len(summed) :], strict=True))
         for name, tensor in given.items():
-            tensor.names, tensor.is_parameter = inputs[name].names, inputs[name].is_parameter
+            tensor.names = inputs[name].names
+            tensor.stand_for(inputs[name])
         if KEY in given:
             given[KEY] = derive_key(given[KEY], number + 1)
         results = number.graph.inline(region, [given[name] for name in inputs], faithfully=True)

@@ -10,13 +10,14 @@ from collections.abc import Callable, Mapping, Sequence
 from numbers import Real
 from typing import Any, ClassVar
 
-from benday.errors import InputError, suggest
+from benday.base.errors import InputError, suggest
 from benday.ir.graph import Tensor
 
 Rate = float | Callable[[int], float]
 Settings = Mapping[str, Any]
 Groups = Mapping[str, Settings]
 Tensors = Mapping[str, Tensor]
+Switches = Mapping[str, bool]
 
 FRACTIONS = ("betas", "dampening", "alpha", "rho")
 SWITCHES = ("nesterov", "amsgrad", "maximize", "centered")
@@ -87,21 +88,23 @@ class Optimizer(ABC):
         """The names of the tensors that it keeps beside each weight. They start at zero."""
 
     @staticmethod
-    def switches(settings: Settings) -> list[str]:
-        """The hyperparameters that are on, of those that shape the graph of an update."""
-        return [name for name in SWITCHES if settings.get(name)]
+    def switches(settings: Settings) -> Switches:
+        """The hyperparameters that shape the graph of an update. `direction` and `rate` can see no others."""
+        return {name: bool(settings.get(name)) for name in SWITCHES}
 
     @abstractmethod
     def coefficients(self, settings: Settings, rate: float, step: int) -> tuple[float, ...]:
         """The numbers for the update that follows `step` earlier ones."""
 
+    @classmethod
     @abstractmethod
     def direction(
-        self, weight: Tensor, gradient: Tensor, state: Tensors, numbers: Tensors, settings: Settings
+        cls, weight: Tensor, gradient: Tensor, state: Tensors, numbers: Tensors, switches: Switches
     ) -> tuple[Tensor, Tensors]:
         """What to take from the weight for each unit of the rate, and the next state."""
 
-    def rate(self, numbers: Tensors, norms: Sequence[Tensor]) -> Tensor:
+    @classmethod
+    def rate(cls, numbers: Tensors, norms: Sequence[Tensor]) -> Tensor:
         return numbers["rate"]
 
 
@@ -144,15 +147,16 @@ class SGD(Optimizer):
         gain = 1 - settings["dampening"] if step and settings["momentum"] else 1
         return rate, settings["weight_decay"], settings["momentum"], gain
 
+    @classmethod
     def direction(
-        self, weight: Tensor, gradient: Tensor, state: Tensors, numbers: Tensors, settings: Settings
+        cls, weight: Tensor, gradient: Tensor, state: Tensors, numbers: Tensors, switches: Switches
     ) -> tuple[Tensor, Tensors]:
         direction = decayed(gradient, weight, numbers)
         following = {}
         if state:
             velocity = state["velocity"].apply("Accumulate", direction, numbers["momentum"], numbers["gain"])
             following["velocity"] = velocity
-            nesterov = settings["nesterov"]
+            nesterov = switches["nesterov"]
             direction = direction.apply("Accumulate", velocity, 1, numbers["momentum"]) if nesterov else velocity
         return direction, following
 
@@ -204,10 +208,11 @@ class Adam(Optimizer):
         factors = numbers["first_factor"], numbers["second_factor"], numbers["epsilon"]
         return first.apply("AdamUpdater", second, *factors), following
 
+    @classmethod
     def direction(
-        self, weight: Tensor, gradient: Tensor, state: Tensors, numbers: Tensors, settings: Settings
+        cls, weight: Tensor, gradient: Tensor, state: Tensors, numbers: Tensors, switches: Switches
     ) -> tuple[Tensor, Tensors]:
-        return self.adam_direction(gradient if self.DECOUPLED else decayed(gradient, weight, numbers), state, numbers)
+        return cls.adam_direction(gradient if cls.DECOUPLED else decayed(gradient, weight, numbers), state, numbers)
 
 
 class AdamW(Adam):

@@ -5,14 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
-from benday.errors import InputError, MismatchError, ModelError
+from benday.base.errors import InputError, MismatchError, ModelError
 from benday.ir.graph import Graph, Tensor
+from benday.ir.network import Lookup, Mode
 from benday.ir.types import FLOAT32, SUPPORTED, RuleError, is_float
-from benday.onnx_io.importer import Importer, Mode
-from benday.onnx_io.protos import needed_nodes
 from benday.ops.compose import cast, reshape, where, widen
 from benday.training.autodiff import differentiate
-from benday.training.losses import Loss
+from benday.training.losses import Loss, scored_tensor
 from benday.training.precision import mark_activations
 from benday.training.recipe import GRADIENT, SEED, Recipe, Request
 
@@ -41,17 +40,11 @@ class Surroundings:
     """What a part is built from."""
 
     graph: Graph
-    outer: Callable[[str], Tensor]  # an input, a weight as the state holds it, or a constant
+    outer: Callable[[str], Tensor]  # an input, a weight as the store holds it, or a constant
     key: Callable[[], Tensor]
     simplify: Callable[[Graph], None]
     rows: int
     is_whole_batch: bool  # of all micro-batches and ranks
-
-
-def wanted_tensors(recipe: Recipe, request: Request) -> list[str]:
-    """The tensors of the model that a request needs."""
-    loss = [recipe.loss_tensor] if request.with_loss and recipe.loss_tensor else []
-    return [*(name.removeprefix(GRADIENT) for name in request.outputs), *loss]
 
 
 def mean_divisor(count: Tensor) -> Tensor:
@@ -66,12 +59,12 @@ def build_part(recipe: Recipe, request: Request, around: Surroundings) -> Part:
         tensor = stored[name] = around.outer(name)
         return cast(tensor, recipe.weights[name].dtype) if name in recipe.weights else tensor
 
-    modes = {"run": Mode("file"), "evaluate": Mode("evaluate")}
-    mode = modes.get(request.purpose, Mode("train", recipe.batch_norm))
-    importer = Importer.of(recipe.document, graph, mode, outer, around.key)
-    importer.state_names = frozenset((*recipe.weights, ":".join(SEED)))
-    importer.run(needed_nodes(recipe.document.graph.node, wanted_tensors(recipe, request))[0])
-    outputs = {name: importer[name] for name in request.outputs if not name.startswith(GRADIENT)}
+    changing = frozenset((*recipe.weights, ":".join(SEED)))
+    mode = Mode("train", recipe.batch_norm, changing)
+    if not request.has_gradients:
+        mode = Mode("file" if request.purpose == "run" else "evaluate", changing=changing)
+    named = recipe.network.forward(graph, request.wanted(recipe.loss), mode, outer, around.key)
+    outputs = {name: named(name) for name in request.outputs if not name.startswith(GRADIENT)}
     for name, tensor in outputs.items():
         if tensor.dtype not in SUPPORTED:
             raise ModelError(f"The output {name!r} has the element type {tensor.dtype.name}, which is not supported.")
@@ -79,10 +72,10 @@ def build_part(recipe: Recipe, request: Request, around: Surroundings) -> Part:
     part = Part(outputs, {name: each for name, each in mode.statistics.items() if name in recipe.weights})
     if request.with_loss:
         part.is_whole_batch = around.is_whole_batch
-        part.sums, part.terms = _loss(recipe, importer, around)
+        part.sums, part.terms = _loss(recipe, named, around)
         asked = [name.removeprefix(GRADIENT) for name in request.outputs if name.startswith(GRADIENT)]
         for name in (*asked, *(recipe.trainable if request.purpose == "step" else ())):
-            tensor = importer[name]
+            tensor = named(name)
             part.sources[name] = _watched(name, stored[name] if name in recipe.weights else tensor, part)
 
     _simplify(around, [part.outputs, part.statistics, part.sums, part.sources])
@@ -93,10 +86,10 @@ def build_part(recipe: Recipe, request: Request, around: Surroundings) -> Part:
         with graph.scoped(name="loss", phase="backward"):
             divisor = count if around.is_whole_batch else cast(around.outer(TERMS), total.dtype)
             seed = 1 / mean_divisor(divisor) if recipe.is_mean else total.like(1)
-            if isinstance(recipe.loss, Loss) and recipe.loss._gradient_factor != 1:
-                seed = seed * recipe.loss._gradient_factor
+            if isinstance(recipe.loss, Loss) and recipe.loss.gradient_scale() != 1:
+                seed = seed * recipe.loss.gradient_scale()
             if recipe.scaling:  # the scale takes the type of what the loss reads
-                scored = importer[str(recipe.loss_tensor)].dtype
+                scored = named(scored_tensor(recipe.loss or "")).dtype
                 dtype = recipe.narrow if recipe.narrow and scored == FLOAT32 else scored
                 seed = seed.apply("LossGrad", cast(around.outer(LOSS_SCALE), dtype))
         found = differentiate([total], [seed], list(part.sources.values()))
@@ -130,12 +123,12 @@ def _watched(name: str, tensor: Tensor, part: Part) -> Tensor:
     return watched
 
 
-def _loss(recipe: Recipe, importer: Importer, around: Surroundings) -> tuple[dict[str, Tensor], int]:
+def _loss(recipe: Recipe, named: Lookup, around: Surroundings) -> tuple[dict[str, Tensor], int]:
     """The part's sums, and its number of terms."""
     loss = recipe.loss
-    with importer.graph.scoped(name="loss"):
+    with around.graph.scoped(name="loss"):
         if not isinstance(loss, Loss):
-            tensor = importer[str(loss)]
+            tensor = named(str(loss))
             if tensor.size != 1 or not is_float(tensor.dtype):
                 raise ModelError(f"The loss {loss!r} is {tensor.type}, but must be one float. Reduce it to a scalar.")
             mean, rows = widen(reshape(tensor, ())), 1 if around.is_whole_batch else around.rows
@@ -143,7 +136,7 @@ def _loss(recipe: Recipe, importer: Importer, around: Surroundings) -> tuple[dic
             weighted = mean * rows if rows else where(mean.graph.constant(False), mean, 0)
             return {"total": weighted, "count": mean.like(rows)}, rows
         try:
-            total, count, terms = loss.build(importer[loss.tensor], importer[loss.labels] if loss.labels else None)
+            total, count, terms = loss.build(named(loss.tensor), named(loss.labels) if loss.labels else None)
         except RuleError as error:
             raise MismatchError(f"{type(loss).__name__} cannot score {loss.tensor!r}: {error}.") from error
     return {"total": total, "count": count}, terms

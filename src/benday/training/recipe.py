@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
 
-from benday.ir.types import FLOAT32, INT64, UINT64, DType, Type
-from benday.onnx_io.document import Document
-from benday.onnx_io.importer import BatchNorm
-from benday.onnx_io.protos import all_nodes
-from benday.ops.convolution import weight_order
+from benday.ir.network import BatchNorm, Network
+from benday.ir.types import FLOAT32, INT64, UINT64, DType, Type, widened
 from benday.training.buckets import Layout
-from benday.training.losses import Loss
+from benday.training.losses import Loss, scored_tensor
 from benday.training.optimizers import Optimizer
 
 #: What a tensor of the state holds ("weight", "counter", or an optimizer's name for it), and whose it is.
@@ -31,25 +29,27 @@ COUNTERS |= {SEED: Type((), UINT64), SCALE: Type((), FLOAT32)}
 GRADIENT = "grad:"
 
 
-@dataclass
+@dataclass(frozen=True)
 class Group:
-    """Weights that the same patterns of an optimizer's `groups` match."""
+    """Weights that share a row of the optimizer's coefficients, and the form of their update."""
 
-    patterns: tuple[str, ...]
-    weights: list[str]
-    settings: Mapping[str, Any]
+    weights: tuple[str, ...]
+    switches: Mapping[str, bool]
     slots: tuple[str, ...]
 
 
-@dataclass
+@dataclass(frozen=True)
 class Recipe:
-    document: Document  # without the arrays of `weights`
-    weights: dict[str, Type]  # the initializers that live in the state, with their types in the file
-    state: dict[SlotKey, Type]
-    orders: dict[str, Sequence[int]]  # of the axes in memory, for the weights that are not in row-major order
+    network: Network
+    #: The tensors of the weight store, with their types in the file. Those that a step cannot change are frozen.
+    weights: Mapping[str, Type]
+    orders: Mapping[str, Sequence[int]]  # of the axes in memory, for the weights that are not in row-major order
+    trained: tuple[str, ...] = ()
+    statistics: tuple[str, ...] = ()
     loss: Loss | str | None = None
-    optimizer: Optimizer | None = None
-    groups: list[Group] = field(default_factory=list)
+    optimizer: type[Optimizer] | None = None
+    groups: tuple[Group, ...] = ()
+    slots: tuple[SlotKey, ...] = ()  # the optimizer's tensors, with any that the present groups no longer use
     batch_norm: BatchNorm = "file"
     micro_batches: int = 1
     clip_norm: float | None = None
@@ -58,21 +58,36 @@ class Recipe:
     memory_limit: int | None = None
     rank: int = 0
     ranks: int = 1
-    shard_layouts: list[Layout] = field(default_factory=list)  # empty unless the optimizer is sharded
-    pieces: dict[str, range] = field(default_factory=dict)  # then, the elements of each weight that this rank updates
+    is_sharded: bool = False  # each rank keeps the optimizer's state for a piece of the weights
+
+    @cached_property
+    def _changing(self) -> dict[str, Type]:
+        """A weight that trains is held in at least float32."""
+        held = {name: Type(self.weights[name].shape, widened(self.weights[name].dtype)) for name in self.trained}
+        return held | {name: self.weights[name] for name in self.statistics if name not in held}
+
+    @cached_property
+    def state(self) -> dict[SlotKey, Type]:
+        """All that a call can change."""
+        weights = {("weight", name): type for name, type in self._changing.items()}
+        return COUNTERS | weights | {key: self._slot_type(key[1]) for key in self.slots}
+
+    def _slot_type(self, name: str) -> Type:
+        whole = self._changing[name]
+        return Type((len(self.pieces[name]),), whole.dtype) if self.is_sharded else whole
+
+    @cached_property
+    def shard_layouts(self) -> list[Layout]:
+        return Layout.of({name: self._changing[name] for name in self.trained if self.is_sharded}, self.ranks)
+
+    @cached_property
+    def pieces(self) -> dict[str, range]:
+        """Under sharding, the elements of each weight that this rank updates."""
+        layouts = ((layout, layout.shard(self.rank, self.ranks)) for layout in self.shard_layouts)
+        return {name: layout.piece(name, shard) for layout, shard in layouts for name in layout.spans}
 
     def order_of(self, name: str) -> Sequence[int]:
         return self.orders.get(name, range(len(self.weights[name].shape)))
-
-    def shard(self, names: Sequence[str]) -> None:
-        self.shard_layouts = Layout.of({name: self.state["weight", name] for name in names}, self.ranks)
-        for layout in self.shard_layouts:
-            self.pieces |= {name: layout.piece(name, layout.shard(self.rank, self.ranks)) for name in layout.spans}
-
-    def slot_type(self, name: str) -> Type:
-        """That of each tensor which the optimizer keeps for a weight."""
-        whole = self.state["weight", name]
-        return Type((len(self.pieces[name]),), whole.dtype) if self.shard_layouts else whole
 
     @property
     def is_mean(self) -> bool:
@@ -81,12 +96,8 @@ class Recipe:
 
     @property
     def trainable(self) -> list[str]:
+        """In the order of the groups."""
         return [name for group in self.groups for name in group.weights]
-
-    @property
-    def loss_tensor(self) -> str | None:
-        """The tensor of the model that the loss is, or reads."""
-        return self.loss.tensor if isinstance(self.loss, Loss) else self.loss
 
 
 @dataclass(frozen=True)
@@ -97,14 +108,11 @@ class Request:
     outputs: tuple[str, ...]  # names of tensors, or of their gradients
     with_loss: bool = False
 
+    @property
+    def has_gradients(self) -> bool:
+        return self.purpose in ("step", "gradients")
 
-def recipe_for(document: Document, weights: Iterable[str]) -> Recipe:
-    """The recipe keeps the model's skeleton and constants, so dropping the `Model` frees its weights."""
-    types = {name: document.type_of(name) for name in weights}
-    weightless = document.copy()
-    weightless.arrays = {name: array for name, array in document.arrays.items() if name not in types}
-    nodes = all_nodes(document.graph.node)
-    filters = {name for node in nodes if node.op_type in ("Conv", "ConvTranspose") for name in node.input[1:2]}
-    ranks = {name: len(types[name].shape) for name in filters if name in types}
-    orders: dict[str, Sequence[int]] = {name: weight_order(rank) for name, rank in ranks.items() if rank > 2}
-    return Recipe(weightless, types, COUNTERS | {("weight", name): type for name, type in types.items()}, orders)
+    def wanted(self, loss: Loss | str | None) -> list[str]:
+        """The tensors of the model that it needs."""
+        scored = [scored_tensor(loss)] if self.with_loss and loss else []
+        return [*(name.removeprefix(GRADIENT) for name in self.outputs), *scored]

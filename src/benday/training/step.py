@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
+from typing import Literal, NamedTuple
 
-from benday.errors import InputError
+from benday.base.errors import InputError
 from benday.ir.graph import Graph, Scope, Tensor
 from benday.ir.types import FLOAT64, UINT64, Array, DType, Type
 from benday.ops.compose import cast, where, zeros_like
@@ -20,15 +21,21 @@ from benday.training.scaling import after_step
 from benday.training.update import Update, clipping_factor, scaled
 
 
-@dataclass(frozen=True)
-class Numbers:
-    """The input that holds each group's coefficients for the optimizer."""
+class Feed(NamedTuple):
+    """Where an input of the graph comes from."""
 
-    dtype: DType
+    #: "coefficients" has a row of the optimizer's numbers for each group, and "terms" is how many the loss has.
+    source: Literal["batch", "state", "frozen", "coefficients", "terms"]
+    name: str = ""  # of the batch's array, of the weight, of the counter, or of the coefficients' type
+    slot: str = "weight"  # for the state: what it holds
 
+    @property
+    def key(self) -> SlotKey:
+        return self.slot, self.name
 
-#: Where an input of the graph comes from: the batch (by name, or `TERMS`), the state, or the optimizer.
-Feed = str | SlotKey | Numbers
+    @property
+    def is_stored(self) -> bool:
+        return self.source in ("state", "frozen")
 
 
 @dataclass
@@ -39,7 +46,8 @@ class Program:
     feeds: list[Feed]
     results: list[str]
     updated: list[SlotKey]
-    terms: float  # of the loss, on this rank. The input `TERMS` is their sum over the ranks.
+    terms: float  # of the loss, on this rank. The "terms" feed is their sum over the ranks.
+    has_gradients: bool
 
 
 def build_program(
@@ -60,7 +68,7 @@ class _StepBuilder:
     def __init__(self, recipe: Recipe, request: Request, types: Mapping[str, Type], known: Mapping[str, Array]) -> None:
         self.recipe, self.request, self.types, self.known = recipe, request, types, known
         self.graph = Graph()
-        self.parameters = {*recipe.document.parameter_names, *recipe.trainable}
+
         self.fed: dict[Feed, Tensor] = {}
         self.results: dict[str, Tensor] = {}
         self.checks: list[Tensor] = []
@@ -72,26 +80,34 @@ class _StepBuilder:
         return self.fed[source]
 
     def state(self, key: SlotKey) -> Tensor:
-        return self.feed(key, self.recipe.state[key], key[1] if key[0] == "weight" else ":".join(key))
+        return self.feed(
+            Feed("state", key[1], key[0]), self.recipe.state[key], key[1] if key[0] == "weight" else ":".join(key)
+        )
+
+    def weight(self, name: str) -> Tensor:
+        recipe, is_frozen = self.recipe, ("weight", name) not in self.recipe.state
+        tensor = (
+            self.feed(Feed("frozen", name), recipe.weights[name], name) if is_frozen else self.state(("weight", name))
+        )
+        tensor.is_frozen, tensor.is_parameter = is_frozen, name not in recipe.statistics or name in recipe.trained
+        return tensor
 
     def coefficients(self, dtype: DType) -> Tensor:
         assert self.recipe.optimizer is not None
         shape = (len(self.recipe.groups), len(self.recipe.optimizer.COEFFICIENTS))
-        return self.feed(Numbers(dtype), Type(shape, dtype), "hyperparameters")
+        return self.feed(Feed("coefficients", dtype.name), Type(shape, dtype), "hyperparameters")
 
     def outer(self, name: str) -> Tensor:
         """A tensor that no node produces."""
         if name == TERMS:
-            return self.feed(TERMS, Type((), FLOAT64), "terms of the loss")
+            return self.feed(Feed("terms"), Type((), FLOAT64), "terms of the loss")
         if name == LOSS_SCALE:
             return self.state(SCALE)
         if name in self.types and name not in self.known:
-            return self.feed(name, self.types[name], name)
+            return self.feed(Feed("batch", name), self.types[name], name)
         if name in self.recipe.weights and name not in self.known:
-            weight = self.state(("weight", name))
-            weight.is_parameter = name in self.parameters
-            return weight
-        constant = self.graph.constant(self.known[name] if name in self.known else self.recipe.document.arrays[name])
+            return self.weight(name)
+        constant = self.graph.constant(self.known[name] if name in self.known else self.recipe.network.constants[name])
         constant.names.append(name)
         return constant
 
@@ -108,7 +124,7 @@ class _StepBuilder:
         self.results |= part.outputs
         if request.with_loss:
             self._finish_batch(part)
-        if DRAWS in self.fed and request.purpose in ("run", "step"):
+        if any(feed.key == DRAWS for feed in self.fed) and request.purpose in ("run", "step"):
             with graph.scoped(Scope("count of draws", "update", "update")):
                 self.following[DRAWS] = self.state(DRAWS) + 1
         names = [name for name in dict.fromkeys(("loss", *request.outputs)) if name in self.results]
@@ -119,7 +135,7 @@ class _StepBuilder:
             watch.graph.substitute(watch.output, watch.inputs[0])
             watch.graph.remove(watch)
         graph.prune()
-        return Program(graph, list(self.fed), names, list(self.following), part.terms)
+        return Program(graph, list(self.fed), names, list(self.following), part.terms, request.has_gradients)
 
     def _finish_batch(self, part: Part) -> None:
         """The loss and the gradients as they are for the whole batch, over all ranks; then the update."""

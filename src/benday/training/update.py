@@ -83,9 +83,9 @@ class Update:
                         row = pick(self.coefficients(weight.dtype), 0, number)
                         by_dtype[weight.dtype] = {key: pick(row, 0, i) for i, key in enumerate(optimizer.COEFFICIENTS)}
                     gradient = scaled(gradient, factor)
-                    gradient = -gradient if group.settings.get("maximize") else gradient
+                    gradient = -gradient if group.switches["maximize"] else gradient
                     old, numbers = {slot: self.state((slot, name)) for slot in group.slots}, by_dtype[weight.dtype]
-                    direction, new = optimizer.direction(weight, gradient, old, numbers, group.settings)
+                    direction, new = optimizer.direction(weight, gradient, old, numbers, group.switches)
                     following |= {(slot, name): unless_skipped(tensor, old[slot]) for slot, tensor in new.items()}
                     proposals[name] = scope, weight, direction, numbers
                     for key, tensor in ((f"w{name}", weight), (f"d{name}", direction)) if optimizer.USES_NORMS else ():

@@ -1,0 +1,1 @@
+"""What Python callers hold, and the passes and calls behind it."""

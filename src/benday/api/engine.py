@@ -1,0 +1,151 @@
+"""Runs calls: it finds the image for a request and a batch, and runs it over the weight store and one arena."""
+
+from collections.abc import Callable, Hashable
+from typing import Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from benday.api.batches import Batch, first_of_series
+from benday.api.compiler import Arrays, Compiler
+from benday.api.intake import Intake
+from benday.api.room import room_for
+from benday.backends.device import Allocation, Executable, Stream
+from benday.backends.image import Image, Place
+from benday.backends.store import WeightStore
+from benday.base.errors import InputError
+from benday.base.sizes import ceil_divide
+from benday.distributed.replicas import Replicas
+from benday.ir.types import BOOL, INT64, Array, DType, widened
+from benday.report.plan import Plan
+from benday.training.recipe import STEPS, Request
+from benday.training.step import Feed
+
+MOST_LOADED_IMAGES = 128
+PROFILED_RUNS = 5
+
+
+class Ready(NamedTuple):
+    """A batch that is ready to run."""
+
+    executable: Executable
+    arrays: Batch
+    terms: float  # of the loss, over all ranks
+
+
+class Engine:
+    """Its callers take turns."""
+
+    def __init__(
+        self, intake: Intake, compiler: Compiler, store: WeightStore, replicas: Replicas | None = None
+    ) -> None:
+        self.intake, self.compiler, self.store, self._replicas = intake, compiler, store, replicas
+        #: It grows to the largest image that has run. Nothing in it outlives a call.
+        self.arena = store.device.allocate(0)
+        self._loaded: dict[Hashable, Executable] = {}  # the most recently used last
+        self._last: tuple[object, Ready] | None = None
+
+    def give_back_arena(self) -> None:
+        """Until the next call needs it."""
+        self.arena = self.store.device.allocate(0)
+
+    def _arena_for(self, image: Image) -> Allocation:
+        if self.arena.size < image.arena_bytes:
+            self.arena = self.store.device.allocate(image.arena_bytes)
+        return self.arena
+
+    def plan(self, request: Request, batch: Batch) -> Plan:
+        return self.compiler.plan(request, self.intake.arrays(request, batch), self.intake.names)
+
+    def load(self, request: Request, arrays: Arrays) -> Executable:
+        """For arrays that the intake has checked."""
+        executable = self._loaded.pop(self.compiler.kind_of(request, arrays), None)
+        if executable is None:
+            image = self.compiler.image(request, arrays, room_for(request, self.store, self.arena.size))
+            executable = self.store.device.load(image, self._replicas)
+            if len(self._loaded) >= MOST_LOADED_IMAGES:
+                del self._loaded[next(iter(self._loaded))]
+        self._loaded[self.compiler.kind_of(request, arrays)] = executable
+        return executable
+
+    def _check(self, request: Request, batch: Batch, in_series: bool = False) -> Ready:
+        """Where the ranks must work together, it succeeds on all or raises on all."""
+        replicas = self._replicas if request.with_loss else None
+        try:
+            arrays = self.intake.arrays(request, batch, in_series)
+            executable = self.load(request, first_of_series(arrays) if in_series else arrays)
+        except Exception as error:
+            if replicas:
+                replicas.agree(failure=error)
+            raise
+        image, steps = executable.image, len(next(iter(arrays.values()))) if in_series else 1
+        terms = (
+            replicas.sum_for_call((request.purpose, steps, image.transfers), image.terms) if replicas else image.terms
+        )
+        return Ready(executable, arrays, terms)
+
+    def _check_unless_as_before(self, request: Request, batch: Batch) -> Ready:
+        """A batch of the same kind as the last needs no checks, which would be a tenth of a small model's step."""
+        is_plain = type(batch) is dict and all(type(each) is np.ndarray for each in batch.values())
+        if not is_plain or self._replicas or self.compiler.decisive:
+            return self._check(request, batch)
+        kind = request, [(name, array.shape, array.dtype) for name, array in batch.items()]
+        if self._last and self._last[0] == kind:
+            return Ready(self._last[1].executable, batch, self._last[1].terms)
+        checked = self._check(request, batch)
+        if all(array is batch.get(name) for name, array in checked.arrays.items()):
+            self._last = kind, checked._replace(arrays={})
+        return checked
+
+    def run(
+        self, request: Request, batch: Batch, coefficients: ArrayLike = (), seconds: Array | None = None
+    ) -> dict[str, Array]:
+        executable, arrays, terms = self._check_unless_as_before(request, batch)
+        others = {"coefficients": coefficients, "terms": terms}
+        inputs = [
+            arrays[feed.name] if feed.source == "batch" else others[feed.source] for feed, _ in executable.image.inputs
+        ]
+        return executable.run(self._arena_for(executable.image), self.store, inputs, seconds)
+
+    def profile(self, request: Request, batch: Batch, coefficients: ArrayLike = ()) -> Array:
+        """The median seconds of each kernel and collective, in the plan's order. A step's updates are made."""
+        seconds = np.zeros((PROFILED_RUNS, len(self._check(request, batch).executable.image.tasks)))
+        for row in seconds:
+            self.run(request, batch, coefficients, row)
+        return np.asarray(np.median(seconds, axis=0))
+
+    def run_series(
+        self,
+        request: Request,
+        batches: Batch,
+        coefficients: Callable[[int], Array],
+        keep: Literal["final", "sum"] | int,
+    ) -> dict[str, Array]:
+        """`coefficients` gives the optimizer's for so many updates. `keep` may be a period."""
+        executable, arrays, terms = self._check(request, batches, in_series=True)
+        image, steps = executable.image, len(next(iter(arrays.values())))
+        for name in self.compiler.decisive.intersection(arrays):
+            if np.any(arrays[name] != arrays[name][0]):
+                raise InputError(f"The values of {name!r} decide a shape, so they must be the same in all steps.")
+
+        def stream(feed: Feed, place: Place) -> Stream:
+            if feed.source == "coefficients":
+                return Stream(coefficients(steps).astype(place.dtype), place, counter=STEPS)
+            rows = arrays[feed.name] if feed.source == "batch" else np.full(steps, terms, place.dtype)
+            return Stream(np.require(rows, requirements=["C", "A"]), place)
+
+        period = steps if isinstance(keep, str) else keep
+        kept = {
+            name: np.zeros(
+                (ceil_divide(steps, period), *place.shape), _summed(place.dtype) if keep == "sum" else place.dtype
+            )
+            for name, place in image.results.items()
+        }
+        inputs = [stream(feed, place) for feed, place in image.inputs if place.size]
+        results = [Stream(kept[name], place, period) for name, place in image.results.items() if place.size]
+        executable.run_series(self._arena_for(image), self.store, steps, inputs, results, keep == "sum")
+        return {name: rows[0, ...] if isinstance(keep, str) else rows[: steps // period] for name, rows in kept.items()}
+
+
+def _summed(dtype: DType) -> DType:
+    return INT64 if dtype == BOOL else widened(dtype)

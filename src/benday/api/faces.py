@@ -1,0 +1,172 @@
+"""The read-only face of the IR that users' patterns see, and the public searches over it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from types import MappingProxyType
+from typing import Any, get_args
+
+from benday.base.errors import InputError
+from benday.ir import traversal
+from benday.ir.arrays import read_only
+from benday.ir.graph import Context, Graph, Op, Phase, Tensor
+from benday.ir.types import Array, DType, Shape
+
+
+class TensorFace:
+    __slots__ = ("_tensor",)
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._tensor = tensor
+
+    @property
+    def name(self) -> str:
+        return self._tensor.name
+
+    @property
+    def shape(self) -> Shape:
+        return self._tensor.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self._tensor.dtype
+
+    @property
+    def producer(self) -> OpFace | None:
+        return op_face(self._tensor.producer) if self._tensor.producer else None
+
+    @property
+    def consumers(self) -> tuple[OpFace, ...]:
+        return tuple(map(op_face, self._tensor.consumers))
+
+    @property
+    def is_parameter(self) -> bool:
+        return self._tensor.is_parameter
+
+    @property
+    def constant_value(self) -> Array | None:
+        return None if self._tensor.value is None else read_only(self._tensor.value)
+
+    def __repr__(self) -> str:
+        return repr(self._tensor)
+
+
+class OpFace:
+    __slots__ = ("_op",)
+
+    def __init__(self, op: Op) -> None:
+        self._op = op
+
+    @property
+    def type(self) -> str:
+        return self._op.type
+
+    @property
+    def name(self) -> str:
+        return self._op.name
+
+    @property
+    def inputs(self) -> tuple[TensorFace, ...]:
+        return tuple(map(tensor_face, self._op.inputs))
+
+    @property
+    def outputs(self) -> tuple[TensorFace, ...]:
+        return tuple(map(tensor_face, self._op.outputs))
+
+    @property
+    def attributes(self) -> Mapping[str, Any]:
+        return MappingProxyType({key: each for key, each in self._op.attributes.items() if not isinstance(each, Graph)})
+
+    @property
+    def inplace_priorities(self) -> Mapping[str, float]:
+        return MappingProxyType(self._op.priorities)
+
+    @property
+    def phase(self) -> Phase:
+        return self._op.scope.phase
+
+    @property
+    def context(self) -> Context:
+        return self._op.scope.context
+
+    def __repr__(self) -> str:
+        return f"<{self._op!r}>"
+
+
+def tensor_face(tensor: Tensor) -> TensorFace:
+    """Always the same object, so that patterns can compare with `is`."""
+    if not isinstance(tensor.face, TensorFace):
+        tensor.face = TensorFace(tensor)
+    return tensor.face
+
+
+def op_face(op: Op) -> OpFace:
+    if not isinstance(op.face, OpFace):
+        op.face = OpFace(op)
+    return op.face
+
+
+def tensor_behind(face: object) -> Tensor:
+    if not isinstance(face, TensorFace):
+        raise InputError(f"{face!r} is not a tensor of the graph. For a number or an array, use rewriter.constant.")
+    return face._tensor
+
+
+def op_behind(face: object) -> Op:
+    if not isinstance(face, OpFace):
+        raise InputError(f"{face!r} is not an op of the graph.")
+    return face._op
+
+
+def _check_choice(name: str, value: object, choices: Any) -> None:
+    if value not in get_args(choices):
+        raise InputError(f"{name} is {value!r}. Choose from {', '.join(map(repr, get_args(choices)))}.")
+
+
+def traverse(
+    starts: TensorFace | Iterable[TensorFace],
+    *,
+    direction: traversal.Direction = "forward",
+    order: traversal.Order = "breadth",
+    follow: Callable[[OpFace, TensorFace, TensorFace], object] | None = None,
+    visit: Callable[[TensorFace], object] | None = None,
+) -> Iterator[TensorFace]:
+    """Yields each tensor that can be reached from `starts`, those included, once.
+
+    `follow(op, current, neighbour)` says whether to cross an edge. If `visit(tensor)` returns False, the walk does not
+    go on from that tensor.
+    """
+    _check_choice("direction", direction, traversal.Direction)
+    _check_choice("order", order, traversal.Order)
+    reached = traversal.traverse(
+        [tensor_behind(each) for each in (starts if isinstance(starts, Iterable) else [starts])],
+        direction,
+        order,
+        (lambda op, here, there: follow(op_face(op), tensor_face(here), tensor_face(there))) if follow else None,
+        (lambda tensor: visit(tensor_face(tensor))) if visit else None,
+    )
+    return map(tensor_face, reached)
+
+
+def _search(search: Any, tensor: TensorFace, type: str | Iterable[str], context: Context | None) -> list[OpFace]:
+    if context is not None:
+        _check_choice("context", context, Context)
+    return [
+        op_face(op) for op in search(tensor_behind(tensor), {type} if isinstance(type, str) else set(type), context)
+    ]
+
+
+def find_consumers(tensor: TensorFace, type: str | Iterable[str], *, context: Context | None = None) -> list[OpFace]:
+    """The ops of `type` that read `tensor`, nearest first, looking through views and the optimizer's parts."""
+    return _search(traversal.find_consumers, tensor, type, context)
+
+
+def find_producers(tensor: TensorFace, type: str | Iterable[str], *, context: Context | None = None) -> list[OpFace]:
+    """The ops of `type` that `tensor` comes from, nearest first, looking through views and the optimizer's parts."""
+    return _search(traversal.find_producers, tensor, type, context)
+
+
+def weight_of(tensor: TensorFace) -> TensorFace | None:
+    """The parameter that `tensor` is, or is a view or a cast of."""
+    weight = traversal.weight_of(tensor_behind(tensor))
+    return tensor_face(weight) if weight else None

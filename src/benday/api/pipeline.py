@@ -1,0 +1,118 @@
+"""The compiler's passes, in order."""
+
+import gc
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+
+from benday.backends.backend import Backend
+from benday.backends.image import Image
+from benday.backends.store import StoreLayout
+from benday.ir.access import Access, Value
+from benday.ir.types import Array, Type
+from benday.ir.verifier import verify_graph
+from benday.patterns.driver import apply_rules
+from benday.patterns.rule import Rule
+from benday.planning.decompose import decompose
+from benday.planning.lowering import Destination
+from benday.planning.planner import Options, plan_graph
+from benday.planning.recompute import LEVELS, droppable_bytes, recompute
+from benday.planning.schedule import Schedule
+from benday.planning.storage import Buffer
+from benday.planning.verifier import verify_schedule
+from benday.training.recipe import Recipe, Request, SlotKey
+from benday.training.step import Program, build_program
+
+#: Dropping everything is rarely the smallest plan, so this many of the highest levels are tried before giving up.
+LAST_RESORTS = 6
+
+
+@dataclass(frozen=True)
+class Compilation:
+    """All that decides an image."""
+
+    recipe: Recipe
+    request: Request
+    types: Mapping[str, Type]  # of the batch's arrays
+    known: Mapping[str, Array]  # those of them whose values decide a shape
+    rules: Sequence[Rule]
+    options: Options
+    backend: Backend
+
+
+@dataclass
+class Compiled:
+    program: Program
+    schedule: Schedule
+    image: Image
+    applied: Counter[str]
+    droppable_bytes: int
+
+
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """The passes make many objects that stay alive, and scanning them for garbage would take a third of the time."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+@_without_collection()
+def compile_call(given: Compilation, recomputation: int = 0) -> Compiled:
+    applied: Counter[str] = Counter()
+    target = given.backend.target
+    layout = StoreLayout.of(given.recipe, target.alignment)
+    simplify = partial(apply_rules, rules=given.rules, target=target, applied=applied)
+    # Import, loss, patterns, autodiff and optimizer:
+    program = build_program(given.recipe, given.request, given.types, given.known, simplify)
+    simplify(program.graph)
+    droppable = droppable_bytes(program.graph)
+    recompute(program.graph, recomputation, target)
+    verify_graph(program.graph, "autodiff, patterns and recomputation")
+    decompose(program.graph, target)
+    verify_graph(program.graph, "decomposition")
+    schedule = _plan(program, layout, given.options)  # layout, fusion, order, in-placing, arena
+    verify_schedule(schedule)
+    image = given.backend.compile(program, schedule, layout, given.recipe.network.constants)
+    return Compiled(program, schedule, image, applied, droppable)
+
+
+def compile_within(given: Compilation, limit: int | None) -> Compiled:
+    """The plan with the least recomputation that fits the limit or, if none does, the smallest found."""
+    best = compile_call(given)
+    if limit is None or best.image.total_bytes <= limit or not best.droppable_bytes:
+        return best
+    excess, droppable = best.image.total_bytes - limit, best.droppable_bytes
+    promising = [level for level in range(1, LEVELS + 1) if droppable * level >= excess * LEVELS]
+    for level in dict.fromkeys((*promising, *range(LEVELS - LAST_RESORTS + 1, LEVELS + 1))):
+        best = min(best, compile_call(given, level), key=lambda each: each.image.total_bytes)
+        if best.image.total_bytes <= limit:
+            break
+    return best
+
+
+def _plan(program: Program, layout: StoreLayout, options: Options) -> Schedule:
+    """A slot's old and next values are two values in one buffer."""
+    owners: dict[Value, Buffer] = {}
+    buffers: dict[SlotKey, Buffer] = {}
+
+    def access(key: SlotKey, name: str) -> Access:
+        place = layout.slots.get(key) or layout.frozen[key[1]]
+        if key not in buffers:
+            buffers[key] = Buffer("state" if key in layout.slots else "frozen", place.size, key, address=place.offset)
+        value = Value(name, place.dtype) if place.size else Value(name, place.dtype, "literal", 0)
+        owners[value] = buffers[key]
+        return Access(value, place.shape, place.strides)
+
+    fed = zip(program.feeds, program.graph.inputs, strict=True)
+    old = {feed.key: access(feed.key, tensor.name) for feed, tensor in fed if feed.is_stored}
+    inputs = [old[feed.key] if feed.is_stored else None for feed in program.feeds]
+    following = [Destination(access(key, f"next {old[key].value.name}"), old[key].value) for key in program.updated]
+    kept = [None] * (len(program.graph.outputs) - len(following))
+    return plan_graph(program.graph, inputs, [*kept, *following], owners, options)

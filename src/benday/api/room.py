@@ -1,0 +1,44 @@
+"""Refuses a plan that has no room, and says what would make it fit."""
+
+from benday.backends.image import Image
+from benday.backends.store import WeightStore
+from benday.base.errors import MemoryLimitError
+from benday.base.sizes import format_bytes
+from benday.base.system import physical_bytes
+from benday.ir.graph import Graph
+from benday.training.recipe import STEPS, Recipe, Request
+
+
+def too_large(recipe: Recipe, problem: str, smallest: Image) -> MemoryLimitError:
+    remedies = "use a smaller batch"
+    if recipe.optimizer:
+        remedies = (
+            "set memory_limit to that, or shrink the rest with a smaller batch, micro_batches or "
+            "precision='bfloat16', and the state by freezing weights or with SGD"
+        )
+    total = smallest.total_bytes
+    return MemoryLimitError(
+        f"{problem}. The smallest plan found takes {total:,} bytes ({format_bytes(total)}), of which "
+        f"{format_bytes(smallest.stored_bytes)} is weights and optimizer state. To go on, {remedies}.",
+        total,
+    )
+
+
+def room_for(request: Request, store: WeightStore, arena_bytes: int) -> int:
+    """The most that an image may take. The optimizer's state takes no memory until a step has touched it."""
+    moments = sum(place.size for (kind, _), place in store.layout.slots.items() if kind != "weight")
+    untouched = 0 if store.read(STEPS) or request.purpose != "step" else moments
+    return store.device.available_bytes() + arena_bytes + store.layout.total_bytes - untouched
+
+
+def check_tensors(top: Graph) -> None:
+    """A tensor that is fused away takes no room, but computing one larger than the machine would take hours."""
+    ops = (op for graph in top.with_regions() for op in graph.ops)
+    named = (each for op in ops for each in (*op.inputs, *op.outputs) if each.names)
+    largest = max(named, key=lambda each: each.size, default=None)
+    if largest and (size := largest.size * largest.dtype.itemsize) > physical_bytes():
+        raise MemoryLimitError(
+            f"The tensor {largest.name!r} is {largest.type}, which is {format_bytes(size)} and more than the "
+            "machine's memory. Check the shapes that the model and the batch give it.",
+            size,
+        )

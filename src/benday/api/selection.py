@@ -1,0 +1,106 @@
+"""Which patterns there are, and which of them a compile uses."""
+
+import runpy
+from collections.abc import Iterable
+from importlib.metadata import entry_points
+from pathlib import Path
+from types import ModuleType
+from typing import get_args
+
+from benday.api.patterns import Pattern, UserRule
+from benday.base.errors import InputError, suggest
+from benday.patterns import accumulation, blocking, economy, recognition, simplification
+from benday.patterns.rule import Level, Rule
+
+LEVELS: tuple[Level, ...] = get_args(Level)
+ENTRY_POINT_GROUP = "benday.patterns"
+PLANNING_PASSES = ("InPlace", "Fuse")
+#: Where several apply to one op, the earlier wins.
+BUILT_IN: list[Rule] = [*recognition.RULES, *accumulation.RULES, *economy.RULES, *blocking.RULES, *simplification.RULES]
+
+_from_files: list[Pattern] = []
+
+
+def _patterns_in(provided: object, source: str) -> list[Pattern]:
+    """A plugin provides a pattern, its class, or a module that defines such classes."""
+    if isinstance(provided, ModuleType | dict):
+        names = provided if isinstance(provided, dict) else vars(provided)
+        classes = [each for each in names.values() if isinstance(each, type) and issubclass(each, Pattern)]
+        own = [each for each in classes if each.__module__ == names["__name__"] and each.matches is not Pattern.matches]
+        if not own:
+            raise InputError(
+                f"{source} defines no pattern. Give it a subclass of benday.Pattern with matches and apply."
+            )
+        return [each() for each in dict.fromkeys(own)]
+    pattern = provided() if isinstance(provided, type) and issubclass(provided, Pattern) else provided
+    if not isinstance(pattern, Pattern):
+        raise InputError(f"{source} is {provided!r}. Give the name of a pattern, or a benday.Pattern.")
+    return [pattern]
+
+
+def load_plugin(path: Path) -> None:
+    """Its patterns join the levels of every `Patterns` made afterwards."""
+    source = f"The plugin {str(path)!r}"
+    try:
+        _from_files.extend(_patterns_in(runpy.run_path(str(path), run_name="benday_plugin"), source))
+    except InputError:
+        raise
+    except Exception as error:  # a user's code can raise anything
+        raise InputError(f"{source} cannot be loaded: {type(error).__name__}: {error}") from error
+
+
+def _installed() -> list[Pattern]:
+    patterns = []
+    for entry in entry_points(group=ENTRY_POINT_GROUP):
+        source = f"The installed pattern {entry.name!r} ({entry.value})"
+        try:
+            patterns += _patterns_in(entry.load(), source)
+        except Exception as error:  # a user's code can raise anything
+            raise InputError(f"{source} cannot be loaded: {error!r}. Repair or uninstall its package.") from error
+    return patterns
+
+
+class Patterns:
+    """The patterns of a level, with those in `enable` (names or `Pattern`s) and without those in `disable`.
+
+    The names "InPlace" and "Fuse" switch the two planning passes, which the level "default" includes.
+    """
+
+    def __init__(
+        self, level: Level = "default", *, enable: Iterable[str | Pattern] = (), disable: Iterable[str] = ()
+    ) -> None:
+        enabled, disabled = ([each] if isinstance(each, str | Pattern) else list(each) for each in (enable, disable))
+        given = [p for each in enabled if not isinstance(each, str) for p in _patterns_in(each, "An entry of enable")]
+        provided = [UserRule(pattern) for pattern in (*_installed(), *_from_files)]
+        rules = [
+            *map(UserRule, given),
+            *(rule for rule in provided if rule.name not in {p.name for p in given}),
+            *BUILT_IN,
+        ]
+        levels = {rule.name: rule.level for rule in rules} | dict.fromkeys(PLANNING_PASSES, "default")
+        for subject, each in (("level", level), *((f"The level of {name}", own) for name, own in levels.items())):
+            if each not in LEVELS:
+                raise InputError(f"{subject} is {each!r}. {suggest(str(each), LEVELS)}")
+        on = {*(each for each in enabled if isinstance(each, str)), *(pattern.name for pattern in given)}
+        off = {each.name if isinstance(each, Pattern) else each for each in disabled}
+        for name in (on | off) - levels.keys():
+            raise InputError(f"There is no pattern {name!r}. {suggest(str(name), levels)}")
+        for name in on & off:
+            raise InputError(f"The pattern {name!r} is both enabled and disabled. Choose one.")
+        by_level = {name for name, own in levels.items() if LEVELS.index(own) <= LEVELS.index(level)}
+        self._names = [name for name in levels if name in (on | by_level) - off]
+        self._rules = [rule for rule in rules if rule.name in self._names]
+
+    def __repr__(self) -> str:
+        return f"Patterns('none', enable={self._names})"
+
+
+def checked_patterns(patterns: Patterns | None) -> Patterns:
+    if not isinstance(patterns, Patterns | None):
+        raise InputError(f"patterns is {patterns!r}. Give a benday.Patterns, such as Patterns('minimal').")
+    return patterns or Patterns()
+
+
+def resolve(patterns: Patterns) -> tuple[list[Rule], list[str]]:
+    """The rules to run, and the names of all that is on."""
+    return patterns._rules, patterns._names

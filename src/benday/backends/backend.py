@@ -1,0 +1,75 @@
+"""The compile-time half of the seam: from a schedule to an image."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+import numpy as np
+
+from benday.backends.commands import CommandWriter, Launch
+from benday.backends.device import Device
+from benday.backends.image import ARENA, Image, Place
+from benday.backends.store import StoreLayout
+from benday.ir.graph import Tensor
+from benday.ir.nodes import Check
+from benday.ir.target import Target
+from benday.ir.types import INT64, Array
+from benday.planning.schedule import Entry, Operand, Schedule
+from benday.training.step import Program
+
+
+class Backend(ABC):
+    """It needs no device and no compiler, so a plan can be made anywhere. Its fields are part of an image's key."""
+
+    target: Target
+
+    @abstractmethod
+    def launches(self, entries: Iterable[Entry]) -> Iterator[Launch]:
+        """One for each of a schedule's kernels."""
+
+    @abstractmethod
+    def scratch(self, launches: Sequence[Launch]) -> tuple[int, int]:
+        """The bytes of scratch memory that they need, and the stride between two threads' shares of it."""
+
+    @abstractmethod
+    def open(self) -> Device: ...
+
+    def compile(
+        self, program: Program, schedule: Schedule, layout: StoreLayout, constants: Mapping[str, Array]
+    ) -> Image:
+        """`constants` are the model's own arrays, of which the image borrows the large ones."""
+        entries = list(schedule.launched())
+        kernels = [entry for entry in entries if entry.kind == "kernel"]
+        launches = dict(zip(kernels, self.launches(kernels), strict=True))
+        writer = CommandWriter(launches, constants)
+        commands = np.array(writer.commands(schedule, ARENA, []), INT64)
+        scratch_bytes, scratch_stride = self.scratch(list(launches.values()))
+        fed = zip(program.feeds, program.graph.inputs, schedule.inputs, strict=True)
+        results = zip(program.results, program.graph.outputs, schedule.results, strict=False)  # checks follow them
+        arena_bytes = schedule.arena_bytes + scratch_bytes
+        return Image(
+            sources=list(writer.sources),
+            transfers=writer.transfers,
+            commands=commands,
+            tasks=[launches[entry].tasks if entry in launches else 0 for entry in entries],
+            failures={n: node.failure for n, entry in enumerate(entries) if isinstance(node := entry.nodes[0], Check)},
+            borrowed=writer.borrowed,
+            constants=writer.constants,
+            base_count=writer.base_count,
+            slots=layout.slots,
+            inputs=[(feed, _place(tensor, operand)) for feed, tensor, operand in fed if not feed.is_stored],
+            results={name: _place(tensor, operand) for name, tensor, operand in results},
+            packed_bytes=schedule.arena_bytes,
+            scratch_bytes=scratch_bytes,
+            scratch_stride=scratch_stride,
+            stored_bytes=layout.total_bytes,
+            total_bytes=layout.total_bytes + arena_bytes + sum(buffer.size for buffer in schedule.constants()),
+            terms=program.terms,
+            flushes_denormals=program.has_gradients,
+        )
+
+
+def _place(tensor: Tensor, operand: Operand | None) -> Place:
+    """An empty tensor has no operand."""
+    if operand is None:
+        return Place.dense(tensor.type)
+    return Place(operand.byte_offset, operand.physical.value.dtype, operand.physical.shape, operand.physical.strides)

@@ -1,0 +1,1 @@
+"""The loop IR that kernels are written in, and its printer."""

@@ -1,0 +1,135 @@
+"""Prints the loop IR as C. Only numbers and names of our own making reach the text."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+from benday.backends.codegen.syntax import (
+    Address,
+    Apply,
+    Call,
+    Declare,
+    Expression,
+    Fail,
+    For,
+    Index,
+    Let,
+    Load,
+    Number,
+    Procedure,
+    Statement,
+    Store,
+    Variable,
+    When,
+    as_expression,
+)
+from benday.ir.types import BFLOAT16, BOOL, FLOAT16, FLOAT32, UINT64, DType, is_float, widened
+
+PRELUDE = '#include "scalar.h"\n'
+NARROW = {FLOAT16: "f16", BFLOAT16: "bf16"}  # narrow.h converts them
+
+
+def stored_type(dtype: DType) -> str:
+    return "u8" if dtype == BOOL else NARROW.get(dtype) or f"{dtype.kind}{dtype.itemsize * 8}"
+
+
+def computed_type(dtype: DType) -> str:
+    """A truth value is as wide as a float in a register, so that the two share a vector length."""
+    return "i32" if dtype == BOOL else stored_type(widened(dtype))
+
+
+def function_body(procedure: Procedure) -> str:
+    """The kernel without its name, so that equal kernels have equal text."""
+    lines = [
+        f"{stored_type(memory.dtype)} *const {memory.name} = (void *)operands[{position}];"
+        for position, memory in enumerate(procedure.operands)
+    ]
+    lines += [*_block(procedure.body), "return 0;"]
+    return "".join(f"    {line}\n" for line in lines)
+
+
+def function_source(name: str, body: str) -> str:
+    return f"\nint {name}(char *const *operands, i64 task, const struct worker *worker) {{\n{body}}}\n"
+
+
+def _block(statements: Sequence[Statement]) -> Iterator[str]:
+    for statement in statements:
+        yield from _statement(statement)
+
+
+def _nested(head: str, statements: Sequence[Statement]) -> Iterator[str]:
+    yield f"{head} {{"
+    yield from (f"    {line}" for line in _block(statements))
+    yield "}"
+
+
+def _statement(statement: Statement) -> Iterator[str]:
+    match statement:
+        case Let(variable, value):
+            yield f"const {computed_type(variable.dtype)} {variable.name} = {_expression(value)};"
+        case Store(memory, index, value):
+            yield f"{memory.name}[{_expression(index)}] = {_converted('to', memory.dtype, _expression(value))};"
+        case Declare(memory, size, "stack"):
+            yield f"_Alignas(64) {stored_type(memory.dtype)} {memory.name}[{size}];"
+        case Declare(memory, _, "scratch", offset):
+            yield f"{stored_type(memory.dtype)} *const {memory.name} = (void *)(worker->scratch + {offset});"
+        case Declare(memory, contents=contents):
+            yield f"static const {stored_type(memory.dtype)} {memory.name}[] = {{{', '.join(map(str, contents))}}};"
+        case For(Variable(name), start, stop, body, step, vector):
+            if vector:
+                yield "#pragma omp simd"
+            head = f"for (i64 {name} = {_expression(start)}; {name} < {_expression(stop)}; {name} += {step})"
+            yield from _nested(head, body)
+        case When(condition, body):
+            yield from _nested(f"if ({_expression(condition)})", body)
+        case Call(routine, dtype, arguments):
+            yield f"worker->core->{routine}_{stored_type(dtype)}({', '.join(map(_expression, arguments))});"
+        case Fail(position, value):
+            yield f"worker->fault->position = {_expression(position)};"
+            yield f"worker->fault->value = {_expression(value)};"
+            yield "return 1;"
+
+
+def _expression(expression: Index) -> str:
+    match as_expression(expression):
+        case Number(value, dtype):
+            return _number(value, dtype)
+        case Variable(name):
+            return name
+        case Load(memory, index):
+            return _converted("from", memory.dtype, f"{memory.name}[{_expression(index)}]")
+        case Address(memory, index):
+            return f"{memory.name} + {_expression(index)}"
+        case Apply() as application:
+            return _application(application)
+    raise TypeError(f"{expression!r} is not in the loop IR")
+
+
+def _converted(direction: str, dtype: DType, text: str) -> str:
+    return f"{direction}_{NARROW[dtype]}({text})" if dtype in NARROW else text
+
+
+def _application(application: Apply) -> str:
+    arguments: Sequence[Expression] = application.arguments
+    text = application.function.template.format(*map(_expression, arguments), t=computed_type(arguments[0].dtype))
+    if application.dtype in NARROW:  # rounded as if it were stored, so that fusion changes no result
+        return _converted("round", application.dtype, text)
+    if all(argument.dtype == application.dtype for argument in arguments) and application.dtype.itemsize >= 4:
+        return f"({text})"
+    return f"(({text}) != 0)" if application.dtype == BOOL else f"(({computed_type(application.dtype)})({text}))"
+
+
+def _number(value: float, dtype: DType) -> str:
+    if not is_float(dtype):
+        whole = int(value)
+        if dtype == BOOL or (0 <= whole < 2**31 and dtype.kind == "i" and dtype.itemsize < 8):
+            return str(whole)
+        if dtype.itemsize == 8 and dtype != UINT64 and whole >= 0:
+            return f"{whole}LL"
+        return f"(({computed_type(dtype)}){whole % 2**64}ULL)"
+    suffix = "f" if widened(dtype) == FLOAT32 else ""
+    if math.isnan(value):
+        return f'__builtin_nan{suffix}("")'
+    text = (
+        f"{math.copysign(1, value):.0f} * __builtin_inf{suffix}()" if math.isinf(value) else f"{float(value)!r}{suffix}"
+    )
+    return f"({text})" if text.startswith("-") or math.isinf(value) else text

@@ -1,0 +1,173 @@
+"""The loop IR. A back end needs to print only what is in this file."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from benday.ir.nodes import Function
+from benday.ir.types import INT64, DType
+
+
+class Expression:
+    """Arithmetic on expressions is for indices, and folds what it can."""
+
+    __slots__ = ()
+    dtype: DType
+
+    def __add__(self, other: Index) -> Expression:
+        other = as_expression(other)
+        return other if self == ZERO else self if other == ZERO else _index("{0} + {1}", self, other)
+
+    def __sub__(self, other: Index) -> Expression:
+        return self if as_expression(other) == ZERO else _index("{0} - {1}", self, other)
+
+    def __mul__(self, factor: int) -> Expression:
+        return ZERO if factor == 0 or self == ZERO else self if factor == 1 else _index("{0} * {1}", self, factor)
+
+    def __floordiv__(self, divisor: int) -> Expression:
+        return self if divisor == 1 else _index("{0} / {1}", self, divisor)
+
+    def __mod__(self, divisor: int) -> Expression:
+        return ZERO if divisor == 1 else _index("{0} % {1}", self, divisor)
+
+    def at_most(self, limit: Index) -> Expression:
+        return _index("{0} < {1} ? {0} : {1}", self, limit)
+
+    def equals(self, other: Index) -> Expression:
+        return _index("{0} == {1}", self, other)
+
+
+Index = Expression | int
+
+
+@dataclass(frozen=True, slots=True)
+class Number(Expression):
+    value: Any
+    dtype: DType = INT64
+
+
+@dataclass(frozen=True, slots=True)
+class Variable(Expression):
+    name: str
+    dtype: DType = INT64
+
+
+@dataclass(frozen=True, slots=True)
+class Memory:
+    """An array that a kernel can index: an operand, or one that it declares."""
+
+    name: str
+    dtype: DType
+
+
+@dataclass(frozen=True, slots=True)
+class Load(Expression):
+    memory: Memory
+    index: Expression
+    dtype: DType
+
+
+@dataclass(frozen=True, slots=True)
+class Address(Expression):
+    """A pointer, to pass to a `Call`."""
+
+    memory: Memory
+    index: Expression
+    dtype: DType = INT64
+
+
+@dataclass(frozen=True, slots=True)
+class Apply(Expression):
+    """The function's result, converted to `dtype`."""
+
+    function: Function
+    arguments: tuple[Expression, ...]
+    dtype: DType
+
+
+ZERO = Number(0)
+TASK = Variable("task")
+
+
+def as_expression(index: Index) -> Expression:
+    return Number(index) if isinstance(index, int) else index
+
+
+def _index(template: str, *arguments: Index) -> Expression:
+    return Apply(Function(template), tuple(map(as_expression, arguments)), INT64)
+
+
+def load(memory: Memory, index: Expression) -> Load:
+    return Load(memory, index, memory.dtype)
+
+
+@dataclass(frozen=True, slots=True)
+class Let:
+    variable: Variable
+    value: Expression
+
+
+@dataclass(frozen=True, slots=True)
+class Store:
+    memory: Memory
+    index: Expression
+    value: Expression
+
+
+@dataclass(frozen=True, slots=True)
+class Declare:
+    """An array on the stack, in the thread's scratch memory at byte `offset`, or of constants."""
+
+    memory: Memory
+    size: int
+    space: Literal["stack", "scratch", "constant"] = "stack"
+    offset: int = 0
+    contents: Sequence[int] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class For:
+    variable: Variable
+    start: Index
+    stop: Index
+    body: Sequence[Statement]
+    step: int = 1
+    vector: bool = False  # a promise that the iterations are independent
+
+
+@dataclass(frozen=True, slots=True)
+class When:
+    condition: Expression
+    body: Sequence[Statement]
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    """A routine of the matmul core, in its version for `dtype`."""
+
+    routine: Literal["pack", "multiply"]
+    dtype: DType
+    arguments: Sequence[Index]
+
+
+@dataclass(frozen=True, slots=True)
+class Fail:
+    """Stop the step, and report the element at fault."""
+
+    position: Expression
+    value: Expression
+
+
+Statement = Let | Store | Declare | For | When | Call | Fail
+
+
+@dataclass(frozen=True, slots=True)
+class Procedure:
+    """A kernel. It runs once for each `TASK` below `tasks`, in any order and on any thread."""
+
+    operands: Sequence[Memory]
+    body: Sequence[Statement]
+    tasks: int = 1
+    scratch_bytes: int = 0

@@ -1,0 +1,106 @@
+"""Writes a schedule as an image's commands, which are a list of 64-bit words.
+
+An address is two words: the number of a base pointer, and an offset in bytes. The commands are
+
+    KERNEL words source tasks number operand_count address...
+    REPEAT words count    address(iterations needed; its base is -1 if all are) binding_count binding... command...
+    BRANCH words words_in_first_arm address(condition) binding_count binding... command... command...
+
+where a binding (base, address, step) sets a base pointer to `address + iteration * step` for the commands within.
+"""
+
+import itertools
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+
+from benday.backends.image import STATE, Borrowed, Transfer
+from benday.ir.graph import FOLDING_LIMIT
+from benday.ir.types import UINT8, Array
+from benday.planning.schedule import Entry, Operand, Schedule
+from benday.planning.storage import Buffer
+
+KERNEL, REPEAT, BRANCH = range(3)
+
+
+@dataclass(frozen=True, slots=True)
+class Launch:
+    """A kernel's source, and what one use of it is given."""
+
+    source: str
+    operands: Sequence[Operand]
+    tasks: int = 1
+    scratch_bytes: int = 0  # of each thread
+
+
+def kernel_words(source: int, tasks: int, number: int, addresses: Sequence[Sequence[int]]) -> list[int]:
+    body = [source, tasks, number, len(addresses), *(word for address in addresses for word in address)]
+    return [KERNEL, len(body) + 2, *body]
+
+
+class CommandWriter:
+    def __init__(self, launches: Mapping[Entry, Launch], stored: Mapping[str, Array]) -> None:
+        self._launches, self._numbers = launches, itertools.count()
+        self._large = {
+            name: each for name, each in stored.items() if each.size > FOLDING_LIMIT and each.flags.c_contiguous
+        }
+        self._bases: dict[Hashable, int] = {}
+        self.sources = {
+            text: number for number, text in enumerate(dict.fromkeys(each.source for each in launches.values()))
+        }
+        self.transfers: list[Transfer] = []
+        self.borrowed: dict[int, Borrowed] = {}
+        self.constants: dict[int, Array] = {}
+        self.base_count = 2
+
+    def _new_base(self) -> int:
+        self.base_count += 1
+        return self.base_count - 1
+
+    def _read_only_base(self, buffer: Buffer) -> int:
+        identity = buffer.key if buffer.space == "frozen" else (buffer.key.ctypes.data, buffer.size)
+        if identity not in self._bases:
+            base = self._bases[identity] = self._new_base()
+            if borrowed := Borrowed(buffer.key[1]) if buffer.space == "frozen" else self._source_of(buffer.key):
+                self.borrowed[base] = borrowed
+            else:
+                self.constants[base] = buffer.key.reshape(-1).view(UINT8)
+        return self._bases[identity]
+
+    def _source_of(self, array: Array) -> Borrowed | None:
+        """The stored array that a large constant is a part of."""
+        for name, whole in self._large.items() if array.size > FOLDING_LIMIT else ():
+            if 0 <= (offset := array.ctypes.data - whole.ctypes.data) <= whole.nbytes - array.nbytes:
+                return Borrowed(name, offset)
+        return None
+
+    def commands(self, schedule: Schedule, arena: int, arguments: list[int]) -> list[int]:
+        def address(operand: Operand) -> list[int]:
+            buffer = operand.buffer
+            if buffer.space in ("frozen", "constant"):
+                return [self._read_only_base(buffer), operand.byte_offset]
+            base = arguments[buffer.key] if buffer.space == "operand" else arena if buffer.space == "arena" else STATE
+            return [base, operand.byte_offset]
+
+        words: list[int] = []
+        for entry in schedule.entries:
+            if launch := self._launches.get(entry):
+                addresses = list(map(address, launch.operands))
+                words += kernel_words(self.sources[launch.source], launch.tasks, next(self._numbers), addresses)
+            elif entry.kind == "collective":
+                (source,), (target,), number = entry.reads, entry.writes, len(self.sources) + len(self.transfers)
+                assert source.physical.is_packed and target.physical.is_packed
+                words += kernel_words(number, 1, next(self._numbers), [address(source), address(target)])
+                lengths = source.physical.size, target.physical.size
+                self.transfers.append(Transfer(entry.nodes[0].op.type, source.physical.value.dtype, *lengths))
+            elif entry.bodies:
+                workspace, *bases = (self._new_base() for _ in range(len(entry.arguments) + 1))
+                bindings = [workspace, arena, entry.workspace.address if entry.workspace else 0, 0]
+                for base, argument in zip(bases, entry.arguments, strict=True):
+                    bindings += [base, *address(argument.operand), argument.step]
+                arms = [self.commands(each, workspace, bases) for each in entry.bodies]
+                kind = REPEAT if entry.kind == "repeat" else BRANCH
+                needed = address(entry.needed) if entry.needed else [-1, 0]
+                body = [entry.count, *needed] if kind == REPEAT else [len(arms[0]), *address(entry.reads[0])]
+                body += [len(bases) + 1, *bindings, *(word for arm in arms for word in arm)]
+                words += [kind, len(body) + 2, *body]
+        return words

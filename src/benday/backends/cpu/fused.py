@@ -1,0 +1,244 @@
+"""The loop nest of a group of maps and reductions over one domain.
+
+A group that reduces works on one row at a time, in stages: a reduction's result is ready one stage after its
+operand. Values along the row that a later stage needs wait in scratch memory, or are computed again when the row
+is too long for that. Every store is in the last stage.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import product
+
+from benday.backends.codegen.syntax import (
+    ZERO,
+    Apply,
+    Expression,
+    For,
+    Index,
+    Memory,
+    Number,
+    Procedure,
+    Statement,
+    Store,
+    load,
+)
+from benday.backends.codegen.writer import (
+    TASK_WORK,
+    Loop,
+    Point,
+    Position,
+    Writer,
+    join_axes,
+    memory_order,
+    outside_accesses,
+    volume,
+    work_of,
+)
+from benday.base.sizes import ceil_divide, even_block
+from benday.ir.access import Access, Value
+from benday.ir.nodes import Node, Reduce, reduced_axes
+
+#: Partial results per reduction along a row. It is fixed, so that sums do not depend on the vector width.
+LANES = 16
+LONGEST_KEPT_ROW = 1 << 14
+#: Shorter rows, such as the taps of a depthwise convolution or a pooling, are written out.
+LONGEST_UNROLLED_ROW = 49
+MAP_BLOCK = 4096
+COLUMN_BLOCK = 512
+
+
+def vector_loop(loops: Sequence[Loop]) -> Loop:
+    """The loop along which vector instructions do the most good."""
+
+    def merit(loop: Loop) -> tuple[float, int]:
+        weights = {access: access.footprint for access in loop.strides if access.in_memory}
+        smooth = sum(weight for access, weight in weights.items() if abs(loop.strides[access]) == 1)
+        rough = sum(weight for access, weight in weights.items() if abs(loop.strides[access]) > 1)
+        return (smooth + 1) / (smooth + rough + 1) * min(loop.extent, 8), loop.extent
+
+    return max(reversed(loops), key=merit)
+
+
+class FusedNest:
+    def __init__(self, writer: Writer, nodes: Sequence[Node], stored: Sequence[Access]) -> None:
+        self.writer, self.nodes, self.stored = writer, nodes, stored
+        self.producers = {node.write.value: node for node in nodes}
+        domain, reduced = nodes[0].write.shape, reduced_axes(nodes)
+        accesses = outside_accesses(nodes, stored)
+        order = memory_order(range(len(domain)), accesses)
+        self.kept = join_axes(domain, [axis for axis in order if axis not in reduced], accesses)
+        self.reduced = join_axes(domain, [axis for axis in order if axis in reduced], accesses)
+        self.vector = vector_loop([*self.kept, *self.reduced] or [Loop(1, dict.fromkeys(accesses, 0))])
+        self.along_row = self.vector in self.reduced
+        self.kept = [loop for loop in self.kept if loop is not self.vector]
+        self.reduced = [loop for loop in self.reduced if loop is not self.vector]
+        self.width = self.vector.extent if self.along_row else self._block_width()
+
+        # A row value has one element per row. It is held in a small array, with a lane per column of a block.
+        self.row_values = {node.write.value for node in nodes if reduced and not reduced & set(node.write.moving_axes)}
+        self.stage: dict[Value, int] = {}
+        for node in nodes:
+            ready = max((self.stage.get(access.value, 0) for access in node.reads), default=0)
+            self.stage[node.write.value] = ready + isinstance(node, Reduce)
+        self.held: dict[Value, Memory] = {}
+        self.waiting: dict[Value, Memory] = {}
+        self.first: Expression = ZERO  # the block of the vector loop that a unit of work covers
+        self.count: Index = self.width
+
+    def _block_width(self) -> int:
+        limit = COLUMN_BLOCK if self.reduced else MAP_BLOCK
+        if volume(self.kept) < 4:
+            limit = min(limit, max(64, TASK_WORK // (volume(self.reduced) * work_of(self.nodes))))
+        return min(self.vector.extent, even_block(self.vector.extent, limit, LANES))
+
+    def build(self) -> Procedure:
+        writer = self.writer
+        top: list[Statement] = []
+        blocks = Loop(ceil_divide(self.vector.extent, self.width), {})
+        work = self.width * volume(self.reduced) * work_of(self.nodes)
+        body, unit = writer.share(top, volume(self.kept) * blocks.extent, work)
+        position = writer.unravel(body, unit, [*self.kept, blocks])
+        block = position.pop(blocks)
+        if blocks.extent > 1:
+            self.first = writer.let(body, block * self.width)
+        if self.vector.extent % self.width:
+            self.count = writer.let(body, (Number(self.vector.extent) - self.first).at_most(self.width))
+
+        full_writes = [write for write in self.stored if write.value not in self.row_values]
+        row_writes = [write for write in self.stored if write.value in self.row_values]
+        last = max(self.stage.values())
+        storing = max([last - 1, 0, *(self.stage[write.value] for write in full_writes)])
+        for stage in range(last + 1):
+            self._hold_row_maps(body, position, stage)
+            reductions = [
+                node for node in self.nodes if isinstance(node, Reduce) and self.stage[node.write.value] == stage + 1
+            ]
+            if stage <= storing:
+                self._sweep(body, position, reductions, full_writes if stage == storing else None)
+        if row_writes:
+            with self._row_point(body, position) as (point, _):
+                point.store(row_writes)
+        return writer.finish(top)
+
+    @contextmanager
+    def _vector_point(
+        self, body: list[Statement], position: Position, start: Expression, count: Index
+    ) -> Iterator[tuple[Point, Expression]]:
+        """The point inside a vector loop, and its lane."""
+        lane = self.writer.counter()
+        point = Point(self.writer, self.producers, {**position, self.vector: start + lane}, [], (self.vector, body))
+        point.known = {value: load(memory, ZERO if self.along_row else lane) for value, memory in self.held.items()}
+        yield point, lane
+        body.append(For(lane, 0, count, point.body, vector=True))
+
+    @contextmanager
+    def _row_point(self, body: list[Statement], position: Position) -> Iterator[tuple[Point, Expression]]:
+        if self.along_row:
+            point = Point(self.writer, self.producers, position, body)
+            point.known = {value: load(memory, ZERO) for value, memory in self.held.items()}
+            yield point, ZERO
+        else:
+            with self._vector_point(body, position, self.first, self.count) as inside:
+                yield inside
+
+    def _hold_row_maps(self, body: list[Statement], position: Position, stage: int) -> None:
+        writes = [
+            node.write
+            for node in self.nodes
+            if node.write.value in self.row_values and not isinstance(node, Reduce)
+            if self.stage[node.write.value] == stage
+        ]
+        if writes:
+            with self._row_point(body, position) as (point, lane):
+                for write in writes:
+                    memory = self.writer.local(write.value.dtype, 1 if self.along_row else self.width)
+                    point.body.append(Store(memory, lane, point.get(write)))
+                    self.held[write.value] = memory
+
+    def _sweep(
+        self, body: list[Statement], position: Position, reductions: list[Reduce], writes: list[Access] | None
+    ) -> None:
+        """One pass along the row. `writes` is None in all passes but the last."""
+        writer = self.writer
+        if not self.along_row and volume(self.reduced) <= LONGEST_UNROLLED_ROW and self._is_short_work(writes):
+            self._unrolled_sweep(body, position, reductions)
+            return
+        lanes = self.width if not self.along_row else LANES if self.width >= LANES else 1
+        partials = {node: writer.local(node.write.value.dtype, lanes) for node in reductions}
+        for node, memory in partials.items():
+            each = writer.counter()
+            body.append(For(each, 0, lanes, [Store(memory, each, Number(node.identity, memory.dtype))], vector=True))
+        position = dict(position)
+        inner = writer.nest(body, self.reduced, position)
+        row_start: Expression = ZERO
+        for loop in self.reduced:
+            row_start = row_start * loop.extent + position[loop]
+        ready = dict(self.waiting)
+        for piece_body, start, count in self._pieces(inner, lanes if reductions else self.width):
+            with self._vector_point(piece_body, position, start, count) as (point, lane):
+                place = row_start * self.width + (start + lane if self.along_row else lane)
+                point.known |= {value: load(memory, place) for value, memory in ready.items()}
+                for node, memory in partials.items():
+                    combined = Apply(node.function, (load(memory, lane), point.get(node.reads[0])), memory.dtype)
+                    point.body.append(Store(memory, lane, combined))
+                if writes is None:
+                    self._keep_for_later(point, place, reductions, ready)
+                else:
+                    point.store(writes)
+        for node, memory in partials.items():
+            if self.along_row:
+                self._combine_lanes(body, node, memory, lanes)
+            self.held[node.write.value] = memory
+
+    def _is_short_work(self, writes: list[Access] | None) -> bool:
+        return not writes and not self.waiting and volume(self.reduced) * len(self.nodes) <= 8 * LONGEST_UNROLLED_ROW
+
+    def _unrolled_sweep(self, body: list[Statement], position: Position, reductions: list[Reduce]) -> None:
+        """A window's taps, written out inside the vector loop, so that its sums stay in registers."""
+        with self._vector_point(body, position, self.first, self.count) as (around, lane):
+            sums: dict[Reduce, Expression] = {
+                each: Number(each.identity, each.write.value.dtype) for each in reductions
+            }
+            for tap in product(*(map(Number, range(loop.extent)) for loop in self.reduced)):
+                here = around.position | dict(zip(self.reduced, tap, strict=True))
+                point = Point(self.writer, self.producers, here, around.body, around.hoist)
+                point.known = dict(around.known)
+                for node, before in sums.items():
+                    combined = Apply(node.function, (before, point.get(node.reads[0])), before.dtype)
+                    sums[node] = self.writer.let(around.body, combined)
+            for node, result in sums.items():
+                memory = self.held[node.write.value] = self.writer.local(result.dtype, self.width)
+                around.body.append(Store(memory, lane, result))
+
+    def _pieces(self, body: list[Statement], lanes: int) -> Iterator[tuple[list[Statement], Expression, Index]]:
+        """Where each run of the vector loop goes, its first element and its length."""
+        if not self.along_row or lanes == self.width:
+            yield body, self.first, self.count
+            return
+        whole = self.width - self.width % lanes
+        start = self.writer.counter()
+        inner: list[Statement] = []
+        body.append(For(start, 0, whole, inner, step=lanes))
+        yield inner, start, lanes
+        if whole < self.width:
+            yield body, Number(whole), self.width - whole
+
+    def _keep_for_later(
+        self, point: Point, place: Expression, reductions: list[Reduce], ready: dict[Value, Memory]
+    ) -> None:
+        length = volume(self.reduced) * self.width
+        if length > LONGEST_KEPT_ROW:
+            return
+        pending = [node for node in self.nodes if node.write.value not in point.known and node not in reductions]
+        needed = {access.value for node in pending for access in node.reads} | {write.value for write in self.stored}
+        for value, expression in point.known.items():
+            if value in needed and value not in self.held and value not in ready:
+                if value not in self.waiting:
+                    self.waiting[value] = self.writer.scratch(value.dtype, length)
+                point.body.append(Store(self.waiting[value], place, expression))
+
+    def _combine_lanes(self, body: list[Statement], node: Reduce, memory: Memory, lanes: int) -> None:
+        while lanes := lanes // 2:
+            lane = self.writer.counter()
+            pair = Apply(node.function, (load(memory, lane), load(memory, lane + lanes)), memory.dtype)
+            body.append(For(lane, 0, lanes, [Store(memory, lane, pair)], vector=True))

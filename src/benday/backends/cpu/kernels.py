@@ -1,0 +1,125 @@
+"""From the nodes of one kernel to its procedure."""
+
+from collections.abc import Sequence
+
+from benday.backends.codegen.syntax import (
+    ZERO,
+    Apply,
+    Expression,
+    Fail,
+    For,
+    Number,
+    Procedure,
+    Statement,
+    Store,
+    When,
+    load,
+)
+from benday.backends.codegen.writer import Loop, Position, Writer, join_axes, memory_order, offset_at, volume
+from benday.backends.cpu.fused import FusedNest, vector_loop
+from benday.backends.cpu.product import ProductNest
+from benday.base.sizes import ceil_divide, even_block
+from benday.ir.access import Access
+from benday.ir.nodes import COPY, Check, Function, Node, Product, Put, Sandwich
+from benday.ir.types import BOOL, FLOAT64, widened
+
+PUT_BLOCK = 256
+SANDWICH_BLOCK = 512
+
+
+def build_procedure(nodes: Sequence[Node], stored: Sequence[Access], threads: int) -> tuple[Procedure, list[Access]]:
+    """The procedure, and the access that each of its operands points at."""
+    writer = Writer()
+    first = nodes[0]
+    if isinstance(first, Check):
+        procedure = _check(writer, first)
+    elif isinstance(first, Put):
+        procedure = _put(writer, first)
+    elif isinstance(first, Sandwich):
+        procedure = _sandwich(writer, first)
+    elif any(isinstance(node, Product) for node in nodes):
+        procedure = ProductNest(writer, nodes, stored, threads).build()
+    else:
+        procedure = FusedNest(writer, nodes, stored).build()
+    return procedure, list(writer.operands)
+
+
+def _check(writer: Writer, node: Check) -> Procedure:
+    """One task in row-major order, so that the fault reported is the first."""
+    read, write = node.reads[0], node.write
+    loops = join_axes(read.shape, range(len(read.shape)), [read, write])
+    top: list[Statement] = []
+    position: Position = {}
+    body = writer.nest(top, loops, position)
+    element = writer.let(body, writer.read(read, offset_at(read, position)))
+    flat: Expression = ZERO
+    for loop in loops:
+        flat = flat * loop.extent + position[loop]
+    body.append(When(Apply(node.fails, (element,), BOOL), [Fail(flat, Apply(COPY, (element,), FLOAT64))]))
+    result = Apply(node.function, (element,), write.value.dtype)
+    body.append(Store(writer.operand(write), offset_at(write, position), result))
+    return writer.finish(top)
+
+
+def _put(writer: Writer, node: Put) -> Procedure:
+    """Tasks split only the axes along which the target moves, so no two of them meet and the order of sums is fixed."""
+    _, index, update = node.reads
+    target = node.write
+    order = memory_order(range(len(update.shape)), [update])
+    accesses = [target, index, update]
+    apart = join_axes(update.shape, [axis for axis in order if target.strides[axis]], accesses)
+    in_turn = join_axes(update.shape, [axis for axis in order if not target.strides[axis]], accesses)
+    vector = apart.pop() if apart and abs(apart[-1].strides[target]) == 1 else Loop(1, dict.fromkeys(accesses, 0))
+    blocks = Loop(ceil_divide(vector.extent, PUT_BLOCK), {})
+
+    top: list[Statement] = []
+    body, unit = writer.share(top, volume(apart) * blocks.extent, 4 * volume(in_turn) * min(vector.extent, PUT_BLOCK))
+    position = writer.unravel(body, unit, [*apart, blocks])
+    first = writer.let(body, position.pop(blocks) * PUT_BLOCK)
+    body = writer.nest(body, in_turn, position)
+    lane = writer.counter()
+    position[vector] = first + lane
+    inner: list[Statement] = []
+    fixed = {loop: counter for loop, counter in position.items() if loop.strides[index]}
+    chosen = writer.let(inner if vector in fixed else body, writer.read(index, offset_at(index, fixed)))
+    place = writer.let(inner, offset_at(target, position) + chosen * target.strides[-1])
+    memory = writer.operand(target)
+    operands = (load(memory, place), writer.read(update, offset_at(update, position)))
+    inner.append(Store(memory, place, Apply(node.function, operands, memory.dtype)))
+    body.append(For(lane, 0, (Number(vector.extent) - first).at_most(PUT_BLOCK), inner, vector=True))
+    return writer.finish(top)
+
+
+def _sandwich(writer: Writer, node: Sandwich) -> Procedure:
+    read, write = node.reads[0], node.write
+    dtype, size = widened(write.value.dtype), len(node.matrix[0])
+    loops = join_axes(read.shape, memory_order(range(len(read.shape) - 2), [write, read]), [read, write])
+    vector = vector_loop(loops)
+    loops.remove(vector)
+    width = min(vector.extent, even_block(vector.extent, SANDWICH_BLOCK, 16))
+    blocks = Loop(ceil_divide(vector.extent, width), {})
+    top: list[Statement] = []
+    body, unit = writer.share(top, volume(loops) * blocks.extent, width * size**3)
+    position = writer.unravel(body, unit, [*loops, blocks])
+    first, lane = writer.let(body, position.pop(blocks) * width), writer.counter()
+    position[vector] = first + lane
+    inner: list[Statement] = []
+
+    def place(access: Access, row: int, column: int) -> Expression:
+        return offset_at(access, position) + (row * access.strides[-2] + column * access.strides[-1])
+
+    def mixed(factors: list[float], terms: Sequence[Expression]) -> Expression:
+        pairs = [(Number(factor, dtype), term) for factor, term in zip(factors, terms, strict=True) if factor]
+        template = " + ".join(f"{{{2 * i}}} * {{{2 * i + 1}}}" for i in range(len(pairs)))
+        return writer.let(inner, Apply(Function(template), tuple(each for pair in pairs for each in pair), dtype))
+
+    halves = []
+    for column in range(size):
+        terms = [writer.let(inner, writer.read(read, place(read, row, column))) for row in range(size)]
+        halves.append([mixed(factors, terms) for factors in node.matrix])
+    for row, half in enumerate(zip(*halves, strict=True)):
+        for column, factors in enumerate(node.matrix):
+            inner.append(Store(writer.operand(write), place(write, row, column), mixed(factors, half)))
+    count = (Number(vector.extent) - first).at_most(width) if vector.extent % width else width
+    body.append(For(lane, 0, count, inner, vector=True))
+    return writer.finish(top)

@@ -1,0 +1,54 @@
+"""The host's memory."""
+
+import contextlib
+import mmap
+from collections.abc import Sequence
+
+import numpy as np
+
+from benday.backends.device import Allocation
+from benday.backends.image import Place
+from benday.ir.types import UINT8, Array
+
+HUGE_PAGE = 1 << 21
+
+
+def allocate(size: int) -> Array:
+    """Zeroed bytes straight from the system, so that they cost nothing until touched and go back when dropped."""
+    block = mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    if size >= HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
+        with contextlib.suppress(OSError):  # only a hint
+            block.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(block, UINT8)
+
+
+def owned_copy(view: Array) -> Array:
+    """glibc would keep a dropped copy of up to 32 MiB resident, beside an arena that has no use for it."""
+    if view.nbytes < 4 * HUGE_PAGE:
+        return view.copy()
+    copy = allocate(view.nbytes).view(view.dtype).reshape(view.shape)
+    copy[...] = view
+    return copy
+
+
+class HostMemory:
+    def __init__(self, block: Array) -> None:
+        """`block` is a contiguous array of bytes."""
+        self.block, self.size = block, block.size
+        self.address: int = block.ctypes.data
+        self._views: tuple[object, list[Array]] = None, []
+
+    def view(self, place: Place) -> Array:
+        strides = tuple(stride * place.dtype.itemsize for stride in place.strides)
+        return np.ndarray(place.shape, place.dtype, self.block.data, place.offset, strides)
+
+    def views(self, places: Sequence[Place]) -> list[Array]:
+        """Those of the last list are kept, since most steps are like the one before."""
+        if self._views[0] is not places:
+            self._views = places, list(map(self.view, places))
+        return self._views[1]
+
+
+def on_host(memory: Allocation) -> HostMemory:
+    assert isinstance(memory, HostMemory)
+    return memory

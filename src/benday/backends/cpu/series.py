@@ -1,0 +1,43 @@
+"""Many steps in one native call: kernels copy each step's inputs in from the caller's arrays, and its results out."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from benday.backends.codegen.syntax import Procedure
+from benday.backends.cpu.kernels import build_procedure
+from benday.backends.cpu.memory import on_host
+from benday.backends.device import Stream
+from benday.backends.image import ARENA
+from benday.backends.store import WeightStore
+from benday.ir.access import Access, Value
+from benday.ir.graph import Graph, Op
+from benday.ir.nodes import COPY, Function, Map
+from benday.ir.types import INT64, Array
+from benday.training.recipe import SlotKey
+
+ADD = Function("{0} + {1}")
+
+
+def copying_kernel(stream: Stream, base: int, inwards: bool, summing: bool) -> tuple[Procedure, list[list[int]]]:
+    """The kernel, and the address of each of its operands. The stream's row is at `base`."""
+    place = stream.place
+    inside = Access(Value("inside", place.dtype), place.shape, place.strides)
+    row, total = (Access.dense(Value(name, stream.rows.dtype), place.shape) for name in ("row", "total"))
+    reads, write = ([row], inside) if inwards else ([row, inside], total) if summing else ([inside], row)
+    node = Map(Op(Graph(), "Copy", {}), reads, [write], ADD if len(reads) > 1 else COPY)
+    procedure, pointers = build_procedure([node], [write], threads=1)
+    return procedure, [[ARENA, place.offset] if pointer is inside else [base, 0] for pointer in pointers]
+
+
+def cursors_of(streams: Sequence[Stream], first_base: int, store: WeightStore) -> Array:
+    """`struct cursor` of native/driver.c, for each stream."""
+
+    def counter(key: SlotKey | None) -> tuple[int, int]:
+        return (on_host(store.state).address + store.layout.slots[key].offset, int(store.read(key))) if key else (0, 0)
+
+    rows = [
+        (base, each.rows.ctypes.data, each.rows[0].nbytes, each.period, *counter(each.counter))
+        for base, each in enumerate(streams, first_base)
+    ]
+    return np.array(rows, INT64)

@@ -1,0 +1,91 @@
+"""The run-time half of the seam: a device's memory, and the images that it runs."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+from numpy.typing import ArrayLike
+
+from benday.backends.image import Image, Place
+from benday.ir.types import Array
+from benday.training.recipe import SlotKey
+
+if TYPE_CHECKING:
+    from benday.backends.store import WeightStore
+
+
+class Allocation(Protocol):
+    """A block of a device's memory, which goes back when it is dropped."""
+
+    @property
+    def size(self) -> int: ...
+
+
+class Collectives(Protocol):
+    """The other ranks, as a step needs them."""
+
+    def agree(self, value: Any = None, failure: BaseException | None = None) -> list[Any]:
+        """If any rank has a failure, it raises on all."""
+
+    def exchange(self, kind: str, source: Array, target: Array) -> None: ...
+
+
+class Stream(NamedTuple):
+    """A contiguous array of the caller's, with a row for every `period` steps of a series.
+
+    With a `counter`, the row is how far that slot has advanced, so that a skipped step uses none up.
+    """
+
+    rows: Array
+    place: Place  # in the arena
+    period: int = 1
+    counter: SlotKey | None = None
+
+
+class Device(ABC):
+    @abstractmethod
+    def allocate(self, size: int) -> Allocation:
+        """Zeroed bytes."""
+
+    @abstractmethod
+    def adopt(self, array: Array) -> Allocation:
+        """Read-only memory with the array's elements in row-major order: the array's own, if the device can read it."""
+
+    @abstractmethod
+    def read(self, memory: Allocation, place: Place) -> Array:
+        """A read-only array, which may follow the memory's later changes. Copy it to keep it."""
+
+    @abstractmethod
+    def write(self, memory: Allocation, place: Place, array: ArrayLike) -> None: ...
+
+    @abstractmethod
+    def available_bytes(self) -> int: ...
+
+    @abstractmethod
+    def load(self, image: Image, collectives: Collectives | None) -> Executable: ...
+
+
+class Executable(ABC):
+    """An image that is ready to run, in an arena of at least its `arena_bytes`. A failed check raises its error."""
+
+    image: Image
+
+    @abstractmethod
+    def run(
+        self, arena: Allocation, store: WeightStore, inputs: Sequence[ArrayLike], seconds: Array | None = None
+    ) -> dict[str, Array]:
+        """Results that the caller owns. If `seconds` is given, each launch adds its time to its element."""
+
+    @abstractmethod
+    def run_series(
+        self,
+        arena: Allocation,
+        store: WeightStore,
+        steps: int,
+        inputs: Sequence[Stream],
+        results: Sequence[Stream],
+        summing: bool,
+    ) -> None:
+        """Each step's results replace their rows, or are added to them."""

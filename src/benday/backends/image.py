@@ -1,0 +1,119 @@
+"""A compiled program as plain data. It holds no address and no op, so it can be run, cached or printed."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from typing import NamedTuple
+
+import numpy as np
+import safetensors.numpy
+
+from benday.ir.access import dense_strides
+from benday.ir.nodes import Failure
+from benday.ir.types import UINT8, Array, DType, Shape, Type
+from benday.training.recipe import SlotKey
+from benday.training.step import Feed
+
+#: The bases that every image has. Its `blocks` and then its regions' pointers follow.
+ARENA, STATE = range(2)
+
+
+class Place(NamedTuple):
+    """Where a tensor lies in a block of memory. Its offset counts bytes, and its strides elements."""
+
+    offset: int
+    dtype: DType
+    shape: Shape
+    strides: Shape
+
+    @staticmethod
+    def dense(type: Type, order: Sequence[int] | None = None, offset: int = 0) -> Place:
+        return Place(offset, type.dtype, type.shape, dense_strides(type.shape, order))
+
+    @property
+    def size(self) -> int:
+        """Of its elements, in bytes."""
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+class Borrowed(NamedTuple):
+    """Memory that the weight store holds: a frozen weight or a large constant, from `offset` on."""
+
+    name: str
+    offset: int = 0
+
+
+class Transfer(NamedTuple):
+    """A collective, with the vectors that it reads and writes."""
+
+    kind: str
+    dtype: DType
+    source_length: int
+    target_length: int
+
+
+@dataclass(frozen=True)
+class Image:
+    #: Each distinct kernel, in the back end's language. The `transfers` take the numbers after them.
+    sources: list[str]
+    transfers: list[Transfer]
+    #: What runs, in order: see commands.py. It numbers the launches, for `tasks` and `failures`.
+    commands: Array
+    tasks: list[int]  # zero for a collective
+    failures: dict[int, Failure]
+
+    #: What the commands' bases point at, by base.
+    borrowed: dict[int, Borrowed]
+    constants: dict[int, Array]  # as bytes
+    base_count: int
+    slots: dict[SlotKey, Place]  # of the state
+
+    #: In the arena. The caller writes the inputs before a run, and reads the results after it.
+    inputs: list[tuple[Feed, Place]]
+    results: dict[str, Place]
+
+    packed_bytes: int  # the arena's buffers, which its scratch memory follows
+    scratch_bytes: int
+    scratch_stride: int  # from one thread's scratch memory to the next's
+    stored_bytes: int  # of the weight store
+    total_bytes: int  # of all those, and the constants
+    terms: float  # of the loss, on this rank
+    flushes_denormals: bool
+
+    @property
+    def arena_bytes(self) -> int:
+        return self.packed_bytes + self.scratch_bytes
+
+    def to_bytes(self) -> bytes:
+        """A safetensors file: the commands, the constants, and the rest as JSON."""
+        described = {each.name: getattr(self, each.name) for each in fields(self)}
+        arrays = {"commands": described.pop("commands")} | {
+            str(base): each for base, each in described.pop("constants").items()
+        }
+        listed = {name: list(each.items()) if isinstance(each, dict) else each for name, each in described.items()}
+        text = json.dumps(listed, default=lambda dtype: dtype.name)
+        return safetensors.numpy.save(arrays | {"description": np.frombuffer(text.encode(), UINT8)})
+
+    @staticmethod
+    def from_bytes(content: bytes) -> Image:
+        def place(offset: int, dtype: str, shape: list[int], strides: list[int]) -> Place:
+            return Place(offset, np.dtype(dtype), tuple(shape), tuple(strides))
+
+        arrays = safetensors.numpy.load(content)
+        found = json.loads(arrays.pop("description").tobytes())
+        found |= {
+            "commands": arrays.pop("commands"),
+            "constants": {int(base): each for base, each in arrays.items()},
+            "transfers": [Transfer(kind, np.dtype(dtype), *rest) for kind, dtype, *rest in found["transfers"]],
+            "failures": {
+                number: Failure(text, tuple(shape), flag) for number, (text, shape, flag) in found["failures"]
+            },
+            "borrowed": {base: Borrowed(*each) for base, each in found["borrowed"]},
+            "slots": {tuple(key): place(*each) for key, each in found["slots"]},
+            "inputs": [(Feed(*feed), place(*each)) for feed, each in found["inputs"]],
+            "results": {name: place(*each) for name, each in found["results"]},
+        }
+        return Image(**found)

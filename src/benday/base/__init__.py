@@ -1,0 +1,1 @@
+"""What every layer needs: errors, checks of arguments, optional packages, files, sizes and the machine."""

@@ -1,0 +1,10 @@
+"""Names that do not clash."""
+
+
+def fresh_name(stem: str, taken: set[str]) -> str:
+    """A name that is not in `taken`, which it joins."""
+    name, number = stem, len(taken)
+    while name in taken:
+        name, number = f"{stem}_{number}", number + 1
+    taken.add(name)
+    return name

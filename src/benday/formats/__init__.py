@@ -1,0 +1,1 @@
+"""Files as others write them: ONNX and the hub."""

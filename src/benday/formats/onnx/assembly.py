@@ -1,0 +1,234 @@
+"""Adds inputs, weights and nodes to a document, checked against ONNX's schemas and with their types inferred."""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+from numpy.typing import DTypeLike
+from onnx import helper, numpy_helper
+
+from benday.base.errors import InputError, ModelError, suggest
+from benday.base.names import fresh_name
+from benday.formats.onnx.document import Document, Role
+from benday.formats.onnx.protos import replace_all, signature_of
+from benday.ir.network import Dimension, Signature
+from benday.ir.types import SUPPORTED, Array, is_float
+
+DEFAULT_OPSET = 21
+OLDEST_OPSET = 7  # older files load, but their ops do not broadcast as arithmetic on tensors expects
+#: Shape inference reads the values of initializers up to this size, which may hold shapes.
+SHAPE_SIZED = 64
+INFERENCE_ERRORS = (onnx.shape_inference.InferenceError, onnx.checker.ValidationError)
+
+
+class Assembler:
+    def __init__(self, source: Document | None, opset: int | None) -> None:
+        """It extends a copy of `source`, or starts from nothing."""
+        self._document = _empty_document(opset or DEFAULT_OPSET) if source is None else source.copy()
+        self._opset = self._document.opset or DEFAULT_OPSET
+        if opset not in (None, self._opset):
+            raise InputError(f"The model has opset {self._opset}, not {opset}. Leave opset out when extending a model.")
+        self._names = set(self._document.tensor_names)
+        self._types = _infer_types(self._document)
+        self._constants = {
+            name: numpy_helper.from_array(array, name)
+            for name, array in self._document.arrays.items()
+            if array.size <= SHAPE_SIZED
+        }
+
+    def known(self, name: str) -> str:
+        if name not in self._names:
+            raise InputError(f"The model has no tensor {name!r}. {suggest(name, self._document.tensor_names)}")
+        return name
+
+    def signature(self, name: str) -> Signature:
+        return signature_of(self._info(name))
+
+    def describe(self, name: str) -> str:
+        return f"<{name}: {self.signature(name)}>"
+
+    def add_input(self, name: str, dtype: DTypeLike, shape: Sequence[Dimension]) -> None:
+        try:
+            code = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+            dimensions = [each if isinstance(each, str | None) else int(each) for each in shape]
+        except (TypeError, ValueError, KeyError) as error:
+            raise InputError(f"The input {name!r} needs a NumPy dtype and a list of dimensions: {error}") from error
+        info = helper.make_tensor_value_info(self._claim(name), code, dimensions)
+        self._document.graph.input.append(info)
+        self._types[name] = info.type
+
+    def add_initializer(self, name: str, array: Array, role: Role) -> None:
+        self._document.add_initializer(self._claim(name), array, role)
+        self._types[name] = _type_of(array)
+
+    def finished(self, outputs: Collection[str]) -> Document:
+        """A copy of the document so far. With no `outputs`, it keeps those that it has."""
+        document = self._document.copy()
+        if outputs:
+            replace_all(document.graph.output, map(self._info, outputs))
+        return document
+
+    def _info(self, name: str) -> onnx.ValueInfoProto:
+        return onnx.ValueInfoProto(name=name, type=self._types.get(name))
+
+    def _claim(self, name: str) -> str:
+        if not isinstance(name, str) or not name or name in self._names:
+            raise InputError(f"The name {name!r} is not text, is empty or is taken. Choose another.")
+        self._names.add(name)
+        return name
+
+    def _schema(self, op_type: str) -> onnx.defs.OpSchema:
+        if onnx.defs.has(op_type, self._opset):
+            return onnx.defs.get_schema(op_type, self._opset)
+        if onnx.defs.has(op_type):
+            raise ModelError(f"{op_type} is newer than the model's opset, {self._opset}. Build it from older ops.")
+        raise ModelError(
+            f"ONNX has no op {op_type!r}. {suggest(op_type, (s.name for s in onnx.defs.get_all_schemas()))}"
+        )
+
+    def add_node(
+        self,
+        op_type: str,
+        /,
+        *operands: Any,
+        name: str | Sequence[str] | None = None,
+        outputs: int | None = None,
+        **attributes: Any,
+    ) -> list[str]:
+        """The names of its outputs. An operand that is text is the name of a tensor."""
+        schema = self._schema(op_type)
+        inputs = list(operands)
+        for position, formal in enumerate(schema.inputs):
+            if formal.name in attributes and position >= len(operands):
+                inputs += [*[None] * (position - len(inputs)), attributes.pop(formal.name)]
+        if len(inputs) > schema.max_input:
+            raise ModelError(
+                f"At opset {self._opset}, {op_type} takes {[formal.name for formal in schema.inputs]}, not "
+                f"{len(inputs)} inputs. Pass the rest by name: its attributes are {sorted(schema.attributes)}."
+            )
+        count = outputs or (
+            len(name) if name and not isinstance(name, str) else _output_count(schema, inputs, attributes)
+        )
+        if isinstance(name, str):
+            name = [name] if count == 1 else [f"{name}_{position}" for position in range(count)]
+        node = onnx.NodeProto(op_type=op_type)
+        node.attribute.extend(_attribute(schema, key, value) for key, value in attributes.items() if value is not None)
+        node.input.extend(self._operand(schema, inputs, position) for position in range(len(inputs)))
+        node.output.extend(map(self._claim, name) if name else (fresh_name(op_type, self._names) for _ in range(count)))
+        node.name = node.output[0]
+        self._infer(schema, node)
+        self._document.graph.node.append(node)
+        if op_type == "Constant" and node.attribute[0].HasField("t"):
+            self._constants[node.name] = node.attribute[0].t
+        return list(node.output)
+
+    def _operand(self, schema: onnx.defs.OpSchema, inputs: list[Any], position: int) -> str:
+        """The name of an input. A plain value becomes a constant of the type that the op wants there."""
+        value = inputs[position]
+        if value is None or isinstance(value, str):
+            return "" if value is None else self.known(value)
+        formals = [schema.inputs[min(each, len(schema.inputs) - 1)] for each in range(len(inputs))]
+        siblings = [
+            other
+            for other, formal in zip(inputs, formals, strict=True)
+            if isinstance(other, str) and (formal.type_str == formals[position].type_str or schema.name == "Pow")
+        ]
+        array = np.asarray(value)
+        if array.dtype not in SUPPORTED:
+            raise InputError(f"Input {position} of {schema.name} is {value!r}. Give a tensor, a number or an array.")
+        dtype = self.signature(siblings[0]).dtype if siblings else None
+        if dtype is not None:
+            converted = array.astype(dtype)
+            if not is_float(converted.dtype) and not np.array_equal(converted, array):
+                raise InputError(
+                    f"{schema.name} mixes {value!r} with {self.describe(siblings[0])}. Cast that to a float first."
+                )
+            array = converted
+        elif not isinstance(value, np.ndarray | np.generic):
+            whole = (array.dtype.kind == "i" or not array.size) and "tensor(int64)" in formals[position].types
+            array = array.astype(np.int64 if whole else bool if array.dtype == bool else np.float32)
+        if schema.name == "BatchNormalization" and position >= 3:  # training must be able to change it
+            name = fresh_name(formals[position].name, self._names)
+            self._document.add_initializer(name, array.copy(), Role(False, "a running statistic"))
+            self._types[name] = _type_of(array)
+            return name
+        (constant,) = self.add_node("Constant", value=array)
+        if siblings and dtype is None and self._opset >= 15:
+            (constant,) = self.add_node("CastLike", constant, siblings[0])
+        return constant
+
+    def _infer(self, schema: onnx.defs.OpSchema, node: onnx.NodeProto) -> None:
+        read = [name for name in node.input if name]
+        if not all(name in self._types for name in read) or any(each.HasField("g") for each in node.attribute):
+            return
+        try:
+            self._types |= onnx.shape_inference.infer_node_outputs(
+                schema,
+                node,
+                {name: self._types[name] for name in read} | {"": onnx.TypeProto()},
+                {name: self._constants[name] for name in read if name in self._constants},
+                opset_imports=list(self._document.skeleton.opset_import),
+            )
+        except INFERENCE_ERRORS as error:
+            self._names.difference_update(node.output)
+            operands = ", ".join(map(self.describe, read))
+            raise ModelError(f"{node.op_type}({operands}) is invalid: {' '.join(str(error).split())}") from None
+
+
+def _empty_document(opset: int) -> Document:
+    if not OLDEST_OPSET <= opset <= onnx.defs.onnx_opset_version():
+        raise InputError(f"opset is {opset}. Choose from {OLDEST_OPSET} to {onnx.defs.onnx_opset_version()}.")
+    imports = [helper.make_opsetid("", opset)]
+    version = helper.find_min_ir_version_for(imports)
+    graph = onnx.GraphProto(name="main")
+    return Document(helper.make_model(graph, opset_imports=imports, ir_version=version, producer_name="benday"), {})
+
+
+def _type_of(array: Array) -> onnx.TypeProto:
+    return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(array.dtype), array.shape)
+
+
+def _infer_types(document: Document) -> dict[str, onnx.TypeProto]:
+    proto = document.copy().skeleton
+    declared = {info.name for info in proto.graph.input}
+    small = {name: array for name, array in document.arrays.items() if array.size <= SHAPE_SIZED}
+    replace_all(proto.graph.initializer, (numpy_helper.from_array(array, name) for name, array in small.items()))
+    types = {name: _type_of(array) for name, array in document.arrays.items()}
+    proto.graph.input.extend(helper.make_value_info(name, each) for name, each in types.items() if name not in declared)
+    try:
+        graph = onnx.shape_inference.infer_shapes(proto, data_prop=True).graph
+    except INFERENCE_ERRORS:
+        graph = proto.graph  # the importer will say what is wrong, with real shapes
+    infos = (*graph.value_info, *graph.input, *graph.output)
+    return {info.name: info.type for info in infos if info.type.tensor_type.elem_type} | types
+
+
+def _output_count(schema: onnx.defs.OpSchema, inputs: list[Any], attributes: dict[str, Any]) -> int:
+    if schema.name == "Split":
+        sizes = attributes.get("split", inputs[1] if len(inputs) > 1 else None)
+        return int(attributes.get("num_outputs", len(sizes) if isinstance(sizes, Sequence | np.ndarray) else 1))
+    if schema.name == "BatchNormalization" and attributes.get("training_mode"):
+        return 3
+    bodies = [value for value in attributes.values() if isinstance(value, onnx.GraphProto)]
+    return len(bodies[0].output) - (schema.name == "Loop") if bodies else max(1, schema.min_output)
+
+
+def _attribute(schema: onnx.defs.OpSchema, key: str, value: Any) -> onnx.AttributeProto:
+    if key not in schema.attributes:
+        known = [*schema.attributes, *(formal.name for formal in schema.inputs)]
+        raise ModelError(f"{schema.name} has no attribute or input {key!r} at this opset. {suggest(key, known)}")
+    declared: Any = schema.attributes[key].type
+    kind = declared.value
+    try:
+        if kind == onnx.AttributeProto.TENSOR and not isinstance(value, onnx.TensorProto):
+            value = numpy_helper.from_array(np.asarray(value))
+        elif kind in (onnx.AttributeProto.FLOAT, onnx.AttributeProto.FLOATS):
+            value = np.asarray(value, float).tolist()
+        elif kind == onnx.AttributeProto.INT and isinstance(value, str | type | np.dtype):
+            value = helper.np_dtype_to_tensor_dtype(np.dtype(value))
+        elif isinstance(value, np.ndarray | np.generic):
+            value = value.tolist()
+        return helper.make_attribute(key, value, attr_type=kind)
+    except (TypeError, ValueError, KeyError) as error:
+        raise ModelError(f"The attribute {key!r} of {schema.name} cannot be {value!r}: {error}") from error

@@ -1,0 +1,169 @@
+"""An ONNX model as Benday holds it: a skeleton without weights, the arrays, and what is known about each."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import onnx
+from onnx import helper
+
+from benday.formats.onnx.nodes import FileNode
+from benday.formats.onnx.protos import (
+    all_graphs,
+    all_nodes,
+    metadata_of,
+    needed_nodes,
+    opsets_of,
+    replace_all,
+    signature_of,
+    tensor_names,
+)
+from benday.ir.arrays import read_only
+from benday.ir.network import Signature
+from benday.ir.types import Array, Type
+
+
+@dataclass(frozen=True)
+class Role:
+    """Whether an initializer trains by default, why, and what the original framework called it."""
+
+    trains: bool
+    reason: str
+    aliases: tuple[str, ...] = ()
+
+
+@dataclass
+class Document:
+    skeleton: onnx.ModelProto  # its nodes are sorted, and its initializers have a name and a type but no data
+    arrays: dict[str, Array]  # read-only; a trainer's copy leaves out the weights, which live in its store
+    path: Path | None = None  # of the file that it was loaded from
+    roles: dict[str, Role] = field(default_factory=dict)
+    repairs: list[str] = field(default_factory=list)
+    cautions: list[str] = field(default_factory=list)  # damage that cannot be repaired
+
+    @property
+    def graph(self) -> onnx.GraphProto:
+        return self.skeleton.graph
+
+    @property
+    def inputs(self) -> dict[str, Signature]:
+        """Old files list their initializers as inputs too. Those are left out."""
+        return {info.name: signature_of(info) for info in self.graph.input if info.name not in self.roles}
+
+    @property
+    def outputs(self) -> dict[str, Signature]:
+        return {info.name: signature_of(info) for info in self.graph.output}
+
+    @property
+    def parameter_names(self) -> list[str]:
+        return [name for name, role in self.roles.items() if role.trains]
+
+    @property
+    def statistics_names(self) -> list[str]:
+        """The initializers that are running statistics of batch normalization."""
+        nodes = (node for node in all_nodes(self.graph.node) if node.op_type == "BatchNormalization")
+        return list(dict.fromkeys(name for node in nodes for name in node.input[3:5] if name in self.roles))
+
+    @property
+    def filter_names(self) -> set[str]:
+        """The tensors that convolutions slide."""
+        nodes = all_nodes(self.graph.node)
+        return {name for node in nodes if node.op_type in ("Conv", "ConvTranspose") for name in node.input[1:2]}
+
+    @property
+    def declared_inputs(self) -> dict[str, Signature]:
+        """With the initializers that are listed as inputs too, which a caller may override."""
+        return {info.name: signature_of(info) for info in self.graph.input}
+
+    @property
+    def opset(self) -> int | None:
+        return opsets_of(self.skeleton).get("")
+
+    @property
+    def producer(self) -> str:
+        return self.skeleton.producer_name
+
+    @property
+    def nodes(self) -> list[FileNode]:
+        """Those of the main graph, each after those that it reads."""
+        return list(map(FileNode, self.graph.node))
+
+    @property
+    def all_nodes(self) -> list[FileNode]:
+        """With those of loops and branches."""
+        return list(map(FileNode, all_nodes(self.graph.node)))
+
+    @property
+    def tensor_names(self) -> list[str]:
+        """Those of the main graph."""
+        return tensor_names(self.graph)
+
+    @property
+    def all_tensor_names(self) -> set[str]:
+        return {name for each in all_graphs(self.graph) for name in tensor_names(each)}
+
+    @property
+    def all_output_names(self) -> set[str]:
+        return {info.name for graph in all_graphs(self.graph) for info in graph.output}
+
+    @property
+    def initializer_metadata(self) -> dict[str, dict[str, str]]:
+        infos = {info.name: info for info in self.graph.value_info}
+        return {
+            tensor.name: metadata_of(tensor) | (metadata_of(infos[tensor.name]) if tensor.name in infos else {})
+            for tensor in self.graph.initializer
+        }
+
+    @property
+    def wiring_digest(self) -> str:
+        """It tells apart models whose weights have the same names and shapes. Checkpoints store it."""
+        wiring = [(node.op_type, list(node.input), list(node.output)) for node in all_nodes(self.graph.node)]
+        return hashlib.sha256(ascii(wiring).encode()).hexdigest()
+
+    def sources_of(self, names: Iterable[str]) -> set[str]:
+        """Those tensors, and all that they are computed from."""
+        return needed_nodes(self.graph.node, names)[1]
+
+    def type_of(self, name: str) -> Type:
+        return Type(self.arrays[name].shape, self.arrays[name].dtype)
+
+    def copy(self) -> Document:
+        """One that can be edited. The arrays are shared."""
+        skeleton = onnx.ModelProto()
+        skeleton.CopyFrom(self.skeleton)
+        return replace(self, skeleton=skeleton, arrays=dict(self.arrays), roles=dict(self.roles))
+
+    def without_arrays(self, names: Collection[str]) -> Document:
+        """A copy that does not keep those arrays alive."""
+        return replace(self.copy(), arrays={name: array for name, array in self.arrays.items() if name not in names})
+
+    def add_initializer(self, name: str, array: Array, role: Role | None = None) -> None:
+        code = helper.np_dtype_to_tensor_dtype(array.dtype)
+        self.graph.initializer.add(name=name, dims=array.shape, data_type=code)
+        self.skeleton.ir_version = max(self.skeleton.ir_version, 4)  # before that, it had to be an input too
+        self.arrays[name] = read_only(array)
+        if role:
+            self.roles[name] = role
+
+    def prune(self) -> None:
+        """Remove the nodes and initializers that no output needs."""
+        for graph in reversed(all_graphs(self.graph)):
+            nodes, read = needed_nodes(graph.node, [info.name for info in graph.output])
+            replace_all(graph.node, nodes)
+            replace_all(graph.value_info, (info for info in graph.value_info if info.name in read))
+        self.remove_initializers(set(self.roles) - read)
+
+    def companion(self, name: str) -> Path | None:
+        """A file such as tokenizer.json: beside the model, or above it as in the hub's layout."""
+        folders = [] if self.path is None else self.path.parents[: 1 + (self.path.parent.name == "onnx")]
+        return next((folder / name for folder in folders if (folder / name).is_file()), None)
+
+    def remove_initializers(self, names: set[str]) -> None:
+        replace_all(self.graph.initializer, (each for each in self.graph.initializer if each.name not in names))
+        replace_all(self.graph.input, (each for each in self.graph.input if each.name not in names))
+        for name in names:
+            self.arrays.pop(name, None)
+            self.roles.pop(name, None)

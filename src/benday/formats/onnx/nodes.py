@@ -1,0 +1,78 @@
+"""A document's nodes in plain Python types, for the code that studies and edits a model."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import onnx
+from onnx import helper, numpy_helper
+
+from benday.formats.onnx.protos import attribute_value, metadata_of, numpy_dtype, subgraphs
+from benday.ir.types import Array, DType
+
+
+class FileNode:
+    """One node. It goes stale when nodes are added to its graph or removed from it."""
+
+    __slots__ = ("_proto",)
+
+    def __init__(self, proto: onnx.NodeProto) -> None:
+        self._proto = proto
+
+    @property
+    def op_type(self) -> str:
+        return self._proto.op_type
+
+    @property
+    def domain(self) -> str:
+        return self._proto.domain
+
+    @property
+    def name(self) -> str:
+        return self._proto.name
+
+    @property
+    def inputs(self) -> tuple[str, ...]:
+        return tuple(self._proto.input)
+
+    @property
+    def outputs(self) -> tuple[str, ...]:
+        return tuple(self._proto.output)
+
+    @property
+    def metadata(self) -> dict[str, str]:
+        return metadata_of(self._proto)
+
+    @property
+    def bodies(self) -> list[tuple[list[FileNode], list[str]]]:
+        """The nodes and the outputs of each graph that it holds."""
+        return [
+            (list(map(FileNode, each.node)), [info.name for info in each.output]) for each in subgraphs(self._proto)
+        ]
+
+    def attribute(self, name: str, default: Any = None) -> Any:
+        return next((attribute_value(each) for each in self._proto.attribute if each.name == name), default)
+
+    def type_attribute(self, name: str) -> DType | None:
+        return numpy_dtype(self.attribute(name, 0))
+
+    def set_input(self, position: int, name: str) -> None:
+        self._proto.input[position] = name
+
+    def set_output(self, position: int, name: str) -> None:
+        self._proto.output[position] = name
+
+
+class NewNode(NamedTuple):
+    """A node of the standard domain, to be added. A Constant has a `value`."""
+
+    op_type: str
+    inputs: Sequence[str]
+    output: str
+    value: Array | None = None
+
+
+def proto_of(node: NewNode) -> onnx.NodeProto:
+    attributes: dict[str, Any] = {} if node.value is None else {"value": numpy_helper.from_array(node.value)}
+    return helper.make_node(node.op_type, node.inputs, [node.output], **attributes)

@@ -1,0 +1,39 @@
+"""Versioned JSON in a model's metadata. docs/models.md describes each entry."""
+
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from benday.base.errors import ModelError
+from benday.formats.onnx.document import Document
+from benday.formats.onnx.protos import metadata_of, replace_all, set_metadata
+
+
+@contextmanager
+def trusting(key: str) -> Iterator[None]:
+    """For code that takes a record at its word."""
+    try:
+        yield
+    except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
+        raise ModelError(f"The model's {key} metadata is damaged ({error!r}). Delete that entry.") from error
+
+
+def read_record(document: Document, key: str, version: int, default: Any = None) -> Any:
+    if key not in (entries := metadata_of(document.skeleton)):
+        return default
+    with trusting(key):
+        record = json.loads(entries[key])
+        if (stored := record.pop("version")) > version:
+            raise ModelError(f"The model's {key} metadata has version {stored}. Upgrade Benday.")
+    return record
+
+
+def write_record(document: Document, key: str, version: int, record: Mapping[str, Any]) -> None:
+    set_metadata(document.skeleton, key, json.dumps({"version": version, **record}))
+
+
+def remove_record(document: Document, key: str) -> None:
+    replace_all(
+        document.skeleton.metadata_props, (each for each in document.skeleton.metadata_props if each.key != key)
+    )

@@ -1,0 +1,75 @@
+"""From a `Document` to a plain ONNX file."""
+
+import re
+import uuid
+from collections.abc import Callable
+from pathlib import Path
+
+import onnx
+from onnx import helper, numpy_helper
+
+from benday.base.files import PathLike, replacing
+from benday.formats.onnx.document import Document
+from benday.formats.onnx.protos import numpy_dtype
+from benday.formats.onnx.wire import write_model
+from benday.ir.arrays import raw_bytes
+from benday.ir.types import SUPPORTED, Array
+
+#: Protobuf stops at 2 GiB. Above this, tensors go to a file beside the model.
+INLINE_BYTES = 2**31 - 2**27
+SMALL_TENSOR_BYTES = 1024  # these stay inline, where shape inference can read them
+PAGE_BYTES = 4096
+
+
+def write_document(document: Document, path: PathLike, array_of: Callable[[str], Array]) -> None:
+    """Each data file has a new name and is whole before the model that names it appears, so the pair is atomic."""
+    target = Path(path)
+    document = document.copy()
+
+    proto, data = document.skeleton, target.with_name(f"{target.name}.{uuid.uuid4().hex[:12]}.data")
+    tensors = list(proto.graph.initializer)
+    sizes: list[int | None] = [None] * len(tensors)
+    if proto.ByteSize() + sum(map(_declared_bytes, tensors)) > INLINE_BYTES:
+        _write_beside(proto, data, array_of)
+    else:
+        for position, tensor in enumerate(tensors):
+            if numpy_dtype(tensor.data_type) in SUPPORTED:
+                sizes[position] = _declared_bytes(tensor)
+            else:
+                _fill(tensor, array_of(tensor.name))
+    names = [tensor.name for tensor, size in zip(tensors, sizes, strict=True) if size is not None]
+    with replacing(target) as file:
+        write_model(file, proto, sizes, map(array_of, names))
+    for sibling in target.parent.iterdir():
+        if sibling != data and re.fullmatch(rf"{re.escape(target.name)}\.[0-9a-f]{{12}}\.data", sibling.name):
+            sibling.unlink(missing_ok=True)
+
+
+def _declared_bytes(tensor: onnx.TensorProto) -> int:
+    size = helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
+    for extent in tensor.dims:
+        size *= extent
+    return int(size)
+
+
+def _fill(tensor: onnx.TensorProto, array: Array) -> None:
+    filled = numpy_helper.from_array(array)
+    filled.ClearField("dims")
+    tensor.MergeFrom(filled)
+
+
+def _write_beside(proto: onnx.ModelProto, data: Path, array_of: Callable[[str], Array]) -> None:
+    with replacing(data) as file:
+        for tensor in proto.graph.initializer:
+            array = array_of(tensor.name)
+            if array.nbytes <= SMALL_TENSOR_BYTES:
+                _fill(tensor, array)
+                continue
+            file.write(bytes(-file.tell() % PAGE_BYTES))
+            offset = file.tell()
+            length = file.write(
+                raw_bytes(array) if array.dtype in SUPPORTED else numpy_helper.from_array(array).raw_data
+            )
+            tensor.data_location = onnx.TensorProto.EXTERNAL
+            for key, value in {"location": data.name, "offset": offset, "length": length}.items():
+                tensor.external_data.add(key=key, value=str(value))

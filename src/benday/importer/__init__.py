@@ -1,0 +1,1 @@
+"""Turns a document's ONNX nodes into ops of the graph."""

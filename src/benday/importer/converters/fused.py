@@ -1,0 +1,137 @@
+"""onnxruntime's fused ops, which its optimizer leaves in hub files. They are expanded, so patterns see the parts."""
+
+import math
+
+from benday.importer.node import MICROSOFT, OnnxNode, converts
+from benday.ir.graph import Tensor
+from benday.ir.types import BOOL, INT32, require
+from benday.ops.compose import (
+    along,
+    cast,
+    concat,
+    full,
+    iota,
+    move_axis,
+    pick,
+    reshape,
+    split,
+    total,
+    transpose,
+    unsqueeze,
+    where,
+)
+from benday.ops.indexing import checked_index
+
+
+def _plus(x: Tensor, term: Tensor | None) -> Tensor:
+    return x + term if term else x
+
+
+@converts("Gelu", "BiasGelu", "FastGelu", domain=MICROSOFT)
+def gelu(node: OnnxNode) -> Tensor:
+    approximate = "tanh" if node.proto.op_type == "FastGelu" else "none"
+    return _plus(node.x, node.optional(1)).apply("Gelu", approximate=approximate)
+
+
+@converts("QuickGelu", domain=MICROSOFT)
+def quick_gelu(node: OnnxNode) -> Tensor:
+    return node.x * (node.x * float(node.get("alpha", 1.702))).apply("Sigmoid")
+
+
+@converts("FusedMatMul", domain=MICROSOFT)
+def fused_matmul(node: OnnxNode) -> Tensor:
+    operands = []
+    for side, x in zip("AB", node.operands, strict=True):
+        x = move_axis(x, 0, -2) if node.get(f"transBatch{side}") else x
+        operands.append(move_axis(x, -1, -2) if node.get(f"trans{side}") and x.rank > 1 else x)
+    return node.graph.emit("MatMul", *operands) * float(node.get("alpha", 1))
+
+
+def _normalized(node: OnnxNode, x: Tensor, scale: Tensor, bias: Tensor | None) -> list[Tensor]:
+    """The result, the mean and the inverse spread."""
+    op_type = "RMSNormalization" if "Simplified" in node.proto.op_type else "LayerNormalization"
+    epsilon = node.get("epsilon", 1e-12 if node.proto.domain else 1e-5)
+    attributes = {"axes": tuple(range(node.axis() if "axis" in node.attributes else x.rank - 1, x.rank))}
+    y, mean, variance = node.graph.emit_all(op_type, [x, scale, bias or x.like(0)], attributes | {"epsilon": epsilon})
+    return [y, mean, 1 / (variance + epsilon).apply("Sqrt")]
+
+
+@converts("SimplifiedLayerNormalization")
+def simplified_normalization(node: OnnxNode) -> list[Tensor]:
+    return _normalized(node, node.x, node.input(1), None)[::2]
+
+
+@converts("SkipLayerNormalization", "SkipSimplifiedLayerNormalization", domain=MICROSOFT)
+def skip_normalization(node: OnnxNode) -> list[Tensor]:
+    shift, bias = (None, node.optional(3)) if "Simplified" in node.proto.op_type else map(node.optional, (3, 4))
+    joined = _plus(node.x, bias) + node.input(1)
+    return [*_normalized(node, joined, node.input(2), shift), joined]
+
+
+@converts("EmbedLayerNormalization", domain=MICROSOFT)
+def embed_and_normalize(node: OnnxNode) -> list[Tensor]:
+    ids, mask = node.x, node.optional(7)
+    require(ids.rank == 2, "its ids must be a matrix")
+
+    def rows(table: Tensor, index: Tensor) -> Tensor:
+        return table.apply("Gather", checked_index(index, table.shape[0]), axis=0)
+
+    joined = rows(node.input(2), ids) + rows(node.input(3), node.optional(8) or iota(node.graph, ids.shape, 1))
+    joined = joined + rows(node.input(4), node.input(1)) if node.optional(1) else joined
+    lengths = total(cast(cast(mask, BOOL), INT32), [1], False) if mask else full(node.graph, ids.shape[:1], 0, INT32)
+    return [_normalized(node, joined, node.input(5), node.optional(6))[0], lengths, joined]
+
+
+def _is_visible(mask: Tensor, batch: int, keys: int) -> Tensor:
+    """From lengths, from ends and then starts, or from a zero or one for each key or each pair."""
+    if mask.rank > 1:
+        require(mask.rank <= 3, "masks with four axes are not supported")
+        return unsqueeze(cast(mask if mask.rank == 3 else unsqueeze(mask, 1), BOOL), 1)
+    require(mask.size in (batch, 2 * batch), f"its mask has {mask.size} entries for {batch} rows")
+    places = iota(mask.graph, (keys,), dtype=mask.dtype)
+    end, *start = (along(each, 0, 4) for each in split(mask, 0, [batch] * (mask.size // max(batch, 1) or 1)))
+    is_before_end = places.apply("Less", end)
+    return is_before_end.apply("And", places.apply("GreaterOrEqual", start[0])) if start else is_before_end
+
+
+def _attend(
+    node: OnnxNode, projected: list[Tensor], mask: Tensor | None, bias: Tensor | None, past: list[Tensor]
+) -> list[Tensor]:
+    """From [batch, position, heads * width] to the result, and the keys and values with their past."""
+    heads = node["num_heads"]
+    require(not node.get("do_rotary") and not node.get("past_present_share_buffer"), "that form is not supported")
+    queries, keys, values = (
+        x if x.rank == 4 else transpose(reshape(x, (*x.shape[:2], heads, x.shape[2] // heads)), (0, 2, 1, 3))
+        for x in projected
+    )
+    if past:
+        keys, values = concat([past[0], keys], 2), concat([past[1], values], 2)
+    scores = queries.apply("MatMul", move_axis(keys, 2, 3)) * (node.get("scale") or 1 / math.sqrt(queries.shape[3]))
+    scores, (batch, _, length, seen) = _plus(scores, bias), scores.shape
+    if mask:
+        scores = scores + where(_is_visible(mask, batch, seen), 0, scores.like(node.get("mask_filter_value", -10000)))
+    if node.get("unidirectional"):
+        ahead = iota(node.graph, scores.shape, 3) - iota(node.graph, scores.shape, 2)
+        scores = scores + where(ahead.apply("Greater", seen - length), scores.like(-math.inf), 0)
+    y = transpose(scores.apply("Softmax", axis=3).apply("MatMul", values), (0, 2, 1, 3))
+    return [reshape(y, (batch, length, heads * values.shape[3])), keys, values]
+
+
+@converts("Attention", domain=MICROSOFT)
+def attention(node: OnnxNode) -> list[Tensor]:
+    projected, past = _plus(node.x.apply("MatMul", node.input(1)), node.optional(2)), node.optional(4)
+    parts = split(projected, 2, node.get("qkv_hidden_sizes") or [projected.shape[2] // 3] * 3)
+    earlier = [pick(past, 0, each) for each in range(2)] if past else []
+    y, *present = _attend(node, parts, node.optional(3), node.optional(5), earlier)
+    return [y, concat([unsqueeze(each, 0) for each in present], 0)] if node.wants(1) else [y]
+
+
+@converts("MultiHeadAttention", domain=MICROSOFT)
+def multi_head_attention(node: OnnxNode) -> list[Tensor]:
+    parts = [node.input(position) for position in range(3)]
+    if bias := node.optional(3):
+        width = parts[0].shape[-1]
+        biases = split(bias, 0, [width, width, bias.size - 2 * width])
+        parts = [x + each if x.rank == 3 else x for x, each in zip(parts, biases, strict=True)]
+    past = [node.input(6), node.input(7)] if node.optional(6) else []
+    return _attend(node, parts, node.optional(4), node.optional(5), past)

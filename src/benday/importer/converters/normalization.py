@@ -1,0 +1,90 @@
+"""Normalization."""
+
+from benday.formats.onnx.limits import check_constant
+from benday.importer.converters.reductions import norm
+from benday.importer.node import OnnxNode, converts, supported_dtype
+from benday.ir.graph import Tensor
+from benday.ir.types import normalize_axis, require
+from benday.ops.compose import along, cast, mean, move_axis, reshape, total, where, widen
+from benday.ops.windows import Sliding
+
+
+@converts("LayerNormalization", "RMSNormalization")
+def layer_normalization(node: OnnxNode) -> list[Tensor]:
+    x, scale = node.x, node.input(1)
+    attributes = {"axes": tuple(range(node.axis(), x.rank)), "epsilon": node["epsilon"]}
+    y, average, variance = node.graph.emit_all(
+        node.proto.op_type, [x, scale, node.optional(2) or x.like(0)], attributes
+    )
+    stashed = supported_dtype(node["stash_type"])
+    return [cast(y, scale.dtype), cast(average, stashed), cast(1 / (variance + node["epsilon"]).apply("Sqrt"), stashed)]
+
+
+@converts("BatchNormalization")
+def batch_normalization(node: OnnxNode) -> list[Tensor]:
+    x, mode = node.x, node.importer.mode
+    require(x.rank >= 2, "its input needs a batch axis and a channel axis")
+    per_channel = bool(node.get("spatial", 1))
+    shape = x.shape[1:2] if per_channel else x.shape[1:]
+    for tensor in node.operands[1:]:
+        require(tensor.shape == shape, f"{tensor.name!r} has shape {list(tensor.shape)}, not {list(shape)}")
+    scale, bias, *running = (along(each, 1, x.rank) if per_channel else each for each in node.operands[1:])
+    file_trains = bool(node["training_mode"]) if node.opset >= 14 else node.wants(1) and not node.get("is_test")
+    trains = {"file": file_trains, "train": True, "frozen": False}[mode.batch_norm] and mode.purpose != "evaluate"
+    if not trains or not x.size:
+        wide = widen(x)
+        scale, bias, average, variance = (cast(each, wide.dtype) for each in (scale, bias, *running))
+        y = (wide - average) * (scale / (variance + node["epsilon"]).apply("Sqrt")) + bias
+        return [cast(y, x.dtype), *node.operands[3:] * 2]
+
+    attributes = {"axes": (0, *range(2, x.rank)) if per_channel else (0,), "epsilon": node["epsilon"]}
+    operands = [x, *(cast(each, widen(x).dtype) for each in (scale, bias))]
+    y, *of_batch = node.graph.emit_all("BatchNormalization", operands, attributes)
+    of_batch = [cast(reshape(each, shape), old.dtype) for each, old in zip(of_batch, node.operands[3:], strict=True)]
+    momentum, outputs = node["momentum"], [y]
+    for name, old, new in zip(node.proto.input[3:], node.operands[3:], of_batch, strict=True):
+        outputs.append(old * momentum + new * (1 - momentum))
+        if mode.purpose == "train":
+            require(not node.importer.is_nested, "running statistics cannot be updated inside a loop or a branch")
+            with node.graph.scoped(phase="update"):  # a module that is called twice updates them twice
+                mode.statistics[name] = mode.statistics.get(name, old) * momentum + new * (1 - momentum)
+    return [*outputs, *of_batch]
+
+
+@converts("InstanceNormalization", "GroupNormalization")
+def group_normalization(node: OnnxNode) -> Tensor:
+    x = node.x
+    require(x.rank >= 2, "its input needs a batch axis and a channel axis")
+    groups = node.get("num_groups", x.shape[1])
+    require(groups > 0 and x.shape[1] % groups == 0, f"{x.shape[1]} channels do not make {groups} groups")
+    grouped = reshape(x, (x.shape[0], groups, x.shape[1] // groups, *x.shape[2:]))
+    # Opset 18 has a scale for each group, and later ones for each channel.
+    factors = (reshape(each, (groups, each.size // groups, *[1] * (x.rank - 2))) for each in node.operands[1:])
+    y = grouped.apply("LayerNormalization", *factors, axes=tuple(range(2, grouped.rank)), epsilon=node["epsilon"])
+    return reshape(y, x.shape)
+
+
+@converts("LpNormalization")
+def unit_length(node: OnnxNode) -> Tensor:
+    x = widen(node.x)
+    length = norm(x, node["p"], lambda each: total(each, [node.axis()]))
+    return cast(x / where(length.apply("Equal", 0), 1, length), node.x.dtype)
+
+
+@converts("LRN")
+def local_response(node: OnnxNode) -> Tensor:
+    x, size = move_axis(widen(node.x), 1, -1), node["size"]
+    require(size > 0, f"its size is {size}")
+    check_constant(size)
+    sliding = Sliding(x.shape[-1:], x.shape[-1:], (size,), (1,), (1,), ((size - 1) // 2,))
+    energy = (x * x).apply("SumPool", sliding=sliding) * (node["alpha"] / size) + node["bias"]
+    return cast(move_axis(x * energy.apply("Pow", -node["beta"]), -1, 1), node.x.dtype)
+
+
+@converts("MeanVarianceNormalization")
+def standardize(node: OnnxNode) -> Tensor:
+    """The standard's function body subtracts two large squares, which loses a small variance."""
+    x, axes = widen(node.x), [normalize_axis(axis, node.x.rank) for axis in node["axes"]]
+    deviation = x - mean(x, axes)
+    spread = norm(deviation, 2, lambda each: mean(each, axes))
+    return cast(deviation / (spread + node.get("epsilon", 1e-9)), node.x.dtype)

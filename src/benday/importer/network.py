@@ -1,0 +1,48 @@
+"""An ONNX document as the `Network` that training and the pipeline are handed."""
+
+import hashlib
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cached_property
+
+from benday.formats.onnx.document import Document
+from benday.formats.onnx.protos import needed_nodes, opsets_of, read_names
+from benday.importer.importer import Importer
+from benday.ir.arrays import raw_bytes
+from benday.ir.graph import Graph, Tensor
+from benday.ir.network import Lookup, Mode, Signature
+from benday.ir.types import Array
+
+
+class OnnxNetwork:
+    def __init__(self, document: Document) -> None:
+        """The document's arrays are the constants, so it must come without those of the weights."""
+        self._document = document
+
+    @property
+    def inputs(self) -> Mapping[str, Signature]:
+        return self._document.inputs
+
+    @property
+    def constants(self) -> Mapping[str, Array]:
+        return self._document.arrays
+
+    @cached_property
+    def digest(self) -> str:
+        summary = hashlib.sha256(self._document.skeleton.SerializeToString(deterministic=True))
+        for name, array in self.constants.items():
+            summary.update(ascii((name, array.shape, array.dtype.name)).encode())
+            summary.update(ascii(array.tolist()).encode() if array.dtype.hasobject else raw_bytes(array))
+        return summary.hexdigest()
+
+    def dependents(self, names: Iterable[str]) -> set[str]:
+        found = set(names)
+        for node in self._document.graph.node:
+            found.update(node.output if found.intersection(read_names(node)) else ())
+        return found
+
+    def forward(
+        self, graph: Graph, wanted: Sequence[str], mode: Mode, outer: Lookup, key: Callable[[], Tensor]
+    ) -> Lookup:
+        importer = Importer(graph, opsets_of(self._document.skeleton), mode, outer, key)
+        importer.run(needed_nodes(self._document.graph.node, wanted)[0])
+        return importer.__getitem__

@@ -1,0 +1,107 @@
+"""What a converter sees of an ONNX node, and the table of converters."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import onnx
+
+from benday.formats.onnx.protos import attribute_value, numpy_dtype
+from benday.ir.graph import Graph, Tensor
+from benday.ir.types import SUPPORTED, Array, DType, RuleError, normalize_axis, require
+
+if TYPE_CHECKING:
+    from benday.importer.importer import Importer
+
+
+@cache
+def _defaults(op_type: str, opset: int, domain: str) -> dict[str, Any]:
+    if not onnx.defs.has(op_type, opset, domain):
+        return {}
+    attributes = onnx.defs.get_schema(op_type, opset, domain).attributes
+    return {name: attribute_value(each.default_value) for name, each in attributes.items() if each.default_value.type}
+
+
+def supported_dtype(code: int) -> DType:
+    dtype = numpy_dtype(code)
+    if dtype is None or dtype not in SUPPORTED:
+        known = code in onnx.TensorProto.DataType.values()
+        raise RuleError(f"the element type {onnx.TensorProto.DataType.Name(code) if known else code} is not supported")
+    return dtype
+
+
+class OnnxNode:
+    """`node["axis"]` is an attribute, or its default at the model's opset."""
+
+    def __init__(self, importer: Importer, proto: onnx.NodeProto, inputs: list[Tensor | None]) -> None:
+        self.importer, self.proto, self.inputs = importer, proto, inputs
+        self.graph: Graph = importer.graph
+        self.opset = importer.opsets.get(proto.domain, 0)
+        given = {attribute.name: attribute_value(attribute) for attribute in proto.attribute}
+        self.attributes = _defaults(proto.op_type, self.opset, proto.domain) | given
+
+    @property
+    def x(self) -> Tensor:
+        return self.input(0)
+
+    @property
+    def operands(self) -> list[Tensor]:
+        return [self.input(position) for position in range(len(self.inputs))]
+
+    def optional(self, position: int) -> Tensor | None:
+        return self.inputs[position] if position < len(self.inputs) else None
+
+    def input(self, position: int) -> Tensor:
+        tensor = self.optional(position)
+        if tensor is None:
+            raise RuleError(f"its input {position} is missing")
+        return tensor
+
+    def __getitem__(self, name: str) -> Any:
+        require(name in self.attributes, f"its attribute {name!r} is missing")
+        return self.attributes[name]
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self.attributes.get(name, default)
+
+    def choice(self, name: str, *options: str) -> str:
+        """An attribute that must be one of `options`. In an opset that lacks it, the first."""
+        value = self.get(name, options[0])
+        require(value in options, f"its {name} is {value!r}, not {' or '.join(map(repr, options))}")
+        return str(value)
+
+    def static(self, position: int) -> Array:
+        """The value of an input that decides a shape."""
+        return self.importer.static(self.input(position))
+
+    def setting(self, name: str, position: int, default: Any = None) -> Any:
+        """A list that older opsets give as an attribute and newer ones as an input."""
+        if self.optional(position) is not None:
+            return self.static(position).reshape(-1).tolist()
+        return self.get(name, default)
+
+    def axis(self, rank: int | None = None) -> int:
+        return normalize_axis(self.get("axis", 1), self.x.rank if rank is None else rank)
+
+    def wants(self, position: int) -> bool:
+        return position < len(self.proto.output) and bool(self.proto.output[position])
+
+
+Converter = Callable[[OnnxNode], Tensor | Sequence[Tensor | None]]
+CONVERTERS: dict[tuple[str, str], Converter] = {}
+#: Those that are also given constants of types which kernels lack.
+TAKING_ANY_TYPE: set[Converter] = set()
+MICROSOFT = "com.microsoft"
+
+_Converter = TypeVar("_Converter", bound=Converter)
+
+
+def converts(*op_types: str, domain: str = "", any_type: bool = False) -> Callable[[_Converter], _Converter]:
+    def add(converter: _Converter) -> _Converter:
+        TAKING_ANY_TYPE.update([converter] if any_type else [])
+        CONVERTERS.update(((domain, op_type), converter) for op_type in op_types)
+        return converter
+
+    return add

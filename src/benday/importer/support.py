@@ -1,0 +1,101 @@
+"""Which nodes cannot run or cannot train, and why. It needs no shapes, so it is known before anything compiles."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+import onnx
+
+import benday.importer.converters  # noqa: F401  (fills the table)
+from benday.base.errors import ModelError
+from benday.formats.onnx.document import Document
+from benday.formats.onnx.functions import standard_function
+from benday.formats.onnx.protos import all_nodes, label_of, needed_nodes, opsets_of, read_names, signature_of, subgraphs
+from benday.importer.converters.selections import DECIDED_BY
+from benday.importer.node import CONVERTERS
+from benday.ir.types import SUPPORTED
+
+DATA_DEPENDENT = "its shape depends on data"
+SEQUENCES = "sequences and optional values are not supported"
+#: These compute on integers, so no gradient reaches what comes before them.
+INTEGER_OPS = {"DynamicQuantizeLinear", "MatMulInteger", "ConvInteger", "QLinearMatMul", "QLinearConv"}
+INTEGER_OPS |= {"DynamicQuantizeMatMul", "MatMulIntegerToFloat", "DynamicQuantizeLSTM", "QAttention", "QGemm"}
+USE_FLOAT_TWIN = "Train its float twin, usually model.onnx beside it, and quantize the result."
+
+
+def refusal(op_type: str, domain: str, opsets: Mapping[str, int]) -> str | None:
+    """Why the op never runs, if that is so."""
+    if (domain, op_type) in CONVERTERS:
+        return None
+    if "Sequence" in op_type or "Optional" in op_type:
+        return SEQUENCES
+    if op_type.startswith(("String", "Regex")) or op_type == "TfIdfVectorizer":
+        return "strings are not supported"
+    if op_type in ("NonMaxSuppression", "ImageDecoder"):
+        return DATA_DEPENDENT
+    if standard_function(op_type, opsets.get(domain, 0), domain):
+        return None
+    return "it is not implemented" if onnx.defs.has(op_type, domain) or domain else "ONNX has no such op"
+
+
+def _refusals(
+    document: Document, nodes: Sequence[onnx.NodeProto], outputs: Iterable[str], from_data: set[str]
+) -> Iterator[tuple[onnx.NodeProto, str]]:
+    opsets = opsets_of(document.skeleton)
+    read_whole = {*outputs, *(name for node in nodes if node.op_type != "SequenceAt" for name in read_names(node))}
+    splits = {name for node in nodes if node.op_type == "SplitToSequence" for name in node.output} - read_whole
+    for node in nodes:
+        if node.op_type in ("SplitToSequence", "SequenceAt") and splits.isdisjoint((*node.input, *node.output)):
+            yield node, SEQUENCES
+        elif reason := refusal(node.op_type, node.domain, opsets):
+            yield node, reason
+        elif node.op_type in DECIDED_BY and from_data.intersection(node.input[DECIDED_BY[node.op_type] :]):
+            yield node, DATA_DEPENDENT
+        for graph in subgraphs(node):
+            yield from _refusals(document, graph.node, (info.name for info in graph.output), from_data)
+        if node.op_type not in ("Shape", "Size") and not from_data.isdisjoint(read_names(node)):
+            from_data.update(node.output)
+
+
+def _needed(document: Document, wanted: Iterable[str] | None) -> Sequence[onnx.NodeProto]:
+    return document.graph.node if wanted is None else needed_nodes(document.graph.node, wanted)[0]
+
+
+def unsupported_ops(document: Document, wanted: Iterable[str] | None = None) -> dict[str, tuple[str, list[str]]]:
+    """Op type to the reason, and the nodes that have it, of those that `wanted` needs or else of all."""
+    nodes = _needed(document, wanted)
+    found: dict[str, tuple[str, list[str]]] = {}
+    for node, reason in _refusals(document, nodes, document.outputs, {*document.inputs, *document.parameter_names}):
+        found.setdefault(f"{node.domain}.{node.op_type}".lstrip("."), (reason, []))[1].append(label_of(node))
+    return found
+
+
+def integer_arithmetic(document: Document, wanted: Iterable[str] | None = None) -> str | None:
+    """What to tell someone who would train a model that is quantized for integer arithmetic."""
+    node = next((node for node in all_nodes(_needed(document, wanted)) if node.op_type in INTEGER_OPS), None)
+    if node is None:
+        return None
+    return (
+        f"The model is dynamically quantized or computes on integers ({node.op_type} node {label_of(node)!r}), so "
+        f"gradients cannot pass through it. {USE_FLOAT_TWIN}"
+    )
+
+
+def check_supported(document: Document, wanted: Sequence[str], trains: bool) -> None:
+    nodes, read = needed_nodes(document.graph.node, wanted)
+    if trains and (problem := integer_arithmetic(document, wanted)):
+        raise ModelError(problem)
+    if found := unsupported_ops(document, wanted):
+        listed = "; ".join(
+            f"{op_type} (node {names[0]!r}{f' and {len(names) - 1} more' if len(names) > 1 else ''}): {reason}"
+            for op_type, (reason, names) in sorted(found.items())
+        )
+        raise ModelError(f"The model has unsupported ops: {listed}. Replace them, or export the model without them.")
+    for info in (each for each in document.graph.input if each.name in read):
+        kind = (info.type.WhichOneof("value") or "tensor_type").removesuffix("_type")
+        if (dtype := signature_of(info).dtype) is not None and dtype not in SUPPORTED:
+            kind = "string" if dtype.hasobject else dtype.name
+        if kind != "tensor":
+            reader = next((f" of node {label_of(node)!r}" for node in nodes if info.name in read_names(node)), "")
+            raise ModelError(
+                f"The input {info.name!r}{reader} is of type {kind}, which is not "
+                "supported. Export the model so that it takes tensors of numbers."
+            )

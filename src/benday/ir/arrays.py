@@ -1,0 +1,48 @@
+"""Users' arrays: checked, converted, and shared without a copy."""
+
+from typing import Any
+
+import numpy as np
+
+from benday.base.errors import InputError, ModelError
+from benday.ir.types import BOOL, FLOAT64, SUPPORTED, Array, DType, is_float
+
+
+def as_numbers(name: str, value: Any) -> Array:
+    try:
+        array = np.asarray(value)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise InputError(f"The input {name!r} is not a rectangular array ({error}). Pad its rows.") from error
+    if array.dtype not in SUPPORTED:
+        if array.dtype.kind not in "biuf":
+            raise InputError(f"The input {name!r} holds {array.dtype.name} values. Give it numbers.")
+        array = array.astype(array.dtype.newbyteorder("=") if array.dtype.itemsize <= 8 else FLOAT64)
+    return array
+
+
+def converted(name: str, array: Array, dtype: DType | None) -> Array:
+    """The array as `dtype`. Floats may be rounded; whole numbers must survive exactly."""
+    if dtype is None or array.dtype == dtype:
+        return array
+    if dtype not in SUPPORTED:
+        raise ModelError(f"The input {name!r} has the element type {dtype.name}, which is not supported.")
+    with np.errstate(all="ignore"):
+        result = array.astype(dtype)
+        lost = np.isinf(result) & np.isfinite(array) if is_float(dtype) else result != array
+    if lost.any():
+        place = [int(each) for each in np.argwhere(lost)[0]]
+        kind = (
+            "0 or 1" if dtype == BOOL else f"{'numbers' if is_float(dtype) else 'whole numbers'} that fit {dtype.name}"
+        )
+        raise InputError(f"The input {name!r} has the value {array[tuple(place)]} at {place}, but must hold {kind}.")
+    return result
+
+
+def read_only(array: Array) -> Array:
+    view = array.view()
+    view.flags.writeable = False
+    return view
+
+
+def raw_bytes(array: Array) -> memoryview:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data

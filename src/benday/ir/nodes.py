@@ -1,0 +1,145 @@
+"""What primitive ops lower to: small computations over accesses, which planning groups into kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Literal, NamedTuple, Self
+
+import numpy as np
+
+from benday.base.errors import Error, InputError, NonFiniteError
+from benday.ir.access import Access
+from benday.ir.graph import Graph, Op
+from benday.ir.types import Shape
+
+
+@dataclass(frozen=True, slots=True)
+class Function:
+    """A scalar function. In its C template, `{0}` is an argument and `{t}` the suffix of the first one's type."""
+
+    template: str
+    cost: int = 1  # in additions, roughly
+
+
+COPY = Function("{0}")
+
+
+class Failure(NamedTuple):
+    """What to tell the user when a check fails. The template has `{value}`, and `{at}` for the place in `shape`."""
+
+    template: str
+    shape: Shape = ()
+    is_non_finite: bool = False
+
+    def error(self, position: int, value: float) -> Error:
+        place = [int(each) for each in np.unravel_index(position, self.shape)] if self.shape else []
+        message = self.template.format(value=value, at=f" at {place}" if place else "")
+        return NonFiniteError(message) if self.is_non_finite else InputError(message)
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    op: Op
+    reads: list[Access]
+    writes: list[Access]
+    #: (read, write) positions that must share storage: the node changes only part of what it writes.
+    ties: list[tuple[int, int]] = field(default_factory=list, kw_only=True)
+
+    @property
+    def write(self) -> Access:
+        return self.writes[0]
+
+    def with_accesses(self, change: Callable[[Access], Access]) -> Self:
+        return replace(self, reads=list(map(change, self.reads)), writes=list(map(change, self.writes)))
+
+
+@dataclass(eq=False, slots=True)
+class Pointwise(Node):
+    """A node whose accesses begin with the axes of one domain, so that it can share loops with others."""
+
+
+@dataclass(eq=False, slots=True)
+class Map(Pointwise):
+    """write = function(*reads)"""
+
+    function: Function
+
+
+@dataclass(eq=False, slots=True)
+class Move(Map):
+    """A copy into part of a value, or into a place that is given. It vanishes if its source can live there."""
+
+
+@dataclass(eq=False, slots=True)
+class Reduce(Pointwise):
+    """Combines the read along the axes on which the write does not move."""
+
+    function: Function
+    identity: float
+
+
+@dataclass(eq=False, slots=True)
+class Take(Pointwise):
+    """write = table[..., index]: the table has one more axis than the domain."""
+
+
+@dataclass(eq=False, slots=True)
+class Product(Pointwise):
+    """The sum of left * right over the axes that follow the domain's."""
+
+
+@dataclass(eq=False, slots=True)
+class Put(Node):
+    """write[..., index] = function(write[..., index], update), for reads (write's old value, index, update)."""
+
+    function: Function
+
+
+@dataclass(eq=False, slots=True)
+class Sandwich(Node):
+    """write = matrix @ read @ matrix.T over the last two axes, for a matrix so small that it is written out."""
+
+    matrix: list[list[float]]
+
+
+@dataclass(eq=False, slots=True)
+class Check(Node):
+    """Copies its read, and stops the step at the first element for which `fails` holds."""
+
+    fails: Function
+    function: Function
+    failure: Failure
+
+
+@dataclass(eq=False, slots=True)
+class Exchange(Node):
+    """A collective, which the host runs. Its op's type says which."""
+
+
+@dataclass(eq=False, slots=True)
+class Binding:
+    """Where an input or output of a region lies: in one of its node's accesses, `step` elements on per iteration."""
+
+    side: Literal["read", "write"]
+    position: int
+    sliced: bool = False  # the access has a leading axis that the iterations walk
+
+
+@dataclass(eq=False, slots=True)
+class Control(Node):
+    """Runs `regions[0]` `count` times or, with no count, the region that the first read chooses."""
+
+    regions: list[Graph]
+    inputs: list[Binding]
+    outputs: list[Binding]
+    count: int | None = None
+    needed: Access | None = None  # the loop may stop after so many iterations
+
+
+def reduced_axes(nodes: Sequence[Node]) -> frozenset[int]:
+    for node in nodes:
+        if isinstance(node, Reduce):
+            write = node.write
+            return frozenset(axis for axis, extent in enumerate(write.shape) if extent > 1 and not write.strides[axis])
+    return frozenset()

@@ -1,0 +1,44 @@
+"""All that the passes know about the machine that a plan is for."""
+
+from dataclasses import dataclass
+
+from benday.ir.types import DType
+
+
+@dataclass(frozen=True)
+class Target:
+    """Its numbers choose among equal ways to compute. Some change how sums round, so none follows a thread count."""
+
+    #: Of every buffer, in bytes.
+    alignment: int
+    #: The types that it has a matrix product for. Other products become a fused sum.
+    product_types: tuple[DType, ...]
+    #: The composites that it has a kernel for, which are therefore not decomposed.
+    whole_ops: tuple[str, ...]
+
+    #: The largest kernel that fusion makes.
+    most_fused_nodes: int
+    most_fused_operands: int
+
+    #: A sum with few results is cut into chunks of so many elements, which can be summed side by side.
+    sum_chunk_elements: int
+    most_sum_chunks: int
+    #: How many results are few, where they lie side by side in memory and where they do not.
+    few_sum_columns: int
+    few_sum_rows: int
+
+    #: A shorter row is still in cache for a second pass over it.
+    long_row: int
+    #: How many of a product's multiplications take as long as moving one element through memory.
+    multiplies_per_element_moved: int
+
+    #: An output head with fewer logits is left whole. A larger one runs in chunks of about so many logits and rows.
+    fewest_head_logits: int
+    head_chunk_logits: int
+    fewest_head_chunk_rows: int
+    most_head_chunk_rows: int
+
+    #: Below these, Winograd's transforms of the tiles, or of the filters, cost more than its products save.
+    fewest_winograd_channels: int
+    fewest_winograd_tiles: int
+    shortest_winograd_side: int

@@ -1,0 +1,89 @@
+"""The public face of a loaded model."""
+
+from collections.abc import Callable, Iterable, Mapping
+
+from benday.base.errors import InputError
+from benday.base.files import PathLike
+from benday.formats.onnx.document import Document
+from benday.formats.onnx.editing import switch_to_inference
+from benday.formats.onnx.reading import Source, read_document
+from benday.formats.onnx.writing import write_document
+from benday.importer.priorities import write_priorities
+from benday.ir.network import Signature
+from benday.ir.types import Array
+from benday.models.cautions import lost_information
+from benday.models.lora import add_adapters, merge_adapters
+from benday.models.repair import repair_exports
+from benday.models.roles import decide_roles, read_roles, write_roles
+
+
+class Model:
+    """An ONNX model, from `load` or `Builder.build`. Training never changes it."""
+
+    def __init__(self, document: Document) -> None:
+        self._document = document
+
+    @property
+    def inputs(self) -> dict[str, Signature]:
+        """Name to `(dtype, shape)`. Symbolic dimensions are strings."""
+        return self._document.inputs
+
+    @property
+    def outputs(self) -> dict[str, Signature]:
+        """Name to `(dtype, shape)`. Symbolic dimensions are strings."""
+        return self._document.outputs
+
+    @property
+    def parameters(self) -> dict[str, Array]:
+        """Name to read-only array, for the initializers that train by default."""
+        return {name: self._document.arrays[name] for name in self._document.parameter_names}
+
+    def prefer_inplace(self, tensor: str, priorities: Mapping[str, float]) -> None:
+        """Set priorities for the in-place variants of the op that produces `tensor`. Zero or less forbids one."""
+        write_priorities(self._document, getattr(tensor, "name", tensor), priorities)
+
+    def save(self, path: PathLike) -> None:
+        """Write plain ONNX, atomically. Which initializers train is kept in its metadata."""
+        _write(self._document.copy(), path, self._document.arrays.__getitem__)
+
+    def __repr__(self) -> str:
+        count = sum(array.size for array in self.parameters.values())
+        return f"<benday.Model {list(self.inputs)} -> {list(self.outputs)}, {count:,} parameter values>"
+
+
+def load(source: Source, *, repair: bool = True) -> Model:
+    """Load a path, `hf://OWNER/REPO[/FILE]`, bytes or an `onnx.ModelProto`.
+
+    `repair` undoes what exporters do to tied and equal weights.
+    """
+    document = read_document(source)
+    if not read_roles(document):
+        if repair:
+            repair_exports(document)
+        else:
+            document.roles = decide_roles(document)
+    document.cautions += dict.fromkeys(lost_information(document))
+    return Model(document)
+
+
+def lora(model: Model, *, rank: int = 8, alpha: float = 16, targets: Iterable[str] | str | None = None) -> Model:
+    """A model whose only parameters are low-rank adapters. `Trainer.export` merges them into the weights."""
+    return Model(add_adapters(document_of(model), rank, alpha, targets))
+
+
+def document_of(model: Model) -> Document:
+    if not isinstance(model, Model):
+        raise InputError(f"Expected a benday.Model, not {type(model).__name__}. Load it with benday.load first.")
+    return model._document
+
+
+def _write(document: Document, path: PathLike, array_of: Callable[[str], Array]) -> None:
+    write_roles(document)
+    write_document(document, path, array_of)
+
+
+def write_for_inference(source: Document, path: PathLike, array_of: Callable[[str], Array]) -> None:
+    """With those arrays, dropout off, running statistics in use and adapters merged."""
+    document = source.copy()
+    switch_to_inference(document)
+    _write(document, path, merge_adapters(document, array_of))

@@ -1,1 +1,0 @@
-"""Builds a plan's C, and runs it over the arena and the state."""

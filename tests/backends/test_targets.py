@@ -1,0 +1,76 @@
+"""The kernel tests again, under other compilers and for other targets."""
+
+import os
+import platform
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from small_bert import small_bert
+
+import benday as bd
+from benday.backends.cpu.toolchain import COMMON_FLAGS, NATIVE
+from benday.cli.demo import small_network
+from support import TESTS
+from support.foreign import write_step
+from support.helpers import assert_same, normal
+from support.internals import engine_of
+
+X86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="an x86-64 target")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("compiler", ["clang", "gcc -fsanitize=address", pytest.param("gcc -march=x86-64", marks=X86)])
+def test_kernels(compiler, tmp_path):
+    environment = {key: value for key, value in os.environ.items() if not key.startswith("PYTEST_")} | {"CC": compiler}
+    if "sanitize" in compiler:
+        runtime = subprocess.check_output(["gcc", "-print-file-name=libasan.so"], text=True).strip()
+        library = subprocess.check_output(["gcc", "-print-file-name=libstdc++.so.6"], text=True).strip()
+        environment["CC"] = f"env LD_PRELOAD= {compiler}"
+        environment |= {"LD_PRELOAD": f"{runtime} {library}", "ASAN_OPTIONS": "detect_leaks=0"}
+    chosen = [
+        TESTS / name
+        for name in (
+            "ops/test_ops.py",
+            "backends/test_products.py",
+            "backends/test_scalar_functions.py",
+            "training/test_precision.py",
+        )
+    ]
+    line = [sys.executable, "-m", "pytest", "-qx", f"--basetemp={tmp_path}", "-k", "not empty", *chosen]
+    done = subprocess.run(line, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
+
+
+IDS = np.random.default_rng(0).integers(0, 100, (3, 29))
+STEPS = {
+    "transformer": (small_bert, {"input_ids": IDS, "labels": IDS}, "float32"),
+    "transformer in 16 bits": (small_bert, {"input_ids": IDS, "labels": IDS}, "bfloat16"),
+    "convolutions": (lambda: small_network(0), {"images": normal(7, 1, 8, 8), "labels": np.arange(7)}, "float32"),
+}
+HAS_AVX512 = sys.platform == "linux" and "avx512vl" in Path("/proc/cpuinfo").read_text()
+TARGETS = {
+    "NEON": (["aarch64-linux-gnu-gcc", "-static"], ["qemu-aarch64"]),
+    "AVX-512": (["gcc", "-march=skylake-avx512"], [] if HAS_AVX512 else None),
+    "the AVX-512 tile on this processor": (["gcc", "-D__AVX512F__"], []),
+}
+
+
+@X86
+@pytest.mark.slow
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("step", STEPS)
+def test_a_step_on_another_target(step, target, tmp_path):
+    (make, batch, precision), (compiler, launcher) = STEPS[step], TARGETS[target]
+    here, there = (bd.Trainer(make(), bd.CrossEntropy("logits"), bd.SGD(lr=1), precision=precision) for _ in range(2))
+    memory = write_step(there, batch, tmp_path)
+    flags = [*COMMON_FLAGS, "-O2", "-fopenmp-simd", "-ffp-contract=fast", "-I", NATIVE]
+    subprocess.run([*compiler, *flags, "main.c", "kernels.c", "-lm"], cwd=tmp_path, check=True)
+    if launcher is None:
+        pytest.skip("it compiles, but this processor cannot run it")
+    engine_of(there).store.state.block.data[:] = subprocess.check_output([*launcher, tmp_path / "a.out"], input=memory)
+    here.step(batch)
+    assert there.step_count == 1
+    assert_same(there.parameters, here.parameters, atol=1e-5 if precision == "float32" else 2e-3)

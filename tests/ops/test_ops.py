@@ -1,0 +1,116 @@
+"""Every op, through the compiled path: its value against two references, its gradient against finite differences."""
+
+import numpy as np
+import pytest
+from onnx.reference import ReferenceEvaluator
+
+import benday as bd
+from benday.importer.node import CONVERTERS
+from benday.training.step import build_program
+from support.helpers import run_onnxruntime
+from support.internals import by_references, engine_of
+from support.op_table import CASES, Fed, N, instantiate
+
+WHOLE_CHECK_SIZE = 150
+
+
+def by_numpy_references(runner, batch):
+    """The ops' own references, which constant folding relies on."""
+    return by_references(runner, build_program(engine_of(runner).compiler.recipe, runner._request, {}, batch), {})
+
+
+def assert_close(actual, expected, tolerance):
+    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+    if actual.dtype.kind == "f":
+        scale = np.abs(expected[np.isfinite(expected)]).max(initial=1)
+        np.testing.assert_allclose(actual, expected, rtol=tolerance, atol=tolerance * scale)
+    else:
+        np.testing.assert_array_equal(actual, expected)
+
+
+def weighted_sum(weights):
+    def loss(b):
+        terms = [
+            b.op.ReduceSum(b.op.Cast(b[name], to=np.float64) * array, keepdims=0) for name, array in weights.items()
+        ]
+        return b.op.Sum(*terms)
+
+    return loss
+
+
+def weighted_trainer(proto, outputs):
+    random = np.random.default_rng(2)
+    weights = {name: random.normal(size=array.shape) for name, array in outputs.items() if array.dtype.kind == "f"}
+    if not weights:
+        return None
+    with pytest.warns(UserWarning, match="Nothing will train"):
+        return bd.Trainer(bd.load(proto), weighted_sum(weights)), weights
+
+
+def differentiable_inputs(batch):
+    return [name for name, array in batch.items() if array.dtype.kind == "f"]
+
+
+def check_against_differences(runner, weights, batch, gradients):
+    """Element by element where that is cheap, and along random directions where it is not."""
+    random, step = np.random.default_rng(3), 1e-6
+
+    def total(name, direction):
+        outputs = runner.run(batch | {name: batch[name] + direction})
+        return sum(np.sum(outputs[key] * array) for key, array in weights.items())
+
+    for name, gradient in gradients.items():
+        size = gradient.size
+        directions = np.eye(size) if size <= WHOLE_CHECK_SIZE else random.normal(size=(6, size))
+        for direction in directions.reshape(len(directions), *gradient.shape):
+            expected = (total(name, step * direction) - total(name, -step * direction)) / (2 * step)
+            assert np.sum(gradient * direction) == pytest.approx(expected, rel=2e-5, abs=2e-6), name
+
+
+@pytest.mark.parametrize("case", CASES, ids=[f"{case.op}-{number}" for number, case in enumerate(CASES)])
+def test_op(case):
+    proto, batch = instantiate(case, np.float32, rows=3)
+    runner = bd.Runner(bd.load(proto))
+    outputs = runner.run(batch)
+    if case.oracle == "onnxruntime":
+        expected = run_onnxruntime(proto, batch)
+    else:
+        expected = dict(zip(outputs, ReferenceEvaluator(proto).run(None, batch), strict=True))
+    references = by_numpy_references(runner, batch)
+    for name, array in outputs.items():
+        assert_close(array, np.asarray(expected[name]), 2e-5)
+        assert_close(references[name], np.asarray(expected[name]), 2e-5)
+
+    sources = differentiable_inputs(batch)
+    single = weighted_trainer(proto, outputs) if sources else None
+    if single:
+        double_proto, double_batch = instantiate(case, np.float64, rows=3)
+        trainer, weights = weighted_trainer(double_proto, outputs)
+        gradients = trainer.gradients(double_batch, wrt=sources)
+        check_against_differences(bd.Runner(bd.load(double_proto)), weights, double_batch, gradients)
+        for name, gradient in single[0].gradients(batch, wrt=sources).items():
+            assert_close(gradient, gradients[name].astype(np.float32), 5e-5)
+
+
+WITH_ROWS = [case for case in CASES if any(isinstance(each, Fed) and N in each.shape for each in case.inputs)]
+
+
+@pytest.mark.parametrize("case", WITH_ROWS, ids=[f"{case.op}-{number}" for number, case in enumerate(WITH_ROWS)])
+def test_op_on_empty_shapes(case):
+    proto, batch = instantiate(case, np.float64, rows=0)
+    runner = bd.Runner(bd.load(proto))
+    outputs = runner.run(batch)
+    for name, expected in by_numpy_references(runner, batch).items():
+        assert_close(outputs[name], expected, 1e-12)
+    sources = differentiable_inputs(batch)
+    if built := sources and weighted_trainer(proto, outputs):
+        gradients = built[0].gradients(batch, wrt=sources)
+        assert [gradients[name].shape for name in sources] == [batch[name].shape for name in sources]
+        check_against_differences(runner, built[1], batch, gradients)
+
+
+def test_the_table_covers_every_converter():
+    """Finite differences say nothing about random draws or quantization, which have test files of their own."""
+    families = {(f"{domain}.{op}".lstrip("."), each.__module__) for (domain, op), each in CONVERTERS.items()}
+    expected = {op for op, family in families if not family.endswith((".random", ".quantized"))}
+    assert expected - {case.op for case in CASES} == {"SplitToSequence", "SequenceAt"}  # a pair, in test_known_faults

@@ -1,0 +1,23 @@
+"""Looks behind the public names, for the tests that must."""
+
+import benday as bd
+from benday.ir.graph import evaluate
+
+
+def engine_of(subject):
+    return subject._learner.engine if isinstance(subject, bd.Trainer) else subject._engine
+
+
+def stored(trainer):
+    """The bytes of each tensor in its weight store."""
+    store = engine_of(trainer).store
+    keys = [*store.layout.slots, *(("weight", name) for name in store.layout.frozen)]
+    return {key: store.read(key).tobytes() for key in keys}
+
+
+def by_references(runner, program, given):
+    """A program's results by the ops' NumPy references."""
+    store = engine_of(runner).store
+    feeds = (store.read(feed.key) if feed.is_stored else given[feed.name] for feed in program.feeds)
+    found = evaluate(program.graph.outputs, dict(zip(program.graph.inputs, feeds, strict=True)))
+    return dict(zip(program.results, found, strict=False))
