@@ -6,7 +6,7 @@ import onnx
 
 from benday.formats.onnx import limits
 from benday.importer.converters.selections import DECIDED_BY
-from benday.importer.node import CONVERTERS
+from benday.importer.node import converted_ops
 from benday.importer.support import INTEGER_OPS, refusal
 from benday.ops.windows import MOST_PHASES
 
@@ -88,7 +88,7 @@ def row(domain, op_type):
 
 def page():
     standard = {("", each.name) for each in onnx.defs.get_all_schemas() if onnx.defs.has(each.name, OPSET)}
-    return PAGE + "".join(row(*key) for key in sorted(standard | set(CONVERTERS)))
+    return PAGE + "".join(row(*key) for key in sorted(standard | set(converted_ops())))
 
 
 if __name__ == "__main__":

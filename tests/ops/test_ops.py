@@ -5,7 +5,7 @@ import pytest
 from onnx.reference import ReferenceEvaluator
 
 import benday as bd
-from benday.importer.node import CONVERTERS
+from benday.importer.node import converted_ops, converter_for
 from benday.training.step import build_program
 from support.helpers import run_onnxruntime
 from support.internals import by_references, engine_of
@@ -111,6 +111,6 @@ def test_op_on_empty_shapes(case):
 
 def test_the_table_covers_every_converter():
     """Finite differences say nothing about random draws or quantization, which have test files of their own."""
-    families = {(f"{domain}.{op}".lstrip("."), each.__module__) for (domain, op), each in CONVERTERS.items()}
+    families = {(f"{domain}.{op}".lstrip("."), converter_for(domain, op).__module__) for domain, op in converted_ops()}
     expected = {op for op, family in families if not family.endswith((".random", ".quantized"))}
     assert expected - {case.op for case in CASES} == {"SplitToSequence", "SequenceAt"}  # a pair, in test_known_faults

@@ -13,7 +13,7 @@ from benday.api.faces import OpFace, TensorFace, op_behind, op_face, tensor_behi
 from benday.base.errors import InputError, suggest
 from benday.formats.onnx.limits import NEWEST_OPSET
 from benday.importer.importer import convert_op
-from benday.importer.node import CONVERTERS
+from benday.importer.node import converted_ops
 from benday.importer.support import refusal
 from benday.ir.definition import DEFINITIONS
 from benday.ir.graph import Op, Tensor, ancestors
@@ -66,7 +66,7 @@ class Rewriter:
     def _emit(self, op_type: str, /, *operands: Any, **attributes: Any) -> TensorFace:
         if op_type not in DEFINITIONS and refusal(op_type, "", {"": NEWEST_OPSET}):
             raise InputError(
-                f"There is no op {op_type!r}. {suggest(op_type, [*DEFINITIONS, *(t for _, t in CONVERTERS)])}"
+                f"There is no op {op_type!r}. {suggest(op_type, [*DEFINITIONS, *(t for _, t in converted_ops())])}"
             )
         inputs = [None if each is None else tensor_behind(each) for each in operands]
         return tensor_face(convert_op(self._edit.graph, op_type, inputs, attributes))

@@ -9,14 +9,12 @@ from typing import get_args
 
 from benday.api.patterns import Pattern, UserRule
 from benday.base.errors import InputError, suggest
-from benday.patterns import accumulation, blocking, economy, recognition, simplification
+from benday.patterns.catalog import BUILT_IN
 from benday.patterns.rule import Level, Rule
 
 LEVELS: tuple[Level, ...] = get_args(Level)
 ENTRY_POINT_GROUP = "benday.patterns"
 PLANNING_PASSES = ("InPlace", "Fuse")
-#: Where several apply to one op, the earlier wins.
-BUILT_IN: list[Rule] = [*recognition.RULES, *accumulation.RULES, *economy.RULES, *blocking.RULES, *simplification.RULES]
 
 _from_files: list[Pattern] = []
 

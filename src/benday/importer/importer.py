@@ -16,7 +16,7 @@ from benday.base.errors import MismatchError
 from benday.formats.onnx.functions import standard_body, standard_function
 from benday.formats.onnx.limits import check_constant
 from benday.formats.onnx.protos import label_of, needed_nodes
-from benday.importer.node import CONVERTERS, TAKING_ANY_TYPE, OnnxNode
+from benday.importer.node import TAKING_ANY_TYPE, OnnxNode, converter_for
 from benday.importer.priorities import read_priorities
 from benday.ir.graph import Graph, Tensor, ancestors, evaluate
 from benday.ir.network import Mode, ValuesNeededError
@@ -76,7 +76,7 @@ class Importer:
                     ) from error
 
     def _convert(self, proto: onnx.NodeProto, inputs: list[Tensor | None]) -> None:
-        converter = CONVERTERS.get((proto.domain, proto.op_type), _expand)
+        converter = converter_for(proto.domain, proto.op_type) or _expand
         for tensor in inputs if converter not in TAKING_ANY_TYPE else ():
             if tensor and tensor.dtype not in SUPPORTED:
                 kind = "string" if tensor.dtype.hasobject else tensor.dtype.name
@@ -186,7 +186,7 @@ def convert_op(graph: Graph, op_type: str, inputs: list[Tensor | None], attribut
     named = [graph.constant(attributes[name]) if name in attributes else None for name in formals[len(inputs) :]]
     operands = [*inputs, *named]
     names = [f"input {position}" if each else "" for position, each in enumerate(operands)]
-    converter, proto = CONVERTERS.get(("", op_type), _expand), onnx.NodeProto(op_type=op_type, input=names)
+    converter, proto = converter_for("", op_type) or _expand, onnx.NodeProto(op_type=op_type, input=names)
     proto.output.append(op_type)
     for name in attributes.keys() & schema.attributes.keys() if converter is _expand else ():
         proto.attribute.append(onnx.helper.make_attribute(name, attributes[name]))

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import onnx
 
 from benday.formats.onnx.protos import attribute_value, numpy_dtype
+from benday.ir.definition import DEFINITIONS
 from benday.ir.graph import Graph, Tensor
 from benday.ir.types import SUPPORTED, Array, DType, RuleError, normalize_axis, require
 
@@ -105,3 +106,18 @@ def converts(*op_types: str, domain: str = "", any_type: bool = False) -> Callab
         return converter
 
     return add
+
+
+def _as_it_is(node: OnnxNode) -> list[Tensor]:
+    return node.graph.emit_all(node.proto.op_type, node.operands, node.attributes)
+
+
+def converter_for(domain: str, op_type: str) -> Converter | None:
+    """An op whose definition names the domain needs no converter of its own."""
+    is_ours = op_type in DEFINITIONS and DEFINITIONS[op_type].domain == domain
+    return CONVERTERS.get((domain, op_type), _as_it_is if is_ours else None)
+
+
+def converted_ops() -> set[tuple[str, str]]:
+    """Each as its domain and type."""
+    return {*CONVERTERS, *((each.domain, name) for name, each in DEFINITIONS.items() if each.domain is not None)}

@@ -10,7 +10,7 @@ from benday.formats.onnx.document import Document
 from benday.formats.onnx.functions import standard_function
 from benday.formats.onnx.protos import all_nodes, label_of, needed_nodes, opsets_of, read_names, signature_of, subgraphs
 from benday.importer.converters.selections import DECIDED_BY
-from benday.importer.node import CONVERTERS
+from benday.importer.node import converter_for
 from benday.ir.types import SUPPORTED
 
 DATA_DEPENDENT = "its shape depends on data"
@@ -23,7 +23,7 @@ USE_FLOAT_TWIN = "Train its float twin, usually model.onnx beside it, and quanti
 
 def refusal(op_type: str, domain: str, opsets: Mapping[str, int]) -> str | None:
     """Why the op never runs, if that is so."""
-    if (domain, op_type) in CONVERTERS:
+    if converter_for(domain, op_type):
         return None
     if "Sequence" in op_type or "Optional" in op_type:
         return SEQUENCES

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from benday.ir.target import Target
 from benday.ir.types import Array, Type
+from benday.ir.wishes import Wish
 
 if TYPE_CHECKING:
     from benday.ir.graph import Op, Tensor
@@ -15,6 +16,11 @@ if TYPE_CHECKING:
 Attributes = Mapping[str, Any]
 Gradients = Sequence["Tensor | None"]
 Sweep = Callable[[Sequence["Tensor"], Gradients, Sequence["Tensor"]], Gradients]
+#: How large an op's results are, which decides whether 16 bits can hold them:
+#: "any", so they stay in float32; "moderate", whatever the operands are; "following" the operands that are computed;
+#: or "passed on" from any operand, which may be a mask of -3.4e38.
+Magnitude = Literal["any", "moderate", "following", "passed on"]
+LARGEST_MODERATE = 1000
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,13 +39,55 @@ class Backward:
 
 
 class Definition:
-    """One op type. A composite overrides `decompose`; a primitive has a reference and a lowering instead."""
+    """One op type. A composite overrides `decompose`; a primitive has a reference and a lowering instead.
 
+    The rest are traits. Passes ask for those and never for a name, and each default is the safe answer.
+    """
+
+    #: If set, files have an op of this name in that domain, with the same operands and attributes.
+    domain: str | None = None
     is_view = False
+    #: It only changes the element type.
+    is_conversion = False
+    #: Each operand becomes a part of its output, and so can be made there.
+    holds_operands = False
+    #: Its decomposition pads an operand. That copy is stored in the operand's own type.
+    pads_operands = False
+    #: Whether two equal ones may become one.
+    can_merge = True
+    #: Whether the backward pass may compute it again instead of keeping its output.
+    can_repeat = True
     #: Its regions are patterns for its decomposition to copy at other shapes, so no rule may change them.
     holds_templates = False
     #: The operands whose storage its output can take. With two, the variants are called Lhs and Rhs.
     overwritable: tuple[int, ...] = ()
+    magnitude: Magnitude = "any"
+    #: It treats all positions alike, but for those along the axes in its attribute `axis` or `axes`.
+    is_row_wise = False
+    #: The operand whose value it carries on, which searches follow. Of an optimizer's part, that from the gradient.
+    carried: int | None = None
+
+    def magnitude_of(self, op: Op) -> Magnitude:
+        return self.magnitude
+
+    def carried_operand(self, op: Op) -> int | None:
+        return self.carried
+
+    def member(self, op: Op, operand: Tensor) -> tuple[object, Literal["enters", "leaves"]] | None:
+        """If it puts the operand into a bucket of several tensors or takes one out, which of them that is."""
+        return None
+
+    def multiplies(self, op: Op) -> float:
+        """How many its products make. Any other op is taken to cost what it reads and writes."""
+        return 0
+
+    def returns_operand(self, op: Op, position: int) -> bool:
+        """Whether its output equals that operand, which has the same type."""
+        return False
+
+    def passed_wishes(self, op: Op, wishes: Mapping[Tensor, Wish]) -> Iterable[tuple[Tensor, Wish | None]]:
+        """The layouts that it wishes its operands to have, given those wished for its outputs."""
+        return ()
 
     def folds_for_free(self, op: Op) -> bool:
         """Whether, on constant inputs, its reference returns a NumPy view."""

@@ -9,11 +9,6 @@ from benday.ir.graph import Context, Op, Tensor
 Direction = Literal["forward", "backward", "both"]
 Order = Literal["breadth", "depth"]
 
-#: Beside views, the ops that a search looks through, and the operand that carries the value. Through the optimizer's
-#: parts that is the one which comes from the gradient.
-CARRIED_OPERAND = {"Cast": 0, "Copy": 0, "Accumulate": 1, "AdamUpdater": 0, "AdamVarUpdate": 1}
-CARRIED_OPERAND |= {"AllReduce": 0, "ReduceScatter": 0, "AllGather": 0}
-
 
 def traverse(
     starts: Iterable[Tensor],
@@ -42,22 +37,17 @@ def traverse(
                 pending.extendleft(reversed(neighbours))
 
 
-def _carries(op: Op, operand: Tensor) -> bool:
-    in_update = {"Mul": 0, "Neg": 0, "Where": 1} if op.scope.context == "update" else {}  # unscaling, skipping
-    position = 0 if op.definition.is_view else (CARRIED_OPERAND | in_update).get(op.type)
-    return position is not None and op.inputs[position] is operand
-
-
 def _carried(tensor: Tensor, direction: Direction) -> Iterator[Tensor]:
     """What carries the tensor's value. A walk that enters a bucket leaves it only by the same member."""
     members: set[object] = set()
 
     def follow(op: Op, current: Tensor, neighbour: Tensor) -> bool:
         operand = current if direction == "forward" else neighbour
-        if op.type not in ("Bucket", "Unbucket"):
-            return _carries(op, operand)
-        member = op.attributes["members"][op.inputs.index(operand)] if op.type == "Bucket" else op.attributes["member"]
-        if (op.type == "Bucket") == (direction == "forward"):
+        if (crossing := op.definition.member(op, operand)) is None:
+            position = op.definition.carried_operand(op)
+            return position is not None and op.inputs[position] is operand
+        member, way = crossing
+        if (way == "enters") == (direction == "forward"):
             members.add(member)
         return member in members or not members
 
@@ -82,5 +72,5 @@ def find_producers(tensor: Tensor, types: Collection[str], context: Context | No
 
 def weight_of(tensor: Tensor) -> Tensor | None:
     """The parameter that `tensor` is, or is a view or a cast of."""
-    reached = traverse([tensor], "backward", follow=lambda op, *_: op.definition.is_view or op.type == "Cast")
+    reached = traverse([tensor], "backward", follow=lambda op, *_: op.definition.is_view or op.definition.is_conversion)
     return next((each for each in reached if each.is_parameter), None)

@@ -42,6 +42,9 @@ def log_sum_exp(x: Tensor, axis: int) -> tuple[Tensor, Tensor]:
 
 @register
 class Softmax(Activation):
+    magnitude = "moderate"
+    is_row_wise = True
+
     def gradient(self, op: Op, backward: Backward) -> Gradients:
         return [backward.gradient.apply("SoftmaxGrad", op.output, **op.attributes)]
 
@@ -63,6 +66,8 @@ class SoftmaxGrad(Activation):
 
 @register
 class LogSoftmax(Activation):
+    is_row_wise = True
+
     def gradient(self, op: Op, backward: Backward) -> Gradients:
         g = widen(backward.gradient)
         return [cast(g - widen(op.output).apply("Exp") * total(g, [op.attributes["axis"]]), op.output.dtype)]
@@ -82,6 +87,9 @@ def _gelu_gate(x: Tensor, approximate: str) -> Tensor:
 @register
 class Gelu(Activation):
     """`approximate` is "none" or "tanh", as in ONNX."""
+
+    magnitude = "following"
+    is_row_wise = True
 
     def gradient(self, op: Op, backward: Backward) -> Gradients:
         return [backward.gradient.apply("GeluGrad", op.inputs[0], **op.attributes)]
@@ -106,6 +114,9 @@ class GeluGrad(Activation):
 
 @register
 class Silu(Activation):
+    magnitude = "following"
+    is_row_wise = True
+
     def gradient(self, op: Op, backward: Backward) -> Gradients:
         x = widen(op.inputs[0])
         gate = x.apply("Sigmoid")

@@ -33,6 +33,7 @@ class BlockedAttention(Definition):
     `body` computes it. `bias`, unless it is None, gives what the masks add to the scores before the softmax.
     """
 
+    magnitude = "moderate"
     holds_templates = True
 
     def infer(self, inputs: Sequence[Tensor], attributes: Attributes) -> Sequence[Type]:
@@ -42,6 +43,9 @@ class BlockedAttention(Definition):
         body, bias, scores = (op.attributes[key] for key in ("body", "bias", "scores"))
         may_skip = bias is not None and bias.outputs[0].shape[-1:] >= (FEWEST_KEYS_TO_SKIP,)
         return [_Blocks(body, bias if may_skip else None, scores, tuple(range(len(scores) - 1))).build(op.inputs)]
+
+    def multiplies(self, op: Op) -> float:
+        return 2 * math.prod(op.attributes["scores"]) * op.output.shape[-1]
 
 
 @dataclass(frozen=True)

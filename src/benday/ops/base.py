@@ -1,16 +1,19 @@
 """The two kinds of op that survive decomposition: views, which become accesses, and primitives, which become nodes."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from benday.ir.access import Access
 from benday.ir.definition import Definition
 from benday.ir.graph import Op, Tensor
 from benday.ir.nodes import Node
 from benday.ir.types import DType, require
+from benday.ir.wishes import Wish
 
 
 class View(Definition, ABC):
+    magnitude = "following"
+    carried = 0
     is_view = True
     overwritable = (0,)
 
@@ -34,6 +37,9 @@ class Primitive(Definition, ABC):
     def overwritten(self, op: Op) -> Sequence[int]:
         """The inputs that the op changes where they lie. Lowering gives it a copy of each, which planning may elide."""
         return ()
+
+    def passed_wishes(self, op: Op, wishes: Mapping[Tensor, Wish]) -> Iterable[tuple[Tensor, Wish | None]]:
+        return [(op.inputs[position], wishes.get(op.outputs[position])) for position in self.overwritten(op)]
 
 
 def follow_layout(rank: int, reads: Sequence[Access]) -> list[int]:

@@ -1,6 +1,7 @@
 """Ops that exchange data between replicas, and the flat buckets that they exchange."""
 
 from collections.abc import Sequence
+from typing import Literal
 
 from benday.ir.access import Access
 from benday.ir.definition import Attributes, register
@@ -14,6 +15,9 @@ from benday.ops.views import Slice
 
 class Collective(Primitive):
     """On a vector. Every rank runs the collectives of a step in the order in which they were made."""
+
+    can_merge = False  # all ranks must keep the same ones
+    carried = 0
 
     def overwritten(self, op: Op) -> Sequence[int]:
         return (0,) if op.output.size == op.inputs[0].size else ()
@@ -47,7 +51,21 @@ class AllGather(Collective):
 class Bucket(Concat):
     """Vectors end to end, always as a tensor of its own. `members` names them, so that searches can follow one."""
 
+    can_merge = False
+
+    def returns_operand(self, op: Op, position: int) -> bool:
+        return False
+
+    def member(self, op: Op, operand: Tensor) -> tuple[object, Literal["enters", "leaves"]]:
+        return op.attributes["members"][op.inputs.index(operand)], "enters"
+
 
 @register
 class Unbucket(Slice):
     """The part of a bucket that belongs to `member`."""
+
+    def returns_operand(self, op: Op, position: int) -> bool:
+        return False
+
+    def member(self, op: Op, operand: Tensor) -> tuple[object, Literal["enters", "leaves"]]:
+        return op.attributes["member"], "leaves"

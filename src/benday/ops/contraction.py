@@ -25,10 +25,16 @@ def _extents(labels: Equation, inputs: Sequence[Tensor]) -> dict[int, int]:
     return extents
 
 
+def _multiplies(op: Op) -> float:
+    """Exact for two matrices, each of whose three extents stands in two of the sizes."""
+    return math.sqrt(math.prod(each.size for each in (*op.inputs, op.output)))
+
+
 @register
 class Einsum(Primitive):
     """`labels` numbers the axes of the left operand, the right and the result. Each label is in two or all three."""
 
+    magnitude = "moderate"
     readable = ("memory",)
 
     def infer(self, inputs: Sequence[Tensor], attributes: Attributes) -> Sequence[Type]:
@@ -71,6 +77,9 @@ class Einsum(Primitive):
         ]
         return [Product(op, operands, list(writes))]
 
+    def multiplies(self, op: Op) -> float:
+        return _multiplies(op)
+
 
 def _gradients(labels: Equation, left: Tensor, right: Tensor, gradient: Tensor) -> list[Tensor]:
     left_labels, right_labels, result = labels
@@ -83,6 +92,8 @@ def _gradients(labels: Equation, left: Tensor, right: Tensor, gradient: Tensor) 
 @register
 class MatMul(Definition):
     """As in NumPy."""
+
+    magnitude = "moderate"
 
     def infer(self, inputs: Sequence[Tensor], attributes: Attributes) -> Sequence[Type]:
         left, right = (tensor.shape for tensor in inputs)
@@ -100,6 +111,9 @@ class MatMul(Definition):
 
     def decompose(self, op: Op) -> Sequence[Tensor]:
         return [einsum(*as_einsum(op))]
+
+    def multiplies(self, op: Op) -> float:
+        return _multiplies(op)
 
 
 def as_einsum(op: Op) -> tuple[Equation, Tensor, Tensor]:

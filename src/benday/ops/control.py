@@ -70,6 +70,7 @@ def running_total(x: Tensor, axis: int, combine: str = "Add", start: float = 0) 
 class Scan(Primitive):
     """Runs `body` `count` times. See `scan`, which builds it."""
 
+    can_repeat = False
     readable = REGION_READABLE
 
     def infer(self, inputs: Sequence[Tensor], attributes: Attributes) -> Sequence[Type]:
@@ -161,6 +162,7 @@ def branch(condition: Tensor, operands: Sequence[Tensor], then: Arm, otherwise: 
 class If(Primitive):
     """(condition, *operands). Only the chosen region runs, in the gradient too, so the other cannot make a NaN."""
 
+    can_repeat = False
     readable = REGION_READABLE
 
     def infer(self, inputs: Sequence[Tensor], attributes: Attributes) -> Sequence[Type]:

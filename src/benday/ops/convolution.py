@@ -4,6 +4,7 @@ Results are laid out with channels last, and elementwise ops follow their operan
 to layer. The ops have the attributes `sliding` and `group`, and `winograd` if a pattern has chosen that method.
 """
 
+import math
 from collections.abc import Sequence
 
 from benday.ir.definition import Attributes, Backward, Definition, Gradients, register
@@ -40,6 +41,9 @@ def weight_order(rank: int) -> list[int]:
 class Conv(Definition):
     """(x, weights), with no bias."""
 
+    pads_operands = True
+    magnitude = "moderate"
+
     def infer(self, inputs: Sequence[Tensor], attributes: Attributes) -> Sequence[Type]:
         (x, weights), group = inputs, attributes["group"]
         require(
@@ -65,10 +69,16 @@ class Conv(Definition):
         )
         return [_channels_first(einsum(equation, _grouped(sliding.windows(x), 1, group), _grouped(weights, 0, group)))]
 
+    def multiplies(self, op: Op) -> float:
+        return op.output.size * math.prod(op.inputs[1].shape[1:])
+
 
 @register
 class ConvTranspose(Definition):
     """(y, weights): the gradient of the input of the `Conv` that has these attributes."""
+
+    pads_operands = True
+    magnitude = "moderate"
 
     def infer(self, inputs: Sequence[Tensor], attributes: Attributes) -> Sequence[Type]:
         (y, weights), group = inputs, attributes["group"]
@@ -99,10 +109,15 @@ class ConvTranspose(Definition):
 
         return [sliding.spread(op.output, combine)]
 
+    def multiplies(self, op: Op) -> float:
+        return op.inputs[0].size * math.prod(op.inputs[1].shape[1:])
+
 
 @register
 class ConvWeightsGrad(Definition):
     """(x, gradient of the output)."""
+
+    pads_operands = True
 
     def infer(self, inputs: Sequence[Tensor], attributes: Attributes) -> Sequence[Type]:
         x, g = inputs

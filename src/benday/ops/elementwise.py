@@ -1,7 +1,7 @@
 """Scalar functions, lifted to tensors with broadcasting. A row of the table holds NumPy, C and the derivative."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from typing import Any
@@ -9,12 +9,15 @@ from typing import Any
 import numpy as np
 
 from benday.ir.access import Access
-from benday.ir.definition import DEFINITIONS, Attributes, Backward, Definition, Gradients, register
+from benday.ir.definition import DEFINITIONS, Attributes, Backward, Definition, Gradients, Magnitude, register
 from benday.ir.graph import Op, Tensor
 from benday.ir.nodes import COPY, Function, Map, Node
 from benday.ir.types import BOOL, Array, DType, Type, broadcast_shapes, is_float, require, widened
+from benday.ir.wishes import Wish
 from benday.ops.base import Primitive, common_dtype, follow_layout
 from benday.ops.compose import cast, expand, sum_to, where
+
+Derivative = Callable[..., Gradients]
 
 
 @dataclass
@@ -22,15 +25,33 @@ class Elementwise(Primitive):
     numpy: Callable[..., Any]
     c: str | None  # for floats; None if it takes none
     #: (gradient of the output, output, *inputs) to the inputs' gradients. Prefer the output: it frees the input.
-    derivative: Callable[..., Gradients] | None = None
+    derivative: Derivative | None = None
     integer_c: str | None = None  # for integers and truth values; None if it takes none
     result: DType | None = None
     cost: int = 1
+    arity: int = 1
+    domain: str | None = ""
+    magnitude: Magnitude = "following"
+    carried: int | None = None
+    carried_in_update: int | None = None  # where it only unscales a gradient, negates it or skips a step
+    #: As the second operand it leaves the first as it is, and if the function commutes the other way round too.
+    neutral: float | None = None
+    commutes: bool = False
+
+    is_row_wise = True
 
     def __post_init__(self) -> None:
-        self.overwritable = tuple(
-            position for position in range(3) if f"{{{position}}}" in (self.c or self.integer_c or "")
-        )[-2:]
+        self.overwritable = tuple(range(self.arity))[-2:]
+
+    def carried_operand(self, op: Op) -> int | None:
+        return self.carried_in_update if self.carried is None and op.scope.context == "update" else self.carried
+
+    def returns_operand(self, op: Op, position: int) -> bool:
+        is_possible = self.neutral is not None and (self.commutes or position == 0)
+        return is_possible and bool(op.inputs[1 - position].uniform_value == self.neutral)
+
+    def passed_wishes(self, op: Op, wishes: Mapping[Tensor, Wish]) -> Iterable[tuple[Tensor, Wish | None]]:
+        return [(each, wishes.get(op.output)) for each in op.inputs if each.shape == op.output.shape]
 
     def infer(self, inputs: Sequence[Tensor], attributes: Attributes) -> Sequence[Type]:
         dtype = common_dtype(inputs)
@@ -66,16 +87,16 @@ class Elementwise(Primitive):
         return [Map(op, spread, list(writes), self.function(op.inputs[-1].dtype))]
 
 
-def _anywhere(numpy: Callable[..., Any], c: str, derivative: Callable[..., Gradients] | None = None) -> Elementwise:
-    return Elementwise(numpy, c, derivative, integer_c=c)
+def _anywhere(numpy: Callable[..., Any], c: str, derivative: Derivative | None = None, **traits: Any) -> Elementwise:
+    return Elementwise(numpy, c, derivative, integer_c=c, **traits)
 
 
-def _comparison(numpy: Callable[..., Any], c: str) -> Elementwise:
-    return Elementwise(numpy, c, integer_c=c, result=BOOL)
+def _comparison(numpy: Callable[..., Any], c: str, arity: int = 2) -> Elementwise:
+    return Elementwise(numpy, c, integer_c=c, result=BOOL, arity=arity)
 
 
-def _logical(numpy: Callable[..., Any], c: str) -> Elementwise:
-    return Elementwise(numpy, None, integer_c=c)
+def _logical(numpy: Callable[..., Any], c: str, arity: int = 2, **traits: Any) -> Elementwise:
+    return Elementwise(numpy, None, integer_c=c, arity=arity, **traits)
 
 
 def _divide(a: Array, b: Array) -> Any:
@@ -113,18 +134,31 @@ class _Power(Elementwise):
         return None
 
 
+class _Product(Elementwise):
+    def magnitude_of(self, op: Op) -> Magnitude:
+        """A square usually goes on into a sum."""
+        return "any" if op.inputs[0] is op.inputs[1] else self.magnitude
+
+
 class _Where(Elementwise):
     def infer(self, inputs: Sequence[Tensor], attributes: Attributes) -> Sequence[Type]:
         require(inputs[0].dtype == BOOL, "its condition must be bool")
         return [Type(broadcast_shapes(*(tensor.shape for tensor in inputs)), common_dtype(inputs[1:]))]
 
 
-class _Cast(Elementwise):
+class _Retyping(Elementwise):
     def infer(self, inputs: Sequence[Tensor], attributes: Attributes) -> Sequence[Type]:
         return [Type(inputs[0].shape, attributes["to"])]
 
 
-class _BitCast(_Cast):
+class _Cast(_Retyping):
+    is_conversion = True
+
+    def returns_operand(self, op: Op, position: int) -> bool:
+        return True
+
+
+class _BitCast(_Retyping):
     def reference(self, op: Op, arrays: Sequence[Array]) -> Sequence[Array]:
         return [arrays[0].view(op.output.dtype)]
 
@@ -144,33 +178,56 @@ def _remainder(a: Array, b: Array) -> Any:
 
 
 _SELECT = "{0} ? {1} : {2}"
+_SUMMING: dict[str, Any] = {"arity": 2, "neutral": 0, "magnitude": "passed on"}
+_SCALING: dict[str, Any] = {"arity": 2, "neutral": 1}
 _erf = np.vectorize(math.erf, otypes=[np.float64])
 
 TABLE: dict[str, Elementwise] = {
-    "Add": _anywhere(np.add, "{0} + {1}", lambda g, y, a, b: (g, g)),
-    "Sub": _anywhere(np.subtract, "{0} - {1}", lambda g, y, a, b: (g, -g)),
-    "Mul": _anywhere(np.multiply, "{0} * {1}", lambda g, y, a, b: (g * b, g * a)),
+    "Add": _anywhere(np.add, "{0} + {1}", lambda g, y, a, b: (g, g), **_SUMMING, commutes=True),
+    "Sub": _anywhere(np.subtract, "{0} - {1}", lambda g, y, a, b: (g, -g), **_SUMMING),
+    "Mul": _Product(
+        np.multiply,
+        "{0} * {1}",
+        lambda g, y, a, b: (g * b, g * a),
+        "{0} * {1}",
+        **_SCALING,
+        commutes=True,
+        carried_in_update=0,
+    ),
     "Div": Elementwise(
         _divide,
         "{0} / {1}",
         lambda g, y, a, b: (g / b, -g * y / b),
         integer_c="{1} == 0 ? 0 : {1} < 0 && {1} == -1 ? -{0} : {0} / {1}",  # both cases would trap
         cost=4,
+        **_SCALING,
     ),
-    "Pow": _Power(_power, "pow_{t}({0}, {1})", _power_derivative, integer_c="integer_power({0}, {1})", cost=100),
-    "Max": _anywhere(np.maximum, "({0} > {1}) | ({0} != {0}) ? {0} : {1}", _extremum_derivative),
-    "Min": _anywhere(np.minimum, "({0} < {1}) | ({0} != {0}) ? {0} : {1}", _extremum_derivative),
-    "Neg": _anywhere(np.negative, "-{0}", lambda g, y, x: (-g,)),
+    "Pow": _Power(
+        _power,
+        "pow_{t}({0}, {1})",
+        _power_derivative,
+        integer_c="integer_power({0}, {1})",
+        cost=100,
+        **_SCALING,
+        magnitude="any",
+    ),
+    "Max": _anywhere(
+        np.maximum, "({0} > {1}) | ({0} != {0}) ? {0} : {1}", _extremum_derivative, arity=2, magnitude="passed on"
+    ),
+    "Min": _anywhere(
+        np.minimum, "({0} < {1}) | ({0} != {0}) ? {0} : {1}", _extremum_derivative, arity=2, magnitude="passed on"
+    ),
+    "Neg": _anywhere(np.negative, "-{0}", lambda g, y, x: (-g,), carried_in_update=0),
     "Abs": Elementwise(np.abs, "fabs_{t}({0})", lambda g, y, x: (g * x.apply("Sign"),), "{0} < 0 ? -{0} : {0}"),
     "Sign": _anywhere(np.sign, "{0} > 0 ? 1 : {0} < 0 ? -1 : {0}"),
     "Floor": Elementwise(np.floor, "floor_{t}({0})", integer_c="{0}"),
     "Relu": _anywhere(
         lambda x: np.maximum(x, 0), "{0} < 0 ? 0 : {0}", lambda g, y, x: (where(y.apply("LessOrEqual", 0), 0, g),)
     ),
-    "Reciprocal": Elementwise(np.reciprocal, "1 / {0}", lambda g, y, x: (-g * y * y,), cost=4),
+    "Reciprocal": Elementwise(np.reciprocal, "1 / {0}", lambda g, y, x: (-g * y * y,), cost=4, magnitude="any"),
     "Sqrt": Elementwise(np.sqrt, "sqrt_{t}({0})", lambda g, y, x: (g / (2 * y),), cost=6),
-    "Exp": Elementwise(np.exp, "exp_{t}({0})", lambda g, y, x: (g * y,), cost=12),
-    "Log": Elementwise(np.log, "log_{t}({0})", lambda g, y, x: (g / x,), cost=20),
+    "Exp": Elementwise(np.exp, "exp_{t}({0})", lambda g, y, x: (g * y,), cost=12, magnitude="any"),
+    "Log": Elementwise(np.log, "log_{t}({0})", lambda g, y, x: (g / x,), cost=20, magnitude="any"),
     "Tanh": Elementwise(np.tanh, "tanh_{t}({0})", lambda g, y, x: (g * (1 - y * y),), cost=24),
     "Sigmoid": Elementwise(
         lambda x: 1 / (1 + np.exp(-x)), "1 / (1 + exp_{t}(-{0}))", lambda g, y, x: (g * (y * (1 - y)),), cost=16
@@ -192,7 +249,7 @@ TABLE: dict[str, Elementwise] = {
     "Acosh": _from_library(np.arccosh, "acosh", lambda y, x: 1 / (x * x - 1).apply("Sqrt")),
     "Atanh": _from_library(np.arctanh, "atanh", lambda y, x: 1 / (1 - x * x)),
     "Round": Elementwise(np.rint, "rint_{t}({0})", integer_c="{0}"),
-    "RoundThrough": Elementwise(np.rint, "rint_{t}({0})", lambda g, y, x: (g,)),  # the straight-through estimator
+    "RoundThrough": Elementwise(np.rint, "rint_{t}({0})", lambda g, y, x: (g,), domain=None),  # straight through
     # It has the sign of the first operand. An integer's is zero where the processor would trap.
     "Remainder": Elementwise(
         _remainder,
@@ -200,24 +257,34 @@ TABLE: dict[str, Elementwise] = {
         lambda g, y, a, b: (g, -g * ((a - y) / b).apply("Round")),
         integer_c="{1} == 0 || ({1} < 0 && {1} == -1) ? 0 : {0} % {1}",
         cost=30,
+        arity=2,
+        domain=None,
     ),
-    "ShiftLeft": _logical(np.left_shift, "(u64){0} << {1}"),  # by fewer places than the type has
-    "ShiftRight": _logical(np.right_shift, "{0} >> {1}"),
+    "ShiftLeft": _logical(np.left_shift, "(u64){0} << {1}", domain=None),  # by fewer places than the type has
+    "ShiftRight": _logical(np.right_shift, "{0} >> {1}", domain=None),
     "Equal": _comparison(np.equal, "{0} == {1}"),
     "Less": _comparison(np.less, "{0} < {1}"),
     "LessOrEqual": _comparison(np.less_equal, "{0} <= {1}"),
     "Greater": _comparison(np.greater, "{0} > {1}"),
     "GreaterOrEqual": _comparison(np.greater_equal, "{0} >= {1}"),
-    "IsNaN": _comparison(np.isnan, "{0} != {0}"),
-    "Not": _logical(np.logical_not, "!{0}"),
+    "IsNaN": _comparison(np.isnan, "{0} != {0}", arity=1),
+    "Not": _logical(np.logical_not, "!{0}", arity=1),
     "And": _logical(np.bitwise_and, "{0} & {1}"),
     "Or": _logical(np.bitwise_or, "{0} | {1}"),
     "Xor": _logical(np.bitwise_xor, "{0} ^ {1}"),
-    "Where": _Where(np.where, _SELECT, lambda g, y, c, a, b: (None, where(c, g, 0), where(c, 0, g)), _SELECT),
-    "Cast": _Cast(lambda x: x, "{0}", lambda g, y, x: (cast(g, x.dtype),), "{0}"),
+    "Where": _Where(
+        np.where,
+        _SELECT,
+        lambda g, y, c, a, b: (None, where(c, g, 0), where(c, 0, g)),
+        _SELECT,
+        arity=3,
+        magnitude="passed on",
+        carried_in_update=1,
+    ),
+    "Cast": _Cast(lambda x: x, "{0}", lambda g, y, x: (cast(g, x.dtype),), "{0}", carried=0),
     "BitCast": _BitCast(lambda x: x, "{0}", None, "{0}"),
     # A tensor with storage of its own. Planning may still let it share its operand's.
-    "Copy": _anywhere(lambda x: x, COPY.template, lambda g, y, x: (g,)),
+    "Copy": _anywhere(lambda x: x, COPY.template, lambda g, y, x: (g,), domain=None, carried=0),
 }
 DEFINITIONS.update(TABLE)
 
@@ -225,6 +292,10 @@ DEFINITIONS.update(TABLE)
 @register
 class Sum(Definition):
     """Any number of operands. Autodiff joins the partial gradients of a tensor with one."""
+
+    domain = ""
+    magnitude = "passed on"
+    is_row_wise = True
 
     def infer(self, inputs: Sequence[Tensor], attributes: Attributes) -> Sequence[Type]:
         return TABLE["Add"].infer(inputs, attributes)
@@ -234,3 +305,6 @@ class Sum(Definition):
 
     def decompose(self, op: Op) -> Sequence[Tensor]:
         return [reduce(Tensor.__add__, op.inputs)]
+
+    def returns_operand(self, op: Op, position: int) -> bool:
+        return len(op.inputs) == 1

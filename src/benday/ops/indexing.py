@@ -6,9 +6,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from benday.ir.access import Access
-from benday.ir.definition import Attributes, Backward, Gradients, register
+from benday.ir.definition import Attributes, Backward, Gradients, Magnitude, register
 from benday.ir.graph import Op, Tensor, ancestors
 from benday.ir.nodes import COPY, Check, Failure, Function, Node, Take
+from benday.ir.traversal import weight_of
 from benday.ir.types import INT64, Array, Shape, Type, is_float, require
 from benday.ops.base import Primitive
 from benday.ops.compose import cast, zeros_like
@@ -16,6 +17,8 @@ from benday.ops.compose import cast, zeros_like
 
 class Checked(Primitive):
     """An op that can stop the step. All of them run before any state changes."""
+
+    can_repeat = False
 
     @abstractmethod
     def failure(self, op: Op) -> Failure: ...
@@ -147,3 +150,10 @@ class Gather(Primitive):
 
     def lower(self, op: Op, reads: Sequence[Access], writes: Sequence[Access]) -> list[Node]:
         return [Take(op, list(spread(reads[0], reads[1], op.attributes["axis"], op.output.shape)), list(writes))]
+
+    def magnitude_of(self, op: Op) -> Magnitude:
+        return "moderate" if weight_of(op.inputs[0]) else "following"
+
+    def returns_operand(self, op: Op, position: int) -> bool:
+        index = op.inputs[1].value
+        return position == 0 and index is not None and np.array_equal(index, np.arange(index.size))

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from benday.ir.access import Access
-from benday.ir.definition import Attributes, Backward, Definition, Gradients, register
+from benday.ir.definition import LARGEST_MODERATE, Attributes, Backward, Definition, Gradients, Magnitude, register
 from benday.ir.graph import Op, Tensor
 from benday.ir.nodes import COPY, Move, Node
 from benday.ir.types import Array, Type, require
@@ -17,6 +17,8 @@ from benday.ops.views import as_slices, restrict
 @register
 class Assemble(Primitive):
     """Input i fills `regions[i]`, a range per axis. The regions cover `shape` and do not overlap."""
+
+    holds_operands = True
 
     def infer(self, inputs: Sequence[Tensor], attributes: Attributes) -> Sequence[Type]:
         for tensor, region in zip(inputs, attributes["regions"], strict=True):
@@ -41,6 +43,8 @@ class Assemble(Primitive):
 
 @register
 class Concat(Definition):
+    holds_operands = True
+    magnitude = "passed on"
     overwritable = (0,)
 
     def variants_of(self, op: Op) -> Mapping[int, str]:
@@ -67,11 +71,15 @@ class Concat(Definition):
             start += tensor.shape[axis]
         return [op.graph.emit("Assemble", *op.inputs, shape=shape, regions=tuple(regions))]
 
+    def returns_operand(self, op: Op, position: int) -> bool:
+        return True
+
 
 @register
 class Pad(Definition):
     """The input at `ranges` of a tensor of `shape`, and `value` around it and between its steps."""
 
+    holds_operands = True
     overwritable = (0,)
 
     def infer(self, inputs: Sequence[Tensor], attributes: Attributes) -> Sequence[Type]:
@@ -96,6 +104,12 @@ class Pad(Definition):
         ]
         fills = [full(op.graph, tuple(map(len, gap)), value, x.dtype) for gap in gaps]
         return [op.graph.emit("Assemble", x, *fills, shape=shape, regions=(ranges, *gaps))]
+
+    def returns_operand(self, op: Op, position: int) -> bool:
+        return bool(op.attributes["ranges"] == tuple(map(range, op.output.shape)))
+
+    def magnitude_of(self, op: Op) -> Magnitude:
+        return "passed on" if abs(op.attributes["value"]) <= LARGEST_MODERATE else "any"
 
 
 def _complement(kept: range, extent: int) -> list[range]:

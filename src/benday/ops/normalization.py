@@ -17,6 +17,8 @@ class Normalization(Definition):
     Unless it is `centered`, the mean is zero. The statistics are at least float32.
     """
 
+    magnitude = "moderate"
+    is_row_wise = True
     overwritable = (0,)
 
     def __init__(self, centered: bool) -> None:

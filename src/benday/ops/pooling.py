@@ -22,6 +22,9 @@ def _unpooled(y: Tensor, sliding: Sliding) -> Type:
 class MaxPool(Definition):
     """The second output is the flat number of the first tap that holds the maximum."""
 
+    pads_operands = True
+    magnitude = "following"
+
     def infer(self, inputs: Sequence[Tensor], attributes: Attributes) -> Sequence[Type]:
         result = _pooled(inputs[0], attributes["sliding"])
         return [result, Type(result.shape, INT32)]
@@ -37,10 +40,15 @@ class MaxPool(Definition):
         candidates = where(windows.apply("Equal", largest), numbers, math.prod(sliding.kernel) - 1)
         return [reshape(largest, op.output.shape), reduce("ReduceMin", candidates, taps, keepdims=False)]
 
+    def returns_operand(self, op: Op, position: int) -> bool:
+        return bool(op.attributes["sliding"].is_identity)
+
 
 @register
 class MaxPoolGrad(Definition):
     """(gradient, chosen taps)."""
+
+    pads_operands = True
 
     def infer(self, inputs: Sequence[Tensor], attributes: Attributes) -> Sequence[Type]:
         return [_unpooled(inputs[0], attributes["sliding"])]
@@ -67,6 +75,9 @@ class SumPool(Definition):
     def decompose(self, op: Op) -> Sequence[Tensor]:
         x, sliding = op.inputs[0], op.attributes["sliding"]
         return [cast(total(widen(sliding.windows(x)), range(-sliding.rank, 0), keepdims=False), x.dtype)]
+
+    def returns_operand(self, op: Op, position: int) -> bool:
+        return bool(op.attributes["sliding"].is_identity)
 
 
 @register

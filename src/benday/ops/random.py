@@ -21,7 +21,9 @@ def _random_bits(index: Array, low_key: Array, high_key: Array) -> Any:
     return scramble(scramble(index + low_key) ^ high_key)
 
 
-DEFINITIONS["RandomBits"] = Elementwise(_random_bits, None, integer_c="random_bits({0}, {1}, {2})", cost=12)
+DEFINITIONS["RandomBits"] = Elementwise(
+    _random_bits, None, integer_c="random_bits({0}, {1}, {2})", cost=12, arity=3, domain=None
+)
 
 
 def _halves(key: Tensor) -> tuple[Tensor, Tensor]:
@@ -50,6 +52,7 @@ def keep_mask(key: Tensor, ratio: Tensor, shape: Shape, positions: Tensor | None
 class Dropout(Definition):
     """(x, ratio, key), and for a block the positions of its rows and columns. Its gradient draws the same mask."""
 
+    magnitude = "following"
     overwritable = (0,)
 
     def gradient(self, op: Op, backward: Backward) -> Gradients:

@@ -72,6 +72,9 @@ class Reduction(Primitive):
             return [Map(op, [read], [spread], COPY)]
         return [Reduce(op, [read], [spread], TABLE[self.combine].function(dtype), self.identity(dtype))]
 
+    def returns_operand(self, op: Op, position: int) -> bool:
+        return True
+
 
 def _extremum_derivative(g: Tensor, y: Tensor, x: Tensor, axes: Shape) -> Tensor:
     """Ties share the gradient."""
@@ -109,3 +112,6 @@ class ReduceMean(Definition):
     def decompose(self, op: Op) -> Sequence[Tensor]:
         x = op.inputs[0]
         return [cast(widen(x).apply("ReduceSum", **op.attributes) / extent_of(x, op.attributes["axes"]), x.dtype)]
+
+    def returns_operand(self, op: Op, position: int) -> bool:
+        return True

@@ -23,6 +23,7 @@ class Init(Definition):
 class Accumulate(Definition):
     """(total, x, decay, gain) to `decay * total + gain * x`, or `... + gain * x * x` if it has `square`."""
 
+    carried = 1
     overwritable = (0,)
 
     def decompose(self, op: Op) -> Sequence[Tensor]:
@@ -37,6 +38,8 @@ class Accumulate(Definition):
 class AdamUpdater(Definition):
     """(first moment, second moment, their bias corrections as factors on `m` and `sqrt(v)`, epsilon) to a direction."""
 
+    carried = 0
+
     def decompose(self, op: Op) -> Sequence[Tensor]:
         first, second, first_factor, second_factor, epsilon = op.inputs
         return [first * first_factor / (second.apply("Sqrt") * second_factor + epsilon)]
@@ -45,6 +48,8 @@ class AdamUpdater(Definition):
 @register
 class AdamVarUpdate(Definition):
     """(weight, direction, learning rate, factor of decoupled decay) to the next weight."""
+
+    carried = 1
 
     def decompose(self, op: Op) -> Sequence[Tensor]:
         weight, direction, rate, decay = op.inputs

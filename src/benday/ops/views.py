@@ -1,7 +1,7 @@
 """Ops that only change how a tensor is read."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -9,6 +9,7 @@ from benday.ir.access import Access, Value
 from benday.ir.definition import Attributes, Backward, Definition, Gradients, register
 from benday.ir.graph import Op, Tensor
 from benday.ir.types import Array, Shape, Type, broadcast_shapes, require
+from benday.ir.wishes import Wish, before_reshape
 from benday.ops.base import View
 from benday.ops.compose import reshape, sum_to, transpose
 
@@ -26,6 +27,8 @@ def restrict(access: Access, ranges: Sequence[range]) -> Access:
 
 @register
 class Identity(View):
+    domain = ""
+
     def reference(self, op: Op, arrays: Sequence[Array]) -> Sequence[Array]:
         return arrays
 
@@ -35,10 +38,19 @@ class Identity(View):
     def view(self, op: Op, access: Access) -> Access:
         return access
 
+    def returns_operand(self, op: Op, position: int) -> bool:
+        return True
+
+    def passed_wishes(self, op: Op, wishes: Mapping[Tensor, Wish]) -> Iterable[tuple[Tensor, Wish | None]]:
+        return [(op.inputs[0], wishes.get(op.output))]
+
 
 @register
 class Watch(Definition):
     """An identity that no pattern sees through. It marks a tensor whose gradient is wanted, until autodiff has run."""
+
+    can_merge = False
+    magnitude = "following"
 
     def gradient(self, op: Op, backward: Backward) -> Gradients:
         return backward.gradients
@@ -64,6 +76,13 @@ class Reshape(View):
     def view(self, op: Op, access: Access) -> Access | None:
         return access.reshape(op.output.shape)
 
+    def returns_operand(self, op: Op, position: int) -> bool:
+        return True
+
+    def passed_wishes(self, op: Op, wishes: Mapping[Tensor, Wish]) -> Iterable[tuple[Tensor, Wish | None]]:
+        (x,), y = op.inputs, op.output
+        return [(x, before_reshape(x.shape, y.shape, wishes.get(y)))] if y.size else []
+
 
 @register
 class Transpose(View):
@@ -81,6 +100,13 @@ class Transpose(View):
     def view(self, op: Op, access: Access) -> Access:
         return access.select(op.attributes["perm"])
 
+    def returns_operand(self, op: Op, position: int) -> bool:
+        return bool(op.attributes["perm"] == tuple(range(op.output.rank)))
+
+    def passed_wishes(self, op: Op, wishes: Mapping[Tensor, Wish]) -> Iterable[tuple[Tensor, Wish | None]]:
+        wish = wishes.get(op.output)
+        return [(op.inputs[0], wish and wish.renamed(op.attributes["perm"], op.output.rank))]
+
 
 @register
 class Expand(View):
@@ -97,6 +123,9 @@ class Expand(View):
 
     def view(self, op: Op, access: Access) -> Access:
         return access.broadcast(op.output.shape)
+
+    def returns_operand(self, op: Op, position: int) -> bool:
+        return True
 
 
 @register
@@ -120,6 +149,9 @@ class Slice(View):
 
     def view(self, op: Op, access: Access) -> Access:
         return restrict(access, op.attributes["ranges"])
+
+    def returns_operand(self, op: Op, position: int) -> bool:
+        return bool(op.attributes["ranges"] == tuple(map(range, op.output.shape)))
 
 
 @register

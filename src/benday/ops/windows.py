@@ -27,6 +27,11 @@ class Sliding:
     def rank(self) -> int:
         return len(self.kernel)
 
+    @property
+    def is_identity(self) -> bool:
+        """Whether each window is the one element at its own position."""
+        return {*self.kernel, *self.strides} == {1} and not any(self.before)
+
     def windows(self, x: Tensor, fill: float = 0) -> Tensor:
         """[..., *space] as [..., *positions, *kernel], with `fill` where a tap falls outside."""
         widths = {}

@@ -7,7 +7,6 @@ from benday.ir.graph import Op, Tensor
 from benday.ir.types import FLOAT32, INT64
 from benday.ops.compose import einsum, full, iota, reshape, take, transpose
 from benday.ops.contraction import as_einsum
-from benday.ops.elementwise import Elementwise
 from benday.ops.winograd import tile_counts
 from benday.patterns.edit import Edit
 from benday.patterns.matching import only_from
@@ -59,8 +58,7 @@ def _ahead_of(op: Op, axis: int, select: Selector) -> Tensor | None:
     if op.type in ("MatMul", "Einsum"):
         return _ahead_of_product(op, axis, select)
     mixed = op.attributes.get("axes", [op.attributes.get("axis")])
-    row_wise = op.type in ("Softmax", "LogSoftmax", "LayerNormalization", "RMSNormalization") and axis not in mixed
-    if not (row_wise or op.type in ("Gelu", "Silu", "Sum") or isinstance(op.definition, Elementwise)):
+    if not op.definition.is_row_wise or axis in mixed:
         return None
     own_axes = [axis - y.rank + each.rank for each in op.inputs]
     inputs = [

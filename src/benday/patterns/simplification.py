@@ -2,8 +2,6 @@
 
 from itertools import pairwise
 
-import numpy as np
-
 from benday.ir.access import Access, Value
 from benday.ir.graph import Op, Tensor
 from benday.ir.traversal import find_producers
@@ -15,11 +13,8 @@ from benday.patterns.edit import Edit
 from benday.patterns.matching import both_ways, made_by, only_from, only_reader
 from benday.patterns.rule import Replacement, Rule, Stage
 
-REDUCTIONS = ("ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin", "ReduceProd")
-NEUTRAL = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1, "Pow": 1}
 LONGEST_VIEW_CHAIN = 8
 MOST_RIVALS = 64
-NEVER_MERGED = ("Watch", "Bucket", "AllReduce", "ReduceScatter", "AllGather")  # all ranks must keep the same ones
 
 
 class RemoveNoOps(Replacement):
@@ -27,35 +22,14 @@ class RemoveNoOps(Replacement):
 
     level = "minimal"
     stage = Stage.CLEANING
-    roots = (
-        *("Identity", "Cast", "Reshape", "Expand", "Transpose", "Slice", "Pad", "Concat", "Sum", "Gather"),
-        *("MaxPool", "SumPool", *REDUCTIONS, *NEUTRAL),
-    )
 
     def replacement(self, op: Op) -> Tensor | None:
-        operands = [each for each in op.inputs if each.type == op.output.type]
-        if op.priorities or not operands or any(each.uses for each in op.outputs[1:]):
+        if op.priorities or any(each.uses for each in op.outputs[1:]):
             return None
-        x = operands[0]
-        if op.type in NEUTRAL:
-            pairs = both_ways(op)[: 2 if op.type in ("Add", "Mul") else 1]
-            return next((a for a, b in pairs if a in operands and b.uniform_value == NEUTRAL[op.type]), None)
-        match op.type:
-            case "Transpose":
-                same = op.attributes["perm"] == tuple(range(x.rank))
-            case "Slice" | "Pad":
-                same = op.attributes["ranges"] == tuple(map(range, x.shape))
-            case "Sum":
-                same = len(op.inputs) == 1
-            case "Gather":
-                index = op.inputs[1].value
-                same = x is op.inputs[0] and index is not None and np.array_equal(index, np.arange(index.size))
-            case "MaxPool" | "SumPool":
-                sliding = op.attributes["sliding"]
-                same = {*sliding.kernel, *sliding.strides} == {1} and not any(sliding.before)
-            case _:
-                same = True
-        return x if same else None
+        for position, x in enumerate(op.inputs):
+            if x.type == op.output.type and op.definition.returns_operand(op, position):
+                return x
+        return None
 
 
 class MergeViews(Replacement):
@@ -109,7 +83,7 @@ class CommonSubexpressions(Rule):
     def rewrite(self, op: Op, edit: Edit) -> None:
         variables = [each for each in op.inputs if each.value is None]
         shared = min(variables, key=lambda each: len(each.uses), default=None)
-        if shared is None or len(shared.uses) < 2 or op.regions or op.type in NEVER_MERGED:
+        if shared is None or len(shared.uses) < 2 or op.regions or not op.definition.can_merge:
             return
         for (other, _), _ in zip(shared.uses, range(MOST_RIVALS), strict=False):
             if other is not op and self._are_equal(op, other):

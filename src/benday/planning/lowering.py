@@ -15,9 +15,6 @@ from benday.ops.views import Iota
 from benday.planning.layout import gather_wishes, narrow_tensors
 from benday.planning.splitting import split_reduction
 
-#: The ops whose decompositions pad an operand.
-PADDING = ("Conv", "ConvTranspose", "ConvWeightsGrad", "MaxPool", "MaxPoolGrad")
-
 
 @dataclass(frozen=True, slots=True)
 class Destination:
@@ -119,7 +116,7 @@ class _Lowering:
         definition, reads = op.definition, [self._read(tensor) for tensor in op.inputs]
         if isinstance(definition, Iota):
             self.lowered.accesses[op.output] = definition.access(op)
-        elif op.type == "Cast" and not op.priorities and _widens(op, reads[0]):
+        elif definition.is_conversion and not op.priorities and _widens(op, reads[0]):
             self.lowered.accesses[op.output] = reads[0]  # every read widens anyway
         elif isinstance(definition, View):
             self.lowered.accesses[op.output] = self._view(op, definition, reads[0])
@@ -153,9 +150,9 @@ class _Lowering:
         """The 16-bit type that a float32 result is stored in. A padded copy takes that of its original."""
         if op.outputs[position].dtype != FLOAT32 or position in definition.overwritten(op):
             return None
-        stored = {read.value.dtype for read in reads if read.in_memory} if op.source.type in PADDING else set()
+        stored = {read.value.dtype for read in reads if read.in_memory} if op.source.definition.pads_operands else set()
         return self.narrow.get(op.outputs[position]) or (
-            stored.pop() if op.type == "Assemble" and len(stored) == 1 else None
+            stored.pop() if definition.holds_operands and len(stored) == 1 else None
         )
 
     def _view(self, op: Op, definition: View, read: Access) -> Access:

@@ -6,7 +6,7 @@ from itertools import pairwise
 
 from benday.ir.access import Access, Value
 from benday.ir.graph import Graph
-from benday.ir.nodes import Binding, Control, Exchange
+from benday.ir.nodes import Binding, Check, Control, Exchange
 from benday.ir.target import Target
 from benday.planning.arena import pack
 from benday.planning.delivery import deliver, order_deliveries, tie_operands
@@ -90,7 +90,8 @@ def _kernels(lowered: Lowered, has_state: bool) -> tuple[list[Kernel], Kernel | 
         link(earlier, later)
     if exchanges:  # a rank must know that its own data is good before the others come to depend on it
         for kernel in kernels:
-            if kernel.can_fail and kernel.nodes[0].op.type != "CheckFinite":
+            node = kernel.nodes[0]
+            if kernel.can_fail and not (isinstance(node, Check) and node.failure.is_non_finite):
                 link(kernel, exchanges[0])
         if commit:
             link(exchanges[0], commit)

@@ -5,13 +5,11 @@ be rebuilt with it, so the values that stay spread out along the graph like chec
 """
 
 import heapq
-import math
 from collections.abc import Iterator
 from dataclasses import replace
 
 from benday.ir.graph import FOLDING_LIMIT, Graph, Op, Tensor, ancestors
 from benday.ir.target import Target
-from benday.ops.indexing import Checked
 
 #: Level n drops n / LEVELS of the bytes that the backward pass reads.
 LEVELS = 16
@@ -32,19 +30,12 @@ def _can_repeat(tensor: Tensor) -> bool:
     op = tensor.producer
     if op is None or op.scope.phase != "forward" or op.scope.context != "micro_batch" or tensor.is_requested:
         return False
-    return op.type not in ("Scan", "If") and not isinstance(op.definition, Checked)
+    return op.definition.can_repeat
 
 
 def _cost(op: Op, target: Target) -> float:
-    sizes = [each.size for each in (*op.inputs, op.output)]
-    multiplies = 0.0
-    if op.type in ("MatMul", "Einsum"):
-        multiplies = math.sqrt(math.prod(sizes))
-    elif op.type == "Conv":
-        multiplies = op.output.size * math.prod(op.inputs[1].shape[1:])
-    elif op.type == "BlockedAttention":
-        multiplies = 2 * math.prod(op.attributes["scores"]) * op.output.shape[-1]
-    return 0 if op.definition.is_view else sum(sizes) + multiplies / target.multiplies_per_element_moved
+    moved = 0 if op.definition.is_view else sum(each.size for each in (*op.inputs, op.output))
+    return moved + op.definition.multiplies(op) / target.multiplies_per_element_moved
 
 
 def saved_tensors(graph: Graph) -> list[Tensor]:

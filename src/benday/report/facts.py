@@ -80,7 +80,7 @@ class Facts:
         placed: set[Tensor] = set()
         for position, variant in op.definition.variants_of(op).items():
             operand, wished = op.inputs[position], op.priorities.get(variant)
-            is_part = op.type in ("Concat", "Pad", "Bucket") or op.definition.is_view
+            is_part = op.definition.holds_operands or op.definition.is_view
             if wished is None and (operand.value is not None or (operand.size != result.size and not is_part)):
                 continue
             if wished is not None and wished <= 0:

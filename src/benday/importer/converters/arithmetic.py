@@ -11,15 +11,6 @@ from benday.ir.types import BOOL, FLOAT64, is_float, require
 from benday.ops.compose import cast, full, reshape, where, widen
 
 
-@converts(
-    *("Neg", "Abs", "Sign", "Floor", "Round", "Relu", "Reciprocal", "Sqrt", "Exp", "Expm1", "Log", "Log1p", "Sigmoid"),
-    *("Sin", "Cos", "Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh", "Tanh", "Asinh", "Acosh", "Atanh", "Erf"),
-    *("IsNaN", "Not", "Where", "Sum", "Identity"),
-)
-def same_op(node: OnnxNode) -> Tensor:
-    return node.graph.emit(node.proto.op_type, *node.operands)
-
-
 def _aligned(node: OnnxNode) -> tuple[Tensor, Tensor]:
     """Before opset 7, `axis` says where the second operand's axes lie among the first's."""
     a, b = node.operands

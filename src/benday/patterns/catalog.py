@@ -1,0 +1,11 @@
+"""The built-in rules: those that each file of this package lists as its `RULES`."""
+
+from importlib import import_module
+from pkgutil import iter_modules
+
+from benday import patterns
+from benday.patterns.rule import Rule
+
+_FILES = [import_module(f"{patterns.__name__}.{each.name}") for each in iter_modules(patterns.__path__)]
+#: Where several apply to one op in one stage, the earlier wins. The files come in alphabetical order.
+BUILT_IN: list[Rule] = [rule for each in _FILES for rule in getattr(each, "RULES", ())]
