@@ -21,6 +21,7 @@ from google.protobuf.message import Message
 import benday as bd
 from benday.api import room
 from benday.backends.cpu.device import CpuDevice
+from benday.base.errors import CompilerBugError
 from support.control_graphs import CONTROL_GRAPHS, FUNCTIONS, LOOP_CONSTANTS
 from support.helpers import parse
 from support.op_table import CASES, instantiate
@@ -120,7 +121,7 @@ def main(first, count):
     os.environ["CC"] = "cc -O0"
     CpuDevice.available_bytes = room.physical_bytes = lambda *_: MEMORY
     resource.setrlimit(resource.RLIMIT_DATA, (8 * MEMORY, 8 * MEMORY))
-    bd.errors.CompilerBugError.__init__ = lambda _, message: sys.exit(message)
+    CompilerBugError.__init__ = lambda _, message: sys.exit(message)
     faulthandler.enable()
     failures = 0
     with tempfile.TemporaryDirectory() as folder:

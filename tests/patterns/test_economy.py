@@ -1,4 +1,4 @@
-"""Less memory and less arithmetic, each against the plain step: blocked attention, selections, recomputation."""
+"""Less memory and less arithmetic, each against the plain step: output heads, selections, recomputation."""
 
 import json
 
@@ -8,78 +8,11 @@ from small_bert import small_bert
 
 import benday as bd
 from benday.cli.demo import small_network
-from support.helpers import assert_same, command, labelled, normal, parse, perceptron
+from support.helpers import command, labelled, normal, parse, perceptron
 from support.internals import engine_of, stored
+from support.switching import on_and_off
 
 LOSS = bd.CrossEntropy("logits")
-
-
-def on_and_off(pattern, model, loss, batch, **options):
-    """The two plans, once two steps under each are seen to agree."""
-    found, plans = [], []
-    for patterns in (None, bd.Patterns(disable=[pattern])):
-        trainer = bd.Trainer(
-            model, loss, bd.SGD(lr=0.1, momentum=0.5, weight_decay=0.1), patterns=patterns, threads=2, **options
-        )
-        plans.append(trainer.plan(batch))
-        found.append([trainer.step(batch) for _ in range(2)][-1] | dict(trainer.parameters))
-    assert all(np.isfinite(each).all() for each in found[0].values())
-    assert_same(*found, rtol=2e-4, atol=2e-5)
-    return plans
-
-
-ATTENTION = {
-    "scaled before": "a = Mul(q, c) b = Mul(t, c) s = MatMul(a, b) m = Add(s, minus_infinity) p = Softmax(m) "
-    "n = IsNaN(p) w = Where(n, zero, p)",
-    "scaled after": "s = MatMul(q, t) d = Div(s, c) m = Add(d, lowest) w = Softmax(m)",
-    "dropped": "s = MatMul(q, t) m = Add(s, lowest) p = Softmax(m) w = Dropout(p, c, yes)",
-    "not a mask": "s = MatMul(q, t) e = Tanh(s) m = Max(e, minus_infinity) w = Softmax(m)",
-    "selected": "s = MatMul(q, t) e = IsNaN(lowest) m = Where(e, zero, s) w = Softmax(m)",
-}
-
-
-def attention(spelling, shape):
-    dims = ",".join(map(str, shape))
-    masks = f"float[{shape[0]},1,{shape[2]},{shape[2]}] minus_infinity, float[{shape[0]},1,1,{shape[2]}] lowest"
-    nodes = "q = Add(x, dq) k = Mul(x, dk) v = Add(x, dv) t = Transpose <perm = [0, 1, 3, 2]> (k)"
-    text = f"(float[{dims}] x, {masks}) => (float[{dims}] y) {{ {nodes} {ATTENTION[spelling]} y = MatMul(w, v) }}"
-    weights = {name: normal(*shape[1:], seed=seed) for seed, name in enumerate(("dq", "dk", "dv"))}
-    causal = np.triu(np.full((shape[0], 1, shape[2], shape[2]), -np.inf, np.float32), 1)
-    causal[0, :, :, :3] = -np.inf  # left padding, which leaves three rows fully masked
-    padding = np.zeros((shape[0], 1, 1, shape[2]), np.float32)
-    padding[0], padding[-1, ..., 5:] = np.finfo(np.float32).min, np.finfo(np.float32).min
-    model = bd.load(parse(text, c=np.float32(0.7), zero=np.float32(0), yes=True, **weights))
-    return model, {"x": normal(*shape), "minus_infinity": causal, "lowest": padding}
-
-
-@pytest.mark.parametrize("shape", [(37, 3, 101, 4), (2, 2, 787, 4)], ids=["by batch", "by query"])
-@pytest.mark.parametrize("spelling", ATTENTION)
-def test_attention_in_blocks(spelling, shape):
-    model, batch = attention(spelling, shape)
-    on, off = on_and_off("RecognizeAttention", model, bd.MSE("y", None), batch, outputs=["y"])
-    assert on.applied["RecognizeAttention"] == 1
-    assert max(each["bytes"] for each in on.to_json()["tensors"] if each["kind"] != "input") < 2**21
-    assert on.arena_bytes < 0.7 * off.arena_bytes
-
-
-@pytest.mark.parametrize("attributes", ["is_causal = 1", "softcap = 3.0"])
-def test_the_standards_attention_op_runs_in_blocks(attributes):
-    text = f"(float[] x) => (float[] y) {{ q = Add(x, dq) k = Mul(memory, dk) y = Attention <{attributes}> (q, k, k) }}"
-    model = bd.load(parse(text, 23, dq=normal(4), dk=normal(4, seed=1), memory=normal(2, 2, 400, 4)))
-    on, off = on_and_off("RecognizeAttention", model, bd.MSE("y", None), {"x": normal(2, 4, 400, 4)})
-    assert on.arena_bytes < 0.5 * off.arena_bytes
-
-
-def test_masked_keys_are_not_read():
-    """A NaN among the values shows whether a block has multiplied it, even by zero."""
-    model, batch = attention("scaled before", (2, 2, 512, 4))
-    batch["minus_infinity"][0] = batch["minus_infinity"][1]
-    weights = dict(model.parameters) | {"dv": model.parameters["dv"].copy()}
-    weights["dv"][:, -1] = np.nan
-    trainer = bd.Trainer(model, bd.MSE("y", None))
-    trainer.parameters = weights
-    spoilt = np.isnan(trainer.evaluate(batch)["y"]).any(axis=(0, 1, 3))
-    assert spoilt.tolist() == [False] * 384 + [True] * 128
 
 
 def language_model(spelling, features=16, classes=3000):
@@ -146,17 +79,6 @@ def test_one_pass_statistics_survive_a_large_mean_and_an_unusual_first_image(off
     y = bd.Runner(bd.load(parse(text, one=np.ones(3, "f"), zero=np.zeros(3, "f")))).run({"x": x})["y"]
     exact = x.astype(np.float64) - x.mean((0, 2, 3), np.float64, keepdims=True)
     np.testing.assert_allclose(y, exact / np.sqrt((exact**2).mean((0, 2, 3), keepdims=True) + 1e-5), atol=2e-5)
-
-
-def test_requested_attention_weights_are_kept():
-    model, batch = attention("scaled after", (37, 3, 101, 4))
-    assert not bd.Runner(model, outputs=["y", "w"]).plan(batch).applied["RecognizeAttention"]
-
-
-def test_the_arena_grows_in_proportion_to_the_sequence():
-    trainer = bd.Trainer(small_bert(longest=5120), LOSS, threads=1)
-    short, long = (trainer.plan(dict.fromkeys(("input_ids", "labels"), np.zeros((2, n), int))) for n in (512, 5120))
-    assert long.arena_bytes < 11 * short.arena_bytes
 
 
 @pytest.mark.parametrize("chosen", ["first token", "tokens from the batch"])

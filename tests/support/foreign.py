@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from benday.backends.codegen.c_source import PRELUDE, function_source
+from benday.backends.codegen.c_source import function_source
+from benday.backends.cpu.executable import PRELUDE
 from benday.backends.image import ARENA, STATE, Image
 from support.internals import engine_of
 

@@ -2,7 +2,7 @@
 
 An address is two words: the number of a base pointer, and an offset in bytes. The commands are
 
-    KERNEL words source tasks number operand_count address...
+    KERNEL words source tasks number operand_count address... argument...
     REPEAT words count    address(iterations needed; its base is -1 if all are) binding_count binding... command...
     BRANCH words words_in_first_arm address(condition) binding_count binding... command... command...
 
@@ -28,12 +28,15 @@ class Launch:
 
     source: str
     operands: Sequence[Operand]
+    arguments: Sequence[int]  # words that the kernel reads, so that one source serves many shapes
     tasks: int = 1
     scratch_bytes: int = 0  # of each thread
 
 
-def kernel_words(source: int, tasks: int, number: int, addresses: Sequence[Sequence[int]]) -> list[int]:
-    body = [source, tasks, number, len(addresses), *(word for address in addresses for word in address)]
+def kernel_words(
+    source: int, tasks: int, number: int, addresses: Sequence[Sequence[int]], arguments: Sequence[int] = ()
+) -> list[int]:
+    body = [source, tasks, number, len(addresses), *(word for address in addresses for word in address), *arguments]
     return [KERNEL, len(body) + 2, *body]
 
 
@@ -85,7 +88,9 @@ class CommandWriter:
         for entry in schedule.entries:
             if launch := self._launches.get(entry):
                 addresses = list(map(address, launch.operands))
-                words += kernel_words(self.sources[launch.source], launch.tasks, next(self._numbers), addresses)
+                words += kernel_words(
+                    self.sources[launch.source], launch.tasks, next(self._numbers), addresses, launch.arguments
+                )
             elif entry.kind == "collective":
                 (source,), (target,), number = entry.reads, entry.writes, len(self.sources) + len(self.transfers)
                 assert source.physical.is_packed and target.physical.is_packed

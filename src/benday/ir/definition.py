@@ -57,8 +57,6 @@ class Definition:
     can_merge = True
     #: Whether the backward pass may compute it again instead of keeping its output.
     can_repeat = True
-    #: Its regions are patterns for its decomposition to copy at other shapes, so no rule may change them.
-    holds_templates = False
     #: The operands whose storage its output can take. With two, the variants are called Lhs and Rhs.
     overwritable: tuple[int, ...] = ()
     magnitude: Magnitude = "any"

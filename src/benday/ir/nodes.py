@@ -113,6 +113,18 @@ class Check(Node):
 
 
 @dataclass(eq=False, slots=True)
+class Whole(Node):
+    """An op that the target has a kernel for. Its accesses are those of the op's operands and outputs."""
+
+    #: (read, write) positions that may share storage: the kernel reads each element before it writes that place.
+    overwritable: Sequence[tuple[int, int]] = ()
+
+    @property
+    def pairs(self) -> list[tuple[Access, Access]]:
+        return [(self.reads[read], self.writes[write]) for read, write in self.overwritable]
+
+
+@dataclass(eq=False, slots=True)
 class Exchange(Node):
     """A collective, which the host runs. Its op's type says which."""
 

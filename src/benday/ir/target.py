@@ -31,6 +31,8 @@ class Target:
     long_row: int
     #: How many of a product's multiplications take as long as moving one element through memory.
     multiplies_per_element_moved: int
+    #: Attention's kernel keeps a head's keys and values at hand. Wider ones are worth that only under many queries.
+    widest_head: int
 
     #: An output head with fewer logits is left whole. A larger one runs in chunks of about so many logits and rows.
     fewest_head_logits: int

@@ -1,116 +1,239 @@
-"""Attention in blocks, so that its scores never exist whole.
+"""Attention as one op, with its gradient. A target that has a kernel for it never stores the scores.
 
-The op holds the file's own ops, from the first product to the second, as a region. So it means exactly what they do,
-on fully masked rows too. It becomes a loop over blocks of the batch, the heads or the queries, and the gradient of
-that loop computes each block's scores again. A block leaves out the trailing keys that are masked for all its queries.
+Each weight of the result is worked out in these steps, of which an op has any that it needs:
+
+    score = scale * (query . key), then cap * tanh(score / cap)
+    score = where(mask, score + bias, fill)
+    score = -inf outside the `band`, and between different segments
+    weight = softmax(score), with zero for NaN if it `mends`
+    weight = dropout(where(keep, weight, 0))
 """
+
+from __future__ import annotations
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from benday.base.sizes import round_up
-from benday.ir.definition import Attributes, Definition, register
-from benday.ir.graph import Graph, Op, Tensor
-from benday.ir.types import INT32, Shape, Type
-from benday.ops.compose import concat, iota, move_axis, reduce, reshape, take, where
-from benday.ops.control import branch, scan
+from benday.base.sizes import ceil_divide
+from benday.ir.access import Access
+from benday.ir.definition import Attributes, Backward, Gradients, register
+from benday.ir.graph import Op, Tensor
+from benday.ir.nodes import Node, Whole
+from benday.ir.types import Shape, Type, broadcast_shapes, require, widened
+from benday.ops.base import Primitive, common_dtype
+from benday.ops.compose import cast, expand, iota, move_axis, pad, reshape, sum_to, total, unsqueeze, where, widen
 
-#: A block's scores and their gradient should stay in cache between its kernels.
-BLOCK_ELEMENTS = 1 << 18
-FEWEST_QUERIES = 48  # each block of queries packs all the keys again
-#: A block can stop at each quarter of the keys, and each stop has its own kernels, so only long rows are worth it.
-FEWEST_KEYS_TO_SKIP = 256
-STOPS = 4
-#: A key whose mask is this far below its row's highest has the weight zero, whatever finite scores a model makes.
-HOPELESS = 1e30
-
-
-@register
-class BlockedAttention(Definition):
-    """(queries, keys, values, *masks), all with the rank of the `scores`. Keys have positions last.
-
-    `body` computes it. `bias`, unless it is None, gives what the masks add to the scores before the softmax.
-    """
-
-    magnitude = "moderate"
-    holds_templates = True
-
-    def infer(self, inputs: Sequence[Tensor], attributes: Attributes) -> Sequence[Type]:
-        return [attributes["body"].outputs[0].type]
-
-    def decompose(self, op: Op) -> Sequence[Tensor]:
-        body, bias, scores = (op.attributes[key] for key in ("body", "bias", "scores"))
-        may_skip = bias is not None and bias.outputs[0].shape[-1:] >= (FEWEST_KEYS_TO_SKIP,)
-        return [_Blocks(body, bias if may_skip else None, scores, tuple(range(len(scores) - 1))).build(op.inputs)]
-
-    def multiplies(self, op: Op) -> float:
-        return 2 * math.prod(op.attributes["scores"]) * op.output.shape[-1]
+#: The operands that may follow the queries, keys and values. Each broadcasts against the scores, and has their rank.
+#: The segments are int32, with a row for each query and a column for each key. The key is the dropout's.
+OPTIONAL = ("bias", "mask", "fill", "query_segments", "key_segments", "keep", "key")
+#: With fewer heads than this in a batch, each is differentiated in several parts, of at least so many queries.
+FEWEST_UNITS, QUERIES_PER_PART = 8, 128
 
 
 @dataclass(frozen=True)
-class _Blocks:
-    body: Graph
-    bias: Graph | None  # until the keys have been cut
-    scores: Shape
-    axes: Shape  # those that may still be split
+class Form:
+    """The attribute `form` of both ops."""
 
-    def _with_extent(self, axis: int, extent: int) -> "_Blocks":
-        scores = (*self.scores[:axis], extent, *self.scores[axis + 1 :])
-        return replace(self, scores=scores, axes=tuple(each for each in self.axes if each != axis))
-
-    def build(self, operands: Sequence[Tensor]) -> Tensor:
-        """The axes along which the masks vary are split first, then the keys are cut, then the rest is split."""
-        varying = [axis for axis in self.axes if self.bias and self.bias.outputs[0].shape[axis] > 1]
-        if self.bias and not varying:
-            keys = self.scores[-1]
-            stops = [min(round_up(keys * part // STOPS, 16), keys) for part in range(1, STOPS)]
-            return replace(self, bias=None)._cut([_reach(self.bias, operands[3:]), *operands], [*stops, keys])
-        if not varying and (not self.axes or math.prod(self.scores) <= BLOCK_ELEMENTS):
-            return operands[0].graph.inline(self.body, operands)[0]
-        axis = (varying or self.axes)[0]
-        extent, is_queries = self.scores[axis], axis == len(self.scores) - 2
-        size = BLOCK_ELEMENTS * extent // math.prod(self.scores)
-        if is_queries and varying:  # as under a causal mask
-            size = min(extent // (2 * STOPS), 256)
-        count = extent // max(size, FEWEST_QUERIES if is_queries else 1)
-        return self._split(operands, axis, count) if count > 1 else self._with_extent(axis, extent).build(operands)
-
-    def _cut(self, given: list[Tensor], stops: list[int]) -> Tensor:
-        """Branches to the first of `stops` that covers the reach, which comes before the operands."""
-        if half := len(stops) // 2:
-            arms = (lambda own: [self._cut(own, stops[:half])]), (lambda own: [self._cut(own, stops[half:])])
-            return branch(given[0].apply("LessOrEqual", stops[half - 1]), given, *arms)[0]
-        (_, queries, keys, values, *masks), last, kept = given, len(self.scores) - 1, range(stops[0])
-        masks = [take(each, {last: kept}) if each.shape[last] > 1 else each for each in masks]
-        operands = [queries, take(keys, {last: kept}), take(values, {last - 1: kept}), *masks]
-        return self._with_extent(last, len(kept)).build(operands)
-
-    def _split(self, operands: Sequence[Tensor], axis: int, count: int) -> Tensor:
-        extent = self.scores[axis]
-        size, whole = extent // count, (1, 2) if axis == len(self.scores) - 2 else ()  # all queries meet all keys
-        split = [i for i, each in enumerate(operands) if each.shape[axis] > 1 and i not in whole]
-        shared = [i for i in range(len(operands)) if i not in split]
-
-        def stacked(x: Tensor) -> Tensor:
-            blocks = reshape(take(x, {axis: range(count * size)}), (*x.shape[:axis], count, size, *x.shape[axis + 1 :]))
-            return move_axis(blocks, axis, 0)
-
-        def step(_: list[Tensor], rows: list[Tensor], fixed: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-            given = dict(zip((*split, *shared), (*rows, *fixed), strict=True))
-            return [], [self._with_extent(axis, size).build([given[i] for i in range(len(operands))])]
-
-        _, (stack,) = scan(count, [], [stacked(operands[i]) for i in split], [operands[i] for i in shared], step)
-        stack = move_axis(stack, 0, axis)
-        parts = [reshape(stack, (*stack.shape[:axis], count * size, *stack.shape[axis + 2 :]))]
-        if rest := range(count * size, extent):
-            last = [take(x, {axis: rest}) if i in split else x for i, x in enumerate(operands)]
-            parts.append(self._with_extent(axis, len(rest)).build(last))
-        return concat(parts, axis)
+    scale: float = 1
+    cap: float = 0  # none if zero
+    #: The least and the most that a key's position may exceed its query's by. It makes attention causal or windowed.
+    band: tuple[int, int] | None = None
+    mends: bool = False
+    dropout: float = 0
+    operands: tuple[str, ...] = ()  # those of OPTIONAL that it has
 
 
-def _reach(bias: Graph, masks: Sequence[Tensor]) -> Tensor:
-    """One past the last key that has any weight. A fully masked row has no key below another, so it keeps them all."""
-    (added,) = masks[0].graph.inline(bias, masks)
-    is_hopeless = added.apply("Less", reduce("ReduceMax", added, [-1]) - HOPELESS)
-    return reduce("ReduceMax", where(is_hopeless, 0, iota(added.graph, added.shape, -1, INT32) + 1), keepdims=False)
+def attend(queries: Tensor, keys: Tensor, values: Tensor, form: Form, **optional: Tensor | None) -> Tensor:
+    given = {name: each for name in OPTIONAL if (each := optional.get(name))}
+    operands = (reshape(each, (1,) * (queries.rank - each.rank) + each.shape) for each in given.values())
+    return queries.apply("Attention", keys, values, *operands, form=replace(form, operands=tuple(given)))
+
+
+def operands_of(op: Op) -> dict[str, Tensor]:
+    """By their roles. The gradient's last operand is that of the output."""
+    return dict(
+        zip(("queries", "keys", "values", *op.attributes["form"].operands, "gradient"), op.inputs, strict=False)
+    )
+
+
+def scores_shape(queries: Tensor, keys: Tensor) -> Shape:
+    return (*queries.shape[:-1], keys.shape[-2])
+
+
+class _Plain:
+    """The steps as ordinary ops."""
+
+    def __init__(self, op: Op) -> None:
+        self.form: Form = op.attributes["form"]
+        self.given = given = operands_of(op)
+        self.queries = widen(given["queries"])
+        self.keys, self.values = (self._for_each_head(widen(given[role])) for role in ("keys", "values"))
+        self.capped = scores = self.queries.apply("MatMul", move_axis(self.keys, -1, -2)) * self.form.scale
+        if self.form.cap:
+            self.capped = scores = (scores / self.form.cap).apply("Tanh") * self.form.cap
+        if "bias" in given:
+            scores = scores + widen(given["bias"])
+        if "mask" in given:
+            scores = where(given["mask"], scores, widen(given["fill"]))
+        if self.form.band:
+            ahead, (least, most) = iota(op.graph, scores.shape, -1) - iota(op.graph, scores.shape, -2), self.form.band
+            is_inside = ahead.apply("GreaterOrEqual", least).apply("And", ahead.apply("LessOrEqual", most))
+            scores = scores + where(is_inside, 0, scores.like(-math.inf))
+        if "query_segments" in given:
+            is_same = given["query_segments"].apply("Equal", given["key_segments"])
+            scores = scores + where(is_same, 0, scores.like(-math.inf))
+        weights = scores.apply("Softmax", axis=scores.rank - 1)
+        self.weights = where(weights.apply("IsNaN"), 0, weights) if self.form.mends else weights
+
+    def _for_each_head(self, x: Tensor) -> Tensor:
+        if x.shape[:-2] == (leading := self.queries.shape[:-2]):
+            return x
+        repeated = expand(unsqueeze(x, -3), (*x.shape[:-2], leading[-1] // x.shape[-3], *x.shape[-2:]))
+        return reshape(repeated, (*leading, *x.shape[-2:]))
+
+    def thinned(self, x: Tensor) -> Tensor:
+        """The steps after the softmax, which are their own gradient."""
+        x = where(self.given["keep"], x, 0) if "keep" in self.given else x
+        return x.apply("Dropout", self.form.dropout, reshape(self.given["key"], ())) if self.form.dropout else x
+
+
+def _rows_last(queries: Access) -> list[int]:
+    """The queries' own order in memory, with each row in one piece."""
+    last = len(queries.shape) - 1
+    return [*(axis for axis in queries.order if axis != last), last]
+
+
+@register
+class Attention(Primitive):
+    """(queries, keys, values, *optional), the first three as [..., heads, position, width]. `attend` builds it.
+
+    Keys and values may have fewer heads, each of which serves a group of neighbours.
+    """
+
+    readable = ("memory",)
+    magnitude = "moderate"
+
+    def infer(self, inputs: Sequence[Tensor], attributes: Attributes) -> Sequence[Type]:
+        queries, keys, values, *optional = inputs
+        require(
+            all(each.size and each.rank == queries.rank >= 2 for each in inputs),
+            "an operand is empty or of another rank",
+        )
+        fits = keys.shape[:-1] == values.shape[:-1] and keys.shape[:-3] == queries.shape[:-3]
+        fits &= keys.shape[-1] == queries.shape[-1] and not math.prod(queries.shape[:-2]) % math.prod(keys.shape[:-2])
+        require(fits, "its queries, keys and values do not fit each other")
+        scores = scores_shape(queries, keys)
+        require(
+            broadcast_shapes(scores, *(each.shape for each in optional)) == scores, "a mask is larger than the scores"
+        )
+        return [Type((*scores[:-1], values.shape[-1]), common_dtype(inputs[:3]))]
+
+    def multiplies(self, op: Op) -> float:
+        queries, keys, values = op.inputs[:3]
+        return math.prod(scores_shape(queries, keys)) * (queries.shape[-1] + values.shape[-1])
+
+    def gradient(self, op: Op, backward: Backward) -> Gradients:
+        given = operands_of(op)
+        roles = [role for role, is_wanted in zip(given, backward.wanted, strict=True) if is_wanted]
+        wanted = tuple(dict.fromkeys("scores" if role in OPTIONAL else role for role in roles))
+        *leading, rows, _ = given["queries"].shape
+        parts = max(1, min(ceil_divide(FEWEST_UNITS, math.prod(leading)), rows // QUERIES_PER_PART))
+        attributes = {**op.attributes, "wanted": wanted, "parts": parts}
+        found = dict(
+            zip(wanted, op.graph.emit_all("AttentionGrad", [*op.inputs, backward.gradient], attributes), strict=True)
+        )
+
+        def gradient_of(role: str, x: Tensor) -> Tensor:
+            if role == "queries":
+                return found[role]
+            if role in ("keys", "values"):
+                shares = reshape(
+                    found[role], (parts, *x.shape[:-2], found[role].size // parts // x.size, *x.shape[-2:])
+                )
+                return reshape(shares if shares.size == x.size else total(shares, [0, -3]), x.shape)
+            own = found["scores"]
+            if "mask" in given:
+                own = where(given["mask"], own, 0) if role == "bias" else where(given["mask"], 0, own)
+            return sum_to(own, x.shape)
+
+        return [cast(gradient_of(role, x), x.dtype) if role in roles else None for role, x in given.items()]
+
+    def decompose(self, op: Op) -> Sequence[Tensor]:
+        plain = _Plain(op)
+        return [cast(plain.thinned(plain.weights).apply("MatMul", plain.values), op.output.dtype)]
+
+    def order(self, op: Op, reads: Sequence[Access], output: int) -> list[int]:
+        return _rows_last(reads[0])
+
+    def lower(self, op: Op, reads: Sequence[Access], writes: Sequence[Access]) -> list[Node]:
+        return [Whole(op, list(reads), list(writes))]
+
+
+@register
+class AttentionGrad(Primitive):
+    """Those operands and the output's gradient, to the gradients in `wanted`. It works the weights out again.
+
+    Those of the keys and values have a head for each of the queries', and a leading axis of `parts` that add up to
+    them, so that a kernel can make each share by itself. "scores" is that of what the softmax reads.
+    """
+
+    readable = ("memory",)
+
+    def infer(self, inputs: Sequence[Tensor], attributes: Attributes) -> Sequence[Type]:
+        queries, keys, values = inputs[:3]
+        leading = (attributes["parts"], *queries.shape[:-2])
+        types = {
+            "queries": queries.type,
+            "keys": Type((*leading, *keys.shape[-2:]), keys.dtype),
+            "values": Type((*leading, *values.shape[-2:]), values.dtype),
+            "scores": Type(scores_shape(queries, keys), widened(queries.dtype)),
+        }
+        return [types[role] for role in attributes["wanted"]]
+
+    def decompose(self, op: Op) -> Sequence[Tensor]:
+        plain = _Plain(op)
+        form, g = plain.form, widen(plain.given["gradient"])
+        by_weights = plain.thinned(g.apply("MatMul", move_axis(plain.values, -1, -2)))
+        by_scores = by_products = by_weights.apply("SoftmaxGrad", plain.weights, axis=g.rank - 1)
+        if "mask" in plain.given:
+            by_products = where(plain.given["mask"], by_products, 0)
+        if form.cap:
+            by_products = by_products * (1 - (plain.capped / form.cap).apply("Pow", 2))
+        by_products = by_products * form.scale
+
+        def in_first_part(weights: Tensor, x: Tensor) -> Tensor:
+            return pad(
+                unsqueeze(move_axis(weights, -1, -2).apply("MatMul", x), 0), {0: (0, op.attributes["parts"] - 1)}
+            )
+
+        found = {
+            "queries": by_products.apply("MatMul", plain.keys),
+            "keys": in_first_part(by_products, plain.queries),
+            "values": in_first_part(plain.thinned(plain.weights), g),
+            "scores": by_scores,
+        }
+        return [cast(found[role], each.dtype) for role, each in zip(op.attributes["wanted"], op.outputs, strict=True)]
+
+    def order(self, op: Op, reads: Sequence[Access], output: int) -> list[int]:
+        role = op.attributes["wanted"][output]
+        if role in ("keys", "values"):
+            return [0, *(axis + 1 for axis in _rows_last(reads[0]))]
+        return _rows_last(reads[0]) if role == "queries" else super().order(op, reads, output)
+
+    def lower(self, op: Op, reads: Sequence[Access], writes: Sequence[Access]) -> list[Node]:
+        """One part's axis is left out, so that a gradient which has its operand's shape can take that one's place."""
+        writes = [
+            each.select(range(len(each.shape))[-op.inputs[0].rank :]) if op.attributes["parts"] == 1 else each
+            for each in writes
+        ]
+        roles = list(operands_of(op))
+        pairs = [
+            (roles.index(role), position) for position, role in enumerate(op.attributes["wanted"]) if role in roles
+        ]
+        own = [
+            (read, write)
+            for read, write in pairs
+            if reads[read].shape == writes[write].shape and reads.count(reads[read]) == 1
+        ]
+        return [Whole(op, list(reads), writes, own)]

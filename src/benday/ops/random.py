@@ -38,19 +38,19 @@ def derive_key(key: Tensor, stream: Tensor) -> Tensor:
     return cast(first, UINT64) * 2**32 + cast(second, UINT64)
 
 
-def uniform(key: Tensor, shape: Shape, positions: Tensor | None = None) -> Tensor:
-    """float32 multiples of 2^-24, from zero up to one. A block of a larger draw gives its `positions` in that."""
-    bits = (positions or iota(key.graph, shape, dtype=UINT32)).apply("RandomBits", *_halves(key))
+def uniform(key: Tensor, shape: Shape) -> Tensor:
+    """float32 multiples of 2^-24, from zero up to one."""
+    bits = iota(key.graph, shape, dtype=UINT32).apply("RandomBits", *_halves(key))
     return cast(cast(bits / 256, INT32), FLOAT32) * 2.0**-24
 
 
-def keep_mask(key: Tensor, ratio: Tensor, shape: Shape, positions: Tensor | None = None) -> Tensor:
-    return uniform(key, shape, positions).apply("GreaterOrEqual", cast(ratio, FLOAT32))
+def keep_mask(key: Tensor, ratio: Tensor, shape: Shape) -> Tensor:
+    return uniform(key, shape).apply("GreaterOrEqual", cast(ratio, FLOAT32))
 
 
 @register
 class Dropout(Definition):
-    """(x, ratio, key), and for a block the positions of its rows and columns. Its gradient draws the same mask."""
+    """(x, ratio, key). Its gradient draws the same mask."""
 
     magnitude = "following"
     overwritable = (0,)
@@ -61,6 +61,6 @@ class Dropout(Definition):
         return [g.apply("Dropout", *op.inputs[1:]), by_ratio]
 
     def decompose(self, op: Op) -> Sequence[Tensor]:
-        x, ratio, key, *places = op.inputs
-        wide, kept = widen(x), keep_mask(key, ratio, x.shape, places[0] + places[1] if places else None)
+        x, ratio, key = op.inputs
+        wide, kept = widen(x), keep_mask(key, ratio, x.shape)
         return [cast(where(kept, wide * (1 / (1 - cast(ratio, wide.dtype))), 0), x.dtype)]

@@ -22,7 +22,7 @@ def apply_rules(graph: Graph, rules: Sequence[Rule], target: Target, applied: Co
     for stage in filter(None, dict.fromkeys((users, *stages))):
         _run(graph, stage, target, applied)
     for op in graph.ops:
-        for region in () if op.definition.holds_templates else op.regions:
+        for region in op.regions:
             apply_rules(region, rules, target, applied)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from benday.ir.access import Access, Value
 from benday.ir.graph import Op, Tensor
-from benday.ir.nodes import COPY, Map, Node, Pointwise
+from benday.ir.nodes import COPY, Map, Node, Pointwise, Whole
 from benday.planning.dependencies import Kernel
 from benday.planning.storage import Buffer, Refusal, Storage
 
@@ -74,6 +74,8 @@ def variant_at(node: Node, read: Access, accesses: dict[Tensor, Access]) -> Vari
 
 
 def candidates_of(kernel: Kernel, accesses: dict[Tensor, Access]) -> Iterator[Candidate]:
+    if kernel.kind == "run" and isinstance(kernel.nodes[0], Whole):
+        yield from (Candidate(kernel, read, write, None, ()) for read, write in kernel.nodes[0].pairs)
     if kernel.kind != "run" or not isinstance(kernel.nodes[0], Pointwise):
         return
     variants = {node: [variant_at(node, read, accesses) for read in node.reads] for node in kernel.nodes}

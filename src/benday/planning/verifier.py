@@ -15,7 +15,7 @@ import numpy as np
 
 from benday.base.errors import CompilerBugError
 from benday.ir.access import Access, Value
-from benday.ir.nodes import Pointwise
+from benday.ir.nodes import Pointwise, Whole
 from benday.planning.schedule import Entry, Operand, Schedule
 
 #: Each buffer outside the arena is given a stretch of addresses this long. The arena lies above them all.
@@ -188,7 +188,7 @@ class _Replay:
     def check_within(
         self, entry: Entry, reads: list[tuple[Operand, Bytes]], writes: list[tuple[Operand, Bytes]]
     ) -> None:
-        """A kernel may write over a read only element for element, and a tied pair must."""
+        """A kernel may write over a read only element for element, or where its node says so. A tied pair must."""
         ties = {(node.reads[r].value, node.writes[w].value) for node in entry.nodes for r, w in node.ties}
         for position, (write, target) in enumerate(writes):
             if any(target.meets(other) for _, other in writes[:position]):
@@ -198,7 +198,9 @@ class _Replay:
                     if source != target:
                         self.fail(f"changes {read.logical.value.name!r} in place, but its result lies elsewhere")
                 elif source.meets(target):
-                    in_step = isinstance(entry.nodes[0], Pointwise) and read.logical.shape == write.logical.shape
+                    node = entry.nodes[0]
+                    in_step = isinstance(node, Pointwise) and read.logical.shape == write.logical.shape
+                    in_step |= isinstance(node, Whole) and (read.logical, write.logical) in node.pairs
                     if not in_step or source != target:
                         self.fail(f"overwrites {read.logical.value.name!r} while it still reads it")
 

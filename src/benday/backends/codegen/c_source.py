@@ -24,8 +24,8 @@ from benday.backends.codegen.syntax import (
 )
 from benday.ir.types import BFLOAT16, BOOL, FLOAT16, FLOAT32, UINT64, DType, is_float, widened
 
-PRELUDE = '#include "scalar.h"\n'
 NARROW = {FLOAT16: "f16", BFLOAT16: "bf16"}  # narrow.h converts them
+PARAMETERS = "char *const *operands, const i64 *arguments, i64 task, const struct worker *worker"
 
 
 def stored_type(dtype: DType) -> str:
@@ -48,7 +48,7 @@ def function_body(procedure: Procedure) -> str:
 
 
 def function_source(name: str, body: str) -> str:
-    return f"\nint {name}(char *const *operands, i64 task, const struct worker *worker) {{\n{body}}}\n"
+    return f"\nint {name}({PARAMETERS}) {{\n{body}}}\n"
 
 
 def _block(statements: Sequence[Statement]) -> Iterator[str]:

@@ -7,10 +7,12 @@ from functools import partial
 from benday.backends.backend import Backend
 from benday.backends.codegen.c_source import function_body
 from benday.backends.commands import Launch
+from benday.backends.cpu.attention import attention_launch
 from benday.backends.cpu.device import CpuDevice
 from benday.backends.cpu.kernels import build_procedure
 from benday.backends.device import Device
 from benday.ir.access import Access
+from benday.ir.nodes import Whole
 from benday.ir.target import Target
 from benday.ir.types import FLOATS
 from benday.planning.schedule import Entry
@@ -18,7 +20,7 @@ from benday.planning.schedule import Entry
 TARGET = Target(
     alignment=64,
     product_types=FLOATS,
-    whole_ops=(),
+    whole_ops=("Attention", "AttentionGrad"),
     most_fused_nodes=64,  # larger kernels run out of registers and compile slowly
     most_fused_operands=24,
     sum_chunk_elements=1 << 14,
@@ -27,6 +29,7 @@ TARGET = Target(
     few_sum_rows=8,
     long_row=4096,
     multiplies_per_element_moved=16,
+    widest_head=256,
     fewest_head_logits=1 << 20,
     head_chunk_logits=1 << 23,
     fewest_head_chunk_rows=96,
@@ -44,6 +47,9 @@ class CpuBackend(Backend):
 
     def launches(self, entries: Iterable[Entry]) -> Iterator[Launch]:
         for entry in entries:
+            if isinstance(entry.nodes[0], Whole):
+                yield attention_launch(entry, self.threads)
+                continue
             operands = [*entry.reads, *entry.writes]
             located = {operand.logical: operand.physical for operand in operands}
             nodes = [node.with_accesses(partial(_located, located)) for node in entry.nodes]
@@ -52,6 +58,7 @@ class CpuBackend(Backend):
             yield Launch(
                 function_body(procedure),
                 [by_place[each] for each in pointers],
+                (),
                 procedure.tasks,
                 procedure.scratch_bytes,
             )

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
-from benday.backends.codegen.c_source import PRELUDE, function_body, function_source
+from benday.backends.codegen.c_source import function_body, function_source
 from benday.backends.commands import kernel_words
 from benday.backends.cpu.exchanges import Exchanges
 from benday.backends.cpu.memory import HostMemory, on_host, owned_copy
@@ -24,6 +24,7 @@ from benday.ir.types import INT64, Array
 
 #: Starting a compiler costs about as much as compiling this much text.
 SMALLEST_FILE = 6000
+PRELUDE = '#include "attention.c"\n'
 
 
 class _Run(ctypes.Structure):

@@ -171,8 +171,8 @@ class ProductNest:
         height = writer.let(per_strip, (end_row - strip).at_most(strip_rows))
         tile_start = ZERO if one_pass else (strip - first_row) * self.column_block
         left_block = [left, self._describe(self.left, self.rows), strip, height, first_depth, deep]
-        places = [Address(packed_left, ZERO), Address(packed_right, ZERO), Address(tile, tile_start)]
-        per_strip.append(Call("multiply", self.dtype, [*left_block, *places, columns, self.column_block]))
+        places = [Address(packed_left, ZERO), Address(packed_right, ZERO), deep, Address(tile, tile_start)]
+        per_strip.append(Call("multiply", self.dtype, [*left_block, *places, columns, self.column_block, first_depth]))
         per_strip.append(When((first_depth + deep).equals(depth), finished))
 
         row = writer.counter()

@@ -1,7 +1,7 @@
 /* The matmul core for this target: its register tile, the reading of layouts, and a version per element type. */
 #include "narrow.h"
 
-/* The tile's rows divide 24 and its columns 32 (loops/product.py), and its sums fill most of the registers. */
+/* The tile's rows divide 24 and its columns 32 (../product.py), and its sums fill most of the registers. */
 #if defined(__AVX512F__)
 #define VECTOR_BYTES 64
 #define TILE_ROWS 8
@@ -79,8 +79,6 @@ INLINE int is_run(const i64 *offsets, i64 count) {
     return !differences;
 }
 
-enum { AS_COMPUTED, FLOAT16, BFLOAT16 };
-
 INLINE int is_narrow(const i64 *layout) { return layout[0] != AS_COMPUTED; }
 
 static void widen(const i64 *layout, const u16 *restrict from, f32 *restrict to, i64 count) {
@@ -92,7 +90,11 @@ static void widen(const i64 *layout, const u16 *restrict from, f32 *restrict to,
 #ifdef __F16C__
     typedef short halves __attribute__((vector_size(16), aligned(2), may_alias));
     typedef f32 singles __attribute__((vector_size(32), aligned(4), may_alias));
-    for (; done + 8 <= count; done += 8) *(singles *)(to + done) = __builtin_ia32_vcvtph2ps256(*(halves *)(from + done));
+    /* Compilers name this instruction's builtin differently, and <immintrin.h> takes longer to read than all this. */
+    for (singles wide; done + 8 <= count; done += 8) {
+        __asm__("vcvtph2ps %1, %0" : "=x"(wide) : "x"(*(const halves *)(from + done)));
+        *(singles *)(to + done) = wide;
+    }
 #endif
     _Pragma("omp simd") for (i64 i = done; i < count; i++) to[i] = from_f16(from[i]);
 }
@@ -127,4 +129,4 @@ static void widen_in_place(const i64 *layout, void *panels, i64 count) {
 #include "panels.h"
 #include "core.h"
 
-const struct core benday_core = {pack_f32, multiply_f32, pack_f64, multiply_f64};
+const struct core benday_core = {TILE_VECTORS * VECTOR_BYTES,pack_f32, multiply_f32, pack_f64, multiply_f64};

@@ -25,8 +25,9 @@ static void NAMED(pack)(const void *right, const i64 *layout, i64 columns, i64 f
 
 /* A row of register tiles. Row r's elements are rows[r][run.offset + k * step] for each run and each k in it. */
 INLINE void NAMED(multiply_rows)(const TYPE *const *rows, const struct run *runs, i64 run_count, const i64 step,
-                                 const TYPE *panel, TYPE *tile, i64 columns, i64 tile_stride, int accumulate) {
-    for (const TYPE *end = tile + columns; tile < end; tile += PANEL) {
+                                 const TYPE *panel, i64 gap, TYPE *tile, i64 columns, i64 tile_stride,
+                                 int accumulate) {
+    for (const TYPE *end = tile + columns; tile < end; tile += PANEL, panel += gap) {
         VECTOR sums[TILE_ROWS][TILE_VECTORS];
         EACH_SUM sums[r][v] = accumulate ? ((VECTOR *)(tile + r * tile_stride))[v] : (VECTOR){0};
         const struct run *run = runs;
@@ -51,25 +52,27 @@ INLINE void NAMED(multiply_rows)(const TYPE *const *rows, const struct run *runs
 
 /* Each form is a function of its own, because compilers keep the sums in registers only when little else is live. */
 static __attribute__((noinline)) void NAMED(multiply_in_place)(const TYPE *left, const i64 *across,
-                                                               const struct run *runs, i64 run_count, const TYPE *panel,
-                                                               TYPE *tile, i64 columns, i64 tile_stride, int accumulate) {
+                                                               const struct run *runs, i64 run_count,
+                                                               const TYPE *panel, i64 gap, TYPE *tile, i64 columns,
+                                                               i64 tile_stride, int accumulate) {
     const TYPE *rows[TILE_ROWS];
     UNROLLED for (int r = 0; r < TILE_ROWS; r++) rows[r] = left + across[r];
-    NAMED(multiply_rows)(rows, runs, run_count, 1, panel, tile, columns, tile_stride, accumulate);
+    NAMED(multiply_rows)(rows, runs, run_count, 1, panel, gap, tile, columns, tile_stride, accumulate);
 }
 
-static __attribute__((noinline)) void NAMED(multiply_packed)(const TYPE *left, i64 depth, const TYPE *panel, TYPE *tile,
-                                                             i64 columns, i64 tile_stride, int accumulate) {
+static __attribute__((noinline)) void NAMED(multiply_packed)(const TYPE *left, i64 depth, const TYPE *panel, i64 gap,
+                                                             TYPE *tile, i64 columns, i64 tile_stride, int accumulate) {
     const TYPE *rows[TILE_ROWS];
     UNROLLED for (int r = 0; r < TILE_ROWS; r++) rows[r] = left + r;
-    NAMED(multiply_rows)(rows, &(struct run){0, depth}, 1, TILE_ROWS, panel, tile, columns, tile_stride, accumulate);
+    NAMED(multiply_rows)(rows, &(struct run){0, depth}, 1, TILE_ROWS, panel, gap, tile, columns, tile_stride, accumulate);
 }
 
-/* tile = left * packed_right, added to what is there unless this is the first block of the depth. The tile has room
- * for whole register tiles. */
+/* tile = left * packed_right, which is added to what is there if `accumulate`. The right operand was packed with
+ * `packed_depth`, which may be more than is used. The tile has room for whole register tiles. */
 static void NAMED(multiply)(const void *left, const i64 *layout, i64 first_row, i64 rows, i64 first_depth, i64 depth,
-                            TYPE *packed_left, const TYPE *packed_right, TYPE *tile, i64 columns, i64 tile_stride) {
-    i64 across[rows + TILE_ROWS];
+                            TYPE *packed_left, const TYPE *packed_right, i64 packed_depth, TYPE *tile, i64 columns,
+                            i64 tile_stride, i64 accumulate) {
+    i64 gap = (packed_depth - depth) * PANEL, across[rows + TILE_ROWS];
     list_offsets(across_axes(layout), first_row, rows, across);
     for (i64 r = 0; r < TILE_ROWS; r++) across[rows + r] = across[0]; /* rows past the end, whose results nothing reads */
     struct run runs[depth / SHORTEST_RUN + 2];
@@ -95,11 +98,11 @@ static void NAMED(multiply)(const void *left, const i64 *layout, i64 first_row, 
     }
     for (i64 row = 0; row < rows; row += TILE_ROWS, tile += TILE_ROWS * tile_stride)
         if (run_count)
-            NAMED(multiply_in_place)(left, across + row, runs, run_count, packed_right, tile, columns, tile_stride,
-                                     first_depth > 0);
+            NAMED(multiply_in_place)(left, across + row, runs, run_count, packed_right, gap, tile, columns,
+                                     tile_stride, accumulate > 0);
         else
-            NAMED(multiply_packed)(packed_left + row * depth, depth, packed_right, tile, columns, tile_stride,
-                                   first_depth > 0);
+            NAMED(multiply_packed)(packed_left + row * depth, depth, packed_right, gap, tile, columns,
+                                   tile_stride, accumulate > 0);
 }
 
 #undef LANES

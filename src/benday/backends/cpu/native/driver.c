@@ -59,6 +59,7 @@ struct share {
     i64 shift; /* from a counter's value to the task's number */
     kernel *function;
     char *const *operands;
+    const i64 *arguments;
 };
 
 struct team {
@@ -85,7 +86,7 @@ static int take_tasks(struct team *team, i64 thread, const struct worker *worker
         struct share *share = team->shares + (thread + turn) % team->size;
         for (i64 task = share->taken; task < share->offered; task = share->taken)
             if (atomic_compare_exchange_weak(&share->taken, &task, task + 1)) {
-                share->function(share->operands, task + share->shift, worker);
+                share->function(share->operands, share->arguments, task + share->shift, worker);
                 done++;
             }
     }
@@ -97,17 +98,19 @@ static int run_kernel(const struct kernel_entry *entry, const struct call *call,
     char **bases = call->bases, *operands[entry->operand_count + 1];
     for (i64 i = 0; i < entry->operand_count; i++) operands[i] = bases[entry->operands[i].base] + entry->operands[i].offset;
     kernel *function = call->kernels[entry->function];
+    const i64 *arguments = (const i64 *)(entry->operands + entry->operand_count);
     if (entry->tasks == 1 || !team) { /* a kernel that can fail has one task */
         worker->fault->kernel = entry->number;
         for (i64 task = 0; task < entry->tasks; task++)
-            if (function(operands, task, worker)) return 1;
+            if (function(operands, arguments, task, worker)) return 1;
         return 0;
     }
     team->unfinished = entry->tasks;
     for (i64 thread = team->size - 1, end = entry->tasks; thread >= 0; thread--) {
         struct share *share = team->shares + thread;
         i64 first = (entry->tasks * thread + team->size - 1) / team->size, offered = share->offered;
-        share->function = function, share->operands = operands, share->shift = first - offered;
+        share->function = function, share->operands = operands, share->arguments = arguments;
+        share->shift = first - offered;
         share->offered = offered + end - first;
         end = first;
     }

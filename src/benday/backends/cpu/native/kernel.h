@@ -17,15 +17,18 @@ typedef uint64_t u64;
 
 #define INLINE static inline __attribute__((always_inline, unused))
 
-/* A matmul operand's layout is a table of i64: its 16-bit format or zero, how many axes run across it (its rows or
- * columns), how many run along its depth, then an extent and a stride for each of those, outermost first. */
+/* A matmul operand's layout is a table of i64: its format, how many axes run across it (its rows or columns), how
+ * many run along its depth, then an extent and a stride for each of those, outermost first. core.h has the routines. */
+enum { AS_COMPUTED, FLOAT16, BFLOAT16 };
 #define DECLARE_ROUTINES(type, pack, multiply)                                                                    \
     void pack(const void *right, const i64 *layout, i64 columns, i64 first_depth, i64 depth, type *packed_right); \
     void multiply(const void *left, const i64 *layout, i64 first_row, i64 rows, i64 first_depth, i64 depth,       \
-                  type *packed_left, const type *packed_right, type *tile, i64 columns, i64 tile_stride);
+                  type *packed_left, const type *packed_right, i64 packed_depth, type *tile, i64 columns,         \
+                  i64 tile_stride, i64 accumulate);
 
 /* Kernels reach the core through pointers, so that a library of kernels links against nothing of ours. */
 struct core {
+    i64 panel_bytes; /* of a packed panel at one depth */
     DECLARE_ROUTINES(f32, (*pack_f32), (*multiply_f32))
     DECLARE_ROUTINES(f64, (*pack_f64), (*multiply_f64))
 };
@@ -43,6 +46,6 @@ struct worker {
 };
 
 /* Does one task. Returns nonzero if a check failed. */
-typedef int kernel(char *const *operands, i64 task, const struct worker *worker);
+typedef int kernel(char *const *operands, const i64 *arguments, i64 task, const struct worker *worker);
 
 #endif

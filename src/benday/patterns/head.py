@@ -1,0 +1,67 @@
+"""Computes an output head in chunks, so that its logits never exist whole."""
+
+from benday.base.sizes import even_block
+from benday.ir.graph import Op, Tensor, ancestors
+from benday.ir.target import Target
+from benday.ir.types import widened
+from benday.ops.compose import expand, reshape
+from benday.patterns.edit import Edit
+from benday.patterns.matching import both_ways, only_from
+from benday.patterns.rule import Rule, Stage
+
+
+class ChunkOutputHead(Rule):
+    """A product whose only use is a cross-entropy becomes an `OutputHead`, whose gradient then yields the loss too.
+
+    Chunks sum the weights' gradient in a buffer of its own. Where that is larger than the logits, they are kept.
+    """
+
+    stage = Stage.BLOCKING
+    roots = ("Where", "OutputHeadGrad")
+
+    def rewrite(self, op: Op, edit: Edit) -> None:
+        if op.type == "Where":
+            if losses := self._chunked(edit.target, *op.inputs):
+                edit.replace(op, [losses])
+            return
+        for twin in op.inputs[3].consumers:
+            is_twin = twin.type == "OutputHead" and (twin.inputs, twin.attributes) == (op.inputs[:-1], op.attributes)
+            if is_twin and twin not in ancestors(op.inputs[-1:]):
+                edit.replace(twin, op.outputs[:1])
+
+    @staticmethod
+    def _chunked(target: Target, counts: Tensor, losses: Tensor, otherwise: Tensor) -> Tensor | None:
+        loss = only_from(losses, "CrossEntropy")
+        if not loss or otherwise.uniform_value != 0 or any(each.uses for each in loss.outputs[1:]):
+            return None
+        logits, labels, class_weights = loss.inputs
+        rows, classes, chunk = labels.size, logits.shape[-1], target.most_head_chunk_rows
+        if rows <= chunk or logits.size < target.fewest_head_logits or widened(logits.dtype) != logits.dtype:
+            return None
+        logits, bias = _unshaped(logits), expand(logits.like(0), (classes,))
+        for product, term in both_ways(add) if (add := only_from(logits, "Add")) else ():
+            if term.size == classes and term.shape[-1] == classes and product.shape == logits.shape:
+                logits, bias = _unshaped(product), reshape(term, (classes,))
+        head = only_from(logits, "MatMul")
+        if not head or head.inputs[1].rank != 2 or class_weights.value is None or counts.shape != labels.shape:
+            return None
+        features, weights = head.inputs
+        sources = [weights, *(each for op in ancestors([weights]) for each in op.inputs)]
+        if rows - chunk < weights.shape[0] and any(each.needs_gradient for each in sources):
+            return None
+        flat_labels, flat_counts = reshape(labels, (rows,)), reshape(counts, (rows,))
+        operands = weights, bias, flat_labels, class_weights, flat_counts
+        matrix = reshape(features, (rows, weights.shape[0]))
+        # Each chunk packs the weights again, so it has as many rows as its logits allow.
+        size = even_block(rows, min(max(target.head_chunk_logits // classes, target.fewest_head_chunk_rows), chunk))
+        return reshape(matrix.apply("OutputHead", *operands, **loss.attributes, chunk_rows=size), labels.shape)
+
+
+def _unshaped(logits: Tensor) -> Tensor:
+    """The logits before any reshapes of their rows."""
+    while (view := only_from(logits, "Reshape")) and view.inputs[0].shape[-1:] == logits.shape[-1:]:
+        logits = view.inputs[0]
+    return logits
+
+
+RULES: list[Rule] = [ChunkOutputHead()]
