@@ -11,6 +11,7 @@ import pytest
 from small_bert import small_bert
 
 import benday as bd
+from benday.backends.cpu.loader import RUNTIME_FLAGS
 from benday.backends.cpu.toolchain import COMMON_FLAGS, NATIVE
 from benday.cli.demo import small_network
 from support import TESTS
@@ -64,9 +65,11 @@ TARGETS = {
 @pytest.mark.parametrize("step", STEPS)
 def test_a_step_on_another_target(step, target, tmp_path):
     (make, batch, precision), (compiler, launcher) = STEPS[step], TARGETS[target]
-    here, there = (bd.Trainer(make(), bd.CrossEntropy("logits"), bd.SGD(lr=1), precision=precision) for _ in range(2))
+    here, there = (
+        bd.Trainer(make(), bd.CrossEntropy("logits"), bd.SGD(lr=1), precision=precision, threads=2) for _ in range(2)
+    )
     memory = write_step(there, batch, tmp_path)
-    flags = [*COMMON_FLAGS, "-O2", "-fopenmp-simd", "-ffp-contract=fast", "-I", NATIVE]
+    flags = [*COMMON_FLAGS, *RUNTIME_FLAGS, "-I", NATIVE]
     subprocess.run([*compiler, *flags, "main.c", "kernels.c", "-lm"], cwd=tmp_path, check=True)
     if launcher is None:
         pytest.skip("it compiles, but this processor cannot run it")

@@ -3,7 +3,7 @@
 import numpy as np
 
 from benday.backends.codegen.c_source import function_source
-from benday.backends.cpu.executable import PRELUDE
+from benday.backends.cpu.loader import PRELUDE
 from benday.backends.image import ARENA, STATE, Image
 from support.internals import engine_of
 
@@ -21,9 +21,10 @@ int main(void) {
         bases[i] = aligned_alloc(64, sizes[i] / 64 * 64 + 64);
         if (fread(bases[i], 1, sizes[i], stdin) != sizes[i]) return 2;
     }
-    struct call call = {.commands = words, .words = sizeof words / 8, .kernels = kernels, .bases = bases, .steps = 1,
-                        .scratch = bases[0] + %(scratch)d, .flush_denormals = 1};
-    return benday_run(&call) || fwrite(bases[1], 1, sizes[1], stdout) != sizes[1];
+    struct run_settings run = {.commands = words, .words = sizeof words / 8, .kernels = kernels, .bases = bases,
+                               .scratch = bases[0] + %(scratch)d, .scratch_stride = %(stride)d,
+                               .team = benday_team(2, 100), .steps = 1, .flush_denormals = 1};
+    return benday_run(&run) || fwrite(bases[1], 1, sizes[1], stdout) != sizes[1];
 }
 """
 
@@ -41,6 +42,7 @@ def write_step(trainer, batch, folder):
     contents = [blocks.get(base, np.empty(0)).tobytes() for base in range(image.base_count)]
     names = [f"kernel{number}" for number in range(len(image.sources))]
     fields = {"words": ",".join(map(str, image.commands)), "sizes": ",".join(str(len(each)) for each in contents)}
+    fields |= {"stride": image.scratch_stride}
     fields |= {"kernels": ",".join(names), "bases": len(contents), "scratch": image.packed_bytes}
     (folder / "main.c").write_text(MAIN % fields)
     (folder / "kernels.c").write_text(PRELUDE + "".join(map(function_source, names, image.sources)))

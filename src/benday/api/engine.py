@@ -61,6 +61,7 @@ class Engine:
         """For arrays that the intake has checked."""
         executable = self._loaded.pop(self.compiler.kind_of(request, arrays), None)
         if executable is None:
+            self.store.device.prepare()
             image = self.compiler.image(request, arrays, room_for(request, self.store, self.arena.size))
             executable = self.store.device.load(image, self._replicas)
             if len(self._loaded) >= MOST_LOADED_IMAGES:

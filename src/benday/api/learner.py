@@ -19,7 +19,7 @@ from benday.backends.store import StoreLayout
 from benday.base.arguments import whole_number
 from benday.base.errors import InputError, suggest
 from benday.base.files import PathLike
-from benday.base.system import usable_cores
+from benday.base.system import default_threads
 from benday.distributed.replicas import Replicas, replicas_of
 from benday.formats.onnx.document import Document
 from benday.ir.arrays import as_numbers, converted
@@ -75,7 +75,7 @@ class Learner:
                 else {}
             ),
         )
-        backend = backend_for(settings.threads, replicas.threads if replicas else usable_cores())
+        backend = backend_for(settings.threads, replicas.threads if replicas else default_threads())
         store, intake = store_for(recipe, document, backend), Intake(document, self.loss)
         store.write(SCALE, settings.scaling()[1])
         store.write(SEED, whole_number("seed", settings.seed, 0, 2**64 - 1))

@@ -9,7 +9,7 @@ from benday.api.engine import Engine
 from benday.api.intake import Intake
 from benday.api.recipes import backend_for, recipe_for, store_for
 from benday.api.selection import Patterns, checked_patterns
-from benday.base.system import usable_cores
+from benday.base.system import default_threads
 from benday.ir.types import Array
 from benday.models.model import Model, document_of
 from benday.report.plan import Plan
@@ -44,7 +44,7 @@ class Runner:
 def inference(
     model: Model, outputs: Iterable[str] | None = None, patterns: Patterns | None = None, threads: int | None = None
 ) -> tuple[Engine, Request]:
-    document, backend = document_of(model), backend_for(threads, usable_cores())
+    document, backend = document_of(model), backend_for(threads, default_threads())
     recipe, intake = recipe_for(document), Intake(document)
     request = Request("run", intake.output_names(document.outputs if outputs is None else outputs, "outputs"))
     intake.required_inputs(request)  # lists unsupported ops now

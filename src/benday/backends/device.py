@@ -64,6 +64,10 @@ class Device(ABC):
     def available_bytes(self) -> int: ...
 
     @abstractmethod
+    def prepare(self) -> None:
+        """An image is about to be asked for. Whatever all images need can begin now, beside the planning."""
+
+    @abstractmethod
     def load(self, image: Image, collectives: Collectives | None) -> Executable: ...
 
 

@@ -1,27 +1,71 @@
-"""How much memory this process can still have."""
+"""How many cores and how much memory this process may use."""
 
 import os
 import re
-from pathlib import Path
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
 
-MEMORY_INFO = Path("/proc/meminfo")
-CONTROL_GROUP = Path("/sys/fs/cgroup")
+from benday.base.sizes import ceil_divide
+
+ROOT = Path("/")
+
+
+def _control_groups(controller: str) -> Iterator[Path]:
+    """The folders whose limits bind this process: its own group's and those above it, in cgroup v1 or v2."""
+    own: dict[str, PurePosixPath] = {}
+    for line in _text(ROOT / "proc/self/cgroup").splitlines():
+        _, controllers, group = line.split(":", 2)
+        own |= dict.fromkeys(controllers.split(","), PurePosixPath(group))
+    for line in _text(ROOT / "proc/self/mountinfo").splitlines():
+        fields = line.split()
+        (top, mounted_at), (kind, *_, options) = fields[3:5], fields[fields.index("-") + 1 :]
+        path = own.get("" if kind == "cgroup2" else controller)
+        if path and (kind == "cgroup2" or (kind == "cgroup" and controller in options.split(","))):
+            # A container may see only its own group, mounted at the top.
+            inner = path.relative_to(top) if path.is_relative_to(top) else PurePosixPath()
+            yield from (ROOT / mounted_at.lstrip("/") / each for each in (inner, *inner.parents))
+
+
+def _text(path: Path) -> str:
+    try:
+        return path.read_text(errors="replace")
+    except OSError:
+        return ""
+
+
+def _quotas() -> Iterator[int]:
+    for folder in _control_groups("cpu"):
+        words = " ".join(_text(folder / name) for name in ("cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")).split()
+        if len(words) == 2 and words[0].isdecimal():  # no quota is "max" or -1
+            yield max(1, ceil_divide(int(words[0]), int(words[1])))
+
+
+def usable_cores() -> int:
+    """By the affinity mask and a container's CPU quota."""
+    return min([len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1, *_quotas()])
+
+
+def default_threads(processes: int = 1) -> int:
+    """For one of so many that share the cores. Job scripts use OMP_NUM_THREADS to hold every library back."""
+    cores, asked = max(1, usable_cores() // processes), os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    return min(cores, int(asked) or cores) if asked.isdecimal() else cores
+
+
+def _rooms() -> Iterator[int]:
+    """Cached files can be given back, so only the rest counts as used."""
+    for folder in _control_groups("memory"):
+        limit = (_text(folder / "memory.max") or _text(folder / "memory.limit_in_bytes")).strip()
+        if limit.isdecimal():
+            used = re.findall(
+                r"^(?:anon|shmem|total_rss|total_shmem) (\d+)", _text(folder / "memory.stat"), re.MULTILINE
+            )
+            yield int(limit) - sum(map(int, used))
 
 
 def available_bytes() -> int:
-    if not MEMORY_INFO.exists():
-        return physical_bytes()
-    available = 1024 * int(re.findall(r"MemAvailable:\s*(\d+)", MEMORY_INFO.read_text())[0])
-    limit, statistics = CONTROL_GROUP / "memory.max", CONTROL_GROUP / "memory.stat"
-    if limit.exists() and limit.read_text().strip().isdecimal():  # in a container; cached files can be given back
-        used = int(re.findall(r"^anon (\d+)", statistics.read_text(), re.MULTILINE)[0])
-        return min(available, int(limit.read_text()) - used)
-    return available
+    found = re.search(r"MemAvailable:\s*(\d+)", _text(ROOT / "proc/meminfo"))
+    return min([1024 * int(found[1]) if found else physical_bytes(), *_rooms()])
 
 
 def physical_bytes() -> int:
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

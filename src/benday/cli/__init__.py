@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from benday.base.errors import Error
+from benday.cli.cache import cache
 from benday.cli.demo import demo
 from benday.cli.inspect import inspect
 from benday.cli.plan import plan
@@ -16,7 +17,7 @@ from benday.cli.terminal import notices, say
 from benday.cli.train import train
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (train, run, inspect, plan, demo):
+for command in (train, run, inspect, plan, cache, demo):
     app.command()(command)
 
 

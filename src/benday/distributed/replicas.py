@@ -15,7 +15,7 @@ from types import TracebackType
 from typing import Any
 
 from benday.base import errors
-from benday.base.system import usable_cores
+from benday.base.system import default_threads
 from benday.ir.types import Array
 
 #: MPI keeps temporary copies of what it reduces, so long vectors go in pieces.
@@ -58,7 +58,7 @@ class Replicas:
         everyone = communicator.allgather((socket.gethostname(), cores))
         sharing = sum(host == socket.gethostname() and bool(theirs & cores) for host, theirs in everyone)
         #: This rank's share of its machine.
-        self.threads = max(1, usable_cores() // sharing)
+        self.threads = default_threads(sharing)
         self._report_exception = sys.excepthook
         sys.excepthook = self._abort
         atexit.register(self._leave)

@@ -33,6 +33,8 @@ class Target:
     multiplies_per_element_moved: int
     #: Attention's kernel keeps a head's keys and values at hand. Wider ones are worth that only under many queries.
     widest_head: int
+    #: With fewer, the scores are smaller than the keys, and plain ops can make each gradient only when it is needed.
+    fewest_attention_queries: int
 
     #: An output head with fewer logits is left whole. A larger one runs in chunks of about so many logits and rows.
     fewest_head_logits: int

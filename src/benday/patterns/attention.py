@@ -208,7 +208,11 @@ class RecognizeAttention(Rule):
             return
         widest = max(found.queries.shape[-1], values.shape[right.index(features[0])])
         is_worth_it = widest <= max(edit.target.widest_head, weights.shape[-2] // QUERIES_PER_FEATURE)
-        if not is_worth_it or values.dtype != found.queries.dtype:
+        if (
+            not is_worth_it
+            or weights.shape[-2] < edit.target.fewest_attention_queries
+            or values.dtype != found.queries.dtype
+        ):
             return
         values = _arranged(values, right, (*left[:-2], left[-1], *features), weights.shape[:-2])
         values = reshape(values, (*found.keys.shape[:-1], values.shape[-1]))

@@ -30,6 +30,7 @@ TARGET = Target(
     long_row=4096,
     multiplies_per_element_moved=16,
     widest_head=256,
+    fewest_attention_queries=2,
     fewest_head_logits=1 << 20,
     head_chunk_logits=1 << 23,
     fewest_head_chunk_rows=96,

@@ -4,6 +4,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from benday.backends.cpu.executable import CpuExecutable
+from benday.backends.cpu.loader import current_loader
 from benday.backends.cpu.memory import HostMemory, allocate, on_host
 from benday.backends.device import Allocation, Collectives, Device, Executable
 from benday.backends.image import Image, Place
@@ -32,6 +33,9 @@ class CpuDevice(Device):
 
     def available_bytes(self) -> int:
         return available_bytes()
+
+    def prepare(self) -> None:
+        current_loader().start_on_runtime()
 
     def load(self, image: Image, collectives: Collectives | None) -> Executable:
         return CpuExecutable(image, self._threads, collectives)
