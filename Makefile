@@ -21,6 +21,7 @@ lint: .venv/.installed-test
 
 bench: .venv/.installed-benchmark
 	$(BIN)/python benchmarks/training.py --chart build/performance.svg
+	$(BIN)/python benchmarks/start.py --lengths
 	$(BIN)/python benchmarks/core.py
 
 $(BIN)/python:

@@ -13,14 +13,15 @@ from pathlib import Path
 import numpy as np
 from chart import draw
 from core import SETTLE_SECONDS, large_matmul_rate
-from workloads import WORKLOADS
+from workloads import WORKLOADS, ensure_exported
 
 MIB = 2**20
 
 
 class Contender:
-    def __init__(self, kind, workload, cache, options=None):
+    def __init__(self, kind, workload, cache, options=None, source=None):
         environment = os.environ | {"BENDAY_CACHE_DIR": cache, "TORCHINDUCTOR_CACHE_DIR": cache}
+        environment |= {"PYTHONPATH": source} if source else {}
         line = [
             sys.executable,
             Path(__file__).with_name("contender.py"),
@@ -41,23 +42,19 @@ class Contender:
         self.process.communicate()
 
 
-def ensure_exported(workload):
-    if not workload.path.exists():
-        subprocess.run([sys.executable, Path(__file__).with_name("contender.py"), "export", workload.name], check=True)
-
-
 def warm_first_step(kind, workload, cache):
     contender = Contender(kind, workload, cache)
     contender.close()
     return contender.first_step["seconds"]
 
 
-def compare(workload, peers, variants, turns):
+def compare(workload, peers, variants, turns, against):
     """Each of `variants` is one more Benday, with other arguments. Returns each contender's figures."""
     ensure_exported(workload)
     with tempfile.TemporaryDirectory() as cache:
         contenders = {kind: Contender(kind, workload, cache) for kind in ("benday", *peers)}
         contenders |= {each: Contender("benday", workload, cache, json.loads(each)) for each in variants}
+        contenders |= {against: Contender("benday", workload, cache, source=against)} if against else {}
         rounds, rates = [], []
         for _ in range(turns + 1):
             rounds.append({name: each.turn(workload.steps_per_turn) for name, each in contenders.items()})
@@ -99,11 +96,12 @@ def main():
     parser.add_argument("--turns", type=int, default=15)
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile, which takes minutes")
     parser.add_argument("--variant", action="append", default=[], help="also time Benday with these arguments, as JSON")
+    parser.add_argument("--against", metavar="SRC", help="also time the package in this folder, such as a release's")
     parser.add_argument("--chart", type=Path, help="draw the figures in this SVG file")
     arguments = parser.parse_args()
     peers = ["eager"] if arguments.no_compile else ["eager", "compile"]
     figures = {
-        WORKLOADS[name].title: compare(WORKLOADS[name], peers, arguments.variant, arguments.turns)
+        WORKLOADS[name].title: compare(WORKLOADS[name], peers, arguments.variant, arguments.turns, arguments.against)
         for name in arguments.workloads
     }
     if arguments.chart:

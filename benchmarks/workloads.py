@@ -1,5 +1,7 @@
 """The benchmark's models. Each exists as a PyTorch module and as an ONNX file with the same weights."""
 
+import subprocess
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -130,3 +132,8 @@ def write_onnx(workload):
         training=torch.onnx.TrainingMode.TRAINING if workload.name == "resnet" else torch.onnx.TrainingMode.EVAL,
         do_constant_folding=False,
     )
+
+
+def ensure_exported(workload):
+    if not workload.path.exists():
+        subprocess.run([sys.executable, Path(__file__).with_name("contender.py"), "export", workload.name], check=True)

@@ -37,3 +37,9 @@ def dirty_arena():
 @pytest.fixture
 def photos(tmp_path):
     return write_photos(tmp_path)
+
+
+@pytest.fixture
+def fresh_images(monkeypatch):
+    """For a test that changes the compiler itself, which no key can know of."""
+    monkeypatch.setattr("benday.api.compiler.key_of", lambda _: None)

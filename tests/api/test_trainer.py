@@ -158,7 +158,7 @@ def test_a_trainer_does_not_keep_the_models_weights():
 
 
 def test_a_plan_needs_no_compiler_and_no_arena(monkeypatch):
-    monkeypatch.setattr(Toolchain, "run", None)
+    monkeypatch.setattr(Toolchain, "start", None)
     trainer = bd.Trainer(perceptron(), LOSS)
     plan = trainer.plan(labelled(rows=10**5))
     assert 10**5 * 7 * 4 < plan.lower_bound_bytes <= plan.arena_bytes == plan.total_bytes - plan.state_bytes

@@ -94,7 +94,7 @@ def in_float64(value):
 
 
 @pytest.fixture
-def all_floats_are_doubles(monkeypatch):
+def all_floats_are_doubles(monkeypatch, fresh_images):
     """Function bodies name float32 too, so the types are changed where the importer reads them."""
     numpy_dtype, attribute_value = node_module.numpy_dtype, node_module.attribute_value
 

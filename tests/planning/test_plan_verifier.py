@@ -58,13 +58,13 @@ def buffer_leaves_the_arena(s):
 
 def read_at_the_wrong_offset(s):
     read = maker(s, "c").reads[0]
-    maker(s, "c").reads[0] = replace(read, physical=replace(read.physical, offset=read.physical.offset + 1))
+    maker(s, "c").reads[0] = replace(read, physical=read.physical._replace(offset=read.physical.offset + 1))
 
 
 def in_place_over_a_transposed_read(s):
     entry = maker(s, "c")
     write, there = entry.writes[0], entry.reads[0].physical
-    s.homes[write.logical.value].place = place = replace(write.physical, offset=there.offset)
+    s.homes[write.logical.value].place = place = write.physical._replace(offset=there.offset)
     entry.writes[0] = replace(write, physical=place)
 
 

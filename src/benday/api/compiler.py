@@ -1,7 +1,10 @@
 """Makes the images of one recipe, within its memory limit."""
 
-from collections.abc import Collection, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
+from functools import partial
+from typing import TypeVar
 
+from benday.api.image_cache import find_image, keep_image, key_of
 from benday.api.pipeline import Compilation, Compiled, compile_within
 from benday.api.probing import knowing, types_of
 from benday.api.room import check_tensors, too_large
@@ -16,6 +19,7 @@ from benday.report.plan import Plan
 from benday.training.recipe import Recipe, Request
 
 Arrays = Mapping[str, Array]
+_Result = TypeVar("_Result")
 
 
 class Compiler:
@@ -32,32 +36,46 @@ class Compiler:
         described = ((n, a.shape, a.dtype, a.tobytes() if n in self.decisive else None) for n, a in arrays.items())
         return request, *described
 
-    def compile(self, request: Request, arrays: Arrays, limit: int | None = None) -> Compiled:
-        """Within `limit` if that can be done."""
+    def _with(self, work: Callable[[Compilation], _Result], request: Request, arrays: Arrays) -> _Result:
+        given = partial(Compilation, self.recipe, request, types_of(arrays), self._rules, self._options, self.backend)
+        return knowing(lambda known: work(given(known)), arrays, self.decisive)
 
-        def build(known: dict[str, Array]) -> Compiled:
-            given = Compilation(self.recipe, request, types_of(arrays), known, self._rules, self._options, self.backend)
-            return compile_within(given, limit)
-
-        return knowing(build, arrays, self.decisive)
-
-    def _fitted(self, request: Request, arrays: Arrays) -> Compiled:
+    def _fitted(self, given: Compilation) -> Compiled:
         limit = self.recipe.memory_limit
-        compiled = self.compile(request, arrays, limit)
+        compiled = compile_within(given, limit)
         if limit is not None and compiled.image.total_bytes > limit:
             raise too_large(self.recipe, f"memory_limit is {format_bytes(limit)}", compiled.image)
         return compiled
 
+    def compile(self, request: Request, arrays: Arrays) -> Compiled:
+        return self._with(self._fitted, request, arrays)
+
     def plan(self, request: Request, arrays: Arrays, names: Collection[str]) -> Plan:
-        compiled = self._fitted(request, arrays)
+        compiled = self.compile(request, arrays)
         self._planned = {self.kind_of(request, arrays): compiled}
         return Plan(compiled.schedule, compiled.image, self._options.in_place, compiled.applied, names)
 
     def image(self, request: Request, arrays: Arrays, room: int) -> Image:
-        """One that takes at most `room`."""
-        compiled = self._planned.pop(self.kind_of(request, arrays), None) or self._fitted(request, arrays)
-        if (needed := compiled.image.total_bytes) > room:
-            problem = f"This plan needs {format_bytes(needed)}, and the machine has room for {format_bytes(room)}"
-            raise too_large(self.recipe, problem, self.compile(request, arrays, room).image)
-        check_tensors(compiled.program.graph)
-        return compiled.image
+        """One that takes at most `room`: from the cache, or else compiled and kept there."""
+        planned = self._planned.pop(self.kind_of(request, arrays), None)
+
+        def find_or_compile(given: Compilation) -> Image:
+            key = key_of(given)
+            if key and (image := find_image(key)):
+                return self._within(room, given, image)
+            compiled = planned or self._fitted(given)
+            self._within(room, given, compiled.image)
+            check_tensors(compiled.program.graph)
+            if key:
+                keep_image(key, compiled.image)
+            return compiled.image
+
+        return self._with(find_or_compile, request, arrays)
+
+    def _within(self, room: int, given: Compilation, image: Image) -> Image:
+        if image.total_bytes > room:
+            problem = (
+                f"This plan needs {format_bytes(image.total_bytes)}, and the machine has room for {format_bytes(room)}"
+            )
+            raise too_large(self.recipe, problem, compile_within(given, room).image)
+        return image

@@ -36,10 +36,10 @@ class Compilation:
     recipe: Recipe
     request: Request
     types: Mapping[str, Type]  # of the batch's arrays
-    known: Mapping[str, Array]  # those of them whose values decide a shape
     rules: Sequence[Rule]
     options: Options
     backend: Backend
+    known: Mapping[str, Array]  # the batch's arrays whose values decide a shape
 
 
 @dataclass

@@ -35,7 +35,7 @@ def knowing(build: Callable[[dict[str, Array]], _Built], arrays: Mapping[str, Ar
     """Builds with the values of the `decisive` inputs, to which it adds those that turn out to decide a shape."""
     while True:
         try:
-            return build({name: arrays[name].copy() for name in decisive if name in arrays})
+            return build({name: arrays[name].copy() for name in arrays if name in decisive})
         except ValuesNeededError as needed:
             assert not needed.names <= decisive
             decisive |= needed.names

@@ -10,9 +10,9 @@ from benday.backends.device import Device
 from benday.backends.image import ARENA, Image, Place
 from benday.backends.store import StoreLayout
 from benday.ir.graph import Tensor
-from benday.ir.nodes import Check
+from benday.ir.nodes import Check, Product, Whole
 from benday.ir.target import Target
-from benday.ir.types import INT64, Array
+from benday.ir.types import INT64, Array, widened
 from benday.planning.schedule import Entry, Operand, Schedule
 from benday.training.step import Program
 
@@ -45,10 +45,12 @@ class Backend(ABC):
         scratch_bytes, scratch_stride = self.scratch(list(launches.values()))
         fed = zip(program.feeds, program.graph.inputs, schedule.inputs, strict=True)
         results = zip(program.results, program.graph.outputs, schedule.results, strict=False)  # checks follow them
+        products = (node for entry in kernels for node in entry.nodes if isinstance(node, Product | Whole))
         arena_bytes = schedule.arena_bytes + scratch_bytes
         return Image(
             sources=list(writer.sources),
             transfers=writer.transfers,
+            product_types=sorted({widened(node.write.value.dtype).name for node in products}),
             commands=commands,
             tasks=[launches[entry].tasks if entry in launches else 0 for entry in entries],
             failures={n: node.failure for n, entry in enumerate(entries) if isinstance(node := entry.nodes[0], Check)},

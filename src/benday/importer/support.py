@@ -55,22 +55,25 @@ def _refusals(
             from_data.update(node.output)
 
 
-def _needed(document: Document, wanted: Iterable[str] | None) -> Sequence[onnx.NodeProto]:
-    return document.graph.node if wanted is None else needed_nodes(document.graph.node, wanted)[0]
+def unsupported_ops(document: Document) -> dict[str, tuple[str, list[str]]]:
+    """Op type to the reason, and the nodes that have it."""
+    return _unsupported(document, document.graph.node)
 
 
-def unsupported_ops(document: Document, wanted: Iterable[str] | None = None) -> dict[str, tuple[str, list[str]]]:
-    """Op type to the reason, and the nodes that have it, of those that `wanted` needs or else of all."""
-    nodes = _needed(document, wanted)
+def _unsupported(document: Document, nodes: Sequence[onnx.NodeProto]) -> dict[str, tuple[str, list[str]]]:
     found: dict[str, tuple[str, list[str]]] = {}
     for node, reason in _refusals(document, nodes, document.outputs, {*document.inputs, *document.parameter_names}):
         found.setdefault(f"{node.domain}.{node.op_type}".lstrip("."), (reason, []))[1].append(label_of(node))
     return found
 
 
-def integer_arithmetic(document: Document, wanted: Iterable[str] | None = None) -> str | None:
+def integer_arithmetic(document: Document) -> str | None:
     """What to tell someone who would train a model that is quantized for integer arithmetic."""
-    node = next((node for node in all_nodes(_needed(document, wanted)) if node.op_type in INTEGER_OPS), None)
+    return _integer_arithmetic(document.graph.node)
+
+
+def _integer_arithmetic(nodes: Iterable[onnx.NodeProto]) -> str | None:
+    node = next((node for node in all_nodes(nodes) if node.op_type in INTEGER_OPS), None)
     if node is None:
         return None
     return (
@@ -81,9 +84,9 @@ def integer_arithmetic(document: Document, wanted: Iterable[str] | None = None) 
 
 def check_supported(document: Document, wanted: Sequence[str], trains: bool) -> None:
     nodes, read = needed_nodes(document.graph.node, wanted)
-    if trains and (problem := integer_arithmetic(document, wanted)):
+    if trains and (problem := _integer_arithmetic(nodes)):
         raise ModelError(problem)
-    if found := unsupported_ops(document, wanted):
+    if found := _unsupported(document, nodes):
         listed = "; ".join(
             f"{op_type} (node {names[0]!r}{f' and {len(names) - 1} more' if len(names) > 1 else ''}): {reason}"
             for op_type, (reason, names) in sorted(found.items())

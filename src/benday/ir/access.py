@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any, Literal
+from functools import lru_cache
+from typing import Any, Literal, NamedTuple
 
 from benday.ir.types import DType, Shape
 
@@ -21,8 +21,7 @@ class Value:
     literal: Any = None
 
 
-@dataclass(frozen=True)
-class Access:
+class Access(NamedTuple):
     """Element (i, j, ...) is element `offset + i * strides[0] + j * strides[1] + ...` of the value."""
 
     value: Value
@@ -43,32 +42,25 @@ class Access:
     def in_memory(self) -> bool:
         return self.value.kind == "memory"
 
-    @cached_property
-    def moving_axes(self) -> list[int]:
+    @property
+    def moving_axes(self) -> Sequence[int]:
         """The axes along which the address changes."""
-        return [axis for axis, extent in enumerate(self.shape) if extent > 1 and self.strides[axis]]
+        return _geometry(self.shape, self.strides).moving_axes
 
-    @cached_property
+    @property
     def footprint(self) -> int:
         """How many elements it touches, counting a broadcast one once."""
-        return math.prod(self.shape[axis] for axis in self.moving_axes) if self.size else 0
+        return _geometry(self.shape, self.strides).footprint
 
     @property
     def order(self) -> list[int]:
         """The axes from the outermost in memory to the innermost. Those that do not move keep their place."""
-        moving = self.moving_axes
-        by_stride = iter(sorted(moving, key=lambda axis: -abs(self.strides[axis])))
-        return [next(by_stride) if axis in moving else axis for axis in range(len(self.shape))]
+        return list(_geometry(self.shape, self.strides).order)
 
     @property
     def is_packed(self) -> bool:
         """Whether its moving axes step through a run of elements forwards, once each and with no gaps."""
-        expected = 1
-        for stride, extent in sorted((self.strides[axis], self.shape[axis]) for axis in self.moving_axes):
-            if stride != expected:
-                return False
-            expected *= extent
-        return True
+        return _geometry(self.shape, self.strides).is_packed
 
     @property
     def is_injective(self) -> bool:
@@ -92,7 +84,8 @@ class Access:
         return Access(self.value, shape, strides, self.offset)
 
     def broadcast(self, shape: Shape) -> Access:
-        return self.arrange(shape, [*[None] * (len(shape) - len(self.shape)), *range(len(self.shape))])
+        strides = (0 if extent == 1 else stride for extent, stride in zip(self.shape, self.strides, strict=True))
+        return Access(self.value, shape, (*(0,) * (len(shape) - len(self.shape)), *strides), self.offset)
 
     def slice(self, starts: Sequence[int], steps: Sequence[int], shape: Shape) -> Access:
         offset = self.offset + sum(start * stride for start, stride in zip(starts, self.strides, strict=True))
@@ -145,6 +138,28 @@ class Access:
         if any(low < 0 or high >= extent for low, high, extent in zip(least, most, extents, strict=True)):
             return None
         return Access(self.value, self.shape, tuple(strides), target.offset + address(first))
+
+
+class _Geometry(NamedTuple):
+    moving_axes: Shape
+    footprint: int
+    order: Shape
+    is_packed: bool
+
+
+@lru_cache(maxsize=4096)
+def _geometry(shape: Shape, strides: Shape) -> _Geometry:
+    """A model has few distinct ones, and the passes ask about each thousands of times."""
+    moving = tuple(axis for axis, extent in enumerate(shape) if extent > 1 and strides[axis])
+    outermost_first = sorted(moving, key=lambda axis: -abs(strides[axis]))
+    packed = dense_strides(shape, outermost_first)
+    by_stride = iter(outermost_first)
+    return _Geometry(
+        moving,
+        math.prod(shape[axis] for axis in moving) if math.prod(shape) else 0,
+        tuple(next(by_stride) if axis in moving else axis for axis in range(len(shape))),
+        all(strides[axis] == packed[axis] for axis in moving),
+    )
 
 
 def dense_strides(shape: Shape, order: Sequence[int] | None = None) -> Shape:

@@ -7,8 +7,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -25,8 +24,7 @@ LARGEST_FOLDED_OPERAND = 1 << 22
 _numbers = itertools.count()
 
 
-@dataclass(frozen=True, slots=True)
-class Scope:
+class Scope(NamedTuple):
     """What an op inherits from the op that it replaces or differentiates."""
 
     name: str = ""  # the user's node
@@ -162,7 +160,7 @@ class Op:
         self.inputs: list[Tensor] = []
         self.outputs: list[Tensor] = []
         self.number = next(_numbers)
-        self.scope = graph.scope if graph.scope.position is not None else replace(graph.scope, position=self.number)
+        self.scope = graph.scope if graph.scope.position is not None else Scope(*graph.scope[:-1], self.number)
         self.priorities: dict[str, float] = {}  # the user's wishes for in-place variants
         self.face: object = None
         self.source: Op = self  # the op that the user knows, once this one has come out of its decomposition
@@ -200,7 +198,7 @@ class Graph:
     """A set of ops between inputs and outputs. As the region of a control-flow op it captures nothing."""
 
     def __init__(self, scope: Scope | None = None) -> None:
-        self.scope = replace(scope, position=None) if scope else Scope()
+        self.scope = scope._replace(position=None) if scope else Scope()
         self.inputs: list[Tensor] = []
         self.ops: dict[Op, None] = {}
         self.sink = Op(self, "Return", {})  # reads the outputs, so that they are rewired like any other use
@@ -281,7 +279,7 @@ class Graph:
     def scoped(self, scope: Scope | None = None, **changes: Any) -> Iterator[None]:
         """Ops made inside take `scope`, or the present one, with `changes`."""
         previous = self.scope
-        self.scope = replace(scope or previous, **changes)
+        self.scope = (scope or previous)._replace(**changes)
         try:
             yield
         finally:
@@ -342,7 +340,7 @@ class Graph:
                 key: value.clone(self.scope, faithfully) if isinstance(value, Graph) else value
                 for key, value in op.attributes.items()
             }
-            with self.scoped(replace(op.scope, position=None) if faithfully else None, name=op.name):
+            with self.scoped(op.scope._replace(position=None) if faithfully else None, name=op.name):
                 outputs = self.emit_all(op.type, [copy_of(tensor) for tensor in op.inputs], attributes)
             for old, new in zip(op.outputs, outputs, strict=True):
                 copies[old] = new

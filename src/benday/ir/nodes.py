@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple, Self
 
@@ -49,6 +49,11 @@ class Node:
     @property
     def write(self) -> Access:
         return self.writes[0]
+
+    @property
+    def operation(self) -> Hashable:
+        """All that it says beside its op and its accesses."""
+        return tuple(getattr(self, name) for name in self.__match_args__[len(Node.__match_args__) :])
 
     def with_accesses(self, change: Callable[[Access], Access]) -> Self:
         return replace(self, reads=list(map(change, self.reads)), writes=list(map(change, self.writes)))
@@ -100,7 +105,7 @@ class Put(Node):
 class Sandwich(Node):
     """write = matrix @ read @ matrix.T over the last two axes, for a matrix so small that it is written out."""
 
-    matrix: list[list[float]]
+    matrix: tuple[tuple[float, ...], ...]
 
 
 @dataclass(eq=False, slots=True)

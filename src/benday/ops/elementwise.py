@@ -76,6 +76,9 @@ class Elementwise(Primitive):
         assert template is not None
         return Function(template, self.cost)
 
+    def function_for(self, op: Op) -> Function:
+        return self.function(op.inputs[-1].dtype)
+
     def _template(self, dtype: DType) -> str | None:
         return self.c if is_float(dtype) else self.integer_c
 
@@ -84,7 +87,7 @@ class Elementwise(Primitive):
 
     def lower(self, op: Op, reads: Sequence[Access], writes: Sequence[Access]) -> list[Node]:
         spread = [read.broadcast(op.output.shape) for read in reads]
-        return [Map(op, spread, list(writes), self.function(op.inputs[-1].dtype))]
+        return [Map(op, spread, list(writes), self.function_for(op))]
 
 
 def _anywhere(numpy: Callable[..., Any], c: str, derivative: Derivative | None = None, **traits: Any) -> Elementwise:

@@ -1,11 +1,15 @@
-"""The parts that optimizers are built from. Each yields a next value; fusion makes an update one pass over memory."""
+"""The parts that optimizers are built from. Each yields a next value, and is one node."""
 
 from collections.abc import Sequence
 
-from benday.ir.definition import Attributes, Definition, register
+import numpy as np
+
+from benday.ir.definition import DEFINITIONS, Attributes, Definition, register
 from benday.ir.graph import Op, Tensor
-from benday.ir.types import Type
+from benday.ir.nodes import Function
+from benday.ir.types import Array, Type
 from benday.ops.compose import zeros_like
+from benday.ops.elementwise import Elementwise
 
 
 @register
@@ -19,38 +23,49 @@ class Init(Definition):
         return [zeros_like(op.output)]
 
 
-@register
-class Accumulate(Definition):
+class _Part(Elementwise):
+    def __post_init__(self) -> None:
+        self.domain, self.magnitude = None, "any"
+
+
+class _Accumulate(_Part):
     """(total, x, decay, gain) to `decay * total + gain * x`, or `... + gain * x * x` if it has `square`."""
 
-    carried = 1
     overwritable = (0,)
 
-    def decompose(self, op: Op) -> Sequence[Tensor]:
+    def reference(self, op: Op, arrays: Sequence[Array]) -> Sequence[Array]:
+        running, x, decay, gain = arrays
+        return super().reference(op, [running, x * gain, decay, x] if op.attributes.get("square") else arrays)
+
+    def decompose(self, op: Op) -> Sequence[Tensor] | None:
+        """A plain addition is an Add, and the first term of a chain takes the place of its Init."""
         running, x, decay, gain = op.inputs
-        kept = running if decay.uniform_value == 1 else running * decay
-        added = x if gain.uniform_value == 1 else x * gain
-        added = added * x if op.attributes.get("square") else added
-        return [added if kept.uniform_value == 0 and added.shape == kept.shape else kept + added]
+        if decay.uniform_value != 1 or gain.uniform_value != 1 or op.attributes.get("square"):
+            return None
+        return [x if running.uniform_value == 0 and x.shape == running.shape else running + x]
+
+    def function_for(self, op: Op) -> Function:
+        return Function(f"{self.c} * {{1}}", self.cost + 1) if op.attributes.get("square") else super().function_for(op)
 
 
-@register
-class AdamUpdater(Definition):
-    """(first moment, second moment, their bias corrections as factors on `m` and `sqrt(v)`, epsilon) to a direction."""
-
-    carried = 0
-
-    def decompose(self, op: Op) -> Sequence[Tensor]:
-        first, second, first_factor, second_factor, epsilon = op.inputs
-        return [first * first_factor / (second.apply("Sqrt") * second_factor + epsilon)]
-
-
-@register
-class AdamVarUpdate(Definition):
-    """(weight, direction, learning rate, factor of decoupled decay) to the next weight."""
-
-    carried = 1
-
-    def decompose(self, op: Op) -> Sequence[Tensor]:
-        weight, direction, rate, decay = op.inputs
-        return [(weight if decay.uniform_value == 1 else weight * decay) - direction * rate]
+DEFINITIONS.update(
+    Accumulate=_Accumulate(
+        lambda total, x, decay, gain: total * decay + x * gain, "{0} * {2} + {1} * {3}", cost=3, carried=1
+    ),
+    # The factors are the bias corrections, on the first moment and on the root of the second.
+    AdamUpdater=_Part(
+        lambda first, second, first_factor, second_factor, epsilon: (
+            first * first_factor / (np.sqrt(second) * second_factor + epsilon)
+        ),
+        "{0} * {2} / (sqrt_{t}({1}) * {3} + {4})",
+        cost=13,
+        carried=0,
+    ),
+    # `kept` is the factor of decoupled decay.
+    AdamVarUpdate=_Part(
+        lambda weight, direction, rate, kept: weight * kept - direction * rate,
+        "{0} * {3} - {1} * {2}",
+        cost=3,
+        carried=1,
+    ),
+)

@@ -56,7 +56,7 @@ class TileTransform(Primitive):
         return list(op.attributes["order"])
 
     def lower(self, op: Op, reads: Sequence[Access], writes: Sequence[Access]) -> list[Node]:
-        return [Sandwich(op, list(reads), list(writes), op.attributes["matrix"].tolist())]
+        return [Sandwich(op, list(reads), list(writes), tuple(map(tuple, op.attributes["matrix"].tolist())))]
 
 
 def tile_counts(sliding: Sliding) -> tuple[int, ...]:

@@ -1,7 +1,5 @@
 """Rules that add partial gradients straight into their total, so that only one tensor of its size is ever alive."""
 
-from dataclasses import replace
-
 from benday.ir.graph import Op, Tensor
 from benday.ir.traversal import find_producers
 from benday.ops.compose import transpose
@@ -37,7 +35,7 @@ def _belongs_to_accumulation(op: Op) -> bool:
 def _add(running: Tensor, term: Tensor) -> Tensor:
     """The addition stands right after its term, which then need not wait for the others."""
     scope = running.graph.scope
-    with running.graph.scoped(replace(scope, position=term.producer.scope.position) if term.producer else scope):
+    with running.graph.scoped(scope._replace(position=term.producer.scope.position) if term.producer else scope):
         return running.apply("Accumulate", term, 1, 1)
 
 

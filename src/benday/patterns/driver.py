@@ -2,6 +2,7 @@
 
 from collections import Counter, deque
 from collections.abc import Sequence
+from functools import cache
 
 from benday.base.errors import ModelError
 from benday.ir.graph import Graph, Op
@@ -19,25 +20,28 @@ def apply_rules(graph: Graph, rules: Sequence[Rule], target: Target, applied: Co
     users = tuple(rule for rule in rules if rule.goes_first)
     stages = (tuple(rule for rule in rules if rule.stage <= stage) for stage in Stage)
     graph.prune()
+    earlier: Sequence[Rule] = ()
     for stage in filter(None, dict.fromkeys((users, *stages))):
-        _run(graph, stage, target, applied)
+        _run(graph, stage, [rule for rule in stage if rule not in earlier], target, applied)
+        earlier = stage
     for op in graph.ops:
         for region in op.regions:
             apply_rules(region, rules, target, applied)
 
 
-def _run(graph: Graph, rules: Sequence[Rule], target: Target, applied: Counter[str]) -> None:
-    by_type: dict[str, list[Rule]] = {}
-    pending = dict.fromkeys(reversed(graph.ordered()))  # a stack with no repeats
+def _run(graph: Graph, rules: Sequence[Rule], added: Sequence[Rule], target: Target, applied: Counter[str]) -> None:
+    """An op is offered only to the `added` rules, until an edit touches it."""
+
+    @cache
+    def rules_for(op_type: str, is_touched: bool) -> list[Rule]:
+        return [rule for rule in (rules if is_touched else added) if not rule.roots or op_type in rule.roots]
+
+    pending = dict.fromkeys(reversed(graph.ordered()), False)  # a stack with no repeats
     recent: deque[str] = deque(maxlen=8)
     budget = REWRITES_PER_OP * len(pending) + 200
     while pending:
-        op, _ = pending.popitem()
-        if op not in graph.ops:
-            continue
-        if op.type not in by_type:
-            by_type[op.type] = [rule for rule in rules if not rule.roots or op.type in rule.roots]
-        for rule in by_type[op.type]:
+        op, is_touched = pending.popitem()
+        for rule in rules_for(op.type, is_touched) if op in graph.ops else ():
             edit = _try(rule, op, target)
             made = edit.finish()
             if edit.is_empty:
@@ -51,7 +55,7 @@ def _run(graph: Graph, rules: Sequence[Rule], target: Target, applied: Counter[s
                     "again. Its matches() must stop holding for what its apply() makes."
                 )
             readers = [reader for each in edit.changed for output in each.outputs for reader in output.consumers[:4]]
-            pending.update((each, None) for each in (*readers, *edit.changed, op, *made) if each is not graph.sink)
+            pending.update((each, True) for each in (*readers, *edit.changed, op, *made) if each is not graph.sink)
             break
 
 

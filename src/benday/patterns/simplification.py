@@ -26,8 +26,9 @@ class RemoveNoOps(Replacement):
     def replacement(self, op: Op) -> Tensor | None:
         if op.priorities or any(each.uses for each in op.outputs[1:]):
             return None
+        y = op.output
         for position, x in enumerate(op.inputs):
-            if x.type == op.output.type and op.definition.returns_operand(op, position):
+            if x.shape == y.shape and x.dtype == y.dtype and op.definition.returns_operand(op, position):
                 return x
         return None
 

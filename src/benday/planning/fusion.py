@@ -5,7 +5,7 @@ and the other reads the same access on both sides. That is decided on memory, no
 transposes between them are no obstacle.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 from benday.ir.access import Access, Value
 from benday.ir.nodes import Move, Node, Pointwise, Product, reduced_axes
@@ -48,7 +48,9 @@ class _Fuser:
         for kernel in kernels:
             for read in kernel.reads:
                 self.readers.setdefault(read.value, {})[kernel] = None
-        self.rank = {write.value: kernel.position for kernel in kernels for write in kernel.writes}
+        self.unfit: set[Hashable] = set()
+        # Not by position, which depends on what is around a kernel: equal layers must get their nodes in one order.
+        self.rank = {write.value: number for number, kernel in enumerate(kernels) for write in kernel.writes}
 
     def _in_order(self) -> list[Kernel]:
         return sorted(self.alive, key=lambda kernel: kernel.position)
@@ -81,8 +83,11 @@ class _Fuser:
     def _merge(self, first: Kernel, first_access: Access, second: Kernel, second_access: Access) -> bool:
         if first.is_forward != second.is_forward or len(first.nodes) + len(second.nodes) > self.target.most_fused_nodes:
             return False
-        nodes = _share_domain(first.nodes, first_access, second.nodes, second_access)
+        # The sweeps meet most pairs several times, and a kernel that has changed has more nodes.
+        pair = first, len(first.nodes), second, len(second.nodes), second_access
+        nodes = None if pair in self.unfit else _share_domain(first.nodes, first_access, second.nodes, second_access)
         if nodes is None:
+            self.unfit.add(pair)
             return False
         written = {node.write.value: node.write for node in nodes}
         reads = dict.fromkeys(read for node in nodes for read in node.reads if read.in_memory)
@@ -120,14 +125,16 @@ def _share_domain(first: list[Node], ours: Access, second: list[Node], theirs: A
     """Both lists of nodes over one domain in which the two accesses are the same, if there is such a domain."""
     if len(ours.shape) != len(first[0].write.shape) or len(theirs.shape) != len(second[0].write.shape):
         return None  # an operand of a product, or a table: they are read along other axes too
+    products = sum(isinstance(node, Product) for node in (*first, *second))
+    if products > 1 or (products and (reduced_axes(first) or reduced_axes(second))):
+        return None
     if not _same_elements(ours, theirs):
         pairs = _match_axes(ours, reduced_axes(first), theirs, reduced_axes(second))
         if pairs is None:
             return None
         first, second = (_over(nodes, [pair[side] for pair in pairs]) for side, nodes in enumerate((first, second)))
     reductions = {reduced_axes(first), reduced_axes(second)} - {frozenset()}
-    products = sum(isinstance(node, Product) for node in (*first, *second))
-    if len(reductions) + products > 1:
+    if len(reductions) > 1:
         return None
     # A node that is repeated along an axis must be a row value: anything else would be computed many times over.
     repeated = next(iter(reductions), frozenset())

@@ -1,7 +1,7 @@
 """Gives every tensor of a decomposed graph an access, and turns its primitives into nodes."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -140,8 +140,8 @@ class _Lowering:
 
     def _in_memory(self, op: Op, tensor: Tensor, read: Access) -> Access:
         """A literal or an index, stored once along each axis that it is repeated on."""
-        distinct = replace(
-            read, shape=tuple(n if stride else 1 for n, stride in zip(read.shape, read.strides, strict=True))
+        distinct = read._replace(
+            shape=tuple(n if stride else 1 for n, stride in zip(read.shape, read.strides, strict=True))
         )
         stand_in = Tensor(tensor.graph, Type(distinct.shape, tensor.dtype), tensor.producer)
         return self._copy(op, stand_in, distinct, distinct.order).broadcast(read.shape)
@@ -194,5 +194,5 @@ def _widens(op: Op, read: Access) -> bool:
 def _copying(tensor: Tensor) -> Op:
     """An op to answer for the copying of an output, in the phase that produced it."""
     op = Op(tensor.graph, "Copy", {})
-    op.scope = tensor.producer.scope if tensor.producer else replace(op.scope, position=-1)
+    op.scope = tensor.producer.scope if tensor.producer else op.scope._replace(position=-1)
     return op

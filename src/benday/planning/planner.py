@@ -1,7 +1,7 @@
 """The planning passes, in order, for a graph and then for each of its regions."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import pairwise
 
 from benday.ir.access import Access, Value
@@ -160,7 +160,7 @@ def _plan_regions(storage: Storage, node: Control, entry: Entry, options: Option
             entry.arguments.append(Argument(operand, step))
         value = Value(access.value.name, access.value.dtype)
         owners[value] = buffers.setdefault(key, Buffer("operand", key=key))
-        return replace(operand.physical.select(inner_axes), value=value, offset=0)
+        return operand.physical.select(inner_axes)._replace(value=value, offset=0)
 
     for region in node.regions:
         owners: dict[Value, Buffer] = {}

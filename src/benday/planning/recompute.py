@@ -6,7 +6,6 @@ be rebuilt with it, so the values that stay spread out along the graph like chec
 
 import heapq
 from collections.abc import Iterator
-from dataclasses import replace
 
 from benday.ir.graph import FOLDING_LIMIT, Graph, Op, Tensor, ancestors
 from benday.ir.target import Target
@@ -126,7 +125,7 @@ def _rewire(graph: Graph, dropped: set[Tensor], kept: set[Tensor]) -> None:
         for position, tensor in enumerate(reader.inputs):
             if reader.scope.phase == "backward" and _root(tensor) in dropped:
                 for op in ancestors([tensor], within=is_missing):
-                    with graph.scoped(replace(op.scope, phase="backward", position=reader.scope.position)):
+                    with graph.scoped(op.scope._replace(phase="backward", position=reader.scope.position)):
                         inputs = [each if each in kept else copies.get(each, each) for each in op.inputs]
                         copy = graph.add_op(op.type, inputs, op.attributes)
                     copy.priorities = op.priorities

@@ -1,7 +1,6 @@
 """Reverse-mode differentiation. It visits only the ops that lie between a source and an output."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from benday.base.errors import CompilerBugError, ModelError
 from benday.ir.definition import Backward, Gradients
@@ -48,7 +47,7 @@ def _sweep(
         gradients, wanted = [gradient_of(tensor) for tensor in op.outputs], [each in varying for each in op.inputs]
         if not any(wanted) or not any(gradients):
             continue
-        with op.graph.scoped(replace(op.scope, phase="backward", position=None)):
+        with op.graph.scoped(op.scope._replace(phase="backward", position=None)):
             found = _apply_rule(op, Backward(gradients, wanted, differentiate))
         for tensor, gradient, is_wanted in zip(op.inputs, found, wanted, strict=False):
             if gradient is not None and is_wanted:

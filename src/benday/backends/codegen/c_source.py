@@ -68,21 +68,22 @@ def _statement(statement: Statement) -> Iterator[str]:
             yield f"const {computed_type(variable.dtype)} {variable.name} = {_expression(value)};"
         case Store(memory, index, value):
             yield f"{memory.name}[{_expression(index)}] = {_converted('to', memory.dtype, _expression(value))};"
-        case Declare(memory, size, "stack"):
+        case Declare(memory, None, offset):
+            address = f"worker->scratch + {_expression(offset)}"
+            yield f"{stored_type(memory.dtype)} *const {memory.name} = (void *)({address});"
+        case Declare(memory, size):
             yield f"_Alignas(64) {stored_type(memory.dtype)} {memory.name}[{size}];"
-        case Declare(memory, _, "scratch", offset):
-            yield f"{stored_type(memory.dtype)} *const {memory.name} = (void *)(worker->scratch + {offset});"
-        case Declare(memory, contents=contents):
-            yield f"static const {stored_type(memory.dtype)} {memory.name}[] = {{{', '.join(map(str, contents))}}};"
         case For(Variable(name), start, stop, body, step, vector):
             if vector:
                 yield "#pragma omp simd"
-            head = f"for (i64 {name} = {_expression(start)}; {name} < {_expression(stop)}; {name} += {step})"
+            head = (
+                f"for (i64 {name} = {_expression(start)}; {name} < {_expression(stop)}; {name} += {_expression(step)})"
+            )
             yield from _nested(head, body)
         case When(condition, body):
             yield from _nested(f"if ({_expression(condition)})", body)
         case Call(routine, dtype, arguments):
-            yield f"worker->core->{routine}_{stored_type(dtype)}({', '.join(map(_expression, arguments))});"
+            yield f"worker->core_{stored_type(dtype)}->{routine}({', '.join(map(_expression, arguments))});"
         case Fail(position, value):
             yield f"worker->fault->position = {_expression(position)};"
             yield f"worker->fault->value = {_expression(value)};"

@@ -23,14 +23,19 @@ class Expression:
     def __sub__(self, other: Index) -> Expression:
         return self if as_expression(other) == ZERO else _index("{0} - {1}", self, other)
 
-    def __mul__(self, factor: int) -> Expression:
-        return ZERO if factor == 0 or self == ZERO else self if factor == 1 else _index("{0} * {1}", self, factor)
-
-    def __floordiv__(self, divisor: int) -> Expression:
-        return self if divisor == 1 else _index("{0} / {1}", self, divisor)
-
-    def __mod__(self, divisor: int) -> Expression:
-        return ZERO if divisor == 1 else _index("{0} % {1}", self, divisor)
+    def __mul__(self, factor: Index) -> Expression:
+        factor = as_expression(factor)
+        if isinstance(self, Number) and isinstance(factor, Number):
+            return Number(self.value * factor.value)
+        return (
+            ZERO
+            if ZERO in (self, factor)
+            else self
+            if factor == ONE
+            else factor
+            if self == ONE
+            else _index("{0} * {1}", self, factor)
+        )
 
     def at_most(self, limit: Index) -> Expression:
         return _index("{0} < {1} ? {0} : {1}", self, limit)
@@ -88,7 +93,9 @@ class Apply(Expression):
 
 
 ZERO = Number(0)
+ONE = Number(1)
 TASK = Variable("task")
+ARGUMENTS = Memory("arguments", INT64)
 
 
 def as_expression(index: Index) -> Expression:
@@ -118,13 +125,11 @@ class Store:
 
 @dataclass(frozen=True, slots=True)
 class Declare:
-    """An array on the stack, in the thread's scratch memory at byte `offset`, or of constants."""
+    """An array of `size` elements on the stack, or else in the thread's scratch memory at byte `offset`."""
 
     memory: Memory
-    size: int
-    space: Literal["stack", "scratch", "constant"] = "stack"
-    offset: int = 0
-    contents: Sequence[int] = ()
+    size: int | None = None
+    offset: Index = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -133,7 +138,7 @@ class For:
     start: Index
     stop: Index
     body: Sequence[Statement]
-    step: int = 1
+    step: Index = 1
     vector: bool = False  # a promise that the iterations are independent
 
 
@@ -168,6 +173,7 @@ class Procedure:
     """A kernel. It runs once for each `TASK` below `tasks`, in any order and on any thread."""
 
     operands: Sequence[Memory]
+    arguments: Sequence[int]
     body: Sequence[Statement]
     tasks: int = 1
     scratch_bytes: int = 0

@@ -51,8 +51,11 @@ def attention_launch(entry: Entry, threads: int) -> Launch:
     offsets = list(accumulate(_scratch(strip, keys, stride, depth, width, bool(wanted), dtype), initial=0))
     extents, strides = _leading_axes(accesses, parts)
     arguments = [queries, keys, depth, width, strip, KEY_BLOCK, stride, parts, *(form.band or (-queries, keys))]
+    masks = (accesses[role] for role in ("bias", "mask", "fill", "query_segments", "key_segments") if role in accesses)
+    masks_vary = bool(form.band) or any(len(leading) in each.moving_axes for each in masks)
     arguments += [
         form.mends,
+        masks_vary,
         *np.array([form.scale, form.cap, form.dropout], FLOAT64).view(INT64).tolist(),
         *offsets[:-1],
     ]
@@ -64,15 +67,18 @@ def attention_launch(entry: Entry, threads: int) -> Launch:
             else [-1, 0, 0, 0]
         )
     arguments += [len(extents), *(word for axis in zip(extents, *strides, strict=True) for word in axis)]
-    routine = f"{'differentiate' if wanted else 'attend'}_{stored_type(dtype)}"
-    source = f"    return {routine}(operands, (const void *)arguments, task, worker);\n"
-    return Launch(source, operands, arguments, math.prod(leading) * parts, offsets[-1])
+    source = (
+        f"    worker->core_{stored_type(dtype)}->attention(operands, (const void *)arguments, task, worker->scratch);\n"
+    )
+    return Launch(f"{source}    return 0;\n", operands, arguments, math.prod(leading) * parts, offsets[-1])
 
 
 def _spaced(columns: int) -> int:
-    """The stride of a tile's rows. A multiple of 256 would put them all in a few sets of the cache."""
-    padded = round_up(columns, TILE_COLUMNS)
-    return padded if padded % 256 else padded + TILE_COLUMNS
+    """The stride of a tile's rows, with room for a vector past the last column.
+
+    It is an odd number of half tiles, so that the rows fall in different sets of the cache.
+    """
+    return round_up(columns, TILE_COLUMNS) + TILE_COLUMNS // 2
 
 
 def _scratch(strip: int, keys: int, stride: int, depth: int, width: int, is_gradient: bool, dtype: DType) -> list[int]:

@@ -1,17 +1,14 @@
 """The CPU's target, and the kernels of its images."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
 
 from benday.backends.backend import Backend
-from benday.backends.codegen.c_source import function_body
 from benday.backends.commands import Launch
 from benday.backends.cpu.attention import attention_launch
+from benday.backends.cpu.building import KernelBuilder
 from benday.backends.cpu.device import CpuDevice
-from benday.backends.cpu.kernels import build_procedure
 from benday.backends.device import Device
-from benday.ir.access import Access
 from benday.ir.nodes import Whole
 from benday.ir.target import Target
 from benday.ir.types import FLOATS
@@ -47,22 +44,9 @@ class CpuBackend(Backend):
     target: Target = TARGET
 
     def launches(self, entries: Iterable[Entry]) -> Iterator[Launch]:
+        builder = KernelBuilder(self.threads)
         for entry in entries:
-            if isinstance(entry.nodes[0], Whole):
-                yield attention_launch(entry, self.threads)
-                continue
-            operands = [*entry.reads, *entry.writes]
-            located = {operand.logical: operand.physical for operand in operands}
-            nodes = [node.with_accesses(partial(_located, located)) for node in entry.nodes]
-            procedure, pointers = build_procedure(nodes, [each.physical for each in entry.writes], self.threads)
-            by_place = {operand.physical: operand for operand in operands}
-            yield Launch(
-                function_body(procedure),
-                [by_place[each] for each in pointers],
-                (),
-                procedure.tasks,
-                procedure.scratch_bytes,
-            )
+            yield attention_launch(entry, self.threads) if isinstance(entry.nodes[0], Whole) else builder.launch(entry)
 
     def scratch(self, launches: Sequence[Launch]) -> tuple[int, int]:
         """A kernel with one task may use more than its thread's share."""
@@ -71,7 +55,3 @@ class CpuBackend(Backend):
 
     def open(self) -> Device:
         return CpuDevice(self.threads)
-
-
-def _located(places: Mapping[Access, Access], access: Access) -> Access:
-    return places.get(access, access)

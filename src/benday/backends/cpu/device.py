@@ -1,5 +1,7 @@
 """This machine's own cores and memory, as a device."""
 
+from contextlib import suppress
+
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -8,6 +10,7 @@ from benday.backends.cpu.loader import current_loader
 from benday.backends.cpu.memory import HostMemory, allocate, on_host
 from benday.backends.device import Allocation, Collectives, Device, Executable
 from benday.backends.image import Image, Place
+from benday.base.errors import ToolchainError
 from benday.base.system import available_bytes
 from benday.ir.arrays import read_only
 from benday.ir.types import UINT8, Array
@@ -35,7 +38,8 @@ class CpuDevice(Device):
         return available_bytes()
 
     def prepare(self) -> None:
-        current_loader().start_on_runtime()
+        with suppress(ToolchainError):  # a fault of the model or the batch comes first, and `load` meets this again
+            current_loader().start_on_runtime()
 
     def load(self, image: Image, collectives: Collectives | None) -> Executable:
         return CpuExecutable(image, self._threads, collectives)

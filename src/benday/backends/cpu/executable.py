@@ -19,7 +19,7 @@ from benday.backends.image import ARENA, STATE, Image
 from benday.backends.store import WeightStore
 from benday.base.errors import NonFiniteError
 from benday.base.system import usable_cores
-from benday.ir.types import INT64, Array
+from benday.ir.types import FLOAT64, INT64, Array
 
 
 class _Run(ctypes.Structure):
@@ -30,6 +30,7 @@ class _Run(ctypes.Structure):
         ("words", ctypes.c_int64),
         ("kernels", ctypes.c_void_p),
         ("bases", ctypes.c_void_p),
+        ("core_f64", ctypes.c_void_p),
         ("team", ctypes.c_void_p),
         ("scratch", ctypes.c_void_p),
         ("scratch_stride", ctypes.c_int64),
@@ -50,7 +51,8 @@ class CpuExecutable(Executable):
     def __init__(self, image: Image, threads: int, collectives: Collectives | None) -> None:
         self.image = image
         self._exchanges = Exchanges(image.transfers, collectives)
-        self._load = partial(current_loader().load, processes=min(threads, usable_cores()))
+        loader = current_loader()
+        self._load = partial(loader.load, processes=min(threads, usable_cores()))
         self._loaded = self._load(image.sources)
         self._loaded_for_series: Loaded | None = None
         self._kernels = np.array([*self._loaded.addresses, *self._exchanges.addresses], np.uintp)
@@ -63,6 +65,8 @@ class CpuExecutable(Executable):
         self._run = partial(self._loaded.runtime.run, threads=threads if max(image.tasks, default=0) > 1 else 1)
         self._settings = _Run(image.commands.ctypes.data, len(image.commands), self._kernels.ctypes.data, steps=1)
         self._settings.bases, self._settings.scratch_stride = self._bases.ctypes.data, image.scratch_stride
+        if FLOAT64.name in image.product_types:
+            self._settings.core_f64 = loader.core_for_doubles()
         self._settings.flush_denormals = image.flushes_denormals
 
     def _prepare(self, arena: HostMemory, store: WeightStore) -> _Run:
@@ -116,7 +120,7 @@ class CpuExecutable(Executable):
         self._loaded_for_series = self._load([function_body(each) for each, _ in copies])
         kernels = np.append(self._kernels, np.array(self._loaded_for_series.addresses, np.uintp))
         words = [
-            kernel_words(number, procedure.tasks, 0, addresses)
+            kernel_words(number, procedure.tasks, 0, addresses, procedure.arguments)
             for number, (procedure, addresses) in enumerate(copies, len(self._kernels))
         ]
         commands = np.concatenate([*words[: len(inputs)], self.image.commands, *words[len(inputs) :]], dtype=INT64)

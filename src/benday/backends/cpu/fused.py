@@ -2,7 +2,8 @@
 
 A group that reduces works on one row at a time, in stages: a reduction's result is ready one stage after its
 operand. Values along the row that a later stage needs wait in scratch memory, or are computed again when the row
-is too long for that. Every store is in the last stage.
+is too long for that. Every store is in the last stage. A reduction along the vector loop has LANES partial results
+whatever the vector width is, so sums do not depend on that.
 """
 
 from collections.abc import Iterator, Sequence
@@ -23,6 +24,8 @@ from benday.backends.codegen.syntax import (
     load,
 )
 from benday.backends.codegen.writer import (
+    LANES,
+    LARGEST_LITERAL,
     TASK_WORK,
     Loop,
     Point,
@@ -38,10 +41,8 @@ from benday.base.sizes import ceil_divide, even_block
 from benday.ir.access import Access, Value
 from benday.ir.nodes import Node, Reduce, reduced_axes
 
-#: Partial results per reduction along a row. It is fixed, so that sums do not depend on the vector width.
-LANES = 16
 LONGEST_KEPT_ROW = 1 << 14
-#: Shorter rows, such as the taps of a depthwise convolution or a pooling, are written out.
+#: The taps of a smaller window, as of a depthwise convolution or a pooling, are written out.
 LONGEST_UNROLLED_ROW = 49
 MAP_BLOCK = 4096
 COLUMN_BLOCK = 512
@@ -69,7 +70,9 @@ class FusedNest:
         self.kept = join_axes(domain, [axis for axis in order if axis not in reduced], accesses)
         self.reduced = join_axes(domain, [axis for axis in order if axis in reduced], accesses)
         self.vector = vector_loop([*self.kept, *self.reduced] or [Loop(1, dict.fromkeys(accesses, 0))])
-        self.along_row = self.vector in self.reduced
+        self.vector.is_vector, self.along_row = True, self.vector in self.reduced
+        is_overlapping = any(not each.select(each.moving_axes).is_injective for each in accesses if each.in_memory)
+        self.is_window = is_overlapping or volume(self.reduced) <= LARGEST_LITERAL
         self.kept = [loop for loop in self.kept if loop is not self.vector]
         self.reduced = [loop for loop in self.reduced if loop is not self.vector]
         self.width = self.vector.extent if self.along_row else self._block_width()
@@ -83,7 +86,7 @@ class FusedNest:
         self.held: dict[Value, Memory] = {}
         self.waiting: dict[Value, Memory] = {}
         self.first: Expression = ZERO  # the block of the vector loop that a unit of work covers
-        self.count: Index = self.width
+        self.count: Expression = ZERO
 
     def _block_width(self) -> int:
         limit = COLUMN_BLOCK if self.reduced else MAP_BLOCK
@@ -97,13 +100,12 @@ class FusedNest:
         blocks = Loop(ceil_divide(self.vector.extent, self.width), {})
         work = self.width * volume(self.reduced) * work_of(self.nodes)
         body, unit = writer.share(top, volume(self.kept) * blocks.extent, work)
-        position = writer.unravel(body, unit, [*self.kept, blocks])
-        block = position.pop(blocks)
-        if blocks.extent > 1:
-            self.first = writer.let(body, block * self.width)
-        if self.vector.extent % self.width:
-            self.count = writer.let(body, (Number(self.vector.extent) - self.first).at_most(self.width))
-
+        if self.along_row:
+            position, self.count = writer.unravel(body, unit, self.kept), writer.run_length(self.width)
+        else:
+            position = writer.unravel(body, unit, [*self.kept, blocks])
+            block, is_flat = position.pop(blocks), not self.kept and not self.reduced
+            self.first, self.count = writer.block_of(body, block, self.vector.extent, self.width, is_flat)
         full_writes = [write for write in self.stored if write.value not in self.row_values]
         row_writes = [write for write in self.stored if write.value in self.row_values]
         last = max(self.stage.values())
@@ -151,7 +153,7 @@ class FusedNest:
         if writes:
             with self._row_point(body, position) as (point, lane):
                 for write in writes:
-                    memory = self.writer.local(write.value.dtype, 1 if self.along_row else self.width)
+                    memory = self.writer.local(write.value.dtype, 1 if self.along_row else COLUMN_BLOCK)
                     point.body.append(Store(memory, lane, point.get(write)))
                     self.held[write.value] = memory
 
@@ -160,23 +162,27 @@ class FusedNest:
     ) -> None:
         """One pass along the row. `writes` is None in all passes but the last."""
         writer = self.writer
-        if not self.along_row and volume(self.reduced) <= LONGEST_UNROLLED_ROW and self._is_short_work(writes):
+        if not self.along_row and self.is_window and self._is_short_work(writes):
             self._unrolled_sweep(body, position, reductions)
             return
-        lanes = self.width if not self.along_row else LANES if self.width >= LANES else 1
+        lanes = COLUMN_BLOCK if not self.along_row else LANES if self.width >= LANES else 1
         partials = {node: writer.local(node.write.value.dtype, lanes) for node in reductions}
         for node, memory in partials.items():
             each = writer.counter()
-            body.append(For(each, 0, lanes, [Store(memory, each, Number(node.identity, memory.dtype))], vector=True))
+            reset = Store(memory, each, Number(node.identity, memory.dtype))
+            body.append(For(each, 0, lanes if self.along_row else self.count, [reset], vector=True))
         position = dict(position)
         inner = writer.nest(body, self.reduced, position)
         row_start: Expression = ZERO
         for loop in self.reduced:
-            row_start = row_start * loop.extent + position[loop]
+            row_start = (
+                position[loop] if row_start == ZERO else row_start * writer.argument(loop.extent) + position[loop]
+            )
+        row_start = row_start * self.count
         ready = dict(self.waiting)
-        for piece_body, start, count in self._pieces(inner, lanes if reductions else self.width):
+        for piece_body, start, count in self._pieces(inner, lanes if reductions else None):
             with self._vector_point(piece_body, position, start, count) as (point, lane):
-                place = row_start * self.width + (start + lane if self.along_row else lane)
+                place = row_start + (start + lane if self.along_row else lane)
                 point.known |= {value: load(memory, place) for value, memory in ready.items()}
                 for node, memory in partials.items():
                     combined = Apply(node.function, (load(memory, lane), point.get(node.reads[0])), memory.dtype)
@@ -191,10 +197,13 @@ class FusedNest:
             self.held[node.write.value] = memory
 
     def _is_short_work(self, writes: list[Access] | None) -> bool:
-        return not writes and not self.waiting and volume(self.reduced) * len(self.nodes) <= 8 * LONGEST_UNROLLED_ROW
+        taps = volume(self.reduced)
+        return not writes and not self.waiting and taps * max(len(self.nodes), 8) <= 8 * LONGEST_UNROLLED_ROW
 
     def _unrolled_sweep(self, body: list[Statement], position: Position, reductions: list[Reduce]) -> None:
         """A window's taps, written out inside the vector loop, so that its sums stay in registers."""
+        for loop in self.reduced:
+            loop.is_written_out = volume(self.reduced) > LARGEST_LITERAL
         with self._vector_point(body, position, self.first, self.count) as (around, lane):
             sums: dict[Reduce, Expression] = {
                 each: Number(each.identity, each.write.value.dtype) for each in reductions
@@ -207,21 +216,21 @@ class FusedNest:
                     combined = Apply(node.function, (before, point.get(node.reads[0])), before.dtype)
                     sums[node] = self.writer.let(around.body, combined)
             for node, result in sums.items():
-                memory = self.held[node.write.value] = self.writer.local(result.dtype, self.width)
+                memory = self.held[node.write.value] = self.writer.local(result.dtype, COLUMN_BLOCK)
                 around.body.append(Store(memory, lane, result))
 
-    def _pieces(self, body: list[Statement], lanes: int) -> Iterator[tuple[list[Statement], Expression, Index]]:
+    def _pieces(self, body: list[Statement], lanes: int | None) -> Iterator[tuple[list[Statement], Expression, Index]]:
         """Where each run of the vector loop goes, its first element and its length."""
-        if not self.along_row or lanes == self.width:
+        if not self.along_row or lanes is None:
             yield body, self.first, self.count
             return
-        whole = self.width - self.width % lanes
-        start = self.writer.counter()
+        rest = self.width % lanes
+        whole, start = self.writer.argument(self.width - rest) if rest else self.count, self.writer.counter()
         inner: list[Statement] = []
         body.append(For(start, 0, whole, inner, step=lanes))
         yield inner, start, lanes
-        if whole < self.width:
-            yield body, Number(whole), self.width - whole
+        if rest:
+            yield body, whole, self.count - whole
 
     def _keep_for_later(
         self, point: Point, place: Expression, reductions: list[Reduce], ready: dict[Value, Memory]

@@ -15,7 +15,7 @@ from benday.backends.codegen.syntax import (
     When,
     load,
 )
-from benday.backends.codegen.writer import Loop, Position, Writer, join_axes, memory_order, offset_at, volume
+from benday.backends.codegen.writer import Loop, Position, Writer, join_axes, memory_order, volume
 from benday.backends.cpu.fused import FusedNest, vector_loop
 from benday.backends.cpu.product import ProductNest
 from benday.base.sizes import ceil_divide, even_block
@@ -51,13 +51,13 @@ def _check(writer: Writer, node: Check) -> Procedure:
     top: list[Statement] = []
     position: Position = {}
     body = writer.nest(top, loops, position)
-    element = writer.let(body, writer.read(read, offset_at(read, position)))
+    element = writer.let(body, writer.read(read, writer.offset(read, position)))
     flat: Expression = ZERO
     for loop in loops:
-        flat = flat * loop.extent + position[loop]
+        flat = flat * writer.argument(loop.extent) + position[loop]
     body.append(When(Apply(node.fails, (element,), BOOL), [Fail(flat, Apply(COPY, (element,), FLOAT64))]))
     result = Apply(node.function, (element,), write.value.dtype)
-    body.append(Store(writer.operand(write), offset_at(write, position), result))
+    body.append(Store(writer.operand(write), writer.offset(write, position), result))
     return writer.finish(top)
 
 
@@ -70,23 +70,23 @@ def _put(writer: Writer, node: Put) -> Procedure:
     apart = join_axes(update.shape, [axis for axis in order if target.strides[axis]], accesses)
     in_turn = join_axes(update.shape, [axis for axis in order if not target.strides[axis]], accesses)
     vector = apart.pop() if apart and abs(apart[-1].strides[target]) == 1 else Loop(1, dict.fromkeys(accesses, 0))
-    blocks = Loop(ceil_divide(vector.extent, PUT_BLOCK), {})
+    vector.is_vector, blocks = True, Loop(ceil_divide(vector.extent, PUT_BLOCK), {})
 
     top: list[Statement] = []
     body, unit = writer.share(top, volume(apart) * blocks.extent, 4 * volume(in_turn) * min(vector.extent, PUT_BLOCK))
     position = writer.unravel(body, unit, [*apart, blocks])
-    first = writer.let(body, position.pop(blocks) * PUT_BLOCK)
+    first, count = writer.block_of(body, position.pop(blocks), vector.extent, PUT_BLOCK)
     body = writer.nest(body, in_turn, position)
     lane = writer.counter()
     position[vector] = first + lane
     inner: list[Statement] = []
     fixed = {loop: counter for loop, counter in position.items() if loop.strides[index]}
-    chosen = writer.let(inner if vector in fixed else body, writer.read(index, offset_at(index, fixed)))
-    place = writer.let(inner, offset_at(target, position) + chosen * target.strides[-1])
+    chosen = writer.let(inner if vector in fixed else body, writer.read(index, writer.offset(index, fixed)))
+    place = writer.let(inner, writer.offset(target, position) + chosen * writer.argument(target.strides[-1]))
     memory = writer.operand(target)
-    operands = (load(memory, place), writer.read(update, offset_at(update, position)))
+    operands = (load(memory, place), writer.read(update, writer.offset(update, position)))
     inner.append(Store(memory, place, Apply(node.function, operands, memory.dtype)))
-    body.append(For(lane, 0, (Number(vector.extent) - first).at_most(PUT_BLOCK), inner, vector=True))
+    body.append(For(lane, 0, count, inner, vector=True))
     return writer.finish(top)
 
 
@@ -96,19 +96,21 @@ def _sandwich(writer: Writer, node: Sandwich) -> Procedure:
     loops = join_axes(read.shape, memory_order(range(len(read.shape) - 2), [write, read]), [read, write])
     vector = vector_loop(loops)
     loops.remove(vector)
+    vector.is_vector = True
     width = min(vector.extent, even_block(vector.extent, SANDWICH_BLOCK, 16))
     blocks = Loop(ceil_divide(vector.extent, width), {})
     top: list[Statement] = []
     body, unit = writer.share(top, volume(loops) * blocks.extent, width * size**3)
     position = writer.unravel(body, unit, [*loops, blocks])
-    first, lane = writer.let(body, position.pop(blocks) * width), writer.counter()
+    (first, count), lane = writer.block_of(body, position.pop(blocks), vector.extent, width), writer.counter()
     position[vector] = first + lane
     inner: list[Statement] = []
 
     def place(access: Access, row: int, column: int) -> Expression:
-        return offset_at(access, position) + (row * access.strides[-2] + column * access.strides[-1])
+        """Its strides stay in the text, since the places of a whole tile would not fit in the registers."""
+        return writer.offset(access, position) + (row * access.strides[-2] + column * access.strides[-1])
 
-    def mixed(factors: list[float], terms: Sequence[Expression]) -> Expression:
+    def mixed(factors: Sequence[float], terms: Sequence[Expression]) -> Expression:
         pairs = [(Number(factor, dtype), term) for factor, term in zip(factors, terms, strict=True) if factor]
         template = " + ".join(f"{{{2 * i}}} * {{{2 * i + 1}}}" for i in range(len(pairs)))
         return writer.let(inner, Apply(Function(template), tuple(each for pair in pairs for each in pair), dtype))
@@ -120,6 +122,6 @@ def _sandwich(writer: Writer, node: Sandwich) -> Procedure:
     for row, half in enumerate(zip(*halves, strict=True)):
         for column, factors in enumerate(node.matrix):
             inner.append(Store(writer.operand(write), place(write, row, column), mixed(factors, half)))
-    count = (Number(vector.extent) - first).at_most(width) if vector.extent % width else width
+
     body.append(For(lane, 0, count, inner, vector=True))
     return writer.finish(top)

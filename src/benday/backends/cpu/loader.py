@@ -2,24 +2,31 @@
 
 import os
 import threading
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from collections.abc import Collection, Sequence
 from functools import cache
 from typing import NamedTuple
 
 from benday.backends.cache import BuildCache, current_cache
 from benday.backends.codegen.c_source import function_source
 from benday.backends.cpu.runtime import Runtime
-from benday.backends.cpu.toolchain import Library, Toolchain
-from benday.base.errors import Error
+from benday.backends.cpu.toolchain import Build, Library, Toolchain
 from benday.base.sizes import ceil_divide
 
-PRELUDE = '#include "attention.c"\n'
-KERNEL_FLAGS = ("-ffp-contract=off",)
-RUNTIME_SOURCE, RUNTIME_FLAGS = '#include "core.c"\n#include "driver.c"\n', ("-ffp-contract=fast", "-pthread")
+PRELUDE = '#include "scalar.h"\n'
+RUNTIME_SOURCE = '#include "core.c"\n#include "driver.c"\n'
+DOUBLES_SOURCE = '#define DOUBLES\n#include "core.c"\n'
+RUNTIME_FLAGS = ("-O2", "-ffp-contract=fast", "-pthread")
 #: Starting a compiler costs about as much as compiling this much text.
 SMALLEST_FILE = 6000
+QUICK_VECTOR_FLAGS = ["-O1", "-ftree-loop-vectorize", "-fexpensive-optimizations"]
+
+
+def _kernel_flags(macros: Collection[str]) -> list[str]:
+    """Contraction is off, so that a value never depends on what was fused with it.
+
+    A kernel is a few plain loops. gcc's level 1 makes them as fast as level 2 does, in half the time.
+    """
+    return ["-ffp-contract=off", *(["-O2"] if "__clang__" in macros else QUICK_VECTOR_FLAGS)]
 
 
 class Loaded(NamedTuple):
@@ -31,62 +38,60 @@ class Loaded(NamedTuple):
 class Loader:
     """For one compiler and one cache."""
 
-    def __init__(self, command: str, cache: BuildCache) -> None:
-        self._command, self._cache = command, cache
-        self._toolchain_lock, self._runtime_lock = threading.Lock(), threading.Lock()
-        self._toolchain: Toolchain | None = None
-        self._runtime: Runtime | None = None
-
-    def toolchain(self) -> Toolchain:
-        with self._toolchain_lock:
-            self._toolchain = self._toolchain or Toolchain(self._command, self._cache)
-            return self._toolchain
-
-    def runtime(self) -> Runtime:
-        with self._runtime_lock:
-            if self._runtime is None:
-                toolchain = self.toolchain()
-                key = toolchain.key(RUNTIME_SOURCE, RUNTIME_FLAGS)
-                self._runtime = Runtime(toolchain.find(key) or toolchain.build(RUNTIME_SOURCE, RUNTIME_FLAGS, [key]))
-            return self._runtime
+    def __init__(self, toolchain: Toolchain) -> None:
+        self._toolchain, self._lock = toolchain, threading.Lock()
+        self._runtime: Runtime | Build | None = None
+        self._doubles: Library | None = None
 
     def start_on_runtime(self) -> None:
-        """In the background. If that fails, `load` tries again and says why."""
+        with self._lock:
+            if self._runtime is None:
+                library = self._toolchain.find(key := self._toolchain.key(RUNTIME_SOURCE, RUNTIME_FLAGS))
+                self._runtime = (
+                    Runtime(library) if library else Build(self._toolchain, RUNTIME_SOURCE, RUNTIME_FLAGS, [key])
+                )
 
-        def attempt() -> None:
-            with suppress(Error):
-                self.runtime()
+    def _finished_runtime(self) -> Runtime:
+        while not isinstance(self._runtime, Runtime):
+            self.start_on_runtime()
+            with self._lock:
+                if isinstance(build := self._runtime, Build):
+                    self._runtime = None  # so that it starts again if it fails
+                    self._runtime = Runtime(build.finish())
+        return self._runtime
 
-        if self._runtime is None:
-            threading.Thread(target=attempt).start()
+    def core_for_doubles(self) -> int:
+        with self._lock:
+            key = self._toolchain.key(DOUBLES_SOURCE, RUNTIME_FLAGS)
+            self._doubles = (
+                self._doubles
+                or self._toolchain.find(key)
+                or Build(self._toolchain, DOUBLES_SOURCE, RUNTIME_FLAGS, [key]).finish()
+            )
+            return self._doubles.address("benday_core_f64")
 
     def load(self, sources: Sequence[str], processes: int) -> Loaded:
         """Those that the cache lacks are built side by side, in a few files of about equal size."""
-        toolchain = self.toolchain()
-        keys = {source: toolchain.key(PRELUDE + function_source("", source), KERNEL_FLAGS) for source in sources}
+        toolchain, flags = self._toolchain, _kernel_flags(self._toolchain.macros)
+        keys = {source: toolchain.key(PRELUDE + function_source("", source), flags) for source in sources}
         found = {source: library for source, key in keys.items() if (library := toolchain.find(key))}
         missing = sorted(keys.keys() - found.keys(), key=lambda source: (-len(source), source))
         count = min(processes, len(missing), ceil_divide(sum(map(len, missing)), SMALLEST_FILE))
 
-        def build(group: list[str]) -> dict[str, Library]:
+        def build(group: list[str]) -> Build:
             text = PRELUDE + "".join(function_source(f"kernel_{keys[source]}", source) for source in group)
-            return dict.fromkeys(group, toolchain.build(text, KERNEL_FLAGS, map(keys.__getitem__, group)))
+            return Build(toolchain, text, flags, [keys[source] for source in group])
 
-        if missing:
-            with ThreadPoolExecutor(count) as pool:
-                found.update(
-                    pair
-                    for built in pool.map(build, (missing[n::count] for n in range(count)))
-                    for pair in built.items()
-                )
+        for group, started in [(group, build(group)) for group in (missing[first::count] for first in range(count))]:
+            found |= dict.fromkeys(group, started.finish())
         addresses = [found[source].address(f"kernel_{keys[source]}") for source in sources]
-        return Loaded(self.runtime(), addresses, set(found.values()))
+        return Loaded(self._finished_runtime(), addresses, set(found.values()))
 
 
 @cache
 def _loader(command: str, search_path: str | None, cache: BuildCache) -> Loader:
     """Another search path may mean another compiler."""
-    return Loader(command, cache)
+    return Loader(Toolchain(command, cache))
 
 
 def current_loader() -> Loader:

@@ -13,11 +13,9 @@ from benday.backends.codegen.syntax import (
     Address,
     Apply,
     Call,
-    Declare,
     Expression,
     For,
     Memory,
-    Number,
     Procedure,
     Statement,
     When,
@@ -31,7 +29,6 @@ from benday.backends.codegen.writer import (
     Writer,
     join_axes,
     memory_order,
-    offset_at,
     outside_accesses,
     volume,
     work_of,
@@ -39,7 +36,7 @@ from benday.backends.codegen.writer import (
 from benday.base.sizes import ceil_divide, even_block, round_up
 from benday.ir.access import Access
 from benday.ir.nodes import COPY, Node, Product
-from benday.ir.types import BFLOAT16, FLOAT16, INT64, widened
+from benday.ir.types import BFLOAT16, FLOAT16, widened
 
 # Every target's register tile divides these two, so a plan does not depend on the target.
 TILE_ROWS = 24
@@ -86,7 +83,7 @@ class ProductNest:
         self.columns = max([*of_right, *of_left] or [Loop(1, dict.fromkeys(accesses, 0))], key=merit)
         if self.columns in of_left:
             left, right, of_left, of_right = right, left, of_right, of_left
-        self.left, self.right, self.rows = left, right, of_left
+        self.left, self.right, self.rows, self.columns.is_vector = left, right, of_left, True
         others = [loop for loop in of_right if loop is not self.columns]
         self.batch = [*loops_of(True, True), *loops_of(False, False), *others]
         self._choose_blocks(threads)
@@ -130,9 +127,7 @@ class ProductNest:
             *map(len, groups),
             *(number for group in groups for pair in group for number in pair),
         ]
-        memory = Memory(self.writer.name("layout"), INT64)
-        self.writer.declarations.append(Declare(memory, len(table), "constant", contents=table))
-        return Address(memory, ZERO)
+        return self.writer.table(table)
 
     def build(self) -> Procedure:
         writer = self.writer
@@ -150,36 +145,37 @@ class ProductNest:
         row_blocks = Loop(ceil_divide(rows, self.row_block), {})
         column_blocks = Loop(ceil_divide(self.columns.extent, self.column_block), {})
         position = writer.unravel(body, unit, [*self.batch, row_blocks, column_blocks])
-        first_row = writer.let(body, position.pop(row_blocks) * self.row_block)
-        end_row = writer.let(body, (first_row + self.row_block).at_most(rows))
-        first_column = writer.let(body, position.pop(column_blocks) * self.column_block)
-        columns: Expression = Number(min(self.column_block, self.columns.extent))
-        if column_blocks.extent > 1 and self.columns.extent % self.column_block:
-            columns = writer.let(body, (Number(self.columns.extent) - first_column).at_most(self.column_block))
-        left = Address(writer.operand(self.left), offset_at(self.left, position))
-        right = Address(writer.operand(self.right), offset_at(self.right, {**position, self.columns: first_column}))
+        row_block, strip_step, tile_stride = map(writer.argument, (self.row_block, strip_rows, self.column_block))
+        whole_depth, depth_step = writer.argument(depth), writer.argument(self.depth_block)
+        first_row = writer.let(body, position.pop(row_blocks) * row_block)
+        end_row = writer.let(body, (first_row + row_block).at_most(writer.argument(rows)))
+        first_column, columns = writer.block_of(
+            body, position.pop(column_blocks), self.columns.extent, self.column_block
+        )
+        left = Address(writer.operand(self.left), writer.offset(self.left, position))
+        right = Address(writer.operand(self.right), writer.offset(self.right, {**position, self.columns: first_column}))
 
         first_depth, strip = writer.counter(), writer.counter()
         per_depth: list[Statement] = []
         per_strip: list[Statement] = []
         finished: list[Statement] = []
-        body.append(For(first_depth, 0, depth, per_depth, step=self.depth_block))
-        deep = writer.let(per_depth, (Number(depth) - first_depth).at_most(self.depth_block))
+        body.append(For(first_depth, 0, whole_depth, per_depth, step=depth_step))
+        deep = writer.let(per_depth, (whole_depth - first_depth).at_most(depth_step))
         right_block = [right, self._describe(self.right, [self.columns]), columns, first_depth, deep]
         per_depth.append(Call("pack", self.dtype, [*right_block, Address(packed_right, ZERO)]))
-        per_depth.append(For(strip, first_row, end_row, per_strip, step=strip_rows))
-        height = writer.let(per_strip, (end_row - strip).at_most(strip_rows))
-        tile_start = ZERO if one_pass else (strip - first_row) * self.column_block
+        per_depth.append(For(strip, first_row, end_row, per_strip, step=strip_step))
+        height = writer.let(per_strip, (end_row - strip).at_most(strip_step))
+        tile_start = (strip - first_row) * writer.argument(0 if one_pass else self.column_block)
         left_block = [left, self._describe(self.left, self.rows), strip, height, first_depth, deep]
         places = [Address(packed_left, ZERO), Address(packed_right, ZERO), deep, Address(tile, tile_start)]
-        per_strip.append(Call("multiply", self.dtype, [*left_block, *places, columns, self.column_block, first_depth]))
-        per_strip.append(When((first_depth + deep).equals(depth), finished))
+        per_strip.append(Call("multiply", self.dtype, [*left_block, *places, columns, tile_stride, first_depth]))
+        per_strip.append(When((first_depth + deep).equals(whole_depth), finished))
 
         row = writer.counter()
         per_row: list[Statement] = []
         finished.append(For(row, 0, height, per_row))
         position |= writer.unravel(per_row, strip + row, self.rows)
-        self._epilogue(per_row, position, first_column, columns, tile, tile_start + row * self.column_block)
+        self._epilogue(per_row, position, first_column, columns, tile, tile_start + row * tile_stride)
         return writer.finish(top)
 
     def _epilogue(

@@ -4,13 +4,15 @@ import _ctypes
 import ctypes
 import os
 import platform
+import re
 import shlex
 import subprocess
 import weakref
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from importlib.resources import files
 from pathlib import Path
+from typing import Any
 
 from benday.backends.cache import BuildCache, digest_of
 from benday.base.errors import ToolchainError
@@ -20,7 +22,6 @@ NATIVE = Path(str(files("benday.backends.cpu") / "native"))
 #: OpenMP's `simd` is a promise about a loop, and needs no library.
 COMMON_FLAGS = (
     "-std=gnu11",
-    "-O2",
     "-fPIC",
     "-fopenmp-simd",
     "-fwrapv",
@@ -55,52 +56,83 @@ class Toolchain:
         self.launch, self.own_flags = [self.program, *rest[:options]], rest[options:]  # as in "ccache gcc -g"
         native = "-march=native" if platform.machine().lower() in ("x86_64", "amd64") else "-mcpu=native"
         self.target = [] if any(flag.startswith(("-march", "-mcpu")) for flag in self.own_flags) else [native]
-        self._cache = cache
+        self.cache = cache
         # The predefined macros name the compiler, its version and every feature of the CPU that it will use.
-        macros = self.run(["-E", "-dM", "-x", "c", os.devnull])
+        process = self.start(["-E", "-dM", "-x", "c", os.devnull], stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+        macros, messages = process.communicate()
+        self.check(process.returncode, messages)
+        self.macros = set(re.findall(r"#define (\w+)", macros.decode(errors="replace")))
+        if self.target and "__AVX512VL__" in self.macros:  # compilers prefer half that width, and the core uses it all
+            self.target.append("-mprefer-vector-width=512")
         self._identity = digest_of(command, macros, *COMMON_FLAGS, *map(Path.read_bytes, sorted(NATIVE.iterdir())))
-        self._libraries: weakref.WeakValueDictionary[str, Library] = weakref.WeakValueDictionary()  # by name
+        self.libraries: weakref.WeakValueDictionary[str, Library] = weakref.WeakValueDictionary()  # by name
 
-    def run(self, arguments: Sequence[str]) -> str:
-        command = [*self.launch, *self.target, *arguments, *self.own_flags]
+    def start(self, arguments: Sequence[str], **streams: Any) -> subprocess.Popen[bytes]:
         try:
-            done = subprocess.run(command, capture_output=True, text=True, errors="replace", stdin=subprocess.DEVNULL)
+            return subprocess.Popen(
+                [*self.launch, *self.target, *arguments, *self.own_flags], stdin=subprocess.DEVNULL, **streams
+            )
         except OSError as error:
             raise ToolchainError(
                 f"The C compiler {self.program!r} cannot be run: {error.strerror}. {REMEDY}"
             ) from error
-        if done.returncode:
-            raise ToolchainError(
-                f"The C compiler {self.program!r} failed with status {done.returncode}. {REMEDY}\n{done.stderr[-2000:]}"
-            )
-        return done.stdout
+
+    def check(self, status: int, messages: bytes) -> None:
+        if status:
+            ending = messages.decode(errors="replace")[-2000:]
+            raise ToolchainError(f"The C compiler {self.program!r} failed with status {status}. {REMEDY}\n{ending}")
 
     def key(self, source: str, flags: Sequence[str]) -> str:
         return digest_of(self._identity, source, *flags)
 
     def find(self, key: str) -> Library | None:
         """The library that was built with this key among its own, if the cache still has it."""
-        name = (self._cache.read(f"{key}.kernel") or b"").decode()
-        if (library := self._libraries.get(name)) is None and (path := self._cache.library(name)):
+        name = (self.cache.read(f"{key}.kernel") or b"").decode()
+        if (library := self.libraries.get(name)) is None and (path := self.cache.library(name)):
             with suppress(OSError):  # another process has just trimmed it
-                library = self._libraries[name] = Library(path)
+                library = self.libraries[name] = Library(path)
         return library
 
-    def build(self, source: str, flags: Sequence[str], keys: Iterable[str]) -> Library:
-        """It is loaded before it is published, so no other process can take it away."""
+
+class Build:
+    """A library on its way: the compiler runs from now until `finish`. Dropping it stops that."""
+
+    def __init__(self, toolchain: Toolchain, source: str, flags: Sequence[str], keys: Sequence[str]) -> None:
+        self._toolchain, self._keys, self._cleanup = toolchain, keys, ExitStack()
+        weakref.finalize(self, _in_this_process(self._cleanup.close))
+        with self._explaining():
+            self._folder = folder = self._cleanup.enter_context(toolchain.cache.workspace())
+            (folder / "kernels.c").write_text(source)
+            files = ["-shared", "-I", str(NATIVE), str(folder / "kernels.c"), "-o", str(folder / "kernels.so"), "-lm"]
+            with (folder / "messages").open("wb") as messages:
+                self._process = toolchain.start([*COMMON_FLAGS, *flags, *files], stdout=messages, stderr=messages)
+            self._cleanup.callback(self._process.wait)
+            self._cleanup.callback(self._process.terminate)
+
+    @contextmanager
+    def _explaining(self) -> Iterator[None]:
         try:
-            with self._cache.workspace() as folder:
-                text, built = folder / "kernels.c", folder / "kernels.so"
-                text.write_text(source)
-                self.run([*COMMON_FLAGS, *flags, "-shared", "-I", str(NATIVE), str(text), "-o", str(built), "-lm"])
-                built = built.rename(folder / f"{digest_of(built.read_bytes())}.so")
-                library = self._libraries[built.name] = Library(built)
-                records = [self._cache.record(folder / f"{key}.kernel", built.name.encode()) for key in keys]
-                for path in (text.rename(built.with_suffix(".c")), built, *records):
-                    self._cache.publish(path)
+            yield
         except OSError as error:
             raise ToolchainError(
-                f"The build cache in {str(self._cache.folder)!r} cannot be used: {error}. "
+                f"The build cache in {str(self._toolchain.cache.folder)!r} cannot be used: {error}. "
                 "Set BENDAY_CACHE_DIR to a folder that can be written to and executed from."
             ) from error
+
+    def finish(self) -> Library:
+        """It is loaded before it is published, so no other process can take it away."""
+        toolchain, folder = self._toolchain, self._folder
+        with self._explaining(), self._cleanup:
+            toolchain.check(self._process.wait(), (folder / "messages").read_bytes())
+            built = (folder / "kernels.so").rename(folder / f"{digest_of((folder / 'kernels.so').read_bytes())}.so")
+            library = toolchain.libraries[built.name] = Library(built)
+            records = [toolchain.cache.record(folder / f"{key}.kernel", built.name.encode()) for key in self._keys]
+            for path in ((folder / "kernels.c").rename(built.with_suffix(".c")), built, *records):
+                toolchain.cache.publish(path)
         return library
+
+
+def _in_this_process(action: Callable[[], object]) -> Callable[[], object]:
+    """A forked child leaves its parent's work alone."""
+    owner = os.getpid()
+    return lambda: os.getpid() == owner and action()

@@ -11,6 +11,7 @@ MOST_UNROLLED_NODES = 20_000
 MOST_ITERATIONS = 1 << 24  # of a Loop or a Scan, times those of the loops around it
 LARGEST_CONSTANT = 1 << 26  # elements worked out at compile time; the file's own tensors may be any size
 NEWEST_OPSET = onnx.defs.onnx_opset_version()
+ONNX_VERSION = onnx.__version__
 
 
 class LimitError(ModelError):

@@ -10,6 +10,8 @@ from benday.base.errors import ModelError
 from benday.ir.network import Signature
 from benday.ir.types import DType
 
+GRAPH_ATTRIBUTE = onnx.AttributeProto.GRAPH
+
 
 def numpy_dtype(code: int) -> DType | None:
     return helper.tensor_dtype_to_np_dtype(code) if code in helper.get_all_tensor_dtypes() else None
@@ -55,7 +57,8 @@ def attribute_value(attribute: onnx.AttributeProto) -> Any:
 
 
 def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
-    return [attribute.g for attribute in node.attribute if attribute.type == onnx.AttributeProto.GRAPH]
+    attributes = node.attribute
+    return [each.g for each in attributes[:] if each.type == GRAPH_ATTRIBUTE] if attributes else []
 
 
 def all_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
@@ -83,14 +86,14 @@ def captured_names(node: onnx.NodeProto) -> list[str]:
 
 
 def read_names(node: onnx.NodeProto) -> list[str]:
-    return [*filter(None, node.input), *captured_names(node)]
+    return [*filter(None, node.input[:]), *captured_names(node)]
 
 
 def needed_nodes(nodes: Sequence[onnx.NodeProto], wanted: Iterable[str]) -> tuple[list[onnx.NodeProto], set[str]]:
     """Of sorted nodes, those that `wanted` depends on; and every name that they read, with `wanted`."""
     names, kept = set(wanted), []
     for node in reversed(nodes):
-        if names.intersection(node.output):
+        if names.intersection(node.output[:]):
             kept.append(node)
             names.update(read_names(node))
     return kept[::-1], names

@@ -1,5 +1,6 @@
-/* The matmul core for this target: its register tile, the reading of layouts, and a version per element type. */
-#include "narrow.h"
+/* The matmul core for this target: its register tile, and the reading of layouts. With it comes attention.
+ * It is for float32, or for float64 if DOUBLES is defined. Few models need that, so it is built apart. */
+#include "scalar.h"
 
 /* The tile's rows divide 24 and its columns 32 (../product.py), and its sums fill most of the registers. */
 #if defined(__AVX512F__)
@@ -117,16 +118,15 @@ static void widen_in_place(const i64 *layout, void *panels, i64 count) {
 #undef TYPE
 #undef NAMED
 
-#define TYPE f32
-#define NAMED(name) name##_f32
-#include "panels.h"
-#include "core.h"
-#undef TYPE
-#undef NAMED
-
+#ifdef DOUBLES
 #define TYPE f64
 #define NAMED(name) name##_f64
+#else
+#define TYPE f32
+#define NAMED(name) name##_f32
+#endif
 #include "panels.h"
 #include "core.h"
+#include "attention.h"
 
-const struct core benday_core = {TILE_VECTORS * VECTOR_BYTES,pack_f32, multiply_f32, pack_f64, multiply_f64};
+const struct NAMED(core) NAMED(benday_core) = {NAMED(pack), NAMED(multiply), attention};

@@ -1,11 +1,11 @@
-/* The packed matmul core, included once per element type with TYPE and NAMED(name) defined.
+/* The packed matmul core, for the TYPE that core.c has defined.
  *
  * The right operand is packed into panels, each a register tile wide and laid out depth first. The left operand is
  * read where it lies if its depth is contiguous, and packed likewise if not. Each element of the result is summed in
  * order of depth by one thread, so it does not depend on how the result is split. */
 
-#define LANES ((i64)(VECTOR_BYTES / sizeof(TYPE)))
-#define PANEL (LANES * TILE_VECTORS)
+#define VECTOR_LANES ((i64)(VECTOR_BYTES / sizeof(TYPE)))
+#define PANEL (VECTOR_LANES * TILE_VECTORS)
 
 typedef TYPE NAMED(vector) __attribute__((vector_size(VECTOR_BYTES), aligned(sizeof(TYPE)), may_alias));
 #define VECTOR NAMED(vector)
@@ -33,7 +33,7 @@ INLINE void NAMED(multiply_rows)(const TYPE *const *rows, const struct run *runs
         const struct run *run = runs;
         if (step == 1) { /* each register tile fetches a piece of the rows that probably come next */
             i64 ahead = TILE_ROWS * (rows[1] - rows[0]) + runs->offset + 2 * (columns - (end - tile));
-            EACH_SUM __builtin_prefetch(rows[r] + ahead + v * 2 * LANES, 0, 2);
+            EACH_SUM __builtin_prefetch(rows[r] + ahead + v * 2 * VECTOR_LANES, 0, 2);
         }
         do {
             i64 k = run->offset;
@@ -64,7 +64,8 @@ static __attribute__((noinline)) void NAMED(multiply_packed)(const TYPE *left, i
                                                              TYPE *tile, i64 columns, i64 tile_stride, int accumulate) {
     const TYPE *rows[TILE_ROWS];
     UNROLLED for (int r = 0; r < TILE_ROWS; r++) rows[r] = left + r;
-    NAMED(multiply_rows)(rows, &(struct run){0, depth}, 1, TILE_ROWS, panel, gap, tile, columns, tile_stride, accumulate);
+    NAMED(multiply_rows)(rows, &(struct run){0, depth}, 1, TILE_ROWS, panel, gap, tile, columns, tile_stride,
+                         accumulate);
 }
 
 /* tile = left * packed_right, which is added to what is there if `accumulate`. The right operand was packed with
@@ -104,7 +105,3 @@ static void NAMED(multiply)(const void *left, const i64 *layout, i64 first_row, 
             NAMED(multiply_packed)(packed_left + row * depth, depth, packed_right, gap, tile, columns,
                                    tile_stride, accumulate > 0);
 }
-
-#undef LANES
-#undef PANEL
-#undef VECTOR

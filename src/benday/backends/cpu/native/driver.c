@@ -26,6 +26,7 @@ struct run_settings {
     i64 words;
     kernel *const *kernels;
     char **bases;
+    const struct core_f64 *core_f64;
     struct team *team; /* null for one thread */
     char *scratch;
     i64 scratch_stride;
@@ -39,7 +40,8 @@ struct run_settings {
     struct fault fault;
 };
 
-static int run_kernel(const struct kernel_command *command, const struct run_settings *run, const struct worker *worker) {
+static int run_kernel(const struct kernel_command *command, const struct run_settings *run,
+                      const struct worker *worker) {
     char *operands[command->operand_count + 1];
     for (i64 i = 0; i < command->operand_count; i++)
         operands[i] = run->bases[command->operands[i].base] + command->operands[i].offset;
@@ -95,11 +97,11 @@ static int run_commands(const i64 *at, const i64 *end, const struct run_settings
     return 0;
 }
 
-extern const struct core benday_core;
+extern const struct core_f32 benday_core_f32;
 
 /* Returns nonzero, with the fault filled in, if a check failed. */
 int benday_run(struct run_settings *run) {
-    const struct worker worker = {&benday_core, run->scratch, &run->fault};
+    const struct worker worker = {&benday_core_f32, run->core_f64, run->scratch, &run->fault};
     const u64 mode = float_mode();
     set_float_mode(run->flush_denormals ? mode | FLUSH_DENORMALS : mode);
     if (run->team) wake(run->team, worker, run->scratch_stride);

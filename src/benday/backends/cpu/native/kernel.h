@@ -18,20 +18,22 @@ typedef uint64_t u64;
 #define INLINE static inline __attribute__((always_inline, unused))
 
 /* A matmul operand's layout is a table of i64: its format, how many axes run across it (its rows or columns), how
- * many run along its depth, then an extent and a stride for each of those, outermost first. core.h has the routines. */
+ * many run along its depth, then an extent and a stride for each of those, outermost first.  */
 enum { AS_COMPUTED, FLOAT16, BFLOAT16 };
-#define DECLARE_ROUTINES(type, pack, multiply)                                                                    \
-    void pack(const void *right, const i64 *layout, i64 columns, i64 first_depth, i64 depth, type *packed_right); \
-    void multiply(const void *left, const i64 *layout, i64 first_row, i64 rows, i64 first_depth, i64 depth,       \
-                  type *packed_left, const type *packed_right, i64 packed_depth, type *tile, i64 columns,         \
-                  i64 tile_stride, i64 accumulate);
+
+struct attention;
 
 /* Kernels reach the core through pointers, so that a library of kernels links against nothing of ours. */
-struct core {
-    i64 panel_bytes; /* of a packed panel at one depth */
-    DECLARE_ROUTINES(f32, (*pack_f32), (*multiply_f32))
-    DECLARE_ROUTINES(f64, (*pack_f64), (*multiply_f64))
-};
+#define DECLARE_CORE(type)                                                                                           \
+    struct core_##type {                                                                                             \
+        void (*pack)(const void *right, const i64 *layout, i64 columns, i64 first_depth, i64 depth, type *packed);   \
+        void (*multiply)(const void *left, const i64 *layout, i64 first_row, i64 rows, i64 first_depth, i64 depth,   \
+                         type *packed_left, const type *packed_right, i64 packed_depth, type *tile, i64 columns,     \
+                         i64 tile_stride, i64 accumulate);                                                           \
+        void (*attention)(char *const *operands, const struct attention *op, i64 task, char *scratch);               \
+    };
+DECLARE_CORE(f32)
+DECLARE_CORE(f64)
 
 struct fault {
     i64 kernel;
@@ -40,7 +42,8 @@ struct fault {
 };
 
 struct worker {
-    const struct core *core;
+    const struct core_f32 *core_f32;
+    const struct core_f64 *core_f64; /* null unless the image multiplies doubles */
     char *scratch;
     struct fault *fault;
 };

@@ -123,6 +123,15 @@ INLINE f64 bits_to_float64(u64 x) { return (union { f64 number; u64 bits; }){.bi
 INLINE f32 pow_f32(f32 x, f32 y) { return __builtin_powf(x, y); }
 INLINE f64 pow_f64(f64 x, f64 y) { return __builtin_pow(x, y); }
 
+/* `reciprocal` is 2^63 / divisor, rounded up. Dividing by a number that is not a constant takes dozens of cycles. */
+INLINE i64 quotient(i64 dividend, i64 divisor, u64 reciprocal) {
+#ifdef __SIZEOF_INT128__
+    return (i64)((unsigned __int128)((u64)dividend << 1) * reciprocal >> 64);
+#else
+    return dividend / divisor;
+#endif
+}
+
 /* Wraps on overflow; a negative exponent truncates towards zero. */
 INLINE i64 integer_power(i64 base, i64 exponent) {
     if (exponent < 0) return base == 1 ? 1 : base == -1 ? 1 - 2 * (exponent & 1) : 0;

@@ -1,14 +1,15 @@
-/* Attention and its gradient, for each element type. ops/attention.py defines them, and ../attention.py describes one
- * use as a `struct attention`. Kernels include this file, and the compiler drops the versions that they do not call. */
-#include "scalar.h"
+/* One head of an attention op: where its operands lie. ../attention.py describes the op as a `struct attention`. */
 
 #define LANES 16        /* partial results along a row. It is fixed, so that sums do not depend on the vector width */
-#define ROW_MULTIPLE 24 /* every register tile's rows divide it */
-#define KEY_MULTIPLE 32 /* and its columns divide this */
+#define KEY_MULTIPLE 32 /* every register tile's columns divide it */
 /* A key whose mask is this far below its row's highest has the weight zero, whatever finite scores a model makes. */
 #define HOPELESS 1e30
-#define EACH(j, first, end) _Pragma("omp simd") for (i64 j = first; j < end; j++)
-#define ROUTINE static __attribute__((unused, noinline))
+/* Over a strip's keys and on to a whole number of lanes, for which every row in scratch memory has room. With no code
+ * for a remainder, this file compiles in half the time. */
+#define EACH_KEY(s) for (i64 run = (s).first; run < (s).end; run += LANES) EACH_LANE
+#define EACH_LANE _Pragma("omp simd") for (i64 lane = 0; lane < LANES; lane++)
+#define KEY (run + lane)
+#define ROUTINE static __attribute__((noinline))
 
 enum { TRUTH = BFLOAT16 + 1, INTEGER }; /* formats, beside those of kernel.h */
 enum {
@@ -17,7 +18,7 @@ enum {
 };
 /* The arrays in scratch memory. The gradient alone has those of the second line. */
 enum {
-    PACKED_KEYS, PACKED_VALUES, PACKED_LEFT, WEIGHTS, PRODUCTS, OFFSET_ROW, MASK_ROW, SPARE_ROW, SLOPE_ROW,
+    PACKED_KEYS, PACKED_VALUES, PACKED_LEFT, WEIGHTS, PRODUCTS, FACTOR_ROW, MASK_ROW, SPARE_ROW, SLOPE_ROW,
     KEYS_BY_DEPTH, BY_WEIGHTS, PACKED_STRIP, KEY_SUMS, VALUE_SUMS, ARRAYS
 };
 
@@ -26,6 +27,7 @@ struct attention {
     i64 strip, key_block, stride;    /* `stride` is that of the rows of a strip's scores */
     i64 parts;                       /* tasks for each head, which take its strips in turn */
     i64 least_ahead, most_ahead, mends;
+    i64 masks_vary; /* from one query to the next */
     f64 scale, cap, dropout;
     i64 arrays[ARRAYS];
     struct { i64 operand, format, row_stride, column_stride; } roles[ROLES]; /* an absent one's operand is -1 */
@@ -38,7 +40,6 @@ struct matrix { char *start; i64 format, bytes, row_stride, column_stride; };
 
 struct head {
     const struct attention *op;
-    const struct core *core;
     struct matrix of[ROLES];
     void *arrays[ARRAYS];
     i64 number;
@@ -51,14 +52,13 @@ INLINE i64 least(i64 a, i64 b) { return a < b ? a : b; }
 INLINE i64 most(i64 a, i64 b) { return a > b ? a : b; }
 INLINE i64 rounded_up(i64 count, i64 multiple) { return (count + multiple - 1) / multiple * multiple; }
 
-ROUTINE struct head head_of(char *const *operands, const struct attention *op, i64 task, const struct worker *worker,
-                            i64 computed_bytes) {
-    struct head head = {.op = op, .core = worker->core, .number = task / op->parts};
-    for (int array = 0; array < ARRAYS; array++) head.arrays[array] = worker->scratch + op->arrays[array];
+ROUTINE struct head head_of(char *const *operands, const struct attention *op, i64 task, char *scratch) {
+    struct head head = {.op = op, .number = task / op->parts};
+    for (int array = 0; array < ARRAYS; array++) head.arrays[array] = scratch + op->arrays[array];
     for (int role = 0; role < ROLES; role++) {
         if (op->roles[role].operand < 0) continue;
         i64 format = op->roles[role].format, offset = 0;
-        i64 bytes = format == AS_COMPUTED ? computed_bytes : format == TRUTH ? 1 : format == INTEGER ? 4 : 2;
+        i64 bytes = format == AS_COMPUTED ? (i64)sizeof(TYPE) : format == TRUTH ? 1 : format == INTEGER ? 4 : 2;
         for (i64 axis = op->rank - 1, rest = task; axis >= 0; rest /= op->axes[axis--].extent)
             offset += rest % op->axes[axis].extent * op->axes[axis].strides[role];
         head.of[role] = (struct matrix){operands[op->roles[role].operand] + offset * bytes, format, bytes,
@@ -78,15 +78,3 @@ INLINE f64 select_f64(i32 condition, f64 yes, f64 no) { return condition ? yes :
 
 /* As the matmul core reads a matrix: its rows across, and its columns as the depth. */
 #define LAYOUT(m, rows, depth) (const i64[]){(m).format, 1, 1, rows, (m).row_stride, depth, (m).column_stride}
-
-#define TYPE f32
-#define NAMED(name) name##_f32
-#include "attention.h"
-#undef TYPE
-#undef NAMED
-
-#define TYPE f64
-#define NAMED(name) name##_f64
-#include "attention.h"
-#undef TYPE
-#undef NAMED

@@ -1,0 +1,44 @@
+"""One source serves many layers and many shapes."""
+
+import numpy as np
+from small_bert import small_bert
+
+import benday as bd
+from benday.backends.codegen.c_source import function_body
+from benday.backends.cpu import building
+
+
+def sources_at(trainer, rows, length):
+    ids = np.zeros((rows, length), np.int64)
+    return set(trainer.plan({"input_ids": ids, "labels": ids})._image.sources)
+
+
+def test_a_new_length_rarely_needs_a_new_kernel():
+    trainer = bd.Trainer(small_bert(width=256, layers=1), bd.CrossEntropy("logits"), threads=2)
+    known, lengths, needy = (
+        sources_at(trainer, 8, 128),
+        np.random.default_rng(0).permutation(np.arange(20, 128))[:24],
+        0,
+    )
+    for length in lengths:
+        needy += not (own := sources_at(trainer, 8, length)) <= known
+        known |= own
+    assert needy <= len(lengths) // 4
+
+
+def test_each_distinct_kernel_is_built_once_and_sharing_changes_none(monkeypatch):
+    built, ids = [], np.zeros((4, 32), np.int64)
+    monkeypatch.setattr(building, "function_body", lambda procedure: built.append(0) or function_body(procedure))
+
+    def image(layers):
+        built.clear()
+        return (
+            bd.Trainer(small_bert(layers=layers), bd.CrossEntropy("logits"))
+            .plan({"input_ids": ids, "labels": ids})
+            ._image
+        )
+
+    few, shared = image(6), image(12)
+    assert len(shared.sources) == len(few.sources) and len(built) < len(shared.tasks) / 8
+    monkeypatch.setattr(building, "_description", lambda *_: object())
+    assert image(12).to_bytes() == shared.to_bytes()
