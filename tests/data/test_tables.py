@@ -10,6 +10,7 @@ import pytest
 import benday as bd
 from benday.data.cells import numbers
 from benday.data.classes import class_names
+from benday.data.decoding import read_text
 from benday.data.sheets import write_sheet
 from benday.data.tables import Wanted, read_table
 
@@ -23,9 +24,9 @@ def saved(rows=ROWS, header=("text", "label"), **dialect):
     return text.getvalue()
 
 
-def cells_in(content, folder, name="data.csv", wanted=WANTED, encoding=None):
+def cells_in(content, folder, name="data.csv", wanted=WANTED):
     (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    table = read_table(folder / name, wanted, encoding, [])
+    table = read_table(folder / name, wanted, None, [])
     return [list(row) for row in zip(*(table.column(table.find(each)) for each in wanted), strict=True)]
 
 
@@ -69,9 +70,29 @@ def test_one_column_keeps_its_commas(tmp_path):
     assert cells_in("text\nwell, fine\nplain\n", tmp_path, wanted=WANTED[:1]) == [["well, fine"], ["plain"]]
 
 
-def test_another_code_page_is_named(tmp_path):
-    rows = [["Очень хороший фильм", "да"]]
-    assert cells_in(saved(rows).encode("cp1251"), tmp_path, encoding="cp1251") == rows
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [("Größe passt nicht", "cp1252"), ("Очень хороший фильм", "cp1251"), ("정말 좋은 제품입니다", "cp949")],
+)
+def test_a_file_that_is_not_unicode_gets_a_note(text, encoding, tmp_path):
+    (tmp_path / "a.txt").write_text(text, encoding)
+    notes = []
+    assert read_text(tmp_path / "a.txt", None, notes) == text
+    assert len(notes) == 1
+    assert all(each in notes[0] for each in ("not Unicode", text.split()[0], "--encoding"))
+
+
+def test_a_stray_byte_in_unicode_does_not_pass_in_silence(tmp_path):
+    (tmp_path / "a.txt").write_bytes("très bon ".encode() + b"caf\xe9 au lait")
+    read_text(tmp_path / "a.txt", None, notes := [])
+    assert "not Unicode" in notes[0]
+
+
+@pytest.mark.parametrize(("saved_as", "named"), [("cp1250", "cp1250"), ("utf-8-sig", None), ("utf-16", None)])
+def test_unicode_or_a_named_encoding_needs_no_note(saved_as, named, tmp_path):
+    (tmp_path / "a.txt").write_text("świetny żółw", saved_as)
+    assert read_text(tmp_path / "a.txt", named, notes := []) == "świetny żółw"
+    assert not notes
 
 
 @pytest.mark.parametrize(
@@ -84,8 +105,6 @@ def test_another_code_page_is_named(tmp_path):
         ("a.csv", "Text,TEXT,label\na,b,c\n", "2 columns called 'text'"),
         ("a.csv", "text,label\n", "no rows"),
         ("a.csv", "", "no rows"),
-        ("a.csv", saved([["Очень хороший", "да"]]).encode("cp1251"), "--encoding"),
-        ("a.csv", saved().encode() + b"caf\xe9,good", "--encoding"),
         ("a.csv", b"PK\3\4\0\0\0\xff\xfe\x81", "UTF-8"),
         ("a.jsonl", f"Reviews\n{LINES}", "Line 1 .* not JSON"),
         ("a.jsonl", f'{LINES}\n{{"text": "x", "label": null}}', "line 4 .* 'label' is empty"),
