@@ -202,7 +202,7 @@ def test_rotation_greyscale_depth_and_transparency(photos, tmp_path):
     settings = {"size": {"height": 4, "width": 6}, "image_mean": 0.5, "image_std": [0.5] * 3, "resample": 0}
     (tmp_path / "preprocessor_config.json").write_text(json.dumps(settings))
     image_model().save(tmp_path / "m.onnx")
-    read = bd.prepare(tmp_path / "m.onnx", photos)._setup.task.image.pixels
+    read = bd.prepare(tmp_path / "m.onnx", photos)._setup.task.description.image.pixels
     grey = np.arange(24, dtype=np.uint8).reshape(4, 6) * 10
     grey[0, 0], exif = 255, Image.Exif()
     exif[0x0112] = 6

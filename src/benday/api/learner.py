@@ -142,6 +142,12 @@ class Learner:
         self._follow_optimizer()
         return self.engine.plan(self.step_request, batch)
 
+    def bytes_needed(self, batch: Batch) -> int:
+        """As in its plan. This takes the image that the step will run, which a warm cache has without planning."""
+        self._follow_optimizer()
+        arrays = self.engine.intake.arrays(self.step_request, batch)
+        return self.engine.load(self.step_request, arrays).image.total_bytes
+
     def evaluate(self, batch: Batch, outputs: Names | None = None) -> dict[str, Array]:
         require_mapping(batch)
         intake = self.engine.intake

@@ -16,6 +16,7 @@ from benday.api.settings import TrainerSettings
 from benday.base.errors import InputError, suggest
 from benday.base.files import check_writable
 from benday.cli import options
+from benday.cli.groups import StepOptions
 from benday.cli.terminal import print_json, print_text
 from benday.ir.network import Signature
 from benday.ir.types import FLOAT32, INT64, Array, DType, Shape, is_float
@@ -34,49 +35,29 @@ Shapes = Annotated[
 
 
 def plan(
-    context: typer.Context,
+    *,
     model_path: options.ModelArgument,
     shapes: Shapes = None,
     html: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the report as one page.")] = None,
     explain: Annotated[list[str] | None, typer.Option(metavar="TENSOR", help="Say what became of a tensor.")] = None,
     profile: Annotated[bool, typer.Option("--profile", help="Run it on made-up data, and time each kernel.")] = False,
     inference: Annotated[bool, typer.Option("--inference", help="Plan a run, not a training step.")] = False,
-    optimizer_name: options.OptimizerName = "adamw",
-    momentum: options.Momentum = None,
-    loss_name: options.LossName = None,
-    lora: options.Lora = None,
-    lora_targets: options.LoraTargets = None,
-    trainable: options.Trainable = None,
-    frozen: options.Frozen = None,
-    outputs: options.Outputs = None,
-    micro_batches: options.MicroBatches = 1,
-    clip_norm: options.ClipNorm = None,
-    memory_limit: options.MemoryLimit = None,
-    precision: options.Precision = options.PrecisionChoice.float32,
-    loss_scale: options.LossScale = None,
-    batch_norm: options.BatchNorm = options.BatchNormChoice.file,
-    level: options.Level = options.LevelChoice.default,
-    enable: options.Enable = None,
-    disable: options.Disable = None,
-    plugin: options.Plugin = None,
-    threads: options.Threads = None,
+    step: StepOptions,
     repair: options.Repair = True,
     as_json: options.Json = False,
 ) -> None:
     """Show the memory that a training step needs, without running it."""
     if html:
         check_writable(html)
-    model, arguments = load(model_path, repair=repair), options.trainer_arguments(context.params)
-    model = with_lora(model, rank=lora, targets=lora_targets or None) if lora else model
+    model, arguments = load(model_path, repair=repair), step.for_trainer()
+    model = with_lora(model, rank=step.lora, targets=step.lora_targets or None) if step.lora else model
     batch = stand_in_batch(model.inputs, shapes or [])
     coefficients: ArrayLike = ()
     if inference:
-        engine, request = runner.inference(model, outputs or None, arguments["patterns"], threads)
+        engine, request = runner.inference(model, step.outputs or None, arguments["patterns"], step.threads)
     else:
-        loss = loss_named(loss_name or "cross-entropy", document_of(model))
-        learner = Learner(
-            model, loss, options.choose_optimizer(optimizer_name, momentum=momentum), TrainerSettings(**arguments)
-        )
+        loss = loss_named(step.loss or "cross-entropy", document_of(model))
+        learner = Learner(model, loss, step.optimizer(), TrainerSettings(**arguments))
         engine, request, coefficients = learner.engine, learner.step_request, learner.coefficients()
         batch = _labels(model, loss, batch) | batch
     result = engine.plan(request, batch)

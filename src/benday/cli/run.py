@@ -12,6 +12,7 @@ from benday.api.runner import Runner
 from benday.base.errors import InputError
 from benday.base.files import check_writable, replacing
 from benday.cli import options, terminal
+from benday.cli.groups import CompilerOptions
 from benday.data.sheets import SHEET_SUFFIXES, write_sheet
 from benday.ir.types import Array
 from benday.models.model import load
@@ -20,7 +21,7 @@ from benday.tasks.running import joined, run_batches
 
 
 def run(
-    context: typer.Context,
+    *,
     model_path: options.ModelArgument,
     data: Annotated[
         Path,
@@ -35,13 +36,8 @@ def run(
     text: options.Text = None,
     tokenizer: options.Tokenizer = None,
     encoding: options.Encoding = None,
-    outputs: options.Outputs = None,
-    level: options.Level = options.LevelChoice.default,
-    enable: options.Enable = None,
-    disable: options.Disable = None,
-    plugin: options.Plugin = None,
+    compiler: CompilerOptions,
     batch_size: options.BatchSize = None,
-    threads: options.Threads = None,
     as_json: options.Json = False,
 ) -> None:
     """Run a model on every row of a file."""
@@ -51,15 +47,14 @@ def run(
         raise InputError(
             f"Benday writes no {output.suffix} files. End the name in {', '.join(SHEET_SUFFIXES)} or .npz."
         )
-    if is_sheet and outputs:
+    if is_sheet and compiler.outputs:
         raise InputError(f"--outputs chooses tensors for a .npz file, and {str(output)!r} takes predictions. Drop one.")
-    model, patterns = load(model_path), options.choose_patterns(context.params)
+    model, patterns = load(model_path), compiler.patterns()
     prediction = Prediction(model, data, batch_size, text=text, tokenizer=tokenizer, encoding=encoding)
     for note in prediction.notes:
         terminal.say(f"note: {note}")
-    runner = Runner(
-        model, outputs=[prediction.output] if is_sheet else outputs or None, patterns=patterns, threads=threads
-    )
+    outputs = [prediction.output] if is_sheet else compiler.outputs or None
+    runner = Runner(model, outputs=outputs, patterns=patterns, threads=compiler.threads)
     del model
     rows = len(prediction.dataset)
     with terminal.progress_bar() as bar:

@@ -52,7 +52,7 @@ def _introduce(fit: Fit) -> None:
     """What trains, and the memory that the largest batch needs."""
     learner, training, batching = fit.learner, fit.training, fit.batching
     rows = fit.own(batching.filled(training.batches(batching.size)[0], training))
-    total_bytes, recipe = learner.plan(training.batch(rows)).total_bytes, learner.recipe
+    total_bytes, recipe = learner.bytes_needed(training.batch(rows)), learner.recipe
     values = sum(math.prod(recipe.weights[name].shape) for name in recipe.trainable)
     some = ", ".join(recipe.trainable[-MOST_NAMES_SHOWN:])
     say(f"{values:,} values in {len(recipe.trainable):,} tensors will train{f', among them {some}' if some else ''}.")
@@ -91,7 +91,7 @@ def _run_with_progress(fit: Fit, checkpoint: Path | None, signals: list[int]) ->
             recent, now = fit.losses[-20:], time.monotonic()
             bar.update(task, completed=fit.position, note=(note := f"loss {sum(recent) / len(recent):.4f}"))
             # Of very many short epochs, a task's default, only some get a line.
-            if finished_epoch and (not fit.task or finished_epoch % every == 0 or fit.position == fit.total_steps):
+            if finished_epoch and (not fit.task.name or finished_epoch % every == 0 or fit.position == fit.total_steps):
                 held_out = f"; held-out {describe_metrics(fit.metrics)}" if fit.metrics else ""
                 say(f"Epoch {finished_epoch}: loss {fit.recent_loss:.4f}{held_out}")
             elif not notices.is_terminal and now > logged + SECONDS_BETWEEN_LOG_LINES:

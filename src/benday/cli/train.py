@@ -8,6 +8,7 @@ import typer
 
 from benday.base.files import check_writable
 from benday.cli import options, terminal
+from benday.cli.groups import StepOptions
 from benday.cli.session import run_fit
 from benday.cli.terminal import say
 from benday.distributed.replicas import import_mpi, replicas_of
@@ -15,16 +16,13 @@ from benday.models.model import load
 from benday.tasks.finetuning import build_fit
 from benday.tasks.preparing import prepare
 
-#: The options that `prepare` takes as they are.
-PREPARING = ("validation", "text", "label", "tokenizer", "max_length", "image_size", "encoding", "lora", "lora_targets")
-
 
 class ReplicasChoice(StrEnum):
     mpi = "mpi"
 
 
 def train(
-    context: typer.Context,
+    *,
     model_path: options.ModelArgument,
     data: Annotated[
         Path,
@@ -49,8 +47,6 @@ def train(
     ] = None,
     image_size: Annotated[int | None, typer.Option(min=4, help="Pixels a side. Default: the model's, or 224.")] = None,
     encoding: options.Encoding = None,
-    lora: options.Lora = None,
-    lora_targets: options.LoraTargets = None,
     epochs: Annotated[
         int | None, typer.Option(min=1, help="Passes over the data. Default: 1, or more for a task with little data.")
     ] = None,
@@ -60,10 +56,7 @@ def train(
         float | None,
         typer.Option(min=0, help="Learning rate; for a task, its peak. Default: the task's or optimizer's."),
     ] = None,
-    optimizer_name: options.OptimizerName = "adamw",
-    momentum: options.Momentum = None,
     weight_decay: Annotated[float | None, typer.Option(min=0, help="Default: the optimizer's.")] = None,
-    loss_name: options.LossName = None,
     validation: Annotated[
         str | None,
         typer.Option(
@@ -71,19 +64,7 @@ def train(
             help="Data to score after each epoch, or a share to hold out. Default: 0.1 for a task, else 0.",
         ),
     ] = None,
-    trainable: options.Trainable = None,
-    frozen: options.Frozen = None,
-    outputs: options.Outputs = None,
-    micro_batches: options.MicroBatches = 1,
-    clip_norm: options.ClipNorm = None,
-    memory_limit: options.MemoryLimit = None,
-    precision: options.Precision = options.PrecisionChoice.float32,
-    loss_scale: options.LossScale = None,
-    level: options.Level = options.LevelChoice.default,
-    enable: options.Enable = None,
-    disable: options.Disable = None,
-    plugin: options.Plugin = None,
-    batch_norm: options.BatchNorm = options.BatchNormChoice.file,
+    step: StepOptions,
     checkpoint: Annotated[
         Path | None,
         typer.Option(metavar="FILE", help="Save all state here as training goes; resume from it if it exists."),
@@ -94,7 +75,6 @@ def train(
     shard_optimizer: Annotated[
         bool, typer.Option("--shard-optimizer", help="Divide its state among the replicas.")
     ] = False,
-    threads: options.Threads = None,
     seed: options.Seed = 0,
     repair: options.Repair = True,
     as_json: options.Json = False,
@@ -114,11 +94,24 @@ def train(
         check_writable(output, spared=filter(None, (data, validation, checkpoint)))
         if checkpoint:
             check_writable(checkpoint)
-    optimizer = options.choose_optimizer(optimizer_name, lr=lr, momentum=momentum, weight_decay=weight_decay)
-    arguments = options.trainer_arguments(context.params)
-    arguments |= {"replicas": communicator, "shard_optimizer": shard_optimizer}
-    reading = {name: context.params[name] for name in PREPARING}
-    job = prepare(load(model_path, repair=repair), data, task=task and task.value, loss=loss_name, seed=seed, **reading)
+    optimizer = step.optimizer(lr=lr, weight_decay=weight_decay)
+    arguments = step.for_trainer() | {"replicas": communicator, "shard_optimizer": shard_optimizer}
+    job = prepare(
+        load(model_path, repair=repair),
+        data,
+        task=task and task.value,
+        validation=validation,
+        text=text,
+        label=label,
+        tokenizer=tokenizer,
+        max_length=max_length,
+        image_size=image_size,
+        encoding=encoding,
+        loss=step.loss,
+        lora=step.lora,
+        lora_targets=step.lora_targets,
+        seed=seed,
+    )
     for note in job.notes:
         say(f"note: {note}")
     fit = build_fit(job, epochs, steps, batch_size, lr, optimizer, arguments)

@@ -1,7 +1,9 @@
 """Rows of tokens, batched by length into a few shapes."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Collection
 from dataclasses import dataclass, field
+from typing import ClassVar
 
 import numpy as np
 
@@ -15,8 +17,6 @@ IGNORED = -100
 #: Compiling a shape takes about as long as training a small encoder on this many tokens.
 TOKENS_PER_COMPILE = 4000
 MOST_CANDIDATES = 128
-#: Of the tokens, BERT scores this share. Of those it hides most, and swaps some for random ones.
-SCORED, HIDDEN, SWAPPED = 0.15, 0.8, 0.1
 
 
 def choose_edges(lengths: Array, passes: float) -> list[int]:
@@ -32,13 +32,23 @@ def choose_edges(lengths: Array, passes: float) -> list[int]:
     return best[-1][1]
 
 
+class Labeller(ABC):
+    """Makes labels out of the tokens themselves."""
+
+    is_causal: ClassVar[bool] = False  # no token's label depends on what follows, such as padding
+
+    @abstractmethod
+    def label(self, ids: Array, mask: Array, rows: Array) -> tuple[Array, Array]:
+        """The ids to feed, and their labels. `rows` are the numbers of the batch's rows."""
+
+
 @dataclass
 class TextDataset(Dataset):
     """Its ids are rows of any length under `TOKENS`, or a matrix under the model's own name for them."""
 
     feeder: Feeder
     settings: TextSettings | None
-    task: str | None  # if it makes its own labels: "lm" or "masked-lm"
+    labeller: Labeller | None
     edges: list[int] = field(default_factory=list)
 
     @property
@@ -48,7 +58,7 @@ class TextDataset(Dataset):
     def arrange(self, passes: float) -> None:
         if TOKENS in self.arrays and self.settings:
             # With no mask, padding changes a row's result, so every row must always get the same.
-            is_free = self.task == "lm" or self.feeder.named("mask")
+            is_free = (self.labeller and self.labeller.is_causal) or self.feeder.named("mask")
             is_fixed = self.feeder.fixed_length or not is_free
             self.edges = [self.settings.max_length] if is_fixed else choose_edges(self.lengths, passes)
 
@@ -82,22 +92,9 @@ class TextDataset(Dataset):
         else:
             ids = given.pop(self.feeder.ids)
             mask = given.get(self.feeder.named("mask") or "", np.ones_like(ids)) != 0
-        if self.task == "lm" and "labels" not in given:
-            given["labels"] = np.where(mask, ids, IGNORED)
-        elif self.task == "masked-lm" and "labels" not in given:
-            ids, given["labels"] = self._masked(ids, mask, np.random.default_rng([0, *rows]))
+        if self.labeller and "labels" not in given:
+            ids, given["labels"] = self.labeller.label(ids, mask, rows)
         return self.feeder.inputs(ids, mask) | given
-
-    def _masked(self, ids: Array, mask: Array, random: np.random.Generator) -> tuple[Array, Array]:
-        """A row meets other rows in each epoch, and so gets another mask."""
-        assert self.settings is not None
-        draws = np.where(mask & ~np.isin(ids, self.settings.special_ids), random.random(ids.shape), 1)
-        is_scored = (draws < SCORED) | ((draws == draws.min(1, keepdims=True, initial=1)) & (draws < 1))
-        fates, others = random.random(ids.shape), random.integers(self.settings.vocabulary_size, size=ids.shape)
-        shown = np.where(
-            fates < HIDDEN, self.settings.special("mask") or 0, np.where(fates < HIDDEN + SWAPPED, others, ids)
-        )
-        return np.where(is_scored, shown, ids), np.where(is_scored, ids, IGNORED)
 
     def extreme_rows(self, ignored: Collection[int] = ()) -> list[int]:
         """Tokens and labels that were made from text have been checked as they were made."""

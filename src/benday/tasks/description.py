@@ -16,15 +16,13 @@ from benday.formats.onnx.document import Document
 from benday.formats.onnx.records import read_record, trusting, write_record
 
 KEY, VERSION = "benday.task", 1
-TASKS = ("classify", "regress", "lm", "masked-lm")
-LANGUAGE_TASKS = TASKS[2:]
-DEFAULT_LENGTH, DEFAULT_BLOCK = 256, 128
+
 POSITION_TABLE = re.compile(r"(position_embeddings?|embed_positions|wpe|pos_emb\w*|positions?)(\.weight)?$")
 
 
 @dataclass
-class Task:
-    name: str | None = None
+class Description:
+    name: str | None = None  # of the task
     output: str = "logits"  # the tensor that is scored
     labels: list[str] = field(default_factory=list)  # the name of each class
     text: TextSettings | None = None
@@ -32,11 +30,13 @@ class Task:
     columns: list[str] = field(default_factory=list)  # those of a table of numbers, in the model's order
 
     @staticmethod
-    def of(document: Document) -> "Task":
+    def of(document: Document) -> "Description":
         record = read_record(document, KEY, VERSION, {})
         with trusting(KEY):
             settings = {"text": TextSettings, "image": ImageSettings}
-            return Task(**record | {key: kind(**record[key]) for key, kind in settings.items() if record.get(key)})
+            return Description(
+                **record | {key: kind(**record[key]) for key, kind in settings.items() if record.get(key)}
+            )
 
     def store(self, document: Document) -> None:
         write_record(document, KEY, VERSION, asdict(self))
@@ -90,12 +90,14 @@ def _longest_text(document: Document) -> int | None:
     return min((int(each) for each in limits if isinstance(each, int | float)), default=None)
 
 
-def text_settings(document: Document, task: Task, tokenizer: PathLike | None, max_length: int | None) -> TextSettings:
+def text_settings(
+    document: Document, stored: TextSettings | None, tokenizer: PathLike | None, max_length: int | None, usual: int
+) -> TextSettings:
     """The arguments win over what an earlier tuning stored, and that over the files beside the model."""
-    stored, fixed = task.text, Feeder(document.inputs).fixed_length
+    fixed = Feeder(document.inputs).fixed_length
     content = stored.tokenizer if stored and not tokenizer else _read(_tokenizer_file(document, tokenizer))
     limit = fixed or _longest_text(document)
     if max_length and limit and (max_length > limit or (fixed and max_length != fixed)):
         raise InputError(f"The model takes {'exactly' if fixed else 'at most'} {limit} tokens. Change --max-length.")
-    usual = stored.max_length if stored else DEFAULT_BLOCK if task.name in LANGUAGE_TASKS else DEFAULT_LENGTH
+    usual = stored.max_length if stored else usual
     return TextSettings(content, fixed or max_length or min(usual, limit or usual), stored.column if stored else None)

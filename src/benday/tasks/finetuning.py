@@ -1,7 +1,6 @@
-"""The defaults of each kind of job, and running one."""
+"""A job's schedule and optimizer, and running it."""
 
 import copy
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,36 +12,16 @@ from benday.base.arguments import positive_number, whole_number
 from benday.base.files import PathLike, check_writable
 from benday.base.sizes import ceil_divide
 from benday.data.batching import Batching
-from benday.data.feeding import Feeder
-from benday.data.images import ImageDataset
-from benday.data.texts import TextDataset
 from benday.distributed.replicas import replicas_of
-from benday.tasks.description import LANGUAGE_TASKS
 from benday.tasks.fitting import Fit
-from benday.tasks.preparing import Job, Setup, setup_of
-from benday.tasks.validation import check_causal
+from benday.tasks.preparing import Job, setup_of
+from benday.tasks.task import Defaults
 from benday.training.optimizers import AdamW, Optimizer, Rate
 
 WARM_UP_SHARE = 0.1
 LORA_RATE = 1e-3
 #: A new head starts from nothing, so it learns at this rate unless the rest is faster still.
 HEAD_RATE = 1e-3
-
-
-@dataclass(frozen=True)
-class Defaults:
-    batch_size: int
-    rate: float
-    fewest_steps: int  # small data gets more epochs, to reach this many
-    most_epochs: int
-
-
-def _defaults(setup: Setup) -> Defaults:
-    if setup.task.name in LANGUAGE_TASKS:
-        return Defaults(4, 5e-5, 100, 3)
-    if isinstance(setup.training, TextDataset | ImageDataset):
-        return Defaults(16, 1e-4, 100, 10)
-    return Defaults(32, 1e-2 if setup.task.columns else 1e-3, 1000, 200)
 
 
 def _scheduled(peak: float, steps: int) -> Rate:
@@ -64,10 +43,10 @@ def build_fit(
         if value is not None:
             whole_number(name, value, 1, 2**62)
     setup, replicas = setup_of(job), replicas_of(options.get("replicas"))
-    ranks, task, training = replicas.size if replicas else 1, setup.task.name, setup.training
+    ranks, task, training = replicas.size if replicas else 1, setup.task, setup.training
     optimizer = copy.deepcopy(optimizer) or AdamW()
-    if task:
-        defaults = _defaults(setup)
+    if task.name:
+        defaults = task.defaults(training)
         batching = Batching.choose(job.model.inputs, batch_size, ranks, min(defaults.batch_size, len(training)), True)
         usual_epochs = min(ceil_divide(defaults.fewest_steps, batching.count(training)), defaults.most_epochs)
         total = batching.total_steps(training, epochs, steps, usual_epochs)
@@ -82,8 +61,7 @@ def build_fit(
     if (chosen := options.get("trainable")) is not None:  # a new head is of no use untrained
         options["trainable"] = [*([chosen] if isinstance(chosen, str) else chosen), *setup.new_head]
     learner = Learner(job.model, job.loss, optimizer, TrainerSettings(**options))
-    if task == "lm":
-        check_causal(learner, setup.validation or training, batching, Feeder(job.model.inputs).ids)
+    task.check(learner, job.model.inputs, setup.validation or training, batching)
     return Fit(learner, training, setup.validation, batching, total, setup.seed, task)
 
 

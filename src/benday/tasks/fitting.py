@@ -18,7 +18,8 @@ from benday.data.dataset import Dataset
 from benday.ir.types import Array
 from benday.report.curve import draw_curve
 from benday.tasks.best import BestWeights
-from benday.tasks.description import LANGUAGE_TASKS
+from benday.tasks.description import Description
+from benday.tasks.task import Task
 from benday.tasks.validation import of_all_ranks, share_of, validate
 from benday.training.losses import ClassLoss
 from benday.training.recipe import SKIPPED, STEPS
@@ -36,7 +37,8 @@ class Fit:
     batching: Batching
     total_steps: int
     seed: int = 0
-    task: str | None = None  # a run of a task keeps its best epoch, and draws its loss
+    #: A run of a named task keeps its best epoch, and draws its loss.
+    task: Task = field(default_factory=lambda: Task(Description()))
     position: int = 0  # how many batches have been used
     losses: list[float] = field(default_factory=list)
     history: list[tuple[int, dict[str, float]]] = field(default_factory=list)  # held-out metrics, by position
@@ -92,10 +94,10 @@ class Fit:
         """The entry of the history whose weights are written: without a task, the last."""
 
         def rank(entry: tuple[int, dict[str, float]]) -> tuple[float, float]:
-            return -entry[1]["accuracy"] if self.task == "classify" else 0, np.nan_to_num(entry[1]["loss"], nan=np.inf)
+            return self.task.shortfall(entry[1]), np.nan_to_num(entry[1]["loss"], nan=np.inf)
 
         trained = [entry for entry in self.history if entry[0]]
-        return min(trained if self.task else trained[-1:], key=rank, default=None)
+        return min(trained if self.task.name else trained[-1:], key=rank, default=None)
 
     @property
     def steps_per_epoch(self) -> int:
@@ -123,7 +125,7 @@ class Fit:
 
     def run(self) -> Iterator[int]:
         """Yields after each step: the number of the epoch if that step ended one or the run, else zero."""
-        if self.position >= self.total_steps or (self.task in LANGUAGE_TASKS and not self.position):
+        if self.position >= self.total_steps or (self.task.is_of_language and not self.position):
             self._score()
         while self.position < self.total_steps:
             epoch, done = divmod(self.position, self.steps_per_epoch)
@@ -146,7 +148,7 @@ class Fit:
         if self.validation:
             self.history = [entry for entry in self.history if entry[0] != self.position]
             self.history.append((self.position, validate(self.learner, self.validation, self.batching, self.task)))
-            if self.task and self.is_leader and self.best == self.history[-1]:
+            if self.task.name and self.is_leader and self.best == self.history[-1]:
                 self._best_weights.keep()
 
     def finish(self, output: Path) -> dict[str, Any]:
@@ -158,10 +160,10 @@ class Fit:
             if position != self.position:
                 self._best_weights.restore()
             self.learner.export(output)
-        if self.task:
+        if self.task.name:
             result |= {"best_step": position, "curve": str(curve := output.with_suffix(".loss.svg"))}
             result |= {"validation_before": before} if (before := dict(self.history).get(0)) else {}
-        if self.task and self.is_leader:
+        if self.task.name and self.is_leader:
             with replacing(curve) as file:
                 held_out = [(at, each["loss"]) for at, each in self.history]
                 file.write(draw_curve(self.losses, self.position, held_out).encode())

@@ -1,4 +1,4 @@
-"""Gives a model the output that a task scores: it keeps a head that fits, and else replaces or adds one."""
+"""What a task makes its head with: how a model ends, and a new linear layer in place of that or after it."""
 
 import re
 from collections.abc import Mapping
@@ -7,12 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from benday.api.probing import types_in
-from benday.api.runner import Runner
 from benday.base.errors import ModelError
 from benday.base.names import fresh_name
-from benday.base.sizes import ceil_divide
-from benday.data.batching import Batching
-from benday.data.dataset import Dataset
 from benday.data.feeding import Feeder, takes_text
 from benday.formats.onnx.document import Document
 from benday.formats.onnx.editing import rename, set_only_output
@@ -26,9 +22,7 @@ HEAD_SPREAD = 0.02
 PASSING = ("Identity", "Reshape", "Flatten", "Squeeze", "Cast")
 SQUASHING = ("Softmax", "LogSoftmax", "Sigmoid")
 SCALING = ("Add", "Sub", "Mul", "Div")
-TRIAL_ROWS = 32
-#: At the usual rates, training moves an output by about this much, and no more finely than by its inverse.
-REACH = 10
+
 FEATURES = re.compile(r"hidden|embed|pool|feature", re.IGNORECASE)
 
 
@@ -40,7 +34,7 @@ class Headed:
     change: str | None = None  # what was done, if the head is new
 
 
-class _Ending:
+class Ending:
     """What a model's main output is made of."""
 
     def __init__(self, document: Document, sample: Mapping[str, Array]) -> None:
@@ -107,7 +101,7 @@ def embedding_table(document: Document, ids: str) -> str | None:
     return None
 
 
-def _finished(builder: Builder, scores: Symbol, name: str, dtype: DType, shape: list[int | str]) -> Document:
+def finished(builder: Builder, scores: Symbol, name: str, dtype: DType, shape: list[int | str]) -> Document:
     document = document_of(builder.build(builder.op.Identity(scores, name=name)))
     set_only_output(document, name, Signature(dtype, tuple(shape)))
     return document
@@ -123,37 +117,7 @@ def _pooled(b: Builder, x: Symbol, type: Type, mask: str | None) -> Symbol:
     return b.op.ReduceMean(x, axes=axes, keepdims=0) if axes else x
 
 
-def with_class_head(document: Document, sample: Mapping[str, Array], classes: int, seed: int) -> Headed:
-    ending = _Ending(document, sample)
-    if ending.has_width(ending.scores, classes):
-        return ending.kept(ending.scores)
-    return _with_new_head(ending, classes, None, seed)
-
-
-def with_amount_head(document: Document, sample: Mapping[str, Array], training: Dataset, seed: int) -> Headed:
-    ending, targets = _Ending(document, sample), training.arrays["labels"].reshape(len(training), -1)
-    if ending.has_width(ending.declared, targets.shape[1]) and (not ending.product or _can_reach(ending, training)):
-        return ending.kept(ending.declared)
-    return _with_new_head(ending, targets.shape[1], targets, seed)
-
-
-def _can_reach(ending: _Ending, training: Dataset) -> bool:
-    """Whether the head already beats the labels' mean, or the labels are near enough for it to learn them."""
-    labels, inputs = training.arrays["labels"], ending.document.inputs
-    if ending.squashing:
-        return ending.squashing != "LogSoftmax" and bool(labels.min() >= 0 and labels.max() <= 1)
-    size, runner = (
-        Batching.choose(inputs, None, usual=8).size,
-        Runner(Model(ending.document), outputs=[ending.declared]),
-    )
-    rows = np.linspace(0, len(training) - 1, ceil_divide(TRIAL_ROWS, size) * size).astype(int)
-    batches = ({k: v for k, v in training.batch(each).items() if k in inputs} for each in rows.reshape(-1, size))
-    found = np.concatenate([runner.run(batch)[ending.declared] for batch in batches]).reshape(labels[rows].shape)
-    error, spread = (np.sqrt(np.mean(np.square(each - labels[rows], dtype=float))) for each in (found, labels.mean(0)))
-    return bool(error < 0.9 * spread or (error < REACH and spread > 1 / REACH))
-
-
-def _with_new_head(ending: _Ending, width: int, targets: Array | None, seed: int) -> Headed:
+def with_new_head(ending: Ending, width: int, targets: Array | None, seed: int) -> Headed:
     """`width` numbers for each row. For `targets`, it starts at their mean and works at their scale."""
     document, rows, shape = ending.document, ending.rows, ending.types[ending.scores].shape
     b, x, type = ending.builder()
@@ -178,21 +142,4 @@ def _with_new_head(ending: _Ending, width: int, targets: Array | None, seed: int
     change += ", on the mean of its features." if len(type.shape) > 2 else "."
     name = ending.declared if ending.product and not ending.squashing else "logits"
     batch = (next(iter(document.inputs.values())).shape or ("batch",))[0] or "batch"
-    return Headed(_finished(b, logits, name, type.dtype, [batch, width]), name, [weight.name, bias.name], change)
-
-
-def with_token_head(document: Document, sample: Mapping[str, Array]) -> Headed:
-    """A score for each token of the vocabulary at each position. A bare model gets a head tied to its embedding."""
-    ending, ids = _Ending(document, sample), Feeder(document.inputs).ids
-    shape, table = ending.types[ending.scores].shape, embedding_table(document, ids)
-    size, depth = document.arrays[table].shape if table else (0, 0)
-    if shape[:2] == sample[ids].shape and len(shape) == 3 and shape[2] >= size and not ending.is_features:
-        return Headed(document, ending.scores, [])
-    b, x, type = ending.builder()
-    if not table or type.shape != (*sample[ids].shape, depth):
-        raise ModelError(f"A language task needs scores or features for each token, but {x.name!r} is {type}.")
-    bias = ending.parameter(b, "head.bias", np.zeros(size))
-    logits = b.op.MatMul(x, b.op.Transpose(b[table])) + bias
-    axes = [each or "tokens" for each in document.inputs[ids].shape or ("batch", "tokens")]
-    change = f"Added a head that is tied to {table!r}."
-    return Headed(_finished(b, logits, "logits", type.dtype, [*axes, size]), "logits", [bias.name], change)
+    return Headed(finished(b, logits, name, type.dtype, [batch, width]), name, [weight.name, bias.name], change)

@@ -1,7 +1,6 @@
 """From a model and data files to what a trainer needs."""
 
 import os
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -19,18 +18,18 @@ from benday.importer.support import check_supported
 from benday.ir.types import Array, is_float
 from benday.models.lora import add_adapters
 from benday.models.model import Model, document_of, load
-from benday.tasks.description import LANGUAGE_TASKS, TASKS, Task
+from benday.tasks.catalog import all_tasks
+from benday.tasks.description import Description
 from benday.tasks.examples import Reader, is_arrays
-from benday.tasks.heads import Headed, with_amount_head, with_class_head, with_token_head
+from benday.tasks.heads import Headed
 from benday.tasks.named_losses import loss_kind, loss_named
-from benday.training.losses import CrossEntropy, Loss, StandardizedL1, StandardizedMSE
+from benday.tasks.task import Task
+from benday.training.losses import Loss
 
 HELD_OUT_SHARE = 0.1
-#: More would cost time after each epoch, and say little more.
-MOST_HELD_OUT, MOST_HELD_OUT_BLOCKS = 2000, 256
+
 FEWEST_TO_SPLIT = 5
 ALPHA_PER_RANK = 2  # as in `lora`'s defaults
-MOST_CLASSES_SHOWN = 12
 
 
 @dataclass
@@ -56,7 +55,7 @@ class Job:
     @property
     def labels(self) -> list[str]:
         """The name of each class, in the order of the scores."""
-        return list(self._setup.task.labels)
+        return list(self._setup.task.description.labels)
 
     def batches(self, size: int, *, epoch: int = 0, held_out: bool = False) -> Iterator[dict[str, Array]]:
         """One shuffled pass over the training rows, or one over the held-out rows, for a loop of your own."""
@@ -84,19 +83,19 @@ def prepare(
     seed: int = 0,
 ) -> Job:
     """Read and check the data, and give the model the head that the task needs. docs/fine-tuning.md has the rules."""
-    if task not in (None, *TASKS):
-        raise InputError(f"There is no task {task!r}. {suggest(str(task), TASKS)}")
+    if task not in (None, *all_tasks()):
+        raise InputError(f"There is no task {task!r}. {suggest(str(task), all_tasks())}")
     for name, value in (("max_length", max_length), ("image_size", image_size)):
         if value is not None:
             whole_number(name, value, 4, 2**20)
     if lora_targets and lora is None:
         raise InputError("LoRA's targets are given, but not its rank. Add it, as in --lora 8.")
     document = document_of(model if isinstance(model, Model) else load(model)).copy()
-    described = Task.of(document)
+    described = Description.of(document)
     if not task and is_arrays(Path(data)):
         if any((text, label, tokenizer, max_length, image_size, encoding)):
             raise InputError("Without a task, arrays are fed as they are, so options for text and images have no use.")
-        described = Task()
+        described = Description()
     else:
         check_supported(document, list(document.outputs)[:1], trains=True)
     if task and task != described.name:
@@ -104,21 +103,22 @@ def prepare(
     reader = Reader(document, described, text, label, tokenizer, max_length, image_size, encoding)
     reader.notes += [*document.repairs, *document.cautions]
     training = reader.read(Path(data), with_labels=True)
+    chosen = reader.task
     head: list[str] = []
     new_head: list[str] = []
     if described.name:
-        headed = _with_head(document, described, training, seed)
+        headed = _with_head(document, chosen, training, seed)
         document, described.output, head = headed.document, headed.output, headed.head
         new_head = head if headed.change else []
-        reader.notes += filter(None, [headed.change, _counts(described, training)])
+        reader.notes += filter(None, [headed.change, *chosen.notes(training)])
         described.store(document)
-        validation = _usual_share(described, len(training)) if validation is None else validation
+        validation = _usual_share(chosen, len(training)) if validation is None else validation
     training, held_out = _split(training, validation, seed, reader)
     if lora is not None:
         document = add_adapters(document, lora, ALPHA_PER_RANK * lora, lora_targets or None, spared=head)
     files = [each for each in (data, validation) if isinstance(each, str | os.PathLike)]
-    setup = Setup(described, training, held_out, new_head, lora is not None, seed, files)
-    return Job(Model(document), _loss(document, described, training, loss), reader.notes, setup)
+    setup = Setup(chosen, training, held_out, new_head, lora is not None, seed, files)
+    return Job(Model(document), _loss(document, chosen, training, loss), reader.notes, setup)
 
 
 def setup_of(job: Job) -> Setup:
@@ -128,18 +128,13 @@ def setup_of(job: Job) -> Setup:
 
 
 def _usual_share(task: Task, rows: int) -> float:
-    most = MOST_HELD_OUT_BLOCKS if task.name in LANGUAGE_TASKS else MOST_HELD_OUT
-    return min(max(HELD_OUT_SHARE * rows, 1), most) / rows if rows >= FEWEST_TO_SPLIT else 0
+    return min(max(HELD_OUT_SHARE * rows, 1), task.most_held_out) / rows if rows >= FEWEST_TO_SPLIT else 0
 
 
 def _task_loss(task: Task, training: Dataset, given: str | None) -> Loss:
-    suited = ("mse", "l1") if task.name == "regress" else ("cross-entropy",)
-    if (kind := loss_kind(given or suited[0])) not in suited:
-        raise InputError(f"The task {task.name} trains with {' or '.join(suited)}, not {given!r}. Drop --loss.")
-    if task.name != "regress":
-        return CrossEntropy(task.output, shift=task.name == "lm")
-    variance = float(training.arrays["labels"].var(0, float).mean() or 1)
-    return (StandardizedMSE if kind == "mse" else StandardizedL1)(task.output, variance)
+    if (kind := loss_kind(given or task.losses[0])) not in task.losses:
+        raise InputError(f"The task {task.name} trains with {' or '.join(task.losses)}, not {given!r}. Drop --loss.")
+    return task.loss(kind, training)
 
 
 def _loss(document: Document, task: Task, training: Dataset, given: str | None) -> Loss | str:
@@ -156,19 +151,7 @@ def _loss(document: Document, task: Task, training: Dataset, given: str | None) 
 def _with_head(document: Document, task: Task, training: Dataset, seed: int) -> Headed:
     training.arrange(passes=1)
     sample = training.batch(np.zeros(Batching.choose(document.inputs, None, usual=2).size, int))
-    if task.name in LANGUAGE_TASKS:
-        return with_token_head(document, sample)
-    if task.name == "classify":
-        return with_class_head(document, sample, len(task.labels), seed)
-    return with_amount_head(document, sample, training, seed)
-
-
-def _counts(task: Task, training: Dataset) -> str | None:
-    if task.name != "classify":
-        return None
-    counts = Counter(training.arrays["labels"].tolist())
-    listed = [f"{name} ({counts[number]:,})" for number, name in enumerate(task.labels[:MOST_CLASSES_SHOWN])]
-    return f"{len(task.labels):,} classes: {', '.join(listed)}{', ...' if len(listed) < len(task.labels) else '.'}"
+    return task.with_head(document, sample, training, seed)
 
 
 def _split(
@@ -181,4 +164,4 @@ def _split(
         return training, reader.read(Path(str(given)), with_labels=True)
     if not 0 <= share < 1:
         raise InputError(f"validation is {given}. Give a file, or a share from 0 up to 1.")
-    return training.split(share, seed, by_class=reader.task.name == "classify") if share else (training, None)
+    return training.split(share, seed, by_class=reader.task.is_stratified) if share else (training, None)

@@ -1,0 +1,62 @@
+"""The next token."""
+
+from collections.abc import Callable, Mapping
+
+import numpy as np
+
+from benday.api.learner import Learner
+from benday.base.errors import ModelError
+from benday.data.batching import Batching
+from benday.data.dataset import Dataset
+from benday.data.feeding import Feeder
+from benday.data.texts import IGNORED, TOKENS, Labeller
+from benday.data.tokens import TextSettings
+from benday.ir.network import Signature
+from benday.ir.types import Array
+from benday.tasks.language import LanguageTask
+from benday.tasks.validation import scoring_size, share_of
+from benday.training.losses import CrossEntropy, Loss
+
+
+class _OwnTokens(Labeller):
+    is_causal = True
+
+    def label(self, ids: Array, mask: Array, rows: Array) -> tuple[Array, Array]:
+        return ids, np.where(mask, ids, IGNORED)
+
+
+class NextToken(LanguageTask):
+    name = "lm"
+
+    def labeller(self, settings: Callable[[], TextSettings]) -> Labeller:
+        return _OwnTokens()
+
+    def token_rows(self, settings: TextSettings, texts: list[str], trains: bool) -> tuple[list[Array], int]:
+        rows, cut = settings.rows(texts, keep_end=not trains)
+        if not trains:  # a prompt goes on, so it has no closing token
+            rows = [row[:-1] if len(row) > 1 and row[-1] in settings.special_ids else row for row in rows]
+        elif (end := settings.special("end")) is not None:
+            rows = [
+                np.append(row, end) if len(row) < settings.max_length and end not in row[-1:] else row for row in rows
+            ]
+        return rows, cut
+
+    def loss(self, kind: str, training: Dataset) -> Loss:
+        return CrossEntropy(self.description.output, shift=True)
+
+    def check(self, learner: Learner, inputs: Mapping[str, Signature], dataset: Dataset, batching: Batching) -> None:
+        """A model that sees later tokens would learn to copy them, at a loss near zero."""
+        rows = np.resize(dataset.batches(1)[0], scoring_size(learner, batching, self))
+        batch, ids, name = dataset.batch(share_of(rows, learner)), Feeder(inputs).ids, self.description.output
+        changed = batch[ids].copy()
+        changed[:, 1:] = changed[:, 1:] == 0
+        first, second = (
+            learner.evaluate(batch | {ids: each}, [name])[name][:, 0].copy() for each in (batch[ids], changed)
+        )
+        if not np.allclose(first, second, 1e-3, 1e-4, equal_nan=True):
+            raise ModelError(
+                "The model sees the tokens that it should predict, so it is not causal. Use --task masked-lm."
+            )
+
+    def places_to_predict(self, dataset: Dataset, settings: TextSettings) -> list[int]:
+        return [max(len(ids) - 1, 0) for ids in dataset.arrays[TOKENS]]

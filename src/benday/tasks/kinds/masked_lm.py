@@ -1,0 +1,55 @@
+"""Tokens that are hidden in the text."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from benday.base.errors import InputError
+from benday.data.dataset import Dataset
+from benday.data.texts import IGNORED, TOKENS, Labeller
+from benday.data.tokens import TextSettings
+from benday.ir.types import Array
+from benday.tasks.language import LanguageTask
+
+#: Of the tokens, BERT scores this share. Of those it hides most, and swaps some for random ones.
+SCORED, HIDDEN, SWAPPED = 0.15, 0.8, 0.1
+
+
+def _mask_token(settings: TextSettings) -> int:
+    if (token := settings.special("mask")) is None:
+        raise InputError("The tokenizer has no mask token, which masked-lm needs. Use --task lm for such a model.")
+    return token
+
+
+@dataclass
+class _Hiding(Labeller):
+    settings: TextSettings
+    mask_token: int
+
+    def label(self, ids: Array, mask: Array, rows: Array) -> tuple[Array, Array]:
+        random = np.random.default_rng([0, *rows])  # a row meets other rows in each epoch, and so gets another mask
+        draws = np.where(mask & ~np.isin(ids, self.settings.special_ids), random.random(ids.shape), 1)
+        is_scored = (draws < SCORED) | ((draws == draws.min(1, keepdims=True, initial=1)) & (draws < 1))
+        fates, others = random.random(ids.shape), random.integers(self.settings.vocabulary_size, size=ids.shape)
+        shown = np.where(fates < HIDDEN, self.mask_token, np.where(fates < HIDDEN + SWAPPED, others, ids))
+        return np.where(is_scored, shown, ids), np.where(is_scored, ids, IGNORED)
+
+
+class MaskedTokens(LanguageTask):
+    name = "masked-lm"
+
+    def labeller(self, settings: Callable[[], TextSettings]) -> Labeller:
+        chosen = settings()
+        return _Hiding(chosen, _mask_token(chosen))
+
+    def places_to_predict(self, dataset: Dataset, settings: TextSettings) -> list[int]:
+        """Each row's first mask."""
+        mask, places = _mask_token(settings), []
+        for row, ids in enumerate(dataset.arrays[TOKENS]):
+            if not (masks := np.flatnonzero(ids == mask)).size:
+                raise InputError(
+                    f"Text {row + 1} of {dataset.name} has no {settings.spelled(mask)} to fill in. Add one."
+                )
+            places.append(int(masks[0]))
+        return places

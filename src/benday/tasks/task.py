@@ -1,0 +1,130 @@
+"""What a task decides. Each file of `kinds/` holds one subclass, and the rest of this package is the same for all."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+
+from benday.api.learner import Learner
+from benday.base.errors import InputError, ModelError
+from benday.data.batching import Batching
+from benday.data.dataset import Dataset
+from benday.data.images import ImageDataset
+from benday.data.tables import Table
+from benday.data.texts import Labeller, TextDataset
+from benday.data.tokens import TextSettings
+from benday.formats.onnx.document import Document
+from benday.ir.network import Signature
+from benday.ir.types import FLOAT64, Array
+from benday.tasks.description import Description
+from benday.tasks.heads import Headed
+from benday.training.losses import CrossEntropy, Loss
+
+Columns = dict[str, list[Any]]
+#: For each batch: the numbers of its rows, and the scores of those rows.
+Scored = Iterator[tuple[Array, Array]]
+
+
+@dataclass(frozen=True)
+class Defaults:
+    batch_size: int
+    rate: float
+    fewest_steps: int  # small data gets more epochs, to reach this many
+    most_epochs: int
+
+
+class Task:
+    """This class itself stands for no task: the model trains and runs as it is."""
+
+    name: ClassVar[str | None] = None  # as in --task
+    losses: ClassVar[tuple[str, ...]] = ("cross-entropy",)  # what --loss may choose; the first is the default
+    reads_folders: ClassVar[bool] = False
+    is_stratified: ClassVar[bool] = False  # the held-out rows have each class's share
+    #: It needs no labels, and scores the whole vocabulary at each token. That is too much to fetch for many rows.
+    is_of_language: ClassVar[bool] = False
+    usual_length: ClassVar[int] = 256  # tokens in a row
+    most_held_out: ClassVar[int] = 2000  # more would cost time after each epoch, and say little more
+
+    def __init__(self, description: Description) -> None:
+        self.description = description
+
+    # Data
+
+    @classmethod
+    def is_suggested_by(cls, labels: list[str]) -> bool:
+        """Whether a table with these labels means this task, if none is given."""
+        return False
+
+    def labels_in_table(self, table: Table, place: int, document: Document) -> Array:
+        raise NotImplementedError
+
+    def labels_in_folder(self, folder: Path, images: list[Path], document: Document) -> Array:
+        raise NotImplementedError
+
+    def labels_in_arrays(self, dataset: Dataset, document: Document) -> Array:
+        if "labels" not in dataset.arrays:
+            raise InputError(f"{dataset.name} needs an array 'labels' with one entry for each row. Add it.")
+        return dataset.arrays["labels"]
+
+    def labeller(self, settings: Callable[[], TextSettings]) -> Labeller | None:
+        """What makes labels out of the tokens themselves, for data that has none."""
+        return None
+
+    def token_rows(self, settings: TextSettings, texts: list[str], trains: bool) -> tuple[list[Array], int]:
+        """A row of ids for each text, and how many were cut off."""
+        return settings.rows(texts)
+
+    def notes(self, training: Dataset) -> list[str]:
+        return []
+
+    # Training
+
+    def with_head(self, document: Document, sample: Mapping[str, Array], training: Dataset, seed: int) -> Headed:
+        """The model, ending in the tensor that the loss scores. `sample` is a batch of `training`."""
+        raise NotImplementedError
+
+    def loss(self, kind: str, training: Dataset) -> Loss:
+        """`kind` is one of `losses`."""
+        return CrossEntropy(self.description.output)
+
+    def defaults(self, training: Dataset) -> Defaults:
+        if isinstance(training, TextDataset | ImageDataset):
+            return Defaults(16, 1e-4, 100, 10)
+        return Defaults(32, 1e-2 if self.description.columns else 1e-3, 1000, 200)
+
+    def check(self, learner: Learner, inputs: Mapping[str, Signature], dataset: Dataset, batching: Batching) -> None:
+        """Before the first step, refuse a model that would train to no purpose."""
+
+    def metrics(self, loss: Loss | str, held_out: dict[str, float]) -> dict[str, float]:
+        """What follows from the held-out loss, and the accuracy if the loss is over classes."""
+        return {}
+
+    def shortfall(self, metrics: dict[str, float]) -> float:
+        """The epoch with the least is kept. The held-out loss decides among equals."""
+        return 0
+
+    # Predicting
+
+    def predictions(self, dataset: Dataset, scored: Scored) -> Columns:
+        """The columns to write beside the input's."""
+        rows, scores = zip(*scored, strict=True)
+        if len({each.shape[1:] for each in scores}) > 1 or sum(extent > 1 for extent in scores[0].shape[1:]) > 1:
+            raise ModelError(
+                f"The output {self.description.output!r} is not one row of scores for each example. Write a .npz file."
+            )
+        ordered = np.concatenate(scores)[np.argsort(np.concatenate(rows))].astype(FLOAT64)
+        ordered = ordered.reshape(len(ordered), -1)
+        return {"prediction": ordered[:, 0].tolist()} if ordered.shape[1] == 1 else self.columns_of(ordered)
+
+    def columns_of(self, scores: Array) -> Columns:
+        """For several scores in each row. They are shown as they are: another model's may be probabilities."""
+        names = self.description.labels or list(map(str, range(scores.shape[1])))
+        by_class = {f"score_{name}": each.tolist() for name, each in zip(names, scores.T, strict=True)}
+        return {"prediction": [names[each] for each in scores.argmax(1)]} | by_class
+
+
+def probabilities(logits: Array) -> Array:
+    powers = np.exp(logits - logits.max(-1, keepdims=True))
+    return np.asarray(powers / powers.sum(-1, keepdims=True))
