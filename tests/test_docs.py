@@ -11,7 +11,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from benday.importer.node import CONVERTERS
 from support import ROOT
 from support.helpers import labelled, perceptron
 from support.sample_files import image_model, write_csv
@@ -41,10 +40,11 @@ def workplace(tmp_path, monkeypatch):
 
 @pytest.mark.usefixtures("workplace")
 @pytest.mark.parametrize("page", with_blocks("python"), ids=lambda page: page.name)
-def test_examples_run(page, monkeypatch):
-    monkeypatch.setattr("benday.importer.node.CONVERTERS", dict(CONVERTERS))
+def test_examples_run(page):
+    """Those that are whole source files are left to test_extending.py."""
+
     names = {"batches": [labelled(), labelled(seed=1)], "__name__": "example"}
-    for example in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
+    for example in re.findall(r"```python\n(?!# src/)(.*?)```", page.read_text(), re.DOTALL):
         exec(compile(example, page.name, "exec"), names)
 
 

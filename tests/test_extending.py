@@ -1,0 +1,66 @@
+"""The files that docs/architecture.md adds are all that an op, a pattern or a task needs."""
+
+import json
+import os
+import re
+import shutil
+
+import numpy as np
+import onnx
+import pytest
+
+from support import ROOT
+from support.helpers import command, normal, parse, perceptron
+from support.sample_files import measurements, read_csv
+
+
+@pytest.fixture(scope="module")
+def extended(tmp_path_factory):
+    """Runs a command on a copy of the package that has them."""
+    root = tmp_path_factory.mktemp("extended")
+    shutil.copytree(ROOT / "src" / "benday", root / "src" / "benday")
+    added = re.findall(r"```python\n# (src/\S+)\n(.*?)```", (ROOT / "docs/architecture.md").read_text(), re.DOTALL)
+    assert len(added) == 3
+    for path, source in added:
+        (root / path).write_text(source)
+
+    def run(line):
+        done = command(*line.split(), "--json", env=os.environ | {"PYTHONPATH": str(root / "src")})
+        assert done.returncode == 0, done.stderr
+        return json.loads(done.stdout)
+
+    return run
+
+
+@pytest.fixture(autouse=True)
+def _in_a_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def test_an_op_runs_and_trains(extended):
+    x, w = normal(6, 3), normal(3, seed=1)
+    model = parse("(float[n,3] x) => (float[n,3] y) { h = Mul(x, w) y = com.example.Snake<alpha=2.0>(h) }", w=w)
+    model.opset_import.add(domain="com.example", version=1)
+    onnx.save(model, "m.onnx")
+    np.savez("data.npz", x=x, labels=np.zeros_like(x))
+    result = extended("train m.onnx data.npz --optimizer sgd --lr 1 --steps 1 --trainable w -o out.onnx")
+    y = x * w + np.sin(2 * x * w) ** 2 / 2
+    assert result["loss"] == pytest.approx(np.mean(y**2), rel=1e-5)
+    gradient = (2 * y * (1 + np.sin(4 * x * w)) * x).sum(0) / x.size
+    trained = onnx.numpy_helper.to_array(onnx.load("out.onnx").graph.initializer[0])
+    np.testing.assert_allclose(trained, w - gradient, atol=1e-5)
+
+
+def test_a_pattern_applies_and_can_be_turned_off(extended):
+    onnx.save(parse("(float[4] x) => (float[4] y) { r = Relu(x) a = Abs(r) y = Exp(a) }"), "m.onnx")
+    assert extended("plan m.onnx --inference")["applied"] == {"AbsOfRelu": 1}
+    assert extended("plan m.onnx --inference --disable AbsOfRelu")["applied"] == {}
+
+
+def test_a_task_trains_and_predicts(extended, tmp_path):
+    _, x = measurements(tmp_path / "data.csv", lambda x: 1 / (1 + np.exp(-2 * x[:, 1])))
+    perceptron().save("m.onnx")
+    extended("train m.onnx data.csv --task chance -o tuned.onnx")
+    extended("run tuned.onnx data.csv -o found.csv")
+    found = [float(row["prediction"]) for row in read_csv(tmp_path / "found.csv")]
+    np.testing.assert_allclose(found, 1 / (1 + np.exp(-2 * x[:, 1])), atol=0.1)
