@@ -19,7 +19,7 @@ from support.helpers import assert_same, normal
 FORMS = {
     "plain": (Form(0.3), ()),
     "capped and biased": (Form(0.5, cap=2), ("bias",)),
-    "filled": (Form(0.3), ("bias", "mask", "fill")),
+    "filled": (Form(0.3), ("bias", "offset", "mask", "fill")),
     "causal": (Form(0.3, band=(-999, 2)), ()),
     "windowed, with empty rows": (Form(0.3, band=(-40, -2), mends=True), ("bias",)),
     "in segments": (Form(0.3, mends=True), ("query_segments", "key_segments")),
@@ -36,6 +36,7 @@ def arrays_for(sizes, roles, dtype=np.float64):
         "keys": (batch, shared, keys, depth),
         "values": (batch, shared, keys, width),
         "bias": (1, heads, queries, keys),
+        "offset": (batch, 1, 1, keys),
         "fill": (batch, 1, 1, keys),
     }
     arrays = {role: random.normal(size=shape).astype(dtype) for role, shape in floats.items()} | {
@@ -53,7 +54,9 @@ def by_numpy(form, arrays):
     keys, values = (arrays[role].repeat(queries.shape[1] // arrays[role].shape[1], 1) for role in ("keys", "values"))
     scores = queries @ keys.swapaxes(2, 3) * form.scale
     scores = np.tanh(scores / form.cap) * form.cap if form.cap else scores
-    scores = np.where(arrays.get("mask", True), scores + arrays.get("bias", 0), arrays.get("fill", 0))
+    scores = np.where(
+        arrays.get("mask", True), scores + arrays.get("bias", 0) + arrays.get("offset", 0), arrays.get("fill", 0)
+    )
     ahead, (least, most) = np.arange(keys.shape[2]) - np.arange(queries.shape[2])[:, None], form.band or (-999, 999)
     is_seen = (least <= ahead) & (ahead <= most) & (arrays.get("query_segments") == arrays.get("key_segments"))
     powers = np.exp(scores) * is_seen

@@ -27,6 +27,7 @@ SPELLINGS = {
     "capped": f"{PRODUCT} d = Div(s, c) e = Tanh(d) f = Mul(e, c) m = Add(f, learned) w = Softmax(m)",
     "emptied afterwards": f"{PRODUCT} m = Add(s, minus_infinity) p = Softmax(m) e = Less(minus_infinity, zero) "
     "w = Where(e, zero, p)",
+    "biased twice": f"{PRODUCT} b = Add(s, learned) m = Add(b, lowest) d = Mul(m, c) w = Softmax(d)",
     "causal": f"{PRODUCT} m = Add(s, triangle) w = Softmax(m)",
     "windowed": f"{PRODUCT} m = Where(window, s, never) n = Add(m, triangle) w = Softmax(n)",
     "with the heads in the batch": "a = Reshape(q, rows) b = Reshape(t, columns) s = MatMul(a, b) "
@@ -126,3 +127,16 @@ def test_the_arena_grows_in_proportion_to_the_sequence():
     trainer = bd.Trainer(small_bert(longest=5120), bd.CrossEntropy("logits"), threads=1)
     short, long = (trainer.plan(dict.fromkeys(("input_ids", "labels"), np.zeros((2, n), int))) for n in (512, 5120))
     assert long.arena_bytes < 11 * short.arena_bytes
+
+
+def test_a_bias_for_each_head_and_a_mask_for_each_row_are_not_added_up_first():
+    def arena(steps):
+        text = "(float[16,4,256,8] q, float[16,1,1,256] mask, float[1,4,256,256] bias) => (float[16,4,256,8] y)"
+        model = bd.load(
+            parse(f"{text} {{ t = Transpose <perm = [0, 1, 3, 2]> (q) {PRODUCT} {steps} y = MatMul(w, q) }}")
+        )
+        return (
+            bd.Runner(model).plan({name: np.zeros(each.shape, "f") for name, each in model.inputs.items()}).arena_bytes
+        )
+
+    assert arena("b = Add(s, bias) m = Add(b, mask) w = Softmax(m)") < 1.05 * arena("b = Add(s, bias) w = Softmax(b)")

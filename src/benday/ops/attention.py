@@ -3,7 +3,7 @@
 Each weight of the result is worked out in these steps, of which an op has any that it needs:
 
     score = scale * (query . key), then cap * tanh(score / cap)
-    score = where(mask, score + bias, fill)
+    score = where(mask, score + bias + offset, fill)
     score = -inf outside the `band`, and between different segments
     weight = softmax(score), with zero for NaN if it `mends`
     weight = dropout(where(keep, weight, 0))
@@ -26,7 +26,8 @@ from benday.ops.compose import cast, expand, iota, move_axis, pad, reshape, sum_
 
 #: The operands that may follow the queries, keys and values. Each broadcasts against the scores, and has their rank.
 #: The segments are int32, with a row for each query and a column for each key. The key is the dropout's.
-OPTIONAL = ("bias", "mask", "fill", "query_segments", "key_segments", "keep", "key")
+#: The offset is a second bias, since the sum of one for each head and one for each row is as large as the scores.
+OPTIONAL = ("bias", "offset", "mask", "fill", "query_segments", "key_segments", "keep", "key")
 #: With fewer heads than this in a batch, each is differentiated in several parts, of at least so many queries.
 FEWEST_UNITS, QUERIES_PER_PART = 8, 128
 
@@ -72,17 +73,17 @@ class _Plain:
         self.capped = scores = self.queries.apply("MatMul", move_axis(self.keys, -1, -2)) * self.form.scale
         if self.form.cap:
             self.capped = scores = (scores / self.form.cap).apply("Tanh") * self.form.cap
-        if "bias" in given:
-            scores = scores + widen(given["bias"])
+        for term in filter(None, map(given.get, ("bias", "offset"))):
+            scores = scores + widen(term)
         if "mask" in given:
             scores = where(given["mask"], scores, widen(given["fill"]))
         if self.form.band:
             ahead, (least, most) = iota(op.graph, scores.shape, -1) - iota(op.graph, scores.shape, -2), self.form.band
             is_inside = ahead.apply("GreaterOrEqual", least).apply("And", ahead.apply("LessOrEqual", most))
-            scores = scores + where(is_inside, 0, scores.like(-math.inf))
+            scores = where(is_inside, scores, -math.inf)
         if "query_segments" in given:
             is_same = given["query_segments"].apply("Equal", given["key_segments"])
-            scores = scores + where(is_same, 0, scores.like(-math.inf))
+            scores = where(is_same, scores, -math.inf)
         weights = scores.apply("Softmax", axis=scores.rank - 1)
         self.weights = where(weights.apply("IsNaN"), 0, weights) if self.form.mends else weights
 
@@ -154,7 +155,7 @@ class Attention(Primitive):
                 return reshape(shares if shares.size == x.size else total(shares, [0, -3]), x.shape)
             own = found["scores"]
             if "mask" in given:
-                own = where(given["mask"], own, 0) if role == "bias" else where(given["mask"], 0, own)
+                own = where(given["mask"], 0, own) if role == "fill" else where(given["mask"], own, 0)
             return sum_to(own, x.shape)
 
         return [cast(gradient_of(role, x), x.dtype) if role in roles else None for role, x in given.items()]

@@ -13,7 +13,7 @@ from dataclasses import replace
 import numpy as np
 
 from benday.ir.graph import Op, Tensor, ancestors, evaluate
-from benday.ir.types import INT32, Array, Shape, is_float, widened
+from benday.ir.types import INT32, Array, Shape, broadcast_shapes, is_float, widened
 from benday.ops.attention import Form, attend, scores_shape
 from benday.ops.compose import expand, reshape, squeeze, transpose, where, widen
 from benday.ops.contraction import as_einsum
@@ -145,7 +145,9 @@ class _Description:
         return bool(number) and self._scale(number if op.type == "Mul" else 1 / number)
 
     def _update(self, change: Callable[[Tensor], Tensor]) -> None:
-        self.operands |= {role: change(self.operands[role]) for role in ("bias", "fill") if role in self.operands}
+        self.operands |= {
+            role: change(self.operands[role]) for role in ("bias", "offset", "fill") if role in self.operands
+        }
 
     def _scale(self, factor: float) -> bool:
         self.form = replace(self.form, scale=self.form.scale * factor, cap=self.form.cap * factor)
@@ -155,9 +157,17 @@ class _Description:
     def _shift(self, term: Tensor) -> bool:
         known = _known(term)
         if known is None or not (np.all((known == 0) | (known == -math.inf)) and self._narrow(known == 0)):
-            self._update(lambda x: x + term)
-            self.operands.setdefault("bias", term)
+            role = min(("bias", "offset"), key=lambda role: self._growth(role, term))
+            for each in ("fill", role):
+                if each in self.operands:
+                    self.operands[each] += term
+            self.operands.setdefault(role, term)
         return True
+
+    def _growth(self, role: str, term: Tensor) -> int:
+        """The elements that adding the term to that operand would take, beyond the larger of the two."""
+        shape = self.operands.get(role, term).shape
+        return math.prod(broadcast_shapes(shape, term.shape)) - max(math.prod(shape), term.size)
 
     def _select(self, chosen: Tensor, other: Tensor) -> bool:
         operands = self.operands

@@ -51,7 +51,7 @@ def attention_launch(entry: Entry, threads: int) -> Launch:
     offsets = list(accumulate(_scratch(strip, keys, stride, depth, width, bool(wanted), dtype), initial=0))
     extents, strides = _leading_axes(accesses, parts)
     arguments = [queries, keys, depth, width, strip, KEY_BLOCK, stride, parts, *(form.band or (-queries, keys))]
-    masks = (accesses[role] for role in ("bias", "mask", "fill", "query_segments", "key_segments") if role in accesses)
+    masks = (accesses[role] for role in OPTIONAL if role in accesses and role not in ("keep", "key"))
     masks_vary = bool(form.band) or any(len(leading) in each.moving_axes for each in masks)
     arguments += [
         form.mends,

@@ -112,6 +112,11 @@ ROUTINE const TYPE *apply_masks(const struct head *head, struct strip s, i64 que
     if (of[BIAS].start) load(of + BIAS, query, s, spare);
     else fill(spare, s.first, s.end, 0);
     EACH_KEY(s) row[KEY] = row[KEY] * scale + spare[KEY];
+    if (of[OFFSET].start) {
+        load(of + OFFSET, query, s, spare);
+        EACH_KEY(s) row[KEY] += spare[KEY];
+    }
+
     if (of[MASK].start) {
         mask = load(of + MASK, query, s, head->arrays[MASK_ROW]);
         load(of + FILL, query, s, spare);

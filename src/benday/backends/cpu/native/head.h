@@ -13,7 +13,7 @@
 
 enum { TRUTH = BFLOAT16 + 1, INTEGER }; /* formats, beside those of kernel.h */
 enum {
-    QUERIES, KEYS, VALUES, BIAS, MASK, FILL, QUERY_SEGMENTS, KEY_SEGMENTS, KEEP, RANDOM_KEY, GRADIENT,
+    QUERIES, KEYS, VALUES, BIAS, OFFSET, MASK, FILL, QUERY_SEGMENTS, KEY_SEGMENTS, KEEP, RANDOM_KEY, GRADIENT,
     RESULT, BY_QUERIES, BY_KEYS, BY_VALUES, BY_SCORES, ROLES
 };
 /* The arrays in scratch memory. The gradient alone has those of the second line. */
