@@ -139,3 +139,10 @@ def test_an_output_that_would_lose_data_or_mislead_is_refused(line, message, tun
     done = command(*line.split(), cwd=tuned)
     assert (done.returncode, message in " ".join(done.stderr.split())) == (2, True)
     assert {path: path.read_bytes() for path in tuned.iterdir()} == before
+
+
+def test_a_table_cannot_validate_arrays_that_have_no_task(tmp_path):
+    np.savez(tmp_path / "data.npz", x=normal(9, 5), labels=np.arange(9) % 3)
+    path, _ = measurements(tmp_path / "held.csv", lambda x: 1 + (x[:, 1] > 0))
+    with pytest.raises(bd.InputError, match="--task"):
+        bd.prepare(perceptron(), tmp_path / "data.npz", validation=path)

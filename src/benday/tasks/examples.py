@@ -63,6 +63,9 @@ class Reader:
 
     def _choose(self, name: str) -> None:
         """For data that was given with no task."""
+        if self.is_settled:
+            raise InputError("Without a task, arrays are fed as they are. Validate on a .npz file too, or give --task.")
+
         self.description.name = name
         self.task = task_of(self.description)
 
