@@ -120,3 +120,18 @@ def test_a_cached_image_keeps_its_errors_its_constants_and_the_values_that_decid
         with pytest.raises(bd.InputError, match=r"node '\{a\}' has the value 20000 at \[1\]"):
             runner.run({"i": [5, 20_000], "shape": [2, 1]})
     assert len(compiles) == 1  # the import that finds which values are needed
+
+
+def test_source_that_has_changed_since_the_import_gives_no_key(monkeypatch):
+    assert image_cache._compiler_digest.__wrapped__()
+    monkeypatch.setattr(image_cache, "IMPORTED_AT", 0)
+    assert image_cache._compiler_digest.__wrapped__() is None
+
+
+@pytest.mark.usefixtures("compiles")
+def test_a_plan_is_not_kept_under_settings_that_came_after_it():
+    trainer = bd.Trainer(model(), loss := bd.CrossEntropy("logits"), bd.SGD(lr=0.1), threads=1)
+    trainer.plan(labelled())
+    loss.label_smoothing = 0.5
+    trainer.step(labelled())
+    assert stepped(loss=bd.CrossEntropy("logits", label_smoothing=0.5))["loss"] != stepped()["loss"]

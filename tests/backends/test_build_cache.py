@@ -2,6 +2,7 @@ import gc
 import os
 import re
 import shutil
+import signal
 import subprocess
 import sys
 import threading
@@ -181,3 +182,11 @@ def test_no_text_from_a_model_reaches_the_c_source(folder):
     sources = [path.read_text() for path in folder.glob("*.c")]
     assert sources
     assert not any("marker" in source for source in sources)
+
+
+def test_the_runtime_is_built_though_its_early_start_was_interrupted(tmp_path, monkeypatch):
+    monkeypatch.setenv("BENDAY_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("CC", "cc -O0")
+    (loader := current_loader()).start_on_runtime()
+    loader._runtime._process.send_signal(signal.SIGTERM)
+    run(3)

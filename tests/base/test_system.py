@@ -22,7 +22,7 @@ def limits_v2(folder, cpu="250000 100000", memory=4 * GIB):
 
 
 def limits_v1(folder, quota=250000, memory=4 * GIB):
-    cpu, used = f"cpu,cpuacct/{folder}", f"rss 5\ntotal_cache {2 * GIB}\ntotal_rss {GIB}\ntotal_rss_huge {GIB}"
+    cpu, used = f"cpu,cpuacct/{folder}", f"rss 5\nshmem 7\ntotal_cache {2 * GIB}\ntotal_rss {GIB - 7}\ntotal_shmem 7"
     return {f"{cpu}/cpu.cfs_quota_us": quota, f"{cpu}/cpu.cfs_period_us": 100000} | {
         f"memory/{folder}/memory.limit_in_bytes": memory,
         f"memory/{folder}/memory.stat": used,

@@ -29,7 +29,8 @@ class Compiler:
         self._options = Options(backend.target, fuse="Fuse" in switches, in_place="InPlace" in switches)
         #: The inputs whose values decide a shape. Compiles find more of them.
         self.decisive = {CACHE_SWITCH} & set(recipe.network.inputs)
-        self._planned: dict[Hashable, Compiled] = {}  # the last plan, which its first call need not make again
+        #: The last plan, which its first call need not make again.
+        self._planned: dict[Hashable, Compiled] = {}
 
     def kind_of(self, request: Request, arrays: Arrays) -> Hashable:
         """Calls of one kind run the same image."""
@@ -51,16 +52,16 @@ class Compiler:
         return self._with(self._fitted, request, arrays)
 
     def plan(self, request: Request, arrays: Arrays, names: Collection[str]) -> Plan:
-        compiled = self.compile(request, arrays)
-        self._planned = {self.kind_of(request, arrays): compiled}
+        key, compiled = self._with(lambda given: (key_of(given), self._fitted(given)), request, arrays)
+        self._planned = {key or self.kind_of(request, arrays): compiled}
         return Plan(compiled.schedule, compiled.image, self._options.in_place, compiled.applied, names)
 
     def image(self, request: Request, arrays: Arrays, room: int) -> Image:
         """One that takes at most `room`: from the cache, or else compiled and kept there."""
-        planned = self._planned.pop(self.kind_of(request, arrays), None)
 
         def find_or_compile(given: Compilation) -> Image:
             key = key_of(given)
+            planned = self._planned.pop(key or self.kind_of(request, arrays), None)
             if key and (image := find_image(key)):
                 return self._within(room, given, image)
             compiled = planned or self._fitted(given)

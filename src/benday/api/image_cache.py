@@ -2,6 +2,7 @@
 
 import json
 import sys
+import time
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import fields, is_dataclass
@@ -22,6 +23,7 @@ from benday.ir.definition import DEFINITIONS
 
 #: A larger image holds weights of its own, and the plan takes less time than the disk would.
 LARGEST_CONSTANTS = 32 << 20
+IMPORTED_AT = time.time()
 
 
 class _ForeignError(Exception):
@@ -51,19 +53,27 @@ def _described(subject: object) -> object:
 
 
 @cache
-def _compiler_digest() -> str:
-    """The package's own source, and the libraries that take part in folding and importing."""
+def _compiler_digest() -> str | None:
+    """The package's own source, and the libraries that take part in folding and importing.
+
+    None if the source is not what this process runs, as after an upgrade under an open notebook.
+    """
     sources = sorted(Path(str(files("benday"))).rglob("*.py"))
     versions = sys.version, np.__version__, ml_dtypes.__version__, ONNX_VERSION
-    return digest_of(*versions, *map(Path.read_bytes, sources))
+    with suppress(OSError):
+        digest = digest_of(*versions, *map(Path.read_bytes, sources))
+        if sources and max(each.stat().st_ctime for each in sources) < IMPORTED_AT:
+            return digest
+    return None
 
 
 def key_of(given: Compilation) -> str | None:
     """None if its image cannot be kept."""
-    if not all(map(_is_ours, (*map(type, DEFINITIONS.values()), *CONVERTERS.values()))):
+    compiler = _compiler_digest()
+    if not compiler or not all(map(_is_ours, (*map(type, DEFINITIONS.values()), *CONVERTERS.values()))):
         return None
     try:
-        return digest_of(_compiler_digest(), *DEFINITIONS, json.dumps(_described(given)))
+        return digest_of(compiler, *DEFINITIONS, json.dumps(_described(given)))
     except _ForeignError:
         return None
 

@@ -77,10 +77,12 @@ class BuildCache:
         """A private folder, from which `publish` can move files in."""
         self.folder.mkdir(parents=True, exist_ok=True, mode=0o700)
         (path := self.folder / f"{uuid.uuid4().hex}.part").mkdir()
+        owner = os.getpid()
         try:
             yield path
         finally:
-            shutil.rmtree(path, ignore_errors=True)
+            if os.getpid() == owner:  # a forked child that drops this leaves its parent's work alone
+                shutil.rmtree(path, ignore_errors=True)
         if self._room < 0:
             self.trim()
 

@@ -13,6 +13,8 @@ import itertools
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from benday.backends.image import STATE, Borrowed, Transfer
 from benday.ir.graph import FOLDING_LIMIT
 from benday.ir.types import UINT8, Array
@@ -66,7 +68,7 @@ class CommandWriter:
             if borrowed := Borrowed(buffer.key[1]) if buffer.space == "frozen" else self._source_of(buffer.key):
                 self.borrowed[base] = borrowed
             else:
-                self.constants[base] = buffer.key.reshape(-1).view(UINT8)
+                self.constants[base] = np.require(buffer.key, requirements="A").reshape(-1).view(UINT8)
         return self._bases[identity]
 
     def _source_of(self, array: Array) -> Borrowed | None:

@@ -95,7 +95,7 @@ class Image:
             str(base): each for base, each in described.pop("constants").items()
         }
         listed = {name: list(each.items()) if isinstance(each, dict) else each for name, each in described.items()}
-        text = json.dumps(listed, default=lambda dtype: dtype.name)
+        text = json.dumps(listed, default=lambda each: each.name if isinstance(each, np.dtype) else each.item())
         return safetensors.numpy.save(arrays | {"description": np.frombuffer(text.encode(), UINT8)})
 
     @staticmethod

@@ -56,10 +56,9 @@ def _rooms() -> Iterator[int]:
     for folder in _control_groups("memory"):
         limit = (_text(folder / "memory.max") or _text(folder / "memory.limit_in_bytes")).strip()
         if limit.isdecimal():
-            used = re.findall(
-                r"^(?:anon|shmem|total_rss|total_shmem) (\d+)", _text(folder / "memory.stat"), re.MULTILINE
-            )
-            yield int(limit) - sum(map(int, used))
+            counts = dict(re.findall(r"(\w+) (\d+)", _text(folder / "memory.stat")))
+            used = ("total_rss", "total_shmem") if "total_rss" in counts else ("anon", "shmem")  # v1 or v2
+            yield int(limit) - sum(int(counts.get(name, 0)) for name in used)
 
 
 def available_bytes() -> int:

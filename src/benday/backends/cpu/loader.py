@@ -3,6 +3,7 @@
 import os
 import threading
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from functools import cache
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ from benday.backends.cache import BuildCache, current_cache
 from benday.backends.codegen.c_source import function_source
 from benday.backends.cpu.runtime import Runtime
 from benday.backends.cpu.toolchain import Build, Library, Toolchain
+from benday.base.errors import ToolchainError
 from benday.base.sizes import ceil_divide
 
 PRELUDE = '#include "scalar.h"\n'
@@ -52,6 +54,12 @@ class Loader:
                 )
 
     def _finished_runtime(self) -> Runtime:
+        """A build that began long ago may have met a Ctrl-C, or a cleared cache. So only a second failure counts."""
+        with suppress(ToolchainError):
+            return self._wait_for_runtime()
+        return self._wait_for_runtime()
+
+    def _wait_for_runtime(self) -> Runtime:
         while not isinstance(self._runtime, Runtime):
             self.start_on_runtime()
             with self._lock:
