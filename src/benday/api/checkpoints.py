@@ -14,6 +14,7 @@ from safetensors.numpy import save_file
 from benday.backends.store import WeightStore
 from benday.base.errors import InputError, ModelError
 from benday.base.files import PathLike, replacing_path
+from benday.base.mapped import require_unchanged
 from benday.distributed.replicas import Replicas
 from benday.ir.types import Array, Type, widened
 from benday.training.recipe import COUNTERS, SCALE, Recipe, SlotKey
@@ -72,6 +73,8 @@ class Checkpoint:
                 with replacing_path(self.path) as temporary:
                     try:
                         save_file(arrays, temporary, metadata)
+                        require_unchanged(store.files)
+
                     except SafetensorError as error:
                         raise InputError(f"Cannot write {str(self.path)!r}: {error}. Choose another place.") from error
 

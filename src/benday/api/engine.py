@@ -14,6 +14,7 @@ from benday.backends.device import Allocation, Executable, Stream
 from benday.backends.image import Image, Place
 from benday.backends.store import WeightStore
 from benday.base.errors import InputError
+from benday.base.mapped import require_unchanged
 from benday.base.sizes import ceil_divide
 from benday.distributed.replicas import Replicas
 from benday.ir.types import BOOL, INT64, Array, DType, widened
@@ -101,12 +102,16 @@ class Engine:
     def run(
         self, request: Request, batch: Batch, coefficients: ArrayLike = (), seconds: Array | None = None
     ) -> dict[str, Array]:
+        require_unchanged(self.store.files)
         executable, arrays, terms = self._check_unless_as_before(request, batch)
         others = {"coefficients": coefficients, "terms": terms}
         inputs = [
             arrays[feed.name] if feed.source == "batch" else others[feed.source] for feed, _ in executable.image.inputs
         ]
-        return executable.run(self._arena_for(executable.image), self.store, inputs, seconds)
+        try:
+            return executable.run(self._arena_for(executable.image), self.store, inputs, seconds)
+        finally:
+            require_unchanged(self.store.files)
 
     def profile(self, request: Request, batch: Batch, coefficients: ArrayLike = ()) -> Array:
         """The median seconds of each kernel and collective, in the plan's order. A step's updates are made."""
@@ -123,6 +128,7 @@ class Engine:
         keep: Literal["final", "sum"] | int,
     ) -> dict[str, Array]:
         """`coefficients` gives the optimizer's for so many updates. `keep` may be a period."""
+        require_unchanged(self.store.files)
         executable, arrays, terms = self._check(request, batches, in_series=True)
         image, steps = executable.image, len(next(iter(arrays.values())))
         for name in self.compiler.decisive.intersection(arrays):
@@ -144,7 +150,10 @@ class Engine:
         }
         inputs = [stream(feed, place) for feed, place in image.inputs if place.size]
         results = [Stream(kept[name], place, period) for name, place in image.results.items() if place.size]
-        executable.run_series(self._arena_for(image), self.store, steps, inputs, results, keep == "sum")
+        try:
+            executable.run_series(self._arena_for(image), self.store, steps, inputs, results, keep == "sum")
+        finally:
+            require_unchanged(self.store.files)
         return {name: rows[0, ...] if isinstance(keep, str) else rows[: steps // period] for name, rows in kept.items()}
 
 

@@ -189,7 +189,7 @@ class Learner:
                 return self._original.arrays[name]
             return self.weight(name).astype(self.recipe.weights[name].dtype, copy=False)
 
-        write_for_inference(self._original, path, array_of)
+        write_for_inference(self._original, path, array_of, self.engine.store.files)
 
 
 def _with_loss(model: Model, loss: object) -> tuple[Document, Loss | str]:

@@ -7,6 +7,7 @@ from benday.backends.backend import Backend
 from benday.backends.cpu.backend import CpuBackend
 from benday.backends.store import StoreLayout, WeightStore
 from benday.base.arguments import whole_number
+from benday.base.mapped import files_behind, require_unchanged
 from benday.formats.onnx.document import Document
 from benday.importer.network import OnnxNetwork
 from benday.models.lora import base_names
@@ -26,9 +27,11 @@ def recipe_for(document: Document, also_weights: Iterable[str] = (), **settings:
 
 
 def store_for(recipe: Recipe, document: Document, backend: Backend) -> WeightStore:
+    require_unchanged(files := files_behind(document.arrays.values()))
     store = WeightStore(backend.open(), StoreLayout.of(recipe, backend.target.alignment), recipe.network.constants)
     for name in recipe.weights:
         store.write(("weight", name), document.arrays[name])
+    require_unchanged(files)
     return store
 
 

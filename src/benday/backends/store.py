@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike
 
 from benday.backends.device import Allocation, Device
 from benday.backends.image import Place
+from benday.base.mapped import files_behind
 from benday.base.sizes import round_up
 from benday.ir.arrays import raw_bytes
 from benday.ir.types import Array, Type
@@ -51,6 +52,8 @@ class WeightStore:
         self._borrowed: dict[str, Allocation] = {}
         #: Replaced whenever a weight moves, so that an executable can tell whether its addresses still hold.
         self.version = object()
+        #: Those in which its constants and frozen weights lie. Whoever has read any checks them afterwards.
+        self.files = files_behind(constants.values())
 
     def borrow(self, name: str) -> Allocation:
         """The memory of a frozen weight or a constant."""
@@ -74,9 +77,10 @@ class WeightStore:
         if key[1] not in self._borrowed or raw_bytes(array) != raw_bytes(self.read(key)):
             order = sorted(range(array.ndim), key=lambda axis: -place.strides[axis])
             self._borrowed[key[1]], self.version = self.device.adopt(array.transpose(order)), object()
+            self.files |= files_behind([self.read(key)])
 
     def with_new_state(self, layout: StoreLayout) -> WeightStore:
         """A store with the same frozen weights, and a state of zeros."""
         other = WeightStore(self.device, layout, self._constants)
-        other._borrowed = dict(self._borrowed)
+        other._borrowed, other.files = dict(self._borrowed), set(self.files)
         return other

@@ -1,14 +1,16 @@
 """The public face of a loaded model."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 
 from benday.base.errors import InputError
 from benday.base.files import PathLike
+from benday.base.mapped import MappedFile, files_behind
 from benday.formats.onnx.document import Document
 from benday.formats.onnx.editing import switch_to_inference
 from benday.formats.onnx.reading import Source, read_document
 from benday.formats.onnx.writing import write_document
 from benday.importer.priorities import write_priorities
+from benday.ir.arrays import read_only
 from benday.ir.network import Signature
 from benday.ir.types import Array
 from benday.models.cautions import lost_information
@@ -36,7 +38,7 @@ class Model:
     @property
     def parameters(self) -> dict[str, Array]:
         """Name to read-only array, for the initializers that train by default."""
-        return {name: self._document.arrays[name] for name in self._document.parameter_names}
+        return {name: read_only(self._document.arrays[name]) for name in self._document.parameter_names}
 
     def prefer_inplace(self, tensor: str, priorities: Mapping[str, float]) -> None:
         """Set priorities for the in-place variants of the op that produces `tensor`. Zero or less forbids one."""
@@ -44,7 +46,8 @@ class Model:
 
     def save(self, path: PathLike) -> None:
         """Write plain ONNX, atomically. Which initializers train is kept in its metadata."""
-        _write(self._document.copy(), path, self._document.arrays.__getitem__)
+        arrays = self._document.arrays
+        _write(self._document.copy(), path, arrays.__getitem__, files_behind(arrays.values()))
 
     def __repr__(self) -> str:
         count = sum(array.size for array in self.parameters.values())
@@ -77,13 +80,17 @@ def document_of(model: Model) -> Document:
     return model._document
 
 
-def _write(document: Document, path: PathLike, array_of: Callable[[str], Array]) -> None:
+def _write(
+    document: Document, path: PathLike, array_of: Callable[[str], Array], sources: Collection[MappedFile]
+) -> None:
     write_roles(document)
-    write_document(document, path, array_of)
+    write_document(document, path, array_of, sources)
 
 
-def write_for_inference(source: Document, path: PathLike, array_of: Callable[[str], Array]) -> None:
+def write_for_inference(
+    source: Document, path: PathLike, array_of: Callable[[str], Array], sources: Collection[MappedFile]
+) -> None:
     """With those arrays, dropout off, running statistics in use and adapters merged."""
     document = source.copy()
     switch_to_inference(document)
-    _write(document, path, merge_adapters(document, array_of))
+    _write(document, path, merge_adapters(document, array_of), sources)

@@ -54,12 +54,12 @@ class CpuExecutable(Executable):
         loader = current_loader()
         self._load = partial(loader.load, processes=min(threads, usable_cores()))
         self._loaded = self._load(image.sources)
+        self._loaded.runtime.watch_mapped_files()
         self._loaded_for_series: Loaded | None = None
         self._kernels = np.array([*self._loaded.addresses, *self._exchanges.addresses], np.uintp)
         self._places = [*(place for _, place in image.inputs), *image.results.values()]
         self._bases = np.zeros(image.base_count + len(self._places), np.uintp)  # a series has a base for each place
-        self._constants = {base: np.require(each, requirements="A") for base, each in image.constants.items()}
-        for base, array in self._constants.items():
+        for base, array in image.constants.items():
             self._bases[base] = array.ctypes.data
         self._store_version: object = None
         self._run = partial(self._loaded.runtime.run, threads=threads if max(image.tasks, default=0) > 1 else 1)

@@ -4,6 +4,7 @@ import ctypes
 import os
 
 from benday.backends.cpu.toolchain import Library
+from benday.base.mapped import RANGES
 from benday.base.system import usable_cores
 
 #: About a millisecond of spinning. With more threads than cores, a spinning one only keeps a working one waiting.
@@ -36,6 +37,12 @@ class Runtime:
             return int(self._run(ctypes.byref(settings)))
         finally:
             idle.append(team)
+
+    def watch_mapped_files(self) -> None:
+        """A process that maps none keeps its signal handlers as they are."""
+        if RANGES.any():
+            watch = self._library.address("benday_watch_mapped")
+            ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(watch)(RANGES.ctypes.data, len(RANGES))
 
     def forget_teams(self) -> None:
         self._idle = {}

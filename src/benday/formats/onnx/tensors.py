@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -10,8 +10,12 @@ import onnx
 from onnx import numpy_helper
 
 from benday.base.errors import ModelError
+from benday.base.mapped import MappedFile
 from benday.formats.onnx.protos import numpy_dtype
 from benday.ir.types import SUPPORTED, Array
+
+#: Smaller tensors are copied, so that a few constants do not tie a trainer to the file.
+SMALLEST_MAPPED = 4096
 
 
 @dataclass(frozen=True)
@@ -20,6 +24,7 @@ class Origin:
 
     path: Path
     fetch: Callable[[str], object] = str
+    mapped: dict[Path, MappedFile] = field(default_factory=dict)
 
 
 def read_tensor(tensor: onnx.TensorProto, origin: Origin | None, content: Array | None = None) -> Array:
@@ -60,4 +65,8 @@ def _map_external(tensor: onnx.TensorProto, origin: Origin | None) -> Array:
     needed = math.prod(tensor.dims) * dtype.itemsize if dtype is not None and dtype in SUPPORTED else length
     if offset < 0 or needed > min(length, path.stat().st_size - offset):
         raise ValueError(f"it needs {needed:,} bytes from offset {offset:,} of {str(location)!r}, which is too short")
-    return np.asarray(np.memmap(path, np.uint8, "r", offset, (needed,))) if needed else np.empty(0, np.uint8)
+    if needed < SMALLEST_MAPPED:
+        return np.fromfile(path, np.uint8, needed, offset=offset)
+    if path not in origin.mapped:
+        origin.mapped[path] = MappedFile.of(path)
+    return np.frombuffer(origin.mapped[path], np.uint8, needed, offset)

@@ -2,13 +2,14 @@
 
 import re
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 import onnx
 from onnx import helper, numpy_helper
 
 from benday.base.files import PathLike, replacing
+from benday.base.mapped import MappedFile, require_unchanged
 from benday.formats.onnx.document import Document
 from benday.formats.onnx.protos import numpy_dtype
 from benday.formats.onnx.wire import write_model
@@ -21,8 +22,14 @@ SMALL_TENSOR_BYTES = 1024  # these stay inline, where shape inference can read t
 PAGE_BYTES = 4096
 
 
-def write_document(document: Document, path: PathLike, array_of: Callable[[str], Array]) -> None:
-    """Each data file has a new name and is whole before the model that names it appears, so the pair is atomic."""
+def write_document(
+    document: Document, path: PathLike, array_of: Callable[[str], Array], sources: Collection[MappedFile]
+) -> None:
+    """Each data file has a new name and is whole before the model that names it appears, so the pair is atomic.
+
+    `sources` are the files in which the arrays lie.
+    """
+    require_unchanged(sources)
     target = Path(path)
     document = document.copy()
 
@@ -40,6 +47,7 @@ def write_document(document: Document, path: PathLike, array_of: Callable[[str],
     names = [tensor.name for tensor, size in zip(tensors, sizes, strict=True) if size is not None]
     with replacing(target) as file:
         write_model(file, proto, sizes, map(array_of, names))
+        require_unchanged(sources)
     for sibling in target.parent.iterdir():
         if sibling != data and re.fullmatch(rf"{re.escape(target.name)}\.[0-9a-f]{{12}}\.data", sibling.name):
             sibling.unlink(missing_ok=True)

@@ -1,6 +1,7 @@
 /* Runs an image: walks its commands, which backends/commands.py describes. */
 #include <time.h>
 
+#include "mapped.c"
 #include "team.c"
 
 enum { KERNEL, REPEAT, BRANCH };

@@ -140,6 +140,7 @@ struct team *benday_team(i64 size, i64 patience) {
     pthread_attr_setdetachstate(&attributes, PTHREAD_CREATE_DETACHED);
     sigset_t all, before; /* helpers inherit the mask, so signals go to the program's own threads */
     sigfillset(&all);
+    sigdelset(&all, SIGBUS); /* only the thread that meets it can handle it */
     pthread_sigmask(SIG_BLOCK, &all, &before);
     for (i64 thread = 1; thread < size; thread++) {
         pthread_t helper;

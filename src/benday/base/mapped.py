@@ -1,0 +1,66 @@
+"""Files that are read where they lie, and so could change under the arrays that show them."""
+
+import mmap
+import os
+import weakref
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+
+from benday.base.errors import ModelError
+
+#: The start and the size of each, in rows that are otherwise zero. Native code survives the loss of these pages.
+RANGES = np.zeros((4096, 2), np.int64)
+_free_rows = list(range(len(RANGES)))
+
+
+def _stamp(status: os.stat_result) -> tuple[int, int]:
+    return status.st_size, status.st_mtime_ns
+
+
+def _release(row: int) -> None:
+    RANGES[row] = 0
+    _free_rows.append(row)
+
+
+class MappedFile(mmap.mmap):
+    path: Path
+    _status: os.stat_result
+
+    @classmethod
+    def of(cls, path: Path) -> "MappedFile":
+        with path.open("rb") as file:
+            status, mapped = os.fstat(file.fileno()), cls(file.fileno(), 0, access=mmap.ACCESS_READ)
+        mapped.path, mapped._status = path, status
+        if _free_rows:
+            RANGES[row := _free_rows.pop()] = np.frombuffer(mapped, np.uint8).ctypes.data, len(mapped)
+            weakref.finalize(mapped, _release, row)
+        return mapped
+
+    def require_unchanged(self) -> None:
+        """A file that was removed, or replaced by another, lives on unchanged for those that have it open."""
+        try:
+            status = self.path.stat()
+        except OSError:
+            return
+        if os.path.samestat(status, self._status) and _stamp(status) != _stamp(self._status):
+            raise ModelError(
+                f"The weights in {str(self.path)!r} were overwritten while they were in use. Load the model again, "
+                "and write new files under other names while it runs."
+            )
+
+
+def files_behind(arrays: Iterable[object]) -> set[MappedFile]:
+    found = set()
+    for each in arrays:
+        while isinstance(each, np.ndarray | memoryview):
+            each = each.base if isinstance(each, np.ndarray) else each.obj
+        if isinstance(each, MappedFile):
+            found.add(each)
+    return found
+
+
+def require_unchanged(files: Iterable[MappedFile]) -> None:
+    for each in files:
+        each.require_unchanged()
