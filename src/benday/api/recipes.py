@@ -29,8 +29,7 @@ def recipe_for(document: Document, also_weights: Iterable[str] = (), **settings:
 def store_for(recipe: Recipe, document: Document, backend: Backend) -> WeightStore:
     require_unchanged(files := files_behind(document.arrays.values()))
     store = WeightStore(backend.open(), StoreLayout.of(recipe, backend.target.alignment), recipe.network.constants)
-    for name in recipe.weights:
-        store.write(("weight", name), document.arrays[name])
+    store.write_all({("weight", name): document.arrays[name] for name in recipe.weights})
     require_unchanged(files)
     return store
 

@@ -60,6 +60,10 @@ class Device(ABC):
     @abstractmethod
     def write(self, memory: Allocation, place: Place, array: ArrayLike) -> None: ...
 
+    def write_all(self, memory: Allocation, arrays: Sequence[tuple[Place, Array]]) -> None:
+        for place, array in arrays:
+            self.write(memory, place, array)
+
     @abstractmethod
     def available_bytes(self) -> int: ...
 

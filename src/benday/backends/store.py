@@ -79,6 +79,12 @@ class WeightStore:
             self._borrowed[key[1]], self.version = self.device.adopt(array.transpose(order)), object()
             self.files |= files_behind([self.read(key)])
 
+    def write_all(self, arrays: Mapping[SlotKey, Array]) -> None:
+        slots = self.layout.slots
+        self.device.write_all(self.state, [(slots[key], array) for key, array in arrays.items() if key in slots])
+        for key in (key for key in arrays if key not in slots):
+            self.write(key, arrays[key])
+
     def with_new_state(self, layout: StoreLayout) -> WeightStore:
         """A store with the same frozen weights, and a state of zeros."""
         other = WeightStore(self.device, layout, self._constants)

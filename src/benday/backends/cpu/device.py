@@ -1,5 +1,7 @@
 """This machine's own cores and memory, as a device."""
 
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import numpy as np
@@ -11,9 +13,11 @@ from benday.backends.cpu.memory import HostMemory, allocate, on_host
 from benday.backends.device import Allocation, Collectives, Device, Executable
 from benday.backends.image import Image, Place
 from benday.base.errors import ToolchainError
-from benday.base.system import available_bytes
+from benday.base.system import available_bytes, usable_cores
 from benday.ir.arrays import read_only
 from benday.ir.types import UINT8, Array
+
+BYTES_PER_WRITER = 8 << 20
 
 
 class CpuDevice(Device):
@@ -33,6 +37,15 @@ class CpuDevice(Device):
 
     def write(self, memory: Allocation, place: Place, array: ArrayLike) -> None:
         on_host(memory).view(place)[...] = array
+
+    def write_all(self, memory: Allocation, arrays: Sequence[tuple[Place, Array]]) -> None:
+        """Side by side, since the time goes to the system's first touch of each page."""
+        threads = min(self._threads, usable_cores(), sum(place.size for place, _ in arrays) // BYTES_PER_WRITER)
+        if threads < 2:
+            super().write_all(memory, arrays)
+            return
+        with ThreadPoolExecutor(threads) as pool:
+            list(pool.map(lambda each: self.write(memory, *each), sorted(arrays, key=lambda each: -each[0].size)))
 
     def available_bytes(self) -> int:
         return available_bytes()
