@@ -35,6 +35,7 @@ def test_kernels(compiler, tmp_path):
         TESTS / name
         for name in (
             "ops/test_ops.py",
+            "ops/test_attention.py",
             "backends/test_products.py",
             "backends/test_scalar_functions.py",
             "training/test_precision.py",
