@@ -70,3 +70,16 @@ def test_the_command_line_shares_each_batch(tmp_path):
     assert done.returncode == 0, done.stderr
     assert json.loads(done.stdout)["validation"] == pytest.approx(alone["validation"], rel=1e-5)
     assert_same(*(bd.load(tmp_path / name).parameters for name in ("shared.onnx", "alone.onnx")), atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("other", "cause"),
+    [("stale.npz", "data"), ("data.npz --lr 0.5", "learning rate"), ("data.npz --seed 1", "seed")],
+)
+def test_ranks_that_were_given_different_jobs_refuse(other, cause, tmp_path):
+    perceptron().save(tmp_path / "m.onnx")
+    np.savez(tmp_path / "data.npz", **labelled(rows=64)), np.savez(tmp_path / "stale.npz", **labelled(rows=64, seed=1))
+    base = ["-m", "benday", "train", "--replicas", "mpi", "-o", "out.onnx", "m.onnx"]
+    done = mpiexec(1, *base, "data.npz", ":", "-n", 1, sys.executable, *base, *other.split(), cwd=tmp_path)
+    assert (done.returncode, f"differ in their {cause}" in done.stderr) == (2, True), done.stderr
+    assert not (tmp_path / "out.onnx").exists()

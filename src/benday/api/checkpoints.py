@@ -35,6 +35,9 @@ class Checkpoint:
     recipe: Recipe
     weights: Iterable[str]  # frozen or not
     wiring: str
+    fixed: str  # a digest of the model's other arrays
+    formerly: Mapping[str, str]  # as in `Role`
+
     replicas: Replicas | None
 
     @cached_property
@@ -67,7 +70,7 @@ class Checkpoint:
             if not recipe.rank:
                 arrays[_name(key)] = np.asarray(array, dtype, order="C")
         metadata = {"format": FORMAT, "version": str(VERSION), "scaling": recipe.scaling or "none"}
-        metadata |= {"optimizer": self._optimizer, "graph": self.wiring, **notes}
+        metadata |= {"optimizer": self._optimizer, "graph": self.wiring, "fixed": self.fixed, **notes}
         with self._together():
             if not recipe.rank:
                 with replacing_path(self.path) as temporary:
@@ -97,19 +100,27 @@ class Checkpoint:
             )
         remedy = "Use the same model, trainable set and optimizer settings that it was saved with."
         expected = {_name(key): type for key, type in self._types.items()}
-        for name in sorted(expected.keys() ^ set(file.keys())):
+        present, formerly = set(file.keys()), {} if "fixed" in metadata else self.formerly
+        for name in sorted(each for each in expected.keys() ^ present if each.partition("/")[2] not in formerly):
             raise ModelError(
                 f"{subject} {'lacks' if name in expected else 'has the unexpected tensor'} {name!r}. {remedy}"
             )
-        for name, (shape, dtype) in expected.items():
+        for name in sorted(expected.keys() & present):
+            shape, dtype = expected[name]
+
             found = file.get_slice(name)
             if (tuple(found.get_shape()), found.get_dtype()) != (shape, f"{dtype.kind.upper()}{8 * dtype.itemsize}"):
                 raise ModelError(
                     f"{subject} has {name!r} as {found.get_dtype()}{found.get_shape()}, not {expected[name]}. {remedy}"
                 )
-        if metadata.get("graph") != self.wiring:
+        if metadata.get("graph") != self.wiring and "node" not in formerly.values():
             raise ModelError(
                 f"{subject} is of another model, whose weights only have the same names and shapes. {remedy}"
+            )
+        if metadata.get("fixed", self.fixed) != self.fixed:
+            raise ModelError(
+                f"{subject} was trained on other frozen weights, such as another LoRA base. Use the model file that "
+                "it started from, or a new checkpoint file."
             )
         return file
 
@@ -120,8 +131,15 @@ class Checkpoint:
             replicas.require_same("restore", "the call that they are making")
         with self._together():
             file = None if recipe.rank else self._open()
+        present = set(file.keys()) if file else set()
+        present = replicas.agree(present)[0] if replicas else present
         for key, type in self._types.items():
+            if _name(key) not in present:  # it was in a Constant node when the file was written
+                if key[0] == "weight":
+                    new.write(key, old.read(key))
+                continue
             array: Array = np.array(file.get_tensor(_name(key))) if file else np.empty(*type)
+
             if replicas:
                 replicas.broadcast(array)
             if self._is_sharded(key):

@@ -1,8 +1,9 @@
 """A model in training. `Trainer` is its public face, and the tasks use it directly. Its callers take turns."""
 
-import warnings
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
@@ -11,6 +12,7 @@ from benday.api.batches import Batch, require_mapping
 from benday.api.checkpoints import Checkpoint
 from benday.api.compiler import Compiler
 from benday.api.engine import Engine
+from benday.api.finite import FiniteGuard
 from benday.api.intake import Intake
 from benday.api.recipes import backend_for, recipe_for, store_for
 from benday.api.selection import checked_patterns
@@ -22,9 +24,10 @@ from benday.base.files import PathLike
 from benday.base.system import default_threads
 from benday.distributed.replicas import Replicas, replicas_of
 from benday.formats.onnx.document import Document
-from benday.ir.arrays import as_numbers, converted
-from benday.ir.types import Array
+from benday.ir.arrays import as_numbers, converted, digest_of_arrays
+from benday.ir.types import FLOAT16, Array
 from benday.models.builder import Builder, Symbol
+from benday.models.lora import base_names
 from benday.models.model import Model, document_of, write_for_inference
 from benday.models.roles import select, selector
 from benday.report.plan import Plan
@@ -54,9 +57,14 @@ class Learner:
         self.parameter_names = list(dict.fromkeys((*document.parameter_names, *self._trainable)))
         #: Those that can be read and set, and that a checkpoint holds. A LoRA base is not among them.
         self.weight_names = dict.fromkeys((*self.parameter_names, *document.statistics_names))
+        self._formerly = {name: role.formerly for name, role in document.roles.items() if role.formerly}
+        if not base_names(document):
+            self.weight_names |= dict.fromkeys(name for name, was in self._formerly.items() if was == "parameter")
         self._wiring = document.wiring_digest
 
         behind_loss = document.sources_of([scored_tensor(self.loss)])
+        if settings.loss_scale is None and _computes_in_float16(document, behind_loss):
+            settings = replace(settings, loss_scale="dynamic")  # its small gradients would vanish
         trained = tuple(name for name in self._trainable if name in behind_loss)
         self._grouping = Grouping(self.optimizer, trained, selector(document, "groups", self.weight_names))
         recipe = recipe_for(
@@ -85,12 +93,14 @@ class Learner:
         intake.required_inputs(self.step_request)  # lists unsupported ops now
         if replicas:
             self._start_alike(replicas)
-        if not trained:
-            warnings.warn("Nothing will train: the loss depends on no trainable parameter.", stacklevel=3)
+        self._guard = FiniteGuard(self.weight_names, self._exported)
 
     def _start_alike(self, replicas: Replicas) -> None:
         recipe, store = self.recipe, self.engine.store
         replicas.require_same((list(recipe.state), recipe.weights, recipe.is_sharded), "the model or its settings")
+        for name, value in (self.settings() | {"constant weights": self._fixed_digest}).items():
+            replicas.require_same(value, f"their {name}")
+
         for key in (*COUNTERS, *(("weight", name) for name in self.weight_names)):
             replicas.broadcast(array := store.read(key).copy())
             store.write(key, array)
@@ -101,6 +111,37 @@ class Learner:
 
     def count(self, counter: SlotKey) -> Any:
         return self.engine.store.read(counter).item()
+
+    def together(self) -> AbstractContextManager[None]:
+        """If the block raises on any rank, it raises on all."""
+        return self.replicas.together() if self.replicas else nullcontext()
+
+    def settings(self) -> dict[str, str]:
+        """What decides an update, by a name that users know. A schedule cannot be compared."""
+        recipe, optimizer = self.recipe, self.optimizer
+        groups = [optimizer.settings(patterns) for patterns in ((), *((each,) for each in optimizer.groups))]
+        found: dict[str, object] = {
+            "optimizer": type(optimizer).__name__,
+            "loss": self.loss if isinstance(self.loss, str) else (type(self.loss).__name__, self.loss.tensor),
+            "precision": recipe.narrow and recipe.narrow.name,
+            "loss scaling": self.count(SCALE) if recipe.scaling == "fixed" else recipe.scaling,
+            "clip norm": recipe.clip_norm,
+            "batch norm setting": recipe.batch_norm,
+        }
+        for name in groups[0]:
+            values = {repr(None if callable(group[name]) else group[name]) for group in groups}
+            found["learning rate" if name == "lr" else f"setting of {name}"] = sorted(values)
+        return {name: str(value) for name, value in found.items()}
+
+    def digest(self) -> str:
+        """Of the weights that a checkpoint holds, as they are now."""
+        return digest_of_arrays(map(self.weight, sorted(self.weight_names)))
+
+    @cached_property
+    def _fixed_digest(self) -> str:
+        """Of the arrays that a checkpoint does not hold: a LoRA base, quantized weights and constants."""
+        names = {*self.recipe.weights, *self._original.arrays} - set(self.weight_names)
+        return digest_of_arrays(map(self._exported, sorted(names)))
 
     def weight(self, name: str) -> Array:
         """Read-only, and good until the next step."""
@@ -172,9 +213,12 @@ class Learner:
 
     def _checkpoint(self, path: PathLike) -> Checkpoint:
         self._follow_optimizer()
-        return Checkpoint(path, self.recipe, self.weight_names, self._wiring, self.replicas)
+        return Checkpoint(
+            path, self.recipe, self.weight_names, self._wiring, self._fixed_digest, self._formerly, self.replicas
+        )
 
     def save(self, path: PathLike, notes: Mapping[str, str]) -> None:
+        self.require_finite()
         self._checkpoint(path).write(self.engine.store, notes)
 
     def restore(self, path: PathLike) -> dict[str, str]:
@@ -183,13 +227,22 @@ class Learner:
         self.engine.store, metadata = checkpoint.read(self.engine.store)
         return metadata
 
-    def export(self, path: PathLike) -> None:
-        def array_of(name: str) -> Array:
-            if name not in self.recipe.weights:
-                return self._original.arrays[name]
+    def _exported(self, name: str) -> Array:
+        if name not in self.recipe.weights:
+            return self._original.arrays[name]
+        with np.errstate(over="ignore"):  # the guard reports it
             return self.weight(name).astype(self.recipe.weights[name].dtype, copy=False)
 
-        write_for_inference(self._original, path, array_of, self.engine.store.files)
+    @property
+    def is_finite(self) -> bool:
+        return self._guard.spoiled(self._exported) is None
+
+    def require_finite(self) -> None:
+        self._guard.require(self._exported)
+
+    def export(self, path: PathLike) -> None:
+        self.require_finite()
+        write_for_inference(self._original, path, self._exported, self.engine.store.files)
 
 
 def _with_loss(model: Model, loss: object) -> tuple[Document, Loss | str]:
@@ -212,3 +265,11 @@ def _with_loss(model: Model, loss: object) -> tuple[Document, Loss | str]:
             f"The loss reads {name!r}, which the model lacks. {suggest(name, [*document.outputs, *names])}"
         )
     return document, loss
+
+
+def _computes_in_float16(document: Document, tensors: set[str]) -> bool:
+    casts = (node for node in document.nodes if node.op_type == "Cast" and node.outputs[0] in tensors)
+    arrays = (array for name, array in document.arrays.items() if name in tensors)
+    return any(array.dtype == FLOAT16 for array in arrays) or any(
+        node.type_attribute("to") == FLOAT16 for node in casts
+    )

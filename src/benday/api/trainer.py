@@ -1,6 +1,7 @@
 """The public face of training. Calls from several threads take turns."""
 
 import threading
+import warnings
 from collections.abc import Iterable, Iterator, MutableMapping
 from contextlib import AbstractContextManager
 from typing import Any, Literal
@@ -97,6 +98,8 @@ class Trainer:
         )
         self._learner, self._lock = Learner(model, loss, optimizer, settings), threading.RLock()
         self._parameters = Parameters(self._learner, self._lock)
+        if not self._learner.recipe.trainable:
+            warnings.warn("Nothing will train: the loss depends on no trainable parameter.", stacklevel=2)
 
     @property
     def optimizer(self) -> Optimizer:

@@ -1,9 +1,12 @@
 """Atomic file replacement."""
 
+import fcntl
 import os
-import uuid
+import shutil
+import stat
+import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -12,31 +15,69 @@ from benday.base.errors import InputError
 PathLike = str | os.PathLike[str]
 
 
+def real_path(path: PathLike) -> Path:
+    """Where its links lead, whether or not anything is there."""
+    return Path(os.path.realpath(path))
+
+
 def check_writable(path: PathLike, spared: Iterable[PathLike] = ()) -> None:
     """Fail now, and not after hours of training, if `path` cannot be written or is one of the `spared` files."""
-    target = Path(path)
-    if os.path.realpath(target) in map(os.path.realpath, spared):
+    subject, target = f"Cannot write {str(path)!r}", real_path(path)
+    if target in map(real_path, spared):
         raise InputError(f"Writing {str(path)!r} would replace a file that this job needs. Choose another name.")
-    if target.is_dir():
-        raise InputError(f"Cannot write {str(path)!r}: it is a folder. Give a file name.")
+    try:
+        mode = os.stat(path).st_mode
+    except (FileNotFoundError, NotADirectoryError):
+        mode = stat.S_IFREG
+    except OSError as error:
+        raise InputError(f"{subject}: {error.strerror}. Choose another place.") from error
+    if not stat.S_ISREG(mode):
+        raise InputError(f"{subject}: it is {'a folder' if stat.S_ISDIR(mode) else 'a pipe or device'}. Name a file.")
     if not target.parent.is_dir() or not os.access(target.parent, os.W_OK):
-        raise InputError(f"Cannot write {str(path)!r}: {str(target.parent)!r} is not a writable folder. Create it.")
+        raise InputError(f"{subject}: {str(target.parent)!r} is not a writable folder. Create it.")
+
+
+def _remove_abandoned(parent: Path) -> None:
+    """What killed writers have left. A lock with contents has been held, and a live writer still holds it."""
+    for path in parent.glob(".benday-*.part/lock"):
+        with suppress(OSError), path.open("r+b") as lock:
+            if lock.read():
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                shutil.rmtree(path.parent)
+
+
+@contextmanager
+def _workplace(parent: Path) -> Iterator[Path]:
+    """A folder, since a library that writes the file may put temporary ones of its own beside it."""
+    _remove_abandoned(parent)
+    with (
+        tempfile.TemporaryDirectory(".part", ".benday-", parent, ignore_cleanup_errors=True) as folder,
+        Path(folder, "lock").open("xb", buffering=0) as lock,
+    ):
+        with suppress(OSError):  # where there are no locks, nothing is taken for abandoned
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            lock.write(b"held")
+        yield Path(folder)
 
 
 @contextmanager
 def replacing_path(path: PathLike) -> Iterator[Path]:
-    """Where to write a file that takes the place of `path` once it is whole and on disk."""
+    """Where to write a file that takes the place of `path` once it is whole and on disk.
+
+    A link stays, and the file that it leads to is replaced. That keeps its permissions, and a new one has the umask's.
+    """
     check_writable(path)
-    temporary = Path(path).with_name(f".benday-{uuid.uuid4().hex}.part")
+    target = real_path(path)
     try:
-        yield temporary
-        with temporary.open("rb") as file:
-            os.fsync(file.fileno())
-        temporary.replace(path)
+        with _workplace(target.parent) as folder:
+            yield (temporary := folder / "content")
+            with temporary.open("rb") as file:
+                os.fsync(file.fileno())
+            with suppress(PermissionError):  # some file systems have no permissions
+                shutil.copymode(target if target.exists() else folder / "lock", temporary)
+            temporary.replace(target)
     except OSError as error:
-        raise InputError(f"Cannot write {str(path)!r}: {error.strerror}. Choose another place.") from error
-    finally:
-        temporary.unlink(missing_ok=True)
+        raise InputError(f"Cannot write {str(path)!r}: {error.strerror or error}. Choose another place.") from error
 
 
 @contextmanager

@@ -108,7 +108,7 @@ class StepOptions(CompilerOptions):
     ] = None
     precision: options.Precision = options.PrecisionChoice.float32
     loss_scale: Annotated[
-        str | None, typer.Option(metavar="NUMBER|dynamic", help="Default: dynamic under float16, else none.")
+        str | None, typer.Option(metavar="NUMBER|dynamic", help="Default: dynamic for float16, else none.")
     ] = None
     batch_norm: Annotated[
         BatchNormChoice,

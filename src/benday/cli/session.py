@@ -13,6 +13,8 @@ import typer
 from benday.base.sizes import format_bytes
 from benday.cli.terminal import notices, print_json, print_text, progress_bar, say
 from benday.tasks.fitting import Fit
+from benday.tasks.rescue import keeping_work
+from benday.tasks.resuming import Progress
 
 SECONDS_BETWEEN_LOG_LINES = 30
 SECONDS_BETWEEN_CHECKPOINTS = 60
@@ -28,24 +30,38 @@ def describe_metrics(metrics: dict[str, float]) -> str:
 
 def run_fit(fit: Fit, output: Path, as_json: bool, checkpoint: Path | None = None) -> None:
     """Train under a progress bar, export, and print the result."""
-    if checkpoint and fit.resume(checkpoint):
+    if replicas := fit.learner.replicas:
+        replicas.require_same(bool(checkpoint), "whether they have a checkpoint")
+    progress = Progress(fit, checkpoint) if checkpoint else None
+    if progress and progress.resume():
         say(f"Resuming from {checkpoint}, after batch {fit.position:,}.")
     fit.check_data()
     _introduce(fit)
-    with _noting_signals() as signals:
-        stopped_by = _run_with_progress(fit, checkpoint, signals)
-        if checkpoint:
-            fit.save(checkpoint)
+    with _noting_signals() as signals, _telling_notes(), keeping_work(fit, output):
+        stopped_by = _run_with_progress(fit, progress, signals)
+        if progress:
+            progress.save()
+        if not stopped_by:
+            result = fit.finish(output)
+        elif not progress:
+            say(f"Interrupted after batch {fit.position:,}.")
+            raise typer.Exit(SIGNALLED + stopped_by)
     if stopped_by:
-        rescued = output.with_name(f"{output.stem}.interrupted{output.suffix}")
-        if fit.is_leader and not checkpoint:
-            fit.learner.export(rescued)
-        where = f"Run the same command to resume from {checkpoint}" if checkpoint else f"The weights are in {rescued}"
-        say(f"Interrupted after batch {fit.position:,}. {where}.")
+        say(f"Interrupted after batch {fit.position:,}. Run the same command to resume from {checkpoint}.")
         raise typer.Exit(SIGNALLED + stopped_by)
-    result = fit.finish(output)
     if fit.is_leader:
         _print_result(fit, result, as_json)
+
+
+@contextmanager
+def _telling_notes() -> Iterator[None]:
+    """Typer ends on some exceptions without a word."""
+    try:
+        yield
+    except BaseException as error:
+        for note in getattr(error, "__notes__", ()):
+            say(note)
+        raise
 
 
 def _introduce(fit: Fit) -> None:
@@ -66,14 +82,19 @@ def _introduce(fit: Fit) -> None:
 
 @contextmanager
 def _noting_signals() -> Iterator[list[int]]:
-    """A first Ctrl-C or SIGTERM is only noted, so that the run can stop between steps. A second acts as usual."""
+    """A first Ctrl-C or SIGTERM is only noted, so that the run can stop between steps. A second acts as usual.
+
+    A hang-up often comes twice, so it is always noted, unless nohup has it ignored.
+    """
     received: list[int] = []
 
     def note(number: int, _: object) -> None:
         received.append(number)
-        signal.signal(number, usual[number])
+        if number != signal.SIGHUP:
+            signal.signal(number, usual[number])
 
-    usual = {int(number): signal.signal(number, note) for number in (signal.SIGINT, signal.SIGTERM)}
+    hang_up = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]
+    usual = {int(number): signal.signal(number, note) for number in (signal.SIGINT, signal.SIGTERM, *hang_up)}
     try:
         yield received
     finally:
@@ -81,7 +102,7 @@ def _noting_signals() -> Iterator[list[int]]:
             signal.signal(number, handler)
 
 
-def _run_with_progress(fit: Fit, checkpoint: Path | None, signals: list[int]) -> int:
+def _run_with_progress(fit: Fit, progress: Progress | None, signals: list[int]) -> int:
     """Returns the signal that stopped it, or zero."""
     with progress_bar() as bar:
         task = bar.add_task("Training", total=fit.total_steps, completed=fit.position, note="compiling")
@@ -102,8 +123,8 @@ def _run_with_progress(fit: Fit, checkpoint: Path | None, signals: list[int]) ->
             )
             if any(stops) and fit.position < fit.total_steps:
                 return int(max(stops))
-            if checkpoint and any(dues):
-                fit.save(checkpoint)
+            if progress and any(dues):
+                progress.save()
                 saved = time.monotonic()
     return 0
 

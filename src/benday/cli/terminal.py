@@ -2,13 +2,24 @@
 
 import json
 import math
+import os
+import sys
 from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
+
+class _Notices(Console):
+    """A run goes on when nobody is left to read its progress."""
+
+    def on_broken_pipe(self) -> None:
+        self.quiet = True
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())  # what is buffered would fail again at exit
+
+
 # Names in models and files are text, never markup.
-notices = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+notices = _Notices(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 results = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
@@ -18,7 +29,10 @@ def printable(text: object) -> str:
 
 
 def say(message: object) -> None:
-    notices.print(printable(message))
+    try:
+        notices.print(printable(message))
+    except OSError:  # a terminal that has hung up, or a log on a full disk
+        notices.on_broken_pipe()
 
 
 def print_text(result: object) -> None:

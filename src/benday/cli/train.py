@@ -91,9 +91,9 @@ def train(
     if ranks and ranks.rank:
         terminal.notices.quiet = True
     else:
-        check_writable(output, spared=filter(None, (data, validation, checkpoint)))
+        check_writable(output, spared=filter(None, (data, validation, checkpoint, checkpoint and f"{checkpoint}.best")))
         if checkpoint:
-            check_writable(checkpoint)
+            check_writable(checkpoint, spared=[data, model_path])
     optimizer = step.optimizer(lr=lr, weight_decay=weight_decay)
     arguments = step.for_trainer() | {"replicas": communicator, "shard_optimizer": shard_optimizer}
     job = prepare(

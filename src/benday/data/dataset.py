@@ -11,9 +11,9 @@ from pathlib import Path
 import numpy as np
 
 from benday.base.errors import InputError
-from benday.ir.arrays import as_numbers, converted, raw_bytes
+from benday.ir.arrays import as_numbers, converted, digest_of_arrays, is_finite, raw_bytes
 from benday.ir.network import Signature
-from benday.ir.types import Array, is_float
+from benday.ir.types import Array
 
 
 @dataclass
@@ -35,11 +35,18 @@ class Dataset:
         return next((len(array) for array in self.arrays.values() if array.ndim), 0)
 
     def digest(self) -> str:
+        """Of its values alone, and of images' names. Checkpoints store it."""
+
         summary = hashlib.sha256()
         for array in self.arrays.values():
             for part in array if array.dtype.hasobject else [array]:  # rows of tokens, or the paths of images
                 summary.update(os.fsencode(part.name) if isinstance(part, Path) else raw_bytes(part))
         return summary.hexdigest()
+
+    def full_digest(self) -> str:
+        """Of all that decides its batches."""
+        parts = (part for array in self.arrays.values() for part in (array if array.dtype.hasobject else [array]))
+        return digest_of_arrays(np.fromfile(part, np.uint8) if isinstance(part, Path) else part for part in parts)
 
     def arrange(self, passes: float) -> None:
         """Choose the shapes of its batches, for so many passes over it."""
@@ -107,12 +114,21 @@ def read_dataset(path: Path, inputs: Mapping[str, Signature], extra: Iterable[st
             array = converted(
                 name, as_numbers(name, stored[matches[0]]), inputs[name].dtype if name in inputs else None
             )
-            if is_float(array.dtype) and np.isnan(array).any():
-                place = np.argwhere(np.isnan(array))[0].tolist()
-                raise InputError(f"{name!r} in {str(path)!r} is NaN at {place}. Fill in or remove that row.")
+            _require_finite(name, array, path)
+
             arrays[name] = array
     if not any(name in arrays for name in inputs):
         raise InputError(
             f"{str(path)!r} has the arrays {list(stored)}, but the model takes {list(inputs)}. Rename them."
         )
     return Dataset(repr(str(path)), arrays)
+
+
+def _require_finite(name: str, array: Array, path: Path) -> None:
+    if is_finite(array):
+        return
+    may_hide = any(word in name.lower() for word in ("mask", "bias"))  # those are added to attention's scores
+    for place in np.argwhere(~np.isfinite(array) & ~(may_hide & (array == -np.inf)))[:1]:
+        value = "NaN" if np.isnan(array[tuple(place)]) else "infinite"
+        row = f", in row {place[0]} counted from 0" if array.ndim else ""
+        raise InputError(f"{name!r} in {str(path)!r} is {value} at {place.tolist()}{row}. Fill in or remove that row.")

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -141,6 +141,12 @@ class ImageDataset(Dataset):
     def extreme_rows(self, ignored: Collection[int] = ()) -> list[int]:
         """Its labels were numbered for the model's head."""
         return []
+
+    def full_digest(self) -> str:
+        try:
+            return f"{super().full_digest()} {astuple(self.settings)}"
+        except OSError as error:
+            raise InputError(f"{error.filename!r} cannot be read: {error.strerror}. Mend or remove it.") from error
 
     def batch(self, rows: Array) -> dict[str, Array]:
         batch = super().batch(rows)

@@ -97,7 +97,9 @@ class Replicas:
     def require_same(self, value: object, subject: str) -> None:
         values = self.agree(value)
         if odd := next((rank for rank, each in enumerate(values) if each != values[0]), 0):
-            raise errors.InputError(f"Ranks 0 and {odd} differ in {subject}. Every rank must make the same calls.")
+            raise errors.InputError(
+                f"Ranks 0 and {odd} differ in {subject}. All must have the same arguments and make the same calls."
+            )
 
     def sum_for_call(self, call: object, number: float) -> float:
         """The sum of `number` over the ranks, which must all be making an equal `call`."""

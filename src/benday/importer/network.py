@@ -7,7 +7,7 @@ from functools import cached_property
 from benday.formats.onnx.document import Document
 from benday.formats.onnx.protos import needed_nodes, opsets_of, read_names
 from benday.importer.importer import Importer
-from benday.ir.arrays import raw_bytes
+from benday.ir.arrays import digest_of_arrays
 from benday.ir.graph import Graph, Tensor
 from benday.ir.network import Lookup, Mode, Signature
 from benday.ir.types import Array
@@ -28,11 +28,10 @@ class OnnxNetwork:
 
     @cached_property
     def digest(self) -> str:
-        summary = hashlib.sha256(self._document.skeleton.SerializeToString(deterministic=True))
-        for name, array in self.constants.items():
-            summary.update(ascii((name, array.shape, array.dtype.name)).encode())
-            summary.update(ascii(array.tolist()).encode() if array.dtype.hasobject else raw_bytes(array))
-        return summary.hexdigest()
+        skeleton = self._document.skeleton.SerializeToString(deterministic=True)
+        return hashlib.sha256(skeleton).hexdigest() + digest_of_arrays(
+            map(self.constants.__getitem__, sorted(self.constants))
+        )
 
     def dependents(self, names: Iterable[str]) -> set[str]:
         found = set(names)

@@ -1,5 +1,7 @@
 """Users' arrays: checked, converted, and shared without a copy."""
 
+import hashlib
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -46,3 +48,18 @@ def read_only(array: Array) -> Array:
 
 def raw_bytes(array: Array) -> memoryview:
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+
+
+def is_finite(array: Array) -> bool:
+    """Whether all of it is. A NaN or an infinity shows in the extremes, which need no array of flags."""
+    with np.errstate(invalid="ignore"):
+        return not is_float(array.dtype) or not array.size or bool(np.isfinite([array.min(), array.max()]).all())
+
+
+def digest_of_arrays(arrays: Iterable[Array]) -> str:
+    """Of their types and values, in order."""
+    summary = hashlib.sha256()
+    for array in arrays:
+        summary.update(ascii((array.shape, array.dtype.name)).encode())
+        summary.update(ascii(array.tolist()).encode() if array.dtype.hasobject else raw_bytes(array))
+    return summary.hexdigest()

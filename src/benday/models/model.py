@@ -1,6 +1,7 @@
 """The public face of a loaded model."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import replace
 
 from benday.base.errors import InputError
 from benday.base.files import PathLike
@@ -16,7 +17,7 @@ from benday.ir.types import Array
 from benday.models.cautions import lost_information
 from benday.models.lora import add_adapters, merge_adapters
 from benday.models.repair import repair_exports
-from benday.models.roles import decide_roles, read_roles, write_roles
+from benday.models.roles import decide_roles, lift_constant_weights, read_roles, write_roles
 
 
 class Model:
@@ -61,10 +62,14 @@ def load(source: Source, *, repair: bool = True) -> Model:
     """
     document = read_document(source)
     if not read_roles(document):
+        lifted = lift_constant_weights(document)
         if repair:
             repair_exports(document)
         else:
             document.roles = decide_roles(document)
+        document.roles |= {
+            name: replace(document.roles[name], formerly="node") for name in lifted if name in document.roles
+        }
     document.cautions += dict.fromkeys(lost_information(document))
     return Model(document)
 

@@ -8,9 +8,11 @@ import numpy as np
 
 from benday.base.errors import InputError, suggest
 from benday.formats.onnx.document import Document, Role
+from benday.formats.onnx.editing import remove_producers
 from benday.formats.onnx.nodes import FileNode
 from benday.formats.onnx.records import read_record, trusting, write_record
 from benday.ir.types import is_float
+from benday.models.constants import FROM_CONSTANT_NODE, Constants, is_layer_weight
 
 METADATA_KEY = "benday.parameters"
 METADATA_VERSION = 1
@@ -108,10 +110,29 @@ def _reaching_outputs(document: Document) -> set[str]:
     return reached
 
 
+def lift_constant_weights(document: Document) -> list[str]:
+    """Paddle2ONNX keeps weights in Constant nodes. Beside initializers of layers, one is a fixed filter or basis."""
+    uses = readers(document)
+    if any(is_layer_weight(uses.get(name, ())) for name in document.arrays):
+        return []
+    values = {node.outputs[0]: node.attribute("value") for node in document.nodes if node.op_type == "Constant"}
+    found = {name: each for name, each in values.items() if each is not None and each.ndim and is_float(each.dtype)}
+    found = {name: array for name, array in found.items() if name not in document.outputs}
+    if not any(is_layer_weight(uses.get(name, ())) for name in found if not FROM_CONSTANT_NODE.fullmatch(name)):
+        return []
+    remove_producers(document, found)
+    for name, array in found.items():
+        document.add_initializer(name, array)
+    document.repairs.append(f"Made initializers of {len(found):,} Constant nodes, which hold this model's weights.")
+    return list(found)
+
+
 def decide_roles(document: Document) -> dict[str, Role]:
+
     metadata = document.initializer_metadata
     folded = folded_sources(document, metadata)
     reached, uses = _reaching_outputs(document), readers(document)
+    constants, demoted = Constants(document, uses), set()
     marks_parameters = any(KIND in entries for entries in metadata.values())
 
     def verdict(name: str) -> tuple[bool, str]:
@@ -132,6 +153,9 @@ def decide_roles(document: Document) -> dict[str, Role]:
             return False, UNREACHED
         if not array.ndim:
             return False, "a scalar, taken to be a constant"
+        if reason := constants.reason(name):
+            demoted.add(name)
+            return False, reason
         return True, "a float tensor that reaches an output"
 
     def aliases(name: str) -> Iterator[str]:
@@ -139,7 +163,10 @@ def decide_roles(document: Document) -> dict[str, Role]:
         if name not in folded and GENERATED.fullmatch(name):
             yield from filter(None, (module_name(node, position) for node, position in uses.get(name, ())))
 
-    return {name: Role(*verdict(name), tuple(dict.fromkeys(aliases(name)))) for name in document.arrays}
+    return {
+        name: Role(*verdict(name), tuple(dict.fromkeys(aliases(name))), "parameter" if name in demoted else None)
+        for name in document.arrays
+    }
 
 
 def select(document: Document, patterns: Iterable[str] | str, argument: str) -> list[str]:

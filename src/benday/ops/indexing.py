@@ -113,7 +113,7 @@ class CheckFraction(Checked):
 
 def check_finite(x: Tensor, subject: str) -> Tensor:
     remedy = "Look for NaN or infinite values in the batch, or lower the learning rate."
-    return x.apply("CheckFinite", message=f"{subject} is {{value}}, so no weight was changed. {remedy}")
+    return x.apply("CheckFinite", message=f"{subject} is {{value}}, so this step changed no weight. {remedy}")
 
 
 def gathered_shape(table: Tensor, index: Tensor, axis: int) -> Shape:

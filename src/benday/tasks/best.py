@@ -1,33 +1,64 @@
-"""The weights of a run's best epoch. They wait on disk, so they take no memory."""
+"""The weights of a run's best epoch. Large ones wait in a temporary file, so they take no memory."""
 
-import tempfile
-from pathlib import Path
+import shutil
+from contextlib import suppress
+from tempfile import SpooledTemporaryFile
+from typing import IO, BinaryIO
 
 import numpy as np
 
 from benday.api.learner import Learner
-from benday.base.errors import InputError
-from benday.base.files import replacing
+
+MOST_IN_MEMORY = 4 << 20
 
 
 class BestWeights:
-    def __init__(self, learner: Learner) -> None:
-        self._learner, self._folder = learner, tempfile.TemporaryDirectory(prefix="benday-")
-        self._names = [*learner.recipe.trainable, *learner.recipe.statistics]
-        self.path = Path(self._folder.name, "best")  # beside the checkpoint, if there is one
+    """As one .npy array after another."""
 
-    def keep(self) -> None:
-        with replacing(self.path) as file:
+    def __init__(self, learner: Learner) -> None:
+        self._learner, self._names = learner, [*learner.recipe.trainable, *learner.recipe.statistics]
+        self._file: IO[bytes] | None = None
+        self.position: int | None = None  # the batches that they had seen
+
+    def keep(self, position: int, source: BinaryIO | None = None) -> None:
+        """The learner's present weights, or those in a file that `write` made."""
+        try:
+            file = self._filled(SpooledTemporaryFile(MOST_IN_MEMORY), source)  # noqa: SIM115
+        except OSError:  # a full temporary folder must not end a run
+            file = self._filled(SpooledTemporaryFile(), source)  # noqa: SIM115
+        self.close()
+        self._file, self.position = file, position
+
+    def _filled(self, file: IO[bytes], source: BinaryIO | None) -> IO[bytes]:
+        try:
+            if source:
+                source.seek(0)
             for name in self._names:
-                np.save(file, self._learner.weight(name).copy())
+                weight = self._learner.weight(name)
+                array = np.load(source).view(weight.dtype).reshape(weight.shape) if source else weight
+                np.save(file, np.ascontiguousarray(array).reshape(weight.shape))
+            file.flush()
+        except BaseException:
+            with suppress(OSError):
+                file.close()
+            raise
+        return file
+
+    def _rewound(self) -> IO[bytes]:
+        assert self._file is not None
+        self._file.seek(0)
+        return self._file
 
     def restore(self) -> None:
-        try:
-            with self.path.open("rb") as file:
-                for name in self._names:
-                    self._learner.set_weight(name, np.load(file).view(self._learner.weight(name).dtype))
-        except (OSError, ValueError, EOFError) as error:
-            raise InputError(
-                f"The best epoch's weights cannot be read from {str(self.path)!r}: {error}. Put that file back, or "
-                "train again with a new checkpoint file."
-            ) from error
+        file = self._rewound()
+        for name in self._names:
+            self._learner.set_weight(name, np.load(file).view(self._learner.weight(name).dtype))
+
+    def write(self, target: BinaryIO) -> None:
+        shutil.copyfileobj(self._rewound(), target)
+
+    def close(self) -> None:
+        if self._file:
+            self._file.close()
+
+    __del__ = close

@@ -9,12 +9,14 @@ import numpy as np
 from benday.api.learner import Learner
 from benday.api.settings import TrainerSettings
 from benday.base.arguments import positive_number, whole_number
+from benday.base.errors import InputError
 from benday.base.files import PathLike, check_writable
 from benday.base.sizes import ceil_divide
 from benday.data.batching import Batching
 from benday.distributed.replicas import replicas_of
 from benday.tasks.fitting import Fit
 from benday.tasks.preparing import Job, setup_of
+from benday.tasks.rescue import keeping_work
 from benday.tasks.task import Defaults
 from benday.training.optimizers import AdamW, Optimizer, Rate
 
@@ -61,8 +63,15 @@ def build_fit(
     if (chosen := options.get("trainable")) is not None:  # a new head is of no use untrained
         options["trainable"] = [*([chosen] if isinstance(chosen, str) else chosen), *setup.new_head]
     learner = Learner(job.model, job.loss, optimizer, TrainerSettings(**options))
+    if not learner.recipe.trainable:
+        raise InputError(
+            "Nothing would train: the loss depends on no trainable parameter. `benday inspect` says why each tensor "
+            "is frozen, and --trainable names those to train."
+        )
+    fit = Fit(learner, training, setup.validation, batching, total, setup.seed, task, peak_rate=lr)
+    fit.agree()
     task.check(learner, job.model.inputs, setup.validation or training, batching)
-    return Fit(learner, training, setup.validation, batching, total, setup.seed, task)
+    return fit
 
 
 def _tune(optimizer: Optimizer, job: Job, defaults: Defaults, lr: float | None, steps: int) -> None:
@@ -95,6 +104,7 @@ def finetune(
     check_writable(output, spared=setup_of(job).files)
     fit = build_fit(job, epochs, steps, batch_size, lr, optimizer, options)
     fit.check_data()
-    for _ in fit.run():
-        pass
-    return fit.finish(Path(output))
+    with keeping_work(fit, Path(output)):
+        for _ in fit.run():
+            pass
+        return fit.finish(Path(output))

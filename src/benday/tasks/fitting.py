@@ -1,6 +1,5 @@
 """Epochs of training over a dataset: how far they have come, and what they leave behind."""
 
-import json
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -11,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from benday.api.learner import Learner
-from benday.base.errors import InputError
+from benday.base.errors import NonFiniteError
 from benday.base.files import replacing
 from benday.data.batching import Batching, naming_rows
 from benday.data.dataset import Dataset
@@ -23,8 +22,6 @@ from benday.tasks.task import Task
 from benday.tasks.validation import of_all_ranks, share_of, validate
 from benday.training.losses import ClassLoss
 from benday.training.recipe import SKIPPED, STEPS
-
-MOST_SAVED_LOSSES = 10_000
 
 
 @dataclass
@@ -43,6 +40,9 @@ class Fit:
     losses: list[float] = field(default_factory=list)
     history: list[tuple[int, dict[str, float]]] = field(default_factory=list)  # held-out metrics, by position
     last_outputs: dict[str, Array] = field(default_factory=dict)
+    peak_rate: float | None = None  # of a task's schedule, if the user has chosen it
+    is_complete: bool = False
+    _least_loss: float = math.inf  # at the end of an epoch
 
     @property
     def is_leader(self) -> bool:
@@ -54,36 +54,36 @@ class Fit:
     def of_all_ranks(self, value: Any) -> list[Any]:
         return of_all_ranks(value, self.learner)
 
-    @cached_property
-    def _course(self) -> dict[str, object]:
-        """All that decides which rows make up each batch."""
-        return {"data": self.training.digest(), "batch size": self.batching.size, "seed": self.seed}
+    def course(self) -> dict[str, object]:
+        """All that decides its batches, updates and scores, by a name that users know."""
+        return {
+            "data": self.training.digest(),
+            "batch size": self.batching.size,
+            "seed": self.seed,
+            "task": self.task.name,
+            "training set": self.training.full_digest(),
+            "validation set": self.validation.full_digest() if self.validation else None,
+            "peak learning rate": self.peak_rate,
+            **self.learner.settings(),
+        }
 
-    def save(self, path: Path) -> None:
-        progress = {"course": self._course, "position": self.position, "losses": self.losses[-MOST_SAVED_LOSSES:]}
-        progress["history"] = self.history
-        self.learner.save(path, {"progress": json.dumps(progress)})
-
-    def resume(self, path: Path) -> bool:
-        """If the checkpoint exists. One from the Python API has no place in the data, so the first batch comes next."""
-        self._best_weights.path = path.with_name(f"{path.name}.best")
-        if not self.of_all_ranks(path.exists())[0]:
-            return False
-        progress = json.loads(self.learner.restore(path).get("progress", "null"))
-        if progress:
-            for name, value in self._course.items():
-                if progress["course"][name] != value:
-                    raise InputError(
-                        f"The checkpoint {str(path)!r} is from a run with another {name}, so its place in the data "
-                        "means nothing here. Repeat that run's data and options, or choose a new checkpoint file."
-                    )
-            self.position, self.losses = progress["position"], progress["losses"]
-            self.history = [tuple(each) for each in progress.get("history", ())]
-        return True
+    def agree(self) -> None:
+        """Each rank has read its own command line and files."""
+        if replicas := self.learner.replicas:
+            with replicas.together():
+                course = self.course() | {"number of steps": self.total_steps}
+            for name, value in course.items():
+                replicas.require_same(value, f"their {name}")
 
     @cached_property
-    def _best_weights(self) -> BestWeights:
+    def kept(self) -> BestWeights:
+        """Only the leader keeps any."""
         return BestWeights(self.learner)
+
+    @property
+    def chooses_best(self) -> bool:
+        """Whether it writes its best epoch. Any other run writes its last, unless that fails."""
+        return bool(self.task.name and self.validation)
 
     @property
     def metrics(self) -> dict[str, float] | None:
@@ -137,19 +137,52 @@ class Fit:
                     self.last_outputs = self.learner.step(self.training.batch(rows))
                 self.losses.append(float(self.last_outputs.pop("loss")))
                 self.position += 1
+                self._refuse_skipping()
+
                 is_last = self.position in (self.total_steps, (epoch + 1) * self.steps_per_epoch)
                 if is_last:
                     self._score()
                 yield epoch + 1 if is_last else 0
+        self.is_complete = True
+
+    def _refuse_skipping(self) -> None:
+        if not self.learner.recipe.scaling:
+            return
+        skipped = self.learner.count(SKIPPED)
+        if skipped > self.learner.count(STEPS) + self.total_steps - self.position:
+            raise NonFiniteError(
+                f"Most of its steps are skipped ({skipped:,} so far), since their gradients overflow. Give "
+                "a smaller --loss-scale, or use --precision bfloat16."
+            )
 
     def _score(self) -> None:
         # So that fetching scores, and merging adapters, add nothing to a step's peak:
         self.learner.engine.give_back_arena()
+        self.learner.require_finite()
+        loss = self.recent_loss
         if self.validation:
-            self.history = [entry for entry in self.history if entry[0] != self.position]
-            self.history.append((self.position, validate(self.learner, self.validation, self.batching, self.task)))
-            if self.task.name and self.is_leader and self.best == self.history[-1]:
-                self._best_weights.keep()
+            metrics = validate(self.learner, self.validation, self.batching, self.task)
+            if not math.isfinite(loss := metrics["loss"]):
+                raise NonFiniteError(
+                    f"The held-out loss is {loss}. Lower the learning rate, or look for very large values in "
+                    f"{self.validation.name}."
+                )
+            self.history = [*(entry for entry in self.history if entry[0] != self.position), (self.position, metrics)]
+        if self.chooses_best:
+            is_best = self.best == self.history[-1]
+        else:  # only in case a later epoch fails
+            is_best = 0 < self.position < self.total_steps and loss < self._least_loss
+        if is_best and self.is_leader:
+            self._least_loss = loss
+            self.kept.keep(self.position)
+
+    def settle(self, distrusts_last: bool = False) -> int:
+        """Put in place the weights that are to be written, and return their position."""
+        if self.kept.position is None or not (self.chooses_best or distrusts_last):
+            return self.position
+        if self.kept.position != self.position:
+            self.kept.restore()
+        return self.kept.position
 
     def finish(self, output: Path) -> dict[str, Any]:
         """Write the model, and return the result."""
@@ -157,8 +190,7 @@ class Fit:
         result: dict[str, Any] = {"steps": self.learner.count(STEPS), "skipped_steps": self.learner.count(SKIPPED)}
         result |= {"loss": self.recent_loss, "validation": metrics, "output": str(output)}
         if self.is_leader:
-            if position != self.position:
-                self._best_weights.restore()
+            self.settle()
             self.learner.export(output)
         if self.task.name:
             result |= {"best_step": position, "curve": str(curve := output.with_suffix(".loss.svg"))}

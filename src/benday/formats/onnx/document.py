@@ -6,6 +6,7 @@ import hashlib
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Literal
 
 import onnx
 from onnx import helper
@@ -33,6 +34,8 @@ class Role:
     trains: bool
     reason: str
     aliases: tuple[str, ...] = ()
+    #: What checkpoints without the record `fixed` took it for, if that was something else.
+    formerly: Literal["parameter", "node"] | None = None
 
 
 @dataclass

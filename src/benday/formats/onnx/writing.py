@@ -8,7 +8,7 @@ from pathlib import Path
 import onnx
 from onnx import helper, numpy_helper
 
-from benday.base.files import PathLike, replacing
+from benday.base.files import PathLike, check_writable, real_path, replacing
 from benday.base.mapped import MappedFile, require_unchanged
 from benday.formats.onnx.document import Document
 from benday.formats.onnx.protos import numpy_dtype
@@ -30,7 +30,8 @@ def write_document(
     `sources` are the files in which the arrays lie.
     """
     require_unchanged(sources)
-    target = Path(path)
+    check_writable(path)
+    target = real_path(path)
     document = document.copy()
 
     proto, data = document.skeleton, target.with_name(f"{target.name}.{uuid.uuid4().hex[:12]}.data")
@@ -45,7 +46,7 @@ def write_document(
             else:
                 _fill(tensor, array_of(tensor.name))
     names = [tensor.name for tensor, size in zip(tensors, sizes, strict=True) if size is not None]
-    with replacing(target) as file:
+    with replacing(path) as file:
         write_model(file, proto, sizes, map(array_of, names))
         require_unchanged(sources)
     for sibling in target.parent.iterdir():

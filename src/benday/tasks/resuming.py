@@ -1,0 +1,111 @@
+"""A run's checkpoint: its place in the data, and the records by which a resume knows that it is the same run."""
+
+import hashlib
+import json
+import shutil
+from pathlib import Path
+from typing import Any
+
+from benday.base.errors import Error, InputError
+from benday.base.files import real_path, replacing
+from benday.tasks.fitting import Fit
+
+MOST_SAVED_LOSSES = 10_000
+
+
+def _digest(path: Path) -> str | None:
+    try:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError:
+        return None
+
+
+class Progress:
+    def __init__(self, fit: Fit, path: Path) -> None:
+        """Before the run's first step."""
+        self.fit, self.path = fit, path
+        self._course = fit.course() | {"starting model": fit.learner.digest()}
+        self._best = real_path(f"{path}.best")
+        #: Better weights wait here until the checkpoint that names them is whole, so a kill never parts the two.
+        self._next_best = Path(f"{self._best}.next")
+        self._saved_best: tuple[int | None, str | None] = None, None  # its position and digest
+
+    def save(self) -> None:
+        fit = self.fit
+        position = fit.kept.position if fit.chooses_best else None
+        is_new = position != self._saved_best[0]
+        with fit.learner.together():
+            if is_new:
+                with replacing(self._next_best) as file:
+                    fit.kept.write(file)
+        best = (position, _digest(self._next_best)) if is_new else self._saved_best
+        record = {"course": self._course, "position": fit.position, "losses": fit.losses[-MOST_SAVED_LOSSES:]}
+        try:
+            fit.learner.save(self.path, {"progress": json.dumps(record | {"history": fit.history, "best": best[1]})})
+        except Error:
+            if is_new:
+                self._next_best.unlink(missing_ok=True)
+            raise
+        with fit.learner.together():
+            if is_new:
+                self._promote()
+        self._saved_best = best
+
+    def _promote(self) -> None:
+        try:
+            if self._best.exists():
+                shutil.copymode(self._best, self._next_best)
+            self._next_best.replace(self._best)
+        except OSError as error:
+            raise InputError(f"Cannot write {str(self._best)!r}: {error.strerror}. Choose another place.") from error
+
+    def resume(self) -> bool:
+        """If the checkpoint exists. One from the Python API has no place in the data, so the first batch comes next."""
+        fit = self.fit
+        if not fit.of_all_ranks(self.path.exists())[0]:
+            return False
+        if record := json.loads(fit.learner.restore(self.path).get("progress", "null")):
+            with fit.learner.together():
+                self._require_same(record["course"])
+            fit.position, fit.losses = record["position"], record["losses"]
+            fit.history = [tuple(each) for each in record.get("history", ())]
+            with fit.learner.together():
+                if fit.is_leader and fit.chooses_best and fit.best:
+                    self._find_best(fit.best[0], record.get("best"))
+            fit.history = fit.of_all_ranks(fit.history)[0]
+        return True
+
+    def _require_same(self, recorded: dict[str, Any]) -> None:
+        """Older checkpoints have fewer records."""
+        for name, value in self._course.items():
+            if recorded.get(name, value) != value:
+                raise InputError(
+                    f"The checkpoint {str(self.path)!r} is from a run with another {name}, so this one cannot go on "
+                    "from it. Repeat that run's model, data and options, or choose a new checkpoint file."
+                )
+
+    def _find_best(self, position: int, digest: str | None) -> None:
+        fit = self.fit
+        if position == fit.position:
+            fit.kept.keep(position)
+            return
+        if digest and _digest(self._next_best) == digest:
+            self._promote()
+        try:
+            if not self._best.stat().st_size:
+                fit.history = [entry for entry in fit.history if not entry[0]]
+                return
+            if digest and _digest(self._best) != digest:
+                raise ValueError("it holds other weights")
+            with self._best.open("rb") as file:
+                fit.kept.keep(position, file)
+                if file.read(1):
+                    raise ValueError("it holds more weights than train now")
+
+        except (OSError, ValueError, EOFError) as error:
+            raise InputError(
+                f"The weights of the best epoch so far cannot be read from {str(self._best)!r}: {error}. Put that "
+                "file back or, to go on without them, put an empty file in its place."
+            ) from error
+        self._saved_best = position, _digest(self._best)

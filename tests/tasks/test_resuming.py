@@ -1,0 +1,91 @@
+"""A resume goes on with the same run, or refuses before its first step."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+from typer.testing import CliRunner
+
+import benday as bd
+from benday.cli import app
+from benday.tasks.resuming import Progress
+from support.helpers import assert_same, labelled, normal, perceptron
+from support.sample_files import image_model, measurements
+
+LINE = "m.onnx noise.csv --validation held.csv --checkpoint state --epochs 40"
+
+
+def train(line):
+    done = CliRunner().invoke(app, ["train", *line.split(), "-o", "out.onnx", "--json"], catch_exceptions=False)
+    return json.loads(done.stdout)
+
+
+@pytest.fixture(autouse=True)
+def _in_a_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    perceptron(classes=1).save("m.onnx")
+    for seed, name in enumerate(("noise.csv", "held.csv", "other.csv"), 1):
+        measurements(Path(name), lambda x, seed=seed: normal(len(x), seed=seed))
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ("--validation other.csv", "validation set"),
+        ("--validation 0", "validation set"),
+        ("--lr 0.5", "learning rate"),
+        ("--weight-decay 0.5", "weight_decay"),
+        ("--loss l1", "loss"),
+        ("--clip-norm 1", "clip norm"),
+        ("--precision bfloat16", "precision"),
+    ],
+)
+def test_other_settings_are_refused(change, cause):
+    train(LINE)
+    before = Path("state").read_bytes()
+    with pytest.raises(bd.InputError, match=f"another .*{cause}"):
+        train(f"{LINE.replace('--validation held.csv', '') if 'validation' in change else LINE} {change}")
+    assert Path("state").read_bytes() == before
+
+
+@pytest.mark.parametrize(("options", "cause"), [("", "starting model"), ("--lora 2", "LoRA base")])
+def test_a_model_that_the_run_has_replaced_is_refused(options, cause):
+    perceptron().save("m.onnx")
+    np.savez("data.npz", **labelled(40))
+    train(line := f"m.onnx data.npz --checkpoint state {options}")
+    shutil.copy("out.onnx", "m.onnx")
+    with pytest.raises(bd.Error, match=cause):
+        train(line)
+
+
+def test_other_images_under_the_same_names_are_refused(photos):
+    image_model().save("m.onnx")
+    train(line := f"m.onnx {photos} --image-size 8 --steps 1 --validation 0 --checkpoint state")
+    with pytest.raises(bd.InputError, match="another training set"):
+        train(line.replace("size 8", "size 9"))
+    Image.new("RGB", (9, 9)).save(photos / "red/0.png")
+    with pytest.raises(bd.InputError, match="another training set"):
+        train(line)
+
+
+@pytest.mark.parametrize("damage", [Path.unlink, lambda path: path.write_bytes(path.read_bytes()[:-1] + b"?")])
+def test_the_best_weights_are_checked_first_and_can_be_given_up(damage):
+    assert train(LINE)["best_step"] < 200
+    damage(Path("state.best"))
+    with pytest.raises(bd.InputError, match=r"state\.best.* empty file in its place\.$"):
+        train(LINE)
+    Path("state.best").write_bytes(b"")
+    assert train(LINE)["best_step"] == 200
+
+
+def test_a_kill_between_the_checkpoint_and_its_best_weights_parts_neither(monkeypatch):
+    with monkeypatch.context() as killed:
+        killed.setattr(Progress, "_promote", lambda _: None)
+        first, weights = train(LINE), bd.load("out.onnx").parameters
+    assert not Path("state.best").exists()
+    assert train(LINE) == first
+    assert_same(bd.load("out.onnx").parameters, weights)
+    assert sorted(path.name for path in Path().glob("state*")) == ["state", "state.best"]
