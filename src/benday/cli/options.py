@@ -22,7 +22,7 @@ def repeatable(metavar: str, help: str) -> Any:
 
 
 ModelArgument = Annotated[
-    str, typer.Argument(metavar="MODEL", help="An ONNX file, or hf://OWNER/REPO[/FILE].", show_default=False)
+    str, typer.Argument(metavar="MODEL", help="An ONNX file, or hf://OWNER/REPO[@REVISION][/PATH].", show_default=False)
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 Repair = Annotated[bool, typer.Option(help="Undo what exporters do to tied and equal weights.")]

@@ -1,4 +1,4 @@
-"""Files on the Hugging Face hub, named `hf://OWNER/REPO[/FILE]`."""
+"""Files on the Hugging Face hub, named `hf://OWNER/REPO[@REVISION][/PATH]`."""
 
 import re
 from collections.abc import Iterator
@@ -6,13 +6,24 @@ from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import Any
+from urllib.parse import unquote
 
 from benday.base.errors import Error, InputError, ModelError, suggest
 from benday.base.extras import import_extra
 
 SCHEME = "hf://"
 #: They say how a model's inputs are made.
-COMPANIONS = ("tokenizer.json", "tokenizer_config.json", "preprocessor_config.json", "config.json")
+COMPANIONS = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "config.json",
+    "preprocessor_config.json",
+    "processor_config.json",
+)
+ADDRESS = re.compile(
+    r"(?:models/)?(?P<name>[^/@]+/[^/@]+)(?:@(?P<revision>refs/(?:pr|convert)/[^/]+|[^/]+))?(?:/(?P<file>.+))?"
+)
 USUAL_NAMES = ("onnx/model.onnx", "model.onnx", "onnx/decoder_model.onnx", "decoder_model.onnx")
 DERIVED = re.compile(r"[._-](quant\w*|q\d\w*|q?u?int\d\w*|b?fp?16|bnb4|O\d)\.onnx$")
 
@@ -23,10 +34,12 @@ def is_on_hub(source: object) -> bool:
 
 class Repository:
     def __init__(self, address: str) -> None:
-        parts = address.removeprefix(SCHEME).strip("/").split("/")
-        if len(parts) < 2 or {"", ".."}.intersection(parts):
-            raise InputError(f"{address!r} is not a hub address. Write it as hf://OWNER/REPO or hf://OWNER/REPO/FILE.")
-        self.address, self.name, self.file = address, "/".join(parts[:2]), "/".join(parts[2:])
+        path = address.removeprefix(SCHEME).strip("/")
+        if not (found := ADDRESS.fullmatch(path)) or {"", ".."}.intersection(re.split("[/@]", unquote(path))):
+            raise InputError(f"{address!r} is not a hub address. Write it as hf://OWNER/REPO[@REVISION][/PATH].")
+        self.address, self.name, self.file = address, found["name"], found["file"] or ""
+        self._revision = unquote(found["revision"] or "main")
+        self._failure: Exception | None = None  # of the listing, after which only the cache is used
         self._hub: Any = import_extra("huggingface_hub", "hub", f"Loading {address}")
 
     @contextmanager
@@ -46,41 +59,55 @@ class Repository:
         """With no connection, those that earlier runs have fetched."""
         with self._explaining():
             try:
-                return list(self._hub.list_repo_files(self.name))
-            except Exception:
-                cached = [
-                    self._hub.try_to_load_from_cache(self.name, each)
-                    for each in (*COMPANIONS, *USUAL_NAMES, self.file)
-                    if each
-                ]
-                if not (found := next((Path(each) for each in cached if isinstance(each, str)), None)):
+                return list(self._hub.list_repo_files(self.name, revision=self._revision))
+            except Exception as error:
+                cached = Path(self._hub.constants.HF_HUB_CACHE, f"models--{self.name.replace('/', '--')}")
+                reference = cached / "refs" / self._revision
+                root = cached / "snapshots" / (reference.read_text().strip() if reference.is_file() else self._revision)
+                if not (files := [each.relative_to(root).as_posix() for each in root.rglob("*") if each.is_file()]):
                     raise
-        root = next(each for each in found.parents if each.parent.name == "snapshots")
-        return [each.relative_to(root).as_posix() for each in root.rglob("*") if each.is_file()]
+                self._failure = error
+                return files
+
+    def _lacking(self, subject: str, remedy: str) -> ModelError:
+        if self._failure:
+            reason = " ".join(str(self._failure).split())[:200]
+            return ModelError(
+                f"{self.address} cannot be reached ({reason}), and the cache has {subject} of it. Load it once with a "
+                "connection."
+            )
+        return ModelError(f"{self.address} has {subject}. {remedy}")
 
     def fetch(self, file: str) -> Path:
         if file not in self.files:
-            raise ModelError(f"{SCHEME}{self.name} has no file {file!r}. {suggest(file, self.files)}")
+            raise self._lacking(f"no file {file!r}", suggest(file, self.files))
         with self._explaining():
-            return Path(self._hub.hf_hub_download(self.name, file))
+            return Path(
+                self._hub.hf_hub_download(
+                    self.name, file, revision=self._revision, local_files_only=bool(self._failure)
+                )
+            )
 
     def fetch_companions(self, folder: PurePosixPath) -> None:
-        for file in (str(each / name) for each in (folder, PurePosixPath()) for name in COMPANIONS):
+        for file in (str(each / name) for each in (folder, *folder.parents) for name in COMPANIONS):
             if file in self.files:
                 self.fetch(file)
 
     def model_file(self) -> str:
-        """The file that the address names, or else the float model."""
-        if self.file:
+        """The file that the address names, or else the float model in that folder."""
+        folder = self.file and f"{self.file}/"
+        if self.file and not any(each.startswith(folder) for each in self.files):
             return self.file
-        models = [each for each in self.files if each.endswith(".onnx")]
+        models = [
+            each.removeprefix(folder) for each in self.files if each.startswith(folder) and each.endswith(".onnx")
+        ]
         plain = [each for each in models if not DERIVED.search(each)]
         has_encoder = any("encoder_model" in each for each in plain)  # then the decoder is only half of the model
         usual = [each for each in USUAL_NAMES if each in plain and not (has_encoder and "decoder" in each)]
         if usual or len(plain) == 1:
-            return (usual or plain)[0]
+            return folder + (usual or plain)[0]
         if not models:
-            raise ModelError(f"{self.address} has no ONNX file. Export one, or choose a repository that has.")
+            raise self._lacking("no ONNX file", "Export one, or choose a repository that has.")
         raise ModelError(
             f"{self.address} has {', '.join(plain or models)}. Name one, as in {self.address}/{(plain or models)[0]}."
         )

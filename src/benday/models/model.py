@@ -56,7 +56,7 @@ class Model:
 
 
 def load(source: Source, *, repair: bool = True) -> Model:
-    """Load a path, `hf://OWNER/REPO[/FILE]`, bytes or an `onnx.ModelProto`.
+    """Load a path, `hf://OWNER/REPO[@REVISION][/PATH]`, bytes or an `onnx.ModelProto`.
 
     `repair` undoes what exporters do to tied and equal weights.
     """

@@ -161,7 +161,9 @@ class Document:
 
     def companion(self, name: str) -> Path | None:
         """A file such as tokenizer.json: beside the model, or above it as in the hub's layout."""
-        folders = [] if self.path is None else self.path.parents[: 1 + (self.path.parent.name == "onnx")]
+        above = list(self.path.parents) if self.path else []
+        in_cache = (n for n, each in enumerate(above) if each.match("models--*/snapshots/*"))
+        folders = above[: 1 + next(in_cache, bool(above) and above[0].name == "onnx")]
         return next((folder / name for folder in folders if (folder / name).is_file()), None)
 
     def remove_initializers(self, names: set[str]) -> None:

@@ -57,8 +57,8 @@ def _map_external(tensor: onnx.TensorProto, origin: Origin | None) -> Array:
         raise outside
     origin.fetch(location.as_posix())
     path = (origin.path.parent / location).resolve()
-    # In the hub's cache, the model and its data are both links into one other folder.
-    if not path.is_relative_to(origin.path.parent.resolve()) and path.parent != origin.path.resolve().parent:
+    is_near = path.is_relative_to(origin.path.parent.resolve()) or path.parent == origin.path.resolve().parent
+    if not is_near and not _lie_in_one_cache(origin.path, path):
         raise outside
     offset, dtype = int(entries.get("offset", 0)), numpy_dtype(tensor.data_type)
     length = int(entries.get("length", path.stat().st_size - offset))
@@ -70,3 +70,10 @@ def _map_external(tensor: onnx.TensorProto, origin: Origin | None) -> Array:
     if path not in origin.mapped:
         origin.mapped[path] = MappedFile.of(path)
     return np.frombuffer(origin.mapped[path], np.uint8, needed, offset)
+
+
+def _lie_in_one_cache(model: Path, data: Path) -> bool:
+    """In the hub's cache, a snapshot's files are links to blobs: the repository's own, or those that all share."""
+    snapshots = (each for each in model.parents if each.match("models--*/snapshots"))
+    stores = (folder / "blobs" for each in snapshots for folder in each.parents[:2])
+    return any(data.is_relative_to(each.resolve()) for each in stores)
