@@ -10,7 +10,7 @@ import typer
 from benday.base.errors import Error
 from benday.cli.cache import cache
 from benday.cli.demo import demo
-from benday.cli.groups import with_groups
+from benday.cli.groups import Command, with_groups
 from benday.cli.inspect import inspect
 from benday.cli.plan import plan
 from benday.cli.run import run
@@ -19,7 +19,7 @@ from benday.cli.train import train
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (train, run, inspect, plan, cache, demo):
-    app.command()(with_groups(command))
+    app.command(cls=Command)(with_groups(command))
 
 
 def _show_version(wanted: bool) -> None:

@@ -6,10 +6,12 @@ from contextlib import suppress
 from dataclasses import dataclass, is_dataclass
 from enum import StrEnum
 from functools import wraps
+from itertools import pairwise
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from benday.api.selection import Patterns, load_plugin
 from benday.base.errors import InputError, suggest
@@ -35,6 +37,16 @@ class LevelChoice(StrEnum):
     minimal = "minimal"
     default = "default"
     all = "all"
+
+
+class Command(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """Of a repeated option, the last counts. For those that choose data, that would drop some in silence."""
+        words = [part for each in args for part in (each.split("=", 1) if each.startswith("--") else [each])]
+        for option in ("--text", "--label", "--validation"):
+            if len(values := {value for flag, value in pairwise(words) if flag == option}) > 1:
+                raise InputError(f"{option} takes one value, and is given {sorted(values)}. Join those, or choose one.")
+        return super().parse_args(ctx, args)
 
 
 def with_groups(command: Callable[..., None]) -> Callable[..., None]:

@@ -7,7 +7,7 @@ import numpy as np
 
 from benday.base.errors import InputError
 from benday.data.tables import Table, Wanted
-from benday.ir.types import Array
+from benday.ir.types import FLOAT16, FLOAT64, Array, DType
 
 TRUTHS = {"true": "1", "false": "0"}
 INDEX_COLUMNS = ("", "id", "index", "unnamed: 0")
@@ -30,24 +30,42 @@ def is_number(cell: str) -> bool:
     return any(form.fullmatch(cell) for form in FORMS.values())
 
 
-def numbers(table: Table, places: Sequence[int]) -> Array:
-    """The columns as a matrix. One decimal mark holds for all: that of the first cell which fits only one."""
-    columns = [[TRUTHS.get(cell.lower(), cell) for cell in table.column(place)] for place in places]
-    fitting = ([mark for mark, form in FORMS.items() if form.fullmatch(cell)] for cells in columns for cell in cells)
-    mark = next((marks[0] for marks in fitting if len(marks) == 1), None)
-    matrix = np.empty((len(table.rows), len(places)))
-    for number, (place, cells) in enumerate(zip(places, columns, strict=True)):
-        for row, cell in enumerate(cells):
+def _decimal_mark(table: Table, places: Sequence[int]) -> str | None:
+    """That of the first cell which fits only one. If these columns leave it in doubt, the others may say."""
+    is_in_doubt = False
+    for place in (*places, *(each for each in range(len(table.header)) if each not in places)):
+        if place not in places and not is_in_doubt:
+            return None
+        for cell in (cell for cell in table.columns[place] if not cell.isdecimal()):
+            marks = [mark for mark, form in FORMS.items() if form.fullmatch(cell)]
+            if len(marks) == 1 and (place in places or table.separator in (";", "\t")):
+                return marks[0]
+            is_in_doubt |= bool(marks) and ("," in cell or "." in cell)
+    return None
+
+
+def numbers(table: Table, places: Sequence[int], dtype: DType = FLOAT64) -> Array:
+    """The columns as a matrix. One decimal mark holds for all."""
+    mark, matrix = _decimal_mark(table, places), np.empty((len(table), len(places)), dtype)
+    # Spreadsheets separate by semicolons where the comma is the decimal mark, and 12.500 is then a whole number.
+    doubtful = "" if mark else ",." if table.separator == ";" else ","
+    largest = float(np.finfo(np.float16 if dtype == FLOAT16 else np.float32).max)
+
+    def value_of(place: int, row: int, cell: str) -> float:
+        cell = TRUTHS.get(cell.lower(), cell)
+        if not FORMS[mark or "."].fullmatch(cell) or any(each in cell for each in doubtful):
             if not is_number(cell):
-                raise table.fault(
-                    row, place, f"holds {cell[:60]!r}, which is not a number. Mend it or remove the column"
-                )
-            if not FORMS[mark or "."].fullmatch(cell) or (mark is None and "," in cell):
-                problem = f"holds {cell!r}, and the file leaves its decimal mark in doubt"
-                raise table.fault(row, place, f"{problem}. Save numbers with a point and no thousands separators")
-            matrix[row, number] = _value(cell, mark or ".")
-    for row, number in np.argwhere(np.abs(matrix) > np.finfo(np.float32).max)[:1]:
-        raise table.fault(row, places[number], f"holds {columns[number][row]}, which is too large. Rescale it")
+                problem = f"holds {cell[:60]!r}, which is not a number. Mend it, or remove the row or the column"
+                raise table.fault(row, place, problem)
+            problem = f"holds {cell!r}, and the file leaves its decimal mark in doubt"
+            raise table.fault(row, place, f"{problem}. Save it with commas between cells, and no thousands separators")
+        if abs(value := _value(cell, mark or ".")) > largest:
+            raise table.fault(row, place, f"holds {cell}, which is too large. Rescale it")
+        return value
+
+    for number, place in enumerate(places):
+        values = (value_of(place, row, cell) for row, cell in enumerate(table.column(place)))
+        matrix[:, number] = np.fromiter(values, FLOAT64, len(table))
     return matrix
 
 
@@ -57,9 +75,9 @@ def feature_columns(table: Table, label: Wanted, width: int | None, notes: list[
     if not skipped and all(map(is_number, table.header)):
         raise InputError(f"{table.name} starts with numbers. Add a header row that names each column.")
     places = [place for place in range(len(table.header)) if place not in skipped]
-    places = [place for place in places if table.header[place] or any(row[place] for row in table.rows)]
+    places = [place for place in places if table.header[place] or any(table.columns[place])]
     chosen = [place for place in places if table.header[place].lower() not in INDEX_COLUMNS]
-    numeric = [p for p in chosen if any(is_number(TRUTHS.get(row[p].lower(), row[p])) for row in table.rows)]
+    numeric = [p for p in chosen if any(is_number(TRUTHS.get(cell.lower(), cell)) for cell in table.columns[p])]
     chosen = numeric if width == len(numeric) else chosen
     if width not in (None, len(chosen)):
         listed = f"{[table.header[place] for place in chosen]!r:.300}"

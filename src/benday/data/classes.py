@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 import numpy as np
 
@@ -14,6 +14,11 @@ from benday.ir.types import Array
 MOST_CLASSES = 100_000
 #: So many different labels are taken for classes without a doubt.
 FEW_CLASSES = 20
+#: How tools write a missing value. Beside words, only the first two cannot be a class.
+MISSING = ("NaN", "#N/A", "nan", "NA", "N/A", "n/a", "null", "NULL", "None", "<NA>", "?", "-", ".", "Infinity", "inf")
+LIST = re.compile(r"""\[([-+\d\s.,e]*|["'\[{].*|(true|false|null)\b.*)\]|\{(["'].*)?\}""", re.DOTALL)
+#: With a smaller share of the rows, -1 beside 0 and 1 marks rows that have no label.
+LEAST_NEGATIVE_SHARE = 0.1
 
 
 def _spelling(label: str) -> str:
@@ -39,11 +44,12 @@ def class_names(labels: Iterable[str]) -> list[str]:
 
 def are_classes(labels: Iterable[str]) -> bool:
     """Words are, and fractions are not. Many whole numbers are if they count up from 0 or 1."""
-    keys = set(map(label_key, labels))
-    if not all(map(is_number, keys)):
+    keys = set(map(label_key, set(labels)))
+    words = {key for key in keys if not is_number(key)}
+    if any(not re.fullmatch(r"-?\d+", key) for key in keys - words):
+        return 2 * len(words) >= len(keys)  # a few words among amounts are faults, which reading them will name
+    if words and len(keys - words) <= max(FEW_CLASSES, len(words)):
         return True
-    if not all(re.fullmatch(r"-?\d+", key) for key in keys):
-        return False
     if len(keys) > FEW_CLASSES and not keys <= set(map(str, range(len(keys) + 1))):
         raise InputError(
             f"The labels are {len(keys):,} different whole numbers, which may be classes or amounts. "
@@ -52,10 +58,40 @@ def are_classes(labels: Iterable[str]) -> bool:
     return True
 
 
-def choose_classes(labels: Sequence[str], tuned: list[str], published: list[str]) -> list[str]:
-    """A head that already knows these classes, from an earlier tuning or from its publisher, keeps its order."""
+def first_fault(labels: Sequence[str], known: Collection[str]) -> tuple[int, str] | None:
+    """The row of a label that is no class, and what is wrong with it. Those `known` from an earlier tuning pass."""
+    counts = Counter(labels)
+    keys = set(map(label_key, counts))
+    numeric = sum(map(is_number, keys))
+    whole = {int(key) for key in keys if re.fullmatch(r"-?\d{1,9}", key)}
+    has_words = any(not is_number(label_key(each)) and each not in MISSING for each in counts)
+    for label in (each for each in counts if each not in known):
+        key, parts = label_key(label), re.split(r"[,;|]", label)
+        is_joined = len(parts) > 1 and not is_number(label) and all(label_key(each) in keys for each in parts)
+        if LIST.fullmatch(label) or is_joined:
+            return labels.index(label), f"holds several values, {label[:40]!r}. Give each row one label"
+        is_sign = max(whole, default=0) == 1 and counts[label] >= LEAST_NEGATIVE_SHARE * len(labels)
+        marks_none = key in ("-1", "-100") and len(whole) == len(keys) > 2 and sorted(whole)[1] >= 0
+        if (marks_none and not (is_sign and key == "-1")) or label in MISSING[
+            : None if numeric and not has_words else 2
+        ]:
+            return labels.index(label), (
+                f"holds {label!r}, which marks a missing label. Remove such rows or, if it is a class, rename it"
+            )
+    return None
+
+
+def choose_classes(labels: Sequence[str], tuned: list[str], published: list[str], is_exact: bool) -> list[str]:
+    """A head that already knows these classes, from an earlier tuning or from its publisher, keeps its order.
+
+    If `is_exact`, the labels were not typed row by row, so any two that differ are two classes.
+    """
     names = class_names(labels)
     keys = set(map(label_key, names))
+    if is_exact and len(names) < len(given := set(labels)):
+        known = (each for each in (tuned, published) if set(each) == given or (each is tuned and given < set(each)))
+        return next(known, sorted(given, key=lambda label: (label_key(label), label)))
+
     if keys <= set(map(label_key, tuned)):
         return tuned
     if sorted(keys) == sorted(map(label_key, published)):
@@ -71,9 +107,10 @@ def choose_classes(labels: Sequence[str], tuned: list[str], published: list[str]
 
 
 def numbered(labels: Sequence[str], names: Sequence[str], place_of: Callable[[int], str]) -> Array:
-    by_key = {label_key(name): number for number, name in enumerate(names)}
-    numbers = {label: by_key.get(label_key(label)) for label in dict.fromkeys(labels)}
+    exact, shared = {name: number for number, name in enumerate(names)}, Counter(map(label_key, names))
+    by_key = {label_key(name): number for name, number in exact.items() if shared[label_key(name)] == 1}
+    numbers = {label: exact.get(label, by_key.get(label_key(label))) for label in dict.fromkeys(labels)}
     for label in (label for label, number in numbers.items() if number is None):
         place = place_of(labels.index(label))
         raise InputError(f"The label {label!r} ({place}) is not in the training data. Mend or remove it.")
-    return np.array([numbers[label] for label in labels])
+    return np.fromiter((numbers[label] for label in labels), np.int64, len(labels))

@@ -103,7 +103,7 @@ def read_arrays(path: Path) -> dict[str, Array]:
         ) from error
 
 
-def read_dataset(path: Path, inputs: Mapping[str, Signature], extra: Iterable[str] = ()) -> Dataset:
+def read_dataset(path: Path, inputs: Mapping[str, Signature], extra: Iterable[str], notes: list[str]) -> Dataset:
     """The arrays named like `inputs` or `extra`, in any letter case. Missing ones are left for the model to name."""
     stored, arrays = read_arrays(path), {}
     for name in dict.fromkeys((*inputs, *extra)):
@@ -121,6 +121,8 @@ def read_dataset(path: Path, inputs: Mapping[str, Signature], extra: Iterable[st
         raise InputError(
             f"{str(path)!r} has the arrays {list(stored)}, but the model takes {list(inputs)}. Rename them."
         )
+    if unread := [key for key in stored if key.lower() not in map(str.lower, arrays)]:
+        notes.append(f"Left out the arrays {unread} of {str(path)!r}, which the model does not take.")
     return Dataset(repr(str(path)), arrays)
 
 

@@ -9,7 +9,7 @@ from benday.base.errors import InputError
 UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
 #: One for each script. Two for the same script are mistaken for each other, so any other must be named.
 CODE_PAGES = ("cp1252", "cp1251", "cp1253", "cp932", "cp949", "gb18030")
-LONGEST_EXAMPLE = 40
+AROUND_EXAMPLE = 15
 
 
 def read_text(path: Path, encoding: str | None, notes: list[str]) -> str:
@@ -22,6 +22,8 @@ def read_text(path: Path, encoding: str | None, notes: list[str]) -> str:
             or "utf-8"
         )
         text = content.decode(found)
+        del content
+
     except OSError as error:
         raise InputError(f"{str(path)!r} cannot be read: {error.strerror}. Check the path.") from error
     except (UnicodeError, LookupError) as error:
@@ -29,6 +31,7 @@ def read_text(path: Path, encoding: str | None, notes: list[str]) -> str:
     if "\0" in text:
         raise InputError(f"{str(path)!r} holds zero bytes, so it is not plain text. {remedy}")
     if not encoding and found.lower() not in UNICODE:
-        example = next((word[:LONGEST_EXAMPLE] for word in text.split() if not word.isascii()), "")
+        first = next((place for place, each in enumerate(text) if not each.isascii()), 0)
+        example = text[max(first - AROUND_EXAMPLE, 0) : first + AROUND_EXAMPLE]
         notes.append(f"{str(path)!r} is not Unicode. As {found} it has {example!r}. If that is wrong, give --encoding.")
     return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")

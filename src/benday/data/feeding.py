@@ -47,9 +47,11 @@ class Feeder:
     def named(self, role: str) -> str | None:
         return next((name for name, own in self._roles.items() if own == role), None)
 
-    def inputs(self, ids: Array, mask: Array) -> dict[str, Array]:
-        positions = np.broadcast_to(np.arange(ids.shape[1]), ids.shape)
-        values = {"mask": mask, "positions": positions, "types": np.zeros_like(ids)}
+    def inputs(self, ids: Array, mask: Array, types: Array) -> dict[str, Array]:
+        positions = np.maximum(
+            np.arange(ids.shape[1]) - mask.argmax(1)[:, None], 0
+        )  # from the first that is no padding
+        values = {"mask": mask, "positions": positions, "types": types}
         fed = {self.ids: ids}
         for name, role in self._roles.items():
             if role in values:

@@ -1,8 +1,7 @@
-"""Folders of images. Each image is decoded when its batch is needed, so memory does not grow with the folder."""
+"""Images as a model's input. Each is decoded when its batch is needed, so memory does not grow with the folder."""
 
-import os
 from collections.abc import Collection, Mapping
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -11,18 +10,19 @@ import numpy as np
 from benday.base.errors import InputError, ModelError
 from benday.base.extras import import_extra
 from benday.data.dataset import Dataset
+from benday.data.processors import IMAGENET, Processing
+from benday.ir.arrays import is_finite
 from benday.ir.network import Signature
-from benday.ir.types import FLOAT32, Array, is_float
+from benday.ir.types import FLOAT32, FLOAT64, Array, is_float
 
 PATHS = "\0paths"
-CLUTTER = {"thumbs.db", "desktop.ini", "__macosx"}
-PHOTO_SUFFIXES = {".heic", ".heif", ".avif", ".raw", ".cr2", ".nef", ".dng"}  # to be named, not passed over
-DEFAULT_SIDE = 224
-IMAGENET = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
-RESAMPLINGS = {"nearest": 0, "bilinear": 2, "bicubic": 3}
+#: The usual values of white. Images get the least that holds all their pixels.
+WHITES = {"I": (255, 1023, 4095, 16383, 65535), "F": (1, 255, 65535)}
+#: Pillow keeps only the upper byte of 16-bit colour. This marks such an image, and below that nothing is left of it.
+HALVED, DIMMEST_HALVED = "benday.halved", 16
 
 
-def _pillow(module: str) -> Any:
+def pillow_module(module: str) -> Any:
     return import_extra(f"PIL.{module}", "image", "Reading images")
 
 
@@ -35,15 +35,20 @@ class ImageSettings:
     width: int
     channels: int
     channels_last: bool
-    crop: float | None  # the share of the shorter side that a centre crop keeps; None stretches the whole image
+    crop: float | None  # in older models: the share of the shorter side that a centre crop keeps
     resample: int  # as Pillow numbers them
     scale: float
     mean: list[float]
     deviation: list[float]
+    #: For greyscale images of whole numbers ("I") or floats ("F") beyond 8 bits: the values that stand for 0 and 255.
+    ranges: dict[str, list[float]] = field(default_factory=dict)
+    #: Before its centre is cropped: its shorter side, or its height and width. With neither, it is stretched.
+    resized: list[int] = field(default_factory=list)
+    reverses_channels: bool = False
 
     @staticmethod
-    def of(inputs: Mapping[str, Signature], given: Mapping[str, Any], side: int | None) -> "ImageSettings":
-        """`given` is a preprocessor_config.json, or the like from timm's config.json. The model's own shape wins."""
+    def of(inputs: Mapping[str, Signature], given: Processing, side: int | None) -> "ImageSettings":
+        """The model's own shape wins, and a crop then keeps the same share."""
         if len(inputs) != 1 or len(shape := (signature := next(iter(inputs.values()))).shape or ()) != 4:
             listed = ", ".join(f"{name} {each}" for name, each in inputs.items())
             raise ModelError(f"Images need a model with one input of four axes, and this takes {listed}.")
@@ -52,86 +57,101 @@ class ImageSettings:
         channels = channels if isinstance(channels, int) else 3
         if channels not in (1, 3):
             raise ModelError(f"The model takes {channels} channels, and images have 1 or 3. Give it a .npz file.")
-        size = _sides(given.get("size") or given.get("input_size") or DEFAULT_SIDE)
-        cropped = _sides(given["crop_size"]) if given.get("crop_size") and given.get("do_center_crop", True) else None
-        crop = min(cropped) / min(size) if cropped else given.get("crop_pct")
-        wanted = (side, side) if side else cropped or size
+        wanted = (side, side) if side else given.final
         height, width = (own if isinstance(own, int) else each for own, each in zip(declared, wanted, strict=True))
         if side and (height, width) != wanted:
             raise InputError(f"The model takes images of {height} x {width}, not {side}. Leave out --image-size.")
         takes_floats = signature.dtype is None or is_float(signature.dtype)
-        mean, deviation = IMAGENET if channels == 3 else ([0.0], [1.0])
+        usual: Any = IMAGENET.values() if channels == 3 else (0, 1)
         mean, deviation = (
-            given.get("image_mean", given.get("mean", mean)),
-            given.get("image_std", given.get("std", deviation)),
+            np.resize((own if own is not None else default) if takes_floats else plain, channels).astype(float).tolist()
+            for own, default, plain in zip((given.mean, given.deviation), usual, (0, 1), strict=True)
         )
-        if not takes_floats or not given.get("do_normalize", True):
-            mean, deviation = [0.0], [1.0]
-        scale = given.get("rescale_factor", 1 / 255) if takes_floats and given.get("do_rescale", True) else 1
-        resample = int(given.get("resample", RESAMPLINGS.get(given.get("interpolation", ""), 2)))
-        mean, deviation = (np.resize(each, channels).astype(float).tolist() for each in (mean, deviation))
-        crop = min(float(crop), 1) if crop else None
+        growths = height / given.final[0], width / given.final[1]
+        resized = (
+            [given.resized * max(growths)] if isinstance(given.resized, int) else np.multiply(given.resized, growths)
+        )
         return ImageSettings(
-            next(iter(inputs)), height, width, channels, is_last, crop, resample, scale, mean, deviation
+            next(iter(inputs)),
+            height,
+            width,
+            channels,
+            is_last,
+            None,
+            given.resample,
+            given.scale if takes_floats else 1,
+            mean,
+            deviation,
+            resized=[round(each) for each in resized],
+            reverses_channels=given.reverses_channels,
         )
 
+    def survey(self, images: list[Path], trains: bool) -> list[str]:
+        """Decodes each once, so that a bad one is named before any work, and settles the `ranges` that it lacks."""
+        found: dict[str, list[float]] = {}
+        for path in images:
+            image = open_image(path)
+            if kind := "16" if image.info.get(HALVED) else image.mode if image.mode in ("I", "F") else None:
+                values = np.asarray(image.convert("RGB") if kind == "16" else image)
+                if not is_finite(values):
+                    raise InputError(f"The image {str(path)!r} has pixels that are not finite. Fill them in.")
+                low, high = found.get(kind, (0, 0))
+                found[kind] = [min(low, float(values.min())), max(high, float(values.max()))]
+        if found.pop("16", (0, 255))[1] < DIMMEST_HALVED:
+            raise InputError(
+                f"The 16-bit colour images near {str(images[0])!r} are too dim for 8 bits. Stretch their values."
+            )
+        notes = []
+        for kind, (low, high) in found.items():
+            white = next((each for each in WHITES[kind] if high <= each), high)
+            is_usual = not low and (white == 65535 or (kind == "I" and not trains and white < 65535))
+            if kind not in self.ranges and (kind == "F" or not is_usual):
+                self.ranges[kind] = [low, white]
+                notes.append(f"In images of more than 8 bits, {low:g} is read as black and {white:g} as white.")
+        return notes
+
     def pixels(self, path: Path) -> Array:
-        image, size = open_image(path).convert("RGB" if self.channels == 3 else "L"), (self.width, self.height)
+        image, size = open_image(path), (self.width, self.height)
+        if image.mode in ("I", "F"):
+            black, white = self.ranges.get(image.mode, (0, 65535))
+            levels = (np.asarray(image, FLOAT64) - black) * (255 / (white - black))
+            image = pillow_module("Image").fromarray(levels.astype(FLOAT32))
+        else:
+            image = image.convert("RGB" if self.channels == 3 else "L")
         if self.crop:
-            image = _pillow("ImageOps").fit(image, size, self.resample, bleed=(1 - self.crop) / 2)
-        values = np.asarray(image.resize(size, self.resample), FLOAT32).reshape(self.height, self.width, self.channels)
+            image = pillow_module("ImageOps").fit(image, size, self.resample, bleed=(1 - self.crop) / 2)
+        elif self.resized:
+            image = self._cropped(image)
+        values = np.asarray(image.resize(size, self.resample), FLOAT32).reshape(self.height, self.width, -1)
+        values = values[..., ::-1] if self.reverses_channels else values
+        values = values.clip(0, 255).round() if self.scale == 1 else values  # the model may take bytes
         scaled: Array = (values * self.scale - np.array(self.mean, FLOAT32)) / np.array(self.deviation, FLOAT32)
         return scaled if self.channels_last else scaled.transpose(2, 0, 1)
 
-
-def _sides(size: Any) -> tuple[int, int]:
-    if isinstance(size, dict):
-        size = size.get("shortest_edge") or (size["height"], size["width"])
-    return (size, size) if isinstance(size, int) else (int(size[-2]), int(size[-1]))
+    def _cropped(self, image: Any) -> Any:
+        """A crop that is larger than the image has a black border."""
+        by_shorter = [self.resized[0] * each // min(image.size) for each in image.size]
+        width, height = by_shorter if len(self.resized) == 1 else reversed(self.resized)
+        left, top = (width - self.width) // 2, (height - self.height) // 2
+        return image.resize((width, height), self.resample).crop((left, top, left + self.width, top + self.height))
 
 
 def open_image(path: Path) -> Any:
-    """Upright, in 8 bits, and on white where it is transparent."""
-    pillow = _pillow("Image")
+    """Upright, and on white where it is transparent. Beyond 8 bits, its mode is I or F."""
+    pillow = pillow_module("Image")
     try:
         with pillow.open(path) as stored:
-            image = _pillow("ImageOps").exif_transpose(stored)
-        if image.mode.startswith("I"):  # converting would clip 16 bits, not scale them
-            image = pillow.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
+            is_halved = stored.mode in ("RGB", "RGBA") and any(";16" in str(tile[3]) for tile in stored.tile)
+            image = pillow_module("ImageOps").exif_transpose(stored)
+        if image.mode.startswith(("I", "F")):
+            return image if image.mode == "F" else pillow.fromarray(np.asarray(image).astype(np.int32))
         if image.has_transparency_data:
             image = pillow.alpha_composite(pillow.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        image.info[HALVED] = is_halved and stored.format in ("PNG", "TIFF")
+
         return image
     except Exception as error:  # each format's decoder has its own errors
         raise InputError(f"The image {str(path)!r} cannot be read: {error}. Replace or remove it.") from error
-
-
-def find_images(folder: Path, notes: list[str]) -> list[Path]:
-    """All under the folder, in order of name. Each is decoded once, so that a bad one is named before any work."""
-    suffixes, files = {*_pillow("Image").registered_extensions(), *PHOTO_SUFFIXES} - {".pdf", ".h5", ".hdf"}, []
-    for parent, folders, names in os.walk(folder, followlinks=True):
-        for listed in (folders, names):
-            listed[:] = (each for each in listed if not each.startswith(".") and each.lower() not in CLUTTER)
-        files += [Path(parent, name) for name in names]
-    images = sorted(each for each in files if each.suffix.lower() in suffixes)
-    if others := sorted(set(files).difference(images)):
-        notes.append(f"Left out {len(others):,} files that are not images, such as {str(others[0])!r}.")
-    if not images:
-        raise InputError(f"{str(folder)!r} holds no images. Give a folder with a folder of images for each class.")
-    for path in images:
-        open_image(path)
-    return images
-
-
-def folder_labels(folder: Path, images: list[Path]) -> list[str]:
-    parts = [each.relative_to(folder).parts for each in images]
-    if loose := next((each for each in parts if len(each) == 1), None):
-        raise InputError(f"The image {str(folder / loose[0])!r} has no class. Move it into a folder named for one.")
-    names = {each[0].lower() for each in parts}
-    if "train" in names and names <= {"train", "test", "val", "valid", "validation"}:
-        raise InputError(
-            f"{str(folder)!r} holds splits, not classes. Give its train folder, and another as --validation."
-        )
-    return [each[0] for each in parts]
 
 
 @dataclass

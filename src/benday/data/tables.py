@@ -1,14 +1,18 @@
 """CSV, TSV and JSON Lines files, as named columns of text."""
 
 import csv
-import io
 import json
+import re
+from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from benday.base.errors import InputError, suggest
+from benday.data.columns import CELLS_PER_CHUNK, Column
 from benday.data.decoding import read_text
 
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
@@ -45,16 +49,29 @@ class JsonCell(str):
         cell.value = value
         return cell
 
-    def __getnewargs__(self) -> tuple[Any]:
-        return (self.value,)
+    def __reduce__(self) -> tuple[Any, ...]:
+        return JsonCell, (self.value,)
 
 
 @dataclass
 class Table:
     name: str
     header: list[str]
-    rows: list[list[str]] = field(default_factory=list)
-    lines: list[int] = field(default_factory=list)  # on which each row begins
+    separator: str | None = None
+    columns: list[Column] = field(default_factory=list)
+    lines: "array[int]" = field(default_factory=lambda: array("I"))  # on which each row begins
+
+    def __len__(self) -> int:
+        return len(self.lines)
+
+    def filled(self, rows: Iterator[tuple[int, list[str]]]) -> "Table":
+        """Each with its line, and a cell for each column."""
+        self.columns = [Column() for _ in self.header]
+        while chunk := list(islice(rows, CELLS_PER_CHUNK)):
+            self.lines.extend(line for line, _ in chunk)
+            for column, cells in zip(self.columns, zip(*(cells for _, cells in chunk), strict=True), strict=True):
+                column.extend(cells)
+        return self
 
     def find(self, wanted: Wanted) -> int:
         places = wanted.places(self.header)
@@ -68,8 +85,8 @@ class Table:
             )
         return places[0]
 
-    def column(self, place: int, may_be_empty: bool = False) -> list[str]:
-        cells = [row[place] for row in self.rows]
+    def column(self, place: int, may_be_empty: bool = False) -> Sequence[str]:
+        cells = self.columns[place]
         if not may_be_empty and not all(cells):
             raise self.fault(cells.index(""), place, "is empty. Fill it in or remove the row")
         return cells
@@ -82,14 +99,19 @@ def read_table(path: Path, wanted: Sequence[Wanted], encoding: str | None, notes
     """The `wanted` columns tell the header from any title above it, and the separator from mere punctuation."""
     text, name = read_text(path, encoding, notes), repr(str(path))
     table = _read_json(text, name) if path.suffix.lower() in JSON_SUFFIXES else _read_separated(text, name, wanted)
-    if not table.rows:
+    if not table:
         raise InputError(f"{name} has no rows of data. Give it a header and a row for each example.")
     return table
 
 
+def _lines(text: str) -> Iterator[str]:
+    """One at a time. `io.StringIO` would hold a copy, at four bytes a character."""
+    return (each[0] for each in re.finditer(r".+\n?|\n", text))
+
+
 def _records(text: str, separator: str, quoting: Any) -> Iterator[tuple[int, list[str] | None]]:
     """The rows that are not blank, each with its line. A row with broken quotes is None, and the last."""
-    reader = csv.reader(io.StringIO(text), delimiter=separator, quoting=quoting, skipinitialspace=True, strict=True)
+    reader = csv.reader(_lines(text), delimiter=separator, quoting=quoting, skipinitialspace=True, strict=True)
     line = 1
     try:
         for cells in reader:
@@ -104,72 +126,98 @@ def _width(cells: list[str] | None) -> int:
     return max((place + 1 for place, cell in enumerate(cells or ()) if cell), default=0)
 
 
-def _read_separated(text: str, name: str, wanted: Sequence[Wanted]) -> Table:
-    def merit(cells: list[str] | None) -> tuple[int, int]:
-        found = sum(bool(each.places(cells or ())) for each in wanted)
-        return found, 0 if wanted and found == len(wanted) else _width(cells)
+class _Reading:
+    """The file in one dialect."""
 
-    readings = []
-    for separator, quoting in DIALECTS:
-        records = list(_records(text, separator, quoting))
-        start = max(range(min(len(records), MOST_TITLE_ROWS)), key=lambda i: merit(records[i][1]), default=None)
-        if start is None:
-            return Table(name, [])
-        header, problem = records[start][1] or [], None
-        table = Table(name, header[: _width(header)])
-        for line, cells in records[start + (header != []) :]:
+    def __init__(self, text: str, name: str, wanted: Sequence[Wanted], separator: str, quoting: Any) -> None:
+        def merit(cells: list[str] | None) -> tuple[int, int]:
+            found = sum(bool(each.places(cells or ())) for each in wanted)
+            return found, 0 if wanted and found == len(wanted) else _width(cells)
+
+        self._records, self._quoting = partial(_records, text, separator, quoting), quoting
+        first = [cells for _, cells in islice(self._records(), MOST_TITLE_ROWS)] or [None]
+        start = max(range(len(first)), key=lambda i: merit(first[i]))
+        self._header = first[start] or []
+        self._start = start + (self._header != [])
+        self.table = Table(name, self._header[: _width(self._header)], separator)
+        self.fit = merit(self._header)[0], len(self.table.header)
+        self.problem: str | None = None
+        self._is_doubtful = False
+
+    def _rows(self) -> Iterator[tuple[int, list[str]]]:
+        name, width, header = self.table.name, len(self.table.header), list(map(str.casefold, self._header))
+        for line, cells in islice(self._records(), self._start, None):
             if cells is None:
-                problem = f"The row on line {line} of {name} has a quote that is not closed, or not doubled."
-            elif _width(cells) > len(table.header):
-                problem = (
-                    problem or f"Line {line} of {name} has {_width(cells)} cells, and its header {len(table.header)}."
+                self.problem = f"The row on line {line} of {name} has a quote that is not closed, or not doubled."
+            elif len(cells) > width and _width(cells) > width:
+                self.problem = (
+                    self.problem or f"Line {line} of {name} has {_width(cells)} cells, and its header {width}."
                 )
-            elif [each.casefold() for each in cells] != [
-                each.casefold() for each in header
-            ]:  # as where files were joined
-                table.rows.append((cells + [""] * len(table.header))[: len(table.header)])
-                table.lines.append(line)
-        if quoting == csv.QUOTE_NONE:  # a quoted cell of several lines would fall apart into short rows
-            is_doubtful = any(len(cells or ()) < len(table.header) for _, cells in records[start:])
-        else:  # two stray quotes would join the rows between them into one cell
-            is_doubtful = separator == "\t" and any("\t" in cell and "\n" in cell for row in table.rows for cell in row)
-        readings.append(((merit(header)[0], len(table.header), not problem, not is_doubtful), table, problem))
-    _, table, problem = max(readings, key=lambda reading: reading[0])
-    for each in wanted if table.header else ():
-        table.find(each)
-    if problem:
-        raise InputError(f"{problem} Put each cell that holds a separator or a quote in double quotes.")
-    return table
+            elif list(map(str.casefold, cells)) != header:  # as where files were joined
+                yield line, (cells + [""] * (width - len(cells)))[:width]
+            if self._quoting == csv.QUOTE_NONE:  # a quoted cell of several lines would fall apart into short rows
+                self._is_doubtful |= len(cells or ()) < width
+            elif self.table.separator == "\t":  # two stray quotes would join the rows between them into one cell
+                self._is_doubtful |= any("\t" in cell and "\n" in cell for cell in cells or ())
+
+    def read(self) -> tuple[bool, bool]:
+        """Fills its table, and says how well that went."""
+        self.table.filled(self._rows())
+        return not self.problem, not self._is_doubtful
+
+
+def _read_separated(text: str, name: str, wanted: Sequence[Wanted]) -> Table:
+    readings = (_Reading(text, name, wanted, *dialect) for dialect in DIALECTS)
+    best_fit = max(_Reading(text, name, wanted, *dialect).fit for dialect in DIALECTS)
+    reading = max((each for each in readings if each.fit == best_fit), key=_Reading.read)
+    for each in wanted if reading.table.header else ():
+        reading.table.find(each)
+    if reading.problem:
+        raise InputError(f"{reading.problem} Put each cell that holds a separator or a quote in double quotes.")
+    return reading.table
+
+
+def _items(text: str) -> Iterator[Any]:
+    """Those of a JSON array, one at a time."""
+    decoder, gap = json.JSONDecoder(), re.compile(r"\s*(.?)\s*").match
+    found, expected = gap(text), "["
+    while found and found[1] == expected and not (expected == "[" and text.startswith("]", found.end())):
+        item, end = decoder.raw_decode(text, found.end())
+        yield item
+        found, expected = gap(text, end), ","
+    if found and text[found.start() :].strip(" \t\n[") != "]":
+        raise json.JSONDecodeError("Expecting the end of the array", text, found.start(1))
+
+
+def _objects(text: str, name: str) -> Iterator[tuple[int, dict[str, Any]]]:
+    """An object on each line, or one array of objects, whose items then count as its lines."""
+    line, content = 0, text
+    try:
+        if re.match(r"\s*\[", text):
+            yield from enumerate(_items(text), 1)
+            return
+        for line, content in enumerate(_lines(text), 1):
+            if content.strip():
+                yield line, json.loads(content)
+    except (ValueError, RecursionError) as error:
+        place = line or getattr(error, "lineno", 1)
+        raise InputError(f"Line {place} of {name} is not JSON: {content.strip()[:60]!r}. Mend or remove it.") from error
 
 
 def _read_json(text: str, name: str) -> Table:
-    """An object on each line, or one array of objects, whose items then count as its lines."""
-    is_array = text.lstrip().startswith("[")
-    records: list[tuple[int, Any]] = []
-    for line, content in [(0, text)] if is_array else enumerate(text.split("\n"), 1):
-        try:
-            if content.strip():
-                record = json.loads(content)
-                records += enumerate(record, 1) if is_array else [(line, record)]
-        except (ValueError, RecursionError) as error:
-            place = line or getattr(error, "lineno", 1)
-            raise InputError(
-                f"Line {place} of {name} is not JSON: {content.strip()[:60]!r}. Mend or remove it."
-            ) from error
+    """It is parsed twice, so that its objects never exist all at once."""
     names: dict[str, str] = {}
-    for line, record in records:
+    for line, record in _objects(text, name):
         if not isinstance(record, dict) or len({key.strip().casefold() for key in record}) < len(record):
             raise InputError(f"Line {line} of {name} is not an object with distinct keys. Write one for each example.")
         names |= {key.strip().casefold(): key.strip() for key in record if key.strip().casefold() not in names}
-    table = Table(name, list(names.values()))
-    for line, record in records:
+
+    def cells_of(record: dict[str, Any]) -> list[str]:
         values = {key.strip().casefold(): value for key, value in record.items()}
-        if any(
-            cells := [_cleaned(each) if isinstance(each, str) else JsonCell(each) for each in map(values.get, names)]
-        ):
-            table.rows.append(cells)
-            table.lines.append(line)
-    return table
+        return [_cleaned(each) if isinstance(each, str) else JsonCell(each) for each in map(values.get, names)]
+
+    rows = ((line, cells) for line, record in _objects(text, name) if any(cells := cells_of(record)))
+    return Table(name, list(names.values())).filled(rows)
 
 
 def _cleaned(text: str) -> str:

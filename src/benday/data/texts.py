@@ -49,6 +49,8 @@ class TextDataset(Dataset):
     feeder: Feeder
     settings: TextSettings | None
     labeller: Labeller | None
+    pads_left: bool = False
+
     edges: list[int] = field(default_factory=list)
 
     @property
@@ -87,6 +89,8 @@ class TextDataset(Dataset):
         if TOKENS in given:
             lengths = np.array([len(row) for row in given[TOKENS]], INT64)
             mask = np.arange(int(self._padded_length(lengths.max(initial=0)))) < lengths[:, None]
+            mask = mask[:, ::-1] if self.pads_left else mask
+
             ids = np.full(mask.shape, (self.settings and self.settings.special("pad")) or 0, INT64)
             ids[mask] = np.concatenate([np.empty(0, INT64), *given.pop(TOKENS)])
         else:
@@ -94,7 +98,8 @@ class TextDataset(Dataset):
             mask = given.get(self.feeder.named("mask") or "", np.ones_like(ids)) != 0
         if self.labeller and "labels" not in given:
             ids, given["labels"] = self.labeller.label(ids, mask, rows)
-        return self.feeder.inputs(ids, mask) | given
+        types = self.settings.types_of(ids) if self.settings and self.feeder.named("types") else np.zeros_like(ids)
+        return self.feeder.inputs(ids, mask, types) | given
 
     def extreme_rows(self, ignored: Collection[int] = ()) -> list[int]:
         """Tokens and labels that were made from text have been checked as they were made."""

@@ -1,8 +1,9 @@
 """From text to token ids."""
 
+import json
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -12,8 +13,12 @@ from benday.base.errors import InputError
 from benday.base.extras import import_extra
 from benday.ir.types import INT32, Array
 
-#: The tokenizer's results are large, so it is given this many texts, or one of about this many characters, at a time.
-TEXTS_AT_ONCE, PASSAGE = 1024, 20_000
+#: The tokenizer's results take a hundred times the room of a text, so it is given about this many characters at a time.
+CHARACTERS_AT_ONCE, PASSAGE = 50_000, 20_000
+CHARACTERS_PER_TOKEN = 16  # a first guess, on the high side
+#: What transformers' files call each role.
+FILE_NAMES = {"pad": "pad_token", "mask": "mask_token", "end": "eos_token"}
+#: For a role that no file names.
 SPELLINGS = {
     "pad": ("[PAD]", "<pad>", "<|pad|>"),
     "mask": ("[MASK]", "<mask>"),
@@ -21,11 +26,48 @@ SPELLINGS = {
 }
 
 
+def _groups(texts: Iterable[str]) -> Iterator[list[str]]:
+    group, size = [], 0
+    for text in texts:
+        group.append(text)
+        if (size := size + len(text) + CHARACTERS_PER_TOKEN) > CHARACTERS_AT_ONCE:
+            yield group
+            group, size = [], 0
+    yield group
+
+
 @dataclass
 class TextSettings:
     tokenizer: str  # the content of a tokenizer.json
     max_length: int
     column: str | None = None
+    #: The id for each role of `SPELLINGS`. Older models have none, and were tuned with the first of those spellings.
+    specials: dict[str, int | None] = field(default_factory=dict)
+    pads_left: bool = False
+    cuts_left: bool = False
+
+    def following(self, own: Mapping[str, Any], model: Mapping[str, Any]) -> "TextSettings":
+        """With what the tokenizer's `own` settings and the model's say. Models look for their own id of padding."""
+        size, padding = self.vocabulary_size, json.loads(self.tokenizer).get("padding") or {}
+
+        def token_for(role: str) -> int | None:
+            name = own.get(FILE_NAMES[role])
+            name = name.get("content") if isinstance(name, dict) else name
+            if (named := None if name is None else self._tokenizer.token_to_id(str(name))) is None and name:
+                raise InputError(f"The tokenizer lacks {name!r}, its {FILE_NAMES[role]}. Give the model's own files.")
+            numbered = model.get(f"{FILE_NAMES[role]}_id")
+            numbered = numbered[0] if isinstance(numbered, list) and numbered else numbered
+            said = [numbered, named, padding.get("pad_id")] if role == "pad" else [named, numbered]
+            spelled = [self._tokenizer.token_to_id(each) for each in SPELLINGS[role]]
+            spelled.sort(key=lambda each: each not in self.special_ids)
+            found = (each for each in (*said, *spelled) if isinstance(each, int) and 0 <= each < size)
+            return next(found, None)
+
+        specials = {role: token_for(role) for role in SPELLINGS}
+        specials["pad"] = specials["end"] if specials["pad"] is None else specials["pad"]
+        side = own.get("padding_side") or padding.get("direction", "")
+        is_cut_left = own.get("truncation_side") == "left"
+        return replace(self, specials=specials, pads_left=str(side).lower() == "left", cuts_left=is_cut_left)
 
     @cached_property
     def _tokenizer(self) -> Any:
@@ -37,7 +79,25 @@ class TextSettings:
         tokenizer.no_padding()
         return tokenizer
 
+    def types_of(self, ids: Array) -> Array:
+        """Each token's type, as the tokenizer's template gives them to one text."""
+        body, by_id = self._types
+        types = np.full_like(ids, body)
+        for token, type in by_id.items():
+            types[ids == token] = type
+        return types
+
+    @cached_property
+    def _types(self) -> tuple[int, dict[int, int]]:
+        frame = self._encoded([self.spelled(self.vocabulary_size // 2)], with_specials=True)[0]
+        tokens = list(zip(frame.ids, frame.type_ids, frame.sequence_ids, strict=True))
+        body = next((type for _, type, sequence in tokens if sequence is not None), 0)
+        return body, {token: type for token, type, sequence in tokens if sequence is None and type != body}
+
     def special(self, role: str) -> int | None:
+        if self.specials:
+            return self.specials.get(role)
+
         return next((int(n) for each in SPELLINGS[role] if (n := self._tokenizer.token_to_id(each)) is not None), None)
 
     @cached_property
@@ -57,12 +117,23 @@ class TextSettings:
         except Exception as error:  # it raises nothing narrower
             raise InputError(f"The tokenizer fails on this text: {error}. Check that it fits the model.") from error
 
+    def _enough_of(self, text: str, keep_end: bool) -> str:
+        """A part that fills two rows. The cut is then too far from the first to change any of its tokens."""
+        size = CHARACTERS_PER_TOKEN * self.max_length
+        while size < len(text):
+            if len(self._encoded([part := text[-size:] if keep_end else text[:size]], True)[0].overflowing) > 1:
+                return part
+            size *= 2
+        return text
+
     def rows(self, texts: Sequence[str], keep_end: bool = False) -> tuple[list[Array], int]:
         """A row of ids for each text, and how many were cut off."""
+        keep_end = keep_end or self.cuts_left
+
         self._tokenizer.enable_truncation(self.max_length, direction="left" if keep_end else "right")
         rows, cut = [], 0
-        for start in range(0, len(texts), TEXTS_AT_ONCE):
-            for encoding in self._encoded(texts[start : start + TEXTS_AT_ONCE], with_specials=True):
+        for group in _groups(self._enough_of(text, keep_end) for text in texts):
+            for encoding in self._encoded(group, with_specials=True):
                 rows.append(np.array(encoding.ids, INT32))
                 cut += bool(encoding.overflowing)
         return rows, cut

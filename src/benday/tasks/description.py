@@ -2,7 +2,7 @@
 
 import json
 import re
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -10,6 +10,7 @@ from benday.base.errors import InputError
 from benday.base.files import PathLike
 from benday.data.feeding import Feeder
 from benday.data.images import ImageSettings
+from benday.data.processors import Processing, from_timm, from_transformers
 from benday.data.tokens import TextSettings
 from benday.formats.hub import Repository, is_on_hub
 from benday.formats.onnx.document import Document
@@ -57,20 +58,38 @@ def settings_in(path: Path | None) -> dict[str, Any]:
         raise InputError(f"{str(path)!r} is not a JSON object: {error}. Mend or remove it.") from error
 
 
+def _image_processing(document: Document) -> Processing:
+    places = (
+        ("processor_config.json", "image_processor"),
+        ("preprocessor_config.json", None),
+        ("config.json", "pretrained_cfg"),
+    )
+    for name, key in places:
+        content = settings_in(path := document.companion(name))
+        if given := content.get(key) if key else content:
+            try:
+                return (from_timm if key == "pretrained_cfg" else from_transformers)(given)
+            except (ValueError, TypeError, LookupError, ArithmeticError, AttributeError) as error:
+                raise InputError(
+                    f"Benday does not understand these image settings of {str(path)!r}: {error}. Prepare the pixels "
+                    "with the model's own processor and give a .npz file, or take those settings out."
+                ) from error
+    return from_transformers({})
+
+
 def image_settings(document: Document, side: int | None) -> ImageSettings:
-    path = document.companion("preprocessor_config.json")
-    given = settings_in(path) or settings_in(path := document.companion("config.json")).get("pretrained_cfg", {})
     try:
-        return ImageSettings.of(document.inputs, given, side)
-    except (ValueError, TypeError, LookupError, ArithmeticError) as error:
-        raise InputError(f"The image settings in {str(path)!r} are not understood ({error!r}). Mend them.") from error
+        return ImageSettings.of(document.inputs, _image_processing(document), side)
+    except (ValueError, TypeError, ArithmeticError) as error:
+        raise InputError(f"The image settings beside the model are not understood ({error}). Mend them.") from error
 
 
 def _tokenizer_file(document: Document, given: PathLike | None) -> Path:
     if is_on_hub(given):
         repository = Repository(str(given))
-        is_file = repository.file.endswith(".json")
-        return repository.fetch(repository.file if is_file else str(PurePosixPath(repository.file, "tokenizer.json")))
+        file = PurePosixPath(repository.file, "" if repository.file.endswith(".json") else "tokenizer.json")
+        repository.fetch_companions(file.parent)
+        return repository.fetch(str(file))
     if given:
         return Path(given, "tokenizer.json") if Path(given).is_dir() else Path(given)
     if found := document.companion("tokenizer.json"):
@@ -95,9 +114,16 @@ def text_settings(
 ) -> TextSettings:
     """The arguments win over what an earlier tuning stored, and that over the files beside the model."""
     fixed = Feeder(document.inputs).fixed_length
-    content = stored.tokenizer if stored and not tokenizer else _read(_tokenizer_file(document, tokenizer))
+
     limit = fixed or _longest_text(document)
     if max_length and limit and (max_length > limit or (fixed and max_length != fixed)):
         raise InputError(f"The model takes {'exactly' if fixed else 'at most'} {limit} tokens. Change --max-length.")
     usual = stored.max_length if stored else usual
-    return TextSettings(content, fixed or max_length or min(usual, limit or usual), stored.column if stored else None)
+    length = fixed or max_length or min(usual, limit or usual)
+    if stored and not tokenizer:
+        return replace(stored, max_length=length)
+    path = _tokenizer_file(document, tokenizer)
+    beside = (path.with_name(name) for name in ("special_tokens_map.json", "tokenizer_config.json"))
+    own = {key: value for each in beside if each.is_file() for key, value in settings_in(each).items() if value}
+    settings = TextSettings(_read(path), length, stored.column if stored else None)
+    return settings.following(own, settings_in(document.companion("config.json")))

@@ -13,10 +13,12 @@ from benday.base.errors import InputError, ModelError
 from benday.base.files import PathLike
 from benday.base.names import fresh_name
 from benday.data.cells import feature_columns, numbers
+from benday.data.companions import require_whole_text
 from benday.data.dataset import Dataset, read_dataset
 from benday.data.decoding import read_text
 from benday.data.feeding import Feeder, takes_text
-from benday.data.images import PATHS, ImageDataset, find_images
+from benday.data.folders import find_images
+from benday.data.images import PATHS, ImageDataset
 from benday.data.tables import Table, Wanted, read_table
 from benday.data.texts import TOKENS, TextDataset
 from benday.data.tokens import TextSettings
@@ -54,9 +56,10 @@ class Reader:
     encoding: str | None = None
     notes: list[str] = field(default_factory=list)
     #: What identifies each row of the last file, to be written beside its prediction.
-    shown: dict[str, list[str]] = field(default_factory=dict)
+    shown: dict[str, Sequence[str]] = field(default_factory=dict)
     is_settled: bool = False
     task: Task = field(init=False)
+    _has_read_text: bool = False
 
     def __post_init__(self) -> None:
         self.task = task_of(self.description)
@@ -71,6 +74,11 @@ class Reader:
 
     def read(self, path: Path, with_labels: bool) -> Dataset:
         suffix = path.suffix.lower()
+        if self.label and self.task.is_of_language:
+            raise InputError(
+                f"The task {self.task.name} learns from the text itself, so it has no use for --label. To learn "
+                f"{self.label!r} too, join it to the text in one column."
+            )
         if not path.exists():
             raise InputError(f"{str(path)!r} cannot be read: there is no such file or folder. Check the path.")
         if path.is_dir() or (
@@ -88,15 +96,31 @@ class Reader:
         self.is_settled = True
         return dataset
 
+    def note_unused_options(self) -> None:
+        """After the last file."""
+        described, has_text = self.description, self._has_read_text
+        given = {
+            "--text": (self.text, has_text and described.text),
+            "--label": (self.label, has_text),
+            "--tokenizer": (self.tokenizer, described.text),
+            "--max-length": (self.max_length, described.text),
+            "--image-size": (self.image_size, described.image),
+            "--encoding": (self.encoding, has_text),
+        }
+        if unused := [option for option, (value, is_used) in given.items() if value and not is_used]:
+            self.notes.append(f"This data has no use for {' or '.join(unused)}.")
+
     def _images(self, path: Path, with_labels: bool) -> Dataset:
         suited = next(name for name, task in all_tasks().items() if task.reads_folders)
         if with_labels and not self.task.name:
             self._choose(suited)
         if self.task.is_of_language or (with_labels and not self.task.reads_folders):
             raise InputError(f"{str(path)!r} is a folder, which is read as images for --task {suited}. Give a file.")
-        if not self.description.image or self.image_size:
+        if not self.description.image or (self.image_size and not self.is_settled):
             self.description.image = image_settings(self.document, self.image_size)
         images = find_images(path, self.notes) if path.is_dir() else [path]
+        self.notes += self.description.image.survey(images, trains=with_labels and not self.is_settled)
+
         self.shown = {"file": [each.relative_to(path if path.is_dir() else path.parent).as_posix() for each in images]}
         arrays = {PATHS: _objects(images)}
         if with_labels:
@@ -104,10 +128,10 @@ class Reader:
         return ImageDataset(repr(str(path)), arrays, self.description.image)
 
     def _arrays(self, path: Path, with_labels: bool) -> Dataset:
-        dataset = read_dataset(path, self.document.inputs, ["labels"] * with_labels)
+        dataset = read_dataset(path, self.document.inputs, ["labels"] * with_labels, self.notes if with_labels else [])
         if with_labels and not self.task.name:
             return dataset
-        if with_labels and not self.task.is_of_language:
+        if with_labels and ("labels" in dataset.arrays or not self.task.is_of_language):
             dataset.arrays["labels"] = self.task.labels_in_arrays(dataset, self.document)
         if not takes_text(self.document.inputs) or (feeder := Feeder(self.document.inputs)).ids not in dataset.arrays:
             return dataset
@@ -127,7 +151,7 @@ class Reader:
         if with_labels and not self.task.name:
             suited = " or ".join(f"--task {name}" for name, task in all_tasks().items() if task.is_of_language)
             raise InputError(f"{str(path)!r} is read as plain text. Give {suited}.")
-        text = read_text(path, self.encoding, self.notes)
+        text, self._has_read_text = read_text(path, self.encoding, self.notes), True
         if with_labels:
             return self._tokens(repr(str(path)), self._text_settings().blocks(text), {}, with_labels)
         self.shown = {"text": [line.strip() for line in text.split("\n") if line.strip()]}
@@ -137,6 +161,7 @@ class Reader:
         """The table, and its labels if the task has any."""
         has_labels = with_labels and not self.task.is_of_language
         table = read_table(path, [*wanted, *[self._label_column] * has_labels], self.encoding, self.notes)
+        self._has_read_text = True
         taken: set[str] = set()
         self.shown = {
             fresh_name(name, taken): table.column(place, may_be_empty=True) for place, name in enumerate(table.header)
@@ -161,12 +186,16 @@ class Reader:
         earlier = [self.description.text.column] if self.description.text and self.description.text.column else []
         wanted = Wanted((self.text,) if self.text else (*earlier, "text", "texts"), "--text")
         table, labels = self._table(path, [wanted], with_labels)
-        place = table.find(wanted)
+        place, is_labelled = table.find(wanted), not self.task.is_of_language
+        writes = with_labels and self.task.is_of_language
+        prose = require_whole_text(table, place, self._label_column.places(table.header) * is_labelled, writes)
+        if prose and with_labels:
+            self.notes.append(f"Only the column {table.header[place]!r} is read as text, and not {prose}.")
         self._text_settings().column = table.header[place]
         rows = self._rows(table.column(place, may_be_empty=not with_labels), with_labels)
         return self._tokens(table.name, rows, labels, with_labels)
 
-    def _rows(self, texts: list[str], with_labels: bool) -> list[Array]:
+    def _rows(self, texts: Sequence[str], with_labels: bool) -> list[Array]:
         settings = self._text_settings()
         rows, cut = self.task.token_rows(settings, texts, with_labels)
         if cut:
@@ -188,7 +217,9 @@ class Reader:
                 f"The tokenizer gives the id {largest}, and the model knows {size} tokens. Give its own tokenizer."
             )
         labeller = self.task.labeller(lambda: settings) if with_labels else None
-        return TextDataset(name, {TOKENS: _objects(rows), **labels}, feeder, settings, labeller)
+        # A language task scores each token, and so needs no last one in a known place.
+        pads_left = settings.pads_left and not self.task.is_of_language
+        return TextDataset(name, {TOKENS: _objects(rows), **labels}, feeder, settings, labeller, pads_left)
 
     def _numbers(self, path: Path, with_labels: bool) -> Dataset:
         (name, signature), *others = self.document.inputs.items()
@@ -206,5 +237,5 @@ class Reader:
         width = math.prod(row_shape) if -1 not in row_shape else None
         places = list(map(table.find, known)) or feature_columns(table, self._label_column, width, self.notes)
         self.description.columns = [table.header[place] for place in places]
-        matrix = numbers(table, places).astype(signature.dtype or FLOAT32)
+        matrix = numbers(table, places, signature.dtype or FLOAT32)
         return Dataset(table.name, {name: matrix.reshape(len(matrix), *row_shape) if width else matrix, **labels})

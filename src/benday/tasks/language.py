@@ -41,6 +41,21 @@ class LanguageTask(Task):
     def defaults(self, training: Dataset) -> Defaults:
         return Defaults(4, 5e-5, 100, 3)
 
+    def labels_in_arrays(self, dataset: Dataset, document: Document) -> Array:
+        labels, ids = dataset.arrays["labels"], dataset.arrays.get(Feeder(document.inputs).ids)
+        if ids is not None and labels.shape != ids.shape:
+            raise InputError(
+                f"The 'labels' of {dataset.name} have the shape {list(labels.shape)}, and {self.name} takes one for "
+                "each token. Remove them, or choose another --task."
+            )
+        if ids is not None and (problem := self.fault_of(labels, ids)):
+            raise InputError(f"The 'labels' of {dataset.name} {problem}. Remove them, and the task makes its own.")
+        return labels
+
+    def fault_of(self, labels: Array, ids: Array) -> str | None:
+        """What is wrong with labels that came with the ids."""
+        return None
+
     def metrics(self, loss: Loss | str, held_out: dict[str, float]) -> dict[str, float]:
         return {"perplexity": math.exp(min(held_out["loss"], 700))}
 

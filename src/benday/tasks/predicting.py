@@ -40,7 +40,7 @@ class Prediction:
         """Those of the input, then the prediction and its scores."""
         batches = run_batches(runner, self.dataset, self.batching, after_batch)
         found = self.task.predictions(self.dataset, self._scored(batches))
-        shown = {f"input_{name}" if name in found else name: cells for name, cells in self._shown.items()}
+        shown = {f"input_{name}" if name in found else name: list(cells) for name, cells in self._shown.items()}
         return shown | found
 
     def _scored(self, batches: Iterator[Results]) -> Scored:

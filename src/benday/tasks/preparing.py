@@ -114,6 +114,7 @@ def prepare(
         described.store(document)
         validation = _usual_share(chosen, len(training)) if validation is None else validation
     training, held_out = _split(training, validation, seed, reader)
+    reader.note_unused_options()
     if lora is not None:
         document = add_adapters(document, lora, ALPHA_PER_RANK * lora, lora_targets or None, spared=head)
     files = [each for each in (data, validation) if isinstance(each, str | os.PathLike)]

@@ -1,6 +1,6 @@
 """What a task decides. Each file of `kinds/` holds one subclass, and the rest of this package is the same for all."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
@@ -53,7 +53,7 @@ class Task:
     # Data
 
     @classmethod
-    def is_suggested_by(cls, labels: list[str]) -> bool:
+    def is_suggested_by(cls, labels: Sequence[str]) -> bool:
         """Whether a table with these labels means this task, if none is given."""
         return False
 
@@ -72,7 +72,7 @@ class Task:
         """What makes labels out of the tokens themselves, for data that has none."""
         return None
 
-    def token_rows(self, settings: TextSettings, texts: list[str], trains: bool) -> tuple[list[Array], int]:
+    def token_rows(self, settings: TextSettings, texts: Sequence[str], trains: bool) -> tuple[list[Array], int]:
         """A row of ids for each text, and how many were cut off."""
         return settings.rows(texts)
 

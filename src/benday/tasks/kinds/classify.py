@@ -1,13 +1,13 @@
 """One class for each row."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from benday.base.errors import InputError
-from benday.data.classes import are_classes, choose_classes, numbered
+from benday.data.classes import are_classes, choose_classes, first_fault, numbered
 from benday.data.dataset import Dataset
-from benday.data.images import folder_labels
+from benday.data.folders import folder_labels, require_no_empty_class
 from benday.data.tables import Table
 from benday.formats.onnx.document import Document
 from benday.ir.types import Array
@@ -26,29 +26,40 @@ class Classify(Task):
     _has_classes = False  # the first file settles them, and later ones follow it
 
     @classmethod
-    def is_suggested_by(cls, labels: list[str]) -> bool:
+    def is_suggested_by(cls, labels: Sequence[str]) -> bool:
         return are_classes(labels)
 
     def labels_in_table(self, table: Table, place: int, document: Document) -> Array:
         cells = table.column(place)
-        if nested := [row for row, cell in enumerate(cells) if cell.startswith(('["', '{"'))]:
-            raise table.fault(nested[0], place, "holds several values. Give each row one label")
+        if fault := first_fault(cells, self.description.labels):
+            raise table.fault(fault[0], place, fault[1])
         return self._numbered(cells, lambda row: f"line {table.lines[row]} of {table.name}", document)
 
     def labels_in_folder(self, folder: Path, images: list[Path], document: Document) -> Array:
-        return self._numbered(folder_labels(folder, images), lambda row: repr(str(images[row])), document)
+        names = folder_labels(folder, images)
+        if not self._has_classes:
+            require_no_empty_class(folder, names)
+        return self._numbered(names, lambda row: repr(str(images[row])), document, is_exact=True)
 
     def labels_in_arrays(self, dataset: Dataset, document: Document) -> Array:
-        cells = [str(each) for each in super().labels_in_arrays(dataset, document).ravel().tolist()]
-        if len(cells) != len(dataset):
-            raise InputError(f"{dataset.name} needs an array 'labels' with one entry for each row. Add it.")
+        labels = super().labels_in_arrays(dataset, document)
+        if labels.size != len(dataset):
+            raise InputError(
+                f"The 'labels' of {dataset.name} have the shape {list(labels.shape)}, and classify takes one for each "
+                "row. For a label on each token, pixel or class, leave out --task: the model then trains as it is."
+            )
+        cells = [str(each) for each in labels.ravel().tolist()]
+        if fault := first_fault(cells, self.description.labels):
+            raise InputError(f"In {dataset.name}, row {fault[0]} of 'labels' {fault[1]}.")
         return self._numbered(cells, lambda row: f"row {row} of {dataset.name}", document)
 
-    def _numbered(self, cells: list[str], place_of: Callable[[int], str], document: Document) -> Array:
+    def _numbered(
+        self, cells: Sequence[str], place_of: Callable[[int], str], document: Document, is_exact: bool = False
+    ) -> Array:
         if not self._has_classes:
             by_number = settings_in(document.companion("config.json")).get("id2label") or {}
             published = [str(by_number.get(str(each))) for each in range(len(by_number))]
-            self.description.labels = choose_classes(cells, self.description.labels, published)
+            self.description.labels = choose_classes(cells, self.description.labels, published, is_exact)
             self._has_classes = True
         return numbered(cells, self.description.labels, place_of)
 

@@ -1,6 +1,6 @@
 """The next token."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
@@ -31,7 +31,7 @@ class NextToken(LanguageTask):
     def labeller(self, settings: Callable[[], TextSettings]) -> Labeller:
         return _OwnTokens()
 
-    def token_rows(self, settings: TextSettings, texts: list[str], trains: bool) -> tuple[list[Array], int]:
+    def token_rows(self, settings: TextSettings, texts: Sequence[str], trains: bool) -> tuple[list[Array], int]:
         rows, cut = settings.rows(texts, keep_end=not trains)
         if not trains:  # a prompt goes on, so it has no closing token
             rows = [row[:-1] if len(row) > 1 and row[-1] in settings.special_ids else row for row in rows]
@@ -43,6 +43,12 @@ class NextToken(LanguageTask):
 
     def loss(self, kind: str, training: Dataset) -> Loss:
         return CrossEntropy(self.description.output, shift=True)
+
+    def fault_of(self, labels: Array, ids: Array) -> str | None:
+        if np.all((labels == ids) | (labels == IGNORED)):
+            return None
+        is_shifted = np.all((labels[:, :-1] == ids[:, 1:]) | (labels[:, :-1] == IGNORED))
+        return "are shifted already, and lm shifts them itself" if is_shifted else f"are neither the ids nor {IGNORED}"
 
     def check(self, learner: Learner, inputs: Mapping[str, Signature], dataset: Dataset, batching: Batching) -> None:
         """A model that sees later tokens would learn to copy them, at a loss near zero."""

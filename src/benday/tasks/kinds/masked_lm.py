@@ -43,6 +43,9 @@ class MaskedTokens(LanguageTask):
         chosen = settings()
         return _Hiding(chosen, _mask_token(chosen))
 
+    def fault_of(self, labels: Array, ids: Array) -> str | None:
+        return "equal the ids, so nothing is hidden" if np.all((labels == ids) | (labels == IGNORED)) else None
+
     def places_to_predict(self, dataset: Dataset, settings: TextSettings) -> list[int]:
         """Each row's first mask."""
         mask, places = _mask_token(settings), []

@@ -1,16 +1,18 @@
 """One amount for each row, or several."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from benday.api.runner import Runner
+from benday.base.errors import InputError
 from benday.base.sizes import ceil_divide
 from benday.data.batching import Batching
 from benday.data.cells import numbers
 from benday.data.classes import are_classes
 from benday.data.dataset import Dataset
+from benday.data.feeding import Feeder, takes_text
 from benday.data.tables import Table
 from benday.formats.onnx.document import Document
 from benday.ir.types import FLOAT32, Array
@@ -29,11 +31,21 @@ class Regress(Task):
     losses = ("mse", "l1")
 
     @classmethod
-    def is_suggested_by(cls, labels: list[str]) -> bool:
+    def is_suggested_by(cls, labels: Sequence[str]) -> bool:
         return not are_classes(labels)
 
     def labels_in_table(self, table: Table, place: int, document: Document) -> Array:
-        return numbers(table, [place]).astype(FLOAT32)
+        return numbers(table, [place], FLOAT32)
+
+    def labels_in_arrays(self, dataset: Dataset, document: Document) -> Array:
+        labels = super().labels_in_arrays(dataset, document)
+        ids = dataset.arrays.get(Feeder(document.inputs).ids) if takes_text(document.inputs) else None
+        if ids is not None and labels.shape[:2] == ids.shape and ids.shape[1] > 1:
+            raise InputError(
+                f"{dataset.name} has a label for each token, and regress takes amounts for each row. Leave out "
+                "--task: the model then trains as it is."
+            )
+        return labels
 
     def with_head(self, document: Document, sample: Mapping[str, Array], training: Dataset, seed: int) -> Headed:
         ending, targets = Ending(document, sample), training.arrays["labels"].reshape(len(training), -1)
