@@ -188,3 +188,13 @@ def test_a_float16_file_has_its_small_gradients_by_default():
     labels = (y + 0.03).astype("f2")
     found = bd.Trainer(bd.load(model), bd.MSE("y")).gradients({"x": x, "labels": labels})["w"]
     np.testing.assert_allclose(found, x.T.astype(float) @ (2 * (y - labels) / y.size), rtol=0.05)
+
+
+def test_a_float16_files_large_gradients_do_not_overflow_by_default():
+    model = parse("(float16[n,2] x) => (float16[n,2] y) { y = Mul(x, w) }", w=np.ones(2, "f2"))
+    trainer, batch = bd.Trainer(bd.load(model), bd.MSE("y"), bd.SGD(lr=0.01)), {"x": [[8, 4]], "labels": [[0.0, 0]]}
+    assert trainer.gradients(batch)["w"].tolist() == [64, 16]
+    assert trainer.loss_scale == 2**16
+    trainer.step(batch)
+    assert (trainer.step_count, trainer.skipped_steps) == (1, 0)
+    np.testing.assert_allclose(trainer.parameters["w"], [0.36, 0.84], rtol=1e-3)

@@ -105,7 +105,7 @@ class Checkpoint:
             raise ModelError(
                 f"{subject} {'lacks' if name in expected else 'has the unexpected tensor'} {name!r}. {remedy}"
             )
-        for name in sorted(expected.keys() & present):
+        for name in (name for name in expected if name in present):
             shape, dtype = expected[name]
 
             found = file.get_slice(name)

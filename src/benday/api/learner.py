@@ -24,7 +24,7 @@ from benday.base.files import PathLike
 from benday.base.system import default_threads
 from benday.distributed.replicas import Replicas, replicas_of
 from benday.formats.onnx.document import Document
-from benday.ir.arrays import as_numbers, converted, digest_of_arrays
+from benday.ir.arrays import as_numbers, converted, digest_of_arrays, is_finite
 from benday.ir.types import FLOAT16, Array
 from benday.models.builder import Builder, Symbol
 from benday.models.lora import base_names
@@ -34,7 +34,10 @@ from benday.report.plan import Plan
 from benday.training.groups import Grouping
 from benday.training.losses import Loss, scored_tensor
 from benday.training.optimizers import AdamW, Optimizer
-from benday.training.recipe import COUNTERS, GRADIENT, SCALE, SEED, STEPS, Recipe, Request, SlotKey
+from benday.training.recipe import COUNTERS, GRADIENT, SCALE, SEED, SKIPPED, STEPS, Recipe, Request, SlotKey
+from benday.training.scaling import SMALLEST_SCALE
+
+SCALE_STRIDE = 16
 
 AnyLoss = Loss | str | Callable[[Builder], Symbol]
 
@@ -63,7 +66,8 @@ class Learner:
         self._wiring = document.wiring_digest
 
         behind_loss = document.sources_of([scored_tensor(self.loss)])
-        if settings.loss_scale is None and _computes_in_float16(document, behind_loss):
+        self._seeks_scale = settings.loss_scale is None and _computes_in_float16(document, behind_loss)
+        if self._seeks_scale:
             settings = replace(settings, loss_scale="dynamic")  # its small gradients would vanish
         trained = tuple(name for name in self._trainable if name in behind_loss)
         self._grouping = Grouping(self.optimizer, trained, selector(document, "groups", self.weight_names))
@@ -170,8 +174,29 @@ class Learner:
         return self._grouping.coefficients(self.count(STEPS) + steps_ahead)
 
     def step(self, batch: Batch) -> dict[str, Array]:
+        """Whoever has not asked for scaling expects a first step to count, so it is tried until the scale fits."""
         self._follow_optimizer()
-        return self.engine.run(self.step_request, batch, self.coefficients())
+        while True:
+            may_retry = self._seeks_scale and not self.count(STEPS) and self.count(SCALE) > SMALLEST_SCALE
+            results = self.engine.run(self.step_request, batch, self.coefficients())
+            if not may_retry or self.count(STEPS):
+                return results
+            self.engine.store.write(SKIPPED, self.count(SKIPPED) - 1)
+
+    def _run_at_a_fitting_scale(self, request: Request, batch: Batch) -> dict[str, Array]:
+        """Only a step can skip an overflow. Any other call lowers a dynamic scale for itself."""
+        if self.recipe.scaling != "dynamic" or not any(name.startswith(GRADIENT) for name in request.outputs):
+            return self.engine.run(request, batch)
+        given = self.count(SCALE)
+        try:
+            while True:
+                results = self.engine.run(request, batch)
+                fits = all(is_finite(array) for name, array in results.items() if name.startswith(GRADIENT))
+                if all(self.replicas.agree(fits) if self.replicas else [fits]) or self.count(SCALE) <= SMALLEST_SCALE:
+                    return results
+                self.engine.store.write(SCALE, max(self.count(SCALE) / SCALE_STRIDE, SMALLEST_SCALE))
+        finally:
+            self.engine.store.write(SCALE, given)
 
     def steps(self, batches: Batch, keep: Literal["final", "sum"] | int) -> dict[str, Array]:
         self._follow_optimizer()
@@ -204,11 +229,15 @@ class Learner:
         with_loss = with_loss or not names or any(name.startswith(GRADIENT) for name in names)
         plain = [name for name in self.step_request.outputs if with_loss or not name.startswith(GRADIENT)]
         extra = [name for name in plain if is_fed(Request("evaluate", (name,)))]
-        return self.engine.run(Request("evaluate", tuple(dict.fromkeys((*names, *extra))), with_loss), batch)
+        return self._run_at_a_fitting_scale(
+            Request("evaluate", tuple(dict.fromkeys((*names, *extra))), with_loss), batch
+        )
 
     def gradients(self, batch: Batch, wrt: Names | None) -> dict[str, Array]:
         names = self._trainable if wrt is None else self.engine.intake.output_names(wrt, "wrt")
-        results = self.engine.run(Request("gradients", tuple(GRADIENT + name for name in names), True), batch)
+        results = self._run_at_a_fitting_scale(
+            Request("gradients", tuple(GRADIENT + name for name in names), True), batch
+        )
         return {name: results[GRADIENT + name] for name in names}
 
     def _checkpoint(self, path: PathLike) -> Checkpoint:
