@@ -63,6 +63,8 @@ NOTES = {
     "RoiAlign": "Needs a sampling_ratio above 0.",
     "Scan": "Without opset 8's sequence_lens.",
     "QuantizeLinear": "Straight through, where a DequantizeLinear reads it or a view of it.",
+    "com.microsoft.GatherBlockQuantized": "Its table is frozen, and a matrix.",
+    "com.microsoft.GroupQueryAttention": "Only with an empty cache.",
     "com.microsoft.MatMulNBits": "Its weights are frozen. No group indices.",
     "com.microsoft.Attention": "No rotary embedding, shared past buffer or mask with four axes.",
 }

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+import ml_dtypes
 import numpy as np
 import onnx.parser
 from onnx import TensorProto, helper, numpy_helper
@@ -45,6 +46,11 @@ def case(op, *inputs, opset=21, outputs=1, oracle="onnxruntime", **attributes):
     return Case(
         op, tuple(Fed(each) if isinstance(each, tuple) else each for each in inputs), attributes, opset, outputs, oracle
     )
+
+
+def waves(pairs):
+    angles = np.outer(np.arange(6), 0.7 ** np.arange(pairs))
+    return np.cos(angles).tolist(), np.sin(angles).tolist()
 
 
 def graph(text):
@@ -307,6 +313,8 @@ IMAGES = [
     case("DeformConv", (2, 4, 4, 3), (2, 2, 2, 2), (2, 16, 3, 2), (2,), (2, 8, 3, 2), group=2, offset_group=2),
 ]
 
+GROUPED, BLOCKS = "com.microsoft.GroupQueryAttention", "com.microsoft.GatherBlockQuantized"
+LASTS, CODES = np.array([3, 2], np.int32), np.random.default_rng(0).integers(0, 256, (3, 32), np.uint8)
 LENGTHS, SEEN = np.array([4, 2], np.int32), np.array([[1, 1, 1, 1], [0, 1, 1, 0]], np.int32)
 FUSED = [
     *(case(f"com.microsoft.{op}", (N, 3, 5), (5,)) for op in ("BiasGelu", "FastGelu")),
@@ -339,6 +347,64 @@ FUSED = [
         outputs=2,
     ),
     case("com.microsoft.MultiHeadAttention", (2, 3, 6), (2, 4, 6), (2, 4, 4), (16,), SEEN, num_heads=2),
+    case("com.microsoft.MultiHeadAttention", (2, 3, 6), (2, 5, 6), (2, 5, 6), num_heads=2, unidirectional=1),
+    case("LayerNormalization", (2, 3, 5), (5,), (5,), epsilon=1e-5, opset=14),
+    case("com.microsoft.FusedConv", (2, 2, 5, 4), (3, 2, 3, 3), (3,), (2, 3, 3, 2), activation="Relu"),
+    *(
+        case("com.microsoft.FusedConv", (1, 2, 5), (3, 2, 3), pads=[1, 1], activation=name, activation_params=numbers)
+        for name, numbers in (("Clip", [-1.0, 2.0]), ("HardSigmoid", [0.1, 0.4]), ("LeakyRelu", [0.3]))
+    ),
+    case("com.microsoft.FusedGemm", (3, 4), (5, 4), (5,), transB=1, activation="LeakyRelu", activation_alpha=0.3),
+    case("com.microsoft.FusedGemm", (3, 4), (4, 5), activation="Tanh"),
+    case("com.microsoft.RotaryEmbedding", (2, 4, 12), np.int64(SEEN) + 2, *waves(3)),
+    case(
+        "com.microsoft.RotaryEmbedding",
+        (2, 3, 4, 6),
+        [1],
+        *waves(2),
+        interleaved=1,
+        rotary_embedding_dim=4,
+        num_heads=3,
+    ),
+    case(
+        GROUPED,
+        (2, 4, 64),
+        *[None] * 4,
+        LASTS,
+        np.array(4, np.int32),
+        *waves(8),
+        num_heads=2,
+        kv_num_heads=1,
+        do_rotary=1,
+        outputs=3,
+    ),
+    case(
+        GROUPED,
+        (2, 4, 32),
+        (2, 4, 16),
+        (2, 4, 16),
+        None,
+        None,
+        LASTS,
+        np.array(4, np.int32),
+        num_heads=4,
+        kv_num_heads=2,
+        softcap=1.5,
+        local_window_size=2,
+        scale=0.4,
+        outputs=3,
+    ),
+    case(BLOCKS, np.int8(CODES % 16 - 8).astype(ml_dtypes.int4), [[2, 0], [1, 2]], (3, 2), block_size=16),
+    case(
+        BLOCKS,
+        np.int8(CODES % 16).astype(ml_dtypes.uint4),
+        [2, 0],
+        (3, 2),
+        np.int8(CODES[:, :2] % 16).astype(ml_dtypes.uint4),
+        block_size=16,
+    ),
+    case(BLOCKS, CODES[:, :24], [2, -3], (3, 3), CODES[:, :2], block_size=16),
+    case(BLOCKS, CODES, [1], (3, 2), block_size=16, bits=8),
 ]
 
 CASES = [*ARITHMETIC, *SHAPES, *LAYERS, *CONTROL, *MORE_ARITHMETIC, *MORE_SHAPES, *IMAGES, *FUSED]

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 @cache
-def _defaults(op_type: str, opset: int, domain: str) -> dict[str, Any]:
+def defaults_of(op_type: str, opset: int, domain: str) -> dict[str, Any]:
     if not onnx.defs.has(op_type, opset, domain):
         return {}
     attributes = onnx.defs.get_schema(op_type, opset, domain).attributes
@@ -41,7 +41,7 @@ class OnnxNode:
         self.graph: Graph = importer.graph
         self.opset = importer.opsets.get(proto.domain, 0)
         given = {attribute.name: attribute_value(attribute) for attribute in proto.attribute}
-        self.attributes = _defaults(proto.op_type, self.opset, proto.domain) | given
+        self.attributes = defaults_of(proto.op_type, self.opset, proto.domain) | given
 
     @property
     def x(self) -> Tensor:
@@ -88,6 +88,11 @@ class OnnxNode:
 
     def wants(self, position: int) -> bool:
         return position < len(self.proto.output) and bool(self.proto.output[position])
+
+    def default_as(self, op_type: str, opset: int) -> OnnxNode:
+        """For a node with no schema of its own, whose attributes are those of a standard op."""
+        self.attributes = defaults_of(op_type, opset, "") | self.attributes
+        return self
 
 
 Converter = Callable[[OnnxNode], Tensor | Sequence[Tensor | None]]

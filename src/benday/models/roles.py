@@ -27,7 +27,9 @@ FIRST_INERT_INPUT = {
     **dict.fromkeys(("CastLike", "Resize", "Upsample", "Dropout", "QuantizeLinear", "DequantizeLinear"), 1),
     **dict.fromkeys(("MatMulNBits", "RotaryEmbedding", "STFT", "Pad", "OneHot"), 1),
     **dict.fromkeys(("SoftmaxCrossEntropyLoss", "NegativeLogLikelihoodLoss"), 1),  # class weights
+    "GatherBlockQuantized": 1,
     "BatchNormalization": 3,
+    "GroupQueryAttention": 5,
 }
 UNREACHED = "it reaches no output, except as a shape, a statistic, an angle or a scale"
 GENERATED = re.compile(r"val_\d+(_\d+)?|onnx::.*|/.*|\d+")

@@ -1,8 +1,13 @@
 """onnxruntime's fused ops, which its optimizer leaves in hub files. They are expanded, so patterns see the parts."""
 
 import math
+from collections.abc import Sequence
 
-from benday.importer.node import MICROSOFT, OnnxNode, converts
+from benday.importer.converters.activations import ACTIVATIONS
+from benday.importer.converters.arithmetic import clipped
+from benday.importer.converters.products import gemm
+from benday.importer.converters.spatial import convolution
+from benday.importer.node import MICROSOFT, OnnxNode, converts, defaults_of
 from benday.ir.graph import Tensor
 from benday.ir.types import BOOL, INT32, require
 from benday.ops.compose import (
@@ -19,6 +24,7 @@ from benday.ops.compose import (
     transpose,
     unsqueeze,
     where,
+    widen,
 )
 from benday.ops.indexing import checked_index
 
@@ -45,6 +51,30 @@ def fused_matmul(node: OnnxNode) -> Tensor:
         x = move_axis(x, 0, -2) if node.get(f"transBatch{side}") else x
         operands.append(move_axis(x, -1, -2) if node.get(f"trans{side}") and x.rank > 1 else x)
     return node.graph.emit("MatMul", *operands) * float(node.get("alpha", 1))
+
+
+def _activated(node: OnnxNode, x: Tensor, parameters: Sequence[float]) -> Tensor:
+    name = node.get("activation", "")
+    if name == "Clip":
+        return clipped(x, *parameters)
+    if name in ACTIVATIONS:
+        return cast(ACTIVATIONS[name](widen(x), *parameters), x.dtype)
+    require(name in ("", "Relu", "Tanh", "Sigmoid"), f"the activation {name!r} is not supported")
+    return x.apply(name) if name else x
+
+
+@converts("FusedConv", domain=MICROSOFT)
+def fused_convolution(node: OnnxNode) -> Tensor:
+    y = _plus(convolution(node.default_as("Conv", 11)), node.optional(3))
+    return _activated(node, y, node.get("activation_params", ()))
+
+
+@converts("FusedGemm", domain=MICROSOFT)
+def fused_gemm(node: OnnxNode) -> Tensor:
+    node.default_as("Gemm", 13)
+    usual = defaults_of(node.get("activation", ""), 22, "")
+    names = [name for name in ("alpha", "beta", "gamma") if name in usual]
+    return _activated(node, gemm(node), [node.get(f"activation_{name}", usual[name]) for name in names])
 
 
 def _normalized(node: OnnxNode, x: Tensor, scale: Tensor, bias: Tensor | None) -> list[Tensor]:
@@ -111,8 +141,10 @@ def _attend(
     if mask:
         scores = scores + where(_is_visible(mask, batch, seen), 0, scores.like(node.get("mask_filter_value", -10000)))
     if node.get("unidirectional"):
-        ahead = iota(node.graph, scores.shape, 3) - iota(node.graph, scores.shape, 2)
-        scores = scores + where(ahead.apply("Greater", seen - length), scores.like(-math.inf), 0)
+        rows = iota(node.graph, scores.shape, 2)
+        is_ahead = (iota(node.graph, scores.shape, 3) - rows).apply("Greater", past[0].shape[2] if past else 0)
+        is_hidden = is_ahead.apply("And", rows.apply("Less", length - 1))  # in onnxruntime, the last sees all keys
+        scores = scores + where(is_hidden, scores.like(-math.inf), 0)
     y = transpose(scores.apply("Softmax", axis=3).apply("MatMul", values), (0, 2, 1, 3))
     return [reshape(y, (batch, length, heads * values.shape[3])), keys, values]
 

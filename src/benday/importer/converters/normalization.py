@@ -11,6 +11,7 @@ from benday.ops.windows import Sliding
 
 @converts("LayerNormalization", "RMSNormalization")
 def layer_normalization(node: OnnxNode) -> list[Tensor]:
+    node.default_as("LayerNormalization", 17)  # onnxruntime's optimizer writes it at any opset
     x, scale = node.x, node.input(1)
     attributes = {"axes": tuple(range(node.axis(), x.rank)), "epsilon": node["epsilon"]}
     y, average, variance = node.graph.emit_all(

@@ -1,5 +1,6 @@
 """Quantization. A quantized constant stays as it is stored, and each step widens it where it is used."""
 
+from functools import partial
 from functools import reduce as fold
 
 import numpy as np
@@ -8,8 +9,21 @@ from benday.importer.converters.arithmetic import clipped
 from benday.importer.converters.spatial import sliding_of
 from benday.importer.node import MICROSOFT, OnnxNode, converts, supported_dtype
 from benday.ir.graph import Tensor
-from benday.ir.types import FLOAT32, FLOAT64, INT32, INT64, SUPPORTED, UINT8, DType, is_float, normalize_axis, require
+from benday.ir.types import (
+    FLOAT32,
+    FLOAT64,
+    INT32,
+    INT64,
+    SUPPORTED,
+    UINT8,
+    DType,
+    is_float,
+    normalize_axis,
+    require,
+    widened,
+)
 from benday.ops.compose import along, cast, expand, reshape, take, transpose, unsqueeze, widen
+from benday.ops.indexing import checked_index
 
 
 def _spread(node: OnnxNode, factors: Tensor) -> Tensor:
@@ -42,14 +56,16 @@ def _before_rounding(x: Tensor, dtype: DType) -> Tensor | None:
     return fold(lambda y, view: y.apply(view.type, **view.attributes), views[::-1], cast(x.producer.inputs[0], dtype))
 
 
-def _decoded(x: Tensor, dtype: DType) -> Tensor:
+def _decoded(x: Tensor, dtype: DType, rows: Tensor | None = None) -> Tensor:
     """A constant of a type that kernels lack, such as int4 or float8, looks each of its bytes up in a table."""
     if x.dtype in SUPPORTED:
+        require(not rows, f"its table cannot be {x.dtype.name}")
         return _before_rounding(x, dtype) or cast(x, dtype)
     require(x.value is not None and x.dtype.itemsize == 1, f"the element type {x.dtype.name} is only for constants")
     assert x.value is not None
     table = x.graph.constant(np.arange(256, dtype=UINT8).view(x.dtype).astype(FLOAT32), dtype)
-    return table.apply("Gather", cast(x.graph.constant(x.value.view(UINT8)), INT64), axis=0)
+    codes = x.graph.constant(x.value.view(UINT8))
+    return table.apply("Gather", cast(codes.apply("Gather", rows, axis=0) if rows else codes, INT64), axis=0)
 
 
 @converts("DequantizeLinear", any_type=True)
@@ -104,6 +120,29 @@ def matmul_with_packed_weights(node: OnnxNode) -> Tensor:
     weights = take(reshape(cast(weights, x.dtype), (columns, shape[1] * block)), {1: range(depth)})
     y, bias = x.apply("MatMul", transpose(weights, (1, 0))), node.optional(5)
     return y + bias if bias else y
+
+
+@converts("GatherBlockQuantized", domain=MICROSOFT, any_type=True)
+def gather_from_blocks(node: OnnxNode) -> Tensor:
+    """The rows are gathered as they are stored, so the table is never widened whole."""
+    table, scales, zeros, bits = node.x, node.input(2), node.optional(3), node.get("bits", 4)
+    axes = (
+        normalize_axis(node.get(name, usual), table.rank) for name, usual in (("gather_axis", 0), ("quantize_axis", 1))
+    )
+    require(table.rank == 2 and tuple(axes) == (0, 1), "it only takes the rows of a matrix, each in blocks")
+    index = reshape(checked_index(node.input(1), table.shape[0]), (node.input(1).size,))
+
+    def levels_in(x: Tensor) -> Tensor:
+        if x.dtype != UINT8:
+            return _decoded(x, widened(scales.dtype), index)
+        return cast(_unpacked(x.apply("Gather", index, axis=0), index.size, bits), widened(scales.dtype))
+
+    levels = levels_in(table)
+    spread = partial(_repeated, axis=1, times=node.get("block_size", 128), extent=levels.shape[1])
+    middle = 2 ** (bits - 1) if table.dtype == UINT8 else 0
+    levels = levels - (spread(take(levels_in(zeros), {1: range(scales.shape[1])})) if zeros else middle)
+    rows = cast(levels * spread(widen(scales.apply("Gather", index, axis=0))), scales.dtype)
+    return reshape(rows, (*node.input(1).shape, rows.shape[1]))
 
 
 def _integer_product(node: OnnxNode, left: Tensor, right: Tensor, zeros: tuple[Tensor | None, Tensor | None]) -> Tensor:
