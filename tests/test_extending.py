@@ -13,6 +13,8 @@ from support import ROOT
 from support.helpers import command, normal, parse, perceptron
 from support.sample_files import measurements, read_csv
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def extended(tmp_path_factory):

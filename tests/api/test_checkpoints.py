@@ -77,6 +77,7 @@ def test_an_unfit_checkpoint_is_refused_by_name_and_changes_nothing(spoil, messa
     assert stored(trainer) == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_the_command_saves_on_a_signal_and_resumes_at_the_same_place(number, tmp_path):
     perceptron(dropout=0.1).save(tmp_path / "m.onnx")

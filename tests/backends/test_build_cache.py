@@ -35,6 +35,7 @@ def contents(folder, *suffixes):
     return {path: path.stat().st_mtime_ns for path in folder.iterdir() if path.suffix in suffixes}
 
 
+@pytest.mark.slow
 def test_processes_share_a_cache_and_mend_damaged_entries(tmp_path):
     run_together(3, tmp_path)
     built = contents(tmp_path, ".so", ".kernel", ".image")
@@ -136,6 +137,7 @@ def test_jobs_go_on_while_the_cache_is_emptied_under_them(folder):
     emptying.result()
 
 
+@pytest.mark.slow
 def test_the_command_shows_and_clears_it(folder):
     run(3)
     (abandoned := folder / f"{'0' * 32}.part").mkdir()

@@ -93,6 +93,7 @@ def test_an_interrupted_run_keeps_its_weights(folder):
     assert not np.array_equal(rescued, perceptron().parameters["first.bias"])
 
 
+@pytest.mark.slow
 def test_the_demo_is_as_accurate_in_16_bits(tmp_path):
     results = [result_of("demo", "--precision", each, cwd=tmp_path) for each in ("float32", "float16", "bfloat16")]
     accuracies = [each["validation"]["accuracy"] for each in results]

@@ -185,6 +185,7 @@ def test_dim_16_bit_colour_is_refused():
         bd.prepare(image_model(), "set")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["a.csv", "a.jsonl", "a.json"])
 def test_a_table_takes_less_than_ten_times_its_size(name):
     rows = [[*map(float, row.round(2)), number % 3] for number, row in enumerate(normal(12000, 5, dtype=float))]

@@ -27,7 +27,7 @@ def succeeds(ranks, folder, scenario):
     assert (done.returncode, done.stdout.count("done")) == (0, ranks), done.stderr[-3000:]
 
 
-@pytest.mark.parametrize("ranks", [2, 3])
+@pytest.mark.parametrize("ranks", [2, pytest.param(3, marks=pytest.mark.slow)])
 def test_ranks_equal_one_process_on_the_joined_batch(ranks, tmp_path):
     succeeds(ranks, tmp_path, "equal_one_process")
 
@@ -44,6 +44,7 @@ def test_two_ranks(scenario, tmp_path):
     succeeds(2, tmp_path, scenario)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ranks", [2, 3])
 def test_a_checkpoint_passes_through_any_number_of_shards(ranks, tmp_path):
     trainer = bd.Trainer(small_network(0), bd.CrossEntropy("logits"), batch_norm="frozen")
@@ -60,6 +61,7 @@ def test_a_dead_rank_ends_the_job(how, tmp_path):
     assert "done" not in done.stdout.split()
 
 
+@pytest.mark.slow
 def test_the_command_line_shares_each_batch(tmp_path):
     perceptron().save(tmp_path / "m.onnx")
     np.savez(tmp_path / "data.npz", **labelled(rows=65))
@@ -72,6 +74,7 @@ def test_the_command_line_shares_each_batch(tmp_path):
     assert_same(*(bd.load(tmp_path / name).parameters for name in ("shared.onnx", "alone.onnx")), atol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("other", "cause"),
     [("stale.npz", "data"), ("data.npz --lr 0.5", "learning rate"), ("data.npz --seed 1", "seed")],

@@ -147,6 +147,7 @@ def test_a_hang_up_keeps_the_weights():
     assert weights("out.interrupted.onnx")
 
 
+@pytest.mark.slow
 def test_a_run_goes_on_when_nobody_reads_its_progress():
     with started("--epochs", "3000") as process:  # more lines than a pipe holds
         process.stderr.close()
@@ -154,6 +155,7 @@ def test_a_run_goes_on_when_nobody_reads_its_progress():
     assert weights("out.onnx")
 
 
+@pytest.mark.slow
 def test_a_checkpoint_that_cannot_be_written_leaves_the_model():
     Path("states").mkdir()
     with started("--epochs", "3000", "--checkpoint", "states/a") as process:

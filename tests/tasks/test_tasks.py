@@ -165,6 +165,7 @@ def test_the_best_epoch_is_kept_and_biases_do_not_decay(tmp_path):
         np.testing.assert_allclose(array, job.model.parameters[name] * (1 if "bias" in name else 0.5), atol=1e-6)
 
 
+@pytest.mark.slow
 def test_an_interrupted_task_resumes_to_the_same_best_weights(tmp_path):
     perceptron(hidden=64, classes=1).save(tmp_path / "m.onnx")
     measurements(tmp_path / "noise.csv", lambda x: np.random.default_rng(0).normal(size=len(x)))
