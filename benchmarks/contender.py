@@ -6,14 +6,19 @@ import sys
 import time
 from pathlib import Path
 
-from workloads import RATE, WORKLOADS, torch_module, write_onnx
+from workloads import KNOWN, RATE, torch_module, write_onnx
 
 
 def benday_stepper(workload, options):
     import benday as bd
 
     model = bd.load(workload.path)
-    state_bytes = 3 * sum(array.nbytes for array in model.parameters.values())
+    state_bytes = weight_bytes = sum(array.nbytes for array in model.parameters.values())
+    if workload.name == "lora":
+        model = bd.lora(bd.quantize(model, bits=options.pop("bits")) if "bits" in options else model)
+        state_bytes += 3 * sum(array.nbytes for array in model.parameters.values())
+    else:
+        state_bytes += 2 * weight_bytes
     rows = options.pop("times_the_batch", 1)
     trainer = bd.Trainer(model, bd.CrossEntropy("logits"), bd.AdamW(lr=RATE), **options)
 
@@ -27,7 +32,7 @@ def benday_stepper(workload, options):
     return lambda batch: float(trainer.step(enlarged(batch))["loss"]), state_bytes, facts
 
 
-def torch_stepper(workload, compiled):
+def torch_stepper(workload, mode):
     import torch
     from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -35,9 +40,10 @@ def torch_stepper(workload, compiled):
     optimizer = torch.optim.AdamW(module.parameters(), lr=RATE, fused=True)
 
     def loss_of(labels, *inputs):
-        return torch.nn.functional.cross_entropy(module(*inputs).flatten(0, -2), labels.flatten())
+        with torch.autocast("cpu", torch.bfloat16, enabled=mode == "autocast"):
+            return torch.nn.functional.cross_entropy(module(*inputs).flatten(0, -2), labels.flatten())
 
-    forward = torch.compile(loss_of) if compiled else loss_of
+    forward = torch.compile(loss_of) if mode == "compile" else loss_of
 
     def step(batch):
         *inputs, labels = map(torch.from_numpy, batch.values())
@@ -55,7 +61,7 @@ def torch_stepper(workload, compiled):
             loss_of(labels, *inputs).backward()
         return {"operations": counter.get_total_flops()}
 
-    return step, 3 * sum(each.nbytes for each in module.parameters()), facts
+    return step, sum(each.nbytes * (3 if each.requires_grad else 1) for each in module.parameters()), facts
 
 
 def peak_resident_bytes():
@@ -63,7 +69,7 @@ def peak_resident_bytes():
 
 
 def main(contender, name, options="{}"):
-    workload, answers = WORKLOADS[name], sys.stdout
+    workload, answers = KNOWN[name], sys.stdout
     sys.stdout = sys.stderr
     if contender == "export":
         write_onnx(workload)
@@ -71,7 +77,7 @@ def main(contender, name, options="{}"):
     if contender == "benday":
         step, state_bytes, facts = benday_stepper(workload, json.loads(options))
     else:
-        step, state_bytes, facts = torch_stepper(workload, contender == "compile")
+        step, state_bytes, facts = torch_stepper(workload, contender)
     done = 0
     for line in sys.stdin:
         batches = [workload.batch(done + number) for number in range(int(line))]

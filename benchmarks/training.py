@@ -13,21 +13,24 @@ from pathlib import Path
 import numpy as np
 from chart import draw
 from core import SETTLE_SECONDS, large_matmul_rate
-from workloads import WORKLOADS, ensure_exported
+from workloads import KNOWN, SEARCHED, WORKLOADS, ensure_exported
 
 MIB = 2**20
+BFLOAT16 = '{"precision": "bfloat16"}'
 
 
 class Contender:
     def __init__(self, kind, workload, cache, options=None, source=None):
         environment = os.environ | {"BENDAY_CACHE_DIR": cache, "TORCHINDUCTOR_CACHE_DIR": cache}
         environment |= {"PYTHONPATH": source} if source else {}
+        options = dict(options or {})
+        environment |= {"CC": options.pop("CC")} if "CC" in options else {}
         line = [
             sys.executable,
             Path(__file__).with_name("contender.py"),
             kind,
             workload.name,
-            json.dumps(options or {}),
+            json.dumps(options),
         ]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         self.process = subprocess.Popen(line, env=environment, text=True, **pipes)
@@ -63,13 +66,14 @@ def compare(workload, peers, variants, turns, against):
         facts = {name: each.turn(0) for name, each in contenders.items() if name != "compile"}
         for each in contenders.values():
             each.close()
-        warm = {name: warm_first_step(name, workload, cache) for name in ("benday", *peers) if name != "eager"}
+        warm = {name: warm_first_step(name, workload, cache) for name in ("benday", "compile") if name in contenders}
     losses = {
         name: [*each.first_step["losses"], *(loss for turn in rounds for loss in turn[name]["losses"])][:4]
         for name, each in contenders.items()
     }
     for name in peers:
-        np.testing.assert_allclose(losses["benday"], losses[name], rtol=2e-3, err_msg=f"losses against {name}")
+        ours, tolerance = (BFLOAT16, 2e-2) if name == "autocast" else ("benday", 2e-3)
+        np.testing.assert_allclose(losses[ours], losses[name], rtol=tolerance, err_msg=f"losses against {name}")
     print(workload.title)
     operations, figures = facts["eager"]["operations"] * workload.steps_per_turn, {}
     for name, contender in contenders.items():
@@ -92,17 +96,24 @@ def compare(workload, peers, variants, turns, against):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", default=list(WORKLOADS), help=", ".join(WORKLOADS))
+    parser.add_argument("workloads", nargs="*", help=", ".join(KNOWN))
+    parser.add_argument("--search", action="store_true", help="time the other families instead")
     parser.add_argument("--turns", type=int, default=15)
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile, which takes minutes")
-    parser.add_argument("--variant", action="append", default=[], help="also time Benday with these arguments, as JSON")
+    parser.add_argument("--bfloat16", action="store_true", help="also time that precision, and PyTorch's autocast")
+    parser.add_argument(
+        "--variant", action="append", default=[], help="also time Benday with these arguments or CC, as JSON"
+    )
     parser.add_argument("--against", metavar="SRC", help="also time the package in this folder, such as a release's")
     parser.add_argument("--chart", type=Path, help="draw the figures in this SVG file")
     arguments = parser.parse_args()
     peers = ["eager"] if arguments.no_compile else ["eager", "compile"]
+    if arguments.bfloat16:
+        peers.append("autocast")
+        arguments.variant.append(BFLOAT16)
     figures = {
-        WORKLOADS[name].title: compare(WORKLOADS[name], peers, arguments.variant, arguments.turns, arguments.against)
-        for name in arguments.workloads
+        KNOWN[name].title: compare(KNOWN[name], peers, arguments.variant, arguments.turns, arguments.against)
+        for name in arguments.workloads or (SEARCHED if arguments.search else WORKLOADS)
     }
     if arguments.chart:
         arguments.chart.write_text(draw(figures))

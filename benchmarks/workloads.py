@@ -9,6 +9,7 @@ import numpy as np
 
 FOLDER = Path(__file__).parent.parent / "build" / "benchmarks"
 RATE = 1e-4
+SMALL_LLAMA = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 @dataclass
@@ -19,7 +20,7 @@ class Workload:
 
     @property
     def path(self):
-        return FOLDER / f"{self.name}.onnx"
+        return FOLDER / (self.name if self.name == "lora" else f"{self.name}.onnx")
 
     def batch(self, step):
         random = np.random.default_rng(step)
@@ -30,13 +31,28 @@ class Workload:
                 "x": random.normal(size=(8, 3, 224, 224)).astype(np.float32),
                 "labels": random.integers(1000, size=8),
             }
-        ids = random.integers(1000, 30000, (8 if self.name == "minilm" else 4, 128))
+        ids = random.integers(1000, 30000, {"minilm": (8, 128), "gpt2": (4, 128), "lora": (2, 256)}[self.name])
         inputs = {"input_ids": ids, "attention_mask": np.ones_like(ids)}
         if self.name == "minilm":
             return inputs | {"token_type_ids": np.zeros_like(ids), "labels": random.integers(2, size=8)}
         return inputs | {"labels": random.integers(1000, 30000, ids.shape)}
 
 
+@dataclass(kw_only=True)
+class Family(Workload):
+    """A module of families.py. It takes one array, of numbers or of tokens, and scores ten classes."""
+
+    shape: tuple
+    labelled_axes: tuple = (0,)  # of that array
+    tokens: int = 0
+
+    def batch(self, step):
+        random = np.random.default_rng(step)
+        x = random.integers(self.tokens, size=self.shape) if self.tokens else random.normal(size=self.shape).astype("f")
+        return {"x": x, "labels": random.integers(10, size=[self.shape[axis] for axis in self.labelled_axes])}
+
+
+PIXELS, POSITIONS = (0, 2, 3), (0, 1)
 WORKLOADS = {
     each.name: each
     for each in (
@@ -44,16 +60,46 @@ WORKLOADS = {
         Workload("minilm", "MiniLM-L6 classifier, 8 x 128"),
         Workload("gpt2", "distilgpt2, tied head, 4 x 128"),
         Workload("resnet", "ResNet-18, training BatchNorm, 8 x 224 x 224"),
+        Workload("lora", "LoRA on ten layers of SmolLM2-135M, 2 x 256"),
+        Family("unet", "U-Net, GroupNorm and SiLU, 4 x 128 x 128", shape=(4, 3, 128, 128), labelled_axes=PIXELS),
+        Family("lstm", "Two-layer bidirectional LSTM of 256, 32 x 100", shape=(32, 100, 128), labelled_axes=POSITIONS),
     )
 }
+#: These run only when they are named, or with --search.
+SEARCHED = {
+    each.name: each
+    for each in (
+        Family("gru", "Two-layer GRU of 256, 32 x 100", shape=(32, 100, 128), labelled_axes=POSITIONS),
+        Family("conv1d", "Dilated 1-D convolutions, 16 x 1,024", shape=(16, 4, 1024)),
+        Family("conv3d", "3-D convolutions, InstanceNorm, 2 x 32 x 64 x 64", shape=(2, 1, 32, 64, 64)),
+        Family("depthwise", "MobileNetV2's blocks, 16 x 128 x 128", shape=(16, 3, 128, 128)),
+        Family("grouped", "ResNeXt's blocks, 32 groups, 8 x 128 x 128", shape=(8, 3, 128, 128)),
+        Family("large-kernels", "ConvNeXt's blocks, 8 x 128 x 128", shape=(8, 3, 128, 128)),
+        Family("small-images", "16 to 64 channels, 128 x 32 x 32", shape=(128, 3, 32, 32)),
+        Family("transposed", "Transposed convolutions, 32 x 64 x 64", shape=(32, 3, 64, 64), labelled_axes=PIXELS),
+        Family("windowed", "Swin's shifted windows, 8 x 112 x 112", shape=(8, 3, 112, 112)),
+        Family("long", "Causal attention, 1 x 4,096", shape=(1, 4096), labelled_axes=POSITIONS, tokens=1000),
+        Family("embeddings", "200,000 embeddings of 128, 512 x 26", shape=(512, 26), tokens=200_000),
+        Family("one-row", "A decoder of 512, 1 x 16", 4, shape=(1, 16), labelled_axes=POSITIONS, tokens=1000),
+        Family("powers", "MLP of 2,048, batch 512", shape=(512, 2048)),
+    )
+}
+KNOWN = WORKLOADS | SEARCHED
 
 
 def head_weights():
     return np.random.default_rng(0).normal(0, 0.02, (2, 384)).astype(np.float32), np.zeros(2, np.float32)
 
 
+def ten_layers():
+    from transformers import LlamaForCausalLM
+
+    return LlamaForCausalLM.from_pretrained(SMALL_LLAMA, num_hidden_layers=10, use_cache=False, dtype="float32")
+
+
 def torch_module(name):
     import torch
+    from families import MODULES
     from torch import nn
 
     class Classifier(nn.Module):
@@ -71,9 +117,13 @@ def torch_module(name):
 
     class LanguageModel(nn.Module):
         def __init__(self):
+            from peft import LoraConfig, get_peft_model
             from transformers import GPT2LMHeadModel
 
             super().__init__()
+            if name == "lora":
+                self.model = get_peft_model(ten_layers(), LoraConfig(r=8, lora_alpha=16, target_modules="all-linear"))
+                return
             options = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0, "use_cache": False}
             self.model = GPT2LMHeadModel.from_pretrained("distilbert/distilgpt2", **options)
 
@@ -94,6 +144,8 @@ def torch_module(name):
             return self.second(self.first(x).relu_()).add_(self.shortcut(x)).relu_()
 
     torch.manual_seed(0)
+    if name in MODULES:
+        return MODULES[name]()
     if name == "mlp":
         return nn.Sequential(nn.Linear(784, 256), nn.ReLU(), nn.Linear(256, 128), nn.ReLU(), nn.Linear(128, 10))
     if name == "resnet":
@@ -105,8 +157,11 @@ def torch_module(name):
 
 
 def write_onnx(workload):
-    """MiniLM is the hub's own file with a head added; PyTorch exports the others."""
+    """MiniLM is the hub's own file with a head added, and LoRA's base a checkpoint. PyTorch exports the others."""
     FOLDER.mkdir(parents=True, exist_ok=True)
+    if workload.name == "lora":
+        ten_layers().save_pretrained(workload.path)
+        return
     if workload.name == "minilm":
         from huggingface_hub import hf_hub_download
 
@@ -129,7 +184,7 @@ def write_onnx(workload):
         output_names=["logits"],
         dynamic_axes=axes,
         dynamo=False,
-        training=torch.onnx.TrainingMode.TRAINING if workload.name == "resnet" else torch.onnx.TrainingMode.EVAL,
+        training=torch.onnx.TrainingMode.EVAL if workload.name in ("mlp", "gpt2") else torch.onnx.TrainingMode.TRAINING,
         do_constant_folding=False,
     )
 

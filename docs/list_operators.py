@@ -7,7 +7,7 @@ import onnx
 from benday.formats.onnx import limits
 from benday.importer.converters.selections import DECIDED_BY
 from benday.importer.node import converted_ops
-from benday.importer.support import INTEGER_OPS, refusal
+from benday.importer.support import INTEGER_OPS, LINEAR_FORMS, refusal
 from benday.ops.windows import MOST_PHASES
 
 OPSET = 29
@@ -25,7 +25,7 @@ marked. A step function such as Floor has the gradient zero.
 ## Conformance
 
 `make test-all` runs ONNX's node tests through `benday.backend`, and compares the gradient of each that has a float
-input and output with finite differences. Of onnx 1.24's 2,228 cases, 1,935 pass.
+input and output with finite differences. Of onnx 1.24's 2,228 cases, 1,937 pass.
 [The rest](../tests/support/node_cases_left_out.toml) are listed with their reasons.
 
 ## Control flow
@@ -64,8 +64,10 @@ NOTES = {
     "Scan": "Without opset 8's sequence_lens.",
     "QuantizeLinear": "Straight through, where a DequantizeLinear reads it or a view of it.",
     "com.microsoft.GatherBlockQuantized": "Its table is frozen, and a matrix.",
-    "com.microsoft.GroupQueryAttention": "Only with an empty cache.",
-    "com.microsoft.MatMulNBits": "Its weights are frozen. No group indices.",
+    "com.microsoft.GroupQueryAttention": "Causal, with no head sink, norms or quantized cache.",
+    "ai.onnx.ml.ZipMap": "It yields a matrix, with a column for each label in the node's order.",
+    "ai.onnx.ml.OneHotEncoder": "Only on numbers.",
+    "com.microsoft.MatMulNBits": "Its weights are frozen. No group indices. Floats at any accuracy_level.",
     "com.microsoft.Attention": "No rotary embedding, shared past buffer or mask with four axes.",
 }
 
@@ -79,10 +81,12 @@ def has_slope(schema):
 
 def row(domain, op_type):
     name = f"{domain}.{op_type}".lstrip(".")
+    if op_type in LINEAR_FORMS:
+        return f"| {name} | yes | yes | Only {LINEAR_FORMS[op_type]}. |\n"
     if reason := refusal(op_type, domain, {domain: OPSET}):
         return f"| {name} | no | no | {reason.capitalize()}. |\n"
     is_flat = onnx.defs.has(op_type, domain) and not has_slope(onnx.defs.get_schema(op_type, domain))
-    is_flat = op_type == "BitCast" or (is_flat and op_type not in ("If", "QuantizeLinear"))
+    is_flat = op_type == "BitCast" or (is_flat and op_type not in ("If", "QuantizeLinear", "ZipMap"))
     trains = "no" if op_type in INTEGER_OPS else "nothing to differentiate" if is_flat else "yes"
     note = "It computes on integers." if op_type in INTEGER_OPS else NOTES.get(name, "")
     return f"| {name} | yes | {trains} | {note} |\n"
@@ -90,7 +94,8 @@ def row(domain, op_type):
 
 def page():
     standard = {("", each.name) for each in onnx.defs.get_all_schemas() if onnx.defs.has(each.name, OPSET)}
-    return PAGE + "".join(row(*key) for key in sorted(standard | set(converted_ops())))
+    linear = {("ai.onnx.ml", each) for each in LINEAR_FORMS}
+    return PAGE + "".join(row(*key) for key in sorted(standard | linear | converted_ops()))
 
 
 if __name__ == "__main__":

@@ -1,10 +1,18 @@
 import os
+from importlib import import_module
 
 import pytest
 
 from benday.api.engine import Engine
+from benday.formats.onnx.own_ops import OWN_OPS
+from benday.importer.node import CONVERTERS
+from benday.ir.definition import DEFINITIONS
 from support import TESTS
 from support.sample_files import write_photos
+
+
+def pytest_addoption(parser):
+    parser.addoption("--on-cuda", action="store_true", help="Run all models on the card, or on its double.")
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -26,12 +34,40 @@ def dirty_arena():
 
     def dirty(self, image):
         arena = arena_for(self, image)
-        arena.block.fill(0xFF)
+        if self.store.device.is_host:
+            arena.block.fill(0xFF)
+        elif arena.size:
+            with (lane := self.store.device.lane).card.current():
+                lane.card.call("cuMemsetD8Async", arena.address, 0xFF, arena.size, lane.main.handle)
         return arena
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Engine, "_arena_for", dirty)
         yield
+
+
+@pytest.fixture(scope="session")
+def card(build_cache):
+    """Makes `device="cuda"` work. It is the double's state, or None for a real card."""
+    return import_module("support.cuda.double").install()  # only now, since NVIDIA has no wheels for some systems
+
+
+@pytest.fixture
+def emulated(card):
+    """The double's state, whose settings a test may change."""
+    if card is None:
+        pytest.skip("It looks inside the double.")
+    before = {name: getattr(card, name) for name, _ in card._fields_[:7]}
+    yield card
+    for name, value in before.items():
+        setattr(card, name, value)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def default_device(request):
+    if request.config.getoption("--on-cuda"):
+        request.getfixturevalue("build_cache")
+        import_module("support.cuda.double").use_for_all_models()
 
 
 @pytest.fixture
@@ -43,3 +79,16 @@ def photos(tmp_path):
 def fresh_images(monkeypatch):
     """For a test that changes the compiler itself, which no key can know of."""
     monkeypatch.setattr("benday.api.compiler.key_of", lambda _: None)
+
+
+@pytest.fixture
+def forget_own_ops():
+    """Those that a test defines are gone after it, or when it calls this."""
+    before = [(table, dict(table)) for table in (OWN_OPS, CONVERTERS, DEFINITIONS)]
+
+    def forget():
+        for table, contents in before:
+            table.clear(), table.update(contents)
+
+    yield forget
+    forget()

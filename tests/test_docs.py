@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 from support import ROOT
+from support.checkpoints import write_recorded
 from support.helpers import labelled, perceptron
 from support.sample_files import image_model, write_csv
 from support.text_models import reviews, save_tokenizer, transformer
@@ -30,6 +31,7 @@ def workplace(tmp_path, monkeypatch):
     np.savez("data.npz", **labelled(40))
     transformer().save("encoder.onnx")
     transformer(causal=True).save("distilgpt2.onnx")
+    save_tokenizer(Path(write_recorded("gpt2", "LlamaForCausalLM"), "tokenizer.json"))
     image_model().save("resnet.onnx")
     save_tokenizer("tokenizer.json")
     Path("examples").symlink_to(ROOT / "examples")
@@ -38,7 +40,7 @@ def workplace(tmp_path, monkeypatch):
         write_csv(Path(name), ["text", "label"], reviews(20))
 
 
-@pytest.mark.usefixtures("workplace")
+@pytest.mark.usefixtures("workplace", "forget_own_ops")
 @pytest.mark.parametrize("page", with_blocks("python"), ids=lambda page: page.name)
 def test_examples_run(page):
     """Those that are whole source files are left to test_extending.py."""
@@ -52,9 +54,9 @@ def test_examples_run(page):
 @pytest.mark.usefixtures("workplace", "photos")
 @pytest.mark.parametrize("page", with_blocks("sh"), ids=lambda page: page.name)
 def test_commands_run(page):
-    """Those that install or export aside. MiniLM is the hub's; the stand-in for distilgpt2 has its own tokenizer."""
+    """Those that install or export aside. The encoders are the hub's, and distilgpt2 has a stand-in."""
     text = "".join(re.findall(r"```sh\n(.*?)```", page.read_text(), re.DOTALL))
-    lines = re.findall(r"^(?:benday|mpiexec) .*", text.replace("hf://distilbert/distilgpt2", "."), re.MULTILINE)
+    lines = re.findall(r"^(?:benday|mpiexec) .*", text.replace("hf://distilbert/distilgpt2", "gpt2"), re.MULTILINE)
     environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     assert lines
     for line in lines:

@@ -1,4 +1,4 @@
-"""The files that docs/architecture.md adds are all that an op, a pattern or a task needs."""
+"""The files that docs/architecture.md adds are all that an op, a pattern, a task or an architecture needs."""
 
 import json
 import os
@@ -10,6 +10,7 @@ import onnx
 import pytest
 
 from support import ROOT
+from support.checkpoints import batch_for, recorded, write_recorded
 from support.helpers import command, normal, parse, perceptron
 from support.sample_files import measurements, read_csv
 
@@ -22,7 +23,7 @@ def extended(tmp_path_factory):
     root = tmp_path_factory.mktemp("extended")
     shutil.copytree(ROOT / "src" / "benday", root / "src" / "benday")
     added = re.findall(r"```python\n# (src/\S+)\n(.*?)```", (ROOT / "docs/architecture.md").read_text(), re.DOTALL)
-    assert len(added) == 3
+    assert len(added) == 4
     for path, source in added:
         (root / path).write_text(source)
 
@@ -66,3 +67,13 @@ def test_a_task_trains_and_predicts(extended, tmp_path):
     extended("run tuned.onnx data.csv -o found.csv")
     found = [float(row["prediction"]) for row in read_csv(tmp_path / "found.csv")]
     np.testing.assert_allclose(found, 1 / (1 + np.exp(-2 * x[:, 1])), atol=0.1)
+
+
+def test_an_architecture_loads(extended):
+    """At these factors it is Llama, with logits of half the size."""
+    factors = {"attention_multiplier": 8**-0.5, "logits_scaling": 2}
+    write_recorded("m", "LlamaForCausalLM", model_type="granite", architectures=["GraniteForCausalLM"], **factors)
+    case = recorded()["LlamaForCausalLM"]
+    np.savez("data.npz", **batch_for(case["config"], ["input_ids", "attention_mask"]))
+    extended("run m data.npz -o found.npz")
+    np.testing.assert_allclose(np.load("found.npz")["logits"], case["output"] / 2, atol=1e-5)

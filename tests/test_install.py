@@ -1,6 +1,7 @@
 """The package works away from the checkout, with nothing but its declared dependencies."""
 
 import json
+import os
 import subprocess
 import sys
 
@@ -27,3 +28,17 @@ def test_the_demo_runs_after_installing(source, tmp_path):
     installed = {each["name"].lower() for each in json.loads(run(programs / "pip", "list", "--format", "json"))}
     assert not installed & {"torch", "onnxruntime"}
     assert json.loads(run(programs / "benday", "demo", "--json", cwd=tmp_path))["validation"]["accuracy"] >= 0.97
+    if source == "wheel":
+        check_the_compiler_extra(programs, requirement, tmp_path)
+
+
+def check_the_compiler_extra(programs, wheel, folder):
+    def demo():
+        alone = {name: each for name, each in os.environ.items() if name != "CC"} | {"PATH": str(programs)}
+        return subprocess.run(["benday", "demo", "--json"], cwd=folder, env=alone, capture_output=True, text=True)
+
+    assert (done := demo()).returncode == 2 and "benday[compiler]" in done.stderr
+    run(programs / "pip", "install", f"{wheel}[compiler]")
+    assert "zig" in (done := demo()).stderr
+    assert json.loads(done.stdout)["validation"]["accuracy"] >= 0.97
+    run(programs / "benday", "export-c", "digits.onnx", "--shape", "images=4x1x8x8", "-o", "exported", cwd=folder)

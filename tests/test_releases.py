@@ -41,7 +41,9 @@ def test_nothing_public_is_gone_or_changed():
     recorded, present = json.loads(Path("interface.json").read_text()), describe_interface()
     for part, subjects in recorded.items():
         for subject, facts in subjects.items():
-            assert not set(facts) - set(present[part][subject]), f"{part} of {subject}"
+            now = present[part][subject]
+            now = [*now, *(each.removesuffix(" repeated") for each in now)]  # such a flag may still be given once
+            assert not set(facts) - set(now), f"{part} of {subject}"
     for subject, before in recorded["signatures"].items():
         now = present["signatures"][subject]
         positional = [each for each in before if "POSITIONAL" in each]

@@ -1,16 +1,20 @@
-"""Benday trains and fine-tunes ONNX models by compiling a whole training step into native kernels."""
+"""Benday trains and fine-tunes models by compiling a whole training step into native kernels."""
 
 from benday import backend
 from benday.api.faces import find_consumers, find_producers, traverse, weight_of
+from benday.api.own_ops import define_op
 from benday.api.patterns import Pattern
 from benday.api.runner import Runner
 from benday.api.selection import Patterns
 from benday.api.trainer import Trainer
 from benday.base.errors import Error, InputError, MemoryLimitError, ModelError, NonFiniteError, ToolchainError
 from benday.models.builder import Builder
-from benday.models.model import Model, load, lora
+from benday.models.loading import load
+from benday.models.model import Model, lora, quantize
 from benday.report.plan import Plan
+from benday.tasks.evaluating import evaluate
 from benday.tasks.finetuning import finetune
+from benday.tasks.generating import generate
 from benday.tasks.predicting import predict
 from benday.tasks.preparing import prepare
 from benday.training.adaptive import Adadelta, Adagrad, Adamax, Lamb, RMSprop
@@ -45,13 +49,17 @@ __all__ = [
     "ToolchainError",
     "Trainer",
     "backend",
+    "define_op",
+    "evaluate",
     "find_consumers",
     "find_producers",
     "finetune",
+    "generate",
     "load",
     "lora",
     "predict",
     "prepare",
+    "quantize",
     "traverse",
     "weight_of",
 ]

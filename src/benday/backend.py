@@ -12,7 +12,7 @@ from onnx.backend.base import Backend, BackendRep, namedtupledict
 
 from benday.api.runner import Runner
 from benday.base.errors import InputError
-from benday.models.model import load
+from benday.models.loading import load
 
 
 class _Prepared(BackendRep):

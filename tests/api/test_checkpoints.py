@@ -96,3 +96,10 @@ def test_the_command_saves_on_a_signal_and_resumes_at_the_same_place(number, tmp
     assert_same(*(bd.load(tmp_path / name).parameters for name in ("resumed.onnx", "straight.onnx")))
     other = command(*base, "--seed", 1, "-o", "resumed.onnx", "--checkpoint", "state", cwd=tmp_path)
     assert (other.returncode, "another seed" in other.stderr) == (2, True)
+
+
+def test_adapters_are_not_restored_at_another_alpha(tmp_path):
+    first, second = (bd.Trainer(bd.lora(perceptron(), alpha=each), bd.CrossEntropy("logits")) for each in (16, 32))
+    first.save(tmp_path / "state")
+    with pytest.raises(bd.ModelError, match="alpha"):
+        second.restore(tmp_path / "state")

@@ -189,6 +189,6 @@ def test_no_text_from_a_model_reaches_the_c_source(folder):
 def test_the_runtime_is_built_though_its_early_start_was_interrupted(tmp_path, monkeypatch):
     monkeypatch.setenv("BENDAY_CACHE_DIR", str(tmp_path))
     monkeypatch.setenv("CC", "cc -O0")
-    (loader := current_loader()).start_on_runtime()
-    loader._runtime._process.send_signal(signal.SIGTERM)
+    (loader := current_loader()).start_on(RUNTIME_SOURCE)
+    loader._parts[RUNTIME_SOURCE]._process.send_signal(signal.SIGTERM)
     run(3)

@@ -5,6 +5,7 @@ from small_bert import small_bert
 
 import benday as bd
 from benday.backends.codegen.c_source import function_body
+from benday.backends.codegen.placing import Placed
 from benday.backends.cpu import building
 
 
@@ -40,5 +41,13 @@ def test_each_distinct_kernel_is_built_once_and_sharing_changes_none(monkeypatch
 
     few, shared = image(6), image(12)
     assert len(shared.sources) == len(few.sources) and len(built) < len(shared.tasks) / 8
-    monkeypatch.setattr(building, "_description", lambda *_: object())
+    monkeypatch.setattr(Placed, "description", lambda *_: object())
     assert image(12).to_bytes() == shared.to_bytes()
+
+
+def test_sharing_changes_no_cuda_kernel(monkeypatch):
+    trainer = bd.Trainer(small_bert(layers=3, width=128), bd.CrossEntropy("logits"), device="cuda", precision="float16")
+    batch = dict.fromkeys(("input_ids", "labels"), np.zeros((16, 100), np.int64))
+    shared = trainer.plan(batch)._image.to_bytes()
+    monkeypatch.setattr(Placed, "description", lambda _: object())
+    assert trainer.plan(batch)._image.to_bytes() == shared

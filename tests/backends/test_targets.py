@@ -11,19 +11,26 @@ import pytest
 from small_bert import small_bert
 
 import benday as bd
-from benday.backends.cpu.loader import RUNTIME_FLAGS
-from benday.backends.cpu.toolchain import COMMON_FLAGS, NATIVE
+from benday.base.system import has_bfloat16_dots
 from benday.cli.demo import small_network
 from support import TESTS
-from support.foreign import write_step
+from support.export_cases import LOSS, tokens
+from support.exported import Exported
 from support.helpers import assert_same, normal
-from support.internals import engine_of
 
 X86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="an x86-64 target")
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("compiler", ["clang", "gcc -fsanitize=address", pytest.param("gcc -march=x86-64", marks=X86)])
+@pytest.mark.parametrize(
+    "compiler",
+    [
+        "clang",
+        pytest.param(f"{sys.executable} -m ziglang cc", id="zig"),
+        "gcc -fsanitize=address",
+        pytest.param("gcc -march=x86-64", marks=X86),
+    ],
+)
 def test_kernels(compiler, tmp_path):
     environment = {key: value for key, value in os.environ.items() if not key.startswith("PYTEST_")} | {"CC": compiler}
     if "sanitize" in compiler:
@@ -37,24 +44,26 @@ def test_kernels(compiler, tmp_path):
             "ops/test_ops.py",
             "ops/test_attention.py",
             "backends/test_products.py",
+            "backends/test_rounded_products.py",
             "backends/test_scalar_functions.py",
             "training/test_precision.py",
         )
     ]
-    line = [sys.executable, "-m", "pytest", "-qx", f"--basetemp={tmp_path}", "-k", "not empty", *chosen]
+    chosen = chosen[1:] if "zig" in compiler else chosen  # it is a clang, and slow to start for each of so many ops
+    line = [sys.executable, "-m", "pytest", "-qx", f"--basetemp={tmp_path}", "-k", "not empty or attention", *chosen]
     done = subprocess.run(line, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
 
 
-IDS = np.random.default_rng(0).integers(0, 100, (3, 29))
 STEPS = {
-    "transformer": (small_bert, {"input_ids": IDS, "labels": IDS}, "float32"),
-    "transformer in 16 bits": (small_bert, {"input_ids": IDS, "labels": IDS}, "bfloat16"),
-    "convolutions": (lambda: small_network(0), {"images": normal(7, 1, 8, 8), "labels": np.arange(7)}, "float32"),
+    "transformer": (small_bert, tokens(0)),
+    "convolutions": (lambda: small_network(0), {"images": normal(7, 1, 8, 8), "labels": np.arange(7)}),
 }
 HAS_AVX512 = sys.platform == "linux" and "avx512vl" in Path("/proc/cpuinfo").read_text()
 TARGETS = {
     "NEON": (["aarch64-linux-gnu-gcc", "-static"], ["qemu-aarch64"]),
+    "BFMMLA": (["aarch64-linux-gnu-gcc", "-static", "-march=armv8.6-a"], ["qemu-aarch64", "-cpu", "max"]),
+    "AVX512-BF16": (["gcc", "-march=cooperlake"], [] if HAS_AVX512 and has_bfloat16_dots() else None),
     "AVX-512": (["gcc", "-march=skylake-avx512"], [] if HAS_AVX512 else None),
     "the AVX-512 tile on this processor": (["gcc", "-D__AVX512F__"], []),
 }
@@ -63,18 +72,17 @@ TARGETS = {
 @X86
 @pytest.mark.slow
 @pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
 @pytest.mark.parametrize("step", STEPS)
-def test_a_step_on_another_target(step, target, tmp_path):
-    (make, batch, precision), (compiler, launcher) = STEPS[step], TARGETS[target]
-    here, there = (
-        bd.Trainer(make(), bd.CrossEntropy("logits"), bd.SGD(lr=1), precision=precision, threads=2) for _ in range(2)
-    )
-    memory = write_step(there, batch, tmp_path)
-    flags = [*COMMON_FLAGS, *RUNTIME_FLAGS, "-I", NATIVE]
-    subprocess.run([*compiler, *flags, "main.c", "kernels.c", "-lm"], cwd=tmp_path, check=True)
+def test_a_step_on_another_target(step, precision, target, tmp_path):
+    (make, batch), (compiler, launcher) = STEPS[step], TARGETS[target]
+    here, there = (bd.Trainer(make(), LOSS, bd.SGD(lr=1), precision=precision, threads=2) for _ in range(2))
+    there.export_c(tmp_path, batch)
+    program = Exported(tmp_path, " ".join(compiler), launcher or (), options=["NATIVE_FLAGS=", "OPENMP=1"])
     if launcher is None:
         pytest.skip("it compiles, but this processor cannot run it")
-    engine_of(there).store.state.block.data[:] = subprocess.check_output([*launcher, tmp_path / "a.out"], input=memory)
+    program.losses([batch], [1])
+    there.restore(program.saved())
     here.step(batch)
     assert there.step_count == 1
     assert_same(there.parameters, here.parameters, atol=1e-5 if precision == "float32" else 2e-3)

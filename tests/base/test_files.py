@@ -58,3 +58,12 @@ def test_a_write_removes_what_a_killed_one_left_and_spares_a_live_one(tmp_path):
         file.write(b"whole")
     assert sorted(each.name for each in tmp_path.iterdir()) == ["live", "next"]
     assert (tmp_path / "live").read_bytes() == b"whole"
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a file away")
+def test_a_replaced_file_keeps_its_owner_and_group(tmp_path):
+    (path := tmp_path / "file").touch()
+    os.chown(path, 1234, 5678)
+    with replacing(path) as file:
+        file.write(b"new")
+    assert (path.stat().st_uid, path.stat().st_gid) == (1234, 5678)

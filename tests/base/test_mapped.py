@@ -1,5 +1,6 @@
 """External data that changes under a model is noticed, and ends no process."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -45,6 +46,16 @@ def test_every_use_of_overwritten_weights_is_refused(size, tmp_path):
             use()
     assert not (tmp_path / "out").exists()
     assert_same(copied.evaluate(BATCH), before)
+
+
+@pytest.mark.parametrize("name", ["m.data", "moved.data"])
+def test_a_write_is_noticed_under_any_name_and_with_the_old_time(name, tmp_path):
+    data, other = save(tmp_path / "m"), save(tmp_path / "other", seed=5)
+    runner, status = bd.Runner(bd.load(tmp_path / "m.onnx")), data.stat()
+    data.rename(tmp_path / name).write_bytes(other.read_bytes())
+    os.utime(tmp_path / name, ns=(status.st_atime_ns, status.st_mtime_ns))
+    with pytest.raises(bd.ModelError, match="overwritten"):
+        runner.run({"x": BATCH["x"]})
 
 
 def test_a_file_that_is_replaced_or_removed_lives_on(tmp_path):

@@ -1,6 +1,7 @@
 """Limits from control groups, in made-up /proc and /sys folders."""
 
 import os
+from types import SimpleNamespace
 
 import pytest
 
@@ -43,14 +44,11 @@ def machine(tmp_path, monkeypatch):
     """Sixteen cores, and 10 GiB free."""
     monkeypatch.setattr(system, "ROOT", tmp_path)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(16), raising=False)
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=10 * GIB))
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
 
     def describe(groups, mounts, limits):
-        files = {
-            "proc/self/cgroup": groups,
-            "proc/self/mountinfo": mounts,
-            "proc/meminfo": f"MemAvailable: {10 << 20} kB",
-        }
+        files = {"proc/self/cgroup": groups, "proc/self/mountinfo": mounts}
         for name, text in (files | {f"sys/fs/cgroup/{name}": each for name, each in limits.items()}).items():
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_text(f"{text}\n" if text else "")

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import benday as bd
+from benday.cli import app
 from benday.cli.demo import digits
 from support.helpers import command, normal, parse, perceptron, result_of, run_onnxruntime
 
@@ -74,11 +75,37 @@ def test_inspect_gives_reasons_and_keeps_names_as_text(folder):
 )
 def test_bad_input_exits_with_a_message_before_training(folder, arrays, options, message):
     np.savez(folder / "bad.npz", **arrays) if arrays else (folder / "bad.npz").write_text("x,labels\n")
-    done = command("train", "m.onnx", "bad.npz", "-o", "out.onnx", *options, cwd=folder)
+    output = [] if "-o" in options else ["-o", "out.onnx"]
+    done = command("train", "m.onnx", "bad.npz", *output, *options, cwd=folder)
     assert (done.returncode, done.stdout) == (2, "")
     assert message in done.stderr
     assert "Traceback" not in done.stderr
     assert "Training" not in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("train m.onnx a.csv -o out.onnx --validation b --validation=c", r"--validation .*\['b', 'c'\]"),
+        ("train m.onnx a.csv -o out.onnx --lr 1 --lr 2", "--lr takes one"),
+        ("run m.onnx a.csv -oa.npz --output b.npz", "--output/-o takes one"),
+        ("inspect m.onnx --repair --no-repair", "--repair/--no-repair takes one"),
+        ("plan m.onnx --shape x=2x5 --shape x=3x5", "two shapes"),
+        ("plan m.onnx --lora-targets first", "not its rank"),
+        ("plan m.onnx --inference --optimizer sgd --momentum 0", "use for --optimizer, --momentum"),
+        ("plan m.onnx --inference --precision float16 --frozen first", "use for --frozen, --precision"),
+    ],
+)
+def test_no_option_is_passed_over(folder, monkeypatch, line, cause):
+    monkeypatch.chdir(folder)
+    with pytest.raises(bd.InputError, match=cause):
+        app(line.split(), standalone_mode=False)
+
+
+def test_an_option_may_be_repeated_if_nothing_is_lost(folder, capsys):
+    options = "--inference --shape x=2x5 --threads 1 --threads 1 --disable Fuse --disable InPlace --json --json"
+    app(["plan", str(folder / "m.onnx"), *options.split()], standalone_mode=False)
+    assert '"kernels"' in capsys.readouterr().out
 
 
 def test_an_interrupted_run_keeps_its_weights(folder):

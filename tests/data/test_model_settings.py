@@ -6,12 +6,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 import benday as bd
 from support import SUPPORT
 from support.helpers import normal, parse
 from support.sample_files import image_model, write_csv
+from support.text_models import write_tokenizer
 
 WORDS = [
     "!",
@@ -38,11 +38,7 @@ def _in_a_folder(tmp_path, monkeypatch):
 
 
 def first_batch(task, texts=("a b a", "b"), template="$A", **files):
-    tokenizer = Tokenizer(models.WordLevel({word: number for number, word in enumerate(WORDS)}, "<unk>"))
-    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    tokenizer.add_special_tokens([*WORDS[1:5], *WORDS[-3:]])
-    tokenizer.post_processor = processors.TemplateProcessing(template, special_tokens=[("<s>", 1), ("</s>", 3)])
-    tokenizer.save("tokenizer.json")
+    write_tokenizer("tokenizer.json", WORDS, [*WORDS[1:5], *WORDS[-3:]], "<unk>", template)
     for name, content in files.items():
         Path(f"{name}.json").write_text(json.dumps(content))
     inputs = ", ".join(
@@ -109,6 +105,13 @@ def test_pixels_are_those_of_transformers(case):
     np.testing.assert_allclose(RECORDING["sampled"](found), RECORDED[case], atol=1e-5)
 
 
+@pytest.mark.parametrize("case", RECORDING["TIMM_CASES"])
+def test_pixels_are_those_of_timm(case):
+    found = pixels_under({"pretrained_cfg": RECORDING["TIMM_CASES"][case]}, "config.json")
+    assert list(found.shape) == RECORDED[f"{case} shape"].tolist()
+    np.testing.assert_allclose(RECORDING["sampled"](found), RECORDED[case], atol=1e-5)
+
+
 def test_a_whole_processors_file_is_read():
     found = pixels_under({"image_processor": RECORDING["CASES"]["Siglip"]}, "processor_config.json")
     np.testing.assert_allclose(RECORDING["sampled"](found), RECORDED["Siglip"], atol=1e-5)
@@ -120,6 +123,9 @@ def test_a_whole_processors_file_is_read():
         ({"image_processor_type": "DonutImageProcessor"}, "DonutImageProcessor"),
         ({"image_processor_type": "ViTImageProcessor", "do_pad": True}, "do_pad"),
         ({"image_processor_type": "CLIPImageProcessor", "do_center_crop": False}, "shortest_edge"),
+        ({"image_processor_type": "LevitImageProcessor", "do_center_crop": False}, "shortest_edge"),
+        ({"image_processor_type": "PoolFormerImageProcessor", "do_center_crop": False}, "shortest_edge"),
+        ({"image_processor_type": "SiglipImageProcessor", "size": 64}, "shortest_edge"),
         ({"size": {"shortest_edge": 8, "longest_edge": 9}}, "longest_edge"),
         ({"do_resize": False}, "do_resize"),
     ],
@@ -127,3 +133,9 @@ def test_a_whole_processors_file_is_read():
 def test_image_settings_that_are_not_understood_are_named(settings, name):
     with pytest.raises(bd.InputError, match=name):
         pixels_under(settings)
+
+
+def test_timms_older_configs_have_their_image_settings_at_the_top(photos):
+    image_model("n,3,h,w").save("m.onnx")
+    Path("config.json").write_text(json.dumps({"architecture": "resnet18", "input_size": [3, 12, 12]}))
+    assert {each.shape[2:] for each in next(bd.prepare("m.onnx", photos).batches(2)).values()} == {(12, 12), ()}

@@ -41,6 +41,8 @@ SAME = {
     "empty rows.csv": "\n,\n" + saved([ROWS[0], [], ["", ""], *ROWS[1:]]) + ",\n\n",
     "empty columns.csv": saved([["", *row, "", ""] for row in ROWS], ("", "text", "label", "", "")),
     "joined files.csv": saved(ROWS[:1]) + saved(ROWS[1:]),
+    "joined marks.csv": f"\ufeff{saved(ROWS[:1])}\ufeff{saved(ROWS[1:])}",
+    "objects.txt": LINES,
     "other order.tsv": saved([row[::-1] for row in ROWS], ("label", "text"), delimiter="\t"),
     "plain.jsonl": LINES,
     "windows.jsonl": (LINES.replace('}\n{"text', '}\r\n\r\n{"Text') + "\r\n").encode("utf-16"),

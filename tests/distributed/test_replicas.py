@@ -86,3 +86,39 @@ def test_ranks_that_were_given_different_jobs_refuse(other, cause, tmp_path):
     done = mpiexec(1, *base, "data.npz", ":", "-n", 1, sys.executable, *base, *other.split(), cwd=tmp_path)
     assert (done.returncode, f"differ in their {cause}" in done.stderr) == (2, True), done.stderr
     assert not (tmp_path / "out.onnx").exists()
+
+
+FAILS_ALONE = """
+import benday as bd
+from benday.api.learner import STEPS, Learner
+from mpi4py import MPI
+step = Learner.step
+Learner.step = lambda own, batch: 1 / 0 if own.recipe.rank and own.count(STEPS) == 3 else step(own, batch)
+bd.finetune(bd.prepare("m.onnx", "data.npz"), "out.onnx", steps=9, replicas=MPI.COMM_WORLD)
+"""
+
+
+@pytest.mark.slow
+def test_a_rank_that_fails_waits_until_the_weights_are_written(tmp_path):
+    perceptron().save(tmp_path / "m.onnx"), np.savez(tmp_path / "data.npz", **labelled(rows=64))
+    done = mpiexec(2, "-c", FAILS_ALONE, cwd=tmp_path)
+    assert done.returncode != 0
+    assert bd.load(tmp_path / "out.interrupted.onnx").parameters
+
+
+DIFFER = """
+import pytest, benday as bd
+from benday.cli.demo import small_network
+from mpi4py import MPI
+rank = MPI.COMM_WORLD.rank
+for cause, smoothing, fast in (("loss", rank / 10, "head.*"), ("learning rate", 0, ("head.*", "first.*")[rank])):
+    loss, optimizer = bd.CrossEntropy("logits", label_smoothing=smoothing), bd.SGD(groups={fast: {"lr": 0.5}})
+    with pytest.raises(bd.InputError, match=f"differ in their {cause}"):
+        bd.Trainer(small_network(0), loss, optimizer, replicas=MPI.COMM_WORLD)
+"""
+
+
+@pytest.mark.slow
+def test_ranks_compare_the_arguments_of_their_loss_and_groups():
+    done = mpiexec(2, "-c", DIFFER)
+    assert done.returncode == 0, done.stderr

@@ -1,5 +1,7 @@
 """hf:// addresses, against a stand-in for the hub's client that keeps files as its cache does."""
 
+import json
+import shutil
 import sys
 from types import SimpleNamespace
 
@@ -8,7 +10,10 @@ import onnx
 import pytest
 
 import benday as bd
+from support.checkpoints import write_recorded
 from support.helpers import normal, parse
+from support.sample_files import write_csv
+from support.text_models import reviews, save_tokenizer, transformer
 
 
 @pytest.fixture
@@ -95,3 +100,40 @@ def test_a_cache_that_lacks_the_model_is_not_taken_for_the_repository(hub):
     hub.list_repo_files = unreachable
     with pytest.raises(bd.ModelError, match=r"no route.* the cache has no ONNX file"):
         bd.load("hf://owner/repository")
+
+
+def test_only_what_a_checkpoint_needs_is_fetched_and_then_works_offline(hub, tmp_path):
+    shutil.rmtree(tmp_path / "remote/onnx")
+    with pytest.raises(bd.ModelError, match="pickle"):
+        bd.load("hf://owner/repository")
+    write_recorded(tmp_path / "remote", "BertModel", model_type="mamba")
+    with pytest.raises(bd.ModelError, match="mamba"):
+        bd.load("hf://owner/repository@old")
+    assert [each.name for each in (tmp_path / "blobs").iterdir()] == ["config.json"]
+    write_recorded(tmp_path / "remote", "BertModel")
+    for name in ("vocab.txt", "modeling.py", "tf_model.h5"):
+        (tmp_path / "remote" / name).touch()
+    for _ in range(2):
+        model = bd.load("hf://owner/repository@v2")
+        hub.list_repo_files = unreachable
+    assert {each.name for each in (tmp_path / "blobs").iterdir()} == {
+        "config.json",
+        "model.safetensors",
+        "tokenizer.json",
+    }
+    assert "only the settings that are in the cache: config.json, tokenizer.json." in model._document.cautions[0]
+    bd.Trainer(bd.lora(model), bd.MSE("pooler_output")).export(tmp_path / "adapter", format="peft")
+    settings = json.loads((tmp_path / "adapter/adapter_config.json").read_text())
+    assert (settings["base_model_name_or_path"], settings["revision"]) == ("owner/repository", "v2")
+    assert bd.load(tmp_path / "adapter").parameters
+
+
+def test_an_onnx_file_comes_first_unless_the_job_writes_another_format(hub, tmp_path):
+    write_recorded(tmp_path / "remote", "BertForMaskedLM")
+    save_tokenizer(tmp_path / "remote/tokenizer.json")
+    transformer().save(tmp_path / "remote/onnx/net.onnx")
+    job = bd.prepare("hf://owner/repository", write_csv(tmp_path / "a.csv", ["text", "label"], reviews(4)))
+    assert "words.weight" in job.model.parameters
+    assert not (tmp_path / "blobs/model.safetensors").exists()
+    bd.finetune(job, tmp_path / "out", steps=1, format="transformers")
+    assert "bert.pooler.dense.weight" in bd.load(tmp_path / "out").parameters

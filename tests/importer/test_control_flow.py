@@ -4,8 +4,10 @@ import numpy as np
 import pytest
 
 import benday as bd
+from benday.backends.commands import SPREAD
 from support.control_graphs import BODY, CONTROL_GRAPHS, FUNCTIONS, LOOP_CONSTANTS
 from support.helpers import assert_same, normal, numeric_gradient, parse, run_onnxruntime
+from support.internals import engine_of, stored
 
 X, W = np.array([0.5, -1, 2]), np.array([1.1, 0.7, -1.3])
 
@@ -66,3 +68,36 @@ def test_weights_that_only_branches_hold_train():
     model = bd.load(parse(f"(bool c, float[2] x) => (float[2] y) {{ {nodes} }}"))
     gradients = bd.Trainer(model, bd.MSE("y", None)).gradients({"c": False, "x": [1, 1]})
     assert [each.tolist() for each in gradients.values()] == [[0, 0], [2, 3]]
+
+
+def test_a_loop_that_carries_nothing_and_passes_no_gradient_gives_zeros():
+    body = "body = b (double row) => (double out) { out = Floor(row) }"
+    model = parse(f"(double[3] x) => (double[] y) {{ y = Scan <num_scan_inputs = 1, {body}> (x) }}")
+    assert bd.Trainer(bd.load(model), bd.MSE("y", None)).gradients({"x": X}, wrt=["x"])["x"].tolist() == [0, 0, 0]
+
+
+def rows_apart(body):
+    text = f"body = b (float[3,40] row, int64 index) => (float[3,40] out) {{ {body} }}"
+    graph = f"(float[n,3,40] x, int64[n] at) => (float[n,3,40] y) {{ y = Scan <num_scan_inputs = 2, {text}> (x, at) }}"
+    return parse(graph, w=normal(40, 40) / 6), {"x": normal(301, 3, 40), "at": np.arange(301) % 40}
+
+
+@pytest.mark.parametrize(
+    ("body", "is_spread"),
+    [
+        ("h = MatMul(row, w) s = Softmax(h) t = MatMul(s, w) out = Add(t, h)", True),
+        ("h = Gather(w, index) out = Mul(row, h)", False),  # its check must report the first fault
+    ],
+)
+def test_independent_iterations_run_side_by_side(body, is_spread):
+    model, batch = rows_apart(body)
+    alone, shared = (bd.Trainer(bd.load(model), bd.MSE("y", None), outputs="y", threads=each) for each in (1, 3))
+    words, kinds, at = shared.plan(batch)._image.commands, set(), 0
+    while at < len(words):
+        kinds.add(words[at])
+        at += words[at + 1]
+    assert (SPREAD in kinds) == (is_spread and engine_of(shared).store.device.is_host)
+    np.testing.assert_allclose(shared.evaluate(batch)["y"], run_onnxruntime(model, batch)["y"], atol=1e-5)
+    for _ in range(3):
+        assert_same(alone.step(batch), shared.step(batch))
+    assert stored(alone) == stored(shared)

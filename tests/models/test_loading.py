@@ -154,3 +154,10 @@ def test_a_weight_that_is_frozen_as_an_angle_is_pointed_out():
     model = bd.load(parse(text, first=normal(3, 4), second=normal(4, 1)))
     assert list(model.parameters) == ["second"]
     assert model._document.cautions[0].startswith("first will not train")
+
+
+def test_a_new_data_file_is_as_private_as_the_model_that_it_replaces(tmp_path, monkeypatch):
+    monkeypatch.setattr(writing, "INLINE_BYTES", 0)
+    (path := tmp_path / "m.onnx").touch(0o600)
+    bd.load(parse(LINEAR, w=normal(40, 30))).save(path)
+    assert [each.stat().st_mode & 0o777 for each in tmp_path.iterdir()] == [0o600] * 2

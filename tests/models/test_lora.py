@@ -106,3 +106,15 @@ def test_a_model_that_is_changed_after_lora_exports_what_it_computes(change, tmp
     model = b.build(b.op.Identity(b["h"] if change == "adapts again" else b["h"] @ b.op.Transpose(b["w"]), name="y"))
     exported = trained_and_exported(model, {"x": normal(4, 3)}, bd.MSE("y", None), tmp_path / "m.onnx")
     assert (len(exported.graph.initializer) == 1) == (change == "adapts again")
+
+
+def test_first_values_follow_the_seed():
+    first, again, other = (bd.lora(perceptron(), seed=seed).parameters["first.lora_A"] for seed in (1, 1, 2))
+    np.testing.assert_array_equal(first, again)
+    assert np.all(first != other)
+
+
+def test_only_a_wide_layer_that_comes_last_is_taken_for_a_vocabulary():
+    adapted = bd.lora(perceptron(hidden=16_000, classes=3)).parameters
+    assert len(adapted) == 4
+    assert list(bd.lora(perceptron(classes=16_000)).parameters) == ["first.lora_A", "first.lora_B"]

@@ -1,52 +1,21 @@
 """The attention op: its kernel and its decomposition against NumPy, and its gradient against finite differences."""
 
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 import pytest
 
-import benday as bd
-from benday.api import recipes
-from benday.backends.cpu.backend import TARGET, CpuBackend
+from benday.api import machine
+from benday.backends.cpu.backend import TARGET
 from benday.ir.graph import Graph, evaluate
 from benday.ir.nodes import Product, Whole
 from benday.ir.types import UINT64
-from benday.ops.attention import Form
 from benday.ops.random import keep_mask
+from support.attention_forms import FORMS, arrays_for, results_of, trainer_for
 from support.helpers import assert_same, normal
 
-FORMS = {
-    "plain": (Form(0.3), ()),
-    "capped and biased": (Form(0.5, cap=2), ("bias",)),
-    "filled": (Form(0.3), ("bias", "offset", "mask", "fill")),
-    "causal": (Form(0.3, band=(-999, 2)), ()),
-    "windowed, with empty rows": (Form(0.3, band=(-40, -2), mends=True), ("bias",)),
-    "in segments": (Form(0.3, mends=True), ("query_segments", "key_segments")),
-    "thinned": (Form(0.3, dropout=0.25), ("keep", "key")),
-}
 #: The batch, the heads of the queries and of the keys, the numbers of queries and keys, and the two widths.
 SIZES = [(2, 4, 2, 5, 7, 3, 2), (1, 1, 1, 1, 1, 1, 1), (1, 2, 1, 290, 545, 33, 40), (3, 3, 3, 97, 256, 32, 8)]
-
-
-def arrays_for(sizes, roles, dtype=np.float64):
-    (batch, heads, shared, queries, keys, depth, width), random = sizes, np.random.default_rng(0)
-    floats = {
-        "queries": (batch, heads, queries, depth),
-        "keys": (batch, shared, keys, depth),
-        "values": (batch, shared, keys, width),
-        "bias": (1, heads, queries, keys),
-        "offset": (batch, 1, 1, keys),
-        "fill": (batch, 1, 1, keys),
-    }
-    arrays = {role: random.normal(size=shape).astype(dtype) for role, shape in floats.items()} | {
-        "mask": random.random((batch, 1, queries, keys)) < 0.7,
-        "keep": random.random((batch, heads, queries, 1)) < 0.7,
-        "query_segments": np.sort(random.integers(3, size=(batch, 1, queries, 1), dtype=np.int32), 2),
-        "key_segments": np.sort(random.integers(3, size=(batch, 1, 1, keys), dtype=np.int32), 3),
-        "key": np.full((1, 1, 1, 1), 2**40 + 7, np.uint64),
-    }
-    return {role: arrays[role] for role in ("queries", "keys", "values", *roles)}
 
 
 def by_numpy(form, arrays):
@@ -68,30 +37,6 @@ def by_numpy(form, arrays):
         )[0]
         weights = weights * is_kept / (1 - form.dropout)
     return weights @ values
-
-
-def trainer_for(form, arrays, **options):
-    """No file spells every form, so a pattern puts the op in place of a stand-in that reads all the operands."""
-
-    class Attending(bd.Pattern):
-        def matches(self, op):
-            return op.type == "Tanh" and op.name == "y" and op.inputs[0].producer.type == "Expand"
-
-        def apply(self, op, rewriter):
-            reached = {each.name: each for each in bd.traverse(op.inputs[0], direction="backward")}
-            described = replace(form, operands=tuple(arrays)[3:])
-            rewriter.replace(op, rewriter.op.Attention(*(reached[role] for role in arrays), form=described))
-
-    b, dtype = bd.Builder(), arrays["queries"].dtype
-    sums = [b.op.ReduceSum(b.op.Cast(b.input(role, each.dtype, each.shape), to=dtype)) for role, each in arrays.items()]
-    shape = (*arrays["queries"].shape[:3], arrays["values"].shape[3])
-    model = b.build(b.op.Tanh(b.op.Expand(b.op.Sum(*sums), shape), name="y"))
-    return bd.Trainer(model, bd.MSE("y", None, reduction="sum"), patterns=bd.Patterns(enable=[Attending()]), **options)
-
-
-def results_of(trainer, arrays):
-    floats = [role for role, each in arrays.items() if each.dtype.kind == "f"]
-    return {"y": trainer.evaluate(arrays)["y"]} | trainer.gradients(arrays, floats)
 
 
 @pytest.mark.parametrize("sizes", SIZES, ids=str)
@@ -117,9 +62,7 @@ def test_a_target_with_no_kernel_for_it_gets_plain_ops(name, monkeypatch):
     form, roles = FORMS[name]
     arrays = arrays_for((1, 2, 1, 260, 9, 3, 2), roles)
     expected = results_of(trainer_for(form, arrays), arrays)
-    monkeypatch.setattr(
-        recipes, "CpuBackend", partial(CpuBackend, target=replace(TARGET, whole_ops=(), product_types=()))
-    )
+    monkeypatch.setattr(machine, "TARGET", replace(TARGET, whole_ops=(), product_types=()))
     trainer = trainer_for(form, arrays, outputs=["grad:keys"])
     nodes = {type(node) for entry in trainer.plan(arrays)._schedule.entries for node in entry.nodes}
     assert nodes.isdisjoint((Whole, Product))

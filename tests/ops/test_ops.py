@@ -6,8 +6,9 @@ from onnx.reference import ReferenceEvaluator
 
 import benday as bd
 from benday.importer.node import converted_ops, converter_for
+from benday.importer.support import INTEGER_OPS
 from benday.training.step import build_program
-from support.helpers import run_onnxruntime
+from support.helpers import assert_close, run_onnxruntime, weighted_sum
 from support.internals import by_references, engine_of
 from support.op_table import CASES, Fed, N, instantiate
 
@@ -17,25 +18,6 @@ WHOLE_CHECK_SIZE = 150
 def by_numpy_references(runner, batch):
     """The ops' own references, which constant folding relies on."""
     return by_references(runner, build_program(engine_of(runner).compiler.recipe, runner._request, {}, batch), {})
-
-
-def assert_close(actual, expected, tolerance):
-    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
-    if actual.dtype.kind == "f":
-        scale = np.abs(expected[np.isfinite(expected)]).max(initial=1)
-        np.testing.assert_allclose(actual, expected, rtol=tolerance, atol=tolerance * scale)
-    else:
-        np.testing.assert_array_equal(actual, expected)
-
-
-def weighted_sum(weights):
-    def loss(b):
-        terms = [
-            b.op.ReduceSum(b.op.Cast(b[name], to=np.float64) * array, keepdims=0) for name, array in weights.items()
-        ]
-        return b.op.Sum(*terms)
-
-    return loss
 
 
 def weighted_trainer(proto, outputs):
@@ -81,6 +63,10 @@ def test_op(case):
         assert_close(array, np.asarray(expected[name]), 2e-5)
         assert_close(references[name], np.asarray(expected[name]), 2e-5)
 
+    if case.op.rpartition(".")[2] in INTEGER_OPS:
+        with pytest.raises(bd.ModelError, match="computes on integers"):
+            bd.Trainer(bd.load(proto), bd.MSE("out0"))
+        return
     sources = differentiable_inputs(batch)
     single = weighted_trainer(proto, outputs) if sources else None
     if single:

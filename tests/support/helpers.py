@@ -8,8 +8,10 @@ import numpy as np
 import onnx
 import onnx.parser
 import onnxruntime
+from typer.testing import CliRunner
 
 import benday as bd
+from benday.cli import app
 
 
 def normal(*shape, seed=0, dtype=np.float32):
@@ -18,7 +20,7 @@ def normal(*shape, seed=0, dtype=np.float32):
 
 def parse(text, opset=21, **initializers):
     """A model from ONNX's text syntax for a graph."""
-    domains = "".join(f', "{each}" : 1' for each in ("com.microsoft", "local") if f"{each}." in text)
+    domains = "".join(f', "{each}" : 1' for each in ("com.microsoft", "ai.onnx.ml", "local") if f"{each}." in text)
     proto = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["" : {opset}{domains}]> g {text}')
     proto.graph.initializer.extend(onnx.numpy_helper.from_array(np.asarray(v), k) for k, v in initializers.items())
     return proto
@@ -33,7 +35,13 @@ def run_onnxruntime(model, batch):
     source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else str(model)
     session = onnxruntime.InferenceSession(source, options)
     results = session.run(None, {each.name: batch[each.name] for each in session.get_inputs()})
-    return {each.name: result for each, result in zip(session.get_outputs(), results, strict=True)}
+    return {each.name: _as_array(result) for each, result in zip(session.get_outputs(), results, strict=True)}
+
+
+def _as_array(result):
+    """A ZipMap's dictionaries become rows, in the order of their keys."""
+    is_zipped = isinstance(result, list) and result and isinstance(result[0], dict)
+    return np.float32([[row[key] for key in sorted(row)] for row in result]) if is_zipped else result
 
 
 def perceptron(dtype=np.float32, inputs=5, hidden=7, classes=3, dropout=0.0):
@@ -83,9 +91,34 @@ def result_of(*arguments, cwd):
     return json.loads(done.stdout)
 
 
+def train(line):
+    """The command, in this process, to out.onnx."""
+    done = CliRunner().invoke(app, ["train", *line.split(), "-o", "out.onnx", "--json"], catch_exceptions=False)
+    return json.loads(done.stdout)
+
+
 def tied_model(words, width, transposed_table=False):
     b = bd.Builder()
     ids, table = b.input("ids", np.int64, ["batch", "length"]), normal(words, width) / 8
     stored = b.parameter("table", table.T if transposed_table else table)
     rows, columns = (b.op.Transpose(stored), stored) if transposed_table else (stored, b.op.Transpose(stored))
     return b.build(b.op.MatMul(b.op.Tanh(b.op.Gather(rows, ids)), columns, name="logits"))
+
+
+def assert_close(actual, expected, tolerance):
+    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+    if actual.dtype.kind == "f":
+        scale = np.abs(expected[np.isfinite(expected)]).max(initial=1)
+        np.testing.assert_allclose(actual, expected, rtol=tolerance, atol=tolerance * scale)
+    else:
+        np.testing.assert_array_equal(actual, expected)
+
+
+def weighted_sum(weights):
+    def loss(b):
+        terms = [
+            b.op.ReduceSum(b.op.Cast(b[name], to=np.float64) * array, keepdims=0) for name, array in weights.items()
+        ]
+        return b.op.Sum(*terms)
+
+    return loss

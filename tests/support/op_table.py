@@ -407,7 +407,114 @@ FUSED = [
     case(BLOCKS, CODES, [1], (3, 2), block_size=16, bits=8),
 ]
 
+
+def with_past(new, held, lasts, *positions, **attributes):
+    rows, lengths = len(lasts), (np.int32(lasts), np.array(max(lasts) + 1, np.int32))
+    fed = (rows, new, 32), *[(rows, new, 16)] * 2, *[(rows, 1, held, 16) if held else None] * 2
+    return case(
+        GROUPED,
+        *fed,
+        *lengths,
+        *waves(8),
+        *positions,
+        num_heads=2,
+        kv_num_heads=1,
+        do_rotary=1,
+        outputs=3,
+        **attributes,
+    )
+
+
+WITH_PAST = [
+    with_past(1, 6, [1, 3]),
+    with_past(2, 3, [4], [[5, 2]], local_window_size=3),
+    with_past(3, 0, [2, 2], [[2, 0, 5], [1, 1, 3]]),
+    with_past(2, 3, [5], local_window_size=3, sliding_window_cache=1),
+]
+
+
+def levels(*shape, kind="uint8"):
+    """A fed tensor of bytes. Signed ones leave a bit spare, since onnxruntime's sums of pairs saturate on some CPUs."""
+    return Fed(shape, kind, *((0, 256) if kind == "uint8" else (-64, 64)))
+
+
+def grid(scale, zero, kind="uint8"):
+    return np.array(scale, np.float32), np.array(zero, kind)
+
+
+def interleaved(*grids):
+    return [each for part in zip(*grids, strict=True) for each in part]
+
+
+IN, OTHER, OUT, SIGNED = grid(0.031, 120), grid(0.017, 99), grid(0.043, 111), grid(0.029, -3, "int8")
+COLUMNS = grid([0.011, 0.007, 0.013] * 4, [0] * 12, "int8")
+WEIGHTS, BIAS = levels(5, 12, kind="int8"), np.linspace(-1, 1, 12, dtype=np.float32)
+INTEGER = [
+    case(f"com.microsoft.{op}", *inputs, **attributes)
+    for op, inputs, attributes in (
+        ("DynamicQuantizeMatMul", ((2, 3, 5), WEIGHTS, *COLUMNS, BIAS), {}),
+        ("MatMulIntegerToFloat", (levels(2, 3, 5), WEIGHTS, *interleaved(IN, COLUMNS), BIAS), {}),
+        ("QGemm", (levels(5, 3), *IN, WEIGHTS, *COLUMNS, np.int32(BIAS * 900), *OUT), {"transA": 1, "alpha": 0.5}),
+        ("QGemm", (levels(3, 5), *IN, levels(4, 5), *OTHER), {"transB": 1}),
+        *((op, (levels(3, 5), *IN, levels(5), *OTHER, *OUT), {}) for op in ("QLinearAdd", "QLinearMul")),
+        ("QLinearSigmoid", (levels(3, 5), *IN, *grid(1 / 256, 0)), {}),
+        ("QLinearLeakyRelu", (levels(3, 5, kind="int8"), *SIGNED, *grid(0.013, -50, "int8")), {"alpha": 0.2}),
+        *(("QLinearSoftmax", (levels(2, 3, 4), *IN, *grid(1 / 255.9, 0)), {"axis": 1, "version": n}) for n in (11, 13)),
+        ("QLinearAveragePool", (levels(1, 2, 5, 4), *IN, *OUT), {"kernel_shape": [3, 3], "pads": [1, 1, 1, 1]}),
+        ("QLinearGlobalAveragePool", (levels(2, 3, 3, 4), *IN, *OUT), {"channels_last": 1}),
+        ("QLinearConcat", (*OUT, levels(2, 3), *IN, levels(2, 4), *OTHER), {"axis": -1}),
+        ("QLinearWhere", (truths(2, 3), levels(2, 3), *IN, levels(2, 3), *OTHER, *OUT), {}),
+        (
+            "QAttention",
+            (levels(2, 4, 5), WEIGHTS, BIAS, IN[0], COLUMNS[0], LENGTHS, IN[1], COLUMNS[1]),
+            {"num_heads": 2},
+        ),
+        (
+            "QEmbedLayerNormalization",
+            (
+                SEEN * 2,
+                SEEN,
+                levels(3, 5),
+                levels(6, 5),
+                levels(2, 5),
+                levels(5),
+                levels(5),
+                SEEN,
+                *interleaved(IN, OTHER, OUT, IN, OTHER),
+            ),
+            {"epsilon": 1e-5, "outputs": 2},
+        ),
+        (
+            "DynamicQuantizeLSTM",
+            (
+                (3, 2, 5),
+                levels(2, 5, 12, kind="int8"),
+                levels(2, 3, 12, kind="int8"),
+                (2, 24),
+                *[None] * 4,
+                *grid([0.011, 0.007], [0, 0], "int8"),
+                *(np.stack([each] * 2) for each in COLUMNS),
+            ),
+            {"hidden_size": 3, "direction": "bidirectional", "outputs": 3},
+        ),
+    )
+]
+#: Scaler and Normalizer yield float32 from any type, which is too coarse for finite differences.
+TABULAR = [
+    case("ai.onnx.ml.Scaler", integers(N, 3), offset=[1.0, -2.5, 0.0], scale=[0.5, 2.0, -1.0]),
+    *(case("ai.onnx.ml.Normalizer", integers(9, 2, low=-2, high=2), norm=norm) for norm in ("MAX", "L1", "L2")),
+    case("ai.onnx.ml.Imputer", (N, 2), imputed_value_floats=[1.0, 2.0], replaced_value_float=np.nan),
+    case("ai.onnx.ml.Imputer", integers(4, 2, low=0, high=3), imputed_value_int64s=[7, 8], replaced_value_int64=1),
+    case("ai.onnx.ml.Binarizer", (N, 3), threshold=0.5),
+    case("ai.onnx.ml.OneHotEncoder", integers(N, 2, low=0, high=4), cats_int64s=[3, 0, 1]),
+    case("ai.onnx.ml.FeatureVectorizer", integers(3, 2), integers(3, 3), inputdimensions=[3, 2]),
+    case("ai.onnx.ml.ArrayFeatureExtractor", (N, 4), [3, 0]),
+    case("ai.onnx.ml.ArrayFeatureExtractor", (4,), integers(3, 1, low=0, high=4)),
+    case("ai.onnx.ml.ZipMap", (N, 3), classlabels_int64s=[1, 2, 5]),
+]
+
 CASES = [*ARITHMETIC, *SHAPES, *LAYERS, *CONTROL, *MORE_ARITHMETIC, *MORE_SHAPES, *IMAGES, *FUSED]
+CASES += [*WITH_PAST, *INTEGER, *TABULAR]
 
 
 def instantiate(case, dtype, rows):
@@ -429,6 +536,8 @@ def instantiate(case, dtype, rows):
     outputs = [f"out{position}" for position in range(case.outputs)]
     precision = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
     attributes = {key: precision if key == "stash_type" else value for key, value in case.attributes.items()}
+    if "version" in attributes:  # QLinearSoftmax has an attribute with the name of a case's own field
+        attributes["opset"] = attributes.pop("version")
     domain, _, op_type = case.op.rpartition(".")
     node = helper.make_node(op_type, names[:1] if case.op == "If" else names, outputs, domain=domain, **attributes)
     inputs = [
@@ -437,5 +546,8 @@ def instantiate(case, dtype, rows):
     graph = helper.make_graph(
         [*constants, node], "case", inputs, [helper.make_empty_tensor_value_info(o) for o in outputs]
     )
-    opsets = [helper.make_opsetid("", case.opset), helper.make_opsetid("com.microsoft", 1)]
+    opsets = [
+        helper.make_opsetid("", case.opset),
+        *(helper.make_opsetid(each, 1) for each in ("com.microsoft", "ai.onnx.ml")),
+    ]
     return helper.make_model(graph, opset_imports=opsets, ir_version=10), batch

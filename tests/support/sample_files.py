@@ -1,6 +1,8 @@
 """Small tables and images, written as users have them."""
 
 import csv
+import json
+from pathlib import Path
 
 import numpy as np
 from PIL import Image
@@ -13,6 +15,11 @@ def write_csv(path, header, rows):
     with path.open("w", newline="") as file:
         csv.writer(file).writerows([header, *rows])
     return path
+
+
+def lines(rows, name="a.jsonl"):
+    Path(name).write_text("".join(json.dumps(each) + "\n" for each in rows))
+    return name
 
 
 def read_csv(path):

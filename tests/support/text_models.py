@@ -1,9 +1,12 @@
 """A tiny tokenizer, models that fit it, and reviews that they can learn."""
 
+import json
+from pathlib import Path
+
 import numpy as np
-from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 import benday as bd
+from support.checkpoints import write_recorded
 from support.helpers import normal
 
 GOOD, BAD, PLAIN = (
@@ -15,15 +18,35 @@ WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *GOOD, *BAD, *PLAIN]
 WIDTH = 16
 
 
+def write_tokenizer(path, words, specials, unknown, template, pair="$A $B:1", **rest):
+    """As text, since the library's versions share the format and no way to make it. `template` is like "<s> $A:1"."""
+
+    def pieces(template):
+        for name, _, type in (each.partition(":") for each in template.split()):
+            kind = "Sequence" if name[0] == "$" else "SpecialToken"
+            yield {kind: {"id": name.removeprefix("$"), "type_id": int(type or 0)}}
+
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False) | {"special": True}
+    parts = {
+        "version": "1.0",
+        "added_tokens": [{"id": words.index(each), "content": each, **flags} for each in specials],
+        "pre_tokenizer": {"type": "WhitespaceSplit"},
+        "post_processor": {
+            "type": "TemplateProcessing",
+            "single": list(pieces(template)),
+            "pair": list(pieces(pair)),
+            "special_tokens": {each: {"id": each, "ids": [words.index(each)], "tokens": [each]} for each in specials},
+        },
+        "model": {"type": "WordLevel", "vocab": {word: n for n, word in enumerate(words)}, "unk_token": unknown},
+    }
+    Path(path).write_text(json.dumps(parts | rest))
+
+
 def save_tokenizer(path):
-    tokenizer = Tokenizer(models.WordLevel({word: number for number, word in enumerate(WORDS)}, "[UNK]"))
-    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    tokenizer.add_special_tokens(WORDS[:5])
-    tokenizer.post_processor = processors.TemplateProcessing(
-        "[CLS] $A [SEP]", special_tokens=[("[CLS]", 2), ("[SEP]", 3)]
-    )
-    tokenizer.enable_padding(length=20)  # as the hub's MiniLM has it
-    tokenizer.save(str(path))
+    """With the padding and truncation that the hub's MiniLM has, which must not be obeyed."""
+    padding = {"strategy": {"Fixed": 20}, "direction": "Right", "pad_id": 0, "pad_type_id": 0, "pad_token": "[PAD]"}
+    truncation = {"direction": "Right", "max_length": 4, "strategy": "LongestFirst", "stride": 0}
+    write_tokenizer(path, WORDS, WORDS[:5], "[UNK]", "[CLS] $A [SEP]", padding=padding, truncation=truncation)
 
 
 def reviews(count, seed=0):
@@ -66,3 +89,15 @@ def transformer(causal=False, head=None):
     return b.build(
         b.op.Identity(linear("classifier", b.op.Gather(hidden, 0, axis=1), head), name="logits") if head else hidden
     )
+
+
+def checkpoint(name, **settings):
+    """A tiny one in the folder "m", whose tokenizer has `WORDS`."""
+    save_tokenizer(
+        Path(write_recorded("m", name, **{"pad_token_id": 0, "eos_token_id": 3} | settings), "tokenizer.json")
+    )
+    return "m"
+
+
+def spelled(ids):
+    return " ".join(WORDS[each] for each in ids)

@@ -1,6 +1,8 @@
 """However a run ends, no file holds a weight that is newly not finite, and the best weights are somewhere."""
 
 import itertools
+import os
+import pty
 import re
 import shutil
 import signal
@@ -9,11 +11,16 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
+from safetensors.numpy import load_file
+from typer.testing import CliRunner
 
 import benday as bd
 from benday.api.learner import Learner
+from benday.cli import app
 from benday.tasks import best, fitting
+from benday.training.recipe import STEPS
 from support.helpers import assert_same, command, labelled, normal, parse, perceptron, run_onnxruntime
 from support.sample_files import measurements, write_csv
 
@@ -89,6 +96,22 @@ def test_a_held_out_loss_that_is_not_finite_fails_the_run():
     assert not Path("out.onnx").exists()
 
 
+def test_a_last_update_that_overflows_every_score_fails_the_run():
+    text = "(float[n,5] x) => (float[n,3] y) { h = MatMul(x, w) y = MatMul(h, v) }"
+    job = bd.prepare(parse(text, w=normal(5, 7), v=normal(7, 3)), "data.npz")
+    with pytest.raises(bd.NonFiniteError, match=r"after step 1\. The loss of its last weights is nan"):
+        bd.finetune(job, "out.onnx", steps=1, lr=1e30)
+    assert not Path("out.onnx").exists()
+
+
+@pytest.mark.parametrize(("dtype", "large"), [(np.float32, 1e20), (np.float16, 300)])
+def test_finite_adapters_whose_merge_overflows_reach_no_model(dtype, large):
+    trainer = bd.Trainer(bd.lora(perceptron(dtype), rank=2), bd.CrossEntropy("logits"))
+    trainer.parameters = {name: np.full_like(array, large) for name, array in trainer.parameters.items()}
+    with pytest.raises(bd.NonFiniteError, match=r"'first\.weight'"):
+        trainer.export("out.onnx")
+
+
 def test_a_run_that_skips_most_steps_fails():
     with pytest.raises(bd.NonFiniteError, match=r"after step 6\. Most of its steps are skipped"):
         bd.finetune(bd.prepare("m.onnx", "data.npz"), "out.onnx", steps=10, precision="float16", loss_scale=1e20)
@@ -108,6 +131,69 @@ def test_an_output_folder_that_is_gone_loses_nothing_and_replaces_nothing(monkey
         bd.finetune(bd.prepare("m.onnx", "data.csv"), "gone/out.onnx", steps=20)
     assert_same(weights("out.interrupted1.onnx"), weights("whole.onnx"))
     assert Path("out.interrupted.onnx").read_text() == "another run's"
+
+
+@pytest.fixture
+def usual_signals():
+    """The tests may run under nohup, or in the background."""
+    wanted = {signal.SIGINT: signal.default_int_handler, signal.SIGHUP: signal.SIG_DFL}
+    found = {number: signal.signal(number, handler) for number, handler in wanted.items()}
+    yield
+    assert {number: signal.signal(number, handler) for number, handler in found.items()} == wanted
+
+
+def before_export(monkeypatch, number):
+    export = Learner.export
+    monkeypatch.setattr(Learner, "export", lambda *given: signal.raise_signal(number) or export(*given))
+
+
+@pytest.mark.usefixtures("usual_signals")
+@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGHUP", "SIGXCPU"])
+@pytest.mark.parametrize(("steps", "written"), [(9, "out.interrupted.onnx"), (3, "out.onnx")])
+def test_repeated_signals_end_a_program_but_cut_no_write(name, steps, written, monkeypatch, capsys):
+    bd.finetune(bd.prepare("m.onnx", "data.npz"), "three.onnx", steps=3)
+    number = getattr(signal, name)
+    before_step(monkeypatch, 3, lambda _: [signal.raise_signal(number) for _ in range(2)])
+    before_export(monkeypatch, number)
+    with pytest.raises(KeyboardInterrupt if name == "SIGINT" else SystemExit, match=f"step 3 are in {written}") as end:
+        bd.finetune(bd.prepare("m.onnx", "data.npz"), "out.onnx", steps=steps)
+    assert name == "SIGINT" or (end.value.code, written in capsys.readouterr().err) == (128 + number, True)
+    assert_same(weights(written), weights("three.onnx"))
+
+
+@pytest.mark.usefixtures("usual_signals")
+def test_a_second_ctrl_c_does_not_wait_for_validation(monkeypatch):
+    def validate(learner, *rest, usual=fitting.validate):
+        for _ in range(2 * bool(learner.count(STEPS))):
+            signal.raise_signal(signal.SIGINT)
+        return usual(learner, *rest)
+
+    monkeypatch.setattr(fitting, "validate", validate)
+    with pytest.raises(KeyboardInterrupt, match=r"step 5 are in out\.interrupted\.onnx"):
+        bd.finetune(bd.prepare("m.onnx", "data.csv"), "out.onnx")
+
+
+def test_a_schedulers_warning_stops_the_command_and_an_earlier_rescue_stays(monkeypatch):
+    Path("out.interrupted.onnx").write_text("another run's")
+    before_step(monkeypatch, 2, lambda _: signal.raise_signal(signal.SIGUSR1))
+    done = CliRunner().invoke(app, ["train", "m.onnx", "data.npz", "-o", "out.onnx", "--steps", "9"])
+    assert (done.exit_code, "are in out.interrupted1.onnx" in done.output) == (128 + signal.SIGUSR1, True)
+    assert Path("out.interrupted.onnx").read_text() == "another run's"
+
+
+@pytest.mark.parametrize("lora", [None, 2])
+def test_what_trained_outlives_a_base_that_is_overwritten(lora, monkeypatch):
+    perceptron(hidden=256).save("m.onnx")
+    onnx.save(onnx.load("m.onnx"), "mapped.onnx", save_as_external_data=True, location="mapped.data")
+    job, frozen = bd.prepare("m.onnx", "data.npz", lora=lora), () if lora else "first.weight"
+    bd.finetune(job, "wanted.onnx", steps=4, frozen=frozen)
+    before_step(monkeypatch, 6, lambda _: os.truncate("mapped.data", 0))
+    with pytest.raises(bd.ModelError, match=r"overwritten.* from step 4, are in out\.interrupted\.safetensors"):
+        bd.finetune(bd.prepare("mapped.onnx", "data.npz", lora=lora), "out.onnx", steps=9, frozen=frozen)
+    trainer = bd.Trainer(job.model, job.loss)
+    trainer.parameters = load_file("out.interrupted.safetensors")
+    trainer.export("found.onnx")
+    assert_same(weights("found.onnx"), weights("wanted.onnx"))
 
 
 def test_any_exception_gets_a_note(monkeypatch):
@@ -145,6 +231,18 @@ def test_a_hang_up_keeps_the_weights():
         assert re.search(r"are in out\.interrupted\.onnx", process.stderr.read())
     assert process.returncode == 128 + signal.SIGHUP
     assert weights("out.interrupted.onnx")
+
+
+@pytest.mark.slow
+def test_a_terminal_that_hangs_up_under_the_progress_bar_leaves_the_checkpoint():
+    line = [sys.executable, "-m", "benday", "train", "m.onnx", "data.npz", "-o", "out.onnx", "--checkpoint", "state"]
+    (ours, theirs), shown = pty.openpty(), b""
+    with subprocess.Popen([*line, "--epochs", "1000000"], stderr=theirs, env=os.environ | {"TERM": "xterm"}) as process:
+        os.close(theirs)
+        while b"Epoch 2" not in shown:
+            shown += os.read(ours, 4096)
+        os.close(ours), process.terminate()
+    assert (process.returncode, Path("state").exists()) == (128 + signal.SIGTERM, True)
 
 
 @pytest.mark.slow

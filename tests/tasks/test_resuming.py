@@ -1,26 +1,20 @@
 """A resume goes on with the same run, or refuses before its first step."""
 
-import json
+import os
 import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
 from PIL import Image
-from typer.testing import CliRunner
 
 import benday as bd
-from benday.cli import app
+from benday.api.learner import Learner
 from benday.tasks.resuming import Progress
-from support.helpers import assert_same, labelled, normal, perceptron
+from support.helpers import assert_same, labelled, normal, parse, perceptron, train
 from support.sample_files import image_model, measurements
 
 LINE = "m.onnx noise.csv --validation held.csv --checkpoint state --epochs 40"
-
-
-def train(line):
-    done = CliRunner().invoke(app, ["train", *line.split(), "-o", "out.onnx", "--json"], catch_exceptions=False)
-    return json.loads(done.stdout)
 
 
 @pytest.fixture(autouse=True)
@@ -59,6 +53,49 @@ def test_a_model_that_the_run_has_replaced_is_refused(options, cause):
     shutil.copy("out.onnx", "m.onnx")
     with pytest.raises(bd.Error, match=cause):
         train(line)
+
+
+def test_other_attributes_and_another_trainable_set_are_refused():
+    def save(slope):
+        nodes = f"h = MatMul(x, w) a = LeakyRelu<alpha = {slope}>(h) y = MatMul(a, v)"
+        bd.load(parse(f"(float[n,5] x) => (float[n,3] y) {{ {nodes} }}", w=normal(5, 7), v=normal(7, 3))).save("m.onnx")
+
+    save(0.1), np.savez("data.npz", **labelled(40))
+    train(line := "m.onnx data.npz --checkpoint state --optimizer sgd")  # no state of the optimizer shows what trains
+    with pytest.raises(bd.InputError, match="another trainable set"):
+        train(f"{line} --frozen w")
+    save(0.9)
+    with pytest.raises(bd.ModelError, match="nodes have other settings"):
+        train(line)
+
+
+def test_a_trainers_checkpoint_past_the_end_of_the_schedule_is_refused():
+    job = bd.prepare("m.onnx", "noise.csv")
+    trainer = bd.Trainer(job.model, job.loss)
+    trainer.step(next(job.batches(32))), trainer.save("state")
+    with pytest.raises(bd.InputError, match="fallen to zero"):
+        train("m.onnx noise.csv --checkpoint state --steps 1")
+
+
+def test_a_resumed_run_that_diverges_keeps_the_weights_that_it_resumed_with(monkeypatch):
+    train((line := "m.onnx noise.csv --validation 0 --checkpoint state --epochs ") + "1")
+    step = Learner.step
+
+    def spoiling(learner, batch):
+        results = step(learner, batch)
+        learner.set_weight("first.bias", [np.nan] * 7)
+        return results
+
+    monkeypatch.setattr(Learner, "step", spoiling)
+    with pytest.raises(bd.NonFiniteError, match=r"from step 5 are in out\.interrupted\.onnx"):
+        train(line + "2")
+    assert_same(bd.load("out.interrupted.onnx").parameters, bd.load("out.onnx").parameters)
+
+
+def test_the_best_weights_replace_no_pipe():
+    os.mkfifo("state.best")
+    with pytest.raises(bd.InputError, match=r"state\.best.* a pipe or device"):
+        train(LINE)
 
 
 def test_other_images_under_the_same_names_are_refused(photos):

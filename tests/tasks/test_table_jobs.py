@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import benday as bd
-from support.helpers import command, normal, perceptron, run_onnxruntime
+from support.helpers import command, normal, parse, perceptron, run_onnxruntime
 from support.sample_files import measurements, read_csv, write_csv
 
 
@@ -60,7 +60,7 @@ def test_classes_are_scored_before_they_are_squashed(op_type, tmp_path):
 def test_a_task_takes_only_losses_that_suit_it(tmp_path):
     path, _ = measurements(tmp_path / "data.csv", lambda x: x[:, 1])
     result = bd.finetune(bd.prepare(perceptron(), path, loss="L1"), tmp_path / "tuned.onnx", steps=2)
-    assert list(result["validation"]) == ["loss"]
+    assert result["validation"]["loss"] == pytest.approx(result["validation"]["mae"], rel=1e-5)
     with pytest.raises(bd.InputError, match="mse or l1, not 'nll'"):
         bd.prepare(perceptron(), path, loss="nll")
 
@@ -146,3 +146,22 @@ def test_a_table_cannot_validate_arrays_that_have_no_task(tmp_path):
     path, _ = measurements(tmp_path / "held.csv", lambda x: 1 + (x[:, 1] > 0))
     with pytest.raises(bd.InputError, match="--task"):
         bd.prepare(perceptron(), tmp_path / "data.npz", validation=path)
+
+
+def test_a_label_that_is_chosen_among_nan_scores_is_no_prediction(tmp_path):
+    model = parse(
+        "(float[n,2] x) => (int64[n] y) { s = Sqrt(x) \n c = ArgMax<axis=1, keepdims=0>(s) \n y = Identity(c) }"
+    )
+    assert bd.predict(bd.load(model), write_csv(tmp_path / "a.csv", "ab", [[1, 2]]))["prediction"] == [1]
+    with pytest.raises(bd.NonFiniteError, match="row 2"):
+        bd.predict(bd.load(model), write_csv(tmp_path / "a.csv", "ab", [[1, 2], [-1, 2]]))
+
+
+def test_a_validation_file_may_have_a_number_for_its_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name, rows in (("a.csv", 20), ("2024", 7), ("0", 7)):
+        write_csv(tmp_path / name, [*"abcde", "label"], ([*row, n % 3] for n, row in enumerate(normal(rows, 5))))
+    job = bd.prepare(perceptron(), "a.csv", task="classify", validation="2024")
+    assert len(next(job.batches(99, held_out=True))["labels"]) == 7
+    with pytest.raises(bd.InputError, match="a share and a file"):
+        bd.prepare(perceptron(), "a.csv", task="classify", validation="0")

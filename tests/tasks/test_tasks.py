@@ -256,9 +256,3 @@ def test_a_missing_extra_says_what_to_install(module, extra, folder, photos, mon
     sources = {"text": (folder / "onnx/encoder.onnx", folder / "reviews.csv"), "image": (image_model(), photos)}
     with pytest.raises(bd.InputError, match=rf"benday\[{extra}\]"):
         bd.prepare(*sources.get(extra, ("hf://owner/repository", photos)))
-
-
-def test_tokenizers_with_another_interface_says_what_to_install(folder, monkeypatch):
-    monkeypatch.setattr("tokenizers.__version__", "1.0.0")
-    with pytest.raises(bd.InputError, match=r"below version 1, and 1\.0\.0 is installed.*benday\[text\]"):
-        bd.prepare(folder / "onnx/encoder.onnx", folder / "reviews.csv")

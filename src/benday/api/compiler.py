@@ -12,6 +12,7 @@ from benday.api.selection import Patterns, resolve
 from benday.backends.backend import Backend
 from benday.backends.image import Image
 from benday.base.sizes import format_bytes
+from benday.formats.onnx.own_ops import OWN_OPS
 from benday.ir.network import CACHE_SWITCH
 from benday.ir.types import Array
 from benday.planning.planner import Options
@@ -26,7 +27,9 @@ class Compiler:
     def __init__(self, recipe: Recipe, patterns: Patterns, backend: Backend) -> None:
         self.recipe, self.patterns, self.backend = recipe, patterns, backend
         self._rules, switches = resolve(patterns)
-        self._options = Options(backend.target, fuse="Fuse" in switches, in_place="InPlace" in switches)
+        self._options = Options(
+            backend.target, fuse="Fuse" in switches, in_place="InPlace" in switches, is_atomic=not recipe.carried
+        )
         #: The inputs whose values decide a shape. Compiles find more of them.
         self.decisive = {CACHE_SWITCH} & set(recipe.network.inputs)
         #: The last plan, which its first call need not make again.
@@ -35,7 +38,7 @@ class Compiler:
     def kind_of(self, request: Request, arrays: Arrays) -> Hashable:
         """Calls of one kind run the same image."""
         described = ((n, a.shape, a.dtype, a.tobytes() if n in self.decisive else None) for n, a in arrays.items())
-        return request, *described
+        return request, *described, *OWN_OPS.values()
 
     def _with(self, work: Callable[[Compilation], _Result], request: Request, arrays: Arrays) -> _Result:
         given = partial(Compilation, self.recipe, request, types_of(arrays), self._rules, self._options, self.backend)
@@ -75,8 +78,7 @@ class Compiler:
 
     def _within(self, room: int, given: Compilation, image: Image) -> Image:
         if image.total_bytes > room:
-            problem = (
-                f"This plan needs {format_bytes(image.total_bytes)}, and the machine has room for {format_bytes(room)}"
-            )
+            needed, noun = format_bytes(image.total_bytes), self.backend.noun
+            problem = f"This plan needs {needed}, and {noun} has room for {format_bytes(room)}"
             raise too_large(self.recipe, problem, compile_within(given, room).image)
         return image

@@ -17,6 +17,7 @@ from benday.base.errors import InputError
 from benday.base.mapped import require_unchanged
 from benday.base.sizes import ceil_divide
 from benday.distributed.replicas import Replicas
+from benday.formats.onnx.own_ops import OWN_OPS
 from benday.ir.types import BOOL, INT64, Array, DType, widened
 from benday.report.plan import Plan
 from benday.training.recipe import STEPS, Request
@@ -52,6 +53,7 @@ class Engine:
 
     def _arena_for(self, image: Image) -> Allocation:
         if self.arena.size < image.arena_bytes:
+            self.give_back_arena()  # a card may have no room for both
             self.arena = self.store.device.allocate(image.arena_bytes)
         return self.arena
 
@@ -91,7 +93,7 @@ class Engine:
         is_plain = type(batch) is dict and all(type(each) is np.ndarray for each in batch.values())
         if not is_plain or self._replicas or self.compiler.decisive:
             return self._check(request, batch)
-        kind = request, [(name, array.shape, array.dtype) for name, array in batch.items()]
+        kind = request, [(name, array.shape, array.dtype) for name, array in batch.items()], *OWN_OPS.values()
         if self._last and self._last[0] == kind:
             return Ready(self._last[1].executable, batch, self._last[1].terms)
         checked = self._check(request, batch)
@@ -109,7 +111,8 @@ class Engine:
             arrays[feed.name] if feed.source == "batch" else others[feed.source] for feed, _ in executable.image.inputs
         ]
         try:
-            return executable.run(self._arena_for(executable.image), self.store, inputs, seconds)
+            results = executable.run(self._arena_for(executable.image), self.store, inputs, seconds)
+            return self.intake.with_texts(results)
         finally:
             require_unchanged(self.store.files)
 
@@ -154,7 +157,8 @@ class Engine:
             executable.run_series(self._arena_for(image), self.store, steps, inputs, results, keep == "sum")
         finally:
             require_unchanged(self.store.files)
-        return {name: rows[0, ...] if isinstance(keep, str) else rows[: steps // period] for name, rows in kept.items()}
+        kept = {name: rows[0, ...] if isinstance(keep, str) else rows[: steps // period] for name, rows in kept.items()}
+        return kept if keep == "sum" else self.intake.with_texts(kept)
 
 
 def _summed(dtype: DType) -> DType:

@@ -47,6 +47,8 @@ def _described(subject: object) -> object:
     if not _is_ours(kind := subject if isinstance(subject, type) else type(subject)):
         raise _ForeignError
     if isinstance(subject, OnnxNetwork):
+        if subject.uses_own_ops:
+            raise _ForeignError
         return subject.digest
     names = [each.name for each in fields(subject)] if is_dataclass(subject) else vars(subject)
     return [kind.__qualname__, *(_described((name, getattr(subject, name))) for name in names if kind is not subject)]
@@ -62,7 +64,7 @@ def _compiler_digest() -> str | None:
     versions = sys.version, np.__version__, ml_dtypes.__version__, ONNX_VERSION
     with suppress(OSError):
         digest = digest_of(*versions, *map(Path.read_bytes, sources))
-        if sources and max(each.stat().st_ctime for each in sources) < IMPORTED_AT:
+        if sources and max(max(each.st_ctime, each.st_mtime) for each in map(Path.stat, sources)) < IMPORTED_AT:
             return digest
     return None
 

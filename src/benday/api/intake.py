@@ -1,6 +1,6 @@
 """Checks what a caller asks for and gives, against what the model has."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from benday.api.batches import Batch, check_present, check_shapes, first_of_series, require_mapping
 from benday.base.errors import InputError, suggest
@@ -8,14 +8,18 @@ from benday.formats.onnx.document import Document
 from benday.importer.support import check_supported
 from benday.ir.arrays import as_numbers, converted
 from benday.ir.types import Array
+from benday.models.labels import text_tensors
 from benday.training.losses import Loss, tensor_name
 from benday.training.recipe import GRADIENT, Request
 
 
 class Intake:
-    def __init__(self, document: Document, loss: Loss | str | None = None) -> None:
+    def __init__(self, document: Document, loss: Loss | str | None = None, carried: Collection[str] = ()) -> None:
+        """No caller gives the inputs that are `carried`."""
+        self._carried = carried
         self._document, self._loss = document.without_arrays(document.arrays), loss
         self.names = dict.fromkeys(document.tensor_names)
+        self._texts = text_tensors(document)
         self.signatures = document.declared_inputs
         self._required: dict[Request, list[str]] = {}
         self._defaulted = [name for name in self.signatures if name in document.roles]
@@ -28,6 +32,12 @@ class Intake:
                 raise InputError(f"{argument} names {plain!r}, which the model lacks. {suggest(plain, self.names)}")
         return names
 
+    def with_texts(self, results: dict[str, Array]) -> dict[str, Array]:
+        """Kernels give a label that is a string as its number."""
+        for name in self._texts.keys() & results.keys() if self._texts else ():
+            results[name] = self._texts[name][results[name], ...]
+        return results
+
     def required_inputs(self, request: Request) -> list[str]:
         """It also refuses a request that needs unsupported ops."""
         if request not in self._required:
@@ -36,7 +46,7 @@ class Intake:
             wanted = [*request.wanted(loss), *labels]
             check_supported(document, wanted, trains=request.has_gradients)
             read = document.sources_of(wanted)
-            self._required[request] = [name for name in document.inputs if name in read]
+            self._required[request] = [name for name in document.inputs if name in read and name not in self._carried]
             self._required[request] += [name for name in labels if name not in self.names]
         return self._required[request]
 

@@ -1,100 +1,76 @@
 """A model in training. `Trainer` is its public face, and the tasks use it directly. Its callers take turns."""
 
-from collections.abc import Callable, Mapping
+import hashlib
+import warnings
+from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import cached_property
+from numbers import Real
 from typing import Any, Literal
 
 import numpy as np
 
 from benday.api.batches import Batch, require_mapping
-from benday.api.checkpoints import Checkpoint
+from benday.api.checkpoints import Checkpoint, write_tensors
 from benday.api.compiler import Compiler
 from benday.api.engine import Engine
-from benday.api.finite import FiniteGuard
-from benday.api.intake import Intake
-from benday.api.recipes import backend_for, recipe_for, store_for
-from benday.api.selection import checked_patterns
+from benday.api.finite import FiniteGuard, require_finite_merge
+from benday.api.outline import AnyLoss, Outline
 from benday.api.settings import Names, TrainerSettings
 from benday.backends.store import StoreLayout
 from benday.base.arguments import whole_number
-from benday.base.errors import InputError, suggest
+from benday.base.errors import Error, InputError
 from benday.base.files import PathLike
-from benday.base.system import default_threads
+from benday.base.mapped import require_unchanged
+from benday.data.texts import CAPACITY
 from benday.distributed.replicas import Replicas, replicas_of
-from benday.formats.onnx.document import Document
+from benday.formats.onnx.own_functions import uses_own_ops, with_functions
+from benday.formats.onnx.records import remove_record
+from benday.importer.network import OnnxNetwork
 from benday.ir.arrays import as_numbers, converted, digest_of_arrays, is_finite
-from benday.ir.types import FLOAT16, Array
-from benday.models.builder import Builder, Symbol
-from benday.models.lora import base_names
-from benday.models.model import Model, document_of, write_for_inference
-from benday.models.roles import select, selector
+from benday.ir.types import Array, widened
+from benday.models.exporting import Export, Format
+from benday.models.lora import adapted_names
+from benday.models.model import Model, document_of
+from benday.models.pretrained.packing import Packer
 from benday.report.plan import Plan
-from benday.training.groups import Grouping
-from benday.training.losses import Loss, scored_tensor
-from benday.training.optimizers import AdamW, Optimizer
+from benday.training.optimizers import Optimizer
 from benday.training.recipe import COUNTERS, GRADIENT, SCALE, SEED, SKIPPED, STEPS, Recipe, Request, SlotKey
 from benday.training.scaling import SMALLEST_SCALE
 
 SCALE_STRIDE = 16
 
-AnyLoss = Loss | str | Callable[[Builder], Symbol]
-
 
 class Learner:
-    def __init__(self, model: Model, loss: AnyLoss, optimizer: Optimizer | None, settings: TrainerSettings) -> None:
+    def __init__(
+        self,
+        model: Model,
+        loss: AnyLoss,
+        optimizer: Optimizer | None,
+        settings: TrainerSettings,
+        packer: Packer | None = None,
+    ) -> None:
+        """With a `packer`, that model's packed form is what runs."""
         #: First, so that from here on a rank that fails takes the others with it.
         self.replicas = replicas = replicas_of(settings.replicas)
-        if not isinstance(optimizer, Optimizer | None):
-            raise InputError(f"optimizer is {optimizer!r}. Give an instance, such as benday.AdamW(lr=1e-3).")
-        self.optimizer = optimizer or AdamW()
-        document, self.loss = _with_loss(model, loss)
-        chosen = (
-            document.parameter_names
-            if settings.trainable is None
-            else select(document, settings.trainable, "trainable")
-        )
-        excluded = set(select(document, settings.frozen, "frozen"))
-        self._trainable = [name for name in chosen if name not in excluded]
-        self.parameter_names = list(dict.fromkeys((*document.parameter_names, *self._trainable)))
+        outline = Outline(Model(packer.document) if packer else model, loss, optimizer, settings, replicas)
+        if uses_own_ops(document_of(model)):  # one that cannot be written must say so before it trains
+            with_functions(document_of(model))
+        for caution in outline.document.lost_gradients:
+            warnings.warn(caution, stacklevel=3)
+        self.optimizer, self.loss, self.grouping = outline.optimizer, outline.loss, outline.grouping
+        self.machine, self._packer = settings.machine, packer and packer.without_weights()
+        self._trainable, self.parameter_names = outline.trainable, outline.parameter_names
         #: Those that can be read and set, and that a checkpoint holds. A LoRA base is not among them.
-        self.weight_names = dict.fromkeys((*self.parameter_names, *document.statistics_names))
-        self._formerly = {name: role.formerly for name, role in document.roles.items() if role.formerly}
-        if not base_names(document):
-            self.weight_names |= dict.fromkeys(name for name, was in self._formerly.items() if was == "parameter")
-        self._wiring = document.wiring_digest
-
-        behind_loss = document.sources_of([scored_tensor(self.loss)])
-        self._seeks_scale = settings.loss_scale is None and _computes_in_float16(document, behind_loss)
-        if self._seeks_scale:
-            settings = replace(settings, loss_scale="dynamic")  # its small gradients would vanish
-        trained = tuple(name for name in self._trainable if name in behind_loss)
-        self._grouping = Grouping(self.optimizer, trained, selector(document, "groups", self.weight_names))
-        recipe = recipe_for(
-            document,
-            self.weight_names,
-            trained=trained,
-            statistics=tuple(document.statistics_names),
-            loss=self.loss,
-            optimizer=type(self.optimizer),
-            groups=self._grouping.groups,
-            slots=self._grouping.slots,
-            **settings.for_recipe(),
-            **(
-                {"rank": replicas.rank, "ranks": replicas.size, "is_sharded": bool(settings.shard_optimizer)}
-                if replicas
-                else {}
-            ),
-        )
-        backend = backend_for(settings.threads, replicas.threads if replicas else default_threads())
-        store, intake = store_for(recipe, document, backend), Intake(document, self.loss)
-        store.write(SCALE, settings.scaling()[1])
-        store.write(SEED, whole_number("seed", settings.seed, 0, 2**64 - 1))
-        self.engine = Engine(intake, Compiler(recipe, checked_patterns(settings.patterns), backend), store, replicas)
-        self._original = document_of(model).without_arrays(recipe.weights)
-        self.step_request = Request("step", intake.output_names(settings.outputs, "outputs", gradients=True), True)
-        intake.required_inputs(self.step_request)  # lists unsupported ops now
+        self.weight_names = outline.weight_names
+        self._formerly = {name: role.formerly for name, role in outline.document.roles.items() if role.formerly}
+        self._wiring = (document_of(model) if packer else outline.document).wiring_digest
+        self._seeks_scale = outline.seeks_scale
+        self.engine, self.step_request = outline.step.engine(outline.document, replicas), outline.step.request
+        self.engine.store.write(SCALE, outline.first_scale)
+        self.engine.store.write(SEED, whole_number("seed", settings.seed, 0, 2**64 - 1))
+        self._original = document_of(model).without_arrays(self.recipe.weights)
         if replicas:
             self._start_alike(replicas)
         self._guard = FiniteGuard(self.weight_names, self._exported)
@@ -102,7 +78,7 @@ class Learner:
     def _start_alike(self, replicas: Replicas) -> None:
         recipe, store = self.recipe, self.engine.store
         replicas.require_same((list(recipe.state), recipe.weights, recipe.is_sharded), "the model or its settings")
-        for name, value in (self.settings() | {"constant weights": self._fixed_digest}).items():
+        for name, value in (self.settings() | {"nodes": self._wiring, "constant weights": self._fixed_digest}).items():
             replicas.require_same(value, f"their {name}")
 
         for key in (*COUNTERS, *(("weight", name) for name in self.weight_names)):
@@ -123,29 +99,38 @@ class Learner:
     def settings(self) -> dict[str, str]:
         """What decides an update, by a name that users know. A schedule cannot be compared."""
         recipe, optimizer = self.recipe, self.optimizer
-        groups = [optimizer.settings(patterns) for patterns in ((), *((each,) for each in optimizer.groups))]
+        groups = {"": optimizer.settings()} | {each: optimizer.settings((each,)) for each in optimizer.groups}
+        loss = self.loss
         found: dict[str, object] = {
             "optimizer": type(optimizer).__name__,
-            "loss": self.loss if isinstance(self.loss, str) else (type(self.loss).__name__, self.loss.tensor),
+            "loss": loss if isinstance(loss, str) else (type(loss).__name__, _plain(vars(loss))),
+            "trainable set": _digest_of(sorted(recipe.trainable)),
             "precision": recipe.narrow and recipe.narrow.name,
             "loss scaling": self.count(SCALE) if recipe.scaling == "fixed" else recipe.scaling,
             "clip norm": recipe.clip_norm,
             "batch norm setting": recipe.batch_norm,
         }
-        for name in groups[0]:
-            values = {repr(None if callable(group[name]) else group[name]) for group in groups}
-            found["learning rate" if name == "lr" else f"setting of {name}"] = sorted(values)
+        for name in groups[""]:
+            values = {pattern: group[name] for pattern, group in groups.items()}
+            found["learning rate" if name == "lr" else f"setting of {name}"] = _digest_of(_plain(values))
         return {name: str(value) for name, value in found.items()}
 
     def digest(self) -> str:
         """Of the weights that a checkpoint holds, as they are now."""
         return digest_of_arrays(map(self.weight, sorted(self.weight_names)))
 
+    def graph_digest(self, ignored_record: str) -> str:
+        """Of all in the model but its arrays: also the attributes of its nodes, and the values of Constant nodes."""
+        document = self._original.without_arrays(self._original.arrays)
+        remove_record(document, ignored_record)
+        return OnnxNetwork(document).digest
+
     @cached_property
     def _fixed_digest(self) -> str:
         """Of the arrays that a checkpoint does not hold: a LoRA base, quantized weights and constants."""
         names = {*self.recipe.weights, *self._original.arrays} - set(self.weight_names)
-        return digest_of_arrays(map(self._exported, sorted(names)))
+        arrays = self._original.arrays
+        return digest_of_arrays(arrays[name] if name in arrays else self.weight(name) for name in sorted(names))
 
     def weight(self, name: str) -> Array:
         """Read-only, and good until the next step."""
@@ -160,10 +145,10 @@ class Learner:
 
     def _follow_optimizer(self) -> None:
         """A change to the graph of an update needs new images, and perhaps a larger state."""
-        if not self._grouping.refresh():
+        if not self.grouping.refresh():
             return
         intake, compiler, store = self.engine.intake, self.engine.compiler, self.engine.store
-        recipe = replace(self.recipe, groups=self._grouping.groups, slots=self._grouping.slots)
+        recipe = replace(self.recipe, groups=self.grouping.groups, slots=self.grouping.slots)
         if recipe.slots != self.recipe.slots:
             store = store.with_new_state(StoreLayout.of(recipe, compiler.backend.target.alignment))
             for key in self.recipe.state:
@@ -171,11 +156,15 @@ class Learner:
         self.engine = Engine(intake, Compiler(recipe, compiler.patterns, compiler.backend), store, self.replicas)
 
     def coefficients(self, steps_ahead: int = 0) -> list[tuple[float, ...]]:
-        return self._grouping.coefficients(self.count(STEPS) + steps_ahead)
+        return self.grouping.coefficients(self.count(STEPS) + steps_ahead)
+
+    def _fed(self, batch: Batch) -> Batch:
+        return self._packer.pack(batch, int(batch.get(CAPACITY, 0))) if self._packer else batch
 
     def step(self, batch: Batch) -> dict[str, Array]:
         """Whoever has not asked for scaling expects a first step to count, so it is tried until the scale fits."""
         self._follow_optimizer()
+        batch = self._fed(batch)
         while True:
             may_retry = self._seeks_scale and not self.count(STEPS) and self.count(SCALE) > SMALLEST_SCALE
             results = self.engine.run(self.step_request, batch, self.coefficients())
@@ -206,17 +195,17 @@ class Learner:
 
     def plan(self, batch: Batch) -> Plan:
         self._follow_optimizer()
-        return self.engine.plan(self.step_request, batch)
+        return self.engine.plan(self.step_request, self._fed(batch))
 
     def bytes_needed(self, batch: Batch) -> int:
         """As in its plan. This takes the image that the step will run, which a warm cache has without planning."""
         self._follow_optimizer()
-        arrays = self.engine.intake.arrays(self.step_request, batch)
+        arrays = self.engine.intake.arrays(self.step_request, self._fed(batch))
         return self.engine.load(self.step_request, arrays).image.total_bytes
 
     def evaluate(self, batch: Batch, outputs: Names | None = None) -> dict[str, Array]:
         require_mapping(batch)
-        intake = self.engine.intake
+        intake, batch = self.engine.intake, self._fed(batch)
 
         def is_fed(request: Request) -> bool:
             return all(name in batch for name in intake.required_inputs(request))
@@ -229,32 +218,36 @@ class Learner:
         with_loss = with_loss or not names or any(name.startswith(GRADIENT) for name in names)
         plain = [name for name in self.step_request.outputs if with_loss or not name.startswith(GRADIENT)]
         extra = [name for name in plain if is_fed(Request("evaluate", (name,)))]
-        return self._run_at_a_fitting_scale(
-            Request("evaluate", tuple(dict.fromkeys((*names, *extra))), with_loss), batch
-        )
+        request = Request("evaluate", tuple(dict.fromkeys((*names, *extra))), with_loss)
+        results = self._run_at_a_fitting_scale(request, batch)
+        return self._packer.unpack(results, batch) if self._packer else results
 
     def gradients(self, batch: Batch, wrt: Names | None) -> dict[str, Array]:
         names = self._trainable if wrt is None else self.engine.intake.output_names(wrt, "wrt")
         results = self._run_at_a_fitting_scale(
-            Request("gradients", tuple(GRADIENT + name for name in names), True), batch
+            Request("gradients", tuple(GRADIENT + name for name in names), True), self._fed(batch)
         )
         return {name: results[GRADIENT + name] for name in names}
 
-    def _checkpoint(self, path: PathLike) -> Checkpoint:
+    def checkpoint(self, path: PathLike) -> Checkpoint:
         self._follow_optimizer()
-        return Checkpoint(
-            path, self.recipe, self.weight_names, self._wiring, self._fixed_digest, self._formerly, self.replicas
-        )
+        digests = self._wiring, self._original.attributes_digest, self._fixed_digest
+        return Checkpoint(path, self.recipe, self.weight_names, *digests, self._formerly, self.replicas)
 
     def save(self, path: PathLike, notes: Mapping[str, str]) -> None:
-        self.require_finite()
-        self._checkpoint(path).write(self.engine.store, notes)
+        self.require_finite(merged=False)
+        self.checkpoint(path).write(self.engine.store, notes)
 
     def restore(self, path: PathLike) -> dict[str, str]:
         """Returns the file's metadata, with the notes that it was saved with."""
-        checkpoint = self._checkpoint(path)
+        checkpoint = self.checkpoint(path)
         self.engine.store, metadata = checkpoint.read(self.engine.store)
         return metadata
+
+    @property
+    def output_names(self) -> list[str]:
+        """The model's own."""
+        return list(self._original.outputs)
 
     def _exported(self, name: str) -> Array:
         if name not in self.recipe.weights:
@@ -263,42 +256,39 @@ class Learner:
             return self.weight(name).astype(self.recipe.weights[name].dtype, copy=False)
 
     @property
-    def is_finite(self) -> bool:
-        return self._guard.spoiled(self._exported) is None
+    def can_export(self) -> bool:
+        try:
+            self.require_finite()
+        except (Error, MemoryError):
+            return False
+        return True
 
-    def require_finite(self) -> None:
-        self._guard.require(self._exported)
+    def require_finite(self, merged: bool = True) -> None:
+        require_unchanged(self.engine.store.files)  # or what another file holds could pass for divergence
+        self._guard.require(self.weight_names, self._exported)
+        if merged and adapted_names(self._original):
+            require_finite_merge(self._original, self._exported)
 
-    def export(self, path: PathLike) -> None:
+    @property
+    def exporter(self) -> Export:
+        return Export(self._original, self._exported, self.weight_names, self.engine.store.files)
+
+    def export(self, path: PathLike, format: Format = "onnx") -> None:
         self.require_finite()
-        write_for_inference(self._original, path, self._exported, self.engine.store.files)
+        self.exporter.write(path, format)
+
+    def export_trained(self, path: PathLike) -> None:
+        """Only what steps change, as safetensors. It is small under LoRA, and reads nothing of the model's file."""
+        self._guard.require(names := (*self.recipe.trainable, *self.recipe.statistics), self._exported)
+        weights = {name: self.weight(name) for name in names}
+        write_tensors(path, {name: np.asarray(each, widened(each.dtype), order="C") for name, each in weights.items()})
 
 
-def _with_loss(model: Model, loss: object) -> tuple[Document, Loss | str]:
-    """A loss function extends a copy of the model, and becomes the name of a tensor in that."""
-    document = document_of(model)
-    if callable(loss) and not isinstance(loss, type):
-        builder = Builder(model)
-        loss = loss(builder)
-        if not isinstance(loss, Symbol | str):
-            raise InputError(f"The loss function returned {loss!r}. It must return a tensor of its builder.")
-        document = document_of(builder.build(loss))
-    loss = loss.name if isinstance(loss, Symbol) else loss
-    if not isinstance(loss, Loss | str):
-        raise InputError(
-            f"loss is {loss!r}. Give a loss such as CrossEntropy('logits'), a tensor's name or a function."
-        )
-    name, names = scored_tensor(loss), document.tensor_names
-    if name not in names:
-        raise InputError(
-            f"The loss reads {name!r}, which the model lacks. {suggest(name, [*document.outputs, *names])}"
-        )
-    return document, loss
+def _plain(settings: Mapping[str, Any]) -> list[tuple[str, object]]:
+    """As far as they can be compared between processes, which functions and other objects cannot."""
+    comparable = ((name, each) for name, each in settings.items() if isinstance(each, str | Real | tuple | np.ndarray))
+    return sorted((name, each.tolist() if isinstance(each, np.ndarray) else each) for name, each in comparable)
 
 
-def _computes_in_float16(document: Document, tensors: set[str]) -> bool:
-    casts = (node for node in document.nodes if node.op_type == "Cast" and node.outputs[0] in tensors)
-    arrays = (array for name, array in document.arrays.items() if name in tensors)
-    return any(array.dtype == FLOAT16 for array in arrays) or any(
-        node.type_attribute("to") == FLOAT16 for node in casts
-    )
+def _digest_of(value: object) -> str:
+    return hashlib.sha256(ascii(value).encode()).hexdigest()

@@ -64,7 +64,7 @@ class Rewriter:
         self.op = _Ops(self._emit)
 
     def _emit(self, op_type: str, /, *operands: Any, **attributes: Any) -> TensorFace:
-        if op_type not in DEFINITIONS and refusal(op_type, "", {"": NEWEST_OPSET}):
+        if op_type not in DEFINITIONS and "domain" not in attributes and refusal(op_type, "", {"": NEWEST_OPSET}):
             raise InputError(
                 f"There is no op {op_type!r}. {suggest(op_type, [*DEFINITIONS, *(t for _, t in converted_ops())])}"
             )

@@ -78,7 +78,7 @@ def compile_call(given: Compilation, recomputation: int = 0) -> Compiled:
     decompose(program.graph, target)
     verify_graph(program.graph, "decomposition")
     schedule = _plan(program, layout, given.options)  # layout, fusion, order, in-placing, arena
-    verify_schedule(schedule)
+    verify_schedule(schedule, given.options.is_atomic)
     image = given.backend.compile(program, schedule, layout, given.recipe.network.constants)
     return Compiled(program, schedule, image, applied, droppable)
 

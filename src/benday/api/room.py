@@ -25,9 +25,9 @@ def too_large(recipe: Recipe, problem: str, smallest: Image) -> MemoryLimitError
 
 
 def room_for(request: Request, store: WeightStore, arena_bytes: int) -> int:
-    """The most that an image may take. The optimizer's state takes no memory until a step has touched it."""
+    """The most that an image may take. The optimizer's state takes no host memory until a step touches it."""
     moments = sum(place.size for (kind, _), place in store.layout.slots.items() if kind != "weight")
-    untouched = 0 if store.read(STEPS) or request.purpose != "step" else moments
+    untouched = moments if store.device.is_host and request.purpose == "step" and not store.read(STEPS) else 0
     return store.device.available_bytes() + arena_bytes + store.layout.total_bytes - untouched
 
 

@@ -4,12 +4,12 @@ import threading
 from collections.abc import Iterable
 
 from benday.api.batches import Batch
+from benday.api.call import Call
 from benday.api.compiler import Compiler
-from benday.api.engine import Engine
 from benday.api.intake import Intake
-from benday.api.recipes import backend_for, recipe_for, store_for
+from benday.api.machine import Machine
+from benday.api.recipes import recipe_for
 from benday.api.selection import Patterns, checked_patterns
-from benday.base.system import default_threads
 from benday.ir.types import Array
 from benday.models.model import Model, document_of
 from benday.report.plan import Plan
@@ -25,9 +25,11 @@ class Runner:
         *,
         outputs: Iterable[str] | None = None,
         patterns: Patterns | None = None,
+        device: str = "cpu",
         threads: int | None = None,
     ) -> None:
-        self._engine, self._request = inference(model, outputs, patterns, threads)
+        call = inference(model, outputs, patterns, Machine(device, threads))
+        self._engine, self._request = call.engine(document_of(model)), call.request
         self._lock = threading.RLock()
 
     def run(self, batch: Batch) -> dict[str, Array]:
@@ -41,12 +43,8 @@ class Runner:
             return self._engine.plan(self._request, batch)
 
 
-def inference(
-    model: Model, outputs: Iterable[str] | None = None, patterns: Patterns | None = None, threads: int | None = None
-) -> tuple[Engine, Request]:
-    document, backend = document_of(model), backend_for(threads, default_threads())
+def inference(model: Model, outputs: Iterable[str] | None, patterns: Patterns | None, machine: Machine) -> Call:
+    document, backend = document_of(model), machine.backend()
     recipe, intake = recipe_for(document), Intake(document)
     request = Request("run", intake.output_names(document.outputs if outputs is None else outputs, "outputs"))
-    intake.required_inputs(request)  # lists unsupported ops now
-    compiler = Compiler(recipe, checked_patterns(patterns), backend)
-    return Engine(intake, compiler, store_for(recipe, document, backend)), request
+    return Call(intake, Compiler(recipe, checked_patterns(patterns), backend), request)

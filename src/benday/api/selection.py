@@ -9,6 +9,7 @@ from typing import get_args
 
 from benday.api.patterns import Pattern, UserRule
 from benday.base.errors import InputError, suggest
+from benday.formats.onnx.own_ops import OWN_OPS
 from benday.patterns.catalog import BUILT_IN
 from benday.patterns.rule import Level, Rule
 
@@ -19,15 +20,16 @@ PLANNING_PASSES = ("InPlace", "Fuse")
 _from_files: list[Pattern] = []
 
 
-def _patterns_in(provided: object, source: str) -> list[Pattern]:
+def _patterns_in(provided: object, source: str, has_ops: bool = False) -> list[Pattern]:
     """A plugin provides a pattern, its class, or a module that defines such classes."""
     if isinstance(provided, ModuleType | dict):
         names = provided if isinstance(provided, dict) else vars(provided)
         classes = [each for each in names.values() if isinstance(each, type) and issubclass(each, Pattern)]
         own = [each for each in classes if each.__module__ == names["__name__"] and each.matches is not Pattern.matches]
-        if not own:
+        if not own and not has_ops:
             raise InputError(
-                f"{source} defines no pattern. Give it a subclass of benday.Pattern with matches and apply."
+                f"{source} defines no pattern and no op. Give it a subclass of benday.Pattern with matches and apply, "
+                "or a call of benday.define_op."
             )
         return [each() for each in dict.fromkeys(own)]
     pattern = provided() if isinstance(provided, type) and issubclass(provided, Pattern) else provided
@@ -37,10 +39,11 @@ def _patterns_in(provided: object, source: str) -> list[Pattern]:
 
 
 def load_plugin(path: Path) -> None:
-    """Its patterns join the levels of every `Patterns` made afterwards."""
+    """Its ops are defined, and its patterns join the levels of every `Patterns` made afterwards."""
     source = f"The plugin {str(path)!r}"
     try:
-        _from_files.extend(_patterns_in(runpy.run_path(str(path), run_name="benday_plugin"), source))
+        before, names = dict(OWN_OPS), runpy.run_path(str(path), run_name="benday_plugin")
+        _from_files.extend(_patterns_in(names, source, has_ops=before != OWN_OPS))
     except InputError:
         raise
     except Exception as error:  # a user's code can raise anything

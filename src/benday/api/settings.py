@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from numbers import Real
 from typing import Any, Literal, get_args
 
+from benday.api.machine import Machine
 from benday.api.selection import Patterns
 from benday.base.arguments import positive_number, whole_number
 from benday.base.errors import InputError, suggest
@@ -24,6 +25,7 @@ class TrainerSettings:
     frozen: Names = ()
     outputs: Names = ()
     patterns: Patterns | None = None
+    device: str = "cpu"
     threads: int | None = None
     seed: int = 0
     micro_batches: int = 1
@@ -34,6 +36,10 @@ class TrainerSettings:
     loss_scale: float | Literal["dynamic"] | None = None
     replicas: object = None
     shard_optimizer: bool = False
+
+    @property
+    def machine(self) -> Machine:
+        return Machine(self.device, self.threads)
 
     def for_recipe(self) -> dict[str, Any]:
         """Those that shape the graph of a step, as a `Recipe` holds them."""

@@ -7,7 +7,9 @@ from contextlib import AbstractContextManager
 from typing import Any, Literal
 
 from benday.api.batches import Batch, stacked
-from benday.api.learner import AnyLoss, Learner
+from benday.api.c_export import export_c
+from benday.api.learner import Learner
+from benday.api.outline import AnyLoss
 from benday.api.selection import Patterns
 from benday.api.settings import Names, Precision, TrainerSettings
 from benday.base.arguments import whole_number
@@ -15,6 +17,7 @@ from benday.base.errors import InputError, suggest
 from benday.base.files import PathLike
 from benday.ir.network import BatchNorm
 from benday.ir.types import Array
+from benday.models.exporting import Format
 from benday.models.model import Model
 from benday.report.plan import Plan
 from benday.training.optimizers import Optimizer
@@ -69,6 +72,7 @@ class Trainer:
         frozen: Names = (),
         outputs: Names = (),
         patterns: Patterns | None = None,
+        device: str = "cpu",
         threads: int | None = None,
         seed: int = 0,
         micro_batches: int = 1,
@@ -85,6 +89,7 @@ class Trainer:
             frozen=frozen,
             outputs=outputs,
             patterns=patterns,
+            device=device,
             threads=threads,
             seed=seed,
             micro_batches=micro_batches,
@@ -171,11 +176,19 @@ class Trainer:
             self._learner.save(path, {})
 
     def restore(self, path: PathLike) -> None:
-        """Take all state from a file that `save` wrote, on any number of ranks. If it raises, nothing has changed."""
+        """Take all state from a file that `save` or an exported step wrote. If it raises, nothing has changed."""
         with self._lock:
             self._learner.restore(path)
 
-    def export(self, path: PathLike) -> None:
-        """Write an inference model with the present weights, atomically. It may replace the file that was loaded."""
+    def export(self, path: PathLike, *, format: Format = "onnx") -> None:
+        """Write an inference model with the present weights, atomically. It may replace the file that was loaded.
+
+        For a model from a checkpoint, the formats "transformers" and "peft" write a folder.
+        """
         with self._lock:
-            self._learner.export(path)
+            self._learner.export(path, format)
+
+    def export_c(self, folder: PathLike, batch: Batch, *, name: str = "model", target: str = "host") -> None:
+        """Write the step and the evaluation for this batch's shapes, with the present state, as stand-alone C."""
+        with self._lock:
+            export_c(self._learner, folder, batch, name, target)

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
+from benday.backends.codegen.rounding import product_type
 from benday.backends.commands import CommandWriter, Launch
 from benday.backends.device import Device
 from benday.backends.image import ARENA, Image, Place
@@ -12,7 +13,7 @@ from benday.backends.store import StoreLayout
 from benday.ir.graph import Tensor
 from benday.ir.nodes import Check, Product, Whole
 from benday.ir.target import Target
-from benday.ir.types import INT64, Array, widened
+from benday.ir.types import INT64, Array, DType
 from benday.planning.schedule import Entry, Operand, Schedule
 from benday.training.step import Program
 
@@ -20,11 +21,20 @@ from benday.training.step import Program
 class Backend(ABC):
     """It needs no device and no compiler, so a plan can be made anywhere. Its fields are part of an image's key."""
 
+    threads: int
     target: Target
+    #: The 16-bit type to which its products round their operands.
+    narrow: DType | None
+    #: What has the memory, for messages.
+    noun = "the machine"
 
     @abstractmethod
     def launches(self, entries: Iterable[Entry]) -> Iterator[Launch]:
         """One for each of a schedule's kernels."""
+
+    def spread(self, loop: Entry, launches: Mapping[Entry, Launch]) -> Launch | None:
+        """If its iterations are to run side by side: a launch with a task for each, given its workspace's size."""
+        return None
 
     @abstractmethod
     def scratch(self, launches: Sequence[Launch]) -> tuple[int, int]:
@@ -40,9 +50,11 @@ class Backend(ABC):
         entries = list(schedule.launched())
         kernels = [entry for entry in entries if entry.kind == "kernel"]
         launches = dict(zip(kernels, self.launches(kernels), strict=True))
-        writer = CommandWriter(launches, constants)
+        loops = (entry for entry in schedule.all_entries() if entry.kind == "repeat")
+        spreads = {loop: launch for loop in loops if (launch := self.spread(loop, launches))}
+        writer = CommandWriter(launches, spreads, constants, schedule.arena_bytes)
         commands = np.array(writer.commands(schedule, ARENA, []), INT64)
-        scratch_bytes, scratch_stride = self.scratch(list(launches.values()))
+        scratch_bytes, scratch_stride = self.scratch([*launches.values(), *spreads.values()])
         fed = zip(program.feeds, program.graph.inputs, schedule.inputs, strict=True)
         results = zip(program.results, program.graph.outputs, schedule.results, strict=False)  # checks follow them
         products = (node for entry in kernels for node in entry.nodes if isinstance(node, Product | Whole))
@@ -50,9 +62,10 @@ class Backend(ABC):
         return Image(
             sources=list(writer.sources),
             transfers=writer.transfers,
-            product_types=sorted({widened(node.write.value.dtype).name for node in products}),
+            product_types=sorted({product_type(node, self.narrow).name for node in products}),
             commands=commands,
             tasks=[launches[entry].tasks if entry in launches else 0 for entry in entries],
+            is_shared=any(each.tasks > 1 for each in (*launches.values(), *spreads.values())),
             failures={n: node.failure for n, entry in enumerate(entries) if isinstance(node := entry.nodes[0], Check)},
             borrowed=writer.borrowed,
             constants=writer.constants,

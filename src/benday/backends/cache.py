@@ -26,7 +26,7 @@ DEFAULT_LIMIT = "1GiB"
 TRIMMED_SHARE = 0.8
 BLOCK_BYTES = 4096  # what a small file takes on most disks
 #: The folder may be the user's own choice, so only these names are ever counted or removed.
-OURS = re.compile(r"[0-9a-f]{32}\.(image|kernel|so|c|part|sha256|lock)")
+OURS = re.compile(r"[0-9a-f]{32}\.(image|kernel|cubin|so|c|part|sha256|lock)")
 ABANDONED_SECONDS = 3600
 
 
@@ -88,7 +88,11 @@ class BuildCache:
 
     def publish(self, path: Path) -> None:
         self._room -= round_up(path.stat().st_size, BLOCK_BYTES)
-        path.replace(self.folder / path.name)
+        try:
+            path.replace(self.folder / path.name)
+        except PermissionError:  # on Windows, another process has the same entry open
+            if not (self.folder / path.name).exists():
+                raise
 
     def _entries(self) -> Iterator[tuple[Path, os.stat_result]]:
         with suppress(FileNotFoundError, NotADirectoryError), os.scandir(self.folder) as listing:

@@ -4,9 +4,11 @@ An address is two words: the number of a base pointer, and an offset in bytes. T
 
     KERNEL words source tasks number operand_count address... argument...
     REPEAT words count    address(iterations needed; its base is -1 if all are) binding_count binding... command...
+    SPREAD words count    address(-1, the bytes of an iteration's workspace) binding_count binding... command...
     BRANCH words words_in_first_arm address(condition) binding_count binding... command... command...
 
 where a binding (base, address, step) sets a base pointer to `address + iteration * step` for the commands within.
+The first is that of the workspace. A spread is a repeat whose iterations may run side by side, each on one thread.
 """
 
 import itertools
@@ -15,13 +17,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from benday.backends.image import STATE, Borrowed, Transfer
+from benday.backends.image import ARENA, STATE, Borrowed, Transfer
 from benday.ir.graph import FOLDING_LIMIT
 from benday.ir.types import UINT8, Array
 from benday.planning.schedule import Entry, Operand, Schedule
 from benday.planning.storage import Buffer
 
-KERNEL, REPEAT, BRANCH = range(3)
+KERNEL, REPEAT, BRANCH, SPREAD = range(4)
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,7 +34,8 @@ class Launch:
     operands: Sequence[Operand]
     arguments: Sequence[int]  # words that the kernel reads, so that one source serves many shapes
     tasks: int = 1
-    scratch_bytes: int = 0  # of each thread
+    scratch_bytes: int = 0  # of each of the CPU's threads, or of a whole GPU
+    then: Sequence["Launch"] = ()  # the kernels that finish its work
 
 
 def kernel_words(
@@ -43,15 +46,21 @@ def kernel_words(
 
 
 class CommandWriter:
-    def __init__(self, launches: Mapping[Entry, Launch], stored: Mapping[str, Array]) -> None:
-        self._launches, self._numbers = launches, itertools.count()
+    def __init__(
+        self,
+        launches: Mapping[Entry, Launch],
+        spreads: Mapping[Entry, Launch],
+        stored: Mapping[str, Array],
+        scratch_start: int,
+    ) -> None:
+        self._spreads = spreads
+        self._launches, self._numbers, self._scratch_start = launches, itertools.count(), scratch_start
         self._large = {
             name: each for name, each in stored.items() if each.size > FOLDING_LIMIT and each.flags.c_contiguous
         }
         self._bases: dict[Hashable, int] = {}
-        self.sources = {
-            text: number for number, text in enumerate(dict.fromkeys(each.source for each in launches.values()))
-        }
+        texts = dict.fromkeys(each.source for launch in launches.values() for each in (launch, *launch.then))
+        self.sources = {text: number for number, text in enumerate(texts)}
         self.transfers: list[Transfer] = []
         self.borrowed: dict[int, Borrowed] = {}
         self.constants: dict[int, Array] = {}
@@ -83,16 +92,18 @@ class CommandWriter:
             buffer = operand.buffer
             if buffer.space in ("frozen", "constant"):
                 return [self._read_only_base(buffer), operand.byte_offset]
+            if buffer.space == "scratch":
+                return [ARENA, self._scratch_start + operand.byte_offset]
             base = arguments[buffer.key] if buffer.space == "operand" else arena if buffer.space == "arena" else STATE
             return [base, operand.byte_offset]
 
         words: list[int] = []
         for entry in schedule.entries:
             if launch := self._launches.get(entry):
-                addresses = list(map(address, launch.operands))
-                words += kernel_words(
-                    self.sources[launch.source], launch.tasks, next(self._numbers), addresses, launch.arguments
-                )
+                number = next(self._numbers)
+                for each in (launch, *launch.then):
+                    addresses = list(map(address, each.operands))
+                    words += kernel_words(self.sources[each.source], each.tasks, number, addresses, each.arguments)
             elif entry.kind == "collective":
                 (source,), (target,), number = entry.reads, entry.writes, len(self.sources) + len(self.transfers)
                 assert source.physical.is_packed and target.physical.is_packed
@@ -107,7 +118,9 @@ class CommandWriter:
                 arms = [self.commands(each, workspace, bases) for each in entry.bodies]
                 kind = REPEAT if entry.kind == "repeat" else BRANCH
                 needed = address(entry.needed) if entry.needed else [-1, 0]
-                body = [entry.count, *needed] if kind == REPEAT else [len(arms[0]), *address(entry.reads[0])]
+                if spread := self._spreads.get(entry):
+                    kind, needed = SPREAD, [-1, *spread.arguments]
+                body = [entry.count, *needed] if kind != BRANCH else [len(arms[0]), *address(entry.reads[0])]
                 body += [len(bases) + 1, *bindings, *(word for arm in arms for word in arm)]
                 words += [kind, len(body) + 2, *body]
         return words

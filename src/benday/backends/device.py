@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 from numpy.typing import ArrayLike
 
 from benday.backends.image import Image, Place
+from benday.base.errors import Error, NonFiniteError
 from benday.ir.types import Array
 from benday.training.recipe import SlotKey
 
@@ -45,6 +46,9 @@ class Stream(NamedTuple):
 
 
 class Device(ABC):
+    #: Its memory is the process's own. A page of that costs nothing until it is touched, and may be a file's.
+    is_host = False
+
     @abstractmethod
     def allocate(self, size: int) -> Allocation:
         """Zeroed bytes."""
@@ -80,6 +84,15 @@ class Executable(ABC):
 
     image: Image
 
+    def error_of(self, number: int, position: int, value: float, context: str, others: Collectives | None) -> Error:
+        """That of a failed check, which the other ranks are told of."""
+        error = self.image.failures[number].error(position, value)
+        error = type(error)(f"{context}{error}")
+        # They wait at the first collective. A non-finite value is found after it, by all of them.
+        if others and not isinstance(error, NonFiniteError):
+            others.agree(failure=error)
+        return error
+
     @abstractmethod
     def run(
         self, arena: Allocation, store: WeightStore, inputs: Sequence[ArrayLike], seconds: Array | None = None
@@ -97,3 +110,7 @@ class Executable(ABC):
         summing: bool,
     ) -> None:
         """Each step's results replace their rows, or are added to them."""
+
+
+def in_series(completed: int, steps: int) -> str:
+    return f"In batch {completed} of {steps}, counted from 0 (those before it are done): "

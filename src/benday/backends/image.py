@@ -38,6 +38,20 @@ class Place(NamedTuple):
         """Of its elements, in bytes."""
         return math.prod(self.shape) * self.dtype.itemsize
 
+    @property
+    def span(self) -> range:
+        """From its first byte to its last, with any gaps."""
+        moves = [
+            (extent - 1) * stride * self.dtype.itemsize for extent, stride in zip(self.shape, self.strides, strict=True)
+        ]
+        low, high = (self.offset + sum(bound(each, 0) for each in moves) for bound in (min, max))
+        return range(low, high + self.dtype.itemsize) if self.size else range(0)
+
+    def view(self, block: Array, start: int = 0) -> Array:
+        """Its elements in an array of bytes, which stands for its block from byte `start` on."""
+        strides = tuple(stride * self.dtype.itemsize for stride in self.strides)
+        return np.ndarray(self.shape, self.dtype, block.data, self.offset - start if self.size else 0, strides)
+
 
 class Borrowed(NamedTuple):
     """Memory that the weight store holds: a frozen weight or a large constant, from `offset` on."""
@@ -64,6 +78,7 @@ class Image:
     #: What runs, in order: see commands.py. It numbers the launches, for `tasks` and `failures`.
     commands: Array
     tasks: list[int]  # zero for a collective
+    is_shared: bool  # whether any kernel or loop has work for a second thread
     failures: dict[int, Failure]
 
     #: What the commands' bases point at, by base.

@@ -36,7 +36,7 @@ class StoreLayout:
         for key, type in recipe.state.items():
             slots[key] = Place.dense(type, order(key[1], type), end)
             end += round_up(slots[key].size, alignment)
-        types = {name: type for name, type in recipe.weights.items() if ("weight", name) not in slots}
+        types = {name: recipe.frozen_type(name) for name in recipe.weights if ("weight", name) not in slots}
         return StoreLayout(slots, {name: Place.dense(type, order(name, type)) for name, type in types.items()}, end)
 
     @cached_property
@@ -77,7 +77,7 @@ class WeightStore:
         if key[1] not in self._borrowed or raw_bytes(array) != raw_bytes(self.read(key)):
             order = sorted(range(array.ndim), key=lambda axis: -place.strides[axis])
             self._borrowed[key[1]], self.version = self.device.adopt(array.transpose(order)), object()
-            self.files |= files_behind([self.read(key)])
+            self.files |= files_behind([self.read(key)] if self.device.is_host else [])
 
     def write_all(self, arrays: Mapping[SlotKey, Array]) -> None:
         slots = self.layout.slots

@@ -29,7 +29,7 @@ class MemoryLimitError(Error):
 
 
 class ToolchainError(Error):
-    """The C compiler or the build cache does not work."""
+    """The C compiler, the GPU's software or the build cache does not work."""
 
 
 class MismatchError(ModelError, InputError):

@@ -6,13 +6,11 @@ from typing import Any
 from benday.base.errors import InputError
 
 
-def import_extra(module: str, extra: str, purpose: str, below_version: int | None = None) -> Any:
-    needs = f"{purpose} needs {module.partition('.')[0]}"
-    remedy = f"Install it with pip install 'benday[{extra}]' (in a clone: pip install '.[{extra}]')."
+def import_extra(module: str, extra: str, purpose: str) -> Any:
     try:
-        found = import_module(module)
+        return import_module(module)
     except ImportError as error:
-        raise InputError(f"{needs}, which is not installed. {remedy}") from error
-    if below_version and int(found.__version__.partition(".")[0]) >= below_version:
-        raise InputError(f"{needs} below version {below_version}, and {found.__version__} is installed. {remedy}")
-    return found
+        raise InputError(
+            f"{purpose} needs {module.partition('.')[0]}, which is not installed. "
+            f"Install it with pip install 'benday[{extra}]' (in a clone: pip install '.[{extra}]')."
+        ) from error

@@ -1,6 +1,5 @@
 """Atomic file replacement."""
 
-import fcntl
 import os
 import shutil
 import stat
@@ -10,6 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
+from benday.base import platforms
 from benday.base.errors import InputError
 
 PathLike = str | os.PathLike[str]
@@ -37,17 +37,24 @@ def check_writable(path: PathLike, spared: Iterable[PathLike] = ()) -> None:
         raise InputError(f"{subject}: {str(target.parent)!r} is not a writable folder. Create it.")
 
 
+def flush_to_disk(path: Path) -> None:
+    with path.open("r+b") as file:  # Windows flushes only what is open for writing
+        os.fsync(file.fileno())
+
+
 def _remove_abandoned(parent: Path) -> None:
     """What killed writers have left. A lock with contents has been held, and a live writer still holds it."""
     for path in parent.glob(".benday-*.part/lock"):
-        with suppress(OSError), path.open("r+b") as lock:
-            if lock.read():
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                shutil.rmtree(path.parent)
+        with suppress(OSError):
+            with path.open("r+b") as lock:
+                if not lock.read():
+                    continue
+                platforms.lock(lock)
+            shutil.rmtree(path.parent)
 
 
 @contextmanager
-def _workplace(parent: Path) -> Iterator[Path]:
+def workplace(parent: Path) -> Iterator[Path]:
     """A folder, since a library that writes the file may put temporary ones of its own beside it."""
     _remove_abandoned(parent)
     with (
@@ -55,7 +62,7 @@ def _workplace(parent: Path) -> Iterator[Path]:
         Path(folder, "lock").open("xb", buffering=0) as lock,
     ):
         with suppress(OSError):  # where there are no locks, nothing is taken for abandoned
-            fcntl.flock(lock, fcntl.LOCK_EX)
+            platforms.lock(lock)
             lock.write(b"held")
         yield Path(folder)
 
@@ -69,13 +76,14 @@ def replacing_path(path: PathLike) -> Iterator[Path]:
     check_writable(path)
     target = real_path(path)
     try:
-        with _workplace(target.parent) as folder:
+        with workplace(target.parent) as folder:
             yield (temporary := folder / "content")
-            with temporary.open("rb") as file:
-                os.fsync(file.fileno())
+            flush_to_disk(temporary)
+            with suppress(OSError):  # a mode means little under another owner or group
+                platforms.copy_owner(target, temporary)
             with suppress(PermissionError):  # some file systems have no permissions
                 shutil.copymode(target if target.exists() else folder / "lock", temporary)
-            temporary.replace(target)
+            platforms.replace(temporary, target)
     except OSError as error:
         raise InputError(f"Cannot write {str(path)!r}: {error.strerror or error}. Choose another place.") from error
 

@@ -4,15 +4,18 @@ import mmap
 import os
 import weakref
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 
 from benday.base.errors import ModelError
+from benday.base.platforms import advise, open_to_map
 
 #: The start and the size of each, in rows that are otherwise zero. Native code survives the loss of these pages.
 RANGES = np.zeros((4096, 2), np.int64)
 _free_rows = list(range(len(RANGES)))
+SAMPLED_BYTES = 32
 
 
 def _stamp(status: os.stat_result) -> tuple[int, int]:
@@ -27,24 +30,38 @@ def _release(row: int) -> None:
 class MappedFile(mmap.mmap):
     path: Path
     _status: os.stat_result
+    _sampled: bytes
 
     @classmethod
     def of(cls, path: Path) -> "MappedFile":
-        with path.open("rb") as file:
+        with open_to_map(path) as file:
             status, mapped = os.fstat(file.fileno()), cls(file.fileno(), 0, access=mmap.ACCESS_READ)
-        mapped.path, mapped._status = path, status
+        mapped.path, mapped._status, mapped._sampled = path, status, mapped._sample()
         if _free_rows:
             RANGES[row := _free_rows.pop()] = np.frombuffer(mapped, np.uint8).ctypes.data, len(mapped)
             weakref.finalize(mapped, _release, row)
         return mapped
 
-    def require_unchanged(self) -> None:
+    def give_back_pages(self) -> None:
+        """Those that were read only to be copied would count against the process. Any that is needed comes back."""
+        advise(self, "MADV_DONTNEED")
+
+    def _sample(self) -> bytes:
+        return self[:: len(self) // SAMPLED_BYTES | 1]  # an odd stride meets every byte of a number
+
+    def _has_changed(self) -> bool:
         """A file that was removed, or replaced by another, lives on unchanged for those that have it open."""
-        try:
+        with suppress(OSError):
             status = self.path.stat()
-        except OSError:
-            return
-        if os.path.samestat(status, self._status) and _stamp(status) != _stamp(self._status):
+            if os.path.samestat(status, self._status) and _stamp(status) != _stamp(self._status):
+                return True
+        # It may have been written under another name, or by a copy that sets its time back.
+        with suppress(OSError):
+            return self.size() != len(self) or self._sample() != self._sampled
+        return True  # a network's server has dropped it
+
+    def require_unchanged(self) -> None:
+        if self._has_changed():
             raise ModelError(
                 f"The weights in {str(self.path)!r} were overwritten while they were in use. Load the model again, "
                 "and write new files under other names while it runs."

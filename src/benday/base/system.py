@@ -1,9 +1,12 @@
-"""How many cores and how much memory this process may use."""
+"""Which cores, how many, and how much memory this process may use."""
 
 import os
 import re
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path, PurePosixPath
+
+import psutil
 
 from benday.base.sizes import ceil_divide
 
@@ -45,6 +48,14 @@ def usable_cores() -> int:
     return min([len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1, *_quotas()])
 
 
+@cache
+def has_bfloat16_dots() -> bool:
+    """AVX512-BF16, or Arm's BFMMLA. Processors with AMX have the first too, but at half the rate of float32."""
+    listed = re.search(r"^(flags|Features)\s*:(.*)", _text(ROOT / "proc/cpuinfo"), re.MULTILINE)
+    flags = listed[2].split() if listed else []
+    return "bf16" in flags or ("avx512_bf16" in flags and "amx_bf16" not in flags)
+
+
 def default_threads(processes: int = 1) -> int:
     """For one of so many that share the cores. Job scripts use OMP_NUM_THREADS to hold every library back."""
     cores, asked = max(1, usable_cores() // processes), os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
@@ -62,9 +73,8 @@ def _rooms() -> Iterator[int]:
 
 
 def available_bytes() -> int:
-    found = re.search(r"MemAvailable:\s*(\d+)", _text(ROOT / "proc/meminfo"))
-    return min([1024 * int(found[1]) if found else physical_bytes(), *_rooms()])
+    return min([psutil.virtual_memory().available, *_rooms()])
 
 
 def physical_bytes() -> int:
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return psutil.virtual_memory().total

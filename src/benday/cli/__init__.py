@@ -1,15 +1,19 @@
 """The `benday` command."""
 
-import io
 import sys
+import warnings
 from importlib.metadata import version
 from typing import Annotated
 
 import typer
 
 from benday.base.errors import Error
+from benday.base.platforms import set_up_output
 from benday.cli.cache import cache
 from benday.cli.demo import demo
+from benday.cli.evaluate import evaluate
+from benday.cli.export_c import export_c
+from benday.cli.generate import generate
 from benday.cli.groups import Command, with_groups
 from benday.cli.inspect import inspect
 from benday.cli.plan import plan
@@ -18,7 +22,7 @@ from benday.cli.terminal import notices, say
 from benday.cli.train import train
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (train, run, inspect, plan, cache, demo):
+for command in (train, evaluate, run, generate, inspect, plan, export_c, cache, demo):
     app.command(cls=Command)(with_groups(command))
 
 
@@ -34,12 +38,12 @@ def benday(
         bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
     ] = False,
 ) -> None:
-    """Train and fine-tune ONNX models on this machine's CPU. Start with `benday demo`."""
+    """Train and fine-tune the hub's checkpoints and ONNX models on a CPU or a GPU. Start with `benday demo`."""
 
 
 def main() -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):  # a name may not fit the terminal's encoding
-        sys.stdout.reconfigure(errors="backslashreplace")
+    set_up_output()
+    warnings.showwarning = lambda message, *_, **__: say(f"warning: {message}")
     try:
         app(prog_name="benday")
     except Error as error:

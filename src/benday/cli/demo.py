@@ -51,6 +51,7 @@ def small_network(seed: int) -> Model:
 def demo(
     output: Annotated[Path, typer.Option("--output", "-o", help="Where to write the model.")] = Path("digits.onnx"),
     precision: options.Precision = options.PrecisionChoice.float32,
+    device: options.Device = "cpu",
     threads: options.Threads = None,
     seed: options.Seed = 0,
     as_json: options.Json = False,
@@ -61,7 +62,6 @@ def demo(
     batching, loss = Batching(32, is_fixed=False), CrossEntropy("logits")
     steps = EPOCHS * batching.count(training)
     optimizer = AdamW(lr=lambda step: PEAK_RATE * (1 - step / steps))
-    learner = Learner(
-        small_network(seed), loss, optimizer, TrainerSettings(threads=threads, seed=seed, precision=precision.value)
-    )
+    settings = TrainerSettings(device=device, threads=threads, seed=seed, precision=precision.value)
+    learner = Learner(small_network(seed), loss, optimizer, settings)
     run_fit(Fit(learner, training, held_out, batching, steps, seed), output, as_json)

@@ -3,20 +3,25 @@
 import inspect
 from collections.abc import Callable
 from contextlib import suppress
+from copy import copy
 from dataclasses import dataclass, is_dataclass
 from enum import StrEnum
 from functools import wraps
-from itertools import pairwise
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from typer.core import TyperCommand
+from typer.core import TyperCommand, TyperOption
 
+from benday.api.machine import Machine
 from benday.api.selection import Patterns, load_plugin
 from benday.base.errors import InputError, suggest
 from benday.cli import options
 from benday.cli.options import repeatable
+from benday.models.lora import require_rank
+from benday.models.model import Model, document_of
+from benday.models.model import lora as with_lora
+from benday.models.quantizing import quantized
 from benday.tasks.named_losses import LOSSES
 from benday.training.adaptive import Adadelta, Adagrad, Adamax, Lamb, RMSprop
 from benday.training.optimizers import SGD, Adam, AdamW, Optimizer
@@ -41,11 +46,17 @@ class LevelChoice(StrEnum):
 
 class Command(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        """Of a repeated option, the last counts. For those that choose data, that would drop some in silence."""
-        words = [part for each in args for part in (each.split("=", 1) if each.startswith("--") else [each])]
-        for option in ("--text", "--label", "--validation"):
-            if len(values := {value for flag, value in pairwise(words) if flag == option}) > 1:
-                raise InputError(f"{option} takes one value, and is given {sorted(values)}. Join those, or choose one.")
+        """The parser keeps the last value of a repeated option, so a twin in which all may repeat looks first."""
+        twin = copy(self)
+        twin.params = list(map(copy, self.params))
+        single = [each for each in twin.params if isinstance(each, TyperOption) and not each.multiple]
+        for option in single:
+            option.multiple = True
+        given = twin.make_parser(ctx).parse_args(list(args))[0]
+        for option in single:
+            if len(values := set(given.get(option.name or "") or ())) > 1:
+                name = "/".join(option.opts + option.secondary_opts)
+                raise InputError(f"{name} takes one value, and is given {sorted(values)}. Choose one.")
         return super().parse_args(ctx, args)
 
 
@@ -69,7 +80,20 @@ def with_groups(command: Callable[..., None]) -> Callable[..., None]:
 
 
 @dataclass
-class CompilerOptions:
+class Plugins:
+    """They are loaded before the command begins, and so before its model."""
+
+    plugin: Annotated[list[Path] | None, repeatable("FILE.py", "Load the ops and patterns that this file defines.")] = (
+        None
+    )
+
+    def __post_init__(self) -> None:
+        for path in self.plugin or ():
+            load_plugin(path)
+
+
+@dataclass
+class CompilerOptions(Plugins):
     """How any graph is compiled and run."""
 
     outputs: options.Outputs = None
@@ -78,12 +102,14 @@ class CompilerOptions:
     )
     enable: Annotated[list[str] | None, repeatable("PATTERN", "Use this pattern too.")] = None
     disable: Annotated[list[str] | None, repeatable("PATTERN", "Do not use this pattern, or InPlace, or Fuse.")] = None
-    plugin: Annotated[list[Path] | None, repeatable("FILE.py", "Load the patterns that this file defines.")] = None
+    device: options.Device = "cpu"
     threads: options.Threads = None
 
+    @property
+    def machine(self) -> Machine:
+        return Machine(self.device, self.threads)
+
     def patterns(self) -> Patterns:
-        for path in self.plugin or ():
-            load_plugin(path)
         return Patterns(self.level.value, enable=self.enable or (), disable=self.disable or ())
 
 
@@ -109,6 +135,9 @@ class StepOptions(CompilerOptions):
     lora_targets: Annotated[
         list[str] | None, repeatable("GLOB", "The modules to adapt, such as q_proj. Default: all linear layers.")
     ] = None
+    base_bits: Annotated[
+        int | None, typer.Option(metavar="4|8", help="Freeze the linear layers, in so many bits. Use it with --lora.")
+    ] = None
     trainable: options.Trainable = None
     frozen: options.Frozen = None
     micro_batches: Annotated[
@@ -118,7 +147,10 @@ class StepOptions(CompilerOptions):
     memory_limit: Annotated[
         str | None, typer.Option(metavar="SIZE", help="Recompute values until a step fits, as in 1.5GiB.")
     ] = None
-    precision: options.Precision = options.PrecisionChoice.float32
+    precision: Annotated[
+        options.PrecisionChoice,
+        typer.Option(help="The type of activations. Unless it is given, a task takes bfloat16 where that is faster."),
+    ] = options.PrecisionChoice.float32
     loss_scale: Annotated[
         str | None, typer.Option(metavar="NUMBER|dynamic", help="Default: dynamic for float16, else none.")
     ] = None
@@ -126,6 +158,15 @@ class StepOptions(CompilerOptions):
         BatchNormChoice,
         typer.Option(help="Use each batch's statistics (train), the stored ones (frozen), or follow the file."),
     ] = BatchNormChoice.file
+
+    def adapted(self, model: Model, seed: int = 0, is_blank: bool = False) -> Model:
+        """With its adapters and its quantized base. A base that `is_blank` has only the right sizes."""
+        require_rank(self.lora, self.lora_targets)
+        if self.lora:
+            model = with_lora(model, rank=self.lora, targets=self.lora_targets or None, seed=seed)
+        if self.base_bits is not None:
+            model = Model(quantized(document_of(model), self.base_bits, is_blank=is_blank))
+        return model
 
     def optimizer(self, **settings: float | None) -> Optimizer:
         if self.optimizer_name.lower() not in OPTIMIZERS:
@@ -143,7 +184,8 @@ class StepOptions(CompilerOptions):
         loss_scale: str | float | None = self.loss_scale
         with suppress(ValueError):
             loss_scale = loss_scale and float(loss_scale)
-        return {name: getattr(self, name) for name in ("threads", "micro_batches", "clip_norm", "memory_limit")} | {
+        plain = ("device", "threads", "micro_batches", "clip_norm", "memory_limit")
+        return {name: getattr(self, name) for name in plain} | {
             "trainable": self.trainable or None,
             "frozen": self.frozen or (),
             "outputs": self.outputs or (),

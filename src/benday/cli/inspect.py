@@ -4,18 +4,22 @@ from collections.abc import Iterator
 from typing import Any
 
 from benday.cli import options, terminal
+from benday.cli.groups import Plugins
 from benday.formats.onnx.document import Document
 from benday.importer.support import integer_arithmetic, unsupported_ops
 from benday.ir.network import Signature
 from benday.ir.types import is_float
-from benday.models.model import document_of, load
+from benday.models.loading import load
+from benday.models.model import document_of
 from benday.models.roles import select
 
 
 def inspect(
+    *,
     model_path: options.ModelArgument,
     trainable: options.Trainable = None,
     frozen: options.Frozen = None,
+    _plugins: Plugins,
     repair: options.Repair = True,
     as_json: options.Json = False,
 ) -> None:
@@ -56,7 +60,7 @@ def _facts(document: Document, trainable: list[str] | None, frozen: list[str]) -
         "outputs": described(document.outputs),
         "initializers": initializers,
         "repairs": document.repairs,
-        "cautions": [*document.cautions, *filter(None, [integer_arithmetic(document)])],
+        "cautions": [*document.cautions, *document.lost_gradients, *filter(None, [integer_arithmetic(document)])],
         "unsupported": {op_type: nodes for op_type, (_, nodes) in unsupported.items()},
         "reasons": {op_type: reason for op_type, (reason, _) in unsupported.items()},
     }

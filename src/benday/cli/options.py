@@ -22,10 +22,16 @@ def repeatable(metavar: str, help: str) -> Any:
 
 
 ModelArgument = Annotated[
-    str, typer.Argument(metavar="MODEL", help="An ONNX file, or hf://OWNER/REPO[@REVISION][/PATH].", show_default=False)
+    str,
+    typer.Argument(
+        metavar="MODEL",
+        help="An ONNX file, the folder of a checkpoint or an adapter, or hf://OWNER/REPO[@REVISION][/PATH].",
+        show_default=False,
+    ),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 Repair = Annotated[bool, typer.Option(help="Undo what exporters do to tied and equal weights.")]
+Device = Annotated[str, typer.Option(metavar="cpu|cuda[:N]", help="Where to run: this CPU, or an NVIDIA card.")]
 Threads = Annotated[int | None, typer.Option(min=1, help="Default: the cores that this process may use.")]
 Seed = Annotated[int, typer.Option(min=0, help="Decides the shuffling and the dropout masks.")]
 BatchSize = Annotated[
@@ -39,7 +45,12 @@ Trainable = Annotated[list[str] | None, repeatable("GLOB", "Train only these, su
 Frozen = Annotated[list[str] | None, repeatable("GLOB", "Do not train these.")]
 Outputs = Annotated[list[str] | None, repeatable("TENSOR", "A tensor to return.")]
 Precision = Annotated[PrecisionChoice, typer.Option(help="The type in which activations and their gradients are kept.")]
-Text = Annotated[str | None, typer.Option(metavar="COLUMN", help="The column of text. Default: the one called text.")]
+Text = Annotated[
+    list[str] | None, typer.Option(metavar="COLUMN", help="The column of text; twice for a pair. Default: text.")
+]
+Label = Annotated[
+    list[str] | None, typer.Option(metavar="COLUMN", help="Repeat it for several flags or amounts. Default: label.")
+]
 Tokenizer = Annotated[
     str | None,
     typer.Option(metavar="FILE|hf://REPO", help="A tokenizer.json. Default: the one in or beside the model."),

@@ -1,7 +1,5 @@
 """`benday plan`"""
 
-import re
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,28 +8,22 @@ import typer
 from numpy.typing import ArrayLike
 
 from benday.api import runner
-from benday.api.learner import Learner
-from benday.api.probing import types_in
+from benday.api.outline import Outline
 from benday.api.settings import TrainerSettings
-from benday.base.errors import InputError, suggest
+from benday.base.errors import InputError
 from benday.base.files import check_writable
 from benday.cli import options
-from benday.cli.groups import StepOptions
+from benday.cli.groups import CompilerOptions, StepOptions
+from benday.cli.shapes import Shapes, stand_in_batch, stand_in_labels
 from benday.cli.terminal import print_json, print_text
-from benday.ir.network import Signature
-from benday.ir.types import FLOAT32, INT64, Array, DType, Shape, is_float
-from benday.models.model import Model, document_of, load
-from benday.models.model import lora as with_lora
+from benday.ir.types import Array, is_float
+from benday.models.loading import load
+from benday.models.model import document_of
 from benday.report.plan import Plan
 from benday.tasks.named_losses import loss_named
-from benday.training.losses import ClassLoss, Loss
+from benday.training.recipe import SCALE
 
 SLOWEST_SHOWN = 25
-
-Shapes = Annotated[
-    list[str] | None,
-    typer.Option("--shape", metavar="INPUT=8x128", help="An input's shape. Others with the same axes follow it."),
-]
 
 
 def plan(
@@ -47,21 +39,24 @@ def plan(
     as_json: options.Json = False,
 ) -> None:
     """Show the memory that a training step needs, without running it."""
+    _refuse_idle_options(step, inference)
     if html:
         check_writable(html)
-    model, arguments = load(model_path, repair=repair), step.for_trainer()
-    model = with_lora(model, rank=step.lora, targets=step.lora_targets or None) if step.lora else model
+    model, arguments = step.adapted(load(model_path, repair=repair), is_blank=True), step.for_trainer()
     batch = stand_in_batch(model.inputs, shapes or [])
     coefficients: ArrayLike = ()
     if inference:
-        engine, request = runner.inference(model, step.outputs or None, arguments["patterns"], step.threads)
+        call = runner.inference(model, step.outputs or None, arguments["patterns"], step.machine)
     else:
         loss = loss_named(step.loss or "cross-entropy", document_of(model))
-        learner = Learner(model, loss, step.optimizer(), TrainerSettings(**arguments))
-        engine, request, coefficients = learner.engine, learner.step_request, learner.coefficients()
-        batch = _labels(model, loss, batch) | batch
-    result = engine.plan(request, batch)
-    timed = _timed_kernels(result, engine.profile(request, _made_up(batch), coefficients)) if profile else []
+        outline = Outline(model, loss, step.optimizer(), TrainerSettings(**arguments))
+        call, coefficients = outline.step, outline.grouping.coefficients(0)
+        batch = stand_in_labels(model, loss, batch) | batch
+    result, timed = call.plan(batch), []
+    if profile:
+        engine = call.engine(document_of(model))
+        engine.store.write(SCALE, 1)
+        timed = _timed_kernels(result, engine.profile(call.request, _made_up(batch), coefficients))
     explanations = {name: result.explain(name) for name in explain or ()}
     if html:
         result.save_html(html)
@@ -73,6 +68,16 @@ def plan(
         )
     else:
         print_text("\n\n".join([str(result), *explanations.values(), *([_profile_table(timed)] if profile else [])]))
+
+
+def _refuse_idle_options(step: StepOptions, inference: bool) -> None:
+    of_any_run = (*vars(CompilerOptions()), "lora", "lora_targets", "base_bits")  # those are part of the model
+    given = [name for name, usual in vars(StepOptions()).items() if getattr(step, name) not in (usual, [])]
+    if inference and (idle := [name for name in given if name not in of_any_run]):
+        flags = ", ".join(f"--{name.removesuffix('_name').replace('_', '-')}" for name in idle)
+        raise InputError(
+            f"--inference plans a run, and only a training step has a use for {flags}. Drop one or the other."
+        )
 
 
 def _made_up(batch: dict[str, Array]) -> dict[str, Array]:
@@ -100,37 +105,3 @@ def _profile_table(timed: list[dict[str, Any]]) -> str:
         share = f"{each['seconds'] * 1e3:9.3f} ms {each['seconds'] / total:6.1%}"
         lines.append(f"{share}  {each['number']:5}  {each['phase']:8}  {' + '.join(each['ops'])}  {each['name']}")
     return "\n".join(lines)
-
-
-def _zeros(shape: Shape, dtype: DType) -> Array:
-    try:
-        return np.broadcast_to(np.zeros((), dtype), shape)
-    except ValueError as error:
-        raise InputError(f"The shape {list(shape)} is larger than any memory. Choose a smaller one.") from error
-
-
-def stand_in_batch(inputs: Mapping[str, Signature], arguments: list[str]) -> dict[str, Array]:
-    given: dict[str, Shape] = {}
-    for argument in arguments:
-        name, _, extents = argument.rpartition("=")
-        if not re.fullmatch(r"\d+([x,]\d+)*|", extents.lower()) or not name:
-            raise InputError(f"--shape is {argument!r}. Write it like input_ids=8x128.")
-        if name not in inputs:
-            raise InputError(f"--shape names {name!r}, which is not an input. {suggest(name, inputs)}")
-        given[name] = tuple(map(int, re.findall(r"\d+", extents)))
-    symbols = {
-        d: n for name, shape in given.items() for d, n in zip(inputs[name].shape or (), shape, strict=False) if d
-    }
-    for name, signature in inputs.items():
-        if name not in given:
-            if signature.shape is None or any(not isinstance(d, int) and d not in symbols for d in signature.shape):
-                raise InputError(f"The input {name!r} is {signature}. Give its size, as in --shape {name}=8x128.")
-            given[name] = tuple(d if isinstance(d, int) else symbols[d or ""] for d in signature.shape)
-    return {name: _zeros(shape, inputs[name].dtype or FLOAT32) for name, shape in given.items()}
-
-
-def _labels(model: Model, loss: Loss | str, batch: dict[str, Array]) -> dict[str, Array]:
-    if not isinstance(loss, Loss):
-        return {}
-    shape, dtype = types_in(document_of(model), batch, [loss.tensor])[loss.tensor]
-    return {"labels": _zeros(shape[:-1], INT64) if isinstance(loss, ClassLoss) else _zeros(shape, dtype)}

@@ -15,8 +15,11 @@ from benday.cli import options, terminal
 from benday.cli.groups import CompilerOptions
 from benday.data.sheets import SHEET_SUFFIXES, write_sheet
 from benday.ir.types import Array
-from benday.models.model import load
-from benday.tasks.predicting import Prediction
+from benday.models.loading import load
+from benday.models.model import document_of
+from benday.tasks.description import Description
+from benday.tasks.pooling import EMBEDDING
+from benday.tasks.predicting import Prediction, fills_masks, for_embedding
 from benday.tasks.running import joined, run_batches
 
 
@@ -50,28 +53,41 @@ def run(
     if is_sheet and compiler.outputs:
         raise InputError(f"--outputs chooses tensors for a .npz file, and {str(output)!r} takes predictions. Drop one.")
     model, patterns = load(model_path), compiler.patterns()
-    prediction = Prediction(model, data, batch_size, text=text, tokenizer=tokenizer, encoding=encoding)
-    for note in prediction.notes:
-        terminal.say(f"note: {note}")
-    outputs = [prediction.output] if is_sheet else compiler.outputs or None
-    runner = Runner(model, outputs=outputs, patterns=patterns, threads=compiler.threads)
+    raw = list(model.outputs) if not fills_masks(model) and not Description.of(document_of(model)).name else []
+    if not compiler.outputs and not (is_sheet and fills_masks(model)):
+        model = for_embedding(model, data)
+    prediction = Prediction(
+        model, data, batch_size, compiler.machine, text=text, tokenizer=tokenizer, encoding=encoding
+    )
+    _tell(prediction.notes)
+    embeds = prediction.output == EMBEDDING and not compiler.outputs
+    outputs = prediction.outputs if is_sheet else [*raw, EMBEDDING] if embeds else compiler.outputs or None
+    runner = Runner(model, outputs=outputs, patterns=patterns, device=compiler.device, threads=compiler.threads)
     del model
     rows = len(prediction.dataset)
     with terminal.progress_bar() as bar:
         advance = partial(bar.advance, bar.add_task("Running", total=rows, note="rows"))
         if is_sheet:
             write_sheet(output, columns := prediction.columns(runner, advance))
+            rows = len(next(iter(columns.values())))  # a long sentence takes several of the dataset's
             shapes = {name: [rows] for name in columns}
         else:
             arrays = joined(run_batches(runner, prediction.dataset, prediction.batching, advance))
+            arrays |= {"embeddings": arrays[EMBEDDING] if EMBEDDING in raw else arrays.pop(EMBEDDING)} if embeds else {}
             _write_arrays(output, arrays)
             shapes = {name: list(array.shape) for name, array in arrays.items()}
+    _tell(prediction.notes)
     if as_json:
         terminal.print_json({"rows": rows, "outputs": shapes, "output": str(output)})
     else:
         counted = "one prediction" if rows == 1 else f"{rows:,} predictions"
         listed = counted if is_sheet else ", ".join(f"{name} {shape}" for name, shape in shapes.items())
         terminal.print_text(f"Wrote {output}: {listed}.")
+
+
+def _tell(notes: list[str]) -> None:
+    while notes:
+        terminal.say(f"note: {notes.pop(0)}")
 
 
 def _write_arrays(path: Path, arrays: dict[str, Array]) -> None:

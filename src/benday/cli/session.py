@@ -10,22 +10,17 @@ from typing import Any
 
 import typer
 
+from benday.base.platforms import WARNING_SIGNALS
 from benday.base.sizes import format_bytes
+from benday.cli.results import describe_metrics, detail_lines
 from benday.cli.terminal import notices, print_json, print_text, progress_bar, say
 from benday.tasks.fitting import Fit
-from benday.tasks.rescue import keeping_work
+from benday.tasks.rescue import SIGNALLED, keeping_work, noting_signals
 from benday.tasks.resuming import Progress
 
 SECONDS_BETWEEN_LOG_LINES = 30
 SECONDS_BETWEEN_CHECKPOINTS = 60
 MOST_NAMES_SHOWN = 2
-SIGNALLED = 128  # plus the signal's number is the exit status, as a shell would give
-
-
-def describe_metrics(metrics: dict[str, float]) -> str:
-    return ", ".join(
-        f"{key} {value:.2%}" if key == "accuracy" else f"{key} {value:.4f}" for key, value in metrics.items()
-    )
 
 
 def run_fit(fit: Fit, output: Path, as_json: bool, checkpoint: Path | None = None) -> None:
@@ -37,20 +32,24 @@ def run_fit(fit: Fit, output: Path, as_json: bool, checkpoint: Path | None = Non
         say(f"Resuming from {checkpoint}, after batch {fit.position:,}.")
     fit.check_data()
     _introduce(fit)
-    with _noting_signals() as signals, _telling_notes(), keeping_work(fit, output):
-        stopped_by = _run_with_progress(fit, progress, signals)
-        if progress:
-            progress.save()
-        if not stopped_by:
-            result = fit.finish(output)
-        elif not progress:
-            say(f"Interrupted after batch {fit.position:,}.")
-            raise typer.Exit(SIGNALLED + stopped_by)
-    if stopped_by:
-        say(f"Interrupted after batch {fit.position:,}. Run the same command to resume from {checkpoint}.")
-        raise typer.Exit(SIGNALLED + stopped_by)
-    if fit.is_leader:
-        _print_result(fit, result, as_json)
+    if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:  # as a script's background jobs start
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+    # Only here, since in a user's program native code may have handlers for these that Python cannot see.
+    with noting_signals(fit, *WARNING_SIGNALS):
+        with _telling_notes(), keeping_work(fit, output):
+            _run_with_progress(fit, progress)
+            if progress:
+                progress.save()
+            if not fit.stopped_by:
+                result = fit.finish(output)
+            elif not progress:
+                say(f"Interrupted after batch {fit.position:,}.")
+                raise typer.Exit(SIGNALLED + fit.stopped_by)
+        if fit.stopped_by:
+            say(f"Interrupted after batch {fit.position:,}. Run the same command to resume from {checkpoint}.")
+            raise typer.Exit(SIGNALLED + fit.stopped_by)
+        if fit.is_leader:
+            _print_result(fit, result, as_json)
 
 
 @contextmanager
@@ -80,30 +79,7 @@ def _introduce(fit: Fit) -> None:
         say(f"note: the model takes only batches of {batching.size}, so each pass leaves out the rows left over.")
 
 
-@contextmanager
-def _noting_signals() -> Iterator[list[int]]:
-    """A first Ctrl-C or SIGTERM is only noted, so that the run can stop between steps. A second acts as usual.
-
-    A hang-up often comes twice, so it is always noted, unless nohup has it ignored.
-    """
-    received: list[int] = []
-
-    def note(number: int, _: object) -> None:
-        received.append(number)
-        if number != signal.SIGHUP:
-            signal.signal(number, usual[number])
-
-    hang_up = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]
-    usual = {int(number): signal.signal(number, note) for number in (signal.SIGINT, signal.SIGTERM, *hang_up)}
-    try:
-        yield received
-    finally:
-        for number, handler in usual.items():
-            signal.signal(number, handler)
-
-
-def _run_with_progress(fit: Fit, progress: Progress | None, signals: list[int]) -> int:
-    """Returns the signal that stopped it, or zero."""
+def _run_with_progress(fit: Fit, progress: Progress | None) -> None:
     with progress_bar() as bar:
         task = bar.add_task("Training", total=fit.total_steps, completed=fit.position, note="compiling")
         logged = saved = time.monotonic()
@@ -115,18 +91,14 @@ def _run_with_progress(fit: Fit, progress: Progress | None, signals: list[int]) 
             if finished_epoch and (not fit.task.name or finished_epoch % every == 0 or fit.position == fit.total_steps):
                 held_out = f"; held-out {describe_metrics(fit.metrics)}" if fit.metrics else ""
                 say(f"Epoch {finished_epoch}: loss {fit.recent_loss:.4f}{held_out}")
+            elif not finished_epoch and fit.history and fit.history[-1][0] == fit.position:
+                say(f"Step {fit.position:,}: held-out {describe_metrics(fit.history[-1][1])}")
             elif not notices.is_terminal and now > logged + SECONDS_BETWEEN_LOG_LINES:
                 logged = now
                 say(f"Step {fit.position} of {fit.total_steps}: {note}, {bar.tasks[0].time_remaining or 0:.0f} s left")
-            stops, dues = zip(
-                *fit.of_all_ranks((max(signals, default=0), now > saved + SECONDS_BETWEEN_CHECKPOINTS)), strict=True
-            )
-            if any(stops) and fit.position < fit.total_steps:
-                return int(max(stops))
-            if progress and any(dues):
+            if progress and any(fit.of_all_ranks(now > saved + SECONDS_BETWEEN_CHECKPOINTS)):
                 progress.save()
                 saved = time.monotonic()
-    return 0
 
 
 def _print_result(fit: Fit, result: dict[str, Any], as_json: bool) -> None:
@@ -141,6 +113,9 @@ def _print_result(fit: Fit, result: dict[str, Any], as_json: bool) -> None:
         is_earlier = result.get("best_step", fit.position) != fit.position
         kept = f", after step {result['best_step']:,}, whose weights are kept" if is_earlier else ""
         lines.append(f"Held-out {describe_metrics(result['validation'])}{kept}.")
+        lines += [*detail_lines(result["validation"]), *result["cautions"]]
+    if result.get("stopped_early"):
+        lines.append(f"Stopped early, since {fit.patience} scores in a row were no better.")
     if result["skipped_steps"]:
         lines.append(f"Skipped {result['skipped_steps']:,} steps that overflowed.")
     curve = f", and its loss curve to {result['curve']}" if "curve" in result else ""

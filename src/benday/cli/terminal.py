@@ -17,6 +17,13 @@ class _Notices(Console):
         self.quiet = True
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())  # what is buffered would fail again at exit
 
+    def __exit__(self, *exception: Any) -> None:
+        """Here all is written, the progress bar too."""
+        try:
+            super().__exit__(*exception)
+        except OSError:  # a terminal that has hung up, or a log on a full disk
+            self.on_broken_pipe()
+
 
 # Names in models and files are text, never markup.
 notices = _Notices(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
@@ -29,10 +36,7 @@ def printable(text: object) -> str:
 
 
 def say(message: object) -> None:
-    try:
-        notices.print(printable(message))
-    except OSError:  # a terminal that has hung up, or a log on a full disk
-        notices.on_broken_pipe()
+    notices.print(printable(message))
 
 
 def print_text(result: object) -> None:

@@ -1,20 +1,37 @@
 """`benday train`"""
 
+import os
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from benday.base.errors import InputError
 from benday.base.files import check_writable
 from benday.cli import options, terminal
 from benday.cli.groups import StepOptions
 from benday.cli.session import run_fit
 from benday.cli.terminal import say
 from benday.distributed.replicas import import_mpi, replicas_of
-from benday.models.model import load
+from benday.models.exporting import check_output
+from benday.models.loading import load_for
+from benday.models.model import document_of
+from benday.models.pretrained.peft_writing import loading_advice
 from benday.tasks.finetuning import build_fit
 from benday.tasks.preparing import prepare
+from benday.tasks.resuming import precision_of, predates_class_weights, recorded_course
+
+
+class FormatChoice(StrEnum):
+    onnx = "onnx"
+    transformers = "transformers"
+    peft = "peft"
+
+
+class AugmentChoice(StrEnum):
+    flip = "flip"
+    crop = "crop"
 
 
 class ReplicasChoice(StrEnum):
@@ -27,11 +44,19 @@ def train(
     data: Annotated[
         Path,
         typer.Argument(
-            help="A CSV, TSV or JSON Lines file with the columns text (or numbers) and label; plain text; a folder "
-            "with a folder of images per class; or a .npz file with an array per model input, and labels."
+            help="A CSV, TSV or JSON Lines file with the columns text (or numbers, or images' paths) and label; plain "
+            "text; a folder with a folder of images per class; or a .npz file with an array per model input, and "
+            "labels."
         ),
     ],
-    output: Annotated[Path, typer.Option("--output", "-o", help="Where to write the trained ONNX model.")],
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", help="Where to write the result. Default: tuned.onnx, or the folder tuned."),
+    ] = None,
+    format: Annotated[
+        FormatChoice,
+        typer.Option(help="For a checkpoint also a folder that transformers loads, or one of adapters for PEFT."),
+    ] = FormatChoice.onnx,
     task: Annotated[
         options.TaskChoice | None,
         typer.Option(
@@ -40,12 +65,16 @@ def train(
         ),
     ] = None,
     text: options.Text = None,
-    label: Annotated[str | None, typer.Option(metavar="COLUMN", help="Default: the column called label.")] = None,
+    label: options.Label = None,
     tokenizer: options.Tokenizer = None,
     max_length: Annotated[
         int | None, typer.Option(min=4, help="Tokens per row. Default: up to 256, or 128 for language models.")
     ] = None,
     image_size: Annotated[int | None, typer.Option(min=4, help="Pixels a side. Default: the model's, or 224.")] = None,
+    augment: Annotated[
+        list[AugmentChoice] | None,
+        typer.Option(help="Mirror training images, or crop them, at random. Give it twice for both."),
+    ] = None,
     encoding: options.Encoding = None,
     epochs: Annotated[
         int | None, typer.Option(min=1, help="Passes over the data. Default: 1, or more for a task with little data.")
@@ -64,7 +93,12 @@ def train(
             help="Data to score after each epoch, or a share to hold out. Default: 0.1 for a task, else 0.",
         ),
     ] = None,
+    patience: Annotated[
+        int | None, typer.Option(min=1, help="Stop once this many held-out scores in a row are no better.")
+    ] = None,
+    class_weights: Annotated[bool, typer.Option(help="Let rare classes count for more in the loss.")] = True,
     step: StepOptions,
+    context: typer.Context,
     checkpoint: Annotated[
         Path | None,
         typer.Option(metavar="FILE", help="Save all state here as training goes; resume from it if it exists."),
@@ -79,25 +113,33 @@ def train(
     repair: options.Repair = True,
     as_json: options.Json = False,
 ) -> None:
-    """Train or fine-tune a model, and write the result as plain ONNX.
+    """Train or fine-tune a model, and write the result as plain ONNX, or for transformers or PEFT.
 
     \b
-    benday train hf://Xenova/all-MiniLM-L6-v2 reviews.csv --task classify -o tuned.onnx
-    benday train distilgpt2.onnx notes.txt --task lm --lora 8 --tokenizer hf://distilbert/distilgpt2 -o tuned.onnx
+    benday train hf://distilbert/distilbert-base-uncased reviews.csv --format transformers -o tuned
+    benday train hf://distilbert/distilgpt2 notes.txt --task lm --lora 8 --format peft -o adapter
     benday train resnet.onnx photos/ --task classify --memory-limit 1GiB -o tuned.onnx
     """
     communicator = import_mpi().COMM_WORLD if replicas else None
     ranks = replicas_of(communicator)
+    is_named, output = bool(output), output or Path("tuned.onnx" if format.value == "onnx" else "tuned")
     if ranks and ranks.rank:
         terminal.notices.quiet = True
     else:
-        check_writable(output, spared=filter(None, (data, validation, checkpoint, checkpoint and f"{checkpoint}.best")))
+        if not is_named and os.path.lexists(output):
+            raise InputError(f"{str(output)!r} exists already. Name another place with -o, or this one to replace it.")
+        needed = (data, validation, checkpoint, checkpoint and f"{checkpoint}.best")
+        check_output(output, format.value, spared=filter(None, needed))
         if checkpoint:
             check_writable(checkpoint, spared=[data, model_path])
     optimizer = step.optimizer(lr=lr, weight_decay=weight_decay)
     arguments = step.for_trainer() | {"replicas": communicator, "shard_optimizer": shard_optimizer}
+    course = recorded_course(checkpoint) if checkpoint else None
+    course = ranks.agree(course)[0] if ranks else course
+    if (source := context.get_parameter_source("precision")) and source.name == "DEFAULT":
+        arguments["precision"] = precision_of(course)
     job = prepare(
-        load(model_path, repair=repair),
+        load_for(model_path, format.value, repair),
         data,
         task=task and task.value,
         validation=validation,
@@ -110,10 +152,19 @@ def train(
         loss=step.loss,
         lora=step.lora,
         lora_targets=step.lora_targets,
+        base_bits=step.base_bits,
+        class_weights=class_weights and not predates_class_weights(course),
+        augment=[each.value for each in augment or ()],
         seed=seed,
+        device=step.device,
     )
-    for note in job.notes:
-        say(f"note: {note}")
-    fit = build_fit(job, epochs, steps, batch_size, lr, optimizer, arguments)
+    try:
+        fit = build_fit(job, epochs, steps, batch_size, lr, optimizer, arguments, patience)
+    finally:  # they may explain an error
+        for note in job.notes:
+            say(f"note: {note}")
+    fit.choose_format(format.value, output)
+    if format is FormatChoice.peft and (advice := loading_advice(document_of(job.model))):
+        say(f"note: {advice}")
     del job  # the trainer has its own copy of the weights
     run_fit(fit, output, as_json, checkpoint)

@@ -11,6 +11,8 @@ from benday.ir.types import FLOAT16, FLOAT64, Array, DType
 
 TRUTHS = {"true": "1", "false": "0"}
 INDEX_COLUMNS = ("", "id", "index", "unnamed: 0")
+#: Fewer rows may add up to the next by chance.
+FEWEST_SUMMED = 5
 
 
 def _form(decimal: str, thousands: str) -> re.Pattern[str]:
@@ -69,18 +71,32 @@ def numbers(table: Table, places: Sequence[int], dtype: DType = FLOAT64) -> Arra
     return matrix
 
 
-def feature_columns(table: Table, label: Wanted, width: int | None, notes: list[str]) -> list[int]:
+def require_no_total(table: Table, matrix: Array) -> None:
+    last, rest = matrix[-1], matrix[:-1]
+    is_sum = len(rest) >= FEWEST_SUMMED and np.allclose(last, rest.sum(0, FLOAT64), 1e-4, 0)
+    if is_sum and (last > rest.max(0)).any():
+        raise InputError(
+            f"Line {table.lines[-1]} of {table.name} is the total of the rows above. Remove it or, if it is an "
+            "example, move it up."
+        )
+
+
+def feature_columns(table: Table, labels: Sequence[Wanted], width: int | None, notes: list[str]) -> list[int]:
     """The places of a model's `width` inputs: all but the label, a row's id, and spare columns with no number."""
-    skipped = label.places(table.header)
-    if not skipped and all(map(is_number, table.header)):
-        raise InputError(f"{table.name} starts with numbers. Add a header row that names each column.")
+    skipped = [place for each in labels for place in each.places(table.header)]
     places = [place for place in range(len(table.header)) if place not in skipped]
     places = [place for place in places if table.header[place] or any(table.columns[place])]
     chosen = [place for place in places if table.header[place].lower() not in INDEX_COLUMNS]
     numeric = [p for p in chosen if any(is_number(TRUTHS.get(cell.lower(), cell)) for cell in table.columns[p])]
     chosen = numeric if width == len(numeric) else chosen
+    names, counted = [table.header[place] for place in chosen], list(map(str, range(len(chosen) + 1)))
+    is_numbered = chosen != places and names in (counted[:-1], counted[1:])  # as pandas does, beside its index
+    if not skipped and (
+        all(map(is_number, table.header)) or (names and all(map(is_number, names)) and not is_numbered)
+    ):
+        raise InputError(f"{table.name} starts with numbers. Add a header row that names each column.")
     if width not in (None, len(chosen)):
-        listed = f"{[table.header[place] for place in chosen]!r:.300}"
+        listed = f"{names!r:.300}"
         remedy = "Match them" if width != len(places) else "If the id or index is an input too, give it another name"
         raise InputError(f"The model takes {width} numbers, and {table.name} has {len(chosen)}: {listed}. {remedy}.")
     if chosen != places:

@@ -4,6 +4,7 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Sequence
+from itertools import islice
 
 import numpy as np
 
@@ -14,22 +15,33 @@ from benday.ir.types import Array
 MOST_CLASSES = 100_000
 #: So many different labels are taken for classes without a doubt.
 FEW_CLASSES = 20
-#: How tools write a missing value. Beside words, only the first two cannot be a class.
-MISSING = ("NaN", "#N/A", "nan", "NA", "N/A", "n/a", "null", "NULL", "None", "<NA>", "?", "-", ".", "Infinity", "inf")
-LIST = re.compile(r"""\[([-+\d\s.,e]*|["'\[{].*|(true|false|null)\b.*)\]|\{(["'].*)?\}""", re.DOTALL)
+SAMPLED_LABELS = 2000
+MOST_CLASSES_SHOWN = 12
+#: Where classes have so many rows on average, one with a single row stands out.
+USUAL_ROWS = 10
+#: How tools write a missing value. Among words, only these cannot be a class.
+MISSING = ("NaN", "<NA>", "\\N", "#N/A", "#VALUE!", "#REF!", "#NAME?", "#DIV/0!", "#NUM!", "#NULL!")
+#: In any letter case. Among numbers, these cannot be one either.
+MAYBE_MISSING = ("nan", "na", "n/a", "null", "none", "?", "-", ".", "infinity", "inf")
+UNLABELLED = ("-1", "-99", "-100", "-999", "-9999")
+LIST = re.compile(
+    r"""\[([-+\d\s.,e]*|["'\[{].*|(true|false|null)\b.*)\]|\{(["'].*)?\}|\((".*",?|'.*',?|\d+,( \d+,?)*)\)""", re.DOTALL
+)
 #: With a smaller share of the rows, -1 beside 0 and 1 marks rows that have no label.
 LEAST_NEGATIVE_SHARE = 0.1
 
 
 def _spelling(label: str) -> str:
-    """1, +1, 1.0 and 1,00 are one label."""
-    whole = re.fullmatch(r"\+?(-?\d+)([.,]0{1,2})?", label)
+    """1, +1, 1.0, 1,00 and NumPy's 1.000e+00 are one label. 1.000 may be a thousand."""
+    if re.fullmatch(r"-?\d\.\d+e\+0\d", label) and float(label).is_integer():
+        return str(int(float(label)))
+    whole = re.fullmatch(r"\+?(-?\d+)([.,](0{1,2}|0{4,}))?", label)
     return whole[1] if whole else label
 
 
 def label_key(label: str) -> str:
     """Letter case, spacing, the width of letters and a closing period make no other class."""
-    plain = " ".join(unicodedata.normalize("NFKC", label).casefold().split())
+    plain = " ".join(unicodedata.normalize("NFKC", re.sub("[\u200b\u200e\u200f\ufeff]", "", label)).casefold().split())
     return _spelling(re.sub(r"(?<=\w)\.$", "", plain))
 
 
@@ -42,11 +54,21 @@ def class_names(labels: Iterable[str]) -> list[str]:
     return [names[key] for key in order]
 
 
-def are_classes(labels: Iterable[str]) -> bool:
+def _is_joined(key: str, keys: Collection[str]) -> bool:
+    """Whether it lists other labels. Spaces part only numbers, and 3,5 is taken for a rating between two."""
+    parts = re.split(r"[,;|]|(?<=\d) (?=\d)", key)
+    is_amount = is_number(key) and (parts[-1] in ("5", "25", "50", "75") or len(parts[-1]) > 2 or " " in key)
+    return len(parts) > 1 and not is_amount and all(label_key(each) in keys for each in parts)
+
+
+def are_classes(labels: Sequence[str]) -> bool:
     """Words are, and fractions are not. Many whole numbers are if they count up from 0 or 1."""
+    first = set(map(label_key, islice(labels, SAMPLED_LABELS)))
+    if 2 * sum(is_number(key) and not re.fullmatch(r"-?\d+", key) for key in first) > SAMPLED_LABELS:
+        return False  # amounts seldom repeat, so a set of all would be large
     keys = set(map(label_key, set(labels)))
     words = {key for key in keys if not is_number(key)}
-    if any(not re.fullmatch(r"-?\d+", key) for key in keys - words):
+    if any(not re.fullmatch(r"-?\d+", key) and not _is_joined(key, keys) for key in keys - words):
         return 2 * len(words) >= len(keys)  # a few words among amounts are faults, which reading them will name
     if words and len(keys - words) <= max(FEW_CLASSES, len(words)):
         return True
@@ -58,27 +80,44 @@ def are_classes(labels: Iterable[str]) -> bool:
     return True
 
 
+def _may_be_missing(label: str) -> bool:
+    return label in MISSING or label.casefold() in MAYBE_MISSING
+
+
 def first_fault(labels: Sequence[str], known: Collection[str]) -> tuple[int, str] | None:
     """The row of a label that is no class, and what is wrong with it. Those `known` from an earlier tuning pass."""
     counts = Counter(labels)
     keys = set(map(label_key, counts))
     numeric = sum(map(is_number, keys))
     whole = {int(key) for key in keys if re.fullmatch(r"-?\d{1,9}", key)}
-    has_words = any(not is_number(label_key(each)) and each not in MISSING for each in counts)
+    has_words = any(not is_number(label_key(each)) and not _may_be_missing(each) for each in counts)
+    has_fractions = any("," in key and is_number(key) and not _is_joined(key, keys) for key in keys)
     for label in (each for each in counts if each not in known):
-        key, parts = label_key(label), re.split(r"[,;|]", label)
-        is_joined = len(parts) > 1 and not is_number(label) and all(label_key(each) in keys for each in parts)
-        if LIST.fullmatch(label) or is_joined:
-            return labels.index(label), f"holds several values, {label[:40]!r}. Give each row one label"
-        is_sign = max(whole, default=0) == 1 and counts[label] >= LEAST_NEGATIVE_SHARE * len(labels)
-        marks_none = key in ("-1", "-100") and len(whole) == len(keys) > 2 and sorted(whole)[1] >= 0
-        if (marks_none and not (is_sign and key == "-1")) or label in MISSING[
-            : None if numeric and not has_words else 2
-        ]:
+        key = label_key(label)
+        if LIST.fullmatch(label) or (_is_joined(key, keys) and not (has_fractions and is_number(key))):
+            return labels.index(
+                label
+            ), f"holds several values, {label[:40]!r}. Give each row one label, or give --task multi-label"
+        is_sign = key == "-1" and max(whole) == 1 and counts[label] >= LEAST_NEGATIVE_SHARE * len(labels)
+        marks_none = key in UNLABELLED and len(whole) == len(keys) > 2 and sorted(whole)[1] >= 0 and not is_sign
+        if marks_none or label in MISSING or (numeric and not has_words and _may_be_missing(label)):
             return labels.index(label), (
                 f"holds {label!r}, which marks a missing label. Remove such rows or, if it is a class, rename it"
             )
     return None
+
+
+def doubts_about(labels: Sequence[str], names: Collection[str]) -> list[str]:
+    """Notes on labels that may not mean what they were taken for."""
+    counts, by_key = Counter(labels), {label_key(name): name for name in names}
+    merged = [each for each in counts if _spelling(each) not in names and by_key.get(label_key(each)) in counts]
+    lone = [name for name in names if counts[name] == 1 and len(labels) >= USUAL_ROWS * len(names)]
+    doubts = {
+        "are each read as the other spelling": {each: by_key[label_key(each)] for each in merged},
+        "are read as classes. If they mark missing labels, remove those rows": [*filter(_may_be_missing, names)],
+        "have one row each. Look for a slip, a total or a second header": lone,
+    }
+    return [f"The labels {found!r:.200} {doubt}." for doubt, found in doubts.items() if found]
 
 
 def choose_classes(labels: Sequence[str], tuned: list[str], published: list[str], is_exact: bool) -> list[str]:
@@ -114,3 +153,8 @@ def numbered(labels: Sequence[str], names: Sequence[str], place_of: Callable[[in
         place = place_of(labels.index(label))
         raise InputError(f"The label {label!r} ({place}) is not in the training data. Mend or remove it.")
     return np.fromiter((numbers[label] for label in labels), np.int64, len(labels))
+
+
+def classes_note(names: Sequence[str], counts: Array) -> str:
+    listed = [f"{name} ({count:,})" for name, count in zip(names[:MOST_CLASSES_SHOWN], counts, strict=False)]
+    return f"{len(names):,} classes: {', '.join(listed)}{', ...' if len(listed) < len(names) else '.'}"

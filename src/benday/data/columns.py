@@ -1,7 +1,8 @@
 """A table's cells, packed. As objects, short ones would take thirty times the file's size."""
 
 import pickle
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
 from typing import Any
 
 CELLS_PER_CHUNK = 256
@@ -10,10 +11,13 @@ CELLS_PER_CHUNK = 256
 class Column(Sequence[str]):
     """Quick to go through in order. The pickles never leave the process."""
 
-    def __init__(self) -> None:
+    def __init__(self, cells: Iterable[str] = ()) -> None:
         self._chunks: list[bytes] = []
         self._length = 0
         self._last: tuple[int, Sequence[str]] = -1, ()
+        rest = iter(cells)
+        while chunk := list(islice(rest, CELLS_PER_CHUNK)):
+            self.extend(chunk)
 
     def extend(self, cells: Sequence[str]) -> None:
         """With a whole chunk, unless they are the last."""

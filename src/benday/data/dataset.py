@@ -4,7 +4,7 @@ import hashlib
 import os
 import zipfile
 import zlib
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -58,6 +58,14 @@ class Dataset:
     def batch(self, rows: Array) -> dict[str, Array]:
         return {key: array[rows] if array.ndim else array for key, array in self.arrays.items()}
 
+    def stream(self, batches: Iterable[Array]) -> Iterator[dict[str, Array]]:
+        """The `batch` of each of these rows."""
+        return map(self.batch, batches)
+
+    def in_epoch(self, seed: int, epoch: int) -> "Dataset":
+        """As that epoch of training sees it."""
+        return self
+
     def batches(self, size: int, shuffle: np.random.Generator | None = None, whole: bool = False) -> list[Array]:
         """The row numbers of each batch. The last is short, or left out if batches must be `whole`."""
         order = np.arange(len(self)) if shuffle is None else shuffle.permutation(len(self))
@@ -68,12 +76,12 @@ class Dataset:
         held = round(len(self) * fraction)
         if not 0 < held < len(self):
             raise InputError(f"Holding out {fraction} of {len(self)} rows leaves one side empty. Choose another share.")
-        order = np.random.default_rng(seed).permutation(len(self))
+        order = np.random.default_rng(seed).permutation(len(self)).astype(np.min_scalar_type(len(self)))
         if by_class:
             order = order[np.argsort(self.arrays["labels"][order], kind="stable")]
             counts = np.bincount(self.arrays["labels"])
-            shares_of_class = np.concatenate([(np.arange(count) + 0.5) / count for count in counts if count])
-            order = order[np.argsort(shares_of_class, kind="stable")]
+            shares_of_class = ((np.arange(count) + 0.5) / count for count in counts if count)
+            order = order[np.argsort(np.concatenate(list(shares_of_class)), kind="stable")]
         rest, held_out = (Dataset.batch(self, np.sort(rows)) for rows in (order[held:], order[:held]))
         return replace(self, arrays=rest), replace(self, name=f"the held-out part of {self.name}", arrays=held_out)
 
@@ -115,13 +123,14 @@ def read_dataset(path: Path, inputs: Mapping[str, Signature], extra: Iterable[st
                 name, as_numbers(name, stored[matches[0]]), inputs[name].dtype if name in inputs else None
             )
             _require_finite(name, array, path)
-
+            if name not in inputs and not array.ndim:
+                raise InputError(f"{name!r} in {str(path)!r} is a single number. Give it an entry for each row.")
             arrays[name] = array
     if not any(name in arrays for name in inputs):
         raise InputError(
             f"{str(path)!r} has the arrays {list(stored)}, but the model takes {list(inputs)}. Rename them."
         )
-    if unread := [key for key in stored if key.lower() not in map(str.lower, arrays)]:
+    if unread := [key for key in stored if key.lower() not in map(str.lower, (*arrays, "labels"))]:
         notes.append(f"Left out the arrays {unread} of {str(path)!r}, which the model does not take.")
     return Dataset(repr(str(path)), arrays)
 

@@ -13,7 +13,7 @@ AROUND_EXAMPLE = 15
 
 
 def read_text(path: Path, encoding: str | None, notes: list[str]) -> str:
-    """With every line ending in a line feed."""
+    """With every line ending in a line feed, and no byte order mark, of which joined files have several."""
     remedy = "Save it as UTF-8, or name its encoding, as in --encoding cp1250."
     try:
         content = path.read_bytes()
@@ -34,4 +34,4 @@ def read_text(path: Path, encoding: str | None, notes: list[str]) -> str:
         first = next((place for place, each in enumerate(text) if not each.isascii()), 0)
         example = text[max(first - AROUND_EXAMPLE, 0) : first + AROUND_EXAMPLE]
         notes.append(f"{str(path)!r} is not Unicode. As {found} it has {example!r}. If that is wrong, give --encoding.")
-    return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n").replace("\n\ufeff", "\n")

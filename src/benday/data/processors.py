@@ -12,7 +12,8 @@ import numpy as np
 
 Sides = tuple[int, int]
 
-NEAREST, BILINEAR, BICUBIC = 0, 2, 3  # as Pillow numbers them
+RESAMPLINGS = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")  # as Pillow numbers them
+BILINEAR, BICUBIC = 2, 3
 HALF = {"image_mean": 0.5, "image_std": 0.5}
 IMAGENET = {"image_mean": [0.485, 0.456, 0.406], "image_std": [0.229, 0.224, 0.225]}
 OPENAI = {"image_mean": [0.48145466, 0.4578275, 0.40821073], "image_std": [0.26862954, 0.26130258, 0.27577711]}
@@ -24,7 +25,7 @@ CROPPED = {**SHORTER, "do_center_crop": True}
 FAMILIES: dict[str, dict[str, Any]] = {
     "ViT": {**HALF, "resample": BILINEAR},
     "Beit": HALF,
-    "Siglip": HALF,
+    "Siglip": {**HALF, **SHORTER, "size": (224, 224)},
     "Pvt": IMAGENET,
     "Blip": {**OPENAI, "size": 384},
     "DeiT": {**HALF, "size": 256, "do_center_crop": True},
@@ -54,6 +55,8 @@ class Processing:
     mean: Any  # for each channel, or for all; None if nothing says
     deviation: Any
     reverses_channels: bool = False
+    rounds_crop: bool = False
+    keeps_ratio: bool = False
 
 
 def _sides(size: Any, is_square: bool = True) -> int | Sides:
@@ -96,14 +99,14 @@ def from_transformers(given: Mapping[str, Any]) -> Processing:
     family, own = _settings(given)
     resized = _sides(own["size"], own["default_to_square"])
     final = _both(_sides(own["crop_size"]) if own["do_center_crop"] else resized)
+    if family not in (None, "ConvNext") and isinstance(resized, int) and not own["do_center_crop"]:
+        raise ValueError("shortest_edge with no crop, which gives each image its own shape")
     if family == "ConvNext" and final[0] >= CONVNEXT_STRETCHED:
         resized = final
     elif own.get("crop_pct") and (family or not own["do_center_crop"]):
         resized = _enlarged(resized, own["crop_pct"])
     elif family == "Levit" and isinstance(resized, int):
         resized = int(256 / 224 * resized)
-    elif family and isinstance(resized, int) and not own["do_center_crop"]:
-        raise ValueError("shortest_edge with no crop, which gives each image its own shape")
     normalizes = own["do_normalize"] and family != "MobileViT"
     mean, deviation = (own["image_mean"], own["image_std"]) if normalizes else (0, 1)
     if own.get("rescale_offset") and own["do_rescale"]:
@@ -118,10 +121,13 @@ def from_transformers(given: Mapping[str, Any]) -> Processing:
 
 def from_timm(given: Mapping[str, Any]) -> Processing:
     """From the `pretrained_cfg` of its config.json."""
-    resamplings, mode = {"nearest": NEAREST, "bilinear": BILINEAR, "bicubic": BICUBIC}, given.get("crop_mode", "center")
-    if (interpolation := given.get("interpolation", "bilinear")) not in resamplings or mode not in ("center", "squash"):
+    interpolation, mode = given.get("interpolation") or "bicubic", given.get("crop_mode") or "center"
+    if interpolation not in RESAMPLINGS or mode not in ("center", "squash"):
         raise ValueError(f"interpolation: {interpolation}, crop_mode: {mode}")
-    final = _both(_sides(given.get("input_size", COMMON["size"])))
+    final = _both(_sides(given.get("input_size") or COMMON["size"]))
     resized = _enlarged(final, given.get("crop_pct") or 0.875)
-    resized = _both(resized) if mode == "squash" else resized
-    return Processing(resized, final, resamplings[interpolation], 1 / 255, given.get("mean"), given.get("std"))
+    resized, resample = _both(resized) if mode == "squash" else resized, RESAMPLINGS.index(interpolation)
+    mean, deviation = given.get("mean"), given.get("std")
+    return Processing(
+        resized, final, resample, 1 / 255, mean, deviation, rounds_crop=True, keeps_ratio=mode == "center"
+    )

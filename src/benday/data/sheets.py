@@ -18,6 +18,7 @@ FORMULA_STARTS = (*"=+-@", *"\uff1d\uff0b\uff0d\uff20")  # and their full-width 
 
 def _as_text(cell: Any) -> str:
     """A leading apostrophe keeps a spreadsheet from running a cell."""
+    cell = json.dumps(cell, ensure_ascii=False) if isinstance(cell, list) else cell
     text = f"{cell:.7g}" if isinstance(cell, float) else str(cell)
     is_risky = text.lstrip().startswith(FORMULA_STARTS) or text.startswith(("\t", "\r"))
     return f"'{text}" if is_risky and not is_number(text) else text

@@ -7,7 +7,7 @@ from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import islice
+from itertools import islice, starmap
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 #: A separator and a way of quoting. Many TSV files are written with no quoting, and their quotes are text.
 DIALECTS = [*((each, csv.QUOTE_MINIMAL) for each in ",\t;|"), ("\t", csv.QUOTE_NONE)]
 MOST_TITLE_ROWS = 30
+QUOTING = " Put each cell that holds a separator or a quote in double quotes."
 csv.field_size_limit(2**31 - 1)
 
 
@@ -95,13 +96,28 @@ class Table:
         return InputError(f"On line {self.lines[row]} of {self.name}, the column {self.header[place]!r} {problem}.")
 
 
-def read_table(path: Path, wanted: Sequence[Wanted], encoding: str | None, notes: list[str]) -> Table:
-    """The `wanted` columns tell the header from any title above it, and the separator from mere punctuation."""
+def read_table(
+    path: Path, wanted: Sequence[Wanted], encoding: str | None, notes: list[str], keeps_empty: bool = False
+) -> Table:
+    """The `wanted` columns tell the header from any title above it, and the separator from mere punctuation.
+
+    If it `keeps_empty`, a row that spells out its empty value, as in `""` or `{"text": null}`, counts.
+    """
     text, name = read_text(path, encoding, notes), repr(str(path))
-    table = _read_json(text, name) if path.suffix.lower() in JSON_SUFFIXES else _read_separated(text, name, wanted)
+    if path.suffix.lower() in JSON_SUFFIXES or re.match(r'\s*\{\s*"', text):
+        table = _read_json(text, name, keeps_empty)
+    else:
+        table = _read_separated(text, name, wanted, keeps_empty)
     if not table:
         raise InputError(f"{name} has no rows of data. Give it a header and a row for each example.")
     return table
+
+
+def starts_as_table(path: Path, wanted: Wanted, encoding: str | None) -> bool:
+    """Whether its first line has that column beside another, or as a key. Spreadsheets save tables as .txt too."""
+    line = next(filter(str.strip, _lines(read_text(path, encoding, []))), "").strip()
+    cells = re.findall(r'"([^"]*)"\s*:', line) if line.startswith("{") else re.split(r'"?[,\t;|]"?', line.strip('"'))
+    return cells != [line.strip('"')] and any(each.casefold() in map(str.casefold, wanted.names) for each in cells)
 
 
 def _lines(text: str) -> Iterator[str]:
@@ -109,13 +125,14 @@ def _lines(text: str) -> Iterator[str]:
     return (each[0] for each in re.finditer(r".+\n?|\n", text))
 
 
-def _records(text: str, separator: str, quoting: Any) -> Iterator[tuple[int, list[str] | None]]:
+def _records(text: str, separator: str, quoting: Any, keeps_empty: bool) -> Iterator[tuple[int, list[str] | None]]:
     """The rows that are not blank, each with its line. A row with broken quotes is None, and the last."""
-    reader = csv.reader(_lines(text), delimiter=separator, quoting=quoting, skipinitialspace=True, strict=True)
+    lines = (last := each for each in _lines(text))
+    reader = csv.reader(lines, delimiter=separator, quoting=quoting, skipinitialspace=True, strict=True)
     line = 1
     try:
         for cells in reader:
-            if any(stripped := [cell.strip() for cell in cells]):
+            if any(stripped := [cell.strip() for cell in cells]) or (keeps_empty and last.strip() == '""'):
                 yield line, stripped
             line = reader.line_num + 1
     except csv.Error:
@@ -129,12 +146,14 @@ def _width(cells: list[str] | None) -> int:
 class _Reading:
     """The file in one dialect."""
 
-    def __init__(self, text: str, name: str, wanted: Sequence[Wanted], separator: str, quoting: Any) -> None:
+    def __init__(
+        self, text: str, name: str, wanted: Sequence[Wanted], keeps_empty: bool, separator: str, quoting: Any
+    ) -> None:
         def merit(cells: list[str] | None) -> tuple[int, int]:
             found = sum(bool(each.places(cells or ())) for each in wanted)
             return found, 0 if wanted and found == len(wanted) else _width(cells)
 
-        self._records, self._quoting = partial(_records, text, separator, quoting), quoting
+        self._records, self._quoting = partial(_records, text, separator, quoting, keeps_empty), quoting
         first = [cells for _, cells in islice(self._records(), MOST_TITLE_ROWS)] or [None]
         start = max(range(len(first)), key=lambda i: merit(first[i]))
         self._header = first[start] or []
@@ -142,19 +161,24 @@ class _Reading:
         self.table = Table(name, self._header[: _width(self._header)], separator)
         self.fit = merit(self._header)[0], len(self.table.header)
         self.problem: str | None = None
-        self._is_doubtful = False
+        self._is_doubtful, self._keeps_empty = False, keeps_empty
 
     def _rows(self) -> Iterator[tuple[int, list[str]]]:
         name, width, header = self.table.name, len(self.table.header), list(map(str.casefold, self._header))
+        names = set(header) - {""}
+        may_repeat = not all(map(str.isdecimal, names)) and not (self._keeps_empty and width == 1)  # or it may be data
         for line, cells in islice(self._records(), self._start, None):
             if cells is None:
                 self.problem = f"The row on line {line} of {name} has a quote that is not closed, or not doubled."
+                self.problem += QUOTING
             elif len(cells) > width and _width(cells) > width:
                 self.problem = (
-                    self.problem or f"Line {line} of {name} has {_width(cells)} cells, and its header {width}."
+                    self.problem or f"Line {line} of {name} has {_width(cells)} cells, and its header {width}.{QUOTING}"
                 )
-            elif list(map(str.casefold, cells)) != header:  # as where files were joined
+            elif not may_repeat or set(folded := list(map(str.casefold, cells))) - {""} != names:
                 yield line, (cells + [""] * (width - len(cells)))[:width]
+            elif folded[:width] != header[:width]:  # files that were joined repeat their header
+                self.problem = f"Line {line} of {name} is a header with another order of columns. Give all rows one."
             if self._quoting == csv.QUOTE_NONE:  # a quoted cell of several lines would fall apart into short rows
                 self._is_doubtful |= len(cells or ()) < width
             elif self.table.separator == "\t":  # two stray quotes would join the rows between them into one cell
@@ -166,20 +190,20 @@ class _Reading:
         return not self.problem, not self._is_doubtful
 
 
-def _read_separated(text: str, name: str, wanted: Sequence[Wanted]) -> Table:
-    readings = (_Reading(text, name, wanted, *dialect) for dialect in DIALECTS)
-    best_fit = max(_Reading(text, name, wanted, *dialect).fit for dialect in DIALECTS)
+def _read_separated(text: str, name: str, wanted: Sequence[Wanted], keeps_empty: bool) -> Table:
+    in_dialect = partial(_Reading, text, name, wanted, keeps_empty)
+    readings, best_fit = starmap(in_dialect, DIALECTS), max(each.fit for each in starmap(in_dialect, DIALECTS))
     reading = max((each for each in readings if each.fit == best_fit), key=_Reading.read)
     for each in wanted if reading.table.header else ():
         reading.table.find(each)
     if reading.problem:
-        raise InputError(f"{reading.problem} Put each cell that holds a separator or a quote in double quotes.")
+        raise InputError(reading.problem)
     return reading.table
 
 
-def _items(text: str) -> Iterator[Any]:
+def _items(text: str, decoder: json.JSONDecoder) -> Iterator[Any]:
     """Those of a JSON array, one at a time."""
-    decoder, gap = json.JSONDecoder(), re.compile(r"\s*(.?)\s*").match
+    gap = re.compile(r"\s*(.?)\s*").match
     found, expected = gap(text), "["
     while found and found[1] == expected and not (expected == "[" and text.startswith("]", found.end())):
         item, end = decoder.raw_decode(text, found.end())
@@ -189,34 +213,36 @@ def _items(text: str) -> Iterator[Any]:
         raise json.JSONDecodeError("Expecting the end of the array", text, found.start(1))
 
 
-def _objects(text: str, name: str) -> Iterator[tuple[int, dict[str, Any]]]:
+def _objects(text: str, name: str, decoder: json.JSONDecoder) -> Iterator[tuple[int, Any]]:
     """An object on each line, or one array of objects, whose items then count as its lines."""
     line, content = 0, text
     try:
         if re.match(r"\s*\[", text):
-            yield from enumerate(_items(text), 1)
+            yield from enumerate(_items(text, decoder), 1)
             return
         for line, content in enumerate(_lines(text), 1):
             if content.strip():
-                yield line, json.loads(content)
+                yield line, decoder.decode(content)
     except (ValueError, RecursionError) as error:
         place = line or getattr(error, "lineno", 1)
-        raise InputError(f"Line {place} of {name} is not JSON: {content.strip()[:60]!r}. Mend or remove it.") from error
+        remedy = "Write an object on each line, or one array" if content.strip() == "{" else "Mend or remove it"
+        raise InputError(f"Line {place} of {name} is not JSON: {content.strip()[:60]!r}. {remedy}.") from error
 
 
-def _read_json(text: str, name: str) -> Table:
+def _read_json(text: str, name: str, keeps_empty: bool) -> Table:
     """It is parsed twice, so that its objects never exist all at once."""
     names: dict[str, str] = {}
-    for line, record in _objects(text, name):
-        if not isinstance(record, dict) or len({key.strip().casefold() for key in record}) < len(record):
+    for line, pairs in _objects(text, name, json.JSONDecoder(object_pairs_hook=tuple)):  # a dict would hide a repeat
+        if not isinstance(pairs, tuple) or len({key.strip().casefold() for key, _ in pairs}) < len(pairs):
             raise InputError(f"Line {line} of {name} is not an object with distinct keys. Write one for each example.")
-        names |= {key.strip().casefold(): key.strip() for key in record if key.strip().casefold() not in names}
+        names |= {key.strip().casefold(): key.strip() for key, _ in pairs if key.strip().casefold() not in names}
 
     def cells_of(record: dict[str, Any]) -> list[str]:
         values = {key.strip().casefold(): value for key, value in record.items()}
         return [_cleaned(each) if isinstance(each, str) else JsonCell(each) for each in map(values.get, names)]
 
-    rows = ((line, cells) for line, record in _objects(text, name) if any(cells := cells_of(record)))
+    records = _objects(text, name, json.JSONDecoder())
+    rows = ((line, cells) for line, record in records if any(cells := cells_of(record)) or (keeps_empty and record))
     return Table(name, list(names.values())).filled(rows)
 
 

@@ -2,17 +2,22 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection
-from dataclasses import dataclass, field
-from typing import ClassVar
+from dataclasses import dataclass, field, replace
+from typing import ClassVar, cast
 
 import numpy as np
 
+from benday.data.balancing import balanced
 from benday.data.dataset import Dataset
 from benday.data.feeding import Feeder
+from benday.data.packing import PackedRows
 from benday.data.tokens import TextSettings
 from benday.ir.types import INT64, Array
 
 TOKENS = "\0tokens"
+FIRST_LENGTHS = "\0first lengths"  # for pairs: the tokens of each first text
+TOKEN_LABELS = "\0token labels"  # `PackedRows` of one more than each token's label, or zero for none
+CAPACITY = "\0capacity"  # in a batch: how many tokens it is to be packed into
 IGNORED = -100
 #: Compiling a shape takes about as long as training a small encoder on this many tokens.
 TOKENS_PER_COMPILE = 4000
@@ -44,7 +49,7 @@ class Labeller(ABC):
 
 @dataclass
 class TextDataset(Dataset):
-    """Its ids are rows of any length under `TOKENS`, or a matrix under the model's own name for them."""
+    """Its ids are `PackedRows` under `TOKENS`, or a matrix under the model's own name for them."""
 
     feeder: Feeder
     settings: TextSettings | None
@@ -52,53 +57,110 @@ class TextDataset(Dataset):
     pads_left: bool = False
 
     edges: list[int] = field(default_factory=list)
+    capacities: list[int] = field(default_factory=list)  # of its batches, if they are packed
 
     @property
     def lengths(self) -> Array:
-        return np.array([max(len(row), 1) for row in self.arrays[TOKENS]])
+        return np.maximum(cast(PackedRows, self.arrays[TOKENS]).lengths, 1)
+
+    @property
+    def token_count(self) -> int:
+        return int(self.lengths.sum())
+
+    @property
+    def fixed_width(self) -> int | None:
+        """With no mask, padding changes a row's result, so every row must always get the same."""
+        is_free = (self.labeller and self.labeller.is_causal) or self.feeder.named("mask")
+        return self.settings.max_length if self.settings and (self.feeder.fixed_length or not is_free) else None
 
     def arrange(self, passes: float) -> None:
         if TOKENS in self.arrays and self.settings:
-            # With no mask, padding changes a row's result, so every row must always get the same.
-            is_free = (self.labeller and self.labeller.is_causal) or self.feeder.named("mask")
-            is_fixed = self.feeder.fixed_length or not is_free
-            self.edges = [self.settings.max_length] if is_fixed else choose_edges(self.lengths, passes)
+            self.edges = [self.fixed_width] if self.fixed_width else choose_edges(self.lengths, passes)
 
-    def _padded_length(self, longest: Array | int) -> Array:
+    @property
+    def can_pack(self) -> bool:
+        return type(self) is TextDataset and bool(self.edges) and not self.fixed_width and not self.pads_left
+
+    def packed(self, size: int, ranks: int, passes: float) -> "TextDataset":
+        """The same rows, padded to one length and to be packed. Each rank takes every so-manyth row of a batch."""
+        lengths = self.lengths
+        batches = [np.resize(each, min(size, len(self))) for each in balanced(np.arange(len(self)), lengths, size)]
+        sums = np.array([lengths[rows[rank::ranks]].sum() for rows in batches for rank in range(ranks)])
+        return replace(self, edges=[int(lengths.max())], capacities=choose_edges(np.maximum(sums, 1), passes))
+
+    def _capacity_for(self, lengths: Array) -> int:
+        """A single row, or an unusual choice of them, needs no more than it has when it is padded."""
+        fitting = (each for each in self.capacities if each >= lengths.sum())
+        padded = len(lengths) * self.edges[0]
+        return min(next(fitting, padded), padded)
+
+    def computed_tokens(self, size: int) -> int:
+        """In one pass, padding included."""
+        lengths = self.lengths
+        if self.capacities:
+            return sum(self._capacity_for(lengths[rows]) for rows in self.batches(size))
+        return sum(
+            len(rows) * sum(self.shape_at(int(self.edge_for(lengths[rows].max())))) for rows in self.batches(size)
+        )
+
+    def edge_for(self, longest: Array | int) -> Array:
         return np.asarray(np.take(self.edges, np.searchsorted(self.edges, longest)))
+
+    def shape_at(self, edge: int) -> tuple[int, ...]:
+        return (edge,)
 
     def batches(self, size: int, shuffle: np.random.Generator | None = None, whole: bool = False) -> list[Array]:
         """Unless they are shuffled, the longest come first."""
+        if self.capacities:
+            lengths = self.lengths
+            batches = balanced(np.concatenate(super().batches(size, shuffle, whole)), lengths, size)
+            batches.sort(key=lambda rows: -lengths[rows].sum())
+            return [batches[each] for each in shuffle.permutation(len(batches))] if shuffle else batches
         if len(self.edges) < 2:
             return super().batches(size, shuffle, whole)
         order = np.concatenate(super().batches(size, shuffle, whole))
-        order = order[np.argsort(-self._padded_length(self.lengths[order]), kind="stable")]
+        order = order[np.argsort(-self.edge_for(self.lengths[order]), kind="stable")]
         batches = [order[start : start + size] for start in range(0, len(order), size)]
         return [batches[each] for each in shuffle.permutation(len(batches))] if shuffle else batches
 
     def describe(self, size: int) -> list[str]:
         if not self.edges:
             return []
-        lengths = self.lengths
-        padded = sum(len(rows) * self._padded_length(lengths[rows].max()) for rows in self.batches(size))
-        listed = ", ".join(map(str, self.edges))
-        return [f"Batches are {listed} tokens long, and {1 - lengths.sum() / padded:.0%} of their tokens are padding."]
+        if self.capacities:
+            listed = " or ".join(map(str, self.capacities))
+            return [f"Rows are packed end to end, into batches of {listed} tokens."]
+        padding = 1 - self.token_count / self.computed_tokens(size)
+        listed = ", ".join(" + ".join(map(str, self.shape_at(each))) for each in self.edges)
+        return [f"Batches are {listed} tokens long, and {padding:.0%} of their tokens are padding."]
+
+    def padded(self, rows: PackedRows, width: int) -> tuple[Array, Array]:
+        """Their ids, and which of those are no padding."""
+        mask = np.arange(width) < rows.lengths[:, None]
+        mask = mask[:, ::-1] if self.pads_left else mask
+        ids = np.full(mask.shape, (self.settings and self.settings.special("pad")) or 0, INT64)
+        ids[mask] = np.concatenate([np.empty(0, INT64), *rows])
+        return ids, mask
 
     def batch(self, rows: Array) -> dict[str, Array]:
         given = super().batch(rows)
         if TOKENS in given:
-            lengths = np.array([len(row) for row in given[TOKENS]], INT64)
-            mask = np.arange(int(self._padded_length(lengths.max(initial=0)))) < lengths[:, None]
-            mask = mask[:, ::-1] if self.pads_left else mask
-
-            ids = np.full(mask.shape, (self.settings and self.settings.special("pad")) or 0, INT64)
-            ids[mask] = np.concatenate([np.empty(0, INT64), *given.pop(TOKENS)])
+            tokens = cast(PackedRows, given.pop(TOKENS))
+            ids, mask = self.padded(tokens, int(self.edge_for(tokens.lengths.max(initial=0))))
+            given |= {CAPACITY: np.array(self._capacity_for(np.maximum(tokens.lengths, 1)))} if self.capacities else {}
         else:
             ids = given.pop(self.feeder.ids)
             mask = given.get(self.feeder.named("mask") or "", np.ones_like(ids)) != 0
+        if TOKEN_LABELS in given:
+            given["labels"] = labels = np.zeros_like(ids)
+            labels[mask] = np.concatenate([np.empty(0, INT64), *given.pop(TOKEN_LABELS)])
+            labels[:] = np.where(labels, labels - 1, IGNORED)
         if self.labeller and "labels" not in given:
             ids, given["labels"] = self.labeller.label(ids, mask, rows)
         types = self.settings.types_of(ids) if self.settings and self.feeder.named("types") else np.zeros_like(ids)
+        if FIRST_LENGTHS in given and self.settings:
+            of_rows = map(self.settings.pair_types, mask.sum(1).tolist(), given.pop(FIRST_LENGTHS).tolist())
+            types = np.zeros_like(ids)
+            types[mask] = [each for row in of_rows for each in row]
         return self.feeder.inputs(ids, mask, types) | given
 
     def extreme_rows(self, ignored: Collection[int] = ()) -> list[int]:

@@ -1,6 +1,5 @@
 """From text to token ids."""
 
-import json
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -10,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from benday.base.errors import InputError
-from benday.base.extras import import_extra
+from benday.data.tokenizer import Frame, Tokenizer
 from benday.ir.types import INT32, Array
 
 #: The tokenizer's results take a hundred times the room of a text, so it is given about this many characters at a time.
@@ -41,24 +40,27 @@ class TextSettings:
     tokenizer: str  # the content of a tokenizer.json
     max_length: int
     column: str | None = None
+    second_column: str | None = None  # of a pair
     #: The id for each role of `SPELLINGS`. Older models have none, and were tuned with the first of those spellings.
+    #: A model that was tuned for seq2seq also has its decoder's "start".
     specials: dict[str, int | None] = field(default_factory=dict)
     pads_left: bool = False
     cuts_left: bool = False
+    chat: dict[str, Any] | None = None  # the fields of its `ChatTemplate`, if it was tuned with one
 
     def following(self, own: Mapping[str, Any], model: Mapping[str, Any]) -> "TextSettings":
         """With what the tokenizer's `own` settings and the model's say. Models look for their own id of padding."""
-        size, padding = self.vocabulary_size, json.loads(self.tokenizer).get("padding") or {}
+        size, padding = self.vocabulary_size, self._tokenizer.padding
 
         def token_for(role: str) -> int | None:
             name = own.get(FILE_NAMES[role])
             name = name.get("content") if isinstance(name, dict) else name
-            if (named := None if name is None else self._tokenizer.token_to_id(str(name))) is None and name:
+            if (named := None if name is None else self._tokenizer.id_of(str(name))) is None and name:
                 raise InputError(f"The tokenizer lacks {name!r}, its {FILE_NAMES[role]}. Give the model's own files.")
             numbered = model.get(f"{FILE_NAMES[role]}_id")
             numbered = numbered[0] if isinstance(numbered, list) and numbered else numbered
             said = [numbered, named, padding.get("pad_id")] if role == "pad" else [named, numbered]
-            spelled = [self._tokenizer.token_to_id(each) for each in SPELLINGS[role]]
+            spelled = [self._tokenizer.id_of(each) for each in SPELLINGS[role]]
             spelled.sort(key=lambda each: each not in self.special_ids)
             found = (each for each in (*said, *spelled) if isinstance(each, int) and 0 <= each < size)
             return next(found, None)
@@ -70,82 +72,110 @@ class TextSettings:
         return replace(self, specials=specials, pads_left=str(side).lower() == "left", cuts_left=is_cut_left)
 
     @cached_property
-    def _tokenizer(self) -> Any:
-        tokenizers = import_extra("tokenizers", "text", "Reading text", below_version=1)
-        try:
-            tokenizer = tokenizers.Tokenizer.from_str(self.tokenizer)
-        except Exception as error:  # it raises nothing narrower
-            raise InputError(f"The tokenizer cannot be read: {error}. Give a tokenizer.json as --tokenizer.") from error
-        tokenizer.no_padding()
-        return tokenizer
+    def _tokenizer(self) -> Tokenizer:
+        return Tokenizer(self.tokenizer)
 
     def types_of(self, ids: Array) -> Array:
         """Each token's type, as the tokenizer's template gives them to one text."""
-        body, by_id = self._types
-        types = np.full_like(ids, body)
-        for token, type in by_id.items():
+        types = np.full_like(ids, self._tokenizer.frame.body_type)
+        for token, type in self._tokenizer.frame.other_types.items():
             types[ids == token] = type
         return types
-
-    @cached_property
-    def _types(self) -> tuple[int, dict[int, int]]:
-        frame = self._encoded([self.spelled(self.vocabulary_size // 2)], with_specials=True)[0]
-        tokens = list(zip(frame.ids, frame.type_ids, frame.sequence_ids, strict=True))
-        body = next((type for _, type, sequence in tokens if sequence is not None), 0)
-        return body, {token: type for token, type, sequence in tokens if sequence is None and type != body}
 
     def special(self, role: str) -> int | None:
         if self.specials:
             return self.specials.get(role)
 
-        return next((int(n) for each in SPELLINGS[role] if (n := self._tokenizer.token_to_id(each)) is not None), None)
+        return next((int(n) for each in SPELLINGS[role] if (n := self._tokenizer.id_of(each)) is not None), None)
 
-    @cached_property
+    @property
     def special_ids(self) -> list[int]:
-        return [number for number, token in self._tokenizer.get_added_tokens_decoder().items() if token.special]
+        return self._tokenizer.special_ids
 
     @property
     def vocabulary_size(self) -> int:
-        return int(self._tokenizer.get_vocab_size())
+        return self._tokenizer.size
+
+    def ids_of(self, texts: Sequence[str]) -> list[list[int]]:
+        """Whole, and with no special token added."""
+        return list(self.each_ids_of(texts))
+
+    def each_ids_of(self, texts: Iterable[str]) -> Iterator[list[int]]:
+        return (ids for group in _groups(texts) for ids in self._tokenizer.ids_of(group))
+
+    @property
+    def frame(self) -> Frame:
+        return self._tokenizer.frame
 
     def spelled(self, token: int) -> str:
-        return str(self._tokenizer.decode([token], skip_special_tokens=False))
+        return self._tokenizer.spelled(token)
 
-    def _encoded(self, texts: Sequence[str], with_specials: bool) -> list[Any]:
-        try:
-            return list(self._tokenizer.encode_batch(texts, add_special_tokens=with_specials))
-        except Exception as error:  # it raises nothing narrower
-            raise InputError(f"The tokenizer fails on this text: {error}. Check that it fits the model.") from error
+    @property
+    def _room(self) -> int:
+        """For a text's own tokens, in a row."""
+        frame = self._tokenizer.frame
+        return max(self.max_length - len(frame.before) - len(frame.after), 1)
+
+    def _framed(self, ids: Iterable[int]) -> Array:
+        return np.array([*self._tokenizer.frame.before, *ids, *self._tokenizer.frame.after], INT32)
 
     def _enough_of(self, text: str, keep_end: bool) -> str:
         """A part that fills two rows. The cut is then too far from the first to change any of its tokens."""
         size = CHARACTERS_PER_TOKEN * self.max_length
         while size < len(text):
-            if len(self._encoded([part := text[-size:] if keep_end else text[:size]], True)[0].overflowing) > 1:
+            if len(self._tokenizer.ids_of([part := text[-size:] if keep_end else text[:size]])[0]) > 2 * self._room:
                 return part
             size *= 2
         return text
 
     def rows(self, texts: Sequence[str], keep_end: bool = False) -> tuple[list[Array], int]:
         """A row of ids for each text, and how many were cut off."""
-        keep_end = keep_end or self.cuts_left
-
-        self._tokenizer.enable_truncation(self.max_length, direction="left" if keep_end else "right")
+        keep_end, room = keep_end or self.cuts_left, self._room
         rows, cut = [], 0
         for group in _groups(self._enough_of(text, keep_end) for text in texts):
-            for encoding in self._encoded(group, with_specials=True):
-                rows.append(np.array(encoding.ids, INT32))
-                cut += bool(encoding.overflowing)
+            for ids in self._tokenizer.ids_of(group):
+                rows.append(self._framed(ids[-room:] if keep_end else ids[:room]))
+                cut += len(ids) > room
         return rows, cut
+
+    def pair_rows(self, firsts: Sequence[str], seconds: Sequence[str]) -> tuple[list[Array], list[int], int]:
+        """As `rows`, with the tokens that each first text has kept. The longer text of a pair is cut first."""
+        frame, rows, kept, cut = self._tokenizer.pair_frame, [], [], 0
+        room = max(self.max_length - sum(map(len, frame.ids)), 2)
+        for first, second in zip(self.each_ids_of(firsts), self.each_ids_of(seconds), strict=True):
+            half = (room + (len(first) > len(second))) // 2  # an odd token goes to the longer
+            own = min(len(first), max(half, room - len(second)))
+            other = min(len(second), room - own)
+            parts = (ids[len(ids) - n :] if self.cuts_left else ids[:n] for ids, n in ((first, own), (second, other)))
+            rows.append(np.array(frame.filled(*parts), INT32))
+            kept.append(own)
+            cut += len(first) + len(second) > room
+        return rows, kept, cut
+
+    @cached_property
+    def _space(self) -> str:
+        """What a word needs before it, to get the tokens that it has inside a sentence."""
+        joined, first, second = self._tokenizer.ids_of(["a a", "a", " a"])
+        return " " if joined != first * 2 and joined == first + second else ""
+
+    def word_rows(self, words: Sequence[str]) -> Iterator[tuple[Array, list[int]]]:
+        """Rows that hold all the words between them, each with the places at which its words start."""
+        ids, starts, lead = list[int](), list[int](), len(self._tokenizer.frame.before)
+        for pieces in self.ids_of([self._space + each for each in words]):
+            pieces = pieces[: self._room] or [self.special("pad") or 0]  # an invisible word needs a place too
+            if len(ids) + len(pieces) > self._room:
+                yield self._framed(ids), starts
+                ids, starts = [], []
+            starts.append(lead + len(ids))
+            ids += pieces
+        if starts:
+            yield self._framed(ids), starts
+
+    def pair_types(self, length: int, first: int) -> list[int]:
+        return self._tokenizer.pair_frame.types_for(length, first)
 
     def blocks(self, text: str) -> list[Array]:
         """A running text, cut into rows of the longest length. Each has the special tokens that any text gets."""
-        self._tokenizer.no_truncation()
         passages = re.findall(rf"(?s).{{1,{PASSAGE}}}\S{{0,200}}", text)  # each ends with a word
-        ids = np.concatenate([np.array(self._encoded([each], False)[0].ids, INT32) for each in passages or [""]])
-        frame = self._encoded([passages[0] if passages else ""], with_specials=True)[0]
-        own = [place for place, sequence in enumerate(frame.sequence_ids) if sequence is not None] or [0]
-        before, after = frame.ids[: own[0]], frame.ids[own[-1] + 1 :]
-        length = max(self.max_length - len(before) - len(after), 1)
-        pieces = (ids[start : start + length] for start in range(0, len(ids) - 1, length))
-        return [np.array([*before, *piece, *after], INT32) for piece in pieces]
+        ids = np.concatenate([np.array(self._tokenizer.ids_of([each])[0], INT32) for each in passages or [""]])
+        return [self._framed(ids[start : start + self._room]) for start in range(0, len(ids) - 1, self._room)]

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from types import TracebackType
-from typing import Any
+from typing import Any, NamedTuple
 
 from benday.base import errors
 from benday.base.system import default_threads
@@ -49,6 +49,10 @@ def replicas_of(communicator: object) -> "Replicas | None":
     return found
 
 
+class _Failed(NamedTuple):
+    outcome: str
+
+
 class Replicas:
     def __init__(self, communicator: Any) -> None:
         self._communicator, self._mpi = communicator, import_mpi()
@@ -59,6 +63,8 @@ class Replicas:
         sharing = sum(host == socket.gethostname() and bool(theirs & cores) for host, theirs in everyone)
         #: This rank's share of its machine.
         self.threads = default_threads(sharing)
+        #: Its number among the ranks on its machine.
+        self.local_rank = sum(host == socket.gethostname() for host, _ in everyone[: self.rank])
         self._report_exception = sys.excepthook
         sys.excepthook = self._abort
         atexit.register(self._leave)
@@ -93,6 +99,19 @@ class Replicas:
         except Exception as error:
             self.agree(failure=error)
         self.agree()
+
+    def fail_together(self, error: BaseException, outcome: str) -> str:
+        """Wait until all ranks have failed and called this, and return rank 0's `outcome`.
+
+        Those that have not failed yet do so at their next agreement. A rank that left at once could abort the job
+        while rank 0 is still saving its work.
+        """
+        while not self._is_broken:
+            answers = self._communicator.allgather(((type(error).__name__, str(error)), _Failed(outcome)))
+            self._is_broken = any(problem == DEPARTED for problem, _ in answers)
+            if all(isinstance(value, _Failed) for _, value in answers):
+                return str(answers[0][1].outcome)
+        return outcome
 
     def require_same(self, value: object, subject: str) -> None:
         values = self.agree(value)

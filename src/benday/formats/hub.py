@@ -20,10 +20,15 @@ COMPANIONS = (
     "config.json",
     "preprocessor_config.json",
     "processor_config.json",
+    "1_Pooling/config.json",
 )
+#: A tokenizer can be made of these.
+WORD_LISTS = ("vocab.txt", "vocab.json", "merges.txt", "added_tokens.json")
 ADDRESS = re.compile(
     r"(?:models/)?(?P<name>[^/@]+/[^/@]+)(?:@(?P<revision>refs/(?:pr|convert)/[^/]+|[^/]+))?(?:/(?P<file>.+))?"
 )
+#: Adapters name their bases as people did, and the hub still knows "gpt2".
+OLD_ADDRESS = re.compile(r"(?P<name>[^/@]+)(?:@(?P<revision>.+))?(?P<file>)")
 USUAL_NAMES = ("onnx/model.onnx", "model.onnx", "onnx/decoder_model.onnx", "decoder_model.onnx")
 DERIVED = re.compile(r"[._-](quant\w*|q\d\w*|q?u?int\d\w*|b?fp?16|bnb4|O\d)\.onnx$")
 
@@ -33,12 +38,13 @@ def is_on_hub(source: object) -> bool:
 
 
 class Repository:
-    def __init__(self, address: str) -> None:
+    def __init__(self, address: str, may_lack_owner: bool = False) -> None:
         path = address.removeprefix(SCHEME).strip("/")
-        if not (found := ADDRESS.fullmatch(path)) or {"", ".."}.intersection(re.split("[/@]", unquote(path))):
+        found = ADDRESS.fullmatch(path) or (may_lack_owner and OLD_ADDRESS.fullmatch(path))
+        if not found or {"", ".."}.intersection(re.split("[/@]", unquote(path))):
             raise InputError(f"{address!r} is not a hub address. Write it as hf://OWNER/REPO[@REVISION][/PATH].")
         self.address, self.name, self.file = address, found["name"], found["file"] or ""
-        self._revision = unquote(found["revision"] or "main")
+        self.revision = unquote(found["revision"] or "main")
         self._failure: Exception | None = None  # of the listing, after which only the cache is used
         self._hub: Any = import_extra("huggingface_hub", "hub", f"Loading {address}")
 
@@ -59,15 +65,19 @@ class Repository:
         """With no connection, those that earlier runs have fetched."""
         with self._explaining():
             try:
-                return list(self._hub.list_repo_files(self.name, revision=self._revision))
+                return list(self._hub.list_repo_files(self.name, revision=self.revision))
             except Exception as error:
                 cached = Path(self._hub.constants.HF_HUB_CACHE, f"models--{self.name.replace('/', '--')}")
-                reference = cached / "refs" / self._revision
-                root = cached / "snapshots" / (reference.read_text().strip() if reference.is_file() else self._revision)
+                reference = cached / "refs" / self.revision
+                root = cached / "snapshots" / (reference.read_text().strip() if reference.is_file() else self.revision)
                 if not (files := [each.relative_to(root).as_posix() for each in root.rglob("*") if each.is_file()]):
                     raise
                 self._failure = error
                 return files
+
+    @property
+    def is_unreachable(self) -> bool:
+        return bool(self.files and self._failure)
 
     def _lacking(self, subject: str, remedy: str) -> ModelError:
         if self._failure:
@@ -83,15 +93,23 @@ class Repository:
             raise self._lacking(f"no file {file!r}", suggest(file, self.files))
         with self._explaining():
             return Path(
-                self._hub.hf_hub_download(
-                    self.name, file, revision=self._revision, local_files_only=bool(self._failure)
-                )
+                self._hub.hf_hub_download(self.name, file, revision=self.revision, local_files_only=bool(self._failure))
             )
 
     def fetch_companions(self, folder: PurePosixPath) -> None:
-        for file in (str(each / name) for each in (folder, *folder.parents) for name in COMPANIONS):
+        places = (folder, *folder.parents)
+        has_tokenizer = any(str(each / "tokenizer.json") in self.files for each in places)
+        names = (*COMPANIONS, *(() if has_tokenizer else WORD_LISTS))
+        for file in (str(each / name) for each in places for name in names):
             if file in self.files:
                 self.fetch(file)
+
+    def has_model_file(self) -> bool:
+        files = self.files
+        try:
+            return self.model_file() in files
+        except ModelError:
+            return False
 
     def model_file(self) -> str:
         """The file that the address names, or else the float model in that folder."""
@@ -107,7 +125,7 @@ class Repository:
         if usual or len(plain) == 1:
             return folder + (usual or plain)[0]
         if not models:
-            raise self._lacking("no ONNX file", "Export one, or choose a repository that has.")
+            raise self._lacking("no ONNX file or model.safetensors", "Choose a repository that has one.")
         raise ModelError(
             f"{self.address} has {', '.join(plain or models)}. Name one, as in {self.address}/{(plain or models)[0]}."
         )

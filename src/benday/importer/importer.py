@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,14 +13,16 @@ from onnx import numpy_helper
 
 import benday.importer.converters  # noqa: F401  (fills the table)
 from benday.base.errors import MismatchError
+from benday.formats.onnx.assembly import own_node
 from benday.formats.onnx.functions import standard_body, standard_function
 from benday.formats.onnx.limits import check_constant
+from benday.formats.onnx.own_ops import CALL, own_op_named
 from benday.formats.onnx.protos import label_of, needed_nodes
-from benday.importer.node import TAKING_ANY_TYPE, OnnxNode, converter_for
+from benday.importer.node import CONVERTERS, TAKING_ANY_TYPE, OnnxNode, converter_for
 from benday.importer.priorities import read_priorities
 from benday.ir.graph import Graph, Tensor, ancestors, evaluate
 from benday.ir.network import Mode, ValuesNeededError
-from benday.ir.types import SUPPORTED, UINT64, Array, RuleError, is_float
+from benday.ir.types import SUPPORTED, UINT64, Array, RuleError, is_float, require
 from benday.ops.random import derive_key
 
 MALFORMED = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, onnx.shape_inference.InferenceError)
@@ -175,13 +177,19 @@ def _expand(node: OnnxNode) -> list[Tensor | None]:
 def convert_op(graph: Graph, op_type: str, inputs: list[Tensor | None], attributes: Mapping[str, Any]) -> Tensor:
     """The first output of one op, as the newest ONNX defines it, or as the graph does if only that form fits."""
     opset = onnx.defs.onnx_opset_version()
+
+    def absent(*_: str) -> Tensor:
+        raise RuleError("it needs the rest of the model")
+
+    importer = Importer(graph, {"": opset}, Mode("evaluate"), absent, absent)
+    if own := own_op_named(op_type, attributes.get("domain")):
+        call = own_node(own, {name: each for name, each in attributes.items() if name not in ("domain", CALL)})
+        return _first(CONVERTERS[own.domain, own.name](OnnxNode(importer, call, inputs)))
+    require("domain" not in attributes, f"there is no op {op_type!r} in the domain {attributes.get('domain')!r}")
     schema = onnx.defs.get_schema(op_type) if onnx.defs.has(op_type) and op_type != "Dropout" else None
     formals = [formal.name for formal in schema.inputs] if schema else []
     if schema is None or not attributes.keys() <= {*schema.attributes, *formals}:
         return graph.emit(op_type, *filter(None, inputs), **attributes)
-
-    def absent(*_: str) -> Tensor:
-        raise RuleError("it needs the rest of the model")
 
     named = [graph.constant(attributes[name]) if name in attributes else None for name in formals[len(inputs) :]]
     operands = [*inputs, *named]
@@ -190,9 +198,12 @@ def convert_op(graph: Graph, op_type: str, inputs: list[Tensor | None], attribut
     proto.output.append(op_type)
     for name in attributes.keys() & schema.attributes.keys() if converter is _expand else ():
         proto.attribute.append(onnx.helper.make_attribute(name, attributes[name]))
-    node = OnnxNode(Importer(graph, {"": opset}, Mode("evaluate"), absent, absent), proto, operands)
+    node = OnnxNode(importer, proto, operands)
     node.attributes |= attributes
     if not isinstance(node.get("to", 0), int):
         node.attributes["to"] = onnx.helper.np_dtype_to_tensor_dtype(np.dtype(node["to"]))
-    converted = converter(node)
+    return _first(converter(node))
+
+
+def _first(converted: Tensor | Sequence[Tensor | None]) -> Tensor:
     return converted if isinstance(converted, Tensor) else next(filter(None, converted))

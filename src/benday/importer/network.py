@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 
 from benday.formats.onnx.document import Document
+from benday.formats.onnx.own_functions import uses_own_ops
 from benday.formats.onnx.protos import needed_nodes, opsets_of, read_names
 from benday.importer.importer import Importer
 from benday.ir.arrays import digest_of_arrays
@@ -32,6 +33,10 @@ class OnnxNetwork:
         return hashlib.sha256(skeleton).hexdigest() + digest_of_arrays(
             map(self.constants.__getitem__, sorted(self.constants))
         )
+
+    @property
+    def uses_own_ops(self) -> bool:
+        return uses_own_ops(self._document)
 
     def dependents(self, names: Iterable[str]) -> set[str]:
         found = set(names)

@@ -94,12 +94,32 @@ class OnnxNode:
         self.attributes = defaults_of(op_type, opset, "") | self.attributes
         return self
 
+    def standing_for(self, op_type: str, opset: int, inputs: Sequence[Tensor | None]) -> OnnxNode:
+        """A node of another op, with these attributes and outputs, for that op's converter."""
+        proto = onnx.NodeProto()
+        proto.CopyFrom(self.proto)
+        proto.op_type = op_type
+        node = OnnxNode(self.importer, proto, list(inputs))
+        node.opset = opset
+        return node.default_as(op_type, opset)
+
+    def require_usual(self, **usual: Any) -> None:
+        """Refuse other values of attributes that are not implemented."""
+        for name, value in usual.items():
+            require(self.get(name, value) == value, f"{name}={self.get(name)!r} is not supported")
+
+    def require_absent(self, first: int, *names: str) -> None:
+        """Refuse the inputs from position `first` on, which are not implemented."""
+        for position in filter(self.optional, range(first, len(self.inputs))):
+            name = names[position - first] if position - first < len(names) else position
+            raise RuleError(f"its input {name} is not supported")
+
 
 Converter = Callable[[OnnxNode], Tensor | Sequence[Tensor | None]]
 CONVERTERS: dict[tuple[str, str], Converter] = {}
 #: Those that are also given constants of types which kernels lack.
 TAKING_ANY_TYPE: set[Converter] = set()
-MICROSOFT = "com.microsoft"
+MICROSOFT, TABULAR = "com.microsoft", "ai.onnx.ml"
 
 _Converter = TypeVar("_Converter", bound=Converter)
 

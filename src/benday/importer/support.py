@@ -10,7 +10,7 @@ from benday.formats.onnx.document import Document
 from benday.formats.onnx.functions import standard_function
 from benday.formats.onnx.protos import all_nodes, label_of, needed_nodes, opsets_of, read_names, signature_of, subgraphs
 from benday.importer.converters.selections import DECIDED_BY
-from benday.importer.node import converter_for
+from benday.importer.node import TABULAR, converter_for
 from benday.ir.types import SUPPORTED
 
 DATA_DEPENDENT = "its shape depends on data"
@@ -18,13 +18,32 @@ SEQUENCES = "sequences and optional values are not supported"
 #: These compute on integers, so no gradient reaches what comes before them.
 INTEGER_OPS = {"DynamicQuantizeLinear", "MatMulInteger", "ConvInteger", "QLinearMatMul", "QLinearConv"}
 INTEGER_OPS |= {"DynamicQuantizeMatMul", "MatMulIntegerToFloat", "DynamicQuantizeLSTM", "QAttention", "QGemm"}
+INTEGER_OPS |= {f"QLinear{each}" for each in ("Add", "Mul", "Sigmoid", "LeakyRelu", "Softmax", "Concat", "Where")}
+INTEGER_OPS |= {"QLinearAveragePool", "QLinearGlobalAveragePool", "QEmbedLayerNormalization"}
+#: Loading spells these forms of ai.onnx.ml's models in standard ops, so a node that is left has another.
+LINEAR_FORMS = {
+    "LinearClassifier": "with intercepts for each class, and the post_transform NONE, SOFTMAX or LOGISTIC",
+    "LinearRegressor": "with no post_transform",
+    "SVMClassifier": "with support_vectors, the kernel_type LINEAR, two classes, and no prob_a or post_transform",
+    "SVMRegressor": "with support_vectors, the kernel_type LINEAR, and no one_class or post_transform",
+}
 USE_FLOAT_TWIN = "Train its float twin, usually model.onnx beside it, and quantize the result."
+
+
+def is_built_in_domain(domain: str) -> bool:
+    return domain in ("", "ai.onnx") or domain.startswith(("ai.onnx.", "com.microsoft"))
+
+
+def is_standard(op_type: str) -> bool:
+    return bool(onnx.defs.has(op_type))
 
 
 def refusal(op_type: str, domain: str, opsets: Mapping[str, int]) -> str | None:
     """Why the op never runs, if that is so."""
     if converter_for(domain, op_type):
         return None
+    if domain == TABULAR and op_type in LINEAR_FORMS:
+        return f"it is implemented only in the main graph, {LINEAR_FORMS[op_type]}"
     if "Sequence" in op_type or "Optional" in op_type:
         return SEQUENCES
     if op_type.startswith(("String", "Regex")) or op_type == "TfIdfVectorizer":
@@ -33,6 +52,8 @@ def refusal(op_type: str, domain: str, opsets: Mapping[str, int]) -> str | None:
         return DATA_DEPENDENT
     if standard_function(op_type, opsets.get(domain, 0), domain):
         return None
+    if not is_built_in_domain(domain):
+        return "it is not implemented; define it with define_op, in a file for --plugin on the command line"
     return "it is not implemented" if onnx.defs.has(op_type, domain) or domain else "ONNX has no such op"
 
 

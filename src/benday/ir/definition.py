@@ -53,6 +53,8 @@ class Definition:
     holds_operands = False
     #: Its decomposition pads an operand. That copy is stored in the operand's own type.
     pads_operands = False
+    #: Whether a small one of constants may become a constant.
+    can_fold = True
     #: Whether two equal ones may become one.
     can_merge = True
     #: Whether the backward pass may compute it again instead of keeping its output.

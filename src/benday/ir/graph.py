@@ -272,7 +272,7 @@ class Graph:
             return False
         if op.definition.folds_for_free(op):
             return True
-        is_small = all(tensor.size <= FOLDING_LIMIT for tensor in op.outputs)
+        is_small = op.definition.can_fold and all(tensor.size <= FOLDING_LIMIT for tensor in op.outputs)
         return is_small and all(tensor.size <= LARGEST_FOLDED_OPERAND for tensor in op.inputs)
 
     @contextmanager

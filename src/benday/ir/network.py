@@ -23,6 +23,8 @@ class Signature(NamedTuple):
 
 #: The input by which a merged decoder of the hub chooses between two graphs with different shapes.
 CACHE_SWITCH = "use_cache_branch"
+#: Before the name of an input that is carried from call to call, it names the output that takes its place.
+NEXT = "next:"
 BatchNorm = Literal["file", "train", "frozen"]
 
 

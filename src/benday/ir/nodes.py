@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple, Self
@@ -31,6 +32,11 @@ class Failure(NamedTuple):
     template: str
     shape: Shape = ()
     is_non_finite: bool = False
+
+    @property
+    def general(self) -> str:
+        """For whoever has neither the value nor the place."""
+        return re.sub(r"the value {value:[^}]*}{at}", "a bad value", self.template).format(value="not finite")
 
     def error(self, position: int, value: float) -> Error:
         place = [int(each) for each in np.unravel_index(position, self.shape)] if self.shape else []
@@ -92,6 +98,14 @@ class Take(Pointwise):
 @dataclass(eq=False, slots=True)
 class Product(Pointwise):
     """The sum of left * right over the axes that follow the domain's."""
+
+
+@dataclass(eq=False, slots=True)
+class BlockProduct(Product):
+    """Its right operand is an index into a matrix of `ops/quantized.py`, whose tables are the further reads."""
+
+    bits: int
+    block: int
 
 
 @dataclass(eq=False, slots=True)

@@ -1,5 +1,6 @@
 """All that the passes know about the machine that a plan is for."""
 
+import math
 from dataclasses import dataclass
 
 from benday.ir.types import DType
@@ -43,6 +44,25 @@ class Target:
     most_head_chunk_rows: int
 
     #: Below these, Winograd's transforms of the tiles, or of the filters, cost more than its products save.
-    fewest_winograd_channels: int
+    fewest_winograd_channels: float
     fewest_winograd_tiles: int
     shortest_winograd_side: int
+
+    #: Whether a product of a few rows, or of one, has a kernel that reads the other operand once and packs nothing.
+    has_thin_products: bool = False
+    #: A product with a small result is summed in parts at least so deep, which together have at most so many elements.
+    shortest_product_part: float = math.inf
+    most_product_part_elements: int = 0
+    #: A convolution's groups are joined until they have so many output channels.
+    narrowest_group: int = 1
+    #: Its products copy an operand into panels of so many columns. If set, a loop lays a fixed one out so beforehand,
+    #: unless the other operand has more than so many rows, which make up for the copy.
+    panel_columns: int = 0
+    most_rows_for_panels: int = 0
+    #: Whether its products can read a matrix that is stored in blocks of 4 or 8 bits.
+    decodes_blocks: bool = False
+    #: Whether the kernels of its whole ops can write a result over an operand.
+    whole_ops_overwrite: bool = True
+    #: A product of plain matrices with so many multiplications, and no shorter side, goes unfused to a library.
+    fewest_library_multiplies: float = math.inf
+    shortest_library_side: int = 1

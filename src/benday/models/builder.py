@@ -13,12 +13,13 @@ from numpy.typing import ArrayLike, DTypeLike
 from benday.base.errors import InputError
 from benday.formats.onnx.assembly import Assembler
 from benday.formats.onnx.document import Role
-from benday.ir.network import Dimension
-from benday.ir.types import DType, is_float
+from benday.formats.onnx.own_ops import Body
+from benday.ir.network import Dimension, Signature
+from benday.ir.types import FLOAT32, Array, DType, is_float
 from benday.models.model import Model, document_of
 
 
-def _operator(op_type: str, reflected: bool = False) -> Callable[[Symbol, Any], Any]:
+def _operator(op_type: str, reflected: bool = False) -> Callable[[Symbol, Any], Symbol]:
     return lambda self, other: self.builder._add_node(op_type, *((other, self) if reflected else (self, other)))
 
 
@@ -72,7 +73,8 @@ class Builder:
 
     `builder.op.TYPE(*inputs, name=None, outputs=None, **attributes)` adds any ONNX op. An input may be a tensor, a
     number, a list, an array or None, and may be given by its name in the specification, so `axes=[1]` works at every
-    opset. `name` names the output, or is a list of names; `outputs` says how many there are.
+    opset. `name` names the output, or is a list of names; `outputs` says how many there are. It also adds the
+    ops of `define_op`, and `domain` chooses one whose name is taken.
     """
 
     def __init__(self, model: Model | None = None, *, opset: int | None = None) -> None:
@@ -124,3 +126,24 @@ class Builder:
             Symbol(self, name) for name in self._assembler.add_node(op_type, *map(plain, operands), **named)
         )
         return symbols[0] if len(symbols) == 1 else symbols
+
+
+def stored_weight(builder: Builder, name: str, array: Array, role: Role) -> Symbol:
+    """A float32 tensor that stays where it lies, even in 16 bits."""
+    builder._assembler.add_initializer(name, array, role, is_narrow=array.dtype != FLOAT32)
+    return Symbol(builder, name)
+
+
+def traced(
+    function: Callable[[Builder, Sequence[Symbol | None]], Sequence[Symbol | None]],
+    operands: Sequence[Signature | None],
+    opset: int | None,
+) -> Body:
+    """What the function builds from tensors of those types."""
+    builder = Builder(opset=opset)
+    names = [f"input_{position}" if each else "" for position, each in enumerate(operands)]
+    for name, signature in zip(names, operands, strict=True):
+        if signature:
+            builder._assembler.add_operand(name, signature)
+    results = function(builder, [Symbol(builder, name) if name else None for name in names])
+    return builder._assembler.as_body(names, [builder._own(each) if each else "" for each in results])

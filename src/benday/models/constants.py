@@ -10,6 +10,7 @@ import numpy as np
 
 from benday.formats.onnx.document import Document
 from benday.formats.onnx.nodes import FileNode
+from benday.importer.support import INTEGER_OPS
 from benday.ir.types import FLOAT16, FLOAT64, Array, is_float
 
 Use = tuple[FileNode, int]
@@ -24,11 +25,19 @@ TAKING_CONSTANTS = ("Max", "Min", "Clip", "Where", "Pow", "Mod")
 FROM_CONSTANT_NODE = re.compile(r"/(.*/)?Constant(OfShape)?(_\d+)?_output_0|ortshared_.*")
 #: The names that tools give to numbers which no module holds.
 UNNAMED = re.compile(r"const|^val_|^onnx::|^/|^_?\d+$|/[xy]:0$", re.IGNORECASE)
+STATISTIC = re.compile(r"(.*[._])?(mean|std)")
 WAVE_ROWS, FEWEST_WAVE_ROWS = 64, 5
 
 
 def is_layer_weight(uses: Sequence[Use]) -> bool:
     return any(position in WEIGHTS.get(node.op_type, ()) for node, position in uses)
+
+
+def is_plain_product(node: FileNode) -> bool:
+    """Whether it multiplies the rows of its first input by its second."""
+    if node.op_type == "FusedMatMul":
+        return not any(map(node.attribute, ("transA", "transBatchA", "transBatchB")))
+    return node.op_type in ("MatMul", "Gemm") and not node.domain
 
 
 def _holds_mask(array: Array) -> bool:
@@ -62,6 +71,7 @@ def _holds_waves(array: Array) -> bool:
 class Constants:
     def __init__(self, document: Document, uses: Mapping[str, Sequence[Use]]) -> None:
         self._arrays, self._uses = document.arrays, uses
+        self._is_from_sklearn = document.producer == "skl2onnx"
         self._producers = {name: node for node in document.all_nodes for name in node.outputs}
 
     def reason(self, name: str) -> str | None:
@@ -73,6 +83,12 @@ class Constants:
             return "an optimizer made it from a Constant node"
         if uses and all(map(self._scales_integers, uses)):
             return "it scales a quantized weight"
+        if uses and all(node.op_type in INTEGER_OPS for node, _ in uses):
+            return "only ops that compute on integers read it"
+        if self._is_from_sklearn:
+            return None if any(map(self._is_bias, uses)) else "scikit-learn's layers have only a weight and a bias"
+        if STATISTIC.fullmatch(name) and all(node.op_type in ("Sub", "Div") and position for node, position in uses):
+            return "it is a statistic that values are standardized with"
         if _holds_waves(array):
             return "it is a table of sines and cosines"
         is_table = any(node.op_type == "Gather" and not position for node, position in uses) and array.ndim == 2
@@ -88,11 +104,19 @@ class Constants:
 
     def _scales_integers(self, use: Use) -> bool:
         node = self._operand_beside(use) if use[0].op_type == "Mul" else None
+        if node and node.op_type == "DynamicQuantizeLinear":  # the weight's scale times the activations'
+            return True
         while node and node.op_type in ("Cast", "Sub", "Reshape"):
             if (source := self._arrays.get(node.inputs[0])) is not None:
                 return not is_float(source.dtype) and source.size > 1
             node = self._producers.get(node.inputs[0])
         return False
+
+    def _is_bias(self, use: Use) -> bool:
+        if use[0].op_type != "Add":
+            return use[0].op_type in WEIGHTS
+        layer = self._operand_beside(use)
+        return layer is not None and layer.op_type in WEIGHTS
 
     def _is_single_parameter(self, name: str, uses: Sequence[Use]) -> bool:
         """The bias or slope of a layer with one output, or a gate that has one reader and a name of its own."""

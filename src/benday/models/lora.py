@@ -1,27 +1,25 @@
 """Low-rank adapters: adding them to a model's linear layers, and merging them back."""
 
-import fnmatch
 import math
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import asdict, dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
 from benday.base.arguments import positive_number, whole_number
-from benday.base.errors import InputError, ModelError, suggest
+from benday.base.errors import InputError, ModelError
 from benday.base.names import fresh_name
 from benday.formats.onnx.document import Document, Role
-from benday.formats.onnx.editing import insert_nodes
+from benday.formats.onnx.editing import insert_nodes, split_fused_gemms
 from benday.formats.onnx.nodes import FileNode, NewNode
 from benday.formats.onnx.records import read_record, remove_record, trusting, write_record
-from benday.ir.types import Array, DType, is_float, widened
-from benday.models.roles import module_name, readers
+from benday.formats.onnx.training_marks import mark_for_training
+from benday.ir.types import Array, is_float, widened
+from benday.models.layers import Layer, chosen_layers, is_read_elsewhere, linear_layers, module_names, usual_layers
 
 KEY, VERSION = "benday.lora", 1
-#: A layer with so many outputs scores a vocabulary. An adapter there would force its logits to exist whole.
-VOCABULARY = 16_000
 MOST_RANK = 4096
-PASSING_WEIGHTS = ("Identity", "Transpose", "DequantizeLinear", "Cast")
 
 
 @dataclass
@@ -35,78 +33,18 @@ class Adapter:
     transposed: bool  # the weight is stored as [outputs, inputs]
     sums: list[str]  # the outputs of the Add nodes that join it to each layer
 
-
-@dataclass
-class Layer:
-    """A node that multiplies its first input by an initializer."""
-
-    node: FileNode
-    weight: str
-    is_transposed: bool  # it is stored as [outputs, inputs]
-    shape: tuple[int, ...]  # inputs, outputs
-    dtype: DType
-    is_stored_plainly: bool
+    @property
+    def module(self) -> str:
+        return self.down.rpartition(".lora_A")[0]
 
 
-def _layers(document: Document, base: Collection[str]) -> Iterator[Layer]:
-    nodes, arrays = document.all_nodes, document.arrays
-    producers = {name: node for node in nodes for name in node.outputs}
-    for node in nodes:
-        if node.op_type == "MatMulNBits" and node.inputs[1] in arrays and node.inputs[2] in arrays:
-            shape = (node.attribute("K", 0), node.attribute("N", 0))
-            yield Layer(node, node.inputs[1], False, shape, arrays[node.inputs[2]].dtype, is_stored_plainly=False)
-        if node.op_type not in ("MatMul", "Gemm") or node.domain:
-            continue
-        name, is_transposed, dtype = node.inputs[1], bool(node.attribute("transB", 0)), None
-        while (step := producers.get(name)) and step.op_type in PASSING_WEIGHTS:
-            is_transposed ^= step.op_type == "Transpose" and step.attribute("perm") != [0, 1]
-            if named := step.type_attribute("to") or step.type_attribute("output_dtype"):
-                dtype = dtype or named
-            elif step.op_type == "DequantizeLinear":
-                dtype = dtype or (arrays[step.inputs[1]].dtype if step.inputs[1] in arrays else np.dtype(np.float32))
-            name = step.inputs[0]
-        if name in arrays and arrays[name].ndim == 2 and is_float(dtype or arrays[name].dtype):
-            shape, is_plain = arrays[name].shape[:: -1 if is_transposed else 1], is_float(arrays[name].dtype)
-            if not is_plain or name in base:
-                yield Layer(node, name, is_transposed, shape, dtype or arrays[name].dtype, is_plain)
+class Factors(NamedTuple):
+    """An adapter's values, for the module of a checkpoint that it adapts."""
 
-
-def _module_names(document: Document, layer: Layer) -> list[str]:
-    """The most readable first."""
-    names = (*document.roles[layer.weight].aliases, layer.weight, module_name(layer.node, 1))
-    return sorted(filter(None, names), key=lambda name: not name.endswith(".weight"))
-
-
-def _chosen(document: Document, layers: list[Layer], targets: Iterable[str] | str) -> list[Layer]:
-    chosen: set[str] = set()
-    for target in targets if isinstance(targets, Iterable) and not isinstance(targets, str) else [targets]:
-        globs = [f"{before}{target}{after}" for before in ("", "*.") for after in ("", ".*")]
-        matches = {
-            layer.weight
-            for layer in layers
-            for name in _module_names(document, layer)
-            if name == target or any(fnmatch.fnmatchcase(name, glob) for glob in globs)
-        }
-        if not matches:
-            known = (_module_names(document, layer)[0].removesuffix(".weight") for layer in layers)
-            raise InputError(f"{target!r} in targets matches no MatMul or Gemm weight. {suggest(str(target), known)}")
-        chosen |= matches
-    return [layer for layer in layers if layer.weight in chosen]
-
-
-def _is_read_elsewhere(document: Document) -> Callable[[str, Collection[str]], bool]:
-    """Whether a weight's values reach anything but the second input of the nodes with those outputs."""
-    uses, outputs = readers(document), document.all_output_names
-
-    def is_read(name: str, layers: Collection[str]) -> bool:
-        return name in outputs or any(
-            is_read(node.outputs[0], layers)
-            if node.op_type in PASSING_WEIGHTS
-            else node.op_type != "Shape" and not (position == 1 and node.outputs[0] in layers)
-            for node, position in uses.get(name, ())
-        )
-
-    return is_read
+    module: str
+    down: Array  # [inputs, rank]
+    up: Array  # [rank, outputs]
+    scale: float
 
 
 def _recorded(document: Document) -> tuple[list[str], list[Adapter]]:
@@ -131,45 +69,125 @@ def base_names(document: Document) -> list[str]:
     return [name for name in base if is_float(document.arrays[name].dtype)]
 
 
+def adaptable_layers(document: Document, spared: Collection[str]) -> list[Layer]:
+    base, adapters = _recorded(document)
+    left_alone = {*spared, *(name for each in adapters for name in (each.down, each.up))}
+    return [
+        each for each in linear_layers(document, {*base, *document.parameter_names}) if each.weight not in left_alone
+    ]
+
+
+def _stem(document: Document, layer: Layer) -> str:
+    return module_names(document, layer)[0].removesuffix(".weight")
+
+
 def add_adapters(
-    source: Document, rank: int, alpha: float, targets: Iterable[str] | str | None, spared: Collection[str] = ()
+    source: Document,
+    rank: int,
+    alpha: float,
+    targets: Iterable[str] | str | None,
+    spared: Collection[str] = (),
+    seed: int = 0,
 ) -> Document:
     """A copy whose parameters are the adapters and `spared`."""
     document, rank = source.copy(), whole_number("rank", rank, 1, MOST_RANK)
-    scale = positive_number("alpha", alpha) / rank
-    base, adapters = _recorded(document)
-    left_alone = {*spared, *(name for each in adapters for name in (each.down, each.up))}
-    every = [each for each in _layers(document, {*base, *document.parameter_names}) if each.weight not in left_alone]
-    is_shared, products = _is_read_elsewhere(document), {layer.node.outputs[0] for layer in every}
-    plain = [layer for layer in every if not is_shared(layer.weight, products) and layer.shape[1] < VOCABULARY]
-    layers = plain if targets is None else _chosen(document, every, targets)
+    split_fused_gemms(document)
+    scale, every = positive_number("alpha", alpha) / rank, adaptable_layers(document, spared)
+    layers = usual_layers(document, every) if targets is None else chosen_layers(document, every, targets)
     if not layers:
         remedy = "Name targets, or train" if every else "LoRA leaves convolutions and recurrent layers alone. Train"
         raise ModelError(f"The model has no MatMul or Gemm weight to adapt. {remedy} without it, as with --trainable.")
-    for name in set(document.parameter_names) - set(spared):
-        document.roles[name] = replace(document.roles[name], trains=False, reason="the base of LoRA")
-    taken, random = document.all_tensor_names, np.random.default_rng(0)
     groups: dict[tuple[str, bool], list[Layer]] = {}
     for layer in layers:
         groups.setdefault((layer.weight, layer.is_transposed), []).append(layer)
-    branches: dict[str, list[NewNode]] = {}
-    for (weight, is_transposed), group in groups.items():
-        (inputs, outputs), dtype = group[0].shape, group[0].dtype
-        stem = _module_names(document, group[0])[0].removesuffix(".weight")
-        down, up = (fresh_name(f"{stem}.lora_{side}", taken) for side in "AB")
-        first_values = random.uniform(-1, 1, (inputs, rank)) / math.sqrt(inputs), np.zeros((rank, outputs))
-        for name, values in zip((down, up), first_values, strict=True):
-            document.add_initializer(name, values.astype(dtype), Role(True, "a LoRA adapter"))
-        made = [_branch(layer, down, up, scale, taken) for layer in group]
-        branches |= {nodes[-1].inputs[0]: nodes for nodes in made}
-        sums = [nodes[-1].output for nodes in made]
-        adapters.append(Adapter(weight if group[0].is_stored_plainly else None, down, up, scale, is_transposed, sums))
-    insert_nodes(document, branches)
-    _record(document, base, adapters)
+    random = np.random.default_rng(whole_number("seed", seed, 0, 2**64 - 1))
+
+    def first_values(layer: Layer) -> Factors:
+        inputs, outputs = layer.shape
+        down = random.uniform(-1, 1, (inputs, rank)) / math.sqrt(inputs)
+        return Factors(_stem(document, layer), down, np.zeros((rank, outputs)), scale)
+
+    _attach(document, [(group, first_values(group[0])) for group in groups.values()], spared)
     return document
 
 
-def _branch(layer: Layer, down: str, up: str, scale: float, taken: set[str]) -> list[NewNode]:
+def with_factors(source: Document, given: Iterable[Factors], spared: Collection[str], dropout: float) -> Document:
+    """As `add_adapters`, with those values. `dropout` thins what they read in training."""
+    document = source.copy()
+    layers, planned = {_stem(document, each): each for each in adaptable_layers(document, ())}, []
+    for each in given:
+        if each.module not in layers:
+            raise ModelError(
+                f"The adapter is for {each.module!r}, a linear layer that the model lacks. Check its base."
+            )
+        shapes, (inputs, outputs) = (each.down.shape, each.up.shape), layers[each.module].shape
+        if shapes != ((inputs, len(each.up)), (len(each.up), outputs)):
+            raise ModelError(
+                f"The adapter of {each.module!r} has the shapes {shapes}, and that layer has {inputs} inputs and "
+                f"{outputs} outputs. Check its base."
+            )
+        planned.append(([layers[each.module]], each))
+    _attach(document, planned, spared, dropout)
+    mark_for_training(document, {})
+    return document
+
+
+def factors_of(document: Document, array_of: Callable[[str], Array]) -> list[Factors]:
+    """Several adapters of one layer are joined into one of a higher rank."""
+    found: dict[str, Factors] = {}
+    for each in _recorded(document)[1]:
+        own = Factors(each.module, array_of(each.down), array_of(each.up), each.scale)
+        if first := found.get(own.module):
+            up = np.vstack([first.up, own.up * (own.scale / first.scale)])
+            own = first._replace(down=np.hstack([first.down, own.down]), up=up)
+        found[own.module] = own
+    return list(found.values())
+
+
+def adapter_names(document: Document) -> set[str]:
+    return {name for each in _recorded(document)[1] for name in (each.down, each.up)}
+
+
+def adapted_names(document: Document) -> list[str]:
+    """The weights that adapters are merged into."""
+    return list(dict.fromkeys(each.weight for each in _recorded(document)[1] if each.weight))
+
+
+def keep_unmerged(document: Document, weights: Collection[str]) -> None:
+    """Their layers no longer read them."""
+    base, adapters = _recorded(document)
+    if adapters:
+        _record(document, base, [replace(each, weight=None) if each.weight in weights else each for each in adapters])
+
+
+def drop_adapters(document: Document, modules: Collection[str]) -> None:
+    """From the record and the initializers, for a caller that has merged them itself."""
+    base, adapters = _recorded(document)
+    if dropped := [each for each in adapters if each.module in modules]:
+        document.remove_initializers({name for each in dropped for name in (each.down, each.up)})
+        _record(document, base, [each for each in adapters if each not in dropped])
+
+
+def _attach(
+    document: Document, planned: list[tuple[list[Layer], Factors]], spared: Collection[str], dropout: float = 0
+) -> None:
+    (base, adapters), taken = _recorded(document), document.all_tensor_names
+    for name in set(document.parameter_names) - set(spared):
+        document.roles[name] = replace(document.roles[name], trains=False, reason="the base of LoRA")
+    branches: dict[str, list[NewNode]] = {}
+    for group, factors in planned:
+        first, (down, up) = group[0], (fresh_name(f"{factors.module}.lora_{side}", taken) for side in "AB")
+        for name, values in ((down, factors.down), (up, factors.up)):
+            document.add_initializer(name, values.astype(first.dtype, order="C"), Role(True, "a LoRA adapter"))
+        made = [_branch(layer, down, up, factors.scale, dropout, taken) for layer in group]
+        branches |= {nodes[-1].inputs[0]: nodes for nodes in made}
+        weight, sums = first.weight if first.is_stored_plainly else None, [nodes[-1].output for nodes in made]
+        adapters.append(Adapter(weight, down, up, factors.scale, first.is_transposed, sums))
+    insert_nodes(document, branches)
+    _record(document, base, adapters)
+
+
+def _branch(layer: Layer, down: str, up: str, scale: float, dropout: float, taken: set[str]) -> list[NewNode]:
     """The nodes that follow the layer's. They take over the name of its output."""
     node, nodes = layer.node, []
 
@@ -178,6 +196,7 @@ def _branch(layer: Layer, down: str, up: str, scale: float, taken: set[str]) -> 
         return nodes[-1].output
 
     x = add("Transpose", node.inputs[0]) if node.attribute("transA") else node.inputs[0]
+    x = add("Dropout", x, add("Constant", value=np.array(dropout, layer.dtype))) if dropout else x
     factor = np.array(scale * node.attribute("alpha", 1), layer.dtype)
     change = add("MatMul", add("Mul", add("MatMul", x, down), add("Constant", value=factor)), up)
     result, base = node.outputs[0], fresh_name(f"{down}/base", taken)
@@ -189,7 +208,7 @@ def merge_adapters(document: Document, array_of: Callable[[str], Array]) -> Call
     """Takes out the adapters that can be merged, and returns `array_of` for what is left. It merges when asked."""
     (base, adapters), merging = _recorded(document), list[Adapter]()
     producers = {name: node for node in document.all_nodes for name in node.outputs}
-    is_shared = _is_read_elsewhere(document)
+    is_shared = is_read_elsewhere(document)
     for adapter in adapters:
         sums = [producers[name] for name in adapter.sums if name in producers and producers[name].op_type == "Add"]
         if adapter.weight and sums and not is_shared(adapter.weight, [_layer_output(each, producers) for each in sums]):
@@ -224,3 +243,8 @@ def _layer_output(addition: FileNode, producers: Mapping[str, FileNode]) -> str:
     while (inner := producers.get(addition.inputs[0])) and inner.op_type == "Add":
         addition = inner
     return str(addition.inputs[0])
+
+
+def require_rank(rank: int | None, targets: object) -> None:
+    if targets and rank is None:
+        raise InputError("LoRA's targets are given, but not its rank. Add it, as in --lora 8.")

@@ -1,23 +1,21 @@
 """The public face of a loaded model."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import replace
 
 from benday.base.errors import InputError
 from benday.base.files import PathLike
 from benday.base.mapped import MappedFile, files_behind
 from benday.formats.onnx.document import Document
 from benday.formats.onnx.editing import switch_to_inference
-from benday.formats.onnx.reading import Source, read_document
 from benday.formats.onnx.writing import write_document
 from benday.importer.priorities import write_priorities
 from benday.ir.arrays import read_only
 from benday.ir.network import Signature
 from benday.ir.types import Array
-from benday.models.cautions import lost_information
+from benday.models.generation_record import write_origin
 from benday.models.lora import add_adapters, merge_adapters
-from benday.models.repair import repair_exports
-from benday.models.roles import decide_roles, lift_constant_weights, read_roles, write_roles
+from benday.models.quantizing import quantized
+from benday.models.roles import write_roles
 
 
 class Model:
@@ -47,36 +45,29 @@ class Model:
 
     def save(self, path: PathLike) -> None:
         """Write plain ONNX, atomically. Which initializers train is kept in its metadata."""
-        arrays = self._document.arrays
-        _write(self._document.copy(), path, arrays.__getitem__, files_behind(arrays.values()))
+        document, arrays = self._document.copy(), self._document.arrays
+        _write(
+            document,
+            path,
+            lambda name: arrays[name].astype(document.type_of(name).dtype, copy=False),
+            files_behind(arrays.values()),
+        )
 
     def __repr__(self) -> str:
         count = sum(array.size for array in self.parameters.values())
         return f"<benday.Model {list(self.inputs)} -> {list(self.outputs)}, {count:,} parameter values>"
 
 
-def load(source: Source, *, repair: bool = True) -> Model:
-    """Load a path, `hf://OWNER/REPO[@REVISION][/PATH]`, bytes or an `onnx.ModelProto`.
-
-    `repair` undoes what exporters do to tied and equal weights.
-    """
-    document = read_document(source)
-    if not read_roles(document):
-        lifted = lift_constant_weights(document)
-        if repair:
-            repair_exports(document)
-        else:
-            document.roles = decide_roles(document)
-        document.roles |= {
-            name: replace(document.roles[name], formerly="node") for name in lifted if name in document.roles
-        }
-    document.cautions += dict.fromkeys(lost_information(document))
-    return Model(document)
-
-
-def lora(model: Model, *, rank: int = 8, alpha: float = 16, targets: Iterable[str] | str | None = None) -> Model:
+def lora(
+    model: Model, *, rank: int = 8, alpha: float = 16, targets: Iterable[str] | str | None = None, seed: int = 0
+) -> Model:
     """A model whose only parameters are low-rank adapters. `Trainer.export` merges them into the weights."""
-    return Model(add_adapters(document_of(model), rank, alpha, targets))
+    return Model(add_adapters(document_of(model), rank, alpha, targets, seed=seed))
+
+
+def quantize(model: Model, *, bits: int = 4, block: int = 32) -> Model:
+    """A model whose matrices are frozen, with those of its linear layers in blocks of 4 or 8 bits."""
+    return Model(quantized(document_of(model), bits, block))
 
 
 def document_of(model: Model) -> Document:
@@ -89,6 +80,7 @@ def _write(
     document: Document, path: PathLike, array_of: Callable[[str], Array], sources: Collection[MappedFile]
 ) -> None:
     write_roles(document)
+    write_origin(document)
     write_document(document, path, array_of, sources)
 
 

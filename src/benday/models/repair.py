@@ -1,4 +1,4 @@
-"""Undoes what PyTorch's exporters do to parameters: tied ones stored twice, and equal ones stored once."""
+"""Undoes what exporters do: tied parameters stored twice, equal ones stored once, and a cache of no known width."""
 
 import re
 from dataclasses import replace
@@ -7,12 +7,13 @@ import numpy as np
 
 from benday.base.names import fresh_name
 from benday.formats.onnx.document import Document
-from benday.formats.onnx.editing import prepend_nodes, remove_producers
+from benday.formats.onnx.editing import prepend_nodes, remove_producers, settle_dimension
 from benday.formats.onnx.nodes import FileNode, NewNode
 from benday.ir.types import Array, is_float
 from benday.models.roles import KIND, decide_roles, folded_sources, module_name, readers
 
 PARAMETER_NAME = re.compile(r".*\.(weight|bias|running_mean|running_var)")
+CACHE_WIDTH = "kv_cache_dim"
 
 
 def repair_exports(document: Document) -> None:
@@ -22,6 +23,21 @@ def repair_exports(document: Document) -> None:
     _tie_folded_copies(document)
     _tie_embeddings(document)
     _split_filled(document)
+    _settle_cache_width(document)
+
+
+def _settle_cache_width(document: Document) -> None:
+    """onnxruntime-genai leaves the width of a head open in its caches, which could then not be fed empty."""
+    if not any(CACHE_WIDTH in (each.shape or ()) for each in document.inputs.values()):
+        return
+    declared, widths = document.declared_tensors, set()
+    for node in (each for each in document.nodes if each.op_type in ("GroupQueryAttention", "MultiHeadAttention")):
+        shape = declared[node.outputs[0]].shape if node.outputs[0] in declared else None
+        heads = node.attribute("num_heads")
+        widths.add(shape[-1] // heads if heads and shape and isinstance(shape[-1], int) else 0)
+    if len(widths) == 1 and (width := widths.pop()):
+        settle_dimension(document, CACHE_WIDTH, width)
+        document.repairs.append(f"Set {CACHE_WIDTH}, which the exporter left open, to the width of a head, {width}")
 
 
 def _is_filled(array: Array) -> bool:

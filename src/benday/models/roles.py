@@ -3,6 +3,7 @@
 import fnmatch
 import re
 from collections.abc import Callable, Iterable, Iterator
+from typing import Literal
 
 import numpy as np
 
@@ -104,6 +105,7 @@ def _reaching_outputs(document: Document) -> set[str]:
         for node in reversed(list(nodes)):
             if reached.intersection(node.outputs):
                 reached.update(filter(None, node.inputs[: FIRST_INERT_INPUT.get(node.op_type)]))
+                reached.update(node.inputs[5:6] if node.op_type == "MatMulNBits" else ())  # its bias
                 for inner, outputs in node.bodies:
                     reached.update(outputs)
                     visit(inner)
@@ -165,10 +167,11 @@ def decide_roles(document: Document) -> dict[str, Role]:
         if name not in folded and GENERATED.fullmatch(name):
             yield from filter(None, (module_name(node, position) for node, position in uses.get(name, ())))
 
-    return {
-        name: Role(*verdict(name), tuple(dict.fromkeys(aliases(name))), "parameter" if name in demoted else None)
-        for name in document.arrays
-    }
+    def formerly(name: str) -> Literal["parameter", "constant"] | None:
+        is_quantized_bias = any((node.op_type, position) == ("MatMulNBits", 5) for node, position in uses.get(name, ()))
+        return "parameter" if name in demoted else "constant" if is_quantized_bias else None
+
+    return {name: Role(*verdict(name), tuple(dict.fromkeys(aliases(name))), formerly(name)) for name in document.arrays}
 
 
 def select(document: Document, patterns: Iterable[str] | str, argument: str) -> list[str]:

@@ -1,7 +1,7 @@
 """Matrix products. `Einsum` is the one that reaches the matmul core; MatMul and convolution are spellings of it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from benday.ops.base import Primitive, common_dtype
 from benday.ops.compose import cast, einsum, reshape, total, transpose, widen
 
 Equation = tuple[Shape, Shape, Shape]
+FEWEST_PARTS = 4
 
 
 def _extents(labels: Equation, inputs: Sequence[Tensor]) -> dict[int, int]:
@@ -55,9 +56,10 @@ class Einsum(Primitive):
         extents = _extents(op.attributes["labels"], op.inputs)
         depth = [label for label in left if label not in result]
         groups = (depth, set(left) - set(right), set(right) - set(left))
-        is_reused = all(math.prod(extents[label] for label in group) > 1 for group in groups)
+        is_deep, *sides = (math.prod(extents[label] for label in group) > 1 for group in groups)
+        is_reused = is_deep and (any(sides) if target.has_thin_products else all(sides))
         if is_reused and op.output.dtype in target.product_types:
-            return None
+            return _in_parts(op, depth, extents, target)
         labels = [*result, *depth]
         operands = []
         for own, tensor in zip((left, right), op.inputs, strict=True):
@@ -79,6 +81,31 @@ class Einsum(Primitive):
 
     def multiplies(self, op: Op) -> float:
         return _multiplies(op)
+
+
+def _in_parts(op: Op, depth: Sequence[int], extents: Mapping[int, int], target: Target) -> list[Tensor] | None:
+    """A deep product with a small result, such as a convolution's weight gradient, as a sum of shallower ones.
+
+    Threads can then share it without each reading both operands whole.
+    """
+    y, (left, right, result) = op.output, op.attributes["labels"]
+    deepest = math.prod(extents[label] for label in depth) / target.shortest_product_part
+    wanted = int(min(deepest, target.most_product_part_elements // max(y.size, 1), target.most_sum_chunks))
+    if wanted < FEWEST_PARTS or "is_part" in op.attributes or y.stored_as or widened(y.dtype) != y.dtype:
+        return None
+    outer: list[int] = []  # whole labels, and then a factor of the next
+    for cut in depth:
+        if extents[cut] > wanted:
+            break
+        outer, wanted = [*outer, cut], wanted // extents[cut]
+    factor, part = max(each for each in range(1, wanted + 1) if extents[cut] % each == 0), max(extents) + 1
+    if factor * math.prod(extents[label] for label in outer) == 1:
+        return None
+    extents = {**extents, part: factor, cut: extents[cut] // factor}
+    labels = [(*own[: own.index(cut)], part, *own[own.index(cut) :]) for own in (left, right)]
+    first, second = (reshape(each, map(extents.__getitem__, own)) for each, own in zip(op.inputs, labels, strict=True))
+    parts = first.apply("Einsum", second, labels=(*labels, (*outer, part, *result)), is_part=True)
+    return [total(parts, range(len(outer) + 1), keepdims=False)]
 
 
 def _gradients(labels: Equation, left: Tensor, right: Tensor, gradient: Tensor) -> list[Tensor]:

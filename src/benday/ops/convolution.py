@@ -1,7 +1,8 @@
 """Convolution and its two gradients, each a product over a view of windows, so there is no im2col buffer.
 
-Results are laid out with channels last, and elementwise ops follow their operands, so that layout persists from layer
-to layer. The ops have the attributes `sliding` and `group`, and `winograd` if a pattern has chosen that method.
+Operands and results are laid out with channels last, and elementwise ops follow their operands, so that layout
+persists from layer to layer. The ops have the attributes `sliding` and `group`, and `winograd` if a pattern has
+chosen that method.
 """
 
 import math
@@ -9,11 +10,11 @@ from collections.abc import Sequence
 
 from benday.ir.definition import Attributes, Backward, Definition, Gradients, register
 from benday.ir.graph import Op, Tensor
-from benday.ir.types import Type, require
+from benday.ir.types import BFLOAT16, Type, require
 from benday.ops import winograd
 from benday.ops.base import common_dtype
-from benday.ops.compose import einsum, move_axis, reshape, transpose
-from benday.ops.windows import Phase, Sliding
+from benday.ops.compose import cast, einsum, move_axis, reshape, transpose, widen
+from benday.ops.windows import Arrangement, Phase, Sliding, channels_last
 
 BATCH, GROUP, INPUTS, OUTPUTS = range(4)
 
@@ -30,6 +31,18 @@ def _grouped(x: Tensor, axis: int, group: int) -> Tensor:
 def _channels_first(y: Tensor) -> Tensor:
     """[batch, *space, group, channel] as [batch, channels, *space]."""
     return move_axis(reshape(y, (*y.shape[:-2], y.shape[-2] * y.shape[-1])), -1, 1)
+
+
+def _arrangement(sliding: Sliding) -> Arrangement:
+    """Without a window the product is of plain matrices, which may lie either way."""
+    return (lambda x: x) if sliding.is_identity else channels_last
+
+
+def _rounded(op: Op) -> tuple[Tensor, Tensor]:
+    """The operands as a product under bfloat16 takes them. Winograd's own products have float32 on every side."""
+    rounds = any(each.stored_as == BFLOAT16 for each in (*op.inputs, op.output))
+    first, second = (widen(cast(each, BFLOAT16)) if rounds and not each.stored_as else each for each in op.inputs)
+    return first, second
 
 
 def weight_order(rank: int) -> list[int]:
@@ -60,14 +73,22 @@ class Conv(Definition):
     def decompose(self, op: Op) -> Sequence[Tensor]:
         (x, weights), sliding, group = op.inputs, op.attributes["sliding"], op.attributes["group"]
         if "winograd" in op.attributes:
-            return [winograd.convolve(x, weights, sliding)]
+            return [winograd.convolve(*_rounded(op), sliding)]
         positions, taps = _labels(sliding)
         equation = (
             (BATCH, GROUP, INPUTS, *positions, *taps),
             (GROUP, OUTPUTS, INPUTS, *taps),
             (BATCH, *positions, GROUP, OUTPUTS),
         )
-        return [_channels_first(einsum(equation, _grouped(sliding.windows(x), 1, group), _grouped(weights, 0, group)))]
+        return [
+            _channels_first(
+                einsum(
+                    equation,
+                    _grouped(sliding.windows(x, arranged=_arrangement(sliding)), 1, group),
+                    _grouped(weights, 0, group),
+                )
+            )
+        ]
 
     def multiplies(self, op: Op) -> float:
         return op.output.size * math.prod(op.inputs[1].shape[1:])
@@ -95,7 +116,7 @@ class ConvTranspose(Definition):
     def decompose(self, op: Op) -> Sequence[Tensor]:
         (y, weights), sliding, group = op.inputs, op.attributes["sliding"], op.attributes["group"]
         if "winograd" in op.attributes:
-            return [winograd.convolve_transposed(y, weights, sliding)]
+            return [winograd.convolve_transposed(*_rounded(op), sliding)]
         places, taps = _labels(sliding)
         equation = (
             (BATCH, GROUP, OUTPUTS, *places, *taps),
@@ -104,7 +125,10 @@ class ConvTranspose(Definition):
         )
 
         def combine(phase: Phase) -> Tensor:
-            operands = _grouped(phase.windows(y), 1, group), _grouped(phase.select(weights), 0, group)
+            operands = (
+                _grouped(phase.windows(y, _arrangement(sliding)), 1, group),
+                _grouped(phase.select(weights), 0, group),
+            )
             return _channels_first(einsum(equation, *operands))
 
         return [sliding.spread(op.output, combine)]
@@ -126,14 +150,16 @@ class ConvWeightsGrad(Definition):
     def decompose(self, op: Op) -> Sequence[Tensor]:
         (x, g), sliding, group = op.inputs, op.attributes["sliding"], op.attributes["group"]
         if "winograd" in op.attributes:
-            return [winograd.weights_gradient(x, g, sliding)]
+            return [winograd.weights_gradient(*_rounded(op), sliding)]
         positions, taps = _labels(sliding)
         equation = (
             (BATCH, GROUP, INPUTS, *positions, *taps),
             (BATCH, GROUP, OUTPUTS, *positions),
             (*taps, INPUTS, GROUP, OUTPUTS),
         )
-        product = einsum(equation, _grouped(sliding.windows(x), 1, group), _grouped(g, 1, group))
+        product = einsum(
+            equation, _grouped(sliding.windows(x, arranged=_arrangement(sliding)), 1, group), _grouped(g, 1, group)
+        )
         order = weight_order(op.output.rank)
         stored = reshape(product, [op.output.shape[axis] for axis in order])
         return [transpose(stored, map(order.index, range(len(order))))]

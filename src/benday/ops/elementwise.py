@@ -215,10 +215,10 @@ TABLE: dict[str, Elementwise] = {
         magnitude="any",
     ),
     "Max": _anywhere(
-        np.maximum, "({0} > {1}) | ({0} != {0}) ? {0} : {1}", _extremum_derivative, arity=2, magnitude="passed on"
+        np.maximum, "(({0} > {1}) | ({0} != {0})) ? {0} : {1}", _extremum_derivative, arity=2, magnitude="passed on"
     ),
     "Min": _anywhere(
-        np.minimum, "({0} < {1}) | ({0} != {0}) ? {0} : {1}", _extremum_derivative, arity=2, magnitude="passed on"
+        np.minimum, "(({0} < {1}) | ({0} != {0})) ? {0} : {1}", _extremum_derivative, arity=2, magnitude="passed on"
     ),
     "Neg": _anywhere(np.negative, "-{0}", lambda g, y, x: (-g,), carried_in_update=0),
     "Abs": Elementwise(np.abs, "fabs_{t}({0})", lambda g, y, x: (g * x.apply("Sign"),), "{0} < 0 ? -{0} : {0}"),

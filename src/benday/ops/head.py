@@ -8,9 +8,10 @@ from collections.abc import Sequence
 from benday.base.sizes import ceil_divide
 from benday.ir.definition import Attributes, Backward, Definition, Gradients, register
 from benday.ir.graph import Op, Tensor
-from benday.ir.types import INT64, Type
+from benday.ir.types import INT64, DType, Type
 from benday.ops.compose import cast, einsum, full, iota, reshape, total, unsqueeze, where, zeros_like
-from benday.ops.control import running_total, scan
+from benday.ops.loops import scan
+from benday.ops.totals import running_total
 
 ROW, FEATURE, CLASS = range(3)
 
@@ -43,9 +44,16 @@ class OutputHeadGrad(Definition):
         return _in_chunks(op, [bool(tensor.uses) for tensor in op.outputs[1:]])
 
 
+def _stored_as(x: Tensor) -> DType | None:
+    """The loss's own reshapes have no mark."""
+    while not x.stored_as and x.producer and x.producer.definition.is_view:
+        x = x.producer.inputs[0]
+    return x.stored_as
+
+
 def _in_chunks(op: Op, wanted: Sequence[bool]) -> list[Tensor]:
     features, weights, bias, labels, class_weights, counts, *seeds = op.inputs
-    graph, rows = op.graph, labels.size
+    graph, rows, narrow = op.graph, labels.size, _stored_as(features)
     size, smoothing = op.attributes["chunk_rows"], op.attributes["smoothing"]
     count = ceil_divide(rows, size)
     ones = cast(counts, INT64)
@@ -59,10 +67,12 @@ def _in_chunks(op: Op, wanted: Sequence[bool]) -> list[Tensor]:
         (chosen, *seed), (all_features, matrix, offsets, all_labels, by_class) = chunk, fixed
         x, targets = (each.apply("Gather", chosen, axis=0) for each in (all_features, all_labels))
         logits = x.apply("MatMul", matrix) + offsets
+        x.stored_as = logits.stored_as = narrow
         losses, *terms = x.graph.emit_all("CrossEntropy", [logits, targets, by_class], {"smoothing": smoothing})
         if not seed:
             return [], [losses]
         g = seed[0].apply("CrossEntropyGrad", logits, targets, by_class, *terms, smoothing=smoothing)
+        g.stored_as = narrow
         parts = einsum(((ROW, FEATURE), (ROW, CLASS), (FEATURE, CLASS)), x, g), total(g, [0], keepdims=False)
         added = [part for part, is_wanted in zip(parts, wanted[1:], strict=True) if is_wanted]
         by_features = einsum(((ROW, CLASS), (FEATURE, CLASS), (ROW, FEATURE)), g, matrix)

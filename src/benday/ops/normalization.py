@@ -1,4 +1,4 @@
-"""Layer, batch and RMS normalization: one computation, over different axes."""
+"""Layer, batch, group and RMS normalization: one computation, over different axes."""
 
 from collections.abc import Sequence
 
@@ -6,23 +6,42 @@ from benday.ir.definition import DEFINITIONS, Attributes, Backward, Definition, 
 from benday.ir.graph import Op, Tensor
 from benday.ir.target import Target
 from benday.ir.types import Type, broadcast_shapes, is_float, require, widened
-from benday.ops.compose import cast, expand, extent_of, mean, sum_to, take, widen
+from benday.ops.compose import along, cast, expand, extent_of, mean, reshape, sum_to, take, total, widen
 
 SAMPLED_SHARE = 4
+
+
+def _over_groups(op: Op, x: Tensor) -> Tensor:
+    """Gives each channel the mean of its group. Summing channel by channel first suits any layout of the images."""
+    groups = op.attributes.get("groups")
+    if groups is None or groups == x.shape[1]:
+        return x
+    grouped = reshape(x, (x.shape[0], groups, x.shape[1] // groups))
+    return reshape(expand(mean(grouped, [2]), grouped.shape), x.shape)
+
+
+def by_channel(factors: Tensor, x: Tensor) -> Tensor:
+    """One factor for each channel of `x`, or for each of its groups, shaped to broadcast along the second axis."""
+    column = reshape(factors, (factors.size, 1))
+    return along(expand(column, (factors.size, x.shape[1] // max(factors.size, 1))), 1, x.rank)
+
+
+def _mean(op: Op, x: Tensor) -> Tensor:
+    return _over_groups(op, mean(x, op.attributes["axes"]))
 
 
 class Normalization(Definition):
     """(x, scale, bias) to (y, mean, variance), with biased statistics over `axes` that keep those axes.
 
-    Unless it is `centered`, the mean is zero. The statistics are at least float32.
+    Unless it is `centered`, the mean is zero. The statistics are at least float32. With `groups`, they are also over
+    each of so many runs of the second axis, and are repeated along those.
     """
 
     magnitude = "moderate"
-    is_row_wise = True
     overwritable = (0,)
 
-    def __init__(self, centered: bool) -> None:
-        self.centered = centered
+    def __init__(self, centered: bool, is_row_wise: bool = True) -> None:
+        self.centered, self.is_row_wise = centered, is_row_wise
 
     def infer(self, inputs: Sequence[Tensor], attributes: Attributes) -> Sequence[Type]:
         x = inputs[0]
@@ -37,7 +56,8 @@ class Normalization(Definition):
 
     def decompose_for(self, op: Op, target: Target) -> Sequence[Tensor]:
         x, axes = op.inputs[0], op.attributes["axes"]
-        can_sample = self.centered and 0 in axes and x.shape[0] >= SAMPLED_SHARE
+        is_spread = 0 in axes or "groups" in op.attributes
+        can_sample = self.centered and is_spread and any(x.shape[axis] >= SAMPLED_SHARE for axis in axes[:1])
         return self._parts(op, can_sample and extent_of(x, axes) >= target.long_row)
 
     def _parts(self, op: Op, in_one_pass: bool) -> Sequence[Tensor]:
@@ -45,14 +65,14 @@ class Normalization(Definition):
         if in_one_pass:
             # Both sums take one pass. A mean of squares loses everything when the mean is large, so they are taken
             # around the mean of a share of the rows, which is never more than a few deviations off.
-            guess = mean(take(x, {0: range(x.shape[0] // SAMPLED_SHARE)}), axes)
+            guess = _mean(op, take(x, {axes[0]: range(x.shape[axes[0]] // SAMPLED_SHARE)}))
             deviation = self._deviation(op, guess)
-            correction = mean(deviation, axes)
-            average, variance = guess + correction, mean(deviation * deviation, axes) - correction * correction
+            correction = _mean(op, deviation)
+            average, variance = guess + correction, _mean(op, deviation * deviation) - correction * correction
         else:
-            average = mean(x, axes) if self.centered else expand(x.like(0), op.outputs[1].shape)
+            average = _mean(op, x) if self.centered else expand(x.like(0), op.outputs[1].shape)
             deviation = self._deviation(op, average)
-            variance = mean(deviation * deviation, axes)
+            variance = _mean(op, deviation * deviation)
         y = self._deviation(op, average) * self._inverse_spread(op, variance) * scale
         return [cast(y if bias.uniform_value == 0 else y + bias, op.output.dtype), average, variance]
 
@@ -99,23 +119,24 @@ class NormalizationGrad(Definition):
         def normalized() -> Tensor:
             return (widen(x) - average if centered else widen(x)) * inverse_spread()
 
-        by_scale = sum_to(widen(gradient) * normalized(), scale.shape)
-        by_bias = sum_to(widen(gradient), bias.shape)
-        if scale.shape == bias.shape == variance.shape and centered:
-            # One scale per row, as in batch normalization: the two sums above are the ones that x needs too.
-            count = extent_of(x, axes)
-            residue = widen(gradient) - by_bias / count - normalized() * (by_scale / count)
-            by_x = residue * (inverse_spread() * widen(scale))
+        terms = widen(gradient) * normalized(), widen(gradient)
+        if centered and broadcast_shapes(scale.shape, bias.shape, variance.shape) == variance.shape:
+            # One scale per row, as in batch normalization: the sums for the scale and bias are those that x needs too.
+            terms = total(terms[0], axes), total(terms[1], axes)
+            slope, shift = (_over_groups(op, each * widen(scale)) / extent_of(x, axes) for each in terms)
+            by_x = (widen(gradient) * widen(scale) - shift - normalized() * slope) * inverse_spread()
         else:
             g, unit = widen(gradient) * widen(scale), normalized()
             residue = g - mean(g, axes) if centered else g
             by_x = (residue - unit * mean(g * unit, axes)) * inverse_spread()
+        by_scale, by_bias = sum_to(terms[0], scale.shape), sum_to(terms[1], bias.shape)
         return [cast(each, out.dtype) for each, out in zip((by_x, by_scale, by_bias), op.outputs, strict=True)]
 
 
 DEFINITIONS.update(
     LayerNormalization=Normalization(centered=True),
     BatchNormalization=Normalization(centered=True),
+    GroupNormalization=Normalization(centered=True, is_row_wise=False),
     RMSNormalization=Normalization(centered=False),
     NormalizationGrad=NormalizationGrad(),
 )

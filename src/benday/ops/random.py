@@ -41,7 +41,8 @@ def derive_key(key: Tensor, stream: Tensor) -> Tensor:
 def uniform(key: Tensor, shape: Shape) -> Tensor:
     """float32 multiples of 2^-24, from zero up to one."""
     bits = iota(key.graph, shape, dtype=UINT32).apply("RandomBits", *_halves(key))
-    return cast(cast(bits / 256, INT32), FLOAT32) * 2.0**-24
+    # Beside 16-bit stores, gcc would leave a loop with a division unvectorized.
+    return cast(cast(bits.apply("ShiftRight", 8), INT32), FLOAT32) * 2.0**-24
 
 
 def keep_mask(key: Tensor, ratio: Tensor, shape: Shape) -> Tensor:

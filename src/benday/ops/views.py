@@ -57,6 +57,20 @@ class Watch(Definition):
 
 
 @register
+class Detach(Definition):
+    """An identity that passes no gradient back."""
+
+    is_row_wise = True
+    magnitude = "passed on"
+
+    def gradient(self, op: Op, backward: Backward) -> Gradients:
+        return [None]
+
+    def decompose(self, op: Op) -> Sequence[Tensor]:
+        return op.inputs
+
+
+@register
 class Reshape(View):
     def infer(self, inputs: Sequence[Tensor], attributes: Attributes) -> Sequence[Type]:
         x, shape = inputs[0], attributes["shape"]
@@ -181,6 +195,24 @@ class Windows(View):
     def view(self, op: Op, access: Access) -> Access:
         shape = op.output.shape
         return Access(access.value, shape, self._strides(op, access.strides), access.offset).broadcast(shape)
+
+
+@register
+class RowMajor(View):
+    """The input with its axes in that order in memory: from its producer if that grants the wish, and else by a copy.
+
+    Only decompositions make it, after autodiff, so it needs no gradient.
+    """
+
+    def reference(self, op: Op, arrays: Sequence[Array]) -> Sequence[Array]:
+        return arrays
+
+    def view(self, op: Op, access: Access) -> Access | None:
+        moving = [axis for axis in access.order if access.shape[axis] > 1 and access.strides[axis]]
+        return access if moving == sorted(moving) or not access.in_memory else None
+
+    def passed_wishes(self, op: Op, wishes: Mapping[Tensor, Wish]) -> Iterable[tuple[Tensor, Wish | None]]:
+        return [(op.inputs[0], Wish.exactly(op.output.shape, range(op.output.rank)))]
 
 
 @register

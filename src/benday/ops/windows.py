@@ -7,9 +7,16 @@ from dataclasses import dataclass
 
 from benday.ir.graph import Tensor
 from benday.ir.types import Shape, require
-from benday.ops.compose import as_ranges, full, pad, take
+from benday.ops.compose import as_ranges, full, move_axis, pad, take
 
 MOST_PHASES = 4096  # each is a kernel
+
+Arrangement = Callable[[Tensor], Tensor]
+
+
+def channels_last(x: Tensor) -> Tensor:
+    """[batch, channels, *space] as it is, but with each position's channels side by side in memory."""
+    return move_axis(move_axis(x, 1, -1).apply("RowMajor"), -1, 1) if x.size else x
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,13 +39,13 @@ class Sliding:
         """Whether each window is the one element at its own position."""
         return {*self.kernel, *self.strides} == {1} and not any(self.before)
 
-    def windows(self, x: Tensor, fill: float = 0) -> Tensor:
+    def windows(self, x: Tensor, fill: float = 0, arranged: Arrangement = lambda x: x) -> Tensor:
         """[..., *space] as [..., *positions, *kernel], with `fill` where a tap falls outside."""
         widths = {}
         for axis in range(self.rank):
             reach = (self.positions[axis] - 1) * self.strides[axis] + (self.kernel[axis] - 1) * self.dilations[axis] + 1
             widths[x.rank - self.rank + axis] = (self.before[axis], reach - self.before[axis] - self.space[axis])
-        return _windows(pad(x, widths, fill), self.positions, self.kernel, self.strides, self.dilations)
+        return _windows(arranged(pad(x, widths, fill)), self.positions, self.kernel, self.strides, self.dilations)
 
     def _phases(self, axis: int) -> Iterator[tuple[range, range, int]]:
         """Elements that the same taps reach: their positions, those taps from the last, and the first one's window."""
@@ -105,11 +112,11 @@ class Phase:
     margins: list[tuple[int, int]]
     padded: dict[Tensor, Tensor]  # shared by the phases, so that each tensor is padded once
 
-    def windows(self, y: Tensor) -> Tensor:
+    def windows(self, y: Tensor, arranged: Arrangement = lambda y: y) -> Tensor:
         """[..., *positions] as [..., *places, *taps]: the window in which each tap reaches each element, else zero."""
         lead = y.rank - self.sliding.rank
         if y not in self.padded:
-            self.padded[y] = pad(y, dict(enumerate(self.margins, lead)))
+            self.padded[y] = arranged(pad(y, dict(enumerate(self.margins, lead))))
         whole = self.padded[y]
         starts = [first + before for first, (before, _) in zip(self.firsts, self.margins, strict=True)]
         rest = take(whole, {axis: range(start, whole.shape[axis]) for axis, start in enumerate(starts, lead)})

@@ -18,7 +18,7 @@ from benday.ir.nodes import Node, Sandwich
 from benday.ir.types import Array, Type
 from benday.ops.base import Primitive
 from benday.ops.compose import einsum, flip, reshape, take, transpose
-from benday.ops.windows import Sliding
+from benday.ops.windows import Sliding, channels_last
 
 TILE, TAPS = 4, 3
 #: The sixth point is infinity. These are exact in binary, and round less than the usual 0, 1, -1, 2, -2.
@@ -66,7 +66,7 @@ def tile_counts(sliding: Sliding) -> tuple[int, ...]:
 def _at_points(x: Tensor, matrix: Array, sliding: Sliding, before: tuple[int, ...]) -> Tensor:
     """[batch, channels, *space] as [batch, channels, *tiles, 6, 6]."""
     tiling = Sliding(x.shape[2:], tile_counts(sliding), (matrix.shape[1],) * 2, (TILE, TILE), (1, 1), before)
-    return tiling.windows(x).apply("TileTransform", matrix=matrix, order=(4, 5, 0, 2, 3, 1))
+    return tiling.windows(x, arranged=channels_last).apply("TileTransform", matrix=matrix, order=(4, 5, 0, 2, 3, 1))
 
 
 def _product(labels: tuple[Sequence[int], Sequence[int], Sequence[int]], left: Tensor, right: Tensor) -> Tensor:

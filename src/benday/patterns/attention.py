@@ -80,6 +80,16 @@ def _known(x: Tensor) -> Array | None:
     return evaluate([x], {})[0] if is_known else None
 
 
+def _segments(chosen: Tensor) -> list[Tensor] | None:
+    """A column and a row of numbers, if the mask says which of those are equal."""
+    view = made_by(chosen, "Reshape")
+    test = made_by(view.inputs[0] if view else chosen, "Equal")
+    if not test or test.output.shape != chosen.shape[-2:] or test.inputs[0].dtype != INT32:
+        return None
+    rows, columns = test.output.shape
+    return list(test.inputs) if [each.shape for each in test.inputs] == [(rows, 1), (1, columns)] else None
+
+
 class _Description:
     """An attention op in the making. Each method takes a step into it, and says whether it could."""
 
@@ -176,10 +186,14 @@ class _Description:
             return bool(other.uniform_value == 0)
         if other.uniform_value == -math.inf and (known := _known(chosen)) is not None and self._narrow(known):
             return True
+        if other.uniform_value == -math.inf and "key_segments" not in operands and (segments := _segments(chosen)):
+            operands |= dict(zip(("query_segments", "key_segments"), segments, strict=True))
+            return True
         if "mask" in operands:
             chosen, other = operands["mask"].apply("And", chosen), where(chosen, operands["fill"], other)
         operands |= {"mask": chosen, "fill": other}
-        return not self.form.band or other.uniform_value == -math.inf  # the band would hide the fill
+        hides_fill = self.form.band or "key_segments" in operands
+        return not hides_fill or other.uniform_value == -math.inf
 
     def _narrow(self, is_visible: Array) -> bool:
         """If the mask is a band, which then takes no memory."""

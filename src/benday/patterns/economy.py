@@ -3,9 +3,11 @@
 import math
 from collections.abc import Callable
 
+import numpy as np
+
 from benday.ir.graph import Op, Tensor
-from benday.ir.types import FLOAT32, INT64
-from benday.ops.compose import einsum, full, iota, reshape, take, transpose
+from benday.ir.types import FLOAT32, INT64, is_float
+from benday.ops.compose import einsum, full, iota, reshape, take, transpose, where
 from benday.ops.contraction import as_einsum
 from benday.ops.winograd import tile_counts
 from benday.patterns.edit import Edit
@@ -107,6 +109,24 @@ class Winograd(Rule):
             edit.replace(op, [x.apply("Conv", weights, **op.attributes, winograd=True)])
 
 
+class JoinGroups(Rule):
+    """Groups too narrow to fill a vector become fewer and wider, with zeros between the weights of each."""
+
+    roots = ("Conv",)
+
+    def rewrite(self, op: Op, edit: Edit) -> None:
+        (x, weights), groups = op.inputs, op.attributes["group"]
+        outputs, inputs, *kernel = weights.shape[0] // groups, *weights.shape[1:]
+        if inputs < 2 or outputs < 2 or op.scope.phase != "forward" or not is_float(x.dtype):
+            return  # a depthwise one is already a sum along the channels
+        count = max((n for n in range(2, edit.target.narrowest_group // outputs + 1) if groups % n == 0), default=0)
+        if count:
+            blocks = reshape(weights, (groups // count, count, outputs, 1, inputs, *kernel))
+            is_own = op.graph.constant(np.eye(count, dtype=bool).reshape(count, 1, count, *[1] * (1 + len(kernel))))
+            joined = reshape(where(is_own, blocks, 0), (groups * outputs, count * inputs, *kernel))
+            edit.replace(op, [x.apply("Conv", joined, **{**op.attributes, "group": groups // count})])
+
+
 class SparseGradient(Rule):
     """An embedding's gradient is kept as the rows that the batch touched, and the update looks each row up in those.
 
@@ -144,4 +164,4 @@ def _is_product(tensor: Tensor) -> bool:
     return bool(only_from(moved.inputs[0] if moved else tensor, "Einsum"))
 
 
-RULES: list[Rule] = [PushSelection(), PoolBeforeRelu(), Winograd(), SparseGradient()]
+RULES: list[Rule] = [PushSelection(), PoolBeforeRelu(), Winograd(), JoinGroups(), SparseGradient()]

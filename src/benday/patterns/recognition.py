@@ -11,6 +11,7 @@ from benday.ir.types import Shape, broadcast_shapes, is_float
 from benday.ops.activations import TANH_CUBIC, TANH_SCALE
 from benday.ops.compose import cast, transpose
 from benday.ops.losses import LEAST_PROBABILITY
+from benday.ops.normalization import by_channel
 from benday.patterns.edit import Edit
 from benday.patterns.matching import both_ways, is_near, made_by, only_from, only_reader
 from benday.patterns.rule import Replacement, Rule
@@ -153,16 +154,41 @@ def _centered(deviation: Tensor, axes: Shape) -> Tensor | None:
     return x if _mean_over(average) == (x, axes) else None
 
 
-def _replace_with_norm(op: Op, edit: Edit, op_type: str, x: Tensor, axes: Shape, epsilon: float) -> None:
-    """A scale and a bias that follow go into the op as well."""
+def _with_affine(op: Op, x: Tensor, widest: Shape) -> tuple[Op, list[Tensor]]:
+    """The scale and bias that follow the op, if they broadcast to that shape, and the last op of the three."""
     last, affine = op, [x.like(1), x.like(0)]
     for position, step in enumerate(("Mul", "Add")):
         reader = None if last.priorities else only_reader(last.output, step)
         other = next(each for each in reader.inputs if each is not last.output) if reader else x
-        if reader and other.size < x.size and broadcast_shapes(other.shape, x.shape) == x.shape:
+        if reader and other.size < x.size and broadcast_shapes(other.shape, widest) == widest:
             last, affine[position] = reader, other
+    return last, affine
+
+
+def _replace_with_norm(op: Op, edit: Edit, op_type: str, x: Tensor, axes: Shape, epsilon: float) -> None:
+    last, affine = _with_affine(op, x, x.shape)
     with op.graph.scoped(last.scope):
         edit.replace(last, [x.apply(op_type, *affine, axes=axes, epsilon=epsilon)])
+
+
+class RecognizeGroupNorm(Rule):
+    """An instance normalization of [batch, groups, all the rest]. Those reshapes would force channels-first images."""
+
+    roots = ("Reshape",)
+
+    def rewrite(self, op: Op, edit: Edit) -> None:
+        norm = only_from(op.inputs[0], "GroupNormalization")
+        merge = made_by(norm.inputs[0], "Reshape") if norm else None
+        if not norm or not merge or any(each.uses for each in norm.outputs[1:]):
+            return
+        x, (batch, groups, *_) = merge.inputs[0], merge.output.shape
+        if x.shape != op.output.shape or x.rank < 2 or not x.size or x.shape[0] != batch or x.shape[1] % groups:
+            return
+        last, (scale, bias) = _with_affine(op, x, (*x.shape[:2], *[1] * (x.rank - 2)))
+        with op.graph.scoped(last.scope):
+            own_scale, own_bias = (by_channel(each, x) for each in norm.inputs[1:])
+            attributes = {**norm.attributes, "axes": tuple(range(2, x.rank))}
+            edit.replace(last, [x.apply(norm.type, own_scale * scale, own_bias * scale + bias, **attributes)])
 
 
 class RecognizeLayerNorm(Rule):
@@ -206,5 +232,6 @@ RULES: list[Rule] = [
     RecognizeLogSoftmax(),
     RecognizeLayerNorm(),
     RecognizeRMSNorm(),
+    RecognizeGroupNorm(),
     SoftmaxNLL(),
 ]

@@ -8,6 +8,7 @@ transposes between them are no obstacle.
 from collections.abc import Callable, Hashable, Sequence
 
 from benday.ir.access import Access, Value
+from benday.ir.matrices import for_library
 from benday.ir.nodes import Move, Node, Pointwise, Product, reduced_axes
 from benday.ir.target import Target
 from benday.ir.types import Shape
@@ -36,14 +37,10 @@ def _has_product(kernel: Kernel) -> bool:
     return any(isinstance(node, Product) for node in kernel.nodes)
 
 
-def _is_fusible(kernel: Kernel) -> bool:
-    return bool(kernel.nodes) and isinstance(kernel.nodes[0], Pointwise) and not isinstance(kernel.nodes[0], Move)
-
-
 class _Fuser:
     def __init__(self, kernels: Sequence[Kernel], target: Target) -> None:
         self.alive, self.target = dict.fromkeys(kernels), target
-        self.writer = {write.value: kernel for kernel in kernels if _is_fusible(kernel) for write in kernel.writes}
+        self.writer = {write.value: kernel for kernel in kernels if self._is_fusible(kernel) for write in kernel.writes}
         self.readers: dict[Value, dict[Kernel, None]] = {}
         for kernel in kernels:
             for read in kernel.reads:
@@ -52,12 +49,16 @@ class _Fuser:
         # Not by position, which depends on what is around a kernel: equal layers must get their nodes in one order.
         self.rank = {write.value: number for number, kernel in enumerate(kernels) for write in kernel.writes}
 
+    def _is_fusible(self, kernel: Kernel) -> bool:
+        first = kernel.nodes[0] if kernel.nodes else None
+        return isinstance(first, Pointwise) and not isinstance(first, Move) and not for_library(first, self.target)
+
     def _in_order(self) -> list[Kernel]:
         return sorted(self.alive, key=lambda kernel: kernel.position)
 
     def sweep(self, allowed: Callable[[Kernel, Kernel, Value], bool]) -> None:
         for kernel in self._in_order():
-            if kernel not in self.alive or not _is_fusible(kernel):
+            if kernel not in self.alive or not self._is_fusible(kernel):
                 continue
             written = [read.value for read in kernel.reads if read.value in self.writer]
             for value in sorted(dict.fromkeys(written), key=lambda each: -self.writer[each].position):
@@ -72,7 +73,7 @@ class _Fuser:
         """Reductions that read the same value make one pass over it."""
         for value, readers in self.readers.items():
             outside = (kernel for kernel in readers if kernel is not self.writer.get(value))
-            siblings = [kernel for kernel in outside if _is_fusible(kernel) and reduced_axes(kernel.nodes)]
+            siblings = [kernel for kernel in outside if self._is_fusible(kernel) and reduced_axes(kernel.nodes)]
             leaders: list[Kernel] = []
             for kernel in siblings[:MOST_SIBLINGS]:
                 reads = {each: [read for read in each.reads if read.value is value] for each in (*leaders, kernel)}

@@ -7,7 +7,7 @@ import numpy as np
 
 from benday.ir.access import Access, Value
 from benday.ir.graph import Graph, Op, Tensor
-from benday.ir.nodes import COPY, Map, Move, Node, Reduce
+from benday.ir.nodes import COPY, Map, Move, Node, Reduce, Whole
 from benday.ir.target import Target
 from benday.ir.types import BFLOAT16, FLOAT16, FLOAT32, Array, DType, Type, without_repeats
 from benday.ops.base import Primitive, View
@@ -133,6 +133,8 @@ class _Lowering:
             self.lowered.accesses.update(zip(op.outputs, writes, strict=True))
             if any(write.size for write in writes):
                 for node in definition.lower(op, reads, writes):
+                    if isinstance(node, Whole) and not self.target.whole_ops_overwrite:
+                        node.overwritable = ()
                     parts = split_reduction(node, self.target) if isinstance(node, Reduce) else None
                     if parts:
                         self.lowered.layouts[parts.partial.value] = parts.partial

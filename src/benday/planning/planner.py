@@ -24,6 +24,7 @@ class Options:
     target: Target
     fuse: bool = True
     in_place: bool = True
+    is_atomic: bool = True  # a call that fails a check leaves the state as it was
 
 
 def plan_graph(
@@ -35,7 +36,8 @@ def plan_graph(
 ) -> Schedule:
     """`owners` has the buffer of each value in `inputs` and `outputs`."""
     lowered = lower(graph, inputs, outputs, options.target)
-    kernels, commit = _kernels(lowered, has_state=any(buffer.space == "state" for buffer in owners.values()))
+    has_state = any(buffer.space == "state" for buffer in owners.values())
+    kernels, commit = _kernels(lowered, has_state and options.is_atomic)
     order_deliveries(kernels, lowered.deliveries, commit)
     if options.fuse:
         kernels = fuse(kernels, options.target)

@@ -33,7 +33,7 @@ OUT_OF_BOUNDS = {
 class Buffer:
     """A run of bytes. Only those in the arena can move; `key` identifies the others to whoever owns them."""
 
-    space: Literal["arena", "state", "frozen", "constant", "operand"]
+    space: Literal["arena", "state", "frozen", "constant", "operand", "scratch"]
     size: int = 0
     key: Any = None
     values: list[Value] = field(default_factory=list)

@@ -50,9 +50,10 @@ class Bytes:
         return np.asarray(SimpleNamespace(__array_interface__=interface))
 
 
-def verify_schedule(schedule: Schedule) -> None:
+def verify_schedule(schedule: Schedule, is_atomic: bool = True) -> None:
+    """Unless it `is_atomic`, the state may change before a check has passed."""
     for each, _ in schedule.with_bodies():
-        _Replay(each).run()
+        _Replay(each).run(is_atomic)
 
 
 class _Replay:
@@ -121,7 +122,7 @@ class _Replay:
             whole = self.bytes_of(self.schedule.homes[value].place, self.schedule.homes[value].buffer)
             self.bounds[:, slot] = whole.low, whole.high
 
-    def run(self) -> None:
+    def run(self, is_atomic: bool) -> None:
         entries, homes = self.schedule.entries, self.schedule.homes
         given = [value for value in homes if not self.unwritten[value]]
         self.written: dict[Value, list[Bytes]] = {}
@@ -143,7 +144,7 @@ class _Replay:
             if entry.can_fail and committed:
                 self.fail("can fail after the commit point")
             for write in entry.writes:
-                if write.buffer.space == "state" and not committed:
+                if write.buffer.space == "state" and is_atomic and not committed:
                     self.fail("changes state before the commit point")
                 if write.buffer.space != "arena" and write.buffer not in replaceable:
                     self.fail("writes to memory that is read-only")

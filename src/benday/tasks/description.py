@@ -1,10 +1,7 @@
 """What a tuned model needs to be used on new files. It is kept in the model's metadata."""
 
-import json
 import re
 from dataclasses import asdict, dataclass, field, replace
-from pathlib import Path, PurePosixPath
-from typing import Any
 
 from benday.base.errors import InputError
 from benday.base.files import PathLike
@@ -12,11 +9,14 @@ from benday.data.feeding import Feeder
 from benday.data.images import ImageSettings
 from benday.data.processors import Processing, from_timm, from_transformers
 from benday.data.tokens import TextSettings
-from benday.formats.hub import Repository, is_on_hub
+from benday.data.vocabularies import lowering_case
 from benday.formats.onnx.document import Document
 from benday.formats.onnx.records import read_record, trusting, write_record
+from benday.tasks.companions import settings_beside, tokenizer_files, tokenizer_in
 
 KEY, VERSION = "benday.task", 1
+#: Those that a folder's manifest may have. Its labels are in its config, unless one score stands for two.
+FOLDERS_KEYS = ("image", "labels", "has_one_score", "label_columns")
 
 POSITION_TABLE = re.compile(r"(position_embeddings?|embed_positions|wpe|pos_emb\w*|positions?)(\.weight)?$")
 
@@ -29,10 +29,18 @@ class Description:
     text: TextSettings | None = None
     image: ImageSettings | None = None
     columns: list[str] = field(default_factory=list)  # those of a table of numbers, in the model's order
+    has_one_score: bool = False  # for two classes: that of the second
+    label_columns: list[str] = field(default_factory=list)  # unless they had the usual one
+
+    @property
+    def is_of_pairs(self) -> bool:
+        return bool(self.text and self.text.second_column)
 
     @staticmethod
     def of(document: Document) -> "Description":
-        record = read_record(document, KEY, VERSION, {})
+        feeding = document.pretrained.feeding if document.pretrained else {}
+        of_folder = {key: feeding[key] for key in FOLDERS_KEYS if key in feeding}
+        record = read_record(document, KEY, VERSION, of_folder)
         with trusting(KEY):
             settings = {"text": TextSettings, "image": ImageSettings}
             return Description(
@@ -43,21 +51,6 @@ class Description:
         write_record(document, KEY, VERSION, asdict(self))
 
 
-def _read(path: Path) -> str:
-    try:
-        return path.read_text("utf-8-sig")
-    except (OSError, UnicodeError) as error:
-        raise InputError(f"{str(path)!r} cannot be read: {error}. Check the file.") from error
-
-
-def settings_in(path: Path | None) -> dict[str, Any]:
-    """A JSON file of the kind that lies beside a model."""
-    try:
-        return dict(json.loads(_read(path))) if path else {}
-    except (ValueError, TypeError) as error:
-        raise InputError(f"{str(path)!r} is not a JSON object: {error}. Mend or remove it.") from error
-
-
 def _image_processing(document: Document) -> Processing:
     places = (
         ("processor_config.json", "image_processor"),
@@ -65,16 +58,18 @@ def _image_processing(document: Document) -> Processing:
         ("config.json", "pretrained_cfg"),
     )
     for name, key in places:
-        content = settings_in(path := document.companion(name))
+        content = settings_beside(document, name)
+        if "architecture" in content:  # timm's older configs have those settings at the top
+            content = {"pretrained_cfg": content} | content
         if given := content.get(key) if key else content:
             try:
                 return (from_timm if key == "pretrained_cfg" else from_transformers)(given)
             except (ValueError, TypeError, LookupError, ArithmeticError, AttributeError) as error:
                 raise InputError(
-                    f"Benday does not understand these image settings of {str(path)!r}: {error}. Prepare the pixels "
-                    "with the model's own processor and give a .npz file, or take those settings out."
+                    f"Benday does not understand these image settings of the model's {name}: {error}. Prepare the "
+                    "pixels with the model's own processor and give a .npz file, or take those settings out."
                 ) from error
-    return from_transformers({})
+    return from_transformers({"size": document.pretrained and document.pretrained.config.get("image_size")})
 
 
 def image_settings(document: Document, side: int | None) -> ImageSettings:
@@ -84,29 +79,21 @@ def image_settings(document: Document, side: int | None) -> ImageSettings:
         raise InputError(f"The image settings beside the model are not understood ({error}). Mend them.") from error
 
 
-def _tokenizer_file(document: Document, given: PathLike | None) -> Path:
-    if is_on_hub(given):
-        repository = Repository(str(given))
-        file = PurePosixPath(repository.file, "" if repository.file.endswith(".json") else "tokenizer.json")
-        repository.fetch_companions(file.parent)
-        return repository.fetch(str(file))
-    if given:
-        return Path(given, "tokenizer.json") if Path(given).is_dir() else Path(given)
-    if found := document.companion("tokenizer.json"):
-        return found
-    raise InputError(
-        "Text needs a tokenizer. Put tokenizer.json beside the model, or give --tokenizer hf://OWNER/REPO."
-    )
-
-
-def _longest_text(document: Document) -> int | None:
+def longest_text(document: Document) -> int | None:
     """The most tokens that the model has positions for, if anything says."""
-    limits = [settings_in(document.companion("tokenizer_config.json")).get("model_max_length")]
-    for name, role in document.roles.items():
+    limits = [settings_beside(document, "tokenizer_config.json").get("model_max_length")]
+    limits += [document.pretrained and document.pretrained.longest]
+    for name, role in () if document.pretrained else document.roles.items():
         if document.arrays[name].ndim == 2 and any(map(POSITION_TABLE.search, (name, *role.aliases))):
             rows = max(document.arrays[name].shape) if 1 in document.arrays[name].shape else len(document.arrays[name])
             limits.append(rows - 2 if rows % 32 == 2 and rows > 2 else rows)  # RoBERTa and BART keep two in reserve
     return min((int(each) for each in limits if isinstance(each, int | float)), default=None)
+
+
+def tuned_columns(document: Document, stored: TextSettings | None) -> list[str] | None:
+    """The one column of text, or the two, that the model was tuned on. None if it was not tuned on text."""
+    own = vars(stored) if stored else document.pretrained.feeding if document.pretrained else {}
+    return list(filter(None, map(own.get, ("column", "second_column")))) if "max_length" in own else None
 
 
 def text_settings(
@@ -115,15 +102,17 @@ def text_settings(
     """The arguments win over what an earlier tuning stored, and that over the files beside the model."""
     fixed = Feeder(document.inputs).fixed_length
 
-    limit = fixed or _longest_text(document)
+    limit = fixed or longest_text(document)
     if max_length and limit and (max_length > limit or (fixed and max_length != fixed)):
         raise InputError(f"The model takes {'exactly' if fixed else 'at most'} {limit} tokens. Change --max-length.")
-    usual = stored.max_length if stored else usual
+    feeding, of_sentences = document.pretrained.feeding if document.pretrained else {}, {}
+    if document.pretrained:
+        of_sentences = settings_beside(document, "sentence_bert_config.json")
+    usual = stored.max_length if stored else feeding.get("max_length") or of_sentences.get("max_seq_length") or usual
     length = fixed or max_length or min(usual, limit or usual)
     if stored and not tokenizer:
         return replace(stored, max_length=length)
-    path = _tokenizer_file(document, tokenizer)
-    beside = (path.with_name(name) for name in ("special_tokens_map.json", "tokenizer_config.json"))
-    own = {key: value for each in beside if each.is_file() for key, value in settings_in(each).items() if value}
-    settings = TextSettings(_read(path), length, stored.column if stored else None)
-    return settings.following(own, settings_in(document.companion("config.json")))
+    config = settings_beside(document, "config.json")
+    description, own = tokenizer_in(tokenizer_files(document, tokenizer), config)
+    description = lowering_case(description) if of_sentences.get("do_lower_case") else description
+    return TextSettings(description, length, *tuned_columns(document, stored) or ()).following(own, config)

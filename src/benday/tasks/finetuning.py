@@ -10,13 +10,16 @@ from benday.api.learner import Learner
 from benday.api.settings import TrainerSettings
 from benday.base.arguments import positive_number, whole_number
 from benday.base.errors import InputError
-from benday.base.files import PathLike, check_writable
+from benday.base.files import PathLike
 from benday.base.sizes import ceil_divide
 from benday.data.batching import Batching
 from benday.distributed.replicas import replicas_of
+from benday.models.exporting import Format, check_output
 from benday.tasks.fitting import Fit
-from benday.tasks.preparing import Job, setup_of
-from benday.tasks.rescue import keeping_work
+from benday.tasks.packing import feeding_of
+from benday.tasks.precision import NOTE, usual_precision
+from benday.tasks.preparing import Job, job_for, setup_of
+from benday.tasks.rescue import run_to_end
 from benday.tasks.task import Defaults
 from benday.training.optimizers import AdamW, Optimizer, Rate
 
@@ -40,8 +43,11 @@ def build_fit(
     lr: float | None,
     optimizer: Optimizer | None,
     options: dict[str, Any],
+    patience: int | None = None,
 ) -> Fit:
-    for name, value in (("epochs", epochs), ("steps", steps), ("batch_size", batch_size)):
+    if patience is not None and not setup_of(job).validation:
+        raise InputError("--patience needs held-out rows to go by. Give --validation, as a file or a share.")
+    for name, value in (("epochs", epochs), ("steps", steps), ("batch_size", batch_size), ("patience", patience)):
         if value is not None:
             whole_number(name, value, 1, 2**62)
     setup, replicas = setup_of(job), replicas_of(options.get("replicas"))
@@ -59,18 +65,24 @@ def build_fit(
         optimizer.lr = optimizer.lr if lr is None else lr
     for dataset in filter(None, (training, setup.validation)):
         dataset.arrange(passes=max(total / batching.count(training), dataset is not training))
-    options = {"seed": setup.seed} | options
+    options = {"seed": setup.seed, "device": task.device, **options}
+    if options.get("precision") is None:
+        options["precision"] = usual_precision(job, options["device"], replicas)
+        job.notes += [NOTE] * (options["precision"] == "bfloat16" and NOTE not in job.notes)
     if (chosen := options.get("trainable")) is not None:  # a new head is of no use untrained
         options["trainable"] = [*([chosen] if isinstance(chosen, str) else chosen), *setup.new_head]
-    learner = Learner(job.model, job.loss, optimizer, TrainerSettings(**options))
+    settings = TrainerSettings(**options)
+    training, validation, packer = feeding_of(job, settings, batching.size, ranks, total / batching.count(training))
+    learner = Learner(job.model, job.loss, optimizer, settings, packer)
     if not learner.recipe.trainable:
         raise InputError(
             "Nothing would train: the loss depends on no trainable parameter. `benday inspect` says why each tensor "
             "is frozen, and --trainable names those to train."
         )
-    fit = Fit(learner, training, setup.validation, batching, total, setup.seed, task, peak_rate=lr)
+    fit = Fit(learner, training, validation, batching, total, setup.seed, task, peak_rate=lr, patience=patience)
+    fit.scores_start = task.is_of_language or bool(task.name and setup.validation and not setup.new_head)
     fit.agree()
-    task.check(learner, job.model.inputs, setup.validation or training, batching)
+    task.check(learner, job.model.inputs, validation or training, batching)
     return fit
 
 
@@ -81,8 +93,9 @@ def _tune(optimizer: Optimizer, job: Job, defaults: Defaults, lr: float | None, 
     for name, array in job.model.parameters.items():
         if array.ndim != 2 and np.squeeze(array).ndim < 2:  # biases and the scales of norms
             groups[name] = {"weight_decay": 0}
-    for name in setup.new_head if lr is None else ():
-        groups[name] = groups.get(name, {}) | {"lr": _scheduled(max(peak, HEAD_RATE), steps)}
+    of_head = max(peak * (1 if setup.has_adapters else defaults.head_factor), HEAD_RATE * (lr is None))
+    for name in setup.new_head if lr is None or of_head > peak else ():
+        groups[name] = groups.get(name, {}) | {"lr": _scheduled(of_head, steps)}
     optimizer.lr, optimizer.groups = _scheduled(peak, steps), groups | optimizer.groups
 
 
@@ -95,16 +108,16 @@ def finetune(
     batch_size: int | None = None,
     lr: float | None = None,
     optimizer: Optimizer | None = None,
+    patience: int | None = None,
+    format: Format = "onnx",
     **options: Any,
 ) -> dict[str, Any]:
     """Train, and write the best weights and a picture of the loss. Returns what `benday train --json` prints.
 
     `lr` is the schedule's peak, which replaces the `optimizer`'s rate. `options` are arguments of `Trainer`.
     """
-    check_writable(output, spared=setup_of(job).files)
-    fit = build_fit(job, epochs, steps, batch_size, lr, optimizer, options)
+    check_output(output, format, spared=setup_of(job).files)
+    fit = build_fit(job_for(job, format), epochs, steps, batch_size, lr, optimizer, options, patience)
+    fit.choose_format(format, output)
     fit.check_data()
-    with keeping_work(fit, Path(output)):
-        for _ in fit.run():
-            pass
-        return fit.finish(Path(output))
+    return run_to_end(fit, Path(output))

@@ -4,24 +4,30 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import pairwise
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import numpy as np
 
 from benday.api.learner import Learner
 from benday.base.errors import NonFiniteError
-from benday.base.files import replacing
+from benday.base.files import PathLike, replacing
 from benday.data.batching import Batching, naming_rows
 from benday.data.dataset import Dataset
 from benday.ir.types import Array
+from benday.models.exporting import Format
 from benday.report.curve import draw_curve
 from benday.tasks.best import BestWeights
-from benday.tasks.description import Description
+from benday.tasks.description import KEY, Description
+from benday.tasks.metrics import Metrics, without_details
 from benday.tasks.task import Task
-from benday.tasks.validation import of_all_ranks, share_of, validate
+from benday.tasks.validation import corrected, of_all_ranks, scoring_size, share_of, validate
 from benday.training.losses import ClassLoss
 from benday.training.recipe import SKIPPED, STEPS
+
+FEWEST_STEPS_BETWEEN_SCORES, STEPS_PER_HELD_OUT_BATCH = 200, 3
 
 
 @dataclass
@@ -38,10 +44,16 @@ class Fit:
     task: Task = field(default_factory=lambda: Task(Description()))
     position: int = 0  # how many batches have been used
     losses: list[float] = field(default_factory=list)
-    history: list[tuple[int, dict[str, float]]] = field(default_factory=list)  # held-out metrics, by position
+    history: list[tuple[int, Metrics]] = field(default_factory=list)  # held-out metrics, by position
     last_outputs: dict[str, Array] = field(default_factory=dict)
     peak_rate: float | None = None  # of a task's schedule, if the user has chosen it
+    patience: int | None = None  # how many scores in a row may be no better than the best
+    scores_start: bool = False  # the model has a head that is worth comparing the result with
+    signals: list[int] = field(default_factory=list)  # those that this rank has received
+    stopped_by: int = 0  # the signal on which all ranks have agreed
+    is_validating: bool = False
     is_complete: bool = False
+    format: Format = "onnx"
     _least_loss: float = math.inf  # at the end of an epoch
 
     @property
@@ -65,13 +77,20 @@ class Fit:
             "validation set": self.validation.full_digest() if self.validation else None,
             "peak learning rate": self.peak_rate,
             **self.learner.settings(),
+            "model graph": self.learner.graph_digest(KEY),  # what that record decides shows in the data
         }
+
+    def choose_format(self, format: Format, output: PathLike) -> None:
+        """One that the model cannot be written in is refused now, and not after training."""
+        self.format = format
+        with self.learner.together():
+            self.learner.exporter.check(output, format)
 
     def agree(self) -> None:
         """Each rank has read its own command line and files."""
         if replicas := self.learner.replicas:
             with replicas.together():
-                course = self.course() | {"number of steps": self.total_steps}
+                course = self.course() | {"number of steps": self.total_steps, "patience": self.patience}
             for name, value in course.items():
                 replicas.require_same(value, f"their {name}")
 
@@ -83,21 +102,33 @@ class Fit:
     @property
     def chooses_best(self) -> bool:
         """Whether it writes its best epoch. Any other run writes its last, unless that fails."""
-        return bool(self.task.name and self.validation)
+        return bool((self.task.name or self.patience) and self.validation)
 
     @property
-    def metrics(self) -> dict[str, float] | None:
+    def metrics(self) -> Metrics | None:
         return self.history[-1][1] if self.history else None
 
+    def _rank(self, metrics: Metrics) -> tuple[float, float]:
+        return self.task.shortfall(metrics), np.nan_to_num(metrics["loss"], nan=np.inf)
+
     @property
-    def best(self) -> tuple[int, dict[str, float]] | None:
-        """The entry of the history whose weights are written: without a task, the last."""
-
-        def rank(entry: tuple[int, dict[str, float]]) -> tuple[float, float]:
-            return self.task.shortfall(entry[1]), np.nan_to_num(entry[1]["loss"], nan=np.inf)
-
+    def best(self) -> tuple[int, Metrics] | None:
+        """The entry of the history whose weights are written: unless it `chooses_best`, the last."""
         trained = [entry for entry in self.history if entry[0]]
-        return min(trained if self.task.name else trained[-1:], key=rank, default=None)
+        return min(trained if self.chooses_best else trained[-1:], key=lambda entry: self._rank(entry[1]), default=None)
+
+    @property
+    def has_lost_patience(self) -> bool:
+        best = self.patience and self.best
+        return bool(best and sum(position > best[0] for position, _ in self.history) >= (self.patience or 0))
+
+    def _is_due_within_epoch(self, done: int) -> bool:
+        """A long epoch is cut into equal parts, none of which is short beside the time that scoring takes."""
+        if not self.validation or not self.chooses_best:
+            return False
+        shortest = max(FEWEST_STEPS_BETWEEN_SCORES, STEPS_PER_HELD_OUT_BATCH * self.batching.count(self.validation))
+        parts = self.steps_per_epoch // shortest
+        return done * parts // self.steps_per_epoch > (done - 1) * parts // self.steps_per_epoch
 
     @property
     def steps_per_epoch(self) -> int:
@@ -124,26 +155,50 @@ class Fit:
                     self.learner.evaluate(dataset.batch(rows), outputs=())
 
     def run(self) -> Iterator[int]:
-        """Yields after each step: the number of the epoch if that step ended one or the run, else zero."""
-        if self.position >= self.total_steps or (self.task.is_of_language and not self.position):
+        """Yields after each step: the number of the epoch if that step ended one or the run, else zero.
+
+        A signal ends it early, between steps.
+        """
+        if self.position >= self.total_steps or (self.scores_start and not self.position):
             self._score()
-        while self.position < self.total_steps:
+        while self.position < self.total_steps and not self.has_lost_patience:
             epoch, done = divmod(self.position, self.steps_per_epoch)
             shuffle = np.random.default_rng([self.seed, epoch])
             batches = self.training.batches(self.batching.size, shuffle, whole=self.batching.drops)
-            for chosen in batches[done : done + self.total_steps - self.position]:
-                rows = self.own(self.batching.filled(chosen, self.training))
+            batches = batches[done : done + self.total_steps - self.position]
+            own = [self.own(self.batching.filled(each, self.training)) for each in batches]
+            fed = self.training.in_epoch(self.seed, epoch).stream(own)
+            for chosen, rows in zip(batches, own, strict=True):
                 with naming_rows(self.training, rows):
-                    self.last_outputs = self.learner.step(self.training.batch(rows))
+                    self.last_outputs = self.learner.step(next(fed))
                 self.losses.append(float(self.last_outputs.pop("loss")))
                 self.position += 1
                 self._refuse_skipping()
 
                 is_last = self.position in (self.total_steps, (epoch + 1) * self.steps_per_epoch)
-                if is_last:
+                is_scored = is_last or self._is_due_within_epoch(self.position - epoch * self.steps_per_epoch)
+                if is_scored:
                     self._score()
+                if self.position == self.total_steps and not self.validation:
+                    self._try_last_update(chosen)
                 yield epoch + 1 if is_last else 0
+                if is_scored and self.has_lost_patience:
+                    break
+                if self.position < self.total_steps and self.should_stop():
+                    return
         self.is_complete = True
+
+    def should_stop(self) -> bool:
+        self.stopped_by = int(max(self.of_all_ranks(max(self.signals, default=0))))
+        return bool(self.stopped_by)
+
+    def _try_last_update(self, rows: Array) -> None:
+        """No step follows it, to show whether it has left weights so large that all scores overflow."""
+        size = scoring_size(self.learner, self.batching, self.task)
+        size = size if self.batching.is_fixed else min(size, len(self.training))
+        batch = self.training.batch(np.resize(rows, -(-size // self.learner.recipe.ranks)))
+        if not math.isfinite(loss := float(self.learner.evaluate(batch, outputs=())["loss"])):
+            raise NonFiniteError(f"The loss of its last weights is {loss}. Lower the learning rate.")
 
     def _refuse_skipping(self) -> None:
         if not self.learner.recipe.scaling:
@@ -159,15 +214,28 @@ class Fit:
         # So that fetching scores, and merging adapters, add nothing to a step's peak:
         self.learner.engine.give_back_arena()
         self.learner.require_finite()
+        if self.validation and self.position and self.task.has_corrections and self.peak_rate != 0:
+            with corrected(self.learner, self.validation, self.batching, self.task):
+                self._score_as_it_is()
+        else:
+            self._score_as_it_is()
+
+    def _score_as_it_is(self) -> None:
         loss = self.recent_loss
         if self.validation:
-            metrics = validate(self.learner, self.validation, self.batching, self.task)
+            self.is_validating = True
+            try:
+                metrics = validate(self.learner, self.validation, self.batching, self.task)
+            finally:
+                self.is_validating = False
             if not math.isfinite(loss := metrics["loss"]):
                 raise NonFiniteError(
                     f"The held-out loss is {loss}. Lower the learning rate, or look for very large values in "
                     f"{self.validation.name}."
                 )
             self.history = [*(entry for entry in self.history if entry[0] != self.position), (self.position, metrics)]
+            shown = (0, self.position, self.best and self.best[0])
+            self.history = [(at, each if at in shown else without_details(each)) for at, each in self.history]
         if self.chooses_best:
             is_best = self.best == self.history[-1]
         else:  # only in case a later epoch fails
@@ -180,23 +248,47 @@ class Fit:
         """Put in place the weights that are to be written, and return their position."""
         if self.kept.position is None or not (self.chooses_best or distrusts_last):
             return self.position
-        if self.kept.position != self.position:
+        if self.kept.position != self.position or self.task.has_corrections:
             self.kept.restore()
         return self.kept.position
+
+    def _whole_history(self) -> list[dict[str, Any]]:
+        """An entry for each epoch and each score, with the mean loss of the steps since the one before."""
+        scores, first = dict(self.history), self.position - len(self.losses)  # a resume has only the latest losses
+        ends = sorted({*scores, *range(self.steps_per_epoch, self.position, self.steps_per_epoch), self.position})
+        entries = []
+        for start, end in pairwise([0, *ends]):
+            losses = list(filter(math.isfinite, self.losses[max(start - first, 0) : max(end - first, 0)]))
+            entry = {"step": end, "epoch": end / self.steps_per_epoch, "loss": fmean(losses) if losses else None}
+            entries.append(entry | {"validation": without_details(scores[end]) if end in scores else None})
+        return entries
+
+    def _doubts(self, metrics: Metrics | None) -> list[str]:
+        before = dict(self.history).get(0)
+        is_no_better = metrics and before and self._rank(metrics) >= self._rank(before)
+        return [
+            *(self.task.doubts(metrics) if metrics else ()),
+            *["The model does no better than before tuning."] * bool(is_no_better),
+        ]
 
     def finish(self, output: Path) -> dict[str, Any]:
         """Write the model, and return the result."""
         position, metrics = self.best or (self.position, None)
         result: dict[str, Any] = {"steps": self.learner.count(STEPS), "skipped_steps": self.learner.count(SKIPPED)}
         result |= {"loss": self.recent_loss, "validation": metrics, "output": str(output)}
-        if self.is_leader:
-            self.settle()
-            self.learner.export(output)
+        result |= {"history": self._whole_history(), "cautions": self._doubts(metrics)}
+        result |= {"stopped_early": self.position < self.total_steps} if self.patience else {}
+        result |= {"best_step": position} if self.chooses_best else {}
+        curve = output.with_name(f"{output.stem if self.format == 'onnx' else output.name}.loss.svg")
         if self.task.name:
-            result |= {"best_step": position, "curve": str(curve := output.with_suffix(".loss.svg"))}
+            result |= {"best_step": position, "curve": str(curve)}
             result |= {"validation_before": before} if (before := dict(self.history).get(0)) else {}
-        if self.task.name and self.is_leader:
-            with replacing(curve) as file:
-                held_out = [(at, each["loss"]) for at, each in self.history]
-                file.write(draw_curve(self.losses, self.position, held_out).encode())
+        with self.learner.together():
+            if self.is_leader:
+                self.settle()
+                self.learner.export(output, self.format)
+            if self.task.name and self.is_leader:
+                with replacing(curve) as file:
+                    held_out = [(at, each["loss"]) for at, each in self.history]
+                    file.write(draw_curve(self.losses, self.position, held_out).encode())
         return result

@@ -11,11 +11,13 @@ from benday.base.errors import ModelError
 from benday.base.names import fresh_name
 from benday.data.feeding import Feeder, takes_text
 from benday.formats.onnx.document import Document
-from benday.formats.onnx.editing import rename, set_only_output
+from benday.formats.onnx.editing import rename, set_outputs
 from benday.formats.onnx.nodes import FileNode
 from benday.ir.network import Signature
-from benday.ir.types import Array, DType, Type
+from benday.ir.types import Array, DType, Shape, Type, is_float
 from benday.models.builder import Builder, Symbol
+from benday.models.constants import is_plain_product
+from benday.models.labels import own_classifier
 from benday.models.model import Model, document_of
 
 HEAD_SPREAD = 0.02
@@ -32,6 +34,18 @@ class Headed:
     output: str  # the tensor to score
     head: list[str]  # the parameters of its last layer
     change: str | None = None  # what was done, if the head is new
+    new: list[str] | None = None  # the parameters that are, if not all of `head`
+
+
+def main_output(document: Document) -> str:
+    """The tensor that a task starts from. Labels and the like, which have no gradient, are passed over."""
+    if classifier := own_classifier(document):
+        return classifier.scores
+    outputs = document.outputs
+    floats = (name for name, (dtype, _) in outputs.items() if dtype is not None and is_float(dtype))
+    first = next(iter(outputs))
+    usual = first if outputs[first].dtype is None else next(floats, first)
+    return next((name for name in outputs if name.lower() == "logits"), usual)
 
 
 class Ending:
@@ -40,8 +54,7 @@ class Ending:
     def __init__(self, document: Document, sample: Mapping[str, Array]) -> None:
         self.document = document
         self._producers = {name: node for node in document.nodes for name in node.outputs}
-        outputs = list(document.outputs)
-        self.declared = next((name for name in outputs if name.lower() == "logits"), outputs[0])
+        self.declared = main_output(document)
         self.is_features = bool(FEATURES.search(self.declared))
         last = None if self.is_features else self._behind(self.declared)
         self.squashing = last.op_type if last and last.op_type in SQUASHING else None
@@ -64,7 +77,8 @@ class Ending:
         while node and node.op_type in SCALING:
             varying = [each for each in node.inputs if not self._is_fixed(each)]
             node = self._behind(varying[0]) if len(varying) == 1 else None
-        return node if node and node.op_type in ("MatMul", "Gemm") and self._is_fixed(node.inputs[1]) else None
+        is_product = node and (is_plain_product(node) or node.op_type == "MatMulNBits")
+        return node if node and is_product and self._is_fixed(node.inputs[1]) else None
 
     def has_width(self, output: str, width: int) -> bool:
         shapes = [(self.rows, width), *[(self.rows,)] * (width == 1)]
@@ -82,7 +96,7 @@ class Ending:
     def builder(self) -> tuple[Builder, Symbol, Type]:
         """One that starts from the features, with nothing after them left in the model."""
         document = self.document.copy()
-        set_only_output(document, self.features)
+        set_outputs(document, {self.features: None})
         document.prune()
         if "logits" in (taken := document.all_tensor_names):
             rename(document, "logits", fresh_name("features", taken))
@@ -103,7 +117,7 @@ def embedding_table(document: Document, ids: str) -> str | None:
 
 def finished(builder: Builder, scores: Symbol, name: str, dtype: DType, shape: list[int | str]) -> Document:
     document = document_of(builder.build(builder.op.Identity(scores, name=name)))
-    set_only_output(document, name, Signature(dtype, tuple(shape)))
+    set_outputs(document, {name: Signature(dtype, tuple(shape))})
     return document
 
 
@@ -143,3 +157,16 @@ def with_new_head(ending: Ending, width: int, targets: Array | None, seed: int) 
     name = ending.declared if ending.product and not ending.squashing else "logits"
     batch = (next(iter(document.inputs.values())).shape or ("batch",))[0] or "batch"
     return Headed(finished(b, logits, name, type.dtype, [batch, width]), name, [weight.name, bias.name], change)
+
+
+def with_token_head(ending: Ending, tokens: Shape, width: int, seed: int) -> Headed:
+    """`width` numbers for each token. `tokens` is the shape of the sample's."""
+    b, x, type = ending.builder()
+    if type.shape[:-1] != tokens:
+        raise ModelError(f"A head needs features for each token, but {x.name!r} is {type}. Export the bare model.")
+    first = np.random.default_rng(seed).normal(0, HEAD_SPREAD, (type.shape[-1], width))
+    weight, bias = ending.parameter(b, "head.weight", first), ending.parameter(b, "head.bias", np.zeros(width))
+    document = finished(b, b.op.MatMul(x, weight) + bias, "logits", type.dtype, ["batch", "tokens", width])
+    return Headed(
+        document, "logits", [weight.name, bias.name], f"Added to {x.name!r} a head of {width:,} for each token."
+    )

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from typing import ClassVar
 
 import numpy as np
 
@@ -12,18 +13,22 @@ from benday.data.texts import TOKENS
 from benday.data.tokens import TextSettings
 from benday.formats.onnx.document import Document
 from benday.ir.types import FLOAT64, Array
+from benday.tasks.checkpoint_heads import with_language_head
 from benday.tasks.heads import Ending, Headed, embedding_table, finished
+from benday.tasks.metrics import Metrics
 from benday.tasks.task import Columns, Defaults, Scored, Task, probabilities
-from benday.training.losses import Loss
 
 
 class LanguageTask(Task):
     is_of_language = True
     usual_length = 128
     most_held_out = 256
+    checkpoint_head: ClassVar[str]  # its kind
 
     def with_head(self, document: Document, sample: Mapping[str, Array], training: Dataset, seed: int) -> Headed:
         """A score for each token of the vocabulary at each position. A bare model gets a head tied to its embedding."""
+        if document.pretrained:
+            return with_language_head(document, self.checkpoint_head, seed)
         ending, ids = Ending(document, sample), Feeder(document.inputs).ids
         shape, table = ending.types[ending.scores].shape, embedding_table(document, ids)
         size, depth = document.arrays[table].shape if table else (0, 0)
@@ -56,7 +61,7 @@ class LanguageTask(Task):
         """What is wrong with labels that came with the ids."""
         return None
 
-    def metrics(self, loss: Loss | str, held_out: dict[str, float]) -> dict[str, float]:
+    def metrics(self, held_out: Metrics, observed: Array) -> Metrics:
         return {"perplexity": math.exp(min(held_out["loss"], 700))}
 
     def places_to_predict(self, dataset: Dataset, settings: TextSettings) -> list[int]:

@@ -1,71 +1,156 @@
 """Running a model on a user's files."""
 
+import warnings
 from collections.abc import Callable, Iterator
+from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from benday.api.machine import ALL_CORES, Machine
 from benday.api.runner import Runner
+from benday.api.settings import Names
 from benday.base.errors import NonFiniteError
 from benday.base.files import PathLike
+from benday.base.names import fresh_name
 from benday.data.batching import Batching
 from benday.data.dataset import Dataset
+from benday.data.texts import TOKENS
+from benday.formats.onnx.document import Document
 from benday.formats.onnx.reading import Source
 from benday.ir.types import is_float
-from benday.models.model import Model, document_of, load
+from benday.models.labels import own_classifier
+from benday.models.loading import load
+from benday.models.model import Model, document_of
+from benday.tasks.answering import Answerer
+from benday.tasks.checkpoint_heads import as_published
 from benday.tasks.description import Description
-from benday.tasks.examples import Reader
+from benday.tasks.generating import USUAL_NEW_TOKENS
+from benday.tasks.heads import PASSING
+from benday.tasks.pooling import EMBEDDING, is_encoder, with_embedding
+from benday.tasks.reading.files import is_arrays, read_examples
+from benday.tasks.reading.reader import Reader
 from benday.tasks.running import Results, run_batches
 from benday.tasks.task import Columns, Scored
+
+PROMPTS_AT_ONCE = 16
+CHOOSING = ("ArgMax", "ArgMin", "TopK", "Greater", "GreaterOrEqual", "Less", "LessOrEqual")
+CARRYING = (*PASSING, "Unsqueeze", "Gather", "ArrayFeatureExtractor", "Where", "Add", "Sub")
 
 
 class Prediction:
     """A model and the rows that it is to be run on."""
 
-    def __init__(self, model: Model, data: PathLike, batch_size: int | None, **reading: Any) -> None:
+    def __init__(
+        self, model: Model, data: PathLike, batch_size: int | None, machine: Machine = ALL_CORES, **reading: Any
+    ) -> None:
         document = document_of(model)
         described = Description.of(document)
+        if document.pretrained and not described.name:
+            described = as_published(document, described)
         reader = Reader(document, described, **reading)
-        self.dataset: Dataset = reader.read(Path(data), with_labels=False)
+        self.dataset: Dataset = read_examples(reader, Path(data), with_labels=False)
+        reader.note_unused_options()
         self.task, self.notes, self._shown = reader.task, reader.notes, reader.shown
+        self.notes += document.cautions if document.pretrained else []
+        self._answerer = None
+        if self.task.writes_text and described.text:
+            self._answerer = Answerer(document, described.text, machine)
+            self.notes += self._answerer.generator.rules.notes(samples=False)
         self.dataset.arrange(passes=1)
         usual = 1 if self.task.is_of_language else 16 if described.text or described.image else 32
         self.batching = Batching.choose(model.inputs, batch_size, usual=usual)
-        if not described.name and described.output not in model.outputs:
+        if not described.name and (classifier := own_classifier(document)):
+            described.output, described.labels = classifier.scores, classifier.labels
+        elif not described.name and described.output not in model.outputs:
             described.output = next(iter(model.outputs))
         self.output = described.output
+        #: To run. A label that is chosen among scores would hide that those are NaN.
+        self.outputs = list(dict.fromkeys([self.output, *_scores_behind(document, self.output)]))
 
     def columns(self, runner: Runner, after_batch: Callable[[int], None]) -> Columns:
         """Those of the input, then the prediction and its scores."""
-        batches = run_batches(runner, self.dataset, self.batching, after_batch)
-        found = self.task.predictions(self.dataset, self._scored(batches))
-        shown = {f"input_{name}" if name in found else name: list(cells) for name, cells in self._shown.items()}
-        return shown | found
+        if self._answerer:
+            found = {"prediction": list(self._answers(self._answerer, after_batch))}
+        else:
+            batches = run_batches(runner, self.dataset, self.batching, after_batch)
+            found = self.task.predictions(self.dataset, self._scored(batches))
+        taken = {*self._shown, *found}
+        names = (fresh_name(f"input_{name}", taken) if name in found else name for name in self._shown)
+        return dict(zip(names, map(list, self._shown.values()), strict=True)) | found
+
+    def _answers(self, answerer: Answerer, after_batch: Callable[[int], None]) -> Iterator[str]:
+        prompts, text, cut = (each.tolist() for each in self.dataset.arrays[TOKENS]), self.task.description.text, 0
+        most = text.max_length if text and answerer.generator.scorer.has_encoder else USUAL_NEW_TOKENS
+        while some := list(islice(prompts, PROMPTS_AT_ONCE)):
+            for answer in answerer.ids(some, most):
+                cut += answer[-1] not in answerer.ends
+                yield answerer.text_of(answer)
+            after_batch(len(some))
+        if cut:
+            self.notes.append(
+                f"{cut:,} answers had not ended after {most} tokens, or at the model's last position, and are cut "
+                "there. `benday generate` takes --max-new-tokens."
+            )
 
     def _scored(self, batches: Iterator[Results]) -> Scored:
-        """A score of minus infinity only rules a class out, if there are others."""
         for rows, results in batches:
-            scores = results[self.output]
-            best = scores.reshape(len(rows), -1).max(1, initial=-np.inf) if is_float(scores.dtype) else np.zeros(0)
-            for place in np.flatnonzero(~np.isfinite(best))[:1]:
-                raise NonFiniteError(
-                    f"The model's scores for row {rows[place] + 1} of {self.dataset.name} are {best[place]}, so there "
-                    "is no prediction. Check that row for very large values, and the model for weights that diverged."
-                )
-            yield rows, scores
+            for scores in (each.reshape(len(rows), -1) for each in results.values() if is_float(each.dtype)):
+                worst = scores if self.task.predicts_amounts else scores.max(1, initial=-np.inf, keepdims=True)
+                for row, column in np.argwhere(~np.isfinite(worst))[:1]:
+                    raise NonFiniteError(
+                        f"The model's scores for row {rows[row] + 1} of {self.dataset.name} are {worst[row, column]}, "
+                        "so there is no prediction. Check that row for very large values, and the model for weights "
+                        "that diverged."
+                    )
+            yield rows, results[self.output]
+
+
+def _scores_behind(document: Document, name: str) -> list[str]:
+    """Those from which a label is chosen, if the tensor is one."""
+    producers = {output: node for node in document.nodes for output in node.outputs}
+    while (node := producers.get(name)) and node.op_type not in CHOOSING:
+        varying = [each for each in node.inputs if each in producers and producers[each].op_type != "Constant"]
+        if node.op_type not in CARRYING or not varying:
+            return []
+        name = varying[0]
+    return list(node.inputs[:1]) if node else []
 
 
 def predict(
     model: Model | Source,
     data: PathLike,
     *,
-    text: str | None = None,
+    text: Names | None = None,
     encoding: str | None = None,
     batch_size: int | None = None,
+    device: str = "cpu",
     threads: int | None = None,
 ) -> Columns:
     """What `benday run` writes to a CSV file, as lists by column: the input's, `"prediction"` and the scores."""
     model = model if isinstance(model, Model) else load(model)
-    prediction = Prediction(model, data, batch_size, text=text, encoding=encoding)
-    return prediction.columns(Runner(model, outputs=[prediction.output], threads=threads), lambda _: None)
+    model = model if fills_masks(model) else for_embedding(model, data)
+    prediction = Prediction(model, data, batch_size, Machine(device, threads), text=text, encoding=encoding)
+    runner = Runner(model, outputs=prediction.outputs, device=device, threads=threads)
+    columns = prediction.columns(runner, lambda _: None)
+    for note in prediction.notes:
+        warnings.warn(note, stacklevel=2)
+    return columns
+
+
+def for_embedding(model: Model, data: PathLike) -> Model:
+    """An encoder with no task, ready to give a vector for each text. Any other model is as it was."""
+    document = document_of(model)
+    described = Description.of(document)
+    if described.name or is_arrays(Path(data)) or not is_encoder(document):
+        return model
+    document = with_embedding(document).copy()
+    replace(described, name="embed", output=EMBEDDING).store(document)
+    return Model(document)
+
+
+def fills_masks(model: Model) -> bool:
+    source = document_of(model).pretrained
+    return bool(source and source.kind == "masked")

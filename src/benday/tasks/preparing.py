@@ -4,25 +4,39 @@ import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from benday.api.machine import Machine
+from benday.api.settings import Names
 from benday.base.arguments import whole_number
 from benday.base.errors import InputError, suggest
 from benday.base.files import PathLike
+from benday.data.augmentation import checked_changes
 from benday.data.batching import Batching
 from benday.data.dataset import Dataset
+from benday.data.image_rows import ImageDataset
+from benday.formats.hub import is_on_hub
 from benday.formats.onnx.document import Document
+from benday.formats.onnx.editing import split_fused_gemms
 from benday.formats.onnx.reading import Source
 from benday.importer.support import check_supported
 from benday.ir.types import Array, is_float
-from benday.models.lora import add_adapters
-from benday.models.model import Model, document_of, load
+from benday.models.labels import own_classifier
+from benday.models.loading import load, load_for
+from benday.models.lora import adapter_names, add_adapters, require_rank
+from benday.models.model import Model, document_of
+from benday.models.quantizing import check_bits, quantized
 from benday.tasks.catalog import all_tasks
+from benday.tasks.checkpoint_feeding import remember_feeding
+from benday.tasks.companions import tokenizer_files
 from benday.tasks.description import Description
-from benday.tasks.examples import Reader, is_arrays
-from benday.tasks.heads import Headed
+from benday.tasks.heads import Headed, main_output
 from benday.tasks.named_losses import loss_kind, loss_named
+from benday.tasks.own_classes import ready_own_classifier
+from benday.tasks.reading.files import is_arrays, read_examples
+from benday.tasks.reading.reader import Reader
 from benday.tasks.task import Task
 from benday.training.losses import Loss
 
@@ -30,6 +44,15 @@ HELD_OUT_SHARE = 0.1
 
 FEWEST_TO_SPLIT = 5
 ALPHA_PER_RANK = 2  # as in `lora`'s defaults
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What `prepare` was given, and the model that it made."""
+
+    address: str
+    arguments: dict[str, Any]
+    model: Model
 
 
 @dataclass
@@ -41,6 +64,7 @@ class Setup:
     has_adapters: bool
     seed: int
     files: list[PathLike]  # that the data came from
+    origin: Origin | None = None
 
 
 @dataclass
@@ -62,7 +86,8 @@ class Job:
         if dataset := self._setup.validation if held_out else self._setup.training:
             dataset.arrange(passes=1)
             shuffle = None if held_out else np.random.default_rng([self._setup.seed, epoch])
-            yield from map(dataset.batch, dataset.batches(whole_number("size", size, 1, 2**31), shuffle))
+            batches = dataset.batches(whole_number("size", size, 1, 2**31), shuffle)
+            yield from dataset.in_epoch(self._setup.seed, epoch).stream(batches)
 
 
 def prepare(
@@ -71,8 +96,8 @@ def prepare(
     *,
     task: str | None = None,
     validation: PathLike | float | None = None,
-    text: str | None = None,
-    label: str | None = None,
+    text: Names | None = None,
+    label: Names | None = None,
     tokenizer: PathLike | None = None,
     max_length: int | None = None,
     image_size: int | None = None,
@@ -80,46 +105,86 @@ def prepare(
     loss: str | None = None,
     lora: int | None = None,
     lora_targets: Iterable[str] | str | None = None,
+    base_bits: int | None = None,
+    class_weights: bool = True,
+    augment: Names | None = None,
     seed: int = 0,
+    device: str = "cpu",
 ) -> Job:
     """Read and check the data, and give the model the head that the task needs. docs/fine-tuning.md has the rules."""
+    arguments = {name: value for name, value in locals().items() if name != "model"}
     if task not in (None, *all_tasks()):
         raise InputError(f"There is no task {task!r}. {suggest(str(task), all_tasks())}")
     for name, value in (("max_length", max_length), ("image_size", image_size)):
         if value is not None:
             whole_number(name, value, 4, 2**20)
-    if lora_targets and lora is None:
-        raise InputError("LoRA's targets are given, but not its rank. Add it, as in --lora 8.")
+    changes, machine = checked_changes(augment), Machine(device)
+    require_rank(lora, lora_targets)
+    if base_bits is not None:
+        check_bits(base_bits)
     document = document_of(model if isinstance(model, Model) else load(model)).copy()
-    described = Description.of(document)
+    described, classifier = Description.of(document), own_classifier(document)
+    if document.pretrained and tokenizer:
+        document.pretrained = document.pretrained.with_files(tokenizer_files(document, tokenizer))
+    if classifier and is_arrays(Path(data)) and not loss and "logits" not in document.outputs:
+        task = task or "classify"  # as it is, it has no output that a loss over classes could take
     if not task and is_arrays(Path(data)):
         if any((text, label, tokenizer, max_length, image_size, encoding)):
             raise InputError("Without a task, arrays are fed as they are, so options for text and images have no use.")
         described = Description()
     else:
-        check_supported(document, list(document.outputs)[:1], trains=True)
+        check_supported(document, [main_output(document)], trains=True)
     if task and task != described.name:
         described = replace(described, name=task, labels=[])
+    described.has_one_score = False  # until a task finds such a head
+    if classifier and not described.labels:
+        described.labels = list(classifier.labels)
     reader = Reader(document, described, text, label, tokenizer, max_length, image_size, encoding)
     reader.notes += [*document.repairs, *document.cautions]
-    training = reader.read(Path(data), with_labels=True)
+    training = read_examples(reader, Path(data), with_labels=True)
     chosen = reader.task
+    chosen.device = machine.device
     head: list[str] = []
     new_head: list[str] = []
     if described.name:
+        split_fused_gemms(document)
+        if classifier:
+            described.labels = described.labels if chosen.is_stratified else []
+            reader.notes += ready_own_classifier(document, classifier, described.labels)
         headed = _with_head(document, chosen, training, seed)
         document, described.output, head = headed.document, headed.output, headed.head
-        new_head = head if headed.change else []
+        new_head = headed.new if headed.new is not None else head if headed.change else []
         reader.notes += filter(None, [headed.change, *chosen.notes(training)])
         described.store(document)
+        if document.pretrained:
+            remember_feeding(document, described)
         validation = _usual_share(chosen, len(training)) if validation is None else validation
     training, held_out = _split(training, validation, seed, reader)
+    if changes:
+        if not isinstance(training, ImageDataset):
+            raise InputError(f"--augment changes image files, and {training.name} has none. Leave it out.")
+        training = replace(training, changes=changes)
     reader.note_unused_options()
+    reader.notes += chosen.weigh_classes(training, document, bool(held_out)) if class_weights else []
     if lora is not None:
-        document = add_adapters(document, lora, ALPHA_PER_RANK * lora, lora_targets or None, spared=head)
+        document = add_adapters(document, lora, ALPHA_PER_RANK * lora, lora_targets or None, head, seed)
+    if base_bits is not None:
+        document = quantized(document, base_bits, spared=head)
     files = [each for each in (data, validation) if isinstance(each, str | os.PathLike)]
-    setup = Setup(chosen, training, held_out, new_head, lora is not None, seed, files)
-    return Job(Model(document), _loss(document, chosen, training, loss), reader.notes, setup)
+    has_adapters = lora is not None or bool(document.pretrained and adapter_names(document))
+    setup = Setup(chosen, training, held_out, new_head, has_adapters, seed, files)
+    job = Job(Model(document), loss_for(document, chosen, training, loss), reader.notes, setup)
+    if is_on_hub(model) and not document.pretrained:
+        setup.origin = Origin(str(model), arguments, job.model)
+    return job
+
+
+def job_for(job: Job, format: str) -> Job:
+    """A repository's ONNX file cannot be written in the other formats, so then its checkpoint is prepared instead."""
+    origin = setup_of(job).origin
+    if format == "onnx" or not origin or origin.model is not job.model:
+        return job
+    return prepare(load_for(origin.address, format), **origin.arguments)
 
 
 def setup_of(job: Job) -> Setup:
@@ -138,7 +203,7 @@ def _task_loss(task: Task, training: Dataset, given: str | None) -> Loss:
     return task.loss(kind, training)
 
 
-def _loss(document: Document, task: Task, training: Dataset, given: str | None) -> Loss | str:
+def loss_for(document: Document, task: Task, training: Dataset, given: str | None) -> Loss | str:
     if task.name:
         return _task_loss(task, training, given)
     labels = training.arrays.get("labels")
@@ -162,7 +227,13 @@ def _split(
     try:
         share = float(given or 0)  # type: ignore[arg-type]
     except (ValueError, TypeError):
-        return training, reader.read(Path(str(given)), with_labels=True)
+        return training, read_examples(reader, Path(str(given)), with_labels=True)
+    if isinstance(given, str) and os.path.exists(given):
+        if 0 <= share < 1:
+            raise InputError(
+                f"validation is {given}, which is a share and a file. Write ./{given}, or else {share:.2e}."
+            )
+        return training, read_examples(reader, Path(given), with_labels=True)
     if not 0 <= share < 1:
         raise InputError(f"validation is {given}. Give a file, or a share from 0 up to 1.")
     return training.split(share, seed, by_class=reader.task.is_stratified) if share else (training, None)

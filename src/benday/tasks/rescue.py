@@ -2,14 +2,47 @@
 
 import itertools
 import os
+import signal
+import sys
 import tempfile
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
-from benday.base.errors import Error, InputError, NonFiniteError
+from benday.base.errors import Error, InputError, ModelError, NonFiniteError
+from benday.base.platforms import STOPPING_SIGNALS
 from benday.tasks.fitting import Fit
 from benday.training.recipe import STEPS
+
+SIGNALLED = 128  # plus the signal's number is the exit status, as a shell would give
+
+
+@contextmanager
+def noting_signals(fit: Fit, *more: int) -> Iterator[None]:
+    """Signals that would end the process are only noted, so that the run stops between steps and no write is cut.
+
+    They often come twice, as from `timeout`. One that the program handles or ignores stays its own.
+    """
+
+    def note(number: int, _: object) -> None:
+        fit.signals.append(number)
+        is_insisting = number == signal.SIGINT and fit.signals.count(number) == 2 and not fit.learner.replicas
+        if is_insisting and (fit.is_validating or not fit.position):  # these may take long, and change no weight
+            raise KeyboardInterrupt
+
+    def is_fatal(number: int) -> bool:
+        handler = signal.getsignal(number)
+        return handler == signal.SIG_DFL or (number == signal.SIGINT and handler is signal.default_int_handler)
+
+    numbers = (*STOPPING_SIGNALS, *more) if threading.current_thread() is threading.main_thread() else ()
+    usual = {number: signal.signal(number, note) for number in filter(is_fatal, numbers)}
+    try:
+        yield
+    finally:
+        for number, handler in usual.items():
+            signal.signal(number, handler)
 
 
 @contextmanager
@@ -20,35 +53,56 @@ def keeping_work(fit: Fit, output: Path) -> Iterator[None]:
     except BaseException as error:
         is_diverged = isinstance(error, NonFiniteError)
         outcome = _rescue(fit, output, is_diverged) if fit.is_leader and fit.learner.count(STEPS) else ""
+        if fit.learner.replicas and (isinstance(error, Exception) or fit.stopped_by):
+            outcome = fit.learner.replicas.fail_together(error, outcome)
         if isinstance(error, Error):
             when = f"after step {fit.position:,}" if fit.position else "at its first step"
             error.args = (f"{f'The run failed {when}. ' if is_diverged else ''}{error} {outcome}".strip(),)
         elif outcome:
             error.add_note(outcome)
+            if isinstance(error, SystemExit) and fit.is_leader:  # Python shows nothing of it
+                with suppress(OSError):
+                    print(outcome, file=sys.stderr)
         raise
 
 
+def run_to_end(fit: Fit, output: Path) -> dict[str, Any]:
+    """Inside a user's program, which a signal still ends, even one that comes during the last write."""
+    with noting_signals(fit), keeping_work(fit, output):
+        for _ in fit.run():
+            pass
+        result = fit.finish(output) if fit.is_complete else {}
+        if fit.should_stop():
+            raise KeyboardInterrupt if fit.stopped_by == signal.SIGINT else SystemExit(SIGNALLED + fit.stopped_by)
+        return result
+
+
 def _rescue(fit: Fit, output: Path, is_diverged: bool) -> str:
-    position = fit.settle(distrusts_last=is_diverged or not fit.learner.is_finite)
-    if not fit.learner.is_finite:
+    learner = fit.learner
+    learner.engine.give_back_arena()
+    position = fit.settle(distrusts_last=is_diverged or not learner.can_export)
+    try:
+        with suppress(ModelError, MemoryError):  # no other place would help
+            for place in itertools.chain([output] * fit.is_complete, _new_files(output, fit.format)):
+                with suppress(InputError):
+                    learner.export(place, fit.format)
+                    return f"The weights from step {position:,} are in {place}."
+        for place in _new_files(output, fit.format, ".safetensors"):
+            with suppress(InputError):
+                learner.export_trained(place)
+                return (
+                    f"No whole model could be written, but the tensors that trained, from step {position:,}, are in "
+                    f"{place}. Assign them to the parameters of a Trainer on the starting model, and export that."
+                )
+    except NonFiniteError:
         return "No epoch had ended with finite weights, so there were none to keep."
-    for place in _places(output, fit.is_complete):
-        try:
-            fit.learner.export(place)
-        except InputError:
-            continue
-        except Error:  # no place would help
-            return "So its weights cannot be written."
-        return f"The weights from step {position:,} are in {place}."
     return "The weights could not be written beside the output, nor in the current, home or temporary folder."
 
 
-def _places(output: Path, is_complete: bool) -> Iterator[Path]:
-    """The output itself is only for a run that has made all its steps. In other folders, no file is replaced."""
-    if is_complete:
-        yield output
-    yield output.with_name(f"{output.stem}.interrupted{output.suffix}")
-    for find_folder in (Path.cwd, Path.home, tempfile.gettempdir):
+def _new_files(output: Path, format: str, suffix: str = "") -> Iterator[Path]:
+    """None replaces a file, which may be all that is left of an earlier run."""
+    stem, suffix = (output.stem, suffix or output.suffix) if format == "onnx" else (output.name, suffix)
+    for find_folder in (lambda: output.parent, Path.cwd, Path.home, tempfile.gettempdir):
         with suppress(OSError, RuntimeError):
-            names = (f"{output.stem}.interrupted{number or ''}{output.suffix}" for number in itertools.count())
+            names = (f"{stem}.interrupted{number or ''}{suffix}" for number in itertools.count())
             yield next(path for name in names if not os.path.lexists(path := Path(find_folder(), name)))

@@ -3,12 +3,18 @@
 import hashlib
 import json
 import shutil
+from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from safetensors import SafetensorError, safe_open
+
+from benday.api.settings import PRECISIONS
 from benday.base.errors import Error, InputError
-from benday.base.files import real_path, replacing
+from benday.base.files import check_writable, real_path, replacing
 from benday.tasks.fitting import Fit
+from benday.training.recipe import STEPS
 
 MOST_SAVED_LOSSES = 10_000
 
@@ -30,6 +36,9 @@ class Progress:
         #: Better weights wait here until the checkpoint that names them is whole, so a kill never parts the two.
         self._next_best = Path(f"{self._best}.next")
         self._saved_best: tuple[int | None, str | None] = None, None  # its position and digest
+        with fit.learner.together():
+            if fit.is_leader and fit.chooses_best:
+                check_writable(self._best)
 
     def save(self) -> None:
         fit = self.fit
@@ -73,7 +82,14 @@ class Progress:
             with fit.learner.together():
                 if fit.is_leader and fit.chooses_best and fit.best:
                     self._find_best(fit.best[0], record.get("best"))
+                elif fit.is_leader and not fit.chooses_best:  # in case the next epoch fails
+                    fit.kept.keep(fit.position)
             fit.history = fit.of_all_ranks(fit.history)[0]
+        elif fit.task.name and (steps := fit.learner.count(STEPS)) >= fit.total_steps:
+            raise InputError(
+                f"The checkpoint {str(self.path)!r} has made {steps:,} steps, and by then this run's learning rate has "
+                "fallen to zero. Give more --steps, or train its exported model with a new checkpoint file."
+            )
         return True
 
     def _require_same(self, recorded: dict[str, Any]) -> None:
@@ -87,7 +103,7 @@ class Progress:
 
     def _find_best(self, position: int, digest: str | None) -> None:
         fit = self.fit
-        if position == fit.position:
+        if position == fit.position and not (digest and fit.task.has_corrections):
             fit.kept.keep(position)
             return
         if digest and _digest(self._next_best) == digest:
@@ -109,3 +125,23 @@ class Progress:
                 "file back or, to go on without them, put an empty file in its place."
             ) from error
         self._saved_best = position, _digest(self._best)
+
+
+def recorded_course(path: Path) -> dict[str, Any] | None:
+    """That of the run whose checkpoint it is, if it is one."""
+    with suppress(SafetensorError, OSError, ValueError, LookupError, TypeError):  # a resume says what is wrong with it
+        file: Any = safe_open(path, "numpy")
+        return dict(json.loads(file.metadata()["progress"])["course"])
+    return None
+
+
+def predates_class_weights(course: Mapping[str, Any] | None) -> bool:
+    """A run that recorded no loss gave its classes no weights."""
+    return course is not None and "loss" not in course
+
+
+def precision_of(course: Mapping[str, Any] | None) -> str | None:
+    """A run keeps its own, on whatever processor it goes on."""
+    if course is None:
+        return None
+    return next((name for name in PRECISIONS if name == course.get("precision")), "float32")

@@ -6,10 +6,14 @@ import numpy as np
 
 from benday.api.runner import Runner
 from benday.base.errors import InputError
+from benday.base.sizes import ceil_divide
 from benday.data.batching import Batching, naming_rows
 from benday.data.dataset import Dataset
+from benday.formats.onnx.document import Document
 from benday.ir.types import Array
+from benday.models.model import Model
 
+TRIAL_ROWS = 32
 Results = tuple[Array, dict[str, Array]]
 
 
@@ -18,10 +22,10 @@ def run_batches(
 ) -> Iterator[Results]:
     """The row numbers of each batch, and its outputs."""
     batches = dataset.batches(batching.size)
-    for rows in batches:
-        fed = np.resize(rows, batching.size) if batching.is_fixed else rows
+    filled = [np.resize(rows, batching.size) if batching.is_fixed else rows for rows in batches]
+    for rows, fed, batch in zip(batches, filled, dataset.stream(filled), strict=True):
         with naming_rows(dataset, rows):
-            results = runner.run(dataset.batch(fed))
+            results = runner.run(batch)
         for name, array in results.items():
             if array.shape[:1] == fed.shape:
                 results[name] = array[: len(rows)]
@@ -47,3 +51,15 @@ def joined(batches: Iterable[Results]) -> dict[str, Array]:
         for own, each in zip(rows, results, strict=True):
             whole[name][(own, *map(slice, each[name].shape[1:]))] = each[name]
     return whole
+
+
+def trial_scores(document: Document, output: str, dataset: Dataset, device: str) -> tuple[Array, Array]:
+    """Some rows from all over the data, and what the model makes of them as it is."""
+    size = Batching.choose(document.inputs, None, usual=8).size
+    runner = Runner(Model(document), outputs=[output], device=device)
+    rows = np.linspace(0, len(dataset) - 1, ceil_divide(TRIAL_ROWS, size) * size).astype(int)
+    batches = (
+        {name: array for name, array in dataset.batch(each).items() if name in document.inputs}
+        for each in rows.reshape(-1, size)
+    )
+    return rows, np.concatenate([runner.run(batch)[output] for batch in batches])

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from benday.api.learner import Learner
 from benday.base.errors import InputError, ModelError
 from benday.data.batching import Batching
 from benday.data.dataset import Dataset
-from benday.data.images import ImageDataset
+from benday.data.image_rows import ImageDataset
 from benday.data.tables import Table
 from benday.data.texts import Labeller, TextDataset
 from benday.data.tokens import TextSettings
@@ -20,7 +20,11 @@ from benday.ir.network import Signature
 from benday.ir.types import FLOAT64, Array
 from benday.tasks.description import Description
 from benday.tasks.heads import Headed
+from benday.tasks.metrics import Metrics
 from benday.training.losses import CrossEntropy, Loss
+
+if TYPE_CHECKING:
+    from benday.tasks.reading.reader import Reader
 
 Columns = dict[str, list[Any]]
 #: For each batch: the numbers of its rows, and the scores of those rows.
@@ -33,6 +37,7 @@ class Defaults:
     rate: float
     fewest_steps: int  # small data gets more epochs, to reach this many
     most_epochs: int
+    head_factor: float = 1  # the least ratio of a new head's rate to the rest's
 
 
 class Task:
@@ -41,14 +46,24 @@ class Task:
     name: ClassVar[str | None] = None  # as in --task
     losses: ClassVar[tuple[str, ...]] = ("cross-entropy",)  # what --loss may choose; the first is the default
     reads_folders: ClassVar[bool] = False
+    predicts_amounts: ClassVar[bool] = False  # otherwise a score of minus infinity only rules a class out
+    takes_sets: ClassVar[bool] = False  # a row may have several labels, or none
+    reads_own_files: ClassVar[bool] = False  # by `examples`, if they are not arrays or images
+    writes_text: ClassVar[bool] = False  # its predictions are generated after the rows' tokens
     is_stratified: ClassVar[bool] = False  # the held-out rows have each class's share
     #: It needs no labels, and scores the whole vocabulary at each token. That is too much to fetch for many rows.
     is_of_language: ClassVar[bool] = False
+    scores_tokens: ClassVar[bool] = True  # if it is of language, it reports the share of tokens that are right
     usual_length: ClassVar[int] = 256  # tokens in a row
     most_held_out: ClassVar[int] = 2000  # more would cost time after each epoch, and say little more
 
     def __init__(self, description: Description) -> None:
         self.description = description
+        #: The first file settles its classes, and later ones follow it.
+        self.is_settled = False
+        self.has_corrections = False
+        #: Where it may try the model on a few rows.
+        self.device = "cpu"
 
     # Data
 
@@ -57,8 +72,15 @@ class Task:
         """Whether a table with these labels means this task, if none is given."""
         return False
 
+    def examples(self, reader: "Reader", path: Path, with_labels: bool) -> Dataset:
+        raise NotImplementedError
+
     def labels_in_table(self, table: Table, place: int, document: Document) -> Array:
         raise NotImplementedError
+
+    def labels_in_columns(self, table: Table, places: list[int], document: Document) -> Array:
+        """For a --label that is repeated."""
+        raise InputError(f"The task {self.name} takes one --label. Choose one, or give --task multi-label or regress.")
 
     def labels_in_folder(self, folder: Path, images: list[Path], document: Document) -> Array:
         raise NotImplementedError
@@ -97,13 +119,33 @@ class Task:
     def check(self, learner: Learner, inputs: Mapping[str, Signature], dataset: Dataset, batching: Batching) -> None:
         """Before the first step, refuse a model that would train to no purpose."""
 
-    def metrics(self, loss: Loss | str, held_out: dict[str, float]) -> dict[str, float]:
-        """What follows from the held-out loss, and the accuracy if the loss is over classes."""
+    def weigh_classes(self, training: Dataset, document: Document, has_held_out: bool) -> list[str]:
+        """Have the loss make up for rare classes, if it can and there are any, and say so."""
+        return []
+
+    def observed(self, scores: Array, batch: Mapping[str, Array]) -> Array | None:
+        """What `metrics` needs to know of each held-out row, as a row of numbers."""
+        return None
+
+    def corrections(self, learner: Learner, observed: Array) -> dict[str, Array]:
+        """Values that suit those rows better, by parameter. They are scored and written, and training sees none."""
         return {}
 
-    def shortfall(self, metrics: dict[str, float]) -> float:
+    def metrics(self, held_out: Metrics, observed: Array) -> Metrics:
+        """What to add to the held-out loss, and to the accuracy if the loss is over classes."""
+        return {}
+
+    def metrics_of_answers(self, learner: Learner, dataset: Dataset) -> Metrics:
+        """Those that take a run of their own, such as of generated text."""
+        return {}
+
+    def shortfall(self, metrics: Metrics) -> float:
         """The epoch with the least is kept. The held-out loss decides among equals."""
         return 0
+
+    def doubts(self, metrics: Metrics) -> list[str]:
+        """What a user who reads those figures must not miss."""
+        return []
 
     # Predicting
 

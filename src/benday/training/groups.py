@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Collection, Sequence
 
 from benday.base.errors import InputError
-from benday.training.optimizers import Optimizer, Settings
+from benday.training.optimizers import Optimizer, Rate, Settings
 from benday.training.recipe import Group, SlotKey
 
 
@@ -19,7 +19,7 @@ class Grouping:
         self.slots: tuple[SlotKey, ...] = ()
         self._patterns: list[str] | None = None
         self._members: dict[tuple[str, ...], list[str]] = {}  # by the patterns that match them
-        self._settings: list[Settings] = []
+        self.settings: list[Settings] = []  # of each group
         self.refresh()
 
     def refresh(self) -> bool:
@@ -29,10 +29,10 @@ class Grouping:
         if is_regrouped:
             self._regroup()
         settings: list[Settings] = [optimizer.settings(patterns) for patterns in self._members]
-        if settings == self._settings and not is_regrouped:
+        if settings == self.settings and not is_regrouped:
             return False
         kept = {group.weights: group.slots for group in before}
-        self._settings = settings
+        self.settings = settings
         self.groups = tuple(
             Group(names, optimizer.switches(own), tuple(dict.fromkeys((*kept.get(names, ()), *optimizer.slots(own)))))
             for names, own in zip(map(tuple, self._members.values()), settings, strict=True)
@@ -44,7 +44,7 @@ class Grouping:
     def _regroup(self) -> None:
         patterns = list(self.optimizer.groups)
         matched = {each: set(self._matching(each)) for each in patterns}
-        self._patterns, self._members, self._settings = patterns, {}, []
+        self._patterns, self._members, self.settings = patterns, {}, []
         for name in self._weights:
             self._members.setdefault(tuple(each for each in patterns if name in matched[each]), []).append(name)
 
@@ -52,15 +52,16 @@ class Grouping:
         """A row per group, for the update that follows `step` earlier ones."""
         rates: dict[int, float] = {}  # groups that share a schedule call it once
         rows = []
-        for settings in self._settings:
+        for settings in self.settings:
             rate = settings["lr"]
             if id(rate) not in rates:
-                rates[id(rate)] = _scheduled(rate(step), step) if callable(rate) else rate
+                rates[id(rate)] = rate_at(rate, step)
             rows.append(self.optimizer.coefficients(settings, rates[id(rate)], step))
         return rows
 
 
-def _scheduled(rate: float, step: int) -> float:
+def rate_at(given: Rate, step: int) -> float:
+    rate = given(step) if callable(given) else given
     try:
         if math.isfinite(rate) and rate >= 0:
             return float(rate)

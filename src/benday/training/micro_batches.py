@@ -12,7 +12,7 @@ from benday.ir.graph import Graph, Tensor
 from benday.ir.traversal import traverse
 from benday.ir.types import UINT64, RuleError, Type
 from benday.ops.compose import arange, concat, reshape, take, unsqueeze
-from benday.ops.control import scan
+from benday.ops.loops import scan
 from benday.ops.random import derive_key
 from benday.training.parts import Part, Surroundings
 from benday.training.recipe import Recipe

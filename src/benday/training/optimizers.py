@@ -94,7 +94,10 @@ class Optimizer(ABC):
 
     @abstractmethod
     def coefficients(self, settings: Settings, rate: float, step: int) -> tuple[float, ...]:
-        """The numbers for the update that follows `step` earlier ones."""
+        """The numbers for the update that follows `step` earlier ones.
+
+        The C export passes formulas for `rate` and `step`, so use only operators on them, and `if step`.
+        """
 
     @classmethod
     @abstractmethod
@@ -193,7 +196,7 @@ class Adam(Optimizer):
         return (
             *(rate, decay, 1 - rate * decay * self.DECOUPLED, settings["eps"]),
             *(first, 1 - first, 1 / (1 - first ** (step + 1))),
-            *(second, 1 - second, 1 / math.sqrt(1 - second ** (step + 1))),
+            *(second, 1 - second, 1 / (1 - second ** (step + 1)) ** 0.5),
         )
 
     @staticmethod

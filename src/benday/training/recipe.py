@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
 
@@ -27,6 +27,7 @@ COUNTERS = dict.fromkeys((STEPS, SKIPPED, DRAWS, STREAK, OVERFLOWS), Type((), IN
 COUNTERS |= {SEED: Type((), UINT64), SCALE: Type((), FLOAT32)}
 
 GRADIENT = "grad:"
+CARRIED = "carried"
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,7 @@ class Recipe:
     #: The tensors of the weight store, with their types in the file. Those that a step cannot change are frozen.
     weights: Mapping[str, Type]
     orders: Mapping[str, Sequence[int]]  # of the axes in memory, for the weights that are not in row-major order
+    stored_as: Mapping[str, DType]  # for the float32 weights that come in 16 bits. One that is frozen stays so
     trained: tuple[str, ...] = ()
     statistics: tuple[str, ...] = ()
     loss: Loss | str | None = None
@@ -59,6 +61,7 @@ class Recipe:
     rank: int = 0
     ranks: int = 1
     is_sharded: bool = False  # each rank keeps the optimizer's state for a piece of the weights
+    carried: Mapping[str, Type] = field(default_factory=dict)  # the inputs that stay in the state between calls
 
     @cached_property
     def _changing(self) -> dict[str, Type]:
@@ -70,7 +73,11 @@ class Recipe:
     def state(self) -> dict[SlotKey, Type]:
         """All that a call can change."""
         weights = {("weight", name): type for name, type in self._changing.items()}
-        return COUNTERS | weights | {key: self._slot_type(key[1]) for key in self.slots}
+        carried = {(CARRIED, name): type for name, type in self.carried.items()}
+        return COUNTERS | weights | carried | {key: self._slot_type(key[1]) for key in self.slots}
+
+    def frozen_type(self, name: str) -> Type:
+        return Type(self.weights[name].shape, self.stored_as.get(name, self.weights[name].dtype))
 
     def _slot_type(self, name: str) -> Type:
         whole = self._changing[name]

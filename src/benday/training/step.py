@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple
 
 from benday.base.errors import InputError
 from benday.ir.graph import Graph, Scope, Tensor
+from benday.ir.network import NEXT
 from benday.ir.types import FLOAT64, UINT64, Array, DType, Type
 from benday.ops.compose import cast, where, zeros_like
 from benday.ops.indexing import check_finite
@@ -16,7 +17,7 @@ from benday.ops.random import derive_key
 from benday.training.buckets import all_reduce
 from benday.training.micro_batches import build_in_parts
 from benday.training.parts import LOSS_SCALE, TERMS, Part, Surroundings, build_part, mean_divisor
-from benday.training.recipe import DRAWS, GRADIENT, SCALE, SEED, STEPS, Recipe, Request, SlotKey
+from benday.training.recipe import CARRIED, DRAWS, GRADIENT, SCALE, SEED, STEPS, Recipe, Request, SlotKey
 from benday.training.scaling import after_step
 from benday.training.update import Update, clipping_factor, scaled
 
@@ -87,7 +88,9 @@ class _StepBuilder:
     def weight(self, name: str) -> Tensor:
         recipe, is_frozen = self.recipe, ("weight", name) not in self.recipe.state
         tensor = (
-            self.feed(Feed("frozen", name), recipe.weights[name], name) if is_frozen else self.state(("weight", name))
+            self.feed(Feed("frozen", name), recipe.frozen_type(name), name)
+            if is_frozen
+            else self.state(("weight", name))
         )
         tensor.is_frozen, tensor.is_parameter = is_frozen, name not in recipe.statistics or name in recipe.trained
         return tensor
@@ -103,6 +106,8 @@ class _StepBuilder:
             return self.feed(Feed("terms"), Type((), FLOAT64), "terms of the loss")
         if name == LOSS_SCALE:
             return self.state(SCALE)
+        if name in self.recipe.carried:
+            return self.state((CARRIED, name))
         if name in self.types and name not in self.known:
             return self.feed(Feed("batch", name), self.types[name], name)
         if name in self.recipe.weights and name not in self.known:
@@ -122,6 +127,9 @@ class _StepBuilder:
         build = partial(build_part, recipe, request)
         part = build_in_parts(build, whole, recipe, self.types) if recipe.micro_batches > 1 else build(whole)
         self.results |= part.outputs
+        for name in (name for name in recipe.carried if NEXT + name in self.results):
+            self.state((CARRIED, name))  # it has a place, even if this call does not read it
+            self.following[CARRIED, name] = self.results.pop(NEXT + name)
         if request.with_loss:
             self._finish_batch(part)
         if any(feed.key == DRAWS for feed in self.fed) and request.purpose in ("run", "step"):

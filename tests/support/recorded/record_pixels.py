@@ -1,4 +1,4 @@
-"""Records what transformers' image processors make of one picture. Run it with the benchmark extra installed."""
+"""Records what transformers' image processors and timm's transforms make of one picture. Run it with both installed."""
 
 import json
 import tempfile
@@ -21,6 +21,13 @@ CASES = {
     case: {"image_processor_type": f"{case.split(',')[0]}ImageProcessor", **CHANGES.get(case, {})}
     for case in (*FAMILIES, *CHANGES)
 }
+TIMM_CASES = {
+    "timm, defaults": {"num_classes": 2},
+    "timm, odd margins": {"input_size": [3, 32, 32], "crop_pct": 0.9, "interpolation": "bilinear", "std": [0.5] * 3},
+    "timm, squashed": {"input_size": [3, 32, 32], "crop_pct": 0.9, "crop_mode": "squash", "interpolation": "lanczos"},
+    "timm, oblong": {"input_size": [3, 48, 24], "crop_pct": 0.95},
+    "timm, bordered": {"input_size": [3, 32, 32], "crop_pct": 1.15},
+}
 
 
 def picture():
@@ -34,6 +41,7 @@ def sampled(pixels):
 
 def main():
     import transformers
+    from timm.data import create_transform, resolve_data_config
 
     found = {}
     for case, settings in CASES.items():
@@ -41,6 +49,9 @@ def main():
             Path(folder, "preprocessor_config.json").write_text(json.dumps(settings))
             processor = getattr(transformers, f"{settings['image_processor_type']}Pil").from_pretrained(folder)
         pixels = processor(picture(), return_tensors="np")["pixel_values"][0]
+        found |= {case: sampled(pixels), f"{case} shape": pixels.shape}
+    for case, settings in TIMM_CASES.items():
+        pixels = create_transform(**resolve_data_config(pretrained_cfg=settings))(picture()).numpy()
         found |= {case: sampled(pixels), f"{case} shape": pixels.shape}
     np.savez_compressed(Path(__file__).with_name("pixels.npz"), **found)
 

@@ -1,17 +1,19 @@
 """Prints the loop IR as C. Only numbers and names of our own making reach the text."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from benday.backends.codegen.syntax import (
     Address,
     Apply,
     Call,
     Declare,
+    Do,
     Expression,
     Fail,
     For,
     Index,
+    Lambda,
     Let,
     Load,
     Number,
@@ -43,12 +45,19 @@ def function_body(procedure: Procedure) -> str:
         f"{stored_type(memory.dtype)} *const {memory.name} = (void *)operands[{position}];"
         for position, memory in enumerate(procedure.operands)
     ]
-    lines += [*_block(procedure.body), "return 0;"]
+    return indented([*lines, *_block(procedure.body), "return 0;"])
+
+
+def indented(lines: Iterable[str]) -> str:
     return "".join(f"    {line}\n" for line in lines)
 
 
-def function_source(name: str, body: str) -> str:
-    return f"\nint {name}({PARAMETERS}) {{\n{body}}}\n"
+def statements_text(statements: Sequence[Statement]) -> str:
+    return indented("\n".join(_block(statements)).splitlines())
+
+
+def function_source(name: str, body: str, linkage: str = "EXPORTED") -> str:
+    return f"\n{linkage} int {name}({PARAMETERS}) {{\n{body}}}\n"
 
 
 def _block(statements: Sequence[Statement]) -> Iterator[str]:
@@ -73,9 +82,11 @@ def _statement(statement: Statement) -> Iterator[str]:
             yield f"{stored_type(memory.dtype)} *const {memory.name} = (void *)({address});"
         case Declare(memory, size):
             yield f"_Alignas(64) {stored_type(memory.dtype)} {memory.name}[{size}];"
-        case For(Variable(name), start, stop, body, step, vector):
+        case For(Variable(name), start, stop, body, step, vector, unrolled, lanes):
             if vector:
-                yield "#pragma omp simd"
+                yield f"#pragma omp simd safelen({lanes})" if lanes else "#pragma omp simd"
+            elif unrolled:
+                yield f"#pragma unroll {unrolled}"
             head = (
                 f"for (i64 {name} = {_expression(start)}; {name} < {_expression(stop)}; {name} += {_expression(step)})"
             )
@@ -84,6 +95,8 @@ def _statement(statement: Statement) -> Iterator[str]:
             yield from _nested(f"if ({_expression(condition)})", body)
         case Call(routine, dtype, arguments):
             yield f"worker->core_{stored_type(dtype)}->{routine}({', '.join(map(_expression, arguments))});"
+        case Do(template, arguments):
+            yield from f"{template.format(*map(_expression, arguments))};".splitlines()
         case Fail(position, value):
             yield f"worker->fault->position = {_expression(position)};"
             yield f"worker->fault->value = {_expression(value)};"
@@ -102,6 +115,10 @@ def _expression(expression: Index) -> str:
             return f"{memory.name} + {_expression(index)}"
         case Apply() as application:
             return _application(application)
+        case Lambda(parameters, body, result):
+            listed = ", ".join(f"{computed_type(each.dtype)} {each.name}" for each in parameters)
+            ending = [Do("return {0}", [result])] if result else []
+            return f"[&]({listed}) {{\n{statements_text([*body, *ending])}}}"
     raise TypeError(f"{expression!r} is not in the loop IR")
 
 

@@ -92,6 +92,16 @@ class Apply(Expression):
     dtype: DType
 
 
+@dataclass(frozen=True, slots=True)
+class Lambda(Expression):
+    """A function to pass to a `Do`, which sees the names around it. Only C++ has them."""
+
+    parameters: Sequence[Variable]
+    body: Sequence[Statement]
+    result: Expression | None = None
+    dtype: DType = INT64
+
+
 ZERO = Number(0)
 ONE = Number(1)
 TASK = Variable("task")
@@ -140,6 +150,8 @@ class For:
     body: Sequence[Statement]
     step: Index = 1
     vector: bool = False  # a promise that the iterations are independent
+    unrolled: int = 0  # how many iterations CUDA's compiler is to write out
+    lanes: int = 0  # of a vector loop, where the compiler's own choice would be too many
 
 
 @dataclass(frozen=True, slots=True)
@@ -152,9 +164,17 @@ class When:
 class Call:
     """A routine of the matmul core, in its version for `dtype`."""
 
-    routine: Literal["pack", "multiply"]
+    routine: Literal["pack", "multiply", "multiply_thin", "decode"]
     dtype: DType
     arguments: Sequence[Index]
+
+
+@dataclass(frozen=True, slots=True)
+class Do:
+    """A statement in the back end's own terms, with `{0}` for an argument."""
+
+    template: str
+    arguments: Sequence[Index] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -165,7 +185,7 @@ class Fail:
     value: Expression
 
 
-Statement = Let | Store | Declare | For | When | Call | Fail
+Statement = Let | Store | Declare | For | When | Call | Do | Fail
 
 
 @dataclass(frozen=True, slots=True)

@@ -79,6 +79,12 @@ def memory_order(axes: Collection[int], accesses: Sequence[Access]) -> list[int]
     return sorted(axes, key=lambda axis: [-abs(access.strides[axis]) or -math.inf for access in ranked])
 
 
+def lanes_for(loop: Loop) -> int:
+    """Compilers fill a whole vector with the narrowest type. With bytes, a short loop would be all scalar remainder."""
+    has_bytes = any(each.in_memory and each.value.dtype.itemsize == 1 and step for each, step in loop.strides.items())
+    return LANES if has_bytes and LANES <= loop.extent < 2 * LANES else 0
+
+
 def volume(loops: Sequence[Loop]) -> int:
     return math.prod(loop.extent for loop in loops)
 
@@ -171,9 +177,9 @@ class Writer:
             return Apply(COPY, (index + (self.argument(access.offset) if access.offset else 0),), value.dtype)
         if value.kind == "memory":
             return load(self.operand(access), index)
-        return self._literal(value.literal, value.dtype)
+        return self.literal(value.literal, value.dtype)
 
-    def _literal(self, number: float, dtype: DType) -> Expression:
+    def literal(self, number: float, dtype: DType) -> Expression:
         if is_float(dtype) and number not in PLAIN_NUMBERS and math.isfinite(number):
             bits = self.argument(np.float64(number).view(INT64).item())
             return self.let(self.declarations, Apply(FROM_BITS, (bits,), dtype))

@@ -1,17 +1,20 @@
 """The CPU's target, and the kernels of its images."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 
 from benday.backends.backend import Backend
 from benday.backends.commands import Launch
 from benday.backends.cpu.attention import attention_launch
 from benday.backends.cpu.building import KernelBuilder
 from benday.backends.cpu.device import CpuDevice
+from benday.backends.cpu.product import TILE_COLUMNS
+from benday.backends.cpu.tuning import Blocks, Tuning
 from benday.backends.device import Device
+from benday.base.sizes import round_up
 from benday.ir.nodes import Whole
 from benday.ir.target import Target
-from benday.ir.types import FLOATS
+from benday.ir.types import FLOATS, DType
 from benday.planning.schedule import Entry
 
 TARGET = Target(
@@ -35,18 +38,39 @@ TARGET = Target(
     fewest_winograd_channels=48,
     fewest_winograd_tiles=64,
     shortest_winograd_side=7,
+    shortest_product_part=2048,
+    most_product_part_elements=1 << 20,
+    narrowest_group=16,
+    decodes_blocks=True,
+    panel_columns=TILE_COLUMNS,
+    most_rows_for_panels=256,
 )
+#: Each thread has its own, which should stay in its cache.
+LARGEST_SPREAD_WORKSPACE = 1 << 20
 
 
 @dataclass(frozen=True)
 class CpuBackend(Backend):
     threads: int
     target: Target = TARGET
+    narrow: DType | None = None
+    blocks: Blocks = field(default_factory=Blocks)
 
     def launches(self, entries: Iterable[Entry]) -> Iterator[Launch]:
-        builder = KernelBuilder(self.threads)
+        builder = KernelBuilder(Tuning(self.threads, self.target.has_thin_products, self.narrow, self.blocks))
         for entry in entries:
-            yield attention_launch(entry, self.threads) if isinstance(entry.nodes[0], Whole) else builder.launch(entry)
+            is_whole = isinstance(entry.nodes[0], Whole)
+            yield attention_launch(entry, self.threads, self.narrow) if is_whole else builder.launch(entry)
+
+    def spread(self, loop: Entry, launches: Mapping[Entry, Launch]) -> Launch | None:
+        """For a loop that carries nothing, and whose kernels are too small to keep the threads busy."""
+        is_independent = not (loop.nodes[0].ties or loop.needed or loop.can_fail)
+        inner = [launches[each] for each in loop.bodies[0].launched()]
+        workspace = round_up(loop.workspace.size if loop.workspace else 0, self.target.alignment)
+        is_small = workspace <= LARGEST_SPREAD_WORKSPACE and any(each.tasks < self.threads for each in inner)
+        if not (is_independent and is_small and loop.count >= 2 * self.threads):
+            return None
+        return Launch("", (), [workspace], loop.count, workspace + max(each.scratch_bytes for each in inner))
 
     def scratch(self, launches: Sequence[Launch]) -> tuple[int, int]:
         """A kernel with one task may use more than its thread's share."""
@@ -54,4 +78,4 @@ class CpuBackend(Backend):
         return max([stride * self.threads, *(each.scratch_bytes for each in launches)]), stride
 
     def open(self) -> Device:
-        return CpuDevice(self.threads)
+        return CpuDevice(self.threads, self.narrow)

@@ -8,21 +8,23 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from benday.backends.cpu.executable import CpuExecutable
-from benday.backends.cpu.loader import current_loader
+from benday.backends.cpu.loader import CORE_SOURCES, RUNTIME_SOURCE, current_loader
 from benday.backends.cpu.memory import HostMemory, allocate, on_host
 from benday.backends.device import Allocation, Collectives, Device, Executable
 from benday.backends.image import Image, Place
 from benday.base.errors import ToolchainError
 from benday.base.system import available_bytes, usable_cores
 from benday.ir.arrays import read_only
-from benday.ir.types import UINT8, Array
+from benday.ir.types import UINT8, Array, DType
 
 BYTES_PER_WRITER = 8 << 20
 
 
 class CpuDevice(Device):
-    def __init__(self, threads: int) -> None:
-        self._threads = threads
+    is_host = True
+
+    def __init__(self, threads: int, narrow: DType | None = None) -> None:
+        self._threads, self._narrow = threads, narrow
 
     def allocate(self, size: int) -> Allocation:
         return HostMemory(allocate(size))
@@ -52,7 +54,9 @@ class CpuDevice(Device):
 
     def prepare(self) -> None:
         with suppress(ToolchainError):  # a fault of the model or the batch comes first, and `load` meets this again
-            current_loader().start_on_runtime()
+            current_loader().start_on(RUNTIME_SOURCE)
+            if self._narrow is not None:
+                current_loader().start_on(CORE_SOURCES[self._narrow])
 
     def load(self, image: Image, collectives: Collectives | None) -> Executable:
         return CpuExecutable(image, self._threads, collectives)

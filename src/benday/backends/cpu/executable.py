@@ -1,25 +1,24 @@
 """An image with its kernels built. Running it is one native call."""
 
 import ctypes
-import threading
 from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from benday.backends.codegen.c_source import function_body
+from benday.backends.codegen.c_source import function_body, stored_type
 from benday.backends.commands import kernel_words
 from benday.backends.cpu.exchanges import Exchanges
-from benday.backends.cpu.loader import Loaded, current_loader
+from benday.backends.cpu.loader import CORE_SOURCES, Loaded, current_loader
 from benday.backends.cpu.memory import HostMemory, on_host, owned_copy
 from benday.backends.cpu.series import copying_kernel, cursors_of
-from benday.backends.device import Allocation, Collectives, Executable, Stream
+from benday.backends.device import Allocation, Collectives, Executable, Stream, in_series
 from benday.backends.image import ARENA, STATE, Image
 from benday.backends.store import WeightStore
-from benday.base.errors import NonFiniteError
+from benday.base.interrupts import to_its_end
 from benday.base.system import usable_cores
-from benday.ir.types import FLOAT64, INT64, Array
+from benday.ir.types import INT64, Array
 
 
 class _Run(ctypes.Structure):
@@ -30,8 +29,10 @@ class _Run(ctypes.Structure):
         ("words", ctypes.c_int64),
         ("kernels", ctypes.c_void_p),
         ("bases", ctypes.c_void_p),
+        ("base_count", ctypes.c_int64),
         ("core_f64", ctypes.c_void_p),
-        ("team", ctypes.c_void_p),
+        ("core_bf16", ctypes.c_void_p),
+        ("pool", ctypes.c_void_p),
         ("scratch", ctypes.c_void_p),
         ("scratch_stride", ctypes.c_int64),
         ("seconds", ctypes.c_void_p),
@@ -62,11 +63,13 @@ class CpuExecutable(Executable):
         for base, array in image.constants.items():
             self._bases[base] = array.ctypes.data
         self._store_version: object = None
-        self._run = partial(self._loaded.runtime.run, threads=threads if max(image.tasks, default=0) > 1 else 1)
+        self._run = partial(self._loaded.runtime.run, threads=threads if image.is_shared else 1)
         self._settings = _Run(image.commands.ctypes.data, len(image.commands), self._kernels.ctypes.data, steps=1)
         self._settings.bases, self._settings.scratch_stride = self._bases.ctypes.data, image.scratch_stride
-        if FLOAT64.name in image.product_types:
-            self._settings.core_f64 = loader.core_for_doubles()
+        self._settings.base_count = image.base_count
+        for dtype in CORE_SOURCES:
+            if dtype.name in image.product_types:
+                setattr(self._settings, f"core_{stored_type(dtype)}", loader.core_for(dtype))
         self._settings.flush_denormals = image.flushes_denormals
 
     def _prepare(self, arena: HostMemory, store: WeightStore) -> _Run:
@@ -85,12 +88,8 @@ class CpuExecutable(Executable):
         if self._exchanges.failure:
             failure, self._exchanges.failure = self._exchanges.failure, None
             return failure
-        error = self.image.failures[settings.failed_kernel].error(settings.failed_position, settings.failed_value)
-        error = type(error)(f"{context}{error}")
-        # The other ranks wait at the first collective. A non-finite value is found after it, by all of them.
-        if self._exchanges.collectives and not isinstance(error, NonFiniteError):
-            self._exchanges.collectives.agree(failure=error)
-        return error
+        fault = settings.failed_kernel, settings.failed_position, settings.failed_value
+        return self.error_of(*fault, context, self._exchanges.collectives)
 
     def run(
         self, arena: Allocation, store: WeightStore, inputs: Sequence[ArrayLike], seconds: Array | None = None
@@ -116,7 +115,10 @@ class CpuExecutable(Executable):
         summing: bool,
     ) -> None:
         streams, first_base = [*inputs, *results], self.image.base_count
-        copies = [copying_kernel(each, first_base + n, n < len(inputs), summing) for n, each in enumerate(streams)]
+        copies = [
+            copying_kernel(each.place, each.rows.dtype, first_base + n, n < len(inputs), summing)
+            for n, each in enumerate(streams)
+        ]
         self._loaded_for_series = self._load([function_body(each) for each, _ in copies])
         kernels = np.append(self._kernels, np.array(self._loaded_for_series.addresses, np.uintp))
         words = [
@@ -128,32 +130,7 @@ class CpuExecutable(Executable):
         settings.commands, settings.words, settings.kernels = commands.ctypes.data, len(commands), kernels.ctypes.data
         settings.steps, settings.cursors, settings.cursor_count = steps, cursors.ctypes.data, len(cursors)
         if self._run_interruptibly(settings):
-            context = f"In batch {settings.completed} of {steps}, counted from 0 (those before it are done): "
-            raise self._failure(settings, context)
+            raise self._failure(settings, in_series(settings.completed, steps))
 
     def _run_interruptibly(self, settings: _Run) -> bool:
-        """Python handles signals only in its main thread, so that thread waits, and asks the call to stop if hit."""
-        status: list[int] = []
-        running = threading.Lock()  # held for as long as native code may touch the memory
-
-        def work() -> None:
-            with running:
-                status.append(0 if settings.stop else self._run(settings))
-
-        worker = threading.Thread(target=work)
-        try:
-            worker.start()
-            worker.join()
-        finally:
-            settings.stop = 1
-            _wait_for(running)
-        return bool(status[0])
-
-
-def _wait_for(lock: threading.Lock) -> None:
-    while True:
-        try:
-            with lock:
-                return
-        except KeyboardInterrupt:  # a second one: the step under way must still end first
-            continue
+        return bool(to_its_end(partial(self._run, settings), hurry=partial(setattr, settings, "stop", 1)))

@@ -1,15 +1,15 @@
 """The loop nest of a group of maps and reductions over one domain.
 
-A group that reduces works on one row at a time, in stages: a reduction's result is ready one stage after its
-operand. Values along the row that a later stage needs wait in scratch memory, or are computed again when the row
-is too long for that. Every store is in the last stage. A reduction along the vector loop has LANES partial results
-whatever the vector width is, so sums do not depend on that.
+Values along the row that a later stage needs wait in scratch memory, or are computed again when the row is too long
+for that. A reduction along the vector loop has LANES partial results whatever the vector width is, so sums do not
+depend on that.
 """
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import product
 
+from benday.backends.codegen.groups import Group
 from benday.backends.codegen.syntax import (
     ZERO,
     Apply,
@@ -31,65 +31,36 @@ from benday.backends.codegen.writer import (
     Point,
     Position,
     Writer,
-    join_axes,
-    memory_order,
-    outside_accesses,
+    lanes_for,
     volume,
     work_of,
 )
+from benday.backends.cpu.tuning import Blocks
 from benday.base.sizes import ceil_divide, even_block
 from benday.ir.access import Access, Value
-from benday.ir.nodes import Node, Reduce, reduced_axes
+from benday.ir.nodes import Node, Reduce
 
-LONGEST_KEPT_ROW = 1 << 14
 #: The taps of a smaller window, as of a depthwise convolution or a pooling, are written out.
 LONGEST_UNROLLED_ROW = 49
 MAP_BLOCK = 4096
-COLUMN_BLOCK = 512
 
 
-def vector_loop(loops: Sequence[Loop]) -> Loop:
-    """The loop along which vector instructions do the most good."""
-
-    def merit(loop: Loop) -> tuple[float, int]:
-        weights = {access: access.footprint for access in loop.strides if access.in_memory}
-        smooth = sum(weight for access, weight in weights.items() if abs(loop.strides[access]) == 1)
-        rough = sum(weight for access, weight in weights.items() if abs(loop.strides[access]) > 1)
-        return (smooth + 1) / (smooth + rough + 1) * min(loop.extent, 8), loop.extent
-
-    return max(reversed(loops), key=merit)
-
-
-class FusedNest:
-    def __init__(self, writer: Writer, nodes: Sequence[Node], stored: Sequence[Access]) -> None:
-        self.writer, self.nodes, self.stored = writer, nodes, stored
-        self.producers = {node.write.value: node for node in nodes}
-        domain, reduced = nodes[0].write.shape, reduced_axes(nodes)
-        accesses = outside_accesses(nodes, stored)
-        order = memory_order(range(len(domain)), accesses)
-        self.kept = join_axes(domain, [axis for axis in order if axis not in reduced], accesses)
-        self.reduced = join_axes(domain, [axis for axis in order if axis in reduced], accesses)
-        self.vector = vector_loop([*self.kept, *self.reduced] or [Loop(1, dict.fromkeys(accesses, 0))])
-        self.vector.is_vector, self.along_row = True, self.vector in self.reduced
-        is_overlapping = any(not each.select(each.moving_axes).is_injective for each in accesses if each.in_memory)
+class FusedNest(Group):
+    def __init__(self, writer: Writer, nodes: Sequence[Node], stored: Sequence[Access], blocks: Blocks) -> None:
+        super().__init__(nodes, stored)
+        self.blocks = blocks
+        self.writer, in_memory = writer, [each for each in self.accesses if each.in_memory]
+        is_overlapping = any(not each.select(each.moving_axes).is_injective for each in in_memory)
         self.is_window = is_overlapping or volume(self.reduced) <= LARGEST_LITERAL
-        self.kept = [loop for loop in self.kept if loop is not self.vector]
-        self.reduced = [loop for loop in self.reduced if loop is not self.vector]
         self.width = self.vector.extent if self.along_row else self._block_width()
-
-        # A row value has one element per row. It is held in a small array, with a lane per column of a block.
-        self.row_values = {node.write.value for node in nodes if reduced and not reduced & set(node.write.moving_axes)}
-        self.stage: dict[Value, int] = {}
-        for node in nodes:
-            ready = max((self.stage.get(access.value, 0) for access in node.reads), default=0)
-            self.stage[node.write.value] = ready + isinstance(node, Reduce)
+        #: A row value is held in a small array, with a lane per column of a block.
         self.held: dict[Value, Memory] = {}
         self.waiting: dict[Value, Memory] = {}
         self.first: Expression = ZERO  # the block of the vector loop that a unit of work covers
         self.count: Expression = ZERO
 
     def _block_width(self) -> int:
-        limit = COLUMN_BLOCK if self.reduced else MAP_BLOCK
+        limit = self.blocks.sums if self.reduced else MAP_BLOCK
         if volume(self.kept) < 4:
             limit = min(limit, max(64, TASK_WORK // (volume(self.reduced) * work_of(self.nodes))))
         return min(self.vector.extent, even_block(self.vector.extent, limit, LANES))
@@ -106,20 +77,13 @@ class FusedNest:
             position = writer.unravel(body, unit, [*self.kept, blocks])
             block, is_flat = position.pop(blocks), not self.kept and not self.reduced
             self.first, self.count = writer.block_of(body, block, self.vector.extent, self.width, is_flat)
-        full_writes = [write for write in self.stored if write.value not in self.row_values]
-        row_writes = [write for write in self.stored if write.value in self.row_values]
-        last = max(self.stage.values())
-        storing = max([last - 1, 0, *(self.stage[write.value] for write in full_writes)])
-        for stage in range(last + 1):
-            self._hold_row_maps(body, position, stage)
-            reductions = [
-                node for node in self.nodes if isinstance(node, Reduce) and self.stage[node.write.value] == stage + 1
-            ]
-            if stage <= storing:
-                self._sweep(body, position, reductions, full_writes if stage == storing else None)
-        if row_writes:
+        for stage in self.stages():
+            self._hold_row_maps(body, position, stage.row_maps)
+            if stage.sweeps:
+                self._sweep(body, position, stage.reductions, stage.writes)
+        if self.row_writes:
             with self._row_point(body, position) as (point, _):
-                point.store(row_writes)
+                point.store(self.row_writes)
         return writer.finish(top)
 
     @contextmanager
@@ -131,7 +95,7 @@ class FusedNest:
         point = Point(self.writer, self.producers, {**position, self.vector: start + lane}, [], (self.vector, body))
         point.known = {value: load(memory, ZERO if self.along_row else lane) for value, memory in self.held.items()}
         yield point, lane
-        body.append(For(lane, 0, count, point.body, vector=True))
+        body.append(For(lane, 0, count, point.body, vector=True, lanes=lanes_for(self.vector)))
 
     @contextmanager
     def _row_point(self, body: list[Statement], position: Position) -> Iterator[tuple[Point, Expression]]:
@@ -143,17 +107,11 @@ class FusedNest:
             with self._vector_point(body, position, self.first, self.count) as inside:
                 yield inside
 
-    def _hold_row_maps(self, body: list[Statement], position: Position, stage: int) -> None:
-        writes = [
-            node.write
-            for node in self.nodes
-            if node.write.value in self.row_values and not isinstance(node, Reduce)
-            if self.stage[node.write.value] == stage
-        ]
+    def _hold_row_maps(self, body: list[Statement], position: Position, writes: list[Access]) -> None:
         if writes:
             with self._row_point(body, position) as (point, lane):
                 for write in writes:
-                    memory = self.writer.local(write.value.dtype, 1 if self.along_row else COLUMN_BLOCK)
+                    memory = self.writer.local(write.value.dtype, 1 if self.along_row else self.blocks.sums)
                     point.body.append(Store(memory, lane, point.get(write)))
                     self.held[write.value] = memory
 
@@ -165,7 +123,7 @@ class FusedNest:
         if not self.along_row and self.is_window and self._is_short_work(writes):
             self._unrolled_sweep(body, position, reductions)
             return
-        lanes = COLUMN_BLOCK if not self.along_row else LANES if self.width >= LANES else 1
+        lanes = self.blocks.sums if not self.along_row else LANES if self.width >= LANES else 1
         partials = {node: writer.local(node.write.value.dtype, lanes) for node in reductions}
         for node, memory in partials.items():
             each = writer.counter()
@@ -216,7 +174,7 @@ class FusedNest:
                     combined = Apply(node.function, (before, point.get(node.reads[0])), before.dtype)
                     sums[node] = self.writer.let(around.body, combined)
             for node, result in sums.items():
-                memory = self.held[node.write.value] = self.writer.local(result.dtype, COLUMN_BLOCK)
+                memory = self.held[node.write.value] = self.writer.local(result.dtype, self.blocks.sums)
                 around.body.append(Store(memory, lane, result))
 
     def _pieces(self, body: list[Statement], lanes: int | None) -> Iterator[tuple[list[Statement], Expression, Index]]:
@@ -236,10 +194,9 @@ class FusedNest:
         self, point: Point, place: Expression, reductions: list[Reduce], ready: dict[Value, Memory]
     ) -> None:
         length = volume(self.reduced) * self.width
-        if length > LONGEST_KEPT_ROW:
+        if length > self.blocks.kept_row:
             return
-        pending = [node for node in self.nodes if node.write.value not in point.known and node not in reductions]
-        needed = {access.value for node in pending for access in node.reads} | {write.value for write in self.stored}
+        needed = self.needed_after(point.known, reductions)
         for value, expression in point.known.items():
             if value in needed and value not in self.held and value not in ready:
                 if value not in self.waiting:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from benday.backends.codegen.groups import vector_loop
 from benday.backends.codegen.syntax import (
     ZERO,
     Apply,
@@ -16,8 +17,10 @@ from benday.backends.codegen.syntax import (
     load,
 )
 from benday.backends.codegen.writer import Loop, Position, Writer, join_axes, memory_order, volume
-from benday.backends.cpu.fused import FusedNest, vector_loop
+from benday.backends.cpu.fused import FusedNest
 from benday.backends.cpu.product import ProductNest
+from benday.backends.cpu.thin_product import ThinProductNest
+from benday.backends.cpu.tuning import Tuning
 from benday.base.sizes import ceil_divide, even_block
 from benday.ir.access import Access
 from benday.ir.nodes import COPY, Check, Function, Node, Product, Put, Sandwich
@@ -27,7 +30,7 @@ PUT_BLOCK = 256
 SANDWICH_BLOCK = 512
 
 
-def build_procedure(nodes: Sequence[Node], stored: Sequence[Access], threads: int) -> tuple[Procedure, list[Access]]:
+def build_procedure(nodes: Sequence[Node], stored: Sequence[Access], tuning: Tuning) -> tuple[Procedure, list[Access]]:
     """The procedure, and the access that each of its operands points at."""
     writer = Writer()
     first = nodes[0]
@@ -38,9 +41,11 @@ def build_procedure(nodes: Sequence[Node], stored: Sequence[Access], threads: in
     elif isinstance(first, Sandwich):
         procedure = _sandwich(writer, first)
     elif any(isinstance(node, Product) for node in nodes):
-        procedure = ProductNest(writer, nodes, stored, threads).build()
+        procedure = (ThinProductNest if tuning.has_thin_products else ProductNest)(
+            writer, nodes, stored, tuning
+        ).build()
     else:
-        procedure = FusedNest(writer, nodes, stored).build()
+        procedure = FusedNest(writer, nodes, stored, tuning.blocks).build()
     return procedure, list(writer.operands)
 
 
@@ -123,5 +128,7 @@ def _sandwich(writer: Writer, node: Sandwich) -> Procedure:
         for column, factors in enumerate(node.matrix):
             inner.append(Store(writer.operand(write), place(write, row, column), mixed(factors, half)))
 
-    body.append(For(lane, 0, count, inner, vector=True))
+    # Across a stride, a compiler's vector form of so many loads runs to hundreds of kilobytes.
+    is_contiguous = all(abs(stride) <= 1 for stride in vector.strides.values())
+    body.append(For(lane, 0, count, inner, vector=is_contiguous))
     return writer.finish(top)

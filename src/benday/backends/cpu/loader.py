@@ -1,6 +1,7 @@
 """From kernels' sources to their addresses. Each is built once, and then found in whichever library has it."""
 
 import os
+import sys
 import threading
 from collections.abc import Collection, Sequence
 from contextlib import suppress
@@ -8,22 +9,30 @@ from functools import cache
 from typing import NamedTuple
 
 from benday.backends.cache import BuildCache, current_cache
-from benday.backends.codegen.c_source import function_source
+from benday.backends.codegen.c_source import function_source, stored_type
 from benday.backends.cpu.runtime import Runtime
 from benday.backends.cpu.toolchain import Build, Library, Toolchain
 from benday.base.errors import ToolchainError
+from benday.base.platforms import after_fork
 from benday.base.sizes import ceil_divide
+from benday.ir.types import BFLOAT16, FLOAT64, DType
 
 PRELUDE = '#include "scalar.h"\n'
 RUNTIME_SOURCE = '#include "core.c"\n#include "driver.c"\n'
-DOUBLES_SOURCE = '#define DOUBLES\n#include "core.c"\n'
-RUNTIME_FLAGS = ("-O2", "-ffp-contract=fast", "-pthread")
+#: The cores beside the runtime's own, by the type in which they multiply.
+CORE_SOURCES = {
+    FLOAT64: '#define DOUBLES\n#include "core.c"\n',
+    BFLOAT16: '#define ROUNDS_OPERANDS\n#include "core.c"\n',
+}
+RUNTIME_FLAGS = ("-O2", "-ffp-contract=fast")
+SLOW_START = "Building Benday's runtime with zig, whose first use on a machine can take a few minutes."
 #: Starting a compiler costs about as much as compiling this much text.
 SMALLEST_FILE = 6000
-QUICK_VECTOR_FLAGS = ["-O1", "-ftree-loop-vectorize", "-fexpensive-optimizations"]
+#: Jump threading joins two tests of one condition into branches, which can leave a loop scalar.
+QUICK_VECTOR_FLAGS = ["-O1", "-ftree-loop-vectorize", "-fexpensive-optimizations", "-fno-thread-jumps"]
 
 
-def _kernel_flags(macros: Collection[str]) -> list[str]:
+def kernel_flags(macros: Collection[str]) -> list[str]:
     """Contraction is off, so that a value never depends on what was fused with it.
 
     A kernel is a few plain loops. gcc's level 1 makes them as fast as level 2 does, in half the time.
@@ -42,45 +51,48 @@ class Loader:
 
     def __init__(self, toolchain: Toolchain) -> None:
         self._toolchain, self._lock = toolchain, threading.Lock()
-        self._runtime: Runtime | Build | None = None
-        self._doubles: Library | None = None
+        self._parts: dict[str, Library | Build] = {}  # of the runtime, by source
+        self._runtime: Runtime | None = None
 
-    def start_on_runtime(self) -> None:
+    def start_on(self, source: str) -> None:
         with self._lock:
-            if self._runtime is None:
-                library = self._toolchain.find(key := self._toolchain.key(RUNTIME_SOURCE, RUNTIME_FLAGS))
-                self._runtime = (
-                    Runtime(library) if library else Build(self._toolchain, RUNTIME_SOURCE, RUNTIME_FLAGS, [key])
-                )
+            if source not in self._parts:
+                key = self._toolchain.key(source, RUNTIME_FLAGS)
+                self._parts[source] = self._toolchain.find(key) or Build(self._toolchain, source, RUNTIME_FLAGS, [key])
+                if (
+                    source == RUNTIME_SOURCE
+                    and self._toolchain.command.is_zig
+                    and isinstance(self._parts[source], Build)
+                ):
+                    print(SLOW_START, file=sys.stderr, flush=True)
 
-    def _finished_runtime(self) -> Runtime:
+    def _finished(self, source: str) -> Library:
         """A build that began long ago may have met a Ctrl-C, or a cleared cache. So only a second failure counts."""
         with suppress(ToolchainError):
-            return self._wait_for_runtime()
-        return self._wait_for_runtime()
+            return self._wait_for(source)
+        return self._wait_for(source)
 
-    def _wait_for_runtime(self) -> Runtime:
-        while not isinstance(self._runtime, Runtime):
-            self.start_on_runtime()
+    def _wait_for(self, source: str) -> Library:
+        while not isinstance(library := self._parts.get(source), Library):
+            self.start_on(source)
             with self._lock:
-                if isinstance(build := self._runtime, Build):
-                    self._runtime = None  # so that it starts again if it fails
-                    self._runtime = Runtime(build.finish())
-        return self._runtime
+                if isinstance(build := self._parts.get(source), Build):
+                    del self._parts[source]  # so that it starts again if it fails
+                    self._parts[source] = build.finish()
+        return library
 
-    def core_for_doubles(self) -> int:
+    def _finished_runtime(self) -> Runtime:
+        library = self._finished(RUNTIME_SOURCE)
         with self._lock:
-            key = self._toolchain.key(DOUBLES_SOURCE, RUNTIME_FLAGS)
-            self._doubles = (
-                self._doubles
-                or self._toolchain.find(key)
-                or Build(self._toolchain, DOUBLES_SOURCE, RUNTIME_FLAGS, [key]).finish()
-            )
-            return self._doubles.address("benday_core_f64")
+            self._runtime = self._runtime or Runtime(library)
+            return self._runtime
+
+    def core_for(self, dtype: DType) -> int:
+        return self._finished(CORE_SOURCES[dtype]).address(f"benday_core_{stored_type(dtype)}")
 
     def load(self, sources: Sequence[str], processes: int) -> Loaded:
         """Those that the cache lacks are built side by side, in a few files of about equal size."""
-        toolchain, flags = self._toolchain, _kernel_flags(self._toolchain.macros)
+        toolchain, flags = self._toolchain, kernel_flags(self._toolchain.macros)
         keys = {source: toolchain.key(PRELUDE + function_source("", source), flags) for source in sources}
         found = {source: library for source, key in keys.items() if (library := toolchain.find(key))}
         missing = sorted(keys.keys() - found.keys(), key=lambda source: (-len(source), source))
@@ -103,7 +115,7 @@ def _loader(command: str, search_path: str | None, cache: BuildCache) -> Loader:
 
 
 def current_loader() -> Loader:
-    return _loader(os.environ.get("CC", "").strip() or "cc", os.environ.get("PATH"), current_cache())
+    return _loader(os.environ.get("CC", "").strip(), os.environ.get("PATH"), current_cache())
 
 
-os.register_at_fork(after_in_child=_loader.cache_clear)  # a thread that the child lacks may hold one's lock
+after_fork(_loader.cache_clear)  # a thread that the child lacks may hold one's lock

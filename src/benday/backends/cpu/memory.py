@@ -1,13 +1,12 @@
 """The host's memory."""
 
-import contextlib
-import mmap
 from collections.abc import Sequence
 
 import numpy as np
 
 from benday.backends.device import Allocation
 from benday.backends.image import Place
+from benday.base.platforms import advise, anonymous_memory
 from benday.ir.types import UINT8, Array
 
 HUGE_PAGE = 1 << 21
@@ -15,10 +14,9 @@ HUGE_PAGE = 1 << 21
 
 def allocate(size: int) -> Array:
     """Zeroed bytes straight from the system, so that they cost nothing until touched and go back when dropped."""
-    block = mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    if size >= HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
-        with contextlib.suppress(OSError):  # only a hint
-            block.madvise(mmap.MADV_HUGEPAGE)
+    block = anonymous_memory(max(size, 1))
+    if size >= HUGE_PAGE:
+        advise(block, "MADV_HUGEPAGE")
     return np.frombuffer(block, UINT8)
 
 
@@ -39,8 +37,7 @@ class HostMemory:
         self._views: tuple[object, list[Array]] = None, []
 
     def view(self, place: Place) -> Array:
-        strides = tuple(stride * place.dtype.itemsize for stride in place.strides)
-        return np.ndarray(place.shape, place.dtype, self.block.data, place.offset, strides)
+        return place.view(self.block)
 
     def views(self, places: Sequence[Place]) -> list[Array]:
         """Those of the last list are kept, since most steps are like the one before."""

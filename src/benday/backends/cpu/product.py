@@ -8,6 +8,7 @@ second-level cache, runs strips of rows against it, and applies the maps to each
 
 from collections.abc import Sequence
 
+from benday.backends.codegen.rounding import product_type
 from benday.backends.codegen.syntax import (
     ZERO,
     Address,
@@ -28,40 +29,44 @@ from benday.backends.codegen.writer import (
     Position,
     Writer,
     join_axes,
+    lanes_for,
     memory_order,
     outside_accesses,
     volume,
     work_of,
 )
+from benday.backends.cpu.tuning import Tuning
 from benday.base.sizes import ceil_divide, even_block, round_up
 from benday.ir.access import Access
-from benday.ir.nodes import COPY, Node, Product
+from benday.ir.nodes import COPY, BlockProduct, Node, Product
 from benday.ir.types import BFLOAT16, FLOAT16, widened
+from benday.ops.quantized import DECODED_RUN
 
 # Every target's register tile divides these two, so a plan does not depend on the target.
 TILE_ROWS = 24
 TILE_COLUMNS = 32
-STRIP_ROWS = 48
-DEPTH_BLOCK = 384
-COLUMN_BLOCK = 192
-WIDEST_BLOCK = 1024
 NARROW_BLOCK = 64  # for a single strip of rows, which uses each packed column at once
-ROW_BLOCK = 528
 #: Multiply-adds in the core that take as long as one simple operation outside it.
 MULTIPLIES_PER_WORK = 4
+PACKING_OVER_READING = 4
+#: Multiplying so many columns takes as long as reading the left operand once more.
+COLUMNS_PER_READING = 8
 SHORT_TASK = 64 * TASK_WORK
 NARROW_FORMATS = {FLOAT16: 1, BFLOAT16: 2}
 
+Span = tuple[Expression, Expression]  # the first of a run, and how many
+
 
 class ProductNest:
-    def __init__(self, writer: Writer, nodes: Sequence[Node], stored: Sequence[Access], threads: int) -> None:
-        self.writer, self.nodes, self.stored = writer, nodes, stored
+    def __init__(self, writer: Writer, nodes: Sequence[Node], stored: Sequence[Access], tuning: Tuning) -> None:
+        self.writer, self.nodes, self.stored, self.blocks = writer, nodes, stored, tuning.blocks
         self.product = next(node for node in nodes if isinstance(node, Product))
         self.dtype = widened(self.product.write.value.dtype)
+        self.core = product_type(self.product, tuning.narrow)
         domain = self.product.write.shape
         accesses = outside_accesses(nodes, stored)
         order = memory_order(range(len(domain)), stored)
-        left, right = self.product.reads
+        left, right = self.product.reads[:2]
 
         def loops_of(left_moves: bool, right_moves: bool) -> list[Loop]:
             kind = (left_moves, right_moves)
@@ -71,8 +76,8 @@ class ProductNest:
         def merit(loop: Loop) -> float:
             filled = loop.extent / round_up(loop.extent, 16)
             # A few columns of a deep product spare the larger operand its packing, if that can be read in place.
-            other, across = (right, of_right) if loop in of_left else (left, of_left)
-            are_few = loop.extent <= min(TILE_COLUMNS, volume(across) // 4) and volume(self.depth) > COLUMN_BLOCK
+            own, other, across = (of_left, right, of_right) if loop in of_left else (of_right, left, of_left)
+            are_few = volume(own) <= min(TILE_COLUMNS, volume(across) // 4) and volume(self.depth) > self.blocks.columns
             if are_few and self.depth[-1].strides[other] == 1:
                 return filled * 2.5
             return filled * (2 if abs(loop.strides[stored[0]]) == 1 else 1)
@@ -80,31 +85,60 @@ class ProductNest:
         depth_axes = sorted(range(len(domain), len(left.shape)), key=lambda axis: -abs(left.strides[axis]))
         self.depth = join_axes(left.shape, depth_axes, [left, right])
         of_left, of_right = loops_of(True, False), loops_of(False, True)
-        self.columns = max([*of_right, *of_left] or [Loop(1, dict.fromkeys(accesses, 0))], key=merit)
+        usual = max([*of_right, *of_left] or [Loop(1, dict.fromkeys(accesses, 0))], key=merit)
+        self.is_decoded = isinstance(self.product, BlockProduct)
+        self.columns = self._choose_columns(of_left, of_right) or (of_right[-1] if self.is_decoded else usual)
         if self.columns in of_left:
             left, right, of_left, of_right = right, left, of_right, of_left
         self.left, self.right, self.rows, self.columns.is_vector = left, right, of_left, True
         others = [loop for loop in of_right if loop is not self.columns]
         self.batch = [*loops_of(True, True), *loops_of(False, False), *others]
-        self._choose_blocks(threads)
+        self._choose_blocks(tuning.threads)
+
+    def _choose_columns(self, of_left: list[Loop], of_right: list[Loop]) -> Loop | None:
+        """For a subclass that needs others than the packed core would like."""
+        return None
 
     def _choose_blocks(self, threads: int) -> None:
         """Only the depth's blocks affect rounding, and they depend on the shape alone."""
         rows, columns, depth = volume(self.rows), self.columns.extent, volume(self.depth)
-        self.depth_block = min(depth, even_block(depth, DEPTH_BLOCK, 8))
+        self.depth_block = min(depth, even_block(depth, self.blocks.depth, DECODED_RUN if self.is_decoded else 8))
         # A shallow product takes longer rows, which its epilogue streams through faster.
         widest = (
-            min(COLUMN_BLOCK * DEPTH_BLOCK // self.depth_block, WIDEST_BLOCK) if depth < COLUMN_BLOCK else COLUMN_BLOCK
+            min(self.blocks.columns * self.blocks.depth // self.depth_block, self.blocks.widest)
+            if depth < self.blocks.columns
+            else self.blocks.columns
         )
-        self.column_block = even_block(columns, widest if rows > STRIP_ROWS else NARROW_BLOCK, TILE_COLUMNS)
-        self.row_block = even_block(rows, ROW_BLOCK, TILE_ROWS)
+        self.column_block = even_block(
+            columns, widest if rows > self.blocks.strip else min(NARROW_BLOCK, widest), TILE_COLUMNS
+        )
+        self.row_block = even_block(rows, self.blocks.rows, TILE_ROWS)
+        # Each block of rows packs the right operand again, and each block of columns reads or packs the left.
+        dearer = PACKING_OVER_READING if self._is_left_in_place else 1
         while self._needs_more_tasks(threads):
-            if self.row_block > max(min(self.column_block, depth), TILE_ROWS):
+            factor = dearer if self.column_block > TILE_COLUMNS else 1
+            if self.row_block > max(min(self.column_block, depth) * factor, TILE_ROWS):
                 self.row_block = round_up(ceil_divide(rows, 2 * ceil_divide(rows, self.row_block)), TILE_ROWS // 2)
             elif self.column_block > TILE_COLUMNS:
                 self.column_block = round_up(self.column_block // 2, TILE_COLUMNS)
             else:
                 break
+        self._even_out(threads)
+
+    def _even_out(self, threads: int) -> None:
+        """With eleven tasks, one of two threads would wait a sixth of the time. Narrower blocks may divide better."""
+
+        def duration(width: int) -> int:
+            self.column_block = width
+            return ceil_divide(self._units(), threads) * (width + COLUMNS_PER_READING)
+
+        if threads > 1 and self._is_left_in_place and self._work() > SHORT_TASK:
+            widest = self.column_block
+            self.column_block = min(range(widest, widest // 2, -TILE_COLUMNS), key=duration)
+
+    @property
+    def _is_left_in_place(self) -> bool:
+        return abs(self.depth[-1].strides[self.left]) == 1
 
     def _needs_more_tasks(self, threads: int) -> bool:
         """Two for each thread even out their speeds. Short tasks would lose more than that in packing again."""
@@ -129,12 +163,33 @@ class ProductNest:
         ]
         return self.writer.table(table)
 
+    def _right(self, body: list[Statement], position: Position, columns: Span, depth: Span) -> tuple[Address, Address]:
+        """Where the right operand's block of columns begins, and its layout. One in blocks is first decoded."""
+        writer, product = self.writer, self.product
+        if not isinstance(product, BlockProduct):
+            start = writer.offset(self.right, {**position, self.columns: columns[0]})
+            return Address(writer.operand(self.right), start), self._describe(self.right, [self.columns])
+        tables = [Address(writer.operand(each), ZERO) for each in product.reads[2:]]
+        is_deep = self.depth[0].strides[self.right] == 1  # the matrix's rows run along the depth
+        length, stride = (
+            (self.depth[0].extent, self.depth_block) if is_deep else (self.columns.extent, self.column_block)
+        )
+        scale_format = NARROW_FORMATS.get(product.reads[3].value.dtype, 0)
+        form = writer.table(
+            [product.bits, product.block.bit_length() - 1, ceil_divide(length, product.block), scale_format]
+        )
+        decoded = Address(writer.scratch(self.dtype, self.depth_block * self.column_block), ZERO)
+        piece = [*columns, *depth] if is_deep else [*depth, *columns]
+        body.append(Call("decode", self.dtype, [*[*tables, ZERO][:3], form, *piece, decoded, writer.argument(stride)]))
+        across, along = (stride, 1) if is_deep else (1, stride)
+        return decoded, writer.table([0, 1, 1, self.column_block, across, self.depth_block, along])
+
     def build(self) -> Procedure:
         writer = self.writer
         rows, depth = volume(self.rows), volume(self.depth)
-        is_packed = abs(self.depth[-1].strides[self.left]) != 1  # longer strips then waste less of each cache line
+        is_packed = not self._is_left_in_place  # longer strips then waste less of each cache line
         tiled_rows = round_up(self.row_block, TILE_ROWS)
-        strip_rows = min(STRIP_ROWS * (2 if is_packed and depth >= COLUMN_BLOCK else 1), tiled_rows)
+        strip_rows = min(self.blocks.strip * (2 if is_packed and depth >= self.blocks.columns else 1), tiled_rows)
         one_pass = self.depth_block == depth
         packed_right = writer.scratch(self.dtype, self.depth_block * self.column_block)
         packed_left = writer.scratch(self.dtype, self.depth_block * strip_rows + TILE_COLUMNS)
@@ -153,7 +208,6 @@ class ProductNest:
             body, position.pop(column_blocks), self.columns.extent, self.column_block
         )
         left = Address(writer.operand(self.left), writer.offset(self.left, position))
-        right = Address(writer.operand(self.right), writer.offset(self.right, {**position, self.columns: first_column}))
 
         first_depth, strip = writer.counter(), writer.counter()
         per_depth: list[Statement] = []
@@ -161,14 +215,15 @@ class ProductNest:
         finished: list[Statement] = []
         body.append(For(first_depth, 0, whole_depth, per_depth, step=depth_step))
         deep = writer.let(per_depth, (whole_depth - first_depth).at_most(depth_step))
-        right_block = [right, self._describe(self.right, [self.columns]), columns, first_depth, deep]
-        per_depth.append(Call("pack", self.dtype, [*right_block, Address(packed_right, ZERO)]))
+        right = self._right(per_depth, position, (first_column, columns), (first_depth, deep))
+        right_block = [*right, columns, ZERO if self.is_decoded else first_depth, deep]
+        per_depth.append(Call("pack", self.core, [*right_block, Address(packed_right, ZERO)]))
         per_depth.append(For(strip, first_row, end_row, per_strip, step=strip_step))
         height = writer.let(per_strip, (end_row - strip).at_most(strip_step))
         tile_start = (strip - first_row) * writer.argument(0 if one_pass else self.column_block)
         left_block = [left, self._describe(self.left, self.rows), strip, height, first_depth, deep]
         places = [Address(packed_left, ZERO), Address(packed_right, ZERO), deep, Address(tile, tile_start)]
-        per_strip.append(Call("multiply", self.dtype, [*left_block, *places, columns, tile_stride, first_depth]))
+        per_strip.append(Call("multiply", self.core, [*left_block, *places, columns, tile_stride, first_depth]))
         per_strip.append(When((first_depth + deep).equals(whole_depth), finished))
 
         row = writer.counter()
@@ -194,4 +249,4 @@ class ProductNest:
         result = self.product.write.value
         point.known[result] = self.writer.let(point.body, Apply(COPY, (load(tile, tile_row + lane),), result.dtype))
         point.store(self.stored)
-        body.append(For(lane, 0, columns, point.body, vector=True))
+        body.append(For(lane, 0, columns, point.body, vector=True, lanes=lanes_for(self.columns)))

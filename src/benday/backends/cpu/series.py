@@ -7,26 +7,28 @@ import numpy as np
 from benday.backends.codegen.syntax import Procedure
 from benday.backends.cpu.kernels import build_procedure
 from benday.backends.cpu.memory import on_host
+from benday.backends.cpu.tuning import Tuning
 from benday.backends.device import Stream
-from benday.backends.image import ARENA
+from benday.backends.image import ARENA, Place
 from benday.backends.store import WeightStore
 from benday.ir.access import Access, Value
 from benday.ir.graph import Graph, Op
 from benday.ir.nodes import COPY, Function, Map
-from benday.ir.types import INT64, Array
+from benday.ir.types import INT64, Array, DType
 from benday.training.recipe import SlotKey
 
 ADD = Function("{0} + {1}")
 
 
-def copying_kernel(stream: Stream, base: int, inwards: bool, summing: bool) -> tuple[Procedure, list[list[int]]]:
-    """The kernel, and the address of each of its operands. The stream's row is at `base`."""
-    place = stream.place
+def copying_kernel(
+    place: Place, dtype: DType, base: int, inwards: bool, summing: bool = False
+) -> tuple[Procedure, list[list[int]]]:
+    """The kernel, and the address of each of its operands. The caller's row-major array is at `base`."""
     inside = Access(Value("inside", place.dtype), place.shape, place.strides)
-    row, total = (Access.dense(Value(name, stream.rows.dtype), place.shape) for name in ("row", "total"))
+    row, total = (Access.dense(Value(name, dtype), place.shape) for name in ("row", "total"))
     reads, write = ([row], inside) if inwards else ([row, inside], total) if summing else ([inside], row)
     node = Map(Op(Graph(), "Copy", {}), reads, [write], ADD if len(reads) > 1 else COPY)
-    procedure, pointers = build_procedure([node], [write], threads=1)
+    procedure, pointers = build_procedure([node], [write], Tuning(threads=1))
     return procedure, [[ARENA, place.offset] if pointer is inside else [base, 0] for pointer in pointers]
 
 

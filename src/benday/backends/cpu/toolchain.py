@@ -1,11 +1,8 @@
-"""The system's C compiler, and the libraries that it builds."""
+"""The C compiler at work, and the libraries that it builds."""
 
-import _ctypes
 import ctypes
 import os
-import platform
 import re
-import shlex
 import subprocess
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -15,22 +12,11 @@ from pathlib import Path
 from typing import Any
 
 from benday.backends.cache import BuildCache, digest_of
+from benday.backends.cpu.compilers import REMEDY, find_compiler
 from benday.base.errors import ToolchainError
+from benday.base.platforms import unload
 
 NATIVE = Path(str(files("benday.backends.cpu") / "native"))
-#: No -ffast-math: NaN and infinity mean something here. These only drop errno and traps, which nothing reads.
-#: OpenMP's `simd` is a promise about a loop, and needs no library.
-COMMON_FLAGS = (
-    "-std=gnu11",
-    "-fPIC",
-    "-fopenmp-simd",
-    "-fwrapv",
-    "-fno-strict-aliasing",
-    "-fno-math-errno",
-    "-fno-trapping-math",
-    "-pipe",
-)
-REMEDY = "Install gcc or clang (on Debian: apt install gcc), or set CC to a C compiler."
 
 
 class Library:
@@ -38,7 +24,7 @@ class Library:
 
     def __init__(self, path: Path) -> None:
         self._loaded = ctypes.CDLL(str(path))
-        weakref.finalize(self, _ctypes.dlclose, self._loaded._handle).atexit = False
+        weakref.finalize(self, unload, self._loaded._handle).atexit = False
 
     def address(self, symbol: str) -> int:
         return ctypes.cast(self._loaded[symbol], ctypes.c_void_p).value or 0
@@ -48,29 +34,26 @@ class Toolchain:
     """A compiler command. Flags in it come after ours, so `CC="gcc -march=x86-64"` chooses another target."""
 
     def __init__(self, command: str, cache: BuildCache) -> None:
-        try:
-            self.program, *rest = shlex.split(command)
-        except ValueError as error:
-            raise ToolchainError(f"CC is {command!r}, which is not a command. {REMEDY}") from error
-        options = next((position for position, word in enumerate(rest) if word.startswith("-")), len(rest))
-        self.launch, self.own_flags = [self.program, *rest[:options]], rest[options:]  # as in "ccache gcc -g"
-        native = "-march=native" if platform.machine().lower() in ("x86_64", "amd64") else "-mcpu=native"
-        self.target = [] if any(flag.startswith(("-march", "-mcpu")) for flag in self.own_flags) else [native]
+        self.command = find_compiler(command)
+        self.program, self.target = self.command.launch[0], self.command.processor_flags()
         self.cache = cache
         # The predefined macros name the compiler, its version and every feature of the CPU that it will use.
-        process = self.start(["-E", "-dM", "-x", "c", os.devnull], stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+        process = self.start(["-E", "-dM", "-x", "c", "-"], stdout=subprocess.PIPE, stderr=subprocess.PIPE)
         macros, messages = process.communicate()
         self.check(process.returncode, messages)
         self.macros = set(re.findall(r"#define (\w+)", macros.decode(errors="replace")))
         if self.target and "__AVX512VL__" in self.macros:  # compilers prefer half that width, and the core uses it all
             self.target.append("-mprefer-vector-width=512")
-        self._identity = digest_of(command, macros, *COMMON_FLAGS, *map(Path.read_bytes, sorted(NATIVE.iterdir())))
+        headers = [*sorted(NATIVE.iterdir()), NATIVE.parents[1] / "codegen" / "integers.h"]
+        self._identity = digest_of(command, macros, *self.command.library_flags(), *map(Path.read_bytes, headers))
         self.libraries: weakref.WeakValueDictionary[str, Library] = weakref.WeakValueDictionary()  # by name
 
     def start(self, arguments: Sequence[str], **streams: Any) -> subprocess.Popen[bytes]:
         try:
             return subprocess.Popen(
-                [*self.launch, *self.target, *arguments, *self.own_flags], stdin=subprocess.DEVNULL, **streams
+                [*self.command.launch, *self.target, *arguments, *self.command.own_flags],
+                stdin=subprocess.DEVNULL,
+                **streams,
             )
         except OSError as error:
             raise ToolchainError(
@@ -103,9 +86,13 @@ class Build:
         with self._explaining():
             self._folder = folder = self._cleanup.enter_context(toolchain.cache.workspace())
             (folder / "kernels.c").write_text(source)
-            files = ["-shared", "-I", str(NATIVE), str(folder / "kernels.c"), "-o", str(folder / "kernels.so"), "-lm"]
+            files = ["-I", str(NATIVE), str(folder / "kernels.c"), "-o", str(folder / "kernels.so"), "-lm"]
             with (folder / "messages").open("wb") as messages:
-                self._process = toolchain.start([*COMMON_FLAGS, *flags, *files], stdout=messages, stderr=messages)
+                settings = os.environ | {
+                    "ZIG_LOCAL_CACHE_DIR": str(folder / "zig")
+                }  # or zig keeps every object for ever
+                line = [*toolchain.command.library_flags(), *flags, *files]
+                self._process = toolchain.start(line, stdout=messages, stderr=messages, env=settings)
             self._cleanup.callback(self._process.wait)
             self._cleanup.callback(self._process.terminate)
 

@@ -1,6 +1,7 @@
 """Adds inputs, weights and nodes to a document, checked against ONNX's schemas and with their types inferred."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,15 +12,14 @@ from onnx import helper, numpy_helper
 from benday.base.errors import InputError, ModelError, suggest
 from benday.base.names import fresh_name
 from benday.formats.onnx.document import Document, Role
-from benday.formats.onnx.protos import replace_all, signature_of
+from benday.formats.onnx.inference import INFERENCE_ERRORS, body_of, infer_types, result_types, small_arrays, type_proto
+from benday.formats.onnx.own_ops import Body, OwnOp, own_op_named
+from benday.formats.onnx.protos import opsets_of, replace_all, signature_of
 from benday.ir.network import Dimension, Signature
 from benday.ir.types import SUPPORTED, Array, is_float
 
 DEFAULT_OPSET = 21
 OLDEST_OPSET = 7  # older files load, but their ops do not broadcast as arithmetic on tensors expects
-#: Shape inference reads the values of initializers up to this size, which may hold shapes.
-SHAPE_SIZED = 64
-INFERENCE_ERRORS = (onnx.shape_inference.InferenceError, onnx.checker.ValidationError)
 
 
 class Assembler:
@@ -30,11 +30,10 @@ class Assembler:
         if opset not in (None, self._opset):
             raise InputError(f"The model has opset {self._opset}, not {opset}. Leave opset out when extending a model.")
         self._names = set(self._document.tensor_names)
-        self._types = _infer_types(self._document)
+        self._node_names = {node.name for node in self._document.graph.node}
+        self._types = infer_types(self._document)
         self._constants = {
-            name: numpy_helper.from_array(array, name)
-            for name, array in self._document.arrays.items()
-            if array.size <= SHAPE_SIZED
+            name: numpy_helper.from_array(array, name) for name, array in small_arrays(self._document).items()
         }
 
     def known(self, name: str) -> str:
@@ -58,13 +57,13 @@ class Assembler:
         self._document.graph.input.append(info)
         self._types[name] = info.type
 
-    def add_initializer(self, name: str, array: Array, role: Role) -> None:
-        self._document.add_initializer(self._claim(name), array, role)
-        self._types[name] = _type_of(array)
+    def add_initializer(self, name: str, array: Array, role: Role, is_narrow: bool = False) -> None:
+        self._document.add_initializer(self._claim(name), array, role, is_narrow)
+        self._types[name] = type_proto(self._document.type_of(name))
 
     def finished(self, outputs: Collection[str]) -> Document:
         """A copy of the document so far. With no `outputs`, it keeps those that it has."""
-        document = self._document.copy()
+        document = replace(self._document.copy(), pretrained=None)
         if outputs:
             replace_all(document.graph.output, map(self._info, outputs))
         return document
@@ -94,9 +93,14 @@ class Assembler:
         *operands: Any,
         name: str | Sequence[str] | None = None,
         outputs: int | None = None,
+        domain: str | None = None,
         **attributes: Any,
     ) -> list[str]:
         """The names of its outputs. An operand that is text is the name of a tensor."""
+        if own := own_op_named(op_type, domain):
+            return self._add_own_node(own, operands, name, outputs, attributes)
+        if domain:
+            raise ModelError(f"There is no op {op_type!r} in the domain {domain!r}. Define it with define_op.")
         schema = self._schema(op_type)
         inputs = list(operands)
         for position, formal in enumerate(schema.inputs):
@@ -110,18 +114,64 @@ class Assembler:
         count = outputs or (
             len(name) if name and not isinstance(name, str) else _output_count(schema, inputs, attributes)
         )
-        if isinstance(name, str):
-            name = [name] if count == 1 else [f"{name}_{position}" for position in range(count)]
         node = onnx.NodeProto(op_type=op_type)
         node.attribute.extend(_attribute(schema, key, value) for key, value in attributes.items() if value is not None)
         node.input.extend(self._operand(schema, inputs, position) for position in range(len(inputs)))
-        node.output.extend(map(self._claim, name) if name else (fresh_name(op_type, self._names) for _ in range(count)))
-        node.name = node.output[0]
+        self._name(node, name, count)
         self._infer(schema, node)
         self._document.graph.node.append(node)
         if op_type == "Constant" and node.attribute[0].HasField("t"):
-            self._constants[node.name] = node.attribute[0].t
+            self._constants[node.output[0]] = node.attribute[0].t
         return list(node.output)
+
+    def _name(self, node: onnx.NodeProto, name: str | Sequence[str] | None, count: int) -> None:
+        if isinstance(name, str):
+            name = [name] if count == 1 else [f"{name}_{position}" for position in range(count)]
+        node.output.extend(
+            map(self._claim, name) if name else (fresh_name(node.op_type, self._names) for _ in range(count))
+        )
+        node.name = fresh_name(node.output[0], self._node_names)  # onnxruntime refuses two nodes of one name
+
+    def _add_own_node(
+        self,
+        op: OwnOp,
+        operands: Sequence[Any],
+        name: str | Sequence[str] | None,
+        outputs: int | None,
+        attributes: dict[str, Any],
+    ) -> list[str]:
+        """It has no schema, so a number takes the type of the first tensor beside it."""
+        node = own_node(op, attributes)
+        tensors = [self.known(each) for each in operands if isinstance(each, str)]
+        for value in operands:
+            if value is not None and not isinstance(value, str):
+                is_number = isinstance(value, int | float) and tensors
+                value = self._operand(self._schema("Add"), [*tensors[: bool(is_number)], value], bool(is_number))
+            node.input.append(value or "")
+        body = body_of(op, node, self._types, self._opset)
+        asked = outputs or (len(name) if name and not isinstance(name, str) else len(body.results))
+        if asked > len(body.results):
+            raise ModelError(f"{op.name} has {len(body.results)} outputs, not {asked}.")
+        self._name(node, name, asked)
+        self._types |= result_types(body, node)
+        if op.domain not in opsets_of(self._document.skeleton):
+            self._document.skeleton.opset_import.append(helper.make_opsetid(op.domain, 1))
+        self._document.graph.node.append(node)
+        return list(node.output)
+
+    def add_operand(self, name: str, signature: Signature) -> None:
+        """An input of which little may be known."""
+        code = helper.np_dtype_to_tensor_dtype(signature.dtype) if signature.dtype is not None else 0
+        info = helper.make_tensor_value_info(self._claim(name), code, signature.shape)
+        self._document.graph.input.append(info)
+        self._types |= {name: info.type} if code else {}
+
+    def as_body(self, inputs: list[str], results: list[str]) -> Body:
+        """Each result gets a node of its own, as a function's outputs must."""
+        if self._document.arrays:
+            raise ModelError(f"it makes the weight {min(self._document.arrays)!r}, which it must take as an input")
+        results = [each and self.add_node("Identity", each)[0] for each in results]
+        return Body(self.finished(list(filter(None, results))).skeleton, inputs, results)
 
     def _operand(self, schema: onnx.defs.OpSchema, inputs: list[Any], position: int) -> str:
         """The name of an input. A plain value becomes a constant of the type that the op wants there."""
@@ -151,7 +201,7 @@ class Assembler:
         if schema.name == "BatchNormalization" and position >= 3:  # training must be able to change it
             name = fresh_name(formals[position].name, self._names)
             self._document.add_initializer(name, array.copy(), Role(False, "a running statistic"))
-            self._types[name] = _type_of(array)
+            self._types[name] = type_proto(self._document.type_of(name))
             return name
         (constant,) = self.add_node("Constant", value=array)
         if siblings and dtype is None and self._opset >= 15:
@@ -176,6 +226,23 @@ class Assembler:
             raise ModelError(f"{node.op_type}({operands}) is invalid: {' '.join(str(error).split())}") from None
 
 
+def own_node(op: OwnOp, attributes: Mapping[str, Any]) -> onnx.NodeProto:
+    """With no inputs or outputs yet."""
+    node = onnx.NodeProto(op_type=op.name, domain=op.domain)
+    for key, value in attributes.items():
+        value = numpy_helper.from_array(value) if isinstance(value, np.ndarray) else value
+        try:
+            if value is not None:
+                node.attribute.append(
+                    helper.make_attribute(key, value.item() if isinstance(value, np.generic) else value)
+                )
+        except (TypeError, ValueError) as error:
+            raise ModelError(
+                f"The attribute {key!r} of {op.name} cannot be {value!r}. Give a number, a text, a list or an array."
+            ) from error
+    return node
+
+
 def _empty_document(opset: int) -> Document:
     if not OLDEST_OPSET <= opset <= onnx.defs.onnx_opset_version():
         raise InputError(f"opset is {opset}. Choose from {OLDEST_OPSET} to {onnx.defs.onnx_opset_version()}.")
@@ -183,25 +250,6 @@ def _empty_document(opset: int) -> Document:
     version = helper.find_min_ir_version_for(imports)
     graph = onnx.GraphProto(name="main")
     return Document(helper.make_model(graph, opset_imports=imports, ir_version=version, producer_name="benday"), {})
-
-
-def _type_of(array: Array) -> onnx.TypeProto:
-    return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(array.dtype), array.shape)
-
-
-def _infer_types(document: Document) -> dict[str, onnx.TypeProto]:
-    proto = document.copy().skeleton
-    declared = {info.name for info in proto.graph.input}
-    small = {name: array for name, array in document.arrays.items() if array.size <= SHAPE_SIZED}
-    replace_all(proto.graph.initializer, (numpy_helper.from_array(array, name) for name, array in small.items()))
-    types = {name: _type_of(array) for name, array in document.arrays.items()}
-    proto.graph.input.extend(helper.make_value_info(name, each) for name, each in types.items() if name not in declared)
-    try:
-        graph = onnx.shape_inference.infer_shapes(proto, data_prop=True).graph
-    except INFERENCE_ERRORS:
-        graph = proto.graph  # the importer will say what is wrong, with real shapes
-    infos = (*graph.value_info, *graph.input, *graph.output)
-    return {info.name: info.type for info in infos if info.type.tensor_type.elem_type} | types
 
 
 def _output_count(schema: onnx.defs.OpSchema, inputs: list[Any], attributes: dict[str, Any]) -> int:

@@ -22,9 +22,10 @@ from benday.formats.onnx.protos import (
     signature_of,
     tensor_names,
 )
+from benday.formats.pretrained import Pretrained
 from benday.ir.arrays import read_only
 from benday.ir.network import Signature
-from benday.ir.types import Array, Type
+from benday.ir.types import FLOAT32, Array, Shape, Type
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class Role:
     reason: str
     aliases: tuple[str, ...] = ()
     #: What checkpoints without the record `fixed` took it for, if that was something else.
-    formerly: Literal["parameter", "node"] | None = None
+    formerly: Literal["parameter", "constant", "node"] | None = None
 
 
 @dataclass
@@ -46,6 +47,10 @@ class Document:
     roles: dict[str, Role] = field(default_factory=dict)
     repairs: list[str] = field(default_factory=list)
     cautions: list[str] = field(default_factory=list)  # damage that cannot be repaired
+    lost_gradients: tuple[str, ...] = ()  # what to tell whoever trains it
+    #: The initializers that are float32 to the model and in any file of it, though their arrays have 16 bits.
+    narrow: frozenset[str] = frozenset()
+    pretrained: Pretrained | None = None  # if it was built from a checkpoint, and is still that class
 
     @property
     def graph(self) -> onnx.GraphProto:
@@ -82,6 +87,11 @@ class Document:
         return {info.name: signature_of(info) for info in self.graph.input}
 
     @property
+    def declared_tensors(self) -> dict[str, Signature]:
+        """What the file says of the tensors between its inputs and outputs, if anything."""
+        return {info.name: signature_of(info) for info in self.graph.value_info}
+
+    @property
     def opset(self) -> int | None:
         return opsets_of(self.skeleton).get("")
 
@@ -113,6 +123,10 @@ class Document:
         return {info.name for graph in all_graphs(self.graph) for info in graph.output}
 
     @property
+    def initializer_shapes(self) -> dict[str, Shape]:
+        return {tensor.name: tuple(tensor.dims) for tensor in self.graph.initializer}
+
+    @property
     def initializer_metadata(self) -> dict[str, dict[str, str]]:
         infos = {info.name: info for info in self.graph.value_info}
         return {
@@ -126,12 +140,20 @@ class Document:
         wiring = [(node.op_type, list(node.input), list(node.output)) for node in all_nodes(self.graph.node)]
         return hashlib.sha256(ascii(wiring).encode()).hexdigest()
 
+    @property
+    def attributes_digest(self) -> str:
+        """It tells apart models that are wired alike, such as by LoRA's alpha. Checkpoints store it."""
+        summary = hashlib.sha256()
+        for attribute in (each for node in self.graph.node for each in node.attribute):
+            summary.update(attribute.SerializeToString(deterministic=True))
+        return summary.hexdigest()
+
     def sources_of(self, names: Iterable[str]) -> set[str]:
         """Those tensors, and all that they are computed from."""
         return needed_nodes(self.graph.node, names)[1]
 
     def type_of(self, name: str) -> Type:
-        return Type(self.arrays[name].shape, self.arrays[name].dtype)
+        return Type(self.arrays[name].shape, FLOAT32 if name in self.narrow else self.arrays[name].dtype)
 
     def copy(self) -> Document:
         """One that can be edited. The arrays are shared."""
@@ -143,8 +165,9 @@ class Document:
         """A copy that does not keep those arrays alive."""
         return replace(self.copy(), arrays={name: array for name, array in self.arrays.items() if name not in names})
 
-    def add_initializer(self, name: str, array: Array, role: Role | None = None) -> None:
-        code = helper.np_dtype_to_tensor_dtype(array.dtype)
+    def add_initializer(self, name: str, array: Array, role: Role | None = None, is_narrow: bool = False) -> None:
+        self.narrow |= {name} if is_narrow else frozenset()
+        code = helper.np_dtype_to_tensor_dtype(FLOAT32 if is_narrow else array.dtype)
         self.graph.initializer.add(name=name, dims=array.shape, data_type=code)
         self.skeleton.ir_version = max(self.skeleton.ir_version, 4)  # before that, it had to be an input too
         self.arrays[name] = read_only(array)
@@ -169,6 +192,7 @@ class Document:
     def remove_initializers(self, names: set[str]) -> None:
         replace_all(self.graph.initializer, (each for each in self.graph.initializer if each.name not in names))
         replace_all(self.graph.input, (each for each in self.graph.input if each.name not in names))
+        self.narrow -= names
         for name in names:
             self.arrays.pop(name, None)
             self.roles.pop(name, None)

@@ -5,9 +5,19 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 import onnx
 from onnx import helper
 
+from benday.base.names import fresh_name
 from benday.formats.onnx.document import Document
 from benday.formats.onnx.nodes import NewNode, proto_of
-from benday.formats.onnx.protos import all_graphs, read_names, rename_tensor, replace_all, subgraphs
+from benday.formats.onnx.protos import (
+    all_graphs,
+    attribute_value,
+    domain_of,
+    read_names,
+    rename_tensor,
+    replace_all,
+    subgraphs,
+)
+from benday.formats.onnx.training_marks import remove_mark
 from benday.ir.network import Signature
 
 
@@ -22,6 +32,25 @@ def insert_nodes(document: Document, followers: Mapping[str, Sequence[NewNode]])
         replace_all(graph.node, (each for group in groups for each in group))
 
 
+def replace_nodes(document: Document, replacements: Mapping[tuple[str, ...], Sequence[NewNode]]) -> None:
+    """Put each list of nodes in the place of the main graph's node whose outputs are its key."""
+    groups = ((node, replacements.get(tuple(node.output))) for node in document.graph.node)
+    replace_all(document.graph.node, (each for old, new in groups for each in (map(proto_of, new) if new else [old])))
+
+
+def has_broadcasting(document: Document) -> bool:
+    """Whether arithmetic can be added. A file with no standard op that minds is first given an opset for it."""
+    if (document.opset or 0) < 7 and all(node.domain or node.op_type == "Identity" for node in document.all_nodes):
+        others = [each for each in document.skeleton.opset_import if domain_of(each)]
+        replace_all(document.skeleton.opset_import, [*others, helper.make_opsetid("", 9)])
+    return (document.opset or 0) >= 7
+
+
+def import_domain(document: Document, domain: str) -> None:
+    if all(each.domain != domain for each in document.skeleton.opset_import):
+        document.skeleton.opset_import.append(helper.make_opsetid(domain, 1))
+
+
 def remove_producers(document: Document, names: Collection[str]) -> None:
     replace_all(document.graph.node, (node for node in document.graph.node if set(node.output).isdisjoint(names)))
 
@@ -30,11 +59,37 @@ def rename(document: Document, old: str, new: str) -> None:
     rename_tensor(document.graph, old, new)
 
 
-def set_only_output(document: Document, name: str, signature: Signature | None = None) -> None:
-    info = onnx.ValueInfoProto(name=name)
-    if signature and signature.dtype:
-        info = helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(signature.dtype), signature.shape)
-    replace_all(document.graph.output, [info])
+def set_outputs(document: Document, signatures: Mapping[str, Signature | None]) -> None:
+    def info(name: str, signature: Signature | None) -> onnx.ValueInfoProto:
+        if not signature or not signature.dtype:
+            return onnx.ValueInfoProto(name=name)
+        return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(signature.dtype), signature.shape)
+
+    replace_all(document.graph.output, (info(*each) for each in signatures.items()))
+
+
+def split_fused_gemms(document: Document) -> None:
+    """Make each a Gemm and its activation, so that an adapter or a loss can get between them."""
+    fused, taken = {}, document.all_tensor_names
+    for node in document.graph.node:
+        given = {each.name: attribute_value(each) for each in node.attribute} if node.op_type == "FusedGemm" else {}
+        if onnx.defs.has(activation := given.get("activation", ""), document.opset or 0):
+            own = {key: value for key, value in given.items() if not key.startswith("activation")}
+            known = onnx.defs.get_schema(activation, document.opset or 0).attributes
+            others = {key: given[f"activation_{key}"] for key in known if f"activation_{key}" in given}
+            product = fresh_name(f"{node.output[0]}/Gemm", taken)
+            fused[tuple(node.output)] = [
+                NewNode("Gemm", list(node.input), product, attributes=own, name=node.name),
+                NewNode(activation, [product], node.output[0], attributes=others),
+            ]
+    if fused:
+        replace_nodes(document, fused)
+
+
+def settle_dimension(document: Document, symbol: str, extent: int) -> None:
+    for info in (*document.graph.input, *document.graph.output, *document.graph.value_info):
+        for dimension in (each for each in info.type.tensor_type.shape.dim if each.dim_param == symbol):
+            dimension.dim_value = extent
 
 
 def switch_to_inference(document: Document) -> None:
@@ -47,6 +102,7 @@ def _switch_to_inference(graph: onnx.GraphProto) -> None:
     nodes = []
     for node in graph.node:
         nodes.append(node)
+        remove_mark(node)
         for subgraph in subgraphs(node):
             _switch_to_inference(subgraph)
         if node.op_type == "Dropout":

@@ -9,6 +9,7 @@ from onnx import helper
 
 from benday.base.errors import ModelError
 from benday.formats.onnx.limits import DEEPEST_NESTING, MOST_NODES, LimitError
+from benday.formats.onnx.own_ops import HAS_GRADIENT, own_op_of
 from benday.formats.onnx.protos import all_nodes, domain_of, label_of, opsets_of, replace_all, subgraphs
 from benday.ir.types import Type, require
 
@@ -75,12 +76,20 @@ def check_extent(proto: onnx.ModelProto) -> None:
     size(proto.graph.node, 0, "The model")
 
 
-def inline_local_functions(proto: onnx.ModelProto) -> None:
-    """Then the rules about parameters, statistics and dropout see through them."""
+def inline_local_functions(proto: onnx.ModelProto) -> list[str]:
+    """Then the rules about parameters, statistics and dropout see through them. A user's op stays, if it is defined.
+
+    Returns the names of those that have lost their own gradient.
+    """
+    lost: dict[str, None] = {}
     functions, numbers = {(domain_of(each), each.name, each.overload): each for each in proto.functions}, count()
 
     def inlined(nodes: Iterable[onnx.NodeProto]) -> Iterable[onnx.NodeProto]:
         for node in nodes:
+            if own_op_of(node):
+                node.ClearField("overload")
+                yield node
+                continue
             if (function := functions.get(_called(node))) is None:
                 for graph in subgraphs(node):
                     replace_all(graph.node, inlined(graph.node))
@@ -88,6 +97,7 @@ def inline_local_functions(proto: onnx.ModelProto) -> None:
                 continue
             if len(node.input) > len(function.input) or len(node.output) > len(function.output):
                 raise ModelError(f"The node {label_of(node)!r} has more inputs or outputs than {function.name!r}.")
+            lost.update({function.name: None} if function.doc_string == HAS_GRADIENT else {})
             yield from inlined(instantiate(function, node, f"{label_of(node)}.{next(numbers)}"))
 
     if functions:
@@ -96,6 +106,7 @@ def inline_local_functions(proto: onnx.ModelProto) -> None:
             if domain_of(entry) not in opsets_of(proto):
                 proto.opset_import.append(entry)
         del proto.functions[:]
+    return list(lost)
 
 
 @cache

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import onnx
 from onnx import helper, numpy_helper
 
+from benday.formats.onnx.own_ops import own_op_of
 from benday.formats.onnx.protos import attribute_value, metadata_of, numpy_dtype, subgraphs
 from benday.ir.types import Array, DType
+
+FLOAT_CODE = int(onnx.TensorProto.FLOAT)
 
 
 class FileNode:
@@ -22,7 +25,9 @@ class FileNode:
 
     @property
     def op_type(self) -> str:
-        return self._proto.op_type
+        """A user's op is never taken for a standard one of the same name."""
+        own = own_op_of(self._proto)
+        return own.type if own else self._proto.op_type
 
     @property
     def domain(self) -> str:
@@ -65,14 +70,19 @@ class FileNode:
 
 
 class NewNode(NamedTuple):
-    """A node of the standard domain, to be added. A Constant has a `value`."""
+    """A node to be added. A Constant has a `value`."""
 
     op_type: str
     inputs: Sequence[str]
     output: str
     value: Array | None = None
+    attributes: Mapping[str, Any] | None = None
+    name: str | None = None
+    domain: str | None = None
 
 
 def proto_of(node: NewNode) -> onnx.NodeProto:
     attributes: dict[str, Any] = {} if node.value is None else {"value": numpy_helper.from_array(node.value)}
-    return helper.make_node(node.op_type, node.inputs, [node.output], **attributes)
+    return helper.make_node(
+        node.op_type, node.inputs, [node.output], node.name, domain=node.domain, **attributes, **(node.attributes or {})
+    )

@@ -50,7 +50,7 @@ def read_document(source: Source) -> Document:
     proto, contents, origin = _parse(source)
     _check_text(proto)
     check_extent(proto)
-    inline_local_functions(proto)
+    lost_gradients = inline_local_functions(proto)
     _check_opset(proto)
     arrays = {}
     for tensor, content in zip(proto.graph.initializer, contents, strict=True):
@@ -66,6 +66,11 @@ def read_document(source: Source) -> Document:
     # Clearing a field frees nothing; parsing again lets go of the file's bytes.
     document = Document(onnx.ModelProto.FromString(proto.SerializeToString()), arrays, origin.path if origin else None)
     del proto, contents
+    document.lost_gradients = tuple(
+        f"The op {name!r} had a gradient of its own, which stays in Python. To train with it, call define_op before "
+        "loading the model, or give its file to --plugin."
+        for name in lost_gradients
+    )
     sort_nodes(document.graph)
     _check_nodes(document.skeleton)
     _lift_inner_weights(document)

@@ -53,7 +53,7 @@ def _map_external(tensor: onnx.TensorProto, origin: Origin | None) -> Array:
     if origin is None:
         raise ValueError(f"its data is in {str(location)!r}, so the model must be loaded by its path")
     outside = ValueError(f"its data is in {str(location)!r}, outside the model's folder")
-    if location.is_absolute() or ".." in location.parts:
+    if location.anchor or ".." in location.parts:
         raise outside
     origin.fetch(location.as_posix())
     path = (origin.path.parent / location).resolve()

@@ -1,16 +1,20 @@
 """From a `Document` to a plain ONNX file."""
 
 import re
+import shutil
 import uuid
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from pathlib import Path
 
 import onnx
 from onnx import helper, numpy_helper
 
+from benday.base import platforms
 from benday.base.files import PathLike, check_writable, real_path, replacing
 from benday.base.mapped import MappedFile, require_unchanged
 from benday.formats.onnx.document import Document
+from benday.formats.onnx.own_functions import with_functions
 from benday.formats.onnx.protos import numpy_dtype
 from benday.formats.onnx.wire import write_model
 from benday.ir.arrays import raw_bytes
@@ -32,13 +36,15 @@ def write_document(
     require_unchanged(sources)
     check_writable(path)
     target = real_path(path)
-    document = document.copy()
+    document = with_functions(document)
 
     proto, data = document.skeleton, target.with_name(f"{target.name}.{uuid.uuid4().hex[:12]}.data")
     tensors = list(proto.graph.initializer)
     sizes: list[int | None] = [None] * len(tensors)
     if proto.ByteSize() + sum(map(_declared_bytes, tensors)) > INLINE_BYTES:
         _write_beside(proto, data, array_of)
+        with suppress(OSError):  # it holds what the model that it replaces held
+            shutil.copymode(target, data)
     else:
         for position, tensor in enumerate(tensors):
             if numpy_dtype(tensor.data_type) in SUPPORTED:
@@ -51,7 +57,7 @@ def write_document(
         require_unchanged(sources)
     for sibling in target.parent.iterdir():
         if sibling != data and re.fullmatch(rf"{re.escape(target.name)}\.[0-9a-f]{{12}}\.data", sibling.name):
-            sibling.unlink(missing_ok=True)
+            platforms.remove(sibling)
 
 
 def _declared_bytes(tensor: onnx.TensorProto) -> int:

@@ -10,7 +10,8 @@ from benday.importer.node import OnnxNode, converts
 from benday.ir.graph import Tensor
 from benday.ir.types import BOOL, INT64, UINT64, RuleError, normalize_axis, require
 from benday.ops.compose import cast, concat, flip, iota, move_axis, pick, reshape, unsqueeze
-from benday.ops.control import Arm, branch, scan
+from benday.ops.control import Arm, branch
+from benday.ops.loops import scan
 from benday.ops.random import derive_key
 
 #: (the iteration's number, carried values, rows, what the body sees around it) to the next values and rows to stack.

@@ -1,7 +1,7 @@
 """onnxruntime's fused ops, which its optimizer leaves in hub files. They are expanded, so patterns see the parts."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from benday.importer.converters.activations import ACTIVATIONS
 from benday.importer.converters.arithmetic import clipped
@@ -29,14 +29,14 @@ from benday.ops.compose import (
 from benday.ops.indexing import checked_index
 
 
-def _plus(x: Tensor, term: Tensor | None) -> Tensor:
+def plus(x: Tensor, term: Tensor | None) -> Tensor:
     return x + term if term else x
 
 
 @converts("Gelu", "BiasGelu", "FastGelu", domain=MICROSOFT)
 def gelu(node: OnnxNode) -> Tensor:
     approximate = "tanh" if node.proto.op_type == "FastGelu" else "none"
-    return _plus(node.x, node.optional(1)).apply("Gelu", approximate=approximate)
+    return plus(node.x, node.optional(1)).apply("Gelu", approximate=approximate)
 
 
 @converts("QuickGelu", domain=MICROSOFT)
@@ -65,7 +65,7 @@ def _activated(node: OnnxNode, x: Tensor, parameters: Sequence[float]) -> Tensor
 
 @converts("FusedConv", domain=MICROSOFT)
 def fused_convolution(node: OnnxNode) -> Tensor:
-    y = _plus(convolution(node.default_as("Conv", 11)), node.optional(3))
+    y = plus(convolution(node.default_as("Conv", 11)), node.optional(3))
     return _activated(node, y, node.get("activation_params", ()))
 
 
@@ -94,22 +94,25 @@ def simplified_normalization(node: OnnxNode) -> list[Tensor]:
 @converts("SkipLayerNormalization", "SkipSimplifiedLayerNormalization", domain=MICROSOFT)
 def skip_normalization(node: OnnxNode) -> list[Tensor]:
     shift, bias = (None, node.optional(3)) if "Simplified" in node.proto.op_type else map(node.optional, (3, 4))
-    joined = _plus(node.x, bias) + node.input(1)
+    joined = plus(node.x, bias) + node.input(1)
     return [*_normalized(node, joined, node.input(2), shift), joined]
 
 
 @converts("EmbedLayerNormalization", domain=MICROSOFT)
-def embed_and_normalize(node: OnnxNode) -> list[Tensor]:
+def embed_and_normalize(node: OnnxNode, widened: Callable[[int, Tensor], Tensor] = lambda _, x: x) -> list[Tensor]:
+    """`widened` makes floats of what the input at a position holds."""
     ids, mask = node.x, node.optional(7)
     require(ids.rank == 2, "its ids must be a matrix")
 
-    def rows(table: Tensor, index: Tensor) -> Tensor:
-        return table.apply("Gather", checked_index(index, table.shape[0]), axis=0)
+    def rows(position: int, index: Tensor) -> Tensor:
+        table = node.input(position)
+        return widened(position, table.apply("Gather", checked_index(index, table.shape[0]), axis=0))
 
-    joined = rows(node.input(2), ids) + rows(node.input(3), node.optional(8) or iota(node.graph, ids.shape, 1))
-    joined = joined + rows(node.input(4), node.input(1)) if node.optional(1) else joined
+    joined = rows(2, ids) + rows(3, node.optional(8) or iota(node.graph, ids.shape, 1))
+    joined = joined + rows(4, node.input(1)) if node.optional(1) else joined
     lengths = total(cast(cast(mask, BOOL), INT32), [1], False) if mask else full(node.graph, ids.shape[:1], 0, INT32)
-    return [_normalized(node, joined, node.input(5), node.optional(6))[0], lengths, joined]
+    shift = node.optional(6)
+    return [_normalized(node, joined, widened(5, node.input(5)), shift and widened(6, shift))[0], lengths, joined]
 
 
 def _is_visible(mask: Tensor, batch: int, keys: int) -> Tensor:
@@ -129,7 +132,7 @@ def _attend(
 ) -> list[Tensor]:
     """From [batch, position, heads * width] to the result, and the keys and values with their past."""
     heads = node["num_heads"]
-    require(not node.get("do_rotary") and not node.get("past_present_share_buffer"), "that form is not supported")
+    node.require_usual(do_rotary=0, past_present_share_buffer=0)
     queries, keys, values = (
         x if x.rank == 4 else transpose(reshape(x, (*x.shape[:2], heads, x.shape[2] // heads)), (0, 2, 1, 3))
         for x in projected
@@ -137,7 +140,7 @@ def _attend(
     if past:
         keys, values = concat([past[0], keys], 2), concat([past[1], values], 2)
     scores = queries.apply("MatMul", move_axis(keys, 2, 3)) * (node.get("scale") or 1 / math.sqrt(queries.shape[3]))
-    scores, (batch, _, length, seen) = _plus(scores, bias), scores.shape
+    scores, (batch, _, length, seen) = plus(scores, bias), scores.shape
     if mask:
         scores = scores + where(_is_visible(mask, batch, seen), 0, scores.like(node.get("mask_filter_value", -10000)))
     if node.get("unidirectional"):
@@ -151,7 +154,7 @@ def _attend(
 
 @converts("Attention", domain=MICROSOFT)
 def attention(node: OnnxNode) -> list[Tensor]:
-    projected, past = _plus(node.x.apply("MatMul", node.input(1)), node.optional(2)), node.optional(4)
+    projected, past = plus(node.x.apply("MatMul", node.input(1)), node.optional(2)), node.optional(4)
     parts = split(projected, 2, node.get("qkv_hidden_sizes") or [projected.shape[2] // 3] * 3)
     earlier = [pick(past, 0, each) for each in range(2)] if past else []
     y, *present = _attend(node, parts, node.optional(3), node.optional(5), earlier)
@@ -160,6 +163,7 @@ def attention(node: OnnxNode) -> list[Tensor]:
 
 @converts("MultiHeadAttention", domain=MICROSOFT)
 def multi_head_attention(node: OnnxNode) -> list[Tensor]:
+    node.require_absent(8, "past_sequence_length", "cache_indirection")
     parts = [node.input(position) for position in range(3)]
     if bias := node.optional(3):
         width = parts[0].shape[-1]

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+from benday.formats.onnx.training_marks import read_mark
 from benday.importer.node import OnnxNode, converts
 from benday.ir.graph import Graph, Tensor
 from benday.ir.types import INT64, Shape, normalize_axis, require
@@ -16,7 +17,10 @@ def gather(node: OnnxNode) -> Tensor:
     index = checked_index(node.input(1), node.x.shape[axis])
     if index.value is not None and not index.rank and node.x.value is None:
         return pick(node.x, axis, int(index.value))
-    return node.x.apply("Gather", index, axis=axis)
+    rows, fixed = node.x.apply("Gather", index, axis=axis), read_mark(node.proto).get("fixed_row")
+    if fixed is None or node.importer.mode.purpose != "train":
+        return rows
+    return where(unsqueeze(index.apply("Equal", fixed), -1), rows.apply("Detach"), rows)
 
 
 def _flat_index(graph: Graph, coordinates: Sequence[Tensor], extents: Shape, shape: Shape) -> Tensor:

@@ -1,11 +1,13 @@
 """Normalization."""
 
 from benday.formats.onnx.limits import check_constant
+from benday.formats.onnx.training_marks import read_mark
 from benday.importer.converters.reductions import norm
 from benday.importer.node import OnnxNode, converts, supported_dtype
 from benday.ir.graph import Tensor
 from benday.ir.types import normalize_axis, require
 from benday.ops.compose import along, cast, mean, move_axis, reshape, total, where, widen
+from benday.ops.normalization import by_channel
 from benday.ops.windows import Sliding
 
 
@@ -31,6 +33,8 @@ def batch_normalization(node: OnnxNode) -> list[Tensor]:
         require(tensor.shape == shape, f"{tensor.name!r} has shape {list(tensor.shape)}, not {list(shape)}")
     scale, bias, *running = (along(each, 1, x.rank) if per_channel else each for each in node.operands[1:])
     file_trains = bool(node["training_mode"]) if node.opset >= 14 else node.wants(1) and not node.get("is_test")
+    is_marked = bool(read_mark(node.proto))
+    file_trains = mode.purpose == "train" if is_marked else file_trains
     trains = {"file": file_trains, "train": True, "frozen": False}[mode.batch_norm] and mode.purpose != "evaluate"
     if not trains or not x.size:
         wide = widen(x)
@@ -42,6 +46,8 @@ def batch_normalization(node: OnnxNode) -> list[Tensor]:
     operands = [x, *(cast(each, widen(x).dtype) for each in (scale, bias))]
     y, *of_batch = node.graph.emit_all("BatchNormalization", operands, attributes)
     of_batch = [cast(reshape(each, shape), old.dtype) for each, old in zip(of_batch, node.operands[3:], strict=True)]
+    if is_marked and (count := x.size // x.shape[1]) > 1:  # PyTorch keeps the unbiased variance
+        of_batch[1] = of_batch[1] * (count / (count - 1))
     momentum, outputs = node["momentum"], [y]
     for name, old, new in zip(node.proto.input[3:], node.operands[3:], of_batch, strict=True):
         outputs.append(old * momentum + new * (1 - momentum))
@@ -58,11 +64,10 @@ def group_normalization(node: OnnxNode) -> Tensor:
     require(x.rank >= 2, "its input needs a batch axis and a channel axis")
     groups = node.get("num_groups", x.shape[1])
     require(groups > 0 and x.shape[1] % groups == 0, f"{x.shape[1]} channels do not make {groups} groups")
-    grouped = reshape(x, (x.shape[0], groups, x.shape[1] // groups, *x.shape[2:]))
-    # Opset 18 has a scale for each group, and later ones for each channel.
-    factors = (reshape(each, (groups, each.size // groups, *[1] * (x.rank - 2))) for each in node.operands[1:])
-    y = grouped.apply("LayerNormalization", *factors, axes=tuple(range(2, grouped.rank)), epsilon=node["epsilon"])
-    return reshape(y, x.shape)
+    for tensor in node.operands[1:]:  # opset 18 has one for each group, and later ones for each channel
+        require(tensor.size in (groups, x.shape[1]), f"{tensor.name!r} does not fit {x.shape[1]} channels")
+    factors = (by_channel(each, x) for each in node.operands[1:])
+    return x.apply("GroupNormalization", *factors, axes=tuple(range(2, x.rank)), epsilon=node["epsilon"], groups=groups)
 
 
 @converts("LpNormalization")

@@ -24,6 +24,7 @@ from benday.ir.types import (
 )
 from benday.ops.compose import along, cast, expand, reshape, take, transpose, unsqueeze, widen
 from benday.ops.indexing import checked_index
+from benday.ops.quantized import unpacked
 
 
 def _spread(node: OnnxNode, factors: Tensor) -> Tensor:
@@ -80,7 +81,7 @@ def dequantize(node: OnnxNode) -> Tensor:
     return cast(levels * _spread(node, _decoded(scale, wide)), dtype)
 
 
-def _quantized(x: Tensor, zero: Tensor | None, dtype: DType) -> Tensor:
+def to_levels(x: Tensor, zero: Tensor | None, dtype: DType) -> Tensor:
     """A DequantizeLinear that reads the result passes its gradient straight through the rounding, within range."""
     require(not is_float(dtype), f"it cannot yield {dtype.name}")
     levels, limits = widen(x).apply("RoundThrough"), np.iinfo(dtype)
@@ -95,30 +96,19 @@ def quantize(node: OnnxNode) -> Tensor:
     dtype = zero.dtype if zero else supported_dtype(node["output_dtype"]) if node.get("output_dtype") else UINT8
     precision = supported_dtype(node["precision"]) if node.get("precision") else scale.dtype
     precision = precision if is_float(precision) else FLOAT64
-    return _quantized(cast(node.x, precision) / cast(scale, precision), zero and _spread(node, zero), dtype)
-
-
-def _unpacked(packed: Tensor, rows: int, bits: int) -> Tensor:
-    """The fields of each byte, lowest first."""
-    require(packed.dtype == UINT8 and bits in (2, 4, 8), "it takes bytes that hold fields of 2, 4 or 8 bits")
-    shifts = packed.graph.constant(range(0, 8, bits), UINT8)
-    fields = reshape(packed, (rows, packed.size // rows, 1)).apply("ShiftRight", shifts).apply("And", 2**bits - 1)
-    return reshape(fields, (rows, fields.size // rows))
+    return to_levels(cast(node.x, precision) / cast(scale, precision), zero and _spread(node, zero), dtype)
 
 
 @converts("MatMulNBits", domain=MICROSOFT)
 def matmul_with_packed_weights(node: OnnxNode) -> Tensor:
-    x, zero, bits = node.x, node.optional(3), node.get("bits", 4)
-    columns, depth, block = node["N"], node["K"], node["block_size"]
+    x, rows, block = node.x, node["N"], node["block_size"]
     require(not node.optional(4), "group indices are not supported")
-    shape = (columns, -(-depth // block), 1)
-    scales = reshape(widen(node.input(2)), shape)
-    if zero and not is_float(zero.dtype):
-        zero = take(_unpacked(zero, columns, bits), {1: range(shape[1])})
-    levels = cast(reshape(_unpacked(node.input(1), columns, bits), (*shape[:2], block)), scales.dtype)
-    weights = (levels - (reshape(cast(zero, scales.dtype), shape) if zero else 2 ** (bits - 1))) * scales
-    weights = take(reshape(cast(weights, x.dtype), (columns, shape[1] * block)), {1: range(depth)})
-    y, bias = x.apply("MatMul", transpose(weights, (1, 0))), node.optional(5)
+    require(rows > 0 and block > 0, f"it has {rows} columns in blocks of {block}")
+    node.require_usual(weight_prepacked=0)
+    given = filter(None, (node.input(1), node.input(2), node.optional(3)))
+    tables = (reshape(each, (rows, each.size // rows)) for each in given)
+    form = {"bits": node.get("bits", 4), "block": block, "length": node["K"], "dtype": x.dtype}
+    y, bias = x.apply("MatMul", transpose(x.graph.emit("DecodeBlocks", *tables, **form), (1, 0))), node.optional(5)
     return y + bias if bias else y
 
 
@@ -135,7 +125,7 @@ def gather_from_blocks(node: OnnxNode) -> Tensor:
     def levels_in(x: Tensor) -> Tensor:
         if x.dtype != UINT8:
             return _decoded(x, widened(scales.dtype), index)
-        return cast(_unpacked(x.apply("Gather", index, axis=0), index.size, bits), widened(scales.dtype))
+        return cast(unpacked(x.apply("Gather", index, axis=0), index.size, bits), widened(scales.dtype))
 
     levels = levels_in(table)
     spread = partial(_repeated, axis=1, times=node.get("block_size", 128), extent=levels.shape[1])
@@ -145,7 +135,7 @@ def gather_from_blocks(node: OnnxNode) -> Tensor:
     return reshape(rows, (*node.input(1).shape, rows.shape[1]))
 
 
-def _integer_product(node: OnnxNode, left: Tensor, right: Tensor, zeros: tuple[Tensor | None, Tensor | None]) -> Tensor:
+def integer_sums(node: OnnxNode, left: Tensor, right: Tensor, zeros: tuple[Tensor | None, Tensor | None]) -> Tensor:
     """In float64, which holds every such sum exactly."""
     is_convolution = "Conv" in node.proto.op_type
     left, right = cast(left, FLOAT64), cast(right, FLOAT64)
@@ -164,15 +154,15 @@ def _per_row(factors: Tensor) -> Tensor:
 
 @converts("MatMulInteger", "ConvInteger")
 def integer_product(node: OnnxNode) -> Tensor:
-    return cast(cast(_integer_product(node, node.x, node.input(1), (node.optional(2), node.optional(3))), INT64), INT32)
+    return cast(cast(integer_sums(node, node.x, node.input(1), (node.optional(2), node.optional(3))), INT64), INT32)
 
 
 @converts("QLinearMatMul", "QLinearConv")
 def requantized_product(node: OnnxNode) -> Tensor:
     left, left_scale, left_zero, right, right_scale, right_zero, scale, zero = map(node.input, range(8))
-    y = _integer_product(node, left, right, (left_zero, right_zero))
+    y = integer_sums(node, left, right, (left_zero, right_zero))
     if node.proto.op_type == "QLinearConv":
         right_scale = along(right_scale, 1, y.rank)
         y = y + along(cast(node.input(8), FLOAT64), 1, y.rank) if node.optional(8) else y
     factor = widen(_per_row(left_scale)) * widen(right_scale) / widen(_per_row(scale))
-    return _quantized(y * cast(factor, FLOAT64), _per_row(zero), zero.dtype)
+    return to_levels(y * cast(factor, FLOAT64), _per_row(zero), zero.dtype)

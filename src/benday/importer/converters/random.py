@@ -2,6 +2,7 @@
 
 import math
 
+from benday.formats.onnx.training_marks import read_mark
 from benday.importer.converters.reductions import best_position
 from benday.importer.node import OnnxNode, converts, supported_dtype
 from benday.ir.graph import Tensor
@@ -14,7 +15,7 @@ from benday.ops.random import derive_key, keep_mask, uniform
 def dropout(node: OnnxNode) -> list[Tensor]:
     x, purpose = node.x, node.importer.mode.purpose
     mask_dtype = BOOL if node.opset >= 10 else x.dtype
-    if node.opset < 12:  # these have no switch, and leave it to whoever runs them
+    if node.opset < 12 or read_mark(node.proto):  # these have no switch, and leave it to whoever runs them
         active = purpose == "train" and not node.get("is_test")
     else:
         active = purpose != "evaluate" and node.optional(2) is not None and bool(node.static(2).any())

@@ -22,7 +22,7 @@ from benday.ops.compose import (
     unsqueeze,
     where,
 )
-from benday.ops.control import scan
+from benday.ops.loops import scan
 
 Activation = Callable[[Tensor], Tensor]
 
@@ -53,6 +53,7 @@ class Step:
     weights: Tensor  # [hidden, gates * hidden]
     bias: Tensor  # the recurrence's own
     peepholes: Tensor | None
+    rounded: Activation  # what the state goes through before its product
 
     def gate(self, number: int, x: Tensor) -> Tensor:
         limit = self.node.get("clip")
@@ -63,7 +64,7 @@ class Step:
         return split(x, x.rank - 1, [hidden] * (x.shape[-1] // hidden))
 
     def recurrence(self) -> Tensor:
-        return self.state[0].apply("MatMul", self.weights) + self.bias
+        return self.rounded(self.state[0]).apply("MatMul", self.weights) + self.bias
 
 
 def _plain_cell(step: Step) -> list[Tensor]:
@@ -115,7 +116,7 @@ def _activations(node: OnnxNode, names: list[str]) -> Iterator[Activation]:
 
 
 @converts(*CELLS)
-def recurrent(node: OnnxNode) -> list[Tensor]:
+def recurrent(node: OnnxNode, rounded: Activation = lambda x: x) -> list[Tensor]:
     cell, gates, default_names = CELLS[node.proto.op_type]
     x, projection, recurrence = node.x, node.input(1), node.input(2)
     require(x.rank == projection.rank == recurrence.rank == 3, "its input and weights must have three axes")
@@ -148,7 +149,8 @@ def recurrent(node: OnnxNode) -> list[Tensor]:
     def run(direction: int) -> list[Tensor]:
         def body(state: list[Tensor], rows: list[Tensor], fixed: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
             own = activations[direction * len(default_names) :]
-            following = cell(Step(node, own, state, rows[0], fixed[0], fixed[1], fixed[2] if fixed[2:] else None))
+            peepholes = fixed[2] if fixed[2:] else None
+            following = cell(Step(node, own, state, rows[0], fixed[0], fixed[1], peepholes, rounded))
             if not masks:
                 return following, following[:1]
             kept = [where(rows[1], new, old) for new, old in zip(following, state, strict=True)]

@@ -7,7 +7,8 @@ from benday.importer.node import OnnxNode, converts
 from benday.ir.graph import Tensor
 from benday.ir.types import BOOL, FLOAT64, highest, is_float, lowest, normalize_axis, require
 from benday.ops.compose import cast, flip, full, iota, move_axis, pad, reduce, reshape, squeeze, total, where, widen
-from benday.ops.control import running_total, scan
+from benday.ops.loops import scan
+from benday.ops.totals import running_total
 
 
 def real(x: Tensor) -> Tensor:

@@ -27,6 +27,7 @@ class _OwnTokens(Labeller):
 
 class NextToken(LanguageTask):
     name = "lm"
+    checkpoint_head = "next"
 
     def labeller(self, settings: Callable[[], TextSettings]) -> Labeller:
         return _OwnTokens()

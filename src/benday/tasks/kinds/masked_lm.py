@@ -38,6 +38,7 @@ class _Hiding(Labeller):
 
 class MaskedTokens(LanguageTask):
     name = "masked-lm"
+    checkpoint_head = "masked"
 
     def labeller(self, settings: Callable[[], TextSettings]) -> Labeller:
         chosen = settings()

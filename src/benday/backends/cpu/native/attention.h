@@ -46,7 +46,9 @@ ROUTINE void store(const struct matrix *m, i64 row, i64 rows, i64 columns, const
             u16 narrow[LANES];
             if (m->format == FLOAT16) EACH_LANE narrow[lane] = to_f16(from[KEY]);
             else EACH_LANE narrow[lane] = to_bf16(from[KEY]);
-            for (i64 lane = 0; lane < least(LANES, columns - run); lane++) ((u16 *)at)[KEY * step] = narrow[lane];
+            const i64 count = least(LANES, columns - run);
+            if (step == 1 && count == LANES) __builtin_memcpy((u16 *)at + run, narrow, sizeof narrow);
+            else for (i64 lane = 0; lane < count; lane++) ((u16 *)at)[KEY * step] = narrow[lane];
         }
     }
 }
@@ -57,8 +59,8 @@ ROUTINE void pack_blocks(const struct head *head, int role, i64 width, int is_ac
     for (i64 first = 0; first < keys; first += block) {
         const struct matrix m = from_row(head->of[role], first);
         const i64 count = least(block, keys - first), padded = rounded_up(width, KEY_MULTIPLE);
-        if (is_across) NAMED(pack)(m.start, LAYOUT(m, count, width), count, 0, width, packed + first * width);
-        else NAMED(pack)(m.start, LAYOUT(transposed(m), width, count), width, 0, count, packed + first * padded);
+        if (is_across) pack(m.start, LAYOUT(m, count, width), count, 0, width, at_column(packed, first, width));
+        else pack(m.start, LAYOUT(transposed(m), width, count), width, 0, count, packed + first * padded);
     }
 }
 
@@ -67,9 +69,9 @@ ROUTINE void multiply_across(const struct head *head, struct strip s, int role, 
                              TYPE *scores) {
     const struct matrix left = from_row(head->of[role], s.row);
     for (i64 first = s.first; first < s.end; first += head->op->key_block)
-        NAMED(multiply)(left.start, LAYOUT(left, s.rows, depth), 0, s.rows, 0, depth, head->arrays[PACKED_LEFT],
-                        packed + first * depth, depth, scores + first,
-                        least(head->op->key_block, s.end - first), head->op->stride, 0);
+        multiply(left.start, LAYOUT(left, s.rows, depth), 0, s.rows, 0, depth, head->arrays[PACKED_LEFT],
+                 at_column(packed, first, depth), depth, scores + first, least(head->op->key_block, s.end - first),
+                 head->op->stride, 0);
 }
 
 /* Stores the sum over the keys of weights[row][key] * right[key], for a right operand that was packed along. */
@@ -79,11 +81,10 @@ ROUTINE void multiply_along(const struct head *head, struct strip s, TYPE *weigh
     const i64 block = head->op->key_block, padded = rounded_up(width, KEY_MULTIPLE);
     for (i64 first = s.first, end; first < s.end; first = end) {
         const i64 start = first / block * block, count = least(block, head->op->keys - start);
-        const TYPE *right = packed + start * padded + (first - start) * PANEL;
+        const TYPE *right = at_depth(packed + start * padded, first - start);
         end = least(start + block, s.end);
-        NAMED(multiply)(weights, LAYOUT(left, s.rows, s.end), 0, s.rows, first, end - first,
-                        head->arrays[PACKED_LEFT], right, count, head->arrays[PRODUCTS], width, padded,
-                        first > s.first);
+        multiply(weights, LAYOUT(left, s.rows, s.end), 0, s.rows, first, end - first, head->arrays[PACKED_LEFT], right,
+                 count, head->arrays[PRODUCTS], width, padded, first > s.first);
     }
     store(head->of + role, s.row, s.rows, width, head->arrays[PRODUCTS], padded);
 }
@@ -93,14 +94,14 @@ ROUTINE void add_by_key(const struct head *head, struct strip s, TYPE *weights, 
     const struct matrix right = transposed(from_row(head->of[role], s.row));
     const struct matrix left = transposed(tile_of(weights, head->op->stride));
     const i64 block = head->op->strip, padded = rounded_up(width, KEY_MULTIPLE);
-    NAMED(pack)(right.start, LAYOUT(right, width, s.rows), width, 0, s.rows, head->arrays[PACKED_STRIP]);
+    pack(right.start, LAYOUT(right, width, s.rows), width, 0, s.rows, head->arrays[PACKED_STRIP]);
     for (i64 first = s.first; first < s.end; first += block) {
         /* The core fills whole register tiles, so the rows just past the last are put back afterwards. */
         const i64 count = least(block, s.end - first), spilled = (rounded_up(count, TILE_ROWS) - count) * padded;
         TYPE *past = sums + (first + count) * padded;
         __builtin_memcpy(head->arrays[PRODUCTS], past, spilled * sizeof(TYPE));
-        NAMED(multiply)(weights, LAYOUT(left, s.end, s.rows), first, count, 0, s.rows, head->arrays[PACKED_LEFT],
-                        head->arrays[PACKED_STRIP], s.rows, sums + first * padded, width, padded, 1);
+        multiply(weights, LAYOUT(left, s.end, s.rows), first, count, 0, s.rows, head->arrays[PACKED_LEFT],
+                 head->arrays[PACKED_STRIP], s.rows, sums + first * padded, width, padded, 1);
         __builtin_memcpy(past, head->arrays[PRODUCTS], spilled * sizeof(TYPE));
     }
 }
@@ -132,11 +133,32 @@ ROUTINE const TYPE *apply_masks(const struct head *head, struct strip s, i64 que
     return mask;
 }
 
+/* By lanes, since a compiler may begin OpenMP's own maximum at the lowest finite number, and a row may lie below that. */
 ROUTINE TYPE highest_of(struct strip s, const TYPE *row) {
-    TYPE highest = -INFINITE;
-    _Pragma("omp simd reduction(max : highest)") for (i64 j = 0; j < rounded_up(s.end - s.first, LANES); j++)
-        highest = row[s.first + j] > highest ? row[s.first + j] : highest;
-    return highest;
+    TYPE lanes[LANES];
+    EACH_LANE lanes[lane] = -INFINITE;
+    EACH_KEY(s) lanes[lane] = row[KEY] > lanes[lane] ? row[KEY] : lanes[lane];
+    _Pragma("GCC unroll 4") for (int half = LANES / 2; half; half /= 2)
+        _Pragma("omp simd") for (int lane = 0; lane < half; lane++)
+            lanes[lane] = lanes[lane + half] > lanes[lane] ? lanes[lane + half] : lanes[lane];
+    return lanes[0];
+}
+
+INLINE i32 segment_of(const struct matrix *m, i64 row, i64 column) {
+    return ((const i32 *)m->start)[row * m->row_stride + column * m->column_stride];
+}
+
+/* Leaves out the leading and trailing keys whose segments lie outside those of the strip's queries. */
+ROUTINE struct strip within_segments(const struct head *head, struct strip s) {
+    const struct matrix *queries = head->of + QUERY_SEGMENTS, *keys = head->of + KEY_SEGMENTS;
+    i64 low = INT32_MAX, high = INT32_MIN;
+    for (i64 row = s.row; row < s.row + s.rows; row++)
+        low = least(low, segment_of(queries, row, 0)), high = most(high, segment_of(queries, row, 0));
+#define IS_OUTSIDE(key) (segment_of(keys, 0, key) < low || segment_of(keys, 0, key) > high)
+    while (s.end - 1 > s.first && IS_OUTSIDE(s.end - 1)) s.end--;
+    while (s.first < s.end - 1 && IS_OUTSIDE(s.first)) s.first++;
+    s.first -= s.first % KEY_MULTIPLE;
+    return s;
 }
 
 /* A fully masked row has no key below another, so it keeps them all. */
@@ -145,8 +167,11 @@ ROUTINE struct strip strip_at(const struct head *head, i64 row) {
     struct strip all = {row, least(op->strip, op->queries - row), 0, 0}, found = all;
     TYPE *offsets = head->arrays[FACTOR_ROW];
     all.first = least(most(row + op->least_ahead, 0), op->keys - 1) / KEY_MULTIPLE * KEY_MULTIPLE;
-    found.first = all.end = most(least(row + all.rows + op->most_ahead, op->keys), all.first + 1);
-    for (i64 last = row + all.rows - 1, query = last; query >= (op->masks_vary ? row : last); query--) {
+    all.end = most(least(row + all.rows + op->most_ahead, op->keys), all.first + 1);
+    if (head->of[KEY_SEGMENTS].start) all = within_segments(head, all);
+    found.first = all.end;
+    for (i64 turn = 0; turn < (op->masks_vary ? all.rows : 1); turn++) {
+        const i64 query = row + (turn ? turn : all.rows) - 1; /* the last and the first usually settle it */
         if (found.first < all.first + KEY_MULTIPLE && found.end == all.end) break;
         fill(offsets, all.first, all.end, 0);
         apply_masks(head, all, query, 0, offsets);

@@ -1,107 +1,74 @@
 /* The packed matmul core, for the TYPE that core.c has defined.
  *
  * The right operand is packed into panels, each a register tile wide and laid out depth first. The left operand is
- * read where it lies if its depth is contiguous, and packed likewise if not. Each element of the result is summed in
- * order of depth by one thread, so it does not depend on how the result is split. */
+ * read where it lies if its depth is contiguous or the columns are few, and else is packed likewise. */
 
-#define VECTOR_LANES ((i64)(VECTOR_BYTES / sizeof(TYPE)))
-#define PANEL (VECTOR_LANES * TILE_VECTORS)
+#define WORD TYPE
+#define WORD_DEPTH 1
+#include "tiles.h"
 
-typedef TYPE NAMED(vector) __attribute__((vector_size(VECTOR_BYTES), aligned(sizeof(TYPE)), may_alias));
-#define VECTOR NAMED(vector)
+/* So few columns use an element of the left operand too seldom to repay its packing, if its steps are this near. */
+#define FEW_COLUMNS 64
+#define LONGEST_STEP 256
 
-static void NAMED(pack)(const void *right, const i64 *layout, i64 columns, i64 first_depth, i64 depth, TYPE *packed) {
-    i64 across[columns], along[depth];
-    list_offsets(across_axes(layout), 0, columns, across);
+/* Without dot products, bfloat16 operands are rounded and then multiplied as float32, which gives the same products. */
+#ifdef ROUNDS_OPERANDS
+#define IS_ROUNDED(layout) ((layout)[0] != BFLOAT16)
+#else
+#define IS_ROUNDED(layout) 0
+#endif
+
+ROUTINE void round_run(const TYPE *from, TYPE *to, i64 count) {
+    _Pragma("omp simd") for (i64 i = 0; i < count; i++) to[i] = round_bf16((f32)from[i]);
+}
+
+INLINE void pack_operand(const void *from, const i64 *layout, const i64 *across, i64 lines, i64 first_depth, i64 depth,
+                         const i64 width, TYPE *packed) {
+    i64 along[depth], count = (lines + width - 1) / width * width * depth;
     list_offsets(depth_axes(layout), first_depth, depth, along);
     if (is_narrow(layout)) {
-        i64 count = (columns + PANEL - 1) / PANEL * PANEL * depth;
-        pack_panels_u16(right, across, columns, along, depth, PANEL, narrow_half(packed, count));
+        pack_panels_u16(from, across, lines, along, depth, width, narrow_half(packed, count));
         widen_in_place(layout, packed, count);
     } else {
-        NAMED(pack_panels)(right, across, columns, along, depth, PANEL, packed);
+        NAMED(pack_panels)(from, across, lines, along, depth, width, packed);
     }
+    if (IS_ROUNDED(layout)) round_run(packed, packed, count);
 }
 
-/* A row of register tiles. Row r's elements are rows[r][run.offset + k * step] for each run and each k in it. */
-INLINE void NAMED(multiply_rows)(const TYPE *const *rows, const struct run *runs, i64 run_count, const i64 step,
-                                 const TYPE *panel, i64 gap, TYPE *tile, i64 columns, i64 tile_stride,
-                                 int accumulate) {
-    for (const TYPE *end = tile + columns; tile < end; tile += PANEL, panel += gap) {
-        VECTOR sums[TILE_ROWS][TILE_VECTORS];
-        EACH_SUM sums[r][v] = accumulate ? ((VECTOR *)(tile + r * tile_stride))[v] : (VECTOR){0};
-        const struct run *run = runs;
-        if (step == 1) { /* each register tile fetches a piece of the rows that probably come next */
-            i64 ahead = TILE_ROWS * (rows[1] - rows[0]) + runs->offset + 2 * (columns - (end - tile));
-            EACH_SUM __builtin_prefetch(rows[r] + ahead + v * 2 * VECTOR_LANES, 0, 2);
-        }
-        do {
-            i64 k = run->offset;
-            const i64 stop = k + run->length * step;
-            do {
-                __asm__("" : "+r"(k)); /* or gcc turns the one index into pointers that take two more instructions */
-                VECTOR right[TILE_VECTORS];
-                UNROLLED for (int v = 0; v < TILE_VECTORS; v++) right[v] = ((const VECTOR *)panel)[v];
-                EACH_SUM sums[r][v] += rows[r][k] * right[v];
-                panel += PANEL;
-            } while ((k += step) != stop);
-        } while (++run != runs + run_count);
-        EACH_SUM((VECTOR *)(tile + r * tile_stride))[v] = sums[r][v];
-    }
-}
-
-/* Each form is a function of its own, because compilers keep the sums in registers only when little else is live. */
-static __attribute__((noinline)) void NAMED(multiply_in_place)(const TYPE *left, const i64 *across,
-                                                               const struct run *runs, i64 run_count,
-                                                               const TYPE *panel, i64 gap, TYPE *tile, i64 columns,
-                                                               i64 tile_stride, int accumulate) {
-    const TYPE *rows[TILE_ROWS];
-    UNROLLED for (int r = 0; r < TILE_ROWS; r++) rows[r] = left + across[r];
-    NAMED(multiply_rows)(rows, runs, run_count, 1, panel, gap, tile, columns, tile_stride, accumulate);
-}
-
-static __attribute__((noinline)) void NAMED(multiply_packed)(const TYPE *left, i64 depth, const TYPE *panel, i64 gap,
-                                                             TYPE *tile, i64 columns, i64 tile_stride, int accumulate) {
-    const TYPE *rows[TILE_ROWS];
-    UNROLLED for (int r = 0; r < TILE_ROWS; r++) rows[r] = left + r;
-    NAMED(multiply_rows)(rows, &(struct run){0, depth}, 1, TILE_ROWS, panel, gap, tile, columns, tile_stride,
-                         accumulate);
+ENTRY void pack(const void *right, const i64 *layout, i64 columns, i64 first_depth, i64 depth, TYPE *packed) {
+    i64 across[columns];
+    list_offsets(across_axes(layout), 0, columns, across);
+    pack_operand(right, layout, across, columns, first_depth, depth, PANEL, packed);
 }
 
 /* tile = left * packed_right, which is added to what is there if `accumulate`. The right operand was packed with
  * `packed_depth`, which may be more than is used. The tile has room for whole register tiles. */
-static void NAMED(multiply)(const void *left, const i64 *layout, i64 first_row, i64 rows, i64 first_depth, i64 depth,
-                            TYPE *packed_left, const TYPE *packed_right, i64 packed_depth, TYPE *tile, i64 columns,
-                            i64 tile_stride, i64 accumulate) {
-    i64 gap = (packed_depth - depth) * PANEL, across[rows + TILE_ROWS];
+ENTRY void multiply(const void *left, const i64 *layout, i64 first_row, i64 rows, i64 first_depth, i64 depth,
+                     TYPE *packed_left, const TYPE *packed_right, i64 packed_depth, TYPE *tile, i64 columns,
+                     i64 tile_stride, i64 accumulate) {
+    i64 across[rows + TILE_ROWS];
     list_offsets(across_axes(layout), first_row, rows, across);
-    for (i64 r = 0; r < TILE_ROWS; r++) across[rows + r] = across[0]; /* rows past the end, whose results nothing reads */
     struct run runs[depth / SHORTEST_RUN + 2];
-    i64 run_count = list_runs(depth_axes(layout), first_depth, depth, runs);
+    const struct axis inner = innermost(depth_axes(layout));
+    const int is_strided = columns <= FEW_COLUMNS && inner.stride > 1 && inner.stride <= LONGEST_STEP &&
+                           inner.extent >= SHORTEST_RUN && !is_narrow(layout) && !IS_ROUNDED(layout);
+    const int is_in_runs = is_strided || has_runs(depth_axes(layout));
+    i64 run_count = is_in_runs ? list_runs(depth_axes(layout), first_depth, depth, runs) : 0;
     if (!run_count) {
-        i64 along[depth], count = (rows + TILE_ROWS - 1) / TILE_ROWS * TILE_ROWS * depth;
-        list_offsets(depth_axes(layout), first_depth, depth, along);
-        if (is_narrow(layout)) {
-            pack_panels_u16(left, across, rows, along, depth, TILE_ROWS, narrow_half(packed_left, count));
-            widen_in_place(layout, packed_left, count);
-        } else {
-            NAMED(pack_panels)(left, across, rows, along, depth, TILE_ROWS, packed_left);
-        }
-    } else if (is_narrow(layout)) { /* widen the rows one after another, and read those in place */
-        f32 *to = (f32 *)packed_left;
+        pack_operand(left, layout, across, rows, first_depth, depth, TILE_ROWS, packed_left);
+        left = packed_left;
+    } else if (is_narrow(layout) || IS_ROUNDED(layout)) { /* convert the rows one after another, and read those */
+        TYPE *to = packed_left;
         for (i64 row = 0; row < rows; row++) {
-            for (const struct run *run = runs; run < runs + run_count; to += run++->length)
-                widen(layout, (const u16 *)left + across[row] + run->offset, to, run->length);
+            for (const struct run *run = runs; run < runs + run_count; to += run++->length) {
+                const i64 start = across[row] + run->offset;
+                if (is_narrow(layout)) widen(layout, (const u16 *)left + start, (f32 *)to, run->length);
+                if (IS_ROUNDED(layout)) round_run(is_narrow(layout) ? to : (const TYPE *)left + start, to, run->length);
+            }
             across[row] = row * depth;
         }
-        for (i64 r = 0; r < TILE_ROWS; r++) across[rows + r] = 0;
         left = packed_left, runs[0] = (struct run){0, depth}, run_count = 1;
     }
-    for (i64 row = 0; row < rows; row += TILE_ROWS, tile += TILE_ROWS * tile_stride)
-        if (run_count)
-            NAMED(multiply_in_place)(left, across + row, runs, run_count, packed_right, gap, tile, columns,
-                                     tile_stride, accumulate > 0);
-        else
-            NAMED(multiply_packed)(packed_left + row * depth, depth, packed_right, gap, tile, columns,
-                                   tile_stride, accumulate > 0);
+    multiply_strip(left, across, rows, runs, run_count, is_strided ? inner.stride : 1, depth, packed_right,
+                   packed_depth, tile, columns, tile_stride, accumulate > 0);
 }

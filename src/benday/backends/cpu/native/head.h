@@ -9,7 +9,6 @@
 #define EACH_KEY(s) for (i64 run = (s).first; run < (s).end; run += LANES) EACH_LANE
 #define EACH_LANE _Pragma("omp simd") for (i64 lane = 0; lane < LANES; lane++)
 #define KEY (run + lane)
-#define ROUTINE static __attribute__((noinline))
 
 enum { TRUTH = BFLOAT16 + 1, INTEGER }; /* formats, beside those of kernel.h */
 enum {
@@ -48,8 +47,6 @@ struct head {
 /* A strip of queries, and the keys that matter to them. */
 struct strip { i64 row, rows, first, end; };
 
-INLINE i64 least(i64 a, i64 b) { return a < b ? a : b; }
-INLINE i64 most(i64 a, i64 b) { return a > b ? a : b; }
 INLINE i64 rounded_up(i64 count, i64 multiple) { return (count + multiple - 1) / multiple * multiple; }
 
 ROUTINE struct head head_of(char *const *operands, const struct attention *op, i64 task, char *scratch) {

@@ -4,6 +4,30 @@
 
 #include <stdint.h>
 
+/* An export for plain C uses an extension only as a hint, or as a name for one of the library's functions. */
+#ifdef __GNUC__
+#define LIBRARY(name) __builtin_##name
+#else
+#include <math.h>
+#include <string.h>
+#define LIBRARY(name) name
+#define __attribute__(hints)
+#define __builtin_prefetch(...) ((void)0)
+#define __builtin_constant_p(value) 0
+#define __builtin_memcpy memcpy
+#define __builtin_memset memset
+#define __builtin_inff() HUGE_VALF
+#define __builtin_inf() HUGE_VAL
+#define __builtin_nanf(payload) NAN
+#define __builtin_nan(payload) ((double)NAN)
+#endif
+
+#ifdef _WIN32
+#define EXPORTED __declspec(dllexport)
+#else
+#define EXPORTED
+#endif
+
 typedef float f32;
 typedef double f64;
 typedef int8_t i8;
@@ -31,6 +55,10 @@ struct attention;
                          type *packed_left, const type *packed_right, i64 packed_depth, type *tile, i64 columns,     \
                          i64 tile_stride, i64 accumulate);                                                           \
         void (*attention)(char *const *operands, const struct attention *op, i64 task, char *scratch);               \
+        void (*multiply_thin)(const type *left, const i64 *left_layout, i64 rows, const void *right,                 \
+                              const i64 *layout, i64 columns, type *tile, i64 tile_stride); /* only for f32 */       \
+        void (*decode)(const u8 *codes, const void *scales, const u8 *zeros, const i64 *form, i64 first_row,         \
+                       i64 rows, i64 first, i64 length, type *to, i64 stride); /* likewise */                        \
     };
 DECLARE_CORE(f32)
 DECLARE_CORE(f64)
@@ -43,12 +71,19 @@ struct fault {
 
 struct worker {
     const struct core_f32 *core_f32;
-    const struct core_f64 *core_f64; /* null unless the image multiplies doubles */
+    const struct core_f64 *core_f64; /* this and the next are null unless the image has such products */
+    const struct core_f32 *core_bf16;
     char *scratch;
     struct fault *fault;
 };
 
 /* Does one task. Returns nonzero if a check failed. */
 typedef int kernel(char *const *operands, const i64 *arguments, i64 task, const struct worker *worker);
+
+struct launch {
+    kernel *function;
+    char *const *operands;
+    const i64 *arguments;
+};
 
 #endif

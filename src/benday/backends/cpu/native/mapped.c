@@ -1,10 +1,13 @@
 /* Reading a mapped file that has been cut short raises SIGBUS. Such a page becomes zeros, so that the call can end and
  * Python can say which file has changed. base/mapped.py owns the table. */
+#include "kernel.h"
+
+#ifdef _WIN32 /* lets nobody shorten such a file */
+EXPORTED void benday_watch_mapped(const void *ranges, i64 count) {}
+#else
 #include <signal.h>
 #include <sys/mman.h>
 #include <unistd.h>
-
-#include "kernel.h"
 
 static const volatile struct mapped_range { i64 start, size; } *mapped_ranges;
 static i64 mapped_count, page_bytes;
@@ -26,3 +29,4 @@ void benday_watch_mapped(const void *ranges, i64 count) {
     mapped_ranges = ranges, mapped_count = count, page_bytes = sysconf(_SC_PAGESIZE);
     sigaction(SIGBUS, &(struct sigaction){.sa_sigaction = on_bus_error, .sa_flags = SA_SIGINFO}, &earlier_action);
 }
+#endif

@@ -33,9 +33,9 @@ INLINE u32 to_f16(f32 x) {
 
 /* from_f16(to_f16(x)), without leaving float32: adding 2^13 times the magnitude's power of two drops the low bits. */
 INLINE f32 round_f16(f32 x) {
-    f32 size = __builtin_fabsf(x);
+    f32 size = LIBRARY(fabsf)(x);
     f32 shift = choose(size < 0x1p-14f, 0.5f, float_of((bits_of(size) & 0x7f800000) + (13u << 23)));
-    return __builtin_copysignf(choose(size >= 65520.0f, __builtin_inff(), size + shift - shift), x);
+    return LIBRARY(copysignf)(choose(size >= 65520.0f, __builtin_inff(), size + shift - shift), x);
 }
 
 INLINE f32 from_bf16(u32 half) { return float_of(half << 16); }

@@ -5,9 +5,11 @@
 
 #include "narrow.h"
 
+#include "../../codegen/integers.h"
+
 /* Kernels are built with contraction off, so a value never depends on what was fused with it. */
 #if defined(__FMA__) || defined(__ARM_FEATURE_FMA)
-#define FMA(a, b, c) __builtin_fmaf(a, b, c)
+#define FMA(a, b, c) LIBRARY(fmaf)(a, b, c)
 #else
 #define FMA(a, b, c) ((a) * (b) + (c))
 #endif
@@ -53,16 +55,16 @@ INLINE f32 log_f32(f32 x) {
 }
 
 INLINE f32 tanh_f32(f32 x) {
-    f32 a = __builtin_fabsf(x), z = x * x;
+    f32 a = LIBRARY(fabsf)(x), z = x * x;
     f32 p = FMA(FMA(-5.905856733e-03f, z, 2.080537450e-02f), z, -5.378668054e-02f);
     p = FMA(FMA(p, z, 1.333195821e-01f), z, -3.333329927e-01f);
     f32 far = 1.0f - 2.0f / (exp_moderate(choose(a > 10.0f, 20.0f, a + a)) + 1.0f);
-    return __builtin_copysignf(choose(a < 0.6f, FMA(a * z, p, a), far), x);
+    return LIBRARY(copysignf)(choose(a < 0.6f, FMA(a * z, p, a), far), x);
 }
 
 INLINE f32 expm1_f32(f32 x) {
     f32 t = tanh_f32(0.5f * x);
-    return choose(__builtin_fabsf(x) < 0.7f, (t + t) / (1.0f - t), exp_f32(x) - 1.0f);
+    return choose(LIBRARY(fabsf)(x) < 0.7f, (t + t) / (1.0f - t), exp_f32(x) - 1.0f);
 }
 
 /* The quotient undoes the rounding of 1 + x. */
@@ -72,19 +74,19 @@ INLINE f32 log1p_f32(f32 x) {
 }
 
 INLINE f32 erf_f32(f32 x) {
-    f32 a = __builtin_fabsf(x), z = x * x;
+    f32 a = LIBRARY(fabsf)(x), z = x * x;
     f32 p = FMA(FMA(-6.549596043e-04f, z, 5.087439850e-03f), z, -2.682210860e-02f);
     p = FMA(FMA(FMA(p, z, 1.128314284e-01f), z, -3.761260382e-01f), z, 1.128379164e+00f);
     f32 b = choose(a > 4.0f, 4.0f, a); /* q fits log(erfc(b)) / b */
     f32 q = FMA(FMA(FMA(-2.247402096e-05f, b, 2.426592970e-04f), b, -8.416309845e-04f), b, -8.115610848e-04f);
     q = FMA(FMA(FMA(FMA(q, b, 1.979265093e-02f), b, -1.030008323e-01f), b, -6.365834325e-01f), b, -1.128381061e+00f);
-    return __builtin_copysignf(choose(a < 0.8f, a * p, 1.0f - exp_moderate(b * q)), x);
+    return LIBRARY(copysignf)(choose(a < 0.8f, a * p, 1.0f - exp_moderate(b * q)), x);
 }
 
 #define FROM_LIBRARY_F64(name) \
-    INLINE f64 name##_f64(f64 x) { return __builtin_##name(x); }
+    INLINE f64 name##_f64(f64 x) { return LIBRARY(name)(x); }
 #define FROM_LIBRARY(name) \
-    FROM_LIBRARY_F64(name) INLINE f32 name##_f32(f32 x) { return __builtin_##name##f(x); }
+    FROM_LIBRARY_F64(name) INLINE f32 name##_f32(f32 x) { return LIBRARY(name##f)(x); }
 
 FROM_LIBRARY_F64(exp)
 FROM_LIBRARY_F64(log)
@@ -108,8 +110,8 @@ FROM_LIBRARY(acosh)
 FROM_LIBRARY(atanh)
 FROM_LIBRARY(rint)
 
-INLINE f32 fmod_f32(f32 x, f32 y) { return __builtin_fmodf(x, y); }
-INLINE f64 fmod_f64(f64 x, f64 y) { return __builtin_fmod(x, y); }
+INLINE f32 fmod_f32(f32 x, f32 y) { return LIBRARY(fmodf)(x, y); }
+INLINE f64 fmod_f64(f64 x, f64 y) { return LIBRARY(fmod)(x, y); }
 
 #define bits_from_float16 to_f16
 #define bits_to_float16 from_f16
@@ -120,34 +122,17 @@ INLINE f64 fmod_f64(f64 x, f64 y) { return __builtin_fmod(x, y); }
 INLINE u64 bits_from_float64(f64 x) { return (union { f64 number; u64 bits; }){.number = x}.bits; }
 INLINE f64 bits_to_float64(u64 x) { return (union { f64 number; u64 bits; }){.bits = x}.number; }
 
-INLINE f32 pow_f32(f32 x, f32 y) { return __builtin_powf(x, y); }
-INLINE f64 pow_f64(f64 x, f64 y) { return __builtin_pow(x, y); }
+INLINE f32 pow_f32(f32 x, f32 y) { return LIBRARY(powf)(x, y); }
+INLINE f64 pow_f64(f64 x, f64 y) { return LIBRARY(pow)(x, y); }
 
 /* `reciprocal` is 2^63 / divisor, rounded up. Dividing by a number that is not a constant takes dozens of cycles. */
 INLINE i64 quotient(i64 dividend, i64 divisor, u64 reciprocal) {
+    (void)divisor, (void)reciprocal;
 #ifdef __SIZEOF_INT128__
-    return (i64)((unsigned __int128)((u64)dividend << 1) * reciprocal >> 64);
+    return (i64)(__extension__(unsigned __int128)((u64)dividend << 1) * reciprocal >> 64);
 #else
     return dividend / divisor;
 #endif
 }
-
-/* Wraps on overflow; a negative exponent truncates towards zero. */
-INLINE i64 integer_power(i64 base, i64 exponent) {
-    if (exponent < 0) return base == 1 ? 1 : base == -1 ? 1 - 2 * (exponent & 1) : 0;
-    u64 result = 1;
-    for (u64 factor = (u64)base; exponent; exponent >>= 1, factor *= factor)
-        if (exponent & 1) result *= factor;
-    return (i64)result;
-}
-
-/* Counter-based random bits: a keyed bijection of the index. ops/random.py has its twin in NumPy. */
-INLINE u32 scramble(u32 x) {
-    x = (x ^ (x >> 16)) * 0x7feb352du;
-    x = (x ^ (x >> 15)) * 0x846ca68bu;
-    return x ^ (x >> 16);
-}
-
-INLINE u32 random_bits(u32 index, u32 low_key, u32 high_key) { return scramble(scramble(index + low_key) ^ high_key); }
 
 #endif

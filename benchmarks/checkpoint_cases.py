@@ -1,0 +1,127 @@
+"""A tiny model of each architecture and head, with unusual settings in their old spellings."""
+
+TOKENS = {"vocab_size": 23, "pad_token_id": 1, "bos_token_id": 0, "eos_token_id": 2}
+LAYERS = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 24}
+STILL = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+BERT = TOKENS | LAYERS | STILL | {"max_position_embeddings": 20, "layer_norm_eps": 1e-3, "hidden_act": "gelu_new"}
+LLAMA = TOKENS | LAYERS | {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8, "rms_norm_eps": 1e-3}
+LLAMA |= {"classifier_dropout": 0.0, "rope_theta": 50.0, "max_position_embeddings": 32}
+VIT = LAYERS | STILL | {"image_size": 32, "patch_size": 8, "layer_norm_eps": 1e-3}
+T5 = TOKENS | {"d_model": 16, "d_kv": 6, "d_ff": 24, "num_layers": 2, "num_decoder_layers": 1, "num_heads": 3}
+T5 |= {"dropout_rate": 0.0, "decoder_start_token_id": 1}
+T5 |= {"relative_attention_num_buckets": 8, "relative_attention_max_distance": 10}
+BART = TOKENS | {"d_model": 16, "encoder_layers": 2, "decoder_layers": 1, "dropout": 0.0, "max_position_embeddings": 14}
+BART |= {"encoder_ffn_dim": 24, "decoder_ffn_dim": 20, "encoder_attention_heads": 2, "decoder_attention_heads": 4}
+RESNET = {"embedding_size": 8, "hidden_sizes": [8, 16], "depths": [1, 2]}
+TIMM = {"layers": [1, 2, 1, 1], "channels": [8, 8, 16, 16]}
+TEXT = ("Model", "ForSequenceClassification", "ForTokenClassification")
+IMAGE = ("Model", "ForImageClassification")
+
+#: By the start of the classes' names: the model_type, the classes' endings, and the settings.
+FAMILIES = {
+    "Bert": ("bert", (*TEXT, "ForMaskedLM"), BERT),
+    "Roberta": ("roberta", (*TEXT, "ForMaskedLM"), BERT | {"type_vocab_size": 1}),
+    "XLMRoberta": ("xlm-roberta", ("ForMaskedLM",), BERT | {"tie_word_embeddings": False, "hidden_act": "relu"}),
+    "MPNet": ("mpnet", (*TEXT, "ForMaskedLM"), BERT),
+    "DistilBert": (
+        "distilbert",
+        (*TEXT, "ForMaskedLM"),
+        TOKENS
+        | {
+            "dim": 16,
+            "n_layers": 2,
+            "n_heads": 4,
+            "hidden_dim": 24,
+            "activation": "relu",
+            "max_position_embeddings": 12,
+        }
+        | dict.fromkeys(("dropout", "attention_dropout", "seq_classif_dropout"), 0.0),
+    ),
+    "ModernBert": (
+        "modernbert",
+        (*TEXT, "ForMaskedLM"),
+        TOKENS
+        | LAYERS
+        | {"num_hidden_layers": 3, "global_attn_every_n_layers": 2, "local_attention": 6, "classifier_pooling": "mean"}
+        | {"global_rope_theta": 300.0, "local_rope_theta": 20.0, "cls_token_id": 0, "sep_token_id": 2},
+    ),
+    "GPT2": (
+        "gpt2",
+        (*TEXT, "LMHeadModel"),
+        TOKENS
+        | {"n_embd": 16, "n_layer": 2, "n_head": 2, "n_inner": 20, "n_positions": 14}
+        | {"scale_attn_by_inverse_layer_idx": True}
+        | dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop", "classifier_dropout"), 0.0),
+    ),
+    "Llama": ("llama", (*TEXT, "ForCausalLM"), LLAMA | {"attention_bias": True, "tie_word_embeddings": True}),
+    "Mistral": ("mistral", (*TEXT, "ForCausalLM"), LLAMA | {"sliding_window": 4}),
+    "Qwen2": (
+        "qwen2",
+        (*TEXT, "ForCausalLM"),
+        LLAMA | {"use_sliding_window": True, "sliding_window": 3, "max_window_layers": 1, "head_dim": 4},
+    ),
+    "Qwen3": ("qwen3", (*TEXT, "ForCausalLM"), LLAMA | {"num_key_value_heads": 1, "sliding_window": 3}),
+    "Gemma3": (
+        "gemma3_text",
+        ("TextModel", "TextForSequenceClassification", "ForCausalLM"),
+        LLAMA
+        | {"sliding_window": 4, "sliding_window_pattern": 2, "rope_local_base_freq": 9.0, "query_pre_attn_scalar": 5}
+        | {"rope_scaling": {"rope_type": "linear", "factor": 3.0}, "final_logit_softcapping": 2.0},
+    ),
+    "T5": ("t5", (*TEXT, "ForConditionalGeneration", "EncoderModel"), T5),
+    "Bart": ("bart", (*TEXT[:2], "ForConditionalGeneration"), BART | {"scale_embedding": True}),
+    "ViT": ("vit", IMAGE, VIT | {"qkv_bias": False, "num_channels": 1, "pooler_output_size": 6}),
+    "Dinov2": ("dinov2", IMAGE, VIT | {"mlp_ratio": 2}),
+    "ResNet": ("resnet", IMAGE, RESNET | {"downsample_in_bottleneck": True}),
+}
+LONGER = {"factor": 4.0, "original_max_position_embeddings": 8}
+SCALINGS = {
+    "linear": {"type": "linear", "factor": 2.5},
+    "dynamic": {"rope_type": "dynamic", "factor": 2.0},
+    "llama3": LONGER | {"rope_type": "llama3", "low_freq_factor": 0.3, "high_freq_factor": 1.0},
+    "yarn": LONGER | {"rope_type": "yarn", "beta_fast": 1.0, "beta_slow": 0.1},
+    "yarn with scales": LONGER | {"type": "yarn", "mscale": 0.7, "mscale_all_dim": 1.3, "truncate": False},
+    "longrope": LONGER | {"rope_type": "longrope", "short_factor": [1, 1.5, 2, 3], "long_factor": [2, 3, 5, 7]},
+    "proportional": {"rope_type": "proportional", "factor": 2.0, "partial_rotary_factor": 0.5},
+}
+VARIANTS = {
+    "BertLMHeadModel causal": ("BertModel", {"is_decoder": True}),
+    "RobertaForCausalLM causal": ("RobertaModel", {"is_decoder": True, "pad_token_id": 0}),
+    "ModernBertForMaskedLM biased": (
+        "ModernBertModel",
+        dict.fromkeys(("norm_bias", "attention_bias", "mlp_bias", "classifier_bias"), True)
+        | {"decoder_bias": False, "hidden_activation": "silu", "classifier_activation": "quick_gelu"},
+    ),
+    "GPT2LMHeadModel unscaled": ("GPT2Model", {"scale_attn_weights": False, "tie_word_embeddings": False}),
+    **{
+        f"LlamaForCausalLM {name}": (
+            "LlamaModel",
+            {"rope_scaling": each, "max_position_embeddings": 10, "mlp_bias": True},
+        )
+        for name, each in SCALINGS.items()
+    },
+    "Gemma3TextModel both ways": ("Gemma3TextModel", {"use_bidirectional_attention": True, "sliding_window": 6}),
+    "T5ForConditionalGeneration gated": ("T5Model", {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False}),
+    "BartForConditionalGeneration untied": ("BartModel", {"tie_word_embeddings": False, "activation_function": "mish"}),
+    "Dinov2ForImageClassification gated": ("Dinov2Model", {"use_swiglu_ffn": True, "use_mask_token": False}),
+    "ResNetForImageClassification basic": (
+        "ResNetModel",
+        {"layer_type": "basic", "hidden_act": "silu", "downsample_in_first_stage": True},
+    ),
+}
+
+CASES = {
+    stem + ending: {"model_type": model_type, "architectures": [stem + ending], **settings}
+    for stem, (model_type, endings, settings) in FAMILIES.items()
+    for ending in endings
+}
+CASES |= {name: CASES[like] | {"architectures": name.split()[:1]} | each for name, (like, each) in VARIANTS.items()}
+CASES |= {
+    f"TimmWrapperForImageClassification {name}": {"architecture": name, "num_classes": 5, "model_args": TIMM | more}
+    | {"pretrained_cfg": {"input_size": [3, 44, 52], "num_classes": 5}}
+    for name, more in {
+        "resnet18": {},
+        "resnet26t": {"stem_width": 8},
+        "resnext50d_32x4d": {"cardinality": 2, "base_width": 16},
+    }.items()
+}

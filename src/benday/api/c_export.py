@@ -1,0 +1,109 @@
+"""A learner's step, evaluation and state, as stand-alone C."""
+
+import warnings
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from benday.api.batches import Batch
+from benday.api.compiler import Compiler
+from benday.api.device_state import DeviceState
+from benday.api.learner import Learner
+from benday.api.room import check_tensors
+from benday.backends.cpu.standalone.formula import Formula, text_of
+from benday.backends.cpu.standalone.library import Library
+from benday.backends.cpu.standalone.targets import processor_named
+from benday.backends.cpu.standalone.text import check_prefix
+from benday.backends.image import Image, Place
+from benday.backends.store import StoreLayout
+from benday.base.errors import InputError, MemoryLimitError
+from benday.base.files import PathLike
+from benday.base.folders import check_folder, replacing_folder
+from benday.base.mapped import require_unchanged
+from benday.ir.arrays import is_finite
+from benday.ir.types import UINT8, Array
+from benday.training.groups import rate_at
+from benday.training.recipe import GRADIENT, STEPS, Request
+
+
+def export_c(learner: Learner, folder: PathLike, batch: Batch, name: str, target: str) -> Library:
+    """With replicas, it is the step of one process, which rank 0 writes."""
+    check_prefix(name)
+    processor, checkpoint = processor_named(target), learner.checkpoint(folder)
+    store, recipe = learner.engine.store, replace(learner.recipe, rank=0, ranks=1, is_sharded=False)
+    learner.require_finite(merged=False)
+    if not recipe.trainable:
+        raise InputError("Nothing would train, since the loss depends on no trainable parameter. Choose others.")
+    arrays = {key: checkpoint.whole(store, key) for key in recipe.state}
+    machine = replace(learner.machine, device="cpu")
+    threads = machine.threads or 1
+    backend = machine.backend(narrow=recipe.narrow) if target == "host" else processor.backend(threads, recipe.narrow)
+
+    def borrow(name: str) -> Array:
+        memory = store.borrow(name)
+        return store.device.read(memory, Place(0, UINT8, (memory.size,), (1,)))
+
+    with learner.together():
+        if not learner.recipe.rank:
+            check_folder(folder)
+        layout = StoreLayout.of(recipe, backend.target.alignment)
+        state = DeviceState(layout, {"name": name, **checkpoint.device_metadata(store)})
+        given = learner.engine.intake.arrays(Request("step", (), True), batch)
+        library = Library(
+            name=name,
+            target=target,
+            threads=backend.threads,
+            images=dict(_images(learner, Compiler(recipe, learner.engine.compiler.patterns, backend), batch)),
+            input_order=[*recipe.network.inputs, *given],
+            unchecked=[each for each, array in given.items() if not is_finite(array)],
+            coefficients=list(_coefficients(learner)),
+            learning_rate=rate_at(learner.optimizer.lr, learner.count(STEPS)),
+            signature=state.signature,
+            slots_start=len(state.header),
+            state_bytes=state.size,
+        )
+        if not learner.recipe.rank:
+            notes: dict[str, Any] = {"format": "c"}
+            with replacing_folder(folder, notes) as written:
+                notes["built"] = library.write(written, borrow)
+                (written / f"{name}.state").write_bytes(state.content(arrays.__getitem__).data)
+                require_unchanged(store.files)
+    return library
+
+
+def _images(learner: Learner, compiler: Compiler, batch: Batch) -> Iterator[tuple[str, Image]]:
+    intake = learner.engine.intake
+
+    def image(request: Request) -> Image:
+        compiled = compiler.compile(request, intake.arrays(request, batch))
+        check_tensors(compiled.program.graph)
+        return compiled.image
+
+    yield "step", image(Request("step", (), True))
+    yield "evaluate", image(Request("evaluate", (), True))
+    asked = [name for name in learner.step_request.outputs if not name.startswith(GRADIENT)]
+    own = [name for name in learner.output_names if name != learner.loss]
+    fed = [name for name in own if all(each in batch for each in intake.required_inputs(Request("evaluate", (name,))))]
+    try:
+        if names := tuple(dict.fromkeys((*fed, *asked))):
+            yield "predict", image(Request("evaluate", names))
+    except MemoryLimitError as error:  # a step makes a large head's logits in chunks
+        warnings.warn(f"The export cannot predict, since the outputs do not fit: {error}", stacklevel=4)
+
+
+def _coefficients(learner: Learner) -> Iterator[str]:
+    """The C's argument is the optimizer's own rate. A group with another keeps its ratio to that."""
+    optimizer = learner.optimizer
+    for settings in learner.grouping.settings:
+        own, usual = settings["lr"], optimizer.lr
+        rate: Any = Formula("rate")
+        if own != usual:
+            if callable(own) or callable(usual) or not usual:
+                raise InputError(
+                    "The exported step takes one learning rate, and scales it for each group. So where a group has its "
+                    "own, give it and the optimizer numbers above 0, and apply the schedule in C."
+                )
+            rate *= own / usual
+        step: Any = Formula("step")
+        for first, later in zip(*(optimizer.coefficients(settings, rate, each) for each in (0, step)), strict=True):
+            yield text_of(later) if first == later else f"before ? {text_of(later)} : {text_of(first)}"

@@ -1,0 +1,30 @@
+"""A model's main call, ready to be planned. Only running it needs the weights."""
+
+from dataclasses import dataclass
+
+from benday.api.batches import Batch
+from benday.api.compiler import Compiler
+from benday.api.engine import Engine
+from benday.api.intake import Intake
+from benday.api.recipes import store_for
+from benday.distributed.replicas import Replicas
+from benday.formats.onnx.document import Document
+from benday.report.plan import Plan
+from benday.training.recipe import Request
+
+
+@dataclass(frozen=True)
+class Call:
+    intake: Intake
+    compiler: Compiler
+    request: Request
+
+    def __post_init__(self) -> None:
+        self.intake.required_inputs(self.request)  # lists unsupported ops now
+
+    def plan(self, batch: Batch) -> Plan:
+        return self.compiler.plan(self.request, self.intake.arrays(self.request, batch), self.intake.names)
+
+    def engine(self, document: Document, replicas: Replicas | None = None) -> Engine:
+        store = store_for(self.compiler.recipe, document, self.compiler.backend)
+        return Engine(self.intake, self.compiler, store, replicas)

@@ -1,0 +1,1 @@
+"""From the ids of prompts to those of answers."""

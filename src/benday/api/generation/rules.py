@@ -1,0 +1,88 @@
+"""A model's generation settings, applied to scores in the order in which transformers applies them."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from benday.base.errors import ModelError
+from benday.ir.types import Array
+
+#: The settings that change which token is greedy and are not followed, each with the value at which it does nothing.
+NOT_FOLLOWED: dict[str, object] = {
+    **dict.fromkeys(("num_beams", "num_beam_groups", "encoder_repetition_penalty", "guidance_scale"), 1),
+    **dict.fromkeys(("penalty_alpha", "encoder_no_repeat_ngram_size", "token_healing", "max_time"), 0),
+    **dict.fromkeys(("sequence_bias", "exponential_decay_length_penalty", "forced_decoder_ids", "stop_strings")),
+    **dict.fromkeys(("force_words_ids", "constraints", "dola_layers", "watermarking_config")),
+}
+
+
+class Rules:
+    def __init__(self, given: Mapping[str, Any]) -> None:
+        self._given = given
+        self.ends, self.forced_first, self.forced_last = (
+            self._tokens(f"{role}_token_id") for role in ("eos", "forced_bos", "forced_eos")
+        )
+        self.begin = next(iter(self._tokens("bos_token_id")), None)
+        self.start = next(iter(self._tokens("decoder_start_token_id")), self.begin)
+        self._never, self._not_first = self._tokens("suppress_tokens"), self._tokens("begin_suppress_tokens")
+        words = given.get("bad_words_ids") or []
+        words = [self._tokens("bad_words_ids", each) for each in (words if isinstance(words, list) else [words])]
+        self._bad_words = [each for each in words if len(each) > 1 or (each and each[0] not in self.ends)]
+        self._penalty = self._number("repetition_penalty") or 1
+        self._span, self._fewest_new = int(self._number("no_repeat_ngram_size")), self._number("min_new_tokens")
+        self._shortest = self._number("min_length") if given.get("min_new_tokens") is None else 0
+
+    @property
+    def fewest_tokens(self) -> int:
+        return int(max(self._shortest, self._fewest_new))
+
+    def _shown(self, key: str) -> str:
+        return f"{key} = {json.dumps(self._given[key])[:60]}"
+
+    def _malformed(self, key: str, wanted: str) -> ModelError:
+        return ModelError(f"The model's generation settings have {self._shown(key)}. Make that {wanted}.")
+
+    def _tokens(self, key: str, value: Any = None) -> list[int]:
+        value = self._given.get(key) if value is None else value
+        tokens: list[Any] = [] if value is None else value if isinstance(value, list) else [value]
+        if not all(type(each) is int for each in tokens):
+            raise self._malformed(key, "the ids of tokens")
+        return [each for each in tokens if each >= 0]
+
+    def _number(self, key: str) -> float:
+        value = self._given.get(key) or 0
+        if not isinstance(value, int | float) or not 0 <= value < np.inf:
+            raise self._malformed(key, "a number that is not negative")
+        return value
+
+    def notes(self, samples: bool) -> list[str]:
+        keys = [key for key, idle in NOT_FOLLOWED.items() if self._given.get(key) and self._given[key] != idle]
+        keys += [key for key in ("top_k", "min_p", "typical_p") if samples and self._given.get(key)]
+        listed = ", ".join(map(self._shown, keys))
+        notes = [f"Benday does not follow the model's {listed}, so its text may differ from transformers'."] * bool(
+            keys
+        )
+        if self._given.get("do_sample") and not samples:
+            temperature = self._given.get("temperature") or 1
+            notes.append(
+                f"The model's settings ask for sampling, and this is greedy. Give a temperature of {temperature}."
+            )
+        return notes
+
+    def applied(self, scores: Array, tokens: Sequence[int], written: int, most: int) -> Array:
+        """`tokens` are all that the decoder has read, of which it has `written` so many and may write `most`."""
+        scores, count = scores.copy(), len(tokens)
+        if self._penalty != 1:
+            seen = scores[list(tokens)]
+            scores[list(tokens)] = np.where(seen < 0, seen * self._penalty, seen / self._penalty)
+        spans = [tokens[first : first + self._span] for first in range(count - self._span + 1)] if self._span else []
+        banned = [each[-1] for each in (*spans, *self._bad_words) if tokens[count - len(each) + 1 :] == each[:-1]]
+        banned += self.ends if count < self._shortest or written < self._fewest_new else []
+        scores[[each for each in banned if each < len(scores)]] = -np.inf
+        if forced := (written == most - 1 and self.forced_last) or (count == 1 and self.forced_first):
+            scores = np.where(np.isin(np.arange(len(scores)), forced), 0, -np.inf)
+        is_first = written == (count - written == 1 and bool(self.forced_first))
+        scores[[each for each in self._never + self._not_first * is_first if each < len(scores)]] = -np.inf
+        return scores

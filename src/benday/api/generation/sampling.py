@@ -1,0 +1,40 @@
+"""How a token is chosen from its scores."""
+
+from dataclasses import dataclass
+from numbers import Real
+
+import numpy as np
+
+from benday.base.arguments import whole_number
+from benday.base.errors import InputError
+from benday.ir.types import Array
+
+
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float = 0  # greedy
+    top_p: float = 1
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        whole_number("seed", self.seed, 0, 2**64 - 1)
+        if not isinstance(self.temperature, Real) or not 0 <= self.temperature < np.inf:
+            raise InputError(f"temperature is {self.temperature!r}. Give 0 for greedy text, or a positive number.")
+        if not isinstance(self.top_p, Real) or not 0 < self.top_p <= 1:
+            raise InputError(f"top_p is {self.top_p!r}. Give a number above 0 and at most 1.")
+        if self.top_p < 1 and not self.temperature:
+            raise InputError("top_p narrows sampling, and a temperature of 0 is greedy. Give a temperature too.")
+
+    def random_for(self, row: int) -> np.random.Generator:
+        """Each prompt has its own draws, so they do not depend on which prompts share a step."""
+        return np.random.default_rng([self.seed, row])
+
+    def choose(self, scores: Array, random: np.random.Generator) -> int:
+        if not self.temperature:
+            return int(scores.argmax())
+        with np.errstate(over="ignore"):
+            weights = np.exp((scores.astype(float) - scores.max()) / self.temperature)
+        order = np.argsort(-weights, kind="stable") if self.top_p < 1 else np.arange(len(weights))
+        sums = np.cumsum(weights[order])
+        kept = sums[np.searchsorted(sums, self.top_p * sums[-1])]
+        return int(order[np.searchsorted(sums, random.random() * kept, side="right")])

@@ -1,0 +1,38 @@
+"""What gives the scores of each next token."""
+
+from collections.abc import Generator, Sequence
+from typing import Protocol
+
+import numpy as np
+
+from benday.ir.types import INT64, Array
+
+Rows = Sequence[Sequence[int]]
+#: It yields scores as [row, token], and is sent the token that each row goes on with.
+Scores = Generator[Array, Array, None]
+
+
+class Scorer(Protocol):
+    longest: int | None  # the most tokens that it has positions for
+    has_encoder: bool
+
+    def rows_at_once(self, prompt: int, new_tokens: int) -> int: ...
+
+    def scores(self, prompts: Rows, start: int | None, new_tokens: int) -> Scores:
+        """`start` is the decoder's first token, if the prompts go to an encoder."""
+
+
+def rounded(size: int, least: int, most: int | None = None, factor: int = 2) -> int:
+    """To one of a few sizes, since each compiles."""
+    while least < size:
+        least *= factor
+    return min(least, most or least)
+
+
+def padded(rows: Rows, length: int, at_left: bool = False) -> tuple[Array, Array]:
+    """The ids and their mask."""
+    ids, mask = np.zeros((2, len(rows), length), INT64)
+    for number, row in enumerate(rows):
+        place = number, slice(length - len(row), length) if at_left else slice(len(row))
+        ids[place], mask[place] = row, 1
+    return ids, mask

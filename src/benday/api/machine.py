@@ -1,0 +1,47 @@
+"""Where a model runs."""
+
+import math
+import re
+from dataclasses import dataclass, replace
+
+from benday.backends.backend import Backend
+from benday.backends.cpu.backend import TARGET, CpuBackend
+from benday.backends.cuda.backend import CudaBackend
+from benday.base.arguments import whole_number
+from benday.base.errors import InputError
+from benday.base.system import default_threads, has_bfloat16_dots
+from benday.distributed.replicas import Replicas
+from benday.ir.types import BFLOAT16, DType
+
+MOST_THREADS = 1024
+DEVICES = re.compile(r"cpu|cuda(?::([0-9]{1,4}))?")
+
+
+@dataclass(frozen=True)
+class Machine:
+    """The user's `device` and `threads`. For a GPU, the threads are those that compile."""
+
+    device: str = "cpu"
+    threads: int | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.device, str) or not DEVICES.fullmatch(self.device):
+            raise InputError(f"device is {self.device!r}. Give 'cpu', 'cuda', or a card's number as in 'cuda:1'.")
+
+    def backend(
+        self, replicas: Replicas | None = None, narrow: DType | None = None, has_thin_products: bool = False
+    ) -> Backend:
+        """`narrow` is the type of mixed precision."""
+        usual = replicas.threads if replicas else default_threads()
+        threads = usual if self.threads is None else whole_number("threads", self.threads, 1, MOST_THREADS)
+        if self.device == "cpu":
+            rounds = narrow == BFLOAT16  # no processor's float16 products are used, so rounding would only cost
+            target = replace(TARGET, has_thin_products=has_thin_products)
+            if rounds and has_bfloat16_dots():  # Winograd's products need float32, and then save less than dots do
+                target = replace(target, fewest_winograd_channels=math.inf)
+            return CpuBackend(threads, target, narrow if rounds else None)
+        number = self.device.partition(":")[2]
+        return CudaBackend(threads, int(number) if number else None, replicas.local_rank if replicas else 0, narrow)
+
+
+ALL_CORES = Machine()

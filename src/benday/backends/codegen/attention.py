@@ -1,0 +1,45 @@
+"""Where the operands of an attention op, or of its gradient, lie for each head."""
+
+import math
+from collections.abc import Mapping
+
+from benday.ir.access import Access, collapse
+from benday.ir.graph import Op
+from benday.ops.attention import OPTIONAL, operands_of
+
+#: In the order of the enumeration in cpu/native/head.h.
+ROLES = (
+    "queries",
+    "keys",
+    "values",
+    *OPTIONAL,
+    "gradient",
+    "result",
+    "by queries",
+    "by keys",
+    "by values",
+    "by scores",
+)
+
+
+def roles_of(op: Op) -> list[str]:
+    """Of its node's reads, and then of its writes."""
+    wanted = op.attributes.get("wanted")
+    return [*operands_of(op), *((f"by {role}" for role in wanted) if wanted else ["result"])]
+
+
+def leading_axes(accesses: Mapping[str, Access], parts: int) -> tuple[list[int], list[list[int]]]:
+    """What a task's number stands for: the batch, the heads of the keys, those in each one's group, and the part."""
+    leading, shared = accesses["queries"].shape[:-2], accesses["keys"].shape[:-2]
+    group = math.prod(leading) // math.prod(shared)
+
+    def strides_of(role: str) -> list[int]:
+        if role not in accesses:
+            return [0] * (len(shared) + 2)
+        strides = list(accesses[role].broadcast(accesses[role].shape).strides[:-2])
+        by_part = strides.pop(0) if len(strides) > len(leading) else 0
+        if role in ("keys", "values") or not strides:
+            return [*strides, 0, by_part]
+        return [*strides[:-1], strides[-1] * group, strides[-1], by_part]
+
+    return collapse((*shared, group, parts), list(map(strides_of, ROLES)))

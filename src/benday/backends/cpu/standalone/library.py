@@ -1,0 +1,119 @@
+"""Writes the sources, the header and the Makefile. docs/c-export.md describes them."""
+
+import re
+import textwrap
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import jinja2
+
+from benday.backends.codegen.c_source import function_source
+from benday.backends.cpu.compilers import SEMANTIC_FLAGS
+from benday.backends.cpu.standalone.constants import Constants
+from benday.backends.cpu.standalone.program import Program
+from benday.backends.cpu.standalone.targets import PROCESSORS
+from benday.backends.cpu.standalone.text import ROW_BYTES, identifiers, pasted, string_literal
+from benday.backends.image import Image, Place
+from benday.ir.types import BOOL, FLOAT32, FLOAT64, Array, DType, is_float
+from benday.training.recipe import STEPS
+
+#: Each core's element type, and the macro that chooses it.
+CORES = {"f32": ("f32", ""), "f64": ("f64", "DOUBLES"), "bf16": ("f32", "ROUNDS_OPERANDS")}
+#: The members of a core's table, with the file of each that is not in matmul.h.
+ROUTINES = {"pack": "", "multiply": "", "attention": "attention.h", "decode": "blocks.h"}
+
+
+def c_type(dtype: DType) -> str:
+    """A 16-bit float is given as its bits."""
+    named = {BOOL: "bool", FLOAT32: "float", FLOAT64: "double"}
+    return named.get(dtype) or f"{'int' if dtype.kind == 'i' else 'uint'}{8 * dtype.itemsize}_t"
+
+
+def _wrapped(items: Iterable[object]) -> str:
+    return textwrap.indent(textwrap.fill(", ".join(map(str, items)), 116, break_on_hyphens=False), "    ")
+
+
+def _word(number: int) -> str:
+    """The lowest has no literal."""
+    return "INT64_MIN" if number == -(2**63) else str(number)
+
+
+@dataclass
+class Library:
+    name: str
+    target: str
+    threads: int
+    #: By the function that runs each: "step", "evaluate" and perhaps "predict".
+    images: Mapping[str, Image]
+    #: The model's inputs in its own order, and the labels. A C program may fill a struct by position.
+    input_order: Sequence[str]
+    #: The inputs that may hold infinities and NaN.
+    unchecked: Sequence[str]
+    #: The C for each of the optimizer's numbers, from `rate` and `step`.
+    coefficients: Sequence[str]
+    learning_rate: float
+    #: The state's first bytes, where its slots begin, and its size.
+    signature: bytes
+    slots_start: int
+    state_bytes: int
+
+    @cached_property
+    def inputs(self) -> dict[str, Place]:
+        feeds = (each for image in self.images.values() for each in image.inputs)
+        read = {feed.name: place for feed, place in feeds if feed.source == "batch"}
+        return {name: read[name] for name in (*self.input_order, *read) if name in read}
+
+    @cached_property
+    def outputs(self) -> dict[str, Place]:
+        return self.images["predict"].results if "predict" in self.images else {}
+
+    @property
+    def arena_bytes(self) -> int:
+        alignment = PROCESSORS[self.target].target.alignment
+        return max(alignment, *(each.arena_bytes + -each.arena_bytes % alignment for each in self.images.values()))
+
+    def write(self, folder: Path, borrow: Callable[[str], Array]) -> list[str]:
+        """Returns the files that `make` will add. `borrow` gives the bytes of a frozen weight or a large constant."""
+        name, processor = self.name, PROCESSORS[self.target]
+        members, output_members = identifiers(list(self.inputs)), identifiers(list(self.outputs))
+        constants, programs = Constants(name, processor.target.alignment), {}
+        for function, image in self.images.items():
+            programs[function] = Program.of(image, members, output_members if function == "predict" else {})
+            programs[function].place_constants(constants, borrow)
+        constants.write(folder)
+        sources = dict.fromkeys(source for each in programs.values() for source in each.sources)
+        kernels = {source: f"kernel{number}" for number, source in enumerate(sources)}
+        calls = set(re.findall(r"worker->core_(\w+)->(\w+)", "".join(sources)))
+        cores = {core: CORES[core] for core in CORES if any(core == each for each, _ in calls)}
+        failures = (failure for image in self.images.values() for failure in image.failures.values())
+        stems = [name, f"{name}_kernels", *(f"{name}_core_{core}" for core in cores), *constants.symbols]
+
+        environment = jinja2.Environment(
+            loader=jinja2.PackageLoader(__package__ or "", "templates"),
+            undefined=jinja2.StrictUndefined,
+            trim_blocks=True,
+            lstrip_blocks=True,
+            keep_trailing_newline=True,
+        )
+        environment.filters |= {"c_type": c_type, "literal": string_literal, "wrapped": _wrapped, "word": _word}
+        environment.tests["floating"] = is_float
+        environment.globals |= {"library": self, "name": name, "NAME": name.upper(), "processor": processor}
+        environment.globals |= {"pasted": pasted, "programs": programs, "cores": cores}
+
+        def render(template: str, file: str, **given: object) -> None:
+            (folder / file).write_bytes(environment.get_template(template).render(given).encode())
+
+        checks = list(dict.fromkeys(each.general for each in failures if not each.is_non_finite))
+        render("library.h", f"{name}.h", members=members, output_members=output_members)
+        steps_at = self.slots_start + self.images["step"].slots[STEPS].offset
+        tables = {"constants": constants.symbols, "row_bytes": ROW_BYTES, "checks": checks, "steps_at": steps_at}
+        render("library.c", f"{name}.c", members=members, **tables)
+        texts = [function_source(kernel, source, "static") for source, kernel in kernels.items()]
+        render("kernels.c", f"{name}_kernels.c", kernels=kernels, texts=texts)
+        for core in cores:
+            routines = {routine: file for routine, file in ROUTINES.items() if (core, routine) in calls}
+            render("core.c", f"{name}_core_{core}.c", core=core, routines=routines)
+        render("Makefile", "Makefile", stems=stems, flags=SEMANTIC_FLAGS)
+        return [f"lib{name}.a", *(f"{stem}.o" for stem in stems)]

@@ -1,0 +1,65 @@
+"""An image as the library runs it: between kernels that copy the caller's arrays in and out."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from itertools import accumulate
+from typing import NamedTuple
+
+from benday.backends.codegen.c_source import function_body
+from benday.backends.commands import kernel_words
+from benday.backends.cpu.series import copying_kernel
+from benday.backends.cpu.standalone.constants import Constants
+from benday.backends.image import Image, Place
+from benday.ir.types import FLOAT32, FLOAT64, Array, DType
+
+
+class Part(NamedTuple):
+    pointer: str  # the C expression of the caller's array
+    words: list[int]
+
+
+@dataclass
+class Program:
+    image: Image
+    sources: list[str] = field(default_factory=list)
+    parts: list[Part] = field(default_factory=list)
+    bases: list[str] = field(default_factory=list)
+
+    @staticmethod
+    def of(image: Image, inputs: Mapping[str, str], outputs: Mapping[str, str]) -> "Program":
+        """The mappings have the member of the caller's struct for each tensor."""
+        program = Program(image, list(image.sources))
+        for feed, place in image.inputs:
+            if feed.source == "batch":
+                program._copy(f"batch->{inputs[feed.name]}", place, place.dtype, inwards=True)
+            else:
+                pointer = "coefficients" if feed.source == "coefficients" else f"&(const f64){{{float(image.terms)!r}}}"
+                program._copy(pointer, place, FLOAT64, inwards=True)
+        program.parts.append(Part("arena", image.commands.tolist()))
+        for name, place in image.results.items():
+            pointer, dtype = (f"outputs->{outputs[name]}", place.dtype) if outputs else ("loss", FLOAT32)
+            program._copy(pointer, place, dtype, inwards=False)
+        return program
+
+    def _copy(self, pointer: str, place: Place, dtype: DType, inwards: bool) -> None:
+        if place.size:
+            procedure, addresses = copying_kernel(place, dtype, self.image.base_count, inwards)
+            words = kernel_words(len(self.sources), procedure.tasks, 0, addresses, procedure.arguments)
+            self.sources.append(function_body(procedure))
+            self.parts.append(Part(pointer, words))
+
+    def place_constants(self, constants: Constants, borrow: Callable[[str], Array]) -> None:
+        """`borrow` gives the bytes of a frozen weight or a large constant."""
+        self.bases = ["0"] * (self.image.base_count + 1)  # the last is the caller's array
+        for base, content in self.image.constants.items():
+            self.bases[base] = constants.address(content.tobytes(), content)
+        for base, (name, offset) in self.image.borrowed.items():
+            self.bases[base] = f"{constants.address(name, borrow(name))} + {offset}"
+
+    @property
+    def words(self) -> list[int]:
+        return [word for part in self.parts for word in part.words]
+
+    @property
+    def starts(self) -> list[int]:
+        return list(accumulate((len(part.words) for part in self.parts), initial=0))

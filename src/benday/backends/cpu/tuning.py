@@ -1,0 +1,26 @@
+"""What a back end's settings say about its kernels."""
+
+from typing import NamedTuple
+
+from benday.ir.types import DType
+
+
+class Blocks(NamedTuple):
+    """The sizes, in elements, that bound a kernel's scratch memory and stack. These suit a desktop's caches."""
+
+    # Of a product:
+    depth: int = 384
+    columns: int = 192
+    widest: int = 1024  # the columns of a shallow one
+    rows: int = 528
+    strip: int = 48  # the rows that are finished together
+    # Of a reduction:
+    sums: int = 512  # side by side, on the stack
+    kept_row: int = 1 << 14  # the values along a longer row are computed again for each pass over it
+
+
+class Tuning(NamedTuple):
+    threads: int
+    has_thin_products: bool = False
+    narrow: DType | None = None
+    blocks: Blocks = Blocks()

@@ -1,0 +1,105 @@
+"""Describes an attention op, or its gradient, to native/attention.cuh."""
+
+import math
+from collections.abc import Iterable, Sequence
+
+from benday.backends.codegen.attention import ROLES, leading_axes, roles_of
+from benday.backends.codegen.c_source import stored_type
+from benday.backends.codegen.syntax import ZERO, Address, Apply, Do, Expression, Statement
+from benday.backends.codegen.writer import Loop
+from benday.backends.cuda.tiles import SMALLEST_TILE, tile_bytes, tile_headers
+from benday.backends.cuda.writer import PACK, GridWriter, Kernel, Workshop, power_of_two
+from benday.base.sizes import ceil_divide
+from benday.ir.access import Access
+from benday.ir.nodes import COPY, Whole
+from benday.ir.types import FLOAT64, INT32, widened
+
+#: Three tiles with rows so long fit the 64 KiB of shared memory that the oldest cards give a block.
+TILE_ROW_BYTES = 256
+#: Chunks of each result that a block holds in registers. The blocks of a wider head each work out the scores again.
+MOST_HELD = 2
+STATISTICS = 3  # of each query
+MULTIPLIED = ("queries", "keys", "values", "gradient")
+
+
+class AttentionGrid:
+    def __init__(self, workshop: Workshop, node: Whole) -> None:
+        self.workshop, self.op = workshop, node.op
+        given = zip(roles_of(node.op), (*node.reads, *node.writes), strict=True)
+        self.accesses = {role: access.broadcast(access.shape) for role, access in given}
+        (*leading, self.queries, self.depth), values = node.reads[0].shape, node.reads[2]
+        self.heads, (self.keys, self.width) = math.prod(leading), values.shape[-2:]
+        self.dtype = workshop.product_type(node.reads[:3], node.reads[0])
+        self.tile = power_of_two(max(self.queries, self.keys), 32, TILE_ROW_BYTES // widened(self.dtype).itemsize)
+        self.chunk = power_of_two(max(self.depth, self.width), SMALLEST_TILE, self.tile)
+
+    def build(self) -> list[Kernel]:
+        if "result" in self.accesses:
+            return [self._kernel("attend({tile})", self.queries, self.width)]
+        scratch = self.workshop.scratch_value(widened(self.dtype), self.heads * self.queries * STATISTICS)
+        statistics, wanted = Access(scratch, (), ()), self.op.attributes["wanted"]
+        columns = self.depth if "queries" in wanted else 1
+        kernels = [self._kernel("differentiate_queries({tile}, {statistics})", self.queries, columns, statistics)]
+        if columns := max(self.depth * ("keys" in wanted), self.width * ("values" in wanted)):
+            call, parts = "differentiate_keys({tile}, {part}, {statistics})", self.op.attributes["parts"]
+            kernels.append(self._kernel(call, self.keys, columns, statistics, parts))
+        return kernels
+
+    def _kernel(self, call: str, rows: int, columns: int, statistics: Access | None = None, parts: int = 1) -> Kernel:
+        """It has a block for each head, part, tile of `rows` and group of `columns`."""
+        writer, top, held = GridWriter(), list[Statement](), min(ceil_divide(columns, self.chunk), MOST_HELD)
+        counts = self.heads, parts, ceil_divide(rows, self.tile), ceil_divide(columns, self.chunk * held)
+        number, part, tile, group = writer.each_block(top, [Loop(each, {}) for each in counts]).values()
+        extents, strides = leading_axes(self.accesses, parts)
+        by_role = dict(zip(ROLES, strides, strict=True))
+        loops = [Loop(each, {}) for each in extents]
+        counters = writer.unravel(top, number * writer.argument(parts) + part, loops).values()
+        matrices = (self._matrix(writer, role, by_role[role], counters) for role in ROLES)
+        top.append(_initialization("const operands head", [self._form(writer, parts, number), *matrices]))
+
+        run = PACK if all(self._has_packs(role, by_role[role]) for role in MULTIPLIED if role in self.accesses) else 1
+        kind = f"attention<{stored_type(self.dtype)}, {self.tile}, {self.chunk}, {held}, {run}, operands>"
+        call = call.format(tile="{1}", part="{2}", statistics="{3}")
+        address = Address(writer.operand(statistics), ZERO) if statistics else ZERO
+        top.append(Do(f"{kind}(head, shared, {{0}}).{call}", [group, tile, part, address]))
+        is_light = held == 1 and self.dtype != FLOAT64 and self.chunk * self.dtype.itemsize < TILE_ROW_BYTES
+        writer.blocks_at_once = 2 if is_light and not statistics else 1  # the others would spill
+        writer.headers, writer.preface = tile_headers(self.dtype, "attention.cuh"), self._declaration()
+        scores_bytes = tile_bytes(widened(self.dtype), self.tile, self.tile)
+        writer.shared_bytes = 2 * tile_bytes(self.dtype, self.tile, self.chunk) + scores_bytes
+        return writer.kernel(top)
+
+    def _form(self, writer: GridWriter, parts: int, number: Expression) -> list[Expression]:
+        """The members of `struct form`."""
+        form = self.op.attributes["form"]
+        band = (min(max(each, -self.queries), self.keys) for each in form.band or (-self.queries, self.keys))
+        sizes = map(writer.argument, (self.queries, self.keys, self.depth, self.width, *band, int(form.mends), parts))
+        factors = (writer.literal(each, FLOAT64) for each in (form.scale, form.cap, form.dropout))
+        return [*(Apply(COPY, (each,), INT32) for each in (*sizes, number)), *factors]
+
+    def _matrix(
+        self, writer: GridWriter, role: str, strides: Sequence[int], counters: Iterable[Expression]
+    ) -> list[Expression]:
+        """The members of `struct matrix`, for the head that the counters stand for."""
+        if not (access := self.accesses.get(role)):
+            return []
+        offset: Expression = ZERO
+        for counter, stride in zip(counters, strides, strict=True):
+            offset += counter * writer.argument(stride)
+        return [Address(writer.operand(access), offset), *map(writer.argument, access.strides[-2:])]
+
+    def _has_packs(self, role: str, leading_strides: Sequence[int]) -> bool:
+        access = self.accesses[role]
+        others = [Loop(1, {access: each}) for each in (*leading_strides, access.strides[-2])]
+        return self.workshop.has_packs(access, Loop(access.shape[-1], {access: access.strides[-1]}), others)
+
+    def _declaration(self) -> str:
+        types = {role: f"matrix<{stored_type(access.value.dtype)}>" for role, access in self.accesses.items()}
+        members = "".join(f"    {types.get(role, 'absent')} {role.replace(' ', '_')};\n" for role in ROLES)
+        is_capped = int(bool(self.op.attributes["form"].cap))
+        return f"struct operands : form {{\n    static constexpr bool IS_CAPPED = {is_capped};\n{members}}};"
+
+
+def _initialization(declared: str, members: Sequence[Sequence[Expression]]) -> Do:
+    braces = ", ".join("{{" + ", ".join("{}" for _ in each) + "}}" for each in members)
+    return Do(declared + " = {{" + braces + "}}", [each for member in members for each in member])

@@ -1,0 +1,77 @@
+"""A card as a device."""
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from benday.backends.cpu.device import CpuDevice
+from benday.backends.cuda.driver import Card, find_card
+from benday.backends.cuda.executable import CudaExecutable
+from benday.backends.cuda.lane import Lane
+from benday.backends.cuda.memory import CardMemory, on_card
+from benday.backends.device import Allocation, Collectives, Device, Executable
+from benday.backends.image import Image, Place
+from benday.base.errors import ToolchainError
+from benday.ir.arrays import read_only
+from benday.ir.types import UINT8, Array
+
+
+class CudaDevice(Device):
+    def __init__(self, card: Card, threads: int) -> None:
+        self._card = card
+        with card.current():
+            self.lane = Lane(card, threads)
+
+    def allocate(self, size: int) -> Allocation:
+        with self._card.current():
+            memory = CardMemory(self._card, size)
+            self.lane.main.clear(memory.address, size)
+            self.lane.main.wait()
+        return memory
+
+    def adopt(self, array: Array) -> Allocation:
+        return self.lane.copy_of(array)
+
+    def read(self, memory: Allocation, place: Place) -> Array:
+        block, span = np.empty(len(place.span), UINT8), place.span
+        with self._card.current():
+            self.lane.main.copy_now("DtoH", block.ctypes.data, on_card(memory).address + span.start, len(span))
+        return read_only(place.view(block, span.start))
+
+    def write(self, memory: Allocation, place: Place, array: ArrayLike) -> None:
+        block, span = np.empty(place.size, UINT8), place.span
+        assert len(span) == place.size
+        place.view(block, span.start)[...] = array
+        with self._card.current():
+            self.lane.main.copy_now("HtoD", on_card(memory).address + span.start, block.ctypes.data, len(span))
+
+    def available_bytes(self) -> int:
+        with self._card.current():
+            return int(self._card.call("cuMemGetInfo")[0])
+
+    def prepare(self) -> None:
+        """Kernels share no runtime."""
+
+    def load(self, image: Image, collectives: Collectives | None) -> Executable:
+        with self._card.current():
+            return CudaExecutable(image, self.lane, collectives)
+
+
+class MissingDevice(CpuDevice):
+    """It keeps weights on the host, so that a model can be planned and saved where it cannot run."""
+
+    def __init__(self, reason: ToolchainError) -> None:
+        super().__init__(threads=1)
+        self._reason = str(reason)
+
+    def prepare(self) -> None:
+        raise ToolchainError(self._reason)
+
+    def load(self, image: Image, collectives: Collectives | None) -> Executable:
+        raise ToolchainError(self._reason)
+
+
+def open_device(card: int | None, local_rank: int, threads: int) -> Device:
+    try:
+        return CudaDevice(find_card(card, local_rank), threads)
+    except ToolchainError as error:
+        return MissingDevice(error)

@@ -1,0 +1,183 @@
+"""An image on a card. A step is a copy in, one graph and a copy out, and the host waits once, at its end."""
+
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from benday.backends.cuda.lane import Lane
+from benday.backends.cuda.memory import CardMemory, Mirror, on_card
+from benday.backends.cuda.recording import WORD, Recording
+from benday.backends.cuda.unrolling import Call
+from benday.backends.device import Allocation, Collectives, Executable, Stream, in_series
+from benday.backends.image import ARENA, STATE, Image
+from benday.backends.store import WeightStore
+from benday.base.interrupts import to_its_end
+from benday.ir.types import UINT64, Array
+from benday.training.recipe import SlotKey
+
+FAULT_BYTES = 16  # keeps what follows aligned
+
+
+class Staged(NamedTuple):
+    """Page-locked memory as an image uses it."""
+
+    block: Array
+    fault: Array
+    inputs_address: int
+    inputs: list[Array]
+    results_address: int
+    results: list[Array]
+
+
+class CudaExecutable(Executable):
+    def __init__(self, image: Image, lane: Lane, collectives: Collectives | None) -> None:
+        self.image, self._lane, self._collectives = image, lane, collectives if image.transfers else None
+        self._constants = {base: lane.copy_of(array) for base, array in image.constants.items()}
+        self._inputs, self._results = Mirror([place for _, place in image.inputs]), Mirror([*image.results.values()])
+        self._recorded: tuple[object, Recording] | None = None
+        self._staged: Staged | None = None
+
+    def _recording(self, arena: CardMemory, store: WeightStore) -> Recording:
+        """A graph holds addresses, so it is captured again once the arena or a weight has moved."""
+        if not self._recorded or self._recorded[0] != (arena.address, store.version):
+            assert store.layout.slots == self.image.slots
+            bases = [0] * self.image.base_count
+            bases[ARENA], bases[STATE] = arena.address, on_card(store.state).address
+            for base, memory in self._constants.items():
+                bases[base] = memory.address
+            for base, (name, offset) in self.image.borrowed.items():
+                bases[base] = on_card(store.borrow(name)).address + offset
+            self._recorded = (arena.address, store.version), Recording(self.image, self._lane, bases)
+        return self._recorded[1]
+
+    def _staging(self) -> Staged:
+        middle = FAULT_BYTES + self._inputs.size
+        block = self._lane.staging(middle + self._results.size)
+        if not self._staged or self._staged.block is not block:
+            inputs, results = self._inputs.views(block[FAULT_BYTES:]), self._results.views(block[middle:])
+            address = block.ctypes.data
+            self._staged = Staged(
+                block, block[:WORD].view(UINT64), address + FAULT_BYTES, inputs, address + middle, results
+            )
+        return self._staged
+
+    def run(
+        self, arena: Allocation, store: WeightStore, inputs: Sequence[ArrayLike], seconds: Array | None = None
+    ) -> dict[str, Array]:
+        memory = on_card(arena)
+        with self._lane.card.current():
+            recording, staged = self._recording(memory, store), self._staging()
+            for view, array in zip(staged.inputs, inputs, strict=True):
+                view[...] = array
+            self._step(recording, memory, staged, ("HtoD", staged.inputs_address), seconds=seconds)
+        return {name: view.copy() for name, view in zip(self.image.results, staged.results, strict=True)}
+
+    def run_series(
+        self,
+        arena: Allocation,
+        store: WeightStore,
+        steps: int,
+        inputs: Sequence[Stream],
+        results: Sequence[Stream],
+        summing: bool,
+    ) -> None:
+        """While a step runs, the next one's inputs go to the other of two places on the card."""
+        memory, lane, size = on_card(arena), self._lane, self._inputs.size
+        counters = {each.counter for each in inputs if each.counter}
+        starts = {key: int(store.read(key)) for key in counters}
+
+        def send(step: int, counts: dict[SlotKey, int]) -> None:
+            for view, each in zip((view for view in staged.inputs if view.size), inputs, strict=True):
+                view[...] = each.rows[(counts[each.counter] if each.counter else step) // each.period]
+            lane.ahead.copy_now("HtoD", waiting.address + step % 2 * size, staged.inputs_address, size)
+
+        with lane.card.current():
+            recording, staged = self._recording(memory, store), self._staging()
+            waiting = CardMemory(lane.card, 2 * size)
+            sent = None
+            for step in range(steps):
+                counts = {key: int(store.read(key)) - start for key, start in starts.items()}
+                if counts != sent:  # in the first step, and after one that was skipped
+                    send(step, counts)
+                sent = {key: count + 1 for key, count in counts.items()}
+                meanwhile = partial(send, step + 1, sent) if step + 1 < steps else None
+                source = "DtoD", waiting.address + step % 2 * size
+                self._step(recording, memory, staged, source, meanwhile, in_series(step, steps))
+                for view, each in zip((view for view in staged.results if view.size), results, strict=True):
+                    row = each.rows[step // each.period, ...]
+                    row[...] = row + view if summing else view
+
+    def _step(
+        self,
+        recording: Recording,
+        arena: CardMemory,
+        staged: Staged,
+        source: tuple[str, int],
+        meanwhile: Callable[[], None] | None = None,
+        context: str = "",
+        seconds: Array | None = None,
+    ) -> None:
+        main, (direction, address) = self._lane.main, source
+        check = partial(self._check, recording, staged, context)
+        try:
+            for there, here, size in self._inputs.pieces:
+                main.copy(direction, arena.address + there, address + here, size)
+            if seconds is not None:
+                self._run_one_by_one(recording, check, seconds)
+            elif self._collectives:
+                to_its_end(partial(self._run_segments, recording, check))
+            else:
+                self._lane.card.call("cuGraphLaunch", recording.segments[0][0].handle, main.handle)
+            for there, here, size in self._results.pieces:
+                main.copy("DtoH", staged.results_address + here, arena.address + there, size)
+            if meanwhile:
+                meanwhile()
+        except BaseException:
+            main.wait()  # nothing may be under way once its memory can be reused
+            raise
+        check()
+
+    def _check(self, recording: Recording, staged: Staged, context: str) -> None:
+        """Waits for all that has been started."""
+        self._lane.main.copy_now("DtoH", staged.fault.ctypes.data, recording.fault_address, WORD)
+        if word := int(staged.fault[0]):
+            raise self.error_of(*recording.fault(word), context, self._collectives)
+
+    def _run_segments(self, recording: Recording, check: Callable[[], None]) -> None:
+        with self._lane.card.current():
+            for graph, exchange in recording.segments:
+                self._lane.card.call("cuGraphLaunch", graph.handle, self._lane.main.handle)
+                if exchange:
+                    check()
+                    self._exchange(exchange)
+
+    def _run_one_by_one(self, recording: Recording, check: Callable[[], None], seconds: Array) -> None:
+        recording.open_gates()
+        for sequence, call in enumerate(recording.calls):
+            check()
+            start = time.perf_counter()
+            if recording.is_exchange(call):
+                self._exchange(call)
+            else:
+                recording.enqueue(range(sequence, sequence + 1))
+            self._lane.main.wait()
+            if call.number >= 0:
+                seconds[call.number] += time.perf_counter() - start
+
+    def _exchange(self, call: Call) -> None:
+        """The first begins by agreeing that every rank has passed its own checks."""
+        assert self._collectives is not None and not call.gate[0]
+        kind, dtype, source_length, target_length = self.image.transfers[
+            number := call.source - len(self.image.sources)
+        ]
+        if not number:
+            self._collectives.agree()
+        source = np.empty(source_length, dtype)
+        target = source if call.addresses[0] == call.addresses[1] else np.empty(target_length, dtype)
+        self._lane.main.copy_now("DtoH", source.ctypes.data, call.addresses[0], source.nbytes)
+        self._collectives.exchange(kind, source, target)
+        self._lane.main.copy_now("HtoD", call.addresses[1], target.ctypes.data, target.nbytes)

@@ -1,0 +1,310 @@
+/* Attention and its gradient, as ops/attention.py defines them. Scores exist a tile at a time.
+ *
+ * The gradient takes two launches, so that each sum has one owner: the first is by tiles of queries, and leaves each
+ * query's statistics for the second, which is by tiles of keys. */
+
+#include "tiles.cuh"
+
+/* One head's share of an operand. */
+template <class Stored> struct matrix {
+    static constexpr bool IS_GIVEN = true;
+    Stored *start;
+    i64 row_stride, column_stride;
+
+    INLINE Stored *address(int row, int column) const { return start + (row * row_stride + column * column_stride); }
+    INLINE wide<Stored> get(int row, int column) const { return widen(*address(row, column)); }
+    template <class T> INLINE void set(int row, int column, T x) const { *address(row, column) = convert<Stored>(x); }
+};
+
+struct absent {
+    static constexpr bool IS_GIVEN = false;
+    INLINE int get(int, int) const { return 0; }
+    template <class T> INLINE void set(int, int, T) const {}
+};
+
+/* Queries and keys are `depth` wide, and values `width`. `number` counts the heads of the whole batch. */
+struct form {
+    i32 query_count, key_count, depth, width, least_ahead, most_ahead, mends, parts, number;
+    f64 scale, cap, dropout;
+};
+
+/* A key whose masks put it this far below its row's highest score has the weight zero, whatever its product is. */
+constexpr f32 HOPELESS = 1e30f;
+
+/* Loops that read masks are not written out whole, or their addresses would fill the registers. */
+#define IN_FOURS _Pragma("unroll 4")
+
+INLINE f32 exponential(f32 x) { return exp_f32(x); }
+INLINE f64 exponential(f64 x) { return exp_f64(x); }
+INLINE f32 squashed(f32 x) { return tanh_f32(x); }
+INLINE f64 squashed(f64 x) { return tanh_f64(x); }
+
+/* A Head is a `form` with a member for each role. Tiles of scores are TILE square and made of operands of type T, which
+ * come CHUNK columns at a time, in runs of RUN. A block makes HELD chunks of each result. */
+template <class T, int TILE, int CHUNK, int HELD, int RUN, class Head> struct attention {
+    typedef wide<T> Wide;
+    /* A team shares a row of the tile, and its members take the columns in turn. */
+    static constexpr int TEAM = THREADS / TILE, EACH = TILE / TEAM;
+    typedef Wide Row[EACH];
+    template <bool BY_QUERY> using Sums = sums<T, TILE, CHUNK, BY_QUERY, false>;
+    struct statistics { Wide highest, share, mean; };
+    struct memory {
+        tile<T, TILE, CHUNK> left, right;
+        tile<Wide, TILE, TILE> results; /* and, as a tile of T, the weights */
+    };
+    static_assert(sizeof(memory) <= SHARED_BYTES);
+
+    const Head head;
+    memory &at;
+    const int first_column; /* of the results */
+    const int row = threadIdx.x / TEAM, member = threadIdx.x % TEAM;
+    int first_query = 0, first_key = 0;
+
+    INLINE attention(const Head &head, char *shared, int group)
+        : head(head), at(*(memory *)shared), first_column(group * HELD * CHUNK) {}
+
+    static INLINE Wide lowest() { return -__builtin_inff(); }
+    static INLINE Wide finite(Wide highest) { return highest == lowest() ? 0 : highest; }
+    static INLINE int within(int rest, int limit) { return least(rest, limit); }
+    static INLINE Wide team_sum(Wide x) { return over_team<TEAM, 1>(x, [](Wide a, Wide b) { return a + b; }, nullptr); }
+    /* A select, so that a NaN which is not kept is gone. */
+    static INLINE Wide thinned(Wide x, Wide factor) { return factor != 0 ? x * factor : 0; }
+
+    /* Past the end, these give the last one, so that masks can be read. */
+    INLINE int query() const { return least(first_query + row, head.query_count - 1); }
+    INLINE int key(int j) const { return least(first_key + j * TEAM + member, head.key_count - 1); }
+    INLINE bool has_query() const { return first_query + row < head.query_count; }
+    INLINE bool has_key(int j) const { return first_key + j * TEAM + member < head.key_count; }
+
+    /* The keys that the band leaves to the tile's queries. The scores' gradient has a zero for each of the others. */
+    INLINE int keys_start() const { return head.by_scores.IS_GIVEN ? 0 : most(first_query + head.least_ahead, 0); }
+    INLINE int keys_end() const {
+        return head.by_scores.IS_GIVEN ? head.key_count : least(first_query + TILE + head.most_ahead, head.key_count);
+    }
+
+    template <class Stored>
+    INLINE void load(tile<T, TILE, CHUNK> &into, const matrix<Stored> &from, int first, int count, int column,
+                     int columns) const {
+        fetched<Stored, TILE, CHUNK, RUN> runs;
+        runs.read(within(count - first, TILE), within(columns - column, CHUNK),
+                  [&](int down, int across) { return from.address(first + down, column + across); });
+        runs.write(into);
+    }
+
+    INLINE Wide &own(int j) const { return at.results.at[row][j * TEAM + member]; }
+
+    /* Makes `results` the products of the tile's rows of `left`, by query, and of `right`, by key. */
+    template <class Left, class Right> INLINE void multiply(const Left &left, const Right &right, int depth) const {
+        sums<T, TILE, TILE, true, true> total;
+        for (int column = 0; column < depth; column += CHUNK) {
+            __syncthreads();
+            load(at.left, left, first_query, head.query_count, column, depth);
+            load(at.right, right, first_key, head.key_count, column, depth);
+            __syncthreads();
+            total.template add<CHUNK>(at.left, at.right);
+        }
+        total.write(at.results);
+        __syncthreads();
+    }
+
+    /* Adds the weighted rows of `right`: those of the keys for each query, or the other way round. */
+    template <bool BY_QUERY, class Right>
+    INLINE void accumulate(Sums<BY_QUERY> (&totals)[HELD], const Row &weights, const Right &right, int columns) const {
+        tile<T, TILE, TILE> &all = *(tile<T, TILE, TILE> *)&at.results;
+        __syncthreads();
+        UNROLLED for (int j = 0; j < EACH; j++) all.at[row][j * TEAM + member] = convert<T>(weights[j]);
+        UNROLLED for (int chunk = 0; chunk < HELD; chunk++) {
+            if (chunk) __syncthreads();
+            load(at.right, right, BY_QUERY ? first_key : first_query, BY_QUERY ? head.key_count : head.query_count,
+                 first_column + chunk * CHUNK, columns);
+            __syncthreads();
+            totals[chunk].template add<TILE>(all, at.right);
+        }
+    }
+
+    template <class Total> INLINE void lay_out(const Total &total) const {
+        __syncthreads();
+        total.write(at.results);
+        __syncthreads();
+    }
+
+    template <class Into> INLINE void store(const Into &into, int first, int count, int chunk, int columns) const {
+        const int column = first_column + chunk * CHUNK;
+        each_element<CHUNK>(at.results, within(count - first, TILE), within(columns - column, CHUNK),
+                            [&](int down, int across, Wide x) { into.set(first + down, column + across, x); });
+    }
+
+    template <class Total, class Into>
+    INLINE void store_all(const Total (&totals)[HELD], const Into &into, int first, int count, int columns) const {
+        UNROLLED for (int chunk = 0; chunk < HELD * Into::IS_GIVEN; chunk++) {
+            lay_out(totals[chunk]);
+            store(into, first, count, chunk, columns);
+        }
+    }
+
+    INLINE bool is_filled(int j) const { return head.mask.IS_GIVEN && !head.mask.get(query(), key(j)); }
+
+    INLINE Wide masked(Wide score, int j) const {
+        const int down = query(), across = key(j), ahead = across - down;
+        if (head.bias.IS_GIVEN) score += head.bias.get(down, across);
+        if (head.offset.IS_GIVEN) score += head.offset.get(down, across);
+        if (is_filled(j)) score = head.fill.get(down, across);
+        const bool is_apart = head.query_segments.get(down, 0) != head.key_segments.get(0, across);
+        return !has_key(j) || is_apart || ahead < head.least_ahead || ahead > head.most_ahead ? lowest() : score;
+    }
+
+    /* The tile's scores, and the cap's slope at each. Returns a bit for each one that is a fill. */
+    INLINE u32 score(Row &scores, Row &slopes) const {
+        const Wide scale = (Wide)head.scale, cap = (Wide)head.cap;
+        u32 filled = 0;
+        multiply(head.queries, head.keys, head.depth);
+        UNROLLED for (int j = 0; j < EACH; j++) {
+            const Wide share = Head::IS_CAPPED ? own(j) = squashed(own(j) * (scale / cap)) : 0;
+            slopes[j] = 1 - share * share;
+        }
+        IN_FOURS for (int j = 0; j < EACH; j++) {
+            own(j) = masked(own(j) * (Head::IS_CAPPED ? cap : scale), j);
+            filled |= is_filled(j) << j;
+        }
+        UNROLLED for (int j = 0; j < EACH; j++) scores[j] = own(j);
+        return filled;
+    }
+
+    /* A bit for each weight that is kept after the softmax. It draws as ops/random.py does. */
+    INLINE u32 kept_keys() const {
+        if (!head.keep.IS_GIVEN && !head.key.IS_GIVEN) return ~0u;
+        const u64 seed = head.key.get(0, 0);
+        const u32 start = ((u32)head.number * head.query_count + query()) * head.key_count;
+        u32 kept = 0;
+        IN_FOURS for (int j = 0; j < EACH; j++) {
+            const f32 draw = (f32)(i32)(random_bits(start + key(j), (u32)seed, (u32)(seed >> 32)) >> 8) * 0x1p-24f;
+            const bool is_drawn = !head.key.IS_GIVEN || draw >= (f32)head.dropout;
+            kept |= (is_drawn && (!head.keep.IS_GIVEN || head.keep.get(query(), key(j)))) << j;
+        }
+        return kept;
+    }
+
+    INLINE Wide dropped(Wide x, u32 kept, int j) const {
+        return kept >> j & 1 ? x * (head.key.IS_GIVEN ? 1 / (1 - (Wide)head.dropout) : 1) : 0;
+    }
+
+    /* Whether masks leave the whole tile no weight. A fully masked row has no key below another, so it keeps them. */
+    INLINE bool is_hopeless(Wide highest) const {
+        const bool has_masks = head.bias.IS_GIVEN || head.mask.IS_GIVEN || head.key_segments.IS_GIVEN;
+        if (!has_masks || head.by_scores.IS_GIVEN) return false;
+        bool are_all_below = true;
+        IN_FOURS for (int j = 0; j < EACH; j++) are_all_below &= masked(0, j) < highest - HOPELESS;
+        return __syncthreads_and(are_all_below || !has_query());
+    }
+
+    /* The tile's weights, relative to the highest score so far. Returns the factor on sums of earlier ones. */
+    INLINE Wide weigh(Row &weights, Wide &highest, Wide &total) const {
+        const Wide before = highest;
+        const auto higher = [](Wide a, Wide b) { return b > a ? b : a; };
+        Row slopes;
+        score(weights, slopes);
+        UNROLLED for (int j = 0; j < EACH; j++) highest = higher(highest, weights[j]);
+        highest = over_team<TEAM, 1>(highest, higher, nullptr);
+        const Wide shrinking = exponential(before - finite(highest));
+        total *= shrinking;
+        UNROLLED for (int j = 0; j < EACH; j++) total += weights[j] = exponential(weights[j] - finite(highest));
+        return shrinking;
+    }
+
+    /* The factor that makes weights add up to one. For a row that has none it is NaN, or zero if the op mends that. */
+    INLINE Wide share_of(Wide own_total) const {
+        const Wide total = team_sum(own_total);
+        return total > 0 ? 1 / total : head.mends ? 0 : __builtin_nanf("");
+    }
+
+    INLINE void attend(int query_tile) {
+        Wide highest = lowest(), total = 0, results[HELD][CHUNK / TEAM] = {};
+        bool has_kept = !head.keep.IS_GIVEN;
+        first_query = query_tile * TILE;
+        for (first_key = keys_start(); first_key < keys_end(); first_key += TILE) {
+            if (is_hopeless(highest)) continue;
+            Row weights;
+            const Wide shrinking = weigh(weights, highest, total);
+            const u32 kept = kept_keys();
+            has_kept |= kept != 0;
+            UNROLLED for (int j = 0; j < EACH; j++) weights[j] = dropped(weights[j], kept, j);
+            Sums<true> parts[HELD];
+            accumulate<true>(parts, weights, head.values, head.width);
+            UNROLLED for (int chunk = 0; chunk < HELD; chunk++) {
+                lay_out(parts[chunk]);
+                UNROLLED for (int j = 0; j < CHUNK / TEAM; j++)
+                    results[chunk][j] = multiply_add(results[chunk][j], shrinking, own(j));
+            }
+        }
+        const Wide share = thinned(share_of(total), team_sum(has_kept) != 0);
+        UNROLLED for (int chunk = 0; chunk < HELD; chunk++) {
+            __syncthreads();
+            UNROLLED for (int j = 0; j < CHUNK / TEAM; j++) own(j) = thinned(results[chunk][j], share);
+            __syncthreads();
+            store(head.result, first_query, head.query_count, chunk, head.width);
+        }
+    }
+
+    /* The tile's weights, and the gradient of its products. */
+    INLINE void differentiate(Row &weights, Row &by, const statistics &of, bool stores_scores) const {
+        Row slopes;
+        const u32 filled = score(weights, slopes), kept = kept_keys();
+        multiply(head.gradient, head.values, head.width);
+        UNROLLED for (int j = 0; j < EACH; j++) {
+            const bool is_real = has_query() && has_key(j);
+            const Wide weight = is_real ? thinned(exponential(weights[j] - finite(of.highest)), of.share) : 0;
+            const Wide by_weight = dropped(own(j), kept, j);
+            /* A fully masked row is NaN, and the model then discards it: it must pass on zeros. */
+            const Wide by_score = !is_real || (weight != weight && by_weight == 0) ? 0 : weight * (by_weight - of.mean);
+            if (stores_scores && is_real) head.by_scores.set(query(), key(j), by_score);
+            by[j] = filled >> j & 1 ? 0 : thinned(by_score, slopes[j]) * (Wide)head.scale;
+            weights[j] = dropped(weight, kept, j);
+        }
+    }
+
+    INLINE statistics &statistics_in(Wide *all) const {
+        return ((statistics *)all)[(i64)head.number * head.query_count + query()];
+    }
+
+    INLINE void differentiate_queries(int query_tile, Wide *all_statistics) {
+        Wide highest = lowest(), total = 0, weighted = 0;
+        Row weights, by;
+        first_query = query_tile * TILE;
+        for (first_key = keys_start(); first_key < keys_end(); first_key += TILE) {
+            if (is_hopeless(highest)) continue;
+            weighted *= weigh(weights, highest, total);
+            multiply(head.gradient, head.values, head.width);
+            const u32 kept = kept_keys();
+            UNROLLED for (int j = 0; j < EACH; j++) weighted += weights[j] * dropped(own(j), kept, j);
+        }
+        const Wide share = share_of(total);
+        const statistics found = {highest, share, thinned(team_sum(weighted), share)};
+        if (!member && !first_column && has_query()) statistics_in(all_statistics) = found;
+        if (!head.by_queries.IS_GIVEN && !head.by_scores.IS_GIVEN) return;
+
+        Sums<true> totals[HELD];
+        for (first_key = keys_start(); first_key < keys_end(); first_key += TILE) {
+            if (is_hopeless(highest)) continue;
+            differentiate(weights, by, found, !first_column);
+            if (head.by_queries.IS_GIVEN) accumulate<true>(totals, by, head.keys, head.depth);
+        }
+        store_all(totals, head.by_queries, first_query, head.query_count, head.depth);
+    }
+
+    /* The parts take the tiles of queries in turn. */
+    INLINE void differentiate_keys(int key_tile, int part, Wide *all_statistics) {
+        Sums<false> by_keys[HELD], by_values[HELD];
+        first_key = key_tile * TILE;
+        const int end = least(first_key + TILE - head.least_ahead, head.query_count);
+        for (first_query = part * TILE; first_query < end; first_query += head.parts * TILE) {
+            const statistics found = statistics_in(all_statistics);
+            if (first_query + TILE + head.most_ahead <= first_key || is_hopeless(found.highest)) continue;
+            Row weights, by;
+            differentiate(weights, by, found, false);
+            if (head.by_values.IS_GIVEN) accumulate<false>(by_values, weights, head.gradient, head.width);
+            if (head.by_keys.IS_GIVEN) accumulate<false>(by_keys, by, head.queries, head.depth);
+        }
+        store_all(by_keys, head.by_keys, first_key, head.key_count, head.depth);
+        store_all(by_values, head.by_values, first_key, head.key_count, head.width);
+    }
+};

@@ -1,0 +1,82 @@
+"""An image's launches at given addresses, captured as graphs: one for a whole step, or one between two collectives."""
+
+from collections.abc import Sequence
+from functools import partial
+from itertools import pairwise
+
+import numpy as np
+
+from benday.backends.cuda.cublas import Matmul, alignment_of, matmul_for
+from benday.backends.cuda.driver import Graph
+from benday.backends.cuda.lane import Lane
+from benday.backends.cuda.library import LIBRARY_POINTERS, layouts_in
+from benday.backends.cuda.memory import CardMemory
+from benday.backends.cuda.nvrtc import functions_of
+from benday.backends.cuda.unrolling import OPENING_SOURCES, Call, Unrolled
+from benday.backends.cuda.writer import CHECKING_THREADS, POSITION_BITS, THREADS
+from benday.backends.image import Image
+from benday.ir.types import FLOAT64, INT64
+
+WORD = 8
+
+
+class Recording:
+    """The card is current in all its methods."""
+
+    def __init__(self, image: Image, lane: Lane, bases: list[int]) -> None:
+        self._image, self._lane, self._functions = image, lane, functions_of(lane.card)
+        unrolled = Unrolled(image.commands.tolist(), bases)
+        self.calls, self._gate_bytes = unrolled.calls, unrolled.gate_words * WORD
+        self._status = CardMemory(lane.card, CHECKING_THREADS * WORD + self._gate_bytes)
+        self.fault_address = self._status.address + CHECKING_THREADS * WORD
+        self._sources = [*image.sources, *OPENING_SOURCES]
+        self._matmuls = [None if self.is_exchange(each) else self._matmul(each) for each in self.calls]
+        own = (each for each, matmul in zip(self.calls, self._matmuls, strict=True) if not matmul)
+        self._functions.load({self._sources[each.source] for each in own if not self.is_exchange(each)}, lane.threads)
+        exchanges = [sequence for sequence, each in enumerate(self.calls) if self.is_exchange(each)]
+        #: Each graph, and the collective that follows it.
+        self.segments: list[tuple[Graph, Call | None]] = []
+        for before, end in pairwise([-1, *exchanges, len(self.calls)]):
+            graph = lane.card.capture(lane.main.handle, partial(self.enqueue, range(before + 1, end)))
+            self.segments.append((graph, self.calls[end] if end in exchanges else None))
+
+    def is_exchange(self, call: Call) -> bool:
+        return call.source >= len(self._image.sources)
+
+    def _matmul(self, call: Call) -> Matmul | None:
+        if not call.words[1]:
+            return None
+        layouts = tuple(layouts_in(call.words[2 : 2 + call.words[1]]))
+        matmul = matmul_for(self._lane.card, layouts, tuple(map(alignment_of, call.addresses[:3])))
+        return matmul if matmul.is_supported else None
+
+    def open_gates(self) -> None:
+        self._lane.main.clear(self.fault_address, self._gate_bytes)
+
+    def enqueue(self, sequences: range) -> None:
+        if not sequences.start:
+            self.open_gates()
+        for sequence in sequences:
+            if matmul := self._matmuls[sequence]:
+                matmul.enqueue(self.calls[sequence].addresses[:LIBRARY_POINTERS], self._lane.main.handle)
+            else:
+                self._launch(self.calls[sequence], sequence)
+
+    def _launch(self, call: Call, sequence: int) -> None:
+        shared_bytes, skipped, *words = call.words
+        addresses: Sequence[int] = call.addresses[LIBRARY_POINTERS if skipped else 0 :]
+        parameters = np.array([self.fault_address, *call.gate, sequence, *addresses, *words[skipped:]], INT64)
+        pointers = np.array([parameters.ctypes.data], np.uintp)  # to a kernel's one parameter, which the call copies
+        function, sizes = self._functions.loaded[self._sources[call.source]], (call.blocks, 1, 1, THREADS, 1, 1)
+        self._lane.card.call(
+            "cuLaunchKernel", function, *sizes, shared_bytes, self._lane.main.handle, pointers.ctypes.data, 0
+        )
+
+    def fault(self, word: int) -> tuple[int, int, float]:
+        """The launch, the position and the value of the failed check that left this word."""
+        sequence, position = divmod(~word % 2**64, 1 << POSITION_BITS)
+        value = np.empty((), FLOAT64)
+        self._lane.main.copy_now(
+            "DtoH", value.ctypes.data, self._status.address + position % CHECKING_THREADS * WORD, WORD
+        )
+        return self.calls[sequence].number, position, float(value)

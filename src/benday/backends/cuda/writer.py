@@ -1,0 +1,137 @@
+"""What the builders of all CUDA kernels share: threads, scratch memory and the frame around a kernel's text."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from benday.backends.codegen.c_source import indented, statements_text, stored_type
+from benday.backends.codegen.rounding import multiplied_in
+from benday.backends.codegen.syntax import TASK, Apply, Expression, Index, Statement, Variable, When, as_expression
+from benday.backends.codegen.writer import Loop, Position, Writer, volume
+from benday.base.sizes import ceil_divide, round_up
+from benday.ir.access import Access, Value
+from benday.ir.nodes import Function
+from benday.ir.types import BFLOAT16, BOOL, FLOAT16, INT64, DType
+
+#: As in native/kernel.cuh.
+THREADS, WARP, PACK, CHECKING_THREADS, POSITION_BITS = 256, 32, 4, 8192, 40
+ALIGNMENT = 256  # what the driver gives, and cuBLASLt asks of a workspace
+#: About as many threads as the largest cards run at once. It is no card's own number, so that sums round alike on all.
+BUSY_THREADS = 1 << 17
+THREAD = Variable("thread")
+KERNEL_NAME = "benday_kernel"
+
+
+class Kernel(NamedTuple):
+    source: str
+    pointers: list[Access]  # where each operand begins
+    blocks: int
+    shared_bytes: int
+    arguments: Sequence[int]
+    #: If there are any, they describe the same work to cuBLASLt, whose pointers come first.
+    library_words: Sequence[int] = ()
+
+
+@dataclass
+class Workshop:
+    """What the kernels of one entry have in common."""
+
+    #: The values that surely begin at the address of a pack, with their offset there.
+    aligned: Collection[tuple[Value, int]]
+    narrow: DType | None  # the type of mixed precision
+    scratch: dict[Value, int] = field(default_factory=dict)
+    scratch_bytes: int = 0
+
+    def scratch_value(self, dtype: DType, size: int) -> Value:
+        self.scratch[value := Value("scratch", dtype)] = self.scratch_bytes
+        self.scratch_bytes += round_up(size * dtype.itemsize, ALIGNMENT)
+        return value
+
+    def has_packs(self, access: Access, run: Loop, others: Sequence[Loop]) -> bool:
+        """Whether `run` walks whole packs of it, wherever the other loops are."""
+        is_aligned = access.value in self.scratch or (access.value, access.offset) in self.aligned
+        steps = (run.extent, *(loop.strides[access] for loop in others if loop is not run))
+        return is_aligned and run.strides[access] == 1 and not any(step % PACK for step in steps)
+
+    def product_type(self, operands: Sequence[Access], result: Access) -> DType:
+        """That in which operands are multiplied."""
+        types = {each.value.dtype for each in operands}
+        if len(types) == 1 and types <= {FLOAT16, BFLOAT16}:
+            return types.pop()
+        return multiplied_in([*operands, result], self.narrow)
+
+
+def calculated(template: str, *arguments: Index, dtype: DType = INT64) -> Expression:
+    return Apply(Function(template), tuple(map(as_expression, arguments)), dtype)
+
+
+def when(body: list[Statement], template: str, *arguments: Index) -> list[Statement]:
+    """Opens a condition at the end of `body`."""
+    inner: list[Statement] = []
+    body.append(When(calculated(template, *arguments, dtype=BOOL), inner))
+    return inner
+
+
+def power_of_two(least: int, low: int, high: int) -> int:
+    return min(max(1 << (max(least, 1) - 1).bit_length(), low), high)
+
+
+class GridWriter(Writer):
+    """A task is a block of THREADS threads."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.shared_bytes, self.preface = 0, ""
+        self.headers: list[str] = []
+        #: On one processor. It bounds the registers; left to itself, the compiler spills some to fit more blocks.
+        self.blocks_at_once = 1
+
+    def each_thread(self, body: list[Statement], loops: Sequence[Loop]) -> tuple[list[Statement], Position]:
+        """A thread for each point of the loops."""
+        self.tasks, number = ceil_divide(volume(loops), THREADS), self.let(body, TASK * THREADS + THREAD)
+        inner = when(body, "{0} < {1}", number, self.argument(volume(loops)))
+        return inner, self.unravel(inner, number, loops)
+
+    def each_block(self, body: list[Statement], loops: Sequence[Loop]) -> Position:
+        self.tasks = volume(loops)
+        return self.unravel(body, TASK, loops)
+
+    def each_team(
+        self, body: list[Statement], loops: Sequence[Loop], team: int, are_neighbours: bool = True
+    ) -> tuple[Position, Expression, Expression]:
+        """A team for each point. Returns that, the thread's number in the team, and whether the team has any.
+
+        Teams past the end stand at the last point, since they must still meet the others at barriers.
+        """
+        teams, count = THREADS // team, self.argument(volume(loops))
+        self.tasks = ceil_divide(volume(loops), teams)
+        major, minor = (calculated(f"(i32){{0}} {sign} {team if are_neighbours else teams}", THREAD) for sign in "/%")
+        own, member = (major, minor) if are_neighbours else (minor, major)
+        number = self.let(body, TASK * teams + own)
+        position = self.unravel(body, self.let(body, number.at_most(count - 1)), loops)
+        return position, self.let(body, member), self.let(body, calculated("{0} < {1}", number, count))
+
+    def kernel(self, body: list[Statement]) -> Kernel:
+        types = {memory.name: stored_type(memory.dtype) for memory in self.operands.values()}
+        pointers = (
+            f"{types[name]} *const {name} = ({types[name]} *)given.operands[{n}];" for n, name in enumerate(types)
+        )
+        text, arguments = indented(pointers) + statements_text([*self.declarations, *body]), self.arguments or [0]
+        has_narrow = re.search(r"f16\b|float16", text + self.preface)
+        headers = ["kernel.cuh", *(["narrow.cuh"] if has_narrow else []), *self.headers]
+        lines = [
+            f"constexpr int SHARED_BYTES = {self.shared_bytes};",
+            *(f'#include "{each}"' for each in headers),
+            self.preface,
+            f'extern "C" __global__ void __launch_bounds__(THREADS, {self.blocks_at_once})',
+            f"{KERNEL_NAME}(const __grid_constant__ parameters<{len(self.operands)}, {len(arguments)}> given) {{",
+            "    if (!given.gate.is_open()) return;",
+            "    extern __shared__ __align__(128) char block_memory[];",
+            "    char *const shared = block_memory;",
+            "    const i64 task = blockIdx.x, thread = threadIdx.x, *const arguments = given.arguments;",
+            f"{text}}}\n",
+        ]
+        return Kernel("\n".join(lines), list(self.operands), self.tasks, self.shared_bytes, arguments)

@@ -1,0 +1,91 @@
+"""Atomic replacement of a folder. Its manifest lists what Benday wrote, and nothing else is ever removed."""
+
+import hashlib
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from benday.base.errors import InputError
+from benday.base.files import PathLike, flush_to_disk, real_path, workplace
+
+MANIFEST, VERSION = "benday.json", 1
+
+
+def _digests(folder: Path) -> Iterator[tuple[str, str | None]]:
+    """Of each file but the manifest. A link, a pipe or an empty folder has none."""
+    for path in folder.rglob("*"):
+        name = path.relative_to(folder).as_posix()
+        if path.is_symlink() or not (path.is_file() or (path.is_dir() and any(path.iterdir()))):
+            yield name, None
+        elif path.is_file() and name != MANIFEST:
+            with path.open("rb") as file:
+                yield name, hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _foreign_file(folder: Path) -> str | None:
+    try:
+        manifest = json.loads((folder / MANIFEST).read_bytes())
+        written, built = dict(manifest["files"]), set(manifest.get("built", ()))  # by the folder's own Makefile
+    except (OSError, ValueError, TypeError, LookupError):
+        return min((each.name for each in folder.iterdir()), default=None)
+    found = ((name, digest) for name, digest in _digests(folder) if name not in built)
+    return next((name for name, digest in found if digest is None or written.get(name) != digest), None)
+
+
+def check_folder(path: PathLike, spared: Iterable[PathLike] = ()) -> None:
+    """Fail now, and not after hours of training, if it cannot be replaced or would hold one of the `spared` paths."""
+    subject, target = f"Cannot write the folder {str(path)!r}", real_path(path)
+    for each in (each for each in spared if real_path(each).is_relative_to(target)):
+        raise InputError(f"{subject}: it would replace {str(each)!r}, which this job needs. Choose another name.")
+    if not target.parent.is_dir() or not os.access(target.parent, os.W_OK):
+        raise InputError(f"{subject}: {str(target.parent)!r} is not a writable folder. Create it.")
+    if os.path.ismount(target) or target == real_path(os.curdir):
+        raise InputError(f"{subject}: it is a mount point or the current folder. Name a new folder inside it.")
+    try:
+        foreign = _foreign_file(target) if os.path.lexists(target) else None
+    except OSError as error:
+        raise InputError(f"{subject}: {error.strerror}. Choose another name.") from error
+    if foreign:
+        raise InputError(
+            f"{subject}: it holds {foreign!r}, which Benday did not write. Move that, or name a new folder."
+        )
+
+
+@contextmanager
+def replacing_folder(path: PathLike, notes: Mapping[str, Any]) -> Iterator[Path]:
+    """Where to write the files that take the place of `path` once all are on disk. `notes` go into the manifest."""
+    check_folder(path)
+    target = real_path(path)
+    try:
+        with workplace(target.parent) as outer:
+            (folder := outer / "content").mkdir()
+            yield folder
+            manifest = {"version": VERSION, **notes, "files": dict(sorted(_digests(folder)))}
+            (folder / MANIFEST).write_text(json.dumps(manifest, indent=2))
+            for each in filter(Path.is_file, folder.rglob("*")):
+                flush_to_disk(each)
+            _exchange(folder, target)
+    except OSError as error:
+        raise InputError(f"Cannot write {str(path)!r}: {error.strerror or error}. Choose another place.") from error
+
+
+def _exchange(new: Path, target: Path) -> None:
+    """It takes two renames. A process that is killed between them leaves the old folder beside its place."""
+    if not target.exists():
+        new.rename(target)
+        return
+    check_folder(target)  # writing has taken a while
+    with suppress(PermissionError):  # some file systems have no permissions
+        shutil.copymode(target, new)
+    old = target.rename(target.with_name(f"{target.name}.replaced-{uuid.uuid4().hex[:8]}"))
+    try:
+        new.rename(target)
+    finally:
+        if not target.exists():
+            old.rename(target)
+        shutil.rmtree(old, ignore_errors=True)

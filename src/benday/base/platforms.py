@@ -1,0 +1,134 @@
+"""What each operating system has its own form of. The native half is backends/cpu/native/system.h."""
+
+import _ctypes
+import io
+import mmap
+import os
+import shlex
+import signal
+import sys
+import uuid
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import BinaryIO
+
+
+def _signals(*names: str) -> tuple[int, ...]:
+    return tuple(getattr(signal, name) for name in names if hasattr(signal, name))
+
+
+STOPPING_SIGNALS = _signals("SIGINT", "SIGTERM", "SIGHUP", "SIGXCPU", "SIGBREAK")
+#: Job schedulers warn with these.
+WARNING_SIGNALS = _signals("SIGUSR1", "SIGUSR2", "SIGALRM")
+
+
+def advise(memory: mmap.mmap, advice: str) -> None:
+    """Only a hint, which a system may lack or refuse."""
+    with suppress(AttributeError, OSError):
+        getattr(memory, "madvise")(getattr(mmap, advice))  # noqa: B009 (Windows has no such method)
+
+
+def set_up_output() -> None:
+    """A name may not fit the terminal's encoding. Windows would write to files and pipes in an old code page."""
+    encoding = "utf-8" if sys.platform == "win32" and "PYTHONIOENCODING" not in os.environ else None
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding=encoding, errors="backslashreplace")
+
+
+if sys.platform == "win32":
+    import _winapi
+    import msvcrt
+
+    #: Ctrl-C does not end a wait, so one is made of short ones.
+    LONGEST_WAIT: float | None = 0.1
+    SHARE_ALL = 7  # reading, writing, and renaming or deleting
+
+    def anonymous_memory(size: int) -> mmap.mmap:
+        return mmap.mmap(-1, size)
+
+    def open_to_map(path: Path) -> BinaryIO:
+        """So that `replace` can still move it aside."""
+        try:
+            handle = _winapi.CreateFile(str(path), _winapi.GENERIC_READ, SHARE_ALL, 0, _winapi.OPEN_EXISTING, 0, 0)
+        except OSError as error:
+            error.filename = str(path)
+            raise
+        return open(msvcrt.open_osfhandle(handle, os.O_RDONLY), "rb")
+
+    def remove(path: Path) -> None:
+        """A mapped file can be neither deleted nor replaced. But it can be renamed, for a later call to find."""
+        with suppress(OSError):
+            path.rename(path.with_name(f".benday-{uuid.uuid4().hex}.old"))
+        _sweep(path.parent)
+
+    def _sweep(folder: Path) -> None:
+        for old in folder.glob(".benday-*.old"):
+            with suppress(OSError):
+                old.unlink()
+
+    def replace(new: Path, target: Path) -> None:
+        _sweep(target.parent)
+        try:
+            new.replace(target)
+        except PermissionError:
+            aside = target.rename(target.with_name(f"{target.name}.replaced-{uuid.uuid4().hex[:8]}"))
+            try:
+                new.rename(target)
+            except BaseException:
+                aside.rename(target)
+                raise
+            remove(aside)
+
+    def lock(file: BinaryIO) -> None:
+        """Until the file is closed. Raises OSError if another has it."""
+        file.seek(0)
+        msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
+
+    def copy_owner(source: Path, path: Path) -> None:
+        """A new file takes its rights from its folder."""
+
+    def after_fork(action: Callable[[], object]) -> None:
+        """There is no fork."""
+
+    def unload(library: int) -> None:
+        _ctypes.FreeLibrary(library)
+
+    def words_of(command: str) -> list[str]:
+        """A backslash is part of a path."""
+        return shlex.split(command.replace("\\", "\\\\"))
+
+else:
+    import fcntl
+
+    LONGEST_WAIT: float | None = None
+
+    def anonymous_memory(size: int) -> mmap.mmap:
+        return mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+
+    def open_to_map(path: Path) -> BinaryIO:
+        return path.open("rb")
+
+    def remove(path: Path) -> None:
+        path.unlink(missing_ok=True)
+
+    def replace(new: Path, target: Path) -> None:
+        new.replace(target)
+
+    def lock(file: BinaryIO) -> None:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+    def copy_owner(source: Path, path: Path) -> None:
+        """Only root can give a file both an owner and a group."""
+        status = source.stat()
+        os.chown(path, status.st_uid if os.geteuid() == 0 else -1, status.st_gid)
+
+    def after_fork(action: Callable[[], object]) -> None:
+        os.register_at_fork(after_in_child=action)
+
+    def unload(library: int) -> None:
+        _ctypes.dlclose(library)
+
+    def words_of(command: str) -> list[str]:
+        return shlex.split(command)

@@ -1,0 +1,38 @@
+"""`benday evaluate`"""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from benday.api.machine import Machine
+from benday.cli import options, terminal
+from benday.cli.groups import Plugins
+from benday.cli.results import describe_metrics, detail_lines
+from benday.models.loading import load
+from benday.tasks.evaluating import scored
+
+
+def evaluate(
+    *,
+    model_path: options.ModelArgument,
+    data: Annotated[Path, typer.Argument(help="A file or folder like those for train, with labels.")],
+    text: options.Text = None,
+    label: options.Label = None,
+    tokenizer: options.Tokenizer = None,
+    encoding: options.Encoding = None,
+    batch_size: options.BatchSize = None,
+    _plugins: Plugins,
+    device: options.Device = "cpu",
+    threads: options.Threads = None,
+    as_json: options.Json = False,
+) -> None:
+    """Score a model on labelled data, by the metrics of its task."""
+    reading = {"text": text, "label": label, "tokenizer": tokenizer, "encoding": encoding}
+    metrics, notes, doubts = scored(load(model_path), data, batch_size, Machine(device, threads), **reading)
+    for note in (*notes, *(doubts if as_json else ())):
+        terminal.say(f"note: {note}")
+    if as_json:
+        terminal.print_json(metrics)
+    else:
+        terminal.print_text("\n".join([f"{describe_metrics(metrics).capitalize()}.", *detail_lines(metrics), *doubts]))

@@ -1,0 +1,49 @@
+"""`benday generate`"""
+
+import re
+import sys
+from typing import Annotated
+
+import typer
+
+from benday.api.generation.sampling import Sampling
+from benday.api.machine import Machine
+from benday.cli import options, terminal
+from benday.cli.groups import Plugins
+from benday.tasks.generating import USUAL_NEW_TOKENS, Generation
+
+CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def generate(
+    *,
+    model_path: options.ModelArgument,
+    prompt: Annotated[
+        str, typer.Argument(help="The text to go on from. A model tuned with --task chat takes it as a user's message.")
+    ],
+    max_new_tokens: Annotated[int, typer.Option(min=1, help="Stop after so many tokens.")] = USUAL_NEW_TOKENS,
+    temperature: Annotated[float, typer.Option(min=0, help="Above 0 it samples. 0 takes the likeliest token.")] = 0,
+    top_p: Annotated[float, typer.Option(help="Sample among the likeliest tokens that have this share.")] = 1,
+    seed: Annotated[int, typer.Option(min=0, help="Decides what is sampled.")] = 0,
+    tokenizer: options.Tokenizer = None,
+    _plugins: Plugins,
+    device: options.Device = "cpu",
+    threads: options.Threads = None,
+) -> None:
+    """Write text after a prompt, as it comes."""
+    generation = Generation(model_path, Sampling(temperature, top_p, seed), tokenizer, Machine(device, threads))
+    _say_notes(generation)
+    for piece in generation.stream(prompt, max_new_tokens):
+        # A model's text must not drive the terminal. A file gets it as it is.
+        print(
+            CONTROLS.sub(lambda found: repr(found[0])[1:-1], piece) if sys.stdout.isatty() else piece,
+            end="",
+            flush=True,
+        )
+    print(flush=True)
+    _say_notes(generation)
+
+
+def _say_notes(generation: Generation) -> None:
+    while generation.notes:
+        terminal.say(f"note: {generation.notes.pop(0)}")

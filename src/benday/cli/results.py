@@ -1,0 +1,33 @@
+"""Metrics as text."""
+
+from collections.abc import Iterator
+
+from benday.tasks.metrics import Metrics
+
+MOST_CLASSES_LISTED, MOST_CLASSES_CROSSED, WIDEST_NAME = 30, 10, 24
+
+
+def describe_metrics(metrics: Metrics) -> str:
+    numbers = {key: value for key, value in metrics.items() if isinstance(value, float)}
+    return ", ".join(
+        f"{key} {value:.2%}" if key in ("accuracy", "exact_match") else f"{key} {value:.4f}"
+        for key, value in numbers.items()
+    )
+
+
+def detail_lines(metrics: Metrics) -> Iterator[str]:
+    """The baseline, and a table of the classes. For a few, it has what each was taken for."""
+    if "baseline" in metrics:
+        yield f"The baseline is {describe_metrics(metrics['baseline'])}."
+    classes = metrics.get("classes", {})
+    names = ["".join(each if each.isprintable() else " " for each in name[:WIDEST_NAME]) for name in classes]
+    confusion = metrics.get("confusion") if len(classes) <= MOST_CLASSES_CROSSED else None
+    rows = [["", "precision", "recall", "f1", "rows", *(f"as {name}" for name in names if confusion)]]
+    for number, each in enumerate(list(classes.values())[:MOST_CLASSES_LISTED]):
+        shares = (f"{each[key]:.3f}" for key in rows[0][1:4])
+        rows.append([names[number], *shares, *map(str, [each["rows"], *(confusion[number] if confusion else ())])])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for name, *cells in rows if classes else ():
+        yield "  ".join(["", name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])])
+    if len(classes) > MOST_CLASSES_LISTED:
+        yield f"  and {len(classes) - MOST_CLASSES_LISTED:,} more classes, which --json has."

@@ -1,0 +1,29 @@
+"""Batches that have equally many rows and nearly equally many tokens, so that packed they have one shape."""
+
+import heapq
+
+import numpy as np
+
+from benday.ir.types import Array
+
+
+def balanced(order: Array, lengths: Array, size: int) -> list[Array]:
+    """The rows of `order` in batches, each from its longest. Those left over are of middling length, and come last.
+
+    The order decides only among rows of equal length, so every epoch's batches have the same sums.
+    """
+    rows, count, extra = order[np.argsort(-lengths[order], kind="stable")], *divmod(len(order), size)
+    middle = np.arange(extra) + (len(rows) - extra) // 2
+    rows, rest = np.delete(rows, middle), rows[middle]
+    excess = lengths[rows] - lengths[rows].sum() / max(len(rows), 1)
+    batches, sums, longer = [list[int]() for _ in range(count)], [0.0] * count, int(np.count_nonzero(excess > 0))
+    # The longest rows go to the lightest batches, and then the shortest to the heaviest. The middling ones fine-tune.
+    for sign, places in ((1, range(longer)), (-1, range(len(rows) - 1, longer - 1, -1))):
+        free = sorted((sign * sums[number], number) for number in range(count) if len(batches[number]) < size)
+        for place in places:
+            number = heapq.heappop(free)[1]
+            batches[number].append(place)
+            sums[number] += float(excess[place])
+            if len(batches[number]) < size:
+                heapq.heappush(free, (sign * sums[number], number))
+    return [*(rows[sorted(each)] for each in batches), *[rest] * bool(extra)]

@@ -1,0 +1,57 @@
+"""Images as a dataset. Each is decoded when its batch is near, so memory does not grow with the folder."""
+
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import astuple, dataclass, replace
+from functools import partial
+from itertools import chain, pairwise
+
+import numpy as np
+
+from benday.base.errors import InputError
+from benday.data.augmentation import varied
+from benday.data.dataset import Dataset
+from benday.data.images import ImageSettings, decoders
+from benday.ir.types import Array
+
+PATHS = "\0paths"
+
+
+@dataclass
+class ImageDataset(Dataset):
+    settings: ImageSettings
+    changes: tuple[str, ...] = ()  # of `varied`
+    #: With a row's number, it decides that row's changes. Only an epoch of training has one.
+    key: tuple[int, ...] = ()
+
+    def in_epoch(self, seed: int, epoch: int) -> "ImageDataset":
+        return replace(self, key=(seed, epoch)) if self.changes else self
+
+    def extreme_rows(self, ignored: Collection[int] = ()) -> list[int]:
+        """Its labels were numbered for the model's head."""
+        return []
+
+    def full_digest(self) -> str:
+        try:
+            return f"{super().full_digest()} {astuple(self.settings)}{''.join(self.changes)}"
+        except OSError as error:
+            raise InputError(f"{error.filename!r} cannot be read: {error.strerror}. Mend or remove it.") from error
+
+    def _pixels(self, row: int) -> Array:
+        random = np.random.default_rng([*self.key, row])
+        vary = partial(varied, changes=self.changes if self.key else (), random=random)
+        return self.settings.pixels(self.arrays[PATHS][row], vary)
+
+    def _joined(self, rows: Array, pixels: Iterable[Array]) -> dict[str, Array]:
+        others = {name: array for name, array in super().batch(rows).items() if name != PATHS}
+        return {self.settings.input: np.stack(list(pixels))} | others
+
+    def batch(self, rows: Array) -> dict[str, Array]:
+        return self._joined(rows, map(self._pixels, rows))
+
+    def stream(self, batches: Iterable[Array]) -> Iterator[dict[str, Array]]:
+        """Other threads decode the next batch while the caller works on this one."""
+        with decoders() as pool:
+            started = ((rows, pool.map(self._pixels, rows)) for rows in batches)
+            for present, _ in pairwise(chain(started, [None])):
+                assert present is not None
+                yield self._joined(*present)

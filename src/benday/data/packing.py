@@ -1,0 +1,52 @@
+"""Rows of token ids, end to end. As an array each, short ones would take thirty times their text's size."""
+
+from array import array
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
+
+import numpy as np
+
+from benday.ir.types import INT32, INT64, Array, DType
+
+
+@dataclass(frozen=True, eq=False)
+class PackedRows:
+    """Stands for an array whose objects are the rows. A selection shares its ids."""
+
+    ids: Array
+    bounds: Array
+    is_wide: Array  # each row comes back in the type that it had, which checkpoints' digests depend on
+    chosen: Array
+
+    ndim: ClassVar[int] = 1
+    dtype: ClassVar[DType] = np.dtype(object)
+
+    @staticmethod
+    def of(rows: Iterable[Array]) -> "PackedRows":
+        ids, bounds, is_wide = array("i"), array("q", [0]), array("b")
+        for row in rows:
+            ids.frombytes(row.astype(INT32).tobytes())
+            bounds.append(len(ids))
+            is_wide.append(row.dtype == INT64)
+        chosen = np.arange(len(is_wide), dtype=np.min_scalar_type(len(is_wide)))
+        return PackedRows(_narrowed(ids), _narrowed(bounds), np.asarray(is_wide), chosen)
+
+    @property
+    def lengths(self) -> Array:
+        return (self.bounds[1:][self.chosen] - self.bounds[self.chosen]).astype(INT32)
+
+    def __len__(self) -> int:
+        return len(self.chosen)
+
+    def __iter__(self) -> Iterator[Array]:
+        for row in self.chosen:
+            yield self.ids[self.bounds[row] : self.bounds[row + 1]].astype(INT64 if self.is_wide[row] else INT32)
+
+    def __getitem__(self, rows: Any) -> Any:
+        selection = replace(self, chosen=np.atleast_1d(self.chosen[rows]))
+        return next(iter(selection)) if isinstance(rows, int | np.integer) else selection
+
+
+def _narrowed(values: "array[int]") -> Array:
+    return np.asarray(values).astype(np.min_scalar_type(np.asarray(values).max(initial=0)))

@@ -1,0 +1,107 @@
+"""The `tokenizers` library, through the calls that its versions 0 and 1 share."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain, pairwise
+from typing import Any
+
+from benday.base.errors import InputError
+from benday.base.extras import import_extra
+
+
+@dataclass(frozen=True)
+class Frame:
+    """The special tokens that the template puts around one text, and the token types that it gives."""
+
+    before: list[int]
+    after: list[int]
+    body_type: int
+    other_types: dict[int, int]  # by id
+
+
+@dataclass(frozen=True)
+class PairFrame:
+    """The same for two texts. Each list has five entries: before, the first text, between, the second, and after."""
+
+    ids: list[list[int]]  # none for the texts
+    types: list[list[int]]  # one for each text
+
+    def filled(self, first: list[int], second: list[int]) -> list[int]:
+        return [*self.ids[0], *first, *self.ids[2], *second, *self.ids[4]]
+
+    def types_for(self, length: int, first: int) -> list[int]:
+        """Of a row of that length, in which the first text has so many tokens."""
+        before, of_first, between, of_second, after = self.types
+        return [*before, *of_first * first, *between, *of_second * (length - first - sum(map(len, self.ids))), *after]
+
+
+class Tokenizer:
+    """It never pads or cuts, whatever its file asks for."""
+
+    def __init__(self, description: str) -> None:
+        library = import_extra("tokenizers", "text", "Reading text")
+        try:
+            parts = json.loads(description)
+            self.padding: dict[str, Any] = parts.get("padding") or {}
+            read = library.Tokenizer.from_str(json.dumps(parts | {"padding": None, "truncation": None}))
+            self._inner = read.compile() if hasattr(read, "compile") else read
+        except Exception as error:  # it raises nothing narrower
+            raise InputError(f"The tokenizer cannot be read: {error}. Give a tokenizer.json as --tokenizer.") from error
+        self.size = int(self._inner.get_vocab_size())
+        self.special_ids = [self.id_of(each["content"]) for each in parts.get("added_tokens", ()) if each["special"]]
+
+    def id_of(self, token: str) -> Any:
+        return self._inner.token_to_id(token)
+
+    def spelled(self, token: int) -> str:
+        return str(self._inner.decode([token], skip_special_tokens=False))
+
+    def text_of(self, ids: Sequence[int]) -> str:
+        """Without special tokens. A model may have more rows than its tokenizer has tokens, and those spell nothing."""
+        return str(self._inner.decode([each for each in ids if each < self.size], skip_special_tokens=True))
+
+    def _encoded(self, texts: Sequence[str | tuple[str, str]], framed: bool) -> list[Any]:
+        try:
+            return list(self._inner.encode_batch(texts, add_special_tokens=framed))
+        except Exception as error:  # it raises nothing narrower
+            raise InputError(f"The tokenizer fails on this text: {error}. Check that it fits the model.") from error
+
+    def ids_of(self, texts: Sequence[str]) -> list[list[int]]:
+        """Without the frame."""
+        return [each.ids for each in self._encoded(texts, framed=False)]
+
+    @cached_property
+    def _trial(self) -> str:
+        """A text that has none of the template's own tokens."""
+        own = set(self._encoded([""], framed=True)[0].ids)
+        texts = map(self.spelled, chain(range(self.size // 2, self.size), range(self.size // 2)))
+        return next((text for text in texts if (ids := self.ids_of([text])[0]) and own.isdisjoint(ids)), "")
+
+    def _parts(self, count: int) -> tuple[list[list[int]], list[list[int]]]:
+        """The ids and types before, in, between and after that many texts, as a trial shows them."""
+        body = self.ids_of([text := self._trial])[0]
+        (trial,) = self._encoded([text if count == 1 else (text, text)], framed=True)
+        ids, types, edges = trial.ids, trial.type_ids, [0]
+        for _ in range(count):
+            starts = (place for place in range(edges[-1], len(ids)) if ids[place : place + len(body)] == body)
+            if not body or (start := next(starts, None)) is None:
+                raise InputError(
+                    "The tokenizer's template has no place for the text. Give the model's own tokenizer.json."
+                )
+            edges += [start, start + len(body)]
+        spans = [slice(*each) for each in pairwise([*edges, len(ids)])]
+        return [ids[each] for each in spans], [types[each] for each in spans]
+
+    @cached_property
+    def frame(self) -> Frame:
+        (before, _, after), (of_before, (body_type, *_), of_after) = self._parts(1)
+        types = zip((*before, *after), (*of_before, *of_after), strict=True)
+        return Frame(before, after, body_type, {token: type for token, type in types if type != body_type})
+
+    @cached_property
+    def pair_frame(self) -> PairFrame:
+        ids, types = self._parts(2)
+        ids[1], ids[3], types[1], types[3] = [], [], types[1][:1], types[3][:1]
+        return PairFrame(ids, types)

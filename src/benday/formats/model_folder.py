@@ -1,0 +1,104 @@
+"""A checkpoint's folder, here or on the hub. A file is fetched when it is first asked for."""
+
+import os
+from pathlib import Path, PurePosixPath, PureWindowsPath
+from typing import Any
+
+from benday.base.errors import ModelError
+from benday.formats.hub import Repository, is_on_hub
+from benday.formats.pretrained import parsed
+from benday.formats.safetensors import read_tensors
+from benday.ir.types import Array
+
+CONFIG, WEIGHTS, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json", "adapter_model.bin")
+#: A path that ends in one of these names a checkpoint, and stands for its folder.
+ENDINGS = (".safetensors", ".safetensors.index.json", CONFIG)
+
+
+class ModelFolder:
+    def __init__(self, source: str, may_lack_owner: bool = False) -> None:
+        self.source = source
+        self.repository = Repository(source, may_lack_owner) if is_on_hub(source) else None
+        place = PurePosixPath(self.repository.file) if self.repository else Path(source).absolute()
+        self.named_file = place.name if place.name.endswith(ENDINGS) else None
+        self._place = place.parent if self.named_file else place
+
+    @property
+    def is_root(self) -> bool:
+        """Of a repository."""
+        return bool(self.repository and not self._place.parts)
+
+    def has(self, name: str) -> bool:
+        if PureWindowsPath(name).anchor or ".." in PureWindowsPath(name).parts:  # which knows both separators
+            raise ModelError(f"{self.source!r} names the file {name!r}, which is outside its folder. Mend that.")
+        path = self._place / name
+        return str(path) in self.repository.files if self.repository else os.path.isfile(path)
+
+    def names_in(self, inner: str) -> list[str]:
+        """Those of the files in that folder inside it."""
+        paths = map(PurePosixPath, self.repository.files) if self.repository else Path(self._place, inner).glob("*")
+        names = (f"{inner}/{each.name}" for each in paths if each.parent == self._place / inner)
+        return sorted(filter(self.has, names))
+
+    def path(self, name: str) -> Path:
+        if not self.has(name) and not self.repository:
+            raise ModelError(f"{str(self._place)!r} has no file {name!r}. Put the model's own there.")
+        return self.repository.fetch(str(self._place / name)) if self.repository else Path(self._place, name)
+
+    def content(self, name: str) -> bytes:
+        try:
+            return self.path(name).read_bytes()
+        except OSError as error:
+            raise ModelError(f"{name!r} of {self.source!r} cannot be read: {error.strerror}. Check it.") from error
+
+    def settings(self, name: str) -> Any:
+        return parsed(self.content(name), str(self.path(name)))
+
+    @property
+    def is_adapter(self) -> bool:
+        return self.has(ADAPTER_CONFIG) and self.named_file in (None, ADAPTER_CONFIG, ADAPTER_WEIGHTS)
+
+    @property
+    def has_weights(self) -> bool:
+        return any(map(self.has, (WEIGHTS, INDEX, ADAPTER_WEIGHTS)))
+
+    def refuse_pickles(self) -> None:
+        for name in filter(self.has, PICKLES):
+            raise ModelError(
+                f"{self.source!r} has its weights only in {name}. That is a pickle, which can run code, so Benday "
+                "never opens it. Save them as safetensors, as save_pretrained does."
+            )
+
+    def weights(self) -> dict[str, Array]:
+        named = None if self.named_file == CONFIG else self.named_file
+        name = named or (INDEX if self.has(INDEX) and not self.has(WEIGHTS) else WEIGHTS)
+        if not self.has(name):
+            self.refuse_pickles()
+        if not name.endswith(".json"):
+            return read_tensors(self.path(name))
+        places = self.settings(name).get("weight_map")
+        if not isinstance(places, dict) or not all(isinstance(each, str) for each in places.values()):
+            raise ModelError(f"{name!r} of {self.source!r} has no weight_map. Download it again.")
+        shards = {each: read_tensors(self.path(each)) for each in sorted(set(places.values()))}
+        return {weight: shards[each][weight] for weight, each in places.items() if weight in shards[each]}
+
+
+def find_checkpoint(source: object, is_preferred: bool) -> ModelFolder | None:
+    """None for what is to be read as ONNX. On the hub an ONNX file comes first, unless a checkpoint `is_preferred`."""
+    if not isinstance(source, str | os.PathLike) or str(source).endswith(".onnx"):
+        return None
+    folder = ModelFolder(os.fsdecode(source))
+    if folder.named_file:
+        return folder
+    has_onnx = folder.repository.has_model_file() if folder.repository else not os.path.isdir(source)
+    if folder.has_weights and (is_preferred or not has_onnx):
+        return folder
+    if is_preferred or not (
+        has_onnx or any(each.endswith(".onnx") for each in (folder.repository.files if folder.repository else ()))
+    ):
+        folder.refuse_pickles()
+    if not has_onnx and not folder.repository:
+        raise ModelError(f"The folder {folder.source!r} has no {WEIGHTS}. Name an ONNX file or a checkpoint's folder.")
+    return None

@@ -1,0 +1,64 @@
+"""The types of a document's tensors, as far as they are known without a batch."""
+
+from collections.abc import Mapping
+
+import onnx
+from onnx import helper, numpy_helper
+
+from benday.formats.onnx.document import Document
+from benday.formats.onnx.own_ops import Body, OwnOp, own_op_of
+from benday.formats.onnx.protos import all_graphs, attribute_value, replace_all, signature_of
+from benday.ir.types import Array, Type
+
+#: Shape inference reads the values of initializers up to this size, which may hold shapes.
+SHAPE_SIZED = 64
+INFERENCE_ERRORS = (onnx.shape_inference.InferenceError, onnx.checker.ValidationError)
+
+Types = dict[str, onnx.TypeProto]
+
+
+def type_proto(type: Type) -> onnx.TypeProto:
+    return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(type.dtype), type.shape)
+
+
+def small_arrays(document: Document) -> dict[str, Array]:
+    small = (name for name, array in document.arrays.items() if array.size <= SHAPE_SIZED)
+    return {name: document.arrays[name].astype(document.type_of(name).dtype) for name in small}
+
+
+def body_of(op: OwnOp, node: onnx.NodeProto, types: Mapping[str, onnx.TypeProto], opset: int | None) -> Body:
+    operands = [signature_of(onnx.ValueInfoProto(type=types.get(name))) if name else None for name in node.input]
+    return op.forward(opset, operands, {each.name: attribute_value(each) for each in node.attribute})
+
+
+def result_types(body: Body, node: onnx.NodeProto) -> Types:
+    known = {info.name: info.type for info in body.model.graph.output if info.type.tensor_type.elem_type}
+    return {name: known[result] for name, result in zip(node.output, body.results, strict=False) if result in known}
+
+
+def infer_types(document: Document) -> Types:
+    """ONNX's inference stops at each of a user's ops, so it goes on in rounds from what their functions yield."""
+    proto = document.copy().skeleton
+    declared = {info.name for info in proto.graph.input}
+    small = small_arrays(document)
+    replace_all(proto.graph.initializer, (numpy_helper.from_array(array, name) for name, array in small.items()))
+    stored = {name: type_proto(document.type_of(name)) for name in document.arrays}
+    proto.graph.input.extend(
+        helper.make_value_info(name, each) for name, each in stored.items() if name not in declared
+    )
+    nodes = ((graph, node, own_op_of(node)) for graph in all_graphs(proto.graph) for node in graph.node)
+    waiting = [(graph, node, op) for graph, node, op in nodes if op]
+    while True:
+        try:
+            graphs = all_graphs(onnx.shape_inference.infer_shapes(proto, data_prop=True).graph)
+        except INFERENCE_ERRORS:
+            graphs = all_graphs(proto.graph)  # the importer will say what is wrong, with real shapes
+        infos = (info for graph in reversed(graphs) for info in (*graph.value_info, *graph.input, *graph.output))
+        types = {info.name: info.type for info in infos if info.type.tensor_type.elem_type} | stored
+        ready = [each for each in waiting if all(name in types for name in filter(None, each[1].input))]
+        if not ready:
+            return types
+        for graph, node, op in ready:
+            found = result_types(body_of(op, node, types, document.opset), node)
+            graph.value_info.extend(helper.make_value_info(name, each) for name, each in found.items())
+        waiting = [each for each in waiting if not any(each is other for other in ready)]

@@ -1,0 +1,37 @@
+"""What a node does in training alone, which ONNX has no word for. It is kept in the node's metadata.
+
+A marked Dropout is on, a marked BatchNormalization uses the batch's statistics as PyTorch does, and a marked Gather
+passes no gradient to its `fixed_row`.
+"""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import onnx
+
+from benday.base.errors import ModelError
+from benday.formats.onnx.document import Document
+from benday.formats.onnx.protos import metadata_of, replace_all, set_metadata
+
+KEY, VERSION = "benday.training", 1
+SWITCHED = ("Dropout", "BatchNormalization")
+
+
+def mark_for_training(document: Document, fixed_rows: Mapping[str, int]) -> None:
+    """Every node that can be switched on, and the lookups with those outputs."""
+    for node in document.graph.node:
+        if node.op_type in SWITCHED or node.output[0] in fixed_rows:
+            row = {} if node.op_type in SWITCHED else {"fixed_row": fixed_rows[node.output[0]]}
+            set_metadata(node, KEY, json.dumps({"version": VERSION} | row))
+
+
+def read_mark(node: onnx.NodeProto) -> dict[str, Any]:
+    mark: dict[str, Any] = json.loads(metadata_of(node).get(KEY, "{}"))
+    if mark.get("version", VERSION) > VERSION:
+        raise ModelError(f"The model's {KEY} metadata has version {mark['version']}. Upgrade Benday.")
+    return mark
+
+
+def remove_mark(node: onnx.NodeProto) -> None:
+    replace_all(node.metadata_props, (each for each in node.metadata_props if each.key != KEY))

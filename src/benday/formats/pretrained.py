@@ -1,0 +1,74 @@
+"""What a model that was built from a checkpoint keeps, so that it can take another head and be written back."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from benday.base.errors import ModelError
+from benday.ir.types import Array
+
+#: They are read in place of a tokenizer.json, where there is none.
+VOCABULARIES = ("vocab.txt", "vocab.json", "merges.txt", "tokenizer.model", "spiece.model", "sentencepiece.bpe.model")
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
+MORE_TEMPLATES = "additional_chat_templates"  # a folder
+TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json")
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
+
+
+@dataclass(frozen=True)
+class Pretrained:
+    base: str  # the repository or folder of the weights, as PEFT names it
+    revision: str | None
+    config: Mapping[str, Any]
+    files: Mapping[str, bytes]  # those of the tokenizer, the processor and sentence-transformers, by their path
+    #: How a task fed it, where those files cannot say.
+    feeding: Mapping[str, Any] = field(default_factory=dict)
+    own_files: tuple[str, ...] = ()  # those of `files` that are not as `base` has them
+    adapter_dropout: float = 0
+    is_adapter: bool = False  # it was read from one, which still needs `base`
+    base_digest: str | None = None  # of its weights, if Benday wrote them and so may write over them
+    cautions: tuple[str, ...] = ()
+
+    # What building it has found:
+
+    kind: str = "bare"  # of its head
+    spare: Mapping[str, Array] = field(default_factory=dict)  # the tensors that no node reads
+    kept: Mapping[str, Array] = field(default_factory=dict)  # those of them that its class has all the same
+    ties: Mapping[str, str] = field(default_factory=dict)  # from a second name of a weight to its first
+    head: tuple[str, ...] = ()  # the weights outside the body
+    changed: tuple[str, ...] = ()  # those that `base` lacks or has other values of
+    drawn: tuple[str, ...] = ()  # those of them that start from nothing
+    longest: int | None = None  # the most tokens that it has positions for
+    label_layer: str | None = None  # the module with an output for each label
+    spread: Array | None = None  # a factor for each of those outputs, which the class has no place for
+
+    def with_files(self, given: Mapping[str, bytes]) -> "Pretrained":
+        """Another tokenizer or processor takes the place of all the old one's files."""
+        tokenizer: tuple[str, ...] = (*TOKENIZER_FILES, *VOCABULARIES)
+        stale = tokenizer if given.keys() & {"tokenizer.json", *VOCABULARIES} else ()
+        stale += PROCESSOR_FILES if given.keys() & set(PROCESSOR_FILES) else ()
+        files = {name: content for name, content in self.files.items() if name not in stale} | dict(given)
+        return replace(self, files=files, own_files=tuple(name for name in files if name in (*self.own_files, *given)))
+
+    def settings_in(self, name: str) -> Any:
+        """One of its JSON files, or an empty object."""
+        return self.config if name == "config.json" else parsed(self.files.get(name, b"{}"), f"{self.base}/{name}")
+
+
+def parsed(content: bytes, name: str) -> Any:
+    try:
+        found = json.loads(content)
+    except (ValueError, RecursionError) as error:
+        raise ModelError(f"{name!r} is not JSON: {error}. Mend it, or download it again.") from error
+    if not isinstance(found, list if name.endswith("modules.json") else dict):
+        raise ModelError(f"{name!r} does not hold settings. Mend it, or download it again.")
+    return found
+
+
+def label_names(config: Mapping[str, Any]) -> list[str]:
+    """Those that a config of transformers or timm gives, in order."""
+    by_number, listed = config.get("id2label"), config.get("label_names")
+    if isinstance(by_number, dict) and set(by_number) == set(map(str, range(len(by_number)))):
+        return [str(by_number[str(number)]) for number in range(len(by_number))]
+    return list(map(str, listed)) if isinstance(listed, list) else []

@@ -1,0 +1,55 @@
+"""Weights in safetensors files. The library would copy each on its way in, and hold all on their way out."""
+
+import json
+import math
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+
+from benday.base.errors import ModelError
+from benday.base.mapped import MappedFile
+from benday.ir.arrays import raw_bytes, read_only
+from benday.ir.types import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT64, UINT8, Array, Type
+
+DTYPES = {"F32": FLOAT32, "F16": FLOAT16, "BF16": BFLOAT16, "F64": FLOAT64, "I64": INT64}
+LENGTH_BYTES = 8
+ALIGNMENT = 64
+
+
+def read_tensors(path: Path) -> dict[str, Array]:
+    """Each is a view of the mapped file. One of another type than `DTYPES` is its bytes."""
+    try:
+        safe_open(path, "numpy")  # checks the header against the file
+        mapped = MappedFile.of(path)
+    except (SafetensorError, OSError, ValueError) as error:
+        raise ModelError(
+            f"{str(path)!r} is truncated or is not a safetensors file ({error}). Download it again; in a git clone, "
+            "with git lfs pull."
+        ) from error
+    start = LENGTH_BYTES + int.from_bytes(mapped[:LENGTH_BYTES], "little")
+    content, arrays = np.frombuffer(mapped, UINT8)[start:], {}
+    for name, entry in json.loads(mapped[LENGTH_BYTES:start]).items():
+        if name != "__metadata__":
+            own, dtype = content[slice(*entry["data_offsets"])], DTYPES.get(entry["dtype"])
+            arrays[name] = read_only(own if dtype is None else own.view(dtype).reshape(entry["shape"]))
+    return arrays
+
+
+def write_tensors(path: Path, types: Mapping[str, Type], array_of: Callable[[str], Array]) -> None:
+    """One array at a time, the widest type first so that all are aligned."""
+    codes = {dtype: code for code, dtype in DTYPES.items()}
+    names, end = sorted(types, key=lambda name: (-types[name].dtype.itemsize, name)), 0
+    entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    for name in names:
+        shape, dtype = types[name]
+        span = [end, end := end + math.prod(shape) * dtype.itemsize]
+        entries[name] = {"dtype": codes[dtype], "shape": shape, "data_offsets": span}
+    header = json.dumps(entries, separators=(",", ":")).encode()
+    header += b" " * (-(LENGTH_BYTES + len(header)) % ALIGNMENT)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("xb") as file:
+        file.write(len(header).to_bytes(LENGTH_BYTES, "little") + header)
+        for name in names:
+            file.write(raw_bytes(np.asarray(array_of(name), types[name].dtype)))

@@ -1,0 +1,24 @@
+"""Mistral: Llama with a sliding window, and never a bias."""
+
+from typing import ClassVar
+
+from benday.models.architectures.llama import Llama
+from benday.models.pretrained.rotary import layer_type
+
+
+class Mistral(Llama):
+    model_types: ClassVar = {"mistral": "Mistral"}
+    other_classes: ClassVar = {}
+    defaults: ClassVar = {
+        **Llama.defaults,
+        "intermediate_size": 14336,
+        "num_key_value_heads": 8,
+        "max_position_embeddings": 131_072,
+        "sliding_window": 4096,
+    }
+
+    def has_bias(self, module: str) -> bool:
+        return False
+
+    def type_of(self, layer: int) -> str:
+        return layer_type(self.config, layer, slides=self.config["sliding_window"])

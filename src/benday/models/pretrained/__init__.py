@@ -1,0 +1,1 @@
+"""From a checkpoint of transformers, timm or PEFT to a model, and back."""

@@ -1,0 +1,58 @@
+"""A checkpoint's config.json, over an architecture's defaults."""
+
+import json
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from benday.base.errors import ModelError
+
+
+def _is_like(value: object, default: object) -> bool:
+    if isinstance(value, list) and isinstance(default, int | list):  # a size may be a pair, and a token several
+        return all(isinstance(each, int) for each in value)
+    if isinstance(default, bool):
+        return value in (True, False)
+    if isinstance(default, float):
+        return isinstance(value, int | float) and 0 <= value < math.inf
+    return value is None or default is None or isinstance(value, type(default))
+
+
+class Config:
+    def __init__(self, given: Mapping[str, Any], defaults: Mapping[str, Any]) -> None:
+        self._values = {**defaults, **given}
+        for key, default in defaults.items():
+            is_negative = isinstance(self[key], int) and self[key] < 0 and not key.endswith("token_id")
+            if is_negative or (self[key] is not None and not _is_like(self[key], default)):
+                raise ModelError(f"config.json has {self._shown(key)}, which is not like {default!r}. Mend it.")
+
+    def __getitem__(self, key: str) -> Any:
+        return self._values[key]
+
+    def get(self, key: str, otherwise: Any = None) -> Any:
+        """`otherwise` stands for null too."""
+        return otherwise if self._values.get(key) is None else self._values[key]
+
+    def _shown(self, key: str) -> str:
+        return f"{key} = {json.dumps(self._values.get(key))[:100]}"
+
+    def refusal(self, key: str) -> ModelError:
+        return unimplemented(f"config.json has {self._shown(key)}")
+
+    def require(self, key: str, *implemented: object) -> None:
+        """If it is given at all."""
+        if self.get(key) is not None and self[key] not in implemented:
+            raise self.refusal(key)
+
+    def head_size(self, width: str, heads: str) -> int:
+        if not heads.startswith("decoder"):  # transformers takes it for another name of that
+            self.require("num_attention_heads", self[heads])
+        if self[heads] < 1 or self[width] % self[heads]:
+            raise ModelError(f"config.json has {self._shown(heads)}, which does not divide its {width}. Mend it.")
+        return int(self[width] // self[heads])
+
+
+def unimplemented(subject: str) -> ModelError:
+    return ModelError(
+        f"{subject}, which Benday does not implement. Export the model to ONNX with its own library and give that file."
+    )

@@ -1,0 +1,108 @@
+"""Rotary positions, with each kind of scaling that transformers has."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from benday.ir.types import FLOAT32, Array
+from benday.models.builder import Symbol
+from benday.models.pretrained.config import Config, unimplemented
+from benday.models.pretrained.sequences import Ops, Tokens
+
+LAYER_TYPES = FULL, SLIDING = "full_attention", "sliding_attention"
+ORIGINAL = "original_max_position_embeddings"
+#: The settings of each kind, beyond those that all have.
+KINDS = {
+    "default": (),
+    "linear": (),
+    "dynamic": (),
+    "proportional": ("partial_rotary_factor",),
+    "llama3": ("low_freq_factor", "high_freq_factor"),
+    "longrope": ("short_factor", "long_factor", "attention_factor"),
+    "yarn": ("attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate", "finetuned"),
+}
+COMMON = ("type", "rope_type", "rope_theta", "factor", ORIGINAL)
+
+
+def layer_type(config: Config, layer: int, slides: object) -> str:
+    """From today's `layer_types`, or else by whether the older settings say that it `slides`."""
+    if (listed := config.get("layer_types")) is None:
+        return SLIDING if slides else FULL
+    if len(listed) <= layer or listed[layer] not in LAYER_TYPES:
+        raise config.refusal("layer_types")
+    return str(listed[layer])
+
+
+def rotary_settings(config: Config, layer_type: str, theta: float, is_scaled: bool = True) -> dict[str, Any]:
+    """From today's `rope_parameters`, or the older `theta` and `rope_scaling`, which not every layer takes."""
+    given = config.get("rope_parameters", {})
+    given = given.get(layer_type) or {} if set(given) & set(LAYER_TYPES) else given
+    settings = {"rope_theta": theta, "partial_rotary_factor": config.get("partial_rotary_factor")} | given
+    settings |= config.get("rope_scaling", {}) if is_scaled else {}
+    settings[ORIGINAL] = config.get(ORIGINAL, settings.get(ORIGINAL) or config["max_position_embeddings"])
+    settings = {key: value for key, value in settings.items() if value is not None}
+    settings["rope_type"] = kind = settings.get("rope_type", settings.get("type", "default"))
+    if kind not in KINDS:
+        raise unimplemented(f"config.json has the rope_type {kind!r}")
+    for key in settings.keys() - {*COMMON, *KINDS[kind]}:
+        if (key, settings[key]) != ("partial_rotary_factor", 1):
+            raise unimplemented(f"config.json has {key} = {settings[key]!r} for rotary positions of the type {kind}")
+    return settings
+
+
+def _slowed_shares(settings: Mapping[str, Any], frequencies: Array) -> Array | float:
+    """How far each frequency is from its own value towards that value over the factor."""
+    size, turns = 2 * len(frequencies), frequencies * settings[ORIGINAL] / (2 * math.pi)
+    if settings["rope_type"] == "llama3":
+        low, high = settings["low_freq_factor"], settings["high_freq_factor"]
+        return np.asarray(np.clip((high - turns) / max(high - low, 1e-9), 0, 1))
+    if settings["rope_type"] != "yarn":
+        return float(settings["rope_type"] in ("linear", "proportional"))
+    first, last = (
+        size * math.log(settings[ORIGINAL] / (2 * math.pi * count)) / (2 * math.log(settings["rope_theta"]))
+        for count in (settings.get("beta_fast") or 32, settings.get("beta_slow") or 1)
+    )
+    first, last = (math.floor(first), math.ceil(last)) if settings.get("truncate", True) else (first, last)
+    first, last = max(first, 0), min(last, size - 1)
+    return np.asarray(np.clip((np.arange(size // 2) - first) / (last - first or 0.001), 0, 1))
+
+
+def _amplitude(settings: Mapping[str, Any], factor: float) -> float:
+    if "attention_factor" in settings or factor <= 1 or settings["rope_type"] not in ("yarn", "longrope"):
+        return float(settings.get("attention_factor", 1))
+    if settings["rope_type"] == "longrope":
+        return math.sqrt(1 + math.log(factor) / math.log(settings[ORIGINAL]))
+    own, of_all = settings.get("mscale"), settings.get("mscale_all_dim")
+    own, of_all = (own, of_all) if own and of_all else (1, 0)
+    return (1 + 0.1 * own * math.log(factor)) / (1 + 0.1 * of_all * math.log(factor))
+
+
+class Rotary:
+    """Turns each feature of a head's first half with its partner in the second."""
+
+    def __init__(self, tokens: Tokens, size: int, settings: Mapping[str, Any], longest: int) -> None:
+        self._op, self._size = (op := Ops(tokens.ids.builder)), size
+        kind, powers = settings["rope_type"], np.arange(0, size, 2) / size
+        is_stretched = kind in ("yarn", "longrope")
+        factor = settings.get("factor", longest / settings[ORIGINAL] if is_stretched else 1)
+        plain = float(settings["rope_theta"]) ** -powers
+        fixed = plain * (1 + _slowed_shares(settings, plain) * (1 / factor - 1))
+        fixed[int(settings.get("partial_rotary_factor", 1) * size // 2) :] = 0
+        frequencies: Symbol | Array = fixed.astype(FLOAT32)
+        if kind == "longrope":
+            long, short = ((plain / settings[each]).astype(FLOAT32) for each in ("long_factor", "short_factor"))
+            frequencies = op.Where(tokens.length > settings[ORIGINAL], long, short)
+        elif kind == "dynamic":
+            excess = op.Max(op.Cast(tokens.length, to=FLOAT32) / longest - 1, 0)
+            frequencies = (excess * factor + 1) ** (-powers * size / (size - 2)) * frequencies
+        angles = tokens.by_head(op.Cast(tokens.positions, to=FLOAT32)) * frequencies
+        amplitude = _amplitude(settings, factor)
+        self._cosines, self._sines = op.Cos(angles) * amplitude, op.Sin(angles) * [[-amplitude], [amplitude]]
+
+    def __call__(self, x: Symbol) -> Symbol:
+        """Swapping the halves is a view, so this is one pass."""
+        halves = self._op.Reshape(x, [0, 0, 0, 2, self._size // 2])
+        swapped = self._op.Slice(halves, [1], [-3], [3], [-1])
+        return self._op.Reshape(halves * self._cosines + swapped * self._sines, [0, 0, 0, self._size])

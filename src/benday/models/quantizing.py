@@ -1,0 +1,142 @@
+"""Turns a model's linear layers into MatMulNBits nodes, and finds the weights that those stand for."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from benday.base.arguments import whole_number
+from benday.base.errors import InputError, ModelError
+from benday.base.mapped import files_behind, require_unchanged
+from benday.base.names import fresh_name
+from benday.formats.onnx.document import Document, Role
+from benday.formats.onnx.editing import has_broadcasting, import_domain, replace_nodes, split_fused_gemms
+from benday.formats.onnx.nodes import NewNode
+from benday.importer.node import MICROSOFT
+from benday.ir.types import FLOAT16, FLOAT32, Array
+from benday.models.blocks import Blocks
+from benday.models.layers import Layer, module_names, usual_layers
+from benday.models.lora import adaptable_layers, adapter_names, keep_unmerged
+
+BITS, BLOCKS = (4, 8), (16, 32, 64, 128, 256)
+#: The name of a weight's codes is its own with one of these, by whether it was stored as [outputs, inputs].
+SUFFIXES = {True: ".codes", False: ".transposed_codes"}
+
+
+class Quantized(NamedTuple):
+    blocks: Blocks  # a row for each output
+    is_transposed: bool  # the weight was stored so too
+
+    @property
+    def stand_in(self) -> Array:
+        """Of the weight's shape. It takes no memory, and spoils any result that is made from it."""
+        shape = len(self.blocks.codes), self.blocks.length
+        return np.broadcast_to(np.float32(np.nan), shape if self.is_transposed else shape[::-1])
+
+    def decoded(self) -> Array:
+        return self.blocks.decoded() if self.is_transposed else self.blocks.decoded().T
+
+
+def check_bits(bits: int, block: int = BLOCKS[1]) -> None:
+    if whole_number("bits", bits, 1, 64) not in BITS:
+        raise InputError(f"bits is {bits}. Give 4 or 8.")
+    if whole_number("block", block, 1, 2**31) not in BLOCKS:
+        raise InputError(f"block is {block}. Give one of {', '.join(map(str, BLOCKS))}.")
+
+
+def quantized(
+    source: Document, bits: int, block: int = BLOCKS[1], spared: Collection[str] = (), is_blank: bool = False
+) -> Document:
+    """A copy whose matrices are frozen, but for `spared`. One that `is_blank` has the right sizes, for a plan."""
+    check_bits(bits, block)
+    document, weights = source.copy(), dict[str, Quantized]()
+    split_fused_gemms(document)
+    for name, (layer, *_) in _layers_by_weight(document, spared).items():
+        matrix = document.arrays[name] if layer.is_transposed else document.arrays[name].T
+        blocks = Blocks.blank(matrix.shape, layer.dtype, int(bits), int(block))
+        if not is_blank:
+            _encode(name, matrix, blocks)
+        weights[name] = Quantized(blocks, layer.is_transposed)
+    if not weights:
+        raise ModelError(
+            "The model has no float32 or float16 linear layer to quantize: convolutions, embeddings and heads are "
+            "left as they are, and so is what is quantized already. Use it without."
+        )
+    put_in_blocks(document, weights, spared)
+    return document
+
+
+def _encode(name: str, matrix: Array, blocks: Blocks) -> None:
+    files = files_behind([matrix])
+    blocks.encode(matrix)
+    require_unchanged(files)
+    for each in files:
+        each.give_back_pages()
+    if not np.isfinite(blocks.scales).all():
+        raise ModelError(f"The weight {name!r} has values that are not finite, so it cannot be quantized. Mend it.")
+
+
+def _own(document: Document, spared: Collection[str]) -> set[str]:
+    """The weights that stay as they are, trainable or not."""
+    source = document.pretrained
+    of_checkpoint = (*source.changed, *(source.head if source.label_layer else ())) if source else ()
+    return {*spared, *adapter_names(document), *of_checkpoint}
+
+
+def _layers_by_weight(document: Document, spared: Collection[str]) -> dict[str, list[Layer]]:
+    """Embeddings and a head that scores the vocabulary are left out, as they lose the most."""
+    found: dict[str, list[Layer]] = {}
+    for layer in usual_layers(document, adaptable_layers(document, _own(document, spared))):
+        found.setdefault(layer.weight, []).append(layer)
+    outermost = {node.outputs for node in document.nodes} if has_broadcasting(document) else set()
+
+    def fits(layer: Layer, first: Layer) -> bool:
+        node, is_float = layer.node, layer.is_stored_plainly and layer.dtype in (FLOAT32, FLOAT16)
+        is_plain = (node.attribute("alpha", 1), node.attribute("beta", 1), node.attribute("transA", 0)) == (1, 1, 0)
+        is_alike = (layer.is_transposed, layer.dtype) == (first.is_transposed, document.type_of(layer.weight).dtype)
+        return is_float and is_plain and is_alike and node.outputs in outermost and all(layer.shape)
+
+    return {name: layers for name, layers in found.items() if all(fits(each, layers[0]) for each in layers)}
+
+
+def put_in_blocks(document: Document, weights: Mapping[str, Quantized], spared: Collection[str] = ()) -> None:
+    """Has the layers of those weights read them in blocks, and freezes all other matrices."""
+    taken, replacements = document.all_tensor_names, {}
+    by_weight: dict[str, list[Layer]] = {}
+    for layer in adaptable_layers(document, ()):
+        by_weight.setdefault(layer.weight, []).append(layer)
+    for name, (blocks, is_transposed) in weights.items():
+        tables = [fresh_name(name + each, taken) for each in (SUFFIXES[is_transposed], ".scales", ".zeros")]
+        aliases = tuple(dict.fromkeys(module_names(document, by_weight[name][0])))
+        for table, array, known_as in zip(tables, blocks[:3], (aliases, (), ()), strict=True):
+            document.add_initializer(table, array, Role(False, "a quantized weight", known_as))
+        for node in (layer.node for layer in by_weight[name]):
+            form = {"K": blocks.length, "N": len(blocks.codes), "bits": blocks.bits, "block_size": blocks.block}
+            bias, result = "".join(node.inputs[2:]), node.outputs[0]
+            product = fresh_name(f"{result}/MatMulNBits", taken) if bias else result
+            nodes = [NewNode("MatMulNBits", [node.inputs[0], *tables], product, None, form, node.name, MICROSOFT)]
+            replacements[node.outputs] = [*nodes, NewNode("Add", [product, bias], result)] if bias else nodes
+    replace_nodes(document, replacements)
+    import_domain(document, MICROSOFT)
+    keep_unmerged(document, weights)
+    document.prune()
+    for name in set(document.parameter_names) - _own(document, spared):
+        if document.arrays[name].ndim == 2 and min(document.arrays[name].shape) > 1:
+            document.roles[name] = replace(document.roles[name], trains=False, reason="a matrix of a quantized model")
+
+
+def quantized_weights(document: Document) -> dict[str, Quantized]:
+    """What `put_in_blocks` was given."""
+    found = {}
+    for node in (node for node in document.nodes if node.op_type == "MatMulNBits"):
+        for is_transposed, suffix in SUFFIXES.items():
+            if node.inputs[1].endswith(suffix):
+                codes, scales, zeros = (document.arrays[name] for name in node.inputs[1:4])
+                blocks = Blocks(codes, scales, zeros, node.attribute("K"), node.attribute("bits"))
+                found[node.inputs[1].removesuffix(suffix)] = Quantized(blocks, is_transposed)
+    return found
+
+
+def table_names(document: Document) -> set[str]:
+    return {name for node in document.nodes if node.op_type == "MatMulNBits" for name in node.inputs[1:]}

@@ -1,0 +1,90 @@
+"""Matrices whose rows are stored in blocks of a few bits, each with a scale and a zero point, as in MatMulNBits.
+
+Their tables are (codes, scales) or (codes, scales, zero points), each with a row for each row of the matrix. The ops
+have the attributes `bits`, `block` and `length`, which is that of a row.
+"""
+
+from collections.abc import Sequence
+
+from benday.ir.access import Access, Value
+from benday.ir.definition import Attributes, Backward, Definition, Gradients, register
+from benday.ir.graph import Op, Tensor
+from benday.ir.nodes import BlockProduct, Node
+from benday.ir.target import Target
+from benday.ir.types import FLOAT32, UINT8, Type, is_float, require
+from benday.ops.base import Primitive
+from benday.ops.compose import cast, reshape, take, transpose, widen
+
+#: Kernels decode so many elements at a time.
+DECODED_RUN = 16
+
+
+def unpacked(packed: Tensor, rows: int, bits: int) -> Tensor:
+    """The fields of each byte, lowest first."""
+    require(packed.dtype == UINT8 and bits in (2, 4, 8), "it takes bytes that hold fields of 2, 4 or 8 bits")
+    shifts = packed.graph.constant(range(0, 8, bits), UINT8)
+    fields = reshape(packed, (rows, packed.size // rows, 1)).apply("ShiftRight", shifts).apply("And", 2**bits - 1)
+    return reshape(fields, (rows, fields.size // rows))
+
+
+@register
+class DecodeBlocks(Definition):
+    """From the tables to the matrix, of the type `dtype`."""
+
+    can_fold = False
+
+    def infer(self, inputs: Sequence[Tensor], attributes: Attributes) -> Sequence[Type]:
+        (codes, scales, *zeros), bits, block = inputs, attributes["bits"], attributes["block"]
+        require(codes.dtype == UINT8 and bits in (2, 4, 8), "it takes bytes that hold fields of 2, 4 or 8 bits")
+        rows, blocks = scales.shape
+        fits = blocks == -(-attributes["length"] // block) and codes.size * 8 == scales.size * block * bits
+        for each in zeros:
+            fits &= each.shape == (rows, blocks if is_float(each.dtype) else -(-blocks * bits // 8))
+        require(fits, f"its weights, scales and zero points do not fit {rows} x {attributes['length']} in blocks")
+        return [Type((rows, attributes["length"]), attributes["dtype"])]
+
+    def decompose(self, op: Op) -> Sequence[Tensor]:
+        (codes, scales, *zeros), bits, block = op.inputs, op.attributes["bits"], op.attributes["block"]
+        (rows, blocks), middle = scales.shape, 2 ** (bits - 1)
+        scales = reshape(widen(scales), (rows, blocks, 1))
+        zeros = [
+            each if is_float(each.dtype) else take(unpacked(each, rows, bits), {1: range(blocks)}) for each in zeros
+        ]
+        levels = cast(reshape(unpacked(codes, rows, bits), (rows, blocks, block)), scales.dtype)
+        matrix = (levels - (reshape(cast(zeros[0], scales.dtype), scales.shape) if zeros else middle)) * scales
+        return [take(reshape(cast(matrix, op.output.dtype), (rows, blocks * block)), {1: range(op.output.shape[1])})]
+
+
+@register
+class MatMulBlocks(Primitive):
+    """(x, *tables) to x times the matrix, or times its transpose if `transposed`. The tables are constants."""
+
+    magnitude = "moderate"
+    readable = ("memory",)
+
+    def infer(self, inputs: Sequence[Tensor], attributes: Attributes) -> Sequence[Type]:
+        x, columns = inputs[0], inputs[1].shape[0] if attributes["transposed"] else attributes["length"]
+        return [Type((*x.shape[:-1], columns), x.dtype)]
+
+    def gradient(self, op: Op, backward: Backward) -> Gradients:
+        attributes = {**op.attributes, "transposed": not op.attributes["transposed"]}
+        return [backward.gradient.apply(op.type, *op.inputs[1:], **attributes)]
+
+    def decompose(self, op: Op) -> Sequence[Tensor]:
+        matrix = op.graph.emit("DecodeBlocks", *op.inputs[1:], **op.attributes)
+        return [op.inputs[0].apply("MatMul", transpose(matrix, (1, 0)) if op.attributes["transposed"] else matrix)]
+
+    def decompose_for(self, op: Op, target: Target) -> Sequence[Tensor] | None:
+        return None if target.decodes_blocks else self.decompose(op)
+
+    def lower(self, op: Op, reads: Sequence[Access], writes: Sequence[Access]) -> list[Node]:
+        (x, *tables), domain, length = reads, op.output.shape, op.attributes["length"]
+        shape, still = (*domain, x.shape[-1]), (0,) * (len(domain) - 1)
+        left = x.arrange(shape, [*range(len(still)), None, len(still)])
+        strides = (length, 1) if op.attributes["transposed"] else (1, length)
+        right = Access(Value("matrix", FLOAT32, "index"), shape, (*still, *strides))
+        whole = [Access(each.value, (*domain, each.size), (*still, 0, 1), each.offset) for each in tables]
+        return [BlockProduct(op, [left, right, *whole], list(writes), op.attributes["bits"], op.attributes["block"])]
+
+    def multiplies(self, op: Op) -> float:
+        return op.output.size * op.inputs[0].shape[-1]

@@ -1,0 +1,41 @@
+"""Has a product read a quantized matrix as it is stored."""
+
+from benday.ir.graph import Op
+from benday.ir.types import FLOAT32, UINT8, widened
+from benday.ops.contraction import as_einsum
+from benday.ops.quantized import DECODED_RUN
+from benday.patterns.edit import Edit
+from benday.patterns.matching import made_by
+from benday.patterns.rule import Rule, Stage
+
+
+class ReadBlocks(Rule):
+    """The product decodes a piece at a time, so the matrix never exists in floats."""
+
+    stage = Stage.FOLDING
+    roots = ("MatMul", "Einsum")
+
+    def rewrite(self, op: Op, edit: Edit) -> None:
+        turn = made_by(op.inputs[1], "Transpose")
+        decoding = made_by((turn or op).inputs[-1], "DecodeBlocks")
+        if not edit.target.decodes_blocks or not decoding or not _is_readable(decoding):
+            return
+        (left, right, result), x, _ = as_einsum(op)
+        right = tuple(right[turn.attributes["perm"].index(axis)] for axis in range(2)) if turn else right
+        ends = (*result[-1:], *left[-1:])
+        if left[:-1] == result[:-1] and right in (ends, ends[::-1]) and x.size:
+            edit.replace(
+                op, [x.apply("MatMulBlocks", *decoding.inputs, **decoding.attributes, transposed=right == ends)]
+            )
+
+
+def _is_readable(decoding: Op) -> bool:
+    (rows, length), block = decoding.output.shape, decoding.attributes["block"]
+    are_whole = all(each.value is not None and each.value.flags.c_contiguous for each in decoding.inputs)
+    has_types = widened(decoding.output.dtype) == widened(decoding.inputs[1].dtype) == FLOAT32
+    has_runs = rows > 1 and length > 0 and length % DECODED_RUN == block % DECODED_RUN == 0 and block.bit_count() == 1
+    has_whole_zeros = all(each.dtype == UINT8 for each in decoding.inputs[2:])
+    return are_whole and has_types and has_runs and has_whole_zeros and decoding.attributes["bits"] in (4, 8)
+
+
+RULES: list[Rule] = [ReadBlocks()]

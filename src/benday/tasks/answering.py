@@ -1,0 +1,123 @@
+"""A model's answers to rows of token ids, as ids and as text."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+from benday.api.generation.generator import Generator
+from benday.api.generation.sampling import Sampling
+from benday.api.generation.scorer import Rows
+from benday.api.machine import ALL_CORES, Machine
+from benday.base.files import PathLike
+from benday.data.chats import ChatTemplate
+from benday.data.tokenizer import Tokenizer
+from benday.data.tokens import TextSettings
+from benday.formats.onnx.document import Document
+from benday.ir.types import Array
+from benday.models.generation_record import GENERATION_CONFIG, origin_of
+from benday.models.pretrained.building import architecture_of
+from benday.tasks.companions import settings_beside, tokenizer_files, tokenizer_in
+from benday.tasks.description import Description, longest_text
+
+GREEDY = Sampling()
+START = "decoder_start_token_id"
+#: What a tokenizer makes of bytes that are not yet a whole character.
+UNFINISHED = "\ufffd"
+CONTEXT_TOKENS = 8
+MOST_BYTES = 4  # of a character
+
+
+def generation_settings(document: Document) -> dict[str, Any]:
+    """As in transformers, the config has a say only if there is no file for them."""
+    origin = origin_of(document)
+    read = origin.settings_in if origin else lambda name: settings_beside(document, name)
+    config, own = dict(read("config.json")), dict(read(GENERATION_CONFIG))
+    config = {**architecture_of(config).defaults, **config} if origin else config
+    if not own:
+        return config
+    has_start = any(own.get(key) is not None for key in (START, "bos_token_id"))
+    return own if has_start else own | {START: config.get(START)}
+
+
+class Answerer:
+    """`array_of` gives the weights in place of the document's, such as those that a trainer has reached.
+
+    `tokenizer` is where `text` came from, if not from the model. Its chat template is there too.
+    """
+
+    def __init__(
+        self,
+        document: Document,
+        text: TextSettings,
+        machine: Machine = ALL_CORES,
+        array_of: Callable[[str], Array] | None = None,
+        tokenizer: PathLike | None = None,
+    ) -> None:
+        if array_of:
+            document = replace(document, arrays={name: array_of(name) for name in document.initializer_shapes})
+        settings = generation_settings(document) | ({START: text.specials["start"]} if "start" in text.specials else {})
+        self.generator = Generator(document, settings, lambda: longest_text(document), machine)
+        self.tokenizer, self._document, self._text = Tokenizer(text.tokenizer), document, text
+        self._tokenizer_path = tokenizer
+        feeding = document.pretrained.feeding if document.pretrained else {}
+        self.is_chat = bool(text.chat) or "chat" in (Description.of(document).name, feeding.get("task"))
+        ends: Sequence[int | None] = self.generator.rules.ends or [text.special("end")]
+        self.ends = {each for each in (*ends, self._end_of_turn() if self.is_chat else None) if each is not None}
+
+    @cached_property
+    def template(self) -> ChatTemplate | None:
+        if self._text.chat:
+            return ChatTemplate(**self._text.chat)
+        files = tokenizer_files(self._document, self._tokenizer_path)
+        return (
+            ChatTemplate.among(files, tokenizer_in(files, settings_beside(self._document, "config.json"))[1])
+            if files
+            else None
+        )
+
+    def _end_of_turn(self) -> int | None:
+        """The token that tuning taught it to stop with, which a base model's settings may not list."""
+        mark = "An answer."
+        turns = [{"role": "user", "content": "A question?"}, {"role": "assistant", "content": mark}]
+        closing = self.template.render(turns).rpartition(mark)[2] if self.template else ""
+        found = (each for each in self.tokenizer.ids_of([closing])[0] if each in self.tokenizer.special_ids)
+        return next(found, self._text.special("end"))
+
+    def ids(self, prompts: Rows, max_new_tokens: int, sampling: Sampling = GREEDY) -> list[list[int]]:
+        """The new tokens after each prompt, with the end token if it came to one."""
+        answers: list[list[int]] = [[] for _ in prompts]
+        for number, token in self.generator.tokens(prompts, max_new_tokens, sampling, self.ends):
+            answers[number].append(token)
+        return answers
+
+    def texts(self, prompts: Rows, max_new_tokens: int, sampling: Sampling = GREEDY) -> list[str]:
+        return list(map(self.text_of, self.ids(prompts, max_new_tokens, sampling)))
+
+    def text_of(self, answer: Sequence[int], continued: Sequence[int] = ()) -> str:
+        """Some tokenizers drop the space at the start of a text, so one that is `continued` is spelled with its end."""
+        tokens = list(answer[:-1] if answer and answer[-1] in self.ends else answer)
+        context = list(continued[-CONTEXT_TOKENS:])
+        while (before := self.tokenizer.text_of(context)).startswith(UNFINISHED):  # it was cut inside a character
+            context = context[1:]
+        # In some decoders an unfinished character spoils the bytes before it too, so its tokens are left out.
+        wholes = (
+            self.tokenizer.text_of(context + tokens[: len(tokens) - n])
+            for n in range(min(len(tokens), MOST_BYTES - 1) + 1)
+        )
+        whole = next((each for each in wholes if not each.endswith(UNFINISHED)), None)
+        whole = self.tokenizer.text_of(context + tokens).rstrip(UNFINISHED) if whole is None else whole
+        return whole[len(before) :] if whole.startswith(before) else self.tokenizer.text_of(tokens).rstrip(UNFINISHED)
+
+    def pieces(self, answer: Iterator[int], continued: Sequence[int] = ()) -> Iterator[str]:
+        """The text of an answer as it grows, in whole characters."""
+        tokens, shown = [], ""
+        for token in answer:
+            tokens.append(token)
+            text = self.text_of(tokens, continued).rstrip(" ")  # a decoder may take a space back before punctuation
+            if len(text) > len(shown) and text.startswith(shown):
+                yield text[len(shown) :]
+                shown = text
+        text = self.text_of(tokens, continued)
+        differences = (place for place, pair in enumerate(zip(text, shown, strict=False)) if pair[0] != pair[1])
+        yield text[next(differences, len(shown)) :]

@@ -1,0 +1,75 @@
+"""A model's metrics on labelled data, as training reports them for its held-out rows."""
+
+import math
+import warnings
+from pathlib import Path
+from typing import Any
+
+from benday.api.learner import Learner
+from benday.api.machine import Machine
+from benday.api.settings import Names, TrainerSettings
+from benday.base.errors import ModelError, NonFiniteError
+from benday.base.files import PathLike
+from benday.data.batching import Batching
+from benday.formats.onnx.reading import Source
+from benday.models.loading import load
+from benday.models.model import Model, document_of
+from benday.tasks.checkpoint_heads import as_published
+from benday.tasks.description import Description, text_settings
+from benday.tasks.metrics import Metrics
+from benday.tasks.predicting import fills_masks, for_embedding
+from benday.tasks.preparing import loss_for
+from benday.tasks.reading.files import is_arrays, read_examples
+from benday.tasks.reading.reader import Reader
+from benday.tasks.validation import validate
+
+
+def scored(
+    model: Model, data: PathLike, batch_size: int | None, machine: Machine, **reading: Any
+) -> tuple[Metrics, list[str], list[str]]:
+    """The metrics, notes on reading the data, and what must not be missed about the result."""
+    model = model if fills_masks(model) else for_embedding(model, data)
+    document = document_of(model)
+    described = Description.of(document)
+    if document.pretrained and not described.name:
+        described = as_published(document, described)
+    if not described.name and not is_arrays(Path(data)):
+        raise ModelError(
+            "The model does not say what its task is. Score one that Benday has tuned or a checkpoint with a head, or "
+            "give a .npz file."
+        )
+    if described.text and (tokenizer := reading.get("tokenizer")):
+        described.text = text_settings(document, described.text, tokenizer, None, described.text.max_length)
+    reader = Reader(document, described, **reading)
+    reader.is_settled = reader.task.is_settled = True
+    dataset, task = read_examples(reader, Path(data), with_labels=True), reader.task
+    reader.note_unused_options()
+    dataset.arrange(passes=1)
+    usual = min(task.defaults(dataset).batch_size, len(dataset))
+    batching = Batching.choose(model.inputs, batch_size, 1, usual, True)
+    settings = TrainerSettings(trainable=(), device=machine.device, threads=machine.threads)
+    metrics = validate(Learner(model, loss_for(document, task, dataset, None), None, settings), dataset, batching, task)
+    if not math.isfinite(metrics["loss"]):
+        raise NonFiniteError(f"The loss is {metrics['loss']}. Look for very large values in {dataset.name}.")
+    return metrics, [*(document.cautions if document.pretrained else ()), *reader.notes], task.doubts(metrics)
+
+
+def evaluate(
+    model: Model | Source,
+    data: PathLike,
+    *,
+    text: Names | None = None,
+    label: Names | None = None,
+    encoding: str | None = None,
+    batch_size: int | None = None,
+    device: str = "cpu",
+    threads: int | None = None,
+) -> Metrics:
+    """What `benday evaluate --json` prints: the task's metrics, by the keys of `finetune`'s `"validation"`."""
+    model = model if isinstance(model, Model) else load(model)
+    metrics, notes, _ = scored(
+        model, data, batch_size, Machine(device, threads), text=text, label=label, encoding=encoding
+    )
+    for note in notes:
+        warnings.warn(note, stacklevel=2)
+    return metrics

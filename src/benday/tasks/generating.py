@@ -1,0 +1,101 @@
+"""Writing text after a user's prompts."""
+
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from benday.api.generation.sampling import Sampling
+from benday.api.machine import Machine
+from benday.base.errors import InputError
+from benday.base.files import PathLike
+from benday.data.chats import Message
+from benday.formats.onnx.reading import Source
+from benday.models.loading import load_to_generate
+from benday.models.model import Model, document_of
+from benday.tasks.answering import Answerer
+from benday.tasks.description import Description, text_settings
+
+USUAL_NEW_TOKENS = 256
+Prompt = str | Sequence[Message]
+
+
+class _Encoded(NamedTuple):
+    ids: list[int]
+    continued: list[int]  # the same, if the answer goes on with the prompt's own text
+
+
+class Generation:
+    """A model, and how its tokens are chosen."""
+
+    def __init__(self, model: Model | Source, sampling: Sampling, tokenizer: PathLike | None, machine: Machine) -> None:
+        document = document_of(model if isinstance(model, Model) else load_to_generate(model))
+        text = text_settings(document, Description.of(document).text, tokenizer, None, USUAL_NEW_TOKENS)
+        self._answerer, self._sampling = Answerer(document, text, machine, tokenizer=tokenizer), sampling
+        self.notes = self._answerer.generator.rules.notes(samples=sampling.temperature > 0)
+        self.notes += document.cautions if document.pretrained else []
+
+    def _encoded(self, prompt: Prompt) -> _Encoded:
+        answerer, tokenizer = self._answerer, self._answerer.tokenizer
+        if isinstance(prompt, str) and not answerer.is_chat:
+            ids = [*tokenizer.frame.before, *tokenizer.ids_of([prompt])[0], *tokenizer.frame.after]
+            begin = answerer.generator.rules.begin
+            ids = ids or ([] if begin is None else [begin])
+            return _Encoded(ids, [] if answerer.generator.scorer.has_encoder else ids)
+        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        is_list = isinstance(messages, Sequence) and len(messages) > 0
+        if not is_list or not all(isinstance(each, Mapping) and {"role", "content"} <= set(each) for each in messages):
+            raise InputError(
+                f"A prompt is {prompt!r:.80}. Give a string, or a list of messages that each have a role and content."
+            )
+        if not answerer.template:
+            raise InputError("The model's tokenizer has no chat template, which messages need. Give plain text.")
+        return _Encoded(tokenizer.ids_of([answerer.template.render(messages, awaits_answer=True)])[0], [])
+
+    def _note_lack_of_positions(self, count: int) -> None:
+        longest = self._answerer.generator.scorer.longest
+        subject = "The text stops" if count == 1 else f"{count:,} texts stop"
+        self.notes += [f"{subject} early, since the model has positions for only {longest:,} tokens."] if count else []
+
+    def texts(self, prompts: Iterable[Prompt], max_new_tokens: int) -> list[str]:
+        rows = list(map(self._encoded, prompts))
+        answers = self._answerer.ids([each.ids for each in rows], max_new_tokens, self._sampling)
+        self._note_lack_of_positions(
+            sum(len(each) < max_new_tokens and each[-1] not in self._answerer.ends for each in answers)
+        )
+        return [self._answerer.text_of(answer, row.continued) for row, answer in zip(rows, answers, strict=True)]
+
+    def stream(self, prompt: Prompt, max_new_tokens: int) -> Iterator[str]:
+        answerer, row, answer = self._answerer, self._encoded(prompt), list[int]()
+
+        def tokens() -> Iterator[int]:
+            for _, token in answerer.generator.tokens([row.ids], max_new_tokens, self._sampling, answerer.ends):
+                answer.append(token)
+                yield token
+
+        yield from answerer.pieces(tokens(), row.continued)
+        if answer[-1] not in answerer.ends:
+            self._note_lack_of_positions(len(answer) < max_new_tokens)
+            self.notes += [f"The text stops at --max-new-tokens {max_new_tokens}."] * (len(answer) == max_new_tokens)
+
+
+def generate(
+    model: Model | Source,
+    prompts: str | Iterable[Prompt],
+    *,
+    max_new_tokens: int = USUAL_NEW_TOKENS,
+    temperature: float = 0,
+    top_p: float = 1,
+    seed: int = 0,
+    device: str = "cpu",
+    threads: int | None = None,
+) -> list[str]:
+    """The new text after each prompt, which is a string or a list of messages. A temperature of 0 is greedy."""
+    if not isinstance(prompts, Iterable) or isinstance(prompts, Mapping | bytes):
+        raise InputError(f"prompts is {prompts!r:.80}. Give a list of strings, or of lists of messages.")
+    listed: list[Any] = [prompts] if isinstance(prompts, str) else list(prompts)
+    is_one_chat = bool(listed) and all(isinstance(each, Mapping) for each in listed)
+    generation = Generation(model, Sampling(temperature, top_p, seed), None, Machine(device, threads))
+    texts = generation.texts([listed] if is_one_chat else listed, max_new_tokens)
+    for note in generation.notes:
+        warnings.warn(note, stacklevel=2)
+    return texts

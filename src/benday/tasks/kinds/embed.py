@@ -1,0 +1,137 @@
+"""A vector for each text, near those of the texts that belong with it."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+
+from benday.api.learner import Learner
+from benday.base.errors import InputError, ModelError
+from benday.data.batching import Batching
+from benday.data.cells import numbers
+from benday.data.companions import require_plain_text
+from benday.data.dataset import Dataset
+from benday.data.groups import MEMBERS, GroupDataset
+from benday.data.tables import Wanted
+from benday.data.texts import TextDataset
+from benday.formats.onnx.document import Document
+from benday.ir.network import Signature
+from benday.ir.types import FLOAT32, Array
+from benday.tasks.heads import Headed
+from benday.tasks.metrics import Metrics, pearson, spearman
+from benday.tasks.pooling import EMBEDDING, with_embedding
+from benday.tasks.reading.reader import Reader
+from benday.tasks.reading.texts import single_texts
+from benday.tasks.task import Columns, Defaults, Scored, Task
+from benday.training.losses import Loss
+from benday.training.similarity import InBatchNegatives, RankedCosines
+
+FIRSTS, SECONDS = ("anchor", "query", "sentence1", "text"), ("positive", "sentence2", "text_pair")
+NEGATIVE, SCORE = Wanted(("negative",)), Wanted(("score", "label"), "--label")
+ANCHORS_AT_ONCE = 256
+
+
+class Embed(Task):
+    name = "embed"
+    losses = ("similarity",)
+    reads_own_files = True
+    predicts_amounts = True
+
+    _size = 0  # the texts of a row
+    _has_scores = False
+
+    def examples(self, reader: Reader, path: Path, with_labels: bool) -> Dataset:
+        if not with_labels:
+            return single_texts(reader, path)
+        if len(reader.texts_named) == 1 or len(reader.labels_named) > 1:
+            raise InputError("For embed, --text names the anchors and again their positives, and --label one score.")
+        wanted = [Wanted((each,), "--text") for each in reader.texts_named] or [
+            Wanted(each, "--text") for each in (FIRSTS, SECONDS)
+        ]
+        table, score = (
+            reader.table(path, wanted, True),
+            Wanted(tuple(reader.labels_named), "--label") if reader.label else SCORE,
+        )
+        places = [*map(table.find, wanted), *NEGATIVE.places(table.header)[:1]]
+        scores = [table.find(score)] if reader.label or score.places(table.header) else []
+        for name in (each for each in table.header if re.fullmatch(r"(?i)negatives|negative[_ ]?\d+", each)):
+            raise InputError(
+                f"{table.name} has the column {name!r}. Give each negative a row, in the column 'negative'."
+            )
+        form = len(places), bool(scores)
+        if form == (3, True) or (self.is_settled and self._size and form != (self._size, self._has_scores)):
+            raise InputError(
+                f"{table.name} must have two texts with a score, or an anchor, a positive and perhaps a negative, "
+                "in all files alike."
+            )
+        (self._size, self._has_scores), self.is_settled = form, True
+        reader.note_unread(table, [*places, *scores])
+        distinct: dict[str, int] = {}
+        for place in places:
+            require_plain_text(table, place)
+        members = np.array(
+            [[distinct.setdefault(each, len(distinct)) for each in table.column(place)] for place in places]
+        ).T
+        texts = reader.tokens(table.name, reader.rows(list(distinct), with_labels), {}, with_labels)
+        labels = {"labels": numbers(table, scores, FLOAT32).ravel()} if scores else {}
+        if labels and not np.ptp(labels["labels"]):
+            raise InputError(f"Every row of {table.name} has the same score. Leave that column out, or choose another.")
+        assert isinstance(texts, TextDataset)
+        return GroupDataset(table.name, {MEMBERS: members, **labels}, texts)
+
+    def labels_in_arrays(self, dataset: Dataset, document: Document) -> Array:
+        raise InputError(f"The task embed reads a table of texts, and {dataset.name} has arrays. Save it as CSV.")
+
+    def with_head(self, document: Document, sample: Mapping[str, Array], training: Dataset, seed: int) -> Headed:
+        if Batching.choose(document.inputs, None).is_fixed:
+            raise ModelError("The task embed needs a model whose batch size is free. Export it so.")
+        return Headed(with_embedding(document), EMBEDDING, [])
+
+    def loss(self, kind: str, training: Dataset) -> Loss:
+        return (RankedCosines if self._has_scores else InBatchNegatives)(self.description.output)
+
+    def defaults(self, training: Dataset) -> Defaults:
+        return Defaults(32, 5e-5, 40, 5)
+
+    def check(self, learner: Learner, inputs: Mapping[str, Signature], dataset: Dataset, batching: Batching) -> None:
+        if learner.recipe.micro_batches > 1 or batching.size < 2 * learner.recipe.ranks:
+            raise InputError(
+                "The task embed compares the rows of a batch, so it needs two or more, and no --micro-batches. "
+                "To save memory, give --memory-limit."
+            )
+
+    def observed(self, scores: Array, batch: Mapping[str, Array]) -> Array:
+        unit = scores / np.maximum(np.linalg.norm(scores, axis=1, keepdims=True), 1e-12)
+        return np.hstack([each.reshape(len(batch["labels"]), -1) for each in (batch["labels"].astype(float), unit)])
+
+    def metrics(self, held_out: Metrics, observed: Array) -> Metrics:
+        """Each anchor looks for a positive of its own among all the distinct positives and negatives."""
+        if self._has_scores:
+            first, second = np.hsplit(observed[:, 1:], 2)
+            return {each.__name__: each((first * second).sum(1), observed[:, 0]) for each in (spearman, pearson)}
+        members, vectors = observed[:, : self._size], observed[:, self._size :].reshape(len(observed), self._size, -1)
+        numbers, places = np.unique(members[:, 1:], return_index=True)
+        candidates, ranks = vectors[:, 1:].reshape(-1, vectors.shape[-1])[places], []
+        for start in range(0, len(members), ANCHORS_AT_ONCE):
+            for row, cosines in enumerate(vectors[start : start + ANCHORS_AT_ONCE, 0] @ candidates.T, start):
+                is_right = np.isin(numbers, members[members[:, 0] == members[row, 0], 1])
+                is_wrong = ~is_right & (numbers != members[row, 0])
+                ranks.append(1 + np.count_nonzero(cosines[is_wrong] >= cosines[is_right].max()))
+        chance = {"recall_at_1": 1 / len(numbers), "mrr": float(np.mean(1 / np.arange(1, len(numbers) + 1)))}
+        return {
+            "recall_at_1": float(np.mean(np.equal(ranks, 1))),
+            "mrr": float(np.mean(np.divide(1, ranks))),
+            "baseline": chance,
+        }
+
+    def shortfall(self, metrics: Metrics) -> float:
+        return -float(metrics["spearman" if self._has_scores else "mrr"] or 0)
+
+    def doubts(self, metrics: Metrics) -> list[str]:
+        is_better = -self.shortfall(metrics) > metrics.get("baseline", {}).get("mrr", 0)
+        return [] if is_better else ["The model does no better than chance."]
+
+    def predictions(self, dataset: Dataset, scored: Scored) -> Columns:
+        rows, vectors = zip(*scored, strict=True)
+        return {"embeddings": np.concatenate(vectors)[np.argsort(np.concatenate(rows))].tolist()}

@@ -1,0 +1,162 @@
+"""A text for each text, from an encoder and a decoder."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import cast
+
+import numpy as np
+
+from benday.api.generation.rules import Rules
+from benday.api.learner import Learner
+from benday.base.errors import InputError, ModelError
+from benday.data.companions import require_plain_text
+from benday.data.dataset import Dataset
+from benday.data.feeding import Feeder
+from benday.data.packing import PackedRows
+from benday.data.tables import Table, Wanted
+from benday.data.targets import DECODER_IDS, DECODER_MASK, REFERENCES, TARGETS, TargetDataset
+from benday.data.texts import TOKENS, TextDataset
+from benday.formats.onnx.document import Document
+from benday.ir.network import Signature
+from benday.ir.types import INT64, Array
+from benday.models.pretrained.building import class_for
+from benday.tasks.answering import Answerer, generation_settings
+from benday.tasks.checkpoint_heads import with_language_head
+from benday.tasks.description import tuned_columns
+from benday.tasks.heads import Ending, Headed
+from benday.tasks.language import LanguageTask
+from benday.tasks.metrics import Metrics
+from benday.tasks.reading.reader import Reader
+from benday.tasks.reading.texts import is_table, read_plain_text
+from benday.tasks.task import Defaults
+from benday.tasks.text_metrics import text_metrics
+from benday.tasks.validation import of_all_ranks, share_of
+
+SOURCES = ("source", "input", "text", "prompt", "src")
+TARGET_NAMES = ("target", "output", "summary", "translation", "completion", "tgt")
+#: An answer that is scored is cut at so many times the tokens of the longest target, since one that rambles is slow.
+MOST_RAMBLING = 2
+
+
+def _decoder_inputs(document: Document) -> dict[str, Signature]:
+    if document.pretrained and class_for(document.pretrained.config, "translation"):
+        return {DECODER_IDS: Signature(INT64, None)}  # as its head for this task will have
+    if DECODER_IDS not in document.inputs:
+        raise ModelError(
+            f"The task seq2seq needs an encoder and a decoder in one model, which takes {DECODER_IDS}, such as T5's or "
+            "BART's checkpoint. For a decoder alone, give --task chat --text source --label target."
+        )
+    return {name: each for name, each in document.inputs.items() if name in (DECODER_IDS, DECODER_MASK)}
+
+
+class SequenceToSequence(LanguageTask):
+    name = "seq2seq"
+    checkpoint_head = "translation"
+    reads_own_files = True
+    writes_text = True
+    scores_tokens = False
+    usual_length = 256
+
+    def examples(self, reader: Reader, path: Path, with_labels: bool) -> Dataset:
+        if len(reader.texts_named) > 1 or len(reader.labels_named) > 1:
+            raise InputError("For seq2seq, --text names the column of sources and --label of targets. Give each once.")
+        document, decoder = reader.document, _decoder_inputs(reader.document)
+        reader.feeder = Feeder({name: each for name, each in document.inputs.items() if name not in decoder})
+        tuned = tuned_columns(document, self.description.text) or []
+        source = Wanted(tuple(reader.texts_named) or (*tuned[:1], *SOURCES), "--text")
+        if not with_labels and not is_table(reader, path, with_labels, source):
+            return read_plain_text(reader, path, with_labels)
+        earlier = self.description.label_columns
+        target = Wanted(tuple(reader.labels_named) or (*earlier[:1], *TARGET_NAMES), "--label")
+        table = reader.table(path, [source, target][: 1 + with_labels], with_labels)
+        require_plain_text(table, first := table.find(source))
+        rows = reader.rows(table.column(first, may_be_empty=not with_labels), with_labels)
+        if not with_labels:
+            return reader.tokens(table.name, rows, {}, with_labels)
+        require_plain_text(table, second := table.find(target))
+        reader.note_unread(table, [first, second])
+        settings = reader.settings()
+        settings.column, settings.second_column = table.header[first], None
+        self.description.label_columns = [table.header[second]]
+        sources = cast(TextDataset, reader.tokens(table.name, rows, {}, with_labels))
+        targets = PackedRows.of(self._targets(reader, table, second, decoder[DECODER_IDS]))
+        reader.require_known(targets)
+        references = PackedRows.of(np.frombuffer(each.encode(), np.uint8) for each in table.column(second))
+        arrays = sources.arrays | {TARGETS: cast(Array, targets), REFERENCES: cast(Array, references)}
+        start = self._start(reader, int(targets.lengths.min()))
+        return TargetDataset(table.name, arrays, sources.feeder, settings, None, start=start, decoder=decoder)
+
+    @staticmethod
+    def _targets(reader: Reader, table: Table, place: int, decoder_ids: Signature) -> Iterator[Array]:
+        settings, fixed, cut, unspelled = reader.settings(), (decoder_ids.shape or "??")[1], 0, []
+        longest, specials = fixed if isinstance(fixed, int) else settings.max_length, set(settings.special_ids)
+        named: Sequence[int | None] = Rules(generation_settings(reader.document)).ends or [settings.special("end")]
+        if not (ends := [each for each in named if each is not None]):
+            raise ModelError("The model has no token that ends a text. Put eos_token_id in its generation_config.json.")
+        before, after = settings.frame.before, settings.frame.after
+        after = after if after and after[-1] in ends else [*after, ends[0]]
+        room = max(longest - len(before) - len(after), 1)
+        for line, ids in zip(table.lines, settings.each_ids_of(table.column(place)), strict=True):
+            cut += len(ids) > room
+            unspelled += [] if specials.isdisjoint(ids) else [line]
+            yield np.array([*before, *ids[:room], *after], np.int32)
+        reader.note_cut(cut, len(table), "targets")
+        if unspelled:
+            reader.notes.append(
+                f"{len(unspelled):,} targets of {table.name}, as on line {unspelled[0]}, have characters that the "
+                "tokenizer lacks, or its special tokens. The model's text will be without those."
+            )
+
+    @staticmethod
+    def _start(reader: Reader, shortest: int) -> int:
+        settings, rules = reader.settings(), Rules(generation_settings(reader.document))
+        if (start := settings.specials.get("start", rules.start)) is None:
+            raise ModelError("The model's settings have no decoder_start_token_id. Put it in generation_config.json.")
+        settings.specials["start"] = start
+        if rules.fewest_tokens > shortest and not reader.is_settled:
+            reader.notes.append(
+                f"The model's generation settings let no text end before {rules.fewest_tokens} tokens, and some "
+                "targets do. Take min_length out of its generation_config.json."
+            )
+        return start
+
+    def labels_in_arrays(self, dataset: Dataset, document: Document) -> Array:
+        raise InputError(f"The task seq2seq reads a table of texts, and {dataset.name} has arrays. Leave out --task.")
+
+    def with_head(self, document: Document, sample: Mapping[str, Array], training: Dataset, seed: int) -> Headed:
+        if not isinstance(training, TargetDataset):
+            self.labels_in_arrays(training, document)
+        if document.pretrained:
+            return with_language_head(document, self.checkpoint_head, seed)
+        ending = Ending(document, sample)
+        if ending.is_features or ending.types[ending.scores].shape[:-1] != sample["labels"].shape:
+            raise ModelError("The task seq2seq needs logits for each token of the target. Export the model with them.")
+        return Headed(document, ending.scores, [])
+
+    def defaults(self, training: Dataset) -> Defaults:
+        return Defaults(16, 3e-4, 300, 10)
+
+    def metrics_of_answers(self, learner: Learner, dataset: Dataset) -> Metrics:
+        """The baseline is the better of repeating the source, and of always giving the commonest target."""
+        assert isinstance(dataset, TargetDataset) and dataset.settings is not None
+        exporter, sources, references = learner.exporter, dataset.arrays[TOKENS], dataset.references
+        most = MOST_RAMBLING * int(cast(PackedRows, dataset.arrays[TARGETS]).lengths.max())
+        learner.engine.give_back_arena()
+        with learner.together():
+            answerer = Answerer(exporter.document, dataset.settings, learner.machine, exporter.array_of)
+            rows = share_of(np.arange(len(dataset)), learner).tolist()
+            own = dict(zip(rows, answerer.texts([sources[row].tolist() for row in rows], most), strict=True))
+        answers = {row: answer for each in of_all_ranks(own, learner) for row, answer in each.items()}
+        repeated = [answerer.tokenizer.text_of(each.tolist()) for each in sources]
+        constant = [Counter(references).most_common(1)[0][0]] * len(references)
+        plain = [text_metrics(each, references) for each in (repeated, constant)]
+        found = text_metrics([answers[row] for row in range(len(dataset))], references)
+        return found | {"baseline": {key: max(each[key] for each in plain) for key in found}}
+
+    def shortfall(self, metrics: Metrics) -> float:
+        return -float(metrics["chrf"])
+
+    def doubts(self, metrics: Metrics) -> list[str]:
+        is_better = any(metrics[key] > value for key, value in metrics["baseline"].items())
+        return [] if is_better else ["The model does no better than repeating the source, or one target for all."]

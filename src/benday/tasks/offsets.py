@@ -1,0 +1,43 @@
+"""Moving a head's bias in favour of rare classes.
+
+A model soon knows its few rare rows by heart. From then on their weights in the loss do nothing, and it ranks new rows
+well but seldom calls one rare. Only held-out rows show by how much.
+"""
+
+import numpy as np
+
+from benday.formats.onnx.document import Document
+from benday.ir.types import Array
+from benday.tasks.heads import PASSING
+from benday.tasks.task import probabilities
+
+LARGEST_FACTOR, HALVINGS = 16.0, 40
+
+
+def closing_bias(document: Document, output: str, width: int) -> str | None:
+    """The parameter that is added to the scores last, and does nothing else."""
+    producers = {name: node for node in document.nodes for name in node.outputs}
+    while (node := producers.get(output)) and node.op_type in PASSING:
+        output = node.inputs[0]
+    is_gemm = node and node.op_type == "Gemm" and node.attribute("beta", 1) == 1
+    terms = node.inputs[2:] if node and is_gemm else node.inputs if node and node.op_type == "Add" else ()
+    for name in set(terms).intersection(document.parameter_names):
+        if document.arrays[name].size == width and sum(name in each.inputs for each in document.all_nodes) == 1:
+            return str(name)
+    return None
+
+
+def balancing_offsets(scores: Array, labels: Array, weights: Array) -> Array:
+    """The multiple of log `weights` whose addition gives the least cross-entropy, with all classes counting alike.
+
+    It is a single number, so a few rows suffice to fit it, and their own figures gain little from it.
+    """
+    direction, shares = np.log(weights / weights.min()), 1 / np.bincount(labels)[labels]
+    if not np.ptp(direction[labels]):
+        return np.zeros(len(direction))
+    low, high = -LARGEST_FACTOR, LARGEST_FACTOR
+    for _ in range(HALVINGS):
+        middle = (low + high) / 2
+        slope = shares @ (probabilities(scores + middle * direction) @ direction - direction[labels])
+        low, high = (low, middle) if slope > 0 else (middle, high)
+    return np.asarray(low * direction)

@@ -1,0 +1,82 @@
+"""Makes a model that names its own classes, as skl2onnx's do, ready to be tuned."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from benday.base.names import fresh_name
+from benday.formats.onnx.document import Document
+from benday.formats.onnx.editing import insert_nodes, set_outputs
+from benday.formats.onnx.nodes import FileNode, NewNode
+from benday.ir.network import Signature
+from benday.ir.types import FLOAT32, Array, DType, is_float
+from benday.models.labels import Classifier
+
+SMALLEST_PROBABILITY = 1e-30
+
+
+def ready_own_classifier(document: Document, classifier: Classifier, labels: list[str]) -> list[str]:
+    """Edits the document for the classes of the data, and returns notes on that."""
+    dtype = next((each.dtype for each in document.arrays.values() if is_float(each.dtype)), FLOAT32)
+    _end_in_softmax(document, classifier.scores, dtype)
+    if labels == classifier.labels:
+        return []
+    # The file would go on naming the old classes.
+    set_outputs(document, {classifier.scores: Signature(dtype, (None, len(classifier.labels)))})
+    document.prune()
+    return [
+        f"The model's own classes ({', '.join(classifier.labels):.80}) are not the data's, so its label output is gone."
+    ]
+
+
+def _end_in_softmax(document: Document, scores: str, dtype: DType) -> None:
+    """Losses take logits. Probabilities that are made in another way get the same values from a Softmax."""
+    producers = {name: node for node in document.nodes for name in node.outputs}
+    while (node := producers.get(scores)) and node.op_type in ("Identity", "Cast"):
+        scores = node.inputs[0]
+    if node is None or not _gives_probabilities(document, node, producers):
+        return
+    taken, nodes = document.all_tensor_names, []
+
+    def add(op_type: str, *inputs: str, value: Array | None = None) -> str:
+        nodes.append(NewNode(op_type, inputs, fresh_name(f"{scores}/{op_type}", taken), value))
+        return nodes[-1].output
+
+    source = producers.get(node.inputs[-1])
+    if node.op_type == "Normalizer" and source and source.op_type == "Softmax":
+        logits = source.inputs[0]
+    elif node.op_type == "Concat" and source and source.op_type == "Sigmoid":
+        logits = add("Mul", source.inputs[0], add("Constant", value=np.arange(2, dtype=dtype)))
+    elif dtype == FLOAT32 and (exponent := _exponent_behind(node, producers)):
+        logits = add("Neg", add("Softplus", exponent))
+    else:
+        logits = ""
+    node.set_output(0, former := fresh_name(f"{scores}/former", taken))
+    logits = logits or add("Log", add("Add", former, add("Constant", value=np.array(SMALLEST_PROBABILITY, dtype))))
+    insert_nodes(document, {former: [*nodes, NewNode("Softmax", [logits], scores)]})
+    document.prune()
+
+
+def _exponent_behind(node: FileNode, producers: Mapping[str, FileNode]) -> str | None:
+    """The u where the shares are those of 1 / (1 + exp(u)), whose gradient overflows as it is written."""
+    name = node.inputs[0]
+    for op_type in ("Add", "Reciprocal", "Add", "Exp"):
+        if (step := producers.get(name)) is None or step.op_type != op_type:
+            return None
+        name = step.inputs[0]
+    return name
+
+
+def _gives_probabilities(document: Document, node: FileNode, producers: Mapping[str, FileNode]) -> bool:
+    """Shares of a row's sum, or one probability after its complement."""
+    if node.op_type == "Normalizer":
+        source = producers.get(node.inputs[0])
+        return node.attribute("norm") == "L1" and source is not None and source.op_type in ("Softmax", "Sigmoid")
+    if node.op_type == "Concat":
+        first = producers.get(node.inputs[0])
+        if first is None or first.op_type != "Sub" or first.inputs[1:] != node.inputs[1:]:
+            return False
+        return bool(np.all(document.arrays.get(first.inputs[0], 0) == 1))
+    divisor = producers.get(node.inputs[1]) if node.op_type == "Div" else None
+    divisor = producers.get(divisor.inputs[0]) if divisor and divisor.op_type == "Add" else divisor
+    return divisor is not None and divisor.op_type == "ReduceSum"

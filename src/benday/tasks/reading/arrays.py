@@ -1,0 +1,50 @@
+"""A .npz file, with an array for each input."""
+
+import math
+from pathlib import Path
+
+from benday.base.errors import InputError
+from benday.data.dataset import Dataset, read_dataset
+from benday.data.feeding import Feeder, takes_text
+from benday.data.texts import TextDataset
+from benday.ir.types import Array
+from benday.tasks.reading.reader import Reader
+
+
+def _looks_padded(ids: Array) -> bool:
+    """Whether a row starts or ends with one token twice."""
+    return ids.ndim == 2 and ids.shape[1] > 1 and bool((ids[:, [0, -1]] == ids[:, [1, -2]]).any())
+
+
+def read_arrays(reader: Reader, path: Path, with_labels: bool) -> Dataset:
+    dataset = read_dataset(path, reader.document.inputs, ["labels"] * with_labels, reader.notes)
+    if with_labels:
+        _require_like_first(reader, dataset)
+    if with_labels and not reader.task.name:
+        return dataset
+    if with_labels and ("labels" in dataset.arrays or not reader.task.is_of_language):
+        dataset.arrays["labels"] = reader.task.labels_in_arrays(dataset, reader.document)
+    if not takes_text(reader.document.inputs) or (feeder := Feeder(reader.document.inputs)).ids not in dataset.arrays:
+        return dataset
+    mask, ids = feeder.named("mask"), dataset.arrays[feeder.ids]
+    if mask and mask not in dataset.arrays and _looks_padded(ids):
+        reader.notes.append(f"{dataset.name} has no {mask!r}, so any padding counts as text. If it has some, add that.")
+    labeller = reader.task.labeller(reader.settings) if with_labels and "labels" not in dataset.arrays else None
+    return TextDataset(dataset.name, dataset.arrays, feeder, reader.settings() if reader.tokenizer else None, labeller)
+
+
+def _require_like_first(reader: Reader, dataset: Dataset) -> None:
+    """Held-out arrays are first fed after a whole epoch."""
+    sizes = {name: math.prod(array.shape[1:]) for name, array in dataset.arrays.items()}
+    first = reader.row_sizes = reader.row_sizes or sizes
+    shapes = ((each.shape or "??")[1:] for each in reader.document.inputs.values())
+    is_open = any(not isinstance(extent, int) for shape in shapes for extent in shape)
+    is_by_row = reader.task.name and not reader.task.is_of_language
+    for name, size in first.items():
+        if name not in sizes and not reader.task.name:
+            raise InputError(f"{dataset.name} has no array {name!r}, which the training data has. Add it.")
+        if sizes.get(name, size) != size and (not is_open or (name == "labels" and is_by_row)):
+            raise InputError(
+                f"{name!r} has rows of size {sizes[name]} in {dataset.name}, and of {size} in the training "
+                "data. Save both in the same way."
+            )

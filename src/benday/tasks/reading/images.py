@@ -1,0 +1,68 @@
+"""Images: a folder for each class, or a table of their paths."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+
+from benday.base.errors import InputError
+from benday.data.cells import is_number
+from benday.data.dataset import Dataset
+from benday.data.folders import find_images, image_suffixes, listed_images
+from benday.data.image_rows import PATHS, ImageDataset
+from benday.data.tables import Table, Wanted
+from benday.ir.types import Array
+from benday.tasks.catalog import all_tasks
+from benday.tasks.description import image_settings
+from benday.tasks.reading.reader import Reader
+
+PATH_COLUMNS = re.compile(r"(?i)((image|img|photo)[ _]?)?(file[ _]?)?(path|name|file)|image|img|photo")
+
+
+def _dataset(reader: Reader, name: str, images: list[Path]) -> ImageDataset:
+    if not reader.description.image or (reader.image_size and not reader.is_settled):
+        reader.description.image = image_settings(reader.document, reader.image_size)
+    reader.notes += reader.description.image.survey(images)
+    return ImageDataset(name, {PATHS: np.fromiter(images, object, len(images))}, reader.description.image)
+
+
+def read_images(reader: Reader, path: Path, with_labels: bool) -> Dataset:
+    """A folder or, without labels, one image."""
+    suited = next(name for name, task in all_tasks().items() if task.reads_folders)
+    if with_labels and not reader.task.name:
+        reader.choose(suited)
+    if reader.task.is_of_language or (with_labels and not reader.task.reads_folders):
+        raise InputError(
+            f"{str(path)!r} is a folder, which is read as images for --task {suited}. Give a file, such as a table of "
+            "their paths and labels."
+        )
+    reader.description.image = reader.description.image or image_settings(reader.document, reader.image_size)
+    images = find_images(path, reader.notes) if path.is_dir() else [path]
+    dataset = _dataset(reader, repr(str(path)), images)
+    reader.shown = {"file": [each.relative_to(path if path.is_dir() else path.parent).as_posix() for each in images]}
+    if with_labels:
+        dataset.arrays["labels"] = reader.task.labels_in_folder(path, images, reader.document)
+    return dataset
+
+
+def paths_column(table: Table, labels: list[Wanted]) -> int | None:
+    """The one whose first cell ends like an image's name or, with none, the one that is called like it."""
+    taken = {place for each in labels for place in each.places(table.header)}
+    firsts = {place: next(filter(None, cells), "") for place, cells in enumerate(table.columns) if place not in taken}
+    words = {place: cell for place, cell in firsts.items() if cell and not is_number(cell)}
+    places = [place for place, cell in words.items() if Path(cell).suffix.lower() in image_suffixes()]
+    places = places or [place for place in words if PATH_COLUMNS.fullmatch(table.header[place])]
+    if len(places) > 1:
+        raise InputError(
+            f"{table.name} names images in the columns {[table.header[each] for each in places]!r:.200}, and the model "
+            "reads one for each row. Remove the others."
+        )
+    return places[0] if places else None
+
+
+def read_listed_images(reader: Reader, path: Path, table: Table, place: int, labels: dict[str, Array]) -> Dataset:
+    if labels:
+        reader.note_unread(table, [place, *map(table.find, reader.label_columns)])
+    dataset = _dataset(reader, table.name, listed_images(table, place, path.parent))
+    dataset.arrays |= labels
+    return dataset

@@ -1,0 +1,187 @@
+"""What reading any file needs: the options, and the preprocessing that the first file settles for later ones."""
+
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import islice
+from pathlib import Path
+from typing import Any, cast
+
+from benday.api.settings import Names
+from benday.base.errors import InputError, ModelError
+from benday.base.files import PathLike
+from benday.base.names import fresh_name
+from benday.data.cells import INDEX_COLUMNS
+from benday.data.columns import CELLS_PER_CHUNK
+from benday.data.dataset import Dataset
+from benday.data.decoding import read_text
+from benday.data.feeding import Feeder
+from benday.data.packing import PackedRows
+from benday.data.tables import Table, Wanted, read_table
+from benday.data.targets import DECODER_IDS
+from benday.data.texts import TOKEN_LABELS, TOKENS, TextDataset
+from benday.data.tokens import TextSettings
+from benday.formats.onnx.document import Document
+from benday.ir.types import Array
+from benday.tasks.catalog import all_tasks, task_of
+from benday.tasks.companions import default_prompt
+from benday.tasks.description import Description, text_settings, tuned_columns
+from benday.tasks.heads import embedding_table
+from benday.tasks.task import Task
+
+TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".jsonl", ".ndjson", ".json")
+LABELS = "label", "labels"
+
+
+def _distinct(given: Names | None, option: str) -> list[str]:
+    names = [given] if isinstance(given, str) else list(given or ())
+    if len({each.strip().casefold() for each in names}) < len(names):
+        raise InputError(f"{option} names a column twice, in {names}. Give each once.")
+    return list(filter(None, names))
+
+
+@dataclass
+class Reader:
+    document: Document
+    description: Description
+
+    text: Names | None = None
+    label: Names | None = None
+    tokenizer: PathLike | None = None
+    max_length: int | None = None
+    image_size: int | None = None
+    encoding: str | None = None
+    notes: list[str] = field(default_factory=list)
+    #: What identifies each row of the last file, to be written beside its prediction.
+    shown: dict[str, Sequence[Any]] = field(default_factory=dict)
+    is_settled: bool = False
+    task: Task = field(init=False)
+    feeder: Feeder | None = None  # if the task itself feeds some inputs
+    _has_read_text: bool = False
+    row_sizes: dict[str, int] = field(default_factory=dict)  # of the first .npz file
+
+    def __post_init__(self) -> None:
+        self.task = task_of(self.description)
+        self.texts_named, self.labels_named = _distinct(self.text, "--text"), _distinct(self.label, "--label")
+        if len(self.texts_named) > 2:
+            raise InputError(f"--text is given {len(self.texts_named)} times. Give one column, or two for a pair.")
+
+    def choose(self, name: str) -> None:
+        """For data that was given with no task."""
+        if self.is_settled:
+            raise InputError("Without a task, arrays are fed as they are. Validate on a .npz file too, or give --task.")
+
+        self.description.name = name
+        self.task = task_of(self.description)
+
+    def note_unused_options(self) -> None:
+        """After the last file."""
+        described, has_text = self.description, self._has_read_text
+        given = {
+            "--text": (self.text, has_text and described.text),
+            "--label": (self.label, has_text),
+            "--tokenizer": (self.tokenizer, described.text),
+            "--max-length": (self.max_length, described.text),
+            "--image-size": (self.image_size, described.image),
+            "--encoding": (self.encoding, has_text),
+        }
+        if unused := [option for option, (value, is_used) in given.items() if value and not is_used]:
+            self.notes.append(f"This data has no use for {' or '.join(unused)}.")
+
+    def settings(self) -> TextSettings:
+        stored = self.description.text
+        if not self.is_settled or not stored:
+            stored = text_settings(self.document, stored, self.tokenizer, self.max_length, self.task.usual_length)
+        self.description.text = stored
+        return stored
+
+    def content(self, path: Path) -> str:
+        self._has_read_text = True
+        return read_text(path, self.encoding, self.notes)
+
+    def table(self, path: Path, wanted: list[Wanted], with_labels: bool) -> Table:
+        table, self._has_read_text = read_table(path, wanted, self.encoding, self.notes, not with_labels), True
+        if not with_labels:
+            taken: set[str] = set()
+            self.shown = {
+                fresh_name(name, taken): cells for name, cells in zip(table.header, table.columns, strict=True)
+            }
+        return table
+
+    def note_unread(self, table: Table, places: Collection[int]) -> None:
+        others = (name for place, name in enumerate(table.header) if place not in places and any(table.columns[place]))
+        if unread := [name for name in others if name.lower() not in INDEX_COLUMNS]:
+            self.notes.append(f"Left out the columns {unread!r:.200} of {table.name}.")
+
+    def labelled_table(self, path: Path, wanted: list[Wanted], with_labels: bool) -> tuple[Table, dict[str, Array]]:
+        """The table, and its labels if the task has any."""
+        has_labels = with_labels and not self.task.is_of_language
+        table = self.table(path, [*wanted, *self.label_columns * has_labels], with_labels)
+        if not has_labels:
+            return table, {}
+        place, *more = places = list(map(table.find, self.label_columns))
+        if not self.is_settled:
+            is_usual = not more and table.header[place].casefold() in LABELS
+            self.description.label_columns = [] if is_usual else [table.header[each] for each in places]
+        if more and not self.task.name:
+            raise InputError("Several columns of labels may be flags or amounts. Give --task multi-label or regress.")
+        if more:
+            return table, {"labels": self.task.labels_in_columns(table, places, self.document)}
+        cells = table.column(place, may_be_empty=self.task.takes_sets)
+        if not self.task.name:
+            self.choose(next(name for name, task in all_tasks().items() if task.is_suggested_by(cells)))
+            listed = ", ".join(all_tasks())
+            self.notes.append(
+                f"Going by the labels, the task is {self.task.name}. Give --task to choose from {listed}."
+            )
+        return table, {"labels": self.task.labels_in_table(table, place, self.document)}
+
+    @property
+    def label_columns(self) -> list[Wanted]:
+        earlier = self.description.label_columns if self.is_settled else []
+        if self.labels_named or len(earlier) > 1:
+            return [Wanted((each,), "--label") for each in self.labels_named or earlier]
+        return [Wanted((*earlier, *LABELS), self._naming("--label"))]
+
+    def _naming(self, option: str) -> str:
+        return option if self.task.name or self.is_settled else f"{option}, give --task for another kind of data"
+
+    @property
+    def text_column(self) -> Wanted:
+        earlier = (tuned_columns(self.document, self.description.text) or [])[:1]
+        return Wanted(tuple(self.texts_named[:1]) or (*earlier, "text", "texts", "sentence1"), self._naming("--text"))
+
+    def note_cut(self, cut: int, rows: int, kind: str) -> None:
+        if cut:
+            length = self.settings().max_length
+            self.notes.append(f"Cut off {cut:,} of {rows:,} {kind} at {length} tokens (--max-length).")
+
+    def rows(self, texts: Sequence[str], with_labels: bool) -> Iterator[Array]:
+        settings, rest, cut = self.settings(), iter(texts), 0
+        prompt = default_prompt(self.document) if self.task.name in (None, "embed") else ""
+        while some := [prompt + each for each in islice(rest, CELLS_PER_CHUNK)]:
+            rows, count = self.task.token_rows(settings, some, with_labels)
+            cut += count
+            yield from rows
+        self.note_cut(cut, len(texts), "texts")
+
+    def tokens(self, name: str, given: Iterable[Array], labels: dict[str, Array], with_labels: bool) -> Dataset:
+        feeder, settings = self.feeder or Feeder(self.document.inputs), self.settings()
+        # An encoder-decoder's class for classifying makes its decoder's input itself.
+        if feeder.unknown and not (self.document.pretrained and with_labels and not self.task.is_of_language):
+            remedy = "--task seq2seq" if DECODER_IDS in feeder.unknown else "it a .npz file"
+            raise ModelError(f"The model takes {feeder.unknown}, which cannot be made from text. Give {remedy}.")
+        if not (rows := PackedRows.of(given)):
+            raise InputError(f"{name} holds no text. Check the file.")
+        self.require_known(rows)
+        labeller = self.task.labeller(lambda: settings) if with_labels else None
+        # A language task scores each token, and so needs no last one in a known place.
+        pads_left = settings.pads_left and not self.task.is_of_language and TOKEN_LABELS not in labels
+        return TextDataset(name, {TOKENS: cast(Array, rows), **labels}, feeder, settings, labeller, pads_left)
+
+    def require_known(self, rows: PackedRows) -> None:
+        table = embedding_table(self.document, Feeder(self.document.inputs).ids)
+        largest = int(rows.ids.max(initial=0))
+        if table and largest >= (size := len(self.document.arrays[table])):
+            raise InputError(
+                f"The tokenizer gives the id {largest}, and the model knows {size} tokens. Give its own tokenizer."
+            )

@@ -1,0 +1,103 @@
+"""Plain text, and tables with a text or a pair in each row."""
+
+import re
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+
+from benday.base.errors import InputError
+from benday.data.columns import CELLS_PER_CHUNK, Column
+from benday.data.companions import require_plain_text, require_whole_text
+from benday.data.dataset import Dataset
+from benday.data.feeding import takes_text
+from benday.data.tables import Table, Wanted, starts_as_table
+from benday.data.texts import FIRST_LENGTHS
+from benday.ir.types import INT32, Array
+from benday.tasks.catalog import all_tasks
+from benday.tasks.description import tuned_columns
+from benday.tasks.reading.reader import TABLE_SUFFIXES, Reader
+
+#: The column that makes a pair with each, where no option names any.
+PAIRS = {"text": "text_pair", "sentence1": "sentence2"}
+
+
+def is_table(reader: Reader, path: Path, with_labels: bool, column: Wanted | None = None) -> bool:
+    if path.suffix.lower() in TABLE_SUFFIXES or reader.text or reader.label:
+        return True
+    if not reader.task.is_of_language and (
+        (with_labels and reader.task.name) or not takes_text(reader.document.inputs)
+    ):
+        return True
+    return path.is_file() and starts_as_table(
+        path, column or reader.text_column, reader.encoding
+    )  # a pipe is read only once
+
+
+def single_texts(reader: Reader, path: Path) -> Dataset:
+    """For a task whose training data is in groups: a table's column, or a text on each line."""
+    if len(reader.texts_named) > 1:
+        raise InputError("This model reads each text by itreader. Give --text once.")
+    if not is_table(reader, path, with_labels=False):
+        return read_plain_text(reader, path, with_labels=False)
+    table = reader.table(path, [reader.text_column], with_labels=False)
+    require_plain_text(table, place := table.find(reader.text_column))
+    return reader.tokens(table.name, reader.rows(table.column(place, may_be_empty=True), False), {}, False)
+
+
+def read_plain_text(reader: Reader, path: Path, with_labels: bool) -> Dataset:
+    if with_labels and not reader.task.name:
+        suited = " or ".join(f"--task {name}" for name, task in all_tasks().items() if task.is_of_language)
+        raise InputError(f"{str(path)!r} is read as plain text. Give {suited}, or save a table as CSV.")
+    if len(tuned_columns(reader.document, reader.description.text) or ()) > 1 and not reader.task.is_of_language:
+        raise InputError(f"The model was tuned on pairs, and {str(path)!r} is read as plain text. Give a table.")
+    text = reader.content(path)
+    if with_labels:
+        return reader.tokens(repr(str(path)), reader.settings().blocks(text), {}, with_labels)
+    reader.shown = {"text": Column(filter(None, (line[0].strip() for line in re.finditer(".+", text))))}
+    return reader.tokens(repr(str(path)), reader.rows(reader.shown["text"], with_labels), {}, with_labels)
+
+
+def _second_text(reader: Reader, table: Table, first: str, may_change: bool) -> int | None:
+    """Its place, if the rows are pairs. They are as the model was tuned, unless that `may_change`."""
+    tuned = tuned_columns(reader.document, reader.description.text)
+    usual = () if reader.texts_named else (*(tuned or [])[1:], *filter(None, [PAIRS.get(first.casefold())]))
+    wanted = Wanted(tuple(reader.texts_named[1:]) or usual or ("text_pair",), "a second --text")
+    is_pair = len(reader.texts_named) > 1 or bool(usual and wanted.places(table.header))
+    if len(reader.texts_named) > 1 and (reader.task.is_of_language or (tuned and len(tuned) < 2 and not may_change)):
+        raise InputError("This task or model reads one text for each row. Give --text once.")
+    is_pair = is_pair if may_change or not tuned else len(tuned) > 1
+    return table.find(wanted) if is_pair and not reader.task.is_of_language else None
+
+
+def read_texts(reader: Reader, path: Path, with_labels: bool) -> Dataset:
+    wanted = reader.text_column
+    table, labels = reader.labelled_table(path, [wanted], with_labels)
+    place, is_labelled = table.find(wanted), not reader.task.is_of_language
+    second = _second_text(reader, table, table.header[place], may_change=with_labels and not reader.is_settled)
+    places = [place] if second is None else [place, second]
+    read = [*places, *(own for each in reader.label_columns * is_labelled for own in each.places(table.header))]
+    for each in places:
+        unread = require_whole_text(table, each, read, writes=with_labels and reader.task.is_of_language)
+    names = [table.header[each] for each in places]
+    if unread and with_labels:
+        subject = f"column {names[0]!r} is" if second is None else f"columns {names!r} are"
+        reader.notes.append(f"Only the {subject} read as text, and not {unread!r:.200}.")
+    settings = reader.settings()
+    settings.column, settings.second_column = (*names, None)[:2]
+    cells = [table.column(each, may_be_empty=not with_labels) for each in places]
+    if second is None:
+        return reader.tokens(table.name, reader.rows(cells[0], with_labels), labels, with_labels)
+    labels[FIRST_LENGTHS] = kept = np.zeros(len(table), INT32)
+    return reader.tokens(table.name, _pair_rows(reader, cells[0], cells[1], kept), labels, with_labels)
+
+
+def _pair_rows(reader: Reader, firsts: Sequence[str], seconds: Sequence[str], kept: Array) -> Iterator[Array]:
+    """It fills in `kept`."""
+    settings, sides, cut = reader.settings(), (iter(firsts), iter(seconds)), 0
+    for start in range(0, len(firsts), CELLS_PER_CHUNK):
+        rows, own, count = settings.pair_rows(*(list(islice(each, CELLS_PER_CHUNK)) for each in sides))
+        kept[start : start + len(own)], cut = own, cut + count
+        yield from rows
+    reader.note_cut(cut, len(firsts), "pairs")

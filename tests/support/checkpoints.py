@@ -1,0 +1,122 @@
+"""Tiny checkpoints whose weights follow from their names, and a short training of them.
+
+benchmarks/checkpoints.py gives transformers the same, and records its answers.
+"""
+
+import json
+import math
+import zlib
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+from safetensors.numpy import save_file
+
+import benday as bd
+
+RECORDED = Path(__file__).parent / "recorded" / "checkpoints.npz"
+ROWS, LENGTH, VOCABULARY, RATE, STEPS = 3, 12, 23, 0.03, 2
+
+
+def random_for(name):
+    return np.random.default_rng(zlib.crc32(name.encode()))
+
+
+def values_for(name, shape):
+    if name.endswith("num_batches_tracked"):
+        return np.zeros(shape, np.int64)
+    values = random_for(name).normal(size=shape)
+    if len(shape) > 1:
+        return (values / np.sqrt(np.prod(shape[1:]))).astype(np.float32)
+    return (values / 8 + (not name.endswith(("bias", "mean")))).astype(np.float32)
+
+
+def write_checkpoint(folder, config, shapes):
+    Path(folder).mkdir(exist_ok=True)
+    Path(folder, "config.json").write_text(json.dumps(config))
+    arrays = {name: values_for(name, shape) for name, shape in shapes.items()}
+    save_file(arrays, Path(folder, "model.safetensors"), {"format": "pt"})
+    return arrays
+
+
+def batch_for(config, inputs):
+    """Padded rows, each closed by an end token. The id of padding is a real token of the first too."""
+    random, padding = random_for("batch"), config.get("pad_token_id") or 0
+    lengths = np.array([LENGTH, 7, 9])
+    ids, mask = random.integers(3, VOCABULARY, (ROWS, LENGTH)), np.arange(LENGTH) < lengths[:, None]
+    ids[np.arange(ROWS), lengths - 1], ids[0, 3] = 2, padding
+    every = {
+        "input_ids": np.where(mask, ids, padding),
+        "attention_mask": mask.astype(np.int64),
+        "token_type_ids": random.integers(0, 2, ids.shape),
+        "decoder_input_ids": random.integers(0, VOCABULARY, (ROWS, 7)),
+        "pixel_values": random.normal(size=(ROWS, config.get("num_channels", 3), 44, 52)).astype(np.float32),
+    }
+    return {name: every[name] for name in inputs}
+
+
+def direction_for(batch, shape):
+    """The loss is the output's sum with these weights. They are zero at padding, where libraries differ."""
+    direction = random_for("direction").normal(size=shape).astype(np.float32) / np.prod(shape) ** 0.5
+    is_by_token = shape[:2] == (ROWS, LENGTH) and "attention_mask" in batch
+    return (direction * batch["attention_mask"][..., None] if is_by_token else direction).astype(np.float32)
+
+
+def main_output(model):
+    return "sentence_embedding" if "sentence_embedding" in model.outputs else next(iter(model.outputs))
+
+
+def trainer_for(model, direction, **options):
+    def loss(b):
+        return b.op.ReduceSum(b[main_output(model)] * direction, keepdims=0)
+
+    return bd.Trainer(model, loss, bd.SGD(lr=RATE), **options)
+
+
+def sketch(name, change):
+    """Two numbers that stand for a weight's change."""
+    return [np.linalg.norm(change), np.sum(change * random_for(f"sketch {name}").choice([-1, 1], change.shape))]
+
+
+@cache
+def recorded():
+    with np.load(RECORDED) as file:
+        cases = json.loads(file["cases"].tobytes())
+        return {
+            name: each | {key: file[f"{name} {key}"] for key in ("output", "changes")} for name, each in cases.items()
+        }
+
+
+def write_recorded(folder, name, **settings):
+    case = recorded()[name]
+    write_checkpoint(folder, case["config"] | settings, case["shapes"])
+    return folder
+
+
+def write_large(folder):
+    """Seven billion bfloat16 zeros in the shapes of Mistral 7B, as two sparse files whose data is not even aligned."""
+    width, inner, words = 4096, 14336, 32000
+    layer = {
+        f"self_attn.{role}_proj": (rows, width) for role, rows in {"q": width, "k": 1024, "v": 1024, "o": width}.items()
+    }
+    layer |= {"mlp.gate_proj": (inner, width), "mlp.up_proj": (inner, width), "mlp.down_proj": (width, inner)}
+    layer |= {"input_layernorm": (width,), "post_attention_layernorm": (width,)}
+    shapes = {f"model.layers.{n}.{name}": shape for n in range(32) for name, shape in layer.items()}
+    shapes |= {"model.embed_tokens": (words, width), "model.norm": (width,), "lm_head": (words, width)}
+    Path(folder).mkdir(exist_ok=True)
+    places = {f"{name}.weight": f"model-{number % 2}.safetensors" for number, name in enumerate(shapes)}
+    for shard in set(places.values()):
+        entries, end = {}, 0
+        for name in (name for name in places if places[name] == shard):
+            shape = shapes[name.removesuffix(".weight")]
+            entries[name] = {"dtype": "BF16", "shape": shape, "data_offsets": [end, end := end + 2 * math.prod(shape)]}
+        header = json.dumps(entries).encode()
+        header += b" " * (1 - len(header) % 2)
+        with Path(folder, shard).open("wb") as file:
+            file.write(len(header).to_bytes(8, "little") + header)
+            file.truncate(file.tell() + end)
+    Path(folder, "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
+    Path(folder, "config.json").write_text(
+        json.dumps({"model_type": "mistral", "architectures": ["MistralForCausalLM"]})
+    )
+    return folder

@@ -1,0 +1,92 @@
+"""A model on the card beside the same on the CPU, and its kernels under NVRTC."""
+
+import re
+from contextlib import contextmanager
+from dataclasses import replace
+from unittest import mock
+
+import numpy as np
+
+import benday as bd
+from benday.backends.cuda import backend, nvrtc
+from benday.backends.cuda.device import CudaDevice
+from benday.backends.cuda.unrolling import Unrolled
+from support.cuda import double
+from support.helpers import assert_close, weighted_sum
+
+ARCHITECTURES = ("sm_75", "sm_80", "sm_90")
+#: Of sm_75, which has the least.
+MOST_SHARED_BYTES, MOST_REGISTERS, MOST_BLOCKS = 64 << 10, 255, 2**31 - 1
+
+
+@contextmanager
+def loaded_images():
+    images, load = [], CudaDevice.load
+    with mock.patch.object(
+        CudaDevice, "load", lambda self, image, rest: images.append(image) or load(self, image, rest)
+    ):
+        yield images
+
+
+def in_both_orders(work):
+    """The results of `work`, which are the same to the bit whichever thread runs first. A card just runs it twice."""
+    state, found = double.install(), []
+    for is_reversed in (1, 0):
+        if state:
+            state.is_reversed = is_reversed
+        found.append(work())
+    for name, array in found[0].items():
+        assert np.array_equal(array, found[1][name], equal_nan=array.dtype.kind == "f"), f"{name} depends on the order"
+    return found[0]
+
+
+def assert_as_on_cpu(work, tolerance=2e-5):
+    """`work` takes a device, and gives arrays by name. Returns the images that it ran on the card."""
+    expected = work("cpu")
+    with loaded_images() as images:
+        found = in_both_orders(lambda: work("cuda"))
+    assert list(found) == list(expected) and images
+    for name, array in found.items():
+        is_narrow = array.dtype.name == "bfloat16"
+        assert_close(*(each.astype(np.float32) if is_narrow else each for each in (array, expected[name])), tolerance)
+    return images
+
+
+def with_gradients(model, batch, **options):
+    """As `work`: the outputs, and the gradients of the inputs for a random weighting of those."""
+    outputs, random = bd.Runner(model).run(batch), np.random.default_rng(2)
+    weights = {name: random.normal(size=each.shape) for name, each in outputs.items() if each.dtype.kind == "f"}
+    sources = [name for name, each in batch.items() if each.dtype.kind == "f"]
+
+    def work(device):
+        found = bd.Runner(model, device=device).run(batch)
+        if weights and sources:
+            gradients = bd.Trainer(model, weighted_sum(weights), device=device, **options).gradients(batch, sources)
+            found |= {f"grad:{name}": each for name, each in gradients.items()}
+        return found
+
+    return work
+
+
+@contextmanager
+def small_products_in_the_library():
+    """So that a test need not be large to reach cuBLASLt."""
+    target = replace(backend.TARGET, fewest_library_multiplies=1, shortest_library_side=2)
+    with mock.patch("benday.api.machine.CudaBackend", lambda *fields: backend.CudaBackend(*fields, target)):
+        yield
+
+
+_compiled = set()
+
+
+def assert_compiles(images, architectures=ARCHITECTURES):
+    """NVRTC takes each kernel with no warning, none spills a register, and every launch fits the smallest card."""
+    for image in images:
+        for call in Unrolled(image.commands.tolist(), [0] * image.base_count).calls:
+            assert 0 < call.blocks <= MOST_BLOCKS and call.words[0] <= MOST_SHARED_BYTES
+    for source, architecture in {(s, a) for each in images for s in each.sources for a in architectures} - _compiled:
+        code, log = double.compile_with_nvrtc(nvrtc.whole_text(source), architecture, ["--ptxas-options=-v"])
+        assert code.startswith(b"\x7fELF") and "warning" not in log, log + source
+        assert set(re.findall(r"(\d+) bytes spill", log)) == {"0"}, log + source
+        assert int(re.search(r"Used (\d+) registers", log)[1]) <= MOST_REGISTERS
+        _compiled.add((source, architecture))

@@ -1,0 +1,96 @@
+"""Builds the doubles, and puts them in the place of NVIDIA's libraries for the rest of this process."""
+
+import ctypes
+import os
+import subprocess
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+
+from cuda import pathfinder
+
+from benday.api.machine import Machine
+from benday.backends.cache import current_cache, digest_of
+from benday.backends.cuda import nvrtc
+from benday.backends.cuda.writer import KERNEL_NAME
+
+HERE = Path(__file__).parent
+#: Set by `make test-gpu`, under which the same tests run on the real thing.
+HAS_CARD = bool(os.environ.get("BENDAY_TEST_CARD"))
+KERNEL_FLAGS = [
+    *(
+        "-O1",
+        "-march=native",
+        "-ffp-contract=off",
+        "-fno-strict-aliasing",
+        "-fwrapv",
+        "-w",
+        "-nostdlib",
+        "-fno-exceptions",
+    ),
+    *("-fsanitize=alignment,bounds", "-fsanitize-undefined-trap-on-error", "-Wl,-Bsymbolic"),
+    *("-include", HERE / "device/host.h", "-I", HERE / "device"),
+]
+compile_with_nvrtc = nvrtc.compile_text
+
+
+class State(ctypes.Structure):
+    """`struct state` of double.h: its settings, and then what it has seen."""
+
+    _fields_ = [
+        (name, ctypes.c_long)
+        for name in (
+            *("version", "cards", "architecture", "memory_bytes", "is_reversed", "has_no_algorithms"),
+            *("fault", "used_bytes", "cards_used", "captures", "graph_launches", "launches", "matmuls", "waits"),
+            "overlapped_copies",
+        )
+    ]
+
+
+@cache
+def _folder():
+    """Beside the first build cache, since a test may clear that."""
+    folder = Path(os.environ.setdefault("BENDAY_TEST_DOUBLES", f"{current_cache().folder}-doubles"))
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+@cache
+def _own_digest():
+    return digest_of(*map(Path.read_bytes, sorted([*HERE.rglob("*.h"), *HERE.glob("*.cpp")])))
+
+
+def _built(arguments, text=""):
+    path = _folder() / f"{digest_of(_own_digest(), text, *map(str, arguments))}.so"
+    if not path.exists():
+        own = path.with_suffix(f".{os.urandom(8).hex()}")
+        line = ["g++", "-std=c++17", "-shared", "-fPIC", "-o", own, *arguments]
+        done = subprocess.run(line, input=text, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr[:3000]
+        own.replace(path)
+    return path
+
+
+def compile_for_host(text, architecture):
+    whole = f"#define __CUDA_ARCH__ {architecture.partition('_')[2]}0\n{text}\nEMULATED_ENTRY({KERNEL_NAME})\n"
+    return bytes(_built([*KERNEL_FLAGS, "-xc++", "-", "-lgcc"], whole)) + b"\0", ""
+
+
+@cache
+def install():
+    """Returns its state, or None if there is a card."""
+    if HAS_CARD:
+        return None
+    folders = [*nvrtc.include_folders(), pathfinder.find_nvidia_header_directory("cublas")]
+    flags = ["-O1", "-U_FORTIFY_SOURCE", "-fcf-protection=none", *(f"-I{each}" for each in folders)]
+    driver = _built([*flags, "-Wl,-soname,libcuda.so.1", HERE / "driver.cpp", HERE / "threads.cpp"])
+    library = ctypes.CDLL(driver, ctypes.RTLD_GLOBAL)
+    ctypes.CDLL(_built([*flags, "-Wl,-soname,libcublasLt.so.13", HERE / "cublas.cpp"]))
+    nvrtc.compile_text = compile_for_host
+    return State.in_dll(library, "emulated")
+
+
+def use_for_all_models():
+    install()
+    backend = Machine.backend
+    Machine.backend = lambda self, *rest, **named: backend(replace(self, device="cuda"), *rest, **named)
