@@ -2,9 +2,7 @@
 
 import json
 import os
-import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,17 +12,7 @@ import benday as bd
 from benday.cli.demo import small_network
 from support import SUPPORT
 from support.helpers import assert_same, command, labelled, normal, perceptron
-
-
-def mpiexec(ranks, *arguments, cwd=None):
-    line = [Path(sys.executable).with_name("mpiexec"), "-n", ranks, sys.executable, *arguments]
-    environment = os.environ | {"MPIEXEC_TIMEOUT": "280"}
-    return subprocess.run(list(map(str, line)), cwd=cwd, env=environment, capture_output=True, text=True, timeout=240)
-
-
-def succeeds(ranks, folder, scenario):
-    done = mpiexec(ranks, SUPPORT / "replica_scenarios.py", folder, scenario)
-    assert (done.returncode, done.stdout.count("done")) == (0, ranks), done.stderr[-3000:]
+from support.launching import mpiexec, succeeds
 
 
 @pytest.mark.parametrize("ranks", [2, pytest.param(3, marks=pytest.mark.slow)])
@@ -122,3 +110,9 @@ for cause, smoothing, fast in (("loss", rank / 10, "head.*"), ("learning rate", 
 def test_ranks_compare_the_arguments_of_their_loss_and_groups():
     done = mpiexec(2, "-c", DIFFER)
     assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("variable", ["SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE"])
+def test_processes_that_mpi_has_not_joined_do_not_train_alone(variable, tmp_path):
+    done = command("train", "m.onnx", "data.npz", "--replicas", "mpi", cwd=tmp_path, env=os.environ | {variable: "3"})
+    assert (done.returncode, "3 processes were started" in done.stderr) == (2, True), done.stderr

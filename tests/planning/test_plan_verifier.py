@@ -7,7 +7,7 @@ import pytest
 import benday as bd
 from benday.base.errors import CompilerBugError
 from benday.planning.verifier import verify_schedule
-from support.helpers import normal, parse
+from support.helpers import labelled, normal, parse, perceptron
 
 TEXT = """(float[4,4] x, int64[4] labels) => (float[4,8] y) {
     a = MatMul(x, w)  b = Tanh(a)  t = Transpose(b)  c = Add(b, t)  y = Concat <axis = 1> (b, c)
@@ -122,6 +122,30 @@ def fault_inside_a_loop(s):
 )
 def test_the_verifier_catches(corrupt, message):
     schedule = fresh_schedule()
+    verify_schedule(schedule)
+    corrupt(schedule)
+    with pytest.raises(CompilerBugError, match=message):
+        verify_schedule(schedule)
+
+
+def transfer(s, kind):
+    return first(s, lambda entry: entry.kind == "transfer" and entry.nodes[0].op.type == kind)
+
+
+def wait_for(s, kind):
+    return first(s, lambda entry: entry.awaited is transfer(s, kind).nodes[0])
+
+
+@pytest.mark.parametrize(
+    ("corrupt", "message"),
+    [
+        (lambda s: move(s, wait_for(s, "Fetch"), len(s.entries) - 2), "a transfer under way"),
+        (lambda s: s.entries.pop(-2), "returns while a transfer"),
+        (lambda s: move(s, transfer(s, "Store"), 0), "changes state before the commit point"),
+    ],
+)
+def test_the_verifier_follows_transfers(corrupt, message, tmp_path):
+    schedule = bd.Trainer(perceptron(), bd.CrossEntropy("logits"), offload=tmp_path).plan(labelled())._schedule
     verify_schedule(schedule)
     corrupt(schedule)
     with pytest.raises(CompilerBugError, match=message):

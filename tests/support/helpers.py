@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from itertools import pairwise
 
 import numpy as np
 import onnx
@@ -52,6 +53,16 @@ def perceptron(dtype=np.float32, inputs=5, hidden=7, classes=3, dropout=0.0):
     h = b.op.Dropout(h, dropout, True, name="dropped") if dropout else h
     w = b.parameter("second.weight", normal(classes, hidden, dtype=dtype) / hidden**0.5)
     return b.build(b.op.Gemm(h, w, b.parameter("second.bias", normal(classes, dtype=dtype)), transB=1, name="logits"))
+
+
+def deep_perceptron(dtype=np.float32, width=263, layers=4):
+    """For the same batches. Each middle layer fills a bucket, and neither 2 nor 3 divides its size."""
+    b = bd.Builder()
+    h, sizes = b.input("x", dtype, ["batch", 5]), [5, *[width] * (layers + 1), 3]
+    for layer, (inputs, outputs) in enumerate(pairwise(sizes)):
+        w = b.parameter(f"{layer}.weight", normal(inputs, outputs, seed=layer, dtype=dtype) / inputs**0.5)
+        h = (b.op.Tanh(h) if layer else h) @ w + b.parameter(f"{layer}.bias", normal(outputs, seed=layer, dtype=dtype))
+    return b.build(b.op.Identity(h, name="logits"))
 
 
 def labelled(rows=6, seed=0, dtype=np.float32, inputs=5, classes=3):

@@ -11,7 +11,7 @@ def engine_of(subject):
 def stored(trainer):
     """The bytes of each tensor in its weight store."""
     store = engine_of(trainer).store
-    keys = [*store.layout.slots, *(("weight", name) for name in store.layout.frozen)]
+    keys = [*store.layout.slots, *store.layout.offloaded, *(("weight", name) for name in store.layout.frozen)]
     return {key: store.read(key).tobytes() for key in keys}
 
 

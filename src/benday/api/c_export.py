@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from benday.api.batches import Batch
 from benday.api.compiler import Compiler
 from benday.api.device_state import DeviceState
@@ -30,16 +32,17 @@ def export_c(learner: Learner, folder: PathLike, batch: Batch, name: str, target
     """With replicas, it is the step of one process, which rank 0 writes."""
     check_prefix(name)
     processor, checkpoint = processor_named(target), learner.checkpoint(folder)
-    store, recipe = learner.engine.store, replace(learner.recipe, rank=0, ranks=1, is_sharded=False)
+    store, recipe = learner.engine.store, learner.recipe.alone()
     learner.require_finite(merged=False)
     if not recipe.trainable:
         raise InputError("Nothing would train, since the loss depends on no trainable parameter. Choose others.")
-    arrays = {key: checkpoint.whole(store, key) for key in recipe.state}
     machine = replace(learner.machine, device="cpu")
     threads = machine.threads or 1
     backend = machine.backend(narrow=recipe.narrow) if target == "host" else processor.backend(threads, recipe.narrow)
 
     def borrow(name: str) -> Array:
+        if learner.recipe.is_divided(("weight", name)):
+            return np.ascontiguousarray(learner.weight(name).transpose(recipe.order_of(name))).reshape(-1).view(UINT8)
         memory = store.borrow(name)
         return store.device.read(memory, Place(0, UINT8, (memory.size,), (1,)))
 
@@ -47,7 +50,7 @@ def export_c(learner: Learner, folder: PathLike, batch: Batch, name: str, target
         if not learner.recipe.rank:
             check_folder(folder)
         layout = StoreLayout.of(recipe, backend.target.alignment)
-        state = DeviceState(layout, {"name": name, **checkpoint.device_metadata(store)})
+        state = DeviceState(layout, {"name": name, **checkpoint.device_metadata()})
         given = learner.engine.intake.arrays(Request("step", (), True), batch)
         library = Library(
             name=name,
@@ -66,7 +69,7 @@ def export_c(learner: Learner, folder: PathLike, batch: Batch, name: str, target
             notes: dict[str, Any] = {"format": "c"}
             with replacing_folder(folder, notes) as written:
                 notes["built"] = library.write(written, borrow)
-                (written / f"{name}.state").write_bytes(state.content(arrays.__getitem__).data)
+                (written / f"{name}.state").write_bytes(state.content(learner.state.read).data)
                 require_unchanged(store.files)
     return library
 

@@ -1,6 +1,7 @@
 """A model's main call, ready to be planned. Only running it needs the weights."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 from benday.api.batches import Batch
 from benday.api.compiler import Compiler
@@ -25,6 +26,6 @@ class Call:
     def plan(self, batch: Batch) -> Plan:
         return self.compiler.plan(self.request, self.intake.arrays(self.request, batch), self.intake.names)
 
-    def engine(self, document: Document, replicas: Replicas | None = None) -> Engine:
-        store = store_for(self.compiler.recipe, document, self.compiler.backend)
+    def engine(self, document: Document, replicas: Replicas | None = None, offload: Path | None = None) -> Engine:
+        store = store_for(self.compiler.recipe, document, self.compiler.backend, offload)
         return Engine(self.intake, self.compiler, store, replicas)

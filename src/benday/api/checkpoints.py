@@ -1,7 +1,6 @@
 """All of a trainer's state in one safetensors file. docs/checkpoints.md describes the format."""
 
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -9,14 +8,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
-from safetensors.numpy import save_file
 
 from benday.api import device_state
+from benday.api.whole_state import WholeState
 from benday.backends.store import WeightStore
-from benday.base.errors import InputError, ModelError
+from benday.base.errors import ModelError
 from benday.base.files import PathLike, replacing_path
-from benday.base.mapped import MappedFile, require_unchanged
-from benday.distributed.replicas import Replicas
+from benday.base.mapped import MappedFile, copied_out, require_unchanged
+from benday.distributed.replicas import Replicas, together
+from benday.formats.safetensors import read_tensors, write_tensors
 from benday.ir.arrays import digest_of_arrays
 from benday.ir.types import Array, Type, widened
 from benday.training.recipe import COUNTERS, SCALE, Recipe, SlotKey
@@ -29,15 +29,16 @@ def _name(key: SlotKey) -> str:
     return "/".join(key)
 
 
-def write_tensors(
-    path: PathLike, arrays: dict[str, Array], metadata: dict[str, str] | None = None, sources: Iterable[MappedFile] = ()
+def write_file(
+    path: PathLike,
+    types: Mapping[str, Type],
+    array_of: Callable[[str], Array],
+    metadata: Mapping[str, str],
+    sources: Iterable[MappedFile] = (),
 ) -> None:
     """`sources` are the files in which the arrays lie."""
     with replacing_path(path) as temporary:
-        try:
-            save_file(arrays, temporary, metadata)
-        except SafetensorError as error:
-            raise InputError(f"Cannot write {str(path)!r}: {error}. Choose another place.") from error
+        write_tensors(temporary, types, array_of, metadata)
         require_unchanged(sources)
 
 
@@ -66,7 +67,7 @@ def _contents_of(path: PathLike, subject: str) -> _Contents:
         if metadata["format"] == FORMAT:
             slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118 (it is no dict)
             types = {name: f"{each.get_dtype()}{each.get_shape()}" for name, each in slices.items()}
-            return _Contents(metadata, types, file.get_tensor)
+            return _Contents(metadata, types, read_tensors(Path(path)).__getitem__)
         arrays = device_state.tensors_in(file.get_tensor("state"), metadata)
     except (SafetensorError, OSError, ValueError, TypeError, KeyError, AttributeError, OverflowError) as error:
         raise ModelError(f"{subject} is missing, truncated or not a checkpoint ({error}). Use another.") from error
@@ -85,7 +86,7 @@ class Checkpoint:
     attributes: str
     fixed: str  # a digest of the model's other arrays
     formerly: Mapping[str, str]  # as in `Role`
-
+    state: WholeState
     replicas: Replicas | None
 
     @cached_property
@@ -99,21 +100,6 @@ class Checkpoint:
     def _optimizer(self) -> str:
         return self.recipe.optimizer.__name__ if self.recipe.optimizer else ""
 
-    def _is_sharded(self, key: SlotKey) -> bool:
-        return self.recipe.is_sharded and key[0] not in ("weight", "counter")
-
-    def _together(self) -> AbstractContextManager[None]:
-        return self.replicas.together() if self.replicas else nullcontext()
-
-    def whole(self, store: WeightStore, key: SlotKey) -> Array:
-        """A tensor of the store, joined from all ranks if each has a piece."""
-        array = store.read(key)
-        if self.replicas and self._is_sharded(key):
-            order, shape = self.recipe.order_of(key[1]), self._types[key].shape
-            array = np.concatenate(self.replicas.agree(array)).reshape([shape[axis] for axis in order])
-            array = array.transpose(np.argsort(order))
-        return array
-
     @property
     def _metadata(self) -> dict[str, str]:
         own = {"scaling": self.recipe.scaling or "none", "optimizer": self._optimizer}
@@ -123,24 +109,22 @@ class Checkpoint:
     def _frozen(self) -> list[SlotKey]:
         return sorted(self._types.keys() - self.recipe.state.keys())
 
-    def device_metadata(self, store: WeightStore) -> dict[str, str]:
+    def device_metadata(self) -> dict[str, str]:
         """A device's state leaves the frozen weights in its library, and has their digest."""
-        return self._metadata | {"frozen": digest_of_arrays(map(store.read, self._frozen))}
+        return self._metadata | {"frozen": digest_of_arrays(map(self.state.read, self._frozen))}
 
-    def write(self, store: WeightStore, notes: Mapping[str, str]) -> None:
-        recipe, arrays = self.recipe, {}
+    def write(self, notes: Mapping[str, str]) -> None:
         if self.replicas:
             self.replicas.require_same("save", "the call that they are making")
-        for key, (_, dtype) in self._types.items():
-            array = self.whole(store, key)
-            if not recipe.rank:
-                arrays[_name(key)] = np.asarray(array, dtype, order="C")
         metadata = {"format": FORMAT, "version": str(VERSION), **self._metadata, **notes}
-        with self._together():
-            if not recipe.rank:
-                write_tensors(self.path, arrays, metadata, store.files)
+        keys, store = {_name(key): key for key in self._types}, self.state.engine.store
+        with together(self.replicas):
+            store.require_intact()
+            if not self.recipe.rank:
+                types = {name: self._types[key] for name, key in keys.items()}
+                write_file(self.path, types, lambda name: self.state.read(keys[name]), metadata, store.files)
 
-    def _open(self, store: WeightStore) -> _Contents:
+    def _open(self) -> _Contents:
         subject = f"The checkpoint {str(self.path)!r}"
         metadata, types, _ = contents = _contents_of(self.path, subject)
         if metadata.get("optimizer") != self._optimizer:
@@ -164,7 +148,7 @@ class Checkpoint:
             )
         if metadata.get("attributes", self.attributes) != self.attributes:
             raise ModelError(f"{subject} is of a model whose nodes have other settings, such as LoRA's alpha. {remedy}")
-        has_other_frozen = left_out and metadata.get("frozen") != self.device_metadata(store)["frozen"]
+        has_other_frozen = left_out and metadata.get("frozen") != self.device_metadata()["frozen"]
         if has_other_frozen or metadata.get("fixed", self.fixed) != self.fixed:
             raise ModelError(
                 f"{subject} was trained on other frozen weights, such as another LoRA base. Use the model file that "
@@ -172,13 +156,14 @@ class Checkpoint:
             )
         return contents
 
-    def read(self, old: WeightStore) -> tuple[WeightStore, dict[str, str]]:
+    def read(self) -> tuple[WeightStore, dict[str, str]]:
         """A new store, so that an error changes nothing, and the file's metadata."""
-        recipe, replicas, new = self.recipe, self.replicas, old.with_new_state(old.layout)
+        recipe, replicas, old = self.recipe, self.replicas, self.state.engine.store
         if replicas:
             replicas.require_same("restore", "the call that they are making")
-        with self._together():
-            file = None if recipe.rank else self._open(old)
+        with together(replicas):
+            file = None if recipe.rank else self._open()
+            new = old.with_new_state(old.layout)
         present = set(file.types) if file else set()
         present = replicas.agree(present)[0] if replicas else present
         for key, type in self._types.items():
@@ -186,14 +171,12 @@ class Checkpoint:
                 if key[0] == "weight":
                     new.write(key, old.read(key))
                 continue
-            array: Array = np.array(file.array(_name(key))) if file else np.empty(*type)
-
+            with together(replicas):
+                array = copied_out(file.array(_name(key))) if file else np.empty(*type)
             if replicas:
                 replicas.broadcast(array)
-            if self._is_sharded(key):
-                piece = recipe.pieces[key[1]]
-                array = array.transpose(recipe.order_of(key[1])).reshape(-1)[piece.start : piece.stop]
-            new.write(key, array)
+            with together(replicas):
+                new.write(key, recipe.own_part(key, array))
         metadata: dict[str, str] = file.metadata if file else {}
         metadata = replicas.agree(metadata)[0] if replicas else metadata
         if recipe.scaling != "dynamic" or metadata.get("scaling") != "dynamic":  # a fixed scale is a setting, not state

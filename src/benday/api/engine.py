@@ -10,6 +10,7 @@ from benday.api.batches import Batch, first_of_series
 from benday.api.compiler import Arrays, Compiler
 from benday.api.intake import Intake
 from benday.api.room import room_for
+from benday.api.transfers import Transfers
 from benday.backends.device import Allocation, Executable, Stream
 from benday.backends.image import Image, Place
 from benday.backends.store import WeightStore
@@ -32,7 +33,7 @@ class Ready(NamedTuple):
 
     executable: Executable
     arrays: Batch
-    terms: float  # of the loss, over all ranks
+    steps: int
 
 
 class Engine:
@@ -45,7 +46,7 @@ class Engine:
         #: It grows to the largest image that has run. Nothing in it outlives a call.
         self.arena = store.device.allocate(0)
         self._loaded: dict[Hashable, Executable] = {}  # the most recently used last
-        self._last: tuple[object, Ready] | None = None
+        self._last: tuple[object, Executable] | None = None
 
     def give_back_arena(self) -> None:
         """Until the next call needs it."""
@@ -66,58 +67,70 @@ class Engine:
         if executable is None:
             self.store.device.prepare()
             image = self.compiler.image(request, arrays, room_for(request, self.store, self.arena.size))
-            executable = self.store.device.load(image, self._replicas)
+            executable = self.store.device.load(image)
             if len(self._loaded) >= MOST_LOADED_IMAGES:
                 del self._loaded[next(iter(self._loaded))]
         self._loaded[self.compiler.kind_of(request, arrays)] = executable
         return executable
 
+    def _require_usable(self, request: Request) -> None:
+        require_unchanged(self.store.files)
+        self.store.require_intact()
+        if self.store.file and request.purpose == "step":
+            self.store.file.require_own()
+
     def _check(self, request: Request, batch: Batch, in_series: bool = False) -> Ready:
-        """Where the ranks must work together, it succeeds on all or raises on all."""
-        replicas = self._replicas if request.with_loss else None
-        try:
-            arrays = self.intake.arrays(request, batch, in_series)
-            executable = self.load(request, first_of_series(arrays) if in_series else arrays)
-        except Exception as error:
-            if replicas:
-                replicas.agree(failure=error)
-            raise
-        image, steps = executable.image, len(next(iter(arrays.values()))) if in_series else 1
-        terms = (
-            replicas.sum_for_call((request.purpose, steps, image.transfers), image.terms) if replicas else image.terms
-        )
-        return Ready(executable, arrays, terms)
+        self._require_usable(request)
+        arrays = self.intake.arrays(request, batch, in_series)
+        executable = self.load(request, first_of_series(arrays) if in_series else arrays)
+        for name in self.compiler.decisive.intersection(arrays) if in_series else ():
+            if np.any(arrays[name] != arrays[name][0]):
+                raise InputError(f"The values of {name!r} decide a shape, so they must be the same in all steps.")
+        return Ready(executable, arrays, len(next(iter(arrays.values()))) if in_series else 1)
 
     def _check_unless_as_before(self, request: Request, batch: Batch) -> Ready:
         """A batch of the same kind as the last needs no checks, which would be a tenth of a small model's step."""
         is_plain = type(batch) is dict and all(type(each) is np.ndarray for each in batch.values())
-        if not is_plain or self._replicas or self.compiler.decisive:
+        if not is_plain or self.compiler.decisive:
             return self._check(request, batch)
         kind = request, [(name, array.shape, array.dtype) for name, array in batch.items()], *OWN_OPS.values()
         if self._last and self._last[0] == kind:
-            return Ready(self._last[1].executable, batch, self._last[1].terms)
+            self._require_usable(request)
+            return Ready(self._last[1], batch, 1)
         checked = self._check(request, batch)
         if all(array is batch.get(name) for name, array in checked.arrays.items()):
-            self._last = kind, checked._replace(arrays={})
+            self._last = kind, checked.executable
         return checked
+
+    def _begin(self, request: Request, batch: Batch, in_series: bool = False) -> tuple[Ready, Transfers]:
+        """Where the ranks must work together, it succeeds on all or raises on all."""
+        recipe = self.compiler.recipe
+        replicas = self._replicas if recipe.involves_all(request) else None
+        try:
+            ready = self._check(request, batch, True) if in_series else self._check_unless_as_before(request, batch)
+        except Exception as error:
+            if replicas:
+                replicas.agree(failure=error)
+            raise
+        return ready, Transfers(ready.executable.image, self.store, recipe, request, ready.steps, replicas)
 
     def run(
         self, request: Request, batch: Batch, coefficients: ArrayLike = (), seconds: Array | None = None
     ) -> dict[str, Array]:
-        require_unchanged(self.store.files)
-        executable, arrays, terms = self._check_unless_as_before(request, batch)
-        others = {"coefficients": coefficients, "terms": terms}
-        inputs = [
-            arrays[feed.name] if feed.source == "batch" else others[feed.source] for feed, _ in executable.image.inputs
-        ]
+        (executable, arrays, _), transfers = self._begin(request, batch)
+        image, others = executable.image, {"coefficients": coefficients, "terms": transfers.terms}
         try:
-            results = executable.run(self._arena_for(executable.image), self.store, inputs, seconds)
+            with transfers:
+                inputs = [
+                    arrays[feed.name] if feed.source == "batch" else others[feed.source] for feed, _ in image.inputs
+                ]
+                results = executable.run(self._arena_for(image), self.store, transfers, inputs, seconds)
             return self.intake.with_texts(results)
         finally:
             require_unchanged(self.store.files)
 
     def profile(self, request: Request, batch: Batch, coefficients: ArrayLike = ()) -> Array:
-        """The median seconds of each kernel and collective, in the plan's order. A step's updates are made."""
+        """The median seconds of each kernel and transfer, in the plan's order. A step's updates are made."""
         seconds = np.zeros((PROFILED_RUNS, len(self._check(request, batch).executable.image.tasks)))
         for row in seconds:
             self.run(request, batch, coefficients, row)
@@ -131,30 +144,26 @@ class Engine:
         keep: Literal["final", "sum"] | int,
     ) -> dict[str, Array]:
         """`coefficients` gives the optimizer's for so many updates. `keep` may be a period."""
-        require_unchanged(self.store.files)
-        executable, arrays, terms = self._check(request, batches, in_series=True)
-        image, steps = executable.image, len(next(iter(arrays.values())))
-        for name in self.compiler.decisive.intersection(arrays):
-            if np.any(arrays[name] != arrays[name][0]):
-                raise InputError(f"The values of {name!r} decide a shape, so they must be the same in all steps.")
+        (executable, arrays, steps), transfers = self._begin(request, batches, in_series=True)
+        image, period = executable.image, steps if isinstance(keep, str) else keep
 
         def stream(feed: Feed, place: Place) -> Stream:
             if feed.source == "coefficients":
                 return Stream(coefficients(steps).astype(place.dtype), place, counter=STEPS)
-            rows = arrays[feed.name] if feed.source == "batch" else np.full(steps, terms, place.dtype)
+            rows = arrays[feed.name] if feed.source == "batch" else np.full(steps, transfers.terms, place.dtype)
             return Stream(np.require(rows, requirements=["C", "A"]), place)
 
-        period = steps if isinstance(keep, str) else keep
-        kept = {
-            name: np.zeros(
-                (ceil_divide(steps, period), *place.shape), _summed(place.dtype) if keep == "sum" else place.dtype
-            )
-            for name, place in image.results.items()
-        }
-        inputs = [stream(feed, place) for feed, place in image.inputs if place.size]
-        results = [Stream(kept[name], place, period) for name, place in image.results.items() if place.size]
+        def rows_for(place: Place) -> Array:
+            dtype = _summed(place.dtype) if keep == "sum" else place.dtype
+            return np.zeros((ceil_divide(steps, period), *place.shape), dtype)
+
         try:
-            executable.run_series(self._arena_for(image), self.store, steps, inputs, results, keep == "sum")
+            with transfers:
+                kept = {name: rows_for(place) for name, place in image.results.items()}
+                inputs = [stream(feed, place) for feed, place in image.inputs if place.size]
+                results = [Stream(kept[name], place, period) for name, place in image.results.items() if place.size]
+                arena = self._arena_for(image)
+                executable.run_series(arena, self.store, transfers, steps, inputs, results, keep == "sum")
         finally:
             require_unchanged(self.store.files)
         kept = {name: rows[0, ...] if isinstance(keep, str) else rows[: steps // period] for name, rows in kept.items()}

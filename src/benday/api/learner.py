@@ -2,8 +2,8 @@
 
 import hashlib
 import warnings
-from collections.abc import Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import cached_property
 from numbers import Real
@@ -12,24 +12,26 @@ from typing import Any, Literal
 import numpy as np
 
 from benday.api.batches import Batch, require_mapping
-from benday.api.checkpoints import Checkpoint, write_tensors
+from benday.api.checkpoints import Checkpoint, write_file
 from benday.api.compiler import Compiler
 from benday.api.engine import Engine
 from benday.api.finite import FiniteGuard, require_finite_merge
 from benday.api.outline import AnyLoss, Outline
 from benday.api.settings import Names, TrainerSettings
+from benday.api.whole_state import WholeState
 from benday.backends.store import StoreLayout
 from benday.base.arguments import whole_number
 from benday.base.errors import Error, InputError
 from benday.base.files import PathLike
-from benday.base.mapped import require_unchanged
+from benday.base.mapped import copied_out, require_unchanged
 from benday.data.texts import CAPACITY
-from benday.distributed.replicas import Replicas, replicas_of
+from benday.distributed.replicas import Replicas, replicas_of, together
+from benday.formats.onnx.document import Document
 from benday.formats.onnx.own_functions import uses_own_ops, with_functions
 from benday.formats.onnx.records import remove_record
 from benday.importer.network import OnnxNetwork
 from benday.ir.arrays import as_numbers, converted, digest_of_arrays, is_finite
-from benday.ir.types import Array, widened
+from benday.ir.types import Array, Type, widened
 from benday.models.exporting import Export, Format
 from benday.models.lora import adapted_names
 from benday.models.model import Model, document_of
@@ -67,23 +69,39 @@ class Learner:
         self._formerly = {name: role.formerly for name, role in outline.document.roles.items() if role.formerly}
         self._wiring = (document_of(model) if packer else outline.document).wiring_digest
         self._seeks_scale = outline.seeks_scale
-        self.engine, self.step_request = outline.step.engine(outline.document, replicas), outline.step.request
-        self.engine.store.write(SCALE, outline.first_scale)
-        self.engine.store.write(SEED, whole_number("seed", settings.seed, 0, 2**64 - 1))
-        self._original = document_of(model).without_arrays(self.recipe.weights)
+        self.step_request, folder = outline.step.request, settings.offload_folder
+        if folder and not outline.grouping.slots:
+            warnings.warn("offload saves nothing, since this optimizer keeps no state.", stacklevel=3)
+        engine = outline.step.engine(outline.document, replicas, folder)
+        engine.store.write(SCALE, outline.first_scale)
+        engine.store.write(SEED, whole_number("seed", settings.seed, 0, 2**64 - 1))
+        self._original = document_of(model).without_arrays(engine.compiler.recipe.weights)
         if replicas:
-            self._start_alike(replicas)
+            recipe = engine.compiler.recipe
+            shared = list(recipe.state), recipe.weights, recipe.is_sharded, recipe.shards_weights, recipe.offloads
+            replicas.require_same(shared, "the model or its settings")
+        self.state = WholeState(engine, replicas)
+        if replicas:
+            self._start_alike(replicas, outline.document)
         self._guard = FiniteGuard(self.weight_names, self._exported)
 
-    def _start_alike(self, replicas: Replicas) -> None:
+    def _start_alike(self, replicas: Replicas, document: Document) -> None:
+        """No rank's store may have a whole weight, so they come from the documents."""
         recipe, store = self.recipe, self.engine.store
-        replicas.require_same((list(recipe.state), recipe.weights, recipe.is_sharded), "the model or its settings")
+
+        def given(name: str) -> Array:
+            return copied_out(document.arrays[name], recipe.whole_type(name).dtype)
+
+        self._fixed_digest = self._digest_of_fixed(given)
         for name, value in (self.settings() | {"nodes": self._wiring, "constant weights": self._fixed_digest}).items():
             replicas.require_same(value, f"their {name}")
-
         for key in (*COUNTERS, *(("weight", name) for name in self.weight_names)):
-            replicas.broadcast(array := store.read(key).copy())
-            store.write(key, array)
+            replicas.broadcast(array := store.read(key).copy() if key in COUNTERS else given(key[1]))
+            store.write(key, recipe.own_part(key, array))
+
+    @property
+    def engine(self) -> Engine:
+        return self.state.engine
 
     @property
     def recipe(self) -> Recipe:
@@ -94,7 +112,7 @@ class Learner:
 
     def together(self) -> AbstractContextManager[None]:
         """If the block raises on any rank, it raises on all."""
-        return self.replicas.together() if self.replicas else nullcontext()
+        return together(self.replicas)
 
     def settings(self) -> dict[str, str]:
         """What decides an update, by a name that users know. A schedule cannot be compared."""
@@ -125,23 +143,27 @@ class Learner:
         remove_record(document, ignored_record)
         return OnnxNetwork(document).digest
 
-    @cached_property
-    def _fixed_digest(self) -> str:
+    def _digest_of_fixed(self, weight_of: Callable[[str], Array]) -> str:
         """Of the arrays that a checkpoint does not hold: a LoRA base, quantized weights and constants."""
         names = {*self.recipe.weights, *self._original.arrays} - set(self.weight_names)
         arrays = self._original.arrays
-        return digest_of_arrays(arrays[name] if name in arrays else self.weight(name) for name in sorted(names))
+        return digest_of_arrays(arrays[name] if name in arrays else weight_of(name) for name in sorted(names))
+
+    @cached_property
+    def _fixed_digest(self) -> str:
+        return self._digest_of_fixed(self.weight)
 
     def weight(self, name: str) -> Array:
         """Read-only, and good until the next step."""
-        return self.engine.store.read(("weight", name))
+        return self.state.read(("weight", name))
 
-    def set_weight(self, name: str, value: Any) -> None:
-        present, array = self.weight(name), as_numbers(name, value)
-        if array.shape != present.shape:
-            raise InputError(f"{name!r} has shape {list(present.shape)}, so it cannot be set to {list(array.shape)}.")
-        array = converted(name, array, present.dtype)
-        self.engine.store.write(("weight", name), array if ("weight", name) in self.recipe.state else array.copy())
+    def set_weight(self, name: str, value: Any, alone: bool = False) -> None:
+        """`alone` is for a rank that sets a sharded weight while the others wait."""
+        (shape, dtype), array = self.recipe.whole_type(name), as_numbers(name, value)
+        if array.shape != shape:
+            raise InputError(f"{name!r} has shape {list(shape)}, so it cannot be set to {list(array.shape)}.")
+        key, array = ("weight", name), converted(name, array, dtype)
+        self.state.write(key, array if key in self.recipe.state else array.copy(), alone)
 
     def _follow_optimizer(self) -> None:
         """A change to the graph of an update needs new images, and perhaps a larger state."""
@@ -153,7 +175,7 @@ class Learner:
             store = store.with_new_state(StoreLayout.of(recipe, compiler.backend.target.alignment))
             for key in self.recipe.state:
                 store.write(key, self.engine.store.read(key))
-        self.engine = Engine(intake, Compiler(recipe, compiler.patterns, compiler.backend), store, self.replicas)
+        self.state.engine = Engine(intake, Compiler(recipe, compiler.patterns, compiler.backend), store, self.replicas)
 
     def coefficients(self, steps_ahead: int = 0) -> list[tuple[float, ...]]:
         return self.grouping.coefficients(self.count(STEPS) + steps_ahead)
@@ -232,16 +254,17 @@ class Learner:
     def checkpoint(self, path: PathLike) -> Checkpoint:
         self._follow_optimizer()
         digests = self._wiring, self._original.attributes_digest, self._fixed_digest
-        return Checkpoint(path, self.recipe, self.weight_names, *digests, self._formerly, self.replicas)
+        return Checkpoint(path, self.recipe, self.weight_names, *digests, self._formerly, self.state, self.replicas)
 
     def save(self, path: PathLike, notes: Mapping[str, str]) -> None:
-        self.require_finite(merged=False)
-        self.checkpoint(path).write(self.engine.store, notes)
+        with self.together():
+            self.require_finite(merged=False)
+        self.checkpoint(path).write(notes)
 
     def restore(self, path: PathLike) -> dict[str, str]:
         """Returns the file's metadata, with the notes that it was saved with."""
         checkpoint = self.checkpoint(path)
-        self.engine.store, metadata = checkpoint.read(self.engine.store)
+        self.engine.store, metadata = checkpoint.read()
         return metadata
 
     @property
@@ -280,8 +303,8 @@ class Learner:
     def export_trained(self, path: PathLike) -> None:
         """Only what steps change, as safetensors. It is small under LoRA, and reads nothing of the model's file."""
         self._guard.require(names := (*self.recipe.trainable, *self.recipe.statistics), self._exported)
-        weights = {name: self.weight(name) for name in names}
-        write_tensors(path, {name: np.asarray(each, widened(each.dtype), order="C") for name, each in weights.items()})
+        types = {name: self.recipe.whole_type(name) for name in names}
+        write_file(path, {name: Type(shape, widened(dtype)) for name, (shape, dtype) in types.items()}, self.weight, {})
 
 
 def _plain(settings: Mapping[str, Any]) -> list[tuple[str, object]]:

@@ -66,12 +66,7 @@ class Outline:
             optimizer=type(self.optimizer),
             groups=self.grouping.groups,
             slots=self.grouping.slots,
-            **settings.for_recipe(),
-            **(
-                {"rank": replicas.rank, "ranks": replicas.size, "is_sharded": bool(settings.shard_optimizer)}
-                if replicas
-                else {}
-            ),
+            **settings.for_recipe(replicas),
         )
         backend = settings.machine.backend(replicas, recipe.narrow)
         intake = Intake(document, self.loss)

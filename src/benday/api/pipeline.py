@@ -22,6 +22,7 @@ from benday.planning.recompute import LEVELS, droppable_bytes, recompute
 from benday.planning.schedule import Schedule
 from benday.planning.storage import Buffer
 from benday.planning.verifier import verify_schedule
+from benday.training.gathering import gather_weights
 from benday.training.recipe import Recipe, Request, SlotKey
 from benday.training.step import Program, build_program
 
@@ -74,7 +75,8 @@ def compile_call(given: Compilation, recomputation: int = 0) -> Compiled:
     simplify(program.graph)
     droppable = droppable_bytes(program.graph)
     recompute(program.graph, recomputation, target)
-    verify_graph(program.graph, "autodiff, patterns and recomputation")
+    gather_weights(program, given.recipe)
+    verify_graph(program.graph, "autodiff, patterns, recomputation and gathering")
     decompose(program.graph, target)
     verify_graph(program.graph, "decomposition")
     schedule = _plan(program, layout, given.options)  # layout, fusion, order, in-placing, arena

@@ -12,9 +12,13 @@ from benday.training.recipe import STEPS, Recipe, Request
 def too_large(recipe: Recipe, problem: str, smallest: Image) -> MemoryLimitError:
     remedies = "use a smaller batch"
     if recipe.optimizer:
+        ways = [
+            *["offload to a folder"] * (bool(recipe.slots) and not recipe.offloads),
+            *["shard_weights"] * (recipe.ranks > 1 and not recipe.shards_weights),
+        ]
         remedies = (
             "set memory_limit to that, or shrink the rest with a smaller batch, micro_batches or "
-            "precision='bfloat16', and the state by freezing weights or with SGD"
+            f"precision='bfloat16', and the state by freezing weights or with {' or '.join([*ways, 'SGD'])}"
         )
     total = smallest.total_bytes
     return MemoryLimitError(

@@ -1,15 +1,19 @@
 """A trainer's arguments, checked. docs/api.md describes each."""
 
+import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 from numbers import Real
+from pathlib import Path
 from typing import Any, Literal, get_args
 
 from benday.api.machine import Machine
 from benday.api.selection import Patterns
 from benday.base.arguments import positive_number, whole_number
 from benday.base.errors import InputError, suggest
+from benday.base.files import PathLike
 from benday.base.sizes import parse_bytes
+from benday.distributed.replicas import Replicas
 from benday.ir.network import BatchNorm
 from benday.ir.types import BFLOAT16, FLOAT16
 from benday.training.scaling import INITIAL_SCALE
@@ -36,12 +40,22 @@ class TrainerSettings:
     loss_scale: float | Literal["dynamic"] | None = None
     replicas: object = None
     shard_optimizer: bool = False
+    shard_weights: bool = False
+    offload: PathLike | None = None
 
     @property
     def machine(self) -> Machine:
         return Machine(self.device, self.threads)
 
-    def for_recipe(self) -> dict[str, Any]:
+    @property
+    def offload_folder(self) -> Path | None:
+        if self.offload is None:
+            return None
+        if not isinstance(self.offload, str | os.PathLike) or not os.fspath(self.offload):
+            raise InputError(f"offload is {self.offload!r}. Give the path of a folder for the optimizer's state.")
+        return Path(self.offload).expanduser().absolute()
+
+    def for_recipe(self, replicas: Replicas | None) -> dict[str, Any]:
         """Those that shape the graph of a step, as a `Recipe` holds them."""
         if self.batch_norm not in get_args(BatchNorm):
             raise InputError(f"batch_norm is {self.batch_norm!r}. Choose 'file', 'train' or 'frozen'.")
@@ -49,7 +63,14 @@ class TrainerSettings:
             raise InputError(f"precision is {self.precision!r}. {suggest(str(self.precision), PRECISIONS)}")
         if self.shard_optimizer and self.replicas is None:
             raise InputError("shard_optimizer divides the optimizer's state among replicas. Give replicas too.")
+        if self.shard_weights and self.replicas is None:
+            raise InputError("shard_weights divides the weights among replicas. Give replicas too.")
         return {
+            "rank": replicas.rank if replicas else 0,
+            "ranks": replicas.size if replicas else 1,
+            "is_sharded": bool(replicas and (self.shard_optimizer or self.shard_weights)),
+            "shards_weights": bool(replicas and self.shard_weights),
+            "offloads": self.offload_folder is not None,
             "batch_norm": self.batch_norm,
             "micro_batches": whole_number("micro_batches", self.micro_batches, 1, 2**31),
             "clip_norm": None if self.clip_norm is None else positive_number("clip_norm", self.clip_norm),

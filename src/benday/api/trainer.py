@@ -83,6 +83,8 @@ class Trainer:
         loss_scale: float | Literal["dynamic"] | None = None,
         replicas: object = None,
         shard_optimizer: bool = False,
+        shard_weights: bool = False,
+        offload: PathLike | None = None,
     ) -> None:
         settings = TrainerSettings(
             trainable=trainable,
@@ -100,6 +102,8 @@ class Trainer:
             loss_scale=loss_scale,
             replicas=replicas,
             shard_optimizer=shard_optimizer,
+            shard_weights=shard_weights,
+            offload=offload,
         )
         self._learner, self._lock = Learner(model, loss, optimizer, settings), threading.RLock()
         self._parameters = Parameters(self._learner, self._lock)

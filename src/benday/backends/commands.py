@@ -9,6 +9,7 @@ An address is two words: the number of a base pointer, and an offset in bytes. T
 
 where a binding (base, address, step) sets a base pointer to `address + iteration * step` for the commands within.
 The first is that of the workspace. A spread is a repeat whose iterations may run side by side, each on one thread.
+A transfer is two kernel commands for the host, whose arguments are its number and then START or WAIT.
 """
 
 import itertools
@@ -19,11 +20,13 @@ import numpy as np
 
 from benday.backends.image import ARENA, STATE, Borrowed, Transfer
 from benday.ir.graph import FOLDING_LIMIT
+from benday.ir.nodes import Node
 from benday.ir.types import UINT8, Array
 from benday.planning.schedule import Entry, Operand, Schedule
 from benday.planning.storage import Buffer
 
 KERNEL, REPEAT, BRANCH, SPREAD = range(4)
+START, WAIT = range(2)
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,6 +48,14 @@ def kernel_words(
     return [KERNEL, len(body) + 2, *body]
 
 
+def _transfer(entry: Entry) -> Transfer:
+    op, sides = entry.nodes[0].op, [[each.physical for each in side] for side in (entry.reads, entry.writes)]
+    dtype = (op.inputs or op.outputs)[0].dtype
+    assert all(each.is_packed and each.value.dtype == dtype for side in sides for each in side)
+    source_length, target_length = (sum(each.size for each in side) for side in sides)
+    return Transfer(op.type, dtype, source_length, target_length, op.attributes.get("subject", ()))
+
+
 class CommandWriter:
     def __init__(
         self,
@@ -62,6 +73,7 @@ class CommandWriter:
         texts = dict.fromkeys(each.source for launch in launches.values() for each in (launch, *launch.then))
         self.sources = {text: number for number, text in enumerate(texts)}
         self.transfers: list[Transfer] = []
+        self._started: dict[Node, tuple[int, int, list[list[int]]]] = {}
         self.borrowed: dict[int, Borrowed] = {}
         self.constants: dict[int, Array] = {}
         self.base_count = 2
@@ -87,6 +99,9 @@ class CommandWriter:
                 return Borrowed(name, offset)
         return None
 
+    def _host_words(self, transfer: int, launch: int, vectors: list[list[int]], stage: int) -> list[int]:
+        return kernel_words(len(self.sources), 1, launch, vectors, [transfer, stage])
+
     def commands(self, schedule: Schedule, arena: int, arguments: list[int]) -> list[int]:
         def address(operand: Operand) -> list[int]:
             buffer = operand.buffer
@@ -104,12 +119,13 @@ class CommandWriter:
                 for each in (launch, *launch.then):
                     addresses = list(map(address, each.operands))
                     words += kernel_words(self.sources[each.source], each.tasks, number, addresses, each.arguments)
-            elif entry.kind == "collective":
-                (source,), (target,), number = entry.reads, entry.writes, len(self.sources) + len(self.transfers)
-                assert source.physical.is_packed and target.physical.is_packed
-                words += kernel_words(number, 1, next(self._numbers), [address(source), address(target)])
-                lengths = source.physical.size, target.physical.size
-                self.transfers.append(Transfer(entry.nodes[0].op.type, source.physical.value.dtype, *lengths))
+            elif entry.awaited:
+                words += self._host_words(*self._started.pop(entry.awaited), WAIT)
+            elif entry.kind in ("collective", "transfer"):
+                vectors = [address(side[0]) if side else [ARENA, 0] for side in (entry.reads, entry.writes)]
+                self._started[entry.nodes[0]] = len(self.transfers), next(self._numbers), vectors
+                self.transfers.append(_transfer(entry))
+                words += self._host_words(*self._started[entry.nodes[0]], START)
             elif entry.bodies:
                 workspace, *bases = (self._new_base() for _ in range(len(entry.arguments) + 1))
                 bindings = [workspace, arena, entry.workspace.address if entry.workspace else 0, 0]

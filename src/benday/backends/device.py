@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from numpy.typing import ArrayLike
 
 from benday.backends.image import Image, Place
-from benday.base.errors import Error, NonFiniteError
+from benday.base.errors import Error
 from benday.ir.types import Array
 from benday.training.recipe import SlotKey
 
@@ -24,13 +24,12 @@ class Allocation(Protocol):
     def size(self) -> int: ...
 
 
-class Collectives(Protocol):
-    """The other ranks, as a step needs them."""
+class Host(Protocol):
+    """Runs an image's transfers in the background. Their vectors are its own from `start` until `wait` returns."""
 
-    def agree(self, value: Any = None, failure: BaseException | None = None) -> list[Any]:
-        """If any rank has a failure, it raises on all."""
+    def start(self, number: int, source: Array, target: Array) -> None: ...
 
-    def exchange(self, kind: str, source: Array, target: Array) -> None: ...
+    def wait(self, number: int) -> None: ...
 
 
 class Stream(NamedTuple):
@@ -76,7 +75,7 @@ class Device(ABC):
         """An image is about to be asked for. Whatever all images need can begin now, beside the planning."""
 
     @abstractmethod
-    def load(self, image: Image, collectives: Collectives | None) -> Executable: ...
+    def load(self, image: Image) -> Executable: ...
 
 
 class Executable(ABC):
@@ -84,18 +83,19 @@ class Executable(ABC):
 
     image: Image
 
-    def error_of(self, number: int, position: int, value: float, context: str, others: Collectives | None) -> Error:
-        """That of a failed check, which the other ranks are told of."""
+    def error_of(self, number: int, position: int, value: float, context: str) -> Error:
+        """That of a failed check."""
         error = self.image.failures[number].error(position, value)
-        error = type(error)(f"{context}{error}")
-        # They wait at the first collective. A non-finite value is found after it, by all of them.
-        if others and not isinstance(error, NonFiniteError):
-            others.agree(failure=error)
-        return error
+        return type(error)(f"{context}{error}")
 
     @abstractmethod
     def run(
-        self, arena: Allocation, store: WeightStore, inputs: Sequence[ArrayLike], seconds: Array | None = None
+        self,
+        arena: Allocation,
+        store: WeightStore,
+        host: Host,
+        inputs: Sequence[ArrayLike],
+        seconds: Array | None = None,
     ) -> dict[str, Array]:
         """Results that the caller owns. If `seconds` is given, each launch adds its time to its element."""
 
@@ -104,6 +104,7 @@ class Executable(ABC):
         self,
         arena: Allocation,
         store: WeightStore,
+        host: Host,
         steps: int,
         inputs: Sequence[Stream],
         results: Sequence[Stream],

@@ -6,7 +6,7 @@ import json
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import safetensors.numpy
@@ -61,23 +61,24 @@ class Borrowed(NamedTuple):
 
 
 class Transfer(NamedTuple):
-    """A collective, with the vectors that it reads and writes."""
+    """One of the ops of ops/transfers.py, with the vectors that it reads and writes."""
 
     kind: str
     dtype: DType
     source_length: int
     target_length: int
+    subject: tuple[Any, ...]
 
 
 @dataclass(frozen=True)
 class Image:
-    #: Each distinct kernel, in the back end's language. The `transfers` take the numbers after them.
+    #: Each distinct kernel, in the back end's language. The number after them is the host, for `transfers`.
     sources: list[str]
     transfers: list[Transfer]
     product_types: list[str]  # that its kernels need the back end's own routines for
     #: What runs, in order: see commands.py. It numbers the launches, for `tasks` and `failures`.
     commands: Array
-    tasks: list[int]  # zero for a collective
+    tasks: list[int]  # zero for a transfer
     is_shared: bool  # whether any kernel or loop has work for a second thread
     failures: dict[int, Failure]
 
@@ -123,7 +124,10 @@ class Image:
         found |= {
             "commands": arrays.pop("commands"),
             "constants": {int(base): each for base, each in arrays.items()},
-            "transfers": [Transfer(kind, np.dtype(dtype), *rest) for kind, dtype, *rest in found["transfers"]],
+            "transfers": [
+                Transfer(kind, np.dtype(dtype), source, target, tuple(subject))
+                for kind, dtype, source, target, subject in found["transfers"]
+            ],
             "failures": {
                 number: Failure(text, tuple(shape), flag) for number, (text, shape, flag) in found["failures"]
             },

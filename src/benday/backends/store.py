@@ -1,24 +1,28 @@
 """The one home of every weight, which all of a model's images share.
 
-What a step can change lies in one block, the state. A frozen weight is read where the model has it.
+What a step can change lies in one block, the state. A frozen weight is read where the model has it, and
+the optimizer's tensors may be offloaded to a file.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from benday.backends.device import Allocation, Device
 from benday.backends.image import Place
+from benday.backends.state_file import StateFile
+from benday.base.errors import SpoiledError
 from benday.base.mapped import files_behind
 from benday.base.sizes import round_up
-from benday.ir.arrays import raw_bytes
-from benday.ir.types import Array, Type
-from benday.training.recipe import Recipe, SlotKey
+from benday.ir.arrays import raw_bytes, read_only
+from benday.ir.types import UINT8, Array, Type
+from benday.training.recipe import COUNTERS, Recipe, SlotKey
 
 
 @dataclass(frozen=True)
@@ -26,18 +30,29 @@ class StoreLayout:
     slots: dict[SlotKey, Place]  # in the state
     frozen: dict[str, Place]  # each in memory of its own
     state_bytes: int
+    offloaded: dict[SlotKey, Place]  # in a file
 
     @staticmethod
     def of(recipe: Recipe, alignment: int) -> StoreLayout:
         def order(name: str, type: Type) -> Sequence[int] | None:
             return recipe.orders.get(name) if len(type.shape) > 1 else None  # a rank's piece of it is flat
 
-        slots, end = {}, 0
-        for key, type in recipe.state.items():
-            slots[key] = Place.dense(type, order(key[1], type), end)
-            end += round_up(slots[key].size, alignment)
+        def end_to_end(keys: Iterable[SlotKey]) -> tuple[dict[SlotKey, Place], int]:
+            places, end = {}, 0
+            for key in keys:
+                places[key] = Place.dense(recipe.state[key], order(key[1], recipe.state[key]), end)
+                end += round_up(places[key].size, alignment)
+            return places, end
+
+        offloaded = end_to_end(recipe.slots if recipe.offloads else ())[0]
+        slots, end = end_to_end(key for key in recipe.state if key not in offloaded)
         types = {name: recipe.frozen_type(name) for name in recipe.weights if ("weight", name) not in slots}
-        return StoreLayout(slots, {name: Place.dense(type, order(name, type)) for name, type in types.items()}, end)
+        frozen = {name: Place.dense(type, order(name, type)) for name, type in types.items()}
+        return StoreLayout(slots, frozen, end, offloaded)
+
+    @property
+    def file_bytes(self) -> int:
+        return max((place.span.stop for place in self.offloaded.values()), default=0)
 
     @cached_property
     def total_bytes(self) -> int:
@@ -45,10 +60,15 @@ class StoreLayout:
 
 
 class WeightStore:
-    def __init__(self, device: Device, layout: StoreLayout, constants: Mapping[str, Array]) -> None:
+    def __init__(
+        self, device: Device, layout: StoreLayout, constants: Mapping[str, Array], offload: Path | None = None
+    ) -> None:
         """Its state is zero, and each frozen weight must be written before it is read."""
         self.device, self.layout, self._constants = device, layout, constants
         self.state = device.allocate(layout.state_bytes)
+        self.file = StateFile(offload, layout.file_bytes) if offload else None
+        #: The tensors that a failed step may have changed in part, each with the cause, until they are written again.
+        self._spoiled: dict[SlotKey, str] = {}
         self._borrowed: dict[str, Allocation] = {}
         #: Replaced whenever a weight moves, so that an executable can tell whether its addresses still hold.
         self.version = object()
@@ -61,8 +81,21 @@ class WeightStore:
             self._borrowed[name] = self.device.adopt(self._constants[name])
         return self._borrowed[name]
 
+    def spoil(self, cause: SpoiledError) -> None:
+        changing = (key for key in (*self.layout.slots, *self.layout.offloaded) if key not in COUNTERS)
+        self._spoiled = dict.fromkeys(changing, str(cause))
+
+    def require_intact(self, key: SlotKey | None = None) -> None:
+        """That tensor, or all."""
+        if self._spoiled and (cause := self._spoiled.get(key or next(iter(self._spoiled)))):
+            raise SpoiledError(f"A step failed half way, so this state is of no use. {cause} Restore a checkpoint.")
+
     def read(self, key: SlotKey) -> Array:
         """A read-only array in the tensor's own shape. Copy it to keep it."""
+        self.require_intact(key)
+        if self.file and (place := self.layout.offloaded.get(key)):
+            self.file.read(place.offset, block := np.empty(place.size, UINT8))
+            return read_only(place.view(block, place.offset))
         if place := self.layout.slots.get(key):
             return self.device.read(self.state, place)
         return self.device.read(self._borrowed[key[1]], self.layout.frozen[key[1]])
@@ -71,12 +104,17 @@ class WeightStore:
         """A frozen weight is never written over. It moves to the new array, which nothing may change afterwards."""
         if place := self.layout.slots.get(key):
             self.device.write(self.state, place, array)
-            return
+        elif self.file and (place := self.layout.offloaded.get(key)):
+            self.file.write(place.offset, _in_memory_order(np.asarray(array, place.dtype), place))
+        else:
+            self._move(key, array)
+        self._spoiled.pop(key, None)
+
+    def _move(self, key: SlotKey, array: ArrayLike) -> None:
         place = self.layout.frozen[key[1]]
         array = np.asarray(array, place.dtype)
         if key[1] not in self._borrowed or raw_bytes(array) != raw_bytes(self.read(key)):
-            order = sorted(range(array.ndim), key=lambda axis: -place.strides[axis])
-            self._borrowed[key[1]], self.version = self.device.adopt(array.transpose(order)), object()
+            self._borrowed[key[1]], self.version = self.device.adopt(_in_memory_order(array, place)), object()
             self.files |= files_behind([self.read(key)] if self.device.is_host else [])
 
     def write_all(self, arrays: Mapping[SlotKey, Array]) -> None:
@@ -87,6 +125,10 @@ class WeightStore:
 
     def with_new_state(self, layout: StoreLayout) -> WeightStore:
         """A store with the same frozen weights, and a state of zeros."""
-        other = WeightStore(self.device, layout, self._constants)
+        other = WeightStore(self.device, layout, self._constants, self.file.folder if self.file else None)
         other._borrowed, other.files = dict(self._borrowed), set(self.files)
         return other
+
+
+def _in_memory_order(array: Array, place: Place) -> Array:
+    return array.transpose(sorted(range(array.ndim), key=lambda axis: -place.strides[axis]))

@@ -6,8 +6,10 @@ import weakref
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike, NDArray
 
 from benday.base.errors import ModelError
 from benday.base.platforms import advise, open_to_map
@@ -81,3 +83,12 @@ def files_behind(arrays: Iterable[object]) -> set[MappedFile]:
 def require_unchanged(files: Iterable[MappedFile]) -> None:
     for each in files:
         each.require_unchanged()
+
+
+def copied_out(array: NDArray[Any], dtype: DTypeLike | None = None) -> NDArray[Any]:
+    """A contiguous copy. If the array lies in a file, the pages that were read are given back."""
+    copy = np.array(array, dtype, order="C")
+    for each in files_behind([array]):
+        each.require_unchanged()
+        each.give_back_pages()
+    return copy

@@ -11,7 +11,7 @@ import uuid
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import IO, BinaryIO
 
 
 def _signals(*names: str) -> tuple[int, ...]:
@@ -21,12 +21,23 @@ def _signals(*names: str) -> tuple[int, ...]:
 STOPPING_SIGNALS = _signals("SIGINT", "SIGTERM", "SIGHUP", "SIGXCPU", "SIGBREAK")
 #: Job schedulers warn with these.
 WARNING_SIGNALS = _signals("SIGUSR1", "SIGUSR2", "SIGALRM")
+ZEROS_AT_ONCE = 1 << 24
 
 
 def advise(memory: mmap.mmap, advice: str) -> None:
     """Only a hint, which a system may lack or refuse."""
     with suppress(AttributeError, OSError):
         getattr(memory, "madvise")(getattr(mmap, advice))  # noqa: B009 (Windows has no such method)
+
+
+def reserve(file: IO[bytes], size: int) -> None:
+    """Make an empty file so many zeros, which have their space on the disk."""
+    if sys.platform == "linux" and size:
+        os.posix_fallocate(file.fileno(), 0, size)
+    else:
+        for start in range(0, size, ZEROS_AT_ONCE):
+            file.write(bytes(min(ZEROS_AT_ONCE, size - start)))
+        file.flush()
 
 
 def set_up_output() -> None:

@@ -1,6 +1,7 @@
 """Single options that several commands share."""
 
 from enum import StrEnum
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -57,4 +58,7 @@ Tokenizer = Annotated[
 ]
 Encoding = Annotated[
     str | None, typer.Option(metavar="NAME", help="Of text files that are not Unicode. Default: a guess.")
+]
+Offload = Annotated[
+    Path | None, typer.Option(metavar="DIR", help="Keep the optimizer's state in a file there, to save memory.")
 ]

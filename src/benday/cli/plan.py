@@ -19,6 +19,7 @@ from benday.cli.terminal import print_json, print_text
 from benday.ir.types import Array, is_float
 from benday.models.loading import load
 from benday.models.model import document_of
+from benday.planning.schedule import LAUNCHED
 from benday.report.plan import Plan
 from benday.tasks.named_losses import loss_named
 from benday.training.recipe import SCALE
@@ -35,26 +36,28 @@ def plan(
     profile: Annotated[bool, typer.Option("--profile", help="Run it on made-up data, and time each kernel.")] = False,
     inference: Annotated[bool, typer.Option("--inference", help="Plan a run, not a training step.")] = False,
     step: StepOptions,
+    offload: options.Offload = None,
     repair: options.Repair = True,
     as_json: options.Json = False,
 ) -> None:
     """Show the memory that a training step needs, without running it."""
-    _refuse_idle_options(step, inference)
+    _refuse_idle_options(step, offload, inference)
     if html:
         check_writable(html)
     model, arguments = step.adapted(load(model_path, repair=repair), is_blank=True), step.for_trainer()
     batch = stand_in_batch(model.inputs, shapes or [])
+    settings = TrainerSettings(**arguments, offload=offload)
     coefficients: ArrayLike = ()
     if inference:
         call = runner.inference(model, step.outputs or None, arguments["patterns"], step.machine)
     else:
         loss = loss_named(step.loss or "cross-entropy", document_of(model))
-        outline = Outline(model, loss, step.optimizer(), TrainerSettings(**arguments))
+        outline = Outline(model, loss, step.optimizer(), settings)
         call, coefficients = outline.step, outline.grouping.coefficients(0)
         batch = stand_in_labels(model, loss, batch) | batch
     result, timed = call.plan(batch), []
     if profile:
-        engine = call.engine(document_of(model))
+        engine = call.engine(document_of(model), offload=settings.offload_folder)
         engine.store.write(SCALE, 1)
         timed = _timed_kernels(result, engine.profile(call.request, _made_up(batch), coefficients))
     explanations = {name: result.explain(name) for name in explain or ()}
@@ -70,9 +73,10 @@ def plan(
         print_text("\n\n".join([str(result), *explanations.values(), *([_profile_table(timed)] if profile else [])]))
 
 
-def _refuse_idle_options(step: StepOptions, inference: bool) -> None:
+def _refuse_idle_options(step: StepOptions, offload: Path | None, inference: bool) -> None:
     of_any_run = (*vars(CompilerOptions()), "lora", "lora_targets", "base_bits")  # those are part of the model
     given = [name for name, usual in vars(StepOptions()).items() if getattr(step, name) not in (usual, [])]
+    given += ["offload"] * bool(offload)
     if inference and (idle := [name for name in given if name not in of_any_run]):
         flags = ", ".join(f"--{name.removesuffix('_name').replace('_', '-')}" for name in idle)
         raise InputError(
@@ -94,7 +98,9 @@ def _made_up(batch: dict[str, Array]) -> dict[str, Array]:
 
 
 def _timed_kernels(plan: Plan, seconds: Array) -> list[dict[str, Any]]:
-    kernels = [each | {"number": number} for number, each in enumerate(plan.to_json()["kernels"]) if each["tasks"]]
+    kernels = [
+        each | {"number": number} for number, each in enumerate(plan.to_json()["kernels"]) if each["kind"] in LAUNCHED
+    ]
     return [kernel | {"seconds": float(each)} for kernel, each in zip(kernels, seconds, strict=True)]
 
 

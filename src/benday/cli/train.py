@@ -13,7 +13,8 @@ from benday.cli import options, terminal
 from benday.cli.groups import StepOptions
 from benday.cli.session import run_fit
 from benday.cli.terminal import say
-from benday.distributed.replicas import import_mpi, replicas_of
+from benday.distributed.launchers import launched_processes, require_joined
+from benday.distributed.replicas import import_mpi, replicas_of, together
 from benday.models.exporting import check_output
 from benday.models.loading import load_for
 from benday.models.model import document_of
@@ -104,11 +105,15 @@ def train(
         typer.Option(metavar="FILE", help="Save all state here as training goes; resume from it if it exists."),
     ] = None,
     replicas: Annotated[
-        ReplicasChoice | None, typer.Option(help="Share each batch among the ranks of mpiexec.")
+        ReplicasChoice | None, typer.Option(help="Share each batch among the ranks of mpiexec or srun.")
     ] = None,
     shard_optimizer: Annotated[
         bool, typer.Option("--shard-optimizer", help="Divide its state among the replicas.")
     ] = False,
+    shard_weights: Annotated[
+        bool, typer.Option("--shard-weights", help="Divide that state and the weights among the replicas.")
+    ] = False,
+    offload: options.Offload = None,
     seed: options.Seed = 0,
     repair: options.Repair = True,
     as_json: options.Json = False,
@@ -120,44 +125,48 @@ def train(
     benday train hf://distilbert/distilgpt2 notes.txt --task lm --lora 8 --format peft -o adapter
     benday train resnet.onnx photos/ --task classify --memory-limit 1GiB -o tuned.onnx
     """
-    communicator = import_mpi().COMM_WORLD if replicas else None
+    communicator = _communicator(replicas)
     ranks = replicas_of(communicator)
     is_named, output = bool(output), output or Path("tuned.onnx" if format.value == "onnx" else "tuned")
-    if ranks and ranks.rank:
-        terminal.notices.quiet = True
-    else:
-        if not is_named and os.path.lexists(output):
-            raise InputError(f"{str(output)!r} exists already. Name another place with -o, or this one to replace it.")
-        needed = (data, validation, checkpoint, checkpoint and f"{checkpoint}.best")
-        check_output(output, format.value, spared=filter(None, needed))
-        if checkpoint:
-            check_writable(checkpoint, spared=[data, model_path])
+    terminal.notices.quiet = bool(ranks and ranks.rank)
+    with together(ranks):
+        if not (ranks and ranks.rank):  # the others write nothing, and may see other files
+            if not is_named and os.path.lexists(output):
+                raise InputError(
+                    f"{str(output)!r} exists already. Name another place with -o, or this one to replace it."
+                )
+            needed = (data, validation, checkpoint, checkpoint and f"{checkpoint}.best")
+            check_output(output, format.value, spared=filter(None, needed))
+            if checkpoint:
+                check_writable(checkpoint, spared=[data, model_path])
     optimizer = step.optimizer(lr=lr, weight_decay=weight_decay)
-    arguments = step.for_trainer() | {"replicas": communicator, "shard_optimizer": shard_optimizer}
+    arguments = step.for_trainer() | {"replicas": communicator, "offload": offload}
+    arguments |= {"shard_optimizer": shard_optimizer, "shard_weights": shard_weights}
     course = recorded_course(checkpoint) if checkpoint else None
     course = ranks.agree(course)[0] if ranks else course
     if (source := context.get_parameter_source("precision")) and source.name == "DEFAULT":
         arguments["precision"] = precision_of(course)
-    job = prepare(
-        load_for(model_path, format.value, repair),
-        data,
-        task=task and task.value,
-        validation=validation,
-        text=text,
-        label=label,
-        tokenizer=tokenizer,
-        max_length=max_length,
-        image_size=image_size,
-        encoding=encoding,
-        loss=step.loss,
-        lora=step.lora,
-        lora_targets=step.lora_targets,
-        base_bits=step.base_bits,
-        class_weights=class_weights and not predates_class_weights(course),
-        augment=[each.value for each in augment or ()],
-        seed=seed,
-        device=step.device,
-    )
+    with together(ranks):
+        job = prepare(
+            load_for(model_path, format.value, repair),
+            data,
+            task=task and task.value,
+            validation=validation,
+            text=text,
+            label=label,
+            tokenizer=tokenizer,
+            max_length=max_length,
+            image_size=image_size,
+            encoding=encoding,
+            loss=step.loss,
+            lora=step.lora,
+            lora_targets=step.lora_targets,
+            base_bits=step.base_bits,
+            class_weights=class_weights and not predates_class_weights(course),
+            augment=[each.value for each in augment or ()],
+            seed=seed,
+            device=step.device,
+        )
     try:
         fit = build_fit(job, epochs, steps, batch_size, lr, optimizer, arguments, patience)
     finally:  # they may explain an error
@@ -168,3 +177,13 @@ def train(
         say(f"note: {advice}")
     del job  # the trainer has its own copy of the weights
     run_fit(fit, output, as_json, checkpoint)
+
+
+def _communicator(replicas: ReplicasChoice | None) -> object:
+    if not replicas:
+        if (count := launched_processes()) > 1:
+            say(f"note: each of the {count} processes trains alone. To share one job, add --replicas mpi.")
+        return None
+    world = import_mpi().COMM_WORLD
+    require_joined(world.size)
+    return world

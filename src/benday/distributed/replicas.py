@@ -1,25 +1,28 @@
-"""The ranks of an MPI job: their collectives, and the agreement that keeps one rank's error from hanging the rest.
+"""The ranks of an MPI job, and the agreement that keeps one rank's error from hanging the rest.
 
 Before anything that all ranks do together, each says whether it is ready. A rank that has failed says so in the same
 exchange, so all of them raise, and they are still in step afterwards.
+
+A rank may ask for an errand instead, such as joining a tensor from its pieces. Those that are waiting to agree run it
+with that rank, and then wait again.
 """
 
 import atexit
 import os
 import socket
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Hashable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import cache
 from types import TracebackType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
+from weakref import WeakValueDictionary
 
 from benday.base import errors
 from benday.base.system import default_threads
-from benday.ir.types import Array
+from benday.distributed.courier import Courier, stretches
+from benday.ir.types import UINT8, Array
 
-#: MPI keeps temporary copies of what it reduces, so long vectors go in pieces.
-ELEMENTS_PER_MESSAGE = 1 << 22
 DEPARTED = "Error", "its program has ended. Every rank must make the same calls."
 
 
@@ -53,11 +56,25 @@ class _Failed(NamedTuple):
     outcome: str
 
 
+class _Errand(NamedTuple):
+    helper: int
+    subject: Hashable
+
+
+class Helper(Protocol):
+    def run_errand(self, subject: Any, asker: int, given: Array | None) -> Array:
+        """All ranks call it together, and only the asker has what was `given`."""
+
+
 class Replicas:
     def __init__(self, communicator: Any) -> None:
         self._communicator, self._mpi = communicator, import_mpi()
         self.rank, self.size = int(communicator.rank), int(communicator.size)
+        self.courier = Courier(communicator, self._mpi.IN_PLACE)
         self._is_broken = False
+        self._helpers: WeakValueDictionary[int, Helper] = WeakValueDictionary()
+        #: The latest is kept, since one rank may export it after the others have dropped theirs.
+        self._latest_helper: tuple[int, Helper | None] = 0, None
         cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else {0}
         everyone = communicator.allgather((socket.gethostname(), cores))
         sharing = sum(host == socket.gethostname() and bool(theirs & cores) for host, theirs in everyone)
@@ -76,19 +93,70 @@ class Replicas:
 
     def _leave(self) -> None:
         if not self._is_broken and not self._mpi.Is_finalized():
-            self._communicator.allgather((DEPARTED, None))
+            self._meet(DEPARTED, None)
 
-    def agree(self, value: Any = None, failure: BaseException | None = None) -> list[Any]:
-        """Every rank's `value`; or, if any has a `failure`, that error on all of them."""
+    @contextmanager
+    def in_contact(self) -> Iterator[None]:
+        """Around calls to MPI. Most launchers end a job whose rank has died before this can notice."""
         if self._is_broken:
             raise errors.Error("Another rank has left the job, so this one cannot go on. Start the job again.")
-        answers = self._communicator.allgather(((type(failure).__name__, str(failure)) if failure else None, value))
-        self._is_broken = any(problem == DEPARTED for problem, _ in answers)
-        if failure:
+        try:
+            yield
+        except self._mpi.Exception as error:
+            self._is_broken = True
+            reason = str(error).partition("\n")[0].partition(", error stack")[0]
+            raise errors.Error(
+                f"Rank {self.rank} has lost contact with another ({reason}). Start the job again."
+            ) from error
+
+    def _meet(self, problem: tuple[str, str] | None, value: Any, given: Array | None = None) -> list[Any]:
+        """Every rank's problem and value, once none has an errand. For an errand, only its outcome."""
+        while True:
+            with self.in_contact():
+                answers: list[Any] = self._communicator.allgather((problem, value))
+            askers = {each: rank for rank, (_, each) in reversed([*enumerate(answers)]) if isinstance(each, _Errand)}
+            if not askers:
+                self._is_broken = any(each == DEPARTED for each, _ in answers)
+                return answers
+            own = None
+            for errand, asker in askers.items():
+                outcome = self._outcome_of(errand, asker, given if asker == self.rank else None)
+                own = outcome if isinstance(value, _Errand) and errand == value else own
+            if isinstance(value, _Errand):
+                return [own]
+
+    def _outcome_of(self, errand: _Errand, asker: int, given: Array | None) -> Array | Exception:
+        try:
+            with self.together():
+                if (helper := self._helpers.get(errand.helper)) is None:
+                    raise errors.InputError("This rank has dropped its part of that trainer. Keep it on all ranks.")
+            return helper.run_errand(errand.subject, asker, given)
+        except Exception as error:
+            return error
+
+    def add_helper(self, helper: Helper) -> int:
+        """All ranks add theirs together. Returns its number."""
+        self._latest_helper = (number := self._latest_helper[0] + 1), helper
+        self._helpers[number] = helper
+        return number
+
+    def ask(self, helper: int, subject: Hashable, given: Array | None = None) -> Array:
+        """It waits until each other rank asks for something too, or comes to an agreement or to its end."""
+        outcome: Array | Exception = self._meet(None, _Errand(helper, subject), given)[0]
+        if isinstance(outcome, Exception):
+            raise outcome
+        return outcome
+
+    def agree(self, value: Any = None, failure: BaseException | None = None) -> list[Any]:
+        """Every rank's `value`; or, if any has a `failure`, an error on all of them."""
+        answers = self._meet((type(failure).__name__, str(failure)) if failure else None, value)
+        problems = [(rank, problem[0], problem[1]) for rank, (problem, _) in enumerate(answers) if problem]
+        # A spoiled rank has sent wrong numbers, so other failures may only follow from that.
+        spoiled = [each for each in problems if each[1] == errors.SpoiledError.__name__]
+        if failure and (not spoiled or isinstance(failure, errors.SpoiledError)):
             raise failure
-        for rank, (problem, _) in enumerate(answers):
-            if problem:
-                raise getattr(errors, problem[0], errors.Error)(f"On rank {rank}: {problem[1] or problem[0]}")
+        for rank, kind, text in spoiled or problems:
+            raise getattr(errors, kind, errors.Error)(f"On rank {rank}: {text or kind}")
         return [each for _, each in answers]
 
     @contextmanager
@@ -106,11 +174,11 @@ class Replicas:
         Those that have not failed yet do so at their next agreement. A rank that left at once could abort the job
         while rank 0 is still saving its work.
         """
-        while not self._is_broken:
-            answers = self._communicator.allgather(((type(error).__name__, str(error)), _Failed(outcome)))
-            self._is_broken = any(problem == DEPARTED for problem, _ in answers)
-            if all(isinstance(value, _Failed) for _, value in answers):
-                return str(answers[0][1].outcome)
+        with suppress(errors.Error):  # a rank has left
+            while True:
+                answers = self._meet((type(error).__name__, str(error)), _Failed(outcome))
+                if all(isinstance(value, _Failed) for _, value in answers):
+                    return str(answers[0][1].outcome)
         return outcome
 
     def require_same(self, value: object, subject: str) -> None:
@@ -120,30 +188,14 @@ class Replicas:
                 f"Ranks 0 and {odd} differ in {subject}. All must have the same arguments and make the same calls."
             )
 
-    def sum_for_call(self, call: object, number: float) -> float:
-        """The sum of `number` over the ranks, which must all be making an equal `call`."""
-        answers = self.agree((call, number))
-        if any(not isinstance(each, tuple) or each[0] != call for each in answers):
-            raise errors.InputError(
-                "The ranks differ in their calls or numbers of steps. All must make the same calls."
-            )
-        return float(sum(each[1] for each in answers))
-
-    def broadcast(self, array: Array) -> None:
-        """Make a contiguous array equal rank 0's."""
-        for piece in _pieces(array.reshape(-1).view("u1")):
-            self._communicator.Bcast(piece)
-
-    def exchange(self, kind: str, source: Array, target: Array) -> None:
-        """One of the collectives of ops/collectives.py."""
-        if kind == "AllReduce":
-            for piece in _pieces(target):
-                self._communicator.Allreduce(self._mpi.IN_PLACE, piece)
-        elif kind == "ReduceScatter":
-            self._communicator.Reduce_scatter_block(source, target)
-        else:
-            self._communicator.Allgather(source, target)
+    def broadcast(self, array: Array, root: int = 0) -> None:
+        """Make a contiguous array equal that rank's."""
+        vector = array.reshape(-1)
+        with self.in_contact():
+            for each in stretches(len(vector)):
+                self._communicator.Bcast(vector[each].view(UINT8), root)
 
 
-def _pieces(vector: Array) -> Iterator[Array]:
-    return (vector[start : start + ELEMENTS_PER_MESSAGE] for start in range(0, len(vector), ELEMENTS_PER_MESSAGE))
+def together(replicas: Replicas | None) -> AbstractContextManager[None]:
+    """If the block raises on any rank, it raises on all."""
+    return replicas.together() if replicas else nullcontext()

@@ -11,11 +11,12 @@ from safetensors import SafetensorError, safe_open
 from benday.base.errors import ModelError
 from benday.base.mapped import MappedFile
 from benday.ir.arrays import raw_bytes, read_only
-from benday.ir.types import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT64, UINT8, Array, Type
+from benday.ir.types import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT64, UINT8, UINT64, Array, Type
 
-DTYPES = {"F32": FLOAT32, "F16": FLOAT16, "BF16": BFLOAT16, "F64": FLOAT64, "I64": INT64}
+DTYPES = {"F32": FLOAT32, "F16": FLOAT16, "BF16": BFLOAT16, "F64": FLOAT64, "I64": INT64, "U64": UINT64}
 LENGTH_BYTES = 8
 ALIGNMENT = 64
+FOR_TRANSFORMERS = {"format": "pt"}
 
 
 def read_tensors(path: Path) -> dict[str, Array]:
@@ -37,11 +38,16 @@ def read_tensors(path: Path) -> dict[str, Array]:
     return arrays
 
 
-def write_tensors(path: Path, types: Mapping[str, Type], array_of: Callable[[str], Array]) -> None:
+def write_tensors(
+    path: Path,
+    types: Mapping[str, Type],
+    array_of: Callable[[str], Array],
+    metadata: Mapping[str, str] = FOR_TRANSFORMERS,
+) -> None:
     """One array at a time, the widest type first so that all are aligned."""
     codes = {dtype: code for code, dtype in DTYPES.items()}
     names, end = sorted(types, key=lambda name: (-types[name].dtype.itemsize, name)), 0
-    entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    entries: dict[str, object] = {"__metadata__": dict(metadata)}
     for name in names:
         shape, dtype = types[name]
         span = [end, end := end + math.prod(shape) * dtype.itemsize]

@@ -53,6 +53,10 @@ class Definition:
     holds_operands = False
     #: Its decomposition pads an operand. That copy is stored in the operand's own type.
     pads_operands = False
+    #: It runs even if nothing reads its output.
+    has_effect = False
+    #: All ranks take part in it.
+    is_collective = False
     #: Whether a small one of constants may become a constant.
     can_fold = True
     #: Whether two equal ones may become one.

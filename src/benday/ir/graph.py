@@ -93,6 +93,14 @@ class Tensor:
         return list(dict.fromkeys(op for op, _ in self.uses if op is not self.graph.sink))
 
     @property
+    def root(self) -> Tensor:
+        """The tensor that this one is a view of, or else itself."""
+        tensor = self
+        while tensor.producer and tensor.producer.definition.is_view:
+            tensor = tensor.producer.inputs[0]
+        return tensor
+
+    @property
     def uniform_value(self) -> Any:
         """The one number that a scalar or broadcast constant holds, else None."""
         if self.value is None:
@@ -304,7 +312,7 @@ class Graph:
         pending = list(self.ops if candidates is None else candidates)
         while pending:
             op = pending.pop()
-            if op in self.ops and not any(tensor.uses for tensor in op.outputs):
+            if op in self.ops and not any(tensor.uses for tensor in op.outputs) and not op.definition.has_effect:
                 self.remove(op)
                 pending += [tensor.producer for tensor in op.inputs if tensor.producer]
 

@@ -24,6 +24,7 @@ class Function:
 
 
 COPY = Function("{0}")
+Role = Literal["arrival", "departure", "joint", "agreement"]
 
 
 class Failure(NamedTuple):
@@ -145,7 +146,9 @@ class Whole(Node):
 
 @dataclass(eq=False, slots=True)
 class Exchange(Node):
-    """A collective, which the host runs. Its op's type says which."""
+    """A transfer, which the host runs beside the kernels. ops/transfers.py describes the roles."""
+
+    role: Role
 
 
 @dataclass(eq=False, slots=True)

@@ -25,10 +25,12 @@ class View(Definition, ABC):
 class Primitive(Definition, ABC):
     #: The kinds of value that its nodes can read. Lowering stores an operand of another kind first.
     readable: tuple[str, ...] = ("memory", "literal", "index")
+    #: Whether its nodes can store a float32 result in 16 bits.
+    can_narrow = True
 
     @abstractmethod
     def lower(self, op: Op, reads: Sequence[Access], writes: Sequence[Access]) -> list[Node]:
-        """The nodes that compute `writes`. It is not called when every output is empty."""
+        """The nodes that compute `writes`. If all are empty, only an op with an effect is lowered."""
 
     def order(self, op: Op, reads: Sequence[Access], output: int) -> list[int]:
         """The order in memory, outermost axis first, in which an output is cheapest to write."""

@@ -3,32 +3,28 @@
 from collections.abc import Sequence
 from typing import Literal
 
-from benday.ir.access import Access
 from benday.ir.definition import Attributes, register
 from benday.ir.graph import Op, Tensor
-from benday.ir.nodes import Exchange, Node
 from benday.ir.types import Type
-from benday.ops.base import Primitive
 from benday.ops.joining import Concat
+from benday.ops.transfers import NOTHING, Arrival, HostOp
 from benday.ops.views import Slice
 
 
-class Collective(Primitive):
-    """On a vector. Every rank runs the collectives of a step in the order in which they were made."""
+class Collective(HostOp):
+    """On a vector."""
 
-    can_merge = False  # all ranks must keep the same ones
+    role = "joint"
+    is_collective = True
     carried = 0
-
-    def overwritten(self, op: Op) -> Sequence[int]:
-        return (0,) if op.output.size == op.inputs[0].size else ()
-
-    def lower(self, op: Op, reads: Sequence[Access], writes: Sequence[Access]) -> list[Node]:
-        return [Exchange(op, list(reads), list(writes), ties=[(0, 0)] if self.overwritten(op) else [])]
 
 
 @register
 class AllReduce(Collective):
     """The sum over the ranks."""
+
+    def overwritten(self, op: Op) -> Sequence[int]:
+        return (0,)
 
 
 @register
@@ -45,6 +41,24 @@ class AllGather(Collective):
 
     def infer(self, inputs: Sequence[Tensor], attributes: Attributes) -> Sequence[Type]:
         return [Type((inputs[0].size * attributes["ranks"],), inputs[0].dtype)]
+
+
+@register
+class GatherWeights(Arrival):
+    """A bucket of weights, from the slices that the ranks keep. Its `subject` is that bucket's number."""
+
+    is_collective = True
+
+
+@register
+class Agree(HostOp):
+    """Stops the call on every rank if any has failed."""
+
+    role = "agreement"
+    is_collective = True
+
+    def infer(self, inputs: Sequence[Tensor], attributes: Attributes) -> Sequence[Type]:
+        return [NOTHING]
 
 
 @register

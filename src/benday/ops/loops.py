@@ -11,7 +11,7 @@ from benday.ir.nodes import Binding, Control, Node
 from benday.ir.target import Target
 from benday.ir.types import Array, Type, is_float, require, widened
 from benday.ops.base import Primitive
-from benday.ops.compose import cast, flip, full, widen, zeros_like
+from benday.ops.compose import cast, concat, flip, full, pick, unsqueeze, widen, zeros_like
 from benday.ops.control import REGION_READABLE, call_region, or_zeros, without_unread_outputs
 from benday.ops.loop_products import factors_of, sum_over_loop, with_panels, worth_keeping
 
@@ -46,6 +46,17 @@ def scan(
         fixed, attributes = [*fixed, needed], attributes | {"stops_early": True}
     outputs = graph.emit_all("Scan", [*carried, *scanned, *fixed], attributes)
     return outputs[: len(carried)], outputs[len(carried) : len(carried) + len(stacked)]
+
+
+def written_out(
+    count: int, carried: Sequence[Tensor], scanned: Sequence[Tensor], fixed: Sequence[Tensor], build: Body
+) -> tuple[list[Tensor], list[Tensor]]:
+    """As `scan`, with the ops of every iteration in the graph itself."""
+    rows = []
+    for iteration in range(count):
+        carried, stacked = build(list(carried), [pick(each, 0, iteration) for each in scanned], list(fixed))
+        rows.append([unsqueeze(each, 0) for each in stacked])
+    return list(carried), [concat(each, 0) for each in zip(*rows, strict=True)]
 
 
 @register

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Sequence
 from typing import Literal
 
 from benday.ir.access import Access, Value
-from benday.ir.nodes import Check, Control, Node
+from benday.ir.nodes import Check, Control, Exchange, Node, Role
 from benday.ops.indexing import Checked
 
 #: An edit that would need a longer search is refused, which keeps planning near-linear.
@@ -23,7 +23,7 @@ class Kernel:
 
     __slots__ = ("after", "before", "is_forward", "kind", "nodes", "position", "reads", "writes")
 
-    def __init__(self, nodes: list[Node], kind: Literal["run", "alias", "commit", "return"] = "run") -> None:
+    def __init__(self, nodes: list[Node], kind: Literal["run", "alias", "commit", "wait", "return"] = "run") -> None:
         self.nodes, self.kind = nodes, kind
         self.reads: list[Access] = [read for node in nodes for read in node.reads if read.in_memory]
         self.writes: list[Access] = [write for node in nodes for write in node.writes if write.in_memory]
@@ -35,6 +35,11 @@ class Kernel:
     @property
     def can_fail(self) -> bool:
         return any(isinstance(node, Check) or (isinstance(node, Control) and _holds_check(node)) for node in self.nodes)
+
+    @property
+    def role(self) -> Role | None:
+        """If it starts a transfer."""
+        return self.nodes[0].role if self.kind == "run" and isinstance(self.nodes[0], Exchange) else None
 
     @property
     def label(self) -> str:

@@ -76,7 +76,7 @@ class _Lowering:
         lowered, kept = self.lowered, []
         needed = {access.value for access in (*lowered.results, *(each.move.write for each in lowered.deliveries))}
         for node in reversed(lowered.nodes):
-            if any(write.value in needed for write in node.writes):
+            if node.op.definition.has_effect or any(write.value in needed for write in node.writes):
                 kept.append(node)
                 needed.update(read.value for read in node.reads)
         lowered.nodes = kept[::-1]
@@ -131,7 +131,7 @@ class _Lowering:
             dtypes = [self._narrow_type(op, definition, reads, position) for position in range(len(op.outputs))]
             writes = list(map(self._allocate, op.outputs, orders, dtypes))
             self.lowered.accesses.update(zip(op.outputs, writes, strict=True))
-            if any(write.size for write in writes):
+            if definition.has_effect or any(write.size for write in writes):
                 for node in definition.lower(op, reads, writes):
                     if isinstance(node, Whole) and not self.target.whole_ops_overwrite:
                         node.overwritable = ()
@@ -150,7 +150,7 @@ class _Lowering:
 
     def _narrow_type(self, op: Op, definition: Primitive, reads: Sequence[Access], position: int) -> DType | None:
         """The 16-bit type that a float32 result is stored in. A padded copy takes that of its original."""
-        if op.outputs[position].dtype != FLOAT32 or position in definition.overwritten(op):
+        if op.outputs[position].dtype != FLOAT32 or position in definition.overwritten(op) or not definition.can_narrow:
             return None
         stored = {read.value.dtype for read in reads if read.in_memory} if op.source.definition.pads_operands else set()
         return self.narrow.get(op.outputs[position]) or (

@@ -5,12 +5,16 @@ from collections.abc import Iterator, Sequence
 
 from benday.planning.dependencies import Kernel, renumber
 from benday.planning.inplace import lifetimes, live_bytes
+from benday.planning.overlap import just_in_time
 from benday.planning.storage import Buffer, Storage
 
 
 def choose_order(storage: Storage, kernels: Sequence[Kernel]) -> list[Kernel]:
     natural = sorted(kernels, key=lambda kernel: kernel.position)
-    orders = [_freeing_first(storage, each) for each in (natural, list(_on_demand(natural)))]
+    # Ranks that chose differently would gather weights at different times, and each for the others too.
+    is_shared = any(kernel.role == "agreement" for kernel in kernels)
+    tried = [natural] if is_shared else [natural, list(_on_demand(natural))]
+    orders = [_freeing_first(storage, just_in_time(each)) for each in tried]
     return renumber(min(orders, key=lambda order: live_bytes(lifetimes(storage, order), len(order)).max()))
 
 

@@ -2,11 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 
 from benday.ir.access import Access, Value
 from benday.ir.graph import Graph
-from benday.ir.nodes import Binding, Check, Control, Exchange
+from benday.ir.nodes import Binding, Control
 from benday.ir.target import Target
 from benday.planning.arena import pack
 from benday.planning.delivery import deliver, order_deliveries, tie_operands
@@ -15,6 +14,7 @@ from benday.planning.fusion import fuse
 from benday.planning.inplace import is_copy, lifetimes, live_bytes, place_in_place
 from benday.planning.lowering import Destination, Lowered, lower
 from benday.planning.order import choose_order
+from benday.planning.overlap import link_transfers, overlap
 from benday.planning.schedule import Argument, Entry, Operand, Schedule
 from benday.planning.storage import Buffer, Home, Storage
 
@@ -49,6 +49,7 @@ def plan_graph(
     kernels = choose_order(storage, kernels)
     decisions = place_in_place(storage, kernels, lowered.accesses) if options.in_place else []
     kernels.sort(key=lambda kernel: (kernel.kind == "return", kernel.position))
+    kernels = overlap(storage, kernels)
 
     entries = [_entry(storage, kernel, options) for kernel in kernels]
     spans = lifetimes(storage, kernels)
@@ -87,16 +88,7 @@ def _kernels(lowered: Lowered, has_state: bool) -> tuple[list[Kernel], Kernel | 
                 link(kernel, commit)
         for delivery in lowered.deliveries:
             link(commit, moves[delivery.move])
-    exchanges = sorted((k for k in kernels if isinstance(k.nodes[0], Exchange)), key=lambda k: k.nodes[0].op.number)
-    for earlier, later in pairwise(exchanges):  # the same on every rank, whatever its shapes
-        link(earlier, later)
-    if exchanges:  # a rank must know that its own data is good before the others come to depend on it
-        for kernel in kernels:
-            node = kernel.nodes[0]
-            if kernel.can_fail and not (isinstance(node, Check) and node.failure.is_non_finite):
-                link(kernel, exchanges[0])
-        if commit:
-            link(exchanges[0], commit)
+    link_transfers(kernels, commit)
     kernels.sort(key=lambda kernel: kernel.nodes[0].op.scope.position or 0)
     return sort_kernels([*([commit] if commit else []), *kernels, end]), commit
 
@@ -131,14 +123,16 @@ def _operand(storage: Storage, access: Access) -> Operand:
 
 
 def _entry(storage: Storage, kernel: Kernel, options: Options) -> Entry:
+    if kernel.kind == "wait":
+        return Entry("wait", [], [], [], awaited=kernel.nodes[0])
     reads, writes = ([_operand(storage, access) for access in side] for side in (kernel.reads, kernel.writes))
     entry = Entry("kernel" if kernel.kind == "run" else kernel.kind, kernel.nodes, reads, writes, kernel.can_fail)
     if kernel.kind != "run":
         return entry
     if isinstance(kernel.nodes[0], Control):
         _plan_regions(storage, kernel.nodes[0], entry, options)
-    elif isinstance(kernel.nodes[0], Exchange):
-        entry.kind = "collective"
+    elif kernel.role:
+        entry.kind = "collective" if kernel.nodes[0].op.definition.is_collective else "transfer"
     elif is_copy(kernel):
         entry.copied_bytes = writes[0].physical.footprint * writes[0].physical.value.dtype.itemsize
     return entry

@@ -14,12 +14,6 @@ from benday.ir.target import Target
 LEVELS = 16
 
 
-def _root(tensor: Tensor) -> Tensor:
-    while tensor.producer and tensor.producer.definition.is_view:
-        tensor = tensor.producer.inputs[0]
-    return tensor
-
-
 def _bytes(tensor: Tensor) -> int:
     return tensor.size * (tensor.stored_as or tensor.dtype).itemsize
 
@@ -39,7 +33,7 @@ def _cost(op: Op, target: Target) -> float:
 
 def saved_tensors(graph: Graph) -> list[Tensor]:
     """The forward values that the backward pass reads, and that could be computed again."""
-    read = (_root(each) for op in graph.ops if op.scope.phase == "backward" for each in op.inputs)
+    read = (each.root for op in graph.ops if op.scope.phase == "backward" for each in op.inputs)
     return [each for each in dict.fromkeys(read) if _can_repeat(each)]
 
 
@@ -119,11 +113,11 @@ def _rewire(graph: Graph, dropped: set[Tensor], kept: set[Tensor]) -> None:
 
     def is_missing(op: Op) -> bool:
         wanted = (each for each in op.outputs if each.uses and each not in copies)
-        return any(_can_repeat(_root(each)) and _root(each) not in kept for each in wanted)
+        return any(_can_repeat(each.root) and each.root not in kept for each in wanted)
 
     for reader in graph.ordered():
         for position, tensor in enumerate(reader.inputs):
-            if reader.scope.phase == "backward" and _root(tensor) in dropped:
+            if reader.scope.phase == "backward" and tensor.root in dropped:
                 for op in ancestors([tensor], within=is_missing):
                     with graph.scoped(op.scope._replace(phase="backward", position=reader.scope.position)):
                         inputs = [each if each in kept else copies.get(each, each) for each in op.inputs]

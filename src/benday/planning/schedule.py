@@ -12,6 +12,8 @@ from benday.ir.nodes import Node
 from benday.planning.inplace import Decision
 from benday.planning.storage import Buffer, Home
 
+LAUNCHED = ("kernel", "collective", "transfer")
+
 
 @dataclass(frozen=True, slots=True)
 class Operand:
@@ -36,12 +38,13 @@ class Argument:
 
 @dataclass(eq=False, slots=True)
 class Entry:
-    kind: Literal["kernel", "collective", "alias", "commit", "repeat", "if", "return"]
+    kind: Literal["kernel", "collective", "transfer", "wait", "alias", "commit", "repeat", "if", "return"]
     nodes: list[Node]
     reads: list[Operand]
     writes: list[Operand]
     can_fail: bool = False
     copied_bytes: int = 0
+    awaited: Node | None = None  # of the collective or transfer that a wait ends
     # A repeat, or an if (whose condition is its first read):
     count: int = 1
     needed: Operand | None = None  # a repeat stops after so many iterations
@@ -73,9 +76,9 @@ class Schedule:
         return (entry for schedule, _ in self.with_bodies() for entry in schedule.entries)
 
     def launched(self) -> Iterator[Entry]:
-        """The kernels and collectives, with those of each region in its place. An image numbers them in this order."""
+        """The kernels and transfers, with those of each region in its place. An image numbers them in this order."""
         for entry in self.entries:
-            yield from [entry] if entry.kind in ("kernel", "collective") else ()
+            yield from [entry] if entry.kind in LAUNCHED else ()
             for body in entry.bodies:
                 yield from body.launched()
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections import Counter
 from dataclasses import dataclass
+from itertools import product
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
@@ -15,7 +16,7 @@ import numpy as np
 
 from benday.base.errors import CompilerBugError
 from benday.ir.access import Access, Value
-from benday.ir.nodes import Pointwise, Whole
+from benday.ir.nodes import Exchange, Node, Pointwise, Whole
 from benday.planning.schedule import Entry, Operand, Schedule
 
 #: Each buffer outside the arena is given a stretch of addresses this long. The arena lies above them all.
@@ -63,6 +64,7 @@ class _Replay:
         self.unread = Counter(read.logical.value for entry in schedule.entries for read in entry.reads)
         self.unwritten = Counter(write.logical.value for entry in schedule.entries for write in entry.writes)
         self.damage: dict[Value, list[tuple[Bytes, Entry]]] = {}
+        self.under_way: dict[Node | None, tuple[list[Bytes], list[Bytes]]] = {}  # what each transfer reads and writes
         # The values that will be read again, with their bounds in arrays so that one comparison finds all neighbours.
         self.slots: dict[Value, int] = {}
         self.tenants: list[Value] = []
@@ -137,18 +139,26 @@ class _Replay:
         if entries[-1].kind != "return":
             self.fail("is in a plan that does not end by returning")
         replaceable = {read.buffer for read in entries[-1].reads}
-        committed = False
+        committed = agreed = False
         for self.entry in entries:
             entry = self.entry
             committed |= entry.kind == "commit"
-            if entry.can_fail and committed:
-                self.fail("can fail after the commit point")
+            role = next((node.role for node in entry.nodes if isinstance(node, Exchange)), None)
+            agreed |= role == "agreement"
+            if entry.can_fail and (committed or agreed):
+                self.fail("can fail after the commit point, or after the ranks have agreed")
+            if role == "agreement" and committed:
+                self.fail("agrees after the commit point")
+            if role == "departure" and not committed:
+                self.fail("changes state before the commit point")
             for write in entry.writes:
                 if write.buffer.space == "state" and is_atomic and not committed:
                     self.fail("changes state before the commit point")
                 if write.buffer.space != "arena" and write.buffer not in replaceable:
                     self.fail("writes to memory that is read-only")
             self.step(entry)
+        if self.under_way:
+            self.fail("returns while a transfer is under way")
 
     def step(self, entry: Entry) -> None:
         reads, writes = ([(operand, self.locate(operand)) for operand in side] for side in (entry.reads, entry.writes))
@@ -159,6 +169,7 @@ class _Replay:
                 self.fail("skips a copy between different addresses")
         else:
             self.check_within(entry, reads, writes)
+            self.check_beside_transfers(entry, [region for _, region in reads], [region for _, region in writes])
         for operand, region in writes:
             value = operand.logical.value
             if any(region.meets(part) for part in self.written.get(value, ())):
@@ -174,6 +185,17 @@ class _Replay:
             if workspace.high > ARENA + self.schedule.arena_bytes or any(workspace.meets(b) for _, b in reads + writes):
                 self.fail("has a workspace that overlaps its operands or leaves the arena")
             self.spoil(workspace, None)
+            self.check_beside_transfers(entry, [], [workspace])
+
+    def check_beside_transfers(self, entry: Entry, reads: list[Bytes], writes: list[Bytes]) -> None:
+        for sources, targets in self.under_way.values():
+            pairs = (*product(writes, sources), *product((*reads, *writes), targets))
+            if any(ours.meets(theirs) for ours, theirs in pairs):
+                self.fail("touches memory that a transfer under way is using")
+        if entry.kind == "wait":
+            del self.under_way[entry.awaited]
+        elif entry.nodes and isinstance(entry.nodes[0], Exchange):
+            self.under_way[entry.nodes[0]] = reads, writes
 
     def check_read(self, value: Value, region: Bytes) -> None:
         if self.unwritten[value]:

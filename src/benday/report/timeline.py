@@ -54,7 +54,7 @@ class Timeline:
             live += change
             outside = live - (entry.workspace.size if entry.workspace else 0)
             starts.append(len(self.steps))
-            if entry.kind not in ("alias", "return"):
+            if entry.kind not in ("alias", "wait", "return"):
                 self.steps.append(_step(entry, self.tasks.get(entry, 0), depth, runs))
                 self.entries.append(entry)
                 self.live_bytes.append(outside)

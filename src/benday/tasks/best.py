@@ -34,9 +34,9 @@ class BestWeights:
             if source:
                 source.seek(0)
             for name in self._names:
-                weight = self._learner.weight(name)
-                array = np.load(source).view(weight.dtype).reshape(weight.shape) if source else weight
-                np.save(file, np.ascontiguousarray(array).reshape(weight.shape))
+                shape, dtype = self._learner.recipe.whole_type(name)
+                array = np.load(source).view(dtype) if source else self._learner.weight(name)
+                np.save(file, np.ascontiguousarray(array).reshape(shape))
             file.flush()
         except BaseException:
             with suppress(OSError):
@@ -52,7 +52,7 @@ class BestWeights:
     def restore(self) -> None:
         file = self._rewound()
         for name in self._names:
-            self._learner.set_weight(name, np.load(file).view(self._learner.weight(name).dtype))
+            self._learner.set_weight(name, np.load(file).view(self._learner.recipe.whole_type(name).dtype), alone=True)
 
     def write(self, target: BinaryIO) -> None:
         shutil.copyfileobj(self._rewound(), target)

@@ -75,6 +75,7 @@ class Fit:
             "task": self.task.name,
             "training set": self.training.full_digest(),
             "validation set": self.validation.full_digest() if self.validation else None,
+            "way of scoring (--shard-weights changes it)": self.task.scores_answers(self.learner),
             "peak learning rate": self.peak_rate,
             **self.learner.settings(),
             "model graph": self.learner.graph_digest(KEY),  # what that record decides shows in the data
@@ -248,7 +249,7 @@ class Fit:
         """Put in place the weights that are to be written, and return their position."""
         if self.kept.position is None or not (self.chooses_best or distrusts_last):
             return self.position
-        if self.kept.position != self.position or self.task.has_corrections:
+        if self.kept.position != self.position or self.task.has_corrections or distrusts_last:
             self.kept.restore()
         return self.kept.position
 

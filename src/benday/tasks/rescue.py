@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from benday.base.errors import Error, InputError, ModelError, NonFiniteError
+from benday.base.errors import Error, InputError, ModelError, NonFiniteError, SpoiledError
 from benday.base.platforms import STOPPING_SIGNALS
 from benday.tasks.fitting import Fit
 from benday.training.recipe import STEPS
@@ -80,8 +80,8 @@ def run_to_end(fit: Fit, output: Path) -> dict[str, Any]:
 def _rescue(fit: Fit, output: Path, is_diverged: bool) -> str:
     learner = fit.learner
     learner.engine.give_back_arena()
-    position = fit.settle(distrusts_last=is_diverged or not learner.can_export)
     try:
+        position = fit.settle(distrusts_last=is_diverged or not learner.can_export)
         with suppress(ModelError, MemoryError):  # no other place would help
             for place in itertools.chain([output] * fit.is_complete, _new_files(output, fit.format)):
                 with suppress(InputError):
@@ -96,6 +96,10 @@ def _rescue(fit: Fit, output: Path, is_diverged: bool) -> str:
                 )
     except NonFiniteError:
         return "No epoch had ended with finite weights, so there were none to keep."
+    except SpoiledError:
+        return "No epoch had ended, so there were no whole weights to keep."
+    except Error:  # a rank has left, with its pieces of the weights
+        return ""
     return "The weights could not be written beside the output, nor in the current, home or temporary folder."
 
 

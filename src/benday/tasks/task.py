@@ -135,8 +135,11 @@ class Task:
         """What to add to the held-out loss, and to the accuracy if the loss is over classes."""
         return {}
 
+    def scores_answers(self, learner: Learner) -> bool:
+        """Whether some metrics take a run of their own, such as of generated text."""
+        return False
+
     def metrics_of_answers(self, learner: Learner, dataset: Dataset) -> Metrics:
-        """Those that take a run of their own, such as of generated text."""
         return {}
 
     def shortfall(self, metrics: Metrics) -> float:

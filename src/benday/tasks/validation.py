@@ -72,7 +72,8 @@ def validate(learner: Learner, dataset: Dataset, batching: Batching, task: Task)
     metrics, observed = observe(learner, dataset, batching, task)
     if not math.isfinite(metrics["loss"]):
         return metrics
-    return metrics | task.metrics(metrics, observed) | task.metrics_of_answers(learner, dataset)
+    of_answers = task.metrics_of_answers(learner, dataset) if task.scores_answers(learner) else {}
+    return metrics | task.metrics(metrics, observed) | of_answers
 
 
 @contextmanager

@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
+from benday.base.sizes import round_up
 from benday.ir.graph import Graph, Tensor
 from benday.ir.types import DType, Shape, Type
 from benday.ops.compose import full, reshape, transpose
@@ -43,14 +44,25 @@ class Layout:
     length: int
 
     @staticmethod
-    def of(types: Mapping[str, Type], ranks: int = 1) -> list[Layout]:
-        layouts = []
-        for dtype in dict.fromkeys(each.dtype for each in types.values()):
-            spans, end = {}, 0
-            for name in (name for name, each in types.items() if each.dtype == dtype):
-                spans[name] = range(end, end := end + math.prod(types[name].shape))
-            layouts.append(Layout(dtype, spans, -(-end // ranks) * ranks))
-        return layouts
+    def of(types: Mapping[str, Type], ranks: int = 1, most_bytes: float = math.inf) -> list[Layout]:
+        """In the order of their first members. Only a bucket of one tensor has more than `most_bytes`."""
+        buckets: list[tuple[DType, dict[str, range]]] = []
+        latest: dict[DType, tuple[dict[str, range], int]] = {}
+        for name, (shape, dtype) in types.items():
+            (spans, end), size = latest.get(dtype, ({}, 0)), math.prod(shape)
+            if not spans or (end + size) * dtype.itemsize > most_bytes:
+                spans, end = {}, 0
+                buckets.append((dtype, spans))
+            spans[name], latest[dtype] = range(end, end + size), (spans, end + size)
+        return [Layout(dtype, spans, round_up(sum(map(len, spans.values())), ranks)) for dtype, spans in buckets]
+
+    @property
+    def size(self) -> int:
+        """In bytes."""
+        return self.length * self.dtype.itemsize
+
+    def member(self, bucket: Tensor, name: str, shape: Shape, order: Sequence[int]) -> Tensor:
+        return unflatten(part_of(bucket, name, self.spans[name]), shape, order)
 
     def shard(self, rank: int, ranks: int) -> range:
         return range(self.length // ranks * rank, self.length // ranks * (rank + 1))
@@ -64,13 +76,12 @@ class Layout:
 
 def all_reduce(tensors: Mapping[str, Tensor], orders: Mapping[str, Sequence[int]]) -> dict[str, Tensor]:
     """Each tensor's sum over the ranks. `orders` has the layouts of those that are not in row-major order."""
-    summed = {}
+    summed: dict[str, Tensor] = {}
     for layout in Layout.of({name: tensor.type for name, tensor in tensors.items()}):
         own = {name: orders.get(name, range(tensors[name].rank)) for name in layout.spans}
         flat = {name: flatten(tensors[name], order) for name, order in own.items()}
         bucket = join(_graph_of(flat.values()), flat, layout.length, layout.dtype).apply("AllReduce")
-        for name, span in layout.spans.items():
-            summed[name] = unflatten(part_of(bucket, name, span), tensors[name].shape, own[name])
+        summed |= {name: layout.member(bucket, name, tensors[name].shape, order) for name, order in own.items()}
     return {name: summed[name] for name in tensors}
 
 

@@ -12,7 +12,7 @@ from benday.ir.graph import Graph, Tensor
 from benday.ir.traversal import traverse
 from benday.ir.types import UINT64, RuleError, Type
 from benday.ops.compose import arange, concat, reshape, take, unsqueeze
-from benday.ops.loops import scan
+from benday.ops.loops import scan, written_out
 from benday.ops.random import derive_key
 from benday.training.parts import Part, Surroundings
 from benday.training.recipe import Recipe
@@ -36,15 +36,22 @@ def split_inputs(recipe: Recipe, types: Mapping[str, Type]) -> dict[str, int]:
 
 
 def build_in_parts(
-    build: Callable[[Surroundings], Part], whole: Surroundings, recipe: Recipe, types: Mapping[str, Type]
+    build: Callable[[Surroundings], Part],
+    whole: Surroundings,
+    recipe: Recipe,
+    types: Mapping[str, Type],
+    take_gradients: Callable[[Mapping[str, Tensor]], None] | None = None,
 ) -> Part:
+    """With `take_gradients` the loop is written out, and that is called with each part's own."""
     rows, parts = split_inputs(recipe, types), recipe.micro_batches
     downstream = recipe.network.dependents(rows)
     total_rows = next(iter(rows.values()))
     size = -(-total_rows // parts)
     iterations = (total_rows - 1) // size if total_rows else 0
+    loop, note = (written_out, take_gradients) if take_gradients else (scan, lambda _: None)
     if not iterations:
-        return build(whole)
+        note((only := build(whole)).gradients)
+        return only
     first_size, graph = total_rows - iterations * size, whole.graph
     for name in rows:
         if whole.outer(name).value is not None:
@@ -58,6 +65,7 @@ def build_in_parts(
         return tensor
 
     first = build(replace(whole, outer=first_outer, rows=first_size, is_whole_batch=False))
+    note(dict(first.gradients))
     from_data = set(traverse(whole.outer(name) for name in rows))
     region, inputs = Graph(), {}
 
@@ -104,6 +112,7 @@ def build_in_parts(
         if KEY in given:
             given[KEY] = derive_key(given[KEY], number + 1)
         results = number.graph.inline(region, [given[name] for name in inputs], faithfully=True)
+        note({name: each for (table, name), each in zip(summed, results, strict=False) if table == "gradients"})
         for position, (running, term) in enumerate(zip(state[: len(summed)], results, strict=False)):
             with number.graph.scoped(term.producer.scope if term.producer else None, phase="backward"):
                 results[position] = running.apply("Accumulate", term, 1, 1)
@@ -114,7 +123,7 @@ def build_in_parts(
         return reshape(rest, (iterations, size, *rest.shape[1:]))
 
     with graph.scoped(name="micro-batches"):
-        finals, stacks = scan(
+        finals, stacks = loop(
             iterations,
             [getattr(first, table)[name] for table, name in carried],
             [arange(graph, iterations, UINT64), *map(later_rows, scanned)],

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+import math
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal
 
 from benday.ir.network import BatchNorm, Network
-from benday.ir.types import FLOAT32, INT64, UINT64, DType, Type, widened
+from benday.ir.types import FLOAT32, INT64, UINT64, Array, DType, Type, widened
 from benday.training.buckets import Layout
 from benday.training.losses import Loss, scored_tensor
 from benday.training.optimizers import Optimizer
@@ -28,6 +29,10 @@ COUNTERS |= {SEED: Type((), UINT64), SCALE: Type((), FLOAT32)}
 
 GRADIENT = "grad:"
 CARRIED = "carried"
+
+#: Weights travel in about so many buckets, within the bounds of a size that is worth a message and a size that
+#: would take long to fill.
+BUCKETS, SMALLEST_BUCKET, LARGEST_BUCKET = 16, 256 << 10, 16 << 20
 
 
 @dataclass(frozen=True)
@@ -61,6 +66,9 @@ class Recipe:
     rank: int = 0
     ranks: int = 1
     is_sharded: bool = False  # each rank keeps the optimizer's state for a piece of the weights
+    shards_weights: bool = False  # and only that piece of the weights
+    use_order: tuple[str, ...] = ()  # of the weights in the forward pass, if there are several ranks
+    offloads: bool = False  # the optimizer's tensors are in a file
     carried: Mapping[str, Type] = field(default_factory=dict)  # the inputs that stay in the state between calls
 
     @cached_property
@@ -71,27 +79,70 @@ class Recipe:
 
     @cached_property
     def state(self) -> dict[SlotKey, Type]:
-        """All that a call can change."""
-        weights = {("weight", name): type for name, type in self._changing.items()}
-        carried = {(CARRIED, name): type for name, type in self.carried.items()}
-        return COUNTERS | weights | carried | {key: self._slot_type(key[1]) for key in self.slots}
+        """All that a call can change, as this rank keeps it."""
+        keys = (*(("weight", name) for name in self._changing), *self.slots)
+        own = {key: self._own_type(key, self._changing[key[1]]) for key in keys}
+        return COUNTERS | own | {(CARRIED, name): type for name, type in self.carried.items()}
+
+    def whole_type(self, name: str) -> Type:
+        """Of a weight as it is held, and of each of the optimizer's tensors for it."""
+        shape, dtype = self.weights[name]
+        return self._changing.get(name) or Type(shape, self.stored_as.get(name, dtype))
 
     def frozen_type(self, name: str) -> Type:
-        return Type(self.weights[name].shape, self.stored_as.get(name, self.weights[name].dtype))
+        return self._own_type(("weight", name), self.whole_type(name))
 
-    def _slot_type(self, name: str) -> Type:
-        whole = self._changing[name]
-        return Type((len(self.pieces[name]),), whole.dtype) if self.is_sharded else whole
+    def is_divided(self, key: SlotKey) -> bool:
+        """Whether each rank keeps a flat piece of it."""
+        return key[0] != "counter" and key[1] in self.pieces and (self.shards_weights or key[0] != "weight")
+
+    def _own_type(self, key: SlotKey, whole: Type) -> Type:
+        return Type((len(self.pieces[key[1]]),), whole.dtype) if self.is_divided(key) else whole
+
+    def own_part(self, key: SlotKey, whole: Array) -> Array:
+        """What this rank keeps of it. A piece is a copy, which lets the whole go."""
+        if not self.is_divided(key):
+            return whole
+        piece = self.pieces[key[1]]
+        return whole.transpose(self.order_of(key[1])).reshape(-1)[piece.start : piece.stop].copy()
+
+    def _in_buckets(self, names: Collection[str]) -> list[Layout]:
+        types = {name: self.whole_type(name) for name in self.use_order if name in names}
+        share = sum(math.prod(shape) * dtype.itemsize for shape, dtype in types.values()) // BUCKETS
+        return Layout.of(types, self.ranks, min(max(share, SMALLEST_BUCKET), LARGEST_BUCKET))
 
     @cached_property
-    def shard_layouts(self) -> list[Layout]:
-        return Layout.of({name: self._changing[name] for name in self.trained if self.is_sharded}, self.ranks)
+    def buckets(self) -> list[Layout]:
+        """Of the weights that train, and of their gradients. One process has none."""
+        return self._in_buckets(set(self.trained))
+
+    @cached_property
+    def divided_buckets(self) -> list[Layout]:
+        """Those of which each rank has an equal share. Running statistics are small, and stay whole."""
+        frozen = self.weights.keys() - self._changing.keys() if self.shards_weights else ()
+        return [*self.buckets, *self._in_buckets(frozen)] if self.is_sharded else []
+
+    @cached_property
+    def _bucket_of(self) -> dict[str, Layout]:
+        return {name: layout for layout in self.divided_buckets for name in layout.spans}
+
+    def piece_of(self, name: str, rank: int) -> range:
+        """The elements of a weight in one of those that are that rank's."""
+        layout = self._bucket_of[name]
+        return layout.piece(name, layout.shard(rank, self.ranks))
 
     @cached_property
     def pieces(self) -> dict[str, range]:
-        """Under sharding, the elements of each weight that this rank updates."""
-        layouts = ((layout, layout.shard(self.rank, self.ranks)) for layout in self.shard_layouts)
-        return {name: layout.piece(name, shard) for layout, shard in layouts for name in layout.spans}
+        """This rank's."""
+        return {name: self.piece_of(name, self.rank) for name in self._bucket_of}
+
+    def involves_all(self, request: Request) -> bool:
+        """Whether there are other ranks, which must make the same call."""
+        return self.ranks > 1 and (request.with_loss or self.shards_weights)
+
+    def alone(self) -> Recipe:
+        """For one process that has everything in memory."""
+        return replace(self, rank=0, ranks=1, is_sharded=False, shards_weights=False, use_order=(), offloads=False)
 
     def order_of(self, name: str) -> Sequence[int]:
         return self.orders.get(name, range(len(self.weights[name].shape)))

@@ -19,14 +19,15 @@ from benday.training.micro_batches import build_in_parts
 from benday.training.parts import LOSS_SCALE, TERMS, Part, Surroundings, build_part, mean_divisor
 from benday.training.recipe import CARRIED, DRAWS, GRADIENT, SCALE, SEED, STEPS, Recipe, Request, SlotKey
 from benday.training.scaling import after_step
-from benday.training.update import Update, clipping_factor, scaled
+from benday.training.update import Update, clipping_factor, reduced, scaled
 
 
 class Feed(NamedTuple):
     """Where an input of the graph comes from."""
 
     #: "coefficients" has a row of the optimizer's numbers for each group, and "terms" is how many the loss has.
-    source: Literal["batch", "state", "frozen", "coefficients", "terms"]
+    #: A weight that is "gathered" is an input only until `gather_weights` has run.
+    source: Literal["batch", "state", "frozen", "gathered", "coefficients", "terms"]
     name: str = ""  # of the batch's array, of the weight, of the counter, or of the coefficients' type
     slot: str = "weight"  # for the state: what it holds
 
@@ -81,17 +82,17 @@ class _StepBuilder:
         return self.fed[source]
 
     def state(self, key: SlotKey) -> Tensor:
-        return self.feed(
-            Feed("state", key[1], key[0]), self.recipe.state[key], key[1] if key[0] == "weight" else ":".join(key)
-        )
+        name = key[1] if key[0] == "weight" and not self.recipe.is_divided(key) else ":".join(key)
+        return self.feed(Feed("state", key[1], key[0]), self.recipe.state[key], name)
 
     def weight(self, name: str) -> Tensor:
         recipe, is_frozen = self.recipe, ("weight", name) not in self.recipe.state
-        tensor = (
-            self.feed(Feed("frozen", name), recipe.frozen_type(name), name)
-            if is_frozen
-            else self.state(("weight", name))
-        )
+        if recipe.is_divided(("weight", name)):
+            tensor, is_frozen = self.feed(Feed("gathered", name), recipe.whole_type(name), name), True
+        elif is_frozen:
+            tensor = self.feed(Feed("frozen", name), recipe.frozen_type(name), name)
+        else:
+            tensor = self.state(("weight", name))
         tensor.is_frozen, tensor.is_parameter = is_frozen, name not in recipe.statistics or name in recipe.trained
         return tensor
 
@@ -125,13 +126,15 @@ class _StepBuilder:
         rows = next((each.shape[0] for each in self.types.values() if each.shape), 1)
         whole = Surroundings(graph, self.outer, self.key, simplify, rows, is_whole_batch=recipe.ranks == 1)
         build = partial(build_part, recipe, request)
-        part = build_in_parts(build, whole, recipe, self.types) if recipe.micro_batches > 1 else build(whole)
+        part, gradients = self._parts(build, whole)
         self.results |= part.outputs
         for name in (name for name in recipe.carried if NEXT + name in self.results):
             self.state((CARRIED, name))  # it has a place, even if this call does not read it
             self.following[CARRIED, name] = self.results.pop(NEXT + name)
         if request.with_loss:
-            self._finish_batch(part)
+            self._finish_batch(part, gradients)
+        if request.purpose != "step" and recipe.involves_all(request):
+            self._agree()
         if any(feed.key == DRAWS for feed in self.fed) and request.purpose in ("run", "step"):
             with graph.scoped(Scope("count of draws", "update", "update")):
                 self.following[DRAWS] = self.state(DRAWS) + 1
@@ -145,7 +148,28 @@ class _StepBuilder:
         graph.prune()
         return Program(graph, list(self.fed), names, list(self.following), part.terms, request.has_gradients)
 
-    def _finish_batch(self, part: Part) -> None:
+    def _parts(self, build: Callable[[Surroundings], Part], whole: Surroundings) -> tuple[Part, dict[str, Tensor]]:
+        """All micro-batches joined, and for a step the gradients to update by."""
+        recipe, graph, is_step = self.recipe, self.graph, self.request.purpose == "step"
+        if recipe.micro_batches == 1 or not recipe.shards_weights:
+            part = build_in_parts(build, whole, recipe, self.types) if recipe.micro_batches > 1 else build(whole)
+            return part, reduced(recipe, graph, part.gradients) if is_step else {}
+        # No rank may hold all weights or gradients, so each part gathers and reduces for itself.
+        of_parts: list[Mapping[str, Tensor]] = []
+        part = build_in_parts(build, whole, recipe, self.types, of_parts.append)
+        nothing = {name: zeros_like(each) for name, each in of_parts[0].items()}
+        sums: dict[str, Tensor] = {}
+        for gradients in [*of_parts, *[nothing] * (recipe.micro_batches - len(of_parts))] if is_step else ():
+            for name, piece in reduced(recipe, graph, gradients).items():
+                with graph.scoped(piece.producer.scope if piece.producer else None):
+                    sums[name] = sums[name] + piece if name in sums else piece
+        return part, sums
+
+    def _agree(self) -> None:
+        with self.graph.scoped(Scope("all ranks", "update", "update")):
+            self.graph.emit("Agree")
+
+    def _finish_batch(self, part: Part, summed: Mapping[str, Tensor]) -> None:
         """The loss and the gradients as they are for the whole batch, over all ranks; then the update."""
         recipe, graph, purpose = self.recipe, self.graph, self.request.purpose
         asked = [each.removeprefix(GRADIENT) for each in self.request.outputs if each.startswith(GRADIENT)]
@@ -170,11 +194,11 @@ class _StepBuilder:
                 self.results[GRADIENT + name] = scaled(gradient, factor)
         if purpose == "step":
             with graph.scoped(Scope("all gradients", "update", "update")):
-                self._update(part, loss, factor)
+                self._update(part, summed, loss, factor)
 
-    def _update(self, part: Part, loss: Tensor, factor: Tensor | None) -> None:
+    def _update(self, part: Part, summed: Mapping[str, Tensor], loss: Tensor, factor: Tensor | None) -> None:
         recipe, update = self.recipe, Update(self.recipe, self.graph, self.state, self.coefficients)
-        gradients = update.reduce({name: part.gradients[name] for name in recipe.trainable if name in part.gradients})
+        gradients = {name: summed[name] for name in recipe.trainable if name in summed}
         probe = None  # it is finite only if all gradients are
         if recipe.clip_norm is not None:
             probe = update.sum_over(gradients, lambda each: scaled(each, factor).apply("Pow", 2)).apply("Sqrt")
@@ -192,10 +216,11 @@ class _StepBuilder:
         def unless_skipped(new: Tensor, old: Tensor) -> Tensor:
             return where(is_finite, new, old) if is_finite else new
 
-        self.following |= update.apply(gradients, factor, unless_skipped)
         statistics = part.statistics
         if recipe.ranks > 1:
             statistics = {name: each / recipe.ranks for name, each in all_reduce(statistics, {}).items()}
+            self._agree()
+        self.following |= update.apply(gradients, factor, unless_skipped)
         for name, following in statistics.items():
             if ("weight", name) in self.following:
                 raise InputError(f"{name!r} is a running statistic, so it cannot train. Use batch_norm='frozen'.")

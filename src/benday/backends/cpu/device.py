@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from benday.backends.cpu.executable import CpuExecutable
 from benday.backends.cpu.loader import CORE_SOURCES, RUNTIME_SOURCE, current_loader
 from benday.backends.cpu.memory import HostMemory, allocate, on_host
-from benday.backends.device import Allocation, Collectives, Device, Executable
+from benday.backends.device import Allocation, Device, Executable
 from benday.backends.image import Image, Place
 from benday.base.errors import ToolchainError
 from benday.base.system import available_bytes, usable_cores
@@ -58,5 +58,5 @@ class CpuDevice(Device):
             if self._narrow is not None:
                 current_loader().start_on(CORE_SOURCES[self._narrow])
 
-    def load(self, image: Image, collectives: Collectives | None) -> Executable:
-        return CpuExecutable(image, self._threads, collectives)
+    def load(self, image: Image) -> Executable:
+        return CpuExecutable(image, self._threads)

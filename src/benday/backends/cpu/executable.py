@@ -9,11 +9,11 @@ from numpy.typing import ArrayLike
 
 from benday.backends.codegen.c_source import function_body, stored_type
 from benday.backends.commands import kernel_words
-from benday.backends.cpu.exchanges import Exchanges
+from benday.backends.cpu.host_calls import HostCalls
 from benday.backends.cpu.loader import CORE_SOURCES, Loaded, current_loader
 from benday.backends.cpu.memory import HostMemory, on_host, owned_copy
 from benday.backends.cpu.series import copying_kernel, cursors_of
-from benday.backends.device import Allocation, Collectives, Executable, Stream, in_series
+from benday.backends.device import Allocation, Executable, Host, Stream, in_series
 from benday.backends.image import ARENA, STATE, Image
 from benday.backends.store import WeightStore
 from benday.base.interrupts import to_its_end
@@ -49,15 +49,15 @@ class _Run(ctypes.Structure):
 
 
 class CpuExecutable(Executable):
-    def __init__(self, image: Image, threads: int, collectives: Collectives | None) -> None:
+    def __init__(self, image: Image, threads: int) -> None:
         self.image = image
-        self._exchanges = Exchanges(image.transfers, collectives)
+        self._calls = HostCalls(image.transfers)
         loader = current_loader()
         self._load = partial(loader.load, processes=min(threads, usable_cores()))
         self._loaded = self._load(image.sources)
         self._loaded.runtime.watch_mapped_files()
         self._loaded_for_series: Loaded | None = None
-        self._kernels = np.array([*self._loaded.addresses, *self._exchanges.addresses], np.uintp)
+        self._kernels = np.array([*self._loaded.addresses, self._calls.address or 0], np.uintp)
         self._places = [*(place for _, place in image.inputs), *image.results.values()]
         self._bases = np.zeros(image.base_count + len(self._places), np.uintp)  # a series has a base for each place
         for base, array in image.constants.items():
@@ -85,22 +85,27 @@ class CpuExecutable(Executable):
         return settings
 
     def _failure(self, settings: _Run, context: str = "") -> BaseException:
-        if self._exchanges.failure:
-            failure, self._exchanges.failure = self._exchanges.failure, None
+        if self._calls.failure:
+            failure, self._calls.failure = self._calls.failure, None
             return failure
         fault = settings.failed_kernel, settings.failed_position, settings.failed_value
-        return self.error_of(*fault, context, self._exchanges.collectives)
+        return self.error_of(*fault, context)
 
     def run(
-        self, arena: Allocation, store: WeightStore, inputs: Sequence[ArrayLike], seconds: Array | None = None
+        self,
+        arena: Allocation,
+        store: WeightStore,
+        host: Host,
+        inputs: Sequence[ArrayLike],
+        seconds: Array | None = None,
     ) -> dict[str, Array]:
         memory = on_host(arena)
         settings, views = self._prepare(memory, store), memory.views(self._places)
         for view, array in zip(views, inputs, strict=False):
             view[...] = array
         settings.seconds = None if seconds is None else seconds.ctypes.data
-        # A signal handled inside a collective's Python would end the step half way, so those run in another thread.
-        if self._run_interruptibly(settings) if self._exchanges.collectives else self._run(settings):
+        # A signal handled inside a transfer's Python would end the step half way, so those run in another thread.
+        if self._run_interruptibly(settings, host) if self.image.transfers else self._run(settings):
             raise self._failure(settings)
 
         return dict(zip(self.image.results, map(owned_copy, views[len(inputs) :]), strict=True))
@@ -109,6 +114,7 @@ class CpuExecutable(Executable):
         self,
         arena: Allocation,
         store: WeightStore,
+        host: Host,
         steps: int,
         inputs: Sequence[Stream],
         results: Sequence[Stream],
@@ -129,8 +135,12 @@ class CpuExecutable(Executable):
         cursors, settings = cursors_of(streams, first_base, store), self._prepare(on_host(arena), store)
         settings.commands, settings.words, settings.kernels = commands.ctypes.data, len(commands), kernels.ctypes.data
         settings.steps, settings.cursors, settings.cursor_count = steps, cursors.ctypes.data, len(cursors)
-        if self._run_interruptibly(settings):
+        if self._run_interruptibly(settings, host):
             raise self._failure(settings, in_series(settings.completed, steps))
 
-    def _run_interruptibly(self, settings: _Run) -> bool:
-        return bool(to_its_end(partial(self._run, settings), hurry=partial(setattr, settings, "stop", 1)))
+    def _run_interruptibly(self, settings: _Run, host: Host) -> bool:
+        self._calls.host, self._calls.failure = host, None
+        try:
+            return bool(to_its_end(partial(self._run, settings), hurry=partial(setattr, settings, "stop", 1)))
+        finally:
+            self._calls.host = None

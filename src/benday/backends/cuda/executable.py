@@ -8,11 +8,12 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
+from benday.backends.commands import START
 from benday.backends.cuda.lane import Lane
 from benday.backends.cuda.memory import CardMemory, Mirror, on_card
 from benday.backends.cuda.recording import WORD, Recording
 from benday.backends.cuda.unrolling import Call
-from benday.backends.device import Allocation, Collectives, Executable, Stream, in_series
+from benday.backends.device import Allocation, Executable, Host, Stream, in_series
 from benday.backends.image import ARENA, STATE, Image
 from benday.backends.store import WeightStore
 from benday.base.interrupts import to_its_end
@@ -34,8 +35,9 @@ class Staged(NamedTuple):
 
 
 class CudaExecutable(Executable):
-    def __init__(self, image: Image, lane: Lane, collectives: Collectives | None) -> None:
-        self.image, self._lane, self._collectives = image, lane, collectives if image.transfers else None
+    def __init__(self, image: Image, lane: Lane) -> None:
+        self.image, self._lane = image, lane
+        self._targets: dict[int, Array] = {}  # of the transfers under way
         self._constants = {base: lane.copy_of(array) for base, array in image.constants.items()}
         self._inputs, self._results = Mirror([place for _, place in image.inputs]), Mirror([*image.results.values()])
         self._recorded: tuple[object, Recording] | None = None
@@ -66,20 +68,26 @@ class CudaExecutable(Executable):
         return self._staged
 
     def run(
-        self, arena: Allocation, store: WeightStore, inputs: Sequence[ArrayLike], seconds: Array | None = None
+        self,
+        arena: Allocation,
+        store: WeightStore,
+        host: Host,
+        inputs: Sequence[ArrayLike],
+        seconds: Array | None = None,
     ) -> dict[str, Array]:
         memory = on_card(arena)
         with self._lane.card.current():
             recording, staged = self._recording(memory, store), self._staging()
             for view, array in zip(staged.inputs, inputs, strict=True):
                 view[...] = array
-            self._step(recording, memory, staged, ("HtoD", staged.inputs_address), seconds=seconds)
+            self._step(recording, memory, staged, host, ("HtoD", staged.inputs_address), seconds=seconds)
         return {name: view.copy() for name, view in zip(self.image.results, staged.results, strict=True)}
 
     def run_series(
         self,
         arena: Allocation,
         store: WeightStore,
+        host: Host,
         steps: int,
         inputs: Sequence[Stream],
         results: Sequence[Stream],
@@ -106,7 +114,7 @@ class CudaExecutable(Executable):
                 sent = {key: count + 1 for key, count in counts.items()}
                 meanwhile = partial(send, step + 1, sent) if step + 1 < steps else None
                 source = "DtoD", waiting.address + step % 2 * size
-                self._step(recording, memory, staged, source, meanwhile, in_series(step, steps))
+                self._step(recording, memory, staged, host, source, meanwhile, in_series(step, steps))
                 for view, each in zip((view for view in staged.results if view.size), results, strict=True):
                     row = each.rows[step // each.period, ...]
                     row[...] = row + view if summing else view
@@ -116,6 +124,7 @@ class CudaExecutable(Executable):
         recording: Recording,
         arena: CardMemory,
         staged: Staged,
+        host: Host,
         source: tuple[str, int],
         meanwhile: Callable[[], None] | None = None,
         context: str = "",
@@ -127,11 +136,11 @@ class CudaExecutable(Executable):
             for there, here, size in self._inputs.pieces:
                 main.copy(direction, arena.address + there, address + here, size)
             if seconds is not None:
-                self._run_one_by_one(recording, check, seconds)
-            elif self._collectives:
-                to_its_end(partial(self._run_segments, recording, check))
+                self._run_one_by_one(recording, host, check, seconds)
+            elif self.image.transfers:
+                to_its_end(partial(self._run_segments, recording, host, check))
             else:
-                self._lane.card.call("cuGraphLaunch", recording.segments[0][0].handle, main.handle)
+                self._run_segments(recording, host, check)
             for there, here, size in self._results.pieces:
                 main.copy("DtoH", staged.results_address + here, arena.address + there, size)
             if meanwhile:
@@ -145,39 +154,42 @@ class CudaExecutable(Executable):
         """Waits for all that has been started."""
         self._lane.main.copy_now("DtoH", staged.fault.ctypes.data, recording.fault_address, WORD)
         if word := int(staged.fault[0]):
-            raise self.error_of(*recording.fault(word), context, self._collectives)
+            raise self.error_of(*recording.fault(word), context)
 
-    def _run_segments(self, recording: Recording, check: Callable[[], None]) -> None:
+    def _run_segments(self, recording: Recording, host: Host, check: Callable[[], None]) -> None:
         with self._lane.card.current():
-            for graph, exchange in recording.segments:
+            for graph, host_calls in recording.segments:
                 self._lane.card.call("cuGraphLaunch", graph.handle, self._lane.main.handle)
-                if exchange:
+                if host_calls:
                     check()
-                    self._exchange(exchange)
+                for call in host_calls:
+                    self._call_host(host, call)
 
-    def _run_one_by_one(self, recording: Recording, check: Callable[[], None], seconds: Array) -> None:
+    def _run_one_by_one(self, recording: Recording, host: Host, check: Callable[[], None], seconds: Array) -> None:
         recording.open_gates()
         for sequence, call in enumerate(recording.calls):
             check()
             start = time.perf_counter()
-            if recording.is_exchange(call):
-                self._exchange(call)
+            if recording.is_for_host(call):
+                self._call_host(host, call)
             else:
                 recording.enqueue(range(sequence, sequence + 1))
             self._lane.main.wait()
             if call.number >= 0:
                 seconds[call.number] += time.perf_counter() - start
 
-    def _exchange(self, call: Call) -> None:
-        """The first begins by agreeing that every rank has passed its own checks."""
-        assert self._collectives is not None and not call.gate[0]
-        kind, dtype, source_length, target_length = self.image.transfers[
-            number := call.source - len(self.image.sources)
-        ]
-        if not number:
-            self._collectives.agree()
-        source = np.empty(source_length, dtype)
-        target = source if call.addresses[0] == call.addresses[1] else np.empty(target_length, dtype)
-        self._lane.main.copy_now("DtoH", source.ctypes.data, call.addresses[0], source.nbytes)
-        self._collectives.exchange(kind, source, target)
-        self._lane.main.copy_now("HtoD", call.addresses[1], target.ctypes.data, target.nbytes)
+    def _call_host(self, host: Host, call: Call) -> None:
+        """A transfer's vectors pass through the host's memory."""
+        assert not call.gate[0]
+        (number, stage), copy = call.words, self._lane.main.copy_now
+        _, dtype, source_length, target_length, _ = self.image.transfers[number]
+        if stage == START:
+            source = np.empty(source_length, dtype)
+            is_in_place = source_length == target_length and call.addresses[0] == call.addresses[1]
+            self._targets[number] = source if is_in_place else np.empty(target_length, dtype)
+            copy("DtoH", source.ctypes.data, call.addresses[0], source.nbytes)
+            host.start(number, source, self._targets[number])
+        else:
+            host.wait(number)
+            target = self._targets.pop(number)
+            copy("HtoD", call.addresses[1], target.ctypes.data, target.nbytes)

@@ -1,4 +1,4 @@
-"""An image's launches at given addresses, captured as graphs: one for a whole step, or one between two collectives."""
+"""An image's launches at given addresses, captured as graphs: one for a whole step, or one between two transfers."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -30,17 +30,19 @@ class Recording:
         self._status = CardMemory(lane.card, CHECKING_THREADS * WORD + self._gate_bytes)
         self.fault_address = self._status.address + CHECKING_THREADS * WORD
         self._sources = [*image.sources, *OPENING_SOURCES]
-        self._matmuls = [None if self.is_exchange(each) else self._matmul(each) for each in self.calls]
+        self._matmuls = [None if self.is_for_host(each) else self._matmul(each) for each in self.calls]
         own = (each for each, matmul in zip(self.calls, self._matmuls, strict=True) if not matmul)
-        self._functions.load({self._sources[each.source] for each in own if not self.is_exchange(each)}, lane.threads)
-        exchanges = [sequence for sequence, each in enumerate(self.calls) if self.is_exchange(each)]
-        #: Each graph, and the collective that follows it.
-        self.segments: list[tuple[Graph, Call | None]] = []
-        for before, end in pairwise([-1, *exchanges, len(self.calls)]):
-            graph = lane.card.capture(lane.main.handle, partial(self.enqueue, range(before + 1, end)))
-            self.segments.append((graph, self.calls[end] if end in exchanges else None))
+        self._functions.load({self._sources[each.source] for each in own if not self.is_for_host(each)}, lane.threads)
+        #: Each graph, and the calls to the host that follow it.
+        self.segments: list[tuple[Graph, list[Call]]] = []
+        ends = [sequence for sequence, each in enumerate(self.calls) if self.is_for_host(each)]
+        for before, end in pairwise([-1, *ends, len(self.calls)]):
+            if end > before + 1 or not self.segments:
+                graph = lane.card.capture(lane.main.handle, partial(self.enqueue, range(before + 1, end)))
+                self.segments.append((graph, []))
+            self.segments[-1][1].extend(self.calls[end : end + 1])
 
-    def is_exchange(self, call: Call) -> bool:
+    def is_for_host(self, call: Call) -> bool:
         return call.source >= len(self._image.sources)
 
     def _matmul(self, call: Call) -> Matmul | None:

@@ -137,6 +137,10 @@ class SequenceToSequence(LanguageTask):
     def defaults(self, training: Dataset) -> Defaults:
         return Defaults(16, 3e-4, 300, 10)
 
+    def scores_answers(self, learner: Learner) -> bool:
+        """Generating takes the whole model."""
+        return not learner.recipe.shards_weights
+
     def metrics_of_answers(self, learner: Learner, dataset: Dataset) -> Metrics:
         """The baseline is the better of repeating the source, and of always giving the commonest target."""
         assert isinstance(dataset, TargetDataset) and dataset.settings is not None
@@ -155,8 +159,10 @@ class SequenceToSequence(LanguageTask):
         return found | {"baseline": {key: max(each[key] for each in plain) for key in found}}
 
     def shortfall(self, metrics: Metrics) -> float:
-        return -float(metrics["chrf"])
+        return -float(metrics["chrf"]) if "chrf" in metrics else float(metrics["loss"])
 
     def doubts(self, metrics: Metrics) -> list[str]:
+        if "chrf" not in metrics:
+            return ["Sharded weights cannot generate, so only the loss was scored. `benday evaluate` scores answers."]
         is_better = any(metrics[key] > value for key, value in metrics["baseline"].items())
         return [] if is_better else ["The model does no better than repeating the source, or one target for all."]

@@ -1,0 +1,112 @@
+"""The collectives of one call, which every rank must start in the same order.
+
+Most are the same on all ranks. But where a rank gathers weights follows from its own plan, and so from its own
+shapes. So the ranks merge their sequences, and each stands in for the gathers that only others need. A rank that
+has failed stands in for everything up to the next agreement, at which all of them stop.
+"""
+
+import hashlib
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from concurrent.futures import Future
+from difflib import SequenceMatcher
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from benday.backends.image import Transfer
+from benday.base.errors import InputError
+from benday.distributed.replicas import Replicas
+from benday.ir.types import Array
+
+GATHER, AGREE = "GatherWeights", "Agree"
+MISMATCH = "The ranks differ in their calls or numbers of steps. All must make the same calls."
+
+
+def _digest(transfers: Iterable[Transfer]) -> bytes:
+    return hashlib.sha256(ascii([(kind, dtype.char, *rest) for kind, dtype, *rest in transfers]).encode()).digest()
+
+
+def _gathers_between(transfers: Iterable[Transfer]) -> list[list[Transfer]]:
+    """Those before each of the other collectives."""
+    runs: list[list[Transfer]] = [[]]
+    for each in transfers:
+        if each.kind == GATHER:
+            runs[-1].append(each)
+        else:
+            runs.append([])
+    return runs
+
+
+def _covering(first: list[Transfer], second: list[Transfer]) -> list[Transfer]:
+    """A short sequence that has each of the two within it."""
+    edits = SequenceMatcher(None, first, second, autojunk=False).get_opcodes()
+    parts = (first[a:b] if edit == "equal" else first[a:b] + second[c:d] for edit, a, b, c, d in edits)
+    return [each for part in parts for each in part]
+
+
+def merged(sequences: Sequence[Sequence[Transfer]]) -> list[Transfer]:
+    """Of sequences that differ only in their gathers, and end with something else."""
+    joint = (each for each in sequences[0] if each.kind != GATHER)
+    runs = zip(*map(_gathers_between, dict.fromkeys(map(tuple, sequences))), strict=True)
+    return [each for last, gathers in zip(joint, runs, strict=False) for each in (*reduce(_covering, gathers), last)]
+
+
+class Collectives:
+    def __init__(
+        self,
+        replicas: Replicas,
+        call: Hashable,
+        steps: int,
+        terms: float,
+        own: Sequence[Transfer],
+        fill_share: Callable[[int, Array], None],
+    ) -> None:
+        """All ranks make one together. `fill_share` puts this rank's share of a bucket of weights in a vector."""
+        self._replicas, self._courier, self._fill_share = replicas, replicas.courier, fill_share
+        same = call, steps, _digest(each for each in own if each.kind != GATHER)
+        answers = replicas.agree((same, _digest(own), terms))
+        if any(not isinstance(each, tuple) or each[0] != same for each in answers):
+            raise InputError(MISMATCH)
+        #: Of the loss, over all ranks.
+        self.terms = float(sum(each[2] for each in answers))
+        self._sequence = own if len({each[1] for each in answers}) == 1 else merged(replicas.agree(own))
+        self._started, self._total = 0, steps * len(self._sequence)
+
+    @property
+    def _next(self) -> Transfer:
+        return self._sequence[self._started % len(self._sequence)]
+
+    def start(self, transfer: Transfer, source: Array, target: Array) -> Future[Any]:
+        while self._next != transfer:
+            self._stand_in()
+        return self._start_next(source, target)
+
+    def _start_next(self, source: Array, target: Array) -> Future[Any]:
+        transfer, courier, replicas = self._next, self._courier, self._replicas
+        share = target.reshape(replicas.size, -1)[replicas.rank] if transfer.kind in (GATHER, "AllGather") else None
+        if share is not None and transfer.kind == GATHER:
+            self._fill_share(transfer.subject[0], share)
+        elif share is not None:
+            share[...] = source
+        self._started += 1
+        if share is not None:
+            return courier.start(courier.all_gather, target)
+        if transfer.kind == "ReduceScatter":
+            return courier.start(courier.reduce_scatter, source, target)
+        return courier.start(replicas.agree) if transfer.kind == AGREE else courier.start(courier.all_reduce, target)
+
+    def wait(self, started: Future[Any]) -> None:
+        with self._replicas.in_contact():
+            self._courier.wait(started)
+
+    def _stand_in(self) -> None:
+        _, dtype, source_length, target_length, _ = self._next
+        self.wait(self._start_next(np.zeros(source_length, dtype), np.zeros(target_length, dtype)))
+
+    def abandon(self, failure: BaseException) -> None:
+        """For a rank that has nothing under way and cannot go on. It raises if an agreement is still to come."""
+        while self._started < self._total:
+            if self._next.kind == AGREE:
+                self._replicas.agree(failure=failure)
+            self._stand_in()

@@ -1,0 +1,65 @@
+"""Sends a step's vectors in the background, by MPI's non-blocking collectives.
+
+Most MPI libraries move data only while they are called, so one thread keeps calling. It takes the collectives one
+at a time, in the order in which they were started.
+"""
+
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+
+from benday.ir.types import UINT8, Array
+
+#: MPI counts in 32 bits and keeps temporary copies of what it reduces, so long vectors go in pieces.
+ELEMENTS_PER_MESSAGE = 1 << 22
+#: Until a result is needed, the cores belong to the kernels.
+SECONDS_BETWEEN_CALLS = 0.0005
+
+
+def stretches(length: int, ranks: int = 1) -> Iterator[slice]:
+    """Of a vector, or of each rank's share of one."""
+    most = max(ELEMENTS_PER_MESSAGE // ranks, 1)
+    return (slice(start, start + most) for start in range(0, length, most))
+
+
+class Courier:
+    def __init__(self, communicator: Any, in_place: object) -> None:
+        self._communicator, self._in_place, self._ranks = communicator, in_place, int(communicator.size)
+        self._thread, self._is_awaited = ThreadPoolExecutor(1), threading.Event()
+
+    def start(self, work: Callable[..., object], *vectors: Array) -> Future[Any]:
+        return self._thread.submit(work, *vectors)
+
+    def wait(self, started: Future[Any]) -> None:
+        if not started.done():
+            self._is_awaited.set()
+        try:
+            started.result()
+        finally:
+            self._is_awaited.clear()
+
+    def _finish(self, request: Any) -> None:
+        while not request.Test():
+            if self._is_awaited.wait(SECONDS_BETWEEN_CALLS):
+                request.Wait()
+
+    def all_reduce(self, vector: Array) -> None:
+        for each in stretches(len(vector)):
+            self._finish(self._communicator.Iallreduce(self._in_place, vector[each]))
+
+    def reduce_scatter(self, source: Array, target: Array) -> None:
+        shares = source.reshape(self._ranks, len(target))
+        for each in stretches(len(target), self._ranks):
+            self._finish(self._communicator.Ireduce_scatter_block(np.ascontiguousarray(shares[:, each]), target[each]))
+
+    def all_gather(self, vector: Array) -> None:
+        """It has this rank's share in its place already."""
+        shares = vector.reshape(self._ranks, len(vector) // self._ranks)
+        for each in stretches(shares.shape[1], self._ranks):
+            message = np.ascontiguousarray(shares[:, each])
+            self._finish(self._communicator.Iallgather(self._in_place, message.view(UINT8)))  # MPI has no 16-bit floats
+            if not np.may_share_memory(message, shares):
+                shares[:, each] = message

@@ -1,0 +1,79 @@
+"""Real MPI jobs. sharding_scenarios.py holds what each rank does and asserts."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import benday as bd
+from benday.backends.image import Transfer
+from benday.distributed.collectives import GATHER, merged
+from support import launching
+from support.helpers import assert_same, deep_perceptron, labelled, perceptron
+
+succeeds = partial(launching.succeeds, script="sharding_scenarios.py")
+slow = pytest.mark.slow
+
+
+@slow
+@pytest.mark.parametrize("case", ["clipping", "lora", "bfloat16", "parts", "tied", "filters"])
+def test_three_ranks_with_uneven_batches_equal_one_process(case, tmp_path):
+    succeeds(3, tmp_path, "equal_one_process", case)
+
+
+@pytest.mark.parametrize(
+    "scenario",
+    [
+        "long_vectors_go_in_pieces",
+        pytest.param("gradients_travel_during_the_backward_pass", marks=slow),
+        pytest.param("a_bad_batch_raises_everywhere", marks=slow),
+        pytest.param("a_lost_disk_spoils_every_rank", marks=slow),
+        pytest.param("one_rank_may_read_and_export_alone", marks=slow),
+    ],
+)
+def test_two_ranks(scenario, tmp_path):
+    succeeds(2, tmp_path, scenario)
+
+
+@slow
+def test_no_rank_holds_the_whole_model(tmp_path):
+    deep_perceptron(width=512, layers=32).save(tmp_path / "deep.onnx")
+    succeeds(2, tmp_path, "no_rank_holds_the_whole_model")
+
+
+@slow
+def test_a_checkpoint_resumes_on_another_number_of_ranks(tmp_path):
+    model, loss = deep_perceptron(np.float64, layers=1), bd.CrossEntropy("logits")
+    alone, resumed = (bd.Trainer(model, loss, frozen="0.bias") for _ in range(2))
+    alone.save(tmp_path / "state")
+    for step, ranks in enumerate((3, 2)):
+        batch = labelled(rows=13, seed=step, dtype=np.float64)
+        batch["labels"][[0, 1, 2, 7]] = -100
+        succeeds(ranks, tmp_path, "resumes", "state"), alone.step(batch)
+    resumed.restore(tmp_path / "state")
+    resumed.step(batch), alone.step(batch)
+    assert_same(resumed.parameters, alone.parameters, atol=1e-10)
+
+
+def test_it_needs_replicas():
+    with pytest.raises(bd.InputError, match="Give replicas too"):
+        bd.Trainer(perceptron(), bd.CrossEntropy("logits"), shard_weights=True)
+
+
+@given(st.lists(st.lists(st.lists(st.integers(0, 4), max_size=6), min_size=3, max_size=3), min_size=1, max_size=4))
+def test_a_merged_sequence_has_each_rank_s_gathers_between_the_same_collectives(ranks):
+    def transfer(kind, number):
+        return Transfer(kind, np.dtype(np.float32), 0, 8, (number,))
+
+    def sequence(runs):
+        parts = ([*(transfer(GATHER, n) for n in run), transfer("AllReduce", at)] for at, run in enumerate(runs))
+        return [each for part in parts for each in part]
+
+    found = merged(list(map(sequence, ranks)))
+    assert [each.subject for each in found if each.kind != GATHER] == [(0,), (1,), (2,)]
+    for runs in ranks:
+        rest = iter(found)
+        assert all(each in rest for each in sequence(runs))
+    assert merged([sequence(ranks[0])] * 3) == sequence(ranks[0])
