@@ -19,10 +19,11 @@ test-lowest: .venv-lowest/.installed
 	.venv-lowest/bin/pytest -n auto -m "not slow"
 
 # Adds to `make test` the checks that are slow, download, or need the system packages that .ci/run installs.
+# SAMPLE=5 runs only every fifth case of the long sweeps over ops, architectures and random graphs.
 test-all: test
 	$(BIN)/mypy --platform win32
 	$(BIN)/mypy --platform darwin
-	$(BIN)/pytest -n auto --dist worksteal -m slow
+	$(BIN)/pytest -n auto --dist worksteal -m slow --sample $(or $(SAMPLE),1)
 
 # The CUDA tests on a real card. They go on past failures, and an interrupt at the limit still leaves a report.
 test-gpu:

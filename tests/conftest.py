@@ -1,4 +1,5 @@
 import os
+from collections import Counter
 from importlib import import_module
 
 import pytest
@@ -13,13 +14,25 @@ from support.sample_files import write_photos
 
 def pytest_addoption(parser):
     parser.addoption("--on-cuda", action="store_true", help="Run all models on the card, or on its double.")
+    parser.addoption("--sample", type=int, default=1, metavar="N", help="Of a sweep's slow cases, run every Nth.")
+
+
+def pytest_collection_modifyitems(config, items):
+    seen, left_out = Counter(), set()
+    for item in (each for each in items if each.get_closest_marker("sweep") and each.get_closest_marker("slow")):
+        if seen[item.function] % config.getoption("--sample"):
+            left_out.add(item)
+        seen[item.function] += 1
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [each for each in items if each not in left_out]
 
 
 @pytest.fixture(scope="session", autouse=True)
 def build_cache(tmp_path_factory):
-    """Each run of the suite starts with an empty cache, which its workers share."""
+    """Each run of the suite starts with an empty cache, which its workers share, unless it is given one."""
     base = tmp_path_factory.getbasetemp()
-    os.environ["BENDAY_CACHE_DIR"] = str((base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cache")
+    own = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cache"
+    os.environ["BENDAY_CACHE_DIR"] = os.environ.get("BENDAY_TEST_CACHE") or str(own)
 
 
 @pytest.fixture(scope="session", autouse=True)
