@@ -14,7 +14,7 @@ from benday.base.system import default_threads
 from benday.models.loading import load_to_generate
 from benday.models.model import document_of
 from benday.tasks.answering import GREEDY, Answerer
-from benday.tasks.description import text_settings
+from benday.tasks.preprocessing import text_settings
 
 MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2", "google-t5/t5-small", "google/flan-t5-small")
 PROMPTS = (

@@ -53,7 +53,7 @@ def time_generation():
     import benday as bd
     from benday.models.model import document_of
     from benday.tasks.answering import GREEDY, Answerer
-    from benday.tasks.description import text_settings
+    from benday.tasks.preprocessing import text_settings
 
     def rate(answerer):
         start = time.perf_counter()

@@ -48,6 +48,7 @@ BUILDS = {
         for case in CASES
     ],
 )
+@pytest.mark.sweep
 def test_twenty_steps(case, build, tmp_path, monkeypatch):
     monkeypatch.setenv("ASAN_OPTIONS", "detect_leaks=0")
     (model, batch_of), (target, building) = CASES[case], BUILDS[build]
@@ -388,7 +389,7 @@ def test_the_command(tmp_path):
         "state_bytes": len(program.state),
         "arena_bytes": defined(program.folder, "ARENA_BYTES"),
     }
-    trainer = bd.Trainer(bd.lora(bd.load(tmp_path / "model.onnx"), rank=2, seed=3), LOSS, bd.SGD(lr=0.5))
+    trainer = bd.Trainer(bd.lora(bd.load(tmp_path / "model.onnx"), rank=2, alpha=4, seed=3), LOSS, bd.SGD(lr=0.5))
     expected = [trainer.step(labelled())["loss"].item() for _ in range(3)]
     assert program.losses([labelled()] * 3, [0.5] * 3) == pytest.approx(expected, rel=1e-5)
     trainer.restore(program.saved())

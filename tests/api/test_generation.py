@@ -48,6 +48,7 @@ def assert_steps_are_as_whole_rows(model, prompts, steps, kind=SlotScorer):
 @pytest.mark.parametrize(
     "name", [pytest.param(each, marks=() if each in QUICK else pytest.mark.slow) for each in WRITERS]
 )
+@pytest.mark.sweep
 def test_each_step_has_the_scores_of_the_whole_row(name, tmp_path):
     model = bd.load(write_recorded(tmp_path, name))
     if "causal" in name:

@@ -12,7 +12,18 @@ import pytest
 import benday as bd
 from benday.backends.state_file import StateFile
 from benday.cli.demo import small_network
-from support.helpers import assert_same, command, deep_perceptron, labelled, normal, perceptron, tied_model, train
+from support.checkpoints import batch_for, direction_for, recorded, write_recorded
+from support.helpers import (
+    assert_same,
+    command,
+    deep_perceptron,
+    labelled,
+    normal,
+    perceptron,
+    tied_model,
+    train,
+    weighted_sum,
+)
 from support.internals import engine_of, stored
 
 LOSS = bd.CrossEntropy("logits")
@@ -62,6 +73,20 @@ def test_every_bit_is_the_same(model, batch, optimizer, options, tmp_path):
 
 
 @slow
+@pytest.mark.sweep
+@pytest.mark.parametrize("name", {case["config"].get("model_type"): name for name, case in recorded().items()}.values())
+def test_every_bit_is_the_same_in_each_architecture(name, tmp_path):
+    case, model = recorded()[name], bd.load(write_recorded(tmp_path, name))
+    batch = batch_for(case["config"], model.inputs)
+    direction = direction_for(batch, case["output"].shape)
+    loss = weighted_sum({next(iter(model.outputs)): direction})
+    plain, offloaded = (bd.Trainer(model, loss, offload=each) for each in (None, tmp_path))
+    for each in (plain, offloaded):
+        each.step(batch), each.step(batch)
+    assert stored(offloaded) == stored(plain)
+
+
+@slow
 def test_every_bit_is_the_same_on_a_card(card, tmp_path):
     plain, offloaded = pair(two_layers(), bd.AdamW, tmp_path, device="cuda")
     for each in (plain, offloaded):
@@ -91,7 +116,7 @@ def test_a_bad_batch_changes_nothing(tmp_path):
 
 
 def test_the_plan_counts_only_a_window_and_the_limit_suggests_it(tmp_path):
-    model, batch = deep_perceptron(width=512, layers=8), rows(0)
+    model, batch = deep_perceptron(width=512, layers=16), rows(0)
     weights = sum(each.nbytes for each in model.parameters.values())
     plain, offloaded = (each.plan(batch) for each in pair(model, bd.AdamW, tmp_path))
     assert plain.total_bytes > 3 * weights
@@ -172,6 +197,28 @@ def test_half_an_update_is_never_used_or_written(method, after, tmp_path):
     trainer.restore(tmp_path / "state"), trainer.step(rows(1))
     plain.step(rows(0)), plain.step(rows(1))
     assert stored(trainer) == stored(plain)
+
+
+def test_a_write_that_fails_behind_the_cache_is_found_before_saving(tmp_path):
+    trainer = bd.Trainer(perceptron(), LOSS, offload=tmp_path)
+    trainer.step(rows(0))
+    file = engine_of(trainer).store.file
+    file._file = FailingFile(file._file, "fileno", 0)
+    with pytest.raises(bd.Error, match="cannot be written"):
+        trainer.save(tmp_path / "state")
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_full_disk_allows_a_restore_and_refuses_more_state_for_as_long_as_it_lasts(tmp_path, monkeypatch):
+    trainer = bd.Trainer(perceptron(), LOSS, bd.Adam(), offload=tmp_path)
+    trainer.save(tmp_path / "state")
+    usage = shutil.disk_usage(tmp_path)._replace(free=0)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+    trainer.restore(tmp_path / "state")
+    trainer.optimizer.amsgrad = True
+    for _ in range(2):
+        with pytest.raises(bd.InputError, match="free"):
+            trainer.step(rows(0))
 
 
 @pytest.mark.parametrize(("writes", "outcome"), [(12, "No epoch had ended"), (28, "from step 2"), (20, "from step 2")])

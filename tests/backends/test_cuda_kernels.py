@@ -171,6 +171,7 @@ HEADS = {
         ]
     ],
 )
+@pytest.mark.sweep
 def test_attention(name, sizes, dtype):
     form, roles = FORMS[name]
     arrays, tolerance = (

@@ -25,6 +25,7 @@ SLOW, LOSS = pytest.mark.slow, bd.CrossEntropy("logits")
 
 @SLOW
 @pytest.mark.parametrize("case", CASES, ids=[f"{case.op}-{number}" for number, case in enumerate(CASES)])
+@pytest.mark.sweep
 def test_op(case):
     proto, batch = instantiate(case, np.float32, rows=3)
     model, trains = bd.load(proto), case.op.rpartition(".")[2] not in INTEGER_OPS
@@ -33,6 +34,7 @@ def test_op(case):
 
 
 @pytest.mark.parametrize("number", [pytest.param(each, marks=[SLOW] * (each > 1)) for each in range(24)])
+@pytest.mark.sweep
 def test_random_graph(number):
     graph, model, outputs = build([7, number], LARGE if number % 2 else SMALL)
     with small_products_in_the_library() if number % 3 else nullcontext():
@@ -77,6 +79,7 @@ def test_export(name):
         *(pytest.param(each, {}, marks=SLOW) for each in OPTIMIZERS),
     ],
 )
+@pytest.mark.sweep
 def test_optimizer(optimizer, options):
     def make(device):
         return bd.Trainer(perceptron(dropout=0.25), LOSS, OPTIMIZERS[optimizer](lr=0.01), device=device, **options)

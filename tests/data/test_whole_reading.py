@@ -11,7 +11,7 @@ import pytest
 from PIL import Image
 
 import benday as bd
-from benday.data.packing import PackedRows
+from benday.data.ragged import PackedRows
 from benday.data.tokens import TextSettings
 from benday.ir.arrays import digest_of_arrays
 from benday.tasks.predicting import Prediction

@@ -29,6 +29,8 @@ def test_three_ranks_with_uneven_batches_equal_one_process(case, tmp_path):
         "long_vectors_go_in_pieces",
         pytest.param("gradients_travel_during_the_backward_pass", marks=slow),
         pytest.param("a_bad_batch_raises_everywhere", marks=slow),
+        pytest.param("ranks_whose_shapes_train_other_weights_refuse", marks=slow),
+        pytest.param("a_quantized_base_is_said_to_stay_whole", marks=slow),
         pytest.param("a_lost_disk_spoils_every_rank", marks=slow),
         pytest.param("one_rank_may_read_and_export_alone", marks=slow),
     ],

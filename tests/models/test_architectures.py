@@ -27,6 +27,7 @@ def test_every_class_of_every_architecture_has_answers():
 @pytest.mark.parametrize(
     "name", [pytest.param(each, marks=[pytest.mark.slow] * (each not in QUICK)) for each in recorded()]
 )
+@pytest.mark.sweep
 def test_outputs_and_two_steps(name, tmp_path):
     case, model = recorded()[name], bd.load(write_recorded(tmp_path, name))
     batch, output = batch_for(case["config"], model.inputs), next(iter(model.outputs))

@@ -48,6 +48,7 @@ def without_dropout(folder, name, **settings):
 
 
 @pytest.mark.parametrize("name", [pytest.param(n, marks=() if n in QUICK else pytest.mark.slow) for n in PACKING])
+@pytest.mark.sweep
 def test_each_architecture(name, tmp_path):
     compare(without_dropout(tmp_path, name), [12, 1, 7, 9, 12, 2, 11, 5], 64)
 

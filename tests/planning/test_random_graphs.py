@@ -38,6 +38,7 @@ def test_optimizations_change_no_value_and_no_gradient(shard):
 @pytest.mark.parametrize(
     "number", [pytest.param(each, marks=[pytest.mark.slow] * (each >= GRAPHS // 6)) for each in range(GRAPHS)]
 )
+@pytest.mark.sweep
 def test_blocks_and_threads_change_no_value_and_no_gradient(number):
     graph, model, outputs = build([SEED, number], LARGE)
     plain = stepped(graph, model, outputs, patterns=bd.Patterns("none"), threads=THREADS[number % len(THREADS)])

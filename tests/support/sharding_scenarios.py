@@ -9,7 +9,7 @@ import pytest
 import benday as bd
 from benday.cli.demo import small_network
 from benday.distributed import courier
-from support.helpers import assert_same, deep_perceptron, labelled, normal, perceptron, tied_model
+from support.helpers import assert_same, deep_perceptron, labelled, normal, parse, perceptron, tied_model
 from support.internals import engine_of
 from support.replica_scenarios import FOLDER, LOSS, WORLD, own, whole_batch
 
@@ -70,8 +70,8 @@ def equal_one_process(case):
 
 
 def long_vectors_go_in_pieces():
-    courier.ELEMENTS_PER_MESSAGE = 7
-    model = perceptron(np.float64)
+    courier.ELEMENTS_PER_MESSAGE = 30_000  # so large that a copy which is freed too early is unmapped
+    model = deep_perceptron(np.float64, layers=1)
     (alone := bd.Trainer(model, LOSS)).step(whole_batch())
     for options in ({}, {"shard_optimizer": True}, {"shard_weights": True}):
         (trainer := bd.Trainer(model, LOSS, replicas=WORLD, **options)).step(own(whole_batch()))
@@ -90,6 +90,22 @@ def a_bad_batch_raises_everywhere():
         (trainer.step if WORLD.rank else trainer.evaluate)(good)
     trainer.step(good), alone.step(whole_batch()), alone.step(whole_batch())
     assert_same(trainer.parameters, alone.parameters, atol=1e-10)
+
+
+def ranks_whose_shapes_train_other_weights_refuse():
+    text = """(float[n,3] x) => (float[n,3] logits) {
+        rows = Shape <end = 1> (x)  is_one = Equal(rows, one)  y = Mul(x, w)
+        logits = If(is_one) <then_branch = a () => (u) { u = Identity(y) },
+                             else_branch = b () => (v) { v = Add(y, bias) }> }"""
+    model = bd.load(parse(text, one=[1], w=normal(3), bias=normal(3)))
+    trainer = bd.Trainer(model, LOSS, replicas=WORLD, trainable=["w", "bias"])
+    with pytest.raises(bd.InputError, match="shapes put to use"):
+        trainer.step(labelled(rows=1 + WORLD.rank, inputs=3))
+
+
+def a_quantized_base_is_said_to_stay_whole():
+    with pytest.warns(UserWarning, match="does not divide quantized"):
+        sharded(bd.lora(bd.quantize(deep_perceptron(width=64), bits=4), rank=2))
 
 
 def a_lost_disk_spoils_every_rank():

@@ -9,7 +9,9 @@ from safetensors.numpy import load_file, save_file
 
 import benday as bd
 from benday.data.tokens import TextSettings
+from benday.models.model import document_of
 from benday.tasks import fitting
+from benday.tasks.description import Description
 from benday.tasks.offsets import balancing_offsets
 from support.helpers import assert_same, command, normal, perceptron, result_of, train
 from support.sample_files import lines, write_csv
@@ -377,6 +379,12 @@ def scored_in(job):
     return " ".join(
         WORDS[each].upper() if label >= 0 else WORDS[each].lower() for each, label in zip(ids, labels, strict=True)
     )
+
+
+def test_the_template_of_a_given_tokenizer_is_kept_with_the_model():
+    data = lines([{"prompt": "the", "completion": "fun"}] * 3)
+    job = bd.prepare(chat_model(), data, task="chat", tokenizer="m/tokenizer.json")
+    assert Description.of(document_of(job.model)).text.chat["source"] == TEMPLATE
 
 
 def test_only_answers_and_their_end_tokens_are_scored():

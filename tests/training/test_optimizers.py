@@ -7,7 +7,7 @@ import pytest
 
 import benday as bd
 from support import SUPPORT
-from support.helpers import assert_same
+from support.helpers import assert_same, labelled, perceptron
 
 RECORDED = json.loads((SUPPORT / "recorded" / "optimizers.json").read_text())
 BATCH = {"x": np.sin(np.arange(18.0)).reshape(6, 3), "labels": np.arange(12.0).reshape(6, 2) % 3 / 2}
@@ -67,3 +67,19 @@ def test_an_update_is_one_pass_over_the_weight(name, scale):
 def test_binary_labels_must_be_fractions():
     with pytest.raises(bd.InputError, match=r"'labels' has the value 2 at \[0, 1\]"):
         make_trainer(bd.SGD()).step(BATCH | {"labels": np.tile([0, 2], (6, 1))})
+
+
+def test_amsgrad_can_be_switched_off_between_steps():
+    loss, fast = bd.CrossEntropy("logits"), {"lr": 0.1, "betas": (0.5, 0.5)}
+    plain, switched = (bd.Trainer(perceptron(), loss, bd.Adam(**fast, amsgrad=each)) for each in (False, True))
+    for step in range(4):
+        plain.step(labelled(seed=step)), switched.step(labelled(seed=step))
+        switched.optimizer.amsgrad = False
+    assert_same(switched.parameters, plain.parameters)
+
+
+def test_a_small_binary_loss_is_not_rounded_to_zero():
+    b = bd.Builder()
+    model = b.build(b.op.Mul(b.input("x", np.float32, [1]), b.parameter("w", np.float32([20])), name="y"))
+    found = bd.Trainer(model, bd.BinaryCrossEntropy("y")).evaluate({"x": [-1.0], "labels": [0.0]})["loss"]
+    assert found == pytest.approx(np.log1p(np.exp(-20)), rel=1e-5)

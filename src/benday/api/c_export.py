@@ -69,7 +69,7 @@ def export_c(learner: Learner, folder: PathLike, batch: Batch, name: str, target
             notes: dict[str, Any] = {"format": "c"}
             with replacing_folder(folder, notes) as written:
                 notes["built"] = library.write(written, borrow)
-                (written / f"{name}.state").write_bytes(state.content(learner.state.read).data)
+                state.write(written / f"{name}.state", learner.state.read)
                 require_unchanged(store.files)
     return library
 

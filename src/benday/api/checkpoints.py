@@ -12,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 from benday.api import device_state
 from benday.api.whole_state import WholeState
 from benday.backends.store import WeightStore
-from benday.base.errors import ModelError
+from benday.base.errors import ModelError, SpoiledError
 from benday.base.files import PathLike, replacing_path
 from benday.base.mapped import MappedFile, copied_out, require_unchanged
 from benday.distributed.replicas import Replicas, together
@@ -166,17 +166,25 @@ class Checkpoint:
             new = old.with_new_state(old.layout)
         present = set(file.types) if file else set()
         present = replicas.agree(present)[0] if replicas else present
-        for key, type in self._types.items():
-            if _name(key) not in present:  # it is frozen in a device's library, or was in a Constant node
-                if key[0] == "weight":
-                    new.write(key, old.read(key))
-                continue
+
+        def take(key: SlotKey, type: Type) -> None:
+            if _name(key) not in present and key[0] == "weight":  # it is in a device's library, or was a Constant node
+                new.write(key, old.read(key))
+                return
             with together(replicas):
-                array = copied_out(file.array(_name(key))) if file else np.empty(*type)
+                array = copied_out(file.array(_name(key))) if file and _name(key) in present else np.zeros(*type)
             if replicas:
                 replicas.broadcast(array)
             with together(replicas):
                 new.write(key, recipe.own_part(key, array))
+
+        for key, type in self._types.items():
+            try:
+                take(key, type)
+            except BaseException:
+                if key in old.layout.offloaded:  # those come last, and go into the file that both stores have
+                    old.spoil(SpoiledError("A restore was cut short."))
+                raise
         metadata: dict[str, str] = file.metadata if file else {}
         metadata = replicas.agree(metadata)[0] if replicas else metadata
         if recipe.scaling != "dynamic" or metadata.get("scaling") != "dynamic":  # a fixed scale is a setting, not state

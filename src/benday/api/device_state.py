@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 
@@ -55,12 +56,14 @@ class DeviceState:
     def size(self) -> int:
         return len(self.header) + self.layout.state_bytes
 
-    def content(self, array_of: Callable[[SlotKey], Array]) -> Array:
-        block = np.zeros(self.size, UINT8)
-        block[: len(self.header)] = np.frombuffer(self.header, UINT8)
-        for key, place in self.layout.slots.items():
-            place.view(block[len(self.header) :])[...] = array_of(key)
-        return block
+    def write(self, path: Path, array_of: Callable[[SlotKey], Array]) -> None:
+        with path.open("wb") as file:
+            file.write(self.header)
+            for key, place in self.layout.slots.items():
+                place.view(block := np.zeros(place.size, UINT8), place.offset)[...] = array_of(key)
+                file.seek(len(self.header) + place.offset)
+                file.write(block.data)
+            file.truncate(self.size)
 
 
 def tensors_in(block: Array, metadata: Mapping[str, str]) -> dict[str, Array]:

@@ -24,6 +24,7 @@ from benday.base.arguments import whole_number
 from benday.base.errors import Error, InputError
 from benday.base.files import PathLike
 from benday.base.mapped import copied_out, require_unchanged
+from benday.base.sizes import format_bytes
 from benday.data.texts import CAPACITY
 from benday.distributed.replicas import Replicas, replicas_of, together
 from benday.formats.onnx.document import Document
@@ -42,6 +43,7 @@ from benday.training.recipe import COUNTERS, GRADIENT, SCALE, SEED, SKIPPED, STE
 from benday.training.scaling import SMALLEST_SCALE
 
 SCALE_STRIDE = 16
+NOTABLE_SHARE = 0.1
 
 
 class Learner:
@@ -76,8 +78,10 @@ class Learner:
         engine.store.write(SCALE, outline.first_scale)
         engine.store.write(SEED, whole_number("seed", settings.seed, 0, 2**64 - 1))
         self._original = document_of(model).without_arrays(engine.compiler.recipe.weights)
+        recipe = engine.compiler.recipe
+        if recipe.shards_weights:
+            _warn_of_whole_constants(self._original, recipe)
         if replicas:
-            recipe = engine.compiler.recipe
             shared = list(recipe.state), recipe.weights, recipe.is_sharded, recipe.shards_weights, recipe.offloads
             replicas.require_same(shared, "the model or its settings")
         self.state = WholeState(engine, replicas)
@@ -167,7 +171,8 @@ class Learner:
 
     def _follow_optimizer(self) -> None:
         """A change to the graph of an update needs new images, and perhaps a larger state."""
-        if not self.grouping.refresh():
+        self.grouping.refresh()
+        if self.grouping.groups == self.recipe.groups:
             return
         intake, compiler, store = self.engine.intake, self.engine.compiler, self.engine.store
         recipe = replace(self.recipe, groups=self.grouping.groups, slots=self.grouping.slots)
@@ -288,6 +293,7 @@ class Learner:
 
     def require_finite(self, merged: bool = True) -> None:
         require_unchanged(self.engine.store.files)  # or what another file holds could pass for divergence
+        self.engine.store.flush()
         self._guard.require(self.weight_names, self._exported)
         if merged and adapted_names(self._original):
             require_finite_merge(self._original, self._exported)
@@ -305,6 +311,16 @@ class Learner:
         self._guard.require(names := (*self.recipe.trainable, *self.recipe.statistics), self._exported)
         types = {name: self.recipe.whole_type(name) for name in names}
         write_file(path, {name: Type(shape, widened(dtype)) for name, (shape, dtype) in types.items()}, self.weight, {})
+
+
+def _warn_of_whole_constants(document: Document, recipe: Recipe) -> None:
+    whole = sum(each.nbytes for each in document.arrays.values())
+    if whole > NOTABLE_SHARE * sum(each.size for each in recipe.divided_buckets):
+        warnings.warn(
+            f"shard_weights does not divide quantized weights and other constants, so each rank holds all "
+            f"{format_bytes(whole)} of them.",
+            stacklevel=4,
+        )
 
 
 def _plain(settings: Mapping[str, Any]) -> list[tuple[str, object]]:

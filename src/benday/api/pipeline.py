@@ -74,7 +74,7 @@ def compile_call(given: Compilation, recomputation: int = 0) -> Compiled:
     program = build_program(given.recipe, given.request, given.types, given.known, simplify)
     simplify(program.graph)
     droppable = droppable_bytes(program.graph)
-    recompute(program.graph, recomputation, target)
+    recompute(program.graph, recomputation, target, is_thrifty=given.recipe.offloads)
     gather_weights(program, given.recipe)
     verify_graph(program.graph, "autodiff, patterns, recomputation and gathering")
     decompose(program.graph, target)

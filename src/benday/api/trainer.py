@@ -187,7 +187,8 @@ class Trainer:
     def export(self, path: PathLike, *, format: Format = "onnx") -> None:
         """Write an inference model with the present weights, atomically. It may replace the file that was loaded.
 
-        For a model from a checkpoint, the formats "transformers" and "peft" write a folder.
+        For a model from a checkpoint, the formats "transformers" and "peft" write a folder. Under `shard_weights`, call
+        it on all ranks or let the others go on to their next call: one that waits in your own barrier cannot help.
         """
         with self._lock:
             self._learner.export(path, format)

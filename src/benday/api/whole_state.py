@@ -14,8 +14,10 @@ from benday.training.recipe import SlotKey
 class WholeState:
     def __init__(self, engine: Engine, replicas: Replicas | None) -> None:
         self.engine = engine
-        self._replicas = replicas if engine.compiler.recipe.is_sharded else None
-        self._number = self._replicas.add_helper(self) if self._replicas else 0
+        recipe = engine.compiler.recipe
+        self._replicas = replicas if recipe.is_sharded else None
+        # One rank may export sharded weights after the others have dropped their trainers.
+        self._number = self._replicas.add_helper(self, keep=recipe.shards_weights) if self._replicas else 0
 
     def _sharers(self, key: SlotKey) -> Replicas | None:
         return self._replicas if self.engine.compiler.recipe.is_divided(key) else None

@@ -17,7 +17,7 @@ from benday.ir.types import UINT8, Array, DType, Shape, Type
 from benday.training.recipe import SlotKey
 from benday.training.step import Feed
 
-#: The bases that every image has. Its `blocks` and then its regions' pointers follow.
+#: The bases that every image has. Those of its constants, borrowed weights and regions follow.
 ARENA, STATE = range(2)
 
 

@@ -58,6 +58,13 @@ class StateFile:
         except OSError as error:
             raise self._error("written", error) from error
 
+    def flush(self) -> None:
+        """A write that the system had only cached may have failed since, and would read back stale."""
+        try:
+            os.fsync(self._file.fileno())
+        except OSError as error:
+            raise self._error("written", error) from error
+
     def _error(self, verb: str, error: OSError) -> SpoiledError:
         return SpoiledError(f"The optimizer's state in {str(self.folder)!r} cannot be {verb}: {error.strerror}.")
 

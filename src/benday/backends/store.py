@@ -85,10 +85,18 @@ class WeightStore:
         changing = (key for key in (*self.layout.slots, *self.layout.offloaded) if key not in COUNTERS)
         self._spoiled = dict.fromkeys(changing, str(cause))
 
+    def flush(self) -> None:
+        try:
+            if self.file:
+                self.file.flush()
+        except SpoiledError as cause:
+            self.spoil(cause)
+            raise
+
     def require_intact(self, key: SlotKey | None = None) -> None:
         """That tensor, or all."""
         if self._spoiled and (cause := self._spoiled.get(key or next(iter(self._spoiled)))):
-            raise SpoiledError(f"A step failed half way, so this state is of no use. {cause} Restore a checkpoint.")
+            raise SpoiledError(f"An update failed half way, so this state is of no use. {cause} Restore a checkpoint.")
 
     def read(self, key: SlotKey) -> Array:
         """A read-only array in the tensor's own shape. Copy it to keep it."""
@@ -124,8 +132,11 @@ class WeightStore:
             self.write(key, arrays[key])
 
     def with_new_state(self, layout: StoreLayout) -> WeightStore:
-        """A store with the same frozen weights, and a state of zeros."""
-        other = WeightStore(self.device, layout, self._constants, self.file.folder if self.file else None)
+        """A store with the same frozen weights, and a state of zeros. It shares the file, if that still fits."""
+        other = WeightStore(self.device, layout, self._constants)
+        if self.file:
+            is_same = layout.offloaded == self.layout.offloaded  # a disk may have no room for two
+            other.file = self.file if is_same else StateFile(self.file.folder, layout.file_bytes)
         other._borrowed, other.files = dict(self._borrowed), set(self.files)
         return other
 

@@ -14,6 +14,6 @@ def whole_number(name: str, value: Any, least: int, most: int) -> int:
 
 
 def positive_number(name: str, value: Any) -> float:
-    if not isinstance(value, int | float | np.integer | np.floating) or not value > 0:
+    if isinstance(value, bool) or not isinstance(value, int | float | np.integer | np.floating) or not value > 0:
         raise InputError(f"{name} is {value!r}. Give a number above 0.")
     return float(value)

@@ -14,7 +14,7 @@ from benday.base.files import check_writable
 from benday.cli import options
 from benday.cli.session import run_fit
 from benday.data.batching import Batching
-from benday.data.dataset import Dataset, read_arrays
+from benday.data.dataset import Dataset, read_npz
 from benday.models.builder import Builder
 from benday.models.model import Model
 from benday.tasks.fitting import Fit
@@ -26,7 +26,7 @@ PEAK_RATE = 4e-3
 
 
 def digits() -> Dataset:
-    arrays = read_arrays(Path(str(files("benday.data") / "digits.npz")))
+    arrays = read_npz(Path(str(files("benday.data") / "digits.npz")))
     return Dataset("the digits", {"images": arrays["images"][:, None] / np.float32(16), "labels": arrays["labels"]})
 
 

@@ -32,7 +32,7 @@ def generate(
 ) -> None:
     """Write text after a prompt, as it comes."""
     generation = Generation(model_path, Sampling(temperature, top_p, seed), tokenizer, Machine(device, threads))
-    _say_notes(generation)
+    terminal.say_notes(generation.notes)
     for piece in generation.stream(prompt, max_new_tokens):
         # A model's text must not drive the terminal. A file gets it as it is.
         print(
@@ -41,9 +41,4 @@ def generate(
             flush=True,
         )
     print(flush=True)
-    _say_notes(generation)
-
-
-def _say_notes(generation: Generation) -> None:
-    while generation.notes:
-        terminal.say(f"note: {generation.notes.pop(0)}")
+    terminal.say_notes(generation.notes)

@@ -18,7 +18,7 @@ from benday.api.selection import Patterns, load_plugin
 from benday.base.errors import InputError, suggest
 from benday.cli import options
 from benday.cli.options import repeatable
-from benday.models.lora import require_rank
+from benday.models.lora import ALPHA_PER_RANK, require_rank
 from benday.models.model import Model, document_of
 from benday.models.model import lora as with_lora
 from benday.models.quantizing import quantized
@@ -126,7 +126,7 @@ class StepOptions(CompilerOptions):
         typer.Option(
             metavar="NAME[:TENSOR]",
             help=f"One of {', '.join(LOSSES)}, on TENSOR or else the model's output; or the name of a loss tensor in "
-            "the model. Default: cross-entropy, or mse for float labels.",
+            "the model. Default: cross-entropy; in train, mse for float labels.",
         ),
     ] = None
     lora: Annotated[
@@ -149,7 +149,7 @@ class StepOptions(CompilerOptions):
     ] = None
     precision: Annotated[
         options.PrecisionChoice,
-        typer.Option(help="The type of activations. Unless it is given, a task takes bfloat16 where that is faster."),
+        typer.Option(help="The type of activations. Left out, a task of train takes bfloat16 where that is faster."),
     ] = options.PrecisionChoice.float32
     loss_scale: Annotated[
         str | None, typer.Option(metavar="NUMBER|dynamic", help="Default: dynamic for float16, else none.")
@@ -163,7 +163,9 @@ class StepOptions(CompilerOptions):
         """With its adapters and its quantized base. A base that `is_blank` has only the right sizes."""
         require_rank(self.lora, self.lora_targets)
         if self.lora:
-            model = with_lora(model, rank=self.lora, targets=self.lora_targets or None, seed=seed)
+            model = with_lora(
+                model, rank=self.lora, alpha=ALPHA_PER_RANK * self.lora, targets=self.lora_targets or None, seed=seed
+            )
         if self.base_bits is not None:
             model = Model(quantized(document_of(model), self.base_bits, is_blank=is_blank))
         return model

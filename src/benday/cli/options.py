@@ -39,7 +39,7 @@ BatchSize = Annotated[
     int | None,
     typer.Option(
         min=1,
-        help="Rows per batch. Default: what the model fixes, or 32; 16 for text or images; 4 for language models.",
+        help="Rows per batch. Default: what the model fixes, or the task's, or 32.",
     ),
 ]
 Trainable = Annotated[list[str] | None, repeatable("GLOB", "Train only these, such as 'head.*'.")]

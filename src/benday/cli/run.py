@@ -59,7 +59,7 @@ def run(
     prediction = Prediction(
         model, data, batch_size, compiler.machine, text=text, tokenizer=tokenizer, encoding=encoding
     )
-    _tell(prediction.notes)
+    terminal.say_notes(prediction.notes)
     embeds = prediction.output == EMBEDDING and not compiler.outputs
     outputs = prediction.outputs if is_sheet else [*raw, EMBEDDING] if embeds else compiler.outputs or None
     runner = Runner(model, outputs=outputs, patterns=patterns, device=compiler.device, threads=compiler.threads)
@@ -76,18 +76,13 @@ def run(
             arrays |= {"embeddings": arrays[EMBEDDING] if EMBEDDING in raw else arrays.pop(EMBEDDING)} if embeds else {}
             _write_arrays(output, arrays)
             shapes = {name: list(array.shape) for name, array in arrays.items()}
-    _tell(prediction.notes)
+    terminal.say_notes(prediction.notes)
     if as_json:
         terminal.print_json({"rows": rows, "outputs": shapes, "output": str(output)})
     else:
         counted = "one prediction" if rows == 1 else f"{rows:,} predictions"
         listed = counted if is_sheet else ", ".join(f"{name} {shape}" for name, shape in shapes.items())
         terminal.print_text(f"Wrote {output}: {listed}.")
-
-
-def _tell(notes: list[str]) -> None:
-    while notes:
-        terminal.say(f"note: {notes.pop(0)}")
 
 
 def _write_arrays(path: Path, arrays: dict[str, Array]) -> None:

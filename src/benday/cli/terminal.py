@@ -63,3 +63,9 @@ def progress_bar() -> Progress:
     )
     title = TextColumn("{task.description}", markup=False)
     return Progress(title, *columns, TextColumn("left"), console=notices, transient=True, refresh_per_second=4)
+
+
+def say_notes(notes: list[str]) -> None:
+    """Each is taken from the list, so that none is said twice."""
+    while notes:
+        say(f"note: {notes.pop(0)}")

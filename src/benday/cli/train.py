@@ -69,7 +69,8 @@ def train(
     label: options.Label = None,
     tokenizer: options.Tokenizer = None,
     max_length: Annotated[
-        int | None, typer.Option(min=4, help="Tokens per row. Default: up to 256, or 128 for language models.")
+        int | None,
+        typer.Option(min=4, help="Tokens per row. Default: up to 256, 128 for lm and masked-lm, 512 for chat."),
     ] = None,
     image_size: Annotated[int | None, typer.Option(min=4, help="Pixels a side. Default: the model's, or 224.")] = None,
     augment: Annotated[
@@ -165,13 +166,12 @@ def train(
             class_weights=class_weights and not predates_class_weights(course),
             augment=[each.value for each in augment or ()],
             seed=seed,
-            device=step.device,
+            device="cpu" if shard_weights else step.device,  # a trial run of the whole model may fit no card
         )
     try:
         fit = build_fit(job, epochs, steps, batch_size, lr, optimizer, arguments, patience)
     finally:  # they may explain an error
-        for note in job.notes:
-            say(f"note: {note}")
+        terminal.say_notes(job.notes)
     fit.choose_format(format.value, output)
     if format is FormatChoice.peft and (advice := loading_advice(document_of(job.model))):
         say(f"note: {advice}")

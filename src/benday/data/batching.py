@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from benday.base.errors import InputError
+from benday.base.sizes import ceil_divide
 from benday.data.dataset import Dataset
 from benday.data.feeding import is_cache
 from benday.ir.network import Signature
@@ -39,7 +40,7 @@ class Batching:
     def count(self, dataset: Dataset) -> int:
         if self.drops and len(dataset) < self.size:
             raise InputError(f"{dataset.name} has {len(dataset)} rows, but the model takes batches of {self.size}.")
-        return len(dataset) // self.size if self.drops else -(-len(dataset) // self.size)
+        return len(dataset) // self.size if self.drops else ceil_divide(len(dataset), self.size)
 
     def total_steps(self, dataset: Dataset, epochs: int | None, steps: int | None, usual_epochs: int = 1) -> int:
         """The first limit that is reached ends a run."""

@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import date
-from functools import cached_property
+from functools import lru_cache
 from typing import Any, NoReturn
 
 from jinja2 import Template, TemplateError, nodes
@@ -42,6 +42,16 @@ def _as_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
+@lru_cache(4)
+def _compiled(source: str) -> Template:
+    extensions = [loopcontrols, _Generation]
+    environment = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
+    environment.filters["tojson"] = _as_json
+    return environment.from_string(
+        source, {"raise_exception": _refuse, "strftime_now": lambda form: date.today().strftime(form)}
+    )
+
+
 @dataclass
 class ChatTemplate:
     source: str
@@ -58,18 +68,11 @@ class ChatTemplate:
         tokens = {key: each for key, each in named.items() if key.endswith("_token") and isinstance(each, str)}
         return ChatTemplate(str(source), tokens) if source else None
 
-    @cached_property
-    def _template(self) -> Template:
-        extensions = [loopcontrols, _Generation]
-        environment = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
-        environment.filters["tojson"] = _as_json
-        return environment.from_string(self.source, {"raise_exception": _refuse, "strftime_now": date.today().strftime})
-
-    def render(self, messages: Sequence[Message], awaits_answer: bool = False, tools: object = None) -> str:
+    def render(self, messages: Sequence[Message], awaits_answer: bool = False) -> str:
         """With all its special tokens, so the tokenizer must add none."""
         try:
-            return self._template.render(
-                self.tokens, messages=messages, add_generation_prompt=awaits_answer, tools=tools, documents=None
+            return _compiled(self.source).render(
+                self.tokens, messages=messages, add_generation_prompt=awaits_answer, tools=None, documents=None
             )
         except (TemplateError, TypeError, ValueError, LookupError, ArithmeticError, RecursionError) as error:
             raise InputError(

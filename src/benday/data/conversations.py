@@ -7,8 +7,8 @@ from itertools import takewhile
 from typing import Any
 
 from benday.data.chats import ChatTemplate, Message
-from benday.data.companions import CHAT
 from benday.data.tables import JsonCell, Table
+from benday.data.text_columns import CHAT
 from benday.data.tokens import TextSettings
 
 #: ShareGPT's names, and others.

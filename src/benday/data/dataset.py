@@ -97,7 +97,7 @@ class Dataset:
         return list(dict.fromkeys(rows))
 
 
-def read_arrays(path: Path) -> dict[str, Array]:
+def read_npz(path: Path) -> dict[str, Array]:
     try:
         stored = np.load(path)
         if not isinstance(stored, np.lib.npyio.NpzFile):
@@ -113,7 +113,7 @@ def read_arrays(path: Path) -> dict[str, Array]:
 
 def read_dataset(path: Path, inputs: Mapping[str, Signature], extra: Iterable[str], notes: list[str]) -> Dataset:
     """The arrays named like `inputs` or `extra`, in any letter case. Missing ones are left for the model to name."""
-    stored, arrays = read_arrays(path), {}
+    stored, arrays = read_npz(path), {}
     for name in dict.fromkeys((*inputs, *extra)):
         matches = [name] if name in stored else [k for k in stored if k not in inputs and k.lower() == name.lower()]
         if len(matches) > 1:

@@ -5,7 +5,7 @@ from typing import cast
 
 import numpy as np
 
-from benday.data.packing import PackedRows
+from benday.data.ragged import PackedRows
 from benday.data.texts import IGNORED, TOKENS, TextDataset, choose_edges
 from benday.ir.network import Signature
 from benday.ir.types import INT64, Array

@@ -7,10 +7,11 @@ from typing import ClassVar, cast
 
 import numpy as np
 
+from benday.base.sizes import ceil_divide
 from benday.data.balancing import balanced
 from benday.data.dataset import Dataset
 from benday.data.feeding import Feeder
-from benday.data.packing import PackedRows
+from benday.data.ragged import PackedRows
 from benday.data.tokens import TextSettings
 from benday.ir.types import INT64, Array
 
@@ -26,7 +27,7 @@ MOST_CANDIDATES = 128
 
 def choose_edges(lengths: Array, passes: float) -> list[int]:
     """The lengths to pad to that cost least, in padded tokens and compiles together."""
-    step = -(-int(lengths.max()) // MOST_CANDIDATES)
+    step = ceil_divide(int(lengths.max()), MOST_CANDIDATES)
     candidates, counts = np.unique(np.minimum(-(-lengths // step) * step, lengths.max()), return_counts=True)
     covered = np.concatenate([[0], np.cumsum(counts)])
     penalty = max(TOKENS_PER_COMPILE / passes, lengths.sum() / 100)  # nor is a shape worth less than a hundredth

@@ -20,7 +20,10 @@ from benday.distributed.replicas import Replicas
 from benday.ir.types import Array
 
 GATHER, AGREE = "GatherWeights", "Agree"
-MISMATCH = "The ranks differ in their calls or numbers of steps. All must make the same calls."
+MISMATCH = (
+    "The ranks differ in their calls, their numbers of steps, or the weights that their batches' shapes put to use. "
+    "All must make the same calls."
+)
 
 
 def _digest(transfers: Iterable[Transfer]) -> bytes:

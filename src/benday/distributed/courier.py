@@ -53,7 +53,8 @@ class Courier:
     def reduce_scatter(self, source: Array, target: Array) -> None:
         shares = source.reshape(self._ranks, len(target))
         for each in stretches(len(target), self._ranks):
-            self._finish(self._communicator.Ireduce_scatter_block(np.ascontiguousarray(shares[:, each]), target[each]))
+            message = np.ascontiguousarray(shares[:, each])  # the request keeps no reference to it
+            self._finish(self._communicator.Ireduce_scatter_block(message, target[each]))
 
     def all_gather(self, vector: Array) -> None:
         """It has this rank's share in its place already."""

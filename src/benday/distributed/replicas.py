@@ -8,6 +8,7 @@ with that rank, and then wait again.
 """
 
 import atexit
+import itertools
 import os
 import socket
 import sys
@@ -73,8 +74,8 @@ class Replicas:
         self.courier = Courier(communicator, self._mpi.IN_PLACE)
         self._is_broken = False
         self._helpers: WeakValueDictionary[int, Helper] = WeakValueDictionary()
-        #: The latest is kept, since one rank may export it after the others have dropped theirs.
-        self._latest_helper: tuple[int, Helper | None] = 0, None
+        self._helper_numbers = itertools.count()
+        self._kept_helper: Helper | None = None
         cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else {0}
         everyone = communicator.allgather((socket.gethostname(), cores))
         sharing = sum(host == socket.gethostname() and bool(theirs & cores) for host, theirs in everyone)
@@ -134,10 +135,10 @@ class Replicas:
         except Exception as error:
             return error
 
-    def add_helper(self, helper: Helper) -> int:
-        """All ranks add theirs together. Returns its number."""
-        self._latest_helper = (number := self._latest_helper[0] + 1), helper
-        self._helpers[number] = helper
+    def add_helper(self, helper: Helper, keep: bool) -> int:
+        """All ranks add theirs together. One that is kept lives until the next is added. Returns its number."""
+        self._helpers[number := next(self._helper_numbers)] = helper
+        self._kept_helper = helper if keep else None
         return number
 
     def ask(self, helper: int, subject: Hashable, given: Array | None = None) -> Array:

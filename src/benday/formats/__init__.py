@@ -1,1 +1,1 @@
-"""Files as others write them: ONNX and the hub."""
+"""Files as others write them: ONNX, safetensors, checkpoints' folders and the hub."""

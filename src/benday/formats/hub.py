@@ -12,7 +12,7 @@ from benday.base.errors import Error, InputError, ModelError, suggest
 from benday.base.extras import import_extra
 
 SCHEME = "hf://"
-#: They say how a model's inputs are made.
+#: They say how a model's inputs are made, and how it writes.
 COMPANIONS = (
     "tokenizer.json",
     "tokenizer_config.json",
@@ -21,6 +21,9 @@ COMPANIONS = (
     "preprocessor_config.json",
     "processor_config.json",
     "1_Pooling/config.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "generation_config.json",
 )
 #: A tokenizer can be made of these.
 WORD_LISTS = ("vocab.txt", "vocab.json", "merges.txt", "added_tokens.json")

@@ -43,6 +43,11 @@ class Pretrained:
     label_layer: str | None = None  # the module with an output for each label
     spread: Array | None = None  # a factor for each of those outputs, which the class has no place for
 
+    @property
+    def trained_whole(self) -> tuple[str, ...]:
+        """The weights that an adapter's folder holds whole, and that are never quantized."""
+        return *self.changed, *(self.head if self.label_layer else ())
+
     def with_files(self, given: Mapping[str, bytes]) -> "Pretrained":
         """Another tokenizer or processor takes the place of all the old one's files."""
         tokenizer: tuple[str, ...] = (*TOKENIZER_FILES, *VOCABULARIES)

@@ -41,7 +41,7 @@ class Backward:
 class Definition:
     """One op type. A composite overrides `decompose`; a primitive has a reference and a lowering instead.
 
-    The rest are traits. Passes ask for those and never for a name, and each default is the safe answer.
+    The rest are traits. The planner asks for those rather than for names, and each default is the safe answer.
     """
 
     #: If set, files have an op of this name in that domain, with the same operands and attributes.

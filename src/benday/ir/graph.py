@@ -63,7 +63,7 @@ class Tensor:
         self.names: list[str] = []  # several, once a rewrite has merged equal tensors
         self.uses: dict[tuple[Op, int], None] = {}
         self.is_parameter = False
-        self.is_frozen = False  # a weight that no step changes
+        self.is_frozen = False  # a frozen or gathered weight. What follows from those alone is not kept
         self.needs_gradient = False  # autodiff will be asked for it
         self.stored_as: DType | None = None  # a 16-bit type that its elements are rounded to, and kept in
         self.is_requested = False  # the caller gets it back

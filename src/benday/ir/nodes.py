@@ -153,7 +153,7 @@ class Exchange(Node):
 
 @dataclass(eq=False, slots=True)
 class Binding:
-    """Where an input or output of a region lies: in one of its node's accesses, `step` elements on per iteration."""
+    """Where an input or output of a region lies: in one of its node's accesses."""
 
     side: Literal["read", "write"]
     position: int

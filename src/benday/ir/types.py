@@ -25,7 +25,7 @@ FLOAT64: DType = np.dtype(np.float64)
 FLOATS = (FLOAT16, BFLOAT16, FLOAT32, FLOAT64)
 INTEGERS = tuple(np.dtype(f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64))
 SUPPORTED = (BOOL, *INTEGERS, *FLOATS)
-MAXIMUM_RANK = 32  # NumPy refuses more
+MAXIMUM_RANK = 32  # some of NumPy's functions refuse more
 
 
 class Type(NamedTuple):

@@ -72,7 +72,7 @@ class Constants:
     def __init__(self, document: Document, uses: Mapping[str, Sequence[Use]]) -> None:
         self._arrays, self._uses = document.arrays, uses
         self._is_from_sklearn = document.producer == "skl2onnx"
-        self._producers = {name: node for node in document.all_nodes for name in node.outputs}
+        self._producers = document.all_producers
 
     def reason(self, name: str) -> str | None:
         """Why a float initializer with at least one axis is no parameter, if it is not."""

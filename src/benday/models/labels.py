@@ -10,7 +10,7 @@ from benday.formats.onnx.nodes import FileNode
 from benday.ir.types import Array, is_float
 
 LOOKUPS = ("Gather", "ArrayFeatureExtractor")
-CARRYING = ("Identity", "Reshape", "Flatten", "Squeeze", "Cast")
+PASSING = ("Identity", "Reshape", "Flatten", "Squeeze", "Cast")
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class Classifier:
     scores: str  # the tensor with one for each class
 
 
-def _origin(name: str, producers: Mapping[str, FileNode], through: tuple[str, ...] = CARRYING) -> str:
+def origin_of(name: str, producers: Mapping[str, FileNode], through: tuple[str, ...] = PASSING) -> str:
     while (node := producers.get(name)) and node.op_type in through:
         name = node.inputs[0]
     return name
@@ -27,12 +27,12 @@ def _origin(name: str, producers: Mapping[str, FileNode], through: tuple[str, ..
 
 def own_classifier(document: Document) -> Classifier | None:
     """Where an output is the label of each row's best score."""
-    producers = {name: node for node in document.nodes for name in node.outputs}
+    producers = document.producers
     for output in document.outputs:
-        lookup = producers.get(_origin(output, producers))
+        lookup = producers.get(origin_of(output, producers))
         if not lookup or lookup.op_type not in LOOKUPS or len(lookup.inputs) != 2:
             continue
-        table, best = document.arrays.get(lookup.inputs[0]), producers.get(_origin(lookup.inputs[1], producers))
+        table, best = document.arrays.get(lookup.inputs[0]), producers.get(origin_of(lookup.inputs[1], producers))
         if table is not None and table.ndim == 1 and not is_float(table.dtype) and best and best.op_type == "ArgMax":
             return Classifier(_texts(table), next(_shown_scores(document, producers, best.inputs[0]), best.inputs[0]))
     return None
@@ -41,7 +41,7 @@ def own_classifier(document: Document) -> Classifier | None:
 def _shown_scores(document: Document, producers: Mapping[str, FileNode], ranked: str) -> Iterator[str]:
     """The outputs that have a number for each class, such as the probabilities where the logits are ranked."""
     for name, (dtype, shape) in document.outputs.items():
-        node = producers.get(_origin(name, producers))
+        node = producers.get(origin_of(name, producers))
         if not node or ranked not in document.sources_of([name]):
             continue
         if node.op_type == "ZipMap":
@@ -59,7 +59,7 @@ def text_tensors(document: Document) -> dict[str, Array]:
     sources = {name: name for name in tables}
     for node in document.all_nodes if tables else ():
         for position, table in ((n, sources[name]) for n, name in enumerate(node.inputs) if name in sources):
-            if position or node.op_type not in (*LOOKUPS, *CARRYING) or node.op_type == "Cast":
+            if position or node.op_type not in (*LOOKUPS, *PASSING) or node.op_type == "Cast":
                 tables.discard(table)
             sources.update(dict.fromkeys(node.outputs, table))
     texts = {table: np.array(_texts(document.arrays[table]), str) for table in tables}

@@ -32,7 +32,7 @@ class Layer:
 
 def linear_layers(document: Document, base: Collection[str]) -> Iterator[Layer]:
     nodes, arrays = document.all_nodes, document.arrays
-    producers = {name: node for node in nodes for name in node.outputs}
+    producers = document.all_producers
     for node in nodes:
         if node.op_type == "MatMulNBits" and node.inputs[1] in arrays and node.inputs[2] in arrays:
             shape = (node.attribute("K", 0), node.attribute("N", 0))
@@ -94,7 +94,7 @@ def is_read_elsewhere(document: Document) -> Callable[[str, Collection[str]], bo
 def usual_layers(document: Document, layers: list[Layer]) -> list[Layer]:
     """All but those whose weight has another use, and a head that scores the vocabulary."""
     is_shared, products = is_read_elsewhere(document), {layer.node.outputs[0] for layer in layers}
-    producers = {name: node for node in document.all_nodes for name in node.outputs}
+    producers = document.all_producers
     inner, pending = set[str](), [layer.node.inputs[0] for layer in layers]
     while pending:
         if (name := pending.pop()) not in inner:

@@ -20,6 +20,7 @@ from benday.models.layers import Layer, chosen_layers, is_read_elsewhere, linear
 
 KEY, VERSION = "benday.lora", 1
 MOST_RANK = 4096
+ALPHA_PER_RANK = 2  # where only a rank is given, as in `lora`'s defaults
 
 
 @dataclass
@@ -93,6 +94,8 @@ def add_adapters(
     document, rank = source.copy(), whole_number("rank", rank, 1, MOST_RANK)
     split_fused_gemms(document)
     scale, every = positive_number("alpha", alpha) / rank, adaptable_layers(document, spared)
+    if math.isinf(scale):
+        raise InputError("alpha is infinite. Give a number such as twice the rank.")
     layers = usual_layers(document, every) if targets is None else chosen_layers(document, every, targets)
     if not layers:
         remedy = "Name targets, or train" if every else "LoRA leaves convolutions and recurrent layers alone. Train"
@@ -207,7 +210,7 @@ def _branch(layer: Layer, down: str, up: str, scale: float, dropout: float, take
 def merge_adapters(document: Document, array_of: Callable[[str], Array]) -> Callable[[str], Array]:
     """Takes out the adapters that can be merged, and returns `array_of` for what is left. It merges when asked."""
     (base, adapters), merging = _recorded(document), list[Adapter]()
-    producers = {name: node for node in document.all_nodes for name in node.outputs}
+    producers = document.all_producers
     is_shared = is_read_elsewhere(document)
     for adapter in adapters:
         sums = [producers[name] for name in adapter.sums if name in producers and producers[name].op_type == "Add"]

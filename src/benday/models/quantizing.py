@@ -80,7 +80,7 @@ def _encode(name: str, matrix: Array, blocks: Blocks) -> None:
 def _own(document: Document, spared: Collection[str]) -> set[str]:
     """The weights that stay as they are, trainable or not."""
     source = document.pretrained
-    of_checkpoint = (*source.changed, *(source.head if source.label_layer else ())) if source else ()
+    of_checkpoint = source.trained_whole if source else ()
     return {*spared, *adapter_names(document), *of_checkpoint}
 
 

@@ -1,4 +1,4 @@
-"""The two kinds of op that survive decomposition: views, which become accesses, and primitives, which become nodes."""
+"""What survives decomposition, beside `Iota`: views, which become accesses, and primitives, which become nodes."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence

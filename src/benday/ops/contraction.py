@@ -15,6 +15,7 @@ from benday.ops.base import Primitive, common_dtype
 from benday.ops.compose import cast, einsum, reshape, total, transpose, widen
 
 Equation = tuple[Shape, Shape, Shape]
+PRODUCTS = ("MatMul", "Einsum")
 FEWEST_PARTS = 4
 
 
@@ -24,11 +25,6 @@ def _extents(labels: Equation, inputs: Sequence[Tensor]) -> dict[int, int]:
         for label, extent in zip(own, tensor.shape, strict=True):
             require(extents.setdefault(label, extent) == extent, f"an axis has extents {extents[label]} and {extent}")
     return extents
-
-
-def _multiplies(op: Op) -> float:
-    """Exact for two matrices, each of whose three extents stands in two of the sizes."""
-    return math.sqrt(math.prod(each.size for each in (*op.inputs, op.output)))
 
 
 @register
@@ -80,7 +76,7 @@ class Einsum(Primitive):
         return [Product(op, operands, list(writes))]
 
     def multiplies(self, op: Op) -> float:
-        return _multiplies(op)
+        return math.prod(_extents(op.attributes["labels"], op.inputs).values())
 
 
 def _in_parts(op: Op, depth: Sequence[int], extents: Mapping[int, int], target: Target) -> list[Tensor] | None:
@@ -140,7 +136,7 @@ class MatMul(Definition):
         return [einsum(*as_einsum(op))]
 
     def multiplies(self, op: Op) -> float:
-        return _multiplies(op)
+        return op.output.size * op.inputs[0].shape[-1]
 
 
 def as_einsum(op: Op) -> tuple[Equation, Tensor, Tensor]:

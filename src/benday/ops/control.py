@@ -8,7 +8,7 @@ from benday.ir.graph import Graph, Op, Tensor, evaluate
 from benday.ir.nodes import Binding, Control, Node
 from benday.ir.types import BOOL, Array, Type, require
 from benday.ops.base import Primitive
-from benday.ops.compose import full, zeros_like
+from benday.ops.compose import zeros_like
 
 REGION_READABLE = ("memory", "literal")  # a region cannot see the loop counters around it
 
@@ -88,4 +88,4 @@ def without_unread_outputs(op: Op, always: int) -> list[Tensor] | None:
     for region in op.regions:
         region.keep_outputs(kept)
     found = dict(zip(kept, op.graph.emit_all(op.type, op.inputs, op.attributes), strict=True))
-    return [found.get(i) or full(op.graph, tensor.shape, 0, tensor.dtype) for i, tensor in enumerate(op.outputs)]
+    return [found.get(i) or zeros_like(tensor) for i, tensor in enumerate(op.outputs)]

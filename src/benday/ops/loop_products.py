@@ -6,7 +6,7 @@ from benday.ir.graph import Graph, Op, Tensor
 from benday.ir.target import Target
 from benday.ir.types import is_float
 from benday.ops.compose import einsum, move_axis, reshape
-from benday.ops.contraction import as_einsum
+from benday.ops.contraction import PRODUCTS, as_einsum
 
 
 def _after_additions(tensor: Tensor) -> Tensor:
@@ -71,7 +71,7 @@ def with_panels(body: Graph, fixed: Mapping[Tensor, Tensor], room: int, target: 
     `fixed` has the loop's operand for each of the body's fixed inputs. The copies have at most `room` elements.
     """
     made, width = [], target.panel_columns
-    for op in [op for op in body.ordered() if op.type in ("MatMul", "Einsum")]:
+    for op in [op for op in body.ordered() if op.type in PRODUCTS]:
         with body.scoped(op.scope):
             (left, right, result), x, matrix = as_einsum(op)
             if len(right) != 2 or not result or set(right) - set(left) != {result[-1]} or set(right) <= set(result):

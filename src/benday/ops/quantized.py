@@ -6,6 +6,7 @@ have the attributes `bits`, `block` and `length`, which is that of a row.
 
 from collections.abc import Sequence
 
+from benday.base.sizes import ceil_divide
 from benday.ir.access import Access, Value
 from benday.ir.definition import Attributes, Backward, Definition, Gradients, register
 from benday.ir.graph import Op, Tensor
@@ -37,9 +38,9 @@ class DecodeBlocks(Definition):
         (codes, scales, *zeros), bits, block = inputs, attributes["bits"], attributes["block"]
         require(codes.dtype == UINT8 and bits in (2, 4, 8), "it takes bytes that hold fields of 2, 4 or 8 bits")
         rows, blocks = scales.shape
-        fits = blocks == -(-attributes["length"] // block) and codes.size * 8 == scales.size * block * bits
+        fits = blocks == ceil_divide(attributes["length"], block) and codes.size * 8 == scales.size * block * bits
         for each in zeros:
-            fits &= each.shape == (rows, blocks if is_float(each.dtype) else -(-blocks * bits // 8))
+            fits &= each.shape == (rows, blocks if is_float(each.dtype) else ceil_divide(blocks * bits, 8))
         require(fits, f"its weights, scales and zero points do not fit {rows} x {attributes['length']} in blocks")
         return [Type((rows, attributes["length"]), attributes["dtype"])]
 

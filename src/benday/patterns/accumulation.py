@@ -3,11 +3,10 @@
 from benday.ir.graph import Op, Tensor
 from benday.ir.traversal import find_producers
 from benday.ops.compose import transpose
+from benday.ops.contraction import PRODUCTS
 from benday.patterns.matching import only_from
 from benday.patterns.rule import Replacement, Rule
 from benday.patterns.simplification import PadSum
-
-PRODUCTS = ("Einsum", "MatMul")
 
 
 def _is_plain_addition(op: Op) -> bool:

@@ -16,7 +16,7 @@ from benday.ir.graph import Op, Tensor, ancestors, evaluate
 from benday.ir.types import INT32, Array, Shape, broadcast_shapes, is_float, widened
 from benday.ops.attention import Form, attend, scores_shape
 from benday.ops.compose import expand, reshape, squeeze, transpose, where, widen
-from benday.ops.contraction import as_einsum
+from benday.ops.contraction import PRODUCTS, as_einsum
 from benday.patterns.edit import Edit
 from benday.patterns.matching import both_ways, made_by, only_from
 from benday.patterns.rule import Replacement, Rule, Stage
@@ -25,7 +25,6 @@ MOST_STEPS = 16
 #: A wide head is worth its kernel if it has this many queries for each of its features.
 QUERIES_PER_FEATURE = 8
 LARGEST_BAND_MASK = 1 << 24
-PRODUCTS = ("MatMul", "Einsum")
 #: The ops that scores may go through, and the operands by which they can come in.
 STEPS: dict[str, Shape] = {"Add": (0, 1), "Mul": (0, 1), "Where": (1, 2)}
 STEPS |= dict.fromkeys(("Sub", "Div", "Tanh", "Cast", "Reshape", "Softmax", "Dropout"), (0,))

@@ -8,7 +8,7 @@ import numpy as np
 from benday.ir.graph import Op, Tensor
 from benday.ir.types import FLOAT32, INT64, is_float
 from benday.ops.compose import einsum, full, iota, reshape, take, transpose, where
-from benday.ops.contraction import as_einsum
+from benday.ops.contraction import PRODUCTS, as_einsum
 from benday.ops.winograd import tile_counts
 from benday.patterns.edit import Edit
 from benday.patterns.matching import only_from
@@ -57,7 +57,7 @@ def _ahead_of(op: Op, axis: int, select: Selector) -> Tensor | None:
         return chosen and reshape(
             chosen, (*y.shape[:axis], y.shape[axis] * chosen.size // y.size, *y.shape[axis + 1 :])
         )
-    if op.type in ("MatMul", "Einsum"):
+    if op.type in PRODUCTS:
         return _ahead_of_product(op, axis, select)
     mixed = op.attributes.get("axes", [op.attributes.get("axis")])
     if not op.definition.is_row_wise or axis in mixed:

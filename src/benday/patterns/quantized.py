@@ -2,7 +2,7 @@
 
 from benday.ir.graph import Op
 from benday.ir.types import FLOAT32, UINT8, widened
-from benday.ops.contraction import as_einsum
+from benday.ops.contraction import PRODUCTS, as_einsum
 from benday.ops.quantized import DECODED_RUN
 from benday.patterns.edit import Edit
 from benday.patterns.matching import made_by
@@ -13,7 +13,7 @@ class ReadBlocks(Rule):
     """The product decodes a piece at a time, so the matrix never exists in floats."""
 
     stage = Stage.FOLDING
-    roots = ("MatMul", "Einsum")
+    roots = PRODUCTS
 
     def rewrite(self, op: Op, edit: Edit) -> None:
         turn = made_by(op.inputs[1], "Transpose")

@@ -8,7 +8,7 @@ from benday.ir.traversal import find_producers
 from benday.ir.types import FLOAT32, is_float
 from benday.ops.base import View
 from benday.ops.compose import concat, einsum, expand, full, reshape, transpose
-from benday.ops.contraction import as_einsum
+from benday.ops.contraction import PRODUCTS, as_einsum
 from benday.patterns.edit import Edit
 from benday.patterns.matching import both_ways, made_by, only_from, only_reader
 from benday.patterns.rule import Replacement, Rule, Stage
@@ -182,7 +182,7 @@ class FoldTransposes(Replacement):
     """A product reads its operand untransposed, so the operand's gradient is made in its own orientation."""
 
     stage = Stage.FOLDING
-    roots = ("MatMul", "Einsum")
+    roots = PRODUCTS
 
     def replacement(self, op: Op) -> Tensor | None:
         if not is_float(op.output.dtype) or not any(find_producers(each, ["Transpose"]) for each in op.inputs):

@@ -12,6 +12,8 @@ from benday.ir.target import Target
 
 #: Level n drops n / LEVELS of the bytes that the backward pass reads.
 LEVELS = 16
+#: Elements moved for each one that is rebuilt: an activation or a norm, and no product.
+NEARLY_FREE = 3
 
 
 def _bytes(tensor: Tensor) -> int:
@@ -37,7 +39,8 @@ def saved_tensors(graph: Graph) -> list[Tensor]:
     return [each for each in dict.fromkeys(read) if _can_repeat(each)]
 
 
-def _dropping_order(saved: list[Tensor], target: Target) -> Iterator[Tensor]:
+def _dropping_order(saved: list[Tensor], target: Target) -> Iterator[tuple[Tensor, float]]:
+    """Each with its cost, once those before it are dropped."""
     kept = set(saved)
     own_costs: dict[Tensor, float] = {}
     neighbours: dict[Tensor, list[Tensor]] = {each: [] for each in saved}
@@ -75,9 +78,9 @@ def _dropping_order(saved: list[Tensor], target: Target) -> Iterator[Tensor]:
         if (now := cost(tensor) / max(1, _bytes(tensor))) > earlier * 1.001:
             heapq.heappush(heap, (now, number))
             continue
-        totals[tensor] = cost(tensor)
+        own = totals[tensor] = cost(tensor)
         leaders.update(dict.fromkeys((*around(tensor), tensor), tensor))
-        yield tensor
+        yield tensor, own
 
 
 def droppable_bytes(graph: Graph) -> int:
@@ -92,14 +95,18 @@ def _from_constants(graph: Graph) -> set[Tensor]:
     return found
 
 
-def recompute(top: Graph, level: int, target: Target) -> None:
-    """What follows from constants and frozen weights is always dropped, or all would be held decoded at once."""
+def recompute(top: Graph, level: int, target: Target, is_thrifty: bool = False) -> None:
+    """What follows from constants and frozen weights is always dropped, or all would be held decoded at once.
+
+    A thrifty plan also drops what is nearly free, unless 16-bit values could then be rounded at other places.
+    """
     for graph in top.with_regions():
         saved, fixed = saved_tensors(graph), _from_constants(graph)
         dropped = {each for each in saved if each in fixed and each.size > FOLDING_LIMIT}
         remaining = sum(map(_bytes, saved)) * level / LEVELS
-        for tensor in _dropping_order(saved, target) if level else ():
-            if remaining > 0:
+        free = NEARLY_FREE * (is_thrifty and all((each.stored_as or each.dtype).itemsize != 2 for each in saved))
+        for tensor, cost in _dropping_order(saved, target) if level or free else ():
+            if remaining > 0 or cost < free * tensor.size:
                 dropped.add(tensor)
                 remaining -= _bytes(tensor)
         if dropped:

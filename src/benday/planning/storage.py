@@ -69,7 +69,7 @@ class Contents:
     overwriters: list[Use] = field(default_factory=list)
 
 
-def overlap(first: Access, second: Access) -> bool:
+def intersect(first: Access, second: Access) -> bool:
     """Whether two accesses to one buffer have an element in common. Exact, unless the problem is unusually hard."""
 
     def bounds(access: Access) -> tuple[int, int]:
@@ -202,14 +202,13 @@ class Storage:
         kernel, region = overwriter
         place = self.physical(region)
         for reader, access in readers:
-            if (reader, access) == overwriter or not overlap(self.physical(access), place):
+            if (reader, access) == overwriter or not intersect(self.physical(access), place):
                 continue
             if reader.kind == "return":
                 return f"{access.value.name!r} is a requested output"
             if reader is kernel:
-                if not (isinstance(kernel.nodes[0], Pointwise) and access.shape == region.shape):
-                    return "the kernel also reads it in another order"
-                if not self.coincide(access, region):
+                is_pointwise = isinstance(kernel.nodes[0], Pointwise) and access.shape == region.shape
+                if not (is_pointwise and self.coincide(access, region)):
                     return "the kernel also reads it in another order"
             elif not self.order(reader, kernel):
                 return f"{reader.label} still needs it afterwards"
@@ -220,7 +219,7 @@ class Storage:
             return "the result has already taken the place of another operand"
         contents, place = self.contents[read.value], self.physical(read)
         for other, region in contents.overwriters:
-            if overlap(self.physical(region), place):
+            if intersect(self.physical(region), place):
                 return f"{other.label} already overwrites it"
         return (
             self.unite(read, write, anywhere)
@@ -246,7 +245,7 @@ class Storage:
                         return refusal
             for _, ours in small.overwriters:
                 for other, theirs in large.overwriters:
-                    if overlap(self.physical(ours), self.physical(theirs)):
+                    if intersect(self.physical(ours), self.physical(theirs)):
                         return f"{other.label} already overwrites it"
             for value in small.values:
                 self._undo.append(partial(self.contents.__setitem__, value, small))

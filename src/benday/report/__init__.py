@@ -1,1 +1,1 @@
-"""Plans, as users see them."""
+"""Plans and loss curves, as users see them."""

@@ -9,7 +9,7 @@ from benday.ir.access import Access, Value
 from benday.ir.graph import Op, Tensor
 from benday.planning.inplace import DEFAULT_PRIORITY, Decision
 from benday.planning.schedule import Schedule
-from benday.planning.storage import Buffer, overlap
+from benday.planning.storage import Buffer, intersect
 
 Outcome = Literal["granted", "fused away", "forbidden", "refused"]
 
@@ -70,7 +70,7 @@ class Facts:
 
     def share(self, first: Tensor, second: Tensor) -> bool:
         ours, theirs = self.place(first), self.place(second)
-        return bool(ours and theirs and ours[0] is theirs[0] and overlap(ours[1], theirs[1]))
+        return bool(ours and theirs and ours[0] is theirs[0] and intersect(ours[1], theirs[1]))
 
     def requests(self, result: Tensor) -> Iterator[Verdict]:
         """Those that the user made, and the default ones that were not hopeless from the start."""

@@ -18,7 +18,8 @@ from benday.ir.types import Array
 from benday.models.generation_record import GENERATION_CONFIG, origin_of
 from benday.models.pretrained.building import architecture_of
 from benday.tasks.companions import settings_beside, tokenizer_files, tokenizer_in
-from benday.tasks.description import Description, longest_text
+from benday.tasks.description import Description
+from benday.tasks.preprocessing import longest_text
 
 GREEDY = Sampling()
 START = "decoder_start_token_id"

@@ -13,7 +13,8 @@ from benday.models.pretrained.building import architecture_of
 from benday.models.pretrained.decoder import Decoder
 from benday.models.pretrained.writing import source_of
 from benday.tasks.companions import TOKENIZER, tokenizer_files, tokenizer_in
-from benday.tasks.description import Description, image_settings
+from benday.tasks.description import Description
+from benday.tasks.preprocessing import image_settings
 
 TOKENIZER_CONFIG = "tokenizer_config.json"
 

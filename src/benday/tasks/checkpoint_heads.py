@@ -112,8 +112,11 @@ def with_label_head(
     return headed
 
 
-def as_published(document: Document, described: Description) -> Description:
-    """For predictions and scores: the task that the checkpoint's class is for."""
+def description_for_use(document: Document) -> Description:
+    """For predictions and scores. A checkpoint that names no task has the one that its class is for."""
+    described = Description.of(document)
+    if described.name or not document.pretrained:
+        return described
     source, count, taken = _source(document), label_count(document, (*ROW_HEADS, "tokens")), set[str]()
     if described.has_one_score:
         return replace(described, name="classify")

@@ -88,8 +88,6 @@ def tokenizer_in(files: Mapping[str, bytes], config: Mapping[str, Any]) -> tuple
             texts, {"tokenizer_class": config.get("tokenizer_class")} | own, config.get("model_type", "bert")
         ), own
     except (ValueError, TypeError, LookupError, AttributeError) as error:
-        if isinstance(error, InputError):
-            raise
         raise InputError(f"The tokenizer's files cannot be read ({error!r}). Give the model's own.") from error
 
 

@@ -14,11 +14,11 @@ from benday.data.batching import Batching
 from benday.formats.onnx.reading import Source
 from benday.models.loading import load
 from benday.models.model import Model, document_of
-from benday.tasks.checkpoint_heads import as_published
-from benday.tasks.description import Description, text_settings
+from benday.tasks.checkpoint_heads import description_for_use
 from benday.tasks.metrics import Metrics
 from benday.tasks.predicting import fills_masks, for_embedding
 from benday.tasks.preparing import loss_for
+from benday.tasks.preprocessing import text_settings
 from benday.tasks.reading.files import is_arrays, read_examples
 from benday.tasks.reading.reader import Reader
 from benday.tasks.validation import validate
@@ -30,9 +30,7 @@ def scored(
     """The metrics, notes on reading the data, and what must not be missed about the result."""
     model = model if fills_masks(model) else for_embedding(model, data)
     document = document_of(model)
-    described = Description.of(document)
-    if document.pretrained and not described.name:
-        described = as_published(document, described)
+    described = description_for_use(document)
     if not described.name and not is_arrays(Path(data)):
         raise ModelError(
             "The model does not say what its task is. Score one that Benday has tuned or a checkpoint with a head, or "

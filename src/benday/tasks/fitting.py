@@ -14,6 +14,7 @@ import numpy as np
 from benday.api.learner import Learner
 from benday.base.errors import NonFiniteError
 from benday.base.files import PathLike, replacing
+from benday.base.sizes import ceil_divide
 from benday.data.batching import Batching, naming_rows
 from benday.data.dataset import Dataset
 from benday.ir.types import Array
@@ -149,7 +150,7 @@ class Fit:
             self.batching.count(dataset)
             suspects = dataset.extreme_rows([each for each in ignored if each])
             most = self.batching.size if self.batching.is_fixed else min(self.batching.size, len(dataset))
-            size = -(-most // self.learner.recipe.ranks)
+            size = ceil_divide(most, self.learner.recipe.ranks)
             for start in range(0, len(suspects), size):
                 rows = np.resize(suspects[start : start + size], size)
                 with naming_rows(dataset, rows[: len(suspects) - start]):
@@ -197,7 +198,7 @@ class Fit:
         """No step follows it, to show whether it has left weights so large that all scores overflow."""
         size = scoring_size(self.learner, self.batching, self.task)
         size = size if self.batching.is_fixed else min(size, len(self.training))
-        batch = self.training.batch(np.resize(rows, -(-size // self.learner.recipe.ranks)))
+        batch = self.training.batch(np.resize(rows, ceil_divide(size, self.learner.recipe.ranks)))
         if not math.isfinite(loss := float(self.learner.evaluate(batch, outputs=())["loss"])):
             raise NonFiniteError(f"The loss of its last weights is {loss}. Lower the learning rate.")
 

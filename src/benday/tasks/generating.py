@@ -13,7 +13,8 @@ from benday.formats.onnx.reading import Source
 from benday.models.loading import load_to_generate
 from benday.models.model import Model, document_of
 from benday.tasks.answering import Answerer
-from benday.tasks.description import Description, text_settings
+from benday.tasks.description import Description
+from benday.tasks.preprocessing import text_settings
 
 USUAL_NEW_TOKENS = 256
 Prompt = str | Sequence[Message]

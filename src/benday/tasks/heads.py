@@ -17,11 +17,10 @@ from benday.ir.network import Signature
 from benday.ir.types import Array, DType, Shape, Type, is_float
 from benday.models.builder import Builder, Symbol
 from benday.models.constants import is_plain_product
-from benday.models.labels import own_classifier
+from benday.models.labels import PASSING, origin_of, own_classifier
 from benday.models.model import Model, document_of
 
 HEAD_SPREAD = 0.02
-PASSING = ("Identity", "Reshape", "Flatten", "Squeeze", "Cast")
 SQUASHING = ("Softmax", "LogSoftmax", "Sigmoid")
 SCALING = ("Add", "Sub", "Mul", "Div")
 
@@ -53,7 +52,7 @@ class Ending:
 
     def __init__(self, document: Document, sample: Mapping[str, Array]) -> None:
         self.document = document
-        self._producers = {name: node for node in document.nodes for name in node.outputs}
+        self._producers = document.producers
         self.declared = main_output(document)
         self.is_features = bool(FEATURES.search(self.declared))
         last = None if self.is_features else self._behind(self.declared)
@@ -65,9 +64,7 @@ class Ending:
         self.rows = len(sample["labels"])
 
     def _behind(self, name: str) -> FileNode | None:
-        while (node := self._producers.get(name)) and node.op_type in PASSING:
-            name = node.inputs[0]
-        return node
+        return self._producers.get(origin_of(name, self._producers))
 
     def _is_fixed(self, name: str) -> bool:
         return self.document.sources_of([name]).isdisjoint(self.document.inputs)

@@ -8,7 +8,7 @@ import numpy as np
 
 from benday.formats.onnx.document import Document
 from benday.ir.types import Array
-from benday.tasks.heads import PASSING
+from benday.models.labels import origin_of
 from benday.tasks.task import probabilities
 
 LARGEST_FACTOR, HALVINGS = 16.0, 40
@@ -16,9 +16,8 @@ LARGEST_FACTOR, HALVINGS = 16.0, 40
 
 def closing_bias(document: Document, output: str, width: int) -> str | None:
     """The parameter that is added to the scores last, and does nothing else."""
-    producers = {name: node for node in document.nodes for name in node.outputs}
-    while (node := producers.get(output)) and node.op_type in PASSING:
-        output = node.inputs[0]
+    producers = document.producers
+    node = producers.get(origin_of(output, producers))
     is_gemm = node and node.op_type == "Gemm" and node.attribute("beta", 1) == 1
     terms = node.inputs[2:] if node and is_gemm else node.inputs if node and node.op_type == "Add" else ()
     for name in set(terms).intersection(document.parameter_names):

@@ -31,7 +31,7 @@ def ready_own_classifier(document: Document, classifier: Classifier, labels: lis
 
 def _end_in_softmax(document: Document, scores: str, dtype: DType) -> None:
     """Losses take logits. Probabilities that are made in another way get the same values from a Softmax."""
-    producers = {name: node for node in document.nodes for name in node.outputs}
+    producers = document.producers
     while (node := producers.get(scores)) and node.op_type in ("Identity", "Cast"):
         scores = node.inputs[0]
     if node is None or not _gives_probabilities(document, node, producers):

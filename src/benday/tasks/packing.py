@@ -21,7 +21,7 @@ class Feeding(NamedTuple):
 
 
 def feeding_of(job: Job, settings: TrainerSettings, size: int, ranks: int, passes: float) -> Feeding:
-    """Micro-batches and outputs by name go by padded rows. A GPU's attention does not yet skip other rows' keys."""
+    """Micro-batches and outputs by name go by padded rows. A GPU's attention does not skip other rows' keys."""
     setup, loss = setup_of(job), job.loss
     padded, datasets = Feeding(setup.training, setup.validation), filter(None, (setup.training, setup.validation))
     texts = [each if isinstance(each, TextDataset) and each.can_pack else None for each in datasets]

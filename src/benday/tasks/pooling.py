@@ -14,7 +14,7 @@ from benday.models.model import Model, document_of
 from benday.models.pretrained.building import architecture_of, class_for
 from benday.models.pretrained.decoder import Decoder
 from benday.models.pretrained.rebuilding import rebuilt
-from benday.models.pretrained.sentences import MODULES, SWITCHES
+from benday.models.pretrained.sentences import MODULES, SWITCHES, pooling_modes
 from benday.models.pretrained.sequences import Tokens
 from benday.tasks.companions import settings_beside
 from benday.tasks.heads import FEATURES, main_output
@@ -71,8 +71,8 @@ def with_embedding(document: Document) -> Document:
             f"{list(document.outputs)}. Export it bare."
         )
     settings, feeder, b = settings_beside(document, POOLING_FILE), Feeder(document.inputs), Builder(Model(document))
-    modes = settings.get("pooling_mode") or [SWITCHES[key] for key in SWITCHES if settings.get(key)] or "mean"
-    if (mode := modes[0] if isinstance(modes, list) and len(modes) == 1 else modes) not in ("mean", "cls"):
+    modes = pooling_modes(settings)
+    if (mode := modes[0] if len(modes) == 1 else modes) not in ("mean", "cls"):
         raise ModelError(f"{POOLING_FILE} asks for {modes}, which needs the model's checkpoint. Give that.")
     x, mask = b[main_output(document)], feeder.named("mask")
     x = x if x.dtype == np.float32 else b.op.Cast(x, to=np.float32)

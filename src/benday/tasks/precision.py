@@ -13,7 +13,7 @@ NOTE = "Trains in bfloat16, which this processor multiplies faster. --precision 
 
 
 def usual_precision(job: Job, device: str, replicas: Replicas | None) -> Precision:
-    """For texts. Amounts need more than its three digits, convolutions gain little, and no card has been tried."""
+    """For texts. Amounts need more than three digits, convolutions gain little, and a GPU's gain is unmeasured."""
     setup, weights = setup_of(job), document_of(job.model).arrays.values()
     suits = isinstance(setup.training, TextDataset) and not setup.task.predicts_amounts
     gains = device == "cpu" and has_bfloat16_dots() and sum(each.size for each in weights) >= FEWEST_WEIGHTS

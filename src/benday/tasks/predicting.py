@@ -21,14 +21,13 @@ from benday.data.texts import TOKENS
 from benday.formats.onnx.document import Document
 from benday.formats.onnx.reading import Source
 from benday.ir.types import is_float
-from benday.models.labels import own_classifier
+from benday.models.labels import PASSING, own_classifier
 from benday.models.loading import load
 from benday.models.model import Model, document_of
 from benday.tasks.answering import Answerer
-from benday.tasks.checkpoint_heads import as_published
+from benday.tasks.checkpoint_heads import description_for_use
 from benday.tasks.description import Description
 from benday.tasks.generating import USUAL_NEW_TOKENS
-from benday.tasks.heads import PASSING
 from benday.tasks.pooling import EMBEDDING, is_encoder, with_embedding
 from benday.tasks.reading.files import is_arrays, read_examples
 from benday.tasks.reading.reader import Reader
@@ -47,9 +46,7 @@ class Prediction:
         self, model: Model, data: PathLike, batch_size: int | None, machine: Machine = ALL_CORES, **reading: Any
     ) -> None:
         document = document_of(model)
-        described = Description.of(document)
-        if document.pretrained and not described.name:
-            described = as_published(document, described)
+        described = description_for_use(document)
         reader = Reader(document, described, **reading)
         self.dataset: Dataset = read_examples(reader, Path(data), with_labels=False)
         reader.note_unused_options()
@@ -110,7 +107,7 @@ class Prediction:
 
 def _scores_behind(document: Document, name: str) -> list[str]:
     """Those from which a label is chosen, if the tensor is one."""
-    producers = {output: node for node in document.nodes for output in node.outputs}
+    producers = document.producers
     while (node := producers.get(name)) and node.op_type not in CHOOSING:
         varying = [each for each in node.inputs if each in producers and producers[each].op_type != "Constant"]
         if node.op_type not in CARRYING or not varying:

@@ -25,7 +25,7 @@ from benday.importer.support import check_supported
 from benday.ir.types import Array, is_float
 from benday.models.labels import own_classifier
 from benday.models.loading import load, load_for
-from benday.models.lora import adapter_names, add_adapters, require_rank
+from benday.models.lora import ALPHA_PER_RANK, adapter_names, add_adapters, require_rank
 from benday.models.model import Model, document_of
 from benday.models.quantizing import check_bits, quantized
 from benday.tasks.catalog import all_tasks
@@ -43,7 +43,6 @@ from benday.training.losses import Loss
 HELD_OUT_SHARE = 0.1
 
 FEWEST_TO_SPLIT = 5
-ALPHA_PER_RANK = 2  # as in `lora`'s defaults
 
 
 @dataclass(frozen=True)

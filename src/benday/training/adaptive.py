@@ -192,7 +192,7 @@ class Lamb(Adam):
     def direction(
         cls, weight: Tensor, gradient: Tensor, state: Tensors, numbers: Tensors, switches: Switches
     ) -> Direction:
-        direction, following = cls.adam_direction(gradient, state, numbers)
+        direction, following = cls.adam_direction(gradient, state, numbers, switches)
         return decayed(direction, weight, numbers), following
 
     @classmethod

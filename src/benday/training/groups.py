@@ -22,15 +22,15 @@ class Grouping:
         self.settings: list[Settings] = []  # of each group
         self.refresh()
 
-    def refresh(self) -> bool:
-        """Follow the optimizer. Returns whether the graph of an update has changed, and not only its numbers."""
+    def refresh(self) -> None:
+        """Follow the optimizer. `groups` changes only if the graph of an update does, and not just its numbers."""
         optimizer, before = self.optimizer, self.groups
         is_regrouped = self._patterns != list(optimizer.groups)
         if is_regrouped:
             self._regroup()
         settings: list[Settings] = [optimizer.settings(patterns) for patterns in self._members]
         if settings == self.settings and not is_regrouped:
-            return False
+            return
         kept = {group.weights: group.slots for group in before}
         self.settings = settings
         self.groups = tuple(
@@ -39,7 +39,6 @@ class Grouping:
         )
         used = ((slot, name) for group in self.groups for name in group.weights for slot in group.slots)
         self.slots = tuple(dict.fromkeys((*self.slots, *used)))
-        return self.groups != before
 
     def _regroup(self) -> None:
         patterns = list(self.optimizer.groups)

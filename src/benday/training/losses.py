@@ -179,7 +179,7 @@ class BinaryCrossEntropy(Distance):
     def terms(self, predictions: Tensor, labels: Tensor | None) -> tuple[Tensor, None]:
         x = widen(predictions)
         target = self.target(predictions, labels).apply("CheckFraction", subject=f"The input {self.labels!r}")
-        return x.apply("Max", 0) - x * target + (1 + (-x.apply("Abs")).apply("Exp")).apply("Log"), None
+        return x.apply("Max", 0) - x * target + (-x.apply("Abs")).apply("Exp").apply("Log1p"), None
 
 
 class MSE(Distance):

@@ -1,13 +1,14 @@
 """Splits a batch by rows, and joins what its parts yield.
 
 The first part is built in the step's own graph, so its gradients begin the totals and nothing is filled with zeros.
-It also takes the odd rows. The other parts are equal, and are the iterations of one loop.
+Where the rows do not divide, it is the short one. The other parts are the iterations of one loop.
 """
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from benday.base.errors import InputError
+from benday.base.sizes import ceil_divide
 from benday.ir.graph import Graph, Tensor
 from benday.ir.traversal import traverse
 from benday.ir.types import UINT64, RuleError, Type
@@ -46,7 +47,7 @@ def build_in_parts(
     rows, parts = split_inputs(recipe, types), recipe.micro_batches
     downstream = recipe.network.dependents(rows)
     total_rows = next(iter(rows.values()))
-    size = -(-total_rows // parts)
+    size = ceil_divide(total_rows, parts)
     iterations = (total_rows - 1) // size if total_rows else 0
     loop, note = (written_out, take_gradients) if take_gradients else (scan, lambda _: None)
     if not iterations:

@@ -19,7 +19,7 @@ Groups = Mapping[str, Settings]
 Tensors = Mapping[str, Tensor]
 Switches = Mapping[str, bool]
 
-FRACTIONS = ("betas", "dampening", "alpha", "rho")
+FRACTIONS = ("dampening", "alpha", "rho")
 SWITCHES = ("nesterov", "amsgrad", "maximize", "centered")
 
 
@@ -200,13 +200,15 @@ class Adam(Optimizer):
         )
 
     @staticmethod
-    def adam_direction(gradient: Tensor, state: Tensors, numbers: Tensors) -> tuple[Tensor, Tensors]:
+    def adam_direction(
+        gradient: Tensor, state: Tensors, numbers: Tensors, switches: Switches
+    ) -> tuple[Tensor, Tensors]:
         first = state["first_moment"].apply("Accumulate", gradient, numbers["first_decay"], numbers["first_gain"])
         second = state["second_moment"].apply(
             "Accumulate", gradient, numbers["second_decay"], numbers["second_gain"], square=True
         )
         following = {"first_moment": first, "second_moment": second}
-        if "largest_second_moment" in state:
+        if switches["amsgrad"]:
             second = following["largest_second_moment"] = state["largest_second_moment"].apply("Max", second)
         factors = numbers["first_factor"], numbers["second_factor"], numbers["epsilon"]
         return first.apply("AdamUpdater", second, *factors), following
@@ -215,7 +217,8 @@ class Adam(Optimizer):
     def direction(
         cls, weight: Tensor, gradient: Tensor, state: Tensors, numbers: Tensors, switches: Switches
     ) -> tuple[Tensor, Tensors]:
-        return cls.adam_direction(gradient if cls.DECOUPLED else decayed(gradient, weight, numbers), state, numbers)
+        gradient = gradient if cls.DECOUPLED else decayed(gradient, weight, numbers)
+        return cls.adam_direction(gradient, state, numbers, switches)
 
 
 class AdamW(Adam):

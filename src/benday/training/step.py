@@ -11,8 +11,8 @@ from benday.base.errors import InputError
 from benday.ir.graph import Graph, Scope, Tensor
 from benday.ir.network import NEXT
 from benday.ir.types import FLOAT64, UINT64, Array, DType, Type
+from benday.ops.checks import check_finite
 from benday.ops.compose import cast, where, zeros_like
-from benday.ops.indexing import check_finite
 from benday.ops.random import derive_key
 from benday.training.buckets import all_reduce
 from benday.training.micro_batches import build_in_parts

@@ -46,9 +46,11 @@ def _reduced_bucket(recipe: Recipe, graph: Graph, layout: Layout, gradients: Map
         for name, span in layout.spans.items()
     }
     bucket = join(graph, flat, layout.length, layout.dtype)
+    subject = tuple(gradients)  # ranks compare it, since a branch on a shape may give them different ones
     if not recipe.is_sharded:
-        return _members(recipe, bucket.apply("AllReduce"), layout, gradients)
-    summed, pieces, start = bucket.apply("ReduceScatter", ranks=recipe.ranks, window=layout.size), {}, 0
+        return _members(recipe, bucket.apply("AllReduce", subject=subject), layout, gradients)
+    summed = bucket.apply("ReduceScatter", ranks=recipe.ranks, window=layout.size, subject=subject)
+    pieces, start = {}, 0
     for name in layout.spans:
         pieces[name] = part_of(summed, name, range(start, start := start + len(recipe.pieces[name])))
     return {name: pieces[name] for name in gradients}

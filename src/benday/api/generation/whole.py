@@ -7,19 +7,19 @@ from benday.api.machine import Machine
 from benday.api.runner import Runner
 from benday.base.errors import ModelError
 from benday.data.feeding import Feeder
+from benday.data.targets import DECODER_IDS, DECODER_MASK
 from benday.formats.onnx.document import Document
 from benday.ir.types import Array
 from benday.models.model import Model
 
 LEAST_LENGTH = 32
 CAUSAL_TOLERANCE = 1e-3
-TARGETS = "decoder_input_ids"
 REMEDY = "Give the checkpoint of a causal or a sequence-to-sequence model, as a folder or hf://OWNER/REPO."
 
 
 class WholeScorer:
     def __init__(self, document: Document, longest: int | None, machine: Machine) -> None:
-        self._inputs, self.has_encoder = document.inputs, TARGETS in document.inputs
+        self._inputs, self.has_encoder = document.inputs, DECODER_IDS in document.inputs
         output = document.outputs.get("logits")
         is_by_token = output and (output.shape is None or len(output.shape) == 3)
         if not is_by_token or "input_ids" not in self._inputs or "encoder_hidden_states" in self._inputs:
@@ -44,7 +44,7 @@ class WholeScorer:
         ids, mask = self._padded("input_ids", prompt if self.has_encoder else written)
         batch = self._feeder.inputs(ids, mask, np.zeros_like(ids))
         if self.has_encoder:
-            targets = dict(zip((TARGETS, "decoder_attention_mask"), self._padded(TARGETS, written), strict=True))
+            targets = dict(zip((DECODER_IDS, DECODER_MASK), self._padded(DECODER_IDS, written), strict=True))
             batch |= {name: each for name, each in targets.items() if name in self._inputs}
         return self._runner.run(batch)["logits"][0, : len(written)]
 

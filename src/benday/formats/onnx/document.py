@@ -110,6 +110,15 @@ class Document:
         return list(map(FileNode, all_nodes(self.graph.node)))
 
     @property
+    def producers(self) -> dict[str, FileNode]:
+        """The node that makes each tensor of the main graph."""
+        return {name: node for node in self.nodes for name in node.outputs}
+
+    @property
+    def all_producers(self) -> dict[str, FileNode]:
+        return {name: node for node in self.all_nodes for name in node.outputs}
+
+    @property
     def tensor_names(self) -> list[str]:
         """Those of the main graph."""
         return tensor_names(self.graph)

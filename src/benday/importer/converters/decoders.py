@@ -6,6 +6,7 @@ from benday.importer.converters.indexing import element_positions
 from benday.importer.node import MICROSOFT, OnnxNode, converts
 from benday.ir.graph import Tensor
 from benday.ir.types import INT64, require
+from benday.ops.checks import checked_index
 from benday.ops.compose import (
     along,
     cast,
@@ -22,15 +23,14 @@ from benday.ops.compose import (
     unsqueeze,
     where,
 )
-from benday.ops.indexing import checked_index
 
 
-def _by_head(x: Tensor, heads: int) -> Tensor:
+def by_head(x: Tensor, heads: int) -> Tensor:
     require(x.rank == 3 and heads > 0 and not x.shape[2] % heads, f"{list(x.shape)} does not divide into {heads} heads")
     return transpose(reshape(x, (*x.shape[:2], heads, x.shape[2] // heads)), (0, 2, 1, 3))
 
 
-def _joined(x: Tensor) -> Tensor:
+def heads_joined(x: Tensor) -> Tensor:
     batch, heads, length, width = x.shape
     return reshape(transpose(x, (0, 2, 1, 3)), (batch, length, heads * width))
 
@@ -55,11 +55,11 @@ def rotary_embedding(node: OnnxNode) -> Tensor:
     x, positions, tables = node.x, cast(node.input(1), INT64), (node.input(2), node.input(3))
     node.require_usual(is_packed_batching=0, scale=1)
     half = node.get("rotary_embedding_dim", 0) // 2 or tables[0].shape[-1]
-    heads = x if x.rank == 4 else _by_head(x, node.get("num_heads") or x.shape[-1] // (2 * half))
+    heads = x if x.rank == 4 else by_head(x, node.get("num_heads") or x.shape[-1] // (2 * half))
     if positions.rank < 2:  # that of the first token
         positions = reshape(positions, (1, 1)) + iota(node.graph, (1, heads.shape[2]), 1)
     y = _rotated(heads, positions, tables, half, bool(node.get("interleaved")))
-    return y if x.rank == 4 else _joined(y)
+    return y if x.rank == 4 else heads_joined(y)
 
 
 def _at_positions(cache: Tensor, positions: Tensor) -> Tensor:
@@ -92,9 +92,9 @@ def group_query_attention(node: OnnxNode) -> list[Tensor]:
     node.require_usual(qk_output=0, causal=1, k_quant_type="NONE", v_quant_type="NONE")
     node.require_absent(11, "head_sink", "k_scale", "v_scale", "q_norm_weight", "k_norm_weight", "query_seqlens")
     if node.optional(1):
-        queries, keys, values = map(_by_head, map(node.input, range(3)), (heads, shared, shared))
+        queries, keys, values = map(by_head, map(node.input, range(3)), (heads, shared, shared))
     else:
-        queries, keys, values = split(_by_head(node.x, heads + 2 * shared), 1, [heads, shared, shared])
+        queries, keys, values = split(by_head(node.x, heads + 2 * shared), 1, [heads, shared, shared])
     batch, _, length, width = queries.shape
     require(keys.shape[2] == length, "it needs as many new keys as queries")
     last = along(reshape(cast(node.input(5), INT64), (batch,)), 0, 4)
@@ -138,5 +138,5 @@ def group_query_attention(node: OnnxNode) -> list[Tensor]:
     behind = places.apply("Min", last.apply("Max", 0)) - iota(node.graph, scores.shape, 3)
     is_near = behind.apply("GreaterOrEqual", 0).apply("And", behind.apply("Less", window if window > 0 else seen))
     scores = where(is_near, scores, -math.inf)
-    y = _joined(scores.apply("Softmax", axis=3).apply("MatMul", for_each_head(values)))
+    y = heads_joined(scores.apply("Softmax", axis=3).apply("MatMul", for_each_head(values)))
     return [y, *(_at_positions(each, kept) if kept else each for each in (keys, values))]

@@ -5,11 +5,13 @@ from collections.abc import Callable, Sequence
 
 from benday.importer.converters.activations import ACTIVATIONS
 from benday.importer.converters.arithmetic import clipped
+from benday.importer.converters.decoders import by_head, heads_joined
 from benday.importer.converters.products import gemm
 from benday.importer.converters.spatial import convolution
 from benday.importer.node import MICROSOFT, OnnxNode, converts, defaults_of
 from benday.ir.graph import Tensor
 from benday.ir.types import BOOL, INT32, require
+from benday.ops.checks import checked_index
 from benday.ops.compose import (
     along,
     cast,
@@ -18,15 +20,12 @@ from benday.ops.compose import (
     iota,
     move_axis,
     pick,
-    reshape,
     split,
     total,
-    transpose,
     unsqueeze,
     where,
     widen,
 )
-from benday.ops.indexing import checked_index
 
 
 def plus(x: Tensor, term: Tensor | None) -> Tensor:
@@ -133,10 +132,7 @@ def _attend(
     """From [batch, position, heads * width] to the result, and the keys and values with their past."""
     heads = node["num_heads"]
     node.require_usual(do_rotary=0, past_present_share_buffer=0)
-    queries, keys, values = (
-        x if x.rank == 4 else transpose(reshape(x, (*x.shape[:2], heads, x.shape[2] // heads)), (0, 2, 1, 3))
-        for x in projected
-    )
+    queries, keys, values = (x if x.rank == 4 else by_head(x, heads) for x in projected)
     if past:
         keys, values = concat([past[0], keys], 2), concat([past[1], values], 2)
     scores = queries.apply("MatMul", move_axis(keys, 2, 3)) * (node.get("scale") or 1 / math.sqrt(queries.shape[3]))
@@ -148,8 +144,7 @@ def _attend(
         is_ahead = (iota(node.graph, scores.shape, 3) - rows).apply("Greater", past[0].shape[2] if past else 0)
         is_hidden = is_ahead.apply("And", rows.apply("Less", length - 1))  # in onnxruntime, the last sees all keys
         scores = scores + where(is_hidden, scores.like(-math.inf), 0)
-    y = transpose(scores.apply("Softmax", axis=3).apply("MatMul", values), (0, 2, 1, 3))
-    return [reshape(y, (batch, length, heads * values.shape[3])), keys, values]
+    return [heads_joined(scores.apply("Softmax", axis=3).apply("MatMul", values)), keys, values]
 
 
 @converts("Attention", domain=MICROSOFT)

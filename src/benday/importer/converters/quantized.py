@@ -5,6 +5,7 @@ from functools import reduce as fold
 
 import numpy as np
 
+from benday.base.sizes import ceil_divide
 from benday.importer.converters.arithmetic import clipped
 from benday.importer.converters.spatial import sliding_of
 from benday.importer.node import MICROSOFT, OnnxNode, converts, supported_dtype
@@ -22,8 +23,8 @@ from benday.ir.types import (
     require,
     widened,
 )
+from benday.ops.checks import checked_index
 from benday.ops.compose import along, cast, expand, reshape, take, transpose, unsqueeze, widen
-from benday.ops.indexing import checked_index
 from benday.ops.quantized import unpacked
 
 
@@ -36,7 +37,7 @@ def _spread(node: OnnxNode, factors: Tensor) -> Tensor:
     if not block:
         require(factors.shape == (x.shape[axis],), f"it needs one scale and zero point for each entry of axis {axis}")
         return along(factors, axis, x.rank)
-    blocked = (*x.shape[:axis], -(-x.shape[axis] // block), *x.shape[axis + 1 :])
+    blocked = (*x.shape[:axis], ceil_divide(x.shape[axis], block), *x.shape[axis + 1 :])
     require(factors.shape == blocked, f"blocks of {block} need scales and zero points of shape {list(blocked)}")
     return _repeated(factors, axis, block, x.shape[axis])
 

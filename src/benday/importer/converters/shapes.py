@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from benday.base.sizes import ceil_divide
 from benday.formats.onnx.limits import check_constant
 from benday.importer.node import OnnxNode, converts, supported_dtype
 from benday.ir.graph import Tensor
@@ -137,7 +138,7 @@ def concat(node: OnnxNode) -> Tensor:
 def split_into(node: OnnxNode) -> list[Tensor]:
     axis, count = node.axis(), len(node.proto.output)
     extent = node.x.shape[axis]
-    each = -(-extent // count)
+    each = ceil_divide(extent, count)
     sizes = node.setting("split", 1) or [max(0, min(each, extent - part * each)) for part in range(count)]
     require(sum(sizes) == extent and min(sizes) >= 0, f"sizes {sizes} do not add up to {extent}")
     return split(node.x, axis, sizes)

@@ -6,13 +6,14 @@ from functools import reduce as fold
 
 import numpy as np
 
+from benday.base.sizes import ceil_divide
 from benday.formats.onnx.limits import check_constant
 from benday.importer.converters.reductions import norm
 from benday.importer.node import OnnxNode, converts
 from benday.ir.graph import Tensor
 from benday.ir.types import INT64, Shape, require, widened
+from benday.ops.checks import checked_index
 from benday.ops.compose import along, arange, cast, full, iota, reduce, reshape, take, total, widen
-from benday.ops.indexing import checked_index
 from benday.ops.windows import Sliding
 
 
@@ -34,14 +35,14 @@ def sliding_of(node: OnnxNode, kernel: Sequence[int], space: Shape | None = None
         span = (kernel[axis] - 1) * dilations[axis] + 1
         before, after = pads[axis::rank] if automatic == "NOTSET" else (0, 0)
         if automatic.startswith("SAME"):
-            missing = max(0, (-(-extent // stride) - 1) * stride + span - extent)
+            missing = max(0, (ceil_divide(extent, stride) - 1) * stride + span - extent)
             before = missing // 2 if automatic == "SAME_UPPER" else missing - missing // 2
             after = missing - before
         room = extent + before + after - span
         count = room // stride + 1
         # A window may overhang the end, but not begin in the padding.
         if node.get("ceil_mode") and automatic == "NOTSET":
-            count = -(-room // stride) + 1
+            count = ceil_divide(room, stride) + 1
             count -= (count - 1) * stride >= extent + before
         require(count > 0, f"its window spans {span} elements, but axis {axis + 2} has {extent + before + after}")
         check_constant(max(count, span, stride))

@@ -93,8 +93,6 @@ def trusting(file: str) -> Iterator[None]:
     try:
         yield
     except (TypeError, ValueError, LookupError, ArithmeticError, AttributeError, re.error) as error:
-        if isinstance(error, ModelError):
-            raise
         raise ModelError(f"The checkpoint's settings are malformed ({error!r}). Mend its {file}.") from error
 
 

@@ -30,7 +30,7 @@ def _saved_whole(document: Document, weights: Collection[str]) -> list[str]:
     if not adapters:
         raise ModelError("PEFT's format holds adapters, and this model has none. Add --lora 8, or use benday.lora.")
     names = [name for name in document.roles if name not in adapters]
-    changed = {*weights, *source.changed, *(source.head if source.label_layer else ())}
+    changed = {*weights, *source.trained_whole}
     modules = list(dict.fromkeys(name.rpartition(".")[0] for name in names if name in changed))
     for module in modules:
         own = {name for name in (*names, *source.ties) if name.startswith(module and f"{module}.")}

@@ -63,10 +63,7 @@ def sentence_embedding(made: Architecture, x: Symbol, modules: list[Module]) -> 
             if settings.get(key) not in (None, False, "sentence_embedding"):
                 raise unimplemented(f"{folder}/config.json has {key} = {settings[key]!r}")
         if name == "Pooling":
-            modes = settings.get("pooling_mode") or [SWITCHES[key] for key in SWITCHES if settings.get(key)] or "mean"
-            x = made.op.Concat(
-                *(_pooled(made, x, each) for each in ([modes] if isinstance(modes, str) else modes)), axis=1
-            )
+            x = made.op.Concat(*(_pooled(made, x, each) for each in pooling_modes(settings)), axis=1)
         elif name == "Dense":
             function = str(settings.get("activation_function", "Tanh"))
             x = made.linear(
@@ -76,3 +73,8 @@ def sentence_embedding(made: Architecture, x: Symbol, modules: list[Module]) -> 
         else:
             x = x / made.op.Max(made.op.ReduceL2(x, axes=[1]), 1e-12)
     return x
+
+
+def pooling_modes(settings: Mapping[str, Any]) -> list[str]:
+    modes = settings.get("pooling_mode") or [SWITCHES[key] for key in SWITCHES if settings.get(key)] or "mean"
+    return modes if isinstance(modes, list) else [modes]

@@ -10,7 +10,7 @@ from benday.base.errors import InputError
 from benday.data.chats import PLAIN_TEMPLATE, ChatTemplate, Message
 from benday.data.conversations import ANSWER, messages_in, scored_tokens, value_in
 from benday.data.dataset import Dataset
-from benday.data.packing import PackedRows
+from benday.data.ragged import PackedRows
 from benday.data.tables import Table, Wanted, starts_as_table
 from benday.data.texts import TOKEN_LABELS
 from benday.data.tokens import TextSettings

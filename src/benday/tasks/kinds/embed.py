@@ -10,10 +10,10 @@ from benday.api.learner import Learner
 from benday.base.errors import InputError, ModelError
 from benday.data.batching import Batching
 from benday.data.cells import numbers
-from benday.data.companions import require_plain_text
 from benday.data.dataset import Dataset
 from benday.data.groups import MEMBERS, GroupDataset
 from benday.data.tables import Wanted
+from benday.data.text_columns import require_plain_text
 from benday.data.texts import TextDataset
 from benday.formats.onnx.document import Document
 from benday.ir.network import Signature

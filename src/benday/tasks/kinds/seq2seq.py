@@ -10,12 +10,12 @@ import numpy as np
 from benday.api.generation.rules import Rules
 from benday.api.learner import Learner
 from benday.base.errors import InputError, ModelError
-from benday.data.companions import require_plain_text
 from benday.data.dataset import Dataset
 from benday.data.feeding import Feeder
-from benday.data.packing import PackedRows
+from benday.data.ragged import PackedRows
 from benday.data.tables import Table, Wanted
 from benday.data.targets import DECODER_IDS, DECODER_MASK, REFERENCES, TARGETS, TargetDataset
+from benday.data.text_columns import require_plain_text
 from benday.data.texts import TOKENS, TextDataset
 from benday.formats.onnx.document import Document
 from benday.ir.network import Signature
@@ -23,10 +23,10 @@ from benday.ir.types import INT64, Array
 from benday.models.pretrained.building import class_for
 from benday.tasks.answering import Answerer, generation_settings
 from benday.tasks.checkpoint_heads import with_language_head
-from benday.tasks.description import tuned_columns
 from benday.tasks.heads import Ending, Headed
 from benday.tasks.language import LanguageTask
 from benday.tasks.metrics import Metrics
+from benday.tasks.preprocessing import tuned_columns
 from benday.tasks.reading.reader import Reader
 from benday.tasks.reading.texts import is_table, read_plain_text
 from benday.tasks.task import Defaults

@@ -10,7 +10,7 @@ import numpy as np
 from benday.base.errors import InputError
 from benday.data.classes import classes_note
 from benday.data.dataset import Dataset
-from benday.data.packing import PackedRows
+from benday.data.ragged import PackedRows
 from benday.data.tables import Wanted, starts_as_table
 from benday.data.tagged import Sentence, is_conll, sentences_in_conll, sentences_in_table
 from benday.data.texts import IGNORED, TOKEN_LABELS
@@ -19,10 +19,10 @@ from benday.formats.pretrained import label_names
 from benday.ir.types import Array
 from benday.tasks.checkpoint_heads import label_count, with_label_head
 from benday.tasks.companions import settings_beside
-from benday.tasks.description import tuned_columns
 from benday.tasks.entities import OUTSIDE, entity_metrics, has_scheme
 from benday.tasks.heads import Ending, Headed, with_token_head
 from benday.tasks.metrics import Metrics, doubts_about_classes
+from benday.tasks.preprocessing import tuned_columns
 from benday.tasks.reading.reader import TABLE_SUFFIXES, Reader
 from benday.tasks.task import Columns, Defaults, Scored, Task
 

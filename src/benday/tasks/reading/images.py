@@ -13,7 +13,7 @@ from benday.data.image_rows import PATHS, ImageDataset
 from benday.data.tables import Table, Wanted
 from benday.ir.types import Array
 from benday.tasks.catalog import all_tasks
-from benday.tasks.description import image_settings
+from benday.tasks.preprocessing import image_settings
 from benday.tasks.reading.reader import Reader
 
 PATH_COLUMNS = re.compile(r"(?i)((image|img|photo)[ _]?)?(file[ _]?)?(path|name|file)|image|img|photo")

@@ -15,7 +15,7 @@ from benday.data.columns import CELLS_PER_CHUNK
 from benday.data.dataset import Dataset
 from benday.data.decoding import read_text
 from benday.data.feeding import Feeder
-from benday.data.packing import PackedRows
+from benday.data.ragged import PackedRows
 from benday.data.tables import Table, Wanted, read_table
 from benday.data.targets import DECODER_IDS
 from benday.data.texts import TOKEN_LABELS, TOKENS, TextDataset
@@ -24,8 +24,9 @@ from benday.formats.onnx.document import Document
 from benday.ir.types import Array
 from benday.tasks.catalog import all_tasks, task_of
 from benday.tasks.companions import default_prompt
-from benday.tasks.description import Description, text_settings, tuned_columns
+from benday.tasks.description import Description
 from benday.tasks.heads import embedding_table
+from benday.tasks.preprocessing import text_settings, tuned_columns
 from benday.tasks.task import Task
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".jsonl", ".ndjson", ".json")
@@ -57,6 +58,7 @@ class Reader:
     task: Task = field(init=False)
     feeder: Feeder | None = None  # if the task itself feeds some inputs
     _has_read_text: bool = False
+    _has_text_settings: bool = False
     row_sizes: dict[str, int] = field(default_factory=dict)  # of the first .npz file
 
     def __post_init__(self) -> None:
@@ -89,7 +91,8 @@ class Reader:
 
     def settings(self) -> TextSettings:
         stored = self.description.text
-        if not self.is_settled or not stored:
+        if not stored or not (self.is_settled or self._has_text_settings):
+            self._has_text_settings = True
             stored = text_settings(self.document, stored, self.tokenizer, self.max_length, self.task.usual_length)
         self.description.text = stored
         return stored

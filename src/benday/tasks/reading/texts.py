@@ -9,14 +9,14 @@ import numpy as np
 
 from benday.base.errors import InputError
 from benday.data.columns import CELLS_PER_CHUNK, Column
-from benday.data.companions import require_plain_text, require_whole_text
 from benday.data.dataset import Dataset
 from benday.data.feeding import takes_text
 from benday.data.tables import Table, Wanted, starts_as_table
+from benday.data.text_columns import require_plain_text, require_whole_text
 from benday.data.texts import FIRST_LENGTHS
 from benday.ir.types import INT32, Array
 from benday.tasks.catalog import all_tasks
-from benday.tasks.description import tuned_columns
+from benday.tasks.preprocessing import tuned_columns
 from benday.tasks.reading.reader import TABLE_SUFFIXES, Reader
 
 #: The column that makes a pair with each, where no option names any.
@@ -38,7 +38,7 @@ def is_table(reader: Reader, path: Path, with_labels: bool, column: Wanted | Non
 def single_texts(reader: Reader, path: Path) -> Dataset:
     """For a task whose training data is in groups: a table's column, or a text on each line."""
     if len(reader.texts_named) > 1:
-        raise InputError("This model reads each text by itreader. Give --text once.")
+        raise InputError("This model reads each text by itself. Give --text once.")
     if not is_table(reader, path, with_labels=False):
         return read_plain_text(reader, path, with_labels=False)
     table = reader.table(path, [reader.text_column], with_labels=False)

@@ -1,4 +1,4 @@
-/* Attention and its gradient, as ops/attention.py defines them, for the TYPE that core.c has defined.
+/* Attention and its gradient, as ops/attention.py defines them, for the TYPE that matmul.h has defined.
  *
  * A task packs the head's keys and values once. Then each strip of queries gets its scores for the keys that its masks
  * leave any weight, turns them into weights row by row, and multiplies those while they are in cache. */

@@ -1,4 +1,4 @@
-/* The packed matmul core, for the TYPE that core.c has defined.
+/* The packed matmul core, for the TYPE that matmul.h has defined.
  *
  * The right operand is packed into panels, each a register tile wide and laid out depth first. The left operand is
  * read where it lies if its depth is contiguous or the columns are few, and else is packed likewise. */
