@@ -4,6 +4,7 @@ The hosts are network namespaces with slowed links, which take root and iproute2
 """
 
 import argparse
+import itertools
 import json
 import statistics
 import sys
@@ -17,7 +18,7 @@ sys.path.append(str(Path(__file__).absolute().parent.parent / "tests"))
 
 SHARDINGS = ("none", "shard_optimizer", "shard_weights")
 PHASES = ("forward", "backward", "update")
-WIDTH, LAYERS, ROWS, STEPS = 1024, 8, 512, 7
+WIDTH, LAYERS, ROWS, STEPS = 1024, 8, 512, 5
 PAYLOAD = 0.95  # of a link's rate, under TCP
 
 
@@ -31,7 +32,7 @@ def predicted(sharding, ranks, bytes_a_second, weights, buckets, forward, backwa
     if sharding == "shard_weights":
         return beside(forward, once) + beside(backward, 2 * once) + update
     if sharding == "shard_optimizer":
-        return forward + beside(backward, once) + beside(update, once)
+        return forward + beside(backward, once) + update + once
     return forward + beside(backward, 2 * once) + update
 
 
@@ -73,10 +74,10 @@ def measure(links):
     print(
         "| Ranks | Mbit/s | Sharding | Sent, in weights | Kernels | Model | Measured |\n|---|---|---|---|---|---|---|"
     )
-    for ranks in (2, 3):
-        for megabits in links:
-            with tempfile.TemporaryDirectory() as folder, Hosts(folder, ranks, megabits) as hosts:
-                done = hosts.run(ranks, Path(__file__).absolute(), "--as-a-rank", seconds=900)
+    with tempfile.TemporaryDirectory() as folder, Hosts(folder, 3, links[0]) as hosts:
+        for ranks, megabits in itertools.product((2, 3), links):
+            hosts.slow_to(megabits)
+            done = hosts.run(ranks, Path(__file__).absolute(), "--as-a-rank", seconds=900)
             assert not done.returncode, done.stderr
             for run in map(json.loads, done.stdout.splitlines()):
                 rate, phases = PAYLOAD * megabits * 1e6 / 8, run["phases"]

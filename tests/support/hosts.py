@@ -47,6 +47,7 @@ class Hosts(ExitStack):
                 _run(f"ip -n {switch} {line}")
             for number in self.numbers:
                 self._add_host(number, switch)
+            self.slow_to(self._megabits)
             self.folder.mkdir()
             (self.top / "login").write_text(LOGIN.format(prefix=self._prefix, top=shlex.quote(str(self.top))))
             (self.top / "login").chmod(0o700)
@@ -66,9 +67,14 @@ class Hosts(ExitStack):
         _run(f"ip -n {switch} link set {port} master hub up")
         _run(f"ip -n {host} addr add {NETWORK}.{number}/24 dev eth0")
         _run(f"ip -n {host} link set eth0 up")
-        for space, device in ((host, "eth0"), (switch, port)):
-            _run(f"tc -n {space} qdisc add dev {device} root tbf rate {self._megabits}mbit burst 128kb latency 50ms")
         self.files_of(number).mkdir()
+
+    def slow_to(self, megabits):
+        """In each direction."""
+        for number in self.numbers:
+            for name, device in ((number, "eth0"), ("switch", f"port{number}")):
+                limit = f"tbf rate {megabits}mbit burst 128kb latency 200ms"
+                _run(f"tc -n {self._prefix}{name} qdisc replace dev {device} root {limit}")
 
     def files_of(self, number):
         return self.top / f"host{number}"

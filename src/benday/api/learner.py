@@ -261,7 +261,12 @@ class Learner:
         digests = self._wiring, self._original.attributes_digest, self._fixed_digest
         return Checkpoint(path, self.recipe, self.weight_names, *digests, self._formerly, self.state, self.replicas)
 
+    def _make_room_for_whole_tensors(self) -> None:
+        if self.recipe.offloads or self.recipe.shards_weights:
+            self.engine.give_back_arena()
+
     def save(self, path: PathLike, notes: Mapping[str, str]) -> None:
+        self._make_room_for_whole_tensors()
         with self.together():
             self.require_finite(merged=False)
         self.checkpoint(path).write(notes)
@@ -269,6 +274,7 @@ class Learner:
     def restore(self, path: PathLike) -> dict[str, str]:
         """Returns the file's metadata, with the notes that it was saved with."""
         checkpoint = self.checkpoint(path)
+        self.engine.give_back_arena()  # the state is held twice for a moment
         self.engine.store, metadata = checkpoint.read()
         return metadata
 
@@ -303,6 +309,7 @@ class Learner:
         return Export(self._original, self._exported, self.weight_names, self.engine.store.files)
 
     def export(self, path: PathLike, format: Format = "onnx") -> None:
+        self._make_room_for_whole_tensors()
         self.require_finite()
         self.exporter.write(path, format)
 

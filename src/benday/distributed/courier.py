@@ -15,6 +15,8 @@ from benday.ir.types import UINT8, Array
 
 #: MPI counts in 32 bits and keeps temporary copies of what it reduces, so long vectors go in pieces.
 ELEMENTS_PER_MESSAGE = 1 << 22
+#: From here on a sum goes in two collectives. MPICH's one takes over twice as long unless the ranks are a power of two.
+LONG_BYTES = 1 << 17
 #: Until a result is needed, the cores belong to the kernels.
 SECONDS_BETWEEN_CALLS = 0.0005
 
@@ -47,6 +49,12 @@ class Courier:
                 request.Wait()
 
     def all_reduce(self, vector: Array) -> None:
+        if vector.nbytes >= LONG_BYTES and not len(vector) % self._ranks:
+            share = np.empty(len(vector) // self._ranks, vector.dtype)
+            self.reduce_scatter(vector, share)
+            vector.reshape(self._ranks, -1)[self._communicator.rank] = share
+            self.all_gather(vector)
+            return
         for each in stretches(len(vector)):
             self._finish(self._communicator.Iallreduce(self._in_place, vector[each]))
 

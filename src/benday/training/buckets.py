@@ -14,6 +14,8 @@ from benday.ops.compose import full, reshape, transpose
 #: Above any that a user would set, so that gradients are made in the bucket and never copied there.
 PLACEMENT_PRIORITY = 1e30
 
+OVERFILL = 1.125
+
 
 def flatten(tensor: Tensor, order: Sequence[int]) -> Tensor:
     return reshape(transpose(tensor, order), [tensor.size])
@@ -45,15 +47,16 @@ class Layout:
 
     @staticmethod
     def of(types: Mapping[str, Type], ranks: int = 1, most_bytes: float = math.inf) -> list[Layout]:
-        """In the order of their first members. Only a bucket of one tensor has more than `most_bytes`."""
+        """In the order of their first members. A large tensor counts as `most_bytes`, and a bias may still join it."""
         buckets: list[tuple[DType, dict[str, range]]] = []
-        latest: dict[DType, tuple[dict[str, range], int]] = {}
+        latest: dict[DType, tuple[dict[str, range], int, float]] = {}
         for name, (shape, dtype) in types.items():
-            (spans, end), size = latest.get(dtype, ({}, 0)), math.prod(shape)
-            if not spans or (end + size) * dtype.itemsize > most_bytes:
-                spans, end = {}, 0
+            (spans, end, filled), size = latest.get(dtype, ({}, 0, 0)), math.prod(shape)
+            counted = min(size * dtype.itemsize, most_bytes)
+            if not spans or filled + counted > most_bytes * OVERFILL:
+                spans, end, filled = {}, 0, 0
                 buckets.append((dtype, spans))
-            spans[name], latest[dtype] = range(end, end + size), (spans, end + size)
+            spans[name], latest[dtype] = range(end, end + size), (spans, end + size, filled + counted)
         return [Layout(dtype, spans, round_up(sum(map(len, spans.values())), ranks)) for dtype, spans in buckets]
 
     @property
