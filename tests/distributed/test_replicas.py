@@ -26,6 +26,7 @@ def test_ranks_equal_one_process_on_the_joined_batch(ranks, tmp_path):
         "start_alike_draw_apart_and_skip_together",
         "shards_are_small_and_buckets_are_not_copied",
         "a_bad_batch_raises_everywhere",
+        pytest.param("a_rank_without_rows_leaves_the_running_statistics_to_the_others", marks=pytest.mark.slow),
     ],
 )
 def test_two_ranks(scenario, tmp_path):

@@ -1,6 +1,8 @@
 """Real MPI jobs. sharding_scenarios.py holds what each rank does and asserts."""
 
+import json
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,7 +13,9 @@ import benday as bd
 from benday.backends.image import Transfer
 from benday.distributed.collectives import GATHER, merged
 from support import launching
-from support.helpers import assert_same, deep_perceptron, labelled, perceptron
+from support.helpers import assert_same, deep_perceptron, labelled, perceptron, result_of
+from support.sample_files import write_csv
+from support.text_models import checkpoint, reviews
 
 succeeds = partial(launching.succeeds, script="sharding_scenarios.py")
 slow = pytest.mark.slow
@@ -57,6 +61,27 @@ def test_a_checkpoint_resumes_on_another_number_of_ranks(tmp_path):
     resumed.restore(tmp_path / "state")
     resumed.step(batch), alone.step(batch)
     assert_same(resumed.parameters, alone.parameters, atol=1e-10)
+
+
+@slow
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("LlamaForCausalLM", "--task chat --lora 2 --format peft"),
+        ("T5ForConditionalGeneration", "--task seq2seq --text prompt --label completion --format transformers"),
+    ],
+)
+def test_a_job_writes_what_one_process_would(name, options, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    checkpoint(name, decoder_start_token_id=4, dropout_rate=0)
+    write_csv(Path("a.csv"), ["prompt", "completion"], reviews(9))
+    one_step = "--batch-size 9 --epochs 1 --optimizer sgd --lr 0.1 --precision float32"
+    line = f"train m a.csv {options} --validation a.csv {one_step} -o".split()
+    alone = result_of(*line, "alone", cwd=tmp_path)
+    done = launching.mpiexec(2, "-m", "benday", *line, "shared", "--replicas", "mpi", "--shard-weights", "--json")
+    assert done.returncode == 0, done.stderr
+    assert json.loads(done.stdout)["validation"]["loss"] == pytest.approx(alone["validation"]["loss"], rel=1e-4)
+    assert_same(bd.load("shared").parameters, bd.load("alone").parameters, atol=1e-5)
 
 
 def test_it_needs_replicas():

@@ -5,6 +5,8 @@ import pytest
 from safetensors.numpy import load_file
 
 import benday as bd
+from benday.api.probing import types_in
+from benday.models.model import document_of
 from benday.models.pretrained.blocks import Blocks
 from benday.models.pretrained.building import all_architectures, kind_of, model_type_of
 from support.checkpoints import STEPS, batch_for, direction_for, recorded, sketch, trainer_for, write_recorded
@@ -148,3 +150,12 @@ def test_a_real_checkpoint_with_only_a_word_list_gives_transformers_scores(tmp_p
     (path := tmp_path / "a.txt").write_text("A Film of modest charms.")
     found = bd.predict("hf://distilbert/distilbert-base-uncased-finetuned-sst-2-english/model.safetensors", path)
     assert found["score_NEGATIVE"] == pytest.approx([1.16881e-4], rel=1e-3)
+
+
+@pytest.mark.slow
+def test_each_takes_a_batch_without_rows_as_a_rank_may_get(tmp_path):
+    for name, case in recorded().items():
+        model = bd.load(write_recorded(tmp_path / name, name))
+        batch = {key: each[:0] for key, each in batch_for(case["config"], model.inputs).items()}
+        output = next(iter(model.outputs))
+        assert types_in(document_of(model), batch, [output])[output].shape == (0, *case["output"].shape[1:]), name

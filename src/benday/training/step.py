@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 from benday.base.errors import InputError
 from benday.ir.graph import Graph, Scope, Tensor
 from benday.ir.network import NEXT
-from benday.ir.types import FLOAT64, UINT64, Array, DType, Type
+from benday.ir.types import FLOAT32, FLOAT64, UINT64, Array, DType, Type
 from benday.ops.checks import check_finite
 from benday.ops.compose import cast, where, zeros_like
 from benday.ops.random import derive_key
@@ -123,8 +123,7 @@ class _StepBuilder:
 
     def build(self, simplify: Callable[[Graph], None]) -> Program:
         recipe, request, graph = self.recipe, self.request, self.graph
-        rows = next((each.shape[0] for each in self.types.values() if each.shape), 1)
-        whole = Surroundings(graph, self.outer, self.key, simplify, rows, is_whole_batch=recipe.ranks == 1)
+        whole = Surroundings(graph, self.outer, self.key, simplify, self.rows, is_whole_batch=recipe.ranks == 1)
         build = partial(build_part, recipe, request)
         part, gradients = self._parts(build, whole)
         self.results |= part.outputs
@@ -196,6 +195,18 @@ class _StepBuilder:
             with graph.scoped(Scope("all gradients", "update", "update")):
                 self._update(part, summed, loss, factor)
 
+    def _averaged(self, statistics: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Over the ranks that have any rows."""
+        if not statistics:
+            return {}
+        own = statistics if self.rows else {name: zeros_like(each) for name, each in statistics.items()}
+        sums = all_reduce(own | {"": self.graph.constant(bool(self.rows), FLOAT32)}, {})
+        return {name: sums[name] / cast(sums[""], each.dtype) for name, each in statistics.items()}
+
+    @property
+    def rows(self) -> int:
+        return next((each.shape[0] for each in self.types.values() if each.shape), 1)
+
     def _update(self, part: Part, summed: Mapping[str, Tensor], loss: Tensor, factor: Tensor | None) -> None:
         recipe, update = self.recipe, Update(self.recipe, self.graph, self.state, self.coefficients)
         gradients = {name: summed[name] for name in recipe.trainable if name in summed}
@@ -218,7 +229,7 @@ class _StepBuilder:
 
         statistics = part.statistics
         if recipe.ranks > 1:
-            statistics = {name: each / recipe.ranks for name, each in all_reduce(statistics, {}).items()}
+            statistics = self._averaged(statistics)
             self._agree()
         self.following |= update.apply(gradients, factor, unless_skipped)
         for name, following in statistics.items():

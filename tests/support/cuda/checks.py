@@ -22,9 +22,7 @@ MOST_SHARED_BYTES, MOST_REGISTERS, MOST_BLOCKS = 64 << 10, 255, 2**31 - 1
 @contextmanager
 def loaded_images():
     images, load = [], CudaDevice.load
-    with mock.patch.object(
-        CudaDevice, "load", lambda self, image, rest: images.append(image) or load(self, image, rest)
-    ):
+    with mock.patch.object(CudaDevice, "load", lambda self, image: images.append(image) or load(self, image)):
         yield images
 
 

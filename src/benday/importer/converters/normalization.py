@@ -36,6 +36,9 @@ def batch_normalization(node: OnnxNode) -> list[Tensor]:
     is_marked = bool(read_mark(node.proto))
     file_trains = mode.purpose == "train" if is_marked else file_trains
     trains = {"file": file_trains, "train": True, "frozen": False}[mode.batch_norm] and mode.purpose != "evaluate"
+    if trains and mode.purpose == "train" and not x.size and not node.importer.is_nested:
+        for name, old in zip(node.proto.input[3:], node.operands[3:], strict=True):
+            mode.statistics.setdefault(name, old)  # the other ranks may have rows
     if not trains or not x.size:
         wide = widen(x)
         scale, bias, average, variance = (cast(each, wide.dtype) for each in (scale, bias, *running))

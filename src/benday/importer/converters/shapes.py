@@ -73,9 +73,11 @@ def reshape_to(node: OnnxNode) -> Tensor:
             require(axis < x.rank, f"shape {wanted} copies an axis that its input lacks")
             wanted[axis] = x.shape[axis]
     if wanted.count(-1) == 1:
-        rest = -math.prod(wanted)
-        require(rest > 0 and x.size % rest == 0, f"shape {list(x.shape)} cannot be reshaped to {wanted}")
-        wanted[wanted.index(-1)] = x.size // rest
+        size, rest = x.size, -math.prod(wanted)
+        if not size and not rest:  # a rank's batch may have no rows, and then the other axes decide
+            size, rest = math.prod(filter(None, x.shape)), -math.prod(filter(None, wanted))
+        require(rest > 0 and size % rest == 0, f"shape {list(x.shape)} cannot be reshaped to {wanted}")
+        wanted[wanted.index(-1)] = size // rest
     return x.apply("Reshape", shape=tuple(wanted))
 
 
