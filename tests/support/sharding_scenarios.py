@@ -160,15 +160,18 @@ def no_rank_holds_the_whole_model():
 
 
 def gradients_travel_during_the_backward_pass():
+    def carries_gradients(op):
+        return op.type in ("AllReduce", "ReduceScatter") and "subject" in op.attributes
+
     for options in ({}, {"shard_optimizer": True}, {"shard_weights": True}):
         plan = bd.Trainer(deep_perceptron(), LOSS, replicas=WORLD, **options).plan(labelled())
         entries, beside = plan._schedule.entries, []
         for start, entry in enumerate(entries):
-            if entry.kind == "collective" and entry.nodes[0].op.type in ("AllReduce", "ReduceScatter"):
+            if entry.kind == "collective" and carries_gradients(entry.nodes[0].op):
                 end = next(at for at, each in enumerate(entries) if each.awaited is entry.nodes[0])
                 ops = (node.op for each in entries[start:end] if each.kind == "kernel" for node in each.nodes)
                 beside.append(any(op.scope.phase == "backward" and op.type == "Einsum" for op in ops))
-        assert sum(beside) >= 4, (options, beside)
+        assert beside == [True, True, True, False], (options, beside)  # nothing is left to do beside the last
 
 
 def resumes(name):
