@@ -15,11 +15,13 @@ from support.sample_files import write_photos
 def pytest_addoption(parser):
     parser.addoption("--on-cuda", action="store_true", help="Run all models on the card, or on its double.")
     parser.addoption("--sample", type=int, default=1, metavar="N", help="Of a sweep's slow cases, run every Nth.")
+    parser.addoption("--sample-all", action="store_true", help="Take every test's cases for such a sweep.")
 
 
 def pytest_collection_modifyitems(config, items):
     seen, left_out = Counter(), set()
-    for item in (each for each in items if each.get_closest_marker("sweep") and each.get_closest_marker("slow")):
+    swept = (each for each in items if each.get_closest_marker("sweep") and each.get_closest_marker("slow"))
+    for item in items if config.getoption("--sample-all") else swept:
         if seen[item.function] % config.getoption("--sample"):
             left_out.add(item)
         seen[item.function] += 1

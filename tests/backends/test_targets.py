@@ -31,8 +31,10 @@ X86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="an x86-64 targe
         pytest.param("gcc -march=x86-64", marks=X86),
     ],
 )
-def test_kernels(compiler, tmp_path):
+def test_kernels(compiler, tmp_path, pytestconfig):
+    sample = ["--sample-all", f"--sample={pytestconfig.getoption('--sample')}"]
     environment = {key: value for key, value in os.environ.items() if not key.startswith("PYTEST_")} | {"CC": compiler}
+    environment.pop("BENDAY_TEST_CACHE", None)
     if "sanitize" in compiler:
         runtime = subprocess.check_output(["gcc", "-print-file-name=libasan.so"], text=True).strip()
         library = subprocess.check_output(["gcc", "-print-file-name=libstdc++.so.6"], text=True).strip()
@@ -50,7 +52,17 @@ def test_kernels(compiler, tmp_path):
         )
     ]
     chosen = chosen[1:] if "zig" in compiler else chosen  # it is a clang, and slow to start for each of so many ops
-    line = [sys.executable, "-m", "pytest", "-qx", f"--basetemp={tmp_path}", "-k", "not empty or attention", *chosen]
+    line = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-qx",
+        *sample,
+        f"--basetemp={tmp_path}",
+        "-k",
+        "not empty or attention",
+        *chosen,
+    ]
     done = subprocess.run(line, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
 
