@@ -51,6 +51,10 @@ class Tokenizer:
             raise InputError(f"The tokenizer cannot be read: {error}. Give a tokenizer.json as --tokenizer.") from error
         self.size = int(self._inner.get_vocab_size())
         self.special_ids = [self.id_of(each["content"]) for each in parts.get("added_tokens", ()) if each["special"]]
+        #: The spelling of each token that is matched before the text is split, by its id. The special ones are here.
+        self.added_tokens: dict[int, str] = {
+            self.id_of(token["content"]): token["content"] for token in parts.get("added_tokens", ())
+        }
 
     def id_of(self, token: str) -> Any:
         return self._inner.token_to_id(token)

@@ -10,6 +10,7 @@ from benday.api.generation.sampling import Sampling
 from benday.api.generation.scorer import Rows
 from benday.api.machine import ALL_CORES, Machine
 from benday.base.files import PathLike
+from benday.data.answer_format import answer_format
 from benday.data.chats import ChatTemplate
 from benday.data.tokenizer import Tokenizer
 from benday.data.tokens import TextSettings
@@ -79,11 +80,8 @@ class Answerer:
 
     def _end_of_turn(self) -> int | None:
         """The token that tuning taught it to stop with, which a base model's settings may not list."""
-        mark = "An answer."
-        turns = [{"role": "user", "content": "A question?"}, {"role": "assistant", "content": mark}]
-        closing = self.template.render(turns).rpartition(mark)[2] if self.template else ""
-        found = (each for each in self.tokenizer.ids_of([closing])[0] if each in self.tokenizer.special_ids)
-        return next(found, self._text.special("end"))
+        end = self._text.special("end")
+        return answer_format(self.template, self.tokenizer, end).stop if self.template else end
 
     def ids(self, prompts: Rows, max_new_tokens: int, sampling: Sampling = GREEDY) -> list[list[int]]:
         """The new tokens after each prompt, with the end token if it came to one."""
