@@ -1,6 +1,7 @@
 """Users' own ops, against standard spellings, finite differences and onnxruntime."""
 
 import runpy
+from functools import partial
 
 import numpy as np
 import onnx
@@ -10,7 +11,15 @@ from onnx import helper
 import benday as bd
 from support import ROOT
 from support.export_cases import LOSS, assert_learns_as_in_python
-from support.helpers import assert_same, command, labelled, normal, numeric_gradient, parse, result_of, run_onnxruntime
+from support.helpers import (
+    assert_same,
+    command_in_new_process,
+    labelled,
+    normal,
+    numeric_gradient,
+    parse,
+    run_onnxruntime,
+)
 
 EXAMPLE, DOMAIN, BATCH = ROOT / "examples" / "own_ops.py", "com.example", labelled()
 
@@ -195,12 +204,12 @@ def test_on_a_card_and_in_c(card, tmp_path):
 def test_a_plugin_brings_it_to_the_command_line(tmp_path):
     network(lambda op, h: op.StraightRound(h)).save(tmp_path / "model.onnx")
     np.savez(tmp_path / "data.npz", **labelled(40))
-    result_of(
-        "train", "model.onnx", "data.npz", "-o", "tuned.onnx", "--optimizer", "sgd", "--plugin", EXAMPLE, cwd=tmp_path
-    )
+    run = partial(command_in_new_process, cwd=tmp_path)  # this one has imported the example already
+    trained = run("train", "model.onnx", "data.npz", "-o", "tuned.onnx", "--optimizer", "sgd", "--plugin", EXAMPLE)
+    assert trained.returncode == 0, trained.stderr
     assert not np.array_equal(bd.load(tmp_path / "tuned.onnx").parameters["first"], normal(5, 7))
-    assert "define_op" in command("inspect", "model.onnx", cwd=tmp_path).stdout
-    assert "define_op" not in command("inspect", "model.onnx", "--plugin", EXAMPLE, cwd=tmp_path).stdout
+    assert "define_op" in run("inspect", "model.onnx").stdout
+    assert "define_op" not in run("inspect", "model.onnx", "--plugin", EXAMPLE).stdout
 
 
 def test_one_name_in_two_domains():

@@ -1,9 +1,13 @@
 """Small models, and the oracles that tests share."""
 
+import contextlib
+import io
 import json
 import subprocess
 import sys
+import warnings
 from itertools import pairwise
+from unittest import mock
 
 import numpy as np
 import onnx
@@ -12,7 +16,7 @@ import onnxruntime
 from typer.testing import CliRunner
 
 import benday as bd
-from benday.cli import app
+from benday.cli import app, main
 
 
 def normal(*shape, seed=0, dtype=np.float32):
@@ -92,6 +96,26 @@ def assert_same(first, second, **tolerances):
 
 
 def command(*arguments, cwd=None, env=None):
+    """Runs `benday` in this process, and reports as `subprocess.run` does. Another environment needs a new process."""
+    if env is not None:
+        return command_in_new_process(*arguments, cwd=cwd, env=env)
+    line, status = ["benday", *map(str, arguments)], 0
+    with (
+        mock.patch.object(sys, "argv", line),
+        contextlib.chdir(cwd or "."),
+        contextlib.redirect_stdout(io.StringIO()) as stdout,
+        contextlib.redirect_stderr(io.StringIO()) as stderr,
+        warnings.catch_warnings(action="default", category=UserWarning),
+    ):
+        try:
+            main()
+        except SystemExit as ending:
+            status = ending.code or 0
+    return subprocess.CompletedProcess(line, status, stdout.getvalue(), stderr.getvalue())
+
+
+def command_in_new_process(*arguments, cwd=None, env=None):
+    """For a test of what belongs to a process: its signals, streams and memory, or the ops that a plugin defines."""
     line = [sys.executable, "-m", "benday", *map(str, arguments)]
     return subprocess.run(line, cwd=cwd, env=env, capture_output=True, text=True, timeout=120)
 
