@@ -10,12 +10,13 @@ from support import SUPPORT
 from support.releases.interface import describe_interface
 from support.releases.uses import USES
 
-RELEASES = sorted(path.parent for path in SUPPORT.glob("releases/*/results.json"))
+RESULTS = {path.parent.name: json.loads(path.read_text()) for path in sorted(SUPPORT.glob("releases/*/results.json"))}
+pytestmark = pytest.mark.filterwarnings("ignore:Cut off")
 
 
-@pytest.fixture(params=RELEASES, ids=lambda folder: folder.name)
+@pytest.fixture
 def release(request, tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(request.param, tmp_path, dirs_exist_ok=True))
+    monkeypatch.chdir(shutil.copytree(SUPPORT / "releases" / request.param, tmp_path, dirs_exist_ok=True))
 
 
 def assert_holds(found, recorded):
@@ -30,14 +31,16 @@ def assert_holds(found, recorded):
         assert found == (pytest.approx(recorded, rel=1e-4, abs=1e-5) if isinstance(recorded, float) else recorded)
 
 
-@pytest.mark.usefixtures("release")
-@pytest.mark.parametrize("use", USES, ids=lambda use: use.__name__)
-def test_stored_files_give_what_they_gave(use):
-    assert_holds(use(), json.loads(Path("results.json").read_text())[use.__name__])
+@pytest.mark.parametrize(
+    ("release", "use"), [(name, use) for name, results in RESULTS.items() for use in results], indirect=["release"]
+)
+def test_stored_files_give_what_they_gave(release, use):
+    uses = {function.__name__: function for function in USES}
+    assert_holds(uses[use](), json.loads(Path("results.json").read_text())[use])
 
 
-@pytest.mark.usefixtures("release")
-def test_nothing_public_is_gone_or_changed():
+@pytest.mark.parametrize("release", RESULTS, indirect=True)
+def test_nothing_public_is_gone_or_changed(release):
     recorded, present = json.loads(Path("interface.json").read_text()), describe_interface()
     for part, subjects in recorded.items():
         for subject, facts in subjects.items():

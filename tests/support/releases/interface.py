@@ -15,7 +15,7 @@ MEMBERS = {
     "Builder": "op input parameter build",
     "Runner": "run plan",
     "Trainer": "step steps evaluate gradients parameters optimizer step_count skipped_steps loss_scale save restore "
-    "plan export",
+    "plan export export_c",
     "Plan": "variant shares_storage explain to_json save_html",
     "Pattern": "level name matches touches apply",
     "backend": "prepare run_model run_node supports_device is_compatible",
@@ -84,6 +84,9 @@ def _json_keys():
     lines = [
         "train regressor.onnx noise.csv --steps 2 --outputs hidden -o out.onnx",
         "run table.onnx noise.csv -o out.csv",
+        "evaluate table.onnx noise.csv",
+        "export-c regressor.onnx --shape x=4x5 --loss mse -o library",
+        "cache",
         "inspect regressor.onnx",
         "plan regressor.onnx --shape x=4x5 --loss mse --patterns none --explain hidden --profile",
     ]

@@ -6,19 +6,24 @@ It writes a small file of each stored format, the release's own results from the
 import json
 import os
 import shutil
+import signal
 import sys
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 
 import benday as bd
+from benday.api.learner import Learner
 from benday.cli.demo import small_network
-from support.helpers import labelled, perceptron, result_of
+from support.checkpoints import write_recorded
+from support.exported import Exported
+from support.helpers import command, labelled, perceptron, result_of
 from support.releases.interface import describe_interface
-from support.releases.uses import USES, network_trainer, steps_on
+from support.releases.uses import TEXT_JOB, USES, device_trainer, network_trainer, steps_on
 from support.sample_files import image_model, measurements, write_csv, write_photos
-from support.text_models import reviews, save_tokenizer, transformer
+from support.text_models import WORDS, reviews, save_tokenizer, transformer
 
 
 def write_files():
@@ -55,13 +60,63 @@ def write_files():
     model.prefer_inplace("e", {"ExpInplace": 100})
     model.prefer_inplace("r", {"ReluInplace": 0})
     model.save("priorities.onnx")
-    for path in (Path("tokenizer.json"), *Path().glob("*.svg")):
-        path.unlink()
+    Path("tokenizer.json").unlink()
+
+
+def write_output_folders():
+    write_recorded("encoder", "DistilBertForMaskedLM", pad_token_id=0, dropout=0.1)
+    save_tokenizer("encoder/tokenizer.json")
+    job = bd.prepare("encoder", "reviews.csv", text="review", lora=2, max_length=9, validation=0)
+    for folder, format in {"classifier": "transformers", "adapter": "peft"}.items():
+        bd.finetune(job, folder, steps=3, batch_size=8, lr=0.01, format=format)
+    job = bd.prepare("encoder", "reviews.csv", text="review", validation=0)
+    job.model.save("marked.onnx")
+
+
+def write_a_stopped_text_job():
+    """It is stopped in its third epoch, so the best weights so far lie in a file beside the checkpoint."""
+    random = np.random.default_rng(0)
+    rows = [(text, random.choice(["bad", "good"])) for text, _ in reviews(100)]
+    write_csv(Path("noisy_reviews.csv"), ["review", "label"], rows)
+    step = Learner.step
+
+    def step_until_stopped(learner, batch):
+        if stepping.call_count == 14:
+            signal.raise_signal(signal.SIGTERM)
+        return step(learner, batch)
+
+    with mock.patch.object(Learner, "step", autospec=True, side_effect=step_until_stopped) as stepping:
+        assert command(*TEXT_JOB.split()).returncode == 128 + signal.SIGTERM
+    assert Path("text.state.best").exists()
+
+
+def write_a_writer():
+    settings = {"eos_token_id": 3, "suppress_tokens": [*range(5), *range(len(WORDS), 23)], "no_repeat_ngram_size": 1}
+    with tempfile.TemporaryDirectory() as folder:
+        write_recorded(folder, "LlamaForCausalLM", pad_token_id=0, eos_token_id=3)
+        save_tokenizer(Path(folder, "tokenizer.json"))
+        Path(folder, "generation_config.json").write_text(json.dumps(settings))
+        job = bd.prepare(folder, "reviews.csv", task="lm", text="review", max_length=12, validation=0)
+        bd.finetune(job, "writer.onnx", steps=2)
+
+
+def write_a_devices_state():
+    with tempfile.TemporaryDirectory() as folder:
+        device_trainer().export_c(folder, labelled(), target="portable")
+        program = Exported(Path(folder))
+        program.losses([labelled(), labelled(seed=1)], [0.1, 0.1])
+        shutil.copy(program.saved(), "device.state")
 
 
 def record(folder):
-    os.chdir(folder)
-    write_files()
+    with tempfile.TemporaryDirectory() as scratch:  # an adapter's config holds the path of its base
+        os.chdir(scratch)
+        write_files()
+        write_output_folders()
+        write_a_stopped_text_job()
+        write_a_writer()
+        write_a_devices_state()
+        shutil.copytree(scratch, folder, ignore=shutil.ignore_patterns("*.svg"))
     results = {}
     for use in (describe_interface, *USES):
         with tempfile.TemporaryDirectory() as scratch:
