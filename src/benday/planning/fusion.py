@@ -9,9 +9,10 @@ from collections.abc import Callable, Hashable, Sequence
 
 from benday.ir.access import Access, Value
 from benday.ir.matrices import for_library
-from benday.ir.nodes import Move, Node, Pointwise, Product, reduced_axes
+from benday.ir.nodes import BlockProduct, Move, Node, Pointwise, Product, reduced_axes
 from benday.ir.target import Target
 from benday.ir.types import Shape
+from benday.ops.quantized import DECODED_RUN
 from benday.planning.dependencies import Kernel, contract
 
 MOST_SIBLINGS = 8
@@ -134,6 +135,8 @@ def _share_domain(first: list[Node], ours: Access, second: list[Node], theirs: A
         if pairs is None:
             return None
         first, second = (_over(nodes, [pair[side] for pair in pairs]) for side, nodes in enumerate((first, second)))
+        if any(map(_splits_decoded_runs, (*first, *second))):
+            return None
     reductions = {reduced_axes(first), reduced_axes(second)} - {frozenset()}
     if len(reductions) > 1:
         return None
@@ -144,6 +147,15 @@ def _share_domain(first: list[Node], ours: Access, second: list[Node], theirs: A
         if still and still != repeated:
             return None
     return [*first, *second]
+
+
+def _splits_decoded_runs(node: Node) -> bool:
+    """Return whether a quantized matrix's columns are cut into groups that are not whole runs of the decoder."""
+    if not isinstance(node, BlockProduct):
+        return False
+    matrix = node.reads[1].select(range(len(node.write.shape)))
+    axes = sorted(matrix.moving_axes, key=lambda axis: matrix.strides[axis])
+    return len(axes) > 1 and matrix.shape[axes[0]] % DECODED_RUN != 0
 
 
 def _match_axes(

@@ -87,7 +87,10 @@ class ProductNest:
         of_left, of_right = loops_of(True, False), loops_of(False, True)
         usual = max([*of_right, *of_left] or [Loop(1, dict.fromkeys(accesses, 0))], key=merit)
         self.is_decoded = isinstance(self.product, BlockProduct)
-        self.columns = self._choose_columns(of_left, of_right) or (of_right[-1] if self.is_decoded else usual)
+        self.columns = self._choose_columns(of_left, of_right) or usual
+        if self.is_decoded:
+            # Fusion may have cut the matrix's columns into groups. Only those within one group are neighbours.
+            self.columns = min(of_right, key=lambda loop: loop.strides[right])
         if self.columns in of_left:
             left, right, of_left, of_right = right, left, of_right, of_left
         self.left, self.right, self.rows, self.columns.is_vector = left, right, of_left, True
@@ -164,16 +167,24 @@ class ProductNest:
         return self.writer.table(table)
 
     def _right(self, body: list[Statement], position: Position, columns: Span, depth: Span) -> tuple[Address, Address]:
-        """Where the right operand's block of columns begins, and its layout. One in blocks is first decoded."""
+        """Return where the right operand's block of columns begins, and its layout. A quantized one is decoded."""
         writer, product = self.writer, self.product
         if not isinstance(product, BlockProduct):
             start = writer.offset(self.right, {**position, self.columns: columns[0]})
             return Address(writer.operand(self.right), start), self._describe(self.right, [self.columns])
-        tables = [Address(writer.operand(each), ZERO) for each in product.reads[2:]]
+        tables = [Address(writer.operand(table), ZERO) for table in product.reads[2:]]
         is_deep = self.depth[0].strides[self.right] == 1  # the matrix's rows run along the depth
-        length, stride = (
-            (self.depth[0].extent, self.depth_block) if is_deep else (self.columns.extent, self.column_block)
-        )
+        groups = [loop for loop in self.batch if loop.strides[self.right]]
+        length = volume(self.depth) if is_deep else volume([*groups, self.columns])
+        stride = self.depth_block if is_deep else self.column_block
+        assert is_deep or self.columns.extent % DECODED_RUN == 0, "fusion must leave whole runs to decode"
+        # The decoder counts columns from the start of the matrix, and the loops from the start of their group.
+        first_column, column_count = columns
+        for loop in groups:
+            first_column += position[loop] * writer.argument(
+                loop.strides[self.right] // self.columns.strides[self.right]
+            )
+        columns = first_column, column_count
         scale_format = NARROW_FORMATS.get(product.reads[3].value.dtype, 0)
         form = writer.table(
             [product.bits, product.block.bit_length() - 1, ceil_divide(length, product.block), scale_format]

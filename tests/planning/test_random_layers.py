@@ -1,0 +1,67 @@
+"""Random stacks of layers agree with NumPy, with each form of weights, in both precisions and on generation's kernels.
+
+BENDAY_RANDOM_LAYERS sets how many are tried, and BENDAY_RANDOM_SEED which.
+"""
+
+import os
+
+import numpy as np
+import pytest
+
+import benday as bd
+from benday.api.compiler import Compiler
+from benday.api.engine import Engine
+from benday.api.intake import Intake
+from benday.api.machine import Machine
+from benday.api.recipes import recipe_for, store_for
+from benday.api.selection import checked_patterns
+from benday.models.model import document_of
+from benday.training.recipe import Request
+from support.random_layers import WEIGHT_FORMS, RandomLayers
+
+STACKS = int(os.environ.get("BENDAY_RANDOM_LAYERS", 48))
+SEED = int(os.environ.get("BENDAY_RANDOM_SEED", 0))
+QUICK_STACKS = 2
+#: Of an error's norm, relative to the norm of the right answer.
+TOLERANCES = {"float32": 1e-4, "bfloat16": 0.05}
+
+
+def assert_near(found, expected, tolerance):
+    assert np.linalg.norm(found - expected) <= tolerance * np.linalg.norm(expected)
+
+
+def run_as_generation_does(model, batch, threads):
+    """Only generation compiles matrix-vector kernels, and it takes nothing but language models."""
+    document = document_of(model)
+    recipe, backend = recipe_for(document), Machine(threads=threads).backend(has_thin_products=True)
+    compiler = Compiler(recipe, checked_patterns(None), backend)
+    engine = Engine(Intake(document), compiler, store_for(recipe, document, backend))
+    return engine.run(Request("run", ("y",)), batch)["y"]
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize(
+    "number",
+    [number if number < QUICK_STACKS else pytest.param(number, marks=pytest.mark.slow) for number in range(STACKS)],
+)
+def test_values_and_gradients_are_numpys(number):
+    # The periods 4, 8, 3 and 7 meet in every way, also in a sample of every fifth case.
+    weight_form, has_few_rows = WEIGHT_FORMS[number % 4], (number + number // 4) % 2 == 0
+    precision, threads = "bfloat16" if number % 3 == 1 else "float32", 1 + number % 7
+    layers, tolerance = RandomLayers([SEED, number], weight_form, has_few_rows), TOLERANCES[precision]
+    expected = layers.reference(layers.arrays)[0]
+    if has_few_rows:
+        assert_near(run_as_generation_does(layers.model, layers.batch, threads), expected, TOLERANCES["float32"])
+
+    names = ["x", *layers.model.parameters]
+    outputs = ["y", *(f"grad:{name}" for name in names)]
+    trainer = bd.Trainer(layers.model, "total", bd.SGD(lr=1), outputs=outputs, precision=precision, threads=threads)
+    found = trainer.step(layers.batch)
+    assert_near(found["y"], expected, tolerance)
+    # Rounding errors do not shrink with a gradient that happens to be small, such as the keys' for a lone token.
+    floor = np.linalg.norm(found["grad:x"])
+    for name in names:
+        gradient = found[f"grad:{name}"]
+        for direction in layers.random.normal(size=(2, *gradient.shape)):
+            error = np.sum(gradient * direction) - layers.slope(name, direction)
+            assert abs(error) <= 2 * tolerance * max(np.linalg.norm(gradient), floor), name
