@@ -37,12 +37,9 @@ from benday.tasks.named_losses import loss_kind, loss_named
 from benday.tasks.own_classes import ready_own_classifier
 from benday.tasks.reading.files import is_arrays, read_examples
 from benday.tasks.reading.reader import Reader
+from benday.tasks.splitting import split_for_validation
 from benday.tasks.task import Task
 from benday.training.losses import Loss
-
-HELD_OUT_SHARE = 0.1
-
-FEWEST_TO_SPLIT = 5
 
 
 @dataclass(frozen=True)
@@ -157,8 +154,7 @@ def prepare(
         described.store(document)
         if document.pretrained:
             remember_feeding(document, described)
-        validation = _usual_share(chosen, len(training)) if validation is None else validation
-    training, held_out = _split(training, validation, seed, reader)
+    training, held_out = split_for_validation(training, validation, seed, reader)
     if changes:
         if not isinstance(training, ImageDataset):
             raise InputError(f"--augment changes image files, and {training.name} has none. Leave it out.")
@@ -192,10 +188,6 @@ def setup_of(job: Job) -> Setup:
     return job._setup
 
 
-def _usual_share(task: Task, rows: int) -> float:
-    return min(max(HELD_OUT_SHARE * rows, 1), task.most_held_out) / rows if rows >= FEWEST_TO_SPLIT else 0
-
-
 def _task_loss(task: Task, training: Dataset, given: str | None) -> Loss:
     if (kind := loss_kind(given or task.losses[0])) not in task.losses:
         raise InputError(f"The task {task.name} trains with {' or '.join(task.losses)}, not {given!r}. Drop --loss.")
@@ -217,22 +209,3 @@ def _with_head(document: Document, task: Task, training: Dataset, seed: int) -> 
     training.arrange(passes=1)
     sample = training.batch(np.zeros(Batching.choose(document.inputs, None, usual=2).size, int))
     return task.with_head(document, sample, training, seed)
-
-
-def _split(
-    training: Dataset, given: PathLike | float | None, seed: int, reader: Reader
-) -> tuple[Dataset, Dataset | None]:
-    """`given` is a file, a share to hold out, or zero for no validation."""
-    try:
-        share = float(given or 0)  # type: ignore[arg-type]
-    except (ValueError, TypeError):
-        return training, read_examples(reader, Path(str(given)), with_labels=True)
-    if isinstance(given, str) and os.path.exists(given):
-        if 0 <= share < 1:
-            raise InputError(
-                f"validation is {given}, which is a share and a file. Write ./{given}, or else {share:.2e}."
-            )
-        return training, read_examples(reader, Path(given), with_labels=True)
-    if not 0 <= share < 1:
-        raise InputError(f"validation is {given}. Give a file, or a share from 0 up to 1.")
-    return training.split(share, seed, by_class=reader.task.is_stratified) if share else (training, None)
