@@ -18,6 +18,7 @@ from benday.data.dataset import Dataset, read_npz
 from benday.models.builder import Builder
 from benday.models.model import Model
 from benday.tasks.fitting import Fit
+from benday.tasks.splitting import split
 from benday.training.losses import CrossEntropy
 from benday.training.optimizers import AdamW
 
@@ -58,7 +59,7 @@ def demo(
 ) -> None:
     """Train a small convolutional network on bundled images of handwritten digits, offline."""
     check_writable(output)
-    training, held_out = digits().split(0.2, seed)
+    training, held_out = split(digits(), 0.2, seed)
     batching, loss = Batching(32, is_fixed=False), CrossEntropy("logits")
     steps = EPOCHS * batching.count(training)
     optimizer = AdamW(lr=lambda step: PEAK_RATE * (1 - step / steps))

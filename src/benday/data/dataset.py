@@ -71,19 +71,17 @@ class Dataset:
         order = np.arange(len(self)) if shuffle is None else shuffle.permutation(len(self))
         return [order[start : start + size] for start in range(0, len(order) - (size - 1) * whole, size)]
 
-    def split(self, fraction: float, seed: int, by_class: bool = False) -> tuple["Dataset", "Dataset"]:
-        """The rest, and a random `fraction` of the rows, or of each class's rows."""
-        held = round(len(self) * fraction)
-        if not 0 < held < len(self):
-            raise InputError(f"Holding out {fraction} of {len(self)} rows leaves one side empty. Choose another share.")
-        order = np.random.default_rng(seed).permutation(len(self)).astype(np.min_scalar_type(len(self)))
-        if by_class:
-            order = order[np.argsort(self.arrays["labels"][order], kind="stable")]
-            counts = np.bincount(self.arrays["labels"])
-            shares_of_class = ((np.arange(count) + 0.5) / count for count in counts if count)
-            order = order[np.argsort(np.concatenate(list(shares_of_class)), kind="stable")]
-        rest, held_out = (Dataset.batch(self, np.sort(rows)) for rows in (order[held:], order[:held]))
-        return replace(self, arrays=rest), replace(self, name=f"the held-out part of {self.name}", arrays=held_out)
+    def subset(self, rows: Array, name: str) -> "Dataset":
+        return replace(self, name=name, arrays=Dataset.batch(self, rows))
+
+    def row_hashes(self) -> Array:
+        """Return a number for each row. Duplicate rows have equal ones, which are valid only in this process."""
+        return hash_rows(*(array for array in self.arrays.values() if array.ndim))
+
+    def input_hashes(self) -> Array:
+        """Return the like for each row's input: what the model is asked, whatever its answer should be."""
+        inputs = [array for name, array in self.arrays.items() if array.ndim and name != "labels"]
+        return hash_rows(*inputs) if inputs else self.row_hashes()
 
     def extreme_rows(self, ignored: Collection[int] = ()) -> list[int]:
         """The rows that hold each integer array's least and greatest value: if any index is out of range, one is."""
@@ -95,6 +93,12 @@ class Dataset:
                     int(position) // (array.size // len(array)) for position in (counted.argmin(), counted.argmax())
                 ]
         return list(dict.fromkeys(rows))
+
+
+def hash_rows(*columns: Iterable[Array]) -> Array:
+    """Return a 64-bit hash of each row of the columns, whose entries may be arrays of any length."""
+    hashes = (hash(tuple(entry.tobytes() for entry in row)) for row in zip(*columns, strict=True))
+    return np.fromiter(hashes, np.int64)
 
 
 def read_npz(path: Path) -> dict[str, Array]:

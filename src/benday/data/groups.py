@@ -2,10 +2,11 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
-from benday.data.dataset import Dataset
+from benday.data.dataset import Dataset, hash_rows
 from benday.data.texts import TextDataset, choose_edges
 from benday.ir.types import Array
 
@@ -15,12 +16,37 @@ MEMBERS = "\0members"
 
 @dataclass
 class GroupDataset(Dataset):
-    """A batch has each row's texts one after the other. Without scores, its labels are their numbers."""
+    """A batch has each row's texts one after the other.
+
+    Without scores, a row's labels are the numbers of its texts, and then a flag for each of the batch's candidates
+    (all positives, then all negatives) that is a false negative for its anchor.
+    """
 
     texts: TextDataset
 
     def full_digest(self) -> str:
         return f"{super().full_digest()} {self.texts.full_digest()}"
+
+    def row_hashes(self) -> Array:
+        """A pair is the same in either order."""
+        return hash_rows(np.sort(self.texts.input_hashes()[self.arrays[MEMBERS][:, :2]], axis=1))
+
+    def input_hashes(self) -> Array:
+        """A row's input is its anchor. Two anchors count as one if each is paired with the other."""
+        pairs = dict.fromkeys(map(tuple, (hashes := self.texts.input_hashes()[self.arrays[MEMBERS][:, :2]]).tolist()))
+        merged_into: dict[int, int] = {}
+
+        def representative(anchor: int) -> int:
+            while anchor in merged_into:
+                parent = merged_into[anchor]
+                merged_into[anchor] = merged_into.get(parent, parent)  # this keeps the chains short
+                anchor = parent
+            return anchor
+
+        for anchor, positive in pairs:
+            if (positive, anchor) in pairs and representative(anchor) != representative(positive):
+                merged_into[representative(anchor)] = representative(positive)
+        return np.array([representative(anchor) for anchor in hashes[:, 0].tolist()], np.int64)
 
     @property
     def _lengths(self) -> Array:
@@ -40,25 +66,33 @@ class GroupDataset(Dataset):
         batches = [order[start : start + size] for start in range(0, len(order), size)]
         if not shuffle:
             return list(map(np.sort, batches))
-        batches = batches if "labels" in self.arrays else self._without_shared_texts(batches, size)
-        return [batches[each] for each in shuffle.permutation(len(batches))]
+        return [batches[number] for number in shuffle.permutation(len(batches))]
 
-    def _without_shared_texts(self, plain: list[Array], size: int) -> list[Array]:
-        """A row that fits no batch waits for the next epoch."""
-        batches, waiting, later = [], list[int](), iter(np.concatenate(plain).tolist())
-        for _ in plain:
-            chosen, seen, passed = list[int](), set[int](), list[int]()
-            while len(chosen) < size and (row := waiting.pop() if waiting else next(later, None)) is not None:
-                is_new = seen.isdisjoint(own := self.arrays[MEMBERS][row].tolist())
-                (chosen if is_new else passed).append(row)
-                seen.update(own if is_new else ())
-            waiting += passed
-            batches.append(np.array(chosen))
-        return batches
+    def _pair_codes(self, firsts: Array, seconds: Array) -> Array:
+        """Return one number for each pair of texts, which is the same in either order."""
+        return np.asarray(np.minimum(firsts, seconds).astype(np.int64) * len(self.texts) + np.maximum(firsts, seconds))
+
+    @cached_property
+    def _positive_pairs(self) -> Array:
+        """The sorted codes of all pairs of an anchor and its positive."""
+        return np.unique(self._pair_codes(self.arrays[MEMBERS][:, 0], self.arrays[MEMBERS][:, 1]))
+
+    def _false_negatives(self, members: Array) -> Array:
+        """Flag the candidates that are a row's anchor, or are paired with that anchor in any row of the data."""
+        anchors, candidates = members[:, :1], members[:, 1:].T.ravel()
+        codes = self._pair_codes(anchors, candidates)
+        nearest = np.take(self._positive_pairs, np.searchsorted(self._positive_pairs, codes), mode="clip")
+        is_false = (nearest == codes) | (anchors == candidates)
+        np.fill_diagonal(is_false, False)  # a row's own positive is its target
+        return np.asarray(is_false)
 
     def batch(self, rows: Array) -> dict[str, Array]:
-        own = super().batch(rows)
-        return self.texts.batch(own[MEMBERS].ravel()) | {"labels": own.get("labels", own[MEMBERS])}
+        members = self.arrays[MEMBERS][rows]
+        if "labels" in self.arrays:
+            labels = self.arrays["labels"][rows]
+        else:
+            labels = np.hstack([members, self._false_negatives(members)])
+        return self.texts.batch(members.ravel()) | {"labels": labels}
 
     def extreme_rows(self, ignored: Collection[int] = ()) -> list[int]:
         return []

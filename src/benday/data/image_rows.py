@@ -1,6 +1,7 @@
 """Images as a dataset. Each is decoded when its batch is near, so memory does not grow with the folder."""
 
 from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import astuple, dataclass, replace
 from functools import partial
 from itertools import chain, pairwise
@@ -9,11 +10,19 @@ import numpy as np
 
 from benday.base.errors import InputError
 from benday.data.augmentation import varied
-from benday.data.dataset import Dataset
+from benday.data.dataset import Dataset, hash_rows
 from benday.data.images import ImageSettings, decoders
 from benday.ir.types import Array
 
 PATHS = "\0paths"
+
+
+@contextmanager
+def _naming_unreadable_files() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"{error.filename!r} cannot be read: {error.strerror}. Fix or remove it.") from error
 
 
 @dataclass
@@ -31,10 +40,16 @@ class ImageDataset(Dataset):
         return []
 
     def full_digest(self) -> str:
-        try:
+        with _naming_unreadable_files():
             return f"{super().full_digest()} {astuple(self.settings)}{''.join(self.changes)}"
-        except OSError as error:
-            raise InputError(f"{error.filename!r} cannot be read: {error.strerror}. Mend or remove it.") from error
+
+    def input_hashes(self) -> Array:
+        """Copies of an image under other names count as one."""
+        with _naming_unreadable_files():
+            return hash_rows(np.fromfile(path, np.uint8) for path in self.arrays[PATHS])
+
+    def row_hashes(self) -> Array:
+        return hash_rows(self.input_hashes(), self.arrays["labels"])
 
     def _pixels(self, row: int) -> Array:
         random = np.random.default_rng([*self.key, row])

@@ -1,7 +1,7 @@
 """Rows of tokens, batched by length into a few shapes."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field, replace
 from typing import ClassVar, cast
 
@@ -9,11 +9,11 @@ import numpy as np
 
 from benday.base.sizes import ceil_divide
 from benday.data.balancing import balanced
-from benday.data.dataset import Dataset
+from benday.data.dataset import Dataset, hash_rows
 from benday.data.feeding import Feeder
 from benday.data.ragged import PackedRows
 from benday.data.tokens import TextSettings
-from benday.ir.types import INT64, Array
+from benday.ir.types import INT32, INT64, Array
 
 TOKENS = "\0tokens"
 FIRST_LENGTHS = "\0first lengths"  # for pairs: the tokens of each first text
@@ -45,7 +45,7 @@ class Labeller(ABC):
 
     @abstractmethod
     def label(self, ids: Array, mask: Array, rows: Array) -> tuple[Array, Array]:
-        """The ids to feed, and their labels. `rows` are the numbers of the batch's rows."""
+        """Return the ids to feed, and their labels. `rows` has a line of integers for each row, to seed it by."""
 
 
 @dataclass
@@ -59,6 +59,10 @@ class TextDataset(Dataset):
 
     edges: list[int] = field(default_factory=list)
     capacities: list[int] = field(default_factory=list)  # of its batches, if they are packed
+    epoch_key: tuple[int, ...] = ()  # the seed and the number of an epoch of training
+
+    def in_epoch(self, seed: int, epoch: int) -> "TextDataset":
+        return replace(self, epoch_key=(seed, epoch))
 
     @property
     def lengths(self) -> Array:
@@ -73,6 +77,19 @@ class TextDataset(Dataset):
         """With no mask, padding changes a row's result, so every row must always get the same."""
         is_free = (self.labeller and self.labeller.is_causal) or self.feeder.named("mask")
         return self.settings.max_length if self.settings and (self.feeder.fixed_length or not is_free) else None
+
+    def input_hashes(self) -> Array:
+        """The input of a conversation is its prompt, and that of a pair is its first text, such as a query."""
+        if TOKENS not in self.arrays:
+            return super().input_hashes()
+        tokens: Iterable[Array] = (row.astype(INT32) for row in self.arrays[TOKENS])
+        if FIRST_LENGTHS in self.arrays and self.settings:
+            ends = len(self.settings.frame.before) + self.arrays[FIRST_LENGTHS]
+            tokens = (row[:end] for row, end in zip(tokens, ends, strict=True))
+        elif TOKEN_LABELS in self.arrays and self.labeller and self.labeller.is_causal:
+            labels = self.arrays[TOKEN_LABELS]
+            tokens = (row[: np.argmax(row_labels > 0)] for row, row_labels in zip(tokens, labels, strict=True))
+        return hash_rows(tokens)
 
     def arrange(self, passes: float) -> None:
         if TOKENS in self.arrays and self.settings:
@@ -156,7 +173,8 @@ class TextDataset(Dataset):
             labels[mask] = np.concatenate([np.empty(0, INT64), *given.pop(TOKEN_LABELS)])
             labels[:] = np.where(labels, labels - 1, IGNORED)
         if self.labeller and "labels" not in given:
-            ids, given["labels"] = self.labeller.label(ids, mask, rows)
+            seeds = np.array([(row, *self.epoch_key) for row in rows.tolist()], np.uint64)
+            ids, given["labels"] = self.labeller.label(ids, mask, seeds)
         types = self.settings.types_of(ids) if self.settings and self.feeder.named("types") else np.zeros_like(ids)
         if FIRST_LENGTHS in given and self.settings:
             of_rows = map(self.settings.pair_types, mask.sum(1).tolist(), given.pop(FIRST_LENGTHS).tolist())

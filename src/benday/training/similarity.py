@@ -20,9 +20,9 @@ def _members(vectors: Tensor, groups: int) -> list[Tensor]:
 
 
 class InBatchNegatives(Loss):
-    """Each anchor is to pick its positive among all positives and negatives. The labels are the texts' numbers.
+    """Each anchor is to pick its positive among all positives and negatives of the batch.
 
-    A candidate that is the anchor, repeats its positive or belongs to an equal anchor is no negative, and is left out.
+    A row's labels end in a flag for each of those candidates. A flagged one is a false negative, and is masked.
     """
 
     takes_classes = True
@@ -32,16 +32,12 @@ class InBatchNegatives(Loss):
 
     def terms(self, predictions: Tensor, labels: Tensor | None) -> tuple[Tensor, Tensor | None]:
         assert labels is not None
-        rows, size = labels.shape
+        rows, width = labels.shape
         anchors, *others = _members(predictions, rows)
-        scores = anchors.apply("MatMul", transpose(concat(others, 0), [1, 0])) * SCALE
-        anchor, positive = (take(labels, {1: range(each, each + 1)}) for each in (0, 1))
-        candidate = reshape(transpose(take(labels, {1: range(1, size)}), [1, 0]), (1, scores.shape[1]))
-        column, row = iota(scores.graph, scores.shape, 1), iota(scores.graph, scores.shape, 0)
-        owner = concat([reshape(anchor, (1, rows))] * (size - 1), 1)
-        is_kin = anchor.apply("Equal", owner).apply("And", column.apply("Less", rows))
-        is_false = candidate.apply("Equal", positive).apply("Or", candidate.apply("Equal", anchor)).apply("Or", is_kin)
-        scores = where(is_false.apply("And", column.apply("Equal", row).apply("Not")), HIDDEN, scores)
+        logits = anchors.apply("MatMul", transpose(concat(others, 0), [1, 0])) * SCALE
+        require(width > logits.shape[1], "its labels have no flags for false negatives, which job.batches gives")
+        is_false = take(labels, {1: range(width - logits.shape[1], width)}).apply("Greater", 0)
+        scores = where(is_false, HIDDEN, logits)
         return cross_entropy(scores, iota(scores.graph, (rows,)), None, None, 0.0)
 
 

@@ -28,12 +28,18 @@ class _Hiding(Labeller):
     mask_token: int
 
     def label(self, ids: Array, mask: Array, rows: Array) -> tuple[Array, Array]:
-        random = np.random.default_rng([0, *rows])  # a row meets other rows in each epoch, and so gets another mask
-        draws = np.where(mask & ~np.isin(ids, self.settings.special_ids), random.random(ids.shape), 1)
-        is_scored = (draws < SCORED) | ((draws == draws.min(1, keepdims=True, initial=1)) & (draws < 1))
-        fates, others = random.random(ids.shape), random.integers(self.settings.vocabulary_size, size=ids.shape)
-        shown = np.where(fates < HIDDEN, self.mask_token, np.where(fates < HIDDEN + SWAPPED, others, ids))
-        return np.where(is_scored, shown, ids), np.where(is_scored, ids, IGNORED)
+        """A row's mask depends on the row and the epoch, and not on its batch, its padding or its rank."""
+        shown, labels = ids.copy(), np.full_like(ids, IGNORED)
+        is_word = mask & ~np.isin(ids, self.settings.special_ids)
+        for row, seed in enumerate(rows):
+            random, places = np.random.default_rng(seed), np.flatnonzero(is_word[row])
+            draws = random.random(len(places))
+            scored = places[(draws < SCORED) | (draws == draws.min(initial=1))]  # at least one
+            fates, others = random.random(len(scored)), random.integers(self.settings.vocabulary_size, size=len(scored))
+            labels[row, scored] = ids[row, scored]
+            unhidden = np.where(fates < HIDDEN + SWAPPED, others, ids[row, scored])
+            shown[row, scored] = np.where(fates < HIDDEN, self.mask_token, unhidden)
+        return shown, labels
 
 
 class MaskedTokens(LanguageTask):
