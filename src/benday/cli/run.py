@@ -68,7 +68,8 @@ def run(
     with terminal.progress_bar() as bar:
         advance = partial(bar.advance, bar.add_task("Running", total=rows, note="rows"))
         if is_sheet:
-            write_sheet(output, columns := prediction.columns(runner, advance))
+            columns = prediction.columns(runner, advance)
+            write_sheet(output, columns, prediction.task.description.labels)
             rows = len(next(iter(columns.values())))  # a long sentence takes several of the dataset's
             shapes = {name: [rows] for name in columns}
         else:

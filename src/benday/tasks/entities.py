@@ -1,26 +1,22 @@
 """Entities in a row of tags, and how many a model gets right, as seqeval and the CoNLL script count them."""
 
-import re
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from benday.data.tagged import MARKED_TAG, OUTSIDE
 from benday.tasks.metrics import Metrics, by_class
-
-OUTSIDE = "O"
-#: Begin, inside, end or last, and single or unit.
-MARKED = re.compile(r"([BIELSU])[-_](.+)|([BI])")
 
 
 def has_scheme(names: Sequence[str]) -> bool:
-    return all(name == OUTSIDE or MARKED.fullmatch(name) for name in names)
+    return all(name == OUTSIDE or MARKED_TAG.fullmatch(name) for name in names)
 
 
 def _entities(tags: Sequence[str], is_marked: bool) -> Iterator[tuple[str, int, int]]:
     """The type, first word and end of each. Without marks, each word that is not outside is one."""
     current, start, is_closed = None, 0, True
     for place, tag in enumerate([*tags, OUTSIDE]):
-        found = MARKED.fullmatch(tag) if is_marked else None
+        found = MARKED_TAG.fullmatch(tag) if is_marked else None
         mark, type = (found[1] or found[3], found[2] or "_") if found else ("S", None if tag == OUTSIDE else tag)
         if is_closed or mark in "BSU" or type != current:
             if current is not None:

@@ -1,32 +1,55 @@
 """Any number of classes for each row."""
 
 import re
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from benday.base.errors import InputError
-from benday.data.classes import class_names, classes_note, label_key
+from benday.data.classes import class_names, classes_note, doubts_about, label_key
 from benday.data.dataset import Dataset
-from benday.data.lists import listed
+from benday.data.flags import FLAGS, flags_in, label_lists
 from benday.data.tables import Table
 from benday.formats.onnx.document import Document
 from benday.formats.pretrained import label_names
 from benday.ir.types import FLOAT64, Array
 from benday.tasks.checkpoint_heads import label_count, with_label_head
+from benday.tasks.class_order import ROWS_PER_CLASS, are_placeholders, confirms_flags, numerals, scored_batches
 from benday.tasks.companions import settings_beside
 from benday.tasks.heads import Ending, Headed, with_new_head
 from benday.tasks.metrics import Metrics, doubts_about_classes, label_set_metrics
 from benday.tasks.task import Columns, Scored, Task
 from benday.training.losses import BinaryCrossEntropy, Loss
 
-FLAGS = {"1": 1, "true": 1, "yes": 1, "0": 0, "false": 0, "no": 0}
+
+def _require_separate_names(table: Table, place: int, rows: Sequence[Sequence[str]], names: Sequence[str]) -> None:
+    """Refuse names that are really several, joined by something other than a bar."""
+    keys = set(map(label_key, names))
+    # If no cell is a list or has a bar, the file gives no sign that it uses the separators that are read.
+    has_lists = any(len(items) > 1 for items in rows) or any(cell.startswith("[") for cell in table.columns[place])
+    parts_by_name = {name: [label_key(part) for part in re.split("[,;]", name)] for name in names}
+    uses = Counter(part for parts in parts_by_name.values() for part in set(parts))
+    for name, parts in parts_by_name.items():
+        words = label_key(name).replace("/", " ").split()
+        is_joined = len(parts) > 1 and set(parts) <= keys
+        if not has_lists:
+            is_joined |= len(parts) > 1 and any(uses[part] > 1 for part in parts)
+            is_joined |= len(words) > 1 and not keys.isdisjoint(words)
+        if is_joined:
+            raise InputError(
+                f"The label {name!r} of {table.name} seems to list others. Put | between them, or write lists in JSON."
+            )
 
 
 class MultiLabel(Task):
     name = "multi-label"
     losses = ("binary-cross-entropy",)
     takes_sets = True
+
+    _doubts: Sequence[str] = ()
+    _lists_classes = False  # the first file did, so in a later one [0, 1] is two classes too
+    _borrows_names = False  # the data has flags, and their classes were given the model's names
 
     def _settle(self, names: list[str], document: Document) -> dict[str, int]:
         """The number of each class. A head that knows them all, from a tuning or its publisher, keeps its order."""
@@ -37,21 +60,18 @@ class MultiLabel(Task):
         return {label_key(name): number for number, name in enumerate(self.description.labels)}
 
     def labels_in_table(self, table: Table, place: int, document: Document) -> Array:
-        rows = [listed(table, row, place, "|") for row in range(len(table))]
-        names = class_names(each for row in rows for each in row)
-        if not names and not self.is_settled:
+        rows = label_lists(table, place)
+        if not self._lists_classes and (matrix := flags_in(table, place, rows)) is not None:
+            return self._of_flags(matrix, table.name, document)
+        labels = [label for row in rows for label in row]
+        names, is_first = class_names(labels), not self.is_settled
+        if not names and is_first:
             raise InputError(f"No row of {table.name} has a label. Choose another column with --label.")
-        if (
-            len(set(map(len, rows))) == 1
-            and set(map(label_key, names)) <= FLAGS.keys()
-            and any(len(set(row)) < len(row) for row in rows)
-        ):
-            flags = np.array([[FLAGS[label_key(each)] for each in row] for row in rows])  # a list of flags
-            return self._of_flags(flags, table.name, document)
-        for name in (each for each in names if "," in each or ";" in each):
-            if all(label_key(part) in map(label_key, names) for part in re.split("[,;]", name)):
-                raise InputError(f"The label {name!r} of {table.name} seems to list others. Put | between them.")
+        if is_first:
+            _require_separate_names(table, place, rows, names)
         numbers = self._settle(names, document)
+        if is_first:
+            self._lists_classes, self._doubts = True, doubts_about(labels, self.description.labels)
         flags = np.zeros((len(rows), len(numbers)), np.uint8)
         for row, own in enumerate(rows):
             for name in own:
@@ -79,26 +99,44 @@ class MultiLabel(Task):
         return self._of_flags(super().labels_in_arrays(dataset, document), dataset.name, document)
 
     def _of_flags(self, flags: Array, source: str, document: Document) -> Array:
-        if flags.ndim == 2 and not self.is_settled and flags.shape[1] != len(self.description.labels):
-            published = label_names(settings_beside(document, "config.json"))
-            self.description.labels = (
-                published if len(published) == flags.shape[1] else list(map(str, range(flags.shape[1])))
-            )
+        if flags.ndim == 2 and not self.is_settled:
+            known = (self.description.labels, label_names(settings_beside(document, "config.json")))
+            names = next((names for names in known if len(names) == flags.shape[1]), numerals(flags.shape[1]))
+            self.description.labels, self._borrows_names = names, not are_placeholders(names)
         self.is_settled = True
         if flags.shape[1:] != (len(self.description.labels),) or not np.isin(flags, (0, 1)).all():
             raise InputError(f"Each row of {source} needs a 0 or 1 for each class, and has {flags[0].tolist()!r:.80}.")
         return flags.astype(np.uint8)
 
+    def _check_borrowed_names(self, document: Document, output: str, training: Dataset) -> None:
+        """Keep a head's names for flags only if its scores, in `output`, follow each flag in that flag's place."""
+        if not self._borrows_names:
+            return
+        flags, names = training.arrays["labels"], self.description.labels
+        rows = np.unique(np.concatenate([np.flatnonzero(column)[:ROWS_PER_CLASS] for column in flags.T] + [[0]]))
+        batches = list(scored_batches(document, output, training, rows, self.device))
+        scores = np.concatenate([scores.reshape(len(scores), -1) for scores, _ in batches])
+        if not confirms_flags(np.concatenate([labels for _, labels in batches]), scores):
+            self.description.labels = numerals(len(names))
+            self._doubts = [
+                "The classes are numbered, since the model's scores do not show that the flags have its order of "
+                f"{', '.join(names):.100}. For classes with names, list the names in the data."
+            ]
+
     def notes(self, training: Dataset) -> list[str]:
-        return [classes_note(self.description.labels, training.arrays["labels"].sum(0))]
+        return [classes_note(self.description.labels, training.arrays["labels"].sum(0)), *self._doubts]
 
     def with_head(self, document: Document, sample: Mapping[str, Array], training: Dataset, seed: int) -> Headed:
         classes = len(self.description.labels)
         if document.pretrained:
-            return with_label_head(document, self.description, seed, label_count(document) == classes, is_multiple=True)
+            if keeps := label_count(document) == classes:
+                self._check_borrowed_names(document, "logits", training)
+            return with_label_head(document, self.description, seed, keeps, is_multiple=True)
         ending = Ending(document, sample)
-        fits = ending.has_width(ending.scores, classes) and ending.squashing in (None, "Sigmoid")
-        return ending.kept(ending.scores) if fits else with_new_head(ending, classes, None, seed)
+        if not ending.has_width(ending.scores, classes) or ending.squashing not in (None, "Sigmoid"):
+            return with_new_head(ending, classes, None, seed)
+        self._check_borrowed_names(document, ending.scores, training)
+        return ending.kept(ending.scores)
 
     def loss(self, kind: str, training: Dataset) -> Loss:
         return BinaryCrossEntropy(self.description.output)
@@ -109,6 +147,10 @@ class MultiLabel(Task):
     def metrics(self, held_out: Metrics, observed: Array) -> Metrics:
         predicted, labels = np.hsplit(observed != 0, 2)
         return label_set_metrics(predicted, labels, self.description.labels)
+
+    def errors(self, observed: Array) -> Array:
+        predicted, labels = np.hsplit(observed != 0, 2)
+        return np.asarray((predicted != labels).sum(1))
 
     def shortfall(self, metrics: Metrics) -> float:
         return 1 - float(metrics["f1"])

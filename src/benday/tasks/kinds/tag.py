@@ -8,18 +8,27 @@ from typing import cast
 import numpy as np
 
 from benday.base.errors import InputError
-from benday.data.classes import classes_note
+from benday.data.classes import MISSING, UNLABELLED, classes_note
+from benday.data.conll import CONLL_SUFFIXES, is_conll, sentences_in_conll
 from benday.data.dataset import Dataset
 from benday.data.ragged import PackedRows
 from benday.data.tables import Wanted, starts_as_table
-from benday.data.tagged import Sentence, is_conll, sentences_in_conll, sentences_in_table
+from benday.data.tagged import MARKED_TAG, OUTSIDE, Sentence, sentences_in_table
 from benday.data.texts import IGNORED, TOKEN_LABELS
 from benday.formats.onnx.document import Document
 from benday.formats.pretrained import label_names
 from benday.ir.types import Array
 from benday.tasks.checkpoint_heads import label_count, with_label_head
+from benday.tasks.class_order import (
+    ROWS_PER_CLASS,
+    are_placeholders,
+    confirms_order,
+    numerals,
+    require_same_order,
+    scored_batches,
+)
 from benday.tasks.companions import settings_beside
-from benday.tasks.entities import OUTSIDE, entity_metrics, has_scheme
+from benday.tasks.entities import entity_metrics, has_scheme
 from benday.tasks.heads import Ending, Headed, with_token_head
 from benday.tasks.metrics import Metrics, doubts_about_classes
 from benday.tasks.preprocessing import tuned_columns
@@ -31,70 +40,135 @@ FIRST_WORDS = "\0first words"
 WORD_COLUMNS, TAG_COLUMNS = ("tokens", "words", "text", "sentence"), ("tags", "ner_tags", "labels", "label")
 
 
+def _is_table(reader: Reader, path: Path, words: Wanted) -> bool:
+    """Return whether the file has a sentence in each row. Otherwise it is CoNLL or plain text."""
+    suffix, named = path.suffix.lower(), [*reader.texts_named, *reader.labels_named]
+    if suffix in TABLE_SUFFIXES and suffix not in (".tsv", ".tab"):
+        return True
+    if named and all(name.isdecimal() for name in named):  # they number CoNLL's columns, unless a header has them
+        return suffix not in CONLL_SUFFIXES and all(
+            starts_as_table(path, Wanted((name,)), reader.encoding) for name in named
+        )
+    return bool(named) or (suffix not in CONLL_SUFFIXES and starts_as_table(path, words, reader.encoding))
+
+
+def _require_tags(first_lines: Mapping[str, int], name: str) -> None:
+    """Refuse tags that cannot be the classes of a new head."""
+    has_marks = any(map(MARKED_TAG.fullmatch, first_lines))
+    for tag, line in first_lines.items():
+        if tag in ("", *MISSING, *UNLABELLED) or (has_marks and tag in ("_", "-")):
+            raise InputError(f"The tag {tag!r} (near line {line} of {name}) marks a missing tag. Give each word one.")
+        if has_marks and tag == "0":
+            raise InputError(f"The tag '0' (near line {line} of {name}) is a zero among names. Write the letter O.")
+    if len(first_lines) < 2 or len({tag.casefold() for tag in first_lines}) < len(first_lines):
+        raise InputError(
+            f"{name} has the tags {sorted(first_lines)!r:.200}. It needs two or more, each spelled in one way."
+        )
+
+
 class Tag(Task):
     name = "tag"
     reads_own_files = True
 
     _lengths: Sequence[int] = ()  # the words of each sentence that was read last
+    _has_read_training = False
+    #: The data's tags are numbers, and were given the model's names for those numbers.
+    _borrows_names = False
+    _naming_notes: Sequence[str] = ()
 
     def _sentences(self, reader: Reader, path: Path, with_labels: bool) -> list[Sentence]:
         if len(reader.texts_named) > 1 or len(reader.labels_named) > 1:
             raise InputError("The task tag reads one column of words and one of tags. Give --text and --label once.")
-        words = Wanted(
-            tuple(reader.texts_named)
-            or (*(tuned_columns(reader.document, self.description.text) or ()), *WORD_COLUMNS),
-            "--text",
+        tuned = tuned_columns(reader.document, self.description.text) or ()
+        words = Wanted(tuple(reader.texts_named) or (*tuned, *WORD_COLUMNS), "--text")
+        if _is_table(reader, path, words):
+            return self._sentences_in_table(reader, path, words, with_labels)
+        text, is_named = reader.content(path), path.suffix.lower() in CONLL_SUFFIXES
+        word_column, tag_column = (
+            int(names[0]) if names else None for names in (reader.texts_named, reader.labels_named)
         )
-        tags = Wanted(tuple(reader.labels_named) or TAG_COLUMNS, "--label")
-        is_table = path.suffix.lower() in set(TABLE_SUFFIXES) - {".tsv", ".tab"} or reader.text or reader.label
-        if is_table or starts_as_table(path, words, reader.encoding):
-            table = reader.table(path, [words, tags][: 1 + with_labels], with_labels)
-            places = table.find(words), table.find(tags) if with_labels else None
-            reader.note_unread(
-                table, [each for each in places if each is not None] if with_labels else range(len(table.header))
-            )
-            reader.settings().column = table.header[places[0]]
-            found = list(sentences_in_table(table, *places))
-            if with_labels and len(found) > 1 and all(len(each.words) == 1 for each in found):
-                raise InputError(
-                    f"{table.name} has one word in each row. Give each row a sentence, or save CoNLL text with no "
-                    "header."
-                )
-            return found
-        text = reader.content(path)
-        if with_labels or is_conll(text, self.description.labels):
-            found = list(sentences_in_conll(text, repr(str(path)), with_labels))
+        if with_labels or word_column is not None or is_conll(text, self.description.labels, is_named):
+            found = list(sentences_in_conll(text, repr(str(path)), with_labels, word_column, tag_column))
         else:
             found = [
                 Sentence(line.split(), [], number) for number, line in enumerate(text.split("\n"), 1) if line.strip()
             ]
-        reader.shown = {"tokens": [each.words for each in found]}
+        reader.shown = {"tokens": [sentence.words for sentence in found]}
+        return found
+
+    def _sentences_in_table(self, reader: Reader, path: Path, words: Wanted, with_labels: bool) -> list[Sentence]:
+        tags = Wanted(tuple(reader.labels_named) or TAG_COLUMNS, "--label")
+        table = reader.table(path, [words, tags] if with_labels else [words], with_labels)
+        word_place, tag_place = table.find(words), table.find(tags) if with_labels else None
+        if tag_place is not None:
+            reader.note_unread(table, [word_place, tag_place])
+        reader.settings().column = table.header[word_place]
+        found = list(sentences_in_table(table, word_place, tag_place))
+        if with_labels and len(found) > 1 and all(len(sentence.words) == 1 for sentence in found):
+            raise InputError(
+                f"{table.name} has one word in each row. Give each row a sentence, or save CoNLL text with no header."
+            )
         return found
 
     def _numbers(self, sentences: list[Sentence], name: str, document: Document) -> dict[str, int]:
-        """Of each tag as it is spelled. A head that has them all, by name or by number, keeps its order."""
-        given = {tag: each.line for each in reversed(sentences) for tag in each.tags}
-        published = [] if self.is_settled else label_names(settings_beside(document, "config.json"))
-        is_tagger = not document.pretrained or document.pretrained.kind == "tokens"
-        for names in (self.description.labels, published * is_tagger):
-            numbers = {str(number): number for number in range(len(names))} | {
-                each: number for number, each in enumerate(names)
-            }
-            if given.keys() <= numbers.keys():
-                self.description.labels, self.is_settled = names, True
-                return numbers
-        if self.is_settled:
-            tag = min(given.keys() - set(self.description.labels), key=given.__getitem__)
-            raise InputError(
-                f"The tag {tag!r} (near line {given[tag]} of {name}) is not in the training data. Mend or remove it."
-            )
-        if len(given) < 2 or len({each.casefold() for each in given}) < len(given) or given.keys() & {"", "-100"}:
-            raise InputError(
-                f"{name} has the tags {sorted(given)!r:.200}. It needs two or more, each spelled in one way."
-            )
-        names = sorted(given, key=lambda tag: (tag != OUTSIDE, len(tag) * tag.isdecimal(), tag[2:], tag))
-        self.description.labels, self.is_settled = names, True
-        return {each: number for number, each in enumerate(names)}
+        """Return the class number of each tag as the file spells it. The first file settles the classes."""
+        first_lines = {tag: sentence.line for sentence in reversed(sentences) for tag in sentence.tags}
+        if not first_lines:
+            raise InputError(f"{name} holds no text. Check the file.")
+        if not self.is_settled:
+            self.description.labels = self._classes(first_lines, name, document)
+            self._borrows_names = not first_lines.keys() <= set(self.description.labels)
+            self.is_settled = self._has_read_training = True
+        names = self.description.labels
+        if first_lines.keys() <= set(names):
+            return {tag: number for number, tag in enumerate(names)}
+        # Numbers say nothing about the order that was chosen for a training file with names.
+        may_be_numbered = self._borrows_names or not self._has_read_training
+        if may_be_numbered and first_lines.keys() <= set(numerals(len(names))):
+            self._borrows_names = True
+            return {tag: int(tag) for tag in first_lines}
+        tag = min(first_lines.keys() - set(names), key=first_lines.__getitem__)
+        raise InputError(
+            f"The tag {tag!r} (near line {first_lines[tag]} of {name}) is not in the training data. Mend or remove it."
+        )
+
+    def _classes(self, first_lines: Mapping[str, int], name: str, document: Document) -> list[str]:
+        """Return the names of the classes. A head that has all the tags, by name or by number, keeps its order."""
+        known = [self.description.labels]
+        if not document.pretrained or document.pretrained.kind == "tokens":
+            known.append(label_names(settings_beside(document, "config.json")))
+        for names in known:
+            if first_lines.keys() <= set(names) or first_lines.keys() <= set(numerals(len(names))):
+                return names
+        _require_tags(first_lines, name)
+        return sorted(first_lines, key=lambda tag: (tag != OUTSIDE, len(tag) if tag.isdecimal() else 0, tag[2:], tag))
+
+    def _check_borrowed_names(self, document: Document, output: str | None, training: Dataset) -> None:
+        """Keep the model's names for numbered tags only if its head, whose scores are `output`, predicts them."""
+        names = self.description.labels
+        if not self._borrows_names or are_placeholders(names):
+            return
+        if output and self._head_confirms(document, output, training):
+            pairs = ", ".join(f"{number} is {tag}" for number, tag in enumerate(names))
+            self._naming_notes = [f"The tags are numbers, and the model's predictions fit its own order: {pairs:.200}."]
+        else:
+            self.description.labels, self._borrows_names = numerals(len(names)), False
+            self._naming_notes = [
+                "The tags stay numbers, since the model's predictions do not show that the data has its order of "
+                f"{', '.join(names):.100}. For tags with names, write the names in the data."
+            ]
+
+    def _head_confirms(self, document: Document, output: str, training: Dataset) -> bool:
+        rows_by_tag: dict[int, list[int]] = {}
+        for row, tags in enumerate(cast(PackedRows, training.arrays[TOKEN_LABELS])):
+            for tag in set(tags.tolist()):
+                rows_by_tag.setdefault(tag, []).append(row)
+        rows = np.unique([row for tagged in rows_by_tag.values() for row in tagged[:ROWS_PER_CLASS]])
+        labels, predicted = [], []
+        for scores, batch_labels in scored_batches(document, output, training, rows, self.device):
+            labels.append(batch_labels[batch_labels != IGNORED])
+            predicted.append(scores.argmax(-1)[batch_labels != IGNORED])
+        return confirms_order(np.concatenate(labels), np.concatenate(predicted), len(self.description.labels))
 
     def examples(self, reader: Reader, path: Path, with_labels: bool) -> Dataset:
         """A word's first piece has its label. A long sentence goes on in further rows."""
@@ -119,22 +193,21 @@ class Tag(Task):
 
     def notes(self, training: Dataset) -> list[str]:
         names, labels = self.description.labels, cast(PackedRows, training.arrays[TOKEN_LABELS]).ids
-        doubt = "The tags do not mark where entities begin, as B-PER and I-PER do, so each word counts as one."
-        return [
-            classes_note(names, np.bincount(labels, minlength=len(names) + 1)[1:]),
-            *[doubt] * (not has_scheme(names)),
-        ]
+        notes = [classes_note(names, np.bincount(labels, minlength=len(names) + 1)[1:]), *self._naming_notes]
+        if not has_scheme(names):
+            notes.append("The tags do not mark where entities begin, as B-PER does, so each word counts as one.")
+        return notes
 
     def with_head(self, document: Document, sample: Mapping[str, Array], training: Dataset, seed: int) -> Headed:
         classes = len(self.description.labels)
         if document.pretrained:
-            return with_label_head(
-                document, self.description, seed, label_count(document, ["tokens"]) == classes, kind="tokens"
-            )
+            keeps = label_count(document, ["tokens"]) == classes
+            self._check_borrowed_names(document, "logits" if keeps else None, training)
+            return with_label_head(document, self.description, seed, keeps, kind="tokens")
         ending = Ending(document, sample)
-        if ending.types[ending.scores].shape == (*sample["labels"].shape, classes) and not ending.is_features:
-            return ending.kept(ending.scores)
-        return with_token_head(ending, sample["labels"].shape, classes, seed)
+        keeps = ending.types[ending.scores].shape == (*sample["labels"].shape, classes) and not ending.is_features
+        self._check_borrowed_names(document, ending.scores if keeps else None, training)
+        return ending.kept(ending.scores) if keeps else with_token_head(ending, sample["labels"].shape, classes, seed)
 
     def defaults(self, training: Dataset) -> Defaults:
         """At the body's rate, a new head is so slow that the body learns to call every word outside."""
@@ -146,15 +219,25 @@ class Tag(Task):
         return np.column_stack([each[is_word] for each in (places, scores.argmax(-1), batch["labels"])])
 
     def metrics(self, held_out: Metrics, observed: Array) -> Metrics:
-        places, *columns = observed[np.argsort(observed[:, 0])].T.astype(int)
-        names, gaps = np.array(self.description.labels, object), np.flatnonzero(np.diff(places) > 1) + 1
-        predicted, labels = (np.insert(names[each], gaps, OUTSIDE).tolist() for each in columns)
-        commonest = np.bincount(columns[1])
-        constant = entity_metrics(
-            np.insert(names[np.full(len(places), commonest.argmax())], gaps, OUTSIDE).tolist(), labels, names.tolist()
-        )
-        baseline = {"accuracy": float(commonest.max() / len(places)), "f1": constant["f1"]}
-        return entity_metrics(predicted, labels, self.description.labels) | {"baseline": baseline}
+        places, predicted, labels = observed[np.argsort(observed[:, 0])].T.astype(int)
+        names, counts = list(self.description.labels), np.bincount(labels)
+        if self._borrows_names and not self._has_read_training and not are_placeholders(names):
+            require_same_order(labels, predicted, names, OUTSIDE)
+        if are_placeholders(names) and 2 * counts[0] > len(labels):
+            names[0] = OUTSIDE  # as an entity, the tag of most words would make any model look good
+        gaps = np.flatnonzero(np.diff(places) > 1) + 1
+
+        def spelled(numbers: Array) -> list[str]:
+            """Return the tags of all sentences, with `OUTSIDE` between them."""
+            return list(np.insert(np.array(names, object)[numbers], gaps, OUTSIDE))
+
+        constant = entity_metrics(spelled(np.full(len(labels), counts.argmax())), spelled(labels), names)
+        baseline = {"accuracy": float(counts.max() / len(labels)), "f1": constant["f1"]}
+        return entity_metrics(spelled(predicted), spelled(labels), names) | {"baseline": baseline}
+
+    def errors(self, observed: Array) -> Array:
+        _, predicted, labels = observed[np.argsort(observed[:, 0])].T
+        return np.asarray(predicted != labels)
 
     def shortfall(self, metrics: Metrics) -> float:
         return 1 - float(metrics["f1"])

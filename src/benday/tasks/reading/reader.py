@@ -11,11 +11,12 @@ from benday.base.errors import InputError, ModelError
 from benday.base.files import PathLike
 from benday.base.names import fresh_name
 from benday.data.cells import INDEX_COLUMNS
-from benday.data.columns import CELLS_PER_CHUNK
+from benday.data.columns import CELLS_PER_CHUNK, Column
 from benday.data.dataset import Dataset
 from benday.data.decoding import read_text
 from benday.data.feeding import Feeder
 from benday.data.ragged import PackedRows
+from benday.data.sheets import as_given
 from benday.data.tables import Table, Wanted, read_table
 from benday.data.targets import DECODER_IDS
 from benday.data.texts import TOKEN_LABELS, TOKENS, TextDataset
@@ -31,6 +32,7 @@ from benday.tasks.task import Task
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".jsonl", ".ndjson", ".json")
 LABELS = "label", "labels"
+PREDICTED = "prediction", "prediction_0", "embeddings"
 
 
 def _distinct(given: Names | None, option: str) -> list[str]:
@@ -103,6 +105,9 @@ class Reader:
 
     def table(self, path: Path, wanted: list[Wanted], with_labels: bool) -> Table:
         table, self._has_read_text = read_table(path, wanted, self.encoding, self.notes, not with_labels), True
+        if table.separator and any(name in PREDICTED for name in table.header):  # so `benday run` wrote it
+            table.header = list(map(as_given, table.header))
+            table.columns = [Column(map(as_given, cells)) for cells in table.columns]
         if not with_labels:
             taken: set[str] = set()
             self.shown = {
