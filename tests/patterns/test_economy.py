@@ -19,10 +19,13 @@ def language_model(spelling, features=16, classes=3000):
     head = {
         "tied": "t = Transpose(table) logits = MatMul(h, t)",
         "biased": "p = MatMul(h, w) logits = Add(bias, p)",
+        "adjusted": "p = MatMul(h, w) a = MatMul(h, few) c = Gather <axis = -1> (a, slots) logits = Add(p, c)",
         "gemm": "r = Reshape(h, flat) p = Gemm <transB = 1> (r, table, bias) logits = Reshape(p, whole)",
     }[spelling]
     text = f"(int64[n,401] ids) => (float[n,401,{classes}] logits) {{ e = Gather(table, ids) h = Tanh(e) {head} }}"
     weights = {"table": normal(classes, features), "w": normal(features, classes), "bias": normal(classes)}
+    if spelling == "adjusted":
+        weights |= {"few": normal(features, 3), "slots": np.maximum(np.arange(classes) % 500 - 497, 0)}
     return bd.load(parse(text, flat=[-1, features], whole=[-1, 401, classes], **weights))
 
 
@@ -33,6 +36,7 @@ def language_model(spelling, features=16, classes=3000):
         ("biased", 0.85, {"label_smoothing": 0.1, "weight": np.linspace(0.5, 2, 3000)}, {"loss_scale": 8}),
         ("gemm", 0.5, {"reduction": "sum"}, {"clip_norm": 1}),
         ("biased", 1, {}, {}),
+        ("adjusted", 0.3, {}, {"frozen": ["w"]}),
         ("biased", 0.3, {}, {"frozen": ["w"], "micro_batches": 2}),
     ],
 )

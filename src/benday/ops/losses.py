@@ -1,12 +1,13 @@
 """Cross-entropy on logits, which keeps two numbers per row for its gradient and no probabilities."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from benday.ir.definition import Attributes, Backward, Definition, Gradients, register
 from benday.ir.graph import Op, Tensor
 from benday.ir.types import INT32, INT64, Type, is_float, require, widened
 from benday.ops.activations import log_sum_exp
-from benday.ops.compose import cast, iota, squeeze, total, unsqueeze, where, widen
+from benday.ops.compose import cast, iota, reduce, squeeze, total, unsqueeze, where, widen
 
 LEAST_PROBABILITY = 1e-7  # as in PopART
 
@@ -39,7 +40,7 @@ def _targets(op: Op, logits: Tensor, labels: Tensor, weights: Tensor) -> Tensor:
 
 @register
 class CrossEntropy(Definition):
-    """(logits, labels, class weights) to each row's loss and the two terms of its log-sum-exp.
+    """(logits, labels, class weights) to each row's loss, the two terms of its log-sum-exp, and its best class.
 
     Classes lie along the last axis, the labels are in range, and the attribute `smoothing` is as in PyTorch.
     """
@@ -51,11 +52,11 @@ class CrossEntropy(Definition):
             labels.shape == logits.shape[:-1], f"labels {list(labels.shape)} do not fit logits {list(logits.shape)}"
         )
         dtype = widened(logits.dtype)
-        return [Type(labels.shape, dtype), *[Type((*labels.shape, 1), dtype)] * 2]
+        return [Type(labels.shape, dtype), *[Type((*labels.shape, 1), dtype)] * 2, Type(labels.shape, INT32)]
 
     def gradient(self, op: Op, backward: Backward) -> Gradients:
         logits, labels, weights = op.inputs
-        g, (largest, rest) = backward.gradient, op.outputs[1:]
+        g, (largest, rest) = backward.gradient, op.outputs[1:3]
         results = [g.apply("CrossEntropyGrad", logits, labels, weights, largest, rest, **op.attributes), None, None]
         if backward.wanted[2]:
             terms = _targets(op, logits, labels, weights.like(1)) * (rest - (widen(logits) - largest))
@@ -69,7 +70,9 @@ class CrossEntropy(Definition):
         targets = _targets(op, logits, labels, weights)
         # A class that is masked with -inf adds nothing unless it has a share of the target.
         terms = where(targets.apply("Equal", 0), 0, targets * (rest - (x - largest)))
-        return [squeeze(total(terms, [-1]), -1), largest, rest]
+        classes = iota(x.graph, x.shape[-1:], dtype=INT32)
+        best = reduce("ReduceMin", where(x.apply("Equal", largest), classes, x.shape[-1]), [-1])
+        return [squeeze(total(terms, [-1]), -1), largest, rest, squeeze(best, -1)]
 
 
 @register
@@ -112,10 +115,22 @@ class LossGrad(Definition):
         return [seed * cast(scale, seed.dtype)]
 
 
+class RowScores(NamedTuple):
+    losses: Tensor  # zero where the label is ignored
+    weights: Tensor  # of each row in a mean, and zero where the label is ignored
+    is_correct: Tensor  # whether the label counts, and has the largest logit
+
+
 def cross_entropy(
     logits: Tensor, labels: Tensor, weights: Tensor | None, ignore: int | None, smoothing: float = 0.0
 ) -> tuple[Tensor, Tensor]:
     """Each row's loss, and its weight in a mean. Both are zero where the label is ignored."""
+    return score_rows(logits, labels, weights, ignore, smoothing)[:2]
+
+
+def score_rows(
+    logits: Tensor, labels: Tensor, weights: Tensor | None, ignore: int | None, smoothing: float
+) -> RowScores:
     checked, counts = checked_labels(labels, logits.shape[-1], ignore)
     dtype = widened(logits.dtype)
     if weights is None:
@@ -125,5 +140,6 @@ def cross_entropy(
         require(weights.shape == (classes,), f"there are {classes} classes, but {weights.size} class weights")
         weights = cast(weights, dtype)
         row_weights = weights.apply("Gather", checked, axis=0)
-    rows = logits.apply("CrossEntropy", checked, weights, smoothing=smoothing)
-    return where(counts, rows, 0), where(counts, row_weights, 0)
+    losses, _, _, best = logits.graph.emit_all("CrossEntropy", [logits, checked, weights], {"smoothing": smoothing})
+    is_correct = cast(best, INT64).apply("Equal", checked).apply("And", counts)
+    return RowScores(where(counts, losses, 0), where(counts, row_weights, 0), is_correct)

@@ -4,7 +4,7 @@ from benday.base.sizes import even_block
 from benday.ir.graph import Op, Tensor, ancestors
 from benday.ir.target import Target
 from benday.ir.types import widened
-from benday.ops.compose import expand, reshape
+from benday.ops.compose import concat, expand, reshape, take, zeros_like
 from benday.patterns.edit import Edit
 from benday.patterns.matching import both_ways, only_from
 from benday.patterns.rule import Rule, Stage
@@ -21,18 +21,22 @@ class ChunkOutputHead(Rule):
 
     def rewrite(self, op: Op, edit: Edit) -> None:
         if op.type == "Where":
-            if losses := self._chunked(edit.target, *op.inputs):
+            loss = op.inputs[1].producer
+            if loss and (outputs := self._chunked(edit.target, *op.inputs)):
+                losses, best = outputs
                 edit.replace(op, [losses])
+                if loss.outputs[3].uses:
+                    edit.replace(loss, [*map(zeros_like, loss.outputs[:3]), best])
             return
         for twin in op.inputs[3].consumers:
             is_twin = twin.type == "OutputHead" and (twin.inputs, twin.attributes) == (op.inputs[:-1], op.attributes)
-            if is_twin and twin not in ancestors(op.inputs[-1:]):
-                edit.replace(twin, op.outputs[:1])
+            if is_twin and not twin.outputs[1].uses and twin not in ancestors(op.inputs[-1:]):
+                edit.replace(twin, [op.outputs[0], zeros_like(twin.outputs[1])])
 
     @staticmethod
-    def _chunked(target: Target, counts: Tensor, losses: Tensor, otherwise: Tensor) -> Tensor | None:
+    def _chunked(target: Target, counts: Tensor, losses: Tensor, otherwise: Tensor) -> list[Tensor] | None:
         loss = only_from(losses, "CrossEntropy")
-        if not loss or otherwise.uniform_value != 0 or any(each.uses for each in loss.outputs[1:]):
+        if not loss or otherwise.uniform_value != 0 or any(each.uses for each in loss.outputs[1:3]):
             return None
         logits, labels, class_weights = loss.inputs
         rows, classes, chunk = labels.size, logits.shape[-1], target.most_head_chunk_rows
@@ -42,6 +46,7 @@ class ChunkOutputHead(Rule):
         for product, term in both_ways(add) if (add := only_from(logits, "Add")) else ():
             if term.size == classes and term.shape[-1] == classes and product.shape == logits.shape:
                 logits, bias = _unshaped(product), reshape(term, (classes,))
+        logits, lookup = _without_adjustments(logits)
         head = only_from(logits, "MatMul")
         if not head or head.inputs[1].rank != 2 or class_weights.value is None or counts.shape != labels.shape:
             return None
@@ -52,9 +57,39 @@ class ChunkOutputHead(Rule):
         flat_labels, flat_counts = reshape(labels, (rows,)), reshape(counts, (rows,))
         operands = weights, bias, flat_labels, class_weights, flat_counts
         matrix = reshape(features, (rows, weights.shape[0]))
+        adjusted_classes: tuple[int, ...] = ()
+        if lookup:
+            adjusted_classes, adjustments = _adjustments(lookup, rows)
+            matrix = concat([matrix, adjustments], 1)
         # Each chunk packs the weights again, so it has as many rows as its logits allow.
         size = even_block(rows, min(max(target.head_chunk_logits // classes, target.fewest_head_chunk_rows), chunk))
-        return reshape(matrix.apply("OutputHead", *operands, **loss.attributes, chunk_rows=size), labels.shape)
+        attributes = {**loss.attributes, "chunk_rows": size, "adjusted_classes": adjusted_classes}
+        outputs = matrix.graph.emit_all("OutputHead", [matrix, *operands], attributes)
+        return [reshape(output, labels.shape) for output in outputs]
+
+
+def _without_adjustments(logits: Tensor) -> tuple[Tensor, Op | None]:
+    """Split off a term that looks up one of a few numbers for each class, as trainable token rows add."""
+    for product, term in both_ways(add) if (add := only_from(logits, "Add")) else ():
+        lookup = only_from(term, "Gather")
+        if not lookup or lookup.attributes["axis"] != term.rank - 1 or not product.shape == term.shape == logits.shape:
+            continue
+        slots = lookup.inputs[1].value
+        if slots is not None and slots.ndim == 1 and slots.min() >= 0 and slots.any():
+            return _unshaped(product), lookup
+    return logits, None
+
+
+def _adjustments(lookup: Op, rows: int) -> tuple[tuple[int, ...], Tensor]:
+    """Return the classes that do not take the first number, and by how much theirs exceed it in each row.
+
+    The cross-entropy stays the same when the first number is taken off all of a row's logits.
+    """
+    choices, slots = reshape(lookup.inputs[0], (rows, lookup.inputs[0].shape[-1])), lookup.inputs[1].value
+    assert slots is not None
+    (classes,) = slots.nonzero()
+    chosen = choices.apply("Gather", choices.graph.constant(slots[classes]), axis=1)
+    return tuple(classes.tolist()), chosen - take(choices, {1: range(1)})
 
 
 def _unshaped(logits: Tensor) -> Tensor:
