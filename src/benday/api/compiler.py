@@ -21,6 +21,8 @@ from benday.training.recipe import Recipe, Request
 
 Arrays = Mapping[str, Array]
 _Result = TypeVar("_Result")
+#: A plan that has to shrink leaves this share of its arena's room free if it can, for batches and for Python.
+SPARE_SHARE = 0.1
 
 
 class Compiler:
@@ -60,7 +62,7 @@ class Compiler:
         return Plan(compiled.schedule, compiled.image, self._options.in_place, compiled.applied, names)
 
     def image(self, request: Request, arrays: Arrays, room: int) -> Image:
-        """One that takes at most `room`: from the cache, or else compiled and kept there."""
+        """Return an image that takes at most `room`: from the cache, or else compiled and kept there."""
 
         def find_or_compile(given: Compilation) -> Image:
             key = key_of(given)
@@ -68,17 +70,22 @@ class Compiler:
             if key and (image := find_image(key)):
                 return self._within(room, given, image)
             compiled = planned or self._fitted(given)
-            self._within(room, given, compiled.image)
+            image = self._within(room, given, compiled.image)
             check_tensors(compiled.program.graph)
             if key:
                 keep_image(key, compiled.image)
-            return compiled.image
+            return image
 
         return self._with(find_or_compile, request, arrays)
 
     def _within(self, room: int, given: Compilation, image: Image) -> Image:
-        if image.total_bytes > room:
+        """Return the image if it fits the available memory, or else one that recomputes activations to fit."""
+        if image.total_bytes <= room:
+            return image
+        spare = int(SPARE_SHARE * max(room - image.stored_bytes, 0))
+        smaller = compile_within(given, room - spare).image
+        if smaller.total_bytes > room:
             needed, noun = format_bytes(image.total_bytes), self.backend.noun
             problem = f"This plan needs {needed}, and {noun} has room for {format_bytes(room)}"
-            raise too_large(self.recipe, problem, compile_within(given, room).image)
-        return image
+            raise too_large(self.recipe, problem, smaller, can_raise_limit=False)
+        return smaller

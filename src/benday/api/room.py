@@ -9,15 +9,16 @@ from benday.ir.graph import Graph
 from benday.training.recipe import STEPS, Recipe, Request
 
 
-def too_large(recipe: Recipe, problem: str, smallest: Image) -> MemoryLimitError:
+def too_large(recipe: Recipe, problem: str, smallest: Image, can_raise_limit: bool = True) -> MemoryLimitError:
     remedies = "use a smaller batch"
     if recipe.optimizer:
         ways = [
             *["offload to a folder"] * (bool(recipe.slots) and not recipe.offloads),
             *["shard_weights"] * (recipe.ranks > 1 and not recipe.shards_weights),
         ]
+        first = "set memory_limit to that" if can_raise_limit else "free that much memory"
         remedies = (
-            "set memory_limit to that, or shrink the rest with a smaller batch, micro_batches or "
+            f"{first}, or shrink the rest with a smaller batch, micro_batches or "
             f"precision='bfloat16', and the state by freezing weights or with {' or '.join([*ways, 'SGD'])}"
         )
     total = smallest.total_bytes

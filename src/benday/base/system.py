@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path, PurePosixPath
@@ -72,8 +73,18 @@ def _rooms() -> Iterator[int]:
             yield int(limit) - sum(int(counts.get(name, 0)) for name in used)
 
 
+def _rooms_under_ulimit() -> Iterator[int]:
+    """Batch systems limit a job's address space (ulimit -v) or its data segment (ulimit -d)."""
+    if sys.platform == "linux":
+        process = psutil.Process()
+        for resource, counter in ((psutil.RLIMIT_AS, "vms"), (psutil.RLIMIT_DATA, "data")):
+            limit = process.rlimit(resource)[0]
+            if limit != psutil.RLIM_INFINITY:
+                yield max(limit - int(getattr(process.memory_info(), counter)), 0)
+
+
 def available_bytes() -> int:
-    return min([psutil.virtual_memory().available, *_rooms()])
+    return min([psutil.virtual_memory().available, *_rooms(), *_rooms_under_ulimit()])
 
 
 def physical_bytes() -> int:

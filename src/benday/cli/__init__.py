@@ -50,3 +50,7 @@ def main() -> None:
         notices.quiet = False
         say(f"error: {error}")
         sys.exit(2)
+    except MemoryError:
+        notices.quiet = False
+        say("error: The memory ran out. Free some, raise any ulimit, or use a smaller --batch-size or --max-length.")
+        sys.exit(2)
