@@ -23,10 +23,14 @@ FRACTIONS = ("dampening", "alpha", "rho")
 SWITCHES = ("nesterov", "amsgrad", "maximize", "centered")
 
 
+class DefaultRate(float):
+    """An optimizer's own default learning rate. A task replaces it by its own, and follows one that a user gives."""
+
+
 def checked_setting(name: str, value: Any) -> Any:
     if name in SWITCHES:
         return bool(value)
-    if name == "lr" and callable(value):
+    if name == "lr" and (callable(value) or isinstance(value, DefaultRate)):
         return value
     if name == "betas":
         if not (isinstance(value, tuple | list) and len(value) == 2 and all(_is_number(x) and x < 1 for x in value)):
@@ -122,7 +126,7 @@ class SGD(Optimizer):
 
     def __init__(
         self,
-        lr: Rate = 1e-3,
+        lr: Rate = DefaultRate(1e-3),  # noqa: B008
         momentum: float = 0,
         dampening: float = 0,
         weight_decay: float = 0,
@@ -175,7 +179,7 @@ class Adam(Optimizer):
 
     def __init__(
         self,
-        lr: Rate = 1e-3,
+        lr: Rate = DefaultRate(1e-3),  # noqa: B008
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
         weight_decay: float = 0,
@@ -228,7 +232,7 @@ class AdamW(Adam):
 
     def __init__(
         self,
-        lr: Rate = 1e-3,
+        lr: Rate = DefaultRate(1e-3),  # noqa: B008
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
         weight_decay: float = 1e-2,
