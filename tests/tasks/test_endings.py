@@ -79,11 +79,12 @@ def test_a_run_that_diverges_names_the_step_and_keeps_its_best_epoch(data, monke
     monkeypatch.setattr(fitting, "validate", lambda *given: scored.append(validate(*given)) or scored[-1])
     before_step(monkeypatch, 14, spoil)
     with pytest.raises(bd.NonFiniteError, match=r"after step 13\..* are in out\.interrupted\.onnx"):
-        bd.finetune(job, "out.onnx", steps=40, lr=0.5)
+        bd.finetune(job, "out.onnx", steps=40, lr=0.5, patience=99 if data == "data.csv" else None)
     assert not Path("out.onnx").exists()
     (held_out,) = job.batches(1000, held_out=True)
     found = bd.Trainer(bd.load("out.interrupted.onnx"), bd.CrossEntropy("logits")).evaluate(held_out)["loss"]
-    wanted = min(scored, key=lambda each: (-each["accuracy"] * (data == "data.csv"), each["loss"]))
+    metrics = [each.metrics for each in scored]
+    wanted = min(metrics, key=lambda each: (-each["accuracy"] * (data == "data.csv"), each["loss"]))
     assert found == pytest.approx(wanted["loss"], rel=1e-4)
 
 
@@ -209,11 +210,12 @@ def test_any_exception_gets_a_note(monkeypatch):
 @pytest.mark.parametrize("folder", [None, "missing"], ids=["on disk", "with no temporary folder"])
 def test_large_best_weights_wait_wherever_there_is_room(folder, monkeypatch):
     measurements(Path("noise.csv"), lambda x: normal(len(x), seed=9))
-    result = bd.finetune(bd.prepare("m.onnx", "noise.csv"), "whole.onnx", steps=200)
+    job = bd.prepare(perceptron(hidden=64, classes=1), "noise.csv", validation=0.5)
+    result = bd.finetune(job, "whole.onnx", steps=200)
     assert result["best_step"] < 200
     monkeypatch.setattr(best, "MOST_IN_MEMORY", 1)
     monkeypatch.setattr("tempfile.tempdir", folder)
-    bd.finetune(bd.prepare("m.onnx", "noise.csv"), "out.onnx", steps=200)
+    bd.finetune(job, "out.onnx", steps=200)
     assert_same(weights("out.onnx"), weights("whole.onnx"))
 
 
@@ -257,7 +259,7 @@ def test_a_run_goes_on_when_nobody_reads_its_progress():
 def test_a_checkpoint_that_cannot_be_written_leaves_the_model():
     Path("states").mkdir()
     with started("--epochs", "3000", "--checkpoint", "states/a") as process:
-        Path("states").rmdir()
+        shutil.rmtree("states")
         assert re.search(r"states/a.* from step 6,000 are in out\.onnx", process.stderr.read())
     assert process.returncode == 2
     assert weights("out.onnx")

@@ -20,7 +20,7 @@ LINE = "m.onnx noise.csv --validation held.csv --checkpoint state --epochs 40"
 @pytest.fixture(autouse=True)
 def _in_a_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    perceptron(classes=1).save("m.onnx")
+    perceptron(hidden=64, classes=1).save("m.onnx")
     for seed, name in enumerate(("noise.csv", "held.csv", "other.csv"), 1):
         measurements(Path(name), lambda x, seed=seed: normal(len(x), seed=seed))
 
@@ -83,7 +83,7 @@ def test_a_resumed_run_that_diverges_keeps_the_weights_that_it_resumed_with(monk
 
     def spoiling(learner, batch):
         results = step(learner, batch)
-        learner.set_weight("first.bias", [np.nan] * 7)
+        learner.set_weight("first.bias", [np.nan] * 64)
         return results
 
     monkeypatch.setattr(Learner, "step", spoiling)

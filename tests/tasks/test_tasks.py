@@ -89,10 +89,17 @@ def test_a_published_order_of_labels_is_kept(folder):
 )
 def test_language_models(model, task, prompt, folder):
     job = bd.prepare(
-        folder / model, folder / "notes.txt", task=task, lora=4 if task == "masked-lm" else None, max_length=16
+        folder / model,
+        folder / "notes.txt",
+        task=task,
+        validation=folder / "notes.txt",
+        lora=4 if task == "masked-lm" else None,
+        max_length=16,
     )
     batch = next(job.batches(4))
-    assert (batch["input_ids"][:, [0, -1]] == [2, 3]).all() or batch["attention_mask"].min() == 0
+    for ids, mask in zip(batch["input_ids"], batch["attention_mask"], strict=True):
+        assert ids[mask == 1][[0, -1]].tolist() == [2, 3]
+        assert not ids[mask == 0].any() and mask.tolist() == sorted(mask, reverse=True)
     result = bd.finetune(job, folder / "tuned.onnx", lr=0.03, steps=60)
     assert result["validation"]["perplexity"] < 0.7 * result["validation_before"]["perplexity"]
     assert result["validation"]["perplexity"] == pytest.approx(np.exp(result["validation"]["loss"]))

@@ -135,6 +135,9 @@ class Checkpoint:
         left_out = set(self._frozen if metadata["format"] == device_state.FORMAT else ())
         expected = {_name(key): type for key, type in self._types.items() if key not in left_out}
         present, formerly = set(types), {} if "fixed" in metadata else self.formerly
+        # An earlier release may have trained what is now a constant, whose optimizer state has no use.
+        extra = present - expected.keys()
+        present -= {name for name in extra if self.formerly.get(name.partition("/")[2]) == "parameter"}
         for name in sorted(each for each in expected.keys() ^ present if each.partition("/")[2] not in formerly):
             raise ModelError(
                 f"{subject} {'lacks' if name in expected else 'has the unexpected tensor'} {name!r}. {remedy}"

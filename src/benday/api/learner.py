@@ -39,7 +39,19 @@ from benday.models.model import Model, document_of
 from benday.models.pretrained.packing import Packer
 from benday.report.plan import Plan
 from benday.training.optimizers import Optimizer
-from benday.training.recipe import COUNTERS, GRADIENT, SCALE, SEED, SKIPPED, STEPS, Recipe, Request, SlotKey
+from benday.training.recipe import (
+    COUNTERS,
+    GRADIENT,
+    IS_CORRECT,
+    LABEL_LOSSES,
+    SCALE,
+    SEED,
+    SKIPPED,
+    STEPS,
+    Recipe,
+    Request,
+    SlotKey,
+)
 from benday.training.scaling import SMALLEST_SCALE
 
 SCALE_STRIDE = 16
@@ -96,8 +108,8 @@ class Learner:
         def given(name: str) -> Array:
             return copied_out(document.arrays[name], recipe.whole_type(name).dtype)
 
-        self._fixed_digest = self._digest_of_fixed(given)
-        for name, value in (self.settings() | {"nodes": self._wiring, "constant weights": self._fixed_digest}).items():
+        self.frozen_digest = self._digest_of_fixed(given)
+        for name, value in (self.settings() | {"nodes": self._wiring, "constant weights": self.frozen_digest}).items():
             replicas.require_same(value, f"their {name}")
         for key in (*COUNTERS, *(("weight", name) for name in self.weight_names)):
             replicas.broadcast(array := store.read(key).copy() if key in COUNTERS else given(key[1]))
@@ -154,7 +166,7 @@ class Learner:
         return digest_of_arrays(arrays[name] if name in arrays else weight_of(name) for name in sorted(names))
 
     @cached_property
-    def _fixed_digest(self) -> str:
+    def frozen_digest(self) -> str:
         return self._digest_of_fixed(self.weight)
 
     def weight(self, name: str) -> Array:
@@ -224,11 +236,17 @@ class Learner:
         self._follow_optimizer()
         return self.engine.plan(self.step_request, self._fed(batch))
 
-    def bytes_needed(self, batch: Batch) -> int:
-        """As in its plan. This takes the image that the step will run, which a warm cache has without planning."""
+    def bytes_needed(self, request: Request, batch: Batch) -> int:
+        """Return the memory that a call takes, with the weights and the optimizer's state. It compiles the call."""
         self._follow_optimizer()
-        arrays = self.engine.intake.arrays(self.step_request, self._fed(batch))
-        return self.engine.load(self.step_request, arrays).image.total_bytes
+        arrays = self.engine.intake.arrays(request, self._fed(batch))
+        return self.engine.load(request, arrays).image.total_bytes
+
+    def validate(self, request: Request, batch: Batch) -> dict[str, Array]:
+        """Run an evaluation that yields the loss and what `request` names, and nothing else."""
+        batch = self._fed(batch)
+        results = self.engine.run(request, batch)
+        return self._packer.unpack(results, batch, LABEL_LOSSES, IS_CORRECT) if self._packer else results
 
     def evaluate(self, batch: Batch, outputs: Names | None = None) -> dict[str, Array]:
         require_mapping(batch)
@@ -258,7 +276,7 @@ class Learner:
 
     def checkpoint(self, path: PathLike) -> Checkpoint:
         self._follow_optimizer()
-        digests = self._wiring, self._original.attributes_digest, self._fixed_digest
+        digests = self._wiring, self._original.attributes_digest, self.frozen_digest
         return Checkpoint(path, self.recipe, self.weight_names, *digests, self._formerly, self.state, self.replicas)
 
     def _make_room_for_whole_tensors(self) -> None:

@@ -14,22 +14,19 @@ from benday.base.platforms import WARNING_SIGNALS
 from benday.base.sizes import format_bytes
 from benday.cli.results import describe_metrics, detail_lines
 from benday.cli.terminal import notices, print_json, print_text, progress_bar, say
+from benday.tasks.autosave import open_checkpoint
 from benday.tasks.fitting import Fit
-from benday.tasks.rescue import SIGNALLED, keeping_work, noting_signals
+from benday.tasks.rescue import SIGNALLED, conclude, keeping_work, noting_signals
 from benday.tasks.resuming import Progress
 
 SECONDS_BETWEEN_LOG_LINES = 30
-SECONDS_BETWEEN_CHECKPOINTS = 60
 MOST_NAMES_SHOWN = 2
+CHOICES = {"step": "the step whose weights are kept", "bias": "the classifier's bias"}
 
 
-def run_fit(fit: Fit, output: Path, as_json: bool, checkpoint: Path | None = None) -> None:
-    """Train under a progress bar, export, and print the result."""
-    if replicas := fit.learner.replicas:
-        replicas.require_same(bool(checkpoint), "whether they have a checkpoint")
-    progress = Progress(fit, checkpoint) if checkpoint else None
-    if progress and progress.resume():
-        say(f"Resuming from {checkpoint}, after batch {fit.position:,}.")
+def run_fit(fit: Fit, output: Path, as_json: bool, checkpoint: Path | bool | None = False) -> None:
+    """Train under a progress bar, export, and print the result. `checkpoint` is as for `finetune`."""
+    progress = open_checkpoint(fit, output, checkpoint, say)
     fit.check_data()
     _introduce(fit)
     if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:  # as a script's background jobs start
@@ -38,15 +35,14 @@ def run_fit(fit: Fit, output: Path, as_json: bool, checkpoint: Path | None = Non
     with noting_signals(fit, *WARNING_SIGNALS):
         with _telling_notes(), keeping_work(fit, output):
             _run_with_progress(fit, progress)
-            if progress:
-                progress.save()
-            if not fit.stopped_by:
-                result = fit.finish(output)
-            elif not progress:
-                say(f"Interrupted after batch {fit.position:,}.")
-                raise typer.Exit(SIGNALLED + fit.stopped_by)
+            result = conclude(fit, output, progress)
+            if fit.stopped_by:
+                can_resume = progress and progress.path.exists()
+                advice = f" Run the same command to resume from {progress.path}." if progress and can_resume else ""
+                say(f"Interrupted after batch {fit.position:,}.{advice}")
+                if not progress or progress.is_default:  # `keeping_work` then writes a model too
+                    raise typer.Exit(SIGNALLED + fit.stopped_by)
         if fit.stopped_by:
-            say(f"Interrupted after batch {fit.position:,}. Run the same command to resume from {checkpoint}.")
             raise typer.Exit(SIGNALLED + fit.stopped_by)
         if fit.is_leader:
             _print_result(fit, result, as_json)
@@ -66,8 +62,7 @@ def _telling_notes() -> Iterator[None]:
 def _introduce(fit: Fit) -> None:
     """What trains, and the memory that the largest batch needs."""
     learner, training, batching = fit.learner, fit.training, fit.batching
-    rows = fit.own(batching.filled(training.batches(batching.size)[0], training))
-    total_bytes, recipe = learner.bytes_needed(training.batch(rows)), learner.recipe
+    total_bytes, recipe = fit.bytes_needed(), learner.recipe
     values = sum(math.prod(recipe.weights[name].shape) for name in recipe.trainable)
     some = ", ".join(recipe.trainable[-MOST_NAMES_SHOWN:])
     say(f"{values:,} values in {len(recipe.trainable):,} tensors will train{f', among them {some}' if some else ''}.")
@@ -82,7 +77,7 @@ def _introduce(fit: Fit) -> None:
 def _run_with_progress(fit: Fit, progress: Progress | None) -> None:
     with progress_bar() as bar:
         task = bar.add_task("Training", total=fit.total_steps, completed=fit.position, note="compiling")
-        logged = saved = time.monotonic()
+        logged = time.monotonic()
         every = max(fit.total_steps // fit.steps_per_epoch // 10, 1)
         for finished_epoch in fit.run():
             recent, now = fit.losses[-20:], time.monotonic()
@@ -96,9 +91,8 @@ def _run_with_progress(fit: Fit, progress: Progress | None) -> None:
             elif not notices.is_terminal and now > logged + SECONDS_BETWEEN_LOG_LINES:
                 logged = now
                 say(f"Step {fit.position} of {fit.total_steps}: {note}, {bar.tasks[0].time_remaining or 0:.0f} s left")
-            if progress and any(fit.of_all_ranks(now > saved + SECONDS_BETWEEN_CHECKPOINTS)):
-                progress.save()
-                saved = time.monotonic()
+            if progress:
+                progress.save_if_due()
 
 
 def _print_result(fit: Fit, result: dict[str, Any], as_json: bool) -> None:
@@ -114,6 +108,11 @@ def _print_result(fit: Fit, result: dict[str, Any], as_json: bool) -> None:
         kept = f", after step {result['best_step']:,}, whose weights are kept" if is_earlier else ""
         lines.append(f"Held-out {describe_metrics(result['validation'])}{kept}.")
         lines += [*detail_lines(result["validation"]), *result["cautions"]]
+        if chosen := " and ".join(CHOICES[key] for key in result["chosen_on_validation"]):
+            lines.append(
+                f"These rows were used to choose {chosen}, so their figures are somewhat optimistic. For unbiased "
+                "ones, run `benday evaluate` on other rows."
+            )
     if result.get("stopped_early"):
         lines.append(f"Stopped early, since {fit.patience} scores in a row were no better.")
     if result["skipped_steps"]:

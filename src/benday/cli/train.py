@@ -1,6 +1,5 @@
 """`benday train`"""
 
-import os
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
@@ -15,11 +14,11 @@ from benday.cli.session import run_fit
 from benday.cli.terminal import say
 from benday.distributed.launchers import launched_processes, require_joined
 from benday.distributed.replicas import import_mpi, replicas_of, together
-from benday.models.exporting import check_output
 from benday.models.loading import load_for
 from benday.models.model import document_of
 from benday.models.pretrained.peft_writing import loading_advice
 from benday.tasks.finetuning import build_fit
+from benday.tasks.outputs import reserving_outputs
 from benday.tasks.preparing import prepare
 from benday.tasks.resuming import precision_of, predates_class_weights, recorded_course
 
@@ -103,8 +102,13 @@ def train(
     context: typer.Context,
     checkpoint: Annotated[
         Path | None,
-        typer.Option(metavar="FILE", help="Save all state here as training goes; resume from it if it exists."),
+        typer.Option(
+            metavar="FILE",
+            help="Save all state here as training goes, and resume from it if it exists. Default: a long run saves "
+            "beside its output, until it succeeds.",
+        ),
     ] = None,
+    no_checkpoint: Annotated[bool, typer.Option("--no-checkpoint", help="Save no state, and never resume.")] = False,
     replicas: Annotated[
         ReplicasChoice | None, typer.Option(help="Share each batch among the ranks of mpiexec or srun.")
     ] = None,
@@ -130,17 +134,14 @@ def train(
     ranks = replicas_of(communicator)
     is_named, output = bool(output), output or Path("tuned.onnx" if format.value == "onnx" else "tuned")
     terminal.notices.quiet = bool(ranks and ranks.rank)
+    if checkpoint and no_checkpoint:
+        raise InputError("--checkpoint and --no-checkpoint contradict each other. Give one.")
+    data_files = [data, Path(validation)] if validation else [data]
+    context.with_resource(reserving_outputs(output, format.value, checkpoint, data_files, ranks, may_replace=is_named))
     with together(ranks):
-        if not (ranks and ranks.rank):  # the others write nothing, and may see other files
-            if not is_named and os.path.lexists(output):
-                raise InputError(
-                    f"{str(output)!r} exists already. Name another place with -o, or this one to replace it."
-                )
-            needed = (data, validation, checkpoint, checkpoint and f"{checkpoint}.best")
-            check_output(output, format.value, spared=filter(None, needed))
-            if checkpoint:
-                check_writable(checkpoint, spared=[data, model_path])
-    optimizer = step.optimizer(lr=lr, weight_decay=weight_decay)
+        if checkpoint and not (ranks and ranks.rank):
+            check_writable(checkpoint, spared=[model_path])
+    optimizer = step.optimizer(weight_decay=weight_decay)
     arguments = step.for_trainer() | {"replicas": communicator, "offload": offload}
     arguments |= {"shard_optimizer": shard_optimizer, "shard_weights": shard_weights}
     course = recorded_course(checkpoint) if checkpoint else None
@@ -176,7 +177,7 @@ def train(
     if format is FormatChoice.peft and (advice := loading_advice(document_of(job.model))):
         say(f"note: {advice}")
     del job  # the trainer has its own copy of the weights
-    run_fit(fit, output, as_json, checkpoint)
+    run_fit(fit, output, as_json, False if no_checkpoint else checkpoint)
 
 
 def _communicator(replicas: ReplicasChoice | None) -> object:

@@ -46,7 +46,8 @@ def scored(
     usual = min(task.defaults(dataset).batch_size, len(dataset))
     batching = Batching.choose(model.inputs, batch_size, 1, usual, True)
     settings = TrainerSettings(trainable=(), device=machine.device, threads=machine.threads)
-    metrics = validate(Learner(model, loss_for(document, task, dataset, None), None, settings), dataset, batching, task)
+    learner = Learner(model, loss_for(document, task, dataset, None), None, settings)
+    metrics = validate(learner, dataset, batching, task).metrics
     if not math.isfinite(metrics["loss"]):
         raise NonFiniteError(f"The loss is {metrics['loss']}. Look for very large values in {dataset.name}.")
     return metrics, [*(document.cautions if document.pretrained else ()), *reader.notes], task.doubts(metrics)

@@ -1,6 +1,8 @@
 """A job's schedule and optimizer, and running it."""
 
 import copy
+import warnings
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,14 +16,17 @@ from benday.base.files import PathLike
 from benday.base.sizes import ceil_divide
 from benday.data.batching import Batching
 from benday.distributed.replicas import replicas_of
-from benday.models.exporting import Format, check_output
+from benday.models.exporting import Format
+from benday.tasks.autosave import is_named, open_checkpoint
 from benday.tasks.fitting import Fit
+from benday.tasks.outputs import reserving_outputs
 from benday.tasks.packing import feeding_of
 from benday.tasks.precision import NOTE, usual_precision
 from benday.tasks.preparing import Job, job_for, setup_of
 from benday.tasks.rescue import run_to_end
+from benday.tasks.resuming import precision_of, recorded_course
 from benday.tasks.task import Defaults
-from benday.training.optimizers import AdamW, Optimizer, Rate
+from benday.training.optimizers import AdamW, DefaultRate, Optimizer, Rate
 
 WARM_UP_SHARE = 0.1
 LORA_RATE = 1e-3
@@ -52,17 +57,20 @@ def build_fit(
             whole_number(name, value, 1, 2**62)
     setup, replicas = setup_of(job), replicas_of(options.get("replicas"))
     ranks, task, training = replicas.size if replicas else 1, setup.task, setup.training
+    if not isinstance(optimizer, Optimizer | None):
+        raise InputError(f"optimizer is {optimizer!r}. Give an instance, such as benday.AdamW(lr=1e-4).")
     optimizer = copy.deepcopy(optimizer) or AdamW()
+    learning_rate = _given_learning_rate(lr, optimizer)
     if task.name:
         defaults = task.defaults(training)
         batching = Batching.choose(job.model.inputs, batch_size, ranks, min(defaults.batch_size, len(training)), True)
         usual_epochs = min(ceil_divide(defaults.fewest_steps, batching.count(training)), defaults.most_epochs)
         total = batching.total_steps(training, epochs, steps, usual_epochs)
-        _tune(optimizer, job, defaults, lr, total)
+        _tune(optimizer, job, defaults, learning_rate, total)
     else:
         batching = Batching.choose(job.model.inputs, batch_size, ranks)
         total = batching.total_steps(training, epochs, steps)
-        optimizer.lr = optimizer.lr if lr is None else lr
+        optimizer.lr = optimizer.lr if learning_rate is None else learning_rate
     for dataset in filter(None, (training, setup.validation)):
         dataset.arrange(passes=max(total / batching.count(training), dataset is not training))
     options = {"seed": setup.seed, "device": task.device, **options}
@@ -79,23 +87,45 @@ def build_fit(
             "Nothing would train: the loss depends on no trainable parameter. `benday inspect` says why each tensor "
             "is frozen, and --trainable names those to train."
         )
-    fit = Fit(learner, training, validation, batching, total, setup.seed, task, peak_rate=lr, patience=patience)
+    peak = None if callable(learning_rate) else learning_rate
+    fit = Fit(learner, training, validation, batching, total, setup.seed, task, peak_rate=peak, patience=patience)
     fit.scores_start = task.is_of_language or bool(task.name and setup.validation and not setup.new_head)
     fit.agree()
     task.check(learner, job.model.inputs, validation or training, batching)
     return fit
 
 
-def _tune(optimizer: Optimizer, job: Job, defaults: Defaults, lr: float | None, steps: int) -> None:
-    """Give it a schedule, and groups for what should not decay and for a new head."""
+def _given_learning_rate(lr: float | None, optimizer: Optimizer) -> Rate | None:
+    """Return the learning rate or schedule that the user has chosen in either place, if any."""
+    if isinstance(optimizer.lr, DefaultRate):
+        return lr
+    if lr is not None and lr != optimizer.lr:
+        raise InputError(f"The learning rate is given twice: lr is {lr}, and the optimizer has its own. Give one.")
+    return optimizer.lr
+
+
+def _tune(optimizer: Optimizer, job: Job, defaults: Defaults, given: Rate | None, steps: int) -> None:
+    """Give the optimizer a schedule, and groups for a new head and for what should not decay.
+
+    A `given` number is the schedule's peak, and a `given` function is the whole schedule.
+    """
     setup, groups = setup_of(job), dict[str, dict[str, Any]]()
-    peak = max(defaults.rate, LORA_RATE * setup.has_adapters) if lr is None else lr and positive_number("lr", lr)
     for name, array in job.model.parameters.items():
         if array.ndim != 2 and np.squeeze(array).ndim < 2:  # biases and the scales of norms
             groups[name] = {"weight_decay": 0}
-    of_head = max(peak * (1 if setup.has_adapters else defaults.head_factor), HEAD_RATE * (lr is None))
-    for name in setup.new_head if lr is None or of_head > peak else ():
-        groups[name] = groups.get(name, {}) | {"lr": _scheduled(of_head, steps)}
+    if callable(given):
+        optimizer.lr, optimizer.groups = given, groups | optimizer.groups
+        return
+    if given is None:
+        peak = max(defaults.rate, LORA_RATE) if setup.has_adapters else defaults.rate
+    else:
+        peak = given and positive_number("lr", given)
+    head_peak = peak if setup.has_adapters else peak * defaults.head_factor
+    if given is None:
+        head_peak = max(head_peak, HEAD_RATE)
+    if given is None or head_peak > peak:
+        for name in setup.new_head:
+            groups[name] = groups.get(name, {}) | {"lr": _scheduled(head_peak, steps)}
     optimizer.lr, optimizer.groups = _scheduled(peak, steps), groups | optimizer.groups
 
 
@@ -110,14 +140,23 @@ def finetune(
     optimizer: Optimizer | None = None,
     patience: int | None = None,
     format: Format = "onnx",
+    checkpoint: PathLike | bool | None = None,
     **options: Any,
 ) -> dict[str, Any]:
     """Train, and write the best weights and a picture of the loss. Returns what `benday train --json` prints.
 
-    `lr` is the schedule's peak, which replaces the `optimizer`'s rate. `options` are arguments of `Trainer`.
+    `lr`, or a number that the `optimizer` was given, is the peak of the task's learning rate schedule. `checkpoint` is
+    the file of a training checkpoint, or False for none; by default a long run keeps one beside `output` until it
+    succeeds. `options` are arguments of `Trainer`.
     """
-    check_output(output, format, spared=setup_of(job).files)
-    fit = build_fit(job_for(job, format), epochs, steps, batch_size, lr, optimizer, options, patience)
-    fit.choose_format(format, output)
-    fit.check_data()
-    return run_to_end(fit, Path(output))
+    named = checkpoint if is_named(checkpoint) else None
+    replicas = replicas_of(options.get("replicas"))
+    with reserving_outputs(output, format, named, setup_of(job).files, replicas):
+        if named and options.get("precision") is None:
+            course = recorded_course(Path(named))
+            options["precision"] = precision_of(replicas.agree(course)[0] if replicas else course)
+        fit = build_fit(job_for(job, format), epochs, steps, batch_size, lr, optimizer, options, patience)
+        fit.choose_format(format, output)
+        progress = open_checkpoint(fit, Path(output), checkpoint, partial(warnings.warn, stacklevel=2))
+        fit.check_data()
+        return run_to_end(fit, Path(output), progress)

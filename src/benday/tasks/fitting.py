@@ -23,8 +23,9 @@ from benday.report.curve import draw_curve
 from benday.tasks.best import BestWeights
 from benday.tasks.description import KEY, Description
 from benday.tasks.metrics import Metrics, without_details
+from benday.tasks.selection import is_worse_beyond_noise
 from benday.tasks.task import Task
-from benday.tasks.validation import corrected, of_all_ranks, scoring_size, share_of, validate
+from benday.tasks.validation import corrected, of_all_ranks, share_of, validate, validation_bytes
 from benday.training.losses import ClassLoss
 from benday.training.recipe import SKIPPED, STEPS
 
@@ -46,6 +47,8 @@ class Fit:
     position: int = 0  # how many batches have been used
     losses: list[float] = field(default_factory=list)
     history: list[tuple[int, Metrics]] = field(default_factory=list)  # held-out metrics, by position
+    best_position: int | None = None  # of the validated weights that are to be written
+    top_errors: list[float] | None = None  # of the `top` score, on each fold of the validation set
     last_outputs: dict[str, Array] = field(default_factory=dict)
     peak_rate: float | None = None  # of a task's schedule, if the user has chosen it
     patience: int | None = None  # how many scores in a row may be no better than the best
@@ -114,15 +117,23 @@ class Fit:
         return self.task.shortfall(metrics), np.nan_to_num(metrics["loss"], nan=np.inf)
 
     @property
-    def best(self) -> tuple[int, Metrics] | None:
-        """The entry of the history whose weights are written: unless it `chooses_best`, the last."""
+    def top(self) -> tuple[int, Metrics] | None:
+        """The entry of the history with the best score after any training, however small its lead."""
         trained = [entry for entry in self.history if entry[0]]
-        return min(trained if self.chooses_best else trained[-1:], key=lambda entry: self._rank(entry[1]), default=None)
+        return min(trained, key=lambda entry: self._rank(entry[1]), default=None)
+
+    @property
+    def best(self) -> tuple[int, Metrics] | None:
+        """The entry of the history whose weights are written.
+
+        That is the latest that is not worse than the `top` one beyond noise. Early stopping takes the top one itself.
+        """
+        return next((entry for entry in self.history if entry[0] == self.best_position), None)
 
     @property
     def has_lost_patience(self) -> bool:
-        best = self.patience and self.best
-        return bool(best and sum(position > best[0] for position, _ in self.history) >= (self.patience or 0))
+        top = self.patience and self.top
+        return bool(top and sum(position > top[0] for position, _ in self.history) >= (self.patience or 0))
 
     def _is_due_within_epoch(self, done: int) -> bool:
         """A long epoch is cut into equal parts, none of which is short beside the time that scoring takes."""
@@ -196,8 +207,7 @@ class Fit:
 
     def _try_last_update(self, rows: Array) -> None:
         """No step follows it, to show whether it has left weights so large that all scores overflow."""
-        size = scoring_size(self.learner, self.batching, self.task)
-        size = size if self.batching.is_fixed else min(size, len(self.training))
+        size = self.batching.size if self.batching.is_fixed else min(self.batching.size, len(self.training))
         batch = self.training.batch(np.resize(rows, ceil_divide(size, self.learner.recipe.ranks)))
         if not math.isfinite(loss := float(self.learner.evaluate(batch, outputs=())["loss"])):
             raise NonFiniteError(f"The loss of its last weights is {loss}. Lower the learning rate.")
@@ -227,7 +237,7 @@ class Fit:
         if self.validation:
             self.is_validating = True
             try:
-                metrics = validate(self.learner, self.validation, self.batching, self.task)
+                metrics, errors = validate(self.learner, self.validation, self.batching, self.task)
             finally:
                 self.is_validating = False
             if not math.isfinite(loss := metrics["loss"]):
@@ -236,15 +246,35 @@ class Fit:
                     f"{self.validation.name}."
                 )
             self.history = [*(entry for entry in self.history if entry[0] != self.position), (self.position, metrics)]
-            shown = (0, self.position, self.best and self.best[0])
+            self._choose_best(errors)
+            shown = (0, self.position, self.best_position)
             self.history = [(at, each if at in shown else without_details(each)) for at, each in self.history]
         if self.chooses_best:
-            is_best = self.best == self.history[-1]
+            is_best = self.best_position == self.position
         else:  # only in case a later epoch fails
             is_best = 0 < self.position < self.total_steps and loss < self._least_loss
         if is_best and self.is_leader:
             self._least_loss = loss
             self.kept.keep(self.position)
+
+    def _choose_best(self, errors: list[float] | None) -> None:
+        """Decide whether the weights that have just been scored take the place of the best."""
+        if not self.position:
+            return
+        if self.top == self.history[-1]:
+            self.best_position, self.top_errors = self.position, errors
+        elif not self.chooses_best:
+            self.best_position = self.position
+        elif errors and self.top_errors and not self.patience:
+            is_worse = is_worse_beyond_noise(errors, self.top_errors)
+            self.best_position = self.best_position if is_worse else self.position
+
+    def bytes_needed(self) -> int:
+        """Return the memory of the largest batch of training or validation."""
+        learner, batching = self.learner, self.batching
+        rows = self.own(batching.filled(self.training.batches(batching.size)[0], self.training))
+        of_step = learner.bytes_needed(learner.step_request, self.training.batch(rows))
+        return max(of_step, validation_bytes(learner, self.validation, batching, self.task) if self.validation else 0)
 
     def settle(self, distrusts_last: bool = False) -> int:
         """Put in place the weights that are to be written, and return their position."""
@@ -265,13 +295,21 @@ class Fit:
             entries.append(entry | {"validation": without_details(scores[end]) if end in scores else None})
         return entries
 
+    def _chosen_on_validation(self) -> list[str]:
+        """Return what the validation set has decided about the written model, which flatters its figures."""
+        chosen = []
+        if self.best and self.best[0] < self.position:
+            chosen.append("step")
+        if self.best and self.task.has_corrections and self.peak_rate != 0:
+            chosen.append("bias")
+        return chosen
+
     def _doubts(self, metrics: Metrics | None) -> list[str]:
         before = dict(self.history).get(0)
-        is_no_better = metrics and before and self._rank(metrics) >= self._rank(before)
-        return [
-            *(self.task.doubts(metrics) if metrics else ()),
-            *["The model does no better than before tuning."] * bool(is_no_better),
-        ]
+        doubts = list(self.task.doubts(metrics)) if metrics else []
+        if metrics and before and self._rank(metrics) >= self._rank(before):
+            doubts.append("The model does no better than before tuning.")
+        return doubts
 
     def finish(self, output: Path) -> dict[str, Any]:
         """Write the model, and return the result."""
@@ -279,6 +317,7 @@ class Fit:
         result: dict[str, Any] = {"steps": self.learner.count(STEPS), "skipped_steps": self.learner.count(SKIPPED)}
         result |= {"loss": self.recent_loss, "validation": metrics, "output": str(output)}
         result |= {"history": self._whole_history(), "cautions": self._doubts(metrics)}
+        result |= {"chosen_on_validation": self._chosen_on_validation()} if metrics else {}
         result |= {"stopped_early": self.position < self.total_steps} if self.patience else {}
         result |= {"best_step": position} if self.chooses_best else {}
         curve = output.with_name(f"{output.stem if self.format == 'onnx' else output.name}.loss.svg")

@@ -64,6 +64,10 @@ class LanguageTask(Task):
     def metrics(self, held_out: Metrics, observed: Array) -> Metrics:
         return {"perplexity": math.exp(min(held_out["loss"], 700))}
 
+    def errors(self, observed: Array) -> Array:
+        """Validation observes the summed loss of each row."""
+        return observed[:, 0]
+
     def places_to_predict(self, dataset: Dataset, settings: TextSettings) -> list[int]:
         """For each row, the position whose scores are the prediction."""
         raise NotImplementedError

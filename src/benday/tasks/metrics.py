@@ -69,12 +69,14 @@ def pearson(first: Array, second: Array) -> float | None:
     return float(np.corrcoef(first, second)[0, 1]) if np.ptp(first) and np.ptp(second) else None
 
 
-def spearman(first: Array, second: Array) -> float | None:
-    def ranks(values: Array) -> Array:
-        _, places, counts = np.unique(values, return_inverse=True, return_counts=True)
-        return np.asarray((np.cumsum(counts) - counts / 2)[places])  # equal values share their mean rank
+def mean_ranks(values: Array) -> Array:
+    """Equal values share their mean rank."""
+    _, places, counts = np.unique(values, return_inverse=True, return_counts=True)
+    return np.asarray((np.cumsum(counts) - counts / 2)[places])
 
-    return pearson(ranks(first), ranks(second))
+
+def spearman(first: Array, second: Array) -> float | None:
+    return pearson(mean_ranks(first), mean_ranks(second))
 
 
 def amount_metrics(predicted: Array, labels: Array) -> Metrics:

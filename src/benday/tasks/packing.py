@@ -28,10 +28,12 @@ def feeding_of(job: Job, settings: TrainerSettings, size: int, ranks: int, passe
     is_plain = settings.micro_batches == 1 and not settings.outputs and settings.device == "cpu"
     if not (is_plain and texts[0] and all(texts) and isinstance(loss, Loss) and loss.tensor == "logits"):
         return padded
-    training, *held_out = (each.packed(size, ranks, max(passes, 1)) for each in texts if each)
-    saves_tokens = training.computed_tokens(size) < (1 - LEAST_SAVING) * texts[0].computed_tokens(size)
-    if not saves_tokens and len(training.capacities) >= len(texts[0].edges):
+    # Packing decides which rows share a batch, so it is judged as for one process, whatever the number of ranks.
+    alone = texts[0].packed(size, 1, max(passes, 1))
+    saves_tokens = alone.computed_tokens(size) < (1 - LEAST_SAVING) * texts[0].computed_tokens(size)
+    if not saves_tokens and len(alone.capacities) >= len(texts[0].edges):
         return padded
+    training, *held_out = (each.packed(size, ranks, max(passes, 1)) for each in texts if each)
     is_shifted, ignored = (loss.shift, loss.ignore_index) if isinstance(loss, ClassLoss) else (False, None)
     packer = Packer.of(document_of(job.model), is_shifted, ignored or 0)
     if not packer or (packer.is_by_token and ignored is None):

@@ -14,6 +14,7 @@ from typing import Any
 from benday.base.errors import Error, InputError, ModelError, NonFiniteError, SpoiledError
 from benday.base.platforms import STOPPING_SIGNALS
 from benday.tasks.fitting import Fit
+from benday.tasks.resuming import Progress
 from benday.training.recipe import STEPS
 
 SIGNALLED = 128  # plus the signal's number is the exit status, as a shell would give
@@ -66,12 +67,28 @@ def keeping_work(fit: Fit, output: Path) -> Iterator[None]:
         raise
 
 
-def run_to_end(fit: Fit, output: Path) -> dict[str, Any]:
-    """Inside a user's program, which a signal still ends, even one that comes during the last write."""
+def conclude(fit: Fit, output: Path, progress: Progress | None) -> dict[str, Any]:
+    """After the last step or a signal, save the run's state and, if it is complete, write the model.
+
+    Return the result, or nothing if the run is to be resumed.
+    """
+    if progress and not (progress.is_default and fit.is_complete):
+        progress.save()
+    if not fit.is_complete:
+        return {}
+    result = fit.finish(output)
+    if progress:
+        progress.remove()
+    return result
+
+
+def run_to_end(fit: Fit, output: Path, progress: Progress | None) -> dict[str, Any]:
+    """Train inside a user's program, which a signal still ends, even one that comes during the last write."""
     with noting_signals(fit), keeping_work(fit, output):
         for _ in fit.run():
-            pass
-        result = fit.finish(output) if fit.is_complete else {}
+            if progress:
+                progress.save_if_due()
+        result = conclude(fit, output, progress)
         if fit.should_stop():
             raise KeyboardInterrupt if fit.stopped_by == signal.SIGINT else SystemExit(SIGNALLED + fit.stopped_by)
         return result

@@ -3,11 +3,14 @@
 import hashlib
 import json
 import shutil
-from collections.abc import Mapping
+import time
+from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from benday.api.settings import PRECISIONS
@@ -17,6 +20,10 @@ from benday.tasks.fitting import Fit
 from benday.training.recipe import STEPS
 
 MOST_SAVED_LOSSES = 10_000
+SECONDS_BEFORE_FIRST_SAVE, SECONDS_BETWEEN_SAVES, MOST_TIME_SAVING = 30, 60, 0.05
+DATA_DIGESTS = ("data", "training set", "validation set")
+#: Their files give other tokens or labels than in the releases whose checkpoints have no "best_position".
+TASKS_READ_DIFFERENTLY = ("chat", "lm", "seq2seq", "tag", "multi-label", "embed")
 
 
 def _digest(path: Path) -> str | None:
@@ -28,30 +35,66 @@ def _digest(path: Path) -> str | None:
 
 
 class Progress:
-    def __init__(self, fit: Fit, path: Path) -> None:
-        """Before the run's first step."""
-        self.fit, self.path = fit, path
-        self._course = fit.course() | {"starting model": fit.learner.digest()}
-        self._best = real_path(f"{path}.best")
-        #: Better weights wait here until the checkpoint that names them is whole, so a kill never parts the two.
-        self._next_best = Path(f"{self._best}.next")
+    """A run's training checkpoint, in a file that the user has named."""
+
+    is_default = False
+
+    def __init__(self, fit: Fit, path: Path, tell: Callable[[str], None]) -> None:
+        """Make it before the run's first step. `tell` shows a sentence to the user."""
+        self.fit, self.path, self._tell = fit, path, tell
+        self._starting_model = fit.learner.digest()
         self._saved_best: tuple[int | None, str | None] = None, None  # its position and digest
-        with fit.learner.together():
-            if fit.is_leader and fit.chooses_best:
+        self._prepare()
+        self._due = time.monotonic() + SECONDS_BEFORE_FIRST_SAVE
+
+    def _prepare(self) -> None:
+        with self.fit.learner.together():
+            _ = self.course  # data that cannot be read again must fail now
+            if self.fit.is_leader and self.fit.chooses_best:
                 check_writable(self._best)
+
+    def _fixed_settings(self) -> dict[str, object]:
+        return self.fit.course() | {"starting model": self._starting_model}
+
+    @cached_property
+    def course(self) -> dict[str, object]:
+        """All that must be the same in a run that resumes from this one, by a name that users know."""
+        return self._fixed_settings()
+
+    @property
+    def _best(self) -> Path:
+        return real_path(f"{self.path}.best")
+
+    @property
+    def _next_best(self) -> Path:
+        """Better weights wait here until the checkpoint that names them is whole, so a kill never parts the two."""
+        return Path(f"{self._best}.next")
+
+    def save_if_due(self) -> None:
+        """Save every minute, or less often if saving would take more than a twentieth of the run."""
+        started = time.monotonic()
+        if self.fit.position < self.fit.total_steps and any(self.fit.of_all_ranks(started > self._due)):
+            self.save()
+            now = time.monotonic()
+            self._due = now + max(SECONDS_BETWEEN_SAVES, (now - started) / MOST_TIME_SAVING)
+
+    def remove(self) -> None:
+        """Clean up after the model has been written. A file that the user has named stays."""
 
     def save(self) -> None:
         fit = self.fit
         position = fit.kept.position if fit.chooses_best else None
         is_new = position != self._saved_best[0]
         with fit.learner.together():
+            course = self.course
             if is_new:
                 with replacing(self._next_best) as file:
                     fit.kept.write(file)
         best = (position, _digest(self._next_best)) if is_new else self._saved_best
-        record = {"course": self._course, "position": fit.position, "losses": fit.losses[-MOST_SAVED_LOSSES:]}
+        record = {"course": course, "position": fit.position, "losses": fit.losses[-MOST_SAVED_LOSSES:]}
+        record |= {"history": fit.history, "best": best[1], "best_position": fit.best_position}
         try:
-            fit.learner.save(self.path, {"progress": json.dumps(record | {"history": fit.history, "best": best[1]})})
+            fit.learner.save(self.path, {"progress": json.dumps(record | {"top_errors": fit.top_errors})})
         except Error:
             if is_new:
                 self._next_best.unlink(missing_ok=True)
@@ -76,15 +119,17 @@ class Progress:
             return False
         if record := json.loads(fit.learner.restore(self.path).get("progress", "null")):
             with fit.learner.together():
-                self._require_same(record["course"])
+                self._require_same(self._comparable(record))
             fit.position, fit.losses = record["position"], record["losses"]
             fit.history = [tuple(each) for each in record.get("history", ())]
+            fit.best_position = record.get("best_position", fit.top and fit.top[0])
+            fit.top_errors = record.get("top_errors")
             with fit.learner.together():
                 if fit.is_leader and fit.chooses_best and fit.best:
                     self._find_best(fit.best[0], record.get("best"))
                 elif fit.is_leader and not fit.chooses_best:  # in case the next epoch fails
                     fit.kept.keep(fit.position)
-            fit.history = fit.of_all_ranks(fit.history)[0]
+            fit.history = fit.of_all_ranks(fit.history)[0]  # the leader may have given up the best weights
         elif fit.task.name and (steps := fit.learner.count(STEPS)) >= fit.total_steps:
             raise InputError(
                 f"The checkpoint {str(self.path)!r} has made {steps:,} steps, and by then this run's learning rate has "
@@ -92,9 +137,23 @@ class Progress:
             )
         return True
 
+    def _comparable(self, record: dict[str, Any]) -> dict[str, Any]:
+        """Return the recorded settings, without digests of data that an earlier release read or split differently."""
+        fit, recorded = self.fit, dict(record["course"])
+        if "best_position" in record or all(recorded.get(name) in (None, self.course[name]) for name in DATA_DIGESTS):
+            return recorded
+        inputs = np.concatenate([part.input_hashes() for part in (fit.training, fit.validation) if part])
+        if fit.task.name not in TASKS_READ_DIFFERENTLY and len(np.unique(inputs)) == len(inputs):
+            return recorded
+        self._tell(
+            f"{self.path} is from an earlier release, which read or split this data differently. The run goes on, but "
+            "Benday cannot check that the data is the same."
+        )
+        return {name: value for name, value in recorded.items() if name not in DATA_DIGESTS}
+
     def _require_same(self, recorded: dict[str, Any]) -> None:
         """Older checkpoints have fewer records."""
-        for name, value in self._course.items():
+        for name, value in self.course.items():
             if recorded.get(name, value) != value:
                 raise InputError(
                     f"The checkpoint {str(self.path)!r} is from a run with another {name}, so this one cannot go on "

@@ -146,6 +146,13 @@ class Task:
         """The epoch with the least is kept. The held-out loss decides among equals."""
         return 0
 
+    def errors(self, observed: Array) -> Array | None:
+        """Return how wrong the model is on each validation row, to tell a real difference between steps from noise.
+
+        With None, the step with the least `shortfall` is kept, however small its lead.
+        """
+        return None
+
     def doubts(self, metrics: Metrics) -> list[str]:
         """What a user who reads those figures must not miss."""
         return []

@@ -47,6 +47,9 @@ class Grouping:
         for name in self._weights:
             self._members.setdefault(tuple(each for each in patterns if name in matched[each]), []).append(name)
 
+    def learning_rates(self, step: int) -> list[float]:
+        return [rate_at(settings["lr"], step) for settings in self.settings]
+
     def coefficients(self, step: int) -> list[tuple[float, ...]]:
         """A row per group, for the update that follows `step` earlier ones."""
         rates: dict[int, float] = {}  # groups that share a schedule call it once

@@ -11,7 +11,7 @@ from benday.base.errors import InputError
 from benday.ir.graph import Tensor
 from benday.ir.types import FLOAT64, INT64, Array, DType, Shape, is_float, normalize_axis, require
 from benday.ops.compose import cast, move_axis, reshape, take, total, where, widen
-from benday.ops.losses import checked_labels, cross_entropy
+from benday.ops.losses import RowScores, checked_labels, score_rows
 
 Reduction = Literal["mean", "sum"]
 
@@ -124,6 +124,10 @@ class CrossEntropy(ClassLoss):
             raise InputError(f"weight is {weight!r}. Give one finite number per class.")
 
     def terms(self, predictions: Tensor, labels: Tensor | None) -> tuple[Tensor, Tensor]:
+        return self.scores(predictions, labels)[:2]
+
+    def scores(self, predictions: Tensor, labels: Tensor | None) -> RowScores:
+        """Return the loss of each label, its weight, and whether the model predicts it."""
         logits, labels = self.rows(predictions, labels)
         if self.shift:
             require(labels.rank, "shift needs labels with an axis of positions")
@@ -136,7 +140,7 @@ class CrossEntropy(ClassLoss):
                 labels = labels.apply("Pad", shape=shape, ranges=ranges, value=self.ignore_index)
             labels.names = [f"{name}[..., 1:]" for name in names]
         weights = None if self.weight is None else logits.graph.constant(self.weight)
-        return cross_entropy(logits, labels, weights, self.ignore_index, self.label_smoothing)
+        return score_rows(logits, labels, weights, self.ignore_index, self.label_smoothing)
 
 
 class NLL(ClassLoss):

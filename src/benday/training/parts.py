@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from benday.base.errors import InputError, MismatchError, ModelError
 from benday.ir.graph import Graph, Tensor
 from benday.ir.network import Lookup, Mode
-from benday.ir.types import FLOAT32, SUPPORTED, RuleError, is_float
+from benday.ir.types import FLOAT32, SUPPORTED, RuleError, is_float, require
 from benday.ops.compose import cast, reshape, where, widen
+from benday.ops.compose import total as sum_of
 from benday.training.autodiff import differentiate
-from benday.training.losses import Loss, scored_tensor
+from benday.training.losses import CrossEntropy, Loss, scored_tensor
 from benday.training.precision import mark_activations
-from benday.training.recipe import GRADIENT, SEED, Recipe, Request
+from benday.training.recipe import GRADIENT, IS_CORRECT, LABEL_LOSSES, SEED, Recipe, Request
 
 # Names for `Surroundings.outer` that no model has.
 LOSS_SCALE = "\0loss scale"
@@ -72,7 +74,10 @@ def build_part(recipe: Recipe, request: Request, around: Surroundings) -> Part:
     part = Part(outputs, {name: each for name, each in mode.statistics.items() if name in recipe.weights})
     if request.with_loss:
         part.is_whole_batch = around.is_whole_batch
-        part.sums, part.terms = _loss(recipe, named, around)
+        if request.scores_labels:
+            _score_labels(recipe, named, part)
+        else:
+            part.sums, part.terms = _loss(recipe, named, around)
         asked = [name.removeprefix(GRADIENT) for name in request.outputs if name.startswith(GRADIENT)]
         for name in (*asked, *(recipe.trainable if request.purpose == "step" else ())):
             tensor = named(name)
@@ -123,6 +128,27 @@ def _watched(name: str, tensor: Tensor, part: Part) -> Tensor:
     return watched
 
 
+def _score_labels(recipe: Recipe, named: Lookup, part: Part) -> None:
+    """Give the part the sums of a cross-entropy, and its results for each label as outputs."""
+    loss = recipe.loss
+    assert isinstance(loss, CrossEntropy) and loss.labels
+    logits = named(loss.tensor)
+    with logits.graph.scoped(name="loss"), _naming_loss(loss):
+        require(is_float(logits.dtype), f"{loss.tensor!r} is {logits.dtype.name}, not a float")
+        losses, weights, is_correct = loss.scores(logits, named(loss.labels))
+        part.sums = {"total": sum_of(losses, keepdims=False), "count": sum_of(weights, keepdims=False)}
+    part.outputs |= {LABEL_LOSSES: losses, IS_CORRECT: is_correct}
+    part.terms = losses.size
+
+
+@contextmanager
+def _naming_loss(loss: Loss) -> Iterator[None]:
+    try:
+        yield
+    except RuleError as error:
+        raise MismatchError(f"{type(loss).__name__} cannot score {loss.tensor!r}: {error}.") from error
+
+
 def _loss(recipe: Recipe, named: Lookup, around: Surroundings) -> tuple[dict[str, Tensor], int]:
     """The part's sums, and its number of terms."""
     loss = recipe.loss
@@ -135,8 +161,6 @@ def _loss(recipe: Recipe, named: Lookup, around: Surroundings) -> tuple[dict[str
             # A rank with no rows has a mean of NaN, but must still take part in every gradient's sum.
             weighted = mean * rows if rows else where(mean.graph.constant(False), mean, 0)
             return {"total": weighted, "count": mean.like(rows)}, rows
-        try:
+        with _naming_loss(loss):
             total, count, terms = loss.build(named(loss.tensor), named(loss.labels) if loss.labels else None)
-        except RuleError as error:
-            raise MismatchError(f"{type(loss).__name__} cannot score {loss.tensor!r}: {error}.") from error
     return {"total": total, "count": count}, terms

@@ -29,6 +29,7 @@ COUNTERS |= {SEED: Type((), UINT64), SCALE: Type((), FLOAT32)}
 
 GRADIENT = "grad:"
 CARRIED = "carried"
+LABEL_LOSSES, IS_CORRECT = "\0loss of each label", "\0whether each label is predicted"
 
 #: Weights travel in about so many buckets, within the bounds of a size that is worth a message and a size that
 #: would take long to fill.
@@ -165,6 +166,8 @@ class Request:
     purpose: Literal["run", "evaluate", "gradients", "step"]
     outputs: tuple[str, ...]  # names of tensors, or of their gradients
     with_loss: bool = False
+    #: Whether a cross-entropy also yields `LABEL_LOSSES` and `IS_CORRECT`, which are far smaller than its logits.
+    scores_labels: bool = False
 
     @property
     def has_gradients(self) -> bool:

@@ -17,7 +17,19 @@ from benday.ops.random import derive_key
 from benday.training.buckets import all_reduce
 from benday.training.micro_batches import build_in_parts
 from benday.training.parts import LOSS_SCALE, TERMS, Part, Surroundings, build_part, mean_divisor
-from benday.training.recipe import CARRIED, DRAWS, GRADIENT, SCALE, SEED, STEPS, Recipe, Request, SlotKey
+from benday.training.recipe import (
+    CARRIED,
+    DRAWS,
+    GRADIENT,
+    IS_CORRECT,
+    LABEL_LOSSES,
+    SCALE,
+    SEED,
+    STEPS,
+    Recipe,
+    Request,
+    SlotKey,
+)
 from benday.training.scaling import after_step
 from benday.training.update import Update, clipping_factor, reduced, scaled
 
@@ -137,7 +149,8 @@ class _StepBuilder:
         if any(feed.key == DRAWS for feed in self.fed) and request.purpose in ("run", "step"):
             with graph.scoped(Scope("count of draws", "update", "update")):
                 self.following[DRAWS] = self.state(DRAWS) + 1
-        names = [name for name in dict.fromkeys(("loss", *request.outputs)) if name in self.results]
+        possible = dict.fromkeys(("loss", *request.outputs, LABEL_LOSSES, IS_CORRECT))
+        names = [name for name in possible if name in self.results]
         graph.add_outputs([*(self.results[name] for name in names), *self.checks, *self.following.values()])
         for tensor in graph.outputs[: len(names)]:
             tensor.is_requested = True

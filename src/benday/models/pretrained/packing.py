@@ -122,8 +122,9 @@ class Packer:
             packed["labels"] = filled(labels, self.ignored)[None]
         return {**batch, **packed}
 
-    def unpack(self, results: dict[str, Array], packed: Mapping[str, Array]) -> dict[str, Array]:
-        """Padding gets the scores of the first token."""
-        if self.is_by_token and "logits" in results:
-            results["logits"] = results["logits"][0][packed[PLACES]]
+    def unpack(self, results: dict[str, Array], packed: Mapping[str, Array], *by_token: str) -> dict[str, Array]:
+        """Return the results for each token in padded rows. Padding gets those of the first token."""
+        if self.is_by_token:
+            for name in results.keys() & {"logits", *by_token}:
+                results[name] = results[name][0][packed[PLACES]]
         return results

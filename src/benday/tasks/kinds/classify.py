@@ -21,6 +21,7 @@ from benday.ir.graph import Tensor
 from benday.ir.types import FLOAT64, Array
 from benday.ops.compose import cast, concat, reshape, zeros_like
 from benday.tasks.checkpoint_heads import label_count, with_label_head
+from benday.tasks.class_order import are_placeholders, numerals, require_same_order
 from benday.tasks.companions import settings_beside
 from benday.tasks.heads import Ending, Headed, with_new_head
 from benday.tasks.metrics import Metrics, class_metrics, doubts_about_classes, pearson
@@ -66,6 +67,8 @@ class Classify(Task):
     _doubts: Sequence[str] = ()
     _weights: Array | None = None
     _bias: str | None = None  # that the held-out rows correct
+    _has_read_training_set = False
+    _borrows_names = False  # the data numbers its classes, and the model names them
 
     @classmethod
     def is_suggested_by(cls, labels: Sequence[str]) -> bool:
@@ -102,9 +105,11 @@ class Classify(Task):
             published = label_names(settings_beside(document, "config.json"))
             self.description.labels = choose_classes(cells, self.description.labels, published, is_exact)
             self.is_settled, self._doubts = True, doubts_about(cells, self.description.labels)
+            self._has_read_training_set = True
         names = self.description.labels
-        if not any(map(is_number, names)) and set(cells) <= set(numerals := list(map(str, range(len(names))))):
-            names = numerals  # data sets often number the classes that a model names
+        is_numbered = not any(map(is_number, names)) and set(cells) <= set(numerals(len(names)))
+        if is_numbered and not self._has_read_training_set:  # data sets often number the classes that a model names
+            names, self._borrows_names = numerals(len(names)), not are_placeholders(names)
         return numbered(cells, names, place_of)
 
     def notes(self, training: Dataset) -> list[str]:
@@ -176,11 +181,18 @@ class Classify(Task):
     def metrics(self, held_out: Metrics, observed: Array) -> Metrics:
         """The loss is without weights, so that runs can be compared."""
         labels, scores = observed[:, 0].astype(int), observed[:, 1:]
+        if self._borrows_names:
+            require_same_order(labels, scores.argmax(1), self.description.labels)
         losses = np.logaddexp.reduce(scores, axis=1) - scores[np.arange(len(labels)), labels]
         return {"loss": float(losses.mean())} | class_metrics(scores.argmax(1), labels, self.description.labels)
 
     def shortfall(self, metrics: Metrics) -> float:
         return 1 - float(metrics["accuracy" if self._weights is None else "f1"])
+
+    def errors(self, observed: Array) -> Array:
+        labels = observed[:, 0].astype(int)
+        is_wrong = observed[:, 1:].argmax(1) != labels
+        return np.asarray(is_wrong if self._weights is None else is_wrong * self._weights[labels])
 
     def doubts(self, metrics: Metrics) -> list[str]:
         return doubts_about_classes(metrics, "the commonest class")

@@ -1,6 +1,7 @@
 """A vector for each text, near those of the texts that belong with it."""
 
 import re
+from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -19,7 +20,7 @@ from benday.formats.onnx.document import Document
 from benday.ir.network import Signature
 from benday.ir.types import FLOAT32, Array
 from benday.tasks.heads import Headed
-from benday.tasks.metrics import Metrics, pearson, spearman
+from benday.tasks.metrics import Metrics, mean_ranks, pearson, spearman
 from benday.tasks.pooling import EMBEDDING, with_embedding
 from benday.tasks.reading.reader import Reader
 from benday.tasks.reading.texts import single_texts
@@ -103,27 +104,43 @@ class Embed(Task):
 
     def observed(self, scores: Array, batch: Mapping[str, Array]) -> Array:
         unit = scores / np.maximum(np.linalg.norm(scores, axis=1, keepdims=True), 1e-12)
-        return np.hstack([each.reshape(len(batch["labels"]), -1) for each in (batch["labels"].astype(float), unit)])
+        labels = batch["labels"].reshape(len(batch["labels"]), -1)[:, : self._size]  # without false negatives' flags
+        return np.hstack([labels.astype(float), unit.reshape(len(labels), -1)])
 
-    def metrics(self, held_out: Metrics, observed: Array) -> Metrics:
-        """Each anchor looks for a positive of its own among all the distinct positives and negatives."""
-        if self._has_scores:
-            first, second = np.hsplit(observed[:, 1:], 2)
-            return {each.__name__: each((first * second).sum(1), observed[:, 0]) for each in (spearman, pearson)}
+    def _ranks(self, observed: Array) -> Array:
+        """Return the rank of each anchor's best positive among all the distinct positives and negatives."""
         members, vectors = observed[:, : self._size], observed[:, self._size :].reshape(len(observed), self._size, -1)
         numbers, places = np.unique(members[:, 1:], return_index=True)
-        candidates, ranks = vectors[:, 1:].reshape(-1, vectors.shape[-1])[places], []
+        candidates = vectors[:, 1:].reshape(-1, vectors.shape[-1])[places]
+        positives: dict[float, list[int]] = defaultdict(list)
+        for anchor, place in zip(members[:, 0].tolist(), np.searchsorted(numbers, members[:, 1]).tolist(), strict=True):
+            positives[anchor].append(place)
+        ranks = []
         for start in range(0, len(members), ANCHORS_AT_ONCE):
             for row, cosines in enumerate(vectors[start : start + ANCHORS_AT_ONCE, 0] @ candidates.T, start):
-                is_right = np.isin(numbers, members[members[:, 0] == members[row, 0], 1])
-                is_wrong = ~is_right & (numbers != members[row, 0])
-                ranks.append(1 + np.count_nonzero(cosines[is_wrong] >= cosines[is_right].max()))
-        chance = {"recall_at_1": 1 / len(numbers), "mrr": float(np.mean(1 / np.arange(1, len(numbers) + 1)))}
-        return {
-            "recall_at_1": float(np.mean(np.equal(ranks, 1))),
-            "mrr": float(np.mean(np.divide(1, ranks))),
-            "baseline": chance,
-        }
+                right = positives[members[row, 0]]
+                is_ahead = (cosines >= cosines[right].max()) & (numbers != members[row, 0])
+                is_ahead[right] = False
+                ranks.append(1 + np.count_nonzero(is_ahead))
+        return np.array(ranks)
+
+    @staticmethod
+    def _cosines(observed: Array) -> Array:
+        first, second = np.hsplit(observed[:, 1:], 2)
+        return np.asarray((first * second).sum(1))
+
+    def metrics(self, held_out: Metrics, observed: Array) -> Metrics:
+        if self._has_scores:
+            cosines, scores = self._cosines(observed), observed[:, 0]
+            return {"spearman": spearman(cosines, scores), "pearson": pearson(cosines, scores)}
+        ranks, candidates = self._ranks(observed), len(np.unique(observed[:, 1 : self._size]))
+        chance = {"recall_at_1": 1 / candidates, "mrr": float(np.mean(1 / np.arange(1, candidates + 1)))}
+        return {"recall_at_1": float(np.mean(ranks == 1)), "mrr": float(np.mean(1 / ranks)), "baseline": chance}
+
+    def errors(self, observed: Array) -> Array:
+        if self._has_scores:  # Spearman's correlation falls with the sum of these
+            return np.asarray(np.square(mean_ranks(self._cosines(observed)) - mean_ranks(observed[:, 0])))
+        return 1 - 1 / self._ranks(observed)
 
     def shortfall(self, metrics: Metrics) -> float:
         return -float(metrics["spearman" if self._has_scores else "mrr"] or 0)

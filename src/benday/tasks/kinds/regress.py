@@ -73,6 +73,10 @@ class Regress(Task):
     def metrics(self, held_out: Metrics, observed: Array) -> Metrics:
         return amount_metrics(*np.hsplit(observed, 2))
 
+    def errors(self, observed: Array) -> Array:
+        predicted, labels = np.hsplit(observed, 2)
+        return np.asarray(np.square(predicted - labels).sum(1))
+
     def doubts(self, metrics: Metrics) -> list[str]:
         is_better = "baseline" not in metrics or metrics["rmse"] < metrics["baseline"]["rmse"]
         return [] if is_better else ["The model does no better than always answering the labels' mean."]
