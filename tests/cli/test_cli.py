@@ -8,6 +8,7 @@ import pytest
 import benday as bd
 from benday.cli import app
 from benday.cli.demo import digits
+from benday.tasks.splitting import split
 from support.helpers import command, normal, parse, perceptron, result_of, run_onnxruntime
 
 
@@ -23,7 +24,7 @@ def folder(tmp_path):
 
 def test_demo(tmp_path):
     assert result_of("demo", cwd=tmp_path)["validation"]["accuracy"] >= 0.97
-    held_out = digits().split(0.2, 0)[1].arrays
+    held_out = split(digits(), 0.2, 0)[1].arrays
     predicted = run_onnxruntime(tmp_path / "digits.onnx", held_out)["logits"].argmax(1)
     assert (predicted == held_out["labels"]).mean() >= 0.97
 
