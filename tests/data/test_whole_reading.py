@@ -97,7 +97,7 @@ def test_a_decimal_comma_makes_no_list(labels):
     ],
 )
 def test_a_doubtful_label_gets_a_note(labels, note):
-    assert note in with_labels(labels, class_weights=False).notes[-1]
+    assert note in " ".join(with_labels(labels, class_weights=False).notes)
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,10 @@ from benday.data.tokens import TextSettings
 from benday.models.model import document_of
 from benday.tasks.answering import Answerer
 from benday.tasks.generating import Generation
+from support.byte_model import TOKENS, TURNS, byte_model
 from support.checkpoints import VOCABULARY, write_recorded
+from support.helpers import command
+from support.sample_files import lines
 from support.text_models import WORDS, save_tokenizer, transformer, write_tokenizer
 
 SLOW = pytest.mark.slow
@@ -77,16 +80,41 @@ def test_prompts_keep_their_order_and_their_draws():
 
 
 @SLOW
-def test_messages_and_a_tuned_models_prompts_go_through_the_template():
+def test_prompts_go_through_the_template():
     model, messages = bd.load(writer(template=TEMPLATE)), [{"role": "user", "content": "w8"}]
     expected = [greedy("m", "user w8 <end> assistant", 5)]
     assert (
         bd.generate(model, [messages], max_new_tokens=5) == bd.generate(model, messages, max_new_tokens=5) == expected
     )
-    document = document_of(model)
-    document.pretrained = replace(document.pretrained, feeding={"task": "chat"})
     assert bd.generate(model, ["w8"], max_new_tokens=5) == expected
     assert Generation(model, Sampling(), None, Machine())._answerer.ends == {2, NAMES.index("<end>")}
+
+    continued = [f" {greedy('m', '<s> w8', 5)}"]
+    assert continued != expected
+    assert bd.generate(model, ["w8", "<s> w8"], max_new_tokens=5, raw=True) == continued * 2
+    assert command("generate", "m", "w8", "--raw", "--max-new-tokens", 5).stdout == f"{continued[0]}\n"
+    with pytest.raises(bd.InputError, match="raw turns off"):
+        bd.generate(model, messages, raw=True)
+    document = document_of(model)
+    document.pretrained = replace(document.pretrained, feeding={"task": "lm"})
+    assert bd.generate(model, ["w8"], max_new_tokens=5) == continued
+    assert bd.generate(model, messages, max_new_tokens=5) == expected
+
+
+def test_an_answer_comes_without_what_the_template_puts_around_it():
+    model = byte_model(TURNS.replace("{{ m.content }}", "{{ '<think></think>' if m.role != 'user' }}{{ m.content }}."))
+    answerer = Generation(model, Sampling(), None, Machine())._answerer
+    for written, text in (("<think> </think> ▁▁ <0x61> <0x2E>", "  a"), ("▁ <0x2E> <0x61> <0x2E>", " .a")):
+        answer = list(map(TOKENS.index, [*written.split(), "<close>"]))
+        assert answerer.text_of(answer) == "".join(answerer.pieces(iter(answer))) == text
+
+
+@SLOW
+def test_a_tuned_model_predicts_its_answers_alone():
+    template = TURNS.replace("{{ m.content }}<close>", "{{ '<think></think>' if m.role != 'user' }}{{ m.content }}###")
+    data = lines([{"prompt": "a<close>", "completion": " x"}, {"prompt": "b", "completion": "y\n"}])
+    bd.finetune(bd.prepare(byte_model(template), data, task="chat", validation=0), "out", steps=200, lr=0.02)
+    assert bd.predict("out", data)["prediction"] == bd.generate("out", ["a<close>", "b"]) == [" x", "y\n"]
 
 
 @SLOW
@@ -127,6 +155,8 @@ def test_the_end_of_the_positions_is_reported():
 
 
 def test_bad_prompts_are_refused():
+    with pytest.raises(bd.InputError, match="content is None"):
+        bd.generate(byte_model(), [{"role": "user", "content": None}])
     model = bd.load(writer())
     for prompts in (3, [3], [[]], [["w7"]], [[{"content": "w7"}]], {"role": "user", "content": "w7"}):
         with pytest.raises(bd.InputError, match="Give a"):

@@ -2,38 +2,54 @@
 
 from dataclasses import dataclass
 
-from benday.data.chats import ChatTemplate
+from benday.data.chats import ASSISTANT, ChatTemplate
 from benday.data.tokenizer import Tokenizer
 
 QUESTION, ANSWER = "Which question?", "This answer."
+#: The generation prompts of some reasoning models end by opening a thought.
+THOUGHT_START, THOUGHT_END = "<think>", "</think>"
 
 
 @dataclass(frozen=True)
 class AnswerFormat:
-    """After the generation prompt, a tuned model writes `opening`, its answer, `closing` and the token `stop`."""
+    """A prompt ends in `header`. A tuned model then writes `opening`, its answer, `closing` and the token `stop`."""
 
+    header: str  # all that follows the user's text
     opening: str  # such as an empty thought
     closing: str  # such as a space
-    #: None only if the template closes an answer with no token of its own, and the model has no end token either.
+    #: The template's own token, or else the model's end token. None if there is neither.
     stop: int | None
-    #: If not, training puts the model's end token after each answer, because nothing else would stop it.
-    template_writes_stop: bool
+
+    def completion(self, answer: str) -> str:
+        """Return what the model is to write after the header for this answer, up to the token `stop`."""
+        if self.header.rstrip().endswith(THOUGHT_START) and THOUGHT_END in answer:
+            return answer.lstrip().removeprefix(THOUGHT_START).lstrip() + self.closing
+        return self.opening + answer + self.closing
+
+
+def _closing_token(after_answer: str, tokenizer: Tokenizer) -> int | None:
+    """Return the token that ends the turn. Some tokenizers have it as an added token that is not called special."""
+    markers = []
+    for token in tokenizer.ids_of([after_answer])[0]:
+        spelling = tokenizer.added_tokens.get(token, "")
+        if spelling.strip() and spelling in after_answer:  # the unknown token is not spelled there
+            markers.append(token)
+    special = [token for token in markers if token in tokenizer.special_ids]
+    if special:
+        return special[0]
+    return markers[-1] if markers else None
 
 
 def answer_format(template: ChatTemplate, tokenizer: Tokenizer, end_token: int | None) -> AnswerFormat:
     """Find the format by rendering one exchange. `end_token` is the model's own end-of-text token."""
-    question = {"role": "user", "content": QUESTION}
-    prompt = template.render([question], awaits_answer=True)
-    before, found, after = template.render([question, {"role": "assistant", "content": ANSWER}]).rpartition(ANSWER)
-    opening = before.removeprefix(prompt) if before.startswith(prompt) else ""
-
-    # Some tokenizers hold their turn marker as an added token that is not called special.
-    following = tokenizer.ids_of([after])[0] if found else []
-    markers = [token for token in following if token in tokenizer.added_tokens]
-    markers = [token for token in markers if tokenizer.added_tokens[token].strip()]
-    markers = [token for token in markers if tokenizer.added_tokens[token] in after]  # not the unknown token
-    special = [token for token in markers if token in tokenizer.special_ids]
-    if not markers:
-        return AnswerFormat(opening, "", end_token, template_writes_stop=False)
-    stop = special[0] if special else markers[-1]
-    return AnswerFormat(opening, after.partition(tokenizer.added_tokens[stop])[0], stop, template_writes_stop=True)
+    question, answer = {"role": "user", "content": QUESTION}, {"role": ASSISTANT, "content": ANSWER}
+    header = template.render([question], awaits_answer=True).rpartition(QUESTION)[2]
+    between, _, after = template.render([question, answer]).rpartition(QUESTION)[2].partition(ANSWER)
+    opening = between.removeprefix(header) if between.startswith(header) else ""
+    if header.rstrip().endswith(THOUGHT_START) and THOUGHT_END not in opening:
+        _, thought_end, gap = between.partition(THOUGHT_END)
+        opening = thought_end + gap or f"\n{THOUGHT_END}\n\n"
+    stop = _closing_token(after, tokenizer)
+    if stop is None:
+        return AnswerFormat(header, opening, "", end_token)
+    return AnswerFormat(header, opening, after.partition(tokenizer.added_tokens[stop])[0], stop)

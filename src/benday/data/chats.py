@@ -1,55 +1,37 @@
-"""A conversation as text, by the model's own template. Jinja's sandbox renders that, since it comes with the model."""
+"""A model's chat template, which turns a conversation into text."""
 
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from datetime import date
-from functools import lru_cache
-from typing import Any, NoReturn
-
-from jinja2 import Template, TemplateError, nodes
-from jinja2.ext import Extension, loopcontrols
-from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from datetime import datetime
+from typing import Any
 
 from benday.base.errors import InputError
+from benday.data.template_sandbox import render_in_sandbox
 
 Message = Mapping[str, Any]
+ASSISTANT = "assistant"
 TEMPLATE = "chat_template"
 #: For prompts and completions, where a model has none of its own.
 PLAIN_TEMPLATE = (
     "{{ bos_token if bos_token != eos_token }}{% for each in messages %}"
     "{{ each.content }}{{ eos_token if each.role == 'assistant' else '\\n' }}{% endfor %}"
 )
+#: What a template that prints the date gets in training, so that the rows are the same on whichever day a run resumes.
+TRAINING_DATE = datetime(2026, 1, 1)
+#: Real templates take less than a hundredth of these limits.
+SECONDS, SECONDS_PER_MESSAGE = 2.0, 0.01
+CHARACTERS, CHARACTERS_PER_CHARACTER = 10_000_000, 10
 
 
-class _Generation(Extension):
-    """Some templates mark the answers with {% generation %}, which changes no text."""
-
-    tags = {"generation"}  # noqa: RUF012  (Jinja declares it so)
-
-    def parse(self, parser: Parser) -> list[nodes.Node]:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
-
-
-def _refuse(message: str) -> NoReturn:
-    raise TemplateError(message)
-
-
-def _as_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter would escape for HTML."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
-
-
-@lru_cache(4)
-def _compiled(source: str) -> Template:
-    extensions = [loopcontrols, _Generation]
-    environment = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
-    environment.filters["tojson"] = _as_json
-    return environment.from_string(
-        source, {"raise_exception": _refuse, "strftime_now": lambda form: date.today().strftime(form)}
-    )
+def _source_in(files: Mapping[str, bytes], own: Mapping[str, Any]) -> Any:
+    """Return the template from the first of transformers' three places that has one."""
+    if source := files.get(f"{TEMPLATE}.jinja", b"").decode("utf-8-sig"):
+        return source.replace("\r\n", "\n")
+    given = json.loads(files.get(f"{TEMPLATE}.json", b"{}")).get(TEMPLATE) or own.get(TEMPLATE)
+    if isinstance(given, list):
+        given = {entry["name"]: entry["template"] for entry in given}
+    return given.get("default") if isinstance(given, dict) else given
 
 
 @dataclass
@@ -59,22 +41,35 @@ class ChatTemplate:
 
     @staticmethod
     def among(files: Mapping[str, bytes], own: Mapping[str, Any]) -> "ChatTemplate | None":
-        """From a tokenizer's files and its `own` settings, if they have one."""
-        given = json.loads(files.get(f"{TEMPLATE}.json", b"{}")).get(TEMPLATE) or own.get(TEMPLATE)
-        if isinstance(given, list):
-            given = next((each["template"] for each in given if each["name"] == "default"), None)
-        source = files.get(f"{TEMPLATE}.jinja", b"").decode("utf-8-sig").replace("\r\n", "\n") or given
-        named = {key: each.get("content") if isinstance(each, dict) else each for key, each in own.items()}
-        tokens = {key: each for key, each in named.items() if key.endswith("_token") and isinstance(each, str)}
-        return ChatTemplate(str(source), tokens) if source else None
-
-    def render(self, messages: Sequence[Message], awaits_answer: bool = False) -> str:
-        """With all its special tokens, so the tokenizer must add none."""
+        """Read the template from a tokenizer's files and its `own` settings, if they have one."""
+        remedy = f"Write it to {TEMPLATE}.jinja in UTF-8, or give --tokenizer a folder that has a sound one."
         try:
-            return _compiled(self.source).render(
-                self.tokens, messages=messages, add_generation_prompt=awaits_answer, tools=None, documents=None
-            )
-        except (TemplateError, TypeError, ValueError, LookupError, ArithmeticError, RecursionError) as error:
+            source = _source_in(files, own)
+        except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
+            raise InputError(f"The model's chat template cannot be read: {error}. {remedy}") from error
+        if not source:
+            return None
+        if not isinstance(source, str):
+            raise InputError(f"The model's chat template is {source!r:.60}, which is not a text. {remedy}")
+        named = {key: value.get("content") if isinstance(value, dict) else value for key, value in own.items()}
+        tokens = {key: value for key, value in named.items() if key.endswith("_token") and isinstance(value, str)}
+        return ChatTemplate(source, tokens)
+
+    def render(self, messages: Sequence[Message], awaits_answer: bool = False, now: datetime = TRAINING_DATE) -> str:
+        """Return the conversation's text. It has all its special tokens, so the tokenizer must add none."""
+        variables = self.tokens | {
+            "messages": messages,
+            "add_generation_prompt": awaits_answer,
+            "tools": None,
+            "documents": None,
+            "strftime_now": now.strftime,
+        }
+        size = sum(len(value) for message in messages for value in message.values() if isinstance(value, str))
+        seconds = SECONDS + SECONDS_PER_MESSAGE * len(messages)
+        try:
+            return render_in_sandbox(self.source, variables, seconds, CHARACTERS + CHARACTERS_PER_CHARACTER * size)
+        except Exception as error:  # the template is a program of its own
             raise InputError(
-                f"The model's chat template fails on this conversation: {error}. Check its roles."
+                f"The model's chat template fails on this conversation: {str(error) or repr(error):.300}. Check the "
+                "roles of the messages, or give --tokenizer a folder with another template."
             ) from error

@@ -4,6 +4,7 @@ import csv
 import json
 import re
 from array import array
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -19,6 +20,9 @@ JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 #: A separator and a way of quoting. Many TSV files are written with no quoting, and their quotes are text.
 DIALECTS = [*((each, csv.QUOTE_MINIMAL) for each in ",\t;|"), ("\t", csv.QUOTE_NONE)]
 MOST_TITLE_ROWS = 30
+MOST_NESTING = 100
+#: A JSON file has a cell for every key in every row. It is refused where nearly all of a great many would be empty.
+MANY_CELLS, MOST_CELLS_PER_VALUE = 1_000_000, 100
 QUOTING = " Put each cell that holds a separator or a quote in double quotes."
 csv.field_size_limit(2**31 - 1)
 
@@ -52,6 +56,34 @@ class JsonCell(str):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return JsonCell, (self.value,)
+
+
+class TrimmedCell(str):
+    """A cell without its outer white space, as labels and numbers are read. It keeps the file's text for the model."""
+
+    exact: str
+
+    def __new__(cls, exact: str) -> "TrimmedCell":
+        cell = super().__new__(cls, _cleaned(exact))
+        cell.exact = exact
+        return cell
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return TrimmedCell, (self.exact,)
+
+
+def exact_text(cell: str) -> str:
+    return cell.exact if isinstance(cell, TrimmedCell) else cell
+
+
+def _text_cell(text: str) -> str:
+    return text if text == _cleaned(text) else TrimmedCell(valid_unicode(text))
+
+
+def _separated_cell(text: str) -> str:
+    """Spaces around a CSV file's cell are taken for layout, unless it has several lines, as code has."""
+    trimmed = text.strip()
+    return _text_cell(text) if "\n" in trimmed else trimmed
 
 
 @dataclass
@@ -91,6 +123,10 @@ class Table:
         if not may_be_empty and not all(cells):
             raise self.fault(cells.index(""), place, "is empty. Fill it in or remove the row")
         return cells
+
+    def texts(self, place: int, may_be_empty: bool = False) -> Sequence[str]:
+        """Return a column as the model is to read it, with the white space that `column` trims."""
+        return Column(map(exact_text, self.column(place, may_be_empty)))
 
     def fault(self, row: int, place: int, problem: str) -> InputError:
         return InputError(f"On line {self.lines[row]} of {self.name}, the column {self.header[place]!r} {problem}.")
@@ -132,7 +168,7 @@ def _records(text: str, separator: str, quoting: Any, keeps_empty: bool) -> Iter
     line = 1
     try:
         for cells in reader:
-            if any(stripped := [cell.strip() for cell in cells]) or (keeps_empty and last.strip() == '""'):
+            if any(stripped := list(map(_separated_cell, cells))) or (keeps_empty and last.strip() == '""'):
                 yield line, stripped
             line = reader.line_num + 1
     except csv.Error:
@@ -190,9 +226,25 @@ class _Reading:
         return not self.problem, not self._is_doubtful
 
 
+def _likeliest_header(text: str) -> list[str]:
+    """For a file with none of the wanted columns: the first row of the width that most rows have in one dialect."""
+    best_count, header = 0, list[str]()
+    for separator, quoting in DIALECTS:
+        rows = [cells for _, cells in islice(_records(text, separator, quoting, False), MOST_TITLE_ROWS) if cells]
+        if not rows:
+            continue
+        header = header or rows[0]
+        width, count = Counter(map(len, rows)).most_common(1)[0]
+        if width > 1 and count > max(best_count, len(rows) / 2):
+            best_count, header = count, next(cells for cells in rows if len(cells) == width)
+    return header
+
+
 def _read_separated(text: str, name: str, wanted: Sequence[Wanted], keeps_empty: bool) -> Table:
     in_dialect = partial(_Reading, text, name, wanted, keeps_empty)
     readings, best_fit = starmap(in_dialect, DIALECTS), max(each.fit for each in starmap(in_dialect, DIALECTS))
+    if wanted and not best_fit[0] and (header := _likeliest_header(text)):
+        Table(name, header).find(wanted[0])
     reading = max((each for each in readings if each.fit == best_fit), key=_Reading.read)
     for each in wanted if reading.table.header else ():
         reading.table.find(each)
@@ -229,22 +281,49 @@ def _objects(text: str, name: str, decoder: json.JSONDecoder) -> Iterator[tuple[
         raise InputError(f"Line {place} of {name} is not JSON: {content.strip()[:60]!r}. {remedy}.") from error
 
 
+def _is_too_deep(value: Any) -> bool:
+    """Whether lists and objects nest so deeply that Python could not copy them."""
+    level = [value]
+    for _ in range(MOST_NESTING):
+        containers = [item for item in level if isinstance(item, list | dict)]
+        if not containers:
+            return False
+        level = [item for outer in containers for item in (outer.values() if isinstance(outer, dict) else outer)]
+    return True
+
+
 def _read_json(text: str, name: str, keeps_empty: bool) -> Table:
     """It is parsed twice, so that its objects never exist all at once."""
     names: dict[str, str] = {}
+    row_count = value_count = 0
     for line, pairs in _objects(text, name, json.JSONDecoder(object_pairs_hook=tuple)):  # a dict would hide a repeat
         if not isinstance(pairs, tuple) or len({key.strip().casefold() for key, _ in pairs}) < len(pairs):
             raise InputError(f"Line {line} of {name} is not an object with distinct keys. Write one for each example.")
         names |= {key.strip().casefold(): key.strip() for key, _ in pairs if key.strip().casefold() not in names}
+        row_count, value_count = row_count + 1, value_count + len(pairs)
+    if row_count * len(names) > max(MANY_CELLS, MOST_CELLS_PER_VALUE * value_count):
+        raise InputError(f"The rows of {name} have {len(names):,} different keys. Give every row the same keys.")
 
-    def cells_of(record: dict[str, Any]) -> list[str]:
-        values = {key.strip().casefold(): value for key, value in record.items()}
-        return [_cleaned(each) if isinstance(each, str) else JsonCell(each) for each in map(values.get, names)]
+    def rows() -> Iterator[tuple[int, list[str]]]:
+        for line, record in _objects(text, name, json.JSONDecoder()):
+            if _is_too_deep(record):
+                raise InputError(
+                    f"Line {line} of {name} nests over {MOST_NESTING} lists or objects. Mend or remove it."
+                )
+            by_key = {key.strip().casefold(): value for key, value in record.items()}
+            cells = [
+                _text_cell(value) if isinstance(value, str) else JsonCell(value) for value in map(by_key.get, names)
+            ]
+            if any(cells) or (keeps_empty and record):
+                yield line, cells
 
-    records = _objects(text, name, json.JSONDecoder())
-    rows = ((line, cells) for line, record in records if any(cells := cells_of(record)) or (keeps_empty and record))
-    return Table(name, list(names.values())).filled(rows)
+    return Table(name, list(names.values())).filled(rows())
+
+
+def valid_unicode(text: str) -> str:
+    """Replace any half of a character, which JSON can spell and a tokenizer cannot read."""
+    return text.encode(errors="replace").decode()
 
 
 def _cleaned(text: str) -> str:
-    return text.replace("\r\n", "\n").strip().encode(errors="replace").decode()  # JSON can spell half a character
+    return valid_unicode(text.replace("\r\n", "\n").strip())

@@ -16,7 +16,16 @@ SECOND_TEXTS = {
 }
 #: What it would learn to write after any text.
 ANSWERS = ("completion", "response", "answer", "output", "chosen", "target", "summary", "translation")
-CHAT = re.compile(r"""\[\s*\{\s*["'](role|from|content)["']""")
+OBJECT_LIST = re.compile(r"""\[\s*\{\s*["']""")
+ROLE_KEY = re.compile(
+    r"""(?i)["'](role|from)["']\s*:\s*["'](system|developer|user|human|assistant|gpt|model|bot)["']"""
+)
+CONTENT_KEY = re.compile(r"""(?i)["'](content|value)["']\s*:""")
+
+
+def looks_like_messages(cell: str) -> bool:
+    """Whether a CSV file's cell holds a conversation, as JSON or as Python prints one."""
+    return bool(OBJECT_LIST.match(cell) and ROLE_KEY.search(cell) and CONTENT_KEY.search(cell))
 
 
 def _stem(name: str) -> str:
@@ -30,7 +39,10 @@ def _belong_together(first: str, second: str) -> bool:
 
 def require_plain_text(table: Table, place: int) -> None:
     for row, cell in enumerate(table.columns[place]):
-        if (isinstance(cell, JsonCell) and isinstance(cell.value, list | dict)) or CHAT.match(cell):
+        is_nested = isinstance(cell, JsonCell) and isinstance(cell.value, list | dict)
+        # A JSON file's string is text, unless it is a list that Python's `str` has printed by accident.
+        may_be_list = table.separator is not None or cell.startswith("[{'")
+        if is_nested or (may_be_list and looks_like_messages(cell)):
             problem = (
                 "holds a list or an object, such as a chat. Write each row as one text, or give --task chat or tag"
             )

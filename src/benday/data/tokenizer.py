@@ -1,6 +1,7 @@
 """The `tokenizers` library, through the calls that its versions 0 and 1 share."""
 
 import json
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,6 +10,11 @@ from typing import Any
 
 from benday.base.errors import InputError
 from benday.base.extras import import_extra
+
+#: Put into a special token's spelling, so that it is read as plain text. Unicode keeps it for a program's own use.
+ESCAPE = "\ufdd0"
+#: So much of a text decides how the next one starts.
+CONTEXT_CHARACTERS = 64
 
 
 @dataclass(frozen=True)
@@ -37,16 +43,22 @@ class PairFrame:
         return [*before, *of_first * first, *between, *of_second * (length - first - sum(map(len, self.ids))), *after]
 
 
+def _built(parts: dict[str, Any]) -> Any:
+    library = import_extra("tokenizers", "text", "Reading text")
+    tokenizer = library.Tokenizer.from_str(json.dumps(parts | {"padding": None, "truncation": None}))
+    return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
+
+
 class Tokenizer:
     """It never pads or cuts, whatever its file asks for."""
 
     def __init__(self, description: str) -> None:
-        library = import_extra("tokenizers", "text", "Reading text")
+        import_extra("tokenizers", "text", "Reading text")
+        self._description = description
         try:
             parts = json.loads(description)
             self.padding: dict[str, Any] = parts.get("padding") or {}
-            read = library.Tokenizer.from_str(json.dumps(parts | {"padding": None, "truncation": None}))
-            self._inner = read.compile() if hasattr(read, "compile") else read
+            self._inner = _built(parts)
         except Exception as error:  # it raises nothing narrower
             raise InputError(f"The tokenizer cannot be read: {error}. Give a tokenizer.json as --tokenizer.") from error
         self.size = int(self._inner.get_vocab_size())
@@ -66,15 +78,68 @@ class Tokenizer:
         """Without special tokens. A model may have more rows than its tokenizer has tokens, and those spell nothing."""
         return str(self._inner.decode([each for each in ids if each < self.size], skip_special_tokens=True))
 
-    def _encoded(self, texts: Sequence[str | tuple[str, str]], framed: bool) -> list[Any]:
+    def _encoded(self, texts: Sequence[str | tuple[str, str]], framed: bool, is_escaped: bool = False) -> list[Any]:
         try:
-            return list(self._inner.encode_batch(texts, add_special_tokens=framed))
+            tokenizer = self._unescaping if is_escaped else self._inner
+            return list(tokenizer.encode_batch(texts, add_special_tokens=framed))
         except Exception as error:  # it raises nothing narrower
             raise InputError(f"The tokenizer fails on this text: {error}. Check that it fits the model.") from error
 
     def ids_of(self, texts: Sequence[str]) -> list[list[int]]:
         """Without the frame."""
         return [each.ids for each in self._encoded(texts, framed=False)]
+
+    @cached_property
+    def _special_spellings(self) -> re.Pattern[str]:
+        spellings = (self.added_tokens[token] for token in self.special_ids)
+        escapable = [re.escape(spelling) for spelling in spellings if len(spelling) > 1 and spelling.strip()]
+        return re.compile("|".join(escapable) or "(?!)")
+
+    def escaped(self, text: str) -> str:
+        """Return the text in a form in which `ids_after` reads the spellings of special tokens as plain text."""
+        count = 1
+        while count:  # one spelling may overlap another
+            text, count = self._special_spellings.subn(lambda found: found[0][0] + ESCAPE + found[0][1:], text)
+        return text
+
+    @cached_property
+    def _unescaping(self) -> Any:
+        """The same tokenizer, which removes `ESCAPE` after it has looked for special tokens."""
+        parts = json.loads(self._description)
+        remove = {"type": "Replace", "pattern": {"String": ESCAPE}, "content": ""}
+        own = parts.get("normalizer") or {"type": "Sequence", "normalizers": []}
+        parts["normalizer"] = {"type": "Sequence", "normalizers": [remove, *own.get("normalizers", [own])]}
+        for token in parts.get("added_tokens", ()):
+            if token["special"]:
+                token["normalized"] = False
+        return _built(parts)
+
+    def ids_after(self, before: str, text: str) -> list[int]:
+        """Return the ids of `text` where it follows the finished tokens of `before`, as it does in generation.
+
+        Tokenized alone, it might gain a leading space. Tokenized together, one token might span both texts.
+        """
+        context = before[-CONTEXT_CHARACTERS:]
+        is_escaped = ESCAPE in context or ESCAPE in text
+        # A word does not merge with a line break before it, nor white space with a letter. Nothing merges with "".
+        for start in (context, "a" if text[:1].isspace() else "\n", ""):
+            head, ids = (found.ids for found in self._encoded([start, start + text], False, is_escaped))
+            if ids[: len(head)] == head:
+                break
+        following: list[int] = ids[len(head) :]
+        if ESCAPE in text:
+            self._require_plain_spellings(text, following)
+        return following
+
+    def _require_plain_spellings(self, text: str, ids: list[int]) -> None:
+        """Some vocabularies give a special token for its spelling even when that is read as plain text."""
+        for token in set(self.special_ids).intersection(ids):
+            spelling = self.added_tokens[token]
+            if spelling in text.replace(ESCAPE, "") and ids.count(token) > text.count(spelling):
+                raise InputError(
+                    f"A message holds {spelling!r}, which this tokenizer can read only as its special token. Take it "
+                    "out of the message."
+                )
 
     @cached_property
     def _trial(self) -> str:

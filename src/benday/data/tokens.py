@@ -35,6 +35,11 @@ def _groups(texts: Iterable[str]) -> Iterator[list[str]]:
     yield group
 
 
+def _passages(text: str) -> Iterator[str]:
+    """Cut a long text into parts that each end with a word."""
+    return (found[0] for found in re.finditer(rf"(?s).{{1,{PASSAGE}}}\S{{0,200}}", text))
+
+
 @dataclass
 class TextSettings:
     tokenizer: str  # the content of a tokenizer.json
@@ -50,17 +55,17 @@ class TextSettings:
 
     def following(self, own: Mapping[str, Any], model: Mapping[str, Any]) -> "TextSettings":
         """With what the tokenizer's `own` settings and the model's say. Models look for their own id of padding."""
-        size, padding = self.vocabulary_size, self._tokenizer.padding
+        size, padding = self.vocabulary_size, self.loaded.padding
 
         def token_for(role: str) -> int | None:
             name = own.get(FILE_NAMES[role])
             name = name.get("content") if isinstance(name, dict) else name
-            if (named := None if name is None else self._tokenizer.id_of(str(name))) is None and name:
+            if (named := None if name is None else self.loaded.id_of(str(name))) is None and name:
                 raise InputError(f"The tokenizer lacks {name!r}, its {FILE_NAMES[role]}. Give the model's own files.")
             numbered = model.get(f"{FILE_NAMES[role]}_id")
             numbered = numbered[0] if isinstance(numbered, list) and numbered else numbered
             said = [numbered, named, padding.get("pad_id")] if role == "pad" else [named, numbered]
-            spelled = [self._tokenizer.id_of(each) for each in SPELLINGS[role]]
+            spelled = [self.loaded.id_of(each) for each in SPELLINGS[role]]
             spelled.sort(key=lambda each: each not in self.special_ids)
             found = (each for each in (*said, *spelled) if isinstance(each, int) and 0 <= each < size)
             return next(found, None)
@@ -72,13 +77,13 @@ class TextSettings:
         return replace(self, specials=specials, pads_left=str(side).lower() == "left", cuts_left=is_cut_left)
 
     @cached_property
-    def _tokenizer(self) -> Tokenizer:
+    def loaded(self) -> Tokenizer:
         return Tokenizer(self.tokenizer)
 
     def types_of(self, ids: Array) -> Array:
         """Each token's type, as the tokenizer's template gives them to one text."""
-        types = np.full_like(ids, self._tokenizer.frame.body_type)
-        for token, type in self._tokenizer.frame.other_types.items():
+        types = np.full_like(ids, self.loaded.frame.body_type)
+        for token, type in self.loaded.frame.other_types.items():
             types[ids == token] = type
         return types
 
@@ -86,64 +91,89 @@ class TextSettings:
         if self.specials:
             return self.specials.get(role)
 
-        return next((int(n) for each in SPELLINGS[role] if (n := self._tokenizer.id_of(each)) is not None), None)
+        return next((int(n) for each in SPELLINGS[role] if (n := self.loaded.id_of(each)) is not None), None)
 
     @property
     def special_ids(self) -> list[int]:
-        return self._tokenizer.special_ids
+        return self.loaded.special_ids
 
     @property
     def vocabulary_size(self) -> int:
-        return self._tokenizer.size
+        return self.loaded.size
 
     def ids_of(self, texts: Sequence[str]) -> list[list[int]]:
         """Whole, and with no special token added."""
         return list(self.each_ids_of(texts))
 
     def each_ids_of(self, texts: Iterable[str]) -> Iterator[list[int]]:
-        return (ids for group in _groups(texts) for ids in self._tokenizer.ids_of(group))
+        return (ids for group in _groups(texts) for ids in self.loaded.ids_of(group))
 
     @property
     def frame(self) -> Frame:
-        return self._tokenizer.frame
+        return self.loaded.frame
 
     def spelled(self, token: int) -> str:
-        return self._tokenizer.spelled(token)
+        return self.loaded.spelled(token)
 
     @property
     def _room(self) -> int:
         """For a text's own tokens, in a row."""
-        frame = self._tokenizer.frame
+        frame = self.loaded.frame
         return max(self.max_length - len(frame.before) - len(frame.after), 1)
 
     def _framed(self, ids: Iterable[int]) -> Array:
-        return np.array([*self._tokenizer.frame.before, *ids, *self._tokenizer.frame.after], INT32)
+        return np.array([*self.loaded.frame.before, *ids, *self.loaded.frame.after], INT32)
 
     def _enough_of(self, text: str, keep_end: bool) -> str:
         """A part that fills two rows. The cut is then too far from the first to change any of its tokens."""
         size = CHARACTERS_PER_TOKEN * self.max_length
         while size < len(text):
-            if len(self._tokenizer.ids_of([part := text[-size:] if keep_end else text[:size]])[0]) > 2 * self._room:
+            if len(self.loaded.ids_of([part := text[-size:] if keep_end else text[:size]])[0]) > 2 * self._room:
                 return part
             size *= 2
         return text
 
-    def rows(self, texts: Sequence[str], keep_end: bool = False) -> tuple[list[Array], int]:
-        """A row of ids for each text, and how many were cut off."""
+    def leading_ids(self, text: str, after: str = "") -> list[int]:
+        """Return the ids of a text that follows another. Of a long one, it returns only more than fill a row."""
+        size = CHARACTERS_PER_TOKEN * self.max_length
+        while True:
+            ids = self.loaded.ids_after(after, text[:size])
+            if size >= len(text) or len(ids) > 2 * self.max_length:
+                return ids
+            size *= 2
+
+    def unframed(self, ids: list[int]) -> list[int]:
+        """Remove the tokens that the tokenizer puts around each text, where the text already spells them."""
+        before, after = self.frame.before, self.frame.after
+        if ids[: len(before)] == before:
+            ids = ids[len(before) :]
+        if after and ids[-len(after) :] == after:
+            ids = ids[: -len(after)]
+        return ids
+
+    def rows(self, texts: Sequence[str], keep_end: bool = False, frame_once: bool = False) -> tuple[list[Array], int]:
+        """Return a row of ids for each text, and how many were cut off.
+
+        With `frame_once`, a text that spells the tokenizer's first or last token does not get that token twice.
+        """
         keep_end, room = keep_end or self.cuts_left, self._room
         rows, cut = [], 0
         for group in _groups(self._enough_of(text, keep_end) for text in texts):
-            for ids in self._tokenizer.ids_of(group):
+            for own in self.loaded.ids_of(group):
+                ids = self.unframed(own) if frame_once else own
                 rows.append(self._framed(ids[-room:] if keep_end else ids[:room]))
                 cut += len(ids) > room
         return rows, cut
 
     def pair_rows(self, firsts: Sequence[str], seconds: Sequence[str]) -> tuple[list[Array], list[int], int]:
         """As `rows`, with the tokens that each first text has kept. The longer text of a pair is cut first."""
-        frame, rows, kept, cut = self._tokenizer.pair_frame, [], [], 0
+        frame, rows, kept, cut = self.loaded.pair_frame, [], [], 0
         room = max(self.max_length - sum(map(len, frame.ids)), 2)
-        for first, second in zip(self.each_ids_of(firsts), self.each_ids_of(seconds), strict=True):
-            half = (room + (len(first) > len(second))) // 2  # an odd token goes to the longer
+        sides = (self.each_ids_of(self._enough_of(text, self.cuts_left) for text in side) for side in (firsts, seconds))
+        for row, (first, second) in enumerate(zip(*sides, strict=True)):
+            half = room // 2
+            if room % 2 and min(len(first), len(second)) > half:  # the odd token goes to the longer text
+                half += self._token_count(firsts[row], first) > self._token_count(seconds[row], second)
             own = min(len(first), max(half, room - len(second)))
             other = min(len(second), room - own)
             parts = (ids[len(ids) - n :] if self.cuts_left else ids[:n] for ids, n in ((first, own), (second, other)))
@@ -152,15 +182,25 @@ class TextSettings:
             cut += len(first) + len(second) > room
         return rows, kept, cut
 
+    def _token_count(self, text: str, ids: list[int]) -> int:
+        """Count the tokens of the whole text, of which `ids` may be those of only a part."""
+        return len(ids) if len(ids) <= 2 * self._room else sum(map(len, self._passage_ids(text)))
+
+    def _passage_ids(self, text: str) -> Iterator[list[int]]:
+        previous = ""
+        for passage in _passages(text):
+            yield self.loaded.ids_after(previous, passage)
+            previous = passage
+
     @cached_property
     def _space(self) -> str:
         """What a word needs before it, to get the tokens that it has inside a sentence."""
-        joined, first, second = self._tokenizer.ids_of(["a a", "a", " a"])
+        joined, first, second = self.loaded.ids_of(["a a", "a", " a"])
         return " " if joined != first * 2 and joined == first + second else ""
 
     def word_rows(self, words: Sequence[str]) -> Iterator[tuple[Array, list[int]]]:
         """Rows that hold all the words between them, each with the places at which its words start."""
-        ids, starts, lead = list[int](), list[int](), len(self._tokenizer.frame.before)
+        ids, starts, lead = list[int](), list[int](), len(self.loaded.frame.before)
         for pieces in self.ids_of([self._space + each for each in words]):
             pieces = pieces[: self._room] or [self.special("pad") or 0]  # an invisible word needs a place too
             if len(ids) + len(pieces) > self._room:
@@ -172,10 +212,10 @@ class TextSettings:
             yield self._framed(ids), starts
 
     def pair_types(self, length: int, first: int) -> list[int]:
-        return self._tokenizer.pair_frame.types_for(length, first)
+        return self.loaded.pair_frame.types_for(length, first)
 
     def blocks(self, text: str) -> list[Array]:
         """A running text, cut into rows of the longest length. Each has the special tokens that any text gets."""
-        passages = re.findall(rf"(?s).{{1,{PASSAGE}}}\S{{0,200}}", text)  # each ends with a word
-        ids = np.concatenate([np.array(self._tokenizer.ids_of([each])[0], INT32) for each in passages or [""]])
-        return [self._framed(ids[start : start + self._room]) for start in range(0, len(ids) - 1, self._room)]
+        ids = np.concatenate([np.empty(0, INT32), *(np.array(part, INT32) for part in self._passage_ids(text))])
+        starts = range(0, len(ids) - 1, self._room)
+        return [self._framed(self.unframed(ids[start : start + self._room].tolist())) for start in starts]

@@ -9,10 +9,10 @@ from benday.api.generation.generator import Generator
 from benday.api.generation.sampling import Sampling
 from benday.api.generation.scorer import Rows
 from benday.api.machine import ALL_CORES, Machine
+from benday.base.errors import InputError
 from benday.base.files import PathLike
-from benday.data.answer_format import answer_format
+from benday.data.chat_encoding import ChatEncoder
 from benday.data.chats import ChatTemplate
-from benday.data.tokenizer import Tokenizer
 from benday.data.tokens import TextSettings
 from benday.formats.onnx.document import Document
 from benday.ir.types import Array
@@ -46,6 +46,7 @@ class Answerer:
     """`array_of` gives the weights in place of the document's, such as those that a trainer has reached.
 
     `tokenizer` is where `text` came from, if not from the model. Its chat template is there too.
+    With `raw`, the template is not used.
     """
 
     def __init__(
@@ -55,17 +56,27 @@ class Answerer:
         machine: Machine = ALL_CORES,
         array_of: Callable[[str], Array] | None = None,
         tokenizer: PathLike | None = None,
+        raw: bool = False,
     ) -> None:
         if array_of:
             document = replace(document, arrays={name: array_of(name) for name in document.initializer_shapes})
         settings = generation_settings(document) | ({START: text.specials["start"]} if "start" in text.specials else {})
         self.generator = Generator(document, settings, lambda: longest_text(document), machine)
-        self.tokenizer, self._document, self._text = Tokenizer(text.tokenizer), document, text
+        self.tokenizer, self._document, self._text = text.loaded, document, text
         self._tokenizer_path = tokenizer
-        feeding = document.pretrained.feeding if document.pretrained else {}
-        self.is_chat = bool(text.chat) or "chat" in (Description.of(document).name, feeding.get("task"))
+        self._encoder: ChatEncoder | None = None
         ends: Sequence[int | None] = self.generator.rules.ends or [text.special("end")]
-        self.ends = {each for each in (*ends, self._end_of_turn() if self.is_chat else None) if each is not None}
+        self.ends = {token for token in ends if token is not None}
+        #: What the template puts around an answer, as text, and the tokens after which an answer is decoded.
+        self._opening, self._closing, self._answer_context = "", "", list[int]()
+
+        # A model that was tuned for another task has learned to read its text without the template.
+        feeding = document.pretrained.feeding if document.pretrained else {}
+        task = Description.of(document).name or feeding.get("task")
+        #: Whether a prompt that is a string is a user's message.
+        self.is_chat = not raw and (task == "chat" or (task is None and self.template is not None))
+        if self.is_chat:
+            self.start_chat()
 
     @cached_property
     def template(self) -> ChatTemplate | None:
@@ -78,10 +89,21 @@ class Answerer:
             else None
         )
 
-    def _end_of_turn(self) -> int | None:
-        """The token that tuning taught it to stop with, which a base model's settings may not list."""
-        end = self._text.special("end")
-        return answer_format(self.template, self.tokenizer, end).stop if self.template else end
+    def start_chat(self) -> ChatEncoder:
+        """Return the encoder of prompts. From now on, answers end and are unwrapped as the chat template has them."""
+        if self._encoder:
+            return self._encoder
+        if not self.template:
+            raise InputError("The model's tokenizer has no chat template, which messages need. Give plain text.")
+        self._encoder = ChatEncoder(self.template, self._text)
+        answer_format, tokenizer = self._encoder.format, self.tokenizer
+        if answer_format.stop is not None:  # a base model's settings may not list it
+            self.ends.add(answer_format.stop)
+        if answer_format.header.endswith("\n"):  # at the start of a text, a decoder may drop an indentation's space
+            self._answer_context = tokenizer.ids_after("", "\n")
+        self._opening = self._decoded(tokenizer.ids_after(answer_format.header, answer_format.opening), ())
+        self._closing = answer_format.closing
+        return self._encoder
 
     def ids(self, prompts: Rows, max_new_tokens: int, sampling: Sampling = GREEDY) -> list[list[int]]:
         """The new tokens after each prompt, with the end token if it came to one."""
@@ -94,9 +116,17 @@ class Answerer:
         return list(map(self.text_of, self.ids(prompts, max_new_tokens, sampling)))
 
     def text_of(self, answer: Sequence[int], continued: Sequence[int] = ()) -> str:
+        """Return the text of an answer, or of the tokens that follow the plain prompt `continued`."""
+        has_ended = bool(answer) and answer[-1] in self.ends
+        text = self._decoded(list(answer[:-1] if has_ended else answer), continued)
+        if continued:
+            return text
+        text = text.removeprefix(self._opening)
+        return text.removesuffix(self._closing) if has_ended else text
+
+    def _decoded(self, tokens: list[int], continued: Sequence[int]) -> str:
         """Some tokenizers drop the space at the start of a text, so one that is `continued` is spelled with its end."""
-        tokens = list(answer[:-1] if answer and answer[-1] in self.ends else answer)
-        context = list(continued[-CONTEXT_TOKENS:])
+        context = list(continued[-CONTEXT_TOKENS:]) or self._answer_context
         while (before := self.tokenizer.text_of(context)).startswith(UNFINISHED):  # it was cut inside a character
             context = context[1:]
         # In some decoders an unfinished character spoils the bytes before it too, so its tokens are left out.
@@ -113,7 +143,10 @@ class Answerer:
         tokens, shown = [], ""
         for token in answer:
             tokens.append(token)
-            text = self.text_of(tokens, continued).rstrip(" ")  # a decoder may take a space back before punctuation
+            text = self.text_of(tokens, continued)
+            if not continued:  # hold back what may still turn out to be the template's opening or closing
+                text = "" if self._opening.startswith(text) else text[: max(len(text) - len(self._closing), 0)]
+            text = text.rstrip(" ")  # a decoder may take a space back before punctuation
             if len(text) > len(shown) and text.startswith(shown):
                 yield text[len(shown) :]
                 shown = text

@@ -9,6 +9,7 @@ from benday.api.machine import Machine
 from benday.base.errors import InputError
 from benday.base.files import PathLike
 from benday.data.chats import Message
+from benday.data.conversations import content_text
 from benday.formats.onnx.reading import Source
 from benday.models.loading import load_to_generate
 from benday.models.model import Model, document_of
@@ -25,20 +26,31 @@ class _Encoded(NamedTuple):
     continued: list[int]  # the same, if the answer goes on with the prompt's own text
 
 
+def _with_plain_content(message: Message) -> Message:
+    """Join a content's parts, which most templates would print as a Python list."""
+    text = content_text(message["content"])
+    if text is None and not message.get("tool_calls"):
+        raise InputError(f"A message's content is {message['content']!r:.80}. Give a string, or parts that are text.")
+    return {**message, "content": text or ""}
+
+
 class Generation:
     """A model, and how its tokens are chosen."""
 
-    def __init__(self, model: Model | Source, sampling: Sampling, tokenizer: PathLike | None, machine: Machine) -> None:
+    def __init__(
+        self, model: Model | Source, sampling: Sampling, tokenizer: PathLike | None, machine: Machine, raw: bool = False
+    ) -> None:
         document = document_of(model if isinstance(model, Model) else load_to_generate(model))
         text = text_settings(document, Description.of(document).text, tokenizer, None, USUAL_NEW_TOKENS)
-        self._answerer, self._sampling = Answerer(document, text, machine, tokenizer=tokenizer), sampling
+        self._answerer = Answerer(document, text, machine, tokenizer=tokenizer, raw=raw)
+        self._text, self._sampling, self._raw = text, sampling, raw
         self.notes = self._answerer.generator.rules.notes(samples=sampling.temperature > 0)
         self.notes += document.cautions if document.pretrained else []
 
     def _encoded(self, prompt: Prompt) -> _Encoded:
         answerer, tokenizer = self._answerer, self._answerer.tokenizer
         if isinstance(prompt, str) and not answerer.is_chat:
-            ids = [*tokenizer.frame.before, *tokenizer.ids_of([prompt])[0], *tokenizer.frame.after]
+            ids = [*tokenizer.frame.before, *self._text.unframed(tokenizer.ids_of([prompt])[0]), *tokenizer.frame.after]
             begin = answerer.generator.rules.begin
             ids = ids or ([] if begin is None else [begin])
             return _Encoded(ids, [] if answerer.generator.scorer.has_encoder else ids)
@@ -48,9 +60,9 @@ class Generation:
             raise InputError(
                 f"A prompt is {prompt!r:.80}. Give a string, or a list of messages that each have a role and content."
             )
-        if not answerer.template:
-            raise InputError("The model's tokenizer has no chat template, which messages need. Give plain text.")
-        return _Encoded(tokenizer.ids_of([answerer.template.render(messages, awaits_answer=True)])[0], [])
+        if self._raw:
+            raise InputError("A list of messages needs the chat template, which raw turns off. Give a string.")
+        return _Encoded(answerer.start_chat().prompt_ids(list(map(_with_plain_content, messages))), [])
 
     def _note_lack_of_positions(self, count: int) -> None:
         longest = self._answerer.generator.scorer.longest
@@ -87,15 +99,19 @@ def generate(
     temperature: float = 0,
     top_p: float = 1,
     seed: int = 0,
+    raw: bool = False,
     device: str = "cpu",
     threads: int | None = None,
 ) -> list[str]:
-    """The new text after each prompt, which is a string or a list of messages. A temperature of 0 is greedy."""
+    """Return the new text after each prompt, which is a string or a list of messages. A temperature of 0 is greedy.
+
+    A model with a chat template reads a string as a user's message. With `raw`, it continues the string as it is.
+    """
     if not isinstance(prompts, Iterable) or isinstance(prompts, Mapping | bytes):
         raise InputError(f"prompts is {prompts!r:.80}. Give a list of strings, or of lists of messages.")
     listed: list[Any] = [prompts] if isinstance(prompts, str) else list(prompts)
     is_one_chat = bool(listed) and all(isinstance(each, Mapping) for each in listed)
-    generation = Generation(model, Sampling(temperature, top_p, seed), None, Machine(device, threads))
+    generation = Generation(model, Sampling(temperature, top_p, seed), None, Machine(device, threads), raw)
     texts = generation.texts([listed] if is_one_chat else listed, max_new_tokens)
     for note in generation.notes:
         warnings.warn(note, stacklevel=2)

@@ -5,16 +5,14 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 
 from benday.api.learner import Learner
-from benday.base.errors import ModelError
 from benday.data.batching import Batching
 from benday.data.dataset import Dataset
-from benday.data.feeding import Feeder
 from benday.data.texts import IGNORED, TOKENS, Labeller
 from benday.data.tokens import TextSettings
 from benday.ir.network import Signature
 from benday.ir.types import Array
+from benday.tasks.causality import require_causal
 from benday.tasks.language import LanguageTask
-from benday.tasks.validation import scoring_size, share_of
 from benday.training.losses import CrossEntropy, Loss
 
 
@@ -33,7 +31,7 @@ class NextToken(LanguageTask):
         return _OwnTokens()
 
     def token_rows(self, settings: TextSettings, texts: Sequence[str], trains: bool) -> tuple[list[Array], int]:
-        rows, cut = settings.rows(texts, keep_end=not trains)
+        rows, cut = settings.rows(texts, keep_end=not trains, frame_once=True)
         if not trains:  # a prompt goes on, so it has no closing token
             rows = [row[:-1] if len(row) > 1 and row[-1] in settings.special_ids else row for row in rows]
         elif (end := settings.special("end")) is not None:
@@ -52,18 +50,7 @@ class NextToken(LanguageTask):
         return "are shifted already, and lm shifts them itself" if is_shifted else f"are neither the ids nor {IGNORED}"
 
     def check(self, learner: Learner, inputs: Mapping[str, Signature], dataset: Dataset, batching: Batching) -> None:
-        """A model that sees later tokens would learn to copy them, at a loss near zero."""
-        rows = np.resize(dataset.batches(1)[0], scoring_size(learner, batching, self))
-        batch, ids, name = dataset.batch(share_of(rows, learner)), Feeder(inputs).ids, self.description.output
-        changed = batch[ids].copy()
-        changed[:, 1:] = changed[:, 1:] == 0
-        first, second = (
-            learner.evaluate(batch | {ids: each}, [name])[name][:, 0].copy() for each in (batch[ids], changed)
-        )
-        if not np.allclose(first, second, 1e-3, 1e-4, equal_nan=True):
-            raise ModelError(
-                "The model sees the tokens that it should predict, so it is not causal. Use --task masked-lm."
-            )
+        require_causal(learner, inputs, dataset, batching)
 
     def places_to_predict(self, dataset: Dataset, settings: TextSettings) -> list[int]:
         return [max(len(ids) - 1, 0) for ids in dataset.arrays[TOKENS]]

@@ -17,6 +17,7 @@ from benday.data.tables import Table, Wanted
 from benday.data.targets import DECODER_IDS, DECODER_MASK, REFERENCES, TARGETS, TargetDataset
 from benday.data.text_columns import require_plain_text
 from benday.data.texts import TOKENS, TextDataset
+from benday.data.tokens import TextSettings
 from benday.formats.onnx.document import Document
 from benday.ir.network import Signature
 from benday.ir.types import INT64, Array
@@ -71,7 +72,7 @@ class SequenceToSequence(LanguageTask):
         target = Wanted(tuple(reader.labels_named) or (*earlier[:1], *TARGET_NAMES), "--label")
         table = reader.table(path, [source, target][: 1 + with_labels], with_labels)
         require_plain_text(table, first := table.find(source))
-        rows = reader.rows(table.column(first, may_be_empty=not with_labels), with_labels)
+        rows = reader.rows(table.texts(first, may_be_empty=not with_labels), with_labels)
         if not with_labels:
             return reader.tokens(table.name, rows, {}, with_labels)
         require_plain_text(table, second := table.find(target))
@@ -87,6 +88,9 @@ class SequenceToSequence(LanguageTask):
         start = self._start(reader, int(targets.lengths.min()))
         return TargetDataset(table.name, arrays, sources.feeder, settings, None, start=start, decoder=decoder)
 
+    def token_rows(self, settings: TextSettings, texts: Sequence[str], trains: bool) -> tuple[list[Array], int]:
+        return settings.rows(texts, frame_once=True)
+
     @staticmethod
     def _targets(reader: Reader, table: Table, place: int, decoder_ids: Signature) -> Iterator[Array]:
         settings, fixed, cut, unspelled = reader.settings(), (decoder_ids.shape or "??")[1], 0, []
@@ -97,7 +101,9 @@ class SequenceToSequence(LanguageTask):
         before, after = settings.frame.before, settings.frame.after
         after = after if after and after[-1] in ends else [*after, ends[0]]
         room = max(longest - len(before) - len(after), 1)
-        for line, ids in zip(table.lines, settings.each_ids_of(table.column(place)), strict=True):
+        for line, target in zip(table.lines, table.texts(place), strict=True):
+            ids = settings.unframed(settings.leading_ids(target))
+            ids = ids[:-1] if ids and ids[-1] == after[-1] else ids  # the target may spell its own end token
             cut += len(ids) > room
             unspelled += [] if specials.isdisjoint(ids) else [line]
             yield np.array([*before, *ids[:room], *after], np.int32)

@@ -43,7 +43,7 @@ def single_texts(reader: Reader, path: Path) -> Dataset:
         return read_plain_text(reader, path, with_labels=False)
     table = reader.table(path, [reader.text_column], with_labels=False)
     require_plain_text(table, place := table.find(reader.text_column))
-    return reader.tokens(table.name, reader.rows(table.column(place, may_be_empty=True), False), {}, False)
+    return reader.tokens(table.name, reader.rows(table.texts(place, may_be_empty=True), False), {}, False)
 
 
 def read_plain_text(reader: Reader, path: Path, with_labels: bool) -> Dataset:
@@ -86,7 +86,7 @@ def read_texts(reader: Reader, path: Path, with_labels: bool) -> Dataset:
         reader.notes.append(f"Only the {subject} read as text, and not {unread!r:.200}.")
     settings = reader.settings()
     settings.column, settings.second_column = (*names, None)[:2]
-    cells = [table.column(each, may_be_empty=not with_labels) for each in places]
+    cells = [table.texts(each, may_be_empty=not with_labels) for each in places]
     if second is None:
         return reader.tokens(table.name, reader.rows(cells[0], with_labels), labels, with_labels)
     labels[FIRST_LENGTHS] = kept = np.zeros(len(table), INT32)

@@ -1,0 +1,125 @@
+"""Finds the columns of a table that make up a conversation, and reads its rows."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from benday.base.errors import InputError
+from benday.data.chats import ASSISTANT
+from benday.data.conversations import Conversation, add_messages, cell_value, rejected_rows
+from benday.data.tables import Table, Wanted, starts_as_table
+from benday.tasks.reading.reader import TABLE_SUFFIXES, Reader
+
+MESSAGES = ("messages", "conversations", "conversation")
+PROMPTS = ("prompt", "text", "instruction")
+ANSWERS = ("completion", "response", "answer", "output")
+#: An answer depends on what these columns hold, so it would be wrong to learn it without them.
+UNREAD_CONTEXT = ("tools", "functions", "input", "context", "documents", "history", "image", "images", "audio", "video")
+
+
+@dataclass
+class ChatColumns:
+    """A table, and the place of each column that is read."""
+
+    table: Table
+    prompt: int
+    is_whole: bool = False  # whether the prompt's column holds the whole conversation, with its answers
+    system: int | None = None
+    input: int | None = None  # which follows the instruction, in Alpaca's files
+    answer: int | None = None
+
+    @property
+    def places(self) -> list[int]:
+        return [place for place in (self.system, self.prompt, self.input, self.answer) if place is not None]
+
+    def has_turns(self) -> bool:
+        """Whether any row has a list of messages, which only a chat template can lay out."""
+        return any(
+            isinstance(cell_value(self.table, row, place, self.is_whole and place == self.prompt), list)
+            for place in self.places
+            for row in range(len(self.table))
+        )
+
+    def conversation(self, row: int, with_labels: bool) -> Conversation:
+        table, conversation = self.table, Conversation()
+        for place, role in ((self.system, "system"), (self.prompt, "user"), (self.answer, ASSISTANT)):
+            if place is None:
+                continue
+            is_whole = self.is_whole and place == self.prompt
+            value = cell_value(table, row, place, holds_messages=is_whole)
+            is_empty = not (value.strip() if isinstance(value, str) else value)
+            if is_empty and place != self.system and (with_labels or table.columns[place][row] == "NaN"):
+                raise table.fault(row, place, "is empty or NaN. Fill it in or remove the row")
+            if place == self.prompt and self.input is not None and (given := cell_value(table, row, self.input)):
+                if not isinstance(value, str) or not isinstance(given, str):
+                    raise table.fault(row, self.input, "cannot be joined to the instruction. Write each as a text")
+                value = f"{value}\n\n{given}" if given.strip() else value
+            try:
+                add_messages(conversation, value, role, may_learn=with_labels and (is_whole or place == self.answer))
+            except InputError as error:
+                raise table.fault(row, place, str(error)) from error
+        if with_labels:
+            self._require_answer(row, conversation)
+        return conversation
+
+    def _require_answer(self, row: int, conversation: Conversation) -> None:
+        table = self.table
+        if self.is_whole and conversation.messages[-1]["role"] != ASSISTANT:
+            for place in Wanted((*ANSWERS, "chosen")).places(table.header):
+                if table.columns[place][row]:
+                    raise InputError(
+                        f"The conversation on line {table.lines[row]} of {table.name} ends before its answer, which "
+                        f"seems to be in the column {table.header[place]!r}. Give --label {table.header[place]}."
+                    )
+        if not conversation.learned and not conversation.has_unwanted_answer:
+            raise InputError(
+                f"Line {table.lines[row]} of {table.name} has no answer by the assistant. Add one or remove the row."
+            )
+
+    def rejected_rows(self, reader: Reader) -> set[int]:
+        """Return the rows that another column marks as bad examples. Any further column gets a note, or is refused."""
+        table, read, rejected = self.table, self.places, set[int]()
+        for place, name in enumerate(table.header):
+            if place in self.places:
+                continue
+            if name.casefold() in UNREAD_CONTEXT and set(table.columns[place]) - {"", "[]", "NaN"}:
+                raise InputError(
+                    f"{table.name} has the column {name!r}, which chat does not read. Join it to the prompt, or "
+                    "rename it."
+                )
+            if (rows := rejected_rows(table, place)) is not None:
+                read.append(place)
+                rejected |= rows
+        reader.note_unread(table, read)
+        return rejected
+
+
+def _lines_as_prompts(reader: Reader, path: Path) -> ChatColumns:
+    lines = enumerate(reader.content(path).split("\n"), 1)
+    table = Table(repr(str(path)), ["prompt"]).filled(
+        (number, [line.strip()]) for number, line in lines if line.strip()
+    )
+    reader.shown = {"prompt": table.columns[0]}
+    return ChatColumns(table, 0)
+
+
+def read_chat_columns(reader: Reader, path: Path, with_labels: bool) -> ChatColumns:
+    if len(reader.texts_named) > 1 or len(reader.labels_named) > 1:
+        raise InputError("For chat, --text names the column of prompts and --label that of answers. Give each once.")
+    prompt = Wanted(tuple(reader.texts_named) or (*MESSAGES, *PROMPTS), "--text")
+    answer = Wanted(tuple(reader.labels_named) or ANSWERS, "--label")
+    is_table = with_labels or reader.text or path.suffix.lower() in TABLE_SUFFIXES
+    if not is_table and not starts_as_table(path, prompt, reader.encoding):
+        return _lines_as_prompts(reader, path)
+
+    table = reader.table(path, [prompt], with_labels)
+    columns = ChatColumns(table, table.find(prompt))
+    name = table.header[columns.prompt].casefold()
+    has_no_answers = with_labels and name not in PROMPTS and not answer.places(table.header)
+    columns.is_whole = not reader.label and (name in MESSAGES or has_no_answers)
+    if with_labels and not columns.is_whole:
+        columns.answer = table.find(answer)
+    if (system := Wanted(("system", "system_prompt"))).places(table.header):
+        columns.system = table.find(system)
+    if name == "instruction" and (given := Wanted(("input",))).places(table.header):
+        columns.input = table.find(given)
+    return columns
