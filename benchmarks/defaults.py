@@ -28,6 +28,7 @@ class Sweep(NamedTuple):
     metric: str
     options: dict
     settings: list  # pairs of a learning rate and a number of epochs
+    batch_norm: str = "file"
 
 
 def grid(learning_rates, *epochs):
@@ -40,6 +41,9 @@ SWEEPS = {
         "timm/resnet18.a1_in1k", sweep_data.fashion, "accuracy", SMALL_IMAGES, grid([3e-4, 1e-3, 3e-3], 4, 10)
     ),
     "resnet": Sweep("microsoft/resnet-18", sweep_data.fashion, "accuracy", SMALL_IMAGES, grid([3e-4, 1e-3, 3e-3], 10)),
+    "frozen-resnet": Sweep(
+        "microsoft/resnet-18", sweep_data.fashion, "accuracy", SMALL_IMAGES, grid([1e-4, 3e-4, 1e-3], 4), "frozen"
+    ),
     "dinov2": Sweep(
         "facebook/dinov2-small",
         sweep_data.fashion,
@@ -91,7 +95,9 @@ def train_and_score(sweep, learning_rate, epochs, seed, threads):
     model = bd.load(f"hf://{sweep.model}") if sweep.model else perceptron()
     job = bd.prepare(model, "train.jsonl", validation=0, seed=seed, **sweep.options)
     output, format = ("tuned", "transformers") if sweep.model else ("tuned.onnx", "onnx")
-    result = bd.finetune(job, output, lr=learning_rate, epochs=epochs, format=format, threads=threads)
+    result = bd.finetune(
+        job, output, lr=learning_rate, epochs=epochs, format=format, threads=threads, batch_norm=sweep.batch_norm
+    )
     metrics = bd.evaluate(output, "test.jsonl", threads=threads)
     return {"steps": result["steps"], "score": metrics[sweep.metric], "loss": metrics["loss"]}
 

@@ -43,11 +43,6 @@ def of_all_ranks(value: Any, learner: Learner) -> list[Any]:
     return replicas.agree(value) if replicas else [value]
 
 
-def scoring_size(learner: Learner, batching: Batching, task: Task) -> int:
-    """A language model's scores are so large that they are fetched for one row on each rank."""
-    return learner.recipe.ranks if task.is_of_language and not batching.is_fixed else batching.size
-
-
 def _request_for(loss: Loss | str, task: Task) -> Request:
     """Logits are fetched only for a task's own metrics. Those of a whole vocabulary would outgrow a training step."""
     if isinstance(loss, CrossEntropy) and (task.is_of_language or not task.name):

@@ -20,7 +20,7 @@ class Adamax(Optimizer):
 
     def __init__(
         self,
-        lr: Rate = DefaultRate(2e-3),  # noqa: B008
+        lr: Rate = DefaultRate(2e-3),
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
         weight_decay: float = 0,
@@ -56,7 +56,7 @@ class Adagrad(Optimizer):
 
     def __init__(
         self,
-        lr: Rate = DefaultRate(1e-2),  # noqa: B008
+        lr: Rate = DefaultRate(1e-2),
         lr_decay: float = 0,
         weight_decay: float = 0,
         initial_accumulator_value: float = 0,
@@ -91,7 +91,7 @@ class RMSprop(Optimizer):
 
     def __init__(
         self,
-        lr: Rate = DefaultRate(1e-2),  # noqa: B008
+        lr: Rate = DefaultRate(1e-2),
         alpha: float = 0.99,
         eps: float = 1e-8,
         weight_decay: float = 0,
@@ -134,7 +134,7 @@ class Adadelta(Optimizer):
 
     def __init__(
         self,
-        lr: Rate = DefaultRate(1.0),  # noqa: B008
+        lr: Rate = DefaultRate(1.0),
         rho: float = 0.9,
         eps: float = 1e-6,
         weight_decay: float = 0,
@@ -173,7 +173,7 @@ class Lamb(Adam):
 
     def __init__(
         self,
-        lr: Rate = DefaultRate(1e-3),  # noqa: B008
+        lr: Rate = DefaultRate(1e-3),
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
         weight_decay: float = 0,

@@ -126,7 +126,7 @@ class SGD(Optimizer):
 
     def __init__(
         self,
-        lr: Rate = DefaultRate(1e-3),  # noqa: B008
+        lr: Rate = DefaultRate(1e-3),
         momentum: float = 0,
         dampening: float = 0,
         weight_decay: float = 0,
@@ -179,7 +179,7 @@ class Adam(Optimizer):
 
     def __init__(
         self,
-        lr: Rate = DefaultRate(1e-3),  # noqa: B008
+        lr: Rate = DefaultRate(1e-3),
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
         weight_decay: float = 0,
@@ -232,7 +232,7 @@ class AdamW(Adam):
 
     def __init__(
         self,
-        lr: Rate = DefaultRate(1e-3),  # noqa: B008
+        lr: Rate = DefaultRate(1e-3),
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
         weight_decay: float = 1e-2,

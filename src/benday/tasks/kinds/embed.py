@@ -72,7 +72,7 @@ class Embed(Task):
         for place in places:
             require_plain_text(table, place)
         members = np.array(
-            [[distinct.setdefault(each, len(distinct)) for each in table.column(place)] for place in places]
+            [[distinct.setdefault(each, len(distinct)) for each in table.texts(place)] for place in places]
         ).T
         texts = reader.tokens(table.name, reader.rows(list(distinct), with_labels), {}, with_labels)
         labels = {"labels": numbers(table, scores, FLOAT32).ravel()} if scores else {}
