@@ -10,10 +10,16 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from benday.base import platforms
 from benday.base.errors import InputError
 from benday.base.files import PathLike, flush_to_disk, real_path, workplace
 
 MANIFEST, VERSION = "benday.json", 1
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _digests(folder: Path) -> Iterator[tuple[str, str | None]]:
@@ -23,15 +29,14 @@ def _digests(folder: Path) -> Iterator[tuple[str, str | None]]:
         if path.is_symlink() or not (path.is_file() or (path.is_dir() and any(path.iterdir()))):
             yield name, None
         elif path.is_file() and name != MANIFEST:
-            with path.open("rb") as file:
-                yield name, hashlib.file_digest(file, "sha256").hexdigest()
+            yield name, file_digest(path)
 
 
 def _foreign_file(folder: Path) -> str | None:
     try:
         manifest = json.loads((folder / MANIFEST).read_bytes())
         written, built = dict(manifest["files"]), set(manifest.get("built", ()))  # by the folder's own Makefile
-    except (OSError, ValueError, TypeError, LookupError):
+    except (OSError, ValueError, TypeError, LookupError, RecursionError):
         return min((each.name for each in folder.iterdir()), default=None)
     found = ((name, digest) for name, digest in _digests(folder) if name not in built)
     return next((name for name, digest in found if digest is None or written.get(name) != digest), None)
@@ -75,13 +80,16 @@ def replacing_folder(path: PathLike, notes: Mapping[str, Any]) -> Iterator[Path]
 
 
 def _exchange(new: Path, target: Path) -> None:
-    """It takes two renames. A process that is killed between them leaves the old folder beside its place."""
+    """Put the folder `new` at `target`. An old folder there ends up at `new`, or is removed."""
     if not target.exists():
         new.rename(target)
         return
     check_folder(target)  # writing has taken a while
     with suppress(PermissionError):  # some file systems have no permissions
         shutil.copymode(target, new)
+    if platforms.swap_folders(new, target):
+        return
+    # Elsewhere it takes two renames. A process that is killed between them leaves the old folder beside its place.
     old = target.rename(target.with_name(f"{target.name}.replaced-{uuid.uuid4().hex[:8]}"))
     try:
         new.rename(target)

@@ -1,6 +1,7 @@
 """What each operating system has its own form of. The native half is backends/cpu/native/system.h."""
 
 import _ctypes
+import ctypes
 import io
 import mmap
 import os
@@ -22,6 +23,8 @@ STOPPING_SIGNALS = _signals("SIGINT", "SIGTERM", "SIGHUP", "SIGXCPU", "SIGBREAK"
 #: Job schedulers warn with these.
 WARNING_SIGNALS = _signals("SIGUSR1", "SIGUSR2", "SIGALRM")
 ZEROS_AT_ONCE = 1 << 24
+CURRENT_FOLDER = -100  # Linux's AT_FDCWD
+RENAME_EXCHANGE = 2  # macOS calls it RENAME_SWAP
 
 
 def advise(memory: mmap.mmap, advice: str) -> None:
@@ -38,6 +41,16 @@ def reserve(file: IO[bytes], size: int) -> None:
         for start in range(0, size, ZEROS_AT_ONCE):
             file.write(bytes(min(ZEROS_AT_ONCE, size - start)))
         file.flush()
+
+
+def swap_folders(first: Path, second: Path) -> bool:
+    """Exchange two folders in one atomic step. Return False if the system or the file system cannot."""
+    if sys.platform == "win32":
+        return False
+    library, old, new = ctypes.CDLL(None), os.fsencode(first), os.fsencode(second)
+    if hasattr(library, "renameat2"):  # Linux
+        return bool(library.renameat2(CURRENT_FOLDER, old, CURRENT_FOLDER, new, RENAME_EXCHANGE) == 0)
+    return hasattr(library, "renamex_np") and library.renamex_np(old, new, RENAME_EXCHANGE) == 0
 
 
 def set_up_output() -> None:
