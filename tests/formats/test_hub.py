@@ -12,8 +12,7 @@ import pytest
 import benday as bd
 from support.checkpoints import write_recorded
 from support.helpers import normal, parse
-from support.sample_files import write_csv
-from support.text_models import reviews, save_tokenizer, transformer
+from support.text_models import save_tokenizer, transformer
 
 
 @pytest.fixture
@@ -128,12 +127,42 @@ def test_only_what_a_checkpoint_needs_is_fetched_and_then_works_offline(hub, tmp
     assert bd.load(tmp_path / "adapter").parameters
 
 
-def test_an_onnx_file_comes_first_unless_the_job_writes_another_format(hub, tmp_path):
+def test_a_repository_stands_for_its_checkpoint_if_benday_builds_that(hub, tmp_path):
     write_recorded(tmp_path / "remote", "BertForMaskedLM")
+    assert "cls.predictions.bias" in bd.load("hf://owner/repository").parameters
+    assert not (tmp_path / "blobs/onnx-net.onnx").exists()
+    assert list(bd.load("hf://owner/repository/onnx/net.onnx").parameters) == ["w"]
+    for revision, settings in (("type", {"model_type": "mamba"}), ("class", {"architectures": ["BertForRiddles"]})):
+        write_recorded(tmp_path / "remote", "BertForMaskedLM", **settings)
+        assert list(bd.load(f"hf://owner/repository@{revision}").parameters) == ["w"]
+
+
+def test_an_onnx_file_of_only_the_transformer_is_not_taken_for_the_embedding_model(hub, tmp_path):
     save_tokenizer(tmp_path / "remote/tokenizer.json")
     transformer().save(tmp_path / "remote/onnx/net.onnx")
-    job = bd.prepare("hf://owner/repository", write_csv(tmp_path / "a.csv", ["text", "label"], reviews(4)))
-    assert "words.weight" in job.model.parameters
-    assert not (tmp_path / "blobs/model.safetensors").exists()
-    bd.finetune(job, tmp_path / "out", steps=1, format="transformers")
-    assert "bert.pooler.dense.weight" in bd.load(tmp_path / "out").parameters
+    modules = [{"type": f"sentence_transformers.models.{name}", "path": name} for name in ("Pooling", "Dense")]
+    (tmp_path / "remote/modules.json").write_text(json.dumps(modules))
+    (tmp_path / "texts.txt").write_text("the film")
+    with pytest.raises(bd.ModelError, match="puts Pooling, Dense after that"):
+        bd.predict("hf://owner/repository/onnx/net.onnx", tmp_path / "texts.txt")
+
+
+def test_the_sentencepiece_model_is_written_with_the_result(hub, tmp_path):
+    write_recorded(tmp_path / "remote", "LlamaModel")
+    (tmp_path / "remote/tokenizer.model").write_bytes(b"pieces")
+    bd.Trainer(bd.load("hf://owner/repository"), bd.MSE("last_hidden_state")).export(
+        tmp_path / "out", format="transformers"
+    )
+    assert (tmp_path / "out/tokenizer.model").read_bytes() == b"pieces"
+
+
+def test_a_gated_repository_says_to_ask_for_access(hub):
+    class GatedRepoError(Exception):
+        pass
+
+    def refuse(*_, **__):
+        raise GatedRepoError
+
+    hub.hf_hub_download = refuse
+    with pytest.raises(bd.ModelError, match="Ask for access"):
+        bd.load("hf://owner/repository")

@@ -1,6 +1,8 @@
 """The files of checkpoints and adapters, on their way in and out."""
 
 import json
+import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -89,6 +91,19 @@ def test_shards():
         bd.load("m")
 
 
+def header_with_shape(shape):
+    header = json.dumps({"x": {"dtype": "F32", "shape": shape, "data_offsets": [0, 0]}}).encode()
+    return len(header).to_bytes(8, "little") + header
+
+
+@pytest.mark.parametrize(
+    ("name", "key"), [("LlamaModel", "head_dim"), ("T5EncoderModel", "relative_attention_max_distance")]
+)
+def test_an_absurd_size_in_the_config_is_refused_before_memory_is_taken_for_it(name, key):
+    with pytest.raises(bd.ModelError, match=key):
+        bd.load(write_recorded("m", name, **{key: 10**15}))
+
+
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
@@ -103,6 +118,9 @@ def test_shards():
             lambda path: path.with_name("benday.json").write_text('{"version": 1, "feeding": {"max_length": -3}}'),
             "damaged",
         ),
+        (lambda path: path.with_name("config.json").write_text('{"a":' * 100 + "1" + "}" * 100), "levels deep"),
+        (lambda path: os.truncate(path.with_name("config.json"), 1 << 30), "far more than"),
+        (lambda path: path.write_bytes(header_with_shape([0] * 70)), "impossible shape"),
         (lambda path: rewrite("m", lambda all: {k: v.astype(np.int8) for k, v in all.items()}), "unquantized"),
     ],
 )
@@ -163,6 +181,68 @@ def test_a_folder_replaces_only_what_benday_wrote():
         with pytest.raises(bd.InputError, match="Cannot write the folder"):
             trainer.export(place, format="transformers")
     assert sorted(each.name for each in Path().iterdir()) == ["m", "out"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems may take two renames")
+def test_a_folder_is_never_absent_while_it_is_replaced(monkeypatch):
+    trainer = bd.Trainer(bd.load(write_recorded("m", "BertForMaskedLM")), LOSS)
+    trainer.export("out", format="transformers")
+    trainer.parameters = {name: array + 1 for name, array in trainer.parameters.items()}
+    monkeypatch.setattr(Path, "rename", lambda *_: pytest.fail("the old folder was moved aside"))
+    trainer.export("out", format="transformers")
+    assert_same(bd.load("out").parameters, trainer.parameters)
+    assert sorted(path.name for path in Path().iterdir()) == ["m", "out"]
+
+
+@pytest.mark.parametrize(("format", "weights"), [("transformers", "model"), ("peft", "adapter_model")])
+def test_an_unfinished_copy_of_a_folder_is_refused_and_its_settings_may_be_edited(format, weights):
+    Path(write_recorded("m", "LlamaForCausalLM"), "chat_template.jinja").write_text("{{ messages }}")
+    bd.Trainer(bd.lora(bd.load("m")), LOSS).export("out", format=format)
+    for name in (f"{weights}.safetensors", "chat_template.jinja"):
+        content = Path("out", name).read_bytes()
+        Path("out", name).write_bytes(content[: len(content) // 2].ljust(len(content), b"\0"))
+        with pytest.raises(bd.ModelError, match=f"'{name}' of 'out' has changed"):
+            bd.load("out")
+        Path("out", name).unlink()
+        with pytest.raises(bd.ModelError):
+            bd.load("out")
+        Path("out", name).write_bytes(content)
+    Path("out/chat_template.jinja").write_text("{{ messages[0] }}")
+    assert bd.load("out").parameters
+
+
+@pytest.mark.parametrize(
+    ("working", "base", "adapter", "name"),
+    [
+        ("home/ann/work", "home/ann/work/models/m", "home/ann/work/out", "./models/m"),
+        ("scratch", "home/ann/work/m", "home/ann/work/out", "../m"),
+        (".", "home/ann/work/m", "scratch/out", "./m"),
+    ],
+)
+def test_an_adapter_finds_its_base_without_naming_the_users_folders(
+    working, base, adapter, name, tmp_path, monkeypatch
+):
+    for variable in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(variable, str(tmp_path / "home/ann"))
+    for folder in (working, base, Path(adapter).parent):
+        Path(folder).mkdir(parents=True, exist_ok=True)
+    write_recorded(base, "BertModel", _name_or_path="/home/ann/downloads")
+    monkeypatch.chdir(working)
+    bd.Trainer(bd.lora(bd.load(tmp_path / base)), bd.MSE("pooler_output")).export(tmp_path / adapter, format="peft")
+    assert json.loads((tmp_path / adapter / "adapter_config.json").read_text())["base_model_name_or_path"] == name
+    assert not any(b"ann" in path.read_bytes() for path in (tmp_path / adapter).glob("*.json"))
+
+    shutil.copytree(tmp_path, moved := tmp_path.with_name(f"{tmp_path.name}-moved"))
+    monkeypatch.chdir(moved)
+    assert bd.load(adapter).parameters
+
+
+@pytest.mark.parametrize(("name", "format"), [("a.gguf", "onnx"), ("a.GGUF", "transformers"), ("a.onnx", "peft")])
+def test_a_name_that_contradicts_the_format_is_refused(name, format):
+    with pytest.raises(bd.InputError, match="no name for the format"):
+        bd.Trainer(bd.lora(bd.load(write_recorded("m", "LlamaForCausalLM"))), LOSS).export(name, format=format)
+    with pytest.raises(bd.InputError, match="no name for the format"):
+        perceptron().save("a.pt")
 
 
 def test_a_failed_write_leaves_the_old_folder_and_an_adapter_never_replaces_its_base(monkeypatch):
@@ -258,6 +338,27 @@ def test_an_adapter_that_is_not_understood_is_refused(tensors, settings, message
         bd.load(write_adapter(factors("h.0.attn.c_proj") | tensors, **settings))
 
 
+def test_an_adapter_with_added_tokens_has_its_longer_embedding():
+    write_recorded("m", "GPT2LMHeadModel")
+    longer = dict.fromkeys(("transformer.wte.weight", "lm_head.weight"), normal(25, 16))
+    model = bd.load(write_adapter(factors("transformer.h.0.attn.c_proj") | longer, task_type="CAUSAL_LM"))
+    bd.Trainer(model, LOSS).export("out", format="transformers")
+    assert json.loads(Path("out/config.json").read_text())["vocab_size"] == 25
+    np.testing.assert_array_equal(load_file("out/model.safetensors")["transformer.wte.weight"], normal(25, 16))
+
+
+def test_an_adapter_comes_back_with_the_quantized_base_that_it_was_tuned_on():
+    base = bd.quantize(bd.load(write_recorded("m", "LlamaForCausalLM")), bits=8, block=16)
+    trainer = bd.Trainer(bd.lora(base), LOSS)
+    trainer.export("adapter", format="peft")
+    trainer.export("expected", format="transformers")
+    bd.Trainer(bd.quantize(bd.load("adapter"), bits=8, block=16), LOSS).export("found", format="transformers")
+    bd.Trainer(bd.load("adapter"), LOSS).export("found", format="transformers")
+    assert_same(load_file("found/model.safetensors"), load_file("expected/model.safetensors"), rtol=0, atol=0)
+    with pytest.raises(bd.ModelError, match="for a base of 8 bits"):
+        bd.quantize(bd.load("adapter"))
+
+
 def test_adapters_on_adapters_and_a_head_come_back():
     first = tuned(
         bd.lora(bd.load(write_recorded("m", "RobertaForSequenceClassification")), rank=2, targets=["query", "out_proj"])
@@ -306,6 +407,27 @@ def test_sentence_transformers_modules_are_read_and_written():
         pooled = [x[0], x.max(0), x.mean(0), x.sum(0) / len(x) ** 0.5, np.average(x, 0, np.arange(len(x)) + 1), x[-1]]
         expected = np.tanh(normal(5, 96) / 20 @ np.concatenate(pooled))
         np.testing.assert_allclose(found, expected / np.linalg.norm(expected), atol=1e-5)
+
+
+def test_an_adapter_has_its_own_modules_with_their_weights_and_its_own_width():
+    write_recorded("m", "BertModel")
+    write_adapter(factors("encoder.layer.0.attention.self.query"), task_type="FEATURE_EXTRACTION")
+    write_modules("adapter", ("Pooling", {"pooling_mode": "cls"}), ("Dense", {"in_features": 16, "out_features": 5}))
+    dense = {"linear.bias": normal(5), "linear.weight": normal(5, 16)}
+    save_file(dense, "adapter/2_Dense/model.safetensors")
+    Path("adapter/config_sentence_transformers.json").write_text('{"truncate_dim": 3}')
+    trainer = bd.Trainer(
+        bd.lora(bd.load("adapter"), rank=2, alpha=2, targets="2_Dense/linear"), bd.MSE("sentence_embedding")
+    )
+    trainer.parameters = {"2_Dense/linear.lora_A": normal(16, 2), "2_Dense/linear.lora_B": normal(2, 5)}
+    trainer.export("out", format="peft")
+    dense["linear.weight"] = normal(5, 16) + (normal(16, 2) @ normal(2, 5)).T
+    assert_same(load_file("out/2_Dense/model.safetensors"), dense, rtol=1e-5, atol=1e-6)
+    assert "Dense" not in Path("out/adapter_config.json").read_text()
+    model = bd.load("out")
+    found = bd.Runner(model).run(batch_for({}, model.inputs))
+    expected = np.tanh(found["last_hidden_state"][:, 0] @ dense["linear.weight"].T + dense["linear.bias"])
+    np.testing.assert_allclose(found["sentence_embedding"], expected[:, :3], atol=1e-5)
 
 
 def test_the_older_switches_of_pooling_and_an_unknown_module():

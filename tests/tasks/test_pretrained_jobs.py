@@ -268,6 +268,6 @@ def test_rows_of_many_lengths_train_in_one_shape_and_score_as_padded(name, task)
     list(packed.run())
     steps = [each.image for each in packed.learner.engine._loaded.values() if each.image.flushes_denormals]
     assert len(steps) == 1
-    expected = validate(padded.learner, packed.validation, padded.batching, padded.task)
+    expected = validate(padded.learner, packed.validation, padded.batching, padded.task)[0]
     assert packed.metrics["loss"] == pytest.approx(expected["loss"], rel=1e-5)
     assert packed.metrics["accuracy"] == expected["accuracy"]

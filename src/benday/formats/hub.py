@@ -21,6 +21,9 @@ COMPANIONS = (
     "preprocessor_config.json",
     "processor_config.json",
     "1_Pooling/config.json",
+    "modules.json",
+    "sentence_bert_config.json",
+    "config_sentence_transformers.json",
     "chat_template.jinja",
     "chat_template.json",
     "generation_config.json",
@@ -58,9 +61,14 @@ class Repository:
         except Error:
             raise
         except Exception as error:  # the client raises its own errors and those of its HTTP library
+            if type(error).__name__ == "GatedRepoError":
+                raise ModelError(
+                    f"{self.name} is gated. Ask for access on its page on the hub, and accept its terms there. Once "
+                    "that is granted, log in to the same account with `hf auth login`."
+                ) from error
             raise ModelError(
                 f"{self.address} cannot be fetched: {' '.join(str(error).split())[:300]} Check the name and the "
-                "connection; a private or gated model needs `hf auth login`."
+                "connection; a private model needs `hf auth login`."
             ) from error
 
     @cached_property

@@ -1,13 +1,15 @@
 """A checkpoint's folder, here or on the hub. A file is fetched when it is first asked for."""
 
 import os
+from collections.abc import Callable, Mapping
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any
 
 from benday.base.errors import ModelError
+from benday.base.folders import MANIFEST, file_digest
 from benday.formats.hub import Repository, is_on_hub
-from benday.formats.pretrained import parsed
 from benday.formats.safetensors import read_tensors
+from benday.formats.settings_files import parse_settings, read_small_file
 from benday.ir.types import Array
 
 CONFIG, WEIGHTS, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
@@ -15,6 +17,7 @@ ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetens
 PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json", "adapter_model.bin")
 #: A path that ends in one of these names a checkpoint, and stands for its folder.
 ENDINGS = (".safetensors", ".safetensors.index.json", CONFIG)
+EDITABLE = (".json", ".jinja", ".txt")
 
 
 class ModelFolder:
@@ -31,7 +34,7 @@ class ModelFolder:
         return bool(self.repository and not self._place.parts)
 
     def has(self, name: str) -> bool:
-        if PureWindowsPath(name).anchor or ".." in PureWindowsPath(name).parts:  # which knows both separators
+        if "\0" in name or PureWindowsPath(name).anchor or ".." in PureWindowsPath(name).parts:  # both separators
             raise ModelError(f"{self.source!r} names the file {name!r}, which is outside its folder. Mend that.")
         path = self._place / name
         return str(path) in self.repository.files if self.repository else os.path.isfile(path)
@@ -48,13 +51,32 @@ class ModelFolder:
         return self.repository.fetch(str(self._place / name)) if self.repository else Path(self._place, name)
 
     def content(self, name: str) -> bytes:
-        try:
-            return self.path(name).read_bytes()
-        except OSError as error:
-            raise ModelError(f"{name!r} of {self.source!r} cannot be read: {error.strerror}. Check it.") from error
+        return read_small_file(self.path(name))
+
+    def require_as_written(self, digests: Mapping[str, str]) -> None:
+        """Refuse a folder whose files have been lost or damaged since Benday recorded their digests.
+
+        Its settings and templates may be edited. An unfinished copy of one is empty, or is filled up with zeros.
+        """
+        remedy = f"Copy or download the folder again. If that change was meant, take the file's line out of {MANIFEST}."
+        for name, digest in digests.items():
+            if not self.has(name):
+                if self.repository and self.repository.is_unreachable:
+                    continue
+                raise ModelError(f"{self.source!r} lacks {name!r}, which Benday wrote there. {remedy}")
+            if name.endswith(EDITABLE):
+                content = self.content(name)
+                if content and b"\0" not in content:
+                    continue
+            try:
+                is_same = file_digest(self.path(name)) == digest
+            except OSError as error:
+                raise ModelError(f"{name!r} of {self.source!r} cannot be read: {error.strerror}. Check it.") from error
+            if not is_same:
+                raise ModelError(f"{name!r} of {self.source!r} has changed since Benday wrote it. {remedy}")
 
     def settings(self, name: str) -> Any:
-        return parsed(self.content(name), str(self.path(name)))
+        return parse_settings(self.content(name), str(self.path(name)))
 
     @property
     def is_adapter(self) -> bool:
@@ -85,19 +107,21 @@ class ModelFolder:
         return {weight: shards[each][weight] for weight, each in places.items() if weight in shards[each]}
 
 
-def find_checkpoint(source: object, is_preferred: bool) -> ModelFolder | None:
-    """None for what is to be read as ONNX. On the hub an ONNX file comes first, unless a checkpoint `is_preferred`."""
+def find_checkpoint(source: object, can_build: Callable[[ModelFolder], bool]) -> ModelFolder | None:
+    """Return the folder that `source` names, or None if it is to be read as ONNX.
+
+    A repository that has both stands for its ONNX file only if Benday cannot build its checkpoint.
+    """
     if not isinstance(source, str | os.PathLike) or str(source).endswith(".onnx"):
         return None
     folder = ModelFolder(os.fsdecode(source))
     if folder.named_file:
         return folder
     has_onnx = folder.repository.has_model_file() if folder.repository else not os.path.isdir(source)
-    if folder.has_weights and (is_preferred or not has_onnx):
+    if folder.has_weights and (not has_onnx or can_build(folder)):
         return folder
-    if is_preferred or not (
-        has_onnx or any(each.endswith(".onnx") for each in (folder.repository.files if folder.repository else ()))
-    ):
+    listed = folder.repository.files if folder.repository else []
+    if not has_onnx and not any(name.endswith(".onnx") for name in listed):
         folder.refuse_pickles()
     if not has_onnx and not folder.repository:
         raise ModelError(f"The folder {folder.source!r} has no {WEIGHTS}. Name an ONNX file or a checkpoint's folder.")

@@ -1,16 +1,17 @@
 """What a model that was built from a checkpoint keeps, so that it can take another head and be written back."""
 
-import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from benday.base.errors import ModelError
+from benday.formats.settings_files import parse_settings
 from benday.ir.types import Array
 
+SENTENCEPIECE_FILES = ("tokenizer.model", "spiece.model", "sentencepiece.bpe.model")
 #: They are read in place of a tokenizer.json, where there is none.
-VOCABULARIES = ("vocab.txt", "vocab.json", "merges.txt", "tokenizer.model", "spiece.model", "sentencepiece.bpe.model")
-TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
+VOCABULARIES = ("vocab.txt", "vocab.json", "merges.txt", *SENTENCEPIECE_FILES)
+TOKENIZER_CONFIG, GENERATION_CONFIG = "tokenizer_config.json", "generation_config.json"
+TOKENIZER_FILES = ("tokenizer.json", TOKENIZER_CONFIG, "special_tokens_map.json", "added_tokens.json")
 MORE_TEMPLATES = "additional_chat_templates"  # a folder
 TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json")
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
@@ -49,26 +50,25 @@ class Pretrained:
         return *self.changed, *(self.head if self.label_layer else ())
 
     def with_files(self, given: Mapping[str, bytes]) -> "Pretrained":
-        """Another tokenizer or processor takes the place of all the old one's files."""
+        """Another tokenizer, chat template or processor takes the place of all the old one's files."""
         tokenizer: tuple[str, ...] = (*TOKENIZER_FILES, *VOCABULARIES)
         stale = tokenizer if given.keys() & {"tokenizer.json", *VOCABULARIES} else ()
         stale += PROCESSOR_FILES if given.keys() & set(PROCESSOR_FILES) else ()
+        given_settings = parse_settings(given.get(TOKENIZER_CONFIG, b"{}"), TOKENIZER_CONFIG)
+        if any(map(is_template_file, given)) or given_settings.get("chat_template"):
+            stale += tuple(filter(is_template_file, self.files))
         files = {name: content for name, content in self.files.items() if name not in stale} | dict(given)
         return replace(self, files=files, own_files=tuple(name for name in files if name in (*self.own_files, *given)))
 
     def settings_in(self, name: str) -> Any:
         """One of its JSON files, or an empty object."""
-        return self.config if name == "config.json" else parsed(self.files.get(name, b"{}"), f"{self.base}/{name}")
+        if name == "config.json":
+            return self.config
+        return parse_settings(self.files.get(name, b"{}"), f"{self.base}/{name}")
 
 
-def parsed(content: bytes, name: str) -> Any:
-    try:
-        found = json.loads(content)
-    except (ValueError, RecursionError) as error:
-        raise ModelError(f"{name!r} is not JSON: {error}. Mend it, or download it again.") from error
-    if not isinstance(found, list if name.endswith("modules.json") else dict):
-        raise ModelError(f"{name!r} does not hold settings. Mend it, or download it again.")
-    return found
+def is_template_file(name: str) -> bool:
+    return name in TEMPLATE_FILES or name.startswith(f"{MORE_TEMPLATES}/")
 
 
 def label_names(config: Mapping[str, Any]) -> list[str]:

@@ -34,7 +34,12 @@ def read_tensors(path: Path) -> dict[str, Array]:
     for name, entry in json.loads(mapped[LENGTH_BYTES:start]).items():
         if name != "__metadata__":
             own, dtype = content[slice(*entry["data_offsets"])], DTYPES.get(entry["dtype"])
-            arrays[name] = read_only(own if dtype is None else own.view(dtype).reshape(entry["shape"]))
+            try:
+                arrays[name] = read_only(own if dtype is None else own.view(dtype).reshape(entry["shape"]))
+            except ValueError as error:
+                raise ModelError(
+                    f"The tensor {name!r} of {str(path)!r} has an impossible shape ({error}). Download it again."
+                ) from error
     return arrays
 
 

@@ -10,6 +10,7 @@ from benday.base.errors import InputError, suggest
 from benday.base.files import PathLike, check_writable
 from benday.base.folders import check_folder
 from benday.base.mapped import MappedFile
+from benday.formats.file_names import require_fitting_name
 from benday.formats.onnx.document import Document
 from benday.ir.types import Array
 from benday.models.model import write_for_inference
@@ -18,12 +19,13 @@ from benday.models.pretrained.writing import check_checkpoint, write_checkpoint
 
 Format = Literal["onnx", "transformers", "peft"]
 #: Those of a checkpoint's own files.
-CHECKPOINT_SUFFIXES = (".safetensors", ".json", ".txt", ".model", ".jinja")
+CHECKPOINT_SUFFIXES = (".json", ".txt", ".model", ".jinja")
 
 
 def check_output(path: PathLike, format: Format, spared: Iterable[PathLike] = ()) -> None:
     if format not in get_args(Format):
         raise InputError(f"format is {format!r}. {suggest(str(format), get_args(Format))}")
+    require_fitting_name(path, format)
     (check_writable if format == "onnx" else check_folder)(path, spared)
 
 
@@ -36,8 +38,9 @@ class Export:
 
     def check(self, path: PathLike, format: Format) -> None:
         """All that can be known before training."""
-        source, suffix = self.document.pretrained, Path(path).suffix.lower()
-        if source and suffix in (CHECKPOINT_SUFFIXES if format == "onnx" else (".onnx",)):
+        source = self.document.pretrained
+        require_fitting_name(path, format)
+        if source and format == "onnx" and Path(path).suffix.lower() in CHECKPOINT_SUFFIXES:
             raise InputError(f"{str(path)!r} is no name for the format {format!r}. Choose another name or --format.")
         if format == "transformers":
             check_checkpoint(self.document, self.array_of)

@@ -3,11 +3,11 @@
 from benday.formats.onnx.document import Document
 from benday.formats.onnx.editing import switch_to_inference
 from benday.formats.onnx.records import read_record, trusting, write_record
+from benday.formats.pretrained import GENERATION_CONFIG as GENERATION_CONFIG
 from benday.formats.pretrained import Pretrained
 from benday.models.lora import merge_adapters
 
 KEY, VERSION = "benday.generation", 1
-GENERATION_CONFIG = "generation_config.json"
 WRITING_KINDS = ("next", "translation")
 
 

@@ -76,15 +76,19 @@ def chosen_layers(document: Document, layers: list[Layer], targets: Iterable[str
     return [layer for layer in layers if layer.weight in chosen]
 
 
+def _matrix_position(node: FileNode) -> int:
+    return 0 if node.op_type == "Gather" else 1
+
+
 def is_read_elsewhere(document: Document) -> Callable[[str, Collection[str]], bool]:
-    """Whether a weight's values reach anything but the second input of the nodes with those outputs."""
+    """Whether a weight's values reach anything but the products and lookups with those outputs, as their matrix."""
     uses, outputs = readers(document), document.all_output_names
 
     def is_read(name: str, layers: Collection[str]) -> bool:
         return name in outputs or any(
             is_read(node.outputs[0], layers)
             if node.op_type in PASSING_WEIGHTS
-            else node.op_type != "Shape" and not (position == 1 and node.outputs[0] in layers)
+            else node.op_type != "Shape" and not (position == _matrix_position(node) and node.outputs[0] in layers)
             for node, position in uses.get(name, ())
         )
 

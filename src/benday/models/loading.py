@@ -2,14 +2,13 @@
 
 from dataclasses import replace
 
-from benday.formats.hub import is_on_hub
-from benday.formats.model_folder import ModelFolder, find_checkpoint
+from benday.formats.model_folder import find_checkpoint
 from benday.formats.onnx.reading import Source, read_document
 from benday.models.cautions import lost_information
 from benday.models.linear import spell_out_linear_models
 from benday.models.model import Model
 from benday.models.pretrained.peft_reading import read_adapter
-from benday.models.pretrained.reading import read_checkpoint
+from benday.models.pretrained.reading import can_build, read_checkpoint
 from benday.models.repair import repair_exports
 from benday.models.roles import decide_roles, lift_constant_weights, read_roles
 
@@ -20,18 +19,7 @@ def load(source: Source, *, repair: bool = True) -> Model:
     `source` is a file, a folder, `hf://OWNER/REPO[@REVISION][/PATH]`, bytes or an `onnx.ModelProto`. `repair` undoes
     what exporters do to tied and equal weights.
     """
-    return load_for(source, "onnx", repair)
-
-
-def load_to_generate(source: Source) -> Model:
-    """A repository's checkpoint, since only that keeps keys and values. If it has none, its ONNX file."""
-    has_checkpoint = is_on_hub(source) and ModelFolder(str(source)).has_weights
-    return load_for(source, "transformers" if has_checkpoint else "onnx")
-
-
-def load_for(source: Source, format: str, repair: bool = True) -> Model:
-    """Of a repository's ONNX file and checkpoint, the one that can be written in that format."""
-    if folder := find_checkpoint(source, is_preferred=format != "onnx"):
+    if folder := find_checkpoint(source, can_build):
         return Model(read_adapter(folder) if folder.is_adapter else read_checkpoint(folder))
     document = read_document(source)
     if not read_roles(document):
@@ -46,3 +34,11 @@ def load_for(source: Source, format: str, repair: bool = True) -> Model:
         }
     document.cautions += dict.fromkeys(lost_information(document))
     return Model(document)
+
+
+def load_to_generate(source: Source) -> Model:
+    return load(source)
+
+
+def load_for(source: Source, format: str, repair: bool = True) -> Model:
+    return load(source, repair=repair)

@@ -17,6 +17,7 @@ from benday.formats.onnx.records import read_record, remove_record, trusting, wr
 from benday.formats.onnx.training_marks import mark_for_training
 from benday.ir.types import Array, is_float, widened
 from benday.models.layers import Layer, chosen_layers, is_read_elsewhere, linear_layers, module_names, usual_layers
+from benday.models.token_rows import attach_token_rows, merge_token_rows, token_rows_of, without_token_rows
 
 KEY, VERSION = "benday.lora", 1
 MOST_RANK = 4096
@@ -90,8 +91,8 @@ def add_adapters(
     spared: Collection[str] = (),
     seed: int = 0,
 ) -> Document:
-    """A copy whose parameters are the adapters and `spared`."""
-    document, rank = source.copy(), whole_number("rank", rank, 1, MOST_RANK)
+    """A copy whose parameters are the adapters, `spared`, and any trainable rows of tokens."""
+    document, rank = without_token_rows(source), whole_number("rank", rank, 1, MOST_RANK)
     split_fused_gemms(document)
     scale, every = positive_number("alpha", alpha) / rank, adaptable_layers(document, spared)
     if math.isinf(scale):
@@ -111,6 +112,8 @@ def add_adapters(
         return Factors(_stem(document, layer), down, np.zeros((rank, outputs)), scale)
 
     _attach(document, [(group, first_values(group[0])) for group in groups.values()], spared)
+    for rows in token_rows_of(source, source.arrays.__getitem__):
+        attach_token_rows(document, rows)
     return document
 
 
@@ -209,6 +212,7 @@ def _branch(layer: Layer, down: str, up: str, scale: float, dropout: float, take
 
 def merge_adapters(document: Document, array_of: Callable[[str], Array]) -> Callable[[str], Array]:
     """Takes out the adapters that can be merged, and returns `array_of` for what is left. It merges when asked."""
+    array_of = merge_token_rows(document, array_of)
     (base, adapters), merging = _recorded(document), list[Adapter]()
     producers = document.all_producers
     is_shared = is_read_elsewhere(document)

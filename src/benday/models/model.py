@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from benday.base.errors import InputError
 from benday.base.files import PathLike
 from benday.base.mapped import MappedFile, files_behind
+from benday.formats.file_names import require_fitting_name
 from benday.formats.onnx.document import Document
 from benday.formats.onnx.editing import switch_to_inference
 from benday.formats.onnx.writing import write_document
@@ -45,6 +46,7 @@ class Model:
 
     def save(self, path: PathLike) -> None:
         """Write plain ONNX, atomically. Which initializers train is kept in its metadata."""
+        require_fitting_name(path, "onnx")
         document, arrays = self._document.copy(), self._document.arrays
         _write(
             document,

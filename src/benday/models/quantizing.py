@@ -18,6 +18,7 @@ from benday.ir.types import FLOAT16, FLOAT32, Array
 from benday.models.blocks import Blocks
 from benday.models.layers import Layer, module_names, usual_layers
 from benday.models.lora import adaptable_layers, adapter_names, keep_unmerged
+from benday.models.token_rows import token_row_names
 
 BITS, BLOCKS = (4, 8), (16, 32, 64, 128, 256)
 #: The name of a weight's codes is its own with one of these, by whether it was stored as [outputs, inputs].
@@ -58,6 +59,13 @@ def quantized(
         if not is_blank:
             _encode(name, matrix, blocks)
         weights[name] = Quantized(blocks, layer.is_transposed)
+    is_adapter = document.pretrained and document.pretrained.is_adapter  # it is loaded with the base that it had
+    if not weights and is_adapter and (form := quantization_of(document)):
+        if form == {"bits": bits, "block": block}:
+            return document
+        raise ModelError(
+            f"The adapter is for a base of {form['bits']} bits in blocks of {form['block']}. Give those, or none."
+        )
     if not weights:
         raise ModelError(
             "The model has no float32 or float16 linear layer to quantize: convolutions, embeddings and heads are "
@@ -81,7 +89,8 @@ def _own(document: Document, spared: Collection[str]) -> set[str]:
     """The weights that stay as they are, trainable or not."""
     source = document.pretrained
     of_checkpoint = source.trained_whole if source else ()
-    return {*spared, *adapter_names(document), *of_checkpoint}
+    rows = token_row_names(document)
+    return {*spared, *adapter_names(document), *of_checkpoint, *rows.keys(), *rows.values()}
 
 
 def _layers_by_weight(document: Document, spared: Collection[str]) -> dict[str, list[Layer]]:
@@ -136,6 +145,13 @@ def quantized_weights(document: Document) -> dict[str, Quantized]:
                 blocks = Blocks(codes, scales, zeros, node.attribute("K"), node.attribute("bits"))
                 found[node.inputs[1].removesuffix(suffix)] = Quantized(blocks, is_transposed)
     return found
+
+
+def quantization_of(document: Document) -> dict[str, int] | None:
+    """Return the `bits` and the `block` that `quantized` was given, if it made this model."""
+    for weight in quantized_weights(document).values():
+        return {"bits": weight.blocks.bits, "block": weight.blocks.block}
+    return None
 
 
 def table_names(document: Document) -> set[str]:

@@ -1,22 +1,26 @@
 """The files that go out with a tuned checkpoint must say how the task fed it."""
 
-import json
 from dataclasses import asdict, replace
 from typing import Any
 
-from benday.data.chats import PLAIN_TEMPLATE
 from benday.data.images import ImageSettings
 from benday.data.tokens import TextSettings
 from benday.formats.onnx.document import Document
-from benday.formats.pretrained import PROCESSOR_FILES
-from benday.models.pretrained.building import architecture_of
-from benday.models.pretrained.decoder import Decoder
+from benday.formats.pretrained import GENERATION_CONFIG, PROCESSOR_FILES, Pretrained
+from benday.formats.settings_files import json_bytes
+from benday.models.pretrained.sentences import TRANSFORMER_SETTINGS
 from benday.models.pretrained.writing import source_of
-from benday.tasks.companions import TOKENIZER, tokenizer_files, tokenizer_in
 from benday.tasks.description import Description
-from benday.tasks.preprocessing import image_settings
+from benday.tasks.new_tokens import own_stop_tokens, taught_stop_token
+from benday.tasks.preprocessing import image_settings, longest_text
+from benday.tasks.written_tokenizer import tokenizer_files_as_used
 
-TOKENIZER_CONFIG = "tokenizer_config.json"
+#: The generation settings that older checkpoints keep in their config.json.
+GENERATION_KEYS = (
+    *("bos_token_id", "pad_token_id", "forced_bos_token_id", "forced_eos_token_id", "bad_words_ids"),
+    *("do_sample", "temperature", "top_k", "top_p", "num_beams", "max_length", "min_length", "min_new_tokens"),
+    *("repetition_penalty", "no_repeat_ngram_size", "suppress_tokens", "begin_suppress_tokens"),
+)
 
 
 def _processor_for(image: ImageSettings) -> dict[str, Any]:
@@ -35,42 +39,40 @@ def _processor_for(image: ImageSettings) -> dict[str, Any]:
     }
 
 
-def _tokenizer_for(document: Document, text: TextSettings) -> dict[str, bytes]:
-    """The files with which transformers tokenizes and pads as the task did, if the model's own would not do."""
-    source, files = source_of(document, "transformers"), tokenizer_files(document, None)
-    description, own = tokenizer_in(files, source.config) if files else ("", {})
-    stored = json.loads(files.get(TOKENIZER_CONFIG, b"{}"))
-    named = {f"{name}_token": text.special(role) for name, role in (("pad", "pad"), ("mask", "mask"), ("eos", "end"))}
-    named = {key: each for key, each in named.items() if each is not None and key not in own}
-    if description != text.tokenizer or (TOKENIZER in source.own_files and TOKENIZER_CONFIG not in files):
-        # The model's own class would put its own normalizer in the place of this one's.
-        changes: dict[str, Any] = {
-            "tokenizer_class": "PreTrainedTokenizerFast",
-            "model_input_names": list(document.inputs),
-        }
-        files[TOKENIZER] = text.tokenizer.encode()
-    else:
-        is_padded = source.label_layer and issubclass(architecture_of(source.config), Decoder)
-        changes, named = {}, {key: each for key, each in named.items() if is_padded and key == "pad_token"}
-    changes |= {key: text.spelled(each) for key, each in named.items() if each is not None}
-    return files | {TOKENIZER_CONFIG: json.dumps(stored | changes, indent=2).encode()} if changes else {}
+def _generation_config_for(document: Document, described: Description) -> dict[str, bytes]:
+    """Return a generation_config.json that stops at the token which the task teaches, unless the model's does."""
+    stop = taught_stop_token(described)
+    if stop is None or stop in (stops := own_stop_tokens(document)):
+        return {}
+    source = source_of(document, "transformers")
+    settings = source.settings_in(GENERATION_CONFIG)
+    if not settings:  # once there is such a file, transformers no longer takes these from the config
+        settings = {key: source.config[key] for key in GENERATION_KEYS if source.config.get(key) is not None}
+    settings.pop("_from_model_config", None)  # with that, transformers may take them from the config all the same
+    return {GENERATION_CONFIG: json_bytes(settings | {"eos_token_id": [*stops, stop]})}
+
+
+def _sentence_settings_for(source: Pretrained, text: TextSettings) -> dict[str, bytes]:
+    settings = source.settings_in(TRANSFORMER_SETTINGS)
+    return {TRANSFORMER_SETTINGS: json_bytes(settings | {"max_seq_length": text.max_length})}
 
 
 def remember_feeding(document: Document, described: Description) -> None:
-    source, feeding, files = source_of(document, "transformers"), dict[str, Any](), {}
+    """Put into the checkpoint's files, or else into its manifest, the task and how that prepared its inputs."""
+    source, feeding, files = source_of(document, "transformers"), dict[str, Any](task=described.name), {}
     if text := described.text:
-        feeding = {"max_length": text.max_length, "column": text.column, "second_column": text.second_column}
-        files = _tokenizer_for(document, text)
-        if text.chat and described.name == "chat":
-            feeding["task"] = described.name
-            files |= {"chat_template.jinja": PLAIN_TEMPLATE.encode()} if text.chat["source"] == PLAIN_TEMPLATE else {}
+        feeding |= {"max_length": text.max_length, "column": text.column, "second_column": text.second_column}
+        feeding["model_max_length"] = longest_text(document)
+        files = tokenizer_files_as_used(document, text, described.name) | _generation_config_for(document, described)
+        if described.name == "embed":
+            files |= _sentence_settings_for(source, text)
     if image := described.image:
-        feeding = {"image": asdict(image)}
+        feeding = {"task": described.name, "image": asdict(image)}
         usual, has_own = image_settings(document, None), source.files.keys() & set(PROCESSOR_FILES)
         if "pretrained_cfg" not in source.config and (
             not has_own or (usual.height, usual.width) != (image.height, image.width)
         ):
-            files = {"preprocessor_config.json": json.dumps(_processor_for(image), indent=2).encode()}
+            files = {"preprocessor_config.json": json_bytes(_processor_for(image))}
     feeding |= {"labels": described.labels, "has_one_score": True} if described.has_one_score else {}
     feeding |= {"label_columns": described.label_columns} if described.label_columns else {}
     document.pretrained = replace(source.with_files(files), feeding=feeding)

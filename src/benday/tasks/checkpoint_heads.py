@@ -14,9 +14,8 @@ from benday.ir.arrays import read_only
 from benday.ir.types import FLOAT32, Array
 from benday.models.pretrained.building import architecture_of, class_for, model_type_of
 from benday.models.pretrained.decoder import Decoder
-from benday.models.pretrained.reading import SENTENCE_FILES
 from benday.models.pretrained.rebuilding import rebuilt
-from benday.models.pretrained.sentences import modules_of
+from benday.models.pretrained.sentences import SENTENCE_FILES, modules_of
 from benday.models.pretrained.writing import source_of
 from benday.tasks.companions import tokenizer_files, tokenizer_in
 from benday.tasks.description import Description
@@ -110,6 +109,17 @@ def with_label_head(
         pairs = ", ".join(f"{old} for {new}" for old, new in zip(published, labels, strict=True))
         headed.change = f"The head goes on from its own classes, in their order: {pairs:.200}."
     return headed
+
+
+def description_for_training(document: Document) -> Description:
+    """A folder that Benday has tuned goes on with its task and labels, as an ONNX file does."""
+    source = document.pretrained
+    if not source or not source.feeding:
+        return Description.of(document)
+    described = description_for_use(document)
+    if not described.name and "sentence_embedding" in document.outputs:
+        described.name = "embed"
+    return described
 
 
 def description_for_use(document: Document) -> Description:

@@ -1,41 +1,62 @@
 """The files that come with a model: its tokenizer's, and its settings."""
 
-import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from benday.base.errors import InputError
+from benday.base.errors import InputError, ModelError
 from benday.base.files import PathLike
 from benday.data.vocabularies import tokenizer_from
 from benday.formats.hub import WORD_LISTS, Repository, is_on_hub
 from benday.formats.onnx.document import Document
-from benday.formats.pretrained import TEMPLATE_FILES, TOKENIZER_FILES, VOCABULARIES
+from benday.formats.pretrained import (
+    MORE_TEMPLATES,
+    SENTENCEPIECE_FILES,
+    TEMPLATE_FILES,
+    TOKENIZER_FILES,
+    VOCABULARIES,
+    is_template_file,
+)
+from benday.formats.settings_files import parse_settings, read_small_file
 from benday.models.pretrained.config import unimplemented
-from benday.models.pretrained.sentences import modules_of
+from benday.models.pretrained.sentences import MODULES, Module, listed_modules, modules_of
 
 TOKENIZER = "tokenizer.json"
 
 
+@contextmanager
+def _as_input() -> Iterator[None]:
+    """A file beside an ONNX model, or one that an option names, is the user's input and no part of the model."""
+    try:
+        yield
+    except ModelError as error:
+        raise InputError(str(error)) from error
+
+
 def _read(path: Path) -> bytes:
-    try:
-        return path.read_bytes()
-    except OSError as error:
-        raise InputError(f"{str(path)!r} cannot be read: {error}. Check the file.") from error
+    with _as_input():
+        return read_small_file(path)
 
 
-def _settings_in(content: bytes, name: object) -> dict[str, Any]:
-    try:
-        return dict(json.loads(content))
-    except (ValueError, TypeError) as error:
-        raise InputError(f"{str(name)!r} is not a JSON object: {error}. Mend or remove it.") from error
+def _settings_in(content: bytes, name: object) -> Any:
+    with _as_input():
+        return parse_settings(content, str(name))
 
 
 def settings_beside(document: Document, name: str) -> dict[str, Any]:
     """A JSON file such as config.json, or nothing."""
     if document.pretrained:
         return dict(document.pretrained.settings_in(name))
-    return _settings_in(_read(path), path) if (path := document.companion(name)) else {}
+    return dict(_settings_in(_read(path), path)) if (path := document.companion(name)) else {}
+
+
+def modules_beside(document: Document) -> list[Module]:
+    """Return the sentence-transformers modules that follow the model, if it came with any."""
+    if document.pretrained:
+        return modules_of(document.pretrained)
+    entries = _settings_in(_read(path), path) if (path := document.companion(MODULES)) else []
+    return [(name, place, settings_beside(document, f"{place}/config.json")) for name, place in listed_modules(entries)]
 
 
 def _tokenizer_path(document: Document, given: PathLike | None) -> Path | None:
@@ -49,6 +70,9 @@ def _tokenizer_path(document: Document, given: PathLike | None) -> Path | None:
             [named] if named.suffix in (".json", ".txt") else [named / each for each in (TOKENIZER, *WORD_LISTS[:2])]
         )
         repository.fetch_companions(choices[0].parent)
+        for name in SENTENCEPIECE_FILES:
+            if (file := str(choices[0].parent / name)) in repository.files:
+                repository.fetch(file)
         return repository.fetch(str(next((each for each in choices if str(each) in repository.files), choices[0])))
     inside = [Path(given, each) for each in (TOKENIZER, *WORD_LISTS[:2])]
     return next(filter(Path.is_file, inside), inside[0]) if Path(given).is_dir() else Path(given)
@@ -56,14 +80,17 @@ def _tokenizer_path(document: Document, given: PathLike | None) -> Path | None:
 
 def tokenizer_files(document: Document, given: PathLike | None) -> dict[str, bytes]:
     """Those of the tokenizer that is `given`, or else of the model's own, by their usual names."""
-    names = (*TOKENIZER_FILES, *TEMPLATE_FILES, *VOCABULARIES)
     if document.pretrained and not given:
-        return {name: content for name, content in document.pretrained.files.items() if name in names}
+        names, files = (*TOKENIZER_FILES, *VOCABULARIES), document.pretrained.files
+        return {name: content for name, content in files.items() if name in names or is_template_file(name)}
     if not (path := _tokenizer_path(document, given)):
         return {}
     is_whole = path.name not in WORD_LISTS
-    beside = (name for name in names if name != TOKENIZER and not (is_whole and name in VOCABULARIES))
-    files = {name: _read(path.with_name(name)) for name in beside if path.with_name(name).is_file()}
+    # A tokenizer under another name may lie beside the SentencePiece model of a different one.
+    vocabularies = VOCABULARIES if not is_whole else SENTENCEPIECE_FILES if path.name == TOKENIZER else ()
+    templates = (f"{MORE_TEMPLATES}/{template.name}" for template in (path.parent / MORE_TEMPLATES).glob("*.jinja"))
+    beside = [name for name in (*TOKENIZER_FILES, *TEMPLATE_FILES, *vocabularies, *templates) if name != TOKENIZER]
+    files = {name: _read(path.parent / name) for name in beside if (path.parent / name).is_file()}
     return files | {TOKENIZER if is_whole else path.name: _read(path)}
 
 

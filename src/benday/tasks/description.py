@@ -1,6 +1,7 @@
 """What a tuned model needs to be used on new files. It is kept in the model's metadata."""
 
 from dataclasses import asdict, dataclass, field
+from typing import Any
 
 from benday.data.images import ImageSettings
 from benday.data.tokens import TextSettings
@@ -13,6 +14,16 @@ FOLDERS_KEYS = ("image", "labels", "has_one_score", "label_columns")
 
 
 @dataclass
+class Prompting:
+    """What an embedding model makes of a text before it is tokenized."""
+
+    prompt: str = ""  # put before it, or given to the template as the system's message
+    template: dict[str, Any] | None = None  # the fields of a `ChatTemplate`, which gets the text as the user's message
+    has_parts: bool = False  # the template takes a message's content as a list of parts
+    awaits_answer: bool = False  # it ends with the generation prompt
+
+
+@dataclass
 class Description:
     name: str | None = None  # of the task
     output: str = "logits"  # the tensor that is scored
@@ -22,6 +33,7 @@ class Description:
     columns: list[str] = field(default_factory=list)  # those of a table of numbers, in the model's order
     has_one_score: bool = False  # for two classes: that of the second
     label_columns: list[str] = field(default_factory=list)  # unless they had the usual one
+    prompting: Prompting | None = None  # for the task embed
 
     @property
     def is_of_pairs(self) -> bool:
@@ -33,10 +45,11 @@ class Description:
         of_folder = {key: feeding[key] for key in FOLDERS_KEYS if key in feeding}
         record = read_record(document, KEY, VERSION, of_folder)
         with trusting(KEY):
-            settings = {"text": TextSettings, "image": ImageSettings}
+            settings = {"text": TextSettings, "image": ImageSettings, "prompting": Prompting}
             return Description(
                 **record | {key: kind(**record[key]) for key, kind in settings.items() if record.get(key)}
             )
 
     def store(self, document: Document) -> None:
-        write_record(document, KEY, VERSION, asdict(self))
+        record = {key: value for key, value in asdict(self).items() if key != "prompting" or value}
+        write_record(document, KEY, VERSION, record)

@@ -14,9 +14,9 @@ from benday.models.model import Model, document_of
 from benday.models.pretrained.building import architecture_of, class_for
 from benday.models.pretrained.decoder import Decoder
 from benday.models.pretrained.rebuilding import rebuilt
-from benday.models.pretrained.sentences import MODULES, SWITCHES, pooling_modes
+from benday.models.pretrained.sentences import MODEL_SETTINGS, MODULES, SWITCHES, pooling_modes, truncated
 from benday.models.pretrained.sequences import Tokens
-from benday.tasks.companions import settings_beside
+from benday.tasks.companions import modules_beside, settings_beside
 from benday.tasks.heads import FEATURES, main_output
 
 EMBEDDING = "sentence_embedding"
@@ -70,8 +70,17 @@ def with_embedding(document: Document) -> Document:
             f"Vectors are pooled from features such as last_hidden_state, and the model has "
             f"{list(document.outputs)}. Export it bare."
         )
-    settings, feeder, b = settings_beside(document, POOLING_FILE), Feeder(document.inputs), Builder(Model(document))
-    modes = pooling_modes(settings)
+    modules = modules_beside(document) or [
+        ("Pooling", "", settings_beside(document, POOLING_FILE)),
+        ("Normalize", "", {}),
+    ]
+    names = [name for name, *_ in modules]
+    if names not in (["Pooling"], ["Pooling", "Normalize"]):
+        raise ModelError(
+            f"The ONNX file has only the transformer, and {MODULES} puts {', '.join(names)} after that. Give the "
+            f"model's checkpoint, or an ONNX file with the output {EMBEDDING}."
+        )
+    feeder, b, modes = Feeder(document.inputs), Builder(Model(document)), pooling_modes(modules[0][2])
     if (mode := modes[0] if len(modes) == 1 else modes) not in ("mean", "cls"):
         raise ModelError(f"{POOLING_FILE} asks for {modes}, which needs the model's checkpoint. Give that.")
     x, mask = b[main_output(document)], feeder.named("mask")
@@ -80,5 +89,10 @@ def with_embedding(document: Document) -> Document:
         x = b.op.Gather(x, 0, axis=1)
     else:
         x = Tokens(b[feeder.ids], b[mask]).mean(x) if mask else b.op.ReduceMean(x, axes=[1], keepdims=0)
-    unit = b.op.Div(x, b.op.Max(b.op.ReduceL2(x, axes=[1]), 1e-12), name=EMBEDDING)
-    return document_of(b.build(*document.outputs, unit))
+    settings, is_normalized = settings_beside(document, MODEL_SETTINGS), "Normalize" in names
+    is_last = settings.get("truncate_dim") is None
+    if is_normalized:
+        x = b.op.Div(x, b.op.Max(b.op.ReduceL2(x, axes=[1]), 1e-12), name=EMBEDDING if is_last else None)
+    if x.name != EMBEDDING:
+        x = b.op.Identity(truncated(x, settings), name=EMBEDDING)
+    return document_of(b.build(*document.outputs, x))

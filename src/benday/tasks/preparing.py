@@ -4,7 +4,6 @@ import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -17,38 +16,32 @@ from benday.data.augmentation import checked_changes
 from benday.data.batching import Batching
 from benday.data.dataset import Dataset
 from benday.data.image_rows import ImageDataset
-from benday.formats.hub import is_on_hub
 from benday.formats.onnx.document import Document
 from benday.formats.onnx.editing import split_fused_gemms
 from benday.formats.onnx.reading import Source
 from benday.importer.support import check_supported
 from benday.ir.types import Array, is_float
 from benday.models.labels import own_classifier
-from benday.models.loading import load, load_for
+from benday.models.loading import load
 from benday.models.lora import ALPHA_PER_RANK, adapter_names, add_adapters, require_rank
 from benday.models.model import Model, document_of
 from benday.models.quantizing import check_bits, quantized
+from benday.models.token_rows import token_row_names, without_token_rows
 from benday.tasks.catalog import all_tasks
 from benday.tasks.checkpoint_feeding import remember_feeding
+from benday.tasks.checkpoint_heads import description_for_training
 from benday.tasks.companions import tokenizer_files
 from benday.tasks.description import Description
 from benday.tasks.heads import Headed, main_output
 from benday.tasks.named_losses import loss_kind, loss_named
+from benday.tasks.new_tokens import CAUSAL_TASKS, own_stop_tokens, with_new_tokens_trainable
 from benday.tasks.own_classes import ready_own_classifier
+from benday.tasks.prompting import prompting_of
 from benday.tasks.reading.files import is_arrays, read_examples
 from benday.tasks.reading.reader import Reader
 from benday.tasks.splitting import split_for_validation
 from benday.tasks.task import Task
 from benday.training.losses import Loss
-
-
-@dataclass(frozen=True)
-class Origin:
-    """What `prepare` was given, and the model that it made."""
-
-    address: str
-    arguments: dict[str, Any]
-    model: Model
 
 
 @dataclass
@@ -60,7 +53,6 @@ class Setup:
     has_adapters: bool
     seed: int
     files: list[PathLike]  # that the data came from
-    origin: Origin | None = None
 
 
 @dataclass
@@ -108,7 +100,6 @@ def prepare(
     device: str = "cpu",
 ) -> Job:
     """Read and check the data, and give the model the head that the task needs. docs/fine-tuning.md has the rules."""
-    arguments = {name: value for name, value in locals().items() if name != "model"}
     if task not in (None, *all_tasks()):
         raise InputError(f"There is no task {task!r}. {suggest(str(task), all_tasks())}")
     for name, value in (("max_length", max_length), ("image_size", image_size)):
@@ -119,7 +110,7 @@ def prepare(
     if base_bits is not None:
         check_bits(base_bits)
     document = document_of(model if isinstance(model, Model) else load(model)).copy()
-    described, classifier = Description.of(document), own_classifier(document)
+    described, classifier = description_for_training(document), own_classifier(document)
     if document.pretrained and tokenizer:
         document.pretrained = document.pretrained.with_files(tokenizer_files(document, tokenizer))
     if classifier and is_arrays(Path(data)) and not loss and "logits" not in document.outputs:
@@ -140,6 +131,7 @@ def prepare(
     training = read_examples(reader, Path(data), with_labels=True)
     chosen = reader.task
     chosen.device = machine.device
+    known_stops = own_stop_tokens(document) if described.name in CAUSAL_TASKS else []
     head: list[str] = []
     new_head: list[str] = []
     if described.name:
@@ -149,8 +141,9 @@ def prepare(
             reader.notes += ready_own_classifier(document, classifier, described.labels)
         headed = _with_head(document, chosen, training, seed)
         document, described.output, head = headed.document, headed.output, headed.head
-        new_head = headed.new if headed.new is not None else head if headed.change else []
+        new_head = list(headed.new if headed.new is not None else head if headed.change else [])
         reader.notes += filter(None, [headed.change, *chosen.notes(training)])
+        described.prompting = prompting_of(reader.document) if described.name == "embed" else None
         described.store(document)
         if document.pretrained:
             remember_feeding(document, described)
@@ -165,21 +158,25 @@ def prepare(
         document = add_adapters(document, lora, ALPHA_PER_RANK * lora, lora_targets or None, head, seed)
     if base_bits is not None:
         document = quantized(document, base_bits, spared=head)
+    document, notes = with_new_tokens_trainable(document, described, training, known_stops)
+    reader.notes += notes
+    new_head += token_row_names(document).values()
     files = [each for each in (data, validation) if isinstance(each, str | os.PathLike)]
     has_adapters = lora is not None or bool(document.pretrained and adapter_names(document))
     setup = Setup(chosen, training, held_out, new_head, has_adapters, seed, files)
-    job = Job(Model(document), loss_for(document, chosen, training, loss), reader.notes, setup)
-    if is_on_hub(model) and not document.pretrained:
-        setup.origin = Origin(str(model), arguments, job.model)
-    return job
+    return Job(Model(document), loss_for(document, chosen, training, loss), reader.notes, setup)
 
 
 def job_for(job: Job, format: str) -> Job:
-    """A repository's ONNX file cannot be written in the other formats, so then its checkpoint is prepared instead."""
-    origin = setup_of(job).origin
-    if format == "onnx" or not origin or origin.model is not job.model:
-        return job
-    return prepare(load_for(origin.address, format), **origin.arguments)
+    return job
+
+
+def with_frozen_token_rows(job: Job) -> Job:
+    """Return the job without trainable rows for new tokens, for a run that began without them."""
+    document, setup = document_of(job.model), setup_of(job)
+    rows = set(token_row_names(document).values())
+    setup = replace(setup, new_head=[name for name in setup.new_head if name not in rows])
+    return replace(job, model=Model(without_token_rows(document)), _setup=setup)
 
 
 def setup_of(job: Job) -> Setup:

@@ -11,9 +11,11 @@ from benday.data.processors import Processing, from_timm, from_transformers
 from benday.data.tokens import TextSettings
 from benday.data.vocabularies import lowering_case
 from benday.formats.onnx.document import Document
+from benday.models.pretrained.sentences import TRANSFORMER_SETTINGS
 from benday.tasks.companions import settings_beside, tokenizer_files, tokenizer_in
 
 POSITION_TABLE = re.compile(r"(position_embeddings?|embed_positions|wpe|pos_emb\w*|positions?)(\.weight)?$")
+NO_LIMIT = 2**62  # transformers writes 1e30 for a tokenizer that has none
 
 
 def _image_processing(document: Document) -> Processing:
@@ -46,13 +48,17 @@ def image_settings(document: Document, side: int | None) -> ImageSettings:
 
 def longest_text(document: Document) -> int | None:
     """The most tokens that the model has positions for, if anything says."""
-    limits = [settings_beside(document, "tokenizer_config.json").get("model_max_length")]
+    own_limit = settings_beside(document, "tokenizer_config.json").get("model_max_length")
+    feeding = document.pretrained.feeding if document.pretrained else {}
+    if own_limit == feeding.get("max_length"):  # it only says where the last tuning cut its texts
+        own_limit = feeding.get("model_max_length", own_limit)
+    limits = [own_limit]
     limits += [document.pretrained and document.pretrained.longest]
     for name, role in () if document.pretrained else document.roles.items():
         if document.arrays[name].ndim == 2 and any(map(POSITION_TABLE.search, (name, *role.aliases))):
             rows = max(document.arrays[name].shape) if 1 in document.arrays[name].shape else len(document.arrays[name])
             limits.append(rows - 2 if rows % 32 == 2 and rows > 2 else rows)  # RoBERTa and BART keep two in reserve
-    return min((int(each) for each in limits if isinstance(each, int | float)), default=None)
+    return min((int(each) for each in limits if isinstance(each, int | float) and 1 <= each < NO_LIMIT), default=None)
 
 
 def tuned_columns(document: Document, stored: TextSettings | None) -> list[str] | None:
@@ -70,10 +76,13 @@ def text_settings(
     limit = fixed or longest_text(document)
     if max_length and limit and (max_length > limit or (fixed and max_length != fixed)):
         raise InputError(f"The model takes {'exactly' if fixed else 'at most'} {limit} tokens. Change --max-length.")
-    feeding, of_sentences = document.pretrained.feeding if document.pretrained else {}, {}
-    if document.pretrained:
-        of_sentences = settings_beside(document, "sentence_bert_config.json")
-    usual = stored.max_length if stored else feeding.get("max_length") or of_sentences.get("max_seq_length") or usual
+    feeding = document.pretrained.feeding if document.pretrained else {}
+    of_sentences = settings_beside(document, TRANSFORMER_SETTINGS)
+    # Newer versions of sentence-transformers keep the length with the tokenizer.
+    sentence_length = of_sentences.get("max_seq_length") or (limit if of_sentences else None)
+    if sentence_length is not None and (not isinstance(sentence_length, int) or sentence_length < 1):
+        raise InputError(f"{TRANSFORMER_SETTINGS} has max_seq_length = {sentence_length!r:.50}. Give a whole number.")
+    usual = stored.max_length if stored else feeding.get("max_length") or sentence_length or usual
     length = fixed or max_length or min(usual, limit or usual)
     if stored and not tokenizer:
         return replace(stored, max_length=length)

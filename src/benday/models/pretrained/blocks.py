@@ -14,6 +14,7 @@ from benday.models.pretrained.config import Config, unimplemented
 from benday.models.pretrained.sequences import Ops
 from benday.models.pretrained.weights import Weights
 
+MOST_RELATIVE_DISTANCE = 1 << 20
 #: By transformers' names.
 ACTIVATIONS: dict[str, Callable[[Ops, Symbol], Symbol]] = {
     **dict.fromkeys(("gelu", "gelu_python"), lambda op, x: op.Gelu(x)),
@@ -182,6 +183,8 @@ class Blocks:
 
     def relative_bias(self, table: Symbol, ahead: Symbol, buckets: int, farthest: int, both_ways: bool) -> Symbol:
         """T5's bias for each head, by buckets of distance that grow logarithmically."""
+        if farthest > MOST_RELATIVE_DISTANCE:
+            raise ModelError(f"config.json has a relative_attention_max_distance of {farthest:,}. Mend it.")
         offsets, count = np.arange(-farthest, farthest + 1), buckets // (1 + both_ways)
         distances, exact = np.abs(offsets) if both_ways else np.maximum(-offsets, 0), count // 2
         # Each step is rounded to float32 as in PyTorch, since some distances lie on the edge of a bucket.

@@ -20,7 +20,7 @@ from benday.models import architectures
 from benday.models.model import document_of
 from benday.models.pretrained.architecture import HEADS, Architecture
 from benday.models.pretrained.config import Config
-from benday.models.pretrained.sentences import modules_of, sentence_embedding
+from benday.models.pretrained.sentences import MODEL_SETTINGS, modules_of, sentence_embedding, truncated
 from benday.models.pretrained.weights import Weights
 
 #: The values that are implemented, of settings that any architecture may have.
@@ -109,7 +109,8 @@ def build(
         if kind in ("bare", "encoder"):
             outputs = {"last_hidden_state": main} | made.other_outputs(main)
             if modules := modules_of(source):
-                outputs["sentence_embedding"] = sentence_embedding(made, main, modules)
+                vectors = sentence_embedding(made, main, modules)
+                outputs["sentence_embedding"] = truncated(vectors, source.settings_in(MODEL_SETTINGS))
         else:
             outputs = {"logits": main if source.spread is None else main * source.spread.astype(FLOAT32)}
     outputs |= made.more_outputs

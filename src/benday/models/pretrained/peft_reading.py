@@ -1,24 +1,26 @@
 """From a folder of the PEFT library to its base with the adapters."""
 
 import math
-import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 from benday.base.errors import ModelError
-from benday.formats.hub import SCHEME
 from benday.formats.model_folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, ModelFolder
 from benday.formats.onnx.document import Document
 from benday.formats.pretrained import label_names
 from benday.formats.safetensors import read_tensors
-from benday.ir.types import Array
+from benday.ir.types import FLOAT32, Array
 from benday.models.lora import Factors, with_factors
+from benday.models.pretrained.base_location import find_base
 from benday.models.pretrained.building import architecture_of, build, class_for, kind_of, trusting
-from benday.models.pretrained.reading import companions_in, notes_in, read_parts
-from benday.models.pretrained.rebuilding import LABEL_LAYER, renamed
+from benday.models.pretrained.reading import checked_manifest, companions_in, read_parts
+from benday.models.pretrained.rebuilding import LABEL_LAYER, renamed, weight_named
+from benday.models.pretrained.sentences import MODULES
 from benday.models.pretrained.writing import source_of
+from benday.models.quantizing import quantized
+from benday.models.token_rows import TokenRows, attach_token_rows
 
 PREFIX = "base_model.model."
 #: By the kind of head. PEFT has none for the others.
@@ -35,10 +37,16 @@ UNDERSTOOD = {
     *("r", "rank_pattern", "lora_alpha", "alpha_pattern", "use_rslora", "lora_dropout", "bias", "fan_in_fan_out"),
     *("target_modules", "exclude_modules", "modules_to_save", "layers_to_transform", "layers_pattern"),
     *("peft_version", "inference_mode", "megatron_core", "qalora_group_size", "eva_config", "runtime_config"),
+    "trainable_token_indices",
 }
 #: Other ways to start an adapter change the base's weights too.
 HARMLESS_STARTS = (True, False, "gaussian", "eva", "orthogonal")
 FACTOR = re.compile(r"(.+)\.lora_([AB])\.weight")
+#: After a module's name: the values of its trainable tokens' rows, which replace those of the base.
+TOKEN_ROWS = ".token_adapter.trainable_tokens_delta"
+#: What PEFT's wrappers of a module put into the names of its weights.
+WRAPPER = re.compile(r"\.((token_adapter\.)?base_layer|modules_to_save)\.")
+EMBEDDING = re.compile(r"(.*\.)?(embed_tokens|wte|word_embeddings|shared)\.weight")
 
 
 def _refusal(subject: str) -> ModelError:
@@ -46,20 +54,6 @@ def _refusal(subject: str) -> ModelError:
         f"The adapter has {subject}, which Benday does not implement. Merge it into its base with PEFT's "
         "merge_and_unload, and give that checkpoint."
     )
-
-
-def _base_of(folder: ModelFolder, settings: Mapping[str, Any]) -> ModelFolder:
-    name = str(settings.get("base_model_name_or_path") or "")
-    places = [name, os.path.join(folder.path(ADAPTER_CONFIG).parent, name)] if name else []
-    if place := next(filter(os.path.isdir, places), None):
-        return ModelFolder(place)
-    if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
-        raise ModelError(
-            f"The adapter's base is {name!r}, which is neither a folder nor a repository. Set base_model_name_or_path "
-            f"in its {ADAPTER_CONFIG}."
-        )
-    revision = settings.get("revision")
-    return ModelFolder(SCHEME + name + (f"@{revision}" if revision else ""), may_lack_owner=True)
 
 
 def _scale(settings: Mapping[str, Any], module: str, rank: int) -> float:
@@ -84,7 +78,7 @@ def _kind(settings: Mapping[str, Any], config: Mapping[str, Any], own: str) -> s
 
 def read_adapter(folder: ModelFolder) -> Document:
     """Its base with the adapters. They are its parameters, with the modules that were saved whole."""
-    settings = folder.settings(ADAPTER_CONFIG)
+    notes, settings = checked_manifest(folder), folder.settings(ADAPTER_CONFIG)
     for key, value in settings.items():
         is_other = value not in {"peft_type": ["LORA"], "init_lora_weights": HARMLESS_STARTS}.get(key, [value])
         if is_other or (value and key not in UNDERSTOOD):
@@ -92,8 +86,8 @@ def read_adapter(folder: ModelFolder) -> Document:
     if not folder.has(ADAPTER_WEIGHTS):
         folder.refuse_pickles()
     tensors = {name.removeprefix(PREFIX): array for name, array in read_tensors(folder.path(ADAPTER_WEIGHTS)).items()}
-    base, notes = _base_of(folder, settings), notes_in(folder)
-    source, arrays = read_parts(base, with_modules=settings.get("task_type") in (None, TASK_TYPES["bare"]))
+    base = find_base(folder, settings, notes)
+    source, arrays = read_parts(base, _owner_of_modules(folder, base, settings))
     if notes.get("base") not in (None, source.base_digest) and source.base_digest:
         raise ModelError(
             f"The adapter's base, {source.base!r}, has been written anew since the adapter was trained on it. Set "
@@ -101,9 +95,13 @@ def read_adapter(folder: ModelFolder) -> Document:
         )
     with trusting(ADAPTER_CONFIG):
         whole = {
-            name.replace(".base_layer.", "."): array for name, array in tensors.items() if not FACTOR.fullmatch(name)
+            WRAPPER.sub(".", name): array
+            for name, array in tensors.items()
+            if not FACTOR.fullmatch(name) and not name.endswith(TOKEN_ROWS) and ".original_module." not in name
         }
         architecture, config = architecture_of(source.config), source.config
+        for name in filter(EMBEDDING.fullmatch, whole):  # it is longer than the base's if tokens were added
+            config = {**config, "vocab_size": len(whole[name])}
         if counts := [len(array) for name, array in whole.items() if LABEL_LAYER.fullmatch(name)]:
             known = {**config, **notes.get("labels", {})}
             names = (
@@ -134,7 +132,39 @@ def read_adapter(folder: ModelFolder) -> Document:
         for name in source_of(document, "peft").changed
         if adapted.isdisjoint((name, *document.roles[name].aliases))
     ]
-    return replace(with_factors(document, factors, trained, source.adapter_dropout), path=base.path(CONFIG))
+    document = with_factors(document, factors, trained, source.adapter_dropout)
+    with trusting(ADAPTER_CONFIG):
+        for rows in _token_rows(document, tensors, settings.get("trainable_token_indices")):
+            attach_token_rows(document, rows)
+    if form := notes.get("quantization"):  # the adapters make up for the rounding of that base
+        document = quantized(document, form.get("bits"), form.get("block"))
+    return replace(document, path=base.path(CONFIG))
+
+
+def _owner_of_modules(adapter: ModelFolder, base: ModelFolder, settings: Mapping[str, Any]) -> ModelFolder | None:
+    """Return the folder whose sentence-transformers modules follow the model, unless the adapter is for a head."""
+    if settings.get("task_type") not in (None, TASK_TYPES["bare"]) or "ForMaskedLM" in str(
+        settings.get("auto_mapping")
+    ):
+        return None
+    return adapter if adapter.has(MODULES) else base
+
+
+def _token_rows(document: Document, tensors: Mapping[str, Array], indices: Any) -> Iterator[TokenRows]:
+    """`indices` lists the trainable tokens of the input embedding, or has such a list for each module's name."""
+    for name in (name for name in tensors if name.endswith(TOKEN_ROWS)):
+        module = name.removesuffix(TOKEN_ROWS)
+        table = weight_named(f"{module}.weight", document)
+        if table is None:
+            raise _refusal(f"trainable tokens in {module!r}, apart from the embedding to which that is tied")
+        if isinstance(indices, dict):
+            tokens = [tokens for key, tokens in indices.items() if module.endswith(key)][0]  # noqa: RUF015 (IndexError)
+        else:
+            tokens = indices
+        rows = document.arrays[table][tokens].astype(FLOAT32)
+        if rows.shape != tensors[name].shape or min(tokens) < 0:
+            raise ModelError(f"The adapter's {name!r} does not fit its trainable_token_indices. Download it again.")
+        yield TokenRows(table, tokens, tensors[name].astype(FLOAT32) - rows)
 
 
 def _require_all_used(document: Document, whole: Mapping[str, Array]) -> None:

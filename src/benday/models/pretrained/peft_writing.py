@@ -1,27 +1,48 @@
 """From a model with adapters to a folder that the PEFT library loads."""
 
+import os
 import re
 from collections.abc import Collection
 from functools import reduce
+from pathlib import Path
+from typing import Any
 
 from benday.base.errors import ModelError
 from benday.base.files import PathLike
 from benday.base.folders import replacing_folder
 from benday.formats.model_folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from benday.formats.onnx.document import Document
-from benday.formats.pretrained import label_names
+from benday.formats.pretrained import GENERATION_CONFIG, TOKENIZER_CONFIG, VOCABULARIES, Pretrained, label_names
 from benday.formats.safetensors import write_tensors
 from benday.ir.types import FLOAT32, Type
 from benday.models.lora import adapter_names, factors_of
-from benday.models.pretrained.building import architecture_of, class_for
+from benday.models.pretrained.base_location import locate_base
+from benday.models.pretrained.building import architecture_of, class_for, model_type_of
 from benday.models.pretrained.decoder import Decoder
-from benday.models.pretrained.peft_reading import PREFIX, TASK_TYPES
-from benday.models.pretrained.sentences import MODULES
-from benday.models.pretrained.writing import ArrayOf, merged, source_of, write_files
+from benday.models.pretrained.peft_reading import PREFIX, TASK_TYPES, TOKEN_ROWS
+from benday.models.pretrained.writing import ArrayOf, merged, source_of, write_files, write_weights
+from benday.models.quantizing import quantization_of
+from benday.models.token_rows import token_row_names, token_rows_of
 
 MOST_LABELS_SHOWN = 12
 #: What a new head changes in the base's config. PEFT has no place for them, so they go into the manifest.
 LABEL_KEYS = ("id2label", "label2id", "problem_type", "pad_token_id", "label_names")
+#: By `model_type`, for the architectures whose older checkpoints do not name one.
+TOKENIZER_CLASSES = {
+    "bart": "BartTokenizer",
+    "bert": "BertTokenizer",
+    "distilbert": "DistilBertTokenizer",
+    "gpt2": "GPT2Tokenizer",
+    "mpnet": "MPNetTokenizer",
+    "roberta": "RobertaTokenizer",
+    "t5": "T5Tokenizer",
+    "xlm-roberta": "XLMRobertaTokenizer",
+}
+
+
+def _is_of_sentence_module(name: str) -> bool:
+    """A dense layer of sentence-transformers has a folder of its own, and PEFT knows nothing of it."""
+    return "/" in name
 
 
 def _saved_whole(document: Document, weights: Collection[str]) -> list[str]:
@@ -29,17 +50,18 @@ def _saved_whole(document: Document, weights: Collection[str]) -> list[str]:
     source, adapters = source_of(document, "peft"), adapter_names(document)
     if not adapters:
         raise ModelError("PEFT's format holds adapters, and this model has none. Add --lora 8, or use benday.lora.")
-    names = [name for name in document.roles if name not in adapters]
+    elsewhere = {*adapters, *token_row_names(document).values()}
+    names = [name for name in document.roles if name not in elsewhere and not _is_of_sentence_module(name)]
     changed = {*weights, *source.trained_whole}
     modules = list(dict.fromkeys(name.rpartition(".")[0] for name in names if name in changed))
     for module in modules:
         own = {name for name in (*names, *source.ties) if name.startswith(module and f"{module}.")}
-        if not own <= {f"{module}.weight", f"{module}.bias"} - {*source.ties, *source.ties.values()} or "/" in module:
+        if not own <= {f"{module}.weight", f"{module}.bias"} - {*source.ties, *source.ties.values()}:
             raise ModelError(
                 f"PEFT's format cannot hold new values for {min(own & changed)!r}, which is tied or is no layer's own. "
                 "Write the format 'transformers'."
             )
-    adapted = {name.rpartition(".lora_")[0] for name in adapters} - set(modules)
+    adapted = {name.rpartition(".lora_")[0] for name in adapters if not _is_of_sentence_module(name)} - set(modules)
     if not adapted:
         raise ModelError(
             "Each adapted layer is a head or has a weight that trains, so PEFT would be left with no adapter. Write "
@@ -53,6 +75,15 @@ def _saved_whole(document: Document, weights: Collection[str]) -> list[str]:
     return modules
 
 
+def _with_tokenizer_class(source: Pretrained) -> dict[str, dict[str, Any]]:
+    """An adapter has no config.json from which transformers could tell the class of its tokenizer."""
+    settings = source.settings_in(TOKENIZER_CONFIG)
+    if settings.get("tokenizer_class") or source.files.keys().isdisjoint(("tokenizer.json", *VOCABULARIES)):
+        return {}
+    usual = TOKENIZER_CLASSES.get(model_type_of(source.config), "PreTrainedTokenizerFast")
+    return {TOKENIZER_CONFIG: settings | {"tokenizer_class": source.config.get("tokenizer_class") or usual}}
+
+
 def check_adapter(document: Document, weights: Collection[str]) -> None:
     _saved_whole(document, weights)
 
@@ -60,27 +91,35 @@ def check_adapter(document: Document, weights: Collection[str]) -> None:
 def write_adapter(document: Document, path: PathLike, array_of: ArrayOf, weights: Collection[str]) -> None:
     """The adapter of a module that is saved whole is merged into it."""
     source, modules = source_of(document, "peft"), _saved_whole(document, weights)
-    whole, architecture = merged(document, array_of)[1], architecture_of(source.config)
+    (plain, whole), architecture = merged(document, array_of), architecture_of(source.config)
     arrays = {
         name: whole(name)
         for each in modules
         for leaf in ("weight", "bias")
         if (name := f"{each}.{leaf}") in document.roles
     }
+    token_indices = {}
+    for table, tokens, changes in token_rows_of(document, array_of):
+        if (module := table.removesuffix(".weight")) not in modules:
+            token_indices[module] = list(tokens)
+            arrays[module + TOKEN_ROWS] = array_of(table)[list(tokens)].astype(FLOAT32) + changes
     ranks, alphas = {}, {}
-    for module, down, up, scale in (each for each in factors_of(document, array_of) if each.module not in modules):
+    for module, down, up, scale in factors_of(document, array_of):
+        if module in modules or _is_of_sentence_module(module):
+            continue
         # Under its old name and its new one, since PEFT skips in silence those that it does not find.
         for name in (module, reduce(lambda name, pair: name.replace(*pair), architecture.renamings.items(), module)):
             arrays |= {f"{name}.lora_A.weight": down.T, f"{name}.lora_B.weight": up.T}
             ranks[name], alphas[name] = len(up), round(scale * len(up), 9)
     rank, alpha = next(iter(ranks.values())), next(iter(alphas.values()))
-    settings = {
+    location = locate_base(Path(source.base), path) if os.path.isabs(source.base) else None
+    settings: dict[str, Any] = {
         "peft_type": "LORA",
         "task_type": TASK_TYPES.get(source.kind),
         "auto_mapping": None
         if source.kind in TASK_TYPES
         else {"base_model_class": class_for(source.config, source.kind), "parent_library": "transformers"},
-        "base_model_name_or_path": source.base,
+        "base_model_name_or_path": location.name if location else source.base,
         "revision": source.revision,
         "inference_mode": True,
         "r": rank,
@@ -95,10 +134,18 @@ def write_adapter(document: Document, path: PathLike, array_of: ArrayOf, weights
         "modules_to_save": list(dict.fromkeys(re.sub(r"^classifier\..*", "classifier", each) for each in modules))
         or None,
     }
+    if token_indices:
+        settings["trainable_token_indices"] = token_indices
     labels = {key: source.config[key] for key in LABEL_KEYS if key in source.config and source.label_layer}
-    with replacing_folder(path, {"feeding": source.feeding, "labels": labels, "base": source.base_digest}) as folder:
-        names = source.files if MODULES in source.files else source.own_files  # sentence-transformers looks only here
-        write_files(folder, {name: source.files[name] for name in names} | {ADAPTER_CONFIG: settings})
+    notes = {"feeding": source.feeding, "labels": labels, "base": source.base_digest}
+    if location:
+        notes["base_location"] = location._asdict()
+    if quantization := quantization_of(document):
+        notes["quantization"] = quantization
+    with replacing_folder(path, notes) as folder:
+        write_files(folder, {**source.files, **_with_tokenizer_class(source), ADAPTER_CONFIG: settings})
+        dense = {name: shape for name, shape in plain.initializer_shapes.items() if _is_of_sentence_module(name)}
+        write_weights(folder, {name: Type(shape, FLOAT32) for name, shape in dense.items()}, whole)
         types = {PREFIX + name: Type(array.shape, FLOAT32) for name, array in arrays.items()}
         write_tensors(folder / ADAPTER_WEIGHTS, types, lambda name: arrays[name.removeprefix(PREFIX)])
 
@@ -107,6 +154,11 @@ def loading_advice(document: Document) -> str | None:
     """PEFT's format has no place for these, so whoever loads the adapter must give them."""
     source = source_of(document, "peft")
     labels, padding = label_names(source.config), source.config.get("pad_token_id")
+    if GENERATION_CONFIG in source.own_files and source.kind == "next":
+        return (
+            "PEFT stops generating only at the end tokens of the base. Give its generate the argument "
+            "generation_config=GenerationConfig.from_pretrained(ADAPTER)."
+        )
     if not source.label_layer:
         return None
     named = f"id2label={dict(enumerate(labels))}" if 0 < len(labels) <= MOST_LABELS_SHOWN else None

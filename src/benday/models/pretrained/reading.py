@@ -6,41 +6,45 @@ from typing import Any
 
 from benday.base.errors import ModelError
 from benday.base.folders import MANIFEST, VERSION
-from benday.formats.model_folder import CONFIG, WEIGHTS, ModelFolder
+from benday.formats.model_folder import ADAPTER_CONFIG, CONFIG, WEIGHTS, ModelFolder
 from benday.formats.onnx.document import Document
 from benday.formats.pretrained import (
+    GENERATION_CONFIG,
     MORE_TEMPLATES,
     PROCESSOR_FILES,
+    SENTENCEPIECE_FILES,
     TEMPLATE_FILES,
     TOKENIZER_FILES,
     VOCABULARIES,
     Pretrained,
-    parsed,
 )
 from benday.formats.safetensors import read_tensors
 from benday.ir.types import Array
 from benday.models.pretrained.building import architecture_of, build, class_for, kind_of
-from benday.models.pretrained.sentences import MODULES, listed_modules
+from benday.models.pretrained.sentences import MODULES, SENTENCE_FILES, listed_modules
 
-SENTENCE_FILES = (MODULES, "sentence_bert_config.json", "config_sentence_transformers.json")
+#: The keys of a manifest whose values are objects.
+MANIFEST_OBJECTS = ("feeding", "labels", "files", "base_location", "quantization")
 
 
 def companions_in(folder: ModelFolder) -> dict[str, bytes]:
-    has_spare_vocabulary = folder.repository and folder.has("tokenizer.json")
-    names = (*TOKENIZER_FILES, *(() if has_spare_vocabulary else VOCABULARIES), *PROCESSOR_FILES, *TEMPLATE_FILES)
-    names += ("generation_config.json", *folder.names_in(MORE_TEMPLATES))
-    return {name: folder.content(name) for name in names if folder.has(name)}
+    """Return the files of its tokenizer, its processor and its generation settings."""
+    # A tokenizer.json has the word lists in it, but converters to other formats need the SentencePiece model.
+    vocabularies = SENTENCEPIECE_FILES if folder.repository and folder.has("tokenizer.json") else VOCABULARIES
+    names = (*TOKENIZER_FILES, *vocabularies, *PROCESSOR_FILES, *TEMPLATE_FILES, GENERATION_CONFIG)
+    return {name: folder.content(name) for name in (*names, *folder.names_in(MORE_TEMPLATES)) if folder.has(name)}
 
 
-def notes_in(folder: ModelFolder) -> dict[str, Any]:
-    """What Benday left in the manifest, if it wrote the folder."""
+def checked_manifest(folder: ModelFolder) -> dict[str, Any]:
+    """Return what Benday recorded, if it wrote the folder, after checking the files against that."""
     notes: dict[str, Any] = folder.settings(MANIFEST) if folder.has(MANIFEST) else {"version": VERSION}
-    is_sound = all(isinstance(notes.get(key, {}), dict) for key in ("feeding", "labels", "files"))
-    length = is_sound and notes.get("feeding", {}).get("max_length", 1)
-    if notes.get("version") != VERSION or not isinstance(length, int) or length < 1:
+    is_sound = notes.get("version") == VERSION and all(isinstance(notes.get(key, {}), dict) for key in MANIFEST_OBJECTS)
+    length = notes.get("feeding", {}).get("max_length", 1) if is_sound else None
+    if not isinstance(length, int) or length < 1:
         raise ModelError(
             f"The {MANIFEST} of {folder.source!r} is damaged or of a newer version. Upgrade Benday, or delete it."
         )
+    folder.require_as_written(notes.get("files", {}))
     return notes
 
 
@@ -52,33 +56,57 @@ def _cautions(folder: ModelFolder, files: Mapping[str, bytes]) -> Iterator[str]:
         )
 
 
-def read_parts(folder: ModelFolder, with_modules: bool = True) -> tuple[Pretrained, dict[str, Array]]:
+def _modules_in(folder: ModelFolder | None) -> list[tuple[str, str]]:
+    return list(listed_modules(folder.settings(MODULES))) if folder and folder.has(MODULES) else []
+
+
+def can_build(folder: ModelFolder) -> bool:
+    """Whether Benday implements the model that its config describes. No weights are fetched to find out."""
+    if folder.has(ADAPTER_CONFIG):
+        return True
+    if not folder.has(CONFIG):
+        return False
+    for name in filter(folder.has, (CONFIG, MODULES)):
+        folder.path(name)  # a failed download is an error, and no reason to take another model
+    try:
+        architecture_of(config := folder.settings(CONFIG))
+        if not _modules_in(folder):
+            kind_of(config)
+    except ModelError:
+        return False
+    return True
+
+
+def read_parts(folder: ModelFolder, modules_from: ModelFolder | None) -> tuple[Pretrained, dict[str, Array]]:
+    """Return a checkpoint's settings and weights, with the sentence-transformers modules of `modules_from`."""
+    notes = checked_manifest(folder)
     if not folder.has(CONFIG):
         raise ModelError(
             f"{folder.source!r} has no {CONFIG} with it, to say what its weights are. Put the model's own there."
         )
     config, files = folder.settings(CONFIG), {}
+    config.pop("_name_or_path", None)  # a path on the machine that saved it
     architecture_of(config)
-    listed = folder.content(MODULES) if with_modules and folder.has(MODULES) else b"[]"
-    modules = list(listed_modules(parsed(listed, MODULES)))
-    if modules:  # that library takes the bare model, whichever class the config names
+    modules = _modules_in(modules_from)
+    if modules_from and modules:  # that library takes the bare model, whichever class the config names
         kind = "encoder" if class_for(config, "encoder") else "bare"
         names = (*SENTENCE_FILES, *(f"{place}/{CONFIG}" for _, place in modules))
-        files = {name: folder.content(name) for name in names if folder.has(name)}
+        files = {name: modules_from.content(name) for name in names if modules_from.has(name)}
     else:
         kind = kind_of(config)
-    files, notes = files | companions_in(folder), notes_in(folder)
+    files |= companions_in(folder)
     arrays = folder.weights()  # last, so that a cache which has them has all the rest
     for place in (place for name, place in modules if name == "Dense"):
-        arrays |= {f"{place}/{key}": array for key, array in read_tensors(folder.path(f"{place}/{WEIGHTS}")).items()}
+        weights = f"{place}/{WEIGHTS}"
+        owner = modules_from if modules_from and modules_from.has(weights) else folder
+        arrays |= {f"{place}/{key}": array for key, array in read_tensors(owner.path(weights)).items()}
     repository = folder.repository if folder.is_root else None
     base = repository.name if repository else str(folder.path(CONFIG).parent)
     revision = repository.revision if repository and repository.revision != "main" else None
-    source = Pretrained(base, revision, config, files, notes.get("feeding", {}), kind=kind)
-    return replace(
-        source, base_digest=notes.get("files", {}).get(WEIGHTS), cautions=(*_cautions(folder, files),)
-    ), arrays
+    digest, cautions = notes.get("files", {}).get(WEIGHTS), tuple(_cautions(folder, files))
+    feeding = notes.get("feeding", {})
+    return Pretrained(base, revision, config, files, feeding, base_digest=digest, cautions=cautions, kind=kind), arrays
 
 
 def read_checkpoint(folder: ModelFolder) -> Document:
-    return replace(build(*read_parts(folder)), path=folder.path(CONFIG))
+    return replace(build(*read_parts(folder, modules_from=folder)), path=folder.path(CONFIG))

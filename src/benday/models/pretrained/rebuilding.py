@@ -12,6 +12,7 @@ from benday.models.pretrained.architecture import Architecture
 from benday.models.pretrained.building import architecture_of, build
 from benday.models.pretrained.weights import Weights
 from benday.models.quantizing import Quantized, put_in_blocks, quantized_weights, table_names
+from benday.models.token_rows import TokenRows, attach_token_rows, token_row_names, token_rows_of
 
 #: The weights of the layer that has an output for each label, in any class.
 LABEL_LAYER = re.compile(r"(classifier(\.1)?|score|fc|(classifier|classification_head)\.out_proj)\.(weight|bias)")
@@ -21,6 +22,12 @@ def _key_of(document: Document) -> Callable[[str], str]:
     assert document.pretrained is not None
     architecture = architecture_of(document.pretrained.config)
     return Weights({}, architecture.prefix, architecture.renamings, None).key
+
+
+def weight_named(name: str, document: Document) -> str | None:
+    """Return what this document calls a weight that may be named as under another head, if it has that."""
+    key = _key_of(document)
+    return next((own for own in document.roles if key(own) == key(name)), None)
 
 
 def renamed(factors: Iterable[Factors], document: Document) -> list[Factors]:
@@ -43,7 +50,7 @@ def rebuilt(
         return name not in adapters and (keeps_labels or not LABEL_LAYER.fullmatch(name))
 
     weights = quantized_weights(document)
-    tables = table_names(document)
+    tables = {*table_names(document), *token_row_names(document).values()}
     arrays = {**wanted.spare, **wanted.kept, **document.arrays} | {
         name: each.stand_in for name, each in weights.items()
     }
@@ -52,6 +59,9 @@ def rebuilt(
     found = _with_adapters(found, document, stays) if adapters else found
     if weights:
         _quantize_again(found, {name: each for name, each in weights.items() if stays(name)})
+    for rows in token_rows_of(document, document.arrays.__getitem__):
+        if table := weight_named(rows.table, found):
+            attach_token_rows(found, TokenRows(table, rows.tokens, rows.changes))
     return found
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from benday.base.errors import ModelError
 from benday.ir.types import FLOAT32, Array
 from benday.models.builder import Symbol
 from benday.models.pretrained.config import Config, unimplemented
@@ -24,6 +25,7 @@ KINDS = {
     "yarn": ("attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate", "finetuned"),
 }
 COMMON = ("type", "rope_type", "rope_theta", "factor", ORIGINAL)
+MOST_HEAD_SIZE = 1 << 16
 
 
 def layer_type(config: Config, layer: int, slides: object) -> str:
@@ -83,6 +85,8 @@ class Rotary:
     """Turns each feature of a head's first half with its partner in the second."""
 
     def __init__(self, tokens: Tokens, size: int, settings: Mapping[str, Any], longest: int) -> None:
+        if size > MOST_HEAD_SIZE:  # its tables are made before any weight could show that the config is wrong
+            raise ModelError(f"config.json gives each attention head {size:,} features. Mend its head_dim.")
         self._op, self._size = (op := Ops(tokens.ids.builder)), size
         kind, powers = settings["rope_type"], np.arange(0, size, 2) / size
         is_stretched = kind in ("yarn", "longrope")

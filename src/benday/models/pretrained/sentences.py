@@ -5,12 +5,16 @@ from typing import Any
 
 import numpy as np
 
+from benday.base.errors import ModelError
 from benday.formats.pretrained import Pretrained
 from benday.models.builder import Symbol
 from benday.models.pretrained.architecture import Architecture
 from benday.models.pretrained.config import unimplemented
+from benday.models.pretrained.sequences import Ops
 
 MODULES = "modules.json"
+TRANSFORMER_SETTINGS, MODEL_SETTINGS = "sentence_bert_config.json", "config_sentence_transformers.json"
+SENTENCE_FILES = (MODULES, TRANSFORMER_SETTINGS, MODEL_SETTINGS)
 #: In the order in which they are joined: the older switch of each way of pooling, and its name today.
 SWITCHES = {
     "pooling_mode_cls_token": "cls",
@@ -73,6 +77,15 @@ def sentence_embedding(made: Architecture, x: Symbol, modules: list[Module]) -> 
         else:
             x = x / made.op.Max(made.op.ReduceL2(x, axes=[1]), 1e-12)
     return x
+
+
+def truncated(x: Symbol, model_settings: Mapping[str, Any]) -> Symbol:
+    """Keep the first `truncate_dim` numbers of each vector. As in sentence-transformers, no normalization follows."""
+    if (width := model_settings.get("truncate_dim")) is None:
+        return x
+    if not isinstance(width, int) or not 0 < width < 2**31:
+        raise ModelError(f"{MODEL_SETTINGS} has truncate_dim = {width!r:.50}. Make that a positive number, or null.")
+    return Ops(x.builder).Slice(x, starts=[0], ends=[width], axes=[1])
 
 
 def pooling_modes(settings: Mapping[str, Any]) -> list[str]:

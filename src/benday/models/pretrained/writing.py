@@ -1,6 +1,5 @@
 """From a tuned model to a folder that transformers, or timm or sentence-transformers, loads."""
 
-import json
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
@@ -15,6 +14,7 @@ from benday.formats.model_folder import CONFIG, WEIGHTS
 from benday.formats.onnx.document import Document, Role
 from benday.formats.pretrained import Pretrained
 from benday.formats.safetensors import write_tensors
+from benday.formats.settings_files import json_bytes
 from benday.ir.types import FLOAT32, Array, Type
 from benday.models.lora import adapter_names, drop_adapters, factors_of, merge_adapters
 from benday.models.pretrained.building import architecture_of
@@ -59,7 +59,19 @@ def merged(document: Document, array_of: ArrayOf) -> tuple[Document, ArrayOf]:
 def write_files(folder: Path, files: Mapping[str, bytes | Mapping[str, Any]]) -> None:
     for name, content in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_bytes(content if isinstance(content, bytes) else json.dumps(content, indent=2).encode())
+        (folder / name).write_bytes(content if isinstance(content, bytes) else json_bytes(content))
+
+
+def write_weights(folder: Path, types: Mapping[str, Type], array_of: ArrayOf) -> None:
+    """A name such as "2_Dense/linear.weight" is of a module of sentence-transformers, and goes into its folder."""
+    for place in {name.rpartition("/")[0] for name in types}:
+        full_names = {name.rpartition("/")[2]: name for name in types if name.rpartition("/")[0] == place}
+        own_types = {name: types[full_name] for name, full_name in full_names.items()}
+
+        def values(name: str, full_names: Mapping[str, str] = full_names) -> Array:
+            return array_of(full_names[name])
+
+        write_tensors(folder / place / WEIGHTS, own_types, values)
 
 
 def check_checkpoint(document: Document, array_of: ArrayOf) -> None:
@@ -85,12 +97,5 @@ def write_checkpoint(document: Document, path: PathLike, array_of: ArrayOf, sour
     config = {**config, **{key: "float32" for key in ("dtype", "torch_dtype") if key in config}}
     with replacing_folder(path, {"feeding": source.feeding}) as folder:
         write_files(folder, {**source.files, CONFIG: config})
-        for place in {name.rpartition("/")[0] for name in types}:  # a module of sentence-transformers has a folder
-            prefix = place and f"{place}/"
-            own = {name.removeprefix(prefix): type for name, type in types.items() if name.rpartition("/")[0] == place}
-
-            def values(name: str, prefix: str = prefix) -> Array:
-                return others[name] if name in others else array_of(ties.get(name, prefix + name))
-
-            write_tensors(folder / place / WEIGHTS, own, values)
+        write_weights(folder, types, lambda name: others[name] if name in others else array_of(ties.get(name, name)))
         require_unchanged(sources)

@@ -1,0 +1,125 @@
+"""Tokens that a language model is taught to write although pretraining never did, such as the end of a chat turn.
+
+Their rows in the output head are all alike, so no change to the layers below can prefer one of them. With a frozen
+head, as under LoRA, those rows must train too.
+"""
+
+from typing import cast
+
+import numpy as np
+
+from benday.api.generation.rules import Rules
+from benday.data.answer_format import answer_format
+from benday.data.chats import ChatTemplate
+from benday.data.dataset import Dataset
+from benday.data.ragged import PackedRows
+from benday.data.texts import TOKEN_LABELS, TOKENS
+from benday.data.tokenizer import Tokenizer
+from benday.formats.onnx.document import Document
+from benday.ir.types import FLOAT32, Array
+from benday.models.layers import Layer, linear_layers
+from benday.models.lora import adapted_names, adapter_names
+from benday.models.token_rows import TokenRows, attach_token_rows, token_rows_of, without_token_rows
+from benday.tasks.answering import generation_settings
+from benday.tasks.description import Description
+
+CAUSAL_TASKS = ("chat", "lm")
+#: A row counts as untrained if another is nearer than this share of the median norm. In SmolLM2-135M the rows of the
+#: chat markers are at 2% before instruction tuning and at 12% after it, and that of the end of text is at 88%.
+UNTRAINED_DISTANCE = 0.05
+ROWS_AT_ONCE = 2048
+
+
+def taught_stop_token(described: Description) -> int | None:
+    """Return the token with which the task ends each text or answer, if it is a task that generates so."""
+    text = described.text
+    if described.name not in CAUSAL_TASKS or not text:
+        return None
+    if described.name == "chat" and text.chat:
+        return answer_format(ChatTemplate(**text.chat), text.loaded, text.special("end")).stop
+    return text.special("end")
+
+
+def own_stop_tokens(document: Document) -> list[int]:
+    """Return the tokens at which the model's generation settings stop."""
+    return Rules(generation_settings(document)).ends
+
+
+def with_new_tokens_trainable(
+    document: Document, described: Description, training: Dataset, known_stops: list[int]
+) -> tuple[Document, list[str]]:
+    """Make the rows of new tokens trainable where the head is frozen. Return the model, and a note if there are any.
+
+    `known_stops` are the tokens at which the model stopped before this job.
+    """
+    if described.name not in CAUSAL_TASKS or not described.text or TOKENS not in training.arrays:
+        return document, []
+    head = _frozen_head(document, described.output)
+    if not head:
+        return document, []
+    tokenizer = described.text.loaded
+    scored = {token for token in _scored_tokens(training, tokenizer) if token < head.shape[1]}
+    tokens = set[int]()
+    if head.is_stored_plainly:
+        table = document.arrays[head.weight] if head.is_transposed else document.arrays[head.weight].T
+        tokens.update(_untrained(table, sorted(scored & tokenizer.added_tokens.keys())))
+    stop = taught_stop_token(described)
+    is_known = stop in known_stops if known_stops else stop == described.text.special("end")
+    if stop in scored and not is_known:
+        tokens.add(stop)
+    if not tokens:
+        return document, []
+    spelled = ", ".join(map(tokenizer.spelled, sorted(tokens)))
+    note = f"The model has not learned to write {spelled:.200}, so its frozen head trains there too."
+    return _with_rows(document, head, tokens), [note]
+
+
+def _frozen_head(document: Document, logits: str) -> Layer | None:
+    """Return the last linear layer, unless it trains or has an adapter."""
+    behind_logits = document.sources_of([logits])
+    weights = document.roles.keys() - adapter_names(document)
+    layers = [layer for layer in linear_layers(document, weights) if layer.node.outputs[0] in behind_logits]
+    if not layers:
+        return None
+    head = layers[-1]
+    if document.roles[head.weight].trains or head.weight in adapted_names(document):
+        return None
+    is_plain = head.node.attribute("alpha", 1) == 1 and not head.node.attribute("transA")
+    return head if is_plain else None
+
+
+def _scored_tokens(training: Dataset, tokenizer: Tokenizer) -> set[int]:
+    if TOKEN_LABELS in training.arrays:  # each is one more than its token, or zero for none
+        return {label - 1 for label in np.unique(cast(PackedRows, training.arrays[TOKEN_LABELS]).ids).tolist() if label}
+    never_predicted = set(tokenizer.frame.before)
+    return set(np.unique(cast(PackedRows, training.arrays[TOKENS]).ids).tolist()) - never_predicted
+
+
+def _untrained(table: Array, tokens: list[int]) -> list[int]:
+    """Return those of the tokens whose row is nearly zero, or nearly that of another token."""
+    if not tokens:
+        return []
+    rows = table[tokens].astype(FLOAT32)
+    squares = np.square(rows).sum(1)
+    nearest, all_squares = squares, []  # squared distances
+    for start in range(0, len(table), ROWS_AT_ONCE):
+        others = table[start : start + ROWS_AT_ONCE].astype(FLOAT32)
+        all_squares.append(np.square(others).sum(1))
+        distances = squares[:, None] - 2 * rows @ others.T + all_squares[-1]
+        distances[np.equal.outer(tokens, np.arange(start, start + len(others)))] = np.inf
+        nearest = np.minimum(nearest, distances.min(1))
+    limit = UNTRAINED_DISTANCE**2 * np.median(np.concatenate(all_squares))
+    return [token for token, distance in zip(tokens, nearest, strict=True) if distance <= limit]
+
+
+def _with_rows(source: Document, head: Layer, tokens: set[int]) -> Document:
+    """Rows that already train, as in an adapter that is tuned further, keep their values."""
+    document, changes = without_token_rows(source), dict.fromkeys(tokens, np.zeros(head.shape[0], head.dtype))
+    for rows in token_rows_of(source, source.arrays.__getitem__):
+        if rows.table == head.weight:
+            changes.update(zip(rows.tokens, rows.changes, strict=True))
+        else:
+            attach_token_rows(document, rows)
+    ordered = sorted(changes)
+    attach_token_rows(document, TokenRows(head.weight, ordered, np.stack([changes[token] for token in ordered])))
+    return document
