@@ -28,6 +28,7 @@ from benday.tasks.companions import default_prompt
 from benday.tasks.description import Description
 from benday.tasks.heads import embedding_table
 from benday.tasks.preprocessing import text_settings, tuned_columns
+from benday.tasks.reading.padding import can_pad_left
 from benday.tasks.task import Task
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".jsonl", ".ndjson", ".json")
@@ -61,6 +62,7 @@ class Reader:
     feeder: Feeder | None = None  # if the task itself feeds some inputs
     _has_read_text: bool = False
     _has_text_settings: bool = False
+    _can_pad_left: bool | None = None  # until the model has been tried
     row_sizes: dict[str, int] = field(default_factory=dict)  # of the first .npz file
 
     def __post_init__(self) -> None:
@@ -184,6 +186,10 @@ class Reader:
         labeller = self.task.labeller(lambda: settings) if with_labels else None
         # A language task scores each token, and so needs no last one in a known place.
         pads_left = settings.pads_left and not self.task.is_of_language and TOKEN_LABELS not in labels
+        if pads_left and self._can_pad_left is None:
+            longest = rows[int(rows.lengths.argmax())]
+            self._can_pad_left = can_pad_left(self.document, feeder, longest, settings.special("pad") or 0)
+        pads_left = pads_left and bool(self._can_pad_left)
         return TextDataset(name, {TOKENS: cast(Array, rows), **labels}, feeder, settings, labeller, pads_left)
 
     def require_known(self, rows: PackedRows) -> None:

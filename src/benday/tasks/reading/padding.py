@@ -1,0 +1,40 @@
+"""The side on which rows of tokens are padded, so that a row's result does not depend on the rest of its batch."""
+
+import numpy as np
+
+from benday.api.runner import Runner
+from benday.data.feeding import Feeder
+from benday.formats.onnx.document import Document
+from benday.ir.types import INT64, Array
+from benday.models.model import Model
+
+TRIAL_TOKENS, TRIAL_PADDING = 4, 3
+
+
+def can_pad_left(document: Document, feeder: Feeder, row: Array, padding_id: int) -> bool:
+    """Return whether to follow a tokenizer that pads on the left. `row` is any row of the data.
+
+    A checkpoint counts positions from the start of the padded row, and finds its last token by the mask. An ONNX file
+    may do the same, or may read the last place of the row, so it is tried.
+    """
+    if document.pretrained:
+        return False
+    if feeder.named("positions") or feeder.fixed_length or not feeder.named("mask"):
+        return True  # it is told the positions, or all its rows have one width
+    runner, ids = Runner(Model(document), outputs=[next(iter(document.outputs))]), row[:TRIAL_TOKENS].astype(INT64)
+    batch_size = (document.inputs[feeder.ids].shape or (None,))[0]
+
+    def result(before: int, after: int) -> Array:
+        """Return the first output for the row with that much padding, at its own tokens if it is by token."""
+        repeats = (batch_size if isinstance(batch_size, int) else 1, 1)
+        padded = np.tile(np.pad(ids, (before, after), constant_values=padding_id), repeats)
+        mask = np.tile(np.pad(np.ones(len(ids), bool), (before, after)), repeats)
+        (output,) = runner.run(feeder.inputs(padded, mask, np.zeros_like(padded))).values()
+        is_by_token = output.ndim > 2 and output.shape[1] == padded.shape[1]
+        return (output[:, before : before + len(ids)] if is_by_token else output).astype(float)
+
+    alone, left, right = result(0, 0), result(TRIAL_PADDING, 0), result(0, TRIAL_PADDING)
+    if left.shape != alone.shape:
+        return True
+    left_error, right_error = np.abs(left - alone).max(), np.abs(right - alone).max()
+    return not left_error > max(10 * right_error, 1e-4 * np.abs(alone).max())
