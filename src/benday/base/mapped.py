@@ -29,6 +29,12 @@ def _release(row: int) -> None:
     _free_rows.append(row)
 
 
+def can_map_another() -> bool:
+    """Return whether there is room for one more. Each holds a descriptor, and half of those are left to other uses."""
+    most_open = os.sysconf("SC_OPEN_MAX") if hasattr(os, "sysconf") else -1  # which stands for no limit
+    return bool(_free_rows) and (most_open < 0 or len(RANGES) - len(_free_rows) < most_open // 2)
+
+
 class MappedFile(mmap.mmap):
     path: Path
     _status: os.stat_result

@@ -10,7 +10,7 @@ import onnx
 from onnx import numpy_helper
 
 from benday.base.errors import ModelError
-from benday.base.mapped import MappedFile
+from benday.base.mapped import MappedFile, can_map_another
 from benday.formats.onnx.protos import numpy_dtype
 from benday.ir.types import SUPPORTED, Array
 
@@ -65,7 +65,7 @@ def _map_external(tensor: onnx.TensorProto, origin: Origin | None) -> Array:
     needed = math.prod(tensor.dims) * dtype.itemsize if dtype is not None and dtype in SUPPORTED else length
     if offset < 0 or needed > min(length, path.stat().st_size - offset):
         raise ValueError(f"it needs {needed:,} bytes from offset {offset:,} of {str(location)!r}, which is too short")
-    if needed < SMALLEST_MAPPED:
+    if needed < SMALLEST_MAPPED or not (path in origin.mapped or can_map_another()):
         return np.fromfile(path, np.uint8, needed, offset=offset)
     if path not in origin.mapped:
         origin.mapped[path] = MappedFile.of(path)
