@@ -47,6 +47,11 @@ def replicas_of(communicator: object) -> "Replicas | None":
     if not hasattr(communicator, "Allreduce") or not isinstance(communicator, import_mpi().Intracomm):
         raise errors.InputError(f"replicas is {communicator!r}. Give an mpi4py communicator, such as MPI.COMM_WORLD.")
     given: Any = communicator
+    if given.size > 1 and import_mpi().Query_thread() < import_mpi().THREAD_SERIALIZED:
+        raise errors.InputError(
+            "MPI was started for calls from its main thread only, and Benday exchanges gradients in another thread. "
+            'Leave mpi4py.rc.thread_level at its default, or set it to "serialized".'
+        )
     if given.size > 1 and given.Get_attr(_attribute_key()) is None:
         given.Set_attr(_attribute_key(), Replicas(given.Dup()))
     found: Replicas | None = given.Get_attr(_attribute_key())
