@@ -44,7 +44,10 @@ def test_constants_do_not_train_and_their_look_alikes_do(case):
     assert ("w" in parameters, "c" in parameters) == (True, case in PARAMETERS)
 
 
-@pytest.mark.parametrize("name", ["/attention/Constant_3_output_0", "const_fold_opt__7"])
+@pytest.mark.parametrize(
+    "name",
+    ["/attention/Constant_3_output_0", "const_fold_opt__7", "auto.cast.74", "p2o.Mul.3", "eager_tmp_5", "model/mul/y"],
+)
 def test_a_number_with_a_tools_name_does_not_train(name):
     model = with_tensor("y = Mul(h, c)", ONE)
     model.graph.initializer[0].name = model.graph.node[1].input[1] = name

@@ -24,7 +24,14 @@ NORMS = ("BatchNormalization", "InstanceNormalization", "GroupNormalization", "L
 TAKING_CONSTANTS = ("Max", "Min", "Clip", "Where", "Pow", "Mod")
 FROM_CONSTANT_NODE = re.compile(r"/(.*/)?Constant(OfShape)?(_\d+)?_output_0|ortshared_.*")
 #: The names that tools give to numbers which no module holds.
-UNNAMED = re.compile(r"const|^val_|^onnx::|^/|^_?\d+$|/[xy]:0$", re.IGNORECASE)
+UNNAMED = re.compile(
+    r"const"
+    r"|^val_|^onnx::|^/|^_?\d+$|^(scalar|lifted)_tensor"  # PyTorch
+    r"|/[xy](:0|__\d+)?$"  # TensorFlow
+    r"|^auto[._]cast[._]|^p2o\.|(^|[._])tmp_\d+$|^(full|cast)[._]\d+$"  # Paddle
+    r"|^_v_\d+$",  # graph simplifiers
+    re.IGNORECASE,
+)
 STATISTIC = re.compile(r"(.*[._])?(mean|std)")
 WAVE_ROWS, FEWEST_WAVE_ROWS = 64, 5
 
