@@ -4,6 +4,7 @@ from typing import ClassVar
 
 from benday.models.builder import Symbol
 from benday.models.pretrained.architecture import Architecture
+from benday.models.pretrained.config import Config
 from benday.models.pretrained.sequences import CAUSAL
 
 
@@ -32,6 +33,10 @@ class Bert(Architecture):
     projections = ("self.query", "self.key", "self.value")
     mixer, mixed_norm = "output.dense", "output.LayerNorm"
     vocabulary_layer = "cls.predictions.decoder"
+
+    @classmethod
+    def check(cls, config: Config) -> None:
+        config.require("position_embedding_type", "absolute")
 
     @property
     def width(self) -> int:
