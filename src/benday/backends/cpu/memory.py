@@ -6,7 +6,9 @@ import numpy as np
 
 from benday.backends.device import Allocation
 from benday.backends.image import Place
+from benday.base.errors import MemoryLimitError
 from benday.base.platforms import advise, anonymous_memory
+from benday.base.sizes import format_bytes
 from benday.ir.types import UINT8, Array
 
 HUGE_PAGE = 1 << 21
@@ -14,7 +16,14 @@ HUGE_PAGE = 1 << 21
 
 def allocate(size: int) -> Array:
     """Zeroed bytes straight from the system, so that they cost nothing until touched and go back when dropped."""
-    block = anonymous_memory(max(size, 1))
+    try:
+        block = anonymous_memory(max(size, 1))
+    except OSError as error:
+        raise MemoryLimitError(
+            f"The system refused {format_bytes(size)} of memory ({error.strerror}). Use smaller batches, give a "
+            "memory limit so that activations are recomputed, or raise the process's limit.",
+            size,
+        ) from error
     if size >= HUGE_PAGE:
         advise(block, "MADV_HUGEPAGE")
     return np.frombuffer(block, UINT8)
