@@ -13,6 +13,7 @@ from benday.api.generation.whole import WholeScorer
 from benday.api.machine import Machine
 from benday.models.model import document_of
 from support.checkpoints import VOCABULARY, random_for, recorded, write_recorded
+from support.llama_decoder import LlamaDecoder
 
 WRITERS = [name for name in recorded() if any(each in name for each in ("CausalLM", "LMHead", "ConditionalGeneration"))]
 QUICK = ("LlamaForCausalLM",)
@@ -46,7 +47,8 @@ def assert_steps_are_as_whole_rows(model, prompts, steps, kind=SlotScorer):
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(each, marks=() if each in QUICK else pytest.mark.slow) for each in WRITERS]
+    "name",
+    [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in WRITERS if name not in BY_LENGTH],
 )
 @pytest.mark.sweep
 def test_each_step_has_the_scores_of_the_whole_row(name, tmp_path):
@@ -54,9 +56,20 @@ def test_each_step_has_the_scores_of_the_whole_row(name, tmp_path):
     if "causal" in name:
         assert_steps_are_as_whole_rows(model, prompts_of(5), 4, WholeScorer)
     else:
-        assert_steps_are_as_whole_rows(
-            model, prompts_of(9, 3) if name != QUICK[0] else prompts_of(35), 0 if name in BY_LENGTH else 5
-        )
+        assert_steps_are_as_whole_rows(model, prompts_of(35) if name in QUICK else prompts_of(9, 3), 5)
+
+
+@pytest.mark.parametrize("name", BY_LENGTH)
+def test_stored_keys_keep_the_frequencies_of_their_own_step(name, tmp_path):
+    """The shorter row grows past the length at which the frequencies change, and the longer one starts past it."""
+    model, prompts = bd.load(write_recorded(tmp_path, name)), prompts_of(11, 6)
+    written = random_for("written").integers(3, VOCABULARY, (7, len(prompts)))
+    scores = generator_for(model).scorer.scores(prompts, None, len(written) + 1)
+    found = np.stack([next(scores), *map(scores.send, written)], 1)
+    for prompt, tokens, logits in zip(prompts, written.T, found, strict=True):
+        decoder = LlamaDecoder(recorded()[name]["config"], model.parameters)
+        expected = [decoder.read(prompt), *(decoder.read([token]) for token in tokens)]
+        np.testing.assert_allclose(logits, expected, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.slow

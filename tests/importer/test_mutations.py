@@ -1,6 +1,6 @@
 """Damaged models and batches give results or a `bd.Error`, in bounded time and memory.
 
-`python tests/test_mutations.py FIRST COUNT` tries more seeds.
+`python tests/importer/test_mutations.py FIRST COUNT` tries more seeds.
 """
 
 import faulthandler
@@ -12,6 +12,7 @@ import sys
 import tempfile
 import traceback
 import warnings
+from collections import Counter
 from contextlib import suppress
 
 import numpy as np
@@ -30,6 +31,8 @@ from support.quantized_forms import FORMS
 NUMBERS = [0, 1, -1, 2, 3, -2, 5, 7, 8, 9, 10, 16, 17, 22, 64, 1000, 2**20, 2**31 - 1, 2**40, 2**63 - 1, -(2**63)]
 FLOATS = [0.0, -1.0, 0.5, 1e-30, 1e30, np.inf, np.nan]
 SECONDS_EACH, MEMORY = 60, 2**29
+#: Many mutations leave a valid model, so refusing them all is a failure too. These shares of the seeds must get so far.
+LEAST_SHARES = {"ran": 0.25, "trained": 0.15, "refused": 0.25}
 
 
 def valid_model(choose):
@@ -98,7 +101,7 @@ def mutate_batch(proto, batch, choose):
     )
 
 
-def try_seed(seed, folder):
+def try_seed(seed, folder, outcomes):
     choose = random.Random(seed)
     proto, batch = valid_model(choose)
     for _ in range(choose.choice([1, 1, 2])):
@@ -106,14 +109,18 @@ def try_seed(seed, folder):
     content = bytearray(proto.SerializeToString())
     if seed % 5 == 0:
         content[choose.randrange(len(content))] = choose.randrange(256)
-    with suppress(bd.Error):
+    try:
         model = bd.load(content)
         with suppress(bd.Error):
             bd.Runner(model).run(batch)
+            outcomes["ran"] += 1
         sources = [name for name, each in model.inputs.items() if each.dtype is not None and each.dtype.kind == "f"]
         trainer = bd.Trainer(model, bd.MSE(next(iter(model.outputs), ""), None), outputs=[f"grad:{s}" for s in sources])
         trainer.step(batch)
         trainer.export(f"{folder}/tuned.onnx")
+        outcomes["trained"] += 1
+    except bd.Error:
+        outcomes["refused"] += 1
 
 
 def main(first, count):
@@ -123,17 +130,18 @@ def main(first, count):
     resource.setrlimit(resource.RLIMIT_DATA, (8 * MEMORY, 8 * MEMORY))
     CompilerBugError.__init__ = lambda _, message: sys.exit(message)
     faulthandler.enable()
-    failures = 0
+    failures, outcomes = 0, Counter()
     with tempfile.TemporaryDirectory() as folder:
         for seed in range(first, first + count):
             print(f"seed {seed}", end="\r", flush=True)
             faulthandler.dump_traceback_later(SECONDS_EACH, exit=True)
             try:
-                try_seed(seed, folder)
+                try_seed(seed, folder, outcomes)
             except (Exception, SystemExit):
                 print(f"\nseed {seed}:", traceback.format_exc(limit=-3))
                 failures += 1
-    return min(failures, 1)
+    print(f"\nOf {count} seeds: {dict(outcomes)}")
+    return int(failures > 0 or any(outcomes[name] < share * count for name, share in LEAST_SHARES.items()))
 
 
 @pytest.mark.parametrize(("first", "count"), [(0, 150), pytest.param(150, 1500, marks=pytest.mark.slow)])
