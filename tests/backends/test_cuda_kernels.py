@@ -47,7 +47,13 @@ def test_a_slice_that_starts_inside_a_pack_is_not_read_as_packs():
 
 @pytest.mark.parametrize(
     ("shape", "team"),
-    [((300, 3), "4, 1"), ((11, 384), "32, 1"), ((9, 1028), "128, 1"), ((9, 1301), "256, 1"), ((9, 4100), "256, 1")],
+    [
+        pytest.param((300, 3), "4, 1", marks=SLOW),
+        ((11, 384), "32, 1"),
+        pytest.param((9, 1028), "128, 1", marks=SLOW),
+        ((9, 1301), "256, 1"),
+        pytest.param((9, 4100), "256, 1", marks=SLOW),
+    ],
     ids=str,
 )
 def test_rows(shape, team):
@@ -57,7 +63,9 @@ def test_rows(shape, team):
     check(build, shape, shape[1:], having=f"over_team<{team}>" if shape[1] > 3 else "")
 
 
-@pytest.mark.parametrize("shape", [(3, 70), (40, 70), (700, 9), (1100, 64)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(700, 9), *(pytest.param(shape, marks=SLOW) for shape in [(3, 70), (40, 70), (1100, 64)])], ids=str
+)
 def test_columns(shape):
     check(lambda op, x: op.Softmax(x, axis=0), shape, having="over_team")
 
@@ -78,8 +86,8 @@ def test_a_running_sum_is_one_launch(shape, axis):
     ("shapes", "dtype"),
     [
         (((67, 37), (37, 19)), np.float32),
-        (((8, 1200), (1200, 20)), np.float32),
-        (((40, 36), (36, 72)), np.float16),
+        pytest.param(((8, 1200), (1200, 20)), np.float32, marks=SLOW),
+        pytest.param(((40, 36), (36, 72)), np.float16, marks=SLOW),
         pytest.param(((3, 130, 20), (3, 20, 68)), np.float32, marks=SLOW),
         pytest.param(((1500, 24), (24, 1404)), np.float32, marks=SLOW),
         pytest.param(((1500, 24), (24, 1404)), np.float16, marks=SLOW),
@@ -97,9 +105,9 @@ def test_products_with_an_epilogue(shapes, dtype):
     check(build, *shapes, shapes[1][-1:], dtype=dtype, tolerance=tolerance, having=having)
 
 
+@SLOW
 @pytest.mark.parametrize(
-    ("channels", "options"),
-    [(8, {"pads": [1] * 4}), pytest.param(6, {"strides": [2, 1], "dilations": [1, 2], "group": 2}, marks=SLOW)],
+    ("channels", "options"), [(8, {"pads": [1] * 4}), (6, {"strides": [2, 1], "dilations": [1, 2], "group": 2})]
 )
 def test_convolutions_are_products_over_windows(channels, options):
     def build(op, x, w, v):
@@ -129,8 +137,9 @@ def test_the_library_reads_matrices_as_they_lie(equation, shapes, has_algorithms
     assert not card or (card.matmuls >= before + 6 if has_algorithms else card.matmuls == before)
 
 
+@SLOW
 @pytest.mark.parametrize("in_library", [False, True])
-@pytest.mark.parametrize("precision", ["bfloat16", pytest.param("float16", marks=SLOW)])
+@pytest.mark.parametrize("precision", ["bfloat16", "float16"])
 def test_mixed_precision_multiplies_in_16_bits(precision, in_library):
     def build(op, x, w, v):
         return op.Tanh(x @ w * 0.2) @ v
@@ -156,12 +165,13 @@ HEADS = {
     "tiled": (1, 2, 1, 70, 133, 20, 8),
     "wide, in parts": (1, 1, 1, 260, 70, 136, 200),
 }
+QUICK_ATTENTION = ("causal", "tiled", "float32")
 
 
 @pytest.mark.parametrize(
     ("name", "sizes", "dtype"),
     [
-        pytest.param(name, sizes, dtype, marks=[SLOW] * ((name, sizes, dtype) != ("causal", "tiled", "float32")))
+        pytest.param(name, sizes, dtype, marks=[SLOW] * ((name, sizes, dtype) != QUICK_ATTENTION))
         for name in FORMS
         for sizes, dtype in [
             ("small", "float64"),
@@ -178,9 +188,8 @@ def test_attention(name, sizes, dtype):
         arrays_for(HEADS[sizes], roles, dtype),
         {"float16": 1e-2, "float32": 2e-5, "float64": 1e-12}[dtype],
     )
-    assert_compiles(
-        assert_as_on_cpu(lambda device: results_of(trainer_for(form, arrays, device=device), arrays), tolerance)
-    )
+    images = assert_as_on_cpu(lambda device: results_of(trainer_for(form, arrays, device=device), arrays), tolerance)
+    assert_compiles(images, ARCHITECTURES[-1:] if (name, sizes, dtype) == QUICK_ATTENTION else ARCHITECTURES)
 
 
 @pytest.mark.parametrize("fill", [-3.4e38, pytest.param(-np.inf, marks=SLOW)])
@@ -201,10 +210,7 @@ def test_attention_skips_only_the_tiles_that_masks_empty(fill):
 
 @pytest.mark.parametrize(
     "name",
-    [
-        pytest.param(each, marks=[SLOW] * (each not in ("ends early on data", "the other branch is NaN")))
-        for each in CONTROL_GRAPHS
-    ],
+    [pytest.param(each, marks=[SLOW] * (each != "ends early on data")) for each in CONTROL_GRAPHS],
 )
 def test_control_flow(name):
     proto = parse(f"(double[3] x, double[3] w) => (double[] y) {{ {CONTROL_GRAPHS[name]} }}", **LOOP_CONSTANTS)

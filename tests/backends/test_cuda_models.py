@@ -13,7 +13,13 @@ from benday.cli.demo import small_network
 from benday.cli.groups import OPTIMIZERS
 from benday.importer.support import INTEGER_OPS
 from support import SUPPORT, checkpoints
-from support.cuda.checks import assert_as_on_cpu, assert_compiles, small_products_in_the_library, with_gradients
+from support.cuda.checks import (
+    ARCHITECTURES,
+    assert_as_on_cpu,
+    assert_compiles,
+    small_products_in_the_library,
+    with_gradients,
+)
 from support.helpers import labelled, normal, perceptron, tied_model
 from support.internals import engine_of
 from support.op_table import CASES, instantiate
@@ -21,6 +27,8 @@ from support.random_graphs import LARGE, SMALL, build, stepped
 
 pytestmark = pytest.mark.usefixtures("card")
 SLOW, LOSS = pytest.mark.slow, bd.CrossEntropy("logits")
+#: For small float32 models. Each kind of kernel, and a full-sized step, is compiled for the older cards too.
+NEWEST = ARCHITECTURES[-1:]
 
 
 @SLOW
@@ -60,7 +68,7 @@ def test_checkpoint(name, tmp_path):
     batch = checkpoints.batch_for(case["config"], model.inputs)
     direction = checkpoints.direction_for(batch, case["output"].shape)
     work = training(lambda device: checkpoints.trainer_for(model, direction, device=device), batch)
-    assert_compiles(assert_as_on_cpu(work, 1e-4))
+    assert_compiles(assert_as_on_cpu(work, 1e-4), NEWEST)
 
 
 @SLOW
@@ -69,7 +77,7 @@ def test_export(name):
     record, model = np.load(SUPPORT / f"recorded/{name}.npz"), bd.load(SUPPORT / f"recorded/{name}.onnx")
     batch = {"x": record["x0"], "labels": record["labels0"]}
     work = training(lambda device: bd.Trainer(model, LOSS, bd.SGD(lr=0.05), device=device), batch)
-    assert_compiles(assert_as_on_cpu(work, 1e-4))
+    assert_compiles(assert_as_on_cpu(work, 1e-4), NEWEST)
 
 
 @pytest.mark.parametrize(
@@ -84,7 +92,7 @@ def test_optimizer(optimizer, options):
     def make(device):
         return bd.Trainer(perceptron(dropout=0.25), LOSS, OPTIMIZERS[optimizer](lr=0.01), device=device, **options)
 
-    assert_compiles(assert_as_on_cpu(training(make, labelled(), steps=3)))
+    assert_compiles(assert_as_on_cpu(training(make, labelled(), steps=3)), NEWEST)
 
 
 @SLOW
@@ -99,7 +107,7 @@ def test_lora_within_a_memory_limit():
 
     images = assert_as_on_cpu(training(make, batch))
     assert images[0].total_bytes <= limit
-    assert_compiles(images)
+    assert_compiles(images, NEWEST)
 
 
 @SLOW

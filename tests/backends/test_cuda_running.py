@@ -126,6 +126,7 @@ def test_a_checkpoint_moves_between_devices(devices, tmp_path):
     assert_same(second.step(labelled()), first.step(labelled()), atol=1e-5)
 
 
+@SLOW
 def test_trainers_in_several_threads():
     def run(_):
         trainer = trainer_on()
@@ -209,8 +210,8 @@ def said(preparation, device="cuda"):
     [
         ("sys.modules['cuda.bindings'] = None", "cuda", "pip install 'benday[cuda]'"),
         ("", "cuda", "driver is not installed"),
-        ("double.install().cards = 0", "cuda", "sees no card"),
-        ("double.install().version = 12040", "cuda", "is for CUDA 12.4"),
+        pytest.param("double.install().cards = 0", "cuda", "sees no card", marks=SLOW),
+        pytest.param("double.install().version = 12040", "cuda", "is for CUDA 12.4", marks=SLOW),
         pytest.param("double.install().architecture = 61", "cuda", "compute capability 6.1", marks=SLOW),
         pytest.param("double.install()", "cuda:1", "There is no card 1", marks=SLOW),
     ],
@@ -261,7 +262,8 @@ def test_a_card_that_is_newer_than_nvrtc_gets_ptx():
     assert nvrtc.architecture_for(86) == "sm_86"
 
 
-@pytest.mark.parametrize("scenario", [pytest.param("equal_one_process", marks=SLOW), "a_bad_batch_raises_everywhere"])
+@SLOW
+@pytest.mark.parametrize("scenario", ["equal_one_process", "a_bad_batch_raises_everywhere"])
 def test_replicas_take_a_card_each(scenario, card, tmp_path):
     script = [sys.executable, SUPPORT / "cuda/launcher.py", SUPPORT / "replica_scenarios.py", tmp_path, scenario]
     line = [Path(sys.executable).with_name("mpiexec"), "-n", "2", *script]

@@ -3,11 +3,13 @@
 import re
 from contextlib import contextmanager
 from dataclasses import replace
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
 
 import benday as bd
+from benday.backends.cache import digest_of
 from benday.backends.cuda import backend, nvrtc
 from benday.backends.cuda.device import CudaDevice
 from benday.backends.cuda.unrolling import Unrolled
@@ -74,17 +76,33 @@ def small_products_in_the_library():
         yield
 
 
-_compiled = set()
-
-
 def assert_compiles(images, architectures=ARCHITECTURES):
     """NVRTC takes each kernel with no warning, none spills a register, and every launch fits the smallest card."""
     for image in images:
         for call in Unrolled(image.commands.tolist(), [0] * image.base_count).calls:
             assert 0 < call.blocks <= MOST_BLOCKS and call.words[0] <= MOST_SHARED_BYTES
-    for source, architecture in {(s, a) for each in images for s in each.sources for a in architectures} - _compiled:
-        code, log = double.compile_with_nvrtc(nvrtc.whole_text(source), architecture, ["--ptxas-options=-v"])
-        assert code.startswith(b"\x7fELF") and "warning" not in log, log + source
-        assert set(re.findall(r"(\d+) bytes spill", log)) == {"0"}, log + source
-        assert int(re.search(r"Used (\d+) registers", log)[1]) <= MOST_REGISTERS
-        _compiled.add((source, architecture))
+    sources = sorted({source for image in images for source in image.sources})
+    for architecture in architectures:
+        chosen = sources if architecture == architectures[-1] else filter(_differs_by_card, sources)
+        _assert_nvrtc_takes(map(nvrtc.whole_text, chosen), architecture)
+
+
+def _differs_by_card(source):
+    """Cards differ in their 16-bit types, and tiles may run out of registers. Other kernels include one header."""
+    return source.count("#include") > 1
+
+
+def _assert_nvrtc_takes(texts, architecture):
+    """Compiles together those that no test has shown to this NVRTC yet. An empty file marks each that has passed."""
+    settings = str(nvrtc._call("nvrtcVersion")), architecture, *nvrtc.FLAGS, Path(__file__).read_bytes()
+    marks = {f"k{digest_of(text, *settings)}": text for text in texts}
+    new = {mark: text for mark, text in marks.items() if not (double.cache_folder() / mark).exists()}
+    if not new:
+        return
+    code, log = double.compile_with_nvrtc(double.joined(new), architecture, ["--ptxas-options=-v"])
+    assert code.startswith(b"\x7fELF") and "warning" not in log, log
+    assert set(re.findall(r"(\d+) bytes spill", log)) == {"0"}, log
+    registers = [int(count) for count in re.findall(r"Used (\d+) registers", log)]
+    assert len(registers) == len(new) and max(registers) <= MOST_REGISTERS, log
+    for mark in new:
+        (double.cache_folder() / mark).touch()

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import re
 import subprocess
 from dataclasses import replace
 from functools import cache
@@ -48,8 +49,8 @@ class State(ctypes.Structure):
 
 
 @cache
-def _folder():
-    """Beside the first build cache, since a test may clear that."""
+def cache_folder():
+    """It lies beside the first build cache, since a test may clear that."""
     folder = Path(os.environ.setdefault("BENDAY_TEST_DOUBLES", f"{current_cache().folder}-doubles"))
     folder.mkdir(parents=True, exist_ok=True)
     return folder
@@ -61,7 +62,7 @@ def _own_digest():
 
 
 def _built(arguments, text=""):
-    path = _folder() / f"{digest_of(_own_digest(), text, *map(str, arguments))}.so"
+    path = cache_folder() / f"{digest_of(_own_digest(), text, *map(str, arguments))}.so"
     if not path.exists():
         own = path.with_suffix(f".{os.urandom(8).hex()}")
         line = ["g++", "-std=c++17", "-shared", "-fPIC", "-o", own, *arguments]
@@ -71,9 +72,46 @@ def _built(arguments, text=""):
     return path
 
 
+def joined(texts):
+    """Makes one file of several kernels, since starting a compiler takes longer than a small kernel does.
+
+    `texts` maps a prefix for each kernel's name to its text. Each lies in its own namespace, so it must still be whole.
+    """
+    system_header = re.compile(r"^#include <.*>$", re.MULTILINE)
+    parts = sorted({line for text in texts.values() for line in system_header.findall(text)})
+    for prefix, text in texts.items():
+        body = system_header.sub("", text).replace(KERNEL_NAME, prefix + KERNEL_NAME)
+        parts.append(f"namespace {prefix} {{\n{body}\n}}")
+    return "\n".join(parts)
+
+
+def _image_path(text, architecture):
+    return cache_folder() / f"k{digest_of(_own_digest(), text, architecture, *map(str, KERNEL_FLAGS))}"
+
+
+def _build_for_host(texts, architecture):
+    """Builds those that are new into one library, and writes for each the image that driver.cpp loads."""
+    paths = {_image_path(text, architecture): text for text in texts}
+    missing = {path.name: f"{text}\nEMULATED_ENTRY({KERNEL_NAME})" for path, text in paths.items() if not path.exists()}
+    if not missing:
+        return
+    whole = f"#define __CUDA_ARCH__ {architecture.partition('_')[2]}0\n{joined(missing)}\n"
+    library = _built([*KERNEL_FLAGS, "-xc++", "-", "-lgcc"], whole)
+    for prefix in missing:
+        unfinished = cache_folder() / os.urandom(8).hex()
+        unfinished.write_bytes(bytes(library) + f"\0{prefix}\0".encode())
+        unfinished.replace(cache_folder() / prefix)
+
+
 def compile_for_host(text, architecture):
-    whole = f"#define __CUDA_ARCH__ {architecture.partition('_')[2]}0\n{text}\nEMULATED_ENTRY({KERNEL_NAME})\n"
-    return bytes(_built([*KERNEL_FLAGS, "-xc++", "-", "-lgcc"], whole)) + b"\0", ""
+    _build_for_host([text], architecture)
+    return _image_path(text, architecture).read_bytes(), ""
+
+
+def _load_in_one_build(functions, sources, threads, load=nvrtc.Functions.load):
+    texts = map(nvrtc.whole_text, sorted(set(sources) - functions.loaded.keys()))
+    _build_for_host(texts, nvrtc.architecture_for(functions._card.architecture))
+    load(functions, sources, threads)
 
 
 @cache
@@ -86,7 +124,7 @@ def install():
     driver = _built([*flags, "-Wl,-soname,libcuda.so.1", HERE / "driver.cpp", HERE / "threads.cpp"])
     library = ctypes.CDLL(driver, ctypes.RTLD_GLOBAL)
     ctypes.CDLL(_built([*flags, "-Wl,-soname,libcublasLt.so.13", HERE / "cublas.cpp"]))
-    nvrtc.compile_text = compile_for_host
+    nvrtc.compile_text, nvrtc.Functions.load = compile_for_host, _load_in_one_build
     return State.in_dll(library, "emulated")
 
 

@@ -21,7 +21,7 @@ struct CUctx_st { CUdevice card; };
 struct CUgraph_st { std::vector<work> nodes; };
 struct CUgraphExec_st { std::shared_ptr<CUgraph_st> graph; };
 struct CUstream_st { CUcontext context; std::vector<work> pending; CUgraph capture; std::thread::id capturer; };
-struct CUmod_st { void *library; };
+struct CUmod_st { void *library; std::string prefix; };
 struct CUfunc_st { CUcontext context; void (*entry)(const void *); size_t parameter_bytes; unsigned most_shared = 48 << 10; };
 
 static std::recursive_mutex turn;
@@ -239,17 +239,18 @@ CUresult cuGraphLaunch(CUgraphExec ready, CUstream stream) {
 }
 
 /* Its image is the path of a library. */
+/* An image is the path of a library and, after its end, what the names of this module's functions begin with. */
 CUresult cuModuleLoadData(CUmodule *module, const void *image) {
     OUTSIDE_CAPTURE;
     void *const library = dlopen((const char *)image, RTLD_NOW);
     REQUIRE(library || !fputs(dlerror(), stderr), CUDA_ERROR_INVALID_IMAGE);
-    return *module = new CUmod_st{library}, CUDA_SUCCESS;
+    return *module = new CUmod_st{library, (const char *)image + strlen((const char *)image) + 1}, CUDA_SUCCESS;
 }
 
 CUresult cuModuleGetFunction(CUfunction *function, CUmodule module, const char *name) {
     OUTSIDE_CAPTURE;
-    void *const entry = dlsym(module->library, (name + std::string("_entry")).c_str());
-    void *const bytes = dlsym(module->library, (name + std::string("_parameter_bytes")).c_str());
+    void *const entry = dlsym(module->library, (module->prefix + name + "_entry").c_str());
+    void *const bytes = dlsym(module->library, (module->prefix + name + "_parameter_bytes").c_str());
     REQUIRE(entry, CUDA_ERROR_NOT_FOUND);
     REQUIRE(*(size_t *)bytes <= 32764, CUDA_ERROR_INVALID_IMAGE);
     return *function = new CUfunc_st{current.back(), (void (*)(const void *))entry, *(size_t *)bytes}, CUDA_SUCCESS;
