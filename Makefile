@@ -1,29 +1,39 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST_FLAGS := -n auto --dist worksteal
+# Python compiles the modules that are used, which is quicker than having pip compile them all.
+PIP_INSTALL := pip install --quiet --no-compile
+# The tests start many processes. Each would compile every module again, and start threads for a BLAS that it hardly uses.
+unexport PYTHONDONTWRITEBYTECODE
+test-quick test-lowest test-slow: export OPENBLAS_NUM_THREADS = 1
 
 # A rented machine may have all packages in its own Python, and no way to fetch any.
 GPU_PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 GPU_SECONDS ?= 450
 ON_CARD := PYTHONPATH=src:$$PYTHONPATH PYTHONUNBUFFERED=1
 
-.PHONY: demo test test-lowest test-all test-gpu lint bench bench-gpu
+.PHONY: demo test test-quick test-lowest test-slow test-all test-gpu lint lint-platforms bench bench-gpu
 
 demo: .venv/.installed-core
 	$(BIN)/benday demo
 
-test: lint
-	$(BIN)/pytest -n auto -m "not slow"
+test: .venv/.installed-test-quick
+	$(MAKE) --jobs=2 --no-print-directory lint test-quick
+
+test-quick: .venv/.installed-test-quick
+	$(BIN)/pytest $(PYTEST_FLAGS) -m "not slow"
 
 # The quick tests again, with each dependency at the lowest version that pyproject.toml allows.
+# tests/lowest.txt leaves out those that test only the planner, the generated code and the build cache.
 test-lowest: .venv-lowest/.installed
-	.venv-lowest/bin/pytest -n auto -m "not slow"
+	.venv-lowest/bin/pytest $(PYTEST_FLAGS) -m "not slow" @tests/lowest.txt
 
-# Adds to `make test` the checks that are slow, download, or need the system packages that .ci/run installs.
+# The tests that are slow, download, or need the system packages that .ci/run installs.
 # SAMPLE=5 runs only every fifth case of the long sweeps over ops, architectures and random graphs.
-test-all: test
-	$(BIN)/mypy --platform win32
-	$(BIN)/mypy --platform darwin
-	$(BIN)/pytest -n auto --dist worksteal -m slow --sample $(or $(SAMPLE),1)
+test-slow: .venv/.installed-test
+	$(BIN)/pytest $(PYTEST_FLAGS) -m slow --sample $(or $(SAMPLE),1) --durations 20
+
+test-all: test lint-platforms test-slow
 
 # The CUDA tests on a real card. They go on past failures, and an interrupt at the limit still leaves a report.
 test-gpu:
@@ -32,11 +42,15 @@ test-gpu:
 		-rfE --tb=short $(or $(ONLY),tests/backends/test_cuda_*.py) > build/test-gpu.txt 2>&1; \
 		status=$$?; tail -n 40 build/test-gpu.txt; exit $$status
 
-lint: .venv/.installed-test
+lint: .venv/.installed-test-quick
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+lint-platforms: .venv/.installed-test-quick
+	$(BIN)/mypy --platform win32
+	$(BIN)/mypy --platform darwin
 
 bench: .venv/.installed-benchmark
 	$(BIN)/python benchmarks/training.py --bfloat16 --chart build/performance.svg
@@ -52,12 +66,12 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 .venv/.installed-%: pyproject.toml | $(BIN)/python
-	$(BIN)/pip install --quiet --editable ".$(if $(filter core,$*),,[$*])"
+	$(BIN)/$(PIP_INSTALL) --editable ".$(if $(filter core,$*),,[$*])"
 	touch $@
 
 .venv-lowest/.installed: pyproject.toml
 	$(PYTHON) -m venv --clear .venv-lowest
 	grep -oE '[a-z0-9-]+>=[0-9.]+' pyproject.toml | tr '>' '=' > .venv-lowest/constraints.txt
-	.venv-lowest/bin/pip install --quiet --constraint .venv-lowest/constraints.txt --editable ".[all,cuda]" \
+	.venv-lowest/bin/$(PIP_INSTALL) --constraint .venv-lowest/constraints.txt --editable ".[all,cuda]" \
 		hypothesis nvidia-cuda-cccl onnxruntime pytest pytest-xdist
 	touch $@

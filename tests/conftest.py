@@ -1,6 +1,8 @@
 import os
+import sys
 from collections import Counter
-from importlib import import_module
+from functools import cache
+from importlib import import_module, metadata
 
 import pytest
 
@@ -8,38 +10,49 @@ from benday.api.engine import Engine
 from benday.formats.onnx.own_ops import OWN_OPS
 from benday.importer.node import CONVERTERS
 from benday.ir.definition import DEFINITIONS
-from support import TESTS
+from support import ROOT, TESTS
 from support.sample_files import write_photos
 
 
 def pytest_addoption(parser):
     parser.addoption("--on-cuda", action="store_true", help="Run all models on the card, or on its double.")
     parser.addoption("--sample", type=int, default=1, metavar="N", help="Of a sweep's slow cases, run every Nth.")
-    parser.addoption("--sample-all", action="store_true", help="Take every test's cases for such a sweep.")
 
 
 def pytest_collection_modifyitems(config, items):
     seen, left_out = Counter(), set()
-    swept = (each for each in items if each.get_closest_marker("sweep") and each.get_closest_marker("slow"))
-    for item in items if config.getoption("--sample-all") else swept:
-        if seen[item.function] % config.getoption("--sample"):
-            left_out.add(item)
-        seen[item.function] += 1
+    for item in items:
+        if item.get_closest_marker("sweep") and item.get_closest_marker("slow"):
+            if seen[item.function] % config.getoption("--sample"):
+                left_out.add(item)
+            seen[item.function] += 1
     config.hook.pytest_deselected(items=list(left_out))
     items[:] = [each for each in items if each not in left_out]
 
 
 @pytest.fixture(scope="session", autouse=True)
-def build_cache(tmp_path_factory):
-    """Each run of the suite starts with an empty cache, which its workers share, unless it is given one."""
-    base = tmp_path_factory.getbasetemp()
-    own = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cache"
-    os.environ["BENDAY_CACHE_DIR"] = os.environ.get("BENDAY_TEST_CACHE") or str(own)
+def build_cache():
+    """The tests have their own, which lasts from run to run. BENDAY_TEST_CACHE may name another, such as a new one."""
+    os.environ["BENDAY_CACHE_DIR"] = os.environ.get("BENDAY_TEST_CACHE") or str(ROOT / "build" / "test-cache")
 
 
 @pytest.fixture(scope="session", autouse=True)
-def support_for_child_processes():
+def settings_for_child_processes():
+    os.environ["MPIR_CVAR_CH4_PROGRESS_THROTTLE"] = "1"  # a rank that waits then leaves its core to the other tests
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (str(TESTS), os.environ.get("PYTHONPATH"))))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def installed_patterns_are_listed_once():
+    """Each Runner and Trainer looks through all installed packages, which would take a sixth of a small test's time."""
+
+    @cache
+    def entry_points(group, search_path):
+        return metadata.entry_points(group=group)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("benday.api.selection.entry_points", lambda group: entry_points(group, tuple(sys.path)))
+        yield
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -13,7 +13,7 @@ import pytest
 
 from support import ROOT
 from support.checkpoints import write_recorded
-from support.helpers import labelled, perceptron
+from support.helpers import command, labelled, perceptron
 from support.sample_files import image_model, write_csv
 from support.text_models import reviews, save_tokenizer, transformer
 
@@ -51,7 +51,7 @@ def test_examples_run(page):
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("workplace", "photos")
+@pytest.mark.usefixtures("workplace", "photos", "forget_own_ops")
 @pytest.mark.parametrize("page", with_blocks("sh"), ids=lambda page: page.name)
 def test_commands_run(page):
     """Those that install or export aside. The encoders are the hub's, and distilgpt2 has a stand-in."""
@@ -60,8 +60,20 @@ def test_commands_run(page):
     environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     assert lines
     for line in lines:
-        done = subprocess.run(shlex.split(line), env=environment, capture_output=True, text=True)
+        program, *arguments = shlex.split(line)
+        if program == "benday":
+            done = command(*arguments)
+        else:
+            done = subprocess.run([program, *arguments], env=environment, capture_output=True, text=True)
         assert done.returncode == 0, f"{line}\n{done.stderr}"
+        if page.name == "README.md" and line == lines[0]:
+            assert_has_learned(done.stdout + done.stderr)
+
+
+def assert_has_learned(said):
+    """A new user's first command must give a model that is good."""
+    accuracy = re.findall(r"Held-out loss .*accuracy ([\d.]+)%", said)[-1]
+    assert float(accuracy) >= 80 and "no better" not in said, said
 
 
 def test_links_lead_somewhere():

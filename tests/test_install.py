@@ -16,29 +16,38 @@ def run(*line, cwd=None):
     return done.stdout
 
 
+def install(programs, *arguments):
+    run(programs / "pip", "install", "--no-compile", *arguments)
+
+
+def assert_demo_learns(programs, folder):
+    assert json.loads(run(programs / "benday", "demo", "--json", cwd=folder))["validation"]["accuracy"] >= 0.97
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_the_demo_runs_after_installing(source, tmp_path):
-    if source == "wheel":
-        run(sys.executable, "-m", "build", "--outdir", tmp_path, ROOT)
-    requirement = next(tmp_path.glob("*.whl")) if source == "wheel" else f"git+{ROOT.as_uri()}"
+def test_the_demo_runs_after_installing_from_git_and_from_a_wheel(tmp_path):
     run(sys.executable, "-m", "venv", tmp_path / "venv")
     programs = tmp_path / "venv" / "bin"
-    run(programs / "pip", "install", requirement)
-    installed = {each["name"].lower() for each in json.loads(run(programs / "pip", "list", "--format", "json"))}
+    install(programs, f"git+{ROOT.as_uri()}")
+    installed = {package["name"].lower() for package in json.loads(run(programs / "pip", "list", "--format", "json"))}
     assert not installed & {"torch", "onnxruntime"}
-    assert json.loads(run(programs / "benday", "demo", "--json", cwd=tmp_path))["validation"]["accuracy"] >= 0.97
-    if source == "wheel":
-        check_the_compiler_extra(programs, requirement, tmp_path)
+    assert_demo_learns(programs, tmp_path)
+
+    run(sys.executable, "-m", "build", "--outdir", tmp_path, ROOT)
+    wheel = next(tmp_path.glob("*.whl"))
+    install(programs, "--force-reinstall", "--no-deps", wheel)
+    assert_demo_learns(programs, tmp_path)
+    check_the_compiler_extra(programs, wheel, tmp_path)
 
 
 def check_the_compiler_extra(programs, wheel, folder):
     def demo():
-        alone = {name: each for name, each in os.environ.items() if name != "CC"} | {"PATH": str(programs)}
+        alone = {name: each for name, each in os.environ.items() if name != "CC"}
+        alone |= {"PATH": str(programs), "BENDAY_CACHE_DIR": str(folder / "cache")}
         return subprocess.run(["benday", "demo", "--json"], cwd=folder, env=alone, capture_output=True, text=True)
 
     assert (done := demo()).returncode == 2 and "benday[compiler]" in done.stderr
-    run(programs / "pip", "install", f"{wheel}[compiler]")
+    install(programs, f"{wheel}[compiler]")
     assert "zig" in (done := demo()).stderr
     assert json.loads(done.stdout)["validation"]["accuracy"] >= 0.97
     run(programs / "benday", "export-c", "digits.onnx", "--shape", "images=4x1x8x8", "-o", "exported", cwd=folder)

@@ -314,6 +314,7 @@ int main() {
 """
 
 
+@slow
 def test_two_models_link_into_one_cxx_program_whatever_their_names(tmp_path):
     b, labels = bd.Builder(), 'the "labels" */ %s {0} ??/'
     x = b.op.Sum(*(b.input(name, np.float32, [6, 5]) for name in NAMES))

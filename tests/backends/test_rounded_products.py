@@ -12,61 +12,80 @@ import benday as bd
 from benday.api import machine
 from benday.base import system
 from support import SUPPORT
+from support.batching import check_together
 from support.helpers import assert_same, normal
 
-FLAGS = {"own": "", "widening": "-mno-avx512bf16", "emulated dots": f"-include {SUPPORT / 'dots.h'}"}
+FLAGS = {"own": "", "emulated dots": f"-include {SUPPORT / 'dots.h'}"}
+if system.has_bfloat16_dots():  # or else this is the processor's own
+    FLAGS["widening"] = "-mno-avx512bf16"
 
 
-@pytest.fixture(params=FLAGS)
-def core(request, monkeypatch):
-    if request.param != "own":
-        if platform.machine() != "x86_64":
-            pytest.skip("an x86-64 target")
-        monkeypatch.setenv("CC", f"{os.environ.get('CC', 'cc')} {FLAGS[request.param]}")
-        monkeypatch.setattr(machine, "has_bfloat16_dots", lambda: request.param == "emulated dots")
+@pytest.fixture(params=[pytest.param(core, marks=() if core == "own" else pytest.mark.slow) for core in FLAGS])
+def use_core(request, monkeypatch):
+    """Gives a function that changes to one of the cores. What a test runs before that needs no build of its own."""
+
+    def change():
+        if request.param != "own":
+            monkeypatch.setenv("CC", f"{os.environ.get('CC', 'cc')} {FLAGS[request.param]}")
+            monkeypatch.setattr(machine, "has_bfloat16_dots", lambda: request.param == "emulated dots")
+
+    if request.param != "own" and platform.machine() != "x86_64":
+        pytest.skip("an x86-64 target")
+    return change
 
 
 def rounded(array):
     return array.astype(ml_dtypes.bfloat16).astype(np.float64)
 
 
-def check_product(op, x, w, **attributes):
+def results_of(product, dtype, prepared, **options):
+    op, x, w, attributes = product
+    b = bd.Builder()
+    y = getattr(b.op, op)(b.input("x", dtype, x.shape), b.parameter("w", prepared(w)), name="y", **attributes)
+    loss = b.op.ReduceSum(y * 2 * b.input("slope", dtype, y.shape), keepdims=0, name="loss")
+    trainer = bd.Trainer(b.build(y, loss), "loss", outputs=["y", "grad:w", "grad:x"], **options)
+    return trainer.step({"x": prepared(x), "slope": prepared(normal(*y.shape, seed=2))})
+
+
+def check_products(products, use_core):
     """Against float64 on operands that NumPy has rounded. Unrounded ones would be a hundred times as far off."""
 
-    def results(dtype, prepared, **options):
-        b = bd.Builder()
-        y = getattr(b.op, op)(b.input("x", dtype, x.shape), b.parameter("w", prepared(w)), name="y", **attributes)
-        model = b.build(
-            y, b.op.ReduceSum(y * 2 * b.input("slope", dtype, list("abcde")[: x.ndim]), keepdims=0, name="loss")
+    def check(case):
+        product, expected = case
+        found, other = (
+            results_of(product, np.float32, np.asarray, precision="bfloat16", threads=count) for count in (1, 3)
         )
-        trainer = bd.Trainer(model, "loss", outputs=["y", "grad:w", "grad:x"], **options)
-        shape = bd.Runner(model, outputs=["y"]).run({"x": x.astype(dtype)})["y"].shape
-        return trainer.step({"x": prepared(x), "slope": prepared(normal(*shape, seed=2))})
+        assert_same(found, other)
+        for name in ("y", "grad:w", "grad:x"):
+            tolerance = 2e-5 * np.abs(expected[name]).max()
+            np.testing.assert_allclose(found[name], expected[name], rtol=2**-8 * (name == "y"), atol=tolerance)
 
-    expected = results(np.float64, rounded)
-    found, other = (results(np.float32, np.asarray, precision="bfloat16", threads=count) for count in (1, 3))
-    assert_same(found, other)
-    for name in ("y", "grad:w", "grad:x"):
-        tolerance = 2e-5 * np.abs(expected[name]).max()
-        np.testing.assert_allclose(found[name], expected[name], rtol=2**-8 * (name == "y"), atol=tolerance)
+    in_float64 = check_together(lambda product: results_of(product, np.float64, rounded), products)
+    use_core()
+    check_together(check, {name: (products[name], in_float64[name]) for name in products})
 
 
-@pytest.mark.parametrize("transposed", [0, 1])
-@pytest.mark.parametrize(("rows", "depth", "columns"), [(32, 784, 256), (15, 401, 75), (301, 7, 9), (3, 2, 41)])
-def test_a_matrix_product(rows, depth, columns, transposed, core):
-    w = normal(columns, depth, seed=1)
-    check_product("Gemm", normal(rows, depth), w if transposed else w.T.copy(), transB=transposed)
+def test_matrix_products(use_core):
+    products = {}
+    for rows, depth, columns in [(32, 784, 256), (15, 401, 75), (301, 7, 9), (3, 2, 41)]:
+        x, w = normal(rows, depth), normal(columns, depth, seed=1)
+        products[rows, depth, columns] = "Gemm", x, w.T.copy(), {"transB": 0}
+        products[rows, depth, columns, "transposed"] = "Gemm", x, w, {"transB": 1}
+    check_products(products, use_core)
 
 
-@pytest.mark.parametrize(("inputs", "outputs", "side", "stride"), [(3, 20, 13, 2), (9, 7, 10, 1), (48, 48, 16, 1)])
-def test_a_convolution(inputs, outputs, side, stride, core):
+def test_convolutions(use_core):
     """Without dot products, the last is done by Winograd's method."""
-    x, w = normal(4, inputs, side, side), normal(outputs, inputs, 3, 3, seed=1)
-    check_product("Conv", x, w, pads=[1] * 4, strides=[stride] * 2)
+    products = {}
+    for inputs, outputs, side, stride in [(3, 20, 13, 2), (9, 7, 10, 1), (48, 48, 16, 1)]:
+        x, w = normal(4, inputs, side, side), normal(outputs, inputs, 3, 3, seed=1)
+        products[inputs, outputs, side, stride] = "Conv", x, w, {"pads": [1] * 4, "strides": [stride] * 2}
+    check_products(products, use_core)
 
 
 @pytest.mark.parametrize("length", [29, 301])
-def test_attention_rounds_and_stays_near_float32(length, core):
+def test_attention_rounds_and_stays_near_float32(length, use_core):
+    use_core()
     b, shape = bd.Builder(), (1, 2, length, 19)
     q, k, v = (b.parameter(name, normal(*shape, seed=seed)) for seed, name in enumerate("qkv"))
     mask = np.triu(np.full((length, length), -np.inf, np.float32), 1)

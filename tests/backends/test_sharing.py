@@ -1,6 +1,7 @@
 """One source serves many layers and many shapes."""
 
 import numpy as np
+import pytest
 from small_bert import small_bert
 
 import benday as bd
@@ -14,6 +15,7 @@ def sources_at(trainer, rows, length):
     return set(trainer.plan({"input_ids": ids, "labels": ids})._image.sources)
 
 
+@pytest.mark.slow
 def test_a_new_length_rarely_needs_a_new_kernel():
     trainer = bd.Trainer(small_bert(width=256, layers=1), bd.CrossEntropy("logits"), threads=2)
     known, lengths, needy = (
@@ -27,6 +29,7 @@ def test_a_new_length_rarely_needs_a_new_kernel():
     assert needy <= len(lengths) // 4
 
 
+@pytest.mark.slow
 def test_each_distinct_kernel_is_built_once_and_sharing_changes_none(monkeypatch):
     built, ids = [], np.zeros((4, 32), np.int64)
     monkeypatch.setattr(building, "function_body", lambda procedure: built.append(0) or function_body(procedure))

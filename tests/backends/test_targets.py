@@ -19,6 +19,13 @@ from support.exported import Exported
 from support.helpers import assert_same, normal
 
 X86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="an x86-64 target")
+KERNEL_TESTS = [
+    "ops/test_attention.py::test_value_and_gradient",
+    "backends/test_products.py",
+    "backends/test_rounded_products.py",
+    "backends/test_scalar_functions.py",
+    "training/test_precision.py",
+]
 
 
 @pytest.mark.slow
@@ -32,37 +39,19 @@ X86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="an x86-64 targe
     ],
 )
 def test_kernels(compiler, tmp_path, pytestconfig):
-    sample = ["--sample-all", f"--sample={pytestconfig.getoption('--sample')}"]
+    """The inner run has the same cache, so it plans little, and builds each distinct kernel once for its compiler."""
     environment = {key: value for key, value in os.environ.items() if not key.startswith("PYTEST_")} | {"CC": compiler}
-    environment.pop("BENDAY_TEST_CACHE", None)
     if "sanitize" in compiler:
         runtime = subprocess.check_output(["gcc", "-print-file-name=libasan.so"], text=True).strip()
         library = subprocess.check_output(["gcc", "-print-file-name=libstdc++.so.6"], text=True).strip()
         environment["CC"] = f"env LD_PRELOAD= {compiler}"
         environment |= {"LD_PRELOAD": f"{runtime} {library}", "ASAN_OPTIONS": "detect_leaks=0"}
-    chosen = [
-        TESTS / name
-        for name in (
-            "ops/test_ops.py",
-            "ops/test_attention.py",
-            "backends/test_products.py",
-            "backends/test_rounded_products.py",
-            "backends/test_scalar_functions.py",
-            "training/test_precision.py",
-        )
-    ]
-    chosen = chosen[1:] if "zig" in compiler else chosen  # it is a clang, and slow to start for each of so many ops
-    line = [
-        sys.executable,
-        "-m",
-        "pytest",
-        "-qx",
-        *sample,
-        f"--basetemp={tmp_path}",
-        "-k",
-        "not empty or attention",
-        *chosen,
-    ]
+    chosen = [TESTS / name for name in KERNEL_TESTS]
+    if "zig" not in compiler:  # it is a clang
+        chosen.append(TESTS / "ops/test_ops.py::test_ops")
+    line = [sys.executable, "-m", "pytest", "-qx", f"--basetemp={tmp_path}", *chosen]
+    if pytestconfig.getoption("--sample") > 1:
+        line += ["-m", "not slow"]
     done = subprocess.run(line, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
 

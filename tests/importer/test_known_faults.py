@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import benday as bd
+from support.batching import check_together
 from support.helpers import parse
 
 INF = np.inf
@@ -204,9 +205,11 @@ CASES = {
 
 
 @pytest.mark.parametrize("level", ["none", "all"])
-@pytest.mark.parametrize("name", CASES)
-def test_known_fault(name, level):
-    nodes, opset, batch, expected, gradients = CASES[name]
+def test_known_faults(level):
+    check_together(lambda case: check_known_fault(*case, level), CASES)
+
+
+def check_known_fault(nodes, opset, batch, expected, gradients, level):
     inputs, expected = ", ".join(f"float[] {each}" for each in batch), np.asarray(expected)
     weights = np.arange(1, expected.size + 1, dtype=np.float32).reshape(expected.shape)
     text = f"({inputs}) => (float[] y, float total) {{ {nodes} weighted = Mul(y, dy) total = ReduceSum(weighted) }}"

@@ -18,6 +18,7 @@ from benday.ir.network import ValuesNeededError
 from benday.ir.types import FLOAT64, Type, is_float
 from benday.training.step import build_program
 from support import SUPPORT
+from support.batching import check_together
 from support.helpers import run_onnxruntime
 from support.internals import by_references
 
@@ -43,13 +44,8 @@ def batch_of(case):
 
 
 def for_each(shard, check):
-    failures = []
-    for name, case in list(node_cases().items())[shard::SHARDS]:
-        try:
-            check(name, case)
-        except (Exception, pytest.fail.Exception) as error:
-            failures.append(f"{name}: {type(error).__name__}: {' '.join(str(error).split())[:300]}")
-    assert not failures, "\n".join(failures)
+    chosen = list(node_cases())[shard::SHARDS]
+    return check_together(lambda name: check(name, node_cases()[name]), {name: name for name in chosen})
 
 
 def second_opinion(case):
@@ -183,7 +179,6 @@ def check_gradients(name, case):
 @pytest.mark.usefixtures("all_floats_are_doubles")
 @pytest.mark.parametrize("shard", range(SHARDS))
 def test_gradients(shard):
-    checked = []
-    for_each(shard, lambda *each: checked.append(check_gradients(*each)))
+    checked = for_each(shard, check_gradients).values()
     print(f"{sum(checked)} gradients compared")
     assert sum(checked) > len(checked) / 2

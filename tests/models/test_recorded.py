@@ -24,7 +24,9 @@ def train(name, optimizer, repair=True, **options):
     return trainer, record, [float(each["loss"]) for each in results], results[-1]["logits"]
 
 
-@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+@pytest.mark.parametrize(
+    "optimizer", ["AdamW", *(pytest.param(name, marks=pytest.mark.slow) for name in ("SGD", "Adam"))]
+)
 @pytest.mark.parametrize("name", MODELS)
 def test_training_follows_pytorch(name, optimizer, tmp_path):
     trainer, record, losses, logits = train(name, optimizer)

@@ -12,6 +12,7 @@ from benday.ir.nodes import Product, Whole
 from benday.ir.types import UINT64
 from benday.ops.random import keep_mask
 from support.attention_forms import FORMS, arrays_for, results_of, trainer_for
+from support.batching import check_together
 from support.helpers import assert_same, normal
 
 #: The batch, the heads of the queries and of the keys, the numbers of queries and keys, and the two widths.
@@ -39,9 +40,12 @@ def by_numpy(form, arrays):
     return weights @ values
 
 
-@pytest.mark.parametrize("sizes", SIZES, ids=str)
 @pytest.mark.parametrize("name", FORMS)
-def test_value_and_gradient(name, sizes):
+def test_value_and_gradient(name):
+    check_together(lambda sizes: check_value_and_gradient(name, sizes), {sizes: sizes for sizes in SIZES})
+
+
+def check_value_and_gradient(name, sizes):
     form, roles = FORMS[name]
     arrays = arrays_for(sizes, roles)
     found = results_of(trainer_for(form, arrays, threads=1), arrays)

@@ -8,11 +8,21 @@ import benday as bd
 from benday.importer.node import converted_ops, converter_for
 from benday.importer.support import INTEGER_OPS
 from benday.training.step import build_program
+from support.batching import check_together, in_groups
 from support.helpers import assert_close, run_onnxruntime, weighted_sum
 from support.internals import by_references, engine_of
 from support.op_table import CASES, Fed, N, instantiate
 
 WHOLE_CHECK_SIZE = 150
+
+
+def groups_of(cases):
+    """The first case of each op is a quick test, and its further cases are slow ones."""
+    first, further, seen = {}, {}, set()
+    for number, case in enumerate(cases):
+        (further if case.op in seen else first)[f"{case.op}-{number}"] = case
+        seen.add(case.op)
+    return in_groups(first, "first cases") + in_groups(further, "further cases", pytest.mark.slow)
 
 
 def by_numpy_references(runner, batch):
@@ -25,8 +35,10 @@ def weighted_trainer(proto, outputs):
     weights = {name: random.normal(size=array.shape) for name, array in outputs.items() if array.dtype.kind == "f"}
     if not weights:
         return None
+    b = bd.Builder(bd.load(proto))  # with the loss in the model, the image is cached for the other compilers
+    model = b.build(b.op.Identity(weighted_sum(weights)(b), name="total"))
     with pytest.warns(UserWarning, match="Nothing will train"):
-        return bd.Trainer(bd.load(proto), weighted_sum(weights)), weights
+        return bd.Trainer(model, "total"), weights
 
 
 def differentiable_inputs(batch):
@@ -49,8 +61,7 @@ def check_against_differences(runner, weights, batch, gradients):
             assert np.sum(gradient * direction) == pytest.approx(expected, rel=2e-5, abs=2e-6), name
 
 
-@pytest.mark.parametrize("case", CASES, ids=[f"{case.op}-{number}" for number, case in enumerate(CASES)])
-def test_op(case):
+def check_op(case):
     proto, batch = instantiate(case, np.float32, rows=3)
     runner = bd.Runner(bd.load(proto))
     outputs = runner.run(batch)
@@ -78,11 +89,16 @@ def test_op(case):
             assert_close(gradient, gradients[name].astype(np.float32), 5e-5)
 
 
-WITH_ROWS = [case for case in CASES if any(isinstance(each, Fed) and N in each.shape for each in case.inputs)]
+@pytest.mark.parametrize("cases", groups_of(CASES))
+def test_ops(cases):
+    check_together(check_op, cases)
 
 
-@pytest.mark.parametrize("case", WITH_ROWS, ids=[f"{case.op}-{number}" for number, case in enumerate(WITH_ROWS)])
-def test_op_on_empty_shapes(case):
+def has_rows(case):
+    return any(isinstance(operand, Fed) and N in operand.shape for operand in case.inputs)
+
+
+def check_op_on_empty_shapes(case):
     proto, batch = instantiate(case, np.float64, rows=0)
     runner = bd.Runner(bd.load(proto))
     outputs = runner.run(batch)
@@ -93,6 +109,11 @@ def test_op_on_empty_shapes(case):
         gradients = built[0].gradients(batch, wrt=sources)
         assert [gradients[name].shape for name in sources] == [batch[name].shape for name in sources]
         check_against_differences(runner, built[1], batch, gradients)
+
+
+@pytest.mark.parametrize("cases", groups_of(filter(has_rows, CASES)))
+def test_ops_on_empty_shapes(cases):
+    check_together(check_op_on_empty_shapes, cases)
 
 
 def test_the_table_covers_every_converter():

@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from benday.backends.cache import current_cache, digest_of
+
 STRICT = "-O2 -Wall -Wextra -Werror"
 MAIN = r"""
 #include <stdio.h>
@@ -75,6 +77,22 @@ def run(*line, **settings):
     return done.stdout
 
 
+def make(folder, *settings):
+    """Builds the library. Its cores take the longest and are the same for many models, so their objects are cached."""
+    cache = current_cache()
+    flags = [line for line in (folder / "Makefile").read_text().splitlines() if re.search("NEEDED|FLAGS", line)]
+    names = {
+        source.with_suffix(".o"): f"{digest_of(source.read_bytes(), *settings, *flags)}.kernel"
+        for source in folder.glob("*_core_*.c")
+    }
+    for path, name in names.items():
+        if content := cache.read(name):
+            path.write_bytes(content)
+    run("make", *settings, cwd=folder)
+    for path, name in names.items():
+        cache.write(name, path.read_bytes())
+
+
 class Exported:
     def __init__(self, folder, compiler="gcc", launcher=(), flags=STRICT, options=(), program="main"):
         self.folder, self._line = folder, [*launcher, folder / program]
@@ -86,7 +104,7 @@ class Exported:
         written = " ".join(f"fwrite(outputs.{name}, 1, {size}, stdout);" for name, size in sizes.items())
         inputs = " ".join(f"batch.{name} = next_array();" for name in self.inputs)
         (folder / "main.c").write_text(MAIN % {"inputs": inputs, "predict": PREDICT % (made, written) if sizes else ""})
-        run("make", f"CC={compiler}", f"CFLAGS={flags}", *options, cwd=folder)
+        make(folder, f"CC={compiler}", f"CFLAGS={flags}", *options)
         threads = ["-fopenmp"] * ("OPENMP=1" in options)
         run(*compiler.split(), *threads, "main.c", "libmodel.a", "-lm", "-o", program, cwd=folder)
 

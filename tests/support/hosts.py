@@ -93,6 +93,7 @@ class Hosts(ExitStack):
         line += ["-launcher", "ssh", "-launcher-exec", self.top / "login", "-localhost", SWITCH, "-hosts", addresses]
         line += ["-wdir", self.folder, "-n", ranks, sys.executable, *arguments]
         own = {"BENDAY_CACHE_DIR": str(self.folder / "cache"), "FI_PROVIDER": "tcp", "UCX_TLS": "tcp,self"}
+        own["CC"] = "cc -O0"  # each host builds its own runtime, for models too small to gain from a fast one
         pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
         return subprocess.Popen(list(map(str, line)), env=os.environ | own, text=True, **pipes)
 

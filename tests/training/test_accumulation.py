@@ -16,7 +16,7 @@ def trained(model, loss, batch, steps=2, **options):
     return trainer, [trainer.step(batch) for _ in range(steps)][-1]
 
 
-@pytest.mark.parametrize("parts", [2, 3, 5, 50])
+@pytest.mark.parametrize("parts", [3, 50, *(pytest.param(parts, marks=pytest.mark.slow) for parts in (2, 5))])
 @pytest.mark.parametrize(
     "loss",
     [
@@ -86,7 +86,7 @@ def test_a_weight_used_twelve_times_has_one_gradient():
     assert_same(trainer.parameters, plain.parameters, atol=1e-6)
 
 
-@pytest.mark.parametrize("transposed_table", [False, True])
+@pytest.mark.parametrize("transposed_table", [False, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("parts", [1, 2])
 def test_a_tied_table_has_one_gradient(parts, transposed_table):
     model, ids = tied_model(20_000, 256, transposed_table), np.random.default_rng(0).integers(0, 9, (4, 8))

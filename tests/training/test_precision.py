@@ -44,8 +44,17 @@ def test_conversions_match_numpy_bit_for_bit(precision):
     np.testing.assert_array_equal(results["widened"], wide)
 
 
-@pytest.mark.parametrize("precision", NARROW)
-@pytest.mark.parametrize("name", ["decoder_dynamo", "residual", "recurrent"])
+@pytest.mark.parametrize(
+    ("name", "precision"),
+    [
+        ("decoder_dynamo", "bfloat16"),
+        ("recurrent", "float16"),
+        pytest.param("decoder_dynamo", "float16", marks=pytest.mark.slow),
+        pytest.param("recurrent", "bfloat16", marks=pytest.mark.slow),
+        pytest.param("residual", "float16", marks=pytest.mark.slow),
+        pytest.param("residual", "bfloat16", marks=pytest.mark.slow),
+    ],
+)
 def test_gradients_are_near_those_of_float32_whatever_the_patterns(name, precision):
     record, model = np.load(RECORDED / f"{name}.npz"), bd.load(RECORDED / f"{name}.onnx")
     batch = {"x": record["x0"], "labels": record["labels0"]}
