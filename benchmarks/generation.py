@@ -11,7 +11,7 @@ import torch
 import transformers
 
 from benday.base.system import default_threads
-from benday.models.loading import load_to_generate
+from benday.models.loading import load
 from benday.models.model import document_of
 from benday.tasks.answering import GREEDY, Answerer
 from benday.tasks.preprocessing import text_settings
@@ -33,7 +33,7 @@ def rate(write):
 
 
 def compare(name):
-    document = document_of(load_to_generate(f"hf://{name}"))
+    document = document_of(load(f"hf://{name}"))
     ours = Answerer(document, text_settings(document, None, None, None, NEW_TOKENS))
     has_encoder, tokenizer = ours.generator.scorer.has_encoder, transformers.AutoTokenizer.from_pretrained(name)
     kind = transformers.AutoModelForSeq2SeqLM if has_encoder else transformers.AutoModelForCausalLM

@@ -8,8 +8,9 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import benday as bd
+from benday.tasks.preparing import with_frozen_token_rows
 from support.checkpoints import write_recorded
-from support.helpers import normal
+from support.helpers import assert_same, normal
 from support.text_models import write_tokenizer
 
 WORDS = ["<eos>", "<unk>", "user", "assistant", "yes", "no", *"abcdefghijklm", "<open>", "<close>", "<x>", "<y>"]
@@ -100,3 +101,27 @@ def test_the_rows_are_written_as_peft_and_transformers_read_them(is_tied):
 def test_rows_train_only_where_a_frozen_head_lacks_the_token(base, options, has_rows):
     head = write_base(**base)
     assert (f"{head}.token_rows" in chat_job(**options).model.parameters) == has_rows
+
+
+def test_a_step_holds_no_whole_logits():
+    write_base()
+    weights = load_file("m/model.safetensors")
+    save_file(weights | {"model.embed_tokens.weight": normal(vocabulary := 30_000, 16)}, "m/model.safetensors")
+    Path("m/config.json").write_text(
+        json.dumps(json.loads(Path("m/config.json").read_text()) | {"vocab_size": vocabulary})
+    )
+    job, ids = chat_job(), np.ones((8, 256), np.int64)
+    assert "model.embed_tokens.token_rows" in job.model.parameters
+    plan = bd.Trainer(job.model, job.loss).plan({"input_ids": ids, "attention_mask": ids, "labels": ids})
+    assert plan.arena_bytes < ids.size * vocabulary * 4 / 3
+
+
+def test_a_training_checkpoint_without_the_rows_is_restored():
+    write_base()
+    job = chat_job()
+    earlier = bd.Trainer(with_frozen_token_rows(job).model, job.loss)
+    earlier.parameters = {name: array + 1 for name, array in earlier.parameters.items()}
+    earlier.save("state")
+    trainer = bd.Trainer(job.model, job.loss)
+    trainer.restore("state")
+    assert_same(trainer.parameters, {**earlier.parameters, "model.embed_tokens.token_rows": np.zeros((1, 16), "f")})

@@ -19,6 +19,7 @@ from benday.distributed.replicas import Replicas, together
 from benday.formats.safetensors import read_tensors, write_tensors
 from benday.ir.arrays import digest_of_arrays
 from benday.ir.types import Array, Type, widened
+from benday.models.token_rows import SUFFIX as TOKEN_ROWS
 from benday.training.recipe import COUNTERS, SCALE, Recipe, SlotKey
 
 FORMAT = "benday.checkpoint"
@@ -138,6 +139,8 @@ class Checkpoint:
         # An earlier release may have trained what is now a constant, whose optimizer state has no use.
         extra = present - expected.keys()
         present -= {name for name in extra if self.formerly.get(name.partition("/")[2]) == "parameter"}
+        if not any(name.endswith(TOKEN_ROWS) for name in present):  # a run from before they trained; they start anew
+            expected = {name: type for name, type in expected.items() if not name.endswith(TOKEN_ROWS)}
         for name in sorted(each for each in expected.keys() ^ present if each.partition("/")[2] not in formerly):
             raise ModelError(
                 f"{subject} {'lacks' if name in expected else 'has the unexpected tensor'} {name!r}. {remedy}"

@@ -37,6 +37,7 @@ from benday.models.exporting import Export, Format
 from benday.models.lora import adapted_names
 from benday.models.model import Model, document_of
 from benday.models.pretrained.packing import Packer
+from benday.models.token_rows import without_token_rows
 from benday.report.plan import Plan
 from benday.training.optimizers import Optimizer
 from benday.training.recipe import (
@@ -81,7 +82,8 @@ class Learner:
         #: Those that can be read and set, and that a checkpoint holds. A LoRA base is not among them.
         self.weight_names = outline.weight_names
         self._formerly = {name: role.formerly for name, role in outline.document.roles.items() if role.formerly}
-        self._wiring = (document_of(model) if packer else outline.document).wiring_digest
+        # Trainable token rows are left out of a model's identity, so that a checkpoint without them still fits.
+        self._wiring = without_token_rows(document_of(model) if packer else outline.document).wiring_digest
         self._seeks_scale = outline.seeks_scale
         self.step_request, folder = outline.step.request, settings.offload_folder
         if folder and not outline.grouping.slots:
@@ -276,7 +278,7 @@ class Learner:
 
     def checkpoint(self, path: PathLike) -> Checkpoint:
         self._follow_optimizer()
-        digests = self._wiring, self._original.attributes_digest, self.frozen_digest
+        digests = self._wiring, without_token_rows(self._original).attributes_digest, self.frozen_digest
         return Checkpoint(path, self.recipe, self.weight_names, *digests, self._formerly, self.state, self.replicas)
 
     def _make_room_for_whole_tensors(self) -> None:

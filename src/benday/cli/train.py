@@ -14,13 +14,13 @@ from benday.cli.session import run_fit
 from benday.cli.terminal import say
 from benday.distributed.launchers import launched_processes, require_joined
 from benday.distributed.replicas import import_mpi, replicas_of, together
-from benday.models.loading import load_for
+from benday.models.loading import load
 from benday.models.model import document_of
 from benday.models.pretrained.peft_writing import loading_advice
 from benday.tasks.finetuning import build_fit
 from benday.tasks.outputs import reserving_outputs
 from benday.tasks.preparing import prepare
-from benday.tasks.resuming import precision_of, predates_class_weights, recorded_course
+from benday.tasks.resuming import job_as_begun, precision_of, predates_class_weights, recorded_course
 
 
 class FormatChoice(StrEnum):
@@ -150,7 +150,7 @@ def train(
         arguments["precision"] = precision_of(course)
     with together(ranks):
         job = prepare(
-            load_for(model_path, format.value, repair),
+            load(model_path, repair=repair),
             data,
             task=task and task.value,
             validation=validation,
@@ -170,7 +170,7 @@ def train(
             device="cpu" if shard_weights else step.device,  # a trial run of the whole model may fit no card
         )
     try:
-        fit = build_fit(job, epochs, steps, batch_size, lr, optimizer, arguments, patience)
+        fit = build_fit(job_as_begun(job, course), epochs, steps, batch_size, lr, optimizer, arguments, patience)
     finally:  # they may explain an error
         terminal.say_notes(job.notes)
     fit.choose_format(format.value, output)

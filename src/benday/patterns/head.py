@@ -3,10 +3,10 @@
 from benday.base.sizes import even_block
 from benday.ir.graph import Op, Tensor, ancestors
 from benday.ir.target import Target
-from benday.ir.types import widened
+from benday.ir.types import Array, widened
 from benday.ops.compose import concat, expand, reshape, take, zeros_like
 from benday.patterns.edit import Edit
-from benday.patterns.matching import both_ways, only_from
+from benday.patterns.matching import both_ways, made_by, only_from
 from benday.patterns.rule import Rule, Stage
 
 
@@ -74,10 +74,18 @@ def _without_adjustments(logits: Tensor) -> tuple[Tensor, Op | None]:
         lookup = only_from(term, "Gather")
         if not lookup or lookup.attributes["axis"] != term.rank - 1 or not product.shape == term.shape == logits.shape:
             continue
-        slots = lookup.inputs[1].value
-        if slots is not None and slots.ndim == 1 and slots.min() >= 0 and slots.any():
+        slots = _constant_indices(lookup)
+        if slots is None or slots.ndim != 1:
+            continue
+        if slots.min() >= 0 and 0 < slots.max() < lookup.inputs[0].shape[-1]:
             return _unshaped(product), lookup
     return logits, None
+
+
+def _constant_indices(lookup: Op) -> Array | None:
+    """The check of a large constant is not folded."""
+    check = made_by(lookup.inputs[1], "CheckIndex")
+    return check.inputs[0].value if check else lookup.inputs[1].value
 
 
 def _adjustments(lookup: Op, rows: int) -> tuple[tuple[int, ...], Tensor]:
@@ -85,7 +93,7 @@ def _adjustments(lookup: Op, rows: int) -> tuple[tuple[int, ...], Tensor]:
 
     The cross-entropy stays the same when the first number is taken off all of a row's logits.
     """
-    choices, slots = reshape(lookup.inputs[0], (rows, lookup.inputs[0].shape[-1])), lookup.inputs[1].value
+    choices, slots = reshape(lookup.inputs[0], (rows, lookup.inputs[0].shape[-1])), _constant_indices(lookup)
     assert slots is not None
     (classes,) = slots.nonzero()
     chosen = choices.apply("Gather", choices.graph.constant(slots[classes]), axis=1)

@@ -22,9 +22,9 @@ from benday.tasks.fitting import Fit
 from benday.tasks.outputs import reserving_outputs
 from benday.tasks.packing import feeding_of
 from benday.tasks.precision import NOTE, usual_precision
-from benday.tasks.preparing import Job, job_for, setup_of
+from benday.tasks.preparing import Job, setup_of
 from benday.tasks.rescue import run_to_end
-from benday.tasks.resuming import precision_of, recorded_course
+from benday.tasks.resuming import job_as_begun, precision_of, recorded_course
 from benday.tasks.task import Defaults
 from benday.training.optimizers import AdamW, DefaultRate, Optimizer, Rate
 
@@ -152,10 +152,11 @@ def finetune(
     named = checkpoint if is_named(checkpoint) else None
     replicas = replicas_of(options.get("replicas"))
     with reserving_outputs(output, format, named, setup_of(job).files, replicas):
-        if named and options.get("precision") is None:
-            course = recorded_course(Path(named))
-            options["precision"] = precision_of(replicas.agree(course)[0] if replicas else course)
-        fit = build_fit(job_for(job, format), epochs, steps, batch_size, lr, optimizer, options, patience)
+        course = recorded_course(Path(named)) if named else None
+        course = replicas.agree(course)[0] if replicas else course
+        if options.get("precision") is None:
+            options["precision"] = precision_of(course)
+        fit = build_fit(job_as_begun(job, course), epochs, steps, batch_size, lr, optimizer, options, patience)
         fit.choose_format(format, output)
         progress = open_checkpoint(fit, Path(output), checkpoint, partial(warnings.warn, stacklevel=2))
         fit.check_data()

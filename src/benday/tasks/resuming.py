@@ -16,7 +16,9 @@ from safetensors import SafetensorError, safe_open
 from benday.api.settings import PRECISIONS
 from benday.base.errors import Error, InputError
 from benday.base.files import check_writable, real_path, replacing
+from benday.models.token_rows import SUFFIX as TOKEN_ROWS
 from benday.tasks.fitting import Fit
+from benday.tasks.preparing import Job, with_frozen_token_rows
 from benday.training.recipe import STEPS
 
 MOST_SAVED_LOSSES = 10_000
@@ -190,8 +192,14 @@ def recorded_course(path: Path) -> dict[str, Any] | None:
     """That of the run whose checkpoint it is, if it is one."""
     with suppress(SafetensorError, OSError, ValueError, LookupError, TypeError):  # a resume says what is wrong with it
         file: Any = safe_open(path, "numpy")
-        return dict(json.loads(file.metadata()["progress"])["course"])
+        has_token_rows = any(name.endswith(TOKEN_ROWS) for name in file.keys())  # noqa: SIM118 (it is no dict)
+        return dict(json.loads(file.metadata()["progress"])["course"]) | {"token rows": has_token_rows}
     return None
+
+
+def job_as_begun(job: Job, course: Mapping[str, Any] | None) -> Job:
+    """A run that trained no rows of new tokens goes on without them."""
+    return with_frozen_token_rows(job) if course and not course["token rows"] else job
 
 
 def predates_class_weights(course: Mapping[str, Any] | None) -> bool:
