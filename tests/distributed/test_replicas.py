@@ -15,7 +15,8 @@ from support.helpers import assert_same, command, labelled, normal, perceptron
 from support.launching import mpiexec, succeeds
 
 
-@pytest.mark.parametrize("ranks", [2, pytest.param(3, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", [2, 3])
 def test_ranks_equal_one_process_on_the_joined_batch(ranks, tmp_path):
     succeeds(ranks, tmp_path, "equal_one_process")
 
@@ -23,7 +24,7 @@ def test_ranks_equal_one_process_on_the_joined_batch(ranks, tmp_path):
 @pytest.mark.parametrize(
     "scenario",
     [
-        "start_alike_draw_apart_and_skip_together",
+        pytest.param("start_alike_draw_apart_and_skip_together", marks=pytest.mark.slow),
         "shards_are_small_and_buckets_are_not_copied",
         "a_bad_batch_raises_everywhere",
         pytest.param("a_rank_without_rows_leaves_the_running_statistics_to_the_others", marks=pytest.mark.slow),
