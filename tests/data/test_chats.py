@@ -145,6 +145,8 @@ def test_rejected_rows_are_left_out(column, values):
         ({"prompt": "a", "completion": [turn("assistant", "b", weight=0.5)]}, "'weight' is 0.5"),
         ({"prompt": "a", "completion": [turn("assistant", "b", function_call={"name": "f"})]}, "tool call"),
         ({"prompt": "a", "completion": "b", "label": 0}, "may hold classes"),
+        ({"prompt": "a", "completion": "b", "label": "bad"}, "may hold classes"),
+        ({"prompt": "a", "completion": [turn("assistant", [{"text": "b", "train": False}])]}, "marks parts"),
         ({"prompt": "<image>", "completion": "b", "images": ["a.png"]}, "column 'images'"),
         ({"prompt": "a", "completion": [turn("assistant", "b", thinking="c")]}, "drops an answer's 'thinking'"),
     ],
@@ -157,6 +159,13 @@ def test_a_doubtful_row_is_refused(row, message):
 def test_a_conversation_whose_answer_is_in_another_column_is_refused():
     with pytest.raises(bd.InputError, match="Give --label chosen"):
         prepared([{"conversations": turns("a", "b", "c"), "chosen": "d"}])
+
+
+@pytest.mark.parametrize("task", ["chat", "lm"])
+def test_a_spreadsheets_missing_value_is_refused(task):
+    header = ["prompt", "completion"] if task == "chat" else ["id", "text"]
+    with pytest.raises(bd.InputError, match=r"line 3.*is #N/A"):
+        bd.prepare(byte_model(), write_csv(Path("a.csv"), header, [["a", "b"], ["c", "#N/A"]]), task=task)
 
 
 def test_a_file_with_nothing_to_learn_is_refused():
@@ -212,6 +221,13 @@ def test_the_end_token_follows_an_answer_that_the_template_closes_with_plain_tex
     model = byte_model(specials=SPECIALS[:-1])
     job = bd.prepare(model, lines([{"messages": turns("a", "b", "c", "d")}]), task="chat")
     assert scored(job) == ["d{/s}", "b{/s}"]
+
+
+def test_a_closing_token_need_not_be_special():
+    template = TURNS.replace("<close>", "</think>")
+    assert scored(prepared([{"messages": turns("a", "b", "c", "d")}], template)) == ["b{/think}", "d{/think}"]
+    with pytest.raises(bd.InputError, match="would stop"):
+        prepared([{"prompt": "a", "completion": "b</think>c"}], template)
 
 
 def test_no_token_spans_a_prompt_and_its_answer():

@@ -1,5 +1,6 @@
 """A text for each text, from tiny encoder-decoders."""
 
+import json
 from pathlib import Path
 
 import numpy as np
@@ -71,11 +72,32 @@ def test_rows_of_many_lengths_fit_their_few_shapes():
         ([{"source": "the", "target": "fun"}, {"source": "the", "target": ""}], "[Ll]ine 2"),
         ([{"source": "the", "target": ["fun", "great"]}], "list"),
         ([{"translation": {"de": "the", "en": "fun"}}], "no column 'source'"),
+        ([{"instruction": "the", "input": "film", "output": "fun"}], "'instruction' beside 'input'"),
+        ([{"source": "the", "target": "Spaß"}], "could never write them"),
     ],
 )
 def test_faults_in_the_data(rows, message):
     with pytest.raises(bd.InputError, match=message):
         bd.prepare(model(), lines(rows), task="seq2seq")
+
+
+def test_rejected_rows_are_not_learned():
+    rows = [{"prompt": "the", "completion": text, "label": text == "fun"} for text in ("poor", "fun")]
+    job = bd.prepare(model(), lines(rows), task="seq2seq")
+    assert [spelled(batch["labels"][0]) for batch in job.batches(1)] == ["[CLS] fun [SEP]"]
+
+
+@SLOW
+@pytest.mark.parametrize("in_own_file", [False, True])
+def test_a_least_length_that_forbids_the_targets_is_dropped(in_own_file):
+    settings = {"min_length": 56, "no_repeat_ngram_size": 3, "decoder_start_token_id": 4}
+    folder = model("Bart", **settings)
+    if in_own_file:
+        Path(folder, "generation_config.json").write_text(json.dumps(settings))
+    job = bd.prepare(folder, table(), task="seq2seq", validation=0)
+    bd.finetune(job, "out", steps=1, format="transformers")
+    written = json.loads(Path("out/generation_config.json").read_text())
+    assert {key: written[key] for key in settings} == settings | {"min_length": 0}
 
 
 def test_a_decoder_alone_is_sent_to_chat():

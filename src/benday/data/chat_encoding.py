@@ -68,7 +68,7 @@ class ChatEncoder:
         if stop is None:
             raise InputError(
                 "The chat template closes an answer with no special token, and the tokenizer has none that ends a "
-                "text, so the model could not learn to stop. Name one as eos_token in tokenizer_config.json."
+                "text, so the model cannot learn to stop. Name a special token as eos_token in tokenizer_config.json."
             )
         return stop
 
@@ -83,7 +83,10 @@ class ChatEncoder:
         """
         messages = self._escaped(messages)
         for position in learned:
-            if INDENTED_BLOCK.match(content := messages[position]["content"]):
+            content = messages[position]["content"]
+            if self._stop in content:  # only an added token that is not special is left as it was
+                raise InputError(f"An answer holds {self._stop!r}, at which the model would stop. Take it out.")
+            if INDENTED_BLOCK.match(content):
                 messages[position]["content"] = KEEP_INDENT + content
         text = self._render(messages)
         pieces = self._pieces(text, messages, learned, trim=False) or self._pieces(text, messages, learned, trim=True)

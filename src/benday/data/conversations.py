@@ -9,16 +9,11 @@ from benday.base.errors import InputError
 from benday.data.chats import ASSISTANT, Message
 from benday.data.tables import JsonCell, Table, exact_text, valid_unicode
 from benday.data.text_columns import looks_like_messages
+from benday.data.verdicts import is_wanted
 
 ROLES = ("system", "developer", "user", ASSISTANT, "tool")
 #: ShareGPT's names, and others.
 ROLE_ALIASES = {"human": "user", "gpt": ASSISTANT, "model": ASSISTANT, "bot": ASSISTANT}
-#: The keys with which other trainers' files say whether to learn a message, and those which say the opposite.
-LEARN_KEYS = ("weight", "train", "training", "trainable", "loss", "loss_mask", "step_loss_mask", "loss_scale")
-SKIP_KEYS = ("mask", "masked")
-#: The columns that say whether a row is a good example, as in unpaired preference data.
-VERDICT_COLUMNS = ("label", "kto_tag", "desirable")
-TRUTHS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
 
 
 @dataclass
@@ -30,25 +25,11 @@ class Conversation:
     def add(self, message: dict[str, Any], may_learn: bool) -> None:
         """Append a message. `may_learn` is false for one that is part of a prompt."""
         if may_learn and message["role"] == ASSISTANT and message["content"].strip():
-            if _is_wanted(message):
+            if is_wanted(message):
                 self.learned.append(len(self.messages))
             else:
                 self.has_unwanted_answer = True
         self.messages.append(message)
-
-
-def _is_wanted(message: Message) -> bool:
-    is_wanted = True
-    for key in (*LEARN_KEYS, *SKIP_KEYS):
-        if key in message:
-            truth = TRUTHS.get(str(message[key]).casefold())
-            if truth is None:
-                raise InputError(
-                    f"has an answer whose {key!r} is {message[key]!r:.40}. An answer is learned whole or not at all, "
-                    "so write 1 or 0"
-                )
-            is_wanted &= truth == (key in LEARN_KEYS)
-    return is_wanted
 
 
 def _is_missing(value: Any) -> bool:
@@ -85,6 +66,9 @@ def _message(given: Any) -> dict[str, Any]:
         )
     if (text := content_text(content)) is None:
         raise InputError("has a message with a part that is not text, such as an image. Remove the part or the row")
+    has_skipped_part = isinstance(content, list) and not all(map(is_wanted, content))
+    if has_skipped_part or message.get("train_detail"):
+        raise InputError("marks parts of a message to learn, and one is learned whole or not at all. Remove the marks")
     role = role.strip().casefold()
     if (role := ROLE_ALIASES.get(role, role)) not in ROLES:
         raise InputError(f"has the role {role!r}. Write system, user or assistant")
@@ -118,27 +102,3 @@ def add_messages(conversation: Conversation, value: str | list[Any], role: str, 
             conversation.add(_message(given), may_learn)
     elif value.strip():
         conversation.add({"role": role, "content": value}, may_learn)
-
-
-def rejected_rows(table: Table, place: int) -> set[int] | None:
-    """Return the rows that this column marks as not to be learned, or None if it says nothing of the kind."""
-    name = table.header[place].casefold()
-    if name not in (*VERDICT_COLUMNS, *LEARN_KEYS):
-        return None
-    values = {cell.casefold() for cell in table.columns[place]} - {"", "nan"}
-    if name in VERDICT_COLUMNS and not values <= {"true", "false"}:
-        is_ambiguous = values <= {*TRUTHS, "-1", "-1.0"} and not all(map(TRUTHS.get, values))
-        if not is_ambiguous:
-            return None
-        raise InputError(
-            f"The column {table.header[place]!r} of {table.name} may hold classes, or mark the answers to avoid. Write "
-            "true and false to learn only the true rows, or rename the column to learn them all."
-        )
-    if not values <= TRUTHS.keys():
-        if values.isdisjoint(text for text, truth in TRUTHS.items() if not truth):
-            return None
-        raise InputError(
-            f"The column {table.header[place]!r} of {table.name} holds other values than 1 and 0, and a row is learned "
-            "whole or not at all. Write 1 or 0, or rename the column to learn all rows."
-        )
-    return {row for row, cell in enumerate(table.columns[place]) if TRUTHS.get(cell.casefold()) is False}

@@ -5,6 +5,7 @@ from collections.abc import Collection
 
 from benday.base.errors import InputError
 from benday.data.cells import INDEX_COLUMNS
+from benday.data.classes import MISSING
 from benday.data.tables import JsonCell, Table
 
 #: What a model would be given beside each. A numbered or lettered twin, such as sentence2, counts too.
@@ -51,12 +52,22 @@ def require_plain_text(table: Table, place: int) -> None:
             raise table.fault(row, place, "is NaN, which marks a missing text. Fill it in or remove the row")
 
 
+def require_no_missing_text(table: Table, place: int) -> None:
+    """Refuse what pandas or a spreadsheet writes to a CSV file for a missing value, which a model would learn."""
+    for row, cell in enumerate(table.columns[place] if table.separator else ()):
+        if cell in MISSING:
+            problem = f"is {cell}, which marks a missing text. Fill it in or, if it is meant, use JSON Lines"
+            raise table.fault(row, place, problem)
+
+
 def require_whole_text(table: Table, place: int, labels: Collection[int], writes: bool) -> list[str]:
     """Refuses a column that is only part of each example. Returns the names of others that are not read.
 
     `writes` is whether the model is to learn the text itself.
     """
     require_plain_text(table, place)
+    if writes:
+        require_no_missing_text(table, place)
     own = table.header[place]
     others = [each for each, cells in enumerate(table.columns) if each not in (place, *labels) and any(cells)]
     for name in (table.header[each] for each in others):

@@ -15,12 +15,13 @@ from benday.data.chat_encoding import ChatEncoder
 from benday.data.chats import ChatTemplate
 from benday.data.tokens import TextSettings
 from benday.formats.onnx.document import Document
+from benday.formats.pretrained import GENERATION_CONFIG
 from benday.ir.types import Array
-from benday.models.generation_record import GENERATION_CONFIG, origin_of
+from benday.models.generation_record import origin_of
 from benday.models.pretrained.building import architecture_of
 from benday.tasks.companions import settings_beside, tokenizer_files, tokenizer_in
 from benday.tasks.description import Description
-from benday.tasks.preprocessing import longest_text
+from benday.tasks.preprocessing import longest_text, tuned_columns
 
 GREEDY = Sampling()
 START = "decoder_start_token_id"
@@ -73,8 +74,9 @@ class Answerer:
         # A model that was tuned for another task has learned to read its text without the template.
         feeding = document.pretrained.feeding if document.pretrained else {}
         task = Description.of(document).name or feeding.get("task")
+        is_tuned = task is not None or tuned_columns(document, None) is not None
         #: Whether a prompt that is a string is a user's message.
-        self.is_chat = not raw and (task == "chat" or (task is None and self.template is not None))
+        self.is_chat = not raw and (task == "chat" or (not is_tuned and self.template is not None))
         if self.is_chat:
             self.start_chat()
 

@@ -11,7 +11,7 @@ from benday.base.files import PathLike
 from benday.data.chats import Message
 from benday.data.conversations import content_text
 from benday.formats.onnx.reading import Source
-from benday.models.loading import load_to_generate
+from benday.models.loading import load
 from benday.models.model import Model, document_of
 from benday.tasks.answering import Answerer
 from benday.tasks.description import Description
@@ -40,7 +40,7 @@ class Generation:
     def __init__(
         self, model: Model | Source, sampling: Sampling, tokenizer: PathLike | None, machine: Machine, raw: bool = False
     ) -> None:
-        document = document_of(model if isinstance(model, Model) else load_to_generate(model))
+        document = document_of(model if isinstance(model, Model) else load(model))
         text = text_settings(document, Description.of(document).text, tokenizer, None, USUAL_NEW_TOKENS)
         self._answerer = Answerer(document, text, machine, tokenizer=tokenizer, raw=raw)
         self._text, self._sampling, self._raw = text, sampling, raw

@@ -60,12 +60,11 @@ def _prompts(columns: ChatColumns, encoder: ChatEncoder) -> Iterator[Array]:
 
 def _training_rows(reader: Reader, columns: ChatColumns, encoder: ChatEncoder) -> tuple[list[Array], list[Array]]:
     """Return the ids of the rows that have an answer to learn, and their labels in the form of `TOKEN_LABELS`."""
-    table, rejected = columns.table, columns.rejected_rows(reader)
-    all_ids, all_labels = [], []
+    table, all_ids, all_labels = columns.table, [], []
     unwanted = too_long = cut = split = 0
     for row in range(len(table)):
-        conversation = None if row in rejected else columns.conversation(row, with_labels=True)
-        if not conversation or not conversation.learned:
+        conversation = columns.conversation(row, with_labels=True)
+        if not conversation.learned:
             unwanted += 1
             continue
         with _naming_line(table, row):
@@ -82,7 +81,7 @@ def _training_rows(reader: Reader, columns: ChatColumns, encoder: ChatEncoder) -
     no_room = f"have no answer in their first {reader.settings().max_length} tokens (--max-length)"
     for count, problem, remedy in (
         (too_long, no_room, "Raise --max-length"),
-        (unwanted, "are marked as not to be learned", "Add rows with good answers"),
+        (unwanted, "have only answers that are marked as not to be learned", "Add rows with good answers"),
     ):
         if not count:
             continue

@@ -15,14 +15,18 @@ from benday.data.feeding import Feeder
 from benday.data.ragged import PackedRows
 from benday.data.tables import Table, Wanted
 from benday.data.targets import DECODER_IDS, DECODER_MASK, REFERENCES, TARGETS, TargetDataset
-from benday.data.text_columns import require_plain_text
+from benday.data.text_columns import require_no_missing_text, require_plain_text, require_whole_text
 from benday.data.texts import TOKENS, TextDataset
 from benday.data.tokens import TextSettings
+from benday.data.verdicts import without_rejected_rows
 from benday.formats.onnx.document import Document
+from benday.formats.pretrained import GENERATION_CONFIG
+from benday.formats.settings_files import json_bytes
 from benday.ir.network import Signature
 from benday.ir.types import INT64, Array
 from benday.models.pretrained.building import class_for
-from benday.tasks.answering import Answerer, generation_settings
+from benday.tasks.answering import START, Answerer, generation_settings
+from benday.tasks.checkpoint_feeding import GENERATION_KEYS
 from benday.tasks.checkpoint_heads import with_language_head
 from benday.tasks.heads import Ending, Headed
 from benday.tasks.language import LanguageTask
@@ -51,6 +55,25 @@ def _decoder_inputs(document: Document) -> dict[str, Signature]:
     return {name: each for name, each in document.inputs.items() if name in (DECODER_IDS, DECODER_MASK)}
 
 
+def _allowing_short_texts(document: Document, shortest_target: int) -> Document:
+    """Take the least length out of the model's generation settings, if it would forbid a target to end."""
+    settings = generation_settings(document)
+    if (fewest := Rules(settings).fewest_tokens) <= shortest_target:
+        return document
+    if not document.pretrained:
+        raise ModelError(
+            f"The model's generation settings let no text end before {fewest} tokens, and some targets do. Take "
+            "min_length out of its generation_config.json, or tune the checkpoint that it was exported from."
+        )
+    if not document.pretrained.settings_in(GENERATION_CONFIG):  # they are among all the others of config.json
+        settings = {key: settings[key] for key in (*GENERATION_KEYS, "eos_token_id", START) if key in settings}
+    dropped = ("min_length", "min_new_tokens", "_from_model_config")
+    settings = {key: value for key, value in settings.items() if key not in dropped} | {"min_length": 0}
+    changed = document.copy()
+    changed.pretrained = document.pretrained.with_files({GENERATION_CONFIG: json_bytes(settings)})
+    return changed
+
+
 class SequenceToSequence(LanguageTask):
     name = "seq2seq"
     checkpoint_head = "translation"
@@ -72,11 +95,16 @@ class SequenceToSequence(LanguageTask):
         target = Wanted(tuple(reader.labels_named) or (*earlier[:1], *TARGET_NAMES), "--label")
         table = reader.table(path, [source, target][: 1 + with_labels], with_labels)
         require_plain_text(table, first := table.find(source))
-        rows = reader.rows(table.texts(first, may_be_empty=not with_labels), with_labels)
         if not with_labels:
-            return reader.tokens(table.name, rows, {}, with_labels)
-        require_plain_text(table, second := table.find(target))
-        reader.note_unread(table, [first, second])
+            return reader.tokens(table.name, reader.rows(table.texts(first, may_be_empty=True), False), {}, False)
+        second = table.find(target)
+        table, verdicts = without_rejected_rows(table, [first, second], reader.notes)
+        require_whole_text(table, first, [second], writes=False)
+        require_plain_text(table, second)
+        for place in (first, second):
+            require_no_missing_text(table, place)
+        reader.note_unread(table, [first, second, *verdicts])
+        rows = reader.rows(table.texts(first), with_labels)
         settings = reader.settings()
         settings.column, settings.second_column = table.header[first], None
         self.description.label_columns = [table.header[second]]
@@ -85,7 +113,7 @@ class SequenceToSequence(LanguageTask):
         reader.require_known(targets)
         references = PackedRows.of(np.frombuffer(each.encode(), np.uint8) for each in table.column(second))
         arrays = sources.arrays | {TARGETS: cast(Array, targets), REFERENCES: cast(Array, references)}
-        start = self._start(reader, int(targets.lengths.min()))
+        start = self._start(reader)
         return TargetDataset(table.name, arrays, sources.feeder, settings, None, start=start, decoder=decoder)
 
     def token_rows(self, settings: TextSettings, texts: Sequence[str], trains: bool) -> tuple[list[Array], int]:
@@ -101,13 +129,21 @@ class SequenceToSequence(LanguageTask):
         before, after = settings.frame.before, settings.frame.after
         after = after if after and after[-1] in ends else [*after, ends[0]]
         room = max(longest - len(before) - len(after), 1)
+        lacking = 0  # targets that get the unknown token, which is special without being spelled
         for line, target in zip(table.lines, table.texts(place), strict=True):
             ids = settings.unframed(settings.leading_ids(target))
             ids = ids[:-1] if ids and ids[-1] == after[-1] else ids  # the target may spell its own end token
             cut += len(ids) > room
             unspelled += [] if specials.isdisjoint(ids) else [line]
+            lacking += any(settings.spelled(token) not in target for token in specials.intersection(ids))
             yield np.array([*before, *ids[:room], *after], np.int32)
         reader.note_cut(cut, len(table), "targets")
+        if lacking > len(table) / 2:
+            raise InputError(
+                f"{lacking:,} of the {len(table):,} targets of {table.name}, as on line {unspelled[0]}, have "
+                "characters that the tokenizer lacks, so the model could never write them. Replace those, or tune "
+                "another model."
+            )
         if unspelled:
             reader.notes.append(
                 f"{len(unspelled):,} targets of {table.name}, as on line {unspelled[0]}, have characters that the "
@@ -115,16 +151,11 @@ class SequenceToSequence(LanguageTask):
             )
 
     @staticmethod
-    def _start(reader: Reader, shortest: int) -> int:
+    def _start(reader: Reader) -> int:
         settings, rules = reader.settings(), Rules(generation_settings(reader.document))
         if (start := settings.specials.get("start", rules.start)) is None:
             raise ModelError("The model's settings have no decoder_start_token_id. Put it in generation_config.json.")
         settings.specials["start"] = start
-        if rules.fewest_tokens > shortest and not reader.is_settled:
-            reader.notes.append(
-                f"The model's generation settings let no text end before {rules.fewest_tokens} tokens, and some "
-                "targets do. Take min_length out of its generation_config.json."
-            )
         return start
 
     def labels_in_arrays(self, dataset: Dataset, document: Document) -> Array:
@@ -133,6 +164,7 @@ class SequenceToSequence(LanguageTask):
     def with_head(self, document: Document, sample: Mapping[str, Array], training: Dataset, seed: int) -> Headed:
         if not isinstance(training, TargetDataset):
             self.labels_in_arrays(training, document)
+        document = _allowing_short_texts(document, int(cast(PackedRows, training.arrays[TARGETS]).lengths.min()))
         if document.pretrained:
             return with_language_head(document, self.checkpoint_head, seed)
         ending = Ending(document, sample)

@@ -5,8 +5,10 @@ from pathlib import Path
 
 from benday.base.errors import InputError
 from benday.data.chats import ASSISTANT
-from benday.data.conversations import Conversation, add_messages, cell_value, rejected_rows
+from benday.data.conversations import Conversation, add_messages, cell_value
 from benday.data.tables import Table, Wanted, starts_as_table
+from benday.data.text_columns import require_no_missing_text
+from benday.data.verdicts import without_rejected_rows
 from benday.tasks.reading.reader import TABLE_SUFFIXES, Reader
 
 MESSAGES = ("messages", "conversations", "conversation")
@@ -75,22 +77,13 @@ class ChatColumns:
                 f"Line {table.lines[row]} of {table.name} has no answer by the assistant. Add one or remove the row."
             )
 
-    def rejected_rows(self, reader: Reader) -> set[int]:
-        """Return the rows that another column marks as bad examples. Any further column gets a note, or is refused."""
-        table, read, rejected = self.table, self.places, set[int]()
-        for place, name in enumerate(table.header):
-            if place in self.places:
-                continue
-            if name.casefold() in UNREAD_CONTEXT and set(table.columns[place]) - {"", "[]", "NaN"}:
-                raise InputError(
-                    f"{table.name} has the column {name!r}, which chat does not read. Join it to the prompt, or "
-                    "rename it."
-                )
-            if (rows := rejected_rows(table, place)) is not None:
-                read.append(place)
-                rejected |= rows
-        reader.note_unread(table, read)
-        return rejected
+
+def _require_no_unread_context(table: Table, read: list[int]) -> None:
+    for place, name in enumerate(table.header):
+        if place not in read and name.casefold() in UNREAD_CONTEXT and set(table.columns[place]) - {"", "[]", "NaN"}:
+            raise InputError(
+                f"{table.name} has the column {name!r}, which chat does not read. Join it to the prompt, or rename it."
+            )
 
 
 def _lines_as_prompts(reader: Reader, path: Path) -> ChatColumns:
@@ -122,4 +115,10 @@ def read_chat_columns(reader: Reader, path: Path, with_labels: bool) -> ChatColu
         columns.system = table.find(system)
     if name == "instruction" and (given := Wanted(("input",))).places(table.header):
         columns.input = table.find(given)
+    if with_labels:
+        _require_no_unread_context(table, columns.places)
+        columns.table, verdicts = without_rejected_rows(table, columns.places, reader.notes)
+        reader.note_unread(table, [*columns.places, *verdicts])
+        for place in columns.places:
+            require_no_missing_text(columns.table, place)
     return columns
