@@ -58,7 +58,9 @@ def test_zig_may_be_named_as_a_module():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("target", SYSTEMS)
-def test_the_runtime_and_kernels_link(target, tmp_path):
+def test_the_runtime_and_kernels_build(target, tmp_path, pytestconfig):
+    """A sampled run stops before linking, for which zig would first spend minutes on that system's C library."""
+    links = pytestconfig.getoption("--sample") == 1
     (system, machine, first_bytes), zig = SYSTEMS[target], find_compiler(f"{ZIG} cc")
     sources = bd.Trainer(small_bert(), LOSS).plan(tokens(0))._image.sources
     kernels = PRELUDE + "".join(function_source(f"kernel_{number}", each) for number, each in enumerate(sources))
@@ -68,11 +70,13 @@ def test_the_runtime_and_kernels_link(target, tmp_path):
         f"kernel_0 kernel_{len(sources) - 1}": (kernels, kernel_flags(["__clang__"])),
     }
     line = [*zig.launch, "-target", target, *zig.processor_flags(system, machine), *zig.library_flags(system)]
+    line.remove("-shared")
     for symbols, (source, flags) in libraries.items():
         (tmp_path / "kernels.c").write_text(source)
-        run(*line, *flags, "-Werror=implicit", "-I", NATIVE, "kernels.c", "-o", "kernels.so", "-lm", cwd=tmp_path)
-        content = (tmp_path / "kernels.so").read_bytes()
-        assert content.startswith(first_bytes)
+        ending = ["-shared", "-o", "built.so", "-lm"] if links else ["-c", "-o", "built.o"]
+        run(*line, *flags, "-Werror=implicit", "-I", NATIVE, "kernels.c", *ending, cwd=tmp_path)
+        content = (tmp_path / ending[2]).read_bytes()
+        assert content.startswith(first_bytes) or not links
         assert all(each.encode() in content for each in symbols.split())
 
 

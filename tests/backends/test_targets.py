@@ -22,9 +22,13 @@ X86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="an x86-64 targe
 KERNEL_TESTS = [
     "ops/test_attention.py::test_value_and_gradient",
     "backends/test_products.py",
-    "backends/test_rounded_products.py",
+    "backends/test_rounded_products.py::test_matrix_products",
+    "backends/test_rounded_products.py::test_convolutions",
+    "backends/test_rounded_products.py::test_attention_rounds_and_stays_near_float32",
     "backends/test_scalar_functions.py",
-    "training/test_precision.py",
+    "training/test_precision.py::test_conversions_match_numpy_bit_for_bit",
+    "training/test_precision.py::test_the_largest_masks_stay_finite",
+    "training/test_precision.py::test_gradients_are_near_those_of_float32_whatever_the_patterns",
 ]
 
 
