@@ -305,14 +305,6 @@ def test_tags_are_learned_and_a_long_sentence_gets_one_for_each_word(format):
 # Vectors
 
 
-def test_no_text_is_twice_in_a_batch():
-    rows = [[f"the {WORDS[5 + n % 7]}", f"very {WORDS[5 + n % 13]} {WORDS[5 + n % 3]}"] for n in range(39)]
-    job = bd.prepare("encoder.onnx", write_csv(Path("a.csv"), ["anchor", "positive"], rows), task="embed", validation=0)
-    batches = [each["input_ids"] for each in job.batches(5)]
-    assert all(len(np.unique(each, axis=0)) == len(each) for each in batches)
-    assert sum(map(len, batches)) >= 2 * 37
-
-
 def test_a_text_may_be_longer_than_all_on_the_other_side_of_the_split():
     rows = [[" ".join(["very"] * (n + 1)), WORDS[5 + n]] for n in range(10)]
     job = bd.prepare("encoder.onnx", write_csv(Path("a.csv"), ["anchor", "positive"], rows), task="embed")

@@ -68,6 +68,8 @@ LAYOUTS = {
     "sentence's number": ("{sentence}\t{word}\t{tag}", ""),
     "offsets": ("{word}\t{tag}\t{place}\t{number}", ""),
     "nested": ("{word}\t{tag}\t{inner}\tO\t", ""),
+    "numbers as floats": ("{number}.0e+00\t{word}\t{tag}", ""),
+    "quoted": ('"{word}"\t"{tag}"', ""),
     "WikiANN": ("en:{word}\t{tag}", ""),
 }
 
@@ -101,6 +103,8 @@ def test_columns_that_are_in_doubt_are_chosen_by_number():
         ("1\tthe\n2\tfilm\n", "words and no tags"),
         ("the 0\nfun B-X\n", "letter O"),
         ("the O\nfilm _\nfun B-X\n", "missing tag"),
+        ("the\tO\n\tB-X\n", "Line 2 .* no word"),
+        ("Annual report\n\nthe O\ngreat B-X\nfun I-X\n", "'report'.* the only one"),
         ("\n", "no text"),
     ],
 )
@@ -177,6 +181,7 @@ def test_flags_in_each_spelling(labels):
     [
         (([0, 0, 1], [1, 0]), "2 flags, and another row 3"),
         (([0.2, 0.8], [0.9, 0.1]), "0 or 1 for each class"),
+        ((["n/a", 1, 1], [1, 0, 0]), "0 or 1 for each class"),
         (([-1, 1], [1, -1]), "0 or 1 for each class"),
         (([0, 2, 0], [1, 0, 0]), "0 or 1 for each class"),
         ((["a"], None), "is missing"),

@@ -11,6 +11,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from benday.base.errors import InputError
+from benday.data.cells import is_number
 from benday.data.tagged import MARKED_TAG, OUTSIDE, Sentence
 
 CONLL_SUFFIXES = (".conll", ".conllu", ".conllx", ".iob", ".iob2", ".bio")
@@ -19,9 +20,11 @@ UNIVERSAL_COLUMNS, UNIVERSAL_TAG = 10, 3
 #: A word's number. CoNLL-U gives a contraction a range, and a word that is only implied a fraction.
 WORD_NUMBER = re.compile(r"[0-9]{1,9}([-.][0-9]+)?")
 WORD_HEADINGS, TAG_HEADINGS = ("word", "words", "token", "tokens", "form"), ("tag", "tags", "label", "labels", "ner")
+QUOTED = re.compile(r'".+"')
 EMPTY_CELLS = ("", "_", "-")
 #: With more tags than this, and twice as many tags as words, the columns must have been mistaken.
 FEW_TAGS = 20
+MOST_NUMBERS_AMONG_WORDS = 0.7
 REMEDY = "Give their numbers, counted from 1, as in --text 2 --label 3."
 
 
@@ -56,6 +59,10 @@ def _starts_with_hash(line: Line) -> bool:
 def _blocks(text: str) -> list[Block]:
     """Return the lines of each sentence, without comments and without a line of headings."""
     blocks = list(_split_at_empty_lines(text))
+    lines = [line for block in blocks for line in block]
+    if all(QUOTED.fullmatch(line.cells[-1]) for line in lines):  # as R and spreadsheets may write them
+        for line in lines:
+            line.cells[:] = [cell[1:-1].replace('""', '"') if QUOTED.fullmatch(cell) else cell for cell in line.cells]
     first = [cell.casefold() for cell in blocks[0][0].cells] if blocks else []
     if set(first) & set(WORD_HEADINGS) and set(first) & set(TAG_HEADINGS):
         del blocks[0][0]
@@ -98,7 +105,9 @@ def _is_identifier(blocks: Sequence[Block], place: int) -> bool:
     """Return whether a column holds numbers or offsets, or names the sentence or document."""
     is_same_in_sentence = all(len(set(_column([block], place))) == 1 for block in blocks)
     has_sentences = any(len(block) > 1 for block in blocks)
-    return (is_same_in_sentence and has_sentences) or all(map(WORD_NUMBER.fullmatch, _column(blocks, place)))
+    cells = _column(blocks, place)
+    numbers = sum(is_number(cell) or bool(WORD_NUMBER.fullmatch(cell)) for cell in cells)
+    return (is_same_in_sentence and has_sentences) or numbers > MOST_NUMBERS_AMONG_WORDS * len(cells)
 
 
 def _marks_entities(cells: Iterable[str]) -> bool:
@@ -204,6 +213,9 @@ def sentences_in_conll(
         blocks = [kept for block in blocks if (kept := [line for line in block if line.cells[0].isdecimal()])]
     if with_tags:
         _require_sure_columns(blocks, name, word_place, tag_places, is_given=bool(word_column and tag_column))
+
+    for line in (line for block in blocks for line in block if not line.cells[word_place]):
+        raise InputError(f"Line {line.number} of {name} has no word. Fill it in or remove the line.")
 
     words = iter(_without_language(_column(blocks, word_place))) if blocks else iter(())
     for block in blocks:

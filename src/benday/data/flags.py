@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from benday.data.cells import is_number
-from benday.data.classes import MISSING, label_key
+from benday.data.classes import MAYBE_MISSING, MISSING, label_key
 from benday.data.lists import listed
 from benday.data.tables import JsonCell, Table
 from benday.ir.types import Array
@@ -32,7 +32,7 @@ def label_lists(table: Table, place: int) -> list[list[str]]:
 def flags_in(table: Table, place: int, rows: Sequence[Sequence[str]]) -> Array | None:
     """Return the rows as a matrix if they are flags, or None if they list classes. Other numbers are refused."""
     keys = {item: label_key(item) for items in rows for item in items}
-    if not keys or not all(key in FLAGS or is_number(key) for key in keys.values()):
+    if not keys or not all(key in FLAGS or key in MAYBE_MISSING or is_number(key) for key in keys.values()):
         return None
     lengths = set(map(len, rows))
     repeating = [row for row, items in enumerate(rows) if len({keys[item] for item in items}) < len(items)]

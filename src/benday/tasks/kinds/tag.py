@@ -1,5 +1,6 @@
 """A class for each word."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from itertools import accumulate
 from pathlib import Path
@@ -52,14 +53,18 @@ def _is_table(reader: Reader, path: Path, words: Wanted) -> bool:
     return bool(named) or (suffix not in CONLL_SUFFIXES and starts_as_table(path, words, reader.encoding))
 
 
-def _require_tags(first_lines: Mapping[str, int], name: str) -> None:
+def _require_tags(first_lines: Mapping[str, int], counts: Mapping[str, int], name: str) -> None:
     """Refuse tags that cannot be the classes of a new head."""
-    has_marks = any(map(MARKED_TAG.fullmatch, first_lines))
+    marked = [tag for tag in first_lines if MARKED_TAG.fullmatch(tag)]
+    unmarked = first_lines.keys() - {OUTSIDE, *marked}
     for tag, line in first_lines.items():
-        if tag in ("", *MISSING, *UNLABELLED) or (has_marks and tag in ("_", "-")):
-            raise InputError(f"The tag {tag!r} (near line {line} of {name}) marks a missing tag. Give each word one.")
-        if has_marks and tag == "0":
-            raise InputError(f"The tag '0' (near line {line} of {name}) is a zero among names. Write the letter O.")
+        subject = f"The tag {tag!r} (near line {line} of {name})"
+        if tag in ("", *MISSING, *UNLABELLED) or (marked and tag in ("_", "-")):
+            raise InputError(f"{subject} marks a missing tag. Give each word one.")
+        if marked and tag == "0":
+            raise InputError(f"{subject} is a zero among names. Write the letter O.")
+        if len(marked) > 1 and OUTSIDE in first_lines and unmarked == {tag} and counts[tag] == 1:
+            raise InputError(f"{subject} is the only one that is not like {marked[0]!r}. Mend or remove it.")
     if len(first_lines) < 2 or len({tag.casefold() for tag in first_lines}) < len(first_lines):
         raise InputError(
             f"{name} has the tags {sorted(first_lines)!r:.200}. It needs two or more, each spelled in one way."
@@ -116,7 +121,7 @@ class Tag(Task):
         if not first_lines:
             raise InputError(f"{name} holds no text. Check the file.")
         if not self.is_settled:
-            self.description.labels = self._classes(first_lines, name, document)
+            self.description.labels = self._classes(sentences, first_lines, name, document)
             self._borrows_names = not first_lines.keys() <= set(self.description.labels)
             self.is_settled = self._has_read_training = True
         names = self.description.labels
@@ -132,7 +137,9 @@ class Tag(Task):
             f"The tag {tag!r} (near line {first_lines[tag]} of {name}) is not in the training data. Mend or remove it."
         )
 
-    def _classes(self, first_lines: Mapping[str, int], name: str, document: Document) -> list[str]:
+    def _classes(
+        self, sentences: list[Sentence], first_lines: Mapping[str, int], name: str, document: Document
+    ) -> list[str]:
         """Return the names of the classes. A head that has all the tags, by name or by number, keeps its order."""
         known = [self.description.labels]
         if not document.pretrained or document.pretrained.kind == "tokens":
@@ -140,7 +147,7 @@ class Tag(Task):
         for names in known:
             if first_lines.keys() <= set(names) or first_lines.keys() <= set(numerals(len(names))):
                 return names
-        _require_tags(first_lines, name)
+        _require_tags(first_lines, Counter(tag for sentence in sentences for tag in sentence.tags), name)
         return sorted(first_lines, key=lambda tag: (tag != OUTSIDE, len(tag) if tag.isdecimal() else 0, tag[2:], tag))
 
     def _check_borrowed_names(self, document: Document, output: str | None, training: Dataset) -> None:

@@ -113,7 +113,8 @@ class Reader:
         if not with_labels:
             taken: set[str] = set()
             self.shown = {
-                fresh_name(name, taken): cells for name, cells in zip(table.header, table.columns, strict=True)
+                fresh_name(name, taken): table.texts(place, may_be_empty=True)
+                for place, name in enumerate(table.header)
             }
         return table
 
