@@ -71,6 +71,28 @@ def test_an_embedder_is_written_with_its_length_and_a_pad_token_and_may_be_tuned
     assert read_json("writer/tokenizer_config.json")["model_max_length"] == 30
 
 
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({}, ["[CLS] the film [SEP]", "[CLS] the great fun and very dull [SEP]"]),
+        (
+            {"modality_config": {"text": {}, "message": {"format": "flat"}}},
+            ["[CLS] the ; [CLS] film ; [SEP]", "[CLS] the ; [CLS] great fun ; [SEP]"],
+        ),
+    ],
+)
+def test_an_embedder_keeps_its_prompt_and_its_template(settings, expected):
+    checkpoint("BertModel")
+    write_json("m/modules.json", [{"type": "sentence_transformers.models.Pooling", "path": "pooling"}])
+    write_json("m/config_sentence_transformers.json", {"prompts": {"query": "the "}, "default_prompt_name": "query"})
+    write_json("m/sentence_bert_config.json", settings | {"max_seq_length": 8})
+    Path("m/chat_template.jinja").write_text(TURNS)
+    job = bd.prepare("m", "pairs.csv", task="embed", lora=2, validation=0)
+    assert texts_of(job) == expected
+    for place in export(job):
+        assert texts_of(bd.prepare(place, "pairs.csv", validation=0)) == expected
+
+
 def test_an_onnx_file_follows_the_sentence_settings_beside_it():
     transformer().save("model.onnx")
     save_tokenizer("tokenizer.json")

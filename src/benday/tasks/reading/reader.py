@@ -24,10 +24,10 @@ from benday.data.tokens import TextSettings
 from benday.formats.onnx.document import Document
 from benday.ir.types import Array
 from benday.tasks.catalog import all_tasks, task_of
-from benday.tasks.companions import default_prompt
 from benday.tasks.description import Description
 from benday.tasks.heads import embedding_table
 from benday.tasks.preprocessing import text_settings, tuned_columns
+from benday.tasks.prompting import prompted_rows, prompting_of
 from benday.tasks.reading.padding import can_pad_left
 from benday.tasks.task import Task
 
@@ -168,9 +168,12 @@ class Reader:
 
     def rows(self, texts: Sequence[str], with_labels: bool) -> Iterator[Array]:
         settings, rest, cut = self.settings(), iter(texts), 0
-        prompt = default_prompt(self.document) if self.task.name in (None, "embed") else ""
-        while some := [prompt + each for each in islice(rest, CELLS_PER_CHUNK)]:
-            rows, count = self.task.token_rows(settings, some, with_labels)
+        prompting = prompting_of(self.document) if self.task.name in (None, "embed") else None
+        while some := list(islice(rest, CELLS_PER_CHUNK)):
+            if prompting:
+                rows, count = prompted_rows(prompting, settings, some)
+            else:
+                rows, count = self.task.token_rows(settings, some, with_labels)
             cut += count
             yield from rows
         self.note_cut(cut, len(texts), "texts")
