@@ -94,11 +94,12 @@ def test_the_rows_are_written_as_peft_and_transformers_read_them(is_tied):
         ({"has_untrained_rows": False}, {}, True),
         ({"ends": [0, CLOSE]}, {}, True),
         ({"has_untrained_rows": False, "ends": [0, CLOSE]}, {}, False),
-        ({}, {"lora": None}, False),
-        ({}, {"lora": None, "base_bits": 8}, True),
+        ({}, {"lora": None}, True),
+        ({"has_untrained_rows": False}, {"lora": None}, False),
+        ({"has_untrained_rows": False}, {"lora": None, "base_bits": 8}, True),
     ],
 )
-def test_rows_train_only_where_a_frozen_head_lacks_the_token(base, options, has_rows):
+def test_rows_train_only_where_the_head_lacks_the_token(base, options, has_rows):
     head = write_base(**base)
     assert (f"{head}.token_rows" in chat_job(**options).model.parameters) == has_rows
 

@@ -140,7 +140,7 @@ def test_a_tagger_is_written_with_a_tokenizer_that_puts_a_space_before_each_word
     for folder in FOLDERS:
         written = Tokenizer(Path(folder, "tokenizer.json").read_text())
         assert written.ids_of(["a-b", "b"]) == [[4, 2, 1], [3, 1]]
-        assert read_json(folder, "tokenizer_config.json").get("add_prefix_space", False) != splits_first
+        assert read_json(folder, "tokenizer_config.json")["add_prefix_space"]
 
 
 @pytest.mark.parametrize("content", ['{"a":' + "[" * 5000 + "]" * 5000 + "}", "[]"], ids=["deep", "list"])

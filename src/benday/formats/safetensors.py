@@ -9,7 +9,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from benday.base.errors import ModelError
-from benday.base.mapped import MappedFile
+from benday.base.mapped import MappedFile, can_map_another
 from benday.ir.arrays import raw_bytes, read_only
 from benday.ir.types import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT64, UINT8, UINT64, Array, Type
 
@@ -23,7 +23,7 @@ def read_tensors(path: Path) -> dict[str, Array]:
     """Each is a view of the mapped file. One of another type than `DTYPES` is its bytes."""
     try:
         safe_open(path, "numpy")  # checks the header against the file
-        mapped = MappedFile.of(path)
+        mapped = MappedFile.of(path) if can_map_another() else path.read_bytes()
     except (SafetensorError, OSError, ValueError) as error:
         raise ModelError(
             f"{str(path)!r} is truncated or is not a safetensors file ({error}). Download it again; in a git clone, "

@@ -3,8 +3,7 @@
 from benday.formats.onnx.document import Document
 from benday.formats.onnx.editing import switch_to_inference
 from benday.formats.onnx.records import read_record, trusting, write_record
-from benday.formats.pretrained import GENERATION_CONFIG as GENERATION_CONFIG
-from benday.formats.pretrained import Pretrained
+from benday.formats.pretrained import GENERATION_CONFIG, Pretrained
 from benday.models.lora import merge_adapters
 
 KEY, VERSION = "benday.generation", 1

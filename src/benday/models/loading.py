@@ -34,11 +34,3 @@ def load(source: Source, *, repair: bool = True) -> Model:
         }
     document.cautions += dict.fromkeys(lost_information(document))
     return Model(document)
-
-
-def load_to_generate(source: Source) -> Model:
-    return load(source)
-
-
-def load_for(source: Source, format: str, repair: bool = True) -> Model:
-    return load(source, repair=repair)

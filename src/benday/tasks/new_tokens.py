@@ -1,7 +1,7 @@
 """Tokens that a language model is taught to write although pretraining never did, such as the end of a chat turn.
 
-Their rows in the output head are all alike, so no change to the layers below can prefer one of them. With a frozen
-head, as under LoRA, those rows must train too.
+Their rows in the output head are all alike, so no change to the layers below can prefer one of them. Those rows must
+train even under LoRA, and faster than the pretrained weights do in a full fine-tuning.
 """
 
 from typing import cast
@@ -48,13 +48,13 @@ def own_stop_tokens(document: Document) -> list[int]:
 def with_new_tokens_trainable(
     document: Document, described: Description, training: Dataset, known_stops: list[int]
 ) -> tuple[Document, list[str]]:
-    """Make the rows of new tokens trainable where the head is frozen. Return the model, and a note if there are any.
+    """Give the rows of new tokens a parameter of their own. Return the model, and a note if there are any.
 
     `known_stops` are the tokens at which the model stopped before this job.
     """
     if described.name not in CAUSAL_TASKS or not described.text or TOKENS not in training.arrays:
         return document, []
-    head = _frozen_head(document, described.output)
+    head = _output_head(document, described.output)
     if not head:
         return document, []
     tokenizer = described.text.loaded
@@ -65,24 +65,24 @@ def with_new_tokens_trainable(
         tokens.update(_untrained(table, sorted(scored & tokenizer.added_tokens.keys())))
     stop = taught_stop_token(described)
     is_known = stop in known_stops if known_stops else stop == described.text.special("end")
-    if stop in scored and not is_known:
+    if stop in scored and not is_known and not document.roles[head.weight].trains:
         tokens.add(stop)
     if not tokens:
         return document, []
     spelled = ", ".join(map(tokenizer.spelled, sorted(tokens)))
-    note = f"The model has not learned to write {spelled:.200}, so its frozen head trains there too."
+    note = f"The model has not learned to write {spelled:.200}, so training also fits those rows of its head."
     return _with_rows(document, head, tokens), [note]
 
 
-def _frozen_head(document: Document, logits: str) -> Layer | None:
-    """Return the last linear layer, unless it trains or has an adapter."""
+def _output_head(document: Document, logits: str) -> Layer | None:
+    """Return the last linear layer, unless it has an adapter."""
     behind_logits = document.sources_of([logits])
     weights = document.roles.keys() - adapter_names(document)
     layers = [layer for layer in linear_layers(document, weights) if layer.node.outputs[0] in behind_logits]
     if not layers:
         return None
     head = layers[-1]
-    if document.roles[head.weight].trains or head.weight in adapted_names(document):
+    if head.weight in adapted_names(document):
         return None
     is_plain = head.node.attribute("alpha", 1) == 1 and not head.node.attribute("transA")
     return head if is_plain else None

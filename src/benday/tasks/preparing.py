@@ -167,10 +167,6 @@ def prepare(
     return Job(Model(document), loss_for(document, chosen, training, loss), reader.notes, setup)
 
 
-def job_for(job: Job, format: str) -> Job:
-    return job
-
-
 def with_frozen_token_rows(job: Job) -> Job:
     """Return the job without trainable rows for new tokens, for a run that began without them."""
     document, setup = document_of(job.model), setup_of(job)

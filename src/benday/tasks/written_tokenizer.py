@@ -29,10 +29,9 @@ def tokenizer_files_as_used(document: Document, text: TextSettings, task: str | 
 
     if task == "tag" and _needs_prefix_space(text):
         used, is_by_setting = _with_prefix_space(used)
+        changes["add_prefix_space"] = True  # some of transformers' classes go by this alone
         fits_its_class &= is_by_setting
         files[TOKENIZER] = used.encode()
-        if is_by_setting:
-            changes["add_prefix_space"] = True
     if not fits_its_class:  # which would put its own normalizer in the place of this one's
         files[TOKENIZER] = used.encode()
         changes |= {"tokenizer_class": "PreTrainedTokenizerFast", "model_input_names": _text_inputs(document)}

@@ -29,7 +29,6 @@ IMPLEMENTED: dict[str, tuple[object, ...]] = {
     "pruned_heads": ({},),
     "per_layer_config": ({},),
     "add_cross_attention": (False,),
-    "position_embedding_type": ("absolute",),
 }
 #: Old checkpoints' buffers, and the heads of other classes. Any other tensor that nothing reads gets a caution.
 USUALLY_SPARE = re.compile(
@@ -92,7 +91,7 @@ def class_for(config: Mapping[str, Any], kind: str) -> str | None:
 def trusting(file: str) -> Iterator[None]:
     try:
         yield
-    except (TypeError, ValueError, LookupError, ArithmeticError, AttributeError, re.error) as error:
+    except (TypeError, ValueError, LookupError, ArithmeticError, AttributeError, MemoryError, re.error) as error:
         raise ModelError(f"The checkpoint's settings are malformed ({error!r}). Mend its {file}.") from error
 
 
