@@ -18,8 +18,9 @@ SHARED = ["-o", "out.onnx", "--replicas", "mpi", "--checkpoint", "state", "--jso
 STALLING = """
 import pathlib, time
 from benday.api.learner import STEPS, Learner
-from benday.cli import main, session
-session.SECONDS_BETWEEN_CHECKPOINTS, step = 0, Learner.step
+from benday.cli import main
+from benday.tasks.resuming import Progress
+Progress.save_if_due, step = Progress.save, Learner.step
 def stalling(own, batch):
     if own.recipe.rank == 2 and own.count(STEPS) == 6:
         pathlib.Path("stalled").touch(), time.sleep(200)

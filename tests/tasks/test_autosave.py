@@ -43,9 +43,7 @@ def kill(run, after_steps=22):
     with pytest.MonkeyPatch.context() as patch, pytest.raises(Killed):
         patch.setattr(Learner, "step", dying)
         patch.setattr(rescue, "_rescue", lambda *_: "")
-        patch.setattr(resuming, "SECONDS_BEFORE_FIRST_SAVE", -1)
-        patch.setattr(resuming, "SECONDS_BETWEEN_SAVES", -1)
-        patch.setattr(resuming, "MOST_TIME_SAVING", -1)
+        patch.setattr(resuming.Progress, "save_if_due", lambda progress: progress.save())
         run()
 
 

@@ -72,7 +72,8 @@ def conclude(fit: Fit, output: Path, progress: Progress | None) -> dict[str, Any
 
     Return the result, or nothing if the run is to be resumed.
     """
-    if progress and not (progress.is_default and fit.is_complete):
+    is_resumable = fit.position > 0 and not fit.is_complete
+    if progress and (is_resumable or not progress.is_default):
         progress.save()
     if not fit.is_complete:
         return {}
