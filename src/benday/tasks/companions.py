@@ -19,7 +19,6 @@ from benday.formats.pretrained import (
     is_template_file,
 )
 from benday.formats.settings_files import parse_settings, read_small_file
-from benday.models.pretrained.config import unimplemented
 from benday.models.pretrained.sentences import MODULES, Module, listed_modules, modules_of
 
 TOKENIZER = "tokenizer.json"
@@ -116,15 +115,3 @@ def tokenizer_in(files: Mapping[str, bytes], config: Mapping[str, Any]) -> tuple
         ), own
     except (ValueError, TypeError, LookupError, AttributeError) as error:
         raise InputError(f"The tokenizer's files cannot be read ({error!r}). Give the model's own.") from error
-
-
-def default_prompt(document: Document) -> str:
-    """What sentence-transformers puts before each text that it embeds."""
-    if not document.pretrained:
-        return ""
-    settings = settings_beside(document, "config_sentence_transformers.json")
-    prompts, name = settings.get("prompts"), settings.get("default_prompt_name")
-    prompt = str(prompts.get(str(name), "") if isinstance(prompts, dict) else "")
-    if prompt and any(each.get("include_prompt") is False for *_, each in modules_of(document.pretrained)):
-        raise unimplemented("The model's pooling has include_prompt = false")
-    return prompt
