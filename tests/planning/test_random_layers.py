@@ -17,11 +17,12 @@ from benday.api.recipes import recipe_for, store_for
 from benday.api.selection import checked_patterns
 from benday.models.model import document_of
 from benday.training.recipe import Request
+from support.batching import check_together
 from support.random_layers import WEIGHT_FORMS, RandomLayers
 
 STACKS = int(os.environ.get("BENDAY_RANDOM_LAYERS", 48))
 SEED = int(os.environ.get("BENDAY_RANDOM_SEED", 0))
-QUICK_STACKS = 2
+STACKS_IN_A_GROUP = 4  # one with each form of weights
 #: Of an error's norm, relative to the norm of the right answer.
 TOLERANCES = {"float32": 1e-4, "bfloat16": 0.05}
 
@@ -39,13 +40,8 @@ def run_as_generation_does(model, batch, threads):
     return engine.run(Request("run", ("y",)), batch)["y"]
 
 
-@pytest.mark.sweep
-@pytest.mark.parametrize(
-    "number",
-    [number if number < QUICK_STACKS else pytest.param(number, marks=pytest.mark.slow) for number in range(STACKS)],
-)
-def test_values_and_gradients_are_numpys(number):
-    # The periods 4, 8, 3 and 7 meet in every way, also in a sample of every fifth case.
+def check_stack(number):
+    # The periods 4, 8, 3 and 7 meet in every way.
     weight_form, has_few_rows = WEIGHT_FORMS[number % 4], (number + number // 4) % 2 == 0
     precision, threads = "bfloat16" if number % 3 == 1 else "float32", 1 + number % 7
     layers, tolerance = RandomLayers([SEED, number], weight_form, has_few_rows), TOLERANCES[precision]
@@ -65,3 +61,11 @@ def test_values_and_gradients_are_numpys(number):
         for direction in layers.random.normal(size=(2, *gradient.shape)):
             error = np.sum(gradient * direction) - layers.slope(name, direction)
             assert abs(error) <= 2 * tolerance * max(np.linalg.norm(gradient), floor), name
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize(
+    "first", [0, *(pytest.param(first, marks=pytest.mark.slow) for first in range(0, STACKS, STACKS_IN_A_GROUP)[1:])]
+)
+def test_values_and_gradients_are_numpys(first):
+    check_together(check_stack, {number: number for number in range(first, first + STACKS_IN_A_GROUP)})
