@@ -146,6 +146,7 @@ def test_formulas_give_each_optimizers_numbers(kind):
         assert found == pytest.approx(optimizer.coefficients(optimizer.settings(), 0.01, step), rel=1e-14)
 
 
+@slow
 def test_a_first_step_and_a_group_with_its_own_rate(tmp_path):
     optimizer = bd.SGD(lr=0.1, momentum=0.9, dampening=0.5, groups={"second.*": {"lr": 0.4, "weight_decay": 0.1}})
     trainer, batches = bd.Trainer(perceptron(), LOSS, optimizer), [labelled(seed=seed) for seed in range(4)]

@@ -48,6 +48,7 @@ def test_resident_memory_grows_by_the_plans_total():
     assert grown == pytest.approx(planned, rel=0.1)
 
 
+@pytest.mark.slow
 def test_resident_memory_stays_flat():
     early, late = measured(drift)
     assert late - early < 2**18

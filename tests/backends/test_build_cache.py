@@ -120,6 +120,7 @@ def test_the_least_recently_used_go_first_and_nothing_else_does(folder, monkeypa
     assert (folder / "notes.txt").exists()
 
 
+@pytest.mark.slow
 def test_jobs_go_on_while_the_cache_is_emptied_under_them(folder):
     stop = threading.Event()
 

@@ -8,6 +8,8 @@ from benday.backends.cuda import cublas, library, nvrtc, recording
 from support.cuda.checks import assert_as_on_cpu, small_products_in_the_library
 from support.helpers import normal
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def spoil(emulated, monkeypatch, fresh_images):

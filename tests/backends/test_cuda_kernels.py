@@ -51,7 +51,7 @@ def test_a_slice_that_starts_inside_a_pack_is_not_read_as_packs():
         pytest.param((300, 3), "4, 1", marks=SLOW),
         ((11, 384), "32, 1"),
         pytest.param((9, 1028), "128, 1", marks=SLOW),
-        ((9, 1301), "256, 1"),
+        pytest.param((9, 1301), "256, 1", marks=SLOW),
         pytest.param((9, 4100), "256, 1", marks=SLOW),
     ],
     ids=str,
@@ -70,13 +70,17 @@ def test_columns(shape):
     check(lambda op, x: op.Softmax(x, axis=0), shape, having="over_team")
 
 
-@pytest.mark.parametrize("reduction", ["none", "add", pytest.param("max", marks=SLOW)])
+@pytest.mark.parametrize("reduction", [pytest.param("none", marks=SLOW), "add", pytest.param("max", marks=SLOW)])
 def test_scatters_go_in_order(reduction):
     index = np.random.default_rng(0).integers(9, size=(203, 1)) ** 2 % 23
     check(lambda op, x, updates: op.ScatterND(x, index, updates, reduction=reduction), (23, 35), (203, 35))
 
 
-@pytest.mark.parametrize(("shape", "axis"), [((3001,), 0), ((70, 5), 0), pytest.param((7, 33), 1, marks=SLOW)], ids=str)
+@pytest.mark.parametrize(
+    ("shape", "axis"),
+    [pytest.param((3001,), 0, marks=SLOW), ((70, 5), 0), pytest.param((7, 33), 1, marks=SLOW)],
+    ids=str,
+)
 def test_a_running_sum_is_one_launch(shape, axis):
     images = check(lambda op, x: op.CumSum(x, axis, reverse=1), shape)
     assert len(images[0].tasks) <= 2 and len(images[0].commands) < 100
@@ -149,6 +153,7 @@ def test_mixed_precision_multiplies_in_16_bits(precision, in_library):
         check(build, *shapes, precision=precision, loss_scale=1, tolerance=tolerance, having="tensor_cores.cuh")
 
 
+@SLOW
 def test_float32_is_not_rounded_beside_16_bit_weights():
     def build(op, x):
         return x @ op.Cast(op.Cast(op.Sin(op.Transpose(x)), to=np.float16), to=np.float32)
@@ -192,7 +197,8 @@ def test_attention(name, sizes, dtype):
     assert_compiles(images, ARCHITECTURES[-1:] if (name, sizes, dtype) == QUICK_ATTENTION else ARCHITECTURES)
 
 
-@pytest.mark.parametrize("fill", [-3.4e38, pytest.param(-np.inf, marks=SLOW)])
+@SLOW
+@pytest.mark.parametrize("fill", [-3.4e38, -np.inf])
 def test_attention_skips_only_the_tiles_that_masks_empty(fill):
     form, arrays = (
         replace(FORMS["plain"][0], mends=True),
@@ -219,6 +225,7 @@ def test_control_flow(name):
     assert_compiles([*images, replace(images[0], sources=OPENING_SOURCES)])
 
 
+@SLOW
 def test_the_library_in_an_arm_that_is_not_taken_changes_nothing():
     text = """(float[6, 6] x, float[6, 6] w, bool c) => (float[6, 6] y) { y = If(c) <
         then_branch = t () => (float[] a) { a = MatMul(x, w) },

@@ -100,6 +100,7 @@ def test_attention_rounds_and_stays_near_float32(length, use_core):
         assert 0 < np.linalg.norm(found[name] - expected[name]) < 0.02 * np.linalg.norm(expected[name])
 
 
+@pytest.mark.slow
 def test_a_chunked_head_rounds_like_a_whole_one():
     ids = np.random.default_rng(0).integers(0, 4000, (10, 32))
     batch, model = {"input_ids": ids, "labels": ids}, small_bert(words=4000)

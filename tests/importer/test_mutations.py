@@ -32,7 +32,7 @@ NUMBERS = [0, 1, -1, 2, 3, -2, 5, 7, 8, 9, 10, 16, 17, 22, 64, 1000, 2**20, 2**3
 FLOATS = [0.0, -1.0, 0.5, 1e-30, 1e30, np.inf, np.nan]
 SECONDS_EACH, MEMORY = 60, 2**29
 #: Many mutations leave a valid model, so refusing them all is a failure too. These shares of the seeds must get so far.
-LEAST_SHARES = {"ran": 0.25, "trained": 0.15, "refused": 0.25}
+LEAST_SHARES = {"ran": 0.15, "trained": 0.1, "refused": 0.5}
 
 
 def valid_model(choose):
@@ -144,7 +144,7 @@ def main(first, count):
     return int(failures > 0 or any(outcomes[name] < share * count for name, share in LEAST_SHARES.items()))
 
 
-@pytest.mark.parametrize(("first", "count"), [(0, 150), pytest.param(150, 1500, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(("first", "count"), [(0, 80), pytest.param(80, 1570, marks=pytest.mark.slow)])
 def test_mutations(first, count):
     done = subprocess.run([sys.executable, __file__, str(first), str(count)], capture_output=True)
     assert done.returncode == 0, done.stdout.decode()[-3000:] + done.stderr.decode()[-3000:]

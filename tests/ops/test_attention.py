@@ -61,6 +61,7 @@ def check_value_and_gradient(name, sizes):
             np.testing.assert_allclose(array, found[role], atol=tolerance * np.abs(found[role]).max(initial=1))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FORMS)
 def test_a_target_with_no_kernel_for_it_gets_plain_ops(name, monkeypatch):
     form, roles = FORMS[name]

@@ -12,6 +12,8 @@ from support.helpers import command, labelled, normal, parse, perceptron
 from support.internals import engine_of, stored
 from support.switching import on_and_off
 
+pytestmark = pytest.mark.slow
+
 LOSS = bd.CrossEntropy("logits")
 
 
