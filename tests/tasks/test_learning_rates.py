@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import benday as bd
-from support.helpers import perceptron
+from benday.tasks import image_defaults
+from support.helpers import normal, parse, perceptron
 from support.sample_files import measurements
 
 
@@ -35,3 +36,32 @@ def test_an_optimizer_without_a_rate_gets_the_tasks(first_update):
 def test_two_rates_are_refused(first_update):
     with pytest.raises(bd.InputError, match="given twice"):
         first_update(optimizer=bd.AdamW(lr=0.1), lr=0.2)
+
+
+NORMALIZED = (
+    "c = Conv(x, w) {outputs} = BatchNormalization{mode}(c, scale, shift, mean, variance) p = GlobalAveragePool(h)"
+)
+ATTENDING = "c = Conv(x, w) s = MatMul(c, c) a = Softmax(s) h = MatMul(a, c) p = GlobalAveragePool(h)"
+IN_TRAINING = NORMALIZED.format(outputs="h, next_mean, next_variance", mode="<training_mode = 1>")
+IN_INFERENCE = NORMALIZED.format(outputs="h", mode="")
+
+
+@pytest.mark.parametrize(
+    ("body", "batch_norm", "defaults"),
+    [
+        (IN_TRAINING, "file", image_defaults.WITH_BATCH_NORM),
+        (IN_TRAINING, "frozen", image_defaults.CONVOLUTIONAL),
+        (IN_INFERENCE, "file", image_defaults.CONVOLUTIONAL),
+        (IN_INFERENCE, "train", image_defaults.WITH_BATCH_NORM),
+        (ATTENDING, "file", image_defaults.TRANSFORMER),
+    ],
+    ids=["batch norm", "frozen", "inference mode", "switched on", "attention"],
+)
+def test_an_image_models_kind_decides_its_learning_rate(body, batch_norm, defaults, photos, tmp_path):
+    text = f"(float[n,3,8,8] x) => (float[n,2] y) {{ {body} f = Flatten(p) z = Gemm(f, head, bias) y = Softmax(z) }}"
+    ones, zeros = np.ones(4, "f"), np.zeros(4, "f")
+    weights = {"w": normal(4, 3, 3, 3) / 5, "head": normal(4, 2) / 5, "bias": zeros[:2]}
+    norm = {} if body == ATTENDING else {"scale": ones, "shift": zeros, "mean": zeros, "variance": ones}
+    job = bd.prepare(parse(text, **weights, **norm), photos, validation=0)
+    bd.finetune(job, tmp_path / "out.onnx", steps=1, batch_norm=batch_norm)
+    np.testing.assert_allclose(np.abs(bd.load(tmp_path / "out.onnx").parameters["bias"]), defaults.rate, rtol=1e-3)

@@ -15,10 +15,13 @@ from benday.base.errors import InputError
 from benday.base.files import PathLike
 from benday.base.sizes import ceil_divide
 from benday.data.batching import Batching
+from benday.data.image_rows import ImageDataset
 from benday.distributed.replicas import replicas_of
 from benday.models.exporting import Format
+from benday.models.model import document_of
 from benday.tasks.autosave import is_named, open_checkpoint
 from benday.tasks.fitting import Fit
+from benday.tasks.image_defaults import image_defaults
 from benday.tasks.outputs import reserving_outputs
 from benday.tasks.packing import feeding_of
 from benday.tasks.precision import NOTE, usual_precision
@@ -63,6 +66,8 @@ def build_fit(
     learning_rate = _given_learning_rate(lr, optimizer)
     if task.name:
         defaults = task.defaults(training)
+        if isinstance(training, ImageDataset) or "pixel_values" in job.model.inputs:
+            defaults = image_defaults(document_of(job.model), options.get("batch_norm", "file"))
         batching = Batching.choose(job.model.inputs, batch_size, ranks, min(defaults.batch_size, len(training)), True)
         usual_epochs = min(ceil_divide(defaults.fewest_steps, batching.count(training)), defaults.most_epochs)
         total = batching.total_steps(training, epochs, steps, usual_epochs)

@@ -11,7 +11,6 @@ from benday.api.learner import Learner
 from benday.base.errors import InputError, ModelError
 from benday.data.batching import Batching
 from benday.data.dataset import Dataset
-from benday.data.image_rows import ImageDataset
 from benday.data.tables import Table
 from benday.data.texts import Labeller, TextDataset
 from benday.data.tokens import TextSettings
@@ -112,7 +111,8 @@ class Task:
         return CrossEntropy(self.description.output)
 
     def defaults(self, training: Dataset) -> Defaults:
-        if isinstance(training, TextDataset | ImageDataset):
+        """Return the defaults for texts, tables or arrays. Those for images depend on the model, not the task."""
+        if isinstance(training, TextDataset):
             return Defaults(16, 1e-4, 100, 10)
         return Defaults(32, 1e-2 if self.description.columns else 1e-3, 1000, 200)
 

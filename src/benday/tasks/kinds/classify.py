@@ -12,7 +12,6 @@ from benday.data.cells import is_number
 from benday.data.classes import are_classes, choose_classes, classes_note, doubts_about, first_fault, numbered
 from benday.data.dataset import Dataset
 from benday.data.folders import folder_labels, require_no_empty_class
-from benday.data.image_rows import ImageDataset
 from benday.data.tables import Table
 from benday.data.texts import TextDataset
 from benday.formats.onnx.document import Document
@@ -164,7 +163,7 @@ class Classify(Task):
 
     def defaults(self, training: Dataset) -> Defaults:
         """At the usual rate, a pretrained body soon learns a few heavy rows by heart, which needs `corrections`."""
-        usual, is_pretrained = super().defaults(training), isinstance(training, TextDataset | ImageDataset)
+        usual, is_pretrained = super().defaults(training), isinstance(training, TextDataset)
         is_uncorrected = self._weights is not None and not self._bias
         return replace(usual, rate=WEIGHTED_RATE) if is_pretrained and is_uncorrected else usual
 
