@@ -12,6 +12,8 @@ from benday.ir.nodes import Product, Sandwich
 from support.helpers import assert_same, normal, numeric_gradient, parse, run_onnxruntime
 from support.switching import on_and_off
 
+pytestmark = pytest.mark.slow
+
 SQUARES = bd.MSE("y")
 
 
