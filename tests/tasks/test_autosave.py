@@ -4,13 +4,15 @@ import itertools
 import os
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import benday as bd
 from benday.api.learner import Learner
-from benday.tasks import rescue, resuming
+from benday.tasks import precision, rescue, resuming
 from support.helpers import assert_same, command, normal, perceptron
-from support.sample_files import measurements
+from support.sample_files import measurements, write_csv
+from support.text_models import reviews, save_tokenizer, transformer
 
 LINE = ["train", "m.onnx", "noise.csv", "--steps", "60", "--json"]
 FILES = {"m.onnx", "noise.csv"}
@@ -132,3 +134,26 @@ def test_a_place_that_a_running_job_writes_is_refused(first, second, taken):
     finetune(steps=2, optimizer=bd.AdamW(lr=schedule), **first)
     assert attempts[0].returncode == 2 and f"Another job is writing '{taken}'" in attempts[0].stderr
     assert not list(Path().glob(".*"))
+
+
+def test_numpy_scalars_and_a_schedule_with_state_can_be_saved():
+    options = {"steps": np.int64(60), "batch_size": np.int32(32), "lr": np.float32(0.01), "patience": np.int64(99)}
+    kill(lambda: finetune(**options))
+    with pytest.warns(UserWarning, match="Resuming"):
+        finetune(**options)
+    asked = []
+    kill(lambda: finetune(optimizer=bd.AdamW(lr=lambda step: asked.append(step) or 0.01)))
+    assert asked == list(range(22))
+
+
+@pytest.mark.parametrize("first_has_dots", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_run_keeps_its_default_precision_on_another_processor(first_has_dots, monkeypatch):
+    save_tokenizer("tokenizer.json")
+    transformer().save("encoder.onnx")
+    job = bd.prepare("encoder.onnx", write_csv(Path("a.csv"), ["text", "label"], reviews(4)))
+    monkeypatch.setattr(precision, "FEWEST_WEIGHTS", 0)
+    monkeypatch.setattr(precision, "has_bfloat16_dots", lambda: first_has_dots)
+    kill(lambda: bd.finetune(job, "out.onnx", steps=3), after_steps=2)
+    monkeypatch.setattr(precision, "has_bfloat16_dots", lambda: not first_has_dots)
+    with pytest.warns(UserWarning, match="Resuming .* after batch 2"):
+        bd.finetune(job, "out.onnx", steps=3)

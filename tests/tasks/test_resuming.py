@@ -1,5 +1,6 @@
 """A resume goes on with the same run, or refuses before its first step."""
 
+import json
 import os
 import shutil
 from pathlib import Path
@@ -7,12 +8,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 from PIL import Image
+from safetensors import safe_open
+from safetensors.numpy import load_file, save_file
 
 import benday as bd
 from benday.api.learner import Learner
 from benday.tasks.resuming import Progress
 from support.helpers import assert_same, labelled, normal, parse, perceptron, train
-from support.sample_files import image_model, measurements
+from support.sample_files import image_model, measurements, write_csv
 
 LINE = "m.onnx noise.csv --validation held.csv --checkpoint state --epochs 40"
 
@@ -126,3 +129,19 @@ def test_a_kill_between_the_checkpoint_and_its_best_weights_parts_neither(monkey
     assert train(LINE) == first
     assert_same(bd.load("out.onnx").parameters, weights)
     assert sorted(path.name for path in Path().glob("state*")) == ["state", "state.best"]
+
+
+def test_an_earlier_releases_run_on_duplicates_goes_on_without_its_scores():
+    write_csv(Path("a.csv"), [*"abcde", "label"], [[*normal(5, seed=row % 20), row % 20 / 7] for row in range(60)])
+    line = "m.onnx a.csv --checkpoint state --epochs "
+    train(line + "2")
+    with safe_open("state", "numpy") as file:
+        metadata = file.metadata()
+    progress = json.loads(metadata["progress"])
+    del progress["best_position"], progress["top_errors"]
+    progress["course"]["training set"] = "of another split"
+    progress["history"][-1][1]["loss"] = 0  # as if its validation rows were memorized
+    save_file(load_file("state"), "state", metadata | {"progress": json.dumps(progress)})
+    for epochs in ("3", "4"):
+        result = train(line + epochs)
+        assert result["best_step"] > 4 and "trained on validation rows" in result["cautions"][0]

@@ -97,6 +97,16 @@ def test_a_few_distinct_rows_are_all_trained_on():
     assert any("Only 4 of the 99 rows" in note for note in job.notes)
 
 
+@pytest.mark.parametrize("features", [3, 5])
+def test_a_table_of_a_few_categories_is_all_trained_on(features):
+    generator = np.random.default_rng(0)
+    rows = np.zeros((1000, 6), int)
+    rows[:, :features] = generator.integers(2, size=(1000, features))
+    rows[:, 5] = rows[:, 0] ^ (generator.random(1000) < 0.1)
+    job = bd.prepare(perceptron(), write_csv(Path("a.csv"), [*"abcde", "label"], rows))
+    assert [len(batch["x"]) for batch in job.batches(2000)] == [1000]
+
+
 def test_a_validation_file_that_repeats_training_rows_is_named():
     rows = [{"text": text, "label": number % 2} for number, text in enumerate(PHRASES)]
     job = bd.prepare("encoder.onnx", lines(rows[:30]), validation=lines(rows[27:40], "b.jsonl"))

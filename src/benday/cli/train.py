@@ -170,7 +170,8 @@ def train(
             device="cpu" if shard_weights else step.device,  # a trial run of the whole model may fit no card
         )
     try:
-        fit = build_fit(job_as_begun(job, course), epochs, steps, batch_size, lr, optimizer, arguments, patience)
+        job, autosaved = job_as_begun(job, course), None if checkpoint or no_checkpoint else output
+        fit = build_fit(job, epochs, steps, batch_size, lr, optimizer, arguments, patience, autosaved)
     finally:  # they may explain an error
         terminal.say_notes(job.notes)
     fit.choose_format(format.value, output)

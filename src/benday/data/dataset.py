@@ -15,6 +15,9 @@ from benday.ir.arrays import as_numbers, converted, digest_of_arrays, is_finite,
 from benday.ir.network import Signature
 from benday.ir.types import Array
 
+#: Holding out one of fewer groups of like rows than this would keep too much of the data from the model.
+FEWEST_GROUPS = 10
+
 
 @dataclass
 class Dataset:
@@ -83,6 +86,21 @@ class Dataset:
         inputs = [array for name, array in self.arrays.items() if array.ndim and name != "labels"]
         return hash_rows(*inputs) if inputs else self.row_hashes()
 
+    @property
+    def answers_are_texts(self) -> bool:
+        """Whether rows with one input can still be told apart by more than a label."""
+        return "labels" not in self.arrays
+
+    def groups(self) -> Array:
+        """Give each row the number of its group: the rows with its input, which are no independent evidence.
+
+        If there are few inputs and the answers are texts, as with many poems for one prompt, a group has duplicates.
+        """
+        groups = _numbered(self.input_hashes())
+        if self.answers_are_texts and groups.max() + 1 < min(FEWEST_GROUPS, len(self)):
+            return _numbered(self.row_hashes())
+        return groups
+
     def extreme_rows(self, ignored: Collection[int] = ()) -> list[int]:
         """The rows that hold each integer array's least and greatest value: if any index is out of range, one is."""
         rows = []
@@ -99,6 +117,14 @@ def hash_rows(*columns: Iterable[Array]) -> Array:
     """Return a 64-bit hash of each row of the columns, whose entries may be arrays of any length."""
     hashes = (hash(tuple(entry.tobytes() for entry in row)) for row in zip(*columns, strict=True))
     return np.fromiter(hashes, np.int64)
+
+
+def _numbered(hashes: Array) -> Array:
+    """Number the distinct values in order of their first appearance, since a hash differs between processes."""
+    _, first_rows, groups = np.unique(hashes, return_index=True, return_inverse=True)
+    numbers = np.empty(len(first_rows), np.min_scalar_type(len(hashes)))
+    numbers[np.argsort(first_rows)] = np.arange(len(first_rows), dtype=numbers.dtype)
+    return np.asarray(numbers[groups])
 
 
 def read_npz(path: Path) -> dict[str, Array]:

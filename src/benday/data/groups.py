@@ -27,6 +27,10 @@ class GroupDataset(Dataset):
     def full_digest(self) -> str:
         return f"{super().full_digest()} {self.texts.full_digest()}"
 
+    @property
+    def answers_are_texts(self) -> bool:
+        return True
+
     def row_hashes(self) -> Array:
         """A pair is the same in either order."""
         return hash_rows(np.sort(self.texts.input_hashes()[self.arrays[MEMBERS][:, :2]], axis=1))

@@ -48,9 +48,6 @@ class ImageDataset(Dataset):
         with _naming_unreadable_files():
             return hash_rows(np.fromfile(path, np.uint8) for path in self.arrays[PATHS])
 
-    def row_hashes(self) -> Array:
-        return hash_rows(self.input_hashes(), self.arrays["labels"])
-
     def _pixels(self, row: int) -> Array:
         random = np.random.default_rng([*self.key, row])
         vary = partial(varied, changes=self.changes if self.key else (), random=random)

@@ -78,6 +78,14 @@ class TextDataset(Dataset):
         is_free = (self.labeller and self.labeller.is_causal) or self.feeder.named("mask")
         return self.settings.max_length if self.settings and (self.feeder.fixed_length or not is_free) else None
 
+    @property
+    def answers_are_texts(self) -> bool:
+        """The second text of a pair counts as one."""
+        return FIRST_LENGTHS in self.arrays or super().answers_are_texts
+
+    def row_hashes(self) -> Array:
+        return hash_rows(self.arrays[TOKENS]) if FIRST_LENGTHS in self.arrays else super().row_hashes()
+
     def input_hashes(self) -> Array:
         """The input of a conversation is its prompt, and that of a pair is its first text, such as a query."""
         if TOKENS not in self.arrays:

@@ -11,17 +11,19 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from typing import TypeGuard
+from typing import Any, TypeGuard
 
 from benday.base.errors import InputError
 from benday.base.files import PathLike
 from benday.base.sizes import ceil_divide
+from benday.distributed.replicas import Replicas
 from benday.tasks.fitting import Fit
-from benday.tasks.resuming import Progress, recorded_course
+from benday.tasks.resuming import Progress, precision_of, recorded_course
 
 SUFFIX = ".checkpoint"
-#: A schedule is a function, so two are compared at this many steps.
+#: A schedule is a function, so the learning rates that it gave are recorded, at about this many steps of a run.
 SCHEDULE_SAMPLES = 32
+RATES, PRECISION_CHOICE = "learning rate schedule", "way of choosing the precision"
 Tell = Callable[[str], None]
 
 
@@ -32,18 +34,19 @@ class Autosave(Progress):
 
     def __init__(self, fit: Fit, output: Path, tell: Tell) -> None:
         self._has_failed = False
+        self._rates: dict[str, list[float]] = {}  # of each group, by step
         super().__init__(fit, output.with_name(output.name + SUFFIX), tell)
 
     @cached_property
     def course(self) -> dict[str, object]:
         """Nobody has asked to resume, so also what a resume may otherwise change must be the same."""
         fit = self.fit
-        steps = range(0, fit.total_steps, ceil_divide(fit.total_steps, SCHEDULE_SAMPLES))
         return self._fixed_settings() | {
             "base model": fit.learner.frozen_digest,
             "number of steps": fit.total_steps,
             "patience": fit.patience,
-            "learning rate schedule": [fit.learner.grouping.learning_rates(step) for step in steps],
+            PRECISION_CHOICE: "default" if fit.has_usual_precision else "given",
+            RATES: self._rates,
         }
 
     def _prepare(self) -> None:
@@ -52,24 +55,32 @@ class Autosave(Progress):
         with fit.learner.together():
             if fit.is_leader:
                 path = self._find_own() or self._free_name()
-        self.path = fit.of_all_ranks(path)[0]
+        self.path, rates = fit.of_all_ranks((path, self._rates))[0]
+        self._rates.update(rates)
+
+    def _difference(self, recorded: dict[str, Any]) -> str | None:
+        """Return the name of a setting in which the recorded run differs from this one."""
+        for name, value in self.course.items():
+            if name != RATES and recorded.get(name) != value:
+                return name
+        grouping = self.fit.learner.grouping
+        if any(grouping.learning_rates(int(step)) != rates for step, rates in recorded[RATES].items()):
+            return RATES
+        return None
 
     def _find_own(self) -> Path | None:
-        pattern = re.compile(re.escape(self.path.name) + r"\d*")
-        existing = []
-        with suppress(OSError):  # a folder may be writable and not readable
-            existing = sorted(path for path in self.path.parent.iterdir() if pattern.fullmatch(path.name))
         notes = []
-        for path in existing:
+        for path in _existing(self.path):
             recorded = recorded_course(path)
             if recorded is None:
                 notes.append(f"{path} is no training checkpoint that can be read, and is left as it is.")
                 continue
-            differing = [name for name, value in self.course.items() if recorded.get(name) != value]
-            if not differing:
+            difference = self._difference(recorded)
+            if not difference:
+                self._rates.update(recorded[RATES])
                 return path
             notes.append(
-                f"{path} is from an unfinished run with another {differing[0]}, so this run starts anew. Repeat that "
+                f"{path} is from an unfinished run with another {difference}, so this run starts anew. Repeat that "
                 "run's command to resume it, or delete the file."
             )
         for note in notes:
@@ -81,7 +92,16 @@ class Autosave(Progress):
         names = (Path(f"{self.path}{suffix}") for suffix in suffixes)
         return next(path for path in names if not os.path.lexists(path) and not os.path.lexists(f"{path}.best"))
 
+    def _record_rates(self, stride: int) -> None:
+        if (last := self.fit.learner.grouping.last_rates) and last[0] % stride == 0:
+            self._rates[str(last[0])] = last[1]
+
+    def save_if_due(self) -> None:
+        self._record_rates(ceil_divide(self.fit.total_steps, SCHEDULE_SAMPLES))
+        super().save_if_due()
+
     def save(self) -> None:
+        self._record_rates(1)
         try:
             super().save()
         except InputError as error:
@@ -94,6 +114,22 @@ class Autosave(Progress):
             for path in (self.path, self._best, self._next_best):
                 with suppress(OSError):
                     path.unlink()
+
+
+def _existing(first: Path) -> list[Path]:
+    """Return the default checkpoints of one output: `first`, and those with a number after that name."""
+    pattern = re.compile(re.escape(first.name) + r"\d*")
+    try:
+        return sorted(path for path in first.parent.iterdir() if pattern.fullmatch(path.name))
+    except OSError:  # a folder may be writable and not readable
+        return []
+
+
+def precision_of_unfinished(output: PathLike, replicas: Replicas | None) -> str | None:
+    """Return the default precision that a stopped run got, which another processor or device might not give it."""
+    courses = map(recorded_course, _existing(Path(f"{Path(output)}{SUFFIX}")))
+    found = next((course for course in courses if course and course.get(PRECISION_CHOICE) == "default"), None)
+    return precision_of(replicas.agree(found)[0] if replicas else found)
 
 
 def is_named(checkpoint: object) -> TypeGuard[PathLike]:

@@ -19,7 +19,7 @@ from benday.data.image_rows import ImageDataset
 from benday.distributed.replicas import replicas_of
 from benday.models.exporting import Format
 from benday.models.model import document_of
-from benday.tasks.autosave import is_named, open_checkpoint
+from benday.tasks.autosave import is_named, open_checkpoint, precision_of_unfinished
 from benday.tasks.fitting import Fit
 from benday.tasks.image_defaults import image_defaults
 from benday.tasks.outputs import reserving_outputs
@@ -52,7 +52,9 @@ def build_fit(
     optimizer: Optimizer | None,
     options: dict[str, Any],
     patience: int | None = None,
+    autosaved_output: PathLike | None = None,
 ) -> Fit:
+    """Set up a run. `autosaved_output` is its output, if it may resume from a default checkpoint beside that."""
     if patience is not None and not setup_of(job).validation:
         raise InputError("--patience needs held-out rows to go by. Give --validation, as a file or a share.")
     for name, value in (("epochs", epochs), ("steps", steps), ("batch_size", batch_size), ("patience", patience)):
@@ -79,9 +81,12 @@ def build_fit(
     for dataset in filter(None, (training, setup.validation)):
         dataset.arrange(passes=max(total / batching.count(training), dataset is not training))
     options = {"seed": setup.seed, "device": task.device, **options}
-    if options.get("precision") is None:
-        options["precision"] = usual_precision(job, options["device"], replicas)
-        job.notes += [NOTE] * (options["precision"] == "bfloat16" and NOTE not in job.notes)
+    has_usual_precision = options.get("precision") is None
+    if has_usual_precision:
+        earlier = precision_of_unfinished(autosaved_output, replicas) if autosaved_output else None
+        options["precision"] = usual_precision(job, options["device"], replicas, earlier)
+        if options["precision"] == "bfloat16" and not earlier and NOTE not in job.notes:
+            job.notes.append(NOTE)
     if (chosen := options.get("trainable")) is not None:  # a new head is of no use untrained
         options["trainable"] = [*([chosen] if isinstance(chosen, str) else chosen), *setup.new_head]
     settings = TrainerSettings(**options)
@@ -94,6 +99,7 @@ def build_fit(
         )
     peak = None if callable(learning_rate) else learning_rate
     fit = Fit(learner, training, validation, batching, total, setup.seed, task, peak_rate=peak, patience=patience)
+    fit.has_usual_precision = has_usual_precision
     fit.scores_start = task.is_of_language or bool(task.name and setup.validation and not setup.new_head)
     fit.agree()
     task.check(learner, job.model.inputs, validation or training, batching)
@@ -161,7 +167,8 @@ def finetune(
         course = replicas.agree(course)[0] if replicas else course
         if options.get("precision") is None:
             options["precision"] = precision_of(course)
-        fit = build_fit(job_as_begun(job, course), epochs, steps, batch_size, lr, optimizer, options, patience)
+        job, autosaved = job_as_begun(job, course), None if named or checkpoint is False else output
+        fit = build_fit(job, epochs, steps, batch_size, lr, optimizer, options, patience, autosaved)
         fit.choose_format(format, output)
         progress = open_checkpoint(fit, Path(output), checkpoint, partial(warnings.warn, stacklevel=2))
         fit.check_data()

@@ -49,6 +49,8 @@ class Fit:
     history: list[tuple[int, Metrics]] = field(default_factory=list)  # held-out metrics, by position
     best_position: int | None = None  # of the validated weights that are to be written
     top_errors: list[float] | None = None  # of the `top` score, on each fold of the validation set
+    cautions: list[str] = field(default_factory=list)  # about the run's past, for its result
+    has_usual_precision: bool = False  # the user has named none
     last_outputs: dict[str, Array] = field(default_factory=dict)
     peak_rate: float | None = None  # of a task's schedule, if the user has chosen it
     patience: int | None = None  # how many scores in a row may be no better than the best
@@ -306,7 +308,7 @@ class Fit:
 
     def _doubts(self, metrics: Metrics | None) -> list[str]:
         before = dict(self.history).get(0)
-        doubts = list(self.task.doubts(metrics)) if metrics else []
+        doubts = [*self.cautions, *(self.task.doubts(metrics) if metrics else ())]
         if metrics and before and self._rank(metrics) >= self._rank(before):
             doubts.append("The model does no better than before tuning.")
         return doubts

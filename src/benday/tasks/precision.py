@@ -12,10 +12,14 @@ FEWEST_WEIGHTS = 4_000_000
 NOTE = "Trains in bfloat16, which this processor multiplies faster. --precision float32 turns that off."
 
 
-def usual_precision(job: Job, device: str, replicas: Replicas | None) -> Precision:
-    """For texts. Amounts need more than three digits, convolutions gain little, and a GPU's gain is unmeasured."""
+def usual_precision(job: Job, device: str, replicas: Replicas | None, earlier: str | None = None) -> Precision:
+    """For texts. Amounts need more than three digits, convolutions gain little, and a GPU's gain is unmeasured.
+
+    Where the processor decides, a stopped run's `earlier` choice stands, so that it can resume on another.
+    """
     setup, weights = setup_of(job), document_of(job.model).arrays.values()
     suits = isinstance(setup.training, TextDataset) and not setup.task.predicts_amounts
-    gains = device == "cpu" and has_bfloat16_dots() and sum(each.size for each in weights) >= FEWEST_WEIGHTS
-    is_wanted = bool(setup.task.name and suits and gains)
+    is_large = sum(each.size for each in weights) >= FEWEST_WEIGHTS
+    gains = earlier == "bfloat16" if earlier else device == "cpu" and has_bfloat16_dots()
+    is_wanted = bool(setup.task.name and suits and is_large and gains)
     return "bfloat16" if all(replicas.agree(is_wanted) if replicas else [is_wanted]) else "float32"

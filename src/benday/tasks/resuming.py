@@ -95,8 +95,9 @@ class Progress:
         best = (position, _digest(self._next_best)) if is_new else self._saved_best
         record = {"course": course, "position": fit.position, "losses": fit.losses[-MOST_SAVED_LOSSES:]}
         record |= {"history": fit.history, "best": best[1], "best_position": fit.best_position}
+        record |= {"top_errors": fit.top_errors, "cautions": fit.cautions}
         try:
-            fit.learner.save(self.path, {"progress": json.dumps(record | {"top_errors": fit.top_errors})})
+            fit.learner.save(self.path, {"progress": json.dumps(record, default=lambda scalar: scalar.item())})
         except Error:
             if is_new:
                 self._next_best.unlink(missing_ok=True)
@@ -121,11 +122,12 @@ class Progress:
             return False
         if record := json.loads(fit.learner.restore(self.path).get("progress", "null")):
             with fit.learner.together():
-                self._require_same(self._comparable(record))
+                record = self._upgraded(record)
+                self._require_same(record["course"])
             fit.position, fit.losses = record["position"], record["losses"]
             fit.history = [tuple(each) for each in record.get("history", ())]
             fit.best_position = record.get("best_position", fit.top and fit.top[0])
-            fit.top_errors = record.get("top_errors")
+            fit.top_errors, fit.cautions = record.get("top_errors"), record.get("cautions", [])
             with fit.learner.together():
                 if fit.is_leader and fit.chooses_best and fit.best:
                     self._find_best(fit.best[0], record.get("best"))
@@ -139,19 +141,24 @@ class Progress:
             )
         return True
 
-    def _comparable(self, record: dict[str, Any]) -> dict[str, Any]:
-        """Return the recorded settings, without digests of data that an earlier release read or split differently."""
-        fit, recorded = self.fit, dict(record["course"])
+    def _upgraded(self, record: dict[str, Any]) -> dict[str, Any]:
+        """Return the record without what cannot hold, if an earlier release read or split its data differently."""
+        fit, recorded = self.fit, record["course"]
         if "best_position" in record or all(recorded.get(name) in (None, self.course[name]) for name in DATA_DIGESTS):
-            return recorded
+            return record
         inputs = np.concatenate([part.input_hashes() for part in (fit.training, fit.validation) if part])
-        if fit.task.name not in TASKS_READ_DIFFERENTLY and len(np.unique(inputs)) == len(inputs):
-            return recorded
-        self._tell(
-            f"{self.path} is from an earlier release, which read or split this data differently. The run goes on, but "
-            "Benday cannot check that the data is the same."
+        has_duplicates = len(np.unique(inputs)) < len(inputs)
+        if fit.task.name not in TASKS_READ_DIFFERENTLY and not has_duplicates:
+            return record
+        caution = (
+            "This run began in an earlier release, which read or split its data differently. Benday cannot check that "
+            "the data is the same, and the model may have been trained on validation rows. Run `benday evaluate` on "
+            "other rows."
         )
-        return {name: value for name, value in recorded.items() if name not in DATA_DIGESTS}
+        self._tell(caution)
+        course = {name: value for name, value in recorded.items() if name not in DATA_DIGESTS}
+        history = [] if has_duplicates else record.get("history", [])  # scores of memorized rows must not win
+        return record | {"course": course, "history": history, "cautions": [caution]}
 
     def _require_same(self, recorded: dict[str, Any]) -> None:
         """Older checkpoints have fewer records."""

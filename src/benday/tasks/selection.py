@@ -17,8 +17,9 @@ FOLDS = 64
 STANDARD_ERRORS = 1.9
 
 
-def fold_errors(errors: Array) -> list[float]:
-    return [float(total) for total in np.bincount(np.arange(len(errors)) % FOLDS, errors)]
+def fold_errors(errors: Array, groups: Array) -> list[float]:
+    """Sum the errors into folds. Those of one group, such as copies of a row, go into one fold."""
+    return [float(total) for total in np.bincount(groups.astype(np.int64) % FOLDS, errors)]
 
 
 def is_worse_beyond_noise(errors: Sequence[float], other_errors: Sequence[float]) -> bool:

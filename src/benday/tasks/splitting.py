@@ -7,7 +7,7 @@ import numpy as np
 
 from benday.base.errors import InputError
 from benday.base.files import PathLike
-from benday.data.dataset import Dataset
+from benday.data.dataset import FEWEST_GROUPS, Dataset
 from benday.ir.types import Array
 from benday.tasks.reading.files import read_examples
 from benday.tasks.reading.reader import Reader
@@ -15,8 +15,8 @@ from benday.tasks.reading.reader import Reader
 DEFAULT_SHARE = 0.1
 #: With fewer rows than this, a task has no validation set by default.
 FEWEST_ROWS = 5
-#: Holding out one of fewer groups of like rows than this would keep too much of the data from the model.
-FEWEST_GROUPS = 10
+#: Rows that repeat this often cover a small space of inputs, such as a few categories, and the model needs all of it.
+MANY_REPEATS, FEW_INPUTS = 20, 100
 
 
 def split_for_validation(
@@ -67,9 +67,9 @@ def _split_by_default(dataset: Dataset, seed: int, reader: Reader) -> tuple[Data
     task, rows = reader.task, len(dataset)
     if not task.name or rows < FEWEST_ROWS:
         return dataset, None
-    groups = _groups(dataset)
+    groups = dataset.groups()
     distinct = int(groups.max()) + 1
-    if distinct < min(FEWEST_GROUPS, rows):
+    if distinct < min(FEWEST_GROUPS, rows) or (distinct < FEW_INPUTS and rows >= MANY_REPEATS * distinct):
         reader.notes.append(
             f"Only {distinct} of the {rows:,} rows of {dataset.name} are distinct, so all are used for training. To "
             "score the model, give other rows with --validation FILE."
@@ -84,31 +84,12 @@ def split(dataset: Dataset, share: float, seed: int, by_class: bool = False) -> 
     wanted = round(len(dataset) * share)
     if not 0 < wanted < len(dataset):
         raise InputError(f"Holding out {share} of {len(dataset)} rows leaves one side empty. Choose another share.")
-    groups = _groups(dataset)
+    groups = dataset.groups()
     if not groups.any():
         raise InputError(
-            f"All rows of {dataset.name} are the same, so none can be held out. Give --validation a file, or 0."
+            f"All rows of {dataset.name} have one input, so none can be held out. Give --validation a file, or 0."
         )
     return _split_groups(dataset, groups, wanted, seed, by_class)
-
-
-def _groups(dataset: Dataset) -> Array:
-    """Give each row the number of its group: the rows with its input, such as a prompt.
-
-    If nearly all rows share a few inputs, as with many poems for one prompt, only whole duplicates are grouped.
-    """
-    groups = _numbered(dataset.input_hashes())
-    if groups.max() + 1 < min(FEWEST_GROUPS, len(dataset)):
-        return _numbered(dataset.row_hashes())
-    return groups
-
-
-def _numbered(hashes: Array) -> Array:
-    """Number the distinct values in order of their first appearance, since a hash differs between processes."""
-    _, first_rows, groups = np.unique(hashes, return_index=True, return_inverse=True)
-    numbers = np.empty(len(first_rows), np.min_scalar_type(len(hashes)))
-    numbers[np.argsort(first_rows)] = np.arange(len(first_rows), dtype=numbers.dtype)
-    return np.asarray(numbers[groups])
 
 
 def _split_groups(dataset: Dataset, groups: Array, wanted: int, seed: int, by_class: bool) -> tuple[Dataset, Dataset]:

@@ -131,10 +131,12 @@ def validate(learner: Learner, dataset: Dataset, batching: Batching, task: Task)
     if not math.isfinite(metrics["loss"]):
         return Validation(metrics, None)
     of_answers = task.metrics_of_answers(learner, dataset) if task.scores_answers(learner) else {}
+    metrics |= task.metrics(metrics, observed) | of_answers
     errors = task.errors(observed)
-    return Validation(
-        metrics | task.metrics(metrics, observed) | of_answers, None if errors is None else fold_errors(errors)
-    )
+    if errors is None:
+        return Validation(metrics, None)
+    groups = dataset.groups() if len(errors) == len(dataset) else np.arange(len(errors))
+    return Validation(metrics, fold_errors(errors, groups))
 
 
 @contextmanager
