@@ -45,6 +45,8 @@ def write_conll(line, comment="", name="a.conll"):
                 word=word,
                 tag=tag,
                 inner="B-Z" if word == "fun" else "O",
+                same="B-X" if word == "fun" else "O",
+                coarse=tag.replace("X", "ANY").replace("Y", "ANY"),
                 phrase="I-NP" if place else "B-NP",
             )
             for place, (word, tag) in enumerate(sentence)
@@ -64,6 +66,12 @@ LAYOUTS = {
     "CoNLL-2003 numbered": ("{number} {word} NN {phrase} {tag}", ""),
     "MultiCoNER": ("{word} _ _ {tag}", "# id 5f3\tdomain=train\n"),
     "a comment of two words": ("{word} {tag}", "# checked\n"),
+    "a numbering comment": ("{word} {tag}", "#sent 1\n"),
+    "a comment with a tab": ("{word}\t{tag}", "# id 0\tdomain=en\n"),
+    "segments before entities": ("{word} B {tag}", ""),
+    "German CoNLL-2003": ("{word} {word} NN I-NC {tag}", ""),
+    "coarse before fine": ("{word} {coarse} {tag}", ""),
+    "nested with the same types": ("{word} {tag} {same}", ""),
     "tag first": ("{tag}\t{word}", ""),
     "sentence's number": ("{sentence}\t{word}\t{tag}", ""),
     "offsets": ("{word}\t{tag}\t{place}\t{number}", ""),
@@ -79,9 +87,29 @@ def test_the_words_and_tags_of_each_layout_are_found(layout):
     assert tagged_words(prepared(write_conll(*LAYOUTS[layout]), "tag")) == SENTENCES
 
 
-def test_a_line_of_headings_is_no_word():
-    Path("a.tsv").write_text("word\ttag\n" + Path(write_conll("{word}\t{tag}")).read_text())
+@pytest.mark.parametrize(
+    ("headings", "line"),
+    [
+        ("word\ttag", "{word}\t{tag}"),
+        ("word\ttag\tpos", "{word}\t{tag}\tNN"),
+        ("lemma\tlabel\ttoken", "x{word}\t{tag}\t{word}"),
+        ("word\ttag\tner", "{word}\tNN\t{tag}"),
+        ("word\ttag", "{number}\t{word}\t{tag}"),
+    ],
+)
+def test_a_line_of_headings_names_the_columns(headings, line):
+    Path("a.tsv").write_text(f"{headings}\n" + Path(write_conll(line)).read_text())
     assert tagged_words(prepared("a.tsv", "tag")) == SENTENCES
+
+
+def test_a_note_names_the_chosen_columns():
+    job = prepared(write_conll("{number} {word} NN {tag}"), "tag")
+    assert "from column 2 and the tags from column 4" in " ".join(job.notes)
+
+
+def test_a_hashtag_may_have_a_part_of_speech_of_its_own():
+    Path("a.conll").write_text("#sent 1\n#fun HT\nthe DT\nfilm NN\n")
+    assert prepared("a.conll", "tag").labels == ["DT", "HT", "NN"]
 
 
 @pytest.mark.parametrize("word", ["#", "#fun", " ", "\xa0", "\u3000"])
@@ -189,11 +217,19 @@ def test_flags_in_each_spelling(labels):
         (("['C++' 'C#']", "['C#']"), "no list of names"),
         (("a, b", "a, c"), "seems to list others"),
         (("clear forest", "clear"), "seems to list others"),
+        (("haze primary", "clear primary", "cloudy"), "seems to list others"),
+        (("clear primary", "clear primary water", ""), "seems to list others"),
+        (("010", "110"), "flags or one class"),
     ],
 )
 def test_lists_that_would_be_misread_are_refused(labels, message):
     with pytest.raises(bd.InputError, match=message):
         prepared(with_labels(*labels), "multi-label")
+
+
+def test_a_name_may_contain_another():
+    job = prepared(with_labels("science", "science fiction", "", "drama"), "multi-label")
+    assert job.labels == ["drama", "science", "science fiction"]
 
 
 def test_labels_in_another_letter_case_are_one_class_as_for_classify():

@@ -1,13 +1,13 @@
 """Reads CoNLL text: a word on each line, in columns, and an empty line after each sentence.
 
-The format has no header, and corpora differ in which columns hold the word and its tag, so those are found from what
-the columns hold. A file that leaves them in doubt is refused.
+Corpora differ in which columns hold the word and its tag. Few have a line of headings, so those are usually found from
+what the columns hold. A file that leaves them in doubt is refused.
 """
 
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from itertools import pairwise
+from itertools import dropwhile, pairwise
 from typing import NamedTuple
 
 from benday.base.errors import InputError
@@ -19,7 +19,12 @@ CONLL_SUFFIXES = (".conll", ".conllu", ".conllx", ".iob", ".iob2", ".bio")
 UNIVERSAL_COLUMNS, UNIVERSAL_TAG = 10, 3
 #: A word's number. CoNLL-U gives a contraction a range, and a word that is only implied a fraction.
 WORD_NUMBER = re.compile(r"[0-9]{1,9}([-.][0-9]+)?")
-WORD_HEADINGS, TAG_HEADINGS = ("word", "words", "token", "tokens", "form"), ("tag", "tags", "label", "labels", "ner")
+WORD_HEADINGS = ("word", "words", "token", "tokens", "form")
+TAG_HEADINGS = ("tag", "tags", "label", "labels", "ner", "ner_tag", "ner_tags")
+#: The tags of noun phrases, in English and in German. A column that has them marks phrases, and not entities.
+PHRASE_TAGS = {"B-NP", "I-NP", "B-NC", "I-NC"}
+#: A comment that numbers its sentence, as in "#sent 1". The number may happen to be a tag too.
+NUMBERING_COMMENT = re.compile(r"(?i)# ?(sent|sentence|doc|document|id)([_-]?id)?[:=]? [0-9]+")
 QUOTED = re.compile(r'".+"')
 EMPTY_CELLS = ("", "_", "-")
 #: With more tags than this, and twice as many tags as words, the columns must have been mistaken.
@@ -56,28 +61,39 @@ def _starts_with_hash(line: Line) -> bool:
     return line.cells[0].startswith("#")
 
 
-def _blocks(text: str) -> list[Block]:
-    """Return the lines of each sentence, without comments and without a line of headings."""
+def _blocks(text: str) -> tuple[list[Block], list[str]]:
+    """Return the lines of each sentence, without comments, and the headings of the columns if there are any."""
     blocks = list(_split_at_empty_lines(text))
     lines = [line for block in blocks for line in block]
     if all(QUOTED.fullmatch(line.cells[-1]) for line in lines):  # as R and spreadsheets may write them
         for line in lines:
             line.cells[:] = [cell[1:-1].replace('""', '"') if QUOTED.fullmatch(cell) else cell for cell in line.cells]
-    first = [cell.casefold() for cell in blocks[0][0].cells] if blocks else []
-    if set(first) & set(WORD_HEADINGS) and set(first) & set(TAG_HEADINGS):
+    headings = [cell.casefold() for cell in blocks[0][0].cells] if blocks else []
+    if set(headings) & set(WORD_HEADINGS) and set(headings) & set(TAG_HEADINGS):
         del blocks[0][0]
+    else:
+        headings = []
+    return _without_comments(blocks), headings
+
+
+def _without_comments(blocks: Sequence[Block]) -> list[Block]:
     sure = [line.cells for block in blocks for line in block if not _starts_with_hash(line)]
     if not sure:
         return [block for block in blocks if block]
-    width, last_cells = Counter(map(len, sure)).most_common(1)[0][0], {cells[-1] for cells in sure}
+    width = Counter(map(len, sure)).most_common(1)[0][0]
+    last_cells = {line.cells[-1] for block in blocks for line in dropwhile(_starts_with_hash, block)}
     is_numbered = width > 1 and all(WORD_NUMBER.fullmatch(cells[0]) for cells in sure)
+    has_scheme = _marks_entities(last_cells)
 
     def is_comment(cells: list[str]) -> bool:
         """A hashtag or a pound sign may begin a sentence too, but then it has a tag as other words do."""
-        if is_numbered or len(cells) != width:
+        if is_numbered or len(cells) != width or NUMBERING_COMMENT.fullmatch(" ".join(cells)):
             return True
-        has_tag = cells[-1] in last_cells or cells[-1] in (OUTSIDE, "#") or MARKED_TAG.fullmatch(cells[-1])
-        return cells[0] == "#" and not has_tag
+        if cells[-1] in last_cells or cells[-1] in (OUTSIDE, "#") or MARKED_TAG.fullmatch(cells[-1]):
+            return False
+        # No other word has this tag, but hashtags may have a part of speech of their own.
+        is_hashtag = cells[0] != "#" and " " not in cells[0]
+        return not is_hashtag or has_scheme or (width == 2 and bool(re.search(r"[0-9= ]", cells[-1])))
 
     kept = []
     for block in blocks:
@@ -131,8 +147,17 @@ def _is_universal(blocks: Sequence[Block], width: int) -> bool:
     return width == UNIVERSAL_COLUMNS and _counts_words(blocks)
 
 
-def _is_nested(inner: Sequence[str], outer: Sequence[str]) -> bool:
-    return all(inside == OUTSIDE or outside != OUTSIDE for inside, outside in zip(inner, outer, strict=True))
+def _entity_types(cells: Iterable[str]) -> set[str]:
+    """Return the types in a column of marked tags, such as PER for B-PER."""
+    return {tag[2:] for tag in set(cells)} - {""}
+
+
+def _is_nested(inner: Sequence[str], outer: Sequence[str], needs_shared_type: bool) -> bool:
+    """Return whether `inner` holds entities within those of `outer`, and not another kind of tag for the same words."""
+    coverage = {(inside != OUTSIDE, outside != OUTSIDE) for inside, outside in zip(inner, outer, strict=True)}
+    is_strictly_within = (True, False) not in coverage and (False, True) in coverage
+    types = _entity_types(outer) & _entity_types(inner) if needs_shared_type else _entity_types(outer)
+    return is_strictly_within and bool(types)
 
 
 def _tag_places(blocks: Sequence[Block], width: int, word_place: int) -> list[int]:
@@ -147,7 +172,7 @@ def _tag_places(blocks: Sequence[Block], width: int, word_place: int) -> list[in
         return []
     last = list(columns)[-1:]
     marked = [place for place, cells in columns.items() if _marks_entities(cells)]
-    entities = [place for place in marked if not {"B-NP", "I-NP"} & set(columns[place])]  # others mark phrases
+    entities = [place for place in marked if PHRASE_TAGS.isdisjoint(columns[place])]
     is_plain = word_place == 0
     if not entities:
         return last if is_plain or marked == last or set(columns[last[0]]) == {OUTSIDE} else list(columns)
@@ -155,9 +180,35 @@ def _tag_places(blocks: Sequence[Block], width: int, word_place: int) -> list[in
         final = set(columns[last[0]])
         if final != {OUTSIDE} and not any(re.search(r"[a-z0-9]", cell) for cell in final):
             return last  # parts of speech, and not a link, an offset or an annotator's name
-    if all(_is_nested(columns[place], columns[entities[0]]) for place in entities[1:]):
-        return entities[:1]  # the others hold entities within entities
+        has_types = any(_entity_types(columns[place]) for place in entities)
+        if final != {OUTSIDE} and not has_types and not _is_identifier(blocks, last[0]):
+            return [*entities, *last]  # a bare B or I may only say where the last column's tags begin
+    # Corpora of nested entities number their words, or end in a column for a depth that is seldom reached.
+    suggests_nesting = _counts_words(blocks) or set(columns[last[0]]) == {OUTSIDE}
+    outer = columns[entities[0]]
+    if all(_is_nested(columns[place], outer, needs_shared_type=not suggests_nesting) for place in entities[1:]):
+        return entities[:1]
     return last if is_plain and last[0] in entities else entities
+
+
+def _headed_places(blocks: Sequence[Block], headings: Sequence[str], names: Collection[str]) -> list[int]:
+    """Return the columns whose heading is one of the names."""
+    width = len(blocks[0][0].cells)
+    if len(headings) == width - 1 and all(map(is_number, _column(blocks, 0))):  # R gives row numbers no heading
+        headings = ["", *headings]
+    return [place for place, heading in enumerate(headings[:width]) if heading in names]
+
+
+def _find_words(blocks: Sequence[Block], headings: Sequence[str], width: int) -> int:
+    headed, by_contents = _headed_places(blocks, headings, WORD_HEADINGS), _word_place(blocks, width)
+    return headed[0] if headed and by_contents not in headed else by_contents
+
+
+def _find_tags(blocks: Sequence[Block], headings: Sequence[str], width: int, word_place: int) -> list[int]:
+    """Return the column of the tags, or all that could be it. Among several with a tag's heading, entities win."""
+    headed = _headed_places(blocks, headings, TAG_HEADINGS)
+    entities = [place for place in headed if _marks_entities(_column(blocks, place))]
+    return entities or headed or _tag_places(blocks, width, word_place)
 
 
 def _without_language(words: list[str]) -> list[str]:
@@ -170,7 +221,7 @@ def _without_language(words: list[str]) -> list[str]:
 
 def is_conll(text: str, tags: Collection[str], has_conll_suffix: bool) -> bool:
     """Return whether text that is to be tagged by a model with these tags is CoNLL, and not a sentence on each line."""
-    blocks = _blocks(text)
+    blocks, _ = _blocks(text)
     rows = [line.cells for block in blocks for line in block]
     widths = set(map(len, rows))
     if widths == {1}:
@@ -190,10 +241,10 @@ def is_conll(text: str, tags: Collection[str], has_conll_suffix: bool) -> bool:
 
 
 def sentences_in_conll(
-    text: str, name: str, with_tags: bool, word_column: int | None = None, tag_column: int | None = None
+    text: str, name: str, with_tags: bool, word_column: int | None, tag_column: int | None, notes: list[str]
 ) -> Iterator[Sentence]:
-    """Yield each sentence. The columns are counted from 1, and are found from their contents unless they are given."""
-    blocks = _blocks(text)
+    """Yield each sentence. The columns are counted from 1, and are found unless they are given."""
+    blocks, headings = _blocks(text)
     if not blocks:
         return
     width = Counter(len(line.cells) for block in blocks for line in block).most_common(1)[0][0]
@@ -207,12 +258,19 @@ def sentences_in_conll(
         if column is not None and not 1 <= column <= width:
             raise InputError(f"{name} has {width} columns, so there is no column {column}. Count them from 1.")
 
-    word_place = _word_place(blocks, width) if word_column is None else word_column - 1
-    tag_places = [] if not with_tags else [tag_column - 1] if tag_column else _tag_places(blocks, width, word_place)
+    word_place = _find_words(blocks, headings, width) if word_column is None else word_column - 1
+    tag_places = []
+    if with_tags:
+        tag_places = [tag_column - 1] if tag_column else _find_tags(blocks, headings, width, word_place)
     if _is_universal(blocks, width):  # a range or a fraction is no word of its own
         blocks = [kept for block in blocks if (kept := [line for line in block if line.cells[0].isdecimal()])]
     if with_tags:
         _require_sure_columns(blocks, name, word_place, tag_places, is_given=bool(word_column and tag_column))
+        if blocks and width > 2 and not (word_column and tag_column):
+            notes.append(
+                f"The words of {name} are read from column {word_place + 1} and the tags from column "
+                f"{tag_places[0] + 1}. To choose others, give their numbers with --text and --label."
+            )
 
     for line in (line for block in blocks for line in block if not line.cells[word_place]):
         raise InputError(f"Line {line.number} of {name} has no word. Fill it in or remove the line.")

@@ -22,23 +22,52 @@ from benday.tasks.metrics import Metrics, doubts_about_classes, label_set_metric
 from benday.tasks.task import Columns, Scored, Task
 from benday.training.losses import BinaryCrossEntropy, Loss
 
+#: A name with one of these words is a phrase, such as "arts and crafts", and not a list.
+LINKING_WORDS = {"and", "&", "or", "of", "the", "in", "for", "to"}
+
+
+def _joined_by_spaces(names: Sequence[str], has_empty_rows: bool) -> set[str]:
+    """Return the names that seem to be several, with spaces or slashes between them.
+
+    If no row is empty either, every row would have exactly one class. That is so unlike multi-label data that a word
+    which two names share is evidence enough.
+    """
+    words_by_name = {name: frozenset(label_key(name).replace("/", " ").split()) for name in names}
+    word_sets = {words for words in words_by_name.values() if words.isdisjoint(LINKING_WORDS)}
+    uses = Counter(word for words in word_sets for word in words)
+    joined = set()
+    for name, words in words_by_name.items():
+        if len(words) < 2 or words not in word_sets:
+            continue
+        is_made_of_names = all(frozenset([word]) in word_sets for word in words)
+        extends_a_list = len(words) > 2 and any(words - {word} in word_sets for word in words)
+        shares_a_word = any(uses[word] > 1 for word in words)
+        if is_made_of_names or extends_a_list or (shares_a_word and not has_empty_rows):
+            joined.add(name)
+    return joined
+
 
 def _require_separate_names(table: Table, place: int, rows: Sequence[Sequence[str]], names: Sequence[str]) -> None:
     """Refuse names that are really several, joined by something other than a bar."""
     keys = set(map(label_key, names))
     # If no cell is a list or has a bar, the file gives no sign that it uses the separators that are read.
     has_lists = any(len(items) > 1 for items in rows) or any(cell.startswith("[") for cell in table.columns[place])
+    if not has_lists and all(re.fullmatch("[01]+", name) for name in names):
+        for row, cell in enumerate(table.columns[place]):
+            if re.fullmatch("[01]{2,}", cell):
+                problem = f"is {cell:.40}, which may be flags or one class. Write a list, such as [0, 1, 0] or [10]"
+                raise table.fault(row, place, problem)
+    spaced = set() if has_lists else _joined_by_spaces(names, has_empty_rows=not all(rows))
     parts_by_name = {name: [label_key(part) for part in re.split("[,;]", name)] for name in names}
     uses = Counter(part for parts in parts_by_name.values() for part in set(parts))
     for name, parts in parts_by_name.items():
-        words = label_key(name).replace("/", " ").split()
         is_joined = len(parts) > 1 and set(parts) <= keys
         if not has_lists:
             is_joined |= len(parts) > 1 and any(uses[part] > 1 for part in parts)
-            is_joined |= len(words) > 1 and not keys.isdisjoint(words)
-        if is_joined:
+        if is_joined or name in spaced:
             raise InputError(
-                f"The label {name!r} of {table.name} seems to list others. Put | between them, or write lists in JSON."
+                f"The label {name!r} of {table.name} seems to list others. Put | between them, or write lists in JSON, "
+                "also if it is one name."
             )
 
 

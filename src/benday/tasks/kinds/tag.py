@@ -93,7 +93,7 @@ class Tag(Task):
             int(names[0]) if names else None for names in (reader.texts_named, reader.labels_named)
         )
         if with_labels or word_column is not None or is_conll(text, self.description.labels, is_named):
-            found = list(sentences_in_conll(text, repr(str(path)), with_labels, word_column, tag_column))
+            found = list(sentences_in_conll(text, repr(str(path)), with_labels, word_column, tag_column, reader.notes))
         else:
             found = [
                 Sentence(line.split(), [], number) for number, line in enumerate(text.split("\n"), 1) if line.strip()
