@@ -217,6 +217,7 @@ def test_an_unfinished_copy_of_a_folder_is_refused_and_its_settings_may_be_edite
         ("home/ann/work", "home/ann/work/models/m", "home/ann/work/out", "./models/m"),
         ("scratch", "home/ann/work/m", "home/ann/work/out", "../m"),
         (".", "home/ann/work/m", "scratch/out", "./m"),
+        ("scratch", "data/models/m", "scratch/out", "./m"),
     ],
 )
 def test_an_adapter_finds_its_base_without_naming_the_users_folders(

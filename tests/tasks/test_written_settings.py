@@ -55,6 +55,15 @@ def test_a_tuned_model_goes_on_with_its_task_and_its_length(task, data):
         assert (type(again.loss), again.labels, texts_of(again)) == (type(job.loss), [], texts_of(job))
 
 
+@pytest.mark.parametrize(("task", "data", "side"), [("embed", "pairs.csv", "right"), ("chat", "chats.jsonl", "left")])
+def test_only_a_model_that_generates_is_written_with_left_padding(task, data, side):
+    checkpoint("LlamaForCausalLM")
+    write_json("m/tokenizer_config.json", {"padding_side": "left"})
+    export(bd.prepare("m", data, task=task, lora=2, validation=0))
+    for folder in FOLDERS:
+        assert read_json(folder, "tokenizer_config.json")["padding_side"] == side
+
+
 def test_an_embedder_is_written_with_its_length_and_a_pad_token_and_may_be_tuned_on_longer_texts():
     checkpoint("LlamaForCausalLM", pad_token_id=WORDS.index("the"))
     write_json("m/tokenizer_config.json", {"model_max_length": 30})

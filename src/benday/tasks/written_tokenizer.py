@@ -17,6 +17,8 @@ from benday.tasks.preprocessing import longest_text
 TEMPLATE_FILE = "chat_template.jinja"
 #: They read no more of a new text than of those in training. The others go on in further rows, or generate.
 TRUNCATING_TASKS = ("classify", "regress", "multi-label", "embed", "seq2seq")
+#: They continue a text, for which transformers needs any padding on the left.
+CONTINUING_TASKS = ("lm", "chat")
 
 
 def tokenizer_files_as_used(document: Document, text: TextSettings, task: str | None) -> dict[str, bytes]:
@@ -40,6 +42,8 @@ def tokenizer_files_as_used(document: Document, text: TextSettings, task: str | 
                 changes[key] = text.spelled(token)
     if "pad_token" not in own and (padding := _pad_token(document, text)) is not None:
         changes["pad_token"] = text.spelled(padding)
+    if text.pads_left and task and task not in CONTINUING_TASKS:
+        changes["padding_side"] = "right"  # transformers counts padding on the left among a text's positions
     limit = longest_text(document)
     was_lowered = "model_max_length" in source.feeding and stored.get("model_max_length") != limit
     if task in TRUNCATING_TASKS and text.max_length != limit:
