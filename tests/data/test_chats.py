@@ -86,6 +86,43 @@ def test_alpacas_input_follows_its_instruction():
     assert rows_of(prepared(rows)) == [exchange("a", "b"), exchange("c\n\nd", "e")]
 
 
+@pytest.mark.parametrize("column", ["text", "prompt"])
+def test_a_rendered_example_is_no_prompt(column):
+    row = {"instruction": "a", "input": "b", "output": "c", column: "Task: a b. Response: c</s>"}
+    assert rows_of(prepared([row])) == [exchange("a\n\nb", "c")]
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"question": "a", "text": "Q: a A: b", "answer": "b"}, "ends with each row's answer"),
+        ({"instruction": "Shorten.", "text": "a b c", "output": "a"}, "both an instruction and a text"),
+    ],
+)
+def test_a_doubtful_text_column_is_refused(row, message):
+    with pytest.raises(bd.InputError, match=message):
+        prepared([row])
+
+
+def test_an_answer_that_repeats_its_prompt_has_it_once():
+    assert rows_of(prepared([{"prompt": "a", "chosen": turns("a", "b")}], label="chosen")) == [exchange("a", "b")]
+    row = {"prompt": turns("a", "b", "c"), "completion": [turn("system", "s"), *turns("a", "b", "c", "d")]}
+    context = "{open}system\ns{close}\n" + re.sub("[«»]", "", exchange("a", "b"))
+    assert rows_of(prepared([row])) == [context + exchange("c", "d")]
+
+
+@pytest.mark.parametrize("number", ["1.50", "1e3"])
+def test_a_json_number_is_learned_as_it_is_spelled(number):
+    Path("a.jsonl").write_text(f'{{"prompt": "a", "completion": {number}}}')
+    assert rows_of(prepared(Path("a.jsonl"))) == [exchange("a", number)]
+
+
+@pytest.mark.parametrize("row", [["nan", "a", "b"], ["None", "a", "b"], ["s", "a", "nan"]])
+def test_a_missing_value_that_python_printed_is_refused(row):
+    with pytest.raises(bd.InputError, match="marks a missing text"):
+        prepared(write_csv(Path("a.csv"), ["system", "prompt", "completion"], [row]))
+
+
 def test_null_keys_are_no_text():
     parts = [{"type": "text", "text": "a", "index": None}]
     messages = [turn("user", parts, weight=None), turn("assistant", "b", tool_calls=None, reasoning_content=None)]
@@ -112,7 +149,15 @@ def test_answers_inside_a_prompt_are_not_learned():
 
 @pytest.mark.parametrize(
     "mark",
-    [{"weight": 0}, {"train": False}, {"Loss": "false"}, {"step_loss_mask": 0}, {"masked": True}, {"content": ""}],
+    [
+        {"weight": 0},
+        {"train": False},
+        {"Loss": "false"},
+        {"step_loss_mask": 0},
+        {"masked": True},
+        {"label": False},
+        {"content": ""},
+    ],
 )
 def test_a_marked_or_empty_answer_is_not_learned(mark):
     messages = turns("a", "b", "c", "d")
@@ -121,7 +166,8 @@ def test_a_marked_or_empty_answer_is_not_learned(mark):
 
 
 @pytest.mark.parametrize(
-    ("column", "values"), [("label", (True, False)), ("Label", ("TRUE", "False")), ("weight", (1, 0))]
+    ("column", "values"),
+    [("label", (True, False)), ("Label", ("TRUE", "False")), ("weight", (1, 0)), ("mask", (False, True))],
 )
 def test_rejected_rows_are_left_out(column, values):
     job = prepared(
@@ -146,6 +192,11 @@ def test_rejected_rows_are_left_out(column, values):
         ({"prompt": "a", "completion": [turn("assistant", "b", function_call={"name": "f"})]}, "tool call"),
         ({"prompt": "a", "completion": "b", "label": 0}, "may hold classes"),
         ({"prompt": "a", "completion": "b", "label": "bad"}, "may hold classes"),
+        ({"prompt": "a", "completion": "b", "label": "no"}, "may hold classes"),
+        ({"prompt": "a", "completion": "b", "weight": 0.5}, "line 2.*'weight' is 0.5"),
+        ({"prompt": "a", "completion": "b", "loss_mask": [0, 1]}, "whole or not at all"),
+        ({"prompt": "a", "completion": turns("b", "c")}, "neither an answer nor the row's prompt"),
+        ({"prompt": "a", "completion": [turn("assistant", "It is 4", thinking="4")]}, "drops an answer's 'thinking'"),
         ({"prompt": "a", "completion": [turn("assistant", [{"text": "b", "train": False}])]}, "marks parts"),
         ({"prompt": "<image>", "completion": "b", "images": ["a.png"]}, "column 'images'"),
         ({"prompt": "a", "completion": [turn("assistant", "b", thinking="c")]}, "drops an answer's 'thinking'"),
@@ -176,9 +227,18 @@ def test_a_file_with_nothing_to_learn_is_refused():
 # Templates
 
 
-def test_a_template_that_trims_keeps_a_blocks_indentation():
-    job = prepared([{"messages": turns(" a\n", " b\n", "c", CODE)}], TRIMMING)
-    assert rows_of(job) == [exchange("a", "b") + exchange("c", CODE.rstrip())]
+@pytest.mark.parametrize("code", [CODE, "    return 1\n"])
+def test_a_template_that_trims_keeps_an_answers_indentation(code):
+    job = prepared([{"messages": turns(" a\n", " b\n", "c", code)}], TRIMMING)
+    assert rows_of(job) == [exchange("a", "b") + exchange("c", code.rstrip())]
+
+
+def test_dropped_text_is_noticed_although_its_words_occur_elsewhere():
+    template = TURNS.replace("m.content", "m.content.split('</think>')[-1]")
+    job = prepared([{"prompt": "a", "completion": "<think>4</think>It is 4"}], template)
+    assert scored(job) == ["{think}4{/think}It is 4{close}"]
+    with pytest.raises(bd.InputError, match="drops the user message"):
+        prepared([{"system": "a", "prompt": "a</think>b", "completion": "c"}], template)
 
 
 def test_a_conversation_without_thoughts_is_one_row():

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -18,9 +19,11 @@ REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 #: Unicode keeps these characters for a program's own use. The first three show where a template puts a text.
 START, NUMBER_END, END = "\ufdd1", "\ufdd2", "\ufdd3"
 MARKED_TEXT = re.compile(f"{START}(\\d+){NUMBER_END}([^{START}{END}]*){END}")
-#: Put before an indented block of code, so that a template which trims its messages leaves the first line whole.
+#: Put before an indented answer, such as code, so that a template which trims its messages leaves the first line whole.
 KEEP_INDENT = "\ufdd4"
-INDENTED_BLOCK = re.compile(r"\n*(\t|  )[^\n]*\n\s*\S")
+INDENTED = re.compile(r"[\r\n]*(\t|  )")
+#: A word as a template would look for it in a message, such as <think> or /no_think.
+KEYWORD = re.compile(r"[</\[]([^\W\d]\w*)")
 
 
 @dataclass
@@ -51,6 +54,16 @@ def _texts_of(message: Message) -> dict[str, str]:
     """Return the message's texts by their keys, in the order in which templates write them."""
     texts = {key: message.get(key) for key in (*REASONING_KEYS, "content")}
     return {key: text for key, text in texts.items() if isinstance(text, str) and text.strip()}
+
+
+def _texts_at_marks(rendered: str) -> dict[int, str]:
+    """Return the rendered text that follows each message's opening mark or precedes its closing one."""
+    parts = re.split(f"([{START}{END}])(\\d+){NUMBER_END}", rendered)
+    texts, marks, positions = parts[::3], parts[1::3], parts[2::3]
+    numbers: dict[int, set[int]] = {}
+    for number, (mark, position) in enumerate(zip(marks, positions, strict=True)):
+        numbers.setdefault(int(position), set()).add(number + 1 if mark == START else number)
+    return {position: " ".join(texts[number] for number in sorted(own)) for position, own in numbers.items()}
 
 
 class ChatEncoder:
@@ -86,7 +99,7 @@ class ChatEncoder:
             content = messages[position]["content"]
             if self._stop in content:  # only an added token that is not special is left as it was
                 raise InputError(f"An answer holds {self._stop!r}, at which the model would stop. Take it out.")
-            if INDENTED_BLOCK.match(content):
+            if INDENTED.match(content):
                 messages[position]["content"] = KEEP_INDENT + content
         text = self._render(messages)
         pieces = self._pieces(text, messages, learned, trim=False) or self._pieces(text, messages, learned, trim=True)
@@ -177,13 +190,13 @@ class ChatEncoder:
             for position, message in enumerate(messages)
         ]
         marked = self._render(marked_messages, awaits_answer=True, now=now)
-        shown = set(map(int, re.findall(f"[{START}{END}](\\d+){NUMBER_END}", marked)))
+        shown = _texts_at_marks(marked)
         prompt = self._render(messages, awaits_answer=True, now=now)
         for position, message in enumerate(messages):
             if "content" not in _texts_of(message):
                 continue
             # Templates leave out the reasoning of earlier answers on purpose.
-            is_kept = message["role"] == ASSISTANT or self._has(marked, message["content"])
+            is_kept = message["role"] == ASSISTANT or self._has(shown.get(position, ""), [message["content"]])
             if position not in shown or not is_kept:
                 raise InputError(
                     f"The model's chat template drops the {message['role']} message {message['content'][:40]!r}, or a "
@@ -195,7 +208,8 @@ class ChatEncoder:
         """Return what the model is to write after `prompt` for the last message, and what the template adds to that."""
         text, texts = self._render(messages), _texts_of(messages[-1])
         answer, stop, rest = text.removeprefix(prompt).partition(self._stop)
-        is_whole = all(self._has(answer, own) for own in texts.values())
+        thoughts = {own for key, own in texts.items() if key != "content"}  # some files repeat one under two keys
+        is_whole = self._has(answer, [texts["content"], *sorted(thoughts)])
         if text.startswith(prompt) and stop and is_whole:
             return answer + stop, rest
 
@@ -207,10 +221,16 @@ class ChatEncoder:
             )
         return self.format.completion(content) + self._stop, ""
 
-    def _has(self, rendered: str, content: str) -> bool:
-        """Whether `rendered` has all of a message's text, but for white space and the template's own keywords."""
-        content = content.replace(KEEP_INDENT, "").strip()
-        if content in rendered or json.dumps(content, ensure_ascii=False)[1:-1] in rendered:
-            return True
-        missing = set(re.findall(r"\w+", content)) - set(re.findall(r"\w+", rendered))
-        return all(re.search(rf"[</\[]{word}\b", self._template.source) for word in missing)
+    def _has(self, rendered: str, texts: Sequence[str]) -> bool:
+        """Whether `rendered` has all of a message's texts, but for white space and the template's own keywords."""
+        keywords = set(KEYWORD.findall(self._template.source))
+        needed = Counter[str]()
+        for text in sorted(texts, key=len, reverse=True):  # a short text may also be a part of a longer one
+            text = text.replace(KEEP_INDENT, "").strip()
+            spellings = (text, json.dumps(text, ensure_ascii=False)[1:-1])
+            if found := next((spelling for spelling in spellings if spelling in rendered), None):
+                rendered = rendered.replace(found, " ", 1)
+            else:
+                plain = KEYWORD.sub(lambda match: " " if match[1] in keywords else match[0], text)
+                needed.update(re.findall(r"\w+", plain))
+        return needed <= Counter(re.findall(r"\w+", rendered))

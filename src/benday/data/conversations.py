@@ -2,7 +2,9 @@
 
 import json
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Any
 
 from benday.base.errors import InputError
@@ -85,7 +87,7 @@ def cell_value(table: Table, row: int, place: int, holds_messages: bool = False)
     if isinstance(cell, JsonCell):
         if isinstance(cell.value, list | dict):
             return cell.value if isinstance(cell.value, list) else [cell.value]
-        return "" if _is_missing(cell.value) else str(cell)
+        return "" if _is_missing(cell.value) else str(exact_text(cell))
     is_list = cell.startswith("[") if holds_messages else table.separator and looks_like_messages(cell)
     if not is_list:
         return exact_text(cell)
@@ -102,3 +104,32 @@ def add_messages(conversation: Conversation, value: str | list[Any], role: str, 
             conversation.add(_message(given), may_learn)
     elif value.strip():
         conversation.add({"role": role, "content": value}, may_learn)
+
+
+def _split_system(messages: Sequence[Message]) -> tuple[list[tuple[str, str]], list[tuple[str, str]]]:
+    """Return the role and trimmed text of the opening system messages, and those of the rest."""
+    turns = [(message["role"], message["content"].strip()) for message in messages]
+    system = list(takewhile(lambda turn: turn[0] in ("system", "developer"), turns))
+    return system, turns[len(system) :]
+
+
+def add_answer(conversation: Conversation, value: str | list[Any]) -> None:
+    """Append a cell's answer to a prompt. In preference data, a list of messages first repeats that prompt."""
+    if not isinstance(value, list):
+        add_messages(conversation, value, ASSISTANT, may_learn=True)
+        return
+    messages = list(map(_message, value))
+    prompt_system, prompt = _split_system(conversation.messages)
+    own_system, turns = _split_system(messages)
+    systems_agree = not prompt_system or not own_system or prompt_system == own_system
+    if prompt and turns[: len(prompt)] == prompt and systems_agree:
+        if not prompt_system:
+            conversation.messages[:0] = messages[: len(own_system)]
+        messages = messages[len(own_system) + len(prompt) :]
+    elif prompt and prompt[-1][0] == "user" and messages and messages[0]["role"] != ASSISTANT:
+        raise InputError(
+            "starts with neither an answer nor the row's prompt. If it holds the whole conversation, name it with "
+            "--text and leave out --label"
+        )
+    for message in messages:
+        conversation.add(message, may_learn=True)

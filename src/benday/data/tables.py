@@ -44,6 +44,20 @@ class Wanted:
         return []
 
 
+class SpelledFloat(float):
+    """A JSON number that Python would write in another way, such as 1.50. It keeps the file's text for the model."""
+
+    spelling: str
+
+
+def _parse_float(spelling: str) -> float:
+    if repr(number := float(spelling)) == spelling:
+        return number
+    spelled = SpelledFloat(number)
+    spelled.spelling = spelling
+    return spelled
+
+
 class JsonCell(str):
     """The text of a JSON value. It keeps the value, so that predictions in JSON can repeat it with its type."""
 
@@ -73,6 +87,8 @@ class TrimmedCell(str):
 
 
 def exact_text(cell: str) -> str:
+    if isinstance(cell, JsonCell) and isinstance(cell.value, SpelledFloat):
+        return cell.value.spelling
     return cell.exact if isinstance(cell, TrimmedCell) else cell
 
 
@@ -305,7 +321,7 @@ def _read_json(text: str, name: str, keeps_empty: bool) -> Table:
         raise InputError(f"The rows of {name} have {len(names):,} different keys. Give every row the same keys.")
 
     def rows() -> Iterator[tuple[int, list[str]]]:
-        for line, record in _objects(text, name, json.JSONDecoder()):
+        for line, record in _objects(text, name, json.JSONDecoder(parse_float=_parse_float)):
             if _is_too_deep(record):
                 raise InputError(
                     f"Line {line} of {name} nests over {MOST_NESTING} lists or objects. Mend or remove it."

@@ -55,7 +55,7 @@ def require_plain_text(table: Table, place: int) -> None:
 def require_no_missing_text(table: Table, place: int) -> None:
     """Refuse what pandas or a spreadsheet writes to a CSV file for a missing value, which a model would learn."""
     for row, cell in enumerate(table.columns[place] if table.separator else ()):
-        if cell in MISSING:
+        if cell in MISSING or cell == "nan":
             problem = f"is {cell}, which marks a missing text. Fill it in or, if it is meant, use JSON Lines"
             raise table.fault(row, place, problem)
 

@@ -1,21 +1,25 @@
 """Finds the columns of a table that make up a conversation, and reads its rows."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
 from benday.base.errors import InputError
 from benday.data.chats import ASSISTANT
-from benday.data.conversations import Conversation, add_messages, cell_value
+from benday.data.classes import MAYBE_MISSING
+from benday.data.conversations import Conversation, add_answer, add_messages, cell_value
 from benday.data.tables import Table, Wanted, starts_as_table
 from benday.data.text_columns import require_no_missing_text
 from benday.data.verdicts import without_rejected_rows
 from benday.tasks.reading.reader import TABLE_SUFFIXES, Reader
 
 MESSAGES = ("messages", "conversations", "conversation")
-PROMPTS = ("prompt", "text", "instruction")
+PROMPTS = ("prompt", "instruction", "text")
 ANSWERS = ("completion", "response", "answer", "output")
 #: An answer depends on what these columns hold, so it would be wrong to learn it without them.
 UNREAD_CONTEXT = ("tools", "functions", "input", "context", "documents", "history", "image", "images", "audio", "video")
+#: Special tokens at the end of a rendered example, such as </s>.
+CLOSING_TOKENS = re.compile(r"(<[^<>\s]+>\s*){1,3}$")
 
 
 @dataclass
@@ -56,7 +60,10 @@ class ChatColumns:
                     raise table.fault(row, self.input, "cannot be joined to the instruction. Write each as a text")
                 value = f"{value}\n\n{given}" if given.strip() else value
             try:
-                add_messages(conversation, value, role, may_learn=with_labels and (is_whole or place == self.answer))
+                if place == self.answer:
+                    add_answer(conversation, value)
+                else:
+                    add_messages(conversation, value, role, may_learn=with_labels and is_whole)
             except InputError as error:
                 raise table.fault(row, place, str(error)) from error
         if with_labels:
@@ -86,6 +93,42 @@ def _require_no_unread_context(table: Table, read: list[int]) -> None:
             )
 
 
+def _ends_with_answers(table: Table, place: int, answer: Wanted) -> bool:
+    """Return whether a column holds each example as it is rendered, with its answer at the end."""
+    for answer_place in answer.places(table.header):
+        texts = (CLOSING_TOKENS.sub("", cell).rstrip() for cell in table.columns[place])
+        pairs = zip(texts, table.columns[answer_place], strict=True)
+        if all(own and text != own and text.endswith(own) for text, own in pairs):
+            return True
+    return False
+
+
+def _default_prompt_place(table: Table, place: int, answer: Wanted) -> int:
+    """Return the column of prompts, given the one whose name fits best. It must not give the answers away."""
+    name, instruction = table.header[place].casefold(), Wanted(("instruction",), "--text")
+    if name == "prompt" and instruction.places(table.header) and _ends_with_answers(table, place, answer):
+        return table.find(instruction)
+    if name == "text" and _ends_with_answers(table, place, answer):
+        raise InputError(
+            f"The column {table.header[place]!r} of {table.name} ends with each row's answer. Name the column of "
+            "prompts with --text, or learn the whole texts with --task lm."
+        )
+    for text_place in Wanted(("text",)).places(table.header) if name == "instruction" else ():
+        pairs = zip(table.columns[place], table.columns[text_place], strict=True)
+        if not any(own in text for own, text in pairs) and any(table.columns[text_place]):
+            raise InputError(
+                f"{table.name} has both an instruction and a text. Rename the text's column to 'input' to put it after "
+                "the instruction, or choose one of the two with --text."
+            )
+    return place
+
+
+def _require_real_system_messages(table: Table, place: int) -> None:
+    for row, cell in enumerate(table.columns[place] if table.separator else ()):
+        if cell.casefold() in MAYBE_MISSING:
+            raise table.fault(row, place, f"is {cell}, which marks a missing text. Leave the cell empty")
+
+
 def _lines_as_prompts(reader: Reader, path: Path) -> ChatColumns:
     lines = enumerate(reader.content(path).split("\n"), 1)
     table = Table(repr(str(path)), ["prompt"]).filled(
@@ -106,6 +149,8 @@ def read_chat_columns(reader: Reader, path: Path, with_labels: bool) -> ChatColu
 
     table = reader.table(path, [prompt], with_labels)
     columns = ChatColumns(table, table.find(prompt))
+    if not reader.texts_named:
+        columns.prompt = _default_prompt_place(table, columns.prompt, answer)
     name = table.header[columns.prompt].casefold()
     has_no_answers = with_labels and name not in PROMPTS and not answer.places(table.header)
     columns.is_whole = not reader.label and (name in MESSAGES or has_no_answers)
@@ -113,6 +158,7 @@ def read_chat_columns(reader: Reader, path: Path, with_labels: bool) -> ChatColu
         columns.answer = table.find(answer)
     if (system := Wanted(("system", "system_prompt"))).places(table.header):
         columns.system = table.find(system)
+        _require_real_system_messages(table, columns.system)
     if name == "instruction" and (given := Wanted(("input",))).places(table.header):
         columns.input = table.find(given)
     if with_labels:
