@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -19,7 +20,7 @@ from benday.tasks.class_order import ROWS_PER_CLASS, are_placeholders, confirms_
 from benday.tasks.companions import settings_beside
 from benday.tasks.heads import Ending, Headed, with_new_head
 from benday.tasks.metrics import Metrics, doubts_about_classes, label_set_metrics
-from benday.tasks.task import Columns, Scored, Task
+from benday.tasks.task import Columns, Defaults, Scored, Task
 from benday.training.losses import BinaryCrossEntropy, Loss
 
 #: A name with one of these words is a phrase, such as "arts and crafts", and not a list.
@@ -169,6 +170,11 @@ class MultiLabel(Task):
 
     def loss(self, kind: str, training: Dataset) -> Loss:
         return BinaryCrossEntropy(self.description.output)
+
+    def defaults(self, training: Dataset) -> Defaults:
+        """Most flags are zero, so a model first learns to set none, and needs more steps than for one class."""
+        usual = super().defaults(training)
+        return replace(usual, fewest_steps=max(usual.fewest_steps, 300))
 
     def observed(self, scores: Array, batch: Mapping[str, Array]) -> Array:
         return np.hstack([scores.reshape(len(scores), -1) > 0, batch["labels"]])
