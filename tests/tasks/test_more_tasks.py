@@ -240,7 +240,8 @@ def test_sets_of_labels_are_learned(format):
         lines({"text": " ".join(["the", *each]), "label": each} for each in sets),
         "encoder.onnx" if format == "onnx" else checkpoint("BertModel"),
     )
-    result = bd.finetune(bd.prepare(model, data, task="multi-label"), "out", lr=0.02, epochs=25, format=format)
+    job = bd.prepare(model, data, task="multi-label", validation=data)
+    result = bd.finetune(job, "out", lr=0.02, epochs=25, format=format)
     assert (result["validation"]["f1"], result["cautions"], bd.evaluate("out", data)["accuracy"]) == (1, [], 1)
     assert bd.predict("out", data)["prediction"] == list(map(sorted, sets))
 
