@@ -121,10 +121,13 @@ def hash_rows(*columns: Iterable[Array]) -> Array:
 
 def _numbered(hashes: Array) -> Array:
     """Number the distinct values in order of their first appearance, since a hash differs between processes."""
-    _, first_rows, groups = np.unique(hashes, return_index=True, return_inverse=True)
-    numbers = np.empty(len(first_rows), np.min_scalar_type(len(hashes)))
-    numbers[np.argsort(first_rows)] = np.arange(len(first_rows), dtype=numbers.dtype)
-    return np.asarray(numbers[groups])
+    dtype = np.min_scalar_type(len(hashes))  # np.unique's own indices would take more memory than short rows do
+    places = np.searchsorted(distinct := np.unique(hashes), hashes).astype(dtype)
+    first_rows = np.full(len(distinct), len(hashes), dtype)
+    np.minimum.at(first_rows, places, np.arange(len(hashes), dtype=dtype))
+    numbers = np.empty(len(distinct), dtype)
+    numbers[np.argsort(first_rows)] = np.arange(len(distinct), dtype=dtype)
+    return np.asarray(numbers[places])
 
 
 def read_npz(path: Path) -> dict[str, Array]:
