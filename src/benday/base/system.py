@@ -73,14 +73,16 @@ def _rooms() -> Iterator[int]:
             yield int(limit) - sum(int(counts.get(name, 0)) for name in used)
 
 
-def _rooms_under_ulimit() -> Iterator[int]:
+def _rooms_under_ulimit() -> list[int]:
     """Batch systems limit a job's address space (ulimit -v) or its data segment (ulimit -d)."""
+    rooms: list[int] = []
     if sys.platform == "linux":
         process = psutil.Process()
         for resource, counter in ((psutil.RLIMIT_AS, "vms"), (psutil.RLIMIT_DATA, "data")):
             limit = process.rlimit(resource)[0]
             if limit != psutil.RLIM_INFINITY:
-                yield max(limit - int(getattr(process.memory_info(), counter)), 0)
+                rooms.append(max(limit - int(getattr(process.memory_info(), counter)), 0))
+    return rooms
 
 
 def available_bytes() -> int:
