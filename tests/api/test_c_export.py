@@ -380,6 +380,7 @@ def test_a_folder_is_replaced_only_if_nothing_is_lost(tmp_path):
         trainer.export_c(tmp_path, labelled())
 
 
+@pytest.mark.slow
 def test_the_command(tmp_path):
     perceptron().save(tmp_path / "model.onnx")
     options = "--shape x=6x5 -o out --target microcontroller --optimizer sgd --lora 2 --seed 3"

@@ -21,7 +21,8 @@ def in_new_process(code):
     return subprocess.run([sys.executable, "-c", prelude + code], timeout=300)
 
 
-@pytest.mark.parametrize("threads", [pytest.param(1, marks=pytest.mark.slow), 3])
+@pytest.mark.slow
+@pytest.mark.parametrize("threads", [1, 3])
 def test_resuming_in_a_new_process_is_exact(threads, tmp_path):
     straight, half, resumed = (str(tmp_path / name) for name in ("straight", "half", "resumed"))
     advance(demanding_trainer(), range(6)).save(straight)

@@ -61,6 +61,7 @@ CHANGES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", CHANGES)
 def test_whatever_decides_an_image_is_in_its_key(change, compiles, monkeypatch):
     stepped()

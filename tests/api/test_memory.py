@@ -43,6 +43,7 @@ def measured(function):
     return json.loads(subprocess.check_output([sys.executable, __file__, function.__name__]))
 
 
+@pytest.mark.slow
 def test_resident_memory_grows_by_the_plans_total():
     grown, planned = measured(growth)
     assert grown == pytest.approx(planned, rel=0.1)

@@ -70,6 +70,7 @@ def run(factor):
     assert bd.Runner(scaled_by(factor)).run({"x": [1, 2]})["y"].tolist() == [factor, 2 * factor]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("suffix", [".image", ".kernel", ".so"])
 @pytest.mark.parametrize("fault", ["swapped", "one bit", "empty", "missing"])
 def test_no_entry_is_trusted(fault, suffix, folder):

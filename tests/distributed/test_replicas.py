@@ -44,6 +44,7 @@ def test_a_checkpoint_passes_through_any_number_of_shards(ranks, tmp_path):
     assert_same(load_file(tmp_path / "after"), load_file(tmp_path / "before"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["killed", "raises", "exits"])
 def test_a_dead_rank_ends_the_job(how, tmp_path):
     done = mpiexec(2, SUPPORT / "replica_scenarios.py", tmp_path, "dies", how)
@@ -114,6 +115,7 @@ def test_ranks_compare_the_arguments_of_their_loss_and_groups():
     assert done.returncode == 0, done.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("variable", ["SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE"])
 def test_processes_that_mpi_has_not_joined_do_not_train_alone(variable, tmp_path):
     done = command("train", "m.onnx", "data.npz", "--replicas", "mpi", cwd=tmp_path, env=os.environ | {variable: "3"})

@@ -27,16 +27,17 @@ def test_three_ranks_with_uneven_batches_equal_one_process(case, tmp_path):
     succeeds(3, tmp_path, "equal_one_process", case)
 
 
+@slow
 @pytest.mark.parametrize(
     "scenario",
     [
         "long_vectors_go_in_pieces",
-        pytest.param("gradients_travel_during_the_backward_pass", marks=slow),
-        pytest.param("a_bad_batch_raises_everywhere", marks=slow),
-        pytest.param("ranks_whose_shapes_train_other_weights_refuse", marks=slow),
-        pytest.param("a_quantized_base_is_said_to_stay_whole", marks=slow),
-        pytest.param("a_lost_disk_spoils_every_rank", marks=slow),
-        pytest.param("one_rank_may_read_and_export_alone", marks=slow),
+        "gradients_travel_during_the_backward_pass",
+        "a_bad_batch_raises_everywhere",
+        "ranks_whose_shapes_train_other_weights_refuse",
+        "a_quantized_base_is_said_to_stay_whole",
+        "a_lost_disk_spoils_every_rank",
+        "one_rank_may_read_and_export_alone",
     ],
 )
 def test_two_ranks(scenario, tmp_path):

@@ -204,6 +204,7 @@ CASES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("level", ["none", "all"])
 def test_known_faults(level):
     check_together(lambda case: check_known_fault(*case, level), CASES)

@@ -53,6 +53,7 @@ def test_each_architecture(name, tmp_path):
     compare(without_dropout(tmp_path, name), [12, 1, 7, 9, 12, 2, 11, 5], 64)
 
 
+@pytest.mark.slow
 def test_long_rows_with_adapters_on_a_quantized_base(tmp_path):
     model = bd.lora(bd.quantize(without_dropout(tmp_path, "LlamaForCausalLM"), block=16))
     compare(model, [150, 3, 290, 47, 48, 1], 0)

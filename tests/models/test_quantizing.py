@@ -73,6 +73,7 @@ def test_blocks_of_zeros_and_of_one_value_are_exact():
     np.testing.assert_allclose(decoded(bd.quantize(layer(weight)))["w"], weight, rtol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("adapts_first", [False, True])
 @pytest.mark.parametrize("name", ["LlamaForCausalLM", "GPT2LMHeadModel"])
 def test_a_tuned_checkpoint_computes_the_same_in_each_format(name, adapts_first, tmp_path):

@@ -74,6 +74,7 @@ def attention(steps, shape):
     return bd.load(proto), {"x": normal(*shape), "minus_infinity": causal, "lowest": padding}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [(7, 3, 37, 4), (2, 2, 531, 4)], ids=["many heads", "long"])
 @pytest.mark.parametrize("spelling", SPELLINGS)
 def test_spellings(spelling, shape):

@@ -232,6 +232,7 @@ def test_priorities_survive_saving_and_wrong_ones_are_refused(tmp_path):
             model.prefer_inplace(tensor, priorities)
 
 
+@pytest.mark.slow
 def test_the_residual_plugin_on_a_bert_with_dropout(tmp_path):
     ids = np.random.default_rng(0).integers(0, 100, (2, 9))
     batch, losses = {"input_ids": ids, "labels": ids}, []

@@ -3,6 +3,7 @@
 import sys
 
 import numpy as np
+import pytest
 
 import benday as bd
 from support.helpers import labelled, normal, parse, perceptron
@@ -67,6 +68,7 @@ def test_equal_layers_share_their_code():
     assert distinct_kernels(12) == distinct_kernels(4)
 
 
+@pytest.mark.slow
 def test_no_depth_of_graph_meets_the_recursion_limit():
     b = bd.Builder()
     x = b.input("x", np.float32, [2]) * b.parameter("w", normal(2))

@@ -13,7 +13,7 @@ from support.batching import check_together
 from support.helpers import assert_same
 from support.random_graphs import LARGE, SMALL, assert_agrees, build, stepped
 
-SHARDS = 2
+SHARDS = 4
 GRAPHS = int(os.environ.get("BENDAY_RANDOM_GRAPHS", 120))
 SEED = int(os.environ.get("BENDAY_RANDOM_SEED", 0))
 THREADS = (1, 2, 5, 16)
@@ -29,7 +29,7 @@ def check_optimizations(seed):
         assert_agrees(results, graph, found[0])
 
 
-@pytest.mark.parametrize("shard", [0, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("shard", [0, *(pytest.param(shard, marks=pytest.mark.slow) for shard in range(1, SHARDS))])
 def test_optimizations_change_no_value_and_no_gradient(shard):
     seeds = [(SEED, shard, number) for number in range(GRAPHS // SHARDS)]
     check_together(check_optimizations, {seed: seed for seed in seeds})

@@ -146,7 +146,8 @@ def test_numpy_scalars_and_a_schedule_with_state_can_be_saved():
     assert asked == list(range(22))
 
 
-@pytest.mark.parametrize("first_has_dots", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("first_has_dots", [False, True])
 def test_a_run_keeps_its_default_precision_on_another_processor(first_has_dots, monkeypatch):
     save_tokenizer("tokenizer.json")
     transformer().save("encoder.onnx")

@@ -11,6 +11,7 @@ from benday.api import engine
 from support.helpers import assert_same, deep_perceptron, labelled
 
 
+@pytest.mark.slow
 def test_a_step_recomputes_to_fit_and_gives_the_same_weights(monkeypatch):
     batch = labelled(rows=512)
     plain, squeezed, starved = (
@@ -28,6 +29,7 @@ def test_a_step_recomputes_to_fit_and_gives_the_same_weights(monkeypatch):
         starved.step(batch)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems do not enforce these limits")
 @pytest.mark.parametrize("option", ["-v", "-d"])
 def test_a_job_beyond_a_ulimit_is_refused_with_its_size(option, tmp_path):

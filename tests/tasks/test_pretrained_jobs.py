@@ -72,7 +72,8 @@ def test_classify_with_adapters(name, wanted):
     assert set(again.model.parameters) == set(job.model.parameters)
 
 
-@pytest.mark.parametrize("name", ["BertModel", pytest.param("GPT2LMHeadModel", marks=SLOW)])
+@SLOW
+@pytest.mark.parametrize("name", ["BertModel", "GPT2LMHeadModel"])
 def test_a_regression_head_takes_its_scale_with_it(name):
     write_csv(
         Path("a.csv"), ["text", "label"], ((text, 5000.5 + 300 * (label == "good")) for text, label in reviews(24))
@@ -245,6 +246,7 @@ def test_a_tokenizer_from_a_vocabulary_and_merges():
         first_ids("a", model="BertModel", tokenizer_config_json={"tokenizer_class": "BertJapaneseTokenizer"})
 
 
+@SLOW
 @pytest.mark.parametrize("is_given", [False, True])
 def test_a_quantized_base_takes_a_new_head(is_given):
     base = bd.load(text_model("BertModel"))
@@ -255,6 +257,7 @@ def test_a_quantized_base_takes_a_new_head(is_given):
     assert b"MatMulNBits" in Path("as.onnx").read_bytes()
 
 
+@SLOW
 @pytest.mark.parametrize(
     ("name", "task"),
     [("DistilBertForMaskedLM", "classify"), ("LlamaForCausalLM", "lm"), ("DistilBertForMaskedLM", "masked-lm")],

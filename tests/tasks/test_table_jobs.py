@@ -21,6 +21,7 @@ def is_replaced(job):
     return any(note.startswith("Replaced") for note in job.notes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("mean", "spread"), [(3e5, 5e4), (0, 5e4), (0, 1e12), (0, 1e-4), (0.5, 1.5)])
 def test_regression_works_at_any_scale(mean, spread, tmp_path):
     path, x = measurements(tmp_path / "data.csv", lambda x: mean + spread * x[:, 1].astype(float))
@@ -31,6 +32,7 @@ def test_regression_works_at_any_scale(mean, spread, tmp_path):
     assert np.sqrt(np.mean((found - mean - spread * x[:, 1]) ** 2)) < 0.15 * spread
 
 
+@pytest.mark.slow
 def test_a_tuned_regressor_is_tuned_again(tmp_path):
     path, _ = measurements(tmp_path / "prices.csv", lambda x: 3e5 + 5e4 * x[:, 1])
     bd.finetune(bd.prepare(perceptron(), path, task="regress"), tmp_path / "tuned.onnx")
@@ -41,6 +43,7 @@ def test_a_tuned_regressor_is_tuned_again(tmp_path):
     assert bd.finetune(job, tmp_path / "again.onnx")["validation"]["accuracy"] > 0.9
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scale", [1, 100])
 def test_a_sigmoid_stays_only_for_labels_that_it_can_give(scale, tmp_path):
     path, x = measurements(tmp_path / "data.csv", lambda x: scale / (1 + np.exp(-x[:, 1])))

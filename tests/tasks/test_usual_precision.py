@@ -50,6 +50,7 @@ def test_the_flag_decides_even_if_it_names_the_usual_type():
     assert recorded_course(Path("state"))["precision"] == "None"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_dots", [True, False])
 def test_a_run_resumes_on_another_kind_of_processor(has_dots, monkeypatch):
     for steps, has_them in ((1, has_dots), (2, not has_dots)):
