@@ -28,6 +28,7 @@ from benday.models.pretrained.building import class_for
 from benday.tasks.answering import START, Answerer, generation_settings
 from benday.tasks.checkpoint_feeding import GENERATION_KEYS
 from benday.tasks.checkpoint_heads import with_language_head
+from benday.tasks.companions import settings_beside
 from benday.tasks.heads import Ending, Headed
 from benday.tasks.language import LanguageTask
 from benday.tasks.metrics import Metrics
@@ -81,6 +82,8 @@ class SequenceToSequence(LanguageTask):
     writes_text = True
     scores_tokens = False
     usual_length = 256
+
+    _is_t5 = False
 
     def examples(self, reader: Reader, path: Path, with_labels: bool) -> Dataset:
         if len(reader.texts_named) > 1 or len(reader.labels_named) > 1:
@@ -162,6 +165,7 @@ class SequenceToSequence(LanguageTask):
         raise InputError(f"The task seq2seq reads a table of texts, and {dataset.name} has arrays. Leave out --task.")
 
     def with_head(self, document: Document, sample: Mapping[str, Array], training: Dataset, seed: int) -> Headed:
+        self._is_t5 = settings_beside(document, "config.json").get("model_type") in ("t5", "mt5")
         if not isinstance(training, TargetDataset):
             self.labels_in_arrays(training, document)
         document = _allowing_short_texts(document, int(cast(PackedRows, training.arrays[TARGETS]).lengths.min()))
@@ -173,7 +177,8 @@ class SequenceToSequence(LanguageTask):
         return Headed(document, ending.scores, [])
 
     def defaults(self, training: Dataset) -> Defaults:
-        return Defaults(16, 3e-4, 300, 10)
+        """T5's weights are several times as large as other models', and so must Adam's steps be."""
+        return Defaults(16, 1e-3 if self._is_t5 else 3e-4, 300, 10)
 
     def scores_answers(self, learner: Learner) -> bool:
         """Generating takes the whole model."""
