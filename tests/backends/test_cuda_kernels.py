@@ -100,6 +100,7 @@ def test_a_running_sum_is_one_launch(shape, axis):
     ],
     ids=str,
 )
+@pytest.mark.sweep
 def test_products_with_an_epilogue(shapes, dtype):
     def build(op, x, w, bias):
         return op.Sin(x @ w * 0.1 + bias)

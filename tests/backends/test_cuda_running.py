@@ -287,7 +287,7 @@ def on_both(line, card):
 def test_a_job_and_generation_from_the_command_line(card, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     model, data = checkpoint("T5ForConditionalGeneration", decoder_start_token_id=4), "a.csv"
-    write_csv(Path(data), ["source", "target"], [[text[:20], "very good"] for text, _ in reviews(4)])
+    write_csv(Path(data), ["source", "target"], [[text[:20], "very great"] for text, _ in reviews(4)])
     training = f"train {model} {data} --task seq2seq --lora 2 --steps 2 --validation {data} --format peft -o out --json"
     for line, key in ((training, "validation"), (f"evaluate out {data} --json", None)):
         on_cpu, on_card = (json.loads(each).get(key, json.loads(each)) for each in on_both(line, card))

@@ -324,7 +324,7 @@ def test_dim_16_bit_colour_is_refused():
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["a.csv", "a.jsonl", "a.json"])
 def test_a_table_takes_less_than_ten_times_its_size(name):
-    rows = [[*map(float, row.round(2)), number % 3] for number, row in enumerate(normal(12000, 5, dtype=float))]
+    rows = [[*map(float, row.round(2)), number % 3] for number, row in enumerate(normal(6000, 5, dtype=float))]
     records = [dict(zip([*"abcde", "label"], row, strict=True)) for row in rows]
     write_csv(Path("a.csv"), records[0], rows), Path(lines(records)).rename("a.jsonl")
     Path("a.json").write_text(json.dumps(records))

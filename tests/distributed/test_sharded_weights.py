@@ -75,7 +75,7 @@ def test_a_checkpoint_resumes_on_another_number_of_ranks(tmp_path):
 def test_a_job_writes_what_one_process_would(name, options, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     checkpoint(name, decoder_start_token_id=4, dropout_rate=0)
-    write_csv(Path("a.csv"), ["prompt", "completion"], reviews(9))
+    write_csv(Path("a.csv"), ["prompt", "completion"], [(text, text.split()[-1]) for text, _ in reviews(9)])
     one_step = "--batch-size 9 --epochs 1 --optimizer sgd --lr 0.1 --precision float32"
     line = f"train m a.csv {options} --validation a.csv {one_step} -o".split()
     alone = result_of(*line, "alone", cwd=tmp_path)

@@ -144,7 +144,10 @@ def main(first, count):
     return int(failures > 0 or any(outcomes[name] < share * count for name, share in LEAST_SHARES.items()))
 
 
-@pytest.mark.parametrize(("first", "count"), [(0, 80), pytest.param(80, 1570, marks=pytest.mark.slow)])
+@pytest.mark.sweep
+@pytest.mark.parametrize(
+    ("first", "count"), [(0, 80), *(pytest.param(first, 314, marks=pytest.mark.slow) for first in range(80, 1650, 314))]
+)
 def test_mutations(first, count):
     done = subprocess.run([sys.executable, __file__, str(first), str(count)], capture_output=True)
     assert done.returncode == 0, done.stdout.decode()[-3000:] + done.stderr.decode()[-3000:]

@@ -177,6 +177,7 @@ def check_gradients(name, case):
 
 
 @pytest.mark.usefixtures("all_floats_are_doubles")
+@pytest.mark.sweep
 @pytest.mark.parametrize("shard", range(SHARDS))
 def test_gradients(shard):
     checked = for_each(shard, check_gradients).values()

@@ -111,8 +111,9 @@ def test_a_decoder_alone_is_sent_to_chat():
 )
 def test_targets_are_learned_scored_and_written(family, format):
     sources, targets = map(list, zip(*ROWS, strict=True))
-    job = bd.prepare(model(family), table(), task="seq2seq", validation="a.csv", lora=8 if format == "peft" else None)
-    result = bd.finetune(job, "out", steps=200, lr=0.02, format=format)
+    repeated = write_csv(Path("repeated.csv"), ["source", "target"], ROWS * 50)  # fewer epochs, so fewer validations
+    job = bd.prepare(model(family), repeated, task="seq2seq", validation=table(), lora=8 if format == "peft" else None)
+    result = bd.finetune(job, "out", steps=200, batch_size=15, lr=0.02, format=format)
     assert result["validation_before"]["exact_match"] == 0
     assert (result["validation"]["exact_match"], result["validation"]["chrf"], result["cautions"]) == (1, 100, [])
     assert result["validation"]["baseline"]["exact_match"] == pytest.approx(1 / 3)

@@ -116,7 +116,8 @@ class Fit:
         return self.history[-1][1] if self.history else None
 
     def _rank(self, metrics: Metrics) -> tuple[float, float]:
-        return self.task.shortfall(metrics), np.nan_to_num(metrics["loss"], nan=np.inf)
+        loss = metrics["loss"]
+        return self.task.shortfall(metrics), math.inf if math.isnan(loss) else loss
 
     @property
     def top(self) -> tuple[int, Metrics] | None:
