@@ -6,7 +6,6 @@ run that the file already has is not repeated.
 
 import argparse
 import json
-import os
 import random
 import tempfile
 from collections.abc import Callable
@@ -38,7 +37,7 @@ def grid(learning_rates, *epochs):
 SMALL_IMAGES = {"task": "classify", "image_size": 64}
 SWEEPS = {
     "timm-resnet": Sweep(
-        "timm/resnet18.a1_in1k", sweep_data.fashion, "accuracy", SMALL_IMAGES, grid([3e-4, 1e-3, 3e-3], 4, 10)
+        "timm/resnet18.a1_in1k", sweep_data.fashion, "accuracy", SMALL_IMAGES, [(3e-3, 4), *grid([1e-3, 3e-3], 10)]
     ),
     "resnet": Sweep("microsoft/resnet-18", sweep_data.fashion, "accuracy", SMALL_IMAGES, grid([3e-4, 1e-3, 3e-3], 10)),
     "frozen-resnet": Sweep(
@@ -49,14 +48,20 @@ SWEEPS = {
         sweep_data.fashion,
         "accuracy",
         {"task": "classify", "image_size": 56},
-        grid([1e-5, 3e-5, 1e-4], 4),
+        [*grid([1e-5, 3e-5, 1e-4], 4), (2e-5, 10)],
     ),
     "classify": Sweep(MINI, sweep_data.reviews, "accuracy", {"task": "classify"}, grid([3e-5, 1e-4, 3e-4], 3)),
-    "regress": Sweep(MINI, sweep_data.ratings, "pearson", {"task": "regress"}, grid([3e-5, 1e-4, 3e-4], 3)),
+    "regress": Sweep(
+        MINI, sweep_data.ratings, "pearson", {"task": "regress"}, [*grid([3e-5, 1e-4, 3e-4], 3), (1e-4, 8)]
+    ),
     "multi-label": Sweep(MINI, sweep_data.topics, "f1", {"task": "multi-label"}, grid([1e-4, 3e-4], 4, 10)),
     "tag": Sweep(MINI, job_data.tags, "f1", {"task": "tag"}, grid([3e-5, 1e-4, 3e-4], 10)),
     "embed": Sweep(
-        MINI, job_data.embeddings, "recall_at_1", {"task": "embed", "max_length": 48}, grid([2e-5, 5e-5, 2e-4], 4)
+        MINI,
+        job_data.embeddings,
+        "recall_at_1",
+        {"task": "embed", "max_length": 48},
+        [*grid([2e-5, 5e-5, 2e-4], 4), (5e-5, 10)],
     ),
     "table": Sweep(None, sweep_data.fashion_table, "accuracy", {"task": "classify"}, grid([1e-3, 3e-3, 1e-2], 20, 63)),
     "lm": Sweep("distilbert/distilgpt2", sweep_data.texts, "accuracy", {"task": "lm"}, grid([2e-5, 5e-5, 2e-4], 2)),
@@ -122,19 +127,25 @@ def run_sweep(name, settings, seed, threads, report):
             )
 
 
+def setting(text):
+    if text == "default":
+        return None, None
+    learning_rate, epochs = text.split(",")
+    return float(learning_rate), int(epochs)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sweeps", nargs="*", default=SWEEPS, help=", ".join(SWEEPS))
     parser.add_argument("--seed", type=int, default=0, help="draws the rows, and seeds the runs")
     parser.add_argument("--threads", type=int)
     parser.add_argument("--report", type=Path, default=Path("build/defaults.jsonl"))
-    parser.add_argument("--only", nargs="+", metavar="LR,EPOCHS", help="run these in place of the grid and defaults")
+    parser.add_argument("--only", nargs="+", type=setting, metavar="LR,EPOCHS|default", help="run only these")
     arguments = parser.parse_args()
-    os.makedirs(arguments.report.parent, exist_ok=True)
+    arguments.report.parent.mkdir(parents=True, exist_ok=True)
     arguments.report.touch()
-    chosen = [(float(pair.split(",")[0]), int(pair.split(",")[1])) for pair in arguments.only or ()]
     for name in arguments.sweeps:
-        settings = chosen or [*SWEEPS[name].settings, (None, None)]
+        settings = arguments.only or [*SWEEPS[name].settings, (None, None)]
         run_sweep(name, settings, arguments.seed, arguments.threads, arguments.report.absolute())
 
 

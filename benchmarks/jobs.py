@@ -63,11 +63,11 @@ MINI = "sentence-transformers/all-MiniLM-L6-v2"
 JOBS = {
     "reviews": Job(MINI, "--format transformers", share_equal("label")),
     "rare": Job(MINI, "--format transformers", macro_f1),
-    "embeddings": Job(MINI, "--task embed --format transformers", recall_at_1),
+    "embeddings": Job(MINI, "--task embed --epochs 5 --format transformers", recall_at_1),
     "pairs": Job("cross-encoder/ms-marco-MiniLM-L6-v2", "--format transformers", share_equal("label")),
     "tags": Job("distilbert/distilbert-base-uncased", "--task tag --format transformers", entity_f1),
     "chat": Job("HuggingFaceTB/SmolLM2-135M-Instruct", "--task chat --lora 8 --format peft", share_in_style),
-    "seq2seq": Job("google-t5/t5-small", "--task seq2seq --format transformers", share_equal("target")),
+    "seq2seq": Job("google-t5/t5-small", "--task seq2seq --lr 3e-4 --format transformers", share_equal("target")),
 }
 
 

@@ -93,7 +93,7 @@ class Embed(Task):
         return (RankedCosines if self._has_scores else InBatchNegatives)(self.description.output)
 
     def defaults(self, training: Dataset) -> Defaults:
-        return Defaults(32, 5e-5, 40, 5)
+        return Defaults(32, 5e-5, 100, 10)
 
     def check(self, learner: Learner, inputs: Mapping[str, Signature], dataset: Dataset, batching: Batching) -> None:
         if learner.recipe.micro_batches > 1 or batching.size < 2 * learner.recipe.ranks:
