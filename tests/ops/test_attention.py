@@ -72,3 +72,14 @@ def test_a_target_with_no_kernel_for_it_gets_plain_ops(name, monkeypatch):
     nodes = {type(node) for entry in trainer.plan(arrays)._schedule.entries for node in entry.nodes}
     assert nodes.isdisjoint((Whole, Product))
     assert_same(results_of(trainer, arrays), expected, atol=1e-10)
+
+
+def test_a_decode_step_runs_as_plain_ops_that_copy_no_keys():
+    form, roles = FORMS["filled"]
+    arrays = arrays_for((2, 8, 2, 1, 300, 64, 64), roles, np.float32)
+    trainer = trainer_for(form, arrays)
+    np.testing.assert_allclose(trainer.evaluate(arrays)["y"], by_numpy(form, arrays), atol=1e-5)
+    plan = trainer.plan(arrays)
+    assert plan.applied["ExpandSmallAttention"] == 1 and not plan.applied["RecognizeAttention"]
+    sizes = [tensor["bytes"] for tensor in plan.to_json()["tensors"] if tensor["name"] not in arrays]
+    assert max(sizes) < arrays["keys"].nbytes / 4

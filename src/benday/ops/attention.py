@@ -22,7 +22,7 @@ from benday.ir.graph import Op, Tensor
 from benday.ir.nodes import Node, Whole
 from benday.ir.types import Shape, Type, broadcast_shapes, require, widened
 from benday.ops.base import Primitive, common_dtype
-from benday.ops.compose import cast, expand, iota, move_axis, pad, reshape, sum_to, total, unsqueeze, where, widen
+from benday.ops.compose import cast, iota, move_axis, pad, reshape, sum_to, total, unsqueeze, where, widen
 
 #: The operands that may follow the queries, keys and values. Each broadcasts against the scores, and has their rank.
 #: The segments are int32, with a row for each query and a column for each key. The key is the dropout's.
@@ -62,15 +62,22 @@ def scores_shape(queries: Tensor, keys: Tensor) -> Shape:
     return (*queries.shape[:-1], keys.shape[-2])
 
 
+def _grouped_matmul(x: Tensor, shared: Tensor) -> Tensor:
+    """Multiply each head of `x` by the matrix of its group in `shared`, which is broadcast and never repeated."""
+    if x.shape[:-2] == shared.shape[:-2]:
+        return x.apply("MatMul", shared)
+    by_group = reshape(x, (*shared.shape[:-2], x.shape[-3] // shared.shape[-3], *x.shape[-2:]))
+    return reshape(by_group.apply("MatMul", unsqueeze(shared, -3)), (*x.shape[:-1], shared.shape[-1]))
+
+
 class _Plain:
     """The steps as ordinary ops."""
 
     def __init__(self, op: Op) -> None:
         self.form: Form = op.attributes["form"]
         self.given = given = operands_of(op)
-        self.queries = widen(given["queries"])
-        self.keys, self.values = (self._for_each_head(widen(given[role])) for role in ("keys", "values"))
-        self.capped = scores = self.queries.apply("MatMul", move_axis(self.keys, -1, -2)) * self.form.scale
+        self.queries, self.keys, self.values = (widen(given[role]) for role in ("queries", "keys", "values"))
+        self.capped = scores = _grouped_matmul(self.queries, move_axis(self.keys, -1, -2)) * self.form.scale
         if self.form.cap:
             self.capped = scores = (scores / self.form.cap).apply("Tanh") * self.form.cap
         for term in filter(None, map(given.get, ("bias", "offset"))):
@@ -86,12 +93,6 @@ class _Plain:
             scores = where(is_same, scores, -math.inf)
         weights = scores.apply("Softmax", axis=scores.rank - 1)
         self.weights = where(weights.apply("IsNaN"), 0, weights) if self.form.mends else weights
-
-    def _for_each_head(self, x: Tensor) -> Tensor:
-        if x.shape[:-2] == (leading := self.queries.shape[:-2]):
-            return x
-        repeated = expand(unsqueeze(x, -3), (*x.shape[:-2], leading[-1] // x.shape[-3], *x.shape[-2:]))
-        return reshape(repeated, (*leading, *x.shape[-2:]))
 
     def thinned(self, x: Tensor) -> Tensor:
         """The steps after the softmax, which are their own gradient."""
@@ -162,7 +163,7 @@ class Attention(Primitive):
 
     def decompose(self, op: Op) -> Sequence[Tensor]:
         plain = _Plain(op)
-        return [cast(plain.thinned(plain.weights).apply("MatMul", plain.values), op.output.dtype)]
+        return [cast(_grouped_matmul(plain.thinned(plain.weights), plain.values), op.output.dtype)]
 
     def order(self, op: Op, reads: Sequence[Access], output: int) -> list[int]:
         return _rows_last(reads[0])
@@ -195,7 +196,7 @@ class AttentionGrad(Primitive):
     def decompose(self, op: Op) -> Sequence[Tensor]:
         plain = _Plain(op)
         form, g = plain.form, widen(plain.given["gradient"])
-        by_weights = plain.thinned(g.apply("MatMul", move_axis(plain.values, -1, -2)))
+        by_weights = plain.thinned(_grouped_matmul(g, move_axis(plain.values, -1, -2)))
         by_scores = by_products = by_weights.apply("SoftmaxGrad", plain.weights, axis=g.rank - 1)
         if "mask" in plain.given:
             by_products = where(plain.given["mask"], by_products, 0)
@@ -209,7 +210,7 @@ class AttentionGrad(Primitive):
             )
 
         found = {
-            "queries": by_products.apply("MatMul", plain.keys),
+            "queries": _grouped_matmul(by_products, plain.keys),
             "keys": in_first_part(by_products, plain.queries),
             "values": in_first_part(plain.thinned(plain.weights), g),
             "scores": by_scores,

@@ -13,6 +13,7 @@ from dataclasses import replace
 import numpy as np
 
 from benday.ir.graph import Op, Tensor, ancestors, evaluate
+from benday.ir.target import Target
 from benday.ir.types import INT32, Array, Shape, broadcast_shapes, is_float, widened
 from benday.ops.attention import Form, attend, scores_shape
 from benday.ops.compose import expand, reshape, squeeze, transpose, where, widen
@@ -215,6 +216,24 @@ class _Description:
         return True
 
 
+def _is_worth_a_kernel(queries: int, head_width: int, target: Target) -> bool:
+    """Whether the target's attention kernel beats plain ops, for so many queries in each head."""
+    is_narrow = head_width <= max(target.widest_head, queries // QUERIES_PER_FEATURE)
+    return is_narrow and queries >= target.fewest_attention_queries
+
+
+class ExpandSmallAttention(Rule):
+    """Turns an attention op into plain ops where the kernel is not worth it, as for the one query of a decode step."""
+
+    stage = Stage.CLEANING
+    roots = ("Attention",)
+
+    def rewrite(self, op: Op, edit: Edit) -> None:
+        queries, _, values = op.inputs[:3]
+        if not _is_worth_a_kernel(queries.shape[-2], max(queries.shape[-1], values.shape[-1]), edit.target):
+            edit.replace(op, op.definition.decompose(op) or ())
+
+
 class RecognizeAttention(Rule):
     stage = Stage.BLOCKING
     roots = PRODUCTS
@@ -230,12 +249,7 @@ class RecognizeAttention(Rule):
         if as_given is not weights or len(features) != 1 or set(result) != {*left[:-1], *features} or left[-2] in right:
             return
         widest = max(found.queries.shape[-1], values.shape[right.index(features[0])])
-        is_worth_it = widest <= max(edit.target.widest_head, weights.shape[-2] // QUERIES_PER_FEATURE)
-        if (
-            not is_worth_it
-            or weights.shape[-2] < edit.target.fewest_attention_queries
-            or values.dtype != found.queries.dtype
-        ):
+        if not _is_worth_a_kernel(weights.shape[-2], widest, edit.target) or values.dtype != found.queries.dtype:
             return
         values = _arranged(values, right, (*left[:-2], left[-1], *features), weights.shape[:-2])
         values = reshape(values, (*found.keys.shape[:-1], values.shape[-1]))
@@ -269,4 +283,4 @@ class GroupHeads(Replacement):
         return squeeze(source, -3) if fits and group > 1 else None
 
 
-RULES: list[Rule] = [RecognizeAttention(), GroupHeads()]
+RULES: list[Rule] = [ExpandSmallAttention(), RecognizeAttention(), GroupHeads()]
