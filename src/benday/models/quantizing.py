@@ -1,6 +1,6 @@
 """Turns a model's linear layers into MatMulNBits nodes, and finds the weights that those stand for."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -135,13 +135,13 @@ def put_in_blocks(document: Document, weights: Mapping[str, Quantized], spared: 
             document.roles[name] = replace(document.roles[name], trains=False, reason="a matrix of a quantized model")
 
 
-def quantized_weights(document: Document) -> dict[str, Quantized]:
-    """What `put_in_blocks` was given."""
+def quantized_weights(document: Document, array_of: Callable[[str], Array] | None = None) -> dict[str, Quantized]:
+    """Return what `put_in_blocks` was given. `array_of` reads the tables of a model that keeps them in a store."""
     found = {}
     for node in (node for node in document.nodes if node.op_type == "MatMulNBits"):
         for is_transposed, suffix in SUFFIXES.items():
             if node.inputs[1].endswith(suffix):
-                codes, scales, zeros = (document.arrays[name] for name in node.inputs[1:4])
+                codes, scales, zeros = map(array_of or document.arrays.__getitem__, node.inputs[1:4])
                 blocks = Blocks(codes, scales, zeros, node.attribute("K"), node.attribute("bits"))
                 found[node.inputs[1].removesuffix(suffix)] = Quantized(blocks, is_transposed)
     return found
@@ -149,10 +149,21 @@ def quantized_weights(document: Document) -> dict[str, Quantized]:
 
 def quantization_of(document: Document) -> dict[str, int] | None:
     """Return the `bits` and the `block` that `quantized` was given, if it made this model."""
-    for weight in quantized_weights(document).values():
-        return {"bits": weight.blocks.bits, "block": weight.blocks.block}
+    for node in document.nodes:
+        if node.op_type == "MatMulNBits" and node.inputs[1].endswith(tuple(SUFFIXES.values())):
+            return {"bits": node.attribute("bits"), "block": node.attribute("block_size")}
     return None
 
 
 def table_names(document: Document) -> set[str]:
-    return {name for node in document.nodes if node.op_type == "MatMulNBits" for name in node.inputs[1:]}
+    """Return the names of the quantized matrices' codes, scales and zero points, which are frozen weights.
+
+    A matrix with a table that nodes compute is left out whole, since the compiler can only fold that from constants.
+    """
+    names: set[str] = set()
+    for node in document.all_nodes:
+        if node.op_type == "MatMulNBits":
+            tables = [name for name in node.inputs[1:4] if name]
+            if all(name in document.roles for name in tables):
+                names.update(tables)
+    return names
