@@ -247,7 +247,7 @@ def other_base():
         (lambda: bd.Trainer(perceptron(hidden=8), LOSS, frozen="first.bias"), bytes, "as F32"),
         (lambda: bd.Trainer(perceptron(), LOSS, bd.SGD()), bytes, "of the optimizer AdamW"),
         (other_base, lambda state: state[:-1], "truncated"),
-        (other_base, lambda state: state.replace(b'"version":"1"', b'"version":"2"'), "newer format"),
+        (other_base, lambda state: state.replace(b'"version":"2"', b'"version":"3"'), "newer format"),
         (other_base, lambda state: state.replace(b"[7,1]", b"[9,9]").replace(b"[3,7]", b"[9,9]"), "truncated|as F32"),
     ],
 )

@@ -59,7 +59,7 @@ def with_metadata(path, **changes):
     [
         (lambda path: path.write_bytes(path.read_bytes()[:-9]), "truncated"),
         (lambda path: path.unlink(), "missing"),
-        (lambda path: with_metadata(path, version="2"), "newer format version 2"),
+        (lambda path: with_metadata(path, version="3"), "newer format version 3"),
         (lambda path: save_file({"a": np.zeros(1)}, path), "not written by Trainer.save"),
         (lambda path: bd.Trainer(perceptron(), LOSS, bd.Adam()).save(path), "optimizer Adam, not AdamW"),
         (lambda path: bd.Trainer(perceptron(hidden=8), LOSS).save(path), "'weight/first.weight'"),

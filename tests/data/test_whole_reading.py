@@ -354,7 +354,7 @@ def test_so_do_rows_of_a_few_bytes(row, task):
 
 
 def test_packed_rows_come_back_as_they_were():
-    rows = [np.arange(n % 4, dtype=("i4", "i8")[n % 3 == 0]) * 40_000 for n in range(255)]
+    rows = [np.arange(n % 4, dtype="i4") * 40_000 for n in range(255)]
     packed = PackedRows.of(rows)
     assert digest_of_arrays(packed) == digest_of_arrays(rows)
     assert packed[np.arange(250, 255)][np.array([4, 1])].lengths.tolist() == [2, 3]

@@ -1,9 +1,12 @@
-"""A trainer with every kind of state, for tests that resume it in another process."""
+"""A trainer with every kind of state, for tests that resume it in another process, and files of an older format."""
 
 import numpy as np
+from safetensors import safe_open
+from safetensors.numpy import load_file, save_file
 
 import benday as bd
 from benday.cli.demo import small_network
+from benday.models.model import document_of
 from support.helpers import normal
 
 
@@ -19,3 +22,15 @@ def advance(trainer, steps):
         images = normal(96, 1, 8, 8, seed=step) * (1e9 if step == 1 else 1)  # that one overflows
         trainer.step({"images": images, "labels": np.arange(96) % 10})
     return trainer
+
+
+def save_as_version_1(path, model, **changes):
+    """Rewrite a checkpoint of that model. A pretrained model's gets digests of nodes that it does not have."""
+    with safe_open(path, "numpy") as file:
+        metadata = file.metadata()
+    del metadata["model"]
+    if (document := document_of(model)).pretrained:
+        digests = {"graph": "of other nodes", "attributes": "of other nodes"}
+    else:
+        digests = {"graph": document.wiring_digest, "attributes": document.attributes_digest}
+    save_file(load_file(path), path, metadata | {"version": "1"} | digests | changes)

@@ -8,9 +8,10 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import benday as bd
-from benday.tasks.preparing import with_frozen_token_rows
+from benday.tasks import preparing
 from support.checkpoints import write_recorded
 from support.helpers import assert_same, normal
+from support.resuming import save_as_version_1
 from support.text_models import write_tokenizer
 
 WORDS = ["<eos>", "<unk>", "user", "assistant", "yes", "no", *"abcdefghijklm", "<open>", "<close>", "<x>", "<y>"]
@@ -117,12 +118,20 @@ def test_a_step_holds_no_whole_logits():
     assert plan.arena_bytes < ids.size * vocabulary * 4 / 3
 
 
-def test_a_training_checkpoint_without_the_rows_is_restored():
+def test_a_run_of_version_1_without_the_rows_goes_on_with_them(monkeypatch):
     write_base()
-    job = chat_job()
-    earlier = bd.Trainer(with_frozen_token_rows(job).model, job.loss)
-    earlier.parameters = {name: array + 1 for name, array in earlier.parameters.items()}
-    earlier.save("state")
+    options = {"checkpoint": "state", "format": "peft", "epochs": 2}
+    with monkeypatch.context() as earlier:
+        earlier.setattr(preparing, "with_new_tokens_trainable", lambda document, *_: (document, []))
+        bd.finetune(bd.prepare("m", "chats.jsonl", task="chat", validation="chats.jsonl", lora=4), "a", **options)
+    trained = {name.removeprefix("weight/"): array for name, array in load_file("state").items() if "weight/" in name}
+    job = bd.prepare("m", "chats.jsonl", task="chat", validation="chats.jsonl", lora=4)
     trainer = bd.Trainer(job.model, job.loss)
+    with pytest.raises(bd.ModelError, match=r"lacks .*token_rows"):
+        trainer.restore("state")
+    save_as_version_1("state", job.model)
     trainer.restore("state")
-    assert_same(trainer.parameters, {**earlier.parameters, "model.embed_tokens.token_rows": np.zeros((1, 16), "f")})
+    trained["model.embed_tokens.token_rows"] = np.zeros((1, 16), "f")
+    assert_same(dict(sorted(trainer.parameters.items())), dict(sorted(trained.items())))
+    assert bd.finetune(job, "a", **options | {"epochs": 3})["steps"] == 3
+    assert load_file("state")["weight/model.embed_tokens.token_rows"].any()

@@ -9,12 +9,12 @@ import numpy as np
 import pytest
 from PIL import Image
 from safetensors import safe_open
-from safetensors.numpy import load_file, save_file
 
 import benday as bd
 from benday.api.learner import Learner
 from benday.tasks.resuming import Progress
 from support.helpers import assert_same, labelled, normal, parse, perceptron, train
+from support.resuming import save_as_version_1
 from support.sample_files import image_model, measurements, write_csv
 
 LINE = "m.onnx noise.csv --validation held.csv --checkpoint state --epochs 40"
@@ -141,7 +141,7 @@ def test_an_earlier_releases_run_on_duplicates_goes_on_without_its_scores():
     del progress["best_position"], progress["top_errors"]
     progress["course"]["training set"] = "of another split"
     progress["history"][-1][1]["loss"] = 0  # as if its validation rows were memorized
-    save_file(load_file("state"), "state", metadata | {"progress": json.dumps(progress)})
+    save_as_version_1("state", bd.prepare("m.onnx", "a.csv").model, progress=json.dumps(progress))
     for epochs in ("3", "4"):
         result = train(line + epochs)
         assert result["best_step"] > 4 and "trained on validation rows" in result["cautions"][0]

@@ -7,7 +7,7 @@ import pytest
 import benday as bd
 from benday.tasks import precision
 from benday.tasks.finetuning import build_fit
-from benday.tasks.resuming import recorded_course
+from benday.tasks.resuming import defaults_of_run
 from support.checkpoints import write_recorded
 from support.helpers import train
 from support.sample_files import write_csv
@@ -47,7 +47,7 @@ def test_the_choice_and_its_note(data, options, changes, expected, monkeypatch):
 
 def test_the_flag_decides_even_if_it_names_the_usual_type():
     train("m a.csv --text review --max-length 9 --checkpoint state --steps 1 --precision float32")
-    assert recorded_course(Path("state"))["precision"] == "None"
+    assert defaults_of_run(Path("state"))["precision"] == "float32"
 
 
 @pytest.mark.slow
@@ -56,4 +56,4 @@ def test_a_run_resumes_on_another_kind_of_processor(has_dots, monkeypatch):
     for steps, has_them in ((1, has_dots), (2, not has_dots)):
         monkeypatch.setattr(precision, "has_bfloat16_dots", lambda found=has_them: found)
         assert train(f"m a.csv --text review --max-length 9 --checkpoint state --steps {steps}")["steps"] == steps
-        assert recorded_course(Path("state"))["precision"] == ("bfloat16" if has_dots else "None")
+        assert defaults_of_run(Path("state"))["precision"] == ("bfloat16" if has_dots else "float32")

@@ -9,7 +9,6 @@ import numpy as np
 
 from benday.api.batches import Batch
 from benday.api.compiler import Compiler
-from benday.api.device_state import DeviceState
 from benday.api.learner import Learner
 from benday.api.room import check_tensors
 from benday.backends.cpu.standalone.formula import Formula, text_of
@@ -24,6 +23,7 @@ from benday.base.folders import check_folder, replacing_folder
 from benday.base.mapped import require_unchanged
 from benday.ir.arrays import is_finite
 from benday.ir.types import UINT8, Array
+from benday.runtime.device_state import DeviceState
 from benday.training.groups import rate_at
 from benday.training.recipe import GRADIENT, STEPS, Request
 

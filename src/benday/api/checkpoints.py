@@ -1,29 +1,26 @@
 """All of a trainer's state in one safetensors file. docs/checkpoints.md describes the format."""
 
+import json
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
-from typing import Any, NamedTuple
 
 import numpy as np
-from safetensors import SafetensorError, safe_open
 
-from benday.api import device_state
 from benday.api.whole_state import WholeState
 from benday.backends.store import WeightStore
 from benday.base.errors import ModelError, SpoiledError
 from benday.base.files import PathLike, replacing_path
 from benday.base.mapped import MappedFile, copied_out, require_unchanged
 from benday.distributed.replicas import Replicas, together
-from benday.formats.safetensors import read_tensors, write_tensors
+from benday.formats.safetensors import write_tensors
 from benday.ir.arrays import digest_of_arrays
 from benday.ir.types import Array, Type, widened
-from benday.models.token_rows import SUFFIX as TOKEN_ROWS
+from benday.runtime import device_state
+from benday.runtime.identity import Difference, find_difference
+from benday.runtime.migrations import PresentModel, upgrade_metadata, upgrade_tensors
+from benday.runtime.state_files import FORMAT, VERSION, StoredState, describe_type, open_state
 from benday.training.recipe import COUNTERS, SCALE, Recipe, SlotKey
-
-FORMAT = "benday.checkpoint"
-VERSION = 1
 
 
 def _name(key: SlotKey) -> str:
@@ -43,37 +40,9 @@ def write_file(
         require_unchanged(sources)
 
 
-class _Contents(NamedTuple):
-    metadata: dict[str, str]
-    types: dict[str, str]  # as in F32[2, 3]
-    array: Callable[[str], Array]
-
-
-def _described(type: Type) -> str:
-    return f"{type.dtype.kind.upper()}{8 * type.dtype.itemsize}{list(type.shape)}"
-
-
-def _contents_of(path: PathLike, subject: str) -> _Contents:
-    """Of a checkpoint, or of a device's state."""
-    try:
-        file: Any = safe_open(Path(path), "numpy")
-        metadata = file.metadata() or {}
-        version = {FORMAT: VERSION, device_state.FORMAT: device_state.VERSION}.get(metadata.get("format", ""))
-        if not version or not metadata.get("version", "").isdecimal():
-            raise ModelError(
-                f"{subject} was not written by Trainer.save. To start from weights, set trainer.parameters."
-            )
-        if int(metadata["version"]) > version:
-            raise ModelError(f"{subject} has the newer format version {metadata['version']}. Upgrade Benday.")
-        if metadata["format"] == FORMAT:
-            slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118 (it is no dict)
-            types = {name: f"{each.get_dtype()}{each.get_shape()}" for name, each in slices.items()}
-            return _Contents(metadata, types, read_tensors(Path(path)).__getitem__)
-        arrays = device_state.tensors_in(file.get_tensor("state"), metadata)
-    except (SafetensorError, OSError, ValueError, TypeError, KeyError, AttributeError, OverflowError) as error:
-        raise ModelError(f"{subject} is missing, truncated or not a checkpoint ({error}). Use another.") from error
-    types = {name: _described(Type(each.shape, each.dtype)) for name, each in arrays.items()}
-    return _Contents(metadata, types, arrays.__getitem__)
+def model_difference(stored: StoredState, model: PresentModel) -> Difference | None:
+    """Return how the model of a stored state differs from this one, apart from its weights."""
+    return find_difference(json.loads(upgrade_metadata(stored, model).get("model", "{}")), model.identity)
 
 
 @dataclass(frozen=True)
@@ -83,10 +52,7 @@ class Checkpoint:
     path: PathLike
     recipe: Recipe
     weights: Iterable[str]  # frozen or not
-    wiring: str
-    attributes: str
-    fixed: str  # a digest of the model's other arrays
-    formerly: Mapping[str, str]  # as in `Role`
+    model: PresentModel
     state: WholeState
     replicas: Replicas | None
 
@@ -104,7 +70,7 @@ class Checkpoint:
     @property
     def _metadata(self) -> dict[str, str]:
         own = {"scaling": self.recipe.scaling or "none", "optimizer": self._optimizer}
-        return own | {"graph": self.wiring, "attributes": self.attributes, "fixed": self.fixed}
+        return own | {"model": json.dumps(self.model.identity), "fixed": self.model.fixed}
 
     @cached_property
     def _frozen(self) -> list[SlotKey]:
@@ -125,9 +91,10 @@ class Checkpoint:
                 types = {name: self._types[key] for name, key in keys.items()}
                 write_file(self.path, types, lambda name: self.state.read(keys[name]), metadata, store.files)
 
-    def _open(self) -> _Contents:
-        subject = f"The checkpoint {str(self.path)!r}"
-        metadata, types, _ = contents = _contents_of(self.path, subject)
+    def _open(self) -> StoredState:
+        """Open the file, and check that it belongs to this model and optimizer."""
+        subject, stored = f"The checkpoint {str(self.path)!r}", open_state(self.path)
+        metadata = upgrade_metadata(stored, self.model)
         if metadata.get("optimizer") != self._optimizer:
             raise ModelError(
                 f"{subject} is of the optimizer {metadata.get('optimizer')}, not {self._optimizer}. Use that."
@@ -135,35 +102,26 @@ class Checkpoint:
         remedy = "Use the same model, trainable set and optimizer settings that it was saved with."
         left_out = set(self._frozen if metadata["format"] == device_state.FORMAT else ())
         expected = {_name(key): type for key, type in self._types.items() if key not in left_out}
-        present, formerly = set(types), {} if "fixed" in metadata else self.formerly
-        # An earlier release may have trained what is now a constant, whose optimizer state has no use.
-        extra = present - expected.keys()
-        present -= {name for name in extra if self.formerly.get(name.partition("/")[2]) == "parameter"}
-        if not any(name.endswith(TOKEN_ROWS) for name in present):  # a run from before they trained; they start anew
-            expected = {name: type for name, type in expected.items() if not name.endswith(TOKEN_ROWS)}
-        for name in sorted(each for each in expected.keys() ^ present if each.partition("/")[2] not in formerly):
+        stored = upgrade_tensors(stored, self.model.model, expected, lambda name: self.state.read(("weight", name)))
+        for name in sorted(expected.keys() ^ stored.types.keys()):
             raise ModelError(
                 f"{subject} {'lacks' if name in expected else 'has the unexpected tensor'} {name!r}. {remedy}"
             )
-        for name in (name for name in expected if name in present):
-            if types[name] != _described(expected[name]):
-                raise ModelError(f"{subject} has {name!r} as {types[name]}, not {expected[name]}. {remedy}")
-        if metadata.get("graph") != self.wiring and "node" not in formerly.values():
-            raise ModelError(
-                f"{subject} is of another model, whose weights only have the same names and shapes. {remedy}"
-            )
-        if metadata.get("attributes", self.attributes) != self.attributes:
-            raise ModelError(f"{subject} is of a model whose nodes have other settings, such as LoRA's alpha. {remedy}")
+        for name, type in expected.items():
+            if stored.types[name] != describe_type(type):
+                raise ModelError(f"{subject} has {name!r} as {stored.types[name]}, not {type}. {remedy}")
+        if difference := model_difference(stored, self.model):
+            raise ModelError(f"{subject} is of {difference.explanation}. {remedy}")
         has_other_frozen = left_out and metadata.get("frozen") != self.device_metadata()["frozen"]
-        if has_other_frozen or metadata.get("fixed", self.fixed) != self.fixed:
+        if has_other_frozen or metadata.get("fixed") != self.model.fixed:
             raise ModelError(
                 f"{subject} was trained on other frozen weights, such as another LoRA base. Use the model file that "
                 "it started from, or a new checkpoint file."
             )
-        return contents
+        return stored
 
-    def read(self) -> tuple[WeightStore, dict[str, str]]:
-        """A new store, so that an error changes nothing, and the file's metadata."""
+    def read(self) -> WeightStore:
+        """Return a new store with the file's state, so that an error changes nothing."""
         recipe, replicas, old = self.recipe, self.replicas, self.state.engine.store
         if replicas:
             replicas.require_same("restore", "the call that they are making")
@@ -174,11 +132,11 @@ class Checkpoint:
         present = replicas.agree(present)[0] if replicas else present
 
         def take(key: SlotKey, type: Type) -> None:
-            if _name(key) not in present and key[0] == "weight":  # it is in a device's library, or was a Constant node
+            if _name(key) not in present:  # it is a frozen weight in a device's library
                 new.write(key, old.read(key))
                 return
             with together(replicas):
-                array = copied_out(file.array(_name(key))) if file and _name(key) in present else np.zeros(*type)
+                array = copied_out(file.array(_name(key))) if file else np.zeros(*type)
             if replicas:
                 replicas.broadcast(array)
             with together(replicas):
@@ -195,4 +153,4 @@ class Checkpoint:
         metadata = replicas.agree(metadata)[0] if replicas else metadata
         if recipe.scaling != "dynamic" or metadata.get("scaling") != "dynamic":  # a fixed scale is a setting, not state
             new.write(SCALE, old.read(SCALE))
-        return new, metadata
+        return new

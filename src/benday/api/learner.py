@@ -29,16 +29,16 @@ from benday.data.texts import CAPACITY
 from benday.distributed.replicas import Replicas, replicas_of, together
 from benday.formats.onnx.document import Document
 from benday.formats.onnx.own_functions import uses_own_ops, with_functions
-from benday.formats.onnx.records import remove_record
-from benday.importer.network import OnnxNetwork
 from benday.ir.arrays import as_numbers, converted, digest_of_arrays, is_finite
 from benday.ir.types import Array, Type, widened
 from benday.models.exporting import Export, Format
 from benday.models.lora import adapted_names
 from benday.models.model import Model, document_of
 from benday.models.pretrained.packing import Packer
-from benday.models.token_rows import without_token_rows
 from benday.report.plan import Plan
+from benday.runtime.identity import Identity, identity_of
+from benday.runtime.migrations import PresentModel
+from benday.training.losses import Loss
 from benday.training.optimizers import Optimizer
 from benday.training.recipe import (
     COUNTERS,
@@ -81,9 +81,8 @@ class Learner:
         self._trainable, self.parameter_names = outline.trainable, outline.parameter_names
         #: Those that can be read and set, and that a checkpoint holds. A LoRA base is not among them.
         self.weight_names = outline.weight_names
-        self._formerly = {name: role.formerly for name, role in outline.document.roles.items() if role.formerly}
-        # Trainable token rows are left out of a model's identity, so that a checkpoint without them still fits.
-        self._wiring = without_token_rows(document_of(model) if packer else outline.document).wiring_digest
+        has_loss_function = not isinstance(loss, Loss | str)
+        self._with_loss = outline.document.without_arrays(outline.document.arrays) if has_loss_function else None
         self._seeks_scale = outline.seeks_scale
         self.step_request, folder = outline.step.request, settings.offload_folder
         if folder and not outline.grouping.slots:
@@ -111,7 +110,7 @@ class Learner:
             return copied_out(document.arrays[name], recipe.whole_type(name).dtype)
 
         self.frozen_digest = self._digest_of_fixed(given)
-        for name, value in (self.settings() | {"nodes": self._wiring, "constant weights": self.frozen_digest}).items():
+        for name, value in (self.settings() | {"nodes": self.identity, "constant weights": self.frozen_digest}).items():
             replicas.require_same(value, f"their {name}")
         for key in (*COUNTERS, *(("weight", name) for name in self.weight_names)):
             replicas.broadcast(array := store.read(key).copy() if key in COUNTERS else given(key[1]))
@@ -155,11 +154,13 @@ class Learner:
         """Of the weights that a checkpoint holds, as they are now."""
         return digest_of_arrays(map(self.weight, sorted(self.weight_names)))
 
-    def graph_digest(self, ignored_record: str) -> str:
-        """Of all in the model but its arrays: also the attributes of its nodes, and the values of Constant nodes."""
-        document = self._original.without_arrays(self._original.arrays)
-        remove_record(document, ignored_record)
-        return OnnxNetwork(document).digest
+    @cached_property
+    def identity(self) -> Identity:
+        return identity_of(self._original)
+
+    @property
+    def present_model(self) -> PresentModel:
+        return PresentModel(self._original, self._with_loss or self._original, self.identity, self.frozen_digest)
 
     def _digest_of_fixed(self, weight_of: Callable[[str], Array]) -> str:
         """Of the arrays that a checkpoint does not hold: a LoRA base, quantized weights and constants."""
@@ -278,8 +279,7 @@ class Learner:
 
     def checkpoint(self, path: PathLike) -> Checkpoint:
         self._follow_optimizer()
-        digests = self._wiring, without_token_rows(self._original).attributes_digest, self.frozen_digest
-        return Checkpoint(path, self.recipe, self.weight_names, *digests, self._formerly, self.state, self.replicas)
+        return Checkpoint(path, self.recipe, self.weight_names, self.present_model, self.state, self.replicas)
 
     def _make_room_for_whole_tensors(self) -> None:
         if self.recipe.offloads or self.recipe.shards_weights:
@@ -291,12 +291,10 @@ class Learner:
             self.require_finite(merged=False)
         self.checkpoint(path).write(notes)
 
-    def restore(self, path: PathLike) -> dict[str, str]:
-        """Returns the file's metadata, with the notes that it was saved with."""
+    def restore(self, path: PathLike) -> None:
         checkpoint = self.checkpoint(path)
         self.engine.give_back_arena()  # the state is held twice for a moment
-        self.engine.store, metadata = checkpoint.read()
-        return metadata
+        self.engine.store = checkpoint.read()
 
     @property
     def output_names(self) -> list[str]:

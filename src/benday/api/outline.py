@@ -48,7 +48,7 @@ class Outline:
         self.parameter_names = list(dict.fromkeys((*document.parameter_names, *self.trainable)))
         self.weight_names = dict.fromkeys((*self.parameter_names, *document.statistics_names))
         if not base_names(document):
-            self.weight_names |= {name: None for name, role in document.roles.items() if role.formerly == "parameter"}
+            self.weight_names |= {name: None for name, role in document.roles.items() if role.is_buffer}
 
         behind_loss = document.sources_of([scored_tensor(self.loss)])
         self.seeks_scale = settings.loss_scale is None and _computes_in_float16(document, behind_loss)

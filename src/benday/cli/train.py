@@ -20,7 +20,7 @@ from benday.models.pretrained.peft_writing import loading_advice
 from benday.tasks.finetuning import build_fit
 from benday.tasks.outputs import reserving_outputs
 from benday.tasks.preparing import prepare
-from benday.tasks.resuming import job_as_begun, precision_of, predates_class_weights, recorded_course
+from benday.tasks.resuming import defaults_of_run
 
 
 class FormatChoice(StrEnum):
@@ -144,10 +144,10 @@ def train(
     optimizer = step.optimizer(weight_decay=weight_decay)
     arguments = step.for_trainer() | {"replicas": communicator, "offload": offload}
     arguments |= {"shard_optimizer": shard_optimizer, "shard_weights": shard_weights}
-    course = recorded_course(checkpoint) if checkpoint else None
-    course = ranks.agree(course)[0] if ranks else course
+    defaults = defaults_of_run(checkpoint) if checkpoint else {}
+    defaults = ranks.agree(defaults)[0] if ranks else defaults
     if (source := context.get_parameter_source("precision")) and source.name == "DEFAULT":
-        arguments["precision"] = precision_of(course)
+        arguments["precision"] = defaults.get("precision")
     with together(ranks):
         job = prepare(
             load(model_path, repair=repair),
@@ -164,13 +164,13 @@ def train(
             lora=step.lora,
             lora_targets=step.lora_targets,
             base_bits=step.base_bits,
-            class_weights=class_weights and not predates_class_weights(course),
+            class_weights=class_weights and defaults.get("class_weights", True),
             augment=[each.value for each in augment or ()],
             seed=seed,
             device="cpu" if shard_weights else step.device,  # a trial run of the whole model may fit no card
         )
     try:
-        job, autosaved = job_as_begun(job, course), None if checkpoint or no_checkpoint else output
+        autosaved = None if checkpoint or no_checkpoint else output
         fit = build_fit(job, epochs, steps, batch_size, lr, optimizer, arguments, patience, autosaved)
     finally:  # they may explain an error
         terminal.say_notes(job.notes)

@@ -1,7 +1,5 @@
 """Rows of arrays, and the batches that are drawn from them."""
 
-import hashlib
-import os
 import zipfile
 import zlib
 from collections.abc import Collection, Iterable, Iterator, Mapping
@@ -11,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from benday.base.errors import InputError
-from benday.ir.arrays import as_numbers, converted, digest_of_arrays, is_finite, raw_bytes
+from benday.ir.arrays import as_numbers, converted, digest_of_arrays, is_finite
 from benday.ir.network import Signature
 from benday.ir.types import Array
 
@@ -38,16 +36,7 @@ class Dataset:
         return next((len(array) for array in self.arrays.values() if array.ndim), 0)
 
     def digest(self) -> str:
-        """Of its values alone, and of images' names. Checkpoints store it."""
-
-        summary = hashlib.sha256()
-        for array in self.arrays.values():
-            for part in array if array.dtype.hasobject else [array]:  # rows of tokens, or the paths of images
-                summary.update(os.fsencode(part.name) if isinstance(part, Path) else raw_bytes(part))
-        return summary.hexdigest()
-
-    def full_digest(self) -> str:
-        """Of all that decides its batches."""
+        """Return a digest of all that decides its batches."""
         parts = (part for array in self.arrays.values() for part in (array if array.dtype.hasobject else [array]))
         return digest_of_arrays(np.fromfile(part, np.uint8) if isinstance(part, Path) else part for part in parts)
 

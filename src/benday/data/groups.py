@@ -24,8 +24,8 @@ class GroupDataset(Dataset):
 
     texts: TextDataset
 
-    def full_digest(self) -> str:
-        return f"{super().full_digest()} {self.texts.full_digest()}"
+    def digest(self) -> str:
+        return f"{super().digest()} {self.texts.digest()}"
 
     @property
     def answers_are_texts(self) -> bool:

@@ -39,9 +39,9 @@ class ImageDataset(Dataset):
         """Its labels were numbered for the model's head."""
         return []
 
-    def full_digest(self) -> str:
+    def digest(self) -> str:
         with _naming_unreadable_files():
-            return f"{super().full_digest()} {astuple(self.settings)}{''.join(self.changes)}"
+            return f"{super().digest()} {astuple(self.settings)}{''.join(self.changes)}"
 
     def input_hashes(self) -> Array:
         """Copies of an image under other names count as one."""

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from benday.ir.types import INT32, INT64, Array, DType
+from benday.ir.types import INT32, Array, DType
 
 
 @dataclass(frozen=True, eq=False)
@@ -16,7 +16,6 @@ class PackedRows:
 
     ids: Array
     bounds: Array
-    is_wide: Array  # each row comes back in the type that it had, which checkpoints' digests depend on
     chosen: Array
 
     ndim: ClassVar[int] = 1
@@ -24,13 +23,13 @@ class PackedRows:
 
     @staticmethod
     def of(rows: Iterable[Array]) -> "PackedRows":
-        ids, bounds, is_wide = array("i"), array("q", [0]), array("b")
+        ids, bounds = array("i"), array("q", [0])
         for row in rows:
             ids.frombytes(row.astype(INT32).tobytes())
             bounds.append(len(ids))
-            is_wide.append(row.dtype == INT64)
-        chosen = np.arange(len(is_wide), dtype=np.min_scalar_type(len(is_wide)))
-        return PackedRows(_narrowed(ids), _narrowed(bounds), np.asarray(is_wide), chosen)
+        row_count = len(bounds) - 1
+        chosen = np.arange(row_count, dtype=np.min_scalar_type(row_count))
+        return PackedRows(_narrowed(ids), _narrowed(bounds), chosen)
 
     @property
     def lengths(self) -> Array:
@@ -41,7 +40,7 @@ class PackedRows:
 
     def __iter__(self) -> Iterator[Array]:
         for row in self.chosen:
-            yield self.ids[self.bounds[row] : self.bounds[row + 1]].astype(INT64 if self.is_wide[row] else INT32)
+            yield self.ids[self.bounds[row] : self.bounds[row + 1]].astype(INT32)
 
     def __getitem__(self, rows: Any) -> Any:
         selection = replace(self, chosen=np.atleast_1d(self.chosen[rows]))

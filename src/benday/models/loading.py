@@ -1,7 +1,5 @@
 """From whatever a user names to a model."""
 
-from dataclasses import replace
-
 from benday.formats.model_folder import find_checkpoint
 from benday.formats.onnx.reading import Source, read_document
 from benday.models.cautions import lost_information
@@ -24,13 +22,10 @@ def load(source: Source, *, repair: bool = True) -> Model:
     document = read_document(source)
     if not read_roles(document):
         spell_out_linear_models(document)
-        lifted = lift_constant_weights(document)
+        document.lifted = frozenset(lift_constant_weights(document))
         if repair:
             repair_exports(document)
         else:
             document.roles = decide_roles(document)
-        document.roles |= {
-            name: replace(document.roles[name], formerly="node") for name in lifted if name in document.roles
-        }
     document.cautions += dict.fromkeys(lost_information(document))
     return Model(document)

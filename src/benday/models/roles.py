@@ -3,7 +3,6 @@
 import fnmatch
 import re
 from collections.abc import Callable, Iterable, Iterator
-from typing import Literal
 
 import numpy as np
 
@@ -167,11 +166,9 @@ def decide_roles(document: Document) -> dict[str, Role]:
         if name not in folded and GENERATED.fullmatch(name):
             yield from filter(None, (module_name(node, position) for node, position in uses.get(name, ())))
 
-    def formerly(name: str) -> Literal["parameter", "constant"] | None:
-        is_quantized_bias = any((node.op_type, position) == ("MatMulNBits", 5) for node, position in uses.get(name, ()))
-        return "parameter" if name in demoted else "constant" if is_quantized_bias else None
-
-    return {name: Role(*verdict(name), tuple(dict.fromkeys(aliases(name))), formerly(name)) for name in document.arrays}
+    return {
+        name: Role(*verdict(name), tuple(dict.fromkeys(aliases(name))), name in demoted) for name in document.arrays
+    }
 
 
 def select(document: Document, patterns: Iterable[str] | str, argument: str) -> list[str]:

@@ -5,6 +5,7 @@ own under the next free name.
 """
 
 import itertools
+import json
 import os
 import re
 from collections.abc import Callable
@@ -13,12 +14,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeGuard
 
-from benday.base.errors import InputError
+from benday.api.checkpoints import model_difference
+from benday.base.errors import InputError, ModelError
 from benday.base.files import PathLike
 from benday.base.sizes import ceil_divide
 from benday.distributed.replicas import Replicas
+from benday.runtime.state_files import StoredState, open_state
 from benday.tasks.fitting import Fit
-from benday.tasks.resuming import Progress, precision_of, recorded_course
+from benday.tasks.resuming import Progress, defaults_of_run
 
 SUFFIX = ".checkpoint"
 #: A schedule is a function, so the learning rates that it gave are recorded, at about this many steps of a run.
@@ -58,26 +61,29 @@ class Autosave(Progress):
         self.path, rates = fit.of_all_ranks((path, self._rates))[0]
         self._rates.update(rates)
 
-    def _difference(self, recorded: dict[str, Any]) -> str | None:
+    def _difference(self, stored: StoredState, recorded: dict[str, Any]) -> str | None:
         """Return the name of a setting in which the recorded run differs from this one."""
+        if difference := model_difference(stored, self.fit.learner.present_model):
+            return difference.subject
         for name, value in self.course.items():
             if name != RATES and recorded.get(name) != value:
                 return name
         grouping = self.fit.learner.grouping
-        if any(grouping.learning_rates(int(step)) != rates for step, rates in recorded[RATES].items()):
+        if any(grouping.learning_rates(int(step)) != rates for step, rates in recorded.get(RATES, {}).items()):
             return RATES
         return None
 
     def _find_own(self) -> Path | None:
         notes = []
         for path in _existing(self.path):
-            recorded = recorded_course(path)
-            if recorded is None:
-                notes.append(f"{path} is no training checkpoint that can be read, and is left as it is.")
+            stored = _read_run(path)
+            record = stored and self._record_in(stored)
+            if not stored or not record:
+                notes.append(f"{path} is no training checkpoint that this run can resume from, and is left as it is.")
                 continue
-            difference = self._difference(recorded)
+            difference = self._difference(stored, record["course"])
             if not difference:
-                self._rates.update(recorded[RATES])
+                self._rates.update(record["course"][RATES])
                 return path
             notes.append(
                 f"{path} is from an unfinished run with another {difference}, so this run starts anew. Repeat that "
@@ -125,11 +131,27 @@ def _existing(first: Path) -> list[Path]:
         return []
 
 
+def _read_run(path: Path) -> StoredState | None:
+    """Open a file if it is the training checkpoint of a run that saved by default."""
+    with suppress(ModelError, ValueError, LookupError, TypeError):
+        stored = open_state(path)
+        return stored if PRECISION_CHOICE in _recorded_course(stored) else None
+    return None
+
+
+def _recorded_course(stored: StoredState) -> dict[str, Any]:
+    return dict(json.loads(stored.metadata["progress"])["course"])
+
+
 def precision_of_unfinished(output: PathLike, replicas: Replicas | None) -> str | None:
     """Return the default precision that a stopped run got, which another processor or device might not give it."""
-    courses = map(recorded_course, _existing(Path(f"{Path(output)}{SUFFIX}")))
-    found = next((course for course in courses if course and course.get(PRECISION_CHOICE) == "default"), None)
-    return precision_of(replicas.agree(found)[0] if replicas else found)
+    precision = None
+    for path in _existing(Path(f"{Path(output)}{SUFFIX}")):
+        stored = _read_run(path)
+        if stored and _recorded_course(stored)[PRECISION_CHOICE] == "default":
+            precision = defaults_of_run(path).get("precision")
+            break
+    return replicas.agree(precision)[0] if replicas else precision
 
 
 def is_named(checkpoint: object) -> TypeGuard[PathLike]:

@@ -1,6 +1,7 @@
 """The weights of a run's best epoch. Large ones wait in a temporary file, so they take no memory."""
 
 import shutil
+from collections.abc import Collection
 from contextlib import suppress
 from tempfile import SpooledTemporaryFile
 from typing import IO, BinaryIO
@@ -16,26 +17,26 @@ class BestWeights:
     """As one .npy array after another."""
 
     def __init__(self, learner: Learner) -> None:
-        self._learner, self._names = learner, [*learner.recipe.trainable, *learner.recipe.statistics]
+        self._learner, self.names = learner, [*learner.recipe.trainable, *learner.recipe.statistics]
         self._file: IO[bytes] | None = None
         self.position: int | None = None  # the batches that they had seen
 
-    def keep(self, position: int, source: BinaryIO | None = None) -> None:
-        """The learner's present weights, or those in a file that `write` made."""
+    def keep(self, position: int, source: BinaryIO | None = None, stored: Collection[str] = ()) -> None:
+        """Keep the learner's present weights, but take the `stored` ones from `source`, a file that `write` made."""
         try:
-            file = self._filled(SpooledTemporaryFile(MOST_IN_MEMORY), source)  # noqa: SIM115
+            file = self._filled(SpooledTemporaryFile(MOST_IN_MEMORY), source, set(stored))  # noqa: SIM115
         except OSError:  # a full temporary folder must not end a run
-            file = self._filled(SpooledTemporaryFile(), source)  # noqa: SIM115
+            file = self._filled(SpooledTemporaryFile(), source, set(stored))  # noqa: SIM115
         self.close()
         self._file, self.position = file, position
 
-    def _filled(self, file: IO[bytes], source: BinaryIO | None) -> IO[bytes]:
+    def _filled(self, file: IO[bytes], source: BinaryIO | None, stored: set[str]) -> IO[bytes]:
         try:
             if source:
                 source.seek(0)
-            for name in self._names:
+            for name in self.names:
                 shape, dtype = self._learner.recipe.whole_type(name)
-                array = np.load(source).view(dtype) if source else self._learner.weight(name)
+                array = np.load(source).view(dtype) if source and name in stored else self._learner.weight(name)
                 np.save(file, np.ascontiguousarray(array).reshape(shape))
             file.flush()
         except BaseException:
@@ -51,7 +52,7 @@ class BestWeights:
 
     def restore(self) -> None:
         file = self._rewound()
-        for name in self._names:
+        for name in self.names:
             self._learner.set_weight(name, np.load(file).view(self._learner.recipe.whole_type(name).dtype), alone=True)
 
     def write(self, target: BinaryIO) -> None:

@@ -27,7 +27,7 @@ from benday.tasks.packing import feeding_of
 from benday.tasks.precision import NOTE, usual_precision
 from benday.tasks.preparing import Job, setup_of
 from benday.tasks.rescue import run_to_end
-from benday.tasks.resuming import job_as_begun, precision_of, recorded_course
+from benday.tasks.resuming import defaults_of_run
 from benday.tasks.task import Defaults
 from benday.training.optimizers import AdamW, DefaultRate, Optimizer, Rate
 
@@ -163,11 +163,11 @@ def finetune(
     named = checkpoint if is_named(checkpoint) else None
     replicas = replicas_of(options.get("replicas"))
     with reserving_outputs(output, format, named, setup_of(job).files, replicas):
-        course = recorded_course(Path(named)) if named else None
-        course = replicas.agree(course)[0] if replicas else course
+        defaults = defaults_of_run(Path(named)) if named else {}
+        defaults = replicas.agree(defaults)[0] if replicas else defaults
         if options.get("precision") is None:
-            options["precision"] = precision_of(course)
-        job, autosaved = job_as_begun(job, course), None if named or checkpoint is False else output
+            options["precision"] = defaults.get("precision")
+        autosaved = None if named or checkpoint is False else output
         fit = build_fit(job, epochs, steps, batch_size, lr, optimizer, options, patience, autosaved)
         fit.choose_format(format, output)
         progress = open_checkpoint(fit, Path(output), checkpoint, partial(warnings.warn, stacklevel=2))

@@ -21,7 +21,7 @@ from benday.ir.types import Array
 from benday.models.exporting import Format
 from benday.report.curve import draw_curve
 from benday.tasks.best import BestWeights
-from benday.tasks.description import KEY, Description
+from benday.tasks.description import Description
 from benday.tasks.metrics import Metrics, without_details
 from benday.tasks.selection import is_worse_beyond_noise
 from benday.tasks.task import Task
@@ -75,16 +75,14 @@ class Fit:
     def course(self) -> dict[str, object]:
         """All that decides its batches, updates and scores, by a name that users know."""
         return {
-            "data": self.training.digest(),
             "batch size": self.batching.size,
             "seed": self.seed,
             "task": self.task.name,
-            "training set": self.training.full_digest(),
-            "validation set": self.validation.full_digest() if self.validation else None,
+            "training set": self.training.digest(),
+            "validation set": self.validation.digest() if self.validation else None,
             "way of scoring (--shard-weights changes it)": self.task.scores_answers(self.learner),
             "peak learning rate": self.peak_rate,
             **self.learner.settings(),
-            "model graph": self.learner.graph_digest(KEY),  # what that record decides shows in the data
         }
 
     def choose_format(self, format: Format, output: PathLike) -> None:

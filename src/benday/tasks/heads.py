@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -34,6 +34,8 @@ class Headed:
     head: list[str]  # the parameters of its last layer
     change: str | None = None  # what was done, if the head is new
     new: list[str] | None = None  # the parameters that are, if not all of `head`
+    #: What decides a head that Benday adds to an ONNX model, beside the task and the weights. It must be plain JSON.
+    settings: dict[str, object] = field(default_factory=dict)
 
 
 def main_output(document: Document) -> str:
@@ -141,9 +143,11 @@ def with_new_head(ending: Ending, width: int, targets: Array | None, seed: int) 
     weight = ending.parameter(b, "head.weight", np.random.default_rng(seed).normal(0, HEAD_SPREAD, (depth, width)))
     bias = ending.parameter(b, "head.bias", np.zeros(width))
     logits = b.op.MatMul(_pooled(b, x, type, mask), weight) + bias
+    settings: dict[str, object] = {}
     if targets is not None:
         spread = np.where(targets.std(0) > 0, targets.std(0), 1)
         logits = logits * spread.astype(type.dtype) + targets.mean(0).astype(type.dtype)
+        settings = {"spread": spread.tolist(), "mean": targets.mean(0).tolist()}
     if not ending.product:
         change = f"Added to {x.name!r} a head of {width:,}"
     elif ending.has_width(ending.declared, width) and targets is not None:
@@ -153,7 +157,8 @@ def with_new_head(ending: Ending, width: int, targets: Array | None, seed: int) 
     change += ", on the mean of its features." if len(type.shape) > 2 else "."
     name = ending.declared if ending.product and not ending.squashing else "logits"
     batch = (next(iter(document.inputs.values())).shape or ("batch",))[0] or "batch"
-    return Headed(finished(b, logits, name, type.dtype, [batch, width]), name, [weight.name, bias.name], change)
+    document = finished(b, logits, name, type.dtype, [batch, width])
+    return Headed(document, name, [weight.name, bias.name], change, settings=settings)
 
 
 def with_token_head(ending: Ending, tokens: Shape, width: int, seed: int) -> Headed:

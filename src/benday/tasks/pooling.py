@@ -14,7 +14,7 @@ from benday.models.model import Model, document_of
 from benday.models.pretrained.building import architecture_of, class_for
 from benday.models.pretrained.decoder import Decoder
 from benday.models.pretrained.rebuilding import rebuilt
-from benday.models.pretrained.sentences import MODEL_SETTINGS, MODULES, SWITCHES, pooling_modes, truncated
+from benday.models.pretrained.sentences import MODEL_SETTINGS, MODULES, SWITCHES, Module, pooling_modes, truncated
 from benday.models.pretrained.sequences import Tokens
 from benday.tasks.companions import modules_beside, settings_beside
 from benday.tasks.heads import FEATURES, main_output
@@ -59,6 +59,23 @@ def _of_checkpoint(document: Document, source: Pretrained) -> Document:
     return rebuilt(document, replace(source.with_files(files), kind=kind), 0, keeps_labels=False)
 
 
+def _modules_for(document: Document) -> list[Module]:
+    """Return the modules that follow an ONNX model: those that the files beside it list, or else the usual ones."""
+    return modules_beside(document) or [("Pooling", "", settings_beside(document, POOLING_FILE)), ("Normalize", "", {})]
+
+
+def pooling_settings(document: Document) -> dict[str, object]:
+    """Return what decides the nodes that `with_embedding` adds to an ONNX model."""
+    if document.pretrained or EMBEDDING in document.outputs:
+        return {}
+    modules = _modules_for(document)
+    return {
+        "modules": [name for name, *_ in modules],
+        "pooling": pooling_modes(modules[0][2]),
+        "truncate_dim": settings_beside(document, MODEL_SETTINGS).get("truncate_dim"),
+    }
+
+
 def with_embedding(document: Document) -> Document:
     """With the output `EMBEDDING`. An ONNX file keeps its other outputs."""
     if EMBEDDING in document.outputs:
@@ -70,10 +87,7 @@ def with_embedding(document: Document) -> Document:
             f"Vectors are pooled from features such as last_hidden_state, and the model has "
             f"{list(document.outputs)}. Export it bare."
         )
-    modules = modules_beside(document) or [
-        ("Pooling", "", settings_beside(document, POOLING_FILE)),
-        ("Normalize", "", {}),
-    ]
+    modules = _modules_for(document)
     names = [name for name, *_ in modules]
     if names not in (["Pooling"], ["Pooling", "Normalize"]):
         raise ModelError(

@@ -26,7 +26,8 @@ from benday.models.loading import load
 from benday.models.lora import ALPHA_PER_RANK, adapter_names, add_adapters, require_rank
 from benday.models.model import Model, document_of
 from benday.models.quantizing import check_bits, quantized
-from benday.models.token_rows import token_row_names, without_token_rows
+from benday.models.token_rows import token_row_names
+from benday.runtime.identity import record_origin
 from benday.tasks.catalog import all_tasks
 from benday.tasks.checkpoint_feeding import remember_feeding
 from benday.tasks.checkpoint_heads import description_for_training
@@ -109,7 +110,9 @@ def prepare(
     require_rank(lora, lora_targets)
     if base_bits is not None:
         check_bits(base_bits)
-    document = document_of(model if isinstance(model, Model) else load(model)).copy()
+    source = document_of(model if isinstance(model, Model) else load(model))
+    document = source.copy()
+    source = source.without_arrays(source.arrays)
     described, classifier = description_for_training(document), own_classifier(document)
     if document.pretrained and tokenizer:
         document.pretrained = document.pretrained.with_files(tokenizer_files(document, tokenizer))
@@ -134,6 +137,7 @@ def prepare(
     known_stops = own_stop_tokens(document) if described.name in CAUSAL_TASKS else []
     head: list[str] = []
     new_head: list[str] = []
+    head_settings: dict[str, object] = {}
     if described.name:
         split_fused_gemms(document)
         if classifier:
@@ -143,6 +147,7 @@ def prepare(
         document, described.output, head = headed.document, headed.output, headed.head
         new_head = list(headed.new if headed.new is not None else head if headed.change else [])
         reader.notes += filter(None, [headed.change, *chosen.notes(training)])
+        head_settings = {"task": described.name, "labels": described.labels, "output": headed.output, **headed.settings}
         described.prompting = prompting_of(reader.document) if described.name == "embed" else None
         described.store(document)
         if document.pretrained:
@@ -161,18 +166,12 @@ def prepare(
     document, notes = with_new_tokens_trainable(document, described, training, known_stops)
     reader.notes += notes
     new_head += token_row_names(document).values()
+    if not document.pretrained:
+        record_origin(document, source, head_settings)
     files = [each for each in (data, validation) if isinstance(each, str | os.PathLike)]
     has_adapters = lora is not None or bool(document.pretrained and adapter_names(document))
     setup = Setup(chosen, training, held_out, new_head, has_adapters, seed, files)
     return Job(Model(document), loss_for(document, chosen, training, loss), reader.notes, setup)
-
-
-def with_frozen_token_rows(job: Job) -> Job:
-    """Return the job without trainable rows for new tokens, for a run that began without them."""
-    document, setup = document_of(job.model), setup_of(job)
-    rows = set(token_row_names(document).values())
-    setup = replace(setup, new_head=[name for name in setup.new_head if name not in rows])
-    return replace(job, model=Model(without_token_rows(document)), _setup=setup)
 
 
 def setup_of(job: Job) -> Setup:

@@ -4,28 +4,21 @@ import hashlib
 import json
 import shutil
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from safetensors import SafetensorError, safe_open
-
-from benday.api.settings import PRECISIONS
-from benday.base.errors import Error, InputError
+from benday.base.errors import Error, InputError, ModelError
 from benday.base.files import check_writable, real_path, replacing
-from benday.models.token_rows import SUFFIX as TOKEN_ROWS
+from benday.runtime.migrations import PresentRun, kept_defaults, upgrade_progress
+from benday.runtime.state_files import StoredState, open_state
 from benday.tasks.fitting import Fit
-from benday.tasks.preparing import Job, with_frozen_token_rows
 from benday.training.recipe import STEPS
 
 MOST_SAVED_LOSSES = 10_000
 SECONDS_BEFORE_FIRST_SAVE, SECONDS_BETWEEN_SAVES, MOST_TIME_SAVING = 30, 60, 0.05
-DATA_DIGESTS = ("data", "training set", "validation set")
-#: Their files give other tokens or labels than in the releases whose checkpoints have no "best_position".
-TASKS_READ_DIFFERENTLY = ("chat", "lm", "seq2seq", "tag", "multi-label", "embed")
 
 
 def _digest(path: Path) -> str | None:
@@ -46,6 +39,9 @@ class Progress:
         self.fit, self.path, self._tell = fit, path, tell
         self._starting_model = fit.learner.digest()
         self._saved_best: tuple[int | None, str | None] = None, None  # its position and digest
+        self._defaults: dict[str, Any] = {
+            "precision": fit.learner.recipe.narrow.name if fit.learner.recipe.narrow else "float32"
+        }
         self._prepare()
         self._due = time.monotonic() + SECONDS_BEFORE_FIRST_SAVE
 
@@ -96,6 +92,7 @@ class Progress:
         record = {"course": course, "position": fit.position, "losses": fit.losses[-MOST_SAVED_LOSSES:]}
         record |= {"history": fit.history, "best": best[1], "best_position": fit.best_position}
         record |= {"top_errors": fit.top_errors, "cautions": fit.cautions}
+        record |= {"best_names": fit.kept.names, "defaults": self._defaults}
         try:
             fit.learner.save(self.path, {"progress": json.dumps(record, default=lambda scalar: scalar.item())})
         except Error:
@@ -120,17 +117,21 @@ class Progress:
         fit = self.fit
         if not fit.of_all_ranks(self.path.exists())[0]:
             return False
-        if record := json.loads(fit.learner.restore(self.path).get("progress", "null")):
+        fit.learner.restore(self.path)
+        with fit.learner.together():
+            record = self._record_in(open_state(self.path)) if fit.is_leader else None
+        if record := fit.of_all_ranks(record)[0]:
             with fit.learner.together():
-                record = self._upgraded(record)
                 self._require_same(record["course"])
             fit.position, fit.losses = record["position"], record["losses"]
-            fit.history = [tuple(each) for each in record.get("history", ())]
-            fit.best_position = record.get("best_position", fit.top and fit.top[0])
-            fit.top_errors, fit.cautions = record.get("top_errors"), record.get("cautions", [])
+            fit.history = [tuple(entry) for entry in record["history"]]
+            fit.best_position = record["best_position"] or (fit.top and fit.top[0])
+            fit.top_errors, fit.cautions, self._defaults = record["top_errors"], record["cautions"], record["defaults"]
+            for caution in fit.cautions:
+                self._tell(caution)
             with fit.learner.together():
                 if fit.is_leader and fit.chooses_best and fit.best:
-                    self._find_best(fit.best[0], record.get("best"))
+                    self._find_best(fit.best[0], record["best"], record["best_names"])
                 elif fit.is_leader and not fit.chooses_best:  # in case the next epoch fails
                     fit.kept.keep(fit.position)
             fit.history = fit.of_all_ranks(fit.history)[0]  # the leader may have given up the best weights
@@ -141,35 +142,20 @@ class Progress:
             )
         return True
 
-    def _upgraded(self, record: dict[str, Any]) -> dict[str, Any]:
-        """Return the record without what cannot hold, if an earlier release read or split its data differently."""
-        fit, recorded = self.fit, record["course"]
-        if "best_position" in record or all(recorded.get(name) in (None, self.course[name]) for name in DATA_DIGESTS):
-            return record
-        inputs = np.concatenate([part.input_hashes() for part in (fit.training, fit.validation) if part])
-        has_duplicates = len(np.unique(inputs)) < len(inputs)
-        if fit.task.name not in TASKS_READ_DIFFERENTLY and not has_duplicates:
-            return record
-        caution = (
-            "This run began in an earlier release, which read or split its data differently. Benday cannot check that "
-            "the data is the same, and the model may have been trained on validation rows. Run `benday evaluate` on "
-            "other rows."
-        )
-        self._tell(caution)
-        course = {name: value for name, value in recorded.items() if name not in DATA_DIGESTS}
-        history = [] if has_duplicates else record.get("history", [])  # scores of memorized rows must not win
-        return record | {"course": course, "history": history, "cautions": [caution]}
+    def _record_in(self, stored: StoredState) -> dict[str, Any] | None:
+        """Return the record of the run that wrote a file, or None if `Trainer.save` wrote it."""
+        fit = self.fit
+        return upgrade_progress(stored, PresentRun(self.course, fit.training, fit.validation, fit.kept.names))
 
     def _require_same(self, recorded: dict[str, Any]) -> None:
-        """Older checkpoints have fewer records."""
         for name, value in self.course.items():
-            if recorded.get(name, value) != value:
+            if recorded.get(name) != value:
                 raise InputError(
                     f"The checkpoint {str(self.path)!r} is from a run with another {name}, so this one cannot go on "
                     "from it. Repeat that run's model, data and options, or choose a new checkpoint file."
                 )
 
-    def _find_best(self, position: int, digest: str | None) -> None:
+    def _find_best(self, position: int, digest: str | None, names: list[str]) -> None:
         fit = self.fit
         if position == fit.position and not (digest and fit.task.has_corrections):
             fit.kept.keep(position)
@@ -183,7 +169,7 @@ class Progress:
             if digest and _digest(self._best) != digest:
                 raise ValueError("it holds other weights")
             with self._best.open("rb") as file:
-                fit.kept.keep(position, file)
+                fit.kept.keep(position, file, names)
                 if file.read(1):
                     raise ValueError("it holds more weights than train now")
 
@@ -192,30 +178,12 @@ class Progress:
                 f"The weights of the best epoch so far cannot be read from {str(self._best)!r}: {error}. Put that "
                 "file back or, to go on without them, put an empty file in its place."
             ) from error
-        self._saved_best = position, _digest(self._best)
+        if names == fit.kept.names:
+            self._saved_best = position, _digest(self._best)
 
 
-def recorded_course(path: Path) -> dict[str, Any] | None:
-    """That of the run whose checkpoint it is, if it is one."""
-    with suppress(SafetensorError, OSError, ValueError, LookupError, TypeError):  # a resume says what is wrong with it
-        file: Any = safe_open(path, "numpy")
-        has_token_rows = any(name.endswith(TOKEN_ROWS) for name in file.keys())  # noqa: SIM118 (it is no dict)
-        return dict(json.loads(file.metadata()["progress"])["course"]) | {"token rows": has_token_rows}
-    return None
-
-
-def job_as_begun(job: Job, course: Mapping[str, Any] | None) -> Job:
-    """A run that trained no rows of new tokens goes on without them."""
-    return with_frozen_token_rows(job) if course and not course["token rows"] else job
-
-
-def predates_class_weights(course: Mapping[str, Any] | None) -> bool:
-    """A run that recorded no loss gave its classes no weights."""
-    return course is not None and "loss" not in course
-
-
-def precision_of(course: Mapping[str, Any] | None) -> str | None:
-    """A run keeps its own, on whatever processor it goes on."""
-    if course is None:
-        return None
-    return next((name for name in PRECISIONS if name == course.get("precision")), "float32")
+def defaults_of_run(path: Path) -> dict[str, Any]:
+    """Return the defaults that a checkpoint's run began with, by option. A resume keeps them."""
+    with suppress(ModelError, ValueError, LookupError, TypeError):  # a resume says what is wrong with the file
+        return kept_defaults(open_state(path))
+    return {}

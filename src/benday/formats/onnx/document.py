@@ -6,7 +6,7 @@ import hashlib
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Literal
+from typing import NamedTuple
 
 import onnx
 from onnx import helper
@@ -35,8 +35,15 @@ class Role:
     trains: bool
     reason: str
     aliases: tuple[str, ...] = ()
-    #: What checkpoints without the record `fixed` took it for, if that was something else.
-    formerly: Literal["parameter", "constant", "node"] | None = None
+    #: It looks like a weight, but is taken for a constant. As in PyTorch, it can be set, and checkpoints hold it.
+    is_buffer: bool = False
+
+
+class Origin(NamedTuple):
+    """What Benday made a model from, when it gave that a head or adapters for a job."""
+
+    digest: str  # of the user's graph and the head's settings
+    result: str  # the digest of the graph that came of it, which shows whether it has been edited since
 
 
 @dataclass
@@ -51,6 +58,8 @@ class Document:
     #: The initializers that are float32 to the model and in any file of it, though their arrays have 16 bits.
     narrow: frozenset[str] = frozenset()
     pretrained: Pretrained | None = None  # if it was built from a checkpoint, and is still that class
+    lifted: frozenset[str] = frozenset()  # the initializers that were Constant nodes in the file
+    origin: Origin | None = None
 
     @property
     def graph(self) -> onnx.GraphProto:
@@ -145,15 +154,15 @@ class Document:
 
     @property
     def wiring_digest(self) -> str:
-        """It tells apart models whose weights have the same names and shapes. Checkpoints store it."""
+        """A digest of each node's type and tensor names. Files store it, so it must never change."""
         wiring = [(node.op_type, list(node.input), list(node.output)) for node in all_nodes(self.graph.node)]
         return hashlib.sha256(ascii(wiring).encode()).hexdigest()
 
     @property
     def attributes_digest(self) -> str:
-        """It tells apart models that are wired alike, such as by LoRA's alpha. Checkpoints store it."""
+        """A digest of the attributes of the main graph's nodes. Files store it, so it must never change."""
         summary = hashlib.sha256()
-        for attribute in (each for node in self.graph.node for each in node.attribute):
+        for attribute in (attribute for node in self.graph.node for attribute in node.attribute):
             summary.update(attribute.SerializeToString(deterministic=True))
         return summary.hexdigest()
 

@@ -21,7 +21,7 @@ from benday.ir.network import Signature
 from benday.ir.types import FLOAT32, Array
 from benday.tasks.heads import Headed
 from benday.tasks.metrics import Metrics, mean_ranks, pearson, spearman
-from benday.tasks.pooling import EMBEDDING, with_embedding
+from benday.tasks.pooling import EMBEDDING, pooling_settings, with_embedding
 from benday.tasks.reading.reader import Reader
 from benday.tasks.reading.texts import single_texts
 from benday.tasks.task import Columns, Defaults, Scored, Task
@@ -87,7 +87,7 @@ class Embed(Task):
     def with_head(self, document: Document, sample: Mapping[str, Array], training: Dataset, seed: int) -> Headed:
         if Batching.choose(document.inputs, None).is_fixed:
             raise ModelError("The task embed needs a model whose batch size is free. Export it so.")
-        return Headed(with_embedding(document), EMBEDDING, [])
+        return Headed(with_embedding(document), EMBEDDING, [], settings=pooling_settings(document))
 
     def loss(self, kind: str, training: Dataset) -> Loss:
         return (RankedCosines if self._has_scores else InBatchNegatives)(self.description.output)

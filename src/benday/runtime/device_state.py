@@ -17,7 +17,7 @@ from benday.ir.types import UINT8, Array, widened
 from benday.training.recipe import SlotKey
 
 FORMAT = "benday.state"
-VERSION = 1
+VERSION = 2
 ALIGNMENT = 64  # of the slots' start, for any target
 COMPACT = (",", ":")
 

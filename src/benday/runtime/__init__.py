@@ -1,0 +1,1 @@
+"""What runs a model for the public classes: entry points, the compile cache, state and training checkpoints."""

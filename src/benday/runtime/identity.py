@@ -1,0 +1,139 @@
+"""How a stored training state recognizes the model that it belongs to. docs/checkpoints.md gives the rules.
+
+An identity is plain JSON, and has no generated name in it. So it stays the same when Benday spells an architecture, a
+head or an adapter in other nodes. Training checkpoints check the weights' names, shapes and frozen contents beside it.
+"""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from benday.formats.onnx.document import Document, Origin
+from benday.formats.onnx.records import read_record, trusting
+from benday.formats.onnx.structure import Structure, structure_of
+from benday.formats.pretrained import Pretrained
+from benday.models import lora, token_rows
+from benday.models.pretrained.building import architecture_of, model_type_of
+from benday.models.pretrained.sentences import MODEL_SETTINGS, modules_of
+
+Identity = dict[str, Any]
+
+#: The keys of a config that change nothing in what a model computes from given weights.
+DESCRIPTIVE_KEYS = frozenset(
+    (
+        *("transformers_version", "name_or_path", "architectures", "model_type", "auto_map", "unsloth_version"),
+        *("dtype", "torch_dtype", "initializer_range", "initializer_factor", "init_std", "gradient_checkpointing"),
+        *("use_cache", "cache_implementation", "return_dict", "output_attentions", "output_hidden_states"),
+        *("output_past", "attn_implementation", "torchscript", "use_bfloat16", "chunk_size_feed_forward"),
+        *("id2label", "label2id", "num_labels", "label_names", "label_descriptions", "problem_type"),
+        *("finetuning_task", "task_specific_params", "tokenizer_class", "transformers.js_config", "pretrained_cfg"),
+        *("bos_token_id", "forced_bos_token_id", "forced_eos_token_id", "bad_words_ids", "suppress_tokens"),
+        *("begin_suppress_tokens", "do_sample", "temperature", "top_k", "top_p", "num_beams", "early_stopping"),
+        *("max_length", "min_length", "min_new_tokens", "length_penalty", "repetition_penalty", "no_repeat_ngram_size"),
+    )
+)
+
+
+class Difference(NamedTuple):
+    """What sets a stored identity apart from the present model's."""
+
+    subject: str  # as in "a run with another ..."
+    explanation: str  # as in "the checkpoint is of ..."
+
+
+def identity_of(model: Document) -> Identity:
+    """Return the identity of a model. It needs none of the model's arrays."""
+    identity = _pretrained_identity(model.pretrained) if model.pretrained else _onnx_identity(model)
+    identity["adapters"] = _digest(_adapter_settings(model))
+    return dict(json.loads(json.dumps(identity)))  # as it will be once it has been stored and read
+
+
+def find_difference(stored: Identity, present: Identity) -> Difference | None:
+    """Return why a state with the `stored` identity does not belong to the `present` model, or None if it does."""
+    same_origin = "origin" in stored and stored["origin"] == present.get("origin")
+    keys = ("architecture", "class") if same_origin else ("architecture", "class", "graph")
+    if any(stored.get(key) != present.get(key) for key in keys):
+        return Difference("model graph", "another model, whose weights only have the same names and shapes")
+    if not same_origin and stored.get("attributes") != present.get("attributes"):
+        return Difference("model graph", "a model whose nodes have other settings")
+    if key := _differing_config_key(stored, present):
+        return Difference(f"{key} in its config", f"a model with another {key} in its config")
+    if stored.get("head") != present.get("head"):
+        return Difference("head", "a model whose head has another pooling or scale")
+    if stored.get("adapters") != present["adapters"]:
+        return Difference("adapter setting", "a model whose adapters have other settings, such as LoRA's alpha")
+    return None
+
+
+def record_origin(prepared: Document, source: Document, head_settings: Mapping[str, object]) -> None:
+    """Note that Benday has made `prepared` from the ONNX model `source`, with a head that these settings decide."""
+    prepared.origin = Origin(_digest([_structure(source), head_settings]), _structure(prepared).attributes)
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+def _pretrained_identity(source: Pretrained) -> Identity:
+    config = {**architecture_of(source.config).defaults, **source.config}
+    sentence_modules = [(name, settings) for name, _, settings in modules_of(source)]
+    head = {
+        "sentence modules": sentence_modules,
+        "truncate_dim": source.settings_in(MODEL_SETTINGS).get("truncate_dim") if sentence_modules else None,
+        "output scale": None if source.spread is None else source.spread.astype("float32").tolist(),
+    }
+    return {
+        "architecture": model_type_of(source.config),
+        "class": source.config["architectures"][0],
+        "config": {key: value for key, value in config.items() if _decides_computation(key, source)},
+        "head": _digest(head),
+    }
+
+
+def _decides_computation(key: str, source: Pretrained) -> bool:
+    if key == "eos_token_id":  # only a classifier looks for that token, to pool at it
+        return source.label_layer is not None
+    return key not in DESCRIPTIVE_KEYS and not key.startswith("_")
+
+
+def _differing_config_key(stored: Identity, present: Identity) -> str | None:
+    stored_config, config = stored.get("config", {}), present.get("config", {})
+    return next((key for key in sorted({*stored_config, *config}) if stored_config.get(key) != config.get(key)), None)
+
+
+def _onnx_identity(model: Document) -> Identity:
+    structure = _structure(model)
+    identity = {"graph": structure.wiring, "attributes": structure.attributes}
+    if model.origin and model.origin.result == structure.attributes:  # or else it has been edited since
+        identity["origin"] = model.origin.digest
+    return identity
+
+
+def _structure(model: Document) -> Structure:
+    sums: dict[str, str] = {}
+    with trusting(lora.KEY):
+        for adapter in _lora_records(model):
+            sums |= dict.fromkeys(adapter["sums"], adapter["down"])
+    with trusting(token_rows.KEY):
+        for table in _token_row_records(model):
+            sums |= dict.fromkeys(table["sums"], table["parameter"])
+    return structure_of(model, sums)
+
+
+def _adapter_settings(model: Document) -> dict[str, object]:
+    """Return what decides the effect of the adapters and of the trainable token rows, beside their values."""
+    with trusting(lora.KEY):
+        scales = {adapter["down"]: float(adapter["scale"]) for adapter in _lora_records(model)}
+    with trusting(token_rows.KEY):
+        tokens = {table["parameter"]: table["tokens"] for table in _token_row_records(model)}
+    dropout = float(model.pretrained.adapter_dropout) if model.pretrained and scales else 0.0
+    return {"scales": scales, "dropout": dropout, "tokens": tokens}
+
+
+def _lora_records(model: Document) -> list[dict[str, Any]]:
+    return list(read_record(model, lora.KEY, lora.VERSION, {"adapters": []})["adapters"])
+
+
+def _token_row_records(model: Document) -> list[dict[str, Any]]:
+    return list(read_record(model, token_rows.KEY, token_rows.VERSION, {"tables": []})["tables"])
