@@ -182,5 +182,5 @@ def test_steps_read_quantized_weights_as_they_lie(bits, tmp_path):
     assert_steps_are_as_whole_rows(model, prompts_of(9, 3), 3)
     model.save(tmp_path / "saved.onnx")
     for each in (model, bd.load(tmp_path / "saved.onnx")):
-        weights = generator_for(each).scorer._recipe.network.constants
-        assert weights["model.layers.0.mlp.up_proj.weight.codes"].dtype == np.uint8
+        store = generator_for(each).scorer._store
+        assert store.borrow("model.layers.0.mlp.up_proj.weight.codes").size

@@ -5,10 +5,10 @@ from functools import partial
 from typing import TypeVar
 
 from benday.api.image_cache import find_image, keep_image, key_of
+from benday.api.pattern_set import PatternSet, resolve
 from benday.api.pipeline import Compilation, Compiled, compile_within
 from benday.api.probing import knowing, types_of
 from benday.api.room import check_tensors, too_large
-from benday.api.selection import Patterns, resolve
 from benday.backends.backend import Backend
 from benday.backends.image import Image
 from benday.base.sizes import format_bytes
@@ -26,7 +26,7 @@ SPARE_SHARE = 0.1
 
 
 class Compiler:
-    def __init__(self, recipe: Recipe, patterns: Patterns, backend: Backend) -> None:
+    def __init__(self, recipe: Recipe, patterns: PatternSet, backend: Backend) -> None:
         self.recipe, self.patterns, self.backend = recipe, patterns, backend
         self._rules, switches = resolve(patterns)
         self._options = Options(

@@ -7,11 +7,12 @@ from pathlib import Path
 from types import ModuleType
 from typing import get_args
 
+from benday.api.pattern_set import PatternSet
 from benday.api.patterns import Pattern, UserRule
 from benday.base.errors import InputError, suggest
 from benday.formats.onnx.own_ops import OWN_OPS
 from benday.patterns.catalog import BUILT_IN
-from benday.patterns.rule import Level, Rule
+from benday.patterns.rule import Level
 
 LEVELS: tuple[Level, ...] = get_args(Level)
 ENTRY_POINT_GROUP = "benday.patterns"
@@ -61,7 +62,7 @@ def _installed() -> list[Pattern]:
     return patterns
 
 
-class Patterns:
+class Patterns(PatternSet):
     """The patterns of a level, with those in `enable` (names or `Pattern`s) and without those in `disable`.
 
     The names "InPlace" and "Fuse" switch the two planning passes, which the level "default" includes.
@@ -89,19 +90,14 @@ class Patterns:
         for name in on & off:
             raise InputError(f"The pattern {name!r} is both enabled and disabled. Choose one.")
         by_level = {name for name, own in levels.items() if LEVELS.index(own) <= LEVELS.index(level)}
-        self._names = [name for name in levels if name in (on | by_level) - off]
-        self._rules = [rule for rule in rules if rule.name in self._names]
+        names = [name for name in levels if name in (on | by_level) - off]
+        super().__init__([rule for rule in rules if rule.name in names], names)
 
     def __repr__(self) -> str:
         return f"Patterns('none', enable={self._names})"
 
 
-def checked_patterns(patterns: Patterns | None) -> Patterns:
+def checked_patterns(patterns: object) -> Patterns:
     if not isinstance(patterns, Patterns | None):
         raise InputError(f"patterns is {patterns!r}. Give a benday.Patterns, such as Patterns('minimal').")
     return patterns or Patterns()
-
-
-def resolve(patterns: Patterns) -> tuple[list[Rule], list[str]]:
-    """The rules to run, and the names of all that is on."""
-    return patterns._rules, patterns._names

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Literal, get_args
 
 from benday.api.machine import Machine
-from benday.api.selection import Patterns
+from benday.api.pattern_set import PatternSet
 from benday.base.arguments import positive_number, whole_number
 from benday.base.errors import InputError, suggest
 from benday.base.files import PathLike
@@ -28,7 +28,7 @@ class TrainerSettings:
     trainable: Names | None = None
     frozen: Names = ()
     outputs: Names = ()
-    patterns: Patterns | None = None
+    patterns: PatternSet | None = None
     device: str = "cpu"
     threads: int | None = None
     seed: int = 0
