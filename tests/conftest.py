@@ -6,10 +6,10 @@ from importlib import import_module, metadata
 
 import pytest
 
-from benday.api.engine import Engine
 from benday.formats.onnx.own_ops import OWN_OPS
 from benday.importer.node import CONVERTERS
 from benday.ir.definition import DEFINITIONS
+from benday.runtime.engine import Engine
 from support import ROOT, TESTS
 from support.sample_files import write_photos
 
@@ -106,7 +106,7 @@ def photos(tmp_path):
 @pytest.fixture
 def fresh_images(monkeypatch):
     """For a test that changes the compiler itself, which no key can know of."""
-    monkeypatch.setattr("benday.api.compiler.key_of", lambda _: None)
+    monkeypatch.setattr("benday.runtime.compiling.compiler.key_of", lambda _: None)
 
 
 @pytest.fixture

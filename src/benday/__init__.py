@@ -8,12 +8,12 @@ from benday.api.runner import Runner
 from benday.api.selection import Patterns
 from benday.api.trainer import Trainer
 from benday.base.errors import Error, InputError, MemoryLimitError, ModelError, NonFiniteError, ToolchainError
+from benday.loop.finetuning import finetune
 from benday.models.builder import Builder
 from benday.models.loading import load
 from benday.models.model import Model, lora, quantize
 from benday.report.plan import Plan
 from benday.tasks.evaluating import evaluate
-from benday.tasks.finetuning import finetune
 from benday.tasks.generating import generate
 from benday.tasks.predicting import predict
 from benday.tasks.preparing import prepare

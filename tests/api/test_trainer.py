@@ -78,7 +78,7 @@ def test_schedules_groups_and_assignments_need_no_compile(monkeypatch):
         if step == 2:
             trainer.optimizer.lr = 0.05
         trainer.step(batch)
-        monkeypatch.setattr("benday.api.pipeline.compile_call", None)
+        monkeypatch.setattr("benday.runtime.compiling.pipeline.compile_call", None)
         expected = {k: w - rate * (gradients[k] + 0.5 * w * k.endswith("weight")) for k, w in before.items()}
         assert_same(trainer.parameters, expected, atol=1e-6)
 

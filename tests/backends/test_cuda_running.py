@@ -167,7 +167,7 @@ def test_a_warm_start_plans_and_compiles_nothing(monkeypatch):
     expected = trainer_on().step(labelled())
     nvrtc.functions_of.cache_clear()
     monkeypatch.setattr(nvrtc, "compile_text", None)
-    monkeypatch.setattr("benday.api.compiler.compile_within", None)
+    monkeypatch.setattr("benday.runtime.compiling.compiler.compile_within", None)
     assert_same(trainer_on().step(labelled()), expected)
 
 

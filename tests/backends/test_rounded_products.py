@@ -9,8 +9,8 @@ import pytest
 from small_bert import small_bert
 
 import benday as bd
-from benday.api import machine
 from benday.base import system
+from benday.runtime import machine
 from support import SUPPORT
 from support.batching import check_together
 from support.helpers import assert_same, normal

@@ -4,16 +4,16 @@ import numpy as np
 import pytest
 
 import benday as bd
-from benday.api.compiler import Compiler
-from benday.api.engine import Engine
-from benday.api.intake import Intake
-from benday.api.machine import Machine
-from benday.api.recipes import recipe_for, store_for
 from benday.api.selection import checked_patterns
 from benday.formats.onnx.document import Role
 from benday.ir.types import BFLOAT16, FLOAT16, FLOAT32
 from benday.models.builder import stored_weight
 from benday.models.model import document_of
+from benday.runtime.compiling.compiler import Compiler
+from benday.runtime.compiling.recipes import recipe_for, store_for
+from benday.runtime.engine import Engine
+from benday.runtime.input_validation import Intake
+from benday.runtime.machine import Machine
 from benday.training.recipe import Request
 
 SHAPES = [(1, 3, 2), (1, 67, 203), (3, 130, 1101), (4, 32, 64), (5, 17, 9)]

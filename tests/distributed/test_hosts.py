@@ -19,7 +19,7 @@ STALLING = """
 import pathlib, time
 from benday.api.learner import STEPS, Learner
 from benday.cli import main
-from benday.tasks.resuming import Progress
+from benday.loop.callbacks.checkpointing import Progress
 Progress.save_if_due, step = Progress.save, Learner.step
 def stalling(own, batch):
     if own.recipe.rank == 2 and own.count(STEPS) == 6:

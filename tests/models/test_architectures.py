@@ -5,10 +5,10 @@ import pytest
 from safetensors.numpy import load_file
 
 import benday as bd
-from benday.api.probing import types_in
 from benday.models.model import document_of
 from benday.models.pretrained.blocks import Blocks
 from benday.models.pretrained.building import all_architectures, kind_of, model_type_of
+from benday.runtime.compiling.probing import types_in
 from support.checkpoints import STEPS, batch_for, direction_for, recorded, sketch, trainer_for, write_recorded
 from support.helpers import assert_same, run_onnxruntime
 

@@ -5,12 +5,12 @@ import pytest
 
 import benday as bd
 from benday.api.learner import Learner
-from benday.api.settings import TrainerSettings
 from benday.data.balancing import balanced
 from benday.data.texts import CAPACITY
 from benday.models.model import document_of
 from benday.models.pretrained.building import architecture_of, kind_of
 from benday.models.pretrained.packing import BY_TOKEN, Packer
+from benday.runtime.training.settings import TrainerSettings
 from support.checkpoints import VOCABULARY, random_for, recorded, write_recorded
 from support.helpers import assert_same
 

@@ -5,12 +5,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from benday.api import machine
 from benday.backends.cpu.backend import TARGET
 from benday.ir.graph import Graph, evaluate
 from benday.ir.nodes import Product, Whole
 from benday.ir.types import UINT64
 from benday.ops.random import keep_mask
+from benday.runtime import machine
 from support.attention_forms import FORMS, arrays_for, results_of, trainer_for
 from support.batching import check_together
 from support.helpers import assert_same, normal

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import benday as bd
-from benday.api import machine
 from benday.backends.cpu.backend import TARGET
 from benday.ir.nodes import Product, Sandwich
+from benday.runtime import machine
 from support.helpers import assert_same, normal, numeric_gradient, parse, run_onnxruntime
 from support.switching import on_and_off
 

@@ -9,13 +9,13 @@ import numpy as np
 import pytest
 
 import benday as bd
-from benday.api.compiler import Compiler
-from benday.api.engine import Engine
-from benday.api.intake import Intake
-from benday.api.machine import Machine
-from benday.api.recipes import recipe_for, store_for
 from benday.api.selection import checked_patterns
 from benday.models.model import document_of
+from benday.runtime.compiling.compiler import Compiler
+from benday.runtime.compiling.recipes import recipe_for, store_for
+from benday.runtime.engine import Engine
+from benday.runtime.input_validation import Intake
+from benday.runtime.machine import Machine
 from benday.training.recipe import Request
 from support.batching import check_together
 from support.random_layers import WEIGHT_FORMS, RandomLayers

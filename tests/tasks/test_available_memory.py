@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import benday as bd
-from benday.api import engine
+from benday.runtime import engine
 from support.helpers import assert_same, deep_perceptron, labelled
 
 

@@ -10,10 +10,10 @@ import numpy as np
 import pytest
 
 import benday as bd
-from benday.api.generation.sampling import Sampling
-from benday.api.machine import Machine
 from benday.data.tokens import TextSettings
+from benday.generation.sampling import Sampling
 from benday.models.model import document_of
+from benday.runtime.machine import Machine
 from benday.tasks.answering import Answerer
 from benday.tasks.generating import Generation
 from support.byte_model import TOKENS, TURNS, byte_model

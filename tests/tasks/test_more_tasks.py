@@ -9,8 +9,8 @@ from safetensors.numpy import load_file, save_file
 
 import benday as bd
 from benday.data.tokens import TextSettings
+from benday.loop import run as fitting
 from benday.models.model import document_of
-from benday.tasks import fitting
 from benday.tasks.description import Description
 from benday.tasks.offsets import balancing_offsets
 from support.helpers import assert_same, command, normal, perceptron, result_of, train

@@ -8,7 +8,7 @@ import pytest
 
 import benday as bd
 from benday.api.learner import Learner
-from benday.tasks.finetuning import build_fit
+from benday.loop.finetuning import build_fit
 from benday.tasks.predicting import Prediction
 from benday.tasks.validation import validate
 from support.checkpoints import write_recorded

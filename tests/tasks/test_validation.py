@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 import benday as bd
-from benday.api.engine import Engine
 from benday.api.learner import Learner
+from benday.runtime.engine import Engine
 from support.checkpoints import write_recorded
 from support.helpers import command, normal, parse, perceptron
 from support.sample_files import image_model, lines, measurements, write_csv

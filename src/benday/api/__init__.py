@@ -1,1 +1,1 @@
-"""What Python callers hold, and the passes and calls behind it."""
+"""The public classes that train and run a model, and those for users' own patterns and ops."""

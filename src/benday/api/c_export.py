@@ -7,10 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from benday.api.batches import Batch
-from benday.api.compiler import Compiler
 from benday.api.learner import Learner
-from benday.api.room import check_tensors
 from benday.backends.cpu.standalone.formula import Formula, text_of
 from benday.backends.cpu.standalone.library import Library
 from benday.backends.cpu.standalone.targets import processor_named
@@ -23,7 +20,10 @@ from benday.base.folders import check_folder, replacing_folder
 from benday.base.mapped import require_unchanged
 from benday.ir.arrays import is_finite
 from benday.ir.types import UINT8, Array
-from benday.runtime.device_state import DeviceState
+from benday.runtime.batches import Batch
+from benday.runtime.checkpoints.device_state import DeviceState
+from benday.runtime.compiling.available_memory import check_tensors
+from benday.runtime.compiling.compiler import Compiler
 from benday.training.groups import rate_at
 from benday.training.recipe import GRADIENT, STEPS, Request
 

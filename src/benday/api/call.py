@@ -3,14 +3,14 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from benday.api.batches import Batch
-from benday.api.compiler import Compiler
-from benday.api.engine import Engine
-from benday.api.intake import Intake
-from benday.api.recipes import store_for
 from benday.distributed.replicas import Replicas
 from benday.formats.onnx.document import Document
 from benday.report.plan import Plan
+from benday.runtime.batches import Batch
+from benday.runtime.compiling.compiler import Compiler
+from benday.runtime.compiling.recipes import store_for
+from benday.runtime.engine import Engine
+from benday.runtime.input_validation import Intake
 from benday.training.recipe import Request
 
 

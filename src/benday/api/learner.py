@@ -11,14 +11,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from benday.api.batches import Batch, require_mapping
-from benday.api.checkpoints import Checkpoint, write_file
-from benday.api.compiler import Compiler
-from benday.api.engine import Engine
-from benday.api.finite import FiniteGuard, require_finite_merge
 from benday.api.outline import AnyLoss, Outline
-from benday.api.settings import Names, TrainerSettings
-from benday.api.whole_state import WholeState
 from benday.backends.store import StoreLayout
 from benday.base.arguments import whole_number
 from benday.base.errors import Error, InputError
@@ -36,8 +29,15 @@ from benday.models.lora import adapted_names
 from benday.models.model import Model, document_of
 from benday.models.pretrained.packing import Packer
 from benday.report.plan import Plan
-from benday.runtime.identity import Identity, identity_of
+from benday.runtime.batches import Batch, require_mapping
+from benday.runtime.checkpoints.checkpoint import Checkpoint, write_file
+from benday.runtime.checkpoints.identity import Identity, identity_of
+from benday.runtime.compiling.compiler import Compiler
+from benday.runtime.engine import Engine
 from benday.runtime.migrations import PresentModel
+from benday.runtime.training.finite import FiniteGuard, require_finite_merge
+from benday.runtime.training.settings import Names, TrainerSettings
+from benday.runtime.training.whole_state import WholeState
 from benday.training.losses import Loss
 from benday.training.optimizers import Optimizer
 from benday.training.recipe import (

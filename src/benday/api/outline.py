@@ -4,11 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from benday.api.call import Call
-from benday.api.compiler import Compiler
-from benday.api.intake import Intake
-from benday.api.recipes import recipe_for
 from benday.api.selection import checked_patterns
-from benday.api.settings import TrainerSettings
 from benday.base.errors import InputError, suggest
 from benday.distributed.replicas import Replicas
 from benday.formats.onnx.document import Document
@@ -17,6 +13,10 @@ from benday.models.builder import Builder, Symbol
 from benday.models.lora import base_names
 from benday.models.model import Model, document_of
 from benday.models.roles import select, selector
+from benday.runtime.compiling.compiler import Compiler
+from benday.runtime.compiling.recipes import recipe_for
+from benday.runtime.input_validation import Intake
+from benday.runtime.training.settings import TrainerSettings
 from benday.training.groups import Grouping
 from benday.training.losses import Loss, scored_tensor
 from benday.training.optimizers import AdamW, Optimizer

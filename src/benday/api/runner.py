@@ -3,16 +3,16 @@
 import threading
 from collections.abc import Iterable
 
-from benday.api.batches import Batch
 from benday.api.call import Call
-from benday.api.compiler import Compiler
-from benday.api.intake import Intake
-from benday.api.machine import Machine
-from benday.api.recipes import recipe_for
 from benday.api.selection import Patterns, checked_patterns
 from benday.ir.types import Array
 from benday.models.model import Model, document_of
 from benday.report.plan import Plan
+from benday.runtime.batches import Batch
+from benday.runtime.compiling.compiler import Compiler
+from benday.runtime.compiling.recipes import recipe_for
+from benday.runtime.input_validation import Intake
+from benday.runtime.machine import Machine
 from benday.training.recipe import Request
 
 

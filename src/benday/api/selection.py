@@ -7,12 +7,12 @@ from pathlib import Path
 from types import ModuleType
 from typing import get_args
 
-from benday.api.pattern_set import PatternSet
 from benday.api.patterns import Pattern, UserRule
 from benday.base.errors import InputError, suggest
 from benday.formats.onnx.own_ops import OWN_OPS
 from benday.patterns.catalog import BUILT_IN
 from benday.patterns.rule import Level
+from benday.runtime.compiling.pattern_set import PatternSet
 
 LEVELS: tuple[Level, ...] = get_args(Level)
 ENTRY_POINT_GROUP = "benday.patterns"

@@ -6,12 +6,10 @@ from collections.abc import Iterable, Iterator, MutableMapping
 from contextlib import AbstractContextManager
 from typing import Any, Literal
 
-from benday.api.batches import Batch, stacked
 from benday.api.c_export import export_c
 from benday.api.learner import Learner
 from benday.api.outline import AnyLoss
 from benday.api.selection import Patterns
-from benday.api.settings import Names, Precision, TrainerSettings
 from benday.base.arguments import whole_number
 from benday.base.errors import InputError, suggest
 from benday.base.files import PathLike
@@ -20,6 +18,8 @@ from benday.ir.types import Array
 from benday.models.exporting import Format
 from benday.models.model import Model
 from benday.report.plan import Plan
+from benday.runtime.batches import Batch, stacked
+from benday.runtime.training.settings import Names, Precision, TrainerSettings
 from benday.training.optimizers import Optimizer
 from benday.training.recipe import SCALE, SKIPPED, STEPS
 

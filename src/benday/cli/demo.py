@@ -9,15 +9,15 @@ import numpy as np
 import typer
 
 from benday.api.learner import Learner
-from benday.api.settings import TrainerSettings
 from benday.base.files import check_writable
 from benday.cli import options
 from benday.cli.session import run_fit
 from benday.data.batching import Batching
 from benday.data.dataset import Dataset, read_npz
+from benday.loop.run import Fit
 from benday.models.builder import Builder
 from benday.models.model import Model
-from benday.tasks.fitting import Fit
+from benday.runtime.training.settings import TrainerSettings
 from benday.tasks.splitting import split
 from benday.training.losses import CrossEntropy
 from benday.training.optimizers import AdamW

@@ -5,11 +5,11 @@ from typing import Annotated
 
 import typer
 
-from benday.api.machine import Machine
 from benday.cli import options, terminal
 from benday.cli.groups import Plugins
 from benday.cli.results import describe_metrics, detail_lines
 from benday.models.loading import load
+from benday.runtime.machine import Machine
 from benday.tasks.evaluating import scored
 
 

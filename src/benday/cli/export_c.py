@@ -7,7 +7,6 @@ import typer
 
 from benday.api import c_export
 from benday.api.learner import Learner
-from benday.api.settings import TrainerSettings
 from benday.backends.cpu.standalone.targets import PROCESSORS
 from benday.base.errors import InputError
 from benday.base.folders import check_folder
@@ -18,6 +17,7 @@ from benday.cli.shapes import Shapes, stand_in_batch, stand_in_labels
 from benday.cli.terminal import print_json, print_text
 from benday.models.loading import load
 from benday.models.model import document_of
+from benday.runtime.training.settings import TrainerSettings
 from benday.tasks.named_losses import loss_named
 from benday.training.recipe import GRADIENT
 

@@ -13,7 +13,6 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand, TyperOption
 
-from benday.api.machine import Machine
 from benday.api.selection import Patterns, load_plugin
 from benday.base.errors import InputError, suggest
 from benday.cli import options
@@ -22,6 +21,7 @@ from benday.models.lora import ALPHA_PER_RANK, require_rank
 from benday.models.model import Model, document_of
 from benday.models.model import lora as with_lora
 from benday.models.quantizing import quantized
+from benday.runtime.machine import Machine
 from benday.tasks.named_losses import LOSSES
 from benday.training.adaptive import Adadelta, Adagrad, Adamax, Lamb, RMSprop
 from benday.training.optimizers import SGD, Adam, AdamW, Optimizer

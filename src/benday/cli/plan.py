@@ -9,7 +9,6 @@ from numpy.typing import ArrayLike
 
 from benday.api import runner
 from benday.api.outline import Outline
-from benday.api.settings import TrainerSettings
 from benday.base.errors import InputError
 from benday.base.files import check_writable
 from benday.cli import options
@@ -21,6 +20,7 @@ from benday.models.loading import load
 from benday.models.model import document_of
 from benday.planning.schedule import LAUNCHED
 from benday.report.plan import Plan
+from benday.runtime.training.settings import TrainerSettings
 from benday.tasks.named_losses import loss_named
 from benday.training.recipe import SCALE
 

@@ -14,10 +14,10 @@ from benday.base.platforms import WARNING_SIGNALS
 from benday.base.sizes import format_bytes
 from benday.cli.results import describe_metrics, detail_lines
 from benday.cli.terminal import notices, print_json, print_text, progress_bar, say
-from benday.tasks.autosave import open_checkpoint
-from benday.tasks.fitting import Fit
-from benday.tasks.rescue import SIGNALLED, conclude, keeping_work, noting_signals
-from benday.tasks.resuming import Progress
+from benday.loop.callbacks.autosave import open_checkpoint
+from benday.loop.callbacks.checkpointing import Progress
+from benday.loop.callbacks.emergency_save import SIGNALLED, conclude, keeping_work, noting_signals
+from benday.loop.run import Fit
 
 SECONDS_BETWEEN_LOG_LINES = 30
 MOST_NAMES_SHOWN = 2

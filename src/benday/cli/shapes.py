@@ -7,11 +7,11 @@ from typing import Annotated
 import numpy as np
 import typer
 
-from benday.api.probing import types_in
 from benday.base.errors import InputError, suggest
 from benday.ir.network import Signature
 from benday.ir.types import FLOAT32, INT64, Array, DType, Shape
 from benday.models.model import Model, document_of
+from benday.runtime.compiling.probing import types_in
 from benday.training.losses import ClassLoss, Loss
 
 Shapes = Annotated[

@@ -14,13 +14,13 @@ from benday.cli.session import run_fit
 from benday.cli.terminal import say
 from benday.distributed.launchers import launched_processes, require_joined
 from benday.distributed.replicas import import_mpi, replicas_of, together
+from benday.loop.callbacks.checkpointing import defaults_of_run
+from benday.loop.finetuning import build_fit
+from benday.loop.outputs import reserving_outputs
 from benday.models.loading import load
 from benday.models.model import document_of
 from benday.models.pretrained.peft_writing import loading_advice
-from benday.tasks.finetuning import build_fit
-from benday.tasks.outputs import reserving_outputs
 from benday.tasks.preparing import prepare
-from benday.tasks.resuming import defaults_of_run
 
 
 class FormatChoice(StrEnum):

@@ -18,8 +18,8 @@ from benday.ir.arrays import raw_bytes
 from benday.ir.types import Array, Type
 from benday.models.token_rows import SUFFIX as TOKEN_ROWS
 from benday.models.token_rows import without_token_rows
-from benday.runtime.identity import Identity
-from benday.runtime.state_files import StoredState, describe_type
+from benday.runtime.checkpoints.identity import Identity
+from benday.runtime.checkpoints.state_files import StoredState, describe_type
 
 #: Their files give other tokens or labels than in the releases whose runs recorded no "best_position".
 TASKS_READ_DIFFERENTLY = ("chat", "lm", "seq2seq", "tag", "multi-label", "embed")

@@ -5,10 +5,6 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from benday.api.generation.generator import Generator
-from benday.api.generation.sampling import Sampling
-from benday.api.generation.scorer import Rows
-from benday.api.machine import ALL_CORES, Machine
 from benday.base.errors import InputError
 from benday.base.files import PathLike
 from benday.data.chat_encoding import ChatEncoder
@@ -16,9 +12,13 @@ from benday.data.chats import ChatTemplate
 from benday.data.tokens import TextSettings
 from benday.formats.onnx.document import Document
 from benday.formats.pretrained import GENERATION_CONFIG
+from benday.generation.generator import Generator
+from benday.generation.model_runner import Rows
+from benday.generation.sampling import Sampling
 from benday.ir.types import Array
 from benday.models.generation_record import origin_of
 from benday.models.pretrained.building import architecture_of
+from benday.runtime.machine import ALL_CORES, Machine
 from benday.tasks.companions import settings_beside, tokenizer_files, tokenizer_in
 from benday.tasks.description import Description
 from benday.tasks.preprocessing import longest_text, tuned_columns

@@ -6,14 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from benday.api.learner import Learner
-from benday.api.machine import Machine
-from benday.api.settings import Names, TrainerSettings
 from benday.base.errors import ModelError, NonFiniteError
 from benday.base.files import PathLike
 from benday.data.batching import Batching
 from benday.formats.onnx.reading import Source
 from benday.models.loading import load
 from benday.models.model import Model, document_of
+from benday.runtime.machine import Machine
+from benday.runtime.training.settings import Names, TrainerSettings
 from benday.tasks.checkpoint_heads import description_for_use
 from benday.tasks.metrics import Metrics
 from benday.tasks.predicting import fills_masks, for_embedding

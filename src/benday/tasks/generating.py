@@ -4,15 +4,15 @@ import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from benday.api.generation.sampling import Sampling
-from benday.api.machine import Machine
 from benday.base.errors import InputError
 from benday.base.files import PathLike
 from benday.data.chats import Message
 from benday.data.conversations import content_text
 from benday.formats.onnx.reading import Source
+from benday.generation.sampling import Sampling
 from benday.models.loading import load
 from benday.models.model import Model, document_of
+from benday.runtime.machine import Machine
 from benday.tasks.answering import Answerer
 from benday.tasks.description import Description
 from benday.tasks.preprocessing import text_settings

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from benday.api.probing import types_in
 from benday.base.errors import ModelError
 from benday.base.names import fresh_name
 from benday.data.feeding import Feeder, takes_text
@@ -19,6 +18,7 @@ from benday.models.builder import Builder, Symbol
 from benday.models.constants import is_plain_product
 from benday.models.labels import PASSING, origin_of, own_classifier
 from benday.models.model import Model, document_of
+from benday.runtime.compiling.probing import types_in
 
 HEAD_SPREAD = 0.02
 SQUASHING = ("Softmax", "LogSoftmax", "Sigmoid")

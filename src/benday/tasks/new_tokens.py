@@ -8,7 +8,6 @@ from typing import cast
 
 import numpy as np
 
-from benday.api.generation.rules import Rules
 from benday.data.answer_format import answer_format
 from benday.data.chats import ChatTemplate
 from benday.data.dataset import Dataset
@@ -16,6 +15,7 @@ from benday.data.ragged import PackedRows
 from benday.data.texts import TOKEN_LABELS, TOKENS
 from benday.data.tokenizer import Tokenizer
 from benday.formats.onnx.document import Document
+from benday.generation.logits_processors import Rules
 from benday.ir.types import FLOAT32, Array
 from benday.models.layers import Layer, linear_layers
 from benday.models.lora import adapted_names, adapter_names

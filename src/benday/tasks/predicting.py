@@ -9,9 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from benday.api.machine import ALL_CORES, Machine
 from benday.api.runner import Runner
-from benday.api.settings import Names
 from benday.base.errors import NonFiniteError
 from benday.base.files import PathLike
 from benday.base.names import fresh_name
@@ -24,6 +22,8 @@ from benday.ir.types import is_float
 from benday.models.labels import PASSING, own_classifier
 from benday.models.loading import load
 from benday.models.model import Model, document_of
+from benday.runtime.machine import ALL_CORES, Machine
+from benday.runtime.training.settings import Names
 from benday.tasks.answering import Answerer
 from benday.tasks.checkpoint_heads import description_for_use
 from benday.tasks.description import Description

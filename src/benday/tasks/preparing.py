@@ -7,8 +7,6 @@ from pathlib import Path
 
 import numpy as np
 
-from benday.api.machine import Machine
-from benday.api.settings import Names
 from benday.base.arguments import whole_number
 from benday.base.errors import InputError, suggest
 from benday.base.files import PathLike
@@ -27,7 +25,9 @@ from benday.models.lora import ALPHA_PER_RANK, adapter_names, add_adapters, requ
 from benday.models.model import Model, document_of
 from benday.models.quantizing import check_bits, quantized
 from benday.models.token_rows import token_row_names
-from benday.runtime.identity import record_origin
+from benday.runtime.checkpoints.identity import record_origin
+from benday.runtime.machine import Machine
+from benday.runtime.training.settings import Names
 from benday.tasks.catalog import all_tasks
 from benday.tasks.checkpoint_feeding import remember_feeding
 from benday.tasks.checkpoint_heads import description_for_training

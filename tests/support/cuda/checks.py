@@ -72,7 +72,7 @@ def with_gradients(model, batch, **options):
 def small_products_in_the_library():
     """So that a test need not be large to reach cuBLASLt."""
     target = replace(backend.TARGET, fewest_library_multiplies=1, shortest_library_side=2)
-    with mock.patch("benday.api.machine.CudaBackend", lambda *fields: backend.CudaBackend(*fields, target)):
+    with mock.patch("benday.runtime.machine.CudaBackend", lambda *fields: backend.CudaBackend(*fields, target)):
         yield
 
 

@@ -10,10 +10,10 @@ from pathlib import Path
 
 from cuda import pathfinder
 
-from benday.api.machine import Machine
 from benday.backends.cache import current_cache, digest_of
 from benday.backends.cuda import nvrtc
 from benday.backends.cuda.writer import KERNEL_NAME
+from benday.runtime.machine import Machine
 
 HERE = Path(__file__).parent
 #: Set by `make test-gpu`, under which the same tests run on the real thing.

@@ -7,7 +7,6 @@ from typing import cast
 
 import numpy as np
 
-from benday.api.generation.rules import Rules
 from benday.api.learner import Learner
 from benday.base.errors import InputError, ModelError
 from benday.data.dataset import Dataset
@@ -22,6 +21,7 @@ from benday.data.verdicts import without_rejected_rows
 from benday.formats.onnx.document import Document
 from benday.formats.pretrained import GENERATION_CONFIG
 from benday.formats.settings_files import json_bytes
+from benday.generation.logits_processors import Rules
 from benday.ir.network import Signature
 from benday.ir.types import INT64, Array
 from benday.models.pretrained.building import class_for

@@ -6,7 +6,6 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, cast
 
-from benday.api.settings import Names
 from benday.base.errors import InputError, ModelError
 from benday.base.files import PathLike
 from benday.base.names import fresh_name
@@ -23,6 +22,7 @@ from benday.data.texts import TOKEN_LABELS, TOKENS, TextDataset
 from benday.data.tokens import TextSettings
 from benday.formats.onnx.document import Document
 from benday.ir.types import Array
+from benday.runtime.training.settings import Names
 from benday.tasks.catalog import all_tasks, task_of
 from benday.tasks.description import Description
 from benday.tasks.heads import embedding_table

@@ -1,1 +1,0 @@
-"""From the ids of prompts to those of answers."""

@@ -1,0 +1,1 @@
+"""From the token ids of prompts to those of answers."""

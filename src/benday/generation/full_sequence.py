@@ -1,0 +1,66 @@
+"""Scores from a model that can only read whole rows. Each token reads them again, padded to one of a few lengths."""
+
+import numpy as np
+
+from benday.api.runner import Runner
+from benday.base.errors import ModelError
+from benday.data.feeding import Feeder
+from benday.data.targets import DECODER_IDS, DECODER_MASK
+from benday.formats.onnx.document import Document
+from benday.generation.model_runner import Rows, Scores, padded, rounded
+from benday.ir.types import Array
+from benday.models.model import Model
+from benday.runtime.machine import Machine
+
+LEAST_LENGTH = 32
+CAUSAL_TOLERANCE = 1e-3
+REMEDY = "Give the checkpoint of a causal or a sequence-to-sequence model, as a folder or hf://OWNER/REPO."
+
+
+class WholeScorer:
+    def __init__(self, document: Document, longest: int | None, machine: Machine) -> None:
+        self._inputs, self.has_encoder = document.inputs, DECODER_IDS in document.inputs
+        output = document.outputs.get("logits")
+        is_by_token = output and (output.shape is None or len(output.shape) == 3)
+        if not is_by_token or "input_ids" not in self._inputs or "encoder_hidden_states" in self._inputs:
+            raise ModelError(
+                "To generate, a model must read input_ids and give logits for each token, with any encoder in the "
+                f"same file. This one reads {', '.join(list(self._inputs)[:4])} and gives "
+                f"{', '.join(list(document.outputs)[:4])}. {REMEDY}"
+            )
+        self._feeder = Feeder({name: each for name, each in self._inputs.items() if not name.startswith("decoder_")})
+        self.longest = self._feeder.fixed_length or longest
+        self._runner = Runner(Model(document), outputs=["logits"], device=machine.device, threads=machine.threads)
+        self._is_known_causal = False
+
+    def rows_at_once(self, prompt: int, new_tokens: int) -> int:
+        return 1
+
+    def _padded(self, name: str, row: list[int]) -> tuple[Array, Array]:
+        fixed = (self._inputs[name].shape or (None,))[-1]
+        return padded([row], fixed if isinstance(fixed, int) else rounded(len(row), LEAST_LENGTH, self.longest))
+
+    def _logits(self, prompt: list[int], written: list[int]) -> Array:
+        ids, mask = self._padded("input_ids", prompt if self.has_encoder else written)
+        batch = self._feeder.inputs(ids, mask, np.zeros_like(ids))
+        if self.has_encoder:
+            targets = dict(zip((DECODER_IDS, DECODER_MASK), self._padded(DECODER_IDS, written), strict=True))
+            batch |= {name: each for name, each in targets.items() if name in self._inputs}
+        return self._runner.run(batch)["logits"][0, : len(written)]
+
+    def _require_causal(self, prompt: list[int], written: list[int], logits: Array) -> None:
+        """A masked model has the same inputs and outputs, and would write nonsense."""
+        trial = [*written[: (self.longest or len(written) + 1) - 1], int(logits[-1].argmax())]
+        again = self._logits(prompt, trial)[:-1]
+        if np.abs(again - logits[: len(again)]).max(initial=0) > CAUSAL_TOLERANCE * np.abs(logits).max():
+            raise ModelError(f"This model's scores depend on later tokens, so it cannot generate. {REMEDY}")
+        self._is_known_causal = True
+
+    def scores(self, prompts: Rows, start: int | None, new_tokens: int) -> Scores:
+        prompt = list(prompts[0])
+        written = list(prompt) if start is None else [start]
+        while True:
+            logits = self._logits(prompt, written).astype(np.float32)
+            if not self._is_known_causal:
+                self._require_causal(prompt, written, logits)
+            written.append(int((yield logits[-1:])[0]))

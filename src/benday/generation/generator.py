@@ -1,0 +1,98 @@
+"""The loop that writes answers, a token at a time."""
+
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from benday.base.arguments import whole_number
+from benday.base.errors import InputError, ModelError, NonFiniteError
+from benday.formats.onnx.document import Document
+from benday.generation.full_sequence import REMEDY, WholeScorer
+from benday.generation.kv_cache import SlotScorer
+from benday.generation.logits_processors import Rules
+from benday.generation.model_runner import Rows, Scorer
+from benday.generation.sampling import Sampling
+from benday.ir.types import INT64
+from benday.models.generation_record import WRITING_KINDS, is_as_built, origin_of
+from benday.models.pretrained.building import architecture_of
+from benday.models.pretrained.decoder import Decoder, EncoderDecoder
+from benday.runtime.machine import Machine
+
+MOST_NEW_TOKENS = 1 << 20
+
+
+class Generator:
+    def __init__(
+        self, document: Document, settings: Mapping[str, Any], longest: Callable[[], int | None], machine: Machine
+    ) -> None:
+        """`longest` finds the most tokens that a model has positions for, if only its files can tell."""
+        self.rules, origin = Rules(settings), origin_of(document)
+        if document.pretrained and document.pretrained.kind not in WRITING_KINDS:
+            raise ModelError(
+                f"This model is a {document.pretrained.config['architectures'][0]}, which writes no text. {REMEDY}"
+            )
+        self.scorer: Scorer
+        if origin and issubclass(architecture_of(origin.config), Decoder | EncoderDecoder) and is_as_built(document):
+            self.scorer = SlotScorer(document, origin, machine)
+        else:
+            self.scorer = WholeScorer(document, longest(), machine)
+        if self.scorer.has_encoder and self.rules.start is None:
+            raise ModelError("The model's settings have no decoder_start_token_id. Put it in generation_config.json.")
+
+    def room_after(self, prompt: int, max_new_tokens: int) -> int:
+        """For new tokens, after a prompt of that length. The last of them needs no position."""
+        longest = self.scorer.longest
+        return (
+            min(max_new_tokens, longest + 1 - (1 if self.scorer.has_encoder else prompt)) if longest else max_new_tokens
+        )
+
+    def tokens(
+        self, prompts: Rows, max_new_tokens: int, sampling: Sampling, ends: Collection[int]
+    ) -> Iterator[tuple[int, int]]:
+        """The number of a prompt and its next token, as each is chosen. An end token is the last of its row."""
+        whole_number("max_new_tokens", max_new_tokens, 1, MOST_NEW_TOKENS)
+        for number, prompt in enumerate(prompts, 1):
+            if not len(prompt):
+                raise InputError(
+                    f"Prompt {number} has no tokens, and the model has none to begin with. Give some text."
+                )
+            if self.scorer.longest and len(prompt) > self.scorer.longest:
+                raise InputError(
+                    f"Prompt {number} has {len(prompt):,} tokens, and the model takes at most {self.scorer.longest:,}. "
+                    "Shorten it."
+                )
+        waiting = sorted(range(len(prompts)), key=lambda number: -len(prompts[number]))
+        while waiting:
+            size = self.scorer.rows_at_once(len(prompts[waiting[0]]), max_new_tokens)
+            rows, waiting = {number: list(map(int, prompts[number])) for number in waiting[:size]}, waiting[size:]
+            yield from self._together(rows, max_new_tokens, sampling, ends)
+
+    def _together(
+        self, prompts: dict[int, list[int]], max_new_tokens: int, sampling: Sampling, ends: Collection[int]
+    ) -> Iterator[tuple[int, int]]:
+        start = self.rules.start if self.scorer.has_encoder else None
+        read = {number: list(prompt) if start is None else [start] for number, prompt in prompts.items()}
+        rooms = {number: self.room_after(len(prompt), max_new_tokens) for number, prompt in prompts.items()}
+        randoms = {number: sampling.random_for(number) for number in prompts}  # of the rows that have not ended
+        steps = self.scorer.scores(list(prompts.values()), start, max(rooms.values()))
+        scores = next(steps)
+        for written in range(max_new_tokens):
+            for number, own in zip(prompts, scores, strict=True):
+                if number not in randoms:
+                    continue
+                if not np.isfinite(own.max()):
+                    raise NonFiniteError(
+                        f"The model's scores after prompt {number + 1} are {own.max()}, so no token can be chosen. "
+                        "Check it for weights that diverged."
+                    )
+                own = self.rules.applied(own, read[number], written, rooms[number])
+                if own.max() == -np.inf:
+                    raise ModelError("The model's generation settings forbid every token. Mend generation_config.json.")
+                read[number].append(token := sampling.choose(own, randoms[number]))
+                yield number, token
+                if token in ends or written + 1 == rooms[number]:
+                    del randoms[number]
+            if not randoms:
+                return
+            scores = steps.send(np.array([each[-1] for each in read.values()], INT64))

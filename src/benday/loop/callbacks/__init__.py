@@ -1,0 +1,1 @@
+"""What the training loop does beside taking steps and validating."""

@@ -1,0 +1,1 @@
+"""Training checkpoints, and how they recognize their model."""

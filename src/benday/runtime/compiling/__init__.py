@@ -1,0 +1,1 @@
+"""From a model and the shapes of a batch to an executable, by way of the compile cache."""

@@ -1,0 +1,41 @@
+"""What a batch decides about a graph: its types, and the inputs whose values are part of the compile."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import TypeVar
+
+from benday.formats.onnx.document import Document
+from benday.ir.arrays import converted
+from benday.ir.network import CACHE_SWITCH, ValuesNeededError
+from benday.ir.types import Array, Type
+from benday.runtime.batches import check_present, check_shapes
+from benday.runtime.compiling.recipes import recipe_for
+from benday.training.recipe import Request
+from benday.training.step import build_program
+
+_Built = TypeVar("_Built")
+
+
+def types_in(document: Document, batch: Mapping[str, Array], names: Sequence[str]) -> dict[str, Type]:
+    """The types that a batch gives some tensors. It only imports the model, and copies no weight."""
+    recipe, request = recipe_for(document), Request("evaluate", tuple(names))
+    arrays = {name: converted(name, batch[name], each.dtype) for name, each in document.inputs.items() if name in batch}
+    check_present(arrays, document.sources_of(names).intersection(document.inputs))
+    check_shapes(arrays, document.inputs)
+    build = partial(build_program, recipe, request, types_of(arrays))
+    program = knowing(build, arrays, {CACHE_SWITCH})
+    return {name: tensor.type for name, tensor in zip(program.results, program.graph.outputs, strict=False)}
+
+
+def types_of(arrays: Mapping[str, Array]) -> dict[str, Type]:
+    return {name: Type(array.shape, array.dtype) for name, array in arrays.items()}
+
+
+def knowing(build: Callable[[dict[str, Array]], _Built], arrays: Mapping[str, Array], decisive: set[str]) -> _Built:
+    """Builds with the values of the `decisive` inputs, to which it adds those that turn out to decide a shape."""
+    while True:
+        try:
+            return build({name: arrays[name].copy() for name in arrays if name in decisive})
+        except ValuesNeededError as needed:
+            assert not needed.names <= decisive
+            decisive |= needed.names

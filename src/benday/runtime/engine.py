@@ -1,0 +1,174 @@
+"""Runs calls: it finds the image for a request and a batch, and runs it over the weight store and one arena."""
+
+from collections.abc import Callable, Hashable
+from typing import Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from benday.backends.device import Allocation, Executable, Stream
+from benday.backends.image import Image, Place
+from benday.backends.store import WeightStore
+from benday.base.errors import InputError
+from benday.base.mapped import require_unchanged
+from benday.base.sizes import ceil_divide
+from benday.distributed.replicas import Replicas
+from benday.formats.onnx.own_ops import OWN_OPS
+from benday.ir.types import BOOL, INT64, Array, DType, widened
+from benday.report.plan import Plan
+from benday.runtime.batches import Batch, first_of_series
+from benday.runtime.compiling.available_memory import room_for
+from benday.runtime.compiling.compiler import Arrays, Compiler
+from benday.runtime.input_validation import Intake
+from benday.runtime.transfers import Transfers
+from benday.training.recipe import STEPS, Request
+from benday.training.step import Feed
+
+MOST_LOADED_IMAGES = 128
+PROFILED_RUNS = 5
+
+
+class Ready(NamedTuple):
+    """A batch that is ready to run."""
+
+    executable: Executable
+    arrays: Batch
+    steps: int
+
+
+class Engine:
+    """Its callers take turns."""
+
+    def __init__(
+        self, intake: Intake, compiler: Compiler, store: WeightStore, replicas: Replicas | None = None
+    ) -> None:
+        self.intake, self.compiler, self.store, self._replicas = intake, compiler, store, replicas
+        #: It grows to the largest image that has run. Nothing in it outlives a call.
+        self.arena = store.device.allocate(0)
+        self._loaded: dict[Hashable, Executable] = {}  # the most recently used last
+        self._last: tuple[object, Executable] | None = None
+
+    def give_back_arena(self) -> None:
+        """Until the next call needs it."""
+        self.arena = self.store.device.allocate(0)
+
+    def _arena_for(self, image: Image) -> Allocation:
+        if self.arena.size < image.arena_bytes:
+            self.give_back_arena()  # a card may have no room for both
+            self.arena = self.store.device.allocate(image.arena_bytes)
+        return self.arena
+
+    def plan(self, request: Request, batch: Batch) -> Plan:
+        return self.compiler.plan(request, self.intake.arrays(request, batch), self.intake.names)
+
+    def load(self, request: Request, arrays: Arrays) -> Executable:
+        """For arrays that the intake has checked."""
+        executable = self._loaded.pop(self.compiler.kind_of(request, arrays), None)
+        if executable is None:
+            self.store.device.prepare()
+            image = self.compiler.image(request, arrays, room_for(request, self.store, self.arena.size))
+            executable = self.store.device.load(image)
+            if len(self._loaded) >= MOST_LOADED_IMAGES:
+                del self._loaded[next(iter(self._loaded))]
+        self._loaded[self.compiler.kind_of(request, arrays)] = executable
+        return executable
+
+    def _require_usable(self, request: Request) -> None:
+        require_unchanged(self.store.files)
+        self.store.require_intact()
+        if self.store.file and request.purpose == "step":
+            self.store.file.require_own()
+
+    def _check(self, request: Request, batch: Batch, in_series: bool = False) -> Ready:
+        self._require_usable(request)
+        arrays = self.intake.arrays(request, batch, in_series)
+        executable = self.load(request, first_of_series(arrays) if in_series else arrays)
+        for name in self.compiler.decisive.intersection(arrays) if in_series else ():
+            if np.any(arrays[name] != arrays[name][0]):
+                raise InputError(f"The values of {name!r} decide a shape, so they must be the same in all steps.")
+        return Ready(executable, arrays, len(next(iter(arrays.values()))) if in_series else 1)
+
+    def _check_unless_as_before(self, request: Request, batch: Batch) -> Ready:
+        """A batch of the same kind as the last needs no checks, which would be a tenth of a small model's step."""
+        is_plain = type(batch) is dict and all(type(each) is np.ndarray for each in batch.values())
+        if not is_plain or self.compiler.decisive:
+            return self._check(request, batch)
+        kind = request, [(name, array.shape, array.dtype) for name, array in batch.items()], *OWN_OPS.values()
+        if self._last and self._last[0] == kind:
+            self._require_usable(request)
+            return Ready(self._last[1], batch, 1)
+        checked = self._check(request, batch)
+        if all(array is batch.get(name) for name, array in checked.arrays.items()):
+            self._last = kind, checked.executable
+        return checked
+
+    def _begin(self, request: Request, batch: Batch, in_series: bool = False) -> tuple[Ready, Transfers]:
+        """Where the ranks must work together, it succeeds on all or raises on all."""
+        recipe = self.compiler.recipe
+        replicas = self._replicas if recipe.involves_all(request) else None
+        try:
+            ready = self._check(request, batch, True) if in_series else self._check_unless_as_before(request, batch)
+        except Exception as error:
+            if replicas:
+                replicas.agree(failure=error)
+            raise
+        return ready, Transfers(ready.executable.image, self.store, recipe, request, ready.steps, replicas)
+
+    def run(
+        self, request: Request, batch: Batch, coefficients: ArrayLike = (), seconds: Array | None = None
+    ) -> dict[str, Array]:
+        (executable, arrays, _), transfers = self._begin(request, batch)
+        image, others = executable.image, {"coefficients": coefficients, "terms": transfers.terms}
+        try:
+            with transfers:
+                inputs = [
+                    arrays[feed.name] if feed.source == "batch" else others[feed.source] for feed, _ in image.inputs
+                ]
+                results = executable.run(self._arena_for(image), self.store, transfers, inputs, seconds)
+            return self.intake.with_texts(results)
+        finally:
+            require_unchanged(self.store.files)
+
+    def profile(self, request: Request, batch: Batch, coefficients: ArrayLike = ()) -> Array:
+        """The median seconds of each kernel and transfer, in the plan's order. A step's updates are made."""
+        seconds = np.zeros((PROFILED_RUNS, len(self._check(request, batch).executable.image.tasks)))
+        for row in seconds:
+            self.run(request, batch, coefficients, row)
+        return np.asarray(np.median(seconds, axis=0))
+
+    def run_series(
+        self,
+        request: Request,
+        batches: Batch,
+        coefficients: Callable[[int], Array],
+        keep: Literal["final", "sum"] | int,
+    ) -> dict[str, Array]:
+        """`coefficients` gives the optimizer's for so many updates. `keep` may be a period."""
+        (executable, arrays, steps), transfers = self._begin(request, batches, in_series=True)
+        image, period = executable.image, steps if isinstance(keep, str) else keep
+
+        def stream(feed: Feed, place: Place) -> Stream:
+            if feed.source == "coefficients":
+                return Stream(coefficients(steps).astype(place.dtype), place, counter=STEPS)
+            rows = arrays[feed.name] if feed.source == "batch" else np.full(steps, transfers.terms, place.dtype)
+            return Stream(np.require(rows, requirements=["C", "A"]), place)
+
+        def rows_for(place: Place) -> Array:
+            dtype = _summed(place.dtype) if keep == "sum" else place.dtype
+            return np.zeros((ceil_divide(steps, period), *place.shape), dtype)
+
+        try:
+            with transfers:
+                kept = {name: rows_for(place) for name, place in image.results.items()}
+                inputs = [stream(feed, place) for feed, place in image.inputs if place.size]
+                results = [Stream(kept[name], place, period) for name, place in image.results.items() if place.size]
+                arena = self._arena_for(image)
+                executable.run_series(arena, self.store, transfers, steps, inputs, results, keep == "sum")
+        finally:
+            require_unchanged(self.store.files)
+        kept = {name: rows[0, ...] if isinstance(keep, str) else rows[: steps // period] for name, rows in kept.items()}
+        return kept if keep == "sum" else self.intake.with_texts(kept)
+
+
+def _summed(dtype: DType) -> DType:
+    return INT64 if dtype == BOOL else widened(dtype)

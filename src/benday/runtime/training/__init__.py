@@ -1,0 +1,1 @@
+"""What a trainer is made of: its step, its state and its exports."""

@@ -1,0 +1,59 @@
+"""A job takes bfloat16 where that is faster, and a resumed one keeps what it had."""
+
+from pathlib import Path
+
+import pytest
+
+import benday as bd
+from benday.loop import precision
+from benday.loop.callbacks.checkpointing import defaults_of_run
+from benday.loop.finetuning import build_fit
+from support.checkpoints import write_recorded
+from support.helpers import train
+from support.sample_files import write_csv
+from support.text_models import reviews, save_tokenizer
+
+pytestmark = pytest.mark.filterwarnings("ignore:Cut off")
+
+
+@pytest.fixture(autouse=True)
+def _with_a_model(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_csv(Path("a.csv"), ["review", "label"], reviews(24))
+    write_csv(Path("b.csv"), ["review", "label"], [(text, n / 7) for n, (text, _) in enumerate(reviews(24))])
+    write_recorded("m", "DistilBertForMaskedLM", pad_token_id=0)
+    save_tokenizer("m/tokenizer.json")
+    monkeypatch.setattr(precision, "FEWEST_WEIGHTS", 100)
+    monkeypatch.setattr(precision, "has_bfloat16_dots", lambda: True)
+
+
+@pytest.mark.parametrize(
+    ("data", "options", "changes", "expected"),
+    [
+        ("a.csv", {}, {}, "bfloat16"),
+        ("a.csv", {"precision": "float32"}, {}, "None"),
+        ("a.csv", {}, {"has_bfloat16_dots": lambda: False}, "None"),
+        ("a.csv", {}, {"FEWEST_WEIGHTS": 10**6}, "None"),
+        ("b.csv", {}, {}, "None"),
+    ],
+)
+def test_the_choice_and_its_note(data, options, changes, expected, monkeypatch):
+    for name, value in changes.items():
+        monkeypatch.setattr(precision, name, value)
+    job = bd.prepare("m", data, text="review", max_length=9, task="regress" if data == "b.csv" else None)
+    assert build_fit(job, 1, None, None, None, None, options).course()["precision"] == expected
+    assert (precision.NOTE in job.notes) == (expected == "bfloat16")
+
+
+def test_the_flag_decides_even_if_it_names_the_usual_type():
+    train("m a.csv --text review --max-length 9 --checkpoint state --steps 1 --precision float32")
+    assert defaults_of_run(Path("state"))["precision"] == "float32"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("has_dots", [True, False])
+def test_a_run_resumes_on_another_kind_of_processor(has_dots, monkeypatch):
+    for steps, has_them in ((1, has_dots), (2, not has_dots)):
+        monkeypatch.setattr(precision, "has_bfloat16_dots", lambda found=has_them: found)
+        assert train(f"m a.csv --text review --max-length 9 --checkpoint state --steps {steps}")["steps"] == steps
+        assert defaults_of_run(Path("state"))["precision"] == ("bfloat16" if has_dots else "float32")
