@@ -13,7 +13,7 @@ import transformers
 from benday.base.system import default_threads
 from benday.models.loading import load
 from benday.models.model import document_of
-from benday.tasks.answering import GREEDY, Answerer
+from benday.tasks.answering import GREEDY, TextGenerator
 from benday.tasks.preprocessing import text_settings
 
 MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2", "google-t5/t5-small", "google/flan-t5-small")
@@ -34,8 +34,8 @@ def rate(write):
 
 def compare(name):
     document = document_of(load(f"hf://{name}"))
-    ours = Answerer(document, text_settings(document, None, None, None, NEW_TOKENS))
-    has_encoder, tokenizer = ours.generator.scorer.has_encoder, transformers.AutoTokenizer.from_pretrained(name)
+    ours = TextGenerator(document, text_settings(document, None, None, None, NEW_TOKENS))
+    has_encoder, tokenizer = ours.generator.runner.has_encoder, transformers.AutoTokenizer.from_pretrained(name)
     kind = transformers.AutoModelForSeq2SeqLM if has_encoder else transformers.AutoModelForCausalLM
     theirs = kind.from_pretrained(name, dtype=torch.float32)
     rows = [tokenizer(each)["input_ids"] for each in PROMPTS]

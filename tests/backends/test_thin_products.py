@@ -12,7 +12,7 @@ from benday.models.model import document_of
 from benday.runtime.compiling.compiler import Compiler
 from benday.runtime.compiling.recipes import recipe_for, store_for
 from benday.runtime.engine import Engine
-from benday.runtime.input_validation import Intake
+from benday.runtime.input_validation import InputValidator
 from benday.runtime.machine import Machine
 from benday.training.recipe import Request
 
@@ -37,7 +37,7 @@ def test_thin_products_are_right_in_each_layout_on_any_threads(dtype):
     for threads in (1, 3):
         recipe, backend = recipe_for(document), Machine(threads=threads).backend(has_thin_products=True)
         compiler = Compiler(recipe, checked_patterns(None), backend)
-        engine = Engine(Intake(document), compiler, store_for(recipe, document, backend))
+        engine = Engine(InputValidator(document), compiler, store_for(recipe, document, backend))
         results.append(engine.run(request := Request("run", tuple(expected)), batch))
     assert any("multiply_thin" in each for each in engine.load(request, batch).image.sources)
     for name, values in expected.items():

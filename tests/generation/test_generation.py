@@ -5,10 +5,10 @@ import onnx
 import pytest
 
 import benday as bd
-from benday.generation.full_sequence import WholeScorer
+from benday.generation.full_sequence import FullSequenceRunner
 from benday.generation.generator import Generator
-from benday.generation.kv_cache import SlotScorer
-from benday.generation.logits_processors import Rules
+from benday.generation.kv_cache import KVCacheRunner
+from benday.generation.logits_processors import LogitsProcessors
 from benday.generation.sampling import Sampling
 from benday.models.model import document_of
 from benday.runtime.machine import Machine
@@ -29,14 +29,14 @@ def prompts_of(*lengths):
     return [random_for(f"prompt {each}").integers(3, VOCABULARY, each).tolist() for each in lengths]
 
 
-def assert_steps_are_as_whole_rows(model, prompts, steps, kind=SlotScorer):
+def assert_steps_are_as_whole_rows(model, prompts, steps, kind=KVCacheRunner):
     scorer, runner = (
-        generator_for(model, document_of(model).pretrained and document_of(model).pretrained.longest).scorer,
+        generator_for(model, document_of(model).pretrained and document_of(model).pretrained.longest).runner,
         bd.Runner(model),
     )
     assert isinstance(scorer, kind)
     written = random_for("written").integers(3, VOCABULARY, (steps, len(prompts)))
-    scores = scorer.scores(prompts, 2 if scorer.has_encoder else None, steps + 1)
+    scores = scorer.logits(prompts, 2 if scorer.has_encoder else None, steps + 1)
     found = np.stack([next(scores), *map(scores.send, written)], 1)
     for prompt, tokens, own in zip(prompts, written.T, found, strict=True):
         ids = np.array([prompt if scorer.has_encoder else [*prompt, *tokens]])
@@ -54,7 +54,7 @@ def assert_steps_are_as_whole_rows(model, prompts, steps, kind=SlotScorer):
 def test_each_step_has_the_scores_of_the_whole_row(name, tmp_path):
     model = bd.load(write_recorded(tmp_path, name))
     if "causal" in name:
-        assert_steps_are_as_whole_rows(model, prompts_of(5), 4, WholeScorer)
+        assert_steps_are_as_whole_rows(model, prompts_of(5), 4, FullSequenceRunner)
     else:
         assert_steps_are_as_whole_rows(model, prompts_of(35) if name in QUICK else prompts_of(9, 3), 5)
 
@@ -64,7 +64,7 @@ def test_stored_keys_keep_the_frequencies_of_their_own_step(name, tmp_path):
     """The shorter row grows past the length at which the frequencies change, and the longer one starts past it."""
     model, prompts = bd.load(write_recorded(tmp_path, name)), prompts_of(11, 6)
     written = random_for("written").integers(3, VOCABULARY, (7, len(prompts)))
-    scores = generator_for(model).scorer.scores(prompts, None, len(written) + 1)
+    scores = generator_for(model).runner.logits(prompts, None, len(written) + 1)
     found = np.stack([next(scores), *map(scores.send, written)], 1)
     for prompt, tokens, logits in zip(prompts, written.T, found, strict=True):
         decoder = LlamaDecoder(recorded()[name]["config"], model.parameters)
@@ -105,7 +105,7 @@ def test_a_file_that_was_edited_is_run_as_it_is(tmp_path):
     bd.load(write_recorded(tmp_path / "base", "LlamaForCausalLM")).save(tmp_path / "model.onnx")
     file = onnx.load(tmp_path / "model.onnx")
     next(each for each in file.graph.node if each.op_type == "Sigmoid").op_type = "Tanh"
-    assert_steps_are_as_whole_rows(bd.load(file), prompts_of(30), 4, WholeScorer)
+    assert_steps_are_as_whole_rows(bd.load(file), prompts_of(30), 4, FullSequenceRunner)
 
 
 @pytest.mark.slow
@@ -113,7 +113,7 @@ def test_a_file_that_was_edited_is_run_as_it_is(tmp_path):
 def test_keys_and_values_are_written_in_place_and_nothing_compiles_for_a_token(name, tmp_path):
     generator = generator_for(bd.load(write_recorded(tmp_path, name)))
     assert len(list(generator.tokens(prompts_of(3), 12, Sampling(), ()))) == 12
-    (engine,) = generator.scorer._engines.values()
+    (engine,) = generator.runner._engines.values()
     assert len(engine._loaded) == 2
     request, *described = list(engine._loaded)[-1]
     schedule = engine.compiler.compile(
@@ -150,19 +150,22 @@ def test_a_model_that_sees_later_tokens_is_refused(tmp_path):
     ],
 )
 def test_settings_forbid_tokens(settings, tokens, written, allowed):
-    assert np.flatnonzero(np.isfinite(Rules(settings).applied(np.ones(5), tokens, written, 4))).tolist() == allowed
+    assert (
+        np.flatnonzero(np.isfinite(LogitsProcessors(settings).applied(np.ones(5), tokens, written, 4))).tolist()
+        == allowed
+    )
 
 
 def test_repeated_tokens_are_penalized_once():
-    scores = Rules({"repetition_penalty": 2}).applied(np.array([4.0, -1, 4]), [0, 1, 0], 0, 9)
+    scores = LogitsProcessors({"repetition_penalty": 2}).applied(np.array([4.0, -1, 4]), [0, 1, 0], 0, 9)
     assert scores.tolist() == [2, -2, 4]
 
 
 def test_settings_that_are_not_followed_or_malformed_are_named():
-    assert Rules({"num_beams": 1, "top_k": 5, "sequence_bias": None}).notes(samples=False) == []
-    assert "num_beams = 4, top_k = 5" in Rules({"num_beams": 4, "top_k": 5}).notes(samples=True)[0]
+    assert LogitsProcessors({"num_beams": 1, "top_k": 5, "sequence_bias": None}).notes(samples=False) == []
+    assert "num_beams = 4, top_k = 5" in LogitsProcessors({"num_beams": 4, "top_k": 5}).notes(samples=True)[0]
     with pytest.raises(bd.ModelError, match="eos_token_id"):
-        Rules({"eos_token_id": "</s>"})
+        LogitsProcessors({"eos_token_id": "</s>"})
 
 
 def test_sampling_follows_the_temperature_and_top_p():
@@ -182,5 +185,5 @@ def test_steps_read_quantized_weights_as_they_lie(bits, tmp_path):
     assert_steps_are_as_whole_rows(model, prompts_of(9, 3), 3)
     model.save(tmp_path / "saved.onnx")
     for each in (model, bd.load(tmp_path / "saved.onnx")):
-        store = generator_for(each).scorer._store
+        store = generator_for(each).runner._store
         assert store.borrow("model.layers.0.mlp.up_proj.weight.codes").size

@@ -33,7 +33,7 @@ def compare(model, lengths, width):
     loss, packer = bd.CrossEntropy("logits", shift=kind == "next"), Packer.of(document_of(model), kind == "next", -100)
     packed, padded = (Learner(model, loss, bd.SGD(lr=0.1), TrainerSettings(), each) for each in (packer, None))
     assert packed.plan(batch).applied["RecognizeAttention"]
-    assert "packed input_ids" in packed.engine.intake.signatures
+    assert "packed input_ids" in packed.engine.validator.signatures
     assert_same(packed.gradients(batch, None), padded.gradients(batch, None), rtol=1e-3, atol=2e-5)
     assert packed.step(batch)["loss"] == pytest.approx(padded.step(batch)["loss"], rel=1e-5)
     found, expected = (each.evaluate(batch)["logits"][mask if kind in BY_TOKEN else ...] for each in (packed, padded))

@@ -14,7 +14,7 @@ from benday.models.model import document_of
 from benday.runtime.compiling.compiler import Compiler
 from benday.runtime.compiling.recipes import recipe_for, store_for
 from benday.runtime.engine import Engine
-from benday.runtime.input_validation import Intake
+from benday.runtime.input_validation import InputValidator
 from benday.runtime.machine import Machine
 from benday.training.recipe import Request
 from support.batching import check_together
@@ -36,7 +36,7 @@ def run_as_generation_does(model, batch, threads):
     document = document_of(model)
     recipe, backend = recipe_for(document), Machine(threads=threads).backend(has_thin_products=True)
     compiler = Compiler(recipe, checked_patterns(None), backend)
-    engine = Engine(Intake(document), compiler, store_for(recipe, document, backend))
+    engine = Engine(InputValidator(document), compiler, store_for(recipe, document, backend))
     return engine.run(Request("run", ("y",)), batch)["y"]
 
 

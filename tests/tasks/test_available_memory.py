@@ -19,12 +19,12 @@ def test_a_step_recomputes_to_fit_and_gives_the_same_weights(monkeypatch):
     )
     plain.step(batch)
     plan = plain.plan(batch)
-    monkeypatch.setattr(engine, "room_for", lambda *_: plan.state_bytes + int(0.8 * plan.arena_bytes))
+    monkeypatch.setattr(engine, "available_for", lambda *_: plan.state_bytes + int(0.8 * plan.arena_bytes))
     squeezed.step(batch)
     assert squeezed._learner.engine.arena.size <= 0.8 * plan.arena_bytes
     assert_same(squeezed.parameters, plain.parameters, atol=1e-6)
 
-    monkeypatch.setattr(engine, "room_for", lambda *_: plan.state_bytes + 1000)
+    monkeypatch.setattr(engine, "available_for", lambda *_: plan.state_bytes + 1000)
     with pytest.raises(bd.MemoryLimitError, match="free that much memory"):
         starved.step(batch)
 

@@ -14,7 +14,7 @@ from benday.data.tokens import TextSettings
 from benday.generation.sampling import Sampling
 from benday.models.model import document_of
 from benday.runtime.machine import Machine
-from benday.tasks.answering import Answerer
+from benday.tasks.answering import TextGenerator
 from benday.tasks.generating import Generation
 from support.byte_model import TOKENS, TURNS, byte_model
 from support.checkpoints import VOCABULARY, write_recorded
@@ -103,10 +103,10 @@ def test_prompts_go_through_the_template():
 
 def test_an_answer_comes_without_what_the_template_puts_around_it():
     model = byte_model(TURNS.replace("{{ m.content }}", "{{ '<think></think>' if m.role != 'user' }}{{ m.content }}."))
-    answerer = Generation(model, Sampling(), None, Machine())._answerer
+    text_generator = Generation(model, Sampling(), None, Machine())._answerer
     for written, text in (("<think> </think> ▁▁ <0x61> <0x2E>", "  a"), ("▁ <0x2E> <0x61> <0x2E>", " .a")):
         answer = list(map(TOKENS.index, [*written.split(), "<close>"]))
-        assert answerer.text_of(answer) == "".join(answerer.pieces(iter(answer))) == text
+        assert text_generator.text_of(answer) == "".join(text_generator.pieces(iter(answer))) == text
 
 
 @SLOW
@@ -135,7 +135,7 @@ def test_a_trainers_weights_answer():
         trainer.step({"input_ids": row, "attention_mask": np.ones_like(row), "labels": np.array([[7, 8, 9, 10, 11]])})
     document, text = document_of(model), TextSettings(Path("m/tokenizer.json").read_text(), 8)
     arrays = document.arrays | dict(trainer.parameters)
-    assert Answerer(document, text, array_of=arrays.__getitem__).texts([[1, 7]], 4) == ["w8 w9 w10 w11"]
+    assert TextGenerator(document, text, array_of=arrays.__getitem__).texts([[1, 7]], 4) == ["w8 w9 w10 w11"]
 
 
 @SLOW
@@ -181,15 +181,15 @@ def test_text_streams_in_whole_characters():
     write_tokenizer(
         "bytes.json", words, words[:3], "<unk>", "$A", model=model, decoder={"type": "Sequence", "decoders": steps}
     )
-    answerer = Answerer(document_of(bd.load(writer())), TextSettings(Path("bytes.json").read_text(), 8))
+    text_generator = TextGenerator(document_of(bd.load(writer())), TextSettings(Path("bytes.json").read_text(), 8))
 
     def pieces(answer, continued=()):
-        return list(filter(None, answerer.pieces(iter(answer), continued)))
+        return list(filter(None, text_generator.pieces(iter(answer), continued)))
 
     assert pieces([3, 4, 5, 6, 7, 8, 9, 3, 2]) == ["a", "é", "🍣", " a"]
     assert pieces([3, 6, 7], continued=[3]) == [" a"]
     assert pieces([4, 5, 6]) == ["é"]
-    assert answerer.text_of([4, 5, 6]) == "é"
+    assert text_generator.text_of([4, 5, 6]) == "é"
     assert pieces([3], continued=[6, 7, 8, 9, 6, 7, 8, 9, 4, 5]) == [" a"]
 
 

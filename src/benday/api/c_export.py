@@ -51,7 +51,7 @@ def export_c(learner: Learner, folder: PathLike, batch: Batch, name: str, target
             check_folder(folder)
         layout = StoreLayout.of(recipe, backend.target.alignment)
         state = DeviceState(layout, {"name": name, **checkpoint.device_metadata()})
-        given = learner.engine.intake.arrays(Request("step", (), True), batch)
+        given = learner.engine.validator.arrays(Request("step", (), True), batch)
         library = Library(
             name=name,
             target=target,
@@ -75,10 +75,10 @@ def export_c(learner: Learner, folder: PathLike, batch: Batch, name: str, target
 
 
 def _images(learner: Learner, compiler: Compiler, batch: Batch) -> Iterator[tuple[str, Image]]:
-    intake = learner.engine.intake
+    validator = learner.engine.validator
 
     def image(request: Request) -> Image:
-        compiled = compiler.compile(request, intake.arrays(request, batch))
+        compiled = compiler.compile(request, validator.arrays(request, batch))
         check_tensors(compiled.program.graph)
         return compiled.image
 
@@ -86,7 +86,9 @@ def _images(learner: Learner, compiler: Compiler, batch: Batch) -> Iterator[tupl
     yield "evaluate", image(Request("evaluate", (), True))
     asked = [name for name in learner.step_request.outputs if not name.startswith(GRADIENT)]
     own = [name for name in learner.output_names if name != learner.loss]
-    fed = [name for name in own if all(each in batch for each in intake.required_inputs(Request("evaluate", (name,))))]
+    fed = [
+        name for name in own if all(each in batch for each in validator.required_inputs(Request("evaluate", (name,))))
+    ]
     try:
         if names := tuple(dict.fromkeys((*fed, *asked))):
             yield "predict", image(Request("evaluate", names))

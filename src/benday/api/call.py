@@ -10,22 +10,22 @@ from benday.runtime.batches import Batch
 from benday.runtime.compiling.compiler import Compiler
 from benday.runtime.compiling.recipes import store_for
 from benday.runtime.engine import Engine
-from benday.runtime.input_validation import Intake
+from benday.runtime.input_validation import InputValidator
 from benday.training.recipe import Request
 
 
 @dataclass(frozen=True)
 class Call:
-    intake: Intake
+    validator: InputValidator
     compiler: Compiler
     request: Request
 
     def __post_init__(self) -> None:
-        self.intake.required_inputs(self.request)  # lists unsupported ops now
+        self.validator.required_inputs(self.request)  # lists unsupported ops now
 
     def plan(self, batch: Batch) -> Plan:
-        return self.compiler.plan(self.request, self.intake.arrays(self.request, batch), self.intake.names)
+        return self.compiler.plan(self.request, self.validator.arrays(self.request, batch), self.validator.names)
 
     def engine(self, document: Document, replicas: Replicas | None = None, offload: Path | None = None) -> Engine:
         store = store_for(self.compiler.recipe, document, self.compiler.backend, offload)
-        return Engine(self.intake, self.compiler, store, replicas)
+        return Engine(self.validator, self.compiler, store, replicas)

@@ -189,13 +189,15 @@ class Learner:
         self.grouping.refresh()
         if self.grouping.groups == self.recipe.groups:
             return
-        intake, compiler, store = self.engine.intake, self.engine.compiler, self.engine.store
+        validator, compiler, store = self.engine.validator, self.engine.compiler, self.engine.store
         recipe = replace(self.recipe, groups=self.grouping.groups, slots=self.grouping.slots)
         if recipe.slots != self.recipe.slots:
             store = store.with_new_state(StoreLayout.of(recipe, compiler.backend.target.alignment))
             for key in self.recipe.state:
                 store.write(key, self.engine.store.read(key))
-        self.state.engine = Engine(intake, Compiler(recipe, compiler.patterns, compiler.backend), store, self.replicas)
+        self.state.engine = Engine(
+            validator, Compiler(recipe, compiler.patterns, compiler.backend), store, self.replicas
+        )
 
     def coefficients(self, steps_ahead: int = 0) -> list[tuple[float, ...]]:
         return self.grouping.coefficients(self.count(STEPS) + steps_ahead)
@@ -242,7 +244,7 @@ class Learner:
     def bytes_needed(self, request: Request, batch: Batch) -> int:
         """Return the memory that a call takes, with the weights and the optimizer's state. It compiles the call."""
         self._follow_optimizer()
-        arrays = self.engine.intake.arrays(request, self._fed(batch))
+        arrays = self.engine.validator.arrays(request, self._fed(batch))
         return self.engine.load(request, arrays).image.total_bytes
 
     def validate(self, request: Request, batch: Batch) -> dict[str, Array]:
@@ -253,16 +255,16 @@ class Learner:
 
     def evaluate(self, batch: Batch, outputs: Names | None = None) -> dict[str, Array]:
         require_mapping(batch)
-        intake, batch = self.engine.intake, self._fed(batch)
+        validator, batch = self.engine.validator, self._fed(batch)
 
         def is_fed(request: Request) -> bool:
-            return all(name in batch for name in intake.required_inputs(request))
+            return all(name in batch for name in validator.required_inputs(request))
 
         with_loss = is_fed(Request("evaluate", (), with_loss=True))
         if outputs is None:
             names = tuple(name for name in self._original.outputs if with_loss or name != self.loss)
         else:
-            names = intake.output_names(outputs, "outputs", gradients=True)
+            names = validator.output_names(outputs, "outputs", gradients=True)
         with_loss = with_loss or not names or any(name.startswith(GRADIENT) for name in names)
         plain = [name for name in self.step_request.outputs if with_loss or not name.startswith(GRADIENT)]
         extra = [name for name in plain if is_fed(Request("evaluate", (name,)))]
@@ -271,7 +273,7 @@ class Learner:
         return self._packer.unpack(results, batch) if self._packer else results
 
     def gradients(self, batch: Batch, wrt: Names | None) -> dict[str, Array]:
-        names = self._trainable if wrt is None else self.engine.intake.output_names(wrt, "wrt")
+        names = self._trainable if wrt is None else self.engine.validator.output_names(wrt, "wrt")
         results = self._run_at_a_fitting_scale(
             Request("gradients", tuple(GRADIENT + name for name in names), True), self._fed(batch)
         )
@@ -283,7 +285,7 @@ class Learner:
 
     def _make_room_for_whole_tensors(self) -> None:
         if self.recipe.offloads or self.recipe.shards_weights:
-            self.engine.give_back_arena()
+            self.engine.release_arena()
 
     def save(self, path: PathLike, notes: Mapping[str, str]) -> None:
         self._make_room_for_whole_tensors()
@@ -293,7 +295,7 @@ class Learner:
 
     def restore(self, path: PathLike) -> None:
         checkpoint = self.checkpoint(path)
-        self.engine.give_back_arena()  # the state is held twice for a moment
+        self.engine.release_arena()  # the state is held twice for a moment
         self.engine.store = checkpoint.read()
 
     @property

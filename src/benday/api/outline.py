@@ -15,7 +15,7 @@ from benday.models.model import Model, document_of
 from benday.models.roles import select, selector
 from benday.runtime.compiling.compiler import Compiler
 from benday.runtime.compiling.recipes import recipe_for
-from benday.runtime.input_validation import Intake
+from benday.runtime.input_validation import InputValidator
 from benday.runtime.training.settings import TrainerSettings
 from benday.training.groups import Grouping
 from benday.training.losses import Loss, scored_tensor
@@ -69,9 +69,9 @@ class Outline:
             **settings.for_recipe(replicas),
         )
         backend = settings.machine.backend(replicas, recipe.narrow)
-        intake = Intake(document, self.loss)
-        request = Request("step", intake.output_names(settings.outputs, "outputs", gradients=True), True)
-        self.step = Call(intake, Compiler(recipe, checked_patterns(settings.patterns), backend), request)
+        validator = InputValidator(document, self.loss)
+        request = Request("step", validator.output_names(settings.outputs, "outputs", gradients=True), True)
+        self.step = Call(validator, Compiler(recipe, checked_patterns(settings.patterns), backend), request)
 
 
 def _with_loss(model: Model, loss: object) -> tuple[Document, Loss | str]:

@@ -11,7 +11,7 @@ from benday.report.plan import Plan
 from benday.runtime.batches import Batch
 from benday.runtime.compiling.compiler import Compiler
 from benday.runtime.compiling.recipes import recipe_for
-from benday.runtime.input_validation import Intake
+from benday.runtime.input_validation import InputValidator
 from benday.runtime.machine import Machine
 from benday.training.recipe import Request
 
@@ -45,6 +45,6 @@ class Runner:
 
 def inference(model: Model, outputs: Iterable[str] | None, patterns: Patterns | None, machine: Machine) -> Call:
     document, backend = document_of(model), machine.backend()
-    recipe, intake = recipe_for(document), Intake(document)
-    request = Request("run", intake.output_names(document.outputs if outputs is None else outputs, "outputs"))
-    return Call(intake, Compiler(recipe, checked_patterns(patterns), backend), request)
+    recipe, validator = recipe_for(document), InputValidator(document)
+    request = Request("run", validator.output_names(document.outputs if outputs is None else outputs, "outputs"))
+    return Call(validator, Compiler(recipe, checked_patterns(patterns), backend), request)

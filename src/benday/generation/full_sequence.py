@@ -7,7 +7,7 @@ from benday.base.errors import ModelError
 from benday.data.feeding import Feeder
 from benday.data.targets import DECODER_IDS, DECODER_MASK
 from benday.formats.onnx.document import Document
-from benday.generation.model_runner import Rows, Scores, padded, rounded
+from benday.generation.model_runner import Logits, Rows, padded, rounded
 from benday.ir.types import Array
 from benday.models.model import Model
 from benday.runtime.machine import Machine
@@ -17,7 +17,7 @@ CAUSAL_TOLERANCE = 1e-3
 REMEDY = "Give the checkpoint of a causal or a sequence-to-sequence model, as a folder or hf://OWNER/REPO."
 
 
-class WholeScorer:
+class FullSequenceRunner:
     def __init__(self, document: Document, longest: int | None, machine: Machine) -> None:
         self._inputs, self.has_encoder = document.inputs, DECODER_IDS in document.inputs
         output = document.outputs.get("logits")
@@ -56,7 +56,7 @@ class WholeScorer:
             raise ModelError(f"This model's scores depend on later tokens, so it cannot generate. {REMEDY}")
         self._is_known_causal = True
 
-    def scores(self, prompts: Rows, start: int | None, new_tokens: int) -> Scores:
+    def logits(self, prompts: Rows, start: int | None, new_tokens: int) -> Logits:
         prompt = list(prompts[0])
         written = list(prompt) if start is None else [start]
         while True:

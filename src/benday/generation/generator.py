@@ -8,10 +8,10 @@ import numpy as np
 from benday.base.arguments import whole_number
 from benday.base.errors import InputError, ModelError, NonFiniteError
 from benday.formats.onnx.document import Document
-from benday.generation.full_sequence import REMEDY, WholeScorer
-from benday.generation.kv_cache import SlotScorer
-from benday.generation.logits_processors import Rules
-from benday.generation.model_runner import Rows, Scorer
+from benday.generation.full_sequence import REMEDY, FullSequenceRunner
+from benday.generation.kv_cache import KVCacheRunner
+from benday.generation.logits_processors import LogitsProcessors
+from benday.generation.model_runner import ModelRunner, Rows
 from benday.generation.sampling import Sampling
 from benday.ir.types import INT64
 from benday.models.generation_record import WRITING_KINDS, is_as_built, origin_of
@@ -27,24 +27,24 @@ class Generator:
         self, document: Document, settings: Mapping[str, Any], longest: Callable[[], int | None], machine: Machine
     ) -> None:
         """`longest` finds the most tokens that a model has positions for, if only its files can tell."""
-        self.rules, origin = Rules(settings), origin_of(document)
+        self.processors, origin = LogitsProcessors(settings), origin_of(document)
         if document.pretrained and document.pretrained.kind not in WRITING_KINDS:
             raise ModelError(
                 f"This model is a {document.pretrained.config['architectures'][0]}, which writes no text. {REMEDY}"
             )
-        self.scorer: Scorer
+        self.runner: ModelRunner
         if origin and issubclass(architecture_of(origin.config), Decoder | EncoderDecoder) and is_as_built(document):
-            self.scorer = SlotScorer(document, origin, machine)
+            self.runner = KVCacheRunner(document, origin, machine)
         else:
-            self.scorer = WholeScorer(document, longest(), machine)
-        if self.scorer.has_encoder and self.rules.start is None:
+            self.runner = FullSequenceRunner(document, longest(), machine)
+        if self.runner.has_encoder and self.processors.start is None:
             raise ModelError("The model's settings have no decoder_start_token_id. Put it in generation_config.json.")
 
     def room_after(self, prompt: int, max_new_tokens: int) -> int:
         """For new tokens, after a prompt of that length. The last of them needs no position."""
-        longest = self.scorer.longest
+        longest = self.runner.longest
         return (
-            min(max_new_tokens, longest + 1 - (1 if self.scorer.has_encoder else prompt)) if longest else max_new_tokens
+            min(max_new_tokens, longest + 1 - (1 if self.runner.has_encoder else prompt)) if longest else max_new_tokens
         )
 
     def tokens(
@@ -57,25 +57,25 @@ class Generator:
                 raise InputError(
                     f"Prompt {number} has no tokens, and the model has none to begin with. Give some text."
                 )
-            if self.scorer.longest and len(prompt) > self.scorer.longest:
+            if self.runner.longest and len(prompt) > self.runner.longest:
                 raise InputError(
-                    f"Prompt {number} has {len(prompt):,} tokens, and the model takes at most {self.scorer.longest:,}. "
+                    f"Prompt {number} has {len(prompt):,} tokens, and the model takes at most {self.runner.longest:,}. "
                     "Shorten it."
                 )
         waiting = sorted(range(len(prompts)), key=lambda number: -len(prompts[number]))
         while waiting:
-            size = self.scorer.rows_at_once(len(prompts[waiting[0]]), max_new_tokens)
+            size = self.runner.rows_at_once(len(prompts[waiting[0]]), max_new_tokens)
             rows, waiting = {number: list(map(int, prompts[number])) for number in waiting[:size]}, waiting[size:]
             yield from self._together(rows, max_new_tokens, sampling, ends)
 
     def _together(
         self, prompts: dict[int, list[int]], max_new_tokens: int, sampling: Sampling, ends: Collection[int]
     ) -> Iterator[tuple[int, int]]:
-        start = self.rules.start if self.scorer.has_encoder else None
+        start = self.processors.start if self.runner.has_encoder else None
         read = {number: list(prompt) if start is None else [start] for number, prompt in prompts.items()}
         rooms = {number: self.room_after(len(prompt), max_new_tokens) for number, prompt in prompts.items()}
         randoms = {number: sampling.random_for(number) for number in prompts}  # of the rows that have not ended
-        steps = self.scorer.scores(list(prompts.values()), start, max(rooms.values()))
+        steps = self.runner.logits(list(prompts.values()), start, max(rooms.values()))
         scores = next(steps)
         for written in range(max_new_tokens):
             for number, own in zip(prompts, scores, strict=True):
@@ -86,7 +86,7 @@ class Generator:
                         f"The model's scores after prompt {number + 1} are {own.max()}, so no token can be chosen. "
                         "Check it for weights that diverged."
                     )
-                own = self.rules.applied(own, read[number], written, rooms[number])
+                own = self.processors.applied(own, read[number], written, rooms[number])
                 if own.max() == -np.inf:
                     raise ModelError("The model's generation settings forbid every token. Mend generation_config.json.")
                 read[number].append(token := sampling.choose(own, randoms[number]))

@@ -1,4 +1,4 @@
-"""Scores from keys and values that stay in the weight store, so that a token costs one step and no compile."""
+"""Logits from keys and values that stay in the weight store, so that a token costs one step and no compile."""
 
 from collections.abc import Hashable
 from dataclasses import replace
@@ -11,7 +11,7 @@ from benday.base.errors import MemoryLimitError
 from benday.base.sizes import format_bytes, round_up
 from benday.formats.onnx.document import Document
 from benday.formats.pretrained import Pretrained
-from benday.generation.model_runner import Rows, Scores, padded, rounded
+from benday.generation.model_runner import Logits, Rows, padded, rounded
 from benday.ir.network import NEXT
 from benday.ir.types import FLOAT32, INT64, Type
 from benday.models.pretrained.rebuilding import rebuilt
@@ -19,19 +19,19 @@ from benday.models.pretrained.stepping import CAPACITY, IDS, LENGTHS, MASK, POSI
 from benday.runtime.compiling.compiler import Compiler
 from benday.runtime.compiling.recipes import recipe_for, store_for
 from benday.runtime.engine import Engine
-from benday.runtime.input_validation import Intake
+from benday.runtime.input_validation import InputValidator
 from benday.runtime.machine import Machine
 from benday.training.recipe import Request
 
 LEAST_CAPACITY, LEAST_SOURCE = 128, 32
-#: A prompt is read so many tokens at a time: a short one, and one that fills more than a long piece.
-SHORT_PIECE, LONG_PIECE = 32, 128
+#: A prompt is read so many tokens at a time: a short one, and one that fills more than a long chunk.
+SHORT_CHUNK, LONG_CHUNK = 32, 128
 #: Several rows share a step only while their keys and values take less than this.
 MOST_SHARED_BYTES = 512 << 20
 MOST_ROWS = 16
 
 
-class SlotScorer:
+class KVCacheRunner:
     def __init__(self, given: Document, origin: Pretrained, machine: Machine) -> None:
         document = rebuilt(given, origin, None, keeps_labels=True, form=Stepping)
         assert document.pretrained is not None
@@ -39,7 +39,7 @@ class SlotScorer:
         self._shapes = {
             name: each.shape or () for name, each in document.inputs.items() if NEXT + name in document.outputs
         }
-        self._intake, self._recipe = Intake(document, carried=self._shapes), recipe_for(document)
+        self._validator, self._recipe = InputValidator(document, carried=self._shapes), recipe_for(document)
         self._backend = machine.backend(has_thin_products=True)
         self._store = store_for(self._recipe, document, self._backend)
         own, of_source = (
@@ -66,7 +66,7 @@ class SlotScorer:
         layout, key = StoreLayout.of(recipe, self._backend.target.alignment), (rows, capacity, source)
         for each in self._engines.values():
             each.store = self._store
-            each.give_back_arena()
+            each.release_arena()
         if layout.state_bytes > self._store.device.available_bytes():
             raise MemoryLimitError(
                 f"The keys and values of {capacity:,} tokens take {format_bytes(layout.state_bytes)}, and "
@@ -75,16 +75,16 @@ class SlotScorer:
             )
         if key not in self._engines:
             compiler = Compiler(recipe, checked_patterns(None), self._backend)
-            self._engines[key] = Engine(self._intake, compiler, self._store)
+            self._engines[key] = Engine(self._validator, compiler, self._store)
         self._engines[key].store = self._store.with_new_state(layout)
         return self._engines[key]
 
-    def scores(self, prompts: Rows, start: int | None, new_tokens: int) -> Scores:
+    def logits(self, prompts: Rows, start: int | None, new_tokens: int) -> Logits:
         count, longest = len(prompts), max(map(len, prompts))
         rows = [prompts[number % count] for number in range(rounded(count, 1, factor=4))]
-        piece = 1 if start is not None else SHORT_PIECE if longest <= LONG_PIECE else LONG_PIECE
+        chunk = 1 if start is not None else SHORT_CHUNK if longest <= LONG_CHUNK else LONG_CHUNK
         firsts = rows if start is None else [[start]] * len(rows)
-        ids, mask = padded(firsts, end := round_up(max(map(len, firsts)), piece), at_left=True)
+        ids, mask = padded(firsts, end := round_up(max(map(len, firsts)), chunk), at_left=True)
         capacity, lengths = rounded(end + new_tokens - 1, LEAST_CAPACITY), mask.sum(1)
         source = rounded(longest, LEAST_SOURCE, self.longest) if self.has_encoder else 0
         engine, fixed = self._engine(len(rows), capacity, source), {MASK: np.ones((len(rows), capacity), INT64)}
@@ -94,11 +94,11 @@ class SlotScorer:
             engine.run(self._encode, {"input_ids": source_ids, "attention_mask": fixed["attention_mask"]})
         first = 0
         while True:
-            slots = np.arange(first, first := first + piece, dtype=INT64)
+            slots = np.arange(first, first := first + chunk, dtype=INT64)
             # A row that has ended goes on beside the others, and may pass the last position.
             positions = np.clip(slots - padding, 0, self.longest and self.longest - 1)
-            step = {IDS: ids[:, :piece], SLOTS: slots, POSITIONS: positions, LENGTHS: lengths}
-            scores, ids = engine.run(self._step, fixed | step)["logits"], ids[:, piece:]
+            step = {IDS: ids[:, :chunk], SLOTS: slots, POSITIONS: positions, LENGTHS: lengths}
+            logits, ids = engine.run(self._step, fixed | step)["logits"], ids[:, chunk:]
             if not ids.size:
-                ids = np.resize((yield scores[:count, -1]), (len(rows), 1))
-                piece, lengths = 1, lengths + 1
+                ids = np.resize((yield logits[:count, -1]), (len(rows), 1))
+                chunk, lengths = 1, lengths + 1

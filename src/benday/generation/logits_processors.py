@@ -1,4 +1,4 @@
-"""A model's generation settings, applied to scores in the order in which transformers applies them."""
+"""A model's generation settings, applied to logits in the order in which transformers applies them."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -18,7 +18,7 @@ NOT_FOLLOWED: dict[str, object] = {
 }
 
 
-class Rules:
+class LogitsProcessors:
     def __init__(self, given: Mapping[str, Any]) -> None:
         self._given = given
         self.ends, self.forced_first, self.forced_last = (
@@ -71,18 +71,18 @@ class Rules:
             )
         return notes
 
-    def applied(self, scores: Array, tokens: Sequence[int], written: int, most: int) -> Array:
+    def applied(self, logits: Array, tokens: Sequence[int], written: int, most: int) -> Array:
         """`tokens` are all that the decoder has read, of which it has `written` so many and may write `most`."""
-        scores, count = scores.copy(), len(tokens)
+        logits, count = logits.copy(), len(tokens)
         if self._penalty != 1:
-            seen = scores[list(tokens)]
-            scores[list(tokens)] = np.where(seen < 0, seen * self._penalty, seen / self._penalty)
+            seen = logits[list(tokens)]
+            logits[list(tokens)] = np.where(seen < 0, seen * self._penalty, seen / self._penalty)
         spans = [tokens[first : first + self._span] for first in range(count - self._span + 1)] if self._span else []
         banned = [each[-1] for each in (*spans, *self._bad_words) if tokens[count - len(each) + 1 :] == each[:-1]]
         banned += self.ends if count < self._shortest or written < self._fewest_new else []
-        scores[[each for each in banned if each < len(scores)]] = -np.inf
+        logits[[each for each in banned if each < len(logits)]] = -np.inf
         if forced := (written == most - 1 and self.forced_last) or (count == 1 and self.forced_first):
-            scores = np.where(np.isin(np.arange(len(scores)), forced), 0, -np.inf)
+            logits = np.where(np.isin(np.arange(len(logits)), forced), 0, -np.inf)
         is_first = written == (count - written == 1 and bool(self.forced_first))
-        scores[[each for each in self._never + self._not_first * is_first if each < len(scores)]] = -np.inf
-        return scores
+        logits[[each for each in self._never + self._not_first * is_first if each < len(logits)]] = -np.inf
+        return logits

@@ -1,4 +1,4 @@
-"""What gives the scores of each next token."""
+"""What gives the logits of each next token."""
 
 from collections.abc import Generator, Sequence
 from typing import Protocol
@@ -8,17 +8,17 @@ import numpy as np
 from benday.ir.types import INT64, Array
 
 Rows = Sequence[Sequence[int]]
-#: It yields scores as [row, token], and is sent the token that each row goes on with.
-Scores = Generator[Array, Array, None]
+#: It yields logits as [row, token], and is sent the token that each row goes on with.
+Logits = Generator[Array, Array, None]
 
 
-class Scorer(Protocol):
+class ModelRunner(Protocol):
     longest: int | None  # the most tokens that it has positions for
     has_encoder: bool
 
     def rows_at_once(self, prompt: int, new_tokens: int) -> int: ...
 
-    def scores(self, prompts: Rows, start: int | None, new_tokens: int) -> Scores:
+    def logits(self, prompts: Rows, start: int | None, new_tokens: int) -> Logits:
         """`start` is the decoder's first token, if the prompts go to an encoder."""
 
 

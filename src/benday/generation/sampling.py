@@ -1,4 +1,4 @@
-"""How a token is chosen from its scores."""
+"""How a token is chosen from its logits."""
 
 from dataclasses import dataclass
 from numbers import Real
@@ -29,11 +29,11 @@ class Sampling:
         """Each prompt has its own draws, so they do not depend on which prompts share a step."""
         return np.random.default_rng([self.seed, row])
 
-    def choose(self, scores: Array, random: np.random.Generator) -> int:
+    def choose(self, logits: Array, random: np.random.Generator) -> int:
         if not self.temperature:
-            return int(scores.argmax())
+            return int(logits.argmax())
         with np.errstate(over="ignore"):
-            weights = np.exp((scores.astype(float) - scores.max()) / self.temperature)
+            weights = np.exp((logits.astype(float) - logits.max()) / self.temperature)
         order = np.argsort(-weights, kind="stable") if self.top_p < 1 else np.arange(len(weights))
         sums = np.cumsum(weights[order])
         kept = sums[np.searchsorted(sums, self.top_p * sums[-1])]

@@ -225,7 +225,7 @@ class Fit:
 
     def _score(self) -> None:
         # So that fetching scores, and merging adapters, add nothing to a step's peak:
-        self.learner.engine.give_back_arena()
+        self.learner.engine.release_arena()
         self.learner.require_finite()
         if self.validation and self.position and self.task.has_corrections and self.peak_rate != 0:
             with corrected(self.learner, self.validation, self.batching, self.task):

@@ -17,9 +17,9 @@ from benday.formats.onnx.own_ops import OWN_OPS
 from benday.ir.types import BOOL, INT64, Array, DType, widened
 from benday.report.plan import Plan
 from benday.runtime.batches import Batch, first_of_series
-from benday.runtime.compiling.available_memory import room_for
+from benday.runtime.compiling.available_memory import available_for
 from benday.runtime.compiling.compiler import Arrays, Compiler
-from benday.runtime.input_validation import Intake
+from benday.runtime.input_validation import InputValidator
 from benday.runtime.transfers import Transfers
 from benday.training.recipe import STEPS, Request
 from benday.training.step import Feed
@@ -40,33 +40,33 @@ class Engine:
     """Its callers take turns."""
 
     def __init__(
-        self, intake: Intake, compiler: Compiler, store: WeightStore, replicas: Replicas | None = None
+        self, validator: InputValidator, compiler: Compiler, store: WeightStore, replicas: Replicas | None = None
     ) -> None:
-        self.intake, self.compiler, self.store, self._replicas = intake, compiler, store, replicas
+        self.validator, self.compiler, self.store, self._replicas = validator, compiler, store, replicas
         #: It grows to the largest image that has run. Nothing in it outlives a call.
         self.arena = store.device.allocate(0)
         self._loaded: dict[Hashable, Executable] = {}  # the most recently used last
         self._last: tuple[object, Executable] | None = None
 
-    def give_back_arena(self) -> None:
+    def release_arena(self) -> None:
         """Until the next call needs it."""
         self.arena = self.store.device.allocate(0)
 
     def _arena_for(self, image: Image) -> Allocation:
         if self.arena.size < image.arena_bytes:
-            self.give_back_arena()  # a card may have no room for both
+            self.release_arena()  # a card may have no room for both
             self.arena = self.store.device.allocate(image.arena_bytes)
         return self.arena
 
     def plan(self, request: Request, batch: Batch) -> Plan:
-        return self.compiler.plan(request, self.intake.arrays(request, batch), self.intake.names)
+        return self.compiler.plan(request, self.validator.arrays(request, batch), self.validator.names)
 
     def load(self, request: Request, arrays: Arrays) -> Executable:
-        """For arrays that the intake has checked."""
+        """For arrays that the validator has checked."""
         executable = self._loaded.pop(self.compiler.kind_of(request, arrays), None)
         if executable is None:
             self.store.device.prepare()
-            image = self.compiler.image(request, arrays, room_for(request, self.store, self.arena.size))
+            image = self.compiler.image(request, arrays, available_for(request, self.store, self.arena.size))
             executable = self.store.device.load(image)
             if len(self._loaded) >= MOST_LOADED_IMAGES:
                 del self._loaded[next(iter(self._loaded))]
@@ -81,9 +81,9 @@ class Engine:
 
     def _check(self, request: Request, batch: Batch, in_series: bool = False) -> Ready:
         self._require_usable(request)
-        arrays = self.intake.arrays(request, batch, in_series)
+        arrays = self.validator.arrays(request, batch, in_series)
         executable = self.load(request, first_of_series(arrays) if in_series else arrays)
-        for name in self.compiler.decisive.intersection(arrays) if in_series else ():
+        for name in self.compiler.static_arguments.intersection(arrays) if in_series else ():
             if np.any(arrays[name] != arrays[name][0]):
                 raise InputError(f"The values of {name!r} decide a shape, so they must be the same in all steps.")
         return Ready(executable, arrays, len(next(iter(arrays.values()))) if in_series else 1)
@@ -91,7 +91,7 @@ class Engine:
     def _check_unless_as_before(self, request: Request, batch: Batch) -> Ready:
         """A batch of the same kind as the last needs no checks, which would be a tenth of a small model's step."""
         is_plain = type(batch) is dict and all(type(each) is np.ndarray for each in batch.values())
-        if not is_plain or self.compiler.decisive:
+        if not is_plain or self.compiler.static_arguments:
             return self._check(request, batch)
         kind = request, [(name, array.shape, array.dtype) for name, array in batch.items()], *OWN_OPS.values()
         if self._last and self._last[0] == kind:
@@ -125,7 +125,7 @@ class Engine:
                     arrays[feed.name] if feed.source == "batch" else others[feed.source] for feed, _ in image.inputs
                 ]
                 results = executable.run(self._arena_for(image), self.store, transfers, inputs, seconds)
-            return self.intake.with_texts(results)
+            return self.validator.with_texts(results)
         finally:
             require_unchanged(self.store.files)
 
@@ -167,7 +167,7 @@ class Engine:
         finally:
             require_unchanged(self.store.files)
         kept = {name: rows[0, ...] if isinstance(keep, str) else rows[: steps // period] for name, rows in kept.items()}
-        return kept if keep == "sum" else self.intake.with_texts(kept)
+        return kept if keep == "sum" else self.validator.with_texts(kept)
 
 
 def _summed(dtype: DType) -> DType:

@@ -13,7 +13,7 @@ from benday.training.losses import Loss, tensor_name
 from benday.training.recipe import GRADIENT, Request
 
 
-class Intake:
+class InputValidator:
     def __init__(self, document: Document, loss: Loss | str | None = None, carried: Collection[str] = ()) -> None:
         """No caller gives the inputs that are `carried`."""
         self._carried = carried

@@ -43,7 +43,7 @@ def generation_settings(document: Document) -> dict[str, Any]:
     return own if has_start else own | {START: config.get(START)}
 
 
-class Answerer:
+class TextGenerator:
     """`array_of` gives the weights in place of the document's, such as those that a trainer has reached.
 
     `tokenizer` is where `text` came from, if not from the model. Its chat template is there too.
@@ -66,7 +66,7 @@ class Answerer:
         self.tokenizer, self._document, self._text = text.loaded, document, text
         self._tokenizer_path = tokenizer
         self._encoder: ChatEncoder | None = None
-        ends: Sequence[int | None] = self.generator.rules.ends or [text.special("end")]
+        ends: Sequence[int | None] = self.generator.processors.ends or [text.special("end")]
         self.ends = {token for token in ends if token is not None}
         #: What the template puts around an answer, as text, and the tokens after which an answer is decoded.
         self._opening, self._closing, self._answer_context = "", "", list[int]()

@@ -13,7 +13,7 @@ from benday.generation.sampling import Sampling
 from benday.models.loading import load
 from benday.models.model import Model, document_of
 from benday.runtime.machine import Machine
-from benday.tasks.answering import Answerer
+from benday.tasks.answering import TextGenerator
 from benday.tasks.description import Description
 from benday.tasks.preprocessing import text_settings
 
@@ -42,18 +42,18 @@ class Generation:
     ) -> None:
         document = document_of(model if isinstance(model, Model) else load(model))
         text = text_settings(document, Description.of(document).text, tokenizer, None, USUAL_NEW_TOKENS)
-        self._answerer = Answerer(document, text, machine, tokenizer=tokenizer, raw=raw)
+        self._answerer = TextGenerator(document, text, machine, tokenizer=tokenizer, raw=raw)
         self._text, self._sampling, self._raw = text, sampling, raw
-        self.notes = self._answerer.generator.rules.notes(samples=sampling.temperature > 0)
+        self.notes = self._answerer.generator.processors.notes(samples=sampling.temperature > 0)
         self.notes += document.cautions if document.pretrained else []
 
     def _encoded(self, prompt: Prompt) -> _Encoded:
-        answerer, tokenizer = self._answerer, self._answerer.tokenizer
-        if isinstance(prompt, str) and not answerer.is_chat:
+        text_generator, tokenizer = self._answerer, self._answerer.tokenizer
+        if isinstance(prompt, str) and not text_generator.is_chat:
             ids = [*tokenizer.frame.before, *self._text.unframed(tokenizer.ids_of([prompt])[0]), *tokenizer.frame.after]
-            begin = answerer.generator.rules.begin
+            begin = text_generator.generator.processors.begin
             ids = ids or ([] if begin is None else [begin])
-            return _Encoded(ids, [] if answerer.generator.scorer.has_encoder else ids)
+            return _Encoded(ids, [] if text_generator.generator.runner.has_encoder else ids)
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         is_list = isinstance(messages, Sequence) and len(messages) > 0
         if not is_list or not all(isinstance(each, Mapping) and {"role", "content"} <= set(each) for each in messages):
@@ -62,10 +62,10 @@ class Generation:
             )
         if self._raw:
             raise InputError("A list of messages needs the chat template, which raw turns off. Give a string.")
-        return _Encoded(answerer.start_chat().prompt_ids(list(map(_with_plain_content, messages))), [])
+        return _Encoded(text_generator.start_chat().prompt_ids(list(map(_with_plain_content, messages))), [])
 
     def _note_lack_of_positions(self, count: int) -> None:
-        longest = self._answerer.generator.scorer.longest
+        longest = self._answerer.generator.runner.longest
         subject = "The text stops" if count == 1 else f"{count:,} texts stop"
         self.notes += [f"{subject} early, since the model has positions for only {longest:,} tokens."] if count else []
 
@@ -78,15 +78,17 @@ class Generation:
         return [self._answerer.text_of(answer, row.continued) for row, answer in zip(rows, answers, strict=True)]
 
     def stream(self, prompt: Prompt, max_new_tokens: int) -> Iterator[str]:
-        answerer, row, answer = self._answerer, self._encoded(prompt), list[int]()
+        text_generator, row, answer = self._answerer, self._encoded(prompt), list[int]()
 
         def tokens() -> Iterator[int]:
-            for _, token in answerer.generator.tokens([row.ids], max_new_tokens, self._sampling, answerer.ends):
+            for _, token in text_generator.generator.tokens(
+                [row.ids], max_new_tokens, self._sampling, text_generator.ends
+            ):
                 answer.append(token)
                 yield token
 
-        yield from answerer.pieces(tokens(), row.continued)
-        if answer[-1] not in answerer.ends:
+        yield from text_generator.pieces(tokens(), row.continued)
+        if answer[-1] not in text_generator.ends:
             self._note_lack_of_positions(len(answer) < max_new_tokens)
             self.notes += [f"The text stops at --max-new-tokens {max_new_tokens}."] * (len(answer) == max_new_tokens)
 

@@ -15,7 +15,7 @@ from benday.data.ragged import PackedRows
 from benday.data.texts import TOKEN_LABELS, TOKENS
 from benday.data.tokenizer import Tokenizer
 from benday.formats.onnx.document import Document
-from benday.generation.logits_processors import Rules
+from benday.generation.logits_processors import LogitsProcessors
 from benday.ir.types import FLOAT32, Array
 from benday.models.layers import Layer, linear_layers
 from benday.models.lora import adapted_names, adapter_names
@@ -42,7 +42,7 @@ def taught_stop_token(described: Description) -> int | None:
 
 def own_stop_tokens(document: Document) -> list[int]:
     """Return the tokens at which the model's generation settings stop."""
-    return Rules(generation_settings(document)).ends
+    return LogitsProcessors(generation_settings(document)).ends
 
 
 def with_new_tokens_trainable(

@@ -24,7 +24,7 @@ from benday.models.loading import load
 from benday.models.model import Model, document_of
 from benday.runtime.machine import ALL_CORES, Machine
 from benday.runtime.training.settings import Names
-from benday.tasks.answering import Answerer
+from benday.tasks.answering import TextGenerator
 from benday.tasks.checkpoint_heads import description_for_use
 from benday.tasks.description import Description
 from benday.tasks.generating import USUAL_NEW_TOKENS
@@ -54,8 +54,8 @@ class Prediction:
         self.notes += document.cautions if document.pretrained else []
         self._answerer = None
         if self.task.writes_text and described.text:
-            self._answerer = Answerer(document, described.text, machine)
-            self.notes += self._answerer.generator.rules.notes(samples=False)
+            self._answerer = TextGenerator(document, described.text, machine)
+            self.notes += self._answerer.generator.processors.notes(samples=False)
         self.dataset.arrange(passes=1)
         usual = 1 if self.task.is_of_language else 16 if described.text or described.image else 32
         self.batching = Batching.choose(model.inputs, batch_size, usual=usual)
@@ -78,13 +78,13 @@ class Prediction:
         names = (fresh_name(f"input_{name}", taken) if name in found else name for name in self._shown)
         return dict(zip(names, map(list, self._shown.values()), strict=True)) | found
 
-    def _answers(self, answerer: Answerer, after_batch: Callable[[int], None]) -> Iterator[str]:
+    def _answers(self, text_generator: TextGenerator, after_batch: Callable[[int], None]) -> Iterator[str]:
         prompts, text, cut = (each.tolist() for each in self.dataset.arrays[TOKENS]), self.task.description.text, 0
-        most = text.max_length if text and answerer.generator.scorer.has_encoder else USUAL_NEW_TOKENS
+        most = text.max_length if text and text_generator.generator.runner.has_encoder else USUAL_NEW_TOKENS
         while some := list(islice(prompts, PROMPTS_AT_ONCE)):
-            for answer in answerer.ids(some, most):
-                cut += answer[-1] not in answerer.ends
-                yield answerer.text_of(answer)
+            for answer in text_generator.ids(some, most):
+                cut += answer[-1] not in text_generator.ends
+                yield text_generator.text_of(answer)
             after_batch(len(some))
         if cut:
             self.notes.append(

@@ -97,7 +97,7 @@ def run_to_end(fit: Fit, output: Path, progress: Progress | None) -> dict[str, A
 
 def _rescue(fit: Fit, output: Path, is_diverged: bool) -> str:
     learner = fit.learner
-    learner.engine.give_back_arena()
+    learner.engine.release_arena()
     try:
         position = fit.settle(distrusts_last=is_diverged or not learner.can_export)
         with suppress(ModelError, MemoryError):  # no other place would help

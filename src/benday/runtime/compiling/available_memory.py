@@ -29,7 +29,7 @@ def too_large(recipe: Recipe, problem: str, smallest: Image, can_raise_limit: bo
     )
 
 
-def room_for(request: Request, store: WeightStore, arena_bytes: int) -> int:
+def available_for(request: Request, store: WeightStore, arena_bytes: int) -> int:
     """The most that an image may take. The optimizer's state takes no host memory until a step touches it."""
     moments = sum(place.size for (kind, _), place in store.layout.slots.items() if kind != "weight")
     untouched = moments if store.device.is_host and request.purpose == "step" and not store.read(STEPS) else 0

@@ -23,7 +23,7 @@ def types_in(document: Document, batch: Mapping[str, Array], names: Sequence[str
     check_present(arrays, document.sources_of(names).intersection(document.inputs))
     check_shapes(arrays, document.inputs)
     build = partial(build_program, recipe, request, types_of(arrays))
-    program = knowing(build, arrays, {CACHE_SWITCH})
+    program = with_static_arguments(build, arrays, {CACHE_SWITCH})
     return {name: tensor.type for name, tensor in zip(program.results, program.graph.outputs, strict=False)}
 
 
@@ -31,11 +31,13 @@ def types_of(arrays: Mapping[str, Array]) -> dict[str, Type]:
     return {name: Type(array.shape, array.dtype) for name, array in arrays.items()}
 
 
-def knowing(build: Callable[[dict[str, Array]], _Built], arrays: Mapping[str, Array], decisive: set[str]) -> _Built:
-    """Builds with the values of the `decisive` inputs, to which it adds those that turn out to decide a shape."""
+def with_static_arguments(
+    build: Callable[[dict[str, Array]], _Built], arrays: Mapping[str, Array], static_arguments: set[str]
+) -> _Built:
+    """Build with the values of the static arguments, and add to those any input that turns out to decide a shape."""
     while True:
         try:
-            return build({name: arrays[name].copy() for name in arrays if name in decisive})
+            return build({name: arrays[name].copy() for name in arrays if name in static_arguments})
         except ValuesNeededError as needed:
-            assert not needed.names <= decisive
-            decisive |= needed.names
+            assert not needed.names <= static_arguments
+            static_arguments |= needed.names

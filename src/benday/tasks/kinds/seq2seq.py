@@ -21,11 +21,11 @@ from benday.data.verdicts import without_rejected_rows
 from benday.formats.onnx.document import Document
 from benday.formats.pretrained import GENERATION_CONFIG
 from benday.formats.settings_files import json_bytes
-from benday.generation.logits_processors import Rules
+from benday.generation.logits_processors import LogitsProcessors
 from benday.ir.network import Signature
 from benday.ir.types import INT64, Array
 from benday.models.pretrained.building import class_for
-from benday.tasks.answering import START, Answerer, generation_settings
+from benday.tasks.answering import START, TextGenerator, generation_settings
 from benday.tasks.checkpoint_feeding import GENERATION_KEYS
 from benday.tasks.checkpoint_heads import with_language_head
 from benday.tasks.companions import settings_beside
@@ -59,7 +59,7 @@ def _decoder_inputs(document: Document) -> dict[str, Signature]:
 def _allowing_short_texts(document: Document, shortest_target: int) -> Document:
     """Take the least length out of the model's generation settings, if it would forbid a target to end."""
     settings = generation_settings(document)
-    if (fewest := Rules(settings).fewest_tokens) <= shortest_target:
+    if (fewest := LogitsProcessors(settings).fewest_tokens) <= shortest_target:
         return document
     if not document.pretrained:
         raise ModelError(
@@ -126,7 +126,9 @@ class SequenceToSequence(LanguageTask):
     def _targets(reader: Reader, table: Table, place: int, decoder_ids: Signature) -> Iterator[Array]:
         settings, fixed, cut, unspelled = reader.settings(), (decoder_ids.shape or "??")[1], 0, []
         longest, specials = fixed if isinstance(fixed, int) else settings.max_length, set(settings.special_ids)
-        named: Sequence[int | None] = Rules(generation_settings(reader.document)).ends or [settings.special("end")]
+        named: Sequence[int | None] = LogitsProcessors(generation_settings(reader.document)).ends or [
+            settings.special("end")
+        ]
         if not (ends := [each for each in named if each is not None]):
             raise ModelError("The model has no token that ends a text. Put eos_token_id in its generation_config.json.")
         before, after = settings.frame.before, settings.frame.after
@@ -155,7 +157,7 @@ class SequenceToSequence(LanguageTask):
 
     @staticmethod
     def _start(reader: Reader) -> int:
-        settings, rules = reader.settings(), Rules(generation_settings(reader.document))
+        settings, rules = reader.settings(), LogitsProcessors(generation_settings(reader.document))
         if (start := settings.specials.get("start", rules.start)) is None:
             raise ModelError("The model's settings have no decoder_start_token_id. Put it in generation_config.json.")
         settings.specials["start"] = start
@@ -189,13 +191,13 @@ class SequenceToSequence(LanguageTask):
         assert isinstance(dataset, TargetDataset) and dataset.settings is not None
         exporter, sources, references = learner.exporter, dataset.arrays[TOKENS], dataset.references
         most = MOST_RAMBLING * int(cast(PackedRows, dataset.arrays[TARGETS]).lengths.max())
-        learner.engine.give_back_arena()
+        learner.engine.release_arena()
         with learner.together():
-            answerer = Answerer(exporter.document, dataset.settings, learner.machine, exporter.array_of)
+            text_generator = TextGenerator(exporter.document, dataset.settings, learner.machine, exporter.array_of)
             rows = share_of(np.arange(len(dataset)), learner).tolist()
-            own = dict(zip(rows, answerer.texts([sources[row].tolist() for row in rows], most), strict=True))
+            own = dict(zip(rows, text_generator.texts([sources[row].tolist() for row in rows], most), strict=True))
         answers = {row: answer for each in of_all_ranks(own, learner) for row, answer in each.items()}
-        repeated = [answerer.tokenizer.text_of(each.tolist()) for each in sources]
+        repeated = [text_generator.tokenizer.text_of(each.tolist()) for each in sources]
         constant = [Counter(references).most_common(1)[0][0]] * len(references)
         plain = [text_metrics(each, references) for each in (repeated, constant)]
         found = text_metrics([answers[row] for row in range(len(dataset))], references)
