@@ -215,6 +215,26 @@ def test_attention_skips_only_the_tiles_that_masks_empty(fill):
     assert_as_on_cpu(work)
 
 
+@SLOW
+@pytest.mark.parametrize("band", [None, (-999, 0), (-20, 0)], ids=str)
+def test_attention_in_segments(band):
+    form, roles = replace(FORMS["in segments"][0], band=band), FORMS["in segments"][1]
+    arrays = arrays_for((2, 2, 1, 400, 400, 4, 4), roles, "float32")
+    packed = np.repeat(range(5), [64, 30, 150, 100, 56])
+    scattered = np.random.default_rng(0).choice([-(2**31), 2**31 - 1, 2**31 - 2], 400)
+    segments = np.stack([packed, scattered]).astype(np.int32)
+    arrays |= {"query_segments": segments[:, None, :, None], "key_segments": segments[:, None, None]}
+    assert_compiles(assert_as_on_cpu(lambda device: results_of(trainer_for(form, arrays, device=device), arrays)))
+
+    # A NaN shows which tiles were multiplied, even by zero. The first segment fills a tile of queries and of keys.
+    arrays["values"][0, :, 0] = arrays["queries"][0, :, -1] = np.nan
+    gradients = ["grad:queries", "grad:keys", "grad:values"]
+    found = trainer_for(form, arrays, device="cuda").evaluate(arrays, outputs=["y", *gradients])
+    assert np.isnan(found["y"][0, :, 0]).all() and np.isfinite(found["y"][0, :, 64:-1]).all()
+    for name in gradients:
+        assert np.isfinite(found[name][0, :, 64:192]).all(), name
+
+
 @pytest.mark.parametrize(
     "name",
     [pytest.param(each, marks=[SLOW] * (each != "ends early on data")) for each in CONTROL_GRAPHS],

@@ -9,6 +9,7 @@ from benday.backends.cpu.backend import TARGET
 from benday.ir.graph import Graph, evaluate
 from benday.ir.nodes import Product, Whole
 from benday.ir.types import UINT64
+from benday.ops.attention import Form
 from benday.ops.random import keep_mask
 from benday.runtime import machine
 from support.attention_forms import FORMS, arrays_for, results_of, trainer_for
@@ -24,9 +25,8 @@ def by_numpy(form, arrays):
     keys, values = (arrays[role].repeat(queries.shape[1] // arrays[role].shape[1], 1) for role in ("keys", "values"))
     scores = queries @ keys.swapaxes(2, 3) * form.scale
     scores = np.tanh(scores / form.cap) * form.cap if form.cap else scores
-    scores = np.where(
-        arrays.get("mask", True), scores + arrays.get("bias", 0) + arrays.get("offset", 0), arrays.get("fill", 0)
-    )
+    filled = arrays.get("fill", 0) + (scores if form.adds_fill else 0)
+    scores = np.where(arrays.get("mask", True), scores + arrays.get("bias", 0) + arrays.get("offset", 0), filled)
     ahead, (least, most) = np.arange(keys.shape[2]) - np.arange(queries.shape[2])[:, None], form.band or (-999, 999)
     is_seen = (least <= ahead) & (ahead <= most) & (arrays.get("query_segments") == arrays.get("key_segments"))
     powers = np.exp(scores) * is_seen
@@ -72,6 +72,28 @@ def test_a_target_with_no_kernel_for_it_gets_plain_ops(name, monkeypatch):
     nodes = {type(node) for entry in trainer.plan(arrays)._schedule.entries for node in entry.nodes}
     assert nodes.isdisjoint((Whole, Product))
     assert_same(results_of(trainer, arrays), expected, atol=1e-10)
+
+
+def test_segments_may_be_any_integers_in_any_order():
+    form, roles = FORMS["in segments"]
+    arrays, random = arrays_for(SIZES[0], roles, np.float32), np.random.default_rng(1)
+    for role in roles:  # float32 cannot tell these apart
+        arrays[role] = 2**30 + random.integers(3, size=arrays[role].shape, dtype=np.int32)
+    np.testing.assert_allclose(trainer_for(form, arrays).evaluate(arrays)["y"], by_numpy(form, arrays), atol=1e-5)
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_memory_is_linear_with_a_band_a_padding_bias_and_segments(device):
+    def arena_bytes(length):
+        shapes = {"queries": (1, 4, length, 8), "keys": (1, 2, length, 8), "values": (1, 2, length, 8)}
+        arrays = {role: np.zeros(shape, np.float32) for role, shape in (shapes | {"bias": (1, 1, 1, length)}).items()}
+        arrays["query_segments"] = np.zeros((1, 1, length, 1), np.int32)
+        arrays["key_segments"] = np.zeros((1, 1, 1, length), np.int32)
+        outputs = [f"grad:{role}" for role in shapes]
+        trainer = trainer_for(Form(band=(-length, 0)), arrays, device=device, threads=1, outputs=outputs)
+        return trainer.plan(arrays).arena_bytes
+
+    assert arena_bytes(32768) < 8.1 * arena_bytes(4096)
 
 
 def test_a_decode_step_runs_as_plain_ops_that_copy_no_keys():

@@ -11,6 +11,7 @@ FORMS = {
     "plain": (Form(0.3), ()),
     "capped and biased": (Form(0.5, cap=2), ("bias",)),
     "filled": (Form(0.3), ("bias", "offset", "mask", "fill")),
+    "with a fill that is added": (Form(0.3, adds_fill=True), ("bias", "mask", "fill")),
     "causal": (Form(0.3, band=(-999, 2)), ()),
     "windowed, with empty rows": (Form(0.3, band=(-40, -2), mends=True), ("bias",)),
     "in segments": (Form(0.3, mends=True), ("query_segments", "key_segments")),

@@ -3,7 +3,7 @@
 Each weight of the result is worked out in these steps, of which an op has any that it needs:
 
     score = scale * (query . key), then cap * tanh(score / cap)
-    score = where(mask, score + bias + offset, fill)
+    score = where(mask, score + bias + offset, fill), with score + fill for the last if it `adds_fill`
     score = -inf outside the `band`, and between different segments
     weight = softmax(score), with zero for NaN if it `mends`
     weight = dropout(where(keep, weight, 0))
@@ -42,6 +42,7 @@ class Form:
     band: tuple[int, int] | None = None
     mends: bool = False
     dropout: float = 0
+    adds_fill: bool = False
     operands: tuple[str, ...] = ()  # those of OPTIONAL that it has
 
 
@@ -83,7 +84,8 @@ class _Plain:
         for term in filter(None, map(given.get, ("bias", "offset"))):
             scores = scores + widen(term)
         if "mask" in given:
-            scores = where(given["mask"], scores, widen(given["fill"]))
+            fill = widen(given["fill"])
+            scores = where(given["mask"], scores, self.capped + fill if self.form.adds_fill else fill)
         if self.form.band:
             ahead, (least, most) = iota(op.graph, scores.shape, -1) - iota(op.graph, scores.shape, -2), self.form.band
             is_inside = ahead.apply("GreaterOrEqual", least).apply("And", ahead.apply("LessOrEqual", most))
@@ -198,7 +200,7 @@ class AttentionGrad(Primitive):
         form, g = plain.form, widen(plain.given["gradient"])
         by_weights = plain.thinned(_grouped_matmul(g, move_axis(plain.values, -1, -2)))
         by_scores = by_products = by_weights.apply("SoftmaxGrad", plain.weights, axis=g.rank - 1)
-        if "mask" in plain.given:
+        if "mask" in plain.given and not form.adds_fill:
             by_products = where(plain.given["mask"], by_products, 0)
         if form.cap:
             by_products = by_products * (1 - (plain.capped / form.cap).apply("Pow", 2))

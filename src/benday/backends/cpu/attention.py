@@ -36,13 +36,16 @@ def attention_launch(entry: Entry, threads: int, narrow: DType | None) -> Launch
     )
     parts = op.attributes["parts"] if wanted else shares
     dtype, stride = widened(op.inputs[0].dtype), _spaced(keys)
-    offsets = list(accumulate(_scratch(strip, keys, stride, depth, width, bool(wanted), dtype), initial=0))
+    fill_bytes = round_up(stride * dtype.itemsize, ALIGNMENT) if "fill" in accesses else 0
+    sizes = _scratch(strip, keys, stride, depth, width, bool(wanted), dtype)
+    offsets = list(accumulate([*sizes, fill_bytes], initial=0))
     extents, strides = leading_axes(accesses, parts)
     arguments = [queries, keys, depth, width, strip, KEY_BLOCK, stride, parts, *(form.band or (-queries, keys))]
     masks = (accesses[role] for role in OPTIONAL if role in accesses and role not in ("keep", "key"))
     masks_vary = bool(form.band) or any(len(leading) in each.moving_axes for each in masks)
     arguments += [
         form.mends,
+        form.adds_fill,
         masks_vary,
         *np.array([form.scale, form.cap, form.dropout], FLOAT64).view(INT64).tolist(),
         *offsets[:-1],
@@ -69,7 +72,7 @@ def _spaced(columns: int) -> int:
 
 
 def _scratch(strip: int, keys: int, stride: int, depth: int, width: int, is_gradient: bool, dtype: DType) -> list[int]:
-    """The bytes of each array of the C's enumeration."""
+    """The bytes of each array of the C's enumeration, but for the last."""
     padded_keys, padded_depth, padded_width = (round_up(each, TILE_COLUMNS) for each in (keys, depth, width))
     longest, widest = max(depth, width, KEY_BLOCK + TILE_ROWS), max(padded_depth, padded_width)
     sizes = [

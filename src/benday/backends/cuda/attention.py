@@ -96,8 +96,9 @@ class AttentionGrid:
     def _declaration(self) -> str:
         types = {role: f"matrix<{stored_type(access.value.dtype)}>" for role, access in self.accesses.items()}
         members = "".join(f"    {types.get(role, 'absent')} {role.replace(' ', '_')};\n" for role in ROLES)
-        is_capped = int(bool(self.op.attributes["form"].cap))
-        return f"struct operands : form {{\n    static constexpr bool IS_CAPPED = {is_capped};\n{members}}};"
+        form = self.op.attributes["form"]
+        flags = f"IS_CAPPED = {int(bool(form.cap))}, ADDS_FILL = {int(form.adds_fill)}"
+        return f"struct operands : form {{\n    static constexpr bool {flags};\n{members}}};"
 
 
 def _initialization(declared: str, members: Sequence[Sequence[Expression]]) -> Do:

@@ -28,7 +28,6 @@ ROUTINE TYPE *load(const struct matrix *m, i64 row, struct strip s, TYPE *buffer
         for (i64 j = s.first; j < (step ? s.end : s.first + 1); j++)
             buffer[j] = format == AS_COMPUTED ? ((const TYPE *)at)[j * step]
                         : format == TRUTH     ? (TYPE)((const u8 *)at)[j * step]
-                        : format == INTEGER   ? (TYPE)((const i32 *)at)[j * step]
                         : format == FLOAT16   ? from_f16(((const u16 *)at)[j * step])
                                               : from_bf16(((const u16 *)at)[j * step]);
         if (!step) fill(buffer, s.first, s.end, buffer[s.first]);
@@ -106,31 +105,36 @@ ROUTINE void add_by_key(const struct head *head, struct strip s, TYPE *weights, 
     }
 }
 
-/* Turns `row`, of products or of zeros, into scores. Returns the mask, whose zeros show where a fill stands instead. */
+INLINE i32 segment_of(const struct matrix *m, i64 row, i64 column) {
+    return ((const i32 *)m->start)[row * m->row_stride + column * m->column_stride];
+}
+
+/* Turns `row`, of products or of zeros, into scores. Returns the mask if its zeros show where a fill stands instead. */
 ROUTINE const TYPE *apply_masks(const struct head *head, struct strip s, i64 query, TYPE scale, TYPE *row) {
     const struct matrix *of = head->of;
-    TYPE *spare = head->arrays[SPARE_ROW], *mask = 0;
+    TYPE *spare = head->arrays[SPARE_ROW], *fills = head->arrays[FILL_ROW], *mask = 0;
     if (of[BIAS].start) load(of + BIAS, query, s, spare);
     else fill(spare, s.first, s.end, 0);
+    if (of[MASK].start) {
+        mask = load(of + MASK, query, s, head->arrays[MASK_ROW]);
+        load(of + FILL, query, s, fills);
+        if (head->op->adds_fill) EACH_KEY(s) fills[KEY] += row[KEY] * scale;
+    }
     EACH_KEY(s) row[KEY] = row[KEY] * scale + spare[KEY];
     if (of[OFFSET].start) {
         load(of + OFFSET, query, s, spare);
         EACH_KEY(s) row[KEY] += spare[KEY];
     }
-
-    if (of[MASK].start) {
-        mask = load(of + MASK, query, s, head->arrays[MASK_ROW]);
-        load(of + FILL, query, s, spare);
-        EACH_KEY(s) row[KEY] = NAMED(select)(mask[KEY] != 0, row[KEY], spare[KEY]);
-    }
-    if (of[KEY_SEGMENTS].start) {
-        const TYPE segment = *load(of + QUERY_SEGMENTS, query, (struct strip){.end = 1}, spare);
-        load(of + KEY_SEGMENTS, query, s, spare);
-        EACH_KEY(s) row[KEY] = NAMED(select)(spare[KEY] == segment, row[KEY], -INFINITE);
+    if (mask) EACH_KEY(s) row[KEY] = NAMED(select)(mask[KEY] != 0, row[KEY], fills[KEY]);
+    if (of[KEY_SEGMENTS].start) { /* compared as integers, since large ones may round to the same float */
+        const i32 own = segment_of(of + QUERY_SEGMENTS, query, 0), *segments = (const i32 *)of[KEY_SEGMENTS].start;
+        const i64 step = of[KEY_SEGMENTS].column_stride;
+        _Pragma("omp simd") for (i64 j = s.first; j < s.end; j++)
+            row[j] = NAMED(select)(segments[j * step] == own, row[j], -INFINITE);
     }
     for (i64 j = s.first; j < least(query + head->op->least_ahead, s.end); j++) row[j] = -INFINITE;
     fill(row, most(s.first, least(s.end, query + head->op->most_ahead + 1)), rounded_up(s.end, LANES), -INFINITE);
-    return mask;
+    return head->op->adds_fill ? 0 : mask;
 }
 
 /* By lanes, since a compiler may begin OpenMP's own maximum at the lowest finite number, and a row may lie below that. */
@@ -142,10 +146,6 @@ ROUTINE TYPE highest_of(struct strip s, const TYPE *row) {
         _Pragma("omp simd") for (int lane = 0; lane < half; lane++)
             lanes[lane] = lanes[lane + half] > lanes[lane] ? lanes[lane + half] : lanes[lane];
     return lanes[0];
-}
-
-INLINE i32 segment_of(const struct matrix *m, i64 row, i64 column) {
-    return ((const i32 *)m->start)[row * m->row_stride + column * m->column_stride];
 }
 
 /* Leaves out the leading and trailing keys whose segments lie outside those of the strip's queries. */

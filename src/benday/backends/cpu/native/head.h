@@ -15,17 +15,18 @@ enum {
     QUERIES, KEYS, VALUES, BIAS, OFFSET, MASK, FILL, QUERY_SEGMENTS, KEY_SEGMENTS, KEEP, RANDOM_KEY, GRADIENT,
     RESULT, BY_QUERIES, BY_KEYS, BY_VALUES, BY_SCORES, ROLES
 };
-/* The arrays in scratch memory. The gradient alone has those of the second line. */
+/* The arrays in scratch memory. The gradient alone has those of the second line, and a mask the last. */
 enum {
     PACKED_KEYS, PACKED_VALUES, PACKED_LEFT, WEIGHTS, PRODUCTS, FACTOR_ROW, MASK_ROW, SPARE_ROW, SLOPE_ROW,
-    KEYS_BY_DEPTH, BY_WEIGHTS, PACKED_STRIP, KEY_SUMS, VALUE_SUMS, ARRAYS
+    KEYS_BY_DEPTH, BY_WEIGHTS, PACKED_STRIP, KEY_SUMS, VALUE_SUMS,
+    FILL_ROW, ARRAYS
 };
 
 struct attention {
     i64 queries, keys, depth, width; /* a head's sizes: its queries and keys are `depth` wide, and its values `width` */
     i64 strip, key_block, stride;    /* `stride` is that of the rows of a strip's scores */
     i64 parts;                       /* tasks for each head, which take its strips in turn */
-    i64 least_ahead, most_ahead, mends;
+    i64 least_ahead, most_ahead, mends, adds_fill;
     i64 masks_vary; /* from one query to the next */
     f64 scale, cap, dropout;
     i64 arrays[ARRAYS];

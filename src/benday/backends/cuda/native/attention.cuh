@@ -76,10 +76,44 @@ template <class T, int TILE, int CHUNK, int HELD, int RUN, class Head> struct at
     INLINE bool has_query() const { return first_query + row < head.query_count; }
     INLINE bool has_key(int j) const { return first_key + j * TEAM + member < head.key_count; }
 
-    /* The keys that the band leaves to the tile's queries. The scores' gradient has a zero for each of the others. */
-    INLINE int keys_start() const { return head.by_scores.IS_GIVEN ? 0 : most(first_query + head.least_ahead, 0); }
-    INLINE int keys_end() const {
-        return head.by_scores.IS_GIVEN ? head.key_count : least(first_query + TILE + head.most_ahead, head.key_count);
+    /* The positions from `start` up to `end`. */
+    struct span { int start, end; };
+
+    /* The whole block calls it, before it uses shared memory for anything else. */
+    template <bool IS_LEAST> INLINE int over_block(int x) const {
+        return over_team<THREADS, 1>(x, [](int a, int b) { return IS_LEAST ? least(a, b) : most(a, b); }, (char *)&at);
+    }
+
+    /* Leaves out the leading and trailing positions whose segments lie outside those of a tile on the other side. */
+    template <class Own, class Other>
+    INLINE span within_segments(span all, int tile_start, int count, Own own_segment, Other other_segment) const {
+        const int segment = own_segment(least(tile_start + (int)threadIdx.x % TILE, count - 1));
+        const int low = over_block<true>(segment), high = over_block<false>(segment);
+        span found = {all.end, all.start};
+        for (int position = all.start + threadIdx.x; position < all.end; position += THREADS) {
+            const int other = other_segment(position);
+            if (low <= other && other <= high) found = {least(found.start, position), position + 1};
+        }
+        return {over_block<true>(found.start), over_block<false>(found.end)};
+    }
+
+    /* The keys that the band and the segments leave to the tile's queries. The scores' gradient needs all of them. */
+    INLINE span visible_keys() const {
+        if (head.by_scores.IS_GIVEN) return {0, head.key_count};
+        const span band = {most(first_query + head.least_ahead, 0),
+                           least(first_query + TILE + head.most_ahead, head.key_count)};
+        if (!head.key_segments.IS_GIVEN) return band;
+        return within_segments(band, first_query, head.query_count, [&](int i) { return head.query_segments.get(i, 0); },
+                               [&](int i) { return head.key_segments.get(0, i); });
+    }
+
+    /* The queries that can see any of the tile's keys. */
+    INLINE span seeing_queries() const {
+        const span band = {most(first_key - head.most_ahead, 0),
+                           least(first_key + TILE - head.least_ahead, head.query_count)};
+        if (!head.key_segments.IS_GIVEN) return band;
+        return within_segments(band, first_key, head.key_count, [&](int i) { return head.key_segments.get(0, i); },
+                               [&](int i) { return head.query_segments.get(i, 0); });
     }
 
     template <class Stored>
@@ -144,11 +178,12 @@ template <class T, int TILE, int CHUNK, int HELD, int RUN, class Head> struct at
 
     INLINE bool is_filled(int j) const { return head.mask.IS_GIVEN && !head.mask.get(query(), key(j)); }
 
-    INLINE Wide masked(Wide score, int j) const {
+    INLINE Wide masked(Wide product, int j) const {
+        Wide score = product;
         const int down = query(), across = key(j), ahead = across - down;
         if (head.bias.IS_GIVEN) score += head.bias.get(down, across);
         if (head.offset.IS_GIVEN) score += head.offset.get(down, across);
-        if (is_filled(j)) score = head.fill.get(down, across);
+        if (is_filled(j)) score = head.fill.get(down, across) + (Head::ADDS_FILL ? product : 0);
         const bool is_apart = head.query_segments.get(down, 0) != head.key_segments.get(0, across);
         return !has_key(j) || is_apart || ahead < head.least_ahead || ahead > head.most_ahead ? lowest() : score;
     }
@@ -164,7 +199,7 @@ template <class T, int TILE, int CHUNK, int HELD, int RUN, class Head> struct at
         }
         IN_FOURS for (int j = 0; j < EACH; j++) {
             own(j) = masked(own(j) * (Head::IS_CAPPED ? cap : scale), j);
-            filled |= is_filled(j) << j;
+            filled |= (!Head::ADDS_FILL && is_filled(j)) << j;
         }
         UNROLLED for (int j = 0; j < EACH; j++) scores[j] = own(j);
         return filled;
@@ -221,7 +256,8 @@ template <class T, int TILE, int CHUNK, int HELD, int RUN, class Head> struct at
         Wide highest = lowest(), total = 0, results[HELD][CHUNK / TEAM] = {};
         bool has_kept = !head.keep.IS_GIVEN;
         first_query = query_tile * TILE;
-        for (first_key = keys_start(); first_key < keys_end(); first_key += TILE) {
+        const span keys = visible_keys();
+        for (first_key = keys.start; first_key < keys.end; first_key += TILE) {
             if (is_hopeless(highest)) continue;
             Row weights;
             const Wide shrinking = weigh(weights, highest, total);
@@ -270,7 +306,8 @@ template <class T, int TILE, int CHUNK, int HELD, int RUN, class Head> struct at
         Wide highest = lowest(), total = 0, weighted = 0;
         Row weights, by;
         first_query = query_tile * TILE;
-        for (first_key = keys_start(); first_key < keys_end(); first_key += TILE) {
+        const span keys = visible_keys();
+        for (first_key = keys.start; first_key < keys.end; first_key += TILE) {
             if (is_hopeless(highest)) continue;
             weighted *= weigh(weights, highest, total);
             multiply(head.gradient, head.values, head.width);
@@ -283,7 +320,7 @@ template <class T, int TILE, int CHUNK, int HELD, int RUN, class Head> struct at
         if (!head.by_queries.IS_GIVEN && !head.by_scores.IS_GIVEN) return;
 
         Sums<true> totals[HELD];
-        for (first_key = keys_start(); first_key < keys_end(); first_key += TILE) {
+        for (first_key = keys.start; first_key < keys.end; first_key += TILE) {
             if (is_hopeless(highest)) continue;
             differentiate(weights, by, found, !first_column);
             if (head.by_queries.IS_GIVEN) accumulate<true>(totals, by, head.keys, head.depth);
@@ -295,10 +332,10 @@ template <class T, int TILE, int CHUNK, int HELD, int RUN, class Head> struct at
     INLINE void differentiate_keys(int key_tile, int part, Wide *all_statistics) {
         Sums<false> by_keys[HELD], by_values[HELD];
         first_key = key_tile * TILE;
-        const int end = least(first_key + TILE - head.least_ahead, head.query_count);
-        for (first_query = part * TILE; first_query < end; first_query += head.parts * TILE) {
+        const span queries = seeing_queries();
+        for (first_query = queries.start + part * TILE; first_query < queries.end; first_query += head.parts * TILE) {
             const statistics found = statistics_in(all_statistics);
-            if (first_query + TILE + head.most_ahead <= first_key || is_hopeless(found.highest)) continue;
+            if (is_hopeless(found.highest)) continue;
             Row weights, by;
             differentiate(weights, by, found, false);
             if (head.by_values.IS_GIVEN) accumulate<false>(by_values, weights, head.gradient, head.width);
