@@ -30,6 +30,7 @@ SPELLINGS = {
     "biased twice": f"{PRODUCT} b = Add(s, learned) m = Add(b, lowest) d = Mul(m, c) w = Softmax(d)",
     "causal": f"{PRODUCT} m = Add(s, triangle) w = Softmax(m)",
     "windowed": f"{PRODUCT} m = Where(window, s, never) n = Add(m, triangle) w = Softmax(n)",
+    "a fill over a band": f"{PRODUCT} m = Add(s, triangle) e = Less(lowest, zero) n = Where(e, c, m) w = Softmax(n)",
     "with the heads in the batch": "a = Reshape(q, rows) b = Reshape(t, columns) s = MatMul(a, b) "
     "e = Reshape(s, whole) m = Add(e, lowest) f = Reshape(m, flat) p = Softmax(f) w = Reshape(p, whole)",
     "by Einsum": 's = Einsum <equation = "bhkd,bhqd->bhqk"> (k, q) m = Add(s, learned) w = Softmax(m)',
@@ -39,7 +40,6 @@ LOOK_ALIKES = {
     "a cap after the mask": f"{PRODUCT} m = Add(s, learned) e = Tanh(m) w = Softmax(e)",
     "along the queries": f"{PRODUCT} w = Softmax <axis = 2> (s)",
     "a negative scale": f"{PRODUCT} m = Add(s, learned) n = Neg(c) d = Mul(m, n) w = Softmax(d)",
-    "a fill over a band": f"{PRODUCT} m = Add(s, triangle) e = Less(lowest, zero) n = Where(e, c, m) w = Softmax(n)",
     "weights that are filled": f"{PRODUCT} p = Softmax(s) e = Less(lowest, zero) w = Where(e, c, p)",
     "two softmaxes": f"{PRODUCT} p = Softmax(s) w = Softmax(p)",
     "dropped scores": f"{PRODUCT} d = Dropout(s, c, yes) w = Softmax(d)",

@@ -8,7 +8,7 @@ import numpy as np
 from benday.ir.access import Access, Value
 from benday.ir.definition import Attributes, Backward, Definition, Gradients, register
 from benday.ir.graph import Op, Tensor
-from benday.ir.types import Array, Shape, Type, broadcast_shapes, require
+from benday.ir.types import BOOL, Array, Shape, Type, broadcast_shapes, require
 from benday.ir.wishes import Wish, before_reshape
 from benday.ops.base import View
 from benday.ops.compose import reshape, sum_to, transpose
@@ -213,6 +213,33 @@ class RowMajor(View):
 
     def passed_wishes(self, op: Op, wishes: Mapping[Tensor, Wish]) -> Iterable[tuple[Tensor, Wish | None]]:
         return [(op.inputs[0], Wish.exactly(op.output.shape, range(op.output.rank)))]
+
+
+@register
+class Diagonals(View):
+    """Matrices of `shape` that are constant along each diagonal, from a mask with an element for each of those.
+
+    The first element is that of the last row and the first column.
+    """
+
+    can_fold = False
+
+    def infer(self, inputs: Sequence[Tensor], attributes: Attributes) -> Sequence[Type]:
+        x, shape = inputs[0], attributes["shape"]
+        require(x.type == Type((sum(shape[-2:]) - 1,), BOOL), f"{x.type} is no mask of the diagonals of {list(shape)}")
+        return [Type(shape, BOOL)]
+
+    def folds_for_free(self, op: Op) -> bool:
+        return False  # as a constant, it would be stored whole
+
+    def reference(self, op: Op, arrays: Sequence[Array]) -> Sequence[Array]:
+        rows = np.lib.stride_tricks.sliding_window_view(arrays[0], op.output.shape[-1])[::-1]
+        return [np.broadcast_to(rows, op.output.shape)]
+
+    def view(self, op: Op, access: Access) -> Access:
+        (rows, columns), (stride,) = op.output.shape[-2:], access.strides
+        matrix = Access(access.value, (rows, columns), (-stride, stride), access.offset + (rows - 1) * stride)
+        return matrix.broadcast(op.output.shape)
 
 
 @register

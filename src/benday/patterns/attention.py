@@ -10,12 +10,10 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-import numpy as np
-
-from benday.ir.graph import Op, Tensor, ancestors, evaluate
+from benday.ir.graph import Op, Tensor
 from benday.ir.target import Target
-from benday.ir.types import INT32, Array, Shape, broadcast_shapes, is_float, widened
-from benday.ops.attention import Form, attend, scores_shape
+from benday.ir.types import INT32, Shape, broadcast_shapes, is_float, widened
+from benday.ops.attention import Form, attend
 from benday.ops.compose import expand, reshape, squeeze, transpose, where, widen
 from benday.ops.contraction import PRODUCTS, as_einsum
 from benday.patterns.edit import Edit
@@ -25,7 +23,6 @@ from benday.patterns.rule import Replacement, Rule, Stage
 MOST_STEPS = 16
 #: A wide head is worth its kernel if it has this many queries for each of its features.
 QUERIES_PER_FEATURE = 8
-LARGEST_BAND_MASK = 1 << 24
 #: The ops that scores may go through, and the operands by which they can come in.
 STEPS: dict[str, Shape] = {"Add": (0, 1), "Mul": (0, 1), "Where": (1, 2)}
 STEPS |= dict.fromkeys(("Sub", "Div", "Tanh", "Cast", "Reshape", "Softmax", "Dropout"), (0,))
@@ -71,15 +68,6 @@ def _unscaled(x: Tensor) -> tuple[Tensor, float]:
     return x, 1
 
 
-def _known(x: Tensor) -> Array | None:
-    """A matrix that follows from constants alone."""
-    if x.size != math.prod(x.shape[-2:]) or x.size > LARGEST_BAND_MASK:
-        return None
-    tensors = [x, *(each for op in ancestors([x]) for each in op.inputs)]
-    is_known = all(each.size <= LARGEST_BAND_MASK and (each.producer or each.value is not None) for each in tensors)
-    return evaluate([x], {})[0] if is_known else None
-
-
 def _segments(chosen: Tensor) -> list[Tensor] | None:
     """A column and a row of numbers, if the mask says which of those are equal."""
     view = made_by(chosen, "Reshape")
@@ -113,7 +101,7 @@ class _Description:
 
     @property
     def _is_masked(self) -> bool:
-        return bool(self.operands or self.form.band)
+        return bool(self.operands)
 
     def spread(self, x: Tensor, leading: Shape) -> Tensor:
         """An operand of a step whose scores have other leading axes than the op's."""
@@ -165,13 +153,11 @@ class _Description:
         return 0 < factor < math.inf
 
     def _shift(self, term: Tensor) -> bool:
-        known = _known(term)
-        if known is None or not (np.all((known == 0) | (known == -math.inf)) and self._narrow(known == 0)):
-            role = min(("bias", "offset"), key=lambda role: self._growth(role, term))
-            for each in ("fill", role):
-                if each in self.operands:
-                    self.operands[each] += term
-            self.operands.setdefault(role, term)
+        role = min(("bias", "offset"), key=lambda role: self._growth(role, term))
+        for shifted in ("fill", role):
+            if shifted in self.operands:
+                self.operands[shifted] += term
+        self.operands.setdefault(role, term)
         return True
 
     def _growth(self, role: str, term: Tensor) -> int:
@@ -184,30 +170,13 @@ class _Description:
         if self.is_normalized:
             operands["keep"] = operands["keep"].apply("And", chosen) if "keep" in operands else chosen
             return bool(other.uniform_value == 0)
-        if other.uniform_value == -math.inf and (known := _known(chosen)) is not None and self._narrow(known):
-            return True
         if other.uniform_value == -math.inf and "key_segments" not in operands and (segments := _segments(chosen)):
             operands |= dict(zip(("query_segments", "key_segments"), segments, strict=True))
             return True
         if "mask" in operands:
             chosen, other = operands["mask"].apply("And", chosen), where(chosen, operands["fill"], other)
         operands |= {"mask": chosen, "fill": other}
-        hides_fill = self.form.band or "key_segments" in operands
-        return not hides_fill or other.uniform_value == -math.inf
-
-    def _narrow(self, is_visible: Array) -> bool:
-        """If the mask is a band, which then takes no memory."""
-        rows, columns = scores_shape(self.queries, self.keys)[-2:]
-        if is_visible.shape[-2:] != (rows, columns) or not is_visible.any():
-            return False
-        is_visible = is_visible.reshape(rows, columns)
-        ahead = np.arange(columns, dtype=INT32) - np.arange(rows, dtype=INT32)[:, None]
-        least, most = int(ahead[is_visible].min()), int(ahead[is_visible].max())
-        if not np.array_equal(is_visible, (ahead >= least) & (ahead <= most)):
-            return False
-        before = self.form.band or (least, most)
-        self.form = replace(self.form, band=(max(least, before[0]), min(most, before[1])))
-        return True
+        return "key_segments" not in operands or other.uniform_value == -math.inf
 
     def _drop(self, ratio: Tensor, key: Tensor) -> bool:
         if self.form.dropout or not ratio.uniform_value:

@@ -135,8 +135,14 @@ def group_query_attention(node: OnnxNode) -> list[Tensor]:
         scores = (scores / cap).apply("Tanh") * cap
     scores = scores + pad(bias, {3: (0, seen - bias.shape[3])}) if (bias := node.optional(10)) else scores
     # Padding sees what its row's last token sees.
-    behind = places.apply("Min", last.apply("Max", 0)) - iota(node.graph, scores.shape, 3)
-    is_near = behind.apply("GreaterOrEqual", 0).apply("And", behind.apply("Less", window if window > 0 else seen))
+    # Each comparison is made apart, so that without a past the mask splits into a band and vectors.
+    key_places = iota(node.graph, scores.shape, 3)
+    behind_query, behind_last = places - key_places, last.apply("Max", 0) - key_places
+    is_near = behind_query.apply("GreaterOrEqual", 0).apply("And", behind_last.apply("GreaterOrEqual", 0))
+    if window > 0:
+        is_near = is_near.apply(
+            "And", behind_query.apply("Less", window).apply("Or", behind_last.apply("Less", window))
+        )
     scores = where(is_near, scores, -math.inf)
     y = heads_joined(scores.apply("Softmax", axis=3).apply("MatMul", for_each_head(values)))
     return [y, *(_at_positions(each, kept) if kept else each for each in (keys, values))]
