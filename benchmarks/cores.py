@@ -23,7 +23,7 @@ class Timed:
         model = bd.load(workload.path)
         self.trainer = bd.Trainer(model, loss, bd.AdamW(lr=RATE), threads=threads, precision=precision)
         self.trainer.step(self.batch)
-        (executable,) = self.trainer._learner.engine._loaded.values()
+        (executable,) = self.trainer._step.engine._loaded.values()
         self.launches, self.threads = [], threads
         self.wrappers = [KERNEL(partial(self.run_task, KERNEL(int(each)))) for each in executable._kernels]
         executable._kernels[:] = [ctypes.cast(each, ctypes.c_void_p).value for each in self.wrappers]

@@ -37,8 +37,8 @@ def benday_stepper(name, precision, arguments, path):
     trainer = bd.Trainer(bd.load(path), loss, optimizer, device=arguments.device, precision=precision, **options)
 
     def facts():
-        plan, learner, by_kind = trainer.plan(batch), trainer._learner, Counter()
-        seconds = learner.engine.profile(learner.step_request, batch, learner.coefficients())
+        plan, train_step, by_kind = trainer.plan(batch), trainer._step, Counter()
+        seconds = train_step.engine.profile(train_step.request, batch, train_step.coefficients())
         for entry, each in zip(plan._schedule.launched(), seconds, strict=True):
             by_kind[" ".join(dict.fromkeys(node.op.source.type for node in entry.nodes))] += each
         return plan.total_bytes, [f"{each * 1e3:8.3f} ms  {kind}" for kind, each in by_kind.most_common(10)]

@@ -34,7 +34,7 @@ def tagger(**options):
 def save_and_export(trainer):
     with tempfile.TemporaryDirectory(dir=FOLDER) as folder:
         trainer.save(Path(folder, "state"))
-        if not trainer._learner.recipe.rank:
+        if not trainer._step.engine.recipe.rank:
             trainer.export(Path(folder, "model.onnx"))
 
 
@@ -43,7 +43,7 @@ def step_on_request(pipe, evicts, options):
     while pipe.recv():
         start = time.perf_counter()
         loss = float(trainer.step(batch)["loss"])
-        if evicts and (file := trainer._learner.engine.store.file):
+        if evicts and (file := trainer._step.engine.store.file):
             os.fsync(descriptor := file._file.fileno()), os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
         pipe.send((time.perf_counter() - start, loss))
     save_and_export(trainer)
@@ -77,7 +77,9 @@ def as_a_rank(sharding):
     for work in (lambda: [trainer.step(batch) for _ in range(2)], lambda: save_and_export(trainer)):
         work(), peaks.append(peak_mebibytes())
     plan = trainer.plan(batch)
-    found = np.max(trainer._learner.replicas.agree([plan.state_bytes >> 20, plan.arena_bytes >> 20, *peaks]), axis=0)
+    found = np.max(
+        trainer._step.engine.replicas.agree([plan.state_bytes >> 20, plan.arena_bytes >> 20, *peaks]), axis=0
+    )
     if not MPI.COMM_WORLD.rank:
         print(sharding, "state {}, arena {}; peak after loading {}, steps {}, writing {} MiB".format(*found))
 

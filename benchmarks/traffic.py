@@ -58,14 +58,14 @@ def as_a_rank():
         for _ in range(STEPS):
             trainer.step(batch), times.append(time.perf_counter())
         found = {"sharding": sharding, "sent": (bytes_sent(world) - before) / STEPS}
-        learner = trainer._learner
+        train_step = trainer._step
         timed = [
-            *zip(kernels, learner.engine.profile(learner.step_request, batch, learner.coefficients()), strict=True)
+            *zip(kernels, train_step.engine.profile(train_step.request, batch, train_step.coefficients()), strict=True)
         ]
         own = [sum(t for each, t in timed if (each["kind"], each["phase"]) == ("kernel", phase)) for phase in PHASES]
         found |= {"phases": np.max(world.allgather(own), axis=0).tolist(), "seconds": statistics.median(np.diff(times))}
         if not world.rank:
-            print(json.dumps(found | {"weights": sum(each.size for each in learner.recipe.buckets)}))
+            print(json.dumps(found | {"weights": sum(each.size for each in train_step.engine.recipe.buckets)}))
 
 
 def measure(links):

@@ -17,7 +17,7 @@ from benday.base.files import replacing
 from benday.base.folders import replacing_folder
 from benday.base.mapped import MappedFile
 from support.helpers import assert_same, labelled, perceptron
-from support.internals import stored
+from support.internals import profile_of, stored
 
 LOSS = bd.CrossEntropy("logits")
 
@@ -72,8 +72,7 @@ def test_threads_share_a_step_and_the_clock_times_it():
     batch = labelled(400, inputs=300)
     alone, shared = (bd.Trainer(perceptron(inputs=300, hidden=300), LOSS, threads=each) for each in (1, 3))
     for trainer in (alone, shared):
-        learner = trainer._learner
-        assert 0 < learner.engine.profile(learner.step_request, batch, learner.coefficients()).sum() < 60
+        assert 0 < profile_of(trainer, batch).sum() < 60
     assert stored(alone) == stored(shared)
 
 
@@ -82,7 +81,7 @@ def test_ctrl_c_ends_a_series_between_steps():
     trainer, steady = (bd.Trainer(perceptron(inputs=30, hidden=3000), LOSS) for _ in range(2))
 
     def interrupt():
-        while not trainer._learner.count(("counter", "steps")):
+        while not trainer.step_count:
             threading.Event().wait(0.01)
         if hasattr(signal, "pthread_kill"):
             signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)

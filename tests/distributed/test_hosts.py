@@ -17,15 +17,16 @@ SHARED = ["-o", "out.onnx", "--replicas", "mpi", "--checkpoint", "state", "--jso
 #: It saves at every step, and one rank stalls until it is killed.
 STALLING = """
 import pathlib, time
-from benday.api.learner import STEPS, Learner
+import benday as bd
 from benday.cli import main
-from benday.loop.callbacks.checkpointing import Progress
-Progress.save_if_due, step = Progress.save, Learner.step
+from mpi4py import MPI
+from benday.loop.callbacks.checkpointing import Checkpointing
+Checkpointing.save_if_due, step = Checkpointing.save, bd.Trainer.step
 def stalling(own, batch):
-    if own.recipe.rank == 2 and own.count(STEPS) == 6:
+    if MPI.COMM_WORLD.rank == 2 and own.step_count == 6:
         pathlib.Path("stalled").touch(), time.sleep(200)
     return step(own, batch)
-Learner.step = stalling
+bd.Trainer.step = stalling
 main()
 """
 

@@ -81,10 +81,9 @@ def test_ranks_that_were_given_different_jobs_refuse(other, cause, tmp_path):
 
 FAILS_ALONE = """
 import benday as bd
-from benday.api.learner import STEPS, Learner
 from mpi4py import MPI
-step = Learner.step
-Learner.step = lambda own, batch: 1 / 0 if own.recipe.rank and own.count(STEPS) == 3 else step(own, batch)
+step = bd.Trainer.step
+bd.Trainer.step = lambda own, batch: 1 / 0 if MPI.COMM_WORLD.rank and own.step_count == 3 else step(own, batch)
 bd.finetune(bd.prepare("m.onnx", "data.npz"), "out.onnx", steps=9, replicas=MPI.COMM_WORLD)
 """
 

@@ -8,10 +8,8 @@ import numpy as np
 import pytest
 
 import benday as bd
-from benday.api.learner import Learner
 from benday.loop import precision
-from benday.loop.callbacks import checkpointing as resuming
-from benday.loop.callbacks import emergency_save as rescue
+from benday.loop.callbacks import checkpointing, emergency_save
 from support.helpers import assert_same, command, normal, perceptron
 from support.sample_files import measurements, write_csv
 from support.text_models import reviews, save_tokenizer, transformer
@@ -37,17 +35,17 @@ def finetune(output="out.onnx", model="m.onnx", lora=None, **options):
 
 def kill(run, after_steps=22):
     """Runs a job as if each step took minutes, and ends it with no chance to write anything."""
-    step, count = Learner.step, itertools.count()
+    step, count = bd.Trainer.step, itertools.count()
 
-    def dying(learner, batch):
+    def dying(trainer, batch):
         if next(count) == after_steps:
             raise Killed
-        return step(learner, batch)
+        return step(trainer, batch)
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(Killed):
-        patch.setattr(Learner, "step", dying)
-        patch.setattr(rescue, "_rescue", lambda *_: "")
-        patch.setattr(resuming.Progress, "save_if_due", lambda progress: progress.save())
+        patch.setattr(bd.Trainer, "step", dying)
+        patch.setattr(emergency_save.EmergencySave, "save", lambda *_: "")
+        patch.setattr(checkpointing.Checkpointing, "save_if_due", lambda saver: saver.save())
         run()
 
 
@@ -107,11 +105,11 @@ def test_it_can_be_turned_off_or_named():
 
 
 def test_a_default_checkpoint_that_cannot_be_written_ends_no_run(monkeypatch):
-    def full(*_):
+    def full(*_, **__):
         raise bd.InputError("Cannot write it: No space left on device.")
 
-    monkeypatch.setattr(Learner, "save", full)
-    monkeypatch.setattr(resuming, "SECONDS_BEFORE_FIRST_SAVE", -1)
+    monkeypatch.setattr(bd.Trainer, "save", full)
+    monkeypatch.setattr(checkpointing, "SECONDS_BEFORE_FIRST_SAVE", -1)
     with pytest.warns(UserWarning, match="The run goes on.*No space left"):
         assert finetune()["steps"] == 60
     assert written() == {"out.onnx", "out.loss.svg"}

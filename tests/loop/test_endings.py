@@ -17,11 +17,9 @@ from safetensors.numpy import load_file
 from typer.testing import CliRunner
 
 import benday as bd
-from benday.api.learner import Learner
 from benday.cli import app
-from benday.loop import run as fitting
-from benday.loop.callbacks import best_weights as best
-from benday.training.recipe import STEPS
+from benday.loop import training
+from benday.loop.callbacks import best_weights
 from support.helpers import assert_same, command, labelled, normal, parse, perceptron, run_onnxruntime
 from support.sample_files import measurements, write_csv
 
@@ -39,18 +37,18 @@ def weights(path):
 
 
 def before_step(monkeypatch, number, action):
-    step, count = Learner.step, itertools.count(1)
+    step, count = bd.Trainer.step, itertools.count(1)
 
-    def acting(learner, batch):
+    def acting(trainer, batch):
         if next(count) == number:
-            action(learner)
-        return step(learner, batch)
+            action(trainer)
+        return step(trainer, batch)
 
-    monkeypatch.setattr(Learner, "step", acting)
+    monkeypatch.setattr(bd.Trainer, "step", acting)
 
 
-def spoil(learner):
-    learner.set_weight("second.bias", [0, np.nan, 0])
+def spoil(trainer):
+    trainer.parameters["second.bias"] = [0, np.nan, 0]
 
 
 def test_a_gradient_that_is_not_finite_under_a_finite_loss_reaches_no_file():
@@ -76,8 +74,8 @@ def test_a_weight_may_stay_infinite_but_not_become_so_by_rounding():
 
 @pytest.mark.parametrize("data", ["data.csv", "data.npz"])
 def test_a_run_that_diverges_names_the_step_and_keeps_its_best_epoch(data, monkeypatch):
-    job, scored, validate = bd.prepare("m.onnx", data, validation=0.25), [], fitting.validate
-    monkeypatch.setattr(fitting, "validate", lambda *given: scored.append(validate(*given)) or scored[-1])
+    job, scored, validate = bd.prepare("m.onnx", data, validation=0.25), [], training.validate
+    monkeypatch.setattr(training, "validate", lambda *given: scored.append(validate(*given)) or scored[-1])
     before_step(monkeypatch, 14, spoil)
     with pytest.raises(bd.NonFiniteError, match=r"after step 13\..* are in out\.interrupted\.onnx"):
         bd.finetune(job, "out.onnx", steps=40, lr=0.5, patience=99 if data == "data.csv" else None)
@@ -145,8 +143,10 @@ def usual_signals():
 
 
 def before_export(monkeypatch, number):
-    export = Learner.export
-    monkeypatch.setattr(Learner, "export", lambda *given: signal.raise_signal(number) or export(*given))
+    export = bd.Trainer.export
+    monkeypatch.setattr(
+        bd.Trainer, "export", lambda *given, **named: signal.raise_signal(number) or export(*given, **named)
+    )
 
 
 @pytest.mark.usefixtures("usual_signals")
@@ -165,12 +165,12 @@ def test_repeated_signals_end_a_program_but_cut_no_write(name, steps, written, m
 
 @pytest.mark.usefixtures("usual_signals")
 def test_a_second_ctrl_c_does_not_wait_for_validation(monkeypatch):
-    def validate(learner, *rest, usual=fitting.validate):
-        for _ in range(2 * bool(learner.count(STEPS))):
+    def validate(evaluator, *rest, usual=training.validate):
+        for _ in range(2 * bool(evaluator.trainer.step_count)):
             signal.raise_signal(signal.SIGINT)
-        return usual(learner, *rest)
+        return usual(evaluator, *rest)
 
-    monkeypatch.setattr(fitting, "validate", validate)
+    monkeypatch.setattr(training, "validate", validate)
     with pytest.raises(KeyboardInterrupt, match=r"step 5 are in out\.interrupted\.onnx"):
         bd.finetune(bd.prepare("m.onnx", "data.csv"), "out.onnx")
 
@@ -214,7 +214,7 @@ def test_large_best_weights_wait_wherever_there_is_room(folder, monkeypatch):
     job = bd.prepare(perceptron(hidden=64, classes=1), "noise.csv", validation=0.5)
     result = bd.finetune(job, "whole.onnx", steps=200)
     assert result["best_step"] < 200
-    monkeypatch.setattr(best, "MOST_IN_MEMORY", 1)
+    monkeypatch.setattr(best_weights, "MOST_IN_MEMORY", 1)
     monkeypatch.setattr("tempfile.tempdir", folder)
     bd.finetune(job, "out.onnx", steps=200)
     assert_same(weights("out.onnx"), weights("whole.onnx"))

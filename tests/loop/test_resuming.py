@@ -11,8 +11,7 @@ from PIL import Image
 from safetensors import safe_open
 
 import benday as bd
-from benday.api.learner import Learner
-from benday.loop.callbacks.checkpointing import Progress
+from benday.loop.callbacks.checkpointing import Checkpointing
 from support.helpers import assert_same, labelled, normal, parse, perceptron, train
 from support.resuming import save_as_version_1
 from support.sample_files import image_model, measurements, write_csv
@@ -82,14 +81,14 @@ def test_a_trainers_checkpoint_past_the_end_of_the_schedule_is_refused():
 
 def test_a_resumed_run_that_diverges_keeps_the_weights_that_it_resumed_with(monkeypatch):
     train((line := "m.onnx noise.csv --validation 0 --checkpoint state --epochs ") + "1")
-    step = Learner.step
+    step = bd.Trainer.step
 
-    def spoiling(learner, batch):
-        results = step(learner, batch)
-        learner.set_weight("first.bias", [np.nan] * 64)
+    def spoiling(trainer, batch):
+        results = step(trainer, batch)
+        trainer.parameters["first.bias"] = [np.nan] * 64
         return results
 
-    monkeypatch.setattr(Learner, "step", spoiling)
+    monkeypatch.setattr(bd.Trainer, "step", spoiling)
     with pytest.raises(bd.NonFiniteError, match=r"from step 5 are in out\.interrupted\.onnx"):
         train(line + "2")
     assert_same(bd.load("out.interrupted.onnx").parameters, bd.load("out.onnx").parameters)
@@ -123,7 +122,7 @@ def test_the_best_weights_are_checked_first_and_can_be_given_up(damage):
 
 def test_a_kill_between_the_checkpoint_and_its_best_weights_parts_neither(monkeypatch):
     with monkeypatch.context() as killed:
-        killed.setattr(Progress, "_promote", lambda _: None)
+        killed.setattr(Checkpointing, "_promote_next_best", lambda _: None)
         first, weights = train(LINE), bd.load("out.onnx").parameters
     assert not Path("state.best").exists()
     assert train(LINE) == first

@@ -6,8 +6,8 @@ import pytest
 
 import benday as bd
 from benday.loop import precision
+from benday.loop.building import build_run
 from benday.loop.callbacks.checkpointing import defaults_of_run
-from benday.loop.finetuning import build_fit
 from support.checkpoints import write_recorded
 from support.helpers import train
 from support.sample_files import write_csv
@@ -41,7 +41,7 @@ def test_the_choice_and_its_note(data, options, changes, expected, monkeypatch):
     for name, value in changes.items():
         monkeypatch.setattr(precision, name, value)
     job = bd.prepare("m", data, text="review", max_length=9, task="regress" if data == "b.csv" else None)
-    assert build_fit(job, 1, None, None, None, None, options).course()["precision"] == expected
+    assert build_run(job, "out.onnx", options, epochs=1).trainer.fingerprint()["precision"] == expected
     assert (precision.NOTE in job.notes) == (expected == "bfloat16")
 
 

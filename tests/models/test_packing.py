@@ -4,15 +4,15 @@ import numpy as np
 import pytest
 
 import benday as bd
-from benday.api.learner import Learner
 from benday.data.balancing import balanced
 from benday.data.texts import CAPACITY
 from benday.models.model import document_of
 from benday.models.pretrained.building import architecture_of, kind_of
 from benday.models.pretrained.packing import BY_TOKEN, Packer
-from benday.runtime.training.settings import TrainerSettings
+from benday.runtime.training.packed_model import PackedModel
 from support.checkpoints import VOCABULARY, random_for, recorded, write_recorded
 from support.helpers import assert_same
+from support.internals import engine_of
 
 PACKING = [
     name
@@ -31,9 +31,9 @@ def compare(model, lengths, width):
     labels = np.where(mask, random.integers(classes, size=mask.shape), -100)
     batch["labels"] = labels if kind in BY_TOKEN else labels[:, 0]
     loss, packer = bd.CrossEntropy("logits", shift=kind == "next"), Packer.of(document_of(model), kind == "next", -100)
-    packed, padded = (Learner(model, loss, bd.SGD(lr=0.1), TrainerSettings(), each) for each in (packer, None))
+    packed, padded = (bd.Trainer(form, loss, bd.SGD(lr=0.1)) for form in (PackedModel(model, packer), model))
     assert packed.plan(batch).applied["RecognizeAttention"]
-    assert "packed input_ids" in packed.engine.validator.signatures
+    assert "packed input_ids" in engine_of(packed).validator.signatures
     assert_same(packed.gradients(batch, None), padded.gradients(batch, None), rtol=1e-3, atol=2e-5)
     assert packed.step(batch)["loss"] == pytest.approx(padded.step(batch)["loss"], rel=1e-5)
     found, expected = (each.evaluate(batch)["logits"][mask if kind in BY_TOKEN else ...] for each in (packed, padded))

@@ -140,7 +140,7 @@ def test_16_bits_train_as_float32_and_stay_narrow_where_frozen(dtype):
     assert_same(bd.load("out").parameters, wide.parameters, rtol=1e-5, atol=1e-6)
 
     model = bd.load("narrow")
-    store = bd.Trainer(bd.lora(model), LOSS)._learner.engine.store
+    store = bd.Trainer(bd.lora(model), LOSS)._step.engine.store
     assert all(np.shares_memory(store.read(("weight", name)), each) for name, each in model.parameters.items())
     model.save("saved.onnx")
     assert_same(bd.load("saved.onnx").parameters, bd.load("wide").parameters)

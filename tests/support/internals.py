@@ -5,7 +5,13 @@ from benday.ir.graph import evaluate
 
 
 def engine_of(subject):
-    return subject._learner.engine if isinstance(subject, bd.Trainer) else subject._engine
+    return subject._step.engine if isinstance(subject, bd.Trainer) else subject._engine
+
+
+def profile_of(trainer, batch):
+    """The seconds of each kernel of a step."""
+    step = trainer._step
+    return step.engine.profile(step.request, batch, step.coefficients())
 
 
 def stored(trainer):

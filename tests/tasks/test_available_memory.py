@@ -21,7 +21,7 @@ def test_a_step_recomputes_to_fit_and_gives_the_same_weights(monkeypatch):
     plan = plain.plan(batch)
     monkeypatch.setattr(engine, "available_for", lambda *_: plan.state_bytes + int(0.8 * plan.arena_bytes))
     squeezed.step(batch)
-    assert squeezed._learner.engine.arena.size <= 0.8 * plan.arena_bytes
+    assert squeezed._step.engine.arena.size <= 0.8 * plan.arena_bytes
     assert_same(squeezed.parameters, plain.parameters, atol=1e-6)
 
     monkeypatch.setattr(engine, "available_for", lambda *_: plan.state_bytes + 1000)

@@ -133,9 +133,8 @@ def test_a_trainers_weights_answer():
     trainer, row = bd.Trainer(model, bd.CrossEntropy("logits"), bd.Adam(lr=0.01)), np.array([[1, 7, 8, 9, 10]])
     for _ in range(200):
         trainer.step({"input_ids": row, "attention_mask": np.ones_like(row), "labels": np.array([[7, 8, 9, 10, 11]])})
-    document, text = document_of(model), TextSettings(Path("m/tokenizer.json").read_text(), 8)
-    arrays = document.arrays | dict(trainer.parameters)
-    assert TextGenerator(document, text, array_of=arrays.__getitem__).texts([[1, 7]], 4) == ["w8 w9 w10 w11"]
+    text = TextSettings(Path("m/tokenizer.json").read_text(), 8)
+    assert TextGenerator.of_trainer(trainer, text).texts([[1, 7]], 4) == ["w8 w9 w10 w11"]
 
 
 @SLOW

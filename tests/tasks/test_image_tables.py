@@ -10,10 +10,8 @@ from PIL import Image
 from typer.testing import CliRunner
 
 import benday as bd
-from benday.api.learner import Learner
 from benday.cli import app
 from benday.data.images import ImageSettings
-from benday.training.recipe import STEPS
 from support.helpers import assert_same, perceptron, result_of, train
 from support.sample_files import image_model, lines, measurements, write_csv, write_photos
 
@@ -109,16 +107,16 @@ def test_changes_that_cannot_be_made_are_refused():
 
 def test_a_resume_within_an_epoch_sees_the_same_changes(monkeypatch):
     train(line := "m.onnx set/photos --epochs 3 --batch-size 6 --augment flip --augment crop")
-    whole, step = bd.load("out.onnx").parameters, Learner.step
+    whole, step = bd.load("out.onnx").parameters, bd.Trainer.step
     Path("out.onnx").unlink()
 
-    def interrupting(learner, batch):
-        if learner.count(STEPS) == 7:
+    def interrupting(trainer, batch):
+        if trainer.step_count == 7:
             signal.raise_signal(signal.SIGTERM)
-        return step(learner, batch)
+        return step(trainer, batch)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Learner, "step", interrupting)
+        patch.setattr(bd.Trainer, "step", interrupting)
         CliRunner().invoke(app, ["train", *line.split(), "--checkpoint", "state", "-o", "out.onnx"])
     assert (Path("state").exists(), Path("out.onnx").exists()) == (True, False)
     with pytest.raises(bd.InputError, match="another training set"):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from benday.tasks.entities import entity_metrics
-from benday.tasks.metrics import amount_metrics, class_metrics, doubts_about_classes, label_set_metrics
+from benday.tasks.metrics import amount_metrics, class_metrics, label_set_metrics, warnings_about_classes
 from benday.tasks.text_metrics import text_metrics
 
 
@@ -14,13 +14,13 @@ def test_classes_of_which_one_is_never_chosen_and_one_never_occurs():
     assert found["classes"]["b"] == pytest.approx({"precision": 1 / 3, "recall": 0.5, "f1": 0.4, "rows": 2})
     assert found["confusion"] == [[2, 2, 0, 0], [1, 1, 0, 0], [1, 0, 0, 0], [0, 0, 0, 0]]
     assert found["baseline"] == pytest.approx({"accuracy": 4 / 7, "f1": 8 / 33})
-    assert "['c']" in doubts_about_classes(found, "a")[-1]
+    assert "['c']" in warnings_about_classes(found, "a")[-1]
 
 
 def test_a_model_that_never_picks_the_small_class_is_called_no_better():
     found = class_metrics(np.zeros(500, int), np.repeat([0, 1], [475, 25]), ["common", "rare"])
     assert (found["accuracy"], found["f1"]) == pytest.approx((0.95, 0.487179), abs=1e-6)
-    assert doubts_about_classes(found, "that")[0] == "The model does no better than always answering that."
+    assert warnings_about_classes(found, "that")[0] == "The model does no better than always answering that."
 
 
 def test_sets_of_labels():

@@ -9,7 +9,7 @@ from safetensors.numpy import load_file, save_file
 
 import benday as bd
 from benday.data.tokens import TextSettings
-from benday.loop import run as fitting
+from benday.loop import training
 from benday.models.model import document_of
 from benday.tasks.description import Description
 from benday.tasks.offsets import balancing_offsets
@@ -99,7 +99,7 @@ def test_a_model_that_knows_its_rare_rows_by_heart_is_written_with_a_fair_bias()
 
 def test_patience_ends_a_run_that_gets_no_better_and_long_epochs_are_scored_within(monkeypatch):
     bd.finetune(bd.prepare(perceptron(), skewed()), "first.onnx", epochs=2)
-    monkeypatch.setattr(fitting, "FEWEST_STEPS_BETWEEN_SCORES", 20)
+    monkeypatch.setattr(training, "FEWEST_STEPS_BETWEEN_SCORES", 20)
     result = bd.finetune(bd.prepare("first.onnx", "a.csv", validation=0.02), "out.onnx", batch_size=2, lr=0, patience=2)
     assert [each["step"] for each in result["history"]] == [0, 25, 49, 74]
     assert (result["stopped_early"], result["steps"], result["best_step"]) == (True, 74, 25)

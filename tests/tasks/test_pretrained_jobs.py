@@ -7,12 +7,13 @@ import numpy as np
 import pytest
 
 import benday as bd
-from benday.api.learner import Learner
-from benday.loop.finetuning import build_fit
+from benday.loop.building import build_run
+from benday.loop.training import train
 from benday.tasks.predicting import Prediction
 from benday.tasks.validation import validate
 from support.checkpoints import write_recorded
 from support.helpers import command, result_of
+from support.internals import engine_of
 from support.sample_files import read_csv, write_csv
 from support.text_models import WORDS, reviews, save_tokenizer
 
@@ -205,7 +206,7 @@ def test_the_commands():
 def test_a_folder_that_cannot_be_written_at_the_end_lands_beside(monkeypatch):
     job, step = (
         bd.prepare(text_model("DistilBertForMaskedLM"), "a.csv", text="review", lora=2, max_length=9, validation=0),
-        Learner.step,
+        bd.Trainer.step,
     )
 
     def meddling(self, batch):
@@ -213,7 +214,7 @@ def test_a_folder_that_cannot_be_written_at_the_end_lands_beside(monkeypatch):
         Path("out/mine").touch()
         return step(self, batch)
 
-    monkeypatch.setattr(Learner, "step", meddling)
+    monkeypatch.setattr(bd.Trainer, "step", meddling)
     with pytest.raises(bd.InputError, match=r"holds 'mine'.* are in out\.interrupted"):
         bd.finetune(job, "out", steps=3, batch_size=8, format="peft")
     assert bd.load("out.interrupted").parameters
@@ -266,11 +267,13 @@ def test_rows_of_many_lengths_train_in_one_shape_and_score_as_padded(name, task)
     rows = [(" ".join((text.split() * 9)[: 1 + number % 9]), label) for number, (text, label) in enumerate(reviews(61))]
     write_csv(Path("b.csv"), ["review", "label"], rows)
     job = bd.prepare(text_model(name), "b.csv", task=task, text="review", max_length=12, validation="b.csv")
-    packed, padded = (build_fit(job, 1, None, 8, 0.0, None, {"micro_batches": each}) for each in (1, 2))
+    packed, padded = (
+        build_run(job, "out.onnx", {"micro_batches": each}, epochs=1, batch_size=8, lr=0.0) for each in (1, 2)
+    )
     assert packed.training.capacities and not padded.training.capacities
-    list(packed.run())
-    steps = [each.image for each in packed.learner.engine._loaded.values() if each.image.flushes_denormals]
+    train(packed, callbacks=[])
+    steps = [each.image for each in engine_of(packed.trainer)._loaded.values() if each.image.flushes_denormals]
     assert len(steps) == 1
-    expected = validate(padded.learner, packed.validation, padded.batching, padded.task)[0]
-    assert packed.metrics["loss"] == pytest.approx(expected["loss"], rel=1e-5)
-    assert packed.metrics["accuracy"] == expected["accuracy"]
+    expected = validate(padded.evaluator, packed.validation, padded.task)[0]
+    assert packed.history.latest["loss"] == pytest.approx(expected["loss"], rel=1e-5)
+    assert packed.history.latest["accuracy"] == expected["accuracy"]

@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 
 import benday as bd
-from benday.api.learner import Learner
 from benday.runtime.engine import Engine
 from support.checkpoints import write_recorded
 from support.helpers import command, normal, parse, perceptron
@@ -148,15 +147,15 @@ def test_an_earlier_step_is_kept_only_if_it_is_better_beyond_noise(rows_made_wro
     data = write_csv(Path("a.csv"), ["x", "label"], rows)
     text = "(float[n,1] x) => (float[n,2] logits) { logits = Gemm(x, w, b) }"
     model = parse(text, w=np.float32([[0, 1]]), b=np.zeros(2, "f"))
-    step, biases = Learner.step, iter([0, -rows_made_wrong - 0.1])
+    step, biases = bd.Trainer.step, iter([0, -rows_made_wrong - 0.1])
 
-    def scripted(learner, batch):
-        results = step(learner, batch)
-        learner.set_weight("w", [[0, 1]])
-        learner.set_weight("b", [0, next(biases)])
+    def scripted(trainer, batch):
+        results = step(trainer, batch)
+        trainer.parameters["w"] = [[0, 1]]
+        trainer.parameters["b"] = [0, next(biases)]
         return results
 
-    monkeypatch.setattr(Learner, "step", scripted)
+    monkeypatch.setattr(bd.Trainer, "step", scripted)
     result = bd.finetune(bd.prepare(model, data, validation=data), "out.onnx", epochs=2)
     assert result["best_step"] == best_step
     assert result["chosen_on_validation"] == (["step"] if best_step == 1 else [])

@@ -3,7 +3,6 @@
 import threading
 from collections.abc import Iterable
 
-from benday.api.call import Call
 from benday.api.selection import Patterns, checked_patterns
 from benday.ir.types import Array
 from benday.models.model import Model, document_of
@@ -11,6 +10,7 @@ from benday.report.plan import Plan
 from benday.runtime.batches import Batch
 from benday.runtime.compiling.compiler import Compiler
 from benday.runtime.compiling.recipes import recipe_for
+from benday.runtime.engine import Engine
 from benday.runtime.input_validation import InputValidator
 from benday.runtime.machine import Machine
 from benday.training.recipe import Request
@@ -28,8 +28,8 @@ class Runner:
         device: str = "cpu",
         threads: int | None = None,
     ) -> None:
-        call = inference(model, outputs, patterns, Machine(device, threads))
-        self._engine, self._request = call.engine(document_of(model)), call.request
+        self._engine, self._request = inference_engine(model, outputs, patterns, Machine(device, threads))
+        self._engine.load_weights(document_of(model))
         self._lock = threading.RLock()
 
     def run(self, batch: Batch) -> dict[str, Array]:
@@ -43,8 +43,12 @@ class Runner:
             return self._engine.plan(self._request, batch)
 
 
-def inference(model: Model, outputs: Iterable[str] | None, patterns: Patterns | None, machine: Machine) -> Call:
+def inference_engine(
+    model: Model, outputs: Iterable[str] | None, patterns: Patterns | None, machine: Machine
+) -> tuple[Engine, Request]:
+    """Return an engine that has no weights yet, and its entry point for those outputs."""
     document, backend = document_of(model), machine.backend()
     recipe, validator = recipe_for(document), InputValidator(document)
     request = Request("run", validator.output_names(document.outputs if outputs is None else outputs, "outputs"))
-    return Call(validator, Compiler(recipe, checked_patterns(patterns), backend), request)
+    validator.required_inputs(request)  # this lists unsupported ops now
+    return Engine(validator, Compiler(recipe, checked_patterns(patterns), backend)), request

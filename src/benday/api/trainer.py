@@ -1,27 +1,36 @@
-"""The public face of training. Calls from several threads take turns."""
+"""`Trainer`, the public view of a model in training."""
 
 import threading
 import warnings
-from collections.abc import Iterable, Iterator, MutableMapping
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping
 from contextlib import AbstractContextManager
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
-from benday.api.c_export import export_c
-from benday.api.learner import Learner
-from benday.api.outline import AnyLoss
-from benday.api.selection import Patterns
+from benday.api.selection import Patterns, checked_patterns
 from benday.base.arguments import whole_number
 from benday.base.errors import InputError, suggest
 from benday.base.files import PathLike
+from benday.base.sizes import format_bytes
+from benday.distributed.replicas import replicas_of, together
+from benday.formats.onnx.own_functions import uses_own_ops, with_functions
 from benday.ir.network import BatchNorm
 from benday.ir.types import Array
 from benday.models.exporting import Format
-from benday.models.model import Model
+from benday.models.model import Model, document_of
 from benday.report.plan import Plan
 from benday.runtime.batches import Batch, stacked
+from benday.runtime.training.c_export import export_c
+from benday.runtime.training.exporter import ModelExporter
+from benday.runtime.training.packed_model import PackedModel
+from benday.runtime.training.parameters import AnyLoss, attach_loss, select_parameters
 from benday.runtime.training.settings import Names, Precision, TrainerSettings
+from benday.runtime.training.state import TrainState
+from benday.runtime.training.step import TrainStep
 from benday.training.optimizers import Optimizer
 from benday.training.recipe import SCALE, SKIPPED, STEPS
+
+#: Constants are worth a warning under `shard_weights` once they take this share of the sharded weights' memory.
+NOTABLE_SHARE = 0.1
 
 
 class Parameters(MutableMapping[str, Array]):
@@ -30,37 +39,37 @@ class Parameters(MutableMapping[str, Array]):
     It lists the parameters, frozen or not. Batch normalization's running statistics can be looked up too.
     """
 
-    def __init__(self, learner: Learner, lock: AbstractContextManager[object]) -> None:
-        self._learner, self._lock = learner, lock
+    def __init__(self, state: TrainState, listed: list[str], lock: AbstractContextManager[object]) -> None:
+        self._state, self._listed, self._lock = state, listed, lock
 
     def __getitem__(self, name: str) -> Array:
         with self._lock:
-            return self._learner.weight(self._known(name, KeyError)).copy()
+            return self._state.weight(self._known(name, KeyError)).copy()
 
     def __setitem__(self, name: str, value: Any) -> None:
         with self._lock:
-            self._learner.set_weight(self._known(name, InputError), value)
+            self._state.set_weight(self._known(name, InputError), value)
 
     def __delitem__(self, name: str) -> None:
         raise InputError(f"{name!r} cannot be removed from a trainer. Name it in frozen to keep it from training.")
 
     def _known(self, name: str, error: type[Exception]) -> str:
         if name not in self:
-            raise error(f"There is no parameter {name!r}. {suggest(str(name), self._learner.weight_names)}")
+            raise error(f"There is no parameter {name!r}. {suggest(str(name), self._state.weight_names)}")
         return name
 
     def __contains__(self, name: object) -> bool:
-        return name in self._learner.weight_names
+        return name in self._state.weight_names
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._learner.parameter_names)
+        return iter(self._listed)
 
     def __len__(self) -> int:
-        return len(self._learner.parameter_names)
+        return len(self._listed)
 
 
 class Trainer:
-    """Trains a copy of a model's weights. docs/api.md describes each argument."""
+    """Trains a copy of a model's weights. Calls from several threads take turns. docs/api.md has the arguments."""
 
     def __init__(
         self,
@@ -105,15 +114,29 @@ class Trainer:
             shard_weights=shard_weights,
             offload=offload,
         )
-        self._learner, self._lock = Learner(model, loss, optimizer, settings), threading.RLock()
-        self._parameters = Parameters(self._learner, self._lock)
-        if not self._learner.recipe.trainable:
-            warnings.warn("Nothing will train: the loss depends on no trainable parameter.", stacklevel=2)
+        ranks = replicas_of(replicas)  # first, so that from here on a rank that fails takes the others with it
+        packer = model.packer if isinstance(model, PackedModel) else None
+        document, checked_loss = attach_loss(Model(packer.document) if packer else model, loss)
+        names = select_parameters(document, checked_loss, settings)
+        step = TrainStep(document, checked_loss, names, optimizer, settings, checked_patterns(patterns), ranks, packer)
+        original = document_of(model)
+        if uses_own_ops(original):  # a model that cannot be written must say so before it trains
+            with_functions(original)
+        step.load_weights(document, settings.offload_folder)
+        state = TrainState(step.engine, original, original if packer else document, names.weights)
+        if ranks:
+            state.start_alike(ranks, document, step.settings())
+
+        self._step, self._state, self._exporter = step, state, ModelExporter(state)
+        self._lock = threading.RLock()
+        self._parameters = Parameters(state, names.parameters, self._lock)
+        for warning in (*document.lost_gradients, *_warnings_about(step, state, settings)):
+            warnings.warn(warning, stacklevel=2)
 
     @property
     def optimizer(self) -> Optimizer:
         """Assign to its hyperparameters to change them between steps."""
-        return self._learner.optimizer
+        return self._step.optimizer
 
     @property
     def parameters(self) -> Parameters:
@@ -125,24 +148,29 @@ class Trainer:
             self._parameters.update(values)
 
     @property
+    def trainable(self) -> list[str]:
+        """The names of the parameters that a step updates."""
+        return self._step.engine.recipe.trainable
+
+    @property
     def step_count(self) -> int:
         """How many updates have been made. The native step counts them, so an interrupt cannot make it wrong."""
-        return int(self._learner.count(STEPS))
+        return int(self._step.engine.counter(STEPS))
 
     @property
     def skipped_steps(self) -> int:
         """How many steps overflowed under loss scaling, and so changed nothing."""
-        return int(self._learner.count(SKIPPED))
+        return int(self._step.engine.counter(SKIPPED))
 
     @property
     def loss_scale(self) -> float:
         """The present scale; 1 if there is no loss scaling."""
-        return float(self._learner.count(SCALE))
+        return float(self._step.engine.counter(SCALE))
 
     def step(self, batch: Batch) -> dict[str, Array]:
         """One update. Returns `"loss"`, from before the update, and `outputs`. If it raises, nothing has changed."""
         with self._lock:
-            return self._learner.step(batch)
+            return self._step.run(batch)
 
     def steps(
         self, batches: Batch | Iterable[Batch], keep: Literal["all", "final", "sum"] | int = "all"
@@ -157,43 +185,101 @@ class Trainer:
         kept = 1 if keep == "all" else keep if isinstance(keep, str) else whole_number("keep", keep, 1, 2**62)
 
         with self._lock:
-            return self._learner.steps(stacked(batches), kept)
+            return self._step.run_series(stacked(batches), kept)
 
     def evaluate(self, batch: Batch, outputs: Names | None = None) -> dict[str, Array]:
         """`outputs`, by default the model's, in inference mode; and `"loss"` if the batch has labels."""
         with self._lock:
-            return self._learner.evaluate(batch, outputs)
+            return self._step.evaluate(batch, outputs, list(self._state.model.outputs))
 
     def gradients(self, batch: Batch, wrt: Names | None = None) -> dict[str, Array]:
         """Name to the loss's gradient, for the trainable parameters or the tensors in `wrt`. It changes no state."""
         with self._lock:
-            return self._learner.gradients(batch, wrt)
+            return self._step.gradients(batch, wrt)
 
     def plan(self, batch: Batch) -> Plan:
         """The plan of a step for this batch's shapes. It builds no kernels and allocates no arena."""
         with self._lock:
-            return self._learner.plan(batch)
+            return self._step.plan(batch)
 
-    def save(self, path: PathLike) -> None:
-        """Write all state to one safetensors file, atomically. With replicas, every rank must call it."""
+    def check_finite(self) -> None:
+        """Raise `NonFiniteError` if `export` would, because training has made a weight NaN or infinite.
+
+        It first frees the memory for activations, so neither it nor an evaluation after it adds to a step's peak.
+        """
         with self._lock:
-            self._learner.save(path, {})
+            self._step.engine.release_arena()
+            self._exporter.require_finite()
+
+    def fingerprint(self) -> dict[str, str]:
+        """Return a string for each setting that decides an update, and a digest of the present `"weights"`.
+
+        `restore` compares no hyperparameters. To notice a change, save the starting fingerprint with the checkpoint.
+        """
+        with self._lock:
+            return self._step.settings() | {"weights": self._state.weights_digest()}
+
+    def save(self, path: PathLike, *, metadata: Mapping[str, str] | None = None) -> None:
+        """Write all state to one safetensors file, atomically, with your own `metadata` in its header.
+
+        With replicas, every rank must call it.
+        """
+        with self._lock:
+            self._step.follow_optimizer()
+            self._state.make_space_for_whole_tensors()
+            with together(self._step.engine.replicas):
+                self._exporter.require_finite(merged=False)
+            self._state.checkpoint(path).write({} if metadata is None else metadata)
 
     def restore(self, path: PathLike) -> None:
         """Take all state from a file that `save` or an exported step wrote. If it raises, nothing has changed."""
         with self._lock:
-            self._learner.restore(path)
+            self._step.follow_optimizer()
+            self._state.restore(path)
 
-    def export(self, path: PathLike, *, format: Format = "onnx") -> None:
+    def export(self, path: PathLike, *, format: Format = "onnx", parameters: Batch | None = None) -> None:
         """Write an inference model with the present weights, atomically. It may replace the file that was loaded.
+
+        `parameters` are written in place of the weights of those names, and the trainer keeps its own.
 
         For a model from a checkpoint, the formats "transformers" and "peft" write a folder. Under `shard_weights`, call
         it on all ranks or let the others go on to their next call: one that waits in your own barrier cannot help.
         """
+        if not isinstance(parameters, Mapping | None):
+            raise InputError(f"parameters is a {type(parameters).__name__}. Give a dict from names to arrays.")
+        for name in parameters or ():
+            self._parameters._known(name, InputError)
         with self._lock:
-            self._learner.export(path, format)
+            self._exporter.write(path, format, parameters or {})
 
     def export_c(self, folder: PathLike, batch: Batch, *, name: str = "model", target: str = "host") -> None:
         """Write the step and the evaluation for this batch's shapes, with the present state, as stand-alone C."""
         with self._lock:
-            export_c(self._learner, folder, batch, name, target)
+            export_c(*parts_of(self), folder, batch, name, target)
+
+
+class TrainerParts(NamedTuple):
+    step: TrainStep
+    state: TrainState
+    exporter: ModelExporter
+
+
+def parts_of(trainer: Trainer) -> TrainerParts:
+    """Return what a trainer is a view of, for Benday's own tools. The training loop does without."""
+    return TrainerParts(trainer._step, trainer._state, trainer._exporter)
+
+
+def _warnings_about(step: TrainStep, state: TrainState, settings: TrainerSettings) -> Iterator[str]:
+    recipe = step.engine.recipe
+    if recipe.offloads and not recipe.slots:
+        yield "offload saves nothing, since this optimizer keeps no state."
+    if recipe.shards_weights:
+        constants = sum(array.nbytes for array in state.model.arrays.values())
+        if constants > NOTABLE_SHARE * sum(bucket.size for bucket in recipe.divided_buckets):
+            yield (
+                "shard_weights does not divide the model's constants, such as the integers that a DequantizeLinear "
+                f"reads, so each rank holds all {format_bytes(constants)} of them."
+            )
+    only_evaluates = isinstance(settings.trainable, tuple) and not settings.trainable
+    if not recipe.trainable and not only_evaluates:
+        yield "Nothing will train: the loss depends on no trainable parameter."

@@ -3,21 +3,23 @@
 import math
 from importlib.resources import files
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy as np
 import typer
 
-from benday.api.learner import Learner
+from benday.api.trainer import Trainer
 from benday.base.files import check_writable
 from benday.cli import options
-from benday.cli.session import run_fit
+from benday.cli.session import fit_in_terminal
 from benday.data.batching import Batching
 from benday.data.dataset import Dataset, read_npz
-from benday.loop.run import Fit
+from benday.distributed.ranks import Ranks
+from benday.loop.run import Run
 from benday.models.builder import Builder
-from benday.models.model import Model
+from benday.models.model import Model, document_of
 from benday.runtime.training.settings import TrainerSettings
+from benday.tasks.evaluator import Evaluator
 from benday.tasks.splitting import split
 from benday.training.losses import CrossEntropy
 from benday.training.optimizers import AdamW
@@ -63,6 +65,9 @@ def demo(
     batching, loss = Batching(32, is_fixed=False), CrossEntropy("logits")
     steps = EPOCHS * batching.count(training)
     optimizer = AdamW(lr=lambda step: PEAK_RATE * (1 - step / steps))
-    settings = TrainerSettings(device=device, threads=threads, seed=seed, precision=precision.value)
-    learner = Learner(small_network(seed), loss, optimizer, settings)
-    run_fit(Fit(learner, training, held_out, batching, steps, seed), output, as_json)
+    arguments: dict[str, Any] = {"device": device, "threads": threads, "seed": seed, "precision": precision.value}
+    model = small_network(seed)
+    trainer = Trainer(model, loss, optimizer, **arguments)
+    evaluator = Evaluator(trainer, loss, TrainerSettings(**arguments), batching, Ranks())
+    changing_names = [*trainer.trainable, *document_of(model).statistics_names]
+    fit_in_terminal(Run(evaluator, training, held_out, steps, changing_names, output, seed=seed), as_json)

@@ -5,8 +5,7 @@ from typing import Annotated
 
 import typer
 
-from benday.api import c_export
-from benday.api.learner import Learner
+from benday.api.trainer import Trainer, parts_of
 from benday.backends.cpu.standalone.targets import PROCESSORS
 from benday.base.errors import InputError
 from benday.base.folders import check_folder
@@ -17,7 +16,7 @@ from benday.cli.shapes import Shapes, stand_in_batch, stand_in_labels
 from benday.cli.terminal import print_json, print_text
 from benday.models.loading import load
 from benday.models.model import document_of
-from benday.runtime.training.settings import TrainerSettings
+from benday.runtime.training import c_export
 from benday.tasks.named_losses import loss_named
 from benday.training.recipe import GRADIENT
 
@@ -46,9 +45,8 @@ def export_c(
         loss_named(step.loss or "cross-entropy", document_of(model)),
         stand_in_batch(model.inputs, shapes or []),
     )
-    settings = TrainerSettings(**step.for_trainer(), seed=seed)
-    learner = Learner(model, loss, step.optimizer(weight_decay=weight_decay), settings)
-    library = c_export.export_c(learner, output, stand_in_labels(model, loss, batch) | batch, name, target)
+    trainer = Trainer(model, loss, step.optimizer(weight_decay=weight_decay), **step.for_trainer(), seed=seed)
+    library = c_export.export_c(*parts_of(trainer), output, stand_in_labels(model, loss, batch) | batch, name, target)
     if as_json:
         print_json({"output": str(output), "state_bytes": library.state_bytes, "arena_bytes": library.arena_bytes})
     else:

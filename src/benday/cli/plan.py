@@ -7,8 +7,8 @@ import numpy as np
 import typer
 from numpy.typing import ArrayLike
 
-from benday.api import runner
-from benday.api.outline import Outline
+from benday.api.runner import inference_engine
+from benday.api.selection import checked_patterns
 from benday.base.errors import InputError
 from benday.base.files import check_writable
 from benday.cli import options
@@ -20,7 +20,9 @@ from benday.models.loading import load
 from benday.models.model import document_of
 from benday.planning.schedule import LAUNCHED
 from benday.report.plan import Plan
+from benday.runtime.training.parameters import attach_loss, select_parameters
 from benday.runtime.training.settings import TrainerSettings
+from benday.runtime.training.step import TrainStep
 from benday.tasks.named_losses import loss_named
 from benday.training.recipe import SCALE
 
@@ -49,17 +51,19 @@ def plan(
     settings = TrainerSettings(**arguments, offload=offload)
     coefficients: ArrayLike = ()
     if inference:
-        call = runner.inference(model, step.outputs or None, arguments["patterns"], step.machine)
+        engine, request = inference_engine(model, step.outputs or None, arguments["patterns"], step.machine)
     else:
         loss = loss_named(step.loss or "cross-entropy", document_of(model))
-        outline = Outline(model, loss, step.optimizer(), settings)
-        call, coefficients = outline.step, outline.grouping.coefficients(0)
+        document, loss = attach_loss(model, loss)
+        names, patterns = select_parameters(document, loss, settings), checked_patterns(settings.patterns)
+        train_step = TrainStep(document, loss, names, step.optimizer(), settings, patterns)
+        engine, request, coefficients = train_step.engine, train_step.request, train_step.grouping.coefficients(0)
         batch = stand_in_labels(model, loss, batch) | batch
-    result, timed = call.plan(batch), []
+    result, timed = engine.plan(request, batch), []
     if profile:
-        engine = call.engine(document_of(model), offload=settings.offload_folder)
+        engine.load_weights(document_of(model), settings.offload_folder)
         engine.store.write(SCALE, 1)
-        timed = _timed_kernels(result, engine.profile(call.request, _made_up(batch), coefficients))
+        timed = _timed_kernels(result, engine.profile(request, _made_up(batch), coefficients))
     explanations = {name: result.explain(name) for name in explain or ()}
     if html:
         result.save_html(html)

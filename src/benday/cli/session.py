@@ -1,8 +1,6 @@
-"""A run of training as the terminal sees it: progress, checkpoints, signals and the result."""
+"""A run of training as the terminal sees it: its signals and its result."""
 
-import math
 import signal
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,46 +9,51 @@ from typing import Any
 import typer
 
 from benday.base.platforms import WARNING_SIGNALS
-from benday.base.sizes import format_bytes
+from benday.cli.progress import TerminalProgress
 from benday.cli.results import describe_metrics, detail_lines
-from benday.cli.terminal import notices, print_json, print_text, progress_bar, say
-from benday.loop.callbacks.autosave import open_checkpoint
-from benday.loop.callbacks.checkpointing import Progress
-from benday.loop.callbacks.emergency_save import SIGNALLED, conclude, keeping_work, noting_signals
-from benday.loop.run import Fit
+from benday.cli.terminal import print_json, print_text, say
+from benday.loop.callbacks.callback import Callback
+from benday.loop.callbacks.results import summarize
+from benday.loop.callbacks.signals import SIGNALLED
+from benday.loop.finetuning import fit
+from benday.loop.run import Run
 
-SECONDS_BETWEEN_LOG_LINES = 30
-MOST_NAMES_SHOWN = 2
 CHOICES = {"step": "the step whose weights are kept", "bias": "the classifier's bias"}
 
 
-def run_fit(fit: Fit, output: Path, as_json: bool, checkpoint: Path | bool | None = False) -> None:
+def fit_in_terminal(run: Run, as_json: bool, checkpoint: Path | bool | None = False) -> None:
     """Train under a progress bar, export, and print the result. `checkpoint` is as for `finetune`."""
-    progress = open_checkpoint(fit, output, checkpoint, say)
-    fit.check_data()
-    _introduce(fit)
     if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:  # as a script's background jobs start
         signal.signal(signal.SIGINT, signal.default_int_handler)
-    # Only here, since in a user's program native code may have handlers for these that Python cannot see.
-    with noting_signals(fit, *WARNING_SIGNALS):
-        with _telling_notes(), keeping_work(fit, output):
-            _run_with_progress(fit, progress)
-            result = conclude(fit, output, progress)
-            if fit.stopped_by:
-                can_resume = progress and progress.path.exists()
-                advice = f" Run the same command to resume from {progress.path}." if progress and can_resume else ""
-                say(f"Interrupted after batch {fit.position:,}.{advice}")
-                if not progress or progress.is_default:  # `keeping_work` then writes a model too
-                    raise typer.Exit(SIGNALLED + fit.stopped_by)
-        if fit.stopped_by:
-            raise typer.Exit(SIGNALLED + fit.stopped_by)
-        if fit.is_leader:
-            _print_result(fit, result, as_json)
+    callbacks = [TerminalProgress(), _ReportInterruption(wants_model=not isinstance(checkpoint, Path))]
+    with _telling_notes():
+        # In a user's program, native code may have handlers for these signals that Python cannot see.
+        fit(run, checkpoint, say, callbacks, WARNING_SIGNALS)
+    if not run.is_complete:
+        raise typer.Exit(SIGNALLED + run.stopped_by)
+    if run.ranks.is_leader:
+        _print_result(run, summarize(run), as_json)
+
+
+class _ReportInterruption(Callback):
+    """Says how to resume after a signal. With `wants_model` it then raises, so that the emergency save writes one."""
+
+    def __init__(self, wants_model: bool) -> None:
+        self._wants_model = wants_model
+
+    def on_finish(self, run: Run) -> None:
+        if run.is_complete:
+            return
+        path = run.checkpoint_path
+        advice = f" Run the same command to resume from {path}." if path and path.exists() else ""
+        say(f"Interrupted after batch {run.position:,}.{advice}")
+        if self._wants_model:
+            raise typer.Exit(SIGNALLED + run.stopped_by)
 
 
 @contextmanager
 def _telling_notes() -> Iterator[None]:
-    """Typer ends on some exceptions without a word."""
+    """Show an exception's notes, since Typer ends on some exceptions without a word."""
     try:
         yield
     except BaseException as error:
@@ -59,52 +62,16 @@ def _telling_notes() -> Iterator[None]:
         raise
 
 
-def _introduce(fit: Fit) -> None:
-    """What trains, and the memory that the largest batch needs."""
-    learner, training, batching = fit.learner, fit.training, fit.batching
-    total_bytes, recipe = fit.bytes_needed(), learner.recipe
-    values = sum(math.prod(recipe.weights[name].shape) for name in recipe.trainable)
-    some = ", ".join(recipe.trainable[-MOST_NAMES_SHOWN:])
-    say(f"{values:,} values in {len(recipe.trainable):,} tensors will train{f', among them {some}' if some else ''}.")
-    for line in training.describe(batching.size):
-        say(line)
-    held_out = f" ({len(fit.validation):,} more are held out)" if fit.validation else ""
-    say(f"Training on {len(training):,} rows{held_out} for {fit.total_steps:,} steps, in {format_bytes(total_bytes)}.")
-    if batching.drops and any(len(each) % batching.size for each in (training, fit.validation) if each):
-        say(f"note: the model takes only batches of {batching.size}, so each pass leaves out the rows left over.")
-
-
-def _run_with_progress(fit: Fit, progress: Progress | None) -> None:
-    with progress_bar() as bar:
-        task = bar.add_task("Training", total=fit.total_steps, completed=fit.position, note="compiling")
-        logged = time.monotonic()
-        every = max(fit.total_steps // fit.steps_per_epoch // 10, 1)
-        for finished_epoch in fit.run():
-            recent, now = fit.losses[-20:], time.monotonic()
-            bar.update(task, completed=fit.position, note=(note := f"loss {sum(recent) / len(recent):.4f}"))
-            # Of very many short epochs, a task's default, only some get a line.
-            if finished_epoch and (not fit.task.name or finished_epoch % every == 0 or fit.position == fit.total_steps):
-                held_out = f"; held-out {describe_metrics(fit.metrics)}" if fit.metrics else ""
-                say(f"Epoch {finished_epoch}: loss {fit.recent_loss:.4f}{held_out}")
-            elif not finished_epoch and fit.history and fit.history[-1][0] == fit.position:
-                say(f"Step {fit.position:,}: held-out {describe_metrics(fit.history[-1][1])}")
-            elif not notices.is_terminal and now > logged + SECONDS_BETWEEN_LOG_LINES:
-                logged = now
-                say(f"Step {fit.position} of {fit.total_steps}: {note}, {bar.tasks[0].time_remaining or 0:.0f} s left")
-            if progress:
-                progress.save_if_due()
-
-
-def _print_result(fit: Fit, result: dict[str, Any], as_json: bool) -> None:
+def _print_result(run: Run, result: dict[str, Any], as_json: bool) -> None:
     if as_json:
-        extra = {name: array.tolist() for name, array in fit.last_outputs.items()}
+        extra = {name: array.tolist() for name, array in run.last_outputs.items()}
         print_json(result | ({"outputs": extra} if extra else {}))
         return
-    lines = [f"{name} = {array}" for name, array in fit.last_outputs.items()]
+    lines = [f"{name} = {array}" for name, array in run.last_outputs.items()]
     if "validation_before" in result:
         lines.append(f"Before training, held-out {describe_metrics(result['validation_before'])}.")
     if result["validation"]:
-        is_earlier = result.get("best_step", fit.position) != fit.position
+        is_earlier = result.get("best_step", run.position) != run.position
         kept = f", after step {result['best_step']:,}, whose weights are kept" if is_earlier else ""
         lines.append(f"Held-out {describe_metrics(result['validation'])}{kept}.")
         lines += [*detail_lines(result["validation"]), *result["cautions"]]
@@ -114,7 +81,7 @@ def _print_result(fit: Fit, result: dict[str, Any], as_json: bool) -> None:
                 "ones, run `benday evaluate` on other rows."
             )
     if result.get("stopped_early"):
-        lines.append(f"Stopped early, since {fit.patience} scores in a row were no better.")
+        lines.append(f"Stopped early, since {run.patience} scores in a row were no better.")
     if result["skipped_steps"]:
         lines.append(f"Skipped {result['skipped_steps']:,} steps that overflowed.")
     curve = f", and its loss curve to {result['curve']}" if "curve" in result else ""

@@ -10,12 +10,12 @@ from benday.base.errors import InputError
 from benday.base.files import check_writable
 from benday.cli import options, terminal
 from benday.cli.groups import StepOptions
-from benday.cli.session import run_fit
+from benday.cli.session import fit_in_terminal
 from benday.cli.terminal import say
 from benday.distributed.launchers import launched_processes, require_joined
 from benday.distributed.replicas import import_mpi, replicas_of, together
+from benday.loop.building import build_run
 from benday.loop.callbacks.checkpointing import defaults_of_run
-from benday.loop.finetuning import build_fit
 from benday.loop.outputs import reserving_outputs
 from benday.models.loading import load
 from benday.models.model import document_of
@@ -170,15 +170,25 @@ def train(
             device="cpu" if shard_weights else step.device,  # a trial run of the whole model may fit no card
         )
     try:
-        autosaved = None if checkpoint or no_checkpoint else output
-        fit = build_fit(job, epochs, steps, batch_size, lr, optimizer, arguments, patience, autosaved)
+        run = build_run(
+            job,
+            output,
+            arguments,
+            format=format.value,
+            epochs=epochs,
+            steps=steps,
+            batch_size=batch_size,
+            lr=lr,
+            optimizer=optimizer,
+            patience=patience,
+            autosaves=not checkpoint and not no_checkpoint,
+        )
     finally:  # they may explain an error
         terminal.say_notes(job.notes)
-    fit.choose_format(format.value, output)
     if format is FormatChoice.peft and (advice := loading_advice(document_of(job.model))):
         say(f"note: {advice}")
     del job  # the trainer has its own copy of the weights
-    run_fit(fit, output, as_json, False if no_checkpoint else checkpoint)
+    fit_in_terminal(run, as_json, False if no_checkpoint else checkpoint)
 
 
 def _communicator(replicas: ReplicasChoice | None) -> object:

@@ -1,27 +1,30 @@
-"""Runs calls: it finds the image for a request and a batch, and runs it over the weight store and one arena."""
+"""The one runtime. `Trainer`, `Runner` and generation are views of it."""
 
 from collections.abc import Callable, Hashable
-from typing import Literal, NamedTuple
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from benday.backends.device import Allocation, Executable, Stream
 from benday.backends.image import Image, Place
-from benday.backends.store import WeightStore
+from benday.backends.store import StoreLayout, WeightStore
 from benday.base.errors import InputError
 from benday.base.mapped import require_unchanged
 from benday.base.sizes import ceil_divide
 from benday.distributed.replicas import Replicas
+from benday.formats.onnx.document import Document
 from benday.formats.onnx.own_ops import OWN_OPS
 from benday.ir.types import BOOL, INT64, Array, DType, widened
 from benday.report.plan import Plan
 from benday.runtime.batches import Batch, first_of_series
 from benday.runtime.compiling.available_memory import available_for
 from benday.runtime.compiling.compiler import Arrays, Compiler
+from benday.runtime.compiling.recipes import store_for
 from benday.runtime.input_validation import InputValidator
 from benday.runtime.transfers import Transfers
-from benday.training.recipe import STEPS, Request
+from benday.training.recipe import STEPS, Recipe, Request, SlotKey
 from benday.training.step import Feed
 
 MOST_LOADED_IMAGES = 128
@@ -37,19 +40,56 @@ class Ready(NamedTuple):
 
 
 class Engine:
-    """Its callers take turns."""
+    """Runs a model's entry points over one weight store and one arena, compiling each for the shapes of its batch.
+
+    Not thread-safe: the caller holds the lock.
+    """
+
+    store: WeightStore
+    #: It grows to the largest executable that has run. Nothing in it outlives a call.
+    arena: Allocation
 
     def __init__(
-        self, validator: InputValidator, compiler: Compiler, store: WeightStore, replicas: Replicas | None = None
+        self,
+        validator: InputValidator,
+        compiler: Compiler,
+        store: WeightStore | None = None,
+        replicas: Replicas | None = None,
     ) -> None:
-        self.validator, self.compiler, self.store, self._replicas = validator, compiler, store, replicas
-        #: It grows to the largest image that has run. Nothing in it outlives a call.
-        self.arena = store.device.allocate(0)
+        """Without a `store` it can only plan, until `load_weights` makes one."""
+        self.validator, self.compiler, self.replicas = validator, compiler, replicas
         self._loaded: dict[Hashable, Executable] = {}  # the most recently used last
         self._last: tuple[object, Executable] | None = None
+        if store:
+            self.store = store
+            self.release_arena()
+
+    @property
+    def recipe(self) -> Recipe:
+        return self.compiler.recipe
+
+    def load_weights(self, document: Document, offload: Path | None = None) -> None:
+        """Make the weight store from the model's arrays. `offload` is a folder for the optimizer's state."""
+        self.store = store_for(self.recipe, document, self.compiler.backend, offload)
+        self.release_arena()
+
+    def set_recipe(self, recipe: Recipe) -> None:
+        """Compile anew from now on, for another form of the update. New optimizer state starts at zero."""
+        backend, store = self.compiler.backend, self.store
+        if recipe.slots != self.recipe.slots:
+            store = store.with_new_state(StoreLayout.of(recipe, backend.target.alignment))
+            for key in self.recipe.state:
+                store.write(key, self.store.read(key))
+        self.compiler, self.store = Compiler(recipe, self.compiler.patterns, backend), store
+        self._loaded, self._last = {}, None
+        self.release_arena()
+
+    def counter(self, key: SlotKey) -> Any:
+        """Return one of the store's counters as a Python number."""
+        return self.store.read(key).item()
 
     def release_arena(self) -> None:
-        """Until the next call needs it."""
+        """Free the memory for activations, until the next call needs it."""
         self.arena = self.store.device.allocate(0)
 
     def _arena_for(self, image: Image) -> Allocation:
@@ -105,7 +145,7 @@ class Engine:
     def _begin(self, request: Request, batch: Batch, in_series: bool = False) -> tuple[Ready, Transfers]:
         """Where the ranks must work together, it succeeds on all or raises on all."""
         recipe = self.compiler.recipe
-        replicas = self._replicas if recipe.involves_all(request) else None
+        replicas = self.replicas if recipe.involves_all(request) else None
         try:
             ready = self._check(request, batch, True) if in_series else self._check_unless_as_before(request, batch)
         except Exception as error:

@@ -24,6 +24,7 @@ from benday.runtime.checkpoints.state_files import StoredState, describe_type
 #: Their files give other tokens or labels than in the releases whose runs recorded no "best_position".
 TASKS_READ_DIFFERENTLY = ("chat", "lm", "seq2seq", "tag", "multi-label", "embed")
 DATA_DIGESTS = ("training set", "validation set")
+SCHEDULE = "learning rate schedule"
 UNCHECKED_DATA = (
     "This run began in an earlier release, which read or split its data differently. Benday cannot check that the "
     "data is the same, and the model may have been trained on validation rows. Run `benday evaluate` on other rows."
@@ -135,6 +136,8 @@ def upgrade_progress(stored: StoredState, run: PresentRun) -> dict[str, Any] | N
     config = {name: old_config.get(name, value) for name, value in run.config.items()}
     if "training set" not in old_config and old_config["data"] != _digest_of_values(run.training):
         config["training set"] = old_config["data"]
+    if SCHEDULE in old_config:  # its samples were by parameter group
+        config[SCHEDULE] = {}
     best_names = list(run.trained_names)
     if _lacks_token_rows(stored) and any(name.endswith(TOKEN_ROWS) for name in best_names):
         best_names = [name for name in best_names if not name.endswith(TOKEN_ROWS)]
@@ -149,8 +152,7 @@ def upgrade_progress(stored: StoredState, run: PresentRun) -> dict[str, Any] | N
 
 def _covers_each_parameter(name: str) -> bool:
     """Return whether that record of a run changes when one more parameter trains."""
-    is_of_optimizer = name.startswith(("learning rate", "setting of"))
-    return is_of_optimizer or name in ("trainable set", "starting model")
+    return name.startswith("setting of") or name in ("learning rate", "trainable set", "starting model")
 
 
 def _excuse_other_data(progress: Mapping[str, Any], run: PresentRun) -> dict[str, Any]:

@@ -1,10 +1,10 @@
 """A model's answers to rows of token ids, as ids and as text."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
+from benday.api.trainer import Trainer, parts_of
 from benday.base.errors import InputError
 from benday.base.files import PathLike
 from benday.data.chat_encoding import ChatEncoder
@@ -15,7 +15,6 @@ from benday.formats.pretrained import GENERATION_CONFIG
 from benday.generation.generator import Generator
 from benday.generation.model_runner import Rows
 from benday.generation.sampling import Sampling
-from benday.ir.types import Array
 from benday.models.generation_record import origin_of
 from benday.models.pretrained.building import architecture_of
 from benday.runtime.machine import ALL_CORES, Machine
@@ -44,7 +43,7 @@ def generation_settings(document: Document) -> dict[str, Any]:
 
 
 class TextGenerator:
-    """`array_of` gives the weights in place of the document's, such as those that a trainer has reached.
+    """Generates a model's answers, and decodes them.
 
     `tokenizer` is where `text` came from, if not from the model. Its chat template is there too.
     With `raw`, the template is not used.
@@ -55,12 +54,9 @@ class TextGenerator:
         document: Document,
         text: TextSettings,
         machine: Machine = ALL_CORES,
-        array_of: Callable[[str], Array] | None = None,
         tokenizer: PathLike | None = None,
         raw: bool = False,
     ) -> None:
-        if array_of:
-            document = replace(document, arrays={name: array_of(name) for name in document.initializer_shapes})
         settings = generation_settings(document) | ({START: text.specials["start"]} if "start" in text.specials else {})
         self.generator = Generator(document, settings, lambda: longest_text(document), machine)
         self.tokenizer, self._document, self._text = text.loaded, document, text
@@ -79,6 +75,13 @@ class TextGenerator:
         self.is_chat = not raw and (task == "chat" or (not is_tuned and self.template is not None))
         if self.is_chat:
             self.start_chat()
+
+    @staticmethod
+    def of_trainer(trainer: Trainer, text: TextSettings) -> "TextGenerator":
+        """Return a generator that reads the trainer's present weights. It is valid until the next step."""
+        step, state, _ = parts_of(trainer)
+        step.engine.release_arena()
+        return TextGenerator(state.live_model(), text, step.machine)
 
     @cached_property
     def template(self) -> ChatTemplate | None:

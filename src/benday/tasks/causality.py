@@ -5,28 +5,29 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from benday.api.learner import Learner
 from benday.base.errors import ModelError
-from benday.data.batching import Batching
 from benday.data.dataset import Dataset
 from benday.data.feeding import Feeder
 from benday.data.texts import IGNORED
 from benday.ir.network import Signature
-from benday.tasks.validation import largest_batch
-from benday.training.recipe import Request
+from benday.ir.types import Array
+from benday.runtime.training.step import RESULTS_BY_LABEL
+from benday.tasks.evaluator import Evaluator
 
 
-def require_causal(learner: Learner, inputs: Mapping[str, Signature], dataset: Dataset, batching: Batching) -> None:
+def require_causal(evaluator: Evaluator, inputs: Mapping[str, Signature], dataset: Dataset) -> None:
     """Refuse a model whose loss at the first position changes with later tokens. It would learn to copy them."""
-    batch, ids_name = largest_batch(learner, dataset, batching), Feeder(inputs).ids
+    batch, ids_name = evaluator.largest_batch(dataset), Feeder(inputs).ids
     ids = batch[ids_name]
     labels = np.full(ids.shape, IGNORED)
     labels[:, 1:2] = ids[:, 1:2]
     changed = ids.copy()
     changed[:, 1:] = changed[:, 1:] == 0
-    request = Request("evaluate", (), with_loss=True, scores_labels=True)  # as in validation, to share its compile
-    first, second = (
-        float(learner.validate(request, batch | {ids_name: fed, "labels": labels})["loss"]) for fed in (ids, changed)
-    )
+
+    def loss_of(fed: Array) -> float:
+        # It asks for what validation asks for, and so shares that compile.
+        return float(evaluator.trainer.evaluate(batch | {ids_name: fed, "labels": labels}, RESULTS_BY_LABEL)["loss"])
+
+    first, second = loss_of(ids), loss_of(changed)
     if math.isfinite(first) and not math.isclose(first, second, rel_tol=1e-5, abs_tol=1e-6):
         raise ModelError("The model sees the tokens that it should predict, so it is not causal. Use --task masked-lm.")

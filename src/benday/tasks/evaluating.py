@@ -5,16 +5,18 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from benday.api.learner import Learner
+from benday.api.trainer import Trainer
 from benday.base.errors import ModelError, NonFiniteError
 from benday.base.files import PathLike
 from benday.data.batching import Batching
+from benday.distributed.ranks import Ranks
 from benday.formats.onnx.reading import Source
 from benday.models.loading import load
 from benday.models.model import Model, document_of
 from benday.runtime.machine import Machine
 from benday.runtime.training.settings import Names, TrainerSettings
 from benday.tasks.checkpoint_heads import description_for_use
+from benday.tasks.evaluator import Evaluator
 from benday.tasks.metrics import Metrics
 from benday.tasks.predicting import fills_masks, for_embedding
 from benday.tasks.preparing import loss_for
@@ -46,11 +48,12 @@ def scored(
     usual = min(task.defaults(dataset).batch_size, len(dataset))
     batching = Batching.choose(model.inputs, batch_size, 1, usual, True)
     settings = TrainerSettings(trainable=(), device=machine.device, threads=machine.threads)
-    learner = Learner(model, loss_for(document, task, dataset, None), None, settings)
-    metrics = validate(learner, dataset, batching, task).metrics
+    loss = loss_for(document, task, dataset, None)
+    trainer = Trainer(model, loss, trainable=(), device=machine.device, threads=machine.threads)
+    metrics = validate(Evaluator(trainer, loss, settings, batching, Ranks()), dataset, task).metrics
     if not math.isfinite(metrics["loss"]):
         raise NonFiniteError(f"The loss is {metrics['loss']}. Look for very large values in {dataset.name}.")
-    return metrics, [*(document.cautions if document.pretrained else ()), *reader.notes], task.doubts(metrics)
+    return metrics, [*(document.cautions if document.pretrained else ()), *reader.notes], task.warnings(metrics)
 
 
 def evaluate(

@@ -42,13 +42,13 @@ class Generation:
     ) -> None:
         document = document_of(model if isinstance(model, Model) else load(model))
         text = text_settings(document, Description.of(document).text, tokenizer, None, USUAL_NEW_TOKENS)
-        self._answerer = TextGenerator(document, text, machine, tokenizer=tokenizer, raw=raw)
+        self._generator = TextGenerator(document, text, machine, tokenizer=tokenizer, raw=raw)
         self._text, self._sampling, self._raw = text, sampling, raw
-        self.notes = self._answerer.generator.processors.notes(samples=sampling.temperature > 0)
+        self.notes = self._generator.generator.processors.notes(samples=sampling.temperature > 0)
         self.notes += document.cautions if document.pretrained else []
 
     def _encoded(self, prompt: Prompt) -> _Encoded:
-        text_generator, tokenizer = self._answerer, self._answerer.tokenizer
+        text_generator, tokenizer = self._generator, self._generator.tokenizer
         if isinstance(prompt, str) and not text_generator.is_chat:
             ids = [*tokenizer.frame.before, *self._text.unframed(tokenizer.ids_of([prompt])[0]), *tokenizer.frame.after]
             begin = text_generator.generator.processors.begin
@@ -65,20 +65,20 @@ class Generation:
         return _Encoded(text_generator.start_chat().prompt_ids(list(map(_with_plain_content, messages))), [])
 
     def _note_lack_of_positions(self, count: int) -> None:
-        longest = self._answerer.generator.runner.longest
+        longest = self._generator.generator.runner.longest
         subject = "The text stops" if count == 1 else f"{count:,} texts stop"
         self.notes += [f"{subject} early, since the model has positions for only {longest:,} tokens."] if count else []
 
     def texts(self, prompts: Iterable[Prompt], max_new_tokens: int) -> list[str]:
         rows = list(map(self._encoded, prompts))
-        answers = self._answerer.ids([each.ids for each in rows], max_new_tokens, self._sampling)
+        answers = self._generator.ids([each.ids for each in rows], max_new_tokens, self._sampling)
         self._note_lack_of_positions(
-            sum(len(each) < max_new_tokens and each[-1] not in self._answerer.ends for each in answers)
+            sum(len(each) < max_new_tokens and each[-1] not in self._generator.ends for each in answers)
         )
-        return [self._answerer.text_of(answer, row.continued) for row, answer in zip(rows, answers, strict=True)]
+        return [self._generator.text_of(answer, row.continued) for row, answer in zip(rows, answers, strict=True)]
 
     def stream(self, prompt: Prompt, max_new_tokens: int) -> Iterator[str]:
-        text_generator, row, answer = self._answerer, self._encoded(prompt), list[int]()
+        text_generator, row, answer = self._generator, self._encoded(prompt), list[int]()
 
         def tokens() -> Iterator[int]:
             for _, token in text_generator.generator.tokens(

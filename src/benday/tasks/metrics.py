@@ -96,7 +96,7 @@ def without_details(metrics: Metrics) -> Metrics:
     return {key: value for key, value in metrics.items() if key not in DETAILS}
 
 
-def doubts_about_classes(metrics: Metrics, constant: str) -> list[str]:
+def warnings_about_classes(metrics: Metrics, constant: str) -> list[str]:
     if "classes" not in metrics:  # an older run scored it
         return []
     found, baseline = [], metrics["baseline"]

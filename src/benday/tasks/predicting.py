@@ -52,10 +52,10 @@ class Prediction:
         reader.note_unused_options()
         self.task, self.notes, self._shown = reader.task, reader.notes, reader.shown
         self.notes += document.cautions if document.pretrained else []
-        self._answerer = None
+        self._generator = None
         if self.task.writes_text and described.text:
-            self._answerer = TextGenerator(document, described.text, machine)
-            self.notes += self._answerer.generator.processors.notes(samples=False)
+            self._generator = TextGenerator(document, described.text, machine)
+            self.notes += self._generator.generator.processors.notes(samples=False)
         self.dataset.arrange(passes=1)
         usual = 1 if self.task.is_of_language else 16 if described.text or described.image else 32
         self.batching = Batching.choose(model.inputs, batch_size, usual=usual)
@@ -69,8 +69,8 @@ class Prediction:
 
     def columns(self, runner: Runner, after_batch: Callable[[int], None]) -> Columns:
         """Those of the input, then the prediction and its scores."""
-        if self._answerer:
-            found = {"prediction": list(self._answers(self._answerer, after_batch))}
+        if self._generator:
+            found = {"prediction": list(self._answers(self._generator, after_batch))}
         else:
             batches = run_batches(runner, self.dataset, self.batching, after_batch)
             found = self.task.predictions(self.dataset, self._scored(batches))

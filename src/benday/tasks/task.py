@@ -7,9 +7,8 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
-from benday.api.learner import Learner
+from benday.api.trainer import Trainer
 from benday.base.errors import InputError, ModelError
-from benday.data.batching import Batching
 from benday.data.dataset import Dataset
 from benday.data.tables import Table
 from benday.data.texts import Labeller, TextDataset
@@ -18,6 +17,7 @@ from benday.formats.onnx.document import Document
 from benday.ir.network import Signature
 from benday.ir.types import FLOAT64, Array
 from benday.tasks.description import Description
+from benday.tasks.evaluator import Evaluator
 from benday.tasks.heads import Headed
 from benday.tasks.metrics import Metrics
 from benday.training.losses import CrossEntropy, Loss
@@ -116,7 +116,7 @@ class Task:
             return Defaults(16, 1e-4, 100, 10)
         return Defaults(32, 1e-2 if self.description.columns else 1e-3, 1000, 200)
 
-    def check(self, learner: Learner, inputs: Mapping[str, Signature], dataset: Dataset, batching: Batching) -> None:
+    def check(self, evaluator: Evaluator, inputs: Mapping[str, Signature], dataset: Dataset) -> None:
         """Before the first step, refuse a model that would train to no purpose."""
 
     def weigh_classes(self, training: Dataset, document: Document, has_held_out: bool) -> list[str]:
@@ -127,7 +127,7 @@ class Task:
         """What `metrics` needs to know of each held-out row, as a row of numbers."""
         return None
 
-    def corrections(self, learner: Learner, observed: Array) -> dict[str, Array]:
+    def corrections(self, trainer: Trainer, observed: Array) -> dict[str, Array]:
         """Values that suit those rows better, by parameter. They are scored and written, and training sees none."""
         return {}
 
@@ -135,26 +135,26 @@ class Task:
         """What to add to the held-out loss, and to the accuracy if the loss is over classes."""
         return {}
 
-    def scores_answers(self, learner: Learner) -> bool:
+    def scores_answers(self, evaluator: Evaluator) -> bool:
         """Whether some metrics take a run of their own, such as of generated text."""
         return False
 
-    def metrics_of_answers(self, learner: Learner, dataset: Dataset) -> Metrics:
+    def metrics_of_answers(self, evaluator: Evaluator, dataset: Dataset) -> Metrics:
         return {}
 
-    def shortfall(self, metrics: Metrics) -> float:
-        """The epoch with the least is kept. The held-out loss decides among equals."""
+    def metric_to_minimize(self, metrics: Metrics) -> float:
+        """Return the number by which the best step is chosen. The validation loss decides among equals."""
         return 0
 
     def errors(self, observed: Array) -> Array | None:
         """Return how wrong the model is on each validation row, to tell a real difference between steps from noise.
 
-        With None, the step with the least `shortfall` is kept, however small its lead.
+        With None, the step with the least `metric_to_minimize` is kept, however small its lead.
         """
         return None
 
-    def doubts(self, metrics: Metrics) -> list[str]:
-        """What a user who reads those figures must not miss."""
+    def warnings(self, metrics: Metrics) -> list[str]:
+        """Return what a user who reads those figures must not miss."""
         return []
 
     # Predicting

@@ -15,7 +15,6 @@ from unittest import mock
 import numpy as np
 
 import benday as bd
-from benday.api.learner import Learner
 from benday.cli.demo import small_network
 from support.checkpoints import write_recorded
 from support.exported import Exported
@@ -78,14 +77,14 @@ def write_a_stopped_text_job():
     random = np.random.default_rng(0)
     rows = [(text, random.choice(["bad", "good"])) for text, _ in reviews(100)]
     write_csv(Path("noisy_reviews.csv"), ["review", "label"], rows)
-    step = Learner.step
+    step = bd.Trainer.step
 
-    def step_until_stopped(learner, batch):
+    def step_until_stopped(trainer, batch):
         if stepping.call_count == 14:
             signal.raise_signal(signal.SIGTERM)
-        return step(learner, batch)
+        return step(trainer, batch)
 
-    with mock.patch.object(Learner, "step", autospec=True, side_effect=step_until_stopped) as stepping:
+    with mock.patch.object(bd.Trainer, "step", autospec=True, side_effect=step_until_stopped) as stepping:
         assert command(*TEXT_JOB.split()).returncode == 128 + signal.SIGTERM
     assert Path("text.state.best").exists()
 

@@ -1,4 +1,4 @@
-"""A run's checkpoint: its place in the data, and the records by which a resume knows that it is the same run."""
+"""Saves a run's training checkpoint, with its place in the data, and resumes from that if it is of the same run."""
 
 import hashlib
 import json
@@ -12,13 +12,16 @@ from typing import Any
 
 from benday.base.errors import Error, InputError, ModelError
 from benday.base.files import check_writable, real_path, replacing
-from benday.loop.run import Fit
+from benday.loop.callbacks.best_weights import BestWeights
+from benday.loop.callbacks.callback import Callback, StepInfo
+from benday.loop.run import Run
 from benday.runtime.checkpoints.state_files import StoredState, open_state
 from benday.runtime.migrations import PresentRun, kept_defaults, upgrade_progress
-from benday.training.recipe import STEPS
 
 MOST_SAVED_LOSSES = 10_000
 SECONDS_BEFORE_FIRST_SAVE, SECONDS_BETWEEN_SAVES, MOST_TIME_SAVING = 30, 60, 0.05
+#: It shows a sentence to the user.
+Tell = Callable[[str], None]
 
 
 def _digest(path: Path) -> str | None:
@@ -29,157 +32,178 @@ def _digest(path: Path) -> str | None:
         return None
 
 
-class Progress:
-    """A run's training checkpoint, in a file that the user has named."""
+class Checkpointing(Callback):
+    """Saves every minute and at the end, in a file that the user has named. Make it before the run's first step."""
 
-    is_default = False
-
-    def __init__(self, fit: Fit, path: Path, tell: Callable[[str], None]) -> None:
-        """Make it before the run's first step. `tell` shows a sentence to the user."""
-        self.fit, self.path, self._tell = fit, path, tell
-        self._starting_model = fit.learner.digest()
-        self._saved_best: tuple[int | None, str | None] = None, None  # its position and digest
-        self._defaults: dict[str, Any] = {
-            "precision": fit.learner.recipe.narrow.name if fit.learner.recipe.narrow else "float32"
-        }
-        self._prepare()
+    def __init__(self, run: Run, best: BestWeights, path: Path, tell: Tell) -> None:
+        self.path = path
+        self._run = run
+        self._best = best
+        self._tell = tell
+        self._fingerprint = run.trainer.fingerprint()
+        self._defaults: dict[str, Any] = {"precision": run.evaluator.settings.precision}
+        self._saved_best: tuple[int | None, str | None] = None, None  # its step, and the digest of its file
         self._due = time.monotonic() + SECONDS_BEFORE_FIRST_SAVE
 
-    def _prepare(self) -> None:
-        with self.fit.learner.together():
-            _ = self.course  # data that cannot be read again must fail now
-            if self.fit.is_leader and self.fit.chooses_best:
-                check_writable(self._best)
-
-    def _fixed_settings(self) -> dict[str, object]:
-        return self.fit.course() | {"starting model": self._starting_model}
-
     @cached_property
-    def course(self) -> dict[str, object]:
-        """All that must be the same in a run that resumes from this one, by a name that users know."""
-        return self._fixed_settings()
+    def config(self) -> dict[str, object]:
+        """All that must be the same in a run that resumes from this one, by names that users know."""
+        return self._make_config()
+
+    def _make_config(self) -> dict[str, object]:
+        settings = dict(self._fingerprint)
+        settings["starting model"] = settings.pop("weights")
+        return self._run.config() | settings
 
     @property
-    def _best(self) -> Path:
+    def _best_path(self) -> Path:
         return real_path(f"{self.path}.best")
 
     @property
-    def _next_best(self) -> Path:
+    def _next_best_path(self) -> Path:
         """Better weights wait here until the checkpoint that names them is whole, so a kill never parts the two."""
-        return Path(f"{self._best}.next")
+        return Path(f"{self._best_path}.next")
+
+    # Saving
+
+    def on_step(self, run: Run, step: StepInfo) -> None:
+        self.save_if_due()
+
+    def on_training_end(self, run: Run) -> None:
+        self.save()
 
     def save_if_due(self) -> None:
         """Save every minute, or less often if saving would take more than a twentieth of the run."""
-        started = time.monotonic()
-        if self.fit.position < self.fit.total_steps and any(self.fit.of_all_ranks(started > self._due)):
+        run, started = self._run, time.monotonic()
+        if run.position < run.total_steps and any(run.ranks.all_gather(started > self._due)):
             self.save()
             now = time.monotonic()
             self._due = now + max(SECONDS_BETWEEN_SAVES, (now - started) / MOST_TIME_SAVING)
 
-    def remove(self) -> None:
-        """Clean up after the model has been written. A file that the user has named stays."""
-
     def save(self) -> None:
-        fit = self.fit
-        position = fit.kept.position if fit.chooses_best else None
-        is_new = position != self._saved_best[0]
-        with fit.learner.together():
-            course = self.course
-            if is_new:
-                with replacing(self._next_best) as file:
-                    fit.kept.write(file)
-        best = (position, _digest(self._next_best)) if is_new else self._saved_best
-        record = {"course": course, "position": fit.position, "losses": fit.losses[-MOST_SAVED_LOSSES:]}
-        record |= {"history": fit.history, "best": best[1], "best_position": fit.best_position}
-        record |= {"top_errors": fit.top_errors, "cautions": fit.cautions}
-        record |= {"best_names": fit.kept.names, "defaults": self._defaults}
+        run = self._run
+        snapshot = self._best.snapshot if run.chooses_best else None
+        has_new_best = snapshot is not None and snapshot.step != self._saved_best[0]
+        best = self._saved_best
+        with run.ranks.together():
+            config = self.config
+            if snapshot is not None and has_new_best:
+                with replacing(self._next_best_path) as file:
+                    snapshot.copy_to(file)
+                best = snapshot.step, _digest(self._next_best_path)
+        record = {
+            "course": config,
+            "defaults": self._defaults,
+            "position": run.position,
+            "losses": run.losses[-MOST_SAVED_LOSSES:],
+            "history": list(run.history.metrics.items()),
+            "best": best[1],
+            "best_position": run.history.best_step,
+            "best_names": run.changing_names,
+            "top_errors": run.history.top_errors,
+            "cautions": run.warnings,
+        }
         try:
-            fit.learner.save(self.path, {"progress": json.dumps(record, default=lambda scalar: scalar.item())})
+            run.trainer.save(self.path, metadata={"progress": json.dumps(record, default=lambda scalar: scalar.item())})
         except Error:
-            if is_new:
-                self._next_best.unlink(missing_ok=True)
+            if has_new_best:
+                self._next_best_path.unlink(missing_ok=True)
             raise
-        with fit.learner.together():
-            if is_new:
-                self._promote()
+        with run.ranks.together():
+            if has_new_best:
+                self._promote_next_best()
         self._saved_best = best
 
-    def _promote(self) -> None:
+    def _promote_next_best(self) -> None:
         try:
-            if self._best.exists():
-                shutil.copymode(self._best, self._next_best)
-            self._next_best.replace(self._best)
+            if self._best_path.exists():
+                shutil.copymode(self._best_path, self._next_best_path)
+            self._next_best_path.replace(self._best_path)
         except OSError as error:
-            raise InputError(f"Cannot write {str(self._best)!r}: {error.strerror}. Choose another place.") from error
+            raise InputError(
+                f"Cannot write {str(self._best_path)!r}: {error.strerror}. Choose another place."
+            ) from error
+
+    # Resuming
 
     def resume(self) -> bool:
-        """If the checkpoint exists. One from the Python API has no place in the data, so the first batch comes next."""
-        fit = self.fit
-        if not fit.of_all_ranks(self.path.exists())[0]:
+        """Go on from the file if it exists, and return whether it does. A file of another run is refused."""
+        run = self._run
+        with run.ranks.together():
+            config = self.config  # data that cannot be read again must fail now
+            if run.ranks.is_leader and run.chooses_best:
+                check_writable(self._best_path)
+        if not run.ranks.broadcast(self.path.exists()):
             return False
-        fit.learner.restore(self.path)
-        with fit.learner.together():
-            record = self._record_in(open_state(self.path)) if fit.is_leader else None
-        if record := fit.of_all_ranks(record)[0]:
-            with fit.learner.together():
-                self._require_same(record["course"])
-            fit.position, fit.losses = record["position"], record["losses"]
-            fit.history = [tuple(entry) for entry in record["history"]]
-            fit.best_position = record["best_position"] or (fit.top and fit.top[0])
-            fit.top_errors, fit.cautions, self._defaults = record["top_errors"], record["cautions"], record["defaults"]
-            for caution in fit.cautions:
-                self._tell(caution)
-            with fit.learner.together():
-                if fit.is_leader and fit.chooses_best and fit.best:
-                    self._find_best(fit.best[0], record["best"], record["best_names"])
-                elif fit.is_leader and not fit.chooses_best:  # in case the next epoch fails
-                    fit.kept.keep(fit.position)
-            fit.history = fit.of_all_ranks(fit.history)[0]  # the leader may have given up the best weights
-        elif fit.task.name and (steps := fit.learner.count(STEPS)) >= fit.total_steps:
-            raise InputError(
-                f"The checkpoint {str(self.path)!r} has made {steps:,} steps, and by then this run's learning rate has "
-                "fallen to zero. Give more --steps, or train its exported model with a new checkpoint file."
-            )
-        return True
-
-    def _record_in(self, stored: StoredState) -> dict[str, Any] | None:
-        """Return the record of the run that wrote a file, or None if `Trainer.save` wrote it."""
-        fit = self.fit
-        return upgrade_progress(stored, PresentRun(self.course, fit.training, fit.validation, fit.kept.names))
-
-    def _require_same(self, recorded: dict[str, Any]) -> None:
-        for name, value in self.course.items():
-            if recorded.get(name) != value:
+        run.trainer.restore(self.path)
+        with run.ranks.together():
+            record = self._record_in(open_state(self.path)) if run.ranks.is_leader else None
+        record = run.ranks.broadcast(record)
+        if record is None:  # `Trainer.save` wrote it, with no place in the data, so the first batch comes next
+            self._require_steps_left()
+            return True
+        for name, value in config.items():
+            if record["course"].get(name) != value:
                 raise InputError(
                     f"The checkpoint {str(self.path)!r} is from a run with another {name}, so this one cannot go on "
                     "from it. Repeat that run's model, data and options, or choose a new checkpoint file."
                 )
+        self._take_progress(record)
+        return True
 
-    def _find_best(self, position: int, digest: str | None, names: list[str]) -> None:
-        fit = self.fit
-        if position == fit.position and not (digest and fit.task.has_corrections):
-            fit.kept.keep(position)
+    def _record_in(self, stored: StoredState) -> dict[str, Any] | None:
+        """Return the record of the run that wrote a file, or None if `Trainer.save` wrote it."""
+        run = self._run
+        return upgrade_progress(stored, PresentRun(self.config, run.training, run.validation, run.changing_names))
+
+    def _require_steps_left(self) -> None:
+        steps = self._run.trainer.step_count
+        if self._run.task.name and steps >= self._run.total_steps:
+            raise InputError(
+                f"The checkpoint {str(self.path)!r} has made {steps:,} steps, and by then this run's learning rate has "
+                "fallen to zero. Give more --steps, or train its exported model with a new checkpoint file."
+            )
+
+    def _take_progress(self, record: dict[str, Any]) -> None:
+        """Put the run where the record says that it was. The trainer has been restored."""
+        run, history = self._run, self._run.history
+        run.position, run.losses, run.warnings = record["position"], record["losses"], record["cautions"]
+        history.metrics, history.top_errors = dict(record["history"]), record["top_errors"]
+        history.best_step = record["best_position"] or history.top_step
+        self._defaults = record["defaults"]
+        for warning in run.warnings:
+            self._tell(warning)
+        with run.ranks.together():
+            if run.ranks.is_leader and not run.chooses_best:  # in case the next epoch fails
+                self._best.keep(run, run.position)
+            elif run.ranks.is_leader and history.best_step in history.metrics:
+                self._load_best(history.best_step, record["best"], record["best_names"])
+        history.metrics = run.ranks.broadcast(history.metrics)  # the leader may have given up the best weights
+
+    def _load_best(self, step: int, digest: str | None, names: list[str]) -> None:
+        run, path = self._run, self._best_path
+        if step == run.position and not (digest and run.task.has_corrections):
+            self._best.keep(run, step)
             return
-        if digest and _digest(self._next_best) == digest:
-            self._promote()
+        if digest and _digest(self._next_best_path) == digest:
+            self._promote_next_best()
         try:
-            if not self._best.stat().st_size:
-                fit.history = [entry for entry in fit.history if not entry[0]]
+            if not path.stat().st_size:  # the user has given them up, and with them their scores
+                run.history.metrics = {0: run.history.metrics[0]} if 0 in run.history.metrics else {}
                 return
-            if digest and _digest(self._best) != digest:
+            if digest and _digest(path) != digest:
                 raise ValueError("it holds other weights")
-            with self._best.open("rb") as file:
-                fit.kept.keep(position, file, names)
+            with path.open("rb") as file:
+                self._best.keep(run, step, file, names)
                 if file.read(1):
                     raise ValueError("it holds more weights than train now")
-
         except (OSError, ValueError, EOFError) as error:
             raise InputError(
-                f"The weights of the best epoch so far cannot be read from {str(self._best)!r}: {error}. Put that "
+                f"The weights of the best epoch so far cannot be read from {str(path)!r}: {error}. Put that "
                 "file back or, to go on without them, put an empty file in its place."
             ) from error
-        if names == fit.kept.names:
-            self._saved_best = position, _digest(self._best)
+        if names == run.changing_names:
+            self._saved_best = step, _digest(path)
 
 
 def defaults_of_run(path: Path) -> dict[str, Any]:

@@ -2,128 +2,98 @@
 
 import itertools
 import os
-import signal
 import sys
 import tempfile
-import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
 from benday.base.errors import Error, InputError, ModelError, NonFiniteError, SpoiledError
-from benday.base.platforms import STOPPING_SIGNALS
-from benday.loop.callbacks.checkpointing import Progress
-from benday.loop.run import Fit
-from benday.training.recipe import STEPS
+from benday.ir.arrays import is_finite
+from benday.ir.types import Array, Type, widened
+from benday.loop.callbacks.best_weights import BestWeights
+from benday.loop.callbacks.callback import Callback
+from benday.loop.run import Run
+from benday.runtime.checkpoints.checkpoint import write_file
 
-SIGNALLED = 128  # plus the signal's number is the exit status, as a shell would give
-
-
-@contextmanager
-def noting_signals(fit: Fit, *more: int) -> Iterator[None]:
-    """Signals that would end the process are only noted, so that the run stops between steps and no write is cut.
-
-    They often come twice, as from `timeout`. One that the program handles or ignores stays its own.
-    """
-
-    def note(number: int, _: object) -> None:
-        fit.signals.append(number)
-        is_insisting = number == signal.SIGINT and fit.signals.count(number) == 2 and not fit.learner.replicas
-        if is_insisting and (fit.is_validating or not fit.position):  # these may take long, and change no weight
-            raise KeyboardInterrupt
-
-    def is_fatal(number: int) -> bool:
-        handler = signal.getsignal(number)
-        return handler == signal.SIG_DFL or (number == signal.SIGINT and handler is signal.default_int_handler)
-
-    numbers = (*STOPPING_SIGNALS, *more) if threading.current_thread() is threading.main_thread() else ()
-    usual = {number: signal.signal(number, note) for number in filter(is_fatal, numbers)}
-    try:
-        yield
-    finally:
-        for number, handler in usual.items():
-            signal.signal(number, handler)
+NONE_FINITE = "No epoch had ended with finite weights, so there were none to keep."
 
 
-@contextmanager
-def keeping_work(fit: Fit, output: Path) -> Iterator[None]:
-    """Benday's own errors get a longer message, and any other exception a note."""
-    try:
-        yield
-    except BaseException as error:
-        is_diverged = isinstance(error, NonFiniteError)
-        outcome = _rescue(fit, output, is_diverged) if fit.is_leader and fit.learner.count(STEPS) else ""
-        if fit.learner.replicas and (isinstance(error, Exception) or fit.stopped_by):
-            outcome = fit.learner.replicas.fail_together(error, outcome)
-        if isinstance(error, Error):
-            when = f"after step {fit.position:,}" if fit.position else "at its first step"
-            error.args = (f"{f'The run failed {when}. ' if is_diverged else ''}{error} {outcome}".strip(),)
-        elif outcome:
-            error.add_note(outcome)
-            if isinstance(error, SystemExit) and fit.is_leader:  # Python shows nothing of it
-                with suppress(OSError):
-                    print(outcome, file=sys.stderr)
-        raise
+class EmergencySave(Callback):
+    """Writes the weights when the run raises. Benday's own errors get a longer message, and any other a note."""
 
+    def __init__(self, best: BestWeights) -> None:
+        self._best = best
 
-def conclude(fit: Fit, output: Path, progress: Progress | None) -> dict[str, Any]:
-    """After the last step or a signal, save the run's state and, if it is complete, write the model.
+    @contextmanager
+    def around(self, run: Run) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            has_diverged = isinstance(error, NonFiniteError)
+            outcome = self.save(run, has_diverged) if run.ranks.is_leader and run.trainer.step_count else ""
+            if run.ranks.replicas and (isinstance(error, Exception) or run.stopped_by):
+                outcome = run.ranks.replicas.fail_together(error, outcome)
+            if isinstance(error, Error):
+                when = f"after step {run.position:,}" if run.position else "at its first step"
+                opening = f"The run failed {when}. " if has_diverged else ""
+                error.args = (f"{opening}{error} {outcome}".strip(),)
+            elif outcome:
+                error.add_note(outcome)
+                if isinstance(error, SystemExit) and run.ranks.is_leader:  # Python shows nothing of it
+                    with suppress(OSError):
+                        print(outcome, file=sys.stderr)
+            raise
 
-    Return the result, or nothing if the run is to be resumed.
-    """
-    is_resumable = fit.position > 0 and not fit.is_complete
-    if progress and (is_resumable or not progress.is_default):
-        progress.save()
-    if not fit.is_complete:
-        return {}
-    result = fit.finish(output)
-    if progress:
-        progress.remove()
-    return result
-
-
-def run_to_end(fit: Fit, output: Path, progress: Progress | None) -> dict[str, Any]:
-    """Train inside a user's program, which a signal still ends, even one that comes during the last write."""
-    with noting_signals(fit), keeping_work(fit, output):
-        for _ in fit.run():
-            if progress:
-                progress.save_if_due()
-        result = conclude(fit, output, progress)
-        if fit.should_stop():
-            raise KeyboardInterrupt if fit.stopped_by == signal.SIGINT else SystemExit(SIGNALLED + fit.stopped_by)
-        return result
-
-
-def _rescue(fit: Fit, output: Path, is_diverged: bool) -> str:
-    learner = fit.learner
-    learner.engine.release_arena()
-    try:
-        position = fit.settle(distrusts_last=is_diverged or not learner.can_export)
-        with suppress(ModelError, MemoryError):  # no other place would help
-            for place in itertools.chain([output] * fit.is_complete, _new_files(output, fit.format)):
+    def save(self, run: Run, has_diverged: bool) -> str:
+        """Write the best weights that can be trusted, and return a sentence that says what became of them."""
+        try:
+            snapshot = self._best.to_write(run, distrusts_last=not _has_sound_weights(run) or has_diverged)
+            step = snapshot.step if snapshot else run.position
+            with suppress(ModelError, MemoryError):  # no other place would help
+                for place in itertools.chain([run.output] if run.is_complete else [], _new_files(run)):
+                    with suppress(InputError):
+                        run.trainer.export(place, format=run.format, parameters=snapshot)
+                        return f"The weights from step {step:,} are in {place}."
+            for place in _new_files(run, ".safetensors"):
                 with suppress(InputError):
-                    learner.export(place, fit.format)
-                    return f"The weights from step {position:,} are in {place}."
-        for place in _new_files(output, fit.format, ".safetensors"):
-            with suppress(InputError):
-                learner.export_trained(place)
-                return (
-                    f"No whole model could be written, but the tensors that trained, from step {position:,}, are in "
-                    f"{place}. Assign them to the parameters of a Trainer on the starting model, and export that."
-                )
-    except NonFiniteError:
-        return "No epoch had ended with finite weights, so there were none to keep."
-    except SpoiledError:
-        return "No epoch had ended, so there were no whole weights to keep."
-    except Error:  # a rank has left, with its pieces of the weights
-        return ""
-    return "The weights could not be written beside the output, nor in the current, home or temporary folder."
+                    _write_changing_tensors(run, snapshot or run.trainer.parameters, place)
+                    return (
+                        f"No whole model could be written, but the tensors that trained, from step {step:,}, are in "
+                        f"{place}. Assign them to the parameters of a Trainer on the starting model, and export that."
+                    )
+        except NonFiniteError:
+            return NONE_FINITE
+        except SpoiledError:
+            return "No epoch had ended, so there were no whole weights to keep."
+        except Error:  # a rank has left, with its shards of the weights
+            return ""
+        return "The weights could not be written beside the output, nor in the current, home or temporary folder."
 
 
-def _new_files(output: Path, format: str, suffix: str = "") -> Iterator[Path]:
-    """None replaces a file, which may be all that is left of an earlier run."""
-    stem, suffix = (output.stem, suffix or output.suffix) if format == "onnx" else (output.name, suffix)
+def _has_sound_weights(run: Run) -> bool:
+    try:
+        run.trainer.check_finite()
+    except (Error, MemoryError):
+        return False
+    return True
+
+
+def _write_changing_tensors(run: Run, weights: Mapping[str, Array], path: Path) -> None:
+    """Write only what steps change, as safetensors. That is small under LoRA, and reads nothing of the model's file."""
+    types = {}
+    for name in run.changing_names:
+        array = weights[name]
+        if not is_finite(array):
+            raise NonFiniteError(NONE_FINITE)
+        types[name] = Type(array.shape, widened(array.dtype))
+    write_file(path, types, weights.__getitem__, {})
+
+
+def _new_files(run: Run, suffix: str = "") -> Iterator[Path]:
+    """Yield a free name in each folder that may be writable. A file there may be all that is left of a run."""
+    output = run.output
+    stem, suffix = (output.stem, suffix or output.suffix) if run.format == "onnx" else (output.name, suffix)
     for find_folder in (lambda: output.parent, Path.cwd, Path.home, tempfile.gettempdir):
         with suppress(OSError, RuntimeError):
             names = (f"{stem}.interrupted{number or ''}{suffix}" for number in itertools.count())

@@ -1,14 +1,14 @@
 """All of a trainer's state in one safetensors file. docs/checkpoints.md describes the format."""
 
 import json
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
 from benday.backends.store import WeightStore
-from benday.base.errors import ModelError, SpoiledError
+from benday.base.errors import InputError, ModelError, SpoiledError
 from benday.base.files import PathLike, replacing_path
 from benday.base.mapped import MappedFile, copied_out, require_unchanged
 from benday.distributed.replicas import Replicas, together
@@ -16,7 +16,7 @@ from benday.formats.safetensors import write_tensors
 from benday.ir.arrays import digest_of_arrays
 from benday.ir.types import Array, Type, widened
 from benday.runtime.checkpoints import device_state
-from benday.runtime.checkpoints.identity import Difference, find_difference
+from benday.runtime.checkpoints.identity import find_difference
 from benday.runtime.checkpoints.state_files import FORMAT, VERSION, StoredState, describe_type, open_state
 from benday.runtime.migrations import PresentModel, upgrade_metadata, upgrade_tensors
 from benday.runtime.training.whole_state import WholeState
@@ -40,9 +40,11 @@ def write_file(
         require_unchanged(sources)
 
 
-def model_difference(stored: StoredState, model: PresentModel) -> Difference | None:
-    """Return how the model of a stored state differs from this one, apart from its weights."""
-    return find_difference(json.loads(upgrade_metadata(stored, model).get("model", "{}")), model.identity)
+def _check_notes(notes: object, reserved: Collection[str]) -> None:
+    if not isinstance(notes, Mapping) or not all(isinstance(text, str) for pair in notes.items() for text in pair):
+        raise InputError(f"metadata is {notes!r:.100}. Give a dict from strings to strings, as by json.dumps.")
+    for key in filter(reserved.__contains__, notes):
+        raise InputError(f"metadata has the key {key!r}, which the checkpoint uses itself. Choose another.")
 
 
 @dataclass(frozen=True)
@@ -83,13 +85,16 @@ class Checkpoint:
     def write(self, notes: Mapping[str, str]) -> None:
         if self.replicas:
             self.replicas.require_same("save", "the call that they are making")
-        metadata = {"format": FORMAT, "version": str(VERSION), **self._metadata, **notes}
+        metadata = {"format": FORMAT, "version": str(VERSION), **self._metadata}
         keys, store = {_name(key): key for key in self._types}, self.state.engine.store
         with together(self.replicas):
+            _check_notes(notes, reserved=metadata)
             store.require_intact()
             if not self.recipe.rank:
                 types = {name: self._types[key] for name, key in keys.items()}
-                write_file(self.path, types, lambda name: self.state.read(keys[name]), metadata, store.files)
+                write_file(
+                    self.path, types, lambda name: self.state.read(keys[name]), {**metadata, **notes}, store.files
+                )
 
     def _open(self) -> StoredState:
         """Open the file, and check that it belongs to this model and optimizer."""
@@ -110,8 +115,8 @@ class Checkpoint:
         for name, type in expected.items():
             if stored.types[name] != describe_type(type):
                 raise ModelError(f"{subject} has {name!r} as {stored.types[name]}, not {type}. {remedy}")
-        if difference := model_difference(stored, self.model):
-            raise ModelError(f"{subject} is of {difference.explanation}. {remedy}")
+        if difference := find_difference(json.loads(metadata.get("model", "{}")), self.model.identity):
+            raise ModelError(f"{subject} is of {difference}. {remedy}")
         has_other_frozen = left_out and metadata.get("frozen") != self.device_metadata()["frozen"]
         if has_other_frozen or metadata.get("fixed") != self.model.fixed:
             raise ModelError(

@@ -7,7 +7,7 @@ head or an adapter in other nodes. Training checkpoints check the weights' names
 import hashlib
 import json
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from benday.formats.onnx.document import Document, Origin
 from benday.formats.onnx.records import read_record, trusting
@@ -35,13 +35,6 @@ DESCRIPTIVE_KEYS = frozenset(
 )
 
 
-class Difference(NamedTuple):
-    """What sets a stored identity apart from the present model's."""
-
-    subject: str  # as in "a run with another ..."
-    explanation: str  # as in "the checkpoint is of ..."
-
-
 def identity_of(model: Document) -> Identity:
     """Return the identity of a model. It needs none of the model's arrays."""
     identity = _pretrained_identity(model.pretrained) if model.pretrained else _onnx_identity(model)
@@ -49,20 +42,20 @@ def identity_of(model: Document) -> Identity:
     return dict(json.loads(json.dumps(identity)))  # as it will be once it has been stored and read
 
 
-def find_difference(stored: Identity, present: Identity) -> Difference | None:
-    """Return why a state with the `stored` identity does not belong to the `present` model, or None if it does."""
+def find_difference(stored: Identity, present: Identity) -> str | None:
+    """Describe the `stored` model by what sets it apart from the `present` one, or return None if they agree."""
     same_origin = "origin" in stored and stored["origin"] == present.get("origin")
     keys = ("architecture", "class") if same_origin else ("architecture", "class", "graph")
     if any(stored.get(key) != present.get(key) for key in keys):
-        return Difference("model graph", "another model, whose weights only have the same names and shapes")
+        return "another model, whose weights only have the same names and shapes"
     if not same_origin and stored.get("attributes") != present.get("attributes"):
-        return Difference("model graph", "a model whose nodes have other settings")
+        return "a model whose nodes have other settings"
     if key := _differing_config_key(stored, present):
-        return Difference(f"{key} in its config", f"a model with another {key} in its config")
+        return f"a model with another {key} in its config"
     if stored.get("head") != present.get("head"):
-        return Difference("head", "a model whose head has another pooling or scale")
+        return "a model whose head has another pooling or scale"
     if stored.get("adapters") != present["adapters"]:
-        return Difference("adapter setting", "a model whose adapters have other settings, such as LoRA's alpha")
+        return "a model whose adapters have other settings, such as LoRA's alpha"
     return None
 
 

@@ -27,15 +27,13 @@ class WholeState:
         replicas = self._sharers(key)
         return replicas.ask(self._number, (key, False)) if replicas else self.engine.store.read(key)
 
-    def write(self, key: SlotKey, array: Array, alone: bool = False) -> None:
-        """Unless it is for one rank `alone`, all call it, so that none reads what another has already replaced."""
-        if not (replicas := self._sharers(key)):
-            self.engine.store.write(key, array)
-        elif alone:
-            replicas.ask(self._number, (key, True), array)
-        else:
+    def write(self, key: SlotKey, array: Array) -> None:
+        """All ranks call it, so that none reads what another has already replaced."""
+        if replicas := self._sharers(key):
             replicas.require_same(key, "the weight that they are setting")
             self.run_errand((key, True), 0, array if replicas.rank == 0 else None)
+        else:
+            self.engine.store.write(key, array)
 
     def run_errand(self, subject: tuple[SlotKey, bool], asker: int, given: Array | None) -> Array:
         (key, is_write), store, recipe, replicas = (

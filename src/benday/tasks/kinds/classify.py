@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benday.api.learner import Learner
+from benday.api.trainer import Trainer
 from benday.base.errors import InputError
 from benday.data.cells import is_number
 from benday.data.classes import are_classes, choose_classes, classes_note, doubts_about, first_fault, numbered
@@ -23,7 +23,7 @@ from benday.tasks.checkpoint_heads import label_count, with_label_head
 from benday.tasks.class_order import are_placeholders, numerals, require_same_order
 from benday.tasks.companions import settings_beside
 from benday.tasks.heads import Ending, Headed, with_new_head
-from benday.tasks.metrics import Metrics, class_metrics, doubts_about_classes, pearson
+from benday.tasks.metrics import Metrics, class_metrics, pearson, warnings_about_classes
 from benday.tasks.offsets import balancing_offsets, closing_bias
 from benday.tasks.running import TRIAL_ROWS, trial_scores
 from benday.tasks.task import Columns, Defaults, Scored, Task, probabilities
@@ -170,11 +170,12 @@ class Classify(Task):
     def observed(self, scores: Array, batch: Mapping[str, Array]) -> Array:
         return np.column_stack([batch["labels"].ravel(), _of_each_class(scores)])
 
-    def corrections(self, learner: Learner, observed: Array) -> dict[str, Array]:
-        if not self._bias or self._bias not in learner.recipe.trainable or self._weights is None:
+    def corrections(self, trainer: Trainer, observed: Array) -> dict[str, Array]:
+        if not self._bias or self._bias not in trainer.trainable or self._weights is None:
             return {}
         offsets = balancing_offsets(observed[:, 1:], observed[:, 0].astype(int), self._weights)
-        offsets, present = np.diff(offsets) if self.description.has_one_score else offsets, learner.weight(self._bias)
+        offsets = np.diff(offsets) if self.description.has_one_score else offsets
+        present = trainer.parameters[self._bias]
         return {self._bias: present + offsets.reshape(present.shape)}
 
     def metrics(self, held_out: Metrics, observed: Array) -> Metrics:
@@ -185,7 +186,7 @@ class Classify(Task):
         losses = np.logaddexp.reduce(scores, axis=1) - scores[np.arange(len(labels)), labels]
         return {"loss": float(losses.mean())} | class_metrics(scores.argmax(1), labels, self.description.labels)
 
-    def shortfall(self, metrics: Metrics) -> float:
+    def metric_to_minimize(self, metrics: Metrics) -> float:
         return 1 - float(metrics["accuracy" if self._weights is None else "f1"])
 
     def errors(self, observed: Array) -> Array:
@@ -193,8 +194,8 @@ class Classify(Task):
         is_wrong = observed[:, 1:].argmax(1) != labels
         return np.asarray(is_wrong if self._weights is None else is_wrong * self._weights[labels])
 
-    def doubts(self, metrics: Metrics) -> list[str]:
-        return doubts_about_classes(metrics, "the commonest class")
+    def warnings(self, metrics: Metrics) -> list[str]:
+        return warnings_about_classes(metrics, "the commonest class")
 
     def predictions(self, dataset: Dataset, scored: Scored) -> Columns:
         is_one = self.description.has_one_score

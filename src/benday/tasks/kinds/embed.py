@@ -7,7 +7,6 @@ from pathlib import Path
 
 import numpy as np
 
-from benday.api.learner import Learner
 from benday.base.errors import InputError, ModelError
 from benday.data.batching import Batching
 from benday.data.cells import numbers
@@ -19,6 +18,7 @@ from benday.data.texts import TextDataset
 from benday.formats.onnx.document import Document
 from benday.ir.network import Signature
 from benday.ir.types import FLOAT32, Array
+from benday.tasks.evaluator import Evaluator
 from benday.tasks.heads import Headed
 from benday.tasks.metrics import Metrics, mean_ranks, pearson, spearman
 from benday.tasks.pooling import EMBEDDING, pooling_settings, with_embedding
@@ -95,8 +95,8 @@ class Embed(Task):
     def defaults(self, training: Dataset) -> Defaults:
         return Defaults(32, 5e-5, 100, 10)
 
-    def check(self, learner: Learner, inputs: Mapping[str, Signature], dataset: Dataset, batching: Batching) -> None:
-        if learner.recipe.micro_batches > 1 or batching.size < 2 * learner.recipe.ranks:
+    def check(self, evaluator: Evaluator, inputs: Mapping[str, Signature], dataset: Dataset) -> None:
+        if evaluator.settings.micro_batches > 1 or evaluator.batching.size < 2 * evaluator.ranks.size:
             raise InputError(
                 "The task embed compares the rows of a batch, so it needs two or more, and no --micro-batches. "
                 "To save memory, give --memory-limit."
@@ -142,11 +142,11 @@ class Embed(Task):
             return np.asarray(np.square(mean_ranks(self._cosines(observed)) - mean_ranks(observed[:, 0])))
         return 1 - 1 / self._ranks(observed)
 
-    def shortfall(self, metrics: Metrics) -> float:
+    def metric_to_minimize(self, metrics: Metrics) -> float:
         return -float(metrics["spearman" if self._has_scores else "mrr"] or 0)
 
-    def doubts(self, metrics: Metrics) -> list[str]:
-        is_better = -self.shortfall(metrics) > metrics.get("baseline", {}).get("mrr", 0)
+    def warnings(self, metrics: Metrics) -> list[str]:
+        is_better = -self.metric_to_minimize(metrics) > metrics.get("baseline", {}).get("mrr", 0)
         return [] if is_better else ["The model does no better than chance."]
 
     def predictions(self, dataset: Dataset, scored: Scored) -> Columns:

@@ -4,14 +4,13 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from benday.api.learner import Learner
-from benday.data.batching import Batching
 from benday.data.dataset import Dataset
 from benday.data.texts import IGNORED, TOKENS, Labeller
 from benday.data.tokens import TextSettings
 from benday.ir.network import Signature
 from benday.ir.types import Array
 from benday.tasks.causality import require_causal
+from benday.tasks.evaluator import Evaluator
 from benday.tasks.language import LanguageTask
 from benday.training.losses import CrossEntropy, Loss
 
@@ -49,8 +48,8 @@ class NextToken(LanguageTask):
         is_shifted = np.all((labels[:, :-1] == ids[:, 1:]) | (labels[:, :-1] == IGNORED))
         return "are shifted already, and lm shifts them itself" if is_shifted else f"are neither the ids nor {IGNORED}"
 
-    def check(self, learner: Learner, inputs: Mapping[str, Signature], dataset: Dataset, batching: Batching) -> None:
-        require_causal(learner, inputs, dataset, batching)
+    def check(self, evaluator: Evaluator, inputs: Mapping[str, Signature], dataset: Dataset) -> None:
+        require_causal(evaluator, inputs, dataset)
 
     def places_to_predict(self, dataset: Dataset, settings: TextSettings) -> list[int]:
         return [max(len(ids) - 1, 0) for ids in dataset.arrays[TOKENS]]

@@ -19,7 +19,7 @@ from benday.tasks.checkpoint_heads import label_count, with_label_head
 from benday.tasks.class_order import ROWS_PER_CLASS, are_placeholders, confirms_flags, numerals, scored_batches
 from benday.tasks.companions import settings_beside
 from benday.tasks.heads import Ending, Headed, with_new_head
-from benday.tasks.metrics import Metrics, doubts_about_classes, label_set_metrics
+from benday.tasks.metrics import Metrics, label_set_metrics, warnings_about_classes
 from benday.tasks.task import Columns, Defaults, Scored, Task
 from benday.training.losses import BinaryCrossEntropy, Loss
 
@@ -187,11 +187,11 @@ class MultiLabel(Task):
         predicted, labels = np.hsplit(observed != 0, 2)
         return np.asarray((predicted != labels).sum(1))
 
-    def shortfall(self, metrics: Metrics) -> float:
+    def metric_to_minimize(self, metrics: Metrics) -> float:
         return 1 - float(metrics["f1"])
 
-    def doubts(self, metrics: Metrics) -> list[str]:
-        return doubts_about_classes(metrics, "the classes that most rows have")
+    def warnings(self, metrics: Metrics) -> list[str]:
+        return warnings_about_classes(metrics, "the classes that most rows have")
 
     def predictions(self, dataset: Dataset, scored: Scored) -> Columns:
         rows, parts = zip(*scored, strict=True)

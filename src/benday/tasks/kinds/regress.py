@@ -77,7 +77,7 @@ class Regress(Task):
         predicted, labels = np.hsplit(observed, 2)
         return np.asarray(np.square(predicted - labels).sum(1))
 
-    def doubts(self, metrics: Metrics) -> list[str]:
+    def warnings(self, metrics: Metrics) -> list[str]:
         is_better = "baseline" not in metrics or metrics["rmse"] < metrics["baseline"]["rmse"]
         return [] if is_better else ["The model does no better than always answering the labels' mean."]
 

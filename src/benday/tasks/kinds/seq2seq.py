@@ -7,7 +7,6 @@ from typing import cast
 
 import numpy as np
 
-from benday.api.learner import Learner
 from benday.base.errors import InputError, ModelError
 from benday.data.dataset import Dataset
 from benday.data.feeding import Feeder
@@ -29,6 +28,7 @@ from benday.tasks.answering import START, TextGenerator, generation_settings
 from benday.tasks.checkpoint_feeding import GENERATION_KEYS
 from benday.tasks.checkpoint_heads import with_language_head
 from benday.tasks.companions import settings_beside
+from benday.tasks.evaluator import Evaluator
 from benday.tasks.heads import Ending, Headed
 from benday.tasks.language import LanguageTask
 from benday.tasks.metrics import Metrics
@@ -37,7 +37,6 @@ from benday.tasks.reading.reader import Reader
 from benday.tasks.reading.texts import is_table, read_plain_text
 from benday.tasks.task import Defaults
 from benday.tasks.text_metrics import text_metrics
-from benday.tasks.validation import of_all_ranks, share_of
 
 SOURCES = ("source", "input", "text", "prompt", "src")
 TARGET_NAMES = ("target", "output", "summary", "translation", "completion", "tgt")
@@ -182,31 +181,30 @@ class SequenceToSequence(LanguageTask):
         """T5's weights are several times as large as other models', and so must Adam's steps be."""
         return Defaults(16, 1e-3 if self._is_t5 else 3e-4, 300, 10)
 
-    def scores_answers(self, learner: Learner) -> bool:
+    def scores_answers(self, evaluator: Evaluator) -> bool:
         """Generating takes the whole model."""
-        return not learner.recipe.shards_weights
+        return not (evaluator.settings.shard_weights and evaluator.ranks.size > 1)
 
-    def metrics_of_answers(self, learner: Learner, dataset: Dataset) -> Metrics:
+    def metrics_of_answers(self, evaluator: Evaluator, dataset: Dataset) -> Metrics:
         """The baseline is the better of repeating the source, and of always giving the commonest target."""
         assert isinstance(dataset, TargetDataset) and dataset.settings is not None
-        exporter, sources, references = learner.exporter, dataset.arrays[TOKENS], dataset.references
+        ranks, sources, references = evaluator.ranks, dataset.arrays[TOKENS], dataset.references
         most = MOST_RAMBLING * int(cast(PackedRows, dataset.arrays[TARGETS]).lengths.max())
-        learner.engine.release_arena()
-        with learner.together():
-            text_generator = TextGenerator(exporter.document, dataset.settings, learner.machine, exporter.array_of)
-            rows = share_of(np.arange(len(dataset)), learner).tolist()
+        with ranks.together():
+            text_generator = TextGenerator.of_trainer(evaluator.trainer, dataset.settings)
+            rows = ranks.shard(np.arange(len(dataset))).tolist()
             own = dict(zip(rows, text_generator.texts([sources[row].tolist() for row in rows], most), strict=True))
-        answers = {row: answer for each in of_all_ranks(own, learner) for row, answer in each.items()}
+        answers = {row: answer for each in ranks.all_gather(own) for row, answer in each.items()}
         repeated = [text_generator.tokenizer.text_of(each.tolist()) for each in sources]
         constant = [Counter(references).most_common(1)[0][0]] * len(references)
         plain = [text_metrics(each, references) for each in (repeated, constant)]
         found = text_metrics([answers[row] for row in range(len(dataset))], references)
         return found | {"baseline": {key: max(each[key] for each in plain) for key in found}}
 
-    def shortfall(self, metrics: Metrics) -> float:
+    def metric_to_minimize(self, metrics: Metrics) -> float:
         return -float(metrics["chrf"]) if "chrf" in metrics else float(metrics["loss"])
 
-    def doubts(self, metrics: Metrics) -> list[str]:
+    def warnings(self, metrics: Metrics) -> list[str]:
         if "chrf" not in metrics:
             return ["Sharded weights cannot generate, so only the loss was scored. `benday evaluate` scores answers."]
         is_better = any(metrics[key] > value for key, value in metrics["baseline"].items())

@@ -31,7 +31,7 @@ from benday.tasks.class_order import (
 from benday.tasks.companions import settings_beside
 from benday.tasks.entities import entity_metrics, has_scheme
 from benday.tasks.heads import Ending, Headed, with_token_head
-from benday.tasks.metrics import Metrics, doubts_about_classes
+from benday.tasks.metrics import Metrics, warnings_about_classes
 from benday.tasks.preprocessing import tuned_columns
 from benday.tasks.reading.reader import TABLE_SUFFIXES, Reader
 from benday.tasks.task import Columns, Defaults, Scored, Task
@@ -246,11 +246,11 @@ class Tag(Task):
         _, predicted, labels = observed[np.argsort(observed[:, 0])].T
         return np.asarray(predicted != labels)
 
-    def shortfall(self, metrics: Metrics) -> float:
+    def metric_to_minimize(self, metrics: Metrics) -> float:
         return 1 - float(metrics["f1"])
 
-    def doubts(self, metrics: Metrics) -> list[str]:
-        return doubts_about_classes(metrics, "the commonest tag")
+    def warnings(self, metrics: Metrics) -> list[str]:
+        return warnings_about_classes(metrics, "the commonest tag")
 
     def predictions(self, dataset: Dataset, scored: Scored) -> Columns:
         best = np.zeros(sum(self._lengths) + len(self._lengths), int)

@@ -1,4 +1,4 @@
-"""A learner's step, evaluation and state, as stand-alone C."""
+"""A trainer's step, evaluation and state, as stand-alone C."""
 
 import warnings
 from collections.abc import Iterator
@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from benday.api.learner import Learner
 from benday.backends.cpu.standalone.formula import Formula, text_of
 from benday.backends.cpu.standalone.library import Library
 from benday.backends.cpu.standalone.targets import processor_named
@@ -18,64 +17,75 @@ from benday.base.errors import InputError, MemoryLimitError
 from benday.base.files import PathLike
 from benday.base.folders import check_folder, replacing_folder
 from benday.base.mapped import require_unchanged
+from benday.distributed.replicas import together
 from benday.ir.arrays import is_finite
 from benday.ir.types import UINT8, Array
 from benday.runtime.batches import Batch
 from benday.runtime.checkpoints.device_state import DeviceState
 from benday.runtime.compiling.available_memory import check_tensors
 from benday.runtime.compiling.compiler import Compiler
+from benday.runtime.training.exporter import ModelExporter
+from benday.runtime.training.state import TrainState
+from benday.runtime.training.step import TrainStep
 from benday.training.groups import rate_at
 from benday.training.recipe import GRADIENT, STEPS, Request
 
 
-def export_c(learner: Learner, folder: PathLike, batch: Batch, name: str, target: str) -> Library:
+def export_c(
+    step: TrainStep, state: TrainState, exporter: ModelExporter, folder: PathLike, batch: Batch, name: str, target: str
+) -> Library:
     """With replicas, it is the step of one process, which rank 0 writes."""
     check_prefix(name)
-    processor, checkpoint = processor_named(target), learner.checkpoint(folder)
-    store, recipe = learner.engine.store, learner.recipe.alone()
-    learner.require_finite(merged=False)
+    step.follow_optimizer()
+    processor, checkpoint = processor_named(target), state.checkpoint(folder)
+    store, recipe = step.engine.store, step.engine.recipe.alone()
+    exporter.require_finite(merged=False)
     if not recipe.trainable:
         raise InputError("Nothing would train, since the loss depends on no trainable parameter. Choose others.")
-    machine = replace(learner.machine, device="cpu")
+    machine = replace(step.machine, device="cpu")
     threads = machine.threads or 1
     backend = machine.backend(narrow=recipe.narrow) if target == "host" else processor.backend(threads, recipe.narrow)
 
     def borrow(name: str) -> Array:
-        if learner.recipe.is_divided(("weight", name)):
-            return np.ascontiguousarray(learner.weight(name).transpose(recipe.order_of(name))).reshape(-1).view(UINT8)
+        if step.engine.recipe.is_divided(("weight", name)):
+            return np.ascontiguousarray(state.weight(name).transpose(recipe.order_of(name))).reshape(-1).view(UINT8)
         memory = store.borrow(name)
         return store.device.read(memory, Place(0, UINT8, (memory.size,), (1,)))
 
-    with learner.together():
-        if not learner.recipe.rank:
+    with together(step.engine.replicas):
+        if not step.engine.recipe.rank:
             check_folder(folder)
         layout = StoreLayout.of(recipe, backend.target.alignment)
-        state = DeviceState(layout, {"name": name, **checkpoint.device_metadata()})
-        given = learner.engine.validator.arrays(Request("step", (), True), batch)
+        device_state = DeviceState(layout, {"name": name, **checkpoint.device_metadata()})
+        given = step.engine.validator.arrays(Request("step", (), True), batch)
         library = Library(
             name=name,
             target=target,
             threads=backend.threads,
-            images=dict(_images(learner, Compiler(recipe, learner.engine.compiler.patterns, backend), batch)),
+            images=dict(
+                _images(
+                    step, list(state.model.outputs), Compiler(recipe, step.engine.compiler.patterns, backend), batch
+                )
+            ),
             input_order=[*recipe.network.inputs, *given],
             unchecked=[each for each, array in given.items() if not is_finite(array)],
-            coefficients=list(_coefficients(learner)),
-            learning_rate=rate_at(learner.optimizer.lr, learner.count(STEPS)),
-            signature=state.signature,
-            slots_start=len(state.header),
-            state_bytes=state.size,
+            coefficients=list(_coefficients(step)),
+            learning_rate=rate_at(step.optimizer.lr, step.engine.counter(STEPS)),
+            signature=device_state.signature,
+            slots_start=len(device_state.header),
+            state_bytes=device_state.size,
         )
-        if not learner.recipe.rank:
+        if not step.engine.recipe.rank:
             notes: dict[str, Any] = {"format": "c"}
             with replacing_folder(folder, notes) as written:
                 notes["built"] = library.write(written, borrow)
-                state.write(written / f"{name}.state", learner.state.read)
+                device_state.write(written / f"{name}.state", state.tensors.read)
                 require_unchanged(store.files)
     return library
 
 
-def _images(learner: Learner, compiler: Compiler, batch: Batch) -> Iterator[tuple[str, Image]]:
-    validator = learner.engine.validator
+def _images(step: TrainStep, model_outputs: list[str], compiler: Compiler, batch: Batch) -> Iterator[tuple[str, Image]]:
+    validator = step.engine.validator
 
     def image(request: Request) -> Image:
         compiled = compiler.compile(request, validator.arrays(request, batch))
@@ -84,8 +94,8 @@ def _images(learner: Learner, compiler: Compiler, batch: Batch) -> Iterator[tupl
 
     yield "step", image(Request("step", (), True))
     yield "evaluate", image(Request("evaluate", (), True))
-    asked = [name for name in learner.step_request.outputs if not name.startswith(GRADIENT)]
-    own = [name for name in learner.output_names if name != learner.loss]
+    asked = [name for name in step.request.outputs if not name.startswith(GRADIENT)]
+    own = [name for name in model_outputs if name != step.loss]
     fed = [
         name for name in own if all(each in batch for each in validator.required_inputs(Request("evaluate", (name,))))
     ]
@@ -96,10 +106,10 @@ def _images(learner: Learner, compiler: Compiler, batch: Batch) -> Iterator[tupl
         warnings.warn(f"The export cannot predict, since the outputs do not fit: {error}", stacklevel=4)
 
 
-def _coefficients(learner: Learner) -> Iterator[str]:
+def _coefficients(train_step: TrainStep) -> Iterator[str]:
     """The C's argument is the optimizer's own rate. A group with another keeps its ratio to that."""
-    optimizer = learner.optimizer
-    for settings in learner.grouping.settings:
+    optimizer = train_step.optimizer
+    for settings in train_step.grouping.settings:
         own, usual = settings["lr"], optimizer.lr
         rate: Any = Formula("rate")
         if own != usual:

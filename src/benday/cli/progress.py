@@ -1,0 +1,81 @@
+"""What the terminal shows while a run trains."""
+
+import math
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+from benday.api.trainer import parts_of
+from benday.base.sizes import format_bytes
+from benday.cli.results import describe_metrics
+from benday.cli.terminal import notices, progress_bar, say
+from benday.loop.callbacks.callback import Callback, StepInfo
+from benday.loop.run import Run
+from benday.tasks.validation import validation_outputs
+
+SECONDS_BETWEEN_LOG_LINES = 30
+MOST_NAMES_SHOWN = 2
+LOSSES_AVERAGED = 20
+
+
+class TerminalProgress(Callback):
+    """Introduces the run, and then shows a progress bar and a line for each epoch and validation."""
+
+    def on_start(self, run: Run) -> None:
+        training, batching, names = run.training, run.batching, run.trainer.trainable
+        total_bytes = _bytes_needed(run)
+        types = parts_of(run.trainer).step.engine.recipe.weights
+        values = sum(math.prod(types[name].shape) for name in names)
+        examples = f", among them {', '.join(names[-MOST_NAMES_SHOWN:])}" if names else ""
+        say(f"{values:,} values in {len(names):,} tensors will train{examples}.")
+        for line in training.describe(batching.size):
+            say(line)
+        held_out = f" ({len(run.validation):,} more are held out)" if run.validation else ""
+        say(
+            f"Training on {len(training):,} rows{held_out} for {run.total_steps:,} steps, in "
+            f"{format_bytes(total_bytes)}."
+        )
+        if batching.drops and any(len(dataset) % batching.size for dataset in (training, run.validation) if dataset):
+            say(f"note: the model takes only batches of {batching.size}, so each pass leaves out the rows left over.")
+
+    @contextmanager
+    def around(self, run: Run) -> Iterator[None]:
+        with ExitStack() as self._showing:
+            self._bar = self._showing.enter_context(progress_bar())
+            self._task = self._bar.add_task("Training", total=run.total_steps, completed=run.position, note="compiling")
+            self._logged_at = time.monotonic()
+            yield
+
+    def on_step(self, run: Run, step: StepInfo) -> None:
+        recent, now, metrics = run.losses[-LOSSES_AVERAGED:], time.monotonic(), run.history.latest
+        note = f"loss {sum(recent) / len(recent):.4f}"
+        self._bar.update(self._task, completed=run.position, note=note)
+        if step.ended_epoch and _deserves_line(run, step.ended_epoch):
+            held_out = f"; held-out {describe_metrics(metrics)}" if metrics else ""
+            say(f"Epoch {step.ended_epoch}: loss {run.recent_loss:.4f}{held_out}")
+        elif not step.ended_epoch and step.was_validated and metrics:
+            say(f"Step {run.position:,}: held-out {describe_metrics(metrics)}")
+        elif not notices.is_terminal and now > self._logged_at + SECONDS_BETWEEN_LOG_LINES:
+            self._logged_at = now
+            seconds_left = self._bar.tasks[0].time_remaining or 0
+            say(f"Step {run.position} of {run.total_steps}: {note}, {seconds_left:.0f} s left")
+
+    def on_training_end(self, run: Run) -> None:
+        self._showing.close()
+
+
+def _deserves_line(run: Run, epoch: int) -> bool:
+    """Of very many short epochs, which are a task's default for little data, only about ten get a line."""
+    stride = max(run.total_steps // run.steps_per_epoch // 10, 1)
+    return not run.task.name or epoch % stride == 0 or run.position == run.total_steps
+
+
+def _bytes_needed(run: Run) -> int:
+    """Compile the largest batch of training and of validation, and return the larger need for memory."""
+    step, batching = parts_of(run.trainer).step, run.batching
+    rows = run.ranks.shard(batching.filled(run.training.batches(batching.size)[0], run.training))
+    of_step = step.bytes_needed(run.training.batch(rows))
+    if not run.validation:
+        return of_step
+    batch = run.evaluator.largest_batch(run.validation)
+    return max(of_step, step.bytes_needed(batch, validation_outputs(run.evaluator.loss, run.task)))

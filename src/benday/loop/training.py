@@ -1,0 +1,158 @@
+"""The training loop. It knows steps and validation, and leaves all else to its callbacks."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, nullcontext
+
+import numpy as np
+
+from benday.base.errors import NonFiniteError
+from benday.base.sizes import ceil_divide
+from benday.data.batching import naming_rows
+from benday.data.dataset import Dataset
+from benday.ir.types import Array
+from benday.loop.callbacks.callback import Callback, StepInfo
+from benday.loop.run import Run
+from benday.tasks.validation import corrected, validate
+from benday.training.losses import ClassLoss
+
+FEWEST_STEPS_BETWEEN_SCORES, STEPS_PER_VALIDATION_BATCH = 200, 3
+
+
+def train(run: Run, callbacks: Sequence[Callback]) -> None:
+    """Take steps from the run's position until it is complete, stops early, or is ended by a signal."""
+    _check_data(run)
+    for callback in callbacks:
+        callback.on_start(run)
+    with ExitStack() as contexts:
+        for callback in callbacks:
+            contexts.enter_context(callback.around(run))
+        run.is_complete = _take_steps(run, callbacks)
+        for callback in callbacks:
+            callback.on_training_end(run)
+        for callback in callbacks:
+            callback.on_finish(run)
+
+
+def _take_steps(run: Run, callbacks: Sequence[Callback]) -> bool:
+    """Return false if a signal has ended the run before its end."""
+    if run.position >= run.total_steps or (run.validates_start and not run.position):
+        _check_weights(run, callbacks)
+    if run.history.has_lost_patience:
+        return True
+    for rows, own_rows, batch in _remaining_batches(run):
+        with naming_rows(run.training, own_rows):
+            run.last_outputs = run.trainer.step(batch)
+        run.losses.append(float(run.last_outputs.pop("loss")))
+        run.position += 1
+        _refuse_mostly_skipped(run)
+
+        is_last = run.position == run.total_steps
+        ends_epoch = is_last or run.position % run.steps_per_epoch == 0
+        is_checked = ends_epoch or _is_due_within_epoch(run)
+        if is_checked:
+            _check_weights(run, callbacks)
+        if is_last:
+            _try_last_update(run, rows)
+        epoch = ceil_divide(run.position, run.steps_per_epoch)
+        for callback in callbacks:
+            callback.on_step(run, StepInfo(epoch if ends_epoch else None, is_checked and bool(run.validation)))
+
+        if is_last or (is_checked and run.history.has_lost_patience):
+            break
+        run.agree_on_stopping()
+        if run.wants_early_stop:
+            if not is_checked:
+                _check_weights(run, callbacks)
+            _try_last_update(run, rows)
+            break
+        if run.stopped_by:
+            return False
+    return True
+
+
+def _remaining_batches(run: Run) -> Iterator[tuple[Array, Array, dict[str, Array]]]:
+    """Yield the row numbers of each batch from the run's position on, this rank's part of them, and its arrays."""
+    training, batching = run.training, run.batching
+    while run.position < run.total_steps:
+        epoch, done = divmod(run.position, run.steps_per_epoch)
+        batches = training.batches(batching.size, np.random.default_rng([run.seed, epoch]), whole=batching.drops)
+        batches = batches[done : done + run.total_steps - run.position]
+        own = [run.ranks.shard(batching.filled(rows, training)) for rows in batches]
+        arrays = training.in_epoch(run.seed, epoch).stream(own)
+        for rows, own_rows in zip(batches, own, strict=True):
+            with naming_rows(training, own_rows):
+                batch = next(arrays)
+            yield rows, own_rows, batch
+
+
+def _is_due_within_epoch(run: Run) -> bool:
+    """A long epoch is cut into equal parts, none of which is short beside the time that validation takes."""
+    if not run.validation or not run.chooses_best:
+        return False
+    shortest = max(FEWEST_STEPS_BETWEEN_SCORES, STEPS_PER_VALIDATION_BATCH * run.batching.count(run.validation))
+    parts, done = run.steps_per_epoch // shortest, run.position % run.steps_per_epoch
+    return done * parts // run.steps_per_epoch > (done - 1) * parts // run.steps_per_epoch
+
+
+def _check_weights(run: Run, callbacks: Sequence[Callback]) -> None:
+    """Check that the weights are finite, and score them if there is a validation set."""
+    run.trainer.check_finite()
+    dataset = run.validation
+    is_corrected = dataset and run.position and run.corrects_bias
+    with corrected(run.evaluator, dataset, run.task) if dataset and is_corrected else nullcontext():
+        if dataset:
+            _validate(run, dataset)
+        for callback in callbacks:
+            callback.on_weights_checked(run)
+
+
+def _validate(run: Run, dataset: Dataset) -> None:
+    run.is_validating = True
+    try:
+        metrics, errors = validate(run.evaluator, dataset, run.task)
+    finally:
+        run.is_validating = False
+    if not math.isfinite(metrics["loss"]):
+        raise NonFiniteError(
+            f"The held-out loss is {metrics['loss']}. Lower the learning rate, or look for very large values in "
+            f"{dataset.name}."
+        )
+    run.history.add(run.position, metrics, errors)
+
+
+def _rows_per_rank(run: Run, dataset: Dataset) -> int:
+    size = run.batching.size if run.batching.is_fixed else min(run.batching.size, len(dataset))
+    return ceil_divide(size, run.ranks.size)
+
+
+def _check_data(run: Run) -> None:
+    """Meet a bad label or index now, and not after hours of training."""
+    loss = run.evaluator.loss
+    ignored = [loss.ignore_index] if isinstance(loss, ClassLoss) and loss.ignore_index else []
+    for dataset in filter(None, (run.training, run.validation)):
+        run.batching.count(dataset)  # this refuses a dataset that fills no batch
+        suspects, size = dataset.extreme_rows(ignored), _rows_per_rank(run, dataset)
+        for start in range(0, len(suspects), size):
+            rows = np.resize(suspects[start : start + size], size)
+            with naming_rows(dataset, rows[: len(suspects) - start]):
+                run.trainer.evaluate(dataset.batch(rows), outputs=())
+
+
+def _try_last_update(run: Run, rows: Array) -> None:
+    """Refuse last weights that are so large that all logits overflow. No step follows to show that."""
+    if run.validation:  # it has been scored
+        return
+    batch = run.training.batch(np.resize(rows, _rows_per_rank(run, run.training)))
+    loss = float(run.trainer.evaluate(batch, outputs=())["loss"])
+    if not math.isfinite(loss):
+        raise NonFiniteError(f"The loss of its last weights is {loss}. Lower the learning rate.")
+
+
+def _refuse_mostly_skipped(run: Run) -> None:
+    skipped = run.trainer.skipped_steps
+    if skipped and skipped > run.trainer.step_count + run.total_steps - run.position:
+        raise NonFiniteError(
+            f"Most of its steps are skipped ({skipped:,} so far), since their gradients overflow. Give "
+            "a smaller --loss-scale, or use --precision bfloat16."
+        )

@@ -1,0 +1,51 @@
+"""Writing a trainer's weights as a model, once they are known to be finite."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from benday.base.files import PathLike
+from benday.base.mapped import require_unchanged
+from benday.ir.types import Array
+from benday.models.exporting import Export, Format
+from benday.models.lora import adapted_names
+from benday.runtime.training.finite import FiniteGuard, require_finite_merge
+from benday.runtime.training.state import TrainState
+
+#: Values that take the place of some of the trainer's weights. They are read one at a time.
+Overrides = Mapping[str, Any]
+
+
+class ModelExporter:
+    """Make it before the first step, since it notes which weights the model came with that are not finite."""
+
+    def __init__(self, state: TrainState) -> None:
+        self._state = state
+        self._guard = FiniteGuard(state.weight_names, partial(self._array, {}))
+
+    def _array(self, overrides: Overrides, name: str) -> Array:
+        """Return one of the model's arrays in the type that its file has."""
+        state, types = self._state, self._state.engine.recipe.weights
+        if name not in types:
+            return state.model.arrays[name]
+        weight = state.checked_value(name, overrides[name]) if name in overrides else state.weight(name)
+        with np.errstate(over="ignore"):  # the guard reports it
+            return weight.astype(types[name].dtype, copy=False)
+
+    def require_finite(self, overrides: Overrides | None = None, merged: bool = True) -> None:
+        """Raise if training has made a weight NaN or infinite, or if merging the adapters would."""
+        state, array_of = self._state, partial(self._array, overrides or {})
+        require_unchanged(state.engine.store.files)  # or what another file holds could pass for divergence
+        state.engine.store.flush()
+        self._guard.require(state.weight_names, array_of)
+        if merged and adapted_names(state.model):
+            require_finite_merge(state.model, array_of)
+
+    def write(self, path: PathLike, format: Format, overrides: Overrides) -> None:
+        state = self._state
+        state.make_space_for_whole_tensors()
+        self.require_finite(overrides)
+        export = Export(state.model, partial(self._array, overrides), state.weight_names, state.engine.store.files)
+        export.write(path, format)

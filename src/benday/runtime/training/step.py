@@ -1,0 +1,237 @@
+"""The entry points of a model in training: the step, evaluation and gradients."""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import replace
+from numbers import Real
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+from benday.base.arguments import whole_number
+from benday.base.errors import InputError
+from benday.data.texts import CAPACITY
+from benday.distributed.replicas import Replicas
+from benday.formats.onnx.document import Document
+from benday.ir.arrays import is_finite
+from benday.ir.types import FLOAT16, Array
+from benday.models.pretrained.packing import Packer
+from benday.models.roles import selector
+from benday.report.plan import Plan
+from benday.runtime.batches import Batch, require_mapping
+from benday.runtime.compiling.compiler import Compiler
+from benday.runtime.compiling.pattern_set import PatternSet
+from benday.runtime.compiling.recipes import recipe_for
+from benday.runtime.engine import Engine
+from benday.runtime.input_validation import InputValidator
+from benday.runtime.training.parameters import ParameterNames
+from benday.runtime.training.settings import Names, TrainerSettings
+from benday.training.groups import Grouping
+from benday.training.losses import Loss, scored_tensor
+from benday.training.optimizers import AdamW, Optimizer
+from benday.training.recipe import GRADIENT, IS_CORRECT, LABEL_LOSSES, SCALE, SEED, SKIPPED, STEPS, Request
+from benday.training.scaling import SMALLEST_SCALE
+
+#: A call that cannot skip an overflow divides the loss scale by this, and tries again.
+SCALE_STRIDE = 16
+#: As the `outputs` of an evaluation, these ask a cross-entropy for its results by label, in place of the logits.
+RESULTS_BY_LABEL = (LABEL_LOSSES, IS_CORRECT)
+
+
+class TrainStep:
+    """Compiles and runs a model's training step, and the evaluation and gradients that share its weights.
+
+    It can plan at once, and run after `load_weights`. Not thread-safe: the caller holds the lock.
+    """
+
+    def __init__(
+        self,
+        document: Document,
+        loss: Loss | str,
+        names: ParameterNames,
+        optimizer: Optimizer | None,
+        settings: TrainerSettings,
+        patterns: PatternSet,
+        replicas: Replicas | None = None,
+        packer: Packer | None = None,
+    ) -> None:
+        """With a `packer`, `document` is the packed form of the model, and batches are packed on their way in."""
+        if not isinstance(optimizer, Optimizer | None):
+            raise InputError(f"optimizer is {optimizer!r}. Give an instance, such as benday.AdamW(lr=1e-3).")
+        self.optimizer = optimizer or AdamW()
+        self.loss = loss
+        self.names = names
+        self.machine = settings.machine
+        self._packer = packer and packer.without_weights()
+        self._seed = whole_number("seed", settings.seed, 0, 2**64 - 1)
+
+        # A float16 model's small gradients would vanish without loss scaling.
+        self._seeks_scale = settings.loss_scale is None and _computes_in_float16(document, loss)
+        if self._seeks_scale:
+            settings = replace(settings, loss_scale="dynamic")
+        self._first_scale = settings.scaling()[1]
+
+        self.grouping = Grouping(self.optimizer, names.trained, selector(document, "groups", names.weights))
+        recipe = recipe_for(
+            document,
+            names.weights,
+            trained=names.trained,
+            statistics=tuple(document.statistics_names),
+            loss=loss,
+            optimizer=type(self.optimizer),
+            groups=self.grouping.groups,
+            slots=self.grouping.slots,
+            **settings.for_recipe(replicas),
+        )
+        compiler = Compiler(recipe, patterns, self.machine.backend(replicas, recipe.narrow))
+        validator = InputValidator(document, loss)
+        self.request = Request("step", validator.output_names(settings.outputs, "outputs", gradients=True), True)
+        validator.required_inputs(self.request)  # this lists unsupported ops now
+        self.engine = Engine(validator, compiler, replicas=replicas)
+
+    def load_weights(self, document: Document, offload: Path | None) -> None:
+        """Fill the weight store from the model, and start the counters."""
+        self.engine.load_weights(document, offload)
+        self.engine.store.write(SCALE, self._first_scale)
+        self.engine.store.write(SEED, self._seed)
+
+    def follow_optimizer(self) -> None:
+        """Take up changes to the optimizer's hyperparameters. Some change the update's graph, or add to its state."""
+        self.grouping.refresh()
+        if self.grouping.groups != self.engine.recipe.groups:
+            self.engine.set_recipe(replace(self.engine.recipe, groups=self.grouping.groups, slots=self.grouping.slots))
+
+    def coefficients(self, steps_ahead: int = 0) -> list[tuple[float, ...]]:
+        """Return the optimizer's numbers for the next update, or for a later one, with a row for each group."""
+        return self.grouping.coefficients(self.engine.counter(STEPS) + steps_ahead)
+
+    def _packed(self, batch: Batch) -> Batch:
+        return self._packer.pack(batch, int(batch.get(CAPACITY, 0))) if self._packer else batch
+
+    def run(self, batch: Batch) -> dict[str, Array]:
+        """Make one update.
+
+        A user who has not asked for loss scaling expects the first step to count, so it is tried until the scale fits.
+        """
+        self.follow_optimizer()
+        engine, batch = self.engine, self._packed(batch)
+        while True:
+            may_retry = self._seeks_scale and not engine.counter(STEPS) and engine.counter(SCALE) > SMALLEST_SCALE
+            results = engine.run(self.request, batch, self.coefficients())
+            if not may_retry or engine.counter(STEPS):
+                return results
+            engine.store.write(SKIPPED, engine.counter(SKIPPED) - 1)
+
+    def run_series(self, batches: Batch, keep: Literal["final", "sum"] | int) -> dict[str, Array]:
+        """Make an update for each entry of the batches' leading axis, in one native call."""
+
+        def coefficients(steps: int) -> Array:
+            return np.array([self.coefficients(step) for step in range(steps)])
+
+        self.follow_optimizer()
+        return self.engine.run_series(self.request, batches, coefficients, keep)
+
+    def plan(self, batch: Batch) -> Plan:
+        self.follow_optimizer()
+        return self.engine.plan(self.request, self._packed(batch))
+
+    def bytes_needed(self, batch: Batch, evaluated: Names | None = None) -> int:
+        """Compile a step, or the evaluation of those outputs, and return its memory with weights and state."""
+        self.follow_optimizer()
+        batch = self._packed(batch)
+        request = self.request if evaluated is None else self._evaluation_request(batch, evaluated, [])
+        return self.engine.load(request, self.engine.validator.arrays(request, batch)).image.total_bytes
+
+    def _evaluation_request(self, batch: Batch, outputs: Names | None, model_outputs: list[str]) -> Request:
+        """Return the entry point that yields `outputs`, and the loss and the step's outputs if the batch allows."""
+        validator = self.engine.validator
+
+        def can_compute(request: Request) -> bool:
+            return all(name in batch for name in validator.required_inputs(request))
+
+        with_loss = can_compute(Request("evaluate", (), with_loss=True))
+        by_label = outputs is RESULTS_BY_LABEL
+        if outputs is None:
+            names = tuple(name for name in model_outputs if with_loss or name != self.loss)
+        else:
+            names = () if by_label else validator.output_names(outputs, "outputs", gradients=True)
+        with_loss = with_loss or not names or any(name.startswith(GRADIENT) for name in names)
+        of_step = [name for name in self.request.outputs if with_loss or not name.startswith(GRADIENT)]
+        extra = [name for name in of_step if not by_label and can_compute(Request("evaluate", (name,)))]
+        return Request("evaluate", tuple(dict.fromkeys((*names, *extra))), with_loss, scores_labels=by_label)
+
+    def evaluate(self, batch: Batch, outputs: Names | None, model_outputs: list[str]) -> dict[str, Array]:
+        """Run the model in inference mode. Without `outputs`, return `model_outputs`."""
+        require_mapping(batch)
+        batch = self._packed(batch)
+        results = self._run_at_a_fitting_scale(self._evaluation_request(batch, outputs, model_outputs), batch)
+        return self._packer.unpack(results, batch, *RESULTS_BY_LABEL) if self._packer else results
+
+    def gradients(self, batch: Batch, wrt: Names | None) -> dict[str, Array]:
+        names = self.names.chosen if wrt is None else self.engine.validator.output_names(wrt, "wrt")
+        request = Request("gradients", tuple(GRADIENT + name for name in names), with_loss=True)
+        results = self._run_at_a_fitting_scale(request, self._packed(batch))
+        return {name: results[GRADIENT + name] for name in names}
+
+    def _run_at_a_fitting_scale(self, request: Request, batch: Batch) -> dict[str, Array]:
+        """Run a call that is no step. Only a step can skip an overflow, so this lowers a dynamic scale for itself."""
+        engine = self.engine
+        if engine.recipe.scaling != "dynamic" or not any(name.startswith(GRADIENT) for name in request.outputs):
+            return engine.run(request, batch)
+        original_scale = engine.counter(SCALE)
+        try:
+            while True:
+                results = engine.run(request, batch)
+                fits = all(is_finite(array) for name, array in results.items() if name.startswith(GRADIENT))
+                fits = all(engine.replicas.agree(fits)) if engine.replicas else fits
+                if fits or engine.counter(SCALE) <= SMALLEST_SCALE:
+                    return results
+                engine.store.write(SCALE, max(engine.counter(SCALE) / SCALE_STRIDE, SMALLEST_SCALE))
+        finally:
+            engine.store.write(SCALE, original_scale)
+
+    def settings(self) -> dict[str, str]:
+        """Return what decides an update, by names that users know. A schedule is a function, and is left out.
+
+        Training checkpoints store these strings.
+        """
+        recipe, optimizer, loss = self.engine.recipe, self.optimizer, self.loss
+        groups = {"": optimizer.settings()} | {pattern: optimizer.settings((pattern,)) for pattern in optimizer.groups}
+        settings: dict[str, object] = {
+            "optimizer": type(optimizer).__name__,
+            "loss": loss if isinstance(loss, str) else (type(loss).__name__, _comparable(vars(loss))),
+            "trainable set": _digest_of(sorted(recipe.trainable)),
+            "precision": recipe.narrow and recipe.narrow.name,
+            "loss scaling": self.engine.counter(SCALE) if recipe.scaling == "fixed" else recipe.scaling,
+            "clip norm": recipe.clip_norm,
+            "batch norm setting": recipe.batch_norm,
+        }
+        for name in groups[""]:
+            values = {pattern: group[name] for pattern, group in groups.items()}
+            settings["learning rate" if name == "lr" else f"setting of {name}"] = _digest_of(_comparable(values))
+        return {name: str(value) for name, value in settings.items()}
+
+
+def _computes_in_float16(document: Document, loss: Loss | str) -> bool:
+    behind_loss = document.sources_of([scored_tensor(loss)])
+    has_float16_array = any(document.type_of(name).dtype == FLOAT16 for name in document.arrays if name in behind_loss)
+    return has_float16_array or _casts_to_float16(document, behind_loss)
+
+
+def _casts_to_float16(document: Document, tensors: set[str]) -> bool:
+    casts = (node for node in document.nodes if node.op_type == "Cast" and node.outputs[0] in tensors)
+    return any(node.type_attribute("to") == FLOAT16 for node in casts)
+
+
+def _comparable(settings: Mapping[str, Any]) -> list[tuple[str, object]]:
+    """Return the settings that can be compared between processes, which functions and other objects cannot."""
+    return sorted(
+        (name, value.tolist() if isinstance(value, np.ndarray) else value)
+        for name, value in settings.items()
+        if isinstance(value, str | Real | tuple | np.ndarray)
+    )
+
+
+def _digest_of(value: object) -> str:
+    return hashlib.sha256(ascii(value).encode()).hexdigest()

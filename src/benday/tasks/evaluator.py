@@ -1,0 +1,33 @@
+"""What validation needs to run a trainer's model over a dataset."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from benday.api.trainer import Trainer
+from benday.data.batching import Batching
+from benday.data.dataset import Dataset
+from benday.distributed.ranks import Ranks
+from benday.ir.types import Array
+from benday.runtime.training.settings import TrainerSettings
+from benday.training.losses import Loss
+
+
+@dataclass(frozen=True)
+class Evaluator:
+    """A trainer, with the loss and the settings that it was made with, and how its batches are cut and shared."""
+
+    trainer: Trainer
+    loss: Loss | str
+    settings: TrainerSettings
+    batching: Batching
+    ranks: Ranks
+
+    def filled(self, rows: Array) -> Array:
+        """Repeat the last row until the batch has a model's fixed size, and a row for each rank."""
+        size = self.batching.size if self.batching.is_fixed else max(len(rows), self.ranks.size)
+        return np.pad(rows, (0, size - len(rows)), "edge")
+
+    def largest_batch(self, dataset: Dataset) -> dict[str, Array]:
+        """Return this rank's part of the first batch of validation, which has the longest rows."""
+        return dataset.batch(self.ranks.shard(self.filled(dataset.batches(self.batching.size)[0])))
