@@ -68,7 +68,7 @@ def test_the_command_line_shares_each_batch(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("other", "cause"),
-    [("stale.npz", "data"), ("data.npz --lr 0.5", "learning rate"), ("data.npz --seed 1", "seed")],
+    [("stale.npz", "training set"), ("data.npz --lr 0.5", "learning rate"), ("data.npz --seed 1", "seed")],
 )
 def test_ranks_that_were_given_different_jobs_refuse(other, cause, tmp_path):
     perceptron().save(tmp_path / "m.onnx")
@@ -94,6 +94,24 @@ def test_a_rank_that_fails_waits_until_the_weights_are_written(tmp_path):
     done = mpiexec(2, "-c", FAILS_ALONE, cwd=tmp_path)
     assert done.returncode != 0
     assert bd.load(tmp_path / "out.interrupted.onnx").parameters
+
+
+STOPS_ALONE = """
+import benday as bd
+from mpi4py import MPI
+callbacks = [lambda report: report["step"] == 3] if MPI.COMM_WORLD.rank else []
+job = bd.prepare("m.onnx", "data.npz")
+result = bd.finetune(job, "out.onnx", steps=9, callbacks=callbacks, replicas=MPI.COMM_WORLD)
+assert (result["steps"], result["stopped_early"]) == (3, True)
+"""
+
+
+@pytest.mark.slow
+def test_one_ranks_callback_stops_all(tmp_path):
+    perceptron().save(tmp_path / "m.onnx"), np.savez(tmp_path / "data.npz", **labelled(rows=64))
+    done = mpiexec(2, "-c", STOPS_ALONE, cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    assert bd.load(tmp_path / "out.onnx").parameters
 
 
 DIFFER = """

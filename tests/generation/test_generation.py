@@ -3,13 +3,16 @@
 import numpy as np
 import onnx
 import pytest
+from safetensors.numpy import load_file, save_file
 
 import benday as bd
+from benday.api.trainer import parts_of
 from benday.generation.full_sequence import FullSequenceRunner
 from benday.generation.generator import Generator
 from benday.generation.kv_cache import KVCacheRunner
 from benday.generation.logits_processors import LogitsProcessors
 from benday.generation.sampling import Sampling
+from benday.ir.types import BFLOAT16
 from benday.models.model import document_of
 from benday.runtime.machine import Machine
 from support.checkpoints import VOCABULARY, random_for, recorded, write_recorded
@@ -187,3 +190,15 @@ def test_steps_read_quantized_weights_as_they_lie(bits, tmp_path):
     for each in (model, bd.load(tmp_path / "saved.onnx")):
         store = generator_for(each).runner._store
         assert store.borrow("model.layers.0.mlp.up_proj.weight.codes").size
+
+
+@pytest.mark.parametrize("has_adapters", [False, True])
+def test_generation_in_training_reads_the_weights_in_the_trainers_store(has_adapters, tmp_path):
+    folder = write_recorded(tmp_path, "LlamaForCausalLM")
+    stored = {name: array.astype(BFLOAT16) for name, array in load_file(f"{folder}/model.safetensors").items()}
+    save_file(stored, f"{folder}/model.safetensors")
+    model = bd.lora(bd.load(folder)) if has_adapters else bd.load(folder)
+    state = parts_of(bd.Trainer(model, bd.CrossEntropy("logits"))).state
+    store = generator_for(bd.Model(state.live_model())).runner._store
+    for name in stored:
+        assert np.shares_memory(store.read(("weight", name)), state.weight(name)), name

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -54,6 +55,8 @@ class Run:
 
     def __post_init__(self) -> None:
         self.history = ValidationHistory(self.task, self.chooses_best, self.patience)
+        #: Only then can a step be skipped. A dynamic scale starts above 1.
+        self.scales_loss = self.evaluator.settings.loss_scale is not None or self.trainer.loss_scale != 1
         self.learning_rates = LearningRates(self.trainer.optimizer)
 
     @property
@@ -78,7 +81,7 @@ class Run:
         """Whether the task adjusts the weights that are scored and written, to suit the validation set."""
         return self.task.has_corrections and self.peak_learning_rate != 0
 
-    @property
+    @cached_property
     def steps_per_epoch(self) -> int:
         return self.batching.count(self.training)
 
@@ -102,6 +105,8 @@ class Run:
 
     def agree_on_stopping(self) -> None:
         """Tell all ranks of a signal that any has received, and of an early stop that any wants."""
+        if self.ranks.size == 1 and not self.signals:
+            return
         wishes = self.ranks.all_gather((max(self.signals, default=0), self.wants_early_stop))
         self.stopped_by = int(max(signal for signal, _ in wishes))
         self.wants_early_stop = any(wants_stop for _, wants_stop in wishes)

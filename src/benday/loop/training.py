@@ -45,7 +45,8 @@ def _take_steps(run: Run, callbacks: Sequence[Callback]) -> bool:
             run.last_outputs = run.trainer.step(batch)
         run.losses.append(float(run.last_outputs.pop("loss")))
         run.position += 1
-        _refuse_mostly_skipped(run)
+        if run.scales_loss:
+            _refuse_mostly_skipped(run)
 
         is_last = run.position == run.total_steps
         ends_epoch = is_last or run.position % run.steps_per_epoch == 0
@@ -151,7 +152,7 @@ def _try_last_update(run: Run, rows: Array) -> None:
 
 def _refuse_mostly_skipped(run: Run) -> None:
     skipped = run.trainer.skipped_steps
-    if skipped and skipped > run.trainer.step_count + run.total_steps - run.position:
+    if skipped > run.trainer.step_count + run.total_steps - run.position:
         raise NonFiniteError(
             f"Most of its steps are skipped ({skipped:,} so far), since their gradients overflow. Give "
             "a smaller --loss-scale, or use --precision bfloat16."
