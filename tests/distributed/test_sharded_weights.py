@@ -22,7 +22,9 @@ slow = pytest.mark.slow
 
 
 @slow
-@pytest.mark.parametrize("case", ["clipping", "lora", "bfloat16", "parts", "tied", "filters"])
+@pytest.mark.parametrize(
+    "case", ["clipping", "lora", "qlora", "qlora_in_parts", "bfloat16", "parts", "tied", "filters"]
+)
 def test_three_ranks_with_uneven_batches_equal_one_process(case, tmp_path):
     succeeds(3, tmp_path, "equal_one_process", case)
 
@@ -35,7 +37,7 @@ def test_three_ranks_with_uneven_batches_equal_one_process(case, tmp_path):
         "gradients_travel_during_the_backward_pass",
         "a_bad_batch_raises_everywhere",
         "ranks_whose_shapes_train_other_weights_refuse",
-        "a_quantized_base_is_said_to_stay_whole",
+        "a_quantized_base_is_sharded",
         "a_lost_disk_spoils_every_rank",
         "one_rank_may_read_and_export_alone",
     ],

@@ -9,6 +9,7 @@ from benday.models.model import document_of
 from benday.models.quantizing import quantized_weights
 from support.checkpoints import batch_for, recorded, write_recorded
 from support.helpers import assert_same, labelled, normal, parse, perceptron, result_of, run_onnxruntime
+from support.internals import engine_of
 
 
 def layer(weight, dtype=np.float32):
@@ -40,7 +41,7 @@ def test_a_layer_has_the_values_of_onnxruntime(rows, inputs, outputs, block, bit
         bd.Trainer(model, loss, threads=threads, patterns=bd.Patterns(disable=disabled), **options)
         for threads, disabled in ((1, []), (1, ["ReadBlocks"]), (3, []))
     )
-    assert on.plan({"x": x}).applied["ReadBlocks"] == (inputs % 16 == 0 and on._learner.engine.store.device.is_host)
+    assert on.plan({"x": x}).applied["ReadBlocks"] == (inputs % 16 == 0 and engine_of(on).store.device.is_host)
     found, y = on.step({"x": x}), x.astype(float) @ matrix
     for name, expected in {"y": y, "grad:shift": (2 * y @ matrix.T).sum(0)}.items():
         np.testing.assert_allclose(found[name], expected, rtol=0, atol=1e-5 * np.abs(expected).max())
@@ -60,6 +61,25 @@ def test_other_settings_keep_the_gradients(options):
     batch = labelled(rows=8, inputs=32)
     found, expected = (bd.Trainer(model, loss, **each).gradients(batch) for each in (options, {}))
     assert_same(found, expected, atol=0.02 if "precision" in options else 1e-6)
+
+
+def test_scales_have_the_gradient_of_the_decoded_matrix():
+    model, batch = bd.quantize(layer(normal(48, 40)), block=16), {"x": normal(5, 48)}
+    on, off = (
+        bd.Trainer(model, bd.MSE("y", None), patterns=bd.Patterns(disable=disabled)).gradients(batch, ["w.scales"])
+        for disabled in ([], ["ReadBlocks"])
+    )
+    assert np.abs(on["w.scales"]).min() > 0
+    assert_same(on, off, rtol=1e-4, atol=1e-4)
+
+
+def test_the_store_and_the_plan_count_each_table_once():
+    model, batch = bd.quantize(layer(normal(2048, 1024))), {"x": normal(8, 2048)}
+    tables = sum(array.nbytes for name, array in document_of(model).arrays.items() if name.startswith("w."))
+    for device in ("cpu", "cuda"):
+        trainer = bd.Trainer(model, bd.MSE("y", None), device=device)
+        assert trainer.plan(batch).state_bytes == engine_of(trainer).store.layout.total_bytes
+        assert trainer.plan(batch).state_bytes == pytest.approx(tables, rel=0.03)
 
 
 def test_a_float16_file_keeps_its_type(tmp_path):

@@ -2,6 +2,7 @@
 
 import sys
 import tracemalloc
+import warnings
 
 import numpy as np
 import pytest
@@ -32,10 +33,16 @@ def images(seed):
     return {"images": normal(13, 1, 8, 8, seed=seed), "labels": np.arange(13) % 10}
 
 
+def qlora():
+    return bd.lora(bd.quantize(deep_perceptron(width=272), bits=4), rank=3)
+
+
 #: The model, its batches, the optimizer, the options and the tolerance.
 CASES = {
     "clipping": lambda: (deep_perceptron(np.float64), whole_batch, bd.AdamW(lr=0.01), {"clip_norm": 0.1}, 1e-10),
     "lora": lambda: (bd.lora(deep_perceptron(), rank=3), in_float32, bd.SGD(lr=0.1, momentum=0.9), {}, 1e-5),
+    "qlora": lambda: (qlora(), in_float32, bd.SGD(lr=0.1, momentum=0.9), {}, 1e-5),
+    "qlora_in_parts": lambda: (qlora(), in_float32, bd.SGD(lr=0.1, momentum=0.9), {"micro_batches": 2}, 1e-5),
     "bfloat16": lambda: (deep_perceptron(), in_float32, bd.SGD(lr=0.03, momentum=0.9), {"precision": "bfloat16"}, 2e-3),
     "parts": lambda: (
         deep_perceptron(np.float64),
@@ -103,9 +110,22 @@ def ranks_whose_shapes_train_other_weights_refuse():
         trainer.step(labelled(rows=1 + WORLD.rank, inputs=3))
 
 
-def a_quantized_base_is_said_to_stay_whole():
-    with pytest.warns(UserWarning, match="does not divide quantized"):
-        sharded(bd.lora(bd.quantize(deep_perceptron(width=64), bits=4), rank=2))
+def a_quantized_base_is_sharded():
+    model, batch = qlora(), in_float32(0)
+    with warnings.catch_warnings(action="error"):
+        trainer = sharded(model, bd.SGD(lr=0.1))
+    alone = bd.Trainer(model, LOSS, bd.SGD(lr=0.1))
+    assert trainer.plan(own(batch)).applied["ReadBlocks"] == alone.plan(batch).applied["ReadBlocks"] > 0
+    assert trainer.plan(own(batch)).state_bytes < 0.55 * alone.plan(batch).state_bytes
+    trainer.step(own(batch))
+    trainer.save(FOLDER / "state")
+    trainer.export(FOLDER / "tuned.onnx")
+    trainer.export_c(FOLDER / "c", batch)
+    for state in ("state", "c/model.state"):
+        alone.restore(FOLDER / state)
+        assert_same(alone.parameters, trainer.parameters)
+    exported = bd.Runner(bd.load(FOLDER / "tuned.onnx")).run({"x": batch["x"]})
+    np.testing.assert_allclose(exported["logits"], alone.evaluate(batch)["logits"], atol=1e-5)
 
 
 def a_lost_disk_spoils_every_rank():

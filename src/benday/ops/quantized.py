@@ -33,6 +33,7 @@ class DecodeBlocks(Definition):
     """From the tables to the matrix, of the type `dtype`."""
 
     can_fold = False
+    can_merge = False  # one matrix for several products would stay in memory between them
 
     def infer(self, inputs: Sequence[Tensor], attributes: Attributes) -> Sequence[Type]:
         (codes, scales, *zeros), bits, block = inputs, attributes["bits"], attributes["block"]
@@ -58,7 +59,7 @@ class DecodeBlocks(Definition):
 
 @register
 class MatMulBlocks(Primitive):
-    """(x, *tables) to x times the matrix, or times its transpose if `transposed`. The tables are constants."""
+    """(x, *tables) to x times the matrix, or times its transpose if `transposed`. The tables are row-major."""
 
     magnitude = "moderate"
     readable = ("memory",)
@@ -67,7 +68,9 @@ class MatMulBlocks(Primitive):
         x, columns = inputs[0], inputs[1].shape[0] if attributes["transposed"] else attributes["length"]
         return [Type((*x.shape[:-1], columns), x.dtype)]
 
-    def gradient(self, op: Op, backward: Backward) -> Gradients:
+    def gradient(self, op: Op, backward: Backward) -> Gradients | None:
+        if any(backward.wanted[1:]):  # only the decomposition has a gradient for the scales
+            return None
         attributes = {**op.attributes, "transposed": not op.attributes["transposed"]}
         return [backward.gradient.apply(op.type, *op.inputs[1:], **attributes)]
 

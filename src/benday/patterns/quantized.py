@@ -1,6 +1,6 @@
 """Has a product read a quantized matrix as it is stored."""
 
-from benday.ir.graph import Op
+from benday.ir.graph import Op, Tensor
 from benday.ir.types import FLOAT32, UINT8, widened
 from benday.ops.contraction import PRODUCTS, as_einsum
 from benday.ops.quantized import DECODED_RUN
@@ -29,9 +29,16 @@ class ReadBlocks(Rule):
             )
 
 
+def _is_row_major(table: Tensor) -> bool:
+    """Whether the table is a frozen weight or a constant that lies in one piece, as the kernel reads it."""
+    while reshaping := made_by(table, "Reshape"):
+        table = reshaping.inputs[0]
+    return table.is_frozen or (table.value is not None and table.value.flags.c_contiguous)
+
+
 def _is_readable(decoding: Op) -> bool:
     (rows, length), block = decoding.output.shape, decoding.attributes["block"]
-    are_whole = all(each.value is not None and each.value.flags.c_contiguous for each in decoding.inputs)
+    are_whole = all(map(_is_row_major, decoding.inputs))
     has_types = widened(decoding.output.dtype) == widened(decoding.inputs[1].dtype) == FLOAT32
     has_runs = rows > 1 and length > 0 and length % DECODED_RUN == block % DECODED_RUN == 0 and block.bit_count() == 1
     has_whole_zeros = all(each.dtype == UINT8 for each in decoding.inputs[2:])

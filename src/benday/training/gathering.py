@@ -7,8 +7,8 @@ from benday.ir.graph import Op, Tensor
 from benday.training.recipe import SMALLEST_BUCKET, Recipe
 from benday.training.step import Program
 
-#: A bucket is dropped once so many others have been read since, and is gathered again if it is needed later.
-MOST_BUCKETS_BETWEEN = 2
+#: The buckets that were read last are held, at least so many. Any other is gathered again if it is needed later.
+FEWEST_HELD_BUCKETS = 3
 
 
 def gather_weights(program: Program, recipe: Recipe) -> None:
@@ -19,6 +19,9 @@ def gather_weights(program: Program, recipe: Recipe) -> None:
         return
     numbers = {name: number for number, layout in enumerate(layouts) for name in layout.spans}
     window = max(sorted(each.size for each in layouts)[len(layouts) // 2], SMALLEST_BUCKET)
+    # A layer may read a bucket of each kind in turn: codes, scales, adapters and 16-bit norms.
+    kinds = {(layout.dtype, next(iter(layout.spans)) in recipe.trained) for layout in layouts}
+    most_held = max(FEWEST_HELD_BUCKETS, len(kinds) + 1)
     #: Each bucket that is held, the most recently read last; and what stands for a weight or a view of one in it.
     held: dict[int, tuple[Tensor, dict[Tensor, Tensor]]] = {}
 
@@ -27,7 +30,7 @@ def gather_weights(program: Program, recipe: Recipe) -> None:
         if number not in held:
             held[number] = graph.emit("GatherWeights", length=length, dtype=dtype, subject=(number,), window=window), {}
         held[number] = held.pop(number)
-        for old in [each for each in held if layouts[each].size >= SMALLEST_BUCKET // 2][: -1 - MOST_BUCKETS_BETWEEN]:
+        for old in [each for each in held if layouts[each].size >= SMALLEST_BUCKET // 2][:-most_held]:
             del held[old]
         return held[number]
 

@@ -31,6 +31,8 @@ class _Subgraphs:
     ) -> list[Tensor]:
         body, (key, *captured) = self.node[attribute], around
         require(len(body.input) == len(arguments), f"its {attribute} takes {len(body.input)}, not {len(arguments)}")
+        for inner, outer in zip(around, self.surroundings, strict=True):
+            inner.stand_for(outer)
         given = dict(zip((*self.names, *(info.name for info in body.input)), (*captured, *arguments), strict=True))
         own_key = derive_key(key, cast(number, UINT64)) if number else key
         return self.node.importer.subgraph(body, key.graph, given, lambda: own_key)

@@ -35,7 +35,7 @@ def source_of(document: Document, format: str) -> Pretrained:
 def merged(document: Document, array_of: ArrayOf) -> tuple[Document, ArrayOf]:
     """Its weights in floats, with its adapters and the factors of its outputs worked in. Its nodes no longer fit."""
     source, document = source_of(document, "transformers"), document.copy()
-    weights = quantized_weights(document)
+    weights = quantized_weights(document, array_of)
     factors = {f"{each.module}.weight": each for each in factors_of(document, array_of)} if weights else {}
     floats = merge_adapters(document, array_of)
     drop_adapters(document, [name.removesuffix(".weight") for name in weights])

@@ -11,13 +11,15 @@ from benday.formats.onnx.document import Document
 from benday.importer.network import OnnxNetwork
 from benday.models.labels import with_numbered_texts
 from benday.models.lora import base_names
+from benday.models.quantizing import table_names
 from benday.ops.convolution import weight_order
 from benday.training.recipe import Recipe
 
 
 def recipe_for(document: Document, also_weights: Iterable[str] = (), **settings: Any) -> Recipe:
     """It keeps the model's skeleton and constants alone, so dropping the `Model` frees the weights that train."""
-    names = dict.fromkeys((*document.parameter_names, *also_weights, *base_names(document), *sorted(document.narrow)))
+    frozen = (*base_names(document), *sorted(document.narrow), *sorted(table_names(document)))
+    names = dict.fromkeys((*document.parameter_names, *also_weights, *frozen))
     types = {name: document.type_of(name) for name in names}
     ranks = {name: len(types[name].shape) for name in sorted(document.filter_names) if name in types}
     orders = {name: weight_order(rank) for name, rank in ranks.items() if rank > 2}
@@ -30,7 +32,7 @@ def recipe_for(document: Document, also_weights: Iterable[str] = (), **settings:
 
 
 def _in_order_of_use(document: Document, names: Collection[str]) -> tuple[str, ...]:
-    read = (name for node in document.nodes for name in node.inputs if name in names)
+    read = (name for node in document.all_nodes for name in node.inputs if name in names)
     return tuple(dict.fromkeys((*read, *names)))
 
 
