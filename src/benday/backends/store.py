@@ -18,7 +18,7 @@ from benday.backends.device import Allocation, Device
 from benday.backends.image import Place
 from benday.backends.state_file import StateFile
 from benday.base.errors import SpoiledError
-from benday.base.mapped import files_behind
+from benday.base.mapped import detached, files_behind
 from benday.base.sizes import round_up
 from benday.ir.arrays import raw_bytes, read_only
 from benday.ir.types import UINT8, Array, Type
@@ -122,7 +122,9 @@ class WeightStore:
         place = self.layout.frozen[key[1]]
         array = np.asarray(array, place.dtype)
         if key[1] not in self._borrowed or raw_bytes(array) != raw_bytes(self.read(key)):
-            self._borrowed[key[1]], self.version = self.device.adopt(_in_memory_order(array, place)), object()
+            array = _in_memory_order(array, place)
+            self._borrowed[key[1]] = self.device.adopt(detached(array) if self.device.is_host else array)
+            self.version = object()
             self.files |= files_behind([self.read(key)] if self.device.is_host else [])
 
     def write_all(self, arrays: Mapping[SlotKey, Array]) -> None:

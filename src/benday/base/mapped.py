@@ -39,12 +39,17 @@ class MappedFile(mmap.mmap):
     path: Path
     _status: os.stat_result
     _sampled: bytes
+    #: Whether it is mapped only to load from: whoever keeps an array of it for long takes a `detached` one.
+    is_transient: bool
+    #: The detached arrays that are in use, by the place and the form of their originals.
+    copies: "weakref.WeakValueDictionary[object, NDArray[Any]]"
 
     @classmethod
-    def of(cls, path: Path) -> "MappedFile":
+    def of(cls, path: Path, is_transient: bool = False) -> "MappedFile":
         with open_to_map(path) as file:
             status, mapped = os.fstat(file.fileno()), cls(file.fileno(), 0, access=mmap.ACCESS_READ)
         mapped.path, mapped._status, mapped._sampled = path, status, mapped._sample()
+        mapped.is_transient, mapped.copies = is_transient, weakref.WeakValueDictionary()
         if _free_rows:
             RANGES[row := _free_rows.pop()] = np.frombuffer(mapped, np.uint8).ctypes.data, len(mapped)
             weakref.finalize(mapped, _release, row)
@@ -98,3 +103,15 @@ def copied_out(array: NDArray[Any], dtype: DTypeLike | None = None) -> NDArray[A
         each.require_unchanged()
         each.give_back_pages()
     return copy
+
+
+def detached(array: NDArray[Any]) -> NDArray[Any]:
+    """Return the array or, if it lies in a transient file, a read-only copy that all callers share."""
+    for file in files_behind([array]):
+        if file.is_transient:
+            key = array.ctypes.data, array.shape, array.strides, array.dtype
+            if (copy := file.copies.get(key)) is None:
+                copy = file.copies[key] = copied_out(array)
+                copy.flags.writeable = False
+            return copy
+    return array
