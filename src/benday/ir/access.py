@@ -5,10 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any, Literal, NamedTuple
 
-from benday.ir.types import DType, Shape
+from benday.ir.types import DType, Shape, by_shape
 
 
 @dataclass(eq=False, slots=True)
@@ -32,7 +31,7 @@ class Access(NamedTuple):
     @staticmethod
     def dense(value: Value, shape: Shape, order: Sequence[int] | None = None) -> Access:
         """`order` lists the axes from the outermost in memory to the innermost."""
-        return Access(value, shape, dense_strides(shape, order))
+        return Access(value, shape, _dense_strides(shape, None if order is None else tuple(order)))
 
     @property
     def size(self) -> int:
@@ -65,17 +64,17 @@ class Access(NamedTuple):
     @property
     def is_injective(self) -> bool:
         """Whether it surely reaches no element twice."""
-        reach = 0
-        for stride, extent in sorted(zip(map(abs, self.strides), self.shape, strict=True)):
-            if extent > 1 and stride <= reach:
-                return False
-            reach += stride * (extent - 1)
-        return True
+        return _geometry(self.shape, self.strides).is_injective
+
+    @property
+    def repeated_axes(self) -> frozenset[int]:
+        """The axes, longer than one, along which the address stays the same."""
+        return _geometry(self.shape, self.strides).repeated_axes
 
     def select(self, axes: Iterable[int]) -> Access:
         """Only `axes`, in that order."""
         axes = list(axes)
-        shape, strides = tuple(self.shape[axis] for axis in axes), tuple(self.strides[axis] for axis in axes)
+        shape, strides = tuple(map(self.shape.__getitem__, axes)), tuple(map(self.strides.__getitem__, axes))
         return Access(self.value, shape, strides, self.offset)
 
     def arrange(self, shape: Shape, axes: Sequence[int | None]) -> Access:
@@ -84,8 +83,10 @@ class Access(NamedTuple):
         return Access(self.value, shape, strides, self.offset)
 
     def broadcast(self, shape: Shape) -> Access:
-        strides = (0 if extent == 1 else stride for extent, stride in zip(self.shape, self.strides, strict=True))
-        return Access(self.value, shape, (*(0,) * (len(shape) - len(self.shape)), *strides), self.offset)
+        strides = _broadcast_strides(self.shape, self.strides, len(shape))
+        if shape == self.shape and strides == self.strides:
+            return self
+        return Access(self.value, shape, strides, self.offset)
 
     def slice(self, starts: Sequence[int], steps: Sequence[int], shape: Shape) -> Access:
         offset = self.offset + sum(start * stride for start, stride in zip(starts, self.strides, strict=True))
@@ -113,31 +114,41 @@ class Access(NamedTuple):
 
         None if strides cannot express it, as when one axis here runs across a gap in the target.
         """
-        order = [axis for axis in source.order if source.shape[axis] > 1]
-        old, new = source.select(order), target.select(order)
-        extents, (old_strides, new_strides) = collapse(old.shape, [old.strides, new.strides])
+        found = _moved(self[1:], source[1:3], target[1:3])
+        return found and Access(self.value, self.shape, found[0], target.offset + found[1])
 
-        def digits(distance: int) -> list[int]:
-            found = []
-            for stride in old_strides:
-                digit, distance = divmod(distance, stride)
-                found.append(digit)
-            return found
 
-        def address(coordinates: list[int]) -> int:
-            return sum(coordinate * stride for coordinate, stride in zip(coordinates, new_strides, strict=True))
+@by_shape
+def _moved(
+    own: tuple[Shape, Shape, int], source: tuple[Shape, Shape], target: tuple[Shape, Shape]
+) -> tuple[Shape, int] | None:
+    """Return the strides and the offset for `Access.moved`, from each access's shape and strides and its own offset."""
+    shape, own_strides, offset = own
+    order = [axis for axis in _geometry(*source).order if source[0][axis] > 1]
+    old_shape, *walks = ([numbers[axis] for axis in order] for numbers in (*source, target[1]))
+    extents, (old_strides, new_strides) = collapse(old_shape, walks)
 
-        first = digits(self.offset)
-        least, most, strides = list(first), list(first), []
-        for extent, stride in zip(self.shape, self.strides, strict=True):
-            step = digits(abs(stride) if extent > 1 else 0)
-            bound, sign = (most, 1) if stride > 0 else (least, -1)
-            for position, digit in enumerate(step):
-                bound[position] += sign * digit * (extent - 1)
-            strides.append(sign * address(step))
-        if any(low < 0 or high >= extent for low, high, extent in zip(least, most, extents, strict=True)):
-            return None
-        return Access(self.value, self.shape, tuple(strides), target.offset + address(first))
+    def digits(distance: int) -> list[int]:
+        found = []
+        for stride in old_strides:
+            digit, distance = divmod(distance, stride)
+            found.append(digit)
+        return found
+
+    def address(coordinates: list[int]) -> int:
+        return sum(coordinate * stride for coordinate, stride in zip(coordinates, new_strides, strict=True))
+
+    first = digits(offset)
+    least, most, strides = list(first), list(first), []
+    for extent, stride in zip(shape, own_strides, strict=True):
+        step = digits(abs(stride) if extent > 1 else 0)
+        bound, sign = (most, 1) if stride > 0 else (least, -1)
+        for position, digit in enumerate(step):
+            bound[position] += sign * digit * (extent - 1)
+        strides.append(sign * address(step))
+    if any(low < 0 or high >= extent for low, high, extent in zip(least, most, extents, strict=True)):
+        return None
+    return tuple(strides), address(first)
 
 
 class _Geometry(NamedTuple):
@@ -145,11 +156,12 @@ class _Geometry(NamedTuple):
     footprint: int
     order: Shape
     is_packed: bool
+    is_injective: bool
+    repeated_axes: frozenset[int]
 
 
-@lru_cache(maxsize=4096)
+@by_shape
 def _geometry(shape: Shape, strides: Shape) -> _Geometry:
-    """A model has few distinct ones, and the passes ask about each thousands of times."""
     moving = tuple(axis for axis, extent in enumerate(shape) if extent > 1 and strides[axis])
     outermost_first = sorted(moving, key=lambda axis: -abs(strides[axis]))
     packed = dense_strides(shape, outermost_first)
@@ -159,7 +171,24 @@ def _geometry(shape: Shape, strides: Shape) -> _Geometry:
         math.prod(shape[axis] for axis in moving) if math.prod(shape) else 0,
         tuple(next(by_stride) if axis in moving else axis for axis in range(len(shape))),
         all(strides[axis] == packed[axis] for axis in moving),
+        _is_injective(shape, strides),
+        frozenset(axis for axis, extent in enumerate(shape) if extent > 1 and not strides[axis]),
     )
+
+
+def _is_injective(shape: Shape, strides: Shape) -> bool:
+    reach = 0
+    for stride, extent in sorted(zip(map(abs, strides), shape, strict=True)):
+        if extent > 1 and stride <= reach:
+            return False
+        reach += stride * (extent - 1)
+    return True
+
+
+@by_shape
+def _broadcast_strides(shape: Shape, strides: Shape, rank: int) -> Shape:
+    own = (0 if extent == 1 else stride for extent, stride in zip(shape, strides, strict=True))
+    return (*(0,) * (rank - len(shape)), *own)
 
 
 def dense_strides(shape: Shape, order: Sequence[int] | None = None) -> Shape:
@@ -168,6 +197,9 @@ def dense_strides(shape: Shape, order: Sequence[int] | None = None) -> Shape:
         strides[axis] = stride if shape[axis] > 1 else 0
         stride *= shape[axis]
     return tuple(strides)
+
+
+_dense_strides = by_shape(dense_strides)
 
 
 def collapse(shape: Sequence[int], all_strides: Sequence[Sequence[int]]) -> tuple[list[int], list[list[int]]]:

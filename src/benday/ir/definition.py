@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from benday.ir.target import Target
@@ -23,7 +24,7 @@ Magnitude = Literal["any", "moderate", "following", "passed on"]
 LARGEST_MODERATE = 1000
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Backward:
     """What a gradient rule is given besides its op."""
 
@@ -98,12 +99,11 @@ class Definition:
         return self.is_view
 
     def variant_names(self, op_type: str) -> list[str]:
-        sides = ("Lhs", "Rhs") if len(self.overwritable) == 2 else ("",) * len(self.overwritable)
-        return [f"{op_type}{side}Inplace" for side in sides]
+        return list(_variants(self.overwritable, op_type).values())
 
     def variants_of(self, op: Op) -> Mapping[int, str]:
         """The names of its in-place variants, by the operand that each overwrites or aliases."""
-        return dict(zip(self.overwritable, self.variant_names(op.type), strict=True))
+        return _variants(self.overwritable, op.type)
 
     def infer(self, inputs: Sequence[Tensor], attributes: Attributes) -> Sequence[Type]:
         """The types of the outputs, or a `RuleError`. By default, that of the first input."""
@@ -124,6 +124,12 @@ class Definition:
     def decompose_for(self, op: Op, target: Target) -> Sequence[Tensor] | None:
         """The decomposition that is compiled, for an op that has a better one on some targets or shapes."""
         return self.decompose(op)
+
+
+@cache
+def _variants(overwritable: tuple[int, ...], op_type: str) -> Mapping[int, str]:
+    sides = ("Lhs", "Rhs") if len(overwritable) == 2 else ("",) * len(overwritable)
+    return {position: f"{op_type}{side}Inplace" for position, side in zip(overwritable, sides, strict=True)}
 
 
 DEFINITIONS: dict[str, Definition] = {}

@@ -7,6 +7,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from operator import attrgetter
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -22,6 +23,8 @@ FOLDING_LIMIT = 1 << 14
 LARGEST_FOLDED_OPERAND = 1 << 22
 
 _numbers = itertools.count()
+_uses = attrgetter("uses")
+_position = attrgetter("scope.position")
 
 
 class Scope(NamedTuple):
@@ -47,7 +50,9 @@ class Tensor:
         "needs_gradient",
         "number",
         "producer",
+        "rank",
         "shape",
+        "size",
         "stored_as",
         "uses",
         "value",
@@ -58,6 +63,7 @@ class Tensor:
         self.graph = graph
         self.shape: Shape = type.shape
         self.dtype: DType = type.dtype
+        self.rank, self.size = len(type.shape), math.prod(type.shape)
         self.producer = producer
         self.value = value
         self.names: list[str] = []  # several, once a rewrite has merged equal tensors
@@ -81,14 +87,6 @@ class Tensor:
         return Type(self.shape, self.dtype)
 
     @property
-    def rank(self) -> int:
-        return len(self.shape)
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-    @property
     def consumers(self) -> list[Op]:
         return list(dict.fromkeys(op for op, _ in self.uses if op is not self.graph.sink))
 
@@ -105,7 +103,7 @@ class Tensor:
         """The one number that a scalar or broadcast constant holds, else None."""
         if self.value is None:
             return None
-        distinct = without_repeats(self.value)
+        distinct = without_repeats(self.value) if self.rank else self.value
         return distinct.item() if distinct.size == 1 else None
 
     def inherit(self, old: Tensor) -> None:
@@ -168,7 +166,7 @@ class Op:
         self.inputs: list[Tensor] = []
         self.outputs: list[Tensor] = []
         self.number = next(_numbers)
-        self.scope = graph.scope if graph.scope.position is not None else Scope(*graph.scope[:-1], self.number)
+        self.scope = graph.scope if graph.scope.position is not None else Scope(*graph.scope[:3], self.number)
         self.priorities: dict[str, float] = {}  # the user's wishes for in-place variants
         self.face: object = None
         self.source: Op = self  # the op that the user knows, once this one has come out of its decomposition
@@ -187,6 +185,8 @@ class Op:
 
     @property
     def regions(self) -> list[Graph]:
+        if not self.attributes:
+            return []
         return [value for value in self.attributes.values() if isinstance(value, Graph)]
 
     def connect(self, tensor: Tensor) -> None:
@@ -195,7 +195,7 @@ class Op:
 
     def set_input(self, index: int, tensor: Tensor) -> None:
         del self.inputs[index].uses[self, index]
-        self.inputs[index] = tensor
+        self.inputs[index], self.graph._order = tensor, None
         tensor.uses[self, index] = None
 
     def __repr__(self) -> str:
@@ -208,7 +208,8 @@ class Graph:
     def __init__(self, scope: Scope | None = None) -> None:
         self.scope = scope._replace(position=None) if scope else Scope()
         self.inputs: list[Tensor] = []
-        self.ops: dict[Op, None] = {}
+        self.ops: dict[Op, None] = {}  # in the order in which they were made
+        self._order: list[Op] | None = None  # of `ordered`, until the next edit
         self.sink = Op(self, "Return", {})  # reads the outputs, so that they are rewired like any other use
 
     @property
@@ -256,13 +257,13 @@ class Graph:
 
     def add_op(self, type: str, inputs: Sequence[Tensor], attributes: Attributes) -> Op:
         types = DEFINITIONS[type].infer(inputs, attributes)
-        for each in types:
-            check_shape(each.shape)
         op = Op(self, type, attributes)
-        op.outputs = [Tensor(self, each, op) for each in types]
+        for output_type in types:
+            check_shape(output_type.shape)
+            op.outputs.append(Tensor(self, output_type, op))
         for tensor in inputs:
             op.connect(tensor)
-        self.ops[op] = None
+        self.ops[op], self._order = None, None
         return op
 
     @staticmethod
@@ -272,11 +273,19 @@ class Graph:
 
     def ops_since(self, mark: int) -> list[Op]:
         """The ops made after `mark`, newest first."""
-        return list(itertools.takewhile(lambda op: op.number > mark, reversed(self.ops)))
+        made = []
+        for op in reversed(self.ops):
+            if op.number <= mark:
+                break
+            made.append(op)
+        return made
 
     @staticmethod
     def is_foldable(op: Op) -> bool:
-        if not op.inputs or any(tensor.value is None for tensor in op.inputs) or op.regions:
+        for tensor in op.inputs:
+            if tensor.value is None:
+                return False
+        if not op.inputs or op.regions:
             return False
         if op.definition.folds_for_free(op):
             return True
@@ -287,7 +296,7 @@ class Graph:
     def scoped(self, scope: Scope | None = None, **changes: Any) -> Iterator[None]:
         """Ops made inside take `scope`, or the present one, with `changes`."""
         previous = self.scope
-        self.scope = (scope or previous)._replace(**changes)
+        self.scope = (scope or previous)._replace(**changes) if changes else scope or previous
         try:
             yield
         finally:
@@ -306,32 +315,22 @@ class Graph:
         for index, tensor in enumerate(op.inputs):
             del tensor.uses[op, index]
         del self.ops[op]
+        self._order = None
 
     def prune(self, candidates: Iterable[Op] | None = None) -> None:
         """Remove those of `candidates` (by default all ops) that nothing reads, and what only they read."""
         pending = list(self.ops if candidates is None else candidates)
         while pending:
             op = pending.pop()
-            if op in self.ops and not any(tensor.uses for tensor in op.outputs) and not op.definition.has_effect:
+            if op in self.ops and not any(map(_uses, op.outputs)) and not op.definition.has_effect:
                 self.remove(op)
                 pending += [tensor.producer for tensor in op.inputs if tensor.producer]
 
     def ordered(self) -> list[Op]:
         """The ops in a topological order, as near to the natural one as their edges allow."""
-        waiting = {op: sum(tensor.producer is not None for tensor in op.inputs) for op in self.ops}
-        ready = [(op.scope.position, op.number, op) for op, count in waiting.items() if not count]
-        heapq.heapify(ready)
-        order = []
-        while ready:
-            op = heapq.heappop(ready)[2]
-            order.append(op)
-            for tensor in op.outputs:
-                for reader, _ in tensor.uses:
-                    if reader is not self.sink:
-                        waiting[reader] -= 1
-                        if not waiting[reader]:
-                            heapq.heappush(ready, (reader.scope.position, reader.number, reader))
-        return order
+        if self._order is None:
+            self._order = _topological(sorted(self.ops, key=_position))
+        return list(self._order)
 
     def inline(self, region: Graph, arguments: Sequence[Tensor], faithfully: bool = False) -> list[Tensor]:
         """Copy the ops of `region` into this graph, reading `arguments`, and return its outputs.
@@ -368,6 +367,26 @@ class Graph:
         for graph in graphs:
             graphs += [region for op in graph.ops for region in op.regions]
         return graphs
+
+
+def _topological(natural: Sequence[Op]) -> list[Op]:
+    """Return the ops in that order, but with each held back until its producers have come."""
+    order: dict[Op | None, None] = {None: None}  # inputs and constants have that producer
+    blocked: dict[Op | None, list[int]] = {}  # the places of those held back, by a producer that they wait for
+    released: list[int] = []
+    for first in range(len(natural)):
+        released.append(first)
+        while released:
+            op = natural[place := heapq.heappop(released)]
+            for tensor in op.inputs:
+                if tensor.producer not in order:
+                    blocked.setdefault(tensor.producer, []).append(place)
+                    break
+            else:
+                order[op] = None
+                for waiting in blocked.pop(op, ()):
+                    heapq.heappush(released, waiting)
+    return list(filter(None, order))
 
 
 def _value(tensor: Tensor) -> Array:

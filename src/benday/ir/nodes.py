@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Literal, NamedTuple, Self
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 
@@ -15,8 +15,7 @@ from benday.ir.graph import Graph, Op
 from benday.ir.types import Shape
 
 
-@dataclass(frozen=True, slots=True)
-class Function:
+class Function(NamedTuple):
     """A scalar function. In its C template, `{0}` is an argument and `{t}` the suffix of the first one's type."""
 
     template: str
@@ -58,12 +57,13 @@ class Node:
         return self.writes[0]
 
     @property
-    def operation(self) -> Hashable:
+    def operation(self) -> tuple[Any, ...]:
         """All that it says beside its op and its accesses."""
-        return tuple(getattr(self, name) for name in self.__match_args__[len(Node.__match_args__) :])
+        return tuple([getattr(self, name) for name in self.__match_args__[len(Node.__match_args__) :]])
 
     def with_accesses(self, change: Callable[[Access], Access]) -> Self:
-        return replace(self, reads=list(map(change, self.reads)), writes=list(map(change, self.writes)))
+        reads, writes = list(map(change, self.reads)), list(map(change, self.writes))
+        return type(self)(self.op, reads, writes, *self.operation, ties=self.ties)
 
 
 @dataclass(eq=False, slots=True)
@@ -174,6 +174,5 @@ class Control(Node):
 def reduced_axes(nodes: Sequence[Node]) -> frozenset[int]:
     for node in nodes:
         if isinstance(node, Reduce):
-            write = node.write
-            return frozenset(axis for axis, extent in enumerate(write.shape) if extent > 1 and not write.strides[axis])
+            return node.write.repeated_axes
     return frozenset()

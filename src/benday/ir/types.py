@@ -1,6 +1,7 @@
 """Element types and static shapes."""
 
 import math
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import ml_dtypes
@@ -23,9 +24,13 @@ FLOAT32: DType = np.dtype(np.float32)
 FLOAT64: DType = np.dtype(np.float64)
 
 FLOATS = (FLOAT16, BFLOAT16, FLOAT32, FLOAT64)
+# Sets, since comparing two types that differ is slow.
+_FLOAT_SET, _HALF_FLOAT_SET = frozenset(FLOATS), frozenset((FLOAT16, BFLOAT16))
 INTEGERS = tuple(np.dtype(f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64))
 SUPPORTED = (BOOL, *INTEGERS, *FLOATS)
 MAXIMUM_RANK = 32  # some of NumPy's functions refuse more
+#: For pure functions of shapes and strides. A model has few distinct ones, and the passes meet each thousands of times.
+by_shape = lru_cache(maxsize=4096)
 
 
 class Type(NamedTuple):
@@ -41,12 +46,12 @@ class RuleError(Exception):
 
 
 def is_float(dtype: DType) -> bool:
-    return dtype in FLOATS
+    return dtype in _FLOAT_SET
 
 
 def widened(dtype: DType) -> DType:
     """The type in which arithmetic on `dtype` is done."""
-    return FLOAT32 if dtype in (FLOAT16, BFLOAT16) else dtype
+    return FLOAT32 if dtype in _HALF_FLOAT_SET else dtype
 
 
 def lowest(dtype: DType) -> float:
@@ -62,6 +67,7 @@ def require(condition: object, message: str) -> None:
         raise RuleError(message)
 
 
+@by_shape
 def check_shape(shape: Shape) -> None:
     if len(shape) > MAXIMUM_RANK:
         raise RuleError(f"it has {len(shape)} axes, and the limit is {MAXIMUM_RANK}")
@@ -71,6 +77,7 @@ def check_shape(shape: Shape) -> None:
         raise RuleError(f"shape {list(shape)} is larger than any memory")
 
 
+@by_shape
 def broadcast_shapes(*shapes: Shape) -> Shape:
     rank = max(map(len, shapes), default=0)
     result = [1] * rank

@@ -27,12 +27,13 @@ def _fault(op: Op, graph_inputs: set[Tensor]) -> str | None:
     if op is graph.sink:
         return None
     for tensor in op.outputs:
-        if any(reader not in graph.ops and reader is not graph.sink for reader, _ in tensor.uses):
-            return f"has an output, {tensor!r}, that a removed op still reads"
+        for reader, _ in tensor.uses:
+            if reader not in graph.ops and reader is not graph.sink:
+                return f"has an output, {tensor!r}, that a removed op still reads"
     try:
         expected = list(op.definition.infer(op.inputs, op.attributes))
     except RuleError as error:
         return f"breaks its rule: {error}"
-    if expected != [tensor.type for tensor in op.outputs]:
+    if expected != [(tensor.shape, tensor.dtype) for tensor in op.outputs]:
         return f"yields {op.outputs}, but its rule gives {', '.join(map(str, expected))}"
     return None

@@ -2,12 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
+from operator import attrgetter
 
 from benday.ir.access import Access
 from benday.ir.definition import Definition
 from benday.ir.graph import Op, Tensor
 from benday.ir.nodes import Node
-from benday.ir.types import DType, require
+from benday.ir.types import DType, RuleError
 from benday.ir.wishes import Wish
 
 
@@ -47,11 +48,13 @@ class Primitive(Definition, ABC):
 def follow_layout(rank: int, reads: Sequence[Access]) -> list[int]:
     """The order of the largest read that has `rank` axes."""
     candidates = [read for read in reads if read.in_memory and len(read.shape) == rank]
-    return max(candidates, key=lambda read: read.footprint).order if candidates else list(range(rank))
+    return max(candidates, key=attrgetter("footprint")).order if candidates else list(range(rank))
 
 
 def common_dtype(tensors: Sequence[Tensor]) -> DType:
-    dtypes = list(dict.fromkeys(tensor.dtype for tensor in tensors))
-    if len(dtypes) > 1:
-        require(False, f"its operands must have one type, not {' and '.join(dtype.name for dtype in dtypes)}")
-    return dtypes[0]
+    dtype = tensors[0].dtype
+    for tensor in tensors:
+        if tensor.dtype != dtype:
+            names = dict.fromkeys(operand.dtype.name for operand in tensors)
+            raise RuleError(f"its operands must have one type, not {' and '.join(names)}")
+    return dtype

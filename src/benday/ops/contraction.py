@@ -10,7 +10,7 @@ from benday.ir.definition import Attributes, Backward, Definition, Gradients, re
 from benday.ir.graph import Op, Tensor
 from benday.ir.nodes import Node, Product
 from benday.ir.target import Target
-from benday.ir.types import Array, Shape, Type, broadcast_shapes, require, widened
+from benday.ir.types import Array, RuleError, Shape, Type, broadcast_shapes, require, widened
 from benday.ops.base import Primitive, common_dtype
 from benday.ops.compose import cast, einsum, reshape, total, transpose, widen
 
@@ -23,7 +23,8 @@ def _extents(labels: Equation, inputs: Sequence[Tensor]) -> dict[int, int]:
     extents: dict[int, int] = {}
     for own, tensor in zip(labels, inputs, strict=False):
         for label, extent in zip(own, tensor.shape, strict=True):
-            require(extents.setdefault(label, extent) == extent, f"an axis has extents {extents[label]} and {extent}")
+            if extents.setdefault(label, extent) != extent:
+                raise RuleError(f"an axis has extents {extents[label]} and {extent}")
     return extents
 
 

@@ -57,7 +57,7 @@ class Elementwise(Primitive):
         dtype = common_dtype(inputs)
         if self._template(dtype) is None:
             require(False, f"it does not take {dtype.name}")
-        return [Type(broadcast_shapes(*(tensor.shape for tensor in inputs)), self.result or dtype)]
+        return [Type(broadcast_shapes(*[tensor.shape for tensor in inputs]), self.result or dtype)]
 
     def reference(self, op: Op, arrays: Sequence[Array]) -> Sequence[Array]:
         return [self.numpy(*(array.astype(widened(array.dtype), copy=False) for array in arrays))]

@@ -39,12 +39,13 @@ def _run(graph: Graph, rules: Sequence[Rule], added: Sequence[Rule], target: Tar
     pending = dict.fromkeys(reversed(graph.ordered()), False)  # a stack with no repeats
     recent: deque[str] = deque(maxlen=8)
     budget = REWRITES_PER_OP * len(pending) + 200
+    edit = Edit(graph, target)
     while pending:
         op, is_touched = pending.popitem()
         for rule in rules_for(op.type, is_touched) if op in graph.ops else ():
-            edit = _try(rule, op, target)
+            _try(rule, op, edit)
             made = edit.finish()
-            if edit.is_empty:
+            if edit.is_empty:  # it has left nothing behind, and serves the next rule
                 continue
             applied[rule.name] += 1
             recent.append(rule.name)
@@ -56,11 +57,12 @@ def _run(graph: Graph, rules: Sequence[Rule], added: Sequence[Rule], target: Tar
                 )
             readers = [reader for each in edit.changed for output in each.outputs for reader in output.consumers[:4]]
             pending.update((each, True) for each in (*readers, *edit.changed, op, *made) if each is not graph.sink)
+            edit = Edit(graph, target)
             break
 
 
-def _try(rule: Rule, op: Op, target: Target) -> Edit:
-    edit, graph = Edit(op, target), op.graph
+def _try(rule: Rule, op: Op, edit: Edit) -> None:
+    graph = op.graph
     outside, graph.scope = graph.scope, op.scope
     try:
         rule.rewrite(op, edit)
@@ -71,4 +73,3 @@ def _try(rule: Rule, op: Op, target: Target) -> Edit:
         ) from error
     finally:
         graph.scope = outside
-    return edit

@@ -2,15 +2,15 @@
 
 from collections.abc import Mapping, Sequence
 
-from benday.ir.graph import Op, Tensor
+from benday.ir.graph import Graph, Op, Tensor
 from benday.ir.target import Target
 from benday.ir.types import require
 from benday.ir.variants import checked_priorities
 
 
 class Edit:
-    def __init__(self, root: Op, target: Target) -> None:
-        self.graph, self.target = root.graph, target
+    def __init__(self, graph: Graph, target: Target) -> None:
+        self.graph, self.target = graph, target
         self._mark = self.graph.mark()
         self.changed: list[Op] = []  # the ops whose operands, readers or priorities are not what they were
         self._replaced: list[Op] = []
@@ -57,7 +57,7 @@ class Edit:
 
     def finish(self) -> list[Op]:
         """Remove what has become unread. Returns the new ops that remain."""
-        made = self.made()
+        made = self.graph.ops_since(self._mark)
         if not made and not self._replaced:
             return []
         self.changed += [each.producer for op in self._replaced for each in op.inputs if each.producer]

@@ -16,7 +16,8 @@ def made_by(tensor: Tensor, *types: str) -> Op | None:
 
 def only_from(tensor: Tensor, *types: str) -> Op | None:
     """As `made_by`, if the tensor has one reader: a rewrite of that reader then removes the op."""
-    return made_by(tensor, *types) if len({op for op, _ in tensor.uses}) == 1 else None
+    op = made_by(tensor, *types)
+    return op if op and len({reader for reader, _ in tensor.uses}) == 1 else None
 
 
 def only_reader(tensor: Tensor, op_type: str) -> Op | None:

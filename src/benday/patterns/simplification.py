@@ -24,7 +24,7 @@ class RemoveNoOps(Replacement):
     stage = Stage.CLEANING
 
     def replacement(self, op: Op) -> Tensor | None:
-        if op.priorities or any(each.uses for each in op.outputs[1:]):
+        if op.priorities or (len(op.outputs) > 1 and any(output.uses for output in op.outputs[1:])):
             return None
         y = op.output
         for position, x in enumerate(op.inputs):
@@ -82,12 +82,14 @@ class CommonSubexpressions(Rule):
     stage = Stage.CLEANING
 
     def rewrite(self, op: Op, edit: Edit) -> None:
-        variables = [each for each in op.inputs if each.value is None]
-        shared = min(variables, key=lambda each: len(each.uses), default=None)
+        shared = None  # the variable operand with the fewest readers
+        for operand in op.inputs:
+            if operand.value is None and (shared is None or len(operand.uses) < len(shared.uses)):
+                shared = operand
         if shared is None or len(shared.uses) < 2 or op.regions or not op.definition.can_merge:
             return
         for (other, _), _ in zip(shared.uses, range(MOST_RIVALS), strict=False):
-            if other is not op and self._are_equal(op, other):
+            if other is not op and other.type == op.type and self._are_equal(op, other):
                 first, second = sorted((op, other), key=lambda each: (each.scope.position, each.number))
                 edit.replace(second, first.outputs)
                 return

@@ -8,27 +8,28 @@ from benday.ir.types import RuleError
 
 def decompose(graph: Graph, target: Target) -> None:
     graph.prune()
-    _decompose_all(graph, graph.ordered(), target)
+    with graph.scoped():
+        _decompose_all(graph, graph.ordered(), target)
     graph.prune()
     # Readers go first here, because trimming a loop can leave outputs of an earlier one unread.
     for op in reversed([op for op in graph.ordered() if op.regions]):
-        _decompose_all(graph, [op], target)
+        with graph.scoped():
+            _decompose_all(graph, [op], target)
     for op in graph.ops:
         for region in op.regions:
             decompose(region, target)
 
 
 def _decompose_all(graph: Graph, ops: list[Op], target: Target) -> None:
-    """Depth first, so that an op's inputs are final by the time it is replaced."""
+    """Depth first, so that an op's inputs are final by the time it is replaced. It changes the graph's scope."""
     pending = ops[::-1]
     while pending:
         op = pending.pop()
         if op not in graph.ops or op.type in target.whole_ops:
             continue
-        mark = graph.mark()
+        mark, graph.scope = graph.mark(), op.scope
         try:
-            with graph.scoped(op.scope):
-                parts = op.definition.decompose_for(op, target)
+            parts = op.definition.decompose_for(op, target)
         except RuleError as error:
             raise ModelError(f"{op.source!r} cannot be compiled: {error}. Change that node.") from error
         if parts is None:

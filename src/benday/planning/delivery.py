@@ -1,18 +1,16 @@
 """Gets each output that has a given place (a next weight, a loop's carried value) made there, not copied there."""
 
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import partial
 
 from benday.ir.access import Access, Value
-from benday.ir.graph import Tensor
 from benday.ir.nodes import Node
 from benday.planning.dependencies import Kernel, require_order
-from benday.planning.inplace import Candidate, candidates_of
+from benday.planning.inplace import Candidates
 from benday.planning.lowering import Delivery
 from benday.planning.storage import Refusal, Storage
 
 Step = Callable[[], Refusal]
-Candidates = Callable[[Kernel], list[Candidate]]
 
 
 def order_deliveries(kernels: Sequence[Kernel], deliveries: Sequence[Delivery], commit: Kernel | None) -> None:
@@ -44,10 +42,7 @@ def _ties(node: Node) -> list[tuple[Access, Access]]:
     return [(node.reads[read], node.writes[write]) for read, write in node.ties if node.reads[read].in_memory]
 
 
-def deliver(
-    storage: Storage, deliveries: Sequence[Delivery], commit: Kernel | None, accesses: dict[Tensor, Access]
-) -> None:
-    candidates = cache(lambda kernel: list(candidates_of(kernel, accesses)))
+def deliver(storage: Storage, deliveries: Sequence[Delivery], commit: Kernel | None, candidates: Candidates) -> None:
     for delivery in deliveries:
         _deliver(storage, delivery, commit, candidates)
 
@@ -76,9 +71,10 @@ def _path(
             if commit and not any(node.op.scope.phase == "update" for node in kernel.nodes):
                 continue
             gate: Step = partial(_after, storage, commit, kernel)
-            hops = [(read, write, [gate]) for node in kernel.nodes for read, write in _ties(node)]
+            hops = [(read, write, [gate]) for node in kernel.nodes if node.ties for read, write in _ties(node)]
             for candidate in candidates(kernel):
-                hops.append((candidate.read, candidate.write, [gate, partial(candidate.take, storage, True)]))
+                if candidate.read.value is value:
+                    hops.append((candidate.read, candidate.write, [gate, partial(candidate.take, storage, True)]))
             for read, write, steps in hops:
                 if read.value is value and write.value not in routes and len(storage.writers[write.value]) == 1:
                     routes[write.value] = [*routes[value], *steps]

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import heapq
 from collections.abc import Iterable, Sequence
+from operator import attrgetter
 from typing import Literal
 
 from benday.ir.access import Access, Value
@@ -112,7 +113,7 @@ def _between(start: Kernel, end: Kernel, direct: bool) -> list[Kernel] | None:
                 found.append(other)
         if len(found) > SEARCH_LIMIT:
             return None
-    return sorted(found[1:], key=lambda kernel: kernel.position)
+    return sorted(found[1:], key=attrgetter("position"))
 
 
 def _rearrange(earlier: Kernel, later: Kernel, middle: Sequence[Kernel], direct: bool) -> bool:
@@ -142,7 +143,7 @@ def require_order(first: Kernel, second: Kernel) -> bool:
 
 def contract(kept: Kernel, absorbed: Kernel) -> bool:
     """Give `kept` the edges of both, unless a path through a third kernel joins them."""
-    earlier, later = sorted((kept, absorbed), key=lambda kernel: kernel.position)
+    earlier, later = (absorbed, kept) if absorbed.position < kept.position else (kept, absorbed)
     if not _rearrange(earlier, later, [earlier, later], False):
         return False
     for leader in list(absorbed.before):

@@ -6,16 +6,18 @@ transposes between them are no obstacle.
 """
 
 from collections.abc import Callable, Hashable, Sequence
+from operator import attrgetter
 
 from benday.ir.access import Access, Value
 from benday.ir.matrices import for_library
 from benday.ir.nodes import BlockProduct, Move, Node, Pointwise, Product, reduced_axes
 from benday.ir.target import Target
-from benday.ir.types import Shape
+from benday.ir.types import FLOAT32, Shape, by_shape
 from benday.ops.quantized import DECODED_RUN
 from benday.planning.dependencies import Kernel, contract
 
 MOST_SIBLINGS = 8
+ANY_VALUE = Value("", FLOAT32)
 
 #: For each axis of a new domain: its extent, and the old axis and the step along it (None for one that is added).
 Axis = tuple[int, int | None, int]
@@ -26,22 +28,22 @@ def fuse(kernels: Sequence[Kernel], target: Target) -> list[Kernel]:
     fuser = _Fuser(kernels, target)
     # A product first takes what only it feeds. The rest waits until maps have had the chance to join reductions, so
     # that an epilogue never stores a value which a reduction's kernel would have kept in registers.
-    fuser.sweep(lambda producer, _, value: _has_product(producer) and len(fuser.readers[value]) == 1)
+    fuser.sweep(lambda producer, _, value: producer in fuser.with_product and len(fuser.readers[value]) == 1)
     for _ in range(2):  # a chain of row values can join a kernel only once that has a reduction
-        fuser.sweep(lambda producer, consumer, _: not _has_product(producer) and not _has_product(consumer))
+        fuser.sweep(
+            lambda producer, consumer, _: producer not in fuser.with_product and consumer not in fuser.with_product
+        )
     fuser.sweep(lambda *_: True)
     fuser.join_sibling_reductions()
     return fuser.finish()
 
 
-def _has_product(kernel: Kernel) -> bool:
-    return any(isinstance(node, Product) for node in kernel.nodes)
-
-
 class _Fuser:
     def __init__(self, kernels: Sequence[Kernel], target: Target) -> None:
         self.alive, self.target = dict.fromkeys(kernels), target
-        self.writer = {write.value: kernel for kernel in kernels if self._is_fusible(kernel) for write in kernel.writes}
+        self.fusible = set(filter(self._is_fusible, kernels))
+        self.with_product = {kernel for kernel in self.fusible if isinstance(kernel.nodes[0], Product)}
+        self.writer = {write.value: kernel for kernel in kernels if kernel in self.fusible for write in kernel.writes}
         self.readers: dict[Value, dict[Kernel, None]] = {}
         for kernel in kernels:
             for read in kernel.reads:
@@ -55,26 +57,28 @@ class _Fuser:
         return isinstance(first, Pointwise) and not isinstance(first, Move) and not for_library(first, self.target)
 
     def _in_order(self) -> list[Kernel]:
-        return sorted(self.alive, key=lambda kernel: kernel.position)
+        return sorted(self.alive, key=attrgetter("position"))
 
     def sweep(self, allowed: Callable[[Kernel, Kernel, Value], bool]) -> None:
+        writer = self.writer
         for kernel in self._in_order():
-            if kernel not in self.alive or not self._is_fusible(kernel):
+            if kernel not in self.alive or kernel not in self.fusible:
                 continue
-            written = [read.value for read in kernel.reads if read.value in self.writer]
-            for value in sorted(dict.fromkeys(written), key=lambda each: -self.writer[each].position):
-                producer = self.writer[value]
+            written = {read.value: -writer[read.value].position for read in kernel.reads if read.value in writer}
+            for value in sorted(written, key=written.__getitem__):
+                producer = writer[value]
                 if producer is not kernel and allowed(producer, kernel, value):
-                    write = next(write for write in producer.writes if write.value is value)
-                    read = next(read for read in kernel.reads if read.value is value)
+                    write, read = _access_to(value, producer.writes), _access_to(value, kernel.reads)
                     if self._merge(producer, write, kernel, read):
                         kernel = producer
 
     def join_sibling_reductions(self) -> None:
         """Reductions that read the same value make one pass over it."""
         for value, readers in self.readers.items():
+            if len(readers) < 2:
+                continue
             outside = (kernel for kernel in readers if kernel is not self.writer.get(value))
-            siblings = [kernel for kernel in outside if self._is_fusible(kernel) and reduced_axes(kernel.nodes)]
+            siblings = [kernel for kernel in outside if kernel in self.fusible and reduced_axes(kernel.nodes)]
             leaders: list[Kernel] = []
             for kernel in siblings[:MOST_SIBLINGS]:
                 reads = {each: [read for read in each.reads if read.value is value] for each in (*leaders, kernel)}
@@ -85,26 +89,37 @@ class _Fuser:
     def _merge(self, first: Kernel, first_access: Access, second: Kernel, second_access: Access) -> bool:
         if first.is_forward != second.is_forward or len(first.nodes) + len(second.nodes) > self.target.most_fused_nodes:
             return False
+        if first in self.with_product and second in self.with_product:
+            return False
         # The sweeps meet most pairs several times, and a kernel that has changed has more nodes.
         pair = first, len(first.nodes), second, len(second.nodes), second_access
-        nodes = None if pair in self.unfit else _share_domain(first.nodes, first_access, second.nodes, second_access)
+        if pair in self.unfit:
+            return False
+        has_product = first in self.with_product or second in self.with_product
+        nodes = _share_domain(first.nodes, first_access, second.nodes, second_access, has_product)
         if nodes is None:
             self.unfit.add(pair)
             return False
-        written = {node.write.value: node.write for node in nodes}
-        reads = dict.fromkeys(read for node in nodes for read in node.reads if read.in_memory)
-        if any(read.value in written and not _same_elements(read, written[read.value]) for read in reads):
-            return False
-        outside = [read for read in reads if read.value not in written]
+        written = {node.writes[0].value: node.writes[0] for node in nodes}
+        outside: dict[Access, None] = {}
+        for node in nodes:
+            for read in node.reads:
+                if read.value not in written:
+                    if read.in_memory:
+                        outside[read] = None
+                elif not _same_elements(read, written[read.value]):
+                    return False
         if len(outside) > self.target.most_fused_operands or not contract(first, second):
             return False
-        for read in (read for node in second.nodes for read in node.reads if read.in_memory):
+        for read in [read for node in second.nodes for read in node.reads if read.in_memory]:
             self.readers[read.value].pop(second, None)
             self.readers[read.value][first] = None
         for write in second.writes:
             self.writer[write.value] = first
-        first.nodes = sorted(nodes, key=lambda node: self.rank[node.write.value])
-        first.reads, first.writes = outside, list(written.values())
+        first.nodes = sorted(nodes, key=lambda node: self.rank[node.writes[0].value])
+        first.reads, first.writes = list(outside), list(written.values())
+        if has_product:
+            self.with_product.add(first)
         del self.alive[second]
         return True
 
@@ -117,33 +132,46 @@ class _Fuser:
         return self._in_order()
 
 
+def _access_to(value: Value, accesses: list[Access]) -> Access:
+    for access in accesses:
+        if access.value is value:
+            return access
+    raise LookupError(value.name)
+
+
 def _same_elements(first: Access, second: Access) -> bool:
     if first.shape != second.shape or first.offset != second.offset:
         return False
+    if first.strides == second.strides:
+        return True
     return all(a == b or extent == 1 for a, b, extent in zip(first.strides, second.strides, first.shape, strict=True))
 
 
-def _share_domain(first: list[Node], ours: Access, second: list[Node], theirs: Access) -> list[Node] | None:
+def _share_domain(
+    first: list[Node], ours: Access, second: list[Node], theirs: Access, has_product: bool
+) -> list[Node] | None:
     """Both lists of nodes over one domain in which the two accesses are the same, if there is such a domain."""
     if len(ours.shape) != len(first[0].write.shape) or len(theirs.shape) != len(second[0].write.shape):
         return None  # an operand of a product, or a table: they are read along other axes too
-    products = sum(isinstance(node, Product) for node in (*first, *second))
-    if products > 1 or (products and (reduced_axes(first) or reduced_axes(second))):
+    our_reduced, their_reduced = reduced_axes(first), reduced_axes(second)
+    if has_product and (our_reduced or their_reduced):
         return None
     if not _same_elements(ours, theirs):
-        pairs = _match_axes(ours, reduced_axes(first), theirs, reduced_axes(second))
-        if pairs is None:
+        if ours.offset != theirs.offset:
             return None
-        first, second = (_over(nodes, [pair[side] for pair in pairs]) for side, nodes in enumerate((first, second)))
-        if any(map(_splits_decoded_runs, (*first, *second))):
+        axes = _match_axes(_anonymous(ours), our_reduced, _anonymous(theirs), their_reduced)
+        if axes is None:
             return None
-    reductions = {reduced_axes(first), reduced_axes(second)} - {frozenset()}
-    if len(reductions) > 1:
+        first, second = _over(first, axes[0]), _over(second, axes[1])
+        if has_product and any(map(_splits_decoded_runs, (*first, *second))):
+            return None
+        our_reduced, their_reduced = reduced_axes(first), reduced_axes(second)
+    if our_reduced and their_reduced and our_reduced != their_reduced:
         return None
     # A node that is repeated along an axis must be a row value: anything else would be computed many times over.
-    repeated = next(iter(reductions), frozenset())
+    repeated = our_reduced or their_reduced
     for node in (*first, *second):
-        still = {axis for axis, extent in enumerate(node.write.shape) if extent > 1 and not node.write.strides[axis]}
+        still = node.writes[0].repeated_axes
         if still and still != repeated:
             return None
     return [*first, *second]
@@ -158,10 +186,17 @@ def _splits_decoded_runs(node: Node) -> bool:
     return len(axes) > 1 and matrix.shape[axes[0]] % DECODED_RUN != 0
 
 
+def _anonymous(access: Access) -> Access:
+    """Return its shape and strides alone, which equal layers share."""
+    return Access(ANY_VALUE, access.shape, access.strides)
+
+
+@by_shape
 def _match_axes(
     ours: Access, our_reduced: frozenset[int], theirs: Access, their_reduced: frozenset[int]
-) -> list[tuple[Axis, Axis]] | None:
-    if not (ours.is_packed and theirs.is_packed and ours.offset == theirs.offset):
+) -> tuple[tuple[Axis, ...], tuple[Axis, ...]] | None:
+    """Return the axes of a domain in which the two accesses are the same, as each of them sees those."""
+    if not (ours.is_packed and theirs.is_packed):
         return None
 
     def axes_of(access: Access, moving: bool) -> list[tuple[int, int]]:
@@ -180,7 +215,8 @@ def _match_axes(
     if pairs is None or rest is None:
         return None
     side = 0 if our_rest or not their_rest else 1  # the one that has every axis
-    return sorted([*pairs, *rest], key=lambda pair: (pair[side][1], -pair[side][2]))
+    pairs = sorted([*pairs, *rest], key=lambda pair: (pair[side][1], -pair[side][2]))
+    return tuple(pair[0] for pair in pairs), tuple(pair[1] for pair in pairs)
 
 
 def _common_factors(ours: list[tuple[int, int]], theirs: list[tuple[int, int]]) -> list[tuple[Axis, Axis]] | None:
@@ -201,14 +237,18 @@ def _common_factors(ours: list[tuple[int, int]], theirs: list[tuple[int, int]]) 
     return None if ours or theirs else pairs
 
 
-def _over(nodes: list[Node], axes: Sequence[Axis]) -> list[Node]:
+def _over(nodes: list[Node], axes: tuple[Axis, ...]) -> list[Node]:
     domain: Shape = tuple(extent for extent, _, _ in axes)
     rank = len(nodes[0].write.shape)
     if domain == nodes[0].write.shape and all(axis == position for position, (_, axis, _) in enumerate(axes)):
         return nodes
 
     def recut(access: Access) -> Access:
-        strides = tuple(0 if axis is None else access.strides[axis] * step for _, axis, step in axes)
-        return Access(access.value, (*domain, *access.shape[rank:]), (*strides, *access.strides[rank:]), access.offset)
+        return Access(access.value, domain + access.shape[rank:], _recut(access.strides, rank, axes), access.offset)
 
     return [node.with_accesses(recut) for node in nodes]
+
+
+@by_shape
+def _recut(strides: Shape, rank: int, axes: tuple[Axis, ...]) -> Shape:
+    return (*(0 if axis is None else strides[axis] * step for _, axis, step in axes), *strides[rank:])

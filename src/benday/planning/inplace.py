@@ -4,22 +4,26 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 
 from benday.ir.access import Access, Value
 from benday.ir.graph import Op, Tensor
 from benday.ir.nodes import COPY, Map, Node, Pointwise, Whole
+from benday.ir.types import Shape
 from benday.planning.dependencies import Kernel
 from benday.planning.storage import Buffer, Refusal, Storage
 
 DEFAULT_PRIORITY = 10.0
 
 Variant = tuple[Op, str]
+#: The highest priority that the user gave on a way through a kernel's nodes, and the variants on that way.
+_Route = tuple[float | None, tuple[Variant, ...]]
+Candidates = Callable[[Kernel], list["Candidate"]]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Decision:
     """A candidate was tried whose path has this variant, and which would overwrite `operand`."""
 
@@ -29,7 +33,7 @@ class Decision:
     refusal: Refusal
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Candidate:
     """A kernel's read and write, and the variants on the best path from one to the other."""
 
@@ -58,19 +62,19 @@ def _keeps_type(node: Node) -> bool:
     return node.reads[0].value.dtype == node.write.value.dtype
 
 
-def variant_at(node: Node, read: Access, accesses: dict[Tensor, Access]) -> Variant | None:
-    """The variant of the user's op that this read stands for, if it reads an operand that the op can overwrite."""
-    source = node.op.source
+def variant_at(node: Node, position: int, accesses: dict[Tensor, Access]) -> Variant | None:
+    """The variant of the user's op that a node's read stands for, if it reads an operand that the op can overwrite."""
+    source, read = node.op.source, node.reads[position]
     if source.scope.phase == "update" and not source.priorities:
         return None  # it has no name to ask about, and updates are most of a step's nodes
     variants = source.definition.variants_of(source) if source.outputs else {}
     if node.op is source and len(node.reads) == len(source.inputs):
-        positions = [next(position for position, each in enumerate(node.reads) if each is read)]
+        positions = [position]
     else:
         positions = [
             i for i in variants if source.inputs[i] in accesses and accesses[source.inputs[i]].value is read.value
         ]
-    return next(((source, variants[position]) for position in positions if position in variants), None)
+    return next(((source, variants[operand]) for operand in positions if operand in variants), None)
 
 
 def candidates_of(kernel: Kernel, accesses: dict[Tensor, Access]) -> Iterator[Candidate]:
@@ -78,24 +82,44 @@ def candidates_of(kernel: Kernel, accesses: dict[Tensor, Access]) -> Iterator[Ca
         yield from (Candidate(kernel, read, write, None, ()) for read, write in kernel.nodes[0].pairs)
     if kernel.kind != "run" or not isinstance(kernel.nodes[0], Pointwise):
         return
-    variants = {node: [variant_at(node, read, accesses) for read in node.reads] for node in kernel.nodes}
+    variants: dict[tuple[Node, int], Variant | None] = {}  # by the position of the read
+
+    def extended(route: _Route, node: Node, position: int) -> _Route | None:
+        """Return the route with that read of the node added, unless the user has forbidden its variant."""
+        if (node, position) not in variants:
+            variants[node, position] = variant_at(node, position, accesses)
+        if (variant := variants[node, position]) is None:
+            return route
+        (wished, path), own = route, variant[0].priorities.get(variant[1])
+        if own is not None:
+            if own <= 0:
+                return None
+            wished = own if wished is None else max(wished, own)
+        return wished, path if variant in path else (*path, variant)
+
+    writes_like: dict[tuple[Shape, int], list[Access]] = {}
+    for write in kernel.writes:
+        writes_like.setdefault((write.shape, write.footprint), []).append(write)
     for start in dict.fromkeys(kernel.reads):
-        writes = [write for write in kernel.writes if write.shape == start.shape and write.footprint == start.footprint]
-        if not writes:
+        if not (writes := writes_like.get((start.shape, start.footprint))):
             continue
-        best: dict[Value, tuple[float | None, tuple[Variant, ...]]] = {}
+        best: dict[Value, _Route] = {}
         for node in kernel.nodes:
-            options = []
-            for read, variant in zip(node.reads, variants[node], strict=True):
-                if read == start or read.value in best:
-                    wished, path = best.get(read.value, (None, ()))
-                    own = variant[0].priorities.get(variant[1]) if variant else None
-                    if own is None or own > 0:
-                        wished = max((each for each in (wished, own) if each is not None), default=None)
-                        options.append((wished, (*path, variant) if variant and variant not in path else path))
-            if options:
-                best[node.write.value] = max(options, key=lambda option: option[0] or DEFAULT_PRIORITY)
+            chosen: _Route | None = None
+            for position, read in enumerate(node.reads):
+                if read.value in best or read == start:
+                    route = extended(best.get(read.value, (None, ())), node, position)
+                    if route and (not chosen or (route[0] or DEFAULT_PRIORITY) > (chosen[0] or DEFAULT_PRIORITY)):
+                        chosen = route
+            if chosen:
+                best[node.write.value] = chosen
         yield from (Candidate(kernel, start, write, *best[write.value]) for write in writes if write.value in best)
+
+
+def candidate_finder(accesses: dict[Tensor, Access]) -> Candidates:
+    """Return `candidates_of` as a function that looks at each kernel once."""
+    found = cache(lambda kernel: list(candidates_of(kernel, accesses)))
+    return lambda kernel: found(kernel) if kernel.kind == "run" else []
 
 
 class Profile:
@@ -134,10 +158,11 @@ def lifetimes(storage: Storage, kernels: Sequence[Kernel]) -> dict[Buffer, tuple
         for value, home in storage.homes.items()
         if home.buffer.space == "arena" and not storage.writers[value]
     }
+    homes = storage.homes
     for position, kernel in enumerate(kernels):
-        for access in (*kernel.reads, *kernel.writes):
-            if (buffer := storage.buffer(access)).space == "arena":
-                spans[buffer] = spans.get(buffer, (position,))[0], position
+        for access in kernel.reads + kernel.writes:
+            if (buffer := homes[access.value].buffer).space == "arena":
+                spans[buffer] = spans[buffer][0] if buffer in spans else position, position
     return spans
 
 
@@ -149,20 +174,20 @@ def live_bytes(spans: dict[Buffer, tuple[int, int]], length: int) -> np.ndarray[
     return np.cumsum(steps[:-1]).reshape(length)
 
 
-def place_in_place(storage: Storage, kernels: Sequence[Kernel], accesses: dict[Tensor, Access]) -> list[Decision]:
+def place_in_place(storage: Storage, kernels: Sequence[Kernel], candidates_in: Candidates) -> list[Decision]:
     """Among equal priorities, later kernels go first, since the last reader needs no reordering; then left operands."""
-    candidates = [candidate for kernel in reversed(kernels) for candidate in candidates_of(kernel, accesses)]
+    candidates = [candidate for kernel in reversed(kernels) for candidate in candidates_in(kernel)]
     profile, decisions = Profile(storage, kernels), []
     for candidate in sorted(candidates, key=lambda each: -each.priority):
-        read, write, is_default = candidate.read, candidate.write, candidate.wished is None
-        steps: list[Callable[[], Refusal]] = [
-            partial(candidate.take, storage),
-            partial(_keeps_layouts, candidate, [storage.physical(read), storage.physical(write)]),
-            partial(profile.merge, storage.buffer(read), storage.buffer(write), is_default),
-        ]
+        read, write, refusal = candidate.read, candidate.write, None
         # Delivering an output may have made this very pair already.
-        done = storage.coincide(read, write) and (write in storage.in_place or candidate.kernel.kind == "alias")
-        refusal = None if done else storage.attempt(*steps)
+        done = (write in storage.in_place or candidate.kernel.kind == "alias") and storage.coincide(read, write)
+        if not done:
+            refusal = storage.attempt(
+                partial(candidate.take, storage),
+                partial(_keeps_layouts, candidate, [storage.physical(read), storage.physical(write)]),
+                partial(profile.merge, storage.buffer(read), storage.buffer(write), candidate.wished is None),
+            )
         decisions += [Decision(op, variant, read.value, refusal) for op, variant in candidate.path]
     return decisions
 

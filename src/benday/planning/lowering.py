@@ -91,7 +91,7 @@ class _Lowering:
     def _read(self, tensor: Tensor) -> Access:
         if tensor not in self.lowered.accesses:
             assert tensor.value is not None
-            distinct = without_repeats(tensor.value)
+            distinct = without_repeats(tensor.value) if tensor.rank else tensor.value
             if distinct.size <= 1:
                 value = Value(tensor.name, tensor.dtype, "literal", distinct.item() if distinct.size else 0)
                 access = Access.dense(value, ())
@@ -150,6 +150,8 @@ class _Lowering:
 
     def _narrow_type(self, op: Op, definition: Primitive, reads: Sequence[Access], position: int) -> DType | None:
         """The 16-bit type that a float32 result is stored in. A padded copy takes that of its original."""
+        if op.outputs[position] not in self.narrow and not op.source.definition.pads_operands:
+            return None
         if op.outputs[position].dtype != FLOAT32 or position in definition.overwritten(op) or not definition.can_narrow:
             return None
         stored = {read.value.dtype for read in reads if read.in_memory} if op.source.definition.pads_operands else set()

@@ -1,7 +1,7 @@
 """Chooses an order of kernels that keeps the peak low: a few cheap orders are tried, and the best is kept."""
 
 import heapq
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from benday.planning.dependencies import Kernel, renumber
 from benday.planning.inplace import lifetimes, live_bytes
@@ -14,7 +14,8 @@ def choose_order(storage: Storage, kernels: Sequence[Kernel]) -> list[Kernel]:
     # Ranks that chose differently would gather weights at different times, and each for the others too.
     is_shared = any(kernel.role == "agreement" for kernel in kernels)
     tried = [natural] if is_shared else [natural, list(_on_demand(natural))]
-    orders = [_freeing_first(storage, just_in_time(each)) for each in tried]
+    touched = {kernel: _arena_buffers(storage, kernel) for kernel in kernels}
+    orders = [_freeing_first(storage, just_in_time(order), touched) for order in tried]
     return renumber(min(orders, key=lambda order: live_bytes(lifetimes(storage, order), len(order)).max()))
 
 
@@ -32,20 +33,19 @@ def _on_demand(kernels: Sequence[Kernel]) -> Iterator[Kernel]:
             stack += [(each, False) for each in sorted(kernel.before, key=lambda each: each.position)]
 
 
-def _freeing_first(storage: Storage, preferred: Sequence[Kernel]) -> list[Kernel]:
+def _arena_buffers(storage: Storage, kernel: Kernel) -> list[Buffer]:
+    buffers = dict.fromkeys(map(storage.buffer, kernel.reads + kernel.writes))
+    return [buffer for buffer in buffers if buffer.space == "arena"]
+
+
+def _freeing_first(
+    storage: Storage, preferred: Sequence[Kernel], touched: Mapping[Kernel, list[Buffer]]
+) -> list[Kernel]:
     """The preferred order, except that a kernel which frees as much as it allocates runs as soon as it can."""
     rank = {kernel: position for position, kernel in enumerate(preferred)}
-    touched = {
-        kernel: [
-            buffer
-            for buffer in dict.fromkeys(map(storage.buffer, (*kernel.reads, *kernel.writes)))
-            if buffer.space == "arena"
-        ]
-        for kernel in preferred
-    }
     users: dict[Buffer, dict[Kernel, None]] = {}
-    for kernel, buffers in touched.items():
-        for buffer in buffers:
+    for kernel in preferred:
+        for buffer in touched[kernel]:
             users.setdefault(buffer, {})[kernel] = None
     allocated = {home.buffer for value, home in storage.homes.items() if not storage.writers[value]}
     waiting = {kernel: len(kernel.before) for kernel in preferred}

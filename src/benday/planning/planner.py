@@ -11,7 +11,7 @@ from benday.planning.arena import pack
 from benday.planning.delivery import deliver, order_deliveries, tie_operands
 from benday.planning.dependencies import Kernel, link, link_data_flow, sort_kernels
 from benday.planning.fusion import fuse
-from benday.planning.inplace import is_copy, lifetimes, live_bytes, place_in_place
+from benday.planning.inplace import candidate_finder, is_copy, lifetimes, live_bytes, place_in_place
 from benday.planning.lowering import Destination, Lowered, lower
 from benday.planning.order import choose_order
 from benday.planning.overlap import link_transfers, overlap
@@ -45,9 +45,10 @@ def plan_graph(
     given = [*filter(None, inputs), *(destination.access for destination in outputs if destination)]
     storage = Storage(_homes(lowered, graph, kernels, given, owners, options.target), kernels)
     tie_operands(storage, kernels)
-    deliver(storage, lowered.deliveries, commit, lowered.accesses)
+    candidates = candidate_finder(lowered.accesses)
+    deliver(storage, lowered.deliveries, commit, candidates)
     kernels = choose_order(storage, kernels)
-    decisions = place_in_place(storage, kernels, lowered.accesses) if options.in_place else []
+    decisions = place_in_place(storage, kernels, candidates) if options.in_place else []
     kernels.sort(key=lambda kernel: (kernel.kind == "return", kernel.position))
     kernels = overlap(storage, kernels)
 

@@ -15,7 +15,7 @@ from benday.planning.storage import Buffer, Home
 LAUNCHED = ("kernel", "collective", "transfer")
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Operand:
     """An access in its value's own numbering, and the same elements in the buffer."""
 

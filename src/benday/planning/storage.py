@@ -17,6 +17,7 @@ import numpy as np
 from benday.base.sizes import round_up
 from benday.ir.access import Access, Value
 from benday.ir.nodes import Pointwise
+from benday.ir.types import Shape, by_shape
 from benday.planning.dependencies import Kernel, require_order, unlink
 
 Refusal = str | None
@@ -54,6 +55,8 @@ class Home:
     place: Access
 
     def locate(self, access: Access) -> Access | None:
+        if self.layout is self.place:
+            return access
         if self.layout.strides != self.place.strides:
             return access.moved(self.layout, self.place)
         shift = self.place.offset - self.layout.offset
@@ -69,12 +72,19 @@ class Contents:
     overwriters: list[Use] = field(default_factory=list)
 
 
+@by_shape
+def _reach(shape: Shape, strides: Shape) -> tuple[int, int]:
+    """Return how many elements an access goes below and above its first."""
+    moves = [stride * (extent - 1) for extent, stride in zip(shape, strides, strict=True)]
+    return sum(min(0, move) for move in moves), sum(max(0, move) for move in moves)
+
+
 def intersect(first: Access, second: Access) -> bool:
     """Whether two accesses to one buffer have an element in common. Exact, unless the problem is unusually hard."""
 
     def bounds(access: Access) -> tuple[int, int]:
-        reaches = [stride * (extent - 1) for extent, stride in zip(access.shape, access.strides, strict=True)]
-        return access.offset + sum(min(0, r) for r in reaches), access.offset + sum(max(0, r) for r in reaches)
+        below, above = _reach(access.shape, access.strides)
+        return access.offset + below, access.offset + above
 
     (first_low, first_high), (second_low, second_high) = bounds(first), bounds(second)
     if first_high < second_low or second_high < first_low:

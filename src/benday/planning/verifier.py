@@ -17,13 +17,14 @@ import numpy as np
 from benday.base.errors import CompilerBugError
 from benday.ir.access import Access, Value
 from benday.ir.nodes import Exchange, Node, Pointwise, Whole
+from benday.ir.types import Shape, by_shape
 from benday.planning.schedule import Entry, Operand, Schedule
 
 #: Each buffer outside the arena is given a stretch of addresses this long. The arena lies above them all.
 SPACE, ARENA = 1 << 44, 1 << 62
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Bytes:
     """A strided set of addresses."""
 
@@ -35,10 +36,8 @@ class Bytes:
 
     @staticmethod
     def of(start: int, width: int, access: Access) -> Bytes:
-        walk = enumerate(zip(access.shape, access.strides, strict=True))
-        axes = tuple((axis, extent, stride * width) for axis, (extent, stride) in walk if extent > 1 and stride)
-        low = start + sum((extent - 1) * stride for _, extent, stride in axes if stride < 0)
-        return Bytes(start, width, axes, low, start + width + sum((e - 1) * s for _, e, s in axes if s > 0))
+        axes, below, above = _reach(access.shape, access.strides, width)
+        return Bytes(start, width, axes, start + below, start + width + above)
 
     def meets(self, other: Bytes) -> bool:
         if self.high <= other.low or other.high <= self.low:
@@ -49,6 +48,15 @@ class Bytes:
         shape, strides = (*(extent for _, extent, _ in self.axes), self.width), (*(s for _, _, s in self.axes), 1)
         interface = {"version": 3, "typestr": "|u1", "shape": shape, "strides": strides, "data": (self.start, True)}
         return np.asarray(SimpleNamespace(__array_interface__=interface))
+
+
+@by_shape
+def _reach(shape: Shape, strides: Shape, width: int) -> tuple[tuple[tuple[int, int, int], ...], int, int]:
+    """Return the axes of `Bytes`, and the bytes by which they lead below and above the first element."""
+    walk = enumerate(zip(shape, strides, strict=True))
+    axes = tuple((axis, extent, stride * width) for axis, (extent, stride) in walk if extent > 1 and stride)
+    moves = [(extent - 1) * stride for _, extent, stride in axes]
+    return axes, sum(move for move in moves if move < 0), sum(move for move in moves if move > 0)
 
 
 def verify_schedule(schedule: Schedule, is_atomic: bool = True) -> None:
@@ -69,7 +77,7 @@ class _Replay:
         self.slots: dict[Value, int] = {}
         self.tenants: list[Value] = []
         self.free_slots: list[int] = []
-        self.bounds = np.zeros((2, len(schedule.homes) + 1), np.int64)
+        self.lows, self.highs = np.zeros((2, len(schedule.homes) + 1), np.int64)
 
     def fail(self, problem: str) -> NoReturn:
         names = ", ".join(repr(write.logical.value.name) for write in self.entry.writes)
@@ -122,7 +130,7 @@ class _Replay:
             self.tenants[slot : slot + 1] = [value]
             self.slots[value] = slot
             whole = self.bytes_of(self.schedule.homes[value].place, self.schedule.homes[value].buffer)
-            self.bounds[:, slot] = whole.low, whole.high
+            self.lows[slot], self.highs[slot] = whole.low, whole.high
 
     def run(self, is_atomic: bool) -> None:
         entries, homes = self.schedule.entries, self.schedule.homes
@@ -206,7 +214,7 @@ class _Replay:
         self.unread[value] -= 1
         if not self.unread[value]:
             self.free_slots.append(self.slots.pop(value))
-            self.bounds[:, self.free_slots[-1]] = 0
+            self.highs[self.free_slots[-1]] = 0
 
     def check_within(
         self, entry: Entry, reads: list[tuple[Operand, Bytes]], writes: list[tuple[Operand, Bytes]]
@@ -228,8 +236,8 @@ class _Replay:
                         self.fail(f"overwrites {read.logical.value.name!r} while it still reads it")
 
     def spoil(self, region: Bytes, writing: Value | None) -> None:
-        lows, highs = self.bounds[:, : len(self.tenants)]
-        for slot in np.flatnonzero((lows < region.high) & (highs > region.low)):
+        lows, highs = self.lows[: len(self.tenants)], self.highs[: len(self.tenants)]
+        for slot in ((lows < region.high) & (highs > region.low)).nonzero()[0].tolist():
             value = self.tenants[slot]
             if value is not writing and any(region.meets(part) for part in self.written[value]):
                 self.damage.setdefault(value, []).append((region, self.entry))

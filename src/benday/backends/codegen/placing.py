@@ -10,7 +10,7 @@ from benday.planning.schedule import Entry, Operand
 class Placed:
     def __init__(self, entry: Entry) -> None:
         self.entry, by_access = entry, {operand.logical: operand for operand in (*entry.reads, *entry.writes)}
-        logical = dict.fromkeys(each for node in entry.nodes for each in (*node.reads, *node.writes))
+        logical = {access: None for node in entry.nodes for access in node.reads + node.writes}
         #: For each access of its nodes, in an order that equal kernels share. None for one that is not in memory.
         self.operands: list[Operand | None] = list(map(by_access.get, logical))
         self._physical = {each: by_access[each].physical if each in by_access else each for each in logical}
@@ -47,7 +47,6 @@ class Placed:
             own = None if value.kind == "memory" else (value.kind, repr(value.literal), access.offset)
             described.append((same, value.dtype, access.shape, access.strides, own))
         nodes = (
-            (type(node), node.operation, *(numbers[each] for each in (*node.reads, *node.writes)))
-            for node in entry.nodes
+            (type(node), node.operation, *map(numbers.__getitem__, node.reads + node.writes)) for node in entry.nodes
         )
         return tuple(described), tuple(nodes), tuple(numbers[each.logical] for each in entry.writes)

@@ -1,7 +1,6 @@
 """Builds and prints each distinct kernel once. A model's layers differ only in where their operands lie."""
 
 from collections.abc import Hashable
-from dataclasses import replace
 
 from benday.backends.codegen.c_source import function_body
 from benday.backends.codegen.placing import Placed
@@ -24,4 +23,5 @@ class KernelBuilder:
             launch = Launch(function_body(procedure), (), procedure.arguments, procedure.tasks, procedure.scratch_bytes)
             self._built[key] = launch, list(map(placed.position_of, pointers))
         launch, positions = self._built[key]
-        return replace(launch, operands=list(map(placed.operand_at, positions)))
+        operands = list(map(placed.operand_at, positions))
+        return Launch(launch.source, operands, launch.arguments, launch.tasks, launch.scratch_bytes)
