@@ -62,7 +62,7 @@ class Backend(ABC):
         return Image(
             sources=list(writer.sources),
             transfers=writer.transfers,
-            product_types=sorted({product_type(node, self.narrow).name for node in products}),
+            product_types=sorted(dtype.name for dtype in {product_type(node, self.narrow) for node in products}),
             commands=commands,
             tasks=[launches[entry].tasks if entry in launches else 0 for entry in entries],
             is_shared=any(each.tasks > 1 for each in (*launches.values(), *spreads.values())),
