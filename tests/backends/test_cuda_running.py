@@ -20,7 +20,7 @@ from benday.cli import app
 from support import SUPPORT
 from support.cuda import double
 from support.helpers import assert_same, labelled, normal, perceptron
-from support.internals import engine_of, stored
+from support.internals import profile_of, stored
 from support.sample_files import write_csv
 from support.text_models import checkpoint, reviews
 
@@ -173,8 +173,7 @@ def test_a_warm_start_plans_and_compiles_nothing(monkeypatch):
 
 def test_a_profile_times_every_kernel():
     trainer = trainer_on()
-    learner = trainer._learner
-    assert engine_of(trainer).profile(learner.step_request, labelled(), learner.coefficients()).min() > 0
+    assert profile_of(trainer, labelled()).min() > 0
     assert trainer.step_count == 5
 
 

@@ -20,7 +20,6 @@ class Grouping:
         self._patterns: list[str] | None = None
         self._members: dict[tuple[str, ...], list[str]] = {}  # by the patterns that match them
         self.settings: list[Settings] = []  # of each group
-        self.last_rates: tuple[int, list[float]] | None = None  # a step, and each group's learning rate at it
         self.refresh()
 
     def refresh(self) -> None:
@@ -57,11 +56,7 @@ class Grouping:
             if id(rate) not in rates:
                 rates[id(rate)] = rate_at(rate, step)
             rows.append(self.optimizer.coefficients(settings, rates[id(rate)], step))
-        self.last_rates = step, [rates[id(settings["lr"])] for settings in self.settings]
         return rows
-
-    def learning_rates(self, step: int) -> list[float]:
-        return [rate_at(settings["lr"], step) for settings in self.settings]
 
 
 def rate_at(given: Rate, step: int) -> float:
