@@ -4,7 +4,9 @@ import os
 import shutil
 import subprocess
 import sys
+import tracemalloc
 
+import numpy as np
 import onnx
 import pytest
 
@@ -84,3 +86,47 @@ def test_a_file_that_is_cut_during_a_call_is_an_error(tmp_path):
     save(tmp_path / "m")
     done = subprocess.run([sys.executable, "-c", CUT_DURING_A_CALL], cwd=tmp_path, capture_output=True, text=True)
     assert (done.returncode, "overwritten" in done.stdout) == (0, True), done.stderr
+
+
+def model_file(path, seed=0):
+    """Write a model with two weights and a constant, all in one file."""
+    b = bd.Builder()
+    h = b.input("x", np.float32, ["n", 64]) @ b.parameter("w", normal(64, 64, seed=seed))
+    y = b.op.Add(h @ b.parameter("v", normal(64, 64, seed=seed + 1)), normal(64, seed=seed), name="y")
+    b.build(y).save(path)
+    return path
+
+
+@pytest.fixture
+def small_files_are_mapped(monkeypatch):
+    monkeypatch.setattr("benday.formats.onnx.reading.SMALLEST_MAPPED_MODEL", 1)
+
+
+@pytest.mark.usefixtures("small_files_are_mapped")
+def test_a_trainer_outlives_the_model_file_that_it_was_loaded_from(tmp_path):
+    path = model_file(tmp_path / "m.onnx")
+    model, in_memory = bd.load(path), bd.load(path.read_bytes())
+    trainer, expected = (bd.Trainer(each, bd.MSE("y"), frozen="w") for each in (model, in_memory))
+    runner = bd.Runner(model)
+    path.write_bytes(model_file(tmp_path / "other.onnx", seed=5).read_bytes())
+    assert_same(runner.run({"x": BATCH["x"]}), bd.Runner(in_memory).run({"x": BATCH["x"]}))
+    assert_same(trainer.step(BATCH), expected.step(BATCH))
+    trainer.export(tmp_path / "found.onnx"), expected.export(tmp_path / "expected.onnx")
+    assert (tmp_path / "found.onnx").read_bytes() == (tmp_path / "expected.onnx").read_bytes()
+    for use in (bd.Runner, lambda model: model.save(tmp_path / "out.onnx")):
+        with pytest.raises(bd.ModelError, match=r"m\.onnx.* overwritten"):
+            use(model)
+
+
+@pytest.mark.usefixtures("small_files_are_mapped")
+def test_a_model_and_its_runners_hold_each_weight_once(tmp_path):
+    text = "(float[n,2048] x) => (float[n,1024] y) { y = MatMul(x, w) }"
+    onnx.save(parse(text, w=(weight := normal(2048, 1024))), tmp_path / "m.onnx")
+    tracemalloc.start()
+    try:
+        model = bd.load(tmp_path / "m.onnx")
+        assert tracemalloc.get_traced_memory()[0] < 0.2 * weight.nbytes
+        runners = [bd.Runner(model) for _ in range(3)]
+        assert runners and tracemalloc.get_traced_memory()[0] < 1.2 * weight.nbytes
+    finally:
+        tracemalloc.stop()

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import onnx
 from onnx import helper
 
+from benday.base.mapped import detached
 from benday.formats.onnx.nodes import FileNode
 from benday.formats.onnx.protos import (
     all_graphs,
@@ -180,8 +181,9 @@ class Document:
         return replace(self, skeleton=skeleton, arrays=dict(self.arrays), roles=dict(self.roles))
 
     def without_arrays(self, names: Collection[str]) -> Document:
-        """A copy that does not keep those arrays alive."""
-        return replace(self.copy(), arrays={name: array for name, array in self.arrays.items() if name not in names})
+        """Return a copy that does not keep those arrays alive, and whose others do not lie in the model's own file."""
+        arrays = {name: detached(array) for name, array in self.arrays.items() if name not in names}
+        return replace(self.copy(), arrays=arrays)
 
     def add_initializer(self, name: str, array: Array, role: Role | None = None, is_narrow: bool = False) -> None:
         self.narrow |= {name} if is_narrow else frozenset()

@@ -12,6 +12,7 @@ from onnx import numpy_helper
 
 from benday.base.errors import InputError, ModelError
 from benday.base.files import PathLike
+from benday.base.mapped import MappedFile, can_map_another
 from benday.base.names import fresh_name
 from benday.formats.hub import Repository, is_on_hub
 from benday.formats.onnx.document import Document
@@ -41,6 +42,9 @@ DATA_FIELDS = (
     "external_data",
     "data_location",
 )
+
+#: The weights inside a file of this size are left there, so that a model and its trainer do not each hold them.
+SMALLEST_MAPPED_MODEL = 32 << 20
 
 Source = PathLike | bytes | onnx.ModelProto
 
@@ -115,11 +119,13 @@ def _parse(source: Source) -> tuple[onnx.ModelProto, Sequence[Array | None], Ori
         raise InputError(f"A model is a path, bytes or an onnx.ModelProto, not {type(source).__name__}.")
     try:
         with origin.path.open("rb") if origin else io.BytesIO(source) as file:  # type: ignore[arg-type]
+            size = file.seek(0, io.SEEK_END)
+            is_mapped = size >= SMALLEST_MAPPED_MODEL and can_map_another()
+            mapped = MappedFile.of(origin.path, is_transient=True) if origin and is_mapped else None
             try:
-                proto, contents = read_model(file)
+                proto, contents = read_model(mapped or file)
             except (DecodeError, ValueError, LookupError):
                 proto, contents = onnx.ModelProto(), []
-            size = file.seek(0, io.SEEK_END)
     except (OSError, ValueError) as error:
         raise ModelError(f"{subject} cannot be read ({error}). Check the path.") from error
     if not proto.HasField("graph") or not proto.opset_import:

@@ -4,6 +4,7 @@ In the wire format a field is a key (its number and kind), then for a message or
 """
 
 import io
+import mmap
 from collections.abc import Callable, Iterator, Sequence
 from typing import BinaryIO
 
@@ -20,7 +21,7 @@ NUMBER, DELIMITED = 0, 2
 FIXED_SIZES = {1: 8, 5: 4}
 
 
-def _read_number(file: BinaryIO) -> int:
+def _read_number(file: BinaryIO | mmap.mmap) -> int:
     number = 0
     for shift in range(0, 70, 7):
         byte = file.read(1)[0]
@@ -35,7 +36,7 @@ def _header(field: int, length: int) -> bytes:
     return bytes([field << 3 | DELIMITED, *(each | 128 for each in groups[:-1]), groups[-1]])
 
 
-def _rewritten(file: BinaryIO, end: int, field: int, change: Callable[[int], bytes | None]) -> bytes:
+def _rewritten(file: BinaryIO | mmap.mmap, end: int, field: int, change: Callable[[int], bytes | None]) -> bytes:
     """The message that lasts until `end`, with each `field` as `change` gives it, which is told where that ends."""
     parts = []
     while (start := file.tell()) < end:
@@ -52,19 +53,24 @@ def _rewritten(file: BinaryIO, end: int, field: int, change: Callable[[int], byt
     return b"".join(parts)
 
 
-def read_model(file: BinaryIO) -> tuple[onnx.ModelProto, list[Array | None]]:
-    """The model without its initializers' raw data, and the bytes of each."""
+def read_model(file: BinaryIO | mmap.mmap) -> tuple[onnx.ModelProto, list[Array | None]]:
+    """Return the model without its initializers' raw data, and the bytes of each: views, if it is mapped."""
     contents: list[Array | None] = []
 
     def raw_data(end: int) -> None:
-        contents[-1] = array = np.empty(end - file.tell(), np.uint8)
-        file.readinto(array)  # type: ignore[attr-defined]
+        if isinstance(file, mmap.mmap):
+            contents[-1] = np.frombuffer(file, np.uint8, end - file.tell(), file.tell())
+            file.seek(end)
+        else:
+            contents[-1] = array = np.empty(end - file.tell(), np.uint8)
+            file.readinto(array)  # type: ignore[attr-defined]
 
     def initializer(end: int) -> bytes:
         contents.append(None)
         return _rewritten(file, end, RAW_DATA, raw_data)
 
-    size = file.seek(0, io.SEEK_END)
+    file.seek(0, io.SEEK_END)
+    size = file.tell()
     file.seek(0)
     skeleton = _rewritten(file, size, GRAPH, lambda end: _rewritten(file, end, INITIALIZER, initializer))
     return onnx.ModelProto.FromString(skeleton), contents
