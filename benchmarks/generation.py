@@ -12,7 +12,6 @@ import transformers
 
 from benday.base.system import default_threads
 from benday.models.loading import load
-from benday.models.model import document_of
 from benday.tasks.answering import GREEDY, TextGenerator
 from benday.tasks.preprocessing import text_settings
 
@@ -33,7 +32,7 @@ def rate(write):
 
 
 def compare(name):
-    document = document_of(load(f"hf://{name}"))
+    document = load(f"hf://{name}")
     ours = TextGenerator(document, text_settings(document, None, None, None, NEW_TOKENS))
     has_encoder, tokenizer = ours.generator.runner.has_encoder, transformers.AutoTokenizer.from_pretrained(name)
     kind = transformers.AutoModelForSeq2SeqLM if has_encoder else transformers.AutoModelForCausalLM

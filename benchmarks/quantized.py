@@ -51,7 +51,6 @@ def write_chats(folder):
 
 def time_generation():
     import benday as bd
-    from benday.models.model import document_of
     from benday.tasks.answering import GREEDY, TextGenerator
     from benday.tasks.preprocessing import text_settings
 
@@ -61,7 +60,7 @@ def time_generation():
         return NEW_TOKENS / (time.perf_counter() - start)
 
     model = bd.load(f"hf://{SMALL_LLAMA}")
-    documents = map(document_of, (model, bd.quantize(model, bits=4)))
+    documents = model, bd.quantize(model, bits=4)
     answerers = [TextGenerator(each, text_settings(each, None, None, None, NEW_TOKENS)) for each in documents]
     stored, packed = map(statistics.median, zip(*(list(map(rate, answerers)) for _ in range(7)), strict=True))
     print(f"Generation: {packed:.1f} tokens a second in 4 bits, and {stored:.1f} as stored", flush=True)

@@ -1,6 +1,6 @@
 """Benday trains and fine-tunes models by compiling a whole training step into native kernels."""
 
-from benday import backend
+from benday import backend, nn
 from benday.api.faces import find_consumers, find_producers, traverse, weight_of
 from benday.api.own_ops import define_op
 from benday.api.patterns import Pattern
@@ -12,6 +12,7 @@ from benday.loop.finetuning import finetune
 from benday.models.builder import Builder
 from benday.models.loading import load
 from benday.models.model import Model, lora, quantize
+from benday.models.modules.tracing import trace
 from benday.report.plan import Plan
 from benday.tasks.evaluating import evaluate
 from benday.tasks.generating import generate
@@ -57,9 +58,11 @@ __all__ = [
     "generate",
     "load",
     "lora",
+    "nn",
     "predict",
     "prepare",
     "quantize",
+    "trace",
     "traverse",
     "weight_of",
 ]

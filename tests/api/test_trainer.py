@@ -149,7 +149,7 @@ def test_parameters_read_as_copies_and_can_be_set():
 
 def test_a_trainer_does_not_keep_the_models_weights():
     model = perceptron()
-    watched = weakref.ref(model._document.arrays["first.weight"])
+    watched = weakref.ref(model.arrays["first.weight"])
     trainer = bd.Trainer(model, LOSS)
     del model
     gc.collect()

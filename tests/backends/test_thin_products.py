@@ -7,14 +7,13 @@ import benday as bd
 from benday.api.selection import checked_patterns
 from benday.formats.onnx.document import Role
 from benday.ir.types import BFLOAT16, FLOAT16, FLOAT32
-from benday.models.builder import stored_weight
-from benday.models.model import document_of
 from benday.runtime.compiling.compiler import Compiler
 from benday.runtime.compiling.recipes import recipe_for, store_for
 from benday.runtime.engine import Engine
 from benday.runtime.input_validation import InputValidator
 from benday.runtime.machine import Machine
 from benday.training.recipe import Request
+from support.internals import stored_weight
 
 SHAPES = [(1, 3, 2), (1, 67, 203), (3, 130, 1101), (4, 32, 64), (5, 17, 9)]
 
@@ -33,7 +32,7 @@ def test_thin_products_are_right_in_each_layout_on_any_threads(dtype):
         for name, weight in ((f"plain{depth}", plain), (f"turned{depth}", b.op.Transpose(turned))):
             b.op.Relu(given @ weight, name=name)
             expected[name] = np.maximum(x.astype(float) @ matrix.astype(float), 0)
-    document, results = document_of(b.build(*expected)), []
+    document, results = b.build(*expected), []
     for threads in (1, 3):
         recipe, backend = recipe_for(document), Machine(threads=threads).backend(has_thin_products=True)
         compiler = Compiler(recipe, checked_patterns(None), backend)

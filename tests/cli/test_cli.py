@@ -9,7 +9,7 @@ import benday as bd
 from benday.cli import app
 from benday.cli.demo import digits
 from benday.tasks.splitting import split
-from support.helpers import command, normal, parse, perceptron, result_of, run_onnxruntime
+from support.helpers import command, labelled, normal, parse, perceptron, result_of, run_onnxruntime
 
 
 @pytest.fixture
@@ -126,3 +126,11 @@ def test_the_demo_is_as_accurate_in_16_bits(tmp_path):
     results = [result_of("demo", "--precision", each, cwd=tmp_path) for each in ("float32", "float16", "bfloat16")]
     accuracies = [each["validation"]["accuracy"] for each in results]
     assert max(accuracies) - min(accuracies) <= 0.01
+
+
+def test_a_message_names_flags_to_the_command_line_and_arguments_to_python(tmp_path):
+    perceptron().save(tmp_path / "m.onnx")
+    np.savez(tmp_path / "data.npz", **labelled())
+    assert "as in --lora 8." in command("train", "m.onnx", "data.npz", "--lora-targets", "first", cwd=tmp_path).stderr
+    with pytest.raises(bd.InputError, match=r"as in lora=8\."):
+        bd.prepare(tmp_path / "m.onnx", tmp_path / "data.npz", lora_targets="first")

@@ -208,7 +208,7 @@ def test_a_doubtful_row_is_refused(row, message):
 
 
 def test_a_conversation_whose_answer_is_in_another_column_is_refused():
-    with pytest.raises(bd.InputError, match="Give --label chosen"):
+    with pytest.raises(bd.InputError, match="Give label='chosen'"):
         prepared([{"conversations": turns("a", "b", "c"), "chosen": "d"}])
 
 

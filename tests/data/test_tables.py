@@ -12,7 +12,8 @@ from benday.data.cells import numbers
 from benday.data.classes import class_names
 from benday.data.decoding import read_text
 from benday.data.sheets import write_sheet
-from benday.data.tables import Wanted, read_table
+from benday.data.table_formats import read_table
+from benday.data.tables import Wanted
 
 ROWS = [["A café, très “bon”; really", "good"], ['He said "no"\nand left', "bad"], ["naïve | dull", "bad"]]
 WANTED = [Wanted(("text",), "--text"), Wanted(("label",), "--label")]
@@ -81,7 +82,7 @@ def test_a_file_that_is_not_unicode_gets_a_note(text, encoding, tmp_path):
     notes = []
     assert read_text(tmp_path / "a.txt", None, notes) == text
     assert len(notes) == 1
-    assert all(each in notes[0] for each in ("not Unicode", text.split()[0], "--encoding"))
+    assert all(each in notes[0] for each in ("not Unicode", text.split()[0], "`encoding`"))
 
 
 def test_a_stray_byte_in_unicode_does_not_pass_in_silence(tmp_path):

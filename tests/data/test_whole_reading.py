@@ -185,7 +185,7 @@ def test_another_column_settles_the_decimal_mark():
         ({"Sentence1": "the", "Sentence2": "film"}, {"text": "sentence1"}, "'Sentence2' beside"),
         ({"premise": "the", "hypothesis": "film"}, {"text": "hypothesis"}, "'premise' beside"),
         ({"prompt": "the", "completion": "film"}, {"text": "prompt", "task": "lm"}, "'completion' beside"),
-        ({"text": "the", "reply": "film"}, {"label": "reply", "task": "lm"}, "no use for --label"),
+        ({"text": "the", "reply": "film"}, {"label": "reply", "task": "lm"}, "no use for `label`"),
         ({"text": [{"role": "user", "content": "the"}]}, {"task": "lm"}, "such as a chat"),
         ({"text": "[{'role': 'user', 'content': 'the'}]"}, {"task": "lm"}, "such as a chat"),
         ({"text": ["the", "film"]}, {}, "a list"),
@@ -200,7 +200,7 @@ def test_part_of_an_example_is_refused(row, options, cause):
 
 def test_what_is_left_unread_gets_a_note():
     notes = " ".join(with_texts({"text": "the", "id": 1, "title": "film"}, image_size=8).notes)
-    assert ("not ['title']" in notes, "no use for --image-size." in notes) == (True, True)
+    assert ("not ['title']" in notes, "no use for image_size." in notes) == (True, True)
     np.savez("a.npz", x=normal(4, 5), labels=np.arange(4) % 3, weights=np.ones(4))
     assert "['weights']" in bd.prepare(perceptron(), "a.npz").notes[0]
 

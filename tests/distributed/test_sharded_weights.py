@@ -88,7 +88,7 @@ def test_a_job_writes_what_one_process_would(name, options, tmp_path, monkeypatc
 
 
 def test_it_needs_replicas():
-    with pytest.raises(bd.InputError, match="Give replicas too"):
+    with pytest.raises(bd.InputError, match="Give `replicas` too"):
         bd.Trainer(perceptron(), bd.CrossEntropy("logits"), shard_weights=True)
 
 

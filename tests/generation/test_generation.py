@@ -13,7 +13,6 @@ from benday.generation.kv_cache import KVCacheRunner
 from benday.generation.logits_processors import LogitsProcessors
 from benday.generation.sampling import Sampling
 from benday.ir.types import BFLOAT16
-from benday.models.model import document_of
 from benday.runtime.machine import Machine
 from support.checkpoints import VOCABULARY, random_for, recorded, write_recorded
 from support.llama_decoder import LlamaDecoder
@@ -25,7 +24,7 @@ BY_LENGTH = ("LlamaForCausalLM dynamic", "LlamaForCausalLM longrope")
 
 
 def generator_for(model, longest=None, **settings):
-    return Generator(document_of(model), {"decoder_start_token_id": 2} | settings, lambda: longest, Machine())
+    return Generator(model, {"decoder_start_token_id": 2} | settings, lambda: longest, Machine())
 
 
 def prompts_of(*lengths):
@@ -34,7 +33,7 @@ def prompts_of(*lengths):
 
 def assert_steps_are_as_whole_rows(model, prompts, steps, kind=KVCacheRunner):
     scorer, runner = (
-        generator_for(model, document_of(model).pretrained and document_of(model).pretrained.longest).runner,
+        generator_for(model, model.pretrained and model.pretrained.max_positions).runner,
         bd.Runner(model),
     )
     assert isinstance(scorer, kind)
@@ -83,7 +82,7 @@ def test_long_prompts_and_many_rows(name, tmp_path):
 
 def with_adapters(model):
     adapted = bd.lora(model, rank=2)
-    arrays = document_of(adapted).arrays
+    arrays = adapted.arrays
     for name in adapted.parameters:
         arrays[name] = random_for(name).normal(0, 0.1, arrays[name].shape).astype(np.float32)
     return adapted
@@ -199,6 +198,6 @@ def test_generation_in_training_reads_the_weights_in_the_trainers_store(has_adap
     save_file(stored, f"{folder}/model.safetensors")
     model = bd.lora(bd.load(folder)) if has_adapters else bd.load(folder)
     state = parts_of(bd.Trainer(model, bd.CrossEntropy("logits"))).state
-    store = generator_for(bd.Model(state.live_model())).runner._store
+    store = generator_for(state.live_model()).runner._store
     for name in stored:
         assert np.shares_memory(store.read(("weight", name)), state.weight(name)), name

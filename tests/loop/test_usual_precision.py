@@ -42,7 +42,7 @@ def test_the_choice_and_its_note(data, options, changes, expected, monkeypatch):
         monkeypatch.setattr(precision, name, value)
     job = bd.prepare("m", data, text="review", max_length=9, task="regress" if data == "b.csv" else None)
     assert build_run(job, "out.onnx", options, epochs=1).trainer.fingerprint()["precision"] == expected
-    assert (precision.NOTE in job.notes) == (expected == "bfloat16")
+    assert any("Trains in bfloat16" in note for note in job.notes) == (expected == "bfloat16")
 
 
 def test_the_flag_decides_even_if_it_names_the_usual_type():

@@ -1,13 +1,12 @@
-"""Each architecture against transformers' answers, which benchmarks/checkpoints.py records."""
+"""Each architecture against transformers' answers, which tests/support/oracles/pretrained.py records."""
 
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
 import benday as bd
-from benday.models.model import document_of
-from benday.models.pretrained.blocks import Blocks
-from benday.models.pretrained.building import all_architectures, kind_of, model_type_of
+from benday.models.pretrained.layers import RelativePositionBias
+from benday.models.pretrained.registry import all_architectures, kind_of, model_type_of
 from benday.runtime.compiling.probing import types_in
 from support.checkpoints import STEPS, batch_for, direction_for, recorded, sketch, trainer_for, write_recorded
 from support.helpers import assert_same, run_onnxruntime
@@ -23,7 +22,7 @@ def test_every_class_of_every_architecture_has_answers():
 
     for model_type, architecture in all_architectures().items():
         kinds = set(architecture.classes(model_type).values())
-        assert covered(architecture) == kinds - ({"bare"} if model_type == "timm_wrapper" else set()), model_type
+        assert covered(architecture) == kinds - ({"base"} if model_type == "timm_wrapper" else set()), model_type
 
 
 @pytest.mark.parametrize(
@@ -64,8 +63,9 @@ def test_outputs_and_two_steps(name, tmp_path):
         ("T5Model", {"RecognizeAttention": 4}),
     ],
 )
-def test_the_blocks_become_whole_ops(name, ops, tmp_path):
-    model = bd.load(write_recorded(tmp_path, name))
+def test_the_layers_of_an_onnx_export_become_whole_ops_again(name, ops, tmp_path):
+    bd.load(write_recorded(tmp_path, name)).save(tmp_path / "saved.onnx")
+    model = bd.load(tmp_path / "saved.onnx")
     applied = bd.Runner(model).plan({each: np.ones((2, 64), int) for each in model.inputs}).applied
     assert {key: applied[key] for key in ops} == ops
 
@@ -78,10 +78,7 @@ def test_the_blocks_become_whole_ops(name, ops, tmp_path):
     ],
 )
 def test_buckets_of_distance_change_where_transformers_do(both_ways, edges):
-    blocks, offsets = Blocks(None, None), np.arange(-200, 201)
-    table = blocks.builder.parameter("table", np.arange(32.0)[:, None])
-    bias = blocks.relative_bias(table, blocks.builder.input("ahead", np.int64, [401]), 32, 128, both_ways)
-    (buckets,) = bd.Runner(blocks.builder.build(bias)).run({"ahead": offsets})[bias.name]
+    offsets, buckets = np.arange(-128, 129), RelativePositionBias(32, 1, 32, 128, both_ways).bucket_of_offset
     assert offsets[1:][np.diff(buckets) != 0].tolist() == edges
 
 
@@ -116,7 +113,7 @@ def test_dropout_is_for_training_alone_also_in_a_saved_model(name, key, tmp_path
         ("BertModel", {"pruned_heads": {"0": [1]}}, "pruned_heads"),
         ("BertModel", {"hidden_act": "xielu"}, "activation 'xielu'"),
         ("BertModel", {"hidden_size": "16"}, "hidden_size"),
-        ("BertModel", {"hidden_size": None}, "malformed"),
+        ("BertModel", {"hidden_size": None}, r"shape \[23, None\].*Fix its config.json"),
         ("BertModel", {"num_attention_heads": 3}, "num_attention_heads = 3"),
         ("BertModel", {"hidden_dropout_prob": 1}, "dropout of 1"),
         ("BertModel", {"num_hidden_layers": 10**9}, r"'encoder.layer.2.attention.self.query.weight' is missing"),
@@ -158,4 +155,4 @@ def test_each_takes_a_batch_without_rows_as_a_rank_may_get(tmp_path):
         model = bd.load(write_recorded(tmp_path / name, name))
         batch = {key: each[:0] for key, each in batch_for(case["config"], model.inputs).items()}
         output = next(iter(model.outputs))
-        assert types_in(document_of(model), batch, [output])[output].shape == (0, *case["output"].shape[1:]), name
+        assert types_in(model, batch, [output])[output].shape == (0, *case["output"].shape[1:]), name

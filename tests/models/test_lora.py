@@ -42,7 +42,7 @@ def test_export_merges_what_it_can(name, tmp_path):
     if name not in STAY_AS_NODES:
         assert [node.op_type for node in exported.graph.node] == [node.op_type for node in proto.graph.node]
         assert list(bd.load(exported).parameters) == ["w"]
-    assert np.array_equal(bd.load(exported)._document.arrays["w"], base.parameters["w"]) == (name in STAY_AS_NODES)
+    assert np.array_equal(bd.load(exported).arrays["w"], base.parameters["w"]) == (name in STAY_AS_NODES)
 
 
 @pytest.mark.parametrize("form", ["per column", "int4 blocks", "4 bits"])

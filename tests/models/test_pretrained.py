@@ -59,11 +59,11 @@ def test_old_names_spare_buffers_and_pretraining_heads():
 
     rewrite(write_recorded("old", "BertForMaskedLM", architectures=["BertForPreTraining"]), old)
     assert_same((found := bd.load("old/model.safetensors")).parameters, expected.parameters)
-    assert not found._document.cautions
+    assert not found.cautions
 
 
 def test_tensors_that_the_config_has_no_use_for_get_a_caution():
-    (caution,) = bd.load(write_recorded("m", "LlamaModel", attention_bias=False))._document.cautions
+    (caution,) = bd.load(write_recorded("m", "LlamaModel", attention_bias=False)).cautions
     assert "8 of the checkpoint's tensors" in caution
 
 
@@ -276,8 +276,8 @@ def test_a_failed_write_leaves_the_old_folder_and_an_adapter_never_replaces_its_
 def test_a_format_that_cannot_hold_the_model_is_refused():
     model = bd.load(write_recorded("m", "LlamaForCausalLM"))
     for given, options, format, message in [
-        (perceptron(), {}, "transformers", "not from ONNX or Builder"),
-        (bd.Builder(model).build(), {}, "transformers", "not from ONNX or Builder"),
+        (perceptron(), {}, "transformers", "not from ONNX, Builder or trace"),
+        (bd.Builder(model).build(), {}, "transformers", "not from ONNX, Builder or trace"),
         (model, {}, "peft", "has none"),
         (model, {}, "Peft", "Did you mean 'peft'"),
         (bd.lora(model, targets="lm_head"), {}, "transformers", "tied to the embedding"),

@@ -5,8 +5,6 @@ import onnx
 import pytest
 
 import benday as bd
-from benday.models.model import document_of
-from benday.models.quantizing import quantized_weights
 from support.checkpoints import batch_for, recorded, write_recorded
 from support.helpers import assert_same, labelled, normal, parse, perceptron, result_of, run_onnxruntime
 from support.internals import engine_of
@@ -19,7 +17,7 @@ def layer(weight, dtype=np.float32):
 
 
 def decoded(model):
-    return {name: each.decoded() for name, each in quantized_weights(document_of(model)).items()}
+    return {name: each.decoded() for name, each in model.quantized_weights(model.arrays.get).items()}
 
 
 @pytest.mark.parametrize(("bits", "most_error"), [(4, 0.08), (8, 0.005)])
@@ -75,7 +73,7 @@ def test_scales_have_the_gradient_of_the_decoded_matrix():
 
 def test_the_store_and_the_plan_count_each_table_once():
     model, batch = bd.quantize(layer(normal(2048, 1024))), {"x": normal(8, 2048)}
-    tables = sum(array.nbytes for name, array in document_of(model).arrays.items() if name.startswith("w."))
+    tables = sum(array.nbytes for name, array in model.arrays.items() if name.startswith("w."))
     for device in ("cpu", "cuda"):
         trainer = bd.Trainer(model, bd.MSE("y", None), device=device)
         assert trainer.plan(batch).state_bytes == engine_of(trainer).store.layout.total_bytes

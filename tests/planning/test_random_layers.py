@@ -10,7 +10,6 @@ import pytest
 
 import benday as bd
 from benday.api.selection import checked_patterns
-from benday.models.model import document_of
 from benday.runtime.compiling.compiler import Compiler
 from benday.runtime.compiling.recipes import recipe_for, store_for
 from benday.runtime.engine import Engine
@@ -33,7 +32,7 @@ def assert_near(found, expected, tolerance):
 
 def run_as_generation_does(model, batch, threads):
     """Only generation compiles matrix-vector kernels, and it takes nothing but language models."""
-    document = document_of(model)
+    document = model
     recipe, backend = recipe_for(document), Machine(threads=threads).backend(has_thin_products=True)
     compiler = Compiler(recipe, checked_patterns(None), backend)
     engine = Engine(InputValidator(document), compiler, store_for(recipe, document, backend))

@@ -8,7 +8,6 @@ import pytest
 
 import benday as bd
 from benday.models import lora
-from benday.tasks import heads
 from support.checkpoints import write_recorded
 from support.helpers import normal, parse, perceptron
 from support.resuming import save_as_version_1
@@ -77,7 +76,7 @@ def test_an_added_head_counts_by_its_settings_and_not_by_its_nodes(monkeypatch):
     (model := model_for(100)).save("prepared.onnx")
     trainer_of(model).save("state")
     trainer_of(bd.load("prepared.onnx")).restore("state")
-    monkeypatch.setattr(heads, "_pooled", lambda builder, x, *_: builder.op.Identity(x))
+    monkeypatch.setattr("benday.tasks.heads.onnx._mean_of_features", lambda x, *_: x.builder.op.Identity(x))
     trainer_of(model_for(100)).restore("state")
     with pytest.raises(bd.ModelError, match="another model"):
         trainer_of(model_for(200)).restore("state")

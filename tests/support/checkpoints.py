@@ -1,6 +1,6 @@
 """Tiny checkpoints whose weights follow from their names, and a short training of them.
 
-benchmarks/checkpoints.py gives transformers the same, and records its answers.
+tests/support/oracles/pretrained.py gives transformers the same, and records its answers.
 """
 
 import json
@@ -67,8 +67,10 @@ def main_output(model):
 
 
 def trainer_for(model, direction, **options):
-    def loss(b):
-        return b.op.ReduceSum(b[main_output(model)] * direction, keepdims=0)
+    output = main_output(model)
+
+    def loss(model, batch):
+        return (model(batch, outputs=output) * direction).sum()
 
     return bd.Trainer(model, loss, bd.SGD(lr=RATE), **options)
 

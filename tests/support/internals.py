@@ -1,5 +1,7 @@
 """Looks behind the public names, for the tests that must."""
 
+import numpy as np
+
 import benday as bd
 from benday.ir.graph import evaluate
 
@@ -27,3 +29,12 @@ def by_references(runner, program, given):
     feeds = (store.read(feed.key) if feed.is_stored else given[feed.name] for feed in program.feeds)
     found = evaluate(program.graph.outputs, dict(zip(program.graph.inputs, feeds, strict=True)))
     return dict(zip(program.results, found, strict=False))
+
+
+def stored_weight(builder, name, array, role):
+    """A float32 tensor of the builder's model that stays in 16 bits if it comes so, as a pretrained model's does."""
+    builder._assembler.add_initializer(name, array.astype(np.float32), role)
+    document = builder._assembler._document
+    document.arrays[name] = array
+    document.narrow |= {name} if array.dtype != np.float32 else set()
+    return builder[name]

@@ -9,9 +9,7 @@ import numpy as np
 import benday as bd
 from benday.formats.onnx.document import Role
 from benday.ir.types import BFLOAT16
-from benday.models.builder import stored_weight
-from benday.models.model import document_of
-from benday.models.quantizing import quantized_weights
+from support.internals import stored_weight
 
 WEIGHT_FORMS = ("4 bits", "bfloat16", "8 bits", "float32")
 #: Batch size and length. Up to four rows make a matrix-vector product, and the others cross tiles and strips.
@@ -82,7 +80,7 @@ class RandomLayers:
 
     def _quantize(self, bits):
         self.model = bd.quantize(self.model, bits=bits, block=self._choose((16, 32, 64)))
-        for name, weight in quantized_weights(document_of(self.model)).items():
+        for name, weight in self.model.quantized_weights(self.model.arrays.get).items():
             self.arrays[name] = weight.decoded().astype(float)
 
     def _linear(self, x, outputs):

@@ -6,7 +6,6 @@ from safetensors.numpy import load_file, save_file
 
 import benday as bd
 from benday.cli.demo import small_network
-from benday.models.model import document_of
 from support.helpers import normal
 
 
@@ -29,8 +28,8 @@ def save_as_version_1(path, model, **changes):
     with safe_open(path, "numpy") as file:
         metadata = file.metadata()
     del metadata["model"]
-    if (document := document_of(model)).pretrained:
+    if model.pretrained:
         digests = {"graph": "of other nodes", "attributes": "of other nodes"}
     else:
-        digests = {"graph": document.wiring_digest, "attributes": document.attributes_digest}
+        digests = {"graph": model.document.wiring_digest, "attributes": model.document.attributes_digest}
     save_file(load_file(path), path, metadata | {"version": "1"} | digests | changes)

@@ -79,7 +79,7 @@ REFUSED = [
     ({"format": "peft"}, "adapter"),
     ({"task": "embed", "micro_batches": 2}, "micro"),
     *(
-        ({"task": task, "architecture": architecture}, "--task|causal|later tokens")
+        ({"task": task, "architecture": architecture}, "task|causal|later tokens")
         for task, able in ARCHITECTURES_OF.items()
         for architecture in OPTIONS["architecture"]
         if architecture not in able

@@ -12,7 +12,6 @@ import pytest
 import benday as bd
 from benday.data.tokens import TextSettings
 from benday.generation.sampling import Sampling
-from benday.models.model import document_of
 from benday.runtime.machine import Machine
 from benday.tasks.answering import TextGenerator
 from benday.tasks.generating import Generation
@@ -87,7 +86,7 @@ def test_prompts_go_through_the_template():
         bd.generate(model, [messages], max_new_tokens=5) == bd.generate(model, messages, max_new_tokens=5) == expected
     )
     assert bd.generate(model, ["w8"], max_new_tokens=5) == expected
-    assert Generation(model, Sampling(), None, Machine())._answerer.ends == {2, NAMES.index("<end>")}
+    assert Generation(model, Sampling(), None, Machine())._generator.ends == {2, NAMES.index("<end>")}
 
     continued = [f" {greedy('m', '<s> w8', 5)}"]
     assert continued != expected
@@ -95,15 +94,14 @@ def test_prompts_go_through_the_template():
     assert command("generate", "m", "w8", "--raw", "--max-new-tokens", 5).stdout == f"{continued[0]}\n"
     with pytest.raises(bd.InputError, match="raw turns off"):
         bd.generate(model, messages, raw=True)
-    document = document_of(model)
-    document.pretrained = replace(document.pretrained, feeding={"task": "lm"})
+    model = model.with_pretrained(replace(model.pretrained, feeding={"task": "lm"}))
     assert bd.generate(model, ["w8"], max_new_tokens=5) == continued
     assert bd.generate(model, messages, max_new_tokens=5) == expected
 
 
 def test_an_answer_comes_without_what_the_template_puts_around_it():
     model = byte_model(TURNS.replace("{{ m.content }}", "{{ '<think></think>' if m.role != 'user' }}{{ m.content }}."))
-    text_generator = Generation(model, Sampling(), None, Machine())._answerer
+    text_generator = Generation(model, Sampling(), None, Machine())._generator
     for written, text in (("<think> </think> ▁▁ <0x61> <0x2E>", "  a"), ("▁ <0x2E> <0x61> <0x2E>", " .a")):
         answer = list(map(TOKENS.index, [*written.split(), "<close>"]))
         assert text_generator.text_of(answer) == "".join(text_generator.pieces(iter(answer))) == text
@@ -180,7 +178,7 @@ def test_text_streams_in_whole_characters():
     write_tokenizer(
         "bytes.json", words, words[:3], "<unk>", "$A", model=model, decoder={"type": "Sequence", "decoders": steps}
     )
-    text_generator = TextGenerator(document_of(bd.load(writer())), TextSettings(Path("bytes.json").read_text(), 8))
+    text_generator = TextGenerator(bd.load(writer()), TextSettings(Path("bytes.json").read_text(), 8))
 
     def pieces(answer, continued=()):
         return list(filter(None, text_generator.pieces(iter(answer), continued)))

@@ -10,7 +10,6 @@ from safetensors.numpy import load_file, save_file
 import benday as bd
 from benday.data.tokens import TextSettings
 from benday.loop import training
-from benday.models.model import document_of
 from benday.tasks.description import Description
 from benday.tasks.offsets import balancing_offsets
 from support.helpers import assert_same, command, normal, perceptron, result_of, train
@@ -58,7 +57,7 @@ def test_rare_classes_get_weights_and_evaluate_repeats_the_held_out_figures():
     results = trainer.evaluate(batch)
     losses = np.logaddexp.reduce(results["logits"], axis=1) - results["logits"][np.arange(7), batch["labels"]]
     assert results["loss"] == pytest.approx(np.mean(losses * job.loss.weight[batch["labels"]]), rel=1e-5)
-    assert "--no-class-weights" in job.notes[-1]
+    assert "class_weights=False" in job.notes[-1]
     assert bd.prepare(perceptron(), "a.csv", class_weights=False).loss.weight is None
     result = bd.finetune(job, "out.onnx", epochs=12)
     scores = [each["validation"] for each in result["history"]]
@@ -104,7 +103,7 @@ def test_patience_ends_a_run_that_gets_no_better_and_long_epochs_are_scored_with
     assert [each["step"] for each in result["history"]] == [0, 25, 49, 74]
     assert (result["stopped_early"], result["steps"], result["best_step"]) == (True, 74, 25)
     assert "no better than before tuning" in result["cautions"][-1]
-    with pytest.raises(bd.InputError, match="held-out"):
+    with pytest.raises(bd.InputError, match="needs a validation set"):
         bd.finetune(bd.prepare("first.onnx", "a.csv", validation=0), "out.onnx", patience=2)
 
 
@@ -377,7 +376,7 @@ def scored_in(job):
 def test_the_template_of_a_given_tokenizer_is_kept_with_the_model():
     data = lines([{"prompt": "the", "completion": "fun"}] * 3)
     job = bd.prepare(chat_model(), data, task="chat", tokenizer="m/tokenizer.json")
-    assert Description.of(document_of(job.model)).text.chat["source"] == TEMPLATE
+    assert Description.of(job.model).text.chat["source"] == TEMPLATE
 
 
 def test_only_answers_and_their_end_tokens_are_scored():

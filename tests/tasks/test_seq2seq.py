@@ -45,7 +45,7 @@ def test_the_decoder_reads_the_target_one_token_late(header, options):
 
 
 def test_such_data_with_no_task_is_told_to_name_one():
-    with pytest.raises(bd.InputError, match="give --task"):
+    with pytest.raises(bd.InputError, match="give `task`"):
         bd.prepare(model(), table())
 
 
@@ -101,7 +101,7 @@ def test_a_least_length_that_forbids_the_targets_is_dropped(in_own_file):
 
 
 def test_a_decoder_alone_is_sent_to_chat():
-    with pytest.raises(bd.ModelError, match="--task chat"):
+    with pytest.raises(bd.ModelError, match="task='chat'"):
         bd.prepare(checkpoint("LlamaForCausalLM"), table(), task="seq2seq")
 
 

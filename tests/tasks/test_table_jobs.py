@@ -71,7 +71,7 @@ def test_a_task_takes_only_losses_that_suit_it(tmp_path):
 def test_a_new_head_trains_whatever_else_is_chosen(tmp_path):
     job = bd.prepare(perceptron(), measurements(tmp_path / "data.csv", lambda x: x[:, 1] > 0)[0])
     bd.finetune(job, tmp_path / "tuned.onnx", steps=2, trainable="first.bias")
-    tuned = bd.load(tmp_path / "tuned.onnx")._document.arrays
+    tuned = bd.load(tmp_path / "tuned.onnx").arrays
     changed = {name for name, array in job.model.parameters.items() if (array != tuned[name]).any()}
     assert changed == {"first.bias", "head.weight", "head.bias"}
 
@@ -100,7 +100,7 @@ def test_many_whole_numbers_are_classes_only_if_they_count_up(tmp_path):
     path, _ = measurements(tmp_path / "data.csv", lambda x: np.arange(len(x)) % 30)
     assert len(bd.prepare(perceptron(), path).labels) == 30
     path, _ = measurements(tmp_path / "ages.csv", lambda x: np.arange(len(x)) % 30 + 18)
-    with pytest.raises(bd.InputError, match="--task classify or --task regress"):
+    with pytest.raises(bd.InputError, match="task='classify' or task='regress'"):
         bd.prepare(perceptron(), path)
 
 
@@ -147,7 +147,7 @@ def test_an_output_that_would_lose_data_or_mislead_is_refused(line, message, tun
 def test_a_table_cannot_validate_arrays_that_have_no_task(tmp_path):
     np.savez(tmp_path / "data.npz", x=normal(9, 5), labels=np.arange(9) % 3)
     path, _ = measurements(tmp_path / "held.csv", lambda x: 1 + (x[:, 1] > 0))
-    with pytest.raises(bd.InputError, match="--task"):
+    with pytest.raises(bd.InputError, match="task"):
         bd.prepare(perceptron(), tmp_path / "data.npz", validation=path)
 
 

@@ -120,7 +120,7 @@ def test_a_hashtag_or_a_space_is_a_word(word):
 
 def test_columns_that_are_in_doubt_are_chosen_by_number():
     data = write_conll("{number}\t{word}\tx{word}\tx{tag}", name="a.tsv")
-    with pytest.raises(bd.InputError, match=r"unclear which columns.*--text 2 --label 3"):
+    with pytest.raises(bd.InputError, match=r"unclear which columns.*text='2' and label='3'"):
         prepared(data, "tag")
     assert tagged_words(prepared(data, "tag", text="2", label="4"))[1] == [("dull", "xB-Y"), ("film", "xO")]
 

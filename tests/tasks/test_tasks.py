@@ -61,7 +61,7 @@ def test_a_head_is_replaced_only_if_its_count_differs(classes, is_new, folder):
     assert [name for name in job.model.parameters if "lora" not in name] == [
         f"{'head' if is_new else 'classifier'}.{each}" for each in ("weight", "bias")
     ]
-    assert ("classifier.weight" in job.model._document.arrays) != is_new
+    assert ("classifier.weight" in job.model.arrays) != is_new
     assert bd.Trainer(job.model, job.loss, outputs=["logits"]).step(next(job.batches(8)))["logits"].shape == (8, 2)
 
 
@@ -69,7 +69,7 @@ def test_the_loaded_weights_are_freed_once_the_trainer_has_its_own(folder):
     gc.disable()
     try:
         job = bd.prepare(folder / "onnx/encoder.onnx", folder / "reviews.csv")
-        loaded = weakref.ref(job.model._document.arrays["position_embeddings.weight"])
+        loaded = weakref.ref(job.model.arrays["position_embeddings.weight"])
         trainer = bd.Trainer(job.model, job.loss)
         del job
         assert loaded() is None and trainer.parameters["position_embeddings.weight"].any()
@@ -143,7 +143,7 @@ def test_batches_have_few_shapes_little_padding_and_every_row(folder):
 def test_cut_off_text_is_counted(folder):
     longer = sum(len(text.split()) > 8 for text, _ in reviews(200))
     notes = bd.prepare(folder / "onnx/encoder.onnx", folder / "reviews.csv", max_length=10).notes
-    assert f"Cut off {longer} of 200 texts at 10 tokens (--max-length)." in notes
+    assert f"Cut off {longer} of 200 texts at 10 tokens (max_length)." in notes
 
 
 @pytest.mark.parametrize("task", ["classify", "regress"])

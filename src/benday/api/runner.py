@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from benday.api.selection import Patterns, checked_patterns
 from benday.ir.types import Array
-from benday.models.model import Model, document_of
+from benday.models.model import Model, require_model
 from benday.report.plan import Plan
 from benday.runtime.batches import Batch
 from benday.runtime.compiling.compiler import Compiler
@@ -29,7 +29,7 @@ class Runner:
         threads: int | None = None,
     ) -> None:
         self._engine, self._request = inference_engine(model, outputs, patterns, Machine(device, threads))
-        self._engine.load_weights(document_of(model))
+        self._engine.load_weights(model)
         self._lock = threading.RLock()
 
     def run(self, batch: Batch) -> dict[str, Array]:
@@ -47,8 +47,8 @@ def inference_engine(
     model: Model, outputs: Iterable[str] | None, patterns: Patterns | None, machine: Machine
 ) -> tuple[Engine, Request]:
     """Return an engine that has no weights yet, and its entry point for those outputs."""
-    document, backend = document_of(model), machine.backend()
-    recipe, validator = recipe_for(document), InputValidator(document)
-    request = Request("run", validator.output_names(document.outputs if outputs is None else outputs, "outputs"))
+    model, backend = require_model(model), machine.backend()
+    recipe, validator = recipe_for(model), InputValidator(model)
+    request = Request("run", validator.output_names(model.outputs if outputs is None else outputs, "outputs"))
     validator.required_inputs(request)  # this lists unsupported ops now
     return Engine(validator, Compiler(recipe, checked_patterns(patterns), backend)), request

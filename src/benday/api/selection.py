@@ -1,15 +1,12 @@
 """Which patterns there are, and which of them a compile uses."""
 
-import runpy
 from collections.abc import Iterable
 from importlib.metadata import entry_points
-from pathlib import Path
 from types import ModuleType
 from typing import get_args
 
 from benday.api.patterns import Pattern, UserRule
 from benday.base.errors import InputError, suggest
-from benday.formats.onnx.own_ops import OWN_OPS
 from benday.patterns.catalog import BUILT_IN
 from benday.patterns.rule import Level
 from benday.runtime.compiling.pattern_set import PatternSet
@@ -21,16 +18,16 @@ PLANNING_PASSES = ("InPlace", "Fuse")
 _from_files: list[Pattern] = []
 
 
-def _patterns_in(provided: object, source: str, has_ops: bool = False) -> list[Pattern]:
+def _patterns_in(provided: object, source: str, may_be_none: bool = False) -> list[Pattern]:
     """A plugin provides a pattern, its class, or a module that defines such classes."""
     if isinstance(provided, ModuleType | dict):
         names = provided if isinstance(provided, dict) else vars(provided)
         classes = [each for each in names.values() if isinstance(each, type) and issubclass(each, Pattern)]
         own = [each for each in classes if each.__module__ == names["__name__"] and each.matches is not Pattern.matches]
-        if not own and not has_ops:
+        if not own and not may_be_none:
             raise InputError(
-                f"{source} defines no pattern and no op. Give it a subclass of benday.Pattern with matches and apply, "
-                "or a call of benday.define_op."
+                f"{source} defines no pattern, op, architecture or task. Give it a subclass of benday.Pattern with "
+                "matches and apply, a call of benday.define_op, or a subclass of Architecture or Task."
             )
         return [each() for each in dict.fromkeys(own)]
     pattern = provided() if isinstance(provided, type) and issubclass(provided, Pattern) else provided
@@ -39,16 +36,9 @@ def _patterns_in(provided: object, source: str, has_ops: bool = False) -> list[P
     return [pattern]
 
 
-def load_plugin(path: Path) -> None:
-    """Its ops are defined, and its patterns join the levels of every `Patterns` made afterwards."""
-    source = f"The plugin {str(path)!r}"
-    try:
-        before, names = dict(OWN_OPS), runpy.run_path(str(path), run_name="benday_plugin")
-        _from_files.extend(_patterns_in(names, source, has_ops=before != OWN_OPS))
-    except InputError:
-        raise
-    except Exception as error:  # a user's code can raise anything
-        raise InputError(f"{source} cannot be loaded: {type(error).__name__}: {error}") from error
+def add_plugin_patterns(names: dict[str, object], source: str, may_be_none: bool) -> None:
+    """Have the patterns among a plugin's names join the levels of every `Patterns` that is made afterwards."""
+    _from_files.extend(_patterns_in(names, source, may_be_none))
 
 
 def _installed() -> list[Pattern]:

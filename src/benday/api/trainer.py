@@ -10,22 +10,21 @@ from benday.api.selection import Patterns, checked_patterns
 from benday.base.arguments import whole_number
 from benday.base.errors import InputError, suggest
 from benday.base.files import PathLike
+from benday.base.options import option
 from benday.base.sizes import format_bytes
 from benday.distributed.replicas import replicas_of, together
-from benday.formats.onnx.own_functions import uses_own_ops, with_functions
 from benday.ir.network import BatchNorm
 from benday.ir.types import Array
-from benday.models.exporting import Format
-from benday.models.model import Model, document_of
+from benday.models.model import Model, require_model
 from benday.report.plan import Plan
 from benday.runtime.batches import Batch, stacked
 from benday.runtime.training.c_export import export_c
 from benday.runtime.training.exporter import ModelExporter
-from benday.runtime.training.packed_model import PackedModel
 from benday.runtime.training.parameters import AnyLoss, attach_loss, select_parameters
 from benday.runtime.training.settings import Names, Precision, TrainerSettings
 from benday.runtime.training.state import TrainState
 from benday.runtime.training.step import TrainStep
+from benday.training.losses import Loss
 from benday.training.optimizers import Optimizer
 from benday.training.recipe import SCALE, SKIPPED, STEPS
 
@@ -115,22 +114,19 @@ class Trainer:
             offload=offload,
         )
         ranks = replicas_of(replicas)  # first, so that from here on a rank that fails takes the others with it
-        packer = model.packer if isinstance(model, PackedModel) else None
-        document, checked_loss = attach_loss(Model(packer.document) if packer else model, loss)
-        names = select_parameters(document, checked_loss, settings)
-        step = TrainStep(document, checked_loss, names, optimizer, settings, checked_patterns(patterns), ranks, packer)
-        original = document_of(model)
-        if uses_own_ops(original):  # a model that cannot be written must say so before it trains
-            with_functions(original)
-        step.load_weights(document, settings.offload_folder)
-        state = TrainState(step.engine, original, original if packer else document, names.weights)
+        with_loss, checked_loss = attach_loss(require_model(model), loss)
+        names = select_parameters(with_loss, checked_loss, settings)
+        step = TrainStep(with_loss, checked_loss, names, optimizer, settings, checked_patterns(patterns), ranks)
+        model.check_exportable()
+        step.load_weights(with_loss, settings.offload_folder)
+        state = TrainState(step.engine, model, with_loss, names.weights)
         if ranks:
-            state.start_alike(ranks, document, step.settings())
+            state.start_alike(ranks, with_loss, step.settings())
 
         self._step, self._state, self._exporter = step, state, ModelExporter(state)
         self._lock = threading.RLock()
         self._parameters = Parameters(state, names.parameters, self._lock)
-        for warning in (*document.lost_gradients, *_warnings_about(step, state, settings)):
+        for warning in (*model.lost_gradients, *_warnings_about(step, state, settings)):
             warnings.warn(warning, stacklevel=2)
 
     @property
@@ -187,10 +183,17 @@ class Trainer:
         with self._lock:
             return self._step.run_series(stacked(batches), kept)
 
-    def evaluate(self, batch: Batch, outputs: Names | None = None) -> dict[str, Array]:
-        """`outputs`, by default the model's, in inference mode; and `"loss"` if the batch has labels."""
+    def evaluate(self, batch: Batch, outputs: Names | None = None, *, loss: Loss | None = None) -> dict[str, Array]:
+        """Return `outputs`, by default the model's, in inference mode; and `"loss"` if the batch has labels.
+
+        `loss` is a built-in loss to score by, in the place of the one that trains.
+        """
+        if not isinstance(loss, Loss | None):
+            raise InputError(f"loss is {loss!r}. Give a built-in one, such as CrossEntropy('logits').")
         with self._lock:
-            return self._step.evaluate(batch, outputs, list(self._state.model.outputs))
+            if loss is not None:
+                self._step.engine.validator.output_names(loss.tensor, "loss")
+            return self._step.evaluate(batch, outputs, list(self._state.model.outputs), loss)
 
     def gradients(self, batch: Batch, wrt: Names | None = None) -> dict[str, Array]:
         """Name to the loss's gradient, for the trainable parameters or the tensors in `wrt`. It changes no state."""
@@ -237,7 +240,7 @@ class Trainer:
             self._step.follow_optimizer()
             self._state.restore(path)
 
-    def export(self, path: PathLike, *, format: Format = "onnx", parameters: Batch | None = None) -> None:
+    def export(self, path: PathLike, *, format: str = "onnx", parameters: Batch | None = None) -> None:
         """Write an inference model with the present weights, atomically. It may replace the file that was loaded.
 
         `parameters` are written in place of the weights of those names, and the trainer keeps its own.
@@ -272,13 +275,13 @@ def parts_of(trainer: Trainer) -> TrainerParts:
 def _warnings_about(step: TrainStep, state: TrainState, settings: TrainerSettings) -> Iterator[str]:
     recipe = step.engine.recipe
     if recipe.offloads and not recipe.slots:
-        yield "offload saves nothing, since this optimizer keeps no state."
+        yield f"{option('offload')} saves nothing, since this optimizer keeps no state."
     if recipe.shards_weights:
         constants = sum(array.nbytes for array in state.model.arrays.values())
         if constants > NOTABLE_SHARE * sum(bucket.size for bucket in recipe.divided_buckets):
             yield (
-                "shard_weights does not divide the model's constants, such as the integers that a DequantizeLinear "
-                f"reads, so each rank holds all {format_bytes(constants)} of them."
+                f"{option('shard_weights')} does not divide the model's constants, such as the integers that a "
+                f"DequantizeLinear reads, so each rank holds all {format_bytes(constants)} of them."
             )
     only_evaluates = isinstance(settings.trainable, tuple) and not settings.trainable
     if not recipe.trainable and not only_evaluates:

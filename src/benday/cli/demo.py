@@ -17,7 +17,7 @@ from benday.data.dataset import Dataset, read_npz
 from benday.distributed.ranks import Ranks
 from benday.loop.run import Run
 from benday.models.builder import Builder
-from benday.models.model import Model, document_of
+from benday.models.model import Model
 from benday.runtime.training.settings import TrainerSettings
 from benday.tasks.evaluator import Evaluator
 from benday.tasks.splitting import split
@@ -69,5 +69,5 @@ def demo(
     model = small_network(seed)
     trainer = Trainer(model, loss, optimizer, **arguments)
     evaluator = Evaluator(trainer, loss, TrainerSettings(**arguments), batching, Ranks())
-    changing_names = [*trainer.trainable, *document_of(model).statistics_names]
+    changing_names = [*trainer.trainable, *model.statistics_names]
     fit_in_terminal(Run(evaluator, training, held_out, steps, changing_names, output, seed=seed), as_json)

@@ -15,7 +15,6 @@ from benday.cli.groups import StepOptions
 from benday.cli.shapes import Shapes, stand_in_batch, stand_in_labels
 from benday.cli.terminal import print_json, print_text
 from benday.models.loading import load
-from benday.models.model import document_of
 from benday.runtime.training import c_export
 from benday.tasks.named_losses import loss_named
 from benday.training.recipe import GRADIENT
@@ -42,7 +41,7 @@ def export_c(
     check_folder(output, [model_path])
     model = step.adapted(load(model_path, repair=repair), seed)
     loss, batch = (
-        loss_named(step.loss or "cross-entropy", document_of(model)),
+        loss_named(step.loss or "cross-entropy", model),
         stand_in_batch(model.inputs, shapes or []),
     )
     trainer = Trainer(model, loss, step.optimizer(weight_decay=weight_decay), **step.for_trainer(), seed=seed)

@@ -13,14 +13,15 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand, TyperOption
 
-from benday.api.selection import Patterns, load_plugin
+from benday.api.selection import Patterns
 from benday.base.errors import InputError, suggest
+from benday.base.options import naming_flags
 from benday.cli import options
 from benday.cli.options import repeatable
-from benday.models.lora import ALPHA_PER_RANK, require_rank
-from benday.models.model import Model, document_of
+from benday.cli.plugins import load_plugin
+from benday.models.adapters import ALPHA_PER_RANK, USUAL_BLOCK, require_rank
+from benday.models.model import Model
 from benday.models.model import lora as with_lora
-from benday.models.quantizing import quantized
 from benday.runtime.machine import Machine
 from benday.tasks.named_losses import LOSSES
 from benday.training.adaptive import Adadelta, Adagrad, Adamax, Lamb, RMSprop
@@ -68,9 +69,11 @@ def with_groups(command: Callable[..., None]) -> Callable[..., None]:
 
     @wraps(command, assigned=("__name__", "__doc__"))
     def spelled_out(**given: Any) -> None:
-        for name, group in groups.items():
-            given[name] = group(**{member: given.pop(member) for member in members[name]})  # type: ignore[operator]
-        command(**given)
+        with naming_flags():
+            for name, group in groups.items():
+                own = {member: given.pop(member) for member in members[name]}
+                given[name] = group(**own)  # type: ignore[operator]
+            command(**given)
 
     flat = [each for name, own in parameters.items() for each in members.get(name, {name: own}).values()]
     flat = [each.replace(kind=each.KEYWORD_ONLY) for each in flat]
@@ -83,9 +86,9 @@ def with_groups(command: Callable[..., None]) -> Callable[..., None]:
 class Plugins:
     """They are loaded before the command begins, and so before its model."""
 
-    plugin: Annotated[list[Path] | None, repeatable("FILE.py", "Load the ops and patterns that this file defines.")] = (
-        None
-    )
+    plugin: Annotated[
+        list[Path] | None, repeatable("FILE.py", "Load this file's ops, patterns, architectures and tasks.")
+    ] = None
 
     def __post_init__(self) -> None:
         for path in self.plugin or ():
@@ -167,7 +170,7 @@ class StepOptions(CompilerOptions):
                 model, rank=self.lora, alpha=ALPHA_PER_RANK * self.lora, targets=self.lora_targets or None, seed=seed
             )
         if self.base_bits is not None:
-            model = Model(quantized(document_of(model), self.base_bits, is_blank=is_blank))
+            model = model.quantized(self.base_bits, USUAL_BLOCK, is_blank=is_blank)
         return model
 
     def optimizer(self, **settings: float | None) -> Optimizer:

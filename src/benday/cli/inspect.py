@@ -5,13 +5,12 @@ from typing import Any
 
 from benday.cli import options, terminal
 from benday.cli.groups import Plugins
-from benday.formats.onnx.document import Document
 from benday.importer.support import integer_arithmetic, unsupported_ops
 from benday.ir.network import Signature
 from benday.ir.types import is_float
 from benday.models.loading import load
-from benday.models.model import document_of
-from benday.models.roles import select
+from benday.models.model import Model
+from benday.models.selection import select
 
 
 def inspect(
@@ -24,24 +23,24 @@ def inspect(
     as_json: options.Json = False,
 ) -> None:
     """Show a model's inputs, what will train and why, what was repaired, and any unsupported ops."""
-    facts = _facts(document_of(load(model_path, repair=repair)), trainable, frozen or [])
+    facts = _facts(load(model_path, repair=repair), trainable, frozen or [])
     if as_json:
         terminal.print_json(facts)
     else:
         terminal.print_text("\n".join(_lines(facts)))
 
 
-def _facts(document: Document, trainable: list[str] | None, frozen: list[str]) -> dict[str, Any]:
-    chosen = set(select(document, trainable, "--trainable") if trainable else document.parameter_names)
-    excluded = set(select(document, frozen, "--frozen"))
+def _facts(model: Model, trainable: list[str] | None, frozen: list[str]) -> dict[str, Any]:
+    chosen = set(select(model, trainable, "--trainable") if trainable else model.parameter_names)
+    excluded = set(select(model, frozen, "--frozen"))
     initializers = {}
-    for name, role in document.roles.items():
-        if is_float(document.arrays[name].dtype):
+    for name, role in model.roles.items():
+        if is_float(model.arrays[name].dtype):
             trains = name in chosen and name not in excluded
             override = "--frozen names it" if name in excluded else f"--trainable {'names' if trains else 'omits'} it"
             initializers[name] = {
-                "shape": list(document.arrays[name].shape),
-                "values": document.arrays[name].size,
+                "shape": list(model.arrays[name].shape),
+                "values": model.arrays[name].size,
                 "trains": trains,
                 "reason": role.reason if trains == role.trains else override,
                 "aliases": list(role.aliases),
@@ -52,15 +51,16 @@ def _facts(document: Document, trainable: list[str] | None, frozen: list[str]) -
             name: {"dtype": each.dtype and each.dtype.name, "shape": each.shape} for name, each in signatures.items()
         }
 
-    unsupported = unsupported_ops(document)
+    graph = model.to_onnx()
+    unsupported = unsupported_ops(graph)
     return {
-        "opset": document.opset,
-        "nodes": len(document.nodes),
-        "inputs": described(document.inputs),
-        "outputs": described(document.outputs),
+        "opset": graph.opset,
+        "nodes": len(graph.nodes),
+        "inputs": described(model.inputs),
+        "outputs": described(model.outputs),
         "initializers": initializers,
-        "repairs": document.repairs,
-        "cautions": [*document.cautions, *document.lost_gradients, *filter(None, [integer_arithmetic(document)])],
+        "repairs": model.repairs,
+        "cautions": [*model.cautions, *model.lost_gradients, *filter(None, [integer_arithmetic(graph)])],
         "unsupported": {op_type: nodes for op_type, (_, nodes) in unsupported.items()},
         "reasons": {op_type: reason for op_type, (reason, _) in unsupported.items()},
     }

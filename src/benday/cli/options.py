@@ -6,16 +6,11 @@ from typing import Annotated, Any
 
 import typer
 
-from benday.tasks.catalog import all_tasks
-
 
 class PrecisionChoice(StrEnum):
     float32 = "float32"
     float16 = "float16"
     bfloat16 = "bfloat16"
-
-
-TaskChoice: Any = StrEnum("TaskChoice", {name: name for name in all_tasks()})  # type: ignore[misc]
 
 
 def repeatable(metavar: str, help: str) -> Any:

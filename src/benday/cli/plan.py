@@ -17,10 +17,9 @@ from benday.cli.shapes import Shapes, stand_in_batch, stand_in_labels
 from benday.cli.terminal import print_json, print_text
 from benday.ir.types import Array, is_float
 from benday.models.loading import load
-from benday.models.model import document_of
 from benday.planning.schedule import LAUNCHED
 from benday.report.plan import Plan
-from benday.runtime.training.parameters import attach_loss, select_parameters
+from benday.runtime.training.parameters import checked_objective, select_parameters
 from benday.runtime.training.settings import TrainerSettings
 from benday.runtime.training.step import TrainStep
 from benday.tasks.named_losses import loss_named
@@ -53,15 +52,15 @@ def plan(
     if inference:
         engine, request = inference_engine(model, step.outputs or None, arguments["patterns"], step.machine)
     else:
-        loss = loss_named(step.loss or "cross-entropy", document_of(model))
-        document, loss = attach_loss(model, loss)
-        names, patterns = select_parameters(document, loss, settings), checked_patterns(settings.patterns)
-        train_step = TrainStep(document, loss, names, step.optimizer(), settings, patterns)
+        loss = loss_named(step.loss or "cross-entropy", model)
+        checked_objective(model, loss)
+        names, patterns = select_parameters(model, loss, settings), checked_patterns(settings.patterns)
+        train_step = TrainStep(model, loss, names, step.optimizer(), settings, patterns)
         engine, request, coefficients = train_step.engine, train_step.request, train_step.grouping.coefficients(0)
         batch = stand_in_labels(model, loss, batch) | batch
     result, timed = engine.plan(request, batch), []
     if profile:
-        engine.load_weights(document_of(model), settings.offload_folder)
+        engine.load_weights(model, settings.offload_folder)
         engine.store.write(SCALE, 1)
         timed = _timed_kernels(result, engine.profile(request, _made_up(batch), coefficients))
     explanations = {name: result.explain(name) for name in explain or ()}

@@ -78,4 +78,6 @@ def _bytes_needed(run: Run) -> int:
     if not run.validation:
         return of_step
     batch = run.evaluator.largest_batch(run.validation)
-    return max(of_step, step.bytes_needed(batch, validation_outputs(run.evaluator.loss, run.task)))
+    return max(
+        of_step, step.bytes_needed(batch, validation_outputs(run.evaluator.loss, run.task), run.evaluator.other_loss)
+    )

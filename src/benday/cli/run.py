@@ -16,9 +16,9 @@ from benday.cli.groups import CompilerOptions
 from benday.data.sheets import SHEET_SUFFIXES, write_sheet
 from benday.ir.types import Array
 from benday.models.loading import load
-from benday.models.model import Model, document_of
+from benday.models.model import Model
 from benday.tasks.description import Description
-from benday.tasks.pooling import EMBEDDING
+from benday.tasks.heads.head import EMBEDDING
 from benday.tasks.predicting import Prediction, fills_masks, for_embedding
 from benday.tasks.running import joined, run_batches
 
@@ -53,7 +53,7 @@ def run(
     if is_sheet and compiler.outputs:
         raise InputError(f"--outputs chooses tensors for a .npz file, and {str(output)!r} takes predictions. Drop one.")
     model, patterns = load(model_path), compiler.patterns()
-    raw = _outputs_by_row(model) if not fills_masks(model) and not Description.of(document_of(model)).name else []
+    raw = _outputs_by_row(model) if not fills_masks(model) and not Description.of(model).name else []
     if not compiler.outputs and not (is_sheet and fills_masks(model)):
         model = for_embedding(model, data)
     prediction = Prediction(
@@ -88,7 +88,7 @@ def run(
 
 def _outputs_by_row(model: Model) -> list[str]:
     """Return the outputs that may be one vector for each row. One for each token would dwarf the embeddings."""
-    return [name for name, signature in document_of(model).outputs.items() if len(signature.shape or ()) in (1, 2)]
+    return [name for name, signature in model.outputs.items() if len(signature.shape or ()) in (1, 2)]
 
 
 def _write_arrays(path: Path, arrays: dict[str, Array]) -> None:

@@ -10,7 +10,7 @@ import typer
 from benday.base.errors import InputError, suggest
 from benday.ir.network import Signature
 from benday.ir.types import FLOAT32, INT64, Array, DType, Shape
-from benday.models.model import Model, document_of
+from benday.models.model import Model
 from benday.runtime.compiling.probing import types_in
 from benday.training.losses import ClassLoss, Loss
 
@@ -52,5 +52,5 @@ def stand_in_batch(inputs: Mapping[str, Signature], arguments: list[str]) -> dic
 def stand_in_labels(model: Model, loss: Loss | str, batch: dict[str, Array]) -> dict[str, Array]:
     if not isinstance(loss, Loss):
         return {}
-    shape, dtype = types_in(document_of(model), batch, [loss.tensor])[loss.tensor]
+    shape, dtype = types_in(model, batch, [loss.tensor])[loss.tensor]
     return {"labels": _zeros(shape[:-1], INT64) if isinstance(loss, ClassLoss) else _zeros(shape, dtype)}

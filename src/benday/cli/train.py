@@ -17,16 +17,11 @@ from benday.distributed.replicas import import_mpi, replicas_of, together
 from benday.loop.building import build_run
 from benday.loop.callbacks.checkpointing import defaults_of_run
 from benday.loop.outputs import reserving_outputs
+from benday.models.exporting import all_formats, format_named
 from benday.models.loading import load
-from benday.models.model import document_of
 from benday.models.pretrained.peft_writing import loading_advice
+from benday.tasks.catalog import all_tasks
 from benday.tasks.preparing import prepare
-
-
-class FormatChoice(StrEnum):
-    onnx = "onnx"
-    transformers = "transformers"
-    peft = "peft"
 
 
 class AugmentChoice(StrEnum):
@@ -54,14 +49,18 @@ def train(
         typer.Option("--output", "-o", help="Where to write the result. Default: tuned.onnx, or the folder tuned."),
     ] = None,
     format: Annotated[
-        FormatChoice,
-        typer.Option(help="For a checkpoint also a folder that transformers loads, or one of adapters for PEFT."),
-    ] = FormatChoice.onnx,
-    task: Annotated[
-        options.TaskChoice | None,
+        str,
         typer.Option(
+            metavar=f"[{'|'.join(all_formats())}]",
+            help="For a pretrained model also a folder that transformers loads, or one of adapters for PEFT.",
+        ),
+    ] = "onnx",
+    task: Annotated[
+        str | None,
+        typer.Option(
+            metavar=f"[{'|'.join(all_tasks())}]",
             help="Gives the model the right head and defaults. Default: what the labels suggest; a .npz file trains "
-            "the model as it is."
+            "the model as it is.",
         ),
     ] = None,
     text: options.Text = None,
@@ -132,12 +131,12 @@ def train(
     """
     communicator = _communicator(replicas)
     ranks = replicas_of(communicator)
-    is_named, output = bool(output), output or Path("tuned.onnx" if format.value == "onnx" else "tuned")
+    is_named, output = bool(output), output or Path(f"tuned{format_named(format).suffix}")
     terminal.notices.quiet = bool(ranks and ranks.rank)
     if checkpoint and no_checkpoint:
         raise InputError("--checkpoint and --no-checkpoint contradict each other. Give one.")
     data_files = [data, Path(validation)] if validation else [data]
-    context.with_resource(reserving_outputs(output, format.value, checkpoint, data_files, ranks, may_replace=is_named))
+    context.with_resource(reserving_outputs(output, format, checkpoint, data_files, ranks, may_replace=is_named))
     with together(ranks):
         if checkpoint and not (ranks and ranks.rank):
             check_writable(checkpoint, spared=[model_path])
@@ -152,7 +151,7 @@ def train(
         job = prepare(
             load(model_path, repair=repair),
             data,
-            task=task and task.value,
+            task=task,
             validation=validation,
             text=text,
             label=label,
@@ -174,7 +173,7 @@ def train(
             job,
             output,
             arguments,
-            format=format.value,
+            format=format,
             epochs=epochs,
             steps=steps,
             batch_size=batch_size,
@@ -185,7 +184,7 @@ def train(
         )
     finally:  # they may explain an error
         terminal.say_notes(job.notes)
-    if format is FormatChoice.peft and (advice := loading_advice(document_of(job.model))):
+    if format == "peft" and (advice := loading_advice(job.model)):
         say(f"note: {advice}")
     del job  # the trainer has its own copy of the weights
     fit_in_terminal(run, as_json, False if no_checkpoint else checkpoint)

@@ -6,8 +6,27 @@ import numpy as np
 
 from benday.ir.types import Array
 
+GOLDEN_RATIO = (1 + 5**0.5) / 2
 
-def balanced(order: Array, lengths: Array, size: int) -> list[Array]:
+
+def balanced_batches(
+    order: Array, lengths: Array, size: int, shuffle: np.random.Generator | None = None
+) -> list[Array]:
+    """Return the rows of `order` in batches. Unless those are shuffled, the ones with the most tokens come first."""
+    batches = [_interleaved(rows) if len(rows) == size else rows for rows in _balanced(order, lengths, size)]
+    batches.sort(key=lambda rows: -lengths[rows].sum())
+    return [batches[number] for number in shuffle.permutation(len(batches))] if shuffle else batches
+
+
+def _interleaved(rows: Array) -> Array:
+    """Mix rows that are sorted by length, so that micro-batches and ranks each get their share of the long ones.
+
+    Multiples of the golden ratio are spread evenly over [0, 1) in any run of them, and at any stride.
+    """
+    return rows[np.argsort(np.argsort(np.arange(len(rows)) * GOLDEN_RATIO % 1))]
+
+
+def _balanced(order: Array, lengths: Array, size: int) -> list[Array]:
     """The rows of `order` in batches, each from its longest. Those left over are of middling length, and come last.
 
     The order decides only among rows of equal length, so every epoch's batches have the same sums.

@@ -10,6 +10,7 @@ from functools import cached_property
 from typing import Any
 
 from benday.base.errors import InputError
+from benday.base.options import option
 from benday.data.answer_format import AnswerFormat, answer_format
 from benday.data.chats import ASSISTANT, TRAINING_DATE, ChatTemplate, Message
 from benday.data.tokens import TextSettings
@@ -200,7 +201,8 @@ class ChatEncoder:
             if position not in shown or not is_kept:
                 raise InputError(
                     f"The model's chat template drops the {message['role']} message {message['content'][:40]!r}, or a "
-                    "part of it. Move that text into a user message, or give --tokenizer another template's folder."
+                    f"part of it. Move that text into a user message, or give {option('tokenizer')} another "
+                    "template's folder."
                 )
         return prompt
 

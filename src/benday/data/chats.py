@@ -7,6 +7,7 @@ from datetime import datetime
 from typing import Any
 
 from benday.base.errors import InputError
+from benday.base.options import option
 from benday.data.template_sandbox import render_in_sandbox
 
 Message = Mapping[str, Any]
@@ -42,7 +43,7 @@ class ChatTemplate:
     @staticmethod
     def among(files: Mapping[str, bytes], own: Mapping[str, Any]) -> "ChatTemplate | None":
         """Read the template from a tokenizer's files and its `own` settings, if they have one."""
-        remedy = f"Write it to {TEMPLATE}.jinja in UTF-8, or give --tokenizer a folder that has a sound one."
+        remedy = f"Write it to {TEMPLATE}.jinja in UTF-8, or give {option('tokenizer')} a folder that has a sound one."
         try:
             source = _source_in(files, own)
         except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
@@ -71,5 +72,5 @@ class ChatTemplate:
         except Exception as error:  # the template is a program of its own
             raise InputError(
                 f"The model's chat template fails on this conversation: {str(error) or repr(error):.300}. Check the "
-                "roles of the messages, or give --tokenizer a folder with another template."
+                f"roles of the messages, or give {option('tokenizer')} a folder with another template."
             ) from error

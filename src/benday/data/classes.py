@@ -9,6 +9,7 @@ from itertools import islice
 import numpy as np
 
 from benday.base.errors import InputError
+from benday.base.options import option
 from benday.data.cells import is_number
 from benday.ir.types import Array
 
@@ -75,7 +76,7 @@ def are_classes(labels: Sequence[str]) -> bool:
     if len(keys) > FEW_CLASSES and not keys <= set(map(str, range(len(keys) + 1))):
         raise InputError(
             f"The labels are {len(keys):,} different whole numbers, which may be classes or amounts. "
-            "Give --task classify or --task regress."
+            f"Give {option('task', 'classify')} or {option('task', 'regress')}."
         )
     return True
 
@@ -97,7 +98,7 @@ def first_fault(labels: Sequence[str], known: Collection[str]) -> tuple[int, str
         if LIST.fullmatch(label) or (_is_joined(key, keys) and not (has_fractions and is_number(key))):
             return labels.index(
                 label
-            ), f"holds several values, {label[:40]!r}. Give each row one label, or give --task multi-label"
+            ), f"holds several values, {label[:40]!r}. Give each row one label, or give {option('task', 'multi-label')}"
         is_sign = key == "-1" and max(whole) == 1 and counts[label] >= LEAST_NEGATIVE_SHARE * len(labels)
         marks_none = key in UNLABELLED and len(whole) == len(keys) > 2 and sorted(whole)[1] >= 0 and not is_sign
         if marks_none or label in MISSING or (numeric and not has_words and _may_be_missing(label)):
@@ -140,7 +141,7 @@ def choose_classes(labels: Sequence[str], tuned: list[str], published: list[str]
     if len(names) > min(max(len(labels) * 0.8, FEW_CLASSES), MOST_CLASSES):
         raise InputError(
             f"{len(labels):,} rows have {len(names):,} different labels, such as {names[0][:40]!r}, so they are not "
-            "classes. Choose another column with --label, or use --task regress."
+            f"classes. Choose another column with {option('label')}, or use {option('task', 'regress')}."
         )
     return names
 

@@ -11,6 +11,7 @@ from itertools import dropwhile, pairwise
 from typing import NamedTuple
 
 from benday.base.errors import InputError
+from benday.base.options import option
 from benday.data.cells import is_number
 from benday.data.tagged import MARKED_TAG, OUTSIDE, Sentence
 
@@ -30,7 +31,10 @@ EMPTY_CELLS = ("", "_", "-")
 #: With more tags than this, and twice as many tags as words, the columns must have been mistaken.
 FEW_TAGS = 20
 MOST_NUMBERS_AMONG_WORDS = 0.7
-REMEDY = "Give their numbers, counted from 1, as in --text 2 --label 3."
+
+
+def _remedy() -> str:
+    return f"Give their numbers, counted from 1, as in {option('text', '2')} and {option('label', '3')}."
 
 
 class Line(NamedTuple):
@@ -269,7 +273,8 @@ def sentences_in_conll(
         if blocks and width > 2 and not (word_column and tag_column):
             notes.append(
                 f"The words of {name} are read from column {word_place + 1} and the tags from column "
-                f"{tag_places[0] + 1}. To choose others, give their numbers with --text and --label."
+                f"{tag_places[0] + 1}. To choose others, give their numbers with {option('text')} and "
+                f"{option('label')}."
             )
 
     for line in (line for block in blocks for line in block if not line.cells[word_place]):
@@ -289,7 +294,9 @@ def _require_sure_columns(
     first = blocks[0][0]
     shown = f"line {first.number} has {first.cells!r:.200}"
     if not tag_places or word_place in tag_places:
-        raise InputError(f"{name} seems to have words and no tags: {shown}. Add tags, or name both columns. {REMEDY}")
+        raise InputError(
+            f"{name} seems to have words and no tags: {shown}. Add tags, or name both columns. {_remedy()}"
+        )
     tags, words = (len(set(_column(blocks, place))) for place in (tag_places[0], word_place))
     if len(tag_places) > 1 or (not is_given and tags > max(FEW_TAGS, 2 * words)):
-        raise InputError(f"It is unclear which columns of {name} hold the words and the tags: {shown}. {REMEDY}")
+        raise InputError(f"It is unclear which columns of {name} hold the words and the tags: {shown}. {_remedy()}")

@@ -8,6 +8,7 @@ from itertools import takewhile
 from typing import Any
 
 from benday.base.errors import InputError
+from benday.base.options import option
 from benday.data.chats import ASSISTANT, Message
 from benday.data.tables import JsonCell, Table, exact_text, valid_unicode
 from benday.data.text_columns import looks_like_messages
@@ -129,7 +130,7 @@ def add_answer(conversation: Conversation, value: str | list[Any]) -> None:
     elif prompt and prompt[-1][0] == "user" and messages and messages[0]["role"] != ASSISTANT:
         raise InputError(
             "starts with neither an answer nor the row's prompt. If it holds the whole conversation, name it with "
-            "--text and leave out --label"
+            f"{option('text')} and leave out {option('label')}"
         )
     for message in messages:
         conversation.add(message, may_learn=True)

@@ -43,6 +43,13 @@ class Dataset:
     def arrange(self, passes: float) -> None:
         """Choose the shapes of its batches, for so many passes over it."""
 
+    def packed(self, size: int, passes: float, pads_attention: bool) -> "Dataset | None":
+        """Return the same rows in batches that ask for sequence packing, if that saves time.
+
+        A model that `pads_attention` saves nothing in its attention.
+        """
+        return None
+
     def describe(self, size: int) -> list[str]:
         """What a user should know about its batches."""
         return []
@@ -133,9 +140,14 @@ def read_npz(path: Path) -> dict[str, Array]:
         ) from error
 
 
-def read_dataset(path: Path, inputs: Mapping[str, Signature], extra: Iterable[str], notes: list[str]) -> Dataset:
-    """The arrays named like `inputs` or `extra`, in any letter case. Missing ones are left for the model to name."""
+def read_dataset(path: Path, inputs: Mapping[str, Signature], extra: Iterable[str] | None, notes: list[str]) -> Dataset:
+    """The arrays named like `inputs` or `extra`, in any letter case, or with None all of them.
+
+    Missing ones are left for the model to name.
+    """
     stored, arrays = read_npz(path), {}
+    takes_all, known = extra is None, {name.lower(): name for name in ("labels", *inputs)}
+    extra = [known.get(name.lower(), name) for name in stored] if extra is None else extra
     for name in dict.fromkeys((*inputs, *extra)):
         matches = [name] if name in stored else [k for k in stored if k not in inputs and k.lower() == name.lower()]
         if len(matches) > 1:
@@ -148,7 +160,7 @@ def read_dataset(path: Path, inputs: Mapping[str, Signature], extra: Iterable[st
             if name not in inputs and not array.ndim:
                 raise InputError(f"{name!r} in {str(path)!r} is a single number. Give it an entry for each row.")
             arrays[name] = array
-    if not any(name in arrays for name in inputs):
+    if not takes_all and not any(name in arrays for name in inputs):
         raise InputError(
             f"{str(path)!r} has the arrays {list(stored)}, but the model takes {list(inputs)}. Rename them."
         )

@@ -1,10 +1,13 @@
 """The text of a user's file."""
 
+import re
+from collections.abc import Iterator
 from pathlib import Path
 
 import chardet
 
 from benday.base.errors import InputError
+from benday.base.options import option
 
 UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
 #: One for each script. Two for the same script are mistaken for each other, so any other must be named.
@@ -14,7 +17,7 @@ AROUND_EXAMPLE = 15
 
 def read_text(path: Path, encoding: str | None, notes: list[str]) -> str:
     """With every line ending in a line feed, and no byte order mark, of which joined files have several."""
-    remedy = "Save it as UTF-8, or name its encoding, as in --encoding cp1250."
+    remedy = f"Save it as UTF-8, or name its encoding, as in {option('encoding', 'cp1250')}."
     try:
         content = path.read_bytes()
         found = encoding or str(
@@ -33,5 +36,12 @@ def read_text(path: Path, encoding: str | None, notes: list[str]) -> str:
     if not encoding and found.lower() not in UNICODE:
         first = next((place for place, each in enumerate(text) if not each.isascii()), 0)
         example = text[max(first - AROUND_EXAMPLE, 0) : first + AROUND_EXAMPLE]
-        notes.append(f"{str(path)!r} is not Unicode. As {found} it has {example!r}. If that is wrong, give --encoding.")
+        notes.append(
+            f"{str(path)!r} is not Unicode. As {found} it has {example!r}. If that is wrong, give {option('encoding')}."
+        )
     return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n").replace("\n\ufeff", "\n")
+
+
+def lines_of(text: str) -> Iterator[str]:
+    """Yield the lines one at a time. `io.StringIO` would hold a copy, at four bytes a character."""
+    return (each[0] for each in re.finditer(r".+\n?|\n", text))

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from benday.base.errors import InputError
 from benday.base.files import real_path
+from benday.base.options import option
 from benday.data.images import pillow_module
 from benday.data.tables import Table
 
@@ -79,7 +80,7 @@ def folder_labels(folder: Path, images: list[Path]) -> list[str]:
         and (names <= training | others or any(len(each) > 2 for each in parts))
     ):
         raise InputError(
-            f"{str(folder)!r} holds splits, not classes. Give its train folder, and another as --validation."
+            f"{str(folder)!r} holds splits, not classes. Give its train folder, and another as {option('validation')}."
         )
     return [each[0] for each in parts]
 

@@ -6,6 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
+from benday.data.balancing import balanced_batches
 from benday.data.dataset import Dataset, hash_rows
 from benday.data.texts import TextDataset, choose_edges
 from benday.ir.types import Array
@@ -62,9 +63,28 @@ class GroupDataset(Dataset):
         if not self.texts.fixed_width:
             self.texts.edges = choose_edges(self._lengths, passes * self.arrays[MEMBERS].shape[1])
 
+    def packed(self, size: int, passes: float, pads_attention: bool) -> "GroupDataset | None":
+        if not self.texts.can_pack:
+            return None
+        members, longest = self.arrays[MEMBERS], self._lengths
+        padded_tokens = sum(
+            members[rows].size * int(self.texts.edge_for(longest[rows].max())) for rows in self.batches(size)
+        )
+        batches = [members[rows].ravel() for rows in self._balanced(np.arange(len(self)), size, None)]
+        texts = self.texts.packed_as(batches, padded_tokens, passes, pads_attention)
+        return replace(self, texts=texts) if texts else None
+
+    def _balanced(self, order: Array, size: int, shuffle: np.random.Generator | None) -> list[Array]:
+        return balanced_batches(order, self.texts.lengths[self.arrays[MEMBERS]].sum(1), size, shuffle)
+
+    def describe(self, size: int) -> list[str]:
+        return self.texts.describe(size * self.arrays[MEMBERS].shape[1]) if self.texts.packed_lengths else []
+
     def batches(self, size: int, shuffle: np.random.Generator | None = None, whole: bool = False) -> list[Array]:
-        """Rows of like lengths go together, since one long text sets the length of all in its batch."""
+        """Padded rows of like lengths go together, since one long text sets the length of all in its batch."""
         order = np.concatenate(super().batches(size, shuffle, whole))
+        if self.texts.packed_lengths:
+            return self._balanced(order, size, shuffle)
         lengths = self._lengths[order]
         order = order[np.argsort(-(self.texts.edge_for(lengths) if shuffle else lengths), kind="stable")]
         batches = [order[start : start + size] for start in range(0, len(order), size)]

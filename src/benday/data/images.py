@@ -12,6 +12,7 @@ import numpy as np
 
 from benday.base.errors import InputError, ModelError
 from benday.base.extras import import_extra
+from benday.base.options import option
 from benday.base.system import default_threads
 from benday.data.processors import IMAGENET, Processing
 from benday.ir.arrays import is_finite
@@ -69,7 +70,9 @@ class ImageSettings:
         wanted = (side, side) if side else given.final
         height, width = (own if isinstance(own, int) else each for own, each in zip(declared, wanted, strict=True))
         if side and (height, width) != wanted:
-            raise InputError(f"The model takes images of {height} x {width}, not {side}. Leave out --image-size.")
+            raise InputError(
+                f"The model takes images of {height} x {width}, not {side}. Leave out {option('image_size')}."
+            )
         takes_floats = signature.dtype is None or is_float(signature.dtype)
         usual: Any = IMAGENET.values() if channels == 3 else (0, 1)
         mean, deviation = (

@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection
 
 from benday.base.errors import InputError
+from benday.base.options import option
 from benday.data.cells import INDEX_COLUMNS
 from benday.data.classes import MISSING
 from benday.data.tables import JsonCell, Table
@@ -45,7 +46,8 @@ def require_plain_text(table: Table, place: int) -> None:
         may_be_list = table.separator is not None or cell.startswith("[{'")
         if is_nested or (may_be_list and looks_like_messages(cell)):
             problem = (
-                "holds a list or an object, such as a chat. Write each row as one text, or give --task chat or tag"
+                "holds a list or an object, such as a chat. Write each row as one text, or give "
+                f"{option('task', 'chat')} or tag"
             )
             raise table.fault(row, place, problem)
         if isinstance(cell, JsonCell) and cell == "NaN":
@@ -74,6 +76,6 @@ def require_whole_text(table: Table, place: int, labels: Collection[int], writes
         if _belong_together(own, name) or (writes and name.casefold() in ANSWERS):
             raise InputError(
                 f"{table.name} has the column {name!r} beside {own!r}, and only that is read. To classify or regress "
-                f"a pair, give --text for each. Or join the two or, to leave {name!r} out, rename it."
+                f"a pair, give {option('text')} for each. Or join the two or, to leave {name!r} out, rename it."
             )
     return [table.header[each] for each in others if table.header[each].lower() not in INDEX_COLUMNS]

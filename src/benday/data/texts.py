@@ -8,7 +8,7 @@ from typing import ClassVar, cast
 import numpy as np
 
 from benday.base.sizes import ceil_divide
-from benday.data.balancing import balanced
+from benday.data.balancing import balanced_batches
 from benday.data.dataset import Dataset, hash_rows
 from benday.data.feeding import Feeder
 from benday.data.ragged import PackedRows
@@ -18,11 +18,16 @@ from benday.ir.types import INT32, INT64, Array
 TOKENS = "\0tokens"
 FIRST_LENGTHS = "\0first lengths"  # for pairs: the tokens of each first text
 TOKEN_LABELS = "\0token labels"  # `PackedRows` of one more than each token's label, or zero for none
-CAPACITY = "\0capacity"  # in a batch: how many tokens it is to be packed into
+#: In a batch that is to be packed: how many tokens the packed row needs for each row of the batch.
+PACKED_LENGTH = "packed_length"
 IGNORED = -100
 #: Compiling a shape takes about as long as training a small encoder on this many tokens.
 TOKENS_PER_COMPILE = 4000
 MOST_CANDIDATES = 128
+#: Packed rows cost a little more in attention, so they must save this share of the tokens, or a compile.
+LEAST_SAVING = 0.05
+#: In a base model, attention to so many keys costs a token about as much as all its other work.
+KEYS_PER_TOKEN_OF_WORK = 4000
 
 
 def choose_edges(lengths: Array, passes: float) -> list[int]:
@@ -58,7 +63,7 @@ class TextDataset(Dataset):
     pads_left: bool = False
 
     edges: list[int] = field(default_factory=list)
-    capacities: list[int] = field(default_factory=list)  # of its batches, if they are packed
+    packed_lengths: list[int] = field(default_factory=list)  # per row, if its batches are packed
     epoch_key: tuple[int, ...] = ()  # the seed and the number of an epoch of training
 
     def in_epoch(self, seed: int, epoch: int) -> "TextDataset":
@@ -105,26 +110,36 @@ class TextDataset(Dataset):
 
     @property
     def can_pack(self) -> bool:
-        return type(self) is TextDataset and bool(self.edges) and not self.fixed_width and not self.pads_left
+        return bool(self.edges) and not self.fixed_width and not self.pads_left
 
-    def packed(self, size: int, ranks: int, passes: float) -> "TextDataset":
-        """The same rows, padded to one length and to be packed. Each rank takes every so-manyth row of a batch."""
-        lengths = self.lengths
-        batches = [np.resize(each, min(size, len(self))) for each in balanced(np.arange(len(self)), lengths, size)]
-        sums = np.array([lengths[rows[rank::ranks]].sum() for rows in batches for rank in range(ranks)])
-        return replace(self, edges=[int(lengths.max())], capacities=choose_edges(np.maximum(sums, 1), passes))
+    def packed(self, size: int, passes: float, pads_attention: bool) -> "TextDataset | None":
+        if not self.can_pack:
+            return None
+        batches = balanced_batches(np.arange(len(self)), self.lengths, size)
+        return self.packed_as(batches, self.computed_tokens(size), passes, pads_attention)
 
-    def _capacity_for(self, lengths: Array) -> int:
-        """A single row, or an unusual choice of them, needs no more than it has when it is padded."""
-        fitting = (each for each in self.capacities if each >= lengths.sum())
-        padded = len(lengths) * self.edges[0]
-        return min(next(fitting, padded), padded)
+    def packed_as(
+        self, batches: list[Array], padded_tokens: int, passes: float, pads_attention: bool
+    ) -> "TextDataset | None":
+        """Return it for packing those batches, unless that is no faster than computing on `padded_tokens`."""
+        lengths, size = self.lengths, max(map(len, batches))
+        longest = max(int(lengths[rows].max()) for rows in batches)
+        means = np.array([ceil_divide(int(lengths[np.resize(rows, size)].sum()), size) for rows in batches])
+        packed = replace(self, edges=[longest], packed_lengths=choose_edges(means, passes * size))
+        row_count = sum(map(len, batches))
+        tokens: float = sum(len(rows) * packed._packed_length_for(lengths[rows]) for rows in batches)
+        if pads_attention:
+            tokens += (row_count * longest**2 - padded_tokens**2 / row_count) / KEYS_PER_TOKEN_OF_WORK
+        saves_compiles = len(packed.packed_lengths) < len(self.edges) and not pads_attention
+        return packed if tokens < (1 - LEAST_SAVING) * padded_tokens or saves_compiles else None
+
+    def _packed_length_for(self, lengths: Array) -> int:
+        mean = np.maximum(lengths, 1).sum() / max(len(lengths), 1)
+        return next((length for length in self.packed_lengths if length >= mean), self.packed_lengths[-1])
 
     def computed_tokens(self, size: int) -> int:
-        """In one pass, padding included."""
+        """Return the tokens of one pass over padded batches, padding included."""
         lengths = self.lengths
-        if self.capacities:
-            return sum(self._capacity_for(lengths[rows]) for rows in self.batches(size))
         return sum(
             len(rows) * sum(self.shape_at(int(self.edge_for(lengths[rows].max())))) for rows in self.batches(size)
         )
@@ -137,11 +152,11 @@ class TextDataset(Dataset):
 
     def batches(self, size: int, shuffle: np.random.Generator | None = None, whole: bool = False) -> list[Array]:
         """Unless they are shuffled, the longest come first."""
-        if self.capacities:
-            lengths = self.lengths
-            batches = balanced(np.concatenate(super().batches(size, shuffle, whole)), lengths, size)
-            batches.sort(key=lambda rows: -lengths[rows].sum())
-            return [batches[each] for each in shuffle.permutation(len(batches))] if shuffle else batches
+        if self.packed_lengths:
+            return balanced_batches(np.concatenate(super().batches(size, shuffle, whole)), self.lengths, size, shuffle)
+        return self._batches_by_length(size, shuffle, whole)
+
+    def _batches_by_length(self, size: int, shuffle: np.random.Generator | None, whole: bool) -> list[Array]:
         if len(self.edges) < 2:
             return super().batches(size, shuffle, whole)
         order = np.concatenate(super().batches(size, shuffle, whole))
@@ -152,8 +167,8 @@ class TextDataset(Dataset):
     def describe(self, size: int) -> list[str]:
         if not self.edges:
             return []
-        if self.capacities:
-            listed = " or ".join(map(str, self.capacities))
+        if self.packed_lengths:
+            listed = " or ".join(str(min(size, len(self)) * length) for length in self.packed_lengths)
             return [f"Rows are packed end to end, into batches of {listed} tokens."]
         padding = 1 - self.token_count / self.computed_tokens(size)
         listed = ", ".join(" + ".join(map(str, self.shape_at(each))) for each in self.edges)
@@ -172,7 +187,8 @@ class TextDataset(Dataset):
         if TOKENS in given:
             tokens = cast(PackedRows, given.pop(TOKENS))
             ids, mask = self.padded(tokens, int(self.edge_for(tokens.lengths.max(initial=0))))
-            given |= {CAPACITY: np.array(self._capacity_for(np.maximum(tokens.lengths, 1)))} if self.capacities else {}
+            if self.packed_lengths:
+                given[PACKED_LENGTH] = np.full(len(rows), self._packed_length_for(tokens.lengths))
         else:
             ids = given.pop(self.feeder.ids)
             mask = given.get(self.feeder.named("mask") or "", np.ones_like(ids)) != 0

@@ -10,6 +10,7 @@ from typing import Any
 
 from benday.base.errors import InputError
 from benday.base.extras import import_extra
+from benday.base.options import option
 
 #: Put into a special token's spelling, so that it is read as plain text. Unicode keeps it for a program's own use.
 ESCAPE = "\ufdd0"
@@ -60,7 +61,9 @@ class Tokenizer:
             self.padding: dict[str, Any] = parts.get("padding") or {}
             self._inner = _built(parts)
         except Exception as error:  # it raises nothing narrower
-            raise InputError(f"The tokenizer cannot be read: {error}. Give a tokenizer.json as --tokenizer.") from error
+            raise InputError(
+                f"The tokenizer cannot be read: {error}. Give a tokenizer.json as {option('tokenizer')}."
+            ) from error
         self.size = int(self._inner.get_vocab_size())
         self.special_ids = [self.id_of(each["content"]) for each in parts.get("added_tokens", ()) if each["special"]]
         #: The spelling of each token that is matched before the text is split, by its id. The special ones are here.

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from benday.base.errors import InputError
+from benday.base.options import option
 
 BERT = {"unk": "[UNK]", "sep": "[SEP]", "pad": "[PAD]", "cls": "[CLS]", "mask": "[MASK]"}
 ROBERTA = {"bos": "<s>", "eos": "</s>", "sep": "</s>", "cls": "<s>", "unk": "<unk>", "pad": "<pad>", "mask": "<mask>"}
@@ -24,7 +25,9 @@ FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 def _word_pieces(words: dict[str, int], own: Mapping[str, Any], unknown: str) -> dict[str, Any]:
     if own.get("do_basic_tokenize") is False or own.get("never_split"):
-        raise InputError("The tokenizer's do_basic_tokenize or never_split needs a tokenizer.json. Give --tokenizer.")
+        raise InputError(
+            f"The tokenizer's do_basic_tokenize or never_split needs a tokenizer.json. Give {option('tokenizer')}."
+        )
     normalizer = {
         "clean_text": True,
         "handle_chinese_chars": own.get("tokenize_chinese_chars", True),
@@ -95,7 +98,7 @@ def tokenizer_from(files: Mapping[str, str], own: Mapping[str, Any], model_type:
     if family not in FAMILIES or not needed <= files.keys():
         raise InputError(
             f"Benday cannot make a tokenizer for {named} of {', '.join(sorted(files))}. Put tokenizer.json beside the "
-            "model, or give --tokenizer hf://OWNER/REPO."
+            f"model, or give {option('tokenizer', 'hf://OWNER/REPO')}."
         )
     usual: dict[str, Any] = dict(FAMILIES[family])
     if usual.get("mask") == "<mask>":  # it takes the space before it, as a word does

@@ -4,17 +4,20 @@ from pathlib import Path
 
 from benday.base.errors import InputError
 from benday.base.files import PathLike
+from benday.base.options import option
 
-#: Benday writes a model in none of these.
-OTHER_FORMATS = (
+MODEL_SUFFIXES = (
+    ".onnx",
     *(".gguf", ".ggml", ".safetensors", ".bin", ".pt", ".pth", ".pte", ".ckpt", ".pkl", ".npz", ".npy", ".ort"),
     *(".h5", ".keras", ".tflite", ".mlmodel", ".mlpackage", ".engine", ".zip", ".tar", ".gz"),
 )
 
 
-def require_fitting_name(path: PathLike, format: str) -> None:
-    """Refuse a name that promises another format than the one that will be written."""
+def require_fitting_name(path: PathLike, format: str, own_suffix: str) -> None:
+    """Refuse a name that promises another format than the one that will be written. A folder has no `own_suffix`."""
     suffix = Path(path).suffix.lower()
-    if suffix in OTHER_FORMATS or (suffix == ".onnx" and format != "onnx"):
-        remedy = "End it in .onnx" if format == "onnx" else "Give the folder a name with no such ending"
-        raise InputError(f"{str(path)!r} is no name for the format {format!r}. {remedy}, or choose another --format.")
+    if suffix in MODEL_SUFFIXES and suffix != own_suffix:
+        remedy = f"End it in {own_suffix}" if own_suffix else "Give the folder a name with no such ending"
+        raise InputError(
+            f"{str(path)!r} is no name for the format {format!r}. {remedy}, or choose another {option('format')}."
+        )

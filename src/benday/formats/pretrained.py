@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Literal
 
 from benday.formats.settings_files import parse_settings
 from benday.ir.types import Array
@@ -15,6 +15,18 @@ TOKENIZER_FILES = ("tokenizer.json", TOKENIZER_CONFIG, "special_tokens_map.json"
 MORE_TEMPLATES = "additional_chat_templates"  # a folder
 TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json")
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
+
+#: What follows a pretrained model's backbone. "base" has no head, and "encoder" is that without the decoder.
+HeadKind = Literal[
+    "base",
+    "encoder",
+    "sequence-classification",
+    "token-classification",
+    "image-classification",
+    "masked-lm",
+    "causal-lm",
+    "seq2seq-lm",
+]
 
 
 @dataclass(frozen=True)
@@ -33,16 +45,16 @@ class Pretrained:
 
     # What building it has found:
 
-    kind: str = "bare"  # of its head
-    spare: Mapping[str, Array] = field(default_factory=dict)  # the tensors that no node reads
-    kept: Mapping[str, Array] = field(default_factory=dict)  # those of them that its class has all the same
+    kind: HeadKind = "base"
+    unused: Mapping[str, Array] = field(default_factory=dict)  # the tensors that its class has no place for
+    buffers: Mapping[str, Array] = field(default_factory=dict)  # those that its class has and never reads
     ties: Mapping[str, str] = field(default_factory=dict)  # from a second name of a weight to its first
-    head: tuple[str, ...] = ()  # the weights outside the body
+    head: tuple[str, ...] = ()  # the weights outside the backbone
     changed: tuple[str, ...] = ()  # those that `base` lacks or has other values of
-    drawn: tuple[str, ...] = ()  # those of them that start from nothing
-    longest: int | None = None  # the most tokens that it has positions for
+    newly_initialized: tuple[str, ...] = ()  # those of them that start from nothing
+    max_positions: int | None = None  # the most tokens that it has positions for
     label_layer: str | None = None  # the module with an output for each label
-    spread: Array | None = None  # a factor for each of those outputs, which the class has no place for
+    output_scale: Array | None = None  # a factor for each of those outputs, which the class has no place for
 
     @property
     def trained_whole(self) -> tuple[str, ...]:

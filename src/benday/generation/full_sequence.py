@@ -6,7 +6,6 @@ from benday.api.runner import Runner
 from benday.base.errors import ModelError
 from benday.data.feeding import Feeder
 from benday.data.targets import DECODER_IDS, DECODER_MASK
-from benday.formats.onnx.document import Document
 from benday.generation.model_runner import Logits, Rows, padded, rounded
 from benday.ir.types import Array
 from benday.models.model import Model
@@ -18,19 +17,19 @@ REMEDY = "Give the checkpoint of a causal or a sequence-to-sequence model, as a 
 
 
 class FullSequenceRunner:
-    def __init__(self, document: Document, longest: int | None, machine: Machine) -> None:
-        self._inputs, self.has_encoder = document.inputs, DECODER_IDS in document.inputs
-        output = document.outputs.get("logits")
+    def __init__(self, model: Model, longest: int | None, machine: Machine) -> None:
+        self._inputs, self.has_encoder = model.inputs, DECODER_IDS in model.inputs
+        output = model.outputs.get("logits")
         is_by_token = output and (output.shape is None or len(output.shape) == 3)
         if not is_by_token or "input_ids" not in self._inputs or "encoder_hidden_states" in self._inputs:
             raise ModelError(
                 "To generate, a model must read input_ids and give logits for each token, with any encoder in the "
                 f"same file. This one reads {', '.join(list(self._inputs)[:4])} and gives "
-                f"{', '.join(list(document.outputs)[:4])}. {REMEDY}"
+                f"{', '.join(list(model.outputs)[:4])}. {REMEDY}"
             )
         self._feeder = Feeder({name: each for name, each in self._inputs.items() if not name.startswith("decoder_")})
         self.longest = self._feeder.fixed_length or longest
-        self._runner = Runner(Model(document), outputs=["logits"], device=machine.device, threads=machine.threads)
+        self._runner = Runner(model, outputs=["logits"], device=machine.device, threads=machine.threads)
         self._is_known_causal = False
 
     def rows_at_once(self, prompt: int, new_tokens: int) -> int:

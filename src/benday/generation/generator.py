@@ -7,16 +7,17 @@ import numpy as np
 
 from benday.base.arguments import whole_number
 from benday.base.errors import InputError, ModelError, NonFiniteError
-from benday.formats.onnx.document import Document
 from benday.generation.full_sequence import REMEDY, FullSequenceRunner
 from benday.generation.kv_cache import KVCacheRunner
 from benday.generation.logits_processors import LogitsProcessors
 from benday.generation.model_runner import ModelRunner, Rows
 from benday.generation.sampling import Sampling
 from benday.ir.types import INT64
-from benday.models.generation_record import WRITING_KINDS, is_as_built, origin_of
-from benday.models.pretrained.building import architecture_of
-from benday.models.pretrained.decoder import Decoder, EncoderDecoder
+from benday.models.generation_record import STORED_KINDS
+from benday.models.model import Model
+from benday.models.pretrained.origin import as_pretrained
+from benday.models.pretrained.registry import architecture_of
+from benday.models.pretrained.writing import source_of
 from benday.runtime.machine import Machine
 
 MOST_NEW_TOKENS = 1 << 20
@@ -24,19 +25,19 @@ MOST_NEW_TOKENS = 1 << 20
 
 class Generator:
     def __init__(
-        self, document: Document, settings: Mapping[str, Any], longest: Callable[[], int | None], machine: Machine
+        self, model: Model, settings: Mapping[str, Any], longest: Callable[[], int | None], machine: Machine
     ) -> None:
         """`longest` finds the most tokens that a model has positions for, if only its files can tell."""
-        self.processors, origin = LogitsProcessors(settings), origin_of(document)
-        if document.pretrained and document.pretrained.kind not in WRITING_KINDS:
-            raise ModelError(
-                f"This model is a {document.pretrained.config['architectures'][0]}, which writes no text. {REMEDY}"
-            )
+        self.processors = LogitsProcessors(settings)
+        if model.head_kind not in (None, *STORED_KINDS):
+            name = source_of(model).config["architectures"][0]
+            raise ModelError(f"This model is a {name}, which writes no text. {REMEDY}")
         self.runner: ModelRunner
-        if origin and issubclass(architecture_of(origin.config), Decoder | EncoderDecoder) and is_as_built(document):
-            self.runner = KVCacheRunner(document, origin, machine)
+        modules = as_pretrained(model)
+        if modules and architecture_of(source_of(modules).config).has_kv_cache:
+            self.runner = KVCacheRunner(modules, machine)
         else:
-            self.runner = FullSequenceRunner(document, longest(), machine)
+            self.runner = FullSequenceRunner(model, longest(), machine)
         if self.runner.has_encoder and self.processors.start is None:
             raise ModelError("The model's settings have no decoder_start_token_id. Put it in generation_config.json.")
 

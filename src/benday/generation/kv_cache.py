@@ -8,14 +8,14 @@ import numpy as np
 from benday.api.selection import checked_patterns
 from benday.backends.store import StoreLayout
 from benday.base.errors import MemoryLimitError
+from benday.base.options import option
 from benday.base.sizes import format_bytes, round_up
-from benday.formats.onnx.document import Document
-from benday.formats.pretrained import Pretrained
 from benday.generation.model_runner import Logits, Rows, padded, rounded
 from benday.ir.network import NEXT
 from benday.ir.types import FLOAT32, INT64, Type
-from benday.models.pretrained.rebuilding import rebuilt
-from benday.models.pretrained.stepping import CAPACITY, IDS, LENGTHS, MASK, POSITIONS, SLOTS, SOURCE, Stepping
+from benday.models.modules.model import ModuleModel
+from benday.models.pretrained.calls import CAPACITY, IDS, LENGTHS, MASK, POSITIONS, SLOTS, SOURCE, for_decoding
+from benday.models.pretrained.writing import source_of
 from benday.runtime.compiling.compiler import Compiler
 from benday.runtime.compiling.recipes import recipe_for, store_for
 from benday.runtime.engine import Engine
@@ -32,16 +32,13 @@ MOST_ROWS = 16
 
 
 class KVCacheRunner:
-    def __init__(self, given: Document, origin: Pretrained, machine: Machine) -> None:
-        document = rebuilt(given, origin, None, keeps_labels=True, form=Stepping)
-        assert document.pretrained is not None
-        self.longest, self.has_encoder = document.pretrained.longest, origin.kind == "translation"
-        self._shapes = {
-            name: each.shape or () for name, each in document.inputs.items() if NEXT + name in document.outputs
-        }
-        self._validator, self._recipe = InputValidator(document, carried=self._shapes), recipe_for(document)
+    def __init__(self, pretrained: ModuleModel, machine: Machine) -> None:
+        model, source = for_decoding(pretrained), source_of(pretrained)
+        self.longest, self.has_encoder = source.max_positions, source.kind == "seq2seq-lm"
+        self._shapes = {name: each.shape or () for name, each in model.inputs.items() if NEXT + name in model.outputs}
+        self._validator, self._recipe = InputValidator(model, carried=self._shapes), recipe_for(model)
         self._backend = machine.backend(has_thin_products=True)
-        self._store = store_for(self._recipe, document, self._backend)
+        self._store = store_for(self._recipe, model, self._backend)
         own, of_source = (
             [NEXT + name for name, shape in self._shapes.items() if axis in shape] for axis in (CAPACITY, SOURCE)
         )
@@ -70,7 +67,7 @@ class KVCacheRunner:
         if layout.state_bytes > self._store.device.available_bytes():
             raise MemoryLimitError(
                 f"The keys and values of {capacity:,} tokens take {format_bytes(layout.state_bytes)}, and "
-                f"{self._backend.noun} has no room for them. Shorten the prompt, or lower max_new_tokens.",
+                f"{self._backend.noun} has no room for them. Shorten the prompt, or lower {option('max_new_tokens')}.",
                 layout.state_bytes,
             )
         if key not in self._engines:

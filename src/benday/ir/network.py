@@ -42,6 +42,8 @@ class Mode:
     batch_norm: BatchNorm = "file"
     #: The inputs of the graph that can change between calls, so that no shape may depend on them.
     changing: frozenset[str] = frozenset()
+    #: If it is not zero, a text model packs its rows into so many tokens.
+    packed_length: int = 0
     #: Filled in by `forward`: the next value of each running statistic.
     statistics: dict[str, Tensor] = field(default_factory=dict)
 
@@ -58,8 +60,8 @@ class Network(Protocol):
         """The stored arrays that are not weights. The compiler may fold them."""
 
     @property
-    def digest(self) -> str:
-        """It covers everything that decides what `forward` emits."""
+    def digest(self) -> str | None:
+        """A hash of everything that decides what `forward` emits, or None if nothing can tell when that changes."""
 
     def dependents(self, names: Iterable[str]) -> set[str]:
         """Those tensors, and all whose values or shapes follow from them."""

@@ -13,17 +13,10 @@ from benday.data.batching import Batching
 from benday.data.image_rows import ImageDataset
 from benday.distributed.ranks import Ranks
 from benday.distributed.replicas import replicas_of
-from benday.loop.callbacks.autosave import precision_of_unfinished
 from benday.loop.image_defaults import image_defaults
-from benday.loop.packing import feeding_of
-from benday.loop.precision import NOTE, usual_precision
+from benday.loop.options import resolve_options
 from benday.loop.run import Run
 from benday.loop.schedules import configure_optimizer, given_learning_rate
-from benday.models.exporting import Export, Format
-from benday.models.model import document_of
-from benday.runtime.training.packed_model import PackedModel
-from benday.runtime.training.parameters import attach_loss, select_parameters
-from benday.runtime.training.settings import Names, TrainerSettings
 from benday.tasks.evaluator import Evaluator
 from benday.tasks.preparing import Job, setup_of
 from benday.training.optimizers import AdamW, Optimizer
@@ -34,7 +27,7 @@ def build_run(
     output: PathLike,
     options: dict[str, Any],
     *,
-    format: Format = "onnx",
+    format: str = "onnx",
     epochs: int | None = None,
     steps: int | None = None,
     batch_size: int | None = None,
@@ -48,8 +41,6 @@ def build_run(
     `options` are arguments of `Trainer`. A run that `autosaves` may resume from a checkpoint beside its output.
     """
     setup = setup_of(job)
-    if patience is not None and not setup.validation:
-        raise InputError("--patience needs held-out rows to go by. Give --validation, as a file or a share.")
     for name, value in (("epochs", epochs), ("steps", steps), ("batch_size", batch_size), ("patience", patience)):
         if value is not None:
             whole_number(name, value, 1, 2**62)
@@ -61,7 +52,7 @@ def build_run(
     if task.name:
         defaults = task.defaults(training)
         if isinstance(training, ImageDataset) or "pixel_values" in job.model.inputs:
-            defaults = image_defaults(document_of(job.model), options.get("batch_norm", "file"))
+            defaults = image_defaults(job.model, options.get("batch_norm", "file"))
         usual_size = min(defaults.batch_size, len(training))
         batching = Batching.choose(job.model.inputs, batch_size, ranks.size, usual_size, True)
         usual_epochs = min(ceil_divide(defaults.fewest_steps, batching.count(training)), defaults.most_epochs)
@@ -76,18 +67,25 @@ def build_run(
     if setup.validation:
         setup.validation.arrange(passes=max(passes, 1))
 
-    has_default_precision = options.get("precision") is None
-    options = _trainer_options(job, options, ranks, output if autosaves else None)
-    settings = TrainerSettings(**options)
-    _check_trainable_and_format(job, settings, output, format, ranks)
-    training, validation, packer = feeding_of(job, settings, batching.size, ranks.size, passes)
-    trainer = Trainer(PackedModel(job.model, packer) if packer else job.model, job.loss, optimizer, **options)
+    resolved = resolve_options(
+        job,
+        options,
+        batching,
+        ranks,
+        output=output,
+        format=format,
+        passes=passes,
+        patience=patience,
+        autosaves=autosaves,
+    )
+    training, validation, settings = resolved.training, resolved.validation, resolved.settings
+    trainer = Trainer(job.model, job.loss, optimizer, **vars(settings))
     run = Run(
-        Evaluator(trainer, job.loss, settings, batching, ranks),
+        Evaluator(trainer, setup.loss, settings, batching, ranks, has_own_loss=job.loss is not setup.loss),
         training,
         validation,
         total_steps,
-        changing_names=[*trainer.trainable, *document_of(job.model).statistics_names],
+        changing_names=[*trainer.trainable, *job.model.statistics_names],
         output=Path(output),
         format=format,
         seed=setup.seed,
@@ -95,47 +93,11 @@ def build_run(
         peak_learning_rate=None if callable(learning_rate) else learning_rate,
         patience=patience,
         validates_start=task.is_of_language or bool(task.name and setup.validation and not setup.new_head),
-        has_default_precision=has_default_precision,
+        has_default_precision=options.get("precision") is None,
     )
     _require_same_on_all_ranks(run)
     task.check(run.evaluator, job.model.inputs, validation or training)
     return run
-
-
-def _listed(names: Names) -> list[str]:
-    return [names] if isinstance(names, str) else list(names)
-
-
-def _trainer_options(
-    job: Job, given: dict[str, Any], ranks: Ranks, autosaved_output: PathLike | None
-) -> dict[str, Any]:
-    """Return the user's arguments for `Trainer`, with the job's defaults."""
-    setup = setup_of(job)
-    options = {"seed": setup.seed, "device": setup.task.device, **given}
-    if options.get("precision") is None:
-        earlier = precision_of_unfinished(autosaved_output, ranks) if autosaved_output else None
-        options["precision"] = usual_precision(job, options["device"], ranks.replicas, earlier)
-        if options["precision"] == "bfloat16" and not earlier and NOTE not in job.notes:
-            job.notes.append(NOTE)
-    if options.get("trainable") is not None:  # a new head is of no use untrained
-        options["trainable"] = [*_listed(options["trainable"]), *setup.new_head]
-    options["frozen"] = _listed(options.get("frozen", ()))
-    return options
-
-
-def _check_trainable_and_format(
-    job: Job, settings: TrainerSettings, output: PathLike, format: Format, ranks: Ranks
-) -> None:
-    """Refuse a job that would train nothing, or whose model cannot be written in that format."""
-    with ranks.together():
-        document, loss = attach_loss(job.model, job.loss)
-        names = select_parameters(document, loss, settings)
-        if not names.trained:
-            raise InputError(
-                "Nothing would train: the loss depends on no trainable parameter. `benday inspect` says why each "
-                "tensor is frozen, and --trainable names those to train."
-            )
-        Export(document, document.arrays.__getitem__, names.weights, sources=()).check(output, format)
 
 
 def _require_same_on_all_ranks(run: Run) -> None:

@@ -23,7 +23,6 @@ from benday.loop.callbacks.user_functions import UserCallback, UserFunctions
 from benday.loop.outputs import reserving_outputs
 from benday.loop.run import Run
 from benday.loop.training import train
-from benday.models.exporting import Format
 from benday.tasks.preparing import Job, setup_of
 from benday.training.optimizers import Optimizer
 
@@ -38,7 +37,7 @@ def finetune(
     lr: float | None = None,
     optimizer: Optimizer | None = None,
     patience: int | None = None,
-    format: Format = "onnx",
+    format: str = "onnx",
     checkpoint: PathLike | bool | None = None,
     callbacks: Iterable[UserCallback] = (),
     **options: Any,

@@ -23,7 +23,7 @@ class ValidationHistory:
     def sort_key(self, metrics: Metrics) -> tuple[float, float]:
         """Return a key that is least for the best metrics. The loss decides among equals."""
         loss = metrics["loss"]
-        return self._task.metric_to_minimize(metrics), math.inf if math.isnan(loss) else loss
+        return self._task.metrics.to_minimize(metrics), math.inf if math.isnan(loss) else loss
 
     @property
     def top_step(self) -> int | None:

@@ -8,13 +8,13 @@ from benday.base.claims import claiming
 from benday.base.errors import InputError
 from benday.base.files import PathLike, check_writable
 from benday.distributed.replicas import Replicas, together
-from benday.models.exporting import Format, check_output
+from benday.models.exporting import format_named
 
 
 @contextmanager
 def reserving_outputs(
     output: PathLike,
-    format: Format,
+    format: str,
     checkpoint: PathLike | None,
     data_files: Iterable[PathLike],
     replicas: Replicas | None,
@@ -26,7 +26,7 @@ def reserving_outputs(
         with together(replicas):
             if not (replicas and replicas.rank):  # the other ranks write nothing, and may see other files
                 checkpoint_files = [checkpoint, f"{checkpoint}.best"] if checkpoint else []
-                check_output(output, format, spared=[*data_files, *checkpoint_files])
+                format_named(format).check_path(output, spared=[*data_files, *checkpoint_files])
                 claims.enter_context(claiming(output))
                 if not may_replace and os.path.lexists(output):
                     raise InputError(

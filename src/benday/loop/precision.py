@@ -3,13 +3,11 @@
 from benday.base.system import has_bfloat16_dots
 from benday.data.texts import TextDataset
 from benday.distributed.replicas import Replicas
-from benday.models.model import document_of
 from benday.runtime.training.settings import Precision
 from benday.tasks.preparing import Job, setup_of
 
 #: A smaller model's time does not go to its products.
 FEWEST_WEIGHTS = 4_000_000
-NOTE = "Trains in bfloat16, which this processor multiplies faster. --precision float32 turns that off."
 
 
 def usual_precision(job: Job, device: str, replicas: Replicas | None, earlier: str | None = None) -> Precision:
@@ -17,7 +15,7 @@ def usual_precision(job: Job, device: str, replicas: Replicas | None, earlier: s
 
     Where the processor decides, a stopped run's `earlier` choice stands, so that it can resume on another.
     """
-    setup, weights = setup_of(job), document_of(job.model).arrays.values()
+    setup, weights = setup_of(job), job.model.arrays.values()
     suits = isinstance(setup.training, TextDataset) and not setup.task.predicts_amounts
     is_large = sum(each.size for each in weights) >= FEWEST_WEIGHTS
     gains = earlier == "bfloat16" if earlier else device == "cpu" and has_bfloat16_dots()

@@ -14,7 +14,6 @@ from benday.distributed.ranks import Ranks
 from benday.ir.types import Array
 from benday.loop.history import ValidationHistory
 from benday.loop.schedules import LearningRates
-from benday.models.exporting import Format
 from benday.tasks.description import Description
 from benday.tasks.evaluator import Evaluator
 from benday.tasks.task import Task
@@ -31,7 +30,7 @@ class Run:
     #: The tensors that steps change: the parameters that train, and running statistics.
     changing_names: list[str]
     output: Path
-    format: Format = "onnx"
+    format: str = "onnx"
     seed: int = 0
     #: A run of a named task keeps its best weights, and draws its loss.
     task: Task = field(default_factory=lambda: Task(Description()))
@@ -79,7 +78,7 @@ class Run:
     @property
     def corrects_bias(self) -> bool:
         """Whether the task adjusts the weights that are scored and written, to suit the validation set."""
-        return self.task.has_corrections and self.peak_learning_rate != 0
+        return self.task.metrics.has_corrections and self.peak_learning_rate != 0
 
     @cached_property
     def steps_per_epoch(self) -> int:
@@ -99,7 +98,7 @@ class Run:
             "task": self.task.name,
             "training set": self.training.digest(),
             "validation set": self.validation.digest() if self.validation else None,
-            "way of scoring (--shard-weights changes it)": self.task.scores_answers(self.evaluator),
+            "way of scoring (--shard-weights changes it)": self.task.metrics.scores_answers(self.evaluator),
             "peak learning rate": self.peak_learning_rate,
         }
 

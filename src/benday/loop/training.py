@@ -7,6 +7,7 @@ from contextlib import ExitStack, nullcontext
 import numpy as np
 
 from benday.base.errors import NonFiniteError
+from benday.base.options import option
 from benday.base.sizes import ceil_divide
 from benday.data.batching import naming_rows
 from benday.data.dataset import Dataset
@@ -155,5 +156,5 @@ def _refuse_mostly_skipped(run: Run) -> None:
     if skipped > run.trainer.step_count + run.total_steps - run.position:
         raise NonFiniteError(
             f"Most of its steps are skipped ({skipped:,} so far), since their gradients overflow. Give "
-            "a smaller --loss-scale, or use --precision bfloat16."
+            f"a smaller {option('loss_scale')}, or use {option('precision', 'bfloat16')}."
         )

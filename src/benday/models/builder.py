@@ -15,8 +15,9 @@ from benday.formats.onnx.assembly import Assembler
 from benday.formats.onnx.document import Role
 from benday.formats.onnx.own_ops import Body
 from benday.ir.network import Dimension, Signature
-from benday.ir.types import FLOAT32, Array, DType, is_float
-from benday.models.model import Model, document_of
+from benday.ir.types import DType, is_float
+from benday.models.model import Model, require_model
+from benday.models.onnx.model import OnnxModel
 
 
 def _operator(op_type: str, reflected: bool = False) -> Callable[[Symbol, Any], Symbol]:
@@ -78,7 +79,7 @@ class Builder:
     """
 
     def __init__(self, model: Model | None = None, *, opset: int | None = None) -> None:
-        self._assembler = Assembler(None if model is None else document_of(model), opset)
+        self._assembler = Assembler(None if model is None else require_model(model).to_onnx(must_train=True), opset)
 
     @property
     def op(self) -> _Ops:
@@ -102,7 +103,7 @@ class Builder:
     def __getitem__(self, name: str) -> Symbol:
         return Symbol(self, self._assembler.known(name))
 
-    def build(self, *outputs: Symbol | str) -> Model:
+    def build(self, *outputs: Symbol | str) -> OnnxModel:
         """The model so far, with these outputs. With none, it keeps those of the model that it extends."""
         names = dict.fromkeys(self._own(self[each] if isinstance(each, str) else each) for each in outputs)
         document = self._assembler.finished(names)
@@ -110,7 +111,7 @@ class Builder:
             raise InputError("A model needs an output. Pass at least one tensor to build.")
         for name in document.statistics_names:
             document.roles[name] = replace(document.roles[name], trains=False, reason="a running statistic")
-        return Model(document)
+        return OnnxModel(document)
 
     def _own(self, symbol: Symbol) -> str:
         if not isinstance(symbol, Symbol) or symbol.builder is not self:
@@ -126,12 +127,6 @@ class Builder:
             Symbol(self, name) for name in self._assembler.add_node(op_type, *map(plain, operands), **named)
         )
         return symbols[0] if len(symbols) == 1 else symbols
-
-
-def stored_weight(builder: Builder, name: str, array: Array, role: Role) -> Symbol:
-    """A float32 tensor that stays where it lies, even in 16 bits."""
-    builder._assembler.add_initializer(name, array, role, is_narrow=array.dtype != FLOAT32)
-    return Symbol(builder, name)
 
 
 def traced(

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 
+from benday.base.options import option
 from benday.formats.onnx.document import Document
 from benday.models.roles import FX_NODE, GENERATED, KIND, UNREACHED
 
@@ -53,7 +54,7 @@ def _of_dynamo(document: Document) -> Iterator[str]:
     if any(node.op_type == "BatchNormalization" and len(node.outputs) == 1 for node in nodes):
         yield (
             "This exporter writes BatchNorm in inference mode even after model.train(), so its statistics stay fixed. "
-            "To train as PyTorch does, give batch_norm='train' (--batch-norm train)."
+            f"To train as PyTorch does, give {option('batch_norm', 'train')}."
         )
     for node in nodes:
         if node.op_type == "Gather" and (found := PADDED_EMBEDDING.search(node.metadata.get(FX_NODE, ""))):

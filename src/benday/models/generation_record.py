@@ -2,12 +2,13 @@
 
 from benday.formats.onnx.document import Document
 from benday.formats.onnx.editing import switch_to_inference
-from benday.formats.onnx.records import read_record, trusting, write_record
-from benday.formats.pretrained import GENERATION_CONFIG, Pretrained
+from benday.formats.onnx.records import HasMetadata, read_record, trusting, write_record
+from benday.formats.pretrained import GENERATION_CONFIG, HeadKind, Pretrained
 from benday.models.lora import merge_adapters
 
 KEY, VERSION = "benday.generation", 1
-WRITING_KINDS = ("next", "translation")
+#: The heads that generate, each with the word that the record has for it.
+STORED_KINDS: dict[HeadKind, str] = {"causal-lm": "next", "seq2seq-lm": "translation"}
 
 
 def _graph_digest(source: Document) -> str:
@@ -18,22 +19,23 @@ def _graph_digest(source: Document) -> str:
     return document.wiring_digest + document.attributes_digest
 
 
-def write_origin(document: Document) -> None:
-    if (source := document.pretrained) and source.kind in WRITING_KINDS:
+def write_origin(document: Document, source: Pretrained) -> None:
+    if source.kind in STORED_KINDS:
         settings = source.files.get(GENERATION_CONFIG, b"").decode(errors="replace") or None
-        record = {"kind": source.kind, "config": source.config, "settings": settings, "graph": _graph_digest(document)}
-        write_record(document, KEY, VERSION, record)
+        record = {"kind": STORED_KINDS[source.kind], "config": source.config, "settings": settings}
+        write_record(document, KEY, VERSION, record | {"graph": _graph_digest(document)})
 
 
-def origin_of(document: Document) -> Pretrained | None:
-    """Its config and generation settings, whether it is a checkpoint or a file of one."""
-    if document.pretrained or not (record := read_record(document, KEY, VERSION)):
-        return document.pretrained
+def read_origin(model: HasMetadata) -> Pretrained | None:
+    """Return the config and the generation settings of the pretrained model that an ONNX file was written from."""
+    if not (record := read_record(model, KEY, VERSION)):
+        return None
     with trusting(KEY):
         files = {GENERATION_CONFIG: record["settings"].encode()} if record["settings"] else {}
-        return Pretrained(KEY, None, dict(record["config"]), files, kind=str(record["kind"]))
+        kind = {stored: kind for kind, stored in STORED_KINDS.items()}[record["kind"]]
+        return Pretrained(KEY, None, dict(record["config"]), files, kind=kind)
 
 
-def is_as_built(document: Document) -> bool:
-    """Whether it still computes what its origin's config says. Metadata outlives an edit of the graph."""
-    return bool(document.pretrained) or read_record(document, KEY, VERSION, {}).get("graph") == _graph_digest(document)
+def is_as_written(document: Document) -> bool:
+    """Return whether it still computes what its origin's config says. Metadata outlives an edit of the graph."""
+    return bool(read_record(document, KEY, VERSION, {}).get("graph") == _graph_digest(document))

@@ -5,8 +5,9 @@ from benday.formats.onnx.reading import Source, read_document
 from benday.models.cautions import lost_information
 from benday.models.linear import spell_out_linear_models
 from benday.models.model import Model
+from benday.models.onnx.model import OnnxModel
 from benday.models.pretrained.peft_reading import read_adapter
-from benday.models.pretrained.reading import can_build, read_checkpoint
+from benday.models.pretrained.reading import can_build, read_pretrained
 from benday.models.repair import repair_exports
 from benday.models.roles import decide_roles, lift_constant_weights, read_roles
 
@@ -18,7 +19,7 @@ def load(source: Source, *, repair: bool = True) -> Model:
     what exporters do to tied and equal weights.
     """
     if folder := find_checkpoint(source, can_build):
-        return Model(read_adapter(folder) if folder.is_adapter else read_checkpoint(folder))
+        return read_adapter(folder) if folder.is_adapter else read_pretrained(folder)
     document = read_document(source)
     if not read_roles(document):
         spell_out_linear_models(document)
@@ -28,4 +29,4 @@ def load(source: Source, *, repair: bool = True) -> Model:
         else:
             document.roles = decide_roles(document)
     document.cautions += dict.fromkeys(lost_information(document))
-    return Model(document)
+    return OnnxModel(document)

@@ -1,27 +1,22 @@
 """Low-rank adapters: adding them to a model's linear layers, and merging them back."""
 
-import math
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import asdict, dataclass, replace
-from typing import NamedTuple
+from functools import partial
 
 import numpy as np
 
-from benday.base.arguments import positive_number, whole_number
-from benday.base.errors import InputError, ModelError
 from benday.base.names import fresh_name
 from benday.formats.onnx.document import Document, Role
 from benday.formats.onnx.editing import insert_nodes, split_fused_gemms
 from benday.formats.onnx.nodes import FileNode, NewNode
 from benday.formats.onnx.records import read_record, remove_record, trusting, write_record
-from benday.formats.onnx.training_marks import mark_for_training
 from benday.ir.types import Array, is_float, widened
-from benday.models.layers import Layer, chosen_layers, is_read_elsewhere, linear_layers, module_names, usual_layers
+from benday.models.adapters import LORA_BASE, Factors, LoraSettings, joined_by_module, nothing_to_adapt, targeted_layers
+from benday.models.layers import Layer, is_read_elsewhere, linear_layers, module_names, usual_layers
 from benday.models.token_rows import attach_token_rows, merge_token_rows, token_rows_of, without_token_rows
 
 KEY, VERSION = "benday.lora", 1
-MOST_RANK = 4096
-ALPHA_PER_RANK = 2  # where only a rank is given, as in `lora`'s defaults
 
 
 @dataclass
@@ -40,15 +35,6 @@ class Adapter:
         return self.down.rpartition(".lora_A")[0]
 
 
-class Factors(NamedTuple):
-    """An adapter's values, for the module of a checkpoint that it adapts."""
-
-    module: str
-    down: Array  # [inputs, rank]
-    up: Array  # [rank, outputs]
-    scale: float
-
-
 def _recorded(document: Document) -> tuple[list[str], list[Adapter]]:
     """The parameters from before any adapter was added, and the adapters."""
     record = read_record(document, KEY, VERSION, {"base": document.parameter_names, "adapters": []})
@@ -61,7 +47,8 @@ def _recorded(document: Document) -> tuple[list[str], list[Adapter]]:
         return list(map(str, record["base"])), adapters
 
 
-def _record(document: Document, base: list[str], adapters: list[Adapter]) -> None:
+def write_adapters(document: Document, base: list[str], adapters: list[Adapter]) -> None:
+    """Record the adapters, and the parameters from before any was added."""
     write_record(document, KEY, VERSION, {"base": base, "adapters": list(map(asdict, adapters))})
 
 
@@ -92,62 +79,32 @@ def add_adapters(
     seed: int = 0,
 ) -> Document:
     """A copy whose parameters are the adapters, `spared`, and any trainable rows of tokens."""
-    document, rank = without_token_rows(source), whole_number("rank", rank, 1, MOST_RANK)
+    document, settings = without_token_rows(source), LoraSettings.checked(rank, alpha, seed)
     split_fused_gemms(document)
-    scale, every = positive_number("alpha", alpha) / rank, adaptable_layers(document, spared)
-    if math.isinf(scale):
-        raise InputError("alpha is infinite. Give a number such as twice the rank.")
-    layers = usual_layers(document, every) if targets is None else chosen_layers(document, every, targets)
+    candidates = adaptable_layers(document, spared)
+    if targets is None:
+        layers = usual_layers(document, candidates)
+    else:
+        layers = targeted_layers(candidates, partial(module_names, document), targets)
     if not layers:
-        remedy = "Name targets, or train" if every else "LoRA leaves convolutions and recurrent layers alone. Train"
-        raise ModelError(f"The model has no MatMul or Gemm weight to adapt. {remedy} without it, as with --trainable.")
+        raise nothing_to_adapt(bool(candidates))
     groups: dict[tuple[str, bool], list[Layer]] = {}
     for layer in layers:
         groups.setdefault((layer.weight, layer.is_transposed), []).append(layer)
-    random = np.random.default_rng(whole_number("seed", seed, 0, 2**64 - 1))
-
-    def first_values(layer: Layer) -> Factors:
-        inputs, outputs = layer.shape
-        down = random.uniform(-1, 1, (inputs, rank)) / math.sqrt(inputs)
-        return Factors(_stem(document, layer), down, np.zeros((rank, outputs)), scale)
-
-    _attach(document, [(group, first_values(group[0])) for group in groups.values()], spared)
+    planned = [(group, settings.initial_factors(_stem(document, group[0]), group[0])) for group in groups.values()]
+    _attach(document, planned, spared)
     for rows in token_rows_of(source, source.arrays.__getitem__):
         attach_token_rows(document, rows)
     return document
 
 
-def with_factors(source: Document, given: Iterable[Factors], spared: Collection[str], dropout: float) -> Document:
-    """As `add_adapters`, with those values. `dropout` thins what they read in training."""
-    document = source.copy()
-    layers, planned = {_stem(document, each): each for each in adaptable_layers(document, ())}, []
-    for each in given:
-        if each.module not in layers:
-            raise ModelError(
-                f"The adapter is for {each.module!r}, a linear layer that the model lacks. Check its base."
-            )
-        shapes, (inputs, outputs) = (each.down.shape, each.up.shape), layers[each.module].shape
-        if shapes != ((inputs, len(each.up)), (len(each.up), outputs)):
-            raise ModelError(
-                f"The adapter of {each.module!r} has the shapes {shapes}, and that layer has {inputs} inputs and "
-                f"{outputs} outputs. Check its base."
-            )
-        planned.append(([layers[each.module]], each))
-    _attach(document, planned, spared, dropout)
-    mark_for_training(document, {})
-    return document
-
-
 def factors_of(document: Document, array_of: Callable[[str], Array]) -> list[Factors]:
-    """Several adapters of one layer are joined into one of a higher rank."""
-    found: dict[str, Factors] = {}
-    for each in _recorded(document)[1]:
-        own = Factors(each.module, array_of(each.down), array_of(each.up), each.scale)
-        if first := found.get(own.module):
-            up = np.vstack([first.up, own.up * (own.scale / first.scale)])
-            own = first._replace(down=np.hstack([first.down, own.down]), up=up)
-        found[own.module] = own
-    return list(found.values())
+    adapters = recorded_adapters(document)
+    return joined_by_module(Factors(x.module, array_of(x.down), array_of(x.up), x.scale) for x in adapters)
+
+
+def recorded_adapters(document: Document) -> list[Adapter]:
+    return _recorded(document)[1]
 
 
 def adapter_names(document: Document) -> set[str]:
@@ -163,37 +120,29 @@ def keep_unmerged(document: Document, weights: Collection[str]) -> None:
     """Their layers no longer read them."""
     base, adapters = _recorded(document)
     if adapters:
-        _record(document, base, [replace(each, weight=None) if each.weight in weights else each for each in adapters])
+        write_adapters(
+            document, base, [replace(each, weight=None) if each.weight in weights else each for each in adapters]
+        )
 
 
-def drop_adapters(document: Document, modules: Collection[str]) -> None:
-    """From the record and the initializers, for a caller that has merged them itself."""
-    base, adapters = _recorded(document)
-    if dropped := [each for each in adapters if each.module in modules]:
-        document.remove_initializers({name for each in dropped for name in (each.down, each.up)})
-        _record(document, base, [each for each in adapters if each not in dropped])
-
-
-def _attach(
-    document: Document, planned: list[tuple[list[Layer], Factors]], spared: Collection[str], dropout: float = 0
-) -> None:
+def _attach(document: Document, planned: list[tuple[list[Layer], Factors]], spared: Collection[str]) -> None:
     (base, adapters), taken = _recorded(document), document.all_tensor_names
     for name in set(document.parameter_names) - set(spared):
-        document.roles[name] = replace(document.roles[name], trains=False, reason="the base of LoRA")
+        document.roles[name] = replace(document.roles[name], trains=False, reason=LORA_BASE)
     branches: dict[str, list[NewNode]] = {}
     for group, factors in planned:
         first, (down, up) = group[0], (fresh_name(f"{factors.module}.lora_{side}", taken) for side in "AB")
         for name, values in ((down, factors.down), (up, factors.up)):
             document.add_initializer(name, values.astype(first.dtype, order="C"), Role(True, "a LoRA adapter"))
-        made = [_branch(layer, down, up, factors.scale, dropout, taken) for layer in group]
+        made = [_branch(layer, down, up, factors.scale, taken) for layer in group]
         branches |= {nodes[-1].inputs[0]: nodes for nodes in made}
         weight, sums = first.weight if first.is_stored_plainly else None, [nodes[-1].output for nodes in made]
         adapters.append(Adapter(weight, down, up, factors.scale, first.is_transposed, sums))
     insert_nodes(document, branches)
-    _record(document, base, adapters)
+    write_adapters(document, base, adapters)
 
 
-def _branch(layer: Layer, down: str, up: str, scale: float, dropout: float, taken: set[str]) -> list[NewNode]:
+def _branch(layer: Layer, down: str, up: str, scale: float, taken: set[str]) -> list[NewNode]:
     """The nodes that follow the layer's. They take over the name of its output."""
     node, nodes = layer.node, []
 
@@ -202,7 +151,6 @@ def _branch(layer: Layer, down: str, up: str, scale: float, dropout: float, take
         return nodes[-1].output
 
     x = add("Transpose", node.inputs[0]) if node.attribute("transA") else node.inputs[0]
-    x = add("Dropout", x, add("Constant", value=np.array(dropout, layer.dtype))) if dropout else x
     factor = np.array(scale * node.attribute("alpha", 1), layer.dtype)
     change = add("MatMul", add("Mul", add("MatMul", x, down), add("Constant", value=factor)), up)
     result, base = node.outputs[0], fresh_name(f"{down}/base", taken)
@@ -229,7 +177,7 @@ def merge_adapters(document: Document, array_of: Callable[[str], Array]) -> Call
         addition.set_output(0, "")
     document.prune()
     if remaining := [each for each in adapters if each not in merging]:
-        _record(document, base, remaining)
+        write_adapters(document, base, remaining)
     else:
         remove_record(document, KEY)
         document.roles |= {name: replace(document.roles[name], trains=True) for name in base if name in document.roles}
@@ -250,8 +198,3 @@ def _layer_output(addition: FileNode, producers: Mapping[str, FileNode]) -> str:
     while (inner := producers.get(addition.inputs[0])) and inner.op_type == "Add":
         addition = inner
     return str(addition.inputs[0])
-
-
-def require_rank(rank: int | None, targets: object) -> None:
-    if targets and rank is None:
-        raise InputError("LoRA's targets are given, but not its rank. Add it, as in --lora 8.")

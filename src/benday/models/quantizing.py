@@ -2,95 +2,41 @@
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
-from typing import NamedTuple
 
-import numpy as np
-
-from benday.base.arguments import whole_number
-from benday.base.errors import InputError, ModelError
-from benday.base.mapped import files_behind, require_unchanged
 from benday.base.names import fresh_name
 from benday.formats.onnx.document import Document, Role
 from benday.formats.onnx.editing import has_broadcasting, import_domain, replace_nodes, split_fused_gemms
 from benday.formats.onnx.nodes import NewNode
 from benday.importer.node import MICROSOFT
-from benday.ir.types import FLOAT16, FLOAT32, Array
-from benday.models.blocks import Blocks
+from benday.ir.types import FLOAT16, FLOAT32, Array, is_float
+from benday.models.adapters import QUANTIZED_MODEL, Quantized, check_bits, nothing_to_quantize, quantize_weight
 from benday.models.layers import Layer, module_names, usual_layers
 from benday.models.lora import adaptable_layers, adapter_names, keep_unmerged
 from benday.models.token_rows import token_row_names
+from benday.nn.adapters.blocks import Blocks
+from benday.nn.adapters.quantized import CODES
 
-BITS, BLOCKS = (4, 8), (16, 32, 64, 128, 256)
-#: The name of a weight's codes is its own with one of these, by whether it was stored as [outputs, inputs].
-SUFFIXES = {True: ".codes", False: ".transposed_codes"}
-
-
-class Quantized(NamedTuple):
-    blocks: Blocks  # a row for each output
-    is_transposed: bool  # the weight was stored so too
-
-    @property
-    def stand_in(self) -> Array:
-        """Of the weight's shape. It takes no memory, and spoils any result that is made from it."""
-        shape = len(self.blocks.codes), self.blocks.length
-        return np.broadcast_to(np.float32(np.nan), shape if self.is_transposed else shape[::-1])
-
-    def decoded(self) -> Array:
-        return self.blocks.decoded() if self.is_transposed else self.blocks.decoded().T
+#: What the name of a weight gets for its codes, by whether it was stored as [outputs, inputs].
+SUFFIXES = {True: CODES[False], False: CODES[True]}
 
 
-def check_bits(bits: int, block: int = BLOCKS[1]) -> None:
-    if whole_number("bits", bits, 1, 64) not in BITS:
-        raise InputError(f"bits is {bits}. Give 4 or 8.")
-    if whole_number("block", block, 1, 2**31) not in BLOCKS:
-        raise InputError(f"block is {block}. Give one of {', '.join(map(str, BLOCKS))}.")
-
-
-def quantized(
-    source: Document, bits: int, block: int = BLOCKS[1], spared: Collection[str] = (), is_blank: bool = False
-) -> Document:
+def quantized(source: Document, bits: int, block: int, spared: Collection[str], is_blank: bool) -> Document:
     """A copy whose matrices are frozen, but for `spared`. One that `is_blank` has the right sizes, for a plan."""
     check_bits(bits, block)
     document, weights = source.copy(), dict[str, Quantized]()
     split_fused_gemms(document)
     for name, (layer, *_) in _layers_by_weight(document, spared).items():
-        matrix = document.arrays[name] if layer.is_transposed else document.arrays[name].T
-        blocks = Blocks.blank(matrix.shape, layer.dtype, int(bits), int(block))
-        if not is_blank:
-            _encode(name, matrix, blocks)
-        weights[name] = Quantized(blocks, layer.is_transposed)
-    is_adapter = document.pretrained and document.pretrained.is_adapter  # it is loaded with the base that it had
-    if not weights and is_adapter and (form := quantization_of(document)):
-        if form == {"bits": bits, "block": block}:
-            return document
-        raise ModelError(
-            f"The adapter is for a base of {form['bits']} bits in blocks of {form['block']}. Give those, or none."
-        )
+        weights[name] = quantize_weight(layer, document.arrays[name], bits, block, is_blank)
     if not weights:
-        raise ModelError(
-            "The model has no float32 or float16 linear layer to quantize: convolutions, embeddings and heads are "
-            "left as they are, and so is what is quantized already. Use it without."
-        )
+        raise nothing_to_quantize()
     put_in_blocks(document, weights, spared)
     return document
 
 
-def _encode(name: str, matrix: Array, blocks: Blocks) -> None:
-    files = files_behind([matrix])
-    blocks.encode(matrix)
-    require_unchanged(files)
-    for each in files:
-        each.give_back_pages()
-    if not np.isfinite(blocks.scales).all():
-        raise ModelError(f"The weight {name!r} has values that are not finite, so it cannot be quantized. Mend it.")
-
-
 def _own(document: Document, spared: Collection[str]) -> set[str]:
     """The weights that stay as they are, trainable or not."""
-    source = document.pretrained
-    of_checkpoint = source.trained_whole if source else ()
     rows = token_row_names(document)
-    return {*spared, *adapter_names(document), *of_checkpoint, *rows.keys(), *rows.values()}
+    return {*spared, *adapter_names(document), *rows.keys(), *rows.values()}
 
 
 def _layers_by_weight(document: Document, spared: Collection[str]) -> dict[str, list[Layer]]:
@@ -132,27 +78,19 @@ def put_in_blocks(document: Document, weights: Mapping[str, Quantized], spared: 
     document.prune()
     for name in set(document.parameter_names) - _own(document, spared):
         if document.arrays[name].ndim == 2 and min(document.arrays[name].shape) > 1:
-            document.roles[name] = replace(document.roles[name], trains=False, reason="a matrix of a quantized model")
+            document.roles[name] = replace(document.roles[name], trains=False, reason=QUANTIZED_MODEL)
 
 
-def quantized_weights(document: Document, array_of: Callable[[str], Array] | None = None) -> dict[str, Quantized]:
+def quantized_weights(document: Document, array_of: Callable[[str], Array]) -> dict[str, Quantized]:
     """Return what `put_in_blocks` was given. `array_of` reads the tables of a model that keeps them in a store."""
     found = {}
     for node in (node for node in document.nodes if node.op_type == "MatMulNBits"):
         for is_transposed, suffix in SUFFIXES.items():
             if node.inputs[1].endswith(suffix):
-                codes, scales, zeros = map(array_of or document.arrays.__getitem__, node.inputs[1:4])
+                codes, scales, zeros = map(array_of, node.inputs[1:4])
                 blocks = Blocks(codes, scales, zeros, node.attribute("K"), node.attribute("bits"))
                 found[node.inputs[1].removesuffix(suffix)] = Quantized(blocks, is_transposed)
     return found
-
-
-def quantization_of(document: Document) -> dict[str, int] | None:
-    """Return the `bits` and the `block` that `quantized` was given, if it made this model."""
-    for node in document.nodes:
-        if node.op_type == "MatMulNBits" and node.inputs[1].endswith(tuple(SUFFIXES.values())):
-            return {"bits": node.attribute("bits"), "block": node.attribute("block_size")}
-    return None
 
 
 def table_names(document: Document) -> set[str]:
@@ -166,4 +104,16 @@ def table_names(document: Document) -> set[str]:
             tables = [name for name in node.inputs[1:4] if name]
             if all(name in document.roles for name in tables):
                 names.update(tables)
+    return names
+
+
+def embedding_names(document: Document) -> set[str]:
+    """Return the names of a quantized model's embeddings, which are frozen weights like its linear layers."""
+    names: set[str] = set()
+    for node in document.all_nodes if table_names(document) else ():
+        table = document.arrays.get(node.inputs[0]) if node.inputs else None
+        if table is None or table.ndim != 2:
+            continue
+        if node.op_type == "Gather" and is_float(table.dtype):
+            names.add(node.inputs[0])
     return names

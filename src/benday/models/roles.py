@@ -1,12 +1,10 @@
 """Which initializers are parameters, and what their modules called them. docs/models.md gives the rules."""
 
-import fnmatch
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from benday.base.errors import InputError, suggest
 from benday.formats.onnx.document import Document, Role
 from benday.formats.onnx.editing import remove_producers
 from benday.formats.onnx.nodes import FileNode
@@ -169,40 +167,6 @@ def decide_roles(document: Document) -> dict[str, Role]:
     return {
         name: Role(*verdict(name), tuple(dict.fromkeys(aliases(name))), name in demoted) for name in document.arrays
     }
-
-
-def select(document: Document, patterns: Iterable[str] | str, argument: str) -> list[str]:
-    """The float initializers that any of the names or globs picks out."""
-    picks = selector(document, argument, [name for name, array in document.arrays.items() if is_float(array.dtype)])
-    chosen = {name for pattern in ([patterns] if isinstance(patterns, str) else patterns) for name in picks(pattern)}
-    return [name for name in document.roles if name in chosen]
-
-
-def selector(document: Document, argument: str, among: Iterable[str]) -> Callable[[str], list[str]]:
-    """From a name or a glob to the initializers of `among` that it picks out. It keeps no array alive.
-
-    An exact name picks any of them. A glob picks only parameters, unless it matches none, so that "encoder.*" leaves
-    masks and statistics alone. A module's name picks what "name.*" would.
-    """
-    roles = document.roles
-    candidates = {name: (name, *roles[name].aliases) for name in among}
-
-    def picks(pattern: str) -> list[str]:
-        if not isinstance(pattern, str):
-            raise InputError(f"{argument} holds {pattern!r}. Give names or globs, such as 'encoder.*'.")
-        matches = [name for name, names in candidates.items() if pattern in names]
-        for glob in (pattern, f"{pattern}.*"):
-            if not matches:
-                matches = [
-                    name for name, names in candidates.items() if any(fnmatch.fnmatchcase(n, glob) for n in names)
-                ]
-                matches = [name for name in matches if roles[name].trains] or matches
-        if not matches:
-            known = (each for names in candidates.values() for each in names)
-            raise InputError(f"{pattern!r} in {argument} matches no float initializer. {suggest(pattern, known)}")
-        return matches
-
-    return picks
 
 
 def write_roles(document: Document) -> None:

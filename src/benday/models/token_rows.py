@@ -6,7 +6,6 @@ change of the row that it finds, and a head adds the change of those tokens' log
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass
-from typing import NamedTuple
 
 import numpy as np
 
@@ -15,22 +14,15 @@ from benday.formats.onnx.editing import insert_nodes, prepend_nodes, remove_prod
 from benday.formats.onnx.nodes import FileNode, NewNode
 from benday.formats.onnx.records import read_record, remove_record, trusting, write_record
 from benday.ir.types import INT64, Array
+from benday.models.adapters import TokenRows
 from benday.models.layers import is_read_elsewhere, linear_layers
 
 KEY, VERSION = "benday.token_rows", 1
 SUFFIX = ".token_rows"
 
 
-class TokenRows(NamedTuple):
-    """What is added to the rows of `tokens` in the weight `table`."""
-
-    table: str
-    tokens: Sequence[int]
-    changes: Array  # [tokens, width]
-
-
 @dataclass
-class _Entry:
+class RecordedTable:
     table: str
     tokens: list[int]
     parameter: str
@@ -38,14 +30,14 @@ class _Entry:
     token_axis: int | None  # of the table, or None if the changes cannot be merged into that
 
 
-def _entries(document: Document) -> list[_Entry]:
+def recorded_tables(document: Document) -> list[RecordedTable]:
     record = read_record(document, KEY, VERSION, {"tables": []})
     with trusting(KEY):
-        entries = [_Entry(**entry) for entry in record["tables"]]
+        entries = [RecordedTable(**entry) for entry in record["tables"]]
         return [entry for entry in entries if entry.parameter in document.roles]
 
 
-def _record(document: Document, entries: Sequence[_Entry]) -> None:
+def _record(document: Document, entries: Sequence[RecordedTable]) -> None:
     if entries:
         write_record(document, KEY, VERSION, {"tables": [asdict(entry) for entry in entries]})
     else:
@@ -54,11 +46,11 @@ def _record(document: Document, entries: Sequence[_Entry]) -> None:
 
 def token_row_names(document: Document) -> dict[str, str]:
     """Return the name of the parameter for each table that has trainable rows."""
-    return {entry.table: entry.parameter for entry in _entries(document)}
+    return {entry.table: entry.parameter for entry in recorded_tables(document)}
 
 
 def token_rows_of(document: Document, array_of: Callable[[str], Array]) -> list[TokenRows]:
-    return [TokenRows(entry.table, entry.tokens, array_of(entry.parameter)) for entry in _entries(document)]
+    return [TokenRows(entry.table, entry.tokens, array_of(entry.parameter)) for entry in recorded_tables(document)]
 
 
 def attach_token_rows(document: Document, rows: TokenRows) -> None:
@@ -98,15 +90,17 @@ def attach_token_rows(document: Document, rows: TokenRows) -> None:
         node.set_output(0, base)
     insert_nodes(document, branches)
     prepend_nodes(document, shared_nodes)
-    entry = _Entry(rows.table, list(map(int, rows.tokens)), parameter, readers, token_axis if can_merge else None)
-    _record(document, [*_entries(document), entry])
+    entry = RecordedTable(
+        rows.table, list(map(int, rows.tokens)), parameter, readers, token_axis if can_merge else None
+    )
+    _record(document, [*recorded_tables(document), entry])
 
 
 def _is_lookup(node: FileNode, table: str) -> bool:
     return node.op_type == "Gather" and node.inputs[0] == table and node.attribute("axis", 0) == 0
 
 
-def _detach(document: Document, entries: Iterable[_Entry]) -> None:
+def _detach(document: Document, entries: Iterable[RecordedTable]) -> None:
     for entry in entries:
         producers = document.all_producers
         with trusting(KEY):
@@ -116,19 +110,19 @@ def _detach(document: Document, entries: Iterable[_Entry]) -> None:
                 addition.set_output(0, f"{entry.parameter}/removed")
         remove_producers(document, {name for name in document.all_producers if name.startswith(f"{entry.parameter}/")})
         document.remove_initializers({entry.parameter})
-        _record(document, _entries(document))
+        _record(document, recorded_tables(document))
 
 
 def without_token_rows(source: Document) -> Document:
     """Return a copy whose graph is as it was before any rows were made trainable."""
     document = source.copy()
-    _detach(document, _entries(document))
+    _detach(document, recorded_tables(document))
     return document
 
 
 def merge_token_rows(document: Document, array_of: Callable[[str], Array]) -> Callable[[str], Array]:
     """Take out the rows that can be merged, and return an `array_of` that adds them to their tables."""
-    merging = {entry.table: entry for entry in _entries(document) if entry.token_axis is not None}
+    merging = {entry.table: entry for entry in recorded_tables(document) if entry.token_axis is not None}
     _detach(document, merging.values())
 
     def merged(name: str) -> Array:

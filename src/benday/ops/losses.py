@@ -1,22 +1,28 @@
 """Cross-entropy on logits, which keeps two numbers per row for its gradient and no probabilities."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from benday.ir.definition import Attributes, Backward, Definition, Gradients, register
 from benday.ir.graph import Op, Tensor
 from benday.ir.types import INT32, INT64, Type, is_float, require, widened
 from benday.ops.activations import log_sum_exp
-from benday.ops.compose import cast, iota, reduce, squeeze, total, unsqueeze, where, widen
+from benday.ops.compose import cast, iota, reduce, reshape, squeeze, take, total, unsqueeze, where, widen
+from benday.ops.packing import move_tokens
 
 LEAST_PROBABILITY = 1e-7  # as in PopART
 
 
-def checked_labels(labels: Tensor, classes: int, ignore: int | None) -> tuple[Tensor, Tensor]:
-    """The labels, checked and with ignored ones set to zero, and which of them count."""
+def checked_labels(
+    labels: Tensor, classes: int, ignore: int | None, subject: str | None = None
+) -> tuple[Tensor, Tensor]:
+    """Return the labels, checked and with ignored ones set to zero, and which of them count.
+
+    `subject` is what the message about a label out of range calls them.
+    """
     require(not is_float(labels.dtype), f"its labels are {labels.dtype.name}, not integers")
     ignored = "" if ignore is None else f", or {ignore} to be ignored"
-    subject = f"The input {labels.name!r}"
+    subject = subject or f"The input {labels.name!r}"
     labels = cast(labels, INT64)
     remedy = f"The model scores {classes} classes, so a label must be a class number from 0{ignored}."
     checked = labels.apply("CheckIndex", low=0, limit=classes, ignore=ignore, subject=subject, remedy=remedy)
@@ -115,31 +121,53 @@ class LossGrad(Definition):
         return [seed * cast(scale, seed.dtype)]
 
 
-class RowScores(NamedTuple):
-    losses: Tensor  # zero where the label is ignored
-    weights: Tensor  # of each row in a mean, and zero where the label is ignored
-    is_correct: Tensor  # whether the label counts, and has the largest logit
-
-
 def cross_entropy(
     logits: Tensor, labels: Tensor, weights: Tensor | None, ignore: int | None, smoothing: float = 0.0
 ) -> tuple[Tensor, Tensor]:
-    """Each row's loss, and its weight in a mean. Both are zero where the label is ignored."""
-    return score_rows(logits, labels, weights, ignore, smoothing)[:2]
-
-
-def score_rows(
-    logits: Tensor, labels: Tensor, weights: Tensor | None, ignore: int | None, smoothing: float
-) -> RowScores:
-    checked, counts = checked_labels(labels, logits.shape[-1], ignore)
-    dtype = widened(logits.dtype)
-    if weights is None:
-        weights = row_weights = logits.graph.constant(1, dtype)
-    else:
-        classes = logits.shape[-1]
+    """Return each row's loss, and its weight in a mean. Both are zero where the label is ignored."""
+    classes = logits.shape[-1]
+    checked, counts = checked_labels(labels, classes, ignore)
+    row_weights = logits.graph.constant(1, widened(logits.dtype))
+    if weights is not None:
         require(weights.shape == (classes,), f"there are {classes} classes, but {weights.size} class weights")
-        weights = cast(weights, dtype)
+        weights = cast(weights, row_weights.dtype)
         row_weights = weights.apply("Gather", checked, axis=0)
-    losses, _, _, best = logits.graph.emit_all("CrossEntropy", [logits, checked, weights], {"smoothing": smoothing})
-    is_correct = cast(best, INT64).apply("Equal", checked).apply("And", counts)
-    return RowScores(where(counts, losses, 0), where(counts, row_weights, 0), is_correct)
+    return score_rows(logits, checked, counts, weights, smoothing).losses, where(counts, row_weights, 0)
+
+
+class RowScores(NamedTuple):
+    losses: Tensor  # zero where the label does not count
+    best: Tensor  # the class with the largest logit
+
+
+def score_rows(logits: Tensor, labels: Tensor, counts: Tensor, weights: Tensor | None, smoothing: float) -> RowScores:
+    """Return the cross-entropy against checked labels, of which those count where `counts` is true.
+
+    Logits that were only rearranged are scored as they were before, and the labels move instead. So the product that
+    made them stays next to its loss, and can be computed in chunks.
+    """
+    op, rows = logits.producer, labels.shape
+
+    def score(source: Tensor, there: Callable[[Tensor], Tensor], back: Callable[[Tensor], Tensor]) -> RowScores:
+        return RowScores(*map(back, score_rows(source, there(labels), there(counts), weights, smoothing)))
+
+    if op and op.type == "MoveTokens":
+        packed, places, sources = op.inputs
+        return score(packed, lambda x: move_tokens(x, sources, places), lambda x: move_tokens(x, places, sources))
+    if op and op.inputs and not logits.names:  # the gradient of a tensor with a name may be asked for
+        source, source_rows = op.inputs[0], op.inputs[0].shape[:-1]
+        has_same_classes = source.shape[-1:] == logits.shape[-1:]
+        if op.type == "Reshape" and has_same_classes:
+            return score(source, lambda x: reshape(x, source_rows), lambda x: reshape(x, rows))
+        if op.type == "Slice" and has_same_classes and 2 * logits.size >= source.size > 0:
+            *ranges, classes = op.attributes["ranges"]
+            if all(kept.step == 1 for kept in (*ranges, classes)):
+                settings = {"shape": source_rows, "ranges": tuple(ranges), "value": 0}
+                return score(source, lambda x: x.apply("Pad", **settings), lambda x: take(x, dict(enumerate(ranges))))
+        if op.type == "Transpose" and (first := source.producer) and first.type == "Transpose" and not source.names:
+            order = [first.attributes["perm"][axis] for axis in op.attributes["perm"]]
+            if order == sorted(order):
+                return score_rows(first.inputs[0], labels, counts, weights, smoothing)
+    weights = weights or logits.graph.constant(1, widened(logits.dtype))
+    losses, _, _, best = logits.graph.emit_all("CrossEntropy", [logits, labels, weights], {"smoothing": smoothing})
+    return RowScores(where(counts, losses, 0), best)

@@ -1,12 +1,15 @@
 """Pooling, as reductions over a view of windows. The ops have the attribute `sliding`."""
 
+import functools
 import math
 from collections.abc import Sequence
 
+import numpy as np
+
 from benday.ir.definition import Attributes, Backward, Definition, Gradients, register
 from benday.ir.graph import Op, Tensor
-from benday.ir.types import INT32, Type, lowest
-from benday.ops.compose import cast, iota, reduce, reshape, total, where, widen
+from benday.ir.types import INT32, Shape, Type, lowest, widened
+from benday.ops.compose import along, cast, iota, reduce, reshape, total, where, widen
 from benday.ops.windows import Phase, Sliding
 
 
@@ -89,3 +92,26 @@ class SumPoolGrad(Definition):
         g, sliding = op.inputs[0], op.attributes["sliding"]
         taps = range(-sliding.rank, 0)
         return [sliding.spread(op.output, lambda phase: total(phase.windows(g), taps, keepdims=False))]
+
+
+def average_pool(x: Tensor, sliding: Sliding, afters: Shape, counts_padding: bool) -> Tensor:
+    """Return the mean of each window. `afters` is the padding after each axis."""
+    counts = []
+    for axis, (extent, before, after) in enumerate(zip(sliding.space, sliding.before, afters, strict=True)):
+        starts = np.arange(sliding.positions[axis]) * sliding.strides[axis] - before
+        taps = starts[:, None] + np.arange(sliding.kernel[axis]) * sliding.dilations[axis]
+        low, high = (-before, extent + after) if counts_padding else (0, extent)
+        count = ((taps >= low) & (taps < high)).sum(axis=1)
+        count = count[:1] if np.all(count == count[0]) else count
+        counts.append(along(x.graph.constant(count, widened(x.dtype)), axis, sliding.rank))
+    return cast(window_sums(widen(x), sliding) / functools.reduce(Tensor.__mul__, counts), x.dtype)
+
+
+def window_sums(x: Tensor, sliding: Sliding) -> Tensor:
+    """Windows that tile the image are a reshape, whose gradient is one kernel however large they are."""
+    tiled = tuple(map(math.prod, zip(sliding.positions, sliding.kernel, strict=True)))
+    if (sliding.strides, sliding.space) != (sliding.kernel, tiled) or max(sliding.dilations) > 1 or any(sliding.before):
+        return x.apply("SumPool", sliding=sliding)
+    pairs = zip(sliding.positions, sliding.kernel, strict=True)
+    tiles = reshape(x, (*x.shape[:2], *(extent for pair in pairs for extent in pair)))
+    return total(tiles, range(3, tiles.rank, 2), keepdims=False)

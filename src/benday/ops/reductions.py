@@ -9,9 +9,9 @@ from benday.ir.access import Access, Value
 from benday.ir.definition import DEFINITIONS, Attributes, Backward, Definition, Gradients, register
 from benday.ir.graph import Op, Tensor
 from benday.ir.nodes import COPY, Map, Node, Reduce
-from benday.ir.types import Array, DType, Shape, Type, highest, lowest, widened
+from benday.ir.types import Array, DType, Shape, Type, highest, lowest, require, widened
 from benday.ops.base import Primitive
-from benday.ops.compose import cast, expand, extent_of, reduce, reshape, total, where, widen
+from benday.ops.compose import cast, expand, extent_of, iota, reduce, reshape, total, where, widen
 from benday.ops.elementwise import TABLE
 
 
@@ -115,3 +115,15 @@ class ReduceMean(Definition):
 
     def returns_operand(self, op: Op, position: int) -> bool:
         return True
+
+
+def best_position(
+    x: Tensor, axis: int, largest: bool = True, last: bool = False, among: Tensor | None = None
+) -> Tensor:
+    """Where along `axis` the best element is, of those in `among`. It keeps the axis. A NaN beats all numbers."""
+    require(x.shape[axis], f"axis {axis} is empty")
+    x = where(among, x, lowest(x.dtype) if largest else highest(x.dtype)) if among else x
+    is_best = x.apply("Equal", reduce("ReduceMax" if largest else "ReduceMin", x, [axis])).apply("Or", x.apply("IsNaN"))
+    is_best = is_best.apply("And", among) if among else is_best
+    places = where(is_best, iota(x.graph, x.shape, axis), 0 if last else x.shape[axis] - 1)
+    return reduce("ReduceMax" if last else "ReduceMin", places, [axis])

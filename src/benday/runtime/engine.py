@@ -14,9 +14,9 @@ from benday.base.errors import InputError
 from benday.base.mapped import require_unchanged
 from benday.base.sizes import ceil_divide
 from benday.distributed.replicas import Replicas
-from benday.formats.onnx.document import Document
 from benday.formats.onnx.own_ops import OWN_OPS
 from benday.ir.types import BOOL, INT64, Array, DType, widened
+from benday.models.model import Model
 from benday.report.plan import Plan
 from benday.runtime.batches import Batch, first_of_series
 from benday.runtime.compiling.available_memory import available_for
@@ -68,9 +68,9 @@ class Engine:
     def recipe(self) -> Recipe:
         return self.compiler.recipe
 
-    def load_weights(self, document: Document, offload: Path | None = None) -> None:
+    def load_weights(self, model: Model, offload: Path | None = None) -> None:
         """Make the weight store from the model's arrays. `offload` is a folder for the optimizer's state."""
-        self.store = store_for(self.recipe, document, self.compiler.backend, offload)
+        self.store = store_for(self.recipe, model, self.compiler.backend, offload)
         self.release_arena()
 
     def set_recipe(self, recipe: Recipe) -> None:

@@ -3,26 +3,25 @@
 from collections.abc import Collection, Iterable
 
 from benday.base.errors import InputError, suggest
-from benday.formats.onnx.document import Document
-from benday.importer.support import check_supported
 from benday.ir.arrays import as_numbers, converted
-from benday.ir.types import Array
-from benday.models.labels import text_tensors
+from benday.ir.types import BOOL, FLOAT32, INT64, Array, is_float
+from benday.models.model import Model
 from benday.runtime.batches import Batch, check_present, check_shapes, first_of_series, require_mapping
 from benday.training.losses import Loss, tensor_name
+from benday.training.objectives import FunctionObjective, Objective
 from benday.training.recipe import GRADIENT, Request
 
 
 class InputValidator:
-    def __init__(self, document: Document, loss: Loss | str | None = None, carried: Collection[str] = ()) -> None:
+    def __init__(self, model: Model, loss: Objective | str | None = None, carried: Collection[str] = ()) -> None:
         """No caller gives the inputs that are `carried`."""
         self._carried = carried
-        self._document, self._loss = document.without_arrays(document.arrays), loss
-        self.names = dict.fromkeys(document.tensor_names)
-        self._texts = text_tensors(document)
-        self.signatures = document.declared_inputs
+        self._model, self._loss = model.without_arrays(model.arrays), loss
+        self.names = dict.fromkeys(model.tensor_names)
+        self._texts = model.text_tensors()
+        self.signatures = model.declared_inputs
         self._required: dict[Request, list[str]] = {}
-        self._defaulted = [name for name in self.signatures if name in document.roles]
+        self._defaulted = [name for name in self.signatures if name in model.roles]
 
     def output_names(self, outputs: Iterable[str] | str, argument: str, gradients: bool = False) -> tuple[str, ...]:
         given = [outputs] if isinstance(outputs, str) or not isinstance(outputs, Iterable) else outputs
@@ -41,14 +40,26 @@ class InputValidator:
     def required_inputs(self, request: Request) -> list[str]:
         """It also refuses a request that needs unsupported ops."""
         if request not in self._required:
-            document, loss = self._document, self._loss
+            model, loss = self._model, request.loss or self._loss
             labels = [loss.labels] if request.with_loss and isinstance(loss, Loss) and loss.labels else []
             wanted = [*request.wanted(loss), *labels]
-            check_supported(document, wanted, trains=request.has_gradients)
-            read = document.sources_of(wanted)
-            self._required[request] = [name for name in document.inputs if name in read and name not in self._carried]
+            model.check_supported(wanted, trains=request.has_gradients)
+            read = model.sources_of(wanted)
+            self._required[request] = [name for name in model.inputs if name in read and name not in self._carried]
             self._required[request] += [name for name in labels if name not in self.names]
         return self._required[request]
+
+    def _is_for_objective(self, name: object, value: object) -> bool:
+        """Return whether an entry of a batch is an array of numbers. Texts and the like are passed over."""
+        if not isinstance(name, str):
+            return False
+        if name in self._model.roles:
+            raise InputError(f"The batch has {name!r}, which is a weight of the model. Give that array another name.")
+        try:
+            as_numbers(name, value)
+        except InputError:
+            return False
+        return True
 
     def arrays(self, request: Request, batch: Batch, in_series: bool = False) -> dict[str, Array]:
         """The inputs that the request reads, checked and converted. In a series each has a leading axis of steps."""
@@ -59,12 +70,17 @@ class InputValidator:
         overridden = [name for name in self._defaulted if name in batch]
         if overridden and request.purpose != "run":
             raise InputError(f"The batch has {overridden[0]!r}, which is an initializer. Set it in trainer.parameters.")
-        arrays = {}
-        for name in (*names, *overridden):
-            array, loss = as_numbers(name, batch[name]), self._loss
-            if name not in self.signatures and isinstance(loss, Loss):
-                arrays[name] = converted(name, array, loss.label_dtype(array.dtype))
+        arrays, loss = {}, request.loss or self._loss
+        if request.with_loss and isinstance(loss, FunctionObjective):  # it may read any of them
+            names = [*names, *(name for name in batch if self._is_for_objective(name, batch[name]))]
+        for name in dict.fromkeys((*names, *overridden)):
+            array = as_numbers(name, batch[name])
+            if name in self.signatures:
+                dtype = self.signatures[name].dtype
+            elif isinstance(loss, Loss):
+                dtype = loss.label_dtype(array.dtype)
             else:
-                arrays[name] = converted(name, array, self.signatures[name].dtype)
+                dtype = FLOAT32 if is_float(array.dtype) else BOOL if array.dtype == BOOL else INT64
+            arrays[name] = converted(name, array, dtype)
         check_shapes(first_of_series(arrays) if in_series else arrays, self.signatures)
         return arrays

@@ -16,6 +16,8 @@ from benday.data.dataset import Dataset
 from benday.formats.onnx.document import Document
 from benday.ir.arrays import raw_bytes
 from benday.ir.types import Array, Type
+from benday.models.model import Model
+from benday.models.onnx.model import OnnxModel
 from benday.models.token_rows import SUFFIX as TOKEN_ROWS
 from benday.models.token_rows import without_token_rows
 from benday.runtime.checkpoints.identity import Identity
@@ -34,8 +36,8 @@ UNCHECKED_DATA = (
 class PresentModel(NamedTuple):
     """The model that a state is to be restored into."""
 
-    model: Document  # without its arrays
-    with_loss: Document  # the same, or what a loss function has extended it to
+    model: Model  # without its arrays
+    with_loss: Model  # the same, or what a loss function has extended it to
     identity: Identity
     fixed: str  # the digest of the arrays that a checkpoint does not hold
 
@@ -63,23 +65,25 @@ def upgrade_metadata(stored: StoredState, present: PresentModel) -> dict[str, st
         return metadata
     identity = dict(present.identity)
     # The old digests are of generated nodes, which a pretrained model no longer has.
-    if not present.model.pretrained:
-        graph = without_token_rows(present.with_loss)
+    if isinstance(present.model, OnnxModel):
+        graph = without_token_rows(present.with_loss.to_onnx())
         had_other_nodes = graph.lifted and "fixed" not in metadata
         if metadata.get("graph") != graph.wiring_digest and not had_other_nodes:
             identity = {"graph": metadata.get("graph")}
-        elif metadata.get("attributes") not in (None, without_token_rows(present.model).attributes_digest):
+        elif metadata.get("attributes") not in (None, without_token_rows(present.model.document).attributes_digest):
             identity = {"graph": identity["graph"], "attributes": metadata["attributes"]}
     return {"fixed": present.fixed} | metadata | {"model": json.dumps(identity)}
 
 
 def upgrade_tensors(
-    stored: StoredState, model: Document, expected: Mapping[str, Type], present_weight: Callable[[str], Array]
+    stored: StoredState, model: Model, expected: Mapping[str, Type], present_weight: Callable[[str], Array]
 ) -> StoredState:
     """Add the `expected` tensors that the file's release did not train, and drop those that no longer train."""
     if not _is_old(stored):
         return stored
-    untrained = set() if "fixed" in stored.metadata or model.pretrained else _once_constants(model)
+    untrained = set()
+    if "fixed" not in stored.metadata and isinstance(model, OnnxModel):
+        untrained = _once_constants(model.document)
     if _lacks_token_rows(stored):
         untrained.update(name for name in model.roles if name.endswith(TOKEN_ROWS))
     buffers = {name for name, role in model.roles.items() if role.is_buffer}

@@ -10,16 +10,16 @@ from benday.base.files import PathLike
 from benday.data.chat_encoding import ChatEncoder
 from benday.data.chats import ChatTemplate
 from benday.data.tokens import TextSettings
-from benday.formats.onnx.document import Document
 from benday.formats.pretrained import GENERATION_CONFIG
 from benday.generation.generator import Generator
 from benday.generation.model_runner import Rows
 from benday.generation.sampling import Sampling
-from benday.models.generation_record import origin_of
-from benday.models.pretrained.building import architecture_of
+from benday.models.model import Model
+from benday.models.pretrained.origin import origin_of
+from benday.models.pretrained.registry import architecture_of
 from benday.runtime.machine import ALL_CORES, Machine
 from benday.tasks.companions import settings_beside, tokenizer_files, tokenizer_in
-from benday.tasks.description import Description
+from benday.tasks.description import Description, earlier_tuning
 from benday.tasks.preprocessing import longest_text, tuned_columns
 
 GREEDY = Sampling()
@@ -30,10 +30,10 @@ CONTEXT_TOKENS = 8
 MOST_BYTES = 4  # of a character
 
 
-def generation_settings(document: Document) -> dict[str, Any]:
+def generation_settings(model: Model) -> dict[str, Any]:
     """As in transformers, the config has a say only if there is no file for them."""
-    origin = origin_of(document)
-    read = origin.settings_in if origin else lambda name: settings_beside(document, name)
+    origin = origin_of(model)
+    read = origin.settings_in if origin else lambda name: settings_beside(model, name)
     config, own = dict(read("config.json")), dict(read(GENERATION_CONFIG))
     config = {**architecture_of(config).defaults, **config} if origin else config
     if not own:
@@ -51,15 +51,15 @@ class TextGenerator:
 
     def __init__(
         self,
-        document: Document,
+        model: Model,
         text: TextSettings,
         machine: Machine = ALL_CORES,
         tokenizer: PathLike | None = None,
         raw: bool = False,
     ) -> None:
-        settings = generation_settings(document) | ({START: text.specials["start"]} if "start" in text.specials else {})
-        self.generator = Generator(document, settings, lambda: longest_text(document), machine)
-        self.tokenizer, self._document, self._text = text.loaded, document, text
+        settings = generation_settings(model) | ({START: text.specials["start"]} if "start" in text.specials else {})
+        self.generator = Generator(model, settings, lambda: longest_text(model), machine)
+        self.tokenizer, self._model, self._text = text.loaded, model, text
         self._tokenizer_path = tokenizer
         self._encoder: ChatEncoder | None = None
         ends: Sequence[int | None] = self.generator.processors.ends or [text.special("end")]
@@ -68,9 +68,8 @@ class TextGenerator:
         self._opening, self._closing, self._answer_context = "", "", list[int]()
 
         # A model that was tuned for another task has learned to read its text without the template.
-        feeding = document.pretrained.feeding if document.pretrained else {}
-        task = Description.of(document).name or feeding.get("task")
-        is_tuned = task is not None or tuned_columns(document, None) is not None
+        task = Description.of(model).name or earlier_tuning(model, None).task
+        is_tuned = task is not None or tuned_columns(model, None) is not None
         #: Whether a prompt that is a string is a user's message.
         self.is_chat = not raw and (task == "chat" or (not is_tuned and self.template is not None))
         if self.is_chat:
@@ -87,9 +86,9 @@ class TextGenerator:
     def template(self) -> ChatTemplate | None:
         if self._text.chat:
             return ChatTemplate(**self._text.chat)
-        files = tokenizer_files(self._document, self._tokenizer_path)
+        files = tokenizer_files(self._model, self._tokenizer_path)
         return (
-            ChatTemplate.among(files, tokenizer_in(files, settings_beside(self._document, "config.json"))[1])
+            ChatTemplate.among(files, tokenizer_in(files, settings_beside(self._model, "config.json"))[1])
             if files
             else None
         )

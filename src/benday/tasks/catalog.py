@@ -1,27 +1,22 @@
-"""The tasks: the named subclasses of `Task` in the files of `kinds/`."""
-
-from functools import cache
-from importlib import import_module
-from pkgutil import iter_modules
+"""The tasks: the named subclasses of `Task` in the files of `kinds/`, and in plugins."""
 
 from benday.base.errors import ModelError
+from benday.base.registries import registered
 from benday.tasks import kinds
 from benday.tasks.description import Description
-from benday.tasks.task import Task
+from benday.tasks.task import TASKS, Task
 
 
-@cache
 def all_tasks() -> dict[str, type[Task]]:
-    """By name. Those that learn from labels come first, and each before those that derive from it."""
-    files = [import_module(f"{kinds.__name__}.{each.name}") for each in iter_modules(kinds.__path__)]
-    found = [
-        each for file in files for each in vars(file).values() if isinstance(each, type) and issubclass(each, Task)
-    ]
-    found.sort(key=lambda each: (each.is_of_language, len(each.mro())))
-    return {each.name: each for each in found if each.name}
+    """Return the tasks by name. Those that learn from labels come first, and each before those that derive from it."""
+    by_name = {str(task.name): task for task in registered(TASKS, kinds)}
+    return dict(sorted(by_name.items(), key=lambda item: (item[1].is_of_language, len(item[1].mro()), item[0])))
 
 
 def task_of(description: Description) -> Task:
     if description.name and description.name not in all_tasks():
-        raise ModelError(f"The model was tuned for the task {description.name!r}, which is unknown. Upgrade Benday.")
+        raise ModelError(
+            f"The model was tuned for the task {description.name!r}, which is unknown. Load its plugin, or "
+            "upgrade Benday."
+        )
     return (all_tasks()[description.name] if description.name else Task)(description)

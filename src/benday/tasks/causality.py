@@ -6,6 +6,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from benday.base.errors import ModelError
+from benday.base.options import option
 from benday.data.dataset import Dataset
 from benday.data.feeding import Feeder
 from benday.data.texts import IGNORED
@@ -26,8 +27,10 @@ def require_causal(evaluator: Evaluator, inputs: Mapping[str, Signature], datase
 
     def loss_of(fed: Array) -> float:
         # It asks for what validation asks for, and so shares that compile.
-        return float(evaluator.trainer.evaluate(batch | {ids_name: fed, "labels": labels}, RESULTS_BY_LABEL)["loss"])
+        return float(evaluator.evaluate(batch | {ids_name: fed, "labels": labels}, RESULTS_BY_LABEL)["loss"])
 
     first, second = loss_of(ids), loss_of(changed)
     if math.isfinite(first) and not math.isclose(first, second, rel_tol=1e-5, abs_tol=1e-6):
-        raise ModelError("The model sees the tokens that it should predict, so it is not causal. Use --task masked-lm.")
+        raise ModelError(
+            f"The model sees the tokens that it should predict, so it is not causal. Use {option('task', 'masked-lm')}."
+        )

@@ -13,7 +13,6 @@ from benday.base.errors import InputError
 from benday.base.sizes import round_up
 from benday.data.batching import Batching
 from benday.data.dataset import Dataset
-from benday.formats.onnx.document import Document
 from benday.ir.types import Array
 from benday.models.model import Model
 
@@ -36,14 +35,14 @@ def are_placeholders(names: Sequence[str]) -> bool:
 
 
 def scored_batches(
-    document: Document, output: str, dataset: Dataset, rows: Array, device: str
+    model: Model, output: str, dataset: Dataset, rows: Array, device: str
 ) -> Iterator[tuple[Array, Array]]:
     """Yield the model's scores and the labels for those rows, batch by batch. The last batch repeats rows."""
-    size = Batching.choose(document.inputs, None, usual=8).size
-    runner = Runner(Model(document), outputs=[output], device=device)
+    size = Batching.choose(model.inputs, None, usual=8).size
+    runner = Runner(model, outputs=[output], device=device)
     for batch_rows in np.resize(rows, round_up(len(rows), size)).reshape(-1, size):
         batch = dataset.batch(batch_rows)
-        yield runner.run({name: batch[name] for name in document.inputs if name in batch})[output], batch["labels"]
+        yield runner.run({name: batch[name] for name in model.inputs if name in batch})[output], batch["labels"]
 
 
 def _confusion(labels: Array, predicted: Array, classes: int) -> Array:

@@ -7,9 +7,9 @@ from typing import Any
 
 from benday.base.errors import InputError, ModelError
 from benday.base.files import PathLike
+from benday.base.options import option
 from benday.data.vocabularies import tokenizer_from
 from benday.formats.hub import WORD_LISTS, Repository, is_on_hub
-from benday.formats.onnx.document import Document
 from benday.formats.pretrained import (
     MORE_TEMPLATES,
     SENTENCEPIECE_FILES,
@@ -19,7 +19,8 @@ from benday.formats.pretrained import (
     is_template_file,
 )
 from benday.formats.settings_files import parse_settings, read_small_file
-from benday.models.pretrained.sentences import MODULES, Module, listed_modules, modules_of
+from benday.models.model import Model
+from benday.models.pretrained.sentences import MODULES, SentenceModule, listed_modules, modules_of
 
 TOKENIZER = "tokenizer.json"
 
@@ -43,25 +44,25 @@ def _settings_in(content: bytes, name: object) -> Any:
         return parse_settings(content, str(name))
 
 
-def settings_beside(document: Document, name: str) -> dict[str, Any]:
+def settings_beside(model: Model, name: str) -> dict[str, Any]:
     """A JSON file such as config.json, or nothing."""
-    if document.pretrained:
-        return dict(document.pretrained.settings_in(name))
-    return dict(_settings_in(_read(path), path)) if (path := document.companion(name)) else {}
+    if model.pretrained:
+        return dict(model.pretrained.settings_in(name))
+    return dict(_settings_in(_read(path), path)) if (path := model.file_beside(name)) else {}
 
 
-def modules_beside(document: Document) -> list[Module]:
+def modules_beside(model: Model) -> list[SentenceModule]:
     """Return the sentence-transformers modules that follow the model, if it came with any."""
-    if document.pretrained:
-        return modules_of(document.pretrained)
-    entries = _settings_in(_read(path), path) if (path := document.companion(MODULES)) else []
-    return [(name, place, settings_beside(document, f"{place}/config.json")) for name, place in listed_modules(entries)]
+    if model.pretrained:
+        return modules_of(model.pretrained)
+    entries = _settings_in(_read(path), path) if (path := model.file_beside(MODULES)) else []
+    return [(name, place, settings_beside(model, f"{place}/config.json")) for name, place in listed_modules(entries)]
 
 
-def _tokenizer_path(document: Document, given: PathLike | None) -> Path | None:
+def _tokenizer_path(model: Model, given: PathLike | None) -> Path | None:
     """That of one of its files."""
     if not given:
-        return next(filter(None, map(document.companion, (TOKENIZER, *WORD_LISTS[:2]))), None)
+        return next(filter(None, map(model.file_beside, (TOKENIZER, *WORD_LISTS[:2]))), None)
     if is_on_hub(given):
         repository = Repository(str(given))
         named = PurePosixPath(repository.file)
@@ -77,12 +78,12 @@ def _tokenizer_path(document: Document, given: PathLike | None) -> Path | None:
     return next(filter(Path.is_file, inside), inside[0]) if Path(given).is_dir() else Path(given)
 
 
-def tokenizer_files(document: Document, given: PathLike | None) -> dict[str, bytes]:
+def tokenizer_files(model: Model, given: PathLike | None) -> dict[str, bytes]:
     """Those of the tokenizer that is `given`, or else of the model's own, by their usual names."""
-    if document.pretrained and not given:
-        names, files = (*TOKENIZER_FILES, *VOCABULARIES), document.pretrained.files
+    if model.pretrained and not given:
+        names, files = (*TOKENIZER_FILES, *VOCABULARIES), model.pretrained.files
         return {name: content for name, content in files.items() if name in names or is_template_file(name)}
-    if not (path := _tokenizer_path(document, given)):
+    if not (path := _tokenizer_path(model, given)):
         return {}
     is_whole = path.name not in WORD_LISTS
     # A tokenizer under another name may lie beside the SentencePiece model of a different one.
@@ -97,7 +98,8 @@ def tokenizer_in(files: Mapping[str, bytes], config: Mapping[str, Any]) -> tuple
     """The text of a tokenizer.json, and the tokenizer's own settings."""
     if not files.keys() & {TOKENIZER, *VOCABULARIES}:
         raise InputError(
-            "Text needs a tokenizer. Put tokenizer.json beside the model, or give --tokenizer hf://OWNER/REPO."
+            "Text needs a tokenizer. Put tokenizer.json beside the model, or give "
+            f"{option('tokenizer', 'hf://OWNER/REPO')}."
         )
     settings = (
         _settings_in(files[name], name)

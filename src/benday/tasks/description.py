@@ -1,12 +1,13 @@
 """What a tuned model needs to be used on new files. It is kept in the model's metadata."""
 
-from dataclasses import asdict, dataclass, field
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from benday.data.images import ImageSettings
 from benday.data.tokens import TextSettings
-from benday.formats.onnx.document import Document
-from benday.formats.onnx.records import read_record, trusting, write_record
+from benday.formats.onnx.records import read_record, trusting
+from benday.models.model import Model
 
 KEY, VERSION = "benday.task", 1
 #: Those that a folder's manifest may have. Its labels are in its config, unless one score stands for two.
@@ -40,16 +41,36 @@ class Description:
         return bool(self.text and self.text.second_column)
 
     @staticmethod
-    def of(document: Document) -> "Description":
-        feeding = document.pretrained.feeding if document.pretrained else {}
-        of_folder = {key: feeding[key] for key in FOLDERS_KEYS if key in feeding}
-        record = read_record(document, KEY, VERSION, of_folder)
+    def of(model: Model) -> "Description":
+        of_folder = {key: value for key, value in _manifest_of(model).items() if key in FOLDERS_KEYS}
+        record = read_record(model, KEY, VERSION, of_folder)
         with trusting(KEY):
             settings = {"text": TextSettings, "image": ImageSettings, "prompting": Prompting}
             return Description(
                 **record | {key: kind(**record[key]) for key, kind in settings.items() if record.get(key)}
             )
 
-    def store(self, document: Document) -> None:
-        record = {key: value for key, value in asdict(self).items() if key != "prompting" or value}
-        write_record(document, KEY, VERSION, record)
+
+class EarlierTuning(NamedTuple):
+    """What a model has recorded of the job that tuned it, in any format. All are None if there was none."""
+
+    task: str | None
+    max_length: int | None
+    text_columns: list[str] | None  # one or two, if it was tuned on text
+    model_max_length: int | None  # the tokenizer's own limit, from before that was set to `max_length`
+
+
+def earlier_tuning(model: Model, text: TextSettings | None) -> EarlierTuning:
+    """`text` are the settings of the job that is reading files now, which win over any older ones."""
+    manifest = _manifest_of(model)
+    latest = vars(text) if text else manifest
+    columns = list(filter(None, map(latest.get, ("column", "second_column")))) if "max_length" in latest else None
+    return EarlierTuning(manifest.get("task"), latest.get("max_length"), columns, manifest.get("model_max_length"))
+
+
+def was_tuned_as_folder(model: Model) -> bool:
+    return bool(_manifest_of(model))
+
+
+def _manifest_of(model: Model) -> Mapping[str, Any]:
+    return model.pretrained.feeding if model.pretrained else {}

@@ -12,12 +12,12 @@ from benday.data.batching import Batching
 from benday.distributed.ranks import Ranks
 from benday.formats.onnx.reading import Source
 from benday.models.loading import load
-from benday.models.model import Model, document_of
+from benday.models.model import Model
 from benday.runtime.machine import Machine
 from benday.runtime.training.settings import Names, TrainerSettings
-from benday.tasks.checkpoint_heads import description_for_use
 from benday.tasks.evaluator import Evaluator
 from benday.tasks.metrics import Metrics
+from benday.tasks.model_tasks import description_for_use
 from benday.tasks.predicting import fills_masks, for_embedding
 from benday.tasks.preparing import loss_for
 from benday.tasks.preprocessing import text_settings
@@ -31,29 +31,28 @@ def scored(
 ) -> tuple[Metrics, list[str], list[str]]:
     """The metrics, notes on reading the data, and what must not be missed about the result."""
     model = model if fills_masks(model) else for_embedding(model, data)
-    document = document_of(model)
-    described = description_for_use(document)
+    described = description_for_use(model)
     if not described.name and not is_arrays(Path(data)):
         raise ModelError(
             "The model does not say what its task is. Score one that Benday has tuned or a checkpoint with a head, or "
             "give a .npz file."
         )
     if described.text and (tokenizer := reading.get("tokenizer")):
-        described.text = text_settings(document, described.text, tokenizer, None, described.text.max_length)
-    reader = Reader(document, described, **reading)
-    reader.is_settled = reader.task.is_settled = True
+        described.text = text_settings(model, described.text, tokenizer, None, described.text.max_length)
+    reader = Reader(model, described, **reading)
+    reader.is_settled = reader.task.data.is_settled = True
     dataset, task = read_examples(reader, Path(data), with_labels=True), reader.task
     reader.note_unused_options()
     dataset.arrange(passes=1)
     usual = min(task.defaults(dataset).batch_size, len(dataset))
     batching = Batching.choose(model.inputs, batch_size, 1, usual, True)
     settings = TrainerSettings(trainable=(), device=machine.device, threads=machine.threads)
-    loss = loss_for(document, task, dataset, None)
+    loss = loss_for(model, task, dataset, None)
     trainer = Trainer(model, loss, trainable=(), device=machine.device, threads=machine.threads)
     metrics = validate(Evaluator(trainer, loss, settings, batching, Ranks()), dataset, task).metrics
     if not math.isfinite(metrics["loss"]):
         raise NonFiniteError(f"The loss is {metrics['loss']}. Look for very large values in {dataset.name}.")
-    return metrics, [*(document.cautions if document.pretrained else ()), *reader.notes], task.warnings(metrics)
+    return metrics, [*model.inference_cautions, *reader.notes], task.metrics.warnings(metrics)
 
 
 def evaluate(

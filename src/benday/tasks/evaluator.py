@@ -1,5 +1,6 @@
 """What validation needs to run a trainer's model over a dataset."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,13 +16,23 @@ from benday.training.losses import Loss
 
 @dataclass(frozen=True)
 class Evaluator:
-    """A trainer, with the loss and the settings that it was made with, and how its batches are cut and shared."""
+    """A trainer, with the settings that it was made with, and how its batches are cut and shared."""
 
     trainer: Trainer
-    loss: Loss | str
+    loss: Loss | str | None  # by which the task's metrics are computed. With no task and a user's loss there is none
     settings: TrainerSettings
     batching: Batching
     ranks: Ranks
+    has_own_loss: bool = False  # the trainer minimizes a loss of the user's, and not the task's
+
+    @property
+    def other_loss(self) -> Loss | None:
+        """The task's loss, if the trainer has another."""
+        return self.loss if self.has_own_loss and isinstance(self.loss, Loss) else None
+
+    def evaluate(self, batch: Mapping[str, Array], outputs: Sequence[str]) -> dict[str, Array]:
+        """Return those outputs and the task's loss."""
+        return self.trainer.evaluate(batch, outputs, loss=self.other_loss)
 
     def filled(self, rows: Array) -> Array:
         """Repeat the last row until the batch has a model's fixed size, and a row for each rank."""

@@ -6,12 +6,13 @@ from typing import Any, NamedTuple
 
 from benday.base.errors import InputError
 from benday.base.files import PathLike
+from benday.base.options import option
 from benday.data.chats import Message
 from benday.data.conversations import content_text
 from benday.formats.onnx.reading import Source
 from benday.generation.sampling import Sampling
 from benday.models.loading import load
-from benday.models.model import Model, document_of
+from benday.models.model import Model
 from benday.runtime.machine import Machine
 from benday.tasks.answering import TextGenerator
 from benday.tasks.description import Description
@@ -40,12 +41,12 @@ class Generation:
     def __init__(
         self, model: Model | Source, sampling: Sampling, tokenizer: PathLike | None, machine: Machine, raw: bool = False
     ) -> None:
-        document = document_of(model if isinstance(model, Model) else load(model))
-        text = text_settings(document, Description.of(document).text, tokenizer, None, USUAL_NEW_TOKENS)
-        self._generator = TextGenerator(document, text, machine, tokenizer=tokenizer, raw=raw)
+        model = model if isinstance(model, Model) else load(model)
+        text = text_settings(model, Description.of(model).text, tokenizer, None, USUAL_NEW_TOKENS)
+        self._generator = TextGenerator(model, text, machine, tokenizer=tokenizer, raw=raw)
         self._text, self._sampling, self._raw = text, sampling, raw
         self.notes = self._generator.generator.processors.notes(samples=sampling.temperature > 0)
-        self.notes += document.cautions if document.pretrained else []
+        self.notes += model.inference_cautions
 
     def _encoded(self, prompt: Prompt) -> _Encoded:
         text_generator, tokenizer = self._generator, self._generator.tokenizer
@@ -90,7 +91,9 @@ class Generation:
         yield from text_generator.pieces(tokens(), row.continued)
         if answer[-1] not in text_generator.ends:
             self._note_lack_of_positions(len(answer) < max_new_tokens)
-            self.notes += [f"The text stops at --max-new-tokens {max_new_tokens}."] * (len(answer) == max_new_tokens)
+            self.notes += [f"The text stops at {option('max_new_tokens', max_new_tokens)}."] * (
+                len(answer) == max_new_tokens
+            )
 
 
 def generate(

@@ -3,8 +3,9 @@
 from typing import Any
 
 from benday.base.errors import InputError, suggest
-from benday.formats.onnx.document import Document
+from benday.base.options import option
 from benday.ir.network import Dimension
+from benday.models.model import Model
 from benday.training.losses import L1, MSE, NLL, BinaryCrossEntropy, ClassLoss, CrossEntropy, Loss
 
 LOSSES: dict[str, Any] = {
@@ -22,19 +23,21 @@ def loss_kind(given: str) -> str:
     return spellings.get(given.lower().replace("-", "").replace("_", ""), given)
 
 
-def loss_named(given: str, document: Document, label_shape: tuple[int, ...] | None = None) -> Loss | str:
-    if given in document.tensor_names and given not in LOSSES:
+def loss_named(given: str, model: Model, label_shape: tuple[int, ...] | None = None) -> Loss | str:
+    if given in model.tensor_names and given not in LOSSES:
         return given
     kind, _, tensor = given.partition(":")
     loss = LOSSES.get(loss_kind(kind))
     if loss is None:
         raise InputError(
-            f"--loss is {given!r}, which is no loss and no tensor. {suggest(kind, [*LOSSES, *document.outputs])}"
+            f"{option('loss')} is {given!r}, which is no loss and no tensor. {suggest(kind, [*LOSSES, *model.outputs])}"
         )
-    if not tensor and len(document.outputs) != 1 and "logits" not in document.outputs:
-        raise InputError(f"The model has the outputs {list(document.outputs)}. Choose one, as in --loss {kind}:NAME.")
-    tensor = tensor or ("logits" if "logits" in document.outputs else next(iter(document.outputs)))
-    shape = document.outputs[tensor].shape if tensor in document.outputs else None
+    if not tensor and len(model.outputs) != 1 and "logits" not in model.outputs:
+        raise InputError(
+            f"The model has the outputs {list(model.outputs)}. Choose one, as in {option('loss', kind + ':NAME')}."
+        )
+    tensor = tensor or ("logits" if "logits" in model.outputs else next(iter(model.outputs)))
+    shape = model.outputs[tensor].shape if tensor in model.outputs else None
     first = issubclass(loss, ClassLoss) and shape and label_shape and _classes_come_first(shape, label_shape)
     chosen: Loss = loss(tensor, axis=1) if first else loss(tensor)
     return chosen

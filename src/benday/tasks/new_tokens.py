@@ -14,12 +14,10 @@ from benday.data.dataset import Dataset
 from benday.data.ragged import PackedRows
 from benday.data.texts import TOKEN_LABELS, TOKENS
 from benday.data.tokenizer import Tokenizer
-from benday.formats.onnx.document import Document
 from benday.generation.logits_processors import LogitsProcessors
 from benday.ir.types import FLOAT32, Array
-from benday.models.layers import Layer, linear_layers
-from benday.models.lora import adapted_names, adapter_names
-from benday.models.token_rows import TokenRows, attach_token_rows, token_rows_of, without_token_rows
+from benday.models.adapters import LinearLayer, TokenRows
+from benday.models.model import Model
 from benday.tasks.answering import generation_settings
 from benday.tasks.description import Description
 
@@ -40,52 +38,38 @@ def taught_stop_token(described: Description) -> int | None:
     return text.special("end")
 
 
-def own_stop_tokens(document: Document) -> list[int]:
+def own_stop_tokens(model: Model) -> list[int]:
     """Return the tokens at which the model's generation settings stop."""
-    return LogitsProcessors(generation_settings(document)).ends
+    return LogitsProcessors(generation_settings(model)).ends
 
 
 def with_new_tokens_trainable(
-    document: Document, described: Description, training: Dataset, known_stops: list[int]
-) -> tuple[Document, list[str]]:
+    model: Model, described: Description, training: Dataset, known_stops: list[int]
+) -> tuple[Model, list[str]]:
     """Give the rows of new tokens a parameter of their own. Return the model, and a note if there are any.
 
     `known_stops` are the tokens at which the model stopped before this job.
     """
     if described.name not in CAUSAL_TASKS or not described.text or TOKENS not in training.arrays:
-        return document, []
-    head = _output_head(document, described.output)
+        return model, []
+    head = model.output_head(described.output)
     if not head:
-        return document, []
+        return model, []
     tokenizer = described.text.loaded
     scored = {token for token in _scored_tokens(training, tokenizer) if token < head.shape[1]}
     tokens = set[int]()
     if head.is_stored_plainly:
-        table = document.arrays[head.weight] if head.is_transposed else document.arrays[head.weight].T
+        table = model.arrays[head.weight] if head.is_transposed else model.arrays[head.weight].T
         tokens.update(_untrained(table, sorted(scored & tokenizer.added_tokens.keys())))
     stop = taught_stop_token(described)
     is_known = stop in known_stops if known_stops else stop == described.text.special("end")
-    if stop in scored and not is_known and not document.roles[head.weight].trains:
+    if stop in scored and not is_known and not model.roles[head.weight].trains:
         tokens.add(stop)
     if not tokens:
-        return document, []
+        return model, []
     spelled = ", ".join(map(tokenizer.spelled, sorted(tokens)))
     note = f"The model has not learned to write {spelled:.200}, so training also fits those rows of its head."
-    return _with_rows(document, head, tokens), [note]
-
-
-def _output_head(document: Document, logits: str) -> Layer | None:
-    """Return the last linear layer, unless it has an adapter."""
-    behind_logits = document.sources_of([logits])
-    weights = document.roles.keys() - adapter_names(document)
-    layers = [layer for layer in linear_layers(document, weights) if layer.node.outputs[0] in behind_logits]
-    if not layers:
-        return None
-    head = layers[-1]
-    if head.weight in adapted_names(document):
-        return None
-    is_plain = head.node.attribute("alpha", 1) == 1 and not head.node.attribute("transA")
-    return head if is_plain else None
+    return _with_rows(model, head, tokens), [note]
 
 
 def _scored_tokens(training: Dataset, tokenizer: Tokenizer) -> set[int]:
@@ -112,14 +96,14 @@ def _untrained(table: Array, tokens: list[int]) -> list[int]:
     return [token for token, distance in zip(tokens, nearest, strict=True) if distance <= limit]
 
 
-def _with_rows(source: Document, head: Layer, tokens: set[int]) -> Document:
+def _with_rows(model: Model, head: LinearLayer, tokens: set[int]) -> Model:
     """Rows that already train, as in an adapter that is tuned further, keep their values."""
-    document, changes = without_token_rows(source), dict.fromkeys(tokens, np.zeros(head.shape[0], head.dtype))
-    for rows in token_rows_of(source, source.arrays.__getitem__):
+    changes, other_tables = dict.fromkeys(tokens, np.zeros(head.shape[0], head.dtype)), []
+    for rows in model.token_rows(model.arrays.__getitem__):
         if rows.table == head.weight:
             changes.update(zip(rows.tokens, rows.changes, strict=True))
         else:
-            attach_token_rows(document, rows)
+            other_tables.append(rows)
     ordered = sorted(changes)
-    attach_token_rows(document, TokenRows(head.weight, ordered, np.stack([changes[token] for token in ordered])))
-    return document
+    rows = TokenRows(head.weight, ordered, np.stack([changes[token] for token in ordered]))
+    return model.with_token_rows([*other_tables, rows])

@@ -6,24 +6,10 @@ well but seldom calls one rare. Only held-out rows show by how much.
 
 import numpy as np
 
-from benday.formats.onnx.document import Document
 from benday.ir.types import Array
-from benday.models.labels import origin_of
 from benday.tasks.task import probabilities
 
 LARGEST_FACTOR, HALVINGS = 16.0, 40
-
-
-def closing_bias(document: Document, output: str, width: int) -> str | None:
-    """The parameter that is added to the scores last, and does nothing else."""
-    producers = document.producers
-    node = producers.get(origin_of(output, producers))
-    is_gemm = node and node.op_type == "Gemm" and node.attribute("beta", 1) == 1
-    terms = node.inputs[2:] if node and is_gemm else node.inputs if node and node.op_type == "Add" else ()
-    for name in set(terms).intersection(document.parameter_names):
-        if document.arrays[name].size == width and sum(name in each.inputs for each in document.all_nodes) == 1:
-            return str(name)
-    return None
 
 
 def balancing_offsets(scores: Array, labels: Array, weights: Array) -> Array:

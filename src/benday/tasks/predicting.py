@@ -13,30 +13,29 @@ from benday.api.runner import Runner
 from benday.base.errors import NonFiniteError
 from benday.base.files import PathLike
 from benday.base.names import fresh_name
+from benday.base.options import option
 from benday.data.batching import Batching
 from benday.data.dataset import Dataset
 from benday.data.texts import TOKENS
-from benday.formats.onnx.document import Document
 from benday.formats.onnx.reading import Source
 from benday.ir.types import is_float
-from benday.models.labels import PASSING, own_classifier
 from benday.models.loading import load
-from benday.models.model import Model, document_of
+from benday.models.model import Model
 from benday.runtime.machine import ALL_CORES, Machine
 from benday.runtime.training.settings import Names
 from benday.tasks.answering import TextGenerator
-from benday.tasks.checkpoint_heads import description_for_use
+from benday.tasks.checkpoint_feeding import with_task_record
 from benday.tasks.description import Description
 from benday.tasks.generating import USUAL_NEW_TOKENS
-from benday.tasks.pooling import EMBEDDING, is_encoder, with_embedding
+from benday.tasks.heads.choosing import head_of
+from benday.tasks.heads.head import EMBEDDING
+from benday.tasks.model_tasks import description_for_use
 from benday.tasks.reading.files import is_arrays, read_examples
 from benday.tasks.reading.reader import Reader
 from benday.tasks.running import Results, run_batches
 from benday.tasks.task import Columns, Scored
 
 PROMPTS_AT_ONCE = 16
-CHOOSING = ("ArgMax", "ArgMin", "TopK", "Greater", "GreaterOrEqual", "Less", "LessOrEqual")
-CARRYING = (*PASSING, "Unsqueeze", "Gather", "ArrayFeatureExtractor", "Where", "Add", "Sub")
 
 
 class Prediction:
@@ -45,27 +44,26 @@ class Prediction:
     def __init__(
         self, model: Model, data: PathLike, batch_size: int | None, machine: Machine = ALL_CORES, **reading: Any
     ) -> None:
-        document = document_of(model)
-        described = description_for_use(document)
-        reader = Reader(document, described, **reading)
+        described = description_for_use(model)
+        reader = Reader(model, described, **reading)
         self.dataset: Dataset = read_examples(reader, Path(data), with_labels=False)
         reader.note_unused_options()
         self.task, self.notes, self._shown = reader.task, reader.notes, reader.shown
-        self.notes += document.cautions if document.pretrained else []
+        self.notes += model.inference_cautions
         self._generator = None
         if self.task.writes_text and described.text:
-            self._generator = TextGenerator(document, described.text, machine)
+            self._generator = TextGenerator(model, described.text, machine)
             self.notes += self._generator.generator.processors.notes(samples=False)
         self.dataset.arrange(passes=1)
         usual = 1 if self.task.is_of_language else 16 if described.text or described.image else 32
         self.batching = Batching.choose(model.inputs, batch_size, usual=usual)
-        if not described.name and (classifier := own_classifier(document)):
+        if not described.name and (classifier := model.own_classifier()):
             described.output, described.labels = classifier.scores, classifier.labels
         elif not described.name and described.output not in model.outputs:
             described.output = next(iter(model.outputs))
         self.output = described.output
         #: To run. A label that is chosen among scores would hide that those are NaN.
-        self.outputs = list(dict.fromkeys([self.output, *_scores_behind(document, self.output)]))
+        self.outputs = list(dict.fromkeys(filter(None, [self.output, model.scores_behind(self.output)])))
 
     def columns(self, runner: Runner, after_batch: Callable[[int], None]) -> Columns:
         """Those of the input, then the prediction and its scores."""
@@ -89,7 +87,7 @@ class Prediction:
         if cut:
             self.notes.append(
                 f"{cut:,} answers had not ended after {most} tokens, or at the model's last position, and are cut "
-                "there. `benday generate` takes --max-new-tokens."
+                f"there. `generate` takes {option('max_new_tokens')}."
             )
 
     def _scored(self, batches: Iterator[Results]) -> Scored:
@@ -103,17 +101,6 @@ class Prediction:
                         "that diverged."
                     )
             yield rows, results[self.output]
-
-
-def _scores_behind(document: Document, name: str) -> list[str]:
-    """Those from which a label is chosen, if the tensor is one."""
-    producers = document.producers
-    while (node := producers.get(name)) and node.op_type not in CHOOSING:
-        varying = [each for each in node.inputs if each in producers and producers[each].op_type != "Constant"]
-        if node.op_type not in CARRYING or not varying:
-            return []
-        name = varying[0]
-    return list(node.inputs[:1]) if node else []
 
 
 def predict(
@@ -139,15 +126,12 @@ def predict(
 
 def for_embedding(model: Model, data: PathLike) -> Model:
     """An encoder with no task, ready to give a vector for each text. Any other model is as it was."""
-    document = document_of(model)
-    described = Description.of(document)
-    if described.name or is_arrays(Path(data)) or not is_encoder(document):
+    described = Description.of(model)
+    head = head_of(model, sample={})
+    if described.name or is_arrays(Path(data)) or not head.is_text_encoder:
         return model
-    document = with_embedding(document).copy()
-    replace(described, name="embed", output=EMBEDDING).store(document)
-    return Model(document)
+    return with_task_record(head.for_embedding().model, replace(described, name="embed", output=EMBEDDING))
 
 
 def fills_masks(model: Model) -> bool:
-    source = document_of(model).pretrained
-    return bool(source and source.kind == "masked")
+    return model.head_kind == "masked-lm"

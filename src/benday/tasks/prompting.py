@@ -8,8 +8,8 @@ import numpy as np
 
 from benday.data.chats import ChatTemplate
 from benday.data.tokens import TextSettings
-from benday.formats.onnx.document import Document
 from benday.ir.types import INT32, Array
+from benday.models.model import Model
 from benday.models.pretrained.config import unimplemented
 from benday.models.pretrained.sentences import MODEL_SETTINGS, TRANSFORMER_SETTINGS
 from benday.tasks.companions import modules_beside, settings_beside, tokenizer_files, tokenizer_in
@@ -18,26 +18,26 @@ from benday.tasks.description import Description, Prompting
 PLACEHOLDER = "\ue000"  # a character for private use, which no template has
 
 
-def prompting_of(document: Document) -> Prompting:
-    """Return what an earlier tuning stored in an ONNX file, or else what the model's own files say."""
-    stored = Description.of(document)
-    if stored.text and not document.pretrained:
+def prompting_of(model: Model) -> Prompting:
+    """Return what an earlier tuning stored in the model, or else what the model's own files say."""
+    stored = Description.of(model)
+    if stored.text:
         return stored.prompting or Prompting()
-    settings = settings_beside(document, MODEL_SETTINGS)
+    settings = settings_beside(model, MODEL_SETTINGS)
     prompts, name = settings.get("prompts"), settings.get("default_prompt_name")
     prompt = str(prompts.get(str(name)) or "") if isinstance(prompts, dict) else ""
-    if prompt and any(module.get("include_prompt") is False for *_, module in modules_beside(document)):
+    if prompt and any(module.get("include_prompt") is False for *_, module in modules_beside(model)):
         raise unimplemented("The model's pooling has include_prompt = false")
 
-    transformer = settings_beside(document, TRANSFORMER_SETTINGS)
+    transformer = settings_beside(model, TRANSFORMER_SETTINGS)
     processing = transformer.get("processing_kwargs") or {}
     if processing not in ({}, *({"chat_template": {"add_generation_prompt": value}} for value in (True, False))):
         raise unimplemented(f"{TRANSFORMER_SETTINGS} has processing_kwargs = {processing!r:.200}")
     modalities = transformer.get("modality_config")
     if not isinstance(modalities, dict) or "message" not in modalities:
         return Prompting(prompt)
-    files = tokenizer_files(document, None)
-    template = ChatTemplate.among(files, tokenizer_in(files, settings_beside(document, "config.json"))[1])
+    files = tokenizer_files(model, None)
+    template = ChatTemplate.among(files, tokenizer_in(files, settings_beside(model, "config.json"))[1])
     content_format = modalities["message"].get("format") if isinstance(modalities["message"], dict) else None
     if not template or content_format not in ("flat", "structured"):
         raise unimplemented(f"{TRANSFORMER_SETTINGS} has the modality 'message' with no chat template or no format")

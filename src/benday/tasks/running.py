@@ -9,7 +9,6 @@ from benday.base.errors import InputError
 from benday.base.sizes import ceil_divide
 from benday.data.batching import Batching, naming_rows
 from benday.data.dataset import Dataset
-from benday.formats.onnx.document import Document
 from benday.ir.types import Array
 from benday.models.model import Model
 
@@ -53,13 +52,13 @@ def joined(batches: Iterable[Results]) -> dict[str, Array]:
     return whole
 
 
-def trial_scores(document: Document, output: str, dataset: Dataset, device: str) -> tuple[Array, Array]:
+def trial_scores(model: Model, output: str, dataset: Dataset, device: str) -> tuple[Array, Array]:
     """Some rows from all over the data, and what the model makes of them as it is."""
-    size = Batching.choose(document.inputs, None, usual=8).size
-    runner = Runner(Model(document), outputs=[output], device=device)
+    size = Batching.choose(model.inputs, None, usual=8).size
+    runner = Runner(model, outputs=[output], device=device)
     rows = np.linspace(0, len(dataset) - 1, ceil_divide(TRIAL_ROWS, size) * size).astype(int)
     batches = (
-        {name: array for name, array in dataset.batch(each).items() if name in document.inputs}
+        {name: array for name, array in dataset.batch(each).items() if name in model.inputs}
         for each in rows.reshape(-1, size)
     )
     return rows, np.concatenate([runner.run(batch)[output] for batch in batches])

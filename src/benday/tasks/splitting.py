@@ -7,6 +7,7 @@ import numpy as np
 
 from benday.base.errors import InputError
 from benday.base.files import PathLike
+from benday.base.options import option
 from benday.data.dataset import FEWEST_GROUPS, Dataset
 from benday.ir.types import Array
 from benday.tasks.reading.files import read_examples
@@ -33,7 +34,7 @@ def split_for_validation(
         return dataset, _read_validation_file(Path(str(validation)), dataset, reader)
     if share == 0:
         return dataset, None
-    return split(dataset, share, seed, by_class=reader.task.is_stratified)
+    return split(dataset, share, seed, by_class=reader.task.data.is_stratified)
 
 
 def _share_in(validation: PathLike | float) -> float | None:
@@ -72,11 +73,11 @@ def _split_by_default(dataset: Dataset, seed: int, reader: Reader) -> tuple[Data
     if distinct < min(FEWEST_GROUPS, rows) or (distinct < FEW_INPUTS and rows >= MANY_REPEATS * distinct):
         reader.notes.append(
             f"Only {distinct} of the {rows:,} rows of {dataset.name} are distinct, so all are used for training. To "
-            "score the model, give other rows with --validation FILE."
+            f"score the model, give other rows with {option('validation')}."
         )
         return dataset, None
-    wanted = round(min(max(DEFAULT_SHARE * rows, 1), task.most_held_out))
-    return _split_groups(dataset, groups, wanted, seed, task.is_stratified)
+    wanted = round(min(max(DEFAULT_SHARE * rows, 1), task.data.most_held_out))
+    return _split_groups(dataset, groups, wanted, seed, task.data.is_stratified)
 
 
 def split(dataset: Dataset, share: float, seed: int, by_class: bool = False) -> tuple[Dataset, Dataset]:
@@ -87,7 +88,8 @@ def split(dataset: Dataset, share: float, seed: int, by_class: bool = False) -> 
     groups = dataset.groups()
     if not groups.any():
         raise InputError(
-            f"All rows of {dataset.name} have one input, so none can be held out. Give --validation a file, or 0."
+            f"All rows of {dataset.name} have one input, so none can be held out. Give {option('validation')} a file, "
+            "or 0."
         )
     return _split_groups(dataset, groups, wanted, seed, by_class)
 

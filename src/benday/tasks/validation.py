@@ -1,12 +1,14 @@
 """Scores a model in training on the validation set, over all ranks."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
 
+from benday.base.errors import InputError
 from benday.data.batching import naming_rows
 from benday.data.dataset import Dataset
 from benday.ir.types import FLOAT64, Array
@@ -34,7 +36,7 @@ class _BatchResult(NamedTuple):
     observed: Array | None
 
 
-def validation_outputs(loss: Loss | str, task: Task) -> tuple[str, ...]:
+def validation_outputs(loss: Loss | str | None, task: Task) -> tuple[str, ...]:
     """Return what validation fetches beside the loss.
 
     Logits are fetched only for a task's own metrics. Those of a whole vocabulary would outgrow a training step.
@@ -50,13 +52,13 @@ def _score_batch(
     evaluator: Evaluator, dataset: Dataset, task: Task, real_rows: Array, filled_rows: Array, batch: dict[str, Array]
 ) -> _BatchResult:
     """`batch` is this rank's part of `filled_rows`, which are the `real_rows` and then repeats of the last."""
-    trainer, loss, outputs = evaluator.trainer, evaluator.loss, validation_outputs(evaluator.loss, task)
+    loss, outputs = evaluator.loss, validation_outputs(evaluator.loss, task)
     fed, rows = evaluator.ranks.shard(filled_rows), evaluator.ranks.shard(real_rows)
     real = slice(len(rows) if len(rows) < len(fed) else None)
     if isinstance(loss, ClassLoss) and len(rows) < len(fed):
         batch[str(loss.labels)][len(rows) :] = loss.ignore_index
     with naming_rows(dataset, fed):
-        results = trainer.evaluate(batch, outputs)
+        results = evaluator.evaluate(batch, outputs)
     mean_loss = float(results["loss"])  # over all ranks
 
     if outputs is RESULTS_BY_LABEL:
@@ -73,13 +75,13 @@ def _score_batch(
     observed = None
     if task.name and outputs and len(rows):
         inputs = {name: array[real] for name, array in batch.items() if array.ndim}
-        observed = task.observed(results[outputs[0]][real], inputs)
+        observed = task.metrics.observed(results[outputs[0]][real], inputs)
     if isinstance(loss, ClassLoss):
         predicted, labels = loss.predictions(results[loss.tensor], batch[str(loss.labels)])
         return _BatchResult(mean_loss * len(labels), len(labels), int((predicted == labels).sum()), rows, observed)
     total = mean_loss * len(rows)
     if len(real_rows) < len(filled_rows):  # such a loss ignores no row, so what the repeats added is taken away
-        repeated = float(trainer.evaluate(dataset.batch(np.full_like(fed, real_rows[-1])), outputs)["loss"])
+        repeated = float(evaluator.evaluate(dataset.batch(np.full_like(fed, real_rows[-1])), outputs)["loss"])
         total += (mean_loss - repeated) * (len(fed) - len(rows))
     return _BatchResult(total, len(rows), 0, rows, observed)
 
@@ -94,7 +96,7 @@ def observe(evaluator: Evaluator, dataset: Dataset, task: Task) -> tuple[Metrics
 
     count = max(sum(result.weight for result in results), 1)
     metrics = {"loss": sum(result.loss for result in results) / count}
-    if isinstance(evaluator.loss, ClassLoss) and task.scores_tokens:
+    if isinstance(evaluator.loss, ClassLoss) and task.metrics.scores_tokens:
         metrics["accuracy"] = sum(result.correct for result in results) / count
     parts = [result.observed for result in results if result.observed is not None]
     if not parts:
@@ -104,13 +106,43 @@ def observe(evaluator: Evaluator, dataset: Dataset, task: Task) -> tuple[Metrics
     return metrics, observed[np.argsort(rows)] if len(observed) == len(rows) else observed
 
 
+def _own_loss_metrics(evaluator: Evaluator, dataset: Dataset) -> Metrics:
+    """Return the user's loss and its metrics, as if the dataset were one batch."""
+    sums, requested = defaultdict[str, float](float), evaluator.settings.outputs
+    step_outputs = [requested] if isinstance(requested, str) else list(requested)
+
+    def add(rows: Array, share: float) -> None:
+        own_rows = evaluator.ranks.shard(rows)
+        with naming_rows(dataset, own_rows):
+            results = evaluator.trainer.evaluate(dataset.batch(own_rows), outputs=())  # over all ranks
+        count = share * float(results.pop("count", len(rows)))
+        sums["count"] += count
+        for name in (name for name in results if name not in step_outputs):
+            sums[name] += float(results[name]) * count
+
+    for rows in dataset.batches(evaluator.batching.size, whole=evaluator.batching.drops):
+        add(filled := evaluator.filled(rows), 1)
+        if len(filled) > len(rows):  # what the repeats of the last row added is taken away
+            add(np.full_like(filled, rows[-1]), len(rows) / len(filled) - 1)
+    count = sums.pop("count") or 1
+    return {name: total / count for name, total in sums.items()}
+
+
 def validate(evaluator: Evaluator, dataset: Dataset, task: Task) -> Validation:
+    """Return the task's metrics. A user's own loss takes the place of the task's among them, and adds its own."""
+    own = _own_loss_metrics(evaluator, dataset) if evaluator.has_own_loss else {}
+    if evaluator.loss is None:
+        return Validation(own, None)
     metrics, observed = observe(evaluator, dataset, task)
     if not math.isfinite(metrics["loss"]):
         return Validation(metrics, None)
-    of_answers = task.metrics_of_answers(evaluator, dataset) if task.scores_answers(evaluator) else {}
-    metrics |= task.metrics(metrics, observed) | of_answers
-    errors = task.errors(observed)
+    of_answers = task.metrics.of_answers(evaluator, dataset) if task.metrics.scores_answers(evaluator) else {}
+    metrics |= task.metrics.compute(metrics, observed) | of_answers
+    for name in own.keys() & metrics.keys() - {"loss"}:
+        raise InputError(f"The loss function has a metric {name!r}, and so has the task. Give it another name.")
+    metrics |= own
+    # A language task tells steps apart by its own loss, which is not what a user's loss is after.
+    errors = None if own and task.is_of_language else task.metrics.errors(observed)
     if errors is None:
         return Validation(metrics, None)
     groups = dataset.groups() if len(errors) == len(dataset) else np.arange(len(errors))
@@ -121,7 +153,7 @@ def validate(evaluator: Evaluator, dataset: Dataset, task: Task) -> Validation:
 def corrected(evaluator: Evaluator, dataset: Dataset, task: Task) -> Iterator[None]:
     """Put the task's corrections, such as a shifted bias, in place for the length of the block."""
     metrics, observed = observe(evaluator, dataset, task)
-    values = task.corrections(evaluator.trainer, observed) if math.isfinite(metrics["loss"]) else {}
+    values = task.metrics.corrections(evaluator.trainer, observed) if math.isfinite(metrics["loss"]) else {}
     parameters = evaluator.trainer.parameters
     before = {name: parameters[name] for name in values}
     try:

@@ -5,11 +5,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from benday.data.tokens import FILE_NAMES, TextSettings
-from benday.formats.onnx.document import Document
 from benday.formats.pretrained import TOKENIZER_CONFIG
 from benday.formats.settings_files import json_bytes
-from benday.models.pretrained.building import architecture_of
-from benday.models.pretrained.decoder import Decoder
+from benday.models.model import Model
+from benday.models.pretrained.registry import architecture_of
 from benday.models.pretrained.writing import source_of
 from benday.tasks.companions import TOKENIZER, tokenizer_files, tokenizer_in
 from benday.tasks.preprocessing import longest_text
@@ -21,9 +20,9 @@ TRUNCATING_TASKS = ("classify", "regress", "multi-label", "embed", "seq2seq")
 CONTINUING_TASKS = ("lm", "chat")
 
 
-def tokenizer_files_as_used(document: Document, text: TextSettings, task: str | None) -> dict[str, bytes]:
+def tokenizer_files_as_used(model: Model, text: TextSettings, task: str | None) -> dict[str, bytes]:
     """Return all of the tokenizer's files, changed where the model's own would give other tokens."""
-    source, files = source_of(document, "transformers"), tokenizer_files(document, None)
+    source, files = source_of(model), tokenizer_files(model, None)
     description, own = tokenizer_in(files, source.config) if files else ("", {})
     stored, changes = source.settings_in(TOKENIZER_CONFIG), dict[str, Any]()
     used = text.tokenizer
@@ -36,15 +35,15 @@ def tokenizer_files_as_used(document: Document, text: TextSettings, task: str | 
         files[TOKENIZER] = used.encode()
     if not fits_its_class:  # which would put its own normalizer in the place of this one's
         files[TOKENIZER] = used.encode()
-        changes |= {"tokenizer_class": "PreTrainedTokenizerFast", "model_input_names": _text_inputs(document)}
+        changes |= {"tokenizer_class": "PreTrainedTokenizerFast", "model_input_names": _text_inputs(model)}
         for role, key in FILE_NAMES.items():
             if key not in own and (token := text.special(role)) in text.special_ids:
                 changes[key] = text.spelled(token)
-    if "pad_token" not in own and (padding := _pad_token(document, text)) is not None:
+    if "pad_token" not in own and (padding := _pad_token(model, text)) is not None:
         changes["pad_token"] = text.spelled(padding)
     if text.pads_left and task and task not in CONTINUING_TASKS:
         changes["padding_side"] = "right"  # transformers counts padding on the left among a text's positions
-    limit = longest_text(document)
+    limit = longest_text(model)
     was_lowered = "model_max_length" in source.feeding and stored.get("model_max_length") != limit
     if task in TRUNCATING_TASKS and text.max_length != limit:
         changes["model_max_length"] = text.max_length
@@ -62,14 +61,14 @@ def tokenizer_files_as_used(document: Document, text: TextSettings, task: str | 
     return files
 
 
-def _text_inputs(document: Document) -> list[str]:
-    return [name for name in document.inputs if name != "decoder_input_ids"]
+def _text_inputs(model: Model) -> list[str]:
+    return [name for name in model.inputs if name != "decoder_input_ids"]
 
 
-def _pad_token(document: Document, text: TextSettings) -> int | None:
+def _pad_token(model: Model, text: TextSettings) -> int | None:
     """Naming an ordinary token would make it special, so that texts with it would be split in another way."""
-    source = source_of(document, "transformers")
-    if source.label_layer and issubclass(architecture_of(source.config), Decoder):  # its head looks for that very id
+    source = source_of(model)
+    if source.label_layer and architecture_of(source.config).is_decoder_only:  # its head looks for that very id
         return text.special("pad")
     choices = (text.special("pad"), text.special("end"), *text.special_ids)
     return next((token for token in choices if token in text.special_ids), None)

@@ -1,19 +1,30 @@
-"""The built-in losses. Each gives a sum and what a mean divides it by, so that parts of a batch can be joined."""
+"""The built-in losses. Each scores one tensor of the model against one array of the batch."""
 
 import math
 from abc import ABC, abstractmethod
-from typing import Literal
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from benday.base.errors import InputError
-from benday.ir.graph import Tensor
-from benday.ir.types import FLOAT64, INT64, Array, DType, Shape, is_float, normalize_axis, require
-from benday.ops.compose import cast, move_axis, reshape, take, total, where, widen
-from benday.ops.losses import RowScores, checked_labels, score_rows
-
-Reduction = Literal["mean", "sum"]
+from benday.base.errors import InputError, MismatchError
+from benday.ir.types import FLOAT64, INT64, Array, DType, RuleError, is_float, normalize_axis, require
+from benday.nn import Tensor
+from benday.nn import functional as F
+from benday.nn.functional.losses import (
+    ClassLabels,
+    LabelScores,
+    class_labels,
+    move_to_end,
+    score_labels,
+    sigmoid_cross_entropy,
+    widen,
+)
+from benday.nn.operations.losses import NegativeLogLikelihood
+from benday.nn.operations.sizes import Shape
+from benday.nn.tensor import apply
+from benday.training.objectives import LossSums, ModelInLoss, Objective, Reduction, Tensors
 
 
 def tensor_name(tensor: object, argument: str) -> str:
@@ -23,7 +34,9 @@ def tensor_name(tensor: object, argument: str) -> str:
     return name
 
 
-class Loss(ABC):
+class Loss(Objective):
+    """A subclass has only to give its `terms`."""
+
     #: Whether the labels are class numbers. Otherwise they are converted to the type of the predictions.
     takes_classes = False
 
@@ -37,37 +50,40 @@ class Loss(ABC):
     def label_dtype(self, given: DType) -> DType:
         return INT64 if self.takes_classes else given if is_float(given) else FLOAT64
 
-    def gradient_scale(self) -> float:
-        """It multiplies the gradients, and not the loss."""
-        return 1
+    def tensors_read(self) -> list[str]:
+        return [self.tensor]
 
     @abstractmethod
     def terms(self, predictions: Tensor, labels: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        """The terms to sum, and each one's weight in a mean; None if all weigh one."""
+        """Return the terms to sum, and each one's weight in a mean, or None if all weigh one."""
 
-    def build(self, predictions: Tensor, labels: Tensor | None) -> tuple[Tensor, Tensor, int]:
-        """The scalar sum, the scalar that a mean divides it by, and how many terms there are."""
-        require(is_float(predictions.dtype), f"{self.tensor!r} is {predictions.dtype.name}, not a float")
-        terms, weights = self.terms(predictions, labels)
-        count = terms.like(terms.size) if weights is None else total(weights, keepdims=False)
-        return total(terms, keepdims=False), count, terms.size
+    def __call__(self, model: ModelInLoss, batch: Tensors) -> LossSums:
+        with self.scoring(model, batch) as (predictions, labels):
+            terms, weights = self.terms(predictions, labels)
+        size = int(terms.numel())
+        return LossSums(terms.sum(), size if weights is None else weights.sum(), terms=size)
+
+    @contextmanager
+    def scoring(self, model: ModelInLoss, batch: Tensors) -> Iterator[tuple[Tensor, Tensor | None]]:
+        """Run the model, and yield its predictions and the labels. A rule that the block breaks names this loss."""
+        is_self_labelled = self.labels not in batch and self.labels in model.tensor_names
+        found = model(batch, outputs=[self.tensor, str(self.labels)] if is_self_labelled else [self.tensor])
+        predictions = found[self.tensor]
+        try:
+            require(is_float(predictions.dtype), f"{self.tensor!r} is {predictions.dtype.name}, not a float")
+            yield predictions, None if self.labels is None else (found if is_self_labelled else batch)[self.labels]
+        except RuleError as error:
+            raise MismatchError(f"{type(self).__name__} cannot score {self.tensor!r}: {error}.") from error
 
     def _fitted(self, labels: Tensor | None, shape: Shape, predictions: Tensor) -> Tensor:
-        """The labels in `shape`. Only axes of length one may differ: broadcasting would hide a mistake."""
+        """Return the labels in `shape`. Only axes of length one may differ: broadcasting would hide a mistake."""
         assert labels is not None
         if [extent for extent in labels.shape if extent != 1] != [extent for extent in shape if extent != 1]:
             raise InputError(
                 f"The input {self.labels!r} has shape {list(labels.shape)}, but {type(self).__name__} needs "
                 f"{list(shape)} to match {self.tensor!r}, which has shape {list(predictions.shape)}."
             )
-        fitted = reshape(labels, shape)
-        fitted.names = list(labels.names)  # for the message about a label out of range
-        return fitted
-
-
-def scored_tensor(loss: Loss | str) -> str:
-    """The tensor of the model that the loss is, or reads."""
-    return loss.tensor if isinstance(loss, Loss) else loss
+        return labels.reshape(shape)
 
 
 class ClassLoss(Loss, ABC):
@@ -81,10 +97,19 @@ class ClassLoss(Loss, ABC):
                 raise InputError(f"{name} is {value!r}. Give an integer.")
         self.axis, self.ignore_index = int(axis), None if ignore_index is None else int(ignore_index)
 
-    def rows(self, predictions: Tensor, labels: Tensor | None) -> tuple[Tensor, Tensor]:
-        """The predictions with their classes last, and the labels to match."""
-        scores = move_axis(predictions, normalize_axis(self.axis, predictions.rank), -1)
-        return scores, self._fitted(labels, scores.shape[:-1], predictions)
+    def rows(self, predictions: Tensor, labels: Tensor | None) -> tuple[Tensor, ClassLabels]:
+        """Return the predictions with their classes last, and the labels to match."""
+        scores = move_to_end(predictions, normalize_axis(self.axis, predictions.ndim))
+        labels, name = self._fitted(labels, scores.shape[:-1], predictions), str(self.labels)
+        require(not is_float(labels.dtype), f"its labels are {labels.dtype.name}, not integers")
+        if self.shift:
+            require(labels.ndim, "shift needs labels with an axis of positions")
+            name = f"{name}[..., 1:]"
+            if self.ignore_index is None:
+                scores, labels = scores[..., :-1, :], labels[..., 1:]
+            elif labels.shape[-1] != 0:  # the last position is ignored, so that the results keep the labels' shape
+                labels = F.pad(labels[..., 1:].long(), (0, 1), value=self.ignore_index)
+        return scores, class_labels(labels, int(scores.shape[-1]), self.ignore_index, f"The input {name!r}")
 
     def predictions(self, scores: Array, labels: Array) -> tuple[Array, Array]:
         """The best class and the label, wherever a label counts."""
@@ -126,21 +151,13 @@ class CrossEntropy(ClassLoss):
     def terms(self, predictions: Tensor, labels: Tensor | None) -> tuple[Tensor, Tensor]:
         return self.scores(predictions, labels)[:2]
 
-    def scores(self, predictions: Tensor, labels: Tensor | None) -> RowScores:
+    def scores(self, predictions: Tensor, labels: Tensor | None) -> LabelScores:
         """Return the loss of each label, its weight, and whether the model predicts it."""
-        logits, labels = self.rows(predictions, labels)
-        if self.shift:
-            require(labels.rank, "shift needs labels with an axis of positions")
-            time, length, names = labels.rank - 1, labels.shape[-1], labels.names
-            labels = take(labels, {time: range(1, length)})
-            if self.ignore_index is None:
-                logits = take(logits, {time: range(length - 1)})
-            elif length:  # ignoring the last position, where slicing it off would copy the logits' gradient
-                shape, ranges = logits.shape[:-1], tuple(map(range, labels.shape))
-                labels = labels.apply("Pad", shape=shape, ranges=ranges, value=self.ignore_index)
-            labels.names = [f"{name}[..., 1:]" for name in names]
-        weights = None if self.weight is None else logits.graph.constant(self.weight)
-        return score_rows(logits, labels, weights, self.ignore_index, self.label_smoothing)
+        logits, checked = self.rows(predictions, labels)
+        if self.weight is not None:
+            classes = logits.shape[-1]
+            require(self.weight.size == classes, f"there are {classes} classes, but {self.weight.size} class weights")
+        return score_labels(logits, checked, self.weight, self.label_smoothing)
 
 
 class NLL(ClassLoss):
@@ -160,15 +177,14 @@ class NLL(ClassLoss):
         self.log = bool(log)
 
     def terms(self, predictions: Tensor, labels: Tensor | None) -> tuple[Tensor, Tensor]:
-        scores, labels = self.rows(predictions, labels)
-        checked, counts = checked_labels(labels, scores.shape[-1], self.ignore_index)
-        rows = scores.apply("NegativeLogLikelihood", checked, log=self.log)
-        return where(counts, rows, 0), cast(counts, rows.dtype)
+        scores, (checked, counts) = self.rows(predictions, labels)
+        losses = apply(NegativeLogLikelihood(self.log), scores, checked)
+        return F.where(counts, losses, 0), counts.to(losses)
 
 
 class Distance(Loss, ABC):
     def target(self, predictions: Tensor, labels: Tensor | None) -> Tensor:
-        return cast(self._fitted(labels, predictions.shape, predictions), widen(predictions).dtype)
+        return self._fitted(labels, predictions.shape, predictions).to(widen(predictions))
 
     def difference(self, predictions: Tensor, labels: Tensor | None) -> Tensor:
         return widen(predictions) if self.labels is None else widen(predictions) - self.target(predictions, labels)
@@ -181,9 +197,7 @@ class BinaryCrossEntropy(Distance):
         super().__init__(logits, tensor_name(labels, "labels"), reduction)
 
     def terms(self, predictions: Tensor, labels: Tensor | None) -> tuple[Tensor, None]:
-        x = widen(predictions)
-        target = self.target(predictions, labels).apply("CheckFraction", subject=f"The input {self.labels!r}")
-        return x.apply("Max", 0) - x * target + (-x.apply("Abs")).apply("Exp").apply("Log1p"), None
+        return sigmoid_cross_entropy(predictions, self.target(predictions, labels), f"The input {self.labels!r}"), None
 
 
 class MSE(Distance):
@@ -193,7 +207,7 @@ class MSE(Distance):
         super().__init__(tensor, labels, reduction)
 
     def terms(self, predictions: Tensor, labels: Tensor | None) -> tuple[Tensor, None]:
-        return self.difference(predictions, labels).apply("Pow", 2), None
+        return self.difference(predictions, labels) ** 2, None
 
 
 class L1(Distance):
@@ -208,7 +222,7 @@ class L1(Distance):
         self.scale = float(scale)
 
     def terms(self, predictions: Tensor, labels: Tensor | None) -> tuple[Tensor, None]:
-        return self.difference(predictions, labels).apply("Abs") * self.scale, None
+        return self.difference(predictions, labels).abs() * self.scale, None
 
 
 class StandardizedMSE(MSE):

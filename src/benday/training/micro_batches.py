@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from benday.base.errors import InputError
+from benday.base.options import option
 from benday.base.sizes import ceil_divide
 from benday.ir.graph import Graph, Tensor
 from benday.ir.traversal import traverse
@@ -25,14 +26,17 @@ def split_inputs(recipe: Recipe, types: Mapping[str, Type]) -> dict[str, int]:
     """The inputs that have a row per example, and how many rows that is."""
     declared = {name: signature.shape for name, signature in recipe.network.inputs.items()}
     dynamic = [name for name in types if types[name].shape and not isinstance((declared.get(name) or [None])[0], int)]
-    if not any(name in declared for name in dynamic):
+    has_inputs = not declared.keys().isdisjoint(types)  # or else an objective makes them from other arrays
+    if not any(name in declared or not has_inputs for name in dynamic):
         raise InputError(
-            f"micro_batches splits the first axis, but none of the inputs {[n for n in types if n in declared]} has a "
-            "dynamic one. Export the model with a dynamic batch axis."
+            f"{option('micro_batches')} splits the first axis, but none of the inputs "
+            f"{[n for n in types if n in declared]} has a dynamic one. Export the model with a dynamic batch axis."
         )
     rows = {name: types[name].shape[0] for name in dynamic}
     if len(set(rows.values())) > 1:
-        raise InputError(f"micro_batches splits the first axis, but the inputs differ in it: {rows}. Make them agree.")
+        raise InputError(
+            f"{option('micro_batches')} splits the first axis, but the inputs differ in it: {rows}. Make them agree."
+        )
     return rows
 
 
@@ -56,7 +60,7 @@ def build_in_parts(
     first_size, graph = total_rows - iterations * size, whole.graph
     for name in rows:
         if whole.outer(name).value is not None:
-            raise InputError(f"The values of {name!r} decide a shape, so micro_batches cannot split it.")
+            raise InputError(f"The values of {name!r} decide a shape, so {option('micro_batches')} cannot split it.")
 
     def first_outer(name: str) -> Tensor:
         if name not in rows:

@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 
-from benday.base.errors import InputError, MismatchError, ModelError
+from benday import nn
+from benday.base.errors import InputError, ModelError
 from benday.ir.graph import Graph, Tensor
-from benday.ir.network import Lookup, Mode
-from benday.ir.types import FLOAT32, SUPPORTED, RuleError, is_float, require
-from benday.ops.compose import cast, reshape, where, widen
-from benday.ops.compose import total as sum_of
+from benday.ir.network import Mode
+from benday.ir.types import FLOAT32, SUPPORTED, is_float
+from benday.nn import functional as F
+from benday.nn.context import TraceContext, current_trace
+from benday.ops.compose import cast, where
 from benday.training.autodiff import differentiate
-from benday.training.losses import CrossEntropy, Loss, scored_tensor
+from benday.training.losses import CrossEntropy
+from benday.training.objectives import FunctionObjective, LossSums, Objective, as_objective
+from benday.training.passes import ForwardPasses
 from benday.training.precision import mark_activations
-from benday.training.recipe import GRADIENT, IS_CORRECT, LABEL_LOSSES, SEED, Recipe, Request
+from benday.training.recipe import GRADIENT, IS_CORRECT, LABEL_LOSSES, METRIC, SEED, Recipe, Request
 
 # Names for `Surroundings.outer` that no model has.
 LOSS_SCALE = "\0loss scale"
@@ -30,11 +33,12 @@ class Part:
 
     outputs: dict[str, Tensor]
     statistics: dict[str, Tensor]  # the next value of each running statistic
-    sums: dict[str, Tensor] = field(default_factory=dict)  # "total" and "count", whose ratio is the mean loss
+    sums: dict[str, Tensor] = field(default_factory=dict)  # "total" and "count", whose ratio is the loss, and metrics
     gradients: dict[str, Tensor] = field(default_factory=dict)  # those that are zero are left out
     sources: dict[str, Tensor] = field(default_factory=dict)  # the tensors whose gradients were wanted
     terms: float = 0  # how many the loss has, whether or not they count
     is_whole_batch: bool = True
+    reports_count: bool = False  # among the results, as it is of use to whoever wrote the objective
 
 
 @dataclass
@@ -54,7 +58,7 @@ def mean_divisor(count: Tensor) -> Tensor:
     return where(count.apply("Equal", 0), 1, count)
 
 
-def build_part(recipe: Recipe, request: Request, around: Surroundings) -> Part:
+def build_part(recipe: Recipe, request: Request, batch_names: Collection[str], around: Surroundings) -> Part:
     graph, stored = around.graph, {}
 
     def outer(name: str) -> Tensor:
@@ -62,26 +66,25 @@ def build_part(recipe: Recipe, request: Request, around: Surroundings) -> Part:
         return cast(tensor, recipe.weights[name].dtype) if name in recipe.weights else tensor
 
     changing = frozenset((*recipe.weights, ":".join(SEED)))
-    mode = Mode("train", recipe.batch_norm, changing)
+    mode = Mode("train", recipe.batch_norm, changing, request.packed_length)
     if not request.has_gradients:
-        mode = Mode("file" if request.purpose == "run" else "evaluate", changing=changing)
-    named = recipe.network.forward(graph, request.wanted(recipe.loss), mode, outer, around.key)
-    outputs = {name: named(name) for name in request.outputs if not name.startswith(GRADIENT)}
-    for name, tensor in outputs.items():
+        mode = Mode("file" if request.purpose == "run" else "evaluate", "file", changing, request.packed_length)
+    model = ForwardPasses(recipe, graph, mode, outer, around.key, batch_names, request.wanted(recipe.loss))
+    part = Part({}, {})
+    if request.with_loss and recipe.loss:
+        part.is_whole_batch = around.is_whole_batch
+        _run_objective(as_objective(recipe.loss), request, model, around, part)
+
+    for name in (name for name in request.outputs if not name.startswith(GRADIENT)):
+        tensor = part.outputs[name] = model.main()(name)
         if tensor.dtype not in SUPPORTED:
             raise ModelError(f"The output {name!r} has the element type {tensor.dtype.name}, which is not supported.")
         tensor.is_requested = True
-    part = Part(outputs, {name: each for name, each in mode.statistics.items() if name in recipe.weights})
-    if request.with_loss:
-        part.is_whole_batch = around.is_whole_batch
-        if request.scores_labels:
-            _score_labels(recipe, named, part)
-        else:
-            part.sums, part.terms = _loss(recipe, named, around)
-        asked = [name.removeprefix(GRADIENT) for name in request.outputs if name.startswith(GRADIENT)]
-        for name in (*asked, *(recipe.trainable if request.purpose == "step" else ())):
-            tensor = named(name)
-            part.sources[name] = _watched(name, stored[name] if name in recipe.weights else tensor, part)
+    asked = [name.removeprefix(GRADIENT) for name in request.outputs if name.startswith(GRADIENT)]
+    for name in (*asked, *(recipe.trainable if request.purpose == "step" else ())):
+        source = (stored.get(name) or around.outer(name)) if name in recipe.weights else model.main()(name)
+        part.sources[name] = _watched(name, source, part)
+    part.statistics = {name: tensor for name, tensor in mode.statistics.items() if name in recipe.weights}
 
     _simplify(around, [part.outputs, part.statistics, part.sums, part.sources])
     if recipe.narrow:
@@ -91,10 +94,10 @@ def build_part(recipe: Recipe, request: Request, around: Surroundings) -> Part:
         with graph.scoped(name="loss", phase="backward"):
             divisor = count if around.is_whole_batch else cast(around.outer(TERMS), total.dtype)
             seed = 1 / mean_divisor(divisor) if recipe.is_mean else total.like(1)
-            if isinstance(recipe.loss, Loss) and recipe.loss.gradient_scale() != 1:
+            if isinstance(recipe.loss, Objective) and recipe.loss.gradient_scale() != 1:
                 seed = seed * recipe.loss.gradient_scale()
             if recipe.scaling:  # the scale takes the type of what the loss reads
-                scored = named(scored_tensor(recipe.loss or "")).dtype
+                scored = FLOAT32 if model.scored_dtype is None else model.scored_dtype
                 dtype = recipe.narrow if recipe.narrow and scored == FLOAT32 else scored
                 seed = seed.apply("LossGrad", cast(around.outer(LOSS_SCALE), dtype))
         found = differentiate([total], [seed], list(part.sources.values()))
@@ -128,39 +131,28 @@ def _watched(name: str, tensor: Tensor, part: Part) -> Tensor:
     return watched
 
 
-def _score_labels(recipe: Recipe, named: Lookup, part: Part) -> None:
-    """Give the part the sums of a cross-entropy, and its results for each label as outputs."""
-    loss = recipe.loss
-    assert isinstance(loss, CrossEntropy) and loss.labels
-    logits = named(loss.tensor)
-    with logits.graph.scoped(name="loss"), _naming_loss(loss):
-        require(is_float(logits.dtype), f"{loss.tensor!r} is {logits.dtype.name}, not a float")
-        losses, weights, is_correct = loss.scores(logits, named(loss.labels))
-        part.sums = {"total": sum_of(losses, keepdims=False), "count": sum_of(weights, keepdims=False)}
-    part.outputs |= {LABEL_LOSSES: losses, IS_CORRECT: is_correct}
-    part.terms = losses.size
-
-
-@contextmanager
-def _naming_loss(loss: Loss) -> Iterator[None]:
+def _run_objective(loss: Objective, request: Request, model: ForwardPasses, around: Surroundings, part: Part) -> None:
+    """Give the part its sums and its number of terms, and any results for each label that are asked for."""
+    result: LossSums | nn.Tensor
+    token = current_trace.set(TraceContext(model.training, {}))
     try:
-        yield
-    except RuleError as error:
-        raise MismatchError(f"{type(loss).__name__} cannot score {loss.tensor!r}: {error}.") from error
-
-
-def _loss(recipe: Recipe, named: Lookup, around: Surroundings) -> tuple[dict[str, Tensor], int]:
-    """The part's sums, and its number of terms."""
-    loss = recipe.loss
-    with around.graph.scoped(name="loss"):
-        if not isinstance(loss, Loss):
-            tensor = named(str(loss))
-            if tensor.size != 1 or not is_float(tensor.dtype):
-                raise ModelError(f"The loss {loss!r} is {tensor.type}, but must be one float. Reduce it to a scalar.")
-            mean, rows = widen(reshape(tensor, ())), 1 if around.is_whole_batch else around.rows
-            # A rank with no rows has a mean of NaN, but must still take part in every gradient's sum.
-            weighted = mean * rows if rows else where(mean.graph.constant(False), mean, 0)
-            return {"total": weighted, "count": mean.like(rows)}, rows
-        with _naming_loss(loss):
-            total, count, terms = loss.build(named(loss.tensor), named(loss.labels) if loss.labels else None)
-    return {"total": total, "count": count}, terms
+        if request.scores_labels:
+            assert isinstance(loss, CrossEntropy)
+            with loss.scoring(model, model.batch) as scored:
+                losses, weights, is_correct = loss.scores(*scored)
+            part.outputs = {LABEL_LOSSES: model.emit(losses), IS_CORRECT: model.emit(is_correct)}
+            result = LossSums(losses.sum(), weights.sum(), terms=int(losses.numel()))
+        else:
+            result = loss(model, model.batch)
+    finally:
+        current_trace.reset(token)
+    if isinstance(result, LossSums):
+        sums = {"total": result.total, "count": F.tensor(result.count, result.total.dtype)}
+        sums |= {METRIC + name: total for name, total in result.metrics.items()}
+        part.terms = around.rows if result.terms is None else result.terms
+        part.reports_count = isinstance(loss, FunctionObjective)
+    else:
+        part.terms = rows = 1 if around.is_whole_batch else around.rows
+        # A rank with no rows has a mean of NaN, but must still take part in every gradient's sum.
+        sums = {"total": result * rows if rows else F.where(False, result, 0), "count": F.tensor(rows, result.dtype)}
+    part.sums = {name: model.emit(total) for name, total in sums.items()}

@@ -11,7 +11,7 @@ from typing import Literal
 from benday.ir.network import BatchNorm, Network
 from benday.ir.types import FLOAT32, INT64, UINT64, Array, DType, Type, widened
 from benday.training.buckets import Layout
-from benday.training.losses import Loss, scored_tensor
+from benday.training.objectives import Objective, as_objective
 from benday.training.optimizers import Optimizer
 
 #: What a tensor of the state holds ("weight", "counter", or an optimizer's name for it), and whose it is.
@@ -29,6 +29,7 @@ COUNTERS |= {SEED: Type((), UINT64), SCALE: Type((), FLOAT32)}
 
 GRADIENT = "grad:"
 CARRIED = "carried"
+METRIC = "metric:"  # before the name of one of an objective's metrics, among the sums of a batch
 LABEL_LOSSES, IS_CORRECT = "\0loss of each label", "\0whether each label is predicted"
 
 #: Weights travel in about so many buckets, within the bounds of a size that is worth a message and a size that
@@ -52,9 +53,12 @@ class Recipe:
     weights: Mapping[str, Type]
     orders: Mapping[str, Sequence[int]]  # of the axes in memory, for the weights that are not in row-major order
     stored_as: Mapping[str, DType]  # for the float32 weights that come in 16 bits. One that is frozen stays so
+    outputs: tuple[str, ...]  # of the model
+    tensor_names: tuple[str, ...]  # all that the model has
+    adapter_names: tuple[str, ...]  # the weights that are zero in a model with its adapters switched off
     trained: tuple[str, ...] = ()
     statistics: tuple[str, ...] = ()
-    loss: Loss | str | None = None
+    loss: Objective | str | None = None
     optimizer: type[Optimizer] | None = None
     groups: tuple[Group, ...] = ()
     slots: tuple[SlotKey, ...] = ()  # the optimizer's tensors, with any that the present groups no longer use
@@ -151,7 +155,7 @@ class Recipe:
     @property
     def is_mean(self) -> bool:
         """A loss tensor is taken to be a mean over rows."""
-        return not isinstance(self.loss, Loss) or self.loss.reduction == "mean"
+        return not isinstance(self.loss, Objective) or self.loss.reduction == "mean"
 
     @property
     def trainable(self) -> list[str]:
@@ -168,12 +172,16 @@ class Request:
     with_loss: bool = False
     #: Whether a cross-entropy also yields `LABEL_LOSSES` and `IS_CORRECT`, which are far smaller than its logits.
     scores_labels: bool = False
+    #: If it is not zero, a text model packs the rows of each micro-batch into so many tokens.
+    packed_length: int = 0
+    loss: Objective | None = None  # for an evaluation, in the place of the trainer's
 
     @property
     def has_gradients(self) -> bool:
         return self.purpose in ("step", "gradients")
 
-    def wanted(self, loss: Loss | str | None) -> list[str]:
-        """The tensors of the model that it needs."""
-        scored = [scored_tensor(loss)] if self.with_loss and loss else []
+    def wanted(self, loss: Objective | str | None) -> list[str]:
+        """Return the tensors of the model that it is known to need. `loss` is the trainer's."""
+        loss = self.loss or loss
+        scored = (as_objective(loss).tensors_read() or []) if self.with_loss and loss else []
         return [*(name.removeprefix(GRADIENT) for name in self.outputs), *scored]

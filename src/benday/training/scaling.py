@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from benday.base.options import option
 from benday.ir.graph import Tensor
 from benday.ir.types import INT64
 from benday.ops.compose import cast, where
@@ -31,7 +32,9 @@ def after_step(
             SCALE: where(is_finite, grown, (scale / 2).apply("Max", SMALLEST_SCALE)),
         }
     remedy = "Look for NaN or infinite values in the data, or " + (
-        "try precision='bfloat16'." if is_dynamic else "lower loss_scale, or make it 'dynamic'."
+        f"try {option('precision', 'bfloat16')}."
+        if is_dynamic
+        else f"lower {option('loss_scale')}, or make it 'dynamic'."
     )
     problem = f"The loss or its gradients overflowed in {MOST_OVERFLOWS_IN_A_ROW} steps in a row. {remedy}"
     endless = overflows.apply("GreaterOrEqual", MOST_OVERFLOWS_IN_A_ROW)

@@ -1,22 +1,22 @@
 """Losses over the vectors of texts that come in groups. Each compares the rows of a batch with each other."""
 
-from benday.ir.graph import Tensor
 from benday.ir.types import require
-from benday.ops.compose import concat, iota, reshape, take, total, transpose, where, widen
-from benday.ops.losses import cross_entropy
+from benday.nn import Tensor
+from benday.nn import functional as F
+from benday.nn.functional.losses import widen
 from benday.training.losses import Loss
 
 #: It multiplies cosines before a softmax, as in sentence-transformers.
 SCALE = 20
-HIDDEN = -1e4
+MASKED_LOGIT = -1e4
 
 
 def _members(vectors: Tensor, groups: int) -> list[Tensor]:
-    """The first of each group, the second and so on, at unit length."""
-    require(vectors.rank == 2 and not vectors.shape[0] % groups, "it is not a vector for each text")
-    x, size = widen(vectors), vectors.shape[0] // groups
-    unit = x / (total(x * x, [1]) + 1e-24).apply("Sqrt")
-    return [take(unit, {0: range(first, groups * size, size)}) for first in range(size)]
+    """Return the first vector of each group, the second and so on, at unit length."""
+    require(vectors.ndim == 2 and not len(vectors) % groups, "it is not a vector for each text")
+    x, size = widen(vectors), len(vectors) // groups
+    unit = x / (x.square().sum(1, keepdim=True) + 1e-24).sqrt()
+    return [unit[first::size] for first in range(size)]
 
 
 class InBatchNegatives(Loss):
@@ -25,32 +25,33 @@ class InBatchNegatives(Loss):
     A row's labels end in a flag for each of those candidates. A flagged one is a false negative, and is masked.
     """
 
-    takes_classes = True
+    takes_classes = couples_rows = True
 
     def __init__(self, vectors: str) -> None:
         super().__init__(vectors, "labels", "mean")
 
-    def terms(self, predictions: Tensor, labels: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    def terms(self, predictions: Tensor, labels: Tensor | None) -> tuple[Tensor, None]:
         assert labels is not None
-        rows, width = labels.shape
-        anchors, *others = _members(predictions, rows)
-        logits = anchors.apply("MatMul", transpose(concat(others, 0), [1, 0])) * SCALE
-        require(width > logits.shape[1], "its labels have no flags for false negatives, which job.batches gives")
-        is_false = take(labels, {1: range(width - logits.shape[1], width)}).apply("Greater", 0)
-        scores = where(is_false, HIDDEN, logits)
-        return cross_entropy(scores, iota(scores.graph, (rows,)), None, None, 0.0)
+        anchors, *others = _members(predictions, len(labels))
+        candidates = F.cat(others)
+        has_flags = labels.shape[1] > len(candidates)
+        require(has_flags, "its labels have no flags for false negatives, which job.batches gives")
+        is_false_negative = labels[:, -len(candidates) :] > 0
+        logits = (anchors @ candidates.T * SCALE).masked_fill(is_false_negative, MASKED_LOGIT)
+        return F.cross_entropy(logits, F.arange(len(anchors)), reduction="none"), None
 
 
 class RankedCosines(Loss):
     """CoSENT: a pair with a higher score is to have a higher cosine. The scores' scale does not matter."""
 
+    couples_rows = True
+
     def __init__(self, vectors: str) -> None:
         super().__init__(vectors, "labels", "mean")
 
-    def terms(self, predictions: Tensor, labels: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    def terms(self, predictions: Tensor, labels: Tensor | None) -> tuple[Tensor, None]:
         assert labels is not None
-        first, second = _members(predictions, labels.size)
-        cosines, scores = total(first * second, [1]) * SCALE, reshape(labels, (labels.size, 1))
-        is_lower = scores.apply("Less", transpose(scores, [1, 0]))
-        powers = where(is_lower, (cosines - transpose(cosines, [1, 0])).apply("Exp"), 0)
-        return (total(powers) + 1).apply("Log"), None
+        first, second = _members(predictions, int(labels.numel()))
+        cosines, scores = (first * second).sum(1, keepdim=True) * SCALE, labels.reshape(-1, 1)
+        powers = F.where(scores < scores.T, (cosines - cosines.T).exp(), 0)
+        return (powers.sum() + 1).log(), None

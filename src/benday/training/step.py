@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal, NamedTuple
 
 from benday.base.errors import InputError
+from benday.base.options import option
 from benday.ir.graph import Graph, Scope, Tensor
 from benday.ir.network import NEXT
 from benday.ir.types import FLOAT32, FLOAT64, UINT64, Array, DType, Type
@@ -21,8 +22,7 @@ from benday.training.recipe import (
     CARRIED,
     DRAWS,
     GRADIENT,
-    IS_CORRECT,
-    LABEL_LOSSES,
+    METRIC,
     SCALE,
     SEED,
     STEPS,
@@ -75,6 +75,7 @@ def build_program(
 
     `simplify` is run on the forward graph, before autodiff.
     """
+    recipe = replace(recipe, loss=request.loss) if request.loss else recipe
     return _StepBuilder(recipe, request, types, known).build(simplify)
 
 
@@ -136,7 +137,7 @@ class _StepBuilder:
     def build(self, simplify: Callable[[Graph], None]) -> Program:
         recipe, request, graph = self.recipe, self.request, self.graph
         whole = Surroundings(graph, self.outer, self.key, simplify, self.rows, is_whole_batch=recipe.ranks == 1)
-        build = partial(build_part, recipe, request)
+        build = partial(build_part, recipe, request, {**self.types, **self.known}.keys())
         part, gradients = self._parts(build, whole)
         self.results |= part.outputs
         for name in (name for name in recipe.carried if NEXT + name in self.results):
@@ -149,7 +150,7 @@ class _StepBuilder:
         if any(feed.key == DRAWS for feed in self.fed) and request.purpose in ("run", "step"):
             with graph.scoped(Scope("count of draws", "update", "update")):
                 self.following[DRAWS] = self.state(DRAWS) + 1
-        possible = dict.fromkeys(("loss", *request.outputs, LABEL_LOSSES, IS_CORRECT))
+        possible = dict.fromkeys(("loss", *request.outputs, *self.results))
         names = [name for name in possible if name in self.results]
         graph.add_outputs([*(self.results[name] for name in names), *self.checks, *self.following.values()])
         for tensor in graph.outputs[: len(names)]:
@@ -192,6 +193,7 @@ class _StepBuilder:
             loss = sums["total"] / count
             may_be_infinite = purpose == "evaluate" or (purpose == "step" and recipe.scaling)
             self.results["loss"] = loss if may_be_infinite else check_finite(loss, "The loss")
+            self._add_metrics(part, sums)
             factor = (
                 cast(self.outer(TERMS), count.dtype) / count if recipe.is_mean and not part.is_whole_batch else None
             )
@@ -207,6 +209,15 @@ class _StepBuilder:
         if purpose == "step":
             with graph.scoped(Scope("all gradients", "update", "update")):
                 self._update(part, summed, loss, factor)
+
+    def _add_metrics(self, part: Part, sums: Mapping[str, Tensor]) -> None:
+        totals = {name.removeprefix(METRIC): total for name, total in sums.items() if name.startswith(METRIC)}
+        for name in totals.keys() & set(self.request.outputs):
+            raise InputError(f"The loss function's metric {name!r} has the name of an output. Give it another.")
+        if part.reports_count:
+            self.results["count"] = sums["count"]
+        for name, total in totals.items():
+            self.results[name] = total / cast(mean_divisor(sums["count"]), total.dtype)
 
     def _averaged(self, statistics: dict[str, Tensor]) -> dict[str, Tensor]:
         """Over the ranks that have any rows."""
@@ -247,6 +258,8 @@ class _StepBuilder:
         self.following |= update.apply(gradients, factor, unless_skipped)
         for name, following in statistics.items():
             if ("weight", name) in self.following:
-                raise InputError(f"{name!r} is a running statistic, so it cannot train. Use batch_norm='frozen'.")
+                raise InputError(
+                    f"{name!r} is a running statistic, so it cannot train. Use {option('batch_norm', 'frozen')}."
+                )
             self.following["weight", name] = unless_skipped(following, self.state(("weight", name)))
         self.following[STEPS] = unless_skipped(self.state(STEPS) + 1, self.state(STEPS))

@@ -34,7 +34,7 @@ def _signatures():
     found = {}
     for name in bd.__all__:
         subject = getattr(bd, name)
-        is_made_by_users = name not in ("backend", "Model", "Plan", "Error") and not name.endswith("Error")
+        is_made_by_users = name not in ("backend", "nn", "Model", "Plan", "Error") and not name.endswith("Error")
         found[name] = signature_of(subject) if is_made_by_users else []
         for member in MEMBERS.get(name, "").split():
             each = getattr(subject, member)

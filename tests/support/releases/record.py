@@ -20,7 +20,7 @@ from support.checkpoints import write_recorded
 from support.exported import Exported
 from support.helpers import command, labelled, perceptron, result_of
 from support.releases.interface import describe_interface
-from support.releases.uses import TEXT_JOB, USES, device_trainer, network_trainer, steps_on
+from support.releases.uses import JOB_WITHOUT_DROPOUT, TEXT_JOB, USES, device_trainer, network_trainer, steps_on
 from support.sample_files import image_model, measurements, write_csv, write_photos
 from support.text_models import WORDS, reviews, save_tokenizer, transformer
 
@@ -72,7 +72,7 @@ def write_output_folders():
     job.model.save("marked.onnx")
 
 
-def write_a_stopped_text_job():
+def write_a_stopped_text_job(line):
     """It is stopped in its third epoch, so the best weights so far lie in a file beside the checkpoint."""
     random = np.random.default_rng(0)
     rows = [(text, random.choice(["bad", "good"])) for text, _ in reviews(100)]
@@ -85,8 +85,14 @@ def write_a_stopped_text_job():
         return step(trainer, batch)
 
     with mock.patch.object(bd.Trainer, "step", autospec=True, side_effect=step_until_stopped) as stepping:
-        assert command(*TEXT_JOB.split()).returncode == 128 + signal.SIGTERM
-    assert Path("text.state.best").exists()
+        assert command(*line.split()).returncode == 128 + signal.SIGTERM
+    assert Path(f"{line.split()[-3]}.best").exists()
+
+
+def write_a_stopped_job_without_dropout():
+    write_recorded("steady_encoder", "DistilBertForMaskedLM", pad_token_id=0, dropout=0.0)
+    save_tokenizer("steady_encoder/tokenizer.json")
+    write_a_stopped_text_job(JOB_WITHOUT_DROPOUT)
 
 
 def write_a_writer():
@@ -112,7 +118,8 @@ def record(folder):
         os.chdir(scratch)
         write_files()
         write_output_folders()
-        write_a_stopped_text_job()
+        write_a_stopped_text_job(TEXT_JOB)
+        write_a_stopped_job_without_dropout()
         write_a_writer()
         write_a_devices_state()
         shutil.copytree(scratch, folder, ignore=shutil.ignore_patterns("*.svg"))

@@ -11,6 +11,7 @@ from support.helpers import labelled, normal, perceptron, result_of, run_onnxrun
 
 #: All else is left to the defaults, which a later release may change for new runs but not for one that it resumes.
 TEXT_JOB = "train encoder noisy_reviews.csv --text review --epochs 4 --checkpoint text.state -o resumed.onnx"
+JOB_WITHOUT_DROPOUT = TEXT_JOB.replace("encoder", "steady_encoder").replace("text.state", "steady.state")
 
 
 def network_trainer():
@@ -67,7 +68,13 @@ def follow_priorities():
 
 
 def resume_a_stopped_text_job():
+    """Its dropout draws other masks in other releases, so only the epochs before the stop must agree."""
     result = result_of(*TEXT_JOB.split(), cwd=".")
+    return {"steps": result["steps"], "history": result["history"][:2]}
+
+
+def resume_a_stopped_text_job_without_dropout():
+    result = result_of(*JOB_WITHOUT_DROPOUT.split(), cwd=".")
     kept = {key: result[key] for key in ("steps", "loss", "best_step", "validation", "history")}
     return kept | {"predictions": bd.predict("resumed.onnx", "reviews.csv")}
 
@@ -129,6 +136,7 @@ USES = [
     resume_and_merge_adapters,
     follow_priorities,
     resume_a_stopped_text_job,
+    resume_a_stopped_text_job_without_dropout,
     predict_with_a_transformers_folder,
     predict_with_a_peft_folder,
     replace_the_output_folders,

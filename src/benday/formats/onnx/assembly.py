@@ -1,7 +1,6 @@
 """Adds inputs, weights and nodes to a document, checked against ONNX's schemas and with their types inferred."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -25,7 +24,7 @@ OLDEST_OPSET = 7  # older files load, but their ops do not broadcast as arithmet
 class Assembler:
     def __init__(self, source: Document | None, opset: int | None) -> None:
         """It extends a copy of `source`, or starts from nothing."""
-        self._document = _empty_document(opset or DEFAULT_OPSET) if source is None else source.copy()
+        self._document = empty_document(opset or DEFAULT_OPSET) if source is None else source.copy()
         self._opset = self._document.opset or DEFAULT_OPSET
         if opset not in (None, self._opset):
             raise InputError(f"The model has opset {self._opset}, not {opset}. Leave opset out when extending a model.")
@@ -57,13 +56,13 @@ class Assembler:
         self._document.graph.input.append(info)
         self._types[name] = info.type
 
-    def add_initializer(self, name: str, array: Array, role: Role, is_narrow: bool = False) -> None:
-        self._document.add_initializer(self._claim(name), array, role, is_narrow)
+    def add_initializer(self, name: str, array: Array, role: Role) -> None:
+        self._document.add_initializer(self._claim(name), array, role)
         self._types[name] = type_proto(self._document.type_of(name))
 
     def finished(self, outputs: Collection[str]) -> Document:
         """A copy of the document so far. With no `outputs`, it keeps those that it has."""
-        document = replace(self._document.copy(), pretrained=None)
+        document = self._document.copy()
         if outputs:
             replace_all(document.graph.output, map(self._info, outputs))
         return document
@@ -243,7 +242,7 @@ def own_node(op: OwnOp, attributes: Mapping[str, Any]) -> onnx.NodeProto:
     return node
 
 
-def _empty_document(opset: int) -> Document:
+def empty_document(opset: int) -> Document:
     if not OLDEST_OPSET <= opset <= onnx.defs.onnx_opset_version():
         raise InputError(f"opset is {opset}. Choose from {OLDEST_OPSET} to {onnx.defs.onnx_opset_version()}.")
     imports = [helper.make_opsetid("", opset)]

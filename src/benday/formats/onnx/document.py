@@ -20,10 +20,10 @@ from benday.formats.onnx.protos import (
     needed_nodes,
     opsets_of,
     replace_all,
+    set_metadata,
     signature_of,
     tensor_names,
 )
-from benday.formats.pretrained import Pretrained
 from benday.ir.arrays import read_only
 from benday.ir.network import Signature
 from benday.ir.types import FLOAT32, Array, Shape, Type
@@ -58,7 +58,6 @@ class Document:
     lost_gradients: tuple[str, ...] = ()  # what to tell whoever trains it
     #: The initializers that are float32 to the model and in any file of it, though their arrays have 16 bits.
     narrow: frozenset[str] = frozenset()
-    pretrained: Pretrained | None = None  # if it was built from a checkpoint, and is still that class
     lifted: frozenset[str] = frozenset()  # the initializers that were Constant nodes in the file
     origin: Origin | None = None
 
@@ -108,6 +107,13 @@ class Document:
     @property
     def producer(self) -> str:
         return self.skeleton.producer_name
+
+    @property
+    def metadata(self) -> dict[str, str]:
+        return metadata_of(self.skeleton)
+
+    def set_metadata(self, key: str, value: str) -> None:
+        set_metadata(self.skeleton, key, value)
 
     @property
     def nodes(self) -> list[FileNode]:
@@ -185,9 +191,8 @@ class Document:
         arrays = {name: detached(array) for name, array in self.arrays.items() if name not in names}
         return replace(self.copy(), arrays=arrays)
 
-    def add_initializer(self, name: str, array: Array, role: Role | None = None, is_narrow: bool = False) -> None:
-        self.narrow |= {name} if is_narrow else frozenset()
-        code = helper.np_dtype_to_tensor_dtype(FLOAT32 if is_narrow else array.dtype)
+    def add_initializer(self, name: str, array: Array, role: Role | None = None) -> None:
+        code = helper.np_dtype_to_tensor_dtype(array.dtype)
         self.graph.initializer.add(name=name, dims=array.shape, data_type=code)
         self.skeleton.ir_version = max(self.skeleton.ir_version, 4)  # before that, it had to be an input too
         self.arrays[name] = read_only(array)

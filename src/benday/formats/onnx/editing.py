@@ -59,13 +59,18 @@ def rename(document: Document, old: str, new: str) -> None:
     rename_tensor(document.graph, old, new)
 
 
-def set_outputs(document: Document, signatures: Mapping[str, Signature | None]) -> None:
-    def info(name: str, signature: Signature | None) -> onnx.ValueInfoProto:
-        if not signature or not signature.dtype:
-            return onnx.ValueInfoProto(name=name)
-        return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(signature.dtype), signature.shape)
+def _value_info(name: str, signature: Signature | None) -> onnx.ValueInfoProto:
+    if not signature or not signature.dtype:
+        return onnx.ValueInfoProto(name=name)
+    return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(signature.dtype), signature.shape)
 
-    replace_all(document.graph.output, (info(*each) for each in signatures.items()))
+
+def set_inputs(document: Document, signatures: Mapping[str, Signature]) -> None:
+    replace_all(document.graph.input, (_value_info(name, signature) for name, signature in signatures.items()))
+
+
+def set_outputs(document: Document, signatures: Mapping[str, Signature | None]) -> None:
+    replace_all(document.graph.output, (_value_info(name, signature) for name, signature in signatures.items()))
 
 
 def split_fused_gemms(document: Document) -> None:

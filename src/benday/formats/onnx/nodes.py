@@ -15,6 +15,11 @@ from benday.ir.types import Array, DType
 FLOAT_CODE = int(onnx.TensorProto.FLOAT)
 
 
+def type_code(dtype: DType) -> int:
+    """Return ONNX's number for an element type."""
+    return int(helper.np_dtype_to_tensor_dtype(dtype))
+
+
 class FileNode:
     """One node. It goes stale when nodes are added to its graph or removed from it."""
 

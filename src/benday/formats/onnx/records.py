@@ -3,11 +3,18 @@
 import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Protocol
 
 from benday.base.errors import ModelError
 from benday.formats.onnx.document import Document
-from benday.formats.onnx.protos import metadata_of, replace_all, set_metadata
+from benday.formats.onnx.protos import replace_all
+
+
+class HasMetadata(Protocol):
+    @property
+    def metadata(self) -> Mapping[str, str]: ...
+
+    def set_metadata(self, key: str, value: str) -> None: ...
 
 
 @contextmanager
@@ -19,8 +26,8 @@ def trusting(key: str) -> Iterator[None]:
         raise ModelError(f"The model's {key} metadata is damaged ({error!r}). Delete that entry.") from error
 
 
-def read_record(document: Document, key: str, version: int, default: Any = None) -> Any:
-    if key not in (entries := metadata_of(document.skeleton)):
+def read_record(model: HasMetadata, key: str, version: int, default: Any = None) -> Any:
+    if key not in (entries := model.metadata):
         return default
     with trusting(key):
         record = json.loads(entries[key])
@@ -29,8 +36,8 @@ def read_record(document: Document, key: str, version: int, default: Any = None)
     return record
 
 
-def write_record(document: Document, key: str, version: int, record: Mapping[str, Any]) -> None:
-    set_metadata(document.skeleton, key, json.dumps({"version": version, **record}))
+def write_record(model: HasMetadata, key: str, version: int, record: Mapping[str, Any]) -> None:
+    model.set_metadata(key, json.dumps({"version": version, **record}))
 
 
 def remove_record(document: Document, key: str) -> None:

@@ -1,7 +1,7 @@
 """What a node does in training alone, which ONNX has no word for. It is kept in the node's metadata.
 
-A marked Dropout is on, a marked BatchNormalization uses the batch's statistics as PyTorch does, and a marked Gather
-passes no gradient to its `fixed_row`.
+A marked Dropout is on, a marked BatchNormalization uses the batch's statistics as PyTorch does, a marked Gather
+passes no gradient to its `fixed_row`, and an Identity that is marked to `detach` passes none at all.
 """
 
 import json
@@ -15,15 +15,13 @@ from benday.formats.onnx.document import Document
 from benday.formats.onnx.protos import metadata_of, replace_all, set_metadata
 
 KEY, VERSION = "benday.training", 1
-SWITCHED = ("Dropout", "BatchNormalization")
 
 
-def mark_for_training(document: Document, fixed_rows: Mapping[str, int]) -> None:
-    """Every node that can be switched on, and the lookups with those outputs."""
+def mark_nodes(document: Document, marks: Mapping[str, Mapping[str, object]]) -> None:
+    """Give the nodes with those first outputs a mark with those settings."""
     for node in document.graph.node:
-        if node.op_type in SWITCHED or node.output[0] in fixed_rows:
-            row = {} if node.op_type in SWITCHED else {"fixed_row": fixed_rows[node.output[0]]}
-            set_metadata(node, KEY, json.dumps({"version": VERSION} | row))
+        if node.output[0] in marks:
+            set_metadata(node, KEY, json.dumps({"version": VERSION, **marks[node.output[0]]}))
 
 
 def read_mark(node: onnx.NodeProto) -> dict[str, Any]:

@@ -3,11 +3,11 @@
 import math
 from collections.abc import Callable
 
-from benday.importer.converters.reductions import best_position
 from benday.importer.node import OnnxNode, converts
 from benday.ir.graph import Tensor
 from benday.ir.types import broadcast_shapes, require
 from benday.ops.compose import along, cast, iota, reshape, where, widen
+from benday.ops.reductions import best_position
 
 
 def softplus(x: Tensor) -> Tensor:

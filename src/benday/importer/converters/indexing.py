@@ -23,6 +23,11 @@ def gather(node: OnnxNode) -> Tensor:
     return where(unsqueeze(index.apply("Equal", fixed), -1), rows.apply("Detach"), rows)
 
 
+@converts("Identity")
+def identity(node: OnnxNode) -> Tensor:
+    return node.x.apply("Detach" if read_mark(node.proto).get("detach") else "Identity")
+
+
 def _flat_index(graph: Graph, coordinates: Sequence[Tensor], extents: Shape, shape: Shape) -> Tensor:
     flat = graph.constant(0, INT64)
     for coordinate, extent in zip(coordinates, extents, strict=True):

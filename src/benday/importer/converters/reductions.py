@@ -5,9 +5,10 @@ from collections.abc import Callable, Iterable
 from benday.importer.converters.indexing import element_positions
 from benday.importer.node import OnnxNode, converts
 from benday.ir.graph import Tensor
-from benday.ir.types import BOOL, FLOAT64, highest, is_float, lowest, normalize_axis, require
+from benday.ir.types import BOOL, FLOAT64, is_float, normalize_axis, require
 from benday.ops.compose import cast, flip, full, iota, move_axis, pad, reduce, reshape, squeeze, total, where, widen
 from benday.ops.loops import scan
+from benday.ops.reductions import best_position
 from benday.ops.totals import running_total
 
 
@@ -51,18 +52,6 @@ def reduction(node: OnnxNode) -> Tensor:
         return reduce(op_type, x, axes, bool(node["keepdims"]))
     y = cast(COMPOSITES[op_type](widen(x), axes), x.dtype)
     return y if node["keepdims"] else reshape(y, (n for axis, n in enumerate(x.shape) if axis not in axes))
-
-
-def best_position(
-    x: Tensor, axis: int, largest: bool = True, last: bool = False, among: Tensor | None = None
-) -> Tensor:
-    """Where along `axis` the best element is, of those in `among`. It keeps the axis. A NaN beats all numbers."""
-    require(x.shape[axis], f"axis {axis} is empty")
-    x = where(among, x, lowest(x.dtype) if largest else highest(x.dtype)) if among else x
-    is_best = x.apply("Equal", reduce("ReduceMax" if largest else "ReduceMin", x, [axis])).apply("Or", x.apply("IsNaN"))
-    is_best = is_best.apply("And", among) if among else is_best
-    places = where(is_best, iota(x.graph, x.shape, axis), 0 if last else x.shape[axis] - 1)
-    return reduce("ReduceMax" if last else "ReduceMin", places, [axis])
 
 
 @converts("ArgMax", "ArgMin")

@@ -9,8 +9,9 @@ from benday.formats.onnx.limits import check_constant
 from benday.importer.converters.reductions import real
 from benday.importer.node import OnnxNode, converts
 from benday.ir.graph import Tensor
-from benday.ir.types import INT64, Array, highest, is_float, lowest, normalize_axis, require
-from benday.ops.compose import along, cast, full, reshape, total, where
+from benday.ir.types import Array, highest, is_float, lowest, normalize_axis, require
+from benday.ops.compose import along, cast, full, where
+from benday.ops.resizing import gather_taps, interpolation_taps, weighted_taps
 
 ROUNDINGS: dict[str, Callable[[Array], Array]] = {
     "round_prefer_floor": lambda x: np.ceil(x - 0.5),
@@ -66,25 +67,10 @@ def _sources(mode: str, old: int, new: int, scale: float, region: tuple[float, f
 def _taps(node: OnnxNode, sources: Array, old: int, scale: float) -> tuple[Array, Array]:
     """For each new element, the old ones that it sums and their weights."""
     stretch = min(scale, 1) if node.get("antialias") else 1
-    reach = math.ceil((2 if node["mode"] == "cubic" else 1) / stretch)
-    check_constant(2 * reach * len(sources))
-    taps = np.floor(sources)[:, None] + np.arange(1 - reach, 1 + reach)
-    distance = np.abs(taps - sources[:, None]) * stretch
-    if node["mode"] == "cubic":
-        a = node["cubic_coeff_a"]
-        near, far = ((a + 2) * distance - (a + 3)) * distance**2 + 1, a * (distance - 1) * (distance - 2) ** 2
-        weights = np.where(distance <= 1, near, np.where(distance < 2, far, 0))
-    else:
-        weights = np.maximum(1 - distance, 0)
-    weights = weights * ((taps >= 0) & (taps < old)) if node.get("exclude_outside") else weights
-    sums = weights.sum(axis=1, keepdims=True)
-    heaviest = np.take_along_axis(taps, weights.argmax(axis=1, keepdims=True), axis=1)
-    taps = np.where(weights == 0, heaviest, taps)  # or a neighbour that is not finite would spoil the element
-    return taps, weights / np.where(sums == 0, 1, sums)
-
-
-def _gathered(x: Tensor, axis: int, taps: Array) -> Tensor:
-    return x.apply("Gather", x.graph.constant(np.clip(taps, 0, x.shape[axis] - 1), INT64), axis=axis)
+    is_cubic = node["mode"] == "cubic"
+    check_constant(2 * math.ceil((2 if is_cubic else 1) / stretch) * len(sources))
+    coefficient = node["cubic_coeff_a"] if is_cubic else 0
+    return interpolation_taps(sources, old, is_cubic, coefficient, stretch, bool(node.get("exclude_outside")))
 
 
 @converts("Resize", "Upsample")
@@ -108,11 +94,9 @@ def resize(node: OnnxNode) -> Tensor:
             continue
         if is_nearest:
             rounding = ROUNDINGS[node.get("nearest_mode", "floor" if scale >= 1 else "ceil")]
-            x = _gathered(x, axis, rounding(sources.astype(np.float32)))  # so that a near tie is the tie it stands for
+            x = gather_taps(x, axis, rounding(sources.astype(np.float32)))  # a near tie stands for a tie
         else:
-            taps, weights = _taps(node, sources, old, scale)
-            by_tap = reshape(node.graph.constant(weights, x.dtype), (*weights.shape, *[1] * (x.rank - axis - 1)))
-            x = total(_gathered(x, axis, taps) * by_tap, [axis + 1], keepdims=False)
+            x = weighted_taps(x, axis, *_taps(node, sources, old, scale))
         if mode == "tf_crop_and_resize":
             masks.append(along(node.graph.constant((sources >= 0) & (sources <= old - 1)), axis, x.rank))
     for is_inside in masks:

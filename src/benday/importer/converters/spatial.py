@@ -2,18 +2,16 @@
 
 import math
 from collections.abc import Sequence
-from functools import reduce as fold
-
-import numpy as np
 
 from benday.base.sizes import ceil_divide
 from benday.formats.onnx.limits import check_constant
 from benday.importer.converters.reductions import norm
 from benday.importer.node import OnnxNode, converts
 from benday.ir.graph import Tensor
-from benday.ir.types import INT64, Shape, require, widened
+from benday.ir.types import INT64, Shape, require
 from benday.ops.checks import checked_index
 from benday.ops.compose import along, arange, cast, full, iota, reduce, reshape, take, total, widen
+from benday.ops.pooling import average_pool, window_sums
 from benday.ops.windows import Sliding
 
 
@@ -141,35 +139,17 @@ def max_pool(node: OnnxNode) -> list[Tensor]:
 
 
 @converts("AveragePool")
-def average_pool(node: OnnxNode) -> Tensor:
+def mean_pool(node: OnnxNode) -> Tensor:
     sliding, afters = sliding_of(node, node["kernel_shape"])
     check_constant(max(map(math.prod, zip(sliding.positions, sliding.kernel, strict=True))))
-    counts = []
-    for axis, (extent, before, after) in enumerate(zip(sliding.space, sliding.before, afters, strict=True)):
-        starts = np.arange(sliding.positions[axis]) * sliding.strides[axis] - before
-        taps = starts[:, None] + np.arange(sliding.kernel[axis]) * sliding.dilations[axis]
-        low, high = (-before, extent + after) if node.get("count_include_pad") else (0, extent)
-        count = ((taps >= low) & (taps < high)).sum(axis=1)
-        count = count[:1] if np.all(count == count[0]) else count
-        counts.append(along(node.graph.constant(count, widened(node.x.dtype)), axis, sliding.rank))
-    return cast(_window_sums(widen(node.x), sliding) / fold(Tensor.__mul__, counts), node.x.dtype)
-
-
-def _window_sums(x: Tensor, sliding: Sliding) -> Tensor:
-    """Windows that tile the image are a reshape, whose gradient is one kernel however large they are."""
-    tiled = tuple(map(math.prod, zip(sliding.positions, sliding.kernel, strict=True)))
-    if (sliding.strides, sliding.space) != (sliding.kernel, tiled) or max(sliding.dilations) > 1 or any(sliding.before):
-        return x.apply("SumPool", sliding=sliding)
-    pairs = zip(sliding.positions, sliding.kernel, strict=True)
-    tiles = reshape(x, (*x.shape[:2], *(extent for pair in pairs for extent in pair)))
-    return total(tiles, range(3, tiles.rank, 2), keepdims=False)
+    return average_pool(node.x, sliding, afters, bool(node.get("count_include_pad")))
 
 
 @converts("LpPool", "GlobalLpPool")
 def norm_pool(node: OnnxNode) -> Tensor:
     def add_up(x: Tensor) -> Tensor:
         is_global = node.proto.op_type == "GlobalLpPool"
-        return total(x, range(2, x.rank)) if is_global else _window_sums(x, sliding_of(node, node["kernel_shape"])[0])
+        return total(x, range(2, x.rank)) if is_global else window_sums(x, sliding_of(node, node["kernel_shape"])[0])
 
     return cast(norm(widen(node.x), node["p"], add_up), node.x.dtype)
 

@@ -82,7 +82,7 @@ class BestWeights(Callback):
         """Return the weights that are to be written, or None for the trainer's own."""
         if self.snapshot is None or not (run.chooses_best or distrusts_last):
             return None
-        is_present = self.snapshot.step == run.position and not run.task.has_corrections
+        is_present = self.snapshot.step == run.position and not run.task.metrics.has_corrections
         return None if is_present and not distrusts_last else self.snapshot
 
 

@@ -12,6 +12,7 @@ from typing import Any
 
 from benday.base.errors import Error, InputError, ModelError
 from benday.base.files import check_writable, real_path, replacing
+from benday.base.options import option
 from benday.loop.callbacks.best_weights import BestWeights
 from benday.loop.callbacks.callback import Callback, StepInfo
 from benday.loop.run import Run
@@ -161,7 +162,7 @@ class Checkpointing(Callback):
         if self._run.task.name and steps >= self._run.total_steps:
             raise InputError(
                 f"The checkpoint {str(self.path)!r} has made {steps:,} steps, and by then this run's learning rate has "
-                "fallen to zero. Give more --steps, or train its exported model with a new checkpoint file."
+                f"fallen to zero. Give more {option('steps')}, or train its exported model with a new checkpoint file."
             )
 
     def _take_progress(self, record: dict[str, Any]) -> None:
@@ -182,7 +183,7 @@ class Checkpointing(Callback):
 
     def _load_best(self, step: int, digest: str | None, names: list[str]) -> None:
         run, path = self._run, self._best_path
-        if step == run.position and not (digest and run.task.has_corrections):
+        if step == run.position and not (digest and run.task.metrics.has_corrections):
             self._best.keep(run, step)
             return
         if digest and _digest(self._next_best_path) == digest:

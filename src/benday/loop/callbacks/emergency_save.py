@@ -14,6 +14,7 @@ from benday.ir.types import Array, Type, widened
 from benday.loop.callbacks.best_weights import BestWeights
 from benday.loop.callbacks.callback import Callback
 from benday.loop.run import Run
+from benday.models.exporting import format_named
 from benday.runtime.checkpoints.checkpoint import write_file
 
 NONE_FINITE = "No epoch had ended with finite weights, so there were none to keep."
@@ -93,7 +94,8 @@ def _write_changing_tensors(run: Run, weights: Mapping[str, Array], path: Path) 
 def _new_files(run: Run, suffix: str = "") -> Iterator[Path]:
     """Yield a free name in each folder that may be writable. A file there may be all that is left of a run."""
     output = run.output
-    stem, suffix = (output.stem, suffix or output.suffix) if run.format == "onnx" else (output.name, suffix)
+    stem = format_named(run.format).stem_of(output)
+    suffix = suffix or output.name.removeprefix(stem)
     for find_folder in (lambda: output.parent, Path.cwd, Path.home, tempfile.gettempdir):
         with suppress(OSError, RuntimeError):
             names = (f"{stem}.interrupted{number or ''}{suffix}" for number in itertools.count())

@@ -10,6 +10,7 @@ from benday.base.files import replacing
 from benday.loop.callbacks.best_weights import BestWeights
 from benday.loop.callbacks.callback import Callback
 from benday.loop.run import Run
+from benday.models.exporting import format_named
 from benday.report.curve import draw_curve
 from benday.tasks.metrics import without_details
 
@@ -31,7 +32,7 @@ class WriteResults(Callback):
 
 
 def _curve_path(run: Run) -> Path:
-    return run.output.with_name(f"{run.output.stem if run.format == 'onnx' else run.output.name}.loss.svg")
+    return run.output.with_name(f"{format_named(run.format).stem_of(run.output)}.loss.svg")
 
 
 def summarize(run: Run) -> dict[str, Any]:
@@ -77,7 +78,7 @@ def _history(run: Run) -> list[dict[str, Any]]:
 def _warnings(run: Run) -> list[str]:
     history = run.history
     metrics, before = history.best, history.metrics.get(0)
-    warnings = [*run.warnings, *(run.task.warnings(metrics) if metrics else ())]
+    warnings = [*run.warnings, *(run.task.metrics.warnings(metrics) if metrics else ())]
     if metrics and before and history.sort_key(metrics) >= history.sort_key(before):
         warnings.append("The model does no better than before tuning.")
     return warnings

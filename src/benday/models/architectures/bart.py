@@ -1,14 +1,122 @@
 """BART: two stacks like BERT's, the second of which also attends to the first."""
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
-import numpy as np
+from benday import nn
+from benday.models.pretrained.architecture import EncoderDecoder
+from benday.models.pretrained.config import Config
+from benday.models.pretrained.heads import Seq2SeqLM
+from benday.models.pretrained.layers import Backbone, Encoded, activation, dropout, dropout_probability, token_embedding
+from benday.nn import Tensor
+from benday.nn import functional as F
+from benday.nn.sequences.cache import Cache
+from benday.nn.sequences.layout import SequenceLayout, split_heads
 
-from benday.models.builder import Symbol
-from benday.models.pretrained.decoder import EncoderDecoder
-from benday.models.pretrained.sequences import CAUSAL, Tokens
+#: The table of positions starts with so many rows that no token uses.
+POSITION_OFFSET = 2
 
-SPARE_POSITIONS = 2
+
+class BartAttention(nn.Module):
+    def __init__(self, config: Config, side: str) -> None:
+        width = config["d_model"]
+        self.heads = width // config.head_size("d_model", f"{side}_attention_heads")
+        self.q_proj, self.k_proj, self.v_proj, self.out_proj = (nn.Linear(width, width) for _ in range(4))
+        self.dropout, self.is_causal = dropout_probability(config["attention_dropout"]), side == "decoder"
+
+    def project(self, x: Tensor, source: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        queries, keys, values = self.q_proj(x), self.k_proj(source), self.v_proj(source)
+        return split_heads(queries, self.heads), split_heads(keys, self.heads), split_heads(values, self.heads)
+
+    def forward(self, x: Tensor, layout: SequenceLayout, cache: Cache | None = None) -> Tensor:
+        queries, keys, values = self.project(x, x)
+        if cache:
+            keys, values = cache.append(keys, values)
+        dropout_p = self.dropout if self.training else 0
+        return self.out_proj(layout.attend(queries, keys, values, causal=self.is_causal, dropout_p=dropout_p))
+
+
+class BartCrossAttention(BartAttention):
+    def forward(self, x: Tensor, encoded: Encoded, cache: Cache | None = None) -> Tensor:  # type: ignore[override]
+        queries, keys, values = self.project(x, encoded.hidden)
+        if cache:
+            keys, values = cache.keep(keys, values)
+        dropout_p = self.dropout if self.training else 0
+        return self.out_proj(encoded.layout.cross_attend(queries, keys, values, dropout_p=dropout_p))
+
+
+class BartLayer(nn.Module):
+    def __init__(self, config: Config, side: str) -> None:
+        width, inner = config["d_model"], config[f"{side}_ffn_dim"]
+        self.self_attn, self.self_attn_layer_norm = BartAttention(config, side), nn.LayerNorm(width)
+        if side == "decoder":
+            self.encoder_attn, self.encoder_attn_layer_norm = BartCrossAttention(config, side), nn.LayerNorm(width)
+        self.fc1, self.fc2, self.final_layer_norm = (
+            nn.Linear(width, inner),
+            nn.Linear(inner, width),
+            nn.LayerNorm(width),
+        )
+        self.activation = activation(config["activation_function"])
+        self.dropout, self.activation_dropout = dropout(config["dropout"]), dropout(config["activation_dropout"])
+
+    def forward(self, x: Tensor, layout: SequenceLayout, encoded: Encoded | None, cache: Cache | None) -> Tensor:
+        x = self.self_attn_layer_norm(x + self.dropout(self.self_attn(x, layout, cache)))
+        if encoded:
+            x = self.encoder_attn_layer_norm(x + self.dropout(self.encoder_attn(x, encoded, cache)))
+        inner = self.activation_dropout(self.activation(self.fc1(x)))
+        return self.final_layer_norm(x + self.dropout(self.fc2(inner)))
+
+
+class BartStack(nn.Module):
+    """The encoder or the decoder, as `side` says."""
+
+    def __init__(self, config: Config, side: str) -> None:
+        width = config["d_model"]
+        self.embedding_scale = width**0.5 if config["scale_embedding"] else 1
+        self.embed_tokens = token_embedding(config["vocab_size"], width, config["pad_token_id"])
+        self.embed_positions = nn.Embedding(config["max_position_embeddings"] + POSITION_OFFSET, width)
+        self.layernorm_embedding, self.dropout = nn.LayerNorm(width), dropout(config["dropout"])
+        self.layers = nn.ModuleList(BartLayer(config, side) for _ in config.layers(config[f"{side}_layers"]))
+        self.layerdrop = dropout(config[f"{side}_layerdrop"])
+
+    def forward(
+        self, input_ids: Tensor, layout: SequenceLayout, encoded: Encoded | None = None, cache: Cache | None = None
+    ) -> Tensor:
+        x = self.embed_tokens(input_ids) * self.embedding_scale + self.embed_positions(
+            layout.positions + POSITION_OFFSET
+        )
+        x = self.dropout(self.layernorm_embedding(x))
+        for layer in self.layers:
+            result = layer(x, layout, encoded, cache)
+            x = F.where(self.layerdrop(F.ones(())) > 0, result, x) if self.layerdrop.p else result
+        return x
+
+
+class BartModel(Backbone):
+    def __init__(self, config: Config) -> None:
+        self.hidden_size = config["d_model"]
+        self.shared = nn.Embedding(config["vocab_size"], self.hidden_size)  # the stacks' embeddings are tied to it
+        self.encoder, self.decoder = BartStack(config, "encoder"), BartStack(config, "decoder")
+
+    def forward(
+        self,
+        input_ids: Tensor,
+        layout: SequenceLayout,
+        decoder_input_ids: Tensor,
+        decoder_layout: SequenceLayout,
+        cache: Cache | None = None,
+    ) -> Tensor:
+        encoded = Encoded(self.encoder(input_ids, layout), layout)
+        return self.decoder(decoder_input_ids, decoder_layout, encoded, cache)
+
+
+class BartLM(Seq2SeqLM):
+    def __init__(self, prefix: str, backbone: Backbone, vocab_size: int, has_bias: bool) -> None:
+        super().__init__(prefix, backbone, vocab_size)
+        self.final_logits_bias, self.has_bias = nn.Buffer.empty(1, vocab_size), has_bias
+
+    def forward(self, decoder_layout: SequenceLayout, **inputs: Any) -> Tensor:
+        logits = super().forward(decoder_layout, **inputs)
+        return logits + self.final_logits_bias if self.has_bias else logits
 
 
 class Bart(EncoderDecoder):
@@ -32,56 +140,15 @@ class Bart(EncoderDecoder):
             for key, value in {"layers": 12, "ffn_dim": 4096, "attention_heads": 16, "layerdrop": 0.0}.items()
         },
     }
+    tied_if_missing = ("encoder.embed_tokens.weight", "decoder.embed_tokens.weight")
+    tied_weights: ClassVar = dict.fromkeys((*tied_if_missing, "lm_head.weight"), "shared.weight")
+    optional_buffers = ("final_logits_bias",)
 
-    def joined(self, norm: str, x: Symbol, change: Symbol) -> Symbol:
-        return self.layer_norm(norm, x + self.dropout(change, self.config["dropout"]), self.config["d_model"], 1e-5)
-
-    def attention(self, module: str, side: str, x: Symbol, source: Symbol, tokens: Tokens) -> Symbol:
-        """To `source`, which has the features of `tokens`."""
-        c, key = self.config, f"{side}_attention_heads"
-        width, size = c["d_model"], c.head_size("d_model", key)
-        operands = [
-            self.heads(self.linear(f"{module}.{role}_proj", each, width, width), c[key], size)
-            for role, each in zip("qkv", (x, source, source), strict=True)
-        ]
-        visible = tokens.visible(CAUSAL) if side == "decoder" and source is x else None
-        mixed = self.attend(operands, size**-0.5, c["attention_dropout"], [tokens.padding], visible)
-        return self.joined(f"{module}_layer_norm", x, self.linear(f"{module}.out_proj", mixed, width, width))
-
-    def stack(self, side: str, tokens: Tokens, memory: Symbol | None = None) -> Symbol:
-        c = self.config
-        width, inner, skipped = c["d_model"], c[f"{side}_ffn_dim"], c[f"{side}_layerdrop"]
-        table = self.tied("embed_tokens.weight", self.table, is_always_tied=not self.has("embed_tokens.weight"))
-        x = self.lookup(table, tokens.ids, c["pad_token_id"]) * (width**0.5 if c["scale_embedding"] else 1)
-        places = self.weight("embed_positions.weight", c["max_position_embeddings"] + SPARE_POSITIONS, width)
-        x += self.lookup(places, tokens.positions + SPARE_POSITIONS)
-        x = self.dropout(self.layer_norm("layernorm_embedding", x, width, 1e-5), c["dropout"])
-        for layer in range(c[f"{side}_layers"]):
-            with self.inside(f"layers.{layer}"):
-                y = self.attention("self_attn", side, x, x, tokens)
-                y = self.attention("encoder_attn", side, y, memory, self.tokens) if memory else y
-                wide = self.activation(c["activation_function"], self.linear("fc1", y, width, inner))
-                wide = self.dropout(wide, c["activation_dropout"])
-                y = self.joined("final_layer_norm", y, self.linear("fc2", wide, inner, width))
-            if skipped:
-                y = self.op.Where(self.dropout(self.op.Constant(value=np.float32(1)), skipped) > 0, y, x)
-            x = y
-        return x
-
-    def body(self) -> Symbol:
-        c, others = self.config, ("encoder.embed_tokens.weight", "decoder.embed_tokens.weight", "lm_head.weight")
+    def backbone(self) -> Backbone:
         for key in ("normalize_before", "add_final_layer_norm", "static_position_embeddings", "is_decoder"):
-            c.require(key, False)
-        c.require("normalize_embedding", True)
-        self.table = self.weight("shared.weight", c["vocab_size"], c["d_model"], stored_as=others)
-        with self.inside("encoder"):
-            x = self.stack("encoder", self.tokens)
-        with self.inside("decoder"):
-            return self.stack("decoder", self.targets(), x)
+            self.config.require(key, False)
+        self.config.require("normalize_embedding", True)
+        return BartModel(self.config)
 
-    def translate(self) -> Symbol:
-        scores, shape = self.vocabulary_scores("lm_head", self.features()), (1, self.config["vocab_size"])
-        if self.has("final_logits_bias"):
-            return scores + self.buffer("final_logits_bias", *shape)
-        self.keep("final_logits_bias", np.zeros(shape, np.float32))
-        return scores
+    def for_seq2seq_lm(self) -> nn.Module:
+        return BartLM(self.prefix, self.backbone(), self.config["vocab_size"], self.has_weight("final_logits_bias"))

@@ -2,17 +2,152 @@
 
 from typing import ClassVar
 
-from benday.models.builder import Symbol
-from benday.models.pretrained.architecture import Architecture
+from benday import nn
+from benday.formats.pretrained import HeadKind
+from benday.ir.network import Signature
+from benday.models.pretrained.architecture import TOKENS, Architecture
 from benday.models.pretrained.config import Config
-from benday.models.pretrained.sequences import CAUSAL
+from benday.models.pretrained.heads import BaseModel, MaskedLM, TokenClassifier, WithBackbone
+from benday.models.pretrained.layers import (
+    Backbone,
+    LabelLayer,
+    Pooler,
+    activation,
+    dropout,
+    dropout_probability,
+    token_embedding,
+)
+from benday.nn import Tensor
+from benday.nn.sequences.layout import SequenceLayout, split_heads
+
+
+class BertEmbeddings(nn.Module):
+    def __init__(self, config: Config) -> None:
+        width = config["hidden_size"]
+        self.word_embeddings = token_embedding(config["vocab_size"], width, config["pad_token_id"])
+        self.token_type_embeddings = nn.Embedding(config["type_vocab_size"], width)
+        self.position_embeddings = nn.Embedding(config["max_position_embeddings"], width)
+        self.LayerNorm = nn.LayerNorm(width, config["layer_norm_eps"])
+        self.dropout = dropout(config["hidden_dropout_prob"])
+
+    def forward(self, input_ids: Tensor, layout: SequenceLayout, token_type_ids: Tensor) -> Tensor:
+        x = self.word_embeddings(input_ids) + self.token_type_embeddings(token_type_ids)
+        return self.dropout(self.LayerNorm(x + self.position_embeddings(layout.positions)))
+
+
+class BertSelfAttention(nn.Module):
+    def __init__(self, config: Config) -> None:
+        width = config["hidden_size"]
+        self.heads, self.is_causal = (
+            width // config.head_size("hidden_size", "num_attention_heads"),
+            config["is_decoder"],
+        )
+        self.query, self.key, self.value = (nn.Linear(width, width) for _ in range(3))
+        self.dropout = dropout_probability(config["attention_probs_dropout_prob"])
+
+    def forward(self, x: Tensor, layout: SequenceLayout) -> Tensor:
+        queries, keys, values = (split_heads(layer(x), self.heads) for layer in (self.query, self.key, self.value))
+        return layout.attend(
+            queries, keys, values, causal=self.is_causal, dropout_p=self.dropout if self.training else 0
+        )
+
+
+class BertOutput(nn.Module):
+    """It projects a block's result, adds the block's input, and normalizes the sum."""
+
+    def __init__(self, config: Config, in_features: int) -> None:
+        self.dense = nn.Linear(in_features, config["hidden_size"])
+        self.dropout = dropout(config["hidden_dropout_prob"])
+        self.LayerNorm = nn.LayerNorm(config["hidden_size"], config["layer_norm_eps"])
+
+    def forward(self, result: Tensor, residual: Tensor) -> Tensor:
+        return self.LayerNorm(self.dropout(self.dense(result)) + residual)
+
+
+class BertAttention(nn.Module):
+    def __init__(self, config: Config) -> None:
+        self.self, self.output = BertSelfAttention(config), BertOutput(config, config["hidden_size"])
+
+    def forward(self, x: Tensor, layout: SequenceLayout) -> Tensor:
+        return self.output(self.self(x, layout), x)
+
+
+class BertIntermediate(nn.Module):
+    def __init__(self, config: Config) -> None:
+        self.dense = nn.Linear(config["hidden_size"], config["intermediate_size"])
+        self.activation = activation(config["hidden_act"])
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.activation(self.dense(x))
+
+
+class BertLayer(nn.Module):
+    def __init__(self, config: Config, attention: nn.Module) -> None:
+        self.attention = attention
+        self.intermediate, self.output = BertIntermediate(config), BertOutput(config, config["intermediate_size"])
+
+    def forward(self, x: Tensor, layout: SequenceLayout, *bias: Tensor) -> Tensor:
+        x = self.attention(x, layout, *bias)
+        return self.output(self.intermediate(x), x)
+
+
+class BertEncoder(nn.Module):
+    def __init__(self, config: Config) -> None:
+        layers = config.layers(config["num_hidden_layers"])
+        self.layer = nn.ModuleList(BertLayer(config, BertAttention(config)) for _ in layers)
+
+    def forward(self, x: Tensor, layout: SequenceLayout) -> Tensor:
+        for layer in self.layer:
+            x = layer(x, layout)
+        return x
+
+
+class BertModel(Backbone):
+    def __init__(self, config: Config, embeddings: nn.Module, encoder: nn.Module, has_pooler: bool) -> None:
+        self.hidden_size, self.embeddings, self.encoder = config["hidden_size"], embeddings, encoder
+        self.pooler = Pooler(self.hidden_size, self.hidden_size) if has_pooler else None
+
+    def forward(self, input_ids: Tensor, layout: SequenceLayout, **token_types: Tensor) -> Tensor:
+        return self.encoder(self.embeddings(input_ids, layout, **token_types), layout)
+
+    def pool(self, hidden: Tensor, layout: SequenceLayout | None) -> Tensor | None:
+        return self.pooler(layout.first_token(hidden)) if self.pooler and layout else None
+
+
+class BertClassifier(WithBackbone):
+    def __init__(self, prefix: str, backbone: Backbone, dropout: nn.Dropout, classifier: LabelLayer) -> None:
+        super().__init__(prefix, backbone)
+        self.dropout, self.classifier = dropout, classifier
+
+    def forward(self, layout: SequenceLayout, **inputs: Tensor) -> Tensor:
+        pooled = self.backbone.pool(self.backbone(layout=layout, **inputs), layout)
+        return self.classifier(self.dropout(pooled))
+
+
+class BertTransform(nn.Module):
+    def __init__(self, config: Config) -> None:
+        self.dense = nn.Linear(config["hidden_size"], config["hidden_size"])
+        self.activation = activation(config["hidden_act"])
+        self.LayerNorm = nn.LayerNorm(config["hidden_size"], config["layer_norm_eps"])
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.LayerNorm(self.activation(self.dense(x)))
+
+
+class BertPredictions(nn.Module):
+    def __init__(self, config: Config) -> None:
+        self.bias = nn.Parameter.empty(config["vocab_size"])  # the decoder's is tied to it
+        self.transform = BertTransform(config)
+        self.decoder = nn.Linear(config["hidden_size"], config["vocab_size"])
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.decoder(self.transform(x))
 
 
 class Bert(Architecture):
     model_types: ClassVar = {"bert": "Bert"}
-    other_classes: ClassVar = {"*ForMaskedLM": "masked", "*LMHeadModel": "next", "*ForPreTraining": "masked"}
+    other_classes: ClassVar = {"*ForMaskedLM": "masked-lm", "*LMHeadModel": "causal-lm", "*ForPreTraining": "masked-lm"}
     prefix = "bert"
-    can_pack = True
     defaults: ClassVar = {
         "vocab_size": 30522,
         "hidden_size": 768,
@@ -29,89 +164,42 @@ class Bert(Architecture):
         "is_decoder": False,
         "tie_word_embeddings": True,
     }
-    #: The modules of a layer's attention.
-    projections = ("self.query", "self.key", "self.value")
-    mixer, mixed_norm = "output.dense", "output.LayerNorm"
-    vocabulary_layer = "cls.predictions.decoder"
+    tied_weights: ClassVar = {
+        "cls.predictions.decoder.weight": "embeddings.word_embeddings.weight",
+        "cls.predictions.decoder.bias": "cls.predictions.bias",
+    }
+    tied_if_missing: ClassVar[tuple[str, ...]] = ("cls.predictions.decoder.bias",)
 
     @classmethod
     def check(cls, config: Config) -> None:
         config.require("position_embedding_type", "absolute")
 
-    @property
-    def width(self) -> int:
-        return int(self.config["hidden_size"])
+    def inputs(self, kind: HeadKind) -> dict[str, Signature]:
+        return super().inputs(kind) | {"token_type_ids": TOKENS}
 
-    def norm(self, name: str, x: Symbol) -> Symbol:
-        return self.layer_norm(name, x, self.width, self.config["layer_norm_eps"])
+    def backbone(self, has_pooler: bool = False) -> Backbone:
+        self.config.require("is_causal", self.config["is_decoder"])
+        return BertModel(self.config, self.embeddings(), BertEncoder(self.config), has_pooler)
 
-    def thinned(self, x: Symbol) -> Symbol:
-        return self.dropout(x, self.config["hidden_dropout_prob"])
+    def embeddings(self) -> nn.Module:
+        return BertEmbeddings(self.config)
 
-    def words(self, fixed_row: int | None) -> Symbol:
-        return self.embed("word_embeddings", self.width, fixed_row, (f"{self.vocabulary_layer}.weight",))
+    def head_dropout(self) -> nn.Dropout:
+        return dropout(self.config.get("classifier_dropout", self.config["hidden_dropout_prob"]))
 
-    def learned(self, name: str, rows: str) -> Symbol:
-        return self.weight(f"{name}_embeddings.weight", self.config[rows], self.width)
+    def base_model(self) -> nn.Module:
+        return BaseModel(self.backbone(has_pooler=self.has_weight("pooler.dense.weight")))
 
-    def embeddings(self) -> Symbol:
-        x = self.words(self.config["pad_token_id"])
-        x += self.lookup(self.learned("token_type", "type_vocab_size"), self.text_input("token_type_ids"))
-        return x + self.lookup(self.learned("position", "max_position_embeddings"), self.tokens.positions)
+    def for_sequence_classification(self) -> nn.Module:
+        classifier = self.label_layer(self.config["hidden_size"])
+        return BertClassifier(self.prefix, self.backbone(has_pooler=True), self.head_dropout(), classifier)
 
-    def position_bias(self) -> Symbol | None:
-        return None
+    def for_token_classification(self) -> nn.Module:
+        classifier = self.label_layer(self.config["hidden_size"])
+        return TokenClassifier(self.prefix, self.backbone(), self.head_dropout(), classifier)
 
-    def body(self) -> Symbol:
-        c, width = self.config, self.width
-        c.require("is_causal", c["is_decoder"])
-        heads, size = c["num_attention_heads"], c.head_size("hidden_size", "num_attention_heads")
-        with self.inside("embeddings"):
-            x = self.thinned(self.norm("LayerNorm", self.embeddings()))
-        biases = self.position_bias(), self.tokens.padding
-        visible = self.tokens.visible(CAUSAL) if c["is_decoder"] else None
-        for layer in range(c["num_hidden_layers"]):
-            with self.inside(f"encoder.layer.{layer}.attention"):
-                operands = [self.heads(self.linear(each, x, width, width), heads, size) for each in self.projections]
-                mixed = self.attend(operands, size**-0.5, c["attention_probs_dropout_prob"], biases, visible)
-                x = self.norm(self.mixed_norm, self.thinned(self.linear(self.mixer, mixed, width, width)) + x)
-            with self.inside(f"encoder.layer.{layer}"):
-                inner = self.linear("intermediate.dense", x, width, c["intermediate_size"])
-                outer = self.linear(
-                    "output.dense", self.activation(c["hidden_act"], inner), c["intermediate_size"], width
-                )
-                x = self.norm("output.LayerNorm", self.thinned(outer) + x)
-        return x
+    def for_masked_lm(self) -> nn.Module:
+        return MaskedLM(self.prefix, self.backbone(), "cls.predictions", BertPredictions(self.config))
 
-    def pooled(self, x: Symbol) -> Symbol:
-        return self.op.Tanh(self.linear("pooler.dense", self.first_token(x), self.width, self.width))
-
-    def other_outputs(self, hidden: Symbol) -> dict[str, Symbol]:
-        return {"pooler_output": self.pooled(hidden)} if self.has("pooler.dense.weight") else {}
-
-    @property
-    def head_dropout(self) -> float:
-        return float(self.config.get("classifier_dropout", self.config["hidden_dropout_prob"]))
-
-    def classify_text(self) -> Symbol:
-        x = self.features()
-        with self.inside(self.prefix):
-            x = self.pooled(x)
-        return self.label_scores("classifier", self.dropout(x, self.head_dropout), self.width)
-
-    def classify_tokens(self) -> Symbol:
-        return self.label_scores("classifier", self.dropout(self.features(), self.head_dropout), self.width)
-
-    def transformed(self, x: Symbol) -> Symbol:
-        """The features that the vocabulary is scored by."""
-        with self.inside("cls.predictions.transform"):
-            x = self.linear("dense", x, self.width, self.width)
-            return self.norm("LayerNorm", self.activation(self.config["hidden_act"], x))
-
-    def predict_masked(self) -> Symbol:
-        layer = self.vocabulary_layer
-        scores = self.vocabulary_scores(layer, self.transformed(self.features()))
-        bias = self.weight(layer.replace("decoder", "bias"), self.config["vocab_size"], stored_as=[f"{layer}.bias"])
-        return scores + self.tied(f"{layer}.bias", bias, is_always_tied=not self.has(f"{layer}.bias"))
-
-    predict_next = predict_masked
+    def for_causal_lm(self) -> nn.Module:
+        return self.for_masked_lm()

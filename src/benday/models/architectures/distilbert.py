@@ -2,14 +2,119 @@
 
 from typing import ClassVar
 
-from benday.models.builder import Symbol
+from benday import nn
 from benday.models.pretrained.architecture import Architecture
+from benday.models.pretrained.config import Config
+from benday.models.pretrained.heads import MaskedLM, TokenClassifier, WithBackbone
+from benday.models.pretrained.layers import (
+    Backbone,
+    LabelLayer,
+    activation,
+    dropout,
+    dropout_probability,
+    token_embedding,
+)
+from benday.nn import Tensor
+from benday.nn.module import UNNAMED
+from benday.nn.sequences.layout import SequenceLayout, split_heads
+
+EPS = 1e-12
+
+
+class DistilBertEmbeddings(nn.Module):
+    def __init__(self, config: Config) -> None:
+        self.word_embeddings = token_embedding(config["vocab_size"], config["dim"], config["pad_token_id"])
+        self.position_embeddings = nn.Embedding(config["max_position_embeddings"], config["dim"])
+        self.LayerNorm, self.dropout = nn.LayerNorm(config["dim"], EPS), dropout(config["dropout"])
+
+    def forward(self, input_ids: Tensor, layout: SequenceLayout) -> Tensor:
+        return self.dropout(
+            self.LayerNorm(self.word_embeddings(input_ids) + self.position_embeddings(layout.positions))
+        )
+
+
+class DistilBertAttention(nn.Module):
+    def __init__(self, config: Config) -> None:
+        width = config["dim"]
+        self.heads, self.dropout = (
+            width // config.head_size("dim", "n_heads"),
+            dropout_probability(config["attention_dropout"]),
+        )
+        self.q_lin, self.k_lin, self.v_lin, self.out_lin = (nn.Linear(width, width) for _ in range(4))
+
+    def forward(self, x: Tensor, layout: SequenceLayout) -> Tensor:
+        queries, keys, values = (split_heads(layer(x), self.heads) for layer in (self.q_lin, self.k_lin, self.v_lin))
+        return self.out_lin(layout.attend(queries, keys, values, dropout_p=self.dropout if self.training else 0))
+
+
+class DistilBertFeedForward(nn.Module):
+    def __init__(self, config: Config) -> None:
+        self.lin1, self.lin2 = (
+            nn.Linear(config["dim"], config["hidden_dim"]),
+            nn.Linear(config["hidden_dim"], config["dim"]),
+        )
+        self.activation, self.dropout = activation(config["activation"]), dropout(config["dropout"])
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.dropout(self.lin2(self.activation(self.lin1(x))))
+
+
+class DistilBertLayer(nn.Module):
+    def __init__(self, config: Config) -> None:
+        self.attention, self.sa_layer_norm = DistilBertAttention(config), nn.LayerNorm(config["dim"], EPS)
+        self.ffn, self.output_layer_norm = DistilBertFeedForward(config), nn.LayerNorm(config["dim"], EPS)
+
+    def forward(self, x: Tensor, layout: SequenceLayout) -> Tensor:
+        x = self.sa_layer_norm(self.attention(x, layout) + x)
+        return self.output_layer_norm(self.ffn(x) + x)
+
+
+class DistilBertTransformer(nn.Module):
+    def __init__(self, config: Config) -> None:
+        self.layer = nn.ModuleList(DistilBertLayer(config) for _ in config.layers(config["n_layers"]))
+
+    def forward(self, x: Tensor, layout: SequenceLayout) -> Tensor:
+        for layer in self.layer:
+            x = layer(x, layout)
+        return x
+
+
+class DistilBertModel(Backbone):
+    def __init__(self, config: Config) -> None:
+        self.hidden_size = config["dim"]
+        self.embeddings, self.transformer = DistilBertEmbeddings(config), DistilBertTransformer(config)
+
+    def forward(self, input_ids: Tensor, layout: SequenceLayout) -> Tensor:
+        return self.transformer(self.embeddings(input_ids, layout), layout)
+
+
+class DistilBertClassifier(WithBackbone):
+    def __init__(self, prefix: str, backbone: Backbone, dropout: nn.Dropout, classifier: LabelLayer) -> None:
+        super().__init__(prefix, backbone)
+        self.pre_classifier = nn.Linear(backbone.hidden_size, backbone.hidden_size)
+        self.dropout, self.classifier = dropout, classifier
+
+    def forward(self, input_ids: Tensor, layout: SequenceLayout) -> Tensor:
+        first_token = layout.first_token(self.backbone(input_ids, layout))
+        return self.classifier(self.dropout(self.pre_classifier(first_token).relu()))
+
+
+class DistilBertLMHead(nn.Module):
+    def __init__(self, config: Config) -> None:
+        self.vocab_transform, self.activation = (
+            nn.Linear(config["dim"], config["dim"]),
+            activation(config["activation"]),
+        )
+        self.vocab_layer_norm = nn.LayerNorm(config["dim"], EPS)
+        self.vocab_projector = nn.Linear(config["dim"], config["vocab_size"])
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.vocab_projector(self.vocab_layer_norm(self.activation(self.vocab_transform(x))))
 
 
 class DistilBert(Architecture):
     model_types: ClassVar = {"distilbert": "DistilBert"}
     prefix = "distilbert"
-    can_pack = True
     defaults: ClassVar = {
         "vocab_size": 30522,
         "max_position_embeddings": 512,
@@ -24,39 +129,19 @@ class DistilBert(Architecture):
         "pad_token_id": 0,
         "tie_word_embeddings": True,
     }
+    tied_weights: ClassVar = {"vocab_projector.weight": "embeddings.word_embeddings.weight"}
 
-    def norm(self, name: str, x: Symbol) -> Symbol:
-        return self.layer_norm(name, x, self.config["dim"], 1e-12)
+    def backbone(self) -> Backbone:
+        self.config.require("is_causal", False)
+        return DistilBertModel(self.config)
 
-    def body(self) -> Symbol:
-        c = self.config
-        c.require("is_causal", False)
-        width, heads, size = c["dim"], c["n_heads"], c.head_size("dim", "n_heads")
-        with self.inside("embeddings"):
-            x = self.embed("word_embeddings", width, c["pad_token_id"], ("vocab_projector.weight",))
-            places = self.weight("position_embeddings.weight", c["max_position_embeddings"], width)
-            x = self.dropout(self.norm("LayerNorm", x + self.lookup(places, self.tokens.positions)), c["dropout"])
-        for layer in range(c["n_layers"]):
-            with self.inside(f"transformer.layer.{layer}"):
-                operands = [self.heads(self.linear(f"attention.{n}_lin", x, width, width), heads, size) for n in "qkv"]
-                mixed = self.attend(operands, size**-0.5, c["attention_dropout"], [self.tokens.padding])
-                x = self.norm("sa_layer_norm", self.linear("attention.out_lin", mixed, width, width) + x)
-                inner = self.activation(c["activation"], self.linear("ffn.lin1", x, width, c["hidden_dim"]))
-                outer = self.dropout(self.linear("ffn.lin2", inner, c["hidden_dim"], width), c["dropout"])
-                x = self.norm("output_layer_norm", outer + x)
-        return x
+    def for_sequence_classification(self) -> nn.Module:
+        head_dropout, classifier = dropout(self.config["seq_classif_dropout"]), self.label_layer(self.config["dim"])
+        return DistilBertClassifier(self.prefix, self.backbone(), head_dropout, classifier)
 
-    def classify_text(self) -> Symbol:
-        width = self.config["dim"]
-        x = self.op.Relu(self.linear("pre_classifier", self.first_token(self.features()), width, width))
-        return self.label_scores("classifier", self.dropout(x, self.config["seq_classif_dropout"]), width)
+    def for_token_classification(self) -> nn.Module:
+        head_dropout, classifier = dropout(self.config["dropout"]), self.label_layer(self.config["dim"])
+        return TokenClassifier(self.prefix, self.backbone(), head_dropout, classifier)
 
-    def classify_tokens(self) -> Symbol:
-        c = self.config
-        return self.label_scores("classifier", self.dropout(self.features(), c["dropout"]), c["dim"])
-
-    def predict_masked(self) -> Symbol:
-        c = self.config
-        x = self.activation(c["activation"], self.linear("vocab_transform", self.features(), c["dim"], c["dim"]))
-        scores = self.vocabulary_scores("vocab_projector", self.norm("vocab_layer_norm", x))
-        return scores + self.weight("vocab_projector.bias", c["vocab_size"])
+    def for_masked_lm(self) -> nn.Module:
+        return MaskedLM(self.prefix, self.backbone(), UNNAMED, DistilBertLMHead(self.config))

@@ -1,17 +1,62 @@
 """Gemma 3's text model: Llama with norms around each block, and windows that have their own rotary positions."""
 
 import math
-from typing import Any, ClassVar
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from typing import ClassVar
 
-from benday.models.architectures.llama import Llama
-from benday.models.builder import Symbol
-from benday.models.pretrained.rotary import FULL, SLIDING, Rotary, layer_type, rotary_settings
-from benday.models.pretrained.sequences import Band
+from benday import nn
+from benday.models.architectures.llama import Llama, LlamaAttention, LlamaMLP, LlamaModel, LlamaSettings
+from benday.models.pretrained.heads import (
+    CausalLM,
+)
+from benday.models.pretrained.layers import (
+    Backbone,
+)
+from benday.models.pretrained.rotary import FULL, layer_type, rotary_settings
+from benday.nn import Tensor
+from benday.nn import functional as F
+from benday.nn.sequences.cache import Cache
+from benday.nn.sequences.layout import SequenceLayout
+from benday.nn.sequences.rope import Rotation
+
+
+class GemmaRMSNorm(nn.RMSNorm):
+    """Its weight is what is added to a scale of one."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        assert self.weight is not None
+        return F.rms_norm(input, self.normalized_shape, self.weight + 1, self.eps)
+
+
+class Gemma3Layer(nn.Module):
+    def __init__(self, settings: LlamaSettings, layer_type: str) -> None:
+        self.input_layernorm = settings.norm(settings.hidden_size)
+        self.self_attn = LlamaAttention(settings, layer_type)
+        self.post_attention_layernorm = settings.norm(settings.hidden_size)
+        self.pre_feedforward_layernorm = settings.norm(settings.hidden_size)
+        self.mlp = LlamaMLP(settings)
+        self.post_feedforward_layernorm = settings.norm(settings.hidden_size)
+
+    def forward(self, x: Tensor, rope: Rotation, layout: SequenceLayout, cache: Cache | None) -> Tensor:
+        x = x + self.post_attention_layernorm(self.self_attn(self.input_layernorm(x), rope, layout, cache))
+        return x + self.post_feedforward_layernorm(self.mlp(self.pre_feedforward_layernorm(x)))
+
+
+class SoftCappedCausalLM(CausalLM):
+    def __init__(self, prefix: str, backbone: Backbone, vocab_size: int, cap: float) -> None:
+        super().__init__(prefix, backbone, vocab_size)
+        self.cap = cap
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return (self.lm_head(hidden) / self.cap).tanh() * self.cap
 
 
 class Gemma3(Llama):
     model_types: ClassVar = {"gemma3_text": "Gemma3Text"}
-    other_classes: ClassVar = {"Gemma3ForCausalLM": "next"}
+    other_classes: ClassVar = {"Gemma3ForCausalLM": "causal-lm"}
+    missing_heads = ("token-classification",)
     defaults: ClassVar = {
         **Llama.defaults,
         "vocab_size": 262_208,
@@ -33,42 +78,35 @@ class Gemma3(Llama):
         "use_bidirectional_attention": False,
     }
     activation_key = "hidden_activation"
-    normalizes_heads = True
 
-    @classmethod
-    def classes(cls, model_type: str) -> dict[str, str]:
-        return {name: kind for name, kind in super().classes(model_type).items() if kind != "tokens"}
+    @property
+    def is_causal(self) -> bool:
+        return not self.config["use_bidirectional_attention"]
 
-    def norm(self, name: str, x: Symbol, width: int | None = None) -> Symbol:
-        return self.rms_norm(name, x, width or self.config["hidden_size"], self.config["rms_norm_eps"], offset=1)
-
-    def has_bias(self, module: str) -> bool:
-        return module.startswith("self_attn") and bool(self.config["attention_bias"])
-
-    def type_of(self, layer: int) -> str:
+    def layer_type(self, layer: int) -> str:
         return layer_type(self.config, layer, slides=(layer + 1) % self.config["sliding_window_pattern"])
 
-    def band(self, kind: str) -> Band | None:
-        if not self.config["use_bidirectional_attention"]:
-            return super().band(kind)
-        reach = self.config["sliding_window"] // 2
-        return (-reach, reach) if kind == SLIDING else None
+    def rotary_settings(self, layer_type: str) -> Mapping[str, object]:
+        theta = self.config["rope_theta" if layer_type == FULL else "rope_local_base_freq"]
+        return rotary_settings(self.config, layer_type, theta, is_scaled=layer_type == FULL)
 
-    def rotary(self, kind: str) -> dict[str, Any]:
-        theta = self.config["rope_theta" if kind == FULL else "rope_local_base_freq"]
-        return rotary_settings(self.config, kind, theta, is_scaled=kind == FULL)
-
-    def scale(self) -> float:
+    def settings(self) -> LlamaSettings:
         """As in transformers, `attn_logit_softcapping` has no say in this architecture."""
-        return float(self.config["query_pre_attn_scalar"] ** -0.5)
+        config, settings = self.config, super().settings()
+        return replace(
+            settings,
+            norm=partial(GemmaRMSNorm, eps=float(config["rms_norm_eps"])),
+            attention_scale=config["query_pre_attn_scalar"] ** -0.5,
+            window=settings.window if self.is_causal else config["sliding_window"] // 2,
+            mlp_bias=False,
+            qk_norm=True,
+            embedding_scale=math.sqrt(config["hidden_size"]),
+        )
 
-    def embeddings(self) -> Symbol:
-        return super().embeddings() * math.sqrt(self.config["hidden_size"])
+    def backbone(self) -> Backbone:
+        return LlamaModel(self.settings(), Gemma3Layer)
 
-    def layer(self, x: Symbol, kind: str, turn: Rotary) -> Symbol:
-        x += self.norm("post_attention_layernorm", self.attention(self.norm("input_layernorm", x), kind, turn))
-        return x + self.norm("post_feedforward_layernorm", self.feed_forward(self.norm("pre_feedforward_layernorm", x)))
-
-    def predict_next(self) -> Symbol:
-        scores, cap = super().predict_next(), self.config.get("final_logit_softcapping")
-        return self.op.Tanh(scores / cap) * cap if cap else scores
+    def for_causal_lm(self) -> nn.Module:
+        if cap := self.config.get("final_logit_softcapping"):
+            return SoftCappedCausalLM(self.prefix, self.backbone(), self.config["vocab_size"], cap)
+        return super().for_causal_lm()

@@ -2,14 +2,83 @@
 
 from typing import ClassVar
 
-from benday.models.builder import Symbol
-from benday.models.pretrained.decoder import Decoder
-from benday.models.pretrained.sequences import CAUSAL
+from benday import nn
+from benday.models.pretrained.architecture import DecoderOnly
+from benday.models.pretrained.config import Config
+from benday.models.pretrained.layers import Backbone, activation, dropout, dropout_probability
+from benday.nn import Tensor
+from benday.nn.sequences.cache import Cache
+from benday.nn.sequences.layout import SequenceLayout, split_heads
 
 
-class Gpt2(Decoder):
+class Conv1D(nn.Linear):
+    """transformers' name for a linear layer whose weight lies the other way round."""
+
+    fan_in_fan_out = True
+
+
+class Gpt2Attention(nn.Module):
+    def __init__(self, config: Config, layer: int) -> None:
+        width, self.heads = config["n_embd"], config["n_head"]
+        head_size = config.head_size("n_embd", "n_head")
+        self.scale = head_size**-0.5 if config["scale_attn_weights"] else 1
+        if config["scale_attn_by_inverse_layer_idx"]:
+            self.scale /= layer + 1
+        self.attn_dropout = dropout_probability(config["attn_pdrop"])
+        self.c_attn, self.c_proj = Conv1D(width, 3 * width), Conv1D(width, width)
+        self.resid_dropout = dropout(config["resid_pdrop"])
+
+    def forward(self, x: Tensor, layout: SequenceLayout, cache: Cache | None) -> Tensor:
+        queries, keys, values = (split_heads(part, self.heads) for part in self.c_attn(x).chunk(3, -1))
+        if cache:
+            keys, values = cache.append(keys, values)
+        dropout_p = self.attn_dropout if self.training else 0
+        mixed = layout.attend(queries, keys, values, causal=True, scale=self.scale, dropout_p=dropout_p)
+        return self.resid_dropout(self.c_proj(mixed))
+
+
+class Gpt2MLP(nn.Module):
+    def __init__(self, config: Config) -> None:
+        width = config["n_embd"]
+        inner = config.get("n_inner", 4 * width)
+        self.c_fc, self.c_proj = Conv1D(width, inner), Conv1D(inner, width)
+        self.activation, self.dropout = activation(config["activation_function"]), dropout(config["resid_pdrop"])
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.dropout(self.c_proj(self.activation(self.c_fc(x))))
+
+
+class Gpt2Block(nn.Module):
+    def __init__(self, config: Config, layer: int) -> None:
+        self.ln_1 = nn.LayerNorm(config["n_embd"], config["layer_norm_epsilon"])
+        self.attn = Gpt2Attention(config, layer)
+        self.ln_2 = nn.LayerNorm(config["n_embd"], config["layer_norm_epsilon"])
+        self.mlp = Gpt2MLP(config)
+
+    def forward(self, x: Tensor, layout: SequenceLayout, cache: Cache | None) -> Tensor:
+        x = x + self.attn(self.ln_1(x), layout, cache)
+        return x + self.mlp(self.ln_2(x))
+
+
+class Gpt2Model(Backbone):
+    def __init__(self, config: Config) -> None:
+        self.hidden_size = config["n_embd"]
+        self.wte = nn.Embedding(config["vocab_size"], self.hidden_size)
+        self.wpe = nn.Embedding(config["n_positions"], self.hidden_size)
+        self.drop = dropout(config["embd_pdrop"])
+        self.h = nn.ModuleList(Gpt2Block(config, layer) for layer in config.layers(config["n_layer"]))
+        self.ln_f = nn.LayerNorm(self.hidden_size, config["layer_norm_epsilon"])
+
+    def forward(self, input_ids: Tensor, layout: SequenceLayout, cache: Cache | None = None) -> Tensor:
+        x = self.drop(self.wte(input_ids) + self.wpe(layout.positions))
+        for block in self.h:
+            x = block(x, layout, cache)
+        return self.ln_f(x)
+
+
+class Gpt2(DecoderOnly):
     model_types: ClassVar = {"gpt2": "GPT2"}
-    other_classes: ClassVar = {"*LMHeadModel": "next"}
+    other_classes: ClassVar = {"*LMHeadModel": "causal-lm"}
     prefix = "transformer"
     defaults: ClassVar = {
         "vocab_size": 50257,
@@ -24,35 +93,12 @@ class Gpt2(Decoder):
         "tie_word_embeddings": True,
         **dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.1),
     }
-    has_transposed_layers = True
-    can_pack = True
-    token_layer = "classifier"
+    tied_weights: ClassVar = {"lm_head.weight": "wte.weight"}
+    token_classifier_name = "classifier"
 
-    def dense(self, name: str, x: Symbol, inputs: int, outputs: int) -> Symbol:
-        """Its weights lie the other way round from a linear layer's."""
-        product = x @ self.weight(f"{name}.weight", inputs, outputs)
-        return self.op.Add(product, self.weight(f"{name}.bias", outputs), name=self.path(name))
-
-    def longest_text(self) -> int:
+    def max_positions(self) -> int:
         return int(self.config["n_positions"])
 
-    def body(self) -> Symbol:
-        c, tokens = self.config, self.tokens
-        c.require("is_causal", True)
-        width, heads, size = c["n_embd"], c["n_head"], c.head_size("n_embd", "n_head")
-        inner, epsilon = c.get("n_inner", 4 * width), c["layer_norm_epsilon"]
-        x = self.embed("wte", width, None, ("lm_head.weight",))
-        x += self.lookup(self.weight("wpe.weight", c["n_positions"], width), tokens.positions)
-        x = self.dropout(x, c["embd_pdrop"])
-        for layer in range(c["n_layer"]):
-            scale = size**-0.5 if c["scale_attn_weights"] else 1
-            scale /= layer + 1 if c["scale_attn_by_inverse_layer_idx"] else 1
-            with self.inside(f"h.{layer}"):
-                joined = self.dense("attn.c_attn", self.layer_norm("ln_1", x, width, epsilon), width, 3 * width)
-                operands = [self.heads(each, heads, size) for each in self.parts(joined, 3, width)]
-                y = self.attend(operands, scale, c["attn_pdrop"], [tokens.padding], tokens.visible(CAUSAL))
-                x += self.dropout(self.dense("attn.c_proj", y, width, width), c["resid_pdrop"])
-                y = self.dense("mlp.c_fc", self.layer_norm("ln_2", x, width, epsilon), width, inner)
-                y = self.dense("mlp.c_proj", self.activation(c["activation_function"], y), inner, width)
-                x += self.dropout(y, c["resid_pdrop"])
-        return self.layer_norm("ln_f", x, width, epsilon)
+    def backbone(self) -> Backbone:
+        self.config.require("is_causal", True)
+        return Gpt2Model(self.config)

@@ -1,16 +1,120 @@
 """Llama: RMS normalization, rotary positions, grouped heads and a gated feed-forward layer."""
 
-from typing import Any, ClassVar
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import ClassVar
 
-from benday.models.builder import Symbol
-from benday.models.pretrained.decoder import Decoder
-from benday.models.pretrained.rotary import FULL, SLIDING, Rotary, rotary_settings
-from benday.models.pretrained.sequences import CAUSAL, Band
+from benday import nn
+from benday.models.pretrained.architecture import DecoderOnly
+from benday.models.pretrained.layers import Activation, Backbone, activation, dropout_probability, token_embedding
+from benday.models.pretrained.rotary import FULL, SLIDING, RotaryEmbedding, rotary_settings
+from benday.nn import Tensor
+from benday.nn.sequences.cache import Cache
+from benday.nn.sequences.layout import SequenceLayout, split_heads
+from benday.nn.sequences.rope import Rotation
 
 
-class Llama(Decoder):
+@dataclass(frozen=True)
+class LlamaSettings:
+    """What the layers need to know. Llama's relatives change some of these, and share the layers."""
+
+    vocab_size: int
+    padding_id: int | None
+    hidden_size: int
+    intermediate_size: int
+    heads: int
+    key_value_heads: int
+    head_size: int
+    activation: Activation
+    norm: Callable[[int], nn.Module]  # given the number of features
+    attention_scale: float
+    attention_dropout: float
+    layer_types: list[str]  # FULL or SLIDING, for each layer
+    rotary: Mapping[str, RotaryEmbedding]  # by layer type
+    window: int | None  # how many positions away a sliding layer sees
+    qkv_bias: bool
+    output_bias: bool
+    mlp_bias: bool
+    is_causal: bool
+    qk_norm: bool = False
+    embedding_scale: float = 1
+
+
+class LlamaAttention(nn.Module):
+    def __init__(self, settings: LlamaSettings, layer_type: str) -> None:
+        width, head_size = settings.hidden_size, settings.head_size
+        self.heads, self.key_value_heads = settings.heads, settings.key_value_heads
+        self.scale, self.dropout, self.is_causal = (
+            settings.attention_scale,
+            settings.attention_dropout,
+            settings.is_causal,
+        )
+        self.window = settings.window if layer_type == SLIDING else None
+        self.q_proj = nn.Linear(width, self.heads * head_size, settings.qkv_bias)
+        self.k_proj = nn.Linear(width, self.key_value_heads * head_size, settings.qkv_bias)
+        self.v_proj = nn.Linear(width, self.key_value_heads * head_size, settings.qkv_bias)
+        self.o_proj = nn.Linear(self.heads * head_size, width, settings.output_bias)
+        self.q_norm = settings.norm(head_size) if settings.qk_norm else nn.Identity()
+        self.k_norm = settings.norm(head_size) if settings.qk_norm else nn.Identity()
+
+    def forward(self, x: Tensor, rope: Rotation, layout: SequenceLayout, cache: Cache | None) -> Tensor:
+        queries = rope(self.q_norm(split_heads(self.q_proj(x), self.heads)))
+        keys = rope(self.k_norm(split_heads(self.k_proj(x), self.key_value_heads)))
+        values = split_heads(self.v_proj(x), self.key_value_heads)
+        if cache:
+            keys, values = cache.append(keys, values)
+        dropout = self.dropout if self.training else 0
+        mixed = layout.attend(
+            queries, keys, values, causal=self.is_causal, window=self.window, scale=self.scale, dropout_p=dropout
+        )
+        return self.o_proj(mixed)
+
+
+class LlamaMLP(nn.Module):
+    def __init__(self, settings: LlamaSettings) -> None:
+        self.gate_proj = nn.Linear(settings.hidden_size, settings.intermediate_size, settings.mlp_bias)
+        self.up_proj = nn.Linear(settings.hidden_size, settings.intermediate_size, settings.mlp_bias)
+        self.down_proj = nn.Linear(settings.intermediate_size, settings.hidden_size, settings.mlp_bias)
+        self.activation = settings.activation
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down_proj(self.activation(self.gate_proj(x)) * self.up_proj(x))
+
+
+class LlamaLayer(nn.Module):
+    def __init__(self, settings: LlamaSettings, layer_type: str) -> None:
+        self.input_layernorm = settings.norm(settings.hidden_size)
+        self.self_attn = LlamaAttention(settings, layer_type)
+        self.post_attention_layernorm = settings.norm(settings.hidden_size)
+        self.mlp = LlamaMLP(settings)
+
+    def forward(self, x: Tensor, rope: Rotation, layout: SequenceLayout, cache: Cache | None) -> Tensor:
+        x = x + self.self_attn(self.input_layernorm(x), rope, layout, cache)
+        return x + self.mlp(self.post_attention_layernorm(x))
+
+
+class LlamaModel(Backbone):
+    def __init__(self, settings: LlamaSettings, layer: Callable[[LlamaSettings, str], nn.Module] = LlamaLayer) -> None:
+        self.hidden_size, self.embedding_scale = settings.hidden_size, settings.embedding_scale
+        self.layer_types, self.rotary = settings.layer_types, settings.rotary
+        self.embed_tokens = token_embedding(settings.vocab_size, settings.hidden_size, settings.padding_id)
+        self.layers = nn.ModuleList(layer(settings, layer_type) for layer_type in settings.layer_types)
+        self.norm = settings.norm(settings.hidden_size)
+
+    def forward(self, input_ids: Tensor, layout: SequenceLayout, cache: Cache | None = None) -> Tensor:
+        x = self.embed_tokens(input_ids)
+        if self.embedding_scale != 1:
+            x = x * self.embedding_scale
+        ropes = {layer_type: rotary.at(layout) for layer_type, rotary in self.rotary.items()}
+        for layer, layer_type in zip(self.layers, self.layer_types, strict=True):
+            x = layer(x, ropes[layer_type], layout, cache)
+        return self.norm(x)
+
+
+class Llama(DecoderOnly):
     model_types: ClassVar = {"llama": "Llama"}
-    other_classes: ClassVar = {"*ForCausalLM": "next", "LLaMAForCausalLM": "next"}
+    other_classes: ClassVar = {"*ForCausalLM": "causal-lm", "LLaMAForCausalLM": "causal-lm"}
     defaults: ClassVar = {
         "vocab_size": 32000,
         "hidden_size": 4096,
@@ -25,77 +129,54 @@ class Llama(Decoder):
         **dict.fromkeys(("tie_word_embeddings", "attention_bias", "mlp_bias"), False),
     }
     activation_key = "hidden_act"
-    normalizes_heads = False
-    can_pack = True
 
-    # What its relatives change
-
-    def norm(self, name: str, x: Symbol, width: int | None = None) -> Symbol:
-        return self.rms_norm(name, x, width or self.config["hidden_size"], self.config["rms_norm_eps"])
-
-    def has_bias(self, module: str) -> bool:
-        return bool(self.config["mlp_bias" if module.startswith("mlp") else "attention_bias"])
-
-    def type_of(self, layer: int) -> str:
-        return FULL
-
-    def band(self, kind: str) -> Band | None:
-        self.config.require("is_causal", True)
-        return (1 - self.config["sliding_window"], 0) if kind == SLIDING else CAUSAL
-
-    def rotary(self, kind: str) -> dict[str, Any]:
-        return rotary_settings(self.config, kind, self.config["rope_theta"])
-
-    def scale(self) -> float:
-        return float(self.head_size**-0.5)
-
-    def embeddings(self) -> Symbol:
-        c = self.config
-        return self.embed("embed_tokens", c["hidden_size"], c.get("pad_token_id"), ("lm_head.weight",))
-
-    def layer(self, x: Symbol, kind: str, turn: Rotary) -> Symbol:
-        x += self.attention(self.norm("input_layernorm", x), kind, turn)
-        return x + self.feed_forward(self.norm("post_attention_layernorm", x))
-
-    # What they share
-
-    def longest_text(self) -> int | None:
+    def max_positions(self) -> int | None:
         """Rotary positions have no end."""
         return None
 
     @property
-    def head_size(self) -> int:
-        return int(self.config.get("head_dim") or self.config.head_size("hidden_size", "num_attention_heads"))
+    def is_causal(self) -> bool:
+        return True
 
-    def project(self, module: str, x: Symbol, inputs: int, outputs: int) -> Symbol:
-        return self.linear(module, x, inputs, outputs, self.has_bias(module))
+    def layer_type(self, layer: int) -> str:
+        return FULL
 
-    def attention(self, x: Symbol, kind: str, turn: Rotary) -> Symbol:
-        c, size, band = self.config, self.head_size, self.band(kind)
-        heads, groups = c["num_attention_heads"], c.get("num_key_value_heads", c["num_attention_heads"])
-        if heads % groups:
-            raise c.refusal("num_key_value_heads")
-        operands = []
-        for role, count in (("q", heads), ("k", groups), ("v", groups)):
-            y = self.heads(self.project(f"self_attn.{role}_proj", x, c["hidden_size"], count * size), count, size)
-            if role != "v":
-                y = turn(self.norm(f"self_attn.{role}_norm", y, size) if self.normalizes_heads else y)
-            operands.append(self.repeated(y, count, heads // count, size))
-        visible = self.tokens.visible(band) if band else None
-        mixed = self.attend(operands, self.scale(), c["attention_dropout"], [self.tokens.padding], visible)
-        return self.project("self_attn.o_proj", mixed, heads * size, c["hidden_size"])
+    def rotary_settings(self, layer_type: str) -> Mapping[str, object]:
+        return rotary_settings(self.config, layer_type, self.config["rope_theta"])
 
-    def feed_forward(self, x: Symbol) -> Symbol:
-        width, inner = self.config["hidden_size"], self.config["intermediate_size"]
-        gate = self.activation(self.config[self.activation_key], self.project("mlp.gate_proj", x, width, inner))
-        return self.project("mlp.down_proj", gate * self.project("mlp.up_proj", x, width, inner), inner, width)
+    def settings(self) -> LlamaSettings:
+        config = self.config
+        config.require("is_causal", True, self.is_causal)
+        heads = config["num_attention_heads"]
+        head_size = config.get("head_dim") or config.head_size("hidden_size", "num_attention_heads")
+        if heads % config.get("num_key_value_heads", heads):
+            raise config.refusal("num_key_value_heads")
+        layer_types = [self.layer_type(layer) for layer in config.layers(config["num_hidden_layers"])]
+        return LlamaSettings(
+            vocab_size=config["vocab_size"],
+            padding_id=config.get("pad_token_id"),
+            hidden_size=config["hidden_size"],
+            intermediate_size=config["intermediate_size"],
+            heads=heads,
+            key_value_heads=config.get("num_key_value_heads", heads),
+            head_size=head_size,
+            activation=activation(config[self.activation_key]),
+            norm=partial(nn.RMSNorm, eps=float(config["rms_norm_eps"])),
+            attention_scale=head_size**-0.5,
+            attention_dropout=dropout_probability(config["attention_dropout"]),
+            layer_types=layer_types,
+            rotary={
+                layer_type: RotaryEmbedding(
+                    head_size, self.rotary_settings(layer_type), config["max_position_embeddings"]
+                )
+                for layer_type in dict.fromkeys(layer_types)
+            },
+            window=config["sliding_window"] - 1 if SLIDING in layer_types else None,
+            qkv_bias=bool(config["attention_bias"]),
+            output_bias=bool(config["attention_bias"]),
+            mlp_bias=bool(config["mlp_bias"]),
+            is_causal=self.is_causal,
+        )
 
-    def body(self) -> Symbol:
-        x, turns = self.embeddings(), {}
-        for layer in range(self.config["num_hidden_layers"]):
-            if (kind := self.type_of(layer)) not in turns:
-                longest = self.config["max_position_embeddings"]
-                turns[kind] = Rotary(self.tokens, self.head_size, self.rotary(kind), longest)
-            with self.inside(f"layers.{layer}"):
-                x = self.layer(x, kind, turns[kind])
-        return self.norm("norm", x)
+    def backbone(self) -> Backbone:
+        return LlamaModel(self.settings())

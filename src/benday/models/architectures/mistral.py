@@ -1,8 +1,9 @@
 """Mistral: Llama with a sliding window, and never a bias."""
 
+from dataclasses import replace
 from typing import ClassVar
 
-from benday.models.architectures.llama import Llama
+from benday.models.architectures.llama import Llama, LlamaSettings
 from benday.models.pretrained.rotary import layer_type
 
 
@@ -17,8 +18,8 @@ class Mistral(Llama):
         "sliding_window": 4096,
     }
 
-    def has_bias(self, module: str) -> bool:
-        return False
+    def settings(self) -> LlamaSettings:
+        return replace(super().settings(), qkv_bias=False, output_bias=False, mlp_bias=False)
 
-    def type_of(self, layer: int) -> str:
+    def layer_type(self, layer: int) -> str:
         return layer_type(self.config, layer, slides=self.config["sliding_window"])

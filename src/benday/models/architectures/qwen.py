@@ -1,8 +1,9 @@
 """Qwen2 and Qwen3: Llama with a window in the later layers, and biases or norms on queries and keys."""
 
+from dataclasses import replace
 from typing import ClassVar
 
-from benday.models.architectures.llama import Llama
+from benday.models.architectures.llama import Llama, LlamaSettings
 from benday.models.pretrained.rotary import layer_type
 
 
@@ -20,19 +21,19 @@ class Qwen2(Llama):
         "max_window_layers": 28,
     }
 
-    def has_bias(self, module: str) -> bool:
-        return module.endswith(("q_proj", "k_proj", "v_proj"))
+    def settings(self) -> LlamaSettings:
+        return replace(super().settings(), qkv_bias=True, output_bias=False, mlp_bias=False)
 
-    def type_of(self, layer: int) -> str:
-        c = self.config
-        has_window = c["use_sliding_window"] and c["sliding_window"]
-        return layer_type(c, layer, slides=has_window and layer >= c["max_window_layers"])
+    def layer_type(self, layer: int) -> str:
+        config = self.config
+        has_window = config["use_sliding_window"] and config["sliding_window"]
+        return layer_type(config, layer, slides=has_window and layer >= config["max_window_layers"])
 
 
 class Qwen3(Qwen2):
     model_types: ClassVar = {"qwen3": "Qwen3"}
     defaults: ClassVar = {**Qwen2.defaults, "head_dim": 128}
-    normalizes_heads = True
 
-    def has_bias(self, module: str) -> bool:
-        return module.startswith("self_attn") and bool(self.config["attention_bias"])
+    def settings(self) -> LlamaSettings:
+        has_bias = bool(self.config["attention_bias"])
+        return replace(super().settings(), qkv_bias=has_bias, output_bias=has_bias, qk_norm=True)

@@ -2,13 +2,25 @@
 
 import re
 from collections.abc import Callable, Iterable, Mapping
-from functools import cached_property
 from typing import Any, ClassVar
 
-from benday.ir.types import Array, Shape
-from benday.models.builder import Symbol
-from benday.models.pretrained.architecture import Architecture
+from benday import nn
+from benday.ir.types import Array
+from benday.models.adapters import ArrayOf
+from benday.models.pretrained.architecture import ImageArchitecture
 from benday.models.pretrained.config import Config
+from benday.models.pretrained.heads import (
+    WithBackbone,
+)
+from benday.models.pretrained.layers import (
+    Backbone,
+    LabelLayer,
+    dropout,
+)
+from benday.nn import Tensor
+from benday.nn import functional as F
+from benday.nn.module import UNNAMED
+from benday.nn.sequences.layout import SequenceLayout
 
 NAME = re.compile(
     r"(?P<wide>wide_)?resne(?:t|xt)(?P<depth>\d+)(?P<variant>[cdst]?)(?(wide)_2)(?:_(?P<groups>\d+)x(?P<base>\d+)d)?"
@@ -28,7 +40,82 @@ VARIANTS: dict[str, dict[str, Any]] = {
 PLAIN = {"channels": [64, 128, 256, 512], "avg_down": False, "drop_rate": 0.0, "num_classes": 1000}
 
 
-class TimmResNet(Architecture):
+def _conv(in_channels: int, out_channels: int, kernel_size: int, stride: int = 1, groups: int = 1) -> nn.Conv2d:
+    """Return a convolution that keeps the image's size, but for the stride."""
+    return nn.Conv2d(in_channels, out_channels, kernel_size, stride, kernel_size // 2, groups=groups, bias=False)
+
+
+class TimmBlock(nn.Module):
+    def __init__(self, settings: Config, in_channels: int, planes: int, stride: int) -> None:
+        self.has_bottleneck = settings["has_bottleneck"]
+        self.out_channels = out_channels = 4 * planes if self.has_bottleneck else planes
+        if self.has_bottleneck:
+            groups = settings["cardinality"]
+            width = planes * settings["base_width"] // 64 * groups
+            self.conv1, self.bn1 = _conv(in_channels, width, 1), nn.BatchNorm2d(width)
+            self.conv2, self.bn2 = _conv(width, width, 3, stride, groups), nn.BatchNorm2d(width)
+            self.conv3, self.bn3 = _conv(width, out_channels, 1), nn.BatchNorm2d(out_channels)
+        else:
+            self.conv1, self.bn1 = _conv(in_channels, planes, 3, stride), nn.BatchNorm2d(planes)
+            self.conv2, self.bn2 = _conv(planes, planes, 3), nn.BatchNorm2d(planes)
+
+        self.downsample: nn.Module = nn.Identity()
+        if (in_channels != out_channels or stride != 1) and settings["avg_down"]:
+            pool = nn.AvgPool2d(2, 2, ceil_mode=True, count_include_pad=False) if stride > 1 else nn.Identity()
+            self.downsample = nn.Sequential(pool, _conv(in_channels, out_channels, 1), nn.BatchNorm2d(out_channels))
+        elif in_channels != out_channels or stride != 1:
+            self.downsample = nn.Sequential(_conv(in_channels, out_channels, 1, stride), nn.BatchNorm2d(out_channels))
+
+    def forward(self, x: Tensor) -> Tensor:
+        result = self.bn2(self.conv2(self.bn1(self.conv1(x)).relu()))
+        if self.has_bottleneck:
+            result = self.bn3(self.conv3(result.relu()))
+        return (result + self.downsample(x)).relu()
+
+
+class TimmResNetModel(Backbone):
+    def __init__(self, settings: Config, layers: Callable[[int], range]) -> None:
+        width = settings["stem_width"]
+        if settings["stem_type"]:
+            first, channels = 3 * (width // 4) if settings["stem_type"] == "deep_tiered" else width, 2 * width
+            self.conv1: nn.Module = nn.Sequential(
+                *(_conv(settings["in_chans"], first, 3, 2), nn.BatchNorm2d(first), nn.ReLU()),
+                *(_conv(first, width, 3), nn.BatchNorm2d(width), nn.ReLU()),
+                _conv(width, channels, 3),
+            )
+        else:
+            self.conv1, channels = _conv(settings["in_chans"], 64, 7, 2), 64
+        self.bn1, self.stage_names = nn.BatchNorm2d(channels), []
+        for stage, (planes, depth) in enumerate(zip(settings["channels"], settings["layers"], strict=True)):
+            blocks = nn.Sequential()
+            for number in layers(depth):
+                block = TimmBlock(settings, channels, planes, stride=2 if stage and not number else 1)
+                channels = block.out_channels
+                blocks.append(block)
+            self.stage_names.append(f"layer{stage + 1}")
+            self.add_module(self.stage_names[-1], blocks)
+        self.hidden_size = channels
+
+    def forward(self, pixel_values: Tensor) -> Tensor:
+        x = F.max_pool2d(self.bn1(self.conv1(pixel_values)).relu(), 3, 2, 1)
+        for name in self.stage_names:
+            x = getattr(self, name)(x)
+        return x
+
+    def pool(self, hidden: Tensor, layout: SequenceLayout | None) -> Tensor:
+        return F.adaptive_avg_pool2d(hidden, 1).flatten(1)
+
+
+class TimmClassifier(WithBackbone):
+    def __init__(self, backbone: Backbone, dropout: nn.Dropout, fc: LabelLayer) -> None:
+        super().__init__(UNNAMED, backbone)
+        self.dropout, self.fc = dropout, fc
+
+    def forward(self, pixel_values: Tensor) -> Tensor:
+        return self.fc(self.dropout(self.backbone.pool(self.backbone(pixel_values), None)))
+
+
+class TimmResNet(ImageArchitecture):
     model_types: ClassVar = {"timm_wrapper": "TimmWrapper"}
     prefix = "timm_model"
     defaults: ClassVar = {"architecture": "", "pretrained_cfg": {}, "model_args": {}}
@@ -52,57 +139,20 @@ class TimmResNet(Architecture):
         given.require("stem_type", "", "deep", "deep_tiered")
         return given
 
-    @cached_property
-    def settings(self) -> Config:
-        return self.settings_of(self.config)
+    @property
+    def channels(self) -> int:
+        return int(self.settings_of(self.config)["in_chans"])
 
-    def normalized(self, names: tuple[str, str], x: Symbol, shape: Shape, stride: int = 1, groups: int = 1) -> Symbol:
-        return self.batch_norm(names[1], self.convolution(names[0], x, shape, stride, groups), shape[1])
-
-    def stem(self) -> tuple[Symbol, int]:
-        s, relu = self.settings, self.op.Relu
-        x, width = self.pixels(s["in_chans"]), s["stem_width"]
-        if not s["stem_type"]:
-            return self.normalized(("conv1", "bn1"), x, (s["in_chans"], 64, 7), 2), 64
-        first = 3 * (width // 4) if s["stem_type"] == "deep_tiered" else width
-        x = relu(self.normalized(("conv1.0", "conv1.1"), x, (s["in_chans"], first, 3), 2))
-        x = relu(self.normalized(("conv1.3", "conv1.4"), x, (first, width, 3)))
-        return self.normalized(("conv1.6", "bn1"), x, (width, 2 * width, 3)), 2 * width
-
-    def block(self, x: Symbol, inputs: int, planes: int, stride: int) -> tuple[Symbol, int]:
-        s, y, outputs = self.settings, x, planes
-        steps = [((inputs, planes, 3), stride, 1), ((planes, planes, 3), 1, 1)]
-        if s["has_bottleneck"]:
-            groups, width, outputs = s["cardinality"], planes * s["base_width"] // 64 * s["cardinality"], 4 * planes
-            steps = [((inputs, width, 1), 1, 1), ((width, width, 3), stride, groups), ((width, outputs, 1), 1, 1)]
-        for number, step in enumerate(steps, 1):
-            y = self.normalized((f"conv{number}", f"bn{number}"), self.op.Relu(y) if number > 1 else y, *step)
-        if (inputs != outputs or stride != 1) and s["avg_down"]:
-            x = self.op.AveragePool(x, kernel_shape=[2, 2], strides=[2, 2], ceil_mode=1) if stride > 1 else x
-            x = self.normalized(("downsample.1", "downsample.2"), x, (inputs, outputs, 1))
-        elif inputs != outputs or stride != 1:
-            x = self.normalized(("downsample.0", "downsample.1"), x, (inputs, outputs, 1), stride)
-        return self.op.Relu(y + x), outputs
-
-    def body(self) -> Symbol:
-        x, self.width = self.stem()
-        x = self.op.MaxPool(self.op.Relu(x), kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4)
-        for stage, (planes, depth) in enumerate(zip(self.settings["channels"], self.settings["layers"], strict=True)):
-            for layer in range(depth):
-                with self.inside(f"layer{stage + 1}.{layer}"):
-                    x, self.width = self.block(x, self.width, planes, 2 if stage and not layer else 1)
-        return x
-
-    def other_outputs(self, hidden: Symbol) -> dict[str, Symbol]:
-        return {"pooler_output": self.op.Flatten(self.op.GlobalAveragePool(hidden))}
+    def backbone(self) -> Backbone:
+        return TimmResNetModel(self.settings_of(self.config), self.config.layers)
 
     @property
     def label_count(self) -> int:
-        return int(self.config.get("num_classes", self.settings["num_classes"]))
+        return int(self.config.get("num_classes", self.settings_of(self.config)["num_classes"]))
 
-    def classify_image(self) -> Symbol:
-        pooled = self.other_outputs(self.features(prefix=""))["pooler_output"]
-        return self.label_scores("fc", self.dropout(pooled, self.settings["drop_rate"]), self.width)
+    def for_image_classification(self) -> nn.Module:
+        backbone, probability = self.backbone(), self.settings_of(self.config)["drop_rate"]
+        return TimmClassifier(backbone, dropout(probability), self.label_layer(backbone.hidden_size))
 
     @classmethod
     def with_labels(cls, config: Mapping[str, Any], labels: list[str]) -> dict[str, Any]:
@@ -117,7 +167,7 @@ class TimmResNet(Architecture):
 
     @classmethod
     def for_image_size(
-        cls, config: Mapping[str, Any], size: list[int], names: Iterable[str], array_of: Callable[[str], Array]
+        cls, config: Mapping[str, Any], size: list[int], names: Iterable[str], array_of: ArrayOf
     ) -> tuple[Mapping[str, Any], dict[str, Array]]:
         given = config.get("pretrained_cfg") or {}
         shape = [given.get("input_size", [3])[0], *size]

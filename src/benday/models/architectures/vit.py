@@ -1,24 +1,120 @@
 """The vision transformer. Its positions are interpolated to the size of the image."""
 
-from collections.abc import Callable, Iterable, Mapping
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
-import numpy as np
-
-from benday.importer.importer import convert_op
-from benday.ir.graph import Graph, evaluate
+from benday import nn
 from benday.ir.types import Array
-from benday.models.builder import Symbol
-from benday.models.pretrained.architecture import Architecture
-from benday.models.pretrained.blocks import pair
+from benday.models.adapters import ArrayOf
+from benday.models.pretrained.architecture import ImageArchitecture
 from benday.models.pretrained.config import Config
+from benday.models.pretrained.heads import (
+    BaseModel,
+    WithBackbone,
+)
+from benday.models.pretrained.layers import (
+    Backbone,
+    LabelLayer,
+    Pooler,
+    activation,
+    dropout,
+    dropout_probability,
+    pair,
+)
+from benday.nn import Tensor
+from benday.nn import functional as F
+from benday.nn.operations.sizes import Size
+from benday.nn.sequences.layout import SequenceLayout, split_heads
 
 
 def _grid(config: Config, size: int | list[int]) -> list[int]:
+    """Return how many rows and columns of patches an image of that size has."""
     return [side // patch for side, patch in zip(pair(size), pair(config["patch_size"]), strict=True)]
 
 
-class Vit(Architecture):
+def _resized_positions(positions: Tensor, grid: list[int], size: Sequence[Size]) -> Tensor:
+    """Return the patches' positions for a grid of another size, as [1, features, rows, columns]."""
+    return F.interpolate(positions[:, 1:].unflatten(1, grid).permute(0, 3, 1, 2), size, mode="bicubic")
+
+
+class ViTEmbeddings(nn.Module):
+    def __init__(self, config: Config) -> None:
+        width, patch, self.grid = config["hidden_size"], pair(config["patch_size"]), _grid(config, config["image_size"])
+        self.patch_embeddings = nn.Sequential({"projection": nn.Conv2d(config["num_channels"], width, patch, patch)})
+        self.position_embeddings = nn.Parameter.empty(1, 1 + math.prod(self.grid), width)
+        self.cls_token = nn.Parameter.empty(1, 1, width)
+        self.dropout = dropout(config["hidden_dropout_prob"])
+
+    def forward(self, pixel_values: Tensor) -> Tensor:
+        patches = self.patch_embeddings(pixel_values)
+        patches = patches + _resized_positions(self.position_embeddings, self.grid, patches.shape[2:])
+        first = (self.cls_token + self.position_embeddings[:, :1]).expand(patches.shape[0], -1, -1)
+        return self.dropout(F.cat([first, patches.permute(0, 2, 3, 1).flatten(1, 2)], 1))
+
+
+class ViTSelfAttention(nn.Module):
+    def __init__(self, config: Config) -> None:
+        self.heads, self.dropout = (
+            config["num_attention_heads"],
+            dropout_probability(config["attention_probs_dropout_prob"]),
+        )
+        self.width = self.heads * (config.get("head_dim") or config.head_size("hidden_size", "num_attention_heads"))
+        self.query, self.key, self.value = (
+            nn.Linear(config["hidden_size"], self.width, config["qkv_bias"]) for _ in range(3)
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        queries, keys, values = (split_heads(layer(x), self.heads) for layer in (self.query, self.key, self.value))
+        mixed = F.scaled_dot_product_attention(queries, keys, values, dropout_p=self.dropout if self.training else 0)
+        return mixed.transpose(1, 2).flatten(2)
+
+
+def vit_attention(config: Config) -> nn.Module:
+    attention = ViTSelfAttention(config)
+    output = nn.Sequential({"dense": nn.Linear(attention.width, config["hidden_size"])})
+    return nn.Sequential({"attention": attention, "output": output})
+
+
+class ViTLayer(nn.Module):
+    def __init__(self, config: Config) -> None:
+        width, inner = config["hidden_size"], config["intermediate_size"]
+        self.layernorm_before, self.attention = nn.LayerNorm(width, config["layer_norm_eps"]), vit_attention(config)
+        self.layernorm_after = nn.LayerNorm(width, config["layer_norm_eps"])
+        self.intermediate = nn.Sequential({"dense": nn.Linear(width, inner)})
+        self.output = nn.Sequential({"dense": nn.Linear(inner, width)})
+        self.activation, self.dropout = activation(config["hidden_act"]), dropout(config["hidden_dropout_prob"])
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x + self.dropout(self.attention(self.layernorm_before(x)))
+        return x + self.dropout(self.output(self.activation(self.intermediate(self.layernorm_after(x)))))
+
+
+class ViTModel(Backbone):
+    def __init__(self, config: Config, layer: Callable[[Config], nn.Module]) -> None:
+        self.hidden_size, self.embeddings = config["hidden_size"], ViTEmbeddings(config)
+        layers = [layer(config) for _ in config.layers(config["num_hidden_layers"])]
+        self.encoder = nn.Sequential({"layer": nn.Sequential(*layers)})
+        self.layernorm = nn.LayerNorm(self.hidden_size, config["layer_norm_eps"])
+        self.pooler: nn.Module | None = None
+
+    def forward(self, pixel_values: Tensor) -> Tensor:
+        return self.layernorm(self.encoder(self.embeddings(pixel_values)))
+
+    def pool(self, hidden: Tensor, layout: SequenceLayout | None) -> Tensor | None:
+        return self.pooler(hidden[:, 0]) if self.pooler else None
+
+
+class ViTClassifier(WithBackbone):
+    def __init__(self, prefix: str, backbone: Backbone, classifier: LabelLayer) -> None:
+        super().__init__(prefix, backbone)
+        self.classifier = classifier
+
+    def forward(self, pixel_values: Tensor) -> Tensor:
+        return self.classifier(self.backbone(pixel_values)[:, 0])
+
+
+class Vit(ImageArchitecture):
     model_types: ClassVar = {"vit": "ViT"}
     prefix = "vit"
     defaults: ClassVar = {
@@ -46,78 +142,29 @@ class Vit(Architecture):
         "encoder.layer.": "layers.",
     }
 
-    @property
-    def width(self) -> int:
-        return int(self.config["hidden_size"])
+    def backbone(self) -> ViTModel:
+        return ViTModel(self.config, ViTLayer)
 
-    def norm(self, name: str, x: Symbol) -> Symbol:
-        return self.layer_norm(name, x, self.width, self.config["layer_norm_eps"])
+    def base_model(self) -> nn.Module:
+        backbone = self.backbone()
+        if self.has_weight("pooler.dense.weight"):
+            width = self.config.get("pooler_output_size") or backbone.hidden_size
+            backbone.pooler = Pooler(backbone.hidden_size, width, activation(self.config["pooler_act"]))
+        return BaseModel(backbone)
 
-    def embeddings(self) -> Symbol:
-        c, op, width = self.config, self.op, self.width
-        patch, (rows, columns) = pair(c["patch_size"]), _grid(c, c["image_size"])
-        kernel = self.weight("patch_embeddings.projection.weight", width, c["num_channels"], *patch)
-        bias = self.weight("patch_embeddings.projection.bias", width)
-        x = op.Conv(self.pixels(c["num_channels"]), kernel, bias, strides=patch)
-        places = op.Squeeze(self.weight("position_embeddings", 1, 1 + rows * columns, width), axes=[0])
-        grid = op.Reshape(op.Slice(places, [1], [1 + rows * columns]), [1, rows, columns, width])
-        sizes = op.Concat([1], op.Shape(x, start=1), axis=0)
-        x = op.Transpose(
-            x + op.Resize(op.Transpose(grid, perm=[0, 3, 1, 2]), sizes=sizes, mode="cubic"), perm=[0, 2, 3, 1]
-        )
-        first = self.weight("cls_token", 1, 1, width) + op.Slice(places, [0], [1])
-        first = op.Expand(first, op.Concat(op.Shape(x, end=1), [1, width], axis=0))
-        return op.Concat(first, op.Reshape(x, [0, -1, width]), axis=1)
-
-    def attention(self, x: Symbol) -> Symbol:
-        c, heads = self.config, self.config["num_attention_heads"]
-        size = c.get("head_dim") or c.head_size("hidden_size", "num_attention_heads")
-        operands = [
-            self.heads(
-                self.linear(f"attention.attention.{role}", x, self.width, heads * size, c["qkv_bias"]), heads, size
-            )
-            for role in ("query", "key", "value")
-        ]
-        mixed = self.attend(operands, size**-0.5, c["attention_probs_dropout_prob"])
-        return self.linear("attention.output.dense", mixed, heads * size, self.width)
-
-    def layer(self, x: Symbol) -> Symbol:
-        c, inner = self.config, self.config["intermediate_size"]
-        x += self.dropout(self.attention(self.norm("layernorm_before", x)), c["hidden_dropout_prob"])
-        y = self.linear("intermediate.dense", self.norm("layernorm_after", x), self.width, inner)
-        y = self.linear("output.dense", self.activation(c["hidden_act"], y), inner, self.width)
-        return x + self.dropout(y, c["hidden_dropout_prob"])
-
-    def body(self) -> Symbol:
-        with self.inside("embeddings"):
-            x = self.dropout(self.embeddings(), self.config["hidden_dropout_prob"])
-        for layer in range(self.config["num_hidden_layers"]):
-            with self.inside(f"encoder.layer.{layer}"):
-                x = self.layer(x)
-        return self.norm("layernorm", x)
-
-    def other_outputs(self, hidden: Symbol) -> dict[str, Symbol]:
-        if not self.has("pooler.dense.weight"):
-            return {}
-        width = self.config.get("pooler_output_size") or self.width
-        pooled = self.linear("pooler.dense", self.first_token(hidden), self.width, width)
-        return {"pooler_output": self.activation(self.config["pooler_act"], pooled)}
-
-    def classify_image(self) -> Symbol:
-        return self.label_scores("classifier", self.first_token(self.features()), self.width)
+    def for_image_classification(self) -> nn.Module:
+        return ViTClassifier(self.prefix, self.backbone(), self.label_layer(self.config["hidden_size"]))
 
     @classmethod
     def for_image_size(
-        cls, config: Mapping[str, Any], size: list[int], names: Iterable[str], array_of: Callable[[str], Array]
+        cls, config: Mapping[str, Any], size: list[int], names: Iterable[str], array_of: ArrayOf
     ) -> tuple[Mapping[str, Any], dict[str, Array]]:
-        """transformers would interpolate only on request."""
+        """transformers would interpolate the positions only on request."""
         settings = Config(config, cls.defaults)
         if size == pair(settings["image_size"]):
             return config, {}
-        name = next(each for each in names if each.endswith("position_embeddings"))
-        places = array_of(name)
-        grid = (graph := Graph()).constant(places[0, 1:].reshape(*_grid(settings, settings["image_size"]), -1))
-        bicubic = {"mode": "cubic", "axes": [0, 1], "sizes": _grid(settings, size)}
-        (resized,) = evaluate([convert_op(graph, "Resize", [grid], bicubic)], {})
-        places = np.concatenate([places[:, :1], resized.reshape(1, -1, places.shape[-1])], axis=1)
-        return {**config, "image_size": size[0] if size[0] == size[1] else size}, {name: places}
+        name = next(name for name in names if name.endswith("position_embeddings"))
+        old = F.tensor(array_of(name)).float()
+        resized = _resized_positions(old, _grid(settings, settings["image_size"]), _grid(settings, size))
+        positions = F.cat([old[:, :1], resized.flatten(2).transpose(1, 2)], 1)
+        return {**config, "image_size": size[0] if size[0] == size[1] else size}, {name: positions.numpy()}

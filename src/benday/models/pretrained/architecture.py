@@ -1,119 +1,117 @@
 """What an architecture decides. Each file of `architectures/` holds a subclass, or a few that are alike."""
 
-from collections.abc import Callable, Iterable, Mapping
-from functools import cached_property
+from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar
 
-import numpy as np
-
-from benday.ir.types import Array
-from benday.models.builder import Symbol
-from benday.models.pretrained.blocks import Blocks
+from benday.formats.pretrained import HeadKind
+from benday.ir.network import Signature
+from benday.ir.types import FLOAT32, INT64, Array
+from benday.models.adapters import ArrayOf
 from benday.models.pretrained.config import Config
-from benday.models.pretrained.sequences import Tokens
+from benday.models.pretrained.heads import (
+    BaseModel,
+    CausalLM,
+    ClassificationHead,
+    EncoderDecoderClassifier,
+    LastTokenClassifier,
+    TokenClassifier,
+)
+from benday.models.pretrained.layers import Backbone, LabelLayer, dropout
+from benday.models.pretrained.weights import Weights
+from benday.nn import Module
 
 #: By the kind of head: the method that builds it, and how transformers' class for it usually ends.
-HEADS = {
-    "bare": ("bare", "Model"),
-    "text": ("classify_text", "ForSequenceClassification"),
-    "tokens": ("classify_tokens", "ForTokenClassification"),
-    "image": ("classify_image", "ForImageClassification"),
-    "masked": ("predict_masked", "ForMaskedLM"),
-    "next": ("predict_next", "ForCausalLM"),
-    "translation": ("translate", "ForConditionalGeneration"),
-    "encoder": ("bare_encoder", "EncoderModel"),
+HEADS: dict[HeadKind, tuple[str, str]] = {
+    "base": ("base_model", "Model"),
+    "sequence-classification": ("for_sequence_classification", "ForSequenceClassification"),
+    "token-classification": ("for_token_classification", "ForTokenClassification"),
+    "image-classification": ("for_image_classification", "ForImageClassification"),
+    "masked-lm": ("for_masked_lm", "ForMaskedLM"),
+    "causal-lm": ("for_causal_lm", "ForCausalLM"),
+    "seq2seq-lm": ("for_seq2seq_lm", "ForConditionalGeneration"),
+    "encoder": ("encoder_model", "EncoderModel"),
 }
+TOKENS = Signature(INT64, ("batch", "length"))
+TARGET_TOKENS = Signature(INT64, ("batch", "target_length"))
+
+#: Defining a subclass of `Architecture` with `model_types` adds it, in a plugin too.
+ARCHITECTURES: list[type["Architecture"]] = []
 
 
-class Architecture(Blocks):
-    """A subclass has a `body`, and those methods of `HEADS` that it has a class for. Each returns the main output."""
+class Architecture:
+    """It builds modules from a config. Their attributes are named as the checkpoint names its weights.
+
+    A subclass has a `backbone`, and a method of `HEADS` for each further class that transformers has for it.
+    """
 
     #: From each `model_type` of a config to how the names of its classes start.
     model_types: ClassVar[Mapping[str, str]] = {}
-    #: The kinds of the classes that are not named as `HEADS` says. The first of a kind is the one that is written.
-    other_classes: ClassVar[Mapping[str, str]] = {}
-    prefix: ClassVar[str] = "model"  # the module that holds the body, under a head
+    #: The classes that are not named as `HEADS` says, where * is that start. The first of a kind is the one written.
+    other_classes: ClassVar[Mapping[str, HeadKind]] = {}
+    #: The heads that it inherits a method for, though transformers has no such class.
+    missing_heads: ClassVar[tuple[HeadKind, ...]] = ()
+    prefix: ClassVar[str] = "model"  # the attribute that holds the backbone, under a head
     defaults: ClassVar[Mapping[str, Any]] = {}  # for what a config leaves out
+
+    #: From a weight to the one that `tie_word_embeddings` ties it to, both named without the prefix.
+    tied_weights: ClassVar[Mapping[str, str]] = {}
+    #: Those of them that are tied if the checkpoint leaves them out, and those that are if it has equal values too.
+    tied_if_missing: ClassVar[tuple[str, ...]] = ()
+    tied_if_equal: ClassVar[tuple[str, ...]] = ()
+    #: How the names end of the buffers that a checkpoint may leave out.
+    optional_buffers: ClassVar[tuple[str, ...]] = ("num_batches_tracked",)
     #: Modules that transformers has renamed or cut in two. Its checkpoints do not show that, but adapters do.
     renamings: ClassVar[Mapping[str, str]] = {}
     split_modules: ClassVar[tuple[str, ...]] = ()
 
-    has_transposed_layers: ClassVar[bool] = False  # their weights are [inputs, outputs]
-    #: Its body learns of other tokens only through `attend`, and of positions through `tokens`, and has no bias for
-    #: each pair of them. It can then take its rows end to end.
-    can_pack: ClassVar[bool] = False
+    is_decoder_only: ClassVar[bool] = False
+    has_kv_cache: ClassVar[bool] = False  # its backbone takes a `cache`
 
-    table: Symbol  # the embedding of tokens
-    label_layer: str | None = None
+    def __init_subclass__(cls) -> None:
+        if "model_types" in vars(cls):
+            ARCHITECTURES.append(cls)
+
+    def __init__(self, config: Config, weights: Weights) -> None:
+        self.config = config
+        #: Whether the checkpoint has a weight, for the parts that a class has only in some.
+        self.has_weight = weights.has
 
     @classmethod
-    def classes(cls, model_type: str) -> dict[str, str]:
-        """The kind of head of each."""
+    def classes(cls, model_type: str) -> dict[str, HeadKind]:
+        """Return the kind of head of each of transformers' classes for it."""
         stem = cls.model_types[model_type]
         usual = {stem + ending: kind for kind, (method, ending) in HEADS.items() if hasattr(cls, method)}
-        return {name.replace("*", stem): kind for name, kind in cls.other_classes.items()} | usual
+        named = {name.replace("*", stem): kind for name, kind in cls.other_classes.items()} | usual
+        return {name: kind for name, kind in named.items() if kind not in cls.missing_heads}
 
     @classmethod
     def check(cls, config: Config) -> None:
         """Refuse, before any weights are fetched, a model of this type that cannot be built at all."""
 
-    def body(self) -> Symbol:
-        """The last hidden state."""
+    def backbone(self) -> Backbone:
         raise NotImplementedError
 
-    def features(self, prefix: str | None = None) -> Symbol:
-        """The body, for a head."""
-        self.is_in_body = True
-        with self.inside(self.prefix if prefix is None else prefix):
-            hidden = self.body()
-        self.is_in_body = False
-        return hidden
+    def base_model(self) -> Module:
+        return BaseModel(self.backbone())
 
-    def bare(self) -> Symbol:
-        return self.features(prefix="")
+    def inputs(self, kind: HeadKind) -> dict[str, Signature]:
+        """Return the inputs of the model with that head. `forward` gets the attention mask as its `layout`."""
+        return {"input_ids": TOKENS, "attention_mask": TOKENS}
 
-    def other_outputs(self, hidden: Symbol) -> dict[str, Symbol]:
-        """Those of the bare model."""
-        return {}
-
-    def spelled_out(self) -> dict[str, Any]:
-        """Settings to write into the config, where the rest of it would no longer imply them."""
-        return {}
-
-    def longest_text(self) -> int | None:
+    def max_positions(self) -> int | None:
+        """Return the most tokens that it has positions for, if there is a limit."""
         return int(self.config.get("max_position_embeddings", 0)) or None
 
-    def text_input(self, name: str, length: str = "length") -> Symbol:
-        return self.builder.input(name, np.int64, ["batch", length])
-
-    @cached_property
-    def tokens(self) -> Tokens:
-        return Tokens(self.text_input("input_ids"), self.text_input("attention_mask"))
-
-    def pixels(self, channels: int) -> Symbol:
-        return self.builder.input("pixel_values", np.float32, ["batch", channels, "height", "width"])
-
-    def embed(self, name: str, width: int, fixed_row: int | None, stored_as: tuple[str, ...] = ()) -> Symbol:
-        """Makes `table`, and looks the tokens up in it."""
-        self.table = self.weight(f"{name}.weight", self.config["vocab_size"], width, stored_as=stored_as)
-        return self.lookup(self.table, self.tokens.ids, fixed_row)
-
-    def vocabulary_scores(self, name: str, x: Symbol) -> Symbol:
-        return x @ self.op.Transpose(self.tied(f"{name}.weight", self.table))
+    def implied_settings(self) -> dict[str, Any]:
+        """Return settings to write into the config, where the rest of it would no longer imply them."""
+        return {}
 
     @property
     def label_count(self) -> int:
         return len(self.config.get("id2label", ())) or int(self.config.get("num_labels", 2))
 
-    def label_scores(self, name: str, x: Symbol, width: int, bias: bool = True) -> Symbol:
-        self.label_layer = self.path(name)
-        return self.linear(name, x, width, self.label_count, bias)
-
-    def dense_head(self, module: str, x: Symbol, width: int, dropout: float) -> Symbol:
-        """RoBERTa's head for a text, which others have taken up."""
-        with self.inside(module):
-            x = self.op.Tanh(self.linear("dense", self.dropout(x, dropout), width, width))
-            return self.label_scores("out_proj", self.dropout(x, dropout), width)
+    def label_layer(self, in_features: int, bias: bool = True) -> LabelLayer:
+        return LabelLayer(in_features, self.label_count, bias)
 
     @classmethod
     def with_labels(cls, config: Mapping[str, Any], labels: list[str]) -> dict[str, Any]:
@@ -123,7 +121,56 @@ class Architecture(Blocks):
 
     @classmethod
     def for_image_size(
-        cls, config: Mapping[str, Any], size: list[int], names: Iterable[str], array_of: Callable[[str], Array]
+        cls, config: Mapping[str, Any], size: list[int], names: Iterable[str], array_of: ArrayOf
     ) -> tuple[Mapping[str, Any], dict[str, Array]]:
-        """The config to write for a model that was tuned on images of that size, and the arrays that must change."""
+        """Return the config to write for a model that was tuned on images of that size, and the weights that change."""
         return config, {}
+
+
+class DecoderOnly(Architecture):
+    """A causal language model. Its backbone takes `(input_ids, layout, cache=None)`."""
+
+    is_decoder_only = has_kv_cache = True
+    tied_weights: ClassVar[Mapping[str, str]] = {"lm_head.weight": "embed_tokens.weight"}
+    token_classifier_name = "score"
+
+    def for_causal_lm(self) -> Module:
+        return CausalLM(self.prefix, self.backbone(), self.config["vocab_size"])
+
+    def for_sequence_classification(self) -> Module:
+        backbone = self.backbone()
+        score = self.label_layer(backbone.hidden_size, bias=False)
+        return LastTokenClassifier(self.prefix, backbone, score, self.config.get("pad_token_id"))
+
+    def for_token_classification(self) -> Module:
+        config, backbone = self.config, self.backbone()
+        classifier = self.label_layer(backbone.hidden_size, config.get("token_classification_bias", True))
+        probability = config.get("classifier_dropout", config.get("hidden_dropout", 0.1))
+        return TokenClassifier(self.prefix, backbone, dropout(probability), classifier, self.token_classifier_name)
+
+
+class EncoderDecoder(Architecture):
+    """Its backbone takes `(input_ids, layout, decoder_input_ids, decoder_layout, cache=None)`."""
+
+    has_kv_cache = True
+
+    def inputs(self, kind: HeadKind) -> dict[str, Signature]:
+        targets = {"decoder_input_ids": TARGET_TOKENS} if kind in ("base", "seq2seq-lm") else {}
+        return super().inputs(kind) | targets
+
+    def for_sequence_classification(self) -> Module:
+        config, backbone = self.config, self.backbone()
+        head = ClassificationHead(dropout(config["classifier_dropout"]), self.label_layer(backbone.hidden_size))
+        start_id = config.get("decoder_start_token_id", config["pad_token_id"])
+        return EncoderDecoderClassifier(self.prefix, backbone, head, start_id, config["eos_token_id"])
+
+
+class ImageArchitecture(Architecture):
+    """Its backbone takes `pixel_values`."""
+
+    @property
+    def channels(self) -> int:
+        return int(self.config["num_channels"])
+
+    def inputs(self, kind: HeadKind) -> dict[str, Signature]:
+        return {"pixel_values": Signature(FLOAT32, ("batch", self.channels, "height", "width"))}

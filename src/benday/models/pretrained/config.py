@@ -19,12 +19,14 @@ def _is_like(value: object, default: object) -> bool:
 
 
 class Config:
-    def __init__(self, given: Mapping[str, Any], defaults: Mapping[str, Any]) -> None:
+    def __init__(self, given: Mapping[str, Any], defaults: Mapping[str, Any], tensor_count: int = 0) -> None:
+        """`tensor_count` is that of the checkpoint, which cannot have more layers than that."""
+        self._most_layers = tensor_count + 1
         self._values = {**defaults, **given}
         for key, default in defaults.items():
             is_negative = isinstance(self[key], int) and self[key] < 0 and not key.endswith("token_id")
             if is_negative or (self[key] is not None and not _is_like(self[key], default)):
-                raise ModelError(f"config.json has {self._shown(key)}, which is not like {default!r}. Mend it.")
+                raise ModelError(f"config.json has {self._shown(key)}, which is not like {default!r}. Fix it.")
 
     def __getitem__(self, key: str) -> Any:
         return self._values[key]
@@ -32,6 +34,10 @@ class Config:
     def get(self, key: str, otherwise: Any = None) -> Any:
         """`otherwise` stands for null too."""
         return otherwise if self._values.get(key) is None else self._values[key]
+
+    def layers(self, count: int) -> range:
+        """Return the numbers of so many layers. An absurd count is cut short, and then fails at a missing weight."""
+        return range(min(count, self._most_layers))
 
     def _shown(self, key: str) -> str:
         return f"{key} = {json.dumps(self._values.get(key))[:100]}"
@@ -48,7 +54,7 @@ class Config:
         if not heads.startswith("decoder"):  # transformers takes it for another name of that
             self.require("num_attention_heads", self[heads])
         if self[heads] < 1 or self[width] % self[heads]:
-            raise ModelError(f"config.json has {self._shown(heads)}, which does not divide its {width}. Mend it.")
+            raise ModelError(f"config.json has {self._shown(heads)}, which does not divide its {width}. Fix it.")
         return int(self[width] // self[heads])
 
 

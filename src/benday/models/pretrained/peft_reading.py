@@ -7,29 +7,27 @@ from dataclasses import replace
 from typing import Any
 
 from benday.base.errors import ModelError
-from benday.formats.model_folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, ModelFolder
-from benday.formats.onnx.document import Document
-from benday.formats.pretrained import label_names
+from benday.formats.model_folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, ModelFolder
+from benday.formats.pretrained import HeadKind, label_names
 from benday.formats.safetensors import read_tensors
 from benday.ir.types import FLOAT32, Array
-from benday.models.lora import Factors, with_factors
+from benday.models.adapters import Factors, TokenRows
+from benday.models.modules.model import ModuleModel
 from benday.models.pretrained.base_location import find_base
-from benday.models.pretrained.building import architecture_of, build, class_for, kind_of, trusting
+from benday.models.pretrained.building import LABEL_LAYER, StateDict, build, renamed_adapters, weight_named
 from benday.models.pretrained.reading import checked_manifest, companions_in, read_parts
-from benday.models.pretrained.rebuilding import LABEL_LAYER, renamed, weight_named
+from benday.models.pretrained.registry import architecture_of, class_for, kind_of, trusting
 from benday.models.pretrained.sentences import MODULES
 from benday.models.pretrained.writing import source_of
-from benday.models.quantizing import quantized
-from benday.models.token_rows import TokenRows, attach_token_rows
 
 PREFIX = "base_model.model."
 #: By the kind of head. PEFT has none for the others.
-TASK_TYPES = {
-    "bare": "FEATURE_EXTRACTION",
-    "text": "SEQ_CLS",
-    "tokens": "TOKEN_CLS",
-    "next": "CAUSAL_LM",
-    "translation": "SEQ_2_SEQ_LM",
+TASK_TYPES: dict[HeadKind, str] = {
+    "base": "FEATURE_EXTRACTION",
+    "sequence-classification": "SEQ_CLS",
+    "token-classification": "TOKEN_CLS",
+    "causal-lm": "CAUSAL_LM",
+    "seq2seq-lm": "SEQ_2_SEQ_LM",
 }
 #: The settings that are read, or that the tensors show, or that change no number. Any other must be off.
 UNDERSTOOD = {
@@ -65,7 +63,7 @@ def _scale(settings: Mapping[str, Any], module: str, rank: int) -> float:
     return float(next(given, settings.get("lora_alpha", 8)) / (math.sqrt(rank) if settings.get("use_rslora") else rank))
 
 
-def _kind(settings: Mapping[str, Any], config: Mapping[str, Any], own: str) -> str:
+def _kind(settings: Mapping[str, Any], config: Mapping[str, Any], own: HeadKind) -> HeadKind:
     task_type = settings.get("task_type")
     if task_type is None:
         name = (settings.get("auto_mapping") or {}).get("base_model_class")
@@ -73,10 +71,10 @@ def _kind(settings: Mapping[str, Any], config: Mapping[str, Any], own: str) -> s
     kind = next((kind for kind, each in TASK_TYPES.items() if each == task_type), None)
     if kind is None or not class_for(config, kind):
         raise _refusal(f"the task_type {task_type} for this architecture")
-    return own if (kind, own) == ("bare", "encoder") else kind
+    return own if (kind, own) == ("base", "encoder") else kind
 
 
-def read_adapter(folder: ModelFolder) -> Document:
+def read_adapter(folder: ModelFolder) -> ModuleModel:
     """Its base with the adapters. They are its parameters, with the modules that were saved whole."""
     notes, settings = checked_manifest(folder), folder.settings(ADAPTER_CONFIG)
     for key, value in settings.items():
@@ -117,60 +115,56 @@ def read_adapter(folder: ModelFolder) -> Document:
             changed=tuple(whole),
             is_adapter=True,
         )
-        document = build(source, arrays | whole)
-        _require_all_used(document, whole)
+        model = build(source, StateDict(arrays | whole))
+        _require_all_used(model, whole)
         factors = []
         for module in dict.fromkeys(found[1] for name in tensors if (found := FACTOR.fullmatch(name))):
             for name in (name for side in "AB" if (name := f"{module}.lora_{side}.weight") not in tensors):
                 raise ModelError(f"The adapter lacks {name!r}. Download it again.")
             down, up = (tensors[f"{module}.lora_{side}.weight"].T for side in "AB")
             factors.append(Factors(module, down, up, _scale(settings, module, len(up))))
-    factors = list({each.module: each for each in renamed(factors, document)}.values())
+    factors = list({each.module: each for each in renamed_adapters(factors, model)}.values())
     adapted = {f"{each.module}.weight" for each in factors}
-    trained = [
-        name
-        for name in source_of(document, "peft").changed
-        if adapted.isdisjoint((name, *document.roles[name].aliases))
-    ]
-    document = with_factors(document, factors, trained, source.adapter_dropout)
+    trained = [name for name in source_of(model).changed if adapted.isdisjoint((name, *model.roles[name].aliases))]
+    model = model.with_factors(factors, trained, source.adapter_dropout)
     with trusting(ADAPTER_CONFIG):
-        for rows in _token_rows(document, tensors, settings.get("trainable_token_indices")):
-            attach_token_rows(document, rows)
+        if tables := list(_token_rows(model, tensors, settings.get("trainable_token_indices"))):
+            model = model.with_token_rows(tables)
     if form := notes.get("quantization"):  # the adapters make up for the rounding of that base
-        document = quantized(document, form.get("bits"), form.get("block"))
-    return replace(document, path=base.path(CONFIG))
+        model = model.quantized(form.get("bits"), form.get("block"))
+    return model
 
 
 def _owner_of_modules(adapter: ModelFolder, base: ModelFolder, settings: Mapping[str, Any]) -> ModelFolder | None:
     """Return the folder whose sentence-transformers modules follow the model, unless the adapter is for a head."""
-    if settings.get("task_type") not in (None, TASK_TYPES["bare"]) or "ForMaskedLM" in str(
+    if settings.get("task_type") not in (None, TASK_TYPES["base"]) or "ForMaskedLM" in str(
         settings.get("auto_mapping")
     ):
         return None
     return adapter if adapter.has(MODULES) else base
 
 
-def _token_rows(document: Document, tensors: Mapping[str, Array], indices: Any) -> Iterator[TokenRows]:
+def _token_rows(model: ModuleModel, tensors: Mapping[str, Array], indices: Any) -> Iterator[TokenRows]:
     """`indices` lists the trainable tokens of the input embedding, or has such a list for each module's name."""
     for name in (name for name in tensors if name.endswith(TOKEN_ROWS)):
         module = name.removesuffix(TOKEN_ROWS)
-        table = weight_named(f"{module}.weight", document)
+        table = weight_named(f"{module}.weight", model)
         if table is None:
             raise _refusal(f"trainable tokens in {module!r}, apart from the embedding to which that is tied")
         if isinstance(indices, dict):
             tokens = [tokens for key, tokens in indices.items() if module.endswith(key)][0]  # noqa: RUF015 (IndexError)
         else:
             tokens = indices
-        rows = document.arrays[table][tokens].astype(FLOAT32)
+        rows = model.arrays[table][tokens].astype(FLOAT32)
         if rows.shape != tensors[name].shape or min(tokens) < 0:
             raise ModelError(f"The adapter's {name!r} does not fit its trainable_token_indices. Download it again.")
         yield TokenRows(table, tokens, tensors[name].astype(FLOAT32) - rows)
 
 
-def _require_all_used(document: Document, whole: Mapping[str, Array]) -> None:
-    source = source_of(document, "peft")
+def _require_all_used(model: ModuleModel, whole: Mapping[str, Array]) -> None:
+    source = source_of(model)
     for name, array in whole.items():
-        if any(array is each for each in source.spare.values()):
+        if any(array is each for each in source.unused.values()):
             raise _refusal(f"the tensor {name!r}")
     for second, first in source.ties.items():
         if first in source.changed and second not in whole:  # PEFT leaves the other with the old values

@@ -10,19 +10,19 @@ from typing import Any
 from benday.base.errors import ModelError
 from benday.base.files import PathLike
 from benday.base.folders import replacing_folder
+from benday.base.options import option
 from benday.formats.model_folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS
-from benday.formats.onnx.document import Document
 from benday.formats.pretrained import GENERATION_CONFIG, TOKENIZER_CONFIG, VOCABULARIES, Pretrained, label_names
 from benday.formats.safetensors import write_tensors
 from benday.ir.types import FLOAT32, Type
-from benday.models.lora import adapter_names, factors_of
+from benday.models.adapters import ArrayOf
+from benday.models.model import Model
+from benday.models.modules.model import ModuleModel
+from benday.models.modules.weights import Kind, kinds_of
 from benday.models.pretrained.base_location import locate_base
-from benday.models.pretrained.building import architecture_of, class_for, model_type_of
-from benday.models.pretrained.decoder import Decoder
 from benday.models.pretrained.peft_reading import PREFIX, TASK_TYPES, TOKEN_ROWS
-from benday.models.pretrained.writing import ArrayOf, merged, source_of, write_files, write_weights
-from benday.models.quantizing import quantization_of
-from benday.models.token_rows import token_row_names, token_rows_of
+from benday.models.pretrained.registry import architecture_of, class_for, model_type_of
+from benday.models.pretrained.writing import float_weights, require_pretrained, write_files, write_weights
 
 MOST_LABELS_SHOWN = 12
 #: What a new head changes in the base's config. PEFT has no place for them, so they go into the manifest.
@@ -45,13 +45,14 @@ def _is_of_sentence_module(name: str) -> bool:
     return "/" in name
 
 
-def _saved_whole(document: Document, weights: Collection[str]) -> list[str]:
+def _saved_whole(model: ModuleModel, weights: Collection[str]) -> list[str]:
     """The modules that PEFT is to replace. `weights` are those that training or the user may have changed."""
-    source, adapters = source_of(document, "peft"), adapter_names(document)
+    source, adapters = require_pretrained(model)[1], model.adapter_scales
     if not adapters:
-        raise ModelError("PEFT's format holds adapters, and this model has none. Add --lora 8, or use benday.lora.")
-    elsewhere = {*adapters, *token_row_names(document).values()}
-    names = [name for name in document.roles if name not in elsewhere and not _is_of_sentence_module(name)]
+        raise ModelError(f"PEFT's format holds adapters, and this model has none. Add {option('lora', 8)}.")
+    kinds = kinds_of(model.traced.module)
+    names = [name for name in model.roles if kinds[name] not in (Kind.ADAPTER, Kind.TOKEN_ROWS)]
+    names = [name for name in names if not _is_of_sentence_module(name)]
     changed = {*weights, *source.trained_whole}
     modules = list(dict.fromkeys(name.rpartition(".")[0] for name in names if name in changed))
     for module in modules:
@@ -84,27 +85,28 @@ def _with_tokenizer_class(source: Pretrained) -> dict[str, dict[str, Any]]:
     return {TOKENIZER_CONFIG: settings | {"tokenizer_class": source.config.get("tokenizer_class") or usual}}
 
 
-def check_adapter(document: Document, weights: Collection[str]) -> None:
-    _saved_whole(document, weights)
+def check_adapter(model: Model, weights: Collection[str]) -> None:
+    _saved_whole(require_pretrained(model, "peft")[0], weights)
 
 
-def write_adapter(document: Document, path: PathLike, array_of: ArrayOf, weights: Collection[str]) -> None:
+def write_adapter(model: Model, path: PathLike, array_of: ArrayOf, weights: Collection[str]) -> None:
     """The adapter of a module that is saved whole is merged into it."""
-    source, modules = source_of(document, "peft"), _saved_whole(document, weights)
-    (plain, whole), architecture = merged(document, array_of), architecture_of(source.config)
+    model, source = require_pretrained(model, "peft")
+    modules, architecture = _saved_whole(model, weights), architecture_of(source.config)
+    shapes, whole = float_weights(model, array_of)
     arrays = {
         name: whole(name)
         for each in modules
         for leaf in ("weight", "bias")
-        if (name := f"{each}.{leaf}") in document.roles
+        if (name := f"{each}.{leaf}") in model.roles
     }
     token_indices = {}
-    for table, tokens, changes in token_rows_of(document, array_of):
+    for table, tokens, changes in model.token_rows(array_of):
         if (module := table.removesuffix(".weight")) not in modules:
             token_indices[module] = list(tokens)
             arrays[module + TOKEN_ROWS] = array_of(table)[list(tokens)].astype(FLOAT32) + changes
     ranks, alphas = {}, {}
-    for module, down, up, scale in factors_of(document, array_of):
+    for module, down, up, scale in model.adapters(array_of):
         if module in modules or _is_of_sentence_module(module):
             continue
         # Under its old name and its new one, since PEFT skips in silence those that it does not find.
@@ -127,7 +129,7 @@ def write_adapter(document: Document, path: PathLike, array_of: ArrayOf, weights
         "rank_pattern": {module: each for module, each in ranks.items() if each != rank},
         "alpha_pattern": {module: each for module, each in alphas.items() if each != alpha},
         "lora_dropout": source.adapter_dropout,
-        "fan_in_fan_out": architecture.has_transposed_layers,
+        "fan_in_fan_out": any(getattr(layer, "fan_in_fan_out", False) for layer in model.traced.module.modules()),
         "bias": "none",
         "target_modules": list(ranks),
         # PEFT adds "classifier" itself, and fails if a part of that is listed too.
@@ -140,21 +142,21 @@ def write_adapter(document: Document, path: PathLike, array_of: ArrayOf, weights
     notes = {"feeding": source.feeding, "labels": labels, "base": source.base_digest}
     if location:
         notes["base_location"] = location._asdict()
-    if quantization := quantization_of(document):
+    if quantization := model.quantization:
         notes["quantization"] = quantization
     with replacing_folder(path, notes) as folder:
         write_files(folder, {**source.files, **_with_tokenizer_class(source), ADAPTER_CONFIG: settings})
-        dense = {name: shape for name, shape in plain.initializer_shapes.items() if _is_of_sentence_module(name)}
+        dense = {name: shape for name, shape in shapes.items() if _is_of_sentence_module(name)}
         write_weights(folder, {name: Type(shape, FLOAT32) for name, shape in dense.items()}, whole)
         types = {PREFIX + name: Type(array.shape, FLOAT32) for name, array in arrays.items()}
         write_tensors(folder / ADAPTER_WEIGHTS, types, lambda name: arrays[name.removeprefix(PREFIX)])
 
 
-def loading_advice(document: Document) -> str | None:
+def loading_advice(model: Model) -> str | None:
     """PEFT's format has no place for these, so whoever loads the adapter must give them."""
-    source = source_of(document, "peft")
+    source = require_pretrained(model, "peft")[1]
     labels, padding = label_names(source.config), source.config.get("pad_token_id")
-    if GENERATION_CONFIG in source.own_files and source.kind == "next":
+    if GENERATION_CONFIG in source.own_files and source.kind == "causal-lm":
         return (
             "PEFT stops generating only at the end tokens of the base. Give its generate the argument "
             "generation_config=GenerationConfig.from_pretrained(ADAPTER)."
@@ -162,7 +164,8 @@ def loading_advice(document: Document) -> str | None:
     if not source.label_layer:
         return None
     named = f"id2label={dict(enumerate(labels))}" if 0 < len(labels) <= MOST_LABELS_SHOWN else None
-    given = [named or f"num_labels={document.initializer_shapes[f'{source.label_layer}.weight'][0]}"]
-    given += [f"pad_token_id={padding}"] * issubclass(architecture_of(source.config), Decoder)
+    given = [named or f"num_labels={len(model.arrays[f'{source.label_layer}.weight'])}"]
+    if architecture_of(source.config).is_decoder_only:
+        given.append(f"pad_token_id={padding}")
     sized = ", and call it with interpolate_pos_encoding=True" if source.config.get("model_type") == "vit" else ""
     return f"For PEFT, load the adapter's base with {' and '.join(given)}{sized}."

@@ -1,13 +1,11 @@
-"""From a checkpoint's folder to a document. It fetches the config first, and of the rest only what is needed."""
+"""From a checkpoint's folder to a model. It fetches the config first, and of the rest only what is needed."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from typing import Any
 
 from benday.base.errors import ModelError
 from benday.base.folders import MANIFEST, VERSION
 from benday.formats.model_folder import ADAPTER_CONFIG, CONFIG, WEIGHTS, ModelFolder
-from benday.formats.onnx.document import Document
 from benday.formats.pretrained import (
     GENERATION_CONFIG,
     MORE_TEMPLATES,
@@ -16,11 +14,14 @@ from benday.formats.pretrained import (
     TEMPLATE_FILES,
     TOKENIZER_FILES,
     VOCABULARIES,
+    HeadKind,
     Pretrained,
 )
 from benday.formats.safetensors import read_tensors
 from benday.ir.types import Array
-from benday.models.pretrained.building import architecture_of, build, class_for, kind_of
+from benday.models.modules.model import ModuleModel
+from benday.models.pretrained.building import StateDict, build
+from benday.models.pretrained.registry import architecture_of, class_for, kind_of
 from benday.models.pretrained.sentences import MODULES, SENTENCE_FILES, listed_modules
 
 #: The keys of a manifest whose values are objects.
@@ -88,8 +89,8 @@ def read_parts(folder: ModelFolder, modules_from: ModelFolder | None) -> tuple[P
     config.pop("_name_or_path", None)  # a path on the machine that saved it
     architecture_of(config)
     modules = _modules_in(modules_from)
-    if modules_from and modules:  # that library takes the bare model, whichever class the config names
-        kind = "encoder" if class_for(config, "encoder") else "bare"
+    if modules_from and modules:  # that library takes the base model, whichever class the config names
+        kind: HeadKind = "encoder" if class_for(config, "encoder") else "base"
         names = (*SENTENCE_FILES, *(f"{place}/{CONFIG}" for _, place in modules))
         files = {name: modules_from.content(name) for name in names if modules_from.has(name)}
     else:
@@ -108,5 +109,6 @@ def read_parts(folder: ModelFolder, modules_from: ModelFolder | None) -> tuple[P
     return Pretrained(base, revision, config, files, feeding, base_digest=digest, cautions=cautions, kind=kind), arrays
 
 
-def read_checkpoint(folder: ModelFolder) -> Document:
-    return replace(build(*read_parts(folder, modules_from=folder)), path=folder.path(CONFIG))
+def read_pretrained(folder: ModelFolder) -> ModuleModel:
+    source, arrays = read_parts(folder, modules_from=folder)
+    return build(source, StateDict(arrays))

@@ -7,10 +7,12 @@ from typing import Any
 import numpy as np
 
 from benday.base.errors import ModelError
-from benday.ir.types import FLOAT32, Array
-from benday.models.builder import Symbol
+from benday.ir.types import Array
 from benday.models.pretrained.config import Config, unimplemented
-from benday.models.pretrained.sequences import Ops, Tokens
+from benday.nn import Tensor
+from benday.nn import functional as F
+from benday.nn.sequences.layout import SequenceLayout
+from benday.nn.sequences.rope import Rotation
 
 LAYER_TYPES = FULL, SLIDING = "full_attention", "sliding_attention"
 ORIGINAL = "original_max_position_embeddings"
@@ -81,32 +83,30 @@ def _amplitude(settings: Mapping[str, Any], factor: float) -> float:
     return (1 + 0.1 * own * math.log(factor)) / (1 + 0.1 * of_all * math.log(factor))
 
 
-class Rotary:
-    """Turns each feature of a head's first half with its partner in the second."""
+class RotaryEmbedding:
+    """The frequencies of one kind of layer. `at` gives the rotation for a layout's positions."""
 
-    def __init__(self, tokens: Tokens, size: int, settings: Mapping[str, Any], longest: int) -> None:
-        if size > MOST_HEAD_SIZE:  # its tables are made before any weight could show that the config is wrong
-            raise ModelError(f"config.json gives each attention head {size:,} features. Mend its head_dim.")
-        self._op, self._size = (op := Ops(tokens.ids.builder)), size
-        kind, powers = settings["rope_type"], np.arange(0, size, 2) / size
-        is_stretched = kind in ("yarn", "longrope")
-        factor = settings.get("factor", longest / settings[ORIGINAL] if is_stretched else 1)
-        plain = float(settings["rope_theta"]) ** -powers
-        fixed = plain * (1 + _slowed_shares(settings, plain) * (1 / factor - 1))
-        fixed[int(settings.get("partial_rotary_factor", 1) * size // 2) :] = 0
-        frequencies: Symbol | Array = fixed.astype(FLOAT32)
-        if kind == "longrope":
-            long, short = ((plain / settings[each]).astype(FLOAT32) for each in ("long_factor", "short_factor"))
-            frequencies = op.Where(tokens.length > settings[ORIGINAL], long, short)
-        elif kind == "dynamic":
-            excess = op.Max(op.Cast(tokens.length, to=FLOAT32) / longest - 1, 0)
-            frequencies = (excess * factor + 1) ** (-powers * size / (size - 2)) * frequencies
-        angles = tokens.by_head(op.Cast(tokens.positions, to=FLOAT32)) * frequencies
-        amplitude = _amplitude(settings, factor)
-        self._cosines, self._sines = op.Cos(angles) * amplitude, op.Sin(angles) * [[-amplitude], [amplitude]]
+    def __init__(self, head_size: int, settings: Mapping[str, Any], max_positions: int) -> None:
+        if head_size > MOST_HEAD_SIZE:  # its tables are made before any weight could show that the config is wrong
+            raise ModelError(f"config.json gives each attention head {head_size:,} features. Fix its head_dim.")
+        self._settings, self._head_size, self._max_positions = settings, head_size, max_positions
+        self._kind, self._powers = settings["rope_type"], np.arange(0, head_size, 2) / head_size
+        is_stretched = self._kind in ("yarn", "longrope")
+        self._factor = settings.get("factor", max_positions / settings[ORIGINAL] if is_stretched else 1)
+        self._unscaled = float(settings["rope_theta"]) ** -self._powers
+        self._scaled = self._unscaled * (1 + _slowed_shares(settings, self._unscaled) * (1 / self._factor - 1))
+        self._scaled[int(settings.get("partial_rotary_factor", 1) * head_size // 2) :] = 0
 
-    def __call__(self, x: Symbol) -> Symbol:
-        """Swapping the halves is a view, so this is one pass."""
-        halves = self._op.Reshape(x, [0, 0, 0, 2, self._size // 2])
-        swapped = self._op.Slice(halves, [1], [-3], [3], [-1])
-        return self._op.Reshape(halves * self._cosines + swapped * self._sines, [0, 0, 0, self._size])
+    def _frequencies(self, layout: SequenceLayout) -> Tensor | Array:
+        settings, lengths = self._settings, layout.row_lengths.reshape(-1, 1, 1, 1, 1)
+        if self._kind == "longrope":
+            long, short = (self._unscaled / settings[name] for name in ("long_factor", "short_factor"))
+            return F.where(lengths > settings[ORIGINAL], long, short)
+        if self._kind == "dynamic":
+            growth = (lengths / self._max_positions - 1).maximum(0) * self._factor + 1
+            stretch: Tensor = growth ** (-self._powers * self._head_size / (self._head_size - 2))
+            return stretch * F.tensor(self._scaled)
+        return np.asarray(self._scaled)
+
+    def at(self, layout: SequenceLayout) -> Rotation:
+        return Rotation(layout.positions, self._frequencies(layout), _amplitude(self._settings, self._factor))

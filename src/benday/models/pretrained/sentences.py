@@ -1,4 +1,4 @@
-"""sentence-transformers' modules, which make one vector of a bare model's features."""
+"""sentence-transformers' modules, which make one vector of a base model's features."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -7,13 +7,17 @@ import numpy as np
 
 from benday.base.errors import ModelError
 from benday.formats.pretrained import Pretrained
-from benday.models.builder import Symbol
-from benday.models.pretrained.architecture import Architecture
 from benday.models.pretrained.config import unimplemented
-from benday.models.pretrained.sequences import Ops
+from benday.models.pretrained.heads import last_position
+from benday.models.pretrained.layers import activation
+from benday.nn import Linear, Module, Tensor
+from benday.nn import functional as F
+from benday.nn.module import Wrapper
+from benday.nn.sequences.layout import SequenceLayout
 
 MODULES = "modules.json"
 TRANSFORMER_SETTINGS, MODEL_SETTINGS = "sentence_bert_config.json", "config_sentence_transformers.json"
+POOLING_FILE = "1_Pooling/config.json"
 SENTENCE_FILES = (MODULES, TRANSFORMER_SETTINGS, MODEL_SETTINGS)
 #: In the order in which they are joined: the older switch of each way of pooling, and its name today.
 SWITCHES = {
@@ -26,7 +30,7 @@ SWITCHES = {
 }
 ACTIVATIONS = {"Identity": "linear", "Tanh": "tanh", "ReLU": "relu", "GELU": "gelu", "SiLU": "silu"}
 
-Module = tuple[str, str, Mapping[str, Any]]  # its class, its folder and its settings
+SentenceModule = tuple[str, str, Mapping[str, Any]]  # its class, its folder and its settings
 
 
 def listed_modules(entries: list[Any]) -> Iterator[tuple[str, str]]:
@@ -40,52 +44,62 @@ def listed_modules(entries: list[Any]) -> Iterator[tuple[str, str]]:
             raise unimplemented(f"{MODULES} has {full} in {folder!r}")
 
 
-def modules_of(source: Pretrained) -> list[Module]:
+def modules_of(source: Pretrained) -> list[SentenceModule]:
     entries = source.settings_in(MODULES) if MODULES in source.files else []
     return [(name, folder, source.settings_in(f"{folder}/config.json")) for name, folder in listed_modules(entries)]
 
 
-def _pooled(made: Architecture, x: Symbol, mode: str) -> Symbol:
-    op, tokens = made.op, made.tokens
+def _pooled(hidden: Tensor, is_token: Tensor, mode: str) -> Tensor:
+    """Return one vector for each of the padded rows."""
     if mode in ("cls", "lasttoken"):
-        return tokens.at(x, tokens.is_real, last=mode == "lasttoken")
+        positions = is_token.argmax(1) if mode == "cls" else last_position(is_token)
+        return hidden[F.arange(hidden.shape[0]), positions]
+    weights = is_token.float().unsqueeze(2)
     if mode == "max":
-        return op.ReduceMax(op.Where(tokens.shares > 0, x, np.finfo(np.float32).min), axes=[1], keepdims=0)
-    if mode == "mean":
-        return tokens.mean(x)
-    if mode == "mean_sqrt_len_tokens":
-        return tokens.total(x) / op.Sqrt(op.Max(tokens.total(tokens.shares), 1))
+        return hidden.masked_fill(weights == 0, float(np.finfo(np.float32).min)).amax(1)
     if mode == "weightedmean":
-        places = op.CumSum(tokens.shares, 1)
-        return tokens.total(x * places) / op.Max(tokens.total(places), 1)
-    raise unimplemented(f"The pooling_mode is {mode!r}")
+        weights = weights.cumsum(1) * weights
+    elif mode not in ("mean", "mean_sqrt_len_tokens"):
+        raise unimplemented(f"The pooling_mode is {mode!r}")
+    total, count = (hidden * weights).sum(1), weights.sum(1).maximum(1)
+    return total / count.sqrt() if mode == "mean_sqrt_len_tokens" else total / count
 
 
-def sentence_embedding(made: Architecture, x: Symbol, modules: list[Module]) -> Symbol:
-    for name, folder, settings in modules:
-        for key in ("module_input_name", "module_output_name", "use_residual"):
-            if settings.get(key) not in (None, False, "sentence_embedding"):
-                raise unimplemented(f"{folder}/config.json has {key} = {settings[key]!r}")
-        if name == "Pooling":
-            x = made.op.Concat(*(_pooled(made, x, each) for each in pooling_modes(settings)), axis=1)
-        elif name == "Dense":
-            function = str(settings.get("activation_function", "Tanh"))
-            x = made.linear(
-                f"{folder}/linear", x, settings["in_features"], settings["out_features"], settings.get("bias", True)
-            )
-            x = made.activation(ACTIVATIONS.get(function.rpartition(".")[2], function), x)
-        else:
-            x = x / made.op.Max(made.op.ReduceL2(x, axes=[1]), 1e-12)
-    return x
+class SentenceTransformer(Wrapper):
+    """A base model, with the further output `sentence_embedding`. A dense layer is named for its folder."""
+
+    def __init__(self, model: Module, steps: list[SentenceModule], model_settings: Mapping[str, Any]) -> None:
+        super().__init__(model)
+        self.steps, self.truncate_dim = steps, truncate_dim(model_settings)
+        for name, folder, settings in steps:
+            for key in ("module_input_name", "module_output_name", "use_residual"):
+                if settings.get(key) not in (None, False, "sentence_embedding"):
+                    raise unimplemented(f"{folder}/config.json has {key} = {settings[key]!r}")
+            if name == "Dense":
+                layer = Linear(settings["in_features"], settings["out_features"], settings.get("bias", True))
+                self.add_module(f"{folder}/linear", layer)
+
+    def forward(self, layout: SequenceLayout, **inputs: Any) -> dict[str, Tensor]:
+        outputs: Any = self.base_layer(layout=layout, **inputs)
+        x = outputs["last_hidden_state"]
+        for name, folder, settings in self.steps:
+            if name == "Pooling":
+                x = F.cat([_pooled(x, layout.is_token, mode) for mode in pooling_modes(settings)], 1)
+            elif name == "Dense":
+                function = str(settings.get("activation_function", "Tanh"))
+                x = getattr(self, f"{folder}/linear")(x)
+                x = activation(ACTIVATIONS.get(function.rpartition(".")[2], function))(x)
+            else:
+                x = F.normalize(x)
+        return {**outputs, "sentence_embedding": x[:, : self.truncate_dim]}
 
 
-def truncated(x: Symbol, model_settings: Mapping[str, Any]) -> Symbol:
-    """Keep the first `truncate_dim` numbers of each vector. As in sentence-transformers, no normalization follows."""
-    if (width := model_settings.get("truncate_dim")) is None:
-        return x
-    if not isinstance(width, int) or not 0 < width < 2**31:
+def truncate_dim(model_settings: Mapping[str, Any]) -> int | None:
+    """Return how many numbers of each vector are kept. As in sentence-transformers, no normalization follows."""
+    width = model_settings.get("truncate_dim")
+    if width is not None and (not isinstance(width, int) or not 0 < width < 2**31):
         raise ModelError(f"{MODEL_SETTINGS} has truncate_dim = {width!r:.50}. Make that a positive number, or null.")
-    return Ops(x.builder).Slice(x, starts=[0], ends=[width], axes=[1])
+    return width
 
 
 def pooling_modes(settings: Mapping[str, Any]) -> list[str]:

@@ -1,60 +1,82 @@
 """A checkpoint's tensors, by the names that its class has for them today."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from benday.base.errors import ModelError
 from benday.ir.types import BFLOAT16, FLOAT16, FLOAT32, Array, Shape, is_float
+from benday.models.adapters import Quantized
 
 #: What wrappers and old versions made of a name.
 RESPELLINGS = {r"^(module\.|_orig_mod\.)+": "", r"\.gamma$": ".weight", r"\.beta$": ".bias"}
-SPREAD = 0.02
+INITIAL_STD = 0.02
 
 
 class Weights:
-    def __init__(self, arrays: Mapping[str, Array], prefix: str, renamings: Mapping[str, str], seed: int | None):
-        """With a seed, a head's weights may be missing, and are then drawn."""
+    def __init__(
+        self,
+        arrays: Mapping[str, Array],
+        quantized: Mapping[str, Quantized],
+        prefix: str,
+        renamings: Mapping[str, str],
+        seed: int | None = None,
+    ) -> None:
+        """With a seed, a head's weights may be missing, and are then newly initialized."""
         self._prefix = f"{prefix}."
         self._respellings = RESPELLINGS | {re.escape(new): old for old, new in renamings.items()}
         self._arrays = {self.key(name): array for name, array in arrays.items()}
+        self._quantized = {self.key(name): weight for name, weight in quantized.items()}
         self._random = None if seed is None else np.random.default_rng(seed)
         self._used: set[str] = set()
-        self.drawn: list[str] = []
+        self.newly_initialized: list[str] = []
+
+    def __len__(self) -> int:
+        return len(self._arrays) + len(self._quantized)
 
     def key(self, name: str) -> str:
-        """The same for a bare model's name and that of one with a head."""
+        """Return a spelling that is the same for a base model's name and for that of one with a head."""
         for pattern, replacement in self._respellings.items():
             name = re.sub(pattern, replacement, name)
         return name.removeprefix(self._prefix)
 
-    def find(self, name: str) -> Array | None:
-        self._used.add(key := self.key(name))
-        return self._arrays.get(key)
-
     def has(self, name: str) -> bool:
-        return self.key(name) in self._arrays
+        return self.key(name) in self._arrays or self.key(name) in self._quantized
 
-    def take(self, names: list[str], shape: Shape, is_of_head: bool) -> Array:
-        """The first that is there of the names of one weight."""
-        name, array = next(((each, self.find(each)) for each in names if self.has(each)), (names[0], None))
+    def find(self, name: str) -> Array | None:
+        """Return a tensor if the checkpoint has it, decoded if it is quantized."""
+        self._used.add(key := self.key(name))
+        return self._quantized[key].decoded() if key in self._quantized else self._arrays.get(key)
+
+    def find_quantized(self, name: str) -> Quantized | None:
+        return self._quantized.get(self.key(name))
+
+    def take(self, names: Sequence[str], shape: Shape, is_of_head: bool) -> Array:
+        """Return the first that is there of the names of one weight."""
+        name = next(filter(self.has, names), names[0])
+        array = self.find(name)
         if array is None and is_of_head and self._random is not None:
-            self.drawn.append(name)
-            first = self._random.normal(0, SPREAD, shape) if len(shape) > 1 else np.full(shape, name.endswith("weight"))
-            return first.astype(FLOAT32)
+            self.newly_initialized.append(name)
+            if len(shape) > 1:
+                return self._random.normal(0, INITIAL_STD, shape).astype(FLOAT32)
+            return np.full(shape, 1 if name.endswith("weight") else 0, FLOAT32)
         if array is None:
             remedy = "name the class that they are of in its architectures" if is_of_head else "download them again"
             raise ModelError(f"The weight {name!r} is missing. Check that config.json fits the weights, or {remedy}.")
         if not is_float(array.dtype):
             raise ModelError(f"The weight {name!r} is not float32, float16 or bfloat16. Use an unquantized checkpoint.")
-        if array.shape != shape:
-            raise ModelError(
-                f"The weight {name!r} has the shape {list(array.shape)}, and config.json asks for {list(shape)}. "
-                "Check that the two belong together."
-            )
+        require_shape(name, array.shape, shape)
         return array if array.dtype in (FLOAT16, BFLOAT16) else array.astype(FLOAT32, copy=False)
 
     @property
     def unused(self) -> dict[str, Array]:
         return {key: array for key, array in self._arrays.items() if key not in self._used}
+
+
+def require_shape(name: str, shape: Shape, expected: Shape) -> None:
+    if shape != expected:
+        raise ModelError(
+            f"The weight {name!r} has the shape {list(shape)}, and config.json asks for {list(expected)}. "
+            "Check that the two belong together."
+        )

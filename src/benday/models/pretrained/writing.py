@@ -1,6 +1,6 @@
 """From a tuned model to a folder that transformers, or timm or sentence-transformers, loads."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,49 +11,44 @@ from benday.base.files import PathLike
 from benday.base.folders import replacing_folder
 from benday.base.mapped import MappedFile, require_unchanged
 from benday.formats.model_folder import CONFIG, WEIGHTS
-from benday.formats.onnx.document import Document, Role
 from benday.formats.pretrained import Pretrained
 from benday.formats.safetensors import write_tensors
 from benday.formats.settings_files import json_bytes
-from benday.ir.types import FLOAT32, Array, Type
-from benday.models.lora import adapter_names, drop_adapters, factors_of, merge_adapters
-from benday.models.pretrained.building import architecture_of
-from benday.models.quantizing import quantized_weights, table_names
+from benday.ir.types import FLOAT32, Array, Shape, Type
+from benday.models.adapters import ArrayOf
+from benday.models.model import Model
+from benday.models.modules.model import ModuleModel
+from benday.models.pretrained.registry import architecture_of
 
-ArrayOf = Callable[[str], Array]
 
-
-def source_of(document: Document, format: str) -> Pretrained:
-    if not document.pretrained:
+def require_pretrained(model: Model, format: str = "transformers") -> tuple[ModuleModel, Pretrained]:
+    if not isinstance(model, ModuleModel) or not model.pretrained:
         raise ModelError(
-            f"The format {format!r} is for a model that was loaded from a checkpoint, and not from ONNX or Builder. "
-            "Load its folder or hf://OWNER/REPO/model.safetensors, or write ONNX."
+            f"The format {format!r} is for a model that was loaded from a checkpoint, and not from ONNX, Builder or "
+            "trace. Load its folder or hf://OWNER/REPO/model.safetensors, or write ONNX."
         )
-    return document.pretrained
+    return model, model.pretrained
 
 
-def merged(document: Document, array_of: ArrayOf) -> tuple[Document, ArrayOf]:
-    """Its weights in floats, with its adapters and the factors of its outputs worked in. Its nodes no longer fit."""
-    source, document = source_of(document, "transformers"), document.copy()
-    weights = quantized_weights(document, array_of)
-    factors = {f"{each.module}.weight": each for each in factors_of(document, array_of)} if weights else {}
-    floats = merge_adapters(document, array_of)
-    drop_adapters(document, [name.removesuffix(".weight") for name in weights])
-    document.remove_initializers(table_names(document))
-    for name, weight in weights.items():
-        document.add_initializer(name, weight.stand_in, Role(False, "a quantized weight"))
+def source_of(model: Model) -> Pretrained:
+    return require_pretrained(model)[1]
 
-    def plain(name: str) -> Array:
-        if name not in weights:
-            return floats(name)
-        change = np.asarray(own.down * own.scale @ own.up if (own := factors.get(name)) else 0, FLOAT32)
-        return np.asarray(weights[name].decoded() + (change.T if weights[name].is_transposed else change))
+
+def with_files(model: Model, files: Mapping[str, bytes]) -> ModuleModel:
+    """Return a pretrained model with those files in the place of its own tokenizer's, processor's or settings."""
+    model, source = require_pretrained(model)
+    return model.with_pretrained(source.with_files(files))
+
+
+def float_weights(model: ModuleModel, array_of: ArrayOf) -> tuple[dict[str, Shape], ArrayOf]:
+    """Return the shapes of the class's own weights, and their values with adapters and the output's scale worked in."""
+    source, merged = source_of(model), model.merged_weights(array_of)
 
     def scaled(name: str) -> Array:
-        is_scaled = source.spread is not None and name.rpartition(".")[0] == source.label_layer
-        return np.asarray((plain(name).T * source.spread).T, FLOAT32) if is_scaled else plain(name)
+        is_scaled = source.output_scale is not None and name.rpartition(".")[0] == source.label_layer
+        return np.asarray((merged(name).T * source.output_scale).T, FLOAT32) if is_scaled else merged(name)
 
-    return document, scaled
+    return merged.shapes, scaled
 
 
 def write_files(folder: Path, files: Mapping[str, bytes | Mapping[str, Any]]) -> None:
@@ -74,19 +69,20 @@ def write_weights(folder: Path, types: Mapping[str, Type], array_of: ArrayOf) ->
         write_tensors(folder / place / WEIGHTS, own_types, values)
 
 
-def check_checkpoint(document: Document, array_of: ArrayOf) -> None:
-    if left := adapter_names(merged(document, array_of)[0]):
+def check_checkpoint(model: Model, array_of: ArrayOf) -> None:
+    if unmerged := require_pretrained(model)[0].merged_weights(array_of).unmerged:
         raise ModelError(
-            f"{min(left)!r} adapts a weight that is tied to the embedding, so it cannot be merged. Leave that layer "
-            "out of LoRA's targets, or write PEFT's format or ONNX."
+            f"'{min(unmerged)}.lora_A' adapts a weight that is tied to the embedding, so it cannot be merged. Leave "
+            "that layer out of LoRA's targets, or write PEFT's format or ONNX."
         )
 
 
-def write_checkpoint(document: Document, path: PathLike, array_of: ArrayOf, sources: Collection[MappedFile]) -> None:
-    """All in float32, since 16 bits would round away most of what a short tuning changes."""
+def write_checkpoint(model: Model, path: PathLike, array_of: ArrayOf, sources: Collection[MappedFile]) -> None:
+    """Write all weights in float32, since 16 bits would round away most of what a short tuning changes."""
     require_unchanged(sources)
-    source, (document, array_of) = source_of(document, "transformers"), merged(document, array_of)
-    shapes, config, others = document.initializer_shapes, source.config, dict(source.kept)
+    model, source = require_pretrained(model)
+    shapes, array_of = float_weights(model, array_of)
+    config, others = source.config, dict(source.buffers)
     if image := source.feeding.get("image"):
         size = [image["height"], image["width"]]
         config, resized = architecture_of(config).for_image_size(config, size, shapes, array_of)

@@ -10,12 +10,15 @@ from collections.abc import Mapping
 from typing import Any
 
 from benday.formats.onnx.document import Document, Origin
-from benday.formats.onnx.records import read_record, trusting
 from benday.formats.onnx.structure import Structure, structure_of
 from benday.formats.pretrained import Pretrained
 from benday.models import lora, token_rows
-from benday.models.pretrained.building import architecture_of, model_type_of
+from benday.models.model import Model
+from benday.models.modules.model import ModuleModel
+from benday.models.onnx.model import OnnxModel
+from benday.models.pretrained.registry import architecture_of, model_type_of
 from benday.models.pretrained.sentences import MODEL_SETTINGS, modules_of
+from benday.nn.module import unwrapped
 
 Identity = dict[str, Any]
 
@@ -35,9 +38,14 @@ DESCRIPTIVE_KEYS = frozenset(
 )
 
 
-def identity_of(model: Document) -> Identity:
+def identity_of(model: Model) -> Identity:
     """Return the identity of a model. It needs none of the model's arrays."""
-    identity = _pretrained_identity(model.pretrained) if model.pretrained else _onnx_identity(model)
+    if model.pretrained:
+        identity = _pretrained_identity(model.pretrained)
+    elif isinstance(model, ModuleModel):
+        identity = {"class": type(unwrapped(model.traced.module)).__name__}
+    else:
+        identity = _onnx_identity(model.to_onnx())
     identity["adapters"] = _digest(_adapter_settings(model))
     return dict(json.loads(json.dumps(identity)))  # as it will be once it has been stored and read
 
@@ -59,9 +67,11 @@ def find_difference(stored: Identity, present: Identity) -> str | None:
     return None
 
 
-def record_origin(prepared: Document, source: Document, head_settings: Mapping[str, object]) -> None:
-    """Note that Benday has made `prepared` from the ONNX model `source`, with a head that these settings decide."""
-    prepared.origin = Origin(_digest([_structure(source), head_settings]), _structure(prepared).attributes)
+def record_origin(prepared: Model, source: Model, head_settings: Mapping[str, object]) -> None:
+    """Note that Benday has made the graph `prepared` from `source`, with a head that these settings decide."""
+    if isinstance(prepared, OnnxModel):
+        made_from = _structure(source.document) if isinstance(source, OnnxModel) else identity_of(source)
+        prepared.document.origin = Origin(_digest([made_from, head_settings]), _structure(prepared.document).attributes)
 
 
 def _digest(value: object) -> str:
@@ -74,7 +84,7 @@ def _pretrained_identity(source: Pretrained) -> Identity:
     head = {
         "sentence modules": sentence_modules,
         "truncate_dim": source.settings_in(MODEL_SETTINGS).get("truncate_dim") if sentence_modules else None,
-        "output scale": None if source.spread is None else source.spread.astype("float32").tolist(),
+        "output scale": None if source.output_scale is None else source.output_scale.astype("float32").tolist(),
     }
     return {
         "architecture": model_type_of(source.config),
@@ -104,29 +114,13 @@ def _onnx_identity(model: Document) -> Identity:
 
 
 def _structure(model: Document) -> Structure:
-    sums: dict[str, str] = {}
-    with trusting(lora.KEY):
-        for adapter in _lora_records(model):
-            sums |= dict.fromkeys(adapter["sums"], adapter["down"])
-    with trusting(token_rows.KEY):
-        for table in _token_row_records(model):
-            sums |= dict.fromkeys(table["sums"], table["parameter"])
+    sums = {name: adapter.down for adapter in lora.recorded_adapters(model) for name in adapter.sums}
+    sums |= {name: table.parameter for table in token_rows.recorded_tables(model) for name in table.sums}
     return structure_of(model, sums)
 
 
-def _adapter_settings(model: Document) -> dict[str, object]:
+def _adapter_settings(model: Model) -> dict[str, object]:
     """Return what decides the effect of the adapters and of the trainable token rows, beside their values."""
-    with trusting(lora.KEY):
-        scales = {adapter["down"]: float(adapter["scale"]) for adapter in _lora_records(model)}
-    with trusting(token_rows.KEY):
-        tokens = {table["parameter"]: table["tokens"] for table in _token_row_records(model)}
+    scales = {name: float(scale) for name, scale in model.adapter_scales.items()}
     dropout = float(model.pretrained.adapter_dropout) if model.pretrained and scales else 0.0
-    return {"scales": scales, "dropout": dropout, "tokens": tokens}
-
-
-def _lora_records(model: Document) -> list[dict[str, Any]]:
-    return list(read_record(model, lora.KEY, lora.VERSION, {"adapters": []})["adapters"])
-
-
-def _token_row_records(model: Document) -> list[dict[str, Any]]:
-    return list(read_record(model, token_rows.KEY, token_rows.VERSION, {"tables": []})["tables"])
+    return {"scales": scales, "dropout": dropout, "tokens": model.trainable_tokens}

@@ -3,6 +3,7 @@
 from benday.backends.image import Image
 from benday.backends.store import WeightStore
 from benday.base.errors import MemoryLimitError
+from benday.base.options import option
 from benday.base.sizes import format_bytes
 from benday.base.system import physical_bytes
 from benday.ir.graph import Graph
@@ -13,13 +14,14 @@ def too_large(recipe: Recipe, problem: str, smallest: Image, can_raise_limit: bo
     remedies = "use a smaller batch"
     if recipe.optimizer:
         ways = [
-            *["offload to a folder"] * (bool(recipe.slots) and not recipe.offloads),
-            *["shard_weights"] * (recipe.ranks > 1 and not recipe.shards_weights),
+            *[f"{option('offload')} to a folder"] * (bool(recipe.slots) and not recipe.offloads),
+            *[option("shard_weights")] * (recipe.ranks > 1 and not recipe.shards_weights),
         ]
-        first = "set memory_limit to that" if can_raise_limit else "free that much memory"
+        first = f"set {option('memory_limit')} to that" if can_raise_limit else "free that much memory"
         remedies = (
-            f"{first}, or shrink the rest with a smaller batch, micro_batches or "
-            f"precision='bfloat16', and the state by freezing weights or with {' or '.join([*ways, 'SGD'])}"
+            f"{first}, or shrink the rest with a smaller batch, {option('micro_batches')} or "
+            f"{option('precision', 'bfloat16')}, and the state by freezing weights or with "
+            f"{' or '.join([*ways, 'SGD'])}"
         )
     total = smallest.total_bytes
     return MemoryLimitError(

@@ -19,6 +19,7 @@ from benday.formats.onnx.limits import ONNX_VERSION
 from benday.importer.network import OnnxNetwork
 from benday.importer.node import CONVERTERS
 from benday.ir.definition import DEFINITIONS
+from benday.models.modules.traced import ModuleNetwork
 from benday.runtime.compiling.pipeline import Compilation
 
 #: A larger image holds weights of its own, and the plan takes less time than the disk would.
@@ -48,6 +49,10 @@ def _described(subject: object) -> object:
         raise _ForeignError
     if isinstance(subject, OnnxNetwork):
         if subject.uses_own_ops:
+            raise _ForeignError
+        return subject.digest
+    if isinstance(subject, ModuleNetwork):
+        if subject.digest is None:
             raise _ForeignError
         return subject.digest
     names = [each.name for each in fields(subject)] if is_dataclass(subject) else vars(subject)

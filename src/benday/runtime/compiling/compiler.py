@@ -6,6 +6,7 @@ from typing import TypeVar
 
 from benday.backends.backend import Backend
 from benday.backends.image import Image
+from benday.base.options import option
 from benday.base.sizes import format_bytes
 from benday.formats.onnx.own_ops import OWN_OPS
 from benday.ir.network import CACHE_SWITCH
@@ -52,7 +53,7 @@ class Compiler:
         limit = self.recipe.memory_limit
         compiled = compile_within(given, limit)
         if limit is not None and compiled.image.total_bytes > limit:
-            raise too_large(self.recipe, f"memory_limit is {format_bytes(limit)}", compiled.image)
+            raise too_large(self.recipe, f"{option('memory_limit')} is {format_bytes(limit)}", compiled.image)
         return compiled
 
     def compile(self, request: Request, arrays: Arrays) -> Compiled:

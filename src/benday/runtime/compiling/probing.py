@@ -4,10 +4,10 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import TypeVar
 
-from benday.formats.onnx.document import Document
 from benday.ir.arrays import converted
 from benday.ir.network import CACHE_SWITCH, ValuesNeededError
 from benday.ir.types import Array, Type
+from benday.models.model import Model
 from benday.runtime.batches import check_present, check_shapes
 from benday.runtime.compiling.recipes import recipe_for
 from benday.training.recipe import Request
@@ -16,12 +16,12 @@ from benday.training.step import build_program
 _Built = TypeVar("_Built")
 
 
-def types_in(document: Document, batch: Mapping[str, Array], names: Sequence[str]) -> dict[str, Type]:
+def types_in(model: Model, batch: Mapping[str, Array], names: Sequence[str]) -> dict[str, Type]:
     """The types that a batch gives some tensors. It only imports the model, and copies no weight."""
-    recipe, request = recipe_for(document), Request("evaluate", tuple(names))
-    arrays = {name: converted(name, batch[name], each.dtype) for name, each in document.inputs.items() if name in batch}
-    check_present(arrays, document.sources_of(names).intersection(document.inputs))
-    check_shapes(arrays, document.inputs)
+    recipe, request = recipe_for(model), Request("evaluate", tuple(names))
+    arrays = {name: converted(name, batch[name], each.dtype) for name, each in model.inputs.items() if name in batch}
+    check_present(arrays, model.sources_of(names).intersection(model.inputs))
+    check_shapes(arrays, model.inputs)
     build = partial(build_program, recipe, request, types_of(arrays))
     program = with_static_arguments(build, arrays, {CACHE_SWITCH})
     return {name: tensor.type for name, tensor in zip(program.results, program.graph.outputs, strict=False)}

@@ -9,8 +9,7 @@ import numpy as np
 from benday.base.files import PathLike
 from benday.base.mapped import require_unchanged
 from benday.ir.types import Array
-from benday.models.exporting import Export, Format
-from benday.models.lora import adapted_names
+from benday.models.exporting import TunedModel, format_named
 from benday.runtime.training.finite import FiniteGuard, require_finite_merge
 from benday.runtime.training.state import TrainState
 
@@ -40,12 +39,13 @@ class ModelExporter:
         require_unchanged(state.engine.store.files)  # or what another file holds could pass for divergence
         state.engine.store.flush()
         self._guard.require(state.weight_names, array_of)
-        if merged and adapted_names(state.model):
+        if merged and state.model.adapted_names:
             require_finite_merge(state.model, array_of)
 
-    def write(self, path: PathLike, format: Format, overrides: Overrides) -> None:
-        state = self._state
+    def write(self, path: PathLike, format: str, overrides: Overrides) -> None:
+        state, writer = self._state, format_named(format)
         state.make_space_for_whole_tensors()
         self.require_finite(overrides)
-        export = Export(state.model, partial(self._array, overrides), state.weight_names, state.engine.store.files)
-        export.write(path, format)
+        tuned = TunedModel(state.model, partial(self._array, overrides), state.weight_names, state.engine.store.files)
+        writer.check(tuned, path)
+        writer.write(tuned, path)

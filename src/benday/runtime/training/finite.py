@@ -5,10 +5,9 @@ from collections.abc import Callable, Iterable
 import numpy as np
 
 from benday.base.errors import NonFiniteError
-from benday.formats.onnx.document import Document
 from benday.ir.arrays import is_finite
 from benday.ir.types import Array
-from benday.models.lora import adapted_names, merge_adapters
+from benday.models.model import Model
 
 
 class FiniteGuard:
@@ -21,10 +20,10 @@ class FiniteGuard:
             _require_no_new(name, array_of(name), self._given.get(name, np.zeros(())))
 
 
-def require_finite_merge(document: Document, array_of: Callable[[str], Array]) -> None:
+def require_finite_merge(model: Model, array_of: Callable[[str], Array]) -> None:
     """Finite adapters may overflow in their product, or in the base's type."""
-    merged_of = merge_adapters(document.copy(), array_of)
-    for name in adapted_names(document):
+    merged_of = model.merged_weights(array_of)
+    for name in model.adapted_names:
         with np.errstate(over="ignore", invalid="ignore"):
             _require_no_new(name, merged_of(name), array_of(name))
 

@@ -1,18 +1,17 @@
 """Which of a model's tensors the loss reads, and which of its weights train."""
 
+import inspect
 from collections.abc import Callable
 from typing import NamedTuple
 
 from benday.base.errors import InputError, suggest
-from benday.formats.onnx.document import Document
 from benday.models.builder import Builder, Symbol
-from benday.models.lora import base_names
-from benday.models.model import Model, document_of
-from benday.models.roles import select
+from benday.models.model import Model
+from benday.models.selection import select
 from benday.runtime.training.settings import TrainerSettings
-from benday.training.losses import Loss, scored_tensor
+from benday.training.objectives import FunctionObjective, ModelInLoss, Objective, Tensors, as_objective
 
-AnyLoss = Loss | str | Callable[[Builder], Symbol]
+AnyLoss = Objective | str | Callable[[ModelInLoss, Tensors], object] | Callable[[Builder], Symbol]
 
 
 class ParameterNames(NamedTuple):
@@ -26,41 +25,71 @@ class ParameterNames(NamedTuple):
     weights: dict[str, None]
 
 
-def attach_loss(model: Model, loss: object) -> tuple[Document, Loss | str]:
+def _takes(function: object, *arguments: str) -> bool:
+    """Return whether it is a plain function, or the like, that can be called with so many arguments."""
+    if not callable(function) or isinstance(function, type | Objective):
+        return False
+    try:
+        inspect.signature(getattr(function, "forward", function)).bind(*arguments)
+    except TypeError:
+        return False
+    return True
+
+
+def extends_graph(loss: object) -> bool:
+    """Return whether it is a function of a `Builder`, and not one of a model and a batch."""
+    return _takes(loss, "builder")
+
+
+def checked_objective(model: Model, loss: object) -> Objective | str:
+    """Return a loss that needs no change to the model, once the model is known to have the tensors that it reads."""
+    if callable(loss) and _takes(loss, "model", "batch"):
+        loss = FunctionObjective(loss)
+    loss = loss.name if isinstance(loss, Symbol) else loss
+    if not isinstance(loss, Objective | str):
+        raise InputError(
+            f"loss is {loss!r}. Give a loss such as CrossEntropy('logits'), a tensor's name or a function of the "
+            "model and the batch."
+        )
+    names = model.tensor_names
+    for name in as_objective(loss).tensors_read() or ():
+        if name not in names:
+            raise InputError(
+                f"The loss reads {name!r}, which the model lacks. {suggest(name, [*model.outputs, *names])}"
+            )
+    return loss
+
+
+def attach_loss(model: Model, loss: object) -> tuple[Model, Objective | str]:
     """Check the loss against the model, and return both.
 
-    A loss function extends a copy of the model, and becomes the name of a tensor in that.
+    A function of a `Builder` extends a copy of the model, and becomes the name of a tensor in that.
     """
-    document = document_of(model)
-    if callable(loss) and not isinstance(loss, type):
+    if callable(loss) and extends_graph(loss):
         builder = Builder(model)
         loss = loss(builder)
         if not isinstance(loss, Symbol | str):
             raise InputError(f"The loss function returned {loss!r}. It must return a tensor of its builder.")
-        document = document_of(builder.build(loss))
-    loss = loss.name if isinstance(loss, Symbol) else loss
-    if not isinstance(loss, Loss | str):
-        raise InputError(
-            f"loss is {loss!r}. Give a loss such as CrossEntropy('logits'), a tensor's name or a function."
-        )
-    name, names = scored_tensor(loss), document.tensor_names
-    if name not in names:
-        raise InputError(
-            f"The loss reads {name!r}, which the model lacks. {suggest(name, [*document.outputs, *names])}"
-        )
-    return document, loss
+        model = builder.build(loss)
+    return model, checked_objective(model, loss)
 
 
-def select_parameters(document: Document, loss: Loss | str, settings: TrainerSettings) -> ParameterNames:
+def behind_loss(model: Model, loss: Objective | str) -> set[str]:
+    """Return the tensors that the loss may depend on."""
+    read = as_objective(loss).tensors_read()
+    return set(model.tensor_names) if read is None else model.sources_of(read)
+
+
+def select_parameters(model: Model, loss: Objective | str, settings: TrainerSettings) -> ParameterNames:
     """Apply the arguments `trainable` and `frozen` to a model."""
-    chosen = document.parameter_names
+    chosen = model.parameter_names
     if settings.trainable is not None:
-        chosen = select(document, settings.trainable, "trainable")
-    frozen = set(select(document, settings.frozen, "frozen"))
+        chosen = select(model, settings.trainable, "trainable")
+    frozen = set(select(model, settings.frozen, "frozen"))
     chosen = [name for name in chosen if name not in frozen]
-    behind_loss = document.sources_of([scored_tensor(loss)])
-    parameters = list(dict.fromkeys((*document.parameter_names, *chosen)))
-    weights = dict.fromkeys((*parameters, *document.statistics_names))
-    if not base_names(document):
-        weights |= {name: None for name, role in document.roles.items() if role.is_buffer}
-    return ParameterNames(tuple(name for name in chosen if name in behind_loss), chosen, parameters, weights)
+    sources = behind_loss(model, loss)
+    parameters = list(dict.fromkeys((*model.parameter_names, *chosen)))
+    weights = dict.fromkeys((*parameters, *model.statistics_names))
+    if not model.adapter_scales:
+        weights |= {name: None for name, role in model.roles.items() if role.is_buffer}
+    return ParameterNames(tuple(name for name in chosen if name in sources), chosen, parameters, weights)

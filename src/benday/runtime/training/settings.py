@@ -10,6 +10,7 @@ from typing import Any, Literal, get_args
 from benday.base.arguments import positive_number, whole_number
 from benday.base.errors import InputError, suggest
 from benday.base.files import PathLike
+from benday.base.options import option
 from benday.base.sizes import parse_bytes
 from benday.distributed.replicas import Replicas
 from benday.ir.network import BatchNorm
@@ -62,9 +63,14 @@ class TrainerSettings:
         if self.precision not in list(PRECISIONS):
             raise InputError(f"precision is {self.precision!r}. {suggest(str(self.precision), PRECISIONS)}")
         if self.shard_optimizer and self.replicas is None:
-            raise InputError("shard_optimizer divides the optimizer's state among replicas. Give replicas too.")
+            raise InputError(
+                f"{option('shard_optimizer')} divides the optimizer's state among replicas. Give {option('replicas')} "
+                "too."
+            )
         if self.shard_weights and self.replicas is None:
-            raise InputError("shard_weights divides the weights among replicas. Give replicas too.")
+            raise InputError(
+                f"{option('shard_weights')} divides the weights among replicas. Give {option('replicas')} too."
+            )
         return {
             "rank": replicas.rank if replicas else 0,
             "ranks": replicas.size if replicas else 1,
@@ -87,5 +93,7 @@ class TrainerSettings:
         if scale is None or (isinstance(scale, str) and scale == "dynamic"):
             return "dynamic", INITIAL_SCALE
         if not isinstance(scale, Real) or not 1e-30 < float(scale) < 1e30:
-            raise InputError(f"loss_scale is {scale!r}. Give a positive number that fits float32, or 'dynamic'.")
+            raise InputError(
+                f"{option('loss_scale')} is {scale!r}. Give a positive number that fits float32, or 'dynamic'."
+            )
         return "fixed", float(scale)

@@ -1,7 +1,6 @@
 """A trainer's weights, optimizer state and counters: reading, setting, saving and restoring them."""
 
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -9,9 +8,9 @@ from benday.base.errors import InputError
 from benday.base.files import PathLike
 from benday.base.mapped import copied_out
 from benday.distributed.replicas import Replicas
-from benday.formats.onnx.document import Document
 from benday.ir.arrays import as_numbers, converted, digest_of_arrays
 from benday.ir.types import Array
+from benday.models.model import Model
 from benday.runtime.checkpoints.checkpoint import Checkpoint
 from benday.runtime.checkpoints.identity import Identity, identity_of
 from benday.runtime.engine import Engine
@@ -23,7 +22,7 @@ from benday.training.recipe import COUNTERS
 class TrainState:
     """The contents of a trainer's weight store, in the model's own shapes. Not thread-safe."""
 
-    def __init__(self, engine: Engine, model: Document, with_loss: Document, weight_names: Collection[str]) -> None:
+    def __init__(self, engine: Engine, model: Model, with_loss: Model, weight_names: Collection[str]) -> None:
         """`with_loss` is the model itself, or what a loss function has extended it to."""
         self.engine = engine
         #: The weights that can be read and set, and that a checkpoint holds.
@@ -37,15 +36,15 @@ class TrainState:
             replicas.require_same(layout, "the model or its settings")
         self.tensors = WholeState(engine, replicas)
 
-    def start_alike(self, replicas: Replicas, document: Document, settings: Mapping[str, str]) -> None:
+    def start_alike(self, replicas: Replicas, model: Model, settings: Mapping[str, str]) -> None:
         """Check that all ranks have the same model and settings, and give them rank 0's weights and counters.
 
-        Under sharding no store has a whole weight, so the weights come from `document`.
+        Under sharding no store has a whole weight, so the weights come from `model`.
         """
         recipe, store = self.engine.recipe, self.engine.store
 
         def given(name: str) -> Array:
-            return copied_out(document.arrays[name], recipe.whole_type(name).dtype)
+            return copied_out(model.arrays[name], recipe.whole_type(name).dtype)
 
         self.frozen_digest = self._digest_of_frozen(given)
         for name, value in {**settings, "nodes": self.identity, "constant weights": self.frozen_digest}.items():
@@ -71,7 +70,7 @@ class TrainState:
         is_frozen = key not in self.engine.recipe.state  # the store then keeps the array itself
         self.tensors.write(key, array.copy() if is_frozen else array)
 
-    def live_model(self) -> Document:
+    def live_model(self) -> Model:
         """Return the model with the present weights, which is valid until the next step.
 
         On a CPU its arrays are views of the store. Only a 16-bit weight that trains, and so is held wider, is copied.
@@ -79,8 +78,8 @@ class TrainState:
         arrays = dict(self.model.arrays)
         for name, type in self.engine.recipe.weights.items():
             weight = self.weight(name)
-            arrays[name] = weight if name in self.model.narrow else weight.astype(type.dtype, copy=False)
-        return replace(self.model, arrays=arrays)
+            arrays[name] = weight if name in self.model.low_precision_names else weight.astype(type.dtype, copy=False)
+        return self.model.with_arrays(arrays)
 
     def weights_digest(self) -> str:
         """Return a digest of the weights that a checkpoint holds, as they are now."""

@@ -11,13 +11,12 @@ import numpy as np
 
 from benday.base.arguments import whole_number
 from benday.base.errors import InputError
-from benday.data.texts import CAPACITY
+from benday.base.options import option
 from benday.distributed.replicas import Replicas
-from benday.formats.onnx.document import Document
 from benday.ir.arrays import is_finite
-from benday.ir.types import FLOAT16, Array
-from benday.models.pretrained.packing import Packer
-from benday.models.roles import selector
+from benday.ir.types import Array
+from benday.models.model import Model
+from benday.models.selection import selector
 from benday.report.plan import Plan
 from benday.runtime.batches import Batch, require_mapping
 from benday.runtime.compiling.compiler import Compiler
@@ -25,11 +24,13 @@ from benday.runtime.compiling.pattern_set import PatternSet
 from benday.runtime.compiling.recipes import recipe_for
 from benday.runtime.engine import Engine
 from benday.runtime.input_validation import InputValidator
-from benday.runtime.training.parameters import ParameterNames
+from benday.runtime.training.packing import Packing
+from benday.runtime.training.parameters import ParameterNames, behind_loss
 from benday.runtime.training.settings import Names, TrainerSettings
 from benday.training.groups import Grouping
-from benday.training.losses import Loss, scored_tensor
+from benday.training.objectives import FunctionObjective, Objective
 from benday.training.optimizers import AdamW, Optimizer
+from benday.training.passes import MissingArrayError
 from benday.training.recipe import GRADIENT, IS_CORRECT, LABEL_LOSSES, SCALE, SEED, SKIPPED, STEPS, Request
 from benday.training.scaling import SMALLEST_SCALE
 
@@ -47,37 +48,39 @@ class TrainStep:
 
     def __init__(
         self,
-        document: Document,
-        loss: Loss | str,
+        model: Model,
+        loss: Objective | str,
         names: ParameterNames,
         optimizer: Optimizer | None,
         settings: TrainerSettings,
         patterns: PatternSet,
         replicas: Replicas | None = None,
-        packer: Packer | None = None,
     ) -> None:
-        """With a `packer`, `document` is the packed form of the model, and batches are packed on their way in."""
         if not isinstance(optimizer, Optimizer | None):
             raise InputError(f"optimizer is {optimizer!r}. Give an instance, such as benday.AdamW(lr=1e-3).")
+        if isinstance(loss, Objective) and loss.couples_rows and settings.micro_batches != 1:
+            raise InputError(
+                f"The loss compares the rows of a batch with each other, so {option('micro_batches')} would change "
+                f"it. To save memory, give {option('memory_limit')} instead."
+            )
         self.optimizer = optimizer or AdamW()
         self.loss = loss
         self.names = names
         self.machine = settings.machine
-        self._packer = packer and packer.without_weights()
         self._seed = whole_number("seed", settings.seed, 0, 2**64 - 1)
 
         # A float16 model's small gradients would vanish without loss scaling.
-        self._seeks_scale = settings.loss_scale is None and _computes_in_float16(document, loss)
+        self._seeks_scale = settings.loss_scale is None and model.computes_in_float16(behind_loss(model, loss))
         if self._seeks_scale:
             settings = replace(settings, loss_scale="dynamic")
         self._first_scale = settings.scaling()[1]
 
-        self.grouping = Grouping(self.optimizer, names.trained, selector(document, "groups", names.weights))
+        self.grouping = Grouping(self.optimizer, names.trained, selector(model, "groups", names.weights))
         recipe = recipe_for(
-            document,
+            model,
             names.weights,
             trained=names.trained,
-            statistics=tuple(document.statistics_names),
+            statistics=tuple(model.statistics_names),
             loss=loss,
             optimizer=type(self.optimizer),
             groups=self.grouping.groups,
@@ -85,14 +88,16 @@ class TrainStep:
             **settings.for_recipe(replicas),
         )
         compiler = Compiler(recipe, patterns, self.machine.backend(replicas, recipe.narrow))
-        validator = InputValidator(document, loss)
+        validator = InputValidator(model, loss)
         self.request = Request("step", validator.output_names(settings.outputs, "outputs", gradients=True), True)
         validator.required_inputs(self.request)  # this lists unsupported ops now
+        self._without_labels: set[tuple[object, ...]] = set()  # the keys of batches that an objective could not score
+        self._packing = Packing(model, recipe)
         self.engine = Engine(validator, compiler, replicas=replicas)
 
-    def load_weights(self, document: Document, offload: Path | None) -> None:
+    def load_weights(self, model: Model, offload: Path | None) -> None:
         """Fill the weight store from the model, and start the counters."""
-        self.engine.load_weights(document, offload)
+        self.engine.load_weights(model, offload)
         self.engine.store.write(SCALE, self._first_scale)
         self.engine.store.write(SEED, self._seed)
 
@@ -106,19 +111,16 @@ class TrainStep:
         """Return the optimizer's numbers for the next update, or for a later one, with a row for each group."""
         return self.grouping.coefficients(self.engine.counter(STEPS) + steps_ahead)
 
-    def _packed(self, batch: Batch) -> Batch:
-        return self._packer.pack(batch, int(batch.get(CAPACITY, 0))) if self._packer else batch
-
     def run(self, batch: Batch) -> dict[str, Array]:
         """Make one update.
 
         A user who has not asked for loss scaling expects the first step to count, so it is tried until the scale fits.
         """
         self.follow_optimizer()
-        engine, batch = self.engine, self._packed(batch)
+        engine, request = self.engine, self._packing.applied(self.request, batch)
         while True:
             may_retry = self._seeks_scale and not engine.counter(STEPS) and engine.counter(SCALE) > SMALLEST_SCALE
-            results = engine.run(self.request, batch, self.coefficients())
+            results = engine.run(request, batch, self.coefficients())
             if not may_retry or engine.counter(STEPS):
                 return results
             engine.store.write(SKIPPED, engine.counter(SKIPPED) - 1)
@@ -130,53 +132,65 @@ class TrainStep:
             return np.array([self.coefficients(step) for step in range(steps)])
 
         self.follow_optimizer()
-        return self.engine.run_series(self.request, batches, coefficients, keep)
+        request = self._packing.applied(self.request, batches)
+        return self.engine.run_series(request, batches, coefficients, keep)
 
     def plan(self, batch: Batch) -> Plan:
         self.follow_optimizer()
-        return self.engine.plan(self.request, self._packed(batch))
+        return self.engine.plan(self._packing.applied(self.request, batch), batch)
 
-    def bytes_needed(self, batch: Batch, evaluated: Names | None = None) -> int:
+    def bytes_needed(self, batch: Batch, evaluated: Names | None = None, loss: Objective | None = None) -> int:
         """Compile a step, or the evaluation of those outputs, and return its memory with weights and state."""
         self.follow_optimizer()
-        batch = self._packed(batch)
-        request = self.request if evaluated is None else self._evaluation_request(batch, evaluated, [])
+        request = self.request if evaluated is None else self._evaluation_request(batch, evaluated, [], loss)
+        request = self._packing.applied(request, batch)
         return self.engine.load(request, self.engine.validator.arrays(request, batch)).image.total_bytes
 
-    def _evaluation_request(self, batch: Batch, outputs: Names | None, model_outputs: list[str]) -> Request:
+    def _evaluation_request(
+        self, batch: Batch, outputs: Names | None, model_outputs: list[str], loss: Objective | None
+    ) -> Request:
         """Return the entry point that yields `outputs`, and the loss and the step's outputs if the batch allows."""
         validator = self.engine.validator
 
         def can_compute(request: Request) -> bool:
             return all(name in batch for name in validator.required_inputs(request))
 
-        with_loss = can_compute(Request("evaluate", (), with_loss=True))
+        with_loss = can_compute(Request("evaluate", (), True, loss=loss)) and tuple(batch) not in self._without_labels
         by_label = outputs is RESULTS_BY_LABEL
         if outputs is None:
             names = tuple(name for name in model_outputs if with_loss or name != self.loss)
+            may_make_inputs = with_loss and isinstance(loss or self.loss, FunctionObjective)
+            names = () if may_make_inputs and not can_compute(Request("evaluate", names)) else names
         else:
             names = () if by_label else validator.output_names(outputs, "outputs", gradients=True)
-        with_loss = with_loss or not names or any(name.startswith(GRADIENT) for name in names)
+        with_loss = with_loss or bool(loss) or not names or any(name.startswith(GRADIENT) for name in names)
         of_step = [name for name in self.request.outputs if with_loss or not name.startswith(GRADIENT)]
         extra = [name for name in of_step if not by_label and can_compute(Request("evaluate", (name,)))]
-        return Request("evaluate", tuple(dict.fromkeys((*names, *extra))), with_loss, scores_labels=by_label)
+        return Request("evaluate", tuple(dict.fromkeys((*names, *extra))), with_loss, by_label, loss=loss)
 
-    def evaluate(self, batch: Batch, outputs: Names | None, model_outputs: list[str]) -> dict[str, Array]:
+    def evaluate(
+        self, batch: Batch, outputs: Names | None, model_outputs: list[str], loss: Objective | None = None
+    ) -> dict[str, Array]:
         """Run the model in inference mode. Without `outputs`, return `model_outputs`."""
         require_mapping(batch)
-        batch = self._packed(batch)
-        results = self._run_at_a_fitting_scale(self._evaluation_request(batch, outputs, model_outputs), batch)
-        return self._packer.unpack(results, batch, *RESULTS_BY_LABEL) if self._packer else results
+        request = self._evaluation_request(batch, outputs, model_outputs, loss)
+        try:
+            return self._run_at_a_fitting_scale(request, batch)
+        except MissingArrayError:
+            if loss or tuple(batch) in self._without_labels:
+                raise
+        self._without_labels.add(tuple(batch))
+        return self.evaluate(batch, outputs, model_outputs)
 
     def gradients(self, batch: Batch, wrt: Names | None) -> dict[str, Array]:
         names = self.names.chosen if wrt is None else self.engine.validator.output_names(wrt, "wrt")
         request = Request("gradients", tuple(GRADIENT + name for name in names), with_loss=True)
-        results = self._run_at_a_fitting_scale(request, self._packed(batch))
+        results = self._run_at_a_fitting_scale(request, batch)
         return {name: results[GRADIENT + name] for name in names}
 
     def _run_at_a_fitting_scale(self, request: Request, batch: Batch) -> dict[str, Array]:
         """Run a call that is no step. Only a step can skip an overflow, so this lowers a dynamic scale for itself."""
-        engine = self.engine
+        engine, request = self.engine, self._packing.applied(request, batch)
         if engine.recipe.scaling != "dynamic" or not any(name.startswith(GRADIENT) for name in request.outputs):
             return engine.run(request, batch)
         original_scale = engine.counter(SCALE)
@@ -211,17 +225,6 @@ class TrainStep:
             values = {pattern: group[name] for pattern, group in groups.items()}
             settings["learning rate" if name == "lr" else f"setting of {name}"] = _digest_of(_comparable(values))
         return {name: str(value) for name, value in settings.items()}
-
-
-def _computes_in_float16(document: Document, loss: Loss | str) -> bool:
-    behind_loss = document.sources_of([scored_tensor(loss)])
-    has_float16_array = any(document.type_of(name).dtype == FLOAT16 for name in document.arrays if name in behind_loss)
-    return has_float16_array or _casts_to_float16(document, behind_loss)
-
-
-def _casts_to_float16(document: Document, tensors: set[str]) -> bool:
-    casts = (node for node in document.nodes if node.op_type == "Cast" and node.outputs[0] in tensors)
-    return any(node.type_attribute("to") == FLOAT16 for node in casts)
 
 
 def _comparable(settings: Mapping[str, Any]) -> list[tuple[str, object]]:

@@ -9,6 +9,7 @@ from typing import cast
 import numpy as np
 
 from benday.base.errors import InputError
+from benday.base.options import option
 from benday.data.chat_encoding import ChatEncoder
 from benday.data.chats import ASSISTANT, PLAIN_TEMPLATE, ChatTemplate
 from benday.data.dataset import Dataset
@@ -17,7 +18,7 @@ from benday.data.tables import Table
 from benday.data.texts import TOKEN_LABELS
 from benday.ir.types import INT32, Array
 from benday.tasks.companions import settings_beside, tokenizer_files, tokenizer_in
-from benday.tasks.kinds.lm import NextToken
+from benday.tasks.kinds.lm import NextToken, NextTokenData
 from benday.tasks.reading.chat_columns import ChatColumns, read_chat_columns
 from benday.tasks.reading.reader import Reader
 
@@ -32,15 +33,15 @@ def _naming_line(table: Table, row: int) -> Iterator[None]:
 
 def _model_template(reader: Reader, columns: ChatColumns) -> ChatTemplate:
     """Return the model's own template or, for plain prompts and answers, one that joins them."""
-    settings, files = reader.settings(), tokenizer_files(reader.document, reader.tokenizer)
-    own = tokenizer_in(files, settings_beside(reader.document, "config.json"))[1] if files else {}
+    settings, files = reader.settings(), tokenizer_files(reader.model, reader.tokenizer)
+    own = tokenizer_in(files, settings_beside(reader.model, "config.json"))[1] if files else {}
     if template := ChatTemplate.among(files, own):
         return template
     end = settings.special("end")
     if end is None or columns.has_turns():
         raise InputError(
-            "The model has no chat template. Tune one that has, such as its instruct form, or give --tokenizer "
-            "one's folder."
+            "The model has no chat template. Tune one that has, such as its instruct form, or give "
+            f"{option('tokenizer')} one's folder."
         )
     reader.notes.append("The model has no chat template, so a prompt, a line break and its answer are joined.")
     plain = ChatTemplate.among({}, {"eos_token": settings.spelled(end)} | own | {"chat_template": PLAIN_TEMPLATE})
@@ -78,9 +79,9 @@ def _training_rows(reader: Reader, columns: ChatColumns, encoder: ChatEncoder) -
             all_labels.append(np.where(chat_row.is_scored, ids + 1, 0).astype(INT32))
 
     reader.note_cut(cut, len(table), "conversations")
-    no_room = f"have no answer in their first {reader.settings().max_length} tokens (--max-length)"
+    no_room = f"have no answer in their first {reader.settings().max_length} tokens ({option('max_length')})"
     for count, problem, remedy in (
-        (too_long, no_room, "Raise --max-length"),
+        (too_long, no_room, f"Raise {option('max_length')}"),
         (unwanted, "have only answers that are marked as not to be learned", "Add rows with good answers"),
     ):
         if not count:
@@ -97,10 +98,8 @@ def _training_rows(reader: Reader, columns: ChatColumns, encoder: ChatEncoder) -
     return all_ids, all_labels
 
 
-class Chat(NextToken):
-    name = "chat"
+class ChatData(NextTokenData):
     reads_own_files = True
-    writes_text = True
     usual_length = 512
 
     def examples(self, reader: Reader, path: Path, with_labels: bool) -> Dataset:
@@ -111,3 +110,9 @@ class Chat(NextToken):
             return reader.tokens(columns.table.name, _prompts(columns, encoder), {}, with_labels)
         ids, labels = _training_rows(reader, columns, encoder)
         return reader.tokens(columns.table.name, ids, {TOKEN_LABELS: cast(Array, PackedRows.of(labels))}, with_labels)
+
+
+class Chat(NextToken):
+    name = "chat"
+    writes_text = True
+    data_class = ChatData

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from benday.base.errors import InputError, ModelError
+from benday.base.options import option
 from benday.data.batching import Batching
 from benday.data.cells import numbers
 from benday.data.dataset import Dataset
@@ -15,44 +16,42 @@ from benday.data.groups import MEMBERS, GroupDataset
 from benday.data.tables import Wanted
 from benday.data.text_columns import require_plain_text
 from benday.data.texts import TextDataset
-from benday.formats.onnx.document import Document
-from benday.ir.network import Signature
 from benday.ir.types import FLOAT32, Array
-from benday.tasks.evaluator import Evaluator
-from benday.tasks.heads import Headed
+from benday.models.model import Model
+from benday.tasks.heads.head import Head, Headed
 from benday.tasks.metrics import Metrics, mean_ranks, pearson, spearman
-from benday.tasks.pooling import EMBEDDING, pooling_settings, with_embedding
 from benday.tasks.reading.reader import Reader
 from benday.tasks.reading.texts import single_texts
 from benday.tasks.task import Columns, Defaults, Scored, Task
+from benday.tasks.task_data import TaskData
+from benday.tasks.task_metrics import TaskMetrics
 from benday.training.losses import Loss
 from benday.training.similarity import InBatchNegatives, RankedCosines
 
 FIRSTS, SECONDS = ("anchor", "query", "sentence1", "text"), ("positive", "sentence2", "text_pair")
-NEGATIVE, SCORE = Wanted(("negative",)), Wanted(("score", "label"), "--label")
+NEGATIVE, SCORE = Wanted(("negative",)), Wanted(("score", "label"))
 ANCHORS_AT_ONCE = 256
 
 
-class Embed(Task):
-    name = "embed"
-    losses = ("similarity",)
+class PairData(TaskData):
     reads_own_files = True
-    predicts_amounts = True
-
-    _size = 0  # the texts of a row
-    _has_scores = False
+    texts_per_row = 0
+    has_scores = False
 
     def examples(self, reader: Reader, path: Path, with_labels: bool) -> Dataset:
         if not with_labels:
             return single_texts(reader, path)
         if len(reader.texts_named) == 1 or len(reader.labels_named) > 1:
-            raise InputError("For embed, --text names the anchors and again their positives, and --label one score.")
-        wanted = [Wanted((each,), "--text") for each in reader.texts_named] or [
-            Wanted(each, "--text") for each in (FIRSTS, SECONDS)
+            raise InputError(
+                f"For embed, {option('text')} names the anchors and again their positives, and {option('label')} one "
+                "score."
+            )
+        wanted = [Wanted((each,), option("text")) for each in reader.texts_named] or [
+            Wanted(each, option("text")) for each in (FIRSTS, SECONDS)
         ]
         table, score = (
             reader.table(path, wanted, True),
-            Wanted(tuple(reader.labels_named), "--label") if reader.label else SCORE,
+            Wanted(tuple(reader.labels_named), option("label")) if reader.label else SCORE,
         )
         places = [*map(table.find, wanted), *NEGATIVE.places(table.header)[:1]]
         scores = [table.find(score)] if reader.label or score.places(table.header) else []
@@ -61,12 +60,14 @@ class Embed(Task):
                 f"{table.name} has the column {name!r}. Give each negative a row, in the column 'negative'."
             )
         form = len(places), bool(scores)
-        if form == (3, True) or (self.is_settled and self._size and form != (self._size, self._has_scores)):
+        if form == (3, True) or (
+            self.is_settled and self.texts_per_row and form != (self.texts_per_row, self.has_scores)
+        ):
             raise InputError(
                 f"{table.name} must have two texts with a score, or an anchor, a positive and perhaps a negative, "
                 "in all files alike."
             )
-        (self._size, self._has_scores), self.is_settled = form, True
+        (self.texts_per_row, self.has_scores), self.is_settled = form, True
         reader.note_unread(table, [*places, *scores])
         distinct: dict[str, int] = {}
         for place in places:
@@ -81,35 +82,26 @@ class Embed(Task):
         assert isinstance(texts, TextDataset)
         return GroupDataset(table.name, {MEMBERS: members, **labels}, texts)
 
-    def labels_in_arrays(self, dataset: Dataset, document: Document) -> Array:
+    def labels_in_arrays(self, dataset: Dataset, model: Model) -> Array:
         raise InputError(f"The task embed reads a table of texts, and {dataset.name} has arrays. Save it as CSV.")
 
-    def with_head(self, document: Document, sample: Mapping[str, Array], training: Dataset, seed: int) -> Headed:
-        if Batching.choose(document.inputs, None).is_fixed:
-            raise ModelError("The task embed needs a model whose batch size is free. Export it so.")
-        return Headed(with_embedding(document), EMBEDDING, [], settings=pooling_settings(document))
 
-    def loss(self, kind: str, training: Dataset) -> Loss:
-        return (RankedCosines if self._has_scores else InBatchNegatives)(self.description.output)
-
-    def defaults(self, training: Dataset) -> Defaults:
-        return Defaults(32, 5e-5, 100, 10)
-
-    def check(self, evaluator: Evaluator, inputs: Mapping[str, Signature], dataset: Dataset) -> None:
-        if evaluator.settings.micro_batches > 1 or evaluator.batching.size < 2 * evaluator.ranks.size:
-            raise InputError(
-                "The task embed compares the rows of a batch, so it needs two or more, and no --micro-batches. "
-                "To save memory, give --memory-limit."
-            )
+class RetrievalMetrics(TaskMetrics):
+    data: PairData
 
     def observed(self, scores: Array, batch: Mapping[str, Array]) -> Array:
         unit = scores / np.maximum(np.linalg.norm(scores, axis=1, keepdims=True), 1e-12)
-        labels = batch["labels"].reshape(len(batch["labels"]), -1)[:, : self._size]  # without false negatives' flags
+        labels = batch["labels"].reshape(len(batch["labels"]), -1)[
+            :, : self.data.texts_per_row
+        ]  # without false negatives' flags
         return np.hstack([labels.astype(float), unit.reshape(len(labels), -1)])
 
     def _ranks(self, observed: Array) -> Array:
         """Return the rank of each anchor's best positive among all the distinct positives and negatives."""
-        members, vectors = observed[:, : self._size], observed[:, self._size :].reshape(len(observed), self._size, -1)
+        members, vectors = (
+            observed[:, : self.data.texts_per_row],
+            observed[:, self.data.texts_per_row :].reshape(len(observed), self.data.texts_per_row, -1),
+        )
         numbers, places = np.unique(members[:, 1:], return_index=True)
         candidates = vectors[:, 1:].reshape(-1, vectors.shape[-1])[places]
         positives: dict[float, list[int]] = defaultdict(list)
@@ -129,25 +121,45 @@ class Embed(Task):
         first, second = np.hsplit(observed[:, 1:], 2)
         return np.asarray((first * second).sum(1))
 
-    def metrics(self, held_out: Metrics, observed: Array) -> Metrics:
-        if self._has_scores:
+    def compute(self, held_out: Metrics, observed: Array) -> Metrics:
+        if self.data.has_scores:
             cosines, scores = self._cosines(observed), observed[:, 0]
             return {"spearman": spearman(cosines, scores), "pearson": pearson(cosines, scores)}
-        ranks, candidates = self._ranks(observed), len(np.unique(observed[:, 1 : self._size]))
+        ranks, candidates = self._ranks(observed), len(np.unique(observed[:, 1 : self.data.texts_per_row]))
         chance = {"recall_at_1": 1 / candidates, "mrr": float(np.mean(1 / np.arange(1, candidates + 1)))}
         return {"recall_at_1": float(np.mean(ranks == 1)), "mrr": float(np.mean(1 / ranks)), "baseline": chance}
 
     def errors(self, observed: Array) -> Array:
-        if self._has_scores:  # Spearman's correlation falls with the sum of these
+        if self.data.has_scores:  # Spearman's correlation falls with the sum of these
             return np.asarray(np.square(mean_ranks(self._cosines(observed)) - mean_ranks(observed[:, 0])))
         return 1 - 1 / self._ranks(observed)
 
-    def metric_to_minimize(self, metrics: Metrics) -> float:
-        return -float(metrics["spearman" if self._has_scores else "mrr"] or 0)
+    def to_minimize(self, metrics: Metrics) -> float:
+        return -float(metrics["spearman" if self.data.has_scores else "mrr"] or 0)
 
     def warnings(self, metrics: Metrics) -> list[str]:
-        is_better = -self.metric_to_minimize(metrics) > metrics.get("baseline", {}).get("mrr", 0)
+        is_better = -self.to_minimize(metrics) > metrics.get("baseline", {}).get("mrr", 0)
         return [] if is_better else ["The model does no better than chance."]
+
+
+class Embed(Task):
+    name = "embed"
+    losses = ("similarity",)
+    predicts_amounts = True
+    data_class = PairData
+    metrics_class = RetrievalMetrics
+    data: PairData
+
+    def with_head(self, head: Head, training: Dataset) -> Headed:
+        if Batching.choose(head.model.inputs, None).is_fixed:
+            raise ModelError("The task embed needs a model whose batch size is free. Export it so.")
+        return head.for_embedding()
+
+    def loss(self, kind: str, training: Dataset) -> Loss:
+        return (RankedCosines if self.data.has_scores else InBatchNegatives)(self.description.output)
+
+    def defaults(self, training: Dataset) -> Defaults:
+        return Defaults(32, 5e-5, 100, 10)
 
     def predictions(self, dataset: Dataset, scored: Scored) -> Columns:
         rows, vectors = zip(*scored, strict=True)

@@ -11,7 +11,7 @@ from benday.ir.network import Signature
 from benday.ir.types import Array
 from benday.tasks.causality import require_causal
 from benday.tasks.evaluator import Evaluator
-from benday.tasks.language import LanguageTask
+from benday.tasks.language import LanguageData, LanguageTask
 from benday.training.losses import CrossEntropy, Loss
 
 
@@ -22,10 +22,7 @@ class _OwnTokens(Labeller):
         return ids, np.where(mask, ids, IGNORED)
 
 
-class NextToken(LanguageTask):
-    name = "lm"
-    checkpoint_head = "next"
-
+class NextTokenData(LanguageData):
     def labeller(self, settings: Callable[[], TextSettings]) -> Labeller:
         return _OwnTokens()
 
@@ -39,14 +36,20 @@ class NextToken(LanguageTask):
             ]
         return rows, cut
 
-    def loss(self, kind: str, training: Dataset) -> Loss:
-        return CrossEntropy(self.description.output, shift=True)
-
     def fault_of(self, labels: Array, ids: Array) -> str | None:
         if np.all((labels == ids) | (labels == IGNORED)):
             return None
         is_shifted = np.all((labels[:, :-1] == ids[:, 1:]) | (labels[:, :-1] == IGNORED))
         return "are shifted already, and lm shifts them itself" if is_shifted else f"are neither the ids nor {IGNORED}"
+
+
+class NextToken(LanguageTask):
+    name = "lm"
+    head_kind = "causal-lm"
+    data_class = NextTokenData
+
+    def loss(self, kind: str, training: Dataset) -> Loss:
+        return CrossEntropy(self.description.output, shift=True)
 
     def check(self, evaluator: Evaluator, inputs: Mapping[str, Signature], dataset: Dataset) -> None:
         require_causal(evaluator, inputs, dataset)

@@ -6,11 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from benday.base.errors import InputError
+from benday.base.options import option
 from benday.data.dataset import Dataset
 from benday.data.texts import IGNORED, TOKENS, Labeller
 from benday.data.tokens import TextSettings
 from benday.ir.types import Array
-from benday.tasks.language import LanguageTask
+from benday.tasks.language import LanguageData, LanguageTask
 
 #: Of the tokens, BERT scores this share. Of those it hides most, and swaps some for random ones.
 SCORED, HIDDEN, SWAPPED = 0.15, 0.8, 0.1
@@ -18,7 +19,9 @@ SCORED, HIDDEN, SWAPPED = 0.15, 0.8, 0.1
 
 def _mask_token(settings: TextSettings) -> int:
     if (token := settings.special("mask")) is None:
-        raise InputError("The tokenizer has no mask token, which masked-lm needs. Use --task lm for such a model.")
+        raise InputError(
+            f"The tokenizer has no mask token, which masked-lm needs. Use {option('task', 'lm')} for such a model."
+        )
     return token
 
 
@@ -42,10 +45,7 @@ class _Hiding(Labeller):
         return shown, labels
 
 
-class MaskedTokens(LanguageTask):
-    name = "masked-lm"
-    checkpoint_head = "masked"
-
+class MaskedData(LanguageData):
     def labeller(self, settings: Callable[[], TextSettings]) -> Labeller:
         chosen = settings()
         return _Hiding(chosen, _mask_token(chosen))
@@ -53,13 +53,8 @@ class MaskedTokens(LanguageTask):
     def fault_of(self, labels: Array, ids: Array) -> str | None:
         return "equal the ids, so nothing is hidden" if np.all((labels == ids) | (labels == IGNORED)) else None
 
-    def places_to_predict(self, dataset: Dataset, settings: TextSettings) -> list[int]:
-        """Each row's first mask."""
-        mask, places = _mask_token(settings), []
-        for row, ids in enumerate(dataset.arrays[TOKENS]):
-            if not (masks := np.flatnonzero(ids == mask)).size:
-                raise InputError(
-                    f"Text {row + 1} of {dataset.name} has no {settings.spelled(mask)} to fill in. Add one."
-                )
-            places.append(int(masks[0]))
-        return places
+
+class MaskedTokens(LanguageTask):
+    name = "masked-lm"
+    head_kind = "masked-lm"
+    data_class = MaskedData

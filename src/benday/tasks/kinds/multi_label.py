@@ -8,19 +8,21 @@ from dataclasses import replace
 import numpy as np
 
 from benday.base.errors import InputError
+from benday.base.options import option
 from benday.data.classes import class_names, classes_note, doubts_about, label_key
 from benday.data.dataset import Dataset
 from benday.data.flags import FLAGS, flags_in, label_lists
 from benday.data.tables import Table
-from benday.formats.onnx.document import Document
 from benday.formats.pretrained import label_names
 from benday.ir.types import FLOAT64, Array
-from benday.tasks.checkpoint_heads import label_count, with_label_head
+from benday.models.model import Model
 from benday.tasks.class_order import ROWS_PER_CLASS, are_placeholders, confirms_flags, numerals, scored_batches
 from benday.tasks.companions import settings_beside
-from benday.tasks.heads import Ending, Headed, with_new_head
+from benday.tasks.heads.head import Head, Headed
 from benday.tasks.metrics import Metrics, label_set_metrics, warnings_about_classes
 from benday.tasks.task import Columns, Defaults, Scored, Task
+from benday.tasks.task_data import TaskData
+from benday.tasks.task_metrics import TaskMetrics
 from benday.training.losses import BinaryCrossEntropy, Loss
 
 #: A name with one of these words is a phrase, such as "arts and crafts", and not a list.
@@ -72,34 +74,31 @@ def _require_separate_names(table: Table, place: int, rows: Sequence[Sequence[st
             )
 
 
-class MultiLabel(Task):
-    name = "multi-label"
-    losses = ("binary-cross-entropy",)
+class LabelSetData(TaskData):
     takes_sets = True
-
     _doubts: Sequence[str] = ()
     _lists_classes = False  # the first file did, so in a later one [0, 1] is two classes too
     _borrows_names = False  # the data has flags, and their classes were given the model's names
 
-    def _settle(self, names: list[str], document: Document) -> dict[str, int]:
+    def _settle(self, names: list[str], model: Model) -> dict[str, int]:
         """The number of each class. A head that knows them all, from a tuning or its publisher, keeps its order."""
         if not self.is_settled:
-            keys, published = set(map(label_key, names)), label_names(settings_beside(document, "config.json"))
+            keys, published = set(map(label_key, names)), label_names(settings_beside(model, "config.json"))
             known = (each for each in (self.description.labels, published) if keys <= set(map(label_key, each)))
             self.description.labels, self.is_settled = next(known, names), True
         return {label_key(name): number for number, name in enumerate(self.description.labels)}
 
-    def labels_in_table(self, table: Table, place: int, document: Document) -> Array:
+    def labels_in_table(self, table: Table, place: int, model: Model) -> Array:
         rows = label_lists(table, place)
         if not self._lists_classes and (matrix := flags_in(table, place, rows)) is not None:
-            return self._of_flags(matrix, table.name, document)
+            return self._of_flags(matrix, table.name, model)
         labels = [label for row in rows for label in row]
         names, is_first = class_names(labels), not self.is_settled
         if not names and is_first:
-            raise InputError(f"No row of {table.name} has a label. Choose another column with --label.")
+            raise InputError(f"No row of {table.name} has a label. Choose another column with {option('label')}.")
         if is_first:
             _require_separate_names(table, place, rows, names)
-        numbers = self._settle(names, document)
+        numbers = self._settle(names, model)
         if is_first:
             self._lists_classes, self._doubts = True, doubts_about(labels, self.description.labels)
         flags = np.zeros((len(rows), len(numbers)), np.uint8)
@@ -110,13 +109,15 @@ class MultiLabel(Task):
                 flags[row, numbers[label_key(name)]] = 1
         return flags
 
-    def labels_in_columns(self, table: Table, places: list[int], document: Document) -> Array:
+    def labels_in_columns(self, table: Table, places: list[int], model: Model) -> Array:
         names = [table.header[place] for place in places]
         if not self.is_settled and set(map(label_key, names)) != set(map(label_key, self.description.labels)):
             self.description.labels = []
-        numbers = self._settle(names, document)
+        numbers = self._settle(names, model)
         if sorted(map(label_key, names)) != sorted(numbers):
-            raise InputError(f"The model's classes are {self.description.labels!r:.200}. Give a --label for each.")
+            raise InputError(
+                f"The model's classes are {self.description.labels!r:.200}. Give a {option('label')} for each."
+            )
         flags = np.zeros((len(table), len(places)), np.uint8)
         for place, name in zip(places, names, strict=True):
             for row, cell in enumerate(table.column(place)):
@@ -125,12 +126,12 @@ class MultiLabel(Task):
                 flags[row, numbers[label_key(name)]] = flag
         return flags
 
-    def labels_in_arrays(self, dataset: Dataset, document: Document) -> Array:
-        return self._of_flags(super().labels_in_arrays(dataset, document), dataset.name, document)
+    def labels_in_arrays(self, dataset: Dataset, model: Model) -> Array:
+        return self._of_flags(super().labels_in_arrays(dataset, model), dataset.name, model)
 
-    def _of_flags(self, flags: Array, source: str, document: Document) -> Array:
+    def _of_flags(self, flags: Array, source: str, model: Model) -> Array:
         if flags.ndim == 2 and not self.is_settled:
-            known = (self.description.labels, label_names(settings_beside(document, "config.json")))
+            known = (self.description.labels, label_names(settings_beside(model, "config.json")))
             names = next((names for names in known if len(names) == flags.shape[1]), numerals(flags.shape[1]))
             self.description.labels, self._borrows_names = names, not are_placeholders(names)
         self.is_settled = True
@@ -138,13 +139,13 @@ class MultiLabel(Task):
             raise InputError(f"Each row of {source} needs a 0 or 1 for each class, and has {flags[0].tolist()!r:.80}.")
         return flags.astype(np.uint8)
 
-    def _check_borrowed_names(self, document: Document, output: str, training: Dataset) -> None:
+    def check_borrowed_names(self, model: Model, output: str, training: Dataset) -> None:
         """Keep a head's names for flags only if its scores, in `output`, follow each flag in that flag's place."""
         if not self._borrows_names:
             return
         flags, names = training.arrays["labels"], self.description.labels
         rows = np.unique(np.concatenate([np.flatnonzero(column)[:ROWS_PER_CLASS] for column in flags.T] + [[0]]))
-        batches = list(scored_batches(document, output, training, rows, self.device))
+        batches = list(scored_batches(model, output, training, rows, self.device))
         scores = np.concatenate([scores.reshape(len(scores), -1) for scores, _ in batches])
         if not confirms_flags(np.concatenate([labels for _, labels in batches]), scores):
             self.description.labels = numerals(len(names))
@@ -156,17 +157,38 @@ class MultiLabel(Task):
     def notes(self, training: Dataset) -> list[str]:
         return [classes_note(self.description.labels, training.arrays["labels"].sum(0)), *self._doubts]
 
-    def with_head(self, document: Document, sample: Mapping[str, Array], training: Dataset, seed: int) -> Headed:
-        classes = len(self.description.labels)
-        if document.pretrained:
-            if keeps := label_count(document) == classes:
-                self._check_borrowed_names(document, "logits", training)
-            return with_label_head(document, self.description, seed, keeps, is_multiple=True)
-        ending = Ending(document, sample)
-        if not ending.has_width(ending.scores, classes) or ending.squashing not in (None, "Sigmoid"):
-            return with_new_head(ending, classes, None, seed)
-        self._check_borrowed_names(document, ending.scores, training)
-        return ending.kept(ending.scores)
+
+class LabelSetMetrics(TaskMetrics):
+    def observed(self, scores: Array, batch: Mapping[str, Array]) -> Array:
+        return np.hstack([scores.reshape(len(scores), -1) > 0, batch["labels"]])
+
+    def compute(self, held_out: Metrics, observed: Array) -> Metrics:
+        predicted, labels = np.hsplit(observed != 0, 2)
+        return label_set_metrics(predicted, labels, self.description.labels)
+
+    def errors(self, observed: Array) -> Array:
+        predicted, labels = np.hsplit(observed != 0, 2)
+        return np.asarray((predicted != labels).sum(1))
+
+    def to_minimize(self, metrics: Metrics) -> float:
+        return 1 - float(metrics["f1"])
+
+    def warnings(self, metrics: Metrics) -> list[str]:
+        return warnings_about_classes(metrics, "the classes that most rows have")
+
+
+class MultiLabel(Task):
+    name = "multi-label"
+    losses = ("binary-cross-entropy",)
+    data_class = LabelSetData
+    metrics_class = LabelSetMetrics
+    data: LabelSetData
+
+    def with_head(self, head: Head, training: Dataset) -> Headed:
+        keeps = head.has_row_scores(len(self.description.labels)) and head.activation in (None, "Sigmoid")
+        if keeps:
+            self.data.check_borrowed_names(head.model, head.logits, training)
+        return head.for_classes(self.description, keeps, is_multi_label=True)
 
     def loss(self, kind: str, training: Dataset) -> Loss:
         return BinaryCrossEntropy(self.description.output)
@@ -175,23 +197,6 @@ class MultiLabel(Task):
         """Most flags are zero, so a model first learns to set none, and needs more steps than for one class."""
         usual = super().defaults(training)
         return replace(usual, fewest_steps=max(usual.fewest_steps, 300))
-
-    def observed(self, scores: Array, batch: Mapping[str, Array]) -> Array:
-        return np.hstack([scores.reshape(len(scores), -1) > 0, batch["labels"]])
-
-    def metrics(self, held_out: Metrics, observed: Array) -> Metrics:
-        predicted, labels = np.hsplit(observed != 0, 2)
-        return label_set_metrics(predicted, labels, self.description.labels)
-
-    def errors(self, observed: Array) -> Array:
-        predicted, labels = np.hsplit(observed != 0, 2)
-        return np.asarray((predicted != labels).sum(1))
-
-    def metric_to_minimize(self, metrics: Metrics) -> float:
-        return 1 - float(metrics["f1"])
-
-    def warnings(self, metrics: Metrics) -> list[str]:
-        return warnings_about_classes(metrics, "the classes that most rows have")
 
     def predictions(self, dataset: Dataset, scored: Scored) -> Columns:
         rows, parts = zip(*scored, strict=True)

@@ -5,72 +5,53 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from benday.base.errors import InputError
+from benday.base.options import option
 from benday.data.cells import numbers
 from benday.data.classes import are_classes
 from benday.data.dataset import Dataset
 from benday.data.feeding import Feeder, takes_text
 from benday.data.tables import Table
-from benday.formats.onnx.document import Document
 from benday.ir.types import FLOAT32, Array
-from benday.tasks.checkpoint_heads import label_count, with_label_head
-from benday.tasks.heads import Ending, Headed, with_new_head
+from benday.models.model import Model
+from benday.tasks.heads.head import Head, Headed
 from benday.tasks.metrics import Metrics, amount_metrics
 from benday.tasks.running import trial_scores
 from benday.tasks.task import Columns, Task
+from benday.tasks.task_data import TaskData
+from benday.tasks.task_metrics import TaskMetrics
 from benday.training.losses import Loss, StandardizedL1, StandardizedMSE
 
 #: At the usual rates, training moves an output by about this much, and no more finely than by its inverse.
 REACH = 10
 
 
-class Regress(Task):
-    name = "regress"
-    losses = ("mse", "l1")
-    predicts_amounts = True
-
+class RegressionData(TaskData):
     @classmethod
     def is_suggested_by(cls, labels: Sequence[str]) -> bool:
         return not are_classes(labels)
 
-    def labels_in_table(self, table: Table, place: int, document: Document) -> Array:
+    def labels_in_table(self, table: Table, place: int, model: Model) -> Array:
         return numbers(table, [place], FLOAT32)
 
-    def labels_in_columns(self, table: Table, places: list[int], document: Document) -> Array:
+    def labels_in_columns(self, table: Table, places: list[int], model: Model) -> Array:
         return numbers(table, places, FLOAT32)
 
-    def labels_in_arrays(self, dataset: Dataset, document: Document) -> Array:
-        labels = super().labels_in_arrays(dataset, document)
-        ids = dataset.arrays.get(Feeder(document.inputs).ids) if takes_text(document.inputs) else None
+    def labels_in_arrays(self, dataset: Dataset, model: Model) -> Array:
+        labels = super().labels_in_arrays(dataset, model)
+        ids = dataset.arrays.get(Feeder(model.inputs).ids) if takes_text(model.inputs) else None
         if ids is not None and labels.shape[:2] == ids.shape and ids.shape[1] > 1:
             raise InputError(
                 f"{dataset.name} has a label for each token, and regress takes amounts for each row. Leave out "
-                "--task: the model then trains as it is."
+                f"{option('task')}: the model then trains as it is."
             )
         return labels
 
-    def with_head(self, document: Document, sample: Mapping[str, Array], training: Dataset, seed: int) -> Headed:
-        targets = training.arrays["labels"].reshape(len(training), -1)
-        is_reranker = self.description.is_of_pairs and targets.shape[1] == 1 and np.abs(targets).max() <= REACH
-        if document.pretrained:
-            keeps = label_count(document) == targets.shape[1]
-            keeps = keeps and (is_reranker or _can_reach(Ending(document, sample), training, self.device))
-            return with_label_head(document, self.description, seed, keeps, targets)
-        ending = Ending(document, sample)
-        fits = ending.has_width(ending.declared, targets.shape[1])
-        if fits and (
-            not ending.product or (is_reranker and not ending.squashing) or _can_reach(ending, training, self.device)
-        ):
-            return ending.kept(ending.declared)
-        return with_new_head(ending, targets.shape[1], targets, seed)
 
-    def loss(self, kind: str, training: Dataset) -> Loss:
-        variance = float(training.arrays["labels"].var(0, float).mean() or 1)
-        return (StandardizedMSE if kind == "mse" else StandardizedL1)(self.description.output, variance)
-
+class RegressionMetrics(TaskMetrics):
     def observed(self, scores: Array, batch: Mapping[str, Array]) -> Array:
         return np.hstack([each.reshape(len(scores), -1) for each in (scores, batch["labels"])])
 
-    def metrics(self, held_out: Metrics, observed: Array) -> Metrics:
+    def compute(self, held_out: Metrics, observed: Array) -> Metrics:
         return amount_metrics(*np.hsplit(observed, 2))
 
     def errors(self, observed: Array) -> Array:
@@ -81,16 +62,36 @@ class Regress(Task):
         is_better = "baseline" not in metrics or metrics["rmse"] < metrics["baseline"]["rmse"]
         return [] if is_better else ["The model does no better than always answering the labels' mean."]
 
+
+class Regress(Task):
+    name = "regress"
+    losses = ("mse", "l1")
+    predicts_amounts = True
+    data_class = RegressionData
+    metrics_class = RegressionMetrics
+
+    def with_head(self, head: Head, training: Dataset) -> Headed:
+        targets = training.arrays["labels"].reshape(len(training), -1)
+        is_reranker = self.description.is_of_pairs and targets.shape[1] == 1 and np.abs(targets).max() <= REACH
+        keeps = head.has_row_scores(targets.shape[1], head.output)
+        if keeps and head.is_linear:
+            keeps = (is_reranker and not head.activation) or _can_reach(head, training, self.data.device)
+        return head.for_regression(self.description, keeps, targets)
+
+    def loss(self, kind: str, training: Dataset) -> Loss:
+        variance = float(training.arrays["labels"].var(0, float).mean() or 1)
+        return (StandardizedMSE if kind == "mse" else StandardizedL1)(self.description.output, variance)
+
     def columns_of(self, scores: Array) -> Columns:
         return {f"prediction_{number}": each.tolist() for number, each in enumerate(scores.T)}
 
 
-def _can_reach(ending: Ending, training: Dataset, device: str) -> bool:
+def _can_reach(head: Head, training: Dataset, device: str) -> bool:
     """Whether the head already beats the labels' mean, or the labels are near enough for it to learn them."""
     labels = training.arrays["labels"]
-    if ending.squashing:
-        return ending.squashing != "LogSoftmax" and bool(labels.min() >= 0 and labels.max() <= 1)
-    rows, found = trial_scores(ending.document, ending.declared, training, device)
+    if head.activation:
+        return head.activation != "LogSoftmax" and bool(labels.min() >= 0 and labels.max() <= 1)
+    rows, found = trial_scores(head.model, head.output, training, device)
     found = found.reshape(labels[rows].shape)
     error, spread = (np.sqrt(np.mean(np.square(each - labels[rows], dtype=float))) for each in (found, labels.mean(0)))
     return bool(error < 0.9 * spread or (error < REACH and spread > 1 / REACH))

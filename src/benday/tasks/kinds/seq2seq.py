@@ -1,13 +1,14 @@
 """A text for each text, from an encoder and a decoder."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import cast
 
 import numpy as np
 
 from benday.base.errors import InputError, ModelError
+from benday.base.options import option
 from benday.data.dataset import Dataset
 from benday.data.feeding import Feeder
 from benday.data.ragged import PackedRows
@@ -17,20 +18,17 @@ from benday.data.text_columns import require_no_missing_text, require_plain_text
 from benday.data.texts import TOKENS, TextDataset
 from benday.data.tokens import TextSettings
 from benday.data.verdicts import without_rejected_rows
-from benday.formats.onnx.document import Document
-from benday.formats.pretrained import GENERATION_CONFIG
-from benday.formats.settings_files import json_bytes
 from benday.generation.logits_processors import LogitsProcessors
 from benday.ir.network import Signature
 from benday.ir.types import INT64, Array
-from benday.models.pretrained.building import class_for
-from benday.tasks.answering import START, TextGenerator, generation_settings
-from benday.tasks.checkpoint_feeding import GENERATION_KEYS
-from benday.tasks.checkpoint_heads import with_language_head
+from benday.models.model import Model
+from benday.models.pretrained.registry import can_take_head
+from benday.tasks.answering import TextGenerator, generation_settings
+from benday.tasks.checkpoint_feeding import with_generation_settings
 from benday.tasks.companions import settings_beside
 from benday.tasks.evaluator import Evaluator
-from benday.tasks.heads import Ending, Headed
-from benday.tasks.language import LanguageTask
+from benday.tasks.heads.head import Head, Headed
+from benday.tasks.language import LanguageData, LanguageMetrics, LanguageTask
 from benday.tasks.metrics import Metrics
 from benday.tasks.preprocessing import tuned_columns
 from benday.tasks.reading.reader import Reader
@@ -44,57 +42,50 @@ TARGET_NAMES = ("target", "output", "summary", "translation", "completion", "tgt
 MOST_RAMBLING = 2
 
 
-def _decoder_inputs(document: Document) -> dict[str, Signature]:
-    if document.pretrained and class_for(document.pretrained.config, "translation"):
+def _decoder_inputs(model: Model) -> dict[str, Signature]:
+    if can_take_head(model, "seq2seq-lm"):
         return {DECODER_IDS: Signature(INT64, None)}  # as its head for this task will have
-    if DECODER_IDS not in document.inputs:
+    if DECODER_IDS not in model.inputs:
         raise ModelError(
-            f"The task seq2seq needs an encoder and a decoder in one model, which takes {DECODER_IDS}, such as T5's or "
-            "BART's checkpoint. For a decoder alone, give --task chat --text source --label target."
+            f"The task seq2seq needs an encoder and a decoder in one model, which takes {DECODER_IDS}, such as T5's "
+            f"or BART's checkpoint. For a decoder alone, give {option('task', 'chat')} {option('text', 'source')} "
+            f"{option('label', 'target')}."
         )
-    return {name: each for name, each in document.inputs.items() if name in (DECODER_IDS, DECODER_MASK)}
+    return {name: each for name, each in model.inputs.items() if name in (DECODER_IDS, DECODER_MASK)}
 
 
-def _allowing_short_texts(document: Document, shortest_target: int) -> Document:
+def _allowing_short_texts(model: Model, shortest_target: int) -> Model:
     """Take the least length out of the model's generation settings, if it would forbid a target to end."""
-    settings = generation_settings(document)
+    settings = generation_settings(model)
     if (fewest := LogitsProcessors(settings).fewest_tokens) <= shortest_target:
-        return document
-    if not document.pretrained:
-        raise ModelError(
-            f"The model's generation settings let no text end before {fewest} tokens, and some targets do. Take "
-            "min_length out of its generation_config.json, or tune the checkpoint that it was exported from."
-        )
-    if not document.pretrained.settings_in(GENERATION_CONFIG):  # they are among all the others of config.json
-        settings = {key: settings[key] for key in (*GENERATION_KEYS, "eos_token_id", START) if key in settings}
-    dropped = ("min_length", "min_new_tokens", "_from_model_config")
-    settings = {key: value for key, value in settings.items() if key not in dropped} | {"min_length": 0}
-    changed = document.copy()
-    changed.pretrained = document.pretrained.with_files({GENERATION_CONFIG: json_bytes(settings)})
-    return changed
+        return model
+    kept = {key: value for key, value in settings.items() if key != "min_new_tokens"}
+    if changed := with_generation_settings(model, kept | {"min_length": 0}):
+        return changed
+    raise ModelError(
+        f"The model's generation settings let no text end before {fewest} tokens, and some targets do. Take "
+        "min_length out of its generation_config.json, or tune the pretrained model that it was exported from."
+    )
 
 
-class SequenceToSequence(LanguageTask):
-    name = "seq2seq"
-    checkpoint_head = "translation"
+class TargetData(LanguageData):
     reads_own_files = True
-    writes_text = True
-    scores_tokens = False
     usual_length = 256
-
-    _is_t5 = False
 
     def examples(self, reader: Reader, path: Path, with_labels: bool) -> Dataset:
         if len(reader.texts_named) > 1 or len(reader.labels_named) > 1:
-            raise InputError("For seq2seq, --text names the column of sources and --label of targets. Give each once.")
-        document, decoder = reader.document, _decoder_inputs(reader.document)
-        reader.feeder = Feeder({name: each for name, each in document.inputs.items() if name not in decoder})
-        tuned = tuned_columns(document, self.description.text) or []
-        source = Wanted(tuple(reader.texts_named) or (*tuned[:1], *SOURCES), "--text")
+            raise InputError(
+                f"For seq2seq, {option('text')} names the column of sources and {option('label')} of targets. Give "
+                "each once."
+            )
+        model, decoder = reader.model, _decoder_inputs(reader.model)
+        reader.feeder = Feeder({name: each for name, each in model.inputs.items() if name not in decoder})
+        tuned = tuned_columns(model, self.description.text) or []
+        source = Wanted(tuple(reader.texts_named) or (*tuned[:1], *SOURCES), option("text"))
         if not with_labels and not is_table(reader, path, with_labels, source):
             return read_plain_text(reader, path, with_labels)
         earlier = self.description.label_columns
-        target = Wanted(tuple(reader.labels_named) or (*earlier[:1], *TARGET_NAMES), "--label")
+        target = Wanted(tuple(reader.labels_named) or (*earlier[:1], *TARGET_NAMES), option("label"))
         table = reader.table(path, [source, target][: 1 + with_labels], with_labels)
         require_plain_text(table, first := table.find(source))
         if not with_labels:
@@ -125,7 +116,7 @@ class SequenceToSequence(LanguageTask):
     def _targets(reader: Reader, table: Table, place: int, decoder_ids: Signature) -> Iterator[Array]:
         settings, fixed, cut, unspelled = reader.settings(), (decoder_ids.shape or "??")[1], 0, []
         longest, specials = fixed if isinstance(fixed, int) else settings.max_length, set(settings.special_ids)
-        named: Sequence[int | None] = LogitsProcessors(generation_settings(reader.document)).ends or [
+        named: Sequence[int | None] = LogitsProcessors(generation_settings(reader.model)).ends or [
             settings.special("end")
         ]
         if not (ends := [each for each in named if each is not None]):
@@ -156,36 +147,26 @@ class SequenceToSequence(LanguageTask):
 
     @staticmethod
     def _start(reader: Reader) -> int:
-        settings, rules = reader.settings(), LogitsProcessors(generation_settings(reader.document))
+        settings, rules = reader.settings(), LogitsProcessors(generation_settings(reader.model))
         if (start := settings.specials.get("start", rules.start)) is None:
             raise ModelError("The model's settings have no decoder_start_token_id. Put it in generation_config.json.")
         settings.specials["start"] = start
         return start
 
-    def labels_in_arrays(self, dataset: Dataset, document: Document) -> Array:
-        raise InputError(f"The task seq2seq reads a table of texts, and {dataset.name} has arrays. Leave out --task.")
+    def labels_in_arrays(self, dataset: Dataset, model: Model) -> Array:
+        raise InputError(
+            f"The task seq2seq reads a table of texts, and {dataset.name} has arrays. Leave out {option('task')}."
+        )
 
-    def with_head(self, document: Document, sample: Mapping[str, Array], training: Dataset, seed: int) -> Headed:
-        self._is_t5 = settings_beside(document, "config.json").get("model_type") in ("t5", "mt5")
-        if not isinstance(training, TargetDataset):
-            self.labels_in_arrays(training, document)
-        document = _allowing_short_texts(document, int(cast(PackedRows, training.arrays[TARGETS]).lengths.min()))
-        if document.pretrained:
-            return with_language_head(document, self.checkpoint_head, seed)
-        ending = Ending(document, sample)
-        if ending.is_features or ending.types[ending.scores].shape[:-1] != sample["labels"].shape:
-            raise ModelError("The task seq2seq needs logits for each token of the target. Export the model with them.")
-        return Headed(document, ending.scores, [])
 
-    def defaults(self, training: Dataset) -> Defaults:
-        """T5's weights are several times as large as other models', and so must Adam's steps be."""
-        return Defaults(16, 1e-3 if self._is_t5 else 3e-4, 300, 10)
+class AnswerMetrics(LanguageMetrics):
+    scores_tokens = False
 
     def scores_answers(self, evaluator: Evaluator) -> bool:
         """Generating takes the whole model."""
         return not (evaluator.settings.shard_weights and evaluator.ranks.size > 1)
 
-    def metrics_of_answers(self, evaluator: Evaluator, dataset: Dataset) -> Metrics:
+    def of_answers(self, evaluator: Evaluator, dataset: Dataset) -> Metrics:
         """The baseline is the better of repeating the source, and of always giving the commonest target."""
         assert isinstance(dataset, TargetDataset) and dataset.settings is not None
         ranks, sources, references = evaluator.ranks, dataset.arrays[TOKENS], dataset.references
@@ -201,7 +182,7 @@ class SequenceToSequence(LanguageTask):
         found = text_metrics([answers[row] for row in range(len(dataset))], references)
         return found | {"baseline": {key: max(each[key] for each in plain) for key in found}}
 
-    def metric_to_minimize(self, metrics: Metrics) -> float:
+    def to_minimize(self, metrics: Metrics) -> float:
         return -float(metrics["chrf"]) if "chrf" in metrics else float(metrics["loss"])
 
     def warnings(self, metrics: Metrics) -> list[str]:
@@ -209,3 +190,24 @@ class SequenceToSequence(LanguageTask):
             return ["Sharded weights cannot generate, so only the loss was scored. `benday evaluate` scores answers."]
         is_better = any(metrics[key] > value for key, value in metrics["baseline"].items())
         return [] if is_better else ["The model does no better than repeating the source, or one target for all."]
+
+
+class SequenceToSequence(LanguageTask):
+    name = "seq2seq"
+    head_kind = "seq2seq-lm"
+    writes_text = True
+    _is_t5 = False
+    data_class = TargetData
+    metrics_class = AnswerMetrics
+
+    def with_head(self, head: Head, training: Dataset) -> Headed:
+        self._is_t5 = settings_beside(head.model, "config.json").get("model_type") in ("t5", "mt5")
+        if not isinstance(training, TargetDataset):
+            self.data.labels_in_arrays(training, head.model)
+        shortest_target = int(cast(PackedRows, training.arrays[TARGETS]).lengths.min())
+        head.model = _allowing_short_texts(head.model, shortest_target)
+        return head.for_language(self.head_kind)
+
+    def defaults(self, training: Dataset) -> Defaults:
+        """T5's weights are several times as large as other models', and so must Adam's steps be."""
+        return Defaults(16, 1e-3 if self._is_t5 else 3e-4, 300, 10)

@@ -9,17 +9,19 @@ from typing import cast
 import numpy as np
 
 from benday.base.errors import InputError
+from benday.base.options import option
 from benday.data.classes import MISSING, UNLABELLED, classes_note
 from benday.data.conll import CONLL_SUFFIXES, is_conll, sentences_in_conll
 from benday.data.dataset import Dataset
 from benday.data.ragged import PackedRows
-from benday.data.tables import Wanted, starts_as_table
+from benday.data.sources.separated import starts_as_table
+from benday.data.table_formats import has_table_suffix
+from benday.data.tables import Wanted
 from benday.data.tagged import MARKED_TAG, OUTSIDE, Sentence, sentences_in_table
 from benday.data.texts import IGNORED, TOKEN_LABELS
-from benday.formats.onnx.document import Document
 from benday.formats.pretrained import label_names
 from benday.ir.types import Array
-from benday.tasks.checkpoint_heads import label_count, with_label_head
+from benday.models.model import Model
 from benday.tasks.class_order import (
     ROWS_PER_CLASS,
     are_placeholders,
@@ -30,11 +32,13 @@ from benday.tasks.class_order import (
 )
 from benday.tasks.companions import settings_beside
 from benday.tasks.entities import entity_metrics, has_scheme
-from benday.tasks.heads import Ending, Headed, with_token_head
+from benday.tasks.heads.head import Head, Headed
 from benday.tasks.metrics import Metrics, warnings_about_classes
 from benday.tasks.preprocessing import tuned_columns
-from benday.tasks.reading.reader import TABLE_SUFFIXES, Reader
+from benday.tasks.reading.reader import Reader
 from benday.tasks.task import Columns, Defaults, Scored, Task
+from benday.tasks.task_data import TaskData
+from benday.tasks.task_metrics import TaskMetrics
 
 #: For each row, the number of its first word among all. One is skipped after each sentence.
 FIRST_WORDS = "\0first words"
@@ -44,7 +48,7 @@ WORD_COLUMNS, TAG_COLUMNS = ("tokens", "words", "text", "sentence"), ("tags", "n
 def _is_table(reader: Reader, path: Path, words: Wanted) -> bool:
     """Return whether the file has a sentence in each row. Otherwise it is CoNLL or plain text."""
     suffix, named = path.suffix.lower(), [*reader.texts_named, *reader.labels_named]
-    if suffix in TABLE_SUFFIXES and suffix not in (".tsv", ".tab"):
+    if has_table_suffix(path) and suffix not in (".tsv", ".tab"):
         return True
     if named and all(name.isdecimal() for name in named):  # they number CoNLL's columns, unless a header has them
         return suffix not in CONLL_SUFFIXES and all(
@@ -71,21 +75,22 @@ def _require_tags(first_lines: Mapping[str, int], counts: Mapping[str, int], nam
         )
 
 
-class Tag(Task):
-    name = "tag"
+class TagData(TaskData):
     reads_own_files = True
-
-    _lengths: Sequence[int] = ()  # the words of each sentence that was read last
-    _has_read_training = False
+    sentence_lengths: Sequence[int] = ()  # the words of each sentence that was read last
+    has_read_training = False
     #: The data's tags are numbers, and were given the model's names for those numbers.
-    _borrows_names = False
+    borrows_names = False
     _naming_notes: Sequence[str] = ()
 
     def _sentences(self, reader: Reader, path: Path, with_labels: bool) -> list[Sentence]:
         if len(reader.texts_named) > 1 or len(reader.labels_named) > 1:
-            raise InputError("The task tag reads one column of words and one of tags. Give --text and --label once.")
-        tuned = tuned_columns(reader.document, self.description.text) or ()
-        words = Wanted(tuple(reader.texts_named) or (*tuned, *WORD_COLUMNS), "--text")
+            raise InputError(
+                f"The task tag reads one column of words and one of tags. Give {option('text')} and {option('label')} "
+                "once."
+            )
+        tuned = tuned_columns(reader.model, self.description.text) or ()
+        words = Wanted(tuple(reader.texts_named) or (*tuned, *WORD_COLUMNS), option("text"))
         if _is_table(reader, path, words):
             return self._sentences_in_table(reader, path, words, with_labels)
         text, is_named = reader.content(path), path.suffix.lower() in CONLL_SUFFIXES
@@ -102,7 +107,7 @@ class Tag(Task):
         return found
 
     def _sentences_in_table(self, reader: Reader, path: Path, words: Wanted, with_labels: bool) -> list[Sentence]:
-        tags = Wanted(tuple(reader.labels_named) or TAG_COLUMNS, "--label")
+        tags = Wanted(tuple(reader.labels_named) or TAG_COLUMNS, option("label"))
         table = reader.table(path, [words, tags] if with_labels else [words], with_labels)
         word_place, tag_place = table.find(words), table.find(tags) if with_labels else None
         if tag_place is not None:
@@ -115,64 +120,62 @@ class Tag(Task):
             )
         return found
 
-    def _numbers(self, sentences: list[Sentence], name: str, document: Document) -> dict[str, int]:
+    def _numbers(self, sentences: list[Sentence], name: str, model: Model) -> dict[str, int]:
         """Return the class number of each tag as the file spells it. The first file settles the classes."""
         first_lines = {tag: sentence.line for sentence in reversed(sentences) for tag in sentence.tags}
         if not first_lines:
             raise InputError(f"{name} holds no text. Check the file.")
         if not self.is_settled:
-            self.description.labels = self._classes(sentences, first_lines, name, document)
-            self._borrows_names = not first_lines.keys() <= set(self.description.labels)
-            self.is_settled = self._has_read_training = True
+            self.description.labels = self._classes(sentences, first_lines, name, model)
+            self.borrows_names = not first_lines.keys() <= set(self.description.labels)
+            self.is_settled = self.has_read_training = True
         names = self.description.labels
         if first_lines.keys() <= set(names):
             return {tag: number for number, tag in enumerate(names)}
         # Numbers say nothing about the order that was chosen for a training file with names.
-        may_be_numbered = self._borrows_names or not self._has_read_training
+        may_be_numbered = self.borrows_names or not self.has_read_training
         if may_be_numbered and first_lines.keys() <= set(numerals(len(names))):
-            self._borrows_names = True
+            self.borrows_names = True
             return {tag: int(tag) for tag in first_lines}
         tag = min(first_lines.keys() - set(names), key=first_lines.__getitem__)
         raise InputError(
             f"The tag {tag!r} (near line {first_lines[tag]} of {name}) is not in the training data. Mend or remove it."
         )
 
-    def _classes(
-        self, sentences: list[Sentence], first_lines: Mapping[str, int], name: str, document: Document
-    ) -> list[str]:
+    def _classes(self, sentences: list[Sentence], first_lines: Mapping[str, int], name: str, model: Model) -> list[str]:
         """Return the names of the classes. A head that has all the tags, by name or by number, keeps its order."""
         known = [self.description.labels]
-        if not document.pretrained or document.pretrained.kind == "tokens":
-            known.append(label_names(settings_beside(document, "config.json")))
+        if model.head_kind in (None, "token-classification"):
+            known.append(label_names(settings_beside(model, "config.json")))
         for names in known:
             if first_lines.keys() <= set(names) or first_lines.keys() <= set(numerals(len(names))):
                 return names
         _require_tags(first_lines, Counter(tag for sentence in sentences for tag in sentence.tags), name)
         return sorted(first_lines, key=lambda tag: (tag != OUTSIDE, len(tag) if tag.isdecimal() else 0, tag[2:], tag))
 
-    def _check_borrowed_names(self, document: Document, output: str | None, training: Dataset) -> None:
+    def check_borrowed_names(self, model: Model, output: str | None, training: Dataset) -> None:
         """Keep the model's names for numbered tags only if its head, whose scores are `output`, predicts them."""
         names = self.description.labels
-        if not self._borrows_names or are_placeholders(names):
+        if not self.borrows_names or are_placeholders(names):
             return
-        if output and self._head_confirms(document, output, training):
+        if output and self._head_confirms(model, output, training):
             pairs = ", ".join(f"{number} is {tag}" for number, tag in enumerate(names))
             self._naming_notes = [f"The tags are numbers, and the model's predictions fit its own order: {pairs:.200}."]
         else:
-            self.description.labels, self._borrows_names = numerals(len(names)), False
+            self.description.labels, self.borrows_names = numerals(len(names)), False
             self._naming_notes = [
                 "The tags stay numbers, since the model's predictions do not show that the data has its order of "
                 f"{', '.join(names):.100}. For tags with names, write the names in the data."
             ]
 
-    def _head_confirms(self, document: Document, output: str, training: Dataset) -> bool:
+    def _head_confirms(self, model: Model, output: str, training: Dataset) -> bool:
         rows_by_tag: dict[int, list[int]] = {}
         for row, tags in enumerate(cast(PackedRows, training.arrays[TOKEN_LABELS])):
             for tag in set(tags.tolist()):
                 rows_by_tag.setdefault(tag, []).append(row)
         rows = np.unique([row for tagged in rows_by_tag.values() for row in tagged[:ROWS_PER_CLASS]])
         labels, predicted = [], []
-        for scores, batch_labels in scored_batches(document, output, training, rows, self.device):
+        for scores, batch_labels in scored_batches(model, output, training, rows, self.device):
             labels.append(batch_labels[batch_labels != IGNORED])
             predicted.append(scores.argmax(-1)[batch_labels != IGNORED])
         return confirms_order(np.concatenate(labels), np.concatenate(predicted), len(self.description.labels))
@@ -180,9 +183,9 @@ class Tag(Task):
     def examples(self, reader: Reader, path: Path, with_labels: bool) -> Dataset:
         """A word's first piece has its label. A long sentence goes on in further rows."""
         sentences, settings = self._sentences(reader, path, with_labels), reader.settings()
-        numbers = self._numbers(sentences, repr(str(path)), reader.document) if with_labels else {}
+        numbers = self._numbers(sentences, repr(str(path)), reader.model) if with_labels else {}
         rows, labels, firsts, first = [], [], [], 0
-        self._lengths = [len(each.words) for each in sentences]
+        self.sentence_lengths = [len(each.words) for each in sentences]
         for sentence in sentences:
             tags = iter([numbers[each] for each in sentence.tags] or [0] * len(sentence.words))
             for ids, starts in settings.word_rows(sentence.words):
@@ -195,8 +198,10 @@ class Tag(Task):
         arrays = {TOKEN_LABELS: cast(Array, PackedRows.of(labels)), FIRST_WORDS: np.array(firsts)}
         return reader.tokens(repr(str(path)), rows, arrays, with_labels)
 
-    def labels_in_arrays(self, dataset: Dataset, document: Document) -> Array:
-        raise InputError(f"The task tag reads words, and {dataset.name} has arrays. For those, leave out --task.")
+    def labels_in_arrays(self, dataset: Dataset, model: Model) -> Array:
+        raise InputError(
+            f"The task tag reads words, and {dataset.name} has arrays. For those, leave out {option('task')}."
+        )
 
     def notes(self, training: Dataset) -> list[str]:
         names, labels = self.description.labels, cast(PackedRows, training.arrays[TOKEN_LABELS]).ids
@@ -205,30 +210,19 @@ class Tag(Task):
             notes.append("The tags do not mark where entities begin, as B-PER does, so each word counts as one.")
         return notes
 
-    def with_head(self, document: Document, sample: Mapping[str, Array], training: Dataset, seed: int) -> Headed:
-        classes = len(self.description.labels)
-        if document.pretrained:
-            keeps = label_count(document, ["tokens"]) == classes
-            self._check_borrowed_names(document, "logits" if keeps else None, training)
-            return with_label_head(document, self.description, seed, keeps, kind="tokens")
-        ending = Ending(document, sample)
-        keeps = ending.types[ending.scores].shape == (*sample["labels"].shape, classes) and not ending.is_features
-        self._check_borrowed_names(document, ending.scores if keeps else None, training)
-        return ending.kept(ending.scores) if keeps else with_token_head(ending, sample["labels"].shape, classes, seed)
 
-    def defaults(self, training: Dataset) -> Defaults:
-        """At the body's rate, a new head is so slow that the body learns to call every word outside."""
-        return Defaults(16, 1e-4, 200, 10, head_factor=30)
+class TagMetrics(TaskMetrics):
+    data: TagData
 
     def observed(self, scores: Array, batch: Mapping[str, Array]) -> Array:
         is_word = batch["labels"] != IGNORED
         places = batch[FIRST_WORDS][:, None] + is_word.cumsum(1) - 1
         return np.column_stack([each[is_word] for each in (places, scores.argmax(-1), batch["labels"])])
 
-    def metrics(self, held_out: Metrics, observed: Array) -> Metrics:
+    def compute(self, held_out: Metrics, observed: Array) -> Metrics:
         places, predicted, labels = observed[np.argsort(observed[:, 0])].T.astype(int)
         names, counts = list(self.description.labels), np.bincount(labels)
-        if self._borrows_names and not self._has_read_training and not are_placeholders(names):
+        if self.data.borrows_names and not self.data.has_read_training and not are_placeholders(names):
             require_same_order(labels, predicted, names, OUTSIDE)
         if are_placeholders(names) and 2 * counts[0] > len(labels):
             names[0] = OUTSIDE  # as an entity, the tag of most words would make any model look good
@@ -246,21 +240,41 @@ class Tag(Task):
         _, predicted, labels = observed[np.argsort(observed[:, 0])].T
         return np.asarray(predicted != labels)
 
-    def metric_to_minimize(self, metrics: Metrics) -> float:
+    def to_minimize(self, metrics: Metrics) -> float:
         return 1 - float(metrics["f1"])
 
     def warnings(self, metrics: Metrics) -> list[str]:
         return warnings_about_classes(metrics, "the commonest tag")
 
+
+class Tag(Task):
+    name = "tag"
+    data_class = TagData
+    metrics_class = TagMetrics
+    data: TagData
+    metrics: TagMetrics
+
+    def with_head(self, head: Head, training: Dataset) -> Headed:
+        keeps = head.has_token_scores(len(self.description.labels))
+        self.data.check_borrowed_names(head.model, head.logits if keeps else None, training)
+        return head.for_tags(self.description, keeps)
+
+    def defaults(self, training: Dataset) -> Defaults:
+        """At the body's rate, a new head is so slow that the body learns to call every word outside."""
+        return Defaults(16, 1e-4, 200, 10, head_factor=30)
+
     def predictions(self, dataset: Dataset, scored: Scored) -> Columns:
-        best = np.zeros(sum(self._lengths) + len(self._lengths), int)
+        best = np.zeros(sum(self.data.sentence_lengths) + len(self.data.sentence_lengths), int)
         for rows, scores in scored:
-            places, chosen, _ = self.observed(scores, dataset.batch(rows)).T
+            places, chosen, _ = self.metrics.observed(scores, dataset.batch(rows)).T
             best[places] = chosen
-        names, starts = self.description.labels, accumulate((each + 1 for each in self._lengths), initial=0)
+        names, starts = (
+            self.description.labels,
+            accumulate((each + 1 for each in self.data.sentence_lengths), initial=0),
+        )
         return {
             "prediction": [
                 [names[each] for each in best[start : start + length]]
-                for start, length in zip(starts, self._lengths, strict=False)
+                for start, length in zip(starts, self.data.sentence_lengths, strict=False)
             ]
         }

@@ -17,19 +17,20 @@ def _looks_padded(ids: Array) -> bool:
 
 
 def read_arrays(reader: Reader, path: Path, with_labels: bool) -> Dataset:
-    dataset = read_dataset(path, reader.document.inputs, ["labels"] * with_labels, reader.notes)
+    extra = None if reader.reads_all_arrays else ["labels"] * with_labels
+    dataset = read_dataset(path, reader.model.inputs, extra, reader.notes)
     if with_labels:
         _require_like_first(reader, dataset)
     if with_labels and not reader.task.name:
         return dataset
     if with_labels and ("labels" in dataset.arrays or not reader.task.is_of_language):
-        dataset.arrays["labels"] = reader.task.labels_in_arrays(dataset, reader.document)
-    if not takes_text(reader.document.inputs) or (feeder := Feeder(reader.document.inputs)).ids not in dataset.arrays:
+        dataset.arrays["labels"] = reader.task.data.labels_in_arrays(dataset, reader.model)
+    if not takes_text(reader.model.inputs) or (feeder := Feeder(reader.model.inputs)).ids not in dataset.arrays:
         return dataset
     mask, ids = feeder.named("mask"), dataset.arrays[feeder.ids]
     if mask and mask not in dataset.arrays and _looks_padded(ids):
         reader.notes.append(f"{dataset.name} has no {mask!r}, so any padding counts as text. If it has some, add that.")
-    labeller = reader.task.labeller(reader.settings) if with_labels and "labels" not in dataset.arrays else None
+    labeller = reader.task.data.labeller(reader.settings) if with_labels and "labels" not in dataset.arrays else None
     return TextDataset(dataset.name, dataset.arrays, feeder, reader.settings() if reader.tokenizer else None, labeller)
 
 
@@ -37,7 +38,7 @@ def _require_like_first(reader: Reader, dataset: Dataset) -> None:
     """Held-out arrays are first fed after a whole epoch."""
     sizes = {name: math.prod(array.shape[1:]) for name, array in dataset.arrays.items()}
     first = reader.row_sizes = reader.row_sizes or sizes
-    shapes = ((each.shape or "??")[1:] for each in reader.document.inputs.values())
+    shapes = ((each.shape or "??")[1:] for each in reader.model.inputs.values())
     is_open = any(not isinstance(extent, int) for shape in shapes for extent in shape)
     is_by_row = reader.task.name and not reader.task.is_of_language
     for name, size in first.items():

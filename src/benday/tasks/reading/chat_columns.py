@@ -5,13 +5,16 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from benday.base.errors import InputError
+from benday.base.options import option
 from benday.data.chats import ASSISTANT
 from benday.data.classes import MAYBE_MISSING
 from benday.data.conversations import Conversation, add_answer, add_messages, cell_value
-from benday.data.tables import Table, Wanted, starts_as_table
+from benday.data.sources.separated import starts_as_table
+from benday.data.table_formats import has_table_suffix
+from benday.data.tables import Table, Wanted
 from benday.data.text_columns import require_no_missing_text
 from benday.data.verdicts import without_rejected_rows
-from benday.tasks.reading.reader import TABLE_SUFFIXES, Reader
+from benday.tasks.reading.reader import Reader
 
 MESSAGES = ("messages", "conversations", "conversation")
 PROMPTS = ("prompt", "instruction", "text")
@@ -77,7 +80,8 @@ class ChatColumns:
                 if table.columns[place][row]:
                     raise InputError(
                         f"The conversation on line {table.lines[row]} of {table.name} ends before its answer, which "
-                        f"seems to be in the column {table.header[place]!r}. Give --label {table.header[place]}."
+                        f"seems to be in the column {table.header[place]!r}. Give "
+                        f"{option('label', table.header[place])}."
                     )
         if not conversation.learned and not conversation.has_unwanted_answer:
             raise InputError(
@@ -105,20 +109,20 @@ def _ends_with_answers(table: Table, place: int, answer: Wanted) -> bool:
 
 def _default_prompt_place(table: Table, place: int, answer: Wanted) -> int:
     """Return the column of prompts, given the one whose name fits best. It must not give the answers away."""
-    name, instruction = table.header[place].casefold(), Wanted(("instruction",), "--text")
+    name, instruction = table.header[place].casefold(), Wanted(("instruction",), option("text"))
     if name == "prompt" and instruction.places(table.header) and _ends_with_answers(table, place, answer):
         return table.find(instruction)
     if name == "text" and _ends_with_answers(table, place, answer):
         raise InputError(
             f"The column {table.header[place]!r} of {table.name} ends with each row's answer. Name the column of "
-            "prompts with --text, or learn the whole texts with --task lm."
+            f"prompts with {option('text')}, or learn the whole texts with {option('task', 'lm')}."
         )
     for text_place in Wanted(("text",)).places(table.header) if name == "instruction" else ():
         pairs = zip(table.columns[place], table.columns[text_place], strict=True)
         if not any(own in text for own, text in pairs) and any(table.columns[text_place]):
             raise InputError(
                 f"{table.name} has both an instruction and a text. Rename the text's column to 'input' to put it after "
-                "the instruction, or choose one of the two with --text."
+                f"the instruction, or choose one of the two with {option('text')}."
             )
     return place
 
@@ -140,10 +144,13 @@ def _lines_as_prompts(reader: Reader, path: Path) -> ChatColumns:
 
 def read_chat_columns(reader: Reader, path: Path, with_labels: bool) -> ChatColumns:
     if len(reader.texts_named) > 1 or len(reader.labels_named) > 1:
-        raise InputError("For chat, --text names the column of prompts and --label that of answers. Give each once.")
-    prompt = Wanted(tuple(reader.texts_named) or (*MESSAGES, *PROMPTS), "--text")
-    answer = Wanted(tuple(reader.labels_named) or ANSWERS, "--label")
-    is_table = with_labels or reader.text or path.suffix.lower() in TABLE_SUFFIXES
+        raise InputError(
+            f"For chat, {option('text')} names the column of prompts and {option('label')} that of answers. Give each "
+            "once."
+        )
+    prompt = Wanted(tuple(reader.texts_named) or (*MESSAGES, *PROMPTS), option("text"))
+    answer = Wanted(tuple(reader.labels_named) or ANSWERS, option("label"))
+    is_table = with_labels or reader.text or has_table_suffix(path)
     if not is_table and not starts_as_table(path, prompt, reader.encoding):
         return _lines_as_prompts(reader, path)
 

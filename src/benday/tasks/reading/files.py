@@ -4,45 +4,48 @@ import zipfile
 from pathlib import Path
 
 from benday.base.errors import InputError
+from benday.base.options import option
 from benday.data.dataset import Dataset
 from benday.data.feeding import takes_text
+from benday.data.table_formats import has_table_suffix
 from benday.data.tables import Wanted
 from benday.tasks.reading.arrays import read_arrays
 from benday.tasks.reading.images import paths_column, read_images, read_listed_images
 from benday.tasks.reading.numbers import read_numbers, require_numbers_model
-from benday.tasks.reading.reader import TABLE_SUFFIXES, Reader
+from benday.tasks.reading.reader import Reader
 from benday.tasks.reading.texts import is_table, read_plain_text, read_texts
 
-OTHER_FORMATS = (".xlsx", ".xls", ".ods", ".numbers", ".parquet", ".gz", ".zip", ".npy")
+#: They are refused by name, unless `data/sources/` has a format for them.
+UNREAD_FORMATS = (".xlsx", ".xls", ".ods", ".numbers", ".parquet", ".gz", ".zip")
 
 
 def is_arrays(path: Path) -> bool:
     """Under any other name, a file that starts as a zip archive does is taken for a .npz."""
-    is_other = path.is_dir() or path.suffix.lower() in (*TABLE_SUFFIXES, *OTHER_FORMATS[:-1], ".txt")
-    return path.suffix.lower() in (".npz", ".npy") or (not is_other and zipfile.is_zipfile(path))
+    suffix = path.suffix.lower()
+    is_other = path.is_dir() or has_table_suffix(path) or suffix in (*UNREAD_FORMATS, ".txt")
+    return suffix in (".npz", ".npy") or (not is_other and zipfile.is_zipfile(path))
 
 
 def read_examples(reader: Reader, path: Path, with_labels: bool) -> Dataset:
     suffix = path.suffix.lower()
-    if reader.label and reader.task.is_of_language and not reader.task.reads_own_files:
+    if reader.label and reader.task.is_of_language and not reader.task.data.reads_own_files:
         raise InputError(
-            f"The task {reader.task.name} learns from the text itself, so it has no use for --label. To learn "
-            f"{reader.label!r} too, join it to the text in one column."
+            f"The task {reader.task.name} learns from the text itself, so it has no use for {option('label')}. To "
+            f"learn {reader.label!r} too, join it to the text in one column."
         )
     if not path.exists():
         raise InputError(f"{str(path)!r} cannot be read: there is no such file or folder. Check the path.")
-    of_text = takes_text(reader.document.inputs)
-    is_image = (reader.description.image or (_has_planes(reader) and not of_text)) and suffix not in (
-        *TABLE_SUFFIXES,
-        ".txt",
-    )
-    if not path.is_dir() and not is_arrays(path) and suffix not in OTHER_FORMATS and reader.task.reads_own_files:
-        dataset = reader.task.examples(reader, path, with_labels)
+    of_text = takes_text(reader.model.inputs)
+    takes_images = reader.description.image or (_has_planes(reader) and not of_text)
+    is_image = takes_images and not has_table_suffix(path) and suffix != ".txt"
+    is_unread = suffix in UNREAD_FORMATS and not has_table_suffix(path)
+    if not path.is_dir() and not is_arrays(path) and not is_unread and reader.task.data.reads_own_files:
+        dataset = reader.task.data.examples(reader, path, with_labels)
     elif path.is_dir() or (is_image and not with_labels and not is_arrays(path)):
         dataset = read_images(reader, path, with_labels)
     elif is_arrays(path):
         dataset = read_arrays(reader, path, with_labels)
-    elif suffix in OTHER_FORMATS:
+    elif is_unread:
         raise InputError(f"{str(path)!r} is in a format that Benday does not read. Save or unpack it as CSV.")
     elif is_table(reader, path, with_labels):
         dataset = (read_texts if of_text else _read_rows)(reader, path, with_labels)
@@ -63,4 +66,4 @@ def _read_rows(reader: Reader, path: Path, with_labels: bool) -> Dataset:
 
 
 def _has_planes(reader: Reader) -> bool:
-    return any(len(each.shape or ()) == 4 for each in reader.document.inputs.values())
+    return any(len(each.shape or ()) == 4 for each in reader.model.inputs.values())

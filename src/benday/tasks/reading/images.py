@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from benday.base.errors import InputError
+from benday.base.options import option
 from benday.data.cells import is_number
 from benday.data.dataset import Dataset
 from benday.data.folders import find_images, image_suffixes, listed_images
@@ -21,27 +22,27 @@ PATH_COLUMNS = re.compile(r"(?i)((image|img|photo)[ _]?)?(file[ _]?)?(path|name|
 
 def _dataset(reader: Reader, name: str, images: list[Path]) -> ImageDataset:
     if not reader.description.image or (reader.image_size and not reader.is_settled):
-        reader.description.image = image_settings(reader.document, reader.image_size)
+        reader.description.image = image_settings(reader.model, reader.image_size)
     reader.notes += reader.description.image.survey(images)
     return ImageDataset(name, {PATHS: np.fromiter(images, object, len(images))}, reader.description.image)
 
 
 def read_images(reader: Reader, path: Path, with_labels: bool) -> Dataset:
     """A folder or, without labels, one image."""
-    suited = next(name for name, task in all_tasks().items() if task.reads_folders)
+    suited = next(name for name, task in all_tasks().items() if task.data_class.reads_folders)
     if with_labels and not reader.task.name:
         reader.choose(suited)
-    if reader.task.is_of_language or (with_labels and not reader.task.reads_folders):
+    if reader.task.is_of_language or (with_labels and not reader.task.data.reads_folders):
         raise InputError(
-            f"{str(path)!r} is a folder, which is read as images for --task {suited}. Give a file, such as a table of "
-            "their paths and labels."
+            f"{str(path)!r} is a folder, which is read as images for {option('task', suited)}. Give a file, such as a "
+            "table of their paths and labels."
         )
-    reader.description.image = reader.description.image or image_settings(reader.document, reader.image_size)
+    reader.description.image = reader.description.image or image_settings(reader.model, reader.image_size)
     images = find_images(path, reader.notes) if path.is_dir() else [path]
     dataset = _dataset(reader, repr(str(path)), images)
     reader.shown = {"file": [each.relative_to(path if path.is_dir() else path.parent).as_posix() for each in images]}
     if with_labels:
-        dataset.arrays["labels"] = reader.task.labels_in_folder(path, images, reader.document)
+        dataset.arrays["labels"] = reader.task.data.labels_in_folder(path, images, reader.model)
     return dataset
 
 

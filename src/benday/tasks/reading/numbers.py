@@ -11,16 +11,16 @@ from benday.tasks.reading.reader import Reader
 
 
 def require_numbers_model(reader: Reader) -> None:
-    signature, *others = reader.document.inputs.values()
+    signature, *others = reader.model.inputs.values()
     if others or reader.task.is_of_language or reader.text or not is_float(signature.dtype or FLOAT32):
         raise ModelError(
-            f"The model takes {list(reader.document.inputs)}, which is neither token ids nor one row of numbers. "
+            f"The model takes {list(reader.model.inputs)}, which is neither token ids nor one row of numbers. "
             "Give it a .npz file, or a folder of images."
         )
 
 
 def read_numbers(reader: Reader, table: Table, labels: dict[str, Array]) -> Dataset:
-    ((name, signature),), with_labels = reader.document.inputs.items(), bool(labels)
+    ((name, signature),), with_labels = reader.model.inputs.items(), bool(labels)
     known, may_change = [Wanted((each,)) for each in reader.description.columns], with_labels and not reader.is_settled
     if may_change and known and not any(each.places(table.header) for each in known):
         reader.notes.append(f"The model was tuned on other columns. It now takes those of {table.name}, in order.")

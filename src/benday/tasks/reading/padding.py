@@ -4,25 +4,24 @@ import numpy as np
 
 from benday.api.runner import Runner
 from benday.data.feeding import Feeder
-from benday.formats.onnx.document import Document
 from benday.ir.types import INT64, Array
 from benday.models.model import Model
 
 TRIAL_TOKENS, TRIAL_PADDING = 4, 3
 
 
-def can_pad_left(document: Document, feeder: Feeder, row: Array, padding_id: int) -> bool:
+def can_pad_left(model: Model, feeder: Feeder, row: Array, padding_id: int) -> bool:
     """Return whether to follow a tokenizer that pads on the left. `row` is any row of the data.
 
-    A checkpoint counts positions from the start of the padded row, and finds its last token by the mask. An ONNX file
-    may do the same, or may read the last place of the row, so it is tried.
+    A model that can pack its rows counts positions from the start of the padded row, and finds its last token by the
+    mask. Any other may do the same, or may read the last place of the row, so it is tried.
     """
-    if document.pretrained:
+    if model.can_pack:
         return False
     if feeder.named("positions") or feeder.fixed_length or not feeder.named("mask"):
         return True  # it is told the positions, or all its rows have one width
-    runner, ids = Runner(Model(document), outputs=[next(iter(document.outputs))]), row[:TRIAL_TOKENS].astype(INT64)
-    batch_size = (document.inputs[feeder.ids].shape or (None,))[0]
+    runner, ids = Runner(model, outputs=[next(iter(model.outputs))]), row[:TRIAL_TOKENS].astype(INT64)
+    batch_size = (model.inputs[feeder.ids].shape or (None,))[0]
 
     def result(before: int, after: int) -> Array:
         """Return the first output for the row with that much padding, at its own tokens if it is by token."""

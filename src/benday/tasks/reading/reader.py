@@ -9,6 +9,7 @@ from typing import Any, cast
 from benday.base.errors import InputError, ModelError
 from benday.base.files import PathLike
 from benday.base.names import fresh_name
+from benday.base.options import option
 from benday.data.cells import INDEX_COLUMNS
 from benday.data.columns import CELLS_PER_CHUNK, Column
 from benday.data.dataset import Dataset
@@ -16,36 +17,35 @@ from benday.data.decoding import read_text
 from benday.data.feeding import Feeder
 from benday.data.ragged import PackedRows
 from benday.data.sheets import as_given
-from benday.data.tables import Table, Wanted, read_table
+from benday.data.table_formats import read_table
+from benday.data.tables import Table, Wanted
 from benday.data.targets import DECODER_IDS
 from benday.data.texts import TOKEN_LABELS, TOKENS, TextDataset
 from benday.data.tokens import TextSettings
-from benday.formats.onnx.document import Document
 from benday.ir.types import Array
+from benday.models.model import Model
 from benday.runtime.training.settings import Names
 from benday.tasks.catalog import all_tasks, task_of
 from benday.tasks.description import Description
-from benday.tasks.heads import embedding_table
 from benday.tasks.preprocessing import text_settings, tuned_columns
 from benday.tasks.prompting import prompted_rows, prompting_of
 from benday.tasks.reading.padding import can_pad_left
 from benday.tasks.task import Task
 
-TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".jsonl", ".ndjson", ".json")
 LABELS = "label", "labels"
 PREDICTED = "prediction", "prediction_0", "embeddings"
 
 
-def _distinct(given: Names | None, option: str) -> list[str]:
+def _distinct(given: Names | None, argument: str) -> list[str]:
     names = [given] if isinstance(given, str) else list(given or ())
     if len({each.strip().casefold() for each in names}) < len(names):
-        raise InputError(f"{option} names a column twice, in {names}. Give each once.")
+        raise InputError(f"{argument} names a column twice, in {names}. Give each once.")
     return list(filter(None, names))
 
 
 @dataclass
 class Reader:
-    document: Document
+    model: Model
     description: Description
 
     text: Names | None = None
@@ -63,18 +63,26 @@ class Reader:
     _has_read_text: bool = False
     _has_text_settings: bool = False
     _can_pad_left: bool | None = None  # until the model has been tried
+    reads_all_arrays: bool = False  # of a .npz file, for a loss of the user's
     row_sizes: dict[str, int] = field(default_factory=dict)  # of the first .npz file
 
     def __post_init__(self) -> None:
         self.task = task_of(self.description)
-        self.texts_named, self.labels_named = _distinct(self.text, "--text"), _distinct(self.label, "--label")
+        self.texts_named, self.labels_named = (
+            _distinct(self.text, option("text")),
+            _distinct(self.label, option("label")),
+        )
         if len(self.texts_named) > 2:
-            raise InputError(f"--text is given {len(self.texts_named)} times. Give one column, or two for a pair.")
+            raise InputError(
+                f"{option('text')} is given {len(self.texts_named)} times. Give one column, or two for a pair."
+            )
 
     def choose(self, name: str) -> None:
         """For data that was given with no task."""
         if self.is_settled:
-            raise InputError("Without a task, arrays are fed as they are. Validate on a .npz file too, or give --task.")
+            raise InputError(
+                f"Without a task, arrays are fed as they are. Validate on a .npz file too, or give {option('task')}."
+            )
 
         self.description.name = name
         self.task = task_of(self.description)
@@ -83,21 +91,21 @@ class Reader:
         """After the last file."""
         described, has_text = self.description, self._has_read_text
         given = {
-            "--text": (self.text, has_text and described.text),
-            "--label": (self.label, has_text),
-            "--tokenizer": (self.tokenizer, described.text),
-            "--max-length": (self.max_length, described.text),
-            "--image-size": (self.image_size, described.image),
-            "--encoding": (self.encoding, has_text),
+            option("text"): (self.text, has_text and described.text),
+            option("label"): (self.label, has_text),
+            option("tokenizer"): (self.tokenizer, described.text),
+            option("max_length"): (self.max_length, described.text),
+            option("image_size"): (self.image_size, described.image),
+            option("encoding"): (self.encoding, has_text),
         }
-        if unused := [option for option, (value, is_used) in given.items() if value and not is_used]:
+        if unused := [name for name, (value, is_used) in given.items() if value and not is_used]:
             self.notes.append(f"This data has no use for {' or '.join(unused)}.")
 
     def settings(self) -> TextSettings:
         stored = self.description.text
         if not stored or not (self.is_settled or self._has_text_settings):
             self._has_text_settings = True
-            stored = text_settings(self.document, stored, self.tokenizer, self.max_length, self.task.usual_length)
+            stored = text_settings(self.model, stored, self.tokenizer, self.max_length, self.task.data.usual_length)
         self.description.text = stored
         return stored
 
@@ -134,72 +142,79 @@ class Reader:
             is_usual = not more and table.header[place].casefold() in LABELS
             self.description.label_columns = [] if is_usual else [table.header[each] for each in places]
         if more and not self.task.name:
-            raise InputError("Several columns of labels may be flags or amounts. Give --task multi-label or regress.")
+            raise InputError(
+                f"Several columns of labels may be flags or amounts. Give {option('task', 'multi-label')} or regress."
+            )
         if more:
-            return table, {"labels": self.task.labels_in_columns(table, places, self.document)}
-        cells = table.column(place, may_be_empty=self.task.takes_sets)
+            return table, {"labels": self.task.data.labels_in_columns(table, places, self.model)}
+        cells = table.column(place, may_be_empty=self.task.data.takes_sets)
         if not self.task.name:
-            self.choose(next(name for name, task in all_tasks().items() if task.is_suggested_by(cells)))
+            self.choose(next(name for name, task in all_tasks().items() if task.data_class.is_suggested_by(cells)))
             listed = ", ".join(all_tasks())
             self.notes.append(
-                f"Going by the labels, the task is {self.task.name}. Give --task to choose from {listed}."
+                f"Going by the labels, the task is {self.task.name}. Give {option('task')} to choose from {listed}."
             )
-        return table, {"labels": self.task.labels_in_table(table, place, self.document)}
+        return table, {"labels": self.task.data.labels_in_table(table, place, self.model)}
 
     @property
     def label_columns(self) -> list[Wanted]:
         earlier = self.description.label_columns if self.is_settled else []
         if self.labels_named or len(earlier) > 1:
-            return [Wanted((each,), "--label") for each in self.labels_named or earlier]
-        return [Wanted((*earlier, *LABELS), self._naming("--label"))]
+            return [Wanted((each,), option("label")) for each in self.labels_named or earlier]
+        return [Wanted((*earlier, *LABELS), self._ways_to_name("label"))]
 
-    def _naming(self, option: str) -> str:
-        return option if self.task.name or self.is_settled else f"{option}, give --task for another kind of data"
+    def _ways_to_name(self, column: str) -> str:
+        """Return how a user would choose another column of text or of labels."""
+        if self.task.name or self.is_settled:
+            return option(column)
+        return f"{option(column)}, give {option('task')} for another kind of data"
 
     @property
     def text_column(self) -> Wanted:
-        earlier = (tuned_columns(self.document, self.description.text) or [])[:1]
-        return Wanted(tuple(self.texts_named[:1]) or (*earlier, "text", "texts", "sentence1"), self._naming("--text"))
+        earlier = (tuned_columns(self.model, self.description.text) or [])[:1]
+        return Wanted(
+            tuple(self.texts_named[:1]) or (*earlier, "text", "texts", "sentence1"), self._ways_to_name("text")
+        )
 
     def note_cut(self, cut: int, rows: int, kind: str) -> None:
         if cut:
             length = self.settings().max_length
-            self.notes.append(f"Cut off {cut:,} of {rows:,} {kind} at {length} tokens (--max-length).")
+            self.notes.append(f"Cut off {cut:,} of {rows:,} {kind} at {length} tokens ({option('max_length')}).")
 
     def rows(self, texts: Sequence[str], with_labels: bool) -> Iterator[Array]:
         settings, rest, cut = self.settings(), iter(texts), 0
-        prompting = prompting_of(self.document) if self.task.name in (None, "embed") else None
+        prompting = prompting_of(self.model) if self.task.name in (None, "embed") else None
         while some := list(islice(rest, CELLS_PER_CHUNK)):
             if prompting:
                 rows, count = prompted_rows(prompting, settings, some)
             else:
-                rows, count = self.task.token_rows(settings, some, with_labels)
+                rows, count = self.task.data.token_rows(settings, some, with_labels)
             cut += count
             yield from rows
         self.note_cut(cut, len(texts), "texts")
 
     def tokens(self, name: str, given: Iterable[Array], labels: dict[str, Array], with_labels: bool) -> Dataset:
-        feeder, settings = self.feeder or Feeder(self.document.inputs), self.settings()
+        feeder, settings = self.feeder or Feeder(self.model.inputs), self.settings()
         # An encoder-decoder's class for classifying makes its decoder's input itself.
-        if feeder.unknown and not (self.document.pretrained and with_labels and not self.task.is_of_language):
-            remedy = "--task seq2seq" if DECODER_IDS in feeder.unknown else "it a .npz file"
+        if feeder.unknown and not (self.model.head_kind and with_labels and not self.task.is_of_language):
+            remedy = f"{option('task', 'seq2seq')}" if DECODER_IDS in feeder.unknown else "it a .npz file"
             raise ModelError(f"The model takes {feeder.unknown}, which cannot be made from text. Give {remedy}.")
         if not (rows := PackedRows.of(given)):
             raise InputError(f"{name} holds no text. Check the file.")
         self.require_known(rows)
-        labeller = self.task.labeller(lambda: settings) if with_labels else None
+        labeller = self.task.data.labeller(lambda: settings) if with_labels else None
         # A language task scores each token, and so needs no last one in a known place.
         pads_left = settings.pads_left and not self.task.is_of_language and TOKEN_LABELS not in labels
         if pads_left and self._can_pad_left is None:
             longest = rows[int(rows.lengths.argmax())]
-            self._can_pad_left = can_pad_left(self.document, feeder, longest, settings.special("pad") or 0)
+            self._can_pad_left = can_pad_left(self.model, feeder, longest, settings.special("pad") or 0)
         pads_left = pads_left and bool(self._can_pad_left)
         return TextDataset(name, {TOKENS: cast(Array, rows), **labels}, feeder, settings, labeller, pads_left)
 
     def require_known(self, rows: PackedRows) -> None:
-        table = embedding_table(self.document, Feeder(self.document.inputs).ids)
+        table = self.model.embedding_table(Feeder(self.model.inputs).ids)
         largest = int(rows.ids.max(initial=0))
-        if table and largest >= (size := len(self.document.arrays[table])):
+        if table and largest >= (size := len(self.model.arrays[table])):
             raise InputError(
                 f"The tokenizer gives the id {largest}, and the model knows {size} tokens. Give its own tokenizer."
             )

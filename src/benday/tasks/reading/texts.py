@@ -8,27 +8,28 @@ from pathlib import Path
 import numpy as np
 
 from benday.base.errors import InputError
+from benday.base.options import option
 from benday.data.columns import CELLS_PER_CHUNK, Column
 from benday.data.dataset import Dataset
 from benday.data.feeding import takes_text
-from benday.data.tables import Table, Wanted, starts_as_table
+from benday.data.sources.separated import starts_as_table
+from benday.data.table_formats import has_table_suffix
+from benday.data.tables import Table, Wanted
 from benday.data.text_columns import require_plain_text, require_whole_text
 from benday.data.texts import FIRST_LENGTHS
 from benday.ir.types import INT32, Array
 from benday.tasks.catalog import all_tasks
 from benday.tasks.preprocessing import tuned_columns
-from benday.tasks.reading.reader import TABLE_SUFFIXES, Reader
+from benday.tasks.reading.reader import Reader
 
 #: The column that makes a pair with each, where no option names any.
 PAIRS = {"text": "text_pair", "sentence1": "sentence2"}
 
 
 def is_table(reader: Reader, path: Path, with_labels: bool, column: Wanted | None = None) -> bool:
-    if path.suffix.lower() in TABLE_SUFFIXES or reader.text or reader.label:
+    if has_table_suffix(path) or reader.text or reader.label:
         return True
-    if not reader.task.is_of_language and (
-        (with_labels and reader.task.name) or not takes_text(reader.document.inputs)
-    ):
+    if not reader.task.is_of_language and ((with_labels and reader.task.name) or not takes_text(reader.model.inputs)):
         return True
     return path.is_file() and starts_as_table(
         path, column or reader.text_column, reader.encoding
@@ -38,7 +39,7 @@ def is_table(reader: Reader, path: Path, with_labels: bool, column: Wanted | Non
 def single_texts(reader: Reader, path: Path) -> Dataset:
     """For a task whose training data is in groups: a table's column, or a text on each line."""
     if len(reader.texts_named) > 1:
-        raise InputError("This model reads each text by itself. Give --text once.")
+        raise InputError(f"This model reads each text by itself. Give {option('text')} once.")
     if not is_table(reader, path, with_labels=False):
         return read_plain_text(reader, path, with_labels=False)
     table = reader.table(path, [reader.text_column], with_labels=False)
@@ -48,9 +49,9 @@ def single_texts(reader: Reader, path: Path) -> Dataset:
 
 def read_plain_text(reader: Reader, path: Path, with_labels: bool) -> Dataset:
     if with_labels and not reader.task.name:
-        suited = " or ".join(f"--task {name}" for name, task in all_tasks().items() if task.is_of_language)
+        suited = " or ".join(f"{option('task', name)}" for name, task in all_tasks().items() if task.is_of_language)
         raise InputError(f"{str(path)!r} is read as plain text. Give {suited}, or save a table as CSV.")
-    if len(tuned_columns(reader.document, reader.description.text) or ()) > 1 and not reader.task.is_of_language:
+    if len(tuned_columns(reader.model, reader.description.text) or ()) > 1 and not reader.task.is_of_language:
         raise InputError(f"The model was tuned on pairs, and {str(path)!r} is read as plain text. Give a table.")
     text = reader.content(path)
     if with_labels:
@@ -61,12 +62,12 @@ def read_plain_text(reader: Reader, path: Path, with_labels: bool) -> Dataset:
 
 def _second_text(reader: Reader, table: Table, first: str, may_change: bool) -> int | None:
     """Its place, if the rows are pairs. They are as the model was tuned, unless that `may_change`."""
-    tuned = tuned_columns(reader.document, reader.description.text)
+    tuned = tuned_columns(reader.model, reader.description.text)
     usual = () if reader.texts_named else (*(tuned or [])[1:], *filter(None, [PAIRS.get(first.casefold())]))
-    wanted = Wanted(tuple(reader.texts_named[1:]) or usual or ("text_pair",), "a second --text")
+    wanted = Wanted(tuple(reader.texts_named[1:]) or usual or ("text_pair",), f"a second {option('text')}")
     is_pair = len(reader.texts_named) > 1 or bool(usual and wanted.places(table.header))
     if len(reader.texts_named) > 1 and (reader.task.is_of_language or (tuned and len(tuned) < 2 and not may_change)):
-        raise InputError("This task or model reads one text for each row. Give --text once.")
+        raise InputError(f"This task or model reads one text for each row. Give {option('text')} once.")
     is_pair = is_pair if may_change or not tuned else len(tuned) > 1
     return table.find(wanted) if is_pair and not reader.task.is_of_language else None
 

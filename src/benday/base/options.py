@@ -1,0 +1,26 @@
+"""How a message names an option: as an argument for Python's users, and as a flag on the command line."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+_names_flags = False
+
+
+@contextmanager
+def naming_flags() -> Iterator[None]:
+    """Have the messages of a block name flags. The command line runs in such a block."""
+    global _names_flags
+    before, _names_flags = _names_flags, True
+    try:
+        yield
+    finally:
+        _names_flags = before
+
+
+def option(name: str, value: object = None) -> str:
+    """Return an option as the user would write it: `max_length=64` in Python, or `--max-length 64`."""
+    if not _names_flags:
+        bare = name if "_" in name else f"`{name}`"  # a single word could be taken for part of the sentence
+        return bare if value is None else f"{name}={value!r}"
+    flag = name.replace("_", "-")
+    return f"--no-{flag}" if value is False else f"--{flag}" if value is None else f"--{flag} {value}"

@@ -1,0 +1,117 @@
+"""The one place where a job's options meet each other, its model and its data.
+
+Each combination works, is refused here before training, or falls back to something else with a note.
+"""
+
+from dataclasses import fields
+from typing import Any, NamedTuple
+
+from benday.base.errors import InputError, suggest
+from benday.base.files import PathLike
+from benday.base.options import option
+from benday.data.batching import Batching
+from benday.data.dataset import Dataset
+from benday.distributed.ranks import Ranks
+from benday.loop.callbacks.autosave import precision_of_unfinished
+from benday.loop.precision import usual_precision
+from benday.models.exporting import TunedModel, format_named
+from benday.models.model import Model
+from benday.runtime.training.packing import inner_tensors
+from benday.runtime.training.parameters import attach_loss, select_parameters
+from benday.runtime.training.settings import Names, TrainerSettings
+from benday.tasks.packing import packed_if_faster
+from benday.tasks.preparing import Job, setup_of
+from benday.training.objectives import Objective, as_objective
+from benday.training.recipe import Request
+
+
+class ResolvedOptions(NamedTuple):
+    settings: TrainerSettings
+    training: Dataset  # arranged for sequence packing, where that is used
+    validation: Dataset | None
+
+
+def resolve_options(
+    job: Job,
+    options: dict[str, Any],
+    batching: Batching,
+    ranks: Ranks,
+    *,
+    output: PathLike,
+    format: str,
+    passes: float,
+    patience: int | None,
+    autosaves: bool,
+) -> ResolvedOptions:
+    """`options` are the user's arguments for `Trainer`. What the user should know is added to the job's notes."""
+    setup = setup_of(job)
+    if patience is not None and not setup.validation:
+        raise InputError(
+            f"{option('patience')} needs a validation set to go by. Give {option('validation')}, as a file or a share."
+        )
+    settings = _with_defaults(job, options, ranks, output if autosaves else None)
+    with ranks.together():
+        model, loss = attach_loss(job.model, job.loss)
+        names = select_parameters(model, loss, settings)
+        if not names.trained:
+            raise InputError(
+                "Nothing would train: the loss depends on no trainable parameter. `benday inspect` says why each "
+                f"tensor is frozen, and {option('trainable')} names those to train."
+            )
+        format_named(format).check(TunedModel(job.model, job.model.arrays.__getitem__, names.weights, ()), output)
+    if as_objective(loss).couples_rows:
+        job.notes += _check_coupled_rows(settings, batching, ranks)
+    return ResolvedOptions(settings, *_packed_if_possible(job, model, loss, settings, batching.size, passes))
+
+
+def _listed(names: Names) -> list[str]:
+    return [names] if isinstance(names, str) else list(names)
+
+
+def _with_defaults(job: Job, given: dict[str, Any], ranks: Ranks, autosaved_output: PathLike | None) -> TrainerSettings:
+    setup, known = setup_of(job), [field.name for field in fields(TrainerSettings)]
+    for name in (name for name in given if name not in known):
+        raise InputError(f"There is no option {name!r}. {suggest(name, known)}")
+    options = {"seed": setup.seed, "device": setup.task.data.device, **given}
+    if options.get("precision") is None:
+        earlier = precision_of_unfinished(autosaved_output, ranks) if autosaved_output else None
+        options["precision"] = usual_precision(job, options["device"], ranks.replicas, earlier)
+        note = (
+            f"Trains in bfloat16, which this processor multiplies faster. {option('precision', 'float32')} turns that "
+            "off."
+        )
+        if options["precision"] == "bfloat16" and not earlier and note not in job.notes:
+            job.notes.append(note)
+    if options.get("trainable") is not None:  # a new head is of no use untrained
+        options["trainable"] = [*_listed(options["trainable"]), *setup.new_head]
+    options["frozen"] = _listed(options.get("frozen", ()))
+    return TrainerSettings(**options)
+
+
+def _check_coupled_rows(settings: TrainerSettings, batching: Batching, ranks: Ranks) -> list[str]:
+    """Refuse what would leave a row with no others to be compared with, and return a note if it has fewer."""
+    if settings.micro_batches != 1 or batching.size < 2 * ranks.size:
+        raise InputError(
+            f"The loss compares the rows of a batch, so it needs two or more, and no {option('micro_batches')}. To "
+            f"save memory, give {option('memory_limit')}."
+        )
+    if ranks.size == 1:
+        return []
+    return [f"The loss compares the rows of a batch, and each rank has only {batching.size // ranks.size:,} of them."]
+
+
+def _packed_if_possible(
+    job: Job, model: Model, loss: Objective | str, settings: TrainerSettings, size: int, passes: float
+) -> tuple[Dataset, Dataset | None]:
+    """`model` and `loss` are what the trainer will make of the job's."""
+    setup = setup_of(job)
+    training = packed_if_faster(job.model, setup.training, size, passes)
+    validation = setup.validation and packed_if_faster(job.model, setup.validation, size, passes)
+    step = Request("step", tuple(_listed(settings.outputs)), with_loss=True)
+    inner = inner_tensors(model, step.outputs, step.wanted(loss))
+    if model.can_pack and not inner:
+        return training, validation
+    if training is not setup.training:
+        obstacle = f"the inner tensor {inner[0]!r} is asked for" if model.can_pack else "a Builder extends the model"
+        job.notes.append(f"Rows are padded and not packed, since {obstacle}.")
+    return setup.training, setup.validation

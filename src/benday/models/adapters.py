@@ -1,0 +1,165 @@
+"""Adapters, quantized weights and trainable tokens as plain values, which mean the same for every kind of model."""
+
+import fnmatch
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+from benday.base.arguments import positive_number, whole_number
+from benday.base.errors import InputError, ModelError, suggest
+from benday.base.mapped import files_behind, require_unchanged
+from benday.base.options import option
+from benday.ir.types import Array, DType
+from benday.nn.adapters.blocks import Blocks
+
+#: It returns a weight by name, such as the value that a trainer has reached.
+ArrayOf = Callable[[str], Array]
+Targets = Iterable[str] | str | None
+
+MOST_RANK = 4096
+ALPHA_PER_RANK = 2  # where only a rank is given, as in `lora`'s defaults
+BITS, BLOCKS = (4, 8), (16, 32, 64, 128, 256)
+USUAL_BLOCK = 32
+#: A last layer with so many outputs scores a vocabulary. An adapter there would force its logits to exist whole.
+VOCABULARY = 16_000
+#: Why a weight does not train, as `benday inspect` says it.
+LORA_BASE, QUANTIZED_MODEL = "the base of LoRA", "a matrix of a quantized model"
+
+
+@dataclass
+class LinearLayer:
+    weight: str  # the name of its weight, or of its codes if it is quantized
+    is_transposed: bool  # the weight is stored as [outputs, inputs]
+    shape: tuple[int, ...]  # inputs, outputs
+    dtype: DType
+    is_stored_plainly: bool  # in floats
+
+
+class Factors(NamedTuple):
+    """A LoRA adapter, which adds `scale * x @ down @ up` to the output of a module."""
+
+    module: str
+    down: Array  # [inputs, rank]
+    up: Array  # [rank, outputs]
+    scale: float
+
+
+class TokenRows(NamedTuple):
+    """What is added to the rows of `tokens` in the weight `table`."""
+
+    table: str
+    tokens: Sequence[int]
+    changes: Array  # [tokens, width]
+
+
+class Quantized(NamedTuple):
+    blocks: Blocks  # a row for each output
+    is_transposed: bool  # the weight was stored so too
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """That of the weight as it was stored."""
+        shape = len(self.blocks.codes), self.blocks.length
+        return shape if self.is_transposed else shape[::-1]
+
+    def decoded(self) -> Array:
+        return self.blocks.decoded() if self.is_transposed else self.blocks.decoded().T
+
+
+class LoraSettings(NamedTuple):
+    rank: int
+    scale: float
+    random: np.random.Generator
+
+    @staticmethod
+    def checked(rank: int, alpha: float, seed: int) -> "LoraSettings":
+        rank = whole_number("rank", rank, 1, MOST_RANK)
+        if math.isinf(scale := positive_number("alpha", alpha) / rank):
+            raise InputError("alpha is infinite. Give a number such as twice the rank.")
+        return LoraSettings(rank, scale, np.random.default_rng(whole_number("seed", seed, 0, 2**64 - 1)))
+
+    def initial_factors(self, module: str, layer: LinearLayer) -> Factors:
+        """Return an adapter that changes nothing yet, with PEFT's initial distribution."""
+        inputs, outputs = layer.shape
+        down = self.random.uniform(-1, 1, (inputs, self.rank)) / math.sqrt(inputs)
+        return Factors(module, down, np.zeros((self.rank, outputs)), self.scale)
+
+
+def require_rank(rank: int | None, targets: object) -> None:
+    if targets and rank is None:
+        raise InputError(f"LoRA's targets are given, but not its rank. Add it, as in {option('lora', 8)}.")
+
+
+_Layer = TypeVar("_Layer", bound=LinearLayer)
+
+
+def targeted_layers(
+    layers: Sequence[_Layer], names_of: Callable[[_Layer], list[str]], targets: Iterable[str] | str
+) -> list[_Layer]:
+    """Return the layers that any of the targets picks: a name, a part of one between dots, or a glob."""
+    chosen: set[str] = set()
+    for target in targets if isinstance(targets, Iterable) and not isinstance(targets, str) else [targets]:
+        globs = [f"{before}{target}{after}" for before in ("", "*.") for after in ("", ".*")]
+        matches = {
+            layer.weight
+            for layer in layers
+            for name in names_of(layer)
+            if name == target or any(fnmatch.fnmatchcase(name, glob) for glob in globs)
+        }
+        if not matches:
+            known = (names_of(layer)[0].removesuffix(".weight") for layer in layers)
+            raise InputError(f"{target!r} in targets matches no linear layer. {suggest(str(target), known)}")
+        chosen |= matches
+    return [layer for layer in layers if layer.weight in chosen]
+
+
+def nothing_to_adapt(has_linear_layers: bool) -> ModelError:
+    remedy = (
+        "Name targets, or train" if has_linear_layers else "LoRA leaves convolutions and recurrent layers alone. Train"
+    )
+    return ModelError(f"The model has no linear layer to adapt. {remedy} without it, as with {option('trainable')}.")
+
+
+def joined_by_module(adapters: Iterable[Factors]) -> list[Factors]:
+    """Join several adapters of one layer into one of a higher rank."""
+    found: dict[str, Factors] = {}
+    for adapter in adapters:
+        if first := found.get(adapter.module):
+            up = np.vstack([first.up, adapter.up * (adapter.scale / first.scale)])
+            adapter = first._replace(down=np.hstack([first.down, adapter.down]), up=up)
+        found[adapter.module] = adapter
+    return list(found.values())
+
+
+def check_bits(bits: int, block: int = USUAL_BLOCK) -> None:
+    if whole_number("bits", bits, 1, 64) not in BITS:
+        raise InputError(f"bits is {bits}. Give 4 or 8.")
+    if whole_number("block", block, 1, 2**31) not in BLOCKS:
+        raise InputError(f"block is {block}. Give one of {', '.join(map(str, BLOCKS))}.")
+
+
+def quantize_weight(layer: LinearLayer, weight: Array, bits: int, block: int, is_blank: bool) -> Quantized:
+    """Return a layer's weight in blocks. One that `is_blank` has only the right sizes, which is enough for a plan."""
+    matrix = weight if layer.is_transposed else weight.T
+    blocks = Blocks.blank(matrix.shape, layer.dtype, int(bits), int(block))
+    if not is_blank:
+        files = files_behind([matrix])
+        blocks.encode(matrix)
+        require_unchanged(files)
+        for file in files:
+            file.give_back_pages()
+        if not np.isfinite(blocks.scales).all():
+            raise ModelError(
+                f"The weight {layer.weight!r} has values that are not finite, so it cannot be quantized. Fix it."
+            )
+    return Quantized(blocks, layer.is_transposed)
+
+
+def nothing_to_quantize() -> ModelError:
+    return ModelError(
+        "The model has no float32 or float16 linear layer to quantize: convolutions, embeddings and heads are "
+        "left as they are, and so is what is quantized already. Use it without."
+    )

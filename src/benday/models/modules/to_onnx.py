@@ -1,0 +1,47 @@
+"""A module tree as an ONNX model, with the records by which Benday can go on training or generate from that."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from benday.formats.onnx.document import Document, Role
+from benday.ir.types import FLOAT32
+from benday.models import lora, token_rows
+from benday.models.adapters import LORA_BASE, TokenRows
+from benday.models.modules.layers import adapted_layers, lora_modules, set_token_rows, token_row_modules
+from benday.models.modules.onnx_nodes import Exporter
+from benday.models.modules.traced import TracedModule
+from benday.models.modules.weights import Kind, kinds_of
+from benday.nn.module import copy_module, join_names
+from benday.nn.operations.sizes import concrete
+from benday.nn.parameter import StoredTensor
+
+
+def graph_of(traced: TracedModule, roles: Mapping[str, Role], must_train: bool) -> Document:
+    """Return the graph and its initializers, whose arrays are zeros that take no memory."""
+    tensors, kinds = dict(traced.module.named_tensors(StoredTensor)), kinds_of(traced.module)
+    tables = token_row_modules(traced.module)
+    if tables:  # they are added to the graph afterwards, in the form that can be taken out of it again
+        set_token_rows(module := copy_module(traced.module), [])
+        traced = replace(traced, module=module)
+    exporter = Exporter(traced, must_train)
+    document = exporter.document(traced.outputs)
+    for name, role in roles.items():
+        if name not in tables:
+            zeros = np.broadcast_to(np.zeros((), tensors[name].dtype), concrete(tensors[name].shape))
+            document.add_initializer(name, zeros, role)
+
+    layers, adapters = {layer.name: layer for layer in adapted_layers(traced)}, []
+    for name, module in lora_modules(traced.module):
+        down, up = (join_names(name, f"lora_{side}{module.suffix}") for side in "AB")
+        weight = layers[name].weight if layers[name].is_stored_plainly else None
+        sums = exporter.adapter_sums.get(down, [])
+        adapters.append(lora.Adapter(weight, down, up, module.scale, layers[name].is_transposed, sums))
+    if adapters:
+        was_trainable = (name for name, role in roles.items() if role.trains or role.reason == LORA_BASE)
+        lora.write_adapters(document, [name for name in was_trainable if kinds[name] is Kind.PARAMETER], adapters)
+    for name, (table, layer) in tables.items():
+        changes = np.zeros(concrete(tensors[name].shape), FLOAT32)
+        token_rows.attach_token_rows(document, TokenRows(table, layer.tokens, changes))
+    return document

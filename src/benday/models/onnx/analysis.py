@@ -1,0 +1,81 @@
+"""What an ONNX graph's nodes show about the model, which a tree of modules would simply know."""
+
+from collections.abc import Collection
+
+from benday.formats.onnx.document import Document
+from benday.formats.onnx.training_marks import KEY as TRAINING_MARK
+from benday.ir.types import FLOAT16
+from benday.models.labels import PASSING, origin_of
+from benday.models.layers import Layer, linear_layers
+from benday.models.lora import adapted_names, adapter_names
+
+CHOOSING = ("ArgMax", "ArgMin", "TopK", "Greater", "GreaterOrEqual", "Less", "LessOrEqual")
+CARRYING = (*PASSING, "Unsqueeze", "Gather", "ArrayFeatureExtractor", "Where", "Add", "Sub")
+
+
+def computes_in_float16(document: Document, tensors: Collection[str]) -> bool:
+    casts = (node for node in document.nodes if node.op_type == "Cast" and node.outputs[0] in tensors)
+    has_such_weights = any(document.type_of(name).dtype == FLOAT16 for name in document.arrays if name in tensors)
+    return has_such_weights or any(node.type_attribute("to") == FLOAT16 for node in casts)
+
+
+def has_attention(document: Document) -> bool:
+    """Attention is one op, or a softmax that a product follows. A classifier's closing softmax has none."""
+    after_softmax: set[str] = set()
+    for node in document.all_nodes:
+        follows_softmax = not after_softmax.isdisjoint(node.inputs)
+        if node.op_type.endswith("Attention") or (follows_softmax and node.op_type in ("MatMul", "Einsum")):
+            return True
+        if follows_softmax or node.op_type == "Softmax":
+            after_softmax.update(node.outputs)
+    return False
+
+
+def batch_norms(document: Document) -> list[bool]:
+    return [
+        bool(node.attribute("training_mode") or len(node.outputs) > 1 or TRAINING_MARK in node.metadata)
+        for node in document.all_nodes
+        if node.op_type == "BatchNormalization"
+    ]
+
+
+def closing_bias(document: Document, output: str, width: int) -> str | None:
+    producers = document.producers
+    node = producers.get(origin_of(output, producers))
+    is_gemm = node and node.op_type == "Gemm" and node.attribute("beta", 1) == 1
+    terms = node.inputs[2:] if node and is_gemm else node.inputs if node and node.op_type == "Add" else ()
+    for name in set(terms).intersection(document.parameter_names):
+        if document.arrays[name].size == width and sum(name in reader.inputs for reader in document.all_nodes) == 1:
+            return str(name)
+    return None
+
+
+def output_head(document: Document, logits: str) -> Layer | None:
+    behind_logits = document.sources_of([logits])
+    weights = document.roles.keys() - adapter_names(document)
+    layers = [layer for layer in linear_layers(document, weights) if layer.node.outputs[0] in behind_logits]
+    if not layers or layers[-1].weight in adapted_names(document):
+        return None
+    head = layers[-1]
+    is_plain = head.node.attribute("alpha", 1) == 1 and not head.node.attribute("transA")
+    return head if is_plain else None
+
+
+def embedding_table(document: Document, ids: str) -> str | None:
+    derived = {ids}
+    for node in document.all_nodes:
+        if node.op_type in PASSING and node.inputs[0] in derived:
+            derived.update(node.outputs)
+        elif node.op_type == "Gather" and node.inputs[1] in derived and node.inputs[0] in document.arrays:
+            return str(node.inputs[0])
+    return None
+
+
+def scores_behind(document: Document, name: str) -> str | None:
+    producers = document.producers
+    while (node := producers.get(name)) and node.op_type not in CHOOSING:
+        varying = [x for x in node.inputs if x in producers and producers[x].op_type != "Constant"]
+        if node.op_type not in CARRYING or not varying:
+            return None
+        name = varying[0]
+    return node.inputs[0] if node else None

@@ -1,0 +1,185 @@
+"""An ONNX graph as a `Model`."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from benday.formats.onnx.document import Document, Role
+from benday.formats.onnx.own_functions import uses_own_ops, with_functions
+from benday.importer.network import OnnxNetwork
+from benday.importer.priorities import write_priorities
+from benday.importer.support import check_supported
+from benday.ir.network import Signature
+from benday.ir.types import Array
+from benday.models import labels, lora, quantizing, token_rows
+from benday.models.adapters import ArrayOf, Factors, LinearLayer, Quantized, Targets, TokenRows
+from benday.models.model import Model
+from benday.models.onnx import analysis
+
+
+class OnnxModel(Model):
+    def __init__(self, document: Document) -> None:
+        self.document = document
+
+    @property
+    def inputs(self) -> dict[str, Signature]:
+        return self.document.inputs
+
+    @property
+    def outputs(self) -> dict[str, Signature]:
+        return self.document.outputs
+
+    def prefer_inplace(self, tensor: str, priorities: Mapping[str, float]) -> None:
+        write_priorities(self.document, getattr(tensor, "name", tensor), priorities)
+
+    # Weights
+
+    @property
+    def arrays(self) -> dict[str, Array]:
+        return self.document.arrays
+
+    @property
+    def roles(self) -> dict[str, Role]:
+        return self.document.roles
+
+    @property
+    def low_precision_names(self) -> frozenset[str]:
+        return self.document.narrow
+
+    @property
+    def frozen_weight_names(self) -> list[str]:
+        of_quantized = quantizing.table_names(self.document) | quantizing.embedding_names(self.document)
+        return [*lora.base_names(self.document), *sorted(of_quantized)]
+
+    @property
+    def statistics_names(self) -> list[str]:
+        return self.document.statistics_names
+
+    @property
+    def filter_names(self) -> set[str]:
+        return self.document.filter_names
+
+    def with_arrays(self, arrays: Mapping[str, Array]) -> OnnxModel:
+        return OnnxModel(replace(self.document.copy(), arrays=dict(arrays)))
+
+    # The computation
+
+    @property
+    def declared_inputs(self) -> dict[str, Signature]:
+        return self.document.declared_inputs
+
+    @property
+    def tensor_names(self) -> list[str]:
+        return self.document.tensor_names
+
+    def sources_of(self, names: Iterable[str]) -> set[str]:
+        return self.document.sources_of(names)
+
+    def in_order_of_use(self, names: Collection[str]) -> list[str]:
+        read = (name for node in self.document.all_nodes for name in node.inputs if name in names)
+        return list(dict.fromkeys((*read, *names)))
+
+    def network(self, weights: Collection[str]) -> OnnxNetwork:
+        return OnnxNetwork(labels.with_numbered_texts(self.document.without_arrays(weights)))
+
+    def check_supported(self, wanted: Iterable[str], trains: bool) -> None:
+        check_supported(self.document, list(wanted), trains=trains)
+
+    def check_exportable(self) -> None:
+        if uses_own_ops(self.document):
+            with_functions(self.document)
+
+    def text_tensors(self) -> dict[str, Array]:
+        return labels.text_tensors(self.document)
+
+    def computes_in_float16(self, tensors: Collection[str]) -> bool:
+        return analysis.computes_in_float16(self.document, tensors)
+
+    @property
+    def has_attention(self) -> bool:
+        return analysis.has_attention(self.document)
+
+    def batch_norms(self) -> list[bool]:
+        return analysis.batch_norms(self.document)
+
+    def closing_bias(self, output: str, width: int) -> str | None:
+        return analysis.closing_bias(self.document, output, width)
+
+    def output_head(self, logits: str) -> LinearLayer | None:
+        return analysis.output_head(self.document, logits)
+
+    def embedding_table(self, ids: str) -> str | None:
+        return analysis.embedding_table(self.document, ids)
+
+    def own_classifier(self) -> labels.Classifier | None:
+        return labels.own_classifier(self.document)
+
+    def scores_behind(self, label: str) -> str | None:
+        return analysis.scores_behind(self.document, label)
+
+    # Adapters and quantization
+
+    def with_adapters(self, rank: int, alpha: float, targets: Targets, spared: Collection[str], seed: int) -> OnnxModel:
+        return OnnxModel(lora.add_adapters(self.document, rank, alpha, targets, spared, seed))
+
+    def adapters(self, array_of: ArrayOf) -> list[Factors]:
+        return lora.factors_of(self.document, array_of)
+
+    @property
+    def adapter_scales(self) -> dict[str, float]:
+        return {adapter.down: adapter.scale for adapter in lora.recorded_adapters(self.document)}
+
+    @property
+    def adapted_names(self) -> list[str]:
+        return lora.adapted_names(self.document)
+
+    def merged_weights(self, array_of: ArrayOf) -> ArrayOf:
+        return lora.merge_adapters(self.document.copy(), array_of)
+
+    def quantized(self, bits: int, block: int, spared: Collection[str] = (), is_blank: bool = False) -> OnnxModel:
+        return OnnxModel(quantizing.quantized(self.document, bits, block, spared, is_blank))
+
+    def quantized_weights(self, array_of: ArrayOf) -> dict[str, Quantized]:
+        return quantizing.quantized_weights(self.document, array_of)
+
+    def with_token_rows(self, tables: Iterable[TokenRows]) -> OnnxModel:
+        document = token_rows.without_token_rows(self.document)
+        for rows in tables:
+            token_rows.attach_token_rows(document, rows)
+        return OnnxModel(document)
+
+    def token_rows(self, array_of: ArrayOf) -> list[TokenRows]:
+        return token_rows.token_rows_of(self.document, array_of)
+
+    @property
+    def trainable_tokens(self) -> dict[str, list[int]]:
+        return {entry.parameter: entry.tokens for entry in token_rows.recorded_tables(self.document)}
+
+    # Where it came from
+
+    @property
+    def cautions(self) -> list[str]:
+        return self.document.cautions
+
+    @property
+    def repairs(self) -> list[str]:
+        return self.document.repairs
+
+    @property
+    def lost_gradients(self) -> tuple[str, ...]:
+        return self.document.lost_gradients
+
+    def file_beside(self, name: str) -> Path | None:
+        return self.document.companion(name)
+
+    @property
+    def metadata(self) -> Mapping[str, str]:
+        return self.document.metadata
+
+    def set_metadata(self, key: str, value: str) -> None:
+        self.document.set_metadata(key, value)
+
+    def to_onnx(self, must_train: bool = False) -> Document:
+        return self.document.copy()

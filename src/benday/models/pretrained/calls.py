@@ -1,0 +1,69 @@
+"""The ways in which a pretrained model's one `forward` is called: on padded rows, packed, or to decode."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+from benday.ir.network import Signature
+from benday.ir.types import INT64
+from benday.models.modules.model import ModuleModel
+from benday.models.modules.traced import TracedModule
+from benday.nn import Module, Tensor
+from benday.nn.sequences.cache import Cache
+from benday.nn.sequences.layout import DecodingLayout, PackedLayout, SequenceLayout
+
+#: The inputs of a decoding step: its tokens, their slots in the KV cache and their positions, which slots are not
+#: padding, and each row's length.
+IDS, SLOTS, POSITIONS, MASK, LENGTHS = "step_ids", "step_slots", "step_positions", "step_mask", "step_lengths"
+#: The axis of a tensor in the KV cache that has an entry for each token: of the decoder's own, or of the encoder's.
+CAPACITY, SOURCE = "capacity", "length"
+STEP_INPUTS = {
+    IDS: Signature(INT64, ("batch", "step")),
+    MASK: Signature(INT64, ("batch", CAPACITY)),
+    SLOTS: Signature(INT64, ("step",)),
+    POSITIONS: Signature(INT64, ("batch", "step")),
+    LENGTHS: Signature(INT64, ("batch",)),
+}
+
+
+def traced_module(module: Module, inputs: Mapping[str, Signature]) -> TracedModule:
+    if "attention_mask" not in inputs:
+        return TracedModule(module, inputs)
+    return TracedModule(module, inputs, _call_on_rows, lambda length: partial(_call_on_rows, packed_length=length))
+
+
+def _call_on_rows(module: Module, inputs: dict[str, Tensor], packed_length: int = 0) -> Tensor:
+    """Only an encoder's tokens are packed: a decoder's targets come without a mask."""
+    mask = inputs["attention_mask"]
+    layout = PackedLayout(mask, packed_length) if packed_length else SequenceLayout(mask.shape[1], mask)
+    arguments: dict[str, Any] = {"layout": layout}
+    for name, tensor in inputs.items():
+        if name == "decoder_input_ids":
+            arguments |= {name: tensor, "decoder_layout": SequenceLayout(tensor.shape[1])}
+        elif name != "attention_mask":
+            arguments[name] = layout.pack(tensor)
+    return module(**arguments)
+
+
+def for_decoding(model: ModuleModel) -> ModuleModel:
+    """Return the same tree and weights as a model of one decoding step.
+
+    Each tensor of its KV cache is an input, whose next value is an output of that name after `NEXT`.
+    """
+    source = {name: model.inputs[name] for name in ("input_ids", "attention_mask")}
+    inputs = STEP_INPUTS | source if "decoder_input_ids" in model.inputs else STEP_INPUTS
+    return model.with_traced(TracedModule(model.traced.module, inputs, _call_to_decode))
+
+
+def _call_to_decode(module: Module, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+    layout = DecodingLayout(inputs[SLOTS], inputs[POSITIONS], inputs[MASK], inputs[LENGTHS])
+    cache = Cache(inputs[SLOTS], capacity=inputs[MASK].shape[1])
+    if "input_ids" in inputs:
+        ids, mask = inputs["input_ids"], inputs["attention_mask"]
+        source_layout = SequenceLayout(mask.shape[1], mask)
+        logits = module(
+            input_ids=ids, layout=source_layout, decoder_input_ids=inputs[IDS], decoder_layout=layout, cache=cache
+        )
+    else:
+        logits = module(input_ids=inputs[IDS], layout=layout, cache=cache)
+    return {"logits": logits} | cache.updates

@@ -1,0 +1,39 @@
+"""A linear layer with a low-rank adapter."""
+
+from dataclasses import dataclass
+
+from benday.ir.types import Array
+from benday.nn import functional as F
+from benday.nn.module import Module, Wrapper
+from benday.nn.operations.elementwise import Elementwise
+from benday.nn.parameter import Parameter
+from benday.nn.tensor import Tensor, apply
+
+
+@dataclass(frozen=True)
+class AddAdapter(Elementwise):
+    """The sum of a layer's output and an adapter's. An ONNX file records these sums, so that it can merge them."""
+
+    suffix: str
+
+
+class LoraLinear(Wrapper):
+    """Adds `scale * x @ lora_A @ lora_B` to a layer.
+
+    `lora_A` is [in_features, rank], and `lora_B` is [rank, out_features]. A second adapter on one layer has a number
+    after the names of its parameters.
+    """
+
+    def __init__(self, base_layer: Module, down: Array, up: Array, scale: float, dropout: float = 0) -> None:
+        super().__init__(base_layer)
+        self.scale, self.dropout = scale, dropout
+        earlier = sum(isinstance(module, LoraLinear) for module in base_layer.modules())
+        self.suffix = f"_{earlier}" if earlier else ""
+        self.register_parameter(f"lora_A{self.suffix}", Parameter(down.astype("float32")))
+        self.register_parameter(f"lora_B{self.suffix}", Parameter(up.astype("float32")))
+
+    def forward(self, input: Tensor) -> Tensor:
+        output = self.base_layer(input)
+        down, up = getattr(self, f"lora_A{self.suffix}"), getattr(self, f"lora_B{self.suffix}")
+        change = (F.dropout(input, self.dropout, self.training) @ down * self.scale) @ up
+        return apply(AddAdapter("Add", self.suffix), output, change)

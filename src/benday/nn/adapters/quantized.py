@@ -1,0 +1,26 @@
+"""A linear layer whose weight is frozen, and stored in blocks of 4 or 8 bits."""
+
+from benday.nn.adapters.blocks import Blocks
+from benday.nn.layers.linear import Linear
+from benday.nn.module import Module
+from benday.nn.operations import products
+from benday.nn.parameter import Buffer
+from benday.nn.tensor import Tensor, apply
+
+#: What the name of a weight gets for its codes, by whether it was [in_features, out_features].
+CODES = {False: ".codes", True: ".transposed_codes"}
+
+
+class QuantizedLinear(Module):
+    def __init__(self, layer: Linear, blocks: Blocks) -> None:
+        self.in_features, self.out_features = layer.in_features, layer.out_features
+        self.fan_in_fan_out, self.bias = layer.fan_in_fan_out, layer.bias
+        self.bits, self.block = blocks.bits, blocks.block
+        self.table_names = (f"weight{CODES[self.fan_in_fan_out]}", "weight.scales", "weight.zeros")
+        for name, table in zip(self.table_names, (blocks.codes, blocks.scales, blocks.zeros), strict=True):
+            self.register_buffer(name, Buffer.empty(*table.shape, dtype=table.dtype).share(table))
+
+    def forward(self, input: Tensor) -> Tensor:
+        tables = [getattr(self, name) for name in self.table_names]
+        product = apply(products.QuantizedLinear(self.in_features, self.bits, self.block), input, *tables)
+        return product if self.bias is None else product + self.bias

@@ -1,0 +1,78 @@
+"""Matrix products."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from benday.ir.graph import Tensor as IrTensor
+from benday.ir.types import require
+from benday.nn.operations.operation import IrContext, OnnxValue, OnnxWriter, Operation, TensorType
+from benday.nn.operations.sizes import broadcast_shapes, may_be_same
+from benday.ops.compose import reshape, transpose
+
+
+def _require_one_type(inputs: Sequence[TensorType]) -> None:
+    require(len({operand.dtype for operand in inputs}) == 1, "its operands must have one type; call .float() first")
+
+
+@dataclass(frozen=True)
+class MatMul(Operation):
+    def output_type(self, inputs: Sequence[TensorType]) -> TensorType:
+        _require_one_type(inputs)
+        left, right = inputs[0].shape, inputs[1].shape
+        require(left and right, "it does not take a scalar")
+        depth = right[-2] if len(right) > 1 else right[0]
+        require(may_be_same(left[-1], depth), f"the first has {left[-1]} columns, and the second has {depth} rows")
+        columns = right[-1:] if len(right) > 1 else ()
+        return TensorType((*broadcast_shapes(left[:-2], right[:-2]), *left[-2:-1], *columns), inputs[0].dtype)
+
+    def to_ir(self, context: IrContext, inputs: Sequence[IrTensor]) -> IrTensor:
+        return inputs[0].apply("MatMul", inputs[1])
+
+    def to_onnx(self, onnx: OnnxWriter, inputs: Sequence[OnnxValue]) -> str:
+        return onnx.node("MatMul", *inputs)
+
+
+@dataclass(frozen=True)
+class Linear(Operation):
+    """(x, weight), where the weight is [out_features, in_features]."""
+
+    def output_type(self, inputs: Sequence[TensorType]) -> TensorType:
+        _require_one_type(inputs)
+        x, weight = inputs
+        require(x.shape and len(weight.shape) == 2, "it needs an input with at least one axis, and a matrix")
+        require(
+            may_be_same(x.shape[-1], weight.shape[1]),
+            f"the layer takes {weight.shape[1]} features, and its input has {x.shape[-1]}",
+        )
+        return TensorType((*x.shape[:-1], weight.shape[0]), x.dtype)
+
+    def to_ir(self, context: IrContext, inputs: Sequence[IrTensor]) -> IrTensor:
+        return inputs[0].apply("MatMul", transpose(inputs[1], (1, 0)))
+
+    def to_onnx(self, onnx: OnnxWriter, inputs: Sequence[OnnxValue]) -> str:
+        return onnx.node("MatMul", inputs[0], onnx.node("Transpose", inputs[1]))
+
+
+@dataclass(frozen=True)
+class QuantizedLinear(Operation):
+    """(x, codes, scales, zero points), where the weight is stored as `nn.quantization.Blocks` describes."""
+
+    name = "linear"
+    in_features: int
+    bits: int
+    block: int
+
+    def output_type(self, inputs: Sequence[TensorType]) -> TensorType:
+        x, _, scales, _ = inputs
+        return Linear().output_type([x, TensorType((scales.shape[0], self.in_features), scales.dtype)])
+
+    def to_ir(self, context: IrContext, inputs: Sequence[IrTensor]) -> IrTensor:
+        x, codes, scales, zeros = inputs
+        codes = reshape(codes, (codes.shape[0], codes.shape[1] * codes.shape[2]))
+        settings = {"bits": self.bits, "block": self.block, "length": self.in_features, "dtype": x.dtype}
+        weight = context.graph.emit("DecodeBlocks", codes, scales, zeros, **settings)
+        return x.apply("MatMul", transpose(weight, (1, 0)))
+
+    def to_onnx(self, onnx: OnnxWriter, inputs: Sequence[OnnxValue]) -> str:
+        settings = {"K": self.in_features, "N": inputs[1].shape[0], "bits": self.bits, "block_size": self.block}
+        return onnx.node("MatMulNBits", *inputs, domain="com.microsoft", **settings)

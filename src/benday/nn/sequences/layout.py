@@ -1,0 +1,222 @@
+"""How a batch's tokens are laid out: in padded rows, packed into one row, or a few at a time for decoding.
+
+A text model takes its layout as an argument of `forward`, and learns of positions and of other tokens only through
+it. So one `forward` serves all three, and no layer can leak from one packed row into the next.
+"""
+
+from __future__ import annotations
+
+from functools import cached_property
+
+from benday.base.errors import ModelError
+from benday.ir.types import INT64
+from benday.nn import functional as F
+from benday.nn.operations.attention import Attention
+from benday.nn.operations.indexing import IndexCopy, MoveTokens
+from benday.nn.operations.sizes import Size
+from benday.nn.tensor import Tensor, apply
+
+#: It is added to the scores of padding. It is finite, so that a query which sees nothing else has no NaN.
+PADDING_BIAS = -1e30
+
+
+def split_heads(x: Tensor, heads: int) -> Tensor:
+    """Turn [batch, length, heads * features] into [batch, heads, length, features]."""
+    return x.unflatten(-1, (heads, -1)).transpose(1, 2)
+
+
+def _attention(
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    scale: float | None,
+    dropout_p: float,
+    band: tuple[int | None, int | None] = (None, None),
+    **operands: Tensor | None,
+) -> Tensor:
+    given = {name: operand for name, operand in operands.items() if operand is not None}
+    scale = int(queries.shape[-1]) ** -0.5 if scale is None else scale
+    operation = Attention(float(scale), tuple(given), *band, dropout=float(dropout_p))
+    return apply(operation, queries, keys, values, *given.values()).transpose(1, 2).flatten(2)
+
+
+class SequenceLayout:
+    """Rows of one length, [batch, length]. `attention_mask` is 0 for their padding, if they have any."""
+
+    def __init__(self, length: Size, attention_mask: Tensor | None = None) -> None:
+        self.length, self._attention_mask = length, attention_mask
+
+    @cached_property
+    def positions(self) -> Tensor:
+        """Each token's position in its row, shaped to broadcast against the token ids."""
+        return F.arange(self.length).unsqueeze(0)
+
+    @cached_property
+    def row_lengths(self) -> Tensor:
+        """A vector of one length for all rows, or of one for each. Some rotary embeddings stretch with it."""
+        return F.tensor(self.length).reshape(1)
+
+    @cached_property
+    def relative_positions(self) -> Tensor:
+        """[queries, keys]: by how much a key's position exceeds a query's. `attend` takes a `bias` made from these."""
+        positions = F.arange(self.length)
+        return positions - positions.unsqueeze(1)
+
+    @cached_property
+    def is_token(self) -> Tensor:
+        """[batch, length]: where the padded rows are not padding."""
+        assert self._attention_mask is not None
+        return self._attention_mask.bool()
+
+    @cached_property
+    def padding_bias(self) -> Tensor | None:
+        if self._attention_mask is None:
+            return None
+        return F.where(self.is_token, 0.0, PADDING_BIAS)[:, None, None, :]
+
+    def pack(self, x: Tensor) -> Tensor:
+        """Bring a tensor with padded rows, [batch, length, ...], into this layout."""
+        return x
+
+    def unpack(self, x: Tensor) -> Tensor:
+        """Bring a tensor in this layout into padded rows."""
+        return x
+
+    def tokens_to_score(self, hidden: Tensor) -> Tensor:
+        """Return the hidden states for which a language model needs logits."""
+        return hidden
+
+    def first_token(self, hidden: Tensor) -> Tensor:
+        return hidden[:, 0]
+
+    def token_at(self, hidden: Tensor, positions: Tensor) -> Tensor:
+        """Return the hidden state at one position of each row."""
+        return hidden[F.arange(hidden.shape[0]), positions]
+
+    def attend(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        *,
+        causal: bool = False,
+        window: int | None = None,
+        bias: Tensor | None = None,
+        scale: float | None = None,
+        dropout_p: float = 0,
+    ) -> Tensor:
+        """Return self-attention within each row, from [batch, heads, length, features] to [batch, length, width].
+
+        A query sees the keys that are at most `window` positions away. `bias` is [heads, queries, keys].
+        """
+        band = window, 0 if causal else window
+        return _attention(queries, keys, values, scale, dropout_p, band, bias=bias, offset=self.padding_bias)
+
+    def cross_attend(
+        self, queries: Tensor, keys: Tensor, values: Tensor, *, scale: float | None = None, dropout_p: float = 0
+    ) -> Tensor:
+        """Return the attention of a decoder's queries, in rows, to the keys and values of this layout's tokens."""
+        return _attention(queries, keys, values, scale, dropout_p, bias=self.padding_bias)
+
+
+class PackedLayout(SequenceLayout):
+    """The tokens of all rows end to end, [1, packed_length], and then filler. Each row is padded on the right."""
+
+    def __init__(self, attention_mask: Tensor, packed_length: int) -> None:
+        batch, length = attention_mask.shape
+        super().__init__(length, attention_mask)
+        is_packed = (self.is_token | (F.arange(length) == 0)).flatten()  # a row of padding still has one token
+        places = is_packed.cumsum(0) - 1
+        #: The place of each token of the padded rows in the packed one, or -1 for padding.
+        self._places = F.where(is_packed, places, -1).reshape(batch, length)
+        # All padding is written to one spare place at the end.
+        nowhere, targets = F.full([packed_length + 1], -1, INT64), F.where(is_packed, places, packed_length)
+        #: The flat number in the padded rows of each packed token, or -1 for filler.
+        self._sources = apply(IndexCopy(), nowhere, targets, F.arange(batch * length))[None, :packed_length]
+        self._segments = F.where(self._sources < 0, batch, self._sources // length).int().flatten()
+
+    @cached_property
+    def positions(self) -> Tensor:
+        return self._sources.maximum(0) % self.length
+
+    def pack(self, x: Tensor) -> Tensor:
+        return apply(MoveTokens(), x, self._sources, self._places)
+
+    def unpack(self, x: Tensor) -> Tensor:
+        return apply(MoveTokens(), x, self._places, self._sources)
+
+    def first_token(self, hidden: Tensor) -> Tensor:
+        return hidden[:, self._places[:, 0]].squeeze(0)
+
+    def token_at(self, hidden: Tensor, positions: Tensor) -> Tensor:
+        # A position in the padding stands for the row's last token, which is all that a row of padding has.
+        last_places = self._places.amax(1)
+        return hidden[:, (self._places[:, 0] + positions).minimum(last_places)].squeeze(0)
+
+    def _in_rows(self, heads: Tensor) -> Tensor:
+        return self.unpack(heads.transpose(1, 2)).transpose(1, 2)
+
+    def attend(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        *,
+        causal: bool = False,
+        window: int | None = None,
+        bias: Tensor | None = None,
+        scale: float | None = None,
+        dropout_p: float = 0,
+    ) -> Tensor:
+        band = window, 0 if causal else window
+        if bias is not None:  # it would be as large as the square of the packed row, so attention alone is padded
+            queries, keys, values = self._in_rows(queries), self._in_rows(keys), self._in_rows(values)
+            return self.pack(
+                _attention(queries, keys, values, scale, dropout_p, band, bias=bias, offset=self.padding_bias)
+            )
+        segments = {"query_segments": self._segments.unsqueeze(1), "key_segments": self._segments.unsqueeze(0)}
+        return _attention(queries, keys, values, scale, dropout_p, band, **segments)
+
+    def cross_attend(
+        self, queries: Tensor, keys: Tensor, values: Tensor, *, scale: float | None = None, dropout_p: float = 0
+    ) -> Tensor:
+        return super().cross_attend(
+            queries, self._in_rows(keys), self._in_rows(values), scale=scale, dropout_p=dropout_p
+        )
+
+
+class DecodingLayout(SequenceLayout):
+    """A few new tokens of each row, which attend to all of a KV cache. Rows are padded on the left.
+
+    `slots` are the new tokens' places in the cache, which all rows share, and `positions` their places in each row.
+    `cache_mask` is 0 for the cache's padding, and `row_lengths` counts each row's tokens.
+    """
+
+    def __init__(self, slots: Tensor, positions: Tensor, cache_mask: Tensor, row_lengths: Tensor) -> None:
+        super().__init__(positions.shape[1], cache_mask)
+        self.positions, self.row_lengths = positions, row_lengths
+        self.relative_positions = F.arange(cache_mask.shape[1]) - slots.unsqueeze(1)
+        self._masks: dict[int | None, Tensor] = {}
+
+    def tokens_to_score(self, hidden: Tensor) -> Tensor:
+        return hidden[:, -1:]
+
+    def attend(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        *,
+        causal: bool = False,
+        window: int | None = None,
+        bias: Tensor | None = None,
+        scale: float | None = None,
+        dropout_p: float = 0,
+    ) -> Tensor:
+        if not causal:
+            raise ModelError("This model's attention sees later tokens, so it cannot generate. Give a causal model.")
+        if window not in self._masks:
+            is_earlier = self.relative_positions <= 0
+            self._masks[window] = is_earlier if window is None else is_earlier & (self.relative_positions >= -window)
+        operands = {"bias": bias, "offset": self.padding_bias, "mask": self._masks[window]}
+        return _attention(queries, keys, values, scale, dropout_p, (None, None), **operands)

@@ -1,0 +1,77 @@
+"""How a task reads its examples and labels."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, ClassVar
+
+from benday.base.errors import InputError
+from benday.base.options import option
+from benday.data.dataset import Dataset
+from benday.data.tables import Table
+from benday.data.texts import Labeller
+from benday.data.tokens import TextSettings
+from benday.ir.types import Array
+from benday.models.model import Model
+from benday.tasks.description import Description
+
+if TYPE_CHECKING:
+    from benday.tasks.reading.reader import Reader
+
+
+class TaskData:
+    """A subclass overrides the methods for the kinds of file that its task takes."""
+
+    reads_folders: ClassVar[bool] = False
+    takes_sets: ClassVar[bool] = False  # a row may have several labels, or none
+    reads_own_files: ClassVar[bool] = False  # by `examples`, if they are not arrays or images
+    is_stratified: ClassVar[bool] = False  # the held-out rows have each class's share
+    usual_length: ClassVar[int] = 256  # tokens in a row
+    most_held_out: ClassVar[int] = 2000  # more would cost time after each epoch, and say little more
+
+    def __init__(self, description: Description) -> None:
+        self.description = description
+        #: The first file settles the classes, and later ones follow it.
+        self.is_settled = False
+        #: Where it may try the model on a few rows.
+        self.device = "cpu"
+
+    @classmethod
+    def is_suggested_by(cls, labels: Sequence[str]) -> bool:
+        """Whether a table with these labels means this task, if none is given."""
+        return False
+
+    def examples(self, reader: "Reader", path: Path, with_labels: bool) -> Dataset:
+        raise NotImplementedError
+
+    def labels_in_table(self, table: Table, place: int, model: Model) -> Array:
+        raise NotImplementedError
+
+    def labels_in_columns(self, table: Table, places: list[int], model: Model) -> Array:
+        """For a --label that is repeated."""
+        raise InputError(
+            f"The task {self.description.name} takes one {option('label')}. Choose one, or give "
+            f"{option('task', 'multi-label')} or regress."
+        )
+
+    def labels_in_folder(self, folder: Path, images: list[Path], model: Model) -> Array:
+        raise NotImplementedError
+
+    def labels_in_arrays(self, dataset: Dataset, model: Model) -> Array:
+        if "labels" not in dataset.arrays:
+            raise InputError(f"{dataset.name} needs an array 'labels' with one entry for each row. Add it.")
+        return dataset.arrays["labels"]
+
+    def labeller(self, settings: Callable[[], TextSettings]) -> Labeller | None:
+        """What makes labels out of the tokens themselves, for data that has none."""
+        return None
+
+    def token_rows(self, settings: TextSettings, texts: Sequence[str], trains: bool) -> tuple[list[Array], int]:
+        """A row of ids for each text, and how many were cut off."""
+        return settings.rows(texts)
+
+    def notes(self, training: Dataset) -> list[str]:
+        return []
+
+    def weigh_classes(self, training: Dataset, model: Model, has_held_out: bool) -> list[str]:
+        """Have the loss make up for rare classes, if it can and there are any, and say so."""
+        return []

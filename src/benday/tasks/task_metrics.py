@@ -1,0 +1,58 @@
+"""How a task scores a model on the validation set, and chooses the best step."""
+
+from collections.abc import Mapping
+from typing import ClassVar
+
+from benday.api.trainer import Trainer
+from benday.data.dataset import Dataset
+from benday.ir.types import Array
+from benday.tasks.evaluator import Evaluator
+from benday.tasks.metrics import Metrics
+from benday.tasks.task_data import TaskData
+
+
+class TaskMetrics:
+    """Validation collects what `observed` gives for each batch, and hands all of that to `compute`."""
+
+    scores_tokens: ClassVar[bool] = True  # if it is of language, it reports the share of tokens that are right
+
+    def __init__(self, data: TaskData) -> None:
+        self.data, self.description = data, data.description
+
+    @property
+    def has_corrections(self) -> bool:
+        return False
+
+    def observed(self, scores: Array, batch: Mapping[str, Array]) -> Array | None:
+        """What `compute` needs to know of each held-out row, as a row of numbers."""
+        return None
+
+    def corrections(self, trainer: Trainer, observed: Array) -> dict[str, Array]:
+        """Values that suit those rows better, by parameter. They are scored and written, and training sees none."""
+        return {}
+
+    def compute(self, held_out: Metrics, observed: Array) -> Metrics:
+        """What to add to the held-out loss, and to the accuracy if the loss is over classes."""
+        return {}
+
+    def scores_answers(self, evaluator: Evaluator) -> bool:
+        """Whether some metrics take a run of their own, such as of generated text."""
+        return False
+
+    def of_answers(self, evaluator: Evaluator, dataset: Dataset) -> Metrics:
+        return {}
+
+    def to_minimize(self, metrics: Metrics) -> float:
+        """Return the number by which the best step is chosen. The validation loss decides among equals."""
+        return 0
+
+    def errors(self, observed: Array) -> Array | None:
+        """Return how wrong the model is on each validation row, to tell a real difference between steps from noise.
+
+        With None, the step with the least `to_minimize` is kept, however small its lead.
+        """
+        return None
+
+    def warnings(self, metrics: Metrics) -> list[str]:
+        """Return what a user who reads those figures must not miss."""
+        return []
