@@ -50,36 +50,42 @@ SWEEPS = {
         {"task": "classify", "image_size": 56},
         [*grid([1e-5, 3e-5, 1e-4], 4), (2e-5, 10)],
     ),
-    "classify": Sweep(MINI, sweep_data.reviews, "accuracy", {"task": "classify"}, grid([3e-5, 1e-4, 3e-4], 3)),
+    "classify": Sweep(
+        MINI, sweep_data.reviews, "accuracy", {"task": "classify"}, [*grid([3e-5, 1e-4, 3e-4], 3), (1e-4, 8)]
+    ),
     "regress": Sweep(
         MINI, sweep_data.ratings, "pearson", {"task": "regress"}, [*grid([3e-5, 1e-4, 3e-4], 3), (1e-4, 8)]
     ),
     "multi-label": Sweep(MINI, sweep_data.topics, "f1", {"task": "multi-label"}, grid([1e-4, 3e-4], 4, 10)),
-    "tag": Sweep(MINI, job_data.tags, "f1", {"task": "tag"}, grid([3e-5, 1e-4, 3e-4], 10)),
+    "tag": Sweep(MINI, job_data.tags, "f1", {"task": "tag"}, [*grid([3e-5, 1e-4, 3e-4], 10), (1e-4, 25)]),
     "embed": Sweep(
         MINI,
         job_data.embeddings,
         "recall_at_1",
         {"task": "embed", "max_length": 48},
-        [*grid([2e-5, 5e-5, 2e-4], 4), (5e-5, 10)],
+        [*grid([2e-5, 5e-5, 2e-4], 4), *grid([5e-5, 2e-4], 10), (5e-5, 25)],
     ),
     "table": Sweep(None, sweep_data.fashion_table, "accuracy", {"task": "classify"}, grid([1e-3, 3e-3, 1e-2], 20, 63)),
-    "lm": Sweep("distilbert/distilgpt2", sweep_data.texts, "accuracy", {"task": "lm"}, grid([2e-5, 5e-5, 2e-4], 2)),
+    "lm": Sweep(
+        "distilbert/distilgpt2", sweep_data.texts, "accuracy", {"task": "lm"}, [*grid([2e-5, 5e-5, 2e-4], 2), (5e-5, 5)]
+    ),
     "masked-lm": Sweep(
         "distilbert/distilbert-base-uncased",
         sweep_data.texts,
         "accuracy",
         {"task": "masked-lm"},
-        grid([2e-5, 5e-5, 2e-4], 2),
+        [*grid([2e-5, 5e-5, 2e-4], 2), *grid([5e-5], 5, 10)],
     ),
     "chat": Sweep(
         "HuggingFaceTB/SmolLM2-135M-Instruct",
         sweep_data.chat,
         "accuracy",
         {"task": "chat", "lora": 8},
-        grid([3e-4, 1e-3], 3),
+        [*grid([3e-4, 1e-3], 3), (1e-3, 6)],
     ),
-    "seq2seq": Sweep("google-t5/t5-small", sweep_data.spellings, "chrf", {"task": "seq2seq"}, grid([3e-4, 1e-3], 10)),
+    "seq2seq": Sweep(
+        "google-t5/t5-small", sweep_data.spellings, "chrf", {"task": "seq2seq"}, [*grid([3e-4, 1e-3], 10), (1e-3, 20)]
+    ),
 }
 
 

@@ -12,6 +12,7 @@ from benday.data.texts import IGNORED, TOKENS, Labeller
 from benday.data.tokens import TextSettings
 from benday.ir.types import Array
 from benday.tasks.language import LanguageData, LanguageTask
+from benday.tasks.task import Defaults
 
 #: Of the tokens, BERT scores this share. Of those it hides most, and swaps some for random ones.
 SCORED, HIDDEN, SWAPPED = 0.15, 0.8, 0.1
@@ -58,3 +59,18 @@ class MaskedTokens(LanguageTask):
     name = "masked-lm"
     head_kind = "masked-lm"
     data_class = MaskedData
+
+    def defaults(self, training: Dataset) -> Defaults:
+        """A step scores few of its tokens, so it takes more of them than the next token does."""
+        return Defaults(4, 5e-5, 250, 5)
+
+    def places_to_predict(self, dataset: Dataset, settings: TextSettings) -> list[int]:
+        """Each row's first mask."""
+        mask, places = _mask_token(settings), []
+        for row, ids in enumerate(dataset.arrays[TOKENS]):
+            if not (masks := np.flatnonzero(ids == mask)).size:
+                raise InputError(
+                    f"Text {row + 1} of {dataset.name} has no {settings.spelled(mask)} to fill in. Add one."
+                )
+            places.append(int(masks[0]))
+        return places
