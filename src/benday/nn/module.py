@@ -26,7 +26,7 @@ class IncompatibleKeys(NamedTuple):
 
 
 def join_names(*names: str) -> str:
-    return ".".join(name for name in names if name)
+    return ".".join(filter(None, names))
 
 
 class Module:
@@ -113,16 +113,14 @@ class Module:
     def named_modules(self, prefix: str = "", remove_duplicate: bool = True) -> Iterator[tuple[str, Module]]:
         """Yield this module and all below it, each before its children."""
         seen: set[int] = set()
-
-        def walk(name: str, module: Module, above: tuple[int, ...]) -> Iterator[tuple[str, Module]]:
-            if id(module) in (seen if remove_duplicate else above):
-                return
-            seen.add(id(module))
-            yield name, module
-            for child_name, child in module.named_children():
-                yield from walk(join_names(name, child_name), child, (*above, id(module)))
-
-        return walk(prefix, self, ())
+        pending: list[tuple[str, Module, tuple[int, ...]]] = [(prefix, self, ())]  # each with the modules above it
+        while pending:
+            name, module, above = pending.pop()
+            if id(module) not in (seen if remove_duplicate else above):
+                seen.add(id(module))
+                yield name, module
+                for child_name, child in reversed(list(module.named_children())):
+                    pending.append((join_names(name, child_name), child, (*above, id(module))))
 
     def modules(self) -> Iterator[Module]:
         return (module for _, module in self.named_modules())

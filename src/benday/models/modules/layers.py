@@ -109,12 +109,9 @@ def quantize_layers(root: Module, weights: Mapping[str, Quantized]) -> None:
 
 def token_row_modules(root: Module) -> dict[str, tuple[str, TrainableTokens]]:
     """Return, by the name of each parameter with token rows, the name of its table and a layer that adds them."""
-    names = {tensor.key: name for name, tensor in root.named_tensors(StoredTensor)}
-    return {
-        names[module.token_rows.key]: (names[module.weight.key], module)
-        for module in root.modules()
-        if isinstance(module, TrainableTokens)
-    }
+    found = [module for module in root.modules() if isinstance(module, TrainableTokens)]
+    names = {tensor.key: name for name, tensor in root.named_tensors(StoredTensor)} if found else {}
+    return {names[module.token_rows.key]: (names[module.weight.key], module) for module in found}
 
 
 def set_token_rows(root: Module, tables: Iterable[TokenRows]) -> None:

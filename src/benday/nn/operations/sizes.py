@@ -230,8 +230,9 @@ def _is_at_least(size: Size, other: Size) -> bool:
 
 def is_same(size: Size, other: Size) -> bool:
     """Return whether two sizes are equal whatever the free axes are."""
-    difference = size - other
-    return isinstance(difference, int) and difference == 0
+    if isinstance(size, SymbolicSize):
+        return isinstance(other, SymbolicSize) and size.terms == other.terms
+    return not isinstance(other, SymbolicSize) and size == other
 
 
 def is_multiple_of_axes(size: Size) -> bool:

@@ -115,7 +115,7 @@ class Trace:
             leaf = digest_of_arrays([value.values]) if isinstance(value, Constant) else self.leaf_names.get(id(value))
             operands = [positions[id(operand)] for operand in value.inputs]
             scope = value.scope if operation else None
-            summary.update(ascii((operation, leaf, operands, value.describe(), scope)).encode())
+            summary.update(ascii((operation, leaf, operands, value.shape, value.dtype.num, scope)).encode())
         summary.update(ascii([(name, positions[id(value)]) for name, value in self.named.items()]).encode())
         return summary.hexdigest()
 
