@@ -12,8 +12,8 @@ import transformers
 
 from benday.base.system import default_threads
 from benday.models.loading import load
-from benday.tasks.answering import GREEDY, TextGenerator
-from benday.tasks.preprocessing import text_settings
+from benday.tasks.config.processors import text_settings
+from benday.tasks.jobs.text_generator import GREEDY, TextGenerator
 
 MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2", "google-t5/t5-small", "google/flan-t5-small")
 PROMPTS = (

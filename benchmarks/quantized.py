@@ -51,8 +51,8 @@ def write_chats(folder):
 
 def time_generation():
     import benday as bd
-    from benday.tasks.answering import GREEDY, TextGenerator
-    from benday.tasks.preprocessing import text_settings
+    from benday.tasks.config.processors import text_settings
+    from benday.tasks.jobs.text_generator import GREEDY, TextGenerator
 
     def rate(text_generator):
         start = time.perf_counter()

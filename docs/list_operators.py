@@ -8,7 +8,7 @@ from benday.formats.onnx import limits
 from benday.importer.converters.selections import DECIDED_BY
 from benday.importer.node import converted_ops
 from benday.importer.support import INTEGER_OPS, LINEAR_FORMS, refusal
-from benday.ops.windows import MOST_PHASES
+from benday.ops.layers.windows import MOST_PHASES
 
 OPSET = 29
 PAGE = f"""# Operators

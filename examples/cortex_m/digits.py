@@ -8,7 +8,7 @@ import numpy as np
 
 import benday as bd
 from benday.cli.demo import digits, small_network
-from benday.tasks.splitting import split
+from benday.tasks.jobs.splitting import split
 
 BATCH, EPOCHS, PEAK_RATE = 4, 3, 0.004
 TRAINING, HELD_OUT = split(digits(), 0.2, seed=0)

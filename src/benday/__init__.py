@@ -1,7 +1,7 @@
 """Benday trains and fine-tunes models by compiling a whole training step into native kernels."""
 
 from benday import backend, nn
-from benday.api.faces import find_consumers, find_producers, traverse, weight_of
+from benday.api.graph_views import find_consumers, find_producers, traverse, weight_of
 from benday.api.own_ops import define_op
 from benday.api.patterns import Pattern
 from benday.api.runner import Runner
@@ -14,13 +14,13 @@ from benday.models.loading import load
 from benday.models.model import Model, lora, quantize
 from benday.models.modules.tracing import trace
 from benday.report.plan import Plan
-from benday.tasks.evaluating import evaluate
-from benday.tasks.generating import generate
-from benday.tasks.predicting import predict
-from benday.tasks.preparing import prepare
-from benday.training.adaptive import Adadelta, Adagrad, Adamax, Lamb, RMSprop
-from benday.training.losses import L1, MSE, NLL, BinaryCrossEntropy, CrossEntropy
-from benday.training.optimizers import SGD, Adam, AdamW
+from benday.tasks.jobs.evaluating import evaluate
+from benday.tasks.jobs.generating import generate
+from benday.tasks.jobs.predicting import predict
+from benday.tasks.jobs.preparing import prepare
+from benday.training.losses.built_in import L1, MSE, NLL, BinaryCrossEntropy, CrossEntropy
+from benday.training.optimizers.adaptive import Adadelta, Adagrad, Adamax, Lamb, RMSprop
+from benday.training.optimizers.standard import SGD, Adam, AdamW
 
 __all__ = [
     "L1",

@@ -292,6 +292,6 @@ def test_a_job_and_generation_from_the_command_line(card, tmp_path, monkeypatch)
         on_cpu, on_card = (json.loads(each).get(key, json.loads(each)) for each in on_both(line, card))
         assert (on_card["loss"], on_card["chrf"]) == pytest.approx((on_cpu["loss"], on_cpu["chrf"]), rel=1e-3)
     assert len(set(on_both("generate out film --max-new-tokens 5", card))) == 1
-    monkeypatch.setattr("benday.tasks.predicting.USUAL_NEW_TOKENS", 4)
+    monkeypatch.setattr("benday.tasks.jobs.predicting.USUAL_NEW_TOKENS", 4)
     assert len(set(on_both(f"run out {data} -o predictions.csv", card))) == 1
     assert bd.predict("out", data, device="cuda") == bd.predict("out", data)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import benday as bd
-from benday.backends.image import Borrowed
+from benday.backends.executable import Borrowed
 from benday.cli.demo import small_network
 from support.helpers import assert_same, labelled, normal, parse, perceptron
 from support.internals import engine_of

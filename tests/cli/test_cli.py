@@ -8,7 +8,7 @@ import pytest
 import benday as bd
 from benday.cli import app
 from benday.cli.demo import digits
-from benday.tasks.splitting import split
+from benday.tasks.jobs.splitting import split
 from support.helpers import command, labelled, normal, parse, perceptron, result_of, run_onnxruntime
 
 

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 import benday as bd
-from benday.data import chats
-from benday.data.template_sandbox import render_in_sandbox
+from benday.data.chat import template as chats
+from benday.data.chat.template_sandbox import render_in_sandbox
 from support.byte_model import SPECIALS, TURNS, byte_model, rows_of
 from support.sample_files import lines, write_csv
 from support.text_models import checkpoint

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import benday as bd
-from benday.data.tokenizer import Tokenizer
+from benday.data.processors.tokenizer import Tokenizer
 from support import text_models
 from support.byte_model import byte_model, rows_of, spelled
 from support.sample_files import lines

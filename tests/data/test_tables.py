@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 
 import benday as bd
-from benday.data.cells import numbers
-from benday.data.classes import class_names
-from benday.data.decoding import read_text
-from benday.data.sheets import write_sheet
-from benday.data.table_formats import read_table
-from benday.data.tables import Wanted
+from benday.data.labels.classes import class_names
+from benday.data.tables.cells import numbers
+from benday.data.tables.decoding import read_text
+from benday.data.tables.formats import read_table
+from benday.data.tables.table import Wanted
+from benday.data.tables.writing import write_sheet
 
 ROWS = [["A café, très “bon”; really", "good"], ['He said "no"\nand left', "bad"], ["naïve | dull", "bad"]]
 WANTED = [Wanted(("text",), "--text"), Wanted(("label",), "--label")]

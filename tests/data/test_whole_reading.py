@@ -11,10 +11,10 @@ import pytest
 from PIL import Image
 
 import benday as bd
-from benday.data.ragged import PackedRows
-from benday.data.tokens import TextSettings
+from benday.data.collation.ragged import PackedRows
+from benday.data.processors.text import TextSettings
 from benday.ir.arrays import digest_of_arrays
-from benday.tasks.predicting import Prediction
+from benday.tasks.jobs.predicting import Prediction
 from support.helpers import normal, parse, perceptron
 from support.sample_files import image_model, write_csv
 from support.text_models import WORDS, save_tokenizer, transformer
@@ -366,5 +366,5 @@ def test_a_long_text_gives_the_tokens_that_it_would_give_whole(keep_end, monkeyp
     text = " ".join(np.random.default_rng(0).choice(WORDS[5:], 3000))
     settings = TextSettings(Path("tokenizer.json").read_text(), 12)
     (found,), cut = settings.rows([text], keep_end)
-    monkeypatch.setattr("benday.data.tokens.CHARACTERS_PER_TOKEN", len(text))
+    monkeypatch.setattr("benday.data.processors.text.CHARACTERS_PER_TOKEN", len(text))
     assert (found.tolist(), cut) == (settings.rows([text], keep_end)[0][0].tolist(), 1)

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import benday as bd
-from benday.backends.image import Transfer
+from benday.backends.executable import Transfer
 from benday.distributed.collectives import GATHER, merged
 from support import launching
 from support.helpers import assert_same, deep_perceptron, labelled, perceptron, result_of

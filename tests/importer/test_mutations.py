@@ -22,7 +22,6 @@ from google.protobuf.message import Message
 import benday as bd
 from benday.backends.cpu.device import CpuDevice
 from benday.base.errors import CompilerBugError
-from benday.runtime.compiling import available_memory as room
 from support.control_graphs import CONTROL_GRAPHS, FUNCTIONS, LOOP_CONSTANTS
 from support.helpers import parse
 from support.op_table import CASES, instantiate

@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 import benday as bd
-from benday.data.feeding import Feeder
+from benday.data.collation.text_inputs import Feeder
 from support.helpers import normal, parse, run_onnxruntime
 
 LEVELS, SCALES = np.ones((4, 4), np.int8), np.float32([0.1, 0.2, 0.3, 0.4])

@@ -6,8 +6,8 @@ import pytest
 
 import benday as bd
 from benday.formats.onnx import writing
-from benday.models import roles
-from benday.models.roles import FX_NODE, KIND
+from benday.models.onnx import roles
+from benday.models.onnx.roles import FX_NODE, KIND
 from support.helpers import assert_same, normal, parse, run_onnxruntime
 
 LINEAR = "(float[n,40] x) => (float[n,30] y) { y = MatMul(x, w) }"

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import benday as bd
-from benday.data.balancing import balanced_batches
+from benday.data.collation.balancing import balanced_batches
 from benday.models.pretrained.registry import architecture_of
 from support.checkpoints import VOCABULARY, main_output, random_for, recorded, write_recorded
 from support.helpers import assert_same

@@ -9,8 +9,8 @@ from benday.backends.cpu.backend import TARGET
 from benday.ir.graph import Graph, evaluate
 from benday.ir.nodes import Product, Whole
 from benday.ir.types import UINT64
-from benday.ops.attention import Form
-from benday.ops.random import keep_mask
+from benday.ops.arrays.random import keep_mask
+from benday.ops.layers.attention import Form
 from benday.runtime import machine
 from support.attention_forms import FORMS, arrays_for, results_of, trainer_for
 from support.batching import check_together

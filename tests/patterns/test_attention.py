@@ -8,7 +8,7 @@ from onnx import helper, numpy_helper
 from small_bert import small_bert
 
 import benday as bd
-from benday.ops.attention import Form
+from benday.ops.layers.attention import Form
 from support.helpers import normal, parse
 from support.switching import on_and_off
 

@@ -11,11 +11,11 @@ import pytest
 import benday as bd
 from benday.api.selection import checked_patterns
 from benday.runtime.compiling.compiler import Compiler
-from benday.runtime.compiling.recipes import recipe_for, store_for
+from benday.runtime.compiling.step_specs import recipe_for, store_for
 from benday.runtime.engine import Engine
 from benday.runtime.input_validation import InputValidator
 from benday.runtime.machine import Machine
-from benday.training.recipe import Request
+from benday.training.step_spec import Request
 from support.batching import check_together
 from support.random_layers import WEIGHT_FORMS, RandomLayers
 

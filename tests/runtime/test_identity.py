@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import benday as bd
-from benday.models import lora
+from benday.models.onnx import lora
 from support.checkpoints import write_recorded
 from support.helpers import normal, parse, perceptron
 from support.resuming import save_as_version_1

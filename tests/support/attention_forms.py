@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 import benday as bd
-from benday.ops.attention import Form
+from benday.ops.layers.attention import Form
 
 FORMS = {
     "plain": (Form(0.3), ()),

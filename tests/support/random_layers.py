@@ -7,7 +7,7 @@ with quantized or bfloat16 weights, mixed precision, and the products of a few r
 import numpy as np
 
 import benday as bd
-from benday.formats.onnx.document import Role
+from benday.formats.onnx.graph import Role
 from benday.ir.types import BFLOAT16
 from support.internals import stored_weight
 

@@ -9,7 +9,7 @@ import pytest
 
 import benday as bd
 from benday.cli.demo import small_network
-from benday.distributed import courier
+from benday.distributed import communication_thread
 from support.helpers import assert_same, deep_perceptron, labelled, normal, parse, perceptron, tied_model
 from support.internals import engine_of
 from support.replica_scenarios import FOLDER, LOSS, WORLD, own, whole_batch
@@ -77,7 +77,7 @@ def equal_one_process(case):
 
 
 def long_vectors_go_in_pieces():
-    courier.ELEMENTS_PER_MESSAGE = 30_000  # so large that a copy which is freed too early is unmapped
+    communication_thread.ELEMENTS_PER_MESSAGE = 30_000  # so large that a copy which is freed too early is unmapped
     model = deep_perceptron(np.float64, layers=1)
     (alone := bd.Trainer(model, LOSS)).step(whole_batch())
     for options in ({}, {"shard_optimizer": True}, {"shard_weights": True}):

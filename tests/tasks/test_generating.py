@@ -10,11 +10,11 @@ import numpy as np
 import pytest
 
 import benday as bd
-from benday.data.tokens import TextSettings
+from benday.data.processors.text import TextSettings
 from benday.generation.sampling import Sampling
 from benday.runtime.machine import Machine
-from benday.tasks.answering import TextGenerator
-from benday.tasks.generating import Generation
+from benday.tasks.jobs.generating import Generation
+from benday.tasks.jobs.text_generator import TextGenerator
 from support.byte_model import TOKENS, TURNS, byte_model
 from support.checkpoints import VOCABULARY, write_recorded
 from support.helpers import command

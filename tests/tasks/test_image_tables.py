@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 
 import benday as bd
 from benday.cli import app
-from benday.data.images import ImageSettings
+from benday.data.processors.image import ImageSettings
 from support.helpers import assert_same, perceptron, result_of, train
 from support.sample_files import image_model, lines, measurements, write_csv, write_photos
 

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from benday.tasks.entities import entity_metrics
-from benday.tasks.metrics import amount_metrics, class_metrics, label_set_metrics, warnings_about_classes
-from benday.tasks.text_metrics import text_metrics
+from benday.tasks.metrics.entities import entity_metrics
+from benday.tasks.metrics.standard import amount_metrics, class_metrics, label_set_metrics, warnings_about_classes
+from benday.tasks.metrics.text import text_metrics
 
 
 def test_classes_of_which_one_is_never_chosen_and_one_never_occurs():

@@ -8,7 +8,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import benday as bd
-from benday.tasks import preparing
+from benday.tasks.jobs import preparing
 from support.checkpoints import write_recorded
 from support.helpers import assert_same, normal
 from support.resuming import save_as_version_1

@@ -9,8 +9,8 @@ import pytest
 import benday as bd
 from benday.loop.building import build_run
 from benday.loop.training import train
-from benday.tasks.predicting import Prediction
-from benday.tasks.validation import validate
+from benday.tasks.jobs.predicting import Prediction
+from benday.tasks.validation.scoring import validate
 from support.checkpoints import write_recorded
 from support.helpers import command, result_of
 from support.internals import engine_of

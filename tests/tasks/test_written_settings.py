@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import benday as bd
-from benday.data.tokenizer import Tokenizer
+from benday.data.processors.tokenizer import Tokenizer
 from support.sample_files import write_csv
 from support.text_models import WORDS, checkpoint, reviews, save_tokenizer, transformer
 

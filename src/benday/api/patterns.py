@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import ArrayLike
 
-from benday.api.faces import OpFace, TensorFace, op_behind, op_face, tensor_behind, tensor_face
+from benday.api.graph_views import OpFace, TensorFace, op_behind, op_face, tensor_behind, tensor_face
 from benday.base.errors import InputError, suggest
 from benday.formats.onnx.limits import NEWEST_OPSET
 from benday.importer.importer import convert_op

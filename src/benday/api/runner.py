@@ -9,11 +9,11 @@ from benday.models.model import Model, require_model
 from benday.report.plan import Plan
 from benday.runtime.batches import Batch
 from benday.runtime.compiling.compiler import Compiler
-from benday.runtime.compiling.recipes import recipe_for
+from benday.runtime.compiling.step_specs import recipe_for
 from benday.runtime.engine import Engine
 from benday.runtime.input_validation import InputValidator
 from benday.runtime.machine import Machine
-from benday.training.recipe import Request
+from benday.training.step_spec import Request
 
 
 class Runner:

@@ -24,9 +24,9 @@ from benday.runtime.training.parameters import AnyLoss, attach_loss, select_para
 from benday.runtime.training.settings import Names, Precision, TrainerSettings
 from benday.runtime.training.state import TrainState
 from benday.runtime.training.step import TrainStep
-from benday.training.losses import Loss
-from benday.training.optimizers import Optimizer
-from benday.training.recipe import SCALE, SKIPPED, STEPS
+from benday.training.losses.built_in import Loss
+from benday.training.optimizers.standard import Optimizer
+from benday.training.step_spec import SCALE, SKIPPED, STEPS
 
 #: Constants are worth a warning under `shard_weights` once they take this share of the sharded weights' memory.
 NOTABLE_SHARE = 0.1

@@ -8,7 +8,7 @@ import numpy as np
 from benday.backends.codegen.rounding import product_type
 from benday.backends.commands import CommandWriter, Launch
 from benday.backends.device import Device
-from benday.backends.image import ARENA, Image, Place
+from benday.backends.executable import ARENA, Image, Place
 from benday.backends.store import StoreLayout
 from benday.ir.graph import Tensor
 from benday.ir.nodes import Check, Product, Whole

@@ -18,7 +18,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from benday.backends.image import ARENA, STATE, Borrowed, Transfer
+from benday.backends.executable import ARENA, STATE, Borrowed, Transfer
 from benday.ir.graph import FOLDING_LIMIT
 from benday.ir.nodes import Node
 from benday.ir.types import UINT8, Array

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from numpy.typing import ArrayLike
 
-from benday.backends.image import Image, Place
+from benday.backends.executable import Image, Place
 from benday.base.errors import Error
 from benday.ir.types import Array
-from benday.training.recipe import SlotKey
+from benday.training.step_spec import SlotKey
 
 if TYPE_CHECKING:
     from benday.backends.store import WeightStore

@@ -15,14 +15,14 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from benday.backends.device import Allocation, Device
-from benday.backends.image import Place
+from benday.backends.executable import Place
 from benday.backends.state_file import StateFile
 from benday.base.errors import SpoiledError
 from benday.base.mapped import detached, files_behind
 from benday.base.sizes import round_up
 from benday.ir.arrays import raw_bytes, read_only
 from benday.ir.types import UINT8, Array, Type
-from benday.training.recipe import COUNTERS, Recipe, SlotKey
+from benday.training.step_spec import COUNTERS, Recipe, SlotKey
 
 
 @dataclass(frozen=True)

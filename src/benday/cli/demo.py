@@ -12,17 +12,17 @@ from benday.api.trainer import Trainer
 from benday.base.files import check_writable
 from benday.cli import options
 from benday.cli.session import fit_in_terminal
-from benday.data.batching import Batching
-from benday.data.dataset import Dataset, read_npz
+from benday.data.collation.batching import Batching
+from benday.data.collation.dataset import Dataset, read_npz
 from benday.distributed.ranks import Ranks
 from benday.loop.run import Run
 from benday.models.builder import Builder
 from benday.models.model import Model
 from benday.runtime.training.settings import TrainerSettings
-from benday.tasks.evaluator import Evaluator
-from benday.tasks.splitting import split
-from benday.training.losses import CrossEntropy
-from benday.training.optimizers import AdamW
+from benday.tasks.jobs.splitting import split
+from benday.tasks.validation.evaluator import Evaluator
+from benday.training.losses.built_in import CrossEntropy
+from benday.training.optimizers.standard import AdamW
 
 EPOCHS = 10
 PEAK_RATE = 4e-3

@@ -10,7 +10,7 @@ from benday.cli.groups import Plugins
 from benday.cli.results import describe_metrics, detail_lines
 from benday.models.loading import load
 from benday.runtime.machine import Machine
-from benday.tasks.evaluating import scored
+from benday.tasks.jobs.evaluating import scored
 
 
 def evaluate(

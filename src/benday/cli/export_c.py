@@ -17,7 +17,7 @@ from benday.cli.terminal import print_json, print_text
 from benday.models.loading import load
 from benday.runtime.training import c_export
 from benday.tasks.named_losses import loss_named
-from benday.training.recipe import GRADIENT
+from benday.training.step_spec import GRADIENT
 
 
 def export_c(

@@ -10,7 +10,7 @@ from benday.cli import options, terminal
 from benday.cli.groups import Plugins
 from benday.generation.sampling import Sampling
 from benday.runtime.machine import Machine
-from benday.tasks.generating import USUAL_NEW_TOKENS, Generation
+from benday.tasks.jobs.generating import USUAL_NEW_TOKENS, Generation
 
 CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 

@@ -24,8 +24,8 @@ from benday.models.model import Model
 from benday.models.model import lora as with_lora
 from benday.runtime.machine import Machine
 from benday.tasks.named_losses import LOSSES
-from benday.training.adaptive import Adadelta, Adagrad, Adamax, Lamb, RMSprop
-from benday.training.optimizers import SGD, Adam, AdamW, Optimizer
+from benday.training.optimizers.adaptive import Adadelta, Adagrad, Adamax, Lamb, RMSprop
+from benday.training.optimizers.standard import SGD, Adam, AdamW, Optimizer
 
 OPTIMIZERS: dict[str, Any] = {
     each.__name__.lower(): each for each in (SGD, Adam, AdamW, Adamax, Adagrad, RMSprop, Adadelta, Lamb)

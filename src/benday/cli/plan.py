@@ -23,7 +23,7 @@ from benday.runtime.training.parameters import checked_objective, select_paramet
 from benday.runtime.training.settings import TrainerSettings
 from benday.runtime.training.step import TrainStep
 from benday.tasks.named_losses import loss_named
-from benday.training.recipe import SCALE
+from benday.training.step_spec import SCALE
 
 SLOWEST_SHOWN = 25
 

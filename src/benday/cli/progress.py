@@ -11,7 +11,7 @@ from benday.cli.results import describe_metrics
 from benday.cli.terminal import notices, progress_bar, say
 from benday.loop.callbacks.callback import Callback, StepInfo
 from benday.loop.run import Run
-from benday.tasks.validation import validation_outputs
+from benday.tasks.validation.scoring import validation_outputs
 
 SECONDS_BETWEEN_LOG_LINES = 30
 MOST_NAMES_SHOWN = 2

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from benday.tasks.metrics import Metrics
+from benday.tasks.metrics.standard import Metrics
 
 MOST_CLASSES_LISTED, MOST_CLASSES_CROSSED, WIDEST_NAME = 30, 10, 24
 

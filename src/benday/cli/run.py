@@ -13,14 +13,14 @@ from benday.base.errors import InputError
 from benday.base.files import check_writable, replacing
 from benday.cli import options, terminal
 from benday.cli.groups import CompilerOptions
-from benday.data.sheets import SHEET_SUFFIXES, write_sheet
+from benday.data.tables.writing import SHEET_SUFFIXES, write_sheet
 from benday.ir.types import Array
 from benday.models.loading import load
 from benday.models.model import Model
-from benday.tasks.description import Description
+from benday.tasks.config.task_config import Description
 from benday.tasks.heads.head import EMBEDDING
-from benday.tasks.predicting import Prediction, fills_masks, for_embedding
-from benday.tasks.running import joined, run_batches
+from benday.tasks.jobs.predicting import Prediction, fills_masks, for_embedding
+from benday.tasks.jobs.running import joined, run_batches
 
 
 def run(

@@ -12,7 +12,7 @@ from benday.ir.network import Signature
 from benday.ir.types import FLOAT32, INT64, Array, DType, Shape
 from benday.models.model import Model
 from benday.runtime.compiling.probing import types_in
-from benday.training.losses import ClassLoss, Loss
+from benday.training.losses.built_in import ClassLoss, Loss
 
 Shapes = Annotated[
     list[str] | None,

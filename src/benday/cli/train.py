@@ -21,7 +21,7 @@ from benday.models.exporting import all_formats, format_named
 from benday.models.loading import load
 from benday.models.pretrained.peft_writing import loading_advice
 from benday.tasks.catalog import all_tasks
-from benday.tasks.preparing import prepare
+from benday.tasks.jobs.preparing import prepare
 
 
 class AugmentChoice(StrEnum):

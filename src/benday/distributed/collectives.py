@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from benday.backends.image import Transfer
+from benday.backends.executable import Transfer
 from benday.base.errors import InputError
 from benday.distributed.replicas import Replicas
 from benday.ir.types import Array

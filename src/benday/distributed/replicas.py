@@ -21,7 +21,7 @@ from weakref import WeakValueDictionary
 
 from benday.base import errors
 from benday.base.system import default_threads
-from benday.distributed.courier import Courier, stretches
+from benday.distributed.communication_thread import Courier, stretches
 from benday.ir.types import UINT8, Array
 
 DEPARTED = "Error", "its program has ended. Every rank must make the same calls."

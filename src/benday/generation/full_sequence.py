@@ -4,8 +4,8 @@ import numpy as np
 
 from benday.api.runner import Runner
 from benday.base.errors import ModelError
-from benday.data.feeding import Feeder
-from benday.data.targets import DECODER_IDS, DECODER_MASK
+from benday.data.collation.targets import DECODER_IDS, DECODER_MASK
+from benday.data.collation.text_inputs import Feeder
 from benday.generation.model_runner import Logits, Rows, padded, rounded
 from benday.ir.types import Array
 from benday.models.model import Model

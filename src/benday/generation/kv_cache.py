@@ -17,11 +17,11 @@ from benday.models.modules.model import ModuleModel
 from benday.models.pretrained.calls import CAPACITY, IDS, LENGTHS, MASK, POSITIONS, SLOTS, SOURCE, for_decoding
 from benday.models.pretrained.writing import source_of
 from benday.runtime.compiling.compiler import Compiler
-from benday.runtime.compiling.recipes import recipe_for, store_for
+from benday.runtime.compiling.step_specs import recipe_for, store_for
 from benday.runtime.engine import Engine
 from benday.runtime.input_validation import InputValidator
 from benday.runtime.machine import Machine
-from benday.training.recipe import Request
+from benday.training.step_spec import Request
 
 LEAST_CAPACITY, LEAST_SOURCE = 128, 32
 #: A prompt is read so many tokens at a time: a short one, and one that fills more than a long chunk.

@@ -23,7 +23,7 @@ from benday.importer.priorities import read_priorities
 from benday.ir.graph import Graph, Tensor, ancestors, evaluate
 from benday.ir.network import Mode, ValuesNeededError
 from benday.ir.types import SUPPORTED, UINT64, Array, RuleError, is_float, require
-from benday.ops.random import derive_key
+from benday.ops.arrays.random import derive_key
 
 MALFORMED = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, onnx.shape_inference.InferenceError)
 

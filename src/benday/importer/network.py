@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 
-from benday.formats.onnx.document import Document
+from benday.formats.onnx.graph import Document
 from benday.formats.onnx.own_functions import uses_own_ops
 from benday.formats.onnx.protos import needed_nodes, opsets_of, read_names
 from benday.importer.importer import Importer

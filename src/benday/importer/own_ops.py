@@ -12,7 +12,7 @@ from benday.ir.definition import Attributes, Backward, Definition, Gradients
 from benday.ir.graph import Graph, Op, Tensor
 from benday.ir.network import Mode, Signature, ValuesNeededError
 from benday.ir.types import RuleError, Type, is_float
-from benday.ops.control import or_zeros
+from benday.ops.control_flow.branches import or_zeros
 
 
 def _no_key() -> NoReturn:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import onnx
 
 from benday.base.errors import InputError, ModelError, suggest
-from benday.formats.onnx.document import Document
+from benday.formats.onnx.graph import Document
 from benday.formats.onnx.protos import all_nodes, label_of, metadata_of, set_metadata
 from benday.ir.definition import DEFINITIONS
 from benday.ir.variants import checked_priorities

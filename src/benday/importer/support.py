@@ -6,8 +6,8 @@ import onnx
 
 import benday.importer.converters  # noqa: F401  (fills the table)
 from benday.base.errors import ModelError
-from benday.formats.onnx.document import Document
 from benday.formats.onnx.functions import standard_function
+from benday.formats.onnx.graph import Document
 from benday.formats.onnx.protos import all_nodes, label_of, needed_nodes, opsets_of, read_names, signature_of, subgraphs
 from benday.importer.converters.selections import DECIDED_BY
 from benday.importer.node import TABULAR, converter_for

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from functools import cache
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
+from benday.ir.layout_preferences import Wish
 from benday.ir.target import Target
 from benday.ir.types import Array, Type
-from benday.ir.wishes import Wish
 
 if TYPE_CHECKING:
     from benday.ir.graph import Op, Tensor

@@ -103,7 +103,7 @@ class Product(Pointwise):
 
 @dataclass(eq=False, slots=True)
 class BlockProduct(Product):
-    """Its right operand is an index into a matrix of `ops/quantized.py`, whose tables are the further reads."""
+    """Its right operand is an index into a matrix of `ops/layers/quantized.py`, whose tables are the further reads."""
 
     bits: int
     block: int
@@ -146,7 +146,7 @@ class Whole(Node):
 
 @dataclass(eq=False, slots=True)
 class Exchange(Node):
-    """A transfer, which the host runs beside the kernels. ops/transfers.py describes the roles."""
+    """A transfer, which the host runs beside the kernels. ops/step/transfers.py describes the roles."""
 
     role: Role
 

@@ -9,17 +9,17 @@ from benday.base.arguments import whole_number
 from benday.base.errors import InputError
 from benday.base.files import PathLike
 from benday.base.sizes import ceil_divide
-from benday.data.batching import Batching
-from benday.data.image_rows import ImageDataset
+from benday.data.collation.batching import Batching
+from benday.data.collation.images import ImageDataset
 from benday.distributed.ranks import Ranks
 from benday.distributed.replicas import replicas_of
 from benday.loop.image_defaults import image_defaults
 from benday.loop.options import resolve_options
 from benday.loop.run import Run
 from benday.loop.schedules import configure_optimizer, given_learning_rate
-from benday.tasks.evaluator import Evaluator
-from benday.tasks.preparing import Job, setup_of
-from benday.training.optimizers import AdamW, Optimizer
+from benday.tasks.jobs.preparing import Job, setup_of
+from benday.tasks.validation.evaluator import Evaluator
+from benday.training.optimizers.standard import AdamW, Optimizer
 
 
 def build_run(

@@ -23,8 +23,8 @@ from benday.loop.callbacks.user_functions import UserCallback, UserFunctions
 from benday.loop.outputs import reserving_outputs
 from benday.loop.run import Run
 from benday.loop.training import train
-from benday.tasks.preparing import Job, setup_of
-from benday.training.optimizers import Optimizer
+from benday.tasks.jobs.preparing import Job, setup_of
+from benday.training.optimizers.standard import Optimizer
 
 
 def finetune(

@@ -2,9 +2,9 @@
 
 import math
 
-from benday.tasks.metrics import Metrics, without_details
-from benday.tasks.selection import is_worse_beyond_noise
+from benday.tasks.metrics.standard import Metrics, without_details
 from benday.tasks.task import Task
+from benday.tasks.validation.best_step import is_worse_beyond_noise
 
 
 class ValidationHistory:

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 from benday.base.errors import InputError, suggest
 from benday.base.files import PathLike
 from benday.base.options import option
-from benday.data.batching import Batching
-from benday.data.dataset import Dataset
+from benday.data.collation.batching import Batching
+from benday.data.collation.dataset import Dataset
 from benday.distributed.ranks import Ranks
 from benday.loop.callbacks.autosave import precision_of_unfinished
 from benday.loop.precision import usual_precision
@@ -19,10 +19,10 @@ from benday.models.model import Model
 from benday.runtime.training.packing import inner_tensors
 from benday.runtime.training.parameters import attach_loss, select_parameters
 from benday.runtime.training.settings import Names, TrainerSettings
-from benday.tasks.packing import packed_if_faster
-from benday.tasks.preparing import Job, setup_of
-from benday.training.objectives import Objective, as_objective
-from benday.training.recipe import Request
+from benday.tasks.jobs.packing import packed_if_faster
+from benday.tasks.jobs.preparing import Job, setup_of
+from benday.training.losses.objectives import Objective, as_objective
+from benday.training.step_spec import Request
 
 
 class ResolvedOptions(NamedTuple):

@@ -1,10 +1,10 @@
 """The precision of a job that names none."""
 
 from benday.base.system import has_bfloat16_dots
-from benday.data.texts import TextDataset
+from benday.data.collation.texts import TextDataset
 from benday.distributed.replicas import Replicas
 from benday.runtime.training.settings import Precision
-from benday.tasks.preparing import Job, setup_of
+from benday.tasks.jobs.preparing import Job, setup_of
 
 #: A smaller model's time does not go to its products.
 FEWEST_WEIGHTS = 4_000_000

@@ -8,15 +8,15 @@ from pathlib import Path
 import numpy as np
 
 from benday.api.trainer import Trainer
-from benday.data.batching import Batching
-from benday.data.dataset import Dataset
+from benday.data.collation.batching import Batching
+from benday.data.collation.dataset import Dataset
 from benday.distributed.ranks import Ranks
 from benday.ir.types import Array
 from benday.loop.history import ValidationHistory
 from benday.loop.schedules import LearningRates
-from benday.tasks.description import Description
-from benday.tasks.evaluator import Evaluator
+from benday.tasks.config.task_config import Description
 from benday.tasks.task import Task
+from benday.tasks.validation.evaluator import Evaluator
 
 
 @dataclass

@@ -7,10 +7,10 @@ import numpy as np
 
 from benday.base.arguments import positive_number
 from benday.base.errors import InputError
-from benday.tasks.preparing import Job, setup_of
+from benday.tasks.jobs.preparing import Job, setup_of
 from benday.tasks.task import Defaults
-from benday.training.groups import rate_at
-from benday.training.optimizers import DefaultRate, Optimizer, Rate
+from benday.training.optimizers.groups import rate_at
+from benday.training.optimizers.standard import DefaultRate, Optimizer, Rate
 
 WARM_UP_SHARE = 0.1
 LORA_RATE = 1e-3

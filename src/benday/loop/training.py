@@ -9,13 +9,13 @@ import numpy as np
 from benday.base.errors import NonFiniteError
 from benday.base.options import option
 from benday.base.sizes import ceil_divide
-from benday.data.batching import naming_rows
-from benday.data.dataset import Dataset
+from benday.data.collation.batching import naming_rows
+from benday.data.collation.dataset import Dataset
 from benday.ir.types import Array
 from benday.loop.callbacks.callback import Callback, StepInfo
 from benday.loop.run import Run
-from benday.tasks.validation import corrected, validate
-from benday.training.losses import ClassLoss
+from benday.tasks.validation.scoring import corrected, validate
+from benday.training.losses.built_in import ClassLoss
 
 FEWEST_STEPS_BETWEEN_SCORES, STEPS_PER_VALIDATION_BATCH = 200, 3
 

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from benday.base.errors import InputError
 from benday.formats.onnx.assembly import Assembler
-from benday.formats.onnx.document import Role
+from benday.formats.onnx.graph import Role
 from benday.formats.onnx.own_ops import Body
 from benday.ir.network import Dimension, Signature
 from benday.ir.types import DType, is_float

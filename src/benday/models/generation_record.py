@@ -1,10 +1,10 @@
 """What an ONNX file keeps of the checkpoint that it came from, so that it can be built again to generate."""
 
-from benday.formats.onnx.document import Document
 from benday.formats.onnx.editing import switch_to_inference
+from benday.formats.onnx.graph import Document
 from benday.formats.onnx.records import HasMetadata, read_record, trusting, write_record
 from benday.formats.pretrained import GENERATION_CONFIG, HeadKind, Pretrained
-from benday.models.lora import merge_adapters
+from benday.models.onnx.lora import merge_adapters
 
 KEY, VERSION = "benday.generation", 1
 #: The heads that generate, each with the word that the record has for it.

@@ -2,14 +2,14 @@
 
 from benday.formats.model_folder import find_checkpoint
 from benday.formats.onnx.reading import Source, read_document
-from benday.models.cautions import lost_information
-from benday.models.linear import spell_out_linear_models
 from benday.models.model import Model
+from benday.models.onnx.linear_models import spell_out_linear_models
+from benday.models.onnx.lost_information import lost_information
 from benday.models.onnx.model import OnnxModel
+from benday.models.onnx.repair import repair_exports
+from benday.models.onnx.roles import decide_roles, lift_constant_weights, read_roles
 from benday.models.pretrained.peft_reading import read_adapter
 from benday.models.pretrained.reading import can_build, read_pretrained
-from benday.models.repair import repair_exports
-from benday.models.roles import decide_roles, lift_constant_weights, read_roles
 
 
 def load(source: Source, *, repair: bool = True) -> Model:

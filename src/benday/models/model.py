@@ -12,17 +12,17 @@ from benday.base.errors import InputError
 from benday.base.files import PathLike
 from benday.base.mapped import MappedFile, files_behind
 from benday.formats.file_names import require_fitting_name
-from benday.formats.onnx.document import Document, Role
 from benday.formats.onnx.editing import switch_to_inference
+from benday.formats.onnx.graph import Document, Role
 from benday.formats.onnx.writing import write_document
 from benday.formats.pretrained import HeadKind, Pretrained
 from benday.ir.arrays import read_only
 from benday.ir.network import Network, Signature
 from benday.ir.types import FLOAT32, Array, Type
 from benday.models.adapters import ArrayOf, Factors, LinearLayer, Quantized, Targets, TokenRows
-from benday.models.labels import Classifier
-from benday.models.lora import merge_adapters
-from benday.models.roles import write_roles
+from benday.models.onnx.labels import Classifier
+from benday.models.onnx.lora import merge_adapters
+from benday.models.onnx.roles import write_roles
 
 POSITION_TABLE = re.compile(r"(position_embeddings?|embed_positions|wpe|pos_emb\w*|positions?)(\.weight)?$")
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 #: The code between a user's line and the tensors: this package, and what hands an objective its model and batch.
-_OWN_FILES = (os.path.join(_PACKAGE, "nn", ""), os.path.join(_PACKAGE, "training", "passes.py"))
+_OWN_FILES = (os.path.join(_PACKAGE, "nn", ""), os.path.join(_PACKAGE, "training", "losses", "forward_passes.py"))
 
 
 class SourceLine(NamedTuple):

@@ -1,7 +1,7 @@
 """One definition per op type, a file per family. Importing the package registers them all."""
 
 from importlib import import_module
-from pkgutil import iter_modules
+from pkgutil import walk_packages
 
-for _family in iter_modules(__path__):
-    import_module(f"{__name__}.{_family.name}")
+for _family in walk_packages(__path__, f"{__name__}."):
+    import_module(_family.name)

@@ -7,9 +7,9 @@ from operator import attrgetter
 from benday.ir.access import Access
 from benday.ir.definition import Definition
 from benday.ir.graph import Op, Tensor
+from benday.ir.layout_preferences import Wish
 from benday.ir.nodes import Node
 from benday.ir.types import DType, RuleError
-from benday.ir.wishes import Wish
 
 
 class View(Definition, ABC):

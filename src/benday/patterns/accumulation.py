@@ -2,8 +2,8 @@
 
 from benday.ir.graph import Op, Tensor
 from benday.ir.traversal import find_producers
+from benday.ops.arrays.contraction import PRODUCTS
 from benday.ops.compose import transpose
-from benday.ops.contraction import PRODUCTS
 from benday.patterns.matching import only_from
 from benday.patterns.rule import Replacement, Rule
 from benday.patterns.simplification import PadSum

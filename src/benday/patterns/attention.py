@@ -13,9 +13,9 @@ from dataclasses import replace
 from benday.ir.graph import Op, Tensor
 from benday.ir.target import Target
 from benday.ir.types import INT32, Shape, broadcast_shapes, is_float, widened
-from benday.ops.attention import Form, attend
+from benday.ops.arrays.contraction import PRODUCTS, as_einsum
 from benday.ops.compose import expand, reshape, squeeze, transpose, where, widen
-from benday.ops.contraction import PRODUCTS, as_einsum
+from benday.ops.layers.attention import Form, attend
 from benday.patterns.edit import Edit
 from benday.patterns.matching import both_ways, made_by, only_from
 from benday.patterns.rule import Replacement, Rule, Stage

@@ -7,8 +7,8 @@ import numpy as np
 
 from benday.ir.graph import Op, Tensor
 from benday.ir.types import widened
-from benday.ops.attention import OPTIONAL, Form, attend, operands_of, scores_shape
 from benday.ops.compose import where
+from benday.ops.layers.attention import OPTIONAL, Form, attend, operands_of, scores_shape
 from benday.patterns.diagonals import DiagonalSplit
 from benday.patterns.matching import made_by
 from benday.patterns.rule import Replacement, Stage

@@ -16,8 +16,8 @@ import numpy as np
 
 from benday.ir.graph import Graph, Op, Tensor, ancestors, evaluate, run_reference
 from benday.ir.types import BOOL, Array, is_float, without_repeats
+from benday.ops.arrays.elementwise import Elementwise
 from benday.ops.compose import expand, reshape
-from benday.ops.elementwise import Elementwise
 
 #: No tensor with more elements is computed at compile time.
 LARGEST_EVALUATED = 1 << 24

@@ -7,9 +7,9 @@ import numpy as np
 
 from benday.ir.graph import Op, Tensor
 from benday.ir.types import FLOAT32, INT64, is_float
+from benday.ops.arrays.contraction import PRODUCTS, as_einsum
 from benday.ops.compose import einsum, full, iota, reshape, take, transpose, where
-from benday.ops.contraction import PRODUCTS, as_einsum
-from benday.ops.winograd import tile_counts
+from benday.ops.layers.winograd import tile_counts
 from benday.patterns.edit import Edit
 from benday.patterns.matching import only_from
 from benday.patterns.rule import Replacement, Rule, Stage

@@ -2,8 +2,8 @@
 
 from benday.ir.graph import Op, Tensor
 from benday.ir.types import FLOAT32, UINT8, widened
-from benday.ops.contraction import PRODUCTS, as_einsum
-from benday.ops.quantized import DECODED_RUN
+from benday.ops.arrays.contraction import PRODUCTS, as_einsum
+from benday.ops.layers.quantized import DECODED_RUN
 from benday.patterns.edit import Edit
 from benday.patterns.matching import made_by
 from benday.patterns.rule import Rule, Stage

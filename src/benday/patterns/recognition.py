@@ -8,10 +8,10 @@ import math
 
 from benday.ir.graph import Op, Tensor
 from benday.ir.types import Shape, broadcast_shapes, is_float
-from benday.ops.activations import TANH_CUBIC, TANH_SCALE
 from benday.ops.compose import cast, transpose
-from benday.ops.losses import LEAST_PROBABILITY
-from benday.ops.normalization import by_channel
+from benday.ops.layers.activations import TANH_CUBIC, TANH_SCALE
+from benday.ops.layers.losses import LEAST_PROBABILITY
+from benday.ops.layers.normalization import by_channel
 from benday.patterns.edit import Edit
 from benday.patterns.matching import both_ways, is_near, made_by, only_from, only_reader
 from benday.patterns.rule import Replacement, Rule

@@ -6,9 +6,9 @@ from benday.ir.access import Access, Value
 from benday.ir.graph import Op, Tensor
 from benday.ir.traversal import find_producers
 from benday.ir.types import FLOAT32, is_float
+from benday.ops.arrays.contraction import PRODUCTS, as_einsum
 from benday.ops.base import View
 from benday.ops.compose import concat, einsum, expand, full, reshape, transpose
-from benday.ops.contraction import PRODUCTS, as_einsum
 from benday.patterns.edit import Edit
 from benday.patterns.matching import both_ways, made_by, only_from, only_reader
 from benday.patterns.rule import Replacement, Rule, Stage

@@ -13,7 +13,7 @@ from typing import Literal
 
 from benday.ir.access import Access, Value
 from benday.ir.nodes import Check, Control, Exchange, Node, Role
-from benday.ops.checks import Checked
+from benday.ops.control_flow.checks import Checked
 
 #: An edit that would need a longer search is refused, which keeps planning near-linear.
 SEARCH_LIMIT = 2000

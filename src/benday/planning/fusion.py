@@ -13,7 +13,7 @@ from benday.ir.matrices import for_library
 from benday.ir.nodes import BlockProduct, Move, Node, Pointwise, Product, reduced_axes
 from benday.ir.target import Target
 from benday.ir.types import FLOAT32, Shape, by_shape
-from benday.ops.quantized import DECODED_RUN
+from benday.ops.layers.quantized import DECODED_RUN
 from benday.planning.dependencies import Kernel, contract
 
 MOST_SIBLINGS = 8

@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 
 from benday.ir.graph import Op, Tensor
+from benday.ir.layout_preferences import Wish
 from benday.ir.types import DType
-from benday.ir.wishes import Wish
 
 
 def gather_wishes(ops: Sequence[Op], required: Mapping[Tensor, Sequence[int]]) -> dict[Tensor, Wish]:

@@ -10,8 +10,8 @@ from benday.ir.graph import Graph, Op, Tensor
 from benday.ir.nodes import COPY, Map, Move, Node, Reduce, Whole
 from benday.ir.target import Target
 from benday.ir.types import BFLOAT16, FLOAT16, FLOAT32, Array, DType, Type, without_repeats
+from benday.ops.arrays.views import Iota
 from benday.ops.base import Primitive, View
-from benday.ops.views import Iota
 from benday.planning.layout import gather_wishes, narrow_tensors
 from benday.planning.splitting import split_reduction
 

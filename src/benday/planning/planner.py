@@ -8,12 +8,12 @@ from benday.ir.graph import Graph
 from benday.ir.nodes import Binding, Control
 from benday.ir.target import Target
 from benday.planning.arena import pack
-from benday.planning.delivery import deliver, order_deliveries, tie_operands
 from benday.planning.dependencies import Kernel, link, link_data_flow, sort_kernels
 from benday.planning.fusion import fuse
 from benday.planning.inplace import candidate_finder, is_copy, lifetimes, live_bytes, place_in_place
 from benday.planning.lowering import Destination, Lowered, lower
 from benday.planning.order import choose_order
+from benday.planning.output_aliasing import deliver, order_deliveries, tie_operands
 from benday.planning.overlap import link_transfers, overlap
 from benday.planning.schedule import Argument, Entry, Operand, Schedule
 from benday.planning.storage import Buffer, Home, Storage

@@ -6,7 +6,7 @@ from dataclasses import asdict
 from functools import cached_property
 from typing import Any
 
-from benday.backends.image import Image
+from benday.backends.executable import Image
 from benday.base.errors import InputError, suggest
 from benday.base.files import PathLike, replacing
 from benday.base.sizes import format_bytes
@@ -15,7 +15,7 @@ from benday.planning.schedule import Schedule
 from benday.report.facts import Facts, Verdict
 from benday.report.page import render_page
 from benday.report.timeline import Timeline
-from benday.training.recipe import GRADIENT
+from benday.training.step_spec import GRADIENT
 
 
 class Plan:

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from benday.backends.device import Allocation, Executable, Stream
-from benday.backends.image import Image, Place
+from benday.backends.executable import Image, Place
 from benday.backends.store import StoreLayout, WeightStore
 from benday.base.errors import InputError
 from benday.base.mapped import require_unchanged
@@ -21,11 +21,11 @@ from benday.report.plan import Plan
 from benday.runtime.batches import Batch, first_of_series
 from benday.runtime.compiling.available_memory import available_for
 from benday.runtime.compiling.compiler import Arrays, Compiler
-from benday.runtime.compiling.recipes import store_for
+from benday.runtime.compiling.step_specs import store_for
 from benday.runtime.input_validation import InputValidator
 from benday.runtime.transfers import Transfers
-from benday.training.recipe import STEPS, Recipe, Request, SlotKey
 from benday.training.step import Feed
+from benday.training.step_spec import STEPS, Recipe, Request, SlotKey
 
 MOST_LOADED_IMAGES = 128
 PROFILED_RUNS = 5

@@ -7,9 +7,9 @@ from benday.ir.arrays import as_numbers, converted
 from benday.ir.types import BOOL, FLOAT32, INT64, Array, is_float
 from benday.models.model import Model
 from benday.runtime.batches import Batch, check_present, check_shapes, first_of_series, require_mapping
-from benday.training.losses import Loss, tensor_name
-from benday.training.objectives import FunctionObjective, Objective
-from benday.training.recipe import GRADIENT, Request
+from benday.training.losses.built_in import Loss, tensor_name
+from benday.training.losses.objectives import FunctionObjective, Objective
+from benday.training.step_spec import GRADIENT, Request
 
 
 class InputValidator:

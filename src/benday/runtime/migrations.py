@@ -12,14 +12,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from benday.data.dataset import Dataset
-from benday.formats.onnx.document import Document
+from benday.data.collation.dataset import Dataset
+from benday.formats.onnx.graph import Document
 from benday.ir.arrays import raw_bytes
 from benday.ir.types import Array, Type
 from benday.models.model import Model
 from benday.models.onnx.model import OnnxModel
-from benday.models.token_rows import SUFFIX as TOKEN_ROWS
-from benday.models.token_rows import without_token_rows
+from benday.models.onnx.token_rows import SUFFIX as TOKEN_ROWS
+from benday.models.onnx.token_rows import without_token_rows
 from benday.runtime.checkpoints.identity import Identity
 from benday.runtime.checkpoints.state_files import StoredState, describe_type
 

@@ -5,15 +5,15 @@ from concurrent.futures import Future, wait
 from functools import partial
 from typing import Any
 
-from benday.backends.image import Image
+from benday.backends.executable import Image
 from benday.backends.store import WeightStore
 from benday.base.errors import SpoiledError
 from benday.base.interrupts import to_its_end
 from benday.distributed.collectives import AGREE, Collectives
 from benday.distributed.replicas import Replicas
 from benday.ir.types import Array
-from benday.training.buckets import Layout
-from benday.training.recipe import Recipe, Request
+from benday.training.parallel.buckets import Layout
+from benday.training.step_spec import Recipe, Request
 
 FETCH, STORE = "Fetch", "Store"
 

@@ -3,7 +3,7 @@
 from benday.base.errors import ModelError
 from benday.base.registries import registered
 from benday.tasks import kinds
-from benday.tasks.description import Description
+from benday.tasks.config.task_config import Description
 from benday.tasks.task import TASKS, Task
 
 

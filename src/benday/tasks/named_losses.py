@@ -6,7 +6,7 @@ from benday.base.errors import InputError, suggest
 from benday.base.options import option
 from benday.ir.network import Dimension
 from benday.models.model import Model
-from benday.training.losses import L1, MSE, NLL, BinaryCrossEntropy, ClassLoss, CrossEntropy, Loss
+from benday.training.losses.built_in import L1, MSE, NLL, BinaryCrossEntropy, ClassLoss, CrossEntropy, Loss
 
 LOSSES: dict[str, Any] = {
     "cross-entropy": CrossEntropy,

@@ -7,16 +7,16 @@ from typing import Any, ClassVar
 import numpy as np
 
 from benday.base.errors import ModelError
-from benday.data.dataset import Dataset
-from benday.data.texts import TextDataset
+from benday.data.collation.dataset import Dataset
+from benday.data.collation.texts import TextDataset
 from benday.ir.network import Signature
 from benday.ir.types import FLOAT64, Array
-from benday.tasks.description import Description
-from benday.tasks.evaluator import Evaluator
+from benday.tasks.config.task_config import Description
 from benday.tasks.heads.head import Head, Headed
 from benday.tasks.task_data import TaskData
 from benday.tasks.task_metrics import TaskMetrics
-from benday.training.losses import CrossEntropy, Loss
+from benday.tasks.validation.evaluator import Evaluator
+from benday.training.losses.built_in import CrossEntropy, Loss
 
 Columns = dict[str, list[Any]]
 #: For each batch: the numbers of its rows, and the scores of those rows.

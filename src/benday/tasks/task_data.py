@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, ClassVar
 
 from benday.base.errors import InputError
 from benday.base.options import option
-from benday.data.dataset import Dataset
-from benday.data.tables import Table
-from benday.data.texts import Labeller
-from benday.data.tokens import TextSettings
+from benday.data.collation.dataset import Dataset
+from benday.data.collation.texts import Labeller
+from benday.data.processors.text import TextSettings
+from benday.data.tables.table import Table
 from benday.ir.types import Array
 from benday.models.model import Model
-from benday.tasks.description import Description
+from benday.tasks.config.task_config import Description
 
 if TYPE_CHECKING:
     from benday.tasks.reading.reader import Reader

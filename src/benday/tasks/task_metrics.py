@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from typing import ClassVar
 
 from benday.api.trainer import Trainer
-from benday.data.dataset import Dataset
+from benday.data.collation.dataset import Dataset
 from benday.ir.types import Array
-from benday.tasks.evaluator import Evaluator
-from benday.tasks.metrics import Metrics
+from benday.tasks.metrics.standard import Metrics
 from benday.tasks.task_data import TaskData
+from benday.tasks.validation.evaluator import Evaluator
 
 
 class TaskMetrics:

@@ -6,7 +6,7 @@ from benday.base.errors import CompilerBugError, ModelError
 from benday.ir.definition import Backward, Gradients
 from benday.ir.graph import Op, Tensor, ancestors
 from benday.ir.types import is_float
-from benday.training.recipe import GRADIENT
+from benday.training.step_spec import GRADIENT
 
 
 def differentiate(outputs: Sequence[Tensor], seeds: Gradients, sources: Sequence[Tensor]) -> list[Tensor | None]:

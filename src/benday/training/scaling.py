@@ -6,7 +6,7 @@ from benday.base.options import option
 from benday.ir.graph import Tensor
 from benday.ir.types import INT64
 from benday.ops.compose import cast, where
-from benday.training.recipe import OVERFLOWS, SCALE, SKIPPED, STREAK, SlotKey
+from benday.training.step_spec import OVERFLOWS, SCALE, SKIPPED, STREAK, SlotKey
 
 INITIAL_SCALE = 2.0**16
 SMALLEST_SCALE = 1.0

@@ -12,13 +12,15 @@ from benday.base.options import option
 from benday.ir.graph import Graph, Scope, Tensor
 from benday.ir.network import NEXT
 from benday.ir.types import FLOAT32, FLOAT64, UINT64, Array, DType, Type
-from benday.ops.checks import check_finite
+from benday.ops.arrays.random import derive_key
 from benday.ops.compose import cast, where, zeros_like
-from benday.ops.random import derive_key
-from benday.training.buckets import all_reduce
-from benday.training.micro_batches import build_in_parts
-from benday.training.parts import LOSS_SCALE, TERMS, Part, Surroundings, build_part, mean_divisor
-from benday.training.recipe import (
+from benday.ops.control_flow.checks import check_finite
+from benday.training.accumulation import build_in_parts
+from benday.training.micro_batch import LOSS_SCALE, TERMS, Part, Surroundings, build_part, mean_divisor
+from benday.training.optimizers.update import Update, clipping_factor, reduced, scaled
+from benday.training.parallel.buckets import all_reduce
+from benday.training.scaling import after_step
+from benday.training.step_spec import (
     CARRIED,
     DRAWS,
     GRADIENT,
@@ -30,8 +32,6 @@ from benday.training.recipe import (
     Request,
     SlotKey,
 )
-from benday.training.scaling import after_step
-from benday.training.update import Update, clipping_factor, reduced, scaled
 
 
 class Feed(NamedTuple):

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from benday.data.processors import FAMILIES
+from benday.data.processors.image_configs import FAMILIES
 
 CHANGES = {
     "ConvNext, cropped": {"size": 224, "crop_pct": 0.9},

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from benday.ir.access import Access, collapse
 from benday.ir.graph import Op
-from benday.ops.attention import OPTIONAL, operands_of
+from benday.ops.layers.attention import OPTIONAL, operands_of
 
 #: In the order of the enumeration in cpu/native/head.h.
 ROLES = (

@@ -9,7 +9,7 @@ INLINE i64 integer_power(i64 base, i64 exponent) {
     return (i64)result;
 }
 
-/* Counter-based random bits: a keyed bijection of the index. ops/random.py has its twin in NumPy. */
+/* Counter-based random bits: a keyed bijection of the index. ops/arrays/random.py has its twin in NumPy. */
 INLINE u32 scramble(u32 x) {
     x = (x ^ (x >> 16)) * 0x7feb352du;
     x = (x ^ (x >> 15)) * 0x846ca68bu;

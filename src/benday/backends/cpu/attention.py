@@ -13,7 +13,7 @@ from benday.backends.commands import Launch
 from benday.backends.cpu.product import NARROW_FORMATS, TILE_COLUMNS, TILE_ROWS
 from benday.base.sizes import ceil_divide, even_block, round_up
 from benday.ir.types import BOOL, FLOAT64, INT32, INT64, DType, widened
-from benday.ops.attention import OPTIONAL
+from benday.ops.layers.attention import OPTIONAL
 from benday.planning.schedule import Entry
 
 FORMATS = NARROW_FORMATS | {BOOL: 3, INT32: 4}

@@ -11,7 +11,7 @@ from benday.backends.cpu.executable import CpuExecutable
 from benday.backends.cpu.loader import CORE_SOURCES, RUNTIME_SOURCE, current_loader
 from benday.backends.cpu.memory import HostMemory, allocate, on_host
 from benday.backends.device import Allocation, Device, Executable
-from benday.backends.image import Image, Place
+from benday.backends.executable import Image, Place
 from benday.base.errors import ToolchainError
 from benday.base.system import available_bytes, usable_cores
 from benday.ir.arrays import read_only

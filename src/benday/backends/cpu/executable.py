@@ -14,7 +14,7 @@ from benday.backends.cpu.loader import CORE_SOURCES, Loaded, current_loader
 from benday.backends.cpu.memory import HostMemory, on_host, owned_copy
 from benday.backends.cpu.series import copying_kernel, cursors_of
 from benday.backends.device import Allocation, Executable, Host, Stream, in_series
-from benday.backends.image import ARENA, STATE, Image
+from benday.backends.executable import ARENA, STATE, Image
 from benday.backends.store import WeightStore
 from benday.base.interrupts import to_its_end
 from benday.base.system import usable_cores

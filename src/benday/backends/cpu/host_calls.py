@@ -7,7 +7,7 @@ import numpy as np
 
 from benday.backends.commands import START
 from benday.backends.device import Host
-from benday.backends.image import Transfer
+from benday.backends.executable import Transfer
 from benday.ir.types import Array, DType
 
 #: A kernel's leading arguments, so that the driver needs no other kind of command.

@@ -18,8 +18,8 @@ from benday.backends.codegen.syntax import (
 )
 from benday.backends.codegen.writer import Loop, Position, Writer, join_axes, memory_order, volume
 from benday.backends.cpu.fused import FusedNest
+from benday.backends.cpu.gemv import ThinProductNest
 from benday.backends.cpu.product import ProductNest
-from benday.backends.cpu.thin_product import ThinProductNest
 from benday.backends.cpu.tuning import Tuning
 from benday.base.sizes import ceil_divide, even_block
 from benday.ir.access import Access

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from benday.backends.device import Allocation
-from benday.backends.image import Place
+from benday.backends.executable import Place
 from benday.base.errors import MemoryLimitError
 from benday.base.platforms import advise, anonymous_memory
 from benday.base.sizes import format_bytes

@@ -40,7 +40,7 @@ from benday.base.sizes import ceil_divide, even_block, round_up
 from benday.ir.access import Access
 from benday.ir.nodes import COPY, BlockProduct, Node, Product
 from benday.ir.types import BFLOAT16, FLOAT16, widened
-from benday.ops.quantized import DECODED_RUN
+from benday.ops.layers.quantized import DECODED_RUN
 
 # Every target's register tile divides these two, so a plan does not depend on the target.
 TILE_ROWS = 24

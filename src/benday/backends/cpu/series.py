@@ -9,13 +9,13 @@ from benday.backends.cpu.kernels import build_procedure
 from benday.backends.cpu.memory import on_host
 from benday.backends.cpu.tuning import Tuning
 from benday.backends.device import Stream
-from benday.backends.image import ARENA, Place
+from benday.backends.executable import ARENA, Place
 from benday.backends.store import WeightStore
 from benday.ir.access import Access, Value
 from benday.ir.graph import Graph, Op
 from benday.ir.nodes import COPY, Function, Map
 from benday.ir.types import INT64, Array, DType
-from benday.training.recipe import SlotKey
+from benday.training.step_spec import SlotKey
 
 ADD = Function("{0} + {1}")
 

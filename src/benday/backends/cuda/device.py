@@ -9,7 +9,7 @@ from benday.backends.cuda.executable import CudaExecutable
 from benday.backends.cuda.lane import Lane
 from benday.backends.cuda.memory import CardMemory, on_card
 from benday.backends.device import Allocation, Device, Executable
-from benday.backends.image import Image, Place
+from benday.backends.executable import Image, Place
 from benday.base.errors import ToolchainError
 from benday.ir.arrays import read_only
 from benday.ir.types import UINT8, Array

@@ -14,11 +14,11 @@ from benday.backends.cuda.memory import CardMemory, Mirror, on_card
 from benday.backends.cuda.recording import WORD, Recording
 from benday.backends.cuda.unrolling import Call
 from benday.backends.device import Allocation, Executable, Host, Stream, in_series
-from benday.backends.image import ARENA, STATE, Image
+from benday.backends.executable import ARENA, STATE, Image
 from benday.backends.store import WeightStore
 from benday.base.interrupts import to_its_end
 from benday.ir.types import UINT64, Array
-from benday.training.recipe import SlotKey
+from benday.training.step_spec import SlotKey
 
 FAULT_BYTES = 16  # keeps what follows aligned
 

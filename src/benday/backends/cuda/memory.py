@@ -9,7 +9,7 @@ import numpy as np
 
 from benday.backends.cuda.driver import Card
 from benday.backends.device import Allocation
-from benday.backends.image import Place
+from benday.backends.executable import Place
 from benday.base.sizes import round_up
 from benday.ir.types import UINT8, Array
 

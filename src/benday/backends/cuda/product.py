@@ -17,7 +17,7 @@ from benday.base.sizes import ceil_divide, round_up
 from benday.ir.access import Access, Value
 from benday.ir.nodes import COPY, Map, Node, Product, Reduce
 from benday.ir.types import INT64, DType, widened
-from benday.ops.elementwise import TABLE
+from benday.ops.arrays.elementwise import TABLE
 
 #: The sums of a larger tile would leave no room for a second block in the registers.
 MOST_TILE_BYTES, LONGEST_SIDE = 128 * 64 * 4, 128

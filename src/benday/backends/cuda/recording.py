@@ -14,7 +14,7 @@ from benday.backends.cuda.memory import CardMemory
 from benday.backends.cuda.nvrtc import functions_of
 from benday.backends.cuda.unrolling import OPENING_SOURCES, Call, Unrolled
 from benday.backends.cuda.writer import CHECKING_THREADS, POSITION_BITS, THREADS
-from benday.backends.image import Image
+from benday.backends.executable import Image
 from benday.ir.types import FLOAT64, INT64
 
 WORD = 8

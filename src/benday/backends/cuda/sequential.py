@@ -17,7 +17,7 @@ from benday.backends.cuda.writer import (
 from benday.base.sizes import ceil_divide
 from benday.ir.nodes import COPY, Check, Put, Whole
 from benday.ir.types import BOOL, FLOAT64, INT64, widened
-from benday.ops.elementwise import TABLE
+from benday.ops.arrays.elementwise import TABLE
 
 #: A scatter's thread loads so many updates at once, so that it waits for memory once for all of them.
 UPDATES_AT_ONCE = 8

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from benday.base.errors import InputError
-from benday.data.decoding import lines_of, read_text
-from benday.data.table_formats import ReadOptions, TableFormat
-from benday.data.tables import JsonCell, SpelledFloat, Table, text_cell
+from benday.data.tables.decoding import lines_of, read_text
+from benday.data.tables.formats import ReadOptions, TableFormat
+from benday.data.tables.table import JsonCell, SpelledFloat, Table, text_cell
 
 MOST_NESTING = 100
 #: A JSON file has a cell for every key in every row. It is refused where nearly all of a great many would be empty.

@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from benday.base.errors import InputError
-from benday.data.decoding import lines_of, read_text
 from benday.data.sources.json_lines import json_table
-from benday.data.table_formats import ReadOptions, TableFormat
-from benday.data.tables import Table, Wanted, text_cell
+from benday.data.tables.decoding import lines_of, read_text
+from benday.data.tables.formats import ReadOptions, TableFormat
+from benday.data.tables.table import Table, Wanted, text_cell
 
 #: A separator and a way of quoting. Many TSV files are written with no quoting, and their quotes are text.
 DIALECTS = [*((each, csv.QUOTE_MINIMAL) for each in ",\t;|"), ("\t", csv.QUOTE_NONE)]

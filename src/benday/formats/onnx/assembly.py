@@ -10,7 +10,7 @@ from onnx import helper, numpy_helper
 
 from benday.base.errors import InputError, ModelError, suggest
 from benday.base.names import fresh_name
-from benday.formats.onnx.document import Document, Role
+from benday.formats.onnx.graph import Document, Role
 from benday.formats.onnx.inference import INFERENCE_ERRORS, body_of, infer_types, result_types, small_arrays, type_proto
 from benday.formats.onnx.own_ops import Body, OwnOp, own_op_named
 from benday.formats.onnx.protos import opsets_of, replace_all, signature_of

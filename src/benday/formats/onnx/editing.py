@@ -6,7 +6,7 @@ import onnx
 from onnx import helper
 
 from benday.base.names import fresh_name
-from benday.formats.onnx.document import Document
+from benday.formats.onnx.graph import Document
 from benday.formats.onnx.nodes import NewNode, proto_of
 from benday.formats.onnx.protos import (
     all_graphs,

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import onnx
 from onnx import helper, numpy_helper
 
-from benday.formats.onnx.document import Document
+from benday.formats.onnx.graph import Document
 from benday.formats.onnx.own_ops import Body, OwnOp, own_op_of
 from benday.formats.onnx.protos import all_graphs, attribute_value, replace_all, signature_of
 from benday.ir.types import Array, Type

@@ -3,7 +3,7 @@
 import onnx
 from onnx import helper
 
-from benday.formats.onnx.document import Document
+from benday.formats.onnx.graph import Document
 from benday.formats.onnx.inference import body_of, infer_types
 from benday.formats.onnx.own_ops import HAS_GRADIENT, own_op_of
 from benday.formats.onnx.protos import all_nodes, opsets_of

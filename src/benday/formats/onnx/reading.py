@@ -15,8 +15,8 @@ from benday.base.files import PathLike
 from benday.base.mapped import MappedFile, can_map_another
 from benday.base.names import fresh_name
 from benday.formats.hub import Repository, is_on_hub
-from benday.formats.onnx.document import Document
 from benday.formats.onnx.functions import check_extent, inline_local_functions
+from benday.formats.onnx.graph import Document
 from benday.formats.onnx.protos import (
     all_graphs,
     all_nodes,

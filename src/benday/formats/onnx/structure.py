@@ -8,7 +8,7 @@ from typing import NamedTuple
 import onnx
 from onnx import numpy_helper
 
-from benday.formats.onnx.document import Document
+from benday.formats.onnx.graph import Document
 from benday.formats.onnx.protos import domain_of, opsets_of, read_names, subgraphs
 from benday.formats.onnx.training_marks import read_mark
 from benday.ir.arrays import digest_of_arrays

@@ -11,7 +11,7 @@ from typing import Any
 import onnx
 
 from benday.base.errors import ModelError
-from benday.formats.onnx.document import Document
+from benday.formats.onnx.graph import Document
 from benday.formats.onnx.protos import metadata_of, replace_all, set_metadata
 
 KEY, VERSION = "benday.training", 1

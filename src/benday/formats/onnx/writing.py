@@ -13,7 +13,7 @@ from onnx import helper, numpy_helper
 from benday.base import platforms
 from benday.base.files import PathLike, check_writable, real_path, replacing
 from benday.base.mapped import MappedFile, require_unchanged
-from benday.formats.onnx.document import Document
+from benday.formats.onnx.graph import Document
 from benday.formats.onnx.own_functions import with_functions
 from benday.formats.onnx.protos import numpy_dtype
 from benday.formats.onnx.wire import write_model

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from benday.importer.node import OnnxNode, converts
 from benday.ir.graph import Tensor
 from benday.ir.types import broadcast_shapes, require
+from benday.ops.arrays.reductions import best_position
 from benday.ops.compose import along, cast, iota, reshape, where, widen
-from benday.ops.reductions import best_position
 
 
 def softplus(x: Tensor) -> Tensor:

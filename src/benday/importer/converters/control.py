@@ -9,10 +9,10 @@ from benday.formats.onnx.protos import all_nodes, captured_names, label_of
 from benday.importer.node import OnnxNode, converts
 from benday.ir.graph import Tensor
 from benday.ir.types import BOOL, INT64, UINT64, RuleError, normalize_axis, require
+from benday.ops.arrays.random import derive_key
 from benday.ops.compose import cast, concat, flip, iota, move_axis, pick, reshape, unsqueeze
-from benday.ops.control import Arm, branch
-from benday.ops.loops import scan
-from benday.ops.random import derive_key
+from benday.ops.control_flow.branches import Arm, branch
+from benday.ops.control_flow.loops import scan
 
 #: (the iteration's number, carried values, rows, what the body sees around it) to the next values and rows to stack.
 Iteration = Callable[[Tensor, list[Tensor], list[Tensor], list[Tensor]], list[Tensor]]

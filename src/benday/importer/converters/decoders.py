@@ -6,7 +6,6 @@ from benday.importer.converters.indexing import element_positions
 from benday.importer.node import MICROSOFT, OnnxNode, converts
 from benday.ir.graph import Tensor
 from benday.ir.types import INT64, require
-from benday.ops.checks import checked_index
 from benday.ops.compose import (
     along,
     cast,
@@ -23,6 +22,7 @@ from benday.ops.compose import (
     unsqueeze,
     where,
 )
+from benday.ops.control_flow.checks import checked_index
 
 
 def by_head(x: Tensor, heads: int) -> Tensor:

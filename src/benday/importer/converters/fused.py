@@ -11,7 +11,6 @@ from benday.importer.converters.spatial import convolution
 from benday.importer.node import MICROSOFT, OnnxNode, converts, defaults_of
 from benday.ir.graph import Tensor
 from benday.ir.types import BOOL, INT32, require
-from benday.ops.checks import checked_index
 from benday.ops.compose import (
     along,
     cast,
@@ -26,6 +25,7 @@ from benday.ops.compose import (
     where,
     widen,
 )
+from benday.ops.control_flow.checks import checked_index
 
 
 def plus(x: Tensor, term: Tensor | None) -> Tensor:

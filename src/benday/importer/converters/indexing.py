@@ -7,8 +7,8 @@ from benday.formats.onnx.training_marks import read_mark
 from benday.importer.node import OnnxNode, converts
 from benday.ir.graph import Graph, Tensor
 from benday.ir.types import INT64, Shape, normalize_axis, require
-from benday.ops.checks import checked_index
 from benday.ops.compose import along, arange, cast, expand, iota, pick, reshape, unsqueeze, where
+from benday.ops.control_flow.checks import checked_index
 
 
 @converts("Gather")

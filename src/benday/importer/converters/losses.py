@@ -4,7 +4,7 @@ from benday.importer.node import OnnxNode, converts
 from benday.ir.graph import Tensor
 from benday.ir.types import require
 from benday.ops.compose import cast, move_axis, total, where
-from benday.ops.losses import checked_labels, cross_entropy
+from benday.ops.layers.losses import checked_labels, cross_entropy
 
 
 def _scores(node: OnnxNode) -> Tensor:

@@ -7,8 +7,8 @@ from benday.importer.node import OnnxNode, converts, supported_dtype
 from benday.ir.graph import Tensor
 from benday.ir.types import normalize_axis, require
 from benday.ops.compose import along, cast, mean, move_axis, reshape, total, where, widen
-from benday.ops.normalization import by_channel
-from benday.ops.windows import Sliding
+from benday.ops.layers.normalization import by_channel
+from benday.ops.layers.windows import Sliding
 
 
 @converts("LayerNormalization", "RMSNormalization")

@@ -6,9 +6,9 @@ from collections import Counter
 from benday.importer.node import OnnxNode, converts
 from benday.ir.graph import Tensor
 from benday.ir.types import BOOL, FLOAT64, INT64, broadcast_shapes, is_float, require
+from benday.ops.arrays.reductions import best_position
 from benday.ops.compose import cast, einsum, full, iota, move_axis, reshape, total, transpose, where, widen
-from benday.ops.loops import scan
-from benday.ops.reductions import best_position
+from benday.ops.control_flow.loops import scan
 
 
 @converts("MatMul")

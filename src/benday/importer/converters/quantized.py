@@ -23,9 +23,9 @@ from benday.ir.types import (
     require,
     widened,
 )
-from benday.ops.checks import checked_index
 from benday.ops.compose import along, cast, expand, reshape, take, transpose, unsqueeze, widen
-from benday.ops.quantized import unpacked
+from benday.ops.control_flow.checks import checked_index
+from benday.ops.layers.quantized import unpacked
 
 
 def _spread(node: OnnxNode, factors: Tensor) -> Tensor:

@@ -6,9 +6,9 @@ from benday.formats.onnx.training_marks import read_mark
 from benday.importer.node import OnnxNode, converts, supported_dtype
 from benday.ir.graph import Tensor
 from benday.ir.types import BOOL, FLOAT32, UINT64, require
+from benday.ops.arrays.random import derive_key, keep_mask, uniform
+from benday.ops.arrays.reductions import best_position
 from benday.ops.compose import cast, full, reshape, squeeze, unsqueeze, widen
-from benday.ops.random import derive_key, keep_mask, uniform
-from benday.ops.reductions import best_position
 
 
 @converts("Dropout")

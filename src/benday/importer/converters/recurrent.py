@@ -22,7 +22,7 @@ from benday.ops.compose import (
     unsqueeze,
     where,
 )
-from benday.ops.loops import scan
+from benday.ops.control_flow.loops import scan
 
 Activation = Callable[[Tensor], Tensor]
 

@@ -6,10 +6,10 @@ from benday.importer.converters.indexing import element_positions
 from benday.importer.node import OnnxNode, converts
 from benday.ir.graph import Tensor
 from benday.ir.types import BOOL, FLOAT64, is_float, normalize_axis, require
+from benday.ops.arrays.cumulative import running_total
+from benday.ops.arrays.reductions import best_position
 from benday.ops.compose import cast, flip, full, iota, move_axis, pad, reduce, reshape, squeeze, total, where, widen
-from benday.ops.loops import scan
-from benday.ops.reductions import best_position
-from benday.ops.totals import running_total
+from benday.ops.control_flow.loops import scan
 
 
 def real(x: Tensor) -> Tensor:

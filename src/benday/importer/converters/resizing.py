@@ -11,7 +11,7 @@ from benday.importer.node import OnnxNode, converts
 from benday.ir.graph import Tensor
 from benday.ir.types import Array, highest, is_float, lowest, normalize_axis, require
 from benday.ops.compose import along, cast, full, where
-from benday.ops.resizing import gather_taps, interpolation_taps, weighted_taps
+from benday.ops.layers.resizing import gather_taps, interpolation_taps, weighted_taps
 
 ROUNDINGS: dict[str, Callable[[Array], Array]] = {
     "round_prefer_floor": lambda x: np.ceil(x - 0.5),

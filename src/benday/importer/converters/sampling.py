@@ -9,7 +9,6 @@ from benday.importer.converters.spatial import sliding_of, with_bias
 from benday.importer.node import OnnxNode, converts
 from benday.ir.graph import Tensor
 from benday.ir.types import INT64, require
-from benday.ops.checks import checked_index
 from benday.ops.compose import (
     along,
     cast,
@@ -25,6 +24,7 @@ from benday.ops.compose import (
     where,
     widen,
 )
+from benday.ops.control_flow.checks import checked_index
 
 CUBIC = -0.75
 

@@ -8,8 +8,8 @@ from benday.importer.converters.reductions import real
 from benday.importer.node import OnnxNode, converts
 from benday.ir.graph import Tensor
 from benday.ir.types import INT64, is_float, require
-from benday.ops.checks import checked_index
 from benday.ops.compose import along, cast, expand, full, iota, reshape
+from benday.ops.control_flow.checks import checked_index
 
 REDUCTIONS = {"none": "ScatterSet", "add": "ScatterAdd", "mul": "ScatterMul", "max": "ScatterMax", "min": "ScatterMin"}
 

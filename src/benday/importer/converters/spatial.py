@@ -9,10 +9,10 @@ from benday.importer.converters.reductions import norm
 from benday.importer.node import OnnxNode, converts
 from benday.ir.graph import Tensor
 from benday.ir.types import INT64, Shape, require
-from benday.ops.checks import checked_index
 from benday.ops.compose import along, arange, cast, full, iota, reduce, reshape, take, total, widen
-from benday.ops.pooling import average_pool, window_sums
-from benday.ops.windows import Sliding
+from benday.ops.control_flow.checks import checked_index
+from benday.ops.layers.pooling import average_pool, window_sums
+from benday.ops.layers.windows import Sliding
 
 
 def per_axis(node: OnnxNode, name: str, rank: int, default: int) -> Shape:

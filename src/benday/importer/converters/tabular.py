@@ -9,8 +9,8 @@ from benday.importer.converters.reductions import norm
 from benday.importer.node import TABULAR, OnnxNode, converts
 from benday.ir.graph import Tensor
 from benday.ir.types import FLOAT32, INT64, is_float, require
-from benday.ops.checks import checked_index
 from benday.ops.compose import cast, concat, pad, reduce, reshape, total, unsqueeze, where
+from benday.ops.control_flow.checks import checked_index
 
 
 def _per_feature(node: OnnxNode, name: str, like: Tensor) -> Tensor:

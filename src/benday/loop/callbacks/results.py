@@ -12,7 +12,7 @@ from benday.loop.callbacks.callback import Callback
 from benday.loop.run import Run
 from benday.models.exporting import format_named
 from benday.report.curve import draw_curve
-from benday.tasks.metrics import without_details
+from benday.tasks.metrics.standard import without_details
 
 
 class WriteResults(Callback):

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from benday.base.errors import ModelError
-from benday.formats.onnx.document import Document, Role
+from benday.formats.onnx.graph import Document, Role
 from benday.formats.pretrained import Pretrained
 from benday.importer.priorities import write_priorities
 from benday.ir.network import Signature

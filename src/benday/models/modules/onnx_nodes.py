@@ -9,8 +9,8 @@ import numpy as np
 from benday.base.errors import ModelError
 from benday.base.names import fresh_name
 from benday.formats.onnx.assembly import DEFAULT_OPSET, empty_document
-from benday.formats.onnx.document import Document
 from benday.formats.onnx.editing import import_domain, prepend_nodes, set_inputs, set_outputs
+from benday.formats.onnx.graph import Document
 from benday.formats.onnx.nodes import NewNode, type_code
 from benday.formats.onnx.training_marks import mark_nodes
 from benday.ir.arrays import digest_of_arrays

@@ -5,14 +5,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from benday.formats.onnx.document import Document, Role
+from benday.formats.onnx.graph import Document, Role
 from benday.ir.types import FLOAT32
-from benday.models import lora, token_rows
 from benday.models.adapters import LORA_BASE, TokenRows
 from benday.models.modules.layers import adapted_layers, lora_modules, set_token_rows, token_row_modules
 from benday.models.modules.onnx_nodes import Exporter
 from benday.models.modules.traced import TracedModule
 from benday.models.modules.weights import Kind, kinds_of
+from benday.models.onnx import lora, token_rows
 from benday.nn.module import copy_module, join_names
 from benday.nn.operations.sizes import concrete
 from benday.nn.parameter import StoredTensor

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from enum import Enum
 from typing import NamedTuple
 
-from benday.formats.onnx.document import Role
+from benday.formats.onnx.graph import Role
 from benday.ir.types import Array
 from benday.models.modules.layers import lora_modules, quantized_modules, token_row_modules
 from benday.models.modules.traced import TracedModule

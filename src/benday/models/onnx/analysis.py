@@ -2,12 +2,12 @@
 
 from collections.abc import Collection
 
-from benday.formats.onnx.document import Document
+from benday.formats.onnx.graph import Document
 from benday.formats.onnx.training_marks import KEY as TRAINING_MARK
 from benday.ir.types import FLOAT16
-from benday.models.labels import PASSING, origin_of
-from benday.models.layers import Layer, linear_layers
-from benday.models.lora import adapted_names, adapter_names
+from benday.models.onnx.labels import PASSING, origin_of
+from benday.models.onnx.layers import Layer, linear_layers
+from benday.models.onnx.lora import adapted_names, adapter_names
 
 CHOOSING = ("ArgMax", "ArgMin", "TopK", "Greater", "GreaterOrEqual", "Less", "LessOrEqual")
 CARRYING = (*PASSING, "Unsqueeze", "Gather", "ArrayFeatureExtractor", "Where", "Add", "Sub")

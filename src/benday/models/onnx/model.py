@@ -6,17 +6,16 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from benday.formats.onnx.document import Document, Role
+from benday.formats.onnx.graph import Document, Role
 from benday.formats.onnx.own_functions import uses_own_ops, with_functions
 from benday.importer.network import OnnxNetwork
 from benday.importer.priorities import write_priorities
 from benday.importer.support import check_supported
 from benday.ir.network import Signature
 from benday.ir.types import Array
-from benday.models import labels, lora, quantizing, token_rows
 from benday.models.adapters import ArrayOf, Factors, LinearLayer, Quantized, Targets, TokenRows
 from benday.models.model import Model
-from benday.models.onnx import analysis
+from benday.models.onnx import analysis, labels, lora, quantizing, token_rows
 
 
 class OnnxModel(Model):

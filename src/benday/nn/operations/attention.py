@@ -11,8 +11,8 @@ from benday.ir.types import require
 from benday.nn.operations.elementwise import dropout_to_onnx
 from benday.nn.operations.operation import IrContext, OnnxValue, OnnxWriter, Operation, TensorType
 from benday.nn.operations.sizes import broadcast_shapes, is_same, may_be_same
-from benday.ops.attention import Form, attend
 from benday.ops.compose import expand, total
+from benday.ops.layers.attention import Form, attend
 
 
 @dataclass(frozen=True)

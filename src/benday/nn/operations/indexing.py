@@ -9,9 +9,9 @@ from benday.ir.graph import Tensor as IrTensor
 from benday.ir.types import BOOL, INT64, is_float, require
 from benday.nn.operations.operation import IrContext, OnnxValue, OnnxWriter, Operation, TensorType
 from benday.nn.operations.sizes import Size
-from benday.ops.checks import checked_index
 from benday.ops.compose import unsqueeze, where
-from benday.ops.packing import move_tokens
+from benday.ops.control_flow.checks import checked_index
+from benday.ops.layers.sequence_packing import move_tokens
 
 
 def _require_integers(indices: TensorType) -> None:

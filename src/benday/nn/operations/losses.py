@@ -9,7 +9,7 @@ from benday.ir.graph import Tensor as IrTensor
 from benday.ir.types import BOOL, INT64, is_float, require, widened
 from benday.nn.operations.operation import IrContext, OnnxValue, OnnxWriter, Operation, TensorType
 from benday.ops.compose import cast
-from benday.ops.losses import LEAST_PROBABILITY, checked_labels, score_rows
+from benday.ops.layers.losses import LEAST_PROBABILITY, checked_labels, score_rows
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from benday.ir.types import require
 from benday.nn.operations.operation import IrContext, OnnxValue, OnnxWriter, Operation, TensorType
 from benday.nn.operations.sizes import may_be_same
 from benday.ops.compose import along, reshape
-from benday.ops.normalization import by_channel
+from benday.ops.layers.normalization import by_channel
 
 
 def _require_channels(x: TensorType, weight: TensorType) -> None:

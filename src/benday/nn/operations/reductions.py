@@ -7,9 +7,9 @@ from benday.ir.graph import Tensor as IrTensor
 from benday.ir.types import INT64, is_float, require
 from benday.nn.operations.operation import IrContext, OnnxValue, OnnxWriter, Operation, TensorType
 from benday.nn.operations.shapes import with_size
+from benday.ops.arrays.cumulative import running_total
+from benday.ops.arrays.reductions import best_position
 from benday.ops.compose import reduce
-from benday.ops.reductions import best_position
-from benday.ops.totals import running_total
 
 
 @dataclass(frozen=True)

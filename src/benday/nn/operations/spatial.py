@@ -11,9 +11,9 @@ from benday.ir.types import require
 from benday.nn.operations.operation import IrContext, OnnxValue, OnnxWriter, Operation, TensorType
 from benday.nn.operations.sizes import Shape, Size, concrete, may_be_same, smaller
 from benday.ops.compose import along
-from benday.ops.pooling import average_pool
-from benday.ops.resizing import gather_taps, interpolation_taps, weighted_taps
-from benday.ops.windows import Sliding
+from benday.ops.layers.pooling import average_pool
+from benday.ops.layers.resizing import gather_taps, interpolation_taps, weighted_taps
+from benday.ops.layers.windows import Sliding
 
 
 @dataclass(frozen=True)

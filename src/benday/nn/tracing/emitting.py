@@ -11,7 +11,7 @@ from benday.ir.types import UINT64, RuleError
 from benday.nn.tensor import Constant
 from benday.nn.tracing.trace import Trace
 from benday.nn.value import Value, mismatch
-from benday.ops.random import derive_key
+from benday.ops.arrays.random import derive_key
 
 
 class Emitter:

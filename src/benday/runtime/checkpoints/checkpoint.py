@@ -20,7 +20,7 @@ from benday.runtime.checkpoints.identity import find_difference
 from benday.runtime.checkpoints.state_files import FORMAT, VERSION, StoredState, describe_type, open_state
 from benday.runtime.migrations import PresentModel, upgrade_metadata, upgrade_tensors
 from benday.runtime.training.whole_state import WholeState
-from benday.training.recipe import COUNTERS, SCALE, Recipe, SlotKey
+from benday.training.step_spec import COUNTERS, SCALE, Recipe, SlotKey
 
 
 def _name(key: SlotKey) -> str:

@@ -9,12 +9,12 @@ from pathlib import Path
 import numpy as np
 
 from benday.backends.cache import digest_of
-from benday.backends.image import Place
+from benday.backends.executable import Place
 from benday.backends.store import StoreLayout
 from benday.base.sizes import round_up
 from benday.formats.safetensors import LENGTH_BYTES
 from benday.ir.types import UINT8, Array, widened
-from benday.training.recipe import SlotKey
+from benday.training.step_spec import SlotKey
 
 FORMAT = "benday.state"
 VERSION = 2

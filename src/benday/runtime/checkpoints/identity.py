@@ -9,12 +9,12 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from benday.formats.onnx.document import Document, Origin
+from benday.formats.onnx.graph import Document, Origin
 from benday.formats.onnx.structure import Structure, structure_of
 from benday.formats.pretrained import Pretrained
-from benday.models import lora, token_rows
 from benday.models.model import Model
 from benday.models.modules.model import ModuleModel
+from benday.models.onnx import lora, token_rows
 from benday.models.onnx.model import OnnxModel
 from benday.models.pretrained.registry import architecture_of, model_type_of
 from benday.models.pretrained.sentences import MODEL_SETTINGS, modules_of

@@ -1,13 +1,13 @@
 """Refuses a plan that has no room, and says what would make it fit."""
 
-from benday.backends.image import Image
+from benday.backends.executable import Image
 from benday.backends.store import WeightStore
 from benday.base.errors import MemoryLimitError
 from benday.base.options import option
 from benday.base.sizes import format_bytes
 from benday.base.system import physical_bytes
 from benday.ir.graph import Graph
-from benday.training.recipe import STEPS, Recipe, Request
+from benday.training.step_spec import STEPS, Recipe, Request
 
 
 def too_large(recipe: Recipe, problem: str, smallest: Image, can_raise_limit: bool = True) -> MemoryLimitError:

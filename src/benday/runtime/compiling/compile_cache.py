@@ -14,7 +14,7 @@ import ml_dtypes
 import numpy as np
 
 from benday.backends.cache import current_cache, digest_of
-from benday.backends.image import Image
+from benday.backends.executable import Image
 from benday.formats.onnx.limits import ONNX_VERSION
 from benday.importer.network import OnnxNetwork
 from benday.importer.node import CONVERTERS

@@ -5,7 +5,7 @@ from functools import partial
 from typing import TypeVar
 
 from benday.backends.backend import Backend
-from benday.backends.image import Image
+from benday.backends.executable import Image
 from benday.base.options import option
 from benday.base.sizes import format_bytes
 from benday.formats.onnx.own_ops import OWN_OPS
@@ -18,7 +18,7 @@ from benday.runtime.compiling.compile_cache import find_image, keep_image, key_o
 from benday.runtime.compiling.pattern_set import PatternSet, resolve
 from benday.runtime.compiling.pipeline import Compilation, Compiled, compile_within
 from benday.runtime.compiling.probing import types_of, with_static_arguments
-from benday.training.recipe import Recipe, Request
+from benday.training.step_spec import Recipe, Request
 
 Arrays = Mapping[str, Array]
 _Result = TypeVar("_Result")

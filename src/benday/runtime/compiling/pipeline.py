@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from benday.backends.backend import Backend
-from benday.backends.image import Image
+from benday.backends.executable import Image
 from benday.backends.store import StoreLayout
 from benday.ir.access import Access, Value
 from benday.ir.types import Array, Type
@@ -22,9 +22,9 @@ from benday.planning.recompute import LEVELS, droppable_bytes, recompute
 from benday.planning.schedule import Schedule
 from benday.planning.storage import Buffer
 from benday.planning.verifier import verify_schedule
-from benday.training.gathering import gather_weights
-from benday.training.recipe import Recipe, Request, SlotKey
+from benday.training.parallel.gathering import gather_weights
 from benday.training.step import Program, build_program
+from benday.training.step_spec import Recipe, Request, SlotKey
 
 #: Dropping everything is rarely the smallest plan, so this many of the highest levels are tried before giving up.
 LAST_RESORTS = 6

@@ -9,9 +9,9 @@ from benday.ir.network import CACHE_SWITCH, ValuesNeededError
 from benday.ir.types import Array, Type
 from benday.models.model import Model
 from benday.runtime.batches import check_present, check_shapes
-from benday.runtime.compiling.recipes import recipe_for
-from benday.training.recipe import Request
+from benday.runtime.compiling.step_specs import recipe_for
 from benday.training.step import build_program
+from benday.training.step_spec import Request
 
 _Built = TypeVar("_Built")
 

@@ -11,7 +11,7 @@ from benday.backends.cpu.standalone.formula import Formula, text_of
 from benday.backends.cpu.standalone.library import Library
 from benday.backends.cpu.standalone.targets import processor_named
 from benday.backends.cpu.standalone.text import check_prefix
-from benday.backends.image import Image, Place
+from benday.backends.executable import Image, Place
 from benday.backends.store import StoreLayout
 from benday.base.errors import InputError, MemoryLimitError
 from benday.base.files import PathLike
@@ -27,8 +27,8 @@ from benday.runtime.compiling.compiler import Compiler
 from benday.runtime.training.exporter import ModelExporter
 from benday.runtime.training.state import TrainState
 from benday.runtime.training.step import TrainStep
-from benday.training.groups import rate_at
-from benday.training.recipe import GRADIENT, STEPS, Request
+from benday.training.optimizers.groups import rate_at
+from benday.training.step_spec import GRADIENT, STEPS, Request
 
 
 def export_c(

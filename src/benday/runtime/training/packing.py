@@ -12,13 +12,13 @@ from dataclasses import replace
 import numpy as np
 
 from benday.base.sizes import ceil_divide
-from benday.data.texts import PACKED_LENGTH
+from benday.data.collation.texts import PACKED_LENGTH
 from benday.ir.arrays import as_numbers
 from benday.ir.types import Array
 from benday.models.model import Model
 from benday.runtime.batches import Batch
-from benday.training.losses import ClassLoss, Loss
-from benday.training.recipe import GRADIENT, Recipe, Request
+from benday.training.losses.built_in import ClassLoss, Loss
+from benday.training.step_spec import GRADIENT, Recipe, Request
 
 #: Each length compiles once, so a part with more tokens than its batch announces takes the next of these multiples.
 MULTIPLES = (1, 1.25, 1.5, 2, 3, 4, 6, 8)

@@ -9,7 +9,7 @@ from benday.models.builder import Builder, Symbol
 from benday.models.model import Model
 from benday.models.selection import select
 from benday.runtime.training.settings import TrainerSettings
-from benday.training.objectives import FunctionObjective, ModelInLoss, Objective, Tensors, as_objective
+from benday.training.losses.objectives import FunctionObjective, ModelInLoss, Objective, Tensors, as_objective
 
 AnyLoss = Objective | str | Callable[[ModelInLoss, Tensors], object] | Callable[[Builder], Symbol]
 

@@ -16,7 +16,7 @@ from benday.runtime.checkpoints.identity import Identity, identity_of
 from benday.runtime.engine import Engine
 from benday.runtime.migrations import PresentModel
 from benday.runtime.training.whole_state import WholeState
-from benday.training.recipe import COUNTERS
+from benday.training.step_spec import COUNTERS
 
 
 class TrainState:

@@ -21,18 +21,18 @@ from benday.report.plan import Plan
 from benday.runtime.batches import Batch, require_mapping
 from benday.runtime.compiling.compiler import Compiler
 from benday.runtime.compiling.pattern_set import PatternSet
-from benday.runtime.compiling.recipes import recipe_for
+from benday.runtime.compiling.step_specs import recipe_for
 from benday.runtime.engine import Engine
 from benday.runtime.input_validation import InputValidator
 from benday.runtime.training.packing import Packing
 from benday.runtime.training.parameters import ParameterNames, behind_loss
 from benday.runtime.training.settings import Names, TrainerSettings
-from benday.training.groups import Grouping
-from benday.training.objectives import FunctionObjective, Objective
-from benday.training.optimizers import AdamW, Optimizer
-from benday.training.passes import MissingArrayError
-from benday.training.recipe import GRADIENT, IS_CORRECT, LABEL_LOSSES, SCALE, SEED, SKIPPED, STEPS, Request
+from benday.training.losses.forward_passes import MissingArrayError
+from benday.training.losses.objectives import FunctionObjective, Objective
+from benday.training.optimizers.groups import Grouping
+from benday.training.optimizers.standard import AdamW, Optimizer
 from benday.training.scaling import SMALLEST_SCALE
+from benday.training.step_spec import GRADIENT, IS_CORRECT, LABEL_LOSSES, SCALE, SEED, SKIPPED, STEPS, Request
 
 #: A call that cannot skip an overflow divides the loss scale by this, and tries again.
 SCALE_STRIDE = 16

@@ -8,7 +8,7 @@ from benday.distributed.replicas import Replicas
 from benday.ir.arrays import read_only
 from benday.ir.types import Array
 from benday.runtime.engine import Engine
-from benday.training.recipe import SlotKey
+from benday.training.step_spec import SlotKey
 
 
 class WholeState:

@@ -6,12 +6,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from benday.data.feeding import takes_text
+from benday.data.collation.text_inputs import takes_text
 from benday.formats.pretrained import HeadKind
 from benday.ir.types import Array, Shape, is_float
 from benday.models.model import Model
 from benday.runtime.compiling.probing import types_in
-from benday.tasks.description import Description
+from benday.tasks.config.task_config import Description
 
 EMBEDDING = "sentence_embedding"
 #: The outputs that hold features, and no logits.

@@ -6,18 +6,18 @@ import numpy as np
 
 from benday.base.errors import ModelError
 from benday.base.names import fresh_name
-from benday.data.feeding import Feeder, takes_text
+from benday.data.collation.text_inputs import Feeder, takes_text
 from benday.formats.onnx.editing import rename, set_outputs, split_fused_gemms
 from benday.formats.onnx.nodes import FileNode
 from benday.formats.pretrained import HeadKind
 from benday.ir.network import Signature
 from benday.ir.types import Array, DType, Shape, Type
 from benday.models.builder import Builder, Symbol
-from benday.models.constants import is_plain_product
-from benday.models.labels import origin_of
+from benday.models.onnx.constants import is_plain_product
+from benday.models.onnx.labels import origin_of
 from benday.models.onnx.model import OnnxModel
 from benday.runtime.compiling.probing import types_in
-from benday.tasks.description import Description
+from benday.tasks.config.task_config import Description
 from benday.tasks.heads.head import EMBEDDING, Head, Headed
 from benday.tasks.heads.own_classes import ready_own_classifier
 from benday.tasks.heads.pooling import mean_of_tokens, pooling_settings, with_pooling

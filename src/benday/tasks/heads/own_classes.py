@@ -5,12 +5,12 @@ from collections.abc import Mapping
 import numpy as np
 
 from benday.base.names import fresh_name
-from benday.formats.onnx.document import Document
 from benday.formats.onnx.editing import insert_nodes, set_outputs
+from benday.formats.onnx.graph import Document
 from benday.formats.onnx.nodes import FileNode, NewNode
 from benday.ir.network import Signature
 from benday.ir.types import FLOAT32, Array, DType, is_float
-from benday.models.labels import Classifier
+from benday.models.onnx.labels import Classifier
 
 SMALLEST_PROBABILITY = 1e-30
 

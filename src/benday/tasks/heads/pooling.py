@@ -3,7 +3,7 @@
 import numpy as np
 
 from benday.base.errors import ModelError
-from benday.data.feeding import Feeder
+from benday.data.collation.text_inputs import Feeder
 from benday.ir.types import FLOAT32, DType
 from benday.models.builder import Builder, Symbol
 from benday.models.model import Model
@@ -15,7 +15,7 @@ from benday.models.pretrained.sentences import (
     pooling_modes,
     truncate_dim,
 )
-from benday.tasks.companions import modules_beside, settings_beside
+from benday.tasks.config.model_files import modules_beside, settings_beside
 from benday.tasks.heads.head import EMBEDDING
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from benday.base.errors import ModelError
 from benday.base.options import option
-from benday.data.classes import label_key
+from benday.data.labels.classes import label_key
 from benday.formats.pretrained import HeadKind, Pretrained, label_names
 from benday.ir.arrays import read_only
 from benday.ir.types import FLOAT32, Array
@@ -16,8 +16,8 @@ from benday.models.pretrained.building import with_head
 from benday.models.pretrained.registry import architecture_of, class_for, model_type_of
 from benday.models.pretrained.sentences import MODULES, POOLING_FILE, SENTENCE_FILES, SWITCHES, modules_of
 from benday.models.pretrained.writing import source_of
-from benday.tasks.companions import tokenizer_files, tokenizer_in
-from benday.tasks.description import Description
+from benday.tasks.config.model_files import tokenizer_files, tokenizer_in
+from benday.tasks.config.task_config import Description
 from benday.tasks.heads.head import EMBEDDING, Head, Headed
 
 #: The values of a config's `problem_type`.

@@ -4,7 +4,7 @@ from benday.formats.pretrained import HeadKind
 from benday.ir.types import Array
 from benday.models.model import Model
 from benday.models.onnx.model import OnnxModel
-from benday.tasks.description import Description
+from benday.tasks.config.task_config import Description
 from benday.tasks.heads.head import EMBEDDING, Head, Headed
 from benday.tasks.heads.onnx import OnnxHead
 

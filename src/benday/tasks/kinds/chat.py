@@ -10,14 +10,14 @@ import numpy as np
 
 from benday.base.errors import InputError
 from benday.base.options import option
-from benday.data.chat_encoding import ChatEncoder
-from benday.data.chats import ASSISTANT, PLAIN_TEMPLATE, ChatTemplate
-from benday.data.dataset import Dataset
-from benday.data.ragged import PackedRows
-from benday.data.tables import Table
-from benday.data.texts import TOKEN_LABELS
+from benday.data.chat.encoding import ChatEncoder
+from benday.data.chat.template import ASSISTANT, PLAIN_TEMPLATE, ChatTemplate
+from benday.data.collation.dataset import Dataset
+from benday.data.collation.ragged import PackedRows
+from benday.data.collation.texts import TOKEN_LABELS
+from benday.data.tables.table import Table
 from benday.ir.types import INT32, Array
-from benday.tasks.companions import settings_beside, tokenizer_files, tokenizer_in
+from benday.tasks.config.model_files import settings_beside, tokenizer_files, tokenizer_in
 from benday.tasks.kinds.lm import NextToken, NextTokenData
 from benday.tasks.reading.chat_columns import ChatColumns, read_chat_columns
 from benday.tasks.reading.reader import Reader

@@ -9,28 +9,28 @@ import numpy as np
 from benday.api.trainer import Trainer
 from benday.base.errors import InputError
 from benday.base.options import option
-from benday.data.cells import is_number
-from benday.data.classes import are_classes, choose_classes, classes_note, doubts_about, first_fault, numbered
-from benday.data.dataset import Dataset
-from benday.data.folders import folder_labels, require_no_empty_class
-from benday.data.tables import Table
-from benday.data.texts import TextDataset
+from benday.data.collation.dataset import Dataset
+from benday.data.collation.texts import TextDataset
+from benday.data.labels.classes import are_classes, choose_classes, classes_note, doubts_about, first_fault, numbered
+from benday.data.processors.image_files import folder_labels, require_no_empty_class
+from benday.data.tables.cells import is_number
+from benday.data.tables.table import Table
 from benday.formats.pretrained import label_names
 from benday.ir.types import FLOAT64, Array
 from benday.models.model import Model
 from benday.nn import Tensor
 from benday.nn import functional as F
 from benday.nn.functional.losses import ClassLabels
-from benday.tasks.class_order import are_placeholders, numerals, require_same_order
-from benday.tasks.companions import settings_beside
+from benday.tasks.config.model_files import settings_beside
 from benday.tasks.heads.head import Head, Headed
-from benday.tasks.metrics import Metrics, class_metrics, pearson, warnings_about_classes
-from benday.tasks.offsets import balancing_offsets
-from benday.tasks.running import TRIAL_ROWS, trial_scores
+from benday.tasks.jobs.running import TRIAL_ROWS, trial_scores
+from benday.tasks.metrics.class_order import are_placeholders, numerals, require_same_order
+from benday.tasks.metrics.logit_adjustment import balancing_offsets
+from benday.tasks.metrics.standard import Metrics, class_metrics, pearson, warnings_about_classes
 from benday.tasks.task import Columns, Defaults, Scored, Task, probabilities
 from benday.tasks.task_data import TaskData
 from benday.tasks.task_metrics import TaskMetrics
-from benday.training.losses import CrossEntropy, Loss
+from benday.training.losses.built_in import CrossEntropy, Loss
 
 #: A class is rare if another has so many times its rows.
 RARE = 4

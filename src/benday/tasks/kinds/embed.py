@@ -9,24 +9,24 @@ import numpy as np
 
 from benday.base.errors import InputError, ModelError
 from benday.base.options import option
-from benday.data.batching import Batching
-from benday.data.cells import numbers
-from benday.data.dataset import Dataset
-from benday.data.groups import MEMBERS, GroupDataset
-from benday.data.tables import Wanted
-from benday.data.text_columns import require_plain_text
-from benday.data.texts import TextDataset
+from benday.data.collation.batching import Batching
+from benday.data.collation.dataset import Dataset
+from benday.data.collation.groups import MEMBERS, GroupDataset
+from benday.data.collation.texts import TextDataset
+from benday.data.tables.cells import numbers
+from benday.data.tables.table import Wanted
+from benday.data.tables.text_columns import require_plain_text
 from benday.ir.types import FLOAT32, Array
 from benday.models.model import Model
 from benday.tasks.heads.head import Head, Headed
-from benday.tasks.metrics import Metrics, mean_ranks, pearson, spearman
+from benday.tasks.metrics.standard import Metrics, mean_ranks, pearson, spearman
 from benday.tasks.reading.reader import Reader
 from benday.tasks.reading.texts import single_texts
 from benday.tasks.task import Columns, Defaults, Scored, Task
 from benday.tasks.task_data import TaskData
 from benday.tasks.task_metrics import TaskMetrics
-from benday.training.losses import Loss
-from benday.training.similarity import InBatchNegatives, RankedCosines
+from benday.training.losses.built_in import Loss
+from benday.training.losses.similarity import InBatchNegatives, RankedCosines
 
 FIRSTS, SECONDS = ("anchor", "query", "sentence1", "text"), ("positive", "sentence2", "text_pair")
 NEGATIVE, SCORE = Wanted(("negative",)), Wanted(("score", "label"))

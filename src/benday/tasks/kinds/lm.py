@@ -4,15 +4,15 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from benday.data.dataset import Dataset
-from benday.data.texts import IGNORED, TOKENS, Labeller
-from benday.data.tokens import TextSettings
+from benday.data.collation.dataset import Dataset
+from benday.data.collation.texts import IGNORED, TOKENS, Labeller
+from benday.data.processors.text import TextSettings
 from benday.ir.network import Signature
 from benday.ir.types import Array
-from benday.tasks.causality import require_causal
-from benday.tasks.evaluator import Evaluator
-from benday.tasks.language import LanguageData, LanguageTask
-from benday.training.losses import CrossEntropy, Loss
+from benday.tasks.jobs.causality import require_causal
+from benday.tasks.kinds.language import LanguageData, LanguageTask
+from benday.tasks.validation.evaluator import Evaluator
+from benday.training.losses.built_in import CrossEntropy, Loss
 
 
 class _OwnTokens(Labeller):

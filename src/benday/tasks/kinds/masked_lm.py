@@ -7,11 +7,11 @@ import numpy as np
 
 from benday.base.errors import InputError
 from benday.base.options import option
-from benday.data.dataset import Dataset
-from benday.data.texts import IGNORED, TOKENS, Labeller
-from benday.data.tokens import TextSettings
+from benday.data.collation.dataset import Dataset
+from benday.data.collation.texts import IGNORED, TOKENS, Labeller
+from benday.data.processors.text import TextSettings
 from benday.ir.types import Array
-from benday.tasks.language import LanguageData, LanguageTask
+from benday.tasks.kinds.language import LanguageData, LanguageTask
 from benday.tasks.task import Defaults
 
 #: Of the tokens, BERT scores this share. Of those it hides most, and swaps some for random ones.

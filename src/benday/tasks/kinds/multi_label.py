@@ -9,21 +9,21 @@ import numpy as np
 
 from benday.base.errors import InputError
 from benday.base.options import option
-from benday.data.classes import class_names, classes_note, doubts_about, label_key
-from benday.data.dataset import Dataset
-from benday.data.flags import FLAGS, flags_in, label_lists
-from benday.data.tables import Table
+from benday.data.collation.dataset import Dataset
+from benday.data.labels.classes import class_names, classes_note, doubts_about, label_key
+from benday.data.labels.flags import FLAGS, flags_in, label_lists
+from benday.data.tables.table import Table
 from benday.formats.pretrained import label_names
 from benday.ir.types import FLOAT64, Array
 from benday.models.model import Model
-from benday.tasks.class_order import ROWS_PER_CLASS, are_placeholders, confirms_flags, numerals, scored_batches
-from benday.tasks.companions import settings_beside
+from benday.tasks.config.model_files import settings_beside
 from benday.tasks.heads.head import Head, Headed
-from benday.tasks.metrics import Metrics, label_set_metrics, warnings_about_classes
+from benday.tasks.metrics.class_order import ROWS_PER_CLASS, are_placeholders, confirms_flags, numerals, scored_batches
+from benday.tasks.metrics.standard import Metrics, label_set_metrics, warnings_about_classes
 from benday.tasks.task import Columns, Defaults, Scored, Task
 from benday.tasks.task_data import TaskData
 from benday.tasks.task_metrics import TaskMetrics
-from benday.training.losses import BinaryCrossEntropy, Loss
+from benday.training.losses.built_in import BinaryCrossEntropy, Loss
 
 #: A name with one of these words is a phrase, such as "arts and crafts", and not a list.
 LINKING_WORDS = {"and", "&", "or", "of", "the", "in", "for", "to"}

@@ -6,20 +6,20 @@ import numpy as np
 
 from benday.base.errors import InputError
 from benday.base.options import option
-from benday.data.cells import numbers
-from benday.data.classes import are_classes
-from benday.data.dataset import Dataset
-from benday.data.feeding import Feeder, takes_text
-from benday.data.tables import Table
+from benday.data.collation.dataset import Dataset
+from benday.data.collation.text_inputs import Feeder, takes_text
+from benday.data.labels.classes import are_classes
+from benday.data.tables.cells import numbers
+from benday.data.tables.table import Table
 from benday.ir.types import FLOAT32, Array
 from benday.models.model import Model
 from benday.tasks.heads.head import Head, Headed
-from benday.tasks.metrics import Metrics, amount_metrics
-from benday.tasks.running import trial_scores
+from benday.tasks.jobs.running import trial_scores
+from benday.tasks.metrics.standard import Metrics, amount_metrics
 from benday.tasks.task import Columns, Task
 from benday.tasks.task_data import TaskData
 from benday.tasks.task_metrics import TaskMetrics
-from benday.training.losses import Loss, StandardizedL1, StandardizedMSE
+from benday.training.losses.built_in import Loss, StandardizedL1, StandardizedMSE
 
 #: At the usual rates, training moves an output by about this much, and no more finely than by its inverse.
 REACH = 10

@@ -9,32 +9,32 @@ import numpy as np
 
 from benday.base.errors import InputError, ModelError
 from benday.base.options import option
-from benday.data.dataset import Dataset
-from benday.data.feeding import Feeder
-from benday.data.ragged import PackedRows
-from benday.data.tables import Table, Wanted
-from benday.data.targets import DECODER_IDS, DECODER_MASK, REFERENCES, TARGETS, TargetDataset
-from benday.data.text_columns import require_no_missing_text, require_plain_text, require_whole_text
-from benday.data.texts import TOKENS, TextDataset
-from benday.data.tokens import TextSettings
-from benday.data.verdicts import without_rejected_rows
+from benday.data.chat.verdicts import without_rejected_rows
+from benday.data.collation.dataset import Dataset
+from benday.data.collation.ragged import PackedRows
+from benday.data.collation.targets import DECODER_IDS, DECODER_MASK, REFERENCES, TARGETS, TargetDataset
+from benday.data.collation.text_inputs import Feeder
+from benday.data.collation.texts import TOKENS, TextDataset
+from benday.data.processors.text import TextSettings
+from benday.data.tables.table import Table, Wanted
+from benday.data.tables.text_columns import require_no_missing_text, require_plain_text, require_whole_text
 from benday.generation.logits_processors import LogitsProcessors
 from benday.ir.network import Signature
 from benday.ir.types import INT64, Array
 from benday.models.model import Model
 from benday.models.pretrained.registry import can_take_head
-from benday.tasks.answering import TextGenerator, generation_settings
-from benday.tasks.checkpoint_feeding import with_generation_settings
-from benday.tasks.companions import settings_beside
-from benday.tasks.evaluator import Evaluator
+from benday.tasks.config.model_files import settings_beside
+from benday.tasks.config.processors import tuned_columns
+from benday.tasks.config.writing import with_generation_settings
 from benday.tasks.heads.head import Head, Headed
-from benday.tasks.language import LanguageData, LanguageMetrics, LanguageTask
-from benday.tasks.metrics import Metrics
-from benday.tasks.preprocessing import tuned_columns
+from benday.tasks.jobs.text_generator import TextGenerator, generation_settings
+from benday.tasks.kinds.language import LanguageData, LanguageMetrics, LanguageTask
+from benday.tasks.metrics.standard import Metrics
+from benday.tasks.metrics.text import text_metrics
 from benday.tasks.reading.reader import Reader
 from benday.tasks.reading.texts import is_table, read_plain_text
 from benday.tasks.task import Defaults
-from benday.tasks.text_metrics import text_metrics
+from benday.tasks.validation.evaluator import Evaluator
 
 SOURCES = ("source", "input", "text", "prompt", "src")
 TARGET_NAMES = ("target", "output", "summary", "translation", "completion", "tgt")

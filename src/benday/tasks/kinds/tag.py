@@ -10,19 +10,22 @@ import numpy as np
 
 from benday.base.errors import InputError
 from benday.base.options import option
-from benday.data.classes import MISSING, UNLABELLED, classes_note
-from benday.data.conll import CONLL_SUFFIXES, is_conll, sentences_in_conll
-from benday.data.dataset import Dataset
-from benday.data.ragged import PackedRows
+from benday.data.collation.dataset import Dataset
+from benday.data.collation.ragged import PackedRows
+from benday.data.collation.texts import IGNORED, TOKEN_LABELS
+from benday.data.labels.classes import MISSING, UNLABELLED, classes_note
+from benday.data.labels.conll import CONLL_SUFFIXES, is_conll, sentences_in_conll
+from benday.data.labels.tagged import MARKED_TAG, OUTSIDE, Sentence, sentences_in_table
 from benday.data.sources.separated import starts_as_table
-from benday.data.table_formats import has_table_suffix
-from benday.data.tables import Wanted
-from benday.data.tagged import MARKED_TAG, OUTSIDE, Sentence, sentences_in_table
-from benday.data.texts import IGNORED, TOKEN_LABELS
+from benday.data.tables.formats import has_table_suffix
+from benday.data.tables.table import Wanted
 from benday.formats.pretrained import label_names
 from benday.ir.types import Array
 from benday.models.model import Model
-from benday.tasks.class_order import (
+from benday.tasks.config.model_files import settings_beside
+from benday.tasks.config.processors import tuned_columns
+from benday.tasks.heads.head import Head, Headed
+from benday.tasks.metrics.class_order import (
     ROWS_PER_CLASS,
     are_placeholders,
     confirms_order,
@@ -30,11 +33,8 @@ from benday.tasks.class_order import (
     require_same_order,
     scored_batches,
 )
-from benday.tasks.companions import settings_beside
-from benday.tasks.entities import entity_metrics, has_scheme
-from benday.tasks.heads.head import Head, Headed
-from benday.tasks.metrics import Metrics, warnings_about_classes
-from benday.tasks.preprocessing import tuned_columns
+from benday.tasks.metrics.entities import entity_metrics, has_scheme
+from benday.tasks.metrics.standard import Metrics, warnings_about_classes
 from benday.tasks.reading.reader import Reader
 from benday.tasks.task import Columns, Defaults, Scored, Task
 from benday.tasks.task_data import TaskData

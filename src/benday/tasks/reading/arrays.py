@@ -4,9 +4,9 @@ import math
 from pathlib import Path
 
 from benday.base.errors import InputError
-from benday.data.dataset import Dataset, read_dataset
-from benday.data.feeding import Feeder, takes_text
-from benday.data.texts import TextDataset
+from benday.data.collation.dataset import Dataset, read_dataset
+from benday.data.collation.text_inputs import Feeder, takes_text
+from benday.data.collation.texts import TextDataset
 from benday.ir.types import Array
 from benday.tasks.reading.reader import Reader
 

@@ -6,14 +6,14 @@ from pathlib import Path
 
 from benday.base.errors import InputError
 from benday.base.options import option
-from benday.data.chats import ASSISTANT
-from benday.data.classes import MAYBE_MISSING
-from benday.data.conversations import Conversation, add_answer, add_messages, cell_value
+from benday.data.chat.conversations import Conversation, add_answer, add_messages, cell_value
+from benday.data.chat.template import ASSISTANT
+from benday.data.chat.verdicts import without_rejected_rows
+from benday.data.labels.classes import MAYBE_MISSING
 from benday.data.sources.separated import starts_as_table
-from benday.data.table_formats import has_table_suffix
-from benday.data.tables import Table, Wanted
-from benday.data.text_columns import require_no_missing_text
-from benday.data.verdicts import without_rejected_rows
+from benday.data.tables.formats import has_table_suffix
+from benday.data.tables.table import Table, Wanted
+from benday.data.tables.text_columns import require_no_missing_text
 from benday.tasks.reading.reader import Reader
 
 MESSAGES = ("messages", "conversations", "conversation")

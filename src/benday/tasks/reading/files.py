@@ -5,10 +5,10 @@ from pathlib import Path
 
 from benday.base.errors import InputError
 from benday.base.options import option
-from benday.data.dataset import Dataset
-from benday.data.feeding import takes_text
-from benday.data.table_formats import has_table_suffix
-from benday.data.tables import Wanted
+from benday.data.collation.dataset import Dataset
+from benday.data.collation.text_inputs import takes_text
+from benday.data.tables.formats import has_table_suffix
+from benday.data.tables.table import Wanted
 from benday.tasks.reading.arrays import read_arrays
 from benday.tasks.reading.images import paths_column, read_images, read_listed_images
 from benday.tasks.reading.numbers import read_numbers, require_numbers_model

@@ -7,14 +7,14 @@ import numpy as np
 
 from benday.base.errors import InputError
 from benday.base.options import option
-from benday.data.cells import is_number
-from benday.data.dataset import Dataset
-from benday.data.folders import find_images, image_suffixes, listed_images
-from benday.data.image_rows import PATHS, ImageDataset
-from benday.data.tables import Table, Wanted
+from benday.data.collation.dataset import Dataset
+from benday.data.collation.images import PATHS, ImageDataset
+from benday.data.processors.image_files import find_images, image_suffixes, listed_images
+from benday.data.tables.cells import is_number
+from benday.data.tables.table import Table, Wanted
 from benday.ir.types import Array
 from benday.tasks.catalog import all_tasks
-from benday.tasks.preprocessing import image_settings
+from benday.tasks.config.processors import image_settings
 from benday.tasks.reading.reader import Reader
 
 PATH_COLUMNS = re.compile(r"(?i)((image|img|photo)[ _]?)?(file[ _]?)?(path|name|file)|image|img|photo")

@@ -3,9 +3,9 @@
 import math
 
 from benday.base.errors import ModelError
-from benday.data.cells import feature_columns, numbers, require_no_total
-from benday.data.dataset import Dataset
-from benday.data.tables import Table, Wanted
+from benday.data.collation.dataset import Dataset
+from benday.data.tables.cells import feature_columns, numbers, require_no_total
+from benday.data.tables.table import Table, Wanted
 from benday.ir.types import FLOAT32, Array, is_float
 from benday.tasks.reading.reader import Reader
 

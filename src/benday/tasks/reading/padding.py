@@ -3,7 +3,7 @@
 import numpy as np
 
 from benday.api.runner import Runner
-from benday.data.feeding import Feeder
+from benday.data.collation.text_inputs import Feeder
 from benday.ir.types import INT64, Array
 from benday.models.model import Model
 

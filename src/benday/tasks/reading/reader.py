@@ -10,25 +10,25 @@ from benday.base.errors import InputError, ModelError
 from benday.base.files import PathLike
 from benday.base.names import fresh_name
 from benday.base.options import option
-from benday.data.cells import INDEX_COLUMNS
-from benday.data.columns import CELLS_PER_CHUNK, Column
-from benday.data.dataset import Dataset
-from benday.data.decoding import read_text
-from benday.data.feeding import Feeder
-from benday.data.ragged import PackedRows
-from benday.data.sheets import as_given
-from benday.data.table_formats import read_table
-from benday.data.tables import Table, Wanted
-from benday.data.targets import DECODER_IDS
-from benday.data.texts import TOKEN_LABELS, TOKENS, TextDataset
-from benday.data.tokens import TextSettings
+from benday.data.collation.dataset import Dataset
+from benday.data.collation.ragged import PackedRows
+from benday.data.collation.targets import DECODER_IDS
+from benday.data.collation.text_inputs import Feeder
+from benday.data.collation.texts import TOKEN_LABELS, TOKENS, TextDataset
+from benday.data.processors.text import TextSettings
+from benday.data.tables.cells import INDEX_COLUMNS
+from benday.data.tables.columns import CELLS_PER_CHUNK, Column
+from benday.data.tables.decoding import read_text
+from benday.data.tables.formats import read_table
+from benday.data.tables.table import Table, Wanted
+from benday.data.tables.writing import as_given
 from benday.ir.types import Array
 from benday.models.model import Model
 from benday.runtime.training.settings import Names
 from benday.tasks.catalog import all_tasks, task_of
-from benday.tasks.description import Description
-from benday.tasks.preprocessing import text_settings, tuned_columns
-from benday.tasks.prompting import prompted_rows, prompting_of
+from benday.tasks.config.processors import text_settings, tuned_columns
+from benday.tasks.config.prompting import prompted_rows, prompting_of
+from benday.tasks.config.task_config import Description
 from benday.tasks.reading.padding import can_pad_left
 from benday.tasks.task import Task
 

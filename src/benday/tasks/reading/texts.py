@@ -9,17 +9,17 @@ import numpy as np
 
 from benday.base.errors import InputError
 from benday.base.options import option
-from benday.data.columns import CELLS_PER_CHUNK, Column
-from benday.data.dataset import Dataset
-from benday.data.feeding import takes_text
+from benday.data.collation.dataset import Dataset
+from benday.data.collation.text_inputs import takes_text
+from benday.data.collation.texts import FIRST_LENGTHS
 from benday.data.sources.separated import starts_as_table
-from benday.data.table_formats import has_table_suffix
-from benday.data.tables import Table, Wanted
-from benday.data.text_columns import require_plain_text, require_whole_text
-from benday.data.texts import FIRST_LENGTHS
+from benday.data.tables.columns import CELLS_PER_CHUNK, Column
+from benday.data.tables.formats import has_table_suffix
+from benday.data.tables.table import Table, Wanted
+from benday.data.tables.text_columns import require_plain_text, require_whole_text
 from benday.ir.types import INT32, Array
 from benday.tasks.catalog import all_tasks
-from benday.tasks.preprocessing import tuned_columns
+from benday.tasks.config.processors import tuned_columns
 from benday.tasks.reading.reader import Reader
 
 #: The column that makes a pair with each, where no option names any.

@@ -1,4 +1,4 @@
-/* Attention and its gradient, as ops/attention.py defines them, for the TYPE that matmul.h has defined.
+/* Attention and its gradient, as ops/layers/attention.py defines them, for the TYPE that matmul.h has defined.
  *
  * A task packs the head's keys and values once. Then each strip of queries gets its scores for the keys that its masks
  * leave any weight, turns them into weights row by row, and multiplies those while they are in cache. */
@@ -204,7 +204,7 @@ ROUTINE const TYPE *normalize(const struct head *head, struct strip s, i64 query
     return mask;
 }
 
-/* The factor on each of a row's weights after the softmax, or null if all are one. It draws as ops/random.py does. */
+/* The factor on each of a row's weights after the softmax, or null if all are one. It draws as ops/arrays/random.py does. */
 ROUTINE const TYPE *factors_of(const struct head *head, struct strip s, i64 query) {
     const struct attention *op = head->op;
     TYPE *own = head->arrays[FACTOR_ROW];

@@ -1,4 +1,4 @@
-/* Decodes a piece of a matrix that is stored in blocks, as ops/quantized.py defines them. */
+/* Decodes a piece of a matrix that is stored in blocks, as ops/layers/quantized.py defines them. */
 
 struct blocks { i64 bits, shift, per_row, scale_format; }; /* a block has 1 << shift elements, at least 16 */
 

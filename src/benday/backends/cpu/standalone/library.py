@@ -15,9 +15,9 @@ from benday.backends.cpu.standalone.constants import Constants
 from benday.backends.cpu.standalone.program import Program
 from benday.backends.cpu.standalone.targets import PROCESSORS
 from benday.backends.cpu.standalone.text import ROW_BYTES, identifiers, pasted, string_literal
-from benday.backends.image import Image, Place
+from benday.backends.executable import Image, Place
 from benday.ir.types import BOOL, FLOAT32, FLOAT64, Array, DType, is_float
-from benday.training.recipe import STEPS
+from benday.training.step_spec import STEPS
 
 #: Each core's element type, and the macro that chooses it.
 CORES = {"f32": ("f32", ""), "f64": ("f64", "DOUBLES"), "bf16": ("f32", "ROUNDS_OPERANDS")}

@@ -9,7 +9,7 @@ from benday.backends.codegen.c_source import function_body
 from benday.backends.commands import kernel_words
 from benday.backends.cpu.series import copying_kernel
 from benday.backends.cpu.standalone.constants import Constants
-from benday.backends.image import Image, Place
+from benday.backends.executable import Image, Place
 from benday.ir.types import FLOAT32, FLOAT64, Array, DType
 
 

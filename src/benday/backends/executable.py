@@ -1,0 +1,139 @@
+"""A compiled program as plain data. It holds no address and no op, so it can be run, cached or printed."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from typing import Any, NamedTuple
+
+import numpy as np
+import safetensors.numpy
+
+from benday.ir.access import dense_strides
+from benday.ir.nodes import Failure
+from benday.ir.types import UINT8, Array, DType, Shape, Type
+from benday.training.step import Feed
+from benday.training.step_spec import SlotKey
+
+#: The bases that every image has. Those of its constants, borrowed weights and regions follow.
+ARENA, STATE = range(2)
+
+
+class Place(NamedTuple):
+    """Where a tensor lies in a block of memory. Its offset counts bytes, and its strides elements."""
+
+    offset: int
+    dtype: DType
+    shape: Shape
+    strides: Shape
+
+    @staticmethod
+    def dense(type: Type, order: Sequence[int] | None = None, offset: int = 0) -> Place:
+        return Place(offset, type.dtype, type.shape, dense_strides(type.shape, order))
+
+    @property
+    def size(self) -> int:
+        """Of its elements, in bytes."""
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def span(self) -> range:
+        """From its first byte to its last, with any gaps."""
+        moves = [
+            (extent - 1) * stride * self.dtype.itemsize for extent, stride in zip(self.shape, self.strides, strict=True)
+        ]
+        low, high = (self.offset + sum(bound(each, 0) for each in moves) for bound in (min, max))
+        return range(low, high + self.dtype.itemsize) if self.size else range(0)
+
+    def view(self, block: Array, start: int = 0) -> Array:
+        """Its elements in an array of bytes, which stands for its block from byte `start` on."""
+        strides = tuple(stride * self.dtype.itemsize for stride in self.strides)
+        return np.ndarray(self.shape, self.dtype, block.data, self.offset - start if self.size else 0, strides)
+
+
+class Borrowed(NamedTuple):
+    """Memory that the weight store holds: a frozen weight or a large constant, from `offset` on."""
+
+    name: str
+    offset: int = 0
+
+
+class Transfer(NamedTuple):
+    """One of the ops of ops/step/transfers.py, with the vectors that it reads and writes."""
+
+    kind: str
+    dtype: DType
+    source_length: int
+    target_length: int
+    subject: tuple[Any, ...]
+
+
+@dataclass(frozen=True)
+class Image:
+    #: Each distinct kernel, in the back end's language. The number after them is the host, for `transfers`.
+    sources: list[str]
+    transfers: list[Transfer]
+    product_types: list[str]  # that its kernels need the back end's own routines for
+    #: What runs, in order: see commands.py. It numbers the launches, for `tasks` and `failures`.
+    commands: Array
+    tasks: list[int]  # zero for a transfer
+    is_shared: bool  # whether any kernel or loop has work for a second thread
+    failures: dict[int, Failure]
+
+    #: What the commands' bases point at, by base.
+    borrowed: dict[int, Borrowed]
+    constants: dict[int, Array]  # as bytes
+    base_count: int
+    slots: dict[SlotKey, Place]  # of the state
+
+    #: In the arena. The caller writes the inputs before a run, and reads the results after it.
+    inputs: list[tuple[Feed, Place]]
+    results: dict[str, Place]
+
+    packed_bytes: int  # the arena's buffers, which its scratch memory follows
+    scratch_bytes: int
+    scratch_stride: int  # from one thread's scratch memory to the next's
+    stored_bytes: int  # of the weight store
+    total_bytes: int  # of all those, and the constants
+    terms: float  # of the loss, on this rank
+    flushes_denormals: bool
+
+    @property
+    def arena_bytes(self) -> int:
+        return self.packed_bytes + self.scratch_bytes
+
+    def to_bytes(self) -> bytes:
+        """A safetensors file: the commands, the constants, and the rest as JSON."""
+        described = {each.name: getattr(self, each.name) for each in fields(self)}
+        arrays = {"commands": described.pop("commands")} | {
+            str(base): each for base, each in described.pop("constants").items()
+        }
+        listed = {name: list(each.items()) if isinstance(each, dict) else each for name, each in described.items()}
+        text = json.dumps(listed, default=lambda each: each.name if isinstance(each, np.dtype) else each.item())
+        return safetensors.numpy.save(arrays | {"description": np.frombuffer(text.encode(), UINT8)})
+
+    @staticmethod
+    def from_bytes(content: bytes) -> Image:
+        def place(offset: int, dtype: str, shape: list[int], strides: list[int]) -> Place:
+            return Place(offset, np.dtype(dtype), tuple(shape), tuple(strides))
+
+        arrays = safetensors.numpy.load(content)
+        found = json.loads(arrays.pop("description").tobytes())
+        found |= {
+            "commands": arrays.pop("commands"),
+            "constants": {int(base): each for base, each in arrays.items()},
+            "transfers": [
+                Transfer(kind, np.dtype(dtype), source, target, tuple(subject))
+                for kind, dtype, source, target, subject in found["transfers"]
+            ],
+            "failures": {
+                number: Failure(text, tuple(shape), flag) for number, (text, shape, flag) in found["failures"]
+            },
+            "borrowed": {base: Borrowed(*each) for base, each in found["borrowed"]},
+            "slots": {tuple(key): place(*each) for key, each in found["slots"]},
+            "inputs": [(Feed(*feed), place(*each)) for feed, each in found["inputs"]],
+            "results": {name: place(*each) for name, each in found["results"]},
+        }
+        return Image(**found)

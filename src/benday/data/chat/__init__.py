@@ -1,0 +1,1 @@
+"""Conversations: reading them, their templates, and which of their tokens are learned."""

@@ -1,0 +1,1 @@
+"""Datasets, and how their rows are drawn and joined into batches."""

@@ -1,0 +1,122 @@
+"""Rows of two or three texts, each of which the model reads by itself."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from benday.data.collation.balancing import balanced_batches
+from benday.data.collation.dataset import Dataset, hash_rows
+from benday.data.collation.texts import TextDataset, choose_edges
+from benday.ir.types import Array
+
+#: For each row, the numbers of its texts. Equal texts have one number.
+MEMBERS = "\0members"
+
+
+@dataclass
+class GroupDataset(Dataset):
+    """A batch has each row's texts one after the other.
+
+    Without scores, a row's labels are the numbers of its texts, and then a flag for each of the batch's candidates
+    (all positives, then all negatives) that is a false negative for its anchor.
+    """
+
+    texts: TextDataset
+
+    def digest(self) -> str:
+        return f"{super().digest()} {self.texts.digest()}"
+
+    @property
+    def answers_are_texts(self) -> bool:
+        return True
+
+    def row_hashes(self) -> Array:
+        """A pair is the same in either order."""
+        return hash_rows(np.sort(self.texts.input_hashes()[self.arrays[MEMBERS][:, :2]], axis=1))
+
+    def input_hashes(self) -> Array:
+        """A row's input is its anchor. Two anchors count as one if each is paired with the other."""
+        pairs = dict.fromkeys(map(tuple, (hashes := self.texts.input_hashes()[self.arrays[MEMBERS][:, :2]]).tolist()))
+        merged_into: dict[int, int] = {}
+
+        def representative(anchor: int) -> int:
+            while anchor in merged_into:
+                parent = merged_into[anchor]
+                merged_into[anchor] = merged_into.get(parent, parent)  # this keeps the chains short
+                anchor = parent
+            return anchor
+
+        for anchor, positive in pairs:
+            if (positive, anchor) in pairs and representative(anchor) != representative(positive):
+                merged_into[representative(anchor)] = representative(positive)
+        return np.array([representative(anchor) for anchor in hashes[:, 0].tolist()], np.int64)
+
+    @property
+    def _lengths(self) -> Array:
+        return np.asarray(self.texts.lengths[self.arrays[MEMBERS]].max(1))
+
+    def arrange(self, passes: float) -> None:
+        self.texts = replace(self.texts)  # the other side of a split has the same texts, and lengths of its own
+        self.texts.arrange(passes)
+        if not self.texts.fixed_width:
+            self.texts.edges = choose_edges(self._lengths, passes * self.arrays[MEMBERS].shape[1])
+
+    def packed(self, size: int, passes: float, pads_attention: bool) -> "GroupDataset | None":
+        if not self.texts.can_pack:
+            return None
+        members, longest = self.arrays[MEMBERS], self._lengths
+        padded_tokens = sum(
+            members[rows].size * int(self.texts.edge_for(longest[rows].max())) for rows in self.batches(size)
+        )
+        batches = [members[rows].ravel() for rows in self._balanced(np.arange(len(self)), size, None)]
+        texts = self.texts.packed_as(batches, padded_tokens, passes, pads_attention)
+        return replace(self, texts=texts) if texts else None
+
+    def _balanced(self, order: Array, size: int, shuffle: np.random.Generator | None) -> list[Array]:
+        return balanced_batches(order, self.texts.lengths[self.arrays[MEMBERS]].sum(1), size, shuffle)
+
+    def describe(self, size: int) -> list[str]:
+        return self.texts.describe(size * self.arrays[MEMBERS].shape[1]) if self.texts.packed_lengths else []
+
+    def batches(self, size: int, shuffle: np.random.Generator | None = None, whole: bool = False) -> list[Array]:
+        """Padded rows of like lengths go together, since one long text sets the length of all in its batch."""
+        order = np.concatenate(super().batches(size, shuffle, whole))
+        if self.texts.packed_lengths:
+            return self._balanced(order, size, shuffle)
+        lengths = self._lengths[order]
+        order = order[np.argsort(-(self.texts.edge_for(lengths) if shuffle else lengths), kind="stable")]
+        batches = [order[start : start + size] for start in range(0, len(order), size)]
+        if not shuffle:
+            return list(map(np.sort, batches))
+        return [batches[number] for number in shuffle.permutation(len(batches))]
+
+    def _pair_codes(self, firsts: Array, seconds: Array) -> Array:
+        """Return one number for each pair of texts, which is the same in either order."""
+        return np.asarray(np.minimum(firsts, seconds).astype(np.int64) * len(self.texts) + np.maximum(firsts, seconds))
+
+    @cached_property
+    def _positive_pairs(self) -> Array:
+        """The sorted codes of all pairs of an anchor and its positive."""
+        return np.unique(self._pair_codes(self.arrays[MEMBERS][:, 0], self.arrays[MEMBERS][:, 1]))
+
+    def _false_negatives(self, members: Array) -> Array:
+        """Flag the candidates that are a row's anchor, or are paired with that anchor in any row of the data."""
+        anchors, candidates = members[:, :1], members[:, 1:].T.ravel()
+        codes = self._pair_codes(anchors, candidates)
+        nearest = np.take(self._positive_pairs, np.searchsorted(self._positive_pairs, codes), mode="clip")
+        is_false = (nearest == codes) | (anchors == candidates)
+        np.fill_diagonal(is_false, False)  # a row's own positive is its target
+        return np.asarray(is_false)
+
+    def batch(self, rows: Array) -> dict[str, Array]:
+        members = self.arrays[MEMBERS][rows]
+        if "labels" in self.arrays:
+            labels = self.arrays["labels"][rows]
+        else:
+            labels = np.hstack([members, self._false_negatives(members)])
+        return self.texts.batch(members.ravel()) | {"labels": labels}
+
+    def extreme_rows(self, ignored: Collection[int] = ()) -> list[int]:
+        return []

@@ -1,0 +1,211 @@
+"""Rows of tokens, batched by length into a few shapes."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field, replace
+from typing import ClassVar, cast
+
+import numpy as np
+
+from benday.base.sizes import ceil_divide
+from benday.data.collation.balancing import balanced_batches
+from benday.data.collation.dataset import Dataset, hash_rows
+from benday.data.collation.ragged import PackedRows
+from benday.data.collation.text_inputs import Feeder
+from benday.data.processors.text import TextSettings
+from benday.ir.types import INT32, INT64, Array
+
+TOKENS = "\0tokens"
+FIRST_LENGTHS = "\0first lengths"  # for pairs: the tokens of each first text
+TOKEN_LABELS = "\0token labels"  # `PackedRows` of one more than each token's label, or zero for none
+#: In a batch that is to be packed: how many tokens the packed row needs for each row of the batch.
+PACKED_LENGTH = "packed_length"
+IGNORED = -100
+#: Compiling a shape takes about as long as training a small encoder on this many tokens.
+TOKENS_PER_COMPILE = 4000
+MOST_CANDIDATES = 128
+#: Packed rows cost a little more in attention, so they must save this share of the tokens, or a compile.
+LEAST_SAVING = 0.05
+#: In a base model, attention to so many keys costs a token about as much as all its other work.
+KEYS_PER_TOKEN_OF_WORK = 4000
+
+
+def choose_edges(lengths: Array, passes: float) -> list[int]:
+    """The lengths to pad to that cost least, in padded tokens and compiles together."""
+    step = ceil_divide(int(lengths.max()), MOST_CANDIDATES)
+    candidates, counts = np.unique(np.minimum(-(-lengths // step) * step, lengths.max()), return_counts=True)
+    covered = np.concatenate([[0], np.cumsum(counts)])
+    penalty = max(TOKENS_PER_COMPILE / passes, lengths.sum() / 100)  # nor is a shape worth less than a hundredth
+    best: list[tuple[float, list[int]]] = [(0, [])]
+    for end, edge in enumerate(candidates.tolist(), 1):
+        costs = (cost + penalty + edge * (covered[end] - covered[start]) for start, (cost, _) in enumerate(best))
+        best.append(min((cost, [*edges, edge]) for cost, (_, edges) in zip(list(costs), best, strict=True)))
+    return best[-1][1]
+
+
+class Labeller(ABC):
+    """Makes labels out of the tokens themselves."""
+
+    is_causal: ClassVar[bool] = False  # no token's label depends on what follows, such as padding
+
+    @abstractmethod
+    def label(self, ids: Array, mask: Array, rows: Array) -> tuple[Array, Array]:
+        """Return the ids to feed, and their labels. `rows` has a line of integers for each row, to seed it by."""
+
+
+@dataclass
+class TextDataset(Dataset):
+    """Its ids are `PackedRows` under `TOKENS`, or a matrix under the model's own name for them."""
+
+    feeder: Feeder
+    settings: TextSettings | None
+    labeller: Labeller | None
+    pads_left: bool = False
+
+    edges: list[int] = field(default_factory=list)
+    packed_lengths: list[int] = field(default_factory=list)  # per row, if its batches are packed
+    epoch_key: tuple[int, ...] = ()  # the seed and the number of an epoch of training
+
+    def in_epoch(self, seed: int, epoch: int) -> "TextDataset":
+        return replace(self, epoch_key=(seed, epoch))
+
+    @property
+    def lengths(self) -> Array:
+        return np.maximum(cast(PackedRows, self.arrays[TOKENS]).lengths, 1)
+
+    @property
+    def token_count(self) -> int:
+        return int(self.lengths.sum())
+
+    @property
+    def fixed_width(self) -> int | None:
+        """With no mask, padding changes a row's result, so every row must always get the same."""
+        is_free = (self.labeller and self.labeller.is_causal) or self.feeder.named("mask")
+        return self.settings.max_length if self.settings and (self.feeder.fixed_length or not is_free) else None
+
+    @property
+    def answers_are_texts(self) -> bool:
+        """The second text of a pair counts as one."""
+        return FIRST_LENGTHS in self.arrays or super().answers_are_texts
+
+    def row_hashes(self) -> Array:
+        return hash_rows(self.arrays[TOKENS]) if FIRST_LENGTHS in self.arrays else super().row_hashes()
+
+    def input_hashes(self) -> Array:
+        """The input of a conversation is its prompt, and that of a pair is its first text, such as a query."""
+        if TOKENS not in self.arrays:
+            return super().input_hashes()
+        tokens: Iterable[Array] = (row.astype(INT32) for row in self.arrays[TOKENS])
+        if FIRST_LENGTHS in self.arrays and self.settings:
+            ends = len(self.settings.frame.before) + self.arrays[FIRST_LENGTHS]
+            tokens = (row[:end] for row, end in zip(tokens, ends, strict=True))
+        elif TOKEN_LABELS in self.arrays and self.labeller and self.labeller.is_causal:
+            labels = self.arrays[TOKEN_LABELS]
+            tokens = (row[: np.argmax(row_labels > 0)] for row, row_labels in zip(tokens, labels, strict=True))
+        return hash_rows(tokens)
+
+    def arrange(self, passes: float) -> None:
+        if TOKENS in self.arrays and self.settings:
+            self.edges = [self.fixed_width] if self.fixed_width else choose_edges(self.lengths, passes)
+
+    @property
+    def can_pack(self) -> bool:
+        return bool(self.edges) and not self.fixed_width and not self.pads_left
+
+    def packed(self, size: int, passes: float, pads_attention: bool) -> "TextDataset | None":
+        if not self.can_pack:
+            return None
+        batches = balanced_batches(np.arange(len(self)), self.lengths, size)
+        return self.packed_as(batches, self.computed_tokens(size), passes, pads_attention)
+
+    def packed_as(
+        self, batches: list[Array], padded_tokens: int, passes: float, pads_attention: bool
+    ) -> "TextDataset | None":
+        """Return it for packing those batches, unless that is no faster than computing on `padded_tokens`."""
+        lengths, size = self.lengths, max(map(len, batches))
+        longest = max(int(lengths[rows].max()) for rows in batches)
+        means = np.array([ceil_divide(int(lengths[np.resize(rows, size)].sum()), size) for rows in batches])
+        packed = replace(self, edges=[longest], packed_lengths=choose_edges(means, passes * size))
+        row_count = sum(map(len, batches))
+        tokens: float = sum(len(rows) * packed._packed_length_for(lengths[rows]) for rows in batches)
+        if pads_attention:
+            tokens += (row_count * longest**2 - padded_tokens**2 / row_count) / KEYS_PER_TOKEN_OF_WORK
+        saves_compiles = len(packed.packed_lengths) < len(self.edges) and not pads_attention
+        return packed if tokens < (1 - LEAST_SAVING) * padded_tokens or saves_compiles else None
+
+    def _packed_length_for(self, lengths: Array) -> int:
+        mean = np.maximum(lengths, 1).sum() / max(len(lengths), 1)
+        return next((length for length in self.packed_lengths if length >= mean), self.packed_lengths[-1])
+
+    def computed_tokens(self, size: int) -> int:
+        """Return the tokens of one pass over padded batches, padding included."""
+        lengths = self.lengths
+        return sum(
+            len(rows) * sum(self.shape_at(int(self.edge_for(lengths[rows].max())))) for rows in self.batches(size)
+        )
+
+    def edge_for(self, longest: Array | int) -> Array:
+        return np.asarray(np.take(self.edges, np.searchsorted(self.edges, longest)))
+
+    def shape_at(self, edge: int) -> tuple[int, ...]:
+        return (edge,)
+
+    def batches(self, size: int, shuffle: np.random.Generator | None = None, whole: bool = False) -> list[Array]:
+        """Unless they are shuffled, the longest come first."""
+        if self.packed_lengths:
+            return balanced_batches(np.concatenate(super().batches(size, shuffle, whole)), self.lengths, size, shuffle)
+        return self._batches_by_length(size, shuffle, whole)
+
+    def _batches_by_length(self, size: int, shuffle: np.random.Generator | None, whole: bool) -> list[Array]:
+        if len(self.edges) < 2:
+            return super().batches(size, shuffle, whole)
+        order = np.concatenate(super().batches(size, shuffle, whole))
+        order = order[np.argsort(-self.edge_for(self.lengths[order]), kind="stable")]
+        batches = [order[start : start + size] for start in range(0, len(order), size)]
+        return [batches[each] for each in shuffle.permutation(len(batches))] if shuffle else batches
+
+    def describe(self, size: int) -> list[str]:
+        if not self.edges:
+            return []
+        if self.packed_lengths:
+            listed = " or ".join(str(min(size, len(self)) * length) for length in self.packed_lengths)
+            return [f"Rows are packed end to end, into batches of {listed} tokens."]
+        padding = 1 - self.token_count / self.computed_tokens(size)
+        listed = ", ".join(" + ".join(map(str, self.shape_at(each))) for each in self.edges)
+        return [f"Batches are {listed} tokens long, and {padding:.0%} of their tokens are padding."]
+
+    def padded(self, rows: PackedRows, width: int) -> tuple[Array, Array]:
+        """Their ids, and which of those are no padding."""
+        mask = np.arange(width) < rows.lengths[:, None]
+        mask = mask[:, ::-1] if self.pads_left else mask
+        ids = np.full(mask.shape, (self.settings and self.settings.special("pad")) or 0, INT64)
+        ids[mask] = np.concatenate([np.empty(0, INT64), *rows])
+        return ids, mask
+
+    def batch(self, rows: Array) -> dict[str, Array]:
+        given = super().batch(rows)
+        if TOKENS in given:
+            tokens = cast(PackedRows, given.pop(TOKENS))
+            ids, mask = self.padded(tokens, int(self.edge_for(tokens.lengths.max(initial=0))))
+            if self.packed_lengths:
+                given[PACKED_LENGTH] = np.full(len(rows), self._packed_length_for(tokens.lengths))
+        else:
+            ids = given.pop(self.feeder.ids)
+            mask = given.get(self.feeder.named("mask") or "", np.ones_like(ids)) != 0
+        if TOKEN_LABELS in given:
+            given["labels"] = labels = np.zeros_like(ids)
+            labels[mask] = np.concatenate([np.empty(0, INT64), *given.pop(TOKEN_LABELS)])
+            labels[:] = np.where(labels, labels - 1, IGNORED)
+        if self.labeller and "labels" not in given:
+            seeds = np.array([(row, *self.epoch_key) for row in rows.tolist()], np.uint64)
+            ids, given["labels"] = self.labeller.label(ids, mask, seeds)
+        types = self.settings.types_of(ids) if self.settings and self.feeder.named("types") else np.zeros_like(ids)
+        if FIRST_LENGTHS in given and self.settings:
+            of_rows = map(self.settings.pair_types, mask.sum(1).tolist(), given.pop(FIRST_LENGTHS).tolist())
+            types = np.zeros_like(ids)
+            types[mask] = [each for row in of_rows for each in row]
+        return self.feeder.inputs(ids, mask, types) | given
+
+    def extreme_rows(self, ignored: Collection[int] = ()) -> list[int]:
+        """Tokens and labels that were made from text have been checked as they were made."""
+        return [] if TOKENS in self.arrays else super().extreme_rows(ignored)

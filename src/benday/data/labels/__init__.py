@@ -1,0 +1,1 @@
+"""From the cells that name classes, flags and tags to numbers."""

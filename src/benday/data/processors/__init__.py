@@ -1,0 +1,1 @@
+"""From a text or an image to a model's input."""

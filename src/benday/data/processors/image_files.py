@@ -1,0 +1,93 @@
+"""The images that a folder holds or a table lists, and the class that each one's place gives it."""
+
+import os
+import re
+from collections.abc import Collection
+from pathlib import Path
+
+from benday.base.errors import InputError
+from benday.base.files import real_path
+from benday.base.options import option
+from benday.data.processors.image import pillow_module
+from benday.data.tables.table import Table
+
+SPLITS = [
+    re.compile(rf"(?<![a-z])({each})(ing)?(set|data)?(?![a-z])", re.IGNORECASE)
+    for each in ("train", "test|val|valid|validation|dev|eval")
+]
+CLUTTER = {"thumbs.db", "desktop.ini", "__macosx", "@eadir", "$recycle.bin"}
+PHOTO_SUFFIXES = {".heic", ".heif", ".avif", ".raw", ".cr2", ".nef", ".dng"}  # to be named, not passed over
+
+
+def _is_content(name: str) -> bool:
+    return not name.startswith(".") and name.lower() not in CLUTTER
+
+
+def _refuse_folder(error: OSError) -> None:
+    raise InputError(f"The folder {error.filename!r} cannot be read: {error.strerror}. Mend or remove it.") from error
+
+
+def image_suffixes() -> set[str]:
+    return {*pillow_module("Image").registered_extensions(), *PHOTO_SUFFIXES} - {".pdf", ".h5", ".hdf"}
+
+
+def listed_images(table: Table, place: int, folder: Path) -> list[Path]:
+    """Relative paths all start at the table's `folder` or, if the first is not there, at the current one."""
+    cells = table.column(place)
+
+    def found(start: Path, cell: str) -> Path | None:
+        spellings = (Path(start, os.path.expanduser(each)) for each in (cell, cell.replace("\\", "/")))
+        return next(filter(os.path.isfile, spellings), None)
+
+    first = next((each for each in cells if not os.path.isabs(each)), "")
+    start, images = Path() if not found(folder, first) and found(Path(), first) else folder, []
+    for row, cell in enumerate(cells):
+        if not (image := found(start, cell)):
+            problem = f"names {cell!r:.200}, which is no file. Give each image's path from {os.path.abspath(start)!r}"
+            raise table.fault(row, place, f"{problem}, with its ending")
+        images.append(image)
+    return images
+
+
+def find_images(folder: Path, notes: list[str]) -> list[Path]:
+    """All under the folder, in order of name."""
+    suffixes, files = image_suffixes(), []
+    for parent, folders, names in os.walk(folder, onerror=_refuse_folder, followlinks=True):
+        above = [each for each in Path(parent).parents if each.is_relative_to(folder)]
+        if loop := next((each for each in above if real_path(each).is_relative_to(real_path(parent))), None):
+            raise InputError(f"{parent!r} is a link that leads back to {str(loop)!r}, in a loop. Remove it.")
+        for listed in (folders, names):
+            listed[:] = filter(_is_content, listed)
+
+        files += [Path(parent, name) for name in names]
+    images = sorted(each for each in files if each.suffix.lower() in suffixes)
+    if others := sorted(set(files).difference(images)):
+        notes.append(f"Left out {len(others):,} files that are not images, such as {str(others[0])!r}.")
+    if not images:
+        raise InputError(f"{str(folder)!r} holds no images. Give a folder with a folder of images for each class.")
+    return images
+
+
+def folder_labels(folder: Path, images: list[Path]) -> list[str]:
+    parts = [each.relative_to(folder).parts for each in images]
+    if loose := next((each for each in parts if len(each) == 1), None):
+        raise InputError(f"The image {str(folder / loose[0])!r} has no class. Move it into a folder named for one.")
+    names = {each[0] for each in parts}
+    training, others = ({each for each in names if split.search(each)} for split in SPLITS)
+    if (
+        training
+        and (others - training or len(names) == 1)
+        and (names <= training | others or any(len(each) > 2 for each in parts))
+    ):
+        raise InputError(
+            f"{str(folder)!r} holds splits, not classes. Give its train folder, and another as {option('validation')}."
+        )
+    return [each[0] for each in parts]
+
+
+def require_no_empty_class(folder: Path, labels: Collection[str]) -> None:
+    """Passing over one would give the later classes other numbers."""
+    known = set(labels)
+    for each in sorted(folder.iterdir()):
+        if each.name not in known and _is_content(each.name) and (each.is_dir() or not each.exists()):
+            raise InputError(f"The class folder {str(each)!r} holds no images. Fill or remove it.")

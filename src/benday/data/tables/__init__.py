@@ -1,0 +1,1 @@
+"""Tables of text cells: their columns, the numbers in them, and writing them out."""

@@ -1,0 +1,87 @@
+"""A model's linear layers, and which of them LoRA adapts."""
+
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from benday.formats.onnx.graph import Document
+from benday.formats.onnx.nodes import FileNode
+from benday.ir.types import is_float
+from benday.models.adapters import VOCABULARY, LinearLayer
+from benday.models.onnx.constants import is_plain_product
+from benday.models.onnx.roles import module_name, readers
+
+PASSING_WEIGHTS = ("Identity", "Transpose", "DequantizeLinear", "Cast")
+
+
+@dataclass
+class Layer(LinearLayer):
+    """A node that multiplies its first input by an initializer."""
+
+    node: FileNode
+
+
+def linear_layers(document: Document, base: Collection[str]) -> Iterator[Layer]:
+    nodes, arrays = document.all_nodes, document.arrays
+    producers = document.all_producers
+    for node in nodes:
+        if node.op_type == "MatMulNBits" and node.inputs[1] in arrays and node.inputs[2] in arrays:
+            shape = (node.attribute("K", 0), node.attribute("N", 0))
+            yield Layer(node.inputs[1], False, shape, arrays[node.inputs[2]].dtype, is_stored_plainly=False, node=node)
+        if not is_plain_product(node):
+            continue
+        name, is_transposed, dtype = node.inputs[1], bool(node.attribute("transB", 0)), None
+        while (step := producers.get(name)) and step.op_type in PASSING_WEIGHTS:
+            is_transposed ^= step.op_type == "Transpose" and step.attribute("perm") != [0, 1]
+            if named := step.type_attribute("to") or step.type_attribute("output_dtype"):
+                dtype = dtype or named
+            elif step.op_type == "DequantizeLinear":
+                dtype = dtype or (arrays[step.inputs[1]].dtype if step.inputs[1] in arrays else np.dtype(np.float32))
+            name = step.inputs[0]
+        if name in arrays and arrays[name].ndim == 2 and is_float(dtype or arrays[name].dtype):
+            shape, is_plain = arrays[name].shape[:: -1 if is_transposed else 1], is_float(arrays[name].dtype)
+            if not is_plain or name in base:
+                yield Layer(name, is_transposed, shape, dtype or document.type_of(name).dtype, is_plain, node)
+
+
+def module_names(document: Document, layer: Layer) -> list[str]:
+    """The most readable first."""
+    names = (*document.roles[layer.weight].aliases, layer.weight, module_name(layer.node, 1))
+    return sorted(filter(None, names), key=lambda name: not name.endswith(".weight"))
+
+
+def _matrix_position(node: FileNode) -> int:
+    return 0 if node.op_type == "Gather" else 1
+
+
+def is_read_elsewhere(document: Document) -> Callable[[str, Collection[str]], bool]:
+    """Whether a weight's values reach anything but the products and lookups with those outputs, as their matrix."""
+    uses, outputs = readers(document), document.all_output_names
+
+    def is_read(name: str, layers: Collection[str]) -> bool:
+        return name in outputs or any(
+            is_read(node.outputs[0], layers)
+            if node.op_type in PASSING_WEIGHTS
+            else node.op_type != "Shape" and not (position == _matrix_position(node) and node.outputs[0] in layers)
+            for node, position in uses.get(name, ())
+        )
+
+    return is_read
+
+
+def usual_layers(document: Document, layers: list[Layer]) -> list[Layer]:
+    """All but those whose weight has another use, and a head that scores the vocabulary."""
+    is_shared, products = is_read_elsewhere(document), {layer.node.outputs[0] for layer in layers}
+    producers = document.all_producers
+    inner, pending = set[str](), [layer.node.inputs[0] for layer in layers]
+    while pending:
+        if (name := pending.pop()) not in inner:
+            inner.add(name)
+            pending += producers[name].inputs if name in producers else ()
+    return [
+        layer
+        for layer in layers
+        if not is_shared(layer.weight, products)
+        if layer.shape[1] < VOCABULARY or layer.node.outputs[0] in inner
+    ]

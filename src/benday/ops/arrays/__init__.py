@@ -1,0 +1,1 @@
+"""Ops on any tensor: elementwise functions, products, reductions, views and indexing."""

@@ -1,0 +1,1 @@
+"""Branches, loops, and the checks that can stop a step."""

@@ -1,0 +1,94 @@
+"""What loops do about products: keep some for the gradient, move others out, and lay a fixed operand out once."""
+
+from collections.abc import Mapping
+
+from benday.ir.graph import Graph, Op, Tensor
+from benday.ir.target import Target
+from benday.ir.types import is_float
+from benday.ops.arrays.contraction import PRODUCTS, as_einsum
+from benday.ops.compose import einsum, move_axis, reshape
+
+
+def _after_additions(tensor: Tensor) -> Tensor:
+    readers = [op for op, _ in tensor.uses]
+    is_only_added = len(readers) == 1 and readers[0].type == "Add" and readers[0].output.type == tensor.type
+    return _after_additions(readers[0].output) if is_only_added else tensor
+
+
+def worth_keeping(body: Graph, room: int) -> list[Tensor]:
+    """Results of the body's products that together have at most `room` elements.
+
+    One that is only added to something gives way to that sum, whose other term then need not be kept.
+    """
+    kept: dict[Tensor, None] = {}
+    for op in body.ordered():
+        if op.definition.multiplies(op) and is_float(op.output.dtype):
+            result = _after_additions(op.output)
+            if result not in kept and result.size <= room:
+                kept[result], room = None, room - result.size
+    return list(kept)
+
+
+def _passes_sums(op: Op) -> bool:
+    """Whether the op of sums is the sum of the op."""
+    return op.type in ("Reshape", "Transpose", "Add", "Sum") or (op.type == "Pad" and op.attributes["value"] == 0)
+
+
+def factors_of(term: Tensor) -> list[Tensor]:
+    """The operands of the shallow products that a term is made of, or none if it is anything else.
+
+    Summed over a loop, such products are one deep product of their stacked operands, which is several times as fast.
+    """
+    op = term.producer
+    if op and op.type == "Einsum":
+        return list(op.inputs) if sum(each.size for each in op.inputs) <= term.size else []
+    parts = list(map(factors_of, op.inputs)) if op and _passes_sums(op) else []
+    return [factor for part in parts for factor in part] if all(parts) else []
+
+
+def sum_over_loop(term: Tensor, stacks: Mapping[Tensor, Tensor]) -> Tensor:
+    """Outside the loop, from the stack of each of the term's factors."""
+    op = term.producer
+    assert op is not None
+    if op.type != "Einsum":
+        first, *others = (sum_over_loop(each, stacks) for each in op.inputs)
+        return first.apply(op.type, *others, **op.attributes)
+    left, right, result = op.attributes["labels"]
+    iteration = max((*left, *right), default=0) + 1
+    return einsum(((iteration, *left), (iteration, *right), result), *(stacks[each] for each in op.inputs))
+
+
+def _outside(tensor: Tensor, fixed: Mapping[Tensor, Tensor]) -> Tensor | None:
+    """The same tensor outside the loop, if it is a fixed input or a view of one."""
+    if (op := tensor.producer) and op.definition.is_view and (source := _outside(op.inputs[0], fixed)):
+        return source.apply(op.type, **op.attributes)
+    return fixed.get(tensor)
+
+
+def with_panels(body: Graph, fixed: Mapping[Tensor, Tensor], room: int, target: Target) -> list[Tensor]:
+    """Has the body's products read fixed matrices as panels, from new inputs. Returns those, made outside the loop.
+
+    `fixed` has the loop's operand for each of the body's fixed inputs. The copies have at most `room` elements.
+    """
+    made, width = [], target.panel_columns
+    for op in [op for op in body.ordered() if op.type in PRODUCTS]:
+        with body.scoped(op.scope):
+            (left, right, result), x, matrix = as_einsum(op)
+            if len(right) != 2 or not result or set(right) - set(left) != {result[-1]} or set(right) <= set(result):
+                continue
+            column, columns = result[-1], op.output.shape[-1]
+            is_worth_it = width < columns < op.output.size <= columns * target.most_rows_for_panels
+            if (
+                not (is_worth_it and 0 < matrix.size <= room)
+                or columns % width
+                or not (outside := _outside(matrix, fixed))
+            ):
+                continue
+            room -= matrix.size
+            cut = reshape(move_axis(outside, right.index(column), 1), (matrix.size // columns, columns // width, width))
+            made.append(move_axis(cut, 1, 0).apply("RowMajor"))
+            panel, depth = max(*left, *right) + 1, right[1 - right.index(column)]
+            labels = left, (panel, depth, column), (*result[:-1], panel, column)
+            body.substitute(op.output, reshape(einsum(labels, x, body.add_input(made[-1].type)), op.output.shape))
+    body.prune()
+    return made

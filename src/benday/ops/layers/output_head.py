@@ -1,0 +1,108 @@
+"""An output head and its cross-entropy, in chunks of rows, so that the logits never exist whole.
+
+The rows that count are moved to the front, and the loop stops after the last chunk that holds one.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from benday.base.sizes import ceil_divide
+from benday.ir.definition import Attributes, Backward, Definition, Gradients, register
+from benday.ir.graph import Op, Tensor
+from benday.ir.types import INT32, INT64, DType, Type
+from benday.ops.arrays.cumulative import running_total
+from benday.ops.compose import cast, concat, einsum, full, iota, reshape, split, total, unsqueeze, where, zeros_like
+from benday.ops.control_flow.loops import scan
+
+ROW, FEATURE, CLASS = range(3)
+
+
+@register
+class OutputHead(Definition):
+    """(features, weights, bias, labels, class weights, which rows count) to each row's loss and best class.
+
+    Both are zero for a row that does not count. The features are a matrix, and a chunk has `chunk_rows` of its rows.
+    For each class in `adjusted_classes` they have one more column, which is added to that class's logit. The rest is
+    as for `CrossEntropy`.
+    """
+
+    def infer(self, inputs: Sequence[Tensor], attributes: Attributes) -> Sequence[Type]:
+        return [Type(inputs[3].shape, inputs[0].dtype), Type(inputs[3].shape, INT32)]
+
+    def gradient(self, op: Op, backward: Backward) -> Gradients:
+        return op.graph.emit_all("OutputHeadGrad", [*op.inputs, backward.gradient], op.attributes)[1:]
+
+    def decompose(self, op: Op) -> Sequence[Tensor]:
+        return _in_chunks(op, [False] * 3)
+
+
+@register
+class OutputHeadGrad(Definition):
+    """Those operands and the losses' gradient, to the losses and the gradients of features, weights and bias."""
+
+    def infer(self, inputs: Sequence[Tensor], attributes: Attributes) -> Sequence[Type]:
+        return [inputs[-1].type, *(tensor.type for tensor in inputs[:3])]
+
+    def decompose(self, op: Op) -> Sequence[Tensor]:
+        return _in_chunks(op, [bool(tensor.uses) for tensor in op.outputs[1:]])
+
+
+def _stored_as(x: Tensor) -> DType | None:
+    """The loss's own reshapes have no mark."""
+    while not x.stored_as and x.producer and x.producer.definition.is_view:
+        x = x.producer.inputs[0]
+    return x.stored_as
+
+
+def _in_chunks(op: Op, wanted: Sequence[bool]) -> list[Tensor]:
+    """Return the outputs of an `OutputHead`, or of an `OutputHeadGrad` whose `wanted` gradients are needed."""
+    features, weights, bias, labels, class_weights, counts, *seeds = op.inputs
+    graph, rows, narrow = op.graph, labels.size, _stored_as(features)
+    size, smoothing = op.attributes["chunk_rows"], op.attributes["smoothing"]
+    count, adjusted = ceil_divide(rows, size), np.array(op.attributes["adjusted_classes"], INT64)
+    ones = cast(counts, INT64)
+    places = where(counts, running_total(ones, 0) - 1, 0)
+    sources = full(graph, (count * size,), 0, INT64).apply("ScatterAdd", places, iota(graph, (rows,)) * ones, axis=0)
+    counted = total(ones, keepdims=False)
+    is_real = iota(graph, sources.shape).apply("Less", counted)
+    seeds = [where(is_real, seed.apply("Gather", sources, axis=0), 0) for seed in seeds]
+
+    def step(sums: list[Tensor], chunk: list[Tensor], fixed: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        (chosen, *seed), (all_features, matrix, offsets, all_labels, by_class) = chunk, fixed
+        x, targets = (each.apply("Gather", chosen, axis=0) for each in (all_features, all_labels))
+        x.stored_as = narrow
+        if adjusted.size:
+            x, adjustments = split(x, 1, [matrix.shape[0], adjusted.size])
+        logits = x.apply("MatMul", matrix) + offsets
+        logits.stored_as = narrow
+        if adjusted.size:
+            logits = logits.apply("ScatterAdd", x.graph.constant(adjusted), adjustments, axis=1)
+            logits.stored_as = narrow
+        losses, *terms, best = x.graph.emit_all("CrossEntropy", [logits, targets, by_class], {"smoothing": smoothing})
+        if not seed:
+            return [], [losses, best]
+        g = seed[0].apply("CrossEntropyGrad", logits, targets, by_class, *terms, smoothing=smoothing)
+        g.stored_as = narrow
+        parts = einsum(((ROW, FEATURE), (ROW, CLASS), (FEATURE, CLASS)), x, g), total(g, [0], keepdims=False)
+        added = [part for part, is_wanted in zip(parts, wanted[1:], strict=True) if is_wanted]
+        by_features = einsum(((ROW, CLASS), (FEATURE, CLASS), (ROW, FEATURE)), g, matrix)
+        if adjusted.size:
+            by_features = concat([by_features, g.apply("Gather", x.graph.constant(adjusted), axis=1)], 1)
+        return [running + part for running, part in zip(sums, added, strict=True)], [losses, by_features]
+
+    zeros = [zeros_like(each) for each in (features, weights, bias)]
+    sums, stacks = scan(
+        count,
+        [each for each, is_wanted in zip(zeros[1:], wanted[1:], strict=True) if is_wanted],
+        [reshape(each, (count, size)) for each in (sources, *seeds)],
+        [features, weights, bias, labels, class_weights],
+        step,
+        needed=(counted + (size - 1)) / size,
+    )
+    losses, other = (reshape(each, (count * size, *each.shape[2:])).apply("Gather", places, axis=0) for each in stacks)
+    if not seeds:
+        return [where(counts, losses, 0), where(counts, other, 0)]
+    by_features = where(unsqueeze(counts, 1), other, 0)
+    summed = [sums.pop(0) if is_wanted else each for each, is_wanted in zip(zeros[1:], wanted[1:], strict=True)]
+    return [where(counts, losses, 0), by_features, *summed]

@@ -1,0 +1,119 @@
+"""The files that come with a model: its tokenizer's, and its settings."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from benday.base.errors import InputError, ModelError
+from benday.base.files import PathLike
+from benday.base.options import option
+from benday.data.processors.vocabularies import tokenizer_from
+from benday.formats.hub import WORD_LISTS, Repository, is_on_hub
+from benday.formats.pretrained import (
+    MORE_TEMPLATES,
+    SENTENCEPIECE_FILES,
+    TEMPLATE_FILES,
+    TOKENIZER_FILES,
+    VOCABULARIES,
+    is_template_file,
+)
+from benday.formats.settings_files import parse_settings, read_small_file
+from benday.models.model import Model
+from benday.models.pretrained.sentences import MODULES, SentenceModule, listed_modules, modules_of
+
+TOKENIZER = "tokenizer.json"
+
+
+@contextmanager
+def _as_input() -> Iterator[None]:
+    """A file beside an ONNX model, or one that an option names, is the user's input and no part of the model."""
+    try:
+        yield
+    except ModelError as error:
+        raise InputError(str(error)) from error
+
+
+def _read(path: Path) -> bytes:
+    with _as_input():
+        return read_small_file(path)
+
+
+def _settings_in(content: bytes, name: object) -> Any:
+    with _as_input():
+        return parse_settings(content, str(name))
+
+
+def settings_beside(model: Model, name: str) -> dict[str, Any]:
+    """A JSON file such as config.json, or nothing."""
+    if model.pretrained:
+        return dict(model.pretrained.settings_in(name))
+    return dict(_settings_in(_read(path), path)) if (path := model.file_beside(name)) else {}
+
+
+def modules_beside(model: Model) -> list[SentenceModule]:
+    """Return the sentence-transformers modules that follow the model, if it came with any."""
+    if model.pretrained:
+        return modules_of(model.pretrained)
+    entries = _settings_in(_read(path), path) if (path := model.file_beside(MODULES)) else []
+    return [(name, place, settings_beside(model, f"{place}/config.json")) for name, place in listed_modules(entries)]
+
+
+def _tokenizer_path(model: Model, given: PathLike | None) -> Path | None:
+    """That of one of its files."""
+    if not given:
+        return next(filter(None, map(model.file_beside, (TOKENIZER, *WORD_LISTS[:2]))), None)
+    if is_on_hub(given):
+        repository = Repository(str(given))
+        named = PurePosixPath(repository.file)
+        choices = (
+            [named] if named.suffix in (".json", ".txt") else [named / each for each in (TOKENIZER, *WORD_LISTS[:2])]
+        )
+        repository.fetch_companions(choices[0].parent)
+        for name in SENTENCEPIECE_FILES:
+            if (file := str(choices[0].parent / name)) in repository.files:
+                repository.fetch(file)
+        return repository.fetch(str(next((each for each in choices if str(each) in repository.files), choices[0])))
+    inside = [Path(given, each) for each in (TOKENIZER, *WORD_LISTS[:2])]
+    return next(filter(Path.is_file, inside), inside[0]) if Path(given).is_dir() else Path(given)
+
+
+def tokenizer_files(model: Model, given: PathLike | None) -> dict[str, bytes]:
+    """Those of the tokenizer that is `given`, or else of the model's own, by their usual names."""
+    if model.pretrained and not given:
+        names, files = (*TOKENIZER_FILES, *VOCABULARIES), model.pretrained.files
+        return {name: content for name, content in files.items() if name in names or is_template_file(name)}
+    if not (path := _tokenizer_path(model, given)):
+        return {}
+    is_whole = path.name not in WORD_LISTS
+    # A tokenizer under another name may lie beside the SentencePiece model of a different one.
+    vocabularies = VOCABULARIES if not is_whole else SENTENCEPIECE_FILES if path.name == TOKENIZER else ()
+    templates = (f"{MORE_TEMPLATES}/{template.name}" for template in (path.parent / MORE_TEMPLATES).glob("*.jinja"))
+    beside = [name for name in (*TOKENIZER_FILES, *TEMPLATE_FILES, *vocabularies, *templates) if name != TOKENIZER]
+    files = {name: _read(path.parent / name) for name in beside if (path.parent / name).is_file()}
+    return files | {TOKENIZER if is_whole else path.name: _read(path)}
+
+
+def tokenizer_in(files: Mapping[str, bytes], config: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
+    """The text of a tokenizer.json, and the tokenizer's own settings."""
+    if not files.keys() & {TOKENIZER, *VOCABULARIES}:
+        raise InputError(
+            "Text needs a tokenizer. Put tokenizer.json beside the model, or give "
+            f"{option('tokenizer', 'hf://OWNER/REPO')}."
+        )
+    settings = (
+        _settings_in(files[name], name)
+        for name in ("special_tokens_map.json", "tokenizer_config.json")
+        if name in files
+    )
+    own = {key: value for each in settings for key, value in each.items() if value or value is False}
+    try:
+        if TOKENIZER in files:
+            return files[TOKENIZER].decode("utf-8-sig"), own
+        texts = {name: files[name].decode("utf-8-sig") if name in WORD_LISTS else "" for name in files}
+        texts = {name: text.replace("\r\n", "\n") for name, text in texts.items()}
+        return tokenizer_from(
+            texts, {"tokenizer_class": config.get("tokenizer_class")} | own, config.get("model_type", "bert")
+        ), own
+    except (ValueError, TypeError, LookupError, AttributeError) as error:
+        raise InputError(f"The tokenizer's files cannot be read ({error!r}). Give the model's own.") from error

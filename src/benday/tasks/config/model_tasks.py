@@ -1,0 +1,50 @@
+"""The task that a model is already for: by what Benday recorded in it, or by its class."""
+
+from dataclasses import replace
+
+from benday.base.names import fresh_name
+from benday.formats.pretrained import label_names
+from benday.models.model import Model
+from benday.tasks.config.task_config import Description, earlier_tuning, was_tuned_as_folder
+from benday.tasks.heads.head import EMBEDDING
+from benday.tasks.heads.pretrained import MULTI_LABEL, REGRESSION, ROW_HEADS, SINGLE_LABEL, label_count
+
+#: By the problem_type of a head for a text or an image, or else by the kind of head.
+TASKS = {
+    SINGLE_LABEL: "classify",
+    MULTI_LABEL: "multi-label",
+    REGRESSION: "regress",
+    "token-classification": "tag",
+    "masked-lm": "masked-lm",
+    "causal-lm": "lm",
+    "seq2seq-lm": "seq2seq",
+}
+
+
+def description_for_training(model: Model) -> Description:
+    """A folder that Benday has tuned goes on with its task and labels, as an ONNX file does."""
+    if not was_tuned_as_folder(model):
+        return Description.of(model)
+    described = description_for_use(model)
+    if not described.name and EMBEDDING in model.outputs:
+        described.name = "embed"
+    return described
+
+
+def description_for_use(model: Model) -> Description:
+    """For predictions and scores. A checkpoint that names no task has the one that its class is for."""
+    described = Description.of(model)
+    if described.name or not model.pretrained:
+        return described
+    source, count, taken = model.pretrained, label_count(model), set[str]()
+    if described.has_one_score:
+        return replace(described, name="classify")
+    problem = str(source.config.get("problem_type") or (REGRESSION if count == 1 else SINGLE_LABEL))
+    name = (
+        "chat"
+        if source.kind == "causal-lm" and earlier_tuning(model, None).task == "chat"
+        else TASKS.get(problem if source.kind in ROW_HEADS else source.kind)
+    )
+    labels = [fresh_name(each, taken) for each in label_names(source.config)]
+    labels = labels if len(labels) == count else list(map(str, range(count)))
+    return replace(described, name=name, labels=[] if name == "regress" else labels)

@@ -1,0 +1,1 @@
+"""What users do with a task: prepare a job, evaluate, predict and generate."""

@@ -1,0 +1,137 @@
+"""Running a model on a user's files."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from benday.api.runner import Runner
+from benday.base.errors import NonFiniteError
+from benday.base.files import PathLike
+from benday.base.names import fresh_name
+from benday.base.options import option
+from benday.data.collation.batching import Batching
+from benday.data.collation.dataset import Dataset
+from benday.data.collation.texts import TOKENS
+from benday.formats.onnx.reading import Source
+from benday.ir.types import is_float
+from benday.models.loading import load
+from benday.models.model import Model
+from benday.runtime.machine import ALL_CORES, Machine
+from benday.runtime.training.settings import Names
+from benday.tasks.config.model_tasks import description_for_use
+from benday.tasks.config.task_config import Description
+from benday.tasks.config.writing import with_task_record
+from benday.tasks.heads.choosing import head_of
+from benday.tasks.heads.head import EMBEDDING
+from benday.tasks.jobs.generating import USUAL_NEW_TOKENS
+from benday.tasks.jobs.running import Results, run_batches
+from benday.tasks.jobs.text_generator import TextGenerator
+from benday.tasks.reading.files import is_arrays, read_examples
+from benday.tasks.reading.reader import Reader
+from benday.tasks.task import Columns, Scored
+
+PROMPTS_AT_ONCE = 16
+
+
+class Prediction:
+    """A model and the rows that it is to be run on."""
+
+    def __init__(
+        self, model: Model, data: PathLike, batch_size: int | None, machine: Machine = ALL_CORES, **reading: Any
+    ) -> None:
+        described = description_for_use(model)
+        reader = Reader(model, described, **reading)
+        self.dataset: Dataset = read_examples(reader, Path(data), with_labels=False)
+        reader.note_unused_options()
+        self.task, self.notes, self._shown = reader.task, reader.notes, reader.shown
+        self.notes += model.inference_cautions
+        self._generator = None
+        if self.task.writes_text and described.text:
+            self._generator = TextGenerator(model, described.text, machine)
+            self.notes += self._generator.generator.processors.notes(samples=False)
+        self.dataset.arrange(passes=1)
+        usual = 1 if self.task.is_of_language else 16 if described.text or described.image else 32
+        self.batching = Batching.choose(model.inputs, batch_size, usual=usual)
+        if not described.name and (classifier := model.own_classifier()):
+            described.output, described.labels = classifier.scores, classifier.labels
+        elif not described.name and described.output not in model.outputs:
+            described.output = next(iter(model.outputs))
+        self.output = described.output
+        #: To run. A label that is chosen among scores would hide that those are NaN.
+        self.outputs = list(dict.fromkeys(filter(None, [self.output, model.scores_behind(self.output)])))
+
+    def columns(self, runner: Runner, after_batch: Callable[[int], None]) -> Columns:
+        """Those of the input, then the prediction and its scores."""
+        if self._generator:
+            found = {"prediction": list(self._answers(self._generator, after_batch))}
+        else:
+            batches = run_batches(runner, self.dataset, self.batching, after_batch)
+            found = self.task.predictions(self.dataset, self._scored(batches))
+        taken = {*self._shown, *found}
+        names = (fresh_name(f"input_{name}", taken) if name in found else name for name in self._shown)
+        return dict(zip(names, map(list, self._shown.values()), strict=True)) | found
+
+    def _answers(self, text_generator: TextGenerator, after_batch: Callable[[int], None]) -> Iterator[str]:
+        prompts, text, cut = (each.tolist() for each in self.dataset.arrays[TOKENS]), self.task.description.text, 0
+        most = text.max_length if text and text_generator.generator.runner.has_encoder else USUAL_NEW_TOKENS
+        while some := list(islice(prompts, PROMPTS_AT_ONCE)):
+            for answer in text_generator.ids(some, most):
+                cut += answer[-1] not in text_generator.ends
+                yield text_generator.text_of(answer)
+            after_batch(len(some))
+        if cut:
+            self.notes.append(
+                f"{cut:,} answers had not ended after {most} tokens, or at the model's last position, and are cut "
+                f"there. `generate` takes {option('max_new_tokens')}."
+            )
+
+    def _scored(self, batches: Iterator[Results]) -> Scored:
+        for rows, results in batches:
+            for scores in (each.reshape(len(rows), -1) for each in results.values() if is_float(each.dtype)):
+                worst = scores if self.task.predicts_amounts else scores.max(1, initial=-np.inf, keepdims=True)
+                for row, column in np.argwhere(~np.isfinite(worst))[:1]:
+                    raise NonFiniteError(
+                        f"The model's scores for row {rows[row] + 1} of {self.dataset.name} are {worst[row, column]}, "
+                        "so there is no prediction. Check that row for very large values, and the model for weights "
+                        "that diverged."
+                    )
+            yield rows, results[self.output]
+
+
+def predict(
+    model: Model | Source,
+    data: PathLike,
+    *,
+    text: Names | None = None,
+    encoding: str | None = None,
+    batch_size: int | None = None,
+    device: str = "cpu",
+    threads: int | None = None,
+) -> Columns:
+    """What `benday run` writes to a CSV file, as lists by column: the input's, `"prediction"` and the scores."""
+    model = model if isinstance(model, Model) else load(model)
+    model = model if fills_masks(model) else for_embedding(model, data)
+    prediction = Prediction(model, data, batch_size, Machine(device, threads), text=text, encoding=encoding)
+    runner = Runner(model, outputs=prediction.outputs, device=device, threads=threads)
+    columns = prediction.columns(runner, lambda _: None)
+    for note in prediction.notes:
+        warnings.warn(note, stacklevel=2)
+    return columns
+
+
+def for_embedding(model: Model, data: PathLike) -> Model:
+    """An encoder with no task, ready to give a vector for each text. Any other model is as it was."""
+    described = Description.of(model)
+    head = head_of(model, sample={})
+    if described.name or is_arrays(Path(data)) or not head.is_text_encoder:
+        return model
+    return with_task_record(head.for_embedding().model, replace(described, name="embed", output=EMBEDDING))
+
+
+def fills_masks(model: Model) -> bool:
+    return model.head_kind == "masked-lm"

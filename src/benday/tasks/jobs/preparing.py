@@ -1,0 +1,211 @@
+"""From a model and data files to what a trainer needs."""
+
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from benday.base.arguments import whole_number
+from benday.base.errors import InputError, suggest
+from benday.base.files import PathLike
+from benday.base.options import option
+from benday.data.collation.batching import Batching
+from benday.data.collation.dataset import Dataset
+from benday.data.collation.images import ImageDataset
+from benday.data.processors.augmentation import checked_changes
+from benday.formats.onnx.reading import Source
+from benday.ir.types import Array, is_float
+from benday.models.adapters import ALPHA_PER_RANK, USUAL_BLOCK, check_bits, require_rank
+from benday.models.loading import load
+from benday.models.model import Model
+from benday.runtime.checkpoints.identity import record_origin
+from benday.runtime.machine import Machine
+from benday.runtime.training.parameters import AnyLoss, attach_loss, extends_graph
+from benday.runtime.training.settings import Names
+from benday.tasks.catalog import all_tasks
+from benday.tasks.config.model_tasks import description_for_training
+from benday.tasks.config.prompting import prompting_of
+from benday.tasks.config.task_config import Description
+from benday.tasks.config.writing import with_task_config, with_tokenizer
+from benday.tasks.heads.choosing import head_of
+from benday.tasks.heads.head import main_output
+from benday.tasks.jobs.new_tokens import CAUSAL_TASKS, own_stop_tokens, with_new_tokens_trainable
+from benday.tasks.jobs.packing import packed_if_faster
+from benday.tasks.jobs.splitting import split_for_validation
+from benday.tasks.named_losses import loss_kind, loss_named
+from benday.tasks.reading.files import is_arrays, read_examples
+from benday.tasks.reading.reader import Reader
+from benday.tasks.task import Task
+from benday.training.losses.built_in import Loss
+
+
+@dataclass
+class Setup:
+    task: Task  # with no name, the model trains as it is, with no defaults of a task
+    training: Dataset
+    validation: Dataset | None
+    new_head: list[str]
+    has_adapters: bool
+    seed: int
+    files: list[PathLike]  # that the data came from
+    loss: Loss | str | None  # the task's own, by which its metrics are computed even if a user's loss trains
+
+
+@dataclass
+class Job:
+    """A model made ready for a task, and its data. `prepare` makes it."""
+
+    model: Model
+    loss: AnyLoss
+    notes: list[str]  # what was found and done on the way
+    _setup: Setup
+
+    @property
+    def labels(self) -> list[str]:
+        """The name of each class, in the order of the scores."""
+        return list(self._setup.task.description.labels)
+
+    def batches(self, size: int, *, epoch: int = 0, held_out: bool = False) -> Iterator[dict[str, Array]]:
+        """One shuffled pass over the training rows, or one over the held-out rows, for a loop of your own."""
+        if dataset := self._setup.validation if held_out else self._setup.training:
+            dataset.arrange(passes=1)
+            size = whole_number("size", size, 1, 2**31)
+            if not extends_graph(self.loss):
+                dataset = packed_if_faster(self.model, dataset, size, passes=1)
+            shuffle = None if held_out else np.random.default_rng([self._setup.seed, epoch])
+            batches = dataset.batches(size, shuffle)
+            yield from dataset.in_epoch(self._setup.seed, epoch).stream(batches)
+
+
+def prepare(
+    model: Model | Source,
+    data: PathLike,
+    *,
+    task: str | None = None,
+    validation: PathLike | float | None = None,
+    text: Names | None = None,
+    label: Names | None = None,
+    tokenizer: PathLike | None = None,
+    max_length: int | None = None,
+    image_size: int | None = None,
+    encoding: str | None = None,
+    loss: AnyLoss | None = None,
+    lora: int | None = None,
+    lora_targets: Iterable[str] | str | None = None,
+    base_bits: int | None = None,
+    class_weights: bool = True,
+    augment: Names | None = None,
+    seed: int = 0,
+    device: str = "cpu",
+) -> Job:
+    """Read and check the data, and give the model the head that the task needs. docs/fine-tuning.md has the rules."""
+    if task not in (None, *all_tasks()):
+        raise InputError(f"There is no task {task!r}. {suggest(str(task), all_tasks())}")
+    for name, value in (("max_length", max_length), ("image_size", image_size)):
+        if value is not None:
+            whole_number(name, value, 4, 2**20)
+    changes, machine = checked_changes(augment), Machine(device)
+    require_rank(lora, lora_targets)
+    if base_bits is not None:
+        check_bits(base_bits)
+    source = model if isinstance(model, Model) else load(model)
+    model = source.copy()
+    source = source.without_arrays(source.arrays)
+    described, classifier = description_for_training(model), model.own_classifier()
+    if tokenizer:
+        model = with_tokenizer(model, tokenizer)
+    if classifier and is_arrays(Path(data)) and not loss and "logits" not in model.outputs:
+        task = task or "classify"  # as it is, it has no output that a loss over classes could take
+    if not task and is_arrays(Path(data)):
+        if any((text, label, tokenizer, max_length, image_size, encoding)):
+            raise InputError("Without a task, arrays are fed as they are, so options for text and images have no use.")
+        described = Description()
+    else:
+        model.check_supported([main_output(model)], trains=True)
+    if task and task != described.name:
+        described = replace(described, name=task, labels=[])
+    described.has_one_score = False  # until a task finds such a head
+    if classifier and not described.labels:
+        described.labels = list(classifier.labels)
+    reader = Reader(model, described, text, label, tokenizer, max_length, image_size, encoding)
+    reader.reads_all_arrays = not isinstance(loss, str | None)
+    reader.notes += [*model.repairs, *model.cautions]
+    training = read_examples(reader, Path(data), with_labels=True)
+    chosen = reader.task
+    chosen.data.device = machine.device
+    known_stops = own_stop_tokens(model) if described.name in CAUSAL_TASKS else []
+    head: list[str] = []
+    new_head: list[str] = []
+    head_settings: dict[str, object] = {}
+    if described.name:
+        if classifier and not chosen.data.is_stratified:
+            described.labels = []
+        present_head = head_of(model, _sample_batch(model, training), seed)
+        reader.notes += present_head.make_trainable(described.labels)
+        headed = chosen.with_head(present_head, training)
+        model, described.output, head = headed.model, headed.output, headed.head
+        new_head = list(headed.new if headed.new is not None else head if headed.change else [])
+        reader.notes += filter(None, [headed.change, *chosen.data.notes(training)])
+        head_settings = {"task": described.name, "labels": described.labels, "output": headed.output, **headed.settings}
+        described.prompting = prompting_of(reader.model) if described.name == "embed" else None
+        model = with_task_config(model, described)
+    training, held_out = split_for_validation(training, validation, seed, reader)
+    if changes:
+        if not isinstance(training, ImageDataset):
+            raise InputError(f"{option('augment')} changes image files, and {training.name} has none. Leave it out.")
+        training = replace(training, changes=changes)
+    reader.note_unused_options()
+    if class_weights and isinstance(loss, str | None):  # a user's loss weighs the rows as it likes
+        reader.notes += chosen.data.weigh_classes(training, model, bool(held_out))
+    if lora is not None:
+        model = model.with_adapters(lora, ALPHA_PER_RANK * lora, lora_targets or None, head, seed)
+    if base_bits is not None:
+        model = model.quantized(base_bits, USUAL_BLOCK, spared=head)
+    model, notes = with_new_tokens_trainable(model, described, training, known_stops)
+    reader.notes += notes
+    new_head += model.trainable_tokens
+    record_origin(model, source, head_settings)
+    files = [each for each in (data, validation) if isinstance(each, str | os.PathLike)]
+    has_adapters = bool(model.adapter_scales)
+    task_loss: Loss | str | None
+    if isinstance(loss, str | None):
+        loss = task_loss = loss_for(model, chosen, training, loss)
+    else:
+        attach_loss(model, loss)  # a mistake shows now
+        task_loss = loss_for(model, chosen, training, None) if chosen.name else loss if isinstance(loss, Loss) else None
+    setup = Setup(chosen, training, held_out, new_head, has_adapters, seed, files, task_loss)
+    return Job(model, loss, reader.notes, setup)
+
+
+def setup_of(job: Job) -> Setup:
+    if not isinstance(job, Job):
+        raise InputError(f"Expected what benday.prepare returns, not {type(job).__name__}. Call that first.")
+    return job._setup
+
+
+def _task_loss(task: Task, training: Dataset, given: str | None) -> Loss:
+    if (kind := loss_kind(given or task.losses[0])) not in task.losses:
+        raise InputError(
+            f"The task {task.name} trains with {' or '.join(task.losses)}, not {given!r}. Drop {option('loss')}."
+        )
+    return task.loss(kind, training)
+
+
+def loss_for(model: Model, task: Task, training: Dataset, given: str | None) -> Loss | str:
+    if task.name:
+        return _task_loss(task, training, given)
+    labels = training.arrays.get("labels")
+    by_labels = "mse" if labels is not None and is_float(labels.dtype) else "cross-entropy"
+    loss = loss_named(given or by_labels, model, None if labels is None else labels.shape)
+    if labels is None and not isinstance(loss, str):
+        raise InputError(
+            f"{training.name} has no array 'labels'. Add one, or name a loss tensor with {option('loss')}."
+        )
+    return loss
+
+
+def _sample_batch(model: Model, training: Dataset) -> dict[str, Array]:
+    training.arrange(passes=1)
+    return training.batch(np.zeros(Batching.choose(model.inputs, None, usual=2).size, int))

@@ -1,0 +1,1 @@
+"""Scoring a model on the validation set, and telling which step is better."""

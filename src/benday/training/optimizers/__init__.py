@@ -1,0 +1,1 @@
+"""The optimizers, their parameter groups and state, and the update that they make."""

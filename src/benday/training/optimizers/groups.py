@@ -1,0 +1,69 @@
+"""Sorts the weights into an optimizer's groups, and follows its hyperparameters as the user changes them."""
+
+import math
+from collections.abc import Callable, Collection, Sequence
+
+from benday.base.errors import InputError
+from benday.training.optimizers.standard import Optimizer, Rate, Settings
+from benday.training.step_spec import Group, SlotKey
+
+
+class Grouping:
+    def __init__(
+        self, optimizer: Optimizer, weights: Sequence[str], matching: Callable[[str], Collection[str]]
+    ) -> None:
+        """`matching` gives the weights that a key of the optimizer's `groups` picks."""
+        self.optimizer, self._weights, self._matching = optimizer, weights, matching
+        self.groups: tuple[Group, ...] = ()
+        #: A slot stays once it exists, so that setting the momentum to zero and back needs no compile.
+        self.slots: tuple[SlotKey, ...] = ()
+        self._patterns: list[str] | None = None
+        self._members: dict[tuple[str, ...], list[str]] = {}  # by the patterns that match them
+        self.settings: list[Settings] = []  # of each group
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Follow the optimizer. `groups` changes only if the graph of an update does, and not just its numbers."""
+        optimizer, before = self.optimizer, self.groups
+        is_regrouped = self._patterns != list(optimizer.groups)
+        if is_regrouped:
+            self._regroup()
+        settings: list[Settings] = [optimizer.settings(patterns) for patterns in self._members]
+        if settings == self.settings and not is_regrouped:
+            return
+        kept = {group.weights: group.slots for group in before}
+        self.settings = settings
+        self.groups = tuple(
+            Group(names, optimizer.switches(own), tuple(dict.fromkeys((*kept.get(names, ()), *optimizer.slots(own)))))
+            for names, own in zip(map(tuple, self._members.values()), settings, strict=True)
+        )
+        used = ((slot, name) for group in self.groups for name in group.weights for slot in group.slots)
+        self.slots = tuple(dict.fromkeys((*self.slots, *used)))
+
+    def _regroup(self) -> None:
+        patterns = list(self.optimizer.groups)
+        matched = {each: set(self._matching(each)) for each in patterns}
+        self._patterns, self._members, self.settings = patterns, {}, []
+        for name in self._weights:
+            self._members.setdefault(tuple(each for each in patterns if name in matched[each]), []).append(name)
+
+    def coefficients(self, step: int) -> list[tuple[float, ...]]:
+        """A row per group, for the update that follows `step` earlier ones."""
+        rates: dict[int, float] = {}  # groups that share a schedule call it once
+        rows = []
+        for settings in self.settings:
+            rate = settings["lr"]
+            if id(rate) not in rates:
+                rates[id(rate)] = rate_at(rate, step)
+            rows.append(self.optimizer.coefficients(settings, rates[id(rate)], step))
+        return rows
+
+
+def rate_at(given: Rate, step: int) -> float:
+    rate = given(step) if callable(given) else given
+    try:
+        if math.isfinite(rate) and rate >= 0:
+            return float(rate)
+    except TypeError:
+        pass
+    raise InputError(f"The schedule gave the learning rate {rate!r} at step {step}. It must be a number of 0 or more.")

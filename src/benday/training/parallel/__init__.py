@@ -1,0 +1,1 @@
+"""What a step needs on several ranks: buckets for collectives, and gathers of sharded weights."""

@@ -1,0 +1,187 @@
+"""What is fixed about a trainer or a runner, and what varies from one compile to the next."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Literal
+
+from benday.ir.network import BatchNorm, Network
+from benday.ir.types import FLOAT32, INT64, UINT64, Array, DType, Type, widened
+from benday.training.losses.objectives import Objective, as_objective
+from benday.training.optimizers.standard import Optimizer
+from benday.training.parallel.buckets import Layout
+
+#: What a tensor of the state holds ("weight", "counter", or an optimizer's name for it), and whose it is.
+SlotKey = tuple[str, str]
+
+STEPS: SlotKey = ("counter", "steps")
+SKIPPED: SlotKey = ("counter", "skipped_steps")
+SEED: SlotKey = ("counter", "seed")
+DRAWS: SlotKey = ("counter", "draws")  # how many sets of random numbers have been used
+SCALE: SlotKey = ("counter", "loss_scale")
+STREAK: SlotKey = ("counter", "streak")  # steps since the dynamic scale last changed
+OVERFLOWS: SlotKey = ("counter", "overflows")  # skipped steps in a row
+COUNTERS = dict.fromkeys((STEPS, SKIPPED, DRAWS, STREAK, OVERFLOWS), Type((), INT64))
+COUNTERS |= {SEED: Type((), UINT64), SCALE: Type((), FLOAT32)}
+
+GRADIENT = "grad:"
+CARRIED = "carried"
+METRIC = "metric:"  # before the name of one of an objective's metrics, among the sums of a batch
+LABEL_LOSSES, IS_CORRECT = "\0loss of each label", "\0whether each label is predicted"
+
+#: Weights travel in about so many buckets, within the bounds of a size that is worth a message and a size that
+#: would take long to fill.
+BUCKETS, SMALLEST_BUCKET, LARGEST_BUCKET = 16, 256 << 10, 16 << 20
+
+
+@dataclass(frozen=True)
+class Group:
+    """Weights that share a row of the optimizer's coefficients, and the form of their update."""
+
+    weights: tuple[str, ...]
+    switches: Mapping[str, bool]
+    slots: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Recipe:
+    network: Network
+    #: The tensors of the weight store, with their types in the file. Those that a step cannot change are frozen.
+    weights: Mapping[str, Type]
+    orders: Mapping[str, Sequence[int]]  # of the axes in memory, for the weights that are not in row-major order
+    stored_as: Mapping[str, DType]  # for the float32 weights that come in 16 bits. One that is frozen stays so
+    outputs: tuple[str, ...]  # of the model
+    tensor_names: tuple[str, ...]  # all that the model has
+    adapter_names: tuple[str, ...]  # the weights that are zero in a model with its adapters switched off
+    trained: tuple[str, ...] = ()
+    statistics: tuple[str, ...] = ()
+    loss: Objective | str | None = None
+    optimizer: type[Optimizer] | None = None
+    groups: tuple[Group, ...] = ()
+    slots: tuple[SlotKey, ...] = ()  # the optimizer's tensors, with any that the present groups no longer use
+    batch_norm: BatchNorm = "file"
+    micro_batches: int = 1
+    clip_norm: float | None = None
+    narrow: DType | None = None  # the 16-bit type in which activations are stored
+    scaling: Literal["fixed", "dynamic"] | None = None
+    memory_limit: int | None = None
+    rank: int = 0
+    ranks: int = 1
+    is_sharded: bool = False  # each rank keeps the optimizer's state for a piece of the weights
+    shards_weights: bool = False  # and only that piece of the weights
+    use_order: tuple[str, ...] = ()  # of the weights in the forward pass, if there are several ranks
+    offloads: bool = False  # the optimizer's tensors are in a file
+    carried: Mapping[str, Type] = field(default_factory=dict)  # the inputs that stay in the state between calls
+
+    @cached_property
+    def _changing(self) -> dict[str, Type]:
+        """A weight that trains is held in at least float32."""
+        held = {name: Type(self.weights[name].shape, widened(self.weights[name].dtype)) for name in self.trained}
+        return held | {name: self.weights[name] for name in self.statistics if name not in held}
+
+    @cached_property
+    def state(self) -> dict[SlotKey, Type]:
+        """All that a call can change, as this rank keeps it."""
+        keys = (*(("weight", name) for name in self._changing), *self.slots)
+        own = {key: self._own_type(key, self._changing[key[1]]) for key in keys}
+        return COUNTERS | own | {(CARRIED, name): type for name, type in self.carried.items()}
+
+    def whole_type(self, name: str) -> Type:
+        """Of a weight as it is held, and of each of the optimizer's tensors for it."""
+        shape, dtype = self.weights[name]
+        return self._changing.get(name) or Type(shape, self.stored_as.get(name, dtype))
+
+    def frozen_type(self, name: str) -> Type:
+        return self._own_type(("weight", name), self.whole_type(name))
+
+    def is_divided(self, key: SlotKey) -> bool:
+        """Whether each rank keeps a flat piece of it."""
+        return key[0] != "counter" and key[1] in self.pieces and (self.shards_weights or key[0] != "weight")
+
+    def _own_type(self, key: SlotKey, whole: Type) -> Type:
+        return Type((len(self.pieces[key[1]]),), whole.dtype) if self.is_divided(key) else whole
+
+    def own_part(self, key: SlotKey, whole: Array) -> Array:
+        """What this rank keeps of it. A piece is a copy, which lets the whole go."""
+        if not self.is_divided(key):
+            return whole
+        piece = self.pieces[key[1]]
+        return whole.transpose(self.order_of(key[1])).reshape(-1)[piece.start : piece.stop].copy()
+
+    def _in_buckets(self, names: Collection[str]) -> list[Layout]:
+        types = {name: self.whole_type(name) for name in self.use_order if name in names}
+        share = sum(math.prod(shape) * dtype.itemsize for shape, dtype in types.values()) // BUCKETS
+        return Layout.of(types, self.ranks, min(max(share, SMALLEST_BUCKET), LARGEST_BUCKET))
+
+    @cached_property
+    def buckets(self) -> list[Layout]:
+        """Of the weights that train, and of their gradients. One process has none."""
+        return self._in_buckets(set(self.trained))
+
+    @cached_property
+    def divided_buckets(self) -> list[Layout]:
+        """Those of which each rank has an equal share. Running statistics are small, and stay whole."""
+        frozen = self.weights.keys() - self._changing.keys() if self.shards_weights else ()
+        return [*self.buckets, *self._in_buckets(frozen)] if self.is_sharded else []
+
+    @cached_property
+    def _bucket_of(self) -> dict[str, Layout]:
+        return {name: layout for layout in self.divided_buckets for name in layout.spans}
+
+    def piece_of(self, name: str, rank: int) -> range:
+        """The elements of a weight in one of those that are that rank's."""
+        layout = self._bucket_of[name]
+        return layout.piece(name, layout.shard(rank, self.ranks))
+
+    @cached_property
+    def pieces(self) -> dict[str, range]:
+        """This rank's."""
+        return {name: self.piece_of(name, self.rank) for name in self._bucket_of}
+
+    def involves_all(self, request: Request) -> bool:
+        """Whether there are other ranks, which must make the same call."""
+        return self.ranks > 1 and (request.with_loss or self.shards_weights)
+
+    def alone(self) -> Recipe:
+        """For one process that has everything in memory."""
+        return replace(self, rank=0, ranks=1, is_sharded=False, shards_weights=False, use_order=(), offloads=False)
+
+    def order_of(self, name: str) -> Sequence[int]:
+        return self.orders.get(name, range(len(self.weights[name].shape)))
+
+    @property
+    def is_mean(self) -> bool:
+        """A loss tensor is taken to be a mean over rows."""
+        return not isinstance(self.loss, Objective) or self.loss.reduction == "mean"
+
+    @property
+    def trainable(self) -> list[str]:
+        """In the order of the groups."""
+        return [name for group in self.groups for name in group.weights]
+
+
+@dataclass(frozen=True)
+class Request:
+    """One kind of call. With the types of the inputs, it is the key under which a compile is cached."""
+
+    purpose: Literal["run", "evaluate", "gradients", "step"]
+    outputs: tuple[str, ...]  # names of tensors, or of their gradients
+    with_loss: bool = False
+    #: Whether a cross-entropy also yields `LABEL_LOSSES` and `IS_CORRECT`, which are far smaller than its logits.
+    scores_labels: bool = False
+    #: If it is not zero, a text model packs the rows of each micro-batch into so many tokens.
+    packed_length: int = 0
+    loss: Objective | None = None  # for an evaluation, in the place of the trainer's
+
+    @property
+    def has_gradients(self) -> bool:
+        return self.purpose in ("step", "gradients")
+
+    def wanted(self, loss: Objective | str | None) -> list[str]:
+        """Return the tensors of the model that it is known to need. `loss` is the trainer's."""
+        loss = self.loss or loss
+        scored = (as_objective(loss).tensors_read() or []) if self.with_loss and loss else []
+        return [*(name.removeprefix(GRADIENT) for name in self.outputs), *scored]
