@@ -6,7 +6,6 @@ import time
 import numpy as np
 
 import benday as bd
-from benday.api.runner import inference
 
 SETTLE_SECONDS = 0.15  # the last contender's threads spin for a while after its turn
 TURNS = 5
@@ -41,10 +40,10 @@ def compare(left, right):
         is_plain = array.flags.c_contiguous
         stored = b.parameter(name, array if is_plain else array.T)
         operands.append(stored if is_plain else b.op.Transpose(stored))
-    (engine, request), turns = inference(b.build(operands[0] @ operands[1])), []
+    runner, turns = bd.Runner(b.build(operands[0] @ operands[1])), []
     for _ in range(TURNS):
         time.sleep(SETTLE_SECONDS)
-        ours = engine.profile(request, {}).sum()
+        ours = runner._engine.profile(runner._entry_point, {}).sum()
         time.sleep(SETTLE_SECONDS)
         turns.append((2 * left.size * right.shape[1] / ours, numpy_seconds(left, right) / ours))
     return [statistics.median(each) for each in zip(*turns, strict=True)]

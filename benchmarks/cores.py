@@ -23,11 +23,11 @@ class Timed:
         model = bd.load(workload.path)
         self.trainer = bd.Trainer(model, loss, bd.AdamW(lr=RATE), threads=threads, precision=precision)
         self.trainer.step(self.batch)
-        (executable,) = self.trainer._step.engine._loaded.values()
+        (loaded_executable,) = self.trainer._step.engine._loaded.values()
         self.launches, self.threads = [], threads
-        self.wrappers = [KERNEL(partial(self.run_task, KERNEL(int(each)))) for each in executable._kernels]
-        executable._kernels[:] = [ctypes.cast(each, ctypes.c_void_p).value for each in self.wrappers]
-        executable._run = partial(executable._run.func, threads=1)
+        self.wrappers = [KERNEL(partial(self.run_task, KERNEL(int(each)))) for each in loaded_executable._kernels]
+        loaded_executable._kernels[:] = [ctypes.cast(each, ctypes.c_void_p).value for each in self.wrappers]
+        loaded_executable._run = partial(loaded_executable._run.func, threads=1)
 
     def run_task(self, kernel, operands, arguments, task, worker):
         start = time.perf_counter()

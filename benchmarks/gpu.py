@@ -38,7 +38,7 @@ def benday_stepper(name, precision, arguments, path):
 
     def facts():
         plan, train_step, by_kind = trainer.plan(batch), trainer._step, Counter()
-        seconds = train_step.engine.profile(train_step.request, batch, train_step.coefficients())
+        seconds = train_step.engine.profile(train_step.entry_point, batch, train_step.coefficients())
         for entry, each in zip(plan._schedule.launched(), seconds, strict=True):
             by_kind[" ".join(dict.fromkeys(node.op.source.type for node in entry.nodes))] += each
         return plan.total_bytes, [f"{each * 1e3:8.3f} ms  {kind}" for kind, each in by_kind.most_common(10)]

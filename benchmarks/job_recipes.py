@@ -11,7 +11,7 @@ import transformers
 from jobs import JOBS, read, write
 from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy, normalize
 
-HEAD_RATE, MOST_NEW_TOKENS = 1e-3, 256
+HEAD_LEARNING_RATE, MOST_NEW_TOKENS = 1e-3, 256
 
 
 def column(rows, name):
@@ -22,8 +22,8 @@ def chunks(rows, size):
     return (rows[start : start + size] for start in range(0, len(rows), size))
 
 
-class Recipe(torch.nn.Module):
-    batch, rate, head_rate = 16, 1e-4, HEAD_RATE
+class StepSpec(torch.nn.Module):
+    batch, rate, head_rate = 16, 1e-4, HEAD_LEARNING_RATE
     new_head = "classifier"
 
     def __init__(self, job, rows):
@@ -44,7 +44,7 @@ class Recipe(torch.nn.Module):
         return [rows]
 
 
-class Reviews(Recipe):
+class Reviews(StepSpec):
     epochs, weights = 1, torch.ones(2)
 
     def load(self, name, rows):
@@ -103,7 +103,7 @@ class Pairs(Reviews):
         return [str(int(each > 0)) for each in self.scores(rows)]
 
 
-class Embeddings(Recipe):
+class Embeddings(StepSpec):
     batch, rate, epochs = 32, 5e-5, 5
 
     def load(self, name, rows):
@@ -124,7 +124,7 @@ class Embeddings(Recipe):
         return self.vectors(texts).tolist()
 
 
-class Tags(Recipe):
+class Tags(StepSpec):
     epochs, head_rate = 10, 3e-3
 
     def load(self, name, rows):
@@ -145,7 +145,7 @@ class Tags(Recipe):
         return [[self.names[each] for each in scores.argmax(1)] for scores in self.scores(rows)]
 
 
-class Chat(Recipe):
+class Chat(StepSpec):
     batch, rate, epochs = 4, 1e-3, 2
 
     def load(self, name, rows):
@@ -178,7 +178,7 @@ class Chat(Recipe):
         return self.tokenizer.batch_decode(found, skip_special_tokens=True)
 
 
-class Seq2Seq(Recipe):
+class Seq2Seq(StepSpec):
     rate, epochs = 3e-4, 7
 
     def load(self, name, rows):

@@ -34,7 +34,7 @@ def tagger(**options):
 def save_and_export(trainer):
     with tempfile.TemporaryDirectory(dir=FOLDER) as folder:
         trainer.save(Path(folder, "state"))
-        if not trainer._step.engine.recipe.rank:
+        if not trainer._step.engine.step_spec.rank:
             trainer.export(Path(folder, "model.onnx"))
 
 

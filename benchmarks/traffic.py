@@ -60,12 +60,16 @@ def as_a_rank():
         found = {"sharding": sharding, "sent": (bytes_sent(world) - before) / STEPS}
         train_step = trainer._step
         timed = [
-            *zip(kernels, train_step.engine.profile(train_step.request, batch, train_step.coefficients()), strict=True)
+            *zip(
+                kernels,
+                train_step.engine.profile(train_step.entry_point, batch, train_step.coefficients()),
+                strict=True,
+            )
         ]
         own = [sum(t for each, t in timed if (each["kind"], each["phase"]) == ("kernel", phase)) for phase in PHASES]
         found |= {"phases": np.max(world.allgather(own), axis=0).tolist(), "seconds": statistics.median(np.diff(times))}
         if not world.rank:
-            print(json.dumps(found | {"weights": sum(each.size for each in train_step.engine.recipe.buckets)}))
+            print(json.dumps(found | {"weights": sum(each.size for each in train_step.engine.step_spec.buckets)}))
 
 
 def measure(links):

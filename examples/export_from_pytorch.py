@@ -20,12 +20,12 @@ class Logits(torch.nn.Module):
 def export(name, path):
     config = transformers.AutoConfig.from_pretrained(name)
     if hasattr(config, "vocab_size"):
-        config.use_cache, companion = False, "tokenizer.json"
+        config.use_cache, file_beside = False, "tokenizer.json"
         model = transformers.AutoModelForCausalLM.from_pretrained(name, config=config, dtype=torch.float32)
         inputs = {key: torch.ones(2, 8, dtype=torch.int64) for key in ("input_ids", "attention_mask")}
         axes = {key: {0: "batch", 1: "length"} for key in (*inputs, "logits")}
     else:
-        companion = "preprocessor_config.json"
+        file_beside = "preprocessor_config.json"
         model = transformers.AutoModelForImageClassification.from_pretrained(name, dtype=torch.float32)
         inputs = {"pixel_values": torch.randn(2, 3, *[getattr(config, "image_size", 224)] * 2)}
         axes = {key: {0: "batch"} for key in (*inputs, "logits")}
@@ -41,7 +41,7 @@ def export(name, path):
         # Tracing in training mode would run BatchNorm on the made-up input, and spoil its statistics.
         training=torch.onnx.TrainingMode.TRAINING if "input_ids" in inputs else torch.onnx.TrainingMode.EVAL,
     )
-    hf_hub_download(name, companion, local_dir=path.parent)
+    hf_hub_download(name, file_beside, local_dir=path.parent)
 
 
 if __name__ == "__main__":

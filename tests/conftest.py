@@ -104,7 +104,7 @@ def photos(tmp_path):
 
 
 @pytest.fixture
-def fresh_images(monkeypatch):
+def fresh_executables(monkeypatch):
     """For a test that changes the compiler itself, which no key can know of."""
     monkeypatch.setattr("benday.runtime.compiling.compiler.key_of", lambda _: None)
 

@@ -72,7 +72,7 @@ def test_commands_run(page):
 
 def assert_has_learned(said):
     """A new user's first command must give a model that is good."""
-    accuracy = re.findall(r"Held-out loss .*accuracy ([\d.]+)%", said)[-1]
+    accuracy = re.findall(r"Validation loss .*accuracy ([\d.]+)%", said)[-1]
     assert float(accuracy) >= 80 and "no better" not in said, said
 
 

@@ -9,7 +9,7 @@ SOURCE = ROOT / "src" / "benday"
 
 def test_no_protobuf_message_is_reached_through_a_document():
     others = [path for path in SOURCE.rglob("*.py") if path.relative_to(SOURCE).parts[0] not in ("formats", "importer")]
-    assert [path for path in others if re.search(r"\.skeleton\b|document\.graph\b", path.read_text())] == []
+    assert [path for path in others if re.search(r"\.skeleton\b|onnx_graph\.graph\b", path.read_text())] == []
 
 
 def test_the_tests_mirror_the_source():

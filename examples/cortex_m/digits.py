@@ -10,7 +10,7 @@ import benday as bd
 from benday.cli.demo import digits, small_network
 from benday.tasks.jobs.splitting import split
 
-BATCH, EPOCHS, PEAK_RATE = 4, 3, 0.004
+BATCH, EPOCHS, PEAK_LEARNING_RATE = 4, 3, 0.004
 TRAINING, HELD_OUT = split(digits(), 0.2, seed=0)
 
 
@@ -20,7 +20,7 @@ def batches(rows):
 
 def new_trainer():
     steps = EPOCHS * len(batches(TRAINING))
-    optimizer = bd.SGD(lr=lambda step: PEAK_RATE * (1 - step / steps), momentum=0.9)
+    optimizer = bd.SGD(lr=lambda step: PEAK_LEARNING_RATE * (1 - step / steps), momentum=0.9)
     return bd.Trainer(small_network(0), bd.CrossEntropy("logits"), optimizer)
 
 

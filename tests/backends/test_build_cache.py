@@ -155,7 +155,7 @@ def test_the_command_shows_and_clears_it(folder):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_libraries_are_unloaded_with_the_last_image_that_uses_them(folder, monkeypatch):
-    monkeypatch.setattr("benday.runtime.engine.MOST_LOADED_IMAGES", 3)
+    monkeypatch.setattr("benday.runtime.engine.MOST_LOADED_EXECUTABLES", 3)
 
     def loaded():
         return len(set(re.findall(rf"{re.escape(str(folder))}\S+", Path("/proc/self/maps").read_text())))

@@ -12,7 +12,7 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.fixture
-def spoil(emulated, monkeypatch, fresh_images):
+def spoil(emulated, monkeypatch, fresh_executables):
     """Changes the text of every kernel from here on."""
 
     def change(old, new):
@@ -66,13 +66,13 @@ def test_a_bad_index(old, new, error, spoil):
 
 
 @pytest.mark.parametrize(("change", "caught"), [(-1, "Not equal to tolerance"), (-5, "cuBLASLt answered")])
-def test_a_wrong_leading_dimension(change, caught, emulated, monkeypatch, fresh_images):
-    def spoiled(access, of=library.Layout.of):
+def test_a_wrong_leading_dimension(change, caught, emulated, monkeypatch, fresh_executables):
+    def corrupted(access, of=library.Layout.of):
         return (layout := of(access))._replace(leading=layout.leading + change * (layout.leading == 24))
 
     with small_products_in_the_library():
         assert_as_on_cpu(PRODUCT)
-        monkeypatch.setattr(library.Layout, "of", spoiled)
+        monkeypatch.setattr(library.Layout, "of", corrupted)
         with pytest.raises((AssertionError, bd.ToolchainError), match=caught):
             assert_as_on_cpu(PRODUCT)
 

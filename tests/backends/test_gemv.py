@@ -8,11 +8,11 @@ from benday.api.selection import checked_patterns
 from benday.formats.onnx.graph import Role
 from benday.ir.types import BFLOAT16, FLOAT16, FLOAT32
 from benday.runtime.compiling.compiler import Compiler
-from benday.runtime.compiling.step_specs import recipe_for, store_for
+from benday.runtime.compiling.step_specs import step_spec_for, store_for
 from benday.runtime.engine import Engine
 from benday.runtime.input_validation import InputValidator
 from benday.runtime.machine import Machine
-from benday.training.step_spec import Request
+from benday.training.step_spec import EntryPoint
 from support.internals import stored_weight
 
 SHAPES = [(1, 3, 2), (1, 67, 203), (3, 130, 1101), (4, 32, 64), (5, 17, 9)]
@@ -32,13 +32,13 @@ def test_thin_products_are_right_in_each_layout_on_any_threads(dtype):
         for name, weight in ((f"plain{depth}", plain), (f"turned{depth}", b.op.Transpose(turned))):
             b.op.Relu(given @ weight, name=name)
             expected[name] = np.maximum(x.astype(float) @ matrix.astype(float), 0)
-    document, results = b.build(*expected), []
+    onnx_graph, results = b.build(*expected), []
     for threads in (1, 3):
-        recipe, backend = recipe_for(document), Machine(threads=threads).backend(has_thin_products=True)
-        compiler = Compiler(recipe, checked_patterns(None), backend)
-        engine = Engine(InputValidator(document), compiler, store_for(recipe, document, backend))
-        results.append(engine.run(request := Request("run", tuple(expected)), batch))
-    assert any("multiply_thin" in each for each in engine.load(request, batch).image.sources)
+        step_spec, backend = step_spec_for(onnx_graph), Machine(threads=threads).backend(has_gemv=True)
+        compiler = Compiler(step_spec, checked_patterns(None), backend)
+        engine = Engine(InputValidator(onnx_graph), compiler, store_for(step_spec, onnx_graph, backend))
+        results.append(engine.run(entry_point := EntryPoint("run", tuple(expected)), batch))
+    assert any("multiply_gemv" in each for each in engine.load(entry_point, batch).executable.sources)
     for name, values in expected.items():
         np.testing.assert_allclose(results[0][name], values, atol=1e-4)
         np.testing.assert_array_equal(results[0][name], results[1][name])

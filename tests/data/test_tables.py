@@ -12,11 +12,11 @@ from benday.data.labels.classes import class_names
 from benday.data.tables.cells import numbers
 from benday.data.tables.decoding import read_text
 from benday.data.tables.formats import read_table
-from benday.data.tables.table import Wanted
+from benday.data.tables.table import ColumnSpec
 from benday.data.tables.writing import write_sheet
 
 ROWS = [["A café, très “bon”; really", "good"], ['He said "no"\nand left', "bad"], ["naïve | dull", "bad"]]
-WANTED = [Wanted(("text",), "--text"), Wanted(("label",), "--label")]
+WANTED = [ColumnSpec(("text",), "--text"), ColumnSpec(("label",), "--label")]
 
 
 def saved(rows=ROWS, header=("text", "label"), **dialect):

@@ -11,7 +11,7 @@ import pytest
 from PIL import Image
 
 import benday as bd
-from benday.data.collation.ragged import PackedRows
+from benday.data.collation.ragged import RaggedRows
 from benday.data.processors.text import TextSettings
 from benday.ir.arrays import digest_of_arrays
 from benday.tasks.jobs.predicting import Prediction
@@ -355,7 +355,7 @@ def test_so_do_rows_of_a_few_bytes(row, task):
 
 def test_packed_rows_come_back_as_they_were():
     rows = [np.arange(n % 4, dtype="i4") * 40_000 for n in range(255)]
-    packed = PackedRows.of(rows)
+    packed = RaggedRows.of(rows)
     assert digest_of_arrays(packed) == digest_of_arrays(rows)
     assert packed[np.arange(250, 255)][np.array([4, 1])].lengths.tolist() == [2, 3]
     assert packed[254].tolist() == [0, 40_000]

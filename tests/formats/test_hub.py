@@ -54,7 +54,7 @@ def test_the_float_file_its_data_and_its_tokenizer_are_fetched_and_then_work_off
     for _ in range(2):
         model = bd.load("hf://owner/repository")
         np.testing.assert_array_equal(model.parameters["w"], normal(4))
-        assert model.document.companion("tokenizer.json")
+        assert model.onnx_graph.file_beside("tokenizer.json")
         hub.list_repo_files = unreachable
     assert sorted(each.name for each in (tmp_path / "blobs").iterdir()) == [
         "onnx-net.onnx",
@@ -90,7 +90,7 @@ def test_a_model_in_any_folder_has_its_tokenizer_also_offline(hub, tmp_path):
     (tmp_path / "remote/cpu").mkdir()
     (tmp_path / "remote/onnx").rename(tmp_path / "remote/cpu/small")
     for _ in range(2):
-        assert bd.load("hf://owner/repository/cpu").document.companion("tokenizer.json")
+        assert bd.load("hf://owner/repository/cpu").onnx_graph.file_beside("tokenizer.json")
         hub.list_repo_files = unreachable
 
 
@@ -120,7 +120,7 @@ def test_only_what_a_checkpoint_needs_is_fetched_and_then_works_offline(hub, tmp
         "model.safetensors",
         "tokenizer.json",
     }
-    assert "only the settings that are in the cache: config.json, tokenizer.json." in model.cautions[0]
+    assert "only the settings that are in the cache: config.json, tokenizer.json." in model.load_warnings[0]
     bd.Trainer(bd.lora(model), bd.MSE("pooler_output")).export(tmp_path / "adapter", format="peft")
     settings = json.loads((tmp_path / "adapter/adapter_config.json").read_text())
     assert (settings["base_model_name_or_path"], settings["revision"]) == ("owner/repository", "v2")

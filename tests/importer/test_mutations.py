@@ -22,6 +22,7 @@ from google.protobuf.message import Message
 import benday as bd
 from benday.backends.cpu.device import CpuDevice
 from benday.base.errors import CompilerBugError
+from benday.runtime.compiling import available_memory
 from support.control_graphs import CONTROL_GRAPHS, FUNCTIONS, LOOP_CONSTANTS
 from support.helpers import parse
 from support.op_table import CASES, instantiate
@@ -125,7 +126,7 @@ def try_seed(seed, folder, outcomes):
 def main(first, count):
     warnings.simplefilter("ignore")
     os.environ["CC"] = "cc -O0"
-    CpuDevice.available_bytes = room.physical_bytes = lambda *_: MEMORY
+    CpuDevice.available_bytes = available_memory.physical_bytes = lambda *_: MEMORY
     resource.setrlimit(resource.RLIMIT_DATA, (8 * MEMORY, 8 * MEMORY))
     CompilerBugError.__init__ = lambda _, message: sys.exit(message)
     faulthandler.enable()

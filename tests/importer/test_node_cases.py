@@ -90,7 +90,7 @@ def in_float64(value):
 
 
 @pytest.fixture
-def all_floats_are_doubles(monkeypatch, fresh_images):
+def all_floats_are_doubles(monkeypatch, fresh_executables):
     """Function bodies name float32 too, so the types are changed where the importer reads them."""
     numpy_dtype, attribute_value = node_module.numpy_dtype, node_module.attribute_value
 
@@ -103,12 +103,12 @@ def all_floats_are_doubles(monkeypatch, fresh_images):
 def forward_function(model, batch):
     """The outputs by the NumPy references, which know nothing of gradients; and the inputs that may vary."""
     runner = bd.Runner(bd.load(model))
-    request = replace(runner._request, purpose="gradients")  # with dropout as a trainer applies it
+    entry_point = replace(runner._entry_point, purpose="gradients")  # with dropout as a trainer applies it
     engine, types = runner._engine, {name: Type(array.shape, array.dtype) for name, array in batch.items()}
     known = {}
     while True:
         try:
-            program = build_program(engine.compiler.recipe, request, types, known)
+            program = build_program(engine.compiler.step_spec, entry_point, types, known)
             break
         except ValuesNeededError as needed:
             known |= {name: batch[name] for name in needed.names}

@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 import benday as bd
-from benday.data.collation.text_inputs import Feeder
+from benday.data.collation.text_inputs import TextInputs
 from support.helpers import normal, parse, run_onnxruntime
 
 LEVELS, SCALES = np.ones((4, 4), np.int8), np.float32([0.1, 0.2, 0.3, 0.4])
@@ -58,7 +58,7 @@ def test_a_cache_of_open_width_can_be_fed_empty():
     )
     proto.graph.value_info.append(onnx.helper.make_tensor_value_info("a", onnx.TensorProto.FLOAT, ["b", "s", 32]))
     ids = np.ones((1, 3), np.int64)
-    assert Feeder(bd.load(proto).inputs).inputs(ids, ids, ids)["past_key"].shape == (1, 1, 0, 16)
+    assert TextInputs(bd.load(proto).inputs).inputs(ids, ids, ids)["past_key"].shape == (1, 1, 0, 16)
 
 
 @pytest.mark.parametrize(

@@ -91,7 +91,7 @@ def test_a_held_out_loss_that_is_not_finite_fails_the_run():
     np.savez("held.npz", x=np.full((3, 2), 3e38, "f"), labels=np.ones((3, 2), "f"))
     np.savez("amounts.npz", x=normal(9, 2), labels=normal(9, 2))
     model = parse("(float[n,2] x) => (float[n,2] y) { y = Mul(x, w) }", w=np.full(2, 5, "f"))
-    with pytest.raises(bd.NonFiniteError, match=r"after step 1\. The held-out loss is inf"):
+    with pytest.raises(bd.NonFiniteError, match=r"after step 1\. The validation loss is inf"):
         bd.finetune(bd.prepare(model, "amounts.npz", validation="held.npz"), "out.onnx")
     assert not Path("out.onnx").exists()
 

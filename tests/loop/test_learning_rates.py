@@ -64,4 +64,6 @@ def test_an_image_models_kind_decides_its_learning_rate(body, batch_norm, defaul
     norm = {} if body == ATTENDING else {"scale": ones, "shift": zeros, "mean": zeros, "variance": ones}
     job = bd.prepare(parse(text, **weights, **norm), photos, validation=0)
     bd.finetune(job, tmp_path / "out.onnx", steps=1, batch_norm=batch_norm)
-    np.testing.assert_allclose(np.abs(bd.load(tmp_path / "out.onnx").parameters["bias"]), defaults.rate, rtol=1e-3)
+    np.testing.assert_allclose(
+        np.abs(bd.load(tmp_path / "out.onnx").parameters["bias"]), defaults.learning_rate, rtol=1e-3
+    )

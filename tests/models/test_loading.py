@@ -144,16 +144,18 @@ def test_what_an_exporter_destroyed_is_reported(exporter):
         proto.graph.node[0].metadata_props.add(
             key=FX_NODE, value="[target=torch.ops.aten.embedding.default](args = (%p, %i, 3)"
         )
-    cautions = " ".join(bd.load(proto).cautions)
-    assert ("padding_idx, so row 3" in cautions) == ("batch_norm='train'" in cautions) == (exporter == "dynamo")
-    assert ("buffers from parameters, so table, s" in cautions) == (exporter != "dynamo")
+    load_warnings = " ".join(bd.load(proto).load_warnings)
+    assert (
+        ("padding_idx, so row 3" in load_warnings) == ("batch_norm='train'" in load_warnings) == (exporter == "dynamo")
+    )
+    assert ("buffers from parameters, so table, s" in load_warnings) == (exporter != "dynamo")
 
 
 def test_a_weight_that_is_frozen_as_an_angle_is_pointed_out():
     text = "(float[2,3] x) => (float[2,1] y) { a = MatMul(x, first) s = Sin(a) y = MatMul(s, second) }"
     model = bd.load(parse(text, first=normal(3, 4), second=normal(4, 1)))
     assert list(model.parameters) == ["second"]
-    assert model.cautions[0].startswith("first will not train")
+    assert model.load_warnings[0].startswith("first will not train")
 
 
 def test_a_new_data_file_is_as_private_as_the_model_that_it_replaces(tmp_path, monkeypatch):

@@ -59,11 +59,11 @@ def test_old_names_spare_buffers_and_pretraining_heads():
 
     rewrite(write_recorded("old", "BertForMaskedLM", architectures=["BertForPreTraining"]), old)
     assert_same((found := bd.load("old/model.safetensors")).parameters, expected.parameters)
-    assert not found.cautions
+    assert not found.load_warnings
 
 
 def test_tensors_that_the_config_has_no_use_for_get_a_caution():
-    (caution,) = bd.load(write_recorded("m", "LlamaModel", attention_bias=False)).cautions
+    (caution,) = bd.load(write_recorded("m", "LlamaModel", attention_bias=False)).load_warnings
     assert "8 of the checkpoint's tensors" in caution
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from benday.backends.cpu.backend import TARGET
 from benday.ir.graph import Graph, evaluate
-from benday.ir.nodes import Product, Whole
+from benday.ir.nodes import Contraction, FusedKernel
 from benday.ir.types import UINT64
 from benday.ops.arrays.random import keep_mask
 from benday.ops.layers.attention import Form
@@ -70,7 +70,7 @@ def test_a_target_with_no_kernel_for_it_gets_plain_ops(name, monkeypatch):
     monkeypatch.setattr(machine, "TARGET", replace(TARGET, whole_ops=(), product_types=()))
     trainer = trainer_for(form, arrays, outputs=["grad:keys"])
     nodes = {type(node) for entry in trainer.plan(arrays)._schedule.entries for node in entry.nodes}
-    assert nodes.isdisjoint((Whole, Product))
+    assert nodes.isdisjoint((FusedKernel, Contraction))
     assert_same(results_of(trainer, arrays), expected, atol=1e-10)
 
 

@@ -27,7 +27,9 @@ def groups_of(cases):
 
 def by_numpy_references(runner, batch):
     """The ops' own references, which constant folding relies on."""
-    return by_references(runner, build_program(engine_of(runner).compiler.recipe, runner._request, {}, batch), {})
+    return by_references(
+        runner, build_program(engine_of(runner).compiler.step_spec, runner._entry_point, {}, batch), {}
+    )
 
 
 def weighted_trainer(proto, outputs):

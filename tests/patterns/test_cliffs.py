@@ -7,7 +7,7 @@ import pytest
 
 import benday as bd
 from benday.backends.cpu.backend import TARGET
-from benday.ir.nodes import Product, Sandwich
+from benday.ir.nodes import Contraction, WinogradTransform
 from benday.runtime import machine
 from support.helpers import assert_same, normal, numeric_gradient, parse, run_onnxruntime
 from support.switching import on_and_off
@@ -71,7 +71,7 @@ def test_a_convolution_gets_its_channels_last_whatever_comes_before():
     proto = parse(f"(float[] x) => (float[] y) {{ {nodes} }}", flat=[4, 48, -1], whole=shape, w=weights)
     runner, batch = bd.Runner(bd.load(proto)), {"x": normal(*shape)}
     assert_same(runner.run(batch), run_onnxruntime(proto, batch), atol=1e-5)
-    transforms = [node for node in nodes_of(runner.plan(batch), Sandwich) if len(node.write.shape) == 6]
+    transforms = [node for node in nodes_of(runner.plan(batch), WinogradTransform) if len(node.write.shape) == 6]
     assert {node.reads[0].strides[1] for node in transforms} == {1}
 
 
@@ -88,7 +88,7 @@ def test_a_deep_product_is_summed_in_parts(shape, monkeypatch):
     model = bd.load(parse("(float[] x) => (float[] y) { y = Conv(x, w) }", w=normal(9, shape[1], 3, 3)))
     batch = {"x": normal(*shape), "labels": normal(shape[0], 9, shape[2] - 2, shape[3] - 2)}
     plans = with_and_without(monkeypatch, model, batch, shortest_product_part=np.inf)
-    on, off = (max(node.reads[0].size // node.write.size for node in nodes_of(each, Product)) for each in plans)
+    on, off = (max(node.reads[0].size // node.write.size for node in nodes_of(each, Contraction)) for each in plans)
     assert on < off if shape[0] == 3 else on == off  # the others have no factor to cut by
 
 
@@ -116,12 +116,12 @@ def test_the_weights_gradient_leaves_the_loop_and_no_product_is_repeated(kind, g
 
     np.testing.assert_allclose(found, numeric_gradient(loss_at, weights), rtol=1e-5, atol=1e-9)
     loops = (entry.bodies[0] for entry in trainer.plan(batch)._schedule.entries if entry.bodies)
-    forward, backward = (sum(isinstance(node, Product) for e in each.entries for node in e.nodes) for each in loops)
+    forward, backward = (sum(isinstance(node, Contraction) for e in each.entries for node in e.nodes) for each in loops)
     assert forward == backward
 
 
 @pytest.mark.parametrize(("kind", "gates", "attributes"), CELLS)
 def test_a_loop_lays_its_matrix_out_in_panels_once(kind, gates, attributes, monkeypatch):
     plans = with_and_without(monkeypatch, *recurrent(kind, gates, np.float32, 64, 40, **attributes), panel_columns=0)
-    on, off = ([node for node in nodes_of(each, Product) if node.write.shape[1:] == (2, 32)] for each in plans)
+    on, off = ([node for node in nodes_of(each, Contraction) if node.write.shape[1:] == (2, 32)] for each in plans)
     assert on and not off

@@ -11,11 +11,11 @@ import pytest
 import benday as bd
 from benday.api.selection import checked_patterns
 from benday.runtime.compiling.compiler import Compiler
-from benday.runtime.compiling.step_specs import recipe_for, store_for
+from benday.runtime.compiling.step_specs import step_spec_for, store_for
 from benday.runtime.engine import Engine
 from benday.runtime.input_validation import InputValidator
 from benday.runtime.machine import Machine
-from benday.training.step_spec import Request
+from benday.training.step_spec import EntryPoint
 from support.batching import check_together
 from support.random_layers import WEIGHT_FORMS, RandomLayers
 
@@ -32,11 +32,11 @@ def assert_near(found, expected, tolerance):
 
 def run_as_generation_does(model, batch, threads):
     """Only generation compiles matrix-vector kernels, and it takes nothing but language models."""
-    document = model
-    recipe, backend = recipe_for(document), Machine(threads=threads).backend(has_thin_products=True)
-    compiler = Compiler(recipe, checked_patterns(None), backend)
-    engine = Engine(InputValidator(document), compiler, store_for(recipe, document, backend))
-    return engine.run(Request("run", ("y",)), batch)["y"]
+    onnx_graph = model
+    step_spec, backend = step_spec_for(onnx_graph), Machine(threads=threads).backend(has_gemv=True)
+    compiler = Compiler(step_spec, checked_patterns(None), backend)
+    engine = Engine(InputValidator(onnx_graph), compiler, store_for(step_spec, onnx_graph, backend))
+    return engine.run(EntryPoint("run", ("y",)), batch)["y"]
 
 
 def check_stack(number):

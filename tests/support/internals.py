@@ -13,13 +13,13 @@ def engine_of(subject):
 def profile_of(trainer, batch):
     """The seconds of each kernel of a step."""
     step = trainer._step
-    return step.engine.profile(step.request, batch, step.coefficients())
+    return step.engine.profile(step.entry_point, batch, step.coefficients())
 
 
 def stored(trainer):
     """The bytes of each tensor in its weight store."""
     store = engine_of(trainer).store
-    keys = [*store.layout.slots, *store.layout.offloaded, *(("weight", name) for name in store.layout.frozen)]
+    keys = [*store.layout.state_tensors, *store.layout.offloaded, *(("weight", name) for name in store.layout.frozen)]
     return {key: store.read(key).tobytes() for key in keys}
 
 
@@ -34,7 +34,7 @@ def by_references(runner, program, given):
 def stored_weight(builder, name, array, role):
     """A float32 tensor of the builder's model that stays in 16 bits if it comes so, as a pretrained model's does."""
     builder._assembler.add_initializer(name, array.astype(np.float32), role)
-    document = builder._assembler._document
-    document.arrays[name] = array
-    document.narrow |= {name} if array.dtype != np.float32 else set()
+    onnx_graph = builder._assembler._onnx_graph
+    onnx_graph.arrays[name] = array
+    onnx_graph.low_precision_names |= {name} if array.dtype != np.float32 else set()
     return builder[name]

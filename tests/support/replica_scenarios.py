@@ -118,7 +118,7 @@ def a_rank_without_rows_leaves_the_running_statistics_to_the_others():
     batch = {"images": normal(4, 1, 8, 8), "labels": np.arange(4)}
     alone, trainer = (bd.Trainer(small_network(0), LOSS, batch_norm="train", replicas=each) for each in (None, WORLD))
     alone.step(batch), trainer.step(own(batch, [4]))
-    names = engine_of(alone).compiler.recipe.statistics
+    names = engine_of(alone).compiler.step_spec.statistics
     assert names
     assert_same(*({name: each.parameters[name] for name in names} for each in (trainer, alone)), atol=1e-6)
 

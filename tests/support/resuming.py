@@ -31,5 +31,5 @@ def save_as_version_1(path, model, **changes):
     if model.pretrained:
         digests = {"graph": "of other nodes", "attributes": "of other nodes"}
     else:
-        digests = {"graph": model.document.wiring_digest, "attributes": model.document.attributes_digest}
+        digests = {"graph": model.onnx_graph.wiring_digest, "attributes": model.onnx_graph.attributes_digest}
     save_file(load_file(path), path, metadata | {"version": "1"} | digests | changes)

@@ -140,10 +140,10 @@ def a_lost_disk_spoils_every_rank():
                 call(labelled())
             for use in (trainer.save, trainer.export):
                 with pytest.raises(bd.Error, match="failed half way"):
-                    use(FOLDER / "spoiled.onnx")
+                    use(FOLDER / "corrupted.onnx")
             trainer.restore(FOLDER / "state")
             assert_same(trainer.parameters, before)
-    assert not (FOLDER / "spoiled.onnx").exists()
+    assert not (FOLDER / "corrupted.onnx").exists()
 
 
 def one_rank_may_read_and_export_alone():

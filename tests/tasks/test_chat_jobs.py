@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import benday as bd
-from benday.tasks.config.task_config import Description
+from benday.tasks.config.task_config import TaskConfig
 from support.sample_files import lines
 from support.text_models import (
     WORDS,
@@ -55,7 +55,7 @@ def scored_in(job):
 def test_the_template_of_a_given_tokenizer_is_kept_with_the_model():
     data = lines([{"prompt": "the", "completion": "fun"}] * 3)
     job = bd.prepare(chat_model(), data, task="chat", tokenizer="m/tokenizer.json")
-    assert Description.of(job.model).text.chat["source"] == TEMPLATE
+    assert TaskConfig.of(job.model).text.chat["source"] == TEMPLATE
 
 
 def test_only_answers_and_their_end_tokens_are_scored():

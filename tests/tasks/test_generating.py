@@ -94,7 +94,7 @@ def test_prompts_go_through_the_template():
     assert command("generate", "m", "w8", "--raw", "--max-new-tokens", 5).stdout == f"{continued[0]}\n"
     with pytest.raises(bd.InputError, match="raw turns off"):
         bd.generate(model, messages, raw=True)
-    model = model.with_pretrained(replace(model.pretrained, feeding={"task": "lm"}))
+    model = model.with_pretrained(replace(model.pretrained, processor_config={"task": "lm"}))
     assert bd.generate(model, ["w8"], max_new_tokens=5) == continued
     assert bd.generate(model, messages, max_new_tokens=5) == expected
 

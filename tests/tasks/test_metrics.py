@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from benday.tasks.metrics.entities import entity_metrics
-from benday.tasks.metrics.standard import amount_metrics, class_metrics, label_set_metrics, warnings_about_classes
+from benday.tasks.metrics.standard import class_metrics, label_set_metrics, regression_metrics, warnings_about_classes
 from benday.tasks.metrics.text import text_metrics
 
 
@@ -33,10 +33,10 @@ def test_sets_of_labels():
 
 
 def test_amounts_with_ties():
-    found = amount_metrics(np.array([[1.0], [2], [2], [5]]), np.array([[1.0], [3], [2], [3]]))
+    found = regression_metrics(np.array([[1.0], [2], [2], [5]]), np.array([[1.0], [3], [2], [3]]))
     expected = {"rmse": 1.118034, "mae": 0.75, "pearson": 0.703526, "spearman": 0.833333}
     assert {key: found[key] for key in expected} == pytest.approx(expected, abs=1e-6)
-    assert amount_metrics(np.ones((3, 1)), np.arange(3.0)[:, None])["spearman"] is None
+    assert regression_metrics(np.ones((3, 1)), np.arange(3.0)[:, None])["spearman"] is None
 
 
 @pytest.mark.parametrize(

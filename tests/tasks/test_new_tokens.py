@@ -122,7 +122,7 @@ def test_a_run_of_version_1_without_the_rows_goes_on_with_them(monkeypatch):
     write_base()
     options = {"checkpoint": "state", "format": "peft", "epochs": 2}
     with monkeypatch.context() as earlier:
-        earlier.setattr(preparing, "with_new_tokens_trainable", lambda document, *_: (document, []))
+        earlier.setattr(preparing, "with_new_tokens_trainable", lambda onnx_graph, *_: (onnx_graph, []))
         bd.finetune(bd.prepare("m", "chats.jsonl", task="chat", validation="chats.jsonl", lora=4), "a", **options)
     trained = {name.removeprefix("weight/"): array for name, array in load_file("state").items() if "weight/" in name}
     job = bd.prepare("m", "chats.jsonl", task="chat", validation="chats.jsonl", lora=4)

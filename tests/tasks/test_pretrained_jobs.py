@@ -10,6 +10,7 @@ import benday as bd
 from benday.loop.building import build_run
 from benday.loop.training import train
 from benday.tasks.jobs.predicting import Prediction
+from benday.tasks.jobs.preparing import setup_of
 from benday.tasks.validation.scoring import validate
 from support.checkpoints import write_recorded
 from support.helpers import command, result_of
@@ -267,13 +268,13 @@ def test_rows_of_many_lengths_train_in_one_shape_and_score_as_padded(name, task)
     rows = [(" ".join((text.split() * 9)[: 1 + number % 9]), label) for number, (text, label) in enumerate(reviews(61))]
     write_csv(Path("b.csv"), ["review", "label"], rows)
     job = bd.prepare(text_model(name), "b.csv", task=task, text="review", max_length=12, validation="b.csv")
-    packed, padded = (
-        build_run(job, "out.onnx", {"micro_batches": each}, epochs=1, batch_size=8, lr=0.0) for each in (1, 2)
-    )
-    assert packed.training.capacities and not padded.training.capacities
+    packed = build_run(job, "out.onnx", {}, epochs=1, batch_size=8, lr=0.0)
+    assert packed.training.packed_lengths and not setup_of(job).validation.packed_lengths
     train(packed, callbacks=[])
-    steps = [each.image for each in engine_of(packed.trainer)._loaded.values() if each.image.flushes_denormals]
+    steps = [
+        each.executable for each in engine_of(packed.trainer)._loaded.values() if each.executable.flushes_denormals
+    ]
     assert len(steps) == 1
-    expected = validate(padded.evaluator, packed.validation, padded.task)[0]
+    expected = validate(packed.evaluator, setup_of(job).validation, packed.task)[0]
     assert packed.history.latest["loss"] == pytest.approx(expected["loss"], rel=1e-5)
     assert packed.history.latest["accuracy"] == expected["accuracy"]

@@ -77,7 +77,7 @@ def test_a_model_that_knows_its_rare_rows_by_heart_is_written_with_a_fair_bias()
     assert train(line)["validation"] == result["validation"]
     assert_same(bd.load("out.onnx").parameters, written)
     plain = train("m.onnx a.csv --validation 0 --epochs 30")
-    assert plain["loss"] == result["loss"]  # training never sees the held-out rows
+    assert plain["loss"] == result["loss"]  # training never sees the validation rows
     assert bd.evaluate("out.onnx", "c.csv")["classes"]["1"]["recall"] < 0.4
 
 

@@ -13,7 +13,7 @@ import pytest
 from PIL import Image
 
 import benday as bd
-from benday.data.collation.texts import choose_edges
+from benday.data.collation.texts import choose_length_buckets
 from support.helpers import assert_same, command, perceptron, result_of, run_onnxruntime
 from support.sample_files import image_model, measurements, read_csv, write_csv
 from support.text_models import WORDS, reviews, save_tokenizer, transformer
@@ -127,7 +127,7 @@ def test_a_model_that_sees_ahead_is_no_language_model(folder):
 
 def test_batches_have_few_shapes_little_padding_and_every_row(folder):
     lengths = np.random.default_rng(0).gamma(4, 7, 5000).astype(int) + 1
-    edges = choose_edges(lengths, passes=1)
+    edges = choose_length_buckets(lengths, passes=1)
     assert len(edges) <= 8
     assert lengths.sum() / np.take(edges, np.searchsorted(edges, lengths)).sum() > 0.8
     job = bd.prepare(
@@ -210,7 +210,7 @@ def test_rotation_greyscale_depth_and_transparency(photos, tmp_path):
     settings = {"size": {"height": 4, "width": 6}, "image_mean": 0.5, "image_std": [0.5] * 3, "resample": 0}
     (tmp_path / "preprocessor_config.json").write_text(json.dumps(settings))
     image_model().save(tmp_path / "m.onnx")
-    read = bd.prepare(tmp_path / "m.onnx", photos)._setup.task.description.image.pixels
+    read = bd.prepare(tmp_path / "m.onnx", photos)._setup.task.task_config.image.pixels
     grey = np.arange(24, dtype=np.uint8).reshape(4, 6) * 10
     grey[0, 0], exif = 255, Image.Exif()
     exif[0x0112] = 6

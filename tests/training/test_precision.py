@@ -166,7 +166,7 @@ def test_a_series_keeps_its_schedule_across_a_skipped_step():
     assert_same(series.parameters, single.parameters)
 
 
-@pytest.mark.usefixtures("fresh_images")
+@pytest.mark.usefixtures("fresh_executables")
 def test_the_dynamic_scale_has_a_ceiling_and_a_floor_and_overflow_an_end(monkeypatch):
     monkeypatch.setattr(scaling, "STEPS_BEFORE_GROWTH", 2)
     trainer, batch = bd.Trainer(perceptron(), LOSS, loss_scale="dynamic"), labelled()

@@ -13,7 +13,7 @@ from benday.ir.graph import Context, Graph, Op, Phase, Tensor
 from benday.ir.types import Array, DType, Shape
 
 
-class TensorFace:
+class TensorView:
     __slots__ = ("_tensor",)
 
     def __init__(self, tensor: Tensor) -> None:
@@ -32,12 +32,12 @@ class TensorFace:
         return self._tensor.dtype
 
     @property
-    def producer(self) -> OpFace | None:
-        return op_face(self._tensor.producer) if self._tensor.producer else None
+    def producer(self) -> OpView | None:
+        return op_view(self._tensor.producer) if self._tensor.producer else None
 
     @property
-    def consumers(self) -> tuple[OpFace, ...]:
-        return tuple(map(op_face, self._tensor.consumers))
+    def consumers(self) -> tuple[OpView, ...]:
+        return tuple(map(op_view, self._tensor.consumers))
 
     @property
     def is_parameter(self) -> bool:
@@ -51,7 +51,7 @@ class TensorFace:
         return repr(self._tensor)
 
 
-class OpFace:
+class OpView:
     __slots__ = ("_op",)
 
     def __init__(self, op: Op) -> None:
@@ -66,16 +66,18 @@ class OpFace:
         return self._op.name
 
     @property
-    def inputs(self) -> tuple[TensorFace, ...]:
-        return tuple(map(tensor_face, self._op.inputs))
+    def inputs(self) -> tuple[TensorView, ...]:
+        return tuple(map(tensor_view, self._op.inputs))
 
     @property
-    def outputs(self) -> tuple[TensorFace, ...]:
-        return tuple(map(tensor_face, self._op.outputs))
+    def outputs(self) -> tuple[TensorView, ...]:
+        return tuple(map(tensor_view, self._op.outputs))
 
     @property
     def attributes(self) -> Mapping[str, Any]:
-        return MappingProxyType({key: each for key, each in self._op.attributes.items() if not isinstance(each, Graph)})
+        return MappingProxyType(
+            {key: attribute for key, attribute in self._op.attributes.items() if not isinstance(attribute, Graph)}
+        )
 
     @property
     def inplace_priorities(self) -> Mapping[str, float]:
@@ -93,27 +95,27 @@ class OpFace:
         return f"<{self._op!r}>"
 
 
-def tensor_face(tensor: Tensor) -> TensorFace:
+def tensor_view(tensor: Tensor) -> TensorView:
     """Always the same object, so that patterns can compare with `is`."""
-    if not isinstance(tensor.face, TensorFace):
-        tensor.face = TensorFace(tensor)
+    if not isinstance(tensor.face, TensorView):
+        tensor.face = TensorView(tensor)
     return tensor.face
 
 
-def op_face(op: Op) -> OpFace:
-    if not isinstance(op.face, OpFace):
-        op.face = OpFace(op)
+def op_view(op: Op) -> OpView:
+    if not isinstance(op.face, OpView):
+        op.face = OpView(op)
     return op.face
 
 
 def tensor_behind(face: object) -> Tensor:
-    if not isinstance(face, TensorFace):
+    if not isinstance(face, TensorView):
         raise InputError(f"{face!r} is not a tensor of the graph. For a number or an array, use rewriter.constant.")
     return face._tensor
 
 
 def op_behind(face: object) -> Op:
-    if not isinstance(face, OpFace):
+    if not isinstance(face, OpView):
         raise InputError(f"{face!r} is not an op of the graph.")
     return face._op
 
@@ -124,13 +126,13 @@ def _check_choice(name: str, value: object, choices: Any) -> None:
 
 
 def traverse(
-    starts: TensorFace | Iterable[TensorFace],
+    starts: TensorView | Iterable[TensorView],
     *,
     direction: traversal.Direction = "forward",
     order: traversal.Order = "breadth",
-    follow: Callable[[OpFace, TensorFace, TensorFace], object] | None = None,
-    visit: Callable[[TensorFace], object] | None = None,
-) -> Iterator[TensorFace]:
+    follow: Callable[[OpView, TensorView, TensorView], object] | None = None,
+    visit: Callable[[TensorView], object] | None = None,
+) -> Iterator[TensorView]:
     """Yields each tensor that can be reached from `starts`, those included, once.
 
     `follow(op, current, neighbour)` says whether to cross an edge. If `visit(tensor)` returns False, the walk does not
@@ -142,31 +144,31 @@ def traverse(
         [tensor_behind(each) for each in (starts if isinstance(starts, Iterable) else [starts])],
         direction,
         order,
-        (lambda op, here, there: follow(op_face(op), tensor_face(here), tensor_face(there))) if follow else None,
-        (lambda tensor: visit(tensor_face(tensor))) if visit else None,
+        (lambda op, here, there: follow(op_view(op), tensor_view(here), tensor_view(there))) if follow else None,
+        (lambda tensor: visit(tensor_view(tensor))) if visit else None,
     )
-    return map(tensor_face, reached)
+    return map(tensor_view, reached)
 
 
-def _search(search: Any, tensor: TensorFace, type: str | Iterable[str], context: Context | None) -> list[OpFace]:
+def _search(search: Any, tensor: TensorView, type: str | Iterable[str], context: Context | None) -> list[OpView]:
     if context is not None:
         _check_choice("context", context, Context)
     return [
-        op_face(op) for op in search(tensor_behind(tensor), {type} if isinstance(type, str) else set(type), context)
+        op_view(op) for op in search(tensor_behind(tensor), {type} if isinstance(type, str) else set(type), context)
     ]
 
 
-def find_consumers(tensor: TensorFace, type: str | Iterable[str], *, context: Context | None = None) -> list[OpFace]:
+def find_consumers(tensor: TensorView, type: str | Iterable[str], *, context: Context | None = None) -> list[OpView]:
     """The ops of `type` that read `tensor`, nearest first, looking through views and the optimizer's parts."""
     return _search(traversal.find_consumers, tensor, type, context)
 
 
-def find_producers(tensor: TensorFace, type: str | Iterable[str], *, context: Context | None = None) -> list[OpFace]:
+def find_producers(tensor: TensorView, type: str | Iterable[str], *, context: Context | None = None) -> list[OpView]:
     """The ops of `type` that `tensor` comes from, nearest first, looking through views and the optimizer's parts."""
     return _search(traversal.find_producers, tensor, type, context)
 
 
-def weight_of(tensor: TensorFace) -> TensorFace | None:
+def weight_of(tensor: TensorView) -> TensorView | None:
     """The parameter that `tensor` is, or is a view or a cast of."""
     weight = traversal.weight_of(tensor_behind(tensor))
-    return tensor_face(weight) if weight else None
+    return tensor_view(weight) if weight else None

@@ -55,7 +55,9 @@ def _tracer(function: Callable[..., Any], subject: str, may_be_none: bool = Fals
         def results_of(builder: Builder, symbols: Sequence[Symbol | None]) -> list[Symbol | None]:
             returned = function(builder.op, *symbols, **attributes)
             results = list(returned) if isinstance(returned, tuple | list) else [returned]
-            if not results or not all(isinstance(each, Symbol) or (each is None and may_be_none) for each in results):
+            if not results or not all(
+                isinstance(result, Symbol) or (result is None and may_be_none) for result in results
+            ):
                 raise ModelError(f"it returns {returned!r}, where it must return a tensor or several")
             return results
 

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import ArrayLike
 
-from benday.api.graph_views import OpFace, TensorFace, op_behind, op_face, tensor_behind, tensor_face
+from benday.api.graph_views import OpView, TensorView, op_behind, op_view, tensor_behind, tensor_view
 from benday.base.errors import InputError, suggest
 from benday.formats.onnx.limits import NEWEST_OPSET
 from benday.importer.importer import convert_op
@@ -32,15 +32,15 @@ class Pattern:
     def name(self) -> str:
         return type(self).__name__
 
-    def matches(self, op: OpFace) -> bool:
+    def matches(self, op: OpView) -> bool:
         """Whether to apply it. It must stop holding once the pattern has been applied."""
         raise NotImplementedError("a pattern must define matches(op)")
 
-    def touches(self, op: OpFace) -> Iterable[TensorFace]:
+    def touches(self, op: OpView) -> Iterable[TensorView]:
         """The tensors that it would remove or change. If one is a requested output, it is not applied."""
         return ()
 
-    def apply(self, op: OpFace, rewriter: Rewriter) -> None:
+    def apply(self, op: OpView, rewriter: Rewriter) -> None:
         raise NotImplementedError("a pattern must define apply(op, rewriter)")
 
 
@@ -63,35 +63,35 @@ class Rewriter:
         #: first output.
         self.op = _Ops(self._emit)
 
-    def _emit(self, op_type: str, /, *operands: Any, **attributes: Any) -> TensorFace:
+    def _emit(self, op_type: str, /, *operands: Any, **attributes: Any) -> TensorView:
         if op_type not in DEFINITIONS and "domain" not in attributes and refusal(op_type, "", {"": NEWEST_OPSET}):
             raise InputError(
                 f"There is no op {op_type!r}. {suggest(op_type, [*DEFINITIONS, *(t for _, t in converted_ops())])}"
             )
-        inputs = [None if each is None else tensor_behind(each) for each in operands]
-        return tensor_face(convert_op(self._edit.graph, op_type, inputs, attributes))
+        inputs = [None if operand is None else tensor_behind(operand) for operand in operands]
+        return tensor_view(convert_op(self._edit.graph, op_type, inputs, attributes))
 
-    def constant(self, array: ArrayLike) -> TensorFace:
+    def constant(self, array: ArrayLike) -> TensorView:
         """Python floats become float32."""
         value = np.array(array)
         if value.dtype == np.float64 and not isinstance(array, np.ndarray | np.generic):
             value = value.astype(np.float32)
         require(value.dtype in SUPPORTED, f"a constant cannot hold {value.dtype.name}")
-        return tensor_face(self._edit.graph.constant(value))
+        return tensor_view(self._edit.graph.constant(value))
 
-    def replace(self, op: OpFace, *tensors: TensorFace) -> None:
+    def replace(self, op: OpView, *tensors: TensorView) -> None:
         """Make the readers of the op's outputs read `tensors`, which must have the same shapes and types."""
-        old, new = op_behind(op), [tensor_behind(each) for each in tensors]
+        old, new = op_behind(op), [tensor_behind(tensor) for tensor in tensors]
         self._check_acyclic(old, new)
         self._edit.replace(old, new)
 
     def _check_acyclic(self, op: Op, tensors: list[Tensor]) -> None:
-        readers = {reader for each in op.outputs for reader in each.consumers} - set(self._edit.made())
+        readers = {reader for output in op.outputs for reader in output.consumers} - set(self._edit.made())
         start = op.scope.position or 0
         upstream = ancestors(tensors, within=lambda each: (each.scope.position or 0) >= start)
         require(readers.isdisjoint(upstream), "its replacement depends on the op's own readers, which makes a cycle")
 
-    def prefer_inplace(self, op: OpFace, priorities: Mapping[str, float]) -> None:
+    def prefer_inplace(self, op: OpView, priorities: Mapping[str, float]) -> None:
         """Set priorities for the op's in-place variants. Zero or less forbids one."""
         self._edit.prefer_inplace(op_behind(op), priorities)
 
@@ -107,7 +107,7 @@ class UserRule(Rule):
         return self.pattern.name
 
     def rewrite(self, op: Op, edit: Edit) -> None:
-        face = op_face(op)
+        face = op_view(op)
         if self.pattern.matches(face) and not any(_is_requested(tensor_behind(t)) for t in self.pattern.touches(face)):
             self.pattern.apply(face, Rewriter(edit))
 

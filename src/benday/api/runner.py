@@ -9,11 +9,11 @@ from benday.models.model import Model, require_model
 from benday.report.plan import Plan
 from benday.runtime.batches import Batch
 from benday.runtime.compiling.compiler import Compiler
-from benday.runtime.compiling.step_specs import recipe_for
+from benday.runtime.compiling.step_specs import step_spec_for
 from benday.runtime.engine import Engine
 from benday.runtime.input_validation import InputValidator
 from benday.runtime.machine import Machine
-from benday.training.step_spec import Request
+from benday.training.step_spec import EntryPoint
 
 
 class Runner:
@@ -28,27 +28,27 @@ class Runner:
         device: str = "cpu",
         threads: int | None = None,
     ) -> None:
-        self._engine, self._request = inference_engine(model, outputs, patterns, Machine(device, threads))
+        self._engine, self._entry_point = inference_engine(model, outputs, patterns, Machine(device, threads))
         self._engine.load_weights(model)
         self._lock = threading.RLock()
 
     def run(self, batch: Batch) -> dict[str, Array]:
         """Name to array, for each output. A new shape compiles once."""
         with self._lock:
-            return self._engine.run(self._request, batch)
+            return self._engine.run(self._entry_point, batch)
 
     def plan(self, batch: Batch) -> Plan:
         """The plan for this batch's shapes. It builds no kernels and allocates no arena."""
         with self._lock:
-            return self._engine.plan(self._request, batch)
+            return self._engine.plan(self._entry_point, batch)
 
 
 def inference_engine(
     model: Model, outputs: Iterable[str] | None, patterns: Patterns | None, machine: Machine
-) -> tuple[Engine, Request]:
+) -> tuple[Engine, EntryPoint]:
     """Return an engine that has no weights yet, and its entry point for those outputs."""
     model, backend = require_model(model), machine.backend()
-    recipe, validator = recipe_for(model), InputValidator(model)
-    request = Request("run", validator.output_names(model.outputs if outputs is None else outputs, "outputs"))
-    validator.required_inputs(request)  # this lists unsupported ops now
-    return Engine(validator, Compiler(recipe, checked_patterns(patterns), backend)), request
+    step_spec, validator = step_spec_for(model), InputValidator(model)
+    entry_point = EntryPoint("run", validator.output_names(model.outputs if outputs is None else outputs, "outputs"))
+    validator.required_inputs(entry_point)  # this lists unsupported ops now
+    return Engine(validator, Compiler(step_spec, checked_patterns(patterns), backend)), entry_point

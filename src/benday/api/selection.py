@@ -22,8 +22,8 @@ def _patterns_in(provided: object, source: str, may_be_none: bool = False) -> li
     """A plugin provides a pattern, its class, or a module that defines such classes."""
     if isinstance(provided, ModuleType | dict):
         names = provided if isinstance(provided, dict) else vars(provided)
-        classes = [each for each in names.values() if isinstance(each, type) and issubclass(each, Pattern)]
-        own = [each for each in classes if each.__module__ == names["__name__"] and each.matches is not Pattern.matches]
+        classes = [value for value in names.values() if isinstance(value, type) and issubclass(value, Pattern)]
+        own = [cls for cls in classes if cls.__module__ == names["__name__"] and cls.matches is not Pattern.matches]
         if not own and not may_be_none:
             raise InputError(
                 f"{source} defines no pattern, op, architecture or task. Give it a subclass of benday.Pattern with "

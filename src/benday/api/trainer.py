@@ -146,7 +146,7 @@ class Trainer:
     @property
     def trainable(self) -> list[str]:
         """The names of the parameters that a step updates."""
-        return self._step.engine.recipe.trainable
+        return self._step.engine.step_spec.trainable
 
     @property
     def step_count(self) -> int:
@@ -273,16 +273,16 @@ def parts_of(trainer: Trainer) -> TrainerParts:
 
 
 def _warnings_about(step: TrainStep, state: TrainState, settings: TrainerSettings) -> Iterator[str]:
-    recipe = step.engine.recipe
-    if recipe.offloads and not recipe.slots:
+    step_spec = step.engine.step_spec
+    if step_spec.offloads and not step_spec.state_tensors:
         yield f"{option('offload')} saves nothing, since this optimizer keeps no state."
-    if recipe.shards_weights:
+    if step_spec.shards_weights:
         constants = sum(array.nbytes for array in state.model.arrays.values())
-        if constants > NOTABLE_SHARE * sum(bucket.size for bucket in recipe.divided_buckets):
+        if constants > NOTABLE_SHARE * sum(bucket.size for bucket in step_spec.sharded_buckets):
             yield (
                 f"{option('shard_weights')} does not divide the model's constants, such as the integers that a "
                 f"DequantizeLinear reads, so each rank holds all {format_bytes(constants)} of them."
             )
     only_evaluates = isinstance(settings.trainable, tuple) and not settings.trainable
-    if not recipe.trainable and not only_evaluates:
+    if not step_spec.trainable and not only_evaluates:
         yield "Nothing will train: the loss depends on no trainable parameter."

@@ -8,10 +8,10 @@ import numpy as np
 from benday.backends.codegen.rounding import product_type
 from benday.backends.commands import CommandWriter, Launch
 from benday.backends.device import Device
-from benday.backends.executable import ARENA, Image, Place
+from benday.backends.executable import ARENA, Executable, Place
 from benday.backends.store import StoreLayout
 from benday.ir.graph import Tensor
-from benday.ir.nodes import Check, Product, Whole
+from benday.ir.nodes import Check, Contraction, FusedKernel
 from benday.ir.target import Target
 from benday.ir.types import INT64, Array, DType
 from benday.planning.schedule import Entry, Operand, Schedule
@@ -24,7 +24,7 @@ class Backend(ABC):
     threads: int
     target: Target
     #: The 16-bit type to which its products round their operands.
-    narrow: DType | None
+    low_precision: DType | None
     #: What has the memory, for messages.
     noun = "the machine"
 
@@ -45,7 +45,7 @@ class Backend(ABC):
 
     def compile(
         self, program: Program, schedule: Schedule, layout: StoreLayout, constants: Mapping[str, Array]
-    ) -> Image:
+    ) -> Executable:
         """`constants` are the model's own arrays, of which the image borrows the large ones."""
         entries = list(schedule.launched())
         kernels = [entry for entry in entries if entry.kind == "kernel"]
@@ -57,12 +57,12 @@ class Backend(ABC):
         scratch_bytes, scratch_stride = self.scratch([*launches.values(), *spreads.values()])
         fed = zip(program.feeds, program.graph.inputs, schedule.inputs, strict=True)
         results = zip(program.results, program.graph.outputs, schedule.results, strict=False)  # checks follow them
-        products = (node for entry in kernels for node in entry.nodes if isinstance(node, Product | Whole))
+        products = (node for entry in kernels for node in entry.nodes if isinstance(node, Contraction | FusedKernel))
         arena_bytes = schedule.arena_bytes + scratch_bytes
-        return Image(
+        return Executable(
             sources=list(writer.sources),
             transfers=writer.transfers,
-            product_types=sorted(dtype.name for dtype in {product_type(node, self.narrow) for node in products}),
+            product_types=sorted(dtype.name for dtype in {product_type(node, self.low_precision) for node in products}),
             commands=commands,
             tasks=[launches[entry].tasks if entry in launches else 0 for entry in entries],
             is_shared=any(each.tasks > 1 for each in (*launches.values(), *spreads.values())),
@@ -70,7 +70,7 @@ class Backend(ABC):
             borrowed=writer.borrowed,
             constants=writer.constants,
             base_count=writer.base_count,
-            slots=layout.slots,
+            state_tensors=layout.state_tensors,
             inputs=[(feed, _place(tensor, operand)) for feed, tensor, operand in fed if not feed.is_stored],
             results={name: _place(tensor, operand) for name, tensor, operand in results},
             packed_bytes=schedule.arena_bytes,

@@ -49,10 +49,10 @@ def kernel_words(
 
 
 def _transfer(entry: Entry) -> Transfer:
-    op, sides = entry.nodes[0].op, [[each.physical for each in side] for side in (entry.reads, entry.writes)]
+    op, sides = entry.nodes[0].op, [[operand.physical for operand in side] for side in (entry.reads, entry.writes)]
     dtype = (op.inputs or op.outputs)[0].dtype
-    assert all(each.is_packed and each.value.dtype == dtype for side in sides for each in side)
-    source_length, target_length = (sum(each.size for each in side) for side in sides)
+    assert all(access.is_packed and access.value.dtype == dtype for side in sides for access in side)
+    source_length, target_length = (sum(access.size for access in side) for side in sides)
     return Transfer(op.type, dtype, source_length, target_length, op.attributes.get("subject", ()))
 
 
@@ -67,7 +67,7 @@ class CommandWriter:
         self._spreads = spreads
         self._launches, self._numbers, self._scratch_start = launches, itertools.count(), scratch_start
         self._large = {
-            name: each for name, each in stored.items() if each.size > FOLDING_LIMIT and each.flags.c_contiguous
+            name: array for name, array in stored.items() if array.size > FOLDING_LIMIT and array.flags.c_contiguous
         }
         self._bases: dict[Hashable, int] = {}
         texts = dict.fromkeys(each.source for launch in launches.values() for each in (launch, *launch.then))
@@ -131,7 +131,7 @@ class CommandWriter:
                 bindings = [workspace, arena, entry.workspace.address if entry.workspace else 0, 0]
                 for base, argument in zip(bases, entry.arguments, strict=True):
                     bindings += [base, *address(argument.operand), argument.step]
-                arms = [self.commands(each, workspace, bases) for each in entry.bodies]
+                arms = [self.commands(body, workspace, bases) for body in entry.bodies]
                 kind = REPEAT if entry.kind == "repeat" else BRANCH
                 needed = address(entry.needed) if entry.needed else [-1, 0]
                 if spread := self._spreads.get(entry):

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from numpy.typing import ArrayLike
 
-from benday.backends.executable import Image, Place
+from benday.backends.executable import Executable, Place
 from benday.base.errors import Error
 from benday.ir.types import Array
-from benday.training.step_spec import SlotKey
+from benday.training.step_spec import StateKey
 
 if TYPE_CHECKING:
     from benday.backends.store import WeightStore
@@ -41,7 +41,7 @@ class Stream(NamedTuple):
     rows: Array
     place: Place  # in the arena
     period: int = 1
-    counter: SlotKey | None = None
+    counter: StateKey | None = None
 
 
 class Device(ABC):
@@ -75,17 +75,17 @@ class Device(ABC):
         """An image is about to be asked for. Whatever all images need can begin now, beside the planning."""
 
     @abstractmethod
-    def load(self, image: Image) -> Executable: ...
+    def load(self, executable: Executable) -> LoadedExecutable: ...
 
 
-class Executable(ABC):
+class LoadedExecutable(ABC):
     """An image that is ready to run, in an arena of at least its `arena_bytes`. A failed check raises its error."""
 
-    image: Image
+    executable: Executable
 
     def error_of(self, number: int, position: int, value: float, context: str) -> Error:
         """That of a failed check."""
-        error = self.image.failures[number].error(position, value)
+        error = self.executable.failures[number].error(position, value)
         return type(error)(f"{context}{error}")
 
     @abstractmethod

@@ -15,7 +15,7 @@ from benday.ir.access import dense_strides
 from benday.ir.nodes import Failure
 from benday.ir.types import UINT8, Array, DType, Shape, Type
 from benday.training.step import Feed
-from benday.training.step_spec import SlotKey
+from benday.training.step_spec import StateKey
 
 #: The bases that every image has. Those of its constants, borrowed weights and regions follow.
 ARENA, STATE = range(2)
@@ -44,7 +44,7 @@ class Place(NamedTuple):
         moves = [
             (extent - 1) * stride * self.dtype.itemsize for extent, stride in zip(self.shape, self.strides, strict=True)
         ]
-        low, high = (self.offset + sum(bound(each, 0) for each in moves) for bound in (min, max))
+        low, high = (self.offset + sum(bound(move, 0) for move in moves) for bound in (min, max))
         return range(low, high + self.dtype.itemsize) if self.size else range(0)
 
     def view(self, block: Array, start: int = 0) -> Array:
@@ -71,7 +71,7 @@ class Transfer(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Image:
+class Executable:
     #: Each distinct kernel, in the back end's language. The number after them is the host, for `transfers`.
     sources: list[str]
     transfers: list[Transfer]
@@ -86,7 +86,7 @@ class Image:
     borrowed: dict[int, Borrowed]
     constants: dict[int, Array]  # as bytes
     base_count: int
-    slots: dict[SlotKey, Place]  # of the state
+    state_tensors: dict[StateKey, Place]  # of the state
 
     #: In the arena. The caller writes the inputs before a run, and reads the results after it.
     inputs: list[tuple[Feed, Place]]
@@ -115,7 +115,7 @@ class Image:
         return safetensors.numpy.save(arrays | {"description": np.frombuffer(text.encode(), UINT8)})
 
     @staticmethod
-    def from_bytes(content: bytes) -> Image:
+    def from_bytes(content: bytes) -> Executable:
         def place(offset: int, dtype: str, shape: list[int], strides: list[int]) -> Place:
             return Place(offset, np.dtype(dtype), tuple(shape), tuple(strides))
 
@@ -123,7 +123,7 @@ class Image:
         found = json.loads(arrays.pop("description").tobytes())
         found |= {
             "commands": arrays.pop("commands"),
-            "constants": {int(base): each for base, each in arrays.items()},
+            "constants": {int(base): array for base, array in arrays.items()},
             "transfers": [
                 Transfer(kind, np.dtype(dtype), source, target, tuple(subject))
                 for kind, dtype, source, target, subject in found["transfers"]
@@ -132,8 +132,8 @@ class Image:
                 number: Failure(text, tuple(shape), flag) for number, (text, shape, flag) in found["failures"]
             },
             "borrowed": {base: Borrowed(*each) for base, each in found["borrowed"]},
-            "slots": {tuple(key): place(*each) for key, each in found["slots"]},
+            "state_tensors": {tuple(key): place(*each) for key, each in found["state_tensors"]},
             "inputs": [(Feed(*feed), place(*each)) for feed, each in found["inputs"]],
             "results": {name: place(*each) for name, each in found["results"]},
         }
-        return Image(**found)
+        return Executable(**found)

@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
-from benday.base.errors import InputError, SpoiledError
+from benday.base.errors import CorruptedStateError, InputError
 from benday.base.platforms import reserve
 from benday.base.sizes import format_bytes
 from benday.ir.arrays import raw_bytes
@@ -65,8 +65,8 @@ class StateFile:
         except OSError as error:
             raise self._error("written", error) from error
 
-    def _error(self, verb: str, error: OSError) -> SpoiledError:
-        return SpoiledError(f"The optimizer's state in {str(self.folder)!r} cannot be {verb}: {error.strerror}.")
+    def _error(self, verb: str, error: OSError) -> CorruptedStateError:
+        return CorruptedStateError(f"The optimizer's state in {str(self.folder)!r} cannot be {verb}: {error.strerror}.")
 
 
 def _close(file: IO[bytes]) -> None:

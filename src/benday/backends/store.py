@@ -17,38 +17,40 @@ from numpy.typing import ArrayLike
 from benday.backends.device import Allocation, Device
 from benday.backends.executable import Place
 from benday.backends.state_file import StateFile
-from benday.base.errors import SpoiledError
+from benday.base.errors import CorruptedStateError
 from benday.base.mapped import detached, files_behind
 from benday.base.sizes import round_up
 from benday.ir.arrays import raw_bytes, read_only
 from benday.ir.types import UINT8, Array, Type
-from benday.training.step_spec import COUNTERS, Recipe, SlotKey
+from benday.training.step_spec import COUNTERS, StateKey, StepSpec
 
 
 @dataclass(frozen=True)
 class StoreLayout:
-    slots: dict[SlotKey, Place]  # in the state
+    state_tensors: dict[StateKey, Place]  # in the state
     frozen: dict[str, Place]  # each in memory of its own
     state_bytes: int
-    offloaded: dict[SlotKey, Place]  # in a file
+    offloaded: dict[StateKey, Place]  # in a file
 
     @staticmethod
-    def of(recipe: Recipe, alignment: int) -> StoreLayout:
+    def of(step_spec: StepSpec, alignment: int) -> StoreLayout:
         def order(name: str, type: Type) -> Sequence[int] | None:
-            return recipe.orders.get(name) if len(type.shape) > 1 else None  # a rank's piece of it is flat
+            return step_spec.orders.get(name) if len(type.shape) > 1 else None  # a rank's piece of it is flat
 
-        def end_to_end(keys: Iterable[SlotKey]) -> tuple[dict[SlotKey, Place], int]:
+        def end_to_end(keys: Iterable[StateKey]) -> tuple[dict[StateKey, Place], int]:
             places, end = {}, 0
             for key in keys:
-                places[key] = Place.dense(recipe.state[key], order(key[1], recipe.state[key]), end)
+                places[key] = Place.dense(step_spec.state[key], order(key[1], step_spec.state[key]), end)
                 end += round_up(places[key].size, alignment)
             return places, end
 
-        offloaded = end_to_end(recipe.slots if recipe.offloads else ())[0]
-        slots, end = end_to_end(key for key in recipe.state if key not in offloaded)
-        types = {name: recipe.frozen_type(name) for name in recipe.weights if ("weight", name) not in slots}
+        offloaded = end_to_end(step_spec.state_tensors if step_spec.offloads else ())[0]
+        state_tensors, end = end_to_end(key for key in step_spec.state if key not in offloaded)
+        types = {
+            name: step_spec.frozen_type(name) for name in step_spec.weights if ("weight", name) not in state_tensors
+        }
         frozen = {name: Place.dense(type, order(name, type)) for name, type in types.items()}
-        return StoreLayout(slots, frozen, end, offloaded)
+        return StoreLayout(state_tensors, frozen, end, offloaded)
 
     @property
     def file_bytes(self) -> int:
@@ -68,7 +70,7 @@ class WeightStore:
         self.state = device.allocate(layout.state_bytes)
         self.file = StateFile(offload, layout.file_bytes) if offload else None
         #: The tensors that a failed step may have changed in part, each with the cause, until they are written again.
-        self._spoiled: dict[SlotKey, str] = {}
+        self._spoiled: dict[StateKey, str] = {}
         self._borrowed: dict[str, Allocation] = {}
         #: Replaced whenever a weight moves, so that an executable can tell whether its addresses still hold.
         self.version = object()
@@ -81,36 +83,38 @@ class WeightStore:
             self._borrowed[name] = self.device.adopt(self._constants[name])
         return self._borrowed[name]
 
-    def spoil(self, cause: SpoiledError) -> None:
-        changing = (key for key in (*self.layout.slots, *self.layout.offloaded) if key not in COUNTERS)
+    def spoil(self, cause: CorruptedStateError) -> None:
+        changing = (key for key in (*self.layout.state_tensors, *self.layout.offloaded) if key not in COUNTERS)
         self._spoiled = dict.fromkeys(changing, str(cause))
 
     def flush(self) -> None:
         try:
             if self.file:
                 self.file.flush()
-        except SpoiledError as cause:
+        except CorruptedStateError as cause:
             self.spoil(cause)
             raise
 
-    def require_intact(self, key: SlotKey | None = None) -> None:
+    def require_intact(self, key: StateKey | None = None) -> None:
         """That tensor, or all."""
         if self._spoiled and (cause := self._spoiled.get(key or next(iter(self._spoiled)))):
-            raise SpoiledError(f"An update failed half way, so this state is of no use. {cause} Restore a checkpoint.")
+            raise CorruptedStateError(
+                f"An update failed half way, so this state is of no use. {cause} Restore a checkpoint."
+            )
 
-    def read(self, key: SlotKey) -> Array:
+    def read(self, key: StateKey) -> Array:
         """A read-only array in the tensor's own shape. Copy it to keep it."""
         self.require_intact(key)
         if self.file and (place := self.layout.offloaded.get(key)):
             self.file.read(place.offset, block := np.empty(place.size, UINT8))
             return read_only(place.view(block, place.offset))
-        if place := self.layout.slots.get(key):
+        if place := self.layout.state_tensors.get(key):
             return self.device.read(self.state, place)
         return self.device.read(self._borrowed[key[1]], self.layout.frozen[key[1]])
 
-    def write(self, key: SlotKey, array: ArrayLike) -> None:
+    def write(self, key: StateKey, array: ArrayLike) -> None:
         """A frozen weight is never written over. It moves to the new array, which nothing may change afterwards."""
-        if place := self.layout.slots.get(key):
+        if place := self.layout.state_tensors.get(key):
             self.device.write(self.state, place, array)
         elif self.file and (place := self.layout.offloaded.get(key)):
             self.file.write(place.offset, _in_memory_order(np.asarray(array, place.dtype), place))
@@ -118,7 +122,7 @@ class WeightStore:
             self._move(key, array)
         self._spoiled.pop(key, None)
 
-    def _move(self, key: SlotKey, array: ArrayLike) -> None:
+    def _move(self, key: StateKey, array: ArrayLike) -> None:
         place = self.layout.frozen[key[1]]
         array = np.asarray(array, place.dtype)
         if key[1] not in self._borrowed or raw_bytes(array) != raw_bytes(self.read(key)):
@@ -127,10 +131,12 @@ class WeightStore:
             self.version = object()
             self.files |= files_behind([self.read(key)] if self.device.is_host else [])
 
-    def write_all(self, arrays: Mapping[SlotKey, Array]) -> None:
-        slots = self.layout.slots
-        self.device.write_all(self.state, [(slots[key], array) for key, array in arrays.items() if key in slots])
-        for key in (key for key in arrays if key not in slots):
+    def write_all(self, arrays: Mapping[StateKey, Array]) -> None:
+        state_tensors = self.layout.state_tensors
+        self.device.write_all(
+            self.state, [(state_tensors[key], array) for key, array in arrays.items() if key in state_tensors]
+        )
+        for key in (key for key in arrays if key not in state_tensors):
             self.write(key, arrays[key])
 
     def with_new_state(self, layout: StoreLayout) -> WeightStore:

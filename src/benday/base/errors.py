@@ -36,7 +36,7 @@ class MismatchError(ModelError, InputError):
     """A node rejects the shapes that reach it, which may be the fault of the model or of the batch."""
 
 
-class SpoiledError(Error):
+class CorruptedStateError(Error):
     """A step was cut short while it changed the state, so part of that is old and part is new."""
 
 

@@ -37,7 +37,7 @@ def _foreign_file(folder: Path) -> str | None:
         manifest = json.loads((folder / MANIFEST).read_bytes())
         written, built = dict(manifest["files"]), set(manifest.get("built", ()))  # by the folder's own Makefile
     except (OSError, ValueError, TypeError, LookupError, RecursionError):
-        return min((each.name for each in folder.iterdir()), default=None)
+        return min((path.name for path in folder.iterdir()), default=None)
     found = ((name, digest) for name, digest in _digests(folder) if name not in built)
     return next((name for name, digest in found if digest is None or written.get(name) != digest), None)
 

@@ -92,16 +92,16 @@ def files_behind(arrays: Iterable[object]) -> set[MappedFile]:
 
 
 def require_unchanged(files: Iterable[MappedFile]) -> None:
-    for each in files:
-        each.require_unchanged()
+    for file in files:
+        file.require_unchanged()
 
 
 def copied_out(array: NDArray[Any], dtype: DTypeLike | None = None) -> NDArray[Any]:
     """A contiguous copy. If the array lies in a file, the pages that were read are given back."""
     copy = np.array(array, dtype, order="C")
-    for each in files_behind([array]):
-        each.require_unchanged()
-        each.give_back_pages()
+    for file in files_behind([array]):
+        file.require_unchanged()
+        file.give_back_pages()
     return copy
 
 

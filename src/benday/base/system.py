@@ -27,7 +27,7 @@ def _control_groups(controller: str) -> Iterator[Path]:
         if path and (kind == "cgroup2" or (kind == "cgroup" and controller in options.split(","))):
             # A container may see only its own group, mounted at the top.
             inner = path.relative_to(top) if path.is_relative_to(top) else PurePosixPath()
-            yield from (ROOT / mounted_at.lstrip("/") / each for each in (inner, *inner.parents))
+            yield from (ROOT / mounted_at.lstrip("/") / pure_posix_path for pure_posix_path in (inner, *inner.parents))
 
 
 def _text(path: Path) -> str:

@@ -25,7 +25,7 @@ from benday.training.losses.built_in import CrossEntropy
 from benday.training.optimizers.standard import AdamW
 
 EPOCHS = 10
-PEAK_RATE = 4e-3
+PEAK_LEARNING_RATE = 4e-3
 
 
 def digits() -> Dataset:
@@ -61,13 +61,13 @@ def demo(
 ) -> None:
     """Train a small convolutional network on bundled images of handwritten digits, offline."""
     check_writable(output)
-    training, held_out = split(digits(), 0.2, seed)
+    training, validation_set = split(digits(), 0.2, seed)
     batching, loss = Batching(32, is_fixed=False), CrossEntropy("logits")
     steps = EPOCHS * batching.count(training)
-    optimizer = AdamW(lr=lambda step: PEAK_RATE * (1 - step / steps))
+    optimizer = AdamW(lr=lambda step: PEAK_LEARNING_RATE * (1 - step / steps))
     arguments: dict[str, Any] = {"device": device, "threads": threads, "seed": seed, "precision": precision.value}
     model = small_network(seed)
     trainer = Trainer(model, loss, optimizer, **arguments)
     evaluator = Evaluator(trainer, loss, TrainerSettings(**arguments), batching, Ranks())
     changing_names = [*trainer.trainable, *model.statistics_names]
-    fit_in_terminal(Run(evaluator, training, held_out, steps, changing_names, output, seed=seed), as_json)
+    fit_in_terminal(Run(evaluator, training, validation_set, steps, changing_names, output, seed=seed), as_json)

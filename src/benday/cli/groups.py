@@ -50,7 +50,7 @@ class Command(TyperCommand):
         """The parser keeps the last value of a repeated option, so a twin in which all may repeat looks first."""
         twin = copy(self)
         twin.params = list(map(copy, self.params))
-        single = [each for each in twin.params if isinstance(each, TyperOption) and not each.multiple]
+        single = [param for param in twin.params if isinstance(param, TyperOption) and not param.multiple]
         for option in single:
             option.multiple = True
         given = twin.make_parser(ctx).parse_args(list(args))[0]
@@ -64,7 +64,9 @@ class Command(TyperCommand):
 def with_groups(command: Callable[..., None]) -> Callable[..., None]:
     """Typer reads options from a signature, so each argument that is a dataclass is spelled out as its fields."""
     parameters = inspect.signature(command).parameters
-    groups = {name: each.annotation for name, each in parameters.items() if is_dataclass(each.annotation)}
+    groups = {
+        name: parameter.annotation for name, parameter in parameters.items() if is_dataclass(parameter.annotation)
+    }
     members = {name: inspect.signature(group).parameters for name, group in groups.items()}  # type: ignore[arg-type]
 
     @wraps(command, assigned=("__name__", "__doc__"))
@@ -75,8 +77,8 @@ def with_groups(command: Callable[..., None]) -> Callable[..., None]:
                 given[name] = group(**own)  # type: ignore[operator]
             command(**given)
 
-    flat = [each for name, own in parameters.items() for each in members.get(name, {name: own}).values()]
-    flat = [each.replace(kind=each.KEYWORD_ONLY) for each in flat]
+    flat = [parameter for name, own in parameters.items() for parameter in members.get(name, {name: own}).values()]
+    flat = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in flat]
     vars(spelled_out)["__signature__"] = inspect.Signature(flat)
     spelled_out.__annotations__ = {each.name: each.annotation for each in flat}
     return spelled_out

@@ -48,7 +48,8 @@ def _facts(model: Model, trainable: list[str] | None, frozen: list[str]) -> dict
 
     def described(signatures: dict[str, Signature]) -> dict[str, Any]:
         return {
-            name: {"dtype": each.dtype and each.dtype.name, "shape": each.shape} for name, each in signatures.items()
+            name: {"dtype": signature.dtype and signature.dtype.name, "shape": signature.shape}
+            for name, signature in signatures.items()
         }
 
     graph = model.to_onnx()
@@ -60,7 +61,7 @@ def _facts(model: Model, trainable: list[str] | None, frozen: list[str]) -> dict
         "outputs": described(model.outputs),
         "initializers": initializers,
         "repairs": model.repairs,
-        "cautions": [*model.cautions, *model.lost_gradients, *filter(None, [integer_arithmetic(graph)])],
+        "cautions": [*model.load_warnings, *model.lost_gradients, *filter(None, [integer_arithmetic(graph)])],
         "unsupported": {op_type: nodes for op_type, (_, nodes) in unsupported.items()},
         "reasons": {op_type: reason for op_type, (reason, _) in unsupported.items()},
     }

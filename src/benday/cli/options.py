@@ -45,7 +45,8 @@ Text = Annotated[
     list[str] | None, typer.Option(metavar="COLUMN", help="The column of text; twice for a pair. Default: text.")
 ]
 Label = Annotated[
-    list[str] | None, typer.Option(metavar="COLUMN", help="Repeat it for several flags or amounts. Default: label.")
+    list[str] | None,
+    typer.Option(metavar="COLUMN", help="Repeat it for several flags or regression targets. Default: label."),
 ]
 Tokenizer = Annotated[
     str | None,

@@ -50,19 +50,23 @@ def plan(
     settings = TrainerSettings(**arguments, offload=offload)
     coefficients: ArrayLike = ()
     if inference:
-        engine, request = inference_engine(model, step.outputs or None, arguments["patterns"], step.machine)
+        engine, entry_point = inference_engine(model, step.outputs or None, arguments["patterns"], step.machine)
     else:
         loss = loss_named(step.loss or "cross-entropy", model)
         checked_objective(model, loss)
         names, patterns = select_parameters(model, loss, settings), checked_patterns(settings.patterns)
         train_step = TrainStep(model, loss, names, step.optimizer(), settings, patterns)
-        engine, request, coefficients = train_step.engine, train_step.request, train_step.grouping.coefficients(0)
+        engine, entry_point, coefficients = (
+            train_step.engine,
+            train_step.entry_point,
+            train_step.grouping.coefficients(0),
+        )
         batch = stand_in_labels(model, loss, batch) | batch
-    result, timed = engine.plan(request, batch), []
+    result, timed = engine.plan(entry_point, batch), []
     if profile:
         engine.load_weights(model, settings.offload_folder)
         engine.store.write(SCALE, 1)
-        timed = _timed_kernels(result, engine.profile(request, _made_up(batch), coefficients))
+        timed = _timed_kernels(result, engine.profile(entry_point, _made_up(batch), coefficients))
     explanations = {name: result.explain(name) for name in explain or ()}
     if html:
         result.save_html(html)
@@ -104,7 +108,7 @@ def _timed_kernels(plan: Plan, seconds: Array) -> list[dict[str, Any]]:
     kernels = [
         each | {"number": number} for number, each in enumerate(plan.to_json()["kernels"]) if each["kind"] in LAUNCHED
     ]
-    return [kernel | {"seconds": float(each)} for kernel, each in zip(kernels, seconds, strict=True)]
+    return [kernel | {"seconds": float(second)} for kernel, second in zip(kernels, seconds, strict=True)]
 
 
 def _profile_table(timed: list[dict[str, Any]]) -> str:

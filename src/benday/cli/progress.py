@@ -24,7 +24,7 @@ class TerminalProgress(Callback):
     def on_start(self, run: Run) -> None:
         training, batching, names = run.training, run.batching, run.trainer.trainable
         total_bytes = _bytes_needed(run)
-        types = parts_of(run.trainer).step.engine.recipe.weights
+        types = parts_of(run.trainer).step.engine.step_spec.weights
         values = sum(math.prod(types[name].shape) for name in names)
         examples = f", among them {', '.join(names[-MOST_NAMES_SHOWN:])}" if names else ""
         say(f"{values:,} values in {len(names):,} tensors will train{examples}.")
@@ -51,10 +51,10 @@ class TerminalProgress(Callback):
         note = f"loss {sum(recent) / len(recent):.4f}"
         self._bar.update(self._task, completed=run.position, note=note)
         if step.ended_epoch and _deserves_line(run, step.ended_epoch):
-            held_out = f"; held-out {describe_metrics(metrics)}" if metrics else ""
+            held_out = f"; validation {describe_metrics(metrics)}" if metrics else ""
             say(f"Epoch {step.ended_epoch}: loss {run.recent_loss:.4f}{held_out}")
         elif not step.ended_epoch and step.was_validated and metrics:
-            say(f"Step {run.position:,}: held-out {describe_metrics(metrics)}")
+            say(f"Step {run.position:,}: validation {describe_metrics(metrics)}")
         elif not notices.is_terminal and now > self._logged_at + SECONDS_BETWEEN_LOG_LINES:
             self._logged_at = now
             seconds_left = self._bar.tasks[0].time_remaining or 0

@@ -23,9 +23,11 @@ def detail_lines(metrics: Metrics) -> Iterator[str]:
     names = ["".join(each if each.isprintable() else " " for each in name[:WIDEST_NAME]) for name in classes]
     confusion = metrics.get("confusion") if len(classes) <= MOST_CLASSES_CROSSED else None
     rows = [["", "precision", "recall", "f1", "rows", *(f"as {name}" for name in names if confusion)]]
-    for number, each in enumerate(list(classes.values())[:MOST_CLASSES_LISTED]):
-        shares = (f"{each[key]:.3f}" for key in rows[0][1:4])
-        rows.append([names[number], *shares, *map(str, [each["rows"], *(confusion[number] if confusion else ())])])
+    for number, class_name in enumerate(list(classes.values())[:MOST_CLASSES_LISTED]):
+        shares = (f"{class_name[key]:.3f}" for key in rows[0][1:4])
+        rows.append(
+            [names[number], *shares, *map(str, [class_name["rows"], *(confusion[number] if confusion else ())])]
+        )
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for name, *cells in rows if classes else ():
         yield "  ".join(["", name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])])

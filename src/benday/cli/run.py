@@ -17,7 +17,7 @@ from benday.data.tables.writing import SHEET_SUFFIXES, write_sheet
 from benday.ir.types import Array
 from benday.models.loading import load
 from benday.models.model import Model
-from benday.tasks.config.task_config import Description
+from benday.tasks.config.task_config import TaskConfig
 from benday.tasks.heads.head import EMBEDDING
 from benday.tasks.jobs.predicting import Prediction, fills_masks, for_embedding
 from benday.tasks.jobs.running import joined, run_batches
@@ -53,7 +53,7 @@ def run(
     if is_sheet and compiler.outputs:
         raise InputError(f"--outputs chooses tensors for a .npz file, and {str(output)!r} takes predictions. Drop one.")
     model, patterns = load(model_path), compiler.patterns()
-    raw = _outputs_by_row(model) if not fills_masks(model) and not Description.of(model).name else []
+    raw = _outputs_by_row(model) if not fills_masks(model) and not TaskConfig.of(model).name else []
     if not compiler.outputs and not (is_sheet and fills_masks(model)):
         model = for_embedding(model, data)
     prediction = Prediction(
@@ -69,7 +69,7 @@ def run(
         advance = partial(bar.advance, bar.add_task("Running", total=rows, note="rows"))
         if is_sheet:
             columns = prediction.columns(runner, advance)
-            write_sheet(output, columns, prediction.task.description.labels)
+            write_sheet(output, columns, prediction.task.task_config.labels)
             rows = len(next(iter(columns.values())))  # a long sentence takes several of the dataset's
             shapes = {name: [rows] for name in columns}
         else:

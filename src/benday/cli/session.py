@@ -69,11 +69,11 @@ def _print_result(run: Run, result: dict[str, Any], as_json: bool) -> None:
         return
     lines = [f"{name} = {array}" for name, array in run.last_outputs.items()]
     if "validation_before" in result:
-        lines.append(f"Before training, held-out {describe_metrics(result['validation_before'])}.")
+        lines.append(f"Before training, validation {describe_metrics(result['validation_before'])}.")
     if result["validation"]:
         is_earlier = result.get("best_step", run.position) != run.position
         kept = f", after step {result['best_step']:,}, whose weights are kept" if is_earlier else ""
-        lines.append(f"Held-out {describe_metrics(result['validation'])}{kept}.")
+        lines.append(f"Validation {describe_metrics(result['validation'])}{kept}.")
         lines += [*detail_lines(result["validation"]), *result["cautions"]]
         if chosen := " and ".join(CHOICES[key] for key in result["chosen_on_validation"]):
             lines.append(

@@ -94,7 +94,7 @@ def train(
         ),
     ] = None,
     patience: Annotated[
-        int | None, typer.Option(min=1, help="Stop once this many held-out scores in a row are no better.")
+        int | None, typer.Option(min=1, help="Stop once this many validation scores in a row are no better.")
     ] = None,
     class_weights: Annotated[bool, typer.Option(help="Let rare classes count for more in the loss.")] = True,
     step: StepOptions,
@@ -164,7 +164,7 @@ def train(
             lora_targets=step.lora_targets,
             base_bits=step.base_bits,
             class_weights=class_weights and defaults.get("class_weights", True),
-            augment=[each.value for each in augment or ()],
+            augment=[augment_choice.value for augment_choice in augment or ()],
             seed=seed,
             device="cpu" if shard_weights else step.device,  # a trial run of the whole model may fit no card
         )

@@ -33,9 +33,9 @@ def _digest(transfers: Iterable[Transfer]) -> bytes:
 def _gathers_between(transfers: Iterable[Transfer]) -> list[list[Transfer]]:
     """Those before each of the other collectives."""
     runs: list[list[Transfer]] = [[]]
-    for each in transfers:
-        if each.kind == GATHER:
-            runs[-1].append(each)
+    for transfer in transfers:
+        if transfer.kind == GATHER:
+            runs[-1].append(transfer)
         else:
             runs.append([])
     return runs
@@ -45,14 +45,16 @@ def _covering(first: list[Transfer], second: list[Transfer]) -> list[Transfer]:
     """A short sequence that has each of the two within it."""
     edits = SequenceMatcher(None, first, second, autojunk=False).get_opcodes()
     parts = (first[a:b] if edit == "equal" else first[a:b] + second[c:d] for edit, a, b, c, d in edits)
-    return [each for part in parts for each in part]
+    return [transfer for part in parts for transfer in part]
 
 
 def merged(sequences: Sequence[Sequence[Transfer]]) -> list[Transfer]:
     """Of sequences that differ only in their gathers, and end with something else."""
-    joint = (each for each in sequences[0] if each.kind != GATHER)
+    joint = (transfer for transfer in sequences[0] if transfer.kind != GATHER)
     runs = zip(*map(_gathers_between, dict.fromkeys(map(tuple, sequences))), strict=True)
-    return [each for last, gathers in zip(joint, runs, strict=False) for each in (*reduce(_covering, gathers), last)]
+    return [
+        transfer for last, gathers in zip(joint, runs, strict=False) for transfer in (*reduce(_covering, gathers), last)
+    ]
 
 
 class Collectives:
@@ -66,14 +68,18 @@ class Collectives:
         fill_share: Callable[[int, Array], None],
     ) -> None:
         """All ranks make one together. `fill_share` puts this rank's share of a bucket of weights in a vector."""
-        self._replicas, self._courier, self._fill_share = replicas, replicas.courier, fill_share
+        self._replicas, self._communication_thread, self._fill_share = (
+            replicas,
+            replicas.communication_thread,
+            fill_share,
+        )
         same = call, steps, _digest(each for each in own if each.kind != GATHER)
         answers = replicas.agree((same, _digest(own), terms))
-        if any(not isinstance(each, tuple) or each[0] != same for each in answers):
+        if any(not isinstance(answer, tuple) or answer[0] != same for answer in answers):
             raise InputError(MISMATCH)
         #: Of the loss, over all ranks.
-        self.terms = float(sum(each[2] for each in answers))
-        self._sequence = own if len({each[1] for each in answers}) == 1 else merged(replicas.agree(own))
+        self.terms = float(sum(answer[2] for answer in answers))
+        self._sequence = own if len({answer[1] for answer in answers}) == 1 else merged(replicas.agree(own))
         self._started, self._total = 0, steps * len(self._sequence)
 
     @property
@@ -86,7 +92,7 @@ class Collectives:
         return self._start_next(source, target)
 
     def _start_next(self, source: Array, target: Array) -> Future[Any]:
-        transfer, courier, replicas = self._next, self._courier, self._replicas
+        transfer, communication_thread, replicas = self._next, self._communication_thread, self._replicas
         share = target.reshape(replicas.size, -1)[replicas.rank] if transfer.kind in (GATHER, "AllGather") else None
         if share is not None and transfer.kind == GATHER:
             self._fill_share(transfer.subject[0], share)
@@ -94,14 +100,18 @@ class Collectives:
             share[...] = source
         self._started += 1
         if share is not None:
-            return courier.start(courier.all_gather, target)
+            return communication_thread.start(communication_thread.all_gather, target)
         if transfer.kind == "ReduceScatter":
-            return courier.start(courier.reduce_scatter, source, target)
-        return courier.start(replicas.agree) if transfer.kind == AGREE else courier.start(courier.all_reduce, target)
+            return communication_thread.start(communication_thread.reduce_scatter, source, target)
+        return (
+            communication_thread.start(replicas.agree)
+            if transfer.kind == AGREE
+            else communication_thread.start(communication_thread.all_reduce, target)
+        )
 
     def wait(self, started: Future[Any]) -> None:
         with self._replicas.in_contact():
-            self._courier.wait(started)
+            self._communication_thread.wait(started)
 
     def _stand_in(self) -> None:
         _, dtype, source_length, target_length, _ = self._next

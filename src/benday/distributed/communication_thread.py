@@ -27,7 +27,7 @@ def stretches(length: int, ranks: int = 1) -> Iterator[slice]:
     return (slice(start, start + most) for start in range(0, length, most))
 
 
-class Courier:
+class CommunicationThread:
     def __init__(self, communicator: Any, in_place: object) -> None:
         self._communicator, self._in_place, self._ranks = communicator, in_place, int(communicator.size)
         self._thread, self._is_awaited = ThreadPoolExecutor(1), threading.Event()

@@ -21,7 +21,7 @@ from weakref import WeakValueDictionary
 
 from benday.base import errors
 from benday.base.system import default_threads
-from benday.distributed.communication_thread import Courier, stretches
+from benday.distributed.communication_thread import CommunicationThread, stretches
 from benday.ir.types import UINT8, Array
 
 DEPARTED = "Error", "its program has ended. Every rank must make the same calls."
@@ -68,7 +68,7 @@ class _Errand(NamedTuple):
 
 
 class Helper(Protocol):
-    def run_errand(self, subject: Any, asker: int, given: Array | None) -> Array:
+    def run_request(self, subject: Any, asker: int, given: Array | None) -> Array:
         """All ranks call it together, and only the asker has what was `given`."""
 
 
@@ -76,7 +76,7 @@ class Replicas:
     def __init__(self, communicator: Any) -> None:
         self._communicator, self._mpi = communicator, import_mpi()
         self.rank, self.size = int(communicator.rank), int(communicator.size)
-        self.courier = Courier(communicator, self._mpi.IN_PLACE)
+        self.communication_thread = CommunicationThread(communicator, self._mpi.IN_PLACE)
         self._is_broken = False
         self._helpers: WeakValueDictionary[int, Helper] = WeakValueDictionary()
         self._helper_numbers = itertools.count()
@@ -125,18 +125,18 @@ class Replicas:
                 self._is_broken = any(each == DEPARTED for each, _ in answers)
                 return answers
             own = None
-            for errand, asker in askers.items():
-                outcome = self._outcome_of(errand, asker, given if asker == self.rank else None)
-                own = outcome if isinstance(value, _Errand) and errand == value else own
+            for request, asker in askers.items():
+                outcome = self._outcome_of(request, asker, given if asker == self.rank else None)
+                own = outcome if isinstance(value, _Errand) and request == value else own
             if isinstance(value, _Errand):
                 return [own]
 
-    def _outcome_of(self, errand: _Errand, asker: int, given: Array | None) -> Array | Exception:
+    def _outcome_of(self, request: _Errand, asker: int, given: Array | None) -> Array | Exception:
         try:
             with self.together():
-                if (helper := self._helpers.get(errand.helper)) is None:
+                if (helper := self._helpers.get(request.helper)) is None:
                     raise errors.InputError("This rank has dropped its part of that trainer. Keep it on all ranks.")
-            return helper.run_errand(errand.subject, asker, given)
+            return helper.run_request(request.subject, asker, given)
         except Exception as error:
             return error
 
@@ -157,11 +157,11 @@ class Replicas:
         """Every rank's `value`; or, if any has a `failure`, an error on all of them."""
         answers = self._meet((type(failure).__name__, str(failure)) if failure else None, value)
         problems = [(rank, problem[0], problem[1]) for rank, (problem, _) in enumerate(answers) if problem]
-        # A spoiled rank has sent wrong numbers, so other failures may only follow from that.
-        spoiled = [each for each in problems if each[1] == errors.SpoiledError.__name__]
-        if failure and (not spoiled or isinstance(failure, errors.SpoiledError)):
+        # A corrupted rank has sent wrong numbers, so other failures may only follow from that.
+        corrupted = [problem for problem in problems if problem[1] == errors.CorruptedStateError.__name__]
+        if failure and (not corrupted or isinstance(failure, errors.CorruptedStateError)):
             raise failure
-        for rank, kind, text in spoiled or problems:
+        for rank, kind, text in corrupted or problems:
             raise getattr(errors, kind, errors.Error)(f"On rank {rank}: {text or kind}")
         return [each for _, each in answers]
 

@@ -13,7 +13,7 @@ from benday.base.extras import import_extra
 
 SCHEME = "hf://"
 #: They say how a model's inputs are made, and how it writes.
-COMPANIONS = (
+FILES_BESIDE = (
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
@@ -81,7 +81,7 @@ class Repository:
                 cached = Path(self._hub.constants.HF_HUB_CACHE, f"models--{self.name.replace('/', '--')}")
                 reference = cached / "refs" / self.revision
                 root = cached / "snapshots" / (reference.read_text().strip() if reference.is_file() else self.revision)
-                if not (files := [each.relative_to(root).as_posix() for each in root.rglob("*") if each.is_file()]):
+                if not (files := [path.relative_to(root).as_posix() for path in root.rglob("*") if path.is_file()]):
                     raise
                 self._failure = error
                 return files
@@ -107,11 +107,11 @@ class Repository:
                 self._hub.hf_hub_download(self.name, file, revision=self.revision, local_files_only=bool(self._failure))
             )
 
-    def fetch_companions(self, folder: PurePosixPath) -> None:
+    def fetch_files_beside(self, folder: PurePosixPath) -> None:
         places = (folder, *folder.parents)
-        has_tokenizer = any(str(each / "tokenizer.json") in self.files for each in places)
-        names = (*COMPANIONS, *(() if has_tokenizer else WORD_LISTS))
-        for file in (str(each / name) for each in places for name in names):
+        has_tokenizer = any(str(place / "tokenizer.json") in self.files for place in places)
+        names = (*FILES_BESIDE, *(() if has_tokenizer else WORD_LISTS))
+        for file in (str(place / name) for place in places for name in names):
             if file in self.files:
                 self.fetch(file)
 
@@ -125,14 +125,14 @@ class Repository:
     def model_file(self) -> str:
         """The file that the address names, or else the float model in that folder."""
         folder = self.file and f"{self.file}/"
-        if self.file and not any(each.startswith(folder) for each in self.files):
+        if self.file and not any(file.startswith(folder) for file in self.files):
             return self.file
         models = [
-            each.removeprefix(folder) for each in self.files if each.startswith(folder) and each.endswith(".onnx")
+            file.removeprefix(folder) for file in self.files if file.startswith(folder) and file.endswith(".onnx")
         ]
-        plain = [each for each in models if not DERIVED.search(each)]
+        plain = [model for model in models if not DERIVED.search(model)]
         has_encoder = any("encoder_model" in each for each in plain)  # then the decoder is only half of the model
-        usual = [each for each in USUAL_NAMES if each in plain and not (has_encoder and "decoder" in each)]
+        usual = [name for name in USUAL_NAMES if name in plain and not (has_encoder and "decoder" in name)]
         if usual or len(plain) == 1:
             return folder + (usual or plain)[0]
         if not models:

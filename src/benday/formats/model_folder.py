@@ -35,14 +35,14 @@ class ModelFolder:
 
     def has(self, name: str) -> bool:
         if "\0" in name or PureWindowsPath(name).anchor or ".." in PureWindowsPath(name).parts:  # both separators
-            raise ModelError(f"{self.source!r} names the file {name!r}, which is outside its folder. Mend that.")
+            raise ModelError(f"{self.source!r} names the file {name!r}, which is outside its folder. Fix that.")
         path = self._place / name
         return str(path) in self.repository.files if self.repository else os.path.isfile(path)
 
     def names_in(self, inner: str) -> list[str]:
         """Those of the files in that folder inside it."""
         paths = map(PurePosixPath, self.repository.files) if self.repository else Path(self._place, inner).glob("*")
-        names = (f"{inner}/{each.name}" for each in paths if each.parent == self._place / inner)
+        names = (f"{inner}/{path.name}" for path in paths if path.parent == self._place / inner)
         return sorted(filter(self.has, names))
 
     def path(self, name: str) -> Path:
@@ -101,10 +101,10 @@ class ModelFolder:
         if not name.endswith(".json"):
             return read_tensors(self.path(name))
         places = self.settings(name).get("weight_map")
-        if not isinstance(places, dict) or not all(isinstance(each, str) for each in places.values()):
+        if not isinstance(places, dict) or not all(isinstance(place, str) for place in places.values()):
             raise ModelError(f"{name!r} of {self.source!r} has no weight_map. Download it again.")
-        shards = {each: read_tensors(self.path(each)) for each in sorted(set(places.values()))}
-        return {weight: shards[each][weight] for weight, each in places.items() if weight in shards[each]}
+        shards = {place: read_tensors(self.path(place)) for place in sorted(set(places.values()))}
+        return {weight: shards[place][weight] for weight, place in places.items() if weight in shards[place]}
 
 
 def find_checkpoint(source: object, can_build: Callable[[ModelFolder], bool]) -> ModelFolder | None:

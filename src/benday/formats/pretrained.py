@@ -36,12 +36,12 @@ class Pretrained:
     config: Mapping[str, Any]
     files: Mapping[str, bytes]  # those of the tokenizer, the processor and sentence-transformers, by their path
     #: How a task fed it, where those files cannot say.
-    feeding: Mapping[str, Any] = field(default_factory=dict)
+    processor_config: Mapping[str, Any] = field(default_factory=dict)
     own_files: tuple[str, ...] = ()  # those of `files` that are not as `base` has them
     adapter_dropout: float = 0
     is_adapter: bool = False  # it was read from one, which still needs `base`
     base_digest: str | None = None  # of its weights, if Benday wrote them and so may write over them
-    cautions: tuple[str, ...] = ()
+    load_warnings: tuple[str, ...] = ()
 
     # What building it has found:
 

@@ -26,7 +26,7 @@ def read_small_file(path: Path) -> bytes:
 
 def parse_settings(content: bytes, name: str) -> Any:
     """Return the JSON object in the file `name`, or the list in a modules.json."""
-    remedy = "Mend it, or download it again."
+    remedy = "Fix it, or download it again."
     try:
         settings = json.loads(content)
     except (ValueError, RecursionError) as error:

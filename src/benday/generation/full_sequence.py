@@ -5,7 +5,7 @@ import numpy as np
 from benday.api.runner import Runner
 from benday.base.errors import ModelError
 from benday.data.collation.targets import DECODER_IDS, DECODER_MASK
-from benday.data.collation.text_inputs import Feeder
+from benday.data.collation.text_inputs import TextInputs
 from benday.generation.model_runner import Logits, Rows, padded, rounded
 from benday.ir.types import Array
 from benday.models.model import Model
@@ -27,8 +27,10 @@ class FullSequenceRunner:
                 f"same file. This one reads {', '.join(list(self._inputs)[:4])} and gives "
                 f"{', '.join(list(model.outputs)[:4])}. {REMEDY}"
             )
-        self._feeder = Feeder({name: each for name, each in self._inputs.items() if not name.startswith("decoder_")})
-        self.longest = self._feeder.fixed_length or longest
+        self._text_inputs = TextInputs(
+            {name: signature for name, signature in self._inputs.items() if not name.startswith("decoder_")}
+        )
+        self.longest = self._text_inputs.fixed_length or longest
         self._runner = Runner(model, outputs=["logits"], device=machine.device, threads=machine.threads)
         self._is_known_causal = False
 
@@ -41,10 +43,10 @@ class FullSequenceRunner:
 
     def _logits(self, prompt: list[int], written: list[int]) -> Array:
         ids, mask = self._padded("input_ids", prompt if self.has_encoder else written)
-        batch = self._feeder.inputs(ids, mask, np.zeros_like(ids))
+        batch = self._text_inputs.inputs(ids, mask, np.zeros_like(ids))
         if self.has_encoder:
             targets = dict(zip((DECODER_IDS, DECODER_MASK), self._padded(DECODER_IDS, written), strict=True))
-            batch |= {name: each for name, each in targets.items() if name in self._inputs}
+            batch |= {name: target for name, target in targets.items() if name in self._inputs}
         return self._runner.run(batch)["logits"][0, : len(written)]
 
     def _require_causal(self, prompt: list[int], written: list[int], logits: Array) -> None:

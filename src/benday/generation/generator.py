@@ -89,7 +89,7 @@ class Generator:
                     )
                 own = self.processors.applied(own, read[number], written, rooms[number])
                 if own.max() == -np.inf:
-                    raise ModelError("The model's generation settings forbid every token. Mend generation_config.json.")
+                    raise ModelError("The model's generation settings forbid every token. Fix generation_config.json.")
                 read[number].append(token := sampling.choose(own, randoms[number]))
                 yield number, token
                 if token in ends or written + 1 == rooms[number]:

@@ -17,11 +17,11 @@ from benday.models.modules.model import ModuleModel
 from benday.models.pretrained.calls import CAPACITY, IDS, LENGTHS, MASK, POSITIONS, SLOTS, SOURCE, for_decoding
 from benday.models.pretrained.writing import source_of
 from benday.runtime.compiling.compiler import Compiler
-from benday.runtime.compiling.step_specs import recipe_for, store_for
+from benday.runtime.compiling.step_specs import step_spec_for, store_for
 from benday.runtime.engine import Engine
 from benday.runtime.input_validation import InputValidator
 from benday.runtime.machine import Machine
-from benday.training.step_spec import Request
+from benday.training.step_spec import EntryPoint
 
 LEAST_CAPACITY, LEAST_SOURCE = 128, 32
 #: A prompt is read so many tokens at a time: a short one, and one that fills more than a long chunk.
@@ -35,35 +35,37 @@ class KVCacheRunner:
     def __init__(self, pretrained: ModuleModel, machine: Machine) -> None:
         model, source = for_decoding(pretrained), source_of(pretrained)
         self.longest, self.has_encoder = source.max_positions, source.kind == "seq2seq-lm"
-        self._shapes = {name: each.shape or () for name, each in model.inputs.items() if NEXT + name in model.outputs}
-        self._validator, self._recipe = InputValidator(model, carried=self._shapes), recipe_for(model)
-        self._backend = machine.backend(has_thin_products=True)
-        self._store = store_for(self._recipe, model, self._backend)
+        self._shapes = {
+            name: signature.shape or () for name, signature in model.inputs.items() if NEXT + name in model.outputs
+        }
+        self._validator, self._step_spec = InputValidator(model, kv_cache=self._shapes), step_spec_for(model)
+        self._backend = machine.backend(has_gemv=True)
+        self._store = store_for(self._step_spec, model, self._backend)
         own, of_source = (
             [NEXT + name for name, shape in self._shapes.items() if axis in shape] for axis in (CAPACITY, SOURCE)
         )
-        self._step, self._encode = Request("run", ("logits", *own)), Request("run", tuple(of_source))
+        self._step, self._encode = EntryPoint("run", ("logits", *own)), EntryPoint("run", tuple(of_source))
         self._engines: dict[Hashable, Engine] = {}
 
     def _types(self, rows: int, capacity: int, source: int) -> dict[str, Type]:
         sizes: dict[object, int] = {"batch": rows, CAPACITY: capacity, SOURCE: source}
         return {
-            name: Type(tuple(each if isinstance(each, int) else sizes[each] for each in shape), FLOAT32)
+            name: Type(tuple(extent if isinstance(extent, int) else sizes[extent] for extent in shape), FLOAT32)
             for name, shape in self._shapes.items()
         }
 
     def rows_at_once(self, prompt: int, new_tokens: int) -> int:
         types = self._types(1, rounded(prompt + new_tokens, LEAST_CAPACITY), rounded(prompt, LEAST_SOURCE))
-        size = sum(FLOAT32.itemsize * int(np.prod(each.shape)) for each in types.values())
+        size = sum(FLOAT32.itemsize * int(np.prod(tensor_type.shape)) for tensor_type in types.values())
         return next((rows for rows in (MOST_ROWS, 4) if rows * size <= MOST_SHARED_BYTES), 1)
 
     def _engine(self, rows: int, capacity: int, source: int) -> Engine:
         """With empty slots. Only one engine at a time has memory."""
-        recipe = replace(self._recipe, carried=self._types(rows, capacity, source))
-        layout, key = StoreLayout.of(recipe, self._backend.target.alignment), (rows, capacity, source)
-        for each in self._engines.values():
-            each.store = self._store
-            each.release_arena()
+        step_spec = replace(self._step_spec, kv_cache=self._types(rows, capacity, source))
+        layout, key = StoreLayout.of(step_spec, self._backend.target.alignment), (rows, capacity, source)
+        for engine in self._engines.values():
+            engine.store = self._store
+            engine.release_arena()
         if layout.state_bytes > self._store.device.available_bytes():
             raise MemoryLimitError(
                 f"The keys and values of {capacity:,} tokens take {format_bytes(layout.state_bytes)}, and "
@@ -71,7 +73,7 @@ class KVCacheRunner:
                 layout.state_bytes,
             )
         if key not in self._engines:
-            compiler = Compiler(recipe, checked_patterns(None), self._backend)
+            compiler = Compiler(step_spec, checked_patterns(None), self._backend)
             self._engines[key] = Engine(self._validator, compiler, self._store)
         self._engines[key].store = self._store.with_new_state(layout)
         return self._engines[key]

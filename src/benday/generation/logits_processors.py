@@ -29,7 +29,7 @@ class LogitsProcessors:
         self._never, self._not_first = self._tokens("suppress_tokens"), self._tokens("begin_suppress_tokens")
         words = given.get("bad_words_ids") or []
         words = [self._tokens("bad_words_ids", each) for each in (words if isinstance(words, list) else [words])]
-        self._bad_words = [each for each in words if len(each) > 1 or (each and each[0] not in self.ends)]
+        self._bad_words = [word for word in words if len(word) > 1 or (word and word[0] not in self.ends)]
         self._penalty = self._number("repetition_penalty") or 1
         self._span, self._fewest_new = int(self._number("no_repeat_ngram_size")), self._number("min_new_tokens")
         self._shortest = self._number("min_length") if given.get("min_new_tokens") is None else 0
@@ -47,9 +47,9 @@ class LogitsProcessors:
     def _tokens(self, key: str, value: Any = None) -> list[int]:
         value = self._given.get(key) if value is None else value
         tokens: list[Any] = [] if value is None else value if isinstance(value, list) else [value]
-        if not all(type(each) is int for each in tokens):
+        if not all(type(token) is int for token in tokens):
             raise self._malformed(key, "the ids of tokens")
-        return [each for each in tokens if each >= 0]
+        return [token for token in tokens if token >= 0]
 
     def _number(self, key: str) -> float:
         value = self._given.get(key) or 0

@@ -98,7 +98,7 @@ class Importer:
                 own.names.append(name)
                 self.tensors[name] = own
                 if priorities := read_priorities(proto).get(name):
-                    for op in ancestors([own], within=lambda each: each.number > mark):
+                    for op in ancestors([own], within=lambda op: op.number > mark):
                         if priorities.keys() <= set(op.definition.variants_of(op).values()):
                             op.priorities = priorities
 
@@ -133,16 +133,16 @@ class Importer:
         """The value of a tensor that follows from constants alone."""
         if _sources(tensor):
             return None
-        for each in (tensor, *(each for op in ancestors([tensor]) for each in (*op.inputs, *op.outputs))):
-            check_constant(each.size)
+        for x in (tensor, *(each for op in ancestors([tensor]) for each in (*op.inputs, *op.outputs))):
+            check_constant(x.size)
         return evaluate([tensor], {})[0]
 
     def static(self, tensor: Tensor, from_floats: bool = True) -> Array:
         """The value of a tensor that must be known at compile time. The inputs that it follows from join the key."""
         if (value := self.known(tensor)) is not None:
             return value
-        sources = {each.name for each in _sources(tensor)}
-        if not from_floats and any(is_float(each.dtype) for each in _sources(tensor)):
+        sources = {x.name for x in _sources(tensor)}
+        if not from_floats and any(is_float(x.dtype) for x in _sources(tensor)):
             raise RuleError("its number of iterations depends on data")
         if self.is_nested:
             raise RuleError(f"{tensor.name!r} decides a shape, but is computed inside a loop or a branch")
@@ -156,8 +156,8 @@ class Importer:
 
 
 def _sources(tensor: Tensor) -> list[Tensor]:
-    operands = (tensor, *(each for op in ancestors([tensor]) for each in op.inputs))
-    return [each for each in operands if each.value is None and not each.producer]
+    operands = (tensor, *(operand for op in ancestors([tensor]) for operand in op.inputs))
+    return [operand for operand in operands if operand.value is None and not operand.producer]
 
 
 def _expand(node: OnnxNode) -> list[Tensor | None]:
@@ -166,8 +166,8 @@ def _expand(node: OnnxNode) -> list[Tensor | None]:
     schema = standard_function(proto.op_type, node.opset, proto.domain)
     if schema is None:
         raise RuleError(f"it needs {proto.op_type}, which is not supported")
-    nodes, opsets = standard_body(schema, proto, [each.type if each else None for each in node.inputs])
-    given = {name: each for name, each in zip(proto.input, node.inputs, strict=True) if each}
+    nodes, opsets = standard_body(schema, proto, [operand.type if operand else None for operand in node.inputs])
+    given = {name: operand for name, operand in zip(proto.input, node.inputs, strict=True) if operand}
     inner = importer.within(node.graph, opsets, given.__getitem__, lambda: importer.key_for(proto))
     inner.is_in_function = True
     inner.run(needed_nodes(nodes, filter(None, proto.output))[0])
@@ -183,7 +183,9 @@ def convert_op(graph: Graph, op_type: str, inputs: list[Tensor | None], attribut
 
     importer = Importer(graph, {"": opset}, Mode("evaluate"), absent, absent)
     if own := own_op_named(op_type, attributes.get("domain")):
-        call = own_node(own, {name: each for name, each in attributes.items() if name not in ("domain", CALL)})
+        call = own_node(
+            own, {name: attribute for name, attribute in attributes.items() if name not in ("domain", CALL)}
+        )
         return _first(CONVERTERS[own.domain, own.name](OnnxNode(importer, call, inputs)))
     require("domain" not in attributes, f"there is no op {op_type!r} in the domain {attributes.get('domain')!r}")
     schema = onnx.defs.get_schema(op_type) if onnx.defs.has(op_type) and op_type != "Dropout" else None
@@ -193,7 +195,7 @@ def convert_op(graph: Graph, op_type: str, inputs: list[Tensor | None], attribut
 
     named = [graph.constant(attributes[name]) if name in attributes else None for name in formals[len(inputs) :]]
     operands = [*inputs, *named]
-    names = [f"input {position}" if each else "" for position, each in enumerate(operands)]
+    names = [f"input {position}" if operand else "" for position, operand in enumerate(operands)]
     converter, proto = converter_for("", op_type) or _expand, onnx.NodeProto(op_type=op_type, input=names)
     proto.output.append(op_type)
     for name in attributes.keys() & schema.attributes.keys() if converter is _expand else ():

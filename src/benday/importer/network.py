@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 
-from benday.formats.onnx.graph import Document
+from benday.formats.onnx.graph import OnnxGraph
 from benday.formats.onnx.own_functions import uses_own_ops
 from benday.formats.onnx.protos import needed_nodes, opsets_of, read_names
 from benday.importer.importer import Importer
@@ -15,38 +15,38 @@ from benday.ir.types import Array
 
 
 class OnnxNetwork:
-    def __init__(self, document: Document) -> None:
+    def __init__(self, onnx_graph: OnnxGraph) -> None:
         """The document's arrays are the constants, so it must come without those of the weights."""
-        self._document = document
+        self._onnx_graph = onnx_graph
 
     @property
     def inputs(self) -> Mapping[str, Signature]:
-        return self._document.inputs
+        return self._onnx_graph.inputs
 
     @property
     def constants(self) -> Mapping[str, Array]:
-        return self._document.arrays
+        return self._onnx_graph.arrays
 
     @cached_property
     def digest(self) -> str:
-        skeleton = self._document.skeleton.SerializeToString(deterministic=True)
+        skeleton = self._onnx_graph.skeleton.SerializeToString(deterministic=True)
         return hashlib.sha256(skeleton).hexdigest() + digest_of_arrays(
             map(self.constants.__getitem__, sorted(self.constants))
         )
 
     @property
     def uses_own_ops(self) -> bool:
-        return uses_own_ops(self._document)
+        return uses_own_ops(self._onnx_graph)
 
     def dependents(self, names: Iterable[str]) -> set[str]:
         found = set(names)
-        for node in self._document.graph.node:
+        for node in self._onnx_graph.graph.node:
             found.update(node.output if found.intersection(read_names(node)) else ())
         return found
 
     def forward(
         self, graph: Graph, wanted: Sequence[str], mode: Mode, outer: Lookup, key: Callable[[], Tensor]
     ) -> Lookup:
-        importer = Importer(graph, opsets_of(self._document.skeleton), mode, outer, key)
-        importer.run(needed_nodes(self._document.graph.node, wanted)[0])
+        importer = Importer(graph, opsets_of(self._onnx_graph.skeleton), mode, outer, key)
+        importer.run(needed_nodes(self._onnx_graph.graph.node, wanted)[0])
         return importer.__getitem__

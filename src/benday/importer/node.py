@@ -22,7 +22,11 @@ def defaults_of(op_type: str, opset: int, domain: str) -> dict[str, Any]:
     if not onnx.defs.has(op_type, opset, domain):
         return {}
     attributes = onnx.defs.get_schema(op_type, opset, domain).attributes
-    return {name: attribute_value(each.default_value) for name, each in attributes.items() if each.default_value.type}
+    return {
+        name: attribute_value(attribute.default_value)
+        for name, attribute in attributes.items()
+        if attribute.default_value.type
+    }
 
 
 def supported_dtype(code: int) -> DType:
@@ -145,4 +149,7 @@ def converter_for(domain: str, op_type: str) -> Converter | None:
 
 def converted_ops() -> set[tuple[str, str]]:
     """Each as its domain and type."""
-    return {*CONVERTERS, *((each.domain, name) for name, each in DEFINITIONS.items() if each.domain is not None)}
+    return {
+        *CONVERTERS,
+        *((definition.domain, name) for name, definition in DEFINITIONS.items() if definition.domain is not None),
+    }

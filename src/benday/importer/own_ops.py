@@ -22,9 +22,11 @@ def _no_key() -> NoReturn:
 def _run(
     tracer: Tracer, graph: Graph, operands: Sequence[Tensor | None], attributes: Attributes
 ) -> list[Tensor | None]:
-    signatures = [Signature(each.dtype, each.shape) if each else None for each in operands]
-    body = tracer(attributes[CALL][0], signatures, {name: each for name, each in attributes.items() if name != CALL})
-    given = {name: each for name, each in zip(body.inputs, operands, strict=True) if each}
+    signatures = [Signature(operand.dtype, operand.shape) if operand else None for operand in operands]
+    body = tracer(
+        attributes[CALL][0], signatures, {name: attribute for name, attribute in attributes.items() if name != CALL}
+    )
+    given = {name: operand for name, operand in zip(body.inputs, operands, strict=True) if operand}
     importer = Importer(graph, opsets_of(body.model), Mode("evaluate"), given.__getitem__, _no_key)
     importer.is_in_function = True
     try:
@@ -46,7 +48,7 @@ class OwnDefinition(Definition):
         self._own = own
 
     def convert(self, node: OnnxNode) -> list[Tensor]:
-        present, opset = tuple(each is not None for each in node.inputs), node.importer.opsets.get("")
+        present, opset = tuple(operand is not None for operand in node.inputs), node.importer.opsets.get("")
         attributes = node.attributes | {CALL: (opset, present)}
         return node.graph.emit_all(self._own.type, list(filter(None, node.inputs)), attributes)
 
@@ -58,7 +60,7 @@ class OwnDefinition(Definition):
         stand_ins = [
             graph.add_input(each.type) if each.value is None else graph.constant(each.value) for each in inputs
         ]
-        return [each.type for each in self._parts(graph, stand_ins, attributes)]
+        return [tensor.type for tensor in self._parts(graph, stand_ins, attributes)]
 
     def decompose(self, op: Op) -> Sequence[Tensor]:
         return self._parts(op.graph, op.inputs, op.attributes)

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import onnx
 
 from benday.base.errors import InputError, ModelError, suggest
-from benday.formats.onnx.graph import Document
+from benday.formats.onnx.graph import OnnxGraph
 from benday.formats.onnx.protos import all_nodes, label_of, metadata_of, set_metadata
 from benday.ir.definition import DEFINITIONS
 from benday.ir.variants import checked_priorities
@@ -40,8 +40,8 @@ def read_priorities(node: onnx.NodeProto) -> dict[str, dict[str, float]]:
         ) from error
 
 
-def write_priorities(document: Document, tensor: str, priorities: Mapping[str, float]) -> None:
-    producers = {name: node for node in all_nodes(document.graph.node) for name in node.output if name}
+def write_priorities(onnx_graph: OnnxGraph, tensor: str, priorities: Mapping[str, float]) -> None:
+    producers = {name: node for node in all_nodes(onnx_graph.graph.node) for name in node.output if name}
     if tensor not in producers:
         raise InputError(f"No node of the model produces {tensor!r}. {suggest(str(tensor), producers)}")
     node = producers[tensor]

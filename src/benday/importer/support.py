@@ -7,7 +7,7 @@ import onnx
 import benday.importer.converters  # noqa: F401  (fills the table)
 from benday.base.errors import ModelError
 from benday.formats.onnx.functions import standard_function
-from benday.formats.onnx.graph import Document
+from benday.formats.onnx.graph import OnnxGraph
 from benday.formats.onnx.protos import all_nodes, label_of, needed_nodes, opsets_of, read_names, signature_of, subgraphs
 from benday.importer.converters.selections import DECIDED_BY
 from benday.importer.node import TABULAR, converter_for
@@ -58,9 +58,9 @@ def refusal(op_type: str, domain: str, opsets: Mapping[str, int]) -> str | None:
 
 
 def _refusals(
-    document: Document, nodes: Sequence[onnx.NodeProto], outputs: Iterable[str], from_data: set[str]
+    onnx_graph: OnnxGraph, nodes: Sequence[onnx.NodeProto], outputs: Iterable[str], from_data: set[str]
 ) -> Iterator[tuple[onnx.NodeProto, str]]:
-    opsets = opsets_of(document.skeleton)
+    opsets = opsets_of(onnx_graph.skeleton)
     read_whole = {*outputs, *(name for node in nodes if node.op_type != "SequenceAt" for name in read_names(node))}
     splits = {name for node in nodes if node.op_type == "SplitToSequence" for name in node.output} - read_whole
     for node in nodes:
@@ -71,26 +71,28 @@ def _refusals(
         elif node.op_type in DECIDED_BY and from_data.intersection(node.input[DECIDED_BY[node.op_type] :]):
             yield node, DATA_DEPENDENT
         for graph in subgraphs(node):
-            yield from _refusals(document, graph.node, (info.name for info in graph.output), from_data)
+            yield from _refusals(onnx_graph, graph.node, (info.name for info in graph.output), from_data)
         if node.op_type not in ("Shape", "Size") and not from_data.isdisjoint(read_names(node)):
             from_data.update(node.output)
 
 
-def unsupported_ops(document: Document) -> dict[str, tuple[str, list[str]]]:
+def unsupported_ops(onnx_graph: OnnxGraph) -> dict[str, tuple[str, list[str]]]:
     """Op type to the reason, and the nodes that have it."""
-    return _unsupported(document, document.graph.node)
+    return _unsupported(onnx_graph, onnx_graph.graph.node)
 
 
-def _unsupported(document: Document, nodes: Sequence[onnx.NodeProto]) -> dict[str, tuple[str, list[str]]]:
+def _unsupported(onnx_graph: OnnxGraph, nodes: Sequence[onnx.NodeProto]) -> dict[str, tuple[str, list[str]]]:
     found: dict[str, tuple[str, list[str]]] = {}
-    for node, reason in _refusals(document, nodes, document.outputs, {*document.inputs, *document.parameter_names}):
+    for node, reason in _refusals(
+        onnx_graph, nodes, onnx_graph.outputs, {*onnx_graph.inputs, *onnx_graph.parameter_names}
+    ):
         found.setdefault(f"{node.domain}.{node.op_type}".lstrip("."), (reason, []))[1].append(label_of(node))
     return found
 
 
-def integer_arithmetic(document: Document) -> str | None:
+def integer_arithmetic(onnx_graph: OnnxGraph) -> str | None:
     """What to tell someone who would train a model that is quantized for integer arithmetic."""
-    return _integer_arithmetic(document.graph.node)
+    return _integer_arithmetic(onnx_graph.graph.node)
 
 
 def _integer_arithmetic(nodes: Iterable[onnx.NodeProto]) -> str | None:
@@ -103,17 +105,17 @@ def _integer_arithmetic(nodes: Iterable[onnx.NodeProto]) -> str | None:
     )
 
 
-def check_supported(document: Document, wanted: Sequence[str], trains: bool) -> None:
-    nodes, read = needed_nodes(document.graph.node, wanted)
+def check_supported(onnx_graph: OnnxGraph, wanted: Sequence[str], trains: bool) -> None:
+    nodes, read = needed_nodes(onnx_graph.graph.node, wanted)
     if trains and (problem := _integer_arithmetic(nodes)):
         raise ModelError(problem)
-    if found := _unsupported(document, nodes):
+    if found := _unsupported(onnx_graph, nodes):
         listed = "; ".join(
             f"{op_type} (node {names[0]!r}{f' and {len(names) - 1} more' if len(names) > 1 else ''}): {reason}"
             for op_type, (reason, names) in sorted(found.items())
         )
         raise ModelError(f"The model has unsupported ops: {listed}. Replace them, or export the model without them.")
-    for info in (each for each in document.graph.input if each.name in read):
+    for info in (info for info in onnx_graph.graph.input if info.name in read):
         kind = (info.type.WhichOneof("value") or "tensor_type").removesuffix("_type")
         if (dtype := signature_of(info).dtype) is not None and dtype not in SUPPORTED:
             kind = "string" if dtype.hasobject else dtype.name

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
-from benday.ir.layout_preferences import Wish
+from benday.ir.layout_preferences import LayoutPreference
 from benday.ir.target import Target
 from benday.ir.types import Array, Type
 
@@ -90,7 +90,9 @@ class Definition:
         """Whether its output equals that operand, which has the same type."""
         return False
 
-    def passed_wishes(self, op: Op, wishes: Mapping[Tensor, Wish]) -> Iterable[tuple[Tensor, Wish | None]]:
+    def passed_layout_preferences(
+        self, op: Op, layout_preferences: Mapping[Tensor, LayoutPreference]
+    ) -> Iterable[tuple[Tensor, LayoutPreference | None]]:
         """The layouts that it wishes its operands to have, given those wished for its outputs."""
         return ()
 

@@ -10,33 +10,33 @@ from benday.ir.types import Shape
 
 
 @dataclass(frozen=True, slots=True)
-class Wish:
+class LayoutPreference:
     neighbours: frozenset[tuple[int, int]]  # pairs of axes in which the second must lie just inside the first
     order: tuple[int, ...]  # an order that grants them
 
     @staticmethod
-    def exactly(shape: Shape, order: Sequence[int]) -> "Wish":
-        return Wish(frozenset(pairwise(axis for axis in order if shape[axis] > 1)), tuple(order))
+    def exactly(shape: Shape, order: Sequence[int]) -> "LayoutPreference":
+        return LayoutPreference(frozenset(pairwise(axis for axis in order if shape[axis] > 1)), tuple(order))
 
     def apply(self, shape: Shape, natural: Sequence[int]) -> Sequence[int]:
-        return natural if self.neighbours <= Wish.exactly(shape, natural).neighbours else self.order
+        return natural if self.neighbours <= LayoutPreference.exactly(shape, natural).neighbours else self.order
 
-    def renamed(self, axes: Mapping[int, int] | Sequence[int], rank: int) -> "Wish":
+    def renamed(self, axes: Mapping[int, int] | Sequence[int], rank: int) -> "LayoutPreference":
         known = axes if isinstance(axes, Mapping) else dict(enumerate(axes))
         order = dict.fromkeys((*(known[axis] for axis in self.order if axis in known), *range(rank)))
         pairs = frozenset((known[a], known[b]) for a, b in self.neighbours if known[a] != known[b])
-        return Wish(pairs, tuple(order))
+        return LayoutPreference(pairs, tuple(order))
 
 
-def before_reshape(old: Shape, new: Shape, wish: Wish | None) -> Wish | None:
+def before_reshape(old: Shape, new: Shape, preference: LayoutPreference | None) -> LayoutPreference | None:
     old_ends, new_ends = list(accumulate(old, mul)), set(accumulate(new, mul))
     long_axes = [axis for axis, extent in enumerate(old) if extent > 1]
     joined = frozenset((outer, inner) for outer, inner in pairwise(long_axes) if old_ends[outer] not in new_ends)
-    if joined or not wish:
-        return Wish(joined, tuple(range(len(old))))
+    if joined or not preference:
+        return LayoutPreference(joined, tuple(range(len(old))))
     owners = {
         axis: next(each for each in long_axes if old_ends[each] >= math.prod(new[: axis + 1]))
         for axis, extent in enumerate(new)
         if extent > 1
     }
-    return wish.renamed(owners, len(old))
+    return preference.renamed(owners, len(old))

@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from benday.ir.access import Access, collapse
-from benday.ir.nodes import Node, Product
+from benday.ir.nodes import Contraction, Node
 from benday.ir.target import Target
 
 LARGEST_SIDE, LARGEST_BATCH = 2**31 - 1, 2**16 - 1
@@ -24,7 +24,7 @@ class Matrices(NamedTuple):
 
 
 def for_library(node: Node, target: Target) -> Matrices | None:
-    if not isinstance(node, Product) or math.prod(node.reads[0].shape) < target.fewest_library_multiplies:
+    if not isinstance(node, Contraction) or math.prod(node.reads[0].shape) < target.fewest_library_multiplies:
         return None
     (left, right), rank = node.reads, len(node.write.shape)
     result = node.write.arrange(left.shape, [axis if axis < rank else None for axis in range(len(left.shape))])
@@ -34,18 +34,18 @@ def for_library(node: Node, target: Target) -> Matrices | None:
 
 def _arranged(*accesses: Access) -> Matrices | None:
     groups: dict[tuple[bool, ...], list[int]] = {kind: [] for kind in _KINDS}
-    for axis in sorted(range(len(accesses[0].shape)), key=lambda axis: [-each.strides[axis] for each in accesses]):
+    for axis in sorted(range(len(accesses[0].shape)), key=lambda axis: [-access.strides[axis] for access in accesses]):
         if accesses[0].shape[axis] > 1:
-            groups.setdefault(tuple(bool(each.strides[axis]) for each in accesses), []).append(axis)
+            groups.setdefault(tuple(bool(access.strides[axis]) for access in accesses), []).append(axis)
     runs = []
     for axes in groups.values():
-        parts = [each.select(axes) for each in accesses]
-        runs.append(collapse(parts[0].shape, [each.strides for each in parts]))
+        parts = [access.select(axes) for access in accesses]
+        runs.append(collapse(parts[0].shape, [part.strides for part in parts]))
     if len(runs) > len(_KINDS) or any(len(extents) > 1 for extents, _ in runs):
         return None
     shape = tuple(math.prod(extents) for extents, _ in runs)
     whole = (
-        each._replace(shape=shape, strides=tuple(sum(run[n]) for _, run in runs)) for n, each in enumerate(accesses)
+        access._replace(shape=shape, strides=tuple(sum(run[n]) for _, run in runs)) for n, access in enumerate(accesses)
     )
     found = Matrices(*map(Access.select, whole, ((0, 1, 3), (0, 3, 2), (0, 1, 2))))
     return found if found.result.strides[2] == 1 and all(map(_is_matrix, found)) else None

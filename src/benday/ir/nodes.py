@@ -39,7 +39,7 @@ class Failure(NamedTuple):
         return re.sub(r"the value {value:[^}]*}{at}", "a bad value", self.template).format(value="not finite")
 
     def error(self, position: int, value: float) -> Error:
-        place = [int(each) for each in np.unravel_index(position, self.shape)] if self.shape else []
+        place = [int(signedinteger) for signedinteger in np.unravel_index(position, self.shape)] if self.shape else []
         message = self.template.format(value=value, at=f" at {place}" if place else "")
         return NonFiniteError(message) if self.is_non_finite else InputError(message)
 
@@ -92,17 +92,17 @@ class Reduce(Pointwise):
 
 
 @dataclass(eq=False, slots=True)
-class Take(Pointwise):
+class GatherNode(Pointwise):
     """write = table[..., index]: the table has one more axis than the domain."""
 
 
 @dataclass(eq=False, slots=True)
-class Product(Pointwise):
+class Contraction(Pointwise):
     """The sum of left * right over the axes that follow the domain's."""
 
 
 @dataclass(eq=False, slots=True)
-class BlockProduct(Product):
+class BlockProduct(Contraction):
     """Its right operand is an index into a matrix of `ops/layers/quantized.py`, whose tables are the further reads."""
 
     bits: int
@@ -110,14 +110,14 @@ class BlockProduct(Product):
 
 
 @dataclass(eq=False, slots=True)
-class Put(Node):
+class ScatterNode(Node):
     """write[..., index] = function(write[..., index], update), for reads (write's old value, index, update)."""
 
     function: Function
 
 
 @dataclass(eq=False, slots=True)
-class Sandwich(Node):
+class WinogradTransform(Node):
     """write = matrix @ read @ matrix.T over the last two axes, for a matrix so small that it is written out."""
 
     matrix: tuple[tuple[float, ...], ...]
@@ -133,7 +133,7 @@ class Check(Node):
 
 
 @dataclass(eq=False, slots=True)
-class Whole(Node):
+class FusedKernel(Node):
     """An op that the target has a kernel for. Its accesses are those of the op's operands and outputs."""
 
     #: (read, write) positions that may share storage: the kernel reads each element before it writes that place.

@@ -49,7 +49,7 @@ class Target:
     shortest_winograd_side: int
 
     #: Whether a product of a few rows, or of one, has a kernel that reads the other operand once and packs nothing.
-    has_thin_products: bool = False
+    has_gemv: bool = False
     #: A product with a small result is summed in parts at least so deep, which together have at most so many elements.
     shortest_product_part: float = math.inf
     most_product_part_elements: int = 0

@@ -27,10 +27,12 @@ def traverse(
         goes_on = visit is None or visit(tensor) is not False
         yield tensor
         if goes_on:
-            edges = [] if direction == "backward" else [(op, each) for op in tensor.consumers for each in op.outputs]
+            edges = (
+                [] if direction == "backward" else [(op, output) for op in tensor.consumers for output in op.outputs]
+            )
             if direction != "forward" and tensor.producer:
-                edges += [(tensor.producer, each) for each in tensor.producer.inputs]
-            neighbours = [each for op, each in edges if follow is None or follow(op, tensor, each)]
+                edges += [(tensor.producer, operand) for operand in tensor.producer.inputs]
+            neighbours = [x for op, x in edges if follow is None or follow(op, tensor, x)]
             if order == "breadth":
                 pending.extend(neighbours)
             else:
@@ -61,7 +63,7 @@ def _is_wanted(op: Op, types: Collection[str], context: Context | None) -> bool:
 def find_consumers(tensor: Tensor, types: Collection[str], context: Context | None = None) -> list[Op]:
     """The ops of those types that read `tensor` or what carries it on, nearest first."""
     reached = _carried(tensor, "forward")
-    return list(dict.fromkeys(op for each in reached for op in each.consumers if _is_wanted(op, types, context)))
+    return list(dict.fromkeys(op for x in reached for op in x.consumers if _is_wanted(op, types, context)))
 
 
 def find_producers(tensor: Tensor, types: Collection[str], context: Context | None = None) -> list[Op]:
@@ -73,4 +75,4 @@ def find_producers(tensor: Tensor, types: Collection[str], context: Context | No
 def weight_of(tensor: Tensor) -> Tensor | None:
     """The parameter that `tensor` is, or is a view or a cast of."""
     reached = traverse([tensor], "backward", follow=lambda op, *_: op.definition.is_view or op.definition.is_conversion)
-    return next((each for each in reached if each.is_parameter), None)
+    return next((x for x in reached if x.is_parameter), None)

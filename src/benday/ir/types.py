@@ -86,7 +86,7 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
             if result[axis] == 1:
                 result[axis] = extent
             elif extent not in (1, result[axis]):
-                raise RuleError(f"shapes {' and '.join(str(list(each)) for each in shapes)} do not broadcast")
+                raise RuleError(f"shapes {' and '.join(str(list(shape)) for shape in shapes)} do not broadcast")
     return tuple(result)
 
 

@@ -22,7 +22,7 @@ from benday.runtime.training.settings import Names, TrainerSettings
 from benday.tasks.jobs.packing import packed_if_faster
 from benday.tasks.jobs.preparing import Job, setup_of
 from benday.training.losses.objectives import Objective, as_objective
-from benday.training.step_spec import Request
+from benday.training.step_spec import EntryPoint
 
 
 class ResolvedOptions(NamedTuple):
@@ -107,7 +107,7 @@ def _packed_if_possible(
     setup = setup_of(job)
     training = packed_if_faster(job.model, setup.training, size, passes)
     validation = setup.validation and packed_if_faster(job.model, setup.validation, size, passes)
-    step = Request("step", tuple(_listed(settings.outputs)), with_loss=True)
+    step = EntryPoint("step", tuple(_listed(settings.outputs)), with_loss=True)
     inner = inner_tensors(model, step.outputs, step.wanted(loss))
     if model.can_pack and not inner:
         return training, validation

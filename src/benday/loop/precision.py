@@ -11,13 +11,13 @@ FEWEST_WEIGHTS = 4_000_000
 
 
 def usual_precision(job: Job, device: str, replicas: Replicas | None, earlier: str | None = None) -> Precision:
-    """For texts. Amounts need more than three digits, convolutions gain little, and a GPU's gain is unmeasured.
+    """For texts. Regression needs more than three digits, convolutions gain little, and a GPU's gain is unmeasured.
 
     Where the processor decides, a stopped run's `earlier` choice stands, so that it can resume on another.
     """
     setup, weights = setup_of(job), job.model.arrays.values()
-    suits = isinstance(setup.training, TextDataset) and not setup.task.predicts_amounts
-    is_large = sum(each.size for each in weights) >= FEWEST_WEIGHTS
+    suits = isinstance(setup.training, TextDataset) and not setup.task.is_regression
+    is_large = sum(weight.size for weight in weights) >= FEWEST_WEIGHTS
     gains = earlier == "bfloat16" if earlier else device == "cpu" and has_bfloat16_dots()
     is_wanted = bool(setup.task.name and suits and is_large and gains)
     return "bfloat16" if all(replicas.agree(is_wanted) if replicas else [is_wanted]) else "float32"

@@ -14,7 +14,7 @@ from benday.distributed.ranks import Ranks
 from benday.ir.types import Array
 from benday.loop.history import ValidationHistory
 from benday.loop.schedules import LearningRates
-from benday.tasks.config.task_config import Description
+from benday.tasks.config.task_config import TaskConfig
 from benday.tasks.task import Task
 from benday.tasks.validation.evaluator import Evaluator
 
@@ -33,7 +33,7 @@ class Run:
     format: str = "onnx"
     seed: int = 0
     #: A run of a named task keeps its best weights, and draws its loss.
-    task: Task = field(default_factory=lambda: Task(Description()))
+    task: Task = field(default_factory=lambda: Task(TaskConfig()))
     peak_learning_rate: float | None = None  # of a task's schedule, if the user has chosen it
     patience: int | None = None  # how many scores in a row may be no better than the best
     validates_start: bool = False  # the model has a head that is worth comparing the result with

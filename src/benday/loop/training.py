@@ -117,7 +117,7 @@ def _validate(run: Run, dataset: Dataset) -> None:
         run.is_validating = False
     if not math.isfinite(metrics["loss"]):
         raise NonFiniteError(
-            f"The held-out loss is {metrics['loss']}. Lower the learning rate, or look for very large values in "
+            f"The validation loss is {metrics['loss']}. Lower the learning rate, or look for very large values in "
             f"{dataset.name}."
         )
     run.history.add(run.position, metrics, errors)

@@ -105,13 +105,13 @@ class Builder:
 
     def build(self, *outputs: Symbol | str) -> OnnxModel:
         """The model so far, with these outputs. With none, it keeps those of the model that it extends."""
-        names = dict.fromkeys(self._own(self[each] if isinstance(each, str) else each) for each in outputs)
-        document = self._assembler.finished(names)
-        if not document.outputs:
+        names = dict.fromkeys(self._own(self[output] if isinstance(output, str) else output) for output in outputs)
+        onnx_graph = self._assembler.finished(names)
+        if not onnx_graph.outputs:
             raise InputError("A model needs an output. Pass at least one tensor to build.")
-        for name in document.statistics_names:
-            document.roles[name] = replace(document.roles[name], trains=False, reason="a running statistic")
-        return OnnxModel(document)
+        for name in onnx_graph.statistics_names:
+            onnx_graph.roles[name] = replace(onnx_graph.roles[name], trains=False, reason="a running statistic")
+        return OnnxModel(onnx_graph)
 
     def _own(self, symbol: Symbol) -> str:
         if not isinstance(symbol, Symbol) or symbol.builder is not self:
@@ -136,9 +136,9 @@ def traced(
 ) -> Body:
     """What the function builds from tensors of those types."""
     builder = Builder(opset=opset)
-    names = [f"input_{position}" if each else "" for position, each in enumerate(operands)]
+    names = [f"input_{position}" if signature else "" for position, signature in enumerate(operands)]
     for name, signature in zip(names, operands, strict=True):
         if signature:
             builder._assembler.add_operand(name, signature)
     results = function(builder, [Symbol(builder, name) if name else None for name in names])
-    return builder._assembler.as_body(names, [builder._own(each) if each else "" for each in results])
+    return builder._assembler.as_body(names, [builder._own(result) if result else "" for result in results])

@@ -1,7 +1,7 @@
 """What an ONNX file keeps of the checkpoint that it came from, so that it can be built again to generate."""
 
 from benday.formats.onnx.editing import switch_to_inference
-from benday.formats.onnx.graph import Document
+from benday.formats.onnx.graph import OnnxGraph
 from benday.formats.onnx.records import HasMetadata, read_record, trusting, write_record
 from benday.formats.pretrained import GENERATION_CONFIG, HeadKind, Pretrained
 from benday.models.onnx.lora import merge_adapters
@@ -11,19 +11,19 @@ KEY, VERSION = "benday.generation", 1
 STORED_KINDS: dict[HeadKind, str] = {"causal-lm": "next", "seq2seq-lm": "translation"}
 
 
-def _graph_digest(source: Document) -> str:
+def _graph_digest(source: OnnxGraph) -> str:
     """Adapters and marks for training are left out, since building again puts those back."""
-    document = source.copy()
-    switch_to_inference(document)
-    merge_adapters(document, document.arrays.__getitem__)
-    return document.wiring_digest + document.attributes_digest
+    onnx_graph = source.copy()
+    switch_to_inference(onnx_graph)
+    merge_adapters(onnx_graph, onnx_graph.arrays.__getitem__)
+    return onnx_graph.wiring_digest + onnx_graph.attributes_digest
 
 
-def write_origin(document: Document, source: Pretrained) -> None:
+def write_origin(onnx_graph: OnnxGraph, source: Pretrained) -> None:
     if source.kind in STORED_KINDS:
         settings = source.files.get(GENERATION_CONFIG, b"").decode(errors="replace") or None
         record = {"kind": STORED_KINDS[source.kind], "config": source.config, "settings": settings}
-        write_record(document, KEY, VERSION, record | {"graph": _graph_digest(document)})
+        write_record(onnx_graph, KEY, VERSION, record | {"graph": _graph_digest(onnx_graph)})
 
 
 def read_origin(model: HasMetadata) -> Pretrained | None:
@@ -36,6 +36,6 @@ def read_origin(model: HasMetadata) -> Pretrained | None:
         return Pretrained(KEY, None, dict(record["config"]), files, kind=kind)
 
 
-def is_as_written(document: Document) -> bool:
+def is_as_written(onnx_graph: OnnxGraph) -> bool:
     """Return whether it still computes what its origin's config says. Metadata outlives an edit of the graph."""
-    return bool(read_record(document, KEY, VERSION, {}).get("graph") == _graph_digest(document))
+    return bool(read_record(onnx_graph, KEY, VERSION, {}).get("graph") == _graph_digest(onnx_graph))

@@ -1,7 +1,7 @@
 """From whatever a user names to a model."""
 
 from benday.formats.model_folder import find_checkpoint
-from benday.formats.onnx.reading import Source, read_document
+from benday.formats.onnx.reading import Source, read_graph
 from benday.models.model import Model
 from benday.models.onnx.linear_models import spell_out_linear_models
 from benday.models.onnx.lost_information import lost_information
@@ -20,13 +20,13 @@ def load(source: Source, *, repair: bool = True) -> Model:
     """
     if folder := find_checkpoint(source, can_build):
         return read_adapter(folder) if folder.is_adapter else read_pretrained(folder)
-    document = read_document(source)
-    if not read_roles(document):
-        spell_out_linear_models(document)
-        document.lifted = frozenset(lift_constant_weights(document))
+    onnx_graph = read_graph(source)
+    if not read_roles(onnx_graph):
+        spell_out_linear_models(onnx_graph)
+        onnx_graph.lifted = frozenset(lift_constant_weights(onnx_graph))
         if repair:
-            repair_exports(document)
+            repair_exports(onnx_graph)
         else:
-            document.roles = decide_roles(document)
-    document.cautions += dict.fromkeys(lost_information(document))
-    return OnnxModel(document)
+            onnx_graph.roles = decide_roles(onnx_graph)
+    onnx_graph.load_warnings += dict.fromkeys(lost_information(onnx_graph))
+    return OnnxModel(onnx_graph)

@@ -13,8 +13,8 @@ from benday.base.files import PathLike
 from benday.base.mapped import MappedFile, files_behind
 from benday.formats.file_names import require_fitting_name
 from benday.formats.onnx.editing import switch_to_inference
-from benday.formats.onnx.graph import Document, Role
-from benday.formats.onnx.writing import write_document
+from benday.formats.onnx.graph import OnnxGraph, Role
+from benday.formats.onnx.writing import write_graph
 from benday.formats.pretrained import HeadKind, Pretrained
 from benday.ir.arrays import read_only
 from benday.ir.network import Network, Signature
@@ -57,13 +57,13 @@ class Model(ABC):
     def save(self, path: PathLike) -> None:
         """Write plain ONNX, atomically. Which weights train is kept in its metadata."""
         require_fitting_name(path, "onnx", ".onnx")
-        document = self.to_onnx()
-        write_roles(document)
+        onnx_graph = self.to_onnx()
+        write_roles(onnx_graph)
 
         def array_of(name: str) -> Array:
             return self.arrays[name].astype(self.type_of(name).dtype, copy=False)
 
-        write_document(document, path, array_of, files_behind(self.arrays.values()))
+        write_graph(onnx_graph, path, array_of, files_behind(self.arrays.values()))
 
     def __repr__(self) -> str:
         count = sum(array.size for array in self.parameters.values())
@@ -261,13 +261,13 @@ class Model(ABC):
         return min(filter(None, limits), default=None)
 
     @property
-    def inference_cautions(self) -> list[str]:
-        """Those of the `cautions` that matter even if it is only run."""
+    def inference_warnings(self) -> list[str]:
+        """Those of the `load_warnings` that matter even if it is only run."""
         return []
 
     @property
     @abstractmethod
-    def cautions(self) -> list[str]:
+    def load_warnings(self) -> list[str]:
         """What loading has found that the user should know."""
 
     @property
@@ -293,16 +293,16 @@ class Model(ABC):
     def set_metadata(self, key: str, value: str) -> None: ...
 
     @abstractmethod
-    def to_onnx(self, must_train: bool = False) -> Document:
+    def to_onnx(self, must_train: bool = False) -> OnnxGraph:
         """Return a new ONNX graph of it, which shares its arrays. With `must_train`, that also trains as it does."""
 
     def write_for_inference(self, path: PathLike, array_of: ArrayOf, sources: Collection[MappedFile]) -> None:
         """Write ONNX with those weights, dropout off, running statistics in use and adapters merged."""
-        document = self.to_onnx()
-        switch_to_inference(document)
-        merged = merge_adapters(document, array_of)
-        write_roles(document)
-        write_document(document, path, merged, sources)
+        onnx_graph = self.to_onnx()
+        switch_to_inference(onnx_graph)
+        merged = merge_adapters(onnx_graph, array_of)
+        write_roles(onnx_graph)
+        write_graph(onnx_graph, path, merged, sources)
 
 
 def require_model(model: Model) -> Model:

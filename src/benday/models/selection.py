@@ -35,7 +35,7 @@ def selector(model: Model, argument: str, among: Iterable[str]) -> Callable[[str
                 ]
                 matches = [name for name in matches if roles[name].trains] or matches
         if not matches:
-            known = (each for names in candidates.values() for each in names)
+            known = (name for names in candidates.values() for name in names)
             raise InputError(f"{pattern!r} in {argument} matches no float initializer. {suggest(pattern, known)}")
         return matches
 

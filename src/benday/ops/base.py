@@ -7,7 +7,7 @@ from operator import attrgetter
 from benday.ir.access import Access
 from benday.ir.definition import Definition
 from benday.ir.graph import Op, Tensor
-from benday.ir.layout_preferences import Wish
+from benday.ir.layout_preferences import LayoutPreference
 from benday.ir.nodes import Node
 from benday.ir.types import DType, RuleError
 
@@ -27,7 +27,7 @@ class Primitive(Definition, ABC):
     #: The kinds of value that its nodes can read. Lowering stores an operand of another kind first.
     readable: tuple[str, ...] = ("memory", "literal", "index")
     #: Whether its nodes can store a float32 result in 16 bits.
-    can_narrow = True
+    can_lower_precision = True
 
     @abstractmethod
     def lower(self, op: Op, reads: Sequence[Access], writes: Sequence[Access]) -> list[Node]:
@@ -41,8 +41,12 @@ class Primitive(Definition, ABC):
         """The inputs that the op changes where they lie. Lowering gives it a copy of each, which planning may elide."""
         return ()
 
-    def passed_wishes(self, op: Op, wishes: Mapping[Tensor, Wish]) -> Iterable[tuple[Tensor, Wish | None]]:
-        return [(op.inputs[position], wishes.get(op.outputs[position])) for position in self.overwritten(op)]
+    def passed_layout_preferences(
+        self, op: Op, layout_preferences: Mapping[Tensor, LayoutPreference]
+    ) -> Iterable[tuple[Tensor, LayoutPreference | None]]:
+        return [
+            (op.inputs[position], layout_preferences.get(op.outputs[position])) for position in self.overwritten(op)
+        ]
 
 
 def follow_layout(rank: int, reads: Sequence[Access]) -> list[int]:

@@ -11,7 +11,7 @@ from benday.patterns.simplification import PadSum
 
 def _is_plain_addition(op: Op) -> bool:
     if op.type == "Accumulate":
-        return not op.attributes and all(each.uniform_value == 1 for each in op.inputs[2:])
+        return not op.attributes and all(operand.uniform_value == 1 for operand in op.inputs[2:])
     return op.type == "Sum"
 
 
@@ -22,7 +22,7 @@ def _terms(op: Op) -> tuple[list[Tensor], list[Tensor]] | None:
     running, terms = ([], op.inputs) if op.type == "Sum" else (op.inputs[:1], op.inputs[1:2])
     if running and (inner := only_from(terms[0], "Sum")):
         terms = inner.inputs
-    return (running, list(terms)) if all(each.type == op.output.type for each in (*running, *terms)) else None
+    return (running, list(terms)) if all(tensor.type == op.output.type for tensor in (*running, *terms)) else None
 
 
 def _belongs_to_accumulation(op: Op) -> bool:
@@ -52,7 +52,7 @@ class InitAccumulate(Replacement):
         if len(terms) < (2 if running else 3) or _belongs_to_accumulation(op):
             return None
         total = running[0] if running else op.graph.emit("Init", shape=op.output.shape, dtype=op.output.dtype)
-        for term in sorted(terms, key=lambda each: (each.producer.scope.position or 0) if each.producer else -1):
+        for term in sorted(terms, key=lambda tensor: (tensor.producer.scope.position or 0) if tensor.producer else -1):
             total = _add(total, term)
         return total
 

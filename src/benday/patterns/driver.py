@@ -55,7 +55,7 @@ def _run(graph: Graph, rules: Sequence[Rule], added: Sequence[Rule], target: Tar
                     f"The pattern {' and '.join(dict.fromkeys(recent))} loops: it has rewritten {op!r} again and "
                     "again. Its matches() must stop holding for what its apply() makes."
                 )
-            readers = [reader for each in edit.changed for output in each.outputs for reader in output.consumers[:4]]
+            readers = [reader for op in edit.changed for output in op.outputs for reader in output.consumers[:4]]
             pending.update((each, True) for each in (*readers, *edit.changed, op, *made) if each is not graph.sink)
             edit = Edit(graph, target)
             break

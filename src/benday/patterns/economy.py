@@ -62,7 +62,7 @@ def _ahead_of(op: Op, axis: int, select: Selector) -> Tensor | None:
     mixed = op.attributes.get("axes", [op.attributes.get("axis")])
     if not op.definition.is_row_wise or axis in mixed:
         return None
-    own_axes = [axis - y.rank + each.rank for each in op.inputs]
+    own_axes = [axis - y.rank + operand.rank for operand in op.inputs]
     inputs = [
         select(t, own) if own >= 0 and t.shape[own] > 1 else t for t, own in zip(op.inputs, own_axes, strict=True)
     ]

@@ -23,7 +23,7 @@ class Edit:
         require(
             op in self.graph.ops and op not in self._replaced, f"{op!r} is not in the graph, or was replaced already"
         )
-        needed = max((position + 1 for position, each in enumerate(op.outputs) if each.uses), default=0)
+        needed = max((position + 1 for position, output in enumerate(op.outputs) if output.uses), default=0)
         require(needed <= len(tensors) <= len(op.outputs), f"it gave {len(tensors)} tensors for {needed} output(s)")
         made = set(self.made())
         for old, new in zip(op.outputs, tensors, strict=False):

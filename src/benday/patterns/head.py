@@ -36,7 +36,7 @@ class ChunkOutputHead(Rule):
     @staticmethod
     def _chunked(target: Target, counts: Tensor, losses: Tensor, otherwise: Tensor) -> list[Tensor] | None:
         loss = only_from(losses, "CrossEntropy")
-        if not loss or otherwise.uniform_value != 0 or any(each.uses for each in loss.outputs[1:3]):
+        if not loss or otherwise.uniform_value != 0 or any(output.uses for output in loss.outputs[1:3]):
             return None
         logits, labels, class_weights = loss.inputs
         rows, classes, chunk = labels.size, logits.shape[-1], target.most_head_chunk_rows
@@ -51,8 +51,8 @@ class ChunkOutputHead(Rule):
         if not head or head.inputs[1].rank != 2 or class_weights.value is None or counts.shape != labels.shape:
             return None
         features, weights = head.inputs
-        sources = [weights, *(each for op in ancestors([weights]) for each in op.inputs)]
-        if rows - chunk < weights.shape[0] and any(each.needs_gradient for each in sources):
+        sources = [weights, *(operand for op in ancestors([weights]) for operand in op.inputs)]
+        if rows - chunk < weights.shape[0] and any(source.needs_gradient for source in sources):
             return None
         flat_labels, flat_counts = reshape(labels, (rows,)), reshape(counts, (rows,))
         operands = weights, bias, flat_labels, class_weights, flat_counts

@@ -41,7 +41,7 @@ def _is_readable(decoding: Op) -> bool:
     are_whole = all(map(_is_row_major, decoding.inputs))
     has_types = widened(decoding.output.dtype) == widened(decoding.inputs[1].dtype) == FLOAT32
     has_runs = rows > 1 and length > 0 and length % DECODED_RUN == block % DECODED_RUN == 0 and block.bit_count() == 1
-    has_whole_zeros = all(each.dtype == UINT8 for each in decoding.inputs[2:])
+    has_whole_zeros = all(operand.dtype == UINT8 for operand in decoding.inputs[2:])
     return are_whole and has_types and has_runs and has_whole_zeros and decoding.attributes["bits"] in (4, 8)
 
 

@@ -44,7 +44,7 @@ def _polynomial(tensor: Tensor, x: Tensor, depth: int = DEEPEST_EXPRESSION) -> P
     if tensor.uniform_value is not None:
         return {0: tensor.uniform_value}
     op = only_from(tensor, "Add", "Mul", "Div", "Pow") if depth else None
-    left, right = (_polynomial(each, x, depth - 1) for each in op.inputs) if op else (None, None)
+    left, right = (_polynomial(operand, x, depth - 1) for operand in op.inputs) if op else (None, None)
     if op is None or left is None or right is None:
         return None
     if op.type == "Add":
@@ -159,7 +159,7 @@ def _with_affine(op: Op, x: Tensor, widest: Shape) -> tuple[Op, list[Tensor]]:
     last, affine = op, [x.like(1), x.like(0)]
     for position, step in enumerate(("Mul", "Add")):
         reader = None if last.priorities else only_reader(last.output, step)
-        other = next(each for each in reader.inputs if each is not last.output) if reader else x
+        other = next(operand for operand in reader.inputs if operand is not last.output) if reader else x
         if reader and other.size < x.size and broadcast_shapes(other.shape, widest) == widest:
             last, affine[position] = reader, other
     return last, affine
@@ -179,14 +179,14 @@ class RecognizeGroupNorm(Rule):
     def rewrite(self, op: Op, edit: Edit) -> None:
         norm = only_from(op.inputs[0], "GroupNormalization")
         merge = made_by(norm.inputs[0], "Reshape") if norm else None
-        if not norm or not merge or any(each.uses for each in norm.outputs[1:]):
+        if not norm or not merge or any(output.uses for output in norm.outputs[1:]):
             return
         x, (batch, groups, *_) = merge.inputs[0], merge.output.shape
         if x.shape != op.output.shape or x.rank < 2 or not x.size or x.shape[0] != batch or x.shape[1] % groups:
             return
         last, (scale, bias) = _with_affine(op, x, (*x.shape[:2], *[1] * (x.rank - 2)))
         with op.graph.scoped(last.scope):
-            own_scale, own_bias = (by_channel(each, x) for each in norm.inputs[1:])
+            own_scale, own_bias = (by_channel(operand, x) for operand in norm.inputs[1:])
             attributes = {**norm.attributes, "axes": tuple(range(2, x.rank))}
             edit.replace(last, [x.apply(norm.type, own_scale * scale, own_bias * scale + bias, **attributes)])
 

@@ -156,11 +156,11 @@ class PadSum(Replacement):
     roots = ("Sum", "Add")
 
     def replacement(self, op: Op) -> Tensor | None:
-        shape, pads = op.output.shape, [only_from(each, "Pad") for each in op.inputs]
+        shape, pads = op.output.shape, [only_from(operand, "Pad") for operand in op.inputs]
         if not all(pad and pad.attributes["value"] == 0 and pad.output.shape == shape for pad in pads):
             return None
         parts = [(pad.attributes["ranges"], pad.inputs[0]) for pad in pads if pad and pad.inputs[0].size]
-        axes = {axis for ranges, _ in parts for axis, each in enumerate(ranges) if each != range(shape[axis])}
+        axes = {axis for ranges, _ in parts for axis, span in enumerate(ranges) if span != range(shape[axis])}
         if len(axes) != 1:
             return None
         (axis,) = axes
@@ -177,7 +177,7 @@ class PadSum(Replacement):
         for span, x in spans:
             pieces += [zeros(span[0] - end), x]
             end = span[-1] + 1
-        return concat([each for each in (*pieces, zeros(shape[axis] - end)) if each.size], axis)
+        return concat([tensor for tensor in (*pieces, zeros(shape[axis] - end)) if tensor.size], axis)
 
 
 class FoldTransposes(Replacement):
@@ -187,7 +187,7 @@ class FoldTransposes(Replacement):
     roots = PRODUCTS
 
     def replacement(self, op: Op) -> Tensor | None:
-        if not is_float(op.output.dtype) or not any(find_producers(each, ["Transpose"]) for each in op.inputs):
+        if not is_float(op.output.dtype) or not any(find_producers(operand, ["Transpose"]) for operand in op.inputs):
             return None
         labels, left, right = as_einsum(op)
         equation, operands, changed = list(labels), [left, right], False

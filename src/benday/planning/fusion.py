@@ -10,7 +10,7 @@ from operator import attrgetter
 
 from benday.ir.access import Access, Value
 from benday.ir.matrices import for_library
-from benday.ir.nodes import BlockProduct, Move, Node, Pointwise, Product, reduced_axes
+from benday.ir.nodes import BlockProduct, Contraction, Move, Node, Pointwise, reduced_axes
 from benday.ir.target import Target
 from benday.ir.types import FLOAT32, Shape, by_shape
 from benday.ops.layers.quantized import DECODED_RUN
@@ -42,7 +42,7 @@ class _Fuser:
     def __init__(self, kernels: Sequence[Kernel], target: Target) -> None:
         self.alive, self.target = dict.fromkeys(kernels), target
         self.fusible = set(filter(self._is_fusible, kernels))
-        self.with_product = {kernel for kernel in self.fusible if isinstance(kernel.nodes[0], Product)}
+        self.with_product = {kernel for kernel in self.fusible if isinstance(kernel.nodes[0], Contraction)}
         self.writer = {write.value: kernel for kernel in kernels if kernel in self.fusible for write in kernel.writes}
         self.readers: dict[Value, dict[Kernel, None]] = {}
         for kernel in kernels:
@@ -83,7 +83,9 @@ class _Fuser:
             for kernel in siblings[:MOST_SIBLINGS]:
                 reads = {each: [read for read in each.reads if read.value is value] for each in (*leaders, kernel)}
                 whole = reads[kernel][0].footprint == reads[kernel][0].size
-                if whole and not any(self._merge(each, reads[each][0], kernel, reads[kernel][0]) for each in leaders):
+                if whole and not any(
+                    self._merge(leader, reads[leader][0], kernel, reads[kernel][0]) for leader in leaders
+                ):
                     leaders.append(kernel)
 
     def _merge(self, first: Kernel, first_access: Access, second: Kernel, second_access: Access) -> bool:

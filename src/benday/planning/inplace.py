@@ -10,7 +10,7 @@ import numpy as np
 
 from benday.ir.access import Access, Value
 from benday.ir.graph import Op, Tensor
-from benday.ir.nodes import COPY, Map, Node, Pointwise, Whole
+from benday.ir.nodes import COPY, FusedKernel, Map, Node, Pointwise
 from benday.ir.types import Shape
 from benday.planning.dependencies import Kernel
 from benday.planning.storage import Buffer, Refusal, Storage
@@ -78,7 +78,7 @@ def variant_at(node: Node, position: int, accesses: dict[Tensor, Access]) -> Var
 
 
 def candidates_of(kernel: Kernel, accesses: dict[Tensor, Access]) -> Iterator[Candidate]:
-    if kernel.kind == "run" and isinstance(kernel.nodes[0], Whole):
+    if kernel.kind == "run" and isinstance(kernel.nodes[0], FusedKernel):
         yield from (Candidate(kernel, read, write, None, ()) for read, write in kernel.nodes[0].pairs)
     if kernel.kind != "run" or not isinstance(kernel.nodes[0], Pointwise):
         return
@@ -178,7 +178,7 @@ def place_in_place(storage: Storage, kernels: Sequence[Kernel], candidates_in: C
     """Among equal priorities, later kernels go first, since the last reader needs no reordering; then left operands."""
     candidates = [candidate for kernel in reversed(kernels) for candidate in candidates_in(kernel)]
     profile, decisions = Profile(storage, kernels), []
-    for candidate in sorted(candidates, key=lambda each: -each.priority):
+    for candidate in sorted(candidates, key=lambda candidate: -candidate.priority):
         read, write, refusal = candidate.read, candidate.write, None
         # Delivering an output may have made this very pair already.
         done = (write in storage.in_place or candidate.kernel.kind == "alias") and storage.coincide(read, write)

@@ -3,26 +3,28 @@
 from collections.abc import Mapping, Sequence
 
 from benday.ir.graph import Op, Tensor
-from benday.ir.layout_preferences import Wish
+from benday.ir.layout_preferences import LayoutPreference
 from benday.ir.types import DType
 
 
-def gather_wishes(ops: Sequence[Op], required: Mapping[Tensor, Sequence[int]]) -> dict[Tensor, Wish]:
+def gather_layout_preferences(
+    ops: Sequence[Op], required: Mapping[Tensor, Sequence[int]]
+) -> dict[Tensor, LayoutPreference]:
     """Wishes start at reshapes and at tensors with a given place, and travel back to the ops that can grant them."""
-    wishes = {tensor: Wish.exactly(tensor.shape, order) for tensor, order in required.items()}
+    layout_preferences = {tensor: LayoutPreference.exactly(tensor.shape, order) for tensor, order in required.items()}
     for op in reversed(ops):
-        for tensor, wish in op.definition.passed_wishes(op, wishes):
-            if wish and wish.neighbours:
-                wishes.setdefault(tensor, wish)
-    return wishes
+        for tensor, preference in op.definition.passed_layout_preferences(op, layout_preferences):
+            if preference and preference.neighbours:
+                layout_preferences.setdefault(tensor, preference)
+    return layout_preferences
 
 
-def narrow_tensors(ops: Sequence[Op]) -> dict[Tensor, DType]:
+def low_precision_tensors(ops: Sequence[Op]) -> dict[Tensor, DType]:
     """The tensors that are stored in 16 bits: those marked so, and those that a marked one only rearranges."""
-    narrow: dict[Tensor, DType] = {}
+    low_precision: dict[Tensor, DType] = {}
     for op in reversed(ops):
-        narrow.update((each, each.stored_as) for each in op.outputs if each.stored_as)
-        if op.output in narrow and (op.definition.is_view or op.definition.holds_operands):
+        low_precision.update((output, output.stored_as) for output in op.outputs if output.stored_as)
+        if op.output in low_precision and (op.definition.is_view or op.definition.holds_operands):
             own = (each for each in op.inputs if each.producer and len(each.uses) == 1 and each.size <= op.output.size)
-            narrow.update(dict.fromkeys(own, narrow[op.output]))
-    return narrow
+            low_precision.update(dict.fromkeys(own, low_precision[op.output]))
+    return low_precision

@@ -7,12 +7,12 @@ import numpy as np
 
 from benday.ir.access import Access, Value
 from benday.ir.graph import Graph, Op, Tensor
-from benday.ir.nodes import COPY, Map, Move, Node, Reduce, Whole
+from benday.ir.nodes import COPY, FusedKernel, Map, Move, Node, Reduce
 from benday.ir.target import Target
 from benday.ir.types import BFLOAT16, FLOAT16, FLOAT32, Array, DType, Type, without_repeats
 from benday.ops.arrays.views import Iota
 from benday.ops.base import Primitive, View
-from benday.planning.layout import gather_wishes, narrow_tensors
+from benday.planning.layout import gather_layout_preferences, low_precision_tensors
 from benday.planning.splitting import split_reduction
 
 
@@ -25,7 +25,7 @@ class Destination:
 
 
 @dataclass(frozen=True, slots=True)
-class Delivery:
+class OutputAlias:
     move: Move
     previous: Value | None
 
@@ -38,7 +38,7 @@ class Lowered:
     layouts: dict[Value, Access] = field(default_factory=dict)
     constants: dict[Value, Array] = field(default_factory=dict)
     results: list[Access] = field(default_factory=list)
-    deliveries: list[Delivery] = field(default_factory=list)
+    output_aliases: list[OutputAlias] = field(default_factory=list)
 
 
 def lower(
@@ -55,8 +55,10 @@ class _Lowering:
         self.lowered, self.target = Lowered(), target
         ops = graph.ordered()
         bound = zip(graph.outputs, outputs, strict=True)
-        self.wishes = gather_wishes(ops, {tensor: place.access.order for tensor, place in bound if place})
-        self.narrow = narrow_tensors(ops)
+        self.layout_preferences = gather_layout_preferences(
+            ops, {tensor: place.access.order for tensor, place in bound if place}
+        )
+        self.low_precision = low_precision_tensors(ops)
         for tensor, given in zip(graph.inputs, inputs, strict=True):
             self.lowered.accesses[tensor] = given or self._allocate(tensor, range(tensor.rank))
         for op in ops:
@@ -74,7 +76,9 @@ class _Lowering:
     def _drop_dead_nodes(self) -> None:
         """An op with empty outputs has no nodes, which can leave its operands unread."""
         lowered, kept = self.lowered, []
-        needed = {access.value for access in (*lowered.results, *(each.move.write for each in lowered.deliveries))}
+        needed = {
+            access.value for access in (*lowered.results, *(alias.move.write for alias in lowered.output_aliases))
+        }
         for node in reversed(lowered.nodes):
             if node.op.definition.has_effect or any(write.value in needed for write in node.writes):
                 kept.append(node)
@@ -110,7 +114,11 @@ class _Lowering:
         return copy
 
     def _order(self, tensor: Tensor, natural: Sequence[int]) -> Sequence[int]:
-        return self.wishes[tensor].apply(tensor.shape, natural) if tensor in self.wishes else natural
+        return (
+            self.layout_preferences[tensor].apply(tensor.shape, natural)
+            if tensor in self.layout_preferences
+            else natural
+        )
 
     def _lower(self, op: Op) -> None:
         definition, reads = op.definition, [self._read(tensor) for tensor in op.inputs]
@@ -128,12 +136,12 @@ class _Lowering:
             for position, read in enumerate(reads):
                 if read.value.kind not in definition.readable and read.size:
                     reads[position] = self._in_memory(op, op.inputs[position], read)
-            dtypes = [self._narrow_type(op, definition, reads, position) for position in range(len(op.outputs))]
+            dtypes = [self._low_precision_type(op, definition, reads, position) for position in range(len(op.outputs))]
             writes = list(map(self._allocate, op.outputs, orders, dtypes))
             self.lowered.accesses.update(zip(op.outputs, writes, strict=True))
             if definition.has_effect or any(write.size for write in writes):
                 for node in definition.lower(op, reads, writes):
-                    if isinstance(node, Whole) and not self.target.whole_ops_overwrite:
+                    if isinstance(node, FusedKernel) and not self.target.whole_ops_overwrite:
                         node.overwritable = ()
                     parts = split_reduction(node, self.target) if isinstance(node, Reduce) else None
                     if parts:
@@ -148,14 +156,20 @@ class _Lowering:
         stand_in = Tensor(tensor.graph, Type(distinct.shape, tensor.dtype), tensor.producer)
         return self._copy(op, stand_in, distinct, distinct.order).broadcast(read.shape)
 
-    def _narrow_type(self, op: Op, definition: Primitive, reads: Sequence[Access], position: int) -> DType | None:
+    def _low_precision_type(
+        self, op: Op, definition: Primitive, reads: Sequence[Access], position: int
+    ) -> DType | None:
         """The 16-bit type that a float32 result is stored in. A padded copy takes that of its original."""
-        if op.outputs[position] not in self.narrow and not op.source.definition.pads_operands:
+        if op.outputs[position] not in self.low_precision and not op.source.definition.pads_operands:
             return None
-        if op.outputs[position].dtype != FLOAT32 or position in definition.overwritten(op) or not definition.can_narrow:
+        if (
+            op.outputs[position].dtype != FLOAT32
+            or position in definition.overwritten(op)
+            or not definition.can_lower_precision
+        ):
             return None
         stored = {read.value.dtype for read in reads if read.in_memory} if op.source.definition.pads_operands else set()
-        return self.narrow.get(op.outputs[position]) or (
+        return self.low_precision.get(op.outputs[position]) or (
             stored.pop() if definition.holds_operands and len(stored) == 1 else None
         )
 
@@ -188,7 +202,7 @@ class _Lowering:
         claimed.add(read.value)
         move = Move(op, [read], [destination.access], COPY)
         self.lowered.nodes.append(move)
-        self.lowered.deliveries.append(Delivery(move, destination.previous))
+        self.lowered.output_aliases.append(OutputAlias(move, destination.previous))
 
 
 def _widens(op: Op, read: Access) -> bool:

@@ -30,7 +30,7 @@ def _on_demand(kernels: Sequence[Kernel]) -> Iterator[Kernel]:
         elif kernel not in seen:
             seen.add(kernel)
             stack.append((kernel, True))
-            stack += [(each, False) for each in sorted(kernel.before, key=lambda each: each.position)]
+            stack += [(each, False) for each in sorted(kernel.before, key=lambda kernel: kernel.position)]
 
 
 def _arena_buffers(storage: Storage, kernel: Kernel) -> list[Buffer]:

@@ -7,13 +7,15 @@ from benday.ir.access import Access, Value
 from benday.ir.nodes import Node
 from benday.planning.dependencies import Kernel, require_order
 from benday.planning.inplace import Candidates
-from benday.planning.lowering import Delivery
+from benday.planning.lowering import OutputAlias
 from benday.planning.storage import Refusal, Storage
 
 Step = Callable[[], Refusal]
 
 
-def order_deliveries(kernels: Sequence[Kernel], deliveries: Sequence[Delivery], commit: Kernel | None) -> None:
+def order_output_aliases(
+    kernels: Sequence[Kernel], output_aliases: Sequence[OutputAlias], commit: Kernel | None
+) -> None:
     """Before fusion, have an old value's readers precede the maker of the next, so that no fusion rules that out."""
     readers: dict[Value, list[Kernel]] = {}
     writers: dict[Value, list[Kernel]] = {}
@@ -21,9 +23,12 @@ def order_deliveries(kernels: Sequence[Kernel], deliveries: Sequence[Delivery], 
         for table, accesses in ((readers, kernel.reads), (writers, kernel.writes)):
             for access in accesses:
                 table.setdefault(access.value, []).append(kernel)
-    for delivery in deliveries:
-        leaders = [*([commit] if commit else []), *(readers.get(delivery.previous, ()) if delivery.previous else ())]
-        for maker in writers[delivery.move.reads[0].value]:
+    for output_alias in output_aliases:
+        leaders = [
+            *([commit] if commit else []),
+            *(readers.get(output_alias.previous, ()) if output_alias.previous else ()),
+        ]
+        for maker in writers[output_alias.move.reads[0].value]:
             for leader in leaders:
                 require_order(leader, maker)
 
@@ -42,18 +47,20 @@ def _ties(node: Node) -> list[tuple[Access, Access]]:
     return [(node.reads[read], node.writes[write]) for read, write in node.ties if node.reads[read].in_memory]
 
 
-def deliver(storage: Storage, deliveries: Sequence[Delivery], commit: Kernel | None, candidates: Candidates) -> None:
-    for delivery in deliveries:
-        _deliver(storage, delivery, commit, candidates)
+def deliver(
+    storage: Storage, output_aliases: Sequence[OutputAlias], commit: Kernel | None, candidates: Candidates
+) -> None:
+    for output_alias in output_aliases:
+        _deliver(storage, output_alias, commit, candidates)
 
 
-def _deliver(storage: Storage, delivery: Delivery, commit: Kernel | None, candidates: Candidates) -> None:
-    ((move, _),) = storage.writers[delivery.move.write.value]
+def _deliver(storage: Storage, output_alias: OutputAlias, commit: Kernel | None, candidates: Candidates) -> None:
+    ((move, _),) = storage.writers[output_alias.move.write.value]
     source = move.reads[0]
     finish = partial(storage.alias, move, anywhere=True)
-    path = _path(storage, delivery.previous, source.value, commit, candidates) if delivery.previous else None
+    path = _path(storage, output_alias.previous, source.value, commit, candidates) if output_alias.previous else None
     if path is None or storage.attempt(*path, finish):
-        storage.attempt(partial(_make_there, storage, move, delivery.previous, commit), finish)
+        storage.attempt(partial(_make_there, storage, move, output_alias.previous, commit), finish)
 
 
 def _after(storage: Storage, commit: Kernel | None, kernel: Kernel) -> Refusal:

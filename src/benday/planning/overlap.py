@@ -14,10 +14,12 @@ SHARED_ROLES = ("joint", "agreement")
 
 def link_transfers(kernels: Sequence[Kernel], commit: Kernel | None) -> None:
     """Adds the edges that their roles call for."""
-    shared = sorted((each for each in kernels if each.role in SHARED_ROLES), key=lambda each: each.nodes[0].op.number)
+    shared = sorted(
+        (kernel for kernel in kernels if kernel.role in SHARED_ROLES), key=lambda kernel: kernel.nodes[0].op.number
+    )
     for earlier, later in pairwise(shared):
         link(earlier, later)
-    for agreement in (each for each in shared if each.role == "agreement"):
+    for agreement in (kernel for kernel in shared if kernel.role == "agreement"):
         for kernel in kernels:
             if kernel.can_fail or (kernel.role == "arrival" and kernel.nodes[0].op.definition.is_collective):
                 link(kernel, agreement)
@@ -63,7 +65,9 @@ def _followers_held_back(kernels: Sequence[Kernel]) -> Iterator[Kernel]:
 
 
 def _bytes(transfers: Iterable[Kernel]) -> int:
-    return sum(each.size * each.value.dtype.itemsize for kernel in transfers for each in kernel.reads or kernel.writes)
+    return sum(
+        access.size * access.value.dtype.itemsize for kernel in transfers for access in kernel.reads or kernel.writes
+    )
 
 
 def _fit(transfers: Sequence[Kernel]) -> bool:
@@ -92,9 +96,9 @@ def _with_waits(storage: Storage, kernels: Sequence[Kernel]) -> Iterator[Kernel]
     def clashes(transfer: Kernel, kernel: Kernel) -> bool:
         if transfer.role == "agreement" or kernel.kind == "return":
             return True
-        theirs = ((each, storage.buffer(each)) for each in (*kernel.reads, *kernel.writes))
-        sources, targets = ({storage.buffer(each) for each in side} for side in (transfer.reads, transfer.writes))
-        return any(buffer in targets or (buffer in sources and each in kernel.writes) for each, buffer in theirs)
+        theirs = ((access, storage.buffer(access)) for access in (*kernel.reads, *kernel.writes))
+        sources, targets = ({storage.buffer(access) for access in side} for side in (transfer.reads, transfer.writes))
+        return any(buffer in targets or (buffer in sources and access in kernel.writes) for access, buffer in theirs)
 
     under_way: list[Kernel] = []
     for kernel in kernels:

@@ -13,7 +13,7 @@ from benday.planning.fusion import fuse
 from benday.planning.inplace import candidate_finder, is_copy, lifetimes, live_bytes, place_in_place
 from benday.planning.lowering import Destination, Lowered, lower
 from benday.planning.order import choose_order
-from benday.planning.output_aliasing import deliver, order_deliveries, tie_operands
+from benday.planning.output_aliasing import deliver, order_output_aliases, tie_operands
 from benday.planning.overlap import link_transfers, overlap
 from benday.planning.schedule import Argument, Entry, Operand, Schedule
 from benday.planning.storage import Buffer, Home, Storage
@@ -38,7 +38,7 @@ def plan_graph(
     lowered = lower(graph, inputs, outputs, options.target)
     has_state = any(buffer.space == "state" for buffer in owners.values())
     kernels, commit = _kernels(lowered, has_state and options.is_atomic)
-    order_deliveries(kernels, lowered.deliveries, commit)
+    order_output_aliases(kernels, lowered.output_aliases, commit)
     if options.fuse:
         kernels = fuse(kernels, options.target)
 
@@ -46,7 +46,7 @@ def plan_graph(
     storage = Storage(_homes(lowered, graph, kernels, given, owners, options.target), kernels)
     tie_operands(storage, kernels)
     candidates = candidate_finder(lowered.accesses)
-    deliver(storage, lowered.deliveries, commit, candidates)
+    deliver(storage, lowered.output_aliases, commit, candidates)
     kernels = choose_order(storage, kernels)
     decisions = place_in_place(storage, kernels, candidates) if options.in_place else []
     kernels.sort(key=lambda kernel: (kernel.kind == "return", kernel.position))
@@ -73,22 +73,26 @@ def _kernels(lowered: Lowered, has_state: bool) -> tuple[list[Kernel], Kernel | 
     kernels = [Kernel([node]) for node in lowered.nodes]
     end = Kernel([], "return")
     end.reads = [access for access in lowered.results if access.in_memory]
-    end.reads += [delivery.move.write for delivery in lowered.deliveries]
+    end.reads += [output_alias.move.write for output_alias in lowered.output_aliases]
     link_data_flow([*kernels, end])
 
     moves = {kernel.nodes[0]: kernel for kernel in kernels}
-    replaced_by = {delivery.previous: moves[delivery.move] for delivery in lowered.deliveries if delivery.previous}
+    replaced_by = {
+        output_alias.previous: moves[output_alias.move]
+        for output_alias in lowered.output_aliases
+        if output_alias.previous
+    }
     for kernel in kernels:
         for read in kernel.reads:
             if read.value in replaced_by:
                 link(kernel, replaced_by[read.value])
-    commit = Kernel([], "commit") if has_state and lowered.deliveries else None
+    commit = Kernel([], "commit") if has_state and lowered.output_aliases else None
     if commit:
         for kernel in kernels:
             if kernel.can_fail:
                 link(kernel, commit)
-        for delivery in lowered.deliveries:
-            link(commit, moves[delivery.move])
+        for output_alias in lowered.output_aliases:
+            link(commit, moves[output_alias.move])
     link_transfers(kernels, commit)
     kernels.sort(key=lambda kernel: kernel.nodes[0].op.scope.position or 0)
     return sort_kernels([*([commit] if commit else []), *kernels, end]), commit
@@ -164,7 +168,9 @@ def _plan_regions(storage: Storage, node: Control, entry: Entry, options: Option
         buffers: dict[int, Buffer] = {}
         inputs = [borrow(binding, owners, buffers) for binding in node.inputs]
         carried = {b.position: access.value for b, access in zip(node.inputs, inputs, strict=True) if b.side == "write"}
-        outputs = [Destination(borrow(each, owners, buffers), carried.get(each.position)) for each in node.outputs]
+        outputs = [
+            Destination(borrow(output, owners, buffers), carried.get(output.position)) for output in node.outputs
+        ]
         entry.bodies.append(plan_graph(region, inputs, outputs, owners, options))
     if size := max(body.arena_bytes for body in entry.bodies):
         entry.workspace = Buffer("arena", size, alignment=options.target.alignment)

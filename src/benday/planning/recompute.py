@@ -51,7 +51,7 @@ def _dropping_order(saved: list[Tensor], target: Target) -> Iterator[tuple[Tenso
 
         ops = ancestors([tensor], within=is_rebuilt)
         own_costs[tensor] = sum(_cost(op, target) for op in ops)
-        for source in {each for op in ops for each in op.inputs if each in kept}:
+        for source in {operand for op in ops for operand in op.inputs if operand in kept}:
             neighbours[tensor].append(source)
             neighbours[source].append(tensor)
 
@@ -68,7 +68,7 @@ def _dropping_order(saved: list[Tensor], target: Target) -> Iterator[tuple[Tenso
         return list(dict.fromkeys(leader(each) for each in neighbours[tensor] if each in leaders))
 
     def cost(tensor: Tensor) -> float:
-        return own_costs[tensor] + sum(totals[each] for each in around(tensor))
+        return own_costs[tensor] + sum(totals[x] for x in around(tensor))
 
     heap = [(cost(each) / max(1, _bytes(each)), number) for number, each in enumerate(saved)]
     heapq.heapify(heap)
@@ -90,7 +90,7 @@ def droppable_bytes(graph: Graph) -> int:
 def _from_constants(graph: Graph) -> set[Tensor]:
     found = {each for each in graph.inputs if each.is_frozen}
     for op in graph.ordered():
-        if all(each.value is not None or each in found for each in op.inputs):
+        if all(operand.value is not None or operand in found for operand in op.inputs):
             found.update(op.outputs)
     return found
 
@@ -102,9 +102,9 @@ def recompute(top: Graph, level: int, target: Target, is_thrifty: bool = False) 
     """
     for graph in top.with_regions():
         saved, fixed = saved_tensors(graph), _from_constants(graph)
-        dropped = {each for each in saved if each in fixed and each.size > FOLDING_LIMIT}
+        dropped = {tensor for tensor in saved if tensor in fixed and tensor.size > FOLDING_LIMIT}
         remaining = sum(map(_bytes, saved)) * level / LEVELS
-        free = NEARLY_FREE * (is_thrifty and all((each.stored_as or each.dtype).itemsize != 2 for each in saved))
+        free = NEARLY_FREE * (is_thrifty and all((tensor.stored_as or tensor.dtype).itemsize != 2 for tensor in saved))
         for tensor, cost in _dropping_order(saved, target) if level or free else ():
             if remaining > 0 or cost < free * tensor.size:
                 dropped.add(tensor)
@@ -119,8 +119,8 @@ def _rewire(graph: Graph, dropped: set[Tensor], kept: set[Tensor]) -> None:
     copies: dict[Tensor, Tensor] = {}
 
     def is_missing(op: Op) -> bool:
-        wanted = (each for each in op.outputs if each.uses and each not in copies)
-        return any(_can_repeat(each.root) and each.root not in kept for each in wanted)
+        wanted = (output for output in op.outputs if output.uses and output not in copies)
+        return any(_can_repeat(tensor.root) and tensor.root not in kept for tensor in wanted)
 
     for reader in graph.ordered():
         for position, tensor in enumerate(reader.inputs):

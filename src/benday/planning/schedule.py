@@ -86,8 +86,8 @@ class Schedule:
         """Each has its array as its key. Of several views of the same bytes, such as a tied table, one."""
         homes = (home for schedule, _ in self.with_bodies() for home in schedule.homes.values())
         buffers = (home.buffer for home in homes if home.buffer.space == "constant")
-        return list({(each.key.ctypes.data, each.size): each for each in buffers}.values())
+        return list({(buffer.key.ctypes.data, buffer.size): buffer for buffer in buffers}.values())
 
     def frozen_bytes(self) -> int:
         """The constants that are too large to have been folded. They are weights, read where the model has them."""
-        return sum(each.size for each in self.constants() if each.key.size > FOLDING_LIMIT)
+        return sum(buffer.size for buffer in self.constants() if buffer.key.size > FOLDING_LIMIT)

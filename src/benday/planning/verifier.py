@@ -16,7 +16,7 @@ import numpy as np
 
 from benday.base.errors import CompilerBugError
 from benday.ir.access import Access, Value
-from benday.ir.nodes import Exchange, Node, Pointwise, Whole
+from benday.ir.nodes import Exchange, FusedKernel, Node, Pointwise
 from benday.ir.types import Shape, by_shape
 from benday.planning.schedule import Entry, Operand, Schedule
 
@@ -208,8 +208,8 @@ class _Replay:
     def check_read(self, value: Value, region: Bytes) -> None:
         if self.unwritten[value]:
             self.fail(f"reads {value.name!r} before it is written")
-        for spoiled, culprit in self.damage.get(value, ()):
-            if region.meets(spoiled):
+        for corrupted, culprit in self.damage.get(value, ()):
+            if region.meets(corrupted):
                 self.fail(f"reads {value.name!r} after entry {self.schedule.entries.index(culprit)} overwrote it")
         self.unread[value] -= 1
         if not self.unread[value]:
@@ -231,7 +231,7 @@ class _Replay:
                 elif source.meets(target):
                     node = entry.nodes[0]
                     in_step = isinstance(node, Pointwise) and read.logical.shape == write.logical.shape
-                    in_step |= isinstance(node, Whole) and (read.logical, write.logical) in node.pairs
+                    in_step |= isinstance(node, FusedKernel) and (read.logical, write.logical) in node.pairs
                     if not in_step or source != target:
                         self.fail(f"overwrites {read.logical.value.name!r} while it still reads it")
 

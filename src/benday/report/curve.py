@@ -12,8 +12,8 @@ MOST_POINTS, SMOOTH_POINTS, TICKS = 600, 40, 4
 
 
 def draw_curve(losses: Sequence[float], last_step: int, held_out: Sequence[tuple[int, float]]) -> str:
-    """As SVG. `losses` are those of the latest steps, and `held_out` pairs a step with the held-out loss after it."""
-    steps = np.array([each for each in enumerate(losses, last_step - len(losses) + 1) if math.isfinite(each[1])])
+    """As SVG. `losses` are those of the latest steps, and `held_out` pairs a step with the validation loss after it."""
+    steps = np.array([loss for loss in enumerate(losses, last_step - len(losses) + 1) if math.isfinite(loss[1])])
 
     def averaged(count: int) -> list[tuple[float, float]]:
         return [tuple(part.mean(0)) for part in np.array_split(steps, min(count, len(steps)))] if len(steps) else []

@@ -105,14 +105,16 @@ class Facts:
         if access is None or not self.place(operand) or not self.place(result):
             absent = result if self.place(operand) else operand
             instead = "".join(
-                f"; its kernel overwrites {each.operand.name!r}" for each in decisions if not each.refusal
+                f"; its kernel overwrites {decision.operand.name!r}" for decision in decisions if not decision.refusal
             )
             return "fused away", f"{absent.name!r} is never stored{instead}"
         if op.definition.is_view:
             return "refused", "strides cannot express it, so it is a copy"
         if not self.in_place:
             return "refused", "InPlace is off"
-        if refusal := next((each.refusal for each in decisions if each.operand is access.value and each.refusal), None):
+        if refusal := next(
+            (decision.refusal for decision in decisions if decision.operand is access.value and decision.refusal), None
+        ):
             return "refused", refusal
         if self.makers.get(access.value) == self.makers.get(self.schedule.accesses[result].value):
             return "refused", "one kernel stores both, since both are needed afterwards"
@@ -124,4 +126,4 @@ class Facts:
         if not tensor.producer:
             return "Constant" if tensor.value is not None else "Parameter" if tensor.is_parameter else "Input"
         granted = [request for request in self.requests(tensor) if request.outcome == "granted"]
-        return max(granted, key=lambda each: each.priority).variant if granted else tensor.producer.source.type
+        return max(granted, key=lambda verdict: verdict.priority).variant if granted else tensor.producer.source.type

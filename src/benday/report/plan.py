@@ -6,7 +6,7 @@ from dataclasses import asdict
 from functools import cached_property
 from typing import Any
 
-from benday.backends.executable import Image
+from benday.backends.executable import Executable
 from benday.base.errors import InputError, suggest
 from benday.base.files import PathLike, replacing
 from benday.base.sizes import format_bytes
@@ -22,17 +22,17 @@ class Plan:
     """How one call uses memory, and why. Tensors are named as in the model, and gradients as "grad:NAME"."""
 
     def __init__(
-        self, schedule: Schedule, image: Image, in_place: bool, applied: Counter[str], names: Collection[str]
+        self, schedule: Schedule, executable: Executable, in_place: bool, applied: Counter[str], names: Collection[str]
     ) -> None:
-        self._schedule, self._image, self._model_names = schedule, image, names
+        self._schedule, self._image, self._model_names = schedule, executable, names
         self._facts = [Facts(each, in_place) for each, _ in schedule.with_bodies()]
         self._constant_bytes = sum(buffer.size for buffer in schedule.constants()) - schedule.frozen_bytes()
-        fixed = image.scratch_bytes + self._constant_bytes
+        fixed = executable.scratch_bytes + self._constant_bytes
         #: Everything a step needs but state: inputs, activations, gradients, folded constants and scratch.
         self.arena_bytes = schedule.arena_bytes + fixed
         #: The most bytes live at once in this order. No packing can beat it.
         self.lower_bound_bytes = schedule.lower_bound_bytes + fixed
-        self.total_bytes = image.total_bytes
+        self.total_bytes = executable.total_bytes
         #: Weights and optimizer state.
         self.state_bytes = self.total_bytes - self.arena_bytes
         #: Bytes moved in one call by kernels that only copy.

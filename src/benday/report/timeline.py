@@ -84,7 +84,7 @@ class Timeline:
                         extent=(sum(map(abs, reaches)) + 1) * width,
                         first=starts[first],
                         last=max(starts[first], ends[last]),
-                        is_alias=bool(makers) and all(each.kind == "alias" for each in makers),
+                        is_alias=bool(makers) and all(maker.kind == "alias" for maker in makers),
                     )
                 )
 
@@ -95,7 +95,7 @@ class Timeline:
 
 
 def _kind(value: Value, makers: list[Entry]) -> str:
-    nodes = (node for entry in makers for node in entry.nodes if any(each.value is value for each in node.writes))
+    nodes = (node for entry in makers for node in entry.nodes if any(write.value is value for write in node.writes))
     phase = next((node.op.scope.phase for node in nodes), "input")
     return {"forward": "activation", "backward": "gradient"}.get(phase, phase)
 

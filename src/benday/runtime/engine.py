@@ -7,8 +7,8 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from benday.backends.device import Allocation, Executable, Stream
-from benday.backends.executable import Image, Place
+from benday.backends.device import Allocation, LoadedExecutable, Stream
+from benday.backends.executable import Executable, Place
 from benday.backends.store import StoreLayout, WeightStore
 from benday.base.errors import InputError
 from benday.base.mapped import require_unchanged
@@ -25,16 +25,16 @@ from benday.runtime.compiling.step_specs import store_for
 from benday.runtime.input_validation import InputValidator
 from benday.runtime.transfers import Transfers
 from benday.training.step import Feed
-from benday.training.step_spec import STEPS, Recipe, Request, SlotKey
+from benday.training.step_spec import STEPS, EntryPoint, StateKey, StepSpec
 
-MOST_LOADED_IMAGES = 128
+MOST_LOADED_EXECUTABLES = 128
 PROFILED_RUNS = 5
 
 
-class Ready(NamedTuple):
+class CheckedBatch(NamedTuple):
     """A batch that is ready to run."""
 
-    executable: Executable
+    loaded_executable: LoadedExecutable
     arrays: Batch
     steps: int
 
@@ -58,33 +58,33 @@ class Engine:
     ) -> None:
         """Without a `store` it can only plan, until `load_weights` makes one."""
         self.validator, self.compiler, self.replicas = validator, compiler, replicas
-        self._loaded: dict[Hashable, Executable] = {}  # the most recently used last
-        self._last: tuple[object, Executable] | None = None
+        self._loaded: dict[Hashable, LoadedExecutable] = {}  # the most recently used last
+        self._last: tuple[object, LoadedExecutable] | None = None
         if store:
             self.store = store
             self.release_arena()
 
     @property
-    def recipe(self) -> Recipe:
-        return self.compiler.recipe
+    def step_spec(self) -> StepSpec:
+        return self.compiler.step_spec
 
     def load_weights(self, model: Model, offload: Path | None = None) -> None:
         """Make the weight store from the model's arrays. `offload` is a folder for the optimizer's state."""
-        self.store = store_for(self.recipe, model, self.compiler.backend, offload)
+        self.store = store_for(self.step_spec, model, self.compiler.backend, offload)
         self.release_arena()
 
-    def set_recipe(self, recipe: Recipe) -> None:
+    def set_step_spec(self, step_spec: StepSpec) -> None:
         """Compile anew from now on, for another form of the update. New optimizer state starts at zero."""
         backend, store = self.compiler.backend, self.store
-        if recipe.slots != self.recipe.slots:
-            store = store.with_new_state(StoreLayout.of(recipe, backend.target.alignment))
-            for key in self.recipe.state:
+        if step_spec.state_tensors != self.step_spec.state_tensors:
+            store = store.with_new_state(StoreLayout.of(step_spec, backend.target.alignment))
+            for key in self.step_spec.state:
                 store.write(key, self.store.read(key))
-        self.compiler, self.store = Compiler(recipe, self.compiler.patterns, backend), store
+        self.compiler, self.store = Compiler(step_spec, self.compiler.patterns, backend), store
         self._loaded, self._last = {}, None
         self.release_arena()
 
-    def counter(self, key: SlotKey) -> Any:
+    def counter(self, key: StateKey) -> Any:
         """Return one of the store's counters as a Python number."""
         return self.store.read(key).item()
 
@@ -92,100 +92,107 @@ class Engine:
         """Free the memory for activations, until the next call needs it."""
         self.arena = self.store.device.allocate(0)
 
-    def _arena_for(self, image: Image) -> Allocation:
-        if self.arena.size < image.arena_bytes:
+    def _arena_for(self, executable: Executable) -> Allocation:
+        if self.arena.size < executable.arena_bytes:
             self.release_arena()  # a card may have no room for both
-            self.arena = self.store.device.allocate(image.arena_bytes)
+            self.arena = self.store.device.allocate(executable.arena_bytes)
         return self.arena
 
-    def plan(self, request: Request, batch: Batch) -> Plan:
-        return self.compiler.plan(request, self.validator.arrays(request, batch), self.validator.names)
+    def plan(self, entry_point: EntryPoint, batch: Batch) -> Plan:
+        return self.compiler.plan(entry_point, self.validator.arrays(entry_point, batch), self.validator.names)
 
-    def load(self, request: Request, arrays: Arrays) -> Executable:
+    def load(self, entry_point: EntryPoint, arrays: Arrays) -> LoadedExecutable:
         """For arrays that the validator has checked."""
-        executable = self._loaded.pop(self.compiler.kind_of(request, arrays), None)
-        if executable is None:
+        loaded_executable = self._loaded.pop(self.compiler.kind_of(entry_point, arrays), None)
+        if loaded_executable is None:
             self.store.device.prepare()
-            image = self.compiler.image(request, arrays, available_for(request, self.store, self.arena.size))
-            executable = self.store.device.load(image)
-            if len(self._loaded) >= MOST_LOADED_IMAGES:
+            executable = self.compiler.executable(
+                entry_point, arrays, available_for(entry_point, self.store, self.arena.size)
+            )
+            loaded_executable = self.store.device.load(executable)
+            if len(self._loaded) >= MOST_LOADED_EXECUTABLES:
                 del self._loaded[next(iter(self._loaded))]
-        self._loaded[self.compiler.kind_of(request, arrays)] = executable
-        return executable
+        self._loaded[self.compiler.kind_of(entry_point, arrays)] = loaded_executable
+        return loaded_executable
 
-    def _require_usable(self, request: Request) -> None:
+    def _require_usable(self, entry_point: EntryPoint) -> None:
         require_unchanged(self.store.files)
         self.store.require_intact()
-        if self.store.file and request.purpose == "step":
+        if self.store.file and entry_point.purpose == "step":
             self.store.file.require_own()
 
-    def _check(self, request: Request, batch: Batch, in_series: bool = False) -> Ready:
-        self._require_usable(request)
-        arrays = self.validator.arrays(request, batch, in_series)
-        executable = self.load(request, first_of_series(arrays) if in_series else arrays)
+    def _check(self, entry_point: EntryPoint, batch: Batch, in_series: bool = False) -> CheckedBatch:
+        self._require_usable(entry_point)
+        arrays = self.validator.arrays(entry_point, batch, in_series)
+        loaded_executable = self.load(entry_point, first_of_series(arrays) if in_series else arrays)
         for name in self.compiler.static_arguments.intersection(arrays) if in_series else ():
             if np.any(arrays[name] != arrays[name][0]):
                 raise InputError(f"The values of {name!r} decide a shape, so they must be the same in all steps.")
-        return Ready(executable, arrays, len(next(iter(arrays.values()))) if in_series else 1)
+        return CheckedBatch(loaded_executable, arrays, len(next(iter(arrays.values()))) if in_series else 1)
 
-    def _check_unless_as_before(self, request: Request, batch: Batch) -> Ready:
+    def _check_unless_as_before(self, entry_point: EntryPoint, batch: Batch) -> CheckedBatch:
         """A batch of the same kind as the last needs no checks, which would be a tenth of a small model's step."""
         is_plain = type(batch) is dict and all(type(each) is np.ndarray for each in batch.values())
         if not is_plain or self.compiler.static_arguments:
-            return self._check(request, batch)
-        kind = request, [(name, array.shape, array.dtype) for name, array in batch.items()], *OWN_OPS.values()
+            return self._check(entry_point, batch)
+        kind = entry_point, [(name, array.shape, array.dtype) for name, array in batch.items()], *OWN_OPS.values()
         if self._last and self._last[0] == kind:
-            self._require_usable(request)
-            return Ready(self._last[1], batch, 1)
-        checked = self._check(request, batch)
+            self._require_usable(entry_point)
+            return CheckedBatch(self._last[1], batch, 1)
+        checked = self._check(entry_point, batch)
         if all(array is batch.get(name) for name, array in checked.arrays.items()):
-            self._last = kind, checked.executable
+            self._last = kind, checked.loaded_executable
         return checked
 
-    def _begin(self, request: Request, batch: Batch, in_series: bool = False) -> tuple[Ready, Transfers]:
+    def _begin(self, entry_point: EntryPoint, batch: Batch, in_series: bool = False) -> tuple[CheckedBatch, Transfers]:
         """Where the ranks must work together, it succeeds on all or raises on all."""
-        recipe = self.compiler.recipe
-        replicas = self.replicas if recipe.involves_all(request) else None
+        step_spec = self.compiler.step_spec
+        replicas = self.replicas if step_spec.involves_all(entry_point) else None
         try:
-            ready = self._check(request, batch, True) if in_series else self._check_unless_as_before(request, batch)
+            ready = (
+                self._check(entry_point, batch, True) if in_series else self._check_unless_as_before(entry_point, batch)
+            )
         except Exception as error:
             if replicas:
                 replicas.agree(failure=error)
             raise
-        return ready, Transfers(ready.executable.image, self.store, recipe, request, ready.steps, replicas)
+        return ready, Transfers(
+            ready.loaded_executable.executable, self.store, step_spec, entry_point, ready.steps, replicas
+        )
 
     def run(
-        self, request: Request, batch: Batch, coefficients: ArrayLike = (), seconds: Array | None = None
+        self, entry_point: EntryPoint, batch: Batch, coefficients: ArrayLike = (), seconds: Array | None = None
     ) -> dict[str, Array]:
-        (executable, arrays, _), transfers = self._begin(request, batch)
-        image, others = executable.image, {"coefficients": coefficients, "terms": transfers.terms}
+        (loaded_executable, arrays, _), transfers = self._begin(entry_point, batch)
+        executable, others = loaded_executable.executable, {"coefficients": coefficients, "terms": transfers.terms}
         try:
             with transfers:
                 inputs = [
-                    arrays[feed.name] if feed.source == "batch" else others[feed.source] for feed, _ in image.inputs
+                    arrays[feed.name] if feed.source == "batch" else others[feed.source]
+                    for feed, _ in executable.inputs
                 ]
-                results = executable.run(self._arena_for(image), self.store, transfers, inputs, seconds)
+                results = loaded_executable.run(self._arena_for(executable), self.store, transfers, inputs, seconds)
             return self.validator.with_texts(results)
         finally:
             require_unchanged(self.store.files)
 
-    def profile(self, request: Request, batch: Batch, coefficients: ArrayLike = ()) -> Array:
+    def profile(self, entry_point: EntryPoint, batch: Batch, coefficients: ArrayLike = ()) -> Array:
         """The median seconds of each kernel and transfer, in the plan's order. A step's updates are made."""
-        seconds = np.zeros((PROFILED_RUNS, len(self._check(request, batch).executable.image.tasks)))
+        seconds = np.zeros((PROFILED_RUNS, len(self._check(entry_point, batch).loaded_executable.executable.tasks)))
         for row in seconds:
-            self.run(request, batch, coefficients, row)
+            self.run(entry_point, batch, coefficients, row)
         return np.asarray(np.median(seconds, axis=0))
 
     def run_series(
         self,
-        request: Request,
+        entry_point: EntryPoint,
         batches: Batch,
         coefficients: Callable[[int], Array],
         keep: Literal["final", "sum"] | int,
     ) -> dict[str, Array]:
         """`coefficients` gives the optimizer's for so many updates. `keep` may be a period."""
-        (executable, arrays, steps), transfers = self._begin(request, batches, in_series=True)
-        image, period = executable.image, steps if isinstance(keep, str) else keep
+        (loaded_executable, arrays, steps), transfers = self._begin(entry_point, batches, in_series=True)
+        executable, period = loaded_executable.executable, steps if isinstance(keep, str) else keep
 
         def stream(feed: Feed, place: Place) -> Stream:
             if feed.source == "coefficients":
@@ -199,11 +206,13 @@ class Engine:
 
         try:
             with transfers:
-                kept = {name: rows_for(place) for name, place in image.results.items()}
-                inputs = [stream(feed, place) for feed, place in image.inputs if place.size]
-                results = [Stream(kept[name], place, period) for name, place in image.results.items() if place.size]
-                arena = self._arena_for(image)
-                executable.run_series(arena, self.store, transfers, steps, inputs, results, keep == "sum")
+                kept = {name: rows_for(place) for name, place in executable.results.items()}
+                inputs = [stream(feed, place) for feed, place in executable.inputs if place.size]
+                results = [
+                    Stream(kept[name], place, period) for name, place in executable.results.items() if place.size
+                ]
+                arena = self._arena_for(executable)
+                loaded_executable.run_series(arena, self.store, transfers, steps, inputs, results, keep == "sum")
         finally:
             require_unchanged(self.store.files)
         kept = {name: rows[0, ...] if isinstance(keep, str) else rows[: steps // period] for name, rows in kept.items()}

@@ -9,18 +9,18 @@ from benday.models.model import Model
 from benday.runtime.batches import Batch, check_present, check_shapes, first_of_series, require_mapping
 from benday.training.losses.built_in import Loss, tensor_name
 from benday.training.losses.objectives import FunctionObjective, Objective
-from benday.training.step_spec import GRADIENT, Request
+from benday.training.step_spec import GRADIENT, EntryPoint
 
 
 class InputValidator:
-    def __init__(self, model: Model, loss: Objective | str | None = None, carried: Collection[str] = ()) -> None:
-        """No caller gives the inputs that are `carried`."""
-        self._carried = carried
+    def __init__(self, model: Model, loss: Objective | str | None = None, kv_cache: Collection[str] = ()) -> None:
+        """No caller gives the inputs that are `kv_cache`."""
+        self._kv_cache = kv_cache
         self._model, self._loss = model.without_arrays(model.arrays), loss
         self.names = dict.fromkeys(model.tensor_names)
         self._texts = model.text_tensors()
         self.signatures = model.declared_inputs
-        self._required: dict[Request, list[str]] = {}
+        self._required: dict[EntryPoint, list[str]] = {}
         self._defaulted = [name for name in self.signatures if name in model.roles]
 
     def output_names(self, outputs: Iterable[str] | str, argument: str, gradients: bool = False) -> tuple[str, ...]:
@@ -37,17 +37,17 @@ class InputValidator:
             results[name] = self._texts[name][results[name], ...]
         return results
 
-    def required_inputs(self, request: Request) -> list[str]:
+    def required_inputs(self, entry_point: EntryPoint) -> list[str]:
         """It also refuses a request that needs unsupported ops."""
-        if request not in self._required:
-            model, loss = self._model, request.loss or self._loss
-            labels = [loss.labels] if request.with_loss and isinstance(loss, Loss) and loss.labels else []
-            wanted = [*request.wanted(loss), *labels]
-            model.check_supported(wanted, trains=request.has_gradients)
+        if entry_point not in self._required:
+            model, loss = self._model, entry_point.loss or self._loss
+            labels = [loss.labels] if entry_point.with_loss and isinstance(loss, Loss) and loss.labels else []
+            wanted = [*entry_point.wanted(loss), *labels]
+            model.check_supported(wanted, trains=entry_point.has_gradients)
             read = model.sources_of(wanted)
-            self._required[request] = [name for name in model.inputs if name in read and name not in self._carried]
-            self._required[request] += [name for name in labels if name not in self.names]
-        return self._required[request]
+            self._required[entry_point] = [name for name in model.inputs if name in read and name not in self._kv_cache]
+            self._required[entry_point] += [name for name in labels if name not in self.names]
+        return self._required[entry_point]
 
     def _is_for_objective(self, name: object, value: object) -> bool:
         """Return whether an entry of a batch is an array of numbers. Texts and the like are passed over."""
@@ -61,17 +61,17 @@ class InputValidator:
             return False
         return True
 
-    def arrays(self, request: Request, batch: Batch, in_series: bool = False) -> dict[str, Array]:
+    def arrays(self, entry_point: EntryPoint, batch: Batch, in_series: bool = False) -> dict[str, Array]:
         """The inputs that the request reads, checked and converted. In a series each has a leading axis of steps."""
         require_mapping(batch)
-        names = self.required_inputs(request)
+        names = self.required_inputs(entry_point)
         check_present(batch, names)
         # ONNX lets a caller override an initializer that is also listed as an input.
         overridden = [name for name in self._defaulted if name in batch]
-        if overridden and request.purpose != "run":
+        if overridden and entry_point.purpose != "run":
             raise InputError(f"The batch has {overridden[0]!r}, which is an initializer. Set it in trainer.parameters.")
-        arrays, loss = {}, request.loss or self._loss
-        if request.with_loss and isinstance(loss, FunctionObjective):  # it may read any of them
+        arrays, loss = {}, entry_point.loss or self._loss
+        if entry_point.with_loss and isinstance(loss, FunctionObjective):  # it may read any of them
             names = [*names, *(name for name in batch if self._is_for_objective(name, batch[name]))]
         for name in dict.fromkeys((*names, *overridden)):
             array = as_numbers(name, batch[name])

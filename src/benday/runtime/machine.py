@@ -29,19 +29,21 @@ class Machine:
             raise InputError(f"device is {self.device!r}. Give 'cpu', 'cuda', or a card's number as in 'cuda:1'.")
 
     def backend(
-        self, replicas: Replicas | None = None, narrow: DType | None = None, has_thin_products: bool = False
+        self, replicas: Replicas | None = None, low_precision: DType | None = None, has_gemv: bool = False
     ) -> Backend:
-        """`narrow` is the type of mixed precision."""
+        """`low_precision` is the type of mixed precision."""
         usual = replicas.threads if replicas else default_threads()
         threads = usual if self.threads is None else whole_number("threads", self.threads, 1, MOST_THREADS)
         if self.device == "cpu":
-            rounds = narrow == BFLOAT16  # no processor's float16 products are used, so rounding would only cost
-            target = replace(TARGET, has_thin_products=has_thin_products)
+            rounds = low_precision == BFLOAT16  # no processor's float16 products are used, so rounding would only cost
+            target = replace(TARGET, has_gemv=has_gemv)
             if rounds and has_bfloat16_dots():  # Winograd's products need float32, and then save less than dots do
                 target = replace(target, fewest_winograd_channels=math.inf)
-            return CpuBackend(threads, target, narrow if rounds else None)
+            return CpuBackend(threads, target, low_precision if rounds else None)
         number = self.device.partition(":")[2]
-        return CudaBackend(threads, int(number) if number else None, replicas.local_rank if replicas else 0, narrow)
+        return CudaBackend(
+            threads, int(number) if number else None, replicas.local_rank if replicas else 0, low_precision
+        )
 
 
 ALL_CORES = Machine()

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from benday.data.collation.dataset import Dataset
-from benday.formats.onnx.graph import Document
+from benday.formats.onnx.graph import OnnxGraph
 from benday.ir.arrays import raw_bytes
 from benday.ir.types import Array, Type
 from benday.models.model import Model
@@ -70,7 +70,7 @@ def upgrade_metadata(stored: StoredState, present: PresentModel) -> dict[str, st
         had_other_nodes = graph.lifted and "fixed" not in metadata
         if metadata.get("graph") != graph.wiring_digest and not had_other_nodes:
             identity = {"graph": metadata.get("graph")}
-        elif metadata.get("attributes") not in (None, without_token_rows(present.model.document).attributes_digest):
+        elif metadata.get("attributes") not in (None, without_token_rows(present.model.onnx_graph).attributes_digest):
             identity = {"graph": identity["graph"], "attributes": metadata["attributes"]}
     return {"fixed": present.fixed} | metadata | {"model": json.dumps(identity)}
 
@@ -83,7 +83,7 @@ def upgrade_tensors(
         return stored
     untrained = set()
     if "fixed" not in stored.metadata and isinstance(model, OnnxModel):
-        untrained = _once_constants(model.document)
+        untrained = _once_constants(model.onnx_graph)
     if _lacks_token_rows(stored):
         untrained.update(name for name in model.roles if name.endswith(TOKEN_ROWS))
     buffers = {name for name, role in model.roles.items() if role.is_buffer}
@@ -111,7 +111,7 @@ def _lacks_token_rows(stored: StoredState) -> bool:
     return not any(name.endswith(TOKEN_ROWS) for name in stored.types)
 
 
-def _once_constants(model: Document) -> set[str]:
+def _once_constants(model: OnnxGraph) -> set[str]:
     """Return the weights that were constants to the releases whose files have no record "fixed"."""
     quantized_layers = (node for node in model.all_nodes if node.op_type == "MatMulNBits")
     return {*model.lifted, *(bias for node in quantized_layers for bias in node.inputs[5:6])}

@@ -5,15 +5,15 @@ from concurrent.futures import Future, wait
 from functools import partial
 from typing import Any
 
-from benday.backends.executable import Image
+from benday.backends.executable import Executable
 from benday.backends.store import WeightStore
-from benday.base.errors import SpoiledError
+from benday.base.errors import CorruptedStateError
 from benday.base.interrupts import to_its_end
 from benday.distributed.collectives import AGREE, Collectives
 from benday.distributed.replicas import Replicas
 from benday.ir.types import Array
 from benday.training.parallel.buckets import Layout
-from benday.training.step_spec import Recipe, Request
+from benday.training.step_spec import EntryPoint, StepSpec
 
 FETCH, STORE = "Fetch", "Store"
 
@@ -30,17 +30,23 @@ class Transfers:
     """Where there are replicas, all make one together, and must then enter it."""
 
     def __init__(
-        self, image: Image, store: WeightStore, recipe: Recipe, request: Request, steps: int, replicas: Replicas | None
+        self,
+        executable: Executable,
+        store: WeightStore,
+        step_spec: StepSpec,
+        entry_point: EntryPoint,
+        steps: int,
+        replicas: Replicas | None,
     ) -> None:
-        self._transfers, self._store, self._is_step = image.transfers, store, request.purpose == "step"
-        self._collectives, self.terms = None, image.terms
+        self._transfers, self._store, self._is_step = executable.transfers, store, entry_point.purpose == "step"
+        self._collectives, self.terms = None, executable.terms
         if replicas:
-            own = [each for each in image.transfers if each.kind not in (FETCH, STORE)]
-            fill_share = partial(_fill_share, store, recipe.divided_buckets)
-            self._collectives = Collectives(replicas, request.purpose, steps, image.terms, own, fill_share)
+            own = [transfer for transfer in executable.transfers if transfer.kind not in (FETCH, STORE)]
+            fill_share = partial(_fill_share, store, step_spec.sharded_buckets)
+            self._collectives = Collectives(replicas, entry_point.purpose, steps, executable.terms, own, fill_share)
             self.terms = self._collectives.terms
         #: Such a step can still fail after the ranks have agreed on it, so they meet again at its end.
-        self._closing = replicas if self._is_step and (recipe.is_sharded or recipe.offloads) else None
+        self._closing = replicas if self._is_step and (step_spec.shards_optimizer or step_spec.offloads) else None
         self._under_way: dict[int, Future[Any]] = {}
         self._ended = 0
         self._is_changing = False  # the state is part old and part new
@@ -80,15 +86,15 @@ class Transfers:
     def _end(self, error: BaseException | None) -> None:
         wait(self._under_way.values())  # they use the arena
         failure = error
-        if self._is_changing and not isinstance(error, SpoiledError):
-            failure = SpoiledError(str(error) or f"It met {type(error).__name__}.")
+        if self._is_changing and not isinstance(error, CorruptedStateError):
+            failure = CorruptedStateError(str(error) or f"It met {type(error).__name__}.")
         try:
             if not self._has_disagreed:
                 self._tell_others(failure)
         except Exception as outcome:
-            if not isinstance(failure, SpoiledError):
-                failure = outcome if error is None or isinstance(outcome, SpoiledError) else error
-        if isinstance(failure, SpoiledError):
+            if not isinstance(failure, CorruptedStateError):
+                failure = outcome if error is None or isinstance(outcome, CorruptedStateError) else error
+        if isinstance(failure, CorruptedStateError):
             self._store.spoil(failure)
         if failure is not None and failure is not error:
             raise failure from error
@@ -97,4 +103,4 @@ class Transfers:
         if failure and self._collectives:
             self._collectives.abandon(failure)
         if self._closing:
-            self._closing.agree(failure=failure if isinstance(failure, SpoiledError) else None)
+            self._closing.agree(failure=failure if isinstance(failure, CorruptedStateError) else None)

@@ -3,7 +3,7 @@
 from benday.base.errors import ModelError
 from benday.base.registries import registered
 from benday.tasks import kinds
-from benday.tasks.config.task_config import Description
+from benday.tasks.config.task_config import TaskConfig
 from benday.tasks.task import TASKS, Task
 
 
@@ -13,10 +13,10 @@ def all_tasks() -> dict[str, type[Task]]:
     return dict(sorted(by_name.items(), key=lambda item: (item[1].is_of_language, len(item[1].mro()), item[0])))
 
 
-def task_of(description: Description) -> Task:
-    if description.name and description.name not in all_tasks():
+def task_of(task_config: TaskConfig) -> Task:
+    if task_config.name and task_config.name not in all_tasks():
         raise ModelError(
-            f"The model was tuned for the task {description.name!r}, which is unknown. Load its plugin, or "
+            f"The model was tuned for the task {task_config.name!r}, which is unknown. Load its plugin, or "
             "upgrade Benday."
         )
-    return (all_tasks()[description.name] if description.name else Task)(description)
+    return (all_tasks()[task_config.name] if task_config.name else Task)(task_config)

@@ -11,8 +11,8 @@ from benday.data.collation.dataset import Dataset
 from benday.data.collation.texts import TextDataset
 from benday.ir.network import Signature
 from benday.ir.types import FLOAT64, Array
-from benday.tasks.config.task_config import Description
-from benday.tasks.heads.head import Head, Headed
+from benday.tasks.config.task_config import TaskConfig
+from benday.tasks.heads.head import Head, ModelWithHead
 from benday.tasks.task_data import TaskData
 from benday.tasks.task_metrics import TaskMetrics
 from benday.tasks.validation.evaluator import Evaluator
@@ -26,7 +26,7 @@ Scored = Iterator[tuple[Array, Array]]
 @dataclass(frozen=True)
 class Defaults:
     batch_size: int
-    rate: float
+    learning_rate: float
     fewest_steps: int  # small data gets more epochs, to reach this many
     most_epochs: int
     head_factor: float = 1  # the least ratio of a new head's rate to the rest's
@@ -44,7 +44,7 @@ class Task:
 
     name: ClassVar[str | None] = None  # as in --task
     losses: ClassVar[tuple[str, ...]] = ("cross-entropy",)  # what --loss may choose; the first is the default
-    predicts_amounts: ClassVar[bool] = False  # otherwise a score of minus infinity only rules a class out
+    is_regression: ClassVar[bool] = False  # otherwise a score of minus infinity only rules a class out
     writes_text: ClassVar[bool] = False  # its predictions are generated after the rows' tokens
     #: It needs no labels, and scores the whole vocabulary at each token. That is too much to fetch for many rows.
     is_of_language: ClassVar[bool] = False
@@ -55,24 +55,24 @@ class Task:
         if vars(cls).get("name"):
             TASKS.append(cls)
 
-    def __init__(self, description: Description) -> None:
-        self.description = description
-        self.data = self.data_class(description)
+    def __init__(self, task_config: TaskConfig) -> None:
+        self.task_config = task_config
+        self.data = self.data_class(task_config)
         self.metrics = self.metrics_class(self.data)
 
-    def with_head(self, head: Head, training: Dataset) -> Headed:
+    def with_head(self, head: Head, training: Dataset) -> ModelWithHead:
         """Return the model, ending in the tensor that the loss scores."""
         raise NotImplementedError
 
     def loss(self, kind: str, training: Dataset) -> Loss:
         """`kind` is one of `losses`."""
-        return CrossEntropy(self.description.output)
+        return CrossEntropy(self.task_config.output)
 
     def defaults(self, training: Dataset) -> Defaults:
         """Return the defaults for texts, tables or arrays. Those for images depend on the model, not the task."""
         if isinstance(training, TextDataset):
             return Defaults(16, 1e-4, 100, 10)
-        return Defaults(32, 1e-2 if self.description.columns else 1e-3, 1000, 200)
+        return Defaults(32, 1e-2 if self.task_config.columns else 1e-3, 1000, 200)
 
     def check(self, evaluator: Evaluator, inputs: Mapping[str, Signature], dataset: Dataset) -> None:
         """Before the first step, refuse a model that would train to no purpose."""
@@ -80,9 +80,9 @@ class Task:
     def predictions(self, dataset: Dataset, scored: Scored) -> Columns:
         """The columns to write beside the input's."""
         rows, scores = zip(*scored, strict=True)
-        if len({each.shape[1:] for each in scores}) > 1 or sum(extent > 1 for extent in scores[0].shape[1:]) > 1:
+        if len({score.shape[1:] for score in scores}) > 1 or sum(extent > 1 for extent in scores[0].shape[1:]) > 1:
             raise ModelError(
-                f"The output {self.description.output!r} is not one row of scores for each example. Write a .npz file."
+                f"The output {self.task_config.output!r} is not one row of scores for each example. Write a .npz file."
             )
         ordered = np.concatenate(scores)[np.argsort(np.concatenate(rows))].astype(FLOAT64)
         ordered = ordered.reshape(len(ordered), -1)
@@ -90,7 +90,7 @@ class Task:
 
     def columns_of(self, scores: Array) -> Columns:
         """For several scores in each row. They are shown as they are: another model's may be probabilities."""
-        names = self.description.labels or list(map(str, range(scores.shape[1])))
+        names = self.task_config.labels or list(map(str, range(scores.shape[1])))
         by_class = {f"score_{name}": each.tolist() for name, each in zip(names, scores.T, strict=True)}
         return {"prediction": [names[each] for each in scores.argmax(1)]} | by_class
 

@@ -12,7 +12,7 @@ from benday.data.processors.text import TextSettings
 from benday.data.tables.table import Table
 from benday.ir.types import Array
 from benday.models.model import Model
-from benday.tasks.config.task_config import Description
+from benday.tasks.config.task_config import TaskConfig
 
 if TYPE_CHECKING:
     from benday.tasks.reading.reader import Reader
@@ -24,14 +24,14 @@ class TaskData:
     reads_folders: ClassVar[bool] = False
     takes_sets: ClassVar[bool] = False  # a row may have several labels, or none
     reads_own_files: ClassVar[bool] = False  # by `examples`, if they are not arrays or images
-    is_stratified: ClassVar[bool] = False  # the held-out rows have each class's share
+    is_stratified: ClassVar[bool] = False  # the validation rows have each class's share
     usual_length: ClassVar[int] = 256  # tokens in a row
-    most_held_out: ClassVar[int] = 2000  # more would cost time after each epoch, and say little more
+    most_validation_rows: ClassVar[int] = 2000  # more would cost time after each epoch, and say little more
 
-    def __init__(self, description: Description) -> None:
-        self.description = description
+    def __init__(self, task_config: TaskConfig) -> None:
+        self.task_config = task_config
         #: The first file settles the classes, and later ones follow it.
-        self.is_settled = False
+        self.is_fitted = False
         #: Where it may try the model on a few rows.
         self.device = "cpu"
 
@@ -49,7 +49,7 @@ class TaskData:
     def labels_in_columns(self, table: Table, places: list[int], model: Model) -> Array:
         """For a --label that is repeated."""
         raise InputError(
-            f"The task {self.description.name} takes one {option('label')}. Choose one, or give "
+            f"The task {self.task_config.name} takes one {option('label')}. Choose one, or give "
             f"{option('task', 'multi-label')} or regress."
         )
 
@@ -72,6 +72,6 @@ class TaskData:
     def notes(self, training: Dataset) -> list[str]:
         return []
 
-    def weigh_classes(self, training: Dataset, model: Model, has_held_out: bool) -> list[str]:
+    def weigh_classes(self, training: Dataset, model: Model, has_validation: bool) -> list[str]:
         """Have the loss make up for rare classes, if it can and there are any, and say so."""
         return []

@@ -17,22 +17,22 @@ class TaskMetrics:
     scores_tokens: ClassVar[bool] = True  # if it is of language, it reports the share of tokens that are right
 
     def __init__(self, data: TaskData) -> None:
-        self.data, self.description = data, data.description
+        self.data, self.task_config = data, data.task_config
 
     @property
     def has_corrections(self) -> bool:
         return False
 
     def observed(self, scores: Array, batch: Mapping[str, Array]) -> Array | None:
-        """What `compute` needs to know of each held-out row, as a row of numbers."""
+        """What `compute` needs to know of each validation row, as a row of numbers."""
         return None
 
     def corrections(self, trainer: Trainer, observed: Array) -> dict[str, Array]:
         """Values that suit those rows better, by parameter. They are scored and written, and training sees none."""
         return {}
 
-    def compute(self, held_out: Metrics, observed: Array) -> Metrics:
-        """What to add to the held-out loss, and to the accuracy if the loss is over classes."""
+    def compute(self, validation: Metrics, observed: Array) -> Metrics:
+        """What to add to the validation loss, and to the accuracy if the loss is over classes."""
         return {}
 
     def scores_answers(self, evaluator: Evaluator) -> bool:

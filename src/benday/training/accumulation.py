@@ -16,15 +16,15 @@ from benday.ir.types import UINT64, RuleError, Type
 from benday.ops.arrays.random import derive_key
 from benday.ops.compose import arange, concat, reshape, take, unsqueeze
 from benday.ops.control_flow.loops import scan, written_out
-from benday.training.micro_batch import Part, Surroundings
-from benday.training.step_spec import Recipe
+from benday.training.micro_batch import MicroBatch, MicroBatchContext
+from benday.training.step_spec import StepSpec
 
 KEY = ""  # stands for the random key among the names of a part's inputs
 
 
-def split_inputs(recipe: Recipe, types: Mapping[str, Type]) -> dict[str, int]:
+def split_inputs(step_spec: StepSpec, types: Mapping[str, Type]) -> dict[str, int]:
     """The inputs that have a row per example, and how many rows that is."""
-    declared = {name: signature.shape for name, signature in recipe.network.inputs.items()}
+    declared = {name: signature.shape for name, signature in step_spec.network.inputs.items()}
     dynamic = [name for name in types if types[name].shape and not isinstance((declared.get(name) or [None])[0], int)]
     has_inputs = not declared.keys().isdisjoint(types)  # or else an objective makes them from other arrays
     if not any(name in declared or not has_inputs for name in dynamic):
@@ -40,16 +40,16 @@ def split_inputs(recipe: Recipe, types: Mapping[str, Type]) -> dict[str, int]:
     return rows
 
 
-def build_in_parts(
-    build: Callable[[Surroundings], Part],
-    whole: Surroundings,
-    recipe: Recipe,
+def build_micro_batches(
+    build: Callable[[MicroBatchContext], MicroBatch],
+    whole: MicroBatchContext,
+    step_spec: StepSpec,
     types: Mapping[str, Type],
     take_gradients: Callable[[Mapping[str, Tensor]], None] | None = None,
-) -> Part:
+) -> MicroBatch:
     """With `take_gradients` the loop is written out, and that is called with each part's own."""
-    rows, parts = split_inputs(recipe, types), recipe.micro_batches
-    downstream = recipe.network.dependents(rows)
+    rows, parts = split_inputs(step_spec, types), step_spec.micro_batches
+    downstream = step_spec.network.dependents(rows)
     total_rows = next(iter(rows.values()))
     size = ceil_divide(total_rows, parts)
     iterations = (total_rows - 1) // size if total_rows else 0
@@ -86,7 +86,7 @@ def build_in_parts(
         return inputs[name]
 
     later = build(
-        Surroundings(region, later_outer, lambda: later_outer(KEY), whole.simplify, size, is_whole_batch=False)
+        MicroBatchContext(region, later_outer, lambda: later_outer(KEY), whole.simplify, size, is_whole_batch=False)
     )
 
     def has_rows(table: str, name: str) -> bool:
@@ -117,7 +117,7 @@ def build_in_parts(
         if KEY in given:
             given[KEY] = derive_key(given[KEY], number + 1)
         results = number.graph.inline(region, [given[name] for name in inputs], faithfully=True)
-        note({name: each for (table, name), each in zip(summed, results, strict=False) if table == "gradients"})
+        note({name: result for (table, name), result in zip(summed, results, strict=False) if table == "gradients"})
         for position, (running, term) in enumerate(zip(state[: len(summed)], results, strict=False)):
             with number.graph.scoped(term.producer.scope if term.producer else None, phase="backward"):
                 results[position] = running.apply("Accumulate", term, 1, 1)

@@ -44,7 +44,10 @@ def _sweep(
         if seed is not None:
             partials.setdefault(tensor, []).append(seed)
     for op in reversed(ops):
-        gradients, wanted = [gradient_of(tensor) for tensor in op.outputs], [each in varying for each in op.inputs]
+        gradients, wanted = (
+            [gradient_of(tensor) for tensor in op.outputs],
+            [operand in varying for operand in op.inputs],
+        )
         if not any(wanted) or not any(gradients):
             continue
         with op.graph.scoped(op.scope._replace(phase="backward", position=None)):

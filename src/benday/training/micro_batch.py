@@ -18,9 +18,9 @@ from benday.training.losses.built_in import CrossEntropy
 from benday.training.losses.forward_passes import ForwardPasses
 from benday.training.losses.objectives import FunctionObjective, LossSums, Objective, as_objective
 from benday.training.precision import mark_activations
-from benday.training.step_spec import GRADIENT, IS_CORRECT, LABEL_LOSSES, METRIC, SEED, Recipe, Request
+from benday.training.step_spec import GRADIENT, IS_CORRECT, LABEL_LOSSES, METRIC, SEED, EntryPoint, StepSpec
 
-# Names for `Surroundings.outer` that no model has.
+# Names for `MicroBatchContext.outer` that no model has.
 LOSS_SCALE = "\0loss scale"
 #: A part cannot know how many labels the whole batch counts. It divides by this, the most that there can be, which
 #: keeps 16-bit gradients in range; the update corrects for the difference.
@@ -28,7 +28,7 @@ TERMS = "\0terms"
 
 
 @dataclass
-class Part:
+class MicroBatch:
     """What a part of the batch yields. Its sums can be added to those of other parts."""
 
     outputs: dict[str, Tensor]
@@ -42,7 +42,7 @@ class Part:
 
 
 @dataclass
-class Surroundings:
+class MicroBatchContext:
     """What a part is built from."""
 
     graph: Graph
@@ -58,54 +58,56 @@ def mean_divisor(count: Tensor) -> Tensor:
     return where(count.apply("Equal", 0), 1, count)
 
 
-def build_part(recipe: Recipe, request: Request, batch_names: Collection[str], around: Surroundings) -> Part:
+def build_micro_batch(
+    step_spec: StepSpec, entry_point: EntryPoint, batch_names: Collection[str], around: MicroBatchContext
+) -> MicroBatch:
     graph, stored = around.graph, {}
 
     def outer(name: str) -> Tensor:
         tensor = stored[name] = around.outer(name)
-        return cast(tensor, recipe.weights[name].dtype) if name in recipe.weights else tensor
+        return cast(tensor, step_spec.weights[name].dtype) if name in step_spec.weights else tensor
 
-    changing = frozenset((*recipe.weights, ":".join(SEED)))
-    mode = Mode("train", recipe.batch_norm, changing, request.packed_length)
-    if not request.has_gradients:
-        mode = Mode("file" if request.purpose == "run" else "evaluate", "file", changing, request.packed_length)
-    model = ForwardPasses(recipe, graph, mode, outer, around.key, batch_names, request.wanted(recipe.loss))
-    part = Part({}, {})
-    if request.with_loss and recipe.loss:
+    changing = frozenset((*step_spec.weights, ":".join(SEED)))
+    mode = Mode("train", step_spec.batch_norm, changing, entry_point.packed_length)
+    if not entry_point.has_gradients:
+        mode = Mode("file" if entry_point.purpose == "run" else "evaluate", "file", changing, entry_point.packed_length)
+    model = ForwardPasses(step_spec, graph, mode, outer, around.key, batch_names, entry_point.wanted(step_spec.loss))
+    part = MicroBatch({}, {})
+    if entry_point.with_loss and step_spec.loss:
         part.is_whole_batch = around.is_whole_batch
-        _run_objective(as_objective(recipe.loss), request, model, around, part)
+        _run_objective(as_objective(step_spec.loss), entry_point, model, around, part)
 
-    for name in (name for name in request.outputs if not name.startswith(GRADIENT)):
+    for name in (name for name in entry_point.outputs if not name.startswith(GRADIENT)):
         tensor = part.outputs[name] = model.main()(name)
         if tensor.dtype not in SUPPORTED:
             raise ModelError(f"The output {name!r} has the element type {tensor.dtype.name}, which is not supported.")
         tensor.is_requested = True
-    asked = [name.removeprefix(GRADIENT) for name in request.outputs if name.startswith(GRADIENT)]
-    for name in (*asked, *(recipe.trainable if request.purpose == "step" else ())):
-        source = (stored.get(name) or around.outer(name)) if name in recipe.weights else model.main()(name)
+    asked = [name.removeprefix(GRADIENT) for name in entry_point.outputs if name.startswith(GRADIENT)]
+    for name in (*asked, *(step_spec.trainable if entry_point.purpose == "step" else ())):
+        source = (stored.get(name) or around.outer(name)) if name in step_spec.weights else model.main()(name)
         part.sources[name] = _watched(name, source, part)
-    part.statistics = {name: tensor for name, tensor in mode.statistics.items() if name in recipe.weights}
+    part.statistics = {name: tensor for name, tensor in mode.statistics.items() if name in step_spec.weights}
 
     _simplify(around, [part.outputs, part.statistics, part.sums, part.sources])
-    if recipe.narrow:
-        mark_activations(graph, recipe.narrow)
+    if step_spec.low_precision:
+        mark_activations(graph, step_spec.low_precision)
     if part.sources:
         total, count = part.sums["total"], part.sums["count"]
         with graph.scoped(name="loss", phase="backward"):
             divisor = count if around.is_whole_batch else cast(around.outer(TERMS), total.dtype)
-            seed = 1 / mean_divisor(divisor) if recipe.is_mean else total.like(1)
-            if isinstance(recipe.loss, Objective) and recipe.loss.gradient_scale() != 1:
-                seed = seed * recipe.loss.gradient_scale()
-            if recipe.scaling:  # the scale takes the type of what the loss reads
+            seed = 1 / mean_divisor(divisor) if step_spec.is_mean else total.like(1)
+            if isinstance(step_spec.loss, Objective) and step_spec.loss.gradient_scale() != 1:
+                seed = seed * step_spec.loss.gradient_scale()
+            if step_spec.scaling:  # the scale takes the type of what the loss reads
                 scored = FLOAT32 if model.scored_dtype is None else model.scored_dtype
-                dtype = recipe.narrow if recipe.narrow and scored == FLOAT32 else scored
+                dtype = step_spec.low_precision if step_spec.low_precision and scored == FLOAT32 else scored
                 seed = seed.apply("LossGrad", cast(around.outer(LOSS_SCALE), dtype))
         found = differentiate([total], [seed], list(part.sources.values()))
         part.gradients = {name: each for name, each in zip(part.sources, found, strict=True) if each}
     return part
 
 
-def _simplify(around: Surroundings, tables: Iterable[dict[str, Tensor]]) -> None:
+def _simplify(around: MicroBatchContext, tables: Iterable[dict[str, Tensor]]) -> None:
     """Run the patterns, with the tables' tensors as outputs for the while, so that they are kept and followed."""
     graph, places = around.graph, [(table, name) for table in tables for name in table]
     graph.add_outputs(table[name] for table, name in places)
@@ -114,7 +116,7 @@ def _simplify(around: Surroundings, tables: Iterable[dict[str, Tensor]]) -> None
         table[name] = tensor
 
 
-def _watched(name: str, tensor: Tensor, part: Part) -> Tensor:
+def _watched(name: str, tensor: Tensor, part: MicroBatch) -> Tensor:
     """Put a Watch behind a tensor whose gradient is wanted, so that no pattern can route around it."""
     if not is_float(tensor.dtype) or tensor.value is not None:
         kind = "a constant" if is_float(tensor.dtype) else tensor.dtype.name
@@ -127,16 +129,18 @@ def _watched(name: str, tensor: Tensor, part: Part) -> Tensor:
         watched = tensor.apply("Watch")
     for reader, position in readers:
         reader.set_input(position, watched)
-    part.sums.update({key: watched for key, each in part.sums.items() if each is tensor})
+    part.sums.update({key: watched for key, x in part.sums.items() if x is tensor})
     return watched
 
 
-def _run_objective(loss: Objective, request: Request, model: ForwardPasses, around: Surroundings, part: Part) -> None:
+def _run_objective(
+    loss: Objective, entry_point: EntryPoint, model: ForwardPasses, around: MicroBatchContext, part: MicroBatch
+) -> None:
     """Give the part its sums and its number of terms, and any results for each label that are asked for."""
     result: LossSums | nn.Tensor
     token = current_trace.set(TraceContext(model.training, {}))
     try:
-        if request.scores_labels:
+        if entry_point.scores_labels:
             assert isinstance(loss, CrossEntropy)
             with loss.scoring(model, model.batch) as scored:
                 losses, weights, is_correct = loss.scores(*scored)

@@ -26,8 +26,8 @@ def _is_moderate(tensor: Tensor) -> bool:
 
 
 def _is_narrow(op: Op) -> bool:
-    magnitude, floats = op.definition.magnitude_of(op), [each for each in op.inputs if each.dtype == FLOAT32]
+    magnitude, floats = op.definition.magnitude_of(op), [operand for operand in op.inputs if operand.dtype == FLOAT32]
     if magnitude in ("moderate", "any"):
         return magnitude == "moderate"
-    doubtful = floats if magnitude == "passed on" else [each for each in floats if each.value is not None]
-    return any(each.stored_as for each in floats) and all(map(_is_moderate, doubtful))
+    doubtful = floats if magnitude == "passed on" else [tensor for tensor in floats if tensor.value is not None]
+    return any(tensor.stored_as for tensor in floats) and all(map(_is_moderate, doubtful))

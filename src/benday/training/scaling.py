@@ -6,7 +6,7 @@ from benday.base.options import option
 from benday.ir.graph import Tensor
 from benday.ir.types import INT64
 from benday.ops.compose import cast, where
-from benday.training.step_spec import OVERFLOWS, SCALE, SKIPPED, STREAK, SlotKey
+from benday.training.step_spec import OVERFLOWS, SCALE, SKIPPED, STREAK, StateKey
 
 INITIAL_SCALE = 2.0**16
 SMALLEST_SCALE = 1.0
@@ -17,8 +17,8 @@ MOST_OVERFLOWS_IN_A_ROW = 40
 
 
 def after_step(
-    is_finite: Tensor, is_dynamic: bool, state: Callable[[SlotKey], Tensor]
-) -> tuple[dict[SlotKey, Tensor], Tensor]:
+    is_finite: Tensor, is_dynamic: bool, state: Callable[[StateKey], Tensor]
+) -> tuple[dict[StateKey, Tensor], Tensor]:
     """The next state, and the check that ends an endless run of overflows."""
     overflows = where(is_finite, 0, state(OVERFLOWS) + 1)
     following = {OVERFLOWS: overflows, SKIPPED: state(SKIPPED) + cast(is_finite.apply("Not"), INT64)}

@@ -15,20 +15,20 @@ from benday.training.optimizers.standard import Optimizer
 from benday.training.parallel.buckets import Layout
 
 #: What a tensor of the state holds ("weight", "counter", or an optimizer's name for it), and whose it is.
-SlotKey = tuple[str, str]
+StateKey = tuple[str, str]
 
-STEPS: SlotKey = ("counter", "steps")
-SKIPPED: SlotKey = ("counter", "skipped_steps")
-SEED: SlotKey = ("counter", "seed")
-DRAWS: SlotKey = ("counter", "draws")  # how many sets of random numbers have been used
-SCALE: SlotKey = ("counter", "loss_scale")
-STREAK: SlotKey = ("counter", "streak")  # steps since the dynamic scale last changed
-OVERFLOWS: SlotKey = ("counter", "overflows")  # skipped steps in a row
+STEPS: StateKey = ("counter", "steps")
+SKIPPED: StateKey = ("counter", "skipped_steps")
+SEED: StateKey = ("counter", "seed")
+DRAWS: StateKey = ("counter", "draws")  # how many sets of random numbers have been used
+SCALE: StateKey = ("counter", "loss_scale")
+STREAK: StateKey = ("counter", "streak")  # steps since the dynamic scale last changed
+OVERFLOWS: StateKey = ("counter", "overflows")  # skipped steps in a row
 COUNTERS = dict.fromkeys((STEPS, SKIPPED, DRAWS, STREAK, OVERFLOWS), Type((), INT64))
 COUNTERS |= {SEED: Type((), UINT64), SCALE: Type((), FLOAT32)}
 
 GRADIENT = "grad:"
-CARRIED = "carried"
+KV_CACHE = "kv_cache"
 METRIC = "metric:"  # before the name of one of an objective's metrics, among the sums of a batch
 LABEL_LOSSES, IS_CORRECT = "\0loss of each label", "\0whether each label is predicted"
 
@@ -43,11 +43,11 @@ class Group:
 
     weights: tuple[str, ...]
     switches: Mapping[str, bool]
-    slots: tuple[str, ...]
+    state_tensors: tuple[str, ...]
 
 
 @dataclass(frozen=True)
-class Recipe:
+class StepSpec:
     network: Network
     #: The tensors of the weight store, with their types in the file. Those that a step cannot change are frozen.
     weights: Mapping[str, Type]
@@ -61,20 +61,20 @@ class Recipe:
     loss: Objective | str | None = None
     optimizer: type[Optimizer] | None = None
     groups: tuple[Group, ...] = ()
-    slots: tuple[SlotKey, ...] = ()  # the optimizer's tensors, with any that the present groups no longer use
+    state_tensors: tuple[StateKey, ...] = ()  # the optimizer's tensors, with any that the present groups no longer use
     batch_norm: BatchNorm = "file"
     micro_batches: int = 1
     clip_norm: float | None = None
-    narrow: DType | None = None  # the 16-bit type in which activations are stored
+    low_precision: DType | None = None  # the 16-bit type in which activations are stored
     scaling: Literal["fixed", "dynamic"] | None = None
     memory_limit: int | None = None
     rank: int = 0
     ranks: int = 1
-    is_sharded: bool = False  # each rank keeps the optimizer's state for a piece of the weights
+    shards_optimizer: bool = False  # each rank keeps the optimizer's state for a piece of the weights
     shards_weights: bool = False  # and only that piece of the weights
     use_order: tuple[str, ...] = ()  # of the weights in the forward pass, if there are several ranks
     offloads: bool = False  # the optimizer's tensors are in a file
-    carried: Mapping[str, Type] = field(default_factory=dict)  # the inputs that stay in the state between calls
+    kv_cache: Mapping[str, Type] = field(default_factory=dict)  # the inputs that stay in the state between calls
 
     @cached_property
     def _changing(self) -> dict[str, Type]:
@@ -83,11 +83,11 @@ class Recipe:
         return held | {name: self.weights[name] for name in self.statistics if name not in held}
 
     @cached_property
-    def state(self) -> dict[SlotKey, Type]:
+    def state(self) -> dict[StateKey, Type]:
         """All that a call can change, as this rank keeps it."""
-        keys = (*(("weight", name) for name in self._changing), *self.slots)
+        keys = (*(("weight", name) for name in self._changing), *self.state_tensors)
         own = {key: self._own_type(key, self._changing[key[1]]) for key in keys}
-        return COUNTERS | own | {(CARRIED, name): type for name, type in self.carried.items()}
+        return COUNTERS | own | {(KV_CACHE, name): type for name, type in self.kv_cache.items()}
 
     def whole_type(self, name: str) -> Type:
         """Of a weight as it is held, and of each of the optimizer's tensors for it."""
@@ -97,16 +97,16 @@ class Recipe:
     def frozen_type(self, name: str) -> Type:
         return self._own_type(("weight", name), self.whole_type(name))
 
-    def is_divided(self, key: SlotKey) -> bool:
+    def is_sharded(self, key: StateKey) -> bool:
         """Whether each rank keeps a flat piece of it."""
         return key[0] != "counter" and key[1] in self.pieces and (self.shards_weights or key[0] != "weight")
 
-    def _own_type(self, key: SlotKey, whole: Type) -> Type:
-        return Type((len(self.pieces[key[1]]),), whole.dtype) if self.is_divided(key) else whole
+    def _own_type(self, key: StateKey, whole: Type) -> Type:
+        return Type((len(self.pieces[key[1]]),), whole.dtype) if self.is_sharded(key) else whole
 
-    def own_part(self, key: SlotKey, whole: Array) -> Array:
+    def own_shard(self, key: StateKey, whole: Array) -> Array:
         """What this rank keeps of it. A piece is a copy, which lets the whole go."""
-        if not self.is_divided(key):
+        if not self.is_sharded(key):
             return whole
         piece = self.pieces[key[1]]
         return whole.transpose(self.order_of(key[1])).reshape(-1)[piece.start : piece.stop].copy()
@@ -122,14 +122,14 @@ class Recipe:
         return self._in_buckets(set(self.trained))
 
     @cached_property
-    def divided_buckets(self) -> list[Layout]:
+    def sharded_buckets(self) -> list[Layout]:
         """Those of which each rank has an equal share. Running statistics are small, and stay whole."""
         frozen = self.weights.keys() - self._changing.keys() if self.shards_weights else ()
-        return [*self.buckets, *self._in_buckets(frozen)] if self.is_sharded else []
+        return [*self.buckets, *self._in_buckets(frozen)] if self.shards_optimizer else []
 
     @cached_property
     def _bucket_of(self) -> dict[str, Layout]:
-        return {name: layout for layout in self.divided_buckets for name in layout.spans}
+        return {name: layout for layout in self.sharded_buckets for name in layout.spans}
 
     def piece_of(self, name: str, rank: int) -> range:
         """The elements of a weight in one of those that are that rank's."""
@@ -141,13 +141,15 @@ class Recipe:
         """This rank's."""
         return {name: self.piece_of(name, self.rank) for name in self._bucket_of}
 
-    def involves_all(self, request: Request) -> bool:
+    def involves_all(self, entry_point: EntryPoint) -> bool:
         """Whether there are other ranks, which must make the same call."""
-        return self.ranks > 1 and (request.with_loss or self.shards_weights)
+        return self.ranks > 1 and (entry_point.with_loss or self.shards_weights)
 
-    def alone(self) -> Recipe:
+    def alone(self) -> StepSpec:
         """For one process that has everything in memory."""
-        return replace(self, rank=0, ranks=1, is_sharded=False, shards_weights=False, use_order=(), offloads=False)
+        return replace(
+            self, rank=0, ranks=1, shards_optimizer=False, shards_weights=False, use_order=(), offloads=False
+        )
 
     def order_of(self, name: str) -> Sequence[int]:
         return self.orders.get(name, range(len(self.weights[name].shape)))
@@ -164,7 +166,7 @@ class Recipe:
 
 
 @dataclass(frozen=True)
-class Request:
+class EntryPoint:
     """One kind of call. With the types of the inputs, it is the key under which a compile is cached."""
 
     purpose: Literal["run", "evaluate", "gradients", "step"]

@@ -116,7 +116,7 @@ def _expression(expression: Index) -> str:
         case Apply() as application:
             return _application(application)
         case Lambda(parameters, body, result):
-            listed = ", ".join(f"{computed_type(each.dtype)} {each.name}" for each in parameters)
+            listed = ", ".join(f"{computed_type(parameter.dtype)} {parameter.name}" for parameter in parameters)
             ending = [Do("return {0}", [result])] if result else []
             return f"[&]({listed}) {{\n{statements_text([*body, *ending])}}}"
     raise TypeError(f"{expression!r} is not in the loop IR")

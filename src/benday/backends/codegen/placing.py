@@ -13,7 +13,7 @@ class Placed:
         logical = {access: None for node in entry.nodes for access in node.reads + node.writes}
         #: For each access of its nodes, in an order that equal kernels share. None for one that is not in memory.
         self.operands: list[Operand | None] = list(map(by_access.get, logical))
-        self._physical = {each: by_access[each].physical if each in by_access else each for each in logical}
+        self._physical = {access: by_access[access].physical if access in by_access else access for access in logical}
 
     @property
     def nodes(self) -> list[Node]:
@@ -21,13 +21,13 @@ class Placed:
 
     @property
     def stored(self) -> list[Access]:
-        return [each.physical for each in self.entry.writes]
+        return [write.physical for write in self.entry.writes]
 
     def position_of(self, pointer: Access) -> int:
         """Among the `operands`, of one that begins where this access does."""
         if pointer in (accesses := list(self._physical.values())):
             return accesses.index(pointer)
-        return [(each.value, each.offset) for each in accesses].index((pointer.value, pointer.offset))
+        return [(access.value, access.offset) for access in accesses].index((pointer.value, pointer.offset))
 
     def operand_at(self, position: int) -> Operand:
         operand = self.operands[position]
@@ -49,4 +49,4 @@ class Placed:
         nodes = (
             (type(node), node.operation, *map(numbers.__getitem__, node.reads + node.writes)) for node in entry.nodes
         )
-        return tuple(described), tuple(nodes), tuple(numbers[each.logical] for each in entry.writes)
+        return tuple(described), tuple(nodes), tuple(numbers[write.logical] for write in entry.writes)

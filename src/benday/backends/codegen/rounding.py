@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 
 from benday.ir.access import Access
-from benday.ir.nodes import Node, Product
+from benday.ir.nodes import Contraction, Node
 from benday.ir.types import FLOAT32, DType, widened
 
 
-def multiplied_in(accesses: Sequence[Access], narrow: DType | None) -> DType:
+def multiplied_in(accesses: Sequence[Access], low_precision: DType | None) -> DType:
     """Mixed precision rounds operands only beside its own tensors, which leaves a table of angles, say, exact."""
-    types, wide = {each.value.dtype for each in accesses}, widened(accesses[0].value.dtype)
-    return narrow if narrow is not None and wide == FLOAT32 and narrow in types else wide
+    types, wide = {access.value.dtype for access in accesses}, widened(accesses[0].value.dtype)
+    return low_precision if low_precision is not None and wide == FLOAT32 and low_precision in types else wide
 
 
-def product_type(node: Node, narrow: DType | None) -> DType:
-    return multiplied_in([*node.reads, node.write] if isinstance(node, Product) else node.reads[:3], narrow)
+def product_type(node: Node, low_precision: DType | None) -> DType:
+    return multiplied_in([*node.reads, node.write] if isinstance(node, Contraction) else node.reads[:3], low_precision)

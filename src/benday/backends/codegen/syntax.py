@@ -164,7 +164,7 @@ class When:
 class Call:
     """A routine of the matmul core, in its version for `dtype`."""
 
-    routine: Literal["pack", "multiply", "multiply_thin", "decode"]
+    routine: Literal["pack", "multiply", "multiply_gemv", "decode"]
     dtype: DType
     arguments: Sequence[Index]
 

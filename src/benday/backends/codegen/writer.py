@@ -30,7 +30,7 @@ from benday.backends.codegen.syntax import (
 )
 from benday.base.sizes import ceil_divide, even_block, round_up
 from benday.ir.access import Access, Value, collapse
-from benday.ir.nodes import COPY, Function, Map, Node, Take
+from benday.ir.nodes import COPY, Function, GatherNode, Map, Node
 from benday.ir.types import INT64, DType, is_float, widened
 
 #: A task is worth handing to another thread once it has about this many simple operations.
@@ -81,7 +81,9 @@ def memory_order(axes: Collection[int], accesses: Sequence[Access]) -> list[int]
 
 def lanes_for(loop: Loop) -> int:
     """Compilers fill a whole vector with the narrowest type. With bytes, a short loop would be all scalar remainder."""
-    has_bytes = any(each.in_memory and each.value.dtype.itemsize == 1 and step for each, step in loop.strides.items())
+    has_bytes = any(
+        access.in_memory and access.value.dtype.itemsize == 1 and step for access, step in loop.strides.items()
+    )
     return LANES if has_bytes and LANES <= loop.extent < 2 * LANES else 0
 
 
@@ -224,7 +226,7 @@ class Writer:
 
 
 class Point:
-    """Computes the values of `Map` and `Take` nodes at one position, each once and on demand."""
+    """Computes the values of `Map` and `GatherNode` nodes at one position, each once and on demand."""
 
     def __init__(
         self,
@@ -252,7 +254,7 @@ class Point:
         return self._loaded[access]
 
     def _compute(self, node: Node) -> Expression:
-        if isinstance(node, Take):
+        if isinstance(node, GatherNode):
             table, index = node.reads
             entry = self.writer.read(
                 table,

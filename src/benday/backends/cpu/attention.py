@@ -10,20 +10,20 @@ from benday.backends.codegen.c_source import stored_type
 from benday.backends.codegen.rounding import product_type
 from benday.backends.codegen.writer import ALIGNMENT
 from benday.backends.commands import Launch
-from benday.backends.cpu.product import NARROW_FORMATS, TILE_COLUMNS, TILE_ROWS
+from benday.backends.cpu.product import LOW_PRECISION_FORMATS, TILE_COLUMNS, TILE_ROWS
 from benday.base.sizes import ceil_divide, even_block, round_up
 from benday.ir.types import BOOL, FLOAT64, INT32, INT64, DType, widened
 from benday.ops.layers.attention import OPTIONAL
 from benday.planning.schedule import Entry
 
-FORMATS = NARROW_FORMATS | {BOOL: 3, INT32: 4}
+FORMATS = LOW_PRECISION_FORMATS | {BOOL: 3, INT32: 4}
 #: A strip of queries meets a block of keys at a time. Its scores stay in the second-level cache. With
 #: segments it is half as long, since each query pays for the keys of all.
 STRIP_QUERIES, KEY_BLOCK = 96, 256
 TASKS_PER_THREAD = 4
 
 
-def attention_launch(entry: Entry, threads: int, narrow: DType | None) -> Launch:
+def attention_launch(entry: Entry, threads: int, low_precision: DType | None) -> Launch:
     op, operands = entry.nodes[0].op, [*entry.reads, *entry.writes]
     form, wanted = op.attributes["form"], op.attributes.get("wanted")
     roles = roles_of(op)
@@ -42,7 +42,7 @@ def attention_launch(entry: Entry, threads: int, narrow: DType | None) -> Launch
     extents, strides = leading_axes(accesses, parts)
     arguments = [queries, keys, depth, width, strip, KEY_BLOCK, stride, parts, *(form.band or (-queries, keys))]
     masks = (accesses[role] for role in OPTIONAL if role in accesses and role not in ("keep", "key"))
-    masks_vary = bool(form.band) or any(len(leading) in each.moving_axes for each in masks)
+    masks_vary = bool(form.band) or any(len(leading) in mask.moving_axes for mask in masks)
     arguments += [
         form.mends,
         form.adds_fill,
@@ -58,7 +58,7 @@ def attention_launch(entry: Entry, threads: int, narrow: DType | None) -> Launch
             else [-1, 0, 0, 0]
         )
     arguments += [len(extents), *(word for axis in zip(extents, *strides, strict=True) for word in axis)]
-    core = stored_type(product_type(entry.nodes[0], narrow))
+    core = stored_type(product_type(entry.nodes[0], low_precision))
     source = f"    worker->core_{core}->attention(operands, (const void *)arguments, task, worker->scratch);\n"
     return Launch(f"{source}    return 0;\n", operands, arguments, math.prod(leading) * parts, offsets[-1])
 

@@ -12,7 +12,7 @@ from benday.backends.cpu.product import TILE_COLUMNS
 from benday.backends.cpu.tuning import Blocks, Tuning
 from benday.backends.device import Device
 from benday.base.sizes import round_up
-from benday.ir.nodes import Whole
+from benday.ir.nodes import FusedKernel
 from benday.ir.target import Target
 from benday.ir.types import FLOATS, DType
 from benday.planning.schedule import Entry
@@ -53,29 +53,29 @@ LARGEST_SPREAD_WORKSPACE = 1 << 20
 class CpuBackend(Backend):
     threads: int
     target: Target = TARGET
-    narrow: DType | None = None
+    low_precision: DType | None = None
     blocks: Blocks = field(default_factory=Blocks)
 
     def launches(self, entries: Iterable[Entry]) -> Iterator[Launch]:
-        builder = KernelBuilder(Tuning(self.threads, self.target.has_thin_products, self.narrow, self.blocks))
+        builder = KernelBuilder(Tuning(self.threads, self.target.has_gemv, self.low_precision, self.blocks))
         for entry in entries:
-            is_whole = isinstance(entry.nodes[0], Whole)
-            yield attention_launch(entry, self.threads, self.narrow) if is_whole else builder.launch(entry)
+            is_whole = isinstance(entry.nodes[0], FusedKernel)
+            yield attention_launch(entry, self.threads, self.low_precision) if is_whole else builder.launch(entry)
 
     def spread(self, loop: Entry, launches: Mapping[Entry, Launch]) -> Launch | None:
         """For a loop that carries nothing, and whose kernels are too small to keep the threads busy."""
         is_independent = not (loop.nodes[0].ties or loop.needed or loop.can_fail)
         inner = [launches[each] for each in loop.bodies[0].launched()]
         workspace = round_up(loop.workspace.size if loop.workspace else 0, self.target.alignment)
-        is_small = workspace <= LARGEST_SPREAD_WORKSPACE and any(each.tasks < self.threads for each in inner)
+        is_small = workspace <= LARGEST_SPREAD_WORKSPACE and any(launch.tasks < self.threads for launch in inner)
         if not (is_independent and is_small and loop.count >= 2 * self.threads):
             return None
-        return Launch("", (), [workspace], loop.count, workspace + max(each.scratch_bytes for each in inner))
+        return Launch("", (), [workspace], loop.count, workspace + max(launch.scratch_bytes for launch in inner))
 
     def scratch(self, launches: Sequence[Launch]) -> tuple[int, int]:
         """A kernel with one task may use more than its thread's share."""
-        stride = max((each.scratch_bytes for each in launches if each.tasks > 1), default=0)
-        return max([stride * self.threads, *(each.scratch_bytes for each in launches)]), stride
+        stride = max((launch.scratch_bytes for launch in launches if launch.tasks > 1), default=0)
+        return max([stride * self.threads, *(launch.scratch_bytes for launch in launches)]), stride
 
     def open(self) -> Device:
-        return CpuDevice(self.threads, self.narrow)
+        return CpuDevice(self.threads, self.low_precision)

@@ -10,8 +10,8 @@ from numpy.typing import ArrayLike
 from benday.backends.cpu.executable import CpuExecutable
 from benday.backends.cpu.loader import CORE_SOURCES, RUNTIME_SOURCE, current_loader
 from benday.backends.cpu.memory import HostMemory, allocate, on_host
-from benday.backends.device import Allocation, Device, Executable
-from benday.backends.executable import Image, Place
+from benday.backends.device import Allocation, Device, LoadedExecutable
+from benday.backends.executable import Executable, Place
 from benday.base.errors import ToolchainError
 from benday.base.system import available_bytes, usable_cores
 from benday.ir.arrays import read_only
@@ -23,8 +23,8 @@ BYTES_PER_WRITER = 8 << 20
 class CpuDevice(Device):
     is_host = True
 
-    def __init__(self, threads: int, narrow: DType | None = None) -> None:
-        self._threads, self._narrow = threads, narrow
+    def __init__(self, threads: int, low_precision: DType | None = None) -> None:
+        self._threads, self._narrow = threads, low_precision
 
     def allocate(self, size: int) -> Allocation:
         return HostMemory(allocate(size))
@@ -58,5 +58,5 @@ class CpuDevice(Device):
             if self._narrow is not None:
                 current_loader().start_on(CORE_SOURCES[self._narrow])
 
-    def load(self, image: Image) -> Executable:
-        return CpuExecutable(image, self._threads)
+    def load(self, executable: Executable) -> LoadedExecutable:
+        return CpuExecutable(executable, self._threads)

@@ -13,8 +13,8 @@ from benday.backends.cpu.host_calls import HostCalls
 from benday.backends.cpu.loader import CORE_SOURCES, Loaded, current_loader
 from benday.backends.cpu.memory import HostMemory, on_host, owned_copy
 from benday.backends.cpu.series import copying_kernel, cursors_of
-from benday.backends.device import Allocation, Executable, Host, Stream, in_series
-from benday.backends.executable import ARENA, STATE, Image
+from benday.backends.device import Allocation, Host, LoadedExecutable, Stream, in_series
+from benday.backends.executable import ARENA, STATE, Executable
 from benday.backends.store import WeightStore
 from benday.base.interrupts import to_its_end
 from benday.base.system import usable_cores
@@ -48,40 +48,44 @@ class _Run(ctypes.Structure):
     )
 
 
-class CpuExecutable(Executable):
-    def __init__(self, image: Image, threads: int) -> None:
-        self.image = image
-        self._calls = HostCalls(image.transfers)
+class CpuExecutable(LoadedExecutable):
+    def __init__(self, executable: Executable, threads: int) -> None:
+        self.executable = executable
+        self._calls = HostCalls(executable.transfers)
         loader = current_loader()
         self._load = partial(loader.load, processes=min(threads, usable_cores()))
-        self._loaded = self._load(image.sources)
+        self._loaded = self._load(executable.sources)
         self._loaded.runtime.watch_mapped_files()
         self._loaded_for_series: Loaded | None = None
         self._kernels = np.array([*self._loaded.addresses, self._calls.address or 0], np.uintp)
-        self._places = [*(place for _, place in image.inputs), *image.results.values()]
-        self._bases = np.zeros(image.base_count + len(self._places), np.uintp)  # a series has a base for each place
-        for base, array in image.constants.items():
+        self._places = [*(place for _, place in executable.inputs), *executable.results.values()]
+        self._bases = np.zeros(
+            executable.base_count + len(self._places), np.uintp
+        )  # a series has a base for each place
+        for base, array in executable.constants.items():
             self._bases[base] = array.ctypes.data
         self._store_version: object = None
-        self._run = partial(self._loaded.runtime.run, threads=threads if image.is_shared else 1)
-        self._settings = _Run(image.commands.ctypes.data, len(image.commands), self._kernels.ctypes.data, steps=1)
-        self._settings.bases, self._settings.scratch_stride = self._bases.ctypes.data, image.scratch_stride
-        self._settings.base_count = image.base_count
+        self._run = partial(self._loaded.runtime.run, threads=threads if executable.is_shared else 1)
+        self._settings = _Run(
+            executable.commands.ctypes.data, len(executable.commands), self._kernels.ctypes.data, steps=1
+        )
+        self._settings.bases, self._settings.scratch_stride = self._bases.ctypes.data, executable.scratch_stride
+        self._settings.base_count = executable.base_count
         for dtype in CORE_SOURCES:
-            if dtype.name in image.product_types:
+            if dtype.name in executable.product_types:
                 setattr(self._settings, f"core_{stored_type(dtype)}", loader.core_for(dtype))
-        self._settings.flush_denormals = image.flushes_denormals
+        self._settings.flush_denormals = executable.flushes_denormals
 
     def _prepare(self, arena: HostMemory, store: WeightStore) -> _Run:
         if self._store_version is not store.version:
-            assert store.layout.slots == self.image.slots
+            assert store.layout.state_tensors == self.executable.state_tensors
             self._bases[STATE] = on_host(store.state).address
-            for base, (name, offset) in self.image.borrowed.items():
+            for base, (name, offset) in self.executable.borrowed.items():
                 self._bases[base] = on_host(store.borrow(name)).address + offset
             self._store_version = store.version
         self._bases[ARENA] = arena.address
         settings = _Run.from_buffer_copy(self._settings)
-        settings.scratch = arena.address + self.image.packed_bytes
+        settings.scratch = arena.address + self.executable.packed_bytes
         return settings
 
     def _failure(self, settings: _Run, context: str = "") -> BaseException:
@@ -105,10 +109,10 @@ class CpuExecutable(Executable):
             view[...] = array
         settings.seconds = None if seconds is None else seconds.ctypes.data
         # A signal handled inside a transfer's Python would end the step half way, so those run in another thread.
-        if self._run_interruptibly(settings, host) if self.image.transfers else self._run(settings):
+        if self._run_interruptibly(settings, host) if self.executable.transfers else self._run(settings):
             raise self._failure(settings)
 
-        return dict(zip(self.image.results, map(owned_copy, views[len(inputs) :]), strict=True))
+        return dict(zip(self.executable.results, map(owned_copy, views[len(inputs) :]), strict=True))
 
     def run_series(
         self,
@@ -120,10 +124,10 @@ class CpuExecutable(Executable):
         results: Sequence[Stream],
         summing: bool,
     ) -> None:
-        streams, first_base = [*inputs, *results], self.image.base_count
+        streams, first_base = [*inputs, *results], self.executable.base_count
         copies = [
-            copying_kernel(each.place, each.rows.dtype, first_base + n, n < len(inputs), summing)
-            for n, each in enumerate(streams)
+            copying_kernel(stream.place, stream.rows.dtype, first_base + n, n < len(inputs), summing)
+            for n, stream in enumerate(streams)
         ]
         self._loaded_for_series = self._load([function_body(each) for each, _ in copies])
         kernels = np.append(self._kernels, np.array(self._loaded_for_series.addresses, np.uintp))
@@ -131,7 +135,7 @@ class CpuExecutable(Executable):
             kernel_words(number, procedure.tasks, 0, addresses, procedure.arguments)
             for number, (procedure, addresses) in enumerate(copies, len(self._kernels))
         ]
-        commands = np.concatenate([*words[: len(inputs)], self.image.commands, *words[len(inputs) :]], dtype=INT64)
+        commands = np.concatenate([*words[: len(inputs)], self.executable.commands, *words[len(inputs) :]], dtype=INT64)
         cursors, settings = cursors_of(streams, first_base, store), self._prepare(on_host(arena), store)
         settings.commands, settings.words, settings.kernels = commands.ctypes.data, len(commands), kernels.ctypes.data
         settings.steps, settings.cursors, settings.cursor_count = steps, cursors.ctypes.data, len(cursors)

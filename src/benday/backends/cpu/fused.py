@@ -49,8 +49,8 @@ class FusedNest(Group):
     def __init__(self, writer: Writer, nodes: Sequence[Node], stored: Sequence[Access], blocks: Blocks) -> None:
         super().__init__(nodes, stored)
         self.blocks = blocks
-        self.writer, in_memory = writer, [each for each in self.accesses if each.in_memory]
-        is_overlapping = any(not each.select(each.moving_axes).is_injective for each in in_memory)
+        self.writer, in_memory = writer, [access for access in self.accesses if access.in_memory]
+        is_overlapping = any(not access.select(access.moving_axes).is_injective for access in in_memory)
         self.is_window = is_overlapping or volume(self.reduced) <= LARGEST_LITERAL
         self.width = self.vector.extent if self.along_row else self._block_width()
         #: A row value is held in a small array, with a lane per column of a block.
@@ -164,7 +164,7 @@ class FusedNest(Group):
             loop.is_written_out = volume(self.reduced) > LARGEST_LITERAL
         with self._vector_point(body, position, self.first, self.count) as (around, lane):
             sums: dict[Reduce, Expression] = {
-                each: Number(each.identity, each.write.value.dtype) for each in reductions
+                reduction: Number(reduction.identity, reduction.write.value.dtype) for reduction in reductions
             }
             for tap in product(*(map(Number, range(loop.extent)) for loop in self.reduced)):
                 here = around.position | dict(zip(self.reduced, tap, strict=True))

@@ -1,6 +1,6 @@
 """The loop nest of a product with a few rows, as each token of generation has, around native/thin.h.
 
-It rounds otherwise than the packed core, so only a target with `has_thin_products` takes it.
+It rounds otherwise than the packed core, so only a target with `has_gemv` takes it.
 """
 
 from benday.backends.codegen.syntax import ZERO, Address, Call, For, Procedure, Statement
@@ -15,7 +15,7 @@ DOT_BLOCK, WIDEST_RUN = 96, 1024
 DECODED_BLOCK = 16  # so few, once decoded, are still in the nearest caches
 
 
-class ThinProductNest(ProductNest):
+class GemvNest(ProductNest):
     """Any other product is built as usual."""
 
     def _choose_columns(self, of_left: list[Loop], of_right: list[Loop]) -> Loop | None:
@@ -24,7 +24,7 @@ class ThinProductNest(ProductNest):
         few, rows, matrix, columns = min(sides[: 1 if self.is_decoded else 2], key=lambda side: volume(side[1]))
         has_dots = len(self.depth) == 1 and self.depth[0].strides[matrix] == 1
         readable = [loop for loop in columns if has_dots or loop.strides[matrix] == 1]
-        self.is_thin = (
+        self.is_gemv = (
             self.dtype == few.value.dtype == FLOAT32
             and volume(rows) <= MOST_ROWS
             and len(self.depth) == 1
@@ -32,11 +32,11 @@ class ThinProductNest(ProductNest):
             and bool(readable)
             and (has_dots or not self.is_decoded)
         )
-        return max(readable, key=lambda loop: loop.extent) if self.is_thin else None
+        return max(readable, key=lambda loop: loop.extent) if self.is_gemv else None
 
     def _choose_blocks(self, threads: int) -> None:
         super()._choose_blocks(threads)
-        if self.is_thin:
+        if self.is_gemv:
             extent, has_dots = self.columns.extent, self.depth[0].strides[self.right] == 1
             run = min(WIDEST_RUN, max(DOT_BLOCK, ceil_divide(extent, threads)))
             self.column_block = even_block(extent, DOT_BLOCK if has_dots else run, TILE_COLUMNS)
@@ -44,7 +44,7 @@ class ThinProductNest(ProductNest):
                 self.column_block, self.depth_block = DECODED_BLOCK, volume(self.depth)
 
     def build(self) -> Procedure:
-        if not self.is_thin:
+        if not self.is_gemv:
             return super().build()
         writer, rows, block = self.writer, volume(self.rows), self.column_block
         tile, blocks = writer.scratch(self.dtype, rows * block), Loop(ceil_divide(self.columns.extent, block), {})
@@ -56,7 +56,7 @@ class ThinProductNest(ProductNest):
         left = Address(writer.operand(self.left), writer.offset(self.left, position))
         right = self._right(body, position, (first, columns), (ZERO, writer.argument(volume(self.depth))))
         operands = [left, self._describe(self.left, self.rows), height, *right]
-        body.append(Call("multiply_thin", self.dtype, [*operands, columns, Address(tile, ZERO), stride]))
+        body.append(Call("multiply_gemv", self.dtype, [*operands, columns, Address(tile, ZERO), stride]))
         row = writer.counter()
         per_row: list[Statement] = []
         body.append(For(row, 0, height, per_row))

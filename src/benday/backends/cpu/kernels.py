@@ -18,16 +18,16 @@ from benday.backends.codegen.syntax import (
 )
 from benday.backends.codegen.writer import Loop, Position, Writer, join_axes, memory_order, volume
 from benday.backends.cpu.fused import FusedNest
-from benday.backends.cpu.gemv import ThinProductNest
+from benday.backends.cpu.gemv import GemvNest
 from benday.backends.cpu.product import ProductNest
 from benday.backends.cpu.tuning import Tuning
 from benday.base.sizes import ceil_divide, even_block
 from benday.ir.access import Access
-from benday.ir.nodes import COPY, Check, Function, Node, Product, Put, Sandwich
+from benday.ir.nodes import COPY, Check, Contraction, Function, Node, ScatterNode, WinogradTransform
 from benday.ir.types import BOOL, FLOAT64, widened
 
-PUT_BLOCK = 256
-SANDWICH_BLOCK = 512
+SCATTER_BLOCK = 256
+WINOGRAD_BLOCK = 512
 
 
 def build_procedure(nodes: Sequence[Node], stored: Sequence[Access], tuning: Tuning) -> tuple[Procedure, list[Access]]:
@@ -36,14 +36,12 @@ def build_procedure(nodes: Sequence[Node], stored: Sequence[Access], tuning: Tun
     first = nodes[0]
     if isinstance(first, Check):
         procedure = _check(writer, first)
-    elif isinstance(first, Put):
+    elif isinstance(first, ScatterNode):
         procedure = _put(writer, first)
-    elif isinstance(first, Sandwich):
+    elif isinstance(first, WinogradTransform):
         procedure = _sandwich(writer, first)
-    elif any(isinstance(node, Product) for node in nodes):
-        procedure = (ThinProductNest if tuning.has_thin_products else ProductNest)(
-            writer, nodes, stored, tuning
-        ).build()
+    elif any(isinstance(node, Contraction) for node in nodes):
+        procedure = (GemvNest if tuning.has_gemv else ProductNest)(writer, nodes, stored, tuning).build()
     else:
         procedure = FusedNest(writer, nodes, stored, tuning.blocks).build()
     return procedure, list(writer.operands)
@@ -66,7 +64,7 @@ def _check(writer: Writer, node: Check) -> Procedure:
     return writer.finish(top)
 
 
-def _put(writer: Writer, node: Put) -> Procedure:
+def _put(writer: Writer, node: ScatterNode) -> Procedure:
     """Tasks split only the axes along which the target moves, so no two of them meet and the order of sums is fixed."""
     _, index, update = node.reads
     target = node.write
@@ -75,12 +73,14 @@ def _put(writer: Writer, node: Put) -> Procedure:
     apart = join_axes(update.shape, [axis for axis in order if target.strides[axis]], accesses)
     in_turn = join_axes(update.shape, [axis for axis in order if not target.strides[axis]], accesses)
     vector = apart.pop() if apart and abs(apart[-1].strides[target]) == 1 else Loop(1, dict.fromkeys(accesses, 0))
-    vector.is_vector, blocks = True, Loop(ceil_divide(vector.extent, PUT_BLOCK), {})
+    vector.is_vector, blocks = True, Loop(ceil_divide(vector.extent, SCATTER_BLOCK), {})
 
     top: list[Statement] = []
-    body, unit = writer.share(top, volume(apart) * blocks.extent, 4 * volume(in_turn) * min(vector.extent, PUT_BLOCK))
+    body, unit = writer.share(
+        top, volume(apart) * blocks.extent, 4 * volume(in_turn) * min(vector.extent, SCATTER_BLOCK)
+    )
     position = writer.unravel(body, unit, [*apart, blocks])
-    first, count = writer.block_of(body, position.pop(blocks), vector.extent, PUT_BLOCK)
+    first, count = writer.block_of(body, position.pop(blocks), vector.extent, SCATTER_BLOCK)
     body = writer.nest(body, in_turn, position)
     lane = writer.counter()
     position[vector] = first + lane
@@ -95,14 +95,14 @@ def _put(writer: Writer, node: Put) -> Procedure:
     return writer.finish(top)
 
 
-def _sandwich(writer: Writer, node: Sandwich) -> Procedure:
+def _sandwich(writer: Writer, node: WinogradTransform) -> Procedure:
     read, write = node.reads[0], node.write
     dtype, size = widened(write.value.dtype), len(node.matrix[0])
     loops = join_axes(read.shape, memory_order(range(len(read.shape) - 2), [write, read]), [read, write])
     vector = vector_loop(loops)
     loops.remove(vector)
     vector.is_vector = True
-    width = min(vector.extent, even_block(vector.extent, SANDWICH_BLOCK, 16))
+    width = min(vector.extent, even_block(vector.extent, WINOGRAD_BLOCK, 16))
     blocks = Loop(ceil_divide(vector.extent, width), {})
     top: list[Statement] = []
     body, unit = writer.share(top, volume(loops) * blocks.extent, width * size**3)
@@ -118,7 +118,9 @@ def _sandwich(writer: Writer, node: Sandwich) -> Procedure:
     def mixed(factors: Sequence[float], terms: Sequence[Expression]) -> Expression:
         pairs = [(Number(factor, dtype), term) for factor, term in zip(factors, terms, strict=True) if factor]
         template = " + ".join(f"{{{2 * i}}} * {{{2 * i + 1}}}" for i in range(len(pairs)))
-        return writer.let(inner, Apply(Function(template), tuple(each for pair in pairs for each in pair), dtype))
+        return writer.let(
+            inner, Apply(Function(template), tuple(expression for pair in pairs for expression in pair), dtype)
+        )
 
     halves = []
     for column in range(size):

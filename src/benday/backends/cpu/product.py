@@ -38,7 +38,7 @@ from benday.backends.codegen.writer import (
 from benday.backends.cpu.tuning import Tuning
 from benday.base.sizes import ceil_divide, even_block, round_up
 from benday.ir.access import Access
-from benday.ir.nodes import COPY, BlockProduct, Node, Product
+from benday.ir.nodes import COPY, BlockProduct, Contraction, Node
 from benday.ir.types import BFLOAT16, FLOAT16, widened
 from benday.ops.layers.quantized import DECODED_RUN
 
@@ -52,7 +52,7 @@ PACKING_OVER_READING = 4
 #: Multiplying so many columns takes as long as reading the left operand once more.
 COLUMNS_PER_READING = 8
 SHORT_TASK = 64 * TASK_WORK
-NARROW_FORMATS = {FLOAT16: 1, BFLOAT16: 2}
+LOW_PRECISION_FORMATS = {FLOAT16: 1, BFLOAT16: 2}
 
 Span = tuple[Expression, Expression]  # the first of a run, and how many
 
@@ -60,9 +60,9 @@ Span = tuple[Expression, Expression]  # the first of a run, and how many
 class ProductNest:
     def __init__(self, writer: Writer, nodes: Sequence[Node], stored: Sequence[Access], tuning: Tuning) -> None:
         self.writer, self.nodes, self.stored, self.blocks = writer, nodes, stored, tuning.blocks
-        self.product = next(node for node in nodes if isinstance(node, Product))
+        self.product = next(node for node in nodes if isinstance(node, Contraction))
         self.dtype = widened(self.product.write.value.dtype)
-        self.core = product_type(self.product, tuning.narrow)
+        self.core = product_type(self.product, tuning.low_precision)
         domain = self.product.write.shape
         accesses = outside_accesses(nodes, stored)
         order = memory_order(range(len(domain)), stored)
@@ -160,7 +160,7 @@ class ProductNest:
         """The table that tells the core how an operand is laid out (see kernel.h)."""
         groups = [[(loop.extent, loop.strides[access]) for loop in loops] or [(1, 0)] for loops in (across, self.depth)]
         table = [
-            NARROW_FORMATS.get(access.value.dtype, 0),
+            LOW_PRECISION_FORMATS.get(access.value.dtype, 0),
             *map(len, groups),
             *(number for group in groups for pair in group for number in pair),
         ]
@@ -185,7 +185,7 @@ class ProductNest:
                 loop.strides[self.right] // self.columns.strides[self.right]
             )
         columns = first_column, column_count
-        scale_format = NARROW_FORMATS.get(product.reads[3].value.dtype, 0)
+        scale_format = LOW_PRECISION_FORMATS.get(product.reads[3].value.dtype, 0)
         form = writer.table(
             [product.bits, product.block.bit_length() - 1, ceil_divide(length, product.block), scale_format]
         )

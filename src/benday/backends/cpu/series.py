@@ -15,7 +15,7 @@ from benday.ir.access import Access, Value
 from benday.ir.graph import Graph, Op
 from benday.ir.nodes import COPY, Function, Map
 from benday.ir.types import INT64, Array, DType
-from benday.training.step_spec import SlotKey
+from benday.training.step_spec import StateKey
 
 ADD = Function("{0} + {1}")
 
@@ -35,11 +35,15 @@ def copying_kernel(
 def cursors_of(streams: Sequence[Stream], first_base: int, store: WeightStore) -> Array:
     """`struct cursor` of native/driver.c, for each stream."""
 
-    def counter(key: SlotKey | None) -> tuple[int, int]:
-        return (on_host(store.state).address + store.layout.slots[key].offset, int(store.read(key))) if key else (0, 0)
+    def counter(key: StateKey | None) -> tuple[int, int]:
+        return (
+            (on_host(store.state).address + store.layout.state_tensors[key].offset, int(store.read(key)))
+            if key
+            else (0, 0)
+        )
 
     rows = [
-        (base, each.rows.ctypes.data, each.rows[0].nbytes, each.period, *counter(each.counter))
-        for base, each in enumerate(streams, first_base)
+        (base, stream.rows.ctypes.data, stream.rows[0].nbytes, stream.period, *counter(stream.counter))
+        for base, stream in enumerate(streams, first_base)
     ]
     return np.array(rows, INT64)

@@ -21,6 +21,6 @@ class Blocks(NamedTuple):
 
 class Tuning(NamedTuple):
     threads: int
-    has_thin_products: bool = False
-    narrow: DType | None = None
+    has_gemv: bool = False
+    low_precision: DType | None = None
     blocks: Blocks = Blocks()

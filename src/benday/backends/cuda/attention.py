@@ -11,7 +11,7 @@ from benday.backends.cuda.tiles import SMALLEST_TILE, tile_bytes, tile_headers
 from benday.backends.cuda.writer import PACK, GridWriter, Kernel, Workshop, power_of_two
 from benday.base.sizes import ceil_divide
 from benday.ir.access import Access
-from benday.ir.nodes import COPY, Whole
+from benday.ir.nodes import COPY, FusedKernel
 from benday.ir.types import FLOAT64, INT32, widened
 
 #: Three tiles with rows so long fit the 64 KiB of shared memory that the oldest cards give a block.
@@ -23,7 +23,7 @@ MULTIPLIED = ("queries", "keys", "values", "gradient")
 
 
 class AttentionGrid:
-    def __init__(self, workshop: Workshop, node: Whole) -> None:
+    def __init__(self, workshop: Workshop, node: FusedKernel) -> None:
         self.workshop, self.op = workshop, node.op
         given = zip(roles_of(node.op), (*node.reads, *node.writes), strict=True)
         self.accesses = {role: access.broadcast(access.shape) for role, access in given}
@@ -49,10 +49,10 @@ class AttentionGrid:
         """It has a block for each head, part, tile of `rows` and group of `columns`."""
         writer, top, held = GridWriter(), list[Statement](), min(ceil_divide(columns, self.chunk), MOST_HELD)
         counts = self.heads, parts, ceil_divide(rows, self.tile), ceil_divide(columns, self.chunk * held)
-        number, part, tile, group = writer.each_block(top, [Loop(each, {}) for each in counts]).values()
+        number, part, tile, group = writer.each_block(top, [Loop(count, {}) for count in counts]).values()
         extents, strides = leading_axes(self.accesses, parts)
         by_role = dict(zip(ROLES, strides, strict=True))
-        loops = [Loop(each, {}) for each in extents]
+        loops = [Loop(extent, {}) for extent in extents]
         counters = writer.unravel(top, number * writer.argument(parts) + part, loops).values()
         matrices = (self._matrix(writer, role, by_role[role], counters) for role in ROLES)
         top.append(_initialization("const operands head", [self._form(writer, parts, number), *matrices]))
@@ -75,7 +75,7 @@ class AttentionGrid:
         band = (min(max(each, -self.queries), self.keys) for each in form.band or (-self.queries, self.keys))
         sizes = map(writer.argument, (self.queries, self.keys, self.depth, self.width, *band, int(form.mends), parts))
         factors = (writer.literal(each, FLOAT64) for each in (form.scale, form.cap, form.dropout))
-        return [*(Apply(COPY, (each,), INT32) for each in (*sizes, number)), *factors]
+        return [*(Apply(COPY, (expression,), INT32) for expression in (*sizes, number)), *factors]
 
     def _matrix(
         self, writer: GridWriter, role: str, strides: Sequence[int], counters: Iterable[Expression]
@@ -102,5 +102,5 @@ class AttentionGrid:
 
 
 def _initialization(declared: str, members: Sequence[Sequence[Expression]]) -> Do:
-    braces = ", ".join("{{" + ", ".join("{}" for _ in each) + "}}" for each in members)
-    return Do(declared + " = {{" + braces + "}}", [each for member in members for each in member])
+    braces = ", ".join("{{" + ", ".join("{}" for _ in member) + "}}" for member in members)
+    return Do(declared + " = {{" + braces + "}}", [expression for member in members for expression in member])

@@ -11,12 +11,12 @@ from benday.backends.cuda.device import open_device
 from benday.backends.cuda.fused import FusedGrid
 from benday.backends.cuda.library import library_kernels
 from benday.backends.cuda.product import product_kernels
-from benday.backends.cuda.sequential import check_kernel, put_kernel, total_kernel
+from benday.backends.cuda.sequential import check_kernel, scatter_kernel, total_kernel
 from benday.backends.cuda.writer import ALIGNMENT, PACK, Kernel, Workshop
 from benday.backends.device import Device
 from benday.ir.access import Access
 from benday.ir.matrices import for_library
-from benday.ir.nodes import Check, Pointwise, Product, Put, Whole
+from benday.ir.nodes import Check, Contraction, FusedKernel, Pointwise, ScatterNode
 from benday.ir.target import Target
 from benday.ir.types import FLOATS, DType
 from benday.planning.schedule import Entry, Operand
@@ -55,7 +55,7 @@ class CudaBackend(Backend):
     threads: int  # that compile
     card: int | None  # None for that of this rank
     local_rank: int = 0
-    narrow: DType | None = None
+    low_precision: DType | None = None
     target: Target = TARGET
     noun = "the card"
 
@@ -64,13 +64,13 @@ class CudaBackend(Backend):
         built: dict[Hashable, list[tuple[Launch, list[Operand | int]]]] = {}
         for entry in entries:
             placed, writes_arena = Placed(entry), entry.writes[0].buffer.space == "arena"
-            attributes = entry.nodes[0].op.attributes if isinstance(entry.nodes[0], Whole) else {}
+            attributes = entry.nodes[0].op.attributes if isinstance(entry.nodes[0], FusedKernel) else {}
             key = placed.description(), *map(_is_aligned, placed.operands), writes_arena, *attributes.items()
             if key not in built:
                 built[key] = list(self._build(placed, writes_arena))
             first, *rest = (
                 replace(
-                    launch, operands=[placed.operand_at(each) if isinstance(each, int) else each for each in places]
+                    launch, operands=[placed.operand_at(place) if isinstance(place, int) else place for place in places]
                 )
                 for launch, places in built[key]
             )
@@ -78,20 +78,22 @@ class CudaBackend(Backend):
 
     def _build(self, placed: Placed, writes_arena: bool) -> Iterator[tuple[Launch, list[Operand | int]]]:
         aligned = {
-            (each.physical.value, each.physical.offset) for each in placed.operands if each and _is_aligned(each)
+            (operand.physical.value, operand.physical.offset)
+            for operand in placed.operands
+            if operand and _is_aligned(operand)
         }
-        workshop = Workshop(aligned, self.narrow)
+        workshop = Workshop(aligned, self.low_precision)
 
         def place_of(pointer: Access) -> Operand | int:
             if pointer.value in workshop.scratch:
                 return Operand(pointer, pointer, Buffer("scratch", address=workshop.scratch[pointer.value]))
             return placed.position_of(pointer)
 
-        for each in self._kernels(workshop, placed, writes_arena):
-            words = [each.shared_bytes, len(each.library_words), *each.library_words, *each.arguments]
+        for kernel in self._kernels(workshop, placed, writes_arena):
+            words = [kernel.shared_bytes, len(kernel.library_words), *kernel.library_words, *kernel.arguments]
             yield (
-                Launch(each.source, (), words, each.blocks, workshop.scratch_bytes),
-                list(map(place_of, each.pointers)),
+                Launch(kernel.source, (), words, kernel.blocks, workshop.scratch_bytes),
+                list(map(place_of, kernel.pointers)),
             )
 
     def _kernels(self, workshop: Workshop, placed: Placed, writes_arena: bool) -> list[Kernel]:
@@ -99,19 +101,19 @@ class CudaBackend(Backend):
         first = nodes[0]
         if isinstance(first, Check):
             return [check_kernel(first)]
-        if isinstance(first, Put):
-            return [put_kernel(first)]
-        if isinstance(first, Whole):
+        if isinstance(first, ScatterNode):
+            return [scatter_kernel(first)]
+        if isinstance(first, FusedKernel):
             return AttentionGrid(workshop, first).build() if "form" in first.op.attributes else [total_kernel(first)]
         assert isinstance(first, Pointwise)
         if len(nodes) == 1 and (matrices := for_library(first, self.target)):
             return library_kernels(workshop, first, matrices, writes_arena)
-        if any(isinstance(node, Product) for node in nodes):
+        if any(isinstance(node, Contraction) for node in nodes):
             return product_kernels(workshop, nodes, stored)
         return [FusedGrid(workshop, nodes, stored).build()]
 
     def scratch(self, launches: Sequence[Launch]) -> tuple[int, int]:
-        return max((each.scratch_bytes for each in launches), default=0), 0
+        return max((launch.scratch_bytes for launch in launches), default=0), 0
 
     def open(self) -> Device:
         return open_device(self.card, self.local_rank, self.threads)

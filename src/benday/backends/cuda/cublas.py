@@ -75,7 +75,7 @@ class Matmul:
         self._one, self._zero = map(ctypes.c_double if is_double else ctypes.c_float, (1, 0))
         self._description.set(DESC_TRANSA, c_int32(layouts[0].is_transposed))
         self._description.set(DESC_TRANSB, c_int32(layouts[1].is_transposed))
-        a, b, d = (self._layout(card, each) for each in layouts)
+        a, b, d = (self._layout(card, layout) for layout in layouts)
         self._layouts = a, b, d, d  # C, which is not read, is D
         preference = _Described(card, "MatmulPreference")
         preference.set(PREF_MAX_WORKSPACE_BYTES, c_uint64(WORKSPACE_BYTES))

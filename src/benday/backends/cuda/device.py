@@ -8,8 +8,8 @@ from benday.backends.cuda.driver import Card, find_card
 from benday.backends.cuda.executable import CudaExecutable
 from benday.backends.cuda.lane import Lane
 from benday.backends.cuda.memory import CardMemory, on_card
-from benday.backends.device import Allocation, Device, Executable
-from benday.backends.executable import Image, Place
+from benday.backends.device import Allocation, Device, LoadedExecutable
+from benday.backends.executable import Executable, Place
 from benday.base.errors import ToolchainError
 from benday.ir.arrays import read_only
 from benday.ir.types import UINT8, Array
@@ -51,9 +51,9 @@ class CudaDevice(Device):
     def prepare(self) -> None:
         """Kernels share no runtime."""
 
-    def load(self, image: Image) -> Executable:
+    def load(self, executable: Executable) -> LoadedExecutable:
         with self._card.current():
-            return CudaExecutable(image, self.lane)
+            return CudaExecutable(executable, self.lane)
 
 
 class MissingDevice(CpuDevice):
@@ -66,7 +66,7 @@ class MissingDevice(CpuDevice):
     def prepare(self) -> None:
         raise ToolchainError(self._reason)
 
-    def load(self, image: Image) -> Executable:
+    def load(self, executable: Executable) -> LoadedExecutable:
         raise ToolchainError(self._reason)
 
 

@@ -13,12 +13,12 @@ from benday.backends.cuda.lane import Lane
 from benday.backends.cuda.memory import CardMemory, Mirror, on_card
 from benday.backends.cuda.recording import WORD, Recording
 from benday.backends.cuda.unrolling import Call
-from benday.backends.device import Allocation, Executable, Host, Stream, in_series
-from benday.backends.executable import ARENA, STATE, Image
+from benday.backends.device import Allocation, Host, LoadedExecutable, Stream, in_series
+from benday.backends.executable import ARENA, STATE, Executable
 from benday.backends.store import WeightStore
 from benday.base.interrupts import to_its_end
 from benday.ir.types import UINT64, Array
-from benday.training.step_spec import SlotKey
+from benday.training.step_spec import StateKey
 
 FAULT_BYTES = 16  # keeps what follows aligned
 
@@ -34,26 +34,29 @@ class Staged(NamedTuple):
     results: list[Array]
 
 
-class CudaExecutable(Executable):
-    def __init__(self, image: Image, lane: Lane) -> None:
-        self.image, self._lane = image, lane
+class CudaExecutable(LoadedExecutable):
+    def __init__(self, executable: Executable, lane: Lane) -> None:
+        self.executable, self._lane = executable, lane
         self._targets: dict[int, Array] = {}  # of the transfers under way
-        self._constants = {base: lane.copy_of(array) for base, array in image.constants.items()}
-        self._inputs, self._results = Mirror([place for _, place in image.inputs]), Mirror([*image.results.values()])
+        self._constants = {base: lane.copy_of(array) for base, array in executable.constants.items()}
+        self._inputs, self._results = (
+            Mirror([place for _, place in executable.inputs]),
+            Mirror([*executable.results.values()]),
+        )
         self._recorded: tuple[object, Recording] | None = None
         self._staged: Staged | None = None
 
     def _recording(self, arena: CardMemory, store: WeightStore) -> Recording:
         """A graph holds addresses, so it is captured again once the arena or a weight has moved."""
         if not self._recorded or self._recorded[0] != (arena.address, store.version):
-            assert store.layout.slots == self.image.slots
-            bases = [0] * self.image.base_count
+            assert store.layout.state_tensors == self.executable.state_tensors
+            bases = [0] * self.executable.base_count
             bases[ARENA], bases[STATE] = arena.address, on_card(store.state).address
             for base, memory in self._constants.items():
                 bases[base] = memory.address
-            for base, (name, offset) in self.image.borrowed.items():
+            for base, (name, offset) in self.executable.borrowed.items():
                 bases[base] = on_card(store.borrow(name)).address + offset
-            self._recorded = (arena.address, store.version), Recording(self.image, self._lane, bases)
+            self._recorded = (arena.address, store.version), Recording(self.executable, self._lane, bases)
         return self._recorded[1]
 
     def _staging(self) -> Staged:
@@ -81,7 +84,7 @@ class CudaExecutable(Executable):
             for view, array in zip(staged.inputs, inputs, strict=True):
                 view[...] = array
             self._step(recording, memory, staged, host, ("HtoD", staged.inputs_address), seconds=seconds)
-        return {name: view.copy() for name, view in zip(self.image.results, staged.results, strict=True)}
+        return {name: view.copy() for name, view in zip(self.executable.results, staged.results, strict=True)}
 
     def run_series(
         self,
@@ -95,12 +98,12 @@ class CudaExecutable(Executable):
     ) -> None:
         """While a step runs, the next one's inputs go to the other of two places on the card."""
         memory, lane, size = on_card(arena), self._lane, self._inputs.size
-        counters = {each.counter for each in inputs if each.counter}
+        counters = {stream.counter for stream in inputs if stream.counter}
         starts = {key: int(store.read(key)) for key in counters}
 
-        def send(step: int, counts: dict[SlotKey, int]) -> None:
-            for view, each in zip((view for view in staged.inputs if view.size), inputs, strict=True):
-                view[...] = each.rows[(counts[each.counter] if each.counter else step) // each.period]
+        def send(step: int, counts: dict[StateKey, int]) -> None:
+            for view, stream in zip((view for view in staged.inputs if view.size), inputs, strict=True):
+                view[...] = stream.rows[(counts[stream.counter] if stream.counter else step) // stream.period]
             lane.ahead.copy_now("HtoD", waiting.address + step % 2 * size, staged.inputs_address, size)
 
         with lane.card.current():
@@ -115,8 +118,8 @@ class CudaExecutable(Executable):
                 meanwhile = partial(send, step + 1, sent) if step + 1 < steps else None
                 source = "DtoD", waiting.address + step % 2 * size
                 self._step(recording, memory, staged, host, source, meanwhile, in_series(step, steps))
-                for view, each in zip((view for view in staged.results if view.size), results, strict=True):
-                    row = each.rows[step // each.period, ...]
+                for view, result in zip((view for view in staged.results if view.size), results, strict=True):
+                    row = result.rows[step // result.period, ...]
                     row[...] = row + view if summing else view
 
     def _step(
@@ -137,7 +140,7 @@ class CudaExecutable(Executable):
                 main.copy(direction, arena.address + there, address + here, size)
             if seconds is not None:
                 self._run_one_by_one(recording, host, check, seconds)
-            elif self.image.transfers:
+            elif self.executable.transfers:
                 to_its_end(partial(self._run_segments, recording, host, check))
             else:
                 self._run_segments(recording, host, check)
@@ -182,7 +185,7 @@ class CudaExecutable(Executable):
         """A transfer's vectors pass through the host's memory."""
         assert not call.gate[0]
         (number, stage), copy = call.words, self._lane.main.copy_now
-        _, dtype, source_length, target_length, _ = self.image.transfers[number]
+        _, dtype, source_length, target_length, _ = self.executable.transfers[number]
         if stage == START:
             source = np.empty(source_length, dtype)
             is_in_place = source_length == target_length and call.addresses[0] == call.addresses[1]

@@ -85,8 +85,8 @@ class FusedGrid(Group):
         super().__init__(nodes, stored)
         self.writer, loops, rank = GridWriter(), [*self.kept, *self.reduced], len(nodes[0].write.shape)
         may_pack = self.along_row or not self.reduced
-        elementwise = (each for each in self.accesses if may_pack and len(each.shape) == rank)
-        self.packed = {each for each in elementwise if workshop.has_packs(each, self.vector, loops)}
+        elementwise = (access for access in self.accesses if may_pack and len(access.shape) == rank)
+        self.packed = {access for access in elementwise if workshop.has_packs(access, self.vector, loops)}
         self.lanes = PACK if self.packed else 1
         self.packs = Loop(self.vector.extent // self.lanes, {})
         (self.reduced if self.along_row else self.kept).append(self.packs)

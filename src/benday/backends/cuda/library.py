@@ -9,7 +9,7 @@ from benday.backends.cuda.writer import Kernel, Workshop
 from benday.base.sizes import round_up
 from benday.ir.access import Access
 from benday.ir.matrices import Matrices
-from benday.ir.nodes import COPY, Map, Node, Product
+from benday.ir.nodes import COPY, Contraction, Map, Node
 from benday.ir.types import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, UINT8, DType, widened
 
 #: cudaDataType_t
@@ -62,11 +62,13 @@ def library_kernels(workshop: Workshop, node: Node, matrices: Matrices, writes_a
         ]
 
     dtype, result = workshop.product_type(matrices[:2], matrices.result), matrices.result
-    left, right = (each if each.value.dtype == dtype else in_scratch(each, dtype) for each in matrices[:2])
+    left, right = (matrix if matrix.value.dtype == dtype else in_scratch(matrix, dtype) for matrix in matrices[:2])
     if not writes_arena or result.value.dtype not in (dtype, widened(dtype)):
         result = in_scratch(result, widened(dtype))
     shape = (*result.shape, left.shape[2])
-    product = Product(node.op, [left.arrange(shape, [0, 1, None, 2]), right.arrange(shape, [0, None, 2, 1])], [result])
+    product = Contraction(
+        node.op, [left.arrange(shape, [0, 1, None, 2]), right.arrange(shape, [0, None, 2, 1])], [result]
+    )
     # Our own kernel stands by, and is built only if the library has no algorithm for this card.
     own = TiledProduct(workshop, [product], [result], dtype).build()
     workspace = Access(workshop.scratch_value(UINT8, WORKSPACE_BYTES), (), ())

@@ -68,7 +68,7 @@ class Mirror:
 
     def __init__(self, places: Sequence[Place]) -> None:
         spans: list[range] = []
-        for span in sorted((each.span for each in places if each.size), key=lambda each: each.start):
+        for span in sorted((place.span for place in places if place.size), key=lambda each: each.start):
             if spans and span.start <= spans[-1].stop + SMALL_GAP:
                 span = range(spans[-1].start, max(span.stop, spans.pop().stop))
             spans.append(span)

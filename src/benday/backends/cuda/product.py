@@ -15,7 +15,7 @@ from benday.backends.cuda.tiles import SMALLEST_TILE, tile_bytes, tile_headers
 from benday.backends.cuda.writer import PACK, GridWriter, Kernel, Workshop, power_of_two
 from benday.base.sizes import ceil_divide, round_up
 from benday.ir.access import Access, Value
-from benday.ir.nodes import COPY, Map, Node, Product, Reduce
+from benday.ir.nodes import COPY, Contraction, Map, Node, Reduce
 from benday.ir.types import INT64, DType, widened
 from benday.ops.arrays.elementwise import TABLE
 
@@ -30,7 +30,7 @@ SHALLOWEST_PART = 256
 
 
 def product_kernels(workshop: Workshop, nodes: Sequence[Node], stored: Sequence[Access]) -> list[Kernel]:
-    product = next(node for node in nodes if isinstance(node, Product))
+    product = next(node for node in nodes if isinstance(node, Contraction))
     dtype, write = workshop.product_type(product.reads, product.write), product.write
     whole = TiledProduct(workshop, nodes, stored, dtype)
     parts = min(BUSY_BLOCKS // whole.blocks, volume(whole.depth) // SHALLOWEST_PART)
@@ -45,7 +45,7 @@ def product_kernels(workshop: Workshop, nodes: Sequence[Node], stored: Sequence[
         [0, *(axis + 1 for axis in memory_order(range(len(write.shape)), stored))],
     )
     first = partial.select(range(1, len(domain)))
-    summing = TiledProduct(workshop, [Product(product.op, product.reads, [first])], [first], dtype)
+    summing = TiledProduct(workshop, [Contraction(product.op, product.reads, [first])], [first], dtype)
 
     def for_all_parts(access: Access) -> Access:
         return access._replace(shape=(domain[0], *access.shape), strides=(0, *access.strides))
@@ -62,7 +62,7 @@ def product_kernels(workshop: Workshop, nodes: Sequence[Node], stored: Sequence[
 class TiledProduct:
     def __init__(self, workshop: Workshop, nodes: Sequence[Node], stored: Sequence[Access], dtype: DType) -> None:
         self.workshop, self.writer, self.nodes, self.stored, self.dtype = workshop, GridWriter(), nodes, stored, dtype
-        self.product = next(node for node in nodes if isinstance(node, Product))
+        self.product = next(node for node in nodes if isinstance(node, Contraction))
         (left, right), domain = self.product.reads, self.product.write.shape
         accesses, order = outside_accesses(nodes, stored), memory_order(range(len(domain)), stored)
         if left.strides[innermost := [axis for axis in order if domain[axis] > 1][-1]] and not right.strides[innermost]:

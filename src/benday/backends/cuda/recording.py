@@ -14,7 +14,7 @@ from benday.backends.cuda.memory import CardMemory
 from benday.backends.cuda.nvrtc import functions_of
 from benday.backends.cuda.unrolling import OPENING_SOURCES, Call, Unrolled
 from benday.backends.cuda.writer import CHECKING_THREADS, POSITION_BITS, THREADS
-from benday.backends.executable import Image
+from benday.backends.executable import Executable
 from benday.ir.types import FLOAT64, INT64
 
 WORD = 8
@@ -23,19 +23,19 @@ WORD = 8
 class Recording:
     """The card is current in all its methods."""
 
-    def __init__(self, image: Image, lane: Lane, bases: list[int]) -> None:
-        self._image, self._lane, self._functions = image, lane, functions_of(lane.card)
-        unrolled = Unrolled(image.commands.tolist(), bases)
+    def __init__(self, executable: Executable, lane: Lane, bases: list[int]) -> None:
+        self._image, self._lane, self._functions = executable, lane, functions_of(lane.card)
+        unrolled = Unrolled(executable.commands.tolist(), bases)
         self.calls, self._gate_bytes = unrolled.calls, unrolled.gate_words * WORD
         self._status = CardMemory(lane.card, CHECKING_THREADS * WORD + self._gate_bytes)
         self.fault_address = self._status.address + CHECKING_THREADS * WORD
-        self._sources = [*image.sources, *OPENING_SOURCES]
-        self._matmuls = [None if self.is_for_host(each) else self._matmul(each) for each in self.calls]
-        own = (each for each, matmul in zip(self.calls, self._matmuls, strict=True) if not matmul)
-        self._functions.load({self._sources[each.source] for each in own if not self.is_for_host(each)}, lane.threads)
+        self._sources = [*executable.sources, *OPENING_SOURCES]
+        self._matmuls = [None if self.is_for_host(call) else self._matmul(call) for call in self.calls]
+        own = (call for call, matmul in zip(self.calls, self._matmuls, strict=True) if not matmul)
+        self._functions.load({self._sources[call.source] for call in own if not self.is_for_host(call)}, lane.threads)
         #: Each graph, and the calls to the host that follow it.
         self.segments: list[tuple[Graph, list[Call]]] = []
-        ends = [sequence for sequence, each in enumerate(self.calls) if self.is_for_host(each)]
+        ends = [sequence for sequence, call in enumerate(self.calls) if self.is_for_host(call)]
         for before, end in pairwise([-1, *ends, len(self.calls)]):
             if end > before + 1 or not self.segments:
                 graph = lane.card.capture(lane.main.handle, partial(self.enqueue, range(before + 1, end)))

@@ -15,7 +15,7 @@ from benday.backends.cuda.writer import (
     when,
 )
 from benday.base.sizes import ceil_divide
-from benday.ir.nodes import COPY, Check, Put, Whole
+from benday.ir.nodes import COPY, Check, FusedKernel, ScatterNode
 from benday.ir.types import BOOL, FLOAT64, INT64, widened
 from benday.ops.arrays.elementwise import TABLE
 
@@ -39,7 +39,7 @@ def check_kernel(node: Check) -> Kernel:
     return writer.kernel([For(flat, TASK * THREADS + THREAD, writer.argument(read.size), body, CHECKING_THREADS)])
 
 
-def put_kernel(node: Put) -> Kernel:
+def scatter_kernel(node: ScatterNode) -> Kernel:
     """A thread owns the places whose index leaves its remainder, and goes through all indices in order.
 
     It keeps the last place's value in a register, since one index, such as that of padding, often comes many times.
@@ -90,14 +90,14 @@ def put_kernel(node: Put) -> Kernel:
     return writer.kernel(top)
 
 
-def total_kernel(node: Whole) -> Kernel:
+def total_kernel(node: FusedKernel) -> Kernel:
     """Each of a team totals a piece of the row. It then goes through that again, from the total of those before it."""
     (read,), write, writer, axis = node.reads, node.write, GridWriter(), node.op.attributes["axis"]
     dtype, length, accesses = widened(write.value.dtype), read.shape[axis], [read, write]
     rows = join_axes(
         read.shape, [each for each in memory_order(range(len(read.shape)), accesses) if each != axis], accesses
     )
-    along = Loop(length, {each: each.strides[axis] for each in accesses})
+    along = Loop(length, {access: access.strides[axis] for access in accesses})
     team = power_of_two(min(length // SHORTEST_PIECE, BUSY_THREADS // volume(rows)), 1, THREADS)
     top, piece, total = list[Statement](), writer.argument(ceil_divide(length, team)), writer.local(dtype, 1)
     position, member, has_row = writer.each_team(top, rows, team)

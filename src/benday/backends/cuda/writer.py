@@ -41,7 +41,7 @@ class Workshop:
 
     #: The values that surely begin at the address of a pack, with their offset there.
     aligned: Collection[tuple[Value, int]]
-    narrow: DType | None  # the type of mixed precision
+    low_precision: DType | None  # the type of mixed precision
     scratch: dict[Value, int] = field(default_factory=dict)
     scratch_bytes: int = 0
 
@@ -58,10 +58,10 @@ class Workshop:
 
     def product_type(self, operands: Sequence[Access], result: Access) -> DType:
         """That in which operands are multiplied."""
-        types = {each.value.dtype for each in operands}
+        types = {operand.value.dtype for operand in operands}
         if len(types) == 1 and types <= {FLOAT16, BFLOAT16}:
             return types.pop()
-        return multiplied_in([*operands, result], self.narrow)
+        return multiplied_in([*operands, result], self.low_precision)
 
 
 def calculated(template: str, *arguments: Index, dtype: DType = INT64) -> Expression:
@@ -120,11 +120,11 @@ class GridWriter(Writer):
             f"{types[name]} *const {name} = ({types[name]} *)given.operands[{n}];" for n, name in enumerate(types)
         )
         text, arguments = indented(pointers) + statements_text([*self.declarations, *body]), self.arguments or [0]
-        has_narrow = re.search(r"f16\b|float16", text + self.preface)
-        headers = ["kernel.cuh", *(["narrow.cuh"] if has_narrow else []), *self.headers]
+        has_low_precision = re.search(r"f16\b|float16", text + self.preface)
+        headers = ["kernel.cuh", *(["narrow.cuh"] if has_low_precision else []), *self.headers]
         lines = [
             f"constexpr int SHARED_BYTES = {self.shared_bytes};",
-            *(f'#include "{each}"' for each in headers),
+            *(f'#include "{header}"' for header in headers),
             self.preface,
             f'extern "C" __global__ void __launch_bounds__(THREADS, {self.blocks_at_once})',
             f"{KERNEL_NAME}(const __grid_constant__ parameters<{len(self.operands)}, {len(arguments)}> given) {{",

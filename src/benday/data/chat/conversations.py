@@ -64,7 +64,7 @@ def _message(given: Any) -> dict[str, Any]:
         raise InputError("has a tool call, which chat does not learn. Write it as the answer's text, or remove the row")
     if not isinstance(role, str) or not isinstance(content, str | list):
         raise InputError(
-            "is not a list of messages that each have a role and a content. Mend or remove the row, or, for an answer "
+            "is not a list of messages that each have a role and a content. Fix or remove the row, or, for an answer "
             "that is itself JSON, write that as a string"
         )
     if (text := content_text(content)) is None:

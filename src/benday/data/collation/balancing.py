@@ -45,4 +45,4 @@ def _balanced(order: Array, lengths: Array, size: int) -> list[Array]:
             sums[number] += float(excess[place])
             if len(batches[number]) < size:
                 heapq.heappush(free, (sign * sums[number], number))
-    return [*(rows[sorted(each)] for each in batches), *[rest] * bool(extra)]
+    return [*(rows[sorted(batch)] for batch in batches), *[rest] * bool(extra)]

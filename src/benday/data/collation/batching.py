@@ -24,7 +24,9 @@ class Batching:
     def choose(
         inputs: Mapping[str, Signature], requested: int | None, ranks: int = 1, usual: int = 32, fills: bool = False
     ) -> "Batching":
-        first_axes = (each.shape[0] for name, each in inputs.items() if each.shape and not is_cache(name))
+        first_axes = (
+            signature.shape[0] for name, signature in inputs.items() if signature.shape and not is_cache(name)
+        )
         fixed = next((extent * ranks for extent in first_axes if isinstance(extent, int)), None)
         if fixed and requested not in (None, fixed):
             raise InputError(

@@ -8,7 +8,7 @@ import numpy as np
 
 from benday.data.collation.balancing import balanced_batches
 from benday.data.collation.dataset import Dataset, hash_rows
-from benday.data.collation.texts import TextDataset, choose_edges
+from benday.data.collation.texts import TextDataset, choose_length_buckets
 from benday.ir.types import Array
 
 #: For each row, the numbers of its texts. Equal texts have one number.
@@ -61,14 +61,14 @@ class GroupDataset(Dataset):
         self.texts = replace(self.texts)  # the other side of a split has the same texts, and lengths of its own
         self.texts.arrange(passes)
         if not self.texts.fixed_width:
-            self.texts.edges = choose_edges(self._lengths, passes * self.arrays[MEMBERS].shape[1])
+            self.texts.length_buckets = choose_length_buckets(self._lengths, passes * self.arrays[MEMBERS].shape[1])
 
     def packed(self, size: int, passes: float, pads_attention: bool) -> "GroupDataset | None":
         if not self.texts.can_pack:
             return None
         members, longest = self.arrays[MEMBERS], self._lengths
         padded_tokens = sum(
-            members[rows].size * int(self.texts.edge_for(longest[rows].max())) for rows in self.batches(size)
+            members[rows].size * int(self.texts.bucket_for(longest[rows].max())) for rows in self.batches(size)
         )
         batches = [members[rows].ravel() for rows in self._balanced(np.arange(len(self)), size, None)]
         texts = self.texts.packed_as(batches, padded_tokens, passes, pads_attention)
@@ -86,7 +86,7 @@ class GroupDataset(Dataset):
         if self.texts.packed_lengths:
             return self._balanced(order, size, shuffle)
         lengths = self._lengths[order]
-        order = order[np.argsort(-(self.texts.edge_for(lengths) if shuffle else lengths), kind="stable")]
+        order = order[np.argsort(-(self.texts.bucket_for(lengths) if shuffle else lengths), kind="stable")]
         batches = [order[start : start + size] for start in range(0, len(order), size)]
         if not shuffle:
             return list(map(np.sort, batches))

@@ -11,7 +11,7 @@ from benday.ir.types import INT32, Array, DType
 
 
 @dataclass(frozen=True, eq=False)
-class PackedRows:
+class RaggedRows:
     """Stands for an array whose objects are the rows. A selection shares its ids."""
 
     ids: Array
@@ -22,14 +22,14 @@ class PackedRows:
     dtype: ClassVar[DType] = np.dtype(object)
 
     @staticmethod
-    def of(rows: Iterable[Array]) -> "PackedRows":
+    def of(rows: Iterable[Array]) -> "RaggedRows":
         ids, bounds = array("i"), array("q", [0])
         for row in rows:
             ids.frombytes(row.astype(INT32).tobytes())
             bounds.append(len(ids))
         row_count = len(bounds) - 1
         chosen = np.arange(row_count, dtype=np.min_scalar_type(row_count))
-        return PackedRows(_narrowed(ids), _narrowed(bounds), chosen)
+        return RaggedRows(_narrowed(ids), _narrowed(bounds), chosen)
 
     @property
     def lengths(self) -> Array:

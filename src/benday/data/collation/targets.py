@@ -5,8 +5,8 @@ from typing import cast
 
 import numpy as np
 
-from benday.data.collation.ragged import PackedRows
-from benday.data.collation.texts import IGNORED, LEAST_SAVING, PACKED_LENGTH, TOKENS, TextDataset, choose_edges
+from benday.data.collation.ragged import RaggedRows
+from benday.data.collation.texts import IGNORED, LEAST_SAVING, PACKED_LENGTH, TOKENS, TextDataset, choose_length_buckets
 from benday.ir.network import Signature
 from benday.ir.types import INT64, Array
 
@@ -29,7 +29,7 @@ class TargetDataset(TextDataset):
 
     @property
     def _sides(self) -> Array:
-        return np.maximum([cast(PackedRows, self.arrays[key]).lengths for key in (TOKENS, TARGETS)], 1)
+        return np.maximum([cast(RaggedRows, self.arrays[key]).lengths for key in (TOKENS, TARGETS)], 1)
 
     def _lengths_of(self, sides: Array) -> Array:
         return np.asarray(np.ceil((sides * np.array(self.scales)[:, None]).max(0)), INT64)
@@ -51,40 +51,40 @@ class TargetDataset(TextDataset):
         sides = self._sides
         self.scales = tuple((sides.sum() / sides.sum(1)).tolist())
         lengths, source, target = self.lengths, self.fixed_width, (self.decoder[DECODER_IDS].shape or "??")[1]
-        self.edges, self.widths = choose_edges(lengths, passes), {}
-        for edge in self.edges:
-            longest = sides[:, lengths <= edge].max(1).tolist()
-            self.widths[edge] = source or longest[0], target if isinstance(target, int) else longest[1]
+        self.length_buckets, self.widths = choose_length_buckets(lengths, passes), {}
+        for bucket in self.length_buckets:
+            longest = sides[:, lengths <= bucket].max(1).tolist()
+            self.widths[bucket] = source or longest[0], target if isinstance(target, int) else longest[1]
 
     def packed(self, size: int, passes: float, pads_attention: bool) -> "TargetDataset | None":
         """Only the sources are packed, and batches still go by length, since the targets stay in padded rows."""
         if not self.can_pack:
             return None
-        sources, edges, by_edge, saved = self._sides[0], self.edge_for(self.lengths), {}, 0
-        for edge in np.unique(edges).tolist():
-            lengths, width = sources[edges == edge], self.widths[edge][0]
-            by_edge[edge] = min(int(np.ceil(lengths.mean() + SPARE_DEVIATIONS * lengths.std() / size**0.5)), width)
-            saved += len(lengths) * (width - by_edge[edge])
-        return replace(self, packed_sources=by_edge) if saved > LEAST_SAVING * self.computed_tokens(size) else None
+        sources, length_buckets, by_bucket, saved = self._sides[0], self.bucket_for(self.lengths), {}, 0
+        for bucket in np.unique(length_buckets).tolist():
+            lengths, width = sources[length_buckets == bucket], self.widths[bucket][0]
+            by_bucket[bucket] = min(int(np.ceil(lengths.mean() + SPARE_DEVIATIONS * lengths.std() / size**0.5)), width)
+            saved += len(lengths) * (width - by_bucket[bucket])
+        return replace(self, packed_sources=by_bucket) if saved > LEAST_SAVING * self.computed_tokens(size) else None
 
     def describe(self, size: int) -> list[str]:
         if not self.packed_sources:
             return super().describe(size)
-        listed = ", ".join(f"{length} + {self.widths[edge][1]}" for edge, length in self.packed_sources.items())
+        listed = ", ".join(f"{length} + {self.widths[bucket][1]}" for bucket, length in self.packed_sources.items())
         return [f"Sources are packed end to end, so that a row and its target take {listed} tokens."]
 
-    def shape_at(self, edge: int) -> tuple[int, ...]:
-        return self.widths[edge]
+    def shape_at(self, bucket: int) -> tuple[int, ...]:
+        return self.widths[bucket]
 
     def batch(self, rows: Array) -> dict[str, Array]:
-        sides = [cast(PackedRows, self.arrays[key][rows]) for key in (TOKENS, TARGETS)]
-        longest = self._lengths_of(np.maximum([each.lengths for each in sides], 1)).max(initial=0)
-        edge = int(self.edge_for(longest))
-        (ids, mask), (targets, is_real) = map(self.padded, sides, self.widths[edge])
+        sides = [cast(RaggedRows, self.arrays[key][rows]) for key in (TOKENS, TARGETS)]
+        longest = self._lengths_of(np.maximum([side.lengths for side in sides], 1)).max(initial=0)
+        bucket = int(self.bucket_for(longest))
+        (ids, mask), (targets, is_real) = map(self.padded, sides, self.widths[bucket])
         read = np.pad(targets[:, :-1], [(0, 0), (1, 0)], constant_values=self.start)
         given = {DECODER_IDS: read, DECODER_MASK: is_real}
-        given = {name: given[name].astype(each.dtype or INT64) for name, each in self.decoder.items()}
-        if edge in self.packed_sources:
-            given[PACKED_LENGTH] = np.full(len(rows), self.packed_sources[edge])
+        given = {name: given[name].astype(signature.dtype or INT64) for name, signature in self.decoder.items()}
+        if bucket in self.packed_sources:
+            given[PACKED_LENGTH] = np.full(len(rows), self.packed_sources[bucket])
         labels = np.where(is_real, targets, IGNORED)
-        return self.feeder.inputs(ids, mask, np.zeros_like(ids)) | given | {"labels": labels}
+        return self.text_inputs.inputs(ids, mask, np.zeros_like(ids)) | given | {"labels": labels}

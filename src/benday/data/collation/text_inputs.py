@@ -33,11 +33,11 @@ def takes_text(inputs: Mapping[str, Signature]) -> bool:
     return any(_role(*each) == "ids" for each in inputs.items())
 
 
-class Feeder:
+class TextInputs:
     def __init__(self, inputs: Mapping[str, Signature]) -> None:
         self._inputs, self._roles = inputs, {name: _role(name, each) for name, each in inputs.items()}
         if not takes_text(inputs):
-            listed = ", ".join(f"{name} {each}" for name, each in inputs.items())
+            listed = ", ".join(f"{name} {signature}" for name, signature in inputs.items())
             raise ModelError(f"Text needs a model that takes token ids, and this takes {listed}.")
         self.ids = "input_ids" if "input_ids" in inputs else self.named("ids") or ""
         self.unknown = [name for name, role in self._roles.items() if role in (None, "ids") and name != self.ids]
@@ -65,7 +65,7 @@ class Feeder:
         shape, open_extents = self._inputs[name].shape or (), iter((rows, 0) if name != CACHE_SWITCH else (1,))
         if isinstance((self._inputs[self.ids].shape or (None,))[0], int):
             open_extents = iter((0,))
-        extents = [each if isinstance(each, int) else next(open_extents, -1) for each in shape]
+        extents = [extent if isinstance(extent, int) else next(open_extents, -1) for extent in shape]
         if -1 in extents or (name != CACHE_SWITCH and 0 not in extents):
             raise ModelError(
                 f"The cache {name!r} is {self._inputs[name]}, so it cannot be fed empty. Export without it."

@@ -10,14 +10,14 @@ import numpy as np
 from benday.base.sizes import ceil_divide
 from benday.data.collation.balancing import balanced_batches
 from benday.data.collation.dataset import Dataset, hash_rows
-from benday.data.collation.ragged import PackedRows
-from benday.data.collation.text_inputs import Feeder
+from benday.data.collation.ragged import RaggedRows
+from benday.data.collation.text_inputs import TextInputs
 from benday.data.processors.text import TextSettings
 from benday.ir.types import INT32, INT64, Array
 
 TOKENS = "\0tokens"
 FIRST_LENGTHS = "\0first lengths"  # for pairs: the tokens of each first text
-TOKEN_LABELS = "\0token labels"  # `PackedRows` of one more than each token's label, or zero for none
+TOKEN_LABELS = "\0token labels"  # `RaggedRows` of one more than each token's label, or zero for none
 #: In a batch that is to be packed: how many tokens the packed row needs for each row of the batch.
 PACKED_LENGTH = "packed_length"
 IGNORED = -100
@@ -30,16 +30,18 @@ LEAST_SAVING = 0.05
 KEYS_PER_TOKEN_OF_WORK = 4000
 
 
-def choose_edges(lengths: Array, passes: float) -> list[int]:
+def choose_length_buckets(lengths: Array, passes: float) -> list[int]:
     """The lengths to pad to that cost least, in padded tokens and compiles together."""
     step = ceil_divide(int(lengths.max()), MOST_CANDIDATES)
     candidates, counts = np.unique(np.minimum(-(-lengths // step) * step, lengths.max()), return_counts=True)
     covered = np.concatenate([[0], np.cumsum(counts)])
     penalty = max(TOKENS_PER_COMPILE / passes, lengths.sum() / 100)  # nor is a shape worth less than a hundredth
     best: list[tuple[float, list[int]]] = [(0, [])]
-    for end, edge in enumerate(candidates.tolist(), 1):
-        costs = (cost + penalty + edge * (covered[end] - covered[start]) for start, (cost, _) in enumerate(best))
-        best.append(min((cost, [*edges, edge]) for cost, (_, edges) in zip(list(costs), best, strict=True)))
+    for end, bucket in enumerate(candidates.tolist(), 1):
+        costs = (cost + penalty + bucket * (covered[end] - covered[start]) for start, (cost, _) in enumerate(best))
+        best.append(
+            min((cost, [*length_buckets, bucket]) for cost, (_, length_buckets) in zip(list(costs), best, strict=True))
+        )
     return best[-1][1]
 
 
@@ -55,14 +57,14 @@ class Labeller(ABC):
 
 @dataclass
 class TextDataset(Dataset):
-    """Its ids are `PackedRows` under `TOKENS`, or a matrix under the model's own name for them."""
+    """Its ids are `RaggedRows` under `TOKENS`, or a matrix under the model's own name for them."""
 
-    feeder: Feeder
+    text_inputs: TextInputs
     settings: TextSettings | None
     labeller: Labeller | None
     pads_left: bool = False
 
-    edges: list[int] = field(default_factory=list)
+    length_buckets: list[int] = field(default_factory=list)
     packed_lengths: list[int] = field(default_factory=list)  # per row, if its batches are packed
     epoch_key: tuple[int, ...] = ()  # the seed and the number of an epoch of training
 
@@ -71,7 +73,7 @@ class TextDataset(Dataset):
 
     @property
     def lengths(self) -> Array:
-        return np.maximum(cast(PackedRows, self.arrays[TOKENS]).lengths, 1)
+        return np.maximum(cast(RaggedRows, self.arrays[TOKENS]).lengths, 1)
 
     @property
     def token_count(self) -> int:
@@ -80,8 +82,8 @@ class TextDataset(Dataset):
     @property
     def fixed_width(self) -> int | None:
         """With no mask, padding changes a row's result, so every row must always get the same."""
-        is_free = (self.labeller and self.labeller.is_causal) or self.feeder.named("mask")
-        return self.settings.max_length if self.settings and (self.feeder.fixed_length or not is_free) else None
+        is_free = (self.labeller and self.labeller.is_causal) or self.text_inputs.named("mask")
+        return self.settings.max_length if self.settings and (self.text_inputs.fixed_length or not is_free) else None
 
     @property
     def answers_are_texts(self) -> bool:
@@ -106,11 +108,13 @@ class TextDataset(Dataset):
 
     def arrange(self, passes: float) -> None:
         if TOKENS in self.arrays and self.settings:
-            self.edges = [self.fixed_width] if self.fixed_width else choose_edges(self.lengths, passes)
+            self.length_buckets = (
+                [self.fixed_width] if self.fixed_width else choose_length_buckets(self.lengths, passes)
+            )
 
     @property
     def can_pack(self) -> bool:
-        return bool(self.edges) and not self.fixed_width and not self.pads_left
+        return bool(self.length_buckets) and not self.fixed_width and not self.pads_left
 
     def packed(self, size: int, passes: float, pads_attention: bool) -> "TextDataset | None":
         if not self.can_pack:
@@ -125,12 +129,12 @@ class TextDataset(Dataset):
         lengths, size = self.lengths, max(map(len, batches))
         longest = max(int(lengths[rows].max()) for rows in batches)
         means = np.array([ceil_divide(int(lengths[np.resize(rows, size)].sum()), size) for rows in batches])
-        packed = replace(self, edges=[longest], packed_lengths=choose_edges(means, passes * size))
+        packed = replace(self, length_buckets=[longest], packed_lengths=choose_length_buckets(means, passes * size))
         row_count = sum(map(len, batches))
         tokens: float = sum(len(rows) * packed._packed_length_for(lengths[rows]) for rows in batches)
         if pads_attention:
             tokens += (row_count * longest**2 - padded_tokens**2 / row_count) / KEYS_PER_TOKEN_OF_WORK
-        saves_compiles = len(packed.packed_lengths) < len(self.edges) and not pads_attention
+        saves_compiles = len(packed.packed_lengths) < len(self.length_buckets) and not pads_attention
         return packed if tokens < (1 - LEAST_SAVING) * padded_tokens or saves_compiles else None
 
     def _packed_length_for(self, lengths: Array) -> int:
@@ -141,14 +145,14 @@ class TextDataset(Dataset):
         """Return the tokens of one pass over padded batches, padding included."""
         lengths = self.lengths
         return sum(
-            len(rows) * sum(self.shape_at(int(self.edge_for(lengths[rows].max())))) for rows in self.batches(size)
+            len(rows) * sum(self.shape_at(int(self.bucket_for(lengths[rows].max())))) for rows in self.batches(size)
         )
 
-    def edge_for(self, longest: Array | int) -> Array:
-        return np.asarray(np.take(self.edges, np.searchsorted(self.edges, longest)))
+    def bucket_for(self, longest: Array | int) -> Array:
+        return np.asarray(np.take(self.length_buckets, np.searchsorted(self.length_buckets, longest)))
 
-    def shape_at(self, edge: int) -> tuple[int, ...]:
-        return (edge,)
+    def shape_at(self, bucket: int) -> tuple[int, ...]:
+        return (bucket,)
 
     def batches(self, size: int, shuffle: np.random.Generator | None = None, whole: bool = False) -> list[Array]:
         """Unless they are shuffled, the longest come first."""
@@ -157,24 +161,24 @@ class TextDataset(Dataset):
         return self._batches_by_length(size, shuffle, whole)
 
     def _batches_by_length(self, size: int, shuffle: np.random.Generator | None, whole: bool) -> list[Array]:
-        if len(self.edges) < 2:
+        if len(self.length_buckets) < 2:
             return super().batches(size, shuffle, whole)
         order = np.concatenate(super().batches(size, shuffle, whole))
-        order = order[np.argsort(-self.edge_for(self.lengths[order]), kind="stable")]
+        order = order[np.argsort(-self.bucket_for(self.lengths[order]), kind="stable")]
         batches = [order[start : start + size] for start in range(0, len(order), size)]
         return [batches[each] for each in shuffle.permutation(len(batches))] if shuffle else batches
 
     def describe(self, size: int) -> list[str]:
-        if not self.edges:
+        if not self.length_buckets:
             return []
         if self.packed_lengths:
             listed = " or ".join(str(min(size, len(self)) * length) for length in self.packed_lengths)
             return [f"Rows are packed end to end, into batches of {listed} tokens."]
         padding = 1 - self.token_count / self.computed_tokens(size)
-        listed = ", ".join(" + ".join(map(str, self.shape_at(each))) for each in self.edges)
+        listed = ", ".join(" + ".join(map(str, self.shape_at(bucket))) for bucket in self.length_buckets)
         return [f"Batches are {listed} tokens long, and {padding:.0%} of their tokens are padding."]
 
-    def padded(self, rows: PackedRows, width: int) -> tuple[Array, Array]:
+    def padded(self, rows: RaggedRows, width: int) -> tuple[Array, Array]:
         """Their ids, and which of those are no padding."""
         mask = np.arange(width) < rows.lengths[:, None]
         mask = mask[:, ::-1] if self.pads_left else mask
@@ -185,13 +189,13 @@ class TextDataset(Dataset):
     def batch(self, rows: Array) -> dict[str, Array]:
         given = super().batch(rows)
         if TOKENS in given:
-            tokens = cast(PackedRows, given.pop(TOKENS))
-            ids, mask = self.padded(tokens, int(self.edge_for(tokens.lengths.max(initial=0))))
+            tokens = cast(RaggedRows, given.pop(TOKENS))
+            ids, mask = self.padded(tokens, int(self.bucket_for(tokens.lengths.max(initial=0))))
             if self.packed_lengths:
                 given[PACKED_LENGTH] = np.full(len(rows), self._packed_length_for(tokens.lengths))
         else:
-            ids = given.pop(self.feeder.ids)
-            mask = given.get(self.feeder.named("mask") or "", np.ones_like(ids)) != 0
+            ids = given.pop(self.text_inputs.ids)
+            mask = given.get(self.text_inputs.named("mask") or "", np.ones_like(ids)) != 0
         if TOKEN_LABELS in given:
             given["labels"] = labels = np.zeros_like(ids)
             labels[mask] = np.concatenate([np.empty(0, INT64), *given.pop(TOKEN_LABELS)])
@@ -199,12 +203,12 @@ class TextDataset(Dataset):
         if self.labeller and "labels" not in given:
             seeds = np.array([(row, *self.epoch_key) for row in rows.tolist()], np.uint64)
             ids, given["labels"] = self.labeller.label(ids, mask, seeds)
-        types = self.settings.types_of(ids) if self.settings and self.feeder.named("types") else np.zeros_like(ids)
+        types = self.settings.types_of(ids) if self.settings and self.text_inputs.named("types") else np.zeros_like(ids)
         if FIRST_LENGTHS in given and self.settings:
             of_rows = map(self.settings.pair_types, mask.sum(1).tolist(), given.pop(FIRST_LENGTHS).tolist())
             types = np.zeros_like(ids)
             types[mask] = [each for row in of_rows for each in row]
-        return self.feeder.inputs(ids, mask, types) | given
+        return self.text_inputs.inputs(ids, mask, types) | given
 
     def extreme_rows(self, ignored: Collection[int] = ()) -> list[int]:
         """Tokens and labels that were made from text have been checked as they were made."""

@@ -59,7 +59,7 @@ def _is_joined(key: str, keys: Collection[str]) -> bool:
     """Whether it lists other labels. Spaces part only numbers, and 3,5 is taken for a rating between two."""
     parts = re.split(r"[,;|]|(?<=\d) (?=\d)", key)
     is_amount = is_number(key) and (parts[-1] in ("5", "25", "50", "75") or len(parts[-1]) > 2 or " " in key)
-    return len(parts) > 1 and not is_amount and all(label_key(each) in keys for each in parts)
+    return len(parts) > 1 and not is_amount and all(label_key(part) in keys for part in parts)
 
 
 def are_classes(labels: Sequence[str]) -> bool:
@@ -91,9 +91,9 @@ def first_fault(labels: Sequence[str], known: Collection[str]) -> tuple[int, str
     keys = set(map(label_key, counts))
     numeric = sum(map(is_number, keys))
     whole = {int(key) for key in keys if re.fullmatch(r"-?\d{1,9}", key)}
-    has_words = any(not is_number(label_key(each)) and not _may_be_missing(each) for each in counts)
+    has_words = any(not is_number(label_key(count)) and not _may_be_missing(count) for count in counts)
     has_fractions = any("," in key and is_number(key) and not _is_joined(key, keys) for key in keys)
-    for label in (each for each in counts if each not in known):
+    for label in (count for count in counts if count not in known):
         key = label_key(label)
         if LIST.fullmatch(label) or (_is_joined(key, keys) and not (has_fractions and is_number(key))):
             return labels.index(
@@ -108,10 +108,10 @@ def first_fault(labels: Sequence[str], known: Collection[str]) -> tuple[int, str
     return None
 
 
-def doubts_about(labels: Sequence[str], names: Collection[str]) -> list[str]:
+def warnings_about_labels(labels: Sequence[str], names: Collection[str]) -> list[str]:
     """Notes on labels that may not mean what they were taken for."""
     counts, by_key = Counter(labels), {label_key(name): name for name in names}
-    merged = [each for each in counts if _spelling(each) not in names and by_key.get(label_key(each)) in counts]
+    merged = [count for count in counts if _spelling(count) not in names and by_key.get(label_key(count)) in counts]
     lone = [name for name in names if counts[name] == 1 and len(labels) >= USUAL_ROWS * len(names)]
     doubts = {
         "are each read as the other spelling": {each: by_key[label_key(each)] for each in merged},
@@ -152,7 +152,7 @@ def numbered(labels: Sequence[str], names: Sequence[str], place_of: Callable[[in
     numbers = {label: exact.get(label, by_key.get(label_key(label))) for label in dict.fromkeys(labels)}
     for label in (label for label, number in numbers.items() if number is None):
         place = place_of(labels.index(label))
-        raise InputError(f"The label {label!r} ({place}) is not in the training data. Mend or remove it.")
+        raise InputError(f"The label {label!r} ({place}) is not in the training data. Fix or remove it.")
     return np.fromiter((numbers[label] for label in labels), np.int64, len(labels))
 
 

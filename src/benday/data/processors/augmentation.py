@@ -15,7 +15,7 @@ FLIP_LEFT_RIGHT = 0  # as Pillow numbers it
 
 def checked_changes(given: Iterable[str] | str | None) -> tuple[str, ...]:
     names = [given] if isinstance(given, str) else list(given or ())
-    for name in (each for each in names if each not in get_args(Change)):
+    for name in (name for name in names if name not in get_args(Change)):
         raise InputError(f"There is no augmentation {name!r}. {suggest(str(name), get_args(Change))}")
     return tuple(sorted(set(names)))
 

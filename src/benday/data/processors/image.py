@@ -60,7 +60,7 @@ class ImageSettings:
     def of(inputs: Mapping[str, Signature], given: Processing, side: int | None) -> "ImageSettings":
         """The model's own shape wins, and a crop then keeps the same share."""
         if len(inputs) != 1 or len(shape := (signature := next(iter(inputs.values()))).shape or ()) != 4:
-            listed = ", ".join(f"{name} {each}" for name, each in inputs.items())
+            listed = ", ".join(f"{name} {signature}" for name, signature in inputs.items())
             raise ModelError(f"Images need a model with one input of four axes, and this takes {listed}.")
         is_last = shape[3] in (1, 3) and shape[1] not in (1, 3)
         channels, *declared = (shape[3], *shape[1:3]) if is_last else shape[1:]
@@ -114,12 +114,12 @@ class ImageSettings:
             raise InputError(
                 f"The 16-bit colour images near {str(images[0])!r} are too dim for 8 bits. Stretch their values."
             )
-        notes = [note for kind, (low, high) in found.items() for note in self._settle(kind, low, high, images[0])]
+        notes = [note for kind, (low, high) in found.items() for note in self._fit(kind, low, high, images[0])]
         if stacks:
             notes.append(f"Only the first frame or page is read of {len(stacks):,} images, such as {stacks[0]!r}.")
         return notes
 
-    def _settle(self, kind: str, low: float, high: float, near: Path) -> list[str]:
+    def _fit(self, kind: str, low: float, high: float, near: Path) -> list[str]:
         if kind not in self.ranges:
             white = next((each for each in WHITES[kind] if high <= each), high)
             white = high if kind == "F" and low < high < white / DIMMEST else white
@@ -162,7 +162,9 @@ class ImageSettings:
             ratio = min(image.width / width, image.height / height)
             width, height = (round(each / ratio) for each in image.size)
         margins = (width - self.width) / 2, (height - self.height) / 2
-        left, top = ((round(each) if each > 0 else int(each)) if self.rounds_crop else floor(each) for each in margins)
+        left, top = (
+            (round(margin) if margin > 0 else int(margin)) if self.rounds_crop else floor(margin) for margin in margins
+        )
         return image.resize((width, height), self.resample).crop((left, top, left + self.width, top + self.height))
 
 

@@ -24,7 +24,7 @@ def _is_content(name: str) -> bool:
 
 
 def _refuse_folder(error: OSError) -> None:
-    raise InputError(f"The folder {error.filename!r} cannot be read: {error.strerror}. Mend or remove it.") from error
+    raise InputError(f"The folder {error.filename!r} cannot be read: {error.strerror}. Fix or remove it.") from error
 
 
 def image_suffixes() -> set[str]:
@@ -60,7 +60,7 @@ def find_images(folder: Path, notes: list[str]) -> list[Path]:
             listed[:] = filter(_is_content, listed)
 
         files += [Path(parent, name) for name in names]
-    images = sorted(each for each in files if each.suffix.lower() in suffixes)
+    images = sorted(file for file in files if file.suffix.lower() in suffixes)
     if others := sorted(set(files).difference(images)):
         notes.append(f"Left out {len(others):,} files that are not images, such as {str(others[0])!r}.")
     if not images:
@@ -69,25 +69,25 @@ def find_images(folder: Path, notes: list[str]) -> list[Path]:
 
 
 def folder_labels(folder: Path, images: list[Path]) -> list[str]:
-    parts = [each.relative_to(folder).parts for each in images]
-    if loose := next((each for each in parts if len(each) == 1), None):
+    parts = [image.relative_to(folder).parts for image in images]
+    if loose := next((part for part in parts if len(part) == 1), None):
         raise InputError(f"The image {str(folder / loose[0])!r} has no class. Move it into a folder named for one.")
-    names = {each[0] for each in parts}
-    training, others = ({each for each in names if split.search(each)} for split in SPLITS)
+    names = {part[0] for part in parts}
+    training, others = ({name for name in names if split.search(name)} for split in SPLITS)
     if (
         training
         and (others - training or len(names) == 1)
-        and (names <= training | others or any(len(each) > 2 for each in parts))
+        and (names <= training | others or any(len(part) > 2 for part in parts))
     ):
         raise InputError(
             f"{str(folder)!r} holds splits, not classes. Give its train folder, and another as {option('validation')}."
         )
-    return [each[0] for each in parts]
+    return [part[0] for part in parts]
 
 
 def require_no_empty_class(folder: Path, labels: Collection[str]) -> None:
     """Passing over one would give the later classes other numbers."""
     known = set(labels)
-    for each in sorted(folder.iterdir()):
-        if each.name not in known and _is_content(each.name) and (each.is_dir() or not each.exists()):
-            raise InputError(f"The class folder {str(each)!r} holds no images. Fill or remove it.")
+    for path in sorted(folder.iterdir()):
+        if path.name not in known and _is_content(path.name) and (path.is_dir() or not path.exists()):
+            raise InputError(f"The class folder {str(path)!r} holds no images. Fill or remove it.")

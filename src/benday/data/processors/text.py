@@ -201,7 +201,7 @@ class TextSettings:
     def word_rows(self, words: Sequence[str]) -> Iterator[tuple[Array, list[int]]]:
         """Rows that hold all the words between them, each with the places at which its words start."""
         ids, starts, lead = list[int](), list[int](), len(self.loaded.frame.before)
-        for pieces in self.ids_of([self._space + each for each in words]):
+        for pieces in self.ids_of([self._space + word for word in words]):
             pieces = pieces[: self._room] or [self.special("pad") or 0]  # an invisible word needs a place too
             if len(ids) + len(pieces) > self._room:
                 yield self._framed(ids), starts

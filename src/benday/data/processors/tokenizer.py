@@ -79,7 +79,7 @@ class Tokenizer:
 
     def text_of(self, ids: Sequence[int]) -> str:
         """Without special tokens. A model may have more rows than its tokenizer has tokens, and those spell nothing."""
-        return str(self._inner.decode([each for each in ids if each < self.size], skip_special_tokens=True))
+        return str(self._inner.decode([token for token in ids if token < self.size], skip_special_tokens=True))
 
     def _encoded(self, texts: Sequence[str | tuple[str, str]], framed: bool, is_escaped: bool = False) -> list[Any]:
         try:
@@ -164,7 +164,7 @@ class Tokenizer:
                 )
             edges += [start, start + len(body)]
         spans = [slice(*each) for each in pairwise([*edges, len(ids)])]
-        return [ids[each] for each in spans], [types[each] for each in spans]
+        return [ids[span] for span in spans], [types[span] for span in spans]
 
     @cached_property
     def frame(self) -> Frame:

@@ -55,7 +55,7 @@ def _objects(text: str, name: str, decoder: json.JSONDecoder) -> Iterator[tuple[
                 yield line, decoder.decode(content)
     except (ValueError, RecursionError) as error:
         place = line or getattr(error, "lineno", 1)
-        remedy = "Write an object on each line, or one array" if content.strip() == "{" else "Mend or remove it"
+        remedy = "Write an object on each line, or one array" if content.strip() == "{" else "Fix or remove it"
         raise InputError(f"Line {place} of {name} is not JSON: {content.strip()[:60]!r}. {remedy}.") from error
 
 
@@ -85,9 +85,7 @@ def json_table(text: str, name: str, keeps_empty: bool) -> Table:
     def rows() -> Iterator[tuple[int, list[str]]]:
         for line, record in _objects(text, name, json.JSONDecoder(parse_float=_parse_float)):
             if _is_too_deep(record):
-                raise InputError(
-                    f"Line {line} of {name} nests over {MOST_NESTING} lists or objects. Mend or remove it."
-                )
+                raise InputError(f"Line {line} of {name} nests over {MOST_NESTING} lists or objects. Fix or remove it.")
             by_key = {key.strip().casefold(): value for key, value in record.items()}
             cells = [
                 text_cell(value) if isinstance(value, str) else JsonCell(value) for value in map(by_key.get, names)

@@ -13,7 +13,7 @@ from benday.base.errors import InputError
 from benday.data.sources.json_lines import json_table
 from benday.data.tables.decoding import lines_of, read_text
 from benday.data.tables.formats import ReadOptions, TableFormat
-from benday.data.tables.table import Table, Wanted, text_cell
+from benday.data.tables.table import ColumnSpec, Table, text_cell
 
 #: A separator and a way of quoting. Many TSV files are written with no quoting, and their quotes are text.
 DIALECTS = [*((each, csv.QUOTE_MINIMAL) for each in ",\t;|"), ("\t", csv.QUOTE_NONE)]
@@ -32,11 +32,11 @@ class SeparatedValues(TableFormat):
         return _read_separated(text, name, options.wanted, options.keeps_empty)
 
 
-def starts_as_table(path: Path, wanted: Wanted, encoding: str | None) -> bool:
+def starts_as_table(path: Path, wanted: ColumnSpec, encoding: str | None) -> bool:
     """Whether its first line has that column beside another, or as a key. Spreadsheets save tables as .txt too."""
     line = next(filter(str.strip, lines_of(read_text(path, encoding, []))), "").strip()
     cells = re.findall(r'"([^"]*)"\s*:', line) if line.startswith("{") else re.split(r'"?[,\t;|]"?', line.strip('"'))
-    return cells != [line.strip('"')] and any(each.casefold() in map(str.casefold, wanted.names) for each in cells)
+    return cells != [line.strip('"')] and any(cell.casefold() in map(str.casefold, wanted.names) for cell in cells)
 
 
 def _separated_cell(text: str) -> str:
@@ -67,10 +67,10 @@ class _Reading:
     """The file in one dialect."""
 
     def __init__(
-        self, text: str, name: str, wanted: Sequence[Wanted], keeps_empty: bool, separator: str, quoting: Any
+        self, text: str, name: str, wanted: Sequence[ColumnSpec], keeps_empty: bool, separator: str, quoting: Any
     ) -> None:
         def merit(cells: list[str] | None) -> tuple[int, int]:
-            found = sum(bool(each.places(cells or ())) for each in wanted)
+            found = sum(bool(column.places(cells or ())) for column in wanted)
             return found, 0 if wanted and found == len(wanted) else _width(cells)
 
         self._records, self._quoting = partial(_records, text, separator, quoting, keeps_empty), quoting
@@ -124,14 +124,14 @@ def _likeliest_header(text: str) -> list[str]:
     return header
 
 
-def _read_separated(text: str, name: str, wanted: Sequence[Wanted], keeps_empty: bool) -> Table:
+def _read_separated(text: str, name: str, wanted: Sequence[ColumnSpec], keeps_empty: bool) -> Table:
     in_dialect = partial(_Reading, text, name, wanted, keeps_empty)
-    readings, best_fit = starmap(in_dialect, DIALECTS), max(each.fit for each in starmap(in_dialect, DIALECTS))
+    readings, best_fit = starmap(in_dialect, DIALECTS), max(reading.fit for reading in starmap(in_dialect, DIALECTS))
     if wanted and not best_fit[0] and (header := _likeliest_header(text)):
         Table(name, header).find(wanted[0])
-    reading = max((each for each in readings if each.fit == best_fit), key=_Reading.read)
-    for each in wanted if reading.table.header else ():
-        reading.table.find(each)
+    reading = max((reading for reading in readings if reading.fit == best_fit), key=_Reading.read)
+    for column in wanted if reading.table.header else ():
+        reading.table.find(column)
     if reading.problem:
         raise InputError(reading.problem)
     return reading.table

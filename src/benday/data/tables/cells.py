@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from benday.base.errors import InputError
-from benday.data.tables.table import Table, Wanted
+from benday.data.tables.table import ColumnSpec, Table
 from benday.ir.types import FLOAT16, FLOAT64, Array, DType
 
 TRUTHS = {"true": "1", "false": "0"}
@@ -57,7 +57,7 @@ def numbers(table: Table, places: Sequence[int], dtype: DType = FLOAT64) -> Arra
         cell = TRUTHS.get(cell.lower(), cell)
         if not FORMS[mark or "."].fullmatch(cell) or any(each in cell for each in doubtful):
             if not is_number(cell):
-                problem = f"holds {cell[:60]!r}, which is not a number. Mend it, or remove the row or the column"
+                problem = f"holds {cell[:60]!r}, which is not a number. Fix it, or remove the row or the column"
                 raise table.fault(row, place, problem)
             problem = f"holds {cell!r}, and the file leaves its decimal mark in doubt"
             raise table.fault(row, place, f"{problem}. Save it with commas between cells, and no thousands separators")
@@ -81,9 +81,9 @@ def require_no_total(table: Table, matrix: Array) -> None:
         )
 
 
-def feature_columns(table: Table, labels: Sequence[Wanted], width: int | None, notes: list[str]) -> list[int]:
+def feature_columns(table: Table, labels: Sequence[ColumnSpec], width: int | None, notes: list[str]) -> list[int]:
     """The places of a model's `width` inputs: all but the label, a row's id, and spare columns with no number."""
-    skipped = [place for each in labels for place in each.places(table.header)]
+    skipped = [place for label in labels for place in label.places(table.header)]
     places = [place for place in range(len(table.header)) if place not in skipped]
     places = [place for place in places if table.header[place] or any(table.columns[place])]
     chosen = [place for place in places if table.header[place].lower() not in INDEX_COLUMNS]

@@ -8,14 +8,14 @@ from typing import ClassVar, NamedTuple
 from benday.base.errors import InputError
 from benday.base.registries import registered
 from benday.data import sources
-from benday.data.tables.table import Table, Wanted
+from benday.data.tables.table import ColumnSpec, Table
 
 _FORMATS: list[type["TableFormat"]] = []
 
 
 class ReadOptions(NamedTuple):
     #: These columns tell a header from any title above it, and a separator from mere punctuation.
-    wanted: Sequence[Wanted]
+    wanted: Sequence[ColumnSpec]
     encoding: str | None
     notes: list[str]  # for the user, to be added to
     keeps_empty: bool  # a row counts if it spells out its empty value, as in `""` or `{"text": null}`
@@ -40,7 +40,7 @@ def has_table_suffix(path: Path) -> bool:
 
 
 def read_table(
-    path: Path, wanted: Sequence[Wanted], encoding: str | None, notes: list[str], keeps_empty: bool = False
+    path: Path, wanted: Sequence[ColumnSpec], encoding: str | None, notes: list[str], keeps_empty: bool = False
 ) -> Table:
     """A file with an unknown ending is read as CSV. `ReadOptions` describes the arguments."""
     formats = formats_by_suffix()

@@ -12,7 +12,7 @@ from benday.data.tables.columns import CELLS_PER_CHUNK, Column
 
 
 @dataclass(frozen=True)
-class Wanted:
+class ColumnSpec:
     """A column: the names that it may have, in any letter case, and the option that chooses another."""
 
     names: tuple[str, ...]
@@ -21,8 +21,8 @@ class Wanted:
     def places(self, header: Sequence[str]) -> list[int]:
         """Exact spellings win over other letter cases, and earlier names over later ones."""
         for name in self.names:
-            exact = [i for i, each in enumerate(header) if each == name]
-            loose = [i for i, each in enumerate(header) if each.casefold() == name.strip().casefold()]
+            exact = [i for i, column_name in enumerate(header) if column_name == name]
+            loose = [i for i, column_name in enumerate(header) if column_name.casefold() == name.strip().casefold()]
             if loose:
                 return exact if exact and len(self.names) == 1 else loose
         return []
@@ -92,7 +92,7 @@ class Table:
                 column.extend(cells)
         return self
 
-    def find(self, wanted: Wanted) -> int:
+    def find(self, wanted: ColumnSpec) -> int:
         places = wanted.places(self.header)
         if len(places) > 1:
             raise InputError(f"{self.name} has {len(places)} columns called {wanted.names[0]!r}. Rename all but one.")

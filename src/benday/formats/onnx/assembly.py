@@ -10,7 +10,7 @@ from onnx import helper, numpy_helper
 
 from benday.base.errors import InputError, ModelError, suggest
 from benday.base.names import fresh_name
-from benday.formats.onnx.graph import Document, Role
+from benday.formats.onnx.graph import OnnxGraph, Role
 from benday.formats.onnx.inference import INFERENCE_ERRORS, body_of, infer_types, result_types, small_arrays, type_proto
 from benday.formats.onnx.own_ops import Body, OwnOp, own_op_named
 from benday.formats.onnx.protos import opsets_of, replace_all, signature_of
@@ -22,22 +22,22 @@ OLDEST_OPSET = 7  # older files load, but their ops do not broadcast as arithmet
 
 
 class Assembler:
-    def __init__(self, source: Document | None, opset: int | None) -> None:
+    def __init__(self, source: OnnxGraph | None, opset: int | None) -> None:
         """It extends a copy of `source`, or starts from nothing."""
-        self._document = empty_document(opset or DEFAULT_OPSET) if source is None else source.copy()
-        self._opset = self._document.opset or DEFAULT_OPSET
+        self._onnx_graph = empty_graph(opset or DEFAULT_OPSET) if source is None else source.copy()
+        self._opset = self._onnx_graph.opset or DEFAULT_OPSET
         if opset not in (None, self._opset):
             raise InputError(f"The model has opset {self._opset}, not {opset}. Leave opset out when extending a model.")
-        self._names = set(self._document.tensor_names)
-        self._node_names = {node.name for node in self._document.graph.node}
-        self._types = infer_types(self._document)
+        self._names = set(self._onnx_graph.tensor_names)
+        self._node_names = {node.name for node in self._onnx_graph.graph.node}
+        self._types = infer_types(self._onnx_graph)
         self._constants = {
-            name: numpy_helper.from_array(array, name) for name, array in small_arrays(self._document).items()
+            name: numpy_helper.from_array(array, name) for name, array in small_arrays(self._onnx_graph).items()
         }
 
     def known(self, name: str) -> str:
         if name not in self._names:
-            raise InputError(f"The model has no tensor {name!r}. {suggest(name, self._document.tensor_names)}")
+            raise InputError(f"The model has no tensor {name!r}. {suggest(name, self._onnx_graph.tensor_names)}")
         return name
 
     def signature(self, name: str) -> Signature:
@@ -49,23 +49,23 @@ class Assembler:
     def add_input(self, name: str, dtype: DTypeLike, shape: Sequence[Dimension]) -> None:
         try:
             code = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
-            dimensions = [each if isinstance(each, str | None) else int(each) for each in shape]
+            dimensions = [extent if isinstance(extent, str | None) else int(extent) for extent in shape]
         except (TypeError, ValueError, KeyError) as error:
             raise InputError(f"The input {name!r} needs a NumPy dtype and a list of dimensions: {error}") from error
         info = helper.make_tensor_value_info(self._claim(name), code, dimensions)
-        self._document.graph.input.append(info)
+        self._onnx_graph.graph.input.append(info)
         self._types[name] = info.type
 
     def add_initializer(self, name: str, array: Array, role: Role) -> None:
-        self._document.add_initializer(self._claim(name), array, role)
-        self._types[name] = type_proto(self._document.type_of(name))
+        self._onnx_graph.add_initializer(self._claim(name), array, role)
+        self._types[name] = type_proto(self._onnx_graph.type_of(name))
 
-    def finished(self, outputs: Collection[str]) -> Document:
+    def finished(self, outputs: Collection[str]) -> OnnxGraph:
         """A copy of the document so far. With no `outputs`, it keeps those that it has."""
-        document = self._document.copy()
+        onnx_graph = self._onnx_graph.copy()
         if outputs:
-            replace_all(document.graph.output, map(self._info, outputs))
-        return document
+            replace_all(onnx_graph.graph.output, map(self._info, outputs))
+        return onnx_graph
 
     def _info(self, name: str) -> onnx.ValueInfoProto:
         return onnx.ValueInfoProto(name=name, type=self._types.get(name))
@@ -118,7 +118,7 @@ class Assembler:
         node.input.extend(self._operand(schema, inputs, position) for position in range(len(inputs)))
         self._name(node, name, count)
         self._infer(schema, node)
-        self._document.graph.node.append(node)
+        self._onnx_graph.graph.node.append(node)
         if op_type == "Constant" and node.attribute[0].HasField("t"):
             self._constants[node.output[0]] = node.attribute[0].t
         return list(node.output)
@@ -141,7 +141,7 @@ class Assembler:
     ) -> list[str]:
         """It has no schema, so a number takes the type of the first tensor beside it."""
         node = own_node(op, attributes)
-        tensors = [self.known(each) for each in operands if isinstance(each, str)]
+        tensors = [self.known(operand) for operand in operands if isinstance(operand, str)]
         for value in operands:
             if value is not None and not isinstance(value, str):
                 is_number = isinstance(value, int | float) and tensors
@@ -153,23 +153,23 @@ class Assembler:
             raise ModelError(f"{op.name} has {len(body.results)} outputs, not {asked}.")
         self._name(node, name, asked)
         self._types |= result_types(body, node)
-        if op.domain not in opsets_of(self._document.skeleton):
-            self._document.skeleton.opset_import.append(helper.make_opsetid(op.domain, 1))
-        self._document.graph.node.append(node)
+        if op.domain not in opsets_of(self._onnx_graph.skeleton):
+            self._onnx_graph.skeleton.opset_import.append(helper.make_opsetid(op.domain, 1))
+        self._onnx_graph.graph.node.append(node)
         return list(node.output)
 
     def add_operand(self, name: str, signature: Signature) -> None:
         """An input of which little may be known."""
         code = helper.np_dtype_to_tensor_dtype(signature.dtype) if signature.dtype is not None else 0
         info = helper.make_tensor_value_info(self._claim(name), code, signature.shape)
-        self._document.graph.input.append(info)
+        self._onnx_graph.graph.input.append(info)
         self._types |= {name: info.type} if code else {}
 
     def as_body(self, inputs: list[str], results: list[str]) -> Body:
         """Each result gets a node of its own, as a function's outputs must."""
-        if self._document.arrays:
-            raise ModelError(f"it makes the weight {min(self._document.arrays)!r}, which it must take as an input")
-        results = [each and self.add_node("Identity", each)[0] for each in results]
+        if self._onnx_graph.arrays:
+            raise ModelError(f"it makes the weight {min(self._onnx_graph.arrays)!r}, which it must take as an input")
+        results = [result and self.add_node("Identity", result)[0] for result in results]
         return Body(self.finished(list(filter(None, results))).skeleton, inputs, results)
 
     def _operand(self, schema: onnx.defs.OpSchema, inputs: list[Any], position: int) -> str:
@@ -199,8 +199,8 @@ class Assembler:
             array = array.astype(np.int64 if whole else bool if array.dtype == bool else np.float32)
         if schema.name == "BatchNormalization" and position >= 3:  # training must be able to change it
             name = fresh_name(formals[position].name, self._names)
-            self._document.add_initializer(name, array.copy(), Role(False, "a running statistic"))
-            self._types[name] = type_proto(self._document.type_of(name))
+            self._onnx_graph.add_initializer(name, array.copy(), Role(False, "a running statistic"))
+            self._types[name] = type_proto(self._onnx_graph.type_of(name))
             return name
         (constant,) = self.add_node("Constant", value=array)
         if siblings and dtype is None and self._opset >= 15:
@@ -209,7 +209,9 @@ class Assembler:
 
     def _infer(self, schema: onnx.defs.OpSchema, node: onnx.NodeProto) -> None:
         read = [name for name in node.input if name]
-        if not all(name in self._types for name in read) or any(each.HasField("g") for each in node.attribute):
+        if not all(name in self._types for name in read) or any(
+            attribute.HasField("g") for attribute in node.attribute
+        ):
             return
         try:
             self._types |= onnx.shape_inference.infer_node_outputs(
@@ -217,7 +219,7 @@ class Assembler:
                 node,
                 {name: self._types[name] for name in read} | {"": onnx.TypeProto()},
                 {name: self._constants[name] for name in read if name in self._constants},
-                opset_imports=list(self._document.skeleton.opset_import),
+                opset_imports=list(self._onnx_graph.skeleton.opset_import),
             )
         except INFERENCE_ERRORS as error:
             self._names.difference_update(node.output)
@@ -242,13 +244,13 @@ def own_node(op: OwnOp, attributes: Mapping[str, Any]) -> onnx.NodeProto:
     return node
 
 
-def empty_document(opset: int) -> Document:
+def empty_graph(opset: int) -> OnnxGraph:
     if not OLDEST_OPSET <= opset <= onnx.defs.onnx_opset_version():
         raise InputError(f"opset is {opset}. Choose from {OLDEST_OPSET} to {onnx.defs.onnx_opset_version()}.")
     imports = [helper.make_opsetid("", opset)]
     version = helper.find_min_ir_version_for(imports)
     graph = onnx.GraphProto(name="main")
-    return Document(helper.make_model(graph, opset_imports=imports, ir_version=version, producer_name="benday"), {})
+    return OnnxGraph(helper.make_model(graph, opset_imports=imports, ir_version=version, producer_name="benday"), {})
 
 
 def _output_count(schema: onnx.defs.OpSchema, inputs: list[Any], attributes: dict[str, Any]) -> int:

@@ -21,7 +21,7 @@ def instantiate(
 ) -> list[onnx.NodeProto]:
     """The function's nodes with the call's tensors and attributes. Its own names get the prefix."""
     names = {"": "", **dict(zip_longest(function.input, call.input[: len(function.input)], fillvalue=""))}
-    attributes = {each.name: each for each in (*defaults, *function.attribute_proto, *call.attribute)}
+    attributes = {attribute.name: attribute for attribute in (*defaults, *function.attribute_proto, *call.attribute)}
     copy = onnx.GraphProto(node=function.node)
     for formal, actual in zip(function.output, call.output, strict=False):
         if actual and formal in names:
@@ -36,7 +36,7 @@ def instantiate(
     for node in all_nodes(copy.node):
         node.name = f"{prefix}/{label_of(node)}"
         node.input[:], node.output[:] = list(map(renamed, node.input)), list(map(renamed, node.output))
-        for attribute in [each for each in node.attribute if each.ref_attr_name]:
+        for attribute in [attribute for attribute in node.attribute if attribute.ref_attr_name]:
             own, given = attribute.name, attributes.get(attribute.ref_attr_name)
             node.attribute.remove(attribute)
             if given:
@@ -56,7 +56,7 @@ def _called(node: onnx.NodeProto) -> Key:
 
 def check_extent(proto: onnx.ModelProto) -> None:
     """Counts what inlining would make, without making it."""
-    functions = {(domain_of(each), each.name, each.overload): each for each in proto.functions}
+    functions = {(domain_of(function), function.name, function.overload): function for function in proto.functions}
 
     @cache
     def size_of(key: Key, depth: int) -> int:
@@ -82,7 +82,10 @@ def inline_local_functions(proto: onnx.ModelProto) -> list[str]:
     Returns the names of those that have lost their own gradient.
     """
     lost: dict[str, None] = {}
-    functions, numbers = {(domain_of(each), each.name, each.overload): each for each in proto.functions}, count()
+    functions, numbers = (
+        {(domain_of(function), function.name, function.overload): function for function in proto.functions},
+        count(),
+    )
 
     def inlined(nodes: Iterable[onnx.NodeProto]) -> Iterable[onnx.NodeProto]:
         for node in nodes:
@@ -125,19 +128,19 @@ def standard_body(
 ) -> tuple[list[onnx.NodeProto], Mapping[str, int]]:
     """The nodes that stand for a call with such inputs, and the opsets that they are written in."""
     call = onnx.NodeProto.FromString(call.SerializeToString())
-    given = {each.name for each in call.attribute}
-    defaults = [each.default_value for name, each in schema.attributes.items() if name not in given]
-    call.attribute.extend(each for each in defaults if each.type)
+    given = {attribute.name for attribute in call.attribute}
+    defaults = [attribute.default_value for name, attribute in schema.attributes.items() if name not in given]
+    call.attribute.extend(default for default in defaults if default.type)
     if schema.has_context_dependent_function:  # type: ignore[attr-defined]
         described = [
-            helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(each.dtype), each.shape)
-            if each
+            helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(tensor_type.dtype), tensor_type.shape)
+            if tensor_type
             else onnx.TypeProto()
-            for each in types
+            for tensor_type in types
         ]
         version = max(schema.context_dependent_function_opset_versions)  # type: ignore[attr-defined]
         content = schema.get_context_dependent_function_with_opset_version(  # type: ignore[attr-defined]
-            version, call.SerializeToString(), [each.SerializeToString() for each in described]
+            version, call.SerializeToString(), [type_proto.SerializeToString() for type_proto in described]
         )
     else:
         content = schema.get_function_with_opset_version(max(schema.function_opset_versions))  # type: ignore[attr-defined]

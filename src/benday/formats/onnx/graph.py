@@ -48,16 +48,16 @@ class Origin(NamedTuple):
 
 
 @dataclass
-class Document:
+class OnnxGraph:
     skeleton: onnx.ModelProto  # its nodes are sorted, and its initializers have a name and a type but no data
     arrays: dict[str, Array]  # read-only; a trainer's copy leaves out the weights, which live in its store
     path: Path | None = None  # of the file that it was loaded from
     roles: dict[str, Role] = field(default_factory=dict)
     repairs: list[str] = field(default_factory=list)
-    cautions: list[str] = field(default_factory=list)  # damage that cannot be repaired
+    load_warnings: list[str] = field(default_factory=list)  # damage that cannot be repaired
     lost_gradients: tuple[str, ...] = ()  # what to tell whoever trains it
     #: The initializers that are float32 to the model and in any file of it, though their arrays have 16 bits.
-    narrow: frozenset[str] = frozenset()
+    low_precision_names: frozenset[str] = frozenset()
     lifted: frozenset[str] = frozenset()  # the initializers that were Constant nodes in the file
     origin: Origin | None = None
 
@@ -141,7 +141,7 @@ class Document:
 
     @property
     def all_tensor_names(self) -> set[str]:
-        return {name for each in all_graphs(self.graph) for name in tensor_names(each)}
+        return {name for graph in all_graphs(self.graph) for name in tensor_names(graph)}
 
     @property
     def all_output_names(self) -> set[str]:
@@ -178,15 +178,15 @@ class Document:
         return needed_nodes(self.graph.node, names)[1]
 
     def type_of(self, name: str) -> Type:
-        return Type(self.arrays[name].shape, FLOAT32 if name in self.narrow else self.arrays[name].dtype)
+        return Type(self.arrays[name].shape, FLOAT32 if name in self.low_precision_names else self.arrays[name].dtype)
 
-    def copy(self) -> Document:
+    def copy(self) -> OnnxGraph:
         """One that can be edited. The arrays are shared."""
         skeleton = onnx.ModelProto()
         skeleton.CopyFrom(self.skeleton)
         return replace(self, skeleton=skeleton, arrays=dict(self.arrays), roles=dict(self.roles))
 
-    def without_arrays(self, names: Collection[str]) -> Document:
+    def without_arrays(self, names: Collection[str]) -> OnnxGraph:
         """Return a copy that does not keep those arrays alive, and whose others do not lie in the model's own file."""
         arrays = {name: detached(array) for name, array in self.arrays.items() if name not in names}
         return replace(self.copy(), arrays=arrays)
@@ -207,17 +207,17 @@ class Document:
             replace_all(graph.value_info, (info for info in graph.value_info if info.name in read))
         self.remove_initializers(set(self.roles) - read)
 
-    def companion(self, name: str) -> Path | None:
+    def file_beside(self, name: str) -> Path | None:
         """A file such as tokenizer.json: beside the model, or above it as in the hub's layout."""
         above = list(self.path.parents) if self.path else []
-        in_cache = (n for n, each in enumerate(above) if each.match("models--*/snapshots/*"))
+        in_cache = (n for n, path in enumerate(above) if path.match("models--*/snapshots/*"))
         folders = above[: 1 + next(in_cache, bool(above) and above[0].name == "onnx")]
         return next((folder / name for folder in folders if (folder / name).is_file()), None)
 
     def remove_initializers(self, names: set[str]) -> None:
-        replace_all(self.graph.initializer, (each for each in self.graph.initializer if each.name not in names))
-        replace_all(self.graph.input, (each for each in self.graph.input if each.name not in names))
-        self.narrow -= names
+        replace_all(self.graph.initializer, (tensor for tensor in self.graph.initializer if tensor.name not in names))
+        replace_all(self.graph.input, (info for info in self.graph.input if info.name not in names))
+        self.low_precision_names -= names
         for name in names:
             self.arrays.pop(name, None)
             self.roles.pop(name, None)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import onnx
 from onnx import helper, numpy_helper
 
-from benday.formats.onnx.graph import Document
+from benday.formats.onnx.graph import OnnxGraph
 from benday.formats.onnx.own_ops import Body, OwnOp, own_op_of
 from benday.formats.onnx.protos import all_graphs, attribute_value, replace_all, signature_of
 from benday.ir.types import Array, Type
@@ -21,14 +21,14 @@ def type_proto(type: Type) -> onnx.TypeProto:
     return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(type.dtype), type.shape)
 
 
-def small_arrays(document: Document) -> dict[str, Array]:
-    small = (name for name, array in document.arrays.items() if array.size <= SHAPE_SIZED)
-    return {name: document.arrays[name].astype(document.type_of(name).dtype) for name in small}
+def small_arrays(onnx_graph: OnnxGraph) -> dict[str, Array]:
+    small = (name for name, array in onnx_graph.arrays.items() if array.size <= SHAPE_SIZED)
+    return {name: onnx_graph.arrays[name].astype(onnx_graph.type_of(name).dtype) for name in small}
 
 
 def body_of(op: OwnOp, node: onnx.NodeProto, types: Mapping[str, onnx.TypeProto], opset: int | None) -> Body:
     operands = [signature_of(onnx.ValueInfoProto(type=types.get(name))) if name else None for name in node.input]
-    return op.forward(opset, operands, {each.name: attribute_value(each) for each in node.attribute})
+    return op.forward(opset, operands, {attribute.name: attribute_value(attribute) for attribute in node.attribute})
 
 
 def result_types(body: Body, node: onnx.NodeProto) -> Types:
@@ -36,13 +36,13 @@ def result_types(body: Body, node: onnx.NodeProto) -> Types:
     return {name: known[result] for name, result in zip(node.output, body.results, strict=False) if result in known}
 
 
-def infer_types(document: Document) -> Types:
+def infer_types(onnx_graph: OnnxGraph) -> Types:
     """ONNX's inference stops at each of a user's ops, so it goes on in rounds from what their functions yield."""
-    proto = document.copy().skeleton
+    proto = onnx_graph.copy().skeleton
     declared = {info.name for info in proto.graph.input}
-    small = small_arrays(document)
+    small = small_arrays(onnx_graph)
     replace_all(proto.graph.initializer, (numpy_helper.from_array(array, name) for name, array in small.items()))
-    stored = {name: type_proto(document.type_of(name)) for name in document.arrays}
+    stored = {name: type_proto(onnx_graph.type_of(name)) for name in onnx_graph.arrays}
     proto.graph.input.extend(
         helper.make_value_info(name, each) for name, each in stored.items() if name not in declared
     )
@@ -59,6 +59,6 @@ def infer_types(document: Document) -> Types:
         if not ready:
             return types
         for graph, node, op in ready:
-            found = result_types(body_of(op, node, types, document.opset), node)
+            found = result_types(body_of(op, node, types, onnx_graph.opset), node)
             graph.value_info.extend(helper.make_value_info(name, each) for name, each in found.items())
         waiting = [each for each in waiting if not any(each is other for other in ready)]

@@ -58,11 +58,13 @@ class FileNode:
     def bodies(self) -> list[tuple[list[FileNode], list[str]]]:
         """The nodes and the outputs of each graph that it holds."""
         return [
-            (list(map(FileNode, each.node)), [info.name for info in each.output]) for each in subgraphs(self._proto)
+            (list(map(FileNode, graph.node)), [info.name for info in graph.output]) for graph in subgraphs(self._proto)
         ]
 
     def attribute(self, name: str, default: Any = None) -> Any:
-        return next((attribute_value(each) for each in self._proto.attribute if each.name == name), default)
+        return next(
+            (attribute_value(attribute) for attribute in self._proto.attribute if attribute.name == name), default
+        )
 
     def type_attribute(self, name: str) -> DType | None:
         return numpy_dtype(self.attribute(name, 0))

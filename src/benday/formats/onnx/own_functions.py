@@ -3,7 +3,7 @@
 import onnx
 from onnx import helper
 
-from benday.formats.onnx.graph import Document
+from benday.formats.onnx.graph import OnnxGraph
 from benday.formats.onnx.inference import body_of, infer_types
 from benday.formats.onnx.own_ops import HAS_GRADIENT, own_op_of
 from benday.formats.onnx.protos import all_nodes, opsets_of
@@ -12,23 +12,23 @@ from benday.formats.onnx.protos import all_nodes, opsets_of
 WITH_FUNCTIONS, WITH_OVERLOADS = 8, 10
 
 
-def uses_own_ops(document: Document) -> bool:
-    return any(map(own_op_of, all_nodes(document.graph.node)))
+def uses_own_ops(onnx_graph: OnnxGraph) -> bool:
+    return any(map(own_op_of, all_nodes(onnx_graph.graph.node)))
 
 
-def with_functions(document: Document) -> Document:
+def with_functions(onnx_graph: OnnxGraph) -> OnnxGraph:
     """A copy to write. Attributes and types are fixed in a body, so calls that differ get overloads."""
-    document = document.copy()
-    _add_functions(document, document.skeleton)
-    return document
+    onnx_graph = onnx_graph.copy()
+    _add_functions(onnx_graph, onnx_graph.skeleton)
+    return onnx_graph
 
 
-def _add_functions(document: Document, model: onnx.ModelProto) -> None:
-    types = infer_types(document) if uses_own_ops(document) else {}
-    for node in all_nodes(document.graph.node):
+def _add_functions(onnx_graph: OnnxGraph, model: onnx.ModelProto) -> None:
+    types = infer_types(onnx_graph) if uses_own_ops(onnx_graph) else {}
+    for node in all_nodes(onnx_graph.graph.node):
         if op := own_op_of(node):
-            body = body_of(op, node, types, document.opset)
-            _add_functions(Document(body.model, {}), model)
+            body = body_of(op, node, types, onnx_graph.opset)
+            _add_functions(OnnxGraph(body.model, {}), model)
             inputs = [name or f"absent_{position}" for position, name in enumerate(body.inputs)]
             function = helper.make_function(
                 op.domain,
@@ -37,14 +37,18 @@ def _add_functions(document: Document, model: onnx.ModelProto) -> None:
                 body.results[: len(node.output)],
                 body.model.graph.node,
                 body.model.opset_import,
-                [each.name for each in node.attribute],
+                [attribute.name for attribute in node.attribute],
                 doc_string=HAS_GRADIENT if op.gradient else None,
             )
             _call(node, function, model)
 
 
 def _call(node: onnx.NodeProto, function: onnx.FunctionProto, model: onnx.ModelProto) -> None:
-    namesakes = [each for each in model.functions if (each.domain, each.name) == (function.domain, function.name)]
+    namesakes = [
+        function_proto
+        for function_proto in model.functions
+        if (function_proto.domain, function_proto.name) == (function.domain, function.name)
+    ]
     for number in range(len(namesakes) + 1):
         if number:
             node.overload = function.overload = str(number)

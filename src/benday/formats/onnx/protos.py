@@ -58,7 +58,7 @@ def attribute_value(attribute: onnx.AttributeProto) -> Any:
 
 def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
     attributes = node.attribute
-    return [each.g for each in attributes[:] if each.type == GRAPH_ATTRIBUTE] if attributes else []
+    return [attribute.g for attribute in attributes[:] if attribute.type == GRAPH_ATTRIBUTE] if attributes else []
 
 
 def all_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:

@@ -1,4 +1,4 @@
-"""From a file, bytes or a protobuf message to a `Document`."""
+"""From a file, bytes or a protobuf message to a `OnnxGraph`."""
 
 import io
 from collections import Counter
@@ -16,7 +16,7 @@ from benday.base.mapped import MappedFile, can_map_another
 from benday.base.names import fresh_name
 from benday.formats.hub import Repository, is_on_hub
 from benday.formats.onnx.functions import check_extent, inline_local_functions
-from benday.formats.onnx.graph import Document
+from benday.formats.onnx.graph import OnnxGraph
 from benday.formats.onnx.protos import (
     all_graphs,
     all_nodes,
@@ -49,7 +49,7 @@ SMALLEST_MAPPED_MODEL = 32 << 20
 Source = PathLike | bytes | onnx.ModelProto
 
 
-def read_document(source: Source) -> Document:
+def read_graph(source: Source) -> OnnxGraph:
     """One with no roles yet."""
     proto, contents, origin = _parse(source)
     _check_text(proto)
@@ -68,32 +68,34 @@ def read_document(source: Source) -> Document:
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
             tensor.CopyFrom(numpy_helper.from_array(array, tensor.name))
     # Clearing a field frees nothing; parsing again lets go of the file's bytes.
-    document = Document(onnx.ModelProto.FromString(proto.SerializeToString()), arrays, origin.path if origin else None)
+    onnx_graph = OnnxGraph(
+        onnx.ModelProto.FromString(proto.SerializeToString()), arrays, origin.path if origin else None
+    )
     del proto, contents
-    document.lost_gradients = tuple(
+    onnx_graph.lost_gradients = tuple(
         f"The op {name!r} had a gradient of its own, which stays in Python. To train with it, call define_op before "
         "loading the model, or give its file to --plugin."
         for name in lost_gradients
     )
-    sort_nodes(document.graph)
-    _check_nodes(document.skeleton)
-    _lift_inner_weights(document)
+    sort_nodes(onnx_graph.graph)
+    _check_nodes(onnx_graph.skeleton)
+    _lift_inner_weights(onnx_graph)
 
-    return document
+    return onnx_graph
 
 
-def _lift_inner_weights(document: Document) -> None:
+def _lift_inner_weights(onnx_graph: OnnxGraph) -> None:
     """A weight that only a branch or a loop's body holds becomes the model's, so that it can train."""
-    definitions = Counter(name for graph in all_graphs(document.graph) for name in tensor_names(graph))
+    definitions = Counter(name for graph in all_graphs(onnx_graph.graph) for name in tensor_names(graph))
     taken = set(definitions)
-    for graph in all_graphs(document.graph)[1:]:
+    for graph in all_graphs(onnx_graph.graph)[1:]:
         given = {info.name for info in (*graph.input, *graph.output)}
         for tensor in list(graph.initializer):
             if tensor.dims and tensor.name not in given and is_float((array := read_tensor(tensor, None)).dtype):
                 name = tensor.name if definitions[tensor.name] == 1 else fresh_name(tensor.name, taken)
                 rename_tensor(graph, tensor.name, name)
                 graph.initializer.remove(tensor)
-                document.add_initializer(name, array)
+                onnx_graph.add_initializer(name, array)
 
 
 def _origin_of(source: PathLike) -> Origin:
@@ -101,7 +103,7 @@ def _origin_of(source: PathLike) -> Origin:
         return Origin(Path(source).absolute())
     repository = Repository(str(source))
     file = PurePosixPath(repository.model_file())
-    repository.fetch_companions(file.parent)
+    repository.fetch_files_beside(file.parent)
     return Origin(repository.fetch(str(file)), cache(lambda name: repository.fetch(str(file.parent / name))))
 
 
@@ -144,7 +146,7 @@ def _check_text(proto: onnx.ModelProto) -> None:
                 pending += [value] if isinstance(value, Message) else value
             elif field.type == field.TYPE_STRING and field.name != "doc_string":
                 texts = [value] if isinstance(value, str | bytes) else value
-                if not all(isinstance(each, str) for each in texts):
+                if not all(isinstance(text, str) for text in texts):
                     raise ModelError(f"A {field.name} in the model is not text: {value!r:.80}. Export it again.")
 
 

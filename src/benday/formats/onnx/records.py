@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import Any, Protocol
 
 from benday.base.errors import ModelError
-from benday.formats.onnx.graph import Document
+from benday.formats.onnx.graph import OnnxGraph
 from benday.formats.onnx.protos import replace_all
 
 
@@ -40,7 +40,7 @@ def write_record(model: HasMetadata, key: str, version: int, record: Mapping[str
     model.set_metadata(key, json.dumps({"version": version, **record}))
 
 
-def remove_record(document: Document, key: str) -> None:
+def remove_record(onnx_graph: OnnxGraph, key: str) -> None:
     replace_all(
-        document.skeleton.metadata_props, (each for each in document.skeleton.metadata_props if each.key != key)
+        onnx_graph.skeleton.metadata_props, (prop for prop in onnx_graph.skeleton.metadata_props if prop.key != key)
     )

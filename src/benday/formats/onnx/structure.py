@@ -8,7 +8,7 @@ from typing import NamedTuple
 import onnx
 from onnx import numpy_helper
 
-from benday.formats.onnx.graph import Document
+from benday.formats.onnx.graph import OnnxGraph
 from benday.formats.onnx.protos import domain_of, opsets_of, read_names, subgraphs
 from benday.formats.onnx.training_marks import read_mark
 from benday.ir.arrays import digest_of_arrays
@@ -21,13 +21,13 @@ class Structure(NamedTuple):
     attributes: str  # also each node's attributes and opset, and the values of Constant nodes
 
 
-def structure_of(document: Document, adapter_sums: Mapping[str, str]) -> Structure:
+def structure_of(onnx_graph: OnnxGraph, adapter_sums: Mapping[str, str]) -> Structure:
     """Return the digests of the nodes that the model's outputs need.
 
     `adapter_sums` maps the output of each Add that joins an adapter to a layer to that adapter's name. The name then
     stands for all of the adapter's nodes.
     """
-    hashers = (_Hasher(document, adapter_sums, with_attributes) for with_attributes in (False, True))
+    hashers = (_Hasher(onnx_graph, adapter_sums, with_attributes) for with_attributes in (False, True))
     return Structure(*(hasher.digest() for hasher in hashers))
 
 
@@ -38,9 +38,9 @@ def _digest(*parts: object) -> str:
 class _Hasher:
     """Identifies each tensor by a digest of the node that makes it, which covers the digests of that node's inputs."""
 
-    def __init__(self, document: Document, adapter_sums: Mapping[str, str], with_attributes: bool) -> None:
-        self._graph = document.graph
-        self._opsets = opsets_of(document.skeleton)
+    def __init__(self, onnx_graph: OnnxGraph, adapter_sums: Mapping[str, str], with_attributes: bool) -> None:
+        self._graph = onnx_graph.graph
+        self._opsets = opsets_of(onnx_graph.skeleton)
         self._adapter_sums = adapter_sums
         self._with_attributes = with_attributes
 

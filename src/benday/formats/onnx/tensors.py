@@ -74,6 +74,6 @@ def _map_external(tensor: onnx.TensorProto, origin: Origin | None) -> Array:
 
 def _lie_in_one_cache(model: Path, data: Path) -> bool:
     """In the hub's cache, a snapshot's files are links to blobs: the repository's own, or those that all share."""
-    snapshots = (each for each in model.parents if each.match("models--*/snapshots"))
-    stores = (folder / "blobs" for each in snapshots for folder in each.parents[:2])
-    return any(data.is_relative_to(each.resolve()) for each in stores)
+    snapshots = (parent for parent in model.parents if parent.match("models--*/snapshots"))
+    stores = (folder / "blobs" for snapshot in snapshots for folder in snapshot.parents[:2])
+    return any(data.is_relative_to(store.resolve()) for store in stores)

@@ -11,15 +11,15 @@ from typing import Any
 import onnx
 
 from benday.base.errors import ModelError
-from benday.formats.onnx.graph import Document
+from benday.formats.onnx.graph import OnnxGraph
 from benday.formats.onnx.protos import metadata_of, replace_all, set_metadata
 
 KEY, VERSION = "benday.training", 1
 
 
-def mark_nodes(document: Document, marks: Mapping[str, Mapping[str, object]]) -> None:
+def mark_nodes(onnx_graph: OnnxGraph, marks: Mapping[str, Mapping[str, object]]) -> None:
     """Give the nodes with those first outputs a mark with those settings."""
-    for node in document.graph.node:
+    for node in onnx_graph.graph.node:
         if node.output[0] in marks:
             set_metadata(node, KEY, json.dumps({"version": VERSION, **marks[node.output[0]]}))
 
@@ -32,4 +32,4 @@ def read_mark(node: onnx.NodeProto) -> dict[str, Any]:
 
 
 def remove_mark(node: onnx.NodeProto) -> None:
-    replace_all(node.metadata_props, (each for each in node.metadata_props if each.key != KEY))
+    replace_all(node.metadata_props, (prop for prop in node.metadata_props if prop.key != KEY))

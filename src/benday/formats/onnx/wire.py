@@ -33,7 +33,7 @@ def _read_number(file: BinaryIO | mmap.mmap) -> int:
 
 def _header(field: int, length: int) -> bytes:
     groups = [length >> shift & 127 for shift in range(0, max(length.bit_length(), 1), 7)]
-    return bytes([field << 3 | DELIMITED, *(each | 128 for each in groups[:-1]), groups[-1]])
+    return bytes([field << 3 | DELIMITED, *(group | 128 for group in groups[:-1]), groups[-1]])
 
 
 def _rewritten(file: BinaryIO | mmap.mmap, end: int, field: int, change: Callable[[int], bytes | None]) -> bytes:

@@ -1,4 +1,4 @@
-"""From a `Document` to a plain ONNX file."""
+"""From a `OnnxGraph` to a plain ONNX file."""
 
 import re
 import shutil
@@ -13,7 +13,7 @@ from onnx import helper, numpy_helper
 from benday.base import platforms
 from benday.base.files import PathLike, check_writable, real_path, replacing
 from benday.base.mapped import MappedFile, require_unchanged
-from benday.formats.onnx.graph import Document
+from benday.formats.onnx.graph import OnnxGraph
 from benday.formats.onnx.own_functions import with_functions
 from benday.formats.onnx.protos import numpy_dtype
 from benday.formats.onnx.wire import write_model
@@ -26,8 +26,8 @@ SMALL_TENSOR_BYTES = 1024  # these stay inline, where shape inference can read t
 PAGE_BYTES = 4096
 
 
-def write_document(
-    document: Document, path: PathLike, array_of: Callable[[str], Array], sources: Collection[MappedFile]
+def write_graph(
+    onnx_graph: OnnxGraph, path: PathLike, array_of: Callable[[str], Array], sources: Collection[MappedFile]
 ) -> None:
     """Each data file has a new name and is whole before the model that names it appears, so the pair is atomic.
 
@@ -36,9 +36,9 @@ def write_document(
     require_unchanged(sources)
     check_writable(path)
     target = real_path(path)
-    document = with_functions(document)
+    onnx_graph = with_functions(onnx_graph)
 
-    proto, data = document.skeleton, target.with_name(f"{target.name}.{uuid.uuid4().hex[:12]}.data")
+    proto, data = onnx_graph.skeleton, target.with_name(f"{target.name}.{uuid.uuid4().hex[:12]}.data")
     tensors = list(proto.graph.initializer)
     sizes: list[int | None] = [None] * len(tensors)
     if proto.ByteSize() + sum(map(_declared_bytes, tensors)) > INLINE_BYTES:

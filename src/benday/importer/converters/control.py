@@ -62,10 +62,10 @@ class _Subgraphs:
             loops.unrolled_nodes += 1 + sum(1 for _ in all_nodes(self.node["body"].node))
             if loops.unrolled_nodes > MOST_UNROLLED_NODES:
                 raise LimitError(f"The loop {label_of(self.node.proto)!r} unrolls to more nodes", MOST_UNROLLED_NODES)
-            rows = [pick(each, 0, number) for each in scanned]
+            rows = [pick(tensor, 0, number) for tensor in scanned]
             results = body(self.node.graph.constant(number, INT64), state, rows, self.surroundings)
             state = results[: len(state)]
-            stacked.append([unsqueeze(each, 0) for each in results[len(state) :]])
+            stacked.append([unsqueeze(result, 0) for result in results[len(state) :]])
         return [*state, *(concat(column, 0) for column in zip(*stacked, strict=True))]
 
 
@@ -147,5 +147,5 @@ def scan_over(node: OnnxNode) -> list[Tensor]:
         return run(operands)
     if operands[0].shape[0] * sum(1 for _ in all_nodes(node["body"].node)) > MOST_UNROLLED_NODES:
         raise LimitError(f"The loop {label_of(node.proto)!r} unrolls to more nodes", MOST_UNROLLED_NODES)
-    by_row = (run([pick(each, 0, row) for each in operands]) for row in range(operands[0].shape[0]))
+    by_row = (run([pick(operand, 0, row) for operand in operands]) for row in range(operands[0].shape[0]))
     return [concat([unsqueeze(each, 0) for each in column], 0) for column in zip(*by_row, strict=True)]

@@ -39,14 +39,14 @@ def _rotated(x: Tensor, positions: Tensor, tables: tuple[Tensor, Tensor], half: 
     """`x` is [batch, head, position, width], and `positions` [batch or 1, position]. It turns `half` pairs of each."""
     require(0 < 2 * half <= x.shape[3] and half == tables[0].shape[-1], "its tables do not fit a head")
     cosine, sine = (
-        unsqueeze(each.apply("Gather", checked_index(positions, each.shape[0]), axis=0), 1) for each in tables
+        unsqueeze(table.apply("Gather", checked_index(positions, table.shape[0]), axis=0), 1) for table in tables
     )
     turned, rest = split(x, 3, [2 * half, x.shape[3] - 2 * half])
     axis = 4 if is_interleaved else 3
     pairs = reshape(turned, (*x.shape[:3], *((half, 2) if is_interleaved else (2, half))))
     first, second = pick(pairs, axis, 0), pick(pairs, axis, 1)
     parts = first * cosine - second * sine, second * cosine + first * sine
-    turned = reshape(concat([unsqueeze(each, axis) for each in parts], axis), turned.shape)
+    turned = reshape(concat([unsqueeze(part, axis) for part in parts], axis), turned.shape)
     return concat([turned, rest], 3) if rest.shape[3] else turned
 
 
@@ -145,4 +145,4 @@ def group_query_attention(node: OnnxNode) -> list[Tensor]:
         )
     scores = where(is_near, scores, -math.inf)
     y = heads_joined(scores.apply("Softmax", axis=3).apply("MatMul", for_each_head(values)))
-    return [y, *(_at_positions(each, kept) if kept else each for each in (keys, values))]
+    return [y, *(_at_positions(tensor, kept) if kept else tensor for tensor in (keys, values))]

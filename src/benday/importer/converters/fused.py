@@ -121,7 +121,7 @@ def _is_visible(mask: Tensor, batch: int, keys: int) -> Tensor:
         return unsqueeze(cast(mask if mask.rank == 3 else unsqueeze(mask, 1), BOOL), 1)
     require(mask.size in (batch, 2 * batch), f"its mask has {mask.size} entries for {batch} rows")
     places = iota(mask.graph, (keys,), dtype=mask.dtype)
-    end, *start = (along(each, 0, 4) for each in split(mask, 0, [batch] * (mask.size // max(batch, 1) or 1)))
+    end, *start = (along(tensor, 0, 4) for tensor in split(mask, 0, [batch] * (mask.size // max(batch, 1) or 1)))
     is_before_end = places.apply("Less", end)
     return is_before_end.apply("And", places.apply("GreaterOrEqual", start[0])) if start else is_before_end
 
@@ -153,7 +153,7 @@ def attention(node: OnnxNode) -> list[Tensor]:
     parts = split(projected, 2, node.get("qkv_hidden_sizes") or [projected.shape[2] // 3] * 3)
     earlier = [pick(past, 0, each) for each in range(2)] if past else []
     y, *present = _attend(node, parts, node.optional(3), node.optional(5), earlier)
-    return [y, concat([unsqueeze(each, 0) for each in present], 0)] if node.wants(1) else [y]
+    return [y, concat([unsqueeze(tensor, 0) for tensor in present], 0)] if node.wants(1) else [y]
 
 
 @converts("MultiHeadAttention", domain=MICROSOFT)
@@ -163,6 +163,6 @@ def multi_head_attention(node: OnnxNode) -> list[Tensor]:
     if bias := node.optional(3):
         width = parts[0].shape[-1]
         biases = split(bias, 0, [width, width, bias.size - 2 * width])
-        parts = [x + each if x.rank == 3 else x for x, each in zip(parts, biases, strict=True)]
+        parts = [x + biase if x.rank == 3 else x for x, biase in zip(parts, biases, strict=True)]
     past = [node.input(6), node.input(7)] if node.optional(6) else []
     return _attend(node, parts, node.optional(4), node.optional(5), past)

@@ -31,7 +31,7 @@ def batch_normalization(node: OnnxNode) -> list[Tensor]:
     shape = x.shape[1:2] if per_channel else x.shape[1:]
     for tensor in node.operands[1:]:
         require(tensor.shape == shape, f"{tensor.name!r} has shape {list(tensor.shape)}, not {list(shape)}")
-    scale, bias, *running = (along(each, 1, x.rank) if per_channel else each for each in node.operands[1:])
+    scale, bias, *running = (along(operand, 1, x.rank) if per_channel else operand for operand in node.operands[1:])
     file_trains = bool(node["training_mode"]) if node.opset >= 14 else node.wants(1) and not node.get("is_test")
     is_marked = bool(read_mark(node.proto))
     file_trains = mode.purpose == "train" if is_marked else file_trains
@@ -46,7 +46,7 @@ def batch_normalization(node: OnnxNode) -> list[Tensor]:
         return [cast(y, x.dtype), *node.operands[3:] * 2]
 
     attributes = {"axes": (0, *range(2, x.rank)) if per_channel else (0,), "epsilon": node["epsilon"]}
-    operands = [x, *(cast(each, widen(x).dtype) for each in (scale, bias))]
+    operands = [x, *(cast(tensor, widen(x).dtype) for tensor in (scale, bias))]
     y, *of_batch = node.graph.emit_all("BatchNormalization", operands, attributes)
     of_batch = [cast(reshape(each, shape), old.dtype) for each, old in zip(of_batch, node.operands[3:], strict=True)]
     if is_marked and (count := x.size // x.shape[1]) > 1:  # PyTorch keeps the unbiased variance
@@ -69,14 +69,14 @@ def group_normalization(node: OnnxNode) -> Tensor:
     require(groups > 0 and x.shape[1] % groups == 0, f"{x.shape[1]} channels do not make {groups} groups")
     for tensor in node.operands[1:]:  # opset 18 has one for each group, and later ones for each channel
         require(tensor.size in (groups, x.shape[1]), f"{tensor.name!r} does not fit {x.shape[1]} channels")
-    factors = (by_channel(each, x) for each in node.operands[1:])
+    factors = (by_channel(operand, x) for operand in node.operands[1:])
     return x.apply("GroupNormalization", *factors, axes=tuple(range(2, x.rank)), epsilon=node["epsilon"], groups=groups)
 
 
 @converts("LpNormalization")
 def unit_length(node: OnnxNode) -> Tensor:
     x = widen(node.x)
-    length = norm(x, node["p"], lambda each: total(each, [node.axis()]))
+    length = norm(x, node["p"], lambda tensor: total(tensor, [node.axis()]))
     return cast(x / where(length.apply("Equal", 0), 1, length), node.x.dtype)
 
 
@@ -95,5 +95,5 @@ def standardize(node: OnnxNode) -> Tensor:
     """The standard's function body subtracts two large squares, which loses a small variance."""
     x, axes = widen(node.x), [normalize_axis(axis, node.x.rank) for axis in node["axes"]]
     deviation = x - mean(x, axes)
-    spread = norm(deviation, 2, lambda each: mean(each, axes))
+    spread = norm(deviation, 2, lambda tensor: mean(tensor, axes))
     return cast(deviation / (spread + node.get("epsilon", 1e-9)), node.x.dtype)

@@ -108,7 +108,7 @@ def determinant(node: OnnxNode) -> Tensor:
             numbers = iota(matrix.graph, matrix.shape, axis)
             chosen.append(numbers.apply("Equal", line))
             swaps = swaps + total(cast(is_open.apply("And", numbers.apply("Less", line)), INT64), [axis])
-        row, column = (total(where(each, matrix, 0), [axis]) for each, axis in zip(chosen, square, strict=True))
+        row, column = (total(where(tensor, matrix, 0), [axis]) for tensor, axis in zip(chosen, square, strict=True))
         pivot = total(where(chosen[1], row, 0), [-1])
         rest = matrix - column * (row / where(pivot.apply("Equal", 0), 1, pivot))
         signed = where(swaps.apply("Remainder", 2).apply("Equal", 0), pivot, -pivot)

@@ -107,7 +107,7 @@ def matmul_with_packed_weights(node: OnnxNode) -> Tensor:
     require(rows > 0 and block > 0, f"it has {rows} columns in blocks of {block}")
     node.require_usual(weight_prepacked=0)
     given = filter(None, (node.input(1), node.input(2), node.optional(3)))
-    tables = (reshape(each, (rows, each.size // rows)) for each in given)
+    tables = (reshape(tensor, (rows, tensor.size // rows)) for tensor in given)
     form = {"bits": node.get("bits", 4), "block": block, "length": node["K"], "dtype": x.dtype}
     y, bias = x.apply("MatMul", transpose(x.graph.emit("DecodeBlocks", *tables, **form), (1, 0))), node.optional(5)
     return y + bias if bias else y

@@ -161,13 +161,15 @@ def recurrent(node: OnnxNode, rounded: Activation = lambda x: x) -> list[Tensor]
         fixed = [transpose(pick(recurrence, 0, direction), (1, 0)), own_bias]
         fixed += [pick(given(7, (directions, 3 * hidden)), 0, direction)] if node.optional(7) else []
         reversed_axes = [0] if backwards[direction] else []
-        rows = [flip(each, reversed_axes) for each in (projected, *masks)]
-        finals, (outputs,) = scan(length, [pick(each, batch_first, direction) for each in initial], rows, fixed, body)
+        rows = [flip(tensor, reversed_axes) for tensor in (projected, *masks)]
+        finals, (outputs,) = scan(
+            length, [pick(tensor, batch_first, direction) for tensor in initial], rows, fixed, body
+        )
         if masks and length:  # a row with no steps has no state either, as in onnxruntime
-            finals = [where(pick(masks[0], 0, 0), each, 0) for each in finals]
-        return [unsqueeze(flip(outputs, reversed_axes), 2), *(unsqueeze(each, batch_first) for each in finals)]
+            finals = [where(pick(masks[0], 0, 0), final, 0) for final in finals]
+        return [unsqueeze(flip(outputs, reversed_axes), 2), *(unsqueeze(final, batch_first) for final in finals)]
 
     outputs, *finals = zip(*map(run, range(directions)), strict=True)
     # Joined as [time, batch, direction, hidden], which is how exporters go on to read it.
     joined = transpose(concat(outputs, 2), (1, 0, 2, 3) if batch_first else (0, 2, 1, 3))
-    return [joined, *(concat(each, batch_first) for each in finals)]
+    return [joined, *(concat(final, batch_first) for final in finals)]

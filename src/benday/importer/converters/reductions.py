@@ -36,7 +36,7 @@ def _log_sum_exp(x: Tensor, axes: Iterable[int]) -> Tensor:
 #: Each takes x and the axes, and keeps them.
 COMPOSITES: dict[str, Callable[[Tensor, list[int]], Tensor]] = {
     "ReduceL1": lambda x, axes: total(x.apply("Abs"), axes),
-    "ReduceL2": lambda x, axes: norm(real(x), 2, lambda each: total(each, axes)),
+    "ReduceL2": lambda x, axes: norm(real(x), 2, lambda tensor: total(tensor, axes)),
     "ReduceSumSquare": lambda x, axes: total(x * x, axes),
     "ReduceLogSum": lambda x, axes: total(real(x), axes).apply("Log"),
     "ReduceLogSumExp": lambda x, axes: _log_sum_exp(real(x), axes),

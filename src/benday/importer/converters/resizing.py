@@ -35,7 +35,7 @@ def _targets(node: OnnxNode, extents: list[int]) -> list[tuple[int, float]]:
     sizes = [int(each) for each in _given(node, 3)]
     require(len(scales) + len(sizes) == len(extents), f"it needs either scales or sizes, for {len(extents)} axes")
     if scales:
-        require(all(0 < each < math.inf for each in scales), f"its scales are {scales}")
+        require(all(0 < scale < math.inf for scale in scales), f"its scales are {scales}")
         # In float32, as the scales are: 0.7 of 10 is then 7.
         return [(int(np.float32(n) * np.float32(scale)), scale) for n, scale in zip(extents, scales, strict=True)]
     scales = [size / extent if extent else 1 for size, extent in zip(sizes, extents, strict=True)]

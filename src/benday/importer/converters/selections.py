@@ -32,4 +32,4 @@ def unique(node: OnnxNode) -> list[Tensor]:
     values, firsts, inverse, counts = np.unique(node.static(0), True, True, True, axis=axis)
     order = np.arange(len(firsts)) if node["sorted"] else np.argsort(firsts)
     results = np.take(values, order, axis or 0), firsts[order], np.argsort(order)[inverse.ravel()], counts[order]
-    return [node.graph.constant(each) for each in results]
+    return [node.graph.constant(result) for result in results]

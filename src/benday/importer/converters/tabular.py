@@ -30,7 +30,7 @@ def scaler(node: OnnxNode) -> Tensor:
 def normalizer(node: OnnxNode) -> Tensor:
     x, kind = cast(node.x, FLOAT32), node.choice("norm", "MAX", "L1", "L2")
     require(x.rank <= 2, "its input must be one row of features, or a matrix of them")
-    size = reduce("ReduceMax", x, [-1]) if kind == "MAX" else norm(x, int(kind[1]), lambda each: total(each, [-1]))
+    size = reduce("ReduceMax", x, [-1]) if kind == "MAX" else norm(x, int(kind[1]), lambda tensor: total(tensor, [-1]))
     return x / where(size.apply("Equal", 0), 1, size)
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from benday.base.errors import Error, InputError, ModelError, NonFiniteError, SpoiledError
+from benday.base.errors import CorruptedStateError, Error, InputError, ModelError, NonFiniteError
 from benday.ir.arrays import is_finite
 from benday.ir.types import Array, Type, widened
 from benday.loop.callbacks.best_weights import BestWeights
@@ -65,7 +65,7 @@ class EmergencySave(Callback):
                     )
         except NonFiniteError:
             return NONE_FINITE
-        except SpoiledError:
+        except CorruptedStateError:
             return "No epoch had ended, so there were no whole weights to keep."
         except Error:  # a rank has left, with its shards of the weights
             return ""

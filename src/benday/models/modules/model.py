@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from benday.base.errors import ModelError
-from benday.formats.onnx.graph import Document, Role
+from benday.formats.onnx.graph import OnnxGraph, Role
 from benday.formats.pretrained import Pretrained
 from benday.importer.priorities import write_priorities
 from benday.ir.network import Signature
@@ -39,7 +39,7 @@ class ModuleModel(Model):
     _roles: dict[str, Role] = field(default_factory=dict)
     _low_precision_names: frozenset[str] = frozenset()
     _pretrained: Pretrained | None = None
-    _cautions: list[str] = field(default_factory=list)
+    _warnings: list[str] = field(default_factory=list)
     _metadata: dict[str, str] = field(default_factory=dict)
     _priorities: dict[str, dict[str, float]] = field(default_factory=dict)
 
@@ -121,7 +121,7 @@ class ModuleModel(Model):
         return replace(
             self,
             _arrays=dict(arrays),
-            _cautions=list(self._cautions),
+            _warnings=list(self._warnings),
             _metadata=dict(self._metadata),
             _priorities=dict(self._priorities),
         )
@@ -308,12 +308,12 @@ class ModuleModel(Model):
         return self._pretrained
 
     @property
-    def cautions(self) -> list[str]:
-        return self._cautions
+    def load_warnings(self) -> list[str]:
+        return self._warnings
 
     @property
-    def inference_cautions(self) -> list[str]:
-        return self._cautions
+    def inference_warnings(self) -> list[str]:
+        return self._warnings
 
     @property
     def metadata(self) -> Mapping[str, str]:
@@ -322,15 +322,18 @@ class ModuleModel(Model):
     def set_metadata(self, key: str, value: str) -> None:
         self._metadata[key] = value
 
-    def to_onnx(self, must_train: bool = False) -> Document:
-        document = graph_of(self.traced, self._roles, must_train)
+    def to_onnx(self, must_train: bool = False) -> OnnxGraph:
+        onnx_graph = graph_of(self.traced, self._roles, must_train)
         for key, value in self._metadata.items():
-            document.set_metadata(key, value)
+            onnx_graph.set_metadata(key, value)
         for tensor, priorities in self._priorities.items():
-            if tensor in document.producers:
-                write_priorities(document, tensor, priorities)
+            if tensor in onnx_graph.producers:
+                write_priorities(onnx_graph, tensor, priorities)
         if self._pretrained:
-            write_origin(document, self._pretrained)
+            write_origin(onnx_graph, self._pretrained)
         return replace(
-            document, arrays=dict(self._arrays), narrow=self._low_precision_names, cautions=list(self._cautions)
+            onnx_graph,
+            arrays=dict(self._arrays),
+            low_precision_names=self._low_precision_names,
+            load_warnings=list(self._warnings),
         )

@@ -8,9 +8,9 @@ import numpy as np
 
 from benday.base.errors import ModelError
 from benday.base.names import fresh_name
-from benday.formats.onnx.assembly import DEFAULT_OPSET, empty_document
+from benday.formats.onnx.assembly import DEFAULT_OPSET, empty_graph
 from benday.formats.onnx.editing import import_domain, prepend_nodes, set_inputs, set_outputs
-from benday.formats.onnx.graph import Document
+from benday.formats.onnx.graph import OnnxGraph
 from benday.formats.onnx.nodes import NewNode, type_code
 from benday.formats.onnx.training_marks import mark_nodes
 from benday.ir.arrays import digest_of_arrays
@@ -57,7 +57,7 @@ class Exporter:
         self._counts: Counter[str] = Counter()
         self._scope = ""
 
-    def document(self, outputs: Mapping[str, Signature]) -> Document:
+    def onnx_graph(self, outputs: Mapping[str, Signature]) -> OnnxGraph:
         """Return the graph, whose initializers are still to be added."""
         names: dict[int, str] = {}
         for value in self._trace.needed_for(self._trace.named if self._must_train else outputs):
@@ -77,14 +77,14 @@ class Exporter:
                     total
                 )
 
-        document = empty_document(DEFAULT_OPSET)
-        prepend_nodes(document, self._nodes)
-        mark_nodes(document, {self._nodes[position].output: mark for position, mark in self._marks.items()})
+        onnx_graph = empty_graph(DEFAULT_OPSET)
+        prepend_nodes(onnx_graph, self._nodes)
+        mark_nodes(onnx_graph, {self._nodes[position].output: mark for position, mark in self._marks.items()})
         for domain in {node.domain for node in self._nodes if node.domain}:
-            import_domain(document, domain)
-        set_inputs(document, self._traced.inputs)
-        set_outputs(document, outputs)
-        return document
+            import_domain(onnx_graph, domain)
+        set_inputs(onnx_graph, self._traced.inputs)
+        set_outputs(onnx_graph, outputs)
+        return onnx_graph
 
     def _write(self, value: Value, names: Mapping[int, str]) -> str:
         if isinstance(value, Constant):

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from benday.formats.onnx.graph import Document, Role
+from benday.formats.onnx.graph import OnnxGraph, Role
 from benday.ir.types import FLOAT32
 from benday.models.adapters import LORA_BASE, TokenRows
 from benday.models.modules.layers import adapted_layers, lora_modules, set_token_rows, token_row_modules
@@ -18,7 +18,7 @@ from benday.nn.operations.sizes import concrete
 from benday.nn.parameter import StoredTensor
 
 
-def graph_of(traced: TracedModule, roles: Mapping[str, Role], must_train: bool) -> Document:
+def graph_of(traced: TracedModule, roles: Mapping[str, Role], must_train: bool) -> OnnxGraph:
     """Return the graph and its initializers, whose arrays are zeros that take no memory."""
     tensors, kinds = dict(traced.module.named_tensors(StoredTensor)), kinds_of(traced.module)
     tables = token_row_modules(traced.module)
@@ -26,11 +26,11 @@ def graph_of(traced: TracedModule, roles: Mapping[str, Role], must_train: bool) 
         set_token_rows(module := copy_module(traced.module), [])
         traced = replace(traced, module=module)
     exporter = Exporter(traced, must_train)
-    document = exporter.document(traced.outputs)
+    onnx_graph = exporter.onnx_graph(traced.outputs)
     for name, role in roles.items():
         if name not in tables:
             zeros = np.broadcast_to(np.zeros((), tensors[name].dtype), concrete(tensors[name].shape))
-            document.add_initializer(name, zeros, role)
+            onnx_graph.add_initializer(name, zeros, role)
 
     layers, adapters = {layer.name: layer for layer in adapted_layers(traced)}, []
     for name, module in lora_modules(traced.module):
@@ -40,8 +40,8 @@ def graph_of(traced: TracedModule, roles: Mapping[str, Role], must_train: bool) 
         adapters.append(lora.Adapter(weight, down, up, module.scale, layers[name].is_transposed, sums))
     if adapters:
         was_trainable = (name for name, role in roles.items() if role.trains or role.reason == LORA_BASE)
-        lora.write_adapters(document, [name for name in was_trainable if kinds[name] is Kind.PARAMETER], adapters)
+        lora.write_adapters(onnx_graph, [name for name in was_trainable if kinds[name] is Kind.PARAMETER], adapters)
     for name, (table, layer) in tables.items():
         changes = np.zeros(concrete(tensors[name].shape), FLOAT32)
-        token_rows.attach_token_rows(document, TokenRows(table, layer.tokens, changes))
-    return document
+        token_rows.attach_token_rows(onnx_graph, TokenRows(table, layer.tokens, changes))
+    return onnx_graph

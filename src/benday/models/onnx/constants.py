@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from benday.formats.onnx.graph import Document
+from benday.formats.onnx.graph import OnnxGraph
 from benday.formats.onnx.nodes import FileNode
 from benday.importer.support import INTEGER_OPS
 from benday.ir.types import FLOAT16, FLOAT64, Array, is_float
@@ -76,10 +76,10 @@ def _holds_waves(array: Array) -> bool:
 
 
 class Constants:
-    def __init__(self, document: Document, uses: Mapping[str, Sequence[Use]]) -> None:
-        self._arrays, self._uses = document.arrays, uses
-        self._is_from_sklearn = document.producer == "skl2onnx"
-        self._producers = document.all_producers
+    def __init__(self, onnx_graph: OnnxGraph, uses: Mapping[str, Sequence[Use]]) -> None:
+        self._arrays, self._uses = onnx_graph.arrays, uses
+        self._is_from_sklearn = onnx_graph.producer == "skl2onnx"
+        self._producers = onnx_graph.all_producers
 
     def reason(self, name: str) -> str | None:
         """Why a float initializer with at least one axis is no parameter, if it is not."""

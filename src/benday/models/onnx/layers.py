@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from benday.formats.onnx.graph import Document
+from benday.formats.onnx.graph import OnnxGraph
 from benday.formats.onnx.nodes import FileNode
 from benday.ir.types import is_float
 from benday.models.adapters import VOCABULARY, LinearLayer
@@ -22,9 +22,9 @@ class Layer(LinearLayer):
     node: FileNode
 
 
-def linear_layers(document: Document, base: Collection[str]) -> Iterator[Layer]:
-    nodes, arrays = document.all_nodes, document.arrays
-    producers = document.all_producers
+def linear_layers(onnx_graph: OnnxGraph, base: Collection[str]) -> Iterator[Layer]:
+    nodes, arrays = onnx_graph.all_nodes, onnx_graph.arrays
+    producers = onnx_graph.all_producers
     for node in nodes:
         if node.op_type == "MatMulNBits" and node.inputs[1] in arrays and node.inputs[2] in arrays:
             shape = (node.attribute("K", 0), node.attribute("N", 0))
@@ -42,12 +42,12 @@ def linear_layers(document: Document, base: Collection[str]) -> Iterator[Layer]:
         if name in arrays and arrays[name].ndim == 2 and is_float(dtype or arrays[name].dtype):
             shape, is_plain = arrays[name].shape[:: -1 if is_transposed else 1], is_float(arrays[name].dtype)
             if not is_plain or name in base:
-                yield Layer(name, is_transposed, shape, dtype or document.type_of(name).dtype, is_plain, node)
+                yield Layer(name, is_transposed, shape, dtype or onnx_graph.type_of(name).dtype, is_plain, node)
 
 
-def module_names(document: Document, layer: Layer) -> list[str]:
+def module_names(onnx_graph: OnnxGraph, layer: Layer) -> list[str]:
     """The most readable first."""
-    names = (*document.roles[layer.weight].aliases, layer.weight, module_name(layer.node, 1))
+    names = (*onnx_graph.roles[layer.weight].aliases, layer.weight, module_name(layer.node, 1))
     return sorted(filter(None, names), key=lambda name: not name.endswith(".weight"))
 
 
@@ -55,9 +55,9 @@ def _matrix_position(node: FileNode) -> int:
     return 0 if node.op_type == "Gather" else 1
 
 
-def is_read_elsewhere(document: Document) -> Callable[[str, Collection[str]], bool]:
+def is_read_elsewhere(onnx_graph: OnnxGraph) -> Callable[[str, Collection[str]], bool]:
     """Whether a weight's values reach anything but the products and lookups with those outputs, as their matrix."""
-    uses, outputs = readers(document), document.all_output_names
+    uses, outputs = readers(onnx_graph), onnx_graph.all_output_names
 
     def is_read(name: str, layers: Collection[str]) -> bool:
         return name in outputs or any(
@@ -70,10 +70,10 @@ def is_read_elsewhere(document: Document) -> Callable[[str, Collection[str]], bo
     return is_read
 
 
-def usual_layers(document: Document, layers: list[Layer]) -> list[Layer]:
+def usual_layers(onnx_graph: OnnxGraph, layers: list[Layer]) -> list[Layer]:
     """All but those whose weight has another use, and a head that scores the vocabulary."""
-    is_shared, products = is_read_elsewhere(document), {layer.node.outputs[0] for layer in layers}
-    producers = document.all_producers
+    is_shared, products = is_read_elsewhere(onnx_graph), {layer.node.outputs[0] for layer in layers}
+    producers = onnx_graph.all_producers
     inner, pending = set[str](), [layer.node.inputs[0] for layer in layers]
     while pending:
         if (name := pending.pop()) not in inner:

@@ -11,7 +11,7 @@ import numpy as np
 from benday.base.errors import ModelError
 from benday.base.names import fresh_name
 from benday.formats.onnx.editing import has_broadcasting, replace_nodes
-from benday.formats.onnx.graph import Document
+from benday.formats.onnx.graph import OnnxGraph
 from benday.formats.onnx.nodes import FLOAT_CODE, FileNode, NewNode
 from benday.importer.node import TABULAR
 from benday.importer.support import LINEAR_FORMS
@@ -20,23 +20,23 @@ from benday.ir.types import FLOAT32, FLOAT64, INT64, Array
 SQUASHING = {"NONE": "Identity", "SOFTMAX": "Softmax", "LOGISTIC": "Sigmoid"}
 
 
-def spell_out_linear_models(document: Document) -> None:
+def spell_out_linear_models(onnx_graph: OnnxGraph) -> None:
     """A node in a form that is not implemented stays, and is refused if something needs it."""
-    nodes = [node for node in document.nodes if node.domain == TABULAR and node.op_type in LINEAR_FORMS]
+    nodes = [node for node in onnx_graph.nodes if node.domain == TABULAR and node.op_type in LINEAR_FORMS]
     nodes = [node for node in nodes if _is_implemented(node)]
-    if not nodes or not has_broadcasting(document):
+    if not nodes or not has_broadcasting(onnx_graph):
         return
-    taken, spelled = document.all_tensor_names, {}
+    taken, spelled = onnx_graph.all_tensor_names, {}
     for node in nodes:
         try:
-            spelled[node.outputs] = _Spelling(document, node, taken).nodes
+            spelled[node.outputs] = _Spelling(onnx_graph, node, taken).nodes
         except (ValueError, TypeError, LookupError, ArithmeticError) as error:
             raise ModelError(
                 f"The attributes of the {node.op_type} node that yields {list(node.outputs)} do not fit each other "
                 f"({error}). Export the model again."
             ) from error
-        document.repairs.append(f"Spelled a {node.op_type} node in standard ops, so that its weights can train.")
-    replace_nodes(document, spelled)
+        onnx_graph.repairs.append(f"Spelled a {node.op_type} node in standard ops, so that its weights can train.")
+    replace_nodes(onnx_graph, spelled)
 
 
 def _classes(node: FileNode) -> Array:
@@ -68,8 +68,8 @@ def _layer(node: FileNode) -> tuple[Array, Array | None]:
 class _Spelling:
     """The nodes that stand for one."""
 
-    def __init__(self, document: Document, node: FileNode, taken: set[str]) -> None:
-        self._document, self._node, self._taken = document, node, taken
+    def __init__(self, onnx_graph: OnnxGraph, node: FileNode, taken: set[str]) -> None:
+        self._onnx_graph, self._node, self._taken = onnx_graph, node, taken
         self.nodes: list[NewNode] = []
         if node.op_type.endswith("Regressor"):
             self.nodes.append(NewNode("Identity", [self._scores(*_layer(node))], node.outputs[0]))
@@ -88,7 +88,7 @@ class _Spelling:
         return self.nodes[-1].output
 
     def _stored(self, leaf: str, values: Array) -> str:
-        self._document.add_initializer(name := self._name(leaf), np.ascontiguousarray(values))
+        self._onnx_graph.add_initializer(name := self._name(leaf), np.ascontiguousarray(values))
         return name
 
     def _scores(self, weight: Array, bias: Array | None) -> str:

@@ -8,7 +8,7 @@ import numpy as np
 
 from benday.base.names import fresh_name
 from benday.formats.onnx.editing import insert_nodes, split_fused_gemms
-from benday.formats.onnx.graph import Document, Role
+from benday.formats.onnx.graph import OnnxGraph, Role
 from benday.formats.onnx.nodes import FileNode, NewNode
 from benday.formats.onnx.records import read_record, remove_record, trusting, write_record
 from benday.ir.types import Array, is_float, widened
@@ -35,111 +35,115 @@ class Adapter:
         return self.down.rpartition(".lora_A")[0]
 
 
-def _recorded(document: Document) -> tuple[list[str], list[Adapter]]:
+def _recorded(onnx_graph: OnnxGraph) -> tuple[list[str], list[Adapter]]:
     """The parameters from before any adapter was added, and the adapters."""
-    record = read_record(document, KEY, VERSION, {"base": document.parameter_names, "adapters": []})
+    record = read_record(onnx_graph, KEY, VERSION, {"base": onnx_graph.parameter_names, "adapters": []})
     with trusting(KEY):
         adapters = [Adapter(**each) for each in record["adapters"]]
-        for each in adapters:
-            each.scale, each.sums = float(each.scale), list(map(str, each.sums))
-            if each.weight and not {each.weight, each.down, each.up} <= set(document.roles):
-                each.weight = None
+        for adapter in adapters:
+            adapter.scale, adapter.sums = float(adapter.scale), list(map(str, adapter.sums))
+            if adapter.weight and not {adapter.weight, adapter.down, adapter.up} <= set(onnx_graph.roles):
+                adapter.weight = None
         return list(map(str, record["base"])), adapters
 
 
-def write_adapters(document: Document, base: list[str], adapters: list[Adapter]) -> None:
+def write_adapters(onnx_graph: OnnxGraph, base: list[str], adapters: list[Adapter]) -> None:
     """Record the adapters, and the parameters from before any was added."""
-    write_record(document, KEY, VERSION, {"base": base, "adapters": list(map(asdict, adapters))})
+    write_record(onnx_graph, KEY, VERSION, {"base": base, "adapters": list(map(asdict, adapters))})
 
 
-def base_names(document: Document) -> list[str]:
+def base_names(onnx_graph: OnnxGraph) -> list[str]:
     """The weights that adapters have frozen."""
-    base = (name for name in _recorded(document)[0] if name in document.roles and not document.roles[name].trains)
-    return [name for name in base if is_float(document.arrays[name].dtype)]
+    base = (name for name in _recorded(onnx_graph)[0] if name in onnx_graph.roles and not onnx_graph.roles[name].trains)
+    return [name for name in base if is_float(onnx_graph.arrays[name].dtype)]
 
 
-def adaptable_layers(document: Document, spared: Collection[str]) -> list[Layer]:
-    base, adapters = _recorded(document)
-    left_alone = {*spared, *(name for each in adapters for name in (each.down, each.up))}
+def adaptable_layers(onnx_graph: OnnxGraph, spared: Collection[str]) -> list[Layer]:
+    base, adapters = _recorded(onnx_graph)
+    left_alone = {*spared, *(name for adapter in adapters for name in (adapter.down, adapter.up))}
     return [
-        each for each in linear_layers(document, {*base, *document.parameter_names}) if each.weight not in left_alone
+        each
+        for each in linear_layers(onnx_graph, {*base, *onnx_graph.parameter_names})
+        if each.weight not in left_alone
     ]
 
 
-def _stem(document: Document, layer: Layer) -> str:
-    return module_names(document, layer)[0].removesuffix(".weight")
+def _stem(onnx_graph: OnnxGraph, layer: Layer) -> str:
+    return module_names(onnx_graph, layer)[0].removesuffix(".weight")
 
 
 def add_adapters(
-    source: Document,
+    source: OnnxGraph,
     rank: int,
     alpha: float,
     targets: Iterable[str] | str | None,
     spared: Collection[str] = (),
     seed: int = 0,
-) -> Document:
+) -> OnnxGraph:
     """A copy whose parameters are the adapters, `spared`, and any trainable rows of tokens."""
-    document, settings = without_token_rows(source), LoraSettings.checked(rank, alpha, seed)
-    split_fused_gemms(document)
-    candidates = adaptable_layers(document, spared)
+    onnx_graph, settings = without_token_rows(source), LoraSettings.checked(rank, alpha, seed)
+    split_fused_gemms(onnx_graph)
+    candidates = adaptable_layers(onnx_graph, spared)
     if targets is None:
-        layers = usual_layers(document, candidates)
+        layers = usual_layers(onnx_graph, candidates)
     else:
-        layers = targeted_layers(candidates, partial(module_names, document), targets)
+        layers = targeted_layers(candidates, partial(module_names, onnx_graph), targets)
     if not layers:
         raise nothing_to_adapt(bool(candidates))
     groups: dict[tuple[str, bool], list[Layer]] = {}
     for layer in layers:
         groups.setdefault((layer.weight, layer.is_transposed), []).append(layer)
-    planned = [(group, settings.initial_factors(_stem(document, group[0]), group[0])) for group in groups.values()]
-    _attach(document, planned, spared)
+    planned = [(group, settings.initial_factors(_stem(onnx_graph, group[0]), group[0])) for group in groups.values()]
+    _attach(onnx_graph, planned, spared)
     for rows in token_rows_of(source, source.arrays.__getitem__):
-        attach_token_rows(document, rows)
-    return document
+        attach_token_rows(onnx_graph, rows)
+    return onnx_graph
 
 
-def factors_of(document: Document, array_of: Callable[[str], Array]) -> list[Factors]:
-    adapters = recorded_adapters(document)
+def factors_of(onnx_graph: OnnxGraph, array_of: Callable[[str], Array]) -> list[Factors]:
+    adapters = recorded_adapters(onnx_graph)
     return joined_by_module(Factors(x.module, array_of(x.down), array_of(x.up), x.scale) for x in adapters)
 
 
-def recorded_adapters(document: Document) -> list[Adapter]:
-    return _recorded(document)[1]
+def recorded_adapters(onnx_graph: OnnxGraph) -> list[Adapter]:
+    return _recorded(onnx_graph)[1]
 
 
-def adapter_names(document: Document) -> set[str]:
-    return {name for each in _recorded(document)[1] for name in (each.down, each.up)}
+def adapter_names(onnx_graph: OnnxGraph) -> set[str]:
+    return {name for adapter in _recorded(onnx_graph)[1] for name in (adapter.down, adapter.up)}
 
 
-def adapted_names(document: Document) -> list[str]:
+def adapted_names(onnx_graph: OnnxGraph) -> list[str]:
     """The weights that adapters are merged into."""
-    return list(dict.fromkeys(each.weight for each in _recorded(document)[1] if each.weight))
+    return list(dict.fromkeys(adapter.weight for adapter in _recorded(onnx_graph)[1] if adapter.weight))
 
 
-def keep_unmerged(document: Document, weights: Collection[str]) -> None:
+def keep_unmerged(onnx_graph: OnnxGraph, weights: Collection[str]) -> None:
     """Their layers no longer read them."""
-    base, adapters = _recorded(document)
+    base, adapters = _recorded(onnx_graph)
     if adapters:
         write_adapters(
-            document, base, [replace(each, weight=None) if each.weight in weights else each for each in adapters]
+            onnx_graph,
+            base,
+            [replace(adapter, weight=None) if adapter.weight in weights else adapter for adapter in adapters],
         )
 
 
-def _attach(document: Document, planned: list[tuple[list[Layer], Factors]], spared: Collection[str]) -> None:
-    (base, adapters), taken = _recorded(document), document.all_tensor_names
-    for name in set(document.parameter_names) - set(spared):
-        document.roles[name] = replace(document.roles[name], trains=False, reason=LORA_BASE)
+def _attach(onnx_graph: OnnxGraph, planned: list[tuple[list[Layer], Factors]], spared: Collection[str]) -> None:
+    (base, adapters), taken = _recorded(onnx_graph), onnx_graph.all_tensor_names
+    for name in set(onnx_graph.parameter_names) - set(spared):
+        onnx_graph.roles[name] = replace(onnx_graph.roles[name], trains=False, reason=LORA_BASE)
     branches: dict[str, list[NewNode]] = {}
     for group, factors in planned:
         first, (down, up) = group[0], (fresh_name(f"{factors.module}.lora_{side}", taken) for side in "AB")
         for name, values in ((down, factors.down), (up, factors.up)):
-            document.add_initializer(name, values.astype(first.dtype, order="C"), Role(True, "a LoRA adapter"))
+            onnx_graph.add_initializer(name, values.astype(first.dtype, order="C"), Role(True, "a LoRA adapter"))
         made = [_branch(layer, down, up, factors.scale, taken) for layer in group]
         branches |= {nodes[-1].inputs[0]: nodes for nodes in made}
         weight, sums = first.weight if first.is_stored_plainly else None, [nodes[-1].output for nodes in made]
         adapters.append(Adapter(weight, down, up, factors.scale, first.is_transposed, sums))
-    insert_nodes(document, branches)
-    write_adapters(document, base, adapters)
+    insert_nodes(onnx_graph, branches)
+    write_adapters(onnx_graph, base, adapters)
 
 
 def _branch(layer: Layer, down: str, up: str, scale: float, taken: set[str]) -> list[NewNode]:
@@ -158,15 +162,15 @@ def _branch(layer: Layer, down: str, up: str, scale: float, taken: set[str]) -> 
     return [*nodes, NewNode("Add", [base, change], result)]
 
 
-def merge_adapters(document: Document, array_of: Callable[[str], Array]) -> Callable[[str], Array]:
+def merge_adapters(onnx_graph: OnnxGraph, array_of: Callable[[str], Array]) -> Callable[[str], Array]:
     """Takes out the adapters that can be merged, and returns `array_of` for what is left. It merges when asked."""
-    array_of = merge_token_rows(document, array_of)
-    (base, adapters), merging = _recorded(document), list[Adapter]()
-    producers = document.all_producers
-    is_shared = is_read_elsewhere(document)
+    array_of = merge_token_rows(onnx_graph, array_of)
+    (base, adapters), merging = _recorded(onnx_graph), list[Adapter]()
+    producers = onnx_graph.all_producers
+    is_shared = is_read_elsewhere(onnx_graph)
     for adapter in adapters:
         sums = [producers[name] for name in adapter.sums if name in producers and producers[name].op_type == "Add"]
-        if adapter.weight and sums and not is_shared(adapter.weight, [_layer_output(each, producers) for each in sums]):
+        if adapter.weight and sums and not is_shared(adapter.weight, [_layer_output(node, producers) for node in sums]):
             merging.append(adapter)
     if not merging:
         return array_of
@@ -175,16 +179,18 @@ def merge_adapters(document: Document, array_of: Callable[[str], Array]) -> Call
         producers[name] = producers[addition.inputs[0]]
         producers[name].set_output(0, name)
         addition.set_output(0, "")
-    document.prune()
-    if remaining := [each for each in adapters if each not in merging]:
-        write_adapters(document, base, remaining)
+    onnx_graph.prune()
+    if remaining := [adapter for adapter in adapters if adapter not in merging]:
+        write_adapters(onnx_graph, base, remaining)
     else:
-        remove_record(document, KEY)
-        document.roles |= {name: replace(document.roles[name], trains=True) for name in base if name in document.roles}
+        remove_record(onnx_graph, KEY)
+        onnx_graph.roles |= {
+            name: replace(onnx_graph.roles[name], trains=True) for name in base if name in onnx_graph.roles
+        }
 
     def merged(name: str) -> Array:
         array = array_of(name)
-        for adapter in (each for each in merging if each.weight == name):
+        for adapter in (adapter for adapter in merging if adapter.weight == name):
             down, up = (array_of(each).astype(widened(array.dtype)) for each in (adapter.down, adapter.up))
             change = (down * adapter.scale) @ up
             array = (array + (change.T if adapter.transposed else change)).astype(array.dtype, copy=False)

@@ -4,18 +4,18 @@ import re
 from collections.abc import Iterator
 
 from benday.base.options import option
-from benday.formats.onnx.graph import Document
+from benday.formats.onnx.graph import OnnxGraph
 from benday.models.onnx.roles import FX_NODE, GENERATED, KIND, UNREACHED
 
 PADDED_EMBEDDING = re.compile(r"aten\.embedding\.default\]\(args = \(%\w+, %\w+, (\d+)")
 USUAL_PARAMETER = re.compile(r"(.*[._])?(weight|bias)(_\w+|\.original\d)?")
 
 
-def lost_information(document: Document) -> Iterator[str]:
-    yield from _frozen_angles(document)
-    if document.producer != "pytorch":
+def lost_information(onnx_graph: OnnxGraph) -> Iterator[str]:
+    yield from _frozen_angles(onnx_graph)
+    if onnx_graph.producer != "pytorch":
         return
-    nodes = document.nodes
+    nodes = onnx_graph.nodes
     folded_norms = [
         node
         for node in nodes
@@ -28,14 +28,14 @@ def lost_information(document: Document) -> Iterator[str]:
             "keep it, export with optimize=False (dynamo) or training=TrainingMode.TRAINING and "
             "do_constant_folding=False (TorchScript)."
         )
-    from_dynamo = any(KIND in entries for entries in document.initializer_metadata.values())
-    yield from _of_dynamo(document) if from_dynamo else _of_torchscript(document)
+    from_dynamo = any(KIND in entries for entries in onnx_graph.initializer_metadata.values())
+    yield from _of_dynamo(onnx_graph) if from_dynamo else _of_torchscript(onnx_graph)
 
 
-def _frozen_angles(document: Document) -> Iterator[str]:
+def _frozen_angles(onnx_graph: OnnxGraph) -> Iterator[str]:
     """A rotary table is a constant, but a network with sine activations has weights in the same place."""
-    nodes = [node for node in document.nodes if node.op_type in ("MatMul", "Gemm", "Conv")]
-    roles = {name: document.roles[name] for node in nodes for name in node.inputs[1:2] if name in document.roles}
+    nodes = [node for node in onnx_graph.nodes if node.op_type in ("MatMul", "Gemm", "Conv")]
+    roles = {name: onnx_graph.roles[name] for node in nodes for name in node.inputs[1:2] if name in onnx_graph.roles}
     if names := [name for name, role in roles.items() if role.reason == UNREACHED]:
         yield (
             f"{', '.join(names[:5])} will not train, since each reaches an output only as an angle or the like, or not "
@@ -43,14 +43,14 @@ def _frozen_angles(document: Document) -> Iterator[str]:
         )
 
 
-def _of_dynamo(document: Document) -> Iterator[str]:
-    shapes = [signature.shape or () for signature in document.inputs.values()]
+def _of_dynamo(onnx_graph: OnnxGraph) -> Iterator[str]:
+    shapes = [signature.shape or () for signature in onnx_graph.inputs.values()]
     if shapes and all(isinstance(extent, int) for shape in shapes for extent in shape):
         yield (
             "The shapes are static, so the exporter may have folded parameters into one copy per batch row. Export "
             "with dynamic_shapes and optimize=False."
         )
-    nodes = document.nodes
+    nodes = onnx_graph.nodes
     if any(node.op_type == "BatchNormalization" and len(node.outputs) == 1 for node in nodes):
         yield (
             "This exporter writes BatchNorm in inference mode even after model.train(), so its statistics stay fixed. "
@@ -64,8 +64,8 @@ def _of_dynamo(document: Document) -> Iterator[str]:
             )
 
 
-def _of_torchscript(document: Document) -> Iterator[str]:
-    names = document.parameter_names
+def _of_torchscript(onnx_graph: OnnxGraph) -> Iterator[str]:
+    names = onnx_graph.parameter_names
     odd = [n for n in names if not GENERATED.fullmatch(n) and (n.endswith("_bias") or not USUAL_PARAMETER.fullmatch(n))]
     if odd:
         yield (

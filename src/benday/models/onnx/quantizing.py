@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from benday.base.names import fresh_name
 from benday.formats.onnx.editing import has_broadcasting, import_domain, replace_nodes, split_fused_gemms
-from benday.formats.onnx.graph import Document, Role
+from benday.formats.onnx.graph import OnnxGraph, Role
 from benday.formats.onnx.nodes import NewNode
 from benday.importer.node import MICROSOFT
 from benday.ir.types import FLOAT16, FLOAT32, Array, is_float
@@ -20,71 +20,71 @@ from benday.nn.adapters.quantized import CODES
 SUFFIXES = {True: CODES[False], False: CODES[True]}
 
 
-def quantized(source: Document, bits: int, block: int, spared: Collection[str], is_blank: bool) -> Document:
+def quantized(source: OnnxGraph, bits: int, block: int, spared: Collection[str], is_blank: bool) -> OnnxGraph:
     """A copy whose matrices are frozen, but for `spared`. One that `is_blank` has the right sizes, for a plan."""
     check_bits(bits, block)
-    document, weights = source.copy(), dict[str, Quantized]()
-    split_fused_gemms(document)
-    for name, (layer, *_) in _layers_by_weight(document, spared).items():
-        weights[name] = quantize_weight(layer, document.arrays[name], bits, block, is_blank)
+    onnx_graph, weights = source.copy(), dict[str, Quantized]()
+    split_fused_gemms(onnx_graph)
+    for name, (layer, *_) in _layers_by_weight(onnx_graph, spared).items():
+        weights[name] = quantize_weight(layer, onnx_graph.arrays[name], bits, block, is_blank)
     if not weights:
         raise nothing_to_quantize()
-    put_in_blocks(document, weights, spared)
-    return document
+    scatter_in_blocks(onnx_graph, weights, spared)
+    return onnx_graph
 
 
-def _own(document: Document, spared: Collection[str]) -> set[str]:
+def _own(onnx_graph: OnnxGraph, spared: Collection[str]) -> set[str]:
     """The weights that stay as they are, trainable or not."""
-    rows = token_row_names(document)
-    return {*spared, *adapter_names(document), *rows.keys(), *rows.values()}
+    rows = token_row_names(onnx_graph)
+    return {*spared, *adapter_names(onnx_graph), *rows.keys(), *rows.values()}
 
 
-def _layers_by_weight(document: Document, spared: Collection[str]) -> dict[str, list[Layer]]:
+def _layers_by_weight(onnx_graph: OnnxGraph, spared: Collection[str]) -> dict[str, list[Layer]]:
     """Embeddings and a head that scores the vocabulary are left out, as they lose the most."""
     found: dict[str, list[Layer]] = {}
-    for layer in usual_layers(document, adaptable_layers(document, _own(document, spared))):
+    for layer in usual_layers(onnx_graph, adaptable_layers(onnx_graph, _own(onnx_graph, spared))):
         found.setdefault(layer.weight, []).append(layer)
-    outermost = {node.outputs for node in document.nodes} if has_broadcasting(document) else set()
+    outermost = {node.outputs for node in onnx_graph.nodes} if has_broadcasting(onnx_graph) else set()
 
     def fits(layer: Layer, first: Layer) -> bool:
         node, is_float = layer.node, layer.is_stored_plainly and layer.dtype in (FLOAT32, FLOAT16)
         is_plain = (node.attribute("alpha", 1), node.attribute("beta", 1), node.attribute("transA", 0)) == (1, 1, 0)
-        is_alike = (layer.is_transposed, layer.dtype) == (first.is_transposed, document.type_of(layer.weight).dtype)
+        is_alike = (layer.is_transposed, layer.dtype) == (first.is_transposed, onnx_graph.type_of(layer.weight).dtype)
         return is_float and is_plain and is_alike and node.outputs in outermost and all(layer.shape)
 
     return {name: layers for name, layers in found.items() if all(fits(each, layers[0]) for each in layers)}
 
 
-def put_in_blocks(document: Document, weights: Mapping[str, Quantized], spared: Collection[str] = ()) -> None:
+def scatter_in_blocks(onnx_graph: OnnxGraph, weights: Mapping[str, Quantized], spared: Collection[str] = ()) -> None:
     """Has the layers of those weights read them in blocks, and freezes all other matrices."""
-    taken, replacements = document.all_tensor_names, {}
+    taken, replacements = onnx_graph.all_tensor_names, {}
     by_weight: dict[str, list[Layer]] = {}
-    for layer in adaptable_layers(document, ()):
+    for layer in adaptable_layers(onnx_graph, ()):
         by_weight.setdefault(layer.weight, []).append(layer)
     for name, (blocks, is_transposed) in weights.items():
         tables = [fresh_name(name + each, taken) for each in (SUFFIXES[is_transposed], ".scales", ".zeros")]
-        aliases = tuple(dict.fromkeys(module_names(document, by_weight[name][0])))
+        aliases = tuple(dict.fromkeys(module_names(onnx_graph, by_weight[name][0])))
         for table, array, known_as in zip(tables, blocks[:3], (aliases, (), ()), strict=True):
-            document.add_initializer(table, array, Role(False, "a quantized weight", known_as))
+            onnx_graph.add_initializer(table, array, Role(False, "a quantized weight", known_as))
         for node in (layer.node for layer in by_weight[name]):
             form = {"K": blocks.length, "N": len(blocks.codes), "bits": blocks.bits, "block_size": blocks.block}
             bias, result = "".join(node.inputs[2:]), node.outputs[0]
             product = fresh_name(f"{result}/MatMulNBits", taken) if bias else result
             nodes = [NewNode("MatMulNBits", [node.inputs[0], *tables], product, None, form, node.name, MICROSOFT)]
             replacements[node.outputs] = [*nodes, NewNode("Add", [product, bias], result)] if bias else nodes
-    replace_nodes(document, replacements)
-    import_domain(document, MICROSOFT)
-    keep_unmerged(document, weights)
-    document.prune()
-    for name in set(document.parameter_names) - _own(document, spared):
-        if document.arrays[name].ndim == 2 and min(document.arrays[name].shape) > 1:
-            document.roles[name] = replace(document.roles[name], trains=False, reason=QUANTIZED_MODEL)
+    replace_nodes(onnx_graph, replacements)
+    import_domain(onnx_graph, MICROSOFT)
+    keep_unmerged(onnx_graph, weights)
+    onnx_graph.prune()
+    for name in set(onnx_graph.parameter_names) - _own(onnx_graph, spared):
+        if onnx_graph.arrays[name].ndim == 2 and min(onnx_graph.arrays[name].shape) > 1:
+            onnx_graph.roles[name] = replace(onnx_graph.roles[name], trains=False, reason=QUANTIZED_MODEL)
 
 
-def quantized_weights(document: Document, array_of: Callable[[str], Array]) -> dict[str, Quantized]:
-    """Return what `put_in_blocks` was given. `array_of` reads the tables of a model that keeps them in a store."""
+def quantized_weights(onnx_graph: OnnxGraph, array_of: Callable[[str], Array]) -> dict[str, Quantized]:
+    """Return what `scatter_in_blocks` was given. `array_of` reads the tables of a model that keeps them in a store."""
     found = {}
-    for node in (node for node in document.nodes if node.op_type == "MatMulNBits"):
+    for node in (node for node in onnx_graph.nodes if node.op_type == "MatMulNBits"):
         for is_transposed, suffix in SUFFIXES.items():
             if node.inputs[1].endswith(suffix):
                 codes, scales, zeros = map(array_of, node.inputs[1:4])
@@ -93,25 +93,25 @@ def quantized_weights(document: Document, array_of: Callable[[str], Array]) -> d
     return found
 
 
-def table_names(document: Document) -> set[str]:
+def table_names(onnx_graph: OnnxGraph) -> set[str]:
     """Return the names of the quantized matrices' codes, scales and zero points, which are frozen weights.
 
     A matrix with a table that nodes compute is left out whole, since the compiler can only fold that from constants.
     """
     names: set[str] = set()
-    for node in document.all_nodes:
+    for node in onnx_graph.all_nodes:
         if node.op_type == "MatMulNBits":
             tables = [name for name in node.inputs[1:4] if name]
-            if all(name in document.roles for name in tables):
+            if all(name in onnx_graph.roles for name in tables):
                 names.update(tables)
     return names
 
 
-def embedding_names(document: Document) -> set[str]:
+def embedding_names(onnx_graph: OnnxGraph) -> set[str]:
     """Return the names of a quantized model's embeddings, which are frozen weights like its linear layers."""
     names: set[str] = set()
-    for node in document.all_nodes if table_names(document) else ():
-        table = document.arrays.get(node.inputs[0]) if node.inputs else None
+    for node in onnx_graph.all_nodes if table_names(onnx_graph) else ():
+        table = onnx_graph.arrays.get(node.inputs[0]) if node.inputs else None
         if table is None or table.ndim != 2:
             continue
         if node.op_type == "Gather" and is_float(table.dtype):

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from benday.formats.onnx.editing import remove_producers
-from benday.formats.onnx.graph import Document, Role
+from benday.formats.onnx.graph import OnnxGraph, Role
 from benday.formats.onnx.nodes import FileNode
 from benday.formats.onnx.records import read_record, trusting, write_record
 from benday.ir.types import is_float
@@ -48,9 +48,9 @@ def _quoted_names(text: str) -> list[str]:
     return re.findall(r"'([^']*)'", text)
 
 
-def folded_sources(document: Document, metadata: dict[str, dict[str, str]]) -> dict[str, list[str]]:
+def folded_sources(onnx_graph: OnnxGraph, metadata: dict[str, dict[str, str]]) -> dict[str, list[str]]:
     """For each value that the exporter folded, the parameters that went into it."""
-    arguments = " ".join(node.metadata.get(FX_NODE, "") for node in document.nodes)
+    arguments = " ".join(node.metadata.get(FX_NODE, "") for node in onnx_graph.nodes)
     prefixes = {name: prefix for prefix, name in re.findall(r"%([pbc])_(\w+)", arguments)}
 
     def is_parameter(source: str, siblings: list[str]) -> bool:
@@ -87,16 +87,16 @@ def module_name(node: FileNode, position: int) -> str | None:
     return f"{module}.{leaf}" if module else None
 
 
-def readers(document: Document) -> dict[str, list[tuple[FileNode, int]]]:
+def readers(onnx_graph: OnnxGraph) -> dict[str, list[tuple[FileNode, int]]]:
     found: dict[str, list[tuple[FileNode, int]]] = {}
-    for node in document.all_nodes:
+    for node in onnx_graph.all_nodes:
         for position, name in enumerate(node.inputs):
             found.setdefault(name, []).append((node, position))
     return found
 
 
-def _reaching_outputs(document: Document) -> set[str]:
-    reached = set(document.outputs)
+def _reaching_outputs(onnx_graph: OnnxGraph) -> set[str]:
+    reached = set(onnx_graph.outputs)
 
     def visit(nodes: Iterable[FileNode]) -> None:
         for node in reversed(list(nodes)):
@@ -107,37 +107,39 @@ def _reaching_outputs(document: Document) -> set[str]:
                     reached.update(outputs)
                     visit(inner)
 
-    visit(document.nodes)
+    visit(onnx_graph.nodes)
     return reached
 
 
-def lift_constant_weights(document: Document) -> list[str]:
+def lift_constant_weights(onnx_graph: OnnxGraph) -> list[str]:
     """Paddle2ONNX keeps weights in Constant nodes. Beside initializers of layers, one is a fixed filter or basis."""
-    uses = readers(document)
-    if any(is_layer_weight(uses.get(name, ())) for name in document.arrays):
+    uses = readers(onnx_graph)
+    if any(is_layer_weight(uses.get(name, ())) for name in onnx_graph.arrays):
         return []
-    values = {node.outputs[0]: node.attribute("value") for node in document.nodes if node.op_type == "Constant"}
-    found = {name: each for name, each in values.items() if each is not None and each.ndim and is_float(each.dtype)}
-    found = {name: array for name, array in found.items() if name not in document.outputs}
+    values = {node.outputs[0]: node.attribute("value") for node in onnx_graph.nodes if node.op_type == "Constant"}
+    found = {
+        name: value for name, value in values.items() if value is not None and value.ndim and is_float(value.dtype)
+    }
+    found = {name: array for name, array in found.items() if name not in onnx_graph.outputs}
     if not any(is_layer_weight(uses.get(name, ())) for name in found if not FROM_CONSTANT_NODE.fullmatch(name)):
         return []
-    remove_producers(document, found)
+    remove_producers(onnx_graph, found)
     for name, array in found.items():
-        document.add_initializer(name, array)
-    document.repairs.append(f"Made initializers of {len(found):,} Constant nodes, which hold this model's weights.")
+        onnx_graph.add_initializer(name, array)
+    onnx_graph.repairs.append(f"Made initializers of {len(found):,} Constant nodes, which hold this model's weights.")
     return list(found)
 
 
-def decide_roles(document: Document) -> dict[str, Role]:
+def decide_roles(onnx_graph: OnnxGraph) -> dict[str, Role]:
 
-    metadata = document.initializer_metadata
-    folded = folded_sources(document, metadata)
-    reached, uses = _reaching_outputs(document), readers(document)
-    constants, demoted = Constants(document, uses), set()
+    metadata = onnx_graph.initializer_metadata
+    folded = folded_sources(onnx_graph, metadata)
+    reached, uses = _reaching_outputs(onnx_graph), readers(onnx_graph)
+    constants, demoted = Constants(onnx_graph, uses), set()
     marks_parameters = any(KIND in entries for entries in metadata.values())
 
     def verdict(name: str) -> tuple[bool, str]:
-        array = document.arrays[name]
+        array = onnx_graph.arrays[name]
         if not is_float(array.dtype):
             return False, "not a float"
         if KIND in metadata[name]:
@@ -165,30 +167,32 @@ def decide_roles(document: Document) -> dict[str, Role]:
             yield from filter(None, (module_name(node, position) for node, position in uses.get(name, ())))
 
     return {
-        name: Role(*verdict(name), tuple(dict.fromkeys(aliases(name))), name in demoted) for name in document.arrays
+        name: Role(*verdict(name), tuple(dict.fromkeys(aliases(name))), name in demoted) for name in onnx_graph.arrays
     }
 
 
-def write_roles(document: Document) -> None:
-    aliases = {name: role.aliases for name, role in document.roles.items() if role.aliases}
-    write_record(document, METADATA_KEY, METADATA_VERSION, {"parameters": document.parameter_names, "aliases": aliases})
+def write_roles(onnx_graph: OnnxGraph) -> None:
+    aliases = {name: role.aliases for name, role in onnx_graph.roles.items() if role.aliases}
+    write_record(
+        onnx_graph, METADATA_KEY, METADATA_VERSION, {"parameters": onnx_graph.parameter_names, "aliases": aliases}
+    )
 
 
-def read_roles(document: Document) -> bool:
+def read_roles(onnx_graph: OnnxGraph) -> bool:
     """Those that the model's metadata gives, if it has any."""
-    if (record := read_record(document, METADATA_KEY, METADATA_VERSION)) is None:
+    if (record := read_record(onnx_graph, METADATA_KEY, METADATA_VERSION)) is None:
         return False
     with trusting(METADATA_KEY):
         parameters, aliases = set(record["parameters"]), record["aliases"]
-        for name in document.arrays:
+        for name in onnx_graph.arrays:
             reason = f"the file's metadata {'lists' if name in parameters else 'does not list'} it"
-            document.roles[name] = Role(
-                name in parameters and is_float(document.arrays[name].dtype),
+            onnx_graph.roles[name] = Role(
+                name in parameters and is_float(onnx_graph.arrays[name].dtype),
                 reason,
                 tuple(map(str, aliases.get(name, ()))),
             )
-    if lost := parameters - set(document.arrays):
-        document.cautions.append(
+    if lost := parameters - set(onnx_graph.arrays):
+        onnx_graph.load_warnings.append(
             f"The metadata lists {len(lost)} parameters that the file no longer has, such as {min(map(str, lost))}. "
             f"If another tool has renamed them, delete the {METADATA_KEY} entry."
         )

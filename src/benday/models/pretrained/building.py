@@ -76,7 +76,7 @@ def build(source: Pretrained, state: StateDict, seed: int | None = None) -> Modu
         label_layer=next((name for name, layer in module.named_modules() if isinstance(layer, LabelLayer)), None),
     )
     model = model.with_pretrained(source)
-    model.cautions.extend([*source.cautions, *_warn_of_unused(weights.unused)])
+    model.load_warnings.extend([*source.load_warnings, *_warn_of_unused(weights.unused)])
     return _with_additions(model, state, weights.key)
 
 

@@ -18,6 +18,6 @@ def as_pretrained(model: Model) -> ModuleModel | None:
     if isinstance(model, ModuleModel):
         return model if model.pretrained else None
     origin = read_origin(model)
-    if origin and isinstance(model, OnnxModel) and is_as_written(model.document):
+    if origin and isinstance(model, OnnxModel) and is_as_written(model.onnx_graph):
         return with_head(model, origin, seed=None, keeps_labels=True)
     return None

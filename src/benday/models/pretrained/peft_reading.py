@@ -15,7 +15,7 @@ from benday.models.adapters import Factors, TokenRows
 from benday.models.modules.model import ModuleModel
 from benday.models.pretrained.base_location import find_base
 from benday.models.pretrained.building import LABEL_LAYER, StateDict, build, renamed_adapters, weight_named
-from benday.models.pretrained.reading import checked_manifest, companions_in, read_parts
+from benday.models.pretrained.reading import checked_manifest, processor_files_in, read_parts
 from benday.models.pretrained.registry import architecture_of, class_for, kind_of, trusting
 from benday.models.pretrained.sentences import MODULES
 from benday.models.pretrained.writing import source_of
@@ -107,10 +107,10 @@ def read_adapter(folder: ModelFolder) -> ModuleModel:
             )
             config = architecture.with_labels(known, names)
         source = replace(
-            source.with_files(companions_in(folder)),
+            source.with_files(processor_files_in(folder)),
             config=config,
             kind=_kind(settings, config, source.kind),
-            feeding=notes.get("feeding", source.feeding),
+            processor_config=notes.get("feeding", source.processor_config),
             adapter_dropout=float(settings.get("lora_dropout") or 0),
             changed=tuple(whole),
             is_adapter=True,
@@ -124,7 +124,7 @@ def read_adapter(folder: ModelFolder) -> ModuleModel:
             down, up = (tensors[f"{module}.lora_{side}.weight"].T for side in "AB")
             factors.append(Factors(module, down, up, _scale(settings, module, len(up))))
     factors = list({each.module: each for each in renamed_adapters(factors, model)}.values())
-    adapted = {f"{each.module}.weight" for each in factors}
+    adapted = {f"{factor.module}.weight" for factor in factors}
     trained = [name for name in source_of(model).changed if adapted.isdisjoint((name, *model.roles[name].aliases))]
     model = model.with_factors(factors, trained, source.adapter_dropout)
     with trusting(ADAPTER_CONFIG):

@@ -96,9 +96,9 @@ def write_adapter(model: Model, path: PathLike, array_of: ArrayOf, weights: Coll
     shapes, whole = float_weights(model, array_of)
     arrays = {
         name: whole(name)
-        for each in modules
+        for module in modules
         for leaf in ("weight", "bias")
-        if (name := f"{each}.{leaf}") in model.roles
+        if (name := f"{module}.{leaf}") in model.roles
     }
     token_indices = {}
     for table, tokens, changes in model.token_rows(array_of):
@@ -133,13 +133,13 @@ def write_adapter(model: Model, path: PathLike, array_of: ArrayOf, weights: Coll
         "bias": "none",
         "target_modules": list(ranks),
         # PEFT adds "classifier" itself, and fails if a part of that is listed too.
-        "modules_to_save": list(dict.fromkeys(re.sub(r"^classifier\..*", "classifier", each) for each in modules))
+        "modules_to_save": list(dict.fromkeys(re.sub(r"^classifier\..*", "classifier", module) for module in modules))
         or None,
     }
     if token_indices:
         settings["trainable_token_indices"] = token_indices
     labels = {key: source.config[key] for key in LABEL_KEYS if key in source.config and source.label_layer}
-    notes = {"feeding": source.feeding, "labels": labels, "base": source.base_digest}
+    notes = {"feeding": source.processor_config, "labels": labels, "base": source.base_digest}
     if location:
         notes["base_location"] = location._asdict()
     if quantization := model.quantization:

@@ -28,7 +28,7 @@ from benday.models.pretrained.sentences import MODULES, SENTENCE_FILES, listed_m
 MANIFEST_OBJECTS = ("feeding", "labels", "files", "base_location", "quantization")
 
 
-def companions_in(folder: ModelFolder) -> dict[str, bytes]:
+def processor_files_in(folder: ModelFolder) -> dict[str, bytes]:
     """Return the files of its tokenizer, its processor and its generation settings."""
     # A tokenizer.json has the word lists in it, but converters to other formats need the SentencePiece model.
     vocabularies = SENTENCEPIECE_FILES if folder.repository and folder.has("tokenizer.json") else VOCABULARIES
@@ -49,7 +49,7 @@ def checked_manifest(folder: ModelFolder) -> dict[str, Any]:
     return notes
 
 
-def _cautions(folder: ModelFolder, files: Mapping[str, bytes]) -> Iterator[str]:
+def _warnings(folder: ModelFolder, files: Mapping[str, bytes]) -> Iterator[str]:
     if folder.repository and folder.repository.is_unreachable:
         yield (
             f"{folder.source} cannot be reached, so it is taken to have only the settings that are in the cache: "
@@ -95,7 +95,7 @@ def read_parts(folder: ModelFolder, modules_from: ModelFolder | None) -> tuple[P
         files = {name: modules_from.content(name) for name in names if modules_from.has(name)}
     else:
         kind = kind_of(config)
-    files |= companions_in(folder)
+    files |= processor_files_in(folder)
     arrays = folder.weights()  # last, so that a cache which has them has all the rest
     for place in (place for name, place in modules if name == "Dense"):
         weights = f"{place}/{WEIGHTS}"
@@ -104,9 +104,11 @@ def read_parts(folder: ModelFolder, modules_from: ModelFolder | None) -> tuple[P
     repository = folder.repository if folder.is_root else None
     base = repository.name if repository else str(folder.path(CONFIG).parent)
     revision = repository.revision if repository and repository.revision != "main" else None
-    digest, cautions = notes.get("files", {}).get(WEIGHTS), tuple(_cautions(folder, files))
-    feeding = notes.get("feeding", {})
-    return Pretrained(base, revision, config, files, feeding, base_digest=digest, cautions=cautions, kind=kind), arrays
+    digest, load_warnings = notes.get("files", {}).get(WEIGHTS), tuple(_warnings(folder, files))
+    processor_config = notes.get("feeding", {})
+    return Pretrained(
+        base, revision, config, files, processor_config, base_digest=digest, load_warnings=load_warnings, kind=kind
+    ), arrays
 
 
 def read_pretrained(folder: ModelFolder) -> ModuleModel:

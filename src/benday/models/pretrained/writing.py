@@ -83,7 +83,7 @@ def write_checkpoint(model: Model, path: PathLike, array_of: ArrayOf, sources: C
     model, source = require_pretrained(model)
     shapes, array_of = float_weights(model, array_of)
     config, others = source.config, dict(source.buffers)
-    if image := source.feeding.get("image"):
+    if image := source.processor_config.get("image"):
         size = [image["height"], image["width"]]
         config, resized = architecture_of(config).for_image_size(config, size, shapes, array_of)
         others |= resized
@@ -91,7 +91,7 @@ def write_checkpoint(model: Model, path: PathLike, array_of: ArrayOf, sources: C
     types = {name: Type(shapes[ties.get(name, name)], FLOAT32) for name in (*shapes, *ties)}
     types |= {name: Type(array.shape, array.dtype) for name, array in others.items()}
     config = {**config, **{key: "float32" for key in ("dtype", "torch_dtype") if key in config}}
-    with replacing_folder(path, {"feeding": source.feeding}) as folder:
+    with replacing_folder(path, {"feeding": source.processor_config}) as folder:
         write_files(folder, {**source.files, CONFIG: config})
         write_weights(folder, types, lambda name: others[name] if name in others else array_of(ties.get(name, name)))
         require_unchanged(sources)

@@ -8,7 +8,7 @@ import numpy as np
 from benday.ir.access import Access
 from benday.ir.definition import Attributes, Backward, Definition, Gradients, register
 from benday.ir.graph import Op, Tensor
-from benday.ir.nodes import Node, Product
+from benday.ir.nodes import Contraction, Node
 from benday.ir.target import Target
 from benday.ir.types import Array, RuleError, Shape, Type, broadcast_shapes, require, widened
 from benday.ops.base import Primitive, common_dtype
@@ -54,7 +54,7 @@ class Einsum(Primitive):
         depth = [label for label in left if label not in result]
         groups = (depth, set(left) - set(right), set(right) - set(left))
         is_deep, *sides = (math.prod(extents[label] for label in group) > 1 for group in groups)
-        is_reused = is_deep and (any(sides) if target.has_thin_products else all(sides))
+        is_reused = is_deep and (any(sides) if target.has_gemv else all(sides))
         if is_reused and op.output.dtype in target.product_types:
             return _in_parts(op, depth, extents, target)
         labels = [*result, *depth]
@@ -74,7 +74,7 @@ class Einsum(Primitive):
             read.arrange(shape, [own.index(label) if label in own else None for label in labels])
             for own, read in zip((left, right), reads, strict=True)
         ]
-        return [Product(op, operands, list(writes))]
+        return [Contraction(op, operands, list(writes))]
 
     def multiplies(self, op: Op) -> float:
         return math.prod(_extents(op.attributes["labels"], op.inputs).values())
@@ -100,7 +100,9 @@ def _in_parts(op: Op, depth: Sequence[int], extents: Mapping[int, int], target: 
         return None
     extents = {**extents, part: factor, cut: extents[cut] // factor}
     labels = [(*own[: own.index(cut)], part, *own[own.index(cut) :]) for own in (left, right)]
-    first, second = (reshape(each, map(extents.__getitem__, own)) for each, own in zip(op.inputs, labels, strict=True))
+    first, second = (
+        reshape(operand, map(extents.__getitem__, own)) for operand, own in zip(op.inputs, labels, strict=True)
+    )
     parts = first.apply("Einsum", second, labels=(*labels, (*outer, part, *result)), is_part=True)
     return [total(parts, range(len(outer) + 1), keepdims=False)]
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from benday.ir.access import Access
 from benday.ir.definition import Backward, Gradients, register
 from benday.ir.graph import Op, Tensor
-from benday.ir.nodes import Node, Whole
+from benday.ir.nodes import FusedKernel, Node
 from benday.ir.types import widened
 from benday.ops.base import Primitive
 from benday.ops.compose import cast, flip, full, move_axis, widen
@@ -37,4 +37,4 @@ class RunningTotal(Primitive):
         return [move_axis(scan(x.shape[axis], [first], [rows], [], step)[1][0], 0, axis)]
 
     def lower(self, op: Op, reads: Sequence[Access], writes: Sequence[Access]) -> list[Node]:
-        return [Whole(op, list(reads), list(writes))]
+        return [FusedKernel(op, list(reads), list(writes))]

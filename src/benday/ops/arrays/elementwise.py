@@ -11,7 +11,7 @@ import numpy as np
 from benday.ir.access import Access
 from benday.ir.definition import DEFINITIONS, Attributes, Backward, Definition, Gradients, Magnitude, register
 from benday.ir.graph import Op, Tensor
-from benday.ir.layout_preferences import Wish
+from benday.ir.layout_preferences import LayoutPreference
 from benday.ir.nodes import COPY, Function, Map, Node
 from benday.ir.types import BOOL, Array, DType, Type, broadcast_shapes, is_float, require, widened
 from benday.ops.base import Primitive, common_dtype, follow_layout
@@ -50,8 +50,10 @@ class Elementwise(Primitive):
         is_possible = self.neutral is not None and (self.commutes or position == 0)
         return is_possible and bool(op.inputs[1 - position].uniform_value == self.neutral)
 
-    def passed_wishes(self, op: Op, wishes: Mapping[Tensor, Wish]) -> Iterable[tuple[Tensor, Wish | None]]:
-        return [(each, wishes.get(op.output)) for each in op.inputs if each.shape == op.output.shape]
+    def passed_layout_preferences(
+        self, op: Op, layout_preferences: Mapping[Tensor, LayoutPreference]
+    ) -> Iterable[tuple[Tensor, LayoutPreference | None]]:
+        return [(each, layout_preferences.get(op.output)) for each in op.inputs if each.shape == op.output.shape]
 
     def infer(self, inputs: Sequence[Tensor], attributes: Attributes) -> Sequence[Type]:
         dtype = common_dtype(inputs)
@@ -167,7 +169,7 @@ class _BitCast(_Retyping):
 
     def lower(self, op: Op, reads: Sequence[Access], writes: Sequence[Access]) -> list[Node]:
         """Through the bits as an unsigned integer. native/scalar.h has the two functions for each float type."""
-        old, new = (each.name if is_float(each) else "" for each in (op.inputs[0].dtype, op.output.dtype))
+        old, new = (dtype.name if is_float(dtype) else "" for dtype in (op.inputs[0].dtype, op.output.dtype))
         template = f"{new and f'bits_to_{new}'}({old and f'bits_from_{old}'}({{0}}))"
         return [Map(op, list(reads), list(writes), Function(template))]
 

@@ -7,7 +7,7 @@ import numpy as np
 from benday.ir.access import Access
 from benday.ir.definition import Attributes, Backward, Gradients, Magnitude, register
 from benday.ir.graph import Op, Tensor
-from benday.ir.nodes import Node, Take
+from benday.ir.nodes import GatherNode, Node
 from benday.ir.traversal import weight_of
 from benday.ir.types import Array, Shape, Type
 from benday.ops.base import Primitive
@@ -47,7 +47,7 @@ class Gather(Primitive):
         return [each for span in spans for each in span] if axis else super().order(op, reads, output)
 
     def lower(self, op: Op, reads: Sequence[Access], writes: Sequence[Access]) -> list[Node]:
-        return [Take(op, list(spread(reads[0], reads[1], op.attributes["axis"], op.output.shape)), list(writes))]
+        return [GatherNode(op, list(spread(reads[0], reads[1], op.attributes["axis"], op.output.shape)), list(writes))]
 
     def magnitude_of(self, op: Op) -> Magnitude:
         return "moderate" if weight_of(op.inputs[0]) else "following"

@@ -6,7 +6,7 @@ from typing import Any
 from benday.ir.access import Access
 from benday.ir.definition import Attributes, Backward, Gradients, register
 from benday.ir.graph import Op, Tensor
-from benday.ir.nodes import Function, Node, Put
+from benday.ir.nodes import Function, Node, ScatterNode
 from benday.ir.types import INT64, Array, DType, Type, require
 from benday.ops.arrays.elementwise import TABLE
 from benday.ops.arrays.indexing import gathered_shape, spread
@@ -50,7 +50,7 @@ class ScatterAdd(Primitive):
         base, index, updates = reads
         old, spread_index = spread(base, index, op.attributes["axis"], updates.shape)
         new, _ = spread(writes[0], index, op.attributes["axis"], updates.shape)
-        return [Put(op, [old, spread_index, updates], [new], self.function(op.output.dtype), ties=[(0, 0)])]
+        return [ScatterNode(op, [old, spread_index, updates], [new], self.function(op.output.dtype), ties=[(0, 0)])]
 
 
 @register
@@ -84,7 +84,7 @@ def _at(op: Op, x: Tensor) -> Tensor:
 
 def _count(op: Op, in_base: Tensor, in_updates: Tensor) -> Tensor:
     """For each place, how many of the elements that meet there are marked."""
-    base, updates = (cast(each, op.output.dtype) for each in (in_base, in_updates))
+    base, updates = (cast(tensor, op.output.dtype) for tensor in (in_base, in_updates))
     return base.apply("ScatterAdd", op.inputs[1], updates, **op.attributes)
 
 
@@ -111,8 +111,8 @@ class ScatterMul(ScatterAdd):
     def gradient(self, op: Op, backward: Backward) -> Gradients:
         """The product of the other factors, without dividing by a zero."""
         base, index, updates = op.inputs
-        is_zero = [each.apply("Equal", 0) for each in (base, updates)]
-        factors = [where(flag, 1, each) for flag, each in zip(is_zero, (base, updates), strict=True)]
+        is_zero = [tensor.apply("Equal", 0) for tensor in (base, updates)]
+        factors = [where(flag, 1, tensor) for flag, tensor in zip(is_zero, (base, updates), strict=True)]
         zeros = _count(op, *is_zero)
         whole = backward.gradient * factors[0].apply("ScatterMul", index, factors[1], **op.attributes)
 

@@ -8,7 +8,7 @@ import numpy as np
 from benday.ir.access import Access, Value
 from benday.ir.definition import Attributes, Backward, Definition, Gradients, register
 from benday.ir.graph import Op, Tensor
-from benday.ir.layout_preferences import Wish, before_reshape
+from benday.ir.layout_preferences import LayoutPreference, before_reshape
 from benday.ir.types import BOOL, Array, Shape, Type, broadcast_shapes, require
 from benday.ops.base import View
 from benday.ops.compose import reshape, sum_to, transpose
@@ -16,13 +16,13 @@ from benday.ops.compose import reshape, sum_to, transpose
 
 def as_slices(ranges: Sequence[range]) -> tuple[slice, ...]:
     return tuple(
-        slice(each[0], each.stop if each.stop >= 0 else None, each.step) if each else slice(0) for each in ranges
+        slice(span[0], span.stop if span.stop >= 0 else None, span.step) if span else slice(0) for span in ranges
     )
 
 
 def restrict(access: Access, ranges: Sequence[range]) -> Access:
-    starts = [each.start if each else 0 for each in ranges]
-    return access.slice(starts, [each.step if len(each) > 1 else 0 for each in ranges], tuple(map(len, ranges)))
+    starts = [span.start if span else 0 for span in ranges]
+    return access.slice(starts, [span.step if len(span) > 1 else 0 for span in ranges], tuple(map(len, ranges)))
 
 
 @register
@@ -41,8 +41,10 @@ class Identity(View):
     def returns_operand(self, op: Op, position: int) -> bool:
         return True
 
-    def passed_wishes(self, op: Op, wishes: Mapping[Tensor, Wish]) -> Iterable[tuple[Tensor, Wish | None]]:
-        return [(op.inputs[0], wishes.get(op.output))]
+    def passed_layout_preferences(
+        self, op: Op, layout_preferences: Mapping[Tensor, LayoutPreference]
+    ) -> Iterable[tuple[Tensor, LayoutPreference | None]]:
+        return [(op.inputs[0], layout_preferences.get(op.output))]
 
 
 @register
@@ -93,9 +95,11 @@ class Reshape(View):
     def returns_operand(self, op: Op, position: int) -> bool:
         return True
 
-    def passed_wishes(self, op: Op, wishes: Mapping[Tensor, Wish]) -> Iterable[tuple[Tensor, Wish | None]]:
+    def passed_layout_preferences(
+        self, op: Op, layout_preferences: Mapping[Tensor, LayoutPreference]
+    ) -> Iterable[tuple[Tensor, LayoutPreference | None]]:
         (x,), y = op.inputs, op.output
-        return [(x, before_reshape(x.shape, y.shape, wishes.get(y)))] if y.size else []
+        return [(x, before_reshape(x.shape, y.shape, layout_preferences.get(y)))] if y.size else []
 
 
 @register
@@ -117,9 +121,11 @@ class Transpose(View):
     def returns_operand(self, op: Op, position: int) -> bool:
         return bool(op.attributes["perm"] == tuple(range(op.output.rank)))
 
-    def passed_wishes(self, op: Op, wishes: Mapping[Tensor, Wish]) -> Iterable[tuple[Tensor, Wish | None]]:
-        wish = wishes.get(op.output)
-        return [(op.inputs[0], wish and wish.renamed(op.attributes["perm"], op.output.rank))]
+    def passed_layout_preferences(
+        self, op: Op, layout_preferences: Mapping[Tensor, LayoutPreference]
+    ) -> Iterable[tuple[Tensor, LayoutPreference | None]]:
+        preference = layout_preferences.get(op.output)
+        return [(op.inputs[0], preference and preference.renamed(op.attributes["perm"], op.output.rank))]
 
 
 @register
@@ -148,8 +154,8 @@ class Slice(View):
 
     def infer(self, inputs: Sequence[Tensor], attributes: Attributes) -> Sequence[Type]:
         x, ranges = inputs[0], attributes["ranges"]
-        for each, extent in zip(ranges, x.shape, strict=True):
-            require(not each or (0 <= each[0] < extent and 0 <= each[-1] < extent), f"{each} exceeds extent {extent}")
+        for span, extent in zip(ranges, x.shape, strict=True):
+            require(not span or (0 <= span[0] < extent and 0 <= span[-1] < extent), f"{span} exceeds extent {extent}")
         return [Type(tuple(map(len, ranges)), x.dtype)]
 
     def reference(self, op: Op, arrays: Sequence[Array]) -> Sequence[Array]:
@@ -211,8 +217,10 @@ class RowMajor(View):
         moving = [axis for axis in access.order if access.shape[axis] > 1 and access.strides[axis]]
         return access if moving == sorted(moving) or not access.in_memory else None
 
-    def passed_wishes(self, op: Op, wishes: Mapping[Tensor, Wish]) -> Iterable[tuple[Tensor, Wish | None]]:
-        return [(op.inputs[0], Wish.exactly(op.output.shape, range(op.output.rank)))]
+    def passed_layout_preferences(
+        self, op: Op, layout_preferences: Mapping[Tensor, LayoutPreference]
+    ) -> Iterable[tuple[Tensor, LayoutPreference | None]]:
+        return [(op.inputs[0], LayoutPreference.exactly(op.output.shape, range(op.output.rank)))]
 
 
 @register

@@ -41,7 +41,7 @@ def factors_of(term: Tensor) -> list[Tensor]:
     """
     op = term.producer
     if op and op.type == "Einsum":
-        return list(op.inputs) if sum(each.size for each in op.inputs) <= term.size else []
+        return list(op.inputs) if sum(operand.size for operand in op.inputs) <= term.size else []
     parts = list(map(factors_of, op.inputs)) if op and _passes_sums(op) else []
     return [factor for part in parts for factor in part] if all(parts) else []
 
@@ -51,7 +51,7 @@ def sum_over_loop(term: Tensor, stacks: Mapping[Tensor, Tensor]) -> Tensor:
     op = term.producer
     assert op is not None
     if op.type != "Einsum":
-        first, *others = (sum_over_loop(each, stacks) for each in op.inputs)
+        first, *others = (sum_over_loop(operand, stacks) for operand in op.inputs)
         return first.apply(op.type, *others, **op.attributes)
     left, right, result = op.attributes["labels"]
     iteration = max((*left, *right), default=0) + 1

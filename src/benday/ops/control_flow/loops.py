@@ -54,8 +54,8 @@ def written_out(
     """As `scan`, with the ops of every iteration in the graph itself."""
     rows = []
     for iteration in range(count):
-        carried, stacked = build(list(carried), [pick(each, 0, iteration) for each in scanned], list(fixed))
-        rows.append([unsqueeze(each, 0) for each in stacked])
+        carried, stacked = build(list(carried), [pick(tensor, 0, iteration) for tensor in scanned], list(fixed))
+        rows.append([unsqueeze(tensor, 0) for tensor in stacked])
     return list(carried), [concat(each, 0) for each in zip(*rows, strict=True)]
 
 
@@ -108,7 +108,7 @@ class Scan(Primitive):
             return None
         body, (carried, scanned, fixed) = op.attributes["body"], self.parts(op)
         room = sum(
-            each.size for each in (*op.inputs[scanned], *op.outputs[carried.stop :])
+            tensor.size for tensor in (*op.inputs[scanned], *op.outputs[carried.stop :])
         )  # so memory at most doubles
         panels = with_panels(body, dict(zip(body.inputs[fixed], op.inputs[fixed], strict=True)), room, target)
         return op.graph.emit_all(op.type, [*op.inputs, *panels], op.attributes) if panels else None
@@ -144,9 +144,9 @@ class _Reversal:
 
         #: One iteration. Its inputs are the gradients that flow, a row of each stack, and what is fixed.
         self.step = step = Graph(op.graph.scope)
-        state = [step.add_input(each.type) for each in self.finals]
+        state = [step.add_input(final.type) for final in self.finals]
         stacks = [*seeded.values(), *histories, *(op.inputs[i] for i in scanned), *(op.outputs[i] for i in kept)]
-        rows = [step.add_input(Type(each.shape[1:], each.dtype)) for each in stacks]
+        rows = [step.add_input(Type(stack.shape[1:], stack.dtype)) for stack in stacks]
         self.stacks = dict(zip(rows, stacks, strict=True))
         arguments = rows[len(seeded) : len(rows) - len(kept)] + [step.add_input(op.inputs[i].type) for i in self.fixed]
         outputs = step.inline(op.attributes["body"], arguments)
@@ -162,7 +162,9 @@ class _Reversal:
         op, body = self.op, self.op.attributes["body"]
         kept, start = worth_keeping(body, room), len(op.outputs)
         body.add_outputs(kept)
-        op.outputs += [Tensor(op.graph, Type((op.attributes["count"], *each.shape), each.dtype), op) for each in kept]
+        op.outputs += [
+            Tensor(op.graph, Type((op.attributes["count"], *tensor.shape), tensor.dtype), op) for tensor in kept
+        ]
         return range(start, len(op.outputs))
 
     def gradients(self) -> Gradients:
@@ -170,13 +172,13 @@ class _Reversal:
         results = dict(zip((*self.flowing, *self.by_row, *self.summed), step.outputs, strict=True))
         factors = {i: factors_of(results[i]) for i in self.summed}
         inside = [i for i in self.summed if not factors[i]]
-        wanted = [*(results[i] for i in self.by_row), *(each for listed in factors.values() for each in listed)]
-        stacked = [each for each in dict.fromkeys(wanted) if each not in self.stacks]
+        wanted = [*(results[i] for i in self.by_row), *(tensor for listed in factors.values() for tensor in listed)]
+        stacked = [tensor for tensor in dict.fromkeys(wanted) if tensor not in self.stacks]
         step.take_outputs()
         step.add_outputs([*(results[i] for i in (*self.flowing, *inside)), *stacked])
         step.prune()
         read = dict.fromkeys([row for row in self.stacks if row.uses] or list(self.stacks)[:1])  # a loop needs an input
-        step.inputs = [each for each in step.inputs if each in read or each not in self.stacks]
+        step.inputs = [operand for operand in step.inputs if operand in read or operand not in self.stacks]
 
         def iteration(
             state: list[Tensor], rows: list[Tensor], fixed: list[Tensor]
@@ -188,7 +190,7 @@ class _Reversal:
         state = [*self.finals, *(full(op.graph, op.inputs[i].shape, 0, widened(op.inputs[i].dtype)) for i in inside)]
         rows = [flip(self.stacks[row], self.reversal) for row in read]
         state, new = scan(op.attributes["count"], state, rows, [op.inputs[i] for i in self.fixed], iteration)
-        stacks = self.stacks | {row: flip(each, self.reversal) for row, each in zip(stacked, new, strict=True)}
+        stacks = self.stacks | {row: flip(tensor, self.reversal) for row, tensor in zip(stacked, new, strict=True)}
         found = dict(zip((*self.flowing, *inside), state, strict=True)) | {i: stacks[results[i]] for i in self.by_row}
         found |= {i: sum_over_loop(results[i], stacks) for i in self.summed if factors[i]}
         return [cast(found[i], tensor.dtype) if i in found else None for i, tensor in enumerate(op.inputs)]

@@ -19,7 +19,7 @@ from benday.base.sizes import ceil_divide
 from benday.ir.access import Access
 from benday.ir.definition import Attributes, Backward, Gradients, register
 from benday.ir.graph import Op, Tensor
-from benday.ir.nodes import Node, Whole
+from benday.ir.nodes import FusedKernel, Node
 from benday.ir.types import Shape, Type, broadcast_shapes, require, widened
 from benday.ops.base import Primitive, common_dtype
 from benday.ops.compose import cast, iota, move_axis, pad, reshape, sum_to, total, unsqueeze, where, widen
@@ -48,7 +48,7 @@ class Form:
 
 def attend(queries: Tensor, keys: Tensor, values: Tensor, form: Form, **optional: Tensor | None) -> Tensor:
     given = {name: each for name in OPTIONAL if (each := optional.get(name))}
-    operands = (reshape(each, (1,) * (queries.rank - each.rank) + each.shape) for each in given.values())
+    operands = (reshape(tensor, (1,) * (queries.rank - tensor.rank) + tensor.shape) for tensor in given.values())
     return queries.apply("Attention", keys, values, *operands, form=replace(form, operands=tuple(given)))
 
 
@@ -121,7 +121,7 @@ class Attention(Primitive):
     def infer(self, inputs: Sequence[Tensor], attributes: Attributes) -> Sequence[Type]:
         queries, keys, values, *optional = inputs
         require(
-            all(each.size and each.rank == queries.rank >= 2 for each in inputs),
+            all(operand.size and operand.rank == queries.rank >= 2 for operand in inputs),
             "an operand is empty or of another rank",
         )
         fits = keys.shape[:-1] == values.shape[:-1] and keys.shape[:-3] == queries.shape[:-3]
@@ -129,7 +129,8 @@ class Attention(Primitive):
         require(fits, "its queries, keys and values do not fit each other")
         scores = scores_shape(queries, keys)
         require(
-            broadcast_shapes(scores, *(each.shape for each in optional)) == scores, "a mask is larger than the scores"
+            broadcast_shapes(scores, *(tensor.shape for tensor in optional)) == scores,
+            "a mask is larger than the scores",
         )
         return [Type((*scores[:-1], values.shape[-1]), common_dtype(inputs[:3]))]
 
@@ -171,7 +172,7 @@ class Attention(Primitive):
         return _rows_last(reads[0])
 
     def lower(self, op: Op, reads: Sequence[Access], writes: Sequence[Access]) -> list[Node]:
-        return [Whole(op, list(reads), list(writes))]
+        return [FusedKernel(op, list(reads), list(writes))]
 
 
 @register
@@ -217,7 +218,9 @@ class AttentionGrad(Primitive):
             "values": in_first_part(plain.thinned(plain.weights), g),
             "scores": by_scores,
         }
-        return [cast(found[role], each.dtype) for role, each in zip(op.attributes["wanted"], op.outputs, strict=True)]
+        return [
+            cast(found[role], output.dtype) for role, output in zip(op.attributes["wanted"], op.outputs, strict=True)
+        ]
 
     def order(self, op: Op, reads: Sequence[Access], output: int) -> list[int]:
         role = op.attributes["wanted"][output]
@@ -228,8 +231,8 @@ class AttentionGrad(Primitive):
     def lower(self, op: Op, reads: Sequence[Access], writes: Sequence[Access]) -> list[Node]:
         """One part's axis is left out, so that a gradient which has its operand's shape can take that one's place."""
         writes = [
-            each.select(range(len(each.shape))[-op.inputs[0].rank :]) if op.attributes["parts"] == 1 else each
-            for each in writes
+            write.select(range(len(write.shape))[-op.inputs[0].rank :]) if op.attributes["parts"] == 1 else write
+            for write in writes
         ]
         roles = list(operands_of(op))
         pairs = [
@@ -240,4 +243,4 @@ class AttentionGrad(Primitive):
             for read, write in pairs
             if reads[read].shape == writes[write].shape and reads.count(reads[read]) == 1
         ]
-        return [Whole(op, list(reads), writes, own)]
+        return [FusedKernel(op, list(reads), writes, own)]

@@ -40,8 +40,10 @@ def _arrangement(sliding: Sliding) -> Arrangement:
 
 def _rounded(op: Op) -> tuple[Tensor, Tensor]:
     """The operands as a product under bfloat16 takes them. Winograd's own products have float32 on every side."""
-    rounds = any(each.stored_as == BFLOAT16 for each in (*op.inputs, op.output))
-    first, second = (widen(cast(each, BFLOAT16)) if rounds and not each.stored_as else each for each in op.inputs)
+    rounds = any(tensor.stored_as == BFLOAT16 for tensor in (*op.inputs, op.output))
+    first, second = (
+        widen(cast(operand, BFLOAT16)) if rounds and not operand.stored_as else operand for operand in op.inputs
+    )
     return first, second
 
 

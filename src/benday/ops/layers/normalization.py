@@ -123,14 +123,14 @@ class NormalizationGrad(Definition):
         if centered and broadcast_shapes(scale.shape, bias.shape, variance.shape) == variance.shape:
             # One scale per row, as in batch normalization: the sums for the scale and bias are those that x needs too.
             terms = total(terms[0], axes), total(terms[1], axes)
-            slope, shift = (_over_groups(op, each * widen(scale)) / extent_of(x, axes) for each in terms)
+            slope, shift = (_over_groups(op, term * widen(scale)) / extent_of(x, axes) for term in terms)
             by_x = (widen(gradient) * widen(scale) - shift - normalized() * slope) * inverse_spread()
         else:
             g, unit = widen(gradient) * widen(scale), normalized()
             residue = g - mean(g, axes) if centered else g
             by_x = (residue - unit * mean(g * unit, axes)) * inverse_spread()
         by_scale, by_bias = sum_to(terms[0], scale.shape), sum_to(terms[1], bias.shape)
-        return [cast(each, out.dtype) for each, out in zip((by_x, by_scale, by_bias), op.outputs, strict=True)]
+        return [cast(tensor, out.dtype) for tensor, out in zip((by_x, by_scale, by_bias), op.outputs, strict=True)]
 
 
 DEFINITIONS.update(

@@ -58,7 +58,7 @@ def _stored_as(x: Tensor) -> DType | None:
 def _in_chunks(op: Op, wanted: Sequence[bool]) -> list[Tensor]:
     """Return the outputs of an `OutputHead`, or of an `OutputHeadGrad` whose `wanted` gradients are needed."""
     features, weights, bias, labels, class_weights, counts, *seeds = op.inputs
-    graph, rows, narrow = op.graph, labels.size, _stored_as(features)
+    graph, rows, low_precision = op.graph, labels.size, _stored_as(features)
     size, smoothing = op.attributes["chunk_rows"], op.attributes["smoothing"]
     count, adjusted = ceil_divide(rows, size), np.array(op.attributes["adjusted_classes"], INT64)
     ones = cast(counts, INT64)
@@ -71,19 +71,19 @@ def _in_chunks(op: Op, wanted: Sequence[bool]) -> list[Tensor]:
     def step(sums: list[Tensor], chunk: list[Tensor], fixed: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         (chosen, *seed), (all_features, matrix, offsets, all_labels, by_class) = chunk, fixed
         x, targets = (each.apply("Gather", chosen, axis=0) for each in (all_features, all_labels))
-        x.stored_as = narrow
+        x.stored_as = low_precision
         if adjusted.size:
             x, adjustments = split(x, 1, [matrix.shape[0], adjusted.size])
         logits = x.apply("MatMul", matrix) + offsets
-        logits.stored_as = narrow
+        logits.stored_as = low_precision
         if adjusted.size:
             logits = logits.apply("ScatterAdd", x.graph.constant(adjusted), adjustments, axis=1)
-            logits.stored_as = narrow
+            logits.stored_as = low_precision
         losses, *terms, best = x.graph.emit_all("CrossEntropy", [logits, targets, by_class], {"smoothing": smoothing})
         if not seed:
             return [], [losses, best]
         g = seed[0].apply("CrossEntropyGrad", logits, targets, by_class, *terms, smoothing=smoothing)
-        g.stored_as = narrow
+        g.stored_as = low_precision
         parts = einsum(((ROW, FEATURE), (ROW, CLASS), (FEATURE, CLASS)), x, g), total(g, [0], keepdims=False)
         added = [part for part, is_wanted in zip(parts, wanted[1:], strict=True) if is_wanted]
         by_features = einsum(((ROW, CLASS), (FEATURE, CLASS), (ROW, FEATURE)), g, matrix)
@@ -91,18 +91,20 @@ def _in_chunks(op: Op, wanted: Sequence[bool]) -> list[Tensor]:
             by_features = concat([by_features, g.apply("Gather", x.graph.constant(adjusted), axis=1)], 1)
         return [running + part for running, part in zip(sums, added, strict=True)], [losses, by_features]
 
-    zeros = [zeros_like(each) for each in (features, weights, bias)]
+    zeros = [zeros_like(tensor) for tensor in (features, weights, bias)]
     sums, stacks = scan(
         count,
-        [each for each, is_wanted in zip(zeros[1:], wanted[1:], strict=True) if is_wanted],
-        [reshape(each, (count, size)) for each in (sources, *seeds)],
+        [zero for zero, is_wanted in zip(zeros[1:], wanted[1:], strict=True) if is_wanted],
+        [reshape(tensor, (count, size)) for tensor in (sources, *seeds)],
         [features, weights, bias, labels, class_weights],
         step,
         needed=(counted + (size - 1)) / size,
     )
-    losses, other = (reshape(each, (count * size, *each.shape[2:])).apply("Gather", places, axis=0) for each in stacks)
+    losses, other = (
+        reshape(stack, (count * size, *stack.shape[2:])).apply("Gather", places, axis=0) for stack in stacks
+    )
     if not seeds:
         return [where(counts, losses, 0), where(counts, other, 0)]
     by_features = where(unsqueeze(counts, 1), other, 0)
-    summed = [sums.pop(0) if is_wanted else each for each, is_wanted in zip(zeros[1:], wanted[1:], strict=True)]
+    summed = [sums.pop(0) if is_wanted else zero for zero, is_wanted in zip(zeros[1:], wanted[1:], strict=True)]
     return [where(counts, losses, 0), by_features, *summed]

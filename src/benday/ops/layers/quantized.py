@@ -40,8 +40,8 @@ class DecodeBlocks(Definition):
         require(codes.dtype == UINT8 and bits in (2, 4, 8), "it takes bytes that hold fields of 2, 4 or 8 bits")
         rows, blocks = scales.shape
         fits = blocks == ceil_divide(attributes["length"], block) and codes.size * 8 == scales.size * block * bits
-        for each in zeros:
-            fits &= each.shape == (rows, blocks if is_float(each.dtype) else ceil_divide(blocks * bits, 8))
+        for zero in zeros:
+            fits &= zero.shape == (rows, blocks if is_float(zero.dtype) else ceil_divide(blocks * bits, 8))
         require(fits, f"its weights, scales and zero points do not fit {rows} x {attributes['length']} in blocks")
         return [Type((rows, attributes["length"]), attributes["dtype"])]
 
@@ -50,7 +50,7 @@ class DecodeBlocks(Definition):
         (rows, blocks), middle = scales.shape, 2 ** (bits - 1)
         scales = reshape(widen(scales), (rows, blocks, 1))
         zeros = [
-            each if is_float(each.dtype) else take(unpacked(each, rows, bits), {1: range(blocks)}) for each in zeros
+            zero if is_float(zero.dtype) else take(unpacked(zero, rows, bits), {1: range(blocks)}) for zero in zeros
         ]
         levels = cast(reshape(unpacked(codes, rows, bits), (rows, blocks, block)), scales.dtype)
         matrix = (levels - (reshape(cast(zeros[0], scales.dtype), scales.shape) if zeros else middle)) * scales
@@ -87,7 +87,7 @@ class MatMulBlocks(Primitive):
         left = x.arrange(shape, [*range(len(still)), None, len(still)])
         strides = (length, 1) if op.attributes["transposed"] else (1, length)
         right = Access(Value("matrix", FLOAT32, "index"), shape, (*still, *strides))
-        whole = [Access(each.value, (*domain, each.size), (*still, 0, 1), each.offset) for each in tables]
+        whole = [Access(table.value, (*domain, table.size), (*still, 0, 1), table.offset) for table in tables]
         return [BlockProduct(op, [left, right, *whole], list(writes), op.attributes["bits"], op.attributes["block"])]
 
     def multiplies(self, op: Op) -> float:

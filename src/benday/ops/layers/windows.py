@@ -79,8 +79,8 @@ class Sliding:
             for axis in range(self.rank)
         ]
         margins = [
-            (max([0, *(-first for first, _ in each)]), max([0, *(last + 1 - count for _, last in each)]))
-            for each, count in zip(steps, self.positions, strict=True)
+            (max([0, *(-first for first, _ in step)]), max([0, *(last + 1 - count for _, last in step)]))
+            for step, count in zip(steps, self.positions, strict=True)
         ]
         padded: dict[Tensor, Tensor] = {}
         parts, regions = [], []

@@ -14,7 +14,7 @@ from benday.base.sizes import ceil_divide
 from benday.ir.access import Access
 from benday.ir.definition import Attributes, register
 from benday.ir.graph import Op, Tensor
-from benday.ir.nodes import Node, Sandwich
+from benday.ir.nodes import Node, WinogradTransform
 from benday.ir.types import Array, Type
 from benday.ops.base import Primitive
 from benday.ops.compose import einsum, flip, reshape, take, transpose
@@ -56,7 +56,7 @@ class TileTransform(Primitive):
         return list(op.attributes["order"])
 
     def lower(self, op: Op, reads: Sequence[Access], writes: Sequence[Access]) -> list[Node]:
-        return [Sandwich(op, list(reads), list(writes), tuple(map(tuple, op.attributes["matrix"].tolist())))]
+        return [WinogradTransform(op, list(reads), list(writes), tuple(map(tuple, op.attributes["matrix"].tolist())))]
 
 
 def tile_counts(sliding: Sliding) -> tuple[int, ...]:

@@ -26,7 +26,7 @@ NOTHING = Type((0,), UINT8)
 class HostOp(Primitive):
     role: Role
     has_effect = True
-    can_fold = can_merge = can_repeat = can_narrow = False
+    can_fold = can_merge = can_repeat = can_lower_precision = False
     readable = ("memory",)
 
     def lower(self, op: Op, reads: Sequence[Access], writes: Sequence[Access]) -> list[Node]:

@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from benday.backends.store import WeightStore
-from benday.base.errors import InputError, ModelError, SpoiledError
+from benday.base.errors import CorruptedStateError, InputError, ModelError
 from benday.base.files import PathLike, replacing_path
 from benday.base.mapped import MappedFile, copied_out, require_unchanged
 from benday.distributed.replicas import Replicas, together
@@ -20,10 +20,10 @@ from benday.runtime.checkpoints.identity import find_difference
 from benday.runtime.checkpoints.state_files import FORMAT, VERSION, StoredState, describe_type, open_state
 from benday.runtime.migrations import PresentModel, upgrade_metadata, upgrade_tensors
 from benday.runtime.training.whole_state import WholeState
-from benday.training.step_spec import COUNTERS, SCALE, Recipe, SlotKey
+from benday.training.step_spec import COUNTERS, SCALE, StateKey, StepSpec
 
 
-def _name(key: SlotKey) -> str:
+def _name(key: StateKey) -> str:
     return "/".join(key)
 
 
@@ -52,31 +52,31 @@ class Checkpoint:
     """Every rank reads or writes it together, and only rank 0 needs to see the file."""
 
     path: PathLike
-    recipe: Recipe
+    step_spec: StepSpec
     weights: Iterable[str]  # frozen or not
     model: PresentModel
     state: WholeState
     replicas: Replicas | None
 
     @cached_property
-    def _types(self) -> dict[SlotKey, Type]:
+    def _types(self) -> dict[StateKey, Type]:
         """Whole, in the file's layout, and with 16-bit weights widened, since NumPy has no bfloat16 of its own."""
-        keys = (*(("weight", name) for name in self.weights), *self.recipe.slots)
-        types = ((key, self.recipe.weights[key[1]]) for key in keys)
+        keys = (*(("weight", name) for name in self.weights), *self.step_spec.state_tensors)
+        types = ((key, self.step_spec.weights[key[1]]) for key in keys)
         return COUNTERS | {key: Type(shape, widened(dtype)) for key, (shape, dtype) in types}
 
     @property
     def _optimizer(self) -> str:
-        return self.recipe.optimizer.__name__ if self.recipe.optimizer else ""
+        return self.step_spec.optimizer.__name__ if self.step_spec.optimizer else ""
 
     @property
     def _metadata(self) -> dict[str, str]:
-        own = {"scaling": self.recipe.scaling or "none", "optimizer": self._optimizer}
+        own = {"scaling": self.step_spec.scaling or "none", "optimizer": self._optimizer}
         return own | {"model": json.dumps(self.model.identity), "fixed": self.model.fixed}
 
     @cached_property
-    def _frozen(self) -> list[SlotKey]:
-        return sorted(self._types.keys() - self.recipe.state.keys())
+    def _frozen(self) -> list[StateKey]:
+        return sorted(self._types.keys() - self.step_spec.state.keys())
 
     def device_metadata(self) -> dict[str, str]:
         """A device's state leaves the frozen weights in its library, and has their digest."""
@@ -90,7 +90,7 @@ class Checkpoint:
         with together(self.replicas):
             _check_notes(notes, reserved=metadata)
             store.require_intact()
-            if not self.recipe.rank:
+            if not self.step_spec.rank:
                 types = {name: self._types[key] for name, key in keys.items()}
                 write_file(
                     self.path, types, lambda name: self.state.read(keys[name]), {**metadata, **notes}, store.files
@@ -127,16 +127,16 @@ class Checkpoint:
 
     def read(self) -> WeightStore:
         """Return a new store with the file's state, so that an error changes nothing."""
-        recipe, replicas, old = self.recipe, self.replicas, self.state.engine.store
+        step_spec, replicas, old = self.step_spec, self.replicas, self.state.engine.store
         if replicas:
             replicas.require_same("restore", "the call that they are making")
         with together(replicas):
-            file = None if recipe.rank else self._open()
+            file = None if step_spec.rank else self._open()
             new = old.with_new_state(old.layout)
         present = set(file.types) if file else set()
         present = replicas.agree(present)[0] if replicas else present
 
-        def take(key: SlotKey, type: Type) -> None:
+        def take(key: StateKey, type: Type) -> None:
             if _name(key) not in present:  # it is a frozen weight in a device's library
                 new.write(key, old.read(key))
                 return
@@ -145,17 +145,19 @@ class Checkpoint:
             if replicas:
                 replicas.broadcast(array)
             with together(replicas):
-                new.write(key, recipe.own_part(key, array))
+                new.write(key, step_spec.own_shard(key, array))
 
         for key, type in self._types.items():
             try:
                 take(key, type)
             except BaseException:
                 if key in old.layout.offloaded:  # those come last, and go into the file that both stores have
-                    old.spoil(SpoiledError("A restore was cut short."))
+                    old.spoil(CorruptedStateError("A restore was cut short."))
                 raise
         metadata: dict[str, str] = file.metadata if file else {}
         metadata = replicas.agree(metadata)[0] if replicas else metadata
-        if recipe.scaling != "dynamic" or metadata.get("scaling") != "dynamic":  # a fixed scale is a setting, not state
+        if (
+            step_spec.scaling != "dynamic" or metadata.get("scaling") != "dynamic"
+        ):  # a fixed scale is a setting, not state
             new.write(SCALE, old.read(SCALE))
         return new

@@ -14,7 +14,7 @@ from benday.backends.store import StoreLayout
 from benday.base.sizes import round_up
 from benday.formats.safetensors import LENGTH_BYTES
 from benday.ir.types import UINT8, Array, widened
-from benday.training.step_spec import SlotKey
+from benday.training.step_spec import StateKey
 
 FORMAT = "benday.state"
 VERSION = 2
@@ -30,9 +30,11 @@ class DeviceState:
 
     @cached_property
     def _description(self) -> dict[str, str]:
-        places = self.layout.slots.items()
-        slots = {"/".join(key): [offset, dtype.name, shape, strides] for key, (offset, dtype, shape, strides) in places}
-        return {**self.metadata, "slots": json.dumps(slots, separators=COMPACT)}
+        places = self.layout.state_tensors.items()
+        state_tensors = {
+            "/".join(key): [offset, dtype.name, shape, strides] for key, (offset, dtype, shape, strides) in places
+        }
+        return {**self.metadata, "slots": json.dumps(state_tensors, separators=COMPACT)}
 
     @cached_property
     def _identity(self) -> str:
@@ -56,10 +58,10 @@ class DeviceState:
     def size(self) -> int:
         return len(self.header) + self.layout.state_bytes
 
-    def write(self, path: Path, array_of: Callable[[SlotKey], Array]) -> None:
+    def write(self, path: Path, array_of: Callable[[StateKey], Array]) -> None:
         with path.open("wb") as file:
             file.write(self.header)
-            for key, place in self.layout.slots.items():
+            for key, place in self.layout.state_tensors.items():
                 place.view(block := np.zeros(place.size, UINT8), place.offset)[...] = array_of(key)
                 file.seek(len(self.header) + place.offset)
                 file.write(block.data)

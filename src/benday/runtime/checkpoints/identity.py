@@ -9,7 +9,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from benday.formats.onnx.graph import Document, Origin
+from benday.formats.onnx.graph import OnnxGraph, Origin
 from benday.formats.onnx.structure import Structure, structure_of
 from benday.formats.pretrained import Pretrained
 from benday.models.model import Model
@@ -70,8 +70,10 @@ def find_difference(stored: Identity, present: Identity) -> str | None:
 def record_origin(prepared: Model, source: Model, head_settings: Mapping[str, object]) -> None:
     """Note that Benday has made the graph `prepared` from `source`, with a head that these settings decide."""
     if isinstance(prepared, OnnxModel):
-        made_from = _structure(source.document) if isinstance(source, OnnxModel) else identity_of(source)
-        prepared.document.origin = Origin(_digest([made_from, head_settings]), _structure(prepared.document).attributes)
+        made_from = _structure(source.onnx_graph) if isinstance(source, OnnxModel) else identity_of(source)
+        prepared.onnx_graph.origin = Origin(
+            _digest([made_from, head_settings]), _structure(prepared.onnx_graph).attributes
+        )
 
 
 def _digest(value: object) -> str:
@@ -105,7 +107,7 @@ def _differing_config_key(stored: Identity, present: Identity) -> str | None:
     return next((key for key in sorted({*stored_config, *config}) if stored_config.get(key) != config.get(key)), None)
 
 
-def _onnx_identity(model: Document) -> Identity:
+def _onnx_identity(model: OnnxGraph) -> Identity:
     structure = _structure(model)
     identity = {"graph": structure.wiring, "attributes": structure.attributes}
     if model.origin and model.origin.result == structure.attributes:  # or else it has been edited since
@@ -113,7 +115,7 @@ def _onnx_identity(model: Document) -> Identity:
     return identity
 
 
-def _structure(model: Document) -> Structure:
+def _structure(model: OnnxGraph) -> Structure:
     sums = {name: adapter.down for adapter in lora.recorded_adapters(model) for name in adapter.sums}
     sums |= {name: table.parameter for table in token_rows.recorded_tables(model) for name in table.sums}
     return structure_of(model, sums)

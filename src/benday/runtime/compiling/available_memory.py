@@ -1,21 +1,23 @@
 """Refuses a plan that has no room, and says what would make it fit."""
 
-from benday.backends.executable import Image
+from benday.backends.executable import Executable
 from benday.backends.store import WeightStore
 from benday.base.errors import MemoryLimitError
 from benday.base.options import option
 from benday.base.sizes import format_bytes
 from benday.base.system import physical_bytes
 from benday.ir.graph import Graph
-from benday.training.step_spec import STEPS, Recipe, Request
+from benday.training.step_spec import STEPS, EntryPoint, StepSpec
 
 
-def too_large(recipe: Recipe, problem: str, smallest: Image, can_raise_limit: bool = True) -> MemoryLimitError:
+def too_large(
+    step_spec: StepSpec, problem: str, smallest: Executable, can_raise_limit: bool = True
+) -> MemoryLimitError:
     remedies = "use a smaller batch"
-    if recipe.optimizer:
+    if step_spec.optimizer:
         ways = [
-            *[f"{option('offload')} to a folder"] * (bool(recipe.slots) and not recipe.offloads),
-            *[option("shard_weights")] * (recipe.ranks > 1 and not recipe.shards_weights),
+            *[f"{option('offload')} to a folder"] * (bool(step_spec.state_tensors) and not step_spec.offloads),
+            *[option("shard_weights")] * (step_spec.ranks > 1 and not step_spec.shards_weights),
         ]
         first = f"set {option('memory_limit')} to that" if can_raise_limit else "free that much memory"
         remedies = (
@@ -31,18 +33,18 @@ def too_large(recipe: Recipe, problem: str, smallest: Image, can_raise_limit: bo
     )
 
 
-def available_for(request: Request, store: WeightStore, arena_bytes: int) -> int:
+def available_for(entry_point: EntryPoint, store: WeightStore, arena_bytes: int) -> int:
     """The most that an image may take. The optimizer's state takes no host memory until a step touches it."""
-    moments = sum(place.size for (kind, _), place in store.layout.slots.items() if kind != "weight")
-    untouched = moments if store.device.is_host and request.purpose == "step" and not store.read(STEPS) else 0
+    moments = sum(place.size for (kind, _), place in store.layout.state_tensors.items() if kind != "weight")
+    untouched = moments if store.device.is_host and entry_point.purpose == "step" and not store.read(STEPS) else 0
     return store.device.available_bytes() + arena_bytes + store.layout.total_bytes - untouched
 
 
 def check_tensors(top: Graph) -> None:
     """A tensor that is fused away takes no room, but computing one larger than the machine would take hours."""
     ops = (op for graph in top.with_regions() for op in graph.ops)
-    named = (each for op in ops for each in (*op.inputs, *op.outputs) if each.names)
-    largest = max(named, key=lambda each: each.size, default=None)
+    named = (tensor for op in ops for tensor in (*op.inputs, *op.outputs) if tensor.names)
+    largest = max(named, key=lambda tensor: tensor.size, default=None)
     if largest and (size := largest.size * largest.dtype.itemsize) > physical_bytes():
         raise MemoryLimitError(
             f"The tensor {largest.name!r} is {largest.type}, which is {format_bytes(size)} and more than the "

@@ -14,7 +14,7 @@ import ml_dtypes
 import numpy as np
 
 from benday.backends.cache import current_cache, digest_of
-from benday.backends.executable import Image
+from benday.backends.executable import Executable
 from benday.formats.onnx.limits import ONNX_VERSION
 from benday.importer.network import OnnxNetwork
 from benday.importer.node import CONVERTERS
@@ -55,7 +55,7 @@ def _described(subject: object) -> object:
         if subject.digest is None:
             raise _ForeignError
         return subject.digest
-    names = [each.name for each in fields(subject)] if is_dataclass(subject) else vars(subject)
+    names = [field.name for field in fields(subject)] if is_dataclass(subject) else vars(subject)
     return [kind.__qualname__, *(_described((name, getattr(subject, name))) for name in names if kind is not subject)]
 
 
@@ -69,7 +69,11 @@ def _compiler_digest() -> str | None:
     versions = sys.version, np.__version__, ml_dtypes.__version__, ONNX_VERSION
     with suppress(OSError):
         digest = digest_of(*versions, *map(Path.read_bytes, sources))
-        if sources and max(max(each.st_ctime, each.st_mtime) for each in map(Path.stat, sources)) < IMPORTED_AT:
+        if (
+            sources
+            and max(max(stat_result.st_ctime, stat_result.st_mtime) for stat_result in map(Path.stat, sources))
+            < IMPORTED_AT
+        ):
             return digest
     return None
 
@@ -85,12 +89,12 @@ def key_of(given: Compilation) -> str | None:
         return None
 
 
-def find_image(key: str) -> Image | None:
+def find_executable(key: str) -> Executable | None:
     content = current_cache().read(f"{key}.image")
-    return Image.from_bytes(content) if content else None
+    return Executable.from_bytes(content) if content else None
 
 
-def keep_image(key: str, image: Image) -> None:
-    if sum(each.size for each in image.constants.values()) <= LARGEST_CONSTANTS:
+def keep_executable(key: str, executable: Executable) -> None:
+    if sum(constant.size for constant in executable.constants.values()) <= LARGEST_CONSTANTS:
         with suppress(OSError):  # a cache that cannot be written may still have every kernel
-            current_cache().write(f"{key}.image", image.to_bytes())
+            current_cache().write(f"{key}.image", executable.to_bytes())

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from benday.backends.backend import Backend
-from benday.backends.executable import Image
+from benday.backends.executable import Executable
 from benday.backends.store import StoreLayout
 from benday.ir.access import Access, Value
 from benday.ir.types import Array, Type
@@ -24,7 +24,7 @@ from benday.planning.storage import Buffer
 from benday.planning.verifier import verify_schedule
 from benday.training.parallel.gathering import gather_weights
 from benday.training.step import Program, build_program
-from benday.training.step_spec import Recipe, Request, SlotKey
+from benday.training.step_spec import EntryPoint, StateKey, StepSpec
 
 #: Dropping everything is rarely the smallest plan, so this many of the highest levels are tried before giving up.
 LAST_RESORTS = 6
@@ -34,8 +34,8 @@ LAST_RESORTS = 6
 class Compilation:
     """All that decides an image."""
 
-    recipe: Recipe
-    request: Request
+    step_spec: StepSpec
+    entry_point: EntryPoint
     types: Mapping[str, Type]  # of the batch's arrays
     rules: Sequence[Rule]
     options: Options
@@ -47,7 +47,7 @@ class Compilation:
 class Compiled:
     program: Program
     schedule: Schedule
-    image: Image
+    executable: Executable
     applied: Counter[str]
     droppable_bytes: int
 
@@ -68,33 +68,33 @@ def _without_collection() -> Iterator[None]:
 def compile_call(given: Compilation, recomputation: int = 0) -> Compiled:
     applied: Counter[str] = Counter()
     target = given.backend.target
-    layout = StoreLayout.of(given.recipe, target.alignment)
+    layout = StoreLayout.of(given.step_spec, target.alignment)
     simplify = partial(apply_rules, rules=given.rules, target=target, applied=applied)
     # Import, loss, patterns, autodiff and optimizer:
-    program = build_program(given.recipe, given.request, given.types, given.known, simplify)
+    program = build_program(given.step_spec, given.entry_point, given.types, given.known, simplify)
     simplify(program.graph)
     droppable = droppable_bytes(program.graph)
-    recompute(program.graph, recomputation, target, is_thrifty=given.recipe.offloads)
-    gather_weights(program, given.recipe)
+    recompute(program.graph, recomputation, target, is_thrifty=given.step_spec.offloads)
+    gather_weights(program, given.step_spec)
     verify_graph(program.graph, "autodiff, patterns, recomputation and gathering")
     decompose(program.graph, target)
     verify_graph(program.graph, "decomposition")
     schedule = _plan(program, layout, given.options)  # layout, fusion, order, in-placing, arena
     verify_schedule(schedule, given.options.is_atomic)
-    image = given.backend.compile(program, schedule, layout, given.recipe.network.constants)
-    return Compiled(program, schedule, image, applied, droppable)
+    executable = given.backend.compile(program, schedule, layout, given.step_spec.network.constants)
+    return Compiled(program, schedule, executable, applied, droppable)
 
 
 def compile_within(given: Compilation, limit: int | None) -> Compiled:
     """The plan with the least recomputation that fits the limit or, if none does, the smallest found."""
     best = compile_call(given)
-    if limit is None or best.image.total_bytes <= limit or not best.droppable_bytes:
+    if limit is None or best.executable.total_bytes <= limit or not best.droppable_bytes:
         return best
-    excess, droppable = best.image.total_bytes - limit, best.droppable_bytes
+    excess, droppable = best.executable.total_bytes - limit, best.droppable_bytes
     promising = [level for level in range(1, LEVELS + 1) if droppable * level >= excess * LEVELS]
     for level in dict.fromkeys((*promising, *range(LEVELS - LAST_RESORTS + 1, LEVELS + 1))):
-        best = min(best, compile_call(given, level), key=lambda each: each.image.total_bytes)
-        if best.image.total_bytes <= limit:
+        best = min(best, compile_call(given, level), key=lambda compiled: compiled.executable.total_bytes)
+        if best.executable.total_bytes <= limit:
             break
     return best
 
@@ -102,12 +102,14 @@ def compile_within(given: Compilation, limit: int | None) -> Compiled:
 def _plan(program: Program, layout: StoreLayout, options: Options) -> Schedule:
     """A slot's old and next values are two values in one buffer."""
     owners: dict[Value, Buffer] = {}
-    buffers: dict[SlotKey, Buffer] = {}
+    buffers: dict[StateKey, Buffer] = {}
 
-    def access(key: SlotKey, name: str) -> Access:
-        place = layout.slots.get(key) or layout.frozen[key[1]]
+    def access(key: StateKey, name: str) -> Access:
+        place = layout.state_tensors.get(key) or layout.frozen[key[1]]
         if key not in buffers:
-            buffers[key] = Buffer("state" if key in layout.slots else "frozen", place.size, key, address=place.offset)
+            buffers[key] = Buffer(
+                "state" if key in layout.state_tensors else "frozen", place.size, key, address=place.offset
+            )
         value = Value(name, place.dtype) if place.size else Value(name, place.dtype, "literal", 0)
         owners[value] = buffers[key]
         return Access(value, place.shape, place.strides)

@@ -9,20 +9,22 @@ from benday.ir.network import CACHE_SWITCH, ValuesNeededError
 from benday.ir.types import Array, Type
 from benday.models.model import Model
 from benday.runtime.batches import check_present, check_shapes
-from benday.runtime.compiling.step_specs import recipe_for
+from benday.runtime.compiling.step_specs import step_spec_for
 from benday.training.step import build_program
-from benday.training.step_spec import Request
+from benday.training.step_spec import EntryPoint
 
 _Built = TypeVar("_Built")
 
 
 def types_in(model: Model, batch: Mapping[str, Array], names: Sequence[str]) -> dict[str, Type]:
     """The types that a batch gives some tensors. It only imports the model, and copies no weight."""
-    recipe, request = recipe_for(model), Request("evaluate", tuple(names))
-    arrays = {name: converted(name, batch[name], each.dtype) for name, each in model.inputs.items() if name in batch}
+    step_spec, entry_point = step_spec_for(model), EntryPoint("evaluate", tuple(names))
+    arrays = {
+        name: converted(name, batch[name], signature.dtype) for name, signature in model.inputs.items() if name in batch
+    }
     check_present(arrays, model.sources_of(names).intersection(model.inputs))
     check_shapes(arrays, model.inputs)
-    build = partial(build_program, recipe, request, types_of(arrays))
+    build = partial(build_program, step_spec, entry_point, types_of(arrays))
     program = with_static_arguments(build, arrays, {CACHE_SWITCH})
     return {name: tensor.type for name, tensor in zip(program.results, program.graph.outputs, strict=False)}
 

@@ -1,4 +1,4 @@
-"""From a model to a recipe and a weight store."""
+"""From a model to a step spec and a weight store."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -9,10 +9,10 @@ from benday.backends.store import StoreLayout, WeightStore
 from benday.base.mapped import files_behind, require_unchanged
 from benday.models.model import Model
 from benday.ops.layers.convolution import weight_order
-from benday.training.step_spec import Recipe
+from benday.training.step_spec import StepSpec
 
 
-def recipe_for(model: Model, also_weights: Iterable[str] = (), **settings: Any) -> Recipe:
+def step_spec_for(model: Model, also_weights: Iterable[str] = (), **settings: Any) -> StepSpec:
     """It keeps the model's skeleton and constants alone, so dropping the `Model` frees the weights that train."""
     frozen = (*model.frozen_weight_names, *sorted(model.low_precision_names))
     names = dict.fromkeys((*model.parameter_names, *also_weights, *frozen))
@@ -24,18 +24,18 @@ def recipe_for(model: Model, also_weights: Iterable[str] = (), **settings: Any) 
         settings["use_order"] = tuple(model.in_order_of_use(names))
     settings |= {"outputs": tuple(model.outputs), "tensor_names": tuple(model.tensor_names)}
     adapter_names = (*model.adapter_scales, *model.trainable_tokens)
-    return Recipe(model.network(types), types, orders, stored_as, adapter_names=adapter_names, **settings)
+    return StepSpec(model.network(types), types, orders, stored_as, adapter_names=adapter_names, **settings)
 
 
-def store_for(recipe: Recipe, model: Model, backend: Backend, offload: Path | None = None) -> WeightStore:
+def store_for(step_spec: StepSpec, model: Model, backend: Backend, offload: Path | None = None) -> WeightStore:
     require_unchanged(files := files_behind(model.arrays.values()))
-    layout = StoreLayout.of(recipe, backend.target.alignment)
-    store = WeightStore(backend.open(), layout, recipe.network.constants, offload)
-    keys = [("weight", name) for name in recipe.weights]
+    layout = StoreLayout.of(step_spec, backend.target.alignment)
+    store = WeightStore(backend.open(), layout, step_spec.network.constants, offload)
+    keys = [("weight", name) for name in step_spec.weights]
     # All at once is faster, but has the whole file in memory beside its copy.
-    for some in [[key] for key in keys] if recipe.shards_weights or recipe.offloads else [keys]:
-        store.write_all({key: recipe.own_part(key, model.arrays[key[1]]) for key in some})
+    for some in [[key] for key in keys] if step_spec.shards_weights or step_spec.offloads else [keys]:
+        store.write_all({key: step_spec.own_shard(key, model.arrays[key[1]]) for key in some})
         require_unchanged(files)
-        for each in files:
-            each.give_back_pages()
+        for file in files:
+            file.give_back_pages()
     return store

@@ -11,7 +11,7 @@ from benday.backends.cpu.standalone.formula import Formula, text_of
 from benday.backends.cpu.standalone.library import Library
 from benday.backends.cpu.standalone.targets import processor_named
 from benday.backends.cpu.standalone.text import check_prefix
-from benday.backends.executable import Image, Place
+from benday.backends.executable import Executable, Place
 from benday.backends.store import StoreLayout
 from benday.base.errors import InputError, MemoryLimitError
 from benday.base.files import PathLike
@@ -27,8 +27,8 @@ from benday.runtime.compiling.compiler import Compiler
 from benday.runtime.training.exporter import ModelExporter
 from benday.runtime.training.state import TrainState
 from benday.runtime.training.step import TrainStep
-from benday.training.optimizers.groups import rate_at
-from benday.training.step_spec import GRADIENT, STEPS, Request
+from benday.training.optimizers.groups import learning_rate_at
+from benday.training.step_spec import GRADIENT, STEPS, EntryPoint
 
 
 def export_c(
@@ -38,44 +38,48 @@ def export_c(
     check_prefix(name)
     step.follow_optimizer()
     processor, checkpoint = processor_named(target), state.checkpoint(folder)
-    store, recipe = step.engine.store, step.engine.recipe.alone()
+    store, step_spec = step.engine.store, step.engine.step_spec.alone()
     exporter.require_finite(merged=False)
-    if not recipe.trainable:
+    if not step_spec.trainable:
         raise InputError("Nothing would train, since the loss depends on no trainable parameter. Choose others.")
     machine = replace(step.machine, device="cpu")
     threads = machine.threads or 1
-    backend = machine.backend(narrow=recipe.narrow) if target == "host" else processor.backend(threads, recipe.narrow)
+    backend = (
+        machine.backend(low_precision=step_spec.low_precision)
+        if target == "host"
+        else processor.backend(threads, step_spec.low_precision)
+    )
 
     def borrow(name: str) -> Array:
-        if step.engine.recipe.is_divided(("weight", name)):
-            return np.ascontiguousarray(state.weight(name).transpose(recipe.order_of(name))).reshape(-1).view(UINT8)
+        if step.engine.step_spec.is_sharded(("weight", name)):
+            return np.ascontiguousarray(state.weight(name).transpose(step_spec.order_of(name))).reshape(-1).view(UINT8)
         memory = store.borrow(name)
         return store.device.read(memory, Place(0, UINT8, (memory.size,), (1,)))
 
     with together(step.engine.replicas):
-        if not step.engine.recipe.rank:
+        if not step.engine.step_spec.rank:
             check_folder(folder)
-        layout = StoreLayout.of(recipe, backend.target.alignment)
+        layout = StoreLayout.of(step_spec, backend.target.alignment)
         device_state = DeviceState(layout, {"name": name, **checkpoint.device_metadata()})
-        given = step.engine.validator.arrays(Request("step", (), True), batch)
+        given = step.engine.validator.arrays(EntryPoint("step", (), True), batch)
         library = Library(
             name=name,
             target=target,
             threads=backend.threads,
-            images=dict(
+            executables=dict(
                 _images(
-                    step, list(state.model.outputs), Compiler(recipe, step.engine.compiler.patterns, backend), batch
+                    step, list(state.model.outputs), Compiler(step_spec, step.engine.compiler.patterns, backend), batch
                 )
             ),
-            input_order=[*recipe.network.inputs, *given],
+            input_order=[*step_spec.network.inputs, *given],
             unchecked=[each for each, array in given.items() if not is_finite(array)],
             coefficients=list(_coefficients(step)),
-            learning_rate=rate_at(step.optimizer.lr, step.engine.counter(STEPS)),
+            learning_rate=learning_rate_at(step.optimizer.lr, step.engine.counter(STEPS)),
             signature=device_state.signature,
-            slots_start=len(device_state.header),
+            state_start=len(device_state.header),
             state_bytes=device_state.size,
         )
-        if not step.engine.recipe.rank:
+        if not step.engine.step_spec.rank:
             notes: dict[str, Any] = {"format": "c"}
             with replacing_folder(folder, notes) as written:
                 notes["built"] = library.write(written, borrow)
@@ -84,24 +88,28 @@ def export_c(
     return library
 
 
-def _images(step: TrainStep, model_outputs: list[str], compiler: Compiler, batch: Batch) -> Iterator[tuple[str, Image]]:
+def _images(
+    step: TrainStep, model_outputs: list[str], compiler: Compiler, batch: Batch
+) -> Iterator[tuple[str, Executable]]:
     validator = step.engine.validator
 
-    def image(request: Request) -> Image:
-        compiled = compiler.compile(request, validator.arrays(request, batch))
+    def executable(entry_point: EntryPoint) -> Executable:
+        compiled = compiler.compile(entry_point, validator.arrays(entry_point, batch))
         check_tensors(compiled.program.graph)
-        return compiled.image
+        return compiled.executable
 
-    yield "step", image(Request("step", (), True))
-    yield "evaluate", image(Request("evaluate", (), True))
-    asked = [name for name in step.request.outputs if not name.startswith(GRADIENT)]
+    yield "step", executable(EntryPoint("step", (), True))
+    yield "evaluate", executable(EntryPoint("evaluate", (), True))
+    asked = [name for name in step.entry_point.outputs if not name.startswith(GRADIENT)]
     own = [name for name in model_outputs if name != step.loss]
     fed = [
-        name for name in own if all(each in batch for each in validator.required_inputs(Request("evaluate", (name,))))
+        name
+        for name in own
+        if all(each in batch for each in validator.required_inputs(EntryPoint("evaluate", (name,))))
     ]
     try:
         if names := tuple(dict.fromkeys((*fed, *asked))):
-            yield "predict", image(Request("evaluate", names))
+            yield "predict", executable(EntryPoint("evaluate", names))
     except MemoryLimitError as error:  # a step makes a large head's logits in chunks
         warnings.warn(f"The export cannot predict, since the outputs do not fit: {error}", stacklevel=4)
 

@@ -26,7 +26,7 @@ class ModelExporter:
 
     def _array(self, overrides: Overrides, name: str) -> Array:
         """Return one of the model's arrays in the type that its file has."""
-        state, types = self._state, self._state.engine.recipe.weights
+        state, types = self._state, self._state.engine.step_spec.weights
         if name not in types:
             return state.model.arrays[name]
         weight = state.checked_value(name, overrides[name]) if name in overrides else state.weight(name)

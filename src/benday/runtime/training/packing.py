@@ -18,7 +18,7 @@ from benday.ir.types import Array
 from benday.models.model import Model
 from benday.runtime.batches import Batch
 from benday.training.losses.built_in import ClassLoss, Loss
-from benday.training.step_spec import GRADIENT, Recipe, Request
+from benday.training.step_spec import GRADIENT, EntryPoint, StepSpec
 
 #: Each length compiles once, so a part with more tokens than its batch announces takes the next of these multiples.
 MULTIPLES = (1, 1.25, 1.5, 2, 3, 4, 6, 8)
@@ -32,36 +32,36 @@ def inner_tensors(model: Model, outputs: Iterable[str], wanted: Iterable[str]) -
 
 
 class Packing:
-    def __init__(self, model: Model, recipe: Recipe) -> None:
-        self._model, self._loss = model.without_arrays(model.arrays), recipe.loss
-        self._micro_batches = recipe.micro_batches
+    def __init__(self, model: Model, step_spec: StepSpec) -> None:
+        self._model, self._loss = model.without_arrays(model.arrays), step_spec.loss
+        self._micro_batches = step_spec.micro_batches
         self._has_warned = False
 
-    def applied(self, request: Request, batch: Batch) -> Request:
+    def applied(self, entry_point: EntryPoint, batch: Batch) -> EntryPoint:
         """Return the request with the packed length for this batch, or for a series of batches with a leading axis."""
         if not isinstance(batch, Mapping) or PACKED_LENGTH not in batch or "attention_mask" not in batch:
-            return request
+            return entry_point
         is_token = as_numbers("attention_mask", batch["attention_mask"]) != 0
         if is_token.ndim < 2 or not is_token.size:
-            return request
-        if reason := self._obstacle(request, batch, is_token):
-            if request.purpose == "step" and not self._has_warned:
+            return entry_point
+        if reason := self._obstacle(entry_point, batch, is_token):
+            if entry_point.purpose == "step" and not self._has_warned:
                 warnings.warn(f"The batches are computed with their padding, since {reason}.", stacklevel=4)
                 self._has_warned = True
-            return request
+            return entry_point
         tokens_per_row = int(as_numbers(PACKED_LENGTH, batch[PACKED_LENGTH]).max(initial=1))
-        return replace(request, packed_length=self._length_for(is_token, tokens_per_row))
+        return replace(entry_point, packed_length=self._length_for(is_token, tokens_per_row))
 
-    def _obstacle(self, request: Request, batch: Batch, is_token: Array) -> str | None:
+    def _obstacle(self, entry_point: EntryPoint, batch: Batch, is_token: Array) -> str | None:
         """Return why packing would change the results, if it would."""
         if not self._model.can_pack:
             return "only a pretrained model that no Builder has extended can pack its rows"
-        for name in inner_tensors(self._model, request.outputs, request.wanted(self._loss)):
+        for name in inner_tensors(self._model, entry_point.outputs, entry_point.wanted(self._loss)):
             return f"the inner tensor {name!r} is asked for"
         if np.any(is_token[..., 1:] > is_token[..., :-1]):
             return "their rows are not padded on the right"
-        loss = request.loss or self._loss
-        if request.with_loss and isinstance(loss, Loss) and loss.labels and loss.labels in batch:
+        loss = entry_point.loss or self._loss
+        if entry_point.with_loss and isinstance(loss, Loss) and loss.labels and loss.labels in batch:
             labels = as_numbers(loss.labels, batch[loss.labels])
             is_by_token = labels.shape[: is_token.ndim] == is_token.shape and "decoder_input_ids" not in batch
             if is_by_token and not (isinstance(loss, ClassLoss) and np.all(labels[~is_token] == loss.ignore_index)):

@@ -56,8 +56,8 @@ class TrainerSettings:
             raise InputError(f"offload is {self.offload!r}. Give the path of a folder for the optimizer's state.")
         return Path(self.offload).expanduser().absolute()
 
-    def for_recipe(self, replicas: Replicas | None) -> dict[str, Any]:
-        """Those that shape the graph of a step, as a `Recipe` holds them."""
+    def for_step_spec(self, replicas: Replicas | None) -> dict[str, Any]:
+        """Those that shape the graph of a step, as a `StepSpec` holds them."""
         if self.batch_norm not in get_args(BatchNorm):
             raise InputError(f"batch_norm is {self.batch_norm!r}. Choose 'file', 'train' or 'frozen'.")
         if self.precision not in list(PRECISIONS):
@@ -74,14 +74,14 @@ class TrainerSettings:
         return {
             "rank": replicas.rank if replicas else 0,
             "ranks": replicas.size if replicas else 1,
-            "is_sharded": bool(replicas and (self.shard_optimizer or self.shard_weights)),
+            "shards_optimizer": bool(replicas and (self.shard_optimizer or self.shard_weights)),
             "shards_weights": bool(replicas and self.shard_weights),
             "offloads": self.offload_folder is not None,
             "batch_norm": self.batch_norm,
             "micro_batches": whole_number("micro_batches", self.micro_batches, 1, 2**31),
             "clip_norm": None if self.clip_norm is None else positive_number("clip_norm", self.clip_norm),
             "memory_limit": None if self.memory_limit is None else parse_bytes("memory_limit", self.memory_limit),
-            "narrow": PRECISIONS[self.precision],
+            "low_precision": PRECISIONS[self.precision],
             "scaling": self.scaling()[0],
         }
 

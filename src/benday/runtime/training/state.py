@@ -28,11 +28,17 @@ class TrainState:
         #: The weights that can be read and set, and that a checkpoint holds.
         self.weight_names = weight_names
         #: Its weights live in the store, so that dropping the user's `Model` frees theirs.
-        self.model = model.without_arrays(engine.recipe.weights)
+        self.model = model.without_arrays(engine.step_spec.weights)
         self._with_loss = self.model if with_loss is model else with_loss.without_arrays(with_loss.arrays)
         if replicas := engine.replicas:
-            recipe = engine.recipe
-            layout = list(recipe.state), recipe.weights, recipe.is_sharded, recipe.shards_weights, recipe.offloads
+            step_spec = engine.step_spec
+            layout = (
+                list(step_spec.state),
+                step_spec.weights,
+                step_spec.shards_optimizer,
+                step_spec.shards_weights,
+                step_spec.offloads,
+            )
             replicas.require_same(layout, "the model or its settings")
         self.tensors = WholeState(engine, replicas)
 
@@ -41,10 +47,10 @@ class TrainState:
 
         Under sharding no store has a whole weight, so the weights come from `model`.
         """
-        recipe, store = self.engine.recipe, self.engine.store
+        step_spec, store = self.engine.step_spec, self.engine.store
 
         def given(name: str) -> Array:
-            return copied_out(model.arrays[name], recipe.whole_type(name).dtype)
+            return copied_out(model.arrays[name], step_spec.whole_type(name).dtype)
 
         self.frozen_digest = self._digest_of_frozen(given)
         for name, value in {**settings, "nodes": self.identity, "constant weights": self.frozen_digest}.items():
@@ -52,7 +58,7 @@ class TrainState:
         for key in (*COUNTERS, *(("weight", name) for name in self.weight_names)):
             array = store.read(key).copy() if key in COUNTERS else given(key[1])
             replicas.broadcast(array)
-            store.write(key, recipe.own_part(key, array))
+            store.write(key, step_spec.own_shard(key, array))
 
     def weight(self, name: str) -> Array:
         """Return a weight as a read-only array, which is valid until the next step."""
@@ -60,14 +66,14 @@ class TrainState:
 
     def checked_value(self, name: str, value: Any) -> Array:
         """Convert a user's value for a weight to the type in which that is held, and check its shape."""
-        (shape, dtype), array = self.engine.recipe.whole_type(name), as_numbers(name, value)
+        (shape, dtype), array = self.engine.step_spec.whole_type(name), as_numbers(name, value)
         if array.shape != shape:
             raise InputError(f"{name!r} has shape {list(shape)}, so it cannot be set to {list(array.shape)}.")
         return converted(name, array, dtype)
 
     def set_weight(self, name: str, value: Any) -> None:
         key, array = ("weight", name), self.checked_value(name, value)
-        is_frozen = key not in self.engine.recipe.state  # the store then keeps the array itself
+        is_frozen = key not in self.engine.step_spec.state  # the store then keeps the array itself
         self.tensors.write(key, array.copy() if is_frozen else array)
 
     def live_model(self) -> Model:
@@ -76,7 +82,7 @@ class TrainState:
         On a CPU its arrays are views of the store. Only a 16-bit weight that trains, and so is held wider, is copied.
         """
         arrays = dict(self.model.arrays)
-        for name, type in self.engine.recipe.weights.items():
+        for name, type in self.engine.step_spec.weights.items():
             weight = self.weight(name)
             arrays[name] = weight if name in self.model.low_precision_names else weight.astype(type.dtype, copy=False)
         return self.model.with_arrays(arrays)
@@ -92,7 +98,7 @@ class TrainState:
 
     def _digest_of_frozen(self, weight_of: Callable[[str], Array]) -> str:
         constants = self.model.arrays
-        names = {*self.engine.recipe.weights, *constants} - set(self.weight_names)
+        names = {*self.engine.step_spec.weights, *constants} - set(self.weight_names)
         return digest_of_arrays(constants[name] if name in constants else weight_of(name) for name in sorted(names))
 
     @cached_property
@@ -101,7 +107,7 @@ class TrainState:
 
     def checkpoint(self, path: PathLike) -> Checkpoint:
         model = PresentModel(self.model, self._with_loss, self.identity, self.frozen_digest)
-        return Checkpoint(path, self.engine.recipe, self.weight_names, model, self.tensors, self.engine.replicas)
+        return Checkpoint(path, self.engine.step_spec, self.weight_names, model, self.tensors, self.engine.replicas)
 
     def restore(self, path: PathLike) -> None:
         checkpoint = self.checkpoint(path)
@@ -110,5 +116,5 @@ class TrainState:
 
     def make_space_for_whole_tensors(self) -> None:
         """Free the arena if tensors must be joined from shards or read from disk, so that they add to no peak."""
-        if self.engine.recipe.offloads or self.engine.recipe.shards_weights:
+        if self.engine.step_spec.offloads or self.engine.step_spec.shards_weights:
             self.engine.release_arena()

@@ -21,7 +21,7 @@ from benday.report.plan import Plan
 from benday.runtime.batches import Batch, require_mapping
 from benday.runtime.compiling.compiler import Compiler
 from benday.runtime.compiling.pattern_set import PatternSet
-from benday.runtime.compiling.step_specs import recipe_for
+from benday.runtime.compiling.step_specs import step_spec_for
 from benday.runtime.engine import Engine
 from benday.runtime.input_validation import InputValidator
 from benday.runtime.training.packing import Packing
@@ -32,7 +32,7 @@ from benday.training.losses.objectives import FunctionObjective, Objective
 from benday.training.optimizers.groups import Grouping
 from benday.training.optimizers.standard import AdamW, Optimizer
 from benday.training.scaling import SMALLEST_SCALE
-from benday.training.step_spec import GRADIENT, IS_CORRECT, LABEL_LOSSES, SCALE, SEED, SKIPPED, STEPS, Request
+from benday.training.step_spec import GRADIENT, IS_CORRECT, LABEL_LOSSES, SCALE, SEED, SKIPPED, STEPS, EntryPoint
 
 #: A call that cannot skip an overflow divides the loss scale by this, and tries again.
 SCALE_STRIDE = 16
@@ -76,7 +76,7 @@ class TrainStep:
         self._first_scale = settings.scaling()[1]
 
         self.grouping = Grouping(self.optimizer, names.trained, selector(model, "groups", names.weights))
-        recipe = recipe_for(
+        step_spec = step_spec_for(
             model,
             names.weights,
             trained=names.trained,
@@ -84,15 +84,15 @@ class TrainStep:
             loss=loss,
             optimizer=type(self.optimizer),
             groups=self.grouping.groups,
-            slots=self.grouping.slots,
-            **settings.for_recipe(replicas),
+            state_tensors=self.grouping.state_tensors,
+            **settings.for_step_spec(replicas),
         )
-        compiler = Compiler(recipe, patterns, self.machine.backend(replicas, recipe.narrow))
+        compiler = Compiler(step_spec, patterns, self.machine.backend(replicas, step_spec.low_precision))
         validator = InputValidator(model, loss)
-        self.request = Request("step", validator.output_names(settings.outputs, "outputs", gradients=True), True)
-        validator.required_inputs(self.request)  # this lists unsupported ops now
+        self.entry_point = EntryPoint("step", validator.output_names(settings.outputs, "outputs", gradients=True), True)
+        validator.required_inputs(self.entry_point)  # this lists unsupported ops now
         self._without_labels: set[tuple[object, ...]] = set()  # the keys of batches that an objective could not score
-        self._packing = Packing(model, recipe)
+        self._packing = Packing(model, step_spec)
         self.engine = Engine(validator, compiler, replicas=replicas)
 
     def load_weights(self, model: Model, offload: Path | None) -> None:
@@ -104,8 +104,10 @@ class TrainStep:
     def follow_optimizer(self) -> None:
         """Take up changes to the optimizer's hyperparameters. Some change the update's graph, or add to its state."""
         self.grouping.refresh()
-        if self.grouping.groups != self.engine.recipe.groups:
-            self.engine.set_recipe(replace(self.engine.recipe, groups=self.grouping.groups, slots=self.grouping.slots))
+        if self.grouping.groups != self.engine.step_spec.groups:
+            self.engine.set_step_spec(
+                replace(self.engine.step_spec, groups=self.grouping.groups, state_tensors=self.grouping.state_tensors)
+            )
 
     def coefficients(self, steps_ahead: int = 0) -> list[tuple[float, ...]]:
         """Return the optimizer's numbers for the next update, or for a later one, with a row for each group."""
@@ -117,10 +119,10 @@ class TrainStep:
         A user who has not asked for loss scaling expects the first step to count, so it is tried until the scale fits.
         """
         self.follow_optimizer()
-        engine, request = self.engine, self._packing.applied(self.request, batch)
+        engine, entry_point = self.engine, self._packing.applied(self.entry_point, batch)
         while True:
             may_retry = self._seeks_scale and not engine.counter(STEPS) and engine.counter(SCALE) > SMALLEST_SCALE
-            results = engine.run(request, batch, self.coefficients())
+            results = engine.run(entry_point, batch, self.coefficients())
             if not may_retry or engine.counter(STEPS):
                 return results
             engine.store.write(SKIPPED, engine.counter(SKIPPED) - 1)
@@ -132,50 +134,54 @@ class TrainStep:
             return np.array([self.coefficients(step) for step in range(steps)])
 
         self.follow_optimizer()
-        request = self._packing.applied(self.request, batches)
-        return self.engine.run_series(request, batches, coefficients, keep)
+        entry_point = self._packing.applied(self.entry_point, batches)
+        return self.engine.run_series(entry_point, batches, coefficients, keep)
 
     def plan(self, batch: Batch) -> Plan:
         self.follow_optimizer()
-        return self.engine.plan(self._packing.applied(self.request, batch), batch)
+        return self.engine.plan(self._packing.applied(self.entry_point, batch), batch)
 
     def bytes_needed(self, batch: Batch, evaluated: Names | None = None, loss: Objective | None = None) -> int:
         """Compile a step, or the evaluation of those outputs, and return its memory with weights and state."""
         self.follow_optimizer()
-        request = self.request if evaluated is None else self._evaluation_request(batch, evaluated, [], loss)
-        request = self._packing.applied(request, batch)
-        return self.engine.load(request, self.engine.validator.arrays(request, batch)).image.total_bytes
+        entry_point = (
+            self.entry_point if evaluated is None else self._evaluation_entry_point(batch, evaluated, [], loss)
+        )
+        entry_point = self._packing.applied(entry_point, batch)
+        return self.engine.load(entry_point, self.engine.validator.arrays(entry_point, batch)).executable.total_bytes
 
-    def _evaluation_request(
+    def _evaluation_entry_point(
         self, batch: Batch, outputs: Names | None, model_outputs: list[str], loss: Objective | None
-    ) -> Request:
+    ) -> EntryPoint:
         """Return the entry point that yields `outputs`, and the loss and the step's outputs if the batch allows."""
         validator = self.engine.validator
 
-        def can_compute(request: Request) -> bool:
-            return all(name in batch for name in validator.required_inputs(request))
+        def can_compute(entry_point: EntryPoint) -> bool:
+            return all(name in batch for name in validator.required_inputs(entry_point))
 
-        with_loss = can_compute(Request("evaluate", (), True, loss=loss)) and tuple(batch) not in self._without_labels
+        with_loss = (
+            can_compute(EntryPoint("evaluate", (), True, loss=loss)) and tuple(batch) not in self._without_labels
+        )
         by_label = outputs is RESULTS_BY_LABEL
         if outputs is None:
             names = tuple(name for name in model_outputs if with_loss or name != self.loss)
             may_make_inputs = with_loss and isinstance(loss or self.loss, FunctionObjective)
-            names = () if may_make_inputs and not can_compute(Request("evaluate", names)) else names
+            names = () if may_make_inputs and not can_compute(EntryPoint("evaluate", names)) else names
         else:
             names = () if by_label else validator.output_names(outputs, "outputs", gradients=True)
         with_loss = with_loss or bool(loss) or not names or any(name.startswith(GRADIENT) for name in names)
-        of_step = [name for name in self.request.outputs if with_loss or not name.startswith(GRADIENT)]
-        extra = [name for name in of_step if not by_label and can_compute(Request("evaluate", (name,)))]
-        return Request("evaluate", tuple(dict.fromkeys((*names, *extra))), with_loss, by_label, loss=loss)
+        of_step = [name for name in self.entry_point.outputs if with_loss or not name.startswith(GRADIENT)]
+        extra = [name for name in of_step if not by_label and can_compute(EntryPoint("evaluate", (name,)))]
+        return EntryPoint("evaluate", tuple(dict.fromkeys((*names, *extra))), with_loss, by_label, loss=loss)
 
     def evaluate(
         self, batch: Batch, outputs: Names | None, model_outputs: list[str], loss: Objective | None = None
     ) -> dict[str, Array]:
         """Run the model in inference mode. Without `outputs`, return `model_outputs`."""
         require_mapping(batch)
-        request = self._evaluation_request(batch, outputs, model_outputs, loss)
+        entry_point = self._evaluation_entry_point(batch, outputs, model_outputs, loss)
         try:
-            return self._run_at_a_fitting_scale(request, batch)
+            return self._run_at_a_fitting_scale(entry_point, batch)
         except MissingArrayError:
             if loss or tuple(batch) in self._without_labels:
                 raise
@@ -184,19 +190,19 @@ class TrainStep:
 
     def gradients(self, batch: Batch, wrt: Names | None) -> dict[str, Array]:
         names = self.names.chosen if wrt is None else self.engine.validator.output_names(wrt, "wrt")
-        request = Request("gradients", tuple(GRADIENT + name for name in names), with_loss=True)
-        results = self._run_at_a_fitting_scale(request, batch)
+        entry_point = EntryPoint("gradients", tuple(GRADIENT + name for name in names), with_loss=True)
+        results = self._run_at_a_fitting_scale(entry_point, batch)
         return {name: results[GRADIENT + name] for name in names}
 
-    def _run_at_a_fitting_scale(self, request: Request, batch: Batch) -> dict[str, Array]:
+    def _run_at_a_fitting_scale(self, entry_point: EntryPoint, batch: Batch) -> dict[str, Array]:
         """Run a call that is no step. Only a step can skip an overflow, so this lowers a dynamic scale for itself."""
-        engine, request = self.engine, self._packing.applied(request, batch)
-        if engine.recipe.scaling != "dynamic" or not any(name.startswith(GRADIENT) for name in request.outputs):
-            return engine.run(request, batch)
+        engine, entry_point = self.engine, self._packing.applied(entry_point, batch)
+        if engine.step_spec.scaling != "dynamic" or not any(name.startswith(GRADIENT) for name in entry_point.outputs):
+            return engine.run(entry_point, batch)
         original_scale = engine.counter(SCALE)
         try:
             while True:
-                results = engine.run(request, batch)
+                results = engine.run(entry_point, batch)
                 fits = all(is_finite(array) for name, array in results.items() if name.startswith(GRADIENT))
                 fits = all(engine.replicas.agree(fits)) if engine.replicas else fits
                 if fits or engine.counter(SCALE) <= SMALLEST_SCALE:
@@ -210,16 +216,16 @@ class TrainStep:
 
         Training checkpoints store these strings.
         """
-        recipe, optimizer, loss = self.engine.recipe, self.optimizer, self.loss
+        step_spec, optimizer, loss = self.engine.step_spec, self.optimizer, self.loss
         groups = {"": optimizer.settings()} | {pattern: optimizer.settings((pattern,)) for pattern in optimizer.groups}
         settings: dict[str, object] = {
             "optimizer": type(optimizer).__name__,
             "loss": loss if isinstance(loss, str) else (type(loss).__name__, _comparable(vars(loss))),
-            "trainable set": _digest_of(sorted(recipe.trainable)),
-            "precision": recipe.narrow and recipe.narrow.name,
-            "loss scaling": self.engine.counter(SCALE) if recipe.scaling == "fixed" else recipe.scaling,
-            "clip norm": recipe.clip_norm,
-            "batch norm setting": recipe.batch_norm,
+            "trainable set": _digest_of(sorted(step_spec.trainable)),
+            "precision": step_spec.low_precision and step_spec.low_precision.name,
+            "loss scaling": self.engine.counter(SCALE) if step_spec.scaling == "fixed" else step_spec.scaling,
+            "clip norm": step_spec.clip_norm,
+            "batch norm setting": step_spec.batch_norm,
         }
         for name in groups[""]:
             values = {pattern: group[name] for pattern, group in groups.items()}

@@ -69,11 +69,13 @@ def _tokenizer_path(model: Model, given: PathLike | None) -> Path | None:
         choices = (
             [named] if named.suffix in (".json", ".txt") else [named / each for each in (TOKENIZER, *WORD_LISTS[:2])]
         )
-        repository.fetch_companions(choices[0].parent)
+        repository.fetch_files_beside(choices[0].parent)
         for name in SENTENCEPIECE_FILES:
             if (file := str(choices[0].parent / name)) in repository.files:
                 repository.fetch(file)
-        return repository.fetch(str(next((each for each in choices if str(each) in repository.files), choices[0])))
+        return repository.fetch(
+            str(next((choice for choice in choices if str(choice) in repository.files), choices[0]))
+        )
     inside = [Path(given, each) for each in (TOKENIZER, *WORD_LISTS[:2])]
     return next(filter(Path.is_file, inside), inside[0]) if Path(given).is_dir() else Path(given)
 
@@ -106,7 +108,7 @@ def tokenizer_in(files: Mapping[str, bytes], config: Mapping[str, Any]) -> tuple
         for name in ("special_tokens_map.json", "tokenizer_config.json")
         if name in files
     )
-    own = {key: value for each in settings for key, value in each.items() if value or value is False}
+    own = {key: value for setting in settings for key, value in setting.items() if value or value is False}
     try:
         if TOKENIZER in files:
             return files[TOKENIZER].decode("utf-8-sig"), own

@@ -5,7 +5,7 @@ from dataclasses import replace
 from benday.base.names import fresh_name
 from benday.formats.pretrained import label_names
 from benday.models.model import Model
-from benday.tasks.config.task_config import Description, earlier_tuning, was_tuned_as_folder
+from benday.tasks.config.task_config import TaskConfig, earlier_tuning, was_tuned_as_folder
 from benday.tasks.heads.head import EMBEDDING
 from benday.tasks.heads.pretrained import MULTI_LABEL, REGRESSION, ROW_HEADS, SINGLE_LABEL, label_count
 
@@ -21,24 +21,24 @@ TASKS = {
 }
 
 
-def description_for_training(model: Model) -> Description:
+def task_config_for_training(model: Model) -> TaskConfig:
     """A folder that Benday has tuned goes on with its task and labels, as an ONNX file does."""
     if not was_tuned_as_folder(model):
-        return Description.of(model)
-    described = description_for_use(model)
-    if not described.name and EMBEDDING in model.outputs:
-        described.name = "embed"
-    return described
+        return TaskConfig.of(model)
+    task_config = task_config_for_use(model)
+    if not task_config.name and EMBEDDING in model.outputs:
+        task_config.name = "embed"
+    return task_config
 
 
-def description_for_use(model: Model) -> Description:
+def task_config_for_use(model: Model) -> TaskConfig:
     """For predictions and scores. A checkpoint that names no task has the one that its class is for."""
-    described = Description.of(model)
-    if described.name or not model.pretrained:
-        return described
+    task_config = TaskConfig.of(model)
+    if task_config.name or not model.pretrained:
+        return task_config
     source, count, taken = model.pretrained, label_count(model), set[str]()
-    if described.has_one_score:
-        return replace(described, name="classify")
+    if task_config.has_one_score:
+        return replace(task_config, name="classify")
     problem = str(source.config.get("problem_type") or (REGRESSION if count == 1 else SINGLE_LABEL))
     name = (
         "chat"
@@ -47,4 +47,4 @@ def description_for_use(model: Model) -> Description:
     )
     labels = [fresh_name(each, taken) for each in label_names(source.config)]
     labels = labels if len(labels) == count else list(map(str, range(count)))
-    return replace(described, name=name, labels=[] if name == "regress" else labels)
+    return replace(task_config, name=name, labels=[] if name == "regress" else labels)

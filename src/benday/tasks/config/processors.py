@@ -5,7 +5,7 @@ from dataclasses import replace
 from benday.base.errors import InputError
 from benday.base.files import PathLike
 from benday.base.options import option
-from benday.data.collation.text_inputs import Feeder
+from benday.data.collation.text_inputs import TextInputs
 from benday.data.processors.image import ImageSettings
 from benday.data.processors.image_configs import Processing, from_timm, from_transformers
 from benday.data.processors.text import TextSettings
@@ -43,7 +43,7 @@ def image_settings(model: Model, side: int | None) -> ImageSettings:
     try:
         return ImageSettings.of(model.inputs, _image_processing(model), side)
     except (ValueError, TypeError, ArithmeticError) as error:
-        raise InputError(f"The image settings beside the model are not understood ({error}). Mend them.") from error
+        raise InputError(f"The image settings beside the model are not understood ({error}). Fix them.") from error
 
 
 def longest_text(model: Model) -> int | None:
@@ -53,7 +53,9 @@ def longest_text(model: Model) -> int | None:
     if own_limit == tuning.max_length:  # it only says where the last tuning cut its texts
         own_limit = tuning.model_max_length
     limits = [own_limit, model.max_positions]
-    return min((int(each) for each in limits if isinstance(each, int | float) and 1 <= each < NO_LIMIT), default=None)
+    return min(
+        (int(limit) for limit in limits if isinstance(limit, int | float) and 1 <= limit < NO_LIMIT), default=None
+    )
 
 
 def tuned_columns(model: Model, stored: TextSettings | None) -> list[str] | None:
@@ -65,7 +67,7 @@ def text_settings(
     model: Model, stored: TextSettings | None, tokenizer: PathLike | None, max_length: int | None, usual: int
 ) -> TextSettings:
     """The arguments win over what an earlier tuning stored, and that over the files beside the model."""
-    fixed = Feeder(model.inputs).fixed_length
+    fixed = TextInputs(model.inputs).fixed_length
 
     limit = fixed or longest_text(model)
     if max_length and limit and (max_length > limit or (fixed and max_length != fixed)):
@@ -82,6 +84,6 @@ def text_settings(
     if stored and not tokenizer:
         return replace(stored, max_length=length)
     config = settings_beside(model, "config.json")
-    description, own = tokenizer_in(tokenizer_files(model, tokenizer), config)
-    description = lowering_case(description) if of_sentences.get("do_lower_case") else description
-    return TextSettings(description, length, *tuned_columns(model, stored) or ()).following(own, config)
+    tokenizer_json, own = tokenizer_in(tokenizer_files(model, tokenizer), config)
+    tokenizer_json = lowering_case(tokenizer_json) if of_sentences.get("do_lower_case") else tokenizer_json
+    return TextSettings(tokenizer_json, length, *tuned_columns(model, stored) or ()).following(own, config)

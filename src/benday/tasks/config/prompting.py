@@ -13,14 +13,14 @@ from benday.models.model import Model
 from benday.models.pretrained.config import unimplemented
 from benday.models.pretrained.sentences import MODEL_SETTINGS, TRANSFORMER_SETTINGS
 from benday.tasks.config.model_files import modules_beside, settings_beside, tokenizer_files, tokenizer_in
-from benday.tasks.config.task_config import Description, Prompting
+from benday.tasks.config.task_config import Prompting, TaskConfig
 
 PLACEHOLDER = "\ue000"  # a character for private use, which no template has
 
 
 def prompting_of(model: Model) -> Prompting:
     """Return what an earlier tuning stored in the model, or else what the model's own files say."""
-    stored = Description.of(model)
+    stored = TaskConfig.of(model)
     if stored.text:
         return stored.prompting or Prompting()
     settings = settings_beside(model, MODEL_SETTINGS)

@@ -25,7 +25,7 @@ class Prompting:
 
 
 @dataclass
-class Description:
+class TaskConfig:
     name: str | None = None  # of the task
     output: str = "logits"  # the tensor that is scored
     labels: list[str] = field(default_factory=list)  # the name of each class
@@ -41,12 +41,12 @@ class Description:
         return bool(self.text and self.text.second_column)
 
     @staticmethod
-    def of(model: Model) -> "Description":
+    def of(model: Model) -> "TaskConfig":
         of_folder = {key: value for key, value in _manifest_of(model).items() if key in FOLDERS_KEYS}
         record = read_record(model, KEY, VERSION, of_folder)
         with trusting(KEY):
             settings = {"text": TextSettings, "image": ImageSettings, "prompting": Prompting}
-            return Description(
+            return TaskConfig(
                 **record | {key: kind(**record[key]) for key, kind in settings.items() if record.get(key)}
             )
 
@@ -73,4 +73,4 @@ def was_tuned_as_folder(model: Model) -> bool:
 
 
 def _manifest_of(model: Model) -> Mapping[str, Any]:
-    return model.pretrained.feeding if model.pretrained else {}
+    return model.pretrained.processor_config if model.pretrained else {}

@@ -1,7 +1,7 @@
 """Writes a task's config into a model, so that every format that the model is saved in says how to prepare inputs.
 
 An ONNX file holds the config in its metadata. A pretrained model's folder holds it in the files that transformers and
-sentence-transformers read, and the rest in its manifest. `Description.of` and `earlier_tuning` read both back.
+sentence-transformers read, and the rest in its manifest. `TaskConfig.of` and `earlier_tuning` read both back.
 """
 
 from collections.abc import Mapping
@@ -19,7 +19,7 @@ from benday.models.pretrained.sentences import TRANSFORMER_SETTINGS
 from benday.models.pretrained.writing import require_pretrained, source_of, with_files
 from benday.tasks.config.model_files import tokenizer_files
 from benday.tasks.config.processors import image_settings, longest_text
-from benday.tasks.config.task_config import KEY, VERSION, Description
+from benday.tasks.config.task_config import KEY, VERSION, TaskConfig
 from benday.tasks.config.written_tokenizer import tokenizer_files_as_used
 from benday.tasks.jobs.new_tokens import own_stop_tokens, taught_stop_token
 
@@ -47,9 +47,9 @@ def _processor_for(image: ImageSettings) -> dict[str, Any]:
     }
 
 
-def _generation_config_for(model: Model, described: Description) -> dict[str, bytes]:
+def _generation_config_for(model: Model, task_config: TaskConfig) -> dict[str, bytes]:
     """Return a generation_config.json that stops at the token which the task teaches, unless the model's does."""
-    stop = taught_stop_token(described)
+    stop = taught_stop_token(task_config)
     if stop is None or stop in (stops := own_stop_tokens(model)):
         return {}
     source = source_of(model)
@@ -65,18 +65,18 @@ def _sentence_settings_for(source: Pretrained, text: TextSettings) -> dict[str, 
     return {TRANSFORMER_SETTINGS: json_bytes(settings | {"max_seq_length": text.max_length})}
 
 
-def with_task_record(model: Model, described: Description) -> Model:
+def with_task_record(model: Model, task_config: TaskConfig) -> Model:
     """Return a copy of the model with the config in its metadata alone, which is enough to run it."""
     model = model.copy()
-    record = {key: value for key, value in asdict(described).items() if key != "prompting" or value}
+    record = {key: value for key, value in asdict(task_config).items() if key != "prompting" or value}
     write_record(model, KEY, VERSION, record)
     return model
 
 
-def with_task_config(model: Model, described: Description) -> Model:
+def with_task_config(model: Model, task_config: TaskConfig) -> Model:
     """Return a copy of the model that carries the config into every format."""
-    model = with_task_record(model, described)
-    return _with_processor_files(model, described) if model.pretrained else model
+    model = with_task_record(model, task_config)
+    return _with_processor_files(model, task_config) if model.pretrained else model
 
 
 def with_tokenizer(model: Model, tokenizer: PathLike) -> Model:
@@ -95,22 +95,24 @@ def with_generation_settings(model: Model, settings: Mapping[str, Any]) -> Model
     return with_files(model, {GENERATION_CONFIG: json_bytes(settings)})
 
 
-def _with_processor_files(model: Model, described: Description) -> Model:
+def _with_processor_files(model: Model, task_config: TaskConfig) -> Model:
     """Put into the checkpoint's files, or else into its manifest, the task and how that prepared its inputs."""
-    source, feeding, files = source_of(model), dict[str, Any](task=described.name), {}
-    if text := described.text:
-        feeding |= {"max_length": text.max_length, "column": text.column, "second_column": text.second_column}
-        feeding["model_max_length"] = longest_text(model)
-        files = tokenizer_files_as_used(model, text, described.name) | _generation_config_for(model, described)
-        if described.name == "embed":
+    source, processor_config, files = source_of(model), dict[str, Any](task=task_config.name), {}
+    if text := task_config.text:
+        processor_config |= {"max_length": text.max_length, "column": text.column, "second_column": text.second_column}
+        processor_config["model_max_length"] = longest_text(model)
+        files = tokenizer_files_as_used(model, text, task_config.name) | _generation_config_for(model, task_config)
+        if task_config.name == "embed":
             files |= _sentence_settings_for(source, text)
-    if image := described.image:
-        feeding = {"task": described.name, "image": asdict(image)}
+    if image := task_config.image:
+        processor_config = {"task": task_config.name, "image": asdict(image)}
         usual, has_own = image_settings(model, None), source.files.keys() & set(PROCESSOR_FILES)
         if "pretrained_cfg" not in source.config and (
             not has_own or (usual.height, usual.width) != (image.height, image.width)
         ):
             files = {"preprocessor_config.json": json_bytes(_processor_for(image))}
-    feeding |= {"labels": described.labels, "has_one_score": True} if described.has_one_score else {}
-    feeding |= {"label_columns": described.label_columns} if described.label_columns else {}
-    return require_pretrained(model)[0].with_pretrained(replace(source.with_files(files), feeding=feeding))
+    processor_config |= {"labels": task_config.labels, "has_one_score": True} if task_config.has_one_score else {}
+    processor_config |= {"label_columns": task_config.label_columns} if task_config.label_columns else {}
+    return require_pretrained(model)[0].with_pretrained(
+        replace(source.with_files(files), processor_config=processor_config)
+    )

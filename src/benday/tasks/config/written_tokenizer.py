@@ -23,10 +23,10 @@ CONTINUING_TASKS = ("lm", "chat")
 def tokenizer_files_as_used(model: Model, text: TextSettings, task: str | None) -> dict[str, bytes]:
     """Return all of the tokenizer's files, changed where the model's own would give other tokens."""
     source, files = source_of(model), tokenizer_files(model, None)
-    description, own = tokenizer_in(files, source.config) if files else ("", {})
+    tokenizer_json, own = tokenizer_in(files, source.config) if files else ("", {})
     stored, changes = source.settings_in(TOKENIZER_CONFIG), dict[str, Any]()
     used = text.tokenizer
-    fits_its_class = used == description and (TOKENIZER not in source.own_files or TOKENIZER_CONFIG in files)
+    fits_its_class = used == tokenizer_json and (TOKENIZER not in source.own_files or TOKENIZER_CONFIG in files)
 
     if task == "tag" and _needs_prefix_space(text):
         used, is_by_setting = _with_prefix_space(used)
@@ -44,7 +44,7 @@ def tokenizer_files_as_used(model: Model, text: TextSettings, task: str | None) 
     if text.pads_left and task and task not in CONTINUING_TASKS:
         changes["padding_side"] = "right"  # transformers counts padding on the left among a text's positions
     limit = longest_text(model)
-    was_lowered = "model_max_length" in source.feeding and stored.get("model_max_length") != limit
+    was_lowered = "model_max_length" in source.processor_config and stored.get("model_max_length") != limit
     if task in TRUNCATING_TASKS and text.max_length != limit:
         changes["model_max_length"] = text.max_length
     elif was_lowered and limit:
@@ -81,9 +81,9 @@ def _needs_prefix_space(text: TextSettings) -> bool:
     return bool(alone) and row[start : len(row) - len(text.frame.after)].tolist() != alone
 
 
-def _with_prefix_space(description: str) -> tuple[str, bool]:
+def _with_prefix_space(tokenizer_json: str) -> tuple[str, bool]:
     """Return a tokenizer that puts a space before each word, and whether the setting add_prefix_space says so."""
-    parts = json.loads(description)
+    parts = json.loads(tokenizer_json)
     splitter = parts.get("pre_tokenizer") or {}
     if splitter.get("type") == "ByteLevel":
         return json.dumps(parts | {"pre_tokenizer": splitter | {"add_prefix_space": True}}), True

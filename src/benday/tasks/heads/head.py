@@ -11,7 +11,7 @@ from benday.formats.pretrained import HeadKind
 from benday.ir.types import Array, Shape, is_float
 from benday.models.model import Model
 from benday.runtime.compiling.probing import types_in
-from benday.tasks.config.task_config import Description
+from benday.tasks.config.task_config import TaskConfig
 
 EMBEDDING = "sentence_embedding"
 #: The outputs that hold features, and no logits.
@@ -19,7 +19,7 @@ FEATURES = re.compile(r"hidden|embed|pool|feature", re.IGNORECASE)
 
 
 @dataclass
-class Headed:
+class ModelWithHead:
     """A model that ends as a task needs it to."""
 
     model: Model
@@ -101,21 +101,21 @@ class Head(ABC):
     # What it can become
 
     @abstractmethod
-    def for_classes(self, described: Description, keeps: bool, is_multi_label: bool = False) -> Headed:
+    def for_classes(self, task_config: TaskConfig, keeps: bool, is_multi_label: bool = False) -> ModelWithHead:
         """Return the model with a logit for each described class. It `keeps` this head, or gets a new one."""
 
     @abstractmethod
-    def for_regression(self, described: Description, keeps: bool, targets: Array) -> Headed:
+    def for_regression(self, task_config: TaskConfig, keeps: bool, targets: Array) -> ModelWithHead:
         """Return the model with an output for each column of `targets`. A new head starts at their mean and scale."""
 
     @abstractmethod
-    def for_tags(self, described: Description, keeps: bool) -> Headed:
+    def for_tags(self, task_config: TaskConfig, keeps: bool) -> ModelWithHead:
         """Return the model with a logit for each described class at each token."""
 
     @abstractmethod
-    def for_language(self, kind: HeadKind) -> Headed:
+    def for_language(self, kind: HeadKind) -> ModelWithHead:
         """Return the model with a logit for each token of the vocabulary at each position."""
 
     @abstractmethod
-    def for_embedding(self) -> Headed:
+    def for_embedding(self) -> ModelWithHead:
         """Return the model with the output `EMBEDDING`, which is one vector for each text."""

@@ -6,7 +6,7 @@ import numpy as np
 
 from benday.base.errors import ModelError
 from benday.base.names import fresh_name
-from benday.data.collation.text_inputs import Feeder, takes_text
+from benday.data.collation.text_inputs import TextInputs, takes_text
 from benday.formats.onnx.editing import rename, set_outputs, split_fused_gemms
 from benday.formats.onnx.nodes import FileNode
 from benday.formats.pretrained import HeadKind
@@ -17,8 +17,8 @@ from benday.models.onnx.constants import is_plain_product
 from benday.models.onnx.labels import origin_of
 from benday.models.onnx.model import OnnxModel
 from benday.runtime.compiling.probing import types_in
-from benday.tasks.config.task_config import Description
-from benday.tasks.heads.head import EMBEDDING, Head, Headed
+from benday.tasks.config.task_config import TaskConfig
+from benday.tasks.heads.head import EMBEDDING, Head, ModelWithHead
 from benday.tasks.heads.own_classes import ready_own_classifier
 from benday.tasks.heads.pooling import mean_of_tokens, pooling_settings, with_pooling
 
@@ -32,14 +32,14 @@ class OnnxHead(Head):
 
     def make_trainable(self, labels: list[str]) -> list[str]:
         classifier = self.model.own_classifier()
-        split_fused_gemms(self.model.document)
-        return ready_own_classifier(self.model.document, classifier, labels) if classifier else []
+        split_fused_gemms(self.model.onnx_graph)
+        return ready_own_classifier(self.model.onnx_graph, classifier, labels) if classifier else []
 
     # What it is
 
     @cached_property
     def _producers(self) -> dict[str, FileNode]:
-        return self.model.document.producers
+        return self.model.onnx_graph.producers
 
     def _node_behind(self, name: str) -> FileNode | None:
         return self._producers.get(origin_of(name, self._producers))
@@ -88,24 +88,24 @@ class OnnxHead(Head):
 
     # What it can become
 
-    def for_classes(self, described: Description, keeps: bool, is_multi_label: bool = False) -> Headed:
-        return self._kept(self.logits) if keeps else self._new_row_head(len(described.labels), None)
+    def for_classes(self, task_config: TaskConfig, keeps: bool, is_multi_label: bool = False) -> ModelWithHead:
+        return self._kept(self.logits) if keeps else self._new_row_head(len(task_config.labels), None)
 
-    def for_regression(self, described: Description, keeps: bool, targets: Array) -> Headed:
+    def for_regression(self, task_config: TaskConfig, keeps: bool, targets: Array) -> ModelWithHead:
         return self._kept(self.output) if keeps else self._new_row_head(targets.shape[1], targets)
 
-    def for_tags(self, described: Description, keeps: bool) -> Headed:
+    def for_tags(self, task_config: TaskConfig, keeps: bool) -> ModelWithHead:
         if keeps:
             return self._kept(self.logits)
-        (builder, x, type), width = self._cut_at_features(), len(described.labels)
+        (builder, x, type), width = self._cut_at_features(), len(task_config.labels)
         if type.shape[:-1] != self.sample["labels"].shape:
             raise ModelError(f"A head needs features for each token, but {x.name!r} is {type}. Export the bare model.")
         weight, bias = self._new_linear(builder, type.shape[-1], width)
         model = _finished(builder, x @ weight + bias, "logits", type.dtype, ["batch", "tokens", width])
         change = f"Added to {x.name!r} a head of {width:,} for each token."
-        return Headed(model, "logits", [weight.name, bias.name], change)
+        return ModelWithHead(model, "logits", [weight.name, bias.name], change)
 
-    def for_language(self, kind: HeadKind) -> Headed:
+    def for_language(self, kind: HeadKind) -> ModelWithHead:
         """A base model gets a head that is tied to its embedding."""
         shape = self.shape_of(self.logits)
         if kind == "seq2seq-lm":
@@ -113,12 +113,12 @@ class OnnxHead(Head):
                 raise ModelError(
                     "The task seq2seq needs logits for each token of the target. Export the model with them."
                 )
-            return Headed(self.model, self.logits, [])
-        ids = Feeder(self.model.inputs).ids
+            return ModelWithHead(self.model, self.logits, [])
+        ids = TextInputs(self.model.inputs).ids
         table, tokens = self.model.embedding_table(ids), self.sample[ids].shape
         size, depth = self.model.arrays[table].shape if table else (0, 0)
         if shape[:2] == tokens and len(shape) == 3 and shape[2] >= size and not self.gives_features:
-            return Headed(self.model, self.logits, [])
+            return ModelWithHead(self.model, self.logits, [])
         builder, x, type = self._cut_at_features()
         if not table or type.shape != (*tokens, depth):
             raise ModelError(f"A language task needs scores or features for each token, but {x.name!r} is {type}.")
@@ -126,32 +126,34 @@ class OnnxHead(Head):
         logits = x @ builder.op.Transpose(builder[table]) + bias
         axes = [axis or "tokens" for axis in self.model.inputs[ids].shape or ("batch", "tokens")]
         model = _finished(builder, logits, "logits", type.dtype, [*axes, size])
-        return Headed(model, "logits", [bias.name], f"Added a head that is tied to {table!r}.")
+        return ModelWithHead(model, "logits", [bias.name], f"Added a head that is tied to {table!r}.")
 
-    def for_embedding(self) -> Headed:
+    def for_embedding(self) -> ModelWithHead:
         """The graph keeps its other outputs."""
         if EMBEDDING in self.model.outputs:
-            return Headed(self.model, EMBEDDING, [])
+            return ModelWithHead(self.model, EMBEDDING, [])
         if not self.is_text_encoder:
             raise ModelError(
                 f"Vectors are pooled from features such as last_hidden_state, and the model has "
                 f"{list(self.model.outputs)}. Export it bare."
             )
-        return Headed(with_pooling(self.model, self.output), EMBEDDING, [], settings=pooling_settings(self.model))
+        return ModelWithHead(
+            with_pooling(self.model, self.output), EMBEDDING, [], settings=pooling_settings(self.model)
+        )
 
-    def _kept(self, output: str) -> Headed:
+    def _kept(self, output: str) -> ModelWithHead:
         in_head = self.model.sources_of([self.logits]) - self.model.sources_of([self._features])
-        return Headed(self.model, output, [name for name in self.model.parameter_names if name in in_head])
+        return ModelWithHead(self.model, output, [name for name in self.model.parameter_names if name in in_head])
 
     def _cut_at_features(self) -> tuple[Builder, Symbol, Type]:
         """Return a builder whose graph ends in the features, and those with their type."""
-        document = self.model.document.copy()
-        set_outputs(document, {self._features: None})
-        document.prune()
-        if "logits" in (taken := document.all_tensor_names):
-            rename(document, "logits", fresh_name("features", taken))
-        builder = Builder(OnnxModel(document))
-        return builder, builder[next(iter(document.outputs))], self._types[self._features]
+        onnx_graph = self.model.onnx_graph.copy()
+        set_outputs(onnx_graph, {self._features: None})
+        onnx_graph.prune()
+        if "logits" in (taken := onnx_graph.all_tensor_names):
+            rename(onnx_graph, "logits", fresh_name("features", taken))
+        builder = Builder(OnnxModel(onnx_graph))
+        return builder, builder[next(iter(onnx_graph.outputs))], self._types[self._features]
 
     def _new_parameter(self, builder: Builder, name: str, values: Array) -> Symbol:
         taken = self.model.sources_of([self._features]) | set(self.model.inputs)
@@ -162,14 +164,14 @@ class OnnxHead(Head):
         bias = np.zeros(outputs)
         return self._new_parameter(builder, "head.weight", weight), self._new_parameter(builder, "head.bias", bias)
 
-    def _new_row_head(self, width: int, targets: Array | None) -> Headed:
+    def _new_row_head(self, width: int, targets: Array | None) -> ModelWithHead:
         inputs, rows = self.model.inputs, len(self.sample["labels"])
         builder, x, type = self._cut_at_features()
         if len(type.shape) < 2 or type.shape[0] != rows:
             raise ModelError(
                 f"A head needs features for each of {rows} rows, but {x.name!r} is {type}. Export it that way."
             )
-        mask = Feeder(inputs).named("mask") if takes_text(inputs) else None
+        mask = TextInputs(inputs).named("mask") if takes_text(inputs) else None
         weight, bias = self._new_linear(builder, type.shape[2 if len(type.shape) == 3 else 1], width)
         logits = _mean_of_features(x, type, mask) @ weight + bias
         settings: dict[str, object] = {}
@@ -187,12 +189,12 @@ class OnnxHead(Head):
         name = self.output if self.is_linear and not self.activation else "logits"
         batch = (next(iter(inputs.values())).shape or ("batch",))[0] or "batch"
         model = _finished(builder, logits, name, type.dtype, [batch, width])
-        return Headed(model, name, [weight.name, bias.name], change, settings=settings)
+        return ModelWithHead(model, name, [weight.name, bias.name], change, settings=settings)
 
 
 def _finished(builder: Builder, logits: Symbol, name: str, dtype: DType, shape: list[int | str]) -> OnnxModel:
     model = builder.build(builder.op.Identity(logits, name=name))
-    set_outputs(model.document, {name: Signature(dtype, tuple(shape))})
+    set_outputs(model.onnx_graph, {name: Signature(dtype, tuple(shape))})
     return model
 
 

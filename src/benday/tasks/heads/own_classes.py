@@ -6,7 +6,7 @@ import numpy as np
 
 from benday.base.names import fresh_name
 from benday.formats.onnx.editing import insert_nodes, set_outputs
-from benday.formats.onnx.graph import Document
+from benday.formats.onnx.graph import OnnxGraph
 from benday.formats.onnx.nodes import FileNode, NewNode
 from benday.ir.network import Signature
 from benday.ir.types import FLOAT32, Array, DType, is_float
@@ -15,28 +15,28 @@ from benday.models.onnx.labels import Classifier
 SMALLEST_PROBABILITY = 1e-30
 
 
-def ready_own_classifier(document: Document, classifier: Classifier, labels: list[str]) -> list[str]:
+def ready_own_classifier(onnx_graph: OnnxGraph, classifier: Classifier, labels: list[str]) -> list[str]:
     """Edits the document for the classes of the data, and returns notes on that."""
-    dtype = next((each.dtype for each in document.arrays.values() if is_float(each.dtype)), FLOAT32)
-    _end_in_softmax(document, classifier.scores, dtype)
+    dtype = next((array.dtype for array in onnx_graph.arrays.values() if is_float(array.dtype)), FLOAT32)
+    _end_in_softmax(onnx_graph, classifier.scores, dtype)
     if labels == classifier.labels:
         return []
     # The file would go on naming the old classes.
-    set_outputs(document, {classifier.scores: Signature(dtype, (None, len(classifier.labels)))})
-    document.prune()
+    set_outputs(onnx_graph, {classifier.scores: Signature(dtype, (None, len(classifier.labels)))})
+    onnx_graph.prune()
     return [
         f"The model's own classes ({', '.join(classifier.labels):.80}) are not the data's, so its label output is gone."
     ]
 
 
-def _end_in_softmax(document: Document, scores: str, dtype: DType) -> None:
+def _end_in_softmax(onnx_graph: OnnxGraph, scores: str, dtype: DType) -> None:
     """Losses take logits. Probabilities that are made in another way get the same values from a Softmax."""
-    producers = document.producers
+    producers = onnx_graph.producers
     while (node := producers.get(scores)) and node.op_type in ("Identity", "Cast"):
         scores = node.inputs[0]
-    if node is None or not _gives_probabilities(document, node, producers):
+    if node is None or not _gives_probabilities(onnx_graph, node, producers):
         return
-    taken, nodes = document.all_tensor_names, []
+    taken, nodes = onnx_graph.all_tensor_names, []
 
     def add(op_type: str, *inputs: str, value: Array | None = None) -> str:
         nodes.append(NewNode(op_type, inputs, fresh_name(f"{scores}/{op_type}", taken), value))
@@ -53,8 +53,8 @@ def _end_in_softmax(document: Document, scores: str, dtype: DType) -> None:
         logits = ""
     node.set_output(0, former := fresh_name(f"{scores}/former", taken))
     logits = logits or add("Log", add("Add", former, add("Constant", value=np.array(SMALLEST_PROBABILITY, dtype))))
-    insert_nodes(document, {former: [*nodes, NewNode("Softmax", [logits], scores)]})
-    document.prune()
+    insert_nodes(onnx_graph, {former: [*nodes, NewNode("Softmax", [logits], scores)]})
+    onnx_graph.prune()
 
 
 def _exponent_behind(node: FileNode, producers: Mapping[str, FileNode]) -> str | None:
@@ -67,7 +67,7 @@ def _exponent_behind(node: FileNode, producers: Mapping[str, FileNode]) -> str |
     return name
 
 
-def _gives_probabilities(document: Document, node: FileNode, producers: Mapping[str, FileNode]) -> bool:
+def _gives_probabilities(onnx_graph: OnnxGraph, node: FileNode, producers: Mapping[str, FileNode]) -> bool:
     """Shares of a row's sum, or one probability after its complement."""
     if node.op_type == "Normalizer":
         source = producers.get(node.inputs[0])
@@ -76,7 +76,7 @@ def _gives_probabilities(document: Document, node: FileNode, producers: Mapping[
         first = producers.get(node.inputs[0])
         if first is None or first.op_type != "Sub" or first.inputs[1:] != node.inputs[1:]:
             return False
-        return bool(np.all(document.arrays.get(first.inputs[0], 0) == 1))
+        return bool(np.all(onnx_graph.arrays.get(first.inputs[0], 0) == 1))
     divisor = producers.get(node.inputs[1]) if node.op_type == "Div" else None
     divisor = producers.get(divisor.inputs[0]) if divisor and divisor.op_type == "Add" else divisor
     return divisor is not None and divisor.op_type == "ReduceSum"

@@ -3,7 +3,7 @@
 import numpy as np
 
 from benday.base.errors import ModelError
-from benday.data.collation.text_inputs import Feeder
+from benday.data.collation.text_inputs import TextInputs
 from benday.ir.types import FLOAT32, DType
 from benday.models.builder import Builder, Symbol
 from benday.models.model import Model
@@ -53,7 +53,7 @@ def with_pooling(model: Model, features: str) -> Model:
     builder, modes = Builder(model), pooling_modes(modules[0][2])
     if modes not in (["mean"], ["cls"]):
         raise ModelError(f"{POOLING_FILE} asks for {modes}, which needs the model's checkpoint. Give that.")
-    op, x, mask = builder.op, builder[features], Feeder(model.inputs).named("mask")
+    op, x, mask = builder.op, builder[features], TextInputs(model.inputs).named("mask")
     x = x if x.dtype == FLOAT32 else op.Cast(x, to=FLOAT32)
     if modes == ["cls"]:
         x = op.Gather(x, 0, axis=1)

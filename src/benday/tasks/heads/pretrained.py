@@ -17,8 +17,8 @@ from benday.models.pretrained.registry import architecture_of, class_for, model_
 from benday.models.pretrained.sentences import MODULES, POOLING_FILE, SENTENCE_FILES, SWITCHES, modules_of
 from benday.models.pretrained.writing import source_of
 from benday.tasks.config.model_files import tokenizer_files, tokenizer_in
-from benday.tasks.config.task_config import Description
-from benday.tasks.heads.head import EMBEDDING, Head, Headed
+from benday.tasks.config.task_config import TaskConfig
+from benday.tasks.heads.head import EMBEDDING, Head, ModelWithHead
 
 #: The values of a config's `problem_type`.
 SINGLE_LABEL, MULTI_LABEL, REGRESSION = "single_label_classification", "multi_label_classification", "regression"
@@ -51,17 +51,17 @@ class PretrainedHead(Head):
     def has_token_scores(self, width: int) -> bool:
         return self._source.kind == "token-classification" and label_count(self.model) == width
 
-    def for_classes(self, described: Description, keeps: bool, is_multi_label: bool = False) -> Headed:
+    def for_classes(self, task_config: TaskConfig, keeps: bool, is_multi_label: bool = False) -> ModelWithHead:
         # transformers' name for a sigmoid serves for a reranker's one score too.
-        problem = MULTI_LABEL if is_multi_label or described.has_one_score else SINGLE_LABEL
-        return self._with_classes(self._row_kind, problem, described, keeps)
+        problem = MULTI_LABEL if is_multi_label or task_config.has_one_score else SINGLE_LABEL
+        return self._with_classes(self._row_kind, problem, task_config, keeps)
 
-    def for_tags(self, described: Description, keeps: bool) -> Headed:
-        return self._with_classes("token-classification", SINGLE_LABEL, described, keeps)
+    def for_tags(self, task_config: TaskConfig, keeps: bool) -> ModelWithHead:
+        return self._with_classes("token-classification", SINGLE_LABEL, task_config, keeps)
 
-    def for_regression(self, described: Description, keeps: bool, targets: Array) -> Headed:
+    def for_regression(self, task_config: TaskConfig, keeps: bool, targets: Array) -> ModelWithHead:
         labels = [f"LABEL_{number}" for number in range(targets.shape[1])]
-        wanted = self._with_labels(self._row_kind, REGRESSION, labels, described, keeps)
+        wanted = self._with_labels(self._row_kind, REGRESSION, labels, task_config, keeps)
         model = with_head(self.model, wanted, self.seed, keeps)
         if keeps:
             return _headed(model)
@@ -74,12 +74,12 @@ class PretrainedHead(Head):
             model = model.with_arrays(model.arrays | {bias: read_only((mean / scale).astype(FLOAT32))})
         return _headed(model)
 
-    def for_language(self, kind: HeadKind) -> Headed:
+    def for_language(self, kind: HeadKind) -> ModelWithHead:
         return _headed(with_head(self.model, self._with_kind(kind), self.seed, keeps_labels=False))
 
-    def for_embedding(self) -> Headed:
+    def for_embedding(self) -> ModelWithHead:
         if EMBEDDING in self.model.outputs:
-            return Headed(self.model, EMBEDDING, [])
+            return ModelWithHead(self.model, EMBEDDING, [])
         source = replace(self._source, kind="encoder" if class_for(self._source.config, "encoder") else "base")
         base = with_head(self.model, source, seed=0, keeps_labels=False)
         if "decoder_input_ids" in base.inputs or "input_ids" not in base.inputs:
@@ -93,7 +93,7 @@ class PretrainedHead(Head):
         pooling = {"word_embedding_dimension": (base.outputs["last_hidden_state"].shape or ())[-1]}
         pooling |= {switch: own_mode == mode for switch, own_mode in SWITCHES.items()}
         files = {MODULES: json.dumps(listed, indent=2).encode(), POOLING_FILE: json.dumps(pooling, indent=2).encode()}
-        return Headed(with_head(self.model, source.with_files(files), seed=0, keeps_labels=False), EMBEDDING, [])
+        return ModelWithHead(with_head(self.model, source.with_files(files), seed=0, keeps_labels=False), EMBEDDING, [])
 
     @property
     def _row_kind(self) -> HeadKind:
@@ -112,21 +112,21 @@ class PretrainedHead(Head):
         return replace(source, kind=kind, files=files)
 
     def _with_labels(
-        self, kind: HeadKind, problem: str, labels: list[str], described: Description, keeps: bool
+        self, kind: HeadKind, problem: str, labels: list[str], task_config: TaskConfig, keeps: bool
     ) -> Pretrained:
         wanted = self._with_kind(kind)
         architecture = architecture_of(wanted.config)
         config = architecture.with_labels(wanted.config, labels) | {"problem_type": problem}
-        if (text := described.text) and architecture.is_decoder_only:
+        if (text := task_config.text) and architecture.is_decoder_only:
             # transformers finds a row's last token by the config's id alone, so that must be the one that it pads with.
             own = tokenizer_in(files, config)[1] if (files := tokenizer_files(self.model, None)) else {}
             padding = text.following(own, config | {"pad_token_id": None}).special("pad")
             text.specials["pad"] = config["pad_token_id"] = text.special("pad") if padding is None else padding
         return replace(wanted, config=config, output_scale=wanted.output_scale if keeps else None)
 
-    def _with_classes(self, kind: HeadKind, problem: str, described: Description, keeps: bool) -> Headed:
-        labels = described.labels[1:] if described.has_one_score else described.labels
-        wanted = self._with_labels(kind, problem, labels, described, keeps)
+    def _with_classes(self, kind: HeadKind, problem: str, task_config: TaskConfig, keeps: bool) -> ModelWithHead:
+        labels = task_config.labels[1:] if task_config.has_one_score else task_config.labels
+        wanted = self._with_labels(kind, problem, labels, task_config, keeps)
         headed, published = _headed(with_head(self.model, wanted, self.seed, keeps)), label_names(self._source.config)
         if keeps and len(published) > 1 and list(map(label_key, published)) != list(map(label_key, labels)):
             pairs = ", ".join(f"{old} for {new}" for old, new in zip(published, labels, strict=True))
@@ -134,9 +134,11 @@ class PretrainedHead(Head):
         return headed
 
 
-def _headed(model: Model) -> Headed:
+def _headed(model: Model) -> ModelWithHead:
     source = source_of(model)
     new = list(source.newly_initialized)
     modules = dict.fromkeys(name.rpartition(".")[0] for name in new)
     change = f"The head of {class_for(source.config, source.kind)} starts anew in {', '.join(modules)}."
-    return Headed(model, "logits", list(source.head) if source.label_layer else new, change if modules else None, new)
+    return ModelWithHead(
+        model, "logits", list(source.head) if source.label_layer else new, change if modules else None, new
+    )

@@ -8,7 +8,7 @@ import numpy as np
 from benday.base.errors import ModelError
 from benday.base.options import option
 from benday.data.collation.dataset import Dataset
-from benday.data.collation.text_inputs import Feeder
+from benday.data.collation.text_inputs import TextInputs
 from benday.data.collation.texts import IGNORED
 from benday.ir.network import Signature
 from benday.ir.types import Array
@@ -18,7 +18,7 @@ from benday.tasks.validation.evaluator import Evaluator
 
 def require_causal(evaluator: Evaluator, inputs: Mapping[str, Signature], dataset: Dataset) -> None:
     """Refuse a model whose loss at the first position changes with later tokens. It would learn to copy them."""
-    batch, ids_name = evaluator.largest_batch(dataset), Feeder(inputs).ids
+    batch, ids_name = evaluator.largest_batch(dataset), TextInputs(inputs).ids
     ids = batch[ids_name]
     labels = np.full(ids.shape, IGNORED)
     labels[:, 1:2] = ids[:, 1:2]

@@ -1,4 +1,4 @@
-"""A model's metrics on labelled data, as training reports them for its held-out rows."""
+"""A model's metrics on labelled data, as training reports them for its validation rows."""
 
 import math
 import warnings
@@ -15,7 +15,7 @@ from benday.models.loading import load
 from benday.models.model import Model
 from benday.runtime.machine import Machine
 from benday.runtime.training.settings import Names, TrainerSettings
-from benday.tasks.config.model_tasks import description_for_use
+from benday.tasks.config.model_tasks import task_config_for_use
 from benday.tasks.config.processors import text_settings
 from benday.tasks.jobs.predicting import fills_masks, for_embedding
 from benday.tasks.jobs.preparing import loss_for
@@ -31,16 +31,16 @@ def scored(
 ) -> tuple[Metrics, list[str], list[str]]:
     """The metrics, notes on reading the data, and what must not be missed about the result."""
     model = model if fills_masks(model) else for_embedding(model, data)
-    described = description_for_use(model)
-    if not described.name and not is_arrays(Path(data)):
+    task_config = task_config_for_use(model)
+    if not task_config.name and not is_arrays(Path(data)):
         raise ModelError(
             "The model does not say what its task is. Score one that Benday has tuned or a checkpoint with a head, or "
             "give a .npz file."
         )
-    if described.text and (tokenizer := reading.get("tokenizer")):
-        described.text = text_settings(model, described.text, tokenizer, None, described.text.max_length)
-    reader = Reader(model, described, **reading)
-    reader.is_settled = reader.task.data.is_settled = True
+    if task_config.text and (tokenizer := reading.get("tokenizer")):
+        task_config.text = text_settings(model, task_config.text, tokenizer, None, task_config.text.max_length)
+    reader = Reader(model, task_config, **reading)
+    reader.is_fitted = reader.task.data.is_fitted = True
     dataset, task = read_examples(reader, Path(data), with_labels=True), reader.task
     reader.note_unused_options()
     dataset.arrange(passes=1)
@@ -52,7 +52,7 @@ def scored(
     metrics = validate(Evaluator(trainer, loss, settings, batching, Ranks()), dataset, task).metrics
     if not math.isfinite(metrics["loss"]):
         raise NonFiniteError(f"The loss is {metrics['loss']}. Look for very large values in {dataset.name}.")
-    return metrics, [*model.inference_cautions, *reader.notes], task.metrics.warnings(metrics)
+    return metrics, [*model.inference_warnings, *reader.notes], task.metrics.warnings(metrics)
 
 
 def evaluate(

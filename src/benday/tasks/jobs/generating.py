@@ -15,7 +15,7 @@ from benday.models.loading import load
 from benday.models.model import Model
 from benday.runtime.machine import Machine
 from benday.tasks.config.processors import text_settings
-from benday.tasks.config.task_config import Description
+from benday.tasks.config.task_config import TaskConfig
 from benday.tasks.jobs.text_generator import TextGenerator
 
 USUAL_NEW_TOKENS = 256
@@ -42,11 +42,11 @@ class Generation:
         self, model: Model | Source, sampling: Sampling, tokenizer: PathLike | None, machine: Machine, raw: bool = False
     ) -> None:
         model = model if isinstance(model, Model) else load(model)
-        text = text_settings(model, Description.of(model).text, tokenizer, None, USUAL_NEW_TOKENS)
+        text = text_settings(model, TaskConfig.of(model).text, tokenizer, None, USUAL_NEW_TOKENS)
         self._generator = TextGenerator(model, text, machine, tokenizer=tokenizer, raw=raw)
         self._text, self._sampling, self._raw = text, sampling, raw
         self.notes = self._generator.generator.processors.notes(samples=sampling.temperature > 0)
-        self.notes += model.inference_cautions
+        self.notes += model.inference_warnings
 
     def _encoded(self, prompt: Prompt) -> _Encoded:
         text_generator, tokenizer = self._generator, self._generator.tokenizer
@@ -57,7 +57,9 @@ class Generation:
             return _Encoded(ids, [] if text_generator.generator.runner.has_encoder else ids)
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         is_list = isinstance(messages, Sequence) and len(messages) > 0
-        if not is_list or not all(isinstance(each, Mapping) and {"role", "content"} <= set(each) for each in messages):
+        if not is_list or not all(
+            isinstance(message, Mapping) and {"role", "content"} <= set(message) for message in messages
+        ):
             raise InputError(
                 f"A prompt is {prompt!r:.80}. Give a string, or a list of messages that each have a role and content."
             )
@@ -72,9 +74,9 @@ class Generation:
 
     def texts(self, prompts: Iterable[Prompt], max_new_tokens: int) -> list[str]:
         rows = list(map(self._encoded, prompts))
-        answers = self._generator.ids([each.ids for each in rows], max_new_tokens, self._sampling)
+        answers = self._generator.ids([row.ids for row in rows], max_new_tokens, self._sampling)
         self._note_lack_of_positions(
-            sum(len(each) < max_new_tokens and each[-1] not in self._generator.ends for each in answers)
+            sum(len(answer) < max_new_tokens and answer[-1] not in self._generator.ends for answer in answers)
         )
         return [self._generator.text_of(answer, row.continued) for row, answer in zip(rows, answers, strict=True)]
 

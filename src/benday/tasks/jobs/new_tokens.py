@@ -11,14 +11,14 @@ import numpy as np
 from benday.data.chat.answer_format import answer_format
 from benday.data.chat.template import ChatTemplate
 from benday.data.collation.dataset import Dataset
-from benday.data.collation.ragged import PackedRows
+from benday.data.collation.ragged import RaggedRows
 from benday.data.collation.texts import TOKEN_LABELS, TOKENS
 from benday.data.processors.tokenizer import Tokenizer
 from benday.generation.logits_processors import LogitsProcessors
 from benday.ir.types import FLOAT32, Array
 from benday.models.adapters import LinearLayer, TokenRows
 from benday.models.model import Model
-from benday.tasks.config.task_config import Description
+from benday.tasks.config.task_config import TaskConfig
 from benday.tasks.jobs.text_generator import generation_settings
 
 CAUSAL_TASKS = ("chat", "lm")
@@ -28,12 +28,12 @@ UNTRAINED_DISTANCE = 0.05
 ROWS_AT_ONCE = 2048
 
 
-def taught_stop_token(described: Description) -> int | None:
+def taught_stop_token(task_config: TaskConfig) -> int | None:
     """Return the token with which the task ends each text or answer, if it is a task that generates so."""
-    text = described.text
-    if described.name not in CAUSAL_TASKS or not text:
+    text = task_config.text
+    if task_config.name not in CAUSAL_TASKS or not text:
         return None
-    if described.name == "chat" and text.chat:
+    if task_config.name == "chat" and text.chat:
         return answer_format(ChatTemplate(**text.chat), text.loaded, text.special("end")).stop
     return text.special("end")
 
@@ -44,25 +44,25 @@ def own_stop_tokens(model: Model) -> list[int]:
 
 
 def with_new_tokens_trainable(
-    model: Model, described: Description, training: Dataset, known_stops: list[int]
+    model: Model, task_config: TaskConfig, training: Dataset, known_stops: list[int]
 ) -> tuple[Model, list[str]]:
     """Give the rows of new tokens a parameter of their own. Return the model, and a note if there are any.
 
     `known_stops` are the tokens at which the model stopped before this job.
     """
-    if described.name not in CAUSAL_TASKS or not described.text or TOKENS not in training.arrays:
+    if task_config.name not in CAUSAL_TASKS or not task_config.text or TOKENS not in training.arrays:
         return model, []
-    head = model.output_head(described.output)
+    head = model.output_head(task_config.output)
     if not head:
         return model, []
-    tokenizer = described.text.loaded
+    tokenizer = task_config.text.loaded
     scored = {token for token in _scored_tokens(training, tokenizer) if token < head.shape[1]}
     tokens = set[int]()
     if head.is_stored_plainly:
         table = model.arrays[head.weight] if head.is_transposed else model.arrays[head.weight].T
         tokens.update(_untrained(table, sorted(scored & tokenizer.added_tokens.keys())))
-    stop = taught_stop_token(described)
-    is_known = stop in known_stops if known_stops else stop == described.text.special("end")
+    stop = taught_stop_token(task_config)
+    is_known = stop in known_stops if known_stops else stop == task_config.text.special("end")
     if stop in scored and not is_known and not model.roles[head.weight].trains:
         tokens.add(stop)
     if not tokens:
@@ -74,9 +74,9 @@ def with_new_tokens_trainable(
 
 def _scored_tokens(training: Dataset, tokenizer: Tokenizer) -> set[int]:
     if TOKEN_LABELS in training.arrays:  # each is one more than its token, or zero for none
-        return {label - 1 for label in np.unique(cast(PackedRows, training.arrays[TOKEN_LABELS]).ids).tolist() if label}
+        return {label - 1 for label in np.unique(cast(RaggedRows, training.arrays[TOKEN_LABELS]).ids).tolist() if label}
     never_predicted = set(tokenizer.frame.before)
-    return set(np.unique(cast(PackedRows, training.arrays[TOKENS]).ids).tolist()) - never_predicted
+    return set(np.unique(cast(RaggedRows, training.arrays[TOKENS]).ids).tolist()) - never_predicted
 
 
 def _untrained(table: Array, tokens: list[int]) -> list[int]:

@@ -23,8 +23,8 @@ from benday.models.loading import load
 from benday.models.model import Model
 from benday.runtime.machine import ALL_CORES, Machine
 from benday.runtime.training.settings import Names
-from benday.tasks.config.model_tasks import description_for_use
-from benday.tasks.config.task_config import Description
+from benday.tasks.config.model_tasks import task_config_for_use
+from benday.tasks.config.task_config import TaskConfig
 from benday.tasks.config.writing import with_task_record
 from benday.tasks.heads.choosing import head_of
 from benday.tasks.heads.head import EMBEDDING
@@ -44,24 +44,24 @@ class Prediction:
     def __init__(
         self, model: Model, data: PathLike, batch_size: int | None, machine: Machine = ALL_CORES, **reading: Any
     ) -> None:
-        described = description_for_use(model)
-        reader = Reader(model, described, **reading)
+        task_config = task_config_for_use(model)
+        reader = Reader(model, task_config, **reading)
         self.dataset: Dataset = read_examples(reader, Path(data), with_labels=False)
         reader.note_unused_options()
         self.task, self.notes, self._shown = reader.task, reader.notes, reader.shown
-        self.notes += model.inference_cautions
+        self.notes += model.inference_warnings
         self._generator = None
-        if self.task.writes_text and described.text:
-            self._generator = TextGenerator(model, described.text, machine)
+        if self.task.writes_text and task_config.text:
+            self._generator = TextGenerator(model, task_config.text, machine)
             self.notes += self._generator.generator.processors.notes(samples=False)
         self.dataset.arrange(passes=1)
-        usual = 1 if self.task.is_of_language else 16 if described.text or described.image else 32
+        usual = 1 if self.task.is_of_language else 16 if task_config.text or task_config.image else 32
         self.batching = Batching.choose(model.inputs, batch_size, usual=usual)
-        if not described.name and (classifier := model.own_classifier()):
-            described.output, described.labels = classifier.scores, classifier.labels
-        elif not described.name and described.output not in model.outputs:
-            described.output = next(iter(model.outputs))
-        self.output = described.output
+        if not task_config.name and (classifier := model.own_classifier()):
+            task_config.output, task_config.labels = classifier.scores, classifier.labels
+        elif not task_config.name and task_config.output not in model.outputs:
+            task_config.output = next(iter(model.outputs))
+        self.output = task_config.output
         #: To run. A label that is chosen among scores would hide that those are NaN.
         self.outputs = list(dict.fromkeys(filter(None, [self.output, model.scores_behind(self.output)])))
 
@@ -77,7 +77,7 @@ class Prediction:
         return dict(zip(names, map(list, self._shown.values()), strict=True)) | found
 
     def _answers(self, text_generator: TextGenerator, after_batch: Callable[[int], None]) -> Iterator[str]:
-        prompts, text, cut = (each.tolist() for each in self.dataset.arrays[TOKENS]), self.task.description.text, 0
+        prompts, text, cut = (each.tolist() for each in self.dataset.arrays[TOKENS]), self.task.task_config.text, 0
         most = text.max_length if text and text_generator.generator.runner.has_encoder else USUAL_NEW_TOKENS
         while some := list(islice(prompts, PROMPTS_AT_ONCE)):
             for answer in text_generator.ids(some, most):
@@ -92,8 +92,8 @@ class Prediction:
 
     def _scored(self, batches: Iterator[Results]) -> Scored:
         for rows, results in batches:
-            for scores in (each.reshape(len(rows), -1) for each in results.values() if is_float(each.dtype)):
-                worst = scores if self.task.predicts_amounts else scores.max(1, initial=-np.inf, keepdims=True)
+            for scores in (result.reshape(len(rows), -1) for result in results.values() if is_float(result.dtype)):
+                worst = scores if self.task.is_regression else scores.max(1, initial=-np.inf, keepdims=True)
                 for row, column in np.argwhere(~np.isfinite(worst))[:1]:
                     raise NonFiniteError(
                         f"The model's scores for row {rows[row] + 1} of {self.dataset.name} are {worst[row, column]}, "
@@ -126,11 +126,11 @@ def predict(
 
 def for_embedding(model: Model, data: PathLike) -> Model:
     """An encoder with no task, ready to give a vector for each text. Any other model is as it was."""
-    described = Description.of(model)
+    task_config = TaskConfig.of(model)
     head = head_of(model, sample={})
-    if described.name or is_arrays(Path(data)) or not head.is_text_encoder:
+    if task_config.name or is_arrays(Path(data)) or not head.is_text_encoder:
         return model
-    return with_task_record(head.for_embedding().model, replace(described, name="embed", output=EMBEDDING))
+    return with_task_record(head.for_embedding().model, replace(task_config, name="embed", output=EMBEDDING))
 
 
 def fills_masks(model: Model) -> bool:

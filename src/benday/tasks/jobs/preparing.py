@@ -25,9 +25,9 @@ from benday.runtime.machine import Machine
 from benday.runtime.training.parameters import AnyLoss, attach_loss, extends_graph
 from benday.runtime.training.settings import Names
 from benday.tasks.catalog import all_tasks
-from benday.tasks.config.model_tasks import description_for_training
+from benday.tasks.config.model_tasks import task_config_for_training
 from benday.tasks.config.prompting import prompting_of
-from benday.tasks.config.task_config import Description
+from benday.tasks.config.task_config import TaskConfig
 from benday.tasks.config.writing import with_task_config, with_tokenizer
 from benday.tasks.heads.choosing import head_of
 from benday.tasks.heads.head import main_output
@@ -42,7 +42,7 @@ from benday.training.losses.built_in import Loss
 
 
 @dataclass
-class Setup:
+class JobSetup:
     task: Task  # with no name, the model trains as it is, with no defaults of a task
     training: Dataset
     validation: Dataset | None
@@ -60,15 +60,15 @@ class Job:
     model: Model
     loss: AnyLoss
     notes: list[str]  # what was found and done on the way
-    _setup: Setup
+    _setup: JobSetup
 
     @property
     def labels(self) -> list[str]:
         """The name of each class, in the order of the scores."""
-        return list(self._setup.task.description.labels)
+        return list(self._setup.task.task_config.labels)
 
     def batches(self, size: int, *, epoch: int = 0, held_out: bool = False) -> Iterator[dict[str, Array]]:
-        """One shuffled pass over the training rows, or one over the held-out rows, for a loop of your own."""
+        """One shuffled pass over the training rows, or one over the validation rows, for a loop of your own."""
         if dataset := self._setup.validation if held_out else self._setup.training:
             dataset.arrange(passes=1)
             size = whole_number("size", size, 1, 2**31)
@@ -113,7 +113,7 @@ def prepare(
     source = model if isinstance(model, Model) else load(model)
     model = source.copy()
     source = source.without_arrays(source.arrays)
-    described, classifier = description_for_training(model), model.own_classifier()
+    task_config, classifier = task_config_for_training(model), model.own_classifier()
     if tokenizer:
         model = with_tokenizer(model, tokenizer)
     if classifier and is_arrays(Path(data)) and not loss and "logits" not in model.outputs:
@@ -121,49 +121,54 @@ def prepare(
     if not task and is_arrays(Path(data)):
         if any((text, label, tokenizer, max_length, image_size, encoding)):
             raise InputError("Without a task, arrays are fed as they are, so options for text and images have no use.")
-        described = Description()
+        task_config = TaskConfig()
     else:
         model.check_supported([main_output(model)], trains=True)
-    if task and task != described.name:
-        described = replace(described, name=task, labels=[])
-    described.has_one_score = False  # until a task finds such a head
-    if classifier and not described.labels:
-        described.labels = list(classifier.labels)
-    reader = Reader(model, described, text, label, tokenizer, max_length, image_size, encoding)
+    if task and task != task_config.name:
+        task_config = replace(task_config, name=task, labels=[])
+    task_config.has_one_score = False  # until a task finds such a head
+    if classifier and not task_config.labels:
+        task_config.labels = list(classifier.labels)
+    reader = Reader(model, task_config, text, label, tokenizer, max_length, image_size, encoding)
     reader.reads_all_arrays = not isinstance(loss, str | None)
-    reader.notes += [*model.repairs, *model.cautions]
+    reader.notes += [*model.repairs, *model.load_warnings]
     training = read_examples(reader, Path(data), with_labels=True)
     chosen = reader.task
     chosen.data.device = machine.device
-    known_stops = own_stop_tokens(model) if described.name in CAUSAL_TASKS else []
+    known_stops = own_stop_tokens(model) if task_config.name in CAUSAL_TASKS else []
     head: list[str] = []
     new_head: list[str] = []
     head_settings: dict[str, object] = {}
-    if described.name:
+    if task_config.name:
         if classifier and not chosen.data.is_stratified:
-            described.labels = []
+            task_config.labels = []
         present_head = head_of(model, _sample_batch(model, training), seed)
-        reader.notes += present_head.make_trainable(described.labels)
+        reader.notes += present_head.make_trainable(task_config.labels)
         headed = chosen.with_head(present_head, training)
-        model, described.output, head = headed.model, headed.output, headed.head
+        model, task_config.output, head = headed.model, headed.output, headed.head
         new_head = list(headed.new if headed.new is not None else head if headed.change else [])
         reader.notes += filter(None, [headed.change, *chosen.data.notes(training)])
-        head_settings = {"task": described.name, "labels": described.labels, "output": headed.output, **headed.settings}
-        described.prompting = prompting_of(reader.model) if described.name == "embed" else None
-        model = with_task_config(model, described)
-    training, held_out = split_for_validation(training, validation, seed, reader)
+        head_settings = {
+            "task": task_config.name,
+            "labels": task_config.labels,
+            "output": headed.output,
+            **headed.settings,
+        }
+        task_config.prompting = prompting_of(reader.model) if task_config.name == "embed" else None
+        model = with_task_config(model, task_config)
+    training, validation_set = split_for_validation(training, validation, seed, reader)
     if changes:
         if not isinstance(training, ImageDataset):
             raise InputError(f"{option('augment')} changes image files, and {training.name} has none. Leave it out.")
         training = replace(training, changes=changes)
     reader.note_unused_options()
     if class_weights and isinstance(loss, str | None):  # a user's loss weighs the rows as it likes
-        reader.notes += chosen.data.weigh_classes(training, model, bool(held_out))
+        reader.notes += chosen.data.weigh_classes(training, model, bool(validation_set))
     if lora is not None:
         model = model.with_adapters(lora, ALPHA_PER_RANK * lora, lora_targets or None, head, seed)
     if base_bits is not None:
         model = model.quantized(base_bits, USUAL_BLOCK, spared=head)
-    model, notes = with_new_tokens_trainable(model, described, training, known_stops)
+    model, notes = with_new_tokens_trainable(model, task_config, training, known_stops)
     reader.notes += notes
     new_head += model.trainable_tokens
     record_origin(model, source, head_settings)
@@ -175,11 +180,11 @@ def prepare(
     else:
         attach_loss(model, loss)  # a mistake shows now
         task_loss = loss_for(model, chosen, training, None) if chosen.name else loss if isinstance(loss, Loss) else None
-    setup = Setup(chosen, training, held_out, new_head, has_adapters, seed, files, task_loss)
+    setup = JobSetup(chosen, training, validation_set, new_head, has_adapters, seed, files, task_loss)
     return Job(model, loss, reader.notes, setup)
 
 
-def setup_of(job: Job) -> Setup:
+def setup_of(job: Job) -> JobSetup:
     if not isinstance(job, Job):
         raise InputError(f"Expected what benday.prepare returns, not {type(job).__name__}. Call that first.")
     return job._setup

@@ -47,8 +47,8 @@ def joined(batches: Iterable[Results]) -> dict[str, Array]:
             continue
         extents = np.max([each[name].shape for each in results], axis=0)[1:]
         whole[name] = np.zeros((len(order), *extents), first.dtype)
-        for own, each in zip(rows, results, strict=True):
-            whole[name][(own, *map(slice, each[name].shape[1:]))] = each[name]
+        for own, result in zip(rows, results, strict=True):
+            whole[name][(own, *map(slice, result[name].shape[1:]))] = result[name]
     return whole
 
 

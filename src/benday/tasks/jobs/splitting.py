@@ -76,7 +76,7 @@ def _split_by_default(dataset: Dataset, seed: int, reader: Reader) -> tuple[Data
             f"score the model, give other rows with {option('validation')}."
         )
         return dataset, None
-    wanted = round(min(max(DEFAULT_SHARE * rows, 1), task.data.most_held_out))
+    wanted = round(min(max(DEFAULT_SHARE * rows, 1), task.data.most_validation_rows))
     return _split_groups(dataset, groups, wanted, seed, task.data.is_stratified)
 
 
@@ -106,10 +106,10 @@ def _split_groups(dataset: Dataset, groups: Array, wanted: int, seed: int, by_cl
     count = int(np.abs(np.cumsum(sizes[order]) - wanted).argmin()) + 1
     is_chosen = np.zeros(len(sizes), bool)
     is_chosen[order[: min(count, len(sizes) - 1)]] = True
-    is_held_out = is_chosen[groups]
+    is_for_validation = is_chosen[groups]
     return (
-        dataset.subset(np.flatnonzero(~is_held_out), dataset.name),
-        dataset.subset(np.flatnonzero(is_held_out), f"the held-out part of {dataset.name}"),
+        dataset.subset(np.flatnonzero(~is_for_validation), dataset.name),
+        dataset.subset(np.flatnonzero(is_for_validation), f"the validation part of {dataset.name}"),
     )
 
 

@@ -20,7 +20,7 @@ from benday.models.pretrained.registry import architecture_of
 from benday.runtime.machine import ALL_CORES, Machine
 from benday.tasks.config.model_files import settings_beside, tokenizer_files, tokenizer_in
 from benday.tasks.config.processors import longest_text, tuned_columns
-from benday.tasks.config.task_config import Description, earlier_tuning
+from benday.tasks.config.task_config import TaskConfig, earlier_tuning
 
 GREEDY = Sampling()
 START = "decoder_start_token_id"
@@ -68,7 +68,7 @@ class TextGenerator:
         self._opening, self._closing, self._answer_context = "", "", list[int]()
 
         # A model that was tuned for another task has learned to read its text without the template.
-        task = Description.of(model).name or earlier_tuning(model, None).task
+        task = TaskConfig.of(model).name or earlier_tuning(model, None).task
         is_tuned = task is not None or tuned_columns(model, None) is not None
         #: Whether a prompt that is a string is a user's message.
         self.is_chat = not raw and (task == "chat" or (not is_tuned and self.template is not None))
@@ -138,7 +138,7 @@ class TextGenerator:
             self.tokenizer.text_of(context + tokens[: len(tokens) - n])
             for n in range(min(len(tokens), MOST_BYTES - 1) + 1)
         )
-        whole = next((each for each in wholes if not each.endswith(UNFINISHED)), None)
+        whole = next((whole for whole in wholes if not whole.endswith(UNFINISHED)), None)
         whole = self.tokenizer.text_of(context + tokens).rstrip(UNFINISHED) if whole is None else whole
         return whole[len(before) :] if whole.startswith(before) else self.tokenizer.text_of(tokens).rstrip(UNFINISHED)
 

@@ -13,7 +13,7 @@ from benday.base.options import option
 from benday.data.chat.encoding import ChatEncoder
 from benday.data.chat.template import ASSISTANT, PLAIN_TEMPLATE, ChatTemplate
 from benday.data.collation.dataset import Dataset
-from benday.data.collation.ragged import PackedRows
+from benday.data.collation.ragged import RaggedRows
 from benday.data.collation.texts import TOKEN_LABELS
 from benday.data.tables.table import Table
 from benday.ir.types import INT32, Array
@@ -109,7 +109,7 @@ class ChatData(NextTokenData):
         if not with_labels:
             return reader.tokens(columns.table.name, _prompts(columns, encoder), {}, with_labels)
         ids, labels = _training_rows(reader, columns, encoder)
-        return reader.tokens(columns.table.name, ids, {TOKEN_LABELS: cast(Array, PackedRows.of(labels))}, with_labels)
+        return reader.tokens(columns.table.name, ids, {TOKEN_LABELS: cast(Array, RaggedRows.of(labels))}, with_labels)
 
 
 class Chat(NextToken):

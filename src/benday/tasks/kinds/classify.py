@@ -11,7 +11,14 @@ from benday.base.errors import InputError
 from benday.base.options import option
 from benday.data.collation.dataset import Dataset
 from benday.data.collation.texts import TextDataset
-from benday.data.labels.classes import are_classes, choose_classes, classes_note, doubts_about, first_fault, numbered
+from benday.data.labels.classes import (
+    are_classes,
+    choose_classes,
+    classes_note,
+    first_fault,
+    numbered,
+    warnings_about_labels,
+)
 from benday.data.processors.image_files import folder_labels, require_no_empty_class
 from benday.data.tables.cells import is_number
 from benday.data.tables.table import Table
@@ -22,7 +29,7 @@ from benday.nn import Tensor
 from benday.nn import functional as F
 from benday.nn.functional.losses import ClassLabels
 from benday.tasks.config.model_files import settings_beside
-from benday.tasks.heads.head import Head, Headed
+from benday.tasks.heads.head import Head, ModelWithHead
 from benday.tasks.jobs.running import TRIAL_ROWS, trial_scores
 from benday.tasks.metrics.class_order import are_placeholders, numerals, require_same_order
 from benday.tasks.metrics.logit_adjustment import balancing_offsets
@@ -34,7 +41,7 @@ from benday.training.losses.built_in import CrossEntropy, Loss
 
 #: A class is rare if another has so many times its rows.
 RARE = 4
-WEIGHTED_RATE = 2e-5
+WEIGHTED_LEARNING_RATE = 2e-5
 
 
 class _ByRows(CrossEntropy):
@@ -64,9 +71,9 @@ def _of_each_class(scores: Array) -> Array:
 class ClassData(TaskData):
     reads_folders = True
     is_stratified = True
-    _doubts: Sequence[str] = ()
+    _warnings: Sequence[str] = ()
     class_weights: Array | None = None
-    corrected_bias: str | None = None  # that the held-out rows correct
+    corrected_bias: str | None = None  # that the validation rows correct
     _has_read_training_set = False
     borrows_names = False  # the data numbers its classes, and the model names them
 
@@ -76,13 +83,13 @@ class ClassData(TaskData):
 
     def labels_in_table(self, table: Table, place: int, model: Model) -> Array:
         cells = table.column(place)
-        if fault := first_fault(cells, self.description.labels):
+        if fault := first_fault(cells, self.task_config.labels):
             raise table.fault(fault[0], place, fault[1])
         return self._numbered(cells, lambda row: f"line {table.lines[row]} of {table.name}", model)
 
     def labels_in_folder(self, folder: Path, images: list[Path], model: Model) -> Array:
         names = folder_labels(folder, images)
-        if not self.is_settled:
+        if not self.is_fitted:
             require_no_empty_class(folder, names)
         return self._numbered(names, lambda row: repr(str(images[row])), model, is_exact=True)
 
@@ -95,50 +102,53 @@ class ClassData(TaskData):
                 "as it is."
             )
         cells = [str(each) for each in labels.ravel().tolist()]
-        if fault := first_fault(cells, self.description.labels):
+        if fault := first_fault(cells, self.task_config.labels):
             raise InputError(f"In {dataset.name}, row {fault[0]} of 'labels' {fault[1]}.")
         return self._numbered(cells, lambda row: f"row {row} of {dataset.name}", model)
 
     def _numbered(
         self, cells: Sequence[str], place_of: Callable[[int], str], model: Model, is_exact: bool = False
     ) -> Array:
-        if not self.is_settled:
+        if not self.is_fitted:
             published = label_names(settings_beside(model, "config.json"))
-            self.description.labels = choose_classes(cells, self.description.labels, published, is_exact)
-            self.is_settled, self._doubts = True, doubts_about(cells, self.description.labels)
+            self.task_config.labels = choose_classes(cells, self.task_config.labels, published, is_exact)
+            self.is_fitted, self._warnings = True, warnings_about_labels(cells, self.task_config.labels)
             self._has_read_training_set = True
-        names = self.description.labels
+        names = self.task_config.labels
         is_numbered = not any(map(is_number, names)) and set(cells) <= set(numerals(len(names)))
         if is_numbered and not self._has_read_training_set:  # data sets often number the classes that a model names
             names, self.borrows_names = numerals(len(names)), not are_placeholders(names)
         return numbered(cells, names, place_of)
 
     def notes(self, training: Dataset) -> list[str]:
-        names = self.description.labels
-        return [classes_note(names, np.bincount(training.arrays["labels"], minlength=len(names))), *self._doubts]
+        names = self.task_config.labels
+        return [classes_note(names, np.bincount(training.arrays["labels"], minlength=len(names))), *self._warnings]
 
     def put_higher_last(self, model: Model, output: str, training: Dataset) -> None:
         """The names do not say which class a high score stands for, but the model's own scores do."""
-        labels, names, self.description.has_one_score = training.arrays["labels"], self.description.labels, True
+        labels, names, self.task_config.has_one_score = training.arrays["labels"], self.task_config.labels, True
         if not all(map(is_number, names)):
             some = np.concatenate([np.flatnonzero(labels == each)[:TRIAL_ROWS] for each in (0, 1)])
             trial = replace(training, arrays=Dataset.batch(training, some))
             rows, scores = trial_scores(model, output, trial, self.device)
             if (pearson(labels[some][rows], scores.ravel()) or 0) < 0:
-                training.arrays["labels"], self.description.labels = 1 - labels, names[::-1]
-        self._doubts = [*self._doubts, f"The head's one score is kept, and stands for {self.description.labels[1]!r}."]
+                training.arrays["labels"], self.task_config.labels = 1 - labels, names[::-1]
+        self._warnings = [
+            *self._warnings,
+            f"The head's one score is kept, and stands for {self.task_config.labels[1]!r}.",
+        ]
 
-    def weigh_classes(self, training: Dataset, model: Model, has_held_out: bool) -> list[str]:
-        names = self.description.labels
+    def weigh_classes(self, training: Dataset, model: Model, has_validation: bool) -> list[str]:
+        names = self.task_config.labels
         counts = np.bincount(training.arrays["labels"], minlength=len(names))
         rarest = int(np.where(counts, counts, counts.max()).argmin())
         if counts.max() < RARE * counts[rarest]:
             return []
         self.class_weights = counts.sum() / np.count_nonzero(counts) / np.maximum(counts, counts[rarest])
-        width = 1 if self.description.has_one_score else len(names)
-        self.corrected_bias = model.closing_bias(self.description.output, width) if has_held_out else None
+        width = 1 if self.task_config.has_one_score else len(names)
+        self.corrected_bias = model.closing_bias(self.task_config.output, width) if has_validation else None
         choice = (
-            " The held-out rows set how far the head's bias favours them, and the" if self.corrected_bias else " The"
+            " The validation rows set how far the head's bias favours them, and the" if self.corrected_bias else " The"
         )
         return [
             f"Rare classes get weights in the loss, up to {self.class_weights[rarest]:.3g} for "
@@ -162,17 +172,17 @@ class ClassMetrics(TaskMetrics):
         if not bias or bias not in trainer.trainable or weights is None:
             return {}
         offsets = balancing_offsets(observed[:, 1:], observed[:, 0].astype(int), weights)
-        offsets = np.diff(offsets) if self.description.has_one_score else offsets
+        offsets = np.diff(offsets) if self.task_config.has_one_score else offsets
         present = trainer.parameters[bias]
         return {bias: present + offsets.reshape(present.shape)}
 
-    def compute(self, held_out: Metrics, observed: Array) -> Metrics:
+    def compute(self, validation: Metrics, observed: Array) -> Metrics:
         """The loss is without weights, so that runs can be compared."""
         labels, scores = observed[:, 0].astype(int), observed[:, 1:]
         if self.data.borrows_names:
-            require_same_order(labels, scores.argmax(1), self.description.labels)
+            require_same_order(labels, scores.argmax(1), self.task_config.labels)
         losses = np.logaddexp.reduce(scores, axis=1) - scores[np.arange(len(labels)), labels]
-        return {"loss": float(losses.mean())} | class_metrics(scores.argmax(1), labels, self.description.labels)
+        return {"loss": float(losses.mean())} | class_metrics(scores.argmax(1), labels, self.task_config.labels)
 
     def to_minimize(self, metrics: Metrics) -> float:
         return 1 - float(metrics["accuracy" if self.data.class_weights is None else "f1"])
@@ -192,16 +202,16 @@ class Classify(Task):
     metrics_class = ClassMetrics
     data: ClassData
 
-    def with_head(self, head: Head, training: Dataset) -> Headed:
-        classes = len(self.description.labels)
-        is_reranker = classes == 2 and self.description.is_of_pairs and head.has_row_scores(1)
+    def with_head(self, head: Head, training: Dataset) -> ModelWithHead:
+        classes = len(self.task_config.labels)
+        is_reranker = classes == 2 and self.task_config.is_of_pairs and head.has_row_scores(1)
         if is_reranker:
             self.data.put_higher_last(head.model, head.logits, training)
-        return head.for_classes(self.description, keeps=is_reranker or head.has_row_scores(classes))
+        return head.for_classes(self.task_config, keeps=is_reranker or head.has_row_scores(classes))
 
     def loss(self, kind: str, training: Dataset) -> Loss:
-        output, weights = self.description.output, self.data.class_weights
-        if self.description.has_one_score:
+        output, weights = self.task_config.output, self.data.class_weights
+        if self.task_config.has_one_score:
             return _OneScore(output, weight=weights)
         return CrossEntropy(output) if weights is None else _ByRows(output, weight=weights)
 
@@ -209,11 +219,13 @@ class Classify(Task):
         """At the usual rate, a pretrained body soon learns a few heavy rows by heart, which needs `corrections`."""
         usual, is_pretrained = super().defaults(training), isinstance(training, TextDataset)
         is_uncorrected = self.data.class_weights is not None and not self.data.corrected_bias
-        return replace(usual, rate=WEIGHTED_RATE) if is_pretrained and is_uncorrected else usual
+        return replace(usual, learning_rate=WEIGHTED_LEARNING_RATE) if is_pretrained and is_uncorrected else usual
 
     def predictions(self, dataset: Dataset, scored: Scored) -> Columns:
-        is_one = self.description.has_one_score
-        return super().predictions(dataset, ((rows, _of_each_class(each) if is_one else each) for rows, each in scored))
+        is_one = self.task_config.has_one_score
+        return super().predictions(
+            dataset, ((rows, _of_each_class(array) if is_one else array) for rows, array in scored)
+        )
 
     def columns_of(self, scores: Array) -> Columns:
         return super().columns_of(probabilities(scores))

@@ -14,11 +14,11 @@ from benday.data.collation.dataset import Dataset
 from benday.data.collation.groups import MEMBERS, GroupDataset
 from benday.data.collation.texts import TextDataset
 from benday.data.tables.cells import numbers
-from benday.data.tables.table import Wanted
+from benday.data.tables.table import ColumnSpec
 from benday.data.tables.text_columns import require_plain_text
 from benday.ir.types import FLOAT32, Array
 from benday.models.model import Model
-from benday.tasks.heads.head import Head, Headed
+from benday.tasks.heads.head import Head, ModelWithHead
 from benday.tasks.metrics.standard import Metrics, mean_ranks, pearson, spearman
 from benday.tasks.reading.reader import Reader
 from benday.tasks.reading.texts import single_texts
@@ -29,7 +29,7 @@ from benday.training.losses.built_in import Loss
 from benday.training.losses.similarity import InBatchNegatives, RankedCosines
 
 FIRSTS, SECONDS = ("anchor", "query", "sentence1", "text"), ("positive", "sentence2", "text_pair")
-NEGATIVE, SCORE = Wanted(("negative",)), Wanted(("score", "label"))
+NEGATIVE, SCORE = ColumnSpec(("negative",)), ColumnSpec(("score", "label"))
 ANCHORS_AT_ONCE = 256
 
 
@@ -46,28 +46,30 @@ class PairData(TaskData):
                 f"For embed, {option('text')} names the anchors and again their positives, and {option('label')} one "
                 "score."
             )
-        wanted = [Wanted((each,), option("text")) for each in reader.texts_named] or [
-            Wanted(each, option("text")) for each in (FIRSTS, SECONDS)
+        wanted = [ColumnSpec((each,), option("text")) for each in reader.texts_named] or [
+            ColumnSpec(each, option("text")) for each in (FIRSTS, SECONDS)
         ]
         table, score = (
             reader.table(path, wanted, True),
-            Wanted(tuple(reader.labels_named), option("label")) if reader.label else SCORE,
+            ColumnSpec(tuple(reader.labels_named), option("label")) if reader.label else SCORE,
         )
         places = [*map(table.find, wanted), *NEGATIVE.places(table.header)[:1]]
         scores = [table.find(score)] if reader.label or score.places(table.header) else []
-        for name in (each for each in table.header if re.fullmatch(r"(?i)negatives|negative[_ ]?\d+", each)):
+        for name in (
+            column_name for column_name in table.header if re.fullmatch(r"(?i)negatives|negative[_ ]?\d+", column_name)
+        ):
             raise InputError(
                 f"{table.name} has the column {name!r}. Give each negative a row, in the column 'negative'."
             )
         form = len(places), bool(scores)
         if form == (3, True) or (
-            self.is_settled and self.texts_per_row and form != (self.texts_per_row, self.has_scores)
+            self.is_fitted and self.texts_per_row and form != (self.texts_per_row, self.has_scores)
         ):
             raise InputError(
                 f"{table.name} must have two texts with a score, or an anchor, a positive and perhaps a negative, "
                 "in all files alike."
             )
-        (self.texts_per_row, self.has_scores), self.is_settled = form, True
+        (self.texts_per_row, self.has_scores), self.is_fitted = form, True
         reader.note_unread(table, [*places, *scores])
         distinct: dict[str, int] = {}
         for place in places:
@@ -121,7 +123,7 @@ class RetrievalMetrics(TaskMetrics):
         first, second = np.hsplit(observed[:, 1:], 2)
         return np.asarray((first * second).sum(1))
 
-    def compute(self, held_out: Metrics, observed: Array) -> Metrics:
+    def compute(self, validation: Metrics, observed: Array) -> Metrics:
         if self.data.has_scores:
             cosines, scores = self._cosines(observed), observed[:, 0]
             return {"spearman": spearman(cosines, scores), "pearson": pearson(cosines, scores)}
@@ -145,18 +147,18 @@ class RetrievalMetrics(TaskMetrics):
 class Embed(Task):
     name = "embed"
     losses = ("similarity",)
-    predicts_amounts = True
+    is_regression = True
     data_class = PairData
     metrics_class = RetrievalMetrics
     data: PairData
 
-    def with_head(self, head: Head, training: Dataset) -> Headed:
+    def with_head(self, head: Head, training: Dataset) -> ModelWithHead:
         if Batching.choose(head.model.inputs, None).is_fixed:
             raise ModelError("The task embed needs a model whose batch size is free. Export it so.")
         return head.for_embedding()
 
     def loss(self, kind: str, training: Dataset) -> Loss:
-        return (RankedCosines if self.data.has_scores else InBatchNegatives)(self.description.output)
+        return (RankedCosines if self.data.has_scores else InBatchNegatives)(self.task_config.output)
 
     def defaults(self, training: Dataset) -> Defaults:
         return Defaults(32, 5e-5, 100, 10)

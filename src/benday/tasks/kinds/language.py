@@ -6,13 +6,13 @@ from typing import ClassVar
 from benday.base.errors import InputError
 from benday.base.options import option
 from benday.data.collation.dataset import Dataset
-from benday.data.collation.text_inputs import Feeder
+from benday.data.collation.text_inputs import TextInputs
 from benday.data.collation.texts import TOKENS
 from benday.data.processors.text import TextSettings
 from benday.formats.pretrained import HeadKind
 from benday.ir.types import FLOAT64, Array
 from benday.models.model import Model
-from benday.tasks.heads.head import Head, Headed
+from benday.tasks.heads.head import Head, ModelWithHead
 from benday.tasks.metrics.standard import Metrics
 from benday.tasks.task import Columns, Defaults, Scored, Task, probabilities
 from benday.tasks.task_data import TaskData
@@ -21,13 +21,13 @@ from benday.tasks.task_metrics import TaskMetrics
 
 class LanguageData(TaskData):
     usual_length = 128
-    most_held_out = 256
+    most_validation_rows = 256
 
     def labels_in_arrays(self, dataset: Dataset, model: Model) -> Array:
-        labels, ids = dataset.arrays["labels"], dataset.arrays.get(Feeder(model.inputs).ids)
+        labels, ids = dataset.arrays["labels"], dataset.arrays.get(TextInputs(model.inputs).ids)
         if ids is not None and labels.shape != ids.shape:
             raise InputError(
-                f"The 'labels' of {dataset.name} have the shape {list(labels.shape)}, and {self.description.name} "
+                f"The 'labels' of {dataset.name} have the shape {list(labels.shape)}, and {self.task_config.name} "
                 f"takes one for each token. Remove them, or choose another {option('task')}."
             )
         if ids is not None and (problem := self.fault_of(labels, ids)):
@@ -40,8 +40,8 @@ class LanguageData(TaskData):
 
 
 class LanguageMetrics(TaskMetrics):
-    def compute(self, held_out: Metrics, observed: Array) -> Metrics:
-        return {"perplexity": math.exp(min(held_out["loss"], 700))}
+    def compute(self, validation: Metrics, observed: Array) -> Metrics:
+        return {"perplexity": math.exp(min(validation["loss"], 700))}
 
     def errors(self, observed: Array) -> Array:
         """Validation observes the summed loss of each row."""
@@ -54,7 +54,7 @@ class LanguageTask(Task):
     data_class: ClassVar[type[TaskData]] = LanguageData
     metrics_class: ClassVar[type[TaskMetrics]] = LanguageMetrics
 
-    def with_head(self, head: Head, training: Dataset) -> Headed:
+    def with_head(self, head: Head, training: Dataset) -> ModelWithHead:
         return head.for_language(self.head_kind)
 
     def defaults(self, training: Dataset) -> Defaults:
@@ -65,7 +65,7 @@ class LanguageTask(Task):
         raise NotImplementedError
 
     def predictions(self, dataset: Dataset, scored: Scored) -> Columns:
-        settings, found = self.description.text, {}
+        settings, found = self.task_config.text, {}
         if settings is None or TOKENS not in dataset.arrays:
             raise InputError("A language model's predictions are made for text. For arrays, write a .npz file.")
         places = self.places_to_predict(dataset, settings)

@@ -49,7 +49,7 @@ class NextToken(LanguageTask):
     data_class = NextTokenData
 
     def loss(self, kind: str, training: Dataset) -> Loss:
-        return CrossEntropy(self.description.output, shift=True)
+        return CrossEntropy(self.task_config.output, shift=True)
 
     def check(self, evaluator: Evaluator, inputs: Mapping[str, Signature], dataset: Dataset) -> None:
         require_causal(evaluator, inputs, dataset)

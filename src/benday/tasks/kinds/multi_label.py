@@ -10,14 +10,14 @@ import numpy as np
 from benday.base.errors import InputError
 from benday.base.options import option
 from benday.data.collation.dataset import Dataset
-from benday.data.labels.classes import class_names, classes_note, doubts_about, label_key
+from benday.data.labels.classes import class_names, classes_note, label_key, warnings_about_labels
 from benday.data.labels.flags import FLAGS, flags_in, label_lists
 from benday.data.tables.table import Table
 from benday.formats.pretrained import label_names
 from benday.ir.types import FLOAT64, Array
 from benday.models.model import Model
 from benday.tasks.config.model_files import settings_beside
-from benday.tasks.heads.head import Head, Headed
+from benday.tasks.heads.head import Head, ModelWithHead
 from benday.tasks.metrics.class_order import ROWS_PER_CLASS, are_placeholders, confirms_flags, numerals, scored_batches
 from benday.tasks.metrics.standard import Metrics, label_set_metrics, warnings_about_classes
 from benday.tasks.task import Columns, Defaults, Scored, Task
@@ -76,47 +76,47 @@ def _require_separate_names(table: Table, place: int, rows: Sequence[Sequence[st
 
 class LabelSetData(TaskData):
     takes_sets = True
-    _doubts: Sequence[str] = ()
+    _warnings: Sequence[str] = ()
     _lists_classes = False  # the first file did, so in a later one [0, 1] is two classes too
     _borrows_names = False  # the data has flags, and their classes were given the model's names
 
-    def _settle(self, names: list[str], model: Model) -> dict[str, int]:
+    def _fit(self, names: list[str], model: Model) -> dict[str, int]:
         """The number of each class. A head that knows them all, from a tuning or its publisher, keeps its order."""
-        if not self.is_settled:
+        if not self.is_fitted:
             keys, published = set(map(label_key, names)), label_names(settings_beside(model, "config.json"))
-            known = (each for each in (self.description.labels, published) if keys <= set(map(label_key, each)))
-            self.description.labels, self.is_settled = next(known, names), True
-        return {label_key(name): number for number, name in enumerate(self.description.labels)}
+            known = (each for each in (self.task_config.labels, published) if keys <= set(map(label_key, each)))
+            self.task_config.labels, self.is_fitted = next(known, names), True
+        return {label_key(name): number for number, name in enumerate(self.task_config.labels)}
 
     def labels_in_table(self, table: Table, place: int, model: Model) -> Array:
         rows = label_lists(table, place)
         if not self._lists_classes and (matrix := flags_in(table, place, rows)) is not None:
             return self._of_flags(matrix, table.name, model)
         labels = [label for row in rows for label in row]
-        names, is_first = class_names(labels), not self.is_settled
+        names, is_first = class_names(labels), not self.is_fitted
         if not names and is_first:
             raise InputError(f"No row of {table.name} has a label. Choose another column with {option('label')}.")
         if is_first:
             _require_separate_names(table, place, rows, names)
-        numbers = self._settle(names, model)
+        numbers = self._fit(names, model)
         if is_first:
-            self._lists_classes, self._doubts = True, doubts_about(labels, self.description.labels)
+            self._lists_classes, self._warnings = True, warnings_about_labels(labels, self.task_config.labels)
         flags = np.zeros((len(rows), len(numbers)), np.uint8)
         for row, own in enumerate(rows):
             for name in own:
                 if label_key(name) not in numbers:
-                    raise table.fault(row, place, f"has {name!r}, which is not in the training data. Mend or remove it")
+                    raise table.fault(row, place, f"has {name!r}, which is not in the training data. Fix or remove it")
                 flags[row, numbers[label_key(name)]] = 1
         return flags
 
     def labels_in_columns(self, table: Table, places: list[int], model: Model) -> Array:
         names = [table.header[place] for place in places]
-        if not self.is_settled and set(map(label_key, names)) != set(map(label_key, self.description.labels)):
-            self.description.labels = []
-        numbers = self._settle(names, model)
+        if not self.is_fitted and set(map(label_key, names)) != set(map(label_key, self.task_config.labels)):
+            self.task_config.labels = []
+        numbers = self._fit(names, model)
         if sorted(map(label_key, names)) != sorted(numbers):
             raise InputError(
-                f"The model's classes are {self.description.labels!r:.200}. Give a {option('label')} for each."
+                f"The model's classes are {self.task_config.labels!r:.200}. Give a {option('label')} for each."
             )
         flags = np.zeros((len(table), len(places)), np.uint8)
         for place, name in zip(places, names, strict=True):
@@ -130,12 +130,12 @@ class LabelSetData(TaskData):
         return self._of_flags(super().labels_in_arrays(dataset, model), dataset.name, model)
 
     def _of_flags(self, flags: Array, source: str, model: Model) -> Array:
-        if flags.ndim == 2 and not self.is_settled:
-            known = (self.description.labels, label_names(settings_beside(model, "config.json")))
+        if flags.ndim == 2 and not self.is_fitted:
+            known = (self.task_config.labels, label_names(settings_beside(model, "config.json")))
             names = next((names for names in known if len(names) == flags.shape[1]), numerals(flags.shape[1]))
-            self.description.labels, self._borrows_names = names, not are_placeholders(names)
-        self.is_settled = True
-        if flags.shape[1:] != (len(self.description.labels),) or not np.isin(flags, (0, 1)).all():
+            self.task_config.labels, self._borrows_names = names, not are_placeholders(names)
+        self.is_fitted = True
+        if flags.shape[1:] != (len(self.task_config.labels),) or not np.isin(flags, (0, 1)).all():
             raise InputError(f"Each row of {source} needs a 0 or 1 for each class, and has {flags[0].tolist()!r:.80}.")
         return flags.astype(np.uint8)
 
@@ -143,28 +143,28 @@ class LabelSetData(TaskData):
         """Keep a head's names for flags only if its scores, in `output`, follow each flag in that flag's place."""
         if not self._borrows_names:
             return
-        flags, names = training.arrays["labels"], self.description.labels
+        flags, names = training.arrays["labels"], self.task_config.labels
         rows = np.unique(np.concatenate([np.flatnonzero(column)[:ROWS_PER_CLASS] for column in flags.T] + [[0]]))
         batches = list(scored_batches(model, output, training, rows, self.device))
         scores = np.concatenate([scores.reshape(len(scores), -1) for scores, _ in batches])
         if not confirms_flags(np.concatenate([labels for _, labels in batches]), scores):
-            self.description.labels = numerals(len(names))
-            self._doubts = [
+            self.task_config.labels = numerals(len(names))
+            self._warnings = [
                 "The classes are numbered, since the model's scores do not show that the flags have its order of "
                 f"{', '.join(names):.100}. For classes with names, list the names in the data."
             ]
 
     def notes(self, training: Dataset) -> list[str]:
-        return [classes_note(self.description.labels, training.arrays["labels"].sum(0)), *self._doubts]
+        return [classes_note(self.task_config.labels, training.arrays["labels"].sum(0)), *self._warnings]
 
 
 class LabelSetMetrics(TaskMetrics):
     def observed(self, scores: Array, batch: Mapping[str, Array]) -> Array:
         return np.hstack([scores.reshape(len(scores), -1) > 0, batch["labels"]])
 
-    def compute(self, held_out: Metrics, observed: Array) -> Metrics:
+    def compute(self, validation: Metrics, observed: Array) -> Metrics:
         predicted, labels = np.hsplit(observed != 0, 2)
-        return label_set_metrics(predicted, labels, self.description.labels)
+        return label_set_metrics(predicted, labels, self.task_config.labels)
 
     def errors(self, observed: Array) -> Array:
         predicted, labels = np.hsplit(observed != 0, 2)
@@ -184,14 +184,14 @@ class MultiLabel(Task):
     metrics_class = LabelSetMetrics
     data: LabelSetData
 
-    def with_head(self, head: Head, training: Dataset) -> Headed:
-        keeps = head.has_row_scores(len(self.description.labels)) and head.activation in (None, "Sigmoid")
+    def with_head(self, head: Head, training: Dataset) -> ModelWithHead:
+        keeps = head.has_row_scores(len(self.task_config.labels)) and head.activation in (None, "Sigmoid")
         if keeps:
             self.data.check_borrowed_names(head.model, head.logits, training)
-        return head.for_classes(self.description, keeps, is_multi_label=True)
+        return head.for_classes(self.task_config, keeps, is_multi_label=True)
 
     def loss(self, kind: str, training: Dataset) -> Loss:
-        return BinaryCrossEntropy(self.description.output)
+        return BinaryCrossEntropy(self.task_config.output)
 
     def defaults(self, training: Dataset) -> Defaults:
         """Most flags are zero, so a model first learns to set none, and needs more steps than for one class."""
@@ -201,8 +201,8 @@ class MultiLabel(Task):
     def predictions(self, dataset: Dataset, scored: Scored) -> Columns:
         rows, parts = zip(*scored, strict=True)
         scores = np.concatenate(parts)[np.argsort(np.concatenate(rows))].reshape(len(dataset), -1).astype(FLOAT64)
-        names, chances = self.description.labels, np.exp(-np.logaddexp(0, -scores))
-        chosen = [[names[each] for each in np.flatnonzero(row > 0)] for row in scores]
+        names, chances = self.task_config.labels, np.exp(-np.logaddexp(0, -scores))
+        chosen = [[names[signedinteger] for signedinteger in np.flatnonzero(row > 0)] for row in scores]
         return {"prediction": chosen} | {
             f"score_{name}": each.tolist() for name, each in zip(names, chances.T, strict=True)
         }

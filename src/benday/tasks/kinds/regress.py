@@ -1,4 +1,4 @@
-"""One amount for each row, or several."""
+"""One number for each row, or several."""
 
 from collections.abc import Mapping, Sequence
 
@@ -7,15 +7,15 @@ import numpy as np
 from benday.base.errors import InputError
 from benday.base.options import option
 from benday.data.collation.dataset import Dataset
-from benday.data.collation.text_inputs import Feeder, takes_text
+from benday.data.collation.text_inputs import TextInputs, takes_text
 from benday.data.labels.classes import are_classes
 from benday.data.tables.cells import numbers
 from benday.data.tables.table import Table
 from benday.ir.types import FLOAT32, Array
 from benday.models.model import Model
-from benday.tasks.heads.head import Head, Headed
+from benday.tasks.heads.head import Head, ModelWithHead
 from benday.tasks.jobs.running import trial_scores
-from benday.tasks.metrics.standard import Metrics, amount_metrics
+from benday.tasks.metrics.standard import Metrics, regression_metrics
 from benday.tasks.task import Columns, Task
 from benday.tasks.task_data import TaskData
 from benday.tasks.task_metrics import TaskMetrics
@@ -38,10 +38,10 @@ class RegressionData(TaskData):
 
     def labels_in_arrays(self, dataset: Dataset, model: Model) -> Array:
         labels = super().labels_in_arrays(dataset, model)
-        ids = dataset.arrays.get(Feeder(model.inputs).ids) if takes_text(model.inputs) else None
+        ids = dataset.arrays.get(TextInputs(model.inputs).ids) if takes_text(model.inputs) else None
         if ids is not None and labels.shape[:2] == ids.shape and ids.shape[1] > 1:
             raise InputError(
-                f"{dataset.name} has a label for each token, and regress takes amounts for each row. Leave out "
+                f"{dataset.name} has a label for each token, and regress takes numbers for each row. Leave out "
                 f"{option('task')}: the model then trains as it is."
             )
         return labels
@@ -51,8 +51,8 @@ class RegressionMetrics(TaskMetrics):
     def observed(self, scores: Array, batch: Mapping[str, Array]) -> Array:
         return np.hstack([each.reshape(len(scores), -1) for each in (scores, batch["labels"])])
 
-    def compute(self, held_out: Metrics, observed: Array) -> Metrics:
-        return amount_metrics(*np.hsplit(observed, 2))
+    def compute(self, validation: Metrics, observed: Array) -> Metrics:
+        return regression_metrics(*np.hsplit(observed, 2))
 
     def errors(self, observed: Array) -> Array:
         predicted, labels = np.hsplit(observed, 2)
@@ -66,21 +66,21 @@ class RegressionMetrics(TaskMetrics):
 class Regress(Task):
     name = "regress"
     losses = ("mse", "l1")
-    predicts_amounts = True
+    is_regression = True
     data_class = RegressionData
     metrics_class = RegressionMetrics
 
-    def with_head(self, head: Head, training: Dataset) -> Headed:
+    def with_head(self, head: Head, training: Dataset) -> ModelWithHead:
         targets = training.arrays["labels"].reshape(len(training), -1)
-        is_reranker = self.description.is_of_pairs and targets.shape[1] == 1 and np.abs(targets).max() <= REACH
+        is_reranker = self.task_config.is_of_pairs and targets.shape[1] == 1 and np.abs(targets).max() <= REACH
         keeps = head.has_row_scores(targets.shape[1], head.output)
         if keeps and head.is_linear:
             keeps = (is_reranker and not head.activation) or _can_reach(head, training, self.data.device)
-        return head.for_regression(self.description, keeps, targets)
+        return head.for_regression(self.task_config, keeps, targets)
 
     def loss(self, kind: str, training: Dataset) -> Loss:
         variance = float(training.arrays["labels"].var(0, float).mean() or 1)
-        return (StandardizedMSE if kind == "mse" else StandardizedL1)(self.description.output, variance)
+        return (StandardizedMSE if kind == "mse" else StandardizedL1)(self.task_config.output, variance)
 
     def columns_of(self, scores: Array) -> Columns:
         return {f"prediction_{number}": each.tolist() for number, each in enumerate(scores.T)}
@@ -93,5 +93,7 @@ def _can_reach(head: Head, training: Dataset, device: str) -> bool:
         return head.activation != "LogSoftmax" and bool(labels.min() >= 0 and labels.max() <= 1)
     rows, found = trial_scores(head.model, head.output, training, device)
     found = found.reshape(labels[rows].shape)
-    error, spread = (np.sqrt(np.mean(np.square(each - labels[rows], dtype=float))) for each in (found, labels.mean(0)))
+    error, spread = (
+        np.sqrt(np.mean(np.square(array - labels[rows], dtype=float))) for array in (found, labels.mean(0))
+    )
     return bool(error < 0.9 * spread or (error < REACH and spread > 1 / REACH))

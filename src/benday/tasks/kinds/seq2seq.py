@@ -11,12 +11,12 @@ from benday.base.errors import InputError, ModelError
 from benday.base.options import option
 from benday.data.chat.verdicts import without_rejected_rows
 from benday.data.collation.dataset import Dataset
-from benday.data.collation.ragged import PackedRows
+from benday.data.collation.ragged import RaggedRows
 from benday.data.collation.targets import DECODER_IDS, DECODER_MASK, REFERENCES, TARGETS, TargetDataset
-from benday.data.collation.text_inputs import Feeder
+from benday.data.collation.text_inputs import TextInputs
 from benday.data.collation.texts import TOKENS, TextDataset
 from benday.data.processors.text import TextSettings
-from benday.data.tables.table import Table, Wanted
+from benday.data.tables.table import ColumnSpec, Table
 from benday.data.tables.text_columns import require_no_missing_text, require_plain_text, require_whole_text
 from benday.generation.logits_processors import LogitsProcessors
 from benday.ir.network import Signature
@@ -26,7 +26,7 @@ from benday.models.pretrained.registry import can_take_head
 from benday.tasks.config.model_files import settings_beside
 from benday.tasks.config.processors import tuned_columns
 from benday.tasks.config.writing import with_generation_settings
-from benday.tasks.heads.head import Head, Headed
+from benday.tasks.heads.head import Head, ModelWithHead
 from benday.tasks.jobs.text_generator import TextGenerator, generation_settings
 from benday.tasks.kinds.language import LanguageData, LanguageMetrics, LanguageTask
 from benday.tasks.metrics.standard import Metrics
@@ -51,7 +51,7 @@ def _decoder_inputs(model: Model) -> dict[str, Signature]:
             f"or BART's checkpoint. For a decoder alone, give {option('task', 'chat')} {option('text', 'source')} "
             f"{option('label', 'target')}."
         )
-    return {name: each for name, each in model.inputs.items() if name in (DECODER_IDS, DECODER_MASK)}
+    return {name: signature for name, signature in model.inputs.items() if name in (DECODER_IDS, DECODER_MASK)}
 
 
 def _allowing_short_texts(model: Model, shortest_target: int) -> Model:
@@ -79,13 +79,15 @@ class TargetData(LanguageData):
                 "each once."
             )
         model, decoder = reader.model, _decoder_inputs(reader.model)
-        reader.feeder = Feeder({name: each for name, each in model.inputs.items() if name not in decoder})
-        tuned = tuned_columns(model, self.description.text) or []
-        source = Wanted(tuple(reader.texts_named) or (*tuned[:1], *SOURCES), option("text"))
+        reader.text_inputs = TextInputs(
+            {name: signature for name, signature in model.inputs.items() if name not in decoder}
+        )
+        tuned = tuned_columns(model, self.task_config.text) or []
+        source = ColumnSpec(tuple(reader.texts_named) or (*tuned[:1], *SOURCES), option("text"))
         if not with_labels and not is_table(reader, path, with_labels, source):
             return read_plain_text(reader, path, with_labels)
-        earlier = self.description.label_columns
-        target = Wanted(tuple(reader.labels_named) or (*earlier[:1], *TARGET_NAMES), option("label"))
+        earlier = self.task_config.label_columns
+        target = ColumnSpec(tuple(reader.labels_named) or (*earlier[:1], *TARGET_NAMES), option("label"))
         table = reader.table(path, [source, target][: 1 + with_labels], with_labels)
         require_plain_text(table, first := table.find(source))
         if not with_labels:
@@ -100,14 +102,14 @@ class TargetData(LanguageData):
         rows = reader.rows(table.texts(first), with_labels)
         settings = reader.settings()
         settings.column, settings.second_column = table.header[first], None
-        self.description.label_columns = [table.header[second]]
+        self.task_config.label_columns = [table.header[second]]
         sources = cast(TextDataset, reader.tokens(table.name, rows, {}, with_labels))
-        targets = PackedRows.of(self._targets(reader, table, second, decoder[DECODER_IDS]))
+        targets = RaggedRows.of(self._targets(reader, table, second, decoder[DECODER_IDS]))
         reader.require_known(targets)
-        references = PackedRows.of(np.frombuffer(each.encode(), np.uint8) for each in table.column(second))
+        references = RaggedRows.of(np.frombuffer(each.encode(), np.uint8) for each in table.column(second))
         arrays = sources.arrays | {TARGETS: cast(Array, targets), REFERENCES: cast(Array, references)}
         start = self._start(reader)
-        return TargetDataset(table.name, arrays, sources.feeder, settings, None, start=start, decoder=decoder)
+        return TargetDataset(table.name, arrays, sources.text_inputs, settings, None, start=start, decoder=decoder)
 
     def token_rows(self, settings: TextSettings, texts: Sequence[str], trains: bool) -> tuple[list[Array], int]:
         return settings.rows(texts, frame_once=True)
@@ -170,13 +172,13 @@ class AnswerMetrics(LanguageMetrics):
         """The baseline is the better of repeating the source, and of always giving the commonest target."""
         assert isinstance(dataset, TargetDataset) and dataset.settings is not None
         ranks, sources, references = evaluator.ranks, dataset.arrays[TOKENS], dataset.references
-        most = MOST_RAMBLING * int(cast(PackedRows, dataset.arrays[TARGETS]).lengths.max())
+        most = MOST_RAMBLING * int(cast(RaggedRows, dataset.arrays[TARGETS]).lengths.max())
         with ranks.together():
             text_generator = TextGenerator.of_trainer(evaluator.trainer, dataset.settings)
             rows = ranks.shard(np.arange(len(dataset))).tolist()
             own = dict(zip(rows, text_generator.texts([sources[row].tolist() for row in rows], most), strict=True))
         answers = {row: answer for each in ranks.all_gather(own) for row, answer in each.items()}
-        repeated = [text_generator.tokenizer.text_of(each.tolist()) for each in sources]
+        repeated = [text_generator.tokenizer.text_of(source.tolist()) for source in sources]
         constant = [Counter(references).most_common(1)[0][0]] * len(references)
         plain = [text_metrics(each, references) for each in (repeated, constant)]
         found = text_metrics([answers[row] for row in range(len(dataset))], references)
@@ -200,11 +202,11 @@ class SequenceToSequence(LanguageTask):
     data_class = TargetData
     metrics_class = AnswerMetrics
 
-    def with_head(self, head: Head, training: Dataset) -> Headed:
+    def with_head(self, head: Head, training: Dataset) -> ModelWithHead:
         self._is_t5 = settings_beside(head.model, "config.json").get("model_type") in ("t5", "mt5")
         if not isinstance(training, TargetDataset):
             self.data.labels_in_arrays(training, head.model)
-        shortest_target = int(cast(PackedRows, training.arrays[TARGETS]).lengths.min())
+        shortest_target = int(cast(RaggedRows, training.arrays[TARGETS]).lengths.min())
         head.model = _allowing_short_texts(head.model, shortest_target)
         return head.for_language(self.head_kind)
 

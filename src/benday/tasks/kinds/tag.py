@@ -11,20 +11,20 @@ import numpy as np
 from benday.base.errors import InputError
 from benday.base.options import option
 from benday.data.collation.dataset import Dataset
-from benday.data.collation.ragged import PackedRows
+from benday.data.collation.ragged import RaggedRows
 from benday.data.collation.texts import IGNORED, TOKEN_LABELS
 from benday.data.labels.classes import MISSING, UNLABELLED, classes_note
 from benday.data.labels.conll import CONLL_SUFFIXES, is_conll, sentences_in_conll
 from benday.data.labels.tagged import MARKED_TAG, OUTSIDE, Sentence, sentences_in_table
 from benday.data.sources.separated import starts_as_table
 from benday.data.tables.formats import has_table_suffix
-from benday.data.tables.table import Wanted
+from benday.data.tables.table import ColumnSpec
 from benday.formats.pretrained import label_names
 from benday.ir.types import Array
 from benday.models.model import Model
 from benday.tasks.config.model_files import settings_beside
 from benday.tasks.config.processors import tuned_columns
-from benday.tasks.heads.head import Head, Headed
+from benday.tasks.heads.head import Head, ModelWithHead
 from benday.tasks.metrics.class_order import (
     ROWS_PER_CLASS,
     are_placeholders,
@@ -45,14 +45,14 @@ FIRST_WORDS = "\0first words"
 WORD_COLUMNS, TAG_COLUMNS = ("tokens", "words", "text", "sentence"), ("tags", "ner_tags", "labels", "label")
 
 
-def _is_table(reader: Reader, path: Path, words: Wanted) -> bool:
+def _is_table(reader: Reader, path: Path, words: ColumnSpec) -> bool:
     """Return whether the file has a sentence in each row. Otherwise it is CoNLL or plain text."""
     suffix, named = path.suffix.lower(), [*reader.texts_named, *reader.labels_named]
     if has_table_suffix(path) and suffix not in (".tsv", ".tab"):
         return True
     if named and all(name.isdecimal() for name in named):  # they number CoNLL's columns, unless a header has them
         return suffix not in CONLL_SUFFIXES and all(
-            starts_as_table(path, Wanted((name,)), reader.encoding) for name in named
+            starts_as_table(path, ColumnSpec((name,)), reader.encoding) for name in named
         )
     return bool(named) or (suffix not in CONLL_SUFFIXES and starts_as_table(path, words, reader.encoding))
 
@@ -68,7 +68,7 @@ def _require_tags(first_lines: Mapping[str, int], counts: Mapping[str, int], nam
         if marked and tag == "0":
             raise InputError(f"{subject} is a zero among names. Write the letter O.")
         if len(marked) > 1 and OUTSIDE in first_lines and unmarked == {tag} and counts[tag] == 1:
-            raise InputError(f"{subject} is the only one that is not like {marked[0]!r}. Mend or remove it.")
+            raise InputError(f"{subject} is the only one that is not like {marked[0]!r}. Fix or remove it.")
     if len(first_lines) < 2 or len({tag.casefold() for tag in first_lines}) < len(first_lines):
         raise InputError(
             f"{name} has the tags {sorted(first_lines)!r:.200}. It needs two or more, each spelled in one way."
@@ -89,15 +89,15 @@ class TagData(TaskData):
                 f"The task tag reads one column of words and one of tags. Give {option('text')} and {option('label')} "
                 "once."
             )
-        tuned = tuned_columns(reader.model, self.description.text) or ()
-        words = Wanted(tuple(reader.texts_named) or (*tuned, *WORD_COLUMNS), option("text"))
+        tuned = tuned_columns(reader.model, self.task_config.text) or ()
+        words = ColumnSpec(tuple(reader.texts_named) or (*tuned, *WORD_COLUMNS), option("text"))
         if _is_table(reader, path, words):
             return self._sentences_in_table(reader, path, words, with_labels)
         text, is_named = reader.content(path), path.suffix.lower() in CONLL_SUFFIXES
         word_column, tag_column = (
             int(names[0]) if names else None for names in (reader.texts_named, reader.labels_named)
         )
-        if with_labels or word_column is not None or is_conll(text, self.description.labels, is_named):
+        if with_labels or word_column is not None or is_conll(text, self.task_config.labels, is_named):
             found = list(sentences_in_conll(text, repr(str(path)), with_labels, word_column, tag_column, reader.notes))
         else:
             found = [
@@ -106,8 +106,8 @@ class TagData(TaskData):
         reader.shown = {"tokens": [sentence.words for sentence in found]}
         return found
 
-    def _sentences_in_table(self, reader: Reader, path: Path, words: Wanted, with_labels: bool) -> list[Sentence]:
-        tags = Wanted(tuple(reader.labels_named) or TAG_COLUMNS, option("label"))
+    def _sentences_in_table(self, reader: Reader, path: Path, words: ColumnSpec, with_labels: bool) -> list[Sentence]:
+        tags = ColumnSpec(tuple(reader.labels_named) or TAG_COLUMNS, option("label"))
         table = reader.table(path, [words, tags] if with_labels else [words], with_labels)
         word_place, tag_place = table.find(words), table.find(tags) if with_labels else None
         if tag_place is not None:
@@ -125,11 +125,11 @@ class TagData(TaskData):
         first_lines = {tag: sentence.line for sentence in reversed(sentences) for tag in sentence.tags}
         if not first_lines:
             raise InputError(f"{name} holds no text. Check the file.")
-        if not self.is_settled:
-            self.description.labels = self._classes(sentences, first_lines, name, model)
-            self.borrows_names = not first_lines.keys() <= set(self.description.labels)
-            self.is_settled = self.has_read_training = True
-        names = self.description.labels
+        if not self.is_fitted:
+            self.task_config.labels = self._classes(sentences, first_lines, name, model)
+            self.borrows_names = not first_lines.keys() <= set(self.task_config.labels)
+            self.is_fitted = self.has_read_training = True
+        names = self.task_config.labels
         if first_lines.keys() <= set(names):
             return {tag: number for number, tag in enumerate(names)}
         # Numbers say nothing about the order that was chosen for a training file with names.
@@ -139,12 +139,12 @@ class TagData(TaskData):
             return {tag: int(tag) for tag in first_lines}
         tag = min(first_lines.keys() - set(names), key=first_lines.__getitem__)
         raise InputError(
-            f"The tag {tag!r} (near line {first_lines[tag]} of {name}) is not in the training data. Mend or remove it."
+            f"The tag {tag!r} (near line {first_lines[tag]} of {name}) is not in the training data. Fix or remove it."
         )
 
     def _classes(self, sentences: list[Sentence], first_lines: Mapping[str, int], name: str, model: Model) -> list[str]:
         """Return the names of the classes. A head that has all the tags, by name or by number, keeps its order."""
-        known = [self.description.labels]
+        known = [self.task_config.labels]
         if model.head_kind in (None, "token-classification"):
             known.append(label_names(settings_beside(model, "config.json")))
         for names in known:
@@ -155,14 +155,14 @@ class TagData(TaskData):
 
     def check_borrowed_names(self, model: Model, output: str | None, training: Dataset) -> None:
         """Keep the model's names for numbered tags only if its head, whose scores are `output`, predicts them."""
-        names = self.description.labels
+        names = self.task_config.labels
         if not self.borrows_names or are_placeholders(names):
             return
         if output and self._head_confirms(model, output, training):
             pairs = ", ".join(f"{number} is {tag}" for number, tag in enumerate(names))
             self._naming_notes = [f"The tags are numbers, and the model's predictions fit its own order: {pairs:.200}."]
         else:
-            self.description.labels, self.borrows_names = numerals(len(names)), False
+            self.task_config.labels, self.borrows_names = numerals(len(names)), False
             self._naming_notes = [
                 "The tags stay numbers, since the model's predictions do not show that the data has its order of "
                 f"{', '.join(names):.100}. For tags with names, write the names in the data."
@@ -170,7 +170,7 @@ class TagData(TaskData):
 
     def _head_confirms(self, model: Model, output: str, training: Dataset) -> bool:
         rows_by_tag: dict[int, list[int]] = {}
-        for row, tags in enumerate(cast(PackedRows, training.arrays[TOKEN_LABELS])):
+        for row, tags in enumerate(cast(RaggedRows, training.arrays[TOKEN_LABELS])):
             for tag in set(tags.tolist()):
                 rows_by_tag.setdefault(tag, []).append(row)
         rows = np.unique([row for tagged in rows_by_tag.values() for row in tagged[:ROWS_PER_CLASS]])
@@ -178,16 +178,16 @@ class TagData(TaskData):
         for scores, batch_labels in scored_batches(model, output, training, rows, self.device):
             labels.append(batch_labels[batch_labels != IGNORED])
             predicted.append(scores.argmax(-1)[batch_labels != IGNORED])
-        return confirms_order(np.concatenate(labels), np.concatenate(predicted), len(self.description.labels))
+        return confirms_order(np.concatenate(labels), np.concatenate(predicted), len(self.task_config.labels))
 
     def examples(self, reader: Reader, path: Path, with_labels: bool) -> Dataset:
         """A word's first piece has its label. A long sentence goes on in further rows."""
         sentences, settings = self._sentences(reader, path, with_labels), reader.settings()
         numbers = self._numbers(sentences, repr(str(path)), reader.model) if with_labels else {}
         rows, labels, firsts, first = [], [], [], 0
-        self.sentence_lengths = [len(each.words) for each in sentences]
+        self.sentence_lengths = [len(sentence.words) for sentence in sentences]
         for sentence in sentences:
-            tags = iter([numbers[each] for each in sentence.tags] or [0] * len(sentence.words))
+            tags = iter([numbers[tag] for tag in sentence.tags] or [0] * len(sentence.words))
             for ids, starts in settings.word_rows(sentence.words):
                 rows.append(ids)
                 labels.append(own := np.zeros_like(ids))
@@ -195,7 +195,7 @@ class TagData(TaskData):
                 firsts.append(first)
                 first += len(starts)
             first += 1
-        arrays = {TOKEN_LABELS: cast(Array, PackedRows.of(labels)), FIRST_WORDS: np.array(firsts)}
+        arrays = {TOKEN_LABELS: cast(Array, RaggedRows.of(labels)), FIRST_WORDS: np.array(firsts)}
         return reader.tokens(repr(str(path)), rows, arrays, with_labels)
 
     def labels_in_arrays(self, dataset: Dataset, model: Model) -> Array:
@@ -204,7 +204,7 @@ class TagData(TaskData):
         )
 
     def notes(self, training: Dataset) -> list[str]:
-        names, labels = self.description.labels, cast(PackedRows, training.arrays[TOKEN_LABELS]).ids
+        names, labels = self.task_config.labels, cast(RaggedRows, training.arrays[TOKEN_LABELS]).ids
         notes = [classes_note(names, np.bincount(labels, minlength=len(names) + 1)[1:]), *self._naming_notes]
         if not has_scheme(names):
             notes.append("The tags do not mark where entities begin, as B-PER does, so each word counts as one.")
@@ -219,9 +219,9 @@ class TagMetrics(TaskMetrics):
         places = batch[FIRST_WORDS][:, None] + is_word.cumsum(1) - 1
         return np.column_stack([each[is_word] for each in (places, scores.argmax(-1), batch["labels"])])
 
-    def compute(self, held_out: Metrics, observed: Array) -> Metrics:
+    def compute(self, validation: Metrics, observed: Array) -> Metrics:
         places, predicted, labels = observed[np.argsort(observed[:, 0])].T.astype(int)
-        names, counts = list(self.description.labels), np.bincount(labels)
+        names, counts = list(self.task_config.labels), np.bincount(labels)
         if self.data.borrows_names and not self.data.has_read_training and not are_placeholders(names):
             require_same_order(labels, predicted, names, OUTSIDE)
         if are_placeholders(names) and 2 * counts[0] > len(labels):
@@ -254,10 +254,10 @@ class Tag(Task):
     data: TagData
     metrics: TagMetrics
 
-    def with_head(self, head: Head, training: Dataset) -> Headed:
-        keeps = head.has_token_scores(len(self.description.labels))
+    def with_head(self, head: Head, training: Dataset) -> ModelWithHead:
+        keeps = head.has_token_scores(len(self.task_config.labels))
         self.data.check_borrowed_names(head.model, head.logits if keeps else None, training)
-        return head.for_tags(self.description, keeps)
+        return head.for_tags(self.task_config, keeps)
 
     def defaults(self, training: Dataset) -> Defaults:
         """At the body's rate, a new head is so slow that the body learns to call every word outside."""
@@ -269,8 +269,8 @@ class Tag(Task):
             places, chosen, _ = self.metrics.observed(scores, dataset.batch(rows)).T
             best[places] = chosen
         names, starts = (
-            self.description.labels,
-            accumulate((each + 1 for each in self.data.sentence_lengths), initial=0),
+            self.task_config.labels,
+            accumulate((length + 1 for length in self.data.sentence_lengths), initial=0),
         )
         return {
             "prediction": [

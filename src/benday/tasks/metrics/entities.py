@@ -33,5 +33,5 @@ def entity_metrics(predicted: Sequence[str], labels: Sequence[str], names: Seque
         np.bincount([types.index(type) for type, *_ in each], minlength=len(types))
         for each in (chosen & true, chosen, true)
     ]
-    overall = by_class(["all"], *(each.sum(keepdims=True) for each in counts))["all"]
+    overall = by_class(["all"], *(count.sum(keepdims=True) for count in counts))["all"]
     return {key: overall[key] for key in ("precision", "recall", "f1")} | {"classes": by_class(types, *counts)}

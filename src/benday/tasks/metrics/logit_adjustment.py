@@ -1,7 +1,7 @@
 """Moving a head's bias in favour of rare classes.
 
 A model soon knows its few rare rows by heart. From then on their weights in the loss do nothing, and it ranks new rows
-well but seldom calls one rare. Only held-out rows show by how much.
+well but seldom calls one rare. Only validation rows show by how much.
 """
 
 import numpy as np

@@ -20,7 +20,7 @@ def _share(part: Array, whole: Array) -> Array:
 def by_class(names: Sequence[str], hits: Array, chosen: Array, true: Array) -> Metrics:
     columns = {"precision": _share(hits, chosen), "recall": _share(hits, true), "f1": _share(2 * hits, chosen + true)}
     columns["rows"] = true
-    return {name: {key: each[number].item() for key, each in columns.items()} for number, name in enumerate(names)}
+    return {name: {key: column[number].item() for key, column in columns.items()} for number, name in enumerate(names)}
 
 
 def _macro_f1(hits: Array, chosen: Array, true: Array) -> float:
@@ -79,7 +79,7 @@ def spearman(first: Array, second: Array) -> float | None:
     return pearson(mean_ranks(first), mean_ranks(second))
 
 
-def amount_metrics(predicted: Array, labels: Array) -> Metrics:
+def regression_metrics(predicted: Array, labels: Array) -> Metrics:
     """A column for each amount. Correlations are given for a single one."""
 
     def errors(guesses: Array) -> Metrics:

@@ -20,7 +20,7 @@ def chrf(answers: Sequence[str], references: Sequence[str]) -> float:
     for pair in zip(answers, references, strict=True):
         texts = ["".join(each.split()) for each in pair]
         for length in range(1, min(LONGEST_RUN, len(texts[1])) + 1):
-            written, wanted = (_runs(each, length) for each in texts)
+            written, wanted = (_runs(text, length) for text in texts)
             counts[length - 1] += (written & wanted).total(), written.total(), wanted.total()
     if not counts[:, 0].any():
         return 0.0

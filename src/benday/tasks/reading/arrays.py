@@ -5,7 +5,7 @@ from pathlib import Path
 
 from benday.base.errors import InputError
 from benday.data.collation.dataset import Dataset, read_dataset
-from benday.data.collation.text_inputs import Feeder, takes_text
+from benday.data.collation.text_inputs import TextInputs, takes_text
 from benday.data.collation.texts import TextDataset
 from benday.ir.types import Array
 from benday.tasks.reading.reader import Reader
@@ -25,20 +25,25 @@ def read_arrays(reader: Reader, path: Path, with_labels: bool) -> Dataset:
         return dataset
     if with_labels and ("labels" in dataset.arrays or not reader.task.is_of_language):
         dataset.arrays["labels"] = reader.task.data.labels_in_arrays(dataset, reader.model)
-    if not takes_text(reader.model.inputs) or (feeder := Feeder(reader.model.inputs)).ids not in dataset.arrays:
+    if (
+        not takes_text(reader.model.inputs)
+        or (text_inputs := TextInputs(reader.model.inputs)).ids not in dataset.arrays
+    ):
         return dataset
-    mask, ids = feeder.named("mask"), dataset.arrays[feeder.ids]
+    mask, ids = text_inputs.named("mask"), dataset.arrays[text_inputs.ids]
     if mask and mask not in dataset.arrays and _looks_padded(ids):
         reader.notes.append(f"{dataset.name} has no {mask!r}, so any padding counts as text. If it has some, add that.")
     labeller = reader.task.data.labeller(reader.settings) if with_labels and "labels" not in dataset.arrays else None
-    return TextDataset(dataset.name, dataset.arrays, feeder, reader.settings() if reader.tokenizer else None, labeller)
+    return TextDataset(
+        dataset.name, dataset.arrays, text_inputs, reader.settings() if reader.tokenizer else None, labeller
+    )
 
 
 def _require_like_first(reader: Reader, dataset: Dataset) -> None:
-    """Held-out arrays are first fed after a whole epoch."""
+    """Validation arrays are first fed after a whole epoch."""
     sizes = {name: math.prod(array.shape[1:]) for name, array in dataset.arrays.items()}
     first = reader.row_sizes = reader.row_sizes or sizes
-    shapes = ((each.shape or "??")[1:] for each in reader.model.inputs.values())
+    shapes = ((signature.shape or "??")[1:] for signature in reader.model.inputs.values())
     is_open = any(not isinstance(extent, int) for shape in shapes for extent in shape)
     is_by_row = reader.task.name and not reader.task.is_of_language
     for name, size in first.items():

@@ -12,7 +12,7 @@ from benday.data.chat.verdicts import without_rejected_rows
 from benday.data.labels.classes import MAYBE_MISSING
 from benday.data.sources.separated import starts_as_table
 from benday.data.tables.formats import has_table_suffix
-from benday.data.tables.table import Table, Wanted
+from benday.data.tables.table import ColumnSpec, Table
 from benday.data.tables.text_columns import require_no_missing_text
 from benday.tasks.reading.reader import Reader
 
@@ -76,7 +76,7 @@ class ChatColumns:
     def _require_answer(self, row: int, conversation: Conversation) -> None:
         table = self.table
         if self.is_whole and conversation.messages[-1]["role"] != ASSISTANT:
-            for place in Wanted((*ANSWERS, "chosen")).places(table.header):
+            for place in ColumnSpec((*ANSWERS, "chosen")).places(table.header):
                 if table.columns[place][row]:
                     raise InputError(
                         f"The conversation on line {table.lines[row]} of {table.name} ends before its answer, which "
@@ -97,7 +97,7 @@ def _require_no_unread_context(table: Table, read: list[int]) -> None:
             )
 
 
-def _ends_with_answers(table: Table, place: int, answer: Wanted) -> bool:
+def _ends_with_answers(table: Table, place: int, answer: ColumnSpec) -> bool:
     """Return whether a column holds each example as it is rendered, with its answer at the end."""
     for answer_place in answer.places(table.header):
         texts = (CLOSING_TOKENS.sub("", cell).rstrip() for cell in table.columns[place])
@@ -107,9 +107,9 @@ def _ends_with_answers(table: Table, place: int, answer: Wanted) -> bool:
     return False
 
 
-def _default_prompt_place(table: Table, place: int, answer: Wanted) -> int:
+def _default_prompt_place(table: Table, place: int, answer: ColumnSpec) -> int:
     """Return the column of prompts, given the one whose name fits best. It must not give the answers away."""
-    name, instruction = table.header[place].casefold(), Wanted(("instruction",), option("text"))
+    name, instruction = table.header[place].casefold(), ColumnSpec(("instruction",), option("text"))
     if name == "prompt" and instruction.places(table.header) and _ends_with_answers(table, place, answer):
         return table.find(instruction)
     if name == "text" and _ends_with_answers(table, place, answer):
@@ -117,7 +117,7 @@ def _default_prompt_place(table: Table, place: int, answer: Wanted) -> int:
             f"The column {table.header[place]!r} of {table.name} ends with each row's answer. Name the column of "
             f"prompts with {option('text')}, or learn the whole texts with {option('task', 'lm')}."
         )
-    for text_place in Wanted(("text",)).places(table.header) if name == "instruction" else ():
+    for text_place in ColumnSpec(("text",)).places(table.header) if name == "instruction" else ():
         pairs = zip(table.columns[place], table.columns[text_place], strict=True)
         if not any(own in text for own, text in pairs) and any(table.columns[text_place]):
             raise InputError(
@@ -148,8 +148,8 @@ def read_chat_columns(reader: Reader, path: Path, with_labels: bool) -> ChatColu
             f"For chat, {option('text')} names the column of prompts and {option('label')} that of answers. Give each "
             "once."
         )
-    prompt = Wanted(tuple(reader.texts_named) or (*MESSAGES, *PROMPTS), option("text"))
-    answer = Wanted(tuple(reader.labels_named) or ANSWERS, option("label"))
+    prompt = ColumnSpec(tuple(reader.texts_named) or (*MESSAGES, *PROMPTS), option("text"))
+    answer = ColumnSpec(tuple(reader.labels_named) or ANSWERS, option("label"))
     is_table = with_labels or reader.text or has_table_suffix(path)
     if not is_table and not starts_as_table(path, prompt, reader.encoding):
         return _lines_as_prompts(reader, path)
@@ -163,10 +163,10 @@ def read_chat_columns(reader: Reader, path: Path, with_labels: bool) -> ChatColu
     columns.is_whole = not reader.label and (name in MESSAGES or has_no_answers)
     if with_labels and not columns.is_whole:
         columns.answer = table.find(answer)
-    if (system := Wanted(("system", "system_prompt"))).places(table.header):
+    if (system := ColumnSpec(("system", "system_prompt"))).places(table.header):
         columns.system = table.find(system)
         _require_real_system_messages(table, columns.system)
-    if name == "instruction" and (given := Wanted(("input",))).places(table.header):
+    if name == "instruction" and (given := ColumnSpec(("input",))).places(table.header):
         columns.input = table.find(given)
     if with_labels:
         _require_no_unread_context(table, columns.places)

@@ -8,7 +8,7 @@ from benday.base.options import option
 from benday.data.collation.dataset import Dataset
 from benday.data.collation.text_inputs import takes_text
 from benday.data.tables.formats import has_table_suffix
-from benday.data.tables.table import Wanted
+from benday.data.tables.table import ColumnSpec
 from benday.tasks.reading.arrays import read_arrays
 from benday.tasks.reading.images import paths_column, read_images, read_listed_images
 from benday.tasks.reading.numbers import read_numbers, require_numbers_model
@@ -36,7 +36,7 @@ def read_examples(reader: Reader, path: Path, with_labels: bool) -> Dataset:
     if not path.exists():
         raise InputError(f"{str(path)!r} cannot be read: there is no such file or folder. Check the path.")
     of_text = takes_text(reader.model.inputs)
-    takes_images = reader.description.image or (_has_planes(reader) and not of_text)
+    takes_images = reader.task_config.image or (_has_planes(reader) and not of_text)
     is_image = takes_images and not has_table_suffix(path) and suffix != ".txt"
     is_unread = suffix in UNREAD_FORMATS and not has_table_suffix(path)
     if not path.is_dir() and not is_arrays(path) and not is_unread and reader.task.data.reads_own_files:
@@ -51,14 +51,16 @@ def read_examples(reader: Reader, path: Path, with_labels: bool) -> Dataset:
         dataset = (read_texts if of_text else _read_rows)(reader, path, with_labels)
     else:
         dataset = read_plain_text(reader, path, with_labels)
-    reader.is_settled = True
+    reader.is_fitted = True
     return dataset
 
 
 def _read_rows(reader: Reader, path: Path, with_labels: bool) -> Dataset:
     """A table of numbers, or of the paths of images."""
     require_numbers_model(reader)
-    known = [] if with_labels and not reader.is_settled else [Wanted((each,)) for each in reader.description.columns]
+    known = (
+        [] if with_labels and not reader.is_fitted else [ColumnSpec((column,)) for column in reader.task_config.columns]
+    )
     table, labels = reader.labelled_table(path, known, with_labels)
     if _has_planes(reader) and (place := paths_column(table, reader.label_columns)) is not None:
         return read_listed_images(reader, path, table, place, labels)
@@ -66,4 +68,4 @@ def _read_rows(reader: Reader, path: Path, with_labels: bool) -> Dataset:
 
 
 def _has_planes(reader: Reader) -> bool:
-    return any(len(each.shape or ()) == 4 for each in reader.model.inputs.values())
+    return any(len(signature.shape or ()) == 4 for signature in reader.model.inputs.values())

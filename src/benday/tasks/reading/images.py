@@ -11,7 +11,7 @@ from benday.data.collation.dataset import Dataset
 from benday.data.collation.images import PATHS, ImageDataset
 from benday.data.processors.image_files import find_images, image_suffixes, listed_images
 from benday.data.tables.cells import is_number
-from benday.data.tables.table import Table, Wanted
+from benday.data.tables.table import ColumnSpec, Table
 from benday.ir.types import Array
 from benday.tasks.catalog import all_tasks
 from benday.tasks.config.processors import image_settings
@@ -21,10 +21,10 @@ PATH_COLUMNS = re.compile(r"(?i)((image|img|photo)[ _]?)?(file[ _]?)?(path|name|
 
 
 def _dataset(reader: Reader, name: str, images: list[Path]) -> ImageDataset:
-    if not reader.description.image or (reader.image_size and not reader.is_settled):
-        reader.description.image = image_settings(reader.model, reader.image_size)
-    reader.notes += reader.description.image.survey(images)
-    return ImageDataset(name, {PATHS: np.fromiter(images, object, len(images))}, reader.description.image)
+    if not reader.task_config.image or (reader.image_size and not reader.is_fitted):
+        reader.task_config.image = image_settings(reader.model, reader.image_size)
+    reader.notes += reader.task_config.image.survey(images)
+    return ImageDataset(name, {PATHS: np.fromiter(images, object, len(images))}, reader.task_config.image)
 
 
 def read_images(reader: Reader, path: Path, with_labels: bool) -> Dataset:
@@ -37,26 +37,26 @@ def read_images(reader: Reader, path: Path, with_labels: bool) -> Dataset:
             f"{str(path)!r} is a folder, which is read as images for {option('task', suited)}. Give a file, such as a "
             "table of their paths and labels."
         )
-    reader.description.image = reader.description.image or image_settings(reader.model, reader.image_size)
+    reader.task_config.image = reader.task_config.image or image_settings(reader.model, reader.image_size)
     images = find_images(path, reader.notes) if path.is_dir() else [path]
     dataset = _dataset(reader, repr(str(path)), images)
-    reader.shown = {"file": [each.relative_to(path if path.is_dir() else path.parent).as_posix() for each in images]}
+    reader.shown = {"file": [image.relative_to(path if path.is_dir() else path.parent).as_posix() for image in images]}
     if with_labels:
         dataset.arrays["labels"] = reader.task.data.labels_in_folder(path, images, reader.model)
     return dataset
 
 
-def paths_column(table: Table, labels: list[Wanted]) -> int | None:
+def paths_column(table: Table, labels: list[ColumnSpec]) -> int | None:
     """The one whose first cell ends like an image's name or, with none, the one that is called like it."""
-    taken = {place for each in labels for place in each.places(table.header)}
+    taken = {place for label in labels for place in label.places(table.header)}
     firsts = {place: next(filter(None, cells), "") for place, cells in enumerate(table.columns) if place not in taken}
     words = {place: cell for place, cell in firsts.items() if cell and not is_number(cell)}
     places = [place for place, cell in words.items() if Path(cell).suffix.lower() in image_suffixes()]
     places = places or [place for place in words if PATH_COLUMNS.fullmatch(table.header[place])]
     if len(places) > 1:
         raise InputError(
-            f"{table.name} names images in the columns {[table.header[each] for each in places]!r:.200}, and the model "
-            "reads one for each row. Remove the others."
+            f"{table.name} names images in the columns {[table.header[place] for place in places]!r:.200}, and the "
+            "model reads one for each row. Remove the others."
         )
     return places[0] if places else None
 

@@ -5,7 +5,7 @@ import math
 from benday.base.errors import ModelError
 from benday.data.collation.dataset import Dataset
 from benday.data.tables.cells import feature_columns, numbers, require_no_total
-from benday.data.tables.table import Table, Wanted
+from benday.data.tables.table import ColumnSpec, Table
 from benday.ir.types import FLOAT32, Array, is_float
 from benday.tasks.reading.reader import Reader
 
@@ -21,14 +21,17 @@ def require_numbers_model(reader: Reader) -> None:
 
 def read_numbers(reader: Reader, table: Table, labels: dict[str, Array]) -> Dataset:
     ((name, signature),), with_labels = reader.model.inputs.items(), bool(labels)
-    known, may_change = [Wanted((each,)) for each in reader.description.columns], with_labels and not reader.is_settled
-    if may_change and known and not any(each.places(table.header) for each in known):
+    known, may_change = (
+        [ColumnSpec((column,)) for column in reader.task_config.columns],
+        with_labels and not reader.is_fitted,
+    )
+    if may_change and known and not any(column.places(table.header) for column in known):
         reader.notes.append(f"The model was tuned on other columns. It now takes those of {table.name}, in order.")
         known = []
     row_shape = [each if isinstance(each, int) else -1 for each in (signature.shape or "??")[1:]]
     width = math.prod(row_shape) if -1 not in row_shape else None
     places = list(map(table.find, known)) or feature_columns(table, reader.label_columns, width, reader.notes)
-    reader.description.columns = [table.header[place] for place in places]
+    reader.task_config.columns = [table.header[place] for place in places]
     matrix = numbers(table, places, signature.dtype or FLOAT32)
     if with_labels:
         require_no_total(table, matrix)

@@ -11,16 +11,16 @@ from benday.base.files import PathLike
 from benday.base.names import fresh_name
 from benday.base.options import option
 from benday.data.collation.dataset import Dataset
-from benday.data.collation.ragged import PackedRows
+from benday.data.collation.ragged import RaggedRows
 from benday.data.collation.targets import DECODER_IDS
-from benday.data.collation.text_inputs import Feeder
+from benday.data.collation.text_inputs import TextInputs
 from benday.data.collation.texts import TOKEN_LABELS, TOKENS, TextDataset
 from benday.data.processors.text import TextSettings
 from benday.data.tables.cells import INDEX_COLUMNS
 from benday.data.tables.columns import CELLS_PER_CHUNK, Column
 from benday.data.tables.decoding import read_text
 from benday.data.tables.formats import read_table
-from benday.data.tables.table import Table, Wanted
+from benday.data.tables.table import ColumnSpec, Table
 from benday.data.tables.writing import as_given
 from benday.ir.types import Array
 from benday.models.model import Model
@@ -28,7 +28,7 @@ from benday.runtime.training.settings import Names
 from benday.tasks.catalog import all_tasks, task_of
 from benday.tasks.config.processors import text_settings, tuned_columns
 from benday.tasks.config.prompting import prompted_rows, prompting_of
-from benday.tasks.config.task_config import Description
+from benday.tasks.config.task_config import TaskConfig
 from benday.tasks.reading.padding import can_pad_left
 from benday.tasks.task import Task
 
@@ -38,7 +38,7 @@ PREDICTED = "prediction", "prediction_0", "embeddings"
 
 def _distinct(given: Names | None, argument: str) -> list[str]:
     names = [given] if isinstance(given, str) else list(given or ())
-    if len({each.strip().casefold() for each in names}) < len(names):
+    if len({name.strip().casefold() for name in names}) < len(names):
         raise InputError(f"{argument} names a column twice, in {names}. Give each once.")
     return list(filter(None, names))
 
@@ -46,7 +46,7 @@ def _distinct(given: Names | None, argument: str) -> list[str]:
 @dataclass
 class Reader:
     model: Model
-    description: Description
+    task_config: TaskConfig
 
     text: Names | None = None
     label: Names | None = None
@@ -57,9 +57,9 @@ class Reader:
     notes: list[str] = field(default_factory=list)
     #: What identifies each row of the last file, to be written beside its prediction.
     shown: dict[str, Sequence[Any]] = field(default_factory=dict)
-    is_settled: bool = False
+    is_fitted: bool = False
     task: Task = field(init=False)
-    feeder: Feeder | None = None  # if the task itself feeds some inputs
+    text_inputs: TextInputs | None = None  # if the task itself feeds some inputs
     _has_read_text: bool = False
     _has_text_settings: bool = False
     _can_pad_left: bool | None = None  # until the model has been tried
@@ -67,7 +67,7 @@ class Reader:
     row_sizes: dict[str, int] = field(default_factory=dict)  # of the first .npz file
 
     def __post_init__(self) -> None:
-        self.task = task_of(self.description)
+        self.task = task_of(self.task_config)
         self.texts_named, self.labels_named = (
             _distinct(self.text, option("text")),
             _distinct(self.label, option("label")),
@@ -79,41 +79,41 @@ class Reader:
 
     def choose(self, name: str) -> None:
         """For data that was given with no task."""
-        if self.is_settled:
+        if self.is_fitted:
             raise InputError(
                 f"Without a task, arrays are fed as they are. Validate on a .npz file too, or give {option('task')}."
             )
 
-        self.description.name = name
-        self.task = task_of(self.description)
+        self.task_config.name = name
+        self.task = task_of(self.task_config)
 
     def note_unused_options(self) -> None:
         """After the last file."""
-        described, has_text = self.description, self._has_read_text
+        task_config, has_text = self.task_config, self._has_read_text
         given = {
-            option("text"): (self.text, has_text and described.text),
+            option("text"): (self.text, has_text and task_config.text),
             option("label"): (self.label, has_text),
-            option("tokenizer"): (self.tokenizer, described.text),
-            option("max_length"): (self.max_length, described.text),
-            option("image_size"): (self.image_size, described.image),
+            option("tokenizer"): (self.tokenizer, task_config.text),
+            option("max_length"): (self.max_length, task_config.text),
+            option("image_size"): (self.image_size, task_config.image),
             option("encoding"): (self.encoding, has_text),
         }
         if unused := [name for name, (value, is_used) in given.items() if value and not is_used]:
             self.notes.append(f"This data has no use for {' or '.join(unused)}.")
 
     def settings(self) -> TextSettings:
-        stored = self.description.text
-        if not stored or not (self.is_settled or self._has_text_settings):
+        stored = self.task_config.text
+        if not stored or not (self.is_fitted or self._has_text_settings):
             self._has_text_settings = True
             stored = text_settings(self.model, stored, self.tokenizer, self.max_length, self.task.data.usual_length)
-        self.description.text = stored
+        self.task_config.text = stored
         return stored
 
     def content(self, path: Path) -> str:
         self._has_read_text = True
         return read_text(path, self.encoding, self.notes)
 
-    def table(self, path: Path, wanted: list[Wanted], with_labels: bool) -> Table:
+    def table(self, path: Path, wanted: list[ColumnSpec], with_labels: bool) -> Table:
         table, self._has_read_text = read_table(path, wanted, self.encoding, self.notes, not with_labels), True
         if table.separator and any(name in PREDICTED for name in table.header):  # so `benday run` wrote it
             table.header = list(map(as_given, table.header))
@@ -131,19 +131,20 @@ class Reader:
         if unread := [name for name in others if name.lower() not in INDEX_COLUMNS]:
             self.notes.append(f"Left out the columns {unread!r:.200} of {table.name}.")
 
-    def labelled_table(self, path: Path, wanted: list[Wanted], with_labels: bool) -> tuple[Table, dict[str, Array]]:
+    def labelled_table(self, path: Path, wanted: list[ColumnSpec], with_labels: bool) -> tuple[Table, dict[str, Array]]:
         """The table, and its labels if the task has any."""
         has_labels = with_labels and not self.task.is_of_language
         table = self.table(path, [*wanted, *self.label_columns * has_labels], with_labels)
         if not has_labels:
             return table, {}
         place, *more = places = list(map(table.find, self.label_columns))
-        if not self.is_settled:
+        if not self.is_fitted:
             is_usual = not more and table.header[place].casefold() in LABELS
-            self.description.label_columns = [] if is_usual else [table.header[each] for each in places]
+            self.task_config.label_columns = [] if is_usual else [table.header[place] for place in places]
         if more and not self.task.name:
             raise InputError(
-                f"Several columns of labels may be flags or amounts. Give {option('task', 'multi-label')} or regress."
+                f"Several columns of labels may be flags or regression targets. Give {option('task', 'multi-label')} "
+                "or regress."
             )
         if more:
             return table, {"labels": self.task.data.labels_in_columns(table, places, self.model)}
@@ -157,22 +158,22 @@ class Reader:
         return table, {"labels": self.task.data.labels_in_table(table, place, self.model)}
 
     @property
-    def label_columns(self) -> list[Wanted]:
-        earlier = self.description.label_columns if self.is_settled else []
+    def label_columns(self) -> list[ColumnSpec]:
+        earlier = self.task_config.label_columns if self.is_fitted else []
         if self.labels_named or len(earlier) > 1:
-            return [Wanted((each,), option("label")) for each in self.labels_named or earlier]
-        return [Wanted((*earlier, *LABELS), self._ways_to_name("label"))]
+            return [ColumnSpec((each,), option("label")) for each in self.labels_named or earlier]
+        return [ColumnSpec((*earlier, *LABELS), self._ways_to_name("label"))]
 
     def _ways_to_name(self, column: str) -> str:
         """Return how a user would choose another column of text or of labels."""
-        if self.task.name or self.is_settled:
+        if self.task.name or self.is_fitted:
             return option(column)
         return f"{option(column)}, give {option('task')} for another kind of data"
 
     @property
-    def text_column(self) -> Wanted:
-        earlier = (tuned_columns(self.model, self.description.text) or [])[:1]
-        return Wanted(
+    def text_column(self) -> ColumnSpec:
+        earlier = (tuned_columns(self.model, self.task_config.text) or [])[:1]
+        return ColumnSpec(
             tuple(self.texts_named[:1]) or (*earlier, "text", "texts", "sentence1"), self._ways_to_name("text")
         )
 
@@ -194,12 +195,12 @@ class Reader:
         self.note_cut(cut, len(texts), "texts")
 
     def tokens(self, name: str, given: Iterable[Array], labels: dict[str, Array], with_labels: bool) -> Dataset:
-        feeder, settings = self.feeder or Feeder(self.model.inputs), self.settings()
+        text_inputs, settings = self.text_inputs or TextInputs(self.model.inputs), self.settings()
         # An encoder-decoder's class for classifying makes its decoder's input itself.
-        if feeder.unknown and not (self.model.head_kind and with_labels and not self.task.is_of_language):
-            remedy = f"{option('task', 'seq2seq')}" if DECODER_IDS in feeder.unknown else "it a .npz file"
-            raise ModelError(f"The model takes {feeder.unknown}, which cannot be made from text. Give {remedy}.")
-        if not (rows := PackedRows.of(given)):
+        if text_inputs.unknown and not (self.model.head_kind and with_labels and not self.task.is_of_language):
+            remedy = f"{option('task', 'seq2seq')}" if DECODER_IDS in text_inputs.unknown else "it a .npz file"
+            raise ModelError(f"The model takes {text_inputs.unknown}, which cannot be made from text. Give {remedy}.")
+        if not (rows := RaggedRows.of(given)):
             raise InputError(f"{name} holds no text. Check the file.")
         self.require_known(rows)
         labeller = self.task.data.labeller(lambda: settings) if with_labels else None
@@ -207,12 +208,12 @@ class Reader:
         pads_left = settings.pads_left and not self.task.is_of_language and TOKEN_LABELS not in labels
         if pads_left and self._can_pad_left is None:
             longest = rows[int(rows.lengths.argmax())]
-            self._can_pad_left = can_pad_left(self.model, feeder, longest, settings.special("pad") or 0)
+            self._can_pad_left = can_pad_left(self.model, text_inputs, longest, settings.special("pad") or 0)
         pads_left = pads_left and bool(self._can_pad_left)
-        return TextDataset(name, {TOKENS: cast(Array, rows), **labels}, feeder, settings, labeller, pads_left)
+        return TextDataset(name, {TOKENS: cast(Array, rows), **labels}, text_inputs, settings, labeller, pads_left)
 
-    def require_known(self, rows: PackedRows) -> None:
-        table = self.model.embedding_table(Feeder(self.model.inputs).ids)
+    def require_known(self, rows: RaggedRows) -> None:
+        table = self.model.embedding_table(TextInputs(self.model.inputs).ids)
         largest = int(rows.ids.max(initial=0))
         if table and largest >= (size := len(self.model.arrays[table])):
             raise InputError(

@@ -15,7 +15,7 @@ from benday.data.collation.texts import FIRST_LENGTHS
 from benday.data.sources.separated import starts_as_table
 from benday.data.tables.columns import CELLS_PER_CHUNK, Column
 from benday.data.tables.formats import has_table_suffix
-from benday.data.tables.table import Table, Wanted
+from benday.data.tables.table import ColumnSpec, Table
 from benday.data.tables.text_columns import require_plain_text, require_whole_text
 from benday.ir.types import INT32, Array
 from benday.tasks.catalog import all_tasks
@@ -26,7 +26,7 @@ from benday.tasks.reading.reader import Reader
 PAIRS = {"text": "text_pair", "sentence1": "sentence2"}
 
 
-def is_table(reader: Reader, path: Path, with_labels: bool, column: Wanted | None = None) -> bool:
+def is_table(reader: Reader, path: Path, with_labels: bool, column: ColumnSpec | None = None) -> bool:
     if has_table_suffix(path) or reader.text or reader.label:
         return True
     if not reader.task.is_of_language and ((with_labels and reader.task.name) or not takes_text(reader.model.inputs)):
@@ -51,7 +51,7 @@ def read_plain_text(reader: Reader, path: Path, with_labels: bool) -> Dataset:
     if with_labels and not reader.task.name:
         suited = " or ".join(f"{option('task', name)}" for name, task in all_tasks().items() if task.is_of_language)
         raise InputError(f"{str(path)!r} is read as plain text. Give {suited}, or save a table as CSV.")
-    if len(tuned_columns(reader.model, reader.description.text) or ()) > 1 and not reader.task.is_of_language:
+    if len(tuned_columns(reader.model, reader.task_config.text) or ()) > 1 and not reader.task.is_of_language:
         raise InputError(f"The model was tuned on pairs, and {str(path)!r} is read as plain text. Give a table.")
     text = reader.content(path)
     if with_labels:
@@ -62,9 +62,9 @@ def read_plain_text(reader: Reader, path: Path, with_labels: bool) -> Dataset:
 
 def _second_text(reader: Reader, table: Table, first: str, may_change: bool) -> int | None:
     """Its place, if the rows are pairs. They are as the model was tuned, unless that `may_change`."""
-    tuned = tuned_columns(reader.model, reader.description.text)
+    tuned = tuned_columns(reader.model, reader.task_config.text)
     usual = () if reader.texts_named else (*(tuned or [])[1:], *filter(None, [PAIRS.get(first.casefold())]))
-    wanted = Wanted(tuple(reader.texts_named[1:]) or usual or ("text_pair",), f"a second {option('text')}")
+    wanted = ColumnSpec(tuple(reader.texts_named[1:]) or usual or ("text_pair",), f"a second {option('text')}")
     is_pair = len(reader.texts_named) > 1 or bool(usual and wanted.places(table.header))
     if len(reader.texts_named) > 1 and (reader.task.is_of_language or (tuned and len(tuned) < 2 and not may_change)):
         raise InputError(f"This task or model reads one text for each row. Give {option('text')} once.")
@@ -76,18 +76,18 @@ def read_texts(reader: Reader, path: Path, with_labels: bool) -> Dataset:
     wanted = reader.text_column
     table, labels = reader.labelled_table(path, [wanted], with_labels)
     place, is_labelled = table.find(wanted), not reader.task.is_of_language
-    second = _second_text(reader, table, table.header[place], may_change=with_labels and not reader.is_settled)
+    second = _second_text(reader, table, table.header[place], may_change=with_labels and not reader.is_fitted)
     places = [place] if second is None else [place, second]
     read = [*places, *(own for each in reader.label_columns * is_labelled for own in each.places(table.header))]
     for each in places:
         unread = require_whole_text(table, each, read, writes=with_labels and reader.task.is_of_language)
-    names = [table.header[each] for each in places]
+    names = [table.header[place] for place in places]
     if unread and with_labels:
         subject = f"column {names[0]!r} is" if second is None else f"columns {names!r} are"
         reader.notes.append(f"Only the {subject} read as text, and not {unread!r:.200}.")
     settings = reader.settings()
     settings.column, settings.second_column = (*names, None)[:2]
-    cells = [table.texts(each, may_be_empty=not with_labels) for each in places]
+    cells = [table.texts(place, may_be_empty=not with_labels) for place in places]
     if second is None:
         return reader.tokens(table.name, reader.rows(cells[0], with_labels), labels, with_labels)
     labels[FIRST_LENGTHS] = kept = np.zeros(len(table), INT32)
@@ -98,7 +98,7 @@ def _pair_rows(reader: Reader, firsts: Sequence[str], seconds: Sequence[str], ke
     """It fills in `kept`."""
     settings, sides, cut = reader.settings(), (iter(firsts), iter(seconds)), 0
     for start in range(0, len(firsts), CELLS_PER_CHUNK):
-        rows, own, count = settings.pair_rows(*(list(islice(each, CELLS_PER_CHUNK)) for each in sides))
+        rows, own, count = settings.pair_rows(*(list(islice(side, CELLS_PER_CHUNK)) for side in sides))
         kept[start : start + len(own)], cut = own, cut + count
         yield from rows
     reader.note_cut(cut, len(firsts), "pairs")

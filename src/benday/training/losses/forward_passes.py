@@ -16,7 +16,7 @@ from benday.nn.tracing.eager import EagerEmitter, Emitted
 from benday.ops.arrays.random import derive_key
 from benday.ops.compose import cast, zeros_like
 from benday.training.losses.objectives import Tensors
-from benday.training.step_spec import Recipe
+from benday.training.step_spec import StepSpec
 
 
 class MissingArrayError(InputError):
@@ -62,7 +62,7 @@ class ForwardPasses:
 
     def __init__(
         self,
-        recipe: Recipe,
+        step_spec: StepSpec,
         graph: Graph,
         mode: Mode,
         outer: Lookup,
@@ -71,13 +71,13 @@ class ForwardPasses:
         wanted: Sequence[str],
     ) -> None:
         """The main pass computes the tensors `wanted` too."""
-        self._recipe, self._graph, self._mode, self._outer, self._key = recipe, graph, mode, outer, key
+        self._step_spec, self._graph, self._mode, self._outer, self._key = step_spec, graph, mode, outer, key
         self._wanted, self._key_numbers = wanted, itertools.count(1)
         self._main: Lookup | None = None
         self._emitter = EagerEmitter(graph, mode, lambda: self._numbered_key(next(self._key_numbers)))
         self.batch = GraphInputs(batch_names, outer, "the batch")
-        self.parameters = GraphInputs(recipe.weights, outer, "the model")
-        self.tensor_names = recipe.tensor_names
+        self.parameters = GraphInputs(step_spec.weights, outer, "the model")
+        self.tensor_names = step_spec.tensor_names
         self.training = mode.purpose == "train"
         #: That of the first floats which the objective got from the model.
         self.scored_dtype: DType | None = None
@@ -104,7 +104,7 @@ class ForwardPasses:
     ) -> Any:
         if not isinstance(batch, Mapping):
             raise InputError(f"{calling_line()}: the model takes a dict from the names of its inputs to tensors.")
-        names = [outputs] if isinstance(outputs, str) else list(self._recipe.outputs if outputs is None else outputs)
+        names = [outputs] if isinstance(outputs, str) else list(self._step_spec.outputs if outputs is None else outputs)
         for name in names:
             if name not in self.tensor_names:
                 advice = suggest(str(name), self.tensor_names)
@@ -130,7 +130,7 @@ class ForwardPasses:
     def _other_inputs(self, given: Tensors) -> dict[str, IrTensor | None]:
         """Return the model's inputs that are not the batch's own arrays, with None for those that are left out."""
         others: dict[str, IrTensor | None] = {}
-        for name, signature in () if given is self.batch else self._recipe.network.inputs.items():
+        for name, signature in () if given is self.batch else self._step_spec.network.inputs.items():
             if name not in given:
                 others |= {name: None} if name in self.batch else {}
             elif name not in self.batch or given[name] is not self.batch[name]:
@@ -148,33 +148,34 @@ class ForwardPasses:
         return others
 
     def _zeroed_adapters(self) -> dict[str, IrTensor]:
-        if not self._recipe.adapter_names:
+        if not self._step_spec.adapter_names:
             raise InputError(
                 f"{calling_line()}: the model has no adapters to switch off, so this would be the model in training. "
                 "Give it some with benday.lora, or put a reference model's scores into the batch."
             )
-        return {name: zeros_like(self._outer(name)) for name in self._recipe.adapter_names}
+        return {name: zeros_like(self._outer(name)) for name in self._step_spec.adapter_names}
 
     def _forward(
         self, wanted: Sequence[str], mode: Mode, replaced: Mapping[str, IrTensor | None], key: Callable[[], IrTensor]
     ) -> Lookup:
-        recipe, line = self._recipe, calling_line()
+        step_spec, line = self._step_spec, calling_line()
         given = {**self._mode.statistics, **replaced}  # running statistics go on from an earlier pass
-        if not set(wanted) <= {*recipe.outputs, *recipe.weights}:  # inner tensors would be in the packed row
+        if not set(wanted) <= {*step_spec.outputs, *step_spec.weights}:  # inner tensors would be in the packed row
             mode = replace(mode, packed_length=0)
 
         def outer(name: str) -> IrTensor:
             if tensor := given.get(name):
                 return tensor
             is_known = any(
-                name in names for names in (self.batch, recipe.weights, recipe.carried, recipe.network.constants)
+                name in names
+                for names in (self.batch, step_spec.weights, step_spec.kv_cache, step_spec.network.constants)
             )
-            if name in given or (name in recipe.network.inputs and not is_known):
+            if name in given or (name in step_spec.network.inputs and not is_known):
                 raise MissingArrayError(f"The loss calls the model without its input {name!r}. Add an array for it.")
             return self._outer(name)
 
         try:
-            return recipe.network.forward(self._graph, wanted, mode, outer, key)
+            return step_spec.network.forward(self._graph, wanted, mode, outer, key)
         except ValuesNeededError as needed:
             for name in needed.names & replaced.keys():
                 raise InputError(f"{line}: the values of {name!r} decide a shape, so pass the batch's own.") from None

@@ -6,10 +6,10 @@ from benday.ir.graph import Tensor
 from benday.ops.compose import where
 from benday.training.optimizers.standard import (
     Adam,
-    DefaultRate,
+    DefaultLearningRate,
     Groups,
+    LearningRate,
     Optimizer,
-    Rate,
     Settings,
     Switches,
     Tensors,
@@ -30,7 +30,7 @@ class Adamax(Optimizer):
 
     def __init__(
         self,
-        lr: Rate = DefaultRate(2e-3),
+        lr: LearningRate = DefaultLearningRate(2e-3),
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
         weight_decay: float = 0,
@@ -40,7 +40,7 @@ class Adamax(Optimizer):
     ) -> None:
         super().__init__(groups, lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, maximize=maximize)
 
-    def slots(self, settings: Settings) -> tuple[str, ...]:
+    def state_tensors(self, settings: Settings) -> tuple[str, ...]:
         return "first_moment", "infinity_norm"
 
     def coefficients(self, settings: Settings, rate: float, step: int) -> tuple[float, ...]:
@@ -66,7 +66,7 @@ class Adagrad(Optimizer):
 
     def __init__(
         self,
-        lr: Rate = DefaultRate(1e-2),
+        lr: LearningRate = DefaultLearningRate(1e-2),
         lr_decay: float = 0,
         weight_decay: float = 0,
         initial_accumulator_value: float = 0,
@@ -78,7 +78,7 @@ class Adagrad(Optimizer):
         own = {"lr_decay": lr_decay, "initial_accumulator_value": initial_accumulator_value}
         super().__init__(groups, lr=lr, weight_decay=weight_decay, eps=eps, maximize=maximize, **own)
 
-    def slots(self, settings: Settings) -> tuple[str, ...]:
+    def state_tensors(self, settings: Settings) -> tuple[str, ...]:
         return ("sum_of_squares",)
 
     def coefficients(self, settings: Settings, rate: float, step: int) -> tuple[float, ...]:
@@ -101,7 +101,7 @@ class RMSprop(Optimizer):
 
     def __init__(
         self,
-        lr: Rate = DefaultRate(1e-2),
+        lr: LearningRate = DefaultLearningRate(1e-2),
         alpha: float = 0.99,
         eps: float = 1e-8,
         weight_decay: float = 0,
@@ -114,7 +114,7 @@ class RMSprop(Optimizer):
         own = {"alpha": alpha, "momentum": momentum, "centered": centered}
         super().__init__(groups, lr=lr, eps=eps, weight_decay=weight_decay, maximize=maximize, **own)
 
-    def slots(self, settings: Settings) -> tuple[str, ...]:
+    def state_tensors(self, settings: Settings) -> tuple[str, ...]:
         return "second_moment", *("first_moment",) * settings["centered"], *("velocity",) * bool(settings["momentum"])
 
     def coefficients(self, settings: Settings, rate: float, step: int) -> tuple[float, ...]:
@@ -144,7 +144,7 @@ class Adadelta(Optimizer):
 
     def __init__(
         self,
-        lr: Rate = DefaultRate(1.0),
+        lr: LearningRate = DefaultLearningRate(1.0),
         rho: float = 0.9,
         eps: float = 1e-6,
         weight_decay: float = 0,
@@ -154,7 +154,7 @@ class Adadelta(Optimizer):
     ) -> None:
         super().__init__(groups, lr=lr, rho=rho, eps=eps, weight_decay=weight_decay, maximize=maximize)
 
-    def slots(self, settings: Settings) -> tuple[str, ...]:
+    def state_tensors(self, settings: Settings) -> tuple[str, ...]:
         return "second_moment", "squared_updates"
 
     def coefficients(self, settings: Settings, rate: float, step: int) -> tuple[float, ...]:
@@ -166,7 +166,7 @@ class Adadelta(Optimizer):
     ) -> Direction:
         gradient, averaging = decayed(gradient, weight, numbers), (numbers["decay"], numbers["gain"])
         second = state["second_moment"].apply("Accumulate", gradient, *averaging, square=True)
-        above, below = ((each + numbers["epsilon"]).apply("Sqrt") for each in (state["squared_updates"], second))
+        above, below = ((tensor + numbers["epsilon"]).apply("Sqrt") for tensor in (state["squared_updates"], second))
         direction = above / below * gradient
         updates = state["squared_updates"].apply("Accumulate", direction, *averaging, square=True)
         return direction, {"second_moment": second, "squared_updates": updates}
@@ -183,7 +183,7 @@ class Lamb(Adam):
 
     def __init__(
         self,
-        lr: Rate = DefaultRate(1e-3),
+        lr: LearningRate = DefaultLearningRate(1e-3),
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
         weight_decay: float = 0,

@@ -4,8 +4,8 @@ import math
 from collections.abc import Callable, Collection, Sequence
 
 from benday.base.errors import InputError
-from benday.training.optimizers.standard import Optimizer, Rate, Settings
-from benday.training.step_spec import Group, SlotKey
+from benday.training.optimizers.standard import LearningRate, Optimizer, Settings
+from benday.training.step_spec import Group, StateKey
 
 
 class Grouping:
@@ -16,7 +16,7 @@ class Grouping:
         self.optimizer, self._weights, self._matching = optimizer, weights, matching
         self.groups: tuple[Group, ...] = ()
         #: A slot stays once it exists, so that setting the momentum to zero and back needs no compile.
-        self.slots: tuple[SlotKey, ...] = ()
+        self.state_tensors: tuple[StateKey, ...] = ()
         self._patterns: list[str] | None = None
         self._members: dict[tuple[str, ...], list[str]] = {}  # by the patterns that match them
         self.settings: list[Settings] = []  # of each group
@@ -31,21 +31,27 @@ class Grouping:
         settings: list[Settings] = [optimizer.settings(patterns) for patterns in self._members]
         if settings == self.settings and not is_regrouped:
             return
-        kept = {group.weights: group.slots for group in before}
+        kept = {group.weights: group.state_tensors for group in before}
         self.settings = settings
         self.groups = tuple(
-            Group(names, optimizer.switches(own), tuple(dict.fromkeys((*kept.get(names, ()), *optimizer.slots(own)))))
+            Group(
+                names,
+                optimizer.switches(own),
+                tuple(dict.fromkeys((*kept.get(names, ()), *optimizer.state_tensors(own)))),
+            )
             for names, own in zip(map(tuple, self._members.values()), settings, strict=True)
         )
-        used = ((slot, name) for group in self.groups for name in group.weights for slot in group.slots)
-        self.slots = tuple(dict.fromkeys((*self.slots, *used)))
+        used = ((slot, name) for group in self.groups for name in group.weights for slot in group.state_tensors)
+        self.state_tensors = tuple(dict.fromkeys((*self.state_tensors, *used)))
 
     def _regroup(self) -> None:
         patterns = list(self.optimizer.groups)
-        matched = {each: set(self._matching(each)) for each in patterns}
+        matched = {pattern: set(self._matching(pattern)) for pattern in patterns}
         self._patterns, self._members, self.settings = patterns, {}, []
         for name in self._weights:
-            self._members.setdefault(tuple(each for each in patterns if name in matched[each]), []).append(name)
+            self._members.setdefault(tuple(pattern for pattern in patterns if name in matched[pattern]), []).append(
+                name
+            )
 
     def coefficients(self, step: int) -> list[tuple[float, ...]]:
         """A row per group, for the update that follows `step` earlier ones."""
@@ -54,12 +60,12 @@ class Grouping:
         for settings in self.settings:
             rate = settings["lr"]
             if id(rate) not in rates:
-                rates[id(rate)] = rate_at(rate, step)
+                rates[id(rate)] = learning_rate_at(rate, step)
             rows.append(self.optimizer.coefficients(settings, rates[id(rate)], step))
         return rows
 
 
-def rate_at(given: Rate, step: int) -> float:
+def learning_rate_at(given: LearningRate, step: int) -> float:
     rate = given(step) if callable(given) else given
     try:
         if math.isfinite(rate) and rate >= 0:

@@ -13,7 +13,7 @@ from typing import Any, ClassVar
 from benday.base.errors import InputError, suggest
 from benday.ir.graph import Tensor
 
-Rate = float | Callable[[int], float]
+LearningRate = float | Callable[[int], float]
 Settings = Mapping[str, Any]
 Groups = Mapping[str, Settings]
 Tensors = Mapping[str, Tensor]
@@ -23,14 +23,14 @@ FRACTIONS = ("dampening", "alpha", "rho")
 SWITCHES = ("nesterov", "amsgrad", "maximize", "centered")
 
 
-class DefaultRate(float):
+class DefaultLearningRate(float):
     """An optimizer's own default learning rate. A task replaces it by its own, and follows one that a user gives."""
 
 
 def checked_setting(name: str, value: Any) -> Any:
     if name in SWITCHES:
         return bool(value)
-    if name == "lr" and (callable(value) or isinstance(value, DefaultRate)):
+    if name == "lr" and (callable(value) or isinstance(value, DefaultLearningRate)):
         return value
     if name == "betas":
         if not (isinstance(value, tuple | list) and len(value) == 2 and all(_is_number(x) and x < 1 for x in value)):
@@ -54,7 +54,7 @@ class Optimizer(ABC):
     COEFFICIENTS: ClassVar[tuple[str, ...]]
     #: Whether `rate` needs the norms of the weight and of its direction.
     USES_NORMS: ClassVar[bool] = False
-    lr: Rate
+    lr: LearningRate
 
     def __init__(self, groups: Groups | None, **settings: Any) -> None:
         vars(self)["_names"] = tuple(settings)
@@ -88,7 +88,7 @@ class Optimizer(ABC):
         return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in self.settings().items())})"
 
     @abstractmethod
-    def slots(self, settings: Settings) -> tuple[str, ...]:
+    def state_tensors(self, settings: Settings) -> tuple[str, ...]:
         """The names of the tensors that it keeps beside each weight. They start at zero."""
 
     @staticmethod
@@ -126,7 +126,7 @@ class SGD(Optimizer):
 
     def __init__(
         self,
-        lr: Rate = DefaultRate(1e-3),
+        lr: LearningRate = DefaultLearningRate(1e-3),
         momentum: float = 0,
         dampening: float = 0,
         weight_decay: float = 0,
@@ -147,7 +147,7 @@ class SGD(Optimizer):
             maximize=maximize,
         )
 
-    def slots(self, settings: Settings) -> tuple[str, ...]:
+    def state_tensors(self, settings: Settings) -> tuple[str, ...]:
         return ("velocity",) if settings["momentum"] else ()
 
     def coefficients(self, settings: Settings, rate: float, step: int) -> tuple[float, ...]:
@@ -179,7 +179,7 @@ class Adam(Optimizer):
 
     def __init__(
         self,
-        lr: Rate = DefaultRate(1e-3),
+        lr: LearningRate = DefaultLearningRate(1e-3),
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
         weight_decay: float = 0,
@@ -192,7 +192,7 @@ class Adam(Optimizer):
             groups, lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, amsgrad=amsgrad, maximize=maximize
         )
 
-    def slots(self, settings: Settings) -> tuple[str, ...]:
+    def state_tensors(self, settings: Settings) -> tuple[str, ...]:
         return ("first_moment", "second_moment", *(("largest_second_moment",) if settings.get("amsgrad") else ()))
 
     def coefficients(self, settings: Settings, rate: float, step: int) -> tuple[float, ...]:
@@ -232,7 +232,7 @@ class AdamW(Adam):
 
     def __init__(
         self,
-        lr: Rate = DefaultRate(1e-3),
+        lr: LearningRate = DefaultLearningRate(1e-3),
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
         weight_decay: float = 1e-2,

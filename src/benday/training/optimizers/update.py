@@ -9,7 +9,7 @@ from benday.ir.types import FLOAT32, FLOAT64, DType
 from benday.ops.compose import cast, full, pick, take, total
 from benday.training.optimizers.state import Moments, OffloadedMoments
 from benday.training.parallel.buckets import Layout, all_reduce, flatten, join, part_of
-from benday.training.step_spec import Group, Recipe, SlotKey
+from benday.training.step_spec import Group, StateKey, StepSpec
 
 CLIP_GUARD = 1e-6  # as in PyTorch
 
@@ -22,42 +22,48 @@ def clipping_factor(norm: Tensor, limit: float) -> Tensor:
     return (limit / (norm + CLIP_GUARD)).apply("Min", 1)
 
 
-def reduced(recipe: Recipe, graph: Graph, gradients: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def reduced(step_spec: StepSpec, graph: Graph, gradients: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Those of the weights that train, summed over the ranks. Under sharding, this rank's flat piece of each.
 
     Each bucket stands just after its last gradient, so that it travels while the backward pass goes on.
     """
-    if recipe.ranks == 1:
-        return {name: gradients[name] for name in recipe.trainable if name in gradients}
+    if step_spec.ranks == 1:
+        return {name: gradients[name] for name in step_spec.trainable if name in gradients}
     sums, position = dict[str, Tensor](), 0
-    for layout in reversed(recipe.buckets):
+    for layout in reversed(step_spec.buckets):
         present = {name: gradients[name] for name in layout.spans if name in gradients}
-        position = max([position, *(each.producer.scope.position or 0 for each in present.values() if each.producer)])
+        position = max(
+            [position, *(tensor.producer.scope.position or 0 for tensor in present.values() if tensor.producer)]
+        )
         with graph.scoped(Scope("all gradients", "update", "update", position)):
-            sums |= _reduced_bucket(recipe, graph, layout, present) if present else {}
+            sums |= _reduced_bucket(step_spec, graph, layout, present) if present else {}
     return sums
 
 
-def _reduced_bucket(recipe: Recipe, graph: Graph, layout: Layout, gradients: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def _reduced_bucket(
+    step_spec: StepSpec, graph: Graph, layout: Layout, gradients: Mapping[str, Tensor]
+) -> dict[str, Tensor]:
     flat = {
-        name: flatten(gradients[name], recipe.order_of(name))
+        name: flatten(gradients[name], step_spec.order_of(name))
         if name in gradients
         else full(graph, (len(span),), 0, layout.dtype)
         for name, span in layout.spans.items()
     }
     bucket = join(graph, flat, layout.length, layout.dtype)
     subject = tuple(gradients)  # ranks compare it, since a branch on a shape may give them different ones
-    if not recipe.is_sharded:
-        return _members(recipe, bucket.apply("AllReduce", subject=subject), layout, gradients)
-    summed = bucket.apply("ReduceScatter", ranks=recipe.ranks, window=layout.size, subject=subject)
+    if not step_spec.shards_optimizer:
+        return _members(step_spec, bucket.apply("AllReduce", subject=subject), layout, gradients)
+    summed = bucket.apply("ReduceScatter", ranks=step_spec.ranks, window=layout.size, subject=subject)
     pieces, start = {}, 0
     for name in layout.spans:
-        pieces[name] = part_of(summed, name, range(start, start := start + len(recipe.pieces[name])))
+        pieces[name] = part_of(summed, name, range(start, start := start + len(step_spec.pieces[name])))
     return {name: pieces[name] for name in gradients}
 
 
-def _members(recipe: Recipe, bucket: Tensor, layout: Layout, names: Iterable[str]) -> dict[str, Tensor]:
-    return {name: layout.member(bucket, name, recipe.weights[name].shape, recipe.order_of(name)) for name in names}
+def _members(step_spec: StepSpec, bucket: Tensor, layout: Layout, names: Iterable[str]) -> dict[str, Tensor]:
+    return {
+        name: layout.member(bucket, name, step_spec.weights[name].shape, step_spec.order_of(name)) for name in names
+    }
 
 
 class _Proposal(NamedTuple):
@@ -73,40 +79,44 @@ class _Proposal(NamedTuple):
 class Update:
     """Under sharding, a weight and its gradient here are this rank's flat piece of each, which may be empty."""
 
-    recipe: Recipe
+    step_spec: StepSpec
     graph: Graph
-    state: Callable[[SlotKey], Tensor]
+    state: Callable[[StateKey], Tensor]
     coefficients: Callable[[DType], Tensor]
 
     def _joined(self, sums: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
         """Sums over pieces, made sums over whole tensors."""
-        return all_reduce(sums, {}) if self.recipe.is_sharded and sums else sums
+        return all_reduce(sums, {}) if self.step_spec.shards_optimizer and sums else sums
 
     def sum_over(self, gradients: Mapping[str, Tensor], term: Callable[[Tensor], Tensor]) -> Tensor:
         """The sum of `term` over every element of every gradient."""
-        dtype = FLOAT64 if any(each.dtype == FLOAT64 for each in gradients.values()) else FLOAT32
-        sums = (cast(total(term(each), keepdims=False), dtype) for each in gradients.values())
+        dtype = FLOAT64 if any(gradient.dtype == FLOAT64 for gradient in gradients.values()) else FLOAT32
+        sums = (cast(total(term(gradient), keepdims=False), dtype) for gradient in gradients.values())
         return self._joined({"sum": self.graph.emit("Sum", self.graph.constant(0, dtype), *sums)})["sum"]
 
     @property
     def _weights_are_whole(self) -> bool:
         """In the state, though each rank updates only a piece."""
-        return self.recipe.is_sharded and not self.recipe.shards_weights
+        return self.step_spec.shards_optimizer and not self.step_spec.shards_weights
 
     def weight(self, name: str) -> Tensor:
-        held, recipe = self.state(("weight", name)), self.recipe
-        return take(flatten(held, recipe.order_of(name)), {0: recipe.pieces[name]}) if self._weights_are_whole else held
+        held, step_spec = self.state(("weight", name)), self.step_spec
+        return (
+            take(flatten(held, step_spec.order_of(name)), {0: step_spec.pieces[name]})
+            if self._weights_are_whole
+            else held
+        )
 
     def apply(
         self, gradients: Mapping[str, Tensor], factor: Tensor | None, unless_skipped: Callable[[Tensor, Tensor], Tensor]
-    ) -> dict[SlotKey, Tensor]:
+    ) -> dict[StateKey, Tensor]:
         """`factor` multiplies every gradient. As in PyTorch, a weight with no gradient is not decayed either."""
-        optimizer, graph = self.recipe.optimizer, self.graph
+        optimizer, graph = self.step_spec.optimizer, self.graph
         assert optimizer is not None
-        moments = OffloadedMoments(self.state, self.recipe) if self.recipe.offloads else Moments(self.state)
+        moments = OffloadedMoments(self.state, self.step_spec) if self.step_spec.offloads else Moments(self.state)
         proposals: dict[str, _Proposal] = {}
         squares: dict[str, Tensor] = {}
-        for number, group in enumerate(self.recipe.groups):
+        for number, group in enumerate(self.step_spec.groups):
             by_dtype: dict[DType, dict[str, Tensor]] = {}
             for name in filter(gradients.__contains__, group.weights):
                 gradient = gradients[name]
@@ -119,7 +129,7 @@ class Update:
                         row = pick(self.coefficients(weight.dtype), 0, number)
                         by_dtype[weight.dtype] = {key: pick(row, 0, i) for i, key in enumerate(optimizer.COEFFICIENTS)}
                     proposal = proposals[name] = _Proposal(scope, moments.cut(name, weight), [], by_dtype[weight.dtype])
-                    parts = [scaled(each, factor) for each in moments.cut(name, gradient)]
+                    parts = [scaled(tensor, factor) for tensor in moments.cut(name, gradient)]
                     self._direct(name, group, proposal, parts, moments, unless_skipped)
                     if optimizer.USES_NORMS:
                         direction = moments.join(name, proposal.directions)
@@ -148,12 +158,12 @@ class Update:
         unless_skipped: Callable[[Tensor, Tensor], Tensor],
     ) -> None:
         """Fills in the proposal's directions, and advances the optimizer's tensors."""
-        assert self.recipe.optimizer is not None
-        old = {slot: moments.read((slot, name), proposal.weights) for slot in group.slots}
-        following: dict[str, list[Tensor]] = {slot: [] for slot in group.slots}
+        assert self.step_spec.optimizer is not None
+        old = {slot: moments.read((slot, name), proposal.weights) for slot in group.state_tensors}
+        following: dict[str, list[Tensor]] = {slot: [] for slot in group.state_tensors}
         for at, (weight, gradient) in enumerate(zip(proposal.weights, gradients, strict=True)):
             own, gradient = {slot: old[slot][at] for slot in old}, -gradient if group.switches["maximize"] else gradient
-            direction, new = self.recipe.optimizer.direction(weight, gradient, own, proposal.numbers, group.switches)
+            direction, new = self.step_spec.optimizer.direction(weight, gradient, own, proposal.numbers, group.switches)
             proposal.directions.append(direction)
             for slot, tensor in new.items():
                 following[slot].append(unless_skipped(tensor, own[slot]))
@@ -162,10 +172,10 @@ class Update:
                 moments.write((slot, name), parts)
 
     def _whole(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
-        recipe, whole = self.recipe, dict(weights)
-        for layout in recipe.buckets if self._weights_are_whole else ():
+        step_spec, whole = self.step_spec, dict(weights)
+        for layout in step_spec.buckets if self._weights_are_whole else ():
             pieces = {name: weights.get(name) or self.weight(name) for name in layout.spans}
-            shard = join(self.graph, pieces, layout.length // recipe.ranks, layout.dtype)
-            gathered = shard.apply("AllGather", ranks=recipe.ranks)
-            whole |= _members(recipe, gathered, layout, filter(weights.__contains__, layout.spans))
+            shard = join(self.graph, pieces, layout.length // step_spec.ranks, layout.dtype)
+            gathered = shard.apply("AllGather", ranks=step_spec.ranks)
+            whole |= _members(step_spec, gathered, layout, filter(weights.__contains__, layout.spans))
         return whole

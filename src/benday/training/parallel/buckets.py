@@ -27,7 +27,7 @@ def unflatten(flat: Tensor, shape: Shape, order: Sequence[int]) -> Tensor:
 
 def join(graph: Graph, parts: Mapping[str, Tensor], length: int, dtype: DType) -> Tensor:
     """The vectors end to end, and then zeros up to `length`."""
-    padding = full(graph, (length - sum(each.size for each in parts.values()),), 0, dtype)
+    padding = full(graph, (length - sum(part.size for part in parts.values()),), 0, dtype)
     op = graph.add_op("Bucket", [*parts.values(), padding], {"axis": 0, "members": (*parts, None)})
     op.priorities = {"BucketInplace": PLACEMENT_PRIORITY}
     return op.output

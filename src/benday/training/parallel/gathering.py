@@ -5,22 +5,22 @@ Until this pass each is a whole input of the graph, so patterns, autodiff and re
 
 from benday.ir.graph import Op, Tensor
 from benday.training.step import Program
-from benday.training.step_spec import SMALLEST_BUCKET, Recipe
+from benday.training.step_spec import SMALLEST_BUCKET, StepSpec
 
 #: The buckets that were read last are held, at least so many. Any other is gathered again if it is needed later.
 FEWEST_HELD_BUCKETS = 3
 
 
-def gather_weights(program: Program, recipe: Recipe) -> None:
-    graph, layouts = program.graph, recipe.divided_buckets
+def gather_weights(program: Program, step_spec: StepSpec) -> None:
+    graph, layouts = program.graph, step_spec.sharded_buckets
     fed = list(zip(program.feeds, graph.inputs, strict=True))
     names = {tensor: feed.name for feed, tensor in fed if feed.source == "gathered"}
     if not names:
         return
     numbers = {name: number for number, layout in enumerate(layouts) for name in layout.spans}
-    window = max(sorted(each.size for each in layouts)[len(layouts) // 2], SMALLEST_BUCKET)
+    window = max(sorted(layout.size for layout in layouts)[len(layouts) // 2], SMALLEST_BUCKET)
     # A layer may read a bucket of each kind in turn: codes, scales, adapters and 16-bit norms.
-    kinds = {(layout.dtype, next(iter(layout.spans)) in recipe.trained) for layout in layouts}
+    kinds = {(layout.dtype, next(iter(layout.spans)) in step_spec.trained) for layout in layouts}
     most_held = max(FEWEST_HELD_BUCKETS, len(kinds) + 1)
     #: Each bucket that is held, the most recently read last; and what stands for a weight or a view of one in it.
     held: dict[int, tuple[Tensor, dict[Tensor, Tensor]]] = {}
@@ -41,7 +41,7 @@ def gather_weights(program: Program, recipe: Recipe) -> None:
                 copy.priorities, copies[tensor] = view.priorities, copy.output
             else:
                 name = names[tensor]
-                copies[tensor] = layouts[numbers[name]].member(bucket, name, tensor.shape, recipe.order_of(name))
+                copies[tensor] = layouts[numbers[name]].member(bucket, name, tensor.shape, step_spec.order_of(name))
             copies[tensor].names = list(tensor.names)
         return copies[tensor]
 

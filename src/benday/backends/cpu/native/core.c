@@ -4,7 +4,7 @@
 
 #include "attention.h"
 #if defined(DOUBLES) || defined(ROUNDS_OPERANDS)
-#define multiply_thin 0
+#define multiply_gemv 0
 #define decode 0
 #else
 #include "thin.h"
@@ -12,7 +12,7 @@
 #endif
 
 #ifdef ROUNDS_OPERANDS
-EXPORTED const struct core_f32 benday_core_bf16 = {pack, multiply, attention, multiply_thin, decode};
+EXPORTED const struct core_f32 benday_core_bf16 = {pack, multiply, attention, multiply_gemv, decode};
 #else
-EXPORTED const struct NAMED(core) NAMED(benday_core) = {pack, multiply, attention, multiply_thin, decode};
+EXPORTED const struct NAMED(core) NAMED(benday_core) = {pack, multiply, attention, multiply_gemv, decode};
 #endif

@@ -55,7 +55,7 @@ struct attention;
                          type *packed_left, const type *packed_right, i64 packed_depth, type *tile, i64 columns,     \
                          i64 tile_stride, i64 accumulate);                                                           \
         void (*attention)(char *const *operands, const struct attention *op, i64 task, char *scratch);               \
-        void (*multiply_thin)(const type *left, const i64 *left_layout, i64 rows, const void *right,                 \
+        void (*multiply_gemv)(const type *left, const i64 *left_layout, i64 rows, const void *right,                 \
                               const i64 *layout, i64 columns, type *tile, i64 tile_stride); /* only for f32 */       \
         void (*decode)(const u8 *codes, const void *scales, const u8 *zeros, const i64 *form, i64 first_row,         \
                        i64 rows, i64 first, i64 length, type *to, i64 stride); /* likewise */                        \

@@ -75,7 +75,7 @@ INLINE void thin_multiples(const i64 format, const f32 *const *left, i64 rows, c
 }
 
 /* tile = left * right. Each row of the tile has room for a multiple of THIN_LINES. */
-static void multiply_thin(const f32 *left, const i64 *left_layout, i64 rows, const void *right, const i64 *layout,
+static void multiply_gemv(const f32 *left, const i64 *left_layout, i64 rows, const void *right, const i64 *layout,
                           i64 columns, f32 *tile, i64 tile_stride) {
     const struct axis across = across_axes(layout).each[0], along = depth_axes(layout).each[0];
     const f32 *starts[rows];

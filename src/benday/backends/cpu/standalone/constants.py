@@ -44,8 +44,8 @@ class Constants:
     def write(self, folder: Path) -> None:
         for symbol, arrays in zip(self.symbols, self._blocks, strict=True):
             block = np.zeros(max(1, *(offset + each.size for offset, each in arrays.items())), UINT8)
-            for offset, each in arrays.items():
-                block[offset : offset + each.size] = each
+            for offset, array in arrays.items():
+                block[offset : offset + array.size] = array
             shape = f"[{ceil_divide(block.size, ROW_BYTES)}][{ROW_BYTES}]"
             with (folder / f"{symbol}.c").open("xb") as file:
                 file.write(f"{OPENING}_Alignas({self._alignment}) const unsigned char {symbol}{shape} = {{\n".encode())

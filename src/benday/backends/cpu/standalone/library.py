@@ -15,7 +15,7 @@ from benday.backends.cpu.standalone.constants import Constants
 from benday.backends.cpu.standalone.program import Program
 from benday.backends.cpu.standalone.targets import PROCESSORS
 from benday.backends.cpu.standalone.text import ROW_BYTES, identifiers, pasted, string_literal
-from benday.backends.executable import Image, Place
+from benday.backends.executable import Executable, Place
 from benday.ir.types import BOOL, FLOAT32, FLOAT64, Array, DType, is_float
 from benday.training.step_spec import STEPS
 
@@ -46,7 +46,7 @@ class Library:
     target: str
     threads: int
     #: By the function that runs each: "step", "evaluate" and perhaps "predict".
-    images: Mapping[str, Image]
+    executables: Mapping[str, Executable]
     #: The model's inputs in its own order, and the labels. A C program may fill a struct by position.
     input_order: Sequence[str]
     #: The inputs that may hold infinities and NaN.
@@ -54,40 +54,43 @@ class Library:
     #: The C for each of the optimizer's numbers, from `rate` and `step`.
     coefficients: Sequence[str]
     learning_rate: float
-    #: The state's first bytes, where its slots begin, and its size.
+    #: The state's first bytes, where its tensors begin, and its size.
     signature: bytes
-    slots_start: int
+    state_start: int
     state_bytes: int
 
     @cached_property
     def inputs(self) -> dict[str, Place]:
-        feeds = (each for image in self.images.values() for each in image.inputs)
+        feeds = (each for executable in self.executables.values() for each in executable.inputs)
         read = {feed.name: place for feed, place in feeds if feed.source == "batch"}
         return {name: read[name] for name in (*self.input_order, *read) if name in read}
 
     @cached_property
     def outputs(self) -> dict[str, Place]:
-        return self.images["predict"].results if "predict" in self.images else {}
+        return self.executables["predict"].results if "predict" in self.executables else {}
 
     @property
     def arena_bytes(self) -> int:
         alignment = PROCESSORS[self.target].target.alignment
-        return max(alignment, *(each.arena_bytes + -each.arena_bytes % alignment for each in self.images.values()))
+        return max(
+            alignment,
+            *(executable.arena_bytes + -executable.arena_bytes % alignment for executable in self.executables.values()),
+        )
 
     def write(self, folder: Path, borrow: Callable[[str], Array]) -> list[str]:
         """Returns the files that `make` will add. `borrow` gives the bytes of a frozen weight or a large constant."""
         name, processor = self.name, PROCESSORS[self.target]
         members, output_members = identifiers(list(self.inputs)), identifiers(list(self.outputs))
         constants, programs = Constants(name, processor.target.alignment), {}
-        for function, image in self.images.items():
-            programs[function] = Program.of(image, members, output_members if function == "predict" else {})
+        for function, executable in self.executables.items():
+            programs[function] = Program.of(executable, members, output_members if function == "predict" else {})
             programs[function].place_constants(constants, borrow)
         constants.write(folder)
-        sources = dict.fromkeys(source for each in programs.values() for source in each.sources)
+        sources = dict.fromkeys(source for program in programs.values() for source in program.sources)
         kernels = {source: f"kernel{number}" for number, source in enumerate(sources)}
         calls = set(re.findall(r"worker->core_(\w+)->(\w+)", "".join(sources)))
         cores = {core: CORES[core] for core in CORES if any(core == each for each, _ in calls)}
-        failures = (failure for image in self.images.values() for failure in image.failures.values())
+        failures = (failure for executable in self.executables.values() for failure in executable.failures.values())
         stems = [name, f"{name}_kernels", *(f"{name}_core_{core}" for core in cores), *constants.symbols]
 
         environment = jinja2.Environment(
@@ -105,9 +108,9 @@ class Library:
         def render(template: str, file: str, **given: object) -> None:
             (folder / file).write_bytes(environment.get_template(template).render(given).encode())
 
-        checks = list(dict.fromkeys(each.general for each in failures if not each.is_non_finite))
+        checks = list(dict.fromkeys(failure.general for failure in failures if not failure.is_non_finite))
         render("library.h", f"{name}.h", members=members, output_members=output_members)
-        steps_at = self.slots_start + self.images["step"].slots[STEPS].offset
+        steps_at = self.state_start + self.executables["step"].state_tensors[STEPS].offset
         tables = {"constants": constants.symbols, "row_bytes": ROW_BYTES, "checks": checks, "steps_at": steps_at}
         render("library.c", f"{name}.c", members=members, **tables)
         texts = [function_source(kernel, source, "static") for source, kernel in kernels.items()]

@@ -9,7 +9,7 @@ from benday.backends.codegen.c_source import function_body
 from benday.backends.commands import kernel_words
 from benday.backends.cpu.series import copying_kernel
 from benday.backends.cpu.standalone.constants import Constants
-from benday.backends.executable import Image, Place
+from benday.backends.executable import Executable, Place
 from benday.ir.types import FLOAT32, FLOAT64, Array, DType
 
 
@@ -20,40 +20,42 @@ class Part(NamedTuple):
 
 @dataclass
 class Program:
-    image: Image
+    executable: Executable
     sources: list[str] = field(default_factory=list)
     parts: list[Part] = field(default_factory=list)
     bases: list[str] = field(default_factory=list)
 
     @staticmethod
-    def of(image: Image, inputs: Mapping[str, str], outputs: Mapping[str, str]) -> "Program":
+    def of(executable: Executable, inputs: Mapping[str, str], outputs: Mapping[str, str]) -> "Program":
         """The mappings have the member of the caller's struct for each tensor."""
-        program = Program(image, list(image.sources))
-        for feed, place in image.inputs:
+        program = Program(executable, list(executable.sources))
+        for feed, place in executable.inputs:
             if feed.source == "batch":
                 program._copy(f"batch->{inputs[feed.name]}", place, place.dtype, inwards=True)
             else:
-                pointer = "coefficients" if feed.source == "coefficients" else f"&(const f64){{{float(image.terms)!r}}}"
+                pointer = (
+                    "coefficients" if feed.source == "coefficients" else f"&(const f64){{{float(executable.terms)!r}}}"
+                )
                 program._copy(pointer, place, FLOAT64, inwards=True)
-        program.parts.append(Part("arena", image.commands.tolist()))
-        for name, place in image.results.items():
+        program.parts.append(Part("arena", executable.commands.tolist()))
+        for name, place in executable.results.items():
             pointer, dtype = (f"outputs->{outputs[name]}", place.dtype) if outputs else ("loss", FLOAT32)
             program._copy(pointer, place, dtype, inwards=False)
         return program
 
     def _copy(self, pointer: str, place: Place, dtype: DType, inwards: bool) -> None:
         if place.size:
-            procedure, addresses = copying_kernel(place, dtype, self.image.base_count, inwards)
+            procedure, addresses = copying_kernel(place, dtype, self.executable.base_count, inwards)
             words = kernel_words(len(self.sources), procedure.tasks, 0, addresses, procedure.arguments)
             self.sources.append(function_body(procedure))
             self.parts.append(Part(pointer, words))
 
     def place_constants(self, constants: Constants, borrow: Callable[[str], Array]) -> None:
         """`borrow` gives the bytes of a frozen weight or a large constant."""
-        self.bases = ["0"] * (self.image.base_count + 1)  # the last is the caller's array
-        for base, content in self.image.constants.items():
+        self.bases = ["0"] * (self.executable.base_count + 1)  # the last is the caller's array
+        for base, content in self.executable.constants.items():
             self.bases[base] = constants.address(content.tobytes(), content)
-        for base, (name, offset) in self.image.borrowed.items():
+        for base, (name, offset) in self.executable.borrowed.items():
             self.bases[base] = f"{constants.address(name, borrow(name))} + {offset}"
 
     @property

@@ -18,8 +18,8 @@ class Processor:
     target: Target = TARGET
     blocks: Blocks = Blocks()  # noqa: RUF009 (a tuple)
 
-    def backend(self, threads: int, narrow: DType | None) -> CpuBackend:
-        return CpuBackend(threads, self.target, narrow if narrow == BFLOAT16 else None, self.blocks)
+    def backend(self, threads: int, low_precision: DType | None) -> CpuBackend:
+        return CpuBackend(threads, self.target, low_precision if low_precision == BFLOAT16 else None, self.blocks)
 
 
 #: A packed block of columns takes 144 KiB, since a phone's cores have less second-level cache.

@@ -54,14 +54,14 @@ static const char *const {{ function }}_bases[] = {
 {% endfor %}
 };
 static const struct check {{ function }}_checks[] = {
-{% for number, failure in program.image.failures.items() if not failure.is_non_finite %}
+{% for number, failure in program.executable.failures.items() if not failure.is_non_finite %}
     { {{- number }}, {{ NAME }}_BAD_DATA + {{ checks.index(failure.general) -}} },
 {% endfor %}
     {-1, {{ NAME }}_NOT_FINITE},
 };
 static const struct program {{ function }}_program = {
     {{ function }}_words, {{ function }}_starts, {{ program.parts | length }}, {{ name }}_{{ function }}_kernels, {{ function }}_bases, {{ program.bases | length }},
-    {{ program.image.packed_bytes }}, {{ program.image.scratch_stride }}, {{ program.image.flushes_denormals | int }}, {{ program.image.is_shared | int }}, {{ function }}_checks,
+    {{ program.executable.packed_bytes }}, {{ program.executable.scratch_stride }}, {{ program.executable.flushes_denormals | int }}, {{ program.executable.is_shared | int }}, {{ function }}_checks,
 };
 {% endfor %}
 
@@ -108,7 +108,7 @@ static int run_together(const struct program *program, const void *const *arrays
 static int run(const struct program *program, const void *state, char *arena, const void *const *arrays) {
     char *bases[program->base_count];
     memcpy(bases, program->bases, sizeof bases);
-    bases[0] = arena, bases[1] = (char *)state + {{ library.slots_start }};
+    bases[0] = arena, bases[1] = (char *)state + {{ library.state_start }};
     struct fault fault = {0, 0, 0};
     const struct worker worker = {
 {% for core in cores %}
@@ -157,7 +157,7 @@ static i64 steps_in(const void *state) {
 {% macro begin(function) %}
     int code = check_arguments(state, arena, batch);
     if (code) return code;
-{% for feed, place in programs[function].image.inputs if feed.source == "batch" and place.size %}
+{% for feed, place in programs[function].executable.inputs if feed.source == "batch" and place.size %}
     if (!batch->{{ members[feed.name] }}) return {{ NAME }}_BAD_ARGUMENT;
 {% if function == "step" and place.dtype is floating and feed.name not in library.unchecked %}
     if (!{{ place.dtype.name }}_is_finite(batch->{{ members[feed.name] }}, {{ place.size // place.dtype.itemsize }})) return {{ NAME }}_NOT_FINITE;
