@@ -45,7 +45,7 @@ class CompilerBugError(Error):
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
-    """A sentence that offers the known names nearest to `name`."""
+    """Return a sentence that offers the known names nearest to `name`."""
     names = list(dict.fromkeys(known))
     by_lower_case = {candidate.lower(): candidate for candidate in names}
     near = [by_lower_case[match] for match in difflib.get_close_matches(name.lower(), by_lower_case, n=3, cutoff=0.5)]

@@ -16,7 +16,7 @@ PathLike = str | os.PathLike[str]
 
 
 def real_path(path: PathLike) -> Path:
-    """Where its links lead, whether or not anything is there."""
+    """Return the path with its links resolved, whether or not anything is there."""
     return Path(os.path.realpath(path))
 
 
@@ -43,7 +43,10 @@ def flush_to_disk(path: Path) -> None:
 
 
 def _remove_abandoned(parent: Path) -> None:
-    """What killed writers have left. A lock with contents has been held, and a live writer still holds it."""
+    """Remove the temporary folders that killed writers have left.
+
+    A lock file with contents has been held, and a live writer still holds it.
+    """
     for path in parent.glob(".benday-*.part/lock"):
         with suppress(OSError):
             with path.open("r+b") as lock:
@@ -55,7 +58,10 @@ def _remove_abandoned(parent: Path) -> None:
 
 @contextmanager
 def workplace(parent: Path) -> Iterator[Path]:
-    """A folder, since a library that writes the file may put temporary ones of its own beside it."""
+    """Yield a locked temporary folder in `parent`, in which to write a file.
+
+    It is a folder because a library that writes the file may put temporary ones of its own beside it.
+    """
     _remove_abandoned(parent)
     with (
         tempfile.TemporaryDirectory(".part", ".benday-", parent, ignore_cleanup_errors=True) as folder,
@@ -69,7 +75,7 @@ def workplace(parent: Path) -> Iterator[Path]:
 
 @contextmanager
 def replacing_path(path: PathLike) -> Iterator[Path]:
-    """Where to write a file that takes the place of `path` once it is whole and on disk.
+    """Yield a temporary path to write a file to, which replaces `path` once it is complete and on disk.
 
     A link stays, and the file that it leads to is replaced. That keeps its permissions, and a new one has the umask's.
     """

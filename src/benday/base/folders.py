@@ -23,7 +23,7 @@ def file_digest(path: Path) -> str:
 
 
 def _digests(folder: Path) -> Iterator[tuple[str, str | None]]:
-    """Of each file but the manifest. A link, a pipe or an empty folder has none."""
+    """Yield the name and digest of each file but the manifest. A link, a pipe or an empty folder has no digest."""
     for path in folder.rglob("*"):
         name = path.relative_to(folder).as_posix()
         if path.is_symlink() or not (path.is_file() or (path.is_dir() and any(path.iterdir()))):
@@ -33,6 +33,7 @@ def _digests(folder: Path) -> Iterator[tuple[str, str | None]]:
 
 
 def _foreign_file(folder: Path) -> str | None:
+    """Return the name of a file in the folder that Benday did not write, or None if there is none."""
     try:
         manifest = json.loads((folder / MANIFEST).read_bytes())
         written, built = dict(manifest["files"]), set(manifest.get("built", ()))  # by the folder's own Makefile
@@ -45,8 +46,8 @@ def _foreign_file(folder: Path) -> str | None:
 def check_folder(path: PathLike, spared: Iterable[PathLike] = ()) -> None:
     """Fail now, and not after hours of training, if it cannot be replaced or would hold one of the `spared` paths."""
     subject, target = f"Cannot write the folder {str(path)!r}", real_path(path)
-    for each in (each for each in spared if real_path(each).is_relative_to(target)):
-        raise InputError(f"{subject}: it would replace {str(each)!r}, which this job needs. Choose another name.")
+    for needed in (needed for needed in spared if real_path(needed).is_relative_to(target)):
+        raise InputError(f"{subject}: it would replace {str(needed)!r}, which this job needs. Choose another name.")
     if not target.parent.is_dir() or not os.access(target.parent, os.W_OK):
         raise InputError(f"{subject}: {str(target.parent)!r} is not a writable folder. Create it.")
     if os.path.ismount(target) or target == real_path(os.curdir):
@@ -63,7 +64,10 @@ def check_folder(path: PathLike, spared: Iterable[PathLike] = ()) -> None:
 
 @contextmanager
 def replacing_folder(path: PathLike, notes: Mapping[str, Any]) -> Iterator[Path]:
-    """Where to write the files that take the place of `path` once all are on disk. `notes` go into the manifest."""
+    """Yield a new folder to write into, which replaces `path` once all its files are on disk.
+
+    `notes` go into the manifest.
+    """
     check_folder(path)
     target = real_path(path)
     try:
@@ -72,8 +76,8 @@ def replacing_folder(path: PathLike, notes: Mapping[str, Any]) -> Iterator[Path]
             yield folder
             manifest = {"version": VERSION, **notes, "files": dict(sorted(_digests(folder)))}
             (folder / MANIFEST).write_text(json.dumps(manifest, indent=2))
-            for each in filter(Path.is_file, folder.rglob("*")):
-                flush_to_disk(each)
+            for file in filter(Path.is_file, folder.rglob("*")):
+                flush_to_disk(file)
             _exchange(folder, target)
     except OSError as error:
         raise InputError(f"Cannot write {str(path)!r}: {error.strerror or error}. Choose another place.") from error

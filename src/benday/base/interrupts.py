@@ -11,7 +11,10 @@ _Result = TypeVar("_Result")
 
 
 def to_its_end(work: Callable[[], _Result], hurry: Callable[[], None] = lambda: None) -> _Result:
-    """Python handles signals only in its main thread. So that waits for another, and calls `hurry` if it is hit."""
+    """Run `work` in another thread and wait for its end, so that no signal can stop it half way.
+
+    Python handles signals only in its main thread. If one hits that thread while it waits, it calls `hurry`.
+    """
     outcome: Future[_Result] = Future()
     running = threading.Lock()
 

@@ -1,4 +1,4 @@
-"""Files that are read where they lie, and so could change under the arrays that show them."""
+"""Memory-mapped files, which could change under the arrays that view them."""
 
 import mmap
 import os
@@ -14,7 +14,7 @@ from numpy.typing import DTypeLike, NDArray
 from benday.base.errors import ModelError
 from benday.base.platforms import advise, open_to_map
 
-#: The start and the size of each, in rows that are otherwise zero. Native code survives the loss of these pages.
+#: The start and size of each mapping, in rows that are otherwise zero. Native code survives the loss of these pages.
 RANGES = np.zeros((4096, 2), np.int64)
 _free_rows = list(range(len(RANGES)))
 SAMPLED_BYTES = 32
@@ -30,12 +30,14 @@ def _release(row: int) -> None:
 
 
 def can_map_another() -> bool:
-    """Return whether there is room for one more. Each holds a descriptor, and half of those are left to other uses."""
+    """Return whether one more file can be mapped. Each holds a descriptor, and half of those are left to other uses."""
     most_open = os.sysconf("SC_OPEN_MAX") if hasattr(os, "sysconf") else -1  # which stands for no limit
     return bool(_free_rows) and (most_open < 0 or len(RANGES) - len(_free_rows) < most_open // 2)
 
 
 class MappedFile(mmap.mmap):
+    """A read-only mapping of a file, which can tell whether the file has changed since it was mapped."""
+
     path: Path
     _status: os.stat_result
     _sampled: bytes
@@ -56,14 +58,20 @@ class MappedFile(mmap.mmap):
         return mapped
 
     def give_back_pages(self) -> None:
-        """Those that were read only to be copied would count against the process. Any that is needed comes back."""
+        """Drop the resident pages, since those that were read only to be copied would count against the process.
+
+        Any page that is needed again is read back.
+        """
         advise(self, "MADV_DONTNEED")
 
     def _sample(self) -> bytes:
         return self[:: len(self) // SAMPLED_BYTES | 1]  # an odd stride meets every byte of a number
 
     def _has_changed(self) -> bool:
-        """A file that was removed, or replaced by another, lives on unchanged for those that have it open."""
+        """Return whether the mapped bytes have changed.
+
+        A file that was removed, or replaced by another, lives on unchanged for those that have it open.
+        """
         with suppress(OSError):
             status = self.path.stat()
             if os.path.samestat(status, self._status) and _stamp(status) != _stamp(self._status):
@@ -83,11 +91,11 @@ class MappedFile(mmap.mmap):
 
 def files_behind(arrays: Iterable[object]) -> set[MappedFile]:
     found = set()
-    for each in arrays:
-        while isinstance(each, np.ndarray | memoryview):
-            each = each.base if isinstance(each, np.ndarray) else each.obj
-        if isinstance(each, MappedFile):
-            found.add(each)
+    for owner in arrays:
+        while isinstance(owner, np.ndarray | memoryview):
+            owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
+        if isinstance(owner, MappedFile):
+            found.add(owner)
     return found
 
 
@@ -97,7 +105,7 @@ def require_unchanged(files: Iterable[MappedFile]) -> None:
 
 
 def copied_out(array: NDArray[Any], dtype: DTypeLike | None = None) -> NDArray[Any]:
-    """A contiguous copy. If the array lies in a file, the pages that were read are given back."""
+    """Return a contiguous copy. If the array lies in a mapped file, the pages that were read are given back."""
     copy = np.array(array, dtype, order="C")
     for file in files_behind([array]):
         file.require_unchanged()

@@ -2,7 +2,7 @@
 
 
 def fresh_name(stem: str, taken: set[str]) -> str:
-    """A name that is not in `taken`, which it joins."""
+    """Return a name that is not in `taken`, and add it to that set."""
     name, number = stem, len(taken)
     while name in taken:
         name, number = f"{stem}_{number}", number + 1

@@ -28,13 +28,13 @@ RENAME_EXCHANGE = 2  # macOS calls it RENAME_SWAP
 
 
 def advise(memory: mmap.mmap, advice: str) -> None:
-    """Only a hint, which a system may lack or refuse."""
+    """Pass `advice` to madvise. It is only a hint, which a system may lack or refuse."""
     with suppress(AttributeError, OSError):
         getattr(memory, "madvise")(getattr(mmap, advice))  # noqa: B009 (Windows has no such method)
 
 
 def reserve(file: IO[bytes], size: int) -> None:
-    """Make an empty file so many zeros, which have their space on the disk."""
+    """Fill an empty file with `size` zeros, whose space on the disk is allocated now."""
     if sys.platform == "linux" and size:
         os.posix_fallocate(file.fileno(), 0, size)
     else:
@@ -54,7 +54,10 @@ def swap_folders(first: Path, second: Path) -> bool:
 
 
 def set_up_output() -> None:
-    """A name may not fit the terminal's encoding. Windows would write to files and pipes in an old code page."""
+    """Make stdout and stderr escape what their encoding lacks, as a name may not fit the terminal's.
+
+    On Windows they also switch to UTF-8, since it would write to files and pipes in an old code page.
+    """
     encoding = "utf-8" if sys.platform == "win32" and "PYTHONIOENCODING" not in os.environ else None
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
@@ -73,7 +76,7 @@ if sys.platform == "win32":
         return mmap.mmap(-1, size)
 
     def open_to_map(path: Path) -> BinaryIO:
-        """So that `replace` can still move it aside."""
+        """Open a file for reading in such a way that `replace` can still move it aside."""
         try:
             handle = _winapi.CreateFile(str(path), _winapi.GENERIC_READ, SHARE_ALL, 0, _winapi.OPEN_EXISTING, 0, 0)
         except OSError as error:
@@ -82,7 +85,10 @@ if sys.platform == "win32":
         return open(msvcrt.open_osfhandle(handle, os.O_RDONLY), "rb")
 
     def remove(path: Path) -> None:
-        """A mapped file can be neither deleted nor replaced. But it can be renamed, for a later call to find."""
+        """Remove a file now if possible, or else in a later call.
+
+        A mapped file can be neither deleted nor replaced. But it can be renamed, for a later call to find.
+        """
         with suppress(OSError):
             path.rename(path.with_name(f".benday-{uuid.uuid4().hex}.old"))
         _sweep(path.parent)
@@ -106,21 +112,21 @@ if sys.platform == "win32":
             remove(aside)
 
     def lock(file: BinaryIO) -> None:
-        """Until the file is closed. Raises OSError if another has it."""
+        """Lock the file until it is closed. Raise OSError if another process has the lock."""
         file.seek(0)
         msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
 
     def copy_owner(source: Path, path: Path) -> None:
-        """A new file takes its rights from its folder."""
+        """Do nothing: on Windows a new file takes its rights from its folder."""
 
     def after_fork(action: Callable[[], object]) -> None:
-        """There is no fork."""
+        """Do nothing: Windows has no fork."""
 
     def unload(library: int) -> None:
         _ctypes.FreeLibrary(library)
 
     def words_of(command: str) -> list[str]:
-        """A backslash is part of a path."""
+        """Split a command into words, keeping backslashes, which are part of a path."""
         return shlex.split(command.replace("\\", "\\\\"))
 
 else:
@@ -144,7 +150,7 @@ else:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
     def copy_owner(source: Path, path: Path) -> None:
-        """Only root can give a file both an owner and a group."""
+        """Give `path` the group of `source`, and its owner too when run as root, who alone may do that."""
         status = source.stat()
         os.chown(path, status.st_uid if os.geteuid() == 0 else -1, status.st_gid)
 

@@ -13,7 +13,7 @@ def format_bytes(count: int) -> str:
 
 
 def parse_bytes(name: str, size: object) -> int:
-    """A number of bytes, or text such as "1.5GiB" or "800 MB". A bare K, M, G or T counts in 1024s."""
+    """Parse a number of bytes, or text such as "1.5GiB" or "800 MB". A bare K, M, G or T counts in 1024s."""
     match = re.fullmatch(r"(\d+\.?\d*(?:e\+?\d\d?)?|\.\d+)\s*(?:([kmgt])(i?))?(b?)", str(size).strip().lower())
     if not match or not float(match[1]):
         raise InputError(f"{name} is {size!r}. Give a number of bytes above 0, or text such as '1.5GiB'.")
@@ -30,5 +30,5 @@ def round_up(amount: int, multiple: int) -> int:
 
 
 def even_block(extent: int, limit: int, multiple: int = 1) -> int:
-    """The length of each of the fewest near-equal blocks, none much above `limit`, that cover `extent`."""
+    """Return the length of each of the fewest near-equal blocks, none much above `limit`, that cover `extent`."""
     return round_up(ceil_divide(extent, ceil_divide(extent, limit)), multiple)

@@ -15,7 +15,7 @@ ROOT = Path("/")
 
 
 def _control_groups(controller: str) -> Iterator[Path]:
-    """The folders whose limits bind this process: its own group's and those above it, in cgroup v1 or v2."""
+    """Yield the cgroup folders (v1 or v2) whose limits bind this process: its own group's and those above it."""
     own: dict[str, PurePosixPath] = {}
     for line in _text(ROOT / "proc/self/cgroup").splitlines():
         _, controllers, group = line.split(":", 2)
@@ -27,7 +27,7 @@ def _control_groups(controller: str) -> Iterator[Path]:
         if path and (kind == "cgroup2" or (kind == "cgroup" and controller in options.split(","))):
             # A container may see only its own group, mounted at the top.
             inner = path.relative_to(top) if path.is_relative_to(top) else PurePosixPath()
-            yield from (ROOT / mounted_at.lstrip("/") / pure_posix_path for pure_posix_path in (inner, *inner.parents))
+            yield from (ROOT / mounted_at.lstrip("/") / level for level in (inner, *inner.parents))
 
 
 def _text(path: Path) -> str:
@@ -45,26 +45,32 @@ def _quotas() -> Iterator[int]:
 
 
 def usable_cores() -> int:
-    """By the affinity mask and a container's CPU quota."""
+    """Return how many cores the affinity mask and a container's CPU quota allow this process."""
     return min([len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1, *_quotas()])
 
 
 @cache
 def has_bfloat16_dots() -> bool:
-    """AVX512-BF16, or Arm's BFMMLA. Processors with AMX have the first too, but at half the rate of float32."""
+    """Return whether the processor has fast bfloat16 dot products: AVX512-BF16, or Arm's BFMMLA.
+
+    Processors with AMX have the first too, but at half the rate of float32.
+    """
     listed = re.search(r"^(flags|Features)\s*:(.*)", _text(ROOT / "proc/cpuinfo"), re.MULTILINE)
     flags = listed[2].split() if listed else []
     return "bf16" in flags or ("avx512_bf16" in flags and "amx_bf16" not in flags)
 
 
 def default_threads(processes: int = 1) -> int:
-    """For one of so many that share the cores. Job scripts use OMP_NUM_THREADS to hold every library back."""
+    """Return the thread count for one of `processes` that share the cores, capped by OMP_NUM_THREADS.
+
+    Job scripts use that variable to hold every library back.
+    """
     cores, asked = max(1, usable_cores() // processes), os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
     return min(cores, int(asked) or cores) if asked.isdecimal() else cores
 
 
 def _rooms() -> Iterator[int]:
-    """Cached files can be given back, so only the rest counts as used."""
+    """Yield the bytes available under each cgroup limit. Cached files can be evicted, so they do not count as used."""
     for folder in _control_groups("memory"):
         limit = (_text(folder / "memory.max") or _text(folder / "memory.limit_in_bytes")).strip()
         if limit.isdecimal():
@@ -74,7 +80,10 @@ def _rooms() -> Iterator[int]:
 
 
 def _rooms_under_ulimit() -> list[int]:
-    """Batch systems limit a job's address space (ulimit -v) or its data segment (ulimit -d)."""
+    """Return the bytes available under each ulimit.
+
+    Batch systems limit a job's address space (ulimit -v) or its data segment (ulimit -d).
+    """
     rooms: list[int] = []
     if sys.platform == "linux":
         process = psutil.Process()

@@ -1,1 +1,1 @@
-"""Turns a document's ONNX nodes into ops of the graph."""
+"""Turns the nodes of an ONNX model into ops of the graph."""

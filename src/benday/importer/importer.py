@@ -130,15 +130,18 @@ class Importer:
 
     @staticmethod
     def known(tensor: Tensor) -> Array | None:
-        """The value of a tensor that follows from constants alone."""
+        """Return the value of a tensor that follows from constants alone, or None for any other."""
         if _sources(tensor):
             return None
-        for x in (tensor, *(each for op in ancestors([tensor]) for each in (*op.inputs, *op.outputs))):
+        for x in (tensor, *(used for op in ancestors([tensor]) for used in (*op.inputs, *op.outputs))):
             check_constant(x.size)
         return evaluate([tensor], {})[0]
 
     def static(self, tensor: Tensor, from_floats: bool = True) -> Array:
-        """The value of a tensor that must be known at compile time. The inputs that it follows from join the key."""
+        """Return the value of a tensor that must be known at compile time.
+
+        The inputs that it follows from become static arguments, which join the executable's key.
+        """
         if (value := self.known(tensor)) is not None:
             return value
         sources = {x.name for x in _sources(tensor)}
@@ -151,7 +154,7 @@ class Importer:
         raise ValuesNeededError(sources)
 
     def key_for(self, node: onnx.NodeProto) -> Tensor:
-        """A random key that is the node's own, whichever other nodes are imported."""
+        """Return a random key that is the node's own, whichever other nodes are imported."""
         return derive_key(self.key(), self.graph.constant(zlib.crc32(node.output[0].encode()), UINT64))
 
 
@@ -161,7 +164,7 @@ def _sources(tensor: Tensor) -> list[Tensor]:
 
 
 def _expand(node: OnnxNode) -> list[Tensor | None]:
-    """The converter of an op that has none: its function body in the standard."""
+    """Convert an op that has no converter of its own, by importing its function body in the standard."""
     proto, importer = node.proto, node.importer
     schema = standard_function(proto.op_type, node.opset, proto.domain)
     if schema is None:
@@ -175,7 +178,10 @@ def _expand(node: OnnxNode) -> list[Tensor | None]:
 
 
 def convert_op(graph: Graph, op_type: str, inputs: list[Tensor | None], attributes: Mapping[str, Any]) -> Tensor:
-    """The first output of one op, as the newest ONNX defines it, or as the graph does if only that form fits."""
+    """Emit one op and return its first output.
+
+    The op is as the newest ONNX defines it, or as the graph does if only that form fits.
+    """
     opset = onnx.defs.onnx_opset_version()
 
     def absent(*_: str) -> Tensor:

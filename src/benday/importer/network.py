@@ -1,4 +1,4 @@
-"""An ONNX document as the `Network` that training and the pipeline are handed."""
+"""An ONNX model as the `Network` that training and the pipeline are handed."""
 
 import hashlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -15,8 +15,10 @@ from benday.ir.types import Array
 
 
 class OnnxNetwork:
+    """A `Network` that emits its ops by importing the nodes of an ONNX graph."""
+
     def __init__(self, onnx_graph: OnnxGraph) -> None:
-        """The document's arrays are the constants, so it must come without those of the weights."""
+        """Wrap `onnx_graph`, whose arrays are taken as the constants, so it must come without those of the weights."""
         self._onnx_graph = onnx_graph
 
     @property

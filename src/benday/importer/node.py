@@ -38,7 +38,7 @@ def supported_dtype(code: int) -> DType:
 
 
 class OnnxNode:
-    """`node["axis"]` is an attribute, or its default at the model's opset."""
+    """An ONNX node as its converter sees it. `node["axis"]` is an attribute, or its default at the model's opset."""
 
     def __init__(self, importer: Importer, proto: onnx.NodeProto, inputs: list[Tensor | None]) -> None:
         self.importer, self.proto, self.inputs = importer, proto, inputs
@@ -72,17 +72,17 @@ class OnnxNode:
         return self.attributes.get(name, default)
 
     def choice(self, name: str, *options: str) -> str:
-        """An attribute that must be one of `options`. In an opset that lacks it, the first."""
+        """Return an attribute that must be one of `options`. In an opset that lacks it, return the first of those."""
         value = self.get(name, options[0])
         require(value in options, f"its {name} is {value!r}, not {' or '.join(map(repr, options))}")
         return str(value)
 
     def static(self, position: int) -> Array:
-        """The value of an input that decides a shape."""
+        """Return the value of an input that decides a shape."""
         return self.importer.static(self.input(position))
 
     def setting(self, name: str, position: int, default: Any = None) -> Any:
-        """A list that older opsets give as an attribute and newer ones as an input."""
+        """Return a list that older opsets give as an attribute and newer ones as an input."""
         if self.optional(position) is not None:
             return self.static(position).reshape(-1).tolist()
         return self.get(name, default)
@@ -94,12 +94,12 @@ class OnnxNode:
         return position < len(self.proto.output) and bool(self.proto.output[position])
 
     def default_as(self, op_type: str, opset: int) -> OnnxNode:
-        """For a node with no schema of its own, whose attributes are those of a standard op."""
+        """Fill in the attribute defaults of a standard op, for a node with no schema of its own."""
         self.attributes = defaults_of(op_type, opset, "") | self.attributes
         return self
 
     def standing_for(self, op_type: str, opset: int, inputs: Sequence[Tensor | None]) -> OnnxNode:
-        """A node of another op, with these attributes and outputs, for that op's converter."""
+        """Return a node of another op, with these attributes and outputs, for that op's converter."""
         proto = onnx.NodeProto()
         proto.CopyFrom(self.proto)
         proto.op_type = op_type
@@ -121,7 +121,7 @@ class OnnxNode:
 
 Converter = Callable[[OnnxNode], Tensor | Sequence[Tensor | None]]
 CONVERTERS: dict[tuple[str, str], Converter] = {}
-#: Those that are also given constants of types which kernels lack.
+#: The converters that are also given constants of types which kernels lack.
 TAKING_ANY_TYPE: set[Converter] = set()
 MICROSOFT, TABULAR = "com.microsoft", "ai.onnx.ml"
 
@@ -130,7 +130,8 @@ _Converter = TypeVar("_Converter", bound=Converter)
 
 def converts(*op_types: str, domain: str = "", any_type: bool = False) -> Callable[[_Converter], _Converter]:
     def add(converter: _Converter) -> _Converter:
-        TAKING_ANY_TYPE.update([converter] if any_type else [])
+        if any_type:
+            TAKING_ANY_TYPE.add(converter)
         CONVERTERS.update(((domain, op_type), converter) for op_type in op_types)
         return converter
 
@@ -142,13 +143,13 @@ def _as_it_is(node: OnnxNode) -> list[Tensor]:
 
 
 def converter_for(domain: str, op_type: str) -> Converter | None:
-    """An op whose definition names the domain needs no converter of its own."""
+    """Return the op's converter, or None. An op whose definition names the domain needs no converter of its own."""
     is_ours = op_type in DEFINITIONS and DEFINITIONS[op_type].domain == domain
     return CONVERTERS.get((domain, op_type), _as_it_is if is_ours else None)
 
 
 def converted_ops() -> set[tuple[str, str]]:
-    """Each as its domain and type."""
+    """Return the domain and type of each op that has a converter."""
     return {
         *CONVERTERS,
         *((definition.domain, name) for name, definition in DEFINITIONS.items() if definition.domain is not None),

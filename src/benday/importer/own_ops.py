@@ -42,6 +42,8 @@ def _with_absent(inputs: Sequence[Tensor], attributes: Attributes) -> list[Tenso
 
 
 class OwnDefinition(Definition):
+    """The definition of a user's op, which traces the user's functions for its types, parts and gradient."""
+
     can_merge = False
 
     def __init__(self, own: OwnOp) -> None:
@@ -58,7 +60,8 @@ class OwnDefinition(Definition):
     def infer(self, inputs: Sequence[Tensor], attributes: Attributes) -> Sequence[Type]:
         graph = Graph()
         stand_ins = [
-            graph.add_input(each.type) if each.value is None else graph.constant(each.value) for each in inputs
+            graph.add_input(operand.type) if operand.value is None else graph.constant(operand.value)
+            for operand in inputs
         ]
         return [tensor.type for tensor in self._parts(graph, stand_ins, attributes)]
 

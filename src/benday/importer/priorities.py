@@ -24,7 +24,7 @@ def _checked(node: onnx.NodeProto, priorities: object) -> dict[str, float]:
 
 
 def read_priorities(node: onnx.NodeProto) -> dict[str, dict[str, float]]:
-    """By the name of the output."""
+    """Return the in-place priorities in a node's metadata, by the name of the output."""
     if KEY not in metadata_of(node):
         return {}
     try:
@@ -33,7 +33,7 @@ def read_priorities(node: onnx.NodeProto) -> dict[str, dict[str, float]]:
             raise ModelError(
                 f"The {KEY} metadata of {label_of(node)!r} has version {stored['version']}. Upgrade Benday."
             )
-        return {node.output[int(position)]: _checked(node, each) for position, each in stored["outputs"].items()}
+        return {node.output[int(position)]: _checked(node, chosen) for position, chosen in stored["outputs"].items()}
     except (ValueError, TypeError, LookupError, AttributeError, InputError) as error:
         raise ModelError(
             f"The {KEY} metadata of {label_of(node)!r} is damaged ({error}). Delete that entry."
@@ -47,5 +47,5 @@ def write_priorities(onnx_graph: OnnxGraph, tensor: str, priorities: Mapping[str
     node = producers[tensor]
     known = read_priorities(node)
     known[tensor] = known.get(tensor, {}) | _checked(node, priorities)
-    by_position = {list(node.output).index(name): each for name, each in known.items()}
+    by_position = {list(node.output).index(name): chosen for name, chosen in known.items()}
     set_metadata(node, KEY, json.dumps({"version": VERSION, "outputs": by_position}))

@@ -18,7 +18,7 @@ SEQUENCES = "sequences and optional values are not supported"
 #: These compute on integers, so no gradient reaches what comes before them.
 INTEGER_OPS = {"DynamicQuantizeLinear", "MatMulInteger", "ConvInteger", "QLinearMatMul", "QLinearConv"}
 INTEGER_OPS |= {"DynamicQuantizeMatMul", "MatMulIntegerToFloat", "DynamicQuantizeLSTM", "QAttention", "QGemm"}
-INTEGER_OPS |= {f"QLinear{each}" for each in ("Add", "Mul", "Sigmoid", "LeakyRelu", "Softmax", "Concat", "Where")}
+INTEGER_OPS |= {f"QLinear{name}" for name in ("Add", "Mul", "Sigmoid", "LeakyRelu", "Softmax", "Concat", "Where")}
 INTEGER_OPS |= {"QLinearAveragePool", "QLinearGlobalAveragePool", "QEmbedLayerNormalization"}
 #: Loading spells these forms of ai.onnx.ml's models in standard ops, so a node that is left has another.
 LINEAR_FORMS = {
@@ -39,7 +39,7 @@ def is_standard(op_type: str) -> bool:
 
 
 def refusal(op_type: str, domain: str, opsets: Mapping[str, int]) -> str | None:
-    """Why the op never runs, if that is so."""
+    """Return the reason why the op can never run, or None if it can."""
     if converter_for(domain, op_type):
         return None
     if domain == TABULAR and op_type in LINEAR_FORMS:
@@ -77,7 +77,7 @@ def _refusals(
 
 
 def unsupported_ops(onnx_graph: OnnxGraph) -> dict[str, tuple[str, list[str]]]:
-    """Op type to the reason, and the nodes that have it."""
+    """Return, for each unsupported op type, the reason and the nodes that have it."""
     return _unsupported(onnx_graph, onnx_graph.graph.node)
 
 
@@ -91,7 +91,7 @@ def _unsupported(onnx_graph: OnnxGraph, nodes: Sequence[onnx.NodeProto]) -> dict
 
 
 def integer_arithmetic(onnx_graph: OnnxGraph) -> str | None:
-    """What to tell someone who would train a model that is quantized for integer arithmetic."""
+    """Return the message for someone who would train a model that is quantized for integer arithmetic, else None."""
     return _integer_arithmetic(onnx_graph.graph.node)
 
 

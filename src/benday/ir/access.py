@@ -21,7 +21,10 @@ class Value:
 
 
 class Access(NamedTuple):
-    """Element (i, j, ...) is element `offset + i * strides[0] + j * strides[1] + ...` of the value."""
+    """A strided view of a value.
+
+    Element (i, j, ...) is element `offset + i * strides[0] + j * strides[1] + ...` of the value.
+    """
 
     value: Value
     shape: Shape
@@ -30,7 +33,7 @@ class Access(NamedTuple):
 
     @staticmethod
     def dense(value: Value, shape: Shape, order: Sequence[int] | None = None) -> Access:
-        """`order` lists the axes from the outermost in memory to the innermost."""
+        """Return an access with no gaps. `order` lists the axes from the outermost in memory to the innermost."""
         return Access(value, shape, _dense_strides(shape, None if order is None else tuple(order)))
 
     @property
@@ -72,13 +75,16 @@ class Access(NamedTuple):
         return _geometry(self.shape, self.strides).repeated_axes
 
     def select(self, axes: Iterable[int]) -> Access:
-        """Only `axes`, in that order."""
+        """Return the access with only `axes`, in that order."""
         axes = list(axes)
         shape, strides = tuple(map(self.shape.__getitem__, axes)), tuple(map(self.strides.__getitem__, axes))
         return Access(self.value, shape, strides, self.offset)
 
     def arrange(self, shape: Shape, axes: Sequence[int | None]) -> Access:
-        """An access of `shape` whose axis i walks this one's `axes[i]`, or repeats if that is None or of length one."""
+        """Return an access of `shape` whose axis i walks this one's `axes[i]`.
+
+        The axis repeats if that is None or of length one.
+        """
         strides = tuple(0 if axis is None or self.shape[axis] == 1 else self.strides[axis] for axis in axes)
         return Access(self.value, shape, strides, self.offset)
 
@@ -94,7 +100,7 @@ class Access(NamedTuple):
         return Access(self.value, shape, strides, offset)
 
     def reshape(self, shape: Shape) -> Access | None:
-        """The same elements in row-major order under another shape, if strides can express that."""
+        """Return the same elements in row-major order under another shape, or None if strides cannot express that."""
         if not self.size:
             return Access(self.value, shape, (0,) * len(shape), self.offset)
         extents, (strides,) = collapse(self.shape, [self.strides])
@@ -110,9 +116,9 @@ class Access(NamedTuple):
         return Access(self.value, shape, tuple(reversed(result)), self.offset)
 
     def moved(self, source: Access, target: Access) -> Access | None:
-        """This access once the elements of `source`, a packed access from zero, have moved to those of `target`.
+        """Return this access once the elements of `source`, a packed access from zero, have moved to `target`.
 
-        None if strides cannot express it, as when one axis here runs across a gap in the target.
+        Return None if strides cannot express it, as when one axis here runs across a gap in the target.
         """
         found = _moved(self[1:], source[1:3], target[1:3])
         return found and Access(self.value, self.shape, found[0], target.offset + found[1])

@@ -23,7 +23,7 @@ def as_numbers(name: str, value: Any) -> Array:
 
 
 def converted(name: str, array: Array, dtype: DType | None) -> Array:
-    """The array as `dtype`. Floats may be rounded; whole numbers must survive exactly."""
+    """Return the array as `dtype`. Floats may be rounded; whole numbers must survive exactly."""
     if dtype is None or array.dtype == dtype:
         return array
     if dtype not in SUPPORTED:
@@ -32,7 +32,7 @@ def converted(name: str, array: Array, dtype: DType | None) -> Array:
         result = array.astype(dtype)
         lost = np.isinf(result) & np.isfinite(array) if is_float(dtype) else result != array
     if lost.any():
-        place = [int(each) for each in np.argwhere(lost)[0]]
+        place = [int(index) for index in np.argwhere(lost)[0]]
         kind = (
             "0 or 1" if dtype == BOOL else f"{'numbers' if is_float(dtype) else 'whole numbers'} that fit {dtype.name}"
         )
@@ -51,13 +51,16 @@ def raw_bytes(array: Array) -> memoryview:
 
 
 def is_finite(array: Array) -> bool:
-    """Whether all of it is. A NaN or an infinity shows in the extremes, which need no array of flags."""
+    """Return whether every element is finite.
+
+    A NaN or an infinity shows in the extremes, which need no array of flags.
+    """
     with np.errstate(invalid="ignore"):
         return not is_float(array.dtype) or not array.size or bool(np.isfinite([array.min(), array.max()]).all())
 
 
 def digest_of_arrays(arrays: Iterable[Array]) -> str:
-    """Of their types and values, in order."""
+    """Return a hash of the arrays' shapes, types and values, in order."""
     summary = hashlib.sha256()
     for array in arrays:
         summary.update(ascii((array.shape, array.dtype.name)).encode())

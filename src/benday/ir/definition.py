@@ -69,7 +69,7 @@ class Definition:
     magnitude: Magnitude = "any"
     #: It treats all positions alike, but for those along the axes in its attribute `axis` or `axes`.
     is_row_wise = False
-    #: The operand whose value it carries on, which searches follow. Of an optimizer's part, that from the gradient.
+    #: The operand whose value it passes on, which searches follow. In an optimizer's op, the one from the gradient.
     carried: int | None = None
 
     def magnitude_of(self, op: Op) -> Magnitude:
@@ -79,52 +79,52 @@ class Definition:
         return self.carried
 
     def member(self, op: Op, operand: Tensor) -> tuple[object, Literal["enters", "leaves"]] | None:
-        """If it puts the operand into a bucket of several tensors or takes one out, which of them that is."""
+        """If the op puts the operand into a bucket of several tensors or takes one out, return which member and way."""
         return None
 
     def multiplies(self, op: Op) -> float:
-        """How many its products make. Any other op is taken to cost what it reads and writes."""
+        """Return how many multiplications its products make. Any other op is taken to cost what it reads and writes."""
         return 0
 
     def returns_operand(self, op: Op, position: int) -> bool:
-        """Whether its output equals that operand, which has the same type."""
+        """Return whether the output equals the operand at `position`, given that they have the same type."""
         return False
 
     def passed_layout_preferences(
         self, op: Op, layout_preferences: Mapping[Tensor, LayoutPreference]
     ) -> Iterable[tuple[Tensor, LayoutPreference | None]]:
-        """The layouts that it wishes its operands to have, given those wished for its outputs."""
+        """Return the layout preferences for its operands, given those for its outputs."""
         return ()
 
     def folds_for_free(self, op: Op) -> bool:
-        """Whether, on constant inputs, its reference returns a NumPy view."""
+        """Return whether, on constant inputs, its reference returns a NumPy view."""
         return self.is_view
 
     def variant_names(self, op_type: str) -> list[str]:
         return list(_variants(self.overwritable, op_type).values())
 
     def variants_of(self, op: Op) -> Mapping[int, str]:
-        """The names of its in-place variants, by the operand that each overwrites or aliases."""
+        """Return the names of its in-place variants, by the operand that each overwrites or aliases."""
         return _variants(self.overwritable, op.type)
 
     def infer(self, inputs: Sequence[Tensor], attributes: Attributes) -> Sequence[Type]:
-        """The types of the outputs, or a `RuleError`. By default, that of the first input."""
+        """Return the types of the outputs, or raise a `RuleError`. The default is the type of the first input."""
         return [inputs[0].type]
 
     def reference(self, op: Op, arrays: Sequence[Array]) -> Sequence[Array] | None:
-        """The outputs in NumPy. None means that the decomposition is the reference."""
+        """Compute the outputs in NumPy. None means that the decomposition is the reference."""
         return None
 
     def gradient(self, op: Op, backward: Backward) -> Gradients | None:
-        """The gradients of the leading inputs. None means that the decomposition is differentiated."""
+        """Return the gradients of the leading inputs. None means that the decomposition is differentiated."""
         return None
 
     def decompose(self, op: Op) -> Sequence[Tensor] | None:
-        """The outputs, built from simpler ops. None means that the op is lowered as it is."""
+        """Return the outputs, built from simpler ops. None means that the op is lowered as it is."""
         return None
 
     def decompose_for(self, op: Op, target: Target) -> Sequence[Tensor] | None:
-        """The decomposition that is compiled, for an op that has a better one on some targets or shapes."""
+        """Return the decomposition that is compiled, for an op that has a better one on some targets or shapes."""
         return self.decompose(op)
 
 

@@ -112,11 +112,11 @@ class Tensor:
         self.stored_as = self.stored_as or old.stored_as
 
     def stand_for(self, outer: Tensor) -> None:
-        """As an input of a region, be the kind of weight that `outer` is."""
+        """Mark this input of a region as the same kind of weight as `outer`."""
         self.is_parameter, self.is_frozen = outer.is_parameter, outer.is_frozen
 
     def like(self, value: TensorLike) -> Tensor:
-        """`value`, with a number made a constant of this tensor's element type."""
+        """Return `value` as a tensor: a number becomes a constant of this tensor's element type."""
         return value if isinstance(value, Tensor) else self.graph.constant(value, self.dtype)
 
     def apply(self, type: str, *others: TensorLike, **attributes: Any) -> Tensor:
@@ -157,6 +157,8 @@ TensorLike = Tensor | float
 
 
 class Op:
+    """One operation in a graph: its type and attributes, and the tensors that it reads and produces."""
+
     __slots__ = ("attributes", "face", "graph", "inputs", "number", "outputs", "priorities", "scope", "source", "type")
 
     def __init__(self, graph: Graph, type: str, attributes: Attributes) -> None:
@@ -167,7 +169,7 @@ class Op:
         self.outputs: list[Tensor] = []
         self.number = next(_numbers)
         self.scope = graph.scope if graph.scope.position is not None else Scope(*graph.scope[:3], self.number)
-        self.priorities: dict[str, float] = {}  # the user's wishes for in-place variants
+        self.priorities: dict[str, float] = {}  # the user's priorities for in-place variants
         self.face: object = None
         self.source: Op = self  # the op that the user knows, once this one has come out of its decomposition
 
@@ -227,7 +229,7 @@ class Graph:
             self.sink.connect(tensor)
 
     def take_outputs(self) -> list[Tensor]:
-        """The outputs, which then are outputs no more."""
+        """Remove all outputs from the graph, and return them."""
         outputs, self.sink.inputs = self.outputs, []
         for index, tensor in enumerate(outputs):
             del tensor.uses[self.sink, index]
@@ -268,11 +270,11 @@ class Graph:
 
     @staticmethod
     def mark() -> int:
-        """A moment, for `ops_since`."""
+        """Return a mark of the present moment, for `ops_since`."""
         return next(_numbers)
 
     def ops_since(self, mark: int) -> list[Op]:
-        """The ops made after `mark`, newest first."""
+        """Return the ops made after `mark`, newest first."""
         made = []
         for op in reversed(self.ops):
             if op.number <= mark:
@@ -294,7 +296,7 @@ class Graph:
 
     @contextmanager
     def scoped(self, scope: Scope | None = None, **changes: Any) -> Iterator[None]:
-        """Ops made inside take `scope`, or the present one, with `changes`."""
+        """Give the ops made inside the block `scope`, or else the present one, with `changes` applied."""
         previous = self.scope
         self.scope = (scope or previous)._replace(**changes) if changes else scope or previous
         try:
@@ -327,7 +329,7 @@ class Graph:
                 pending += [tensor.producer for tensor in op.inputs if tensor.producer]
 
     def ordered(self) -> list[Op]:
-        """The ops in a topological order, as near to the natural one as their edges allow."""
+        """Return the ops in a topological order, as near to the natural one as their edges allow."""
         if self._order is None:
             self._order = _topological(sorted(self.ops, key=_position))
         return list(self._order)
@@ -362,7 +364,7 @@ class Graph:
         return copy
 
     def with_regions(self) -> list[Graph]:
-        """This graph and all the regions below it."""
+        """Return this graph and all the regions below it."""
         graphs = [self]
         for graph in graphs:
             graphs += [region for op in graph.ops for region in op.regions]
@@ -395,7 +397,7 @@ def _value(tensor: Tensor) -> Array:
 
 
 def run_reference(op: Op, arrays: Sequence[Array]) -> list[Array]:
-    """The op's outputs, by its NumPy reference or that of its decomposition."""
+    """Compute the op's outputs, by its NumPy reference or that of its decomposition."""
     with np.errstate(all="ignore"):
         results = op.definition.reference(op, arrays)
         if results is None:
@@ -408,7 +410,10 @@ def run_reference(op: Op, arrays: Sequence[Array]) -> list[Array]:
 
 
 def ancestors(tensors: Iterable[Tensor], within: Callable[[Op], bool] | None = None) -> list[Op]:
-    """The ops that `tensors` depend on, each after those it reads. The search ends at ops that are not `within`."""
+    """Return the ops that `tensors` depend on, each after those it reads.
+
+    The search ends at ops that are not `within`.
+    """
     order: list[Op] = []
     seen: set[Op] = set()
     stack = [(tensor.producer, False) for tensor in tensors if tensor.producer]
@@ -424,7 +429,7 @@ def ancestors(tensors: Iterable[Tensor], within: Callable[[Op], bool] | None = N
 
 
 def evaluate(tensors: Sequence[Tensor], given: dict[Tensor, Array]) -> list[Array]:
-    """The values of `tensors` at compile time, from constants and the inputs in `given`."""
+    """Compute the values of `tensors` at compile time, from constants and the inputs in `given`."""
     known = dict(given)
 
     def value_of(tensor: Tensor) -> Array:

@@ -1,4 +1,4 @@
-"""A reader's wish for the order in which a tensor lies in memory."""
+"""Layout preferences: the order in which a tensor's reader would like it to lie in memory."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -11,14 +11,17 @@ from benday.ir.types import Shape
 
 @dataclass(frozen=True, slots=True)
 class LayoutPreference:
+    """The axes of a tensor that a reader wants next to each other in memory, and an axis order that achieves that."""
+
     neighbours: frozenset[tuple[int, int]]  # pairs of axes in which the second must lie just inside the first
-    order: tuple[int, ...]  # an order that grants them
+    order: tuple[int, ...]  # an order that satisfies them
 
     @staticmethod
     def exactly(shape: Shape, order: Sequence[int]) -> "LayoutPreference":
         return LayoutPreference(frozenset(pairwise(axis for axis in order if shape[axis] > 1)), tuple(order))
 
     def apply(self, shape: Shape, natural: Sequence[int]) -> Sequence[int]:
+        """Return the `natural` axis order if it satisfies the preference, and else the preferred one."""
         return natural if self.neighbours <= LayoutPreference.exactly(shape, natural).neighbours else self.order
 
     def renamed(self, axes: Mapping[int, int] | Sequence[int], rank: int) -> "LayoutPreference":
@@ -29,13 +32,14 @@ class LayoutPreference:
 
 
 def before_reshape(old: Shape, new: Shape, preference: LayoutPreference | None) -> LayoutPreference | None:
+    """Return the preference for a reshape's input, given the `preference` for its output."""
     old_ends, new_ends = list(accumulate(old, mul)), set(accumulate(new, mul))
     long_axes = [axis for axis, extent in enumerate(old) if extent > 1]
     joined = frozenset((outer, inner) for outer, inner in pairwise(long_axes) if old_ends[outer] not in new_ends)
     if joined or not preference:
         return LayoutPreference(joined, tuple(range(len(old))))
     owners = {
-        axis: next(each for each in long_axes if old_ends[each] >= math.prod(new[: axis + 1]))
+        axis: next(old_axis for old_axis in long_axes if old_ends[old_axis] >= math.prod(new[: axis + 1]))
         for axis, extent in enumerate(new)
         if extent > 1
     }

@@ -24,6 +24,7 @@ class Matrices(NamedTuple):
 
 
 def for_library(node: Node, target: Target) -> Matrices | None:
+    """Return the node as plain matrices if it is a product that should go to the target's library, else None."""
     if not isinstance(node, Contraction) or math.prod(node.reads[0].shape) < target.fewest_library_multiplies:
         return None
     (left, right), rank = node.reads, len(node.write.shape)

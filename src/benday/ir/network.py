@@ -23,7 +23,7 @@ class Signature(NamedTuple):
 
 #: The input by which a merged decoder of the hub chooses between two graphs with different shapes.
 CACHE_SWITCH = "use_cache_branch"
-#: Before the name of an input that is carried from call to call, it names the output that takes its place.
+#: This prefix and the name of a state input, such as a KV cache, name the output that holds its next value.
 NEXT = "next:"
 BatchNorm = Literal["file", "train", "frozen"]
 
@@ -37,6 +37,8 @@ class ValuesNeededError(Exception):
 
 @dataclass
 class Mode:
+    """The settings under which a network emits its ops: for training, for evaluation, or as its file defines it."""
+
     #: "file" runs the model as it is defined. The others turn dropout and batch statistics on or off.
     purpose: Literal["file", "train", "evaluate"]
     batch_norm: BatchNorm = "file"
@@ -52,6 +54,8 @@ Lookup = Callable[[str], Tensor]
 
 
 class Network(Protocol):
+    """What the compiler needs of a model, whether that is a tree of modules or an ONNX graph."""
+
     @property
     def inputs(self) -> Mapping[str, Signature]: ...
 
@@ -64,7 +68,7 @@ class Network(Protocol):
         """A hash of everything that decides what `forward` emits, or None if nothing can tell when that changes."""
 
     def dependents(self, names: Iterable[str]) -> set[str]:
-        """Those tensors, and all whose values or shapes follow from them."""
+        """Return the given names, and those of all tensors whose values or shapes follow from them."""
 
     def forward(
         self, graph: Graph, wanted: Sequence[str], mode: Mode, outer: Lookup, key: Callable[[], Tensor]

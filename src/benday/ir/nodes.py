@@ -35,17 +35,19 @@ class Failure(NamedTuple):
 
     @property
     def general(self) -> str:
-        """For whoever has neither the value nor the place."""
+        """The message without the value or the place, for callers that have neither."""
         return re.sub(r"the value {value:[^}]*}{at}", "a bad value", self.template).format(value="not finite")
 
     def error(self, position: int, value: float) -> Error:
-        place = [int(signedinteger) for signedinteger in np.unravel_index(position, self.shape)] if self.shape else []
+        place = [int(index) for index in np.unravel_index(position, self.shape)] if self.shape else []
         message = self.template.format(value=value, at=f" at {place}" if place else "")
         return NonFiniteError(message) if self.is_non_finite else InputError(message)
 
 
 @dataclass(eq=False, slots=True)
 class Node:
+    """The base of lowered computations: the op that one comes from, and the accesses that it reads and writes."""
+
     op: Op
     reads: list[Access]
     writes: list[Access]
@@ -58,7 +60,7 @@ class Node:
 
     @property
     def operation(self) -> tuple[Any, ...]:
-        """All that it says beside its op and its accesses."""
+        """The fields that a subclass adds: all that defines the node beside its op, its accesses and its ties."""
         return tuple([getattr(self, name) for name in self.__match_args__[len(Node.__match_args__) :]])
 
     def with_accesses(self, change: Callable[[Access], Access]) -> Self:
@@ -73,7 +75,7 @@ class Pointwise(Node):
 
 @dataclass(eq=False, slots=True)
 class Map(Pointwise):
-    """write = function(*reads)"""
+    """An elementwise function: write = function(*reads)."""
 
     function: Function
 
@@ -93,7 +95,7 @@ class Reduce(Pointwise):
 
 @dataclass(eq=False, slots=True)
 class GatherNode(Pointwise):
-    """write = table[..., index]: the table has one more axis than the domain."""
+    """A gather: write = table[..., index], where the table has one more axis than the domain."""
 
 
 @dataclass(eq=False, slots=True)
@@ -111,14 +113,17 @@ class BlockProduct(Contraction):
 
 @dataclass(eq=False, slots=True)
 class ScatterNode(Node):
-    """write[..., index] = function(write[..., index], update), for reads (write's old value, index, update)."""
+    """A scatter: write[..., index] = function(write[..., index], update).
+
+    Its reads are the write's old value, the index and the update.
+    """
 
     function: Function
 
 
 @dataclass(eq=False, slots=True)
 class WinogradTransform(Node):
-    """write = matrix @ read @ matrix.T over the last two axes, for a matrix so small that it is written out."""
+    """Computes matrix @ read @ matrix.T over the last two axes, for a matrix so small that it is written out."""
 
     matrix: tuple[tuple[float, ...], ...]
 

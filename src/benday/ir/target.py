@@ -8,7 +8,10 @@ from benday.ir.types import DType
 
 @dataclass(frozen=True)
 class Target:
-    """Its numbers choose among equal ways to compute. Some change how sums round, so none follows a thread count."""
+    """The numbers by which passes choose among equal ways to compute on one kind of machine.
+
+    Some change how sums round, so none follows a thread count.
+    """
 
     #: Of every buffer, in bytes.
     alignment: int
@@ -34,7 +37,7 @@ class Target:
     multiplies_per_element_moved: int
     #: Attention's kernel keeps a head's keys and values at hand. Wider ones are worth that only under many queries.
     widest_head: int
-    #: With fewer, the scores are smaller than the keys, and plain ops can make each gradient only when it is needed.
+    #: With fewer queries, the scores are smaller than the keys, and plain ops can make each gradient when it is needed.
     fewest_attention_queries: int
 
     #: An output head with fewer logits is left whole. A larger one runs in chunks of about so many logits and rows.
@@ -61,7 +64,7 @@ class Target:
     most_rows_for_panels: int = 0
     #: Whether its products can read a matrix that is stored in blocks of 4 or 8 bits.
     decodes_blocks: bool = False
-    #: Whether the kernels of its whole ops can write a result over an operand.
+    #: Whether the fused kernels of `whole_ops` can write a result over an operand.
     whole_ops_overwrite: bool = True
     #: A product of plain matrices with so many multiplications, and no shorter side, goes unfused to a library.
     fewest_library_multiplies: float = math.inf

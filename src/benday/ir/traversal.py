@@ -17,7 +17,10 @@ def traverse(
     follow: Callable[[Op, Tensor, Tensor], object] | None = None,
     visit: Callable[[Tensor], object] | None = None,
 ) -> Iterator[Tensor]:
-    """Each tensor once, from `starts`. It crosses the edges that `follow` accepts, from tensors that `visit` does."""
+    """Yield each tensor that can be reached from `starts`, once.
+
+    The walk crosses the edges that `follow` accepts, and goes no further from a tensor for which `visit` returns False.
+    """
     pending, seen = deque(starts), set()
     while pending:
         tensor = pending.popleft()
@@ -40,7 +43,7 @@ def traverse(
 
 
 def _carried(tensor: Tensor, direction: Direction) -> Iterator[Tensor]:
-    """What carries the tensor's value. A walk that enters a bucket leaves it only by the same member."""
+    """Yield the tensors that carry this one's value. A walk that enters a bucket leaves it only by the same member."""
     members: set[object] = set()
 
     def follow(op: Op, current: Tensor, neighbour: Tensor) -> bool:
@@ -61,18 +64,18 @@ def _is_wanted(op: Op, types: Collection[str], context: Context | None) -> bool:
 
 
 def find_consumers(tensor: Tensor, types: Collection[str], context: Context | None = None) -> list[Op]:
-    """The ops of those types that read `tensor` or what carries it on, nearest first."""
+    """Return the ops of those types that read `tensor` or what carries it on, nearest first."""
     reached = _carried(tensor, "forward")
     return list(dict.fromkeys(op for x in reached for op in x.consumers if _is_wanted(op, types, context)))
 
 
 def find_producers(tensor: Tensor, types: Collection[str], context: Context | None = None) -> list[Op]:
-    """The ops of those types on the way that `tensor` came by, nearest first."""
+    """Return the ops of those types on the way that `tensor` came by, nearest first."""
     reached = _carried(tensor, "backward")
-    return [each.producer for each in reached if each.producer and _is_wanted(each.producer, types, context)]
+    return [x.producer for x in reached if x.producer and _is_wanted(x.producer, types, context)]
 
 
 def weight_of(tensor: Tensor) -> Tensor | None:
-    """The parameter that `tensor` is, or is a view or a cast of."""
+    """Return the parameter that `tensor` is, or is a view or a cast of, or None if there is none."""
     reached = traverse([tensor], "backward", follow=lambda op, *_: op.definition.is_view or op.definition.is_conversion)
     return next((x for x in reached if x.is_parameter), None)

@@ -34,6 +34,8 @@ by_shape = lru_cache(maxsize=4096)
 
 
 class Type(NamedTuple):
+    """The static shape and the element type of a tensor."""
+
     shape: Shape
     dtype: DType
 
@@ -50,7 +52,7 @@ def is_float(dtype: DType) -> bool:
 
 
 def widened(dtype: DType) -> DType:
-    """The type in which arithmetic on `dtype` is done."""
+    """Return the type in which arithmetic on `dtype` is done."""
     return FLOAT32 if dtype in _HALF_FLOAT_SET else dtype
 
 
@@ -96,5 +98,5 @@ def normalize_axis(axis: int, rank: int) -> int:
 
 
 def without_repeats(array: Array) -> Array:
-    """A broadcast array with each repeated axis cut back to length one."""
+    """Return a broadcast array with each repeated axis cut back to length one."""
     return array[(*(slice(0, 1) if stride == 0 else slice(None) for stride in array.strides), ...)]

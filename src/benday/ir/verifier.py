@@ -16,6 +16,7 @@ def verify_graph(top: Graph, after: str) -> None:
 
 
 def _fault(op: Op, graph_inputs: set[Tensor]) -> str | None:
+    """Return how the op breaks an invariant, or None if it breaks none."""
     graph = op.graph
     for index, tensor in enumerate(op.inputs):
         if (op, index) not in tensor.uses:

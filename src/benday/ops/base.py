@@ -13,6 +13,8 @@ from benday.ir.types import DType, RuleError
 
 
 class View(Definition, ABC):
+    """An op that only changes how its input is read. It lowers to an access, and needs no kernel."""
+
     magnitude = "following"
     carried = 0
     is_view = True
@@ -20,10 +22,12 @@ class View(Definition, ABC):
 
     @abstractmethod
     def view(self, op: Op, access: Access) -> Access | None:
-        """The output as a way of reading the input, or None if the input must first be copied to row-major order."""
+        """Return the output as an access to the input, or None if that must first be copied to row-major order."""
 
 
 class Primitive(Definition, ABC):
+    """An op that lowers directly to the nodes of `ir/nodes.py`."""
+
     #: The kinds of value that its nodes can read. Lowering stores an operand of another kind first.
     readable: tuple[str, ...] = ("memory", "literal", "index")
     #: Whether its nodes can store a float32 result in 16 bits.
@@ -31,14 +35,17 @@ class Primitive(Definition, ABC):
 
     @abstractmethod
     def lower(self, op: Op, reads: Sequence[Access], writes: Sequence[Access]) -> list[Node]:
-        """The nodes that compute `writes`. If all are empty, only an op with an effect is lowered."""
+        """Return the nodes that compute `writes`. If all are empty, only an op with an effect is lowered."""
 
     def order(self, op: Op, reads: Sequence[Access], output: int) -> list[int]:
-        """The order in memory, outermost axis first, in which an output is cheapest to write."""
+        """Return the order in memory, outermost axis first, in which an output is cheapest to write."""
         return list(range(op.outputs[output].rank))
 
     def overwritten(self, op: Op) -> Sequence[int]:
-        """The inputs that the op changes where they lie. Lowering gives it a copy of each, which planning may elide."""
+        """Return the positions of the inputs that the op changes in place.
+
+        Lowering gives it a copy of each, which planning may elide.
+        """
         return ()
 
     def passed_layout_preferences(
@@ -50,7 +57,7 @@ class Primitive(Definition, ABC):
 
 
 def follow_layout(rank: int, reads: Sequence[Access]) -> list[int]:
-    """The order of the largest read that has `rank` axes."""
+    """Return the axis order in memory of the largest read that has `rank` axes."""
     candidates = [read for read in reads if read.in_memory and len(read.shape) == rank]
     return max(candidates, key=attrgetter("footprint")).order if candidates else list(range(rank))
 

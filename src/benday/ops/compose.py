@@ -18,14 +18,17 @@ def zeros_like(x: Tensor) -> Tensor:
 
 
 def iota(graph: Graph, shape: Shape, axis: int | None = None, dtype: DType = INT64) -> Tensor:
-    """Each element's position along `axis`, shaped to broadcast against `shape`; with no axis, its flat position."""
+    """Return each element's position along `axis`, shaped to broadcast against `shape`.
+
+    With no axis, return its flat position.
+    """
     if axis is not None:
-        shape = tuple(extent if each == axis % len(shape) else 1 for each, extent in enumerate(shape))
+        shape = tuple(extent if position == axis % len(shape) else 1 for position, extent in enumerate(shape))
     return graph.emit("Iota", shape=shape, dtype=dtype)
 
 
 def arange(graph: Graph, count: int, dtype: DType = INT64) -> Tensor:
-    """Like `iota`, but a constant when it is short, so that what is built on it folds."""
+    """Return 0 to `count` - 1 like `iota`, but as a constant when it is short, so that what is built on it folds."""
     return graph.constant(np.arange(count), dtype) if count <= FOLDING_LIMIT else iota(graph, (count,), dtype=dtype)
 
 
@@ -59,8 +62,8 @@ def squeeze(x: Tensor, axis: int) -> Tensor:
 
 
 def along(x: Tensor, axis: int, rank: int) -> Tensor:
-    """A vector shaped to broadcast along `axis` of a tensor of `rank`."""
-    return reshape(x, (x.size if each == axis else 1 for each in range(rank)))
+    """Shape a vector to broadcast along `axis` of a tensor of `rank`."""
+    return reshape(x, (x.size if position == axis else 1 for position in range(rank)))
 
 
 def transpose(x: Tensor, permutation: Iterable[int]) -> Tensor:
@@ -84,7 +87,7 @@ def as_ranges(shape: Shape, chosen: Mapping[int, range]) -> tuple[range, ...]:
 
 
 def take(x: Tensor, chosen: Mapping[int, range]) -> Tensor:
-    """The elements at the positions in each axis's range."""
+    """Slice `x` to the `chosen` range of positions on each of those axes."""
     ranges = as_ranges(x.shape, chosen)
     return x if ranges == as_ranges(x.shape, {}) else x.apply("Slice", ranges=ranges)
 
@@ -110,7 +113,7 @@ def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
 
 
 def pad(x: Tensor, widths: Mapping[int, tuple[int, int]], value: float = 0) -> Tensor:
-    """`value` before and after each axis in `widths`. A negative width crops."""
+    """Pad with `value` before and after each axis in `widths`. A negative width crops."""
     kept = {axis: range(max(0, -first), x.shape[axis] - max(0, -last)) for axis, (first, last) in widths.items()}
     shape = tuple(extent + sum(widths.get(axis, (0, 0))) for axis, extent in enumerate(x.shape))
     if not all(kept.values()):
@@ -145,5 +148,5 @@ def extent_of(x: Tensor, axes: Iterable[int]) -> int:
 
 
 def einsum(equation: tuple[Iterable[int], Iterable[int], Iterable[int]], left: Tensor, right: Tensor) -> Tensor:
-    """A product of two tensors. `equation` labels the axes of each and of the result."""
+    """Emit the product of two tensors. `equation` labels the axes of each and of the result."""
     return left.apply("Einsum", right, labels=tuple(map(tuple, equation)))

@@ -16,7 +16,10 @@ def _is_plain_addition(op: Op) -> bool:
 
 
 def _terms(op: Op) -> tuple[list[Tensor], list[Tensor]] | None:
-    """The running total, if the op has one, and the terms added to it, if it is a sum of gradients."""
+    """Return the running total, if the op has one, and the terms added to it.
+
+    Return None unless the op is a sum of gradients.
+    """
     if op.scope.phase != "backward" or not _is_plain_addition(op):
         return None
     running, terms = ([], op.inputs) if op.type == "Sum" else (op.inputs[:1], op.inputs[1:2])
@@ -26,13 +29,13 @@ def _terms(op: Op) -> tuple[list[Tensor], list[Tensor]] | None:
 
 
 def _belongs_to_accumulation(op: Op) -> bool:
-    """Such a Sum is rewritten together with the accumulator that it is added to."""
+    """Return whether the op is a Sum that is rewritten together with the accumulator that it is added to."""
     readers = [reader for reader, _ in op.output.uses]
     return op.type == "Sum" and len(readers) == 1 and readers[0].type == "Accumulate" and bool(_terms(readers[0]))
 
 
 def _add(running: Tensor, term: Tensor) -> Tensor:
-    """The addition stands right after its term, which then need not wait for the others."""
+    """Add a term to the running total right after the term is made, so that it need not wait for the others."""
     scope = running.graph.scope
     with running.graph.scoped(scope._replace(position=term.producer.scope.position) if term.producer else scope):
         return running.apply("Accumulate", term, 1, 1)
@@ -58,7 +61,7 @@ class InitAccumulate(Replacement):
 
 
 def _scatter_into_zeros(term: Tensor) -> tuple[Op, tuple[int, ...]] | None:
-    """The gradient of a Gather, and the permutation that it went through, if that is what the term is."""
+    """If the term is the gradient of a Gather, return its scatter and the permutation that it went through."""
     moved = only_from(term, "Transpose")
     scatter = only_from(moved.inputs[0] if moved else term, "ScatterAdd")
     if scatter is None or scatter.inputs[0].uniform_value != 0:
@@ -93,7 +96,10 @@ class ScatterIntoSum(Replacement):
 
 
 class TiedGather(ScatterIntoSum):
-    """The same for a table that is also an output head: it goes into the buffer that the head's gradient fills."""
+    """`ScatterIntoSum` for a table that is also an output head.
+
+    Its gradient goes into the buffer that the head's gradient fills.
+    """
 
     is_for_tied_weights = True
 

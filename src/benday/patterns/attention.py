@@ -31,7 +31,7 @@ Step = tuple[Op, int]
 
 
 def _path(tensor: Tensor, most: int = MOST_STEPS, needs_softmax: bool = True, readers: int = 1) -> list[Step] | None:
-    """The first product, and the steps from it to the tensor. Nothing else reads what they make."""
+    """Return the first product and the steps from it to the tensor, provided nothing else reads what they make."""
     op = made_by(tensor, *STEPS, *PRODUCTS) if most and len({reader for reader, _ in tensor.uses}) == readers else None
     if op is None or not is_float(tensor.dtype):
         return None
@@ -48,13 +48,13 @@ def _path(tensor: Tensor, most: int = MOST_STEPS, needs_softmax: bool = True, re
 
 
 def _mends(op: Op, position: int) -> bool:
-    """Whether it is where(isnan(x), 0, x)."""
+    """Return whether the op is where(isnan(x), 0, x), with x at `position`."""
     test = only_from(op.inputs[0], "IsNaN") if op.type == "Where" and position == 2 else None
     return bool(test and test.inputs[0] is op.inputs[2] and op.inputs[1].uniform_value == 0)
 
 
 def _arranged(x: Tensor, labels: Sequence[int], wanted: Sequence[int], leading: Shape) -> Tensor:
-    """With its axes in the order `wanted`, and repeated along the leading ones that it lacks."""
+    """Return `x` with its axes in the order `wanted`, and repeated along the leading ones that it lacks."""
     x = transpose(x, [labels.index(label) for label in wanted if label in labels])
     present = (extent if label in labels else 1 for label, extent in zip(wanted, leading, strict=False))
     return expand(reshape(x, (*present, *x.shape[-2:])), (*leading, *x.shape[-2:]))
@@ -69,13 +69,13 @@ def _unscaled(x: Tensor) -> tuple[Tensor, float]:
 
 
 def _segments(chosen: Tensor) -> list[Tensor] | None:
-    """A column and a row of numbers, if the mask says which of those are equal."""
+    """Return the segment ids as a column and a row, if the mask says which of those are equal."""
     view = made_by(chosen, "Reshape")
     test = made_by(view.inputs[0] if view else chosen, "Equal")
     if not test or test.output.shape != chosen.shape[-2:] or test.inputs[0].dtype != INT32:
         return None
     rows, columns = test.output.shape
-    return list(test.inputs) if [each.shape for each in test.inputs] == [(rows, 1), (1, columns)] else None
+    return list(test.inputs) if [ids.shape for ids in test.inputs] == [(rows, 1), (1, columns)] else None
 
 
 class _Description:
@@ -104,7 +104,7 @@ class _Description:
         return bool(self.operands)
 
     def spread(self, x: Tensor, leading: Shape) -> Tensor:
-        """An operand of a step whose scores have other leading axes than the op's."""
+        """Reshape an operand of a step to the op's leading axes, where the step's scores have other `leading` ones."""
         x = reshape(x, (1,) * (len(leading) + 2 - x.rank) + x.shape)
         if leading == (own := self.queries.shape[:-2]):
             return x
@@ -124,7 +124,7 @@ class _Description:
             if _mends(op, position):
                 self.form = replace(self.form, mends=True)
                 return self.is_normalized
-            condition, other = (self.spread(op.inputs[each], leading) for each in (0, 3 - position))
+            condition, other = (self.spread(op.inputs[index], leading) for index in (0, 3 - position))
             return self._select(condition if position == 1 else condition.apply("Not"), widen(other))
         if self.is_normalized:
             return op.type == "Dropout" and self._drop(*op.inputs[1:])
@@ -161,7 +161,7 @@ class _Description:
         return True
 
     def _growth(self, role: str, term: Tensor) -> int:
-        """The elements that adding the term to that operand would take, beyond the larger of the two."""
+        """Return how many elements the term's sum with that operand would have, beyond the larger of the two."""
         shape = self.operands.get(role, term).shape
         return math.prod(broadcast_shapes(shape, term.shape)) - max(math.prod(shape), term.size)
 
@@ -186,7 +186,7 @@ class _Description:
 
 
 def _is_worth_a_kernel(queries: int, head_width: int, target: Target) -> bool:
-    """Whether the target's attention kernel beats plain ops, for so many queries in each head."""
+    """Return whether the target's attention kernel beats plain ops, for so many queries in each head."""
     is_narrow = head_width <= max(target.widest_head, queries // QUERIES_PER_FEATURE)
     return is_narrow and queries >= target.fewest_attention_queries
 
@@ -204,6 +204,8 @@ class ExpandSmallAttention(Rule):
 
 
 class RecognizeAttention(Rule):
+    """Replaces a product, the steps around a softmax and a product with the values by one `Attention` op."""
+
     stage = Stage.BLOCKING
     roots = PRODUCTS
 
@@ -230,7 +232,7 @@ class RecognizeAttention(Rule):
 
 
 class GroupHeads(Replacement):
-    """Keys and values that were repeated for each head of a group are read as they were, so no copy is made or kept."""
+    """Finds grouped-query attention, so that no repeated copy of its keys and values is made or kept."""
 
     stage = Stage.BLOCKING
     roots = ("Attention",)

@@ -64,7 +64,7 @@ class CompressMasks(Replacement):
 
 
 def _simplified(masks: Masks) -> Masks:
-    """Return them without those that change nothing."""
+    """Return the masks without those that change nothing."""
     chosen = masks["mask"].uniform_value if "mask" in masks else True
     if chosen is None:
         roles: tuple[str, ...] = MASKS
@@ -84,7 +84,7 @@ def _hides_all(masks: Masks) -> bool:
 
 
 def _as_one_bias(masks: Masks, zero: Tensor) -> Tensor | None:
-    """Return what they add to the scores, unless they replace some scores by a finite fill."""
+    """Return what the masks add to the scores, or None if they replace some scores by a finite fill."""
     terms = [masks[role] for role in BIASES if role in masks] or [zero]
     bias = sum(terms[1:], terms[0])
     if "mask" not in masks:

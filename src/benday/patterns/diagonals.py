@@ -96,7 +96,7 @@ class DiagonalSplit:
         return tensor.shape[-2:] == (self._rows, self._columns)
 
     def _is_transparent(self, op: Op) -> bool:
-        """Whether each element of its matrix comes from the operands' elements for the same query and key."""
+        """Return whether each element of the op's matrix comes from operand elements for the same query and key."""
         if op.priorities or not self.is_matrix(op.output):
             return False
         if op.type == "Reshape":

@@ -16,7 +16,10 @@ REWRITES_PER_OP = 20
 
 
 def apply_rules(graph: Graph, rules: Sequence[Rule], target: Target, applied: Counter[str]) -> None:
-    """Users' patterns go first, and see the ops as the file has them. Then each stage adds rules to the last."""
+    """Apply the rules to the graph and its regions until none matches, counting each use in `applied`.
+
+    Users' patterns go first, and see the ops as the file has them. Then each stage adds rules to the last.
+    """
     users = tuple(rule for rule in rules if rule.goes_first)
     stages = (tuple(rule for rule in rules if rule.stage <= stage) for stage in Stage)
     graph.prune()
@@ -30,7 +33,7 @@ def apply_rules(graph: Graph, rules: Sequence[Rule], target: Target, applied: Co
 
 
 def _run(graph: Graph, rules: Sequence[Rule], added: Sequence[Rule], target: Target, applied: Counter[str]) -> None:
-    """An op is offered only to the `added` rules, until an edit touches it."""
+    """Run one stage until no rule applies. An op is offered only to the `added` rules, until an edit touches it."""
 
     @cache
     def rules_for(op_type: str, is_touched: bool) -> list[Rule]:
@@ -56,7 +59,8 @@ def _run(graph: Graph, rules: Sequence[Rule], added: Sequence[Rule], target: Tar
                     "again. Its matches() must stop holding for what its apply() makes."
                 )
             readers = [reader for op in edit.changed for output in op.outputs for reader in output.consumers[:4]]
-            pending.update((each, True) for each in (*readers, *edit.changed, op, *made) if each is not graph.sink)
+            touched = (*readers, *edit.changed, op, *made)
+            pending.update((near, True) for near in touched if near is not graph.sink)
             edit = Edit(graph, target)
             break
 

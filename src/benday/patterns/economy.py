@@ -36,12 +36,12 @@ class PushSelection(Replacement):
             return None
         if op.type == "Gather":
             return _ahead_of(source, op.attributes["axis"], lambda t, axis: t.apply("Gather", op.inputs[1], axis=axis))
-        cuts = [(axis, each) for axis, each in enumerate(op.attributes["ranges"]) if each != range(x.shape[axis])]
+        cuts = [(axis, span) for axis, span in enumerate(op.attributes["ranges"]) if span != range(x.shape[axis])]
         return _ahead_of(source, cuts[0][0], lambda t, axis: take(t, {axis: cuts[0][1]})) if len(cuts) == 1 else None
 
 
 def _ahead_of(op: Op, axis: int, select: Selector) -> Tensor | None:
-    """The op's output with `select` applied along `axis`, by applying it to the operands."""
+    """Compute the op's output with `select` applied along `axis`, by applying it to the operands."""
     y, x = op.output, op.inputs[0] if op.inputs else op.output
     if op.type in ("Transpose", "Reshape") and not (x.producer and len(x.uses) == 1):
         return None  # a view saves nothing by itself
@@ -53,7 +53,7 @@ def _ahead_of(op: Op, axis: int, select: Selector) -> Tensor | None:
             for a in range(x.rank)
             if (math.prod(x.shape[:a]), x.shape[a]) == (math.prod(y.shape[:axis]), y.shape[axis])
         )
-        chosen = next((select(x, each) for each in same), None)
+        chosen = next((select(x, x_axis) for x_axis in same), None)
         return chosen and reshape(
             chosen, (*y.shape[:axis], y.shape[axis] * chosen.size // y.size, *y.shape[axis + 1 :])
         )
@@ -80,7 +80,7 @@ def _ahead_of_product(op: Op, axis: int, select: Selector) -> Tensor:
 
 
 class PoolBeforeRelu(Replacement):
-    """The largest of rectified values is the rectified largest, and then the gradient keeps only the pooled tensor."""
+    """Swaps a Relu and the MaxPool after it, which commute, so that the gradient keeps only the pooled tensor."""
 
     roots = ("MaxPool",)
 
@@ -92,7 +92,10 @@ class PoolBeforeRelu(Replacement):
 
 
 class Winograd(Rule):
-    """A 3 x 3 convolution and its gradients take a quarter of the multiplications, where that outweighs the traffic."""
+    """Chooses Winograd's method for a 3 x 3 convolution and its gradients, where that outweighs the traffic.
+
+    They then take a quarter of the multiplications.
+    """
 
     roots = ("Conv",)
 
@@ -110,7 +113,7 @@ class Winograd(Rule):
 
 
 class JoinGroups(Rule):
-    """Groups too narrow to fill a vector become fewer and wider, with zeros between the weights of each."""
+    """Joins a convolution's groups that are too narrow to fill a vector, with zeros between the weights of each."""
 
     roots = ("Conv",)
 

@@ -9,6 +9,8 @@ from benday.ir.variants import checked_priorities
 
 
 class Edit:
+    """The changes that one application of a rule makes to a graph."""
+
     def __init__(self, graph: Graph, target: Target) -> None:
         self.graph, self.target = graph, target
         self._mark = self.graph.mark()
@@ -19,7 +21,10 @@ class Edit:
         return self.graph.ops_since(self._mark)
 
     def replace(self, op: Op, tensors: Sequence[Tensor]) -> None:
-        """Outputs that nothing reads may be left out. Ops made by this edit go on reading the old ones."""
+        """Make the readers of the op's outputs read `tensors` instead.
+
+        Outputs that nothing reads may be left out. Ops made by this edit go on reading the old ones.
+        """
         require(
             op in self.graph.ops and op not in self._replaced, f"{op!r} is not in the graph, or was replaced already"
         )
@@ -42,7 +47,7 @@ class Edit:
             self._replaced.append(op)
 
     def reroute(self, reader: Op, position: int, tensor: Tensor) -> None:
-        """Make one operand of one op an equal tensor."""
+        """Replace one operand of one op by an equal tensor."""
         old = reader.inputs[position]
         require(tensor.type == old.type, f"it changes {old.name!r} from {old.type} to {tensor.type}")
         reader.set_input(position, tensor)
@@ -56,11 +61,11 @@ class Edit:
             self.changed.append(op)
 
     def finish(self) -> list[Op]:
-        """Remove what has become unread. Returns the new ops that remain."""
+        """Remove what has become unread. Return the new ops that remain."""
         made = self.graph.ops_since(self._mark)
         if not made and not self._replaced:
             return []
-        self.changed += [each.producer for op in self._replaced for each in op.inputs if each.producer]
+        self.changed += [operand.producer for op in self._replaced for operand in op.inputs if operand.producer]
         self.graph.prune([*self._replaced, *made])
         return [op for op in made if op in self.graph.ops]
 
@@ -70,10 +75,13 @@ class Edit:
 
 
 def _carried_priorities(old: Op, new: Op) -> dict[str, float]:
-    """A priority follows its operand if the new op reads that too, and else its position."""
+    """Return the old op's in-place priorities under the new op's variant names.
+
+    A priority follows its operand if the new op reads that too, and else its position.
+    """
     theirs, carried = new.definition.variants_of(new), {}
     for position, variant in old.definition.variants_of(old).items():
-        same = [each for each in (position, *theirs) if each in theirs and new.inputs[each] is old.inputs[position]]
+        same = [i for i in (position, *theirs) if i in theirs and new.inputs[i] is old.inputs[position]]
         if variant in old.priorities and (target := next(iter(same), position)) in theirs:
             carried[theirs[target]] = old.priorities[variant]
     return carried

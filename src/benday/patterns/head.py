@@ -61,7 +61,7 @@ class ChunkOutputHead(Rule):
         if lookup:
             adjusted_classes, adjustments = _adjustments(lookup, rows)
             matrix = concat([matrix, adjustments], 1)
-        # Each chunk packs the weights again, so it has as many rows as its logits allow.
+        # Each chunk packs the weights into panels again, so it has as many rows as its logits allow.
         size = even_block(rows, min(max(target.head_chunk_logits // classes, target.fewest_head_chunk_rows), chunk))
         attributes = {**loss.attributes, "chunk_rows": size, "adjusted_classes": adjusted_classes}
         outputs = matrix.graph.emit_all("OutputHead", [matrix, *operands], attributes)
@@ -83,7 +83,7 @@ def _without_adjustments(logits: Tensor) -> tuple[Tensor, Op | None]:
 
 
 def _constant_indices(lookup: Op) -> Array | None:
-    """The check of a large constant is not folded."""
+    """Return a Gather's indices if they are constant, looking through their check: a large one is not folded."""
     check = made_by(lookup.inputs[1], "CheckIndex")
     return check.inputs[0].value if check else lookup.inputs[1].value
 
@@ -101,7 +101,7 @@ def _adjustments(lookup: Op, rows: int) -> tuple[tuple[int, ...], Tensor]:
 
 
 def _unshaped(logits: Tensor) -> Tensor:
-    """The logits before any reshapes of their rows."""
+    """Return the logits as they were before any reshapes of their rows."""
     while (view := only_from(logits, "Reshape")) and view.inputs[0].shape[-1:] == logits.shape[-1:]:
         logits = view.inputs[0]
     return logits

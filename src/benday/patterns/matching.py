@@ -9,13 +9,13 @@ EPSILONS = {FLOAT16: 2.0**-10, BFLOAT16: 2.0**-7, FLOAT32: 2.0**-23, FLOAT64: 2.
 
 
 def made_by(tensor: Tensor, *types: str) -> Op | None:
-    """The tensor's producer, if it has one of those types and the user has expressed no wish about it."""
+    """Return the tensor's producer if it has one of those types and the user has set no priorities on it."""
     op = tensor.producer
     return op if op and op.type in types and tensor is op.output and not op.priorities else None
 
 
 def only_from(tensor: Tensor, *types: str) -> Op | None:
-    """As `made_by`, if the tensor has one reader: a rewrite of that reader then removes the op."""
+    """Return what `made_by` does, but only if the tensor has one reader, whose rewrite then removes the op."""
     op = made_by(tensor, *types)
     return op if op and len({reader for reader, _ in tensor.uses}) == 1 else None
 
@@ -30,6 +30,6 @@ def both_ways(op: Op) -> tuple[tuple[Tensor, Tensor], tuple[Tensor, Tensor]]:
 
 
 def is_near(value: float | None, expected: float, like: Tensor) -> bool:
-    """Equal but for the rounding of a few operations in the tensor's type."""
+    """Return whether `value` equals `expected` but for the rounding of a few operations in the type of `like`."""
     tolerance = 4 * EPSILONS.get(like.dtype, 0)
     return value is not None and math.isclose(value, expected, rel_tol=tolerance)

@@ -1,4 +1,4 @@
-"""Has a product read a quantized matrix as it is stored."""
+"""Makes a product read a quantized matrix as it is stored."""
 
 from benday.ir.graph import Op, Tensor
 from benday.ir.types import FLOAT32, UINT8, widened
@@ -10,18 +10,18 @@ from benday.patterns.rule import Rule, Stage
 
 
 class ReadBlocks(Rule):
-    """The product decodes a piece at a time, so the matrix never exists in floats."""
+    """Folds dequantization into the product, which decodes a block at a time, so no matrix of floats exists."""
 
     stage = Stage.FOLDING
     roots = PRODUCTS
 
     def rewrite(self, op: Op, edit: Edit) -> None:
-        turn = made_by(op.inputs[1], "Transpose")
-        decoding = made_by((turn or op).inputs[-1], "DecodeBlocks")
+        transposing = made_by(op.inputs[1], "Transpose")
+        decoding = made_by((transposing or op).inputs[-1], "DecodeBlocks")
         if not edit.target.decodes_blocks or not decoding or not _is_readable(decoding):
             return
         (left, right, result), x, _ = as_einsum(op)
-        right = tuple(right[turn.attributes["perm"].index(axis)] for axis in range(2)) if turn else right
+        right = tuple(right[transposing.attributes["perm"].index(axis)] for axis in range(2)) if transposing else right
         ends = (*result[-1:], *left[-1:])
         if left[:-1] == result[:-1] and right in (ends, ends[::-1]) and x.size:
             edit.replace(
@@ -30,7 +30,7 @@ class ReadBlocks(Rule):
 
 
 def _is_row_major(table: Tensor) -> bool:
-    """Whether the table is a frozen weight or a constant that lies in one piece, as the kernel reads it."""
+    """Return whether the table is a frozen weight or a constant that lies in one piece, as the kernel reads it."""
     while reshaping := made_by(table, "Reshape"):
         table = reshaping.inputs[0]
     return table.is_frozen or (table.value is not None and table.value.flags.c_contiguous)

@@ -21,7 +21,7 @@ DEEPEST_EXPRESSION = 6
 
 
 def _factors(op: Op, depth: int = 2) -> tuple[float, list[Tensor]]:
-    """A tree of products as one number and its other factors."""
+    """Split a tree of products into one number and its other factors."""
     number = 1.0
     others: list[Tensor] = []
     for position, tensor in enumerate(op.inputs):
@@ -39,6 +39,7 @@ def _factors(op: Op, depth: int = 2) -> tuple[float, list[Tensor]]:
 
 
 def _polynomial(tensor: Tensor, x: Tensor, depth: int = DEEPEST_EXPRESSION) -> Polynomial | None:
+    """Return the tensor as a polynomial in `x`, or None if it is not recognized as one."""
     if tensor is x:
         return {1: 1.0}
     if tensor.uniform_value is not None:
@@ -50,7 +51,9 @@ def _polynomial(tensor: Tensor, x: Tensor, depth: int = DEEPEST_EXPRESSION) -> P
     if op.type == "Add":
         return {power: left.get(power, 0) + right.get(power, 0) for power in {*left, *right}}
     if op.type == "Div":
-        return {power: each / right[0] for power, each in left.items()} if list(right) == [0] and right[0] else None
+        if list(right) != [0] or not right[0]:
+            return None
+        return {power: coefficient / right[0] for power, coefficient in left.items()}
     if op.type == "Pow":
         return {int(right[0]): 1.0} if left == {1: 1} and right in ({0: 2}, {0: 3}) else None
     product: Polynomial = {}
@@ -61,7 +64,7 @@ def _polynomial(tensor: Tensor, x: Tensor, depth: int = DEEPEST_EXPRESSION) -> P
 
 
 class RecognizeGelu(Replacement):
-    """x * (1 + gate) / 2, in any order, where the gate is erf(x / sqrt 2) or the tanh of GPT-2's cubic."""
+    """Finds GELU: x * (1 + gate) / 2, in any order, where the gate is erf(x / sqrt 2) or the tanh of GPT-2's cubic."""
 
     roots = ("Mul", "Div")
 
@@ -92,7 +95,7 @@ class RecognizeGelu(Replacement):
 
 
 class RecognizeSilu(Replacement):
-    """x * sigmoid(x)"""
+    """Finds SiLU: x * sigmoid(x)."""
 
     roots = ("Mul",)
 
@@ -102,7 +105,7 @@ class RecognizeSilu(Replacement):
 
 
 class RecognizeLogSoftmax(Replacement):
-    """x - log(sum(exp(x)))"""
+    """Finds a log-softmax: x - log(sum(exp(x)))."""
 
     roots = ("Sub",)
 
@@ -116,13 +119,16 @@ class RecognizeLogSoftmax(Replacement):
 
 
 def _mean_over(tensor: Tensor) -> tuple[Tensor, Shape] | None:
-    """Without keepdims the result would broadcast along the wrong axes."""
+    """Return the operand and the axes, if the tensor is a mean that keeps its axes.
+
+    Without keepdims the result would broadcast along the wrong axes.
+    """
     op = only_from(tensor, "ReduceMean")
     return (op.inputs[0], op.attributes["axes"]) if op and op.attributes["keepdims"] else None
 
 
 def _spread(tensor: Tensor, x: Tensor) -> tuple[Shape, float] | None:
-    """The axes and epsilon, if the tensor is mean(x * x) + epsilon."""
+    """Return the axes and epsilon, if the tensor is mean(x * x) + epsilon."""
     addition = only_from(tensor, "Add")
     for variance, epsilon in both_ways(addition) if addition else ():
         averaged = _mean_over(variance)
@@ -132,7 +138,7 @@ def _spread(tensor: Tensor, x: Tensor) -> tuple[Shape, float] | None:
 
 
 def _normalized(op: Op) -> tuple[Tensor, Shape, float] | None:
-    """(x, axes, epsilon), if the op is x / sqrt(mean(x * x) + epsilon), with a division or a reciprocal."""
+    """Return (x, axes, epsilon) if the op is x / sqrt(mean(x * x) + epsilon), with a division or a reciprocal."""
     for x, other in both_ways(op)[: 2 if op.type == "Mul" else 1]:
         root: Tensor | None = other
         if op.type == "Mul":
@@ -146,7 +152,7 @@ def _normalized(op: Op) -> tuple[Tensor, Shape, float] | None:
 
 
 def _centered(deviation: Tensor, axes: Shape) -> Tensor | None:
-    """x, if the tensor is x - mean(x) and only the normalization reads it."""
+    """Return x if the tensor is x - mean(x) and only the normalization reads it."""
     subtraction = made_by(deviation, "Sub")
     if subtraction is None or len({op for op, _ in deviation.uses}) != 2:
         return None
@@ -155,7 +161,10 @@ def _centered(deviation: Tensor, axes: Shape) -> Tensor | None:
 
 
 def _with_affine(op: Op, x: Tensor, widest: Shape) -> tuple[Op, list[Tensor]]:
-    """The scale and bias that follow the op, if they broadcast to that shape, and the last op of the three."""
+    """Return the last op of the chain from `op` through a Mul and an Add, and the scale and bias that those apply.
+
+    Each counts only if it broadcasts to `widest`.
+    """
     last, affine = op, [x.like(1), x.like(0)]
     for position, step in enumerate(("Mul", "Add")):
         reader = None if last.priorities else only_reader(last.output, step)
@@ -172,7 +181,10 @@ def _replace_with_norm(op: Op, edit: Edit, op_type: str, x: Tensor, axes: Shape,
 
 
 class RecognizeGroupNorm(Rule):
-    """An instance normalization of [batch, groups, all the rest]. Those reshapes would force channels-first images."""
+    """Finds a group normalization spelled as an instance normalization of [batch, groups, all the rest].
+
+    Those reshapes would force a channels-first layout.
+    """
 
     roots = ("Reshape",)
 
@@ -192,6 +204,8 @@ class RecognizeGroupNorm(Rule):
 
 
 class RecognizeLayerNorm(Rule):
+    """Finds a layer normalization, with its scale and bias: an RMS normalization of x - mean(x)."""
+
     roots = ("Div", "Mul")
 
     def rewrite(self, op: Op, edit: Edit) -> None:
@@ -200,6 +214,8 @@ class RecognizeLayerNorm(Rule):
 
 
 class RecognizeRMSNorm(Rule):
+    """Finds an RMS normalization, with its scale and bias: x / sqrt(mean(x * x) + epsilon)."""
+
     roots = ("Div", "Mul")
 
     def rewrite(self, op: Op, edit: Edit) -> None:
@@ -208,7 +224,10 @@ class RecognizeRMSNorm(Rule):
 
 
 class SoftmaxNLL(Replacement):
-    """The likelihood of a softmax is a cross-entropy, whose gradient is direct and stores no probabilities."""
+    """Turns the negative log-likelihood of a softmax into a cross-entropy.
+
+    That has a direct gradient, and stores no probabilities.
+    """
 
     roots = ("NegativeLogLikelihood",)
 

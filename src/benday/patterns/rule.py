@@ -1,4 +1,4 @@
-"""What the driver runs."""
+"""The base classes of the rewrite rules that the pattern driver runs."""
 
 from abc import ABC, abstractmethod
 from enum import IntEnum
@@ -11,13 +11,17 @@ Level = Literal["none", "minimal", "default", "all"]
 
 
 class Stage(IntEnum):
-    CLEANING = 0  # bares the larger forms
+    """When a rule starts to apply. The driver runs the stages in order, and each keeps the rules of those before."""
+
+    CLEANING = 0  # exposes the larger forms
     RECOGNIZING = 1
     BLOCKING = 2  # waits until selections have moved
     FOLDING = 3  # hides the forms that the others look for
 
 
 class Rule(ABC):
+    """A local rewrite of the graph, which the driver offers the ops that it can be rooted at."""
+
     level: Level = "default"
     #: Whether it first runs by itself, and so sees the ops as the file has them.
     goes_first = False

@@ -1,4 +1,4 @@
-"""Rules that do the same with less."""
+"""Simplification rules, which compute the same result with fewer or cheaper ops."""
 
 from itertools import pairwise
 
@@ -18,7 +18,10 @@ MOST_RIVALS = 64
 
 
 class RemoveNoOps(Replacement):
-    """An op that returns its operand. One that the user has set priorities on stays, so that they mean something."""
+    """Removes an op that returns its operand.
+
+    One that the user has set priorities on stays, so that they mean something.
+    """
 
     level = "minimal"
     stage = Stage.CLEANING
@@ -34,7 +37,7 @@ class RemoveNoOps(Replacement):
 
 
 class MergeViews(Replacement):
-    """A chain of views that amounts to one reshape or one transpose, such as two transposes or two flips."""
+    """Merges a chain of views that amounts to one reshape or one transpose, such as two transposes or two flips."""
 
     level = "minimal"
     stage = Stage.CLEANING
@@ -55,6 +58,7 @@ class MergeViews(Replacement):
 
     @staticmethod
     def _as_one(chain: list[Op]) -> tuple[Tensor, list[int] | None] | None:
+        """Return the chain's source and its permutation (None for a reshape), or None if it is not one such view."""
         source = chain[0].inputs[0]
         start = Access.dense(Value("", source.dtype), source.shape)
         access: Access | None = start
@@ -76,7 +80,10 @@ class MergeViews(Replacement):
 
 
 class CommonSubexpressions(Rule):
-    """Two ops that compute the same. Weights are inputs of the graph, so equal ones are never taken for each other."""
+    """Merges two ops that compute the same.
+
+    Weights are inputs of the graph, so equal ones are never taken for each other.
+    """
 
     level = "minimal"
     stage = Stage.CLEANING
@@ -90,13 +97,16 @@ class CommonSubexpressions(Rule):
             return
         for (other, _), _ in zip(shared.uses, range(MOST_RIVALS), strict=False):
             if other is not op and other.type == op.type and self._are_equal(op, other):
-                first, second = sorted((op, other), key=lambda each: (each.scope.position, each.number))
+                first, second = sorted((op, other), key=lambda twin: (twin.scope.position, twin.number))
                 edit.replace(second, first.outputs)
                 return
 
     @staticmethod
     def _are_equal(op: Op, other: Op) -> bool:
-        """Not across phases: reusing a forward value would keep it alive until the backward pass."""
+        """Return whether the two ops can be merged.
+
+        Ops of different phases cannot: reusing a forward value would keep it alive until the backward pass.
+        """
         if (op.type, op.scope.phase, op.scope.context) != (other.type, other.scope.phase, other.scope.context):
             return False
         if len(op.inputs) != len(other.inputs) or not all(map(_are_same, op.inputs, other.inputs)):
@@ -111,7 +121,10 @@ def _are_same(first: Tensor, second: Tensor) -> bool:
 
 
 class SumToAdd(Replacement):
-    """An Add has in-place variants, and a Sum none. One that is accumulated is left to the rules for that."""
+    """Turns a Sum of two operands into an Add, which has in-place variants where a Sum has none.
+
+    A Sum that is accumulated is left to the rules for that.
+    """
 
     roots = ("Sum",)
 
@@ -120,6 +133,8 @@ class SumToAdd(Replacement):
 
 
 class NegativeOneScale(Replacement):
+    """Turns a multiplication by -1 into a Neg."""
+
     roots = ("Mul",)
 
     def replacement(self, op: Op) -> Tensor | None:
@@ -127,7 +142,7 @@ class NegativeOneScale(Replacement):
 
 
 class ExpandCast(Replacement):
-    """Cast first, so that the larger tensor stays a view."""
+    """Moves a Cast ahead of an Expand, so that the larger tensor stays a view."""
 
     roots = ("Cast",)
 
@@ -139,19 +154,19 @@ class ExpandCast(Replacement):
 
 
 class RemoveUnnecessaryLossGradCast(Replacement):
-    """The loss's gradient reads the float32 loss scale itself, which may then exceed float16's range."""
+    """Makes the loss's gradient read the float32 loss scale itself, which may then exceed float16's range."""
 
     roots = ("LossGrad",)
 
     def replacement(self, op: Op) -> Tensor | None:
-        narrowing = made_by(op.inputs[1], "Cast")
-        if narrowing is None or narrowing.inputs[0].dtype != FLOAT32 or narrowing.output.dtype.itemsize != 2:
+        downcast = made_by(op.inputs[1], "Cast")
+        if downcast is None or downcast.inputs[0].dtype != FLOAT32 or downcast.output.dtype.itemsize != 2:
             return None
-        return op.inputs[0].apply("LossGrad", narrowing.inputs[0])
+        return op.inputs[0].apply("LossGrad", downcast.inputs[0])
 
 
 class PadSum(Replacement):
-    """A sum of zero-padded parts that do not meet is a Concat. It is what the gradients of a Split come to."""
+    """Turns a sum of zero-padded parts that do not meet into a Concat. The gradients of a Split come to that."""
 
     roots = ("Sum", "Add")
 
@@ -181,7 +196,7 @@ class PadSum(Replacement):
 
 
 class FoldTransposes(Replacement):
-    """A product reads its operand untransposed, so the operand's gradient is made in its own orientation."""
+    """Folds a Transpose into the product that reads it, so the operand's gradient is made in its own orientation."""
 
     stage = Stage.FOLDING
     roots = PRODUCTS

@@ -15,7 +15,7 @@ MOST_BUFFERS_BY_SIZE = 3000
 
 
 def pack(spans: Spans, lower_bound: int) -> int:
-    """Sets each buffer's address, and returns the arena's size."""
+    """Set each buffer's address, and return the arena's size."""
 
     def size_of(addresses: dict[Buffer, int]) -> int:
         return max((address + buffer.padded_size for buffer, address in addresses.items()), default=0)
@@ -35,7 +35,7 @@ def pack(spans: Spans, lower_bound: int) -> int:
 
 
 def _sweep(spans: Spans) -> dict[Buffer, int]:
-    """An allocator run through time: each buffer takes the smallest hole that fits."""
+    """Assign addresses as an allocator would over time: each buffer takes the smallest hole that fits."""
     events = [
         (start, 0, -buffer.padded_size, number, buffer) for number, (buffer, (start, _)) in enumerate(spans.items())
     ]
@@ -76,7 +76,7 @@ def _sweep(spans: Spans) -> dict[Buffer, int]:
 
 
 def _lowest_gap(spans: Spans, buffers: list[Buffer]) -> dict[Buffer, int]:
-    """Each buffer in turn takes the lowest address that is free for its whole life."""
+    """Give each buffer in turn the lowest address that is free for its whole life."""
     starts, ends = np.array([spans[buffer] for buffer in buffers]).T
     sizes = np.array([buffer.padded_size for buffer in buffers])
     addresses = np.zeros(len(buffers), np.int64)

@@ -21,7 +21,10 @@ def decompose(graph: Graph, target: Target) -> None:
 
 
 def _decompose_all(graph: Graph, ops: list[Op], target: Target) -> None:
-    """Depth first, so that an op's inputs are final by the time it is replaced. It changes the graph's scope."""
+    """Decompose the ops depth first, so that an op's inputs are final by the time it is replaced.
+
+    This changes the graph's scope.
+    """
     pending = ops[::-1]
     while pending:
         op = pending.pop()
@@ -35,8 +38,8 @@ def _decompose_all(graph: Graph, ops: list[Op], target: Target) -> None:
         if parts is None:
             continue
         made = graph.ops_since(mark)
-        for each in made:
-            each.source = op.source
+        for new_op in made:
+            new_op.source = op.source
         for old, new in zip(op.outputs, parts, strict=True):
             graph.substitute(old, new)
         graph.remove(op)

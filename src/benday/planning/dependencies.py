@@ -39,7 +39,7 @@ class Kernel:
 
     @property
     def role(self) -> Role | None:
-        """If it starts a transfer."""
+        """The role of the transfer that this kernel starts, or None if it starts none."""
         return self.nodes[0].role if self.kind == "run" and isinstance(self.nodes[0], Exchange) else None
 
     @property
@@ -82,7 +82,7 @@ def renumber(kernels: Iterable[Kernel]) -> list[Kernel]:
 
 
 def sort_kernels(kernels: Sequence[Kernel]) -> list[Kernel]:
-    """A valid order that is as near as possible to the one given."""
+    """Return a valid order that is as near as possible to the one given."""
     renumber(kernels)
     waiting = [len(kernel.before) for kernel in kernels]
     ready = [position for position, count in enumerate(waiting) if not count]
@@ -97,7 +97,7 @@ def sort_kernels(kernels: Sequence[Kernel]) -> list[Kernel]:
 
 
 def _between(start: Kernel, end: Kernel, direct: bool) -> list[Kernel] | None:
-    """The kernels between the two in the order that are tied to `start`. None if one leads on to `end`.
+    """Return the kernels between the two in the order that are tied to `start`, or None if one leads on to `end`.
 
     An edge straight from one to the other counts only if `direct`.
     """

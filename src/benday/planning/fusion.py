@@ -24,7 +24,7 @@ Axis = tuple[int, int | None, int]
 
 
 def fuse(kernels: Sequence[Kernel], target: Target) -> list[Kernel]:
-    """Returns the kernels that remain, in order."""
+    """Fuse the kernels, and return those that remain, in order."""
     fuser = _Fuser(kernels, target)
     # A product first takes what only it feeds. The rest waits until maps have had the chance to join reductions, so
     # that an epilogue never stores a value which a reduction's kernel would have kept in registers.
@@ -39,6 +39,8 @@ def fuse(kernels: Sequence[Kernel], target: Target) -> list[Kernel]:
 
 
 class _Fuser:
+    """The state of one fusion pass: the kernels that remain, and which of them read and write each value."""
+
     def __init__(self, kernels: Sequence[Kernel], target: Target) -> None:
         self.alive, self.target = dict.fromkeys(kernels), target
         self.fusible = set(filter(self._is_fusible, kernels))
@@ -73,7 +75,7 @@ class _Fuser:
                         kernel = producer
 
     def join_sibling_reductions(self) -> None:
-        """Reductions that read the same value make one pass over it."""
+        """Fuse reductions that read the same value, so that they make one pass over it."""
         for value, readers in self.readers.items():
             if len(readers) < 2:
                 continue
@@ -81,7 +83,7 @@ class _Fuser:
             siblings = [kernel for kernel in outside if kernel in self.fusible and reduced_axes(kernel.nodes)]
             leaders: list[Kernel] = []
             for kernel in siblings[:MOST_SIBLINGS]:
-                reads = {each: [read for read in each.reads if read.value is value] for each in (*leaders, kernel)}
+                reads = {other: [read for read in other.reads if read.value is value] for other in (*leaders, kernel)}
                 whole = reads[kernel][0].footprint == reads[kernel][0].size
                 if whole and not any(
                     self._merge(leader, reads[leader][0], kernel, reads[kernel][0]) for leader in leaders
@@ -129,7 +131,9 @@ class _Fuser:
         for kernel in self.alive:
             if len(kernel.nodes) > 1:
                 kernel.writes = [
-                    write for write in kernel.writes if any(each is not kernel for each in self.readers[write.value])
+                    write
+                    for write in kernel.writes
+                    if any(reader is not kernel for reader in self.readers[write.value])
                 ]
         return self._in_order()
 
@@ -152,7 +156,7 @@ def _same_elements(first: Access, second: Access) -> bool:
 def _share_domain(
     first: list[Node], ours: Access, second: list[Node], theirs: Access, has_product: bool
 ) -> list[Node] | None:
-    """Both lists of nodes over one domain in which the two accesses are the same, if there is such a domain."""
+    """Return both lists of nodes over one domain in which the two accesses are the same, or None if there is none."""
     if len(ours.shape) != len(first[0].write.shape) or len(theirs.shape) != len(second[0].write.shape):
         return None  # an operand of a product, or a table: they are read along other axes too
     our_reduced, their_reduced = reduced_axes(first), reduced_axes(second)
@@ -189,7 +193,7 @@ def _splits_decoded_runs(node: Node) -> bool:
 
 
 def _anonymous(access: Access) -> Access:
-    """Return its shape and strides alone, which equal layers share."""
+    """Return the access with only its shape and strides, which equal layers share."""
     return Access(ANY_VALUE, access.shape, access.strides)
 
 

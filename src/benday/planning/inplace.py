@@ -25,7 +25,7 @@ Candidates = Callable[[Kernel], list["Candidate"]]
 
 @dataclass(slots=True)
 class Decision:
-    """A candidate was tried whose path has this variant, and which would overwrite `operand`."""
+    """The outcome of trying a candidate whose path has this variant, and which would overwrite `operand`."""
 
     op: Op
     variant: str
@@ -63,7 +63,7 @@ def _keeps_type(node: Node) -> bool:
 
 
 def variant_at(node: Node, position: int, accesses: dict[Tensor, Access]) -> Variant | None:
-    """The variant of the user's op that a node's read stands for, if it reads an operand that the op can overwrite."""
+    """Return the variant of the user's op that a node's read stands for, if the op can overwrite that operand."""
     source, read = node.op.source, node.reads[position]
     if source.scope.phase == "update" and not source.priorities:
         return None  # it has no name to ask about, and updates are most of a step's nodes
@@ -90,12 +90,12 @@ def candidates_of(kernel: Kernel, accesses: dict[Tensor, Access]) -> Iterator[Ca
             variants[node, position] = variant_at(node, position, accesses)
         if (variant := variants[node, position]) is None:
             return route
-        (wished, path), own = route, variant[0].priorities.get(variant[1])
+        (highest, path), own = route, variant[0].priorities.get(variant[1])
         if own is not None:
             if own <= 0:
                 return None
-            wished = own if wished is None else max(wished, own)
-        return wished, path if variant in path else (*path, variant)
+            highest = own if highest is None else max(highest, own)
+        return highest, path if variant in path else (*path, variant)
 
     writes_like: dict[tuple[Shape, int], list[Access]] = {}
     for write in kernel.writes:
@@ -130,7 +130,7 @@ class Profile:
         self.live = live_bytes(self.spans, len(kernels))
 
     def merge(self, first: Buffer, second: Buffer, guarded: bool) -> Refusal:
-        """Call it once the two have been united. If `guarded`, it refuses a merge that raises the peak."""
+        """Account for two buffers that have been united. If `guarded`, refuse a merge that raises the peak."""
         if first is second:
             return None
         host = first if first.values else second
@@ -152,7 +152,10 @@ class Profile:
 
 
 def lifetimes(storage: Storage, kernels: Sequence[Kernel]) -> dict[Buffer, tuple[int, int]]:
-    """The first and last position at which each buffer of the arena is in use. An input is in use from the start."""
+    """Return the first and last position at which each buffer of the arena is in use.
+
+    An input is in use from the start.
+    """
     spans = {
         home.buffer: (0, 0)
         for value, home in storage.homes.items()
@@ -175,12 +178,15 @@ def live_bytes(spans: dict[Buffer, tuple[int, int]], length: int) -> np.ndarray[
 
 
 def place_in_place(storage: Storage, kernels: Sequence[Kernel], candidates_in: Candidates) -> list[Decision]:
-    """Among equal priorities, later kernels go first, since the last reader needs no reordering; then left operands."""
+    """Try each in-place candidate, highest priority first, and return the decisions.
+
+    Among equal priorities, later kernels go first, since the last reader needs no reordering; then left operands.
+    """
     candidates = [candidate for kernel in reversed(kernels) for candidate in candidates_in(kernel)]
     profile, decisions = Profile(storage, kernels), []
     for candidate in sorted(candidates, key=lambda candidate: -candidate.priority):
         read, write, refusal = candidate.read, candidate.write, None
-        # Delivering an output may have made this very pair already.
+        # Output aliasing may have made this very pair already.
         done = (write in storage.in_place or candidate.kernel.kind == "alias") and storage.coincide(read, write)
         if not done:
             refusal = storage.attempt(
@@ -193,7 +199,10 @@ def place_in_place(storage: Storage, kernels: Sequence[Kernel], candidates_in: C
 
 
 def _keeps_layouts(candidate: Candidate, before: Sequence[Access]) -> Refusal:
-    """Layouts were chosen for speed, which only a priority from the user outranks."""
+    """Refuse a candidate that would change a layout.
+
+    Layouts were chosen for speed, which only a priority from the user outranks.
+    """
     axes = candidate.read.moving_axes
     orders = [access.select(axes).order for access in before]
     return "the two are laid out in different orders" if candidate.wished is None and orders[0] != orders[1] else None

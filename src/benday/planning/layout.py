@@ -10,7 +10,10 @@ from benday.ir.types import DType
 def gather_layout_preferences(
     ops: Sequence[Op], required: Mapping[Tensor, Sequence[int]]
 ) -> dict[Tensor, LayoutPreference]:
-    """Wishes start at reshapes and at tensors with a given place, and travel back to the ops that can grant them."""
+    """Return the layout preference of each tensor that has one.
+
+    Preferences start at reshapes and at tensors with a given place, and travel back to the ops that can satisfy them.
+    """
     layout_preferences = {tensor: LayoutPreference.exactly(tensor.shape, order) for tensor, order in required.items()}
     for op in reversed(ops):
         for tensor, preference in op.definition.passed_layout_preferences(op, layout_preferences):
@@ -20,11 +23,11 @@ def gather_layout_preferences(
 
 
 def low_precision_tensors(ops: Sequence[Op]) -> dict[Tensor, DType]:
-    """The tensors that are stored in 16 bits: those marked so, and those that a marked one only rearranges."""
+    """Return the tensors that are stored in 16 bits: those marked so, and those that a marked one only rearranges."""
     low_precision: dict[Tensor, DType] = {}
     for op in reversed(ops):
         low_precision.update((output, output.stored_as) for output in op.outputs if output.stored_as)
         if op.output in low_precision and (op.definition.is_view or op.definition.holds_operands):
-            own = (each for each in op.inputs if each.producer and len(each.uses) == 1 and each.size <= op.output.size)
+            own = (x for x in op.inputs if x.producer and len(x.uses) == 1 and x.size <= op.output.size)
             low_precision.update(dict.fromkeys(own, low_precision[op.output]))
     return low_precision

@@ -26,15 +26,19 @@ class Destination:
 
 @dataclass(frozen=True, slots=True)
 class OutputAlias:
+    """The move that puts an output in its destination, and the value that lies there until then."""
+
     move: Move
     previous: Value | None
 
 
 @dataclass
 class Lowered:
+    """The result of lowering a graph: its nodes, and the access of each tensor."""
+
     nodes: list[Node] = field(default_factory=list)
     accesses: dict[Tensor, Access] = field(default_factory=dict)
-    #: The whole of each value in memory that planning must find room for.
+    #: The whole of each value in memory that planning must allocate.
     layouts: dict[Value, Access] = field(default_factory=dict)
     constants: dict[Value, Array] = field(default_factory=dict)
     results: list[Access] = field(default_factory=list)
@@ -44,11 +48,16 @@ class Lowered:
 def lower(
     graph: Graph, inputs: Sequence[Access | None], outputs: Sequence[Destination | None], target: Target
 ) -> Lowered:
-    """An input that is None gets a place in the arena, and an output that is None stays there as a result."""
+    """Lower a decomposed graph to nodes and accesses.
+
+    An input that is None gets a place in the arena, and an output that is None stays there as a result.
+    """
     return _Lowering(graph, inputs, outputs, target).lowered
 
 
 class _Lowering:
+    """One run of lowering, which fills in `lowered` op by op as it is constructed."""
+
     def __init__(
         self, graph: Graph, inputs: Sequence[Access | None], outputs: Sequence[Destination | None], target: Target
     ) -> None:
@@ -74,7 +83,10 @@ class _Lowering:
         self._drop_dead_nodes()
 
     def _drop_dead_nodes(self) -> None:
-        """An op with empty outputs has no nodes, which can leave its operands unread."""
+        """Drop the nodes whose results nothing reads.
+
+        An op with empty outputs has no nodes, which can leave its operands unread.
+        """
         lowered, kept = self.lowered, []
         needed = {
             access.value for access in (*lowered.results, *(alias.move.write for alias in lowered.output_aliases))
@@ -149,7 +161,7 @@ class _Lowering:
                     self.lowered.nodes += parts.nodes if parts else [node]
 
     def _in_memory(self, op: Op, tensor: Tensor, read: Access) -> Access:
-        """A literal or an index, stored once along each axis that it is repeated on."""
+        """Store a literal or an index in memory, once along each axis that it is repeated on."""
         distinct = read._replace(
             shape=tuple(n if stride else 1 for n, stride in zip(read.shape, read.strides, strict=True))
         )
@@ -159,7 +171,10 @@ class _Lowering:
     def _low_precision_type(
         self, op: Op, definition: Primitive, reads: Sequence[Access], position: int
     ) -> DType | None:
-        """The 16-bit type that a float32 result is stored in. A padded copy takes that of its original."""
+        """Return the 16-bit type that a float32 result is stored in, if any.
+
+        A padded copy takes that of its original.
+        """
         if op.outputs[position] not in self.low_precision and not op.source.definition.pads_operands:
             return None
         if (
@@ -188,14 +203,20 @@ class _Lowering:
         return layout is not None and access.is_packed and access.footprint == access.size == layout.size
 
     def _keep(self, tensor: Tensor) -> None:
-        """A view of state would change under the caller, and one of a larger value would keep all of it alive."""
+        """Add an output to the results, as a copy unless it is a whole value of its own type.
+
+        A view of state would change under the caller, and one of a larger value would keep all of it alive.
+        """
         read = self._read(tensor)
         op = _copying(tensor)
         as_it_is = self._is_whole(read) and read.value.dtype == tensor.dtype
         self.lowered.results.append(read if as_it_is else self._copy(op, tensor, read, range(tensor.rank)))
 
     def _deliver(self, tensor: Tensor, destination: Destination, claimed: set[Value]) -> None:
-        """Each delivery gets a value of its own, so that any can be made in place, and two can swap."""
+        """Move an output to its destination.
+
+        Each aliased output gets a value of its own, so that any can be made in place, and two can swap.
+        """
         read, op = self._read(tensor), _copying(tensor)
         if not self._is_whole(read) or read.value in claimed or read.value.dtype != destination.access.value.dtype:
             read = self._copy(op, tensor, read, destination.access.order, destination.access.value.dtype)
@@ -210,7 +231,7 @@ def _widens(op: Op, read: Access) -> bool:
 
 
 def _copying(tensor: Tensor) -> Op:
-    """An op to answer for the copying of an output, in the phase that produced it."""
+    """Return an op to answer for the copying of an output, in the phase that produced it."""
     op = Op(tensor.graph, "Copy", {})
     op.scope = tensor.producer.scope if tensor.producer else op.scope._replace(position=-1)
     return op

@@ -20,7 +20,7 @@ def choose_order(storage: Storage, kernels: Sequence[Kernel]) -> list[Kernel]:
 
 
 def _on_demand(kernels: Sequence[Kernel]) -> Iterator[Kernel]:
-    """Each kernel as late as possible: just before the first that needs it, and after its deeper siblings."""
+    """Yield each kernel as late as possible: just before the first that needs it, and after its deeper siblings."""
     seen: set[Kernel] = set()
     stack = [(kernel, False) for kernel in reversed(kernels) if not kernel.after]
     while stack:
@@ -30,7 +30,7 @@ def _on_demand(kernels: Sequence[Kernel]) -> Iterator[Kernel]:
         elif kernel not in seen:
             seen.add(kernel)
             stack.append((kernel, True))
-            stack += [(each, False) for each in sorted(kernel.before, key=lambda kernel: kernel.position)]
+            stack += [(leader, False) for leader in sorted(kernel.before, key=lambda kernel: kernel.position)]
 
 
 def _arena_buffers(storage: Storage, kernel: Kernel) -> list[Buffer]:
@@ -41,7 +41,7 @@ def _arena_buffers(storage: Storage, kernel: Kernel) -> list[Buffer]:
 def _freeing_first(
     storage: Storage, preferred: Sequence[Kernel], touched: Mapping[Kernel, list[Buffer]]
 ) -> list[Kernel]:
-    """The preferred order, except that a kernel which frees as much as it allocates runs as soon as it can."""
+    """Return the preferred order, except that a kernel which frees as much as it allocates runs as soon as it can."""
     rank = {kernel: position for position, kernel in enumerate(preferred)}
     users: dict[Buffer, dict[Kernel, None]] = {}
     for kernel in preferred:
@@ -54,7 +54,9 @@ def _freeing_first(
 
     def offer(kernel: Kernel) -> None:
         if not waiting[kernel]:
-            growth = sum(each.size * ((each not in allocated) - (len(users[each]) == 1)) for each in touched[kernel])
+            growth = sum(
+                buffer.size * ((buffer not in allocated) - (len(users[buffer]) == 1)) for buffer in touched[kernel]
+            )
             heapq.heappush(ready, (2 if kernel.kind == "return" else growth > 0, rank[kernel]))
 
     for kernel in preferred:

@@ -1,4 +1,4 @@
-"""Gets each output that has a given place (a next weight, a loop's carried value) made there, not copied there."""
+"""Output aliasing: an output with a given place (a next weight, a carried value) is made there, not copied there."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -34,7 +34,10 @@ def order_output_aliases(
 
 
 def tie_operands(storage: Storage, kernels: Sequence[Kernel]) -> None:
-    """A node that changes an operand where it lies was given a private copy with its result's layout."""
+    """Give each operand that a node changes in place the storage of its result.
+
+    Lowering has made that operand a private copy with the result's layout.
+    """
     for kernel in kernels:
         for node in kernel.nodes:
             for read, write in _ties(node):
@@ -70,7 +73,7 @@ def _after(storage: Storage, commit: Kernel | None, kernel: Kernel) -> Refusal:
 def _path(
     storage: Storage, start: Value, goal: Value, commit: Kernel | None, candidates: Candidates
 ) -> list[Step] | None:
-    """The shortest chain of kernels that could each overwrite the last one's result, from `start` to `goal`."""
+    """Return the shortest chain of kernels that could each overwrite the last one's result, from `start` to `goal`."""
     routes: dict[Value, list[Step]] = {start: []}
     frontier = [start]
     for value in frontier:

@@ -13,7 +13,7 @@ SHARED_ROLES = ("joint", "agreement")
 
 
 def link_transfers(kernels: Sequence[Kernel], commit: Kernel | None) -> None:
-    """Adds the edges that their roles call for."""
+    """Add the ordering edges that the transfers' roles call for."""
     shared = sorted(
         (kernel for kernel in kernels if kernel.role in SHARED_ROLES), key=lambda kernel: kernel.nodes[0].op.number
     )
@@ -35,7 +35,7 @@ def _is_free_to_start(kernel: Kernel) -> bool:
 
 
 def just_in_time(kernels: Sequence[Kernel]) -> list[Kernel]:
-    """With each arrival just before the first kernel that needs it."""
+    """Return the kernels with each arrival moved to just before the first kernel that needs it."""
     arrivals, order = set(filter(_is_free_to_start, kernels)), dict[Kernel, None]()
     if not arrivals:
         return list(kernels)
@@ -52,13 +52,13 @@ def overlap(storage: Storage, kernels: Sequence[Kernel]) -> list[Kernel]:
 
 
 def _followers_held_back(kernels: Sequence[Kernel]) -> Iterator[Kernel]:
-    """What needs a joint transfer's result lets other work go first, until the next one is ready."""
+    """Yield the kernels, holding back those that need a joint transfer's result until the next one is ready."""
     latest, held = None, dict[Kernel, None]()
     for kernel in kernels:
         if kernel.role in SHARED_ROLES or kernel.kind in ("commit", "return"):
             yield from (*held, kernel)
             latest, held = kernel if kernel.role == "joint" else None, {}
-        elif any(each is latest or each in held for each in kernel.before):
+        elif any(leader is latest or leader in held for leader in kernel.before):
             held[kernel] = None
         else:
             yield kernel
@@ -71,13 +71,13 @@ def _bytes(transfers: Iterable[Kernel]) -> int:
 
 
 def _fit(transfers: Sequence[Kernel]) -> bool:
-    """Whether these of one type may be under way at once."""
+    """Return whether these transfers, all of one type, fit their window and so may be under way at once."""
     window = transfers[-1].nodes[0].op.attributes.get("window")
     return window is None or len(transfers) == 1 or _bytes(transfers) <= window
 
 
 def _started_ahead(kernels: Sequence[Kernel]) -> list[Kernel]:
-    """Where an arrival is needed, as many of the next ones start as fit their window."""
+    """Return the kernels with arrivals prefetched: where one is needed, as many more start as fit their window."""
     by_type: dict[str, list[Kernel]] = {}
     for kernel in filter(_is_free_to_start, kernels):
         by_type.setdefault(kernel.nodes[0].op.type, []).append(kernel)
@@ -89,7 +89,7 @@ def _started_ahead(kernels: Sequence[Kernel]) -> list[Kernel]:
             while end < len(arrivals) and _fit(arrivals[start : end + 1]):
                 end += 1
             following[arrival] = arrivals[started:end]
-    return list(dict.fromkeys(each for kernel in kernels for each in (kernel, *following.get(kernel, ()))))
+    return list(dict.fromkeys(early for kernel in kernels for early in (kernel, *following.get(kernel, ()))))
 
 
 def _with_waits(storage: Storage, kernels: Sequence[Kernel]) -> Iterator[Kernel]:
@@ -102,13 +102,14 @@ def _with_waits(storage: Storage, kernels: Sequence[Kernel]) -> Iterator[Kernel]
 
     under_way: list[Kernel] = []
     for kernel in kernels:
-        due = [each for each in under_way if kernel.kind != "alias" and clashes(each, kernel)]
+        due = [transfer for transfer in under_way if kernel.kind != "alias" and clashes(transfer, kernel)]
         if kernel.role and kernel.role != "arrival":
-            rivals = [each for each in under_way if each.nodes[0].op.type == kernel.nodes[0].op.type]
+            rivals = [transfer for transfer in under_way if transfer.nodes[0].op.type == kernel.nodes[0].op.type]
             while not _fit([*rivals, kernel]):
                 due.append(rivals.pop(0))
         for transfer in dict.fromkeys(due):
             under_way.remove(transfer)
             yield Kernel(transfer.nodes, "wait")
-        under_way += [kernel] * bool(kernel.role)
+        if kernel.role:
+            under_way.append(kernel)
         yield kernel

@@ -21,6 +21,8 @@ from benday.planning.storage import Buffer, Home, Storage
 
 @dataclass(frozen=True)
 class Options:
+    """The target of a plan, and the switches of the planning passes."""
+
     target: Target
     fuse: bool = True
     in_place: bool = True
@@ -34,7 +36,7 @@ def plan_graph(
     owners: Mapping[Value, Buffer],
     options: Options,
 ) -> Schedule:
-    """`owners` has the buffer of each value in `inputs` and `outputs`."""
+    """Plan a decomposed graph into a schedule. `owners` has the buffer of each value in `inputs` and `outputs`."""
     lowered = lower(graph, inputs, outputs, options.target)
     has_state = any(buffer.space == "state" for buffer in owners.values())
     kernels, commit = _kernels(lowered, has_state and options.is_atomic)
@@ -69,7 +71,7 @@ def plan_graph(
 
 
 def _kernels(lowered: Lowered, has_state: bool) -> tuple[list[Kernel], Kernel | None]:
-    """A kernel per node, with the edges that every order must keep, and the commit point if any state changes."""
+    """Return a kernel per node, with the edges that every order must keep, and the commit point if state changes."""
     kernels = [Kernel([node]) for node in lowered.nodes]
     end = Kernel([], "return")
     end.reads = [access for access in lowered.results if access.in_memory]
@@ -144,7 +146,7 @@ def _entry(storage: Storage, kernel: Kernel, options: Options) -> Entry:
 
 
 def _plan_regions(storage: Storage, node: Control, entry: Entry, options: Options) -> None:
-    """Regions are planned last, when the strides of what they borrow are final."""
+    """Plan the regions of a loop or a branch. They come last, when the strides of what they borrow are final."""
     entry.kind, entry.count = ("if", 1) if node.count is None else ("repeat", node.count)
     entry.needed = _operand(storage, node.needed) if node.needed and node.needed.in_memory else None
     keys: dict[tuple[str, int], int] = {}

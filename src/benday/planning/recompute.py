@@ -21,7 +21,10 @@ def _bytes(tensor: Tensor) -> int:
 
 
 def _can_repeat(tensor: Tensor) -> bool:
-    """Dropout repeats its mask, since that follows from its key. Statistics are updated by ops of another phase."""
+    """Return whether the backward pass may compute the tensor again.
+
+    Dropout repeats its mask, since that follows from its key. Statistics are updated by ops of another phase.
+    """
     op = tensor.producer
     if op is None or op.scope.phase != "forward" or op.scope.context != "micro_batch" or tensor.is_requested:
         return False
@@ -29,21 +32,21 @@ def _can_repeat(tensor: Tensor) -> bool:
 
 
 def _cost(op: Op, target: Target) -> float:
-    moved = 0 if op.definition.is_view else sum(each.size for each in (*op.inputs, op.output))
+    moved = 0 if op.definition.is_view else sum(tensor.size for tensor in (*op.inputs, op.output))
     return moved + op.definition.multiplies(op) / target.multiplies_per_element_moved
 
 
 def saved_tensors(graph: Graph) -> list[Tensor]:
-    """The forward values that the backward pass reads, and that could be computed again."""
-    read = (each.root for op in graph.ops if op.scope.phase == "backward" for each in op.inputs)
-    return [each for each in dict.fromkeys(read) if _can_repeat(each)]
+    """Return the forward values that the backward pass reads, and that could be computed again."""
+    read = (operand.root for op in graph.ops if op.scope.phase == "backward" for operand in op.inputs)
+    return [tensor for tensor in dict.fromkeys(read) if _can_repeat(tensor)]
 
 
 def _dropping_order(saved: list[Tensor], target: Target) -> Iterator[tuple[Tensor, float]]:
-    """Each with its cost, once those before it are dropped."""
+    """Yield the saved tensors, cheapest per byte first, each with its cost once those before it are dropped."""
     kept = set(saved)
     own_costs: dict[Tensor, float] = {}
-    neighbours: dict[Tensor, list[Tensor]] = {each: [] for each in saved}
+    neighbours: dict[Tensor, list[Tensor]] = {tensor: [] for tensor in saved}
     for tensor in saved:
 
         def is_rebuilt(op: Op, tensor: Tensor = tensor) -> bool:
@@ -65,12 +68,12 @@ def _dropping_order(saved: list[Tensor], target: Target) -> Iterator[tuple[Tenso
         return tensor
 
     def around(tensor: Tensor) -> list[Tensor]:
-        return list(dict.fromkeys(leader(each) for each in neighbours[tensor] if each in leaders))
+        return list(dict.fromkeys(leader(neighbour) for neighbour in neighbours[tensor] if neighbour in leaders))
 
     def cost(tensor: Tensor) -> float:
         return own_costs[tensor] + sum(totals[x] for x in around(tensor))
 
-    heap = [(cost(each) / max(1, _bytes(each)), number) for number, each in enumerate(saved)]
+    heap = [(cost(tensor) / max(1, _bytes(tensor)), number) for number, tensor in enumerate(saved)]
     heapq.heapify(heap)
     while heap:
         earlier, number = heapq.heappop(heap)
@@ -84,11 +87,11 @@ def _dropping_order(saved: list[Tensor], target: Target) -> Iterator[tuple[Tenso
 
 
 def droppable_bytes(graph: Graph) -> int:
-    return max(sum(map(_bytes, saved_tensors(each))) for each in graph.with_regions())
+    return max(sum(map(_bytes, saved_tensors(region))) for region in graph.with_regions())
 
 
 def _from_constants(graph: Graph) -> set[Tensor]:
-    found = {each for each in graph.inputs if each.is_frozen}
+    found = {tensor for tensor in graph.inputs if tensor.is_frozen}
     for op in graph.ordered():
         if all(operand.value is not None or operand in found for operand in op.inputs):
             found.update(op.outputs)
@@ -96,7 +99,9 @@ def _from_constants(graph: Graph) -> set[Tensor]:
 
 
 def recompute(top: Graph, level: int, target: Target, is_thrifty: bool = False) -> None:
-    """What follows from constants and frozen weights is always dropped, or all would be held decoded at once.
+    """Make the backward pass compute some forward values again, the more the higher the `level`.
+
+    What follows from constants and frozen weights is always dropped, or all would be held decoded at once.
 
     A thrifty plan also drops what is nearly free, unless 16-bit values could then be rounded at other places.
     """
@@ -115,7 +120,10 @@ def recompute(top: Graph, level: int, target: Target, is_thrifty: bool = False) 
 
 
 def _rewire(graph: Graph, dropped: set[Tensor], kept: set[Tensor]) -> None:
-    """Each copy stands just before its first reader. No pass merges equal ops after this one."""
+    """Make the backward pass read recomputed copies of the `dropped` tensors.
+
+    Each copy stands just before its first reader. No pass merges equal ops after this one.
+    """
     copies: dict[Tensor, Tensor] = {}
 
     def is_missing(op: Op) -> bool:
@@ -127,7 +135,7 @@ def _rewire(graph: Graph, dropped: set[Tensor], kept: set[Tensor]) -> None:
             if reader.scope.phase == "backward" and tensor.root in dropped:
                 for op in ancestors([tensor], within=is_missing):
                     with graph.scoped(op.scope._replace(phase="backward", position=reader.scope.position)):
-                        inputs = [each if each in kept else copies.get(each, each) for each in op.inputs]
+                        inputs = [x if x in kept else copies.get(x, x) for x in op.inputs]
                         copy = graph.add_op(op.type, inputs, op.attributes)
                     copy.priorities = op.priorities
                     for old, new in zip(op.outputs, copy.outputs, strict=True):

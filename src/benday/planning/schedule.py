@@ -38,6 +38,8 @@ class Argument:
 
 @dataclass(eq=False, slots=True)
 class Entry:
+    """One item of a schedule, such as a kernel launch, a transfer, a loop or the commit point, with its operands."""
+
     kind: Literal["kernel", "collective", "transfer", "wait", "alias", "commit", "repeat", "if", "return"]
     nodes: list[Node]
     reads: list[Operand]
@@ -55,6 +57,8 @@ class Entry:
 
 @dataclass
 class Schedule:
+    """The plan of one graph: its entries in order, and where each value lies in memory."""
+
     entries: list[Entry]
     homes: dict[Value, Home]
     spans: dict[Buffer, tuple[int, int]]  # the first and last entry at which each buffer of the arena is in use
@@ -66,7 +70,7 @@ class Schedule:
     decisions: list[Decision]
 
     def with_bodies(self) -> Iterator[tuple[Schedule, int]]:
-        """This schedule and those within it, each with the most times that it runs."""
+        """Yield this schedule and those within it, each with the most times that it runs."""
         yield self, 1
         for entry in self.entries:
             for body in entry.bodies:
@@ -76,18 +80,27 @@ class Schedule:
         return (entry for schedule, _ in self.with_bodies() for entry in schedule.entries)
 
     def launched(self) -> Iterator[Entry]:
-        """The kernels and transfers, with those of each region in its place. An image numbers them in this order."""
+        """Yield the kernels and transfers, with those of each region in its place.
+
+        An executable numbers them in this order.
+        """
         for entry in self.entries:
             yield from [entry] if entry.kind in LAUNCHED else ()
             for body in entry.bodies:
                 yield from body.launched()
 
     def constants(self) -> list[Buffer]:
-        """Each has its array as its key. Of several views of the same bytes, such as a tied table, one."""
+        """Return the buffers of the constants, each of which has its array as its key.
+
+        Several views of the same bytes, such as a tied table, give one buffer.
+        """
         homes = (home for schedule, _ in self.with_bodies() for home in schedule.homes.values())
         buffers = (home.buffer for home in homes if home.buffer.space == "constant")
         return list({(buffer.key.ctypes.data, buffer.size): buffer for buffer in buffers}.values())
 
     def frozen_bytes(self) -> int:
-        """The constants that are too large to have been folded. They are weights, read where the model has them."""
+        """Return the size of the constants that are too large to have been folded.
+
+        They are weights, read where the model has them.
+        """
         return sum(buffer.size for buffer in self.constants() if buffer.key.size > FOLDING_LIMIT)

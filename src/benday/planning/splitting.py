@@ -10,6 +10,8 @@ from benday.ir.types import widened
 
 @dataclass(frozen=True, slots=True)
 class Split:
+    """A reduction in two nodes, and the partial results that the first writes and the second reads."""
+
     partial: Access
     nodes: list[Node]
 
@@ -28,7 +30,7 @@ def split_reduction(node: Reduce, target: Target) -> Split | None:
         chunks *= read.shape[reduced[whole]]
         whole += 1
     cut, extent = reduced[whole], read.shape[reduced[whole]]
-    factor = max(each for each in range(1, 2 * wanted // chunks + 1) if extent % each == 0)
+    factor = max(divisor for divisor in range(1, 2 * wanted // chunks + 1) if extent % divisor == 0)
     if chunks * factor == 1 or chunks * factor * write.footprint == read.size:
         return None
     outer = [*reduced[:whole], cut]

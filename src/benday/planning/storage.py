@@ -74,13 +74,16 @@ class Contents:
 
 @by_shape
 def _reach(shape: Shape, strides: Shape) -> tuple[int, int]:
-    """Return how many elements an access goes below and above its first."""
+    """Return how many elements an access goes below and above its first element."""
     moves = [stride * (extent - 1) for extent, stride in zip(shape, strides, strict=True)]
     return sum(min(0, move) for move in moves), sum(max(0, move) for move in moves)
 
 
 def intersect(first: Access, second: Access) -> bool:
-    """Whether two accesses to one buffer have an element in common. Exact, unless the problem is unusually hard."""
+    """Return whether two accesses to one buffer have an element in common.
+
+    The answer is exact, unless the problem is unusually hard.
+    """
 
     def bounds(access: Access) -> tuple[int, int]:
         below, above = _reach(access.shape, access.strides)
@@ -98,7 +101,7 @@ def intersect(first: Access, second: Access) -> bool:
 
 
 def _phantom(access: Access) -> Any:
-    """An array of bytes with the access's addresses. Nothing ever reads it."""
+    """Return an array of bytes with the access's addresses, for NumPy's overlap test. Nothing ever reads it."""
     moving = access.select(access.moving_axes)
     interface = {"version": 3, "typestr": "|u1", "shape": moving.shape, "strides": moving.strides}
     return np.asarray(
@@ -111,6 +114,8 @@ def _walk(access: Access) -> tuple[int, list[tuple[int, int, int]]]:
 
 
 class Storage:
+    """The buffer of each value and the kernels that use it, as in-placing and output aliasing change them."""
+
     def __init__(self, homes: dict[Value, Home], kernels: Iterable[Kernel]) -> None:
         self.homes = homes
         self.contents = {value: Contents([value]) for value in homes}

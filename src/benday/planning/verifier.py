@@ -60,12 +60,17 @@ def _reach(shape: Shape, strides: Shape, width: int) -> tuple[tuple[tuple[int, i
 
 
 def verify_schedule(schedule: Schedule, is_atomic: bool = True) -> None:
-    """Unless it `is_atomic`, the state may change before a check has passed."""
-    for each, _ in schedule.with_bodies():
-        _Replay(each).run(is_atomic)
+    """Raise `CompilerBugError` if the schedule, or one within it, is wrong.
+
+    Unless it `is_atomic`, the state may change before a check has passed.
+    """
+    for body, _ in schedule.with_bodies():
+        _Replay(body).run(is_atomic)
 
 
 class _Replay:
+    """The replay of one schedule, which tracks the bytes that hold each value and the writes that corrupt them."""
+
     def __init__(self, schedule: Schedule) -> None:
         self.schedule, self.entry = schedule, schedule.entries[0]
         self.spaces: dict[object, int] = {}
@@ -100,7 +105,7 @@ class _Replay:
         return self.spaces.setdefault(buffer, (len(self.spaces) + 3) * SPACE)
 
     def locate(self, operand: Operand) -> Bytes:
-        """The operand's bytes, once its corners are seen to be where its value keeps those elements."""
+        """Return the operand's bytes, after checking that its corners are where its value keeps those elements."""
         logical, physical = operand.logical, operand.physical
         home = self.schedule.homes[logical.value]
         if operand.buffer is not home.buffer or logical.shape != physical.shape:
@@ -219,7 +224,10 @@ class _Replay:
     def check_within(
         self, entry: Entry, reads: list[tuple[Operand, Bytes]], writes: list[tuple[Operand, Bytes]]
     ) -> None:
-        """A kernel may write over a read only element for element, or where its node says so. A tied pair must."""
+        """Check that a kernel writes over a read only element for element, or where its node says so.
+
+        A tied pair must have the same addresses.
+        """
         ties = {(node.reads[r].value, node.writes[w].value) for node in entry.nodes for r, w in node.ties}
         for position, (write, target) in enumerate(writes):
             if any(target.meets(other) for _, other in writes[:position]):
@@ -236,6 +244,7 @@ class _Replay:
                         self.fail(f"overwrites {read.logical.value.name!r} while it still reads it")
 
     def spoil(self, region: Bytes, writing: Value | None) -> None:
+        """Record that a write to `region` corrupts any other live value that lies there."""
         lows, highs = self.lows[: len(self.tenants)], self.highs[: len(self.tenants)]
         for slot in ((lows < region.high) & (highs > region.low)).nonzero()[0].tolist():
             value = self.tenants[slot]

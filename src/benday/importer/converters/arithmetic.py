@@ -12,7 +12,10 @@ from benday.ops.compose import cast, full, reshape, where, widen
 
 
 def _aligned(node: OnnxNode) -> tuple[Tensor, Tensor]:
-    """Before opset 7, `axis` says where the second operand's axes lie among the first's."""
+    """Return the two operands, ready to broadcast.
+
+    Before opset 7, `axis` says where the second operand's axes lie among the first's.
+    """
     a, b = node.operands
     if node.get("broadcast") and "axis" in node.attributes:
         b = reshape(b, (*b.shape, *[1] * (a.rank - node.axis() - b.rank)))
@@ -50,7 +53,7 @@ def power(node: OnnxNode) -> Tensor:
 
 
 def modulo(a: Tensor, b: Tensor | int) -> Tensor:
-    """With the sign of `b`."""
+    """Return the remainder of `a` divided by `b`, with the sign of `b`."""
     rest, b = a.apply("Remainder", b), a.like(b)
     is_off = rest.apply("Less", 0).apply("Xor", b.apply("Less", 0)).apply("And", rest.apply("Equal", 0).apply("Not"))
     return where(is_off, rest + b, rest)
@@ -83,7 +86,7 @@ def is_infinite(node: OnnxNode) -> Tensor:
 
 
 def clipped(x: Tensor, low: Tensor | float | None, high: Tensor | float | None) -> Tensor:
-    """A value that equals a bound keeps its gradient, as in PyTorch."""
+    """Clip `x` to the bounds. A value that equals a bound keeps its gradient, as in PyTorch."""
     for bound, beyond in ((low, "Less"), (high, "Greater")):
         x = x if bound is None else where(x.apply(beyond, bound), bound, x)
     return x

@@ -129,11 +129,11 @@ def scan_over(node: OnnxNode) -> list[Tensor]:
     require(0 <= held < len(operands), f"num_scan_inputs is {node['num_scan_inputs']}")
 
     def ways(side: str, tensors: list[Tensor]) -> list[tuple[Tensor, int, list[int]]]:
-        """Each tensor with its axis, and with what to flip once that axis is first."""
+        """Return each tensor with its axis, and with what to flip once that axis is first."""
         axes = node.get(f"scan_{side}_axes") or [0] * len(tensors)
         directions = node.get("directions" if is_batched and side == "input" else f"scan_{side}_directions")
         listed = zip(tensors, axes, directions or [0] * len(tensors), strict=True)
-        return [(x, normalize_axis(axis, x.rank), [0] * bool(reverse)) for x, axis, reverse in listed]
+        return [(x, normalize_axis(axis, x.rank), [0] if reverse else []) for x, axis, reverse in listed]
 
     def body(number: Tensor, state: list[Tensor], rows: list[Tensor], around: list[Tensor]) -> list[Tensor]:
         return subgraphs.call("body", [*state, *rows], around, number)
@@ -148,4 +148,4 @@ def scan_over(node: OnnxNode) -> list[Tensor]:
     if operands[0].shape[0] * sum(1 for _ in all_nodes(node["body"].node)) > MOST_UNROLLED_NODES:
         raise LimitError(f"The loop {label_of(node.proto)!r} unrolls to more nodes", MOST_UNROLLED_NODES)
     by_row = (run([pick(operand, 0, row) for operand in operands]) for row in range(operands[0].shape[0]))
-    return [concat([unsqueeze(each, 0) for each in column], 0) for column in zip(*by_row, strict=True)]
+    return [concat([unsqueeze(result, 0) for result in column], 0) for column in zip(*by_row, strict=True)]

@@ -36,18 +36,21 @@ def heads_joined(x: Tensor) -> Tensor:
 
 
 def _rotated(x: Tensor, positions: Tensor, tables: tuple[Tensor, Tensor], half: int, is_interleaved: bool) -> Tensor:
-    """`x` is [batch, head, position, width], and `positions` [batch or 1, position]. It turns `half` pairs of each."""
+    """Apply RoPE to the first `half` pairs of features of each head.
+
+    `x` is [batch, head, position, width], and `positions` [batch or 1, position].
+    """
     require(0 < 2 * half <= x.shape[3] and half == tables[0].shape[-1], "its tables do not fit a head")
     cosine, sine = (
         unsqueeze(table.apply("Gather", checked_index(positions, table.shape[0]), axis=0), 1) for table in tables
     )
-    turned, rest = split(x, 3, [2 * half, x.shape[3] - 2 * half])
+    rotated, rest = split(x, 3, [2 * half, x.shape[3] - 2 * half])
     axis = 4 if is_interleaved else 3
-    pairs = reshape(turned, (*x.shape[:3], *((half, 2) if is_interleaved else (2, half))))
+    pairs = reshape(rotated, (*x.shape[:3], *((half, 2) if is_interleaved else (2, half))))
     first, second = pick(pairs, axis, 0), pick(pairs, axis, 1)
     parts = first * cosine - second * sine, second * cosine + first * sine
-    turned = reshape(concat([unsqueeze(part, axis) for part in parts], axis), turned.shape)
-    return concat([turned, rest], 3) if rest.shape[3] else turned
+    rotated = reshape(concat([unsqueeze(part, axis) for part in parts], axis), rotated.shape)
+    return concat([rotated, rest], 3) if rest.shape[3] else rotated
 
 
 @converts("RotaryEmbedding", domain=MICROSOFT)
@@ -63,14 +66,14 @@ def rotary_embedding(node: OnnxNode) -> Tensor:
 
 
 def _at_positions(cache: Tensor, positions: Tensor) -> Tensor:
-    """`positions` is [batch, 1, position, 1]. Those past the end give zeros."""
+    """Read the KV cache at `positions`, which is [batch, 1, position, 1]. Those past the end give zeros."""
     padded, shape = pad(cache, {2: (0, 1)}), (*cache.shape[:2], positions.shape[2], cache.shape[3])
     sources = element_positions(padded, expand(positions.apply("Min", cache.shape[2]), shape), 2)
     return reshape(padded, [padded.size]).apply("Gather", sources, axis=0)
 
 
 def _after_past(past: Tensor, new: Tensor, held: Tensor, size: int) -> Tensor:
-    """Each row's cache of `size` positions: those that it holds, then what is new, then zeros."""
+    """Return each row's KV cache of `size` positions: those that it holds, then what is new, then zeros."""
     places = iota(new.graph, (1, 1, size, 1), 2)
     return _at_positions(
         concat([past, new], 2), where(places.apply("Less", held), places, places - held + past.shape[2])
@@ -78,7 +81,10 @@ def _after_past(past: Tensor, new: Tensor, held: Tensor, size: int) -> Tensor:
 
 
 def _evicted(tokens: Tensor, capacity: int, window: int) -> Tensor:
-    """How many of so many tokens a windowed cache has dropped. When it is full, it keeps less than one window."""
+    """Return how many of so many tokens a windowed KV cache has dropped.
+
+    When it is full, it keeps less than one window.
+    """
     require(0 < window <= capacity, f"its cache of {capacity} positions cannot hold a window of {window}")
     gap = capacity - window + 1
     return ((tokens - capacity).apply("Max", 0) + (gap - 1)) / gap * gap
@@ -109,8 +115,8 @@ def group_query_attention(node: OnnxNode) -> list[Tensor]:
             positions = positions + take(given, {0: range(min(batch, 1)), 1: range(1)}) if is_first else given
         tables = node.input(7), node.input(8)
         queries, keys = (
-            _rotated(each, positions, tables, tables[0].shape[-1], bool(node.get("rotary_interleaved")))
-            for each in (queries, keys)
+            _rotated(x, positions, tables, tables[0].shape[-1], bool(node.get("rotary_interleaved")))
+            for x in (queries, keys)
         )
     seen, kept = length, None
     if capacity:

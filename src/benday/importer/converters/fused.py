@@ -77,7 +77,7 @@ def fused_gemm(node: OnnxNode) -> Tensor:
 
 
 def _normalized(node: OnnxNode, x: Tensor, scale: Tensor, bias: Tensor | None) -> list[Tensor]:
-    """The result, the mean and the inverse spread."""
+    """Emit the node's normalization, and return the result, the mean and the inverse standard deviation."""
     op_type = "RMSNormalization" if "Simplified" in node.proto.op_type else "LayerNormalization"
     epsilon = node.get("epsilon", 1e-12 if node.proto.domain else 1e-5)
     attributes = {"axes": tuple(range(node.axis() if "axis" in node.attributes else x.rank - 1, x.rank))}
@@ -99,7 +99,7 @@ def skip_normalization(node: OnnxNode) -> list[Tensor]:
 
 @converts("EmbedLayerNormalization", domain=MICROSOFT)
 def embed_and_normalize(node: OnnxNode, widened: Callable[[int, Tensor], Tensor] = lambda _, x: x) -> list[Tensor]:
-    """`widened` makes floats of what the input at a position holds."""
+    """Sum the embeddings and normalize them. `widened` makes floats of what the input at a position holds."""
     ids, mask = node.x, node.optional(7)
     require(ids.rank == 2, "its ids must be a matrix")
 
@@ -115,7 +115,10 @@ def embed_and_normalize(node: OnnxNode, widened: Callable[[int, Tensor], Tensor]
 
 
 def _is_visible(mask: Tensor, batch: int, keys: int) -> Tensor:
-    """From lengths, from ends and then starts, or from a zero or one for each key or each pair."""
+    """Return which keys a mask lets each query see.
+
+    The mask holds lengths, or ends and then starts, or a zero or one for each key or each pair.
+    """
     if mask.rank > 1:
         require(mask.rank <= 3, "masks with four axes are not supported")
         return unsqueeze(cast(mask if mask.rank == 3 else unsqueeze(mask, 1), BOOL), 1)
@@ -129,7 +132,7 @@ def _is_visible(mask: Tensor, batch: int, keys: int) -> Tensor:
 def _attend(
     node: OnnxNode, projected: list[Tensor], mask: Tensor | None, bias: Tensor | None, past: list[Tensor]
 ) -> list[Tensor]:
-    """From [batch, position, heads * width] to the result, and the keys and values with their past."""
+    """Attend over [batch, position, heads * width], and return the result and the keys and values with their past."""
     heads = node["num_heads"]
     node.require_usual(do_rotary=0, past_present_share_buffer=0)
     queries, keys, values = (x if x.rank == 4 else by_head(x, heads) for x in projected)
@@ -151,7 +154,7 @@ def _attend(
 def attention(node: OnnxNode) -> list[Tensor]:
     projected, past = plus(node.x.apply("MatMul", node.input(1)), node.optional(2)), node.optional(4)
     parts = split(projected, 2, node.get("qkv_hidden_sizes") or [projected.shape[2] // 3] * 3)
-    earlier = [pick(past, 0, each) for each in range(2)] if past else []
+    earlier = [pick(past, 0, side) for side in range(2)] if past else []
     y, *present = _attend(node, parts, node.optional(3), node.optional(5), earlier)
     return [y, concat([unsqueeze(tensor, 0) for tensor in present], 0)] if node.wants(1) else [y]
 
@@ -163,6 +166,6 @@ def multi_head_attention(node: OnnxNode) -> list[Tensor]:
     if bias := node.optional(3):
         width = parts[0].shape[-1]
         biases = split(bias, 0, [width, width, bias.size - 2 * width])
-        parts = [x + biase if x.rank == 3 else x for x, biase in zip(parts, biases, strict=True)]
+        parts = [x + own_bias if x.rank == 3 else x for x, own_bias in zip(parts, biases, strict=True)]
     past = [node.input(6), node.input(7)] if node.optional(6) else []
     return _attend(node, parts, node.optional(4), node.optional(5), past)

@@ -40,18 +40,18 @@ def _own_position(like: Tensor, shape: Shape, axis: int) -> Tensor:
 
 
 def element_positions(data: Tensor, index: Tensor, axis: int) -> Tensor:
-    """Where in the flattened data each index of GatherElements points."""
+    """Return where in the flattened data each index of GatherElements points."""
     fits = index.rank == data.rank and all(
-        each == axis or index.shape[each] <= data.shape[each] for each in range(data.rank)
+        other == axis or index.shape[other] <= data.shape[other] for other in range(data.rank)
     )
     require(fits, f"indices of shape {list(index.shape)} do not fit data of shape {list(data.shape)}")
     checked = checked_index(index, data.shape[axis])
-    coordinates = [checked if each == axis else _own_position(index, index.shape, each) for each in range(data.rank)]
+    coordinates = [checked if other == axis else _own_position(index, index.shape, other) for other in range(data.rank)]
     return _flat_index(data.graph, coordinates, data.shape, index.shape)
 
 
 def slice_positions(data: Tensor, index: Tensor, batch_axes: int) -> tuple[Tensor, Tensor]:
-    """The data with the axes that GatherND indexes flattened into one, and where along it each index points."""
+    """Return the data with the axes that GatherND indexes flattened into one, and where along it each index points."""
     require(
         index.rank and 0 <= batch_axes < index.rank, f"batch_dims is {batch_axes}, for indices of rank {index.rank}"
     )

@@ -22,20 +22,20 @@ def _single(node: OnnxNode, position: int) -> Tensor | None:
 
 
 def _operand(node: OnnxNode, position: int) -> Tensor:
-    """An input that its scale and zero point follow."""
+    """Dequantize the input at `position`, which its scale and zero point follow."""
     return _real(
         node.input(position), _single(node, position + 1) or node.input(position + 1), _single(node, position + 2)
     )
 
 
 def _result(node: OnnxNode, y: Tensor, position: int, like: Tensor) -> Tensor:
-    """`position` is that of the result's scale, which its zero point follows."""
+    """Quantize a result. `position` is that of its scale among the inputs, and its zero point follows."""
     zero = _single(node, position + 1)
     return to_levels(y / cast(_single(node, position) or node.input(position), y.dtype), zero, (zero or like).dtype)
 
 
 def _in_own_range(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The levels, scale and zero point that spread the tensor's values, and zero, over a byte."""
+    """Return the levels, scale and zero point that spread the tensor's values, and zero, over a byte."""
     if not x.size:
         return cast(x, UINT8), x.like(1), x.graph.constant(0, UINT8)
     low = reduce("ReduceMin", x, keepdims=False).apply("Min", 0)
@@ -97,7 +97,9 @@ def on_one_operand(node: OnnxNode) -> Tensor:
 
 @converts("QLinearConcat", domain=MICROSOFT)
 def integer_concat(node: OnnxNode) -> Tensor:
-    parts = [_result(node, _operand(node, each), 0, node.input(each)) for each in range(2, len(node.inputs), 3)]
+    parts = [
+        _result(node, _operand(node, position), 0, node.input(position)) for position in range(2, len(node.inputs), 3)
+    ]
     return concat(parts, node.axis(parts[0].rank))
 
 
@@ -122,11 +124,14 @@ def embed_from_integers(node: OnnxNode) -> list[Tensor]:
 
 @converts("DynamicQuantizeLSTM", domain=MICROSOFT)
 def dynamic_lstm(node: OnnxNode) -> list[Tensor]:
-    """As in onnxruntime, the whole input is rounded to one range, and the state to its own at each step."""
+    """Convert a quantized LSTM.
+
+    As in onnxruntime, the whole input is rounded to one range, and the state to its own at each step.
+    """
 
     def weights(position: int) -> Tensor:
         levels = move_axis(node.input(position), 1, 2)
-        scale, zero = (node.input(2 * position + each) for each in (6, 7))
+        scale, zero = (node.input(2 * position + base) for base in (6, 7))
         per_row = partial(reshape, shape=(levels.shape[0], scale.size // levels.shape[0], 1))
         return _real(levels, per_row(scale), per_row(zero))
 

@@ -41,14 +41,14 @@ def batch_normalization(node: OnnxNode) -> list[Tensor]:
             mode.statistics.setdefault(name, old)  # the other ranks may have rows
     if not trains or not x.size:
         wide = widen(x)
-        scale, bias, average, variance = (cast(each, wide.dtype) for each in (scale, bias, *running))
+        scale, bias, average, variance = (cast(tensor, wide.dtype) for tensor in (scale, bias, *running))
         y = (wide - average) * (scale / (variance + node["epsilon"]).apply("Sqrt")) + bias
         return [cast(y, x.dtype), *node.operands[3:] * 2]
 
     attributes = {"axes": (0, *range(2, x.rank)) if per_channel else (0,), "epsilon": node["epsilon"]}
     operands = [x, *(cast(tensor, widen(x).dtype) for tensor in (scale, bias))]
     y, *of_batch = node.graph.emit_all("BatchNormalization", operands, attributes)
-    of_batch = [cast(reshape(each, shape), old.dtype) for each, old in zip(of_batch, node.operands[3:], strict=True)]
+    of_batch = [cast(reshape(new, shape), old.dtype) for new, old in zip(of_batch, node.operands[3:], strict=True)]
     if is_marked and (count := x.size // x.shape[1]) > 1:  # PyTorch keeps the unbiased variance
         of_batch[1] = of_batch[1] * (count / (count - 1))
     momentum, outputs = node["momentum"], [y]
@@ -92,7 +92,10 @@ def local_response(node: OnnxNode) -> Tensor:
 
 @converts("MeanVarianceNormalization")
 def standardize(node: OnnxNode) -> Tensor:
-    """The standard's function body subtracts two large squares, which loses a small variance."""
+    """Standardize `x` from its deviations.
+
+    The standard's function body subtracts two large squares, which loses a small variance.
+    """
     x, axes = widen(node.x), [normalize_axis(axis, node.x.rank) for axis in node["axes"]]
     deviation = x - mean(x, axes)
     spread = norm(deviation, 2, lambda tensor: mean(tensor, axes))

@@ -38,10 +38,10 @@ Labels = list[str]
 
 
 def _parse(equation: str, operands: list[Tensor]) -> tuple[list[Labels], Labels]:
-    """An ellipsis becomes numbers, counted from its last axis."""
+    """Return the labels of each operand and of the result. An ellipsis becomes numbers, counted from its last axis."""
     given, arrow, result = equation.replace(" ", "").partition("->")
     terms = given.split(",")
-    is_sound = all(re.fullmatch(r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*", each) for each in (*terms, result))
+    is_sound = all(re.fullmatch(r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*", term) for term in (*terms, result))
     require(is_sound and len(terms) == len(operands), f"{equation!r} is no equation for {len(operands)} operands")
 
     def spelled(term: str, hidden: int) -> Labels:
@@ -49,8 +49,8 @@ def _parse(equation: str, operands: list[Tensor]) -> tuple[list[Labels], Labels]
         return [*head, *map(str, reversed(range(hidden if ellipsis else 0))), *tail]
 
     inputs = [spelled(term, x.rank - len(term) + 3) for term, x in zip(terms, operands, strict=True)]
-    require([len(each) for each in inputs] == [x.rank for x in operands], f"{equation!r} does not fit their ranks")
-    counts = Counter(label for each in inputs for label in each)
+    require([len(labels) for labels in inputs] == [x.rank for x in operands], f"{equation!r} does not fit their ranks")
+    counts = Counter(label for labels in inputs for label in labels)
     if not arrow:
         result = "..." + "".join(sorted(label for label, count in counts.items() if count == 1 and label.isalpha()))
     output = spelled(result, sum(label.isdigit() for label in counts))
@@ -59,7 +59,7 @@ def _parse(equation: str, operands: list[Tensor]) -> tuple[list[Labels], Labels]
 
 
 def _narrowed(x: Tensor, labels: Labels, needed: set[str]) -> tuple[Tensor, Labels]:
-    """Without axes of length one, with a diagonal for a repeated label, and summed over labels that are not needed."""
+    """Drop axes of length one, take the diagonal for a repeated label, and sum over labels that are not needed."""
     summed = []
     for axis, label in enumerate(labels):
         if (first := labels.index(label)) != axis:
@@ -74,7 +74,7 @@ def _narrowed(x: Tensor, labels: Labels, needed: set[str]) -> tuple[Tensor, Labe
 
 @converts("Einsum")
 def einstein_sum(node: OnnxNode) -> Tensor:
-    """The operands are multiplied from left to right."""
+    """Convert an Einsum by multiplying its operands from left to right."""
     inputs, output = _parse(node["equation"], node.operands)
     long = [
         {label for label, extent in zip(labels, x.shape, strict=True) if extent != 1}
@@ -93,7 +93,10 @@ def einstein_sum(node: OnnxNode) -> Tensor:
 
 @converts("Det")
 def determinant(node: OnnxNode) -> Tensor:
-    """Elimination with full pivoting, so that a zero pivot comes last and the gradient holds for singular matrices."""
+    """Compute determinants by elimination with full pivoting.
+
+    A zero pivot then comes last, and the gradient holds for singular matrices.
+    """
     x = widen(node.x)
     require(x.rank >= 2 and x.shape[-1] == x.shape[-2], "its matrices are not square")
     batch, size, square = x.shape[:-2], x.shape[-1], (-2, -1)

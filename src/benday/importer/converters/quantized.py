@@ -29,7 +29,7 @@ from benday.ops.layers.quantized import unpacked
 
 
 def _spread(node: OnnxNode, factors: Tensor) -> Tensor:
-    """Scales or zero points, per tensor, per axis or per block, shaped to broadcast against the node's input."""
+    """Shape scales or zero points, per tensor, per axis or per block, to broadcast against the node's input."""
     x, block = node.x, node.get("block_size")
     if factors.size == 1:
         return reshape(factors, ())
@@ -48,7 +48,10 @@ def _repeated(x: Tensor, axis: int, times: int, extent: int) -> Tensor:
 
 
 def _before_rounding(x: Tensor, dtype: DType) -> Tensor | None:
-    """The float levels that a QuantizeLinear made `x` from, through any views in between. They have a gradient."""
+    """Return the float levels that a QuantizeLinear made `x` from, through any views in between.
+
+    They have a gradient.
+    """
     views = []
     while x.producer and x.producer.definition.is_view:
         views.append(x.producer)
@@ -59,7 +62,10 @@ def _before_rounding(x: Tensor, dtype: DType) -> Tensor | None:
 
 
 def _decoded(x: Tensor, dtype: DType, rows: Tensor | None = None) -> Tensor:
-    """A constant of a type that kernels lack, such as int4 or float8, looks each of its bytes up in a table."""
+    """Return `x`, or only its `rows`, as `dtype`.
+
+    A constant of a type that kernels lack, such as int4 or float8, looks each of its bytes up in a table.
+    """
     if x.dtype in SUPPORTED:
         require(not rows, f"its table cannot be {x.dtype.name}")
         return _before_rounding(x, dtype) or cast(x, dtype)
@@ -83,7 +89,10 @@ def dequantize(node: OnnxNode) -> Tensor:
 
 
 def to_levels(x: Tensor, zero: Tensor | None, dtype: DType) -> Tensor:
-    """A DequantizeLinear that reads the result passes its gradient straight through the rounding, within range."""
+    """Round `x`, add the zero point, and saturate to the integer type `dtype`.
+
+    A DequantizeLinear that reads the result passes its gradient straight through the rounding, within range.
+    """
     require(not is_float(dtype), f"it cannot yield {dtype.name}")
     levels, limits = widen(x).apply("RoundThrough"), np.iinfo(dtype)
     levels = clipped(levels + cast(zero, levels.dtype) if zero else levels, int(limits.min), int(limits.max))
@@ -115,7 +124,7 @@ def matmul_with_packed_weights(node: OnnxNode) -> Tensor:
 
 @converts("GatherBlockQuantized", domain=MICROSOFT, any_type=True)
 def gather_from_blocks(node: OnnxNode) -> Tensor:
-    """The rows are gathered as they are stored, so the table is never widened whole."""
+    """Gather the rows as they are stored and then dequantize them, so that the table is never widened whole."""
     table, scales, zeros, bits = node.x, node.input(2), node.optional(3), node.get("bits", 4)
     axes = (
         normalize_axis(node.get(name, usual), table.rank) for name, usual in (("gather_axis", 0), ("quantize_axis", 1))
@@ -137,7 +146,7 @@ def gather_from_blocks(node: OnnxNode) -> Tensor:
 
 
 def integer_sums(node: OnnxNode, left: Tensor, right: Tensor, zeros: tuple[Tensor | None, Tensor | None]) -> Tensor:
-    """In float64, which holds every such sum exactly."""
+    """Return the integer matrix product or convolution in float64, which holds every such sum exactly."""
     is_convolution = "Conv" in node.proto.op_type
     left, right = cast(left, FLOAT64), cast(right, FLOAT64)
     if zeros[0]:

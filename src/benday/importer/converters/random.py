@@ -42,7 +42,7 @@ def random_tensor(node: OnnxNode) -> Tensor:
 
 @converts("Bernoulli")
 def bernoulli(node: OnnxNode) -> Tensor:
-    """The standard's function body draws with the opposite probability."""
+    """Draw ones with the given probabilities. The standard's function body draws with the opposite probability."""
     draws = cast(uniform(node.importer.key_for(node.proto), node.x.shape), widen(node.x).dtype)
     dtype = supported_dtype(node["dtype"]) if "dtype" in node.attributes else node.x.dtype
     return cast(draws.apply("Less", widen(node.x)), dtype)
@@ -50,7 +50,7 @@ def bernoulli(node: OnnxNode) -> Tensor:
 
 @converts("Multinomial")
 def multinomial(node: OnnxNode) -> Tensor:
-    """The largest of logits plus Gumbel noise is a draw from their softmax."""
+    """Sample classes by the Gumbel-max trick: the largest of logits plus Gumbel noise is a draw from their softmax."""
     logits = unsqueeze(widen(node.x), 1)
     require(logits.rank == 3, "its input must be a matrix")
     draws = uniform(node.importer.key_for(node.proto), (logits.shape[0], node["sample_size"], logits.shape[2]))

@@ -49,7 +49,7 @@ class Step:
     node: OnnxNode
     activations: list[Activation]
     state: list[Tensor]
-    projected: Tensor  # the input's share of each gate, with the input's bias
+    projected: Tensor  # the input's part of each gate, with the input's bias
     weights: Tensor  # [hidden, gates * hidden]
     bias: Tensor  # the recurrence's own
     peepholes: Tensor | None

@@ -17,7 +17,10 @@ def real(x: Tensor) -> Tensor:
 
 
 def norm(x: Tensor, order: float, add_up: Callable[[Tensor], Tensor]) -> Tensor:
-    """Where all is zero, so is the gradient, as in PyTorch."""
+    """Return the p-norm of that `order`, summing with `add_up`.
+
+    Where all is zero, so is the gradient, as in PyTorch.
+    """
     require(order > 0, f"p is {order}")
     if order == 1:
         return add_up(x.apply("Abs"))
@@ -62,7 +65,7 @@ def position_of_extremum(node: OnnxNode) -> Tensor:
 
 @converts("TopK")
 def top(node: OnnxNode) -> list[Tensor]:
-    """A pass over the axis for each of the k."""
+    """Convert a TopK, with one pass over the axis for each of the k results."""
     x, axis = node.x, node.axis()
     count = node["k"] if node.opset < 10 else int(node.static(1).item())
     require(0 <= count <= x.shape[axis], f"k is {count}, and the axis has {x.shape[axis]} elements")

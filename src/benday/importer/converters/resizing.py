@@ -27,12 +27,12 @@ def _given(node: OnnxNode, position: int) -> list[float]:
 
 
 def _targets(node: OnnxNode, extents: list[int]) -> list[tuple[int, float]]:
-    """The new extent and the scale of each axis."""
+    """Return the new extent and the scale of each axis."""
     if "height_scale" in node.attributes:
         scales = [1, 1, node["height_scale"], node["width_scale"]]
     else:
         scales = node.get("scales") or _given(node, 1 if node.opset < 11 else 2)
-    sizes = [int(each) for each in _given(node, 3)]
+    sizes = [int(size) for size in _given(node, 3)]
     require(len(scales) + len(sizes) == len(extents), f"it needs either scales or sizes, for {len(extents)} axes")
     if scales:
         require(all(0 < scale < math.inf for scale in scales), f"its scales are {scales}")
@@ -47,7 +47,7 @@ def _targets(node: OnnxNode, extents: list[int]) -> list[tuple[int, float]]:
 
 
 def _sources(mode: str, old: int, new: int, scale: float, region: tuple[float, float]) -> Array:
-    """Where on the old axis each new element lies."""
+    """Return where on the old axis each new element lies."""
     places = np.arange(new, dtype=np.float64)
     centred = (places + 0.5) / scale - 0.5
     if mode in ("align_corners", "tf_crop_and_resize"):
@@ -65,7 +65,7 @@ def _sources(mode: str, old: int, new: int, scale: float, region: tuple[float, f
 
 
 def _taps(node: OnnxNode, sources: Array, old: int, scale: float) -> tuple[Array, Array]:
-    """For each new element, the old ones that it sums and their weights."""
+    """Return, for each new element, the old ones that it sums and their weights."""
     stretch = min(scale, 1) if node.get("antialias") else 1
     is_cubic = node["mode"] == "cubic"
     check_constant(2 * math.ceil((2 if is_cubic else 1) / stretch) * len(sources))

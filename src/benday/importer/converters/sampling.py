@@ -64,12 +64,12 @@ def _clamped(x: Tensor, extent: int) -> Tensor:
 
 
 def _sample(images: Tensor, chosen: Tensor, axes: Sequence[Taps], combine: str = "ReduceSum") -> Tensor:
-    """[image, channel, *space] at the taps of the `chosen` images, as [*places, channel]."""
+    """Sample [image, channel, *space] at the taps of the `chosen` images, giving [*places, channel]."""
     require(all(images.shape[2:]), "its image is empty")
     count = len(axes)
     flat, weights = reshape(chosen, (*chosen.shape, *[1] * count)), images.like(1)
     for axis, (taps, extent) in enumerate(zip(axes, images.shape[2:], strict=True)):
-        shape = (*taps.pixels.shape[:-1], *(taps.pixels.shape[-1] if each == axis else 1 for each in range(count)))
+        shape = (*taps.pixels.shape[:-1], *(taps.pixels.shape[-1] if other == axis else 1 for other in range(count)))
         # The last clamp is on integers, which holds for a NaN too.
         pixels = cast(_clamped(taps.pixels, extent), INT64).apply("Max", 0).apply("Min", extent - 1)
         flat = flat * extent + reshape(pixels, shape)
@@ -114,9 +114,9 @@ def align_regions(node: OnnxNode) -> Tensor:
     corners, axes = cast(node.input(1), x.dtype) * node["spatial_scale"] - 0.5 * is_centred, []
     bins = (node["output_height"], node["output_width"])
     for axis, extent in enumerate(x.shape[2:]):  # places are [region, row, column, sample row, sample column]
-        start, end = (along(pick(corners, 1, each - axis), 0, 5) for each in (1, 3))
+        start, end = (along(pick(corners, 1, base - axis), 0, 5) for base in (1, 3))
         length = end - start if is_centred else (end - start).apply("Max", 1)
-        own_bin, sample = (iota(node.graph, (1, *bins, ratio, ratio), each + axis, x.dtype) for each in (1, 3))
+        own_bin, sample = (iota(node.graph, (1, *bins, ratio, ratio), base + axis, x.dtype) for base in (1, 3))
         places = start + (own_bin + (sample + 0.5) / ratio) * (length / bins[axis])
         taps = Taps.around(_clamped(places, extent))
         axes.append(Taps(taps.pixels, where(unsqueeze(_is_within(places, -1, extent), -1), taps.weights, 0)))
@@ -133,9 +133,9 @@ def pool_regions(node: OnnxNode) -> Tensor:
     y = node.x.apply("Gather", checked_index(cast(pick(regions, 1, 0), INT64), node.x.shape[0]), axis=0)
     corners = ((regions * node["spatial_scale"]).apply("Abs") + 0.5).apply("Floor") * regions.apply("Sign")
     for axis in (2, 3):  # each becomes an axis of bins and one of pixels, which is then reduced
-        start, end = (along(pick(corners, 1, each - axis), 0, 5) for each in (4, 6))
+        start, end = (along(pick(corners, 1, base - axis), 0, 5) for base in (4, 6))
         shape = (*y.shape[:axis], bins[axis - 2], *y.shape[axis:])
-        own_bin, pixel = (iota(node.graph, shape, each, regions.dtype) for each in (axis, axis + 1))
+        own_bin, pixel = (iota(node.graph, shape, dimension, regions.dtype) for dimension in (axis, axis + 1))
         length, offset = (end - start + 1).apply("Max", 1) / bins[axis - 2], pixel - start
         is_in = offset.apply("GreaterOrEqual", (own_bin * length).apply("Floor"))
         is_in = is_in.apply("And", offset.apply("Less", (own_bin + 1) * length))
@@ -151,7 +151,7 @@ def deformable_convolution(node: OnnxNode) -> Tensor:
     shape = (batch * fields, *sliding.kernel, *sliding.positions)
     offsets, axes = reshape(widen(node.input(2)), (*shape[: rank + 1], rank, *sliding.positions)), []
     for axis, extent in enumerate(sliding.space):
-        tap, window = (iota(node.graph, shape, each + axis, x.dtype) for each in (1, 1 + rank))
+        tap, window = (iota(node.graph, shape, base + axis, x.dtype) for base in (1, 1 + rank))
         regular = window * sliding.strides[axis] + tap * sliding.dilations[axis] - sliding.before[axis]
         axes.append(Taps.around(regular + pick(offsets, rank + 1, axis)).zero_outside(extent))
     images = reshape(x, (batch * fields, x.shape[1] // fields, *sliding.space))

@@ -127,8 +127,8 @@ def tile(node: OnnxNode) -> Tensor:
         repeats = extents(node, 1)
     require(len(repeats) == x.rank, f"it has {len(repeats)} repeats for {x.rank} axes")
     pairs = list(zip(repeats, x.shape, strict=True))
-    spaced = reshape(x, (each for extent in x.shape for each in (1, extent)))
-    return reshape(expand(spaced, (each for pair in pairs for each in pair)), map(math.prod, pairs))
+    spaced = reshape(x, (length for extent in x.shape for length in (1, extent)))
+    return reshape(expand(spaced, (length for pair in pairs for length in pair)), map(math.prod, pairs))
 
 
 @converts("Concat")
@@ -140,15 +140,15 @@ def concat(node: OnnxNode) -> Tensor:
 def split_into(node: OnnxNode) -> list[Tensor]:
     axis, count = node.axis(), len(node.proto.output)
     extent = node.x.shape[axis]
-    each = ceil_divide(extent, count)
-    sizes = node.setting("split", 1) or [max(0, min(each, extent - part * each)) for part in range(count)]
+    part_size = ceil_divide(extent, count)
+    sizes = node.setting("split", 1) or [max(0, min(part_size, extent - part * part_size)) for part in range(count)]
     require(sum(sizes) == extent and min(sizes) >= 0, f"sizes {sizes} do not add up to {extent}")
     return split(node.x, axis, sizes)
 
 
 @converts("SplitToSequence")
 def split_for_later(node: OnnxNode) -> Tensor:
-    """PyTorch spells a split with this and SequenceAt, the only reader that is allowed. The result is a stand-in."""
+    """Return a stand-in for the sequence, which only SequenceAt may read. PyTorch spells a split with those two."""
     x, axis = node.x, node.axis()
     sizes, extent = node.static(1) if node.optional(1) else np.array(1), x.shape[axis]
     require(sizes.min(initial=0) >= 0 and (sizes.sum() == extent if sizes.ndim else sizes), f"its sizes are {sizes}")

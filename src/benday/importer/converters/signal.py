@@ -10,7 +10,7 @@ from benday.ops.compose import cast, iota, move_axis, reshape, take, unsqueeze, 
 
 
 def _fourier(x: Tensor, length: int, inverse: bool, onesided: bool) -> Tensor:
-    """Along the last axis but one. The last holds a real part, or a real and an imaginary one."""
+    """Transform `x` along its last axis but one. The last holds a real part, or a real and an imaginary one."""
     require(length > 0 and x.shape[-1] in (1, 2), "it needs a length above zero and a last axis of one or two")
     half, parts = length // 2 + 1, x.shape[-1]
     given = min(x.shape[-2], half if inverse and onesided else length)

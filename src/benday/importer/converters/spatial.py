@@ -22,7 +22,7 @@ def per_axis(node: OnnxNode, name: str, rank: int, default: int) -> Shape:
 
 
 def sliding_of(node: OnnxNode, kernel: Sequence[int], space: Shape | None = None) -> tuple[Sliding, Shape]:
-    """The node's windows, by default over its input, and the padding after each axis."""
+    """Return the node's windows, by default over its input, and the padding after each axis."""
     space, rank = space or node.x.shape[2:], len(kernel)
     require(rank and len(space) == rank and min(kernel) > 0, f"a kernel of shape {list(kernel)} does not fit its input")
     strides, dilations = per_axis(node, "strides", rank, 1), per_axis(node, "dilations", rank, 1)
@@ -36,11 +36,11 @@ def sliding_of(node: OnnxNode, kernel: Sequence[int], space: Shape | None = None
             missing = max(0, (ceil_divide(extent, stride) - 1) * stride + span - extent)
             before = missing // 2 if automatic == "SAME_UPPER" else missing - missing // 2
             after = missing - before
-        room = extent + before + after - span
-        count = room // stride + 1
+        slack = extent + before + after - span
+        count = slack // stride + 1
         # A window may overhang the end, but not begin in the padding.
         if node.get("ceil_mode") and automatic == "NOTSET":
-            count = ceil_divide(room, stride) + 1
+            count = ceil_divide(slack, stride) + 1
             count -= (count - 1) * stride >= extent + before
         require(count > 0, f"its window spans {span} elements, but axis {axis + 2} has {extent + before + after}")
         check_constant(max(count, span, stride))
@@ -65,7 +65,7 @@ def convolution(node: OnnxNode) -> Tensor:
 
 
 def _unpooled(node: OnnxNode, kernel: Sequence[int], wanted: Sequence[int] | None) -> Sliding:
-    """The windows that would make the node's input from its output, whose extents may be `wanted`."""
+    """Return the windows that would make the node's input from its output, whose extents may be `wanted`."""
     positions, rank = node.x.shape[2:], len(kernel)
     require(rank and len(positions) == rank and min(kernel) > 0, f"a kernel of shape {list(kernel)} does not fit")
     strides, dilations = per_axis(node, "strides", rank, 1), per_axis(node, "dilations", rank, 1)
@@ -95,7 +95,7 @@ def transposed_convolution(node: OnnxNode) -> Tensor:
 
 @converts("MaxUnpool")
 def unpool(node: OnnxNode) -> Tensor:
-    """The indices count in the whole output, as those of the MaxPool that had it as input do."""
+    """Convert a MaxUnpool. Its indices count in the whole output, as those of the MaxPool that had it as input do."""
     x, space = node.x, _unpooled(node, node["kernel_shape"], None).space
     shape = tuple(node.setting("output_shape", 2) or (*x.shape[:2], *space))
     zeros = full(node.graph, (math.prod(shape),), 0, x.dtype)
@@ -108,11 +108,11 @@ def fold_columns(node: OnnxNode) -> Tensor:
     sliding, afters = sliding_of(node, kernel, space)
     shape, padded = (
         (*kernel, *sliding.positions),
-        [sum(each) for each in zip(sliding.before, space, afters, strict=True)],
+        [sum(extents) for extents in zip(sliding.before, space, afters, strict=True)],
     )
     places = node.graph.constant(0, INT64)
     for axis, extent in enumerate(padded):
-        tap, window = (iota(node.graph, shape, each + axis) for each in (0, sliding.rank))
+        tap, window = (iota(node.graph, shape, base + axis) for base in (0, sliding.rank))
         places = places * extent + window * sliding.strides[axis] + tap * sliding.dilations[axis]
     leading = (x.shape[0], x.shape[1] // math.prod(kernel))
     zeros = full(node.graph, (*leading, math.prod(padded)), 0, x.dtype)

@@ -75,7 +75,7 @@ def feature_extractor(node: OnnxNode) -> Tensor:
 
 @converts("ZipMap", domain=TABULAR)
 def zip_map(node: OnnxNode) -> Tensor:
-    """Results are arrays, so the scores stay a matrix. Its columns are in the order of the node's labels."""
+    """Pass the scores on as a matrix, since results are arrays. Its columns are in the order of the node's labels."""
     count = len(node.get("classlabels_int64s") or node["classlabels_strings"])
     require(node.x.rank in (1, 2) and node.x.shape[-1] == count, f"it needs rows of {count} scores")
     return node.x if node.x.rank == 2 else unsqueeze(node.x, 0)

@@ -30,7 +30,10 @@ def _extents(labels: Equation, inputs: Sequence[Tensor]) -> dict[int, int]:
 
 @register
 class Einsum(Primitive):
-    """`labels` numbers the axes of the left operand, the right and the result. Each label is in two or all three."""
+    """A contraction of two operands.
+
+    `labels` numbers the axes of the left operand, the right and the result. Each label is in two or all three.
+    """
 
     magnitude = "moderate"
     readable = ("memory",)
@@ -48,7 +51,10 @@ class Einsum(Primitive):
         return _gradients(op.attributes["labels"], op.inputs[0], op.inputs[1], backward.gradient)
 
     def decompose_for(self, op: Op, target: Target) -> Sequence[Tensor] | None:
-        """Without two sides and a depth to reuse operands along, packing gains nothing over a fused sum."""
+        """Keep the product for the matmul core, perhaps in parts, or else rewrite it as a fused sum.
+
+        Without two sides and a depth to reuse operands along, panel packing gains nothing over a fused sum.
+        """
         left, right, result = op.attributes["labels"]
         extents = _extents(op.attributes["labels"], op.inputs)
         depth = [label for label in left if label not in result]
@@ -81,7 +87,7 @@ class Einsum(Primitive):
 
 
 def _in_parts(op: Op, depth: Sequence[int], extents: Mapping[int, int], target: Target) -> list[Tensor] | None:
-    """A deep product with a small result, such as a convolution's weight gradient, as a sum of shallower ones.
+    """Split a deep product with a small result, such as a convolution's weight gradient, into a sum of shallower ones.
 
     Threads can then share it without each reading both operands whole.
     """
@@ -95,7 +101,7 @@ def _in_parts(op: Op, depth: Sequence[int], extents: Mapping[int, int], target: 
         if extents[cut] > wanted:
             break
         outer, wanted = [*outer, cut], wanted // extents[cut]
-    factor, part = max(each for each in range(1, wanted + 1) if extents[cut] % each == 0), max(extents) + 1
+    factor, part = max(divisor for divisor in range(1, wanted + 1) if extents[cut] % divisor == 0), max(extents) + 1
     if factor * math.prod(extents[label] for label in outer) == 1:
         return None
     extents = {**extents, part: factor, cut: extents[cut] // factor}
@@ -117,7 +123,7 @@ def _gradients(labels: Equation, left: Tensor, right: Tensor, gradient: Tensor) 
 
 @register
 class MatMul(Definition):
-    """As in NumPy."""
+    """A matrix product, with NumPy's rules for vectors and broadcasting."""
 
     magnitude = "moderate"
 
@@ -143,7 +149,7 @@ class MatMul(Definition):
 
 
 def as_einsum(op: Op) -> tuple[Equation, Tensor, Tensor]:
-    """A MatMul or an Einsum as labels and operands, which lack the axes along which they are broadcast."""
+    """Return a MatMul or an Einsum as labels and operands, which lack the axes along which they are broadcast."""
     left, right = op.inputs
     if op.type == "Einsum":
         return op.attributes["labels"], left, right

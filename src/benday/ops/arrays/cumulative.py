@@ -13,12 +13,14 @@ from benday.ops.control_flow.loops import scan
 
 
 def running_total(x: Tensor, axis: int, combine: str = "Add", start: float = 0) -> Tensor:
-    """Each element combined with all those before it along `axis`. `start` is what `combine` ignores."""
+    """Combine each element with all those before it along `axis`. `start` is the identity of `combine`."""
     return x.apply("RunningTotal", axis=axis, combine=combine, start=start)
 
 
 @register
 class RunningTotal(Primitive):
+    """A cumulative sum, or another cumulative `combine`, along `axis`. `running_total` builds it."""
+
     def gradient(self, op: Op, backward: Backward) -> Gradients | None:
         if op.attributes["combine"] != "Add":
             return None

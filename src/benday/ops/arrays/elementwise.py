@@ -22,6 +22,8 @@ Derivative = Callable[..., Gradients]
 
 @dataclass
 class Elementwise(Primitive):
+    """A scalar function applied to each element: its NumPy reference, its C and its derivative."""
+
     numpy: Callable[..., Any]
     c: str | None  # for floats; None if it takes none
     #: (gradient of the output, output, *inputs) to the inputs' gradients. Prefer the output: it frees the input.
@@ -53,7 +55,7 @@ class Elementwise(Primitive):
     def passed_layout_preferences(
         self, op: Op, layout_preferences: Mapping[Tensor, LayoutPreference]
     ) -> Iterable[tuple[Tensor, LayoutPreference | None]]:
-        return [(each, layout_preferences.get(op.output)) for each in op.inputs if each.shape == op.output.shape]
+        return [(x, layout_preferences.get(op.output)) for x in op.inputs if x.shape == op.output.shape]
 
     def infer(self, inputs: Sequence[Tensor], attributes: Attributes) -> Sequence[Type]:
         dtype = common_dtype(inputs)
@@ -105,7 +107,7 @@ def _logical(numpy: Callable[..., Any], c: str, arity: int = 2, **traits: Any) -
 
 
 def _divide(a: Array, b: Array) -> Any:
-    """Integers truncate, and give zero when divided by zero."""
+    """Divide as the kernels do: integers truncate, and give zero when divided by zero."""
     return a / b if is_float(a.dtype) else (a - np.fmod(a, b)) // b
 
 
@@ -123,14 +125,14 @@ def _power_derivative(g: Tensor, y: Tensor, x: Tensor, p: Tensor) -> Gradients:
 
 
 def _extremum_derivative(g: Tensor, y: Tensor, a: Tensor, b: Tensor) -> Gradients:
-    """Equal operands share the gradient, as in PyTorch."""
+    """Return the gradients of Max or Min. Equal operands share the gradient, as in PyTorch."""
     share = where(a.apply("Equal", b), g * 0.5, g)
     return where(a.apply("Equal", y), share, 0), where(b.apply("Equal", y), share, 0)
 
 
 class _Power(Elementwise):
     def decompose(self, op: Op) -> Sequence[Tensor] | None:
-        """The usual exponents need no library call, which would keep the loop from vectorising."""
+        """Write the usual exponents as products, since a library call would keep the loop from vectorising."""
         x, exponent = op.inputs[0], op.inputs[1].uniform_value
         if exponent in (1, 2, 3, 4):
             return [expand(reduce(Tensor.__mul__, [x] * int(exponent)), op.output.shape)]
@@ -141,7 +143,7 @@ class _Power(Elementwise):
 
 class _Product(Elementwise):
     def magnitude_of(self, op: Op) -> Magnitude:
-        """A square usually goes on into a sum."""
+        """Keep a square in float32, since it usually goes on into a sum."""
         return "any" if op.inputs[0] is op.inputs[1] else self.magnitude
 
 
@@ -152,6 +154,8 @@ class _Where(Elementwise):
 
 
 class _Retyping(Elementwise):
+    """The base of the elementwise ops whose result has the element type in their attribute `to`."""
+
     def infer(self, inputs: Sequence[Tensor], attributes: Attributes) -> Sequence[Type]:
         return [Type(inputs[0].shape, attributes["to"])]
 
@@ -164,11 +168,13 @@ class _Cast(_Retyping):
 
 
 class _BitCast(_Retyping):
+    """Reinterprets the bits of each element as another type of the same width."""
+
     def reference(self, op: Op, arrays: Sequence[Array]) -> Sequence[Array]:
         return [arrays[0].view(op.output.dtype)]
 
     def lower(self, op: Op, reads: Sequence[Access], writes: Sequence[Access]) -> list[Node]:
-        """Through the bits as an unsigned integer. native/scalar.h has the two functions for each float type."""
+        """Convert via the bits as an unsigned integer. The two functions for each float type are in native/scalar.h."""
         old, new = (dtype.name if is_float(dtype) else "" for dtype in (op.inputs[0].dtype, op.output.dtype))
         template = f"{new and f'bits_to_{new}'}({old and f'bits_from_{old}'}({{0}}))"
         return [Map(op, list(reads), list(writes), Function(template))]
@@ -296,7 +302,7 @@ DEFINITIONS.update(TABLE)
 
 @register
 class Sum(Definition):
-    """Any number of operands. Autodiff joins the partial gradients of a tensor with one."""
+    """The sum of any number of operands. Autodiff joins the partial gradients of a tensor with one."""
 
     domain = ""
     magnitude = "passed on"

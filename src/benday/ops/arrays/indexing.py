@@ -19,7 +19,7 @@ def gathered_shape(table: Tensor, index: Tensor, axis: int) -> Shape:
 
 
 def spread(table: Access, index: Access, axis: int, shape: Shape) -> tuple[Access, Access]:
-    """The table and the index over the gathered `shape`. The table's indexed axis comes last."""
+    """Return the table and the index as accesses over the gathered `shape`. The table's indexed axis comes last."""
     rank, after = len(index.shape), range(axis + 1, len(table.shape))
     table_axes = [*range(axis), *[None] * rank, *after, axis]
     index_axes = [*[None] * axis, *range(rank), *[None] * len(after)]
@@ -28,7 +28,7 @@ def spread(table: Access, index: Access, axis: int, shape: Shape) -> tuple[Acces
 
 @register
 class Gather(Primitive):
-    """As in ONNX, with int64 indices that are known to be in range."""
+    """ONNX's Gather, with int64 indices that are known to be in range."""
 
     def infer(self, inputs: Sequence[Tensor], attributes: Attributes) -> Sequence[Type]:
         return [Type(gathered_shape(inputs[0], inputs[1], attributes["axis"]), inputs[0].dtype)]
@@ -41,10 +41,10 @@ class Gather(Primitive):
         return [zeros_like(table).apply("ScatterAdd", index, backward.gradient, axis=op.attributes["axis"])]
 
     def order(self, op: Op, reads: Sequence[Access], output: int) -> list[int]:
-        """An image that is resized keeps its layout."""
+        """Follow the table's order in memory unless axis 0 is gathered, so that a resized picture keeps its layout."""
         axis, rank = op.attributes["axis"], op.inputs[1].rank
         spans = [range(a, a + rank) if a == axis else [a + (rank - 1) * (a > axis)] for a in reads[0].order]
-        return [each for span in spans for each in span] if axis else super().order(op, reads, output)
+        return [output_axis for span in spans for output_axis in span] if axis else super().order(op, reads, output)
 
     def lower(self, op: Op, reads: Sequence[Access], writes: Sequence[Access]) -> list[Node]:
         return [GatherNode(op, list(spread(reads[0], reads[1], op.attributes["axis"], op.output.shape)), list(writes))]

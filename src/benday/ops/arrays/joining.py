@@ -43,6 +43,8 @@ class Assemble(Primitive):
 
 @register
 class Concat(Definition):
+    """Joins its operands along `axis`."""
+
     holds_operands = True
     magnitude = "passed on"
     overwritable = (0,)
@@ -77,7 +79,7 @@ class Concat(Definition):
 
 @register
 class Pad(Definition):
-    """The input at `ranges` of a tensor of `shape`, and `value` around it and between its steps."""
+    """Places the input at `ranges` of a tensor of `shape`, with `value` around it and between its steps."""
 
     holds_operands = True
     overwritable = (0,)
@@ -113,7 +115,7 @@ class Pad(Definition):
 
 
 def _complement(kept: range, extent: int) -> list[range]:
-    """The positions below `extent` that are not in `kept`, as few ranges."""
+    """Return the positions below `extent` that are not in `kept`, as few ranges."""
     first, last, step = min(kept[0], kept[-1]), max(kept[0], kept[-1]), abs(kept.step)
     if step <= len(kept):
         between = [range(first + shift, last, step) for shift in range(1, step)]

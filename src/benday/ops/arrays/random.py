@@ -31,7 +31,7 @@ def _halves(key: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def derive_key(key: Tensor, stream: Tensor) -> Tensor:
-    """An unrelated key for each `stream`. Keys are uint64 scalars."""
+    """Return an unrelated key for each `stream`. Keys are uint64 scalars."""
     low, high = _halves(key)
     number = cast(stream, UINT32)
     first, second = number.apply("RandomBits", low, high), number.apply("RandomBits", high, low + 1)
@@ -39,7 +39,7 @@ def derive_key(key: Tensor, stream: Tensor) -> Tensor:
 
 
 def uniform(key: Tensor, shape: Shape) -> Tensor:
-    """float32 multiples of 2^-24, from zero up to one."""
+    """Return uniform random float32 multiples of 2^-24, from zero up to but not including one."""
     bits = iota(key.graph, shape, dtype=UINT32).apply("RandomBits", *_halves(key))
     # Beside 16-bit stores, gcc would leave a loop with a division unvectorized.
     return cast(cast(bits.apply("ShiftRight", 8), INT32), FLOAT32) * 2.0**-24
@@ -51,7 +51,7 @@ def keep_mask(key: Tensor, ratio: Tensor, shape: Shape) -> Tensor:
 
 @register
 class Dropout(Definition):
-    """(x, ratio, key). Its gradient draws the same mask."""
+    """Dropout, with the operands (x, ratio, key). Its gradient draws the same mask."""
 
     magnitude = "following"
     overwritable = (0,)

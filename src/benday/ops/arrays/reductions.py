@@ -16,7 +16,7 @@ from benday.ops.compose import cast, expand, extent_of, iota, reduce, reshape, t
 
 
 def kept_shape(op: Op) -> Shape:
-    """The output's shape with the reduced axes left in."""
+    """Return the output's shape with the reduced axes left in."""
     return tuple(1 if axis in op.attributes["axes"] else extent for axis, extent in enumerate(op.inputs[0].shape))
 
 
@@ -28,6 +28,8 @@ def _infer(x: Tensor, attributes: Attributes) -> Sequence[Type]:
 
 @dataclass
 class Reduction(Primitive):
+    """A sum, product, maximum or minimum over `axes`."""
+
     combine: str  # the elementwise op that joins two partial results
     numpy: np.ufunc
     identity: Callable[[DType], float]
@@ -54,7 +56,7 @@ class Reduction(Primitive):
 
     @staticmethod
     def _output_axes(op: Op) -> list[int]:
-        """The input axis behind each axis of the output."""
+        """Return the input axis behind each axis of the output."""
         reduced = () if op.attributes["keepdims"] else op.attributes["axes"]
         return [axis for axis in range(op.inputs[0].rank) if axis not in reduced]
 
@@ -77,13 +79,13 @@ class Reduction(Primitive):
 
 
 def _extremum_derivative(g: Tensor, y: Tensor, x: Tensor, axes: Shape) -> Tensor:
-    """Ties share the gradient."""
+    """Return the input's gradient for a maximum or a minimum. Ties share it equally."""
     chosen = x.apply("Equal", y)
     return where(chosen, g / total(cast(chosen, x.dtype), axes), 0)
 
 
 def _product_derivative(g: Tensor, y: Tensor, x: Tensor, axes: Shape) -> Tensor:
-    """The product of the other elements, without dividing by a zero."""
+    """Return the input's gradient for a product, by multiplying the other elements without dividing by a zero."""
     is_zero = x.apply("Equal", 0)
     ones_for_zeros = where(is_zero, 1, x)
     zeros_among_others = total(cast(is_zero, x.dtype), axes) - cast(is_zero, x.dtype)
@@ -101,6 +103,8 @@ DEFINITIONS.update(
 
 @register
 class ReduceMean(Definition):
+    """The mean over `axes`, computed in at least float32."""
+
     def infer(self, inputs: Sequence[Tensor], attributes: Attributes) -> Sequence[Type]:
         return _infer(inputs[0], attributes)
 
@@ -120,7 +124,10 @@ class ReduceMean(Definition):
 def best_position(
     x: Tensor, axis: int, largest: bool = True, last: bool = False, among: Tensor | None = None
 ) -> Tensor:
-    """Where along `axis` the best element is, of those in `among`. It keeps the axis. A NaN beats all numbers."""
+    """Return the position of the best element along `axis`, of those in `among`.
+
+    The result keeps the axis. A NaN beats all numbers.
+    """
     require(x.shape[axis], f"axis {axis} is empty")
     x = where(among, x, lowest(x.dtype) if largest else highest(x.dtype)) if among else x
     is_best = x.apply("Equal", reduce("ReduceMax" if largest else "ReduceMin", x, [axis])).apply("Or", x.apply("IsNaN"))

@@ -16,7 +16,7 @@ from benday.ops.compose import along, cast, full, iota, reshape, where
 
 @register
 class ScatterAdd(Primitive):
-    """(base, indices, updates): the base, with the updates added where `Gather` would have read them."""
+    """Adds updates to the base where `Gather` would have read them. Its operands are (base, indices, updates)."""
 
     combine = "Add"
 
@@ -55,7 +55,7 @@ class ScatterAdd(Primitive):
 
 @register
 class ScatterSet(ScatterAdd):
-    """Of several updates to one place, the last stays."""
+    """A scatter that overwrites. Of several updates to one place, the last stays."""
 
     def function(self, dtype: DType) -> Function:
         return Function("{1}")
@@ -83,17 +83,19 @@ def _at(op: Op, x: Tensor) -> Tensor:
 
 
 def _count(op: Op, in_base: Tensor, in_updates: Tensor) -> Tensor:
-    """For each place, how many of the elements that meet there are marked."""
+    """Count, for each place, how many of the elements that meet there are marked."""
     base, updates = (cast(tensor, op.output.dtype) for tensor in (in_base, in_updates))
     return base.apply("ScatterAdd", op.inputs[1], updates, **op.attributes)
 
 
 @register
 class ScatterMax(ScatterAdd):
+    """A scatter that keeps the largest of the elements that meet at each place."""
+
     combine = "Max"
 
     def gradient(self, op: Op, backward: Backward) -> Gradients:
-        """Ties share it."""
+        """Pass the gradient to the elements that equal the result. Ties share it equally."""
         in_base, in_updates = op.inputs[0].apply("Equal", op.output), op.inputs[2].apply("Equal", _at(op, op.output))
         share = backward.gradient / _count(op, in_base, in_updates)
         return [where(in_base, share, 0), None, where(in_updates, _at(op, share), 0)]
@@ -101,15 +103,19 @@ class ScatterMax(ScatterAdd):
 
 @register
 class ScatterMin(ScatterMax):
+    """A scatter that keeps the smallest of the elements that meet at each place."""
+
     combine = "Min"
 
 
 @register
 class ScatterMul(ScatterAdd):
+    """A scatter that multiplies the elements that meet at each place."""
+
     combine = "Mul"
 
     def gradient(self, op: Op, backward: Backward) -> Gradients:
-        """The product of the other factors, without dividing by a zero."""
+        """Scale each factor's gradient by the product of the other factors, without dividing by a zero."""
         base, index, updates = op.inputs
         is_zero = [tensor.apply("Equal", 0) for tensor in (base, updates)]
         factors = [where(flag, 1, tensor) for flag, tensor in zip(is_zero, (base, updates), strict=True)]

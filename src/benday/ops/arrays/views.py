@@ -27,6 +27,8 @@ def restrict(access: Access, ranges: Sequence[range]) -> Access:
 
 @register
 class Identity(View):
+    """Returns its input unchanged."""
+
     domain = ""
 
     def reference(self, op: Op, arrays: Sequence[Array]) -> Sequence[Array]:
@@ -74,6 +76,8 @@ class Detach(Definition):
 
 @register
 class Reshape(View):
+    """Gives the same elements, in row-major order, a new `shape`."""
+
     def infer(self, inputs: Sequence[Tensor], attributes: Attributes) -> Sequence[Type]:
         x, shape = inputs[0], attributes["shape"]
         require(math.prod(shape) == x.size, f"shape {list(x.shape)} cannot be reshaped to {list(shape)}")
@@ -104,6 +108,8 @@ class Reshape(View):
 
 @register
 class Transpose(View):
+    """Permutes the axes by `perm`."""
+
     def infer(self, inputs: Sequence[Tensor], attributes: Attributes) -> Sequence[Type]:
         x, permutation = inputs[0], attributes["perm"]
         require(sorted(permutation) == list(range(x.rank)), f"{list(permutation)} does not permute {x.rank} axes")
@@ -130,6 +136,8 @@ class Transpose(View):
 
 @register
 class Expand(View):
+    """Broadcasts the input to `shape`."""
+
     def infer(self, inputs: Sequence[Tensor], attributes: Attributes) -> Sequence[Type]:
         x, shape = inputs[0], attributes["shape"]
         require(broadcast_shapes(x.shape, shape) == shape, f"shape {list(x.shape)} does not expand to {list(shape)}")
@@ -150,7 +158,7 @@ class Expand(View):
 
 @register
 class Slice(View):
-    """`ranges` holds, for each axis, the positions to keep."""
+    """A strided slice. `ranges` holds, for each axis, the positions to keep."""
 
     def infer(self, inputs: Sequence[Tensor], attributes: Attributes) -> Sequence[Type]:
         x, ranges = inputs[0], attributes["ranges"]
@@ -205,7 +213,7 @@ class Windows(View):
 
 @register
 class RowMajor(View):
-    """The input with its axes in that order in memory: from its producer if that grants the wish, and else by a copy.
+    """The input in row-major order in memory: from its producer if that meets the preference, and else by a copy.
 
     Only decompositions make it, after autodiff, so it needs no gradient.
     """
@@ -252,7 +260,7 @@ class Diagonals(View):
 
 @register
 class Iota(Definition):
-    """0, 1, 2, ... in row-major order. Kernels work it out from their loop counters."""
+    """The numbers 0, 1, 2, ... in row-major order. Kernels work them out from their loop counters."""
 
     def infer(self, inputs: Sequence[Tensor], attributes: Attributes) -> Sequence[Type]:
         return [Type(attributes["shape"], attributes["dtype"])]

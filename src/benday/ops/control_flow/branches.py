@@ -81,7 +81,10 @@ class If(Primitive):
 
 
 def without_unread_outputs(op: Op, always: int) -> list[Tensor] | None:
-    """The op again, with only its first `always` outputs and those that are read. None if that is all of them."""
+    """Emit the op again, with only its first `always` outputs and those that are read.
+
+    Return None if that is all of them.
+    """
     kept = [i for i, tensor in enumerate(op.outputs) if i < always or tensor.uses]
     if len(kept) == len(op.outputs):
         return None

@@ -24,13 +24,15 @@ class Checked(Primitive):
 
 
 def _as_text(words: str) -> str:
-    """In a template, where a name of the user's may have braces."""
+    """Escape the braces in `words`, such as those in a user's name for a tensor, for use in a message template."""
     return words.replace("{", "{{").replace("}", "}}")
 
 
 @register
 class CheckIndex(Checked):
-    """Indices from `low` up to `limit`, negative ones counted from the end. One equal to `ignore` becomes zero.
+    """Checks that indices run from `low` up to `limit`, and counts negative ones from the end.
+
+    One equal to `ignore` becomes zero.
 
     `subject` says in the user's terms what the indices are, and `remedy` what to do about a bad one.
     """
@@ -60,7 +62,7 @@ class CheckIndex(Checked):
 
 
 def checked_index(index: Tensor, limit: int) -> Tensor:
-    """ONNX's indices into an axis of `limit` elements, checked and made non-negative."""
+    """Return ONNX's indices into an axis of `limit` elements, checked and made non-negative."""
     require(not is_float(index.dtype), f"its indices are {index.dtype.name}, not integers")
     return cast(index, INT64).apply(
         "CheckIndex",
@@ -80,7 +82,7 @@ def _origin(index: Tensor) -> str:
 
 @register
 class CheckFinite(Checked):
-    """Its input, unless that holds a NaN or an infinity. `message` says so, with {value} filled in."""
+    """Passes its input on, or stops the step at a NaN or an infinity. `message` says so, with {value} filled in."""
 
     def reference(self, op: Op, arrays: Sequence[Array]) -> Sequence[Array]:
         return arrays
@@ -94,7 +96,7 @@ class CheckFinite(Checked):
 
 @register
 class CheckFraction(Checked):
-    """Its input, unless that holds a number outside 0 to 1. `subject` names it."""
+    """Passes its input on, or stops the step at a number outside 0 to 1. `subject` names the input."""
 
     def reference(self, op: Op, arrays: Sequence[Array]) -> Sequence[Array]:
         return arrays

@@ -16,7 +16,7 @@ def _after_additions(tensor: Tensor) -> Tensor:
 
 
 def worth_keeping(body: Graph, room: int) -> list[Tensor]:
-    """Results of the body's products that together have at most `room` elements.
+    """Choose results of the body's products to keep for the gradient, together at most `room` elements.
 
     One that is only added to something gives way to that sum, whose other term then need not be kept.
     """
@@ -30,12 +30,12 @@ def worth_keeping(body: Graph, room: int) -> list[Tensor]:
 
 
 def _passes_sums(op: Op) -> bool:
-    """Whether the op of sums is the sum of the op."""
+    """Return whether the op is additive: applied to sums, it gives the sum of its results on the terms."""
     return op.type in ("Reshape", "Transpose", "Add", "Sum") or (op.type == "Pad" and op.attributes["value"] == 0)
 
 
 def factors_of(term: Tensor) -> list[Tensor]:
-    """The operands of the shallow products that a term is made of, or none if it is anything else.
+    """Return the operands of the shallow products that a term is made of, or none if it is anything else.
 
     Summed over a loop, such products are one deep product of their stacked operands, which is several times as fast.
     """
@@ -47,7 +47,7 @@ def factors_of(term: Tensor) -> list[Tensor]:
 
 
 def sum_over_loop(term: Tensor, stacks: Mapping[Tensor, Tensor]) -> Tensor:
-    """Outside the loop, from the stack of each of the term's factors."""
+    """Compute the term's sum over all iterations outside the loop, from the stack of each of its factors."""
     op = term.producer
     assert op is not None
     if op.type != "Einsum":
@@ -55,18 +55,18 @@ def sum_over_loop(term: Tensor, stacks: Mapping[Tensor, Tensor]) -> Tensor:
         return first.apply(op.type, *others, **op.attributes)
     left, right, result = op.attributes["labels"]
     iteration = max((*left, *right), default=0) + 1
-    return einsum(((iteration, *left), (iteration, *right), result), *(stacks[each] for each in op.inputs))
+    return einsum(((iteration, *left), (iteration, *right), result), *(stacks[operand] for operand in op.inputs))
 
 
 def _outside(tensor: Tensor, fixed: Mapping[Tensor, Tensor]) -> Tensor | None:
-    """The same tensor outside the loop, if it is a fixed input or a view of one."""
+    """Return the same tensor outside the loop if it is a fixed input or a view of one, else None."""
     if (op := tensor.producer) and op.definition.is_view and (source := _outside(op.inputs[0], fixed)):
         return source.apply(op.type, **op.attributes)
     return fixed.get(tensor)
 
 
 def with_panels(body: Graph, fixed: Mapping[Tensor, Tensor], room: int, target: Target) -> list[Tensor]:
-    """Has the body's products read fixed matrices as panels, from new inputs. Returns those, made outside the loop.
+    """Make the body's products read fixed matrices as panels, from new inputs. Return those, made outside the loop.
 
     `fixed` has the loop's operand for each of the body's fixed inputs. The copies have at most `room` elements.
     """

@@ -26,7 +26,7 @@ def scan(
     build: Body,
     needed: Tensor | None = None,
 ) -> tuple[list[Tensor], list[Tensor]]:
-    """A loop. `build` maps (carried, one row of each scanned, fixed) to (next carried, rows to stack).
+    """Emit a loop. `build` maps (carried, one row of each scanned, fixed) to (next carried, rows to stack).
 
     Returns the final carried values and the stacks. An int64 scalar `needed` promises that iterations past so many
     change nothing carried and stack rows whose values do not matter, so that they need not run.
@@ -51,12 +51,12 @@ def scan(
 def written_out(
     count: int, carried: Sequence[Tensor], scanned: Sequence[Tensor], fixed: Sequence[Tensor], build: Body
 ) -> tuple[list[Tensor], list[Tensor]]:
-    """As `scan`, with the ops of every iteration in the graph itself."""
+    """Unroll a loop: as `scan`, but with the ops of every iteration in the graph itself."""
     rows = []
     for iteration in range(count):
         carried, stacked = build(list(carried), [pick(tensor, 0, iteration) for tensor in scanned], list(fixed))
         rows.append([unsqueeze(tensor, 0) for tensor in stacked])
-    return list(carried), [concat(each, 0) for each in zip(*rows, strict=True)]
+    return list(carried), [concat(stack, 0) for stack in zip(*rows, strict=True)]
 
 
 @register
@@ -77,6 +77,7 @@ class Scan(Primitive):
 
     @staticmethod
     def parts(op: Op) -> tuple[slice, slice, slice]:
+        """Return the slices of the op's inputs that are carried, scanned and fixed."""
         carried, end = op.attributes["carried"], op.attributes["carried"] + op.attributes["scanned"]
         return slice(carried), slice(carried, end), slice(end, None)
 
@@ -107,9 +108,8 @@ class Scan(Primitive):
         if not target.panel_columns or op.attributes["count"] < 2 or "stops_early" in op.attributes:
             return None
         body, (carried, scanned, fixed) = op.attributes["body"], self.parts(op)
-        room = sum(
-            tensor.size for tensor in (*op.inputs[scanned], *op.outputs[carried.stop :])
-        )  # so memory at most doubles
+        # The panels are limited to the size of the stacks, so memory at most doubles.
+        room = sum(tensor.size for tensor in (*op.inputs[scanned], *op.outputs[carried.stop :]))
         panels = with_panels(body, dict(zip(body.inputs[fixed], op.inputs[fixed], strict=True)), room, target)
         return op.graph.emit_all(op.type, [*op.inputs, *panels], op.attributes) if panels else None
 
@@ -140,7 +140,7 @@ class _Reversal:
         self.reversal = [0] if carried else []  # with nothing carried, the iterations are independent
         seeded = {i: g for i, g in enumerate(backward.gradients) if i >= len(carried) and g is not None}
         histories = [op.outputs[i] for i in op.attributes["histories"]]
-        kept = self._keep(sum(each.size for each in op.attributes["body"].inputs[: len(carried) + len(scanned)]))
+        kept = self._keep(sum(tensor.size for tensor in op.attributes["body"].inputs[: len(carried) + len(scanned)]))
 
         #: One iteration. Its inputs are the gradients that flow, a row of each stack, and what is fixed.
         self.step = step = Graph(op.graph.scope)
@@ -158,7 +158,10 @@ class _Reversal:
         step.prune()
 
     def _keep(self, room: int) -> range:
-        """Has the forward loop also stack its products, at most doubling what is kept. Returns those outputs."""
+        """Make the forward loop also stack its products, at most doubling what is kept.
+
+        Return the positions of those outputs.
+        """
         op, body = self.op, self.op.attributes["body"]
         kept, start = worth_keeping(body, room), len(op.outputs)
         body.add_outputs(kept)

@@ -13,7 +13,7 @@ TANH_CUBIC = 0.044715
 
 
 class Activation(Definition):
-    """Its decomposition computes in at least float32."""
+    """The base of activations, whose decomposition runs `compute` in at least float32."""
 
     overwritable = (0,)
 
@@ -29,7 +29,7 @@ class Activation(Definition):
 
 
 def log_sum_exp(x: Tensor, axis: int) -> tuple[Tensor, Tensor]:
-    """In two terms, the row's maximum and the rest, because their sum would round away the rest.
+    """Return log-sum-exp in two terms, the row's maximum and the rest, because their sum would round away the rest.
 
     The maximum's own power of 1 is kept out of the sum too, so that a confident row's small loss is not zero.
     """
@@ -42,6 +42,8 @@ def log_sum_exp(x: Tensor, axis: int) -> tuple[Tensor, Tensor]:
 
 @register
 class Softmax(Activation):
+    """The softmax along `axis`."""
+
     magnitude = "moderate"
     is_row_wise = True
 
@@ -56,7 +58,10 @@ class Softmax(Activation):
 
 @register
 class SoftmaxGrad(Activation):
-    """(gradient, output). A fully masked row is NaN, and the file then discards it: it must pass on zeros."""
+    """The gradient of `Softmax`, from the operands (gradient, output).
+
+    A fully masked row is NaN, and the model then discards it, so such a row must pass on zeros.
+    """
 
     def compute(self, op: Op, *inputs: Tensor) -> Tensor:
         (g, y), axes = inputs, [op.attributes["axis"]]
@@ -66,6 +71,8 @@ class SoftmaxGrad(Activation):
 
 @register
 class LogSoftmax(Activation):
+    """The logarithm of the softmax along `axis`."""
+
     is_row_wise = True
 
     def gradient(self, op: Op, backward: Backward) -> Gradients:
@@ -78,7 +85,7 @@ class LogSoftmax(Activation):
 
 
 def _gelu_gate(x: Tensor, approximate: str) -> Tensor:
-    """The gate is half of one plus this."""
+    """Return the erf or tanh term of GELU. The gate is half of one plus this."""
     if approximate == "tanh":
         return (x * (TANH_SCALE + TANH_SCALE * TANH_CUBIC * (x * x))).apply("Tanh")
     return (x * math.sqrt(0.5)).apply("Erf")
@@ -86,7 +93,7 @@ def _gelu_gate(x: Tensor, approximate: str) -> Tensor:
 
 @register
 class Gelu(Activation):
-    """`approximate` is "none" or "tanh", as in ONNX."""
+    """The GELU activation. `approximate` is "none" or "tanh", as in ONNX."""
 
     magnitude = "following"
     is_row_wise = True
@@ -100,7 +107,7 @@ class Gelu(Activation):
 
 @register
 class GeluGrad(Activation):
-    """(gradient, input)."""
+    """The gradient of `Gelu`, from the operands (gradient, input)."""
 
     def compute(self, op: Op, *inputs: Tensor) -> Tensor:
         g, x = inputs
@@ -114,6 +121,8 @@ class GeluGrad(Activation):
 
 @register
 class Silu(Activation):
+    """The SiLU activation, x * sigmoid(x)."""
+
     magnitude = "following"
     is_row_wise = True
 

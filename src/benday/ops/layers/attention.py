@@ -34,7 +34,7 @@ FEWEST_UNITS, QUERIES_PER_PART = 8, 128
 
 @dataclass(frozen=True)
 class Form:
-    """The attribute `form` of both ops."""
+    """The settings of an `Attention` or `AttentionGrad` op, which it holds in its attribute `form`."""
 
     scale: float = 1
     cap: float = 0  # none if zero
@@ -47,13 +47,13 @@ class Form:
 
 
 def attend(queries: Tensor, keys: Tensor, values: Tensor, form: Form, **optional: Tensor | None) -> Tensor:
-    given = {name: each for name in OPTIONAL if (each := optional.get(name))}
+    given = {name: operand for name in OPTIONAL if (operand := optional.get(name))}
     operands = (reshape(tensor, (1,) * (queries.rank - tensor.rank) + tensor.shape) for tensor in given.values())
     return queries.apply("Attention", keys, values, *operands, form=replace(form, operands=tuple(given)))
 
 
 def operands_of(op: Op) -> dict[str, Tensor]:
-    """By their roles. The gradient's last operand is that of the output."""
+    """Return the op's operands by role. The last operand of an `AttentionGrad` is the output's gradient."""
     return dict(
         zip(("queries", "keys", "values", *op.attributes["form"].operands, "gradient"), op.inputs, strict=False)
     )
@@ -72,7 +72,7 @@ def _grouped_matmul(x: Tensor, shared: Tensor) -> Tensor:
 
 
 class _Plain:
-    """The steps as ordinary ops."""
+    """The steps of attention as ordinary ops, for the decompositions."""
 
     def __init__(self, op: Op) -> None:
         self.form: Form = op.attributes["form"]
@@ -87,8 +87,11 @@ class _Plain:
             fill = widen(given["fill"])
             scores = where(given["mask"], scores, self.capped + fill if self.form.adds_fill else fill)
         if self.form.band:
-            ahead, (least, most) = iota(op.graph, scores.shape, -1) - iota(op.graph, scores.shape, -2), self.form.band
-            is_inside = ahead.apply("GreaterOrEqual", least).apply("And", ahead.apply("LessOrEqual", most))
+            relative, (least, most) = (
+                iota(op.graph, scores.shape, -1) - iota(op.graph, scores.shape, -2),
+                self.form.band,
+            )
+            is_inside = relative.apply("GreaterOrEqual", least).apply("And", relative.apply("LessOrEqual", most))
             scores = where(is_inside, scores, -math.inf)
         if "query_segments" in given:
             is_same = given["query_segments"].apply("Equal", given["key_segments"])
@@ -97,22 +100,22 @@ class _Plain:
         self.weights = where(weights.apply("IsNaN"), 0, weights) if self.form.mends else weights
 
     def thinned(self, x: Tensor) -> Tensor:
-        """The steps after the softmax, which are their own gradient."""
+        """Apply the steps after the softmax, the keep mask and dropout, which are their own gradient."""
         x = where(self.given["keep"], x, 0) if "keep" in self.given else x
         return x.apply("Dropout", self.form.dropout, reshape(self.given["key"], ())) if self.form.dropout else x
 
 
 def _rows_last(queries: Access) -> list[int]:
-    """The queries' own order in memory, with each row in one piece."""
+    """Return the queries' own order in memory, with each row in one piece."""
     last = len(queries.shape) - 1
     return [*(axis for axis in queries.order if axis != last), last]
 
 
 @register
 class Attention(Primitive):
-    """(queries, keys, values, *optional), the first three as [..., heads, position, width]. `attend` builds it.
+    """Attention over (queries, keys, values, *optional), the first three as [..., heads, position, width].
 
-    Keys and values may have fewer heads, each of which serves a group of neighbours.
+    Keys and values may have fewer heads, each of which serves a group of neighbours. `attend` builds the op.
     """
 
     readable = ("memory",)
@@ -177,10 +180,11 @@ class Attention(Primitive):
 
 @register
 class AttentionGrad(Primitive):
-    """Those operands and the output's gradient, to the gradients in `wanted`. It works the weights out again.
+    """Maps the operands of `Attention` and the output's gradient to the gradients in `wanted`.
 
-    Those of the keys and values have a head for each of the queries', and a leading axis of `parts` that add up to
-    them, so that a kernel can make each share by itself. "scores" is that of what the softmax reads.
+    It recomputes the attention weights. The gradients of the keys and values have a head for each of the queries', and
+    a leading axis of `parts` that add up to them, so that a kernel can make each part by itself. "scores" is the
+    gradient of what the softmax reads.
     """
 
     readable = ("memory",)
@@ -229,7 +233,11 @@ class AttentionGrad(Primitive):
         return _rows_last(reads[0]) if role == "queries" else super().order(op, reads, output)
 
     def lower(self, op: Op, reads: Sequence[Access], writes: Sequence[Access]) -> list[Node]:
-        """One part's axis is left out, so that a gradient which has its operand's shape can take that one's place."""
+        """Lower to a fused kernel.
+
+        With one part, the axis of parts is left out, so that a gradient which has its operand's shape can take that
+        one's place.
+        """
         writes = [
             write.select(range(len(write.shape))[-op.inputs[0].rank :]) if op.attributes["parts"] == 1 else write
             for write in writes

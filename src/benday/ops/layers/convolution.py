@@ -20,7 +20,7 @@ BATCH, GROUP, INPUTS, OUTPUTS = range(4)
 
 
 def _labels(sliding: Sliding) -> tuple[range, range]:
-    """Those of the positions and of the taps."""
+    """Return the einsum labels of the window positions and of the taps."""
     return range(4, 4 + sliding.rank), range(4 + sliding.rank, 4 + 2 * sliding.rank)
 
 
@@ -29,17 +29,23 @@ def _grouped(x: Tensor, axis: int, group: int) -> Tensor:
 
 
 def _channels_first(y: Tensor) -> Tensor:
-    """[batch, *space, group, channel] as [batch, channels, *space]."""
+    """View [batch, *space, group, channel] as [batch, channels, *space]."""
     return move_axis(reshape(y, (*y.shape[:-2], y.shape[-2] * y.shape[-1])), -1, 1)
 
 
 def _arrangement(sliding: Sliding) -> Arrangement:
-    """Without a window the product is of plain matrices, which may lie either way."""
+    """Return the function that lays out an operand: channels last, unless there is no window.
+
+    Without one the product is of plain matrices, which may lie either way.
+    """
     return (lambda x: x) if sliding.is_identity else channels_last
 
 
 def _rounded(op: Op) -> tuple[Tensor, Tensor]:
-    """The operands as a product under bfloat16 takes them. Winograd's own products have float32 on every side."""
+    """Return the operands rounded as a bfloat16 product would take them, if the op has a bfloat16 side.
+
+    Winograd's own products have float32 on every side.
+    """
     rounds = any(tensor.stored_as == BFLOAT16 for tensor in (*op.inputs, op.output))
     first, second = (
         widen(cast(operand, BFLOAT16)) if rounds and not operand.stored_as else operand for operand in op.inputs
@@ -48,13 +54,13 @@ def _rounded(op: Op) -> tuple[Tensor, Tensor]:
 
 
 def weight_order(rank: int) -> list[int]:
-    """The order in memory in which the core reads a convolution's weights fastest: taps, inputs, outputs."""
+    """Return the order in memory in which the core reads a convolution's weights fastest: taps, inputs, outputs."""
     return [*range(2, rank), 1, 0]
 
 
 @register
 class Conv(Definition):
-    """(x, weights), with no bias."""
+    """A convolution of the operands (x, weights), with no bias."""
 
     pads_operands = True
     magnitude = "moderate"
@@ -98,7 +104,7 @@ class Conv(Definition):
 
 @register
 class ConvTranspose(Definition):
-    """(y, weights): the gradient of the input of the `Conv` that has these attributes."""
+    """A transposed convolution of (y, weights): the input's gradient for the `Conv` that has these attributes."""
 
     pads_operands = True
     magnitude = "moderate"
@@ -141,7 +147,7 @@ class ConvTranspose(Definition):
 
 @register
 class ConvWeightsGrad(Definition):
-    """(x, gradient of the output)."""
+    """The gradient of a `Conv`'s weights, from the operands (x, gradient of the output)."""
 
     pads_operands = True
 

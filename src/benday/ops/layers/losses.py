@@ -32,12 +32,12 @@ def checked_labels(
 
 
 def is_label(labels: Tensor, classes: int) -> Tensor:
-    """One-hot truth values along a new last axis."""
+    """Return one-hot truth values along a new last axis."""
     return iota(labels.graph, (classes,), dtype=INT32).apply("Equal", unsqueeze(cast(labels, INT32), -1))
 
 
 def _targets(op: Op, logits: Tensor, labels: Tensor, weights: Tensor) -> Tensor:
-    """The weight of each class's term in each row's loss."""
+    """Return the weight of each class's term in each row's loss."""
     smoothing, classes = op.attributes["smoothing"], logits.shape[-1]
     spread = smoothing / max(classes, 1)
     share = where(is_label(labels, classes), weights.like(1 - smoothing + spread), spread)
@@ -46,7 +46,7 @@ def _targets(op: Op, logits: Tensor, labels: Tensor, weights: Tensor) -> Tensor:
 
 @register
 class CrossEntropy(Definition):
-    """(logits, labels, class weights) to each row's loss, the two terms of its log-sum-exp, and its best class.
+    """Maps (logits, labels, class weights) to each row's loss, the two terms of its log-sum-exp, and its best class.
 
     Classes lie along the last axis, the labels are in range, and the attribute `smoothing` is as in PyTorch.
     """
@@ -83,7 +83,7 @@ class CrossEntropy(Definition):
 
 @register
 class CrossEntropyGrad(Definition):
-    """(gradient of each row's loss, logits, labels, class weights, the two terms) to the logits' gradient."""
+    """Maps (gradient of each row's loss, logits, labels, class weights, the two terms) to the logits' gradient."""
 
     def infer(self, inputs: Sequence[Tensor], attributes: Attributes) -> Sequence[Type]:
         return [inputs[1].type]
@@ -101,7 +101,7 @@ class CrossEntropyGrad(Definition):
 
 @register
 class NegativeLogLikelihood(Definition):
-    """(scores, labels) to each row's loss. The scores are log-probabilities if `log`, and else probabilities."""
+    """Maps (scores, labels) to each row's loss. The scores are log-probabilities if `log`, and else probabilities."""
 
     def infer(self, inputs: Sequence[Tensor], attributes: Attributes) -> Sequence[Type]:
         return [Type(inputs[1].shape, widened(inputs[0].dtype))]
@@ -114,7 +114,10 @@ class NegativeLogLikelihood(Definition):
 
 @register
 class LossGrad(Definition):
-    """(seed, loss scale): where the backward pass begins. It is at least float32, whatever the scale's type."""
+    """Multiplies the seed by the loss scale, where the backward pass begins.
+
+    The result is at least float32, whatever the scale's type.
+    """
 
     def decompose(self, op: Op) -> Sequence[Tensor]:
         seed, scale = op.inputs
@@ -136,6 +139,8 @@ def cross_entropy(
 
 
 class RowScores(NamedTuple):
+    """The cross-entropy loss and the predicted class of each row."""
+
     losses: Tensor  # zero where the label does not count
     best: Tensor  # the class with the largest logit
 

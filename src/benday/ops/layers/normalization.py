@@ -12,7 +12,7 @@ SAMPLED_SHARE = 4
 
 
 def _over_groups(op: Op, x: Tensor) -> Tensor:
-    """Gives each channel the mean of its group. Summing channel by channel first suits any layout of the images."""
+    """Give each channel the mean of its group. Summing channel by channel first suits any layout of the images."""
     groups = op.attributes.get("groups")
     if groups is None or groups == x.shape[1]:
         return x
@@ -21,7 +21,7 @@ def _over_groups(op: Op, x: Tensor) -> Tensor:
 
 
 def by_channel(factors: Tensor, x: Tensor) -> Tensor:
-    """One factor for each channel of `x`, or for each of its groups, shaped to broadcast along the second axis."""
+    """Shape `factors`, one for each channel of `x` or for each of its groups, to broadcast along the second axis."""
     column = reshape(factors, (factors.size, 1))
     return along(expand(column, (factors.size, x.shape[1] // max(factors.size, 1))), 1, x.rank)
 
@@ -31,7 +31,7 @@ def _mean(op: Op, x: Tensor) -> Tensor:
 
 
 class Normalization(Definition):
-    """(x, scale, bias) to (y, mean, variance), with biased statistics over `axes` that keep those axes.
+    """Maps (x, scale, bias) to (y, mean, variance), with biased statistics over `axes` that keep those axes.
 
     Unless it is `centered`, the mean is zero. The statistics are at least float32. With `groups`, they are also over
     each of so many runs of the second axis, and are repeated along those.
@@ -64,7 +64,7 @@ class Normalization(Definition):
         (x, scale, bias), axes = map(widen, op.inputs), op.attributes["axes"]
         if in_one_pass:
             # Both sums take one pass. A mean of squares loses everything when the mean is large, so they are taken
-            # around the mean of a share of the rows, which is never more than a few deviations off.
+            # around the mean of a sample of the rows, which is never more than a few deviations off.
             guess = _mean(op, take(x, {axes[0]: range(x.shape[axes[0]] // SAMPLED_SHARE)}))
             deviation = self._deviation(op, guess)
             correction = _mean(op, deviation)
@@ -77,7 +77,10 @@ class Normalization(Definition):
         return [cast(y if bias.uniform_value == 0 else y + bias, op.output.dtype), average, variance]
 
     def _deviation(self, op: Op, average: Tensor) -> Tensor:
-        """Each use computes it afresh, so that it stays in registers even where the uses are separate kernels."""
+        """Return the input less `average`, if the op is centered.
+
+        Each use computes it afresh, so that it stays in registers even where the uses are separate kernels.
+        """
         return widen(op.inputs[0]) - average if self.centered else widen(op.inputs[0])
 
     @staticmethod
@@ -104,7 +107,7 @@ class Normalization(Definition):
 
 
 class NormalizationGrad(Definition):
-    """(gradient, x, scale, bias, mean, variance) to the gradients of x, scale and bias."""
+    """Maps (gradient, x, scale, bias, mean, variance) to the gradients of x, scale and bias."""
 
     def infer(self, inputs: Sequence[Tensor], attributes: Attributes) -> Sequence[Type]:
         return [tensor.type for tensor in inputs[1:4]]

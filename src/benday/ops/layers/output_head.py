@@ -20,7 +20,7 @@ ROW, FEATURE, CLASS = range(3)
 
 @register
 class OutputHead(Definition):
-    """(features, weights, bias, labels, class weights, which rows count) to each row's loss and best class.
+    """Maps (features, weights, bias, labels, class weights, which rows count) to each row's loss and best class.
 
     Both are zero for a row that does not count. The features are a matrix, and a chunk has `chunk_rows` of its rows.
     For each class in `adjusted_classes` they have one more column, which is added to that class's logit. The rest is
@@ -39,7 +39,10 @@ class OutputHead(Definition):
 
 @register
 class OutputHeadGrad(Definition):
-    """Those operands and the losses' gradient, to the losses and the gradients of features, weights and bias."""
+    """Maps the operands of `OutputHead` and the losses' gradient to the losses and three gradients.
+
+    The gradients are those of the features, the weights and the bias.
+    """
 
     def infer(self, inputs: Sequence[Tensor], attributes: Attributes) -> Sequence[Type]:
         return [inputs[-1].type, *(tensor.type for tensor in inputs[:3])]
@@ -49,7 +52,7 @@ class OutputHeadGrad(Definition):
 
 
 def _stored_as(x: Tensor) -> DType | None:
-    """The loss's own reshapes have no mark."""
+    """Return the 16-bit type that `x` is stored in, looking through views: the loss's own reshapes have no mark."""
     while not x.stored_as and x.producer and x.producer.definition.is_view:
         x = x.producer.inputs[0]
     return x.stored_as
@@ -70,7 +73,7 @@ def _in_chunks(op: Op, wanted: Sequence[bool]) -> list[Tensor]:
 
     def step(sums: list[Tensor], chunk: list[Tensor], fixed: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         (chosen, *seed), (all_features, matrix, offsets, all_labels, by_class) = chunk, fixed
-        x, targets = (each.apply("Gather", chosen, axis=0) for each in (all_features, all_labels))
+        x, targets = (tensor.apply("Gather", chosen, axis=0) for tensor in (all_features, all_labels))
         x.stored_as = low_precision
         if adjusted.size:
             x, adjustments = split(x, 1, [matrix.shape[0], adjusted.size])

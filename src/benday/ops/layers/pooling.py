@@ -23,7 +23,7 @@ def _unpooled(y: Tensor, sliding: Sliding) -> Type:
 
 @register
 class MaxPool(Definition):
-    """The second output is the flat number of the first tap that holds the maximum."""
+    """Max pooling. The second output is the flat number of the first tap that holds the maximum."""
 
     pads_operands = True
     magnitude = "following"
@@ -49,7 +49,7 @@ class MaxPool(Definition):
 
 @register
 class MaxPoolGrad(Definition):
-    """(gradient, chosen taps)."""
+    """The gradient of `MaxPool`, from the operands (gradient, chosen taps)."""
 
     pads_operands = True
 
@@ -69,6 +69,8 @@ class MaxPoolGrad(Definition):
 
 @register
 class SumPool(Definition):
+    """The sum of each window, which average pooling is built on."""
+
     def infer(self, inputs: Sequence[Tensor], attributes: Attributes) -> Sequence[Type]:
         return [_pooled(inputs[0], attributes["sliding"])]
 
@@ -85,6 +87,8 @@ class SumPool(Definition):
 
 @register
 class SumPoolGrad(Definition):
+    """The gradient of `SumPool`: each element sums the gradients of the windows that hold it."""
+
     def infer(self, inputs: Sequence[Tensor], attributes: Attributes) -> Sequence[Type]:
         return [_unpooled(inputs[0], attributes["sliding"])]
 
@@ -108,7 +112,10 @@ def average_pool(x: Tensor, sliding: Sliding, afters: Shape, counts_padding: boo
 
 
 def window_sums(x: Tensor, sliding: Sliding) -> Tensor:
-    """Windows that tile the image are a reshape, whose gradient is one kernel however large they are."""
+    """Sum each window.
+
+    Windows that tile the input are a reshape, whose gradient is one kernel however large they are.
+    """
     tiled = tuple(map(math.prod, zip(sliding.positions, sliding.kernel, strict=True)))
     if (sliding.strides, sliding.space) != (sliding.kernel, tiled) or max(sliding.dilations) > 1 or any(sliding.before):
         return x.apply("SumPool", sliding=sliding)

@@ -21,7 +21,7 @@ DECODED_RUN = 16
 
 
 def unpacked(packed: Tensor, rows: int, bits: int) -> Tensor:
-    """The fields of each byte, lowest first."""
+    """Unpack each byte into its fields of `bits` bits, lowest first."""
     require(packed.dtype == UINT8 and bits in (2, 4, 8), "it takes bytes that hold fields of 2, 4 or 8 bits")
     shifts = packed.graph.constant(range(0, 8, bits), UINT8)
     fields = reshape(packed, (rows, packed.size // rows, 1)).apply("ShiftRight", shifts).apply("And", 2**bits - 1)
@@ -30,7 +30,7 @@ def unpacked(packed: Tensor, rows: int, bits: int) -> Tensor:
 
 @register
 class DecodeBlocks(Definition):
-    """From the tables to the matrix, of the type `dtype`."""
+    """Dequantizes the tables into the matrix, of the type `dtype`."""
 
     can_fold = False
     can_merge = False  # one matrix for several products would stay in memory between them
@@ -59,7 +59,7 @@ class DecodeBlocks(Definition):
 
 @register
 class MatMulBlocks(Primitive):
-    """(x, *tables) to x times the matrix, or times its transpose if `transposed`. The tables are row-major."""
+    """Maps (x, *tables) to x times the quantized matrix, or its transpose if `transposed`. The tables are row-major."""
 
     magnitude = "moderate"
     readable = ("memory",)

@@ -34,7 +34,7 @@ def interpolation_taps(
         weights = weights * ((taps >= 0) & (taps < old_size))
     sums = weights.sum(axis=1, keepdims=True)
     heaviest = np.take_along_axis(taps, weights.argmax(axis=1, keepdims=True), axis=1)
-    taps = np.where(weights == 0, heaviest, taps)  # or a neighbour that is not finite would spoil the element
+    taps = np.where(weights == 0, heaviest, taps)  # or a neighbour that is not finite would corrupt the element
     return taps, weights / np.where(sums == 0, 1, sums)
 
 

@@ -10,7 +10,9 @@ from benday.ops.compose import reshape, where
 
 @register
 class MoveTokens(Definition):
-    """(x, sources, destinations). The first two axes of `x` and of the result are the row and the position.
+    """Moves tokens, given (x, sources, destinations).
+
+    The first two axes of `x` and of the result are the row and the position.
 
     For each token of the result, `sources` has the flat number of its token in `x`, or -1 where the result is zero.
     `destinations` is the same map the other way round, so the gradient is such a move too, and needs no scatter.

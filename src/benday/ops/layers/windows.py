@@ -15,7 +15,7 @@ Arrangement = Callable[[Tensor], Tensor]
 
 
 def channels_last(x: Tensor) -> Tensor:
-    """[batch, channels, *space] as it is, but with each position's channels side by side in memory."""
+    """Return [batch, channels, *space] with the same shape, but each position's channels side by side in memory."""
     return move_axis(move_axis(x, 1, -1).apply("RowMajor"), -1, 1) if x.size else x
 
 
@@ -40,7 +40,7 @@ class Sliding:
         return {*self.kernel, *self.strides} == {1} and not any(self.before)
 
     def windows(self, x: Tensor, fill: float = 0, arranged: Arrangement = lambda x: x) -> Tensor:
-        """[..., *space] as [..., *positions, *kernel], with `fill` where a tap falls outside."""
+        """View [..., *space] as [..., *positions, *kernel], with `fill` where a tap falls outside."""
         widths = {}
         for axis in range(self.rank):
             reach = (self.positions[axis] - 1) * self.strides[axis] + (self.kernel[axis] - 1) * self.dilations[axis] + 1
@@ -48,7 +48,10 @@ class Sliding:
         return _windows(arranged(pad(x, widths, fill)), self.positions, self.kernel, self.strides, self.dilations)
 
     def _phases(self, axis: int) -> Iterator[tuple[range, range, int]]:
-        """Elements that the same taps reach: their positions, those taps from the last, and the first one's window."""
+        """Yield each phase along `axis`, which is a set of elements that the same taps reach.
+
+        It is given by their positions, those taps from the last, and the first one's window.
+        """
         stride, dilation = self.strides[axis], self.dilations[axis]
         for start in range(min(stride, self.space[axis])):
             shifted = start + self.before[axis]
@@ -60,7 +63,7 @@ class Sliding:
             yield range(start, self.space[axis], stride), chosen, (shifted - chosen.start * dilation) // stride
 
     def spread(self, model: Tensor, combine: "Callable[[Phase], Tensor]") -> Tensor:
-        """The transpose of `windows`: a tensor like `model` in which each element combines the windows that hold it.
+        """Return the transpose of `windows`: a tensor like `model` whose elements combine the windows that hold them.
 
         Elements a stride apart are reached by the same taps, so each such phase is itself a sliding window, with
         stride one, over the windows. That turns a scatter into a gather, which needs no zero fill and no atomics.
@@ -96,7 +99,7 @@ class Sliding:
         return model.graph.emit("Assemble", *parts, shape=shape, regions=tuple(regions))
 
     def window_step(self, axis: int, taps: range) -> int:
-        """How many windows apart neighbouring taps of a phase reach an element."""
+        """Return how many windows apart neighbouring taps of a phase reach an element."""
         return -taps.step * self.dilations[axis] // self.strides[axis] if len(taps) > 1 else 1
 
     def _reach(self, axis: int, taps: range) -> int:
@@ -105,6 +108,8 @@ class Sliding:
 
 @dataclass(frozen=True, slots=True)
 class Phase:
+    """The elements, a stride apart, that the same taps of a sliding window reach. See `Sliding.spread`."""
+
     sliding: Sliding
     places: tuple[range, ...]
     taps: tuple[range, ...]
@@ -113,7 +118,10 @@ class Phase:
     padded: dict[Tensor, Tensor]  # shared by the phases, so that each tensor is padded once
 
     def windows(self, y: Tensor, arranged: Arrangement = lambda y: y) -> Tensor:
-        """[..., *positions] as [..., *places, *taps]: the window in which each tap reaches each element, else zero."""
+        """View [..., *positions] as [..., *places, *taps].
+
+        Each entry is the window in which that tap reaches that element, or else zero.
+        """
         lead = y.rank - self.sliding.rank
         if y not in self.padded:
             self.padded[y] = arranged(pad(y, dict(enumerate(self.margins, lead))))
@@ -124,7 +132,7 @@ class Phase:
         return _windows(rest, tuple(map(len, self.places)), tuple(map(len, self.taps)), (1,) * len(steps), steps)
 
     def select(self, by_tap: Tensor) -> Tensor:
-        """[..., *kernel] as [..., *taps]."""
+        """Slice [..., *kernel] to [..., *taps], keeping the taps of this phase."""
         return take(by_tap, dict(enumerate(self.taps, by_tap.rank - self.sliding.rank)))
 
 

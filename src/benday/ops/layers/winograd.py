@@ -42,7 +42,7 @@ FROM_OUTPUT = _powers(TILE)
 
 @register
 class TileTransform(Primitive):
-    """`matrix @ x @ matrix.T` over the last two axes, laid out in `order`. Only decompositions make it."""
+    """Computes `matrix @ x @ matrix.T` over the last two axes, laid out in `order`. Only decompositions make it."""
 
     readable = ("memory",)
 
@@ -64,14 +64,14 @@ def tile_counts(sliding: Sliding) -> tuple[int, ...]:
 
 
 def _at_points(x: Tensor, matrix: Array, sliding: Sliding, before: tuple[int, ...]) -> Tensor:
-    """[batch, channels, *space] as [batch, channels, *tiles, 6, 6]."""
+    """Tile and transform [batch, channels, *space] into [batch, channels, *tiles, 6, 6]."""
     tiling = Sliding(x.shape[2:], tile_counts(sliding), (matrix.shape[1],) * 2, (TILE, TILE), (1, 1), before)
     return tiling.windows(x, arranged=channels_last).apply("TileTransform", matrix=matrix, order=(4, 5, 0, 2, 3, 1))
 
 
 def _product(labels: tuple[Sequence[int], Sequence[int], Sequence[int]], left: Tensor, right: Tensor) -> Tensor:
-    """An einsum whose result lies in memory with the points outermost and the output channels innermost."""
-    stored = [POINT, OTHER_POINT, *(each for each in labels[2][:-2] if each != OUTPUTS), OUTPUTS]
+    """Emit an einsum whose result lies in memory with the points outermost and the output channels innermost."""
+    stored = [POINT, OTHER_POINT, *(label for label in labels[2][:-2] if label != OUTPUTS), OUTPUTS]
     return transpose(einsum((labels[0], labels[1], stored), left, right), map(stored.index, labels[2]))
 
 
@@ -82,7 +82,7 @@ def convolve(x: Tensor, weights: Tensor, sliding: Sliding) -> Tensor:
 
 def convolve_transposed(y: Tensor, weights: Tensor, sliding: Sliding) -> Tensor:
     filters = flip(weights, [2, 3]).apply("TileTransform", matrix=FROM_FILTER, order=(2, 3, 1, 0))
-    before = tuple(TAPS - 1 - each for each in sliding.before)
+    before = tuple(TAPS - 1 - padding for padding in sliding.before)
     reverse = Sliding(sliding.positions, sliding.space, sliding.kernel, sliding.strides, sliding.dilations, before)
     return _convolve(y, transpose(filters, (1, 0, 2, 3)), reverse)
 

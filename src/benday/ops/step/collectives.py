@@ -12,7 +12,7 @@ from benday.ops.step.transfers import NOTHING, Arrival, HostOp
 
 
 class Collective(HostOp):
-    """On a vector."""
+    """The base of the collective operations that all ranks run together on a vector."""
 
     role = "joint"
     is_collective = True
@@ -21,7 +21,7 @@ class Collective(HostOp):
 
 @register
 class AllReduce(Collective):
-    """The sum over the ranks."""
+    """Sums a vector over the ranks, in place."""
 
     def overwritten(self, op: Op) -> Sequence[int]:
         return (0,)
@@ -29,7 +29,7 @@ class AllReduce(Collective):
 
 @register
 class ReduceScatter(Collective):
-    """This rank's equal share of the sum over `ranks` ranks."""
+    """Sums a vector over `ranks` ranks, and yields this rank's equal shard of the sum."""
 
     def infer(self, inputs: Sequence[Tensor], attributes: Attributes) -> Sequence[Type]:
         return [Type((inputs[0].size // attributes["ranks"],), inputs[0].dtype)]
@@ -37,7 +37,7 @@ class ReduceScatter(Collective):
 
 @register
 class AllGather(Collective):
-    """The shares of all `ranks` ranks, in order."""
+    """Joins the shards of all `ranks` ranks, in order."""
 
     def infer(self, inputs: Sequence[Tensor], attributes: Attributes) -> Sequence[Type]:
         return [Type((inputs[0].size * attributes["ranks"],), inputs[0].dtype)]
@@ -45,7 +45,7 @@ class AllGather(Collective):
 
 @register
 class GatherWeights(Arrival):
-    """A bucket of weights, from the slices that the ranks keep. Its `subject` is that bucket's number."""
+    """Gathers a bucket of weights from the shards that the ranks keep. Its `subject` is that bucket's number."""
 
     is_collective = True
 
@@ -63,7 +63,7 @@ class Agree(HostOp):
 
 @register
 class Bucket(Concat):
-    """Vectors end to end, always as a tensor of its own. `members` names them, so that searches can follow one."""
+    """Joins vectors end to end, always into a new tensor. `members` names them, so that searches can follow one."""
 
     can_merge = False
 

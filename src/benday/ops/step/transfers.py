@@ -24,6 +24,8 @@ NOTHING = Type((0,), UINT8)
 
 
 class HostOp(Primitive):
+    """The base of transfers and collectives, which the host runs beside the kernels."""
+
     role: Role
     has_effect = True
     can_fold = can_merge = can_repeat = can_lower_precision = False
@@ -34,7 +36,7 @@ class HostOp(Primitive):
 
 
 class Arrival(HostOp):
-    """A vector of `length` elements of `dtype`."""
+    """A transfer with no operand, which brings in a vector of `length` elements of `dtype`."""
 
     role = "arrival"
     has_effect = False
@@ -45,12 +47,12 @@ class Arrival(HostOp):
 
 @register
 class Fetch(Arrival):
-    """Part of an offloaded tensor. Its `subject` is the two words of that one's key, and the first element."""
+    """Reads part of an offloaded tensor. Its `subject` is the two words of that one's key, and the first element."""
 
 
 @register
 class Store(HostOp):
-    """The next value of what a `Fetch` with the same `subject` has brought."""
+    """Writes out the next value of what a `Fetch` with the same `subject` has read."""
 
     role = "departure"
     carried = 0

@@ -24,12 +24,14 @@ class Init(Definition):
 
 
 class _Part(Elementwise):
+    """One elementwise step of an optimizer, which no ONNX file has and which stays in float32."""
+
     def __post_init__(self) -> None:
         self.domain, self.magnitude = None, "any"
 
 
 class _Accumulate(_Part):
-    """(total, x, decay, gain) to `decay * total + gain * x`, or `... + gain * x * x` if it has `square`."""
+    """Maps (total, x, decay, gain) to `decay * total + gain * x`, or `... + gain * x * x` if it has `square`."""
 
     overwritable = (0,)
 
@@ -38,7 +40,7 @@ class _Accumulate(_Part):
         return super().reference(op, [running, x * gain, decay, x] if op.attributes.get("square") else arrays)
 
     def decompose(self, op: Op) -> Sequence[Tensor] | None:
-        """A plain addition is an Add, and the first term of a chain takes the place of its Init."""
+        """Turn a plain addition into an Add, and let the first term of a chain take the place of its Init."""
         running, x, decay, gain = op.inputs
         if decay.uniform_value != 1 or gain.uniform_value != 1 or op.attributes.get("square"):
             return None
