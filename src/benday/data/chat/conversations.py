@@ -21,6 +21,8 @@ ROLE_ALIASES = {"human": "user", "gpt": ASSISTANT, "model": ASSISTANT, "bot": AS
 
 @dataclass
 class Conversation:
+    """A row's messages, and which of its answers the loss covers."""
+
     messages: list[Message] = field(default_factory=list)
     learned: list[int] = field(default_factory=list)  # the positions of the answers that are scored
     has_unwanted_answer: bool = False
@@ -36,7 +38,7 @@ class Conversation:
 
 
 def _is_missing(value: Any) -> bool:
-    """Whether it is null, or the NaN that pandas writes for that."""
+    """Return whether the value is null, or the NaN that pandas writes for null."""
     return value is None or (isinstance(value, float) and not math.isfinite(value))
 
 

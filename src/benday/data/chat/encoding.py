@@ -34,7 +34,7 @@ class ChatRow:
     settings: TextSettings
     ids: list[int] = field(default_factory=list)
     is_scored: list[bool] = field(default_factory=list)
-    is_cut: bool = False  # whether a part of an answer found no room
+    is_cut: bool = False  # whether an answer was truncated
     _last_piece: str = ""
 
     def append(self, text: str, is_scored: bool) -> None:
@@ -68,6 +68,8 @@ def _texts_at_marks(rendered: str) -> dict[int, str]:
 
 
 class ChatEncoder:
+    """Tokenizes conversations with a chat template, into training rows or into a prompt for generation."""
+
     def __init__(self, template: ChatTemplate, settings: TextSettings) -> None:
         self._template, self._settings = template, settings
 
@@ -148,15 +150,15 @@ class ChatEncoder:
             offset += len(gaps[number]) + len(contents[number])
             after[position] = offset, gaps[number + 1]
 
-        edges, ending = [0], self.format.closing + self._stop
+        bounds, ending = [0], self.format.closing + self._stop
         for position in learned:
             (start, gap), (end, following) = before[position], after[position]
             follows_user = position - 1 in after and messages[position - 1]["role"] == "user"
             header = self.format.header if follows_user else gap.removesuffix(self.format.opening)
             if not gap.startswith(header) or not following.startswith(ending):
                 return None
-            edges += [start + len(header), end + len(ending)]
-        return [text[start:end] for start, end in zip(edges, [*edges[1:], len(text)], strict=True)]
+            bounds += [start + len(header), end + len(ending)]
+        return [text[start:end] for start, end in zip(bounds, [*bounds[1:], len(text)], strict=True)]
 
     def _rows_answer_by_answer(self, messages: Sequence[Message], learned: Sequence[int]) -> Iterator[ChatRow]:
         """Put each answer after its own generation prompt. It joins the row before if that row starts its prompt."""
@@ -224,7 +226,7 @@ class ChatEncoder:
         return self.format.completion(content) + self._stop, ""
 
     def _has(self, rendered: str, texts: Sequence[str]) -> bool:
-        """Whether `rendered` has all of a message's texts, but for white space and the template's own keywords."""
+        """Return whether `rendered` has all of a message's texts, but for white space and the template's keywords."""
         keywords = set(KEYWORD.findall(self._template.source))
         needed = Counter[str]()
         for text in sorted(texts, key=len, reverse=True):  # a short text may also be a part of a longer one

@@ -37,6 +37,8 @@ def _source_in(files: Mapping[str, bytes], own: Mapping[str, Any]) -> Any:
 
 @dataclass
 class ChatTemplate:
+    """The source of a Jinja chat template, with the special tokens that it may refer to."""
+
     source: str
     tokens: dict[str, str] = field(default_factory=dict)  # such as bos_token, which a template may use
 

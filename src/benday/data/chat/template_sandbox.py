@@ -55,7 +55,7 @@ def _sized(_context: Context, value: Any) -> Any:
 
 @pass_context
 def _sized_argument(context: Context, value: Any) -> Any:
-    """A number may be a width, as in `center` or `ljust`."""
+    """Check the size of a call's argument. A number counts too, since it may be a width, as in `center` or `ljust`."""
     if isinstance(value, int):
         _check_length(value)
     return _sized(context, value)
@@ -82,6 +82,8 @@ class _AddChecks(NodeTransformer):
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):
+    """Jinja's sandbox, which also checks the time limit at each call and the size of products and powers."""
+
     intercepted_binops = frozenset({"*", "**"})
 
     def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -114,7 +116,7 @@ def _raise_exception(message: str) -> NoReturn:
 
 
 def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter would escape for HTML."""
+    """Serialize the value as JSON. Jinja's own `tojson` filter would escape it for HTML."""
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 

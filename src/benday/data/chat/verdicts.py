@@ -22,7 +22,7 @@ DOUBTFUL_BAD = {"false", "0", "0.0", "-1", "-1.0", "no", "bad", "rejected", "und
 
 
 def is_wanted(message: Mapping[str, Any]) -> bool:
-    """Whether the message's own keys let it be learned. An error's subject is the cell that holds it."""
+    """Return whether the message's own keys let it be learned. An error's subject is the cell that holds it."""
     verdict = True
     for key in (*LEARN_KEYS, *SKIP_KEYS):
         if message.get(key) is not None:

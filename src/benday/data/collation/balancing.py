@@ -27,8 +27,9 @@ def _interleaved(rows: Array) -> Array:
 
 
 def _balanced(order: Array, lengths: Array, size: int) -> list[Array]:
-    """The rows of `order` in batches, each from its longest. Those left over are of middling length, and come last.
+    """Return the rows of `order` in batches, each sorted with its longest row first.
 
+    Those left over are of middling length, and come last.
     The order decides only among rows of equal length, so every epoch's batches have the same sums.
     """
     rows, count, extra = order[np.argsort(-lengths[order], kind="stable")], *divmod(len(order), size)
@@ -45,4 +46,5 @@ def _balanced(order: Array, lengths: Array, size: int) -> list[Array]:
             sums[number] += float(excess[place])
             if len(batches[number]) < size:
                 heapq.heappush(free, (sign * sums[number], number))
-    return [*(rows[sorted(batch)] for batch in batches), *[rest] * bool(extra)]
+    full_batches = [rows[sorted(batch)] for batch in batches]
+    return [*full_batches, rest] if extra else full_batches

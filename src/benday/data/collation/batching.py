@@ -16,6 +16,8 @@ from benday.ir.types import Array
 
 @dataclass(frozen=True)
 class Batching:
+    """The batch size, and whether a short last batch is kept, filled up or dropped."""
+
     size: int
     is_fixed: bool  # the model takes no other size
     fills: bool = False  # a short batch of training repeats rows, which saves it a compile of its own
@@ -45,7 +47,7 @@ class Batching:
         return len(dataset) // self.size if self.drops else ceil_divide(len(dataset), self.size)
 
     def total_steps(self, dataset: Dataset, epochs: int | None, steps: int | None, usual_epochs: int = 1) -> int:
-        """The first limit that is reached ends a run."""
+        """Return the length of the run in steps, by whichever of `epochs` and `steps` is reached first."""
         by_epochs = self.count(dataset) * (epochs or usual_epochs) if epochs or not steps else None
         return min(filter(None, (steps, by_epochs)))
 
@@ -55,7 +57,10 @@ class Batching:
 
 @contextmanager
 def naming_rows(dataset: Dataset, rows: Array) -> Iterator[None]:
-    """A message gives positions in a batch, and the user knows those in the file."""
+    """Add the batch's row numbers to any `InputError`.
+
+    Its message gives positions in the batch, and the user knows only those in the file.
+    """
     try:
         yield
     except InputError as error:

@@ -51,22 +51,22 @@ class Dataset:
         return None
 
     def describe(self, size: int) -> list[str]:
-        """What a user should know about its batches."""
+        """Return lines that tell the user about the dataset's batches."""
         return []
 
     def batch(self, rows: Array) -> dict[str, Array]:
         return {key: array[rows] if array.ndim else array for key, array in self.arrays.items()}
 
     def stream(self, batches: Iterable[Array]) -> Iterator[dict[str, Array]]:
-        """The `batch` of each of these rows."""
+        """Yield the `batch` for each array of row numbers."""
         return map(self.batch, batches)
 
     def in_epoch(self, seed: int, epoch: int) -> "Dataset":
-        """As that epoch of training sees it."""
+        """Return the dataset as that epoch of training sees it."""
         return self
 
     def batches(self, size: int, shuffle: np.random.Generator | None = None, whole: bool = False) -> list[Array]:
-        """The row numbers of each batch. The last is short, or left out if batches must be `whole`."""
+        """Return the row numbers of each batch. The last is short, or left out if batches must be `whole`."""
         order = np.arange(len(self)) if shuffle is None else shuffle.permutation(len(self))
         return [order[start : start + size] for start in range(0, len(order) - (size - 1) * whole, size)]
 
@@ -78,7 +78,7 @@ class Dataset:
         return hash_rows(*(array for array in self.arrays.values() if array.ndim))
 
     def input_hashes(self) -> Array:
-        """Return the like for each row's input: what the model is asked, whatever its answer should be."""
+        """Return a hash of each row's input: what the model is asked, whatever its answer should be."""
         inputs = [array for name, array in self.arrays.items() if array.ndim and name != "labels"]
         return hash_rows(*inputs) if inputs else self.row_hashes()
 
@@ -98,7 +98,10 @@ class Dataset:
         return groups
 
     def extreme_rows(self, ignored: Collection[int] = ()) -> list[int]:
-        """The rows that hold each integer array's least and greatest value: if any index is out of range, one is."""
+        """Return the rows that hold each integer array's least and greatest value.
+
+        If any index is out of range, one of these is.
+        """
         rows = []
         for array in self.arrays.values():
             if array.dtype.kind in "iu" and array.ndim and array.size:
@@ -141,7 +144,7 @@ def read_npz(path: Path) -> dict[str, Array]:
 
 
 def read_dataset(path: Path, inputs: Mapping[str, Signature], extra: Iterable[str] | None, notes: list[str]) -> Dataset:
-    """The arrays named like `inputs` or `extra`, in any letter case, or with None all of them.
+    """Read the arrays named like `inputs` or `extra`, in any letter case, or all arrays if `extra` is None.
 
     Missing ones are left for the model to name.
     """

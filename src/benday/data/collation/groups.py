@@ -33,11 +33,11 @@ class GroupDataset(Dataset):
         return True
 
     def row_hashes(self) -> Array:
-        """A pair is the same in either order."""
+        """Return a hash of each row's pair of texts, which is the same in either order."""
         return hash_rows(np.sort(self.texts.input_hashes()[self.arrays[MEMBERS][:, :2]], axis=1))
 
     def input_hashes(self) -> Array:
-        """A row's input is its anchor. Two anchors count as one if each is paired with the other."""
+        """Return a hash of each row's anchor. Two anchors count as one if each is paired with the other."""
         pairs = dict.fromkeys(map(tuple, (hashes := self.texts.input_hashes()[self.arrays[MEMBERS][:, :2]]).tolist()))
         merged_into: dict[int, int] = {}
 
@@ -81,7 +81,10 @@ class GroupDataset(Dataset):
         return self.texts.describe(size * self.arrays[MEMBERS].shape[1]) if self.texts.packed_lengths else []
 
     def batches(self, size: int, shuffle: np.random.Generator | None = None, whole: bool = False) -> list[Array]:
-        """Padded rows of like lengths go together, since one long text sets the length of all in its batch."""
+        """Return the row numbers of each batch.
+
+        Padded rows of like lengths go together, since one long text sets the length of all in its batch.
+        """
         order = np.concatenate(super().batches(size, shuffle, whole))
         if self.texts.packed_lengths:
             return self._balanced(order, size, shuffle)

@@ -27,8 +27,10 @@ def _naming_unreadable_files() -> Iterator[None]:
 
 @dataclass
 class ImageDataset(Dataset):
+    """A dataset of image paths, which decodes and augments the images as it makes each batch."""
+
     settings: ImageSettings
-    changes: tuple[str, ...] = ()  # of `varied`
+    changes: tuple[str, ...] = ()  # the augmentations, as `varied` takes them
     #: With a row's number, it decides that row's changes. Only an epoch of training has one.
     key: tuple[int, ...] = ()
 
@@ -36,7 +38,7 @@ class ImageDataset(Dataset):
         return replace(self, key=(seed, epoch)) if self.changes else self
 
     def extreme_rows(self, ignored: Collection[int] = ()) -> list[int]:
-        """Its labels were numbered for the model's head."""
+        """Return no rows: the labels were numbered for the model's head, so none is out of range."""
         return []
 
     def digest(self) -> str:
@@ -44,7 +46,7 @@ class ImageDataset(Dataset):
             return f"{super().digest()} {astuple(self.settings)}{''.join(self.changes)}"
 
     def input_hashes(self) -> Array:
-        """Copies of an image under other names count as one."""
+        """Return a hash of each image file's contents, so that copies under other names count as one."""
         with _naming_unreadable_files():
             return hash_rows(np.fromfile(path, np.uint8) for path in self.arrays[PATHS])
 
@@ -61,7 +63,7 @@ class ImageDataset(Dataset):
         return self._joined(rows, map(self._pixels, rows))
 
     def stream(self, batches: Iterable[Array]) -> Iterator[dict[str, Array]]:
-        """Other threads decode the next batch while the caller works on this one."""
+        """Yield each batch. Other threads decode the next one while the caller works on this one."""
         with decoders() as pool:
             started = ((rows, pool.map(self._pixels, rows)) for rows in batches)
             for present, _ in pairwise(chain(started, [None])):

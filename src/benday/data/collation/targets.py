@@ -12,20 +12,23 @@ from benday.ir.types import INT64, Array
 
 TARGETS = "\0targets"
 REFERENCES = "\0references"  # the UTF-8 of each target as it was given, since its tokens may spell less
-#: A packed batch has room for a mean length that is so many standard errors above that of its length bucket.
+#: A packed batch can hold a mean length that is so many standard errors above that of its length bucket.
 SPARE_DEVIATIONS = 3
 DECODER_IDS, DECODER_MASK = "decoder_input_ids", "decoder_attention_mask"
 
 
 @dataclass
 class TargetDataset(TextDataset):
-    """A row has one length, by whichever of its two sides is longer for its kind. So each edge is a single shape."""
+    """A dataset of sources and targets for an encoder-decoder model.
+
+    A row has one length, by whichever of its two sides is longer for its kind. So each length bucket is a single shape.
+    """
 
     start: int = 0  # the decoder's first token
     decoder: dict[str, Signature] = field(default_factory=dict)  # its inputs
-    widths: dict[int, tuple[int, int]] = field(default_factory=dict)  # of sources and targets, by edge
+    widths: dict[int, tuple[int, int]] = field(default_factory=dict)  # of sources and targets, by length bucket
     scales: tuple[float, float] = 1, 1
-    packed_sources: dict[int, int] = field(default_factory=dict)  # their packed length per row, by edge
+    packed_sources: dict[int, int] = field(default_factory=dict)  # their packed length per row, by length bucket
 
     @property
     def _sides(self) -> Array:
@@ -44,7 +47,7 @@ class TargetDataset(TextDataset):
 
     @property
     def references(self) -> list[str]:
-        return [each.astype(np.uint8).tobytes().decode() for each in self.arrays[REFERENCES]]
+        return [utf8.astype(np.uint8).tobytes().decode() for utf8 in self.arrays[REFERENCES]]
 
     def arrange(self, passes: float) -> None:
         assert self.settings is not None
@@ -57,7 +60,10 @@ class TargetDataset(TextDataset):
             self.widths[bucket] = source or longest[0], target if isinstance(target, int) else longest[1]
 
     def packed(self, size: int, passes: float, pads_attention: bool) -> "TargetDataset | None":
-        """Only the sources are packed, and batches still go by length, since the targets stay in padded rows."""
+        """Return the dataset with its sources packed, if that saves time.
+
+        Batches still go by length, since the targets stay in padded rows.
+        """
         if not self.can_pack:
             return None
         sources, length_buckets, by_bucket, saved = self._sides[0], self.bucket_for(self.lengths), {}, 0

@@ -9,7 +9,7 @@ from benday.base.errors import ModelError
 from benday.ir.network import CACHE_SWITCH, Signature
 from benday.ir.types import FLOAT32, INT64, Array
 
-#: The first that a name matches.
+#: An input has the first role whose pattern its name matches.
 ROLES = {
     "cache": r"^past(_key|_value|[._]?\d|$)|cache.*(key|value)",
     "switch": f"^{CACHE_SWITCH}$",
@@ -30,12 +30,14 @@ def is_cache(name: str) -> bool:
 
 
 def takes_text(inputs: Mapping[str, Signature]) -> bool:
-    return any(_role(*each) == "ids" for each in inputs.items())
+    return any(_role(name, signature) == "ids" for name, signature in inputs.items())
 
 
 class TextInputs:
+    """Finds the role of each of a text model's inputs, and builds the arrays that it is fed."""
+
     def __init__(self, inputs: Mapping[str, Signature]) -> None:
-        self._inputs, self._roles = inputs, {name: _role(name, each) for name, each in inputs.items()}
+        self._inputs, self._roles = inputs, {name: _role(name, signature) for name, signature in inputs.items()}
         if not takes_text(inputs):
             listed = ", ".join(f"{name} {signature}" for name, signature in inputs.items())
             raise ModelError(f"Text needs a model that takes token ids, and this takes {listed}.")
@@ -48,9 +50,8 @@ class TextInputs:
         return next((name for name, own in self._roles.items() if own == role), None)
 
     def inputs(self, ids: Array, mask: Array, types: Array) -> dict[str, Array]:
-        positions = np.maximum(
-            np.arange(ids.shape[1]) - mask.argmax(1)[:, None], 0
-        )  # from the first that is no padding
+        # Positions count from the first token that is not padding.
+        positions = np.maximum(np.arange(ids.shape[1]) - mask.argmax(1)[:, None], 0)
         values = {"mask": mask, "positions": positions, "types": types}
         fed = {self.ids: ids}
         for name, role in self._roles.items():
@@ -61,7 +62,10 @@ class TextInputs:
         return fed
 
     def _empty_shape(self, name: str, rows: int) -> list[int]:
-        """A cache's first open axis is the batch, and its second the tokens so far."""
+        """Return the shape of an empty KV cache.
+
+        Its first dynamic axis is the batch, and its second the tokens so far.
+        """
         shape, open_extents = self._inputs[name].shape or (), iter((rows, 0) if name != CACHE_SWITCH else (1,))
         if isinstance((self._inputs[self.ids].shape or (None,))[0], int):
             open_extents = iter((0,))

@@ -31,7 +31,7 @@ KEYS_PER_TOKEN_OF_WORK = 4000
 
 
 def choose_length_buckets(lengths: Array, passes: float) -> list[int]:
-    """The lengths to pad to that cost least, in padded tokens and compiles together."""
+    """Return the lengths to pad to that cost least, in padded tokens and compiles together."""
     step = ceil_divide(int(lengths.max()), MOST_CANDIDATES)
     candidates, counts = np.unique(np.minimum(-(-lengths // step) * step, lengths.max()), return_counts=True)
     covered = np.concatenate([[0], np.cumsum(counts)])
@@ -57,7 +57,10 @@ class Labeller(ABC):
 
 @dataclass
 class TextDataset(Dataset):
-    """Its ids are `RaggedRows` under `TOKENS`, or a matrix under the model's own name for them."""
+    """A dataset of token ids, which it pads to length buckets or packs.
+
+    The ids are `RaggedRows` under `TOKENS`, or a matrix under the model's own name for them.
+    """
 
     text_inputs: TextInputs
     settings: TextSettings | None
@@ -81,20 +84,23 @@ class TextDataset(Dataset):
 
     @property
     def fixed_width(self) -> int | None:
-        """With no mask, padding changes a row's result, so every row must always get the same."""
+        """The width that every row must be padded to, if there is one.
+
+        With no mask, padding changes a row's result, so a row must always get the same padding.
+        """
         is_free = (self.labeller and self.labeller.is_causal) or self.text_inputs.named("mask")
         return self.settings.max_length if self.settings and (self.text_inputs.fixed_length or not is_free) else None
 
     @property
     def answers_are_texts(self) -> bool:
-        """The second text of a pair counts as one."""
+        """Whether the answers are texts. The second text of a pair counts as an answer."""
         return FIRST_LENGTHS in self.arrays or super().answers_are_texts
 
     def row_hashes(self) -> Array:
         return hash_rows(self.arrays[TOKENS]) if FIRST_LENGTHS in self.arrays else super().row_hashes()
 
     def input_hashes(self) -> Array:
-        """The input of a conversation is its prompt, and that of a pair is its first text, such as a query."""
+        """Return a hash of each row's input: a conversation's prompt, or a pair's first text, such as a query."""
         if TOKENS not in self.arrays:
             return super().input_hashes()
         tokens: Iterable[Array] = (row.astype(INT32) for row in self.arrays[TOKENS])
@@ -125,7 +131,7 @@ class TextDataset(Dataset):
     def packed_as(
         self, batches: list[Array], padded_tokens: int, passes: float, pads_attention: bool
     ) -> "TextDataset | None":
-        """Return it for packing those batches, unless that is no faster than computing on `padded_tokens`."""
+        """Return a dataset that packs those batches, or None if that is no faster than computing on `padded_tokens`."""
         lengths, size = self.lengths, max(map(len, batches))
         longest = max(int(lengths[rows].max()) for rows in batches)
         means = np.array([ceil_divide(int(lengths[np.resize(rows, size)].sum()), size) for rows in batches])
@@ -155,7 +161,7 @@ class TextDataset(Dataset):
         return (bucket,)
 
     def batches(self, size: int, shuffle: np.random.Generator | None = None, whole: bool = False) -> list[Array]:
-        """Unless they are shuffled, the longest come first."""
+        """Return the row numbers of each batch. Unless the batches are shuffled, the longest come first."""
         if self.packed_lengths:
             return balanced_batches(np.concatenate(super().batches(size, shuffle, whole)), self.lengths, size, shuffle)
         return self._batches_by_length(size, shuffle, whole)
@@ -166,7 +172,7 @@ class TextDataset(Dataset):
         order = np.concatenate(super().batches(size, shuffle, whole))
         order = order[np.argsort(-self.bucket_for(self.lengths[order]), kind="stable")]
         batches = [order[start : start + size] for start in range(0, len(order), size)]
-        return [batches[each] for each in shuffle.permutation(len(batches))] if shuffle else batches
+        return [batches[number] for number in shuffle.permutation(len(batches))] if shuffle else batches
 
     def describe(self, size: int) -> list[str]:
         if not self.length_buckets:
@@ -179,7 +185,7 @@ class TextDataset(Dataset):
         return [f"Batches are {listed} tokens long, and {padding:.0%} of their tokens are padding."]
 
     def padded(self, rows: RaggedRows, width: int) -> tuple[Array, Array]:
-        """Their ids, and which of those are no padding."""
+        """Return the rows' ids padded to `width`, and a mask of the tokens that are not padding."""
         mask = np.arange(width) < rows.lengths[:, None]
         mask = mask[:, ::-1] if self.pads_left else mask
         ids = np.full(mask.shape, (self.settings and self.settings.special("pad")) or 0, INT64)
@@ -207,9 +213,9 @@ class TextDataset(Dataset):
         if FIRST_LENGTHS in given and self.settings:
             of_rows = map(self.settings.pair_types, mask.sum(1).tolist(), given.pop(FIRST_LENGTHS).tolist())
             types = np.zeros_like(ids)
-            types[mask] = [each for row in of_rows for each in row]
+            types[mask] = [token_type for row in of_rows for token_type in row]
         return self.text_inputs.inputs(ids, mask, types) | given
 
     def extreme_rows(self, ignored: Collection[int] = ()) -> list[int]:
-        """Tokens and labels that were made from text have been checked as they were made."""
+        """Return no rows if the tokens and labels were made from text, since they were checked as they were made."""
         return [] if TOKENS in self.arrays else super().extreme_rows(ignored)

@@ -14,7 +14,7 @@ from benday.data.tables.cells import is_number
 from benday.ir.types import Array
 
 MOST_CLASSES = 100_000
-#: So many different labels are taken for classes without a doubt.
+#: So many different labels are taken for classes without question.
 FEW_CLASSES = 20
 SAMPLED_LABELS = 2000
 MOST_CLASSES_SHOWN = 12
@@ -33,7 +33,10 @@ LEAST_NEGATIVE_SHARE = 0.1
 
 
 def _spelling(label: str) -> str:
-    """1, +1, 1.0, 1,00 and NumPy's 1.000e+00 are one label. 1.000 may be a thousand."""
+    """Return the plain spelling of a whole number.
+
+    1, +1, 1.0, 1,00 and NumPy's 1.000e+00 are one label, but 1.000 may be a thousand.
+    """
     if re.fullmatch(r"-?\d\.\d+e\+0\d", label) and float(label).is_integer():
         return str(int(float(label)))
     whole = re.fullmatch(r"\+?(-?\d+)([.,](0{1,2}|0{4,}))?", label)
@@ -41,13 +44,16 @@ def _spelling(label: str) -> str:
 
 
 def label_key(label: str) -> str:
-    """Letter case, spacing, the width of letters and a closing period make no other class."""
+    """Return the key by which labels are compared.
+
+    It ignores letter case, spacing, the width of letters and a closing period.
+    """
     plain = " ".join(unicodedata.normalize("NFKC", re.sub("[\u200b\u200e\u200f\ufeff]", "", label)).casefold().split())
     return _spelling(re.sub(r"(?<=\w)\.$", "", plain))
 
 
 def class_names(labels: Iterable[str]) -> list[str]:
-    """Each under its commonest spelling. Whole numbers come first, in their order."""
+    """Return the classes, each under its commonest spelling. Whole numbers come first, in their order."""
     names: dict[str, str] = {}
     for label, _ in Counter(labels).most_common():
         names.setdefault(label_key(label), _spelling(label))
@@ -56,21 +62,27 @@ def class_names(labels: Iterable[str]) -> list[str]:
 
 
 def _is_joined(key: str, keys: Collection[str]) -> bool:
-    """Whether it lists other labels. Spaces part only numbers, and 3,5 is taken for a rating between two."""
+    """Return whether the label is a list of other labels.
+
+    Spaces separate only numbers, and 3,5 is taken for a rating between two.
+    """
     parts = re.split(r"[,;|]|(?<=\d) (?=\d)", key)
-    is_amount = is_number(key) and (parts[-1] in ("5", "25", "50", "75") or len(parts[-1]) > 2 or " " in key)
-    return len(parts) > 1 and not is_amount and all(label_key(part) in keys for part in parts)
+    is_decimal = is_number(key) and (parts[-1] in ("5", "25", "50", "75") or len(parts[-1]) > 2 or " " in key)
+    return len(parts) > 1 and not is_decimal and all(label_key(part) in keys for part in parts)
 
 
 def are_classes(labels: Sequence[str]) -> bool:
-    """Words are, and fractions are not. Many whole numbers are if they count up from 0 or 1."""
+    """Return whether the labels are classes, and not regression targets.
+
+    Words are classes, and fractions are not. Many whole numbers are classes if they count up from 0 or 1.
+    """
     first = set(map(label_key, islice(labels, SAMPLED_LABELS)))
     if 2 * sum(is_number(key) and not re.fullmatch(r"-?\d+", key) for key in first) > SAMPLED_LABELS:
-        return False  # amounts seldom repeat, so a set of all would be large
+        return False  # regression targets seldom repeat, so a set of all would be large
     keys = set(map(label_key, set(labels)))
     words = {key for key in keys if not is_number(key)}
     if any(not re.fullmatch(r"-?\d+", key) and not _is_joined(key, keys) for key in keys - words):
-        return 2 * len(words) >= len(keys)  # a few words among amounts are faults, which reading them will name
+        return 2 * len(words) >= len(keys)  # a few words among numbers are errors, which reading will report
     if words and len(keys - words) <= max(FEW_CLASSES, len(words)):
         return True
     if len(keys) > FEW_CLASSES and not keys <= set(map(str, range(len(keys) + 1))):
@@ -86,19 +98,21 @@ def _may_be_missing(label: str) -> bool:
 
 
 def first_fault(labels: Sequence[str], known: Collection[str]) -> tuple[int, str] | None:
-    """The row of a label that is no class, and what is wrong with it. Those `known` from an earlier tuning pass."""
+    """Return the row of the first label that is no class, and what is wrong with it.
+
+    Labels that are `known` from an earlier tuning are accepted.
+    """
     counts = Counter(labels)
     keys = set(map(label_key, counts))
     numeric = sum(map(is_number, keys))
     whole = {int(key) for key in keys if re.fullmatch(r"-?\d{1,9}", key)}
-    has_words = any(not is_number(label_key(count)) and not _may_be_missing(count) for count in counts)
+    has_words = any(not is_number(label_key(label)) and not _may_be_missing(label) for label in counts)
     has_fractions = any("," in key and is_number(key) and not _is_joined(key, keys) for key in keys)
-    for label in (count for count in counts if count not in known):
+    for label in (name for name in counts if name not in known):
         key = label_key(label)
         if LIST.fullmatch(label) or (_is_joined(key, keys) and not (has_fractions and is_number(key))):
-            return labels.index(
-                label
-            ), f"holds several values, {label[:40]!r}. Give each row one label, or give {option('task', 'multi-label')}"
+            remedy = f"Give each row one label, or give {option('task', 'multi-label')}"
+            return labels.index(label), f"holds several values, {label[:40]!r}. {remedy}"
         is_sign = key == "-1" and max(whole) == 1 and counts[label] >= LEAST_NEGATIVE_SHARE * len(labels)
         marks_none = key in UNLABELLED and len(whole) == len(keys) > 2 and sorted(whole)[1] >= 0 and not is_sign
         if marks_none or label in MISSING or (numeric and not has_words and _may_be_missing(label)):
@@ -109,27 +123,29 @@ def first_fault(labels: Sequence[str], known: Collection[str]) -> tuple[int, str
 
 
 def warnings_about_labels(labels: Sequence[str], names: Collection[str]) -> list[str]:
-    """Notes on labels that may not mean what they were taken for."""
+    """Return warnings about labels that may not mean what they were taken for."""
     counts, by_key = Counter(labels), {label_key(name): name for name in names}
-    merged = [count for count in counts if _spelling(count) not in names and by_key.get(label_key(count)) in counts]
+    merged = [label for label in counts if _spelling(label) not in names and by_key.get(label_key(label)) in counts]
     lone = [name for name in names if counts[name] == 1 and len(labels) >= USUAL_ROWS * len(names)]
-    doubts = {
-        "are each read as the other spelling": {each: by_key[label_key(each)] for each in merged},
+    suspects = {
+        "are each read as the other spelling": {label: by_key[label_key(label)] for label in merged},
         "are read as classes. If they mark missing labels, remove those rows": [*filter(_may_be_missing, names)],
         "have one row each. Look for a slip, a total or a second header": lone,
     }
-    return [f"The labels {found!r:.200} {doubt}." for doubt, found in doubts.items() if found]
+    return [f"The labels {found!r:.200} {warning}." for warning, found in suspects.items() if found]
 
 
 def choose_classes(labels: Sequence[str], tuned: list[str], published: list[str], is_exact: bool) -> list[str]:
-    """A head that already knows these classes, from an earlier tuning or from its publisher, keeps its order.
+    """Return the classes in order. A head that knows them, from an earlier tuning or its publisher, keeps its order.
 
     If `is_exact`, the labels were not typed row by row, so any two that differ are two classes.
     """
     names = class_names(labels)
     keys = set(map(label_key, names))
     if is_exact and len(names) < len(given := set(labels)):
-        known = (each for each in (tuned, published) if set(each) == given or (each is tuned and given < set(each)))
+        known = (
+            order for order in (tuned, published) if set(order) == given or (order is tuned and given < set(order))
+        )
         return next(known, sorted(given, key=lambda label: (label_key(label), label)))
 
     if keys <= set(map(label_key, tuned)):

@@ -38,6 +38,8 @@ def _remedy() -> str:
 
 
 class Line(NamedTuple):
+    """One line of a CoNLL file: its line number and its columns."""
+
     number: int
     cells: list[str]
 
@@ -90,7 +92,10 @@ def _without_comments(blocks: Sequence[Block]) -> list[Block]:
     has_scheme = _marks_entities(last_cells)
 
     def is_comment(cells: list[str]) -> bool:
-        """A hashtag or a pound sign may begin a sentence too, but then it has a tag as other words do."""
+        """Tell a comment from a word.
+
+        A hashtag or a pound sign may begin a sentence too, but then it has a tag as other words do.
+        """
         if is_numbered or len(cells) != width or NUMBERING_COMMENT.fullmatch(" ".join(cells)):
             return True
         if cells[-1] in last_cells or cells[-1] in (OUTSIDE, "#") or MARKED_TAG.fullmatch(cells[-1]):
@@ -216,7 +221,7 @@ def _find_tags(blocks: Sequence[Block], headings: Sequence[str], width: int, wor
 
 
 def _without_language(words: list[str]) -> list[str]:
-    """WikiANN's files put the language before every word, as in en:London."""
+    """Remove the language that WikiANN's files put before every word, as in en:London."""
     prefix = re.match(r"[a-z]{2,3}(-[a-z]+)*:", words[0])
     if prefix and len(words) > 1 and all(word.startswith(prefix[0]) for word in words):
         return [word.removeprefix(prefix[0]) for word in words]

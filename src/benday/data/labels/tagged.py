@@ -13,6 +13,8 @@ MARKED_TAG = re.compile(r"([BIELSU])[-_](.+)|([BI])")
 
 
 class Sentence(NamedTuple):
+    """A sentence's words, their tags, and the line of the file at which it starts."""
+
     words: list[str]
     tags: list[str]  # none if it is to be tagged
     line: int

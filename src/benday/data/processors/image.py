@@ -58,7 +58,10 @@ class ImageSettings:
 
     @staticmethod
     def of(inputs: Mapping[str, Signature], given: Processing, side: int | None) -> "ImageSettings":
-        """The model's own shape wins, and a crop then keeps the same share."""
+        """Build the settings from the model's input and its processor config.
+
+        Where their sizes differ, the model's own shape wins, and a crop keeps the same fraction.
+        """
         if len(inputs) != 1 or len(shape := (signature := next(iter(inputs.values()))).shape or ()) != 4:
             listed = ", ".join(f"{name} {signature}" for name, signature in inputs.items())
             raise ModelError(f"Images need a model with one input of four axes, and this takes {listed}.")
@@ -68,7 +71,7 @@ class ImageSettings:
         if channels not in (1, 3):
             raise ModelError(f"The model takes {channels} channels, and images have 1 or 3. Give it a .npz file.")
         wanted = (side, side) if side else given.final
-        height, width = (own if isinstance(own, int) else each for own, each in zip(declared, wanted, strict=True))
+        height, width = (own if isinstance(own, int) else size for own, size in zip(declared, wanted, strict=True))
         if side and (height, width) != wanted:
             raise InputError(
                 f"The model takes images of {height} x {width}, not {side}. Leave out {option('image_size')}."
@@ -95,18 +98,22 @@ class ImageSettings:
             mean,
             deviation,
             ranges={},
-            resized=[round(each) for each in resized],
+            resized=[round(size) for size in resized],
             reverses_channels=given.reverses_channels,
             rounds_crop=given.rounds_crop,
             keeps_ratio=given.keeps_ratio,
         )
 
     def survey(self, images: list[Path]) -> list[str]:
-        """Decodes each once, so that a bad one is named before any work, and settles the `ranges` that it lacks."""
+        """Decode each image once, fit the `ranges` that are missing, and return warnings.
+
+        A bad image is thus reported before any work is done.
+        """
         found: dict[str, list[float]] = {}
         stacks = []
         for path, (has_frames, kind, least, most) in zip(images, _surveyed(images), strict=True):
-            stacks += [str(path)] * has_frames
+            if has_frames:
+                stacks.append(str(path))
             if kind:
                 low, high = found.get(kind, (0, 0))
                 found[kind] = [min(low, least), max(high, most)]
@@ -121,11 +128,11 @@ class ImageSettings:
 
     def _fit(self, kind: str, low: float, high: float, near: Path) -> list[str]:
         if kind not in self.ranges:
-            white = next((each for each in WHITES[kind] if high <= each), high)
+            white = next((level for level in WHITES[kind] if high <= level), high)
             white = high if kind == "F" and low < high < white / DIMMEST else white
             self.ranges[kind] = [low, white]
             reading = f"In images of more than 8 bits, {low:g} is read as black and {white:g} as white."
-            return [reading] * (self.ranges[kind] != [0, 65535])
+            return [reading] if self.ranges[kind] != [0, 65535] else []
         black, white = self.ranges[kind]
         span = (max(high, white) - min(low, black)) / (white - black)
         misfit = (
@@ -134,7 +141,7 @@ class ImageSettings:
         )
         if span > WIDEST_SPAN:
             raise InputError(f"{misfit} Save them on the scale of its training images.")
-        return [misfit] * (span > 1 or 0 < high < white / DIMMEST)
+        return [misfit] if span > 1 or 0 < high < white / DIMMEST else []
 
     def pixels(self, path: Path, vary: Callable[[Any], Any] = lambda image: image) -> Array:
         image, size = vary(open_image(path)), (self.width, self.height)
@@ -155,12 +162,12 @@ class ImageSettings:
         return scaled if self.channels_last else scaled.transpose(2, 0, 1)
 
     def _cropped(self, image: Any) -> Any:
-        """A crop that is larger than the image has a black border."""
-        by_shorter = [self.resized[0] * each // min(image.size) for each in image.size]
+        """Resize the image and crop its centre. A crop that is larger than the image gets a black border."""
+        by_shorter = [self.resized[0] * side // min(image.size) for side in image.size]
         width, height = by_shorter if len(self.resized) == 1 else reversed(self.resized)
         if self.keeps_ratio and len(self.resized) == 2:
             ratio = min(image.width / width, image.height / height)
-            width, height = (round(each / ratio) for each in image.size)
+            width, height = (round(side / ratio) for side in image.size)
         margins = (width - self.width) / 2, (height - self.height) / 2
         left, top = (
             (round(margin) if margin > 0 else int(margin)) if self.rounds_crop else floor(margin) for margin in margins
@@ -169,7 +176,7 @@ class ImageSettings:
 
 
 def open_image(path: Path) -> Any:
-    """Upright, and on white where it is transparent. Beyond 8 bits, its mode is I or F."""
+    """Open the image upright, and on white where it is transparent. Beyond 8 bits, its mode is I or F."""
     pillow = pillow_module("Image")
     try:
         with pillow.open(path) as stored:
@@ -191,7 +198,10 @@ def open_image(path: Path) -> Any:
 
 @contextmanager
 def decoders() -> Iterator[ThreadPoolExecutor]:
-    """Pillow decodes and resizes without Python's lock. An error comes out when its image's turn comes."""
+    """Provide a thread pool for decoding, which Pillow does without holding the GIL.
+
+    An error is raised when its image's result is taken.
+    """
     pool = ThreadPoolExecutor(min(default_threads(), MOST_DECODERS))
     try:
         yield pool
@@ -200,9 +210,13 @@ def decoders() -> Iterator[ThreadPoolExecutor]:
 
 
 def _survey(path: Path) -> tuple[bool, str | None, float, float]:
-    """Whether it has further frames and, beyond 8 bits, its kind and its least and greatest value."""
+    """Return whether the image has further frames and, beyond 8 bits, its kind and its least and greatest value."""
     image = open_image(path)
-    if not (kind := "16" if image.info.get(HALVED) else image.mode if image.mode in ("I", "F") else None):
+    if image.info.get(HALVED):
+        kind = "16"
+    elif image.mode in ("I", "F"):
+        kind = image.mode
+    else:
         return image.info[HAS_FRAMES], None, 0, 0
     values = np.asarray(image.convert("RGB") if kind == "16" else image)
     if not is_finite(values):

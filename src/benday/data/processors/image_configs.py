@@ -61,7 +61,7 @@ class Processing:
 
 def _sides(size: Any, is_square: bool = True) -> int | Sides:
     if isinstance(size, Mapping):
-        keys = sorted(key for key, each in size.items() if each)
+        keys = sorted(key for key, value in size.items() if value)
         if keys not in (["shortest_edge"], ["height", "width"]):
             raise ValueError(f"a size by {' and '.join(keys)}")
         return int(size["shortest_edge"]) if len(keys) == 1 else (int(size["height"]), int(size["width"]))
@@ -75,7 +75,7 @@ def _both(size: int | Sides) -> Sides:
 
 
 def _enlarged(size: int | Sides, share: float) -> int | Sides:
-    """So that a crop keeps that share of it."""
+    """Return the size to resize to, so that a crop of `size` keeps that fraction of each side."""
     height, width = _both(size)
     return int(height / share) if height == width else (int(height / share), int(width / share))
 
@@ -88,14 +88,16 @@ def _settings(given: Mapping[str, Any]) -> tuple[str | None, dict[str, Any]]:
     unnamed = {"image_mean": None, "image_std": None, "resample": BILINEAR, "crop_pct": None}
     unnamed |= CROPPED if given.get("crop_size") else {}
     usual = {**COMMON, "default_to_square": True, "rescale_factor": 1 / 255} | FAMILIES.get(family or "", unnamed)
-    unknown = [key for key, each in given.items() if each and key not in (*usual, *NAMES, *HARMLESS) and key[:1] != "_"]
+    unknown = [
+        key for key, value in given.items() if value and key not in (*usual, *NAMES, *HARMLESS) and key[:1] != "_"
+    ]
     if unknown := unknown + [key for key in ("do_resize", "do_flip_channels") if given.get(key) is False]:
         raise ValueError(", ".join(f"{key}: {given[key]}" for key in unknown))
-    return family, usual | {key: each for key, each in given.items() if each is not None}
+    return family, usual | {key: value for key, value in given.items() if value is not None}
 
 
 def from_transformers(given: Mapping[str, Any]) -> Processing:
-    """A ValueError names what is not understood."""
+    """Read the config of one of transformers' image processors. A ValueError names what is not understood."""
     family, own = _settings(given)
     resized = _sides(own["size"], own["default_to_square"])
     final = _both(_sides(own["crop_size"]) if own["do_center_crop"] else resized)
@@ -120,7 +122,7 @@ def from_transformers(given: Mapping[str, Any]) -> Processing:
 
 
 def from_timm(given: Mapping[str, Any]) -> Processing:
-    """From the `pretrained_cfg` of its config.json."""
+    """Read the `pretrained_cfg` of a timm model's config.json."""
     interpolation, mode = given.get("interpolation") or "bicubic", given.get("crop_mode") or "center"
     if interpolation not in RESAMPLINGS or mode not in ("center", "squash"):
         raise ValueError(f"interpolation: {interpolation}, crop_mode: {mode}")

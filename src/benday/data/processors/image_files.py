@@ -12,8 +12,8 @@ from benday.data.processors.image import pillow_module
 from benday.data.tables.table import Table
 
 SPLITS = [
-    re.compile(rf"(?<![a-z])({each})(ing)?(set|data)?(?![a-z])", re.IGNORECASE)
-    for each in ("train", "test|val|valid|validation|dev|eval")
+    re.compile(rf"(?<![a-z])({names})(ing)?(set|data)?(?![a-z])", re.IGNORECASE)
+    for names in ("train", "test|val|valid|validation|dev|eval")
 ]
 CLUTTER = {"thumbs.db", "desktop.ini", "__macosx", "@eadir", "$recycle.bin"}
 PHOTO_SUFFIXES = {".heic", ".heif", ".avif", ".raw", ".cr2", ".nef", ".dng"}  # to be named, not passed over
@@ -32,14 +32,17 @@ def image_suffixes() -> set[str]:
 
 
 def listed_images(table: Table, place: int, folder: Path) -> list[Path]:
-    """Relative paths all start at the table's `folder` or, if the first is not there, at the current one."""
+    """Return the image paths in a column.
+
+    Relative paths all start at the table's `folder` or, if the first is not there, at the current one.
+    """
     cells = table.column(place)
 
     def found(start: Path, cell: str) -> Path | None:
-        spellings = (Path(start, os.path.expanduser(each)) for each in (cell, cell.replace("\\", "/")))
+        spellings = (Path(start, os.path.expanduser(spelling)) for spelling in (cell, cell.replace("\\", "/")))
         return next(filter(os.path.isfile, spellings), None)
 
-    first = next((each for each in cells if not os.path.isabs(each)), "")
+    first = next((cell for cell in cells if not os.path.isabs(cell)), "")
     start, images = Path() if not found(folder, first) and found(Path(), first) else folder, []
     for row, cell in enumerate(cells):
         if not (image := found(start, cell)):
@@ -50,11 +53,13 @@ def listed_images(table: Table, place: int, folder: Path) -> list[Path]:
 
 
 def find_images(folder: Path, notes: list[str]) -> list[Path]:
-    """All under the folder, in order of name."""
+    """Return all images under the folder, in order of name."""
     suffixes, files = image_suffixes(), []
     for parent, folders, names in os.walk(folder, onerror=_refuse_folder, followlinks=True):
-        above = [each for each in Path(parent).parents if each.is_relative_to(folder)]
-        if loop := next((each for each in above if real_path(each).is_relative_to(real_path(parent))), None):
+        above = [ancestor for ancestor in Path(parent).parents if ancestor.is_relative_to(folder)]
+        if loop := next(
+            (ancestor for ancestor in above if real_path(ancestor).is_relative_to(real_path(parent))), None
+        ):
             raise InputError(f"{parent!r} is a link that leads back to {str(loop)!r}, in a loop. Remove it.")
         for listed in (folders, names):
             listed[:] = filter(_is_content, listed)
@@ -86,7 +91,7 @@ def folder_labels(folder: Path, images: list[Path]) -> list[str]:
 
 
 def require_no_empty_class(folder: Path, labels: Collection[str]) -> None:
-    """Passing over one would give the later classes other numbers."""
+    """Refuse a class folder that holds no images, since skipping it would give the later classes other numbers."""
     known = set(labels)
     for path in sorted(folder.iterdir()):
         if path.name not in known and _is_content(path.name) and (path.is_dir() or not path.exists()):

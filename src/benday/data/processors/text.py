@@ -12,7 +12,7 @@ from benday.base.errors import InputError
 from benday.data.processors.tokenizer import Frame, Tokenizer
 from benday.ir.types import INT32, Array
 
-#: The tokenizer's results take a hundred times the room of a text, so it is given about this many characters at a time.
+#: The tokenizer's results take a hundred times the memory of a text, so it gets about this many characters at a time.
 CHARACTERS_AT_ONCE, PASSAGE = 50_000, 20_000
 CHARACTERS_PER_TOKEN = 16  # a first guess, on the high side
 #: What transformers' files call each role.
@@ -42,6 +42,8 @@ def _passages(text: str) -> Iterator[str]:
 
 @dataclass
 class TextSettings:
+    """A tokenizer with its length limit, special tokens and padding side. It turns texts into rows of ids."""
+
     tokenizer: str  # the content of a tokenizer.json
     max_length: int
     column: str | None = None
@@ -54,7 +56,10 @@ class TextSettings:
     chat: dict[str, Any] | None = None  # the fields of its `ChatTemplate`, if it was tuned with one
 
     def following(self, own: Mapping[str, Any], model: Mapping[str, Any]) -> "TextSettings":
-        """With what the tokenizer's `own` settings and the model's say. Models look for their own id of padding."""
+        """Return a copy that follows the tokenizer's `own` config and the model's.
+
+        For padding the model's id wins, since models look for their own.
+        """
         size, padding = self.vocabulary_size, self.loaded.padding
 
         def token_for(role: str) -> int | None:
@@ -65,9 +70,9 @@ class TextSettings:
             numbered = model.get(f"{FILE_NAMES[role]}_id")
             numbered = numbered[0] if isinstance(numbered, list) and numbered else numbered
             said = [numbered, named, padding.get("pad_id")] if role == "pad" else [named, numbered]
-            spelled = [self.loaded.id_of(each) for each in SPELLINGS[role]]
-            spelled.sort(key=lambda each: each not in self.special_ids)
-            found = (each for each in (*said, *spelled) if isinstance(each, int) and 0 <= each < size)
+            spelled = [self.loaded.id_of(spelling) for spelling in SPELLINGS[role]]
+            spelled.sort(key=lambda token: token not in self.special_ids)
+            found = (token for token in (*said, *spelled) if isinstance(token, int) and 0 <= token < size)
             return next(found, None)
 
         specials = {role: token_for(role) for role in SPELLINGS}
@@ -81,7 +86,7 @@ class TextSettings:
         return Tokenizer(self.tokenizer)
 
     def types_of(self, ids: Array) -> Array:
-        """Each token's type, as the tokenizer's template gives them to one text."""
+        """Return each token's type, as the tokenizer's template assigns them for a single text."""
         types = np.full_like(ids, self.loaded.frame.body_type)
         for token, type in self.loaded.frame.other_types.items():
             types[ids == token] = type
@@ -91,7 +96,7 @@ class TextSettings:
         if self.specials:
             return self.specials.get(role)
 
-        return next((int(n) for each in SPELLINGS[role] if (n := self.loaded.id_of(each)) is not None), None)
+        return next((int(n) for spelling in SPELLINGS[role] if (n := self.loaded.id_of(spelling)) is not None), None)
 
     @property
     def special_ids(self) -> list[int]:
@@ -102,7 +107,7 @@ class TextSettings:
         return self.loaded.size
 
     def ids_of(self, texts: Sequence[str]) -> list[list[int]]:
-        """Whole, and with no special token added."""
+        """Return each text's ids, with no truncation and no special token added."""
         return list(self.each_ids_of(texts))
 
     def each_ids_of(self, texts: Iterable[str]) -> Iterator[list[int]]:
@@ -117,7 +122,7 @@ class TextSettings:
 
     @property
     def _room(self) -> int:
-        """For a text's own tokens, in a row."""
+        """How many of a text's own tokens fit into a row, beside the special ones."""
         frame = self.loaded.frame
         return max(self.max_length - len(frame.before) - len(frame.after), 1)
 
@@ -125,7 +130,10 @@ class TextSettings:
         return np.array([*self.loaded.frame.before, *ids, *self.loaded.frame.after], INT32)
 
     def _enough_of(self, text: str, keep_end: bool) -> str:
-        """A part that fills two rows. The cut is then too far from the first to change any of its tokens."""
+        """Return a part of the text that fills two rows.
+
+        The cut is then too far from the first row to change any of its tokens.
+        """
         size = CHARACTERS_PER_TOKEN * self.max_length
         while size < len(text):
             if len(self.loaded.ids_of([part := text[-size:] if keep_end else text[:size]])[0]) > 2 * self._room:
@@ -166,7 +174,10 @@ class TextSettings:
         return rows, cut
 
     def pair_rows(self, firsts: Sequence[str], seconds: Sequence[str]) -> tuple[list[Array], list[int], int]:
-        """As `rows`, with the tokens that each first text has kept. The longer text of a pair is cut first."""
+        """Return a row of ids for each pair, how many tokens each first text has kept, and how many pairs were cut off.
+
+        The longer text of a pair is cut first.
+        """
         frame, rows, kept, cut = self.loaded.pair_frame, [], [], 0
         room = max(self.max_length - sum(map(len, frame.ids)), 2)
         sides = (self.each_ids_of(self._enough_of(text, self.cuts_left) for text in side) for side in (firsts, seconds))
@@ -199,7 +210,7 @@ class TextSettings:
         return " " if joined != first * 2 and joined == first + second else ""
 
     def word_rows(self, words: Sequence[str]) -> Iterator[tuple[Array, list[int]]]:
-        """Rows that hold all the words between them, each with the places at which its words start."""
+        """Yield rows that hold all the words between them, each with the positions at which its words start."""
         ids, starts, lead = list[int](), list[int](), len(self.loaded.frame.before)
         for pieces in self.ids_of([self._space + word for word in words]):
             pieces = pieces[: self._room] or [self.special("pad") or 0]  # an invisible word needs a place too
@@ -215,7 +226,7 @@ class TextSettings:
         return self.loaded.pair_frame.types_for(length, first)
 
     def blocks(self, text: str) -> list[Array]:
-        """A running text, cut into rows of the longest length. Each has the special tokens that any text gets."""
+        """Cut a running text into rows of the longest length. Each has the special tokens that any text gets."""
         ids = np.concatenate([np.empty(0, INT32), *(np.array(part, INT32) for part in self._passage_ids(text))])
         starts = range(0, len(ids) - 1, self._room)
         return [self._framed(self.unframed(ids[start : start + self._room].tolist())) for start in starts]

@@ -30,7 +30,10 @@ class Frame:
 
 @dataclass(frozen=True)
 class PairFrame:
-    """The same for two texts. Each list has five entries: before, the first text, between, the second, and after."""
+    """The special tokens and token types around a pair of texts.
+
+    Each list has five entries: before, the first text, between, the second, and after.
+    """
 
     ids: list[list[int]]  # none for the texts
     types: list[list[int]]  # one for each text
@@ -39,7 +42,7 @@ class PairFrame:
         return [*self.ids[0], *first, *self.ids[2], *second, *self.ids[4]]
 
     def types_for(self, length: int, first: int) -> list[int]:
-        """Of a row of that length, in which the first text has so many tokens."""
+        """Return the token types of a row of that `length`, whose first text has `first` tokens."""
         before, of_first, between, of_second, after = self.types
         return [*before, *of_first * first, *between, *of_second * (length - first - sum(map(len, self.ids))), *after]
 
@@ -51,7 +54,7 @@ def _built(parts: dict[str, Any]) -> Any:
 
 
 class Tokenizer:
-    """It never pads or cuts, whatever its file asks for."""
+    """Wraps the tokenizer of a tokenizer.json. It never pads or truncates, whatever that file asks for."""
 
     def __init__(self, description: str) -> None:
         import_extra("tokenizers", "text", "Reading text")
@@ -65,7 +68,7 @@ class Tokenizer:
                 f"The tokenizer cannot be read: {error}. Give a tokenizer.json as {option('tokenizer')}."
             ) from error
         self.size = int(self._inner.get_vocab_size())
-        self.special_ids = [self.id_of(each["content"]) for each in parts.get("added_tokens", ()) if each["special"]]
+        self.special_ids = [self.id_of(token["content"]) for token in parts.get("added_tokens", ()) if token["special"]]
         #: The spelling of each token that is matched before the text is split, by its id. The special ones are here.
         self.added_tokens: dict[int, str] = {
             self.id_of(token["content"]): token["content"] for token in parts.get("added_tokens", ())
@@ -78,7 +81,10 @@ class Tokenizer:
         return str(self._inner.decode([token], skip_special_tokens=False))
 
     def text_of(self, ids: Sequence[int]) -> str:
-        """Without special tokens. A model may have more rows than its tokenizer has tokens, and those spell nothing."""
+        """Decode the ids, leaving out special tokens.
+
+        A model may have more embeddings than its tokenizer has tokens, and those ids spell nothing.
+        """
         return str(self._inner.decode([token for token in ids if token < self.size], skip_special_tokens=True))
 
     def _encoded(self, texts: Sequence[str | tuple[str, str]], framed: bool, is_escaped: bool = False) -> list[Any]:
@@ -89,8 +95,8 @@ class Tokenizer:
             raise InputError(f"The tokenizer fails on this text: {error}. Check that it fits the model.") from error
 
     def ids_of(self, texts: Sequence[str]) -> list[list[int]]:
-        """Without the frame."""
-        return [each.ids for each in self._encoded(texts, framed=False)]
+        """Return each text's ids, without the special tokens that the template puts around it."""
+        return [encoding.ids for encoding in self._encoded(texts, framed=False)]
 
     @cached_property
     def _special_spellings(self) -> re.Pattern[str]:
@@ -152,18 +158,18 @@ class Tokenizer:
         return next((text for text in texts if (ids := self.ids_of([text])[0]) and own.isdisjoint(ids)), "")
 
     def _parts(self, count: int) -> tuple[list[list[int]], list[list[int]]]:
-        """The ids and types before, in, between and after that many texts, as a trial shows them."""
+        """Return the ids and types before, in, between and after `count` texts, found by encoding a trial text."""
         body = self.ids_of([text := self._trial])[0]
         (trial,) = self._encoded([text if count == 1 else (text, text)], framed=True)
-        ids, types, edges = trial.ids, trial.type_ids, [0]
+        ids, types, bounds = trial.ids, trial.type_ids, [0]
         for _ in range(count):
-            starts = (place for place in range(edges[-1], len(ids)) if ids[place : place + len(body)] == body)
+            starts = (place for place in range(bounds[-1], len(ids)) if ids[place : place + len(body)] == body)
             if not body or (start := next(starts, None)) is None:
                 raise InputError(
                     "The tokenizer's template has no place for the text. Give the model's own tokenizer.json."
                 )
-            edges += [start, start + len(body)]
-        spans = [slice(*each) for each in pairwise([*edges, len(ids)])]
+            bounds += [start, start + len(body)]
+        spans = [slice(*span) for span in pairwise([*bounds, len(ids)])]
         return [ids[span] for span in spans], [types[span] for span in spans]
 
     @cached_property

@@ -57,41 +57,47 @@ def _byte_pairs(words: dict[str, int], merges: str, own: Mapping[str, Any], is_q
 
 
 def _template(before: list[str], between: list[str], after: list[str], ids: Mapping[str, int]) -> dict[str, Any]:
-    """With one token between a pair, as BERT has, the second text has a type of its own."""
+    """Return the post-processor that puts special tokens around texts.
+
+    With one token between a pair, as BERT has, the second text has a type of its own.
+    """
 
     def pieces(before: list[str], text: str, after: list[str], type: int) -> list[dict[str, Any]]:
-        tokens = [{"SpecialToken": {"id": each, "type_id": type}} for each in (*before, *after)]
+        tokens = [{"SpecialToken": {"id": token, "type_id": type}} for token in (*before, *after)]
         return [*tokens[: len(before)], {"Sequence": {"id": text, "type_id": type}}, *tokens[len(before) :]]
 
     return {
         "type": "TemplateProcessing",
         "single": pieces(before, "A", after, 0),
         "pair": [*pieces(before, "A", between, 0), *pieces([], "B", after, int(len(between) == 1))],
-        "special_tokens": {each: {"id": each, "ids": [ids[each]], "tokens": [each]} for each in (*before, *after)},
+        "special_tokens": {token: {"id": token, "ids": [ids[token]], "tokens": [token]} for token in (*before, *after)},
     }
 
 
 def _added_tokens(own: Mapping[str, Any], named: list[Any], added: Mapping[str, int], ids: dict[str, int]) -> list[Any]:
-    """It enters the new ones in `ids`."""
+    """Return the `added_tokens` of a tokenizer.json, and enter the new ones in `ids`."""
     entries: dict[str, dict[str, Any]] = {
         content: {"id": number, "normalized": True} for content, number in added.items()
     }
-    for each in named:
-        entry = each if isinstance(each, dict) else {"content": each}
+    for token in named:
+        entry = token if isinstance(token, dict) else {"content": token}
         if (content := entry["content"]) in ids or content in entries:
             entries[content] = entry | {"id": added.get(content, ids.get(content)), "special": True}
     for number, entry in (own.get("added_tokens_decoder") or {}).items():
         entries[entry["content"]] = entry | {"id": int(number)}
     ids |= {content: entry["id"] for content, entry in entries.items()}
     found = [
-        {"id": each["id"], "content": name} | {flag: bool(each.get(flag)) for flag in FLAGS}
-        for name, each in entries.items()
+        {"id": entry["id"], "content": name} | {flag: bool(entry.get(flag)) for flag in FLAGS}
+        for name, entry in entries.items()
     ]
     return sorted(found, key=lambda entry: entry["id"])
 
 
 def tokenizer_from(files: Mapping[str, str], own: Mapping[str, Any], model_type: str) -> str:
-    """`own` holds the tokenizer's settings. It gives the ids that transformers' class for those files gives."""
+    """Return a tokenizer.json that gives the same ids as transformers' class for those files.
+
+    `own` holds the tokenizer's settings.
+    """
     named = str(own.get("tokenizer_class") or model_type)
     family = named.lower().removesuffix("fast").removesuffix("tokenizer")
     needed = {"vocab.txt"} if FAMILIES.get(family, {}).get("unk") == "[UNK]" else {"vocab.json", "merges.txt"}
@@ -104,8 +110,8 @@ def tokenizer_from(files: Mapping[str, str], own: Mapping[str, Any], model_type:
     if usual.get("mask") == "<mask>":  # it takes the space before it, as a word does
         usual["mask"] = {"content": "<mask>", "lstrip": True}
     given = {role: own.get(f"{role}_token") for role in ROBERTA}
-    roles = usual | {role: each for role, each in given.items() if each and each != FAMILIES[family].get(role)}
-    spelled = {role: each["content"] if isinstance(each, dict) else each for role, each in roles.items()}
+    roles = usual | {role: token for role, token in given.items() if token and token != FAMILIES[family].get(role)}
+    spelled = {role: token["content"] if isinstance(token, dict) else token for role, token in roles.items()}
     if "vocab.txt" in needed:
         ids = {word: number for number, word in enumerate(files["vocab.txt"].removesuffix("\n").split("\n"))}
         parts = _word_pieces(dict(ids), own, spelled["unk"])
@@ -123,7 +129,7 @@ def tokenizer_from(files: Mapping[str, str], own: Mapping[str, Any], model_type:
 
 
 def lowering_case(description: str) -> str:
-    """That tokenizer, with every text in lower case first."""
+    """Return that tokenizer.json with a first step that puts every text in lower case."""
     parts = json.loads(description)
     steps = [{"type": "Lowercase"}, *filter(None, [parts.get("normalizer")])]
     return json.dumps(parts | {"normalizer": {"type": "Sequence", "normalizers": steps}})

@@ -17,6 +17,8 @@ MANY_CELLS, MOST_CELLS_PER_VALUE = 1_000_000, 100
 
 
 class JsonLines(TableFormat):
+    """Reads a table from a JSON object on each line, or from one array of objects."""
+
     suffixes = (".jsonl", ".ndjson", ".json")
 
     def read(self, path: Path, options: ReadOptions) -> Table:
@@ -32,7 +34,7 @@ def _parse_float(spelling: str) -> float:
 
 
 def _items(text: str, decoder: json.JSONDecoder) -> Iterator[Any]:
-    """Those of a JSON array, one at a time."""
+    """Yield the items of a JSON array, one at a time."""
     gap = re.compile(r"\s*(.?)\s*").match
     found, expected = gap(text), "["
     while found and found[1] == expected and not (expected == "[" and text.startswith("]", found.end())):
@@ -44,7 +46,7 @@ def _items(text: str, decoder: json.JSONDecoder) -> Iterator[Any]:
 
 
 def _objects(text: str, name: str, decoder: json.JSONDecoder) -> Iterator[tuple[int, Any]]:
-    """An object on each line, or one array of objects, whose items then count as its lines."""
+    """Yield each object with its line number. In a file with one array of objects, the items count as its lines."""
     line, content = 0, text
     try:
         if re.match(r"\s*\[", text):
@@ -60,7 +62,7 @@ def _objects(text: str, name: str, decoder: json.JSONDecoder) -> Iterator[tuple[
 
 
 def _is_too_deep(value: Any) -> bool:
-    """Whether lists and objects nest so deeply that Python could not copy them."""
+    """Return whether lists and objects nest so deeply that Python could not copy them."""
     level = [value]
     for _ in range(MOST_NESTING):
         containers = [item for item in level if isinstance(item, list | dict)]
@@ -71,7 +73,7 @@ def _is_too_deep(value: Any) -> bool:
 
 
 def json_table(text: str, name: str, keeps_empty: bool) -> Table:
-    """It is parsed twice, so that its objects never exist all at once."""
+    """Parse the text into a table. It is parsed twice, so that its objects never exist all at once."""
     names: dict[str, str] = {}
     row_count = value_count = 0
     for line, pairs in _objects(text, name, json.JSONDecoder(object_pairs_hook=tuple)):  # a dict would hide a repeat

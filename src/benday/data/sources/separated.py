@@ -16,13 +16,15 @@ from benday.data.tables.formats import ReadOptions, TableFormat
 from benday.data.tables.table import ColumnSpec, Table, text_cell
 
 #: A separator and a way of quoting. Many TSV files are written with no quoting, and their quotes are text.
-DIALECTS = [*((each, csv.QUOTE_MINIMAL) for each in ",\t;|"), ("\t", csv.QUOTE_NONE)]
+DIALECTS = [*((separator, csv.QUOTE_MINIMAL) for separator in ",\t;|"), ("\t", csv.QUOTE_NONE)]
 MOST_TITLE_ROWS = 30
 QUOTING = " Put each cell that holds a separator or a quote in double quotes."
 csv.field_size_limit(2**31 - 1)
 
 
 class SeparatedValues(TableFormat):
+    """Reads a table from a CSV or TSV file, and works out its separator, its quoting and which row is its header."""
+
     suffixes = (".csv", ".tsv", ".tab")
 
     def read(self, path: Path, options: ReadOptions) -> Table:
@@ -33,21 +35,24 @@ class SeparatedValues(TableFormat):
 
 
 def starts_as_table(path: Path, wanted: ColumnSpec, encoding: str | None) -> bool:
-    """Whether its first line has that column beside another, or as a key. Spreadsheets save tables as .txt too."""
+    """Return whether the file's first line has that column beside another, or as a key.
+
+    Spreadsheets save tables as .txt too.
+    """
     line = next(filter(str.strip, lines_of(read_text(path, encoding, []))), "").strip()
     cells = re.findall(r'"([^"]*)"\s*:', line) if line.startswith("{") else re.split(r'"?[,\t;|]"?', line.strip('"'))
     return cells != [line.strip('"')] and any(cell.casefold() in map(str.casefold, wanted.names) for cell in cells)
 
 
 def _separated_cell(text: str) -> str:
-    """Spaces around a CSV file's cell are taken for layout, unless it has several lines, as code has."""
+    """Trim a CSV file's cell. Spaces around it are taken for layout, unless it has several lines, as code has."""
     trimmed = text.strip()
     return text_cell(text) if "\n" in trimmed else trimmed
 
 
 def _records(text: str, separator: str, quoting: Any, keeps_empty: bool) -> Iterator[tuple[int, list[str] | None]]:
-    """The rows that are not blank, each with its line. A row with broken quotes is None, and the last."""
-    lines = (last := each for each in lines_of(text))
+    """Yield the rows that are not blank, each with its line. A row with broken quotes is None, and is the last."""
+    lines = (last := raw_line for raw_line in lines_of(text))
     reader = csv.reader(lines, delimiter=separator, quoting=quoting, skipinitialspace=True, strict=True)
     line = 1
     try:
@@ -64,7 +69,7 @@ def _width(cells: list[str] | None) -> int:
 
 
 class _Reading:
-    """The file in one dialect."""
+    """An attempt to read the file in one dialect."""
 
     def __init__(
         self, text: str, name: str, wanted: Sequence[ColumnSpec], keeps_empty: bool, separator: str, quoting: Any
@@ -105,13 +110,16 @@ class _Reading:
                 self._is_doubtful |= any("\t" in cell and "\n" in cell for cell in cells or ())
 
     def read(self) -> tuple[bool, bool]:
-        """Fills its table, and says how well that went."""
+        """Fill the table. Return whether no problem was found, and whether no row suggests another dialect."""
         self.table.filled(self._rows())
         return not self.problem, not self._is_doubtful
 
 
 def _likeliest_header(text: str) -> list[str]:
-    """For a file with none of the wanted columns: the first row of the width that most rows have in one dialect."""
+    """Guess the header of a file that has none of the wanted columns.
+
+    It is the first row of the width that most rows have in one dialect.
+    """
     best_count, header = 0, list[str]()
     for separator, quoting in DIALECTS:
         rows = [cells for _, cells in islice(_records(text, separator, quoting, False), MOST_TITLE_ROWS) if cells]

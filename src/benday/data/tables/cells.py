@@ -33,9 +33,12 @@ def is_number(cell: str) -> bool:
 
 
 def _decimal_mark(table: Table, places: Sequence[int]) -> str | None:
-    """That of the first cell which fits only one. If these columns leave it in doubt, the others may say."""
+    """Return the decimal mark of the first cell that fits only one.
+
+    If these columns leave it ambiguous, the others may decide.
+    """
     is_in_doubt = False
-    for place in (*places, *(each for each in range(len(table.header)) if each not in places)):
+    for place in (*places, *(other for other in range(len(table.header)) if other not in places)):
         if place not in places and not is_in_doubt:
             return None
         for cell in (cell for cell in table.columns[place] if not cell.isdecimal()):
@@ -47,15 +50,20 @@ def _decimal_mark(table: Table, places: Sequence[int]) -> str | None:
 
 
 def numbers(table: Table, places: Sequence[int], dtype: DType = FLOAT64) -> Array:
-    """The columns as a matrix. One decimal mark holds for all."""
+    """Parse the columns into a matrix. One decimal mark holds for all of them."""
     mark, matrix = _decimal_mark(table, places), np.empty((len(table), len(places)), dtype)
     # Spreadsheets separate by semicolons where the comma is the decimal mark, and 12.500 is then a whole number.
-    doubtful = "" if mark else ",." if table.separator == ";" else ","
+    if mark:
+        ambiguous = ""
+    elif table.separator == ";":
+        ambiguous = ",."
+    else:
+        ambiguous = ","
     largest = float(np.finfo(np.float16 if dtype == FLOAT16 else np.float32).max)
 
     def value_of(place: int, row: int, cell: str) -> float:
         cell = TRUTHS.get(cell.lower(), cell)
-        if not FORMS[mark or "."].fullmatch(cell) or any(each in cell for each in doubtful):
+        if not FORMS[mark or "."].fullmatch(cell) or any(character in cell for character in ambiguous):
             if not is_number(cell):
                 problem = f"holds {cell[:60]!r}, which is not a number. Fix it, or remove the row or the column"
                 raise table.fault(row, place, problem)
@@ -82,7 +90,10 @@ def require_no_total(table: Table, matrix: Array) -> None:
 
 
 def feature_columns(table: Table, labels: Sequence[ColumnSpec], width: int | None, notes: list[str]) -> list[int]:
-    """The places of a model's `width` inputs: all but the label, a row's id, and spare columns with no number."""
+    """Return the columns for a model's `width` inputs.
+
+    Those are all but the label, a row's id, and any surplus columns that hold no number.
+    """
     skipped = [place for label in labels for place in label.places(table.header)]
     places = [place for place in range(len(table.header)) if place not in skipped]
     places = [place for place in places if table.header[place] or any(table.columns[place])]

@@ -9,7 +9,10 @@ CELLS_PER_CHUNK = 256
 
 
 class Column(Sequence[str]):
-    """Quick to go through in order. The pickles never leave the process."""
+    """A column of text cells, pickled in chunks.
+
+    It is quick to go through in order, and the pickles never leave the process.
+    """
 
     def __init__(self, cells: Iterable[str] = ()) -> None:
         self._chunks: list[bytes] = []
@@ -20,7 +23,7 @@ class Column(Sequence[str]):
             self.extend(chunk)
 
     def extend(self, cells: Sequence[str]) -> None:
-        """With a whole chunk, unless they are the last."""
+        """Append a chunk of cells. Only the last chunk may have fewer than `CELLS_PER_CHUNK`."""
         assert not self._length % CELLS_PER_CHUNK
         self._chunks.append(pickle.dumps(cells))
         self._length += len(cells)

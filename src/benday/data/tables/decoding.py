@@ -16,7 +16,10 @@ AROUND_EXAMPLE = 15
 
 
 def read_text(path: Path, encoding: str | None, notes: list[str]) -> str:
-    """With every line ending in a line feed, and no byte order mark, of which joined files have several."""
+    """Return the file's text, with line feeds for line ends and no byte order mark.
+
+    Joined files have several such marks.
+    """
     remedy = f"Save it as UTF-8, or name its encoding, as in {option('encoding', 'cp1250')}."
     try:
         content = path.read_bytes()
@@ -34,7 +37,7 @@ def read_text(path: Path, encoding: str | None, notes: list[str]) -> str:
     if "\0" in text:
         raise InputError(f"{str(path)!r} holds zero bytes, so it is not plain text. {remedy}")
     if not encoding and found.lower() not in UNICODE:
-        first = next((place for place, each in enumerate(text) if not each.isascii()), 0)
+        first = next((place for place, character in enumerate(text) if not character.isascii()), 0)
         example = text[max(first - AROUND_EXAMPLE, 0) : first + AROUND_EXAMPLE]
         notes.append(
             f"{str(path)!r} is not Unicode. As {found} it has {example!r}. If that is wrong, give {option('encoding')}."
@@ -44,4 +47,4 @@ def read_text(path: Path, encoding: str | None, notes: list[str]) -> str:
 
 def lines_of(text: str) -> Iterator[str]:
     """Yield the lines one at a time. `io.StringIO` would hold a copy, at four bytes a character."""
-    return (each[0] for each in re.finditer(r".+\n?|\n", text))
+    return (match[0] for match in re.finditer(r".+\n?|\n", text))

@@ -14,6 +14,8 @@ _FORMATS: list[type["TableFormat"]] = []
 
 
 class ReadOptions(NamedTuple):
+    """What a `TableFormat` is told about the file that it reads."""
+
     #: These columns tell a header from any title above it, and a separator from mere punctuation.
     wanted: Sequence[ColumnSpec]
     encoding: str | None
@@ -22,6 +24,8 @@ class ReadOptions(NamedTuple):
 
 
 class TableFormat(ABC):
+    """A kind of file that holds a table. Each subclass is registered for its `suffixes`."""
+
     suffixes: ClassVar[tuple[str, ...]]  # in lower case
 
     def __init_subclass__(cls) -> None:
@@ -42,7 +46,7 @@ def has_table_suffix(path: Path) -> bool:
 def read_table(
     path: Path, wanted: Sequence[ColumnSpec], encoding: str | None, notes: list[str], keeps_empty: bool = False
 ) -> Table:
-    """A file with an unknown ending is read as CSV. `ReadOptions` describes the arguments."""
+    """Read a table in the format that the suffix names, or else as CSV. `ReadOptions` describes the arguments."""
     formats = formats_by_suffix()
     reader = formats.get(path.suffix.lower(), formats[".csv"])()
     table = reader.read(path, ReadOptions(wanted, encoding, notes, keeps_empty))

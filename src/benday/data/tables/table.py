@@ -19,7 +19,10 @@ class ColumnSpec:
     option: str = ""
 
     def places(self, header: Sequence[str]) -> list[int]:
-        """Exact spellings win over other letter cases, and earlier names over later ones."""
+        """Return the indices of the columns that match.
+
+        Exact spellings win over other letter cases, and earlier names over later ones.
+        """
         for name in self.names:
             exact = [i for i, column_name in enumerate(header) if column_name == name]
             loose = [i for i, column_name in enumerate(header) if column_name.casefold() == name.strip().casefold()]
@@ -74,6 +77,8 @@ def text_cell(text: str) -> str:
 
 @dataclass
 class Table:
+    """Named columns of text cells, with each row's line in the file for error messages."""
+
     name: str
     header: list[str]
     separator: str | None = None
@@ -84,7 +89,7 @@ class Table:
         return len(self.lines)
 
     def filled(self, rows: Iterator[tuple[int, list[str]]]) -> "Table":
-        """Each with its line, and a cell for each column."""
+        """Fill the table and return it. Each row comes with its line number, and has a cell for each column."""
         self.columns = [Column() for _ in self.header]
         while chunk := list(islice(rows, CELLS_PER_CHUNK)):
             self.lines.extend(line for line, _ in chunk)

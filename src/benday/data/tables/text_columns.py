@@ -26,7 +26,7 @@ CONTENT_KEY = re.compile(r"""(?i)["'](content|value)["']\s*:""")
 
 
 def looks_like_messages(cell: str) -> bool:
-    """Whether a CSV file's cell holds a conversation, as JSON or as Python prints one."""
+    """Return whether a CSV file's cell holds a conversation, as JSON or as Python prints one."""
     return bool(OBJECT_LIST.match(cell) and ROLE_KEY.search(cell) and CONTENT_KEY.search(cell))
 
 
@@ -63,7 +63,7 @@ def require_no_missing_text(table: Table, place: int) -> None:
 
 
 def require_whole_text(table: Table, place: int, labels: Collection[int], writes: bool) -> list[str]:
-    """Refuses a column that is only part of each example. Returns the names of others that are not read.
+    """Refuse a column that is only part of each example. Return the names of others that are not read.
 
     `writes` is whether the model is to learn the text itself.
     """
@@ -71,11 +71,11 @@ def require_whole_text(table: Table, place: int, labels: Collection[int], writes
     if writes:
         require_no_missing_text(table, place)
     own = table.header[place]
-    others = [each for each, cells in enumerate(table.columns) if each not in (place, *labels) and any(cells)]
-    for name in (table.header[each] for each in others):
+    others = [other for other, cells in enumerate(table.columns) if other not in (place, *labels) and any(cells)]
+    for name in (table.header[other] for other in others):
         if _belong_together(own, name) or (writes and name.casefold() in ANSWERS):
             raise InputError(
                 f"{table.name} has the column {name!r} beside {own!r}, and only that is read. To classify or regress "
                 f"a pair, give {option('text')} for each. Or join the two or, to leave {name!r} out, rename it."
             )
-    return [table.header[each] for each in others if table.header[each].lower() not in INDEX_COLUMNS]
+    return [table.header[other] for other in others if table.header[other].lower() not in INDEX_COLUMNS]
