@@ -1,4 +1,4 @@
-"""Scores from a model that can only read whole rows. Each token reads them again, padded to one of a few lengths."""
+"""Logits from a model that can only read whole rows. Each token reads them again, padded to one of a few lengths."""
 
 import numpy as np
 
@@ -17,6 +17,8 @@ REMEDY = "Give the checkpoint of a causal or a sequence-to-sequence model, as a 
 
 
 class FullSequenceRunner:
+    """A `ModelRunner` with no KV cache, which runs the model on the whole sequence for each new token."""
+
     def __init__(self, model: Model, longest: int | None, machine: Machine) -> None:
         self._inputs, self.has_encoder = model.inputs, DECODER_IDS in model.inputs
         output = model.outputs.get("logits")
@@ -50,7 +52,10 @@ class FullSequenceRunner:
         return self._runner.run(batch)["logits"][0, : len(written)]
 
     def _require_causal(self, prompt: list[int], written: list[int], logits: Array) -> None:
-        """A masked model has the same inputs and outputs, and would write nonsense."""
+        """Refuse a model whose logits depend on later tokens.
+
+        A masked model has the same inputs and outputs as a causal one, and would write nonsense.
+        """
         trial = [*written[: (self.longest or len(written) + 1) - 1], int(logits[-1].argmax())]
         again = self._logits(prompt, trial)[:-1]
         if np.abs(again - logits[: len(again)]).max(initial=0) > CAUSAL_TOLERANCE * np.abs(logits).max():

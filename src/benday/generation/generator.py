@@ -24,10 +24,15 @@ MOST_NEW_TOKENS = 1 << 20
 
 
 class Generator:
+    """Generates token ids after prompts, with a KV cache if the model's architecture has one."""
+
     def __init__(
         self, model: Model, settings: Mapping[str, Any], longest: Callable[[], int | None], machine: Machine
     ) -> None:
-        """`longest` finds the most tokens that a model has positions for, if only its files can tell."""
+        """Choose the model's runner.
+
+        `longest` finds the most tokens that a model has positions for, if only its files can tell.
+        """
         self.processors = LogitsProcessors(settings)
         if model.head_kind not in (None, *STORED_KINDS):
             name = source_of(model).config["architectures"][0]
@@ -42,7 +47,7 @@ class Generator:
             raise ModelError("The model's settings have no decoder_start_token_id. Put it in generation_config.json.")
 
     def room_after(self, prompt: int, max_new_tokens: int) -> int:
-        """For new tokens, after a prompt of that length. The last of them needs no position."""
+        """Return how many new tokens can follow a prompt of that length. The last of them needs no position."""
         longest = self.runner.longest
         return (
             min(max_new_tokens, longest + 1 - (1 if self.runner.has_encoder else prompt)) if longest else max_new_tokens
@@ -51,7 +56,7 @@ class Generator:
     def tokens(
         self, prompts: Rows, max_new_tokens: int, sampling: Sampling, ends: Collection[int]
     ) -> Iterator[tuple[int, int]]:
-        """The number of a prompt and its next token, as each is chosen. An end token is the last of its row."""
+        """Yield the number of a prompt and its next token, as each is chosen. An end token is the last of its row."""
         whole_number("max_new_tokens", max_new_tokens, 1, MOST_NEW_TOKENS)
         for number, prompt in enumerate(prompts, 1):
             if not len(prompt):
@@ -74,12 +79,12 @@ class Generator:
     ) -> Iterator[tuple[int, int]]:
         start = self.processors.start if self.runner.has_encoder else None
         read = {number: list(prompt) if start is None else [start] for number, prompt in prompts.items()}
-        rooms = {number: self.room_after(len(prompt), max_new_tokens) for number, prompt in prompts.items()}
+        limits = {number: self.room_after(len(prompt), max_new_tokens) for number, prompt in prompts.items()}
         randoms = {number: sampling.random_for(number) for number in prompts}  # of the rows that have not ended
-        steps = self.runner.logits(list(prompts.values()), start, max(rooms.values()))
-        scores = next(steps)
+        steps = self.runner.logits(list(prompts.values()), start, max(limits.values()))
+        logits = next(steps)
         for written in range(max_new_tokens):
-            for number, own in zip(prompts, scores, strict=True):
+            for number, own in zip(prompts, logits, strict=True):
                 if number not in randoms:
                     continue
                 if not np.isfinite(own.max()):
@@ -87,13 +92,13 @@ class Generator:
                         f"The model's scores after prompt {number + 1} are {own.max()}, so no token can be chosen. "
                         "Check it for weights that diverged."
                     )
-                own = self.processors.applied(own, read[number], written, rooms[number])
+                own = self.processors.applied(own, read[number], written, limits[number])
                 if own.max() == -np.inf:
                     raise ModelError("The model's generation settings forbid every token. Fix generation_config.json.")
                 read[number].append(token := sampling.choose(own, randoms[number]))
                 yield number, token
-                if token in ends or written + 1 == rooms[number]:
+                if token in ends or written + 1 == limits[number]:
                     del randoms[number]
             if not randoms:
                 return
-            scores = steps.send(np.array([each[-1] for each in read.values()], INT64))
+            logits = steps.send(np.array([row[-1] for row in read.values()], INT64))

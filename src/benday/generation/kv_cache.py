@@ -32,6 +32,8 @@ MOST_ROWS = 16
 
 
 class KVCacheRunner:
+    """A `ModelRunner` that prefills a KV cache in chunks, and then decodes a token at each step."""
+
     def __init__(self, pretrained: ModuleModel, machine: Machine) -> None:
         model, source = for_decoding(pretrained), source_of(pretrained)
         self.longest, self.has_encoder = source.max_positions, source.kind == "seq2seq-lm"
@@ -60,7 +62,7 @@ class KVCacheRunner:
         return next((rows for rows in (MOST_ROWS, 4) if rows * size <= MOST_SHARED_BYTES), 1)
 
     def _engine(self, rows: int, capacity: int, source: int) -> Engine:
-        """With empty slots. Only one engine at a time has memory."""
+        """Return an engine with an empty KV cache of those sizes. Only one engine at a time holds memory."""
         step_spec = replace(self._step_spec, kv_cache=self._types(rows, capacity, source))
         layout, key = StoreLayout.of(step_spec, self._backend.target.alignment), (rows, capacity, source)
         for engine in self._engines.values():
@@ -81,7 +83,12 @@ class KVCacheRunner:
     def logits(self, prompts: Rows, start: int | None, new_tokens: int) -> Logits:
         count, longest = len(prompts), max(map(len, prompts))
         rows = [prompts[number % count] for number in range(rounded(count, 1, factor=4))]
-        chunk = 1 if start is not None else SHORT_CHUNK if longest <= LONG_CHUNK else LONG_CHUNK
+        if start is not None:
+            chunk = 1
+        elif longest <= LONG_CHUNK:
+            chunk = SHORT_CHUNK
+        else:
+            chunk = LONG_CHUNK
         firsts = rows if start is None else [[start]] * len(rows)
         ids, mask = padded(firsts, end := round_up(max(map(len, firsts)), chunk), at_left=True)
         capacity, lengths = rounded(end + new_tokens - 1, LEAST_CAPACITY), mask.sum(1)

@@ -19,6 +19,8 @@ NOT_FOLLOWED: dict[str, object] = {
 
 
 class LogitsProcessors:
+    """The special tokens, penalties and bans of a model's generation settings."""
+
     def __init__(self, given: Mapping[str, Any]) -> None:
         self._given = given
         self.ends, self.forced_first, self.forced_last = (
@@ -28,7 +30,7 @@ class LogitsProcessors:
         self.start = next(iter(self._tokens("decoder_start_token_id")), self.begin)
         self._never, self._not_first = self._tokens("suppress_tokens"), self._tokens("begin_suppress_tokens")
         words = given.get("bad_words_ids") or []
-        words = [self._tokens("bad_words_ids", each) for each in (words if isinstance(words, list) else [words])]
+        words = [self._tokens("bad_words_ids", word) for word in (words if isinstance(words, list) else [words])]
         self._bad_words = [word for word in words if len(word) > 1 or (word and word[0] not in self.ends)]
         self._penalty = self._number("repetition_penalty") or 1
         self._span, self._fewest_new = int(self._number("no_repeat_ngram_size")), self._number("min_new_tokens")
@@ -61,9 +63,9 @@ class LogitsProcessors:
         keys = [key for key, idle in NOT_FOLLOWED.items() if self._given.get(key) and self._given[key] != idle]
         keys += [key for key in ("top_k", "min_p", "typical_p") if samples and self._given.get(key)]
         listed = ", ".join(map(self._shown, keys))
-        notes = [f"Benday does not follow the model's {listed}, so its text may differ from transformers'."] * bool(
-            keys
-        )
+        notes = []
+        if keys:
+            notes.append(f"Benday does not follow the model's {listed}, so its text may differ from transformers'.")
         if self._given.get("do_sample") and not samples:
             temperature = self._given.get("temperature") or 1
             notes.append(
@@ -72,17 +74,22 @@ class LogitsProcessors:
         return notes
 
     def applied(self, logits: Array, tokens: Sequence[int], written: int, most: int) -> Array:
-        """`tokens` are all that the decoder has read, of which it has `written` so many and may write `most`."""
+        """Return the logits with the settings applied.
+
+        `tokens` are all that the decoder has read. It has generated `written` of them, and may generate `most`.
+        """
         logits, count = logits.copy(), len(tokens)
         if self._penalty != 1:
             seen = logits[list(tokens)]
             logits[list(tokens)] = np.where(seen < 0, seen * self._penalty, seen / self._penalty)
         spans = [tokens[first : first + self._span] for first in range(count - self._span + 1)] if self._span else []
-        banned = [each[-1] for each in (*spans, *self._bad_words) if tokens[count - len(each) + 1 :] == each[:-1]]
+        banned = [ngram[-1] for ngram in (*spans, *self._bad_words) if tokens[count - len(ngram) + 1 :] == ngram[:-1]]
         banned += self.ends if count < self._shortest or written < self._fewest_new else []
-        logits[[each for each in banned if each < len(logits)]] = -np.inf
+        logits[[token for token in banned if token < len(logits)]] = -np.inf
         if forced := (written == most - 1 and self.forced_last) or (count == 1 and self.forced_first):
             logits = np.where(np.isin(np.arange(len(logits)), forced), 0, -np.inf)
-        is_first = written == (count - written == 1 and bool(self.forced_first))
-        logits[[each for each in self._never + self._not_first * is_first if each < len(logits)]] = -np.inf
+        first_was_forced = count - written == 1 and bool(self.forced_first)
+        is_first_free_token = written == (1 if first_was_forced else 0)
+        suppressed = self._never + self._not_first if is_first_free_token else self._never
+        logits[[token for token in suppressed if token < len(logits)]] = -np.inf
         return logits

@@ -12,6 +12,8 @@ from benday.ir.types import Array
 
 @dataclass(frozen=True)
 class Sampling:
+    """Temperature and top-p sampling, or greedy decoding at a temperature of 0."""
+
     temperature: float = 0  # greedy
     top_p: float = 1
     seed: int = 0
@@ -26,7 +28,7 @@ class Sampling:
             raise InputError("top_p narrows sampling, and a temperature of 0 is greedy. Give a temperature too.")
 
     def random_for(self, row: int) -> np.random.Generator:
-        """Each prompt has its own draws, so they do not depend on which prompts share a step."""
+        """Return a prompt's own random generator, so that its draws do not depend on which prompts share a step."""
         return np.random.default_rng([self.seed, row])
 
     def choose(self, logits: Array, random: np.random.Generator) -> int:

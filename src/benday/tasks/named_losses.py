@@ -18,7 +18,7 @@ LOSSES: dict[str, Any] = {
 
 
 def loss_kind(given: str) -> str:
-    """Its key in `LOSSES`, however it is spelled."""
+    """Return the loss's key in `LOSSES`, however it is spelled. An unknown name is returned as it is."""
     spellings = {name.replace("-", ""): name for name in LOSSES}
     return spellings.get(given.lower().replace("-", "").replace("_", ""), given)
 
@@ -44,7 +44,10 @@ def loss_named(given: str, model: Model, label_shape: tuple[int, ...] | None = N
 
 
 def _classes_come_first(scores: tuple[Dimension, ...], labels: tuple[int, ...]) -> bool:
-    """As in segmentation, where scores are [batch, class, ...]. Classes are last wherever that fits too."""
+    """Return whether the logits are [batch, class, ...], as in segmentation.
+
+    Classes are taken to be last wherever that fits too.
+    """
 
     def fits(axis: int) -> bool:
         rest = (*scores[1:axis], *scores[axis + 1 :])

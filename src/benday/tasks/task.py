@@ -19,17 +19,19 @@ from benday.tasks.validation.evaluator import Evaluator
 from benday.training.losses.built_in import CrossEntropy, Loss
 
 Columns = dict[str, list[Any]]
-#: For each batch: the numbers of its rows, and the scores of those rows.
+#: For each batch: the numbers of its rows, and the logits of those rows.
 Scored = Iterator[tuple[Array, Array]]
 
 
 @dataclass(frozen=True)
 class Defaults:
+    """The hyperparameters that a task uses where the user gives none."""
+
     batch_size: int
     learning_rate: float
     fewest_steps: int  # small data gets more epochs, to reach this many
     most_epochs: int
-    head_factor: float = 1  # the least ratio of a new head's rate to the rest's
+    head_factor: float = 1  # the least ratio of a new head's learning rate to the rest's
 
 
 #: Defining a subclass of `Task` with a `name` adds it, in a plugin too.
@@ -44,7 +46,7 @@ class Task:
 
     name: ClassVar[str | None] = None  # as in --task
     losses: ClassVar[tuple[str, ...]] = ("cross-entropy",)  # what --loss may choose; the first is the default
-    is_regression: ClassVar[bool] = False  # otherwise a score of minus infinity only rules a class out
+    is_regression: ClassVar[bool] = False  # otherwise a logit of minus infinity only rules a class out
     writes_text: ClassVar[bool] = False  # its predictions are generated after the rows' tokens
     #: It needs no labels, and scores the whole vocabulary at each token. That is too much to fetch for many rows.
     is_of_language: ClassVar[bool] = False
@@ -65,7 +67,7 @@ class Task:
         raise NotImplementedError
 
     def loss(self, kind: str, training: Dataset) -> Loss:
-        """`kind` is one of `losses`."""
+        """Return the loss to train with. `kind` is one of `losses`."""
         return CrossEntropy(self.task_config.output)
 
     def defaults(self, training: Dataset) -> Defaults:
@@ -78,7 +80,7 @@ class Task:
         """Before the first step, refuse a model that would train to no purpose."""
 
     def predictions(self, dataset: Dataset, scored: Scored) -> Columns:
-        """The columns to write beside the input's."""
+        """Return the columns of predictions to write beside the input's."""
         rows, scores = zip(*scored, strict=True)
         if len({score.shape[1:] for score in scores}) > 1 or sum(extent > 1 for extent in scores[0].shape[1:]) > 1:
             raise ModelError(
@@ -89,10 +91,13 @@ class Task:
         return {"prediction": ordered[:, 0].tolist()} if ordered.shape[1] == 1 else self.columns_of(ordered)
 
     def columns_of(self, scores: Array) -> Columns:
-        """For several scores in each row. They are shown as they are: another model's may be probabilities."""
+        """Return the predicted class and a column for each score.
+
+        The scores are shown as they are, since another model's may already be probabilities.
+        """
         names = self.task_config.labels or list(map(str, range(scores.shape[1])))
-        by_class = {f"score_{name}": each.tolist() for name, each in zip(names, scores.T, strict=True)}
-        return {"prediction": [names[each] for each in scores.argmax(1)]} | by_class
+        by_class = {f"score_{name}": column.tolist() for name, column in zip(names, scores.T, strict=True)}
+        return {"prediction": [names[number] for number in scores.argmax(1)]} | by_class
 
 
 def probabilities(logits: Array) -> Array:

@@ -30,14 +30,14 @@ class TaskData:
 
     def __init__(self, task_config: TaskConfig) -> None:
         self.task_config = task_config
-        #: The first file settles the classes, and later ones follow it.
+        #: The first file fixes the classes, and later ones follow it.
         self.is_fitted = False
-        #: Where it may try the model on a few rows.
+        #: The device on which the model may be tried on a few rows.
         self.device = "cpu"
 
     @classmethod
     def is_suggested_by(cls, labels: Sequence[str]) -> bool:
-        """Whether a table with these labels means this task, if none is given."""
+        """Return whether a table with these labels means this task, if none is given."""
         return False
 
     def examples(self, reader: "Reader", path: Path, with_labels: bool) -> Dataset:
@@ -47,7 +47,7 @@ class TaskData:
         raise NotImplementedError
 
     def labels_in_columns(self, table: Table, places: list[int], model: Model) -> Array:
-        """For a --label that is repeated."""
+        """Return the labels from several columns, when --label is given more than once. By default that is refused."""
         raise InputError(
             f"The task {self.task_config.name} takes one {option('label')}. Choose one, or give "
             f"{option('task', 'multi-label')} or regress."
@@ -62,11 +62,11 @@ class TaskData:
         return dataset.arrays["labels"]
 
     def labeller(self, settings: Callable[[], TextSettings]) -> Labeller | None:
-        """What makes labels out of the tokens themselves, for data that has none."""
+        """Return what makes labels out of the tokens themselves, for data that has none."""
         return None
 
     def token_rows(self, settings: TextSettings, texts: Sequence[str], trains: bool) -> tuple[list[Array], int]:
-        """A row of ids for each text, and how many were cut off."""
+        """Return a row of ids for each text, and how many were cut off."""
         return settings.rows(texts)
 
     def notes(self, training: Dataset) -> list[str]:

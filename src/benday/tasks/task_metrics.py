@@ -14,7 +14,7 @@ from benday.tasks.validation.evaluator import Evaluator
 class TaskMetrics:
     """Validation collects what `observed` gives for each batch, and hands all of that to `compute`."""
 
-    scores_tokens: ClassVar[bool] = True  # if it is of language, it reports the share of tokens that are right
+    scores_tokens: ClassVar[bool] = True  # whether a language task reports the share of tokens that are right
 
     def __init__(self, data: TaskData) -> None:
         self.data, self.task_config = data, data.task_config
@@ -24,19 +24,22 @@ class TaskMetrics:
         return False
 
     def observed(self, scores: Array, batch: Mapping[str, Array]) -> Array | None:
-        """What `compute` needs to know of each validation row, as a row of numbers."""
+        """Return what `compute` needs to know of each validation row, as a row of numbers."""
         return None
 
     def corrections(self, trainer: Trainer, observed: Array) -> dict[str, Array]:
-        """Values that suit those rows better, by parameter. They are scored and written, and training sees none."""
+        """Return values that suit the validation rows better, by parameter name.
+
+        They are scored and written, but training never sees them.
+        """
         return {}
 
     def compute(self, validation: Metrics, observed: Array) -> Metrics:
-        """What to add to the validation loss, and to the accuracy if the loss is over classes."""
+        """Return the metrics to add to the validation loss, and to the accuracy if the loss is over classes."""
         return {}
 
     def scores_answers(self, evaluator: Evaluator) -> bool:
-        """Whether some metrics take a run of their own, such as of generated text."""
+        """Return whether some metrics take a run of their own, such as of generated text."""
         return False
 
     def of_answers(self, evaluator: Evaluator, dataset: Dataset) -> Metrics:
@@ -54,5 +57,5 @@ class TaskMetrics:
         return None
 
     def warnings(self, metrics: Metrics) -> list[str]:
-        """Return what a user who reads those figures must not miss."""
+        """Return what a user who reads those metrics must not miss."""
         return []

@@ -1,6 +1,6 @@
 """The files that come with a model: its tokenizer's, and its settings."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -45,7 +45,7 @@ def _settings_in(content: bytes, name: object) -> Any:
 
 
 def settings_beside(model: Model, name: str) -> dict[str, Any]:
-    """A JSON file such as config.json, or nothing."""
+    """Return the contents of a JSON file that came with the model, such as config.json, or {} if there is none."""
     if model.pretrained:
         return dict(model.pretrained.settings_in(name))
     return dict(_settings_in(_read(path), path)) if (path := model.file_beside(name)) else {}
@@ -60,14 +60,14 @@ def modules_beside(model: Model) -> list[SentenceModule]:
 
 
 def _tokenizer_path(model: Model, given: PathLike | None) -> Path | None:
-    """That of one of its files."""
+    """Return the path of one of the tokenizer's files, after fetching them if they are on the hub."""
     if not given:
         return next(filter(None, map(model.file_beside, (TOKENIZER, *WORD_LISTS[:2]))), None)
     if is_on_hub(given):
         repository = Repository(str(given))
         named = PurePosixPath(repository.file)
         choices = (
-            [named] if named.suffix in (".json", ".txt") else [named / each for each in (TOKENIZER, *WORD_LISTS[:2])]
+            [named] if named.suffix in (".json", ".txt") else [named / name for name in (TOKENIZER, *WORD_LISTS[:2])]
         )
         repository.fetch_files_beside(choices[0].parent)
         for name in SENTENCEPIECE_FILES:
@@ -76,12 +76,12 @@ def _tokenizer_path(model: Model, given: PathLike | None) -> Path | None:
         return repository.fetch(
             str(next((choice for choice in choices if str(choice) in repository.files), choices[0]))
         )
-    inside = [Path(given, each) for each in (TOKENIZER, *WORD_LISTS[:2])]
+    inside = [Path(given, name) for name in (TOKENIZER, *WORD_LISTS[:2])]
     return next(filter(Path.is_file, inside), inside[0]) if Path(given).is_dir() else Path(given)
 
 
 def tokenizer_files(model: Model, given: PathLike | None) -> dict[str, bytes]:
-    """Those of the tokenizer that is `given`, or else of the model's own, by their usual names."""
+    """Return the files of the tokenizer that is `given`, or else of the model's own, by their usual names."""
     if model.pretrained and not given:
         names, files = (*TOKENIZER_FILES, *VOCABULARIES), model.pretrained.files
         return {name: content for name, content in files.items() if name in names or is_template_file(name)}
@@ -89,7 +89,11 @@ def tokenizer_files(model: Model, given: PathLike | None) -> dict[str, bytes]:
         return {}
     is_whole = path.name not in WORD_LISTS
     # A tokenizer under another name may lie beside the SentencePiece model of a different one.
-    vocabularies = VOCABULARIES if not is_whole else SENTENCEPIECE_FILES if path.name == TOKENIZER else ()
+    vocabularies: Sequence[str] = ()
+    if not is_whole:
+        vocabularies = VOCABULARIES
+    elif path.name == TOKENIZER:
+        vocabularies = SENTENCEPIECE_FILES
     templates = (f"{MORE_TEMPLATES}/{template.name}" for template in (path.parent / MORE_TEMPLATES).glob("*.jinja"))
     beside = [name for name in (*TOKENIZER_FILES, *TEMPLATE_FILES, *vocabularies, *templates) if name != TOKENIZER]
     files = {name: _read(path.parent / name) for name in beside if (path.parent / name).is_file()}
@@ -97,7 +101,7 @@ def tokenizer_files(model: Model, given: PathLike | None) -> dict[str, bytes]:
 
 
 def tokenizer_in(files: Mapping[str, bytes], config: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
-    """The text of a tokenizer.json, and the tokenizer's own settings."""
+    """Return the text of a tokenizer.json, and the tokenizer's own settings."""
     if not files.keys() & {TOKENIZER, *VOCABULARIES}:
         raise InputError(
             "Text needs a tokenizer. Put tokenizer.json beside the model, or give "

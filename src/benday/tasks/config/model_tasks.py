@@ -22,7 +22,10 @@ TASKS = {
 
 
 def task_config_for_training(model: Model) -> TaskConfig:
-    """A folder that Benday has tuned goes on with its task and labels, as an ONNX file does."""
+    """Return the task config that training starts from.
+
+    A folder that Benday has tuned goes on with its task and labels, as an ONNX file does.
+    """
     if not was_tuned_as_folder(model):
         return TaskConfig.of(model)
     task_config = task_config_for_use(model)
@@ -32,7 +35,10 @@ def task_config_for_training(model: Model) -> TaskConfig:
 
 
 def task_config_for_use(model: Model) -> TaskConfig:
-    """For predictions and scores. A checkpoint that names no task has the one that its class is for."""
+    """Return the task config for prediction and evaluation.
+
+    A pretrained model that names no task has the one that its class is for.
+    """
     task_config = TaskConfig.of(model)
     if task_config.name or not model.pretrained:
         return task_config
@@ -45,6 +51,6 @@ def task_config_for_use(model: Model) -> TaskConfig:
         if source.kind == "causal-lm" and earlier_tuning(model, None).task == "chat"
         else TASKS.get(problem if source.kind in ROW_HEADS else source.kind)
     )
-    labels = [fresh_name(each, taken) for each in label_names(source.config)]
+    labels = [fresh_name(label, taken) for label in label_names(source.config)]
     labels = labels if len(labels) == count else list(map(str, range(count)))
     return replace(task_config, name=name, labels=[] if name == "regress" else labels)

@@ -47,7 +47,7 @@ def image_settings(model: Model, side: int | None) -> ImageSettings:
 
 
 def longest_text(model: Model) -> int | None:
-    """The most tokens that the model has positions for, if anything says."""
+    """Return the most tokens that the model has positions for, or None if nothing says."""
     own_limit = settings_beside(model, "tokenizer_config.json").get("model_max_length")
     tuning = earlier_tuning(model, None)
     if own_limit == tuning.max_length:  # it only says where the last tuning cut its texts
@@ -59,14 +59,17 @@ def longest_text(model: Model) -> int | None:
 
 
 def tuned_columns(model: Model, stored: TextSettings | None) -> list[str] | None:
-    """The one column of text, or the two, that the model was tuned on. None if it was not tuned on text."""
+    """Return the one or two columns of text that the model was tuned on, or None if it was not tuned on text."""
     return earlier_tuning(model, stored).text_columns
 
 
 def text_settings(
     model: Model, stored: TextSettings | None, tokenizer: PathLike | None, max_length: int | None, usual: int
 ) -> TextSettings:
-    """The arguments win over what an earlier tuning stored, and that over the files beside the model."""
+    """Build the model's text settings.
+
+    The arguments win over what an earlier tuning stored, and that over the files beside the model.
+    """
     fixed = TextInputs(model.inputs).fixed_length
 
     limit = fixed or longest_text(model)

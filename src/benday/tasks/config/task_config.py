@@ -10,7 +10,7 @@ from benday.formats.onnx.records import read_record, trusting
 from benday.models.model import Model
 
 KEY, VERSION = "benday.task", 1
-#: Those that a folder's manifest may have. Its labels are in its config, unless one score stands for two.
+#: The keys that a folder's manifest may have. Its labels are in its config, unless one score stands for two.
 FOLDERS_KEYS = ("image", "labels", "has_one_score", "label_columns")
 
 
@@ -26,6 +26,8 @@ class Prompting:
 
 @dataclass
 class TaskConfig:
+    """A model's task, its labels and how its inputs are prepared. It is saved with the tuned model."""
+
     name: str | None = None  # of the task
     output: str = "logits"  # the tensor that is scored
     labels: list[str] = field(default_factory=list)  # the name of each class
@@ -61,7 +63,10 @@ class EarlierTuning(NamedTuple):
 
 
 def earlier_tuning(model: Model, text: TextSettings | None) -> EarlierTuning:
-    """`text` are the settings of the job that is reading files now, which win over any older ones."""
+    """Read what the model has recorded of the job that tuned it.
+
+    `text` holds the settings of the job that is reading files now, which win over any older ones.
+    """
     manifest = _manifest_of(model)
     latest = vars(text) if text else manifest
     columns = list(filter(None, map(latest.get, ("column", "second_column")))) if "max_length" in latest else None

@@ -23,7 +23,7 @@ from benday.tasks.config.task_config import KEY, VERSION, TaskConfig
 from benday.tasks.config.written_tokenizer import tokenizer_files_as_used
 from benday.tasks.jobs.new_tokens import own_stop_tokens, taught_stop_token
 
-#: The generation settings that older checkpoints keep in their config.json.
+#: The generation settings that older pretrained models keep in their config.json.
 GENERATION_KEYS = (
     *("bos_token_id", "pad_token_id", "forced_bos_token_id", "forced_eos_token_id", "bad_words_ids"),
     *("do_sample", "temperature", "top_k", "top_p", "num_beams", "max_length", "min_length", "min_new_tokens"),
@@ -32,7 +32,7 @@ GENERATION_KEYS = (
 
 
 def _processor_for(image: ImageSettings) -> dict[str, Any]:
-    """One of transformers' that takes every step from its settings."""
+    """Return the config of one of transformers' image processors that takes every step from its settings."""
     final = {"height": image.height, "width": image.width}
     resized = image.resized or list(final.values())
     return {
@@ -96,7 +96,7 @@ def with_generation_settings(model: Model, settings: Mapping[str, Any]) -> Model
 
 
 def _with_processor_files(model: Model, task_config: TaskConfig) -> Model:
-    """Put into the checkpoint's files, or else into its manifest, the task and how that prepared its inputs."""
+    """Record the task and how it prepared its inputs, in the pretrained model's files or else in its manifest."""
     source, processor_config, files = source_of(model), dict[str, Any](task=task_config.name), {}
     if text := task_config.text:
         processor_config |= {"max_length": text.max_length, "column": text.column, "second_column": text.second_column}

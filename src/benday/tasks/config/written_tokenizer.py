@@ -14,9 +14,9 @@ from benday.tasks.config.model_files import TOKENIZER, tokenizer_files, tokenize
 from benday.tasks.config.processors import longest_text
 
 TEMPLATE_FILE = "chat_template.jinja"
-#: They read no more of a new text than of those in training. The others go on in further rows, or generate.
+#: These tasks read no more of a new text than of those in training. The others go on in further rows, or generate.
 TRUNCATING_TASKS = ("classify", "regress", "multi-label", "embed", "seq2seq")
-#: They continue a text, for which transformers needs any padding on the left.
+#: These tasks continue a text, for which transformers needs any padding on the left.
 CONTINUING_TASKS = ("lm", "chat")
 
 
@@ -66,7 +66,10 @@ def _text_inputs(model: Model) -> list[str]:
 
 
 def _pad_token(model: Model, text: TextSettings) -> int | None:
-    """Naming an ordinary token would make it special, so that texts with it would be split in another way."""
+    """Return the token to name as the pad token.
+
+    Naming an ordinary token would make it special, so that texts with it would be split in another way.
+    """
     source = source_of(model)
     if source.label_layer and architecture_of(source.config).is_decoder_only:  # its head looks for that very id
         return text.special("pad")
@@ -75,7 +78,7 @@ def _pad_token(model: Model, text: TextSettings) -> int | None:
 
 
 def _needs_prefix_space(text: TextSettings) -> bool:
-    """Whether the task gives a word other tokens than the tokenizer gives it alone."""
+    """Return whether the task gives a word other tokens than the tokenizer gives it alone."""
     ((row, (start,)),) = text.word_rows(["a"])
     alone = text.ids_of(["a"])[0]
     return bool(alone) and row[start : len(row) - len(text.frame.after)].tolist() != alone

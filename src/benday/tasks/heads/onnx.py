@@ -28,6 +28,8 @@ SCALING = ("Add", "Sub", "Mul", "Div")
 
 
 class OnnxHead(Head):
+    """The head of an ONNX model, which is inspected and replaced by graph surgery."""
+
     model: OnnxModel
 
     def make_trainable(self, labels: list[str]) -> list[str]:
@@ -106,7 +108,7 @@ class OnnxHead(Head):
         return ModelWithHead(model, "logits", [weight.name, bias.name], change)
 
     def for_language(self, kind: HeadKind) -> ModelWithHead:
-        """A base model gets a head that is tied to its embedding."""
+        """Return the model with logits over the vocabulary. A base model gets a head that is tied to its embedding."""
         shape = self.shape_of(self.logits)
         if kind == "seq2seq-lm":
             if self.gives_features or shape[:-1] != self.sample["labels"].shape:
@@ -129,7 +131,7 @@ class OnnxHead(Head):
         return ModelWithHead(model, "logits", [bias.name], f"Added a head that is tied to {table!r}.")
 
     def for_embedding(self) -> ModelWithHead:
-        """The graph keeps its other outputs."""
+        """Return the model with the output `EMBEDDING`. The graph keeps its other outputs."""
         if EMBEDDING in self.model.outputs:
             return ModelWithHead(self.model, EMBEDDING, [])
         if not self.is_text_encoder:

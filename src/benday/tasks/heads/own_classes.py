@@ -16,7 +16,7 @@ SMALLEST_PROBABILITY = 1e-30
 
 
 def ready_own_classifier(onnx_graph: OnnxGraph, classifier: Classifier, labels: list[str]) -> list[str]:
-    """Edits the document for the classes of the data, and returns notes on that."""
+    """Edit the ONNX graph for the classes of the data, and return notes on that."""
     dtype = next((array.dtype for array in onnx_graph.arrays.values() if is_float(array.dtype)), FLOAT32)
     _end_in_softmax(onnx_graph, classifier.scores, dtype)
     if labels == classifier.labels:
@@ -30,7 +30,10 @@ def ready_own_classifier(onnx_graph: OnnxGraph, classifier: Classifier, labels: 
 
 
 def _end_in_softmax(onnx_graph: OnnxGraph, scores: str, dtype: DType) -> None:
-    """Losses take logits. Probabilities that are made in another way get the same values from a Softmax."""
+    """Make the graph's probabilities come from a Softmax, since losses take logits.
+
+    Probabilities that are made in another way keep their values.
+    """
     producers = onnx_graph.producers
     while (node := producers.get(scores)) and node.op_type in ("Identity", "Cast"):
         scores = node.inputs[0]
@@ -58,7 +61,7 @@ def _end_in_softmax(onnx_graph: OnnxGraph, scores: str, dtype: DType) -> None:
 
 
 def _exponent_behind(node: FileNode, producers: Mapping[str, FileNode]) -> str | None:
-    """The u where the shares are those of 1 / (1 + exp(u)), whose gradient overflows as it is written."""
+    """Return the tensor u if the node normalizes 1 / (1 + exp(u)), whose gradient overflows as it is written."""
     name = node.inputs[0]
     for op_type in ("Add", "Reciprocal", "Add", "Exp"):
         if (step := producers.get(name)) is None or step.op_type != op_type:
@@ -68,7 +71,7 @@ def _exponent_behind(node: FileNode, producers: Mapping[str, FileNode]) -> str |
 
 
 def _gives_probabilities(onnx_graph: OnnxGraph, node: FileNode, producers: Mapping[str, FileNode]) -> bool:
-    """Shares of a row's sum, or one probability after its complement."""
+    """Return whether the node divides a row by its sum, or puts one probability after its complement."""
     if node.op_type == "Normalizer":
         source = producers.get(node.inputs[0])
         return node.attribute("norm") == "L1" and source is not None and source.op_type in ("Softmax", "Sigmoid")

@@ -34,13 +34,15 @@ def label_count(model: Model) -> int:
 
 
 class PretrainedHead(Head):
+    """The head of a pretrained model, which is replaced by building another of its architecture's classes."""
+
     @property
     def _source(self) -> Pretrained:
         return source_of(self.model)
 
     @property
     def is_text_encoder(self) -> bool:
-        """A head that only fills in masks is taken off."""
+        """Whether the model can embed a text. One whose head only fills in masks can, since that head is taken off."""
         inputs = self.model.inputs
         reads_text = "input_ids" in inputs and "decoder_input_ids" not in inputs
         return reads_text and self._source.kind in ("base", "encoder", "masked-lm")

@@ -14,6 +14,8 @@ def as_graph(model: Model) -> OnnxModel:
 
 
 class TracedHead(Head):
+    """The head of a user's traced module. Where it does not fit the task, an `OnnxHead` replaces it."""
+
     def _of_graph(self) -> OnnxHead:
         return OnnxHead(as_graph(self.model), self.sample, self.seed)
 

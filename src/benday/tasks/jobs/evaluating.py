@@ -29,7 +29,7 @@ from benday.tasks.validation.scoring import validate
 def scored(
     model: Model, data: PathLike, batch_size: int | None, machine: Machine, **reading: Any
 ) -> tuple[Metrics, list[str], list[str]]:
-    """The metrics, notes on reading the data, and what must not be missed about the result."""
+    """Return the metrics, notes on reading the data, and warnings about the result."""
     model = model if fills_masks(model) else for_embedding(model, data)
     task_config = task_config_for_use(model)
     if not task_config.name and not is_arrays(Path(data)):
@@ -66,7 +66,7 @@ def evaluate(
     device: str = "cpu",
     threads: int | None = None,
 ) -> Metrics:
-    """What `benday evaluate --json` prints: the task's metrics, by the keys of `finetune`'s `"validation"`."""
+    """Return what `benday evaluate --json` prints: the task's metrics, keyed as in `finetune`'s `"validation"`."""
     model = model if isinstance(model, Model) else load(model)
     metrics, notes, _ = scored(
         model, data, batch_size, Machine(device, threads), text=text, label=label, encoding=encoding

@@ -36,7 +36,7 @@ def _with_plain_content(message: Message) -> Message:
 
 
 class Generation:
-    """A model, and how its tokens are chosen."""
+    """Generates text for users' prompts, with one model and one way of sampling."""
 
     def __init__(
         self, model: Model | Source, sampling: Sampling, tokenizer: PathLike | None, machine: Machine, raw: bool = False
@@ -70,7 +70,8 @@ class Generation:
     def _note_lack_of_positions(self, count: int) -> None:
         longest = self._generator.generator.runner.longest
         subject = "The text stops" if count == 1 else f"{count:,} texts stop"
-        self.notes += [f"{subject} early, since the model has positions for only {longest:,} tokens."] if count else []
+        if count:
+            self.notes.append(f"{subject} early, since the model has positions for only {longest:,} tokens.")
 
     def texts(self, prompts: Iterable[Prompt], max_new_tokens: int) -> list[str]:
         rows = list(map(self._encoded, prompts))
@@ -93,9 +94,8 @@ class Generation:
         yield from text_generator.pieces(tokens(), row.continued)
         if answer[-1] not in text_generator.ends:
             self._note_lack_of_positions(len(answer) < max_new_tokens)
-            self.notes += [f"The text stops at {option('max_new_tokens', max_new_tokens)}."] * (
-                len(answer) == max_new_tokens
-            )
+            if len(answer) == max_new_tokens:
+                self.notes.append(f"The text stops at {option('max_new_tokens', max_new_tokens)}.")
 
 
 def generate(
@@ -117,7 +117,7 @@ def generate(
     if not isinstance(prompts, Iterable) or isinstance(prompts, Mapping | bytes):
         raise InputError(f"prompts is {prompts!r:.80}. Give a list of strings, or of lists of messages.")
     listed: list[Any] = [prompts] if isinstance(prompts, str) else list(prompts)
-    is_one_chat = bool(listed) and all(isinstance(each, Mapping) for each in listed)
+    is_one_chat = bool(listed) and all(isinstance(prompt, Mapping) for prompt in listed)
     generation = Generation(model, Sampling(temperature, top_p, seed), None, Machine(device, threads), raw)
     texts = generation.texts([listed] if is_one_chat else listed, max_new_tokens)
     for note in generation.notes:

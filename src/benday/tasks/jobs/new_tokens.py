@@ -97,7 +97,10 @@ def _untrained(table: Array, tokens: list[int]) -> list[int]:
 
 
 def _with_rows(model: Model, head: LinearLayer, tokens: set[int]) -> Model:
-    """Rows that already train, as in an adapter that is tuned further, keep their values."""
+    """Return the model with trainable rows of its head for those tokens.
+
+    Rows that already train, as in an adapter that is tuned further, keep their values.
+    """
     changes, other_tables = dict.fromkeys(tokens, np.zeros(head.shape[0], head.dtype)), []
     for rows in model.token_rows(model.arrays.__getitem__):
         if rows.table == head.weight:

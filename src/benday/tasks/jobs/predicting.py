@@ -55,18 +55,23 @@ class Prediction:
             self._generator = TextGenerator(model, task_config.text, machine)
             self.notes += self._generator.generator.processors.notes(samples=False)
         self.dataset.arrange(passes=1)
-        usual = 1 if self.task.is_of_language else 16 if task_config.text or task_config.image else 32
+        if self.task.is_of_language:
+            usual = 1
+        elif task_config.text or task_config.image:
+            usual = 16
+        else:
+            usual = 32
         self.batching = Batching.choose(model.inputs, batch_size, usual=usual)
         if not task_config.name and (classifier := model.own_classifier()):
             task_config.output, task_config.labels = classifier.scores, classifier.labels
         elif not task_config.name and task_config.output not in model.outputs:
             task_config.output = next(iter(model.outputs))
         self.output = task_config.output
-        #: To run. A label that is chosen among scores would hide that those are NaN.
+        #: The outputs to compute. A predicted label alone would hide that the logits behind it are NaN.
         self.outputs = list(dict.fromkeys(filter(None, [self.output, model.scores_behind(self.output)])))
 
     def columns(self, runner: Runner, after_batch: Callable[[int], None]) -> Columns:
-        """Those of the input, then the prediction and its scores."""
+        """Run the model, and return the input's columns followed by the prediction and its scores."""
         if self._generator:
             found = {"prediction": list(self._answers(self._generator, after_batch))}
         else:
@@ -77,7 +82,7 @@ class Prediction:
         return dict(zip(names, map(list, self._shown.values()), strict=True)) | found
 
     def _answers(self, text_generator: TextGenerator, after_batch: Callable[[int], None]) -> Iterator[str]:
-        prompts, text, cut = (each.tolist() for each in self.dataset.arrays[TOKENS]), self.task.task_config.text, 0
+        prompts, text, cut = (row.tolist() for row in self.dataset.arrays[TOKENS]), self.task.task_config.text, 0
         most = text.max_length if text and text_generator.generator.runner.has_encoder else USUAL_NEW_TOKENS
         while some := list(islice(prompts, PROMPTS_AT_ONCE)):
             for answer in text_generator.ids(some, most):
@@ -92,8 +97,8 @@ class Prediction:
 
     def _scored(self, batches: Iterator[Results]) -> Scored:
         for rows, results in batches:
-            for scores in (result.reshape(len(rows), -1) for result in results.values() if is_float(result.dtype)):
-                worst = scores if self.task.is_regression else scores.max(1, initial=-np.inf, keepdims=True)
+            for logits in (result.reshape(len(rows), -1) for result in results.values() if is_float(result.dtype)):
+                worst = logits if self.task.is_regression else logits.max(1, initial=-np.inf, keepdims=True)
                 for row, column in np.argwhere(~np.isfinite(worst))[:1]:
                     raise NonFiniteError(
                         f"The model's scores for row {rows[row] + 1} of {self.dataset.name} are {worst[row, column]}, "
@@ -113,7 +118,7 @@ def predict(
     device: str = "cpu",
     threads: int | None = None,
 ) -> Columns:
-    """What `benday run` writes to a CSV file, as lists by column: the input's, `"prediction"` and the scores."""
+    """Return what `benday run` writes to a CSV file, as lists by column: the input's, `"prediction"` and scores."""
     model = model if isinstance(model, Model) else load(model)
     model = model if fills_masks(model) else for_embedding(model, data)
     prediction = Prediction(model, data, batch_size, Machine(device, threads), text=text, encoding=encoding)
@@ -125,7 +130,10 @@ def predict(
 
 
 def for_embedding(model: Model, data: PathLike) -> Model:
-    """An encoder with no task, ready to give a vector for each text. Any other model is as it was."""
+    """Return an encoder that has no task, made ready to give a vector for each text.
+
+    Any other model is returned as it is.
+    """
     task_config = TaskConfig.of(model)
     head = head_of(model, sample={})
     if task_config.name or is_arrays(Path(data)) or not head.is_text_encoder:

@@ -43,6 +43,8 @@ from benday.training.losses.built_in import Loss
 
 @dataclass
 class JobSetup:
+    """The part of a `Job` that only the training loop reads: the task, the datasets and what is new in the model."""
+
     task: Task  # with no name, the model trains as it is, with no defaults of a task
     training: Dataset
     validation: Dataset | None
@@ -64,11 +66,11 @@ class Job:
 
     @property
     def labels(self) -> list[str]:
-        """The name of each class, in the order of the scores."""
+        """The name of each class, in the order of the logits."""
         return list(self._setup.task.task_config.labels)
 
     def batches(self, size: int, *, epoch: int = 0, held_out: bool = False) -> Iterator[dict[str, Array]]:
-        """One shuffled pass over the training rows, or one over the validation rows, for a loop of your own."""
+        """Yield a shuffled pass over the training rows, or a pass over the validation rows, for a loop of your own."""
         if dataset := self._setup.validation if held_out else self._setup.training:
             dataset.arrange(passes=1)
             size = whole_number("size", size, 1, 2**31)
@@ -172,14 +174,19 @@ def prepare(
     reader.notes += notes
     new_head += model.trainable_tokens
     record_origin(model, source, head_settings)
-    files = [each for each in (data, validation) if isinstance(each, str | os.PathLike)]
+    files = [path for path in (data, validation) if isinstance(path, str | os.PathLike)]
     has_adapters = bool(model.adapter_scales)
     task_loss: Loss | str | None
     if isinstance(loss, str | None):
         loss = task_loss = loss_for(model, chosen, training, loss)
     else:
         attach_loss(model, loss)  # a mistake shows now
-        task_loss = loss_for(model, chosen, training, None) if chosen.name else loss if isinstance(loss, Loss) else None
+        if chosen.name:
+            task_loss = loss_for(model, chosen, training, None)
+        elif isinstance(loss, Loss):
+            task_loss = loss
+        else:
+            task_loss = None
     setup = JobSetup(chosen, training, validation_set, new_head, has_adapters, seed, files, task_loss)
     return Job(model, loss, reader.notes, setup)
 

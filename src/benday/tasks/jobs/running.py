@@ -19,7 +19,7 @@ Results = tuple[Array, dict[str, Array]]
 def run_batches(
     runner: Runner, dataset: Dataset, batching: Batching, after_batch: Callable[[int], None]
 ) -> Iterator[Results]:
-    """The row numbers of each batch, and its outputs."""
+    """Run the model on the dataset, and yield each batch's row numbers and outputs."""
     batches = dataset.batches(batching.size)
     filled = [np.resize(rows, batching.size) if batching.is_fixed else rows for rows in batches]
     for rows, fed, batch in zip(batches, filled, dataset.stream(filled), strict=True):
@@ -38,14 +38,14 @@ def run_batches(
 
 
 def joined(batches: Iterable[Results]) -> dict[str, Array]:
-    """Each output for all rows, in their order. Batches of shorter texts are padded with zeros."""
+    """Return each output for all rows, in their order. Batches of shorter texts are padded with zeros."""
     rows, results = zip(*batches, strict=True)
     order, whole = np.concatenate(rows), {}
     for name, first in results[0].items():
         if first.shape[:1] != rows[0].shape:
             whole[name] = first
             continue
-        extents = np.max([each[name].shape for each in results], axis=0)[1:]
+        extents = np.max([result[name].shape for result in results], axis=0)[1:]
         whole[name] = np.zeros((len(order), *extents), first.dtype)
         for own, result in zip(rows, results, strict=True):
             whole[name][(own, *map(slice, result[name].shape[1:]))] = result[name]
@@ -53,12 +53,12 @@ def joined(batches: Iterable[Results]) -> dict[str, Array]:
 
 
 def trial_scores(model: Model, output: str, dataset: Dataset, device: str) -> tuple[Array, Array]:
-    """Some rows from all over the data, and what the model makes of them as it is."""
+    """Return some row numbers from all over the data, and the untuned model's output for those rows."""
     size = Batching.choose(model.inputs, None, usual=8).size
     runner = Runner(model, outputs=[output], device=device)
     rows = np.linspace(0, len(dataset) - 1, ceil_divide(TRIAL_ROWS, size) * size).astype(int)
     batches = (
-        {name: array for name, array in dataset.batch(each).items() if name in model.inputs}
-        for each in rows.reshape(-1, size)
+        {name: array for name, array in dataset.batch(batch_rows).items() if name in model.inputs}
+        for batch_rows in rows.reshape(-1, size)
     )
     return rows, np.concatenate([runner.run(batch)[output] for batch in batches])

@@ -31,7 +31,10 @@ MOST_BYTES = 4  # of a character
 
 
 def generation_settings(model: Model) -> dict[str, Any]:
-    """As in transformers, the config has a say only if there is no file for them."""
+    """Return the model's generation settings.
+
+    As in transformers, config.json has a say only if there is no file for them.
+    """
     origin = origin_of(model)
     read = origin.settings_in if origin else lambda name: settings_beside(model, name)
     config, own = dict(read("config.json")), dict(read(GENERATION_CONFIG))
@@ -110,7 +113,7 @@ class TextGenerator:
         return self._encoder
 
     def ids(self, prompts: Rows, max_new_tokens: int, sampling: Sampling = GREEDY) -> list[list[int]]:
-        """The new tokens after each prompt, with the end token if it came to one."""
+        """Return the new tokens after each prompt, with the end token if generation came to one."""
         answers: list[list[int]] = [[] for _ in prompts]
         for number, token in self.generator.tokens(prompts, max_new_tokens, sampling, self.ends):
             answers[number].append(token)
@@ -129,11 +132,15 @@ class TextGenerator:
         return text.removesuffix(self._closing) if has_ended else text
 
     def _decoded(self, tokens: list[int], continued: Sequence[int]) -> str:
-        """Some tokenizers drop the space at the start of a text, so one that is `continued` is spelled with its end."""
+        """Decode the tokens.
+
+        Some tokenizers drop the space at the start of a text, so the end of a prompt that is `continued` is decoded
+        with them.
+        """
         context = list(continued[-CONTEXT_TOKENS:]) or self._answer_context
         while (before := self.tokenizer.text_of(context)).startswith(UNFINISHED):  # it was cut inside a character
             context = context[1:]
-        # In some decoders an unfinished character spoils the bytes before it too, so its tokens are left out.
+        # In some decoders an unfinished character corrupts the bytes before it too, so its tokens are left out.
         wholes = (
             self.tokenizer.text_of(context + tokens[: len(tokens) - n])
             for n in range(min(len(tokens), MOST_BYTES - 1) + 1)
@@ -143,7 +150,7 @@ class TextGenerator:
         return whole[len(before) :] if whole.startswith(before) else self.tokenizer.text_of(tokens).rstrip(UNFINISHED)
 
     def pieces(self, answer: Iterator[int], continued: Sequence[int] = ()) -> Iterator[str]:
-        """The text of an answer as it grows, in whole characters."""
+        """Yield the text of an answer as it grows, in whole characters."""
         tokens, shown = [], ""
         for token in answer:
             tokens.append(token)

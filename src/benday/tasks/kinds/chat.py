@@ -99,6 +99,8 @@ def _training_rows(reader: Reader, columns: ChatColumns, encoder: ChatEncoder) -
 
 
 class ChatData(NextTokenData):
+    """Reads conversations, and tokenizes them with the chat template so that only the answers have labels."""
+
     reads_own_files = True
     usual_length = 512
 
@@ -113,6 +115,8 @@ class ChatData(NextTokenData):
 
 
 class Chat(NextToken):
+    """The task `chat`: causal language modelling, with the loss on the assistant's answers alone."""
+
     name = "chat"
     writes_text = True
     data_class = ChatData

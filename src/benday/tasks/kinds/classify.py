@@ -45,7 +45,10 @@ WEIGHTED_LEARNING_RATE = 2e-5
 
 
 class _ByRows(CrossEntropy):
-    """A mean over rows, not over their weights. That would give a batch with no rare row as much say as any other."""
+    """Weighted cross entropy, averaged over rows and not over their weights.
+
+    The latter would give a batch with no rare row as much say as any other.
+    """
 
     def terms(self, predictions: Tensor, labels: Tensor | None) -> tuple[Tensor, Tensor]:
         terms, weights = super().terms(predictions, labels)
@@ -53,7 +56,7 @@ class _ByRows(CrossEntropy):
 
 
 class _OneScore(_ByRows):
-    """For a reranker's head: its score is the second class's, against zero for the first."""
+    """The loss for a reranker's head, whose one logit is the second class's, against zero for the first."""
 
     def rows(self, predictions: Tensor, labels: Tensor | None) -> tuple[Tensor, ClassLabels]:
         score = predictions.reshape(-1, 1)
@@ -69,11 +72,13 @@ def _of_each_class(scores: Array) -> Array:
 
 
 class ClassData(TaskData):
+    """Reads a class for each row from a column, a folder's name or an array, and weighs rare classes."""
+
     reads_folders = True
     is_stratified = True
     _warnings: Sequence[str] = ()
     class_weights: Array | None = None
-    corrected_bias: str | None = None  # that the validation rows correct
+    corrected_bias: str | None = None  # the bias that logit adjustment shifts, by the validation rows
     _has_read_training_set = False
     borrows_names = False  # the data numbers its classes, and the model names them
 
@@ -101,7 +106,7 @@ class ClassData(TaskData):
                 f"row. For a label on each token, pixel or class, leave out {option('task')}: the model then trains "
                 "as it is."
             )
-        cells = [str(each) for each in labels.ravel().tolist()]
+        cells = [str(label) for label in labels.ravel().tolist()]
         if fault := first_fault(cells, self.task_config.labels):
             raise InputError(f"In {dataset.name}, row {fault[0]} of 'labels' {fault[1]}.")
         return self._numbered(cells, lambda row: f"row {row} of {dataset.name}", model)
@@ -125,13 +130,16 @@ class ClassData(TaskData):
         return [classes_note(names, np.bincount(training.arrays["labels"], minlength=len(names))), *self._warnings]
 
     def put_higher_last(self, model: Model, output: str, training: Dataset) -> None:
-        """The names do not say which class a high score stands for, but the model's own scores do."""
+        """Order two classes so that a reranker's high score stands for the second.
+
+        The names do not say which class that is, but the model's own outputs do.
+        """
         labels, names, self.task_config.has_one_score = training.arrays["labels"], self.task_config.labels, True
         if not all(map(is_number, names)):
-            some = np.concatenate([np.flatnonzero(labels == each)[:TRIAL_ROWS] for each in (0, 1)])
+            some = np.concatenate([np.flatnonzero(labels == label)[:TRIAL_ROWS] for label in (0, 1)])
             trial = replace(training, arrays=Dataset.batch(training, some))
-            rows, scores = trial_scores(model, output, trial, self.device)
-            if (pearson(labels[some][rows], scores.ravel()) or 0) < 0:
+            rows, logits = trial_scores(model, output, trial, self.device)
+            if (pearson(labels[some][rows], logits.ravel()) or 0) < 0:
                 training.arrays["labels"], self.task_config.labels = 1 - labels, names[::-1]
         self._warnings = [
             *self._warnings,
@@ -158,6 +166,8 @@ class ClassData(TaskData):
 
 
 class ClassMetrics(TaskMetrics):
+    """Accuracy and F1 for classification, with logit adjustment if the classes are weighted."""
+
     data: ClassData
 
     @property
@@ -177,12 +187,12 @@ class ClassMetrics(TaskMetrics):
         return {bias: present + offsets.reshape(present.shape)}
 
     def compute(self, validation: Metrics, observed: Array) -> Metrics:
-        """The loss is without weights, so that runs can be compared."""
-        labels, scores = observed[:, 0].astype(int), observed[:, 1:]
+        """Return the classification metrics. The loss is without class weights, so that runs can be compared."""
+        labels, logits = observed[:, 0].astype(int), observed[:, 1:]
         if self.data.borrows_names:
-            require_same_order(labels, scores.argmax(1), self.task_config.labels)
-        losses = np.logaddexp.reduce(scores, axis=1) - scores[np.arange(len(labels)), labels]
-        return {"loss": float(losses.mean())} | class_metrics(scores.argmax(1), labels, self.task_config.labels)
+            require_same_order(labels, logits.argmax(1), self.task_config.labels)
+        losses = np.logaddexp.reduce(logits, axis=1) - logits[np.arange(len(labels)), labels]
+        return {"loss": float(losses.mean())} | class_metrics(logits.argmax(1), labels, self.task_config.labels)
 
     def to_minimize(self, metrics: Metrics) -> float:
         return 1 - float(metrics["accuracy" if self.data.class_weights is None else "f1"])
@@ -197,6 +207,8 @@ class ClassMetrics(TaskMetrics):
 
 
 class Classify(Task):
+    """The task `classify`: one class for each row, trained by cross entropy."""
+
     name = "classify"
     data_class = ClassData
     metrics_class = ClassMetrics
@@ -216,7 +228,10 @@ class Classify(Task):
         return CrossEntropy(output) if weights is None else _ByRows(output, weight=weights)
 
     def defaults(self, training: Dataset) -> Defaults:
-        """At the usual rate, a pretrained body soon learns a few heavy rows by heart, which needs `corrections`."""
+        """Return the defaults, with a lower learning rate for weighted classes that get no `corrections`.
+
+        At the usual one, a pretrained backbone soon learns a few heavy rows by heart.
+        """
         usual, is_pretrained = super().defaults(training), isinstance(training, TextDataset)
         is_uncorrected = self.data.class_weights is not None and not self.data.corrected_bias
         return replace(usual, learning_rate=WEIGHTED_LEARNING_RATE) if is_pretrained and is_uncorrected else usual

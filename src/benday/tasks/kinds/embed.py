@@ -34,6 +34,8 @@ ANCHORS_AT_ONCE = 256
 
 
 class PairData(TaskData):
+    """Reads pairs of texts with a score, or anchors with a positive and perhaps a negative."""
+
     reads_own_files = True
     texts_per_row = 0
     has_scores = False
@@ -46,13 +48,11 @@ class PairData(TaskData):
                 f"For embed, {option('text')} names the anchors and again their positives, and {option('label')} one "
                 "score."
             )
-        wanted = [ColumnSpec((each,), option("text")) for each in reader.texts_named] or [
-            ColumnSpec(each, option("text")) for each in (FIRSTS, SECONDS)
+        wanted = [ColumnSpec((name,), option("text")) for name in reader.texts_named] or [
+            ColumnSpec(names, option("text")) for names in (FIRSTS, SECONDS)
         ]
-        table, score = (
-            reader.table(path, wanted, True),
-            ColumnSpec(tuple(reader.labels_named), option("label")) if reader.label else SCORE,
-        )
+        table = reader.table(path, wanted, True)
+        score = ColumnSpec(tuple(reader.labels_named), option("label")) if reader.label else SCORE
         places = [*map(table.find, wanted), *NEGATIVE.places(table.header)[:1]]
         scores = [table.find(score)] if reader.label or score.places(table.header) else []
         for name in (
@@ -75,7 +75,7 @@ class PairData(TaskData):
         for place in places:
             require_plain_text(table, place)
         members = np.array(
-            [[distinct.setdefault(each, len(distinct)) for each in table.texts(place)] for place in places]
+            [[distinct.setdefault(text, len(distinct)) for text in table.texts(place)] for place in places]
         ).T
         texts = reader.tokens(table.name, reader.rows(list(distinct), with_labels), {}, with_labels)
         labels = {"labels": numbers(table, scores, FLOAT32).ravel()} if scores else {}
@@ -89,21 +89,20 @@ class PairData(TaskData):
 
 
 class RetrievalMetrics(TaskMetrics):
+    """Correlations of the cosines with the scores or, without scores, recall at 1 and the mean reciprocal rank."""
+
     data: PairData
 
     def observed(self, scores: Array, batch: Mapping[str, Array]) -> Array:
         unit = scores / np.maximum(np.linalg.norm(scores, axis=1, keepdims=True), 1e-12)
-        labels = batch["labels"].reshape(len(batch["labels"]), -1)[
-            :, : self.data.texts_per_row
-        ]  # without false negatives' flags
+        # The slice leaves out the flags of false negatives.
+        labels = batch["labels"].reshape(len(batch["labels"]), -1)[:, : self.data.texts_per_row]
         return np.hstack([labels.astype(float), unit.reshape(len(labels), -1)])
 
     def _ranks(self, observed: Array) -> Array:
         """Return the rank of each anchor's best positive among all the distinct positives and negatives."""
-        members, vectors = (
-            observed[:, : self.data.texts_per_row],
-            observed[:, self.data.texts_per_row :].reshape(len(observed), self.data.texts_per_row, -1),
-        )
+        members = observed[:, : self.data.texts_per_row]
+        vectors = observed[:, self.data.texts_per_row :].reshape(len(observed), self.data.texts_per_row, -1)
         numbers, places = np.unique(members[:, 1:], return_index=True)
         candidates = vectors[:, 1:].reshape(-1, vectors.shape[-1])[places]
         positives: dict[float, list[int]] = defaultdict(list)
@@ -145,6 +144,8 @@ class RetrievalMetrics(TaskMetrics):
 
 
 class Embed(Task):
+    """The task `embed`: a vector for each text, trained on scored pairs or with in-batch negatives."""
+
     name = "embed"
     losses = ("similarity",)
     is_regression = True

@@ -20,6 +20,8 @@ from benday.tasks.task_metrics import TaskMetrics
 
 
 class LanguageData(TaskData):
+    """The data of a language model, which needs no labels but checks any that come with arrays of ids."""
+
     usual_length = 128
     most_validation_rows = 256
 
@@ -35,20 +37,24 @@ class LanguageData(TaskData):
         return labels
 
     def fault_of(self, labels: Array, ids: Array) -> str | None:
-        """What is wrong with labels that came with the ids."""
+        """Return what is wrong with labels that came with the ids, or None if nothing is."""
         return None
 
 
 class LanguageMetrics(TaskMetrics):
+    """Perplexity, from the validation loss."""
+
     def compute(self, validation: Metrics, observed: Array) -> Metrics:
         return {"perplexity": math.exp(min(validation["loss"], 700))}
 
     def errors(self, observed: Array) -> Array:
-        """Validation observes the summed loss of each row."""
+        """Return the summed loss of each row, which is what validation observes."""
         return observed[:, 0]
 
 
 class LanguageTask(Task):
+    """The base of the tasks whose head has a logit for each token of the vocabulary."""
+
     is_of_language = True
     head_kind: ClassVar[HeadKind]
     data_class: ClassVar[type[TaskData]] = LanguageData
@@ -61,7 +67,7 @@ class LanguageTask(Task):
         return Defaults(4, 5e-5, 100, 3)
 
     def places_to_predict(self, dataset: Dataset, settings: TextSettings) -> list[int]:
-        """For each row, the position whose scores are the prediction."""
+        """Return, for each row, the position whose logits are the prediction."""
         raise NotImplementedError
 
     def predictions(self, dataset: Dataset, scored: Scored) -> Columns:
@@ -70,8 +76,8 @@ class LanguageTask(Task):
             raise InputError("A language model's predictions are made for text. For arrays, write a .npz file.")
         places = self.places_to_predict(dataset, settings)
         for rows, batch in scored:
-            for row, scores in zip(rows, batch, strict=True):
-                chances = probabilities(scores[places[row]].astype(FLOAT64))
+            for row, logits in zip(rows, batch, strict=True):
+                chances = probabilities(logits[places[row]].astype(FLOAT64))
                 found[row] = settings.spelled(int(chances.argmax())), float(chances.max())
         return {
             name: [found[row][place] for row in sorted(found)] for place, name in enumerate(("prediction", "score"))

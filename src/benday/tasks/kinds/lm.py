@@ -16,6 +16,8 @@ from benday.training.losses.built_in import CrossEntropy, Loss
 
 
 class _OwnTokens(Labeller):
+    """Makes each token its own label. The loss does the shifting."""
+
     is_causal = True
 
     def label(self, ids: Array, mask: Array, rows: Array) -> tuple[Array, Array]:
@@ -23,6 +25,8 @@ class _OwnTokens(Labeller):
 
 
 class NextTokenData(LanguageData):
+    """Texts for a causal language model, in which each token is its own label."""
+
     def labeller(self, settings: Callable[[], TextSettings]) -> Labeller:
         return _OwnTokens()
 
@@ -44,6 +48,8 @@ class NextTokenData(LanguageData):
 
 
 class NextToken(LanguageTask):
+    """The task `lm`: causal language modelling, which predicts each next token."""
+
     name = "lm"
     head_kind = "causal-lm"
     data_class = NextTokenData

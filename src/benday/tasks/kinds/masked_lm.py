@@ -28,11 +28,16 @@ def _mask_token(settings: TextSettings) -> int:
 
 @dataclass
 class _Hiding(Labeller):
+    """Masks random tokens as BERT does, and makes them the labels."""
+
     settings: TextSettings
     mask_token: int
 
     def label(self, ids: Array, mask: Array, rows: Array) -> tuple[Array, Array]:
-        """A row's mask depends on the row and the epoch, and not on its batch, its padding or its rank."""
+        """Return the masked ids and their labels.
+
+        A row's mask depends on the row and the epoch, and not on its batch, its padding or its rank.
+        """
         shown, labels = ids.copy(), np.full_like(ids, IGNORED)
         is_word = mask & ~np.isin(ids, self.settings.special_ids)
         for row, seed in enumerate(rows):
@@ -47,6 +52,8 @@ class _Hiding(Labeller):
 
 
 class MaskedData(LanguageData):
+    """Texts for a masked language model, with other tokens masked in each epoch."""
+
     def labeller(self, settings: Callable[[], TextSettings]) -> Labeller:
         chosen = settings()
         return _Hiding(chosen, _mask_token(chosen))
@@ -56,16 +63,18 @@ class MaskedData(LanguageData):
 
 
 class MaskedTokens(LanguageTask):
+    """The task `masked-lm`: masked language modelling, which predicts hidden tokens."""
+
     name = "masked-lm"
     head_kind = "masked-lm"
     data_class = MaskedData
 
     def defaults(self, training: Dataset) -> Defaults:
-        """A step scores few of its tokens, so it takes more of them than the next token does."""
+        """Return defaults with more steps than `lm` has, since a step scores few of its tokens."""
         return Defaults(4, 5e-5, 250, 5)
 
     def places_to_predict(self, dataset: Dataset, settings: TextSettings) -> list[int]:
-        """Each row's first mask."""
+        """Return the position of each row's first mask token."""
         mask, places = _mask_token(settings), []
         for row, ids in enumerate(dataset.arrays[TOKENS]):
             if not (masks := np.flatnonzero(ids == mask)).size:

@@ -75,16 +75,21 @@ def _require_separate_names(table: Table, place: int, rows: Sequence[Sequence[st
 
 
 class LabelSetData(TaskData):
+    """Reads a set of classes for each row, from lists of names, lists of flags or a column for each class."""
+
     takes_sets = True
     _warnings: Sequence[str] = ()
     _lists_classes = False  # the first file did, so in a later one [0, 1] is two classes too
     _borrows_names = False  # the data has flags, and their classes were given the model's names
 
     def _fit(self, names: list[str], model: Model) -> dict[str, int]:
-        """The number of each class. A head that knows them all, from a tuning or its publisher, keeps its order."""
+        """Fit the classes if that is still to do, and return the number of each.
+
+        A head that knows them all, from a tuning or its publisher, keeps its order.
+        """
         if not self.is_fitted:
             keys, published = set(map(label_key, names)), label_names(settings_beside(model, "config.json"))
-            known = (each for each in (self.task_config.labels, published) if keys <= set(map(label_key, each)))
+            known = (order for order in (self.task_config.labels, published) if keys <= set(map(label_key, order)))
             self.task_config.labels, self.is_fitted = next(known, names), True
         return {label_key(name): number for number, name in enumerate(self.task_config.labels)}
 
@@ -140,7 +145,7 @@ class LabelSetData(TaskData):
         return flags.astype(np.uint8)
 
     def check_borrowed_names(self, model: Model, output: str, training: Dataset) -> None:
-        """Keep a head's names for flags only if its scores, in `output`, follow each flag in that flag's place."""
+        """Keep a head's names for flags only if its logits, in `output`, follow each flag in that flag's place."""
         if not self._borrows_names:
             return
         flags, names = training.arrays["labels"], self.task_config.labels
@@ -159,6 +164,8 @@ class LabelSetData(TaskData):
 
 
 class LabelSetMetrics(TaskMetrics):
+    """Exact-match accuracy and F1 over sets of classes. A class is predicted where its logit is positive."""
+
     def observed(self, scores: Array, batch: Mapping[str, Array]) -> Array:
         return np.hstack([scores.reshape(len(scores), -1) > 0, batch["labels"]])
 
@@ -178,6 +185,8 @@ class LabelSetMetrics(TaskMetrics):
 
 
 class MultiLabel(Task):
+    """The task `multi-label`: any number of classes for each row, trained by binary cross entropy."""
+
     name = "multi-label"
     losses = ("binary-cross-entropy",)
     data_class = LabelSetData
@@ -194,15 +203,18 @@ class MultiLabel(Task):
         return BinaryCrossEntropy(self.task_config.output)
 
     def defaults(self, training: Dataset) -> Defaults:
-        """Most flags are zero, so a model first learns to set none, and needs more steps than for one class."""
+        """Return defaults with more steps than `classify` has.
+
+        Most flags are zero, so a model first learns to set none.
+        """
         usual = super().defaults(training)
         return replace(usual, fewest_steps=max(usual.fewest_steps, 300))
 
     def predictions(self, dataset: Dataset, scored: Scored) -> Columns:
         rows, parts = zip(*scored, strict=True)
-        scores = np.concatenate(parts)[np.argsort(np.concatenate(rows))].reshape(len(dataset), -1).astype(FLOAT64)
-        names, chances = self.task_config.labels, np.exp(-np.logaddexp(0, -scores))
-        chosen = [[names[signedinteger] for signedinteger in np.flatnonzero(row > 0)] for row in scores]
+        logits = np.concatenate(parts)[np.argsort(np.concatenate(rows))].reshape(len(dataset), -1).astype(FLOAT64)
+        names, chances = self.task_config.labels, np.exp(-np.logaddexp(0, -logits))
+        chosen = [[names[number] for number in np.flatnonzero(row > 0)] for row in logits]
         return {"prediction": chosen} | {
-            f"score_{name}": each.tolist() for name, each in zip(names, chances.T, strict=True)
+            f"score_{name}": column.tolist() for name, column in zip(names, chances.T, strict=True)
         }

@@ -21,11 +21,13 @@ from benday.tasks.task_data import TaskData
 from benday.tasks.task_metrics import TaskMetrics
 from benday.training.losses.built_in import Loss, StandardizedL1, StandardizedMSE
 
-#: At the usual rates, training moves an output by about this much, and no more finely than by its inverse.
+#: At the usual learning rates, training moves an output by about this much, and no more finely than by its inverse.
 REACH = 10
 
 
 class RegressionData(TaskData):
+    """Reads one or more regression targets for each row."""
+
     @classmethod
     def is_suggested_by(cls, labels: Sequence[str]) -> bool:
         return not are_classes(labels)
@@ -48,8 +50,10 @@ class RegressionData(TaskData):
 
 
 class RegressionMetrics(TaskMetrics):
+    """RMSE, MAE and correlations between the predictions and the targets."""
+
     def observed(self, scores: Array, batch: Mapping[str, Array]) -> Array:
-        return np.hstack([each.reshape(len(scores), -1) for each in (scores, batch["labels"])])
+        return np.hstack([array.reshape(len(scores), -1) for array in (scores, batch["labels"])])
 
     def compute(self, validation: Metrics, observed: Array) -> Metrics:
         return regression_metrics(*np.hsplit(observed, 2))
@@ -64,6 +68,8 @@ class RegressionMetrics(TaskMetrics):
 
 
 class Regress(Task):
+    """The task `regress`: one or more numbers for each row, trained by a standardized MSE or L1 loss."""
+
     name = "regress"
     losses = ("mse", "l1")
     is_regression = True
@@ -83,11 +89,11 @@ class Regress(Task):
         return (StandardizedMSE if kind == "mse" else StandardizedL1)(self.task_config.output, variance)
 
     def columns_of(self, scores: Array) -> Columns:
-        return {f"prediction_{number}": each.tolist() for number, each in enumerate(scores.T)}
+        return {f"prediction_{number}": column.tolist() for number, column in enumerate(scores.T)}
 
 
 def _can_reach(head: Head, training: Dataset, device: str) -> bool:
-    """Whether the head already beats the labels' mean, or the labels are near enough for it to learn them."""
+    """Return whether the head already beats the labels' mean, or the labels are near enough for it to learn them."""
     labels = training.arrays["labels"]
     if head.activation:
         return head.activation != "LogSoftmax" and bool(labels.min() >= 0 and labels.max() <= 1)

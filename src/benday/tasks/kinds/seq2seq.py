@@ -69,6 +69,8 @@ def _allowing_short_texts(model: Model, shortest_target: int) -> Model:
 
 
 class TargetData(LanguageData):
+    """Reads a table with a source text and a target text in each row."""
+
     reads_own_files = True
     usual_length = 256
 
@@ -106,7 +108,7 @@ class TargetData(LanguageData):
         sources = cast(TextDataset, reader.tokens(table.name, rows, {}, with_labels))
         targets = RaggedRows.of(self._targets(reader, table, second, decoder[DECODER_IDS]))
         reader.require_known(targets)
-        references = RaggedRows.of(np.frombuffer(each.encode(), np.uint8) for each in table.column(second))
+        references = RaggedRows.of(np.frombuffer(reference.encode(), np.uint8) for reference in table.column(second))
         arrays = sources.arrays | {TARGETS: cast(Array, targets), REFERENCES: cast(Array, references)}
         start = self._start(reader)
         return TargetDataset(table.name, arrays, sources.text_inputs, settings, None, start=start, decoder=decoder)
@@ -121,7 +123,7 @@ class TargetData(LanguageData):
         named: Sequence[int | None] = LogitsProcessors(generation_settings(reader.model)).ends or [
             settings.special("end")
         ]
-        if not (ends := [each for each in named if each is not None]):
+        if not (ends := [token for token in named if token is not None]):
             raise ModelError("The model has no token that ends a text. Put eos_token_id in its generation_config.json.")
         before, after = settings.frame.before, settings.frame.after
         after = after if after and after[-1] in ends else [*after, ends[0]]
@@ -149,8 +151,8 @@ class TargetData(LanguageData):
 
     @staticmethod
     def _start(reader: Reader) -> int:
-        settings, rules = reader.settings(), LogitsProcessors(generation_settings(reader.model))
-        if (start := settings.specials.get("start", rules.start)) is None:
+        settings, processors = reader.settings(), LogitsProcessors(generation_settings(reader.model))
+        if (start := settings.specials.get("start", processors.start)) is None:
             raise ModelError("The model's settings have no decoder_start_token_id. Put it in generation_config.json.")
         settings.specials["start"] = start
         return start
@@ -162,14 +164,19 @@ class TargetData(LanguageData):
 
 
 class AnswerMetrics(LanguageMetrics):
+    """Perplexity, and the exact match and chrF of the answers that the model generates."""
+
     scores_tokens = False
 
     def scores_answers(self, evaluator: Evaluator) -> bool:
-        """Generating takes the whole model."""
+        """Return whether answers can be generated. That takes the whole model, so the weights must not be sharded."""
         return not (evaluator.settings.shard_weights and evaluator.ranks.size > 1)
 
     def of_answers(self, evaluator: Evaluator, dataset: Dataset) -> Metrics:
-        """The baseline is the better of repeating the source, and of always giving the commonest target."""
+        """Generate an answer for each source, and score those.
+
+        The baseline is the better of repeating the source, and of always giving the commonest target.
+        """
         assert isinstance(dataset, TargetDataset) and dataset.settings is not None
         ranks, sources, references = evaluator.ranks, dataset.arrays[TOKENS], dataset.references
         most = MOST_RAMBLING * int(cast(RaggedRows, dataset.arrays[TARGETS]).lengths.max())
@@ -177,12 +184,12 @@ class AnswerMetrics(LanguageMetrics):
             text_generator = TextGenerator.of_trainer(evaluator.trainer, dataset.settings)
             rows = ranks.shard(np.arange(len(dataset))).tolist()
             own = dict(zip(rows, text_generator.texts([sources[row].tolist() for row in rows], most), strict=True))
-        answers = {row: answer for each in ranks.all_gather(own) for row, answer in each.items()}
+        answers = {row: answer for of_rank in ranks.all_gather(own) for row, answer in of_rank.items()}
         repeated = [text_generator.tokenizer.text_of(source.tolist()) for source in sources]
         constant = [Counter(references).most_common(1)[0][0]] * len(references)
-        plain = [text_metrics(each, references) for each in (repeated, constant)]
+        plain = [text_metrics(guesses, references) for guesses in (repeated, constant)]
         found = text_metrics([answers[row] for row in range(len(dataset))], references)
-        return found | {"baseline": {key: max(each[key] for each in plain) for key in found}}
+        return found | {"baseline": {key: max(metrics[key] for metrics in plain) for key in found}}
 
     def to_minimize(self, metrics: Metrics) -> float:
         return -float(metrics["chrf"]) if "chrf" in metrics else float(metrics["loss"])
@@ -195,6 +202,8 @@ class AnswerMetrics(LanguageMetrics):
 
 
 class SequenceToSequence(LanguageTask):
+    """The task `seq2seq`: an encoder-decoder model learns to write a target text for each source."""
+
     name = "seq2seq"
     head_kind = "seq2seq-lm"
     writes_text = True
@@ -211,5 +220,8 @@ class SequenceToSequence(LanguageTask):
         return head.for_language(self.head_kind)
 
     def defaults(self, training: Dataset) -> Defaults:
-        """T5's weights are several times as large as other models', and so must Adam's steps be."""
+        """Return the defaults.
+
+        T5 gets a higher learning rate, since its weights are several times as large as other models'.
+        """
         return Defaults(16, 1e-3 if self._is_t5 else 3e-4, 300, 10)

@@ -76,6 +76,8 @@ def _require_tags(first_lines: Mapping[str, int], counts: Mapping[str, int], nam
 
 
 class TagData(TaskData):
+    """Reads sentences with a tag for each word, from CoNLL text or from a table."""
+
     reads_own_files = True
     sentence_lengths: Sequence[int] = ()  # the words of each sentence that was read last
     has_read_training = False
@@ -121,7 +123,7 @@ class TagData(TaskData):
         return found
 
     def _numbers(self, sentences: list[Sentence], name: str, model: Model) -> dict[str, int]:
-        """Return the class number of each tag as the file spells it. The first file settles the classes."""
+        """Return the class number of each tag as the file spells it. The first file fixes the classes."""
         first_lines = {tag: sentence.line for sentence in reversed(sentences) for tag in sentence.tags}
         if not first_lines:
             raise InputError(f"{name} holds no text. Check the file.")
@@ -154,7 +156,7 @@ class TagData(TaskData):
         return sorted(first_lines, key=lambda tag: (tag != OUTSIDE, len(tag) if tag.isdecimal() else 0, tag[2:], tag))
 
     def check_borrowed_names(self, model: Model, output: str | None, training: Dataset) -> None:
-        """Keep the model's names for numbered tags only if its head, whose scores are `output`, predicts them."""
+        """Keep the model's names for numbered tags only if its head, whose logits are `output`, predicts them."""
         names = self.task_config.labels
         if not self.borrows_names or are_placeholders(names):
             return
@@ -175,13 +177,16 @@ class TagData(TaskData):
                 rows_by_tag.setdefault(tag, []).append(row)
         rows = np.unique([row for tagged in rows_by_tag.values() for row in tagged[:ROWS_PER_CLASS]])
         labels, predicted = [], []
-        for scores, batch_labels in scored_batches(model, output, training, rows, self.device):
+        for logits, batch_labels in scored_batches(model, output, training, rows, self.device):
             labels.append(batch_labels[batch_labels != IGNORED])
-            predicted.append(scores.argmax(-1)[batch_labels != IGNORED])
+            predicted.append(logits.argmax(-1)[batch_labels != IGNORED])
         return confirms_order(np.concatenate(labels), np.concatenate(predicted), len(self.task_config.labels))
 
     def examples(self, reader: Reader, path: Path, with_labels: bool) -> Dataset:
-        """A word's first piece has its label. A long sentence goes on in further rows."""
+        """Read the sentences as rows of tokens.
+
+        A word's first token has its label, and a long sentence goes on in further rows.
+        """
         sentences, settings = self._sentences(reader, path, with_labels), reader.settings()
         numbers = self._numbers(sentences, repr(str(path)), reader.model) if with_labels else {}
         rows, labels, firsts, first = [], [], [], 0
@@ -212,12 +217,14 @@ class TagData(TaskData):
 
 
 class TagMetrics(TaskMetrics):
+    """Precision, recall and F1 over the entities that the tags mark."""
+
     data: TagData
 
     def observed(self, scores: Array, batch: Mapping[str, Array]) -> Array:
         is_word = batch["labels"] != IGNORED
         places = batch[FIRST_WORDS][:, None] + is_word.cumsum(1) - 1
-        return np.column_stack([each[is_word] for each in (places, scores.argmax(-1), batch["labels"])])
+        return np.column_stack([array[is_word] for array in (places, scores.argmax(-1), batch["labels"])])
 
     def compute(self, validation: Metrics, observed: Array) -> Metrics:
         places, predicted, labels = observed[np.argsort(observed[:, 0])].T.astype(int)
@@ -248,6 +255,8 @@ class TagMetrics(TaskMetrics):
 
 
 class Tag(Task):
+    """The task `tag`: token classification, with one class for each word."""
+
     name = "tag"
     data_class = TagData
     metrics_class = TagMetrics
@@ -260,21 +269,22 @@ class Tag(Task):
         return head.for_tags(self.task_config, keeps)
 
     def defaults(self, training: Dataset) -> Defaults:
-        """At the body's rate, a new head is so slow that the body learns to call every word outside."""
+        """Return defaults with a higher learning rate for a new head.
+
+        At the backbone's, the head is so slow that the backbone learns to call every word outside.
+        """
         return Defaults(16, 1e-4, 200, 10, head_factor=30)
 
     def predictions(self, dataset: Dataset, scored: Scored) -> Columns:
         best = np.zeros(sum(self.data.sentence_lengths) + len(self.data.sentence_lengths), int)
-        for rows, scores in scored:
-            places, chosen, _ = self.metrics.observed(scores, dataset.batch(rows)).T
+        for rows, logits in scored:
+            places, chosen, _ = self.metrics.observed(logits, dataset.batch(rows)).T
             best[places] = chosen
-        names, starts = (
-            self.task_config.labels,
-            accumulate((length + 1 for length in self.data.sentence_lengths), initial=0),
-        )
+        names = self.task_config.labels
+        starts = accumulate((length + 1 for length in self.data.sentence_lengths), initial=0)
         return {
             "prediction": [
-                [names[each] for each in best[start : start + length]]
+                [names[number] for number in best[start : start + length]]
                 for start, length in zip(starts, self.data.sentence_lengths, strict=False)
             ]
         }

@@ -1,1 +1,1 @@
-"""The figures that tasks report."""
+"""The metrics that tasks report."""

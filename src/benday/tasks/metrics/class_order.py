@@ -37,7 +37,7 @@ def are_placeholders(names: Sequence[str]) -> bool:
 def scored_batches(
     model: Model, output: str, dataset: Dataset, rows: Array, device: str
 ) -> Iterator[tuple[Array, Array]]:
-    """Yield the model's scores and the labels for those rows, batch by batch. The last batch repeats rows."""
+    """Yield the model's logits and the labels for those rows, batch by batch. The last batch repeats rows."""
     size = Batching.choose(model.inputs, None, usual=8).size
     runner = Runner(model, outputs=[output], device=device)
     for batch_rows in np.resize(rows, round_up(len(rows), size)).reshape(-1, size):

@@ -13,7 +13,7 @@ def has_scheme(names: Sequence[str]) -> bool:
 
 
 def _entities(tags: Sequence[str], is_marked: bool) -> Iterator[tuple[str, int, int]]:
-    """The type, first word and end of each. Without marks, each word that is not outside is one."""
+    """Yield the type, first word and end of each entity. Without marks, each word that is not outside is an entity."""
     current, start, is_closed = None, 0, True
     for place, tag in enumerate([*tags, OUTSIDE]):
         found = MARKED_TAG.fullmatch(tag) if is_marked else None
@@ -26,12 +26,16 @@ def _entities(tags: Sequence[str], is_marked: bool) -> Iterator[tuple[str, int, 
 
 
 def entity_metrics(predicted: Sequence[str], labels: Sequence[str], names: Sequence[str]) -> Metrics:
-    """The tags of all sentences, with `OUTSIDE` between them. An entity is right if its type and both ends are."""
-    chosen, true = (set(_entities(each, has_scheme(names))) for each in (predicted, labels))
+    """Return precision, recall and F1 over entities.
+
+    An entity is right if its type and both ends are. The arguments hold the tags of all sentences, with `OUTSIDE`
+    between them.
+    """
+    chosen, true = (set(_entities(tags, has_scheme(names))) for tags in (predicted, labels))
     types = sorted({type for type, *_ in chosen | true})
     counts = [
-        np.bincount([types.index(type) for type, *_ in each], minlength=len(types))
-        for each in (chosen & true, chosen, true)
+        np.bincount([types.index(type) for type, *_ in entities], minlength=len(types))
+        for entities in (chosen & true, chosen, true)
     ]
     overall = by_class(["all"], *(count.sum(keepdims=True) for count in counts))["all"]
     return {key: overall[key] for key in ("precision", "recall", "f1")} | {"classes": by_class(types, *counts)}

@@ -13,9 +13,9 @@ LARGEST_FACTOR, HALVINGS = 16.0, 40
 
 
 def balancing_offsets(scores: Array, labels: Array, weights: Array) -> Array:
-    """The multiple of log `weights` whose addition gives the least cross-entropy, with all classes counting alike.
+    """Return the multiple of log `weights` that, added to the logits, gives the least class-balanced cross-entropy.
 
-    It is a single number, so a few rows suffice to fit it, and their own figures gain little from it.
+    It is a single number, so a few rows suffice to fit it, and their own metrics gain little from it.
     """
     direction, shares = np.log(weights / weights.min()), 1 / np.bincount(labels)[labels]
     if not np.ptp(direction[labels]):

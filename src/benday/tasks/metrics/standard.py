@@ -1,4 +1,4 @@
-"""The usual figures, as scikit-learn and SciPy define them, each with what a constant answer would get."""
+"""The usual metrics, as scikit-learn and SciPy define them, each with what a constant answer would get."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,7 +8,7 @@ import numpy as np
 from benday.ir.types import Array
 
 Metrics = dict[str, Any]
-#: They grow with the classes, so a run's history keeps them only where they are shown.
+#: These metrics grow with the classes, so a run's history keeps them only where they are shown.
 DETAILS = ("classes", "confusion")
 MOST_CONFUSED_CLASSES = 1000
 
@@ -24,15 +24,15 @@ def by_class(names: Sequence[str], hits: Array, chosen: Array, true: Array) -> M
 
 
 def _macro_f1(hits: Array, chosen: Array, true: Array) -> float:
-    """Over the classes that are true or chosen at least once."""
+    """Return the mean F1 over the classes that are true or predicted at least once."""
     return float(_share(2 * hits, chosen + true).sum() / max(np.count_nonzero(chosen + true), 1))
 
 
 def class_metrics(predicted: Array, labels: Array, names: Sequence[str]) -> Metrics:
-    """For one class in each row. The confusion has a row for each true class."""
+    """Return the metrics for one class in each row. The confusion matrix has a row for each true class."""
     count = len(names)
     hits, chosen, true = (
-        np.bincount(each, minlength=count) for each in (labels[predicted == labels], predicted, labels)
+        np.bincount(classes, minlength=count) for classes in (labels[predicted == labels], predicted, labels)
     )
     is_commonest = np.arange(count) == true.argmax()
     pairs = np.bincount(labels * count + predicted, minlength=count**2) if count <= MOST_CONFUSED_CLASSES else None
@@ -49,7 +49,7 @@ def class_metrics(predicted: Array, labels: Array, names: Sequence[str]) -> Metr
 
 
 def label_set_metrics(predicted: Array, labels: Array, names: Sequence[str]) -> Metrics:
-    """For a flag of each class in each row. Accuracy is the share of rows with every flag right."""
+    """Return the metrics for a flag of each class in each row. Accuracy is the share of rows with all flags right."""
 
     def overall(flags: Array) -> Metrics:
         hits, chosen, true = (flags & labels).sum(0), flags.sum(0), labels.sum(0)
@@ -65,12 +65,12 @@ def label_set_metrics(predicted: Array, labels: Array, names: Sequence[str]) -> 
 
 
 def pearson(first: Array, second: Array) -> float | None:
-    """None if either is constant."""
+    """Return Pearson's correlation, or None if either array is constant."""
     return float(np.corrcoef(first, second)[0, 1]) if np.ptp(first) and np.ptp(second) else None
 
 
 def mean_ranks(values: Array) -> Array:
-    """Equal values share their mean rank."""
+    """Return the rank of each value. Equal values share their mean rank."""
     _, places, counts = np.unique(values, return_inverse=True, return_counts=True)
     return np.asarray((np.cumsum(counts) - counts / 2)[places])
 
@@ -80,7 +80,7 @@ def spearman(first: Array, second: Array) -> float | None:
 
 
 def regression_metrics(predicted: Array, labels: Array) -> Metrics:
-    """A column for each amount. Correlations are given for a single one."""
+    """Return RMSE and MAE for arrays with a column for each target. A single target gets correlations too."""
 
     def errors(guesses: Array) -> Metrics:
         return {
@@ -88,7 +88,11 @@ def regression_metrics(predicted: Array, labels: Array) -> Metrics:
             "mae": float(np.mean(np.abs(guesses - labels))),
         }
 
-    alike = {each.__name__: each(predicted[:, 0], labels[:, 0]) for each in (pearson, spearman) if labels.shape[1] == 1}
+    alike = {
+        correlation.__name__: correlation(predicted[:, 0], labels[:, 0])
+        for correlation in (pearson, spearman)
+        if labels.shape[1] == 1
+    }
     return errors(predicted) | alike | {"baseline": errors(labels.mean(0))}
 
 
@@ -104,6 +108,6 @@ def warnings_about_classes(metrics: Metrics, constant: str) -> list[str]:
         found.append(f"The model does no better than always answering {constant}.")
     elif metrics["accuracy"] <= baseline["accuracy"]:
         found.append(f"By accuracy, the model does no better than always answering {constant}, though by F1 it does.")
-    if missed := [name for name, each in metrics["classes"].items() if each["rows"] and not each["recall"]]:
+    if missed := [name for name, of_class in metrics["classes"].items() if of_class["rows"] and not of_class["recall"]]:
         found.append(f"It gets no row right of the classes {missed!r:.200}.")
     return found

@@ -15,10 +15,10 @@ def _runs(text: str, length: int) -> Counter[str]:
 
 
 def chrf(answers: Sequence[str], references: Sequence[str]) -> float:
-    """Popović's F-score of runs of characters, from 0 to 100, over all the texts together, as in sacreBLEU."""
+    """Return Popović's F-score of character n-grams, from 0 to 100, over all the texts together, as in sacreBLEU."""
     counts = np.zeros((LONGEST_RUN, 3))
     for pair in zip(answers, references, strict=True):
-        texts = ["".join(each.split()) for each in pair]
+        texts = ["".join(text.split()) for text in pair]
         for length in range(1, min(LONGEST_RUN, len(texts[1])) + 1):
             written, wanted = (_runs(text, length) for text in texts)
             counts[length - 1] += (written & wanted).total(), written.total(), wanted.total()
@@ -30,6 +30,9 @@ def chrf(answers: Sequence[str], references: Sequence[str]) -> float:
 
 
 def text_metrics(answers: Sequence[str], references: Sequence[str]) -> Metrics:
-    """A match is exact but for the kind and amount of space between words, which tokenizers do not keep."""
+    """Return the exact match and chrF.
+
+    A match ignores the kind and amount of space between words, which tokenizers do not keep.
+    """
     matches = [answer.split() == reference.split() for answer, reference in zip(answers, references, strict=True)]
     return {"exact_match": float(np.mean(matches)), "chrf": chrf(answers, references)}

@@ -12,12 +12,13 @@ from benday.tasks.reading.reader import Reader
 
 
 def _looks_padded(ids: Array) -> bool:
-    """Whether a row starts or ends with one token twice."""
+    """Return whether a row starts or ends with one token twice."""
     return ids.ndim == 2 and ids.shape[1] > 1 and bool((ids[:, [0, -1]] == ids[:, [1, -2]]).any())
 
 
 def read_arrays(reader: Reader, path: Path, with_labels: bool) -> Dataset:
-    extra = None if reader.reads_all_arrays else ["labels"] * with_labels
+    label_names = ["labels"] if with_labels else []
+    extra = None if reader.reads_all_arrays else label_names
     dataset = read_dataset(path, reader.model.inputs, extra, reader.notes)
     if with_labels:
         _require_like_first(reader, dataset)
@@ -40,7 +41,10 @@ def read_arrays(reader: Reader, path: Path, with_labels: bool) -> Dataset:
 
 
 def _require_like_first(reader: Reader, dataset: Dataset) -> None:
-    """Validation arrays are first fed after a whole epoch."""
+    """Refuse arrays that are unlike those of the first file.
+
+    Validation arrays are not fed until a whole epoch has passed.
+    """
     sizes = {name: math.prod(array.shape[1:]) for name, array in dataset.arrays.items()}
     first = reader.row_sizes = reader.row_sizes or sizes
     shapes = ((signature.shape or "??")[1:] for signature in reader.model.inputs.values())

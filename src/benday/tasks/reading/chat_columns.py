@@ -41,7 +41,7 @@ class ChatColumns:
         return [place for place in (self.system, self.prompt, self.input, self.answer) if place is not None]
 
     def has_turns(self) -> bool:
-        """Whether any row has a list of messages, which only a chat template can lay out."""
+        """Return whether any row has a list of messages, which only a chat template can lay out."""
         return any(
             isinstance(cell_value(self.table, row, place, self.is_whole and place == self.prompt), list)
             for place in self.places

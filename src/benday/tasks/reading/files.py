@@ -20,7 +20,10 @@ UNREAD_FORMATS = (".xlsx", ".xls", ".ods", ".numbers", ".parquet", ".gz", ".zip"
 
 
 def is_arrays(path: Path) -> bool:
-    """Under any other name, a file that starts as a zip archive does is taken for a .npz."""
+    """Return whether the file is one of NumPy's.
+
+    Under an unknown suffix, a file that starts as a zip archive does is taken for a .npz.
+    """
     suffix = path.suffix.lower()
     is_other = path.is_dir() or has_table_suffix(path) or suffix in (*UNREAD_FORMATS, ".txt")
     return suffix in (".npz", ".npy") or (not is_other and zipfile.is_zipfile(path))
@@ -56,7 +59,7 @@ def read_examples(reader: Reader, path: Path, with_labels: bool) -> Dataset:
 
 
 def _read_rows(reader: Reader, path: Path, with_labels: bool) -> Dataset:
-    """A table of numbers, or of the paths of images."""
+    """Read a table of numbers, or of the paths of images."""
     require_numbers_model(reader)
     known = (
         [] if with_labels and not reader.is_fitted else [ColumnSpec((column,)) for column in reader.task_config.columns]

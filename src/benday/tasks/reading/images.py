@@ -28,7 +28,7 @@ def _dataset(reader: Reader, name: str, images: list[Path]) -> ImageDataset:
 
 
 def read_images(reader: Reader, path: Path, with_labels: bool) -> Dataset:
-    """A folder or, without labels, one image."""
+    """Read a folder of images or, without labels, a single image."""
     suited = next(name for name, task in all_tasks().items() if task.data_class.reads_folders)
     if with_labels and not reader.task.name:
         reader.choose(suited)
@@ -47,7 +47,10 @@ def read_images(reader: Reader, path: Path, with_labels: bool) -> Dataset:
 
 
 def paths_column(table: Table, labels: list[ColumnSpec]) -> int | None:
-    """The one whose first cell ends like an image's name or, with none, the one that is called like it."""
+    """Return the column of image paths, if there is one.
+
+    That is the one whose first cell has an image's suffix or, failing that, whose name suggests paths.
+    """
     taken = {place for label in labels for place in label.places(table.header)}
     firsts = {place: next(filter(None, cells), "") for place, cells in enumerate(table.columns) if place not in taken}
     words = {place: cell for place, cell in firsts.items() if cell and not is_number(cell)}

@@ -21,14 +21,12 @@ def require_numbers_model(reader: Reader) -> None:
 
 def read_numbers(reader: Reader, table: Table, labels: dict[str, Array]) -> Dataset:
     ((name, signature),), with_labels = reader.model.inputs.items(), bool(labels)
-    known, may_change = (
-        [ColumnSpec((column,)) for column in reader.task_config.columns],
-        with_labels and not reader.is_fitted,
-    )
+    known = [ColumnSpec((column,)) for column in reader.task_config.columns]
+    may_change = with_labels and not reader.is_fitted
     if may_change and known and not any(column.places(table.header) for column in known):
         reader.notes.append(f"The model was tuned on other columns. It now takes those of {table.name}, in order.")
         known = []
-    row_shape = [each if isinstance(each, int) else -1 for each in (signature.shape or "??")[1:]]
+    row_shape = [extent if isinstance(extent, int) else -1 for extent in (signature.shape or "??")[1:]]
     width = math.prod(row_shape) if -1 not in row_shape else None
     places = list(map(table.find, known)) or feature_columns(table, reader.label_columns, width, reader.notes)
     reader.task_config.columns = [table.header[place] for place in places]

@@ -1,4 +1,4 @@
-"""What reading any file needs: the options, and the preprocessing that the first file settles for later ones."""
+"""What reading any file needs: the options, and the preprocessing that is fitted to the first file for later ones."""
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -45,6 +45,11 @@ def _distinct(given: Names | None, argument: str) -> list[str]:
 
 @dataclass
 class Reader:
+    """The options and state for reading one job's files.
+
+    The first file fits the task config, and later ones follow it.
+    """
+
     model: Model
     task_config: TaskConfig
 
@@ -68,17 +73,15 @@ class Reader:
 
     def __post_init__(self) -> None:
         self.task = task_of(self.task_config)
-        self.texts_named, self.labels_named = (
-            _distinct(self.text, option("text")),
-            _distinct(self.label, option("label")),
-        )
+        self.texts_named = _distinct(self.text, option("text"))
+        self.labels_named = _distinct(self.label, option("label"))
         if len(self.texts_named) > 2:
             raise InputError(
                 f"{option('text')} is given {len(self.texts_named)} times. Give one column, or two for a pair."
             )
 
     def choose(self, name: str) -> None:
-        """For data that was given with no task."""
+        """Set the task, for data that was given with none."""
         if self.is_fitted:
             raise InputError(
                 f"Without a task, arrays are fed as they are. Validate on a .npz file too, or give {option('task')}."
@@ -88,7 +91,7 @@ class Reader:
         self.task = task_of(self.task_config)
 
     def note_unused_options(self) -> None:
-        """After the last file."""
+        """Add a note about any options that the data had no use for. Call it after the last file."""
         task_config, has_text = self.task_config, self._has_read_text
         given = {
             option("text"): (self.text, has_text and task_config.text),
@@ -132,7 +135,7 @@ class Reader:
             self.notes.append(f"Left out the columns {unread!r:.200} of {table.name}.")
 
     def labelled_table(self, path: Path, wanted: list[ColumnSpec], with_labels: bool) -> tuple[Table, dict[str, Array]]:
-        """The table, and its labels if the task has any."""
+        """Read a table, and return it with its labels if the task has any."""
         has_labels = with_labels and not self.task.is_of_language
         table = self.table(path, [*wanted, *self.label_columns * has_labels], with_labels)
         if not has_labels:
@@ -161,7 +164,7 @@ class Reader:
     def label_columns(self) -> list[ColumnSpec]:
         earlier = self.task_config.label_columns if self.is_fitted else []
         if self.labels_named or len(earlier) > 1:
-            return [ColumnSpec((each,), option("label")) for each in self.labels_named or earlier]
+            return [ColumnSpec((name,), option("label")) for name in self.labels_named or earlier]
         return [ColumnSpec((*earlier, *LABELS), self._ways_to_name("label"))]
 
     def _ways_to_name(self, column: str) -> str:

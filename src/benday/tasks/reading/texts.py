@@ -31,13 +31,12 @@ def is_table(reader: Reader, path: Path, with_labels: bool, column: ColumnSpec |
         return True
     if not reader.task.is_of_language and ((with_labels and reader.task.name) or not takes_text(reader.model.inputs)):
         return True
-    return path.is_file() and starts_as_table(
-        path, column or reader.text_column, reader.encoding
-    )  # a pipe is read only once
+    # A pipe can be read only once, so only a regular file is looked into.
+    return path.is_file() and starts_as_table(path, column or reader.text_column, reader.encoding)
 
 
 def single_texts(reader: Reader, path: Path) -> Dataset:
-    """For a task whose training data is in groups: a table's column, or a text on each line."""
+    """Read single texts, for a task that trains on groups of them: a table's column, or a text on each line."""
     if len(reader.texts_named) > 1:
         raise InputError(f"This model reads each text by itself. Give {option('text')} once.")
     if not is_table(reader, path, with_labels=False):
@@ -61,7 +60,10 @@ def read_plain_text(reader: Reader, path: Path, with_labels: bool) -> Dataset:
 
 
 def _second_text(reader: Reader, table: Table, first: str, may_change: bool) -> int | None:
-    """Its place, if the rows are pairs. They are as the model was tuned, unless that `may_change`."""
+    """Return the column of the second text, or None if the rows are not pairs.
+
+    They are pairs if the model was tuned on pairs, unless that `may_change`.
+    """
     tuned = tuned_columns(reader.model, reader.task_config.text)
     usual = () if reader.texts_named else (*(tuned or [])[1:], *filter(None, [PAIRS.get(first.casefold())]))
     wanted = ColumnSpec(tuple(reader.texts_named[1:]) or usual or ("text_pair",), f"a second {option('text')}")
@@ -78,9 +80,9 @@ def read_texts(reader: Reader, path: Path, with_labels: bool) -> Dataset:
     place, is_labelled = table.find(wanted), not reader.task.is_of_language
     second = _second_text(reader, table, table.header[place], may_change=with_labels and not reader.is_fitted)
     places = [place] if second is None else [place, second]
-    read = [*places, *(own for each in reader.label_columns * is_labelled for own in each.places(table.header))]
-    for each in places:
-        unread = require_whole_text(table, each, read, writes=with_labels and reader.task.is_of_language)
+    read = [*places, *(own for column in reader.label_columns * is_labelled for own in column.places(table.header))]
+    for text_place in places:
+        unread = require_whole_text(table, text_place, read, writes=with_labels and reader.task.is_of_language)
     names = [table.header[place] for place in places]
     if unread and with_labels:
         subject = f"column {names[0]!r} is" if second is None else f"columns {names!r} are"
@@ -95,7 +97,7 @@ def read_texts(reader: Reader, path: Path, with_labels: bool) -> Dataset:
 
 
 def _pair_rows(reader: Reader, firsts: Sequence[str], seconds: Sequence[str], kept: Array) -> Iterator[Array]:
-    """It fills in `kept`."""
+    """Yield a row of ids for each pair, and write into `kept` how many tokens each first text has kept."""
     settings, sides, cut = reader.settings(), (iter(firsts), iter(seconds)), 0
     for start in range(0, len(firsts), CELLS_PER_CHUNK):
         rows, own, count = settings.pair_rows(*(list(islice(side, CELLS_PER_CHUNK)) for side in sides))

@@ -16,7 +16,7 @@ from benday.training.losses.built_in import Loss
 
 @dataclass(frozen=True)
 class Evaluator:
-    """A trainer, with the settings that it was made with, and how its batches are cut and shared."""
+    """A trainer, with the settings that it was made with, and how its batches are cut and sharded."""
 
     trainer: Trainer
     loss: Loss | str | None  # by which the task's metrics are computed. With no task and a user's loss there is none

@@ -22,6 +22,8 @@ from benday.training.step_spec import IS_CORRECT, LABEL_LOSSES
 
 
 class Validation(NamedTuple):
+    """The result of scoring a model once on the validation set."""
+
     metrics: Metrics
     errors: list[float] | None  # of each fold of the rows, to compare two steps by
 
@@ -51,7 +53,10 @@ def validation_outputs(loss: Loss | str | None, task: Task) -> tuple[str, ...]:
 def _score_batch(
     evaluator: Evaluator, dataset: Dataset, task: Task, real_rows: Array, filled_rows: Array, batch: dict[str, Array]
 ) -> _BatchResult:
-    """`batch` is this rank's part of `filled_rows`, which are the `real_rows` and then repeats of the last."""
+    """Score one batch.
+
+    `batch` is this rank's shard of `filled_rows`, which are the `real_rows` and then repeats of the last.
+    """
     loss, outputs = evaluator.loss, validation_outputs(evaluator.loss, task)
     fed, rows = evaluator.ranks.shard(filled_rows), evaluator.ranks.shard(real_rows)
     real = slice(len(rows) if len(rows) < len(fed) else None)
