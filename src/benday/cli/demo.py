@@ -34,7 +34,7 @@ def digits() -> Dataset:
 
 
 def small_network(seed: int) -> Model:
-    """Two convolutions with batch normalization, a pool, dropout and a linear layer."""
+    """Build a network of two convolutions with batch normalization, a pool, dropout and a linear layer."""
     random, b = np.random.default_rng(seed), Builder()
 
     def weights(*shape: int) -> np.ndarray:

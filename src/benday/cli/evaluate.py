@@ -29,10 +29,12 @@ def evaluate(
 ) -> None:
     """Score a model on labelled data, by the metrics of its task."""
     reading = {"text": text, "label": label, "tokenizer": tokenizer, "encoding": encoding}
-    metrics, notes, doubts = scored(load(model_path), data, batch_size, Machine(device, threads), **reading)
-    for note in (*notes, *(doubts if as_json else ())):
+    metrics, notes, warnings = scored(load(model_path), data, batch_size, Machine(device, threads), **reading)
+    for note in (*notes, *(warnings if as_json else ())):
         terminal.say(f"note: {note}")
     if as_json:
         terminal.print_json(metrics)
     else:
-        terminal.print_text("\n".join([f"{describe_metrics(metrics).capitalize()}.", *detail_lines(metrics), *doubts]))
+        terminal.print_text(
+            "\n".join([f"{describe_metrics(metrics).capitalize()}.", *detail_lines(metrics), *warnings])
+        )

@@ -36,14 +36,12 @@ def export_c(
     """Write a training step as stand-alone C."""
     if step.device != "cpu":
         raise InputError("The exported C runs on a CPU. Drop --device, and choose the processor with --target.")
-    if any(each.startswith(GRADIENT) for each in step.outputs or ()):
+    if any(tensor.startswith(GRADIENT) for tensor in step.outputs or ()):
         raise InputError("The exported C returns no gradients. Name only the model's tensors in --outputs.")
     check_folder(output, [model_path])
     model = step.adapted(load(model_path, repair=repair), seed)
-    loss, batch = (
-        loss_named(step.loss or "cross-entropy", model),
-        stand_in_batch(model.inputs, shapes or []),
-    )
+    loss = loss_named(step.loss or "cross-entropy", model)
+    batch = stand_in_batch(model.inputs, shapes or [])
     trainer = Trainer(model, loss, step.optimizer(weight_decay=weight_decay), **step.for_trainer(), seed=seed)
     library = c_export.export_c(*parts_of(trainer), output, stand_in_labels(model, loss, batch) | batch, name, target)
     if as_json:

@@ -28,17 +28,21 @@ from benday.training.optimizers.adaptive import Adadelta, Adagrad, Adamax, Lamb,
 from benday.training.optimizers.standard import SGD, Adam, AdamW, Optimizer
 
 OPTIMIZERS: dict[str, Any] = {
-    each.__name__.lower(): each for each in (SGD, Adam, AdamW, Adamax, Adagrad, RMSprop, Adadelta, Lamb)
+    optimizer.__name__.lower(): optimizer for optimizer in (SGD, Adam, AdamW, Adamax, Adagrad, RMSprop, Adadelta, Lamb)
 }
 
 
 class BatchNormChoice(StrEnum):
+    """The values of --batch-norm."""
+
     file = "file"
     train = "train"
     frozen = "frozen"
 
 
 class LevelChoice(StrEnum):
+    """The values of --patterns."""
+
     none = "none"
     minimal = "minimal"
     default = "default"
@@ -46,8 +50,13 @@ class LevelChoice(StrEnum):
 
 
 class Command(TyperCommand):
+    """A command that refuses a single-valued option which is given twice with different values."""
+
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        """The parser keeps the last value of a repeated option, so a twin in which all may repeat looks first."""
+        """Parse the arguments.
+
+        The parser keeps the last value of a repeated option, so a twin in which all may repeat looks first.
+        """
         twin = copy(self)
         twin.params = list(map(copy, self.params))
         single = [param for param in twin.params if isinstance(param, TyperOption) and not param.multiple]
@@ -62,7 +71,10 @@ class Command(TyperCommand):
 
 
 def with_groups(command: Callable[..., None]) -> Callable[..., None]:
-    """Typer reads options from a signature, so each argument that is a dataclass is spelled out as its fields."""
+    """Wrap a command so that each of its dataclass arguments is spelled out as its fields.
+
+    Typer reads options from a signature.
+    """
     parameters = inspect.signature(command).parameters
     groups = {
         name: parameter.annotation for name, parameter in parameters.items() if is_dataclass(parameter.annotation)
@@ -80,13 +92,13 @@ def with_groups(command: Callable[..., None]) -> Callable[..., None]:
     flat = [parameter for name, own in parameters.items() for parameter in members.get(name, {name: own}).values()]
     flat = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in flat]
     vars(spelled_out)["__signature__"] = inspect.Signature(flat)
-    spelled_out.__annotations__ = {each.name: each.annotation for each in flat}
+    spelled_out.__annotations__ = {parameter.name: parameter.annotation for parameter in flat}
     return spelled_out
 
 
 @dataclass
 class Plugins:
-    """They are loaded before the command begins, and so before its model."""
+    """The --plugin option. Its files are loaded before the command begins, and so before its model."""
 
     plugin: Annotated[
         list[Path] | None, repeatable("FILE.py", "Load this file's ops, patterns, architectures and tasks.")
@@ -165,7 +177,10 @@ class StepOptions(CompilerOptions):
     ] = BatchNormChoice.file
 
     def adapted(self, model: Model, seed: int = 0, is_blank: bool = False) -> Model:
-        """With its adapters and its quantized base. A base that `is_blank` has only the right sizes."""
+        """Return the model with its adapters and its quantized base.
+
+        A base that `is_blank` has only the right sizes.
+        """
         require_rank(self.lora, self.lora_targets)
         if self.lora:
             model = with_lora(
@@ -187,7 +202,7 @@ class StepOptions(CompilerOptions):
         return optimizer
 
     def for_trainer(self) -> dict[str, Any]:
-        """Those that are `Trainer`'s arguments, as it takes them."""
+        """Return the options that are `Trainer`'s arguments, as it takes them."""
         loss_scale: str | float | None = self.loss_scale
         with suppress(ValueError):
             loss_scale = loss_scale and float(loss_scale)

@@ -71,14 +71,14 @@ def _lines(facts: dict[str, Any]) -> Iterator[str]:
     yield f"Opset {facts['opset']}, {facts['nodes']:,} nodes"
     for title in ("inputs", "outputs"):
         yield f"\n{title.capitalize()}"
-        for name, each in facts[title].items():
-            yield f"  {name}  {each['dtype']}{'[...]' if each['shape'] is None else list(each['shape'])}"
+        for name, signature in facts[title].items():
+            yield f"  {name}  {signature['dtype']}{'[...]' if signature['shape'] is None else list(signature['shape'])}"
     for title, trains in (("Will train", True), ("Will not train", False)):
-        chosen = {name: each for name, each in facts["initializers"].items() if each["trains"] == trains}
-        yield f"\n{title}: {len(chosen)} float tensors, {sum(each['values'] for each in chosen.values()):,} values"
-        for name, each in chosen.items():
-            also = f" ({', '.join(each['aliases'])})" if each["aliases"] else ""
-            yield f"  {name}{also}  {each['shape']}  {each['reason']}"
+        chosen = {name: tensor for name, tensor in facts["initializers"].items() if tensor["trains"] == trains}
+        yield f"\n{title}: {len(chosen)} float tensors, {sum(tensor['values'] for tensor in chosen.values()):,} values"
+        for name, tensor in chosen.items():
+            also = f" ({', '.join(tensor['aliases'])})" if tensor["aliases"] else ""
+            yield f"  {name}{also}  {tensor['shape']}  {tensor['reason']}"
     for title in ("repairs", "cautions"):
         if facts[title]:
             yield f"\n{title.capitalize()}"

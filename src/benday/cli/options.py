@@ -8,6 +8,8 @@ import typer
 
 
 class PrecisionChoice(StrEnum):
+    """The values of --precision."""
+
     float32 = "float32"
     float16 = "float16"
     bfloat16 = "bfloat16"

@@ -56,11 +56,8 @@ def plan(
         checked_objective(model, loss)
         names, patterns = select_parameters(model, loss, settings), checked_patterns(settings.patterns)
         train_step = TrainStep(model, loss, names, step.optimizer(), settings, patterns)
-        engine, entry_point, coefficients = (
-            train_step.engine,
-            train_step.entry_point,
-            train_step.grouping.coefficients(0),
-        )
+        engine, entry_point = train_step.engine, train_step.entry_point
+        coefficients = train_step.grouping.coefficients(0)
         batch = stand_in_labels(model, loss, batch) | batch
     result, timed = engine.plan(entry_point, batch), []
     if profile:
@@ -83,7 +80,8 @@ def plan(
 def _refuse_idle_options(step: StepOptions, offload: Path | None, inference: bool) -> None:
     of_any_run = (*vars(CompilerOptions()), "lora", "lora_targets", "base_bits")  # those are part of the model
     given = [name for name, usual in vars(StepOptions()).items() if getattr(step, name) not in (usual, [])]
-    given += ["offload"] * bool(offload)
+    if offload:
+        given.append("offload")
     if inference and (idle := [name for name in given if name not in of_any_run]):
         flags = ", ".join(f"--{name.removesuffix('_name').replace('_', '-')}" for name in idle)
         raise InputError(
@@ -92,29 +90,37 @@ def _refuse_idle_options(step: StepOptions, offload: Path | None, inference: boo
 
 
 def _made_up(batch: dict[str, Array]) -> dict[str, Array]:
-    """Ones attend to every token and are valid as ids. Zero is the one label that is always valid."""
+    """Return a batch of made-up values, for profiling.
+
+    Ones attend to every token and are valid as ids, and zero is the one label that is always valid.
+    """
     random = np.random.default_rng(0)
-    return {
-        name: array
-        if name == "labels"
-        else random.random(array.shape)
-        if is_float(array.dtype)
-        else np.ones_like(array)
-        for name, array in batch.items()
-    }
+    made_up: dict[str, Array] = {}
+    for name, array in batch.items():
+        if name == "labels":
+            made_up[name] = array
+        elif is_float(array.dtype):
+            made_up[name] = random.random(array.shape)
+        else:
+            made_up[name] = np.ones_like(array)
+    return made_up
 
 
 def _timed_kernels(plan: Plan, seconds: Array) -> list[dict[str, Any]]:
     kernels = [
-        each | {"number": number} for number, each in enumerate(plan.to_json()["kernels"]) if each["kind"] in LAUNCHED
+        kernel | {"number": number}
+        for number, kernel in enumerate(plan.to_json()["kernels"])
+        if kernel["kind"] in LAUNCHED
     ]
     return [kernel | {"seconds": float(second)} for kernel, second in zip(kernels, seconds, strict=True)]
 
 
 def _profile_table(timed: list[dict[str, Any]]) -> str:
-    total = sum(each["seconds"] for each in timed)
+    total = sum(kernel["seconds"] for kernel in timed)
     lines = [f"{total * 1e3:.3f} ms in {len(timed)} kernels. The slowest (--json has all):"]
-    for each in sorted(timed, key=lambda each: -each["seconds"])[:SLOWEST_SHOWN]:
-        share = f"{each['seconds'] * 1e3:9.3f} ms {each['seconds'] / total:6.1%}"
-        lines.append(f"{share}  {each['number']:5}  {each['phase']:8}  {' + '.join(each['ops'])}  {each['name']}")
+    for kernel in sorted(timed, key=lambda kernel: -kernel["seconds"])[:SLOWEST_SHOWN]:
+        share = f"{kernel['seconds'] * 1e3:9.3f} ms {kernel['seconds'] / total:6.1%}"
+        lines.append(
+            f"{share}  {kernel['number']:5}  {kernel['phase']:8}  {' + '.join(kernel['ops'])}  {kernel['name']}"
+        )
     return "\n".join(lines)

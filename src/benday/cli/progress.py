@@ -30,9 +30,9 @@ class TerminalProgress(Callback):
         say(f"{values:,} values in {len(names):,} tensors will train{examples}.")
         for line in training.describe(batching.size):
             say(line)
-        held_out = f" ({len(run.validation):,} more are held out)" if run.validation else ""
+        validation = f" ({len(run.validation):,} more are held out)" if run.validation else ""
         say(
-            f"Training on {len(training):,} rows{held_out} for {run.total_steps:,} steps, in "
+            f"Training on {len(training):,} rows{validation} for {run.total_steps:,} steps, in "
             f"{format_bytes(total_bytes)}."
         )
         if batching.drops and any(len(dataset) % batching.size for dataset in (training, run.validation) if dataset):
@@ -51,8 +51,8 @@ class TerminalProgress(Callback):
         note = f"loss {sum(recent) / len(recent):.4f}"
         self._bar.update(self._task, completed=run.position, note=note)
         if step.ended_epoch and _deserves_line(run, step.ended_epoch):
-            held_out = f"; validation {describe_metrics(metrics)}" if metrics else ""
-            say(f"Epoch {step.ended_epoch}: loss {run.recent_loss:.4f}{held_out}")
+            validation = f"; validation {describe_metrics(metrics)}" if metrics else ""
+            say(f"Epoch {step.ended_epoch}: loss {run.recent_loss:.4f}{validation}")
         elif not step.ended_epoch and step.was_validated and metrics:
             say(f"Step {run.position:,}: validation {describe_metrics(metrics)}")
         elif not notices.is_terminal and now > self._logged_at + SECONDS_BETWEEN_LOG_LINES:
@@ -65,7 +65,10 @@ class TerminalProgress(Callback):
 
 
 def _deserves_line(run: Run, epoch: int) -> bool:
-    """Of very many short epochs, which are a task's default for little data, only about ten get a line."""
+    """Return whether to print a line for this epoch.
+
+    Of very many short epochs, which are a task's default for little data, only about ten get one.
+    """
     stride = max(run.total_steps // run.steps_per_epoch // 10, 1)
     return not run.task.name or epoch % stride == 0 or run.position == run.total_steps
 

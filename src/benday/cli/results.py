@@ -16,18 +16,21 @@ def describe_metrics(metrics: Metrics) -> str:
 
 
 def detail_lines(metrics: Metrics) -> Iterator[str]:
-    """The baseline, and a table of the classes. For a few, it has what each was taken for."""
+    """Yield lines with the baseline and a table of the classes.
+
+    For a few classes, the table has the confusion matrix too.
+    """
     if "baseline" in metrics:
         yield f"The baseline is {describe_metrics(metrics['baseline'])}."
     classes = metrics.get("classes", {})
-    names = ["".join(each if each.isprintable() else " " for each in name[:WIDEST_NAME]) for name in classes]
+    names = [
+        "".join(character if character.isprintable() else " " for character in name[:WIDEST_NAME]) for name in classes
+    ]
     confusion = metrics.get("confusion") if len(classes) <= MOST_CLASSES_CROSSED else None
     rows = [["", "precision", "recall", "f1", "rows", *(f"as {name}" for name in names if confusion)]]
-    for number, class_name in enumerate(list(classes.values())[:MOST_CLASSES_LISTED]):
-        shares = (f"{class_name[key]:.3f}" for key in rows[0][1:4])
-        rows.append(
-            [names[number], *shares, *map(str, [class_name["rows"], *(confusion[number] if confusion else ())])]
-        )
+    for number, of_class in enumerate(list(classes.values())[:MOST_CLASSES_LISTED]):
+        shares = (f"{of_class[key]:.3f}" for key in rows[0][1:4])
+        rows.append([names[number], *shares, *map(str, [of_class["rows"], *(confusion[number] if confusion else ())])])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for name, *cells in rows if classes else ():
         yield "  ".join(["", name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])])

@@ -61,7 +61,13 @@ def run(
     )
     terminal.say_notes(prediction.notes)
     embeds = prediction.output == EMBEDDING and not compiler.outputs
-    outputs = prediction.outputs if is_sheet else [*raw, EMBEDDING] if embeds else compiler.outputs or None
+    outputs: list[str] | None
+    if is_sheet:
+        outputs = prediction.outputs
+    elif embeds:
+        outputs = [*raw, EMBEDDING]
+    else:
+        outputs = compiler.outputs or None
     runner = Runner(model, outputs=outputs, patterns=patterns, device=compiler.device, threads=compiler.threads)
     del model
     rows = len(prediction.dataset)
@@ -74,7 +80,8 @@ def run(
             shapes = {name: [rows] for name in columns}
         else:
             arrays = joined(run_batches(runner, prediction.dataset, prediction.batching, advance))
-            arrays |= {"embeddings": arrays[EMBEDDING] if EMBEDDING in raw else arrays.pop(EMBEDDING)} if embeds else {}
+            if embeds:
+                arrays["embeddings"] = arrays[EMBEDDING] if EMBEDDING in raw else arrays.pop(EMBEDDING)
             _write_arrays(output, arrays)
             shapes = {name: list(array.shape) for name, array in arrays.items()}
     terminal.say_notes(prediction.notes)
@@ -92,7 +99,10 @@ def _outputs_by_row(model: Model) -> list[str]:
 
 
 def _write_arrays(path: Path, arrays: dict[str, Array]) -> None:
-    """numpy.savez takes the names as keywords, so it cannot store an output that is called "file"."""
+    """Write a .npz file.
+
+    numpy.savez takes the names as keywords, so it cannot store an output that is called "file".
+    """
     with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:

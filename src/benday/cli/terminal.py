@@ -11,14 +11,17 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 
 class _Notices(Console):
-    """A run goes on when nobody is left to read its progress."""
+    """The console for standard error.
+
+    It ignores a broken pipe, so that a run goes on when nobody is left to read its progress.
+    """
 
     def on_broken_pipe(self) -> None:
         self.quiet = True
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())  # what is buffered would fail again at exit
 
     def __exit__(self, *exception: Any) -> None:
-        """Here all is written, the progress bar too."""
+        """Flush the buffer, and go quiet if that fails. All output is written here, the progress bar too."""
         try:
             super().__exit__(*exception)
         except OSError:  # a terminal that has hung up, or a log on a full disk
@@ -31,8 +34,8 @@ results = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
 def printable(text: object) -> str:
-    """With control characters made visible, so that a name cannot drive the terminal."""
-    return "".join(each if each.isprintable() or each == "\n" else repr(each)[1:-1] for each in str(text))
+    """Return the text with control characters made visible, so that a name cannot drive the terminal."""
+    return "".join(char if char.isprintable() or char == "\n" else repr(char)[1:-1] for char in str(text))
 
 
 def say(message: object) -> None:
@@ -46,9 +49,9 @@ def print_text(result: object) -> None:
 def print_json(result: Any) -> None:
     def finite(value: Any) -> Any:  # JSON has no NaN
         if isinstance(value, dict):
-            return {key: finite(each) for key, each in value.items()}
+            return {key: finite(item) for key, item in value.items()}
         if isinstance(value, list | tuple):
-            return [finite(each) for each in value]
+            return [finite(item) for item in value]
         return None if isinstance(value, float) and not math.isfinite(value) else value
 
     print(json.dumps(finite(result), indent=2))
@@ -66,6 +69,6 @@ def progress_bar() -> Progress:
 
 
 def say_notes(notes: list[str]) -> None:
-    """Each is taken from the list, so that none is said twice."""
+    """Print the notes and remove them from the list, so that none is said twice."""
     while notes:
         say(f"note: {notes.pop(0)}")

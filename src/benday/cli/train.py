@@ -25,11 +25,15 @@ from benday.tasks.jobs.preparing import prepare
 
 
 class AugmentChoice(StrEnum):
+    """The values of --augment."""
+
     flip = "flip"
     crop = "crop"
 
 
 class ReplicasChoice(StrEnum):
+    """The values of --replicas."""
+
     mpi = "mpi"
 
 
@@ -182,7 +186,7 @@ def train(
             patience=patience,
             autosaves=not checkpoint and not no_checkpoint,
         )
-    finally:  # they may explain an error
+    finally:  # the notes may explain an error
         terminal.say_notes(job.notes)
     if format == "peft" and (advice := loading_advice(job.model)):
         say(f"note: {advice}")

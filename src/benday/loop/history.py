@@ -11,7 +11,7 @@ class ValidationHistory:
     """The metrics of each validation, by the number of batches that had been used. Step 0 is before training."""
 
     def __init__(self, task: Task, chooses_best: bool, patience: int | None) -> None:
-        """Unless the run `chooses_best`, its latest weights count as the best."""
+        """Start an empty history. Unless the run `chooses_best`, its latest weights count as the best."""
         self._task = task
         self._chooses_best = chooses_best
         self._patience = patience

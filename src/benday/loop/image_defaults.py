@@ -13,7 +13,7 @@ TRANSFORMER = Defaults(16, 2e-5, 300, 10)
 
 
 def image_defaults(model: Model, batch_norm: str) -> Defaults:
-    """`batch_norm` is the trainer's argument."""
+    """Return the defaults for this kind of image model. `batch_norm` is the trainer's argument."""
     if model.has_attention:
         return TRANSFORMER
     norms = model.batch_norms()

@@ -26,6 +26,8 @@ from benday.training.step_spec import EntryPoint
 
 
 class ResolvedOptions(NamedTuple):
+    """What a run trains with, once its options have been checked against each other."""
+
     settings: TrainerSettings
     training: Dataset  # arranged for sequence packing, where that is used
     validation: Dataset | None
@@ -43,7 +45,10 @@ def resolve_options(
     patience: int | None,
     autosaves: bool,
 ) -> ResolvedOptions:
-    """`options` are the user's arguments for `Trainer`. What the user should know is added to the job's notes."""
+    """Check the options and fill in their defaults.
+
+    `options` are the user's arguments for `Trainer`. What the user should know is added to the job's notes.
+    """
     setup = setup_of(job)
     if patience is not None and not setup.validation:
         raise InputError(
@@ -103,7 +108,10 @@ def _check_coupled_rows(settings: TrainerSettings, batching: Batching, ranks: Ra
 def _packed_if_possible(
     job: Job, model: Model, loss: Objective | str, settings: TrainerSettings, size: int, passes: float
 ) -> tuple[Dataset, Dataset | None]:
-    """`model` and `loss` are what the trainer will make of the job's."""
+    """Return the training and validation sets, packed where that is possible and faster.
+
+    `model` and `loss` are what the trainer will make of the job's.
+    """
     setup = setup_of(job)
     training = packed_if_faster(job.model, setup.training, size, passes)
     validation = setup.validation and packed_if_faster(job.model, setup.validation, size, passes)

@@ -6,12 +6,14 @@ from benday.distributed.replicas import Replicas
 from benday.runtime.training.settings import Precision
 from benday.tasks.jobs.preparing import Job, setup_of
 
-#: A smaller model's time does not go to its products.
+#: A smaller model's time does not go to its matrix products.
 FEWEST_WEIGHTS = 4_000_000
 
 
 def usual_precision(job: Job, device: str, replicas: Replicas | None, earlier: str | None = None) -> Precision:
-    """For texts. Regression needs more than three digits, convolutions gain little, and a GPU's gain is unmeasured.
+    """Return bfloat16 for a large text model on a processor that multiplies it faster, and otherwise float32.
+
+    Regression needs more than three digits, convolutions gain little, and a GPU's gain is unmeasured.
 
     Where the processor decides, a stopped run's `earlier` choice stands, so that it can resume on another.
     """

@@ -21,7 +21,10 @@ from benday.tasks.validation.evaluator import Evaluator
 
 @dataclass
 class Run:
-    """The loop and its callbacks share it. Every rank has its own."""
+    """The configuration and progress of one training run, which the loop and its callbacks share.
+
+    Every rank has its own.
+    """
 
     evaluator: Evaluator
     training: Dataset
@@ -54,7 +57,7 @@ class Run:
 
     def __post_init__(self) -> None:
         self.history = ValidationHistory(self.task, self.chooses_best, self.patience)
-        #: Only then can a step be skipped. A dynamic scale starts above 1.
+        #: Only with loss scaling can a step be skipped. A dynamic scale starts above 1.
         self.scales_loss = self.evaluator.settings.loss_scale is not None or self.trainer.loss_scale != 1
         self.learning_rates = LearningRates(self.trainer.optimizer)
 
@@ -72,7 +75,7 @@ class Run:
 
     @property
     def chooses_best(self) -> bool:
-        """Whether it writes its best weights. Any other run writes its last, unless that fails."""
+        """Whether the run writes its best weights. Any other run writes its last, unless that fails."""
         return bool((self.task.name or self.patience) and self.validation)
 
     @property
@@ -106,6 +109,6 @@ class Run:
         """Tell all ranks of a signal that any has received, and of an early stop that any wants."""
         if self.ranks.size == 1 and not self.signals:
             return
-        wishes = self.ranks.all_gather((max(self.signals, default=0), self.wants_early_stop))
-        self.stopped_by = int(max(signal for signal, _ in wishes))
-        self.wants_early_stop = any(wants_stop for _, wants_stop in wishes)
+        reports = self.ranks.all_gather((max(self.signals, default=0), self.wants_early_stop))
+        self.stopped_by = int(max(signal for signal, _ in reports))
+        self.wants_early_stop = any(wants_stop for _, wants_stop in reports)

@@ -1,4 +1,4 @@
-"""A job's learning rates: the schedule and the parameter groups of a task, and the rates that steps have used."""
+"""A job's learning rates: the schedule and the parameter groups of a task, and those that steps have used."""
 
 from collections.abc import Callable
 from typing import Any
@@ -14,7 +14,7 @@ from benday.training.optimizers.standard import DefaultLearningRate, LearningRat
 
 WARM_UP_SHARE = 0.1
 LORA_LEARNING_RATE = 1e-3
-#: A new head starts from nothing, so it learns at this rate unless the rest is faster still.
+#: A new head starts from nothing, so it gets this learning rate unless the rest is faster still.
 HEAD_LEARNING_RATE = 1e-3
 
 
@@ -102,13 +102,13 @@ class LearningRates:
         raise AssertionError("no step has been made")
 
     def sample(self) -> tuple[int, list[float | None]] | None:
-        """Return the latest step and each schedule's rate at it, with None for a schedule that no weight follows."""
+        """Return the latest step and each schedule's learning rate at it, or None where no weight follows one."""
         answers = [watched.latest for watched in self._watched.values()]
         step = next((answer[0] for answer in answers if answer), None)
         return None if step is None else (step, [answer[1] if answer else None for answer in answers])
 
     def agrees_with(self, step: int, rates: list[float | None]) -> bool:
-        """Return whether the schedules give the rates of another run's `sample`."""
+        """Return whether the schedules give the learning rates of another run's `sample`."""
         schedules = [watched.schedule for watched in self._watched.values()]
         if len(rates) != len(schedules):
             return False

@@ -36,7 +36,7 @@ def train(run: Run, callbacks: Sequence[Callback]) -> None:
 
 
 def _take_steps(run: Run, callbacks: Sequence[Callback]) -> bool:
-    """Return false if a signal has ended the run before its end."""
+    """Take the run's remaining steps. Return false if a signal has ended the run before its end."""
     if run.position >= run.total_steps or (run.validates_start and not run.position):
         _check_weights(run, callbacks)
     if run.history.has_lost_patience:
@@ -74,7 +74,7 @@ def _take_steps(run: Run, callbacks: Sequence[Callback]) -> bool:
 
 
 def _remaining_batches(run: Run) -> Iterator[tuple[Array, Array, dict[str, Array]]]:
-    """Yield the row numbers of each batch from the run's position on, this rank's part of them, and its arrays."""
+    """Yield the row numbers of each batch from the run's position on, this rank's shard of them, and its arrays."""
     training, batching = run.training, run.batching
     while run.position < run.total_steps:
         epoch, done = divmod(run.position, run.steps_per_epoch)
@@ -89,7 +89,10 @@ def _remaining_batches(run: Run) -> Iterator[tuple[Array, Array, dict[str, Array
 
 
 def _is_due_within_epoch(run: Run) -> bool:
-    """A long epoch is cut into equal parts, none of which is short beside the time that validation takes."""
+    """Return whether to validate now, in the middle of an epoch.
+
+    A long epoch is cut into equal parts, none of which is short beside the time that validation takes.
+    """
     if not run.validation or not run.chooses_best:
         return False
     shortest = max(FEWEST_STEPS_BETWEEN_SCORES, STEPS_PER_VALIDATION_BATCH * run.batching.count(run.validation))
@@ -129,7 +132,7 @@ def _rows_per_rank(run: Run, dataset: Dataset) -> int:
 
 
 def _check_data(run: Run) -> None:
-    """Meet a bad label or index now, and not after hours of training."""
+    """Find a bad label or index now, and not after hours of training."""
     loss = run.evaluator.loss
     ignored = [loss.ignore_index] if isinstance(loss, ClassLoss) and loss.ignore_index else []
     for dataset in filter(None, (run.training, run.validation)):

@@ -29,7 +29,10 @@ RATES, PRECISION_CHOICE = "learning rate schedule", "way of choosing the precisi
 
 
 class Autosave(Checkpointing):
-    """Its failure to write never ends a run, since the user did not ask for it."""
+    """Checkpointing that a run does by default.
+
+    A failure to write never ends the run, since the user did not ask for the file.
+    """
 
     def __init__(self, run: Run, best: BestWeights, tell: Tell) -> None:
         super().__init__(run, best, _first_name(run.output), tell)
@@ -37,7 +40,10 @@ class Autosave(Checkpointing):
         self._rates: dict[str, list[float | None]] = {}  # of each schedule, by step
 
     def _make_config(self) -> dict[str, object]:
-        """Nobody has asked to resume, so also what a resume may otherwise change must be the same."""
+        """Return a stricter config.
+
+        Nobody has asked to resume, so even what a resume may otherwise change must be the same.
+        """
         run = self._run
         return super()._make_config() | {
             "number of steps": run.total_steps,

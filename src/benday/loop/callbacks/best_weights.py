@@ -55,7 +55,10 @@ class Snapshot(Mapping[str, Array]):
 
 
 class BestWeights(Callback):
-    """Only rank 0 keeps any. A run that writes its last weights keeps its best too, in case a later epoch fails."""
+    """Keeps a snapshot of the best step's weights, on rank 0 alone.
+
+    A run that writes its last weights keeps its best too, in case a later epoch fails.
+    """
 
     def __init__(self) -> None:
         self.snapshot: Snapshot | None = None
@@ -87,7 +90,7 @@ class BestWeights(Callback):
 
 
 def _take_snapshot(run: Run, step: int, most_in_memory: int, source: BinaryIO | None, stored: set[str]) -> Snapshot:
-    """With `most_in_memory` at zero, the snapshot never goes to disk."""
+    """Copy the weights that training changes into a snapshot. With `most_in_memory` at zero, it never goes to disk."""
     snapshot = Snapshot(SpooledTemporaryFile(most_in_memory), step)  # noqa: SIM115 (the snapshot closes it)
     if source:
         source.seek(0)

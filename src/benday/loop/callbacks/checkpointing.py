@@ -21,7 +21,7 @@ from benday.runtime.migrations import PresentRun, kept_defaults, upgrade_progres
 
 MOST_SAVED_LOSSES = 10_000
 SECONDS_BEFORE_FIRST_SAVE, SECONDS_BETWEEN_SAVES, MOST_TIME_SAVING = 30, 60, 0.05
-#: It shows a sentence to the user.
+#: A function that shows a sentence to the user.
 Tell = Callable[[str], None]
 
 
@@ -62,7 +62,7 @@ class Checkpointing(Callback):
 
     @property
     def _next_best_path(self) -> Path:
-        """Better weights wait here until the checkpoint that names them is whole, so a kill never parts the two."""
+        """Where better weights wait until the checkpoint that names them is whole, so a kill never parts the two."""
         return Path(f"{self._best_path}.next")
 
     # Saving

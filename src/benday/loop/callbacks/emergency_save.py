@@ -21,7 +21,7 @@ NONE_FINITE = "No epoch had ended with finite weights, so there were none to kee
 
 
 class EmergencySave(Callback):
-    """Writes the weights when the run raises. Benday's own errors get a longer message, and any other a note."""
+    """Writes the weights when the run raises. Benday's own errors get a longer message, and any other gets a note."""
 
     def __init__(self, best: BestWeights) -> None:
         self._best = best

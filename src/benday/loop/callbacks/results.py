@@ -16,6 +16,8 @@ from benday.tasks.metrics.standard import without_details
 
 
 class WriteResults(Callback):
+    """Exports the model, and draws its loss curve, at the end of a complete run."""
+
     def __init__(self, best: BestWeights) -> None:
         self._best = best
 
@@ -49,7 +51,7 @@ def summarize(run: Run) -> dict[str, Any]:
         "cautions": _warnings(run),
     }
     if metrics:
-        # What the validation set has decided about the written model flatters its figures.
+        # What the validation set has decided about the written model flatters its metrics.
         choices = {"step": best_step != run.position, "bias": run.corrects_bias}
         result["chosen_on_validation"] = [choice for choice, was_made in choices.items() if was_made]
     if run.patience:
@@ -65,13 +67,13 @@ def summarize(run: Run) -> dict[str, Any]:
 
 def _history(run: Run) -> list[dict[str, Any]]:
     """Return an entry for each epoch and each validation, with the mean loss of the steps since the one before."""
-    scores, first = run.history.metrics, run.position - len(run.losses)  # a resume has only the latest losses
-    ends = sorted({*scores, *range(run.steps_per_epoch, run.position, run.steps_per_epoch), run.position})
+    metrics, first = run.history.metrics, run.position - len(run.losses)  # a resume has only the latest losses
+    ends = sorted({*metrics, *range(run.steps_per_epoch, run.position, run.steps_per_epoch), run.position})
     entries = []
     for start, end in pairwise([0, *ends]):
         losses = list(filter(math.isfinite, run.losses[max(start - first, 0) : max(end - first, 0)]))
         entry = {"step": end, "epoch": end / run.steps_per_epoch, "loss": fmean(losses) if losses else None}
-        entries.append(entry | {"validation": without_details(scores[end]) if end in scores else None})
+        entries.append(entry | {"validation": without_details(metrics[end]) if end in metrics else None})
     return entries
 
 

@@ -1,6 +1,6 @@
 """What an ONNX graph's nodes show about the model, which a tree of modules would simply know."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from benday.formats.onnx.graph import OnnxGraph
 from benday.formats.onnx.training_marks import KEY as TRAINING_MARK
@@ -20,7 +20,10 @@ def computes_in_float16(onnx_graph: OnnxGraph, tensors: Collection[str]) -> bool
 
 
 def has_attention(onnx_graph: OnnxGraph) -> bool:
-    """Attention is one op, or a softmax that a product follows. A classifier's closing softmax has none."""
+    """Return whether the graph has an attention op, or a softmax that a matrix product follows.
+
+    A classifier's closing softmax has no such product.
+    """
     after_softmax: set[str] = set()
     for node in onnx_graph.all_nodes:
         follows_softmax = not after_softmax.isdisjoint(node.inputs)
@@ -43,7 +46,11 @@ def closing_bias(onnx_graph: OnnxGraph, output: str, width: int) -> str | None:
     producers = onnx_graph.producers
     node = producers.get(origin_of(output, producers))
     is_gemm = node and node.op_type == "Gemm" and node.attribute("beta", 1) == 1
-    terms = node.inputs[2:] if node and is_gemm else node.inputs if node and node.op_type == "Add" else ()
+    terms: Sequence[str] = ()
+    if node and is_gemm:
+        terms = node.inputs[2:]
+    elif node and node.op_type == "Add":
+        terms = node.inputs
     for name in set(terms).intersection(onnx_graph.parameter_names):
         if onnx_graph.arrays[name].size == width and sum(name in reader.inputs for reader in onnx_graph.all_nodes) == 1:
             return str(name)

@@ -41,14 +41,14 @@ def is_layer_weight(uses: Sequence[Use]) -> bool:
 
 
 def is_plain_product(node: FileNode) -> bool:
-    """Whether it multiplies the rows of its first input by its second."""
+    """Return whether the node multiplies the rows of its first input by its second."""
     if node.op_type == "FusedMatMul":
         return not any(map(node.attribute, ("transA", "transBatchA", "transBatchB")))
     return node.op_type in ("MatMul", "Gemm") and not node.domain
 
 
 def _holds_mask(array: Array) -> bool:
-    """A value that no softmax survives, or one value on each side of a diagonal."""
+    """Return whether the array has a value that no softmax survives, or one value on each side of a diagonal."""
     with np.errstate(invalid="ignore"):
         if float(array.min()) <= (-65504 if array.dtype == FLOAT16 else -1e9):
             return True
@@ -61,7 +61,10 @@ def _holds_mask(array: Array) -> bool:
 
 
 def _holds_waves(array: Array) -> bool:
-    """Whether each column is a sine or cosine of the row's number: each row then follows from the two before it."""
+    """Return whether each column is a sine or cosine of the row's number.
+
+    Each row then follows from the two before it.
+    """
     table = np.squeeze(array)
     if table.ndim != 2 or len(table) < FEWEST_WAVE_ROWS:
         return False
@@ -76,13 +79,15 @@ def _holds_waves(array: Array) -> bool:
 
 
 class Constants:
+    """Decides which of a graph's float initializers are constants, by their names, values and readers."""
+
     def __init__(self, onnx_graph: OnnxGraph, uses: Mapping[str, Sequence[Use]]) -> None:
         self._arrays, self._uses = onnx_graph.arrays, uses
         self._is_from_sklearn = onnx_graph.producer == "skl2onnx"
         self._producers = onnx_graph.all_producers
 
     def reason(self, name: str) -> str | None:
-        """Why a float initializer with at least one axis is no parameter, if it is not."""
+        """Return why a float initializer with at least one axis is not a parameter, or None if it may be one."""
         array, uses = self._arrays[name], self._uses.get(name, ())
         if is_layer_weight(uses) or not array.size:
             return None
@@ -126,7 +131,11 @@ class Constants:
         return layer is not None and layer.op_type in WEIGHTS
 
     def _is_single_parameter(self, name: str, uses: Sequence[Use]) -> bool:
-        """The bias or slope of a layer with one output, or a gate that has one reader and a name of its own."""
+        """Return whether a single number is a parameter.
+
+        It is if it is the bias or slope of a layer with one output, or a gate that has one reader and a name of its
+        own.
+        """
         if all(map(self._belongs_to_layer, uses)):
             return True
         return len(uses) == 1 and uses[0][0].op_type not in TAKING_CONSTANTS and not UNNAMED.search(name)

@@ -15,6 +15,8 @@ PASSING = ("Identity", "Reshape", "Flatten", "Squeeze", "Cast")
 
 @dataclass(frozen=True)
 class Classifier:
+    """The classes that a model names itself, and the tensor that ranks them."""
+
     labels: list[str]  # in the order of the scores
     scores: str  # the tensor with one for each class
 
@@ -26,7 +28,7 @@ def origin_of(name: str, producers: Mapping[str, FileNode], through: tuple[str, 
 
 
 def own_classifier(onnx_graph: OnnxGraph) -> Classifier | None:
-    """Where an output is the label of each row's best score."""
+    """Return the model's own classifier, if an output is the label of each row's best score."""
     producers = onnx_graph.producers
     for output in onnx_graph.outputs:
         lookup = producers.get(origin_of(output, producers))
@@ -39,7 +41,7 @@ def own_classifier(onnx_graph: OnnxGraph) -> Classifier | None:
 
 
 def _shown_scores(onnx_graph: OnnxGraph, producers: Mapping[str, FileNode], ranked: str) -> Iterator[str]:
-    """The outputs that have a number for each class, such as the probabilities where the logits are ranked."""
+    """Yield the outputs that have a number for each class, such as the probabilities where the logits are ranked."""
     for name, (dtype, shape) in onnx_graph.outputs.items():
         node = producers.get(origin_of(name, producers))
         if not node or ranked not in onnx_graph.sources_of([name]):
@@ -51,7 +53,7 @@ def _shown_scores(onnx_graph: OnnxGraph, producers: Mapping[str, FileNode], rank
 
 
 def text_tensors(onnx_graph: OnnxGraph) -> dict[str, Array]:
-    """Each tensor that only holds entries of an initializer of strings, itself included, and those entries.
+    """Map each tensor that only holds entries of an initializer of strings, itself included, to those entries.
 
     Kernels have no strings, so they work on the entries' numbers. A table that anything else reads is left out.
     """
@@ -67,11 +69,13 @@ def text_tensors(onnx_graph: OnnxGraph) -> dict[str, Array]:
 
 
 def with_numbered_texts(onnx_graph: OnnxGraph) -> OnnxGraph:
-    """For the compiler: each table of `text_tensors` holds the numbers of its entries."""
+    """Return the graph for the compiler, in which each table of `text_tensors` holds the numbers of its entries."""
     tables = {name: onnx_graph.arrays[name] for name in text_tensors(onnx_graph) if name in onnx_graph.arrays}
     numbered = {name: np.arange(table.size).reshape(table.shape) for name, table in tables.items()}
     return replace(onnx_graph, arrays=onnx_graph.arrays | numbered)
 
 
 def _texts(table: Array) -> list[str]:
-    return [each.decode(errors="replace") if isinstance(each, bytes) else str(each) for each in table.ravel().tolist()]
+    return [
+        entry.decode(errors="replace") if isinstance(entry, bytes) else str(entry) for entry in table.ravel().tolist()
+    ]

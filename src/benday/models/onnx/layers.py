@@ -46,7 +46,7 @@ def linear_layers(onnx_graph: OnnxGraph, base: Collection[str]) -> Iterator[Laye
 
 
 def module_names(onnx_graph: OnnxGraph, layer: Layer) -> list[str]:
-    """The most readable first."""
+    """Return the names that the layer's weight is known by, with the most readable first."""
     names = (*onnx_graph.roles[layer.weight].aliases, layer.weight, module_name(layer.node, 1))
     return sorted(filter(None, names), key=lambda name: not name.endswith(".weight"))
 
@@ -56,7 +56,10 @@ def _matrix_position(node: FileNode) -> int:
 
 
 def is_read_elsewhere(onnx_graph: OnnxGraph) -> Callable[[str, Collection[str]], bool]:
-    """Whether a weight's values reach anything but the products and lookups with those outputs, as their matrix."""
+    """Return a function that tells whether a weight has a use beyond some layers.
+
+    It takes the weight's name, and the outputs of the products and lookups that may read the weight as their matrix.
+    """
     uses, outputs = readers(onnx_graph), onnx_graph.all_output_names
 
     def is_read(name: str, layers: Collection[str]) -> bool:
@@ -71,7 +74,10 @@ def is_read_elsewhere(onnx_graph: OnnxGraph) -> Callable[[str, Collection[str]],
 
 
 def usual_layers(onnx_graph: OnnxGraph, layers: list[Layer]) -> list[Layer]:
-    """All but those whose weight has another use, and a head that scores the vocabulary."""
+    """Return the layers that LoRA adapts by default.
+
+    That is all but those whose weight has another use, and a head that scores the vocabulary.
+    """
     is_shared, products = is_read_elsewhere(onnx_graph), {layer.node.outputs[0] for layer in layers}
     producers = onnx_graph.all_producers
     inner, pending = set[str](), [layer.node.inputs[0] for layer in layers]

@@ -21,7 +21,10 @@ SQUASHING = {"NONE": "Identity", "SOFTMAX": "Softmax", "LOGISTIC": "Sigmoid"}
 
 
 def spell_out_linear_models(onnx_graph: OnnxGraph) -> None:
-    """A node in a form that is not implemented stays, and is refused if something needs it."""
+    """Replace each linear model's node by standard ops.
+
+    A node in a form that is not implemented stays, and is refused if something needs it.
+    """
     nodes = [node for node in onnx_graph.nodes if node.domain == TABULAR and node.op_type in LINEAR_FORMS]
     nodes = [node for node in nodes if _is_implemented(node)]
     if not nodes or not has_broadcasting(onnx_graph):
@@ -56,7 +59,7 @@ def _is_implemented(node: FileNode) -> bool:
 
 
 def _layer(node: FileNode) -> tuple[Array, Array | None]:
-    """The weight as [inputs, outputs], and the bias."""
+    """Return the weight as [inputs, outputs], and the bias."""
     coefficients = np.array(node.attribute("coefficients", ()), FLOAT64)
     if node.op_type.startswith("SVM"):  # under a linear kernel, the support vectors add up to one
         vectors = np.reshape(node.attribute("support_vectors"), (len(coefficients), -1))
@@ -66,7 +69,7 @@ def _layer(node: FileNode) -> tuple[Array, Array | None]:
 
 
 class _Spelling:
-    """The nodes that stand for one."""
+    """The standard nodes that replace one linear model's node."""
 
     def __init__(self, onnx_graph: OnnxGraph, node: FileNode, taken: set[str]) -> None:
         self._onnx_graph, self._node, self._taken = onnx_graph, node, taken

@@ -21,7 +21,7 @@ KEY, VERSION = "benday.lora", 1
 
 @dataclass
 class Adapter:
-    """It adds `scale * x @ down @ up` to some layers."""
+    """A LoRA adapter, as the graph's metadata records it. It adds `scale * x @ down @ up` to some layers."""
 
     weight: str | None  # that of the layers, unless it is quantized
     down: str
@@ -36,10 +36,10 @@ class Adapter:
 
 
 def _recorded(onnx_graph: OnnxGraph) -> tuple[list[str], list[Adapter]]:
-    """The parameters from before any adapter was added, and the adapters."""
+    """Return the parameters from before any adapter was added, and the adapters."""
     record = read_record(onnx_graph, KEY, VERSION, {"base": onnx_graph.parameter_names, "adapters": []})
     with trusting(KEY):
-        adapters = [Adapter(**each) for each in record["adapters"]]
+        adapters = [Adapter(**entry) for entry in record["adapters"]]
         for adapter in adapters:
             adapter.scale, adapter.sums = float(adapter.scale), list(map(str, adapter.sums))
             if adapter.weight and not {adapter.weight, adapter.down, adapter.up} <= set(onnx_graph.roles):
@@ -53,7 +53,7 @@ def write_adapters(onnx_graph: OnnxGraph, base: list[str], adapters: list[Adapte
 
 
 def base_names(onnx_graph: OnnxGraph) -> list[str]:
-    """The weights that adapters have frozen."""
+    """Return the weights that adapters have frozen."""
     base = (name for name in _recorded(onnx_graph)[0] if name in onnx_graph.roles and not onnx_graph.roles[name].trains)
     return [name for name in base if is_float(onnx_graph.arrays[name].dtype)]
 
@@ -62,9 +62,9 @@ def adaptable_layers(onnx_graph: OnnxGraph, spared: Collection[str]) -> list[Lay
     base, adapters = _recorded(onnx_graph)
     left_alone = {*spared, *(name for adapter in adapters for name in (adapter.down, adapter.up))}
     return [
-        each
-        for each in linear_layers(onnx_graph, {*base, *onnx_graph.parameter_names})
-        if each.weight not in left_alone
+        layer
+        for layer in linear_layers(onnx_graph, {*base, *onnx_graph.parameter_names})
+        if layer.weight not in left_alone
     ]
 
 
@@ -80,7 +80,7 @@ def add_adapters(
     spared: Collection[str] = (),
     seed: int = 0,
 ) -> OnnxGraph:
-    """A copy whose parameters are the adapters, `spared`, and any trainable rows of tokens."""
+    """Return a copy with LoRA adapters, whose parameters are those, `spared`, and any trainable rows of tokens."""
     onnx_graph, settings = without_token_rows(source), LoraSettings.checked(rank, alpha, seed)
     split_fused_gemms(onnx_graph)
     candidates = adaptable_layers(onnx_graph, spared)
@@ -114,12 +114,12 @@ def adapter_names(onnx_graph: OnnxGraph) -> set[str]:
 
 
 def adapted_names(onnx_graph: OnnxGraph) -> list[str]:
-    """The weights that adapters are merged into."""
+    """Return the weights that adapters are merged into."""
     return list(dict.fromkeys(adapter.weight for adapter in _recorded(onnx_graph)[1] if adapter.weight))
 
 
 def keep_unmerged(onnx_graph: OnnxGraph, weights: Collection[str]) -> None:
-    """Their layers no longer read them."""
+    """Record that adapters cannot be merged into these weights, since their layers no longer read them."""
     base, adapters = _recorded(onnx_graph)
     if adapters:
         write_adapters(
@@ -147,7 +147,7 @@ def _attach(onnx_graph: OnnxGraph, planned: list[tuple[list[Layer], Factors]], s
 
 
 def _branch(layer: Layer, down: str, up: str, scale: float, taken: set[str]) -> list[NewNode]:
-    """The nodes that follow the layer's. They take over the name of its output."""
+    """Return the adapter's nodes that follow the layer's. They take over the name of its output."""
     node, nodes = layer.node, []
 
     def add(op_type: str, *inputs: str, value: Array | None = None) -> str:
@@ -163,7 +163,10 @@ def _branch(layer: Layer, down: str, up: str, scale: float, taken: set[str]) -> 
 
 
 def merge_adapters(onnx_graph: OnnxGraph, array_of: Callable[[str], Array]) -> Callable[[str], Array]:
-    """Takes out the adapters that can be merged, and returns `array_of` for what is left. It merges when asked."""
+    """Take out the adapters that can be merged, and return `array_of` for what is left.
+
+    That function merges a weight when it is asked for it.
+    """
     array_of = merge_token_rows(onnx_graph, array_of)
     (base, adapters), merging = _recorded(onnx_graph), list[Adapter]()
     producers = onnx_graph.all_producers
@@ -191,7 +194,7 @@ def merge_adapters(onnx_graph: OnnxGraph, array_of: Callable[[str], Array]) -> C
     def merged(name: str) -> Array:
         array = array_of(name)
         for adapter in (adapter for adapter in merging if adapter.weight == name):
-            down, up = (array_of(each).astype(widened(array.dtype)) for each in (adapter.down, adapter.up))
+            down, up = (array_of(factor).astype(widened(array.dtype)) for factor in (adapter.down, adapter.up))
             change = (down * adapter.scale) @ up
             array = (array + (change.T if adapter.transposed else change)).astype(array.dtype, copy=False)
         return array
@@ -200,7 +203,10 @@ def merge_adapters(onnx_graph: OnnxGraph, array_of: Callable[[str], Array]) -> C
 
 
 def _layer_output(addition: FileNode, producers: Mapping[str, FileNode]) -> str:
-    """A layer that has been adapted again has the later adapter's sum in between."""
+    """Return the output of the layer that an adapter's Add belongs to.
+
+    A layer that has been adapted again has the later adapter's sum in between.
+    """
     while (inner := producers.get(addition.inputs[0])) and inner.op_type == "Add":
         addition = inner
     return str(addition.inputs[0])

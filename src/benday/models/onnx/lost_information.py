@@ -33,7 +33,10 @@ def lost_information(onnx_graph: OnnxGraph) -> Iterator[str]:
 
 
 def _frozen_angles(onnx_graph: OnnxGraph) -> Iterator[str]:
-    """A rotary table is a constant, but a network with sine activations has weights in the same place."""
+    """Warn of frozen matrices that reach an output only as angles.
+
+    A rotary table is a constant, but a network with sine activations has weights in the same place.
+    """
     nodes = [node for node in onnx_graph.nodes if node.op_type in ("MatMul", "Gemm", "Conv")]
     roles = {name: onnx_graph.roles[name] for node in nodes for name in node.inputs[1:2] if name in onnx_graph.roles}
     if names := [name for name, role in roles.items() if role.reason == UNREACHED]:

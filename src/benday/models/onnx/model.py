@@ -19,6 +19,8 @@ from benday.models.onnx import analysis, labels, lora, quantizing, token_rows
 
 
 class OnnxModel(Model):
+    """A `Model` that is an ONNX graph. Its adapters and quantization are edits to a copy of that graph."""
+
     def __init__(self, onnx_graph: OnnxGraph) -> None:
         self.onnx_graph = onnx_graph
 

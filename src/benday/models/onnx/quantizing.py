@@ -21,7 +21,10 @@ SUFFIXES = {True: CODES[False], False: CODES[True]}
 
 
 def quantized(source: OnnxGraph, bits: int, block: int, spared: Collection[str], is_blank: bool) -> OnnxGraph:
-    """A copy whose matrices are frozen, but for `spared`. One that `is_blank` has the right sizes, for a plan."""
+    """Return a quantized copy whose matrices are frozen, but for `spared`.
+
+    One that `is_blank` only has the right sizes, for a plan.
+    """
     check_bits(bits, block)
     onnx_graph, weights = source.copy(), dict[str, Quantized]()
     split_fused_gemms(onnx_graph)
@@ -34,13 +37,16 @@ def quantized(source: OnnxGraph, bits: int, block: int, spared: Collection[str],
 
 
 def _own(onnx_graph: OnnxGraph, spared: Collection[str]) -> set[str]:
-    """The weights that stay as they are, trainable or not."""
+    """Return the weights that stay as they are, trainable or not."""
     rows = token_row_names(onnx_graph)
     return {*spared, *adapter_names(onnx_graph), *rows.keys(), *rows.values()}
 
 
 def _layers_by_weight(onnx_graph: OnnxGraph, spared: Collection[str]) -> dict[str, list[Layer]]:
-    """Embeddings and a head that scores the vocabulary are left out, as they lose the most."""
+    """Return the layers to quantize, by weight.
+
+    Embeddings and a head that scores the vocabulary are left out, as they lose the most.
+    """
     found: dict[str, list[Layer]] = {}
     for layer in usual_layers(onnx_graph, adaptable_layers(onnx_graph, _own(onnx_graph, spared))):
         found.setdefault(layer.weight, []).append(layer)
@@ -52,17 +58,17 @@ def _layers_by_weight(onnx_graph: OnnxGraph, spared: Collection[str]) -> dict[st
         is_alike = (layer.is_transposed, layer.dtype) == (first.is_transposed, onnx_graph.type_of(layer.weight).dtype)
         return is_float and is_plain and is_alike and node.outputs in outermost and all(layer.shape)
 
-    return {name: layers for name, layers in found.items() if all(fits(each, layers[0]) for each in layers)}
+    return {name: layers for name, layers in found.items() if all(fits(layer, layers[0]) for layer in layers)}
 
 
 def scatter_in_blocks(onnx_graph: OnnxGraph, weights: Mapping[str, Quantized], spared: Collection[str] = ()) -> None:
-    """Has the layers of those weights read them in blocks, and freezes all other matrices."""
+    """Make the layers of those weights read them in blocks, and freeze all other matrices."""
     taken, replacements = onnx_graph.all_tensor_names, {}
     by_weight: dict[str, list[Layer]] = {}
     for layer in adaptable_layers(onnx_graph, ()):
         by_weight.setdefault(layer.weight, []).append(layer)
     for name, (blocks, is_transposed) in weights.items():
-        tables = [fresh_name(name + each, taken) for each in (SUFFIXES[is_transposed], ".scales", ".zeros")]
+        tables = [fresh_name(name + suffix, taken) for suffix in (SUFFIXES[is_transposed], ".scales", ".zeros")]
         aliases = tuple(dict.fromkeys(module_names(onnx_graph, by_weight[name][0])))
         for table, array, known_as in zip(tables, blocks[:3], (aliases, (), ()), strict=True):
             onnx_graph.add_initializer(table, array, Role(False, "a quantized weight", known_as))

@@ -17,7 +17,7 @@ CACHE_WIDTH = "kv_cache_dim"
 
 
 def repair_exports(onnx_graph: OnnxGraph) -> None:
-    """Edits the document, and fills in its roles."""
+    """Repair the ONNX graph in place, and fill in its roles."""
     _split_identities(onnx_graph)
     onnx_graph.roles = decide_roles(onnx_graph)
     _tie_folded_copies(onnx_graph)
@@ -27,7 +27,10 @@ def repair_exports(onnx_graph: OnnxGraph) -> None:
 
 
 def _settle_cache_width(onnx_graph: OnnxGraph) -> None:
-    """onnxruntime-genai leaves the width of a head open in its caches, which could then not be fed empty."""
+    """Give the KV cache's head width a fixed value.
+
+    onnxruntime-genai leaves it dynamic, and the cache could then not be fed empty.
+    """
     if not any(CACHE_WIDTH in (signature.shape or ()) for signature in onnx_graph.inputs.values()):
         return
     declared, widths = onnx_graph.declared_tensors, set()
@@ -45,13 +48,16 @@ def _is_filled(array: Array) -> bool:
 
 
 def _are_equal(first: Array, second: Array) -> bool:
-    """The first row settles most cases without reading two large tables."""
+    """Return whether two arrays are equal. The first row decides most cases without reading two large tables."""
     same_type = first.dtype == second.dtype and first.shape == second.shape
     return same_type and np.array_equal(first[:1], second[:1]) and np.array_equal(first, second)
 
 
 def _split_identities(onnx_graph: OnnxGraph) -> None:
-    """The TorchScript exporter keeps one of several equal tensors, and an Identity node for each other name."""
+    """Give merged tensors their own initializers again.
+
+    The TorchScript exporter keeps one of several equal tensors, and an Identity node for each other name.
+    """
     outputs = set(onnx_graph.outputs)
     from_pytorch = onnx_graph.producer == "pytorch"
     split = []
@@ -85,7 +91,7 @@ def _tie(onnx_graph: OnnxGraph, ties: dict[str, tuple[str, bool]]) -> None:
 
 
 def _tie_folded_copies(onnx_graph: OnnxGraph) -> None:
-    """The dynamo exporter folds a small weight once for each use."""
+    """Tie the copies of a small weight, which the dynamo exporter folds once for each use."""
     ties, arrays = {}, onnx_graph.arrays
     originals: dict[tuple[str, ...], list[str]] = {}
     for name, sources in folded_sources(onnx_graph, onnx_graph.initializer_metadata).items():
@@ -107,7 +113,7 @@ def _tie_folded_copies(onnx_graph: OnnxGraph) -> None:
 
 
 def _tie_embeddings(onnx_graph: OnnxGraph) -> None:
-    """The TorchScript exporter stores a tied output head as a transposed copy of the embedding table."""
+    """Tie an output head to the embedding table, where the TorchScript exporter stored it as a transposed copy."""
     uses = readers(onnx_graph)
 
     def matrices(op_type: str, positions: tuple[int, ...]) -> list[str]:
@@ -128,7 +134,10 @@ def _tie_embeddings(onnx_graph: OnnxGraph) -> None:
 
 
 def _split_filled(onnx_graph: OnnxGraph) -> None:
-    """The dynamo exporter merges equal tensors without trace. One filled with a single value is surely not shared."""
+    """Give each module its own copy of a parameter that is filled with a single value.
+
+    The dynamo exporter merges equal tensors without trace, and such a one is surely not shared.
+    """
     metadata, uses = onnx_graph.initializer_metadata, readers(onnx_graph)
     taken = set(onnx_graph.tensor_names)
     for name in onnx_graph.parameter_names:

@@ -44,12 +44,12 @@ INPUT_NAMES = {
 
 
 def _quoted_names(text: str) -> list[str]:
-    """The exporters write Python lists of strings."""
+    """Return the items of a Python list of strings, as the exporters write one."""
     return re.findall(r"'([^']*)'", text)
 
 
 def folded_sources(onnx_graph: OnnxGraph, metadata: dict[str, dict[str, str]]) -> dict[str, list[str]]:
-    """For each value that the exporter folded, the parameters that went into it."""
+    """Return, for each value that the exporter folded, the parameters that went into it."""
     arguments = " ".join(node.metadata.get(FX_NODE, "") for node in onnx_graph.nodes)
     prefixes = {name: prefix for prefix, name in re.findall(r"%([pbc])_(\w+)", arguments)}
 
@@ -72,7 +72,7 @@ def folded_sources(onnx_graph: OnnxGraph, metadata: dict[str, dict[str, str]]) -
 
 
 def module_name(node: FileNode, position: int) -> str | None:
-    """The name that the parameter at one of a node's inputs had in its module, if the node says where it is from."""
+    """Return the name that the parameter at a node's input had in its module, if the node says where it is from."""
     module = "".join(_quoted_names(node.metadata.get(NAME_SCOPES, ""))[-2:-1])
     if not module and node.name.startswith("/"):
         parts: list[str] = []
@@ -112,7 +112,10 @@ def _reaching_outputs(onnx_graph: OnnxGraph) -> set[str]:
 
 
 def lift_constant_weights(onnx_graph: OnnxGraph) -> list[str]:
-    """Paddle2ONNX keeps weights in Constant nodes. Beside initializers of layers, one is a fixed filter or basis."""
+    """Turn the Constant nodes that hold weights, as in Paddle2ONNX's files, into initializers, and return their names.
+
+    If the layers have initializers already, such a node is a fixed filter or basis, and stays.
+    """
     uses = readers(onnx_graph)
     if any(is_layer_weight(uses.get(name, ())) for name in onnx_graph.arrays):
         return []
@@ -179,7 +182,7 @@ def write_roles(onnx_graph: OnnxGraph) -> None:
 
 
 def read_roles(onnx_graph: OnnxGraph) -> bool:
-    """Those that the model's metadata gives, if it has any."""
+    """Set the graph's roles from its metadata. Return false if that has none."""
     if (record := read_record(onnx_graph, METADATA_KEY, METADATA_VERSION)) is None:
         return False
     with trusting(METADATA_KEY):

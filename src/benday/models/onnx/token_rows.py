@@ -23,6 +23,8 @@ SUFFIX = ".token_rows"
 
 @dataclass
 class RecordedTable:
+    """The metadata's record of one table that has trainable rows."""
+
     table: str
     tokens: list[int]
     parameter: str
@@ -61,9 +63,8 @@ def attach_token_rows(onnx_graph: OnnxGraph, rows: TokenRows) -> None:
     dtype = heads[0].dtype if heads else onnx_graph.type_of(rows.table).dtype
     token_axis = 1 if heads and not heads[0].is_transposed else 0
     readers = [node.outputs[0] for node in (*lookups, *(layer.node for layer in heads))]
-    can_merge = all(layer.is_stored_plainly for layer in heads) and not is_read_elsewhere(onnx_graph)(
-        rows.table, readers
-    )
+    has_plain_heads = all(layer.is_stored_plainly for layer in heads)
+    can_merge = has_plain_heads and not is_read_elsewhere(onnx_graph)(rows.table, readers)
 
     parameter = rows.table.removesuffix(".weight") + SUFFIX
     onnx_graph.add_initializer(parameter, rows.changes.astype(dtype, order="C"), Role(True, "the rows of a few tokens"))
