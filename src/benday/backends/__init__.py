@@ -1,4 +1,4 @@
-"""The seam, and the machines behind it.
+"""The interface between the compiler and a machine, and the back ends that implement it.
 
-graph --plan(Target)--> Schedule --Backend.compile--> Image --Device--> results
+graph --plan(Target)--> Schedule --Backend.compile--> Executable --Device--> results
 """

@@ -1,4 +1,4 @@
-"""The compile-time half of the seam: from a schedule to an image."""
+"""The compile-time half of the back-end interface: from a schedule to an executable."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -19,7 +19,11 @@ from benday.training.step import Program
 
 
 class Backend(ABC):
-    """It needs no device and no compiler, so a plan can be made anywhere. Its fields are part of an image's key."""
+    """Compiles a schedule into an executable for one kind of machine.
+
+    It needs no device and no compiler, so a plan can be made anywhere. Its fields are part of an executable's cache
+    key.
+    """
 
     threads: int
     target: Target
@@ -30,15 +34,18 @@ class Backend(ABC):
 
     @abstractmethod
     def launches(self, entries: Iterable[Entry]) -> Iterator[Launch]:
-        """One for each of a schedule's kernels."""
+        """Yield a launch for each of a schedule's kernel entries."""
 
     def spread(self, loop: Entry, launches: Mapping[Entry, Launch]) -> Launch | None:
-        """If its iterations are to run side by side: a launch with a task for each, given its workspace's size."""
+        """Return a launch with a task for each iteration of `loop`, or None if they are not to run in parallel.
+
+        The launch's argument is the size of an iteration's workspace.
+        """
         return None
 
     @abstractmethod
     def scratch(self, launches: Sequence[Launch]) -> tuple[int, int]:
-        """The bytes of scratch memory that they need, and the stride between two threads' shares of it."""
+        """Return the bytes of scratch memory that the launches need, and the stride between two threads' parts."""
 
     @abstractmethod
     def open(self) -> Device: ...
@@ -46,7 +53,10 @@ class Backend(ABC):
     def compile(
         self, program: Program, schedule: Schedule, layout: StoreLayout, constants: Mapping[str, Array]
     ) -> Executable:
-        """`constants` are the model's own arrays, of which the image borrows the large ones."""
+        """Return the executable for a schedule.
+
+        `constants` are the model's own arrays, of which the executable borrows the large ones.
+        """
         entries = list(schedule.launched())
         kernels = [entry for entry in entries if entry.kind == "kernel"]
         launches = dict(zip(kernels, self.launches(kernels), strict=True))
@@ -65,7 +75,7 @@ class Backend(ABC):
             product_types=sorted(dtype.name for dtype in {product_type(node, self.low_precision) for node in products}),
             commands=commands,
             tasks=[launches[entry].tasks if entry in launches else 0 for entry in entries],
-            is_shared=any(each.tasks > 1 for each in (*launches.values(), *spreads.values())),
+            is_shared=any(launch.tasks > 1 for launch in (*launches.values(), *spreads.values())),
             failures={n: node.failure for n, entry in enumerate(entries) if isinstance(node := entry.nodes[0], Check)},
             borrowed=writer.borrowed,
             constants=writer.constants,
@@ -84,7 +94,7 @@ class Backend(ABC):
 
 
 def _place(tensor: Tensor, operand: Operand | None) -> Place:
-    """An empty tensor has no operand."""
+    """Return where a tensor lies in the arena. An empty tensor has no operand."""
     if operand is None:
         return Place.dense(tensor.type)
     return Place(operand.byte_offset, operand.physical.value.dtype, operand.physical.shape, operand.physical.strides)

@@ -1,6 +1,6 @@
 """The build cache: a folder of files that is safe to share between processes, and to delete at any time.
 
-No file is believed. A record begins with a digest of its name and contents, and a library is named by the digest of
+No file is trusted. A record begins with a digest of its name and contents, and a library is named by the digest of
 its own. So one that is damaged, or stands under another's name, is a miss. A key must cover all that decides its entry.
 """
 
@@ -22,7 +22,7 @@ import platformdirs
 from benday.base.sizes import parse_bytes, round_up
 
 DEFAULT_LIMIT = "1GiB"
-#: Trimming goes down to this share of the limit, so that it is not needed again at once.
+#: Trimming goes down to this fraction of the limit, so that it is not needed again at once.
 TRIMMED_SHARE = 0.8
 BLOCK_BYTES = 4096  # what a small file takes on most disks
 #: The folder may be the user's own choice, so only these names are ever counted or removed.
@@ -39,6 +39,8 @@ def digest_of(*parts: str | bytes) -> str:
 
 
 class BuildCache:
+    """A folder of build products, checked by digest, that evicts the least recently used beyond `limit` bytes."""
+
     def __init__(self, folder: Path, limit: int) -> None:
         self.folder, self.limit = folder, limit
         self._room = 0  # what may be added before it is worth measuring the folder again
@@ -57,12 +59,12 @@ class BuildCache:
         return path
 
     def library(self, name: str) -> Path | None:
-        """If it is whole, since loading a damaged one can crash the process."""
+        """Return the path of a cached library if it is intact, since loading a damaged one can crash the process."""
         content = self._used(name) if OURS.fullmatch(name) else None
         return self.folder / name if content and name.startswith(digest_of(content)) else None
 
     def _used(self, name: str) -> bytes | None:
-        """A file's time of access says when it was last used, even where the system does not keep that."""
+        """Read a file and update its access time, which marks its last use even where the system does not."""
         path = self.folder / name
         try:
             content = path.read_bytes()
@@ -74,7 +76,7 @@ class BuildCache:
 
     @contextmanager
     def workspace(self) -> Iterator[Path]:
-        """A private folder, from which `publish` can move files in."""
+        """Yield a private folder, from which `publish` can move files into the cache."""
         self.folder.mkdir(parents=True, exist_ok=True, mode=0o700)
         (path := self.folder / f"{uuid.uuid4().hex}.part").mkdir()
         owner = os.getpid()

@@ -1,4 +1,4 @@
-"""Writes a schedule as an image's commands, which are a list of 64-bit words.
+"""Writes a schedule as an executable's commands, which are a list of 64-bit words.
 
 An address is two words: the number of a base pointer, and an offset in bytes. The commands are
 
@@ -57,6 +57,8 @@ def _transfer(entry: Entry) -> Transfer:
 
 
 class CommandWriter:
+    """Encodes a schedule as command words, and collects the sources, transfers and constants that they refer to."""
+
     def __init__(
         self,
         launches: Mapping[Entry, Launch],
@@ -70,7 +72,7 @@ class CommandWriter:
             name: array for name, array in stored.items() if array.size > FOLDING_LIMIT and array.flags.c_contiguous
         }
         self._bases: dict[Hashable, int] = {}
-        texts = dict.fromkeys(each.source for launch in launches.values() for each in (launch, *launch.then))
+        texts = dict.fromkeys(part.source for launch in launches.values() for part in (launch, *launch.then))
         self.sources = {text: number for number, text in enumerate(texts)}
         self.transfers: list[Transfer] = []
         self._started: dict[Node, tuple[int, int, list[list[int]]]] = {}
@@ -93,7 +95,7 @@ class CommandWriter:
         return self._bases[identity]
 
     def _source_of(self, array: Array) -> Borrowed | None:
-        """The stored array that a large constant is a part of."""
+        """Return the stored array that a large constant is a part of, with its offset there, or None."""
         for name, whole in self._large.items() if array.size > FOLDING_LIMIT else ():
             if 0 <= (offset := array.ctypes.data - whole.ctypes.data) <= whole.nbytes - array.nbytes:
                 return Borrowed(name, offset)
@@ -116,9 +118,9 @@ class CommandWriter:
         for entry in schedule.entries:
             if launch := self._launches.get(entry):
                 number = next(self._numbers)
-                for each in (launch, *launch.then):
-                    addresses = list(map(address, each.operands))
-                    words += kernel_words(self.sources[each.source], each.tasks, number, addresses, each.arguments)
+                for part in (launch, *launch.then):
+                    addresses = list(map(address, part.operands))
+                    words += kernel_words(self.sources[part.source], part.tasks, number, addresses, part.arguments)
             elif entry.awaited:
                 words += self._host_words(*self._started.pop(entry.awaited), WAIT)
             elif entry.kind in ("collective", "transfer"):

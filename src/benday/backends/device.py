@@ -1,4 +1,4 @@
-"""The run-time half of the seam: a device's memory, and the images that it runs."""
+"""The run-time half of the back-end interface: a device's memory, and the executables that it runs."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ class Allocation(Protocol):
 
 
 class Host(Protocol):
-    """Runs an image's transfers in the background. Their vectors are its own from `start` until `wait` returns."""
+    """Runs an executable's transfers in the background. It owns their vectors from `start` until `wait` returns."""
 
     def start(self, number: int, source: Array, target: Array) -> None: ...
 
@@ -35,7 +35,7 @@ class Host(Protocol):
 class Stream(NamedTuple):
     """A contiguous array of the caller's, with a row for every `period` steps of a series.
 
-    With a `counter`, the row is how far that slot has advanced, so that a skipped step uses none up.
+    With a `counter`, the row is how far that counter has advanced, so that a skipped step uses none up.
     """
 
     rows: Array
@@ -45,20 +45,25 @@ class Stream(NamedTuple):
 
 
 class Device(ABC):
+    """Allocates, reads and writes memory, and loads executables to run."""
+
     #: Its memory is the process's own. A page of that costs nothing until it is touched, and may be a file's.
     is_host = False
 
     @abstractmethod
     def allocate(self, size: int) -> Allocation:
-        """Zeroed bytes."""
+        """Return `size` zeroed bytes."""
 
     @abstractmethod
     def adopt(self, array: Array) -> Allocation:
-        """Read-only memory with the array's elements in row-major order: the array's own, if the device can read it."""
+        """Return read-only memory with the array's elements in row-major order.
+
+        That is the array's own memory, if the device can read it.
+        """
 
     @abstractmethod
     def read(self, memory: Allocation, place: Place) -> Array:
-        """A read-only array, which may follow the memory's later changes. Copy it to keep it."""
+        """Return a read-only array, which may follow the memory's later changes. Copy it to keep it."""
 
     @abstractmethod
     def write(self, memory: Allocation, place: Place, array: ArrayLike) -> None: ...
@@ -72,19 +77,22 @@ class Device(ABC):
 
     @abstractmethod
     def prepare(self) -> None:
-        """An image is about to be asked for. Whatever all images need can begin now, beside the planning."""
+        """Start whatever all executables need, so that it overlaps with the planning of the one that is coming."""
 
     @abstractmethod
     def load(self, executable: Executable) -> LoadedExecutable: ...
 
 
 class LoadedExecutable(ABC):
-    """An image that is ready to run, in an arena of at least its `arena_bytes`. A failed check raises its error."""
+    """An executable that is ready to run, in an arena of at least its `arena_bytes`.
+
+    A failed check raises its error.
+    """
 
     executable: Executable
 
     def error_of(self, number: int, position: int, value: float, context: str) -> Error:
-        """That of a failed check."""
+        """Return the error of the check that failed in launch `number`."""
         error = self.executable.failures[number].error(position, value)
         return type(error)(f"{context}{error}")
 
@@ -97,7 +105,10 @@ class LoadedExecutable(ABC):
         inputs: Sequence[ArrayLike],
         seconds: Array | None = None,
     ) -> dict[str, Array]:
-        """Results that the caller owns. If `seconds` is given, each launch adds its time to its element."""
+        """Run once, and return results that the caller owns.
+
+        If `seconds` is given, each launch adds its time to its element.
+        """
 
     @abstractmethod
     def run_series(
@@ -110,7 +121,7 @@ class LoadedExecutable(ABC):
         results: Sequence[Stream],
         summing: bool,
     ) -> None:
-        """Each step's results replace their rows, or are added to them."""
+        """Run `steps` times. Each step's results replace their rows, or with `summing` are added to them."""
 
 
 def in_series(completed: int, steps: int) -> str:

@@ -17,7 +17,7 @@ from benday.ir.types import UINT8, Array, DType, Shape, Type
 from benday.training.step import Feed
 from benday.training.step_spec import StateKey
 
-#: The bases that every image has. Those of its constants, borrowed weights and regions follow.
+#: The bases that every executable has. Those of its constants, borrowed weights and regions follow.
 ARENA, STATE = range(2)
 
 
@@ -35,12 +35,12 @@ class Place(NamedTuple):
 
     @property
     def size(self) -> int:
-        """Of its elements, in bytes."""
+        """The size of its elements, in bytes."""
         return math.prod(self.shape) * self.dtype.itemsize
 
     @property
     def span(self) -> range:
-        """From its first byte to its last, with any gaps."""
+        """The range from its first byte to its last, with any gaps."""
         moves = [
             (extent - 1) * stride * self.dtype.itemsize for extent, stride in zip(self.shape, self.strides, strict=True)
         ]
@@ -48,7 +48,7 @@ class Place(NamedTuple):
         return range(low, high + self.dtype.itemsize) if self.size else range(0)
 
     def view(self, block: Array, start: int = 0) -> Array:
-        """Its elements in an array of bytes, which stands for its block from byte `start` on."""
+        """Return a view of its elements in `block`, an array of bytes that stands for memory from byte `start` on."""
         strides = tuple(stride * self.dtype.itemsize for stride in self.strides)
         return np.ndarray(self.shape, self.dtype, block.data, self.offset - start if self.size else 0, strides)
 
@@ -72,6 +72,8 @@ class Transfer(NamedTuple):
 
 @dataclass(frozen=True)
 class Executable:
+    """A compiled program: its kernels' sources, the commands that run them, and where its tensors lie."""
+
     #: Each distinct kernel, in the back end's language. The number after them is the host, for `transfers`.
     sources: list[str]
     transfers: list[Transfer]
@@ -105,13 +107,13 @@ class Executable:
         return self.packed_bytes + self.scratch_bytes
 
     def to_bytes(self) -> bytes:
-        """A safetensors file: the commands, the constants, and the rest as JSON."""
-        described = {each.name: getattr(self, each.name) for each in fields(self)}
+        """Serialize it as a safetensors file: the commands, the constants, and the rest as JSON."""
+        described = {field.name: getattr(self, field.name) for field in fields(self)}
         arrays = {"commands": described.pop("commands")} | {
-            str(base): each for base, each in described.pop("constants").items()
+            str(base): array for base, array in described.pop("constants").items()
         }
-        listed = {name: list(each.items()) if isinstance(each, dict) else each for name, each in described.items()}
-        text = json.dumps(listed, default=lambda each: each.name if isinstance(each, np.dtype) else each.item())
+        listed = {name: list(value.items()) if isinstance(value, dict) else value for name, value in described.items()}
+        text = json.dumps(listed, default=lambda value: value.name if isinstance(value, np.dtype) else value.item())
         return safetensors.numpy.save(arrays | {"description": np.frombuffer(text.encode(), UINT8)})
 
     @staticmethod
@@ -131,9 +133,9 @@ class Executable:
             "failures": {
                 number: Failure(text, tuple(shape), flag) for number, (text, shape, flag) in found["failures"]
             },
-            "borrowed": {base: Borrowed(*each) for base, each in found["borrowed"]},
-            "state_tensors": {tuple(key): place(*each) for key, each in found["state_tensors"]},
-            "inputs": [(Feed(*feed), place(*each)) for feed, each in found["inputs"]],
-            "results": {name: place(*each) for name, each in found["results"]},
+            "borrowed": {base: Borrowed(*members) for base, members in found["borrowed"]},
+            "state_tensors": {tuple(key): place(*members) for key, members in found["state_tensors"]},
+            "inputs": [(Feed(*feed), place(*members)) for feed, members in found["inputs"]],
+            "results": {name: place(*members) for name, members in found["results"]},
         }
         return Executable(**found)

@@ -17,8 +17,10 @@ from benday.ir.types import UINT8, Array
 
 
 class StateFile:
+    """A temporary file in `folder`, from which offloaded tensors are read and written by offset."""
+
     def __init__(self, folder: Path, size: int) -> None:
-        """It is zero, and has all its space already."""
+        """Create the file, filled with zeros and with all its disk space reserved."""
         self.folder, self._process = folder, os.getpid()
         try:
             folder.mkdir(parents=True, exist_ok=True)
@@ -40,7 +42,7 @@ class StateFile:
             raise InputError("A forked process shares its parent's offloaded state. Make a new trainer in it.")
 
     def read(self, offset: int, target: Array) -> None:
-        """Into a contiguous vector."""
+        """Fill `target`, a contiguous vector, with the bytes from `offset` on."""
         self.require_own()
         try:
             self._file.seek(offset)
@@ -59,7 +61,7 @@ class StateFile:
             raise self._error("written", error) from error
 
     def flush(self) -> None:
-        """A write that the system had only cached may have failed since, and would read back stale."""
+        """Sync the file. A write that the system had only cached may have failed since, and would read back stale."""
         try:
             os.fsync(self._file.fileno())
         except OSError as error:

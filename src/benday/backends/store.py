@@ -1,4 +1,4 @@
-"""The one home of every weight, which all of a model's images share.
+"""The one home of every weight, which all of a model's executables share.
 
 What a step can change lies in one block, the state. A frozen weight is read where the model has it, and
 the optimizer's tensors may be offloaded to a file.
@@ -27,6 +27,8 @@ from benday.training.step_spec import COUNTERS, StateKey, StepSpec
 
 @dataclass(frozen=True)
 class StoreLayout:
+    """Where each weight and each tensor of optimizer state lies: in the state block, on its own, or in a file."""
+
     state_tensors: dict[StateKey, Place]  # in the state
     frozen: dict[str, Place]  # each in memory of its own
     state_bytes: int
@@ -35,7 +37,7 @@ class StoreLayout:
     @staticmethod
     def of(step_spec: StepSpec, alignment: int) -> StoreLayout:
         def order(name: str, type: Type) -> Sequence[int] | None:
-            return step_spec.orders.get(name) if len(type.shape) > 1 else None  # a rank's piece of it is flat
+            return step_spec.orders.get(name) if len(type.shape) > 1 else None  # a rank's shard of it is flat
 
         def end_to_end(keys: Iterable[StateKey]) -> tuple[dict[StateKey, Place], int]:
             places, end = {}, 0
@@ -62,10 +64,12 @@ class StoreLayout:
 
 
 class WeightStore:
+    """Holds a model's weights and optimizer state on a device, where `layout` places them."""
+
     def __init__(
         self, device: Device, layout: StoreLayout, constants: Mapping[str, Array], offload: Path | None = None
     ) -> None:
-        """Its state is zero, and each frozen weight must be written before it is read."""
+        """Allocate the state, filled with zeros. Each frozen weight must be written before it is read."""
         self.device, self.layout, self._constants = device, layout, constants
         self.state = device.allocate(layout.state_bytes)
         self.file = StateFile(offload, layout.file_bytes) if offload else None
@@ -74,11 +78,11 @@ class WeightStore:
         self._borrowed: dict[str, Allocation] = {}
         #: Replaced whenever a weight moves, so that an executable can tell whether its addresses still hold.
         self.version = object()
-        #: Those in which its constants and frozen weights lie. Whoever has read any checks them afterwards.
+        #: The files in which its constants and frozen weights lie. Whoever has read any checks them afterwards.
         self.files = files_behind(constants.values())
 
     def borrow(self, name: str) -> Allocation:
-        """The memory of a frozen weight or a constant."""
+        """Return the memory of a frozen weight or a constant."""
         if name not in self._borrowed:
             self._borrowed[name] = self.device.adopt(self._constants[name])
         return self._borrowed[name]
@@ -96,14 +100,14 @@ class WeightStore:
             raise
 
     def require_intact(self, key: StateKey | None = None) -> None:
-        """That tensor, or all."""
+        """Raise if a failed update has corrupted the tensor `key`, or any tensor if there is no `key`."""
         if self._spoiled and (cause := self._spoiled.get(key or next(iter(self._spoiled)))):
             raise CorruptedStateError(
                 f"An update failed half way, so this state is of no use. {cause} Restore a checkpoint."
             )
 
     def read(self, key: StateKey) -> Array:
-        """A read-only array in the tensor's own shape. Copy it to keep it."""
+        """Return a tensor as a read-only array in its own shape. Copy it to keep it."""
         self.require_intact(key)
         if self.file and (place := self.layout.offloaded.get(key)):
             self.file.read(place.offset, block := np.empty(place.size, UINT8))
@@ -113,7 +117,10 @@ class WeightStore:
         return self.device.read(self._borrowed[key[1]], self.layout.frozen[key[1]])
 
     def write(self, key: StateKey, array: ArrayLike) -> None:
-        """A frozen weight is never written over. It moves to the new array, which nothing may change afterwards."""
+        """Set a tensor.
+
+        A frozen weight is never written over. It moves to the new array, which nothing may change afterwards.
+        """
         if place := self.layout.state_tensors.get(key):
             self.device.write(self.state, place, array)
         elif self.file and (place := self.layout.offloaded.get(key)):
@@ -140,10 +147,10 @@ class WeightStore:
             self.write(key, arrays[key])
 
     def with_new_state(self, layout: StoreLayout) -> WeightStore:
-        """A store with the same frozen weights, and a state of zeros. It shares the file, if that still fits."""
+        """Return a store with the same frozen weights, and a state of zeros. It shares the file, if that still fits."""
         other = WeightStore(self.device, layout, self._constants)
         if self.file:
-            is_same = layout.offloaded == self.layout.offloaded  # a disk may have no room for two
+            is_same = layout.offloaded == self.layout.offloaded  # a disk may have no space for two
             other.file = self.file if is_same else StateFile(self.file.folder, layout.file_bytes)
         other._borrowed, other.files = dict(self._borrowed), set(self.files)
         return other

@@ -1,1 +1,1 @@
-"""Replicas over MPI."""
+"""Data-parallel training over MPI: the ranks, their collectives, and how they fail together."""

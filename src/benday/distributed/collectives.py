@@ -31,7 +31,7 @@ def _digest(transfers: Iterable[Transfer]) -> bytes:
 
 
 def _gathers_between(transfers: Iterable[Transfer]) -> list[list[Transfer]]:
-    """Those before each of the other collectives."""
+    """Return the run of weight gathers before each of the other collectives, and the run after the last."""
     runs: list[list[Transfer]] = [[]]
     for transfer in transfers:
         if transfer.kind == GATHER:
@@ -42,14 +42,14 @@ def _gathers_between(transfers: Iterable[Transfer]) -> list[list[Transfer]]:
 
 
 def _covering(first: list[Transfer], second: list[Transfer]) -> list[Transfer]:
-    """A short sequence that has each of the two within it."""
+    """Return a short sequence that has both `first` and `second` as subsequences."""
     edits = SequenceMatcher(None, first, second, autojunk=False).get_opcodes()
     parts = (first[a:b] if edit == "equal" else first[a:b] + second[c:d] for edit, a, b, c, d in edits)
     return [transfer for part in parts for transfer in part]
 
 
 def merged(sequences: Sequence[Sequence[Transfer]]) -> list[Transfer]:
-    """Of sequences that differ only in their gathers, and end with something else."""
+    """Merge the ranks' sequences into one. They must differ only in their gathers, and end with something else."""
     joint = (transfer for transfer in sequences[0] if transfer.kind != GATHER)
     runs = zip(*map(_gathers_between, dict.fromkeys(map(tuple, sequences))), strict=True)
     return [
@@ -58,6 +58,8 @@ def merged(sequences: Sequence[Sequence[Transfer]]) -> list[Transfer]:
 
 
 class Collectives:
+    """Starts one call's collectives in the order on which all ranks have agreed."""
+
     def __init__(
         self,
         replicas: Replicas,
@@ -67,17 +69,17 @@ class Collectives:
         own: Sequence[Transfer],
         fill_share: Callable[[int, Array], None],
     ) -> None:
-        """All ranks make one together. `fill_share` puts this rank's share of a bucket of weights in a vector."""
+        """All ranks must make one together. `fill_share` puts this rank's shard of a bucket of weights in a vector."""
         self._replicas, self._communication_thread, self._fill_share = (
             replicas,
             replicas.communication_thread,
             fill_share,
         )
-        same = call, steps, _digest(each for each in own if each.kind != GATHER)
+        same = call, steps, _digest(transfer for transfer in own if transfer.kind != GATHER)
         answers = replicas.agree((same, _digest(own), terms))
         if any(not isinstance(answer, tuple) or answer[0] != same for answer in answers):
             raise InputError(MISMATCH)
-        #: Of the loss, over all ranks.
+        #: The number of terms in the loss, over all ranks.
         self.terms = float(sum(answer[2] for answer in answers))
         self._sequence = own if len({answer[1] for answer in answers}) == 1 else merged(replicas.agree(own))
         self._started, self._total = 0, steps * len(self._sequence)
@@ -93,21 +95,19 @@ class Collectives:
 
     def _start_next(self, source: Array, target: Array) -> Future[Any]:
         transfer, communication_thread, replicas = self._next, self._communication_thread, self._replicas
-        share = target.reshape(replicas.size, -1)[replicas.rank] if transfer.kind in (GATHER, "AllGather") else None
-        if share is not None and transfer.kind == GATHER:
-            self._fill_share(transfer.subject[0], share)
-        elif share is not None:
-            share[...] = source
+        shard = target.reshape(replicas.size, -1)[replicas.rank] if transfer.kind in (GATHER, "AllGather") else None
+        if shard is not None and transfer.kind == GATHER:
+            self._fill_share(transfer.subject[0], shard)
+        elif shard is not None:
+            shard[...] = source
         self._started += 1
-        if share is not None:
+        if shard is not None:
             return communication_thread.start(communication_thread.all_gather, target)
         if transfer.kind == "ReduceScatter":
             return communication_thread.start(communication_thread.reduce_scatter, source, target)
-        return (
-            communication_thread.start(replicas.agree)
-            if transfer.kind == AGREE
-            else communication_thread.start(communication_thread.all_reduce, target)
-        )
+        if transfer.kind == AGREE:
+            return communication_thread.start(replicas.agree)
+        return communication_thread.start(communication_thread.all_reduce, target)
 
     def wait(self, started: Future[Any]) -> None:
         with self._replicas.in_contact():
@@ -118,7 +118,10 @@ class Collectives:
         self.wait(self._start_next(np.zeros(source_length, dtype), np.zeros(target_length, dtype)))
 
     def abandon(self, failure: BaseException) -> None:
-        """For a rank that has nothing under way and cannot go on. It raises if an agreement is still to come."""
+        """Stand in for the remaining collectives, on a rank that has nothing under way and cannot go on.
+
+        This raises if an agreement is still to come.
+        """
         while self._started < self._total:
             if self._next.kind == AGREE:
                 self._replicas.agree(failure=failure)

@@ -10,7 +10,7 @@ _Value = TypeVar("_Value")
 
 
 class Ranks:
-    """Without `replicas`, this process is the only rank."""
+    """This process's rank, and simple collectives over all ranks. Without `replicas`, it is the only rank."""
 
     def __init__(self, replicas: Replicas | None = None) -> None:
         self.replicas = replicas
@@ -39,5 +39,5 @@ class Ranks:
             self.replicas.require_same(value, subject)
 
     def together(self) -> AbstractContextManager[None]:
-        """If the block raises on any rank, it raises on all."""
+        """Return a context manager whose block raises on all ranks if it raises on any."""
         return together(self.replicas)

@@ -3,7 +3,7 @@
 Before anything that all ranks do together, each says whether it is ready. A rank that has failed says so in the same
 exchange, so all of them raise, and they are still in step afterwards.
 
-A rank may ask for an errand instead, such as joining a tensor from its pieces. Those that are waiting to agree run it
+A rank may make a request instead, such as to join a tensor from its shards. Those that are waiting to agree run it
 with that rank, and then wait again.
 """
 
@@ -41,7 +41,10 @@ def _attribute_key() -> int:
 
 
 def replicas_of(communicator: object) -> "Replicas | None":
-    """None for a single process. All trainers on one communicator share one private duplicate of it."""
+    """Return the `Replicas` of an mpi4py communicator, or None for a single process.
+
+    All trainers on one communicator share one private duplicate of it.
+    """
     if communicator is None:
         return None
     if not hasattr(communicator, "Allreduce") or not isinstance(communicator, import_mpi().Intracomm):
@@ -59,20 +62,28 @@ def replicas_of(communicator: object) -> "Replicas | None":
 
 
 class _Failed(NamedTuple):
+    """What a rank sends once it has failed and is waiting for the others to fail too."""
+
     outcome: str
 
 
 class _Errand(NamedTuple):
+    """A request from one rank that all ranks run together."""
+
     helper: int
     subject: Hashable
 
 
 class Helper(Protocol):
+    """An object on every rank that serves requests, such as to join a sharded tensor."""
+
     def run_request(self, subject: Any, asker: int, given: Array | None) -> Array:
-        """All ranks call it together, and only the asker has what was `given`."""
+        """Serve the request of rank `asker`. All ranks call this together, and only the asker has `given`."""
 
 
 class Replicas:
+    """The ranks of an MPI communicator, with agreements that raise one rank's error on all of them."""
+
     def __init__(self, communicator: Any) -> None:
         self._communicator, self._mpi = communicator, import_mpi()
         self.rank, self.size = int(communicator.rank), int(communicator.size)
@@ -84,7 +95,7 @@ class Replicas:
         cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else {0}
         everyone = communicator.allgather((socket.gethostname(), cores))
         sharing = sum(host == socket.gethostname() and bool(theirs & cores) for host, theirs in everyone)
-        #: This rank's share of its machine.
+        #: This rank's part of its machine's cores.
         self.threads = default_threads(sharing)
         #: Its number among the ranks on its machine.
         self.local_rank = sum(host == socket.gethostname() for host, _ in everyone[: self.rank])
@@ -103,7 +114,10 @@ class Replicas:
 
     @contextmanager
     def in_contact(self) -> Iterator[None]:
-        """Around calls to MPI. Most launchers end a job whose rank has died before this can notice."""
+        """Turn the errors of the MPI calls in the block into Benday's.
+
+        Most launchers end a job whose rank has died before this can notice.
+        """
         if self._is_broken:
             raise errors.Error("Another rank has left the job, so this one cannot go on. Start the job again.")
         try:
@@ -116,13 +130,16 @@ class Replicas:
             ) from error
 
     def _meet(self, problem: tuple[str, str] | None, value: Any, given: Array | None = None) -> list[Any]:
-        """Every rank's problem and value, once none has an errand. For an errand, only its outcome."""
+        """Return every rank's problem and value, once none has a request.
+
+        If `value` is a request, return only its outcome.
+        """
         while True:
             with self.in_contact():
                 answers: list[Any] = self._communicator.allgather((problem, value))
-            askers = {each: rank for rank, (_, each) in reversed([*enumerate(answers)]) if isinstance(each, _Errand)}
+            askers = {sent: rank for rank, (_, sent) in reversed([*enumerate(answers)]) if isinstance(sent, _Errand)}
             if not askers:
-                self._is_broken = any(each == DEPARTED for each, _ in answers)
+                self._is_broken = any(reported == DEPARTED for reported, _ in answers)
                 return answers
             own = None
             for request, asker in askers.items():
@@ -141,20 +158,26 @@ class Replicas:
             return error
 
     def add_helper(self, helper: Helper, keep: bool) -> int:
-        """All ranks add theirs together. One that is kept lives until the next is added. Returns its number."""
+        """Register a helper on all ranks together, and return its number.
+
+        With `keep`, it stays alive until the next is added.
+        """
         self._helpers[number := next(self._helper_numbers)] = helper
         self._kept_helper = helper if keep else None
         return number
 
     def ask(self, helper: int, subject: Hashable, given: Array | None = None) -> Array:
-        """It waits until each other rank asks for something too, or comes to an agreement or to its end."""
+        """Have all ranks run a request, and return its result.
+
+        This waits until each other rank asks for something too, or comes to an agreement or to its end.
+        """
         outcome: Array | Exception = self._meet(None, _Errand(helper, subject), given)[0]
         if isinstance(outcome, Exception):
             raise outcome
         return outcome
 
     def agree(self, value: Any = None, failure: BaseException | None = None) -> list[Any]:
-        """Every rank's `value`; or, if any has a `failure`, an error on all of them."""
+        """Return every rank's `value`. If any rank has a `failure`, raise an error on all of them instead."""
         answers = self._meet((type(failure).__name__, str(failure)) if failure else None, value)
         problems = [(rank, problem[0], problem[1]) for rank, (problem, _) in enumerate(answers) if problem]
         # A corrupted rank has sent wrong numbers, so other failures may only follow from that.
@@ -163,11 +186,11 @@ class Replicas:
             raise failure
         for rank, kind, text in corrupted or problems:
             raise getattr(errors, kind, errors.Error)(f"On rank {rank}: {text or kind}")
-        return [each for _, each in answers]
+        return [sent for _, sent in answers]
 
     @contextmanager
     def together(self) -> Iterator[None]:
-        """If the block raises on any rank, it raises on all."""
+        """Run a block that raises on all ranks if it raises on any."""
         try:
             yield
         except Exception as error:
@@ -189,19 +212,19 @@ class Replicas:
 
     def require_same(self, value: object, subject: str) -> None:
         values = self.agree(value)
-        if odd := next((rank for rank, each in enumerate(values) if each != values[0]), 0):
+        if odd := next((rank for rank, other in enumerate(values) if other != values[0]), 0):
             raise errors.InputError(
                 f"Ranks 0 and {odd} differ in {subject}. All must have the same arguments and make the same calls."
             )
 
     def broadcast(self, array: Array, root: int = 0) -> None:
-        """Make a contiguous array equal that rank's."""
+        """Overwrite a contiguous array with that of rank `root`."""
         vector = array.reshape(-1)
         with self.in_contact():
-            for each in stretches(len(vector)):
-                self._communicator.Bcast(vector[each].view(UINT8), root)
+            for chunk in stretches(len(vector)):
+                self._communicator.Bcast(vector[chunk].view(UINT8), root)
 
 
 def together(replicas: Replicas | None) -> AbstractContextManager[None]:
-    """If the block raises on any rank, it raises on all."""
+    """Return a context manager whose block raises on all ranks if it raises on any."""
     return replicas.together() if replicas else nullcontext()

@@ -23,13 +23,16 @@ ROLES = (
 
 
 def roles_of(op: Op) -> list[str]:
-    """Of its node's reads, and then of its writes."""
+    """Return the role of each operand of an attention op's node: first its reads, and then its writes."""
     wanted = op.attributes.get("wanted")
     return [*operands_of(op), *((f"by {role}" for role in wanted) if wanted else ["result"])]
 
 
 def leading_axes(accesses: Mapping[str, Access], parts: int) -> tuple[list[int], list[list[int]]]:
-    """What a task's number stands for: the batch, the heads of the keys, those in each one's group, and the part."""
+    """Return the extents, and each role's strides, of the axes that a task's number runs over.
+
+    Those are the batch, the heads of the keys, the query heads in each one's group, and the part.
+    """
     leading, shared = accesses["queries"].shape[:-2], accesses["keys"].shape[:-2]
     group = math.prod(leading) // math.prod(shared)
 

@@ -35,12 +35,15 @@ def stored_type(dtype: DType) -> str:
 
 
 def computed_type(dtype: DType) -> str:
-    """A truth value is as wide as a float in a register, so that the two share a vector length."""
+    """Return the C type in which `dtype` is computed.
+
+    A boolean is as wide as a float in a register, so that the two share a vector length.
+    """
     return "i32" if dtype == BOOL else stored_type(widened(dtype))
 
 
 def function_body(procedure: Procedure) -> str:
-    """The kernel without its name, so that equal kernels have equal text."""
+    """Return the kernel's C without its name, so that equal kernels have equal text."""
     lines = [
         f"{stored_type(memory.dtype)} *const {memory.name} = (void *)operands[{position}];"
         for position, memory in enumerate(procedure.operands)
@@ -138,12 +141,12 @@ def _application(application: Apply) -> str:
 
 def _number(value: float, dtype: DType) -> str:
     if not is_float(dtype):
-        whole = int(value)
-        if dtype == BOOL or (0 <= whole < 2**31 and dtype.kind == "i" and dtype.itemsize < 8):
-            return str(whole)
-        if dtype.itemsize == 8 and dtype != UINT64 and whole >= 0:
-            return f"{whole}LL"
-        return f"(({computed_type(dtype)}){whole % 2**64}ULL)"
+        integer = int(value)
+        if dtype == BOOL or (0 <= integer < 2**31 and dtype.kind == "i" and dtype.itemsize < 8):
+            return str(integer)
+        if dtype.itemsize == 8 and dtype != UINT64 and integer >= 0:
+            return f"{integer}LL"
+        return f"(({computed_type(dtype)}){integer % 2**64}ULL)"
     suffix = "f" if widened(dtype) == FLOAT32 else ""
     if math.isnan(value):
         return f'__builtin_nan{suffix}("")'

@@ -13,18 +13,20 @@ from benday.ir.nodes import Node, Reduce, reduced_axes
 
 
 def vector_loop(loops: Sequence[Loop]) -> Loop:
-    """The loop along which vector instructions do the most good."""
+    """Return the loop along which vector instructions do the most good."""
 
     def merit(loop: Loop) -> tuple[float, int]:
         weights = {access: access.footprint for access in loop.strides if access.in_memory}
-        smooth = sum(weight for access, weight in weights.items() if abs(loop.strides[access]) == 1)
-        rough = sum(weight for access, weight in weights.items() if abs(loop.strides[access]) > 1)
-        return (smooth + 1) / (smooth + rough + 1) * min(loop.extent, 8), loop.extent
+        contiguous = sum(weight for access, weight in weights.items() if abs(loop.strides[access]) == 1)
+        strided = sum(weight for access, weight in weights.items() if abs(loop.strides[access]) > 1)
+        return (contiguous + 1) / (contiguous + strided + 1) * min(loop.extent, 8), loop.extent
 
     return max(reversed(loops), key=merit)
 
 
 class Stage(NamedTuple):
+    """One stage of a group's work on a row: the row values that it computes, and what its sweep reduces and stores."""
+
     row_maps: list[Access]  # the row values that are computed first
     reductions: list[Reduce]
     writes: list[Access] | None  # None in all sweeps but the last
@@ -32,6 +34,8 @@ class Stage(NamedTuple):
 
 
 class Group:
+    """The loops and stages of a fused group of maps and reductions."""
+
     def __init__(self, nodes: Sequence[Node], stored: Sequence[Access]) -> None:
         self.nodes, self.stored = nodes, stored
         self.producers = {node.write.value: node for node in nodes}
@@ -44,7 +48,7 @@ class Group:
         self.vector.is_vector, self.along_row = True, self.vector in reduced_loops
         self.kept = [loop for loop in kept_loops if loop is not self.vector]
         self.reduced = [loop for loop in reduced_loops if loop is not self.vector]
-        #: Those with one element for each row.
+        #: The values with one element for each row.
         self.row_values = {node.write.value for node in nodes if reduced and not reduced & set(node.write.moving_axes)}
         self.row_writes = [write for write in stored if write.value in self.row_values]
 
@@ -65,6 +69,6 @@ class Group:
             )
 
     def needed_after(self, known: Collection[Value], reductions: Sequence[Reduce]) -> set[Value]:
-        """What later sweeps read or store, once this one has computed those."""
+        """Return the values that later sweeps read or store, once this one has computed `known` and `reductions`."""
         pending = [node for node in self.nodes if node.write.value not in known and node not in reductions]
         return {access.value for node in pending for access in node.reads} | {write.value for write in self.stored}

@@ -8,6 +8,8 @@ from benday.planning.schedule import Entry, Operand
 
 
 class Placed:
+    """A schedule's entry, with the logical accesses of its nodes mapped to their physical places in memory."""
+
     def __init__(self, entry: Entry) -> None:
         self.entry, by_access = entry, {operand.logical: operand for operand in (*entry.reads, *entry.writes)}
         logical = {access: None for node in entry.nodes for access in node.reads + node.writes}
@@ -24,7 +26,7 @@ class Placed:
         return [write.physical for write in self.entry.writes]
 
     def position_of(self, pointer: Access) -> int:
-        """Among the `operands`, of one that begins where this access does."""
+        """Return the position in `operands` of an operand that begins where `pointer` does."""
         if pointer in (accesses := list(self._physical.values())):
             return accesses.index(pointer)
         return [(access.value, access.offset) for access in accesses].index((pointer.value, pointer.offset))
@@ -35,7 +37,10 @@ class Placed:
         return operand
 
     def description(self) -> Hashable:
-        """All that a procedure is built from. Accesses and values are numbered, and offsets in memory are left out."""
+        """Return a key that covers all that the kernel's procedure is built from.
+
+        Accesses and values are numbered, and offsets in memory are left out.
+        """
         entry, placed = self.entry, self._physical
         numbers = {access: number for number, access in enumerate(placed)}
         values: dict[Value, int] = {}

@@ -8,7 +8,11 @@ from benday.ir.types import FLOAT32, DType, widened
 
 
 def multiplied_in(accesses: Sequence[Access], low_precision: DType | None) -> DType:
-    """Mixed precision rounds operands only beside its own tensors, which leaves a table of angles, say, exact."""
+    """Return the type in which a product over these accesses multiplies.
+
+    Mixed precision rounds the operands only if one of the tensors is in low precision already. That leaves a table of
+    angles, say, exact.
+    """
     types, wide = {access.value.dtype for access in accesses}, widened(accesses[0].value.dtype)
     return low_precision if low_precision is not None and wide == FLOAT32 and low_precision in types else wide
 

@@ -11,14 +11,16 @@ from benday.ir.types import INT64, DType
 
 
 class Expression:
-    """Arithmetic on expressions is for indices, and folds what it can."""
+    """The base class of the loop IR's expressions. Its arithmetic is for indices, and folds what it can."""
 
     __slots__ = ()
     dtype: DType
 
     def __add__(self, other: Index) -> Expression:
         other = as_expression(other)
-        return other if self == ZERO else self if other == ZERO else _index("{0} + {1}", self, other)
+        if self == ZERO:
+            return other
+        return self if other == ZERO else _index("{0} + {1}", self, other)
 
     def __sub__(self, other: Index) -> Expression:
         return self if as_expression(other) == ZERO else _index("{0} - {1}", self, other)
@@ -27,15 +29,13 @@ class Expression:
         factor = as_expression(factor)
         if isinstance(self, Number) and isinstance(factor, Number):
             return Number(self.value * factor.value)
-        return (
-            ZERO
-            if ZERO in (self, factor)
-            else self
-            if factor == ONE
-            else factor
-            if self == ONE
-            else _index("{0} * {1}", self, factor)
-        )
+        if ZERO in (self, factor):
+            return ZERO
+        if factor == ONE:
+            return self
+        if self == ONE:
+            return factor
+        return _index("{0} * {1}", self, factor)
 
     def at_most(self, limit: Index) -> Expression:
         return _index("{0} < {1} ? {0} : {1}", self, limit)
@@ -49,12 +49,16 @@ Index = Expression | int
 
 @dataclass(frozen=True, slots=True)
 class Number(Expression):
+    """A literal number."""
+
     value: Any
     dtype: DType = INT64
 
 
 @dataclass(frozen=True, slots=True)
 class Variable(Expression):
+    """A named scalar, such as a loop's counter or the result of a `Let`."""
+
     name: str
     dtype: DType = INT64
 
@@ -69,6 +73,8 @@ class Memory:
 
 @dataclass(frozen=True, slots=True)
 class Load(Expression):
+    """The element of `memory` at `index`."""
+
     memory: Memory
     index: Expression
     dtype: DType
@@ -85,7 +91,7 @@ class Address(Expression):
 
 @dataclass(frozen=True, slots=True)
 class Apply(Expression):
-    """The function's result, converted to `dtype`."""
+    """The result of applying a scalar function to `arguments`, converted to `dtype`."""
 
     function: Function
     arguments: tuple[Expression, ...]
@@ -122,12 +128,16 @@ def load(memory: Memory, index: Expression) -> Load:
 
 @dataclass(frozen=True, slots=True)
 class Let:
+    """Define a variable, which never changes afterwards."""
+
     variable: Variable
     value: Expression
 
 
 @dataclass(frozen=True, slots=True)
 class Store:
+    """Write `value` to the element of `memory` at `index`."""
+
     memory: Memory
     index: Expression
     value: Expression
@@ -144,6 +154,8 @@ class Declare:
 
 @dataclass(frozen=True, slots=True)
 class For:
+    """A loop that counts `variable` from `start` up to, but not including, `stop`."""
+
     variable: Variable
     start: Index
     stop: Index
@@ -156,13 +168,15 @@ class For:
 
 @dataclass(frozen=True, slots=True)
 class When:
+    """Run `body` only if `condition` holds."""
+
     condition: Expression
     body: Sequence[Statement]
 
 
 @dataclass(frozen=True, slots=True)
 class Call:
-    """A routine of the matmul core, in its version for `dtype`."""
+    """Call a routine of the matmul core, in its version for `dtype`."""
 
     routine: Literal["pack", "multiply", "multiply_gemv", "decode"]
     dtype: DType

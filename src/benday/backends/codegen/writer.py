@@ -64,7 +64,7 @@ Position = dict[Loop, Expression]
 
 
 def join_axes(domain: Sequence[int], axes: Sequence[int], accesses: Sequence[Access]) -> list[Loop]:
-    """The fewest loops that walk `axes` in that order."""
+    """Return the fewest loops that walk `axes` in that order."""
     strides = [[access.strides[axis] for axis in axes] for access in accesses]
     extents, joined = collapse([domain[axis] for axis in axes], strides)
     return [
@@ -74,13 +74,16 @@ def join_axes(domain: Sequence[int], axes: Sequence[int], accesses: Sequence[Acc
 
 
 def memory_order(axes: Collection[int], accesses: Sequence[Access]) -> list[int]:
-    """`axes`, outermost first, as the largest of the accesses lay them out."""
+    """Return `axes`, outermost first, as the largest of the accesses lay them out."""
     ranked = sorted((access for access in accesses if access.in_memory), key=lambda access: -access.footprint)
     return sorted(axes, key=lambda axis: [-abs(access.strides[axis]) or -math.inf for access in ranked])
 
 
 def lanes_for(loop: Loop) -> int:
-    """Compilers fill a whole vector with the narrowest type. With bytes, a short loop would be all scalar remainder."""
+    """Return a limit on the vector length of a loop, or 0 for none.
+
+    Compilers fill a whole vector with the narrowest type. With bytes, a short loop would be all scalar remainder.
+    """
     has_bytes = any(
         access.in_memory and access.value.dtype.itemsize == 1 and step for access, step in loop.strides.items()
     )
@@ -92,7 +95,7 @@ def volume(loops: Sequence[Loop]) -> int:
 
 
 class Writer:
-    """Collects the pieces of one procedure. Its names are numbered, so equal kernels print as equal text."""
+    """Collects the parts of one procedure. Its names are numbered, so equal kernels print as equal text."""
 
     def __init__(self) -> None:
         self.operands: dict[Access, Memory] = {}
@@ -123,11 +126,14 @@ class Writer:
         return Address(ARGUMENTS, Number(start))
 
     def argument(self, number: int) -> Expression:
-        """Equal numbers are still two arguments, or the text would depend on a coincidence."""
+        """Pass `number` to the kernel as a new argument, and return its variable.
+
+        Equal numbers are still two arguments, or the text would depend on a coincidence.
+        """
         return self.let(self.declarations, load(ARGUMENTS, self.table([number]).index))
 
     def run_length(self, extent: int) -> Expression:
-        """That of a whole vector loop."""
+        """Return an expression for the length of a whole vector loop."""
         if extent <= LARGEST_LITERAL:
             return Number(extent)
         return self.argument(extent) if extent % LANES else self.argument(extent // LANES) * LANES
@@ -135,16 +141,16 @@ class Writer:
     def block_of(
         self, body: list[Statement], block: Expression, extent: int, width: int, is_flat: bool = False
     ) -> tuple[Expression, Expression]:
-        """The first element and the length of one block of a vector loop.
+        """Return the first element and the length of one block of a vector loop.
 
-        If that `is_flat`, with no other loop beside it, its one remainder is not worth a second source.
+        If the loop `is_flat`, with no other loop beside it, its one remainder is not worth a second source.
         """
         if extent <= min(LARGEST_LITERAL, width):
             return ZERO, Number(extent)
         unit = 1 if is_flat or extent % LANES or width % LANES else LANES
-        whole, each = self.argument(extent // unit), self.argument(width // unit)
-        first = self.let(body, block * each)
-        return self.let(body, first * unit), self.let(body, (whole - first).at_most(each) * unit)
+        total_units, block_units = self.argument(extent // unit), self.argument(width // unit)
+        first = self.let(body, block * block_units)
+        return self.let(body, first * unit), self.let(body, (total_units - first).at_most(block_units) * unit)
 
     def offset(self, access: Access, position: Position) -> Expression:
         index: Expression = ZERO
@@ -157,7 +163,10 @@ class Writer:
         return index
 
     def operand(self, access: Access) -> Memory:
-        """The pointer to the access's first element. The offset stays out of the text, so that layers share code."""
+        """Return the pointer to the access's first element.
+
+        The offset stays out of the text, so that layers share code.
+        """
         if access not in self.operands:
             self.operands[access] = Memory(f"p{len(self.operands)}", access.value.dtype)
         return self.operands[access]
@@ -190,7 +199,7 @@ class Writer:
         return Number(number, dtype)
 
     def unravel(self, body: list[Statement], flat: Expression, loops: Sequence[Loop]) -> Position:
-        """The counters of `loops` at the `flat`-th point of their nest."""
+        """Return the counters of `loops` at the `flat`-th point of their nest."""
         counters = []
         for loop in reversed(loops[1:]):
             extent, reciprocal = self.argument(loop.extent), ceil_divide(2**63, loop.extent)
@@ -213,9 +222,9 @@ class Writer:
 
     def share(self, body: list[Statement], units: int, work_each: int) -> tuple[list[Statement], Expression]:
         """Split independent units of work into tasks. Returns the body that does one unit, and its number."""
-        each = even_block(units, max(1, TASK_WORK // max(1, work_each)))
-        self.tasks = ceil_divide(units, each)
-        unit, step, inner = self.counter(), self.argument(each), list[Statement]()
+        units_per_task = even_block(units, max(1, TASK_WORK // max(1, work_each)))
+        self.tasks = ceil_divide(units, units_per_task)
+        unit, step, inner = self.counter(), self.argument(units_per_task), list[Statement]()
         body.append(For(unit, TASK * step, (TASK * step + step).at_most(self.argument(units)), inner))
         return inner, unit
 
@@ -265,14 +274,17 @@ class Point:
         return Apply(node.function, tuple(map(self.get, node.reads)), node.write.value.dtype)
 
     def store(self, writes: Sequence[Access]) -> None:
-        """All loads come before the first store, which is what lets a write take the place of a read."""
+        """Compute and store `writes`.
+
+        All loads come before the first store, which is what lets a write take the place of a read.
+        """
         results = [self.get(write) for write in writes]
         for write, result in zip(writes, results, strict=True):
             self.body.append(Store(self.writer.operand(write), self.writer.offset(write, self.position), result))
 
 
 def outside_accesses(nodes: Sequence[Node], stored: Sequence[Access]) -> list[Access]:
-    """The accesses through which a group of nodes meets the rest of the plan, writes first."""
+    """Return the accesses through which a group of nodes meets the rest of the plan, writes first."""
     inside = {node.write.value for node in nodes}
     reads = [access for node in nodes for access in node.reads if access.value not in inside]
     return list(dict.fromkeys([*stored, *reads]))

@@ -31,10 +31,10 @@ def attention_launch(entry: Entry, threads: int, low_precision: DType | None) ->
     (*leading, queries, depth), (keys, width) = accesses["queries"].shape, accesses["values"].shape[-2:]
     strip = even_block(queries, STRIP_QUERIES // (2 if "key_segments" in accesses else 1), TILE_ROWS)
     # The result is the same however its strips are shared out. The gradient's parts are sums, so the op has fixed them.
-    shares = min(
+    result_parts = min(
         ceil_divide(TASKS_PER_THREAD * threads, math.prod(leading)) if threads > 1 else 1, ceil_divide(queries, strip)
     )
-    parts = op.attributes["parts"] if wanted else shares
+    parts = op.attributes["parts"] if wanted else result_parts
     dtype, stride = widened(op.inputs[0].dtype), _spaced(keys)
     fill_bytes = round_up(stride * dtype.itemsize, ALIGNMENT) if "fill" in accesses else 0
     sizes = _scratch(strip, keys, stride, depth, width, bool(wanted), dtype)
@@ -64,7 +64,7 @@ def attention_launch(entry: Entry, threads: int, low_precision: DType | None) ->
 
 
 def _spaced(columns: int) -> int:
-    """The stride of a tile's rows, with room for a vector past the last column.
+    """Return the stride of a tile's rows, with space for a vector past the last column.
 
     It is an odd number of half tiles, so that the rows fall in different sets of the cache.
     """
@@ -72,8 +72,8 @@ def _spaced(columns: int) -> int:
 
 
 def _scratch(strip: int, keys: int, stride: int, depth: int, width: int, is_gradient: bool, dtype: DType) -> list[int]:
-    """The bytes of each array of the C's enumeration, but for the last."""
-    padded_keys, padded_depth, padded_width = (round_up(each, TILE_COLUMNS) for each in (keys, depth, width))
+    """Return the bytes of each scratch array in the C code's enumeration, except the last."""
+    padded_keys, padded_depth, padded_width = (round_up(size, TILE_COLUMNS) for size in (keys, depth, width))
     longest, widest = max(depth, width, KEY_BLOCK + TILE_ROWS), max(padded_depth, padded_width)
     sizes = [
         padded_keys * depth,
@@ -91,6 +91,5 @@ def _scratch(strip: int, keys: int, stride: int, depth: int, width: int, is_grad
         summed_rows * padded_depth,
         summed_rows * padded_width,
     ]
-    return [
-        round_up(each * dtype.itemsize, ALIGNMENT) for each in (*sizes, *(each * is_gradient for each in for_gradient))
-    ]
+    sizes += for_gradient if is_gradient else [0] * len(for_gradient)
+    return [round_up(size * dtype.itemsize, ALIGNMENT) for size in sizes]

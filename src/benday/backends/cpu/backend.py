@@ -1,4 +1,4 @@
-"""The CPU's target, and the kernels of its images."""
+"""The CPU's target, and the back end that writes its kernels."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -51,6 +51,8 @@ LARGEST_SPREAD_WORKSPACE = 1 << 20
 
 @dataclass(frozen=True)
 class CpuBackend(Backend):
+    """The back end that compiles a schedule into C kernels for `threads` CPU threads."""
+
     threads: int
     target: Target = TARGET
     low_precision: DType | None = None
@@ -59,13 +61,13 @@ class CpuBackend(Backend):
     def launches(self, entries: Iterable[Entry]) -> Iterator[Launch]:
         builder = KernelBuilder(Tuning(self.threads, self.target.has_gemv, self.low_precision, self.blocks))
         for entry in entries:
-            is_whole = isinstance(entry.nodes[0], FusedKernel)
-            yield attention_launch(entry, self.threads, self.low_precision) if is_whole else builder.launch(entry)
+            is_fused = isinstance(entry.nodes[0], FusedKernel)
+            yield attention_launch(entry, self.threads, self.low_precision) if is_fused else builder.launch(entry)
 
     def spread(self, loop: Entry, launches: Mapping[Entry, Launch]) -> Launch | None:
-        """For a loop that carries nothing, and whose kernels are too small to keep the threads busy."""
+        """Run a loop's iterations in parallel if it carries nothing and its kernels cannot keep the threads busy."""
         is_independent = not (loop.nodes[0].ties or loop.needed or loop.can_fail)
-        inner = [launches[each] for each in loop.bodies[0].launched()]
+        inner = [launches[entry] for entry in loop.bodies[0].launched()]
         workspace = round_up(loop.workspace.size if loop.workspace else 0, self.target.alignment)
         is_small = workspace <= LARGEST_SPREAD_WORKSPACE and any(launch.tasks < self.threads for launch in inner)
         if not (is_independent and is_small and loop.count >= 2 * self.threads):
@@ -73,7 +75,7 @@ class CpuBackend(Backend):
         return Launch("", (), [workspace], loop.count, workspace + max(launch.scratch_bytes for launch in inner))
 
     def scratch(self, launches: Sequence[Launch]) -> tuple[int, int]:
-        """A kernel with one task may use more than its thread's share."""
+        """Give each thread equal scratch memory. A kernel with one task may use more than its thread's part."""
         stride = max((launch.scratch_bytes for launch in launches if launch.tasks > 1), default=0)
         return max([stride * self.threads, *(launch.scratch_bytes for launch in launches)]), stride
 

@@ -11,6 +11,8 @@ from benday.planning.schedule import Entry
 
 
 class KernelBuilder:
+    """Turns a schedule's entries into launches, and reuses the source of an equal kernel."""
+
     def __init__(self, tuning: Tuning) -> None:
         self._tuning = tuning
         #: Each launch, and which of its entry's accesses its operands are.

@@ -21,6 +21,8 @@ SEMANTIC_FLAGS = ("-fopenmp-simd", "-fwrapv", "-fno-strict-aliasing", "-fno-math
 
 @dataclass(frozen=True)
 class Command:
+    """The command line that starts a C compiler, and the flags that suit it."""
+
     launch: tuple[str, ...]  # as in "ccache gcc"
     own_flags: tuple[str, ...] = ()  # the user's, which come after ours
 
@@ -29,7 +31,7 @@ class Command:
         return any(Path(word).stem in ("zig", "ziglang", "python-zig") for word in self.launch)
 
     def processor_flags(self, system: str = sys.platform, machine: str = platform.machine()) -> list[str]:
-        """For the machine itself, unless the user's flags choose another."""
+        """Return the flags that target this machine's processor, unless the user's flags choose another."""
         if any(flag.startswith(("-march", "-mcpu", "-target", "--target")) for flag in self.own_flags):
             return []
         if machine.lower() in ("x86_64", "amd64"):
@@ -55,7 +57,10 @@ def _installed() -> Command | None:
 
 
 def find_compiler(given: str) -> Command:
-    """`given` is CC. Without it, zig comes first except on Linux: a Mac's `cc` may only offer to install Xcode."""
+    """Return the compiler that `given`, the value of CC, names, or else one that is installed.
+
+    Without CC, zig comes first except on Linux: a Mac's `cc` may only offer to install Xcode.
+    """
     if not given:
         found = (_installed() or _zig()) if sys.platform == "linux" else (_zig() or _installed())
         if not found:
@@ -65,6 +70,6 @@ def find_compiler(given: str) -> Command:
         program, *rest = words_of(given)
     except ValueError as error:
         raise ToolchainError(f"CC is {given!r}, which is not a command. {REMEDY}") from error
-    module = 2 * (rest[:1] == ["-m"])  # as in "python -m ziglang cc"
-    options = next((at for at, word in enumerate(rest) if at >= module and word.startswith("-")), len(rest))
+    module_words = 2 if rest[:1] == ["-m"] else 0  # as in "python -m ziglang cc"
+    options = next((at for at, word in enumerate(rest) if at >= module_words and word.startswith("-")), len(rest))
     return Command((program, *rest[:options]), tuple(rest[options:]))

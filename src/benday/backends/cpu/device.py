@@ -21,6 +21,8 @@ BYTES_PER_WRITER = 8 << 20
 
 
 class CpuDevice(Device):
+    """The device that keeps tensors in the process's memory and runs kernels on its threads."""
+
     is_host = True
 
     def __init__(self, threads: int, low_precision: DType | None = None) -> None:
@@ -41,13 +43,13 @@ class CpuDevice(Device):
         on_host(memory).view(place)[...] = array
 
     def write_all(self, memory: Allocation, arrays: Sequence[tuple[Place, Array]]) -> None:
-        """Side by side, since the time goes to the system's first touch of each page."""
+        """Write the arrays on several threads, since the time goes to the system's first touch of each page."""
         threads = min(self._threads, usable_cores(), sum(place.size for place, _ in arrays) // BYTES_PER_WRITER)
         if threads < 2:
             super().write_all(memory, arrays)
             return
         with ThreadPoolExecutor(threads) as pool:
-            list(pool.map(lambda each: self.write(memory, *each), sorted(arrays, key=lambda each: -each[0].size)))
+            list(pool.map(lambda pair: self.write(memory, *pair), sorted(arrays, key=lambda pair: -pair[0].size)))
 
     def available_bytes(self) -> int:
         return available_bytes()

@@ -1,4 +1,4 @@
-"""An image with its kernels built. Running it is one native call."""
+"""An executable with its kernels built. Running it is one native call."""
 
 import ctypes
 from collections.abc import Sequence
@@ -49,6 +49,8 @@ class _Run(ctypes.Structure):
 
 
 class CpuExecutable(LoadedExecutable):
+    """An executable whose kernels are compiled and loaded, which the native driver runs."""
+
     def __init__(self, executable: Executable, threads: int) -> None:
         self.executable = executable
         self._calls = HostCalls(executable.transfers)
@@ -59,9 +61,8 @@ class CpuExecutable(LoadedExecutable):
         self._loaded_for_series: Loaded | None = None
         self._kernels = np.array([*self._loaded.addresses, self._calls.address or 0], np.uintp)
         self._places = [*(place for _, place in executable.inputs), *executable.results.values()]
-        self._bases = np.zeros(
-            executable.base_count + len(self._places), np.uintp
-        )  # a series has a base for each place
+        # A series has a base for each place.
+        self._bases = np.zeros(executable.base_count + len(self._places), np.uintp)
         for base, array in executable.constants.items():
             self._bases[base] = array.ctypes.data
         self._store_version: object = None
@@ -129,7 +130,7 @@ class CpuExecutable(LoadedExecutable):
             copying_kernel(stream.place, stream.rows.dtype, first_base + n, n < len(inputs), summing)
             for n, stream in enumerate(streams)
         ]
-        self._loaded_for_series = self._load([function_body(each) for each, _ in copies])
+        self._loaded_for_series = self._load([function_body(procedure) for procedure, _ in copies])
         kernels = np.append(self._kernels, np.array(self._loaded_for_series.addresses, np.uintp))
         words = [
             kernel_words(number, procedure.tasks, 0, addresses, procedure.arguments)

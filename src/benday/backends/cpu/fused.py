@@ -46,6 +46,8 @@ MAP_BLOCK = 4096
 
 
 class FusedNest(Group):
+    """Builds the CPU kernel of a fused group of maps and reductions."""
+
     def __init__(self, writer: Writer, nodes: Sequence[Node], stored: Sequence[Access], blocks: Blocks) -> None:
         super().__init__(nodes, stored)
         self.blocks = blocks
@@ -90,7 +92,7 @@ class FusedNest(Group):
     def _vector_point(
         self, body: list[Statement], position: Position, start: Expression, count: Index
     ) -> Iterator[tuple[Point, Expression]]:
-        """The point inside a vector loop, and its lane."""
+        """Open a vector loop, and yield the point inside it and its lane."""
         lane = self.writer.counter()
         point = Point(self.writer, self.producers, {**position, self.vector: start + lane}, [], (self.vector, body))
         point.known = {value: load(memory, ZERO if self.along_row else lane) for value, memory in self.held.items()}
@@ -118,7 +120,7 @@ class FusedNest(Group):
     def _sweep(
         self, body: list[Statement], position: Position, reductions: list[Reduce], writes: list[Access] | None
     ) -> None:
-        """One pass along the row. `writes` is None in all passes but the last."""
+        """Write one pass along the row. `writes` is None in all passes but the last."""
         writer = self.writer
         if not self.along_row and self.is_window and self._is_short_work(writes):
             self._unrolled_sweep(body, position, reductions)
@@ -126,9 +128,9 @@ class FusedNest(Group):
         lanes = self.blocks.sums if not self.along_row else LANES if self.width >= LANES else 1
         partials = {node: writer.local(node.write.value.dtype, lanes) for node in reductions}
         for node, memory in partials.items():
-            each = writer.counter()
-            reset = Store(memory, each, Number(node.identity, memory.dtype))
-            body.append(For(each, 0, lanes if self.along_row else self.count, [reset], vector=True))
+            reset_lane = writer.counter()
+            reset = Store(memory, reset_lane, Number(node.identity, memory.dtype))
+            body.append(For(reset_lane, 0, lanes if self.along_row else self.count, [reset], vector=True))
         position = dict(position)
         inner = writer.nest(body, self.reduced, position)
         row_start: Expression = ZERO
@@ -159,7 +161,7 @@ class FusedNest(Group):
         return not writes and not self.waiting and taps * max(len(self.nodes), 8) <= 8 * LONGEST_UNROLLED_ROW
 
     def _unrolled_sweep(self, body: list[Statement], position: Position, reductions: list[Reduce]) -> None:
-        """A window's taps, written out inside the vector loop, so that its sums stay in registers."""
+        """Unroll a window's taps inside the vector loop, so that its sums stay in registers."""
         for loop in self.reduced:
             loop.is_written_out = volume(self.reduced) > LARGEST_LITERAL
         with self._vector_point(body, position, self.first, self.count) as (around, lane):
@@ -178,7 +180,7 @@ class FusedNest(Group):
                 around.body.append(Store(memory, lane, result))
 
     def _pieces(self, body: list[Statement], lanes: int | None) -> Iterator[tuple[list[Statement], Expression, Index]]:
-        """Where each run of the vector loop goes, its first element and its length."""
+        """Yield, for each run of the vector loop, the body that it goes in, its first element and its length."""
         if not self.along_row or lanes is None:
             yield body, self.first, self.count
             return

@@ -1,6 +1,6 @@
 """The loop nest of a product with a few rows, as each token of generation has, around native/thin.h.
 
-It rounds otherwise than the packed core, so only a target with `has_gemv` takes it.
+It rounds differently from the packed core, so only a target with `has_gemv` takes it.
 """
 
 from benday.backends.codegen.syntax import ZERO, Address, Call, For, Procedure, Statement
@@ -16,7 +16,7 @@ DECODED_BLOCK = 16  # so few, once decoded, are still in the nearest caches
 
 
 class GemvNest(ProductNest):
-    """Any other product is built as usual."""
+    """Builds a product with a few rows as a GEMV, and any other product as `ProductNest` does."""
 
     def _choose_columns(self, of_left: list[Loop], of_right: list[Loop]) -> Loop | None:
         left, right = self.product.reads[:2]

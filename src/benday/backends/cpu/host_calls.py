@@ -15,9 +15,11 @@ _Kernel = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.POINTER(ctypes.c_void_p), ctypes
 
 
 class HostCalls:
+    """The C callback that passes an executable's transfers on to the `Host`."""
+
     def __init__(self, transfers: Sequence[Transfer]) -> None:
         self._transfers = transfers
-        #: That of the run under way.
+        #: The host of the run under way.
         self.host: Host | None = None
         #: What stopped a transfer, for the caller to raise once the native call has returned.
         self.failure: BaseException | None = None

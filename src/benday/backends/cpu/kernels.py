@@ -31,7 +31,7 @@ WINOGRAD_BLOCK = 512
 
 
 def build_procedure(nodes: Sequence[Node], stored: Sequence[Access], tuning: Tuning) -> tuple[Procedure, list[Access]]:
-    """The procedure, and the access that each of its operands points at."""
+    """Return the kernel's procedure, and the access that each of its operands points at."""
     writer = Writer()
     first = nodes[0]
     if isinstance(first, Check):
@@ -48,7 +48,7 @@ def build_procedure(nodes: Sequence[Node], stored: Sequence[Access], tuning: Tun
 
 
 def _check(writer: Writer, node: Check) -> Procedure:
-    """One task in row-major order, so that the fault reported is the first."""
+    """Build a check's kernel. It is one task in row-major order, so that the fault reported is the first."""
     read, write = node.reads[0], node.write
     loops = join_axes(read.shape, range(len(read.shape)), [read, write])
     top: list[Statement] = []
@@ -65,23 +65,28 @@ def _check(writer: Writer, node: Check) -> Procedure:
 
 
 def _put(writer: Writer, node: ScatterNode) -> Procedure:
-    """Tasks split only the axes along which the target moves, so no two of them meet and the order of sums is fixed."""
+    """Build a scatter's kernel.
+
+    Tasks split only the axes along which the target moves, so no two of them meet and the order of sums is fixed.
+    """
     _, index, update = node.reads
     target = node.write
     order = memory_order(range(len(update.shape)), [update])
     accesses = [target, index, update]
-    apart = join_axes(update.shape, [axis for axis in order if target.strides[axis]], accesses)
-    in_turn = join_axes(update.shape, [axis for axis in order if not target.strides[axis]], accesses)
-    vector = apart.pop() if apart and abs(apart[-1].strides[target]) == 1 else Loop(1, dict.fromkeys(accesses, 0))
+    parallel = join_axes(update.shape, [axis for axis in order if target.strides[axis]], accesses)
+    sequential = join_axes(update.shape, [axis for axis in order if not target.strides[axis]], accesses)
+    vector = (
+        parallel.pop() if parallel and abs(parallel[-1].strides[target]) == 1 else Loop(1, dict.fromkeys(accesses, 0))
+    )
     vector.is_vector, blocks = True, Loop(ceil_divide(vector.extent, SCATTER_BLOCK), {})
 
     top: list[Statement] = []
     body, unit = writer.share(
-        top, volume(apart) * blocks.extent, 4 * volume(in_turn) * min(vector.extent, SCATTER_BLOCK)
+        top, volume(parallel) * blocks.extent, 4 * volume(sequential) * min(vector.extent, SCATTER_BLOCK)
     )
-    position = writer.unravel(body, unit, [*apart, blocks])
+    position = writer.unravel(body, unit, [*parallel, blocks])
     first, count = writer.block_of(body, position.pop(blocks), vector.extent, SCATTER_BLOCK)
-    body = writer.nest(body, in_turn, position)
+    body = writer.nest(body, sequential, position)
     lane = writer.counter()
     position[vector] = first + lane
     inner: list[Statement] = []
@@ -96,6 +101,7 @@ def _put(writer: Writer, node: ScatterNode) -> Procedure:
 
 
 def _sandwich(writer: Writer, node: WinogradTransform) -> Procedure:
+    """Build the kernel of a Winograd transform."""
     read, write = node.reads[0], node.write
     dtype, size = widened(write.value.dtype), len(node.matrix[0])
     loops = join_axes(read.shape, memory_order(range(len(read.shape) - 2), [write, read]), [read, write])
@@ -112,7 +118,10 @@ def _sandwich(writer: Writer, node: WinogradTransform) -> Procedure:
     inner: list[Statement] = []
 
     def place(access: Access, row: int, column: int) -> Expression:
-        """Its strides stay in the text, since the places of a whole tile would not fit in the registers."""
+        """Return the index of a tile's element.
+
+        Its strides stay in the text, since the indices of a whole tile would not fit in the registers.
+        """
         return writer.offset(access, position) + (row * access.strides[-2] + column * access.strides[-1])
 
     def mixed(factors: Sequence[float], terms: Sequence[Expression]) -> Expression:

@@ -33,21 +33,24 @@ QUICK_VECTOR_FLAGS = ["-O1", "-ftree-loop-vectorize", "-fexpensive-optimizations
 
 
 def kernel_flags(macros: Collection[str]) -> list[str]:
-    """Contraction is off, so that a value never depends on what was fused with it.
+    """Return the compiler's flags for kernels.
 
+    Floating-point contraction is off, so that a value never depends on what was fused with it.
     A kernel is a few plain loops. gcc's level 1 makes them as fast as level 2 does, in half the time.
     """
     return ["-ffp-contract=off", *(["-O2"] if "__clang__" in macros else QUICK_VECTOR_FLAGS)]
 
 
 class Loaded(NamedTuple):
+    """The addresses of loaded kernels, with the runtime and the libraries that they need."""
+
     runtime: Runtime
     addresses: list[int]
     libraries: set[Library]  # which stay loaded while this is kept
 
 
 class Loader:
-    """For one compiler and one cache."""
+    """Builds and loads the runtime and kernels, for one compiler and one cache."""
 
     def __init__(self, toolchain: Toolchain) -> None:
         self._toolchain, self._lock = toolchain, threading.Lock()
@@ -67,7 +70,10 @@ class Loader:
                     print(SLOW_START, file=sys.stderr, flush=True)
 
     def _finished(self, source: str) -> Library:
-        """A build that began long ago may have met a Ctrl-C, or a cleared cache. So only a second failure counts."""
+        """Wait for a part of the runtime to be built, and try once more if that fails.
+
+        A build that began long ago may have met a Ctrl-C, or a cleared cache.
+        """
         with suppress(ToolchainError):
             return self._wait_for(source)
         return self._wait_for(source)
@@ -91,7 +97,7 @@ class Loader:
         return self._finished(CORE_SOURCES[dtype]).address(f"benday_core_{stored_type(dtype)}")
 
     def load(self, sources: Sequence[str], processes: int) -> Loaded:
-        """Those that the cache lacks are built side by side, in a few files of about equal size."""
+        """Load the kernels. Those that the cache lacks are built in parallel, in a few files of about equal size."""
         toolchain, flags = self._toolchain, kernel_flags(self._toolchain.macros)
         keys = {source: toolchain.key(PRELUDE + function_source("", source), flags) for source in sources}
         found = {source: library for source, key in keys.items() if (library := toolchain.find(key))}
@@ -110,7 +116,7 @@ class Loader:
 
 @cache
 def _loader(command: str, search_path: str | None, cache: BuildCache) -> Loader:
-    """Another search path may mean another compiler."""
+    """Return the loader for a compiler. `search_path` is in the key because another may mean another compiler."""
     return Loader(Toolchain(command, cache))
 
 

@@ -15,7 +15,7 @@ HUGE_PAGE = 1 << 21
 
 
 def allocate(size: int) -> Array:
-    """Zeroed bytes straight from the system, so that they cost nothing until touched and go back when dropped."""
+    """Return zeroed bytes straight from the system, which cost nothing until touched and go back when dropped."""
     try:
         block = anonymous_memory(max(size, 1))
     except OSError as error:
@@ -30,7 +30,10 @@ def allocate(size: int) -> Array:
 
 
 def owned_copy(view: Array) -> Array:
-    """glibc would keep a dropped copy of up to 32 MiB resident, beside an arena that has no use for it."""
+    """Return a copy of `view`, in memory straight from the system if it is large.
+
+    glibc would keep a dropped copy of up to 32 MiB resident, beside an arena that has no use for it.
+    """
     if view.nbytes < 4 * HUGE_PAGE:
         return view.copy()
     copy = allocate(view.nbytes).view(view.dtype).reshape(view.shape)
@@ -39,6 +42,8 @@ def owned_copy(view: Array) -> Array:
 
 
 class HostMemory:
+    """An allocation in the process's own memory."""
+
     def __init__(self, block: Array) -> None:
         """`block` is a contiguous array of bytes."""
         self.block, self.size = block, block.size
@@ -49,7 +54,7 @@ class HostMemory:
         return place.view(self.block)
 
     def views(self, places: Sequence[Place]) -> list[Array]:
-        """Those of the last list are kept, since most steps are like the one before."""
+        """Return a view of each place. Those of the last list are cached, since most steps are like the one before."""
         if self._views[0] is not places:
             self._views = places, list(map(self.view, places))
         return self._views[1]

@@ -58,6 +58,8 @@ Span = tuple[Expression, Expression]  # the first of a run, and how many
 
 
 class ProductNest:
+    """Builds the CPU kernel of a matrix product and its epilogue."""
+
     def __init__(self, writer: Writer, nodes: Sequence[Node], stored: Sequence[Access], tuning: Tuning) -> None:
         self.writer, self.nodes, self.stored, self.blocks = writer, nodes, stored, tuning.blocks
         self.product = next(node for node in nodes if isinstance(node, Contraction))
@@ -99,11 +101,11 @@ class ProductNest:
         self._choose_blocks(tuning.threads)
 
     def _choose_columns(self, of_left: list[Loop], of_right: list[Loop]) -> Loop | None:
-        """For a subclass that needs others than the packed core would like."""
+        """Return None. A subclass returns a loop here if it needs other columns than the packed core would like."""
         return None
 
     def _choose_blocks(self, threads: int) -> None:
-        """Only the depth's blocks affect rounding, and they depend on the shape alone."""
+        """Choose the block sizes. Only the depth's blocks affect rounding, and they depend on the shape alone."""
         rows, columns, depth = volume(self.rows), self.columns.extent, volume(self.depth)
         self.depth_block = min(depth, even_block(depth, self.blocks.depth, DECODED_RUN if self.is_decoded else 8))
         # A shallow product takes longer rows, which its epilogue streams through faster.
@@ -129,7 +131,10 @@ class ProductNest:
         self._even_out(threads)
 
     def _even_out(self, threads: int) -> None:
-        """With eleven tasks, one of two threads would wait a sixth of the time. Narrower blocks may divide better."""
+        """Narrow the column blocks if the tasks then divide better among the threads.
+
+        With eleven tasks, one of two threads would wait a sixth of the time.
+        """
 
         def duration(width: int) -> int:
             self.column_block = width
@@ -144,7 +149,10 @@ class ProductNest:
         return abs(self.depth[-1].strides[self.left]) == 1
 
     def _needs_more_tasks(self, threads: int) -> bool:
-        """Two for each thread even out their speeds. Short tasks would lose more than that in packing again."""
+        """Return whether to split the work further.
+
+        Two tasks for each thread even out their speeds. Short tasks would lose more than that in packing again.
+        """
         is_even = self._units() == threads and self._work() < SHORT_TASK
         return threads > 1 and self._units() < 2 * threads and not is_even and self._work() > 4 * TASK_WORK
 
@@ -157,7 +165,7 @@ class ProductNest:
         return area * (volume(self.depth) // MULTIPLIES_PER_WORK + work_of(self.nodes))
 
     def _describe(self, access: Access, across: Sequence[Loop]) -> Address:
-        """The table that tells the core how an operand is laid out (see kernel.h)."""
+        """Return the table that tells the core how an operand is laid out (see kernel.h)."""
         groups = [[(loop.extent, loop.strides[access]) for loop in loops] or [(1, 0)] for loops in (across, self.depth)]
         table = [
             LOW_PRECISION_FORMATS.get(access.value.dtype, 0),
@@ -190,8 +198,8 @@ class ProductNest:
             [product.bits, product.block.bit_length() - 1, ceil_divide(length, product.block), scale_format]
         )
         decoded = Address(writer.scratch(self.dtype, self.depth_block * self.column_block), ZERO)
-        piece = [*columns, *depth] if is_deep else [*depth, *columns]
-        body.append(Call("decode", self.dtype, [*[*tables, ZERO][:3], form, *piece, decoded, writer.argument(stride)]))
+        region = [*columns, *depth] if is_deep else [*depth, *columns]
+        body.append(Call("decode", self.dtype, [*[*tables, ZERO][:3], form, *region, decoded, writer.argument(stride)]))
         across, along = (stride, 1) if is_deep else (1, stride)
         return decoded, writer.table([0, 1, 1, self.column_block, across, self.depth_block, along])
 

@@ -1,4 +1,4 @@
-"""The driver, the matmul core and the threads, which every image shares."""
+"""The driver, the matmul core and the threads, which every executable shares."""
 
 import ctypes
 
@@ -12,7 +12,7 @@ PATIENCE, CROWDED_PATIENCE = 20_000, 20
 
 
 class Runtime:
-    """It stays loaded, since its threads run its code."""
+    """The loaded native runtime and its thread pools. It stays loaded, since its threads run its code."""
 
     def __init__(self, library: Library) -> None:
         self._library = library
@@ -39,7 +39,7 @@ class Runtime:
             idle.append(pool)
 
     def watch_mapped_files(self) -> None:
-        """A process that maps none keeps its signal handlers as they are."""
+        """Have the runtime handle faults in mapped files. A process that maps none keeps its signal handlers."""
         if RANGES.any():
             watch = self._library.address("benday_watch_mapped")
             ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(watch)(RANGES.ctypes.data, len(RANGES))
@@ -52,7 +52,7 @@ _RUNTIMES: list[Runtime] = []
 
 
 def _forget_pools() -> None:
-    """A child has none of its parent's threads."""
+    """Drop the thread pools after a fork, since a child has none of its parent's threads."""
     for runtime in _RUNTIMES:
         runtime.forget_pools()
 

@@ -23,17 +23,25 @@ ADD = Function("{0} + {1}")
 def copying_kernel(
     place: Place, dtype: DType, base: int, inwards: bool, summing: bool = False
 ) -> tuple[Procedure, list[list[int]]]:
-    """The kernel, and the address of each of its operands. The caller's row-major array is at `base`."""
+    """Return a kernel that copies between `place` and the caller's array, and the address of each of its operands.
+
+    The caller's row-major array is at `base`.
+    """
     inside = Access(Value("inside", place.dtype), place.shape, place.strides)
     row, total = (Access.dense(Value(name, dtype), place.shape) for name in ("row", "total"))
-    reads, write = ([row], inside) if inwards else ([row, inside], total) if summing else ([inside], row)
+    if inwards:
+        reads, write = [row], inside
+    elif summing:
+        reads, write = [row, inside], total
+    else:
+        reads, write = [inside], row
     node = Map(Op(Graph(), "Copy", {}), reads, [write], ADD if len(reads) > 1 else COPY)
     procedure, pointers = build_procedure([node], [write], Tuning(threads=1))
     return procedure, [[ARENA, place.offset] if pointer is inside else [base, 0] for pointer in pointers]
 
 
 def cursors_of(streams: Sequence[Stream], first_base: int, store: WeightStore) -> Array:
-    """`struct cursor` of native/driver.c, for each stream."""
+    """Return a `struct cursor` of native/driver.c for each stream."""
 
     def counter(key: StateKey | None) -> tuple[int, int]:
         return (

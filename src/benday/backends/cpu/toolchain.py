@@ -20,7 +20,7 @@ NATIVE = Path(str(files("benday.backends.cpu") / "native"))
 
 
 class Library:
-    """It is unloaded when it is dropped, so whoever keeps one of its addresses must keep it too."""
+    """A loaded shared library. It is unloaded when dropped, so whoever keeps one of its addresses must keep it too."""
 
     def __init__(self, path: Path) -> None:
         self._loaded = ctypes.CDLL(str(path))
@@ -69,7 +69,7 @@ class Toolchain:
         return digest_of(self._identity, source, *flags)
 
     def find(self, key: str) -> Library | None:
-        """The library that was built with this key among its own, if the cache still has it."""
+        """Return the library that was built with this key among its own, if the cache still has it."""
         name = (self.cache.read(f"{key}.kernel") or b"").decode()
         if (library := self.libraries.get(name)) is None and (path := self.cache.library(name)):
             with suppress(OSError):  # another process has just trimmed it
@@ -78,7 +78,7 @@ class Toolchain:
 
 
 class Build:
-    """A library on its way: the compiler runs from now until `finish`. Dropping it stops that."""
+    """A library that is being built: the compiler runs from now until `finish`. Dropping it stops the compiler."""
 
     def __init__(self, toolchain: Toolchain, source: str, flags: Sequence[str], keys: Sequence[str]) -> None:
         self._toolchain, self._keys, self._cleanup = toolchain, keys, ExitStack()
@@ -88,9 +88,8 @@ class Build:
             (folder / "kernels.c").write_text(source)
             files = ["-I", str(NATIVE), str(folder / "kernels.c"), "-o", str(folder / "kernels.so"), "-lm"]
             with (folder / "messages").open("wb") as messages:
-                settings = os.environ | {
-                    "ZIG_LOCAL_CACHE_DIR": str(folder / "zig")
-                }  # or zig keeps every object for ever
+                # Without a cache folder of its own, zig keeps every object for ever.
+                settings = os.environ | {"ZIG_LOCAL_CACHE_DIR": str(folder / "zig")}
                 line = [*toolchain.command.library_flags(), *flags, *files]
                 self._process = toolchain.start(line, stdout=messages, stderr=messages, env=settings)
             self._cleanup.callback(self._process.wait)
@@ -107,7 +106,10 @@ class Build:
             ) from error
 
     def finish(self) -> Library:
-        """It is loaded before it is published, so no other process can take it away."""
+        """Wait for the compiler, and return the library.
+
+        It is loaded before it is published, so no other process can take it away.
+        """
         toolchain, folder = self._toolchain, self._folder
         with self._explaining(), self._cleanup:
             toolchain.check(self._process.wait(), (folder / "messages").read_bytes())
@@ -120,6 +122,6 @@ class Build:
 
 
 def _in_this_process(action: Callable[[], object]) -> Callable[[], object]:
-    """A forked child leaves its parent's work alone."""
+    """Wrap `action` so that it does nothing in a forked child, which must leave its parent's work alone."""
     owner = os.getpid()
     return lambda: os.getpid() == owner and action()

@@ -20,6 +20,8 @@ class Blocks(NamedTuple):
 
 
 class Tuning(NamedTuple):
+    """The settings that decide how the CPU's kernels are built."""
+
     threads: int
     has_gemv: bool = False
     low_precision: DType | None = None

@@ -23,6 +23,8 @@ MULTIPLIED = ("queries", "keys", "values", "gradient")
 
 
 class AttentionGrid:
+    """Builds the CUDA kernels of an attention op or of its gradient."""
+
     def __init__(self, workshop: Workshop, node: FusedKernel) -> None:
         self.workshop, self.op = workshop, node.op
         given = zip(roles_of(node.op), (*node.reads, *node.writes), strict=True)
@@ -46,7 +48,7 @@ class AttentionGrid:
         return kernels
 
     def _kernel(self, call: str, rows: int, columns: int, statistics: Access | None = None, parts: int = 1) -> Kernel:
-        """It has a block for each head, part, tile of `rows` and group of `columns`."""
+        """Return a kernel with a block for each head, part, tile of `rows` and group of `columns`."""
         writer, top, held = GridWriter(), list[Statement](), min(ceil_divide(columns, self.chunk), MOST_HELD)
         counts = self.heads, parts, ceil_divide(rows, self.tile), ceil_divide(columns, self.chunk * held)
         number, part, tile, group = writer.each_block(top, [Loop(count, {}) for count in counts]).values()
@@ -70,17 +72,17 @@ class AttentionGrid:
         return writer.kernel(top)
 
     def _form(self, writer: GridWriter, parts: int, number: Expression) -> list[Expression]:
-        """The members of `struct form`."""
+        """Return the members of `struct form`."""
         form = self.op.attributes["form"]
-        band = (min(max(each, -self.queries), self.keys) for each in form.band or (-self.queries, self.keys))
+        band = (min(max(edge, -self.queries), self.keys) for edge in form.band or (-self.queries, self.keys))
         sizes = map(writer.argument, (self.queries, self.keys, self.depth, self.width, *band, int(form.mends), parts))
-        factors = (writer.literal(each, FLOAT64) for each in (form.scale, form.cap, form.dropout))
+        factors = (writer.literal(factor, FLOAT64) for factor in (form.scale, form.cap, form.dropout))
         return [*(Apply(COPY, (expression,), INT32) for expression in (*sizes, number)), *factors]
 
     def _matrix(
         self, writer: GridWriter, role: str, strides: Sequence[int], counters: Iterable[Expression]
     ) -> list[Expression]:
-        """The members of `struct matrix`, for the head that the counters stand for."""
+        """Return the members of `struct matrix`, for the head that the counters stand for."""
         if not (access := self.accesses.get(role)):
             return []
         offset: Expression = ZERO
@@ -90,7 +92,7 @@ class AttentionGrid:
 
     def _has_packs(self, role: str, leading_strides: Sequence[int]) -> bool:
         access = self.accesses[role]
-        others = [Loop(1, {access: each}) for each in (*leading_strides, access.strides[-2])]
+        others = [Loop(1, {access: stride}) for stride in (*leading_strides, access.strides[-2])]
         return self.workshop.has_packs(access, Loop(access.shape[-1], {access: access.strides[-1]}), others)
 
     def _declaration(self) -> str:

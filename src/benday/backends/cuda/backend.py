@@ -1,4 +1,4 @@
-"""The target of NVIDIA's cards, and the kernels of its images. An image is the same for every card."""
+"""The target of NVIDIA's cards, and the back end that writes their kernels. An executable suits every card."""
 
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -52,6 +52,8 @@ TARGET = Target(
 
 @dataclass(frozen=True)
 class CudaBackend(Backend):
+    """The back end that compiles a schedule into CUDA kernels and cuBLASLt calls."""
+
     threads: int  # that compile
     card: int | None  # None for that of this rank
     local_rank: int = 0
@@ -60,7 +62,10 @@ class CudaBackend(Backend):
     noun = "the card"
 
     def launches(self, entries: Iterable[Entry]) -> Iterator[Launch]:
-        """Each distinct kernel is built once. An operand of it is scratch memory, or a position among the entry's."""
+        """Yield each entry's launch, and build each distinct kernel only once.
+
+        An operand of a built kernel is scratch memory, or a position among the entry's operands.
+        """
         built: dict[Hashable, list[tuple[Launch, list[Operand | int]]]] = {}
         for entry in entries:
             placed, writes_arena = Placed(entry), entry.writes[0].buffer.space == "arena"
@@ -120,7 +125,10 @@ class CudaBackend(Backend):
 
 
 def _is_aligned(operand: Operand | None) -> bool:
-    """Where a constant or a region's operand begins is not known yet."""
+    """Return whether the operand surely begins at a pack's address.
+
+    Where a constant or a region's operand begins is not known yet.
+    """
     if not operand or operand.buffer.space not in ("arena", "state", "frozen"):
         return False
     return operand.byte_offset % (PACK * operand.physical.value.dtype.itemsize) == 0

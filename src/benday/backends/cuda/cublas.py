@@ -23,6 +23,8 @@ STATUS_NOT_SUPPORTED = 15
 
 
 class Heuristic(ctypes.Structure):
+    """`cublasLtMatmulHeuristicResult_t`: the algorithm that the library has chosen."""
+
     _fields_ = (
         ("algo", c_uint64 * 8),
         ("workspaceSize", c_size_t),
@@ -49,7 +51,7 @@ def _call(name: str, *arguments: Any, may_refuse: bool = False) -> None:
 
 
 class _Described:
-    """One of the library's objects."""
+    """A cuBLASLt handle or descriptor, which is destroyed when this is dropped."""
 
     def __init__(self, card: Card, kind: str, *arguments: Any) -> None:
         self._kind, self._as_parameter_ = kind, c_void_p()
@@ -66,7 +68,7 @@ def _handle(card: Card) -> _Described:
 
 
 class Matmul:
-    """D = A B, for matrices whose addresses are multiples of `alignments`. The card is current."""
+    """D = A B, for matrices whose addresses are multiples of `alignments`. The card must be current."""
 
     def __init__(self, card: Card, layouts: Sequence[Layout], alignments: Sequence[int]) -> None:
         is_double = layouts[0].type_code == TYPE_CODES[FLOAT64]

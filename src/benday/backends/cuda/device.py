@@ -16,6 +16,8 @@ from benday.ir.types import UINT8, Array
 
 
 class CudaDevice(Device):
+    """The device that keeps tensors in a GPU's memory and runs kernels on it."""
+
     def __init__(self, card: Card, threads: int) -> None:
         self._card = card
         with card.current():
@@ -49,7 +51,7 @@ class CudaDevice(Device):
             return int(self._card.call("cuMemGetInfo")[0])
 
     def prepare(self) -> None:
-        """Kernels share no runtime."""
+        """Do nothing, since CUDA kernels share no runtime."""
 
     def load(self, executable: Executable) -> LoadedExecutable:
         with self._card.current():
@@ -57,7 +59,10 @@ class CudaDevice(Device):
 
 
 class MissingDevice(CpuDevice):
-    """It keeps weights on the host, so that a model can be planned and saved where it cannot run."""
+    """Stands in for a GPU that cannot be used.
+
+    It keeps weights on the host, so that a model can be planned and saved where it cannot run.
+    """
 
     def __init__(self, reason: ToolchainError) -> None:
         super().__init__(threads=1)

@@ -36,6 +36,8 @@ def missing_extra(error: Exception) -> ToolchainError:
 
 
 class DriverError(ToolchainError):
+    """A call to NVIDIA's driver failed. `status` is the driver's error code."""
+
     def __init__(self, message: str, status: int = 0) -> None:
         super().__init__(message)
         self.status = status
@@ -53,7 +55,7 @@ def _call(driver: Any, name: str, *arguments: Any) -> Any:
 
 
 class Card:
-    """All calls go through the card's primary context, which other libraries in the process share."""
+    """One GPU. All calls go through its primary context, which other libraries in the process share."""
 
     def __init__(self, driver: Any, number: int) -> None:
         self.driver, self.call = driver, partial(_call, driver)
@@ -67,13 +69,13 @@ class Card:
                 f"20. Choose another card, {OR_CPU}."
             )
         self._context = self.call("cuDevicePrimaryCtxRetain", device)
-        #: Freeing memory waits for every stream, which would spoil a capture. So it is put off until that has ended.
+        #: Freeing memory waits for every stream, which would break a capture. So it is put off until that has ended.
         self._capturing, self._put_off = threading.RLock(), list[Callable[[], object]]()
         self._is_capturing = False
 
     @contextmanager
     def current(self) -> Iterator[None]:
-        """Around every other call. The thread's own context comes back afterwards."""
+        """Make the card's context current, as every other call needs. The thread's own comes back afterwards."""
         self.call("cuCtxPushCurrent", self._context)
         try:
             yield
@@ -125,6 +127,8 @@ class Card:
 
 
 class Graph:
+    """An instantiated CUDA graph, which is destroyed when this is dropped."""
+
     def __init__(self, card: Card, captured: Any) -> None:
         try:
             self.handle = card.call("cuGraphInstantiate", captured, 0)
@@ -134,7 +138,7 @@ class Graph:
 
 
 def find_card(number: int | None, local_rank: int) -> Card:
-    """With no `number`, the ranks of a machine take its cards in turn."""
+    """Return the card of that number. With no `number`, the ranks of a machine take its cards in turn."""
     driver = from_nvidia("bindings.driver")
     try:
         version = _call(driver, "cuDriverGetVersion")

@@ -1,4 +1,4 @@
-"""An image on a card. A step is a copy in, one graph and a copy out, and the host waits once, at its end."""
+"""An executable on a card. A step is a copy in, one graph and a copy out, and the host waits once, at its end."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -24,7 +24,7 @@ FAULT_BYTES = 16  # keeps what follows aligned
 
 
 class Staged(NamedTuple):
-    """Page-locked memory as an image uses it."""
+    """Views of the page-locked memory through which an executable's inputs, results and fault word pass."""
 
     block: Array
     fault: Array
@@ -35,6 +35,8 @@ class Staged(NamedTuple):
 
 
 class CudaExecutable(LoadedExecutable):
+    """An executable that is loaded on a GPU, and runs as captured CUDA graphs."""
+
     def __init__(self, executable: Executable, lane: Lane) -> None:
         self.executable, self._lane = executable, lane
         self._targets: dict[int, Array] = {}  # of the transfers under way
@@ -47,7 +49,10 @@ class CudaExecutable(LoadedExecutable):
         self._staged: Staged | None = None
 
     def _recording(self, arena: CardMemory, store: WeightStore) -> Recording:
-        """A graph holds addresses, so it is captured again once the arena or a weight has moved."""
+        """Return the captured graphs.
+
+        They hold addresses, so they are captured again once the arena or a weight has moved.
+        """
         if not self._recorded or self._recorded[0] != (arena.address, store.version):
             assert store.layout.state_tensors == self.executable.state_tensors
             bases = [0] * self.executable.base_count
@@ -96,7 +101,7 @@ class CudaExecutable(LoadedExecutable):
         results: Sequence[Stream],
         summing: bool,
     ) -> None:
-        """While a step runs, the next one's inputs go to the other of two places on the card."""
+        """Run many steps. During each, the next one's inputs go to the other of two buffers on the card."""
         memory, lane, size = on_card(arena), self._lane, self._inputs.size
         counters = {stream.counter for stream in inputs if stream.counter}
         starts = {key: int(store.read(key)) for key in counters}
@@ -154,7 +159,7 @@ class CudaExecutable(LoadedExecutable):
         check()
 
     def _check(self, recording: Recording, staged: Staged, context: str) -> None:
-        """Waits for all that has been started."""
+        """Wait for all work that has been started, and raise the error of a failed check."""
         self._lane.main.copy_now("DtoH", staged.fault.ctypes.data, recording.fault_address, WORD)
         if word := int(staged.fault[0]):
             raise self.error_of(*recording.fault(word), context)
@@ -182,7 +187,7 @@ class CudaExecutable(LoadedExecutable):
                 seconds[call.number] += time.perf_counter() - start
 
     def _call_host(self, host: Host, call: Call) -> None:
-        """A transfer's vectors pass through the host's memory."""
+        """Start a transfer or wait for it. Its vectors pass through the host's memory."""
         assert not call.gate[0]
         (number, stage), copy = call.words, self._lane.main.copy_now
         _, dtype, source_length, target_length, _ = self.executable.transfers[number]

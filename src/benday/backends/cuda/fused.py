@@ -76,11 +76,13 @@ class PackPoint(Point):
             if write in self.nest.packed:
                 self.after.append(Do("store_pack({0}, {1})", [self._address(write), Address(registers, ZERO)]))
             else:
-                each = Store(memory, self.writer.offset(write, self.position), load(registers, self.lane))
-                self.after.append(For(self.lane, 0, self.nest.lanes, [each], unrolled=self.nest.lanes))
+                store = Store(memory, self.writer.offset(write, self.position), load(registers, self.lane))
+                self.after.append(For(self.lane, 0, self.nest.lanes, [store], unrolled=self.nest.lanes))
 
 
 class FusedGrid(Group):
+    """Builds the CUDA kernel of a fused group of maps and reductions."""
+
     def __init__(self, workshop: Workshop, nodes: Sequence[Node], stored: Sequence[Access]) -> None:
         super().__init__(nodes, stored)
         self.writer, loops, rank = GridWriter(), [*self.kept, *self.reduced], len(nodes[0].write.shape)
@@ -167,15 +169,15 @@ class FusedGrid(Group):
     def _keep_for_later(self, point: Point, place: Expression, reductions: list[Reduce]) -> None:
         needed, size = self.needed_after(point.known, reductions), self.turns * self.lanes
         for value, expression in point.known.items():
-            has_room = size * sum(max(each.dtype.itemsize, 4) for each in (*self.waiting, value)) <= MOST_WAITING_BYTES
-            if has_room and value in needed and value not in self.held and value not in self.waiting:
+            fits = size * sum(max(kept.dtype.itemsize, 4) for kept in (*self.waiting, value)) <= MOST_WAITING_BYTES
+            if fits and value in needed and value not in self.held and value not in self.waiting:
                 self.waiting[value] = self.writer.local(value.dtype, size)
                 point.body.append(Store(self.waiting[value], place, expression))
 
     def _combine_team(self, top: list[Statement], node: Reduce, memory: Memory) -> None:
         stride, pair = (
             1 if self.along_row else THREADS // self.team,
-            tuple(Variable(each, memory.dtype) for each in "ab"),
+            tuple(Variable(name, memory.dtype) for name in "ab"),
         )
         if self.team * stride > max(stride, WARP):
             self.writer.shared_bytes = max(self.writer.shared_bytes, THREADS * memory.dtype.itemsize)

@@ -1,4 +1,4 @@
-"""What all of one model's images share on a card. Models in other threads have lanes of their own."""
+"""What all of one model's executables share on a card. Models in other threads have lanes of their own."""
 
 import numpy as np
 
@@ -8,6 +8,8 @@ from benday.ir.types import UINT8, Array
 
 
 class Lane:
+    """One model's two CUDA streams and its page-locked staging buffer."""
+
     def __init__(self, card: Card, threads: int) -> None:
         self.card, self.threads = card, threads
         #: The second brings the next batch during a step.
@@ -15,7 +17,7 @@ class Lane:
         self._staging: Array = np.empty(0, UINT8)
 
     def staging(self, size: int) -> Array:
-        """Page-locked bytes, which grow to the most that were asked for."""
+        """Return the page-locked buffer, which grows to the largest size that has been asked for."""
         if self._staging.size < size:
             self._staging = page_locked(self.card, size)
         return self._staging

@@ -35,7 +35,7 @@ class Layout(NamedTuple):
 
     @staticmethod
     def of(access: Access) -> "Layout":
-        """It stands for the transpose of the access, so the operands change places."""
+        """Return the layout of the access's transpose, so the product's operands must change places."""
         inner, outer = (2, 1) if access.strides[2] == 1 else (1, 2)
         sizes = access.shape[inner], access.shape[outer], access.strides[outer], access.shape[0], access.strides[0]
         return Layout(TYPE_CODES[access.value.dtype], int(inner == 1), *sizes)
@@ -47,7 +47,10 @@ def layouts_in(words: Sequence[int]) -> list[Layout]:
 
 
 def library_kernels(workshop: Workshop, node: Node, matrices: Matrices, writes_arena: bool) -> list[Kernel]:
-    """No gate can stop the library, so it writes only where a launch that should not have run does no harm."""
+    """Return a cuBLASLt call for a product, with the copies before and after it.
+
+    No gate can stop the library, so it writes only where a launch that should not have run does no harm.
+    """
 
     def in_scratch(access: Access, dtype: DType) -> Access:
         inner, outer = (2, 1) if access.strides[2] == 1 else (1, 2)
@@ -72,6 +75,6 @@ def library_kernels(workshop: Workshop, node: Node, matrices: Matrices, writes_a
     # Our own kernel stands by, and is built only if the library has no algorithm for this card.
     own = TiledProduct(workshop, [product], [result], dtype).build()
     workspace = Access(workshop.scratch_value(UINT8, WORKSPACE_BYTES), (), ())
-    words = [word for each in (right, left, result) for word in Layout.of(each)]
+    words = [word for matrix in (right, left, result) for word in Layout.of(matrix)]
     call = own._replace(pointers=[right, left, result, workspace, *own.pointers], library_words=words)
     return [*copies((matrices.left, left), (matrices.right, right)), call, *copies((result, matrices.result))]

@@ -18,6 +18,8 @@ SMALL_GAP = 4096
 
 
 class CardMemory:
+    """An allocation in a GPU's memory, which is freed when this is dropped."""
+
     def __init__(self, card: Card, size: int) -> None:
         self.size, self.address = size, card.allocate("cuMemAlloc", size) if size else 0
         if size:
@@ -30,7 +32,7 @@ def on_card(memory: Allocation) -> CardMemory:
 
 
 def page_locked(card: Card, size: int) -> Array:
-    """Bytes that go back once no view of them is left."""
+    """Return page-locked host bytes, which are freed once no view of them is left."""
     address = card.allocate("cuMemHostAlloc", size, 0)
     owner = (ctypes.c_char * size).from_address(address)
     card.free_with(owner, partial(card.call, "cuMemFreeHost", address))
@@ -38,7 +40,7 @@ def page_locked(card: Card, size: int) -> Array:
 
 
 class Queue:
-    """A stream, whose work happens in order and after its call has returned. The card is current."""
+    """A CUDA stream, whose work happens in order and after its call has returned. The card must be current."""
 
     def __init__(self, card: Card) -> None:
         self._call = card.call
@@ -64,15 +66,15 @@ class Queue:
 
 
 class Mirror:
-    """Some places of an arena, laid out in a smaller block. Those that interleave or nearly touch move as one piece."""
+    """Some places of an arena, laid out in a smaller block. Those that interleave or nearly touch move in one copy."""
 
     def __init__(self, places: Sequence[Place]) -> None:
         spans: list[range] = []
-        for span in sorted((place.span for place in places if place.size), key=lambda each: each.start):
+        for span in sorted((place.span for place in places if place.size), key=lambda span: span.start):
             if spans and span.start <= spans[-1].stop + SMALL_GAP:
                 span = range(spans[-1].start, max(span.stop, spans.pop().stop))
             spans.append(span)
-        #: For each piece, where it starts in the arena and in the block, and its size.
+        #: For each copy, where it starts in the arena and in the block, and its size.
         self.pieces, self.size = list[tuple[int, int, int]](), 0
         for span in spans:
             self.pieces.append((span.start, self.size + span.start % 16, len(span)))  # aligned as in the arena

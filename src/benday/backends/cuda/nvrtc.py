@@ -24,7 +24,7 @@ MOST_SHARED_BYTES = 64 << 10
 
 
 def whole_text(source: str) -> str:
-    """With each of our headers in the place of its first mention."""
+    """Return the source with each of our headers pasted in where it is first included."""
     seen: set[str] = set()
 
     def included(match: re.Match[str]) -> str:
@@ -66,14 +66,19 @@ def include_folders() -> list[str]:
 
 @cache
 def architecture_for(card: int) -> str:
-    """A card that is newer than NVRTC gets PTX, which the driver finishes."""
+    """Return the architecture to compile for. A card that is newer than NVRTC gets PTX, which the driver finishes."""
     known = _call("nvrtcGetSupportedArchs")
-    return f"sm_{card}" if card in known else f"compute_{max(each for each in known if each < card)}"
+    return f"sm_{card}" if card in known else f"compute_{max(number for number in known if number < card)}"
 
 
 def compile_text(text: str, architecture: str, more_flags: Sequence[str] = ()) -> tuple[bytes, str]:
-    """The code, and the compiler's log."""
-    flags = [f"--gpu-architecture={architecture}", *FLAGS, *more_flags, *(f"-I{each}" for each in include_folders())]
+    """Compile CUDA C++, and return the code and the compiler's log."""
+    flags = [
+        f"--gpu-architecture={architecture}",
+        *FLAGS,
+        *more_flags,
+        *(f"-I{folder}" for folder in include_folders()),
+    ]
     program = _call("nvrtcCreateProgram", text.encode(), b"kernel.cu", 0, [], [])
 
     def fetched(part: str) -> bytes:
@@ -104,14 +109,14 @@ def code_of(source: str, architecture: str) -> bytes:
 
 
 class Functions:
-    """Those of one card, by their source. They stay loaded."""
+    """The kernels that are loaded on one card, by their source. They stay loaded."""
 
     def __init__(self, card: Card) -> None:
         self._card = card
         self.loaded: dict[str, Any] = {}
 
     def load(self, sources: Collection[str], threads: int) -> None:
-        """The card is current."""
+        """Compile and load the sources that are not loaded yet. The card must be current."""
         missing = sorted(set(sources) - self.loaded.keys(), key=len, reverse=True)
         card, architecture = self._card, architecture_for(self._card.architecture)
         shared_limit = card.driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES

@@ -19,7 +19,7 @@ from benday.ir.nodes import COPY, Contraction, Map, Node, Reduce
 from benday.ir.types import INT64, DType, widened
 from benday.ops.arrays.elementwise import TABLE
 
-#: The sums of a larger tile would leave no room for a second block in the registers.
+#: The sums of a larger tile would leave no space for a second block in the registers.
 MOST_TILE_BYTES, LONGEST_SIDE = 128 * 64 * 4, 128
 DEPTH_BYTES = 64
 #: A small product only waits for memory, once for each step along its depth. So it has small tiles and long steps.
@@ -60,6 +60,8 @@ def product_kernels(workshop: Workshop, nodes: Sequence[Node], stored: Sequence[
 
 
 class TiledProduct:
+    """Builds the CUDA kernel of a matrix product and its epilogue, with a block for each tile of the result."""
+
     def __init__(self, workshop: Workshop, nodes: Sequence[Node], stored: Sequence[Access], dtype: DType) -> None:
         self.workshop, self.writer, self.nodes, self.stored, self.dtype = workshop, GridWriter(), nodes, stored, dtype
         self.product = next(node for node in nodes if isinstance(node, Contraction))
@@ -83,7 +85,7 @@ class TiledProduct:
         self.tile_depth = power_of_two(volume(self.depth), DEPTH_BYTES // dtype.itemsize, row_bytes // dtype.itemsize)
         if volume(self.depth) <= self.tile_depth:  # it is all epilogue, which gains from more blocks at once
             longest = min(longest, LONGEST_SIDE // 2)
-        self.tile = [power_of_two(volume(each), SMALLEST_TILE, longest) for each in (self.rows, self.columns)]
+        self.tile = [power_of_two(volume(loops), SMALLEST_TILE, longest) for loops in (self.rows, self.columns)]
         while self.tile[0] * self.tile[1] * widened(dtype).itemsize > MOST_TILE_BYTES or (
             self.blocks < BUSY_BLOCKS // 2 and max(self.tile) == LONGEST_SIDE
         ):
@@ -107,9 +109,9 @@ class TiledProduct:
     def _side(
         self, access: Access, across: list[Loop], size: int, first: Expression, position: Position
     ) -> tuple[str, list[Index], int]:
-        """The template and the arguments that describe an operand, and its bytes of shared memory."""
+        """Return the template and the arguments that describe an operand, and its bytes of shared memory."""
         writer, loops = self.writer, [*self.batch, *across, *self.depth]
-        steps = [abs(each[-1].strides[access]) if each else 0 for each in (self.depth, across)]
+        steps = [abs(nest[-1].strides[access]) if nest else 0 for nest in (self.depth, across)]
         is_along = 0 < steps[0] <= steps[1] or not across
         run = (self.depth if is_along else across)[-1]
         shape = (size, self.tile_depth) if is_along else (self.tile_depth, size)
@@ -133,7 +135,7 @@ class TiledProduct:
         return Lambda([*counters, total], body)
 
     def _shifted(self, part: Expression) -> Position:
-        """Each part's results follow those of the one before."""
+        """Return the position of a part's results, which follow those of the part before."""
         return {} if part == ZERO else {Loop(1, {self.stored[0]: self.stored[0].size}): part}
 
     def build(self, part_depth: int | None = None) -> Kernel:

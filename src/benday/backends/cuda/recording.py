@@ -1,4 +1,4 @@
-"""An image's launches at given addresses, captured as graphs: one for a whole step, or one between two transfers."""
+"""An executable's launches at fixed addresses, captured as graphs: one for a step, or one between two transfers."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -21,7 +21,7 @@ WORD = 8
 
 
 class Recording:
-    """The card is current in all its methods."""
+    """The CUDA graphs of an executable. The card must be current for all its methods."""
 
     def __init__(self, executable: Executable, lane: Lane, bases: list[int]) -> None:
         self._image, self._lane, self._functions = executable, lane, functions_of(lane.card)
@@ -75,7 +75,7 @@ class Recording:
         )
 
     def fault(self, word: int) -> tuple[int, int, float]:
-        """The launch, the position and the value of the failed check that left this word."""
+        """Return the launch, the position and the value of the failed check that left this word."""
         sequence, position = divmod(~word % 2**64, 1 << POSITION_BITS)
         value = np.empty((), FLOAT64)
         self._lane.main.copy_now(

@@ -25,7 +25,7 @@ SHORTEST_PIECE = 8
 
 
 def check_kernel(node: Check) -> Kernel:
-    """Each thread reports its first fault, and the gate keeps the first of those."""
+    """Build a check's kernel. Each thread reports its first fault, and the gate keeps the first of those."""
     (read,), write, writer = node.reads, node.write, GridWriter()
     loops = join_axes(read.shape, range(len(read.shape)), [read, write])
     writer.tasks = ceil_divide(min(read.size, CHECKING_THREADS), THREADS)
@@ -40,18 +40,19 @@ def check_kernel(node: Check) -> Kernel:
 
 
 def scatter_kernel(node: ScatterNode) -> Kernel:
-    """A thread owns the places whose index leaves its remainder, and goes through all indices in order.
+    """Build a scatter's kernel.
 
+    A thread owns the places whose index leaves its remainder, and goes through all indices in order.
     It keeps the last place's value in a register, since one index, such as that of padding, often comes many times.
     """
     (_, index, update), target, writer = node.reads, node.write, GridWriter()
     order, accesses = memory_order(range(len(update.shape)), [update]), [target, index, update]
-    apart = join_axes(update.shape, [axis for axis in order if target.strides[axis]], accesses)
-    in_turn = join_axes(update.shape, [axis for axis in order if not target.strides[axis]], accesses)
-    wanted = min(target.shape[-1], volume(in_turn) // UPDATES_AT_ONCE, BUSY_THREADS // 2 // volume(apart))
+    parallel = join_axes(update.shape, [axis for axis in order if target.strides[axis]], accesses)
+    sequential = join_axes(update.shape, [axis for axis in order if not target.strides[axis]], accesses)
+    wanted = min(target.shape[-1], volume(sequential) // UPDATES_AT_ONCE, BUSY_THREADS // 2 // volume(parallel))
     owners, top = Loop(power_of_two(wanted, 1, BUSY_THREADS), {}), list[Statement]()
-    body, position = writer.each_thread(top, [owners, *apart])
-    owner, mask, count = position.pop(owners), writer.argument(owners.extent - 1), writer.argument(volume(in_turn))
+    body, position = writer.each_thread(top, [owners, *parallel])
+    owner, mask, count = position.pop(owners), writer.argument(owners.extent - 1), writer.argument(volume(sequential))
     memory, start, stride = writer.operand(target), writer.offset(target, position), writer.argument(target.strides[-1])
     chosen, updates = writer.local(INT64, UPDATES_AT_ONCE), writer.local(update.value.dtype, UPDATES_AT_ONCE)
     last, held = writer.local(INT64, 1), writer.local(memory.dtype, 1)
@@ -66,7 +67,7 @@ def scatter_kernel(node: ScatterNode) -> Kernel:
         when(body, "{0} >= 0", load(last, ZERO)).append(Store(memory, place, load(held, ZERO)))
 
     inner = each_lane()
-    here = position | writer.unravel(inner, writer.let(inner, (first + lane).at_most(count - 1)), in_turn)
+    here = position | writer.unravel(inner, writer.let(inner, (first + lane).at_most(count - 1)), sequential)
     found = writer.let(inner, writer.read(index, writer.offset(index, here)))
     inner.append(
         Store(
@@ -77,7 +78,7 @@ def scatter_kernel(node: ScatterNode) -> Kernel:
     )
 
     inner = when(each_lane(), "{0} >= 0", own)
-    here = position | writer.unravel(inner, first + lane, in_turn)
+    here = position | writer.unravel(inner, first + lane, sequential)
     inner.append(Store(updates, lane, writer.read(update, writer.offset(update, here))))
 
     inner = when(each_lane(), "{0} >= 0", own)
@@ -91,18 +92,24 @@ def scatter_kernel(node: ScatterNode) -> Kernel:
 
 
 def total_kernel(node: FusedKernel) -> Kernel:
-    """Each of a team totals a piece of the row. It then goes through that again, from the total of those before it."""
+    """Build the kernel of a running total.
+
+    Each thread of a team totals a chunk of the row. It then goes through that again, from the total of the chunks
+    before it.
+    """
     (read,), write, writer, axis = node.reads, node.write, GridWriter(), node.op.attributes["axis"]
     dtype, length, accesses = widened(write.value.dtype), read.shape[axis], [read, write]
     rows = join_axes(
-        read.shape, [each for each in memory_order(range(len(read.shape)), accesses) if each != axis], accesses
+        read.shape,
+        [other_axis for other_axis in memory_order(range(len(read.shape)), accesses) if other_axis != axis],
+        accesses,
     )
     along = Loop(length, {access: access.strides[axis] for access in accesses})
     team = power_of_two(min(length // SHORTEST_PIECE, BUSY_THREADS // volume(rows)), 1, THREADS)
-    top, piece, total = list[Statement](), writer.argument(ceil_divide(length, team)), writer.local(dtype, 1)
+    top, chunk, total = list[Statement](), writer.argument(ceil_divide(length, team)), writer.local(dtype, 1)
     position, member, has_row = writer.each_team(top, rows, team)
     position[along] = step = writer.counter()
-    first, end = member * piece, writer.let(top, has_row * (member * piece + piece).at_most(writer.argument(length)))
+    first, end = member * chunk, writer.let(top, has_row * (member * chunk + chunk).at_most(writer.argument(length)))
 
     def adding(term: Expression) -> Store:
         return Store(

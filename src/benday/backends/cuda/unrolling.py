@@ -1,4 +1,4 @@
-"""An image's commands as a straight line of launches, which is all that a graph can hold.
+"""An executable's commands as a straight line of launches, which is all that a graph can hold.
 
 Every iteration of a loop and both arms of a branch are in the line. Where the data decides what runs, a small kernel
 writes that into words of the gate (see native/kernel.cuh), which the launches within then consult.
@@ -31,15 +31,19 @@ OPENING_SOURCES = _opening(INT64), _opening(BOOL)
 
 
 class Call(NamedTuple):
+    """One kernel launch of an unrolled step, with its addresses resolved."""
+
     source: int
     blocks: int
-    number: int  # of the image's launch
+    number: int  # of the executable's launch
     addresses: list[int]
     words: Sequence[int]  # the bytes of shared memory, how many words are the library's, those, and the arguments
     gate: tuple[int, int]  # the word that counts the iterations which may run, and this one's number
 
 
 class Unrolled:
+    """The flat list of `calls` that an executable's commands unroll into."""
+
     def __init__(self, commands: Sequence[int], bases: list[int]) -> None:
         self._commands, self._bases = commands, bases
         self.gate_words = 1  # the first is the fault's

@@ -26,6 +26,8 @@ KERNEL_NAME = "benday_kernel"
 
 
 class Kernel(NamedTuple):
+    """A CUDA kernel's source, with the grid size and the arguments of its launch."""
+
     source: str
     pointers: list[Access]  # where each operand begins
     blocks: int
@@ -51,13 +53,13 @@ class Workshop:
         return value
 
     def has_packs(self, access: Access, run: Loop, others: Sequence[Loop]) -> bool:
-        """Whether `run` walks whole packs of it, wherever the other loops are."""
+        """Return whether `run` walks whole packs of `access`, wherever the other loops are."""
         is_aligned = access.value in self.scratch or (access.value, access.offset) in self.aligned
         steps = (run.extent, *(loop.strides[access] for loop in others if loop is not run))
         return is_aligned and run.strides[access] == 1 and not any(step % PACK for step in steps)
 
     def product_type(self, operands: Sequence[Access], result: Access) -> DType:
-        """That in which operands are multiplied."""
+        """Return the type in which the operands are multiplied."""
         types = {operand.value.dtype for operand in operands}
         if len(types) == 1 and types <= {FLOAT16, BFLOAT16}:
             return types.pop()
@@ -69,7 +71,7 @@ def calculated(template: str, *arguments: Index, dtype: DType = INT64) -> Expres
 
 
 def when(body: list[Statement], template: str, *arguments: Index) -> list[Statement]:
-    """Opens a condition at the end of `body`."""
+    """Open a condition at the end of `body`, and return the body inside it."""
     inner: list[Statement] = []
     body.append(When(calculated(template, *arguments, dtype=BOOL), inner))
     return inner
@@ -80,7 +82,7 @@ def power_of_two(least: int, low: int, high: int) -> int:
 
 
 class GridWriter(Writer):
-    """A task is a block of THREADS threads."""
+    """The `Writer` of a CUDA kernel, in which a task is a block of THREADS threads."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -90,7 +92,7 @@ class GridWriter(Writer):
         self.blocks_at_once = 1
 
     def each_thread(self, body: list[Statement], loops: Sequence[Loop]) -> tuple[list[Statement], Position]:
-        """A thread for each point of the loops."""
+        """Give each point of the loops a thread, and return that thread's body and position."""
         self.tasks, number = ceil_divide(volume(loops), THREADS), self.let(body, TASK * THREADS + THREAD)
         inner = when(body, "{0} < {1}", number, self.argument(volume(loops)))
         return inner, self.unravel(inner, number, loops)
@@ -102,8 +104,9 @@ class GridWriter(Writer):
     def each_team(
         self, body: list[Statement], loops: Sequence[Loop], team: int, are_neighbours: bool = True
     ) -> tuple[Position, Expression, Expression]:
-        """A team for each point. Returns that, the thread's number in the team, and whether the team has any.
+        """Give each point of the loops a team of threads.
 
+        Returns the point, the thread's number in the team, and whether the team has a point of its own.
         Teams past the end stand at the last point, since they must still meet the others at barriers.
         """
         teams, count = THREADS // team, self.argument(volume(loops))

@@ -1,1 +1,1 @@
-"""Prints images as a C library that needs no Python and no runtime of ours."""
+"""Prints executables as a C library that needs no Python and no runtime of ours."""

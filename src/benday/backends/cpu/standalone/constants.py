@@ -20,6 +20,8 @@ OPENING = """/* Frozen weights and constants, as little-endian bytes. */
 
 
 class Constants:
+    """Lays constant arrays out in aligned blocks, and writes each block as a C file."""
+
     def __init__(self, name: str, alignment: int) -> None:
         self._name, self._alignment = name, alignment
         self._blocks: list[dict[int, Array]] = []  # each array by its offset
@@ -31,7 +33,10 @@ class Constants:
         return [f"{self._name}_constants{number + 1}" for number in range(len(self._blocks))]
 
     def address(self, key: Hashable, content: Array) -> str:
-        """As a C expression. Arrays of bytes with equal keys share one place."""
+        """Place `content`, an array of bytes, and return its address as a C expression.
+
+        Arrays with equal keys share one place.
+        """
         if key not in self._addresses:
             if not self._blocks or self._end + content.size > BLOCK_BYTES:
                 self._blocks.append({})
@@ -43,7 +48,7 @@ class Constants:
 
     def write(self, folder: Path) -> None:
         for symbol, arrays in zip(self.symbols, self._blocks, strict=True):
-            block = np.zeros(max(1, *(offset + each.size for offset, each in arrays.items())), UINT8)
+            block = np.zeros(max(1, *(offset + array.size for offset, array in arrays.items())), UINT8)
             for offset, array in arrays.items():
                 block[offset : offset + array.size] = array
             shape = f"[{ceil_divide(block.size, ROW_BYTES)}][{ROW_BYTES}]"

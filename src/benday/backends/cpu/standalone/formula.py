@@ -12,7 +12,7 @@ def _operator(template: str) -> Callable[[Formula, Formula | float], Formula]:
 
 @dataclass(frozen=True)
 class Formula:
-    """It is always true, so a test for zero must be settled outside it."""
+    """A float64 expression in C. In Python it is always true, so a test for zero must be made outside it."""
 
     text: str
 

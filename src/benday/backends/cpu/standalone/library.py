@@ -26,7 +26,7 @@ ROUTINES = {"pack": "", "multiply": "", "attention": "attention.h", "decode": "b
 
 
 def c_type(dtype: DType) -> str:
-    """A 16-bit float is given as its bits."""
+    """Return the C type of `dtype` in the library's header. A 16-bit float is given as its bits."""
     named = {BOOL: "bool", FLOAT32: "float", FLOAT64: "double"}
     return named.get(dtype) or f"{'int' if dtype.kind == 'i' else 'uint'}{8 * dtype.itemsize}_t"
 
@@ -36,12 +36,14 @@ def _wrapped(items: Iterable[object]) -> str:
 
 
 def _word(number: int) -> str:
-    """The lowest has no literal."""
+    """Return a 64-bit integer as C. The lowest has no literal."""
     return "INT64_MIN" if number == -(2**63) else str(number)
 
 
 @dataclass
 class Library:
+    """All that an exported C library is made of. `write` renders it into a folder."""
+
     name: str
     target: str
     threads: int
@@ -61,7 +63,7 @@ class Library:
 
     @cached_property
     def inputs(self) -> dict[str, Place]:
-        feeds = (each for executable in self.executables.values() for each in executable.inputs)
+        feeds = (pair for executable in self.executables.values() for pair in executable.inputs)
         read = {feed.name: place for feed, place in feeds if feed.source == "batch"}
         return {name: read[name] for name in (*self.input_order, *read) if name in read}
 
@@ -78,7 +80,10 @@ class Library:
         )
 
     def write(self, folder: Path, borrow: Callable[[str], Array]) -> list[str]:
-        """Returns the files that `make` will add. `borrow` gives the bytes of a frozen weight or a large constant."""
+        """Write the library into `folder`, and return the files that `make` will add.
+
+        `borrow` gives the bytes of a frozen weight or a large constant.
+        """
         name, processor = self.name, PROCESSORS[self.target]
         members, output_members = identifiers(list(self.inputs)), identifiers(list(self.outputs))
         constants, programs = Constants(name, processor.target.alignment), {}
@@ -89,7 +94,7 @@ class Library:
         sources = dict.fromkeys(source for program in programs.values() for source in program.sources)
         kernels = {source: f"kernel{number}" for number, source in enumerate(sources)}
         calls = set(re.findall(r"worker->core_(\w+)->(\w+)", "".join(sources)))
-        cores = {core: CORES[core] for core in CORES if any(core == each for each, _ in calls)}
+        cores = {core: CORES[core] for core in CORES if any(core == called for called, _ in calls)}
         failures = (failure for executable in self.executables.values() for failure in executable.failures.values())
         stems = [name, f"{name}_kernels", *(f"{name}_core_{core}" for core in cores), *constants.symbols]
 

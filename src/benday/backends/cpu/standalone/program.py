@@ -1,4 +1,4 @@
-"""An image as the library runs it: between kernels that copy the caller's arrays in and out."""
+"""An executable as the library runs it: between kernels that copy the caller's arrays in and out."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -14,12 +14,16 @@ from benday.ir.types import FLOAT32, FLOAT64, Array, DType
 
 
 class Part(NamedTuple):
+    """A run of command words, and the caller's array that they work on."""
+
     pointer: str  # the C expression of the caller's array
     words: list[int]
 
 
 @dataclass
 class Program:
+    """An executable's commands, with the copies before and after them that make one function of the library."""
+
     executable: Executable
     sources: list[str] = field(default_factory=list)
     parts: list[Part] = field(default_factory=list)
@@ -27,7 +31,10 @@ class Program:
 
     @staticmethod
     def of(executable: Executable, inputs: Mapping[str, str], outputs: Mapping[str, str]) -> "Program":
-        """The mappings have the member of the caller's struct for each tensor."""
+        """Return the program for an executable.
+
+        `inputs` and `outputs` map each tensor to its member of the caller's struct.
+        """
         program = Program(executable, list(executable.sources))
         for feed, place in executable.inputs:
             if feed.source == "batch":
@@ -51,7 +58,10 @@ class Program:
             self.parts.append(Part(pointer, words))
 
     def place_constants(self, constants: Constants, borrow: Callable[[str], Array]) -> None:
-        """`borrow` gives the bytes of a frozen weight or a large constant."""
+        """Place the executable's read-only arrays in `constants`, and record their addresses.
+
+        `borrow` gives the bytes of a frozen weight or a large constant.
+        """
         self.bases = ["0"] * (self.executable.base_count + 1)  # the last is the caller's array
         for base, content in self.executable.constants.items():
             self.bases[base] = constants.address(content.tobytes(), content)

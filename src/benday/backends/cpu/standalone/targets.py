@@ -12,6 +12,8 @@ from benday.ir.types import BFLOAT16, DType
 
 @dataclass(frozen=True)
 class Processor:
+    """A kind of processor to export for, with the planning limits and block sizes that suit it."""
+
     description: str
     #: It uses no vector types and no assembly.
     is_plain: bool = False

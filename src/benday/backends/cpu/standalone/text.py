@@ -52,25 +52,28 @@ def _identifier(name: str) -> str:
 
 
 def identifiers(names: Sequence[str]) -> dict[str, str]:
-    """Distinct ones. A name that already is one is kept."""
+    """Return a distinct C identifier for each name. A name that already is one is kept."""
     taken = {name for name in names if _identifier(name) == name}
     return {name: name if _identifier(name) == name else fresh_name(_identifier(name), taken) for name in names}
 
 
 def string_literal(text: str | bytes) -> str:
-    """It has no asterisk and no trigraph, so it is safe in a comment too."""
+    """Return `text` as a C string literal. It has no asterisk and no trigraph, so it is safe in a comment too."""
     content = text if isinstance(text, bytes) else text.encode(errors="backslashreplace")[:LONGEST_TEXT]
     return '"' + re.sub(rb'[^ -~]|["*?\\]', lambda found: b"\\%03o" % found[0][0], content).decode() + '"'
 
 
 def byte_rows(content: Array) -> Iterator[bytes]:
-    """The initializers of an array of rows. Compilers read strings many times as fast as lists of numbers."""
+    """Yield the initializers of an array of rows. Compilers read strings many times as fast as lists of numbers."""
     for start in range(0, content.size, ROW_BYTES):
         yield b'"' + ESCAPES[content[start : start + ROW_BYTES]].tobytes() + b'",\n'
 
 
 def pasted(*names: str, given: Sequence[str] = ()) -> str:
-    """Files of native/, with those that they include in their places, unless the text before has `given` them."""
+    """Return the text of files in native/, with their includes expanded.
+
+    `given` names the files that the text before this one already has.
+    """
     seen = set(given)
 
     def paste(name: str) -> str:
