@@ -1,4 +1,4 @@
-"""The read-only face of the IR that users' patterns see, and the public searches over it."""
+"""The read-only view of the IR that users' patterns see, and the public searches over it."""
 
 from __future__ import annotations
 
@@ -14,6 +14,8 @@ from benday.ir.types import Array, DType, Shape
 
 
 class TensorView:
+    """A read-only view of a tensor in the graph, as a pattern sees it."""
+
     __slots__ = ("_tensor",)
 
     def __init__(self, tensor: Tensor) -> None:
@@ -52,6 +54,8 @@ class TensorView:
 
 
 class OpView:
+    """A read-only view of an op in the graph, as a pattern sees it."""
+
     __slots__ = ("_op",)
 
     def __init__(self, op: Op) -> None:
@@ -96,7 +100,7 @@ class OpView:
 
 
 def tensor_view(tensor: Tensor) -> TensorView:
-    """Always the same object, so that patterns can compare with `is`."""
+    """Return the tensor's view. It is always the same object, so that patterns can compare with `is`."""
     if not isinstance(tensor.face, TensorView):
         tensor.face = TensorView(tensor)
     return tensor.face
@@ -141,7 +145,7 @@ def traverse(
     _check_choice("direction", direction, traversal.Direction)
     _check_choice("order", order, traversal.Order)
     reached = traversal.traverse(
-        [tensor_behind(each) for each in (starts if isinstance(starts, Iterable) else [starts])],
+        [tensor_behind(start) for start in (starts if isinstance(starts, Iterable) else [starts])],
         direction,
         order,
         (lambda op, here, there: follow(op_view(op), tensor_view(here), tensor_view(there))) if follow else None,
@@ -159,16 +163,22 @@ def _search(search: Any, tensor: TensorView, type: str | Iterable[str], context:
 
 
 def find_consumers(tensor: TensorView, type: str | Iterable[str], *, context: Context | None = None) -> list[OpView]:
-    """The ops of `type` that read `tensor`, nearest first, looking through views and the optimizer's parts."""
+    """Return the ops of `type` that read `tensor`, nearest first.
+
+    The search looks through views and the optimizer's parts.
+    """
     return _search(traversal.find_consumers, tensor, type, context)
 
 
 def find_producers(tensor: TensorView, type: str | Iterable[str], *, context: Context | None = None) -> list[OpView]:
-    """The ops of `type` that `tensor` comes from, nearest first, looking through views and the optimizer's parts."""
+    """Return the ops of `type` that `tensor` comes from, nearest first.
+
+    The search looks through views and the optimizer's parts.
+    """
     return _search(traversal.find_producers, tensor, type, context)
 
 
 def weight_of(tensor: TensorView) -> TensorView | None:
-    """The parameter that `tensor` is, or is a view or a cast of."""
+    """Return the parameter that `tensor` is, or is a view or a cast of. Return None if there is none."""
     weight = traversal.weight_of(tensor_behind(tensor))
     return tensor_view(weight) if weight else None

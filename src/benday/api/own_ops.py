@@ -33,7 +33,8 @@ def define_op(
     if not callable(forward) or not (gradient is None or callable(gradient)):
         raise InputError(f"The forward and the gradient of {name} must be functions.")
     earlier = OWN_OPS.get((domain, name))
-    type = earlier.type if earlier else f"{domain}.{name}" if name in DEFINITIONS or is_standard(name) else name
+    new_type = f"{domain}.{name}" if name in DEFINITIONS or is_standard(name) else name
+    type = earlier.type if earlier else new_type
     if is_standard(name):
         warnings.warn(f"ONNX has a {name} too, so Builder and patterns need domain={domain!r} for yours.", stacklevel=2)
 

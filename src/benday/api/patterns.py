@@ -1,4 +1,4 @@
-"""Users' patterns: they see the read-only face of the graph, and run as rules like those built in."""
+"""Users' patterns: they see a read-only view of the graph, and run as rules like those built in."""
 
 from __future__ import annotations
 
@@ -33,11 +33,14 @@ class Pattern:
         return type(self).__name__
 
     def matches(self, op: OpView) -> bool:
-        """Whether to apply it. It must stop holding once the pattern has been applied."""
+        """Return whether to apply the pattern at `op`. This must become false once it has been applied."""
         raise NotImplementedError("a pattern must define matches(op)")
 
     def touches(self, op: OpView) -> Iterable[TensorView]:
-        """The tensors that it would remove or change. If one is a requested output, it is not applied."""
+        """Return the tensors that the pattern would remove or change.
+
+        If one is a requested output, the pattern is not applied.
+        """
         return ()
 
     def apply(self, op: OpView, rewriter: Rewriter) -> None:
@@ -45,6 +48,8 @@ class Pattern:
 
 
 class _Ops:
+    """The namespace `rewriter.op`, in which each attribute adds an op of that type."""
+
     def __init__(self, emit: Callable[..., Any]) -> None:
         self._emit = emit
 
@@ -72,7 +77,7 @@ class Rewriter:
         return tensor_view(convert_op(self._edit.graph, op_type, inputs, attributes))
 
     def constant(self, array: ArrayLike) -> TensorView:
-        """Python floats become float32."""
+        """Add a constant tensor to the graph and return it. Python floats become float32."""
         value = np.array(array)
         if value.dtype == np.float64 and not isinstance(array, np.ndarray | np.generic):
             value = value.astype(np.float32)
@@ -88,7 +93,7 @@ class Rewriter:
     def _check_acyclic(self, op: Op, tensors: list[Tensor]) -> None:
         readers = {reader for output in op.outputs for reader in output.consumers} - set(self._edit.made())
         start = op.scope.position or 0
-        upstream = ancestors(tensors, within=lambda each: (each.scope.position or 0) >= start)
+        upstream = ancestors(tensors, within=lambda upstream_op: (upstream_op.scope.position or 0) >= start)
         require(readers.isdisjoint(upstream), "its replacement depends on the op's own readers, which makes a cycle")
 
     def prefer_inplace(self, op: OpView, priorities: Mapping[str, float]) -> None:
@@ -97,6 +102,8 @@ class Rewriter:
 
 
 class UserRule(Rule):
+    """Adapts a user's `Pattern` to the `Rule` interface of the built-in patterns."""
+
     goes_first = True
 
     def __init__(self, pattern: Pattern) -> None:
@@ -107,9 +114,9 @@ class UserRule(Rule):
         return self.pattern.name
 
     def rewrite(self, op: Op, edit: Edit) -> None:
-        face = op_view(op)
-        if self.pattern.matches(face) and not any(_is_requested(tensor_behind(t)) for t in self.pattern.touches(face)):
-            self.pattern.apply(face, Rewriter(edit))
+        view = op_view(op)
+        if self.pattern.matches(view) and not any(_is_requested(tensor_behind(t)) for t in self.pattern.touches(view)):
+            self.pattern.apply(view, Rewriter(edit))
 
 
 def _is_requested(tensor: Tensor) -> bool:

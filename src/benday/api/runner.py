@@ -1,4 +1,4 @@
-"""Inference."""
+"""`Runner`, the public class for inference."""
 
 import threading
 from collections.abc import Iterable
@@ -33,12 +33,12 @@ class Runner:
         self._lock = threading.RLock()
 
     def run(self, batch: Batch) -> dict[str, Array]:
-        """Name to array, for each output. A new shape compiles once."""
+        """Run the model on a batch, and return each output by name. A new shape compiles once."""
         with self._lock:
             return self._engine.run(self._entry_point, batch)
 
     def plan(self, batch: Batch) -> Plan:
-        """The plan for this batch's shapes. It builds no kernels and allocates no arena."""
+        """Return the plan for this batch's shapes. This builds no kernels and allocates no arena."""
         with self._lock:
             return self._engine.plan(self._entry_point, batch)
 

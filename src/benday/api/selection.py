@@ -19,7 +19,7 @@ _from_files: list[Pattern] = []
 
 
 def _patterns_in(provided: object, source: str, may_be_none: bool = False) -> list[Pattern]:
-    """A plugin provides a pattern, its class, or a module that defines such classes."""
+    """Return the patterns that a plugin provides: as an instance, a class, or a module that defines such classes."""
     if isinstance(provided, ModuleType | dict):
         names = provided if isinstance(provided, dict) else vars(provided)
         classes = [value for value in names.values() if isinstance(value, type) and issubclass(value, Pattern)]
@@ -29,7 +29,7 @@ def _patterns_in(provided: object, source: str, may_be_none: bool = False) -> li
                 f"{source} defines no pattern, op, architecture or task. Give it a subclass of benday.Pattern with "
                 "matches and apply, a call of benday.define_op, or a subclass of Architecture or Task."
             )
-        return [each() for each in dict.fromkeys(own)]
+        return [cls() for cls in dict.fromkeys(own)]
     pattern = provided() if isinstance(provided, type) and issubclass(provided, Pattern) else provided
     if not isinstance(pattern, Pattern):
         raise InputError(f"{source} is {provided!r}. Give the name of a pattern, or a benday.Pattern.")
@@ -61,8 +61,12 @@ class Patterns(PatternSet):
     def __init__(
         self, level: Level = "default", *, enable: Iterable[str | Pattern] = (), disable: Iterable[str] = ()
     ) -> None:
-        enabled, disabled = ([each] if isinstance(each, str | Pattern) else list(each) for each in (enable, disable))
-        given = [p for each in enabled if not isinstance(each, str) for p in _patterns_in(each, "An entry of enable")]
+        enabled, disabled = (
+            [value] if isinstance(value, str | Pattern) else list(value) for value in (enable, disable)
+        )
+        given = [
+            p for entry in enabled if not isinstance(entry, str) for p in _patterns_in(entry, "An entry of enable")
+        ]
         provided = [UserRule(pattern) for pattern in (*_installed(), *_from_files)]
         rules = [
             *map(UserRule, given),
@@ -70,11 +74,11 @@ class Patterns(PatternSet):
             *BUILT_IN,
         ]
         levels = {rule.name: rule.level for rule in rules} | dict.fromkeys(PLANNING_PASSES, "default")
-        for subject, each in (("level", level), *((f"The level of {name}", own) for name, own in levels.items())):
-            if each not in LEVELS:
-                raise InputError(f"{subject} is {each!r}. {suggest(str(each), LEVELS)}")
-        on = {*(each for each in enabled if isinstance(each, str)), *(pattern.name for pattern in given)}
-        off = {each.name if isinstance(each, Pattern) else each for each in disabled}
+        for subject, value in (("level", level), *((f"The level of {name}", own) for name, own in levels.items())):
+            if value not in LEVELS:
+                raise InputError(f"{subject} is {value!r}. {suggest(str(value), LEVELS)}")
+        on = {*(entry for entry in enabled if isinstance(entry, str)), *(pattern.name for pattern in given)}
+        off = {entry.name if isinstance(entry, Pattern) else entry for entry in disabled}
         for name in (on | off) - levels.keys():
             raise InputError(f"There is no pattern {name!r}. {suggest(str(name), levels)}")
         for name in on & off:

@@ -28,7 +28,7 @@ from benday.training.losses.built_in import Loss
 from benday.training.optimizers.standard import Optimizer
 from benday.training.step_spec import SCALE, SKIPPED, STEPS
 
-#: Constants are worth a warning under `shard_weights` once they take this share of the sharded weights' memory.
+#: Constants are worth a warning under `shard_weights` once they take this fraction of the sharded weights' memory.
 NOTABLE_SHARE = 0.1
 
 
@@ -68,7 +68,7 @@ class Parameters(MutableMapping[str, Array]):
 
 
 class Trainer:
-    """Trains a copy of a model's weights. Calls from several threads take turns. docs/api.md has the arguments."""
+    """Trains a copy of a model's weights. Calls from several threads are serialized. docs/api.md has the arguments."""
 
     def __init__(
         self,
@@ -131,7 +131,7 @@ class Trainer:
 
     @property
     def optimizer(self) -> Optimizer:
-        """Assign to its hyperparameters to change them between steps."""
+        """The optimizer. Assign to its hyperparameters to change them between steps."""
         return self._step.optimizer
 
     @property
@@ -160,18 +160,21 @@ class Trainer:
 
     @property
     def loss_scale(self) -> float:
-        """The present scale; 1 if there is no loss scaling."""
+        """The current loss scale, or 1 if there is no loss scaling."""
         return float(self._step.engine.counter(SCALE))
 
     def step(self, batch: Batch) -> dict[str, Array]:
-        """One update. Returns `"loss"`, from before the update, and `outputs`. If it raises, nothing has changed."""
+        """Make one update, and return `"loss"`, from before the update, and `outputs`.
+
+        If it raises, nothing has changed.
+        """
         with self._lock:
             return self._step.run(batch)
 
     def steps(
         self, batches: Batch | Iterable[Batch], keep: Literal["all", "final", "sum"] | int = "all"
     ) -> dict[str, Array]:
-        """Many updates in one native call. Each array has a leading axis of steps.
+        """Make many updates in one native call. Each array has a leading axis of steps.
 
         `keep` says what to return of each result: all steps', the final one's, their sum, or every Nth's. An error or
         Ctrl-C keeps the steps completed before it.
@@ -196,12 +199,15 @@ class Trainer:
             return self._step.evaluate(batch, outputs, list(self._state.model.outputs), loss)
 
     def gradients(self, batch: Batch, wrt: Names | None = None) -> dict[str, Array]:
-        """Name to the loss's gradient, for the trainable parameters or the tensors in `wrt`. It changes no state."""
+        """Return the loss's gradients by name, for the trainable parameters or the tensors in `wrt`.
+
+        This changes no state.
+        """
         with self._lock:
             return self._step.gradients(batch, wrt)
 
     def plan(self, batch: Batch) -> Plan:
-        """The plan of a step for this batch's shapes. It builds no kernels and allocates no arena."""
+        """Return the plan of a step for this batch's shapes. This builds no kernels and allocates no arena."""
         with self._lock:
             return self._step.plan(batch)
 
@@ -262,13 +268,15 @@ class Trainer:
 
 
 class TrainerParts(NamedTuple):
+    """The objects behind a `Trainer`: its step, its state and its exporter."""
+
     step: TrainStep
     state: TrainState
     exporter: ModelExporter
 
 
 def parts_of(trainer: Trainer) -> TrainerParts:
-    """Return what a trainer is a view of, for Benday's own tools. The training loop does without."""
+    """Return the objects behind a trainer, for Benday's own tools. The training loop does not need this."""
     return TrainerParts(trainer._step, trainer._state, trainer._exporter)
 
 

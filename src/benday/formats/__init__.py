@@ -1,1 +1,1 @@
-"""Files as others write them: ONNX, safetensors, checkpoints' folders and the hub."""
+"""Files as others write them: ONNX, safetensors, pretrained models' folders and the hub."""

@@ -12,7 +12,7 @@ from benday.base.errors import Error, InputError, ModelError, suggest
 from benday.base.extras import import_extra
 
 SCHEME = "hf://"
-#: They say how a model's inputs are made, and how it writes.
+#: The files that say how a model's inputs are made, and how it generates text.
 FILES_BESIDE = (
     "tokenizer.json",
     "tokenizer_config.json",
@@ -44,6 +44,8 @@ def is_on_hub(source: object) -> bool:
 
 
 class Repository:
+    """A repository on the Hugging Face hub at one revision, whose files are fetched on demand."""
+
     def __init__(self, address: str, may_lack_owner: bool = False) -> None:
         path = address.removeprefix(SCHEME).strip("/")
         found = ADDRESS.fullmatch(path) or (may_lack_owner and OLD_ADDRESS.fullmatch(path))
@@ -73,7 +75,7 @@ class Repository:
 
     @cached_property
     def files(self) -> list[str]:
-        """With no connection, those that earlier runs have fetched."""
+        """The names of the repository's files. With no connection, they are those that earlier runs have fetched."""
         with self._explaining():
             try:
                 return list(self._hub.list_repo_files(self.name, revision=self.revision))
@@ -123,7 +125,7 @@ class Repository:
             return False
 
     def model_file(self) -> str:
-        """The file that the address names, or else the float model in that folder."""
+        """Return the file that the address names, or else the float ONNX model in that folder."""
         folder = self.file and f"{self.file}/"
         if self.file and not any(file.startswith(folder) for file in self.files):
             return self.file
@@ -131,7 +133,7 @@ class Repository:
             file.removeprefix(folder) for file in self.files if file.startswith(folder) and file.endswith(".onnx")
         ]
         plain = [model for model in models if not DERIVED.search(model)]
-        has_encoder = any("encoder_model" in each for each in plain)  # then the decoder is only half of the model
+        has_encoder = any("encoder_model" in model for model in plain)  # then the decoder is only half of the model
         usual = [name for name in USUAL_NAMES if name in plain and not (has_encoder and "decoder" in name)]
         if usual or len(plain) == 1:
             return folder + (usual or plain)[0]

@@ -1,4 +1,4 @@
-"""A checkpoint's folder, here or on the hub. A file is fetched when it is first asked for."""
+"""A pretrained model's folder, here or on the hub. A file is fetched when it is first asked for."""
 
 import os
 from collections.abc import Callable, Mapping
@@ -15,12 +15,14 @@ from benday.ir.types import Array
 CONFIG, WEIGHTS, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json", "adapter_model.bin")
-#: A path that ends in one of these names a checkpoint, and stands for its folder.
+#: A path that ends in one of these names a pretrained model, and stands for its folder.
 ENDINGS = (".safetensors", ".safetensors.index.json", CONFIG)
 EDITABLE = (".json", ".jinja", ".txt")
 
 
 class ModelFolder:
+    """Reads the files of a pretrained model, from a local folder or from a repository on the hub."""
+
     def __init__(self, source: str, may_lack_owner: bool = False) -> None:
         self.source = source
         self.repository = Repository(source, may_lack_owner) if is_on_hub(source) else None
@@ -30,7 +32,7 @@ class ModelFolder:
 
     @property
     def is_root(self) -> bool:
-        """Of a repository."""
+        """Whether the folder is the root of a repository on the hub."""
         return bool(self.repository and not self._place.parts)
 
     def has(self, name: str) -> bool:
@@ -40,7 +42,7 @@ class ModelFolder:
         return str(path) in self.repository.files if self.repository else os.path.isfile(path)
 
     def names_in(self, inner: str) -> list[str]:
-        """Those of the files in that folder inside it."""
+        """Return the relative paths of the files in the subfolder `inner`."""
         paths = map(PurePosixPath, self.repository.files) if self.repository else Path(self._place, inner).glob("*")
         names = (f"{inner}/{path.name}" for path in paths if path.parent == self._place / inner)
         return sorted(filter(self.has, names))
@@ -110,7 +112,7 @@ class ModelFolder:
 def find_checkpoint(source: object, can_build: Callable[[ModelFolder], bool]) -> ModelFolder | None:
     """Return the folder that `source` names, or None if it is to be read as ONNX.
 
-    A repository that has both stands for its ONNX file only if Benday cannot build its checkpoint.
+    A repository that has both stands for its ONNX file only if Benday cannot build its pretrained model.
     """
     if not isinstance(source, str | os.PathLike) or str(source).endswith(".onnx"):
         return None

@@ -1,4 +1,4 @@
-"""What a model that was built from a checkpoint keeps, so that it can take another head and be written back."""
+"""What Benday keeps of a pretrained model, so that it can take another head and be written back."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -31,11 +31,13 @@ HeadKind = Literal[
 
 @dataclass(frozen=True)
 class Pretrained:
+    """The source, config and tokenizer files of a pretrained model, and what building it has found."""
+
     base: str  # the repository or folder of the weights, as PEFT names it
     revision: str | None
     config: Mapping[str, Any]
     files: Mapping[str, bytes]  # those of the tokenizer, the processor and sentence-transformers, by their path
-    #: How a task fed it, where those files cannot say.
+    #: How a task prepared its inputs, where those files cannot say.
     processor_config: Mapping[str, Any] = field(default_factory=dict)
     own_files: tuple[str, ...] = ()  # those of `files` that are not as `base` has them
     adapter_dropout: float = 0
@@ -62,7 +64,10 @@ class Pretrained:
         return *self.changed, *(self.head if self.label_layer else ())
 
     def with_files(self, given: Mapping[str, bytes]) -> "Pretrained":
-        """Another tokenizer, chat template or processor takes the place of all the old one's files."""
+        """Return a copy with these files.
+
+        Another tokenizer, chat template or processor takes the place of all the old one's files.
+        """
         tokenizer: tuple[str, ...] = (*TOKENIZER_FILES, *VOCABULARIES)
         stale = tokenizer if given.keys() & {"tokenizer.json", *VOCABULARIES} else ()
         stale += PROCESSOR_FILES if given.keys() & set(PROCESSOR_FILES) else ()
@@ -73,7 +78,7 @@ class Pretrained:
         return replace(self, files=files, own_files=tuple(name for name in files if name in (*self.own_files, *given)))
 
     def settings_in(self, name: str) -> Any:
-        """One of its JSON files, or an empty object."""
+        """Return the contents of one of its JSON files, or an empty dict if it lacks that."""
         if name == "config.json":
             return self.config
         return parse_settings(self.files.get(name, b"{}"), f"{self.base}/{name}")
@@ -84,7 +89,7 @@ def is_template_file(name: str) -> bool:
 
 
 def label_names(config: Mapping[str, Any]) -> list[str]:
-    """Those that a config of transformers or timm gives, in order."""
+    """Return the label names that a config of transformers or timm gives, in order."""
     by_number, listed = config.get("id2label"), config.get("label_names")
     if isinstance(by_number, dict) and set(by_number) == set(map(str, range(len(by_number)))):
         return [str(by_number[str(number)]) for number in range(len(by_number))]

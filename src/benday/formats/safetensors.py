@@ -20,7 +20,10 @@ FOR_TRANSFORMERS = {"format": "pt"}
 
 
 def read_tensors(path: Path) -> dict[str, Array]:
-    """Each is a view of the mapped file. One of another type than `DTYPES` is its bytes."""
+    """Return the file's tensors by name, as views of the mapped file.
+
+    One whose type is not in `DTYPES` is given as its bytes.
+    """
     try:
         safe_open(path, "numpy")  # checks the header against the file
         mapped = MappedFile.of(path) if can_map_another() else path.read_bytes()
@@ -49,7 +52,7 @@ def write_tensors(
     array_of: Callable[[str], Array],
     metadata: Mapping[str, str] = FOR_TRANSFORMERS,
 ) -> None:
-    """One array at a time, the widest type first so that all are aligned."""
+    """Write a safetensors file one array at a time, the widest type first so that all are aligned."""
     codes = {dtype: code for code, dtype in DTYPES.items()}
     names, end = sorted(types, key=lambda name: (-types[name].dtype.itemsize, name)), 0
     entries: dict[str, object] = {"__metadata__": dict(metadata)}

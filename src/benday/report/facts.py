@@ -33,7 +33,7 @@ class Verdict:
 
 @dataclass
 class Facts:
-    """For one schedule: the step's own, or that of a region within it."""
+    """Answers questions about tensors' storage in one schedule: the step's own, or that of a region within it."""
 
     schedule: Schedule
     in_place: bool  # whether that pass ran
@@ -63,7 +63,7 @@ class Facts:
         return first, self._last_reads.get(value, first)
 
     def place(self, tensor: Tensor) -> tuple[Buffer, Access] | None:
-        """None if it is never in memory."""
+        """Return the tensor's buffer and its access there, or None if it is never in memory."""
         access = self.schedule.accesses.get(tensor)
         home = self.schedule.homes.get(access.value) if access and access.size else None
         return (home.buffer, home.locate(access) or home.place) if access and home else None
@@ -73,17 +73,20 @@ class Facts:
         return bool(ours and theirs and ours[0] is theirs[0] and intersect(ours[1], theirs[1]))
 
     def requests(self, result: Tensor) -> Iterator[Verdict]:
-        """Those that the user made, and the default ones that were not hopeless from the start."""
+        """Yield a verdict on each in-place request of the op that makes `result`.
+
+        They are those that the user made, and the default ones that were not hopeless from the start.
+        """
         op = result.producer.source if result.producer else None
         if op is None or result.type != op.output.type or not result.size:
             return
         placed: set[Tensor] = set()
         for position, variant in op.definition.variants_of(op).items():
-            operand, wished = op.inputs[position], op.priorities.get(variant)
+            operand, given_priority = op.inputs[position], op.priorities.get(variant)
             is_part = op.definition.holds_operands or op.definition.is_view
-            if wished is None and (operand.value is not None or (operand.size != result.size and not is_part)):
+            if given_priority is None and (operand.value is not None or (operand.size != result.size and not is_part)):
                 continue
-            if wished is not None and wished <= 0:
+            if given_priority is not None and given_priority <= 0:
                 outcome: tuple[Outcome, str] = "forbidden", "its priority is zero or less"
             elif operand in placed:
                 outcome = "refused", "it is an operand twice, and a value has one home"
@@ -92,8 +95,8 @@ class Facts:
                 placed.add(operand)
             else:
                 outcome = self._why_not(op, variant, operand, result)
-            priority = DEFAULT_PRIORITY if wished is None else wished
-            yield Verdict(result.name, variant, operand.name, priority, wished is None, *outcome)
+            priority = DEFAULT_PRIORITY if given_priority is None else given_priority
+            yield Verdict(result.name, variant, operand.name, priority, given_priority is None, *outcome)
 
     def _why_not(self, op: Op, variant: str, operand: Tensor, result: Tensor) -> tuple[Outcome, str]:
         decisions = self._decisions.get((op, variant), [])

@@ -1,4 +1,4 @@
-"""The public face of a schedule."""
+"""`Plan`, the public view of a schedule."""
 
 from collections import Counter
 from collections.abc import Collection
@@ -25,24 +25,29 @@ class Plan:
         self, schedule: Schedule, executable: Executable, in_place: bool, applied: Counter[str], names: Collection[str]
     ) -> None:
         self._schedule, self._image, self._model_names = schedule, executable, names
-        self._facts = [Facts(each, in_place) for each, _ in schedule.with_bodies()]
+        self._facts = [Facts(body, in_place) for body, _ in schedule.with_bodies()]
         self._constant_bytes = sum(buffer.size for buffer in schedule.constants()) - schedule.frozen_bytes()
         fixed = executable.scratch_bytes + self._constant_bytes
         #: Everything a step needs but state: inputs, activations, gradients, folded constants and scratch.
         self.arena_bytes = schedule.arena_bytes + fixed
-        #: The most bytes live at once in this order. No packing can beat it.
+        #: The most bytes live at once in this order. No arena allocation can beat it.
         self.lower_bound_bytes = schedule.lower_bound_bytes + fixed
         self.total_bytes = executable.total_bytes
         #: Weights and optimizer state.
         self.state_bytes = self.total_bytes - self.arena_bytes
         #: Bytes moved in one call by kernels that only copy.
-        self.copied_bytes = sum(e.copied_bytes * runs for each, runs in schedule.with_bodies() for e in each.entries)
+        self.copied_bytes = sum(
+            entry.copied_bytes * runs for body, runs in schedule.with_bodies() for entry in body.entries
+        )
         #: Pattern name to the number of times that it was applied.
         self.applied = applied
 
     @cached_property
     def _tensors(self) -> dict[str, tuple[Facts, Tensor]]:
-        """Where a name occurs in a region too, as under micro-batches, the first occurrence stands for it."""
+        """Each tensor by name, with the facts of its schedule.
+
+        Where a name occurs in a region too, as under micro-batches, the first occurrence stands for it.
+        """
         found: dict[str, tuple[Facts, Tensor]] = {}
         for facts in self._facts:
             for tensor in facts.schedule.accesses:
@@ -57,7 +62,7 @@ class Plan:
         return timeline
 
     def _absence(self, name: str) -> str:
-        """Why the plan lacks a tensor of the model."""
+        """Return a sentence on why the plan lacks a tensor of the model. Raise if the model lacks it too."""
         if name.removeprefix(GRADIENT) not in self._model_names:
             raise InputError(f"The model has no tensor {name!r}. {suggest(name, self._tensors)}")
         return f"{name!r} is not in the plan: it was folded, a pattern removed it, or nothing needs it."
@@ -69,7 +74,10 @@ class Plan:
         return self._tensors[name]
 
     def variant(self, tensor: str) -> str:
-        """The variant of the tensor's op, such as "ReluInplace", if it really shares storage; else the op's type."""
+        """Return the variant of the tensor's op, such as "ReluInplace", if it really shares storage.
+
+        Otherwise return the op's type.
+        """
         facts, found = self._find(tensor)
         return facts.variant(found)
 
@@ -79,7 +87,7 @@ class Plan:
         return facts is other_facts and facts.share(first, second)
 
     def explain(self, tensor: str) -> str:
-        """The tensor's producer, kernel, storage and lifetime, and what became of each in-place request."""
+        """Describe the tensor's producer, kernel, storage and lifetime, and what became of each in-place request."""
         name = str(getattr(tensor, "name", tensor))
         if name not in self._tensors:
             return self._absence(name)
@@ -97,10 +105,9 @@ class Plan:
         if place := facts.place(found):
             buffer, access = place
             offset = buffer.address + access.offset * found.dtype.itemsize
-            others = [each.name for each in buffer.values if each is not value]
-            shared = f", in one buffer with {', '.join(map(repr, others[:6]))}{', ...' * (len(others) > 6)}" * bool(
-                others
-            )
+            others = [other.name for other in buffer.values if other is not value]
+            more = ", ..." if len(others) > 6 else ""
+            shared = f", in one buffer with {', '.join(map(repr, others[:6]))}{more}" if others else ""
             lines.append(f"storage: {buffer.space}, at byte {offset:,}, strides {list(access.strides)}{shared}")
             first, last = facts.lifetime(value)
             alive = [numbers[entry] for entry in entries[first : last + 1] if entry in numbers]
@@ -115,7 +122,7 @@ class Plan:
         return [request for facts, tensor in named for request in facts.requests(tensor)]
 
     def to_json(self) -> dict[str, Any]:
-        """The plan as plain data, ready for `json.dumps`. docs/memory.md lists the keys."""
+        """Return the plan as plain data, ready for `json.dumps`. docs/memory.md lists the keys."""
         timeline = self._timeline
         sizes = ("arena_bytes", "lower_bound_bytes", "state_bytes", "total_bytes", "copied_bytes")
         return {name: getattr(self, name) for name in sizes} | {

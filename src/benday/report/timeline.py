@@ -10,6 +10,8 @@ from benday.report.facts import Facts
 
 @dataclass(frozen=True, slots=True)
 class Step:
+    """One entry of a schedule, such as a kernel or a loop, as the report shows it."""
+
     kind: str
     depth: int
     name: str
@@ -38,6 +40,8 @@ class Block:
 
 @dataclass
 class Timeline:
+    """The steps of a schedule in order, the bytes that are live at each, and the blocks in its arena."""
+
     tasks: Mapping[Entry, int]
     steps: list[Step] = field(default_factory=list)
     blocks: list[Block] = field(default_factory=list)
@@ -72,7 +76,7 @@ class Timeline:
             if home.buffer.space == "arena":
                 (first, last), place, width = facts.lifetime(value), home.place, value.dtype.itemsize
                 reaches = [stride * (extent - 1) for extent, stride in zip(place.shape, place.strides, strict=True)]
-                address = base + home.buffer.address + (place.offset + sum(min(0, each) for each in reaches)) * width
+                address = base + home.buffer.address + (place.offset + sum(min(0, reach) for reach in reaches)) * width
                 makers = [schedule.entries[position] for position in facts.makers.get(value, [])]
                 self.blocks.append(
                     Block(

@@ -23,7 +23,7 @@ KEY = ""  # stands for the random key among the names of a part's inputs
 
 
 def split_inputs(step_spec: StepSpec, types: Mapping[str, Type]) -> dict[str, int]:
-    """The inputs that have a row per example, and how many rows that is."""
+    """Return the number of rows of each input that has a row per example."""
     declared = {name: signature.shape for name, signature in step_spec.network.inputs.items()}
     dynamic = [name for name in types if types[name].shape and not isinstance((declared.get(name) or [None])[0], int)]
     has_inputs = not declared.keys().isdisjoint(types)  # or else an objective makes them from other arrays
@@ -47,7 +47,10 @@ def build_micro_batches(
     types: Mapping[str, Type],
     take_gradients: Callable[[Mapping[str, Tensor]], None] | None = None,
 ) -> MicroBatch:
-    """With `take_gradients` the loop is written out, and that is called with each part's own."""
+    """Build the passes over all micro-batches, and return their joined results.
+
+    With `take_gradients` the loop is unrolled, and that function is called with each part's own gradients.
+    """
     rows, parts = split_inputs(step_spec, types), step_spec.micro_batches
     downstream = step_spec.network.dependents(rows)
     total_rows = next(iter(rows.values()))
@@ -146,13 +149,13 @@ def build_micro_batches(
 
 
 def _whole_like(first: Tensor, later: Tensor, iterations: int) -> Tensor:
-    """A stand-in with the type that the tensor has for the whole batch."""
+    """Return a stand-in with the type that the tensor has for the whole batch."""
     rows = first.shape[0] + iterations * later.shape[0] if first.rank else iterations + 1
     return Tensor(first.graph, Type((rows, *first.shape[1:]), first.dtype))
 
 
 def _join(name: str, first: Tensor, stack: Tensor) -> Tensor:
-    """Along the first axis. A scalar becomes a vector with an element per part."""
+    """Concatenate the parts' values along the first axis. A scalar becomes a vector with an element per part."""
     if not first.rank:
         return concat([unsqueeze(first, 0), stack], 0)
     try:

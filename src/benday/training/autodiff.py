@@ -10,7 +10,7 @@ from benday.training.step_spec import GRADIENT
 
 
 def differentiate(outputs: Sequence[Tensor], seeds: Gradients, sources: Sequence[Tensor]) -> list[Tensor | None]:
-    """The gradients of `sources`, given those of `outputs`. None stands for zero, on both sides."""
+    """Return the gradients of `sources`, given those of `outputs`. None stands for zero, on both sides."""
     if not outputs:
         return [None] * len(sources)
     graph = outputs[0].graph
@@ -63,7 +63,10 @@ def _sweep(
 
 
 def _apply_rule(op: Op, backward: Backward) -> Gradients:
-    """An op with no rule of its own is computed again as its decomposition, and that is differentiated."""
+    """Return the gradients of an op's inputs.
+
+    An op with no rule of its own is computed again as its decomposition, and that is differentiated.
+    """
     found = op.definition.gradient(op, backward)
     if found is not None:
         return found
@@ -72,7 +75,7 @@ def _apply_rule(op: Op, backward: Backward) -> Gradients:
     parts = op.definition.decompose(twin)
     if parts is None:
         raise ModelError(f"{op!r} has no gradient. Freeze the parameters that it depends on.")
-    inner = ancestors(parts, within=lambda each: each.number > twin.number)
+    inner = ancestors(parts, within=lambda inner_op: inner_op.number > twin.number)
     sources = [tensor for tensor, wanted in zip(stand_ins, backward.wanted, strict=True) if wanted]
     results = dict(zip(sources, _sweep(inner, parts, backward.gradients, sources), strict=True))
     return [results.get(tensor) for tensor in stand_ins]

@@ -54,7 +54,7 @@ class MicroBatchContext:
 
 
 def mean_divisor(count: Tensor) -> Tensor:
-    """With nothing to count, the loss and its gradients are zero."""
+    """Return `count`, or 1 if it is zero, so that with nothing to count the loss and its gradients are zero."""
     return where(count.apply("Equal", 0), 1, count)
 
 
@@ -103,7 +103,7 @@ def build_micro_batch(
                 dtype = step_spec.low_precision if step_spec.low_precision and scored == FLOAT32 else scored
                 seed = seed.apply("LossGrad", cast(around.outer(LOSS_SCALE), dtype))
         found = differentiate([total], [seed], list(part.sources.values()))
-        part.gradients = {name: each for name, each in zip(part.sources, found, strict=True) if each}
+        part.gradients = {name: gradient for name, gradient in zip(part.sources, found, strict=True) if gradient}
     return part
 
 

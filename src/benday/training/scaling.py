@@ -19,7 +19,7 @@ MOST_OVERFLOWS_IN_A_ROW = 40
 def after_step(
     is_finite: Tensor, is_dynamic: bool, state: Callable[[StateKey], Tensor]
 ) -> tuple[dict[StateKey, Tensor], Tensor]:
-    """The next state, and the check that ends an endless run of overflows."""
+    """Return the next state of loss scaling, and the check that ends an endless run of overflows."""
     overflows = where(is_finite, 0, state(OVERFLOWS) + 1)
     following = {OVERFLOWS: overflows, SKIPPED: state(SKIPPED) + cast(is_finite.apply("Not"), INT64)}
     scale = state(SCALE)

@@ -61,7 +61,7 @@ class Feed(NamedTuple):
 
 @dataclass
 class Program:
-    """A graph whose outputs are the results, then any checks, then the next value of each slot in `updated`."""
+    """A graph whose outputs are the results, then any checks, then the next value of each tensor in `updated`."""
 
     graph: Graph
     feeds: list[Feed]
@@ -78,8 +78,9 @@ def build_program(
     known: Mapping[str, Array],
     simplify: Callable[[Graph], None] = Graph.prune,
 ) -> Program:
-    """`types` are those of the batch's arrays, and `known` holds the ones whose values decide a shape.
+    """Build the graph of one entry point.
 
+    `types` are those of the batch's arrays, and `known` holds the ones whose values decide a shape.
     `simplify` is run on the forward graph, before autodiff.
     """
     step_spec = replace(step_spec, loss=entry_point.loss) if entry_point.loss else step_spec
@@ -87,6 +88,8 @@ def build_program(
 
 
 class _StepBuilder:
+    """Collects the inputs, results, checks and next state of a `Program` while its graph is built."""
+
     def __init__(
         self, step_spec: StepSpec, entry_point: EntryPoint, types: Mapping[str, Type], known: Mapping[str, Array]
     ) -> None:
@@ -124,7 +127,7 @@ class _StepBuilder:
         return self.feed(Feed("coefficients", dtype.name), Type(shape, dtype), "hyperparameters")
 
     def outer(self, name: str) -> Tensor:
-        """A tensor that no node produces."""
+        """Return the tensor of that name that no node produces: an input, a weight, state or a constant."""
         if name == TERMS:
             return self.feed(Feed("terms"), Type((), FLOAT64), "terms of the loss")
         if name == LOSS_SCALE:
@@ -166,7 +169,7 @@ class _StepBuilder:
         graph.add_outputs([*(self.results[name] for name in names), *self.checks, *self.following.values()])
         for tensor in graph.outputs[: len(names)]:
             tensor.is_requested = True
-        for watch in [op for each in graph.with_regions() for op in each.ops if op.type == "Watch"]:
+        for watch in [op for region in graph.with_regions() for op in region.ops if op.type == "Watch"]:
             watch.graph.substitute(watch.output, watch.inputs[0])
             watch.graph.remove(watch)
         graph.prune()
@@ -175,7 +178,7 @@ class _StepBuilder:
     def _parts(
         self, build: Callable[[MicroBatchContext], MicroBatch], whole: MicroBatchContext
     ) -> tuple[MicroBatch, dict[str, Tensor]]:
-        """All micro-batches joined, and for a step the gradients to update by."""
+        """Return all micro-batches joined, and for a step the gradients to update by."""
         step_spec, graph, is_step = self.step_spec, self.graph, self.entry_point.purpose == "step"
         if step_spec.micro_batches == 1 or not step_spec.shards_weights:
             part = (
@@ -190,9 +193,9 @@ class _StepBuilder:
         nothing = {name: zeros_like(tensor) for name, tensor in of_parts[0].items()}
         sums: dict[str, Tensor] = {}
         for gradients in [*of_parts, *[nothing] * (step_spec.micro_batches - len(of_parts))] if is_step else ():
-            for name, piece in reduced(step_spec, graph, gradients).items():
-                with graph.scoped(piece.producer.scope if piece.producer else None):
-                    sums[name] = sums[name] + piece if name in sums else piece
+            for name, shard in reduced(step_spec, graph, gradients).items():
+                with graph.scoped(shard.producer.scope if shard.producer else None):
+                    sums[name] = sums[name] + shard if name in sums else shard
         return part, sums
 
     def _agree(self) -> None:
@@ -200,7 +203,7 @@ class _StepBuilder:
             self.graph.emit("Agree")
 
     def _finish_batch(self, part: MicroBatch, summed: Mapping[str, Tensor]) -> None:
-        """The loss and the gradients as they are for the whole batch, over all ranks; then the update."""
+        """Emit the loss and the gradients of the whole batch, over all ranks, and then the update."""
         step_spec, graph, purpose = self.step_spec, self.graph, self.entry_point.purpose
         asked = [name.removeprefix(GRADIENT) for name in self.entry_point.outputs if name.startswith(GRADIENT)]
         gradients = {name: part.gradients.get(name) or zeros_like(part.sources[name]) for name in asked}
@@ -237,7 +240,7 @@ class _StepBuilder:
             self.results[name] = total / cast(mean_divisor(sums["count"]), total.dtype)
 
     def _averaged(self, statistics: dict[str, Tensor]) -> dict[str, Tensor]:
-        """Over the ranks that have any rows."""
+        """Average running statistics over the ranks that have any rows."""
         if not statistics:
             return {}
         own = statistics if self.rows else {name: zeros_like(statistic) for name, statistic in statistics.items()}

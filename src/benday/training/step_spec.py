@@ -48,6 +48,8 @@ class Group:
 
 @dataclass(frozen=True)
 class StepSpec:
+    """All that is fixed about a trainer's or a runner's calls: the network, weights, loss, optimizer and ranks."""
+
     network: Network
     #: The tensors of the weight store, with their types in the file. Those that a step cannot change are frozen.
     weights: Mapping[str, Type]
@@ -70,27 +72,27 @@ class StepSpec:
     memory_limit: int | None = None
     rank: int = 0
     ranks: int = 1
-    shards_optimizer: bool = False  # each rank keeps the optimizer's state for a piece of the weights
-    shards_weights: bool = False  # and only that piece of the weights
+    shards_optimizer: bool = False  # each rank keeps the optimizer's state for a shard of the weights
+    shards_weights: bool = False  # and only that shard of the weights
     use_order: tuple[str, ...] = ()  # of the weights in the forward pass, if there are several ranks
     offloads: bool = False  # the optimizer's tensors are in a file
     kv_cache: Mapping[str, Type] = field(default_factory=dict)  # the inputs that stay in the state between calls
 
     @cached_property
     def _changing(self) -> dict[str, Type]:
-        """A weight that trains is held in at least float32."""
+        """The type of each weight that a step can change. A weight that trains is held in at least float32."""
         held = {name: Type(self.weights[name].shape, widened(self.weights[name].dtype)) for name in self.trained}
         return held | {name: self.weights[name] for name in self.statistics if name not in held}
 
     @cached_property
     def state(self) -> dict[StateKey, Type]:
-        """All that a call can change, as this rank keeps it."""
+        """The type of each tensor that a call can change, as this rank keeps it."""
         keys = (*(("weight", name) for name in self._changing), *self.state_tensors)
         own = {key: self._own_type(key, self._changing[key[1]]) for key in keys}
         return COUNTERS | own | {(KV_CACHE, name): type for name, type in self.kv_cache.items()}
 
     def whole_type(self, name: str) -> Type:
-        """Of a weight as it is held, and of each of the optimizer's tensors for it."""
+        """Return the unsharded type of a weight as it is held, which is also that of its optimizer state."""
         shape, dtype = self.weights[name]
         return self._changing.get(name) or Type(shape, self.stored_as.get(name, dtype))
 
@@ -98,32 +100,32 @@ class StepSpec:
         return self._own_type(("weight", name), self.whole_type(name))
 
     def is_sharded(self, key: StateKey) -> bool:
-        """Whether each rank keeps a flat piece of it."""
+        """Return whether each rank keeps only a flat shard of the tensor."""
         return key[0] != "counter" and key[1] in self.pieces and (self.shards_weights or key[0] != "weight")
 
     def _own_type(self, key: StateKey, whole: Type) -> Type:
         return Type((len(self.pieces[key[1]]),), whole.dtype) if self.is_sharded(key) else whole
 
     def own_shard(self, key: StateKey, whole: Array) -> Array:
-        """What this rank keeps of it. A piece is a copy, which lets the whole go."""
+        """Return what this rank keeps of the tensor `whole`. A shard is a copy, which lets the whole go."""
         if not self.is_sharded(key):
             return whole
-        piece = self.pieces[key[1]]
-        return whole.transpose(self.order_of(key[1])).reshape(-1)[piece.start : piece.stop].copy()
+        span = self.pieces[key[1]]
+        return whole.transpose(self.order_of(key[1])).reshape(-1)[span.start : span.stop].copy()
 
     def _in_buckets(self, names: Collection[str]) -> list[Layout]:
         types = {name: self.whole_type(name) for name in self.use_order if name in names}
-        share = sum(math.prod(shape) * dtype.itemsize for shape, dtype in types.values()) // BUCKETS
-        return Layout.of(types, self.ranks, min(max(share, SMALLEST_BUCKET), LARGEST_BUCKET))
+        bucket_bytes = sum(math.prod(shape) * dtype.itemsize for shape, dtype in types.values()) // BUCKETS
+        return Layout.of(types, self.ranks, min(max(bucket_bytes, SMALLEST_BUCKET), LARGEST_BUCKET))
 
     @cached_property
     def buckets(self) -> list[Layout]:
-        """Of the weights that train, and of their gradients. One process has none."""
+        """The buckets of the trainable weights, and of their gradients. A single process has none."""
         return self._in_buckets(set(self.trained))
 
     @cached_property
     def sharded_buckets(self) -> list[Layout]:
-        """Those of which each rank has an equal share. Running statistics are small, and stay whole."""
+        """The buckets of which each rank has an equal shard. Running statistics are small, and stay whole."""
         frozen = self.weights.keys() - self._changing.keys() if self.shards_weights else ()
         return [*self.buckets, *self._in_buckets(frozen)] if self.shards_optimizer else []
 
@@ -132,13 +134,13 @@ class StepSpec:
         return {name: layout for layout in self.sharded_buckets for name in layout.spans}
 
     def piece_of(self, name: str, rank: int) -> range:
-        """The elements of a weight in one of those that are that rank's."""
+        """Return the elements of a sharded weight, in its own flat numbering, that `rank` owns."""
         layout = self._bucket_of[name]
         return layout.piece(name, layout.shard(rank, self.ranks))
 
     @cached_property
     def pieces(self) -> dict[str, range]:
-        """This rank's."""
+        """The elements of each sharded weight that this rank owns."""
         return {name: self.piece_of(name, self.rank) for name in self._bucket_of}
 
     def involves_all(self, entry_point: EntryPoint) -> bool:
@@ -146,7 +148,7 @@ class StepSpec:
         return self.ranks > 1 and (entry_point.with_loss or self.shards_weights)
 
     def alone(self) -> StepSpec:
-        """For one process that has everything in memory."""
+        """Return the spec of the same step for one process that has everything in memory."""
         return replace(
             self, rank=0, ranks=1, shards_optimizer=False, shards_weights=False, use_order=(), offloads=False
         )
@@ -156,12 +158,12 @@ class StepSpec:
 
     @property
     def is_mean(self) -> bool:
-        """A loss tensor is taken to be a mean over rows."""
+        """Whether the loss is a mean rather than a sum. A loss tensor is taken to be a mean over rows."""
         return not isinstance(self.loss, Objective) or self.loss.reduction == "mean"
 
     @property
     def trainable(self) -> list[str]:
-        """In the order of the groups."""
+        """The names of the trainable weights, in the order of the groups."""
         return [name for group in self.groups for name in group.weights]
 
 

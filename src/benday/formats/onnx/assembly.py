@@ -1,4 +1,4 @@
-"""Adds inputs, weights and nodes to a document, checked against ONNX's schemas and with their types inferred."""
+"""Adds inputs, weights and nodes to an ONNX model, checked against ONNX's schemas and with their types inferred."""
 
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
@@ -22,8 +22,10 @@ OLDEST_OPSET = 7  # older files load, but their ops do not broadcast as arithmet
 
 
 class Assembler:
+    """Builds an `OnnxGraph` node by node, and keeps track of its tensors' names and types."""
+
     def __init__(self, source: OnnxGraph | None, opset: int | None) -> None:
-        """It extends a copy of `source`, or starts from nothing."""
+        """Start from a copy of `source`, or from an empty graph if that is None."""
         self._onnx_graph = empty_graph(opset or DEFAULT_OPSET) if source is None else source.copy()
         self._opset = self._onnx_graph.opset or DEFAULT_OPSET
         if opset not in (None, self._opset):
@@ -61,7 +63,7 @@ class Assembler:
         self._types[name] = type_proto(self._onnx_graph.type_of(name))
 
     def finished(self, outputs: Collection[str]) -> OnnxGraph:
-        """A copy of the document so far. With no `outputs`, it keeps those that it has."""
+        """Return a copy of the graph so far. With no `outputs`, it keeps those that it has."""
         onnx_graph = self._onnx_graph.copy()
         if outputs:
             replace_all(onnx_graph.graph.output, map(self._info, outputs))
@@ -95,7 +97,7 @@ class Assembler:
         domain: str | None = None,
         **attributes: Any,
     ) -> list[str]:
-        """The names of its outputs. An operand that is text is the name of a tensor."""
+        """Add a node, and return the names of its outputs. An operand that is a string is the name of a tensor."""
         if own := own_op_named(op_type, domain):
             return self._add_own_node(own, operands, name, outputs, attributes)
         if domain:
@@ -139,7 +141,7 @@ class Assembler:
         outputs: int | None,
         attributes: dict[str, Any],
     ) -> list[str]:
-        """It has no schema, so a number takes the type of the first tensor beside it."""
+        """Add a node of a user's op. It has no schema, so a number takes the type of the first tensor beside it."""
         node = own_node(op, attributes)
         tensors = [self.known(operand) for operand in operands if isinstance(operand, str)]
         for value in operands:
@@ -159,25 +161,26 @@ class Assembler:
         return list(node.output)
 
     def add_operand(self, name: str, signature: Signature) -> None:
-        """An input of which little may be known."""
+        """Add an input whose type and shape may be unknown."""
         code = helper.np_dtype_to_tensor_dtype(signature.dtype) if signature.dtype is not None else 0
         info = helper.make_tensor_value_info(self._claim(name), code, signature.shape)
         self._onnx_graph.graph.input.append(info)
-        self._types |= {name: info.type} if code else {}
+        if code:
+            self._types[name] = info.type
 
     def as_body(self, inputs: list[str], results: list[str]) -> Body:
-        """Each result gets a node of its own, as a function's outputs must."""
+        """Return the graph as a function's body. Each result gets a node of its own, as a function's outputs must."""
         if self._onnx_graph.arrays:
             raise ModelError(f"it makes the weight {min(self._onnx_graph.arrays)!r}, which it must take as an input")
         results = [result and self.add_node("Identity", result)[0] for result in results]
         return Body(self.finished(list(filter(None, results))).skeleton, inputs, results)
 
     def _operand(self, schema: onnx.defs.OpSchema, inputs: list[Any], position: int) -> str:
-        """The name of an input. A plain value becomes a constant of the type that the op wants there."""
+        """Return the name of an input. A plain value becomes a constant of the type that the op wants there."""
         value = inputs[position]
         if value is None or isinstance(value, str):
             return "" if value is None else self.known(value)
-        formals = [schema.inputs[min(each, len(schema.inputs) - 1)] for each in range(len(inputs))]
+        formals = [schema.inputs[min(index, len(schema.inputs) - 1)] for index in range(len(inputs))]
         siblings = [
             other
             for other, formal in zip(inputs, formals, strict=True)
@@ -195,8 +198,8 @@ class Assembler:
                 )
             array = converted
         elif not isinstance(value, np.ndarray | np.generic):
-            whole = (array.dtype.kind == "i" or not array.size) and "tensor(int64)" in formals[position].types
-            array = array.astype(np.int64 if whole else bool if array.dtype == bool else np.float32)
+            is_integer = (array.dtype.kind == "i" or not array.size) and "tensor(int64)" in formals[position].types
+            array = array.astype(np.int64 if is_integer else bool if array.dtype == bool else np.float32)
         if schema.name == "BatchNormalization" and position >= 3:  # training must be able to change it
             name = fresh_name(formals[position].name, self._names)
             self._onnx_graph.add_initializer(name, array.copy(), Role(False, "a running statistic"))
@@ -228,7 +231,7 @@ class Assembler:
 
 
 def own_node(op: OwnOp, attributes: Mapping[str, Any]) -> onnx.NodeProto:
-    """With no inputs or outputs yet."""
+    """Return a node of a user's op with these attributes, and no inputs or outputs yet."""
     node = onnx.NodeProto(op_type=op.name, domain=op.domain)
     for key, value in attributes.items():
         value = numpy_helper.from_array(value) if isinstance(value, np.ndarray) else value

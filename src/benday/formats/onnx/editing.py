@@ -1,4 +1,4 @@
-"""Changes to a document's nodes and outputs."""
+"""Changes to an ONNX model's nodes and outputs."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
@@ -29,7 +29,7 @@ def insert_nodes(onnx_graph: OnnxGraph, followers: Mapping[str, Sequence[NewNode
     """Put each list of nodes behind the node whose first output is its key, in whichever graph that is."""
     for graph in reversed(all_graphs(onnx_graph.graph)):
         groups = ((node, *map(proto_of, followers.get("".join(node.output[:1]), ()))) for node in graph.node)
-        replace_all(graph.node, (each for group in groups for each in group))
+        replace_all(graph.node, (member for group in groups for member in group))
 
 
 def replace_nodes(onnx_graph: OnnxGraph, replacements: Mapping[tuple[str, ...], Sequence[NewNode]]) -> None:
@@ -39,19 +39,18 @@ def replace_nodes(onnx_graph: OnnxGraph, replacements: Mapping[tuple[str, ...], 
 
 
 def has_broadcasting(onnx_graph: OnnxGraph) -> bool:
-    """Whether arithmetic can be added. A file with no standard op that minds is first given an opset for it."""
+    """Return whether the opset broadcasts (7 or later), so that arithmetic can be added.
+
+    An older file with no standard op but Identity is first given such an opset.
+    """
     if (onnx_graph.opset or 0) < 7 and all(node.domain or node.op_type == "Identity" for node in onnx_graph.all_nodes):
-        others = [
-            operator_set_id_proto
-            for operator_set_id_proto in onnx_graph.skeleton.opset_import
-            if domain_of(operator_set_id_proto)
-        ]
+        others = [opset for opset in onnx_graph.skeleton.opset_import if domain_of(opset)]
         replace_all(onnx_graph.skeleton.opset_import, [*others, helper.make_opsetid("", 9)])
     return (onnx_graph.opset or 0) >= 7
 
 
 def import_domain(onnx_graph: OnnxGraph, domain: str) -> None:
-    if all(operator_set_id_proto.domain != domain for operator_set_id_proto in onnx_graph.skeleton.opset_import):
+    if all(opset.domain != domain for opset in onnx_graph.skeleton.opset_import):
         onnx_graph.skeleton.opset_import.append(helper.make_opsetid(domain, 1))
 
 
@@ -78,10 +77,14 @@ def set_outputs(onnx_graph: OnnxGraph, signatures: Mapping[str, Signature | None
 
 
 def split_fused_gemms(onnx_graph: OnnxGraph) -> None:
-    """Make each a Gemm and its activation, so that an adapter or a loss can get between them."""
+    """Split each FusedGemm into a Gemm and its activation, so that an adapter or a loss can get between them."""
     fused, taken = {}, onnx_graph.all_tensor_names
     for node in onnx_graph.graph.node:
-        given = {each.name: attribute_value(each) for each in node.attribute} if node.op_type == "FusedGemm" else {}
+        given = (
+            {attribute.name: attribute_value(attribute) for attribute in node.attribute}
+            if node.op_type == "FusedGemm"
+            else {}
+        )
         if onnx.defs.has(activation := given.get("activation", ""), onnx_graph.opset or 0):
             own = {key: value for key, value in given.items() if not key.startswith("activation")}
             known = onnx.defs.get_schema(activation, onnx_graph.opset or 0).attributes

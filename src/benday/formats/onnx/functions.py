@@ -19,7 +19,7 @@ Key = tuple[str, str, str]
 def instantiate(
     function: onnx.FunctionProto, call: onnx.NodeProto, prefix: str, defaults: Iterable[onnx.AttributeProto] = ()
 ) -> list[onnx.NodeProto]:
-    """The function's nodes with the call's tensors and attributes. Its own names get the prefix."""
+    """Return the function's nodes with the call's tensors and attributes. Its own names get the prefix."""
     names = {"": "", **dict(zip_longest(function.input, call.input[: len(function.input)], fillvalue=""))}
     attributes = {attribute.name: attribute for attribute in (*defaults, *function.attribute_proto, *call.attribute)}
     copy = onnx.GraphProto(node=function.node)
@@ -55,7 +55,7 @@ def _called(node: onnx.NodeProto) -> Key:
 
 
 def check_extent(proto: onnx.ModelProto) -> None:
-    """Counts what inlining would make, without making it."""
+    """Raise if the model would be too large or too deeply nested with its functions inlined, without inlining them."""
     functions = {(domain_of(function), function.name, function.overload): function for function in proto.functions}
 
     @cache
@@ -77,8 +77,9 @@ def check_extent(proto: onnx.ModelProto) -> None:
 
 
 def inline_local_functions(proto: onnx.ModelProto) -> list[str]:
-    """Then the rules about parameters, statistics and dropout see through them. A user's op stays, if it is defined.
+    """Inline the model's functions, so that the rules about parameters, statistics and dropout see through them.
 
+    A user's op stays, if it is defined.
     Returns the names of those that have lost their own gradient.
     """
     lost: dict[str, None] = {}
@@ -100,7 +101,8 @@ def inline_local_functions(proto: onnx.ModelProto) -> list[str]:
                 continue
             if len(node.input) > len(function.input) or len(node.output) > len(function.output):
                 raise ModelError(f"The node {label_of(node)!r} has more inputs or outputs than {function.name!r}.")
-            lost.update({function.name: None} if function.doc_string == HAS_GRADIENT else {})
+            if function.doc_string == HAS_GRADIENT:
+                lost[function.name] = None
             yield from inlined(instantiate(function, node, f"{label_of(node)}.{next(numbers)}"))
 
     if functions:
@@ -114,7 +116,7 @@ def inline_local_functions(proto: onnx.ModelProto) -> list[str]:
 
 @cache
 def standard_function(op_type: str, opset: int, domain: str) -> onnx.defs.OpSchema | None:
-    """The op's schema if that has a body, or else the first later one that has: bodies came late to old ops."""
+    """Return the op's schema if that has a body, or else the first later one that has: bodies came late to old ops."""
     if onnx.defs.has(op_type, opset, domain):
         for version in range(opset, max(opset, onnx.defs.get_schema(op_type, domain).since_version) + 1):
             schema = onnx.defs.get_schema(op_type, version, domain)
@@ -126,7 +128,7 @@ def standard_function(op_type: str, opset: int, domain: str) -> onnx.defs.OpSche
 def standard_body(
     schema: onnx.defs.OpSchema, call: onnx.NodeProto, types: Sequence[Type | None]
 ) -> tuple[list[onnx.NodeProto], Mapping[str, int]]:
-    """The nodes that stand for a call with such inputs, and the opsets that they are written in."""
+    """Return the nodes that stand for a call with inputs of these types, and the opsets that they are written in."""
     call = onnx.NodeProto.FromString(call.SerializeToString())
     given = {attribute.name for attribute in call.attribute}
     defaults = [attribute.default_value for name, attribute in schema.attributes.items() if name not in given]

@@ -36,7 +36,7 @@ class Role:
     trains: bool
     reason: str
     aliases: tuple[str, ...] = ()
-    #: It looks like a weight, but is taken for a constant. As in PyTorch, it can be set, and checkpoints hold it.
+    #: It looks like a weight, but is taken for a constant. As in PyTorch, it can be set, and is saved with the weights.
     is_buffer: bool = False
 
 
@@ -49,6 +49,8 @@ class Origin(NamedTuple):
 
 @dataclass
 class OnnxGraph:
+    """An ONNX model in memory, with its initializers' arrays kept apart from the protobuf message."""
+
     skeleton: onnx.ModelProto  # its nodes are sorted, and its initializers have a name and a type but no data
     arrays: dict[str, Array]  # read-only; a trainer's copy leaves out the weights, which live in its store
     path: Path | None = None  # of the file that it was loaded from
@@ -67,7 +69,7 @@ class OnnxGraph:
 
     @property
     def inputs(self) -> dict[str, Signature]:
-        """Old files list their initializers as inputs too. Those are left out."""
+        """The model's inputs. Old files list their initializers as inputs too, and those are left out."""
         return {info.name: signature_of(info) for info in self.graph.input if info.name not in self.roles}
 
     @property
@@ -86,13 +88,13 @@ class OnnxGraph:
 
     @property
     def filter_names(self) -> set[str]:
-        """The tensors that convolutions slide."""
+        """The names of the convolutions' filters."""
         nodes = all_nodes(self.graph.node)
         return {name for node in nodes if node.op_type in ("Conv", "ConvTranspose") for name in node.input[1:2]}
 
     @property
     def declared_inputs(self) -> dict[str, Signature]:
-        """With the initializers that are listed as inputs too, which a caller may override."""
+        """All inputs that the file lists, including any initializers, which a caller may override."""
         return {info.name: signature_of(info) for info in self.graph.input}
 
     @property
@@ -117,12 +119,12 @@ class OnnxGraph:
 
     @property
     def nodes(self) -> list[FileNode]:
-        """Those of the main graph, each after those that it reads."""
+        """The nodes of the main graph, in topological order."""
         return list(map(FileNode, self.graph.node))
 
     @property
     def all_nodes(self) -> list[FileNode]:
-        """With those of loops and branches."""
+        """All nodes, including those inside loops and branches."""
         return list(map(FileNode, all_nodes(self.graph.node)))
 
     @property
@@ -136,7 +138,7 @@ class OnnxGraph:
 
     @property
     def tensor_names(self) -> list[str]:
-        """Those of the main graph."""
+        """The names of the main graph's tensors."""
         return tensor_names(self.graph)
 
     @property
@@ -174,14 +176,14 @@ class OnnxGraph:
         return summary.hexdigest()
 
     def sources_of(self, names: Iterable[str]) -> set[str]:
-        """Those tensors, and all that they are computed from."""
+        """Return `names`, and the names of all tensors that they are computed from."""
         return needed_nodes(self.graph.node, names)[1]
 
     def type_of(self, name: str) -> Type:
         return Type(self.arrays[name].shape, FLOAT32 if name in self.low_precision_names else self.arrays[name].dtype)
 
     def copy(self) -> OnnxGraph:
-        """One that can be edited. The arrays are shared."""
+        """Return a copy that can be edited. The arrays are shared."""
         skeleton = onnx.ModelProto()
         skeleton.CopyFrom(self.skeleton)
         return replace(self, skeleton=skeleton, arrays=dict(self.arrays), roles=dict(self.roles))
@@ -208,7 +210,7 @@ class OnnxGraph:
         self.remove_initializers(set(self.roles) - read)
 
     def file_beside(self, name: str) -> Path | None:
-        """A file such as tokenizer.json: beside the model, or above it as in the hub's layout."""
+        """Find a file such as tokenizer.json: beside the model, or above it as in the hub's layout."""
         above = list(self.path.parents) if self.path else []
         in_cache = (n for n, path in enumerate(above) if path.match("models--*/snapshots/*"))
         folders = above[: 1 + next(in_cache, bool(above) and above[0].name == "onnx")]

@@ -1,4 +1,4 @@
-"""The types of a document's tensors, as far as they are known without a batch."""
+"""The types of an ONNX model's tensors, as far as they are known without a batch."""
 
 from collections.abc import Mapping
 
@@ -37,14 +37,17 @@ def result_types(body: Body, node: onnx.NodeProto) -> Types:
 
 
 def infer_types(onnx_graph: OnnxGraph) -> Types:
-    """ONNX's inference stops at each of a user's ops, so it goes on in rounds from what their functions yield."""
+    """Return the type of each tensor that ONNX's shape inference can find.
+
+    That stops at each of a user's ops, so it goes on in rounds from what their functions yield.
+    """
     proto = onnx_graph.copy().skeleton
     declared = {info.name for info in proto.graph.input}
     small = small_arrays(onnx_graph)
     replace_all(proto.graph.initializer, (numpy_helper.from_array(array, name) for name, array in small.items()))
     stored = {name: type_proto(onnx_graph.type_of(name)) for name in onnx_graph.arrays}
     proto.graph.input.extend(
-        helper.make_value_info(name, each) for name, each in stored.items() if name not in declared
+        helper.make_value_info(name, tensor_type) for name, tensor_type in stored.items() if name not in declared
     )
     nodes = ((graph, node, own_op_of(node)) for graph in all_graphs(proto.graph) for node in graph.node)
     waiting = [(graph, node, op) for graph, node, op in nodes if op]
@@ -55,10 +58,10 @@ def infer_types(onnx_graph: OnnxGraph) -> Types:
             graphs = all_graphs(proto.graph)  # the importer will say what is wrong, with real shapes
         infos = (info for graph in reversed(graphs) for info in (*graph.value_info, *graph.input, *graph.output))
         types = {info.name: info.type for info in infos if info.type.tensor_type.elem_type} | stored
-        ready = [each for each in waiting if all(name in types for name in filter(None, each[1].input))]
+        ready = [call for call in waiting if all(name in types for name in filter(None, call[1].input))]
         if not ready:
             return types
         for graph, node, op in ready:
             found = result_types(body_of(op, node, types, onnx_graph.opset), node)
-            graph.value_info.extend(helper.make_value_info(name, each) for name, each in found.items())
-        waiting = [each for each in waiting if not any(each is other for other in ready)]
+            graph.value_info.extend(helper.make_value_info(name, tensor_type) for name, tensor_type in found.items())
+        waiting = [call for call in waiting if not any(call is other for other in ready)]

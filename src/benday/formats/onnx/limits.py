@@ -15,6 +15,8 @@ ONNX_VERSION = onnx.__version__
 
 
 class LimitError(ModelError):
+    """A model exceeds one of the limits on its size."""
+
     def __init__(self, excess: str, limit: int) -> None:
         super().__init__(f"{excess} than the limit of {limit:,}. Split or simplify the model.")
 

@@ -1,4 +1,4 @@
-"""A document's nodes in plain Python types, for the code that studies and edits a model."""
+"""An ONNX model's nodes in plain Python types, for the code that studies and edits a model."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ def type_code(dtype: DType) -> int:
 
 
 class FileNode:
-    """One node. It goes stale when nodes are added to its graph or removed from it."""
+    """A view of one node of an ONNX graph. It goes stale when nodes are added to its graph or removed from it."""
 
     __slots__ = ("_proto",)
 
@@ -30,7 +30,7 @@ class FileNode:
 
     @property
     def op_type(self) -> str:
-        """A user's op is never taken for a standard one of the same name."""
+        """The node's type. A user's op is never taken for a standard one of the same name."""
         own = own_op_of(self._proto)
         return own.type if own else self._proto.op_type
 

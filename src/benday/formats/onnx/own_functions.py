@@ -17,7 +17,10 @@ def uses_own_ops(onnx_graph: OnnxGraph) -> bool:
 
 
 def with_functions(onnx_graph: OnnxGraph) -> OnnxGraph:
-    """A copy to write. Attributes and types are fixed in a body, so calls that differ get overloads."""
+    """Return a copy of the graph with a function for each user's op, ready to write.
+
+    Attributes and types are fixed in a body, so calls that differ get overloads.
+    """
     onnx_graph = onnx_graph.copy()
     _add_functions(onnx_graph, onnx_graph.skeleton)
     return onnx_graph
@@ -44,11 +47,7 @@ def _add_functions(onnx_graph: OnnxGraph, model: onnx.ModelProto) -> None:
 
 
 def _call(node: onnx.NodeProto, function: onnx.FunctionProto, model: onnx.ModelProto) -> None:
-    namesakes = [
-        function_proto
-        for function_proto in model.functions
-        if (function_proto.domain, function_proto.name) == (function.domain, function.name)
-    ]
+    namesakes = [other for other in model.functions if (other.domain, other.name) == (function.domain, function.name)]
     for number in range(len(namesakes) + 1):
         if number:
             node.overload = function.overload = str(number)

@@ -24,18 +24,20 @@ class Body:
     results: list[str]
 
 
-#: From an opset, the operands' types and the attributes.
+#: Makes a `Body` from an opset, the operands' types and the attributes.
 Tracer = Callable[[int | None, Sequence[Signature | None], Mapping[str, Any]], Body]
 
 
 @dataclass(frozen=True, eq=False)
 class OwnOp:
+    """An op that a user has defined with `define_op`."""
+
     domain: str
     name: str
     #: Its type in the graph, which has the domain in front if ONNX or Benday has an op of that name.
     type: str
     forward: Tracer
-    #: Given how many inputs there are. Its operands are those, the outputs, and the outputs' gradients.
+    #: Takes the number of inputs, and returns a tracer of the inputs, the outputs, and the outputs' gradients.
     gradient: Callable[[int], Tracer] | None
 
 
@@ -48,7 +50,7 @@ def own_op_of(node: onnx.NodeProto) -> OwnOp | None:
 
 
 def own_op_named(name: str, domain: str | None) -> OwnOp | None:
-    """As `Builder` and patterns name one. Without a domain, a standard op comes first."""
+    """Return the user's op that `Builder` or a pattern names, or None. Without a domain, a standard op comes first."""
     if domain or onnx.defs.has(name):
         return OWN_OPS.get((domain or "", name))
     found = [op for op in OWN_OPS.values() if op.name == name]

@@ -34,7 +34,7 @@ def opsets_of(owner: onnx.ModelProto | onnx.FunctionProto) -> dict[str, int]:
 
 
 def label_of(node: onnx.NodeProto) -> str:
-    """How messages name a node: many files leave nodes unnamed, but every node names an output."""
+    """Return the node's name for messages. Many files leave nodes unnamed, but every node names an output."""
     return node.name or next(filter(None, node.output), node.op_type)
 
 
@@ -52,7 +52,7 @@ def attribute_value(attribute: onnx.AttributeProto) -> Any:
     if attribute.type == onnx.AttributeProto.STRING:
         return value.decode(errors="replace")
     if attribute.type == onnx.AttributeProto.STRINGS:
-        return [each.decode(errors="replace") for each in value]
+        return [text.decode(errors="replace") for text in value]
     return numpy_helper.to_array(value) if attribute.type == onnx.AttributeProto.TENSOR else value
 
 
@@ -62,7 +62,7 @@ def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
 
 
 def all_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
-    """The nodes, and those of their subgraphs."""
+    """Yield the nodes, and those of their subgraphs."""
     for node in nodes:
         yield node
         for graph in subgraphs(node):
@@ -70,12 +70,12 @@ def all_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
 
 
 def all_graphs(graph: onnx.GraphProto) -> list[onnx.GraphProto]:
-    """The graph, then those within it."""
+    """Return the graph, and then all subgraphs within it."""
     return [graph, *(inner for node in all_nodes(graph.node) for inner in subgraphs(node))]
 
 
 def captured_names(node: onnx.NodeProto) -> list[str]:
-    """The tensors that the node's subgraphs take from around them."""
+    """Return the names of the tensors that the node's subgraphs take from the enclosing graphs."""
     names: dict[str, None] = {}
     for graph in subgraphs(node):
         own = {info.name for info in graph.input} | {tensor.name for tensor in graph.initializer}
@@ -90,7 +90,7 @@ def read_names(node: onnx.NodeProto) -> list[str]:
 
 
 def needed_nodes(nodes: Sequence[onnx.NodeProto], wanted: Iterable[str]) -> tuple[list[onnx.NodeProto], set[str]]:
-    """Of sorted nodes, those that `wanted` depends on; and every name that they read, with `wanted`."""
+    """Return those of the sorted `nodes` that `wanted` depends on, and every name that they read or that is wanted."""
     names, kept = set(wanted), []
     for node in reversed(nodes):
         if names.intersection(node.output[:]):
@@ -105,11 +105,11 @@ def tensor_names(graph: onnx.GraphProto) -> list[str]:
 
 
 def rename_tensor(graph: onnx.GraphProto, old: str, new: str) -> None:
-    """Wherever a node or an output names it."""
-    for each in all_graphs(graph):
-        for names in (side for node in each.node for side in (node.input, node.output)):
+    """Rename a tensor wherever a node or an output names it, in subgraphs too."""
+    for subgraph in all_graphs(graph):
+        for names in (side for node in subgraph.node for side in (node.input, node.output)):
             names[:] = [new if name == old else name for name in names]
-        for info in (*each.output, *each.value_info):
+        for info in (*subgraph.output, *subgraph.value_info):
             info.name = new if info.name == old else info.name
 
 

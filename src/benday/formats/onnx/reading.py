@@ -1,4 +1,4 @@
-"""From a file, bytes or a protobuf message to a `OnnxGraph`."""
+"""From a file, bytes or a protobuf message to an `OnnxGraph`."""
 
 import io
 from collections import Counter
@@ -50,7 +50,7 @@ Source = PathLike | bytes | onnx.ModelProto
 
 
 def read_graph(source: Source) -> OnnxGraph:
-    """One with no roles yet."""
+    """Read and check an ONNX model. The initializers of the result have no roles yet."""
     proto, contents, origin = _parse(source)
     _check_text(proto)
     check_extent(proto)
@@ -85,7 +85,7 @@ def read_graph(source: Source) -> OnnxGraph:
 
 
 def _lift_inner_weights(onnx_graph: OnnxGraph) -> None:
-    """A weight that only a branch or a loop's body holds becomes the model's, so that it can train."""
+    """Move each weight that only a branch or a loop's body holds into the main graph, so that it can train."""
     definitions = Counter(name for graph in all_graphs(onnx_graph.graph) for name in tensor_names(graph))
     taken = set(definitions)
     for graph in all_graphs(onnx_graph.graph)[1:]:
@@ -108,7 +108,7 @@ def _origin_of(source: PathLike) -> Origin:
 
 
 def _parse(source: Source) -> tuple[onnx.ModelProto, Sequence[Array | None], Origin | None]:
-    """The model, the raw data of each initializer if that has been taken out, and where it is from."""
+    """Return the model, the raw data of each initializer if that has been taken out, and where it is from."""
     if isinstance(source, onnx.ModelProto):
         proto = onnx.ModelProto()
         proto.CopyFrom(source)
@@ -138,7 +138,7 @@ def _parse(source: Source) -> tuple[onnx.ModelProto, Sequence[Array | None], Ori
 
 
 def _check_text(proto: onnx.ModelProto) -> None:
-    """Protobuf hands over a damaged name as bytes."""
+    """Raise if a name in the model is damaged, which protobuf shows by handing it over as bytes."""
     pending: list[Message] = [proto]
     for message in pending:
         for field, value in message.ListFields():
@@ -162,14 +162,14 @@ def _check_opset(proto: onnx.ModelProto) -> None:
 
 
 def _embedded_tensors(proto: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
-    """Those in attributes and subgraphs, which stay in the skeleton."""
+    """Yield the tensors in attributes and subgraphs, which stay in the skeleton."""
     for node in all_nodes(proto.graph.node):
         yield from (attribute.t for attribute in node.attribute if attribute.HasField("t"))
         yield from (tensor for graph in subgraphs(node) for tensor in graph.initializer)
 
 
 def _check_nodes(proto: onnx.ModelProto) -> None:
-    """Counts of inputs and types of attributes, by ONNX's own schemas. Unknown ops are the importer's to list."""
+    """Check counts of inputs and types of attributes against ONNX's schemas. Unknown ops are the importer's to list."""
     opsets = opsets_of(proto)
     context = onnx.checker.C.CheckerContext()
     context.ir_version, context.opset_imports = onnx.IR_VERSION, opsets

@@ -11,6 +11,8 @@ from benday.formats.onnx.protos import replace_all
 
 
 class HasMetadata(Protocol):
+    """A model whose metadata entries can be read and set."""
+
     @property
     def metadata(self) -> Mapping[str, str]: ...
 
@@ -19,7 +21,7 @@ class HasMetadata(Protocol):
 
 @contextmanager
 def trusting(key: str) -> Iterator[None]:
-    """For code that takes a record at its word."""
+    """Report the errors of a block that uses the record `key` unchecked as damaged metadata."""
     try:
         yield
     except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:

@@ -28,7 +28,7 @@ class Origin:
 
 
 def read_tensor(tensor: onnx.TensorProto, origin: Origin | None, content: Array | None = None) -> Array:
-    """`content` is its raw data, if that was read apart from it."""
+    """Return a tensor of the file as an array. `content` is its raw data, if that was read apart from it."""
     try:
         if min(tensor.dims, default=0) < 0:
             raise ValueError("a dimension is negative")
@@ -73,7 +73,10 @@ def _map_external(tensor: onnx.TensorProto, origin: Origin | None) -> Array:
 
 
 def _lie_in_one_cache(model: Path, data: Path) -> bool:
-    """In the hub's cache, a snapshot's files are links to blobs: the repository's own, or those that all share."""
+    """Return whether `data` is a blob of the hub's cache that holds `model`.
+
+    A snapshot's files there are links to blobs: the repository's own, or those that all share.
+    """
     snapshots = (parent for parent in model.parents if parent.match("models--*/snapshots"))
     stores = (folder / "blobs" for snapshot in snapshots for folder in snapshot.parents[:2])
     return any(data.is_relative_to(store.resolve()) for store in stores)

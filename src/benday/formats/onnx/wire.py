@@ -37,7 +37,10 @@ def _header(field: int, length: int) -> bytes:
 
 
 def _rewritten(file: BinaryIO | mmap.mmap, end: int, field: int, change: Callable[[int], bytes | None]) -> bytes:
-    """The message that lasts until `end`, with each `field` as `change` gives it, which is told where that ends."""
+    """Return the message that lasts until `end`, with each `field` replaced by what `change` returns.
+
+    `change` is told where the field ends, and returns None to drop it.
+    """
     parts = []
     while (start := file.tell()) < end:
         number, kind = divmod(_read_number(file), 8)
@@ -77,7 +80,10 @@ def read_model(file: BinaryIO | mmap.mmap) -> tuple[onnx.ModelProto, list[Array 
 
 
 def write_model(file: BinaryIO, proto: onnx.ModelProto, sizes: Sequence[int | None], contents: Iterator[Array]) -> None:
-    """Each initializer with a size takes the next of `contents` as its raw data. It empties the proto's graph."""
+    """Write the model, and empty the proto's graph.
+
+    Each initializer with a size takes the next of `contents` as its raw data.
+    """
     heads = []
     for tensor, size in zip(proto.graph.initializer, sizes, strict=True):
         head = tensor.SerializeToString() + (b"" if size is None else _header(RAW_DATA, size))

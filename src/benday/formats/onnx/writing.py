@@ -1,4 +1,4 @@
-"""From a `OnnxGraph` to a plain ONNX file."""
+"""From an `OnnxGraph` to a plain ONNX file."""
 
 import re
 import shutil
@@ -29,8 +29,9 @@ PAGE_BYTES = 4096
 def write_graph(
     onnx_graph: OnnxGraph, path: PathLike, array_of: Callable[[str], Array], sources: Collection[MappedFile]
 ) -> None:
-    """Each data file has a new name and is whole before the model that names it appears, so the pair is atomic.
+    """Write the model to `path`, and its tensors to a data file beside it if they are too large.
 
+    Each data file has a new name and is complete before the model that names it appears, so the pair is atomic.
     `sources` are the files in which the arrays lie.
     """
     require_unchanged(sources)

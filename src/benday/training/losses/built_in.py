@@ -35,7 +35,7 @@ def tensor_name(tensor: object, argument: str) -> str:
 
 
 class Loss(Objective):
-    """A subclass has only to give its `terms`."""
+    """The base class of losses that score one tensor against labels. A subclass has only to give its `terms`."""
 
     #: Whether the labels are class numbers. Otherwise they are converted to the type of the predictions.
     takes_classes = False
@@ -48,7 +48,9 @@ class Loss(Objective):
         self.reduction = reduction
 
     def label_dtype(self, given: DType) -> DType:
-        return INT64 if self.takes_classes else given if is_float(given) else FLOAT64
+        if self.takes_classes:
+            return INT64
+        return given if is_float(given) else FLOAT64
 
     def tensors_read(self) -> list[str]:
         return [self.tensor]
@@ -87,6 +89,8 @@ class Loss(Objective):
 
 
 class ClassLoss(Loss, ABC):
+    """The base class of losses whose labels are class numbers."""
+
     takes_classes = True
     shift = False
 
@@ -112,7 +116,7 @@ class ClassLoss(Loss, ABC):
         return scores, class_labels(labels, int(scores.shape[-1]), self.ignore_index, f"The input {name!r}")
 
     def predictions(self, scores: Array, labels: Array) -> tuple[Array, Array]:
-        """The best class and the label, wherever a label counts."""
+        """Return the predicted class and the label at each position whose label is not ignored."""
         best = scores.argmax(self.axis)
         labels = labels.reshape(best.shape)
         if self.shift:
@@ -183,6 +187,8 @@ class NLL(ClassLoss):
 
 
 class Distance(Loss, ABC):
+    """The base class of losses that compare each prediction with a target of the same shape."""
+
     def target(self, predictions: Tensor, labels: Tensor | None) -> Tensor:
         return self._fitted(labels, predictions.shape, predictions).to(widen(predictions))
 
@@ -226,7 +232,7 @@ class L1(Distance):
 
 
 class StandardizedMSE(MSE):
-    """Its gradients are as if the labels had a variance of one.
+    """The squared difference, with gradients scaled as if the labels had a variance of one.
 
     In the labels' own unit, they could vanish beside Adam's epsilon, or overflow its second moment.
     """
@@ -240,7 +246,7 @@ class StandardizedMSE(MSE):
 
 
 class StandardizedL1(L1):
-    """The same for the absolute difference."""
+    """The absolute difference, with gradients scaled as if the labels had a variance of one."""
 
     def __init__(self, tensor: str, variance: float) -> None:
         super().__init__(tensor)

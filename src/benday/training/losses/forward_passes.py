@@ -70,7 +70,7 @@ class ForwardPasses:
         batch_names: Collection[str],
         wanted: Sequence[str],
     ) -> None:
-        """The main pass computes the tensors `wanted` too."""
+        """`wanted` names the tensors that the main pass must compute beside those that the objective asks for."""
         self._step_spec, self._graph, self._mode, self._outer, self._key = step_spec, graph, mode, outer, key
         self._wanted, self._key_numbers = wanted, itertools.count(1)
         self._main: Lookup | None = None
@@ -79,7 +79,7 @@ class ForwardPasses:
         self.parameters = GraphInputs(step_spec.weights, outer, "the model")
         self.tensor_names = step_spec.tensor_names
         self.training = mode.purpose == "train"
-        #: That of the first floats which the objective got from the model.
+        #: The type of the first floats that the objective got from the model.
         self.scored_dtype: DType | None = None
 
     def emit(self, tensor: Tensor) -> IrTensor:
@@ -132,7 +132,8 @@ class ForwardPasses:
         others: dict[str, IrTensor | None] = {}
         for name, signature in () if given is self.batch else self._step_spec.network.inputs.items():
             if name not in given:
-                others |= {name: None} if name in self.batch else {}
+                if name in self.batch:
+                    others[name] = None
             elif name not in self.batch or given[name] is not self.batch[name]:
                 tensor = as_tensor(given[name])
                 dtype = tensor.dtype if signature.dtype is None else signature.dtype

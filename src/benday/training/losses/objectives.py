@@ -24,11 +24,11 @@ class ModelInLoss(Protocol):
 
     @property
     def training(self) -> bool:
-        """Whether this is a training step, and no evaluation."""
+        """Whether this is a training step rather than an evaluation."""
 
     @property
     def tensor_names(self) -> Collection[str]:
-        """All that `outputs` may name."""
+        """The names of all tensors that `outputs` may ask for."""
 
     @property
     def parameters(self) -> Tensors:
@@ -58,11 +58,13 @@ class LossSums:
     terms: int | None = None  # the most that the count can be, if that is known
 
     def __iter__(self) -> Iterator[Tensor | float]:
-        """It unpacks as `total, count`, for a user's loss that builds on a built-in one."""
+        """Unpack as `total, count`, for a user's loss that builds on a built-in one."""
         return iter((self.total, self.count))
 
 
 class Objective(ABC):
+    """The base class of all losses: a function from the model and a batch to the loss."""
+
     reduction: Reduction = "mean"  # under "sum", the total is not divided
     #: Whether a row's loss depends on the other rows of its batch, so that micro-batches would change it.
     couples_rows = False
@@ -76,7 +78,7 @@ class Objective(ABC):
         return None
 
     def gradient_scale(self) -> float:
-        """Return what multiplies the gradients, and not the loss."""
+        """Return a factor that multiplies the gradients but not the loss."""
         return 1
 
 
@@ -99,7 +101,7 @@ class TensorObjective(Objective):
 
 
 class FunctionObjective(Objective):
-    """A user's function. It may have the attribute `couples_rows`."""
+    """A user's loss function as an objective. The function may have the attribute `couples_rows`."""
 
     def __init__(self, function: Callable[[ModelInLoss, Tensors], Any]) -> None:
         self.function = function

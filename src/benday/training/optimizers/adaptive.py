@@ -115,7 +115,12 @@ class RMSprop(Optimizer):
         super().__init__(groups, lr=lr, eps=eps, weight_decay=weight_decay, maximize=maximize, **own)
 
     def state_tensors(self, settings: Settings) -> tuple[str, ...]:
-        return "second_moment", *("first_moment",) * settings["centered"], *("velocity",) * bool(settings["momentum"])
+        names = ["second_moment"]
+        if settings["centered"]:
+            names.append("first_moment")
+        if settings["momentum"]:
+            names.append("velocity")
+        return tuple(names)
 
     def coefficients(self, settings: Settings, rate: float, step: int) -> tuple[float, ...]:
         alpha = settings["alpha"]

@@ -9,13 +9,15 @@ from benday.training.step_spec import Group, StateKey
 
 
 class Grouping:
+    """An optimizer's parameter groups over a model's weights, with each group's settings and optimizer state."""
+
     def __init__(
         self, optimizer: Optimizer, weights: Sequence[str], matching: Callable[[str], Collection[str]]
     ) -> None:
         """`matching` gives the weights that a key of the optimizer's `groups` picks."""
         self.optimizer, self._weights, self._matching = optimizer, weights, matching
         self.groups: tuple[Group, ...] = ()
-        #: A slot stays once it exists, so that setting the momentum to zero and back needs no compile.
+        #: A tensor of optimizer state stays once it exists, so that zeroing the momentum for a while needs no compile.
         self.state_tensors: tuple[StateKey, ...] = ()
         self._patterns: list[str] | None = None
         self._members: dict[tuple[str, ...], list[str]] = {}  # by the patterns that match them
@@ -23,7 +25,10 @@ class Grouping:
         self.refresh()
 
     def refresh(self) -> None:
-        """Follow the optimizer. `groups` changes only if the graph of an update does, and not just its numbers."""
+        """Pick up changes to the optimizer.
+
+        `groups` changes only if the graph of an update does, and not just its numbers.
+        """
         optimizer, before = self.optimizer, self.groups
         is_regrouped = self._patterns != list(optimizer.groups)
         if is_regrouped:
@@ -41,7 +46,9 @@ class Grouping:
             )
             for names, own in zip(map(tuple, self._members.values()), settings, strict=True)
         )
-        used = ((slot, name) for group in self.groups for name in group.weights for slot in group.state_tensors)
+        used = (
+            (state_name, name) for group in self.groups for name in group.weights for state_name in group.state_tensors
+        )
         self.state_tensors = tuple(dict.fromkeys((*self.state_tensors, *used)))
 
     def _regroup(self) -> None:
@@ -49,12 +56,11 @@ class Grouping:
         matched = {pattern: set(self._matching(pattern)) for pattern in patterns}
         self._patterns, self._members, self.settings = patterns, {}, []
         for name in self._weights:
-            self._members.setdefault(tuple(pattern for pattern in patterns if name in matched[pattern]), []).append(
-                name
-            )
+            own_patterns = tuple(pattern for pattern in patterns if name in matched[pattern])
+            self._members.setdefault(own_patterns, []).append(name)
 
     def coefficients(self, step: int) -> list[tuple[float, ...]]:
-        """A row per group, for the update that follows `step` earlier ones."""
+        """Return a row of coefficients per group, for the update that follows `step` earlier ones."""
         rates: dict[int, float] = {}  # groups that share a schedule call it once
         rows = []
         for settings in self.settings:

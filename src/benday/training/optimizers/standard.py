@@ -48,7 +48,7 @@ def _is_number(value: Any) -> bool:
 
 
 class Optimizer(ABC):
-    """Each hyperparameter is an attribute, and may be assigned between steps."""
+    """The base class of optimizers. Each hyperparameter is an attribute, and may be assigned between steps."""
 
     #: The names of the numbers that `coefficients` gives. "rate" is one, and "kept" scales the weight first.
     COEFFICIENTS: ClassVar[tuple[str, ...]]
@@ -78,7 +78,7 @@ class Optimizer(ABC):
         vars(self)[name] = value if name == "groups" else self._checked(name, value)
 
     def settings(self, patterns: tuple[str, ...] = ()) -> dict[str, Any]:
-        """The hyperparameters of a weight that `patterns` of the groups match. Later groups win."""
+        """Return the hyperparameters of a weight that `patterns` of the groups match. Later groups win."""
         merged = {name: vars(self)[name] for name in self._names}
         for pattern in patterns:
             merged |= {name: self._checked(name, value) for name, value in self.groups.get(pattern, {}).items()}
@@ -89,16 +89,16 @@ class Optimizer(ABC):
 
     @abstractmethod
     def state_tensors(self, settings: Settings) -> tuple[str, ...]:
-        """The names of the tensors that it keeps beside each weight. They start at zero."""
+        """Return the names of the optimizer state that it keeps beside each weight. Each tensor starts at zero."""
 
     @staticmethod
     def switches(settings: Settings) -> Switches:
-        """The hyperparameters that shape the graph of an update. `direction` and `rate` can see no others."""
+        """Return the hyperparameters that shape the graph of an update. `direction` and `rate` can see no others."""
         return {name: bool(settings.get(name)) for name in SWITCHES}
 
     @abstractmethod
     def coefficients(self, settings: Settings, rate: float, step: int) -> tuple[float, ...]:
-        """The numbers for the update that follows `step` earlier ones.
+        """Return the numbers for the update that follows `step` earlier ones.
 
         The C export passes formulas for `rate` and `step`, so use only operators on them, and `if step`.
         """
@@ -108,7 +108,7 @@ class Optimizer(ABC):
     def direction(
         cls, weight: Tensor, gradient: Tensor, state: Tensors, numbers: Tensors, switches: Switches
     ) -> tuple[Tensor, Tensors]:
-        """What to take from the weight for each unit of the rate, and the next state."""
+        """Return what to subtract from the weight for each unit of the learning rate, and the next optimizer state."""
 
     @classmethod
     def rate(cls, numbers: Tensors, norms: Sequence[Tensor]) -> Tensor:

@@ -10,27 +10,27 @@ from benday.ops.compose import concat, split, zeros_like
 from benday.training.parallel.buckets import flatten, unflatten
 from benday.training.step_spec import StateKey, StepSpec
 
-#: An offloaded update goes in chunks of about this share of the weights, and within these numbers of elements.
+#: An offloaded update goes in chunks of about this fraction of the weights, and within these numbers of elements.
 CHUNKS, SMALLEST_CHUNK, LARGEST_CHUNK = 32, 1 << 12, 1 << 22
 WHOLE_VECTORS = 64
 
 
 class Moments:
-    """In the state, so that each weight is updated in one part."""
+    """Reads and writes optimizer state that lies in the weight store, so that each weight is updated in one part."""
 
     def __init__(self, state: Callable[[StateKey], Tensor]) -> None:
         self._state = state
         self.following: dict[StateKey, Tensor] = {}
 
     def cut(self, name: str, tensor: Tensor) -> list[Tensor]:
-        """A weight or its gradient, in the parts in which it is updated."""
+        """Split a weight or its gradient into the parts in which it is updated."""
         return [tensor]
 
     def join(self, name: str, parts: Sequence[Tensor]) -> Tensor:
         return parts[0]
 
     def read(self, key: StateKey, weights: Sequence[Tensor]) -> list[Tensor]:
-        """A part for each of the weight's."""
+        """Return the optimizer state `key`, with a part for each of the weight's parts."""
         return [self._state(key)]
 
     def write(self, key: StateKey, parts: Sequence[Tensor]) -> None:
@@ -38,13 +38,16 @@ class Moments:
 
 
 class OffloadedMoments(Moments):
-    """A weight that fits a chunk stays whole, so that its update still fuses with its gradient's product."""
+    """Reads and writes optimizer state that lies in a file, in chunks.
+
+    A weight that fits a chunk stays whole, so that its update still fuses with its gradient's product.
+    """
 
     def __init__(self, state: Callable[[StateKey], Tensor], step_spec: StepSpec) -> None:
         super().__init__(state)
         self._step_spec, self._types = step_spec, {key[1]: step_spec.state[key] for key in step_spec.state_tensors}
-        share = sum(math.prod(each.shape) for each in self._types.values()) // CHUNKS
-        self._chunk = min(max(share, SMALLEST_CHUNK), LARGEST_CHUNK)
+        chunk = sum(math.prod(tensor_type.shape) for tensor_type in self._types.values()) // CHUNKS
+        self._chunk = min(max(chunk, SMALLEST_CHUNK), LARGEST_CHUNK)
         self._slots = max((len(group.state_tensors) for group in step_spec.groups), default=0)
 
     def _order(self, name: str) -> Sequence[int]:
@@ -63,7 +66,7 @@ class OffloadedMoments(Moments):
     def _transfers(
         self, key: StateKey, parts: Sequence[Tensor]
     ) -> Iterator[tuple[Tensor, Sequence[int], dict[str, object]]]:
-        """Each part, with its order in the file and the attributes of its ops."""
+        """Yield each part, with its order in the file and the attributes of its ops."""
         order = self._order(key[1]) if len(parts) == 1 else [0]
         for part, start in zip(parts, accumulate((part.size for part in parts), initial=0), strict=False):
             yield part, order, {"subject": (*key, start), "window": self._slots * self._chunk * part.dtype.itemsize}

@@ -23,8 +23,9 @@ def clipping_factor(norm: Tensor, limit: float) -> Tensor:
 
 
 def reduced(step_spec: StepSpec, graph: Graph, gradients: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Those of the weights that train, summed over the ranks. Under sharding, this rank's flat piece of each.
+    """Return the gradients of the trainable weights, summed over the ranks.
 
+    Under sharding, each is this rank's flat shard.
     Each bucket stands just after its last gradient, so that it travels while the backward pass goes on.
     """
     if step_spec.ranks == 1:
@@ -54,10 +55,10 @@ def _reduced_bucket(
     if not step_spec.shards_optimizer:
         return _members(step_spec, bucket.apply("AllReduce", subject=subject), layout, gradients)
     summed = bucket.apply("ReduceScatter", ranks=step_spec.ranks, window=layout.size, subject=subject)
-    pieces, start = {}, 0
+    shards, start = {}, 0
     for name in layout.spans:
-        pieces[name] = part_of(summed, name, range(start, start := start + len(step_spec.pieces[name])))
-    return {name: pieces[name] for name in gradients}
+        shards[name] = part_of(summed, name, range(start, start := start + len(step_spec.pieces[name])))
+    return {name: shards[name] for name in gradients}
 
 
 def _members(step_spec: StepSpec, bucket: Tensor, layout: Layout, names: Iterable[str]) -> dict[str, Tensor]:
@@ -77,7 +78,10 @@ class _Proposal(NamedTuple):
 
 @dataclass
 class Update:
-    """Under sharding, a weight and its gradient here are this rank's flat piece of each, which may be empty."""
+    """Emits the ops of the optimizer's update.
+
+    Under sharding, a weight and its gradient here are this rank's flat shard of each, which may be empty.
+    """
 
     step_spec: StepSpec
     graph: Graph
@@ -85,18 +89,18 @@ class Update:
     coefficients: Callable[[DType], Tensor]
 
     def _joined(self, sums: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
-        """Sums over pieces, made sums over whole tensors."""
+        """Turn sums over this rank's shards into sums over the whole tensors."""
         return all_reduce(sums, {}) if self.step_spec.shards_optimizer and sums else sums
 
     def sum_over(self, gradients: Mapping[str, Tensor], term: Callable[[Tensor], Tensor]) -> Tensor:
-        """The sum of `term` over every element of every gradient."""
+        """Return the sum of `term` over every element of every gradient."""
         dtype = FLOAT64 if any(gradient.dtype == FLOAT64 for gradient in gradients.values()) else FLOAT32
         sums = (cast(total(term(gradient), keepdims=False), dtype) for gradient in gradients.values())
         return self._joined({"sum": self.graph.emit("Sum", self.graph.constant(0, dtype), *sums)})["sum"]
 
     @property
     def _weights_are_whole(self) -> bool:
-        """In the state, though each rank updates only a piece."""
+        """Whether the state holds whole weights, though each rank updates only its shard."""
         return self.step_spec.shards_optimizer and not self.step_spec.shards_weights
 
     def weight(self, name: str) -> Tensor:
@@ -110,7 +114,10 @@ class Update:
     def apply(
         self, gradients: Mapping[str, Tensor], factor: Tensor | None, unless_skipped: Callable[[Tensor, Tensor], Tensor]
     ) -> dict[StateKey, Tensor]:
-        """`factor` multiplies every gradient. As in PyTorch, a weight with no gradient is not decayed either."""
+        """Emit the update, and return the next weights and optimizer state.
+
+        `factor` multiplies every gradient. As in PyTorch, a weight with no gradient is not decayed either.
+        """
         optimizer, graph = self.step_spec.optimizer, self.graph
         assert optimizer is not None
         moments = OffloadedMoments(self.state, self.step_spec) if self.step_spec.offloads else Moments(self.state)
@@ -157,25 +164,28 @@ class Update:
         moments: Moments,
         unless_skipped: Callable[[Tensor, Tensor], Tensor],
     ) -> None:
-        """Fills in the proposal's directions, and advances the optimizer's tensors."""
+        """Fill in the proposal's directions, and advance the optimizer state."""
         assert self.step_spec.optimizer is not None
-        old = {slot: moments.read((slot, name), proposal.weights) for slot in group.state_tensors}
-        following: dict[str, list[Tensor]] = {slot: [] for slot in group.state_tensors}
+        old = {state_name: moments.read((state_name, name), proposal.weights) for state_name in group.state_tensors}
+        following: dict[str, list[Tensor]] = {state_name: [] for state_name in group.state_tensors}
         for at, (weight, gradient) in enumerate(zip(proposal.weights, gradients, strict=True)):
-            own, gradient = {slot: old[slot][at] for slot in old}, -gradient if group.switches["maximize"] else gradient
+            own, gradient = (
+                {state_name: old[state_name][at] for state_name in old},
+                -gradient if group.switches["maximize"] else gradient,
+            )
             direction, new = self.step_spec.optimizer.direction(weight, gradient, own, proposal.numbers, group.switches)
             proposal.directions.append(direction)
-            for slot, tensor in new.items():
-                following[slot].append(unless_skipped(tensor, own[slot]))
-        for slot, parts in following.items():
+            for state_name, tensor in new.items():
+                following[state_name].append(unless_skipped(tensor, own[state_name]))
+        for state_name, parts in following.items():
             if parts:
-                moments.write((slot, name), parts)
+                moments.write((state_name, name), parts)
 
     def _whole(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
         step_spec, whole = self.step_spec, dict(weights)
         for layout in step_spec.buckets if self._weights_are_whole else ():
-            pieces = {name: weights.get(name) or self.weight(name) for name in layout.spans}
-            shard = join(self.graph, pieces, layout.length // step_spec.ranks, layout.dtype)
+            own_shards = {name: weights.get(name) or self.weight(name) for name in layout.spans}
+            shard = join(self.graph, own_shards, layout.length // step_spec.ranks, layout.dtype)
             gathered = shard.apply("AllGather", ranks=step_spec.ranks)
             whole |= _members(step_spec, gathered, layout, filter(weights.__contains__, layout.spans))
         return whole

@@ -26,7 +26,7 @@ def unflatten(flat: Tensor, shape: Shape, order: Sequence[int]) -> Tensor:
 
 
 def join(graph: Graph, parts: Mapping[str, Tensor], length: int, dtype: DType) -> Tensor:
-    """The vectors end to end, and then zeros up to `length`."""
+    """Return a bucket with the vectors end to end, and then zeros up to `length`."""
     padding = full(graph, (length - sum(part.size for part in parts.values()),), 0, dtype)
     op = graph.add_op("Bucket", [*parts.values(), padding], {"axis": 0, "members": (*parts, None)})
     op.priorities = {"BucketInplace": PLACEMENT_PRIORITY}
@@ -39,7 +39,7 @@ def part_of(bucket: Tensor, member: str, span: range) -> Tensor:
 
 @dataclass(frozen=True)
 class Layout:
-    """Where each tensor of one type lies in their bucket, whose length the ranks divide."""
+    """Where each tensor of one type lies in a bucket, whose length is a multiple of the number of ranks."""
 
     dtype: DType
     spans: dict[str, range]
@@ -47,7 +47,10 @@ class Layout:
 
     @staticmethod
     def of(types: Mapping[str, Type], ranks: int = 1, most_bytes: float = math.inf) -> list[Layout]:
-        """In the order of their first members. A large tensor counts as `most_bytes`, and a bias may still join it."""
+        """Sort tensors into buckets, and return those in the order of their first members.
+
+        A large tensor counts as `most_bytes`, and a bias may still join it.
+        """
         buckets: list[tuple[DType, dict[str, range]]] = []
         latest: dict[DType, tuple[dict[str, range], int, float]] = {}
         for name, (shape, dtype) in types.items():
@@ -61,7 +64,7 @@ class Layout:
 
     @property
     def size(self) -> int:
-        """In bytes."""
+        """The bucket's size in bytes."""
         return self.length * self.dtype.itemsize
 
     def member(self, bucket: Tensor, name: str, shape: Shape, order: Sequence[int]) -> Tensor:
@@ -71,14 +74,14 @@ class Layout:
         return range(self.length // ranks * rank, self.length // ranks * (rank + 1))
 
     def piece(self, name: str, shard: range) -> range:
-        """The elements of a tensor, in its own flat numbering, that lie in the shard."""
+        """Return the elements of a tensor, in its own flat numbering, that lie in the shard."""
         span = self.spans[name]
-        start, stop = (min(max(each - span.start, 0), len(span)) for each in (shard.start, shard.stop))
+        start, stop = (min(max(edge - span.start, 0), len(span)) for edge in (shard.start, shard.stop))
         return range(start, stop)
 
 
 def all_reduce(tensors: Mapping[str, Tensor], orders: Mapping[str, Sequence[int]]) -> dict[str, Tensor]:
-    """Each tensor's sum over the ranks. `orders` has the layouts of those that are not in row-major order."""
+    """Return each tensor's sum over the ranks. `orders` has the layouts of those that are not in row-major order."""
     summed: dict[str, Tensor] = {}
     for layout in Layout.of({name: tensor.type for name, tensor in tensors.items()}):
         own = {name: orders.get(name, range(tensors[name].rank)) for name in layout.spans}

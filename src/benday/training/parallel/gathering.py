@@ -30,7 +30,7 @@ def gather_weights(program: Program, step_spec: StepSpec) -> None:
         if number not in held:
             held[number] = graph.emit("GatherWeights", length=length, dtype=dtype, subject=(number,), window=window), {}
         held[number] = held.pop(number)
-        for old in [each for each in held if layouts[each].size >= SMALLEST_BUCKET // 2][:-most_held]:
+        for old in [other for other in held if layouts[other].size >= SMALLEST_BUCKET // 2][:-most_held]:
             del held[old]
         return held[number]
 
