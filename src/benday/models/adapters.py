@@ -31,6 +31,8 @@ LORA_BASE, QUANTIZED_MODEL = "the base of LoRA", "a matrix of a quantized model"
 
 @dataclass
 class LinearLayer:
+    """A linear layer as LoRA and quantization see it, in any kind of model."""
+
     weight: str  # the name of its weight, or of its codes if it is quantized
     is_transposed: bool  # the weight is stored as [outputs, inputs]
     shape: tuple[int, ...]  # inputs, outputs
@@ -56,6 +58,8 @@ class TokenRows(NamedTuple):
 
 
 class Quantized(NamedTuple):
+    """A linear layer's weight in blocks."""
+
     blocks: Blocks  # a row for each output
     is_transposed: bool  # the weight was stored so too
 
@@ -70,6 +74,8 @@ class Quantized(NamedTuple):
 
 
 class LoraSettings(NamedTuple):
+    """What new adapters are made from."""
+
     rank: int
     scale: float
     random: np.random.Generator

@@ -87,12 +87,12 @@ class Builder:
         return _Ops(self)
 
     def input(self, name: str, dtype: DTypeLike, shape: Sequence[Dimension]) -> Symbol:
-        """A new input. A dimension that is a string or None is dynamic."""
+        """Add an input. A dimension that is a string or None is dynamic."""
         self._assembler.add_input(name, dtype, shape)
         return Symbol(self, name)
 
     def parameter(self, name: str, array: ArrayLike) -> Symbol:
-        """A new weight that trains, starting from a copy of `array`. Python numbers become float32."""
+        """Add a weight that trains, starting from a copy of `array`. Python numbers become float32."""
         values = np.array(array, None if isinstance(array, np.ndarray | np.generic) else np.float32)
         values = values.astype(values.dtype.newbyteorder("="), copy=False)
         if not is_float(values.dtype):
@@ -104,7 +104,7 @@ class Builder:
         return Symbol(self, self._assembler.known(name))
 
     def build(self, *outputs: Symbol | str) -> OnnxModel:
-        """The model so far, with these outputs. With none, it keeps those of the model that it extends."""
+        """Return the model so far, with these outputs. With none, it keeps those of the model that it extends."""
         names = dict.fromkeys(self._own(self[output] if isinstance(output, str) else output) for output in outputs)
         onnx_graph = self._assembler.finished(names)
         if not onnx_graph.outputs:

@@ -22,6 +22,8 @@ _FORMATS: list[type["OutputFormat"]] = []
 
 @dataclass(frozen=True)
 class TunedModel:
+    """A model with the weights that training has reached."""
+
     model: Model  # whose arrays may be out of date, or left out
     array_of: ArrayOf  # the present value of each
     changeable: Collection[str]  # the weights that may no longer be the model's
@@ -29,6 +31,8 @@ class TunedModel:
 
 
 class OutputFormat(ABC):
+    """Defining a subclass makes its `name` a choice of `format`."""
+
     name: ClassVar[str]  # as in `format=`
     suffix: ClassVar[str] = ""  # of its file. A format with none writes a folder
 

@@ -9,7 +9,7 @@ from benday.models.model import Model
 
 
 def select(model: Model, patterns: Iterable[str] | str, argument: str) -> list[str]:
-    """The float initializers that any of the names or globs picks out."""
+    """Return the float weights that any of the names or globs picks out."""
     picks = selector(model, argument, [name for name, array in model.arrays.items() if is_float(array.dtype)])
     chosen = {name for pattern in ([patterns] if isinstance(patterns, str) else patterns) for name in picks(pattern)}
     return [name for name in model.roles if name in chosen]

@@ -16,6 +16,8 @@ _OWN_FILES = (os.path.join(_PACKAGE, "nn", ""), os.path.join(_PACKAGE, "training
 
 
 class SourceLine(NamedTuple):
+    """A line of the user's code, for messages."""
+
     file: str
     number: int
 
@@ -38,6 +40,8 @@ def calling_line() -> SourceLine:
 
 @dataclass
 class TraceContext:
+    """The state of one run of `forward`."""
+
     is_training: bool
     module_names: Mapping[int, str]  # by the `id` of each module
     scope: str = ""  # the name of the module whose `forward` is running

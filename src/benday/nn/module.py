@@ -21,6 +21,8 @@ UNNAMED = ""
 
 
 class IncompatibleKeys(NamedTuple):
+    """What `load_state_dict` has passed over."""
+
     missing_keys: list[str]
     unexpected_keys: list[str]
 
@@ -248,6 +250,8 @@ def unwrapped(module: Module) -> Module:
 
 
 class ModuleList(Module):
+    """A list of modules, whose parameters belong to the model."""
+
     def __init__(self, modules: Iterable[Module] | None = None) -> None:
         self.extend(modules or ())
 
@@ -295,6 +299,8 @@ class Sequential(ModuleList):
 
 
 class ModuleDict(Module):
+    """Modules by name, whose parameters belong to the model."""
+
     def __init__(self, modules: Mapping[str, Module] | Iterable[tuple[str, Module]] | None = None) -> None:
         for name, module in dict(modules or {}).items():
             self.add_module(name, module)

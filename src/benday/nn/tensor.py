@@ -46,11 +46,15 @@ class MissingMethodError(ModelError, AttributeError):
 
 
 class ValuesAndIndices(NamedTuple):
+    """The result of `max` or `min` along an axis."""
+
     values: Tensor
     indices: Tensor
 
 
 class Tensor(Value):
+    """A value in a traced `forward`. It has a shape and a dtype, but no numbers."""
+
     __array_ufunc__ = None  # so that an array on the left defers to the operators below
     __hash__ = object.__hash__
     #: Where it runs is decided later. It is here for code such as `arange(n, device=x.device)`.
@@ -533,6 +537,8 @@ class Tensor(Value):
 
 
 class Constant(Tensor):
+    """A tensor whose numbers are known while tracing."""
+
     def __init__(self, values: Array) -> None:
         super().__init__(values.shape, values.dtype)
         self.values = read_only(values)

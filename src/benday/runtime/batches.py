@@ -57,12 +57,14 @@ def first_of_series(arrays: Mapping[str, Array]) -> dict[str, Array]:
 
 
 def stacked(batches: Batch | Iterable[Batch]) -> Batch:
-    """A list of batches of one shape, as one dict with a leading axis of steps."""
+    """Return a list of batches of one shape as one dict with a leading axis of steps."""
     if isinstance(batches, Mapping):
         return batches
     listed = list(batches) if isinstance(batches, Iterable) else [batches]
     for batch in listed:
         require_mapping(batch)
     return {
-        name: [batch[name] for batch in listed] for name in (listed or [{}])[0] if all(name in each for each in listed)
+        name: [batch[name] for batch in listed]
+        for name in (listed or [{}])[0]
+        if all(name in batch for batch in listed)
     }

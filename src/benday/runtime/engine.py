@@ -102,7 +102,7 @@ class Engine:
         return self.compiler.plan(entry_point, self.validator.arrays(entry_point, batch), self.validator.names)
 
     def load(self, entry_point: EntryPoint, arrays: Arrays) -> LoadedExecutable:
-        """For arrays that the validator has checked."""
+        """Return the loaded executable for arrays that the validator has checked, and compile it if need be."""
         loaded_executable = self._loaded.pop(self.compiler.kind_of(entry_point, arrays), None)
         if loaded_executable is None:
             self.store.device.prepare()
@@ -131,8 +131,8 @@ class Engine:
         return CheckedBatch(loaded_executable, arrays, len(next(iter(arrays.values()))) if in_series else 1)
 
     def _check_unless_as_before(self, entry_point: EntryPoint, batch: Batch) -> CheckedBatch:
-        """A batch of the same kind as the last needs no checks, which would be a tenth of a small model's step."""
-        is_plain = type(batch) is dict and all(type(each) is np.ndarray for each in batch.values())
+        """Check a batch, unless it is of the same kind as the last. That would be a tenth of a small model's step."""
+        is_plain = type(batch) is dict and all(type(value) is np.ndarray for value in batch.values())
         if not is_plain or self.compiler.static_arguments:
             return self._check(entry_point, batch)
         kind = entry_point, [(name, array.shape, array.dtype) for name, array in batch.items()], *OWN_OPS.values()
@@ -145,7 +145,7 @@ class Engine:
         return checked
 
     def _begin(self, entry_point: EntryPoint, batch: Batch, in_series: bool = False) -> tuple[CheckedBatch, Transfers]:
-        """Where the ranks must work together, it succeeds on all or raises on all."""
+        """Check the batch and prepare the call. Where ranks work together, it succeeds on all or raises on all."""
         step_spec = self.compiler.step_spec
         replicas = self.replicas if step_spec.involves_all(entry_point) else None
         try:
@@ -177,7 +177,7 @@ class Engine:
             require_unchanged(self.store.files)
 
     def profile(self, entry_point: EntryPoint, batch: Batch, coefficients: ArrayLike = ()) -> Array:
-        """The median seconds of each kernel and transfer, in the plan's order. A step's updates are made."""
+        """Return the median seconds of each kernel and transfer, in the plan's order. A step's updates are made."""
         seconds = np.zeros((PROFILED_RUNS, len(self._check(entry_point, batch).loaded_executable.executable.tasks)))
         for row in seconds:
             self.run(entry_point, batch, coefficients, row)
@@ -190,7 +190,10 @@ class Engine:
         coefficients: Callable[[int], Array],
         keep: Literal["final", "sum"] | int,
     ) -> dict[str, Array]:
-        """`coefficients` gives the optimizer's for so many updates. `keep` may be a period."""
+        """Run a step for each entry of the batches' leading axis.
+
+        `coefficients` gives the optimizer's numbers for so many updates. A number as `keep` keeps every Nth result.
+        """
         (loaded_executable, arrays, steps), transfers = self._begin(entry_point, batches, in_series=True)
         executable, period = loaded_executable.executable, steps if isinstance(keep, str) else keep
 

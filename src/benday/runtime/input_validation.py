@@ -13,6 +13,8 @@ from benday.training.step_spec import GRADIENT, EntryPoint
 
 
 class InputValidator:
+    """Checks the names that a caller asks for, and converts its batches to the model's types."""
+
     def __init__(self, model: Model, loss: Objective | str | None = None, kv_cache: Collection[str] = ()) -> None:
         """No caller gives the inputs that are `kv_cache`."""
         self._kv_cache = kv_cache
@@ -25,7 +27,7 @@ class InputValidator:
 
     def output_names(self, outputs: Iterable[str] | str, argument: str, gradients: bool = False) -> tuple[str, ...]:
         given = [outputs] if isinstance(outputs, str) or not isinstance(outputs, Iterable) else outputs
-        names = tuple(dict.fromkeys(tensor_name(each, f"An entry of {argument}") for each in given))
+        names = tuple(dict.fromkeys(tensor_name(entry, f"An entry of {argument}") for entry in given))
         for name in names:
             if (plain := name.removeprefix(GRADIENT) if gradients else name) not in self.names:
                 raise InputError(f"{argument} names {plain!r}, which the model lacks. {suggest(plain, self.names)}")
@@ -38,7 +40,7 @@ class InputValidator:
         return results
 
     def required_inputs(self, entry_point: EntryPoint) -> list[str]:
-        """It also refuses a request that needs unsupported ops."""
+        """Return the arrays that the entry point needs in a batch. Refuse it if it needs unsupported ops."""
         if entry_point not in self._required:
             model, loss = self._model, entry_point.loss or self._loss
             labels = [loss.labels] if entry_point.with_loss and isinstance(loss, Loss) and loss.labels else []
@@ -62,7 +64,10 @@ class InputValidator:
         return True
 
     def arrays(self, entry_point: EntryPoint, batch: Batch, in_series: bool = False) -> dict[str, Array]:
-        """The inputs that the request reads, checked and converted. In a series each has a leading axis of steps."""
+        """Return the batch's arrays that the entry point reads, checked and converted.
+
+        In a series, each has a leading axis of steps.
+        """
         require_mapping(batch)
         names = self.required_inputs(entry_point)
         check_present(batch, names)

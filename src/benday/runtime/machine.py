@@ -31,7 +31,7 @@ class Machine:
     def backend(
         self, replicas: Replicas | None = None, low_precision: DType | None = None, has_gemv: bool = False
     ) -> Backend:
-        """`low_precision` is the type of mixed precision."""
+        """Return the back end for this device. `low_precision` is the 16-bit type of mixed precision."""
         usual = replicas.threads if replicas else default_threads()
         threads = usual if self.threads is None else whole_number("threads", self.threads, 1, MOST_THREADS)
         if self.device == "cpu":

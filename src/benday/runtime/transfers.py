@@ -1,4 +1,4 @@
-"""The host's side of one call: it runs the image's transfers, and leaves the ranks in step however the call ends."""
+"""The host's side of one call: it runs the transfers, and leaves the ranks in step however the call ends."""
 
 from collections.abc import Sequence
 from concurrent.futures import Future, wait

@@ -120,6 +120,8 @@ class BartLM(Seq2SeqLM):
 
 
 class Bart(EncoderDecoder):
+    """Builds BART from a config."""
+
     model_types: ClassVar = {"bart": "Bart"}
     defaults: ClassVar = {
         "vocab_size": 50265,

@@ -145,6 +145,8 @@ class BertPredictions(nn.Module):
 
 
 class Bert(Architecture):
+    """Builds BERT from a config."""
+
     model_types: ClassVar = {"bert": "Bert"}
     other_classes: ClassVar = {"*ForMaskedLM": "masked-lm", "*LMHeadModel": "causal-lm", "*ForPreTraining": "masked-lm"}
     prefix = "bert"

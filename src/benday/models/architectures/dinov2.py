@@ -67,6 +67,8 @@ class Dinov2Classifier(ViTClassifier):
 
 
 class Dinov2(Vit):
+    """Builds DINOv2 from a config."""
+
     model_types: ClassVar = {"dinov2": "Dinov2"}
     prefix = "dinov2"
     defaults: ClassVar = {

@@ -113,6 +113,8 @@ class DistilBertLMHead(nn.Module):
 
 
 class DistilBert(Architecture):
+    """Builds DistilBERT from a config."""
+
     model_types: ClassVar = {"distilbert": "DistilBert"}
     prefix = "distilbert"
     defaults: ClassVar = {

@@ -45,6 +45,8 @@ class Gemma3Layer(nn.Module):
 
 
 class SoftCappedCausalLM(CausalLM):
+    """A causal language model whose logits are squashed by a scaled tanh."""
+
     def __init__(self, prefix: str, backbone: Backbone, vocab_size: int, cap: float) -> None:
         super().__init__(prefix, backbone, vocab_size)
         self.cap = cap
@@ -54,6 +56,8 @@ class SoftCappedCausalLM(CausalLM):
 
 
 class Gemma3(Llama):
+    """Builds Gemma 3's text model from a config."""
+
     model_types: ClassVar = {"gemma3_text": "Gemma3Text"}
     other_classes: ClassVar = {"Gemma3ForCausalLM": "causal-lm"}
     missing_heads = ("token-classification",)

@@ -77,6 +77,8 @@ class Gpt2Model(Backbone):
 
 
 class Gpt2(DecoderOnly):
+    """Builds GPT-2 from a config."""
+
     model_types: ClassVar = {"gpt2": "GPT2"}
     other_classes: ClassVar = {"*LMHeadModel": "causal-lm"}
     prefix = "transformer"

@@ -113,6 +113,8 @@ class LlamaModel(Backbone):
 
 
 class Llama(DecoderOnly):
+    """Builds Llama from a config."""
+
     model_types: ClassVar = {"llama": "Llama"}
     other_classes: ClassVar = {"*ForCausalLM": "causal-lm", "LLaMAForCausalLM": "causal-lm"}
     defaults: ClassVar = {

@@ -8,6 +8,8 @@ from benday.models.pretrained.rotary import layer_type
 
 
 class Mistral(Llama):
+    """Builds Mistral from a config."""
+
     model_types: ClassVar = {"mistral": "Mistral"}
     other_classes: ClassVar = {}
     defaults: ClassVar = {

@@ -116,6 +116,8 @@ class ModernBertClassifier(WithBackbone):
 
 
 class ModernBert(Architecture):
+    """Builds ModernBERT from a config."""
+
     model_types: ClassVar = {"modernbert": "ModernBert"}
     defaults: ClassVar = {
         "vocab_size": 50368,

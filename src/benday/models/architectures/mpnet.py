@@ -53,6 +53,8 @@ class MPNetEncoder(nn.Module):
 
 
 class MPNet(Roberta):
+    """Builds MPNet from a config."""
+
     model_types: ClassVar = {"mpnet": "MPNet"}
     missing_heads = ("causal-lm",)
     prefix = "mpnet"

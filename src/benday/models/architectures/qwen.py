@@ -8,6 +8,8 @@ from benday.models.pretrained.rotary import layer_type
 
 
 class Qwen2(Llama):
+    """Builds Qwen2 from a config."""
+
     model_types: ClassVar = {"qwen2": "Qwen2"}
     other_classes: ClassVar = {}
     defaults: ClassVar = {
@@ -31,6 +33,8 @@ class Qwen2(Llama):
 
 
 class Qwen3(Qwen2):
+    """Builds Qwen3 from a config."""
+
     model_types: ClassVar = {"qwen3": "Qwen3"}
     defaults: ClassVar = {**Qwen2.defaults, "head_dim": 128}
 

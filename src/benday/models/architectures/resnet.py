@@ -80,6 +80,8 @@ class ResNetClassifier(WithBackbone):
 
 
 class ResNet(ImageArchitecture):
+    """Builds transformers' ResNet from a config."""
+
     model_types: ClassVar = {"resnet": "ResNet"}
     prefix = "resnet"
     defaults: ClassVar = {

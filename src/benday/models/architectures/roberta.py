@@ -49,6 +49,8 @@ class RobertaLMHead(nn.Module):
 
 
 class Roberta(Bert):
+    """Builds RoBERTa and XLM-RoBERTa from a config."""
+
     model_types: ClassVar = {"roberta": "Roberta", "xlm-roberta": "XLMRoberta"}
     other_classes: ClassVar = {}
     prefix = "roberta"

@@ -158,6 +158,8 @@ class T5Model(Backbone):
 
 
 class T5(EncoderDecoder):
+    """Builds T5 from a config."""
+
     model_types: ClassVar = {"t5": "T5"}
     other_classes: ClassVar = {"*ForConditionalGeneration": "seq2seq-lm", "*WithLMHeadModel": "seq2seq-lm"}
     prefix = "transformer"

@@ -116,6 +116,8 @@ class TimmClassifier(WithBackbone):
 
 
 class TimmResNet(ImageArchitecture):
+    """Builds timm's ResNets from a config."""
+
     model_types: ClassVar = {"timm_wrapper": "TimmWrapper"}
     prefix = "timm_model"
     defaults: ClassVar = {"architecture": "", "pretrained_cfg": {}, "model_args": {}}
@@ -126,7 +128,7 @@ class TimmResNet(ImageArchitecture):
 
     @staticmethod
     def settings_of(config: Config) -> Config:
-        """As the arguments of timm's class."""
+        """Return the settings as the arguments of timm's class."""
         if not (name := NAME.fullmatch(config["architecture"])) or name["depth"] not in DEPTHS:
             raise config.refusal("architecture")
         config.require("global_pool", "avg")

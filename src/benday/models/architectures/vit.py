@@ -115,6 +115,8 @@ class ViTClassifier(WithBackbone):
 
 
 class Vit(ImageArchitecture):
+    """Builds ViT from a config."""
+
     model_types: ClassVar = {"vit": "ViT"}
     prefix = "vit"
     defaults: ClassVar = {

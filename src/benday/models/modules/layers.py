@@ -18,6 +18,8 @@ from benday.nn.value import Value, ancestors
 
 @dataclass
 class LinearModule(LinearLayer):
+    """A linear layer of a module tree, with its place in the trace."""
+
     name: str
     products: list[Value]  # that the layer makes with its weight
     is_shared: bool  # something else reads its weight too, as an embedding does that of a tied head

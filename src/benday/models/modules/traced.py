@@ -20,6 +20,8 @@ from benday.nn.tracing.trace import Call, Trace, call_with_keywords
 
 @dataclass(frozen=True, eq=False)
 class TracedModule:
+    """A module tree, its inputs and how it is called. It is traced when something about it is first asked."""
+
     module: Module
     inputs: Mapping[str, Signature]
     call: Call = call_with_keywords

@@ -24,6 +24,8 @@ class Kind(Enum):
 
 
 class ModuleWeights(NamedTuple):
+    """A module tree's arrays by name, and what is known about each."""
+
     arrays: dict[str, Array]
     roles: dict[str, Role]
     low_precision_names: frozenset[str]

@@ -16,6 +16,8 @@ REPOSITORY_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
 class BaseLocation(NamedTuple):
+    """Where an adapter's local base lies, with no absolute path in it."""
+
     name: str  # for PEFT, which starts from the working folder
     path: str  # for Benday: from the adapter's folder, or from "~"
 

@@ -10,7 +10,7 @@ from benday.base.errors import ModelError
 
 def _is_like(value: object, default: object) -> bool:
     if isinstance(value, list) and isinstance(default, int | list):  # a size may be a pair, and a token several
-        return all(isinstance(each, int) for each in value)
+        return all(isinstance(item, int) for item in value)
     if isinstance(default, bool):
         return value in (True, False)
     if isinstance(default, float):
@@ -19,6 +19,8 @@ def _is_like(value: object, default: object) -> bool:
 
 
 class Config:
+    """A config.json with its architecture's defaults. It refuses values that are malformed or not implemented."""
+
     def __init__(self, given: Mapping[str, Any], defaults: Mapping[str, Any], tensor_count: int = 0) -> None:
         """`tensor_count` is that of the checkpoint, which cannot have more layers than that."""
         self._most_layers = tensor_count + 1
@@ -32,7 +34,7 @@ class Config:
         return self._values[key]
 
     def get(self, key: str, otherwise: Any = None) -> Any:
-        """`otherwise` stands for null too."""
+        """Return a setting, or `otherwise` if it is missing or null."""
         return otherwise if self._values.get(key) is None else self._values[key]
 
     def layers(self, count: int) -> range:

@@ -25,6 +25,8 @@ class WithBackbone(nn.Module):
 
 
 class BaseModel(WithBackbone):
+    """A backbone with no head. Its outputs are the hidden states and, if it has a pooler, the pooled one."""
+
     def __init__(self, backbone: Backbone) -> None:
         super().__init__(UNNAMED, backbone)
 
@@ -36,6 +38,8 @@ class BaseModel(WithBackbone):
 
 
 class CausalLM(WithBackbone):
+    """Gives the logits of the next token at each position."""
+
     def __init__(self, prefix: str, backbone: Backbone, vocab_size: int) -> None:
         super().__init__(prefix, backbone)
         self.lm_head = nn.Linear(backbone.hidden_size, vocab_size, bias=False)
@@ -72,6 +76,8 @@ class LastTokenClassifier(WithBackbone):
 
 
 class FirstTokenClassifier(WithBackbone):
+    """Classifies a text by its first token."""
+
     def __init__(self, prefix: str, backbone: Backbone, classifier: nn.Module) -> None:
         super().__init__(prefix, backbone)
         self.classifier = classifier
@@ -81,6 +87,8 @@ class FirstTokenClassifier(WithBackbone):
 
 
 class TokenClassifier(WithBackbone):
+    """Gives the logits of the labels for each token."""
+
     def __init__(
         self, prefix: str, backbone: Backbone, dropout: nn.Dropout, classifier: LabelLayer, name: str = "classifier"
     ) -> None:
@@ -118,6 +126,8 @@ class ClassificationHead(nn.Module):
 
 
 class Seq2SeqLM(WithBackbone):
+    """Gives the logits of the target's next token at each position of the decoder."""
+
     def __init__(self, prefix: str, backbone: Backbone, vocab_size: int, hidden_scale: float = 1) -> None:
         super().__init__(prefix, backbone)
         self.lm_head, self.hidden_scale = nn.Linear(backbone.hidden_size, vocab_size, bias=False), hidden_scale

@@ -68,14 +68,14 @@ def _kind(settings: Mapping[str, Any], config: Mapping[str, Any], own: HeadKind)
     if task_type is None:
         name = (settings.get("auto_mapping") or {}).get("base_model_class")
         return kind_of(config, name) if name else own
-    kind = next((kind for kind, each in TASK_TYPES.items() if each == task_type), None)
+    kind = next((kind for kind, known in TASK_TYPES.items() if known == task_type), None)
     if kind is None or not class_for(config, kind):
         raise _refusal(f"the task_type {task_type} for this architecture")
     return own if (kind, own) == ("base", "encoder") else kind
 
 
 def read_adapter(folder: ModelFolder) -> ModuleModel:
-    """Its base with the adapters. They are its parameters, with the modules that were saved whole."""
+    """Return an adapter's base with the adapters. Those and the modules that were saved whole are its parameters."""
     notes, settings = checked_manifest(folder), folder.settings(ADAPTER_CONFIG)
     for key, value in settings.items():
         is_other = value not in {"peft_type": ["LORA"], "init_lora_weights": HARMLESS_STARTS}.get(key, [value])
@@ -123,7 +123,7 @@ def read_adapter(folder: ModelFolder) -> ModuleModel:
                 raise ModelError(f"The adapter lacks {name!r}. Download it again.")
             down, up = (tensors[f"{module}.lora_{side}.weight"].T for side in "AB")
             factors.append(Factors(module, down, up, _scale(settings, module, len(up))))
-    factors = list({each.module: each for each in renamed_adapters(factors, model)}.values())
+    factors = list({adapter.module: adapter for adapter in renamed_adapters(factors, model)}.values())
     adapted = {f"{factor.module}.weight" for factor in factors}
     trained = [name for name in source_of(model).changed if adapted.isdisjoint((name, *model.roles[name].aliases))]
     model = model.with_factors(factors, trained, source.adapter_dropout)
@@ -164,7 +164,7 @@ def _token_rows(model: ModuleModel, tensors: Mapping[str, Array], indices: Any) 
 def _require_all_used(model: ModuleModel, whole: Mapping[str, Array]) -> None:
     source = source_of(model)
     for name, array in whole.items():
-        if any(array is each for each in source.unused.values()):
+        if any(array is unused for unused in source.unused.values()):
             raise _refusal(f"the tensor {name!r}")
     for second, first in source.ties.items():
         if first in source.changed and second not in whole:  # PEFT leaves the other with the old values

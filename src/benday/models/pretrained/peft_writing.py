@@ -46,7 +46,7 @@ def _is_of_sentence_module(name: str) -> bool:
 
 
 def _saved_whole(model: ModuleModel, weights: Collection[str]) -> list[str]:
-    """The modules that PEFT is to replace. `weights` are those that training or the user may have changed."""
+    """Return the modules that PEFT is to replace. `weights` are those that training or the user may have changed."""
     source, adapters = require_pretrained(model)[1], model.adapter_scales
     if not adapters:
         raise ModelError(f"PEFT's format holds adapters, and this model has none. Add {option('lora', 8)}.")
@@ -68,7 +68,7 @@ def _saved_whole(model: ModuleModel, weights: Collection[str]) -> list[str]:
             "Each adapted layer is a head or has a weight that trains, so PEFT would be left with no adapter. Write "
             "the format 'transformers'."
         )
-    for module in (each for each in adapted if each.endswith(architecture_of(source.config).split_modules)):
+    for module in (name for name in adapted if name.endswith(architecture_of(source.config).split_modules)):
         raise ModelError(
             f"transformers has no module {module!r} for PEFT to adapt. Leave it out of LoRA's targets, or write the "
             "format 'transformers'."
@@ -90,7 +90,7 @@ def check_adapter(model: Model, weights: Collection[str]) -> None:
 
 
 def write_adapter(model: Model, path: PathLike, array_of: ArrayOf, weights: Collection[str]) -> None:
-    """The adapter of a module that is saved whole is merged into it."""
+    """Write PEFT's folder. The adapter of a module that is saved whole is merged into that module."""
     model, source = require_pretrained(model, "peft")
     modules, architecture = _saved_whole(model, weights), architecture_of(source.config)
     shapes, whole = float_weights(model, array_of)
@@ -126,8 +126,8 @@ def write_adapter(model: Model, path: PathLike, array_of: ArrayOf, weights: Coll
         "inference_mode": True,
         "r": rank,
         "lora_alpha": int(alpha) if alpha.is_integer() else alpha,
-        "rank_pattern": {module: each for module, each in ranks.items() if each != rank},
-        "alpha_pattern": {module: each for module, each in alphas.items() if each != alpha},
+        "rank_pattern": {module: own for module, own in ranks.items() if own != rank},
+        "alpha_pattern": {module: own for module, own in alphas.items() if own != alpha},
         "lora_dropout": source.adapter_dropout,
         "fan_in_fan_out": any(getattr(layer, "fan_in_fan_out", False) for layer in model.traced.module.modules()),
         "bias": "none",

@@ -62,7 +62,7 @@ def _modules_in(folder: ModelFolder | None) -> list[tuple[str, str]]:
 
 
 def can_build(folder: ModelFolder) -> bool:
-    """Whether Benday implements the model that its config describes. No weights are fetched to find out."""
+    """Return whether Benday implements the model that a config describes. No weights are fetched to find out."""
     if folder.has(ADAPTER_CONFIG):
         return True
     if not folder.has(CONFIG):

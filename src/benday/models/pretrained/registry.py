@@ -33,7 +33,7 @@ def model_type_of(config: Mapping[str, Any]) -> str:
 
 
 def architecture_of(config: Mapping[str, Any]) -> type[Architecture]:
-    """It refuses all that the config alone shows, so that no weights are fetched in vain."""
+    """Return the config's architecture. Refuse all that the config alone shows, so no weights are fetched in vain."""
     remedy = "For any other, export the model to ONNX with its own library, and give that file."
     if (model_type := model_type_of(config)) not in all_architectures():
         known = ", ".join(sorted(all_architectures()))
@@ -50,7 +50,7 @@ def architecture_of(config: Mapping[str, Any]) -> type[Architecture]:
 
 
 def kind_of(config: Mapping[str, Any], class_name: str | None = None) -> HeadKind:
-    """The head of that class, or of the config's own."""
+    """Return the kind of head of that class, or of the config's own."""
     classes, listed = architecture_of(config).classes(model_type_of(config)), config.get("architectures") or []
     class_name = class_name or (str(listed[0]) if isinstance(listed, list) and listed else None)
     if class_name is None:

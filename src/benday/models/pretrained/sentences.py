@@ -34,7 +34,7 @@ SentenceModule = tuple[str, str, Mapping[str, Any]]  # its class, its folder and
 
 
 def listed_modules(entries: list[Any]) -> Iterator[tuple[str, str]]:
-    """The class and the folder of each that follows the transformer."""
+    """Yield the class and the folder of each module that follows the transformer."""
     for entry in entries:
         full, folder = (str(entry.get(key) if isinstance(entry, dict) else entry) for key in ("type", "path"))
         name = full.rpartition(".")[2] if full.startswith("sentence_transformers.") else full

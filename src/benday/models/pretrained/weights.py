@@ -15,6 +15,8 @@ INITIAL_STD = 0.02
 
 
 class Weights:
+    """A pretrained model's arrays, found by name whichever prefix or old spelling they were saved with."""
+
     def __init__(
         self,
         arrays: Mapping[str, Array],

@@ -58,7 +58,10 @@ def write_files(folder: Path, files: Mapping[str, bytes | Mapping[str, Any]]) ->
 
 
 def write_weights(folder: Path, types: Mapping[str, Type], array_of: ArrayOf) -> None:
-    """A name such as "2_Dense/linear.weight" is of a module of sentence-transformers, and goes into its folder."""
+    """Write the safetensors files.
+
+    A name such as "2_Dense/linear.weight" is of a module of sentence-transformers, and goes into its folder.
+    """
     for place in {name.rpartition("/")[0] for name in types}:
         full_names = {name.rpartition("/")[2]: name for name in types if name.rpartition("/")[0] == place}
         own_types = {name: types[full_name] for name, full_name in full_names.items()}

@@ -67,7 +67,7 @@ class Blocks(NamedTuple):
 
 
 def _best_levels(values: Array, bits: int) -> tuple[Array, Array, Array]:
-    """The codes, scale and zero of each column. Each scale is fitted to its codes, and the closest fit wins."""
+    """Return the codes, scale and zero of each column. Each scale is fitted to its codes, and the closest fit wins."""
     top, low, high = 2**bits - 1, values.min(0, initial=0), values.max(0, initial=0)
     extent = np.where(high == low, 1, high - low)
     zeros, units = np.rint(-low / extent * top), values / extent * top

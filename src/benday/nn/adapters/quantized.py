@@ -12,6 +12,8 @@ CODES = {False: ".codes", True: ".transposed_codes"}
 
 
 class QuantizedLinear(Module):
+    """A linear layer whose weight is frozen, in blocks of 4 or 8 bits."""
+
     def __init__(self, layer: Linear, blocks: Blocks) -> None:
         self.in_features, self.out_features = layer.in_features, layer.out_features
         self.fan_in_fan_out, self.bias = layer.fan_in_fan_out, layer.bias

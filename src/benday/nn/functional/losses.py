@@ -10,6 +10,8 @@ from benday.nn.value import checking
 
 
 class ClassLabels(NamedTuple):
+    """Class numbers that are safe to index with."""
+
     checked: Tensor  # in range, with zero for those that are ignored
     counts: Tensor  # whether each is not ignored
 
@@ -67,7 +69,7 @@ def _require_shape(shape: Shape, wanted: Shape, what: str = "its target") -> Non
 
 
 def _reduced(terms: Tensor, reduction: str, weights: Tensor | None = None) -> Tensor:
-    """With no label to count, a mean is zero, where PyTorch's is NaN."""
+    """Apply the reduction. With no label to count, a mean is zero, where PyTorch's is NaN."""
     with checking("the loss", terms):
         require(reduction in ("mean", "sum", "none"), f"reduction is {reduction!r}, not 'mean', 'sum' or 'none'")
     if reduction != "mean":

@@ -15,6 +15,8 @@ from benday.nn.operations.sizes import Shape, Size
 
 
 class TensorType(NamedTuple):
+    """A shape, which may have symbolic sizes, and a dtype."""
+
     shape: Shape
     dtype: DType
 
@@ -33,6 +35,8 @@ class IrContext(Protocol):
 
 
 class OnnxValue(NamedTuple):
+    """An operand in the ONNX graph that is being written."""
+
     name: str
     shape: Shape
     dtype: DType

@@ -16,11 +16,15 @@ MOST_TRIALS = 64
 
 
 class Comparison(NamedTuple):
+    """A comparison of sizes that `forward` has made, and where."""
+
     text: str
     line: SourceLine
 
 
 class SymbolicTrace(NamedTuple):
+    """A trace with free axes."""
+
     trace: Trace
     branch: Comparison | None  # with one, the trace holds only for some sizes
 

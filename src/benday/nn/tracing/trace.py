@@ -29,6 +29,8 @@ def call_with_keywords(module: Module, inputs: dict[str, Tensor]) -> Any:
 
 
 class Trace:
+    """The operations that one run of `forward` has recorded, and the names of their values."""
+
     def __init__(self, module: Module, call: Call, input_types: Mapping[str, TensorType], is_training: bool) -> None:
         """Run `forward` once. `module` is left as it was."""
         first_number = next_number()

@@ -34,7 +34,7 @@ def write_file(
     metadata: Mapping[str, str],
     sources: Iterable[MappedFile] = (),
 ) -> None:
-    """`sources` are the files in which the arrays lie."""
+    """Write tensors as safetensors, atomically. `sources` are the files in which the arrays lie."""
     with replacing_path(path) as temporary:
         write_tensors(temporary, types, array_of, metadata)
         require_unchanged(sources)
@@ -79,7 +79,7 @@ class Checkpoint:
         return sorted(self._types.keys() - self.step_spec.state.keys())
 
     def device_metadata(self) -> dict[str, str]:
-        """A device's state leaves the frozen weights in its library, and has their digest."""
+        """Return the metadata of an exported step's state, which has only the digest of the frozen weights."""
         return self._metadata | {"frozen": digest_of_arrays(map(self.state.read, self._frozen))}
 
     def write(self, notes: Mapping[str, str]) -> None:

@@ -24,6 +24,8 @@ COMPACT = (",", ":")
 
 @dataclass(frozen=True)
 class DeviceState:
+    """The layout and the metadata of an exported step's state."""
+
     layout: StoreLayout
     #: What it belongs to, in a checkpoint's terms.
     metadata: Mapping[str, str]

@@ -15,10 +15,11 @@ def too_large(
 ) -> MemoryLimitError:
     remedies = "use a smaller batch"
     if step_spec.optimizer:
-        ways = [
-            *[f"{option('offload')} to a folder"] * (bool(step_spec.state_tensors) and not step_spec.offloads),
-            *[option("shard_weights")] * (step_spec.ranks > 1 and not step_spec.shards_weights),
-        ]
+        ways = []
+        if step_spec.state_tensors and not step_spec.offloads:
+            ways.append(f"{option('offload')} to a folder")
+        if step_spec.ranks > 1 and not step_spec.shards_weights:
+            ways.append(option("shard_weights"))
         first = f"set {option('memory_limit')} to that" if can_raise_limit else "free that much memory"
         remedies = (
             f"{first}, or shrink the rest with a smaller batch, {option('micro_batches')} or "
@@ -34,14 +35,20 @@ def too_large(
 
 
 def available_for(entry_point: EntryPoint, store: WeightStore, arena_bytes: int) -> int:
-    """The most that an image may take. The optimizer's state takes no host memory until a step touches it."""
+    """Return the most memory that an executable may take.
+
+    The optimizer's state takes no host memory until a step touches it.
+    """
     moments = sum(place.size for (kind, _), place in store.layout.state_tensors.items() if kind != "weight")
     untouched = moments if store.device.is_host and entry_point.purpose == "step" and not store.read(STEPS) else 0
     return store.device.available_bytes() + arena_bytes + store.layout.total_bytes - untouched
 
 
 def check_tensors(top: Graph) -> None:
-    """A tensor that is fused away takes no room, but computing one larger than the machine would take hours."""
+    """Refuse a tensor that is larger than the machine's memory.
+
+    Fused away it would take none, but computing it would take hours.
+    """
     ops = (op for graph in top.with_regions() for op in graph.ops)
     named = (tensor for op in ops for tensor in (*op.inputs, *op.outputs) if tensor.names)
     largest = max(named, key=lambda tensor: tensor.size, default=None)

@@ -1,4 +1,4 @@
-"""Keeps images between processes, so that a warm start plans nothing."""
+"""Keeps executables between processes, so that a warm start plans nothing."""
 
 import json
 import sys
@@ -22,13 +22,13 @@ from benday.ir.definition import DEFINITIONS
 from benday.models.modules.traced import ModuleNetwork
 from benday.runtime.compiling.pipeline import Compilation
 
-#: A larger image holds weights of its own, and the plan takes less time than the disk would.
+#: A larger executable holds weights of its own, and the plan takes less time than the disk would.
 LARGEST_CONSTANTS = 32 << 20
 IMPORTED_AT = time.time()
 
 
 class _ForeignError(Exception):
-    """A user's code has a say in the image, and nothing can tell when that code has changed."""
+    """A user's code has a say in the executable, and nothing can tell when that code has changed."""
 
 
 def _is_ours(subject: object) -> bool:
@@ -36,7 +36,7 @@ def _is_ours(subject: object) -> bool:
 
 
 def _described(subject: object) -> object:
-    """As JSON. It takes every field that it meets, so a new setting cannot be forgotten."""
+    """Return the subject as JSON, with every field that it has, so that a new setting cannot be forgotten."""
     if subject is None or isinstance(subject, str | bool | int | float | np.dtype | range):
         return repr(subject)
     if isinstance(subject, np.ndarray | np.generic):
@@ -61,9 +61,9 @@ def _described(subject: object) -> object:
 
 @cache
 def _compiler_digest() -> str | None:
-    """The package's own source, and the libraries that take part in folding and importing.
+    """Return a digest of the package's own source, and of the libraries that take part in folding and importing.
 
-    None if the source is not what this process runs, as after an upgrade under an open notebook.
+    It is None if the source is not what this process runs, as after an upgrade under an open notebook.
     """
     sources = sorted(Path(str(files("benday"))).rglob("*.py"))
     versions = sys.version, np.__version__, ml_dtypes.__version__, ONNX_VERSION
@@ -79,7 +79,7 @@ def _compiler_digest() -> str | None:
 
 
 def key_of(given: Compilation) -> str | None:
-    """None if its image cannot be kept."""
+    """Return the compile's key in the cache, or None if its executable cannot be kept."""
     compiler = _compiler_digest()
     if not compiler or not all(map(_is_ours, (*map(type, DEFINITIONS.values()), *CONVERTERS.values()))):
         return None

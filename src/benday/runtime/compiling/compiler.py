@@ -1,4 +1,4 @@
-"""Makes the images of one step spec, within its memory limit."""
+"""Makes the executables of one step spec, within its memory limit."""
 
 from collections.abc import Callable, Collection, Hashable, Mapping
 from functools import partial
@@ -27,6 +27,8 @@ SPARE_SHARE = 0.1
 
 
 class Compiler:
+    """Compiles the entry points of one step spec into executables, or finds them in the cache."""
+
     def __init__(self, step_spec: StepSpec, patterns: PatternSet, backend: Backend) -> None:
         self.step_spec, self.patterns, self.backend = step_spec, patterns, backend
         self._rules, switches = resolve(patterns)
@@ -39,7 +41,7 @@ class Compiler:
         self._planned: dict[Hashable, Compiled] = {}
 
     def kind_of(self, entry_point: EntryPoint, arrays: Arrays) -> Hashable:
-        """Calls of one kind run the same image."""
+        """Calls of one kind run the same executable."""
         described = (
             (n, a.shape, a.dtype, a.tobytes() if n in self.static_arguments else None) for n, a in arrays.items()
         )
@@ -67,7 +69,7 @@ class Compiler:
         return Plan(compiled.schedule, compiled.executable, self._options.in_place, compiled.applied, names)
 
     def executable(self, entry_point: EntryPoint, arrays: Arrays, available: int) -> Executable:
-        """Return an image that takes at most `room`: from the cache, or else compiled and kept there."""
+        """Return an executable that takes at most `available` bytes, from the cache or else newly compiled."""
 
         def find_or_compile(given: Compilation) -> Executable:
             key = key_of(given)
@@ -84,7 +86,7 @@ class Compiler:
         return self._with(find_or_compile, entry_point, arrays)
 
     def _within(self, available: int, given: Compilation, executable: Executable) -> Executable:
-        """Return the image if it fits the available memory, or else one that recomputes activations to fit."""
+        """Return the executable if it fits the available memory, or else one that recomputes activations to fit."""
         if executable.total_bytes <= available:
             return executable
         spare = int(SPARE_SHARE * max(available - executable.stored_bytes, 0))

@@ -32,7 +32,7 @@ LAST_RESORTS = 6
 
 @dataclass(frozen=True)
 class Compilation:
-    """All that decides an image."""
+    """All that decides an executable."""
 
     step_spec: StepSpec
     entry_point: EntryPoint
@@ -45,6 +45,8 @@ class Compilation:
 
 @dataclass
 class Compiled:
+    """What each stage of one compile has made."""
+
     program: Program
     schedule: Schedule
     executable: Executable
@@ -54,7 +56,7 @@ class Compiled:
 
 @contextmanager
 def _without_collection() -> Iterator[None]:
-    """The passes make many objects that stay alive, and scanning them for garbage would take a third of the time."""
+    """Turn garbage collection off. Scanning the passes' many live objects would take a third of the time."""
     was_on = gc.isenabled()
     gc.disable()
     try:
@@ -86,7 +88,7 @@ def compile_call(given: Compilation, recomputation: int = 0) -> Compiled:
 
 
 def compile_within(given: Compilation, limit: int | None) -> Compiled:
-    """The plan with the least recomputation that fits the limit or, if none does, the smallest found."""
+    """Return the plan with the least recomputation that fits the limit or, if none does, the smallest found."""
     best = compile_call(given)
     if limit is None or best.executable.total_bytes <= limit or not best.droppable_bytes:
         return best
@@ -100,7 +102,7 @@ def compile_within(given: Compilation, limit: int | None) -> Compiled:
 
 
 def _plan(program: Program, layout: StoreLayout, options: Options) -> Schedule:
-    """A slot's old and next values are two values in one buffer."""
+    """Plan the graph. A state tensor's old and next values share one buffer."""
     owners: dict[Value, Buffer] = {}
     buffers: dict[StateKey, Buffer] = {}
 

@@ -17,7 +17,7 @@ _Built = TypeVar("_Built")
 
 
 def types_in(model: Model, batch: Mapping[str, Array], names: Sequence[str]) -> dict[str, Type]:
-    """The types that a batch gives some tensors. It only imports the model, and copies no weight."""
+    """Return the types that a batch gives some tensors. It compiles nothing, and copies no weight."""
     step_spec, entry_point = step_spec_for(model), EntryPoint("evaluate", tuple(names))
     arrays = {
         name: converted(name, batch[name], signature.dtype) for name, signature in model.inputs.items() if name in batch

@@ -13,7 +13,7 @@ from benday.training.step_spec import StepSpec
 
 
 def step_spec_for(model: Model, also_weights: Iterable[str] = (), **settings: Any) -> StepSpec:
-    """It keeps the model's skeleton and constants alone, so dropping the `Model` frees the weights that train."""
+    """Return the model's step spec. It keeps only constants, so dropping the `Model` frees the weights that train."""
     frozen = (*model.frozen_weight_names, *sorted(model.low_precision_names))
     names = dict.fromkeys((*model.parameter_names, *also_weights, *frozen))
     types = {name: model.type_of(name) for name in names}

@@ -34,7 +34,7 @@ from benday.training.step_spec import GRADIENT, STEPS, EntryPoint
 def export_c(
     step: TrainStep, state: TrainState, exporter: ModelExporter, folder: PathLike, batch: Batch, name: str, target: str
 ) -> Library:
-    """With replicas, it is the step of one process, which rank 0 writes."""
+    """Write the step as a C library. With replicas it is the step of one process, which rank 0 writes."""
     check_prefix(name)
     step.follow_optimizer()
     processor, checkpoint = processor_named(target), state.checkpoint(folder)
@@ -72,7 +72,7 @@ def export_c(
                 )
             ),
             input_order=[*step_spec.network.inputs, *given],
-            unchecked=[each for each, array in given.items() if not is_finite(array)],
+            unchecked=[name for name, array in given.items() if not is_finite(array)],
             coefficients=list(_coefficients(step)),
             learning_rate=learning_rate_at(step.optimizer.lr, step.engine.counter(STEPS)),
             signature=device_state.signature,
@@ -105,7 +105,7 @@ def _images(
     fed = [
         name
         for name in own
-        if all(each in batch for each in validator.required_inputs(EntryPoint("evaluate", (name,))))
+        if all(needed in batch for needed in validator.required_inputs(EntryPoint("evaluate", (name,))))
     ]
     try:
         if names := tuple(dict.fromkeys((*fed, *asked))):
@@ -128,5 +128,7 @@ def _coefficients(train_step: TrainStep) -> Iterator[str]:
                 )
             rate *= own / usual
         step: Any = Formula("step")
-        for first, later in zip(*(optimizer.coefficients(settings, rate, each) for each in (0, step)), strict=True):
+        for first, later in zip(
+            *(optimizer.coefficients(settings, rate, at_step) for at_step in (0, step)), strict=True
+        ):
             yield text_of(later) if first == later else f"before ? {text_of(later)} : {text_of(first)}"

@@ -11,6 +11,8 @@ from benday.models.model import Model
 
 
 class FiniteGuard:
+    """Remembers which values were not finite at the start, and refuses any new ones."""
+
     def __init__(self, names: Iterable[str], array_of: Callable[[str], Array]) -> None:
         #: A model may come with some, such as a mask's. They may stay as they are.
         self._given = {name: array.copy() for name in names if not is_finite(array := array_of(name))}

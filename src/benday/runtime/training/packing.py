@@ -32,13 +32,15 @@ def inner_tensors(model: Model, outputs: Iterable[str], wanted: Iterable[str]) -
 
 
 class Packing:
+    """Decides for each batch whether its rows are packed, and into how many tokens."""
+
     def __init__(self, model: Model, step_spec: StepSpec) -> None:
         self._model, self._loss = model.without_arrays(model.arrays), step_spec.loss
         self._micro_batches = step_spec.micro_batches
         self._has_warned = False
 
     def applied(self, entry_point: EntryPoint, batch: Batch) -> EntryPoint:
-        """Return the request with the packed length for this batch, or for a series of batches with a leading axis."""
+        """Return the entry point with the packed length for this batch, or for batches along a leading axis."""
         if not isinstance(batch, Mapping) or PACKED_LENGTH not in batch or "attention_mask" not in batch:
             return entry_point
         is_token = as_numbers("attention_mask", batch["attention_mask"]) != 0

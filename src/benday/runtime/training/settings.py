@@ -26,6 +26,8 @@ Names = Iterable[str] | str
 
 @dataclass(frozen=True, kw_only=True)
 class TrainerSettings:
+    """The keyword arguments of `Trainer`."""
+
     trainable: Names | None = None
     frozen: Names = ()
     outputs: Names = ()
@@ -57,7 +59,7 @@ class TrainerSettings:
         return Path(self.offload).expanduser().absolute()
 
     def for_step_spec(self, replicas: Replicas | None) -> dict[str, Any]:
-        """Those that shape the graph of a step, as a `StepSpec` holds them."""
+        """Return the settings that shape the graph of a step, checked and as a `StepSpec` holds them."""
         if self.batch_norm not in get_args(BatchNorm):
             raise InputError(f"batch_norm is {self.batch_norm!r}. Choose 'file', 'train' or 'frozen'.")
         if self.precision not in list(PRECISIONS):
@@ -86,7 +88,7 @@ class TrainerSettings:
         }
 
     def scaling(self) -> tuple[Literal["fixed", "dynamic"] | None, float]:
-        """The kind of loss scaling, and the first scale."""
+        """Return the kind of loss scaling, and the first scale."""
         scale: object = self.loss_scale
         if scale is None and self.precision != "float16":
             return None, 1

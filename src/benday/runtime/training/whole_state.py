@@ -12,6 +12,8 @@ from benday.training.step_spec import StateKey
 
 
 class WholeState:
+    """Reads and writes the store's tensors whole, even if ranks hold shards of them."""
+
     def __init__(self, engine: Engine, replicas: Replicas | None) -> None:
         self.engine = engine
         step_spec = engine.compiler.step_spec
