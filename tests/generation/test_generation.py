@@ -121,7 +121,7 @@ def test_keys_and_values_are_written_in_place_and_nothing_compiles_for_a_token(n
     schedule = engine.compiler.compile(
         request, {name: np.zeros(shape, dtype) for name, shape, dtype, _ in described}
     ).schedule
-    smallest = min(place.size for (kind, _), place in engine.store.layout.state_tensors.items() if kind == "carried")
+    smallest = min(place.size for (kind, _), place in engine.store.layout.state_tensors.items() if kind == "kv_cache")
     assert max(entry.copied_bytes for entry in schedule.entries) < smallest
 
 
