@@ -6,6 +6,7 @@ from importlib import import_module, metadata
 
 import pytest
 
+from benday.api import selection
 from benday.formats.onnx.own_ops import OWN_OPS
 from benday.importer.node import CONVERTERS
 from benday.ir.definition import DEFINITIONS
@@ -107,6 +108,13 @@ def photos(tmp_path):
 def fresh_executables(monkeypatch):
     """For a test that changes the compiler itself, which no key can know of."""
     monkeypatch.setattr("benday.runtime.compiling.compiler.key_of", lambda _: None)
+
+
+@pytest.fixture(autouse=True)
+def forget_plugin_patterns():
+    """A plugin's patterns join every later compile of the process, so those that a test loads are gone after it."""
+    yield
+    selection._from_files.clear()
 
 
 @pytest.fixture
