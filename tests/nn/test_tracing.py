@@ -1,5 +1,7 @@
 """What `trace` takes, what it refuses, and what a traced model works with."""
 
+import operator
+
 import numpy as np
 import pytest
 
@@ -56,6 +58,40 @@ def test_a_mistake_is_reported_at_the_users_line_with_the_shapes(function, messa
     with pytest.raises(bd.ModelError, match=message) as raised:
         bd.trace(Function(function), ROWS)
     assert f"{__file__}, line {function.__code__.co_firstlineno} (`" in str(raised.value)
+
+
+def added_in_place(x):
+    x += 1
+    return x
+
+
+IN_PLACE = [
+    added_in_place,
+    lambda x: operator.isub(x, 1),
+    lambda x: operator.imul(x, 2),
+    lambda x: operator.itruediv(x, 2),
+    lambda x: F.hardtanh(x, inplace=True),
+    *(kind(inplace=True) for kind in (nn.ReLU, nn.ReLU6, nn.SiLU, nn.Mish, nn.Hardsigmoid, nn.Hardswish)),
+    *(kind(inplace=True) for kind in (nn.LeakyReLU, nn.ELU, nn.Dropout)),
+]
+
+
+@pytest.mark.parametrize("change", IN_PLACE)
+def test_a_tensor_that_pytorch_overwrites_cannot_be_used_again(change):
+    def returns_the_old_tensor(self, x):
+        hidden = self.layer(x)
+        change(hidden)
+        return hidden
+
+    for function in (returns_the_old_tensor, lambda self, x: x + change(x)):
+        with pytest.raises(bd.ModelError, match=r"test_tracing.py, line \d+.*used again later"):
+            bd.Trainer(bd.trace(Function(function), ROWS), bd.MSE("output")).plan({"x": normal(4, 5)})
+
+
+def test_the_result_of_an_in_place_change_and_the_original_of_a_clone_can_be_used():
+    module = Function(lambda self, x: {"y": x + F.relu(added_in_place(x.clone()), inplace=True)})
+    x = normal(4, 5)
+    np.testing.assert_allclose(bd.Runner(bd.trace(module, ROWS)).run({"x": x})["y"], x + np.maximum(x + 1, 0), 1e-6)
 
 
 def test_a_mistake_that_only_a_batch_shows_is_reported_there_too():

@@ -79,6 +79,7 @@ class StoredTensor(Tensor):
 
     @data.setter
     def data(self, values: Any) -> None:
+        self.overwritten_at = None  # `weight.data *= 2` assigns its result here
         self.copy_(values)
 
     def initialize(self, make: Callable[[tuple[int, ...]], Array]) -> Self:

@@ -214,7 +214,9 @@ class Tensor(Value):
         """Return the tensor itself. The compiler chooses the layout in memory."""
         return self
 
-    clone = contiguous
+    def clone(self) -> Tensor:
+        """Return an equal tensor, which `+=` and `inplace=True` can replace while this one stays in use."""
+        return apply(shapes.Reshape(self.shape), self)
 
     # Parts
 
@@ -328,6 +330,18 @@ class Tensor(Value):
 
     def __truediv__(self, other: Operand) -> Tensor:
         return _map("Div", *(operand._as_float() for operand in promoted(self, other)))
+
+    def __iadd__(self, other: Operand) -> Tensor:
+        return overwrite(self, self + other)
+
+    def __isub__(self, other: Operand) -> Tensor:
+        return overwrite(self, self - other)
+
+    def __imul__(self, other: Operand) -> Tensor:
+        return overwrite(self, self * other)
+
+    def __itruediv__(self, other: Operand) -> Tensor:
+        return overwrite(self, self / other)
 
     def __rtruediv__(self, other: Operand) -> Tensor:
         return promoted(other, self)[0] / self
@@ -557,9 +571,18 @@ Operand = Tensor | Number | SymbolicSize | Array
 
 def apply(operation: Operation, *inputs: Tensor) -> Tensor:
     """Record an operation on those tensors, and return its result."""
+    for operand in inputs:
+        operand.refuse_if_overwritten()
     with checking(operation.describe(), *inputs):
         shape, dtype = operation.output_type([TensorType(x.shape, x.dtype) for x in inputs])
     return Tensor(shape, dtype, operation, inputs)
+
+
+def overwrite(input: Tensor, result: Tensor, inplace: Bool = True) -> Tensor:
+    """Return `result`. Where PyTorch would write it over `input`, any later use of `input` is refused."""
+    if inplace and result is not input:
+        input.overwritten_at = calling_line()
+    return result
 
 
 def _map(op_type: str, *inputs: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterable, Sequence
 
-from benday.base.errors import MismatchError
+from benday.base.errors import MismatchError, ModelError
 from benday.ir.types import DType, RuleError
 from benday.nn.context import SourceLine, calling_line, current_scope
 from benday.nn.operations.operation import Operation
@@ -20,7 +20,10 @@ def next_number() -> int:
 
 
 class Value:
-    """It has a type but no numbers. `Tensor` adds PyTorch's methods to it."""
+    """A traced value, with a shape and a dtype but no numbers. `Tensor` adds PyTorch's methods to it."""
+
+    #: The line of the `+=` or `inplace=True` with which PyTorch would have overwritten this value.
+    overwritten_at: SourceLine | None = None
 
     def __init__(
         self, shape: Shape, dtype: DType, operation: Operation | None = None, inputs: Sequence[Value] = ()
@@ -32,6 +35,14 @@ class Value:
 
     def describe(self) -> str:
         return f"{self.dtype.name}{list(self.shape)}"
+
+    def refuse_if_overwritten(self) -> None:
+        """Raise if PyTorch would have overwritten this value, since using it would then give other numbers."""
+        if self.overwritten_at is not None:
+            raise ModelError(
+                f"{self.overwritten_at}: PyTorch overwrites a tensor here, and that tensor is used again later. "
+                "Tensors never change in place in benday.nn, so assign the result and use that, or clone the tensor."
+            )
 
 
 def ancestors(values: Iterable[Value]) -> list[Value]:

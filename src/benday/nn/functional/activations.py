@@ -1,30 +1,30 @@
-"""Activations and dropout. `inplace` changes no result: the compiler decides where a tensor is overwritten."""
+"""Activations and dropout. After `inplace=True`, only the result may be used, and no longer the input."""
 
 from benday.ir.types import require
 from benday.nn.operations.elementwise import Dropout, Elementwise, Gelu
-from benday.nn.tensor import Tensor, apply, where
+from benday.nn.tensor import Tensor, apply, overwrite, where
 from benday.nn.value import checking
 
 
 def relu(input: Tensor, inplace: bool = False) -> Tensor:
-    return input.relu()
+    return overwrite(input, input.relu(), inplace)
 
 
 def hardtanh(input: Tensor, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False) -> Tensor:
-    return where(input <= min_val, min_val, where(input >= max_val, max_val, input))
+    return overwrite(input, where(input <= min_val, min_val, where(input >= max_val, max_val, input)), inplace)
 
 
 def relu6(input: Tensor, inplace: bool = False) -> Tensor:
-    return hardtanh(input, 0.0, 6.0)
+    return hardtanh(input, 0.0, 6.0, inplace)
 
 
 def leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = False) -> Tensor:
-    return where(input > 0, input, input * negative_slope)
+    return overwrite(input, where(input > 0, input, input * negative_slope), inplace)
 
 
 def elu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
     is_positive = input > 0
-    return where(is_positive, input, input.masked_fill(is_positive, 0).expm1() * alpha)
+    return overwrite(input, where(is_positive, input, input.masked_fill(is_positive, 0).expm1() * alpha), inplace)
 
 
 def gelu(input: Tensor, approximate: str = "none") -> Tensor:
@@ -32,7 +32,7 @@ def gelu(input: Tensor, approximate: str = "none") -> Tensor:
 
 
 def silu(input: Tensor, inplace: bool = False) -> Tensor:
-    return apply(Elementwise("Silu"), input)
+    return overwrite(input, apply(Elementwise("Silu"), input), inplace)
 
 
 def softplus(input: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
@@ -45,15 +45,15 @@ def logsigmoid(input: Tensor) -> Tensor:
 
 
 def mish(input: Tensor, inplace: bool = False) -> Tensor:
-    return input * softplus(input).tanh()
+    return overwrite(input, input * softplus(input).tanh(), inplace)
 
 
 def hardsigmoid(input: Tensor, inplace: bool = False) -> Tensor:
-    return relu6(input + 3) / 6
+    return overwrite(input, relu6(input + 3) / 6, inplace)
 
 
 def hardswish(input: Tensor, inplace: bool = False) -> Tensor:
-    return input * hardsigmoid(input)
+    return overwrite(input, input * hardsigmoid(input), inplace)
 
 
 def glu(input: Tensor, dim: int = -1) -> Tensor:
@@ -73,4 +73,6 @@ def log_softmax(input: Tensor, dim: int) -> Tensor:
 def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
     with checking("dropout", input):
         require(0 <= p < 1, f"its probability is {p}, and must be from 0 up to 1")
-    return apply(Dropout(float(p) if training else 0), input) if p else input
+    if not p:
+        return input
+    return overwrite(input, apply(Dropout(float(p) if training else 0), input), inplace and training)

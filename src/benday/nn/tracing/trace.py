@@ -38,6 +38,8 @@ class Trace:
         context = TraceContext(is_training, {id(child): name for name, child in module.named_modules()})
         #: What `forward` returned, by name.
         self.outputs = _named_outputs(_run(context, call, module, inputs), type(module).__name__)
+        for output in self.outputs.values():
+            output.refuse_if_overwritten()
         stored_names = {tensor.key: name for name, tensor in module.named_tensors(StoredTensor)}
         taken = {*inputs, *stored_names.values()}
         for name in taken.intersection(self.outputs):
