@@ -26,7 +26,7 @@ from benday.formats.onnx.protos import (
 )
 from benday.ir.arrays import read_only
 from benday.ir.network import Signature
-from benday.ir.types import FLOAT32, Array, Shape, Type
+from benday.ir.types import FLOAT32, Array, Type
 
 
 @dataclass(frozen=True)
@@ -148,10 +148,6 @@ class OnnxGraph:
     @property
     def all_output_names(self) -> set[str]:
         return {info.name for graph in all_graphs(self.graph) for info in graph.output}
-
-    @property
-    def initializer_shapes(self) -> dict[str, Shape]:
-        return {tensor.name: tuple(tensor.dims) for tensor in self.graph.initializer}
 
     @property
     def initializer_metadata(self) -> dict[str, dict[str, str]]:
