@@ -69,7 +69,7 @@ def _holds_verdicts(table: Table, place: int) -> bool:
         is_doubtful = values <= DOUBTFUL_GOOD | DOUBTFUL_BAD and not values.isdisjoint(DOUBTFUL_BAD)
     if is_doubtful:
         raise InputError(
-            f"The column {name!r} of {table.name} may hold classes or amounts, or mark the answers to avoid. Write "
+            f"The column {name!r} of {table.name} may hold classes or scores, or mark the answers to avoid. Write "
             "true and false if it marks them, or rename the column to learn them all."
         )
     return False

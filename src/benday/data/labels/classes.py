@@ -87,7 +87,7 @@ def are_classes(labels: Sequence[str]) -> bool:
         return True
     if len(keys) > FEW_CLASSES and not keys <= set(map(str, range(len(keys) + 1))):
         raise InputError(
-            f"The labels are {len(keys):,} different whole numbers, which may be classes or amounts. "
+            f"The labels are {len(keys):,} different whole numbers, which may be classes or regression targets. "
             f"Give {option('task', 'classify')} or {option('task', 'regress')}."
         )
     return True
