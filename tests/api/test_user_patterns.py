@@ -1,4 +1,4 @@
-"""Patterns from outside: the face that they see, the rewriter, the searches, and what happens when they go wrong."""
+"""Patterns from outside: the view that they see, the rewriter, the searches, and what happens when they go wrong."""
 
 import numpy as np
 import pytest

@@ -12,7 +12,7 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.fixture
-def spoil(emulated, monkeypatch, fresh_executables):
+def corrupt(emulated, monkeypatch, fresh_executables):
     """Changes the text of every kernel from here on."""
 
     def change(old, new):
@@ -42,9 +42,9 @@ PRODUCT = running(lambda op, x, y: x @ op.Slice(y, [0], [20], [1]), (30, 150), (
     ],
     ids=["before a read", "before a write", "between tiles"],
 )
-def test_a_missing_barrier(work, old, new, spoil):
+def test_a_missing_barrier(work, old, new, corrupt):
     assert_as_on_cpu(work)
-    spoil(old, new)
+    corrupt(old, new)
     with pytest.raises((AssertionError, bd.ToolchainError), match=r"depends on the order|nan location|ILLEGAL_ADDRESS"):
         assert_as_on_cpu(work)
 
@@ -59,8 +59,8 @@ def test_a_missing_barrier(work, old, new, spoil):
     ],
     ids=["past the arena", "past shared memory", "misaligned", "a barrier that not all meet"],
 )
-def test_a_bad_index(old, new, error, spoil):
-    spoil(old, new)
+def test_a_bad_index(old, new, error, corrupt):
+    corrupt(old, new)
     with pytest.raises(bd.ToolchainError, match=error):
         SOFTMAX("cuda")
 

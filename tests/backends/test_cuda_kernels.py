@@ -202,7 +202,7 @@ def test_attention(name, sizes, dtype):
 @pytest.mark.parametrize("fill", [-3.4e38, -np.inf])
 def test_attention_skips_only_the_tiles_that_masks_empty(fill):
     form, arrays = (
-        replace(FORMS["plain"][0], mends=True),
+        replace(FORMS["plain"][0], zero_for_nan=True),
         arrays_for((3, 1, 1, 70, 200, 4, 4), ("mask", "fill"), "float32"),
     )
     is_real = np.stack([np.arange(200) < 50, np.arange(200) > 140, np.zeros(200, bool)])

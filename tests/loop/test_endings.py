@@ -47,7 +47,7 @@ def before_step(monkeypatch, number, action):
     monkeypatch.setattr(bd.Trainer, "step", acting)
 
 
-def spoil(trainer):
+def corrupt(trainer):
     trainer.parameters["second.bias"] = [0, np.nan, 0]
 
 
@@ -76,7 +76,7 @@ def test_a_weight_may_stay_infinite_but_not_become_so_by_rounding():
 def test_a_run_that_diverges_names_the_step_and_keeps_its_best_epoch(data, monkeypatch):
     job, scored, validate = bd.prepare("m.onnx", data, validation=0.25), [], training.validate
     monkeypatch.setattr(training, "validate", lambda *given: scored.append(validate(*given)) or scored[-1])
-    before_step(monkeypatch, 14, spoil)
+    before_step(monkeypatch, 14, corrupt)
     with pytest.raises(bd.NonFiniteError, match=r"after step 13\..* are in out\.interrupted\.onnx"):
         bd.finetune(job, "out.onnx", steps=40, lr=0.5, patience=99 if data == "data.csv" else None)
     assert not Path("out.onnx").exists()

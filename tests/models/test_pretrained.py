@@ -64,7 +64,7 @@ def test_old_names_spare_buffers_and_pretraining_heads():
 
 def test_tensors_that_the_config_has_no_use_for_get_a_caution():
     (caution,) = bd.load(write_recorded("m", "LlamaModel", attention_bias=False)).load_warnings
-    assert "8 of the checkpoint's tensors" in caution
+    assert "8 of the stored tensors" in caution
 
 
 def test_a_head_with_values_of_its_own_is_not_tied():
@@ -105,7 +105,7 @@ def test_an_absurd_size_in_the_config_is_refused_before_memory_is_taken_for_it(n
 
 
 @pytest.mark.parametrize(
-    ("spoil", "message"),
+    ("corrupt", "message"),
     [
         (lambda path: path.write_bytes(path.read_bytes()[:-9]), "truncated"),
         (lambda path: path.write_bytes(b""), "truncated"),
@@ -124,8 +124,8 @@ def test_an_absurd_size_in_the_config_is_refused_before_memory_is_taken_for_it(n
         (lambda path: rewrite("m", lambda all: {k: v.astype(np.int8) for k, v in all.items()}), "unquantized"),
     ],
 )
-def test_damaged_files(spoil, message):
-    spoil(Path(write_recorded("m", "BertModel"), "model.safetensors"))
+def test_damaged_files(corrupt, message):
+    corrupt(Path(write_recorded("m", "BertModel"), "model.safetensors"))
     with pytest.raises(bd.ModelError, match=message):
         bd.load("m")
 

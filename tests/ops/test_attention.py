@@ -67,7 +67,7 @@ def test_a_target_with_no_kernel_for_it_gets_plain_ops(name, monkeypatch):
     form, roles = FORMS[name]
     arrays = arrays_for((1, 2, 1, 260, 9, 3, 2), roles)
     expected = results_of(trainer_for(form, arrays), arrays)
-    monkeypatch.setattr(machine, "TARGET", replace(TARGET, whole_ops=(), product_types=()))
+    monkeypatch.setattr(machine, "TARGET", replace(TARGET, fused_ops=(), product_types=()))
     trainer = trainer_for(form, arrays, outputs=["grad:keys"])
     nodes = {type(node) for entry in trainer.plan(arrays)._schedule.entries for node in entry.nodes}
     assert nodes.isdisjoint((FusedKernel, Contraction))

@@ -79,8 +79,11 @@ def test_a_fused_chain_takes_its_highest_priority_and_a_veto_closes_it():
     assert "fused away" in fused.explain("c")
     assert not planned(CHAIN, patterns=bd.Patterns(), priorities={"c": {"ExpInplace": 0}}).shares_storage("x", "y")
     rivals = "a = Neg(x) b = Tanh(a) c = Abs(x) d = Sin(c) y = MatMul(b, d)"
-    for wished, winner in (({"a": {"NegInplace": 50}}, "b"), ({"a": {"NegInplace": 50}, "d": {"SinInplace": 60}}, "d")):
-        plan = planned(rivals, patterns=bd.Patterns(), priorities=wished)
+    for preferred, winner in (
+        ({"a": {"NegInplace": 50}}, "b"),
+        ({"a": {"NegInplace": 50}, "d": {"SinInplace": 60}}, "d"),
+    ):
+        plan = planned(rivals, patterns=bd.Patterns(), priorities=preferred)
         assert [name for name in "bd" if plan.shares_storage("x", name)] == [winner]
 
 
@@ -212,10 +215,10 @@ def test_a_default_placement_is_refused_if_it_raises_the_peak():
         c = Concat <axis = 1> (a, b) s = ReduceSum(c) y = Add(k, s)"""
     weights = {"w": normal(16, 256), "v": normal(256, 16)}
     default = planned(nodes, shape=(16, 16), **weights)
-    wished = planned(nodes, shape=(16, 16), priorities={"c": {"ConcatInplace": 10}}, **weights)
+    preferred = planned(nodes, shape=(16, 16), priorities={"c": {"ConcatInplace": 10}}, **weights)
     assert "raise the peak" in default.explain("c")
-    assert (default.copied_bytes, wished.copied_bytes) == (16 * 16 * 4, 0)
-    assert default.lower_bound_bytes < wished.lower_bound_bytes
+    assert (default.copied_bytes, preferred.copied_bytes) == (16 * 16 * 4, 0)
+    assert default.lower_bound_bytes < preferred.lower_bound_bytes
 
 
 def test_priorities_survive_saving_and_wrong_ones_are_refused(tmp_path):

@@ -55,7 +55,7 @@ def with_metadata(path, **changes):
 
 
 @pytest.mark.parametrize(
-    ("spoil", "message"),
+    ("corrupt", "message"),
     [
         (lambda path: path.write_bytes(path.read_bytes()[:-9]), "truncated"),
         (lambda path: path.unlink(), "missing"),
@@ -67,12 +67,12 @@ def with_metadata(path, **changes):
         (lambda path: bd.Trainer(perceptron(dropout=0.5), LOSS).save(path), "another model"),
     ],
 )
-def test_an_unfit_checkpoint_is_refused_by_name_and_changes_nothing(spoil, message, tmp_path):
+def test_an_unfit_checkpoint_is_refused_by_name_and_changes_nothing(corrupt, message, tmp_path):
     trainer, path = bd.Trainer(perceptron(), LOSS), tmp_path / "state.safetensors"
     trainer.save(path)
     trainer.step(labelled())
     before = stored(trainer)
-    spoil(path)
+    corrupt(path)
     with pytest.raises(bd.ModelError, match=rf"state\.safetensors.*{message}"):
         trainer.restore(path)
     assert stored(trainer) == before

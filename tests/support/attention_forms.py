@@ -13,9 +13,9 @@ FORMS = {
     "filled": (Form(0.3), ("bias", "offset", "mask", "fill")),
     "with a fill that is added": (Form(0.3, adds_fill=True), ("bias", "mask", "fill")),
     "causal": (Form(0.3, band=(-999, 2)), ()),
-    "windowed, with empty rows": (Form(0.3, band=(-40, -2), mends=True), ("bias",)),
-    "in segments": (Form(0.3, mends=True), ("query_segments", "key_segments")),
-    "thinned": (Form(0.3, dropout=0.25), ("keep", "key")),
+    "windowed, with empty rows": (Form(0.3, band=(-40, -2), zero_for_nan=True), ("bias",)),
+    "in segments": (Form(0.3, zero_for_nan=True), ("query_segments", "key_segments")),
+    "with dropout": (Form(0.3, dropout=0.25), ("keep", "key")),
 }
 
 

@@ -14,7 +14,7 @@ from support.helpers import assert_same, labelled, normal, parse, perceptron
 from support.internals import stored
 
 LOSS = bd.CrossEntropy("logits")
-NARROW = {"float16": np.float16, "bfloat16": ml_dtypes.bfloat16}
+LOW_PRECISION = {"float16": np.float16, "bfloat16": ml_dtypes.bfloat16}
 RECORDED = SUPPORT / "recorded"
 
 
@@ -25,9 +25,9 @@ def relative_error(found, expected):
     return np.linalg.norm(joined[0] - joined[1]) / np.linalg.norm(joined[1])
 
 
-@pytest.mark.parametrize("precision", NARROW)
+@pytest.mark.parametrize("precision", LOW_PRECISION)
 def test_conversions_match_numpy_bit_for_bit(precision):
-    dtype, b = NARROW[precision], bd.Builder()
+    dtype, b = LOW_PRECISION[precision], bd.Builder()
     every = np.arange(2**16, dtype=np.uint16).view(dtype)
     wide = every.astype(np.float32)
     near_ties = (wide.view(np.uint32)[:, None] + np.array([0xFFF, 0x1000, 0x1001, 0x8000, 0x8001], np.uint32)).view(
@@ -65,7 +65,7 @@ def test_gradients_are_near_those_of_float32_whatever_the_patterns(name, precisi
         assert 0 < relative_error(found, exact) < (0.02 if precision == "float16" else 0.12)
 
 
-@pytest.mark.parametrize("precision", NARROW)
+@pytest.mark.parametrize("precision", LOW_PRECISION)
 def test_the_arena_shrinks_and_the_state_does_not(precision):
     ids = np.zeros((16, 128), np.int64)
     plans = [
@@ -76,7 +76,7 @@ def test_the_arena_shrinks_and_the_state_does_not(precision):
     assert plans[1].state_bytes == plans[0].state_bytes
 
 
-@pytest.mark.parametrize("precision", NARROW)
+@pytest.mark.parametrize("precision", LOW_PRECISION)
 @pytest.mark.parametrize(
     "masking", ["d = Sub(one, keep) b = Mul(d, low) m = Add(s, b)", "c = Cast <to = 9> (keep) m = Where(c, s, low)"]
 )

@@ -101,27 +101,27 @@ class OpView:
 
 def tensor_view(tensor: Tensor) -> TensorView:
     """Return the tensor's view. It is always the same object, so that patterns can compare with `is`."""
-    if not isinstance(tensor.face, TensorView):
-        tensor.face = TensorView(tensor)
-    return tensor.face
+    if not isinstance(tensor.wrapper, TensorView):
+        tensor.wrapper = TensorView(tensor)
+    return tensor.wrapper
 
 
 def op_view(op: Op) -> OpView:
-    if not isinstance(op.face, OpView):
-        op.face = OpView(op)
-    return op.face
+    if not isinstance(op.wrapper, OpView):
+        op.wrapper = OpView(op)
+    return op.wrapper
 
 
-def tensor_behind(face: object) -> Tensor:
-    if not isinstance(face, TensorView):
-        raise InputError(f"{face!r} is not a tensor of the graph. For a number or an array, use rewriter.constant.")
-    return face._tensor
+def tensor_behind(view: object) -> Tensor:
+    if not isinstance(view, TensorView):
+        raise InputError(f"{view!r} is not a tensor of the graph. For a number or an array, use rewriter.constant.")
+    return view._tensor
 
 
-def op_behind(face: object) -> Op:
-    if not isinstance(face, OpView):
-        raise InputError(f"{face!r} is not an op of the graph.")
-    return face._op
+def op_behind(view: object) -> Op:
+    if not isinstance(view, OpView):
+        raise InputError(f"{view!r} is not an op of the graph.")
+    return view._op
 
 
 def _check_choice(name: str, value: object, choices: Any) -> None:

@@ -43,7 +43,7 @@ class BuildCache:
 
     def __init__(self, folder: Path, limit: int) -> None:
         self.folder, self.limit = folder, limit
-        self._room = 0  # what may be added before it is worth measuring the folder again
+        self._bytes_until_measuring = 0  # what may be added before it is worth measuring the folder again
 
     def read(self, name: str) -> bytes | None:
         stored = self._used(name) or b""
@@ -85,11 +85,11 @@ class BuildCache:
         finally:
             if os.getpid() == owner:  # a forked child that drops this leaves its parent's work alone
                 shutil.rmtree(path, ignore_errors=True)
-        if self._room < 0:
+        if self._bytes_until_measuring < 0:
             self.trim()
 
     def publish(self, path: Path) -> None:
-        self._room -= round_up(path.stat().st_size, BLOCK_BYTES)
+        self._bytes_until_measuring -= round_up(path.stat().st_size, BLOCK_BYTES)
         try:
             path.replace(self.folder / path.name)
         except PermissionError:  # on Windows, another process has the same entry open
@@ -121,7 +121,7 @@ class BuildCache:
                     path.unlink(missing_ok=True)
                     total -= size
         # Other processes add files too, so this one looks again well before it alone could fill the rest.
-        self._room = max(self.limit - total, 0) // 4
+        self._bytes_until_measuring = max(self.limit - total, 0) // 4
 
 
 @cache

@@ -74,7 +74,7 @@ class WeightStore:
         self.state = device.allocate(layout.state_bytes)
         self.file = StateFile(offload, layout.file_bytes) if offload else None
         #: The tensors that a failed step may have changed in part, each with the cause, until they are written again.
-        self._spoiled: dict[StateKey, str] = {}
+        self._corrupted: dict[StateKey, str] = {}
         self._borrowed: dict[str, Allocation] = {}
         #: Replaced whenever a weight moves, so that an executable can tell whether its addresses still hold.
         self.version = object()
@@ -87,21 +87,21 @@ class WeightStore:
             self._borrowed[name] = self.device.adopt(self._constants[name])
         return self._borrowed[name]
 
-    def spoil(self, cause: CorruptedStateError) -> None:
+    def mark_corrupted(self, cause: CorruptedStateError) -> None:
         changing = (key for key in (*self.layout.state_tensors, *self.layout.offloaded) if key not in COUNTERS)
-        self._spoiled = dict.fromkeys(changing, str(cause))
+        self._corrupted = dict.fromkeys(changing, str(cause))
 
     def flush(self) -> None:
         try:
             if self.file:
                 self.file.flush()
         except CorruptedStateError as cause:
-            self.spoil(cause)
+            self.mark_corrupted(cause)
             raise
 
     def require_intact(self, key: StateKey | None = None) -> None:
         """Raise if a failed update has corrupted the tensor `key`, or any tensor if there is no `key`."""
-        if self._spoiled and (cause := self._spoiled.get(key or next(iter(self._spoiled)))):
+        if self._corrupted and (cause := self._corrupted.get(key or next(iter(self._corrupted)))):
             raise CorruptedStateError(
                 f"An update failed half way, so this state is of no use. {cause} Restore a checkpoint."
             )
@@ -127,7 +127,7 @@ class WeightStore:
             self.file.write(place.offset, _in_memory_order(np.asarray(array, place.dtype), place))
         else:
             self._move(key, array)
-        self._spoiled.pop(key, None)
+        self._corrupted.pop(key, None)
 
     def _move(self, key: StateKey, array: ArrayLike) -> None:
         place = self.layout.frozen[key[1]]

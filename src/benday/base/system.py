@@ -69,7 +69,7 @@ def default_threads(processes: int = 1) -> int:
     return min(cores, int(asked) or cores) if asked.isdecimal() else cores
 
 
-def _rooms() -> Iterator[int]:
+def _available_in_cgroups() -> Iterator[int]:
     """Yield the bytes available under each cgroup limit. Cached files can be evicted, so they do not count as used."""
     for folder in _control_groups("memory"):
         limit = (_text(folder / "memory.max") or _text(folder / "memory.limit_in_bytes")).strip()
@@ -79,23 +79,23 @@ def _rooms() -> Iterator[int]:
             yield int(limit) - sum(int(counts.get(name, 0)) for name in used)
 
 
-def _rooms_under_ulimit() -> list[int]:
+def _available_under_ulimit() -> list[int]:
     """Return the bytes available under each ulimit.
 
     Batch systems limit a job's address space (ulimit -v) or its data segment (ulimit -d).
     """
-    rooms: list[int] = []
+    available: list[int] = []
     if sys.platform == "linux":
         process = psutil.Process()
         for resource, counter in ((psutil.RLIMIT_AS, "vms"), (psutil.RLIMIT_DATA, "data")):
             limit = process.rlimit(resource)[0]
             if limit != psutil.RLIM_INFINITY:
-                rooms.append(max(limit - int(getattr(process.memory_info(), counter)), 0))
-    return rooms
+                available.append(max(limit - int(getattr(process.memory_info(), counter)), 0))
+    return available
 
 
 def available_bytes() -> int:
-    return min([psutil.virtual_memory().available, *_rooms(), *_rooms_under_ulimit()])
+    return min([psutil.virtual_memory().available, *_available_in_cgroups(), *_available_under_ulimit()])
 
 
 def physical_bytes() -> int:

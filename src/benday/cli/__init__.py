@@ -38,7 +38,7 @@ def benday(
         bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
     ] = False,
 ) -> None:
-    """Train and fine-tune the hub's checkpoints and ONNX models on a CPU or a GPU. Start with `benday demo`."""
+    """Train and fine-tune pretrained models and ONNX models on a CPU or a GPU. Start with `benday demo`."""
 
 
 def main() -> None:

@@ -23,7 +23,7 @@ ModelArgument = Annotated[
     str,
     typer.Argument(
         metavar="MODEL",
-        help="An ONNX file, the folder of a checkpoint or an adapter, or hf://OWNER/REPO[@REVISION][/PATH].",
+        help="An ONNX file, the folder of a pretrained model or an adapter, or hf://OWNER/REPO[@REVISION][/PATH].",
         show_default=False,
     ),
 ]

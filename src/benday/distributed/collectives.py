@@ -67,13 +67,13 @@ class Collectives:
         steps: int,
         terms: float,
         own: Sequence[Transfer],
-        fill_share: Callable[[int, Array], None],
+        fill_shard: Callable[[int, Array], None],
     ) -> None:
-        """All ranks must make one together. `fill_share` puts this rank's shard of a bucket of weights in a vector."""
-        self._replicas, self._communication_thread, self._fill_share = (
+        """All ranks must make one together. `fill_shard` puts this rank's shard of a bucket of weights in a vector."""
+        self._replicas, self._communication_thread, self._fill_shard = (
             replicas,
             replicas.communication_thread,
-            fill_share,
+            fill_shard,
         )
         same = call, steps, _digest(transfer for transfer in own if transfer.kind != GATHER)
         answers = replicas.agree((same, _digest(own), terms))
@@ -97,7 +97,7 @@ class Collectives:
         transfer, communication_thread, replicas = self._next, self._communication_thread, self._replicas
         shard = target.reshape(replicas.size, -1)[replicas.rank] if transfer.kind in (GATHER, "AllGather") else None
         if shard is not None and transfer.kind == GATHER:
-            self._fill_share(transfer.subject[0], shard)
+            self._fill_shard(transfer.subject[0], shard)
         elif shard is not None:
             shard[...] = source
         self._started += 1

@@ -67,7 +67,7 @@ class _Failed(NamedTuple):
     outcome: str
 
 
-class _Errand(NamedTuple):
+class _Request(NamedTuple):
     """A request from one rank that all ranks run together."""
 
     helper: int
@@ -137,18 +137,18 @@ class Replicas:
         while True:
             with self.in_contact():
                 answers: list[Any] = self._communicator.allgather((problem, value))
-            askers = {sent: rank for rank, (_, sent) in reversed([*enumerate(answers)]) if isinstance(sent, _Errand)}
+            askers = {sent: rank for rank, (_, sent) in reversed([*enumerate(answers)]) if isinstance(sent, _Request)}
             if not askers:
                 self._is_broken = any(reported == DEPARTED for reported, _ in answers)
                 return answers
             own = None
             for request, asker in askers.items():
                 outcome = self._outcome_of(request, asker, given if asker == self.rank else None)
-                own = outcome if isinstance(value, _Errand) and request == value else own
-            if isinstance(value, _Errand):
+                own = outcome if isinstance(value, _Request) and request == value else own
+            if isinstance(value, _Request):
                 return [own]
 
-    def _outcome_of(self, request: _Errand, asker: int, given: Array | None) -> Array | Exception:
+    def _outcome_of(self, request: _Request, asker: int, given: Array | None) -> Array | Exception:
         try:
             with self.together():
                 if (helper := self._helpers.get(request.helper)) is None:
@@ -171,7 +171,7 @@ class Replicas:
 
         This waits until each other rank asks for something too, or comes to an agreement or to its end.
         """
-        outcome: Array | Exception = self._meet(None, _Errand(helper, subject), given)[0]
+        outcome: Array | Exception = self._meet(None, _Request(helper, subject), given)[0]
         if isinstance(outcome, Exception):
             raise outcome
         return outcome

@@ -126,5 +126,7 @@ def find_checkpoint(source: object, can_build: Callable[[ModelFolder], bool]) ->
     if not has_onnx and not any(name.endswith(".onnx") for name in listed):
         folder.refuse_pickles()
     if not has_onnx and not folder.repository:
-        raise ModelError(f"The folder {folder.source!r} has no {WEIGHTS}. Name an ONNX file or a checkpoint's folder.")
+        raise ModelError(
+            f"The folder {folder.source!r} has no {WEIGHTS}. Name an ONNX file or a pretrained model's folder."
+        )
     return None

@@ -13,7 +13,7 @@ from benday.runtime.machine import Machine
 
 LEAST_LENGTH = 32
 CAUSAL_TOLERANCE = 1e-3
-REMEDY = "Give the checkpoint of a causal or a sequence-to-sequence model, as a folder or hf://OWNER/REPO."
+REMEDY = "Give a pretrained causal or sequence-to-sequence model, as a folder or hf://OWNER/REPO."
 
 
 class FullSequenceRunner:

@@ -46,7 +46,7 @@ class Generator:
         if self.runner.has_encoder and self.processors.start is None:
             raise ModelError("The model's settings have no decoder_start_token_id. Put it in generation_config.json.")
 
-    def room_after(self, prompt: int, max_new_tokens: int) -> int:
+    def new_token_limit(self, prompt: int, max_new_tokens: int) -> int:
         """Return how many new tokens can follow a prompt of that length. The last of them needs no position."""
         longest = self.runner.longest
         return (
@@ -79,7 +79,7 @@ class Generator:
     ) -> Iterator[tuple[int, int]]:
         start = self.processors.start if self.runner.has_encoder else None
         read = {number: list(prompt) if start is None else [start] for number, prompt in prompts.items()}
-        limits = {number: self.room_after(len(prompt), max_new_tokens) for number, prompt in prompts.items()}
+        limits = {number: self.new_token_limit(len(prompt), max_new_tokens) for number, prompt in prompts.items()}
         randoms = {number: sampling.random_for(number) for number in prompts}  # of the rows that have not ended
         steps = self.runner.logits(list(prompts.values()), start, max(limits.values()))
         logits = next(steps)

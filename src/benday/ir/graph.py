@@ -41,7 +41,6 @@ class Tensor:
 
     __slots__ = (
         "dtype",
-        "face",
         "graph",
         "is_frozen",
         "is_parameter",
@@ -56,6 +55,7 @@ class Tensor:
         "stored_as",
         "uses",
         "value",
+        "wrapper",
     )
     __array_ufunc__ = None  # so that a NumPy scalar on the left defers to the operators below
 
@@ -73,7 +73,7 @@ class Tensor:
         self.needs_gradient = False  # autodiff will be asked for it
         self.stored_as: DType | None = None  # a 16-bit type that its elements are rounded to, and kept in
         self.is_requested = False  # the caller gets it back
-        self.face: object = None  # what users' patterns see of it
+        self.wrapper: object = None  # what users' patterns see of it
         self.number = next(_numbers)
 
     @property
@@ -159,7 +159,18 @@ TensorLike = Tensor | float
 class Op:
     """One operation in a graph: its type and attributes, and the tensors that it reads and produces."""
 
-    __slots__ = ("attributes", "face", "graph", "inputs", "number", "outputs", "priorities", "scope", "source", "type")
+    __slots__ = (
+        "attributes",
+        "graph",
+        "inputs",
+        "number",
+        "outputs",
+        "priorities",
+        "scope",
+        "source",
+        "type",
+        "wrapper",
+    )
 
     def __init__(self, graph: Graph, type: str, attributes: Attributes) -> None:
         self.graph = graph
@@ -170,7 +181,7 @@ class Op:
         self.number = next(_numbers)
         self.scope = graph.scope if graph.scope.position is not None else Scope(*graph.scope[:3], self.number)
         self.priorities: dict[str, float] = {}  # the user's priorities for in-place variants
-        self.face: object = None
+        self.wrapper: object = None
         self.source: Op = self  # the op that the user knows, once this one has come out of its decomposition
 
     @property

@@ -18,7 +18,7 @@ class Target:
     #: The types that it has a matrix product for. Other products become a fused sum.
     product_types: tuple[DType, ...]
     #: The composites that it has a kernel for, which are therefore not decomposed.
-    whole_ops: tuple[str, ...]
+    fused_ops: tuple[str, ...]
 
     #: The largest kernel that fusion makes.
     most_fused_nodes: int
@@ -64,8 +64,8 @@ class Target:
     most_rows_for_panels: int = 0
     #: Whether its products can read a matrix that is stored in blocks of 4 or 8 bits.
     decodes_blocks: bool = False
-    #: Whether the fused kernels of `whole_ops` can write a result over an operand.
-    whole_ops_overwrite: bool = True
+    #: Whether the fused kernels of `fused_ops` can write a result over an operand.
+    fused_ops_work_in_place: bool = True
     #: A product of plain matrices with so many multiplications, and no shorter side, goes unfused to a library.
     fewest_library_multiplies: float = math.inf
     shortest_library_side: int = 1

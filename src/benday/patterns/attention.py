@@ -41,13 +41,13 @@ def _path(tensor: Tensor, most: int = MOST_STEPS, needs_softmax: bool = True, re
         scores = op.inputs[position]
         is_whole = scores.size == tensor.size and scores.shape[-2:] == tensor.shape[-2:]
         if is_whole and op.inputs.count(scores) == 1:
-            path = _path(scores, most - 1, needs_softmax and op.type != "Softmax", 1 + _mends(op, position))
+            path = _path(scores, most - 1, needs_softmax and op.type != "Softmax", 1 + _replaces_nan(op, position))
             if path:
                 return [*path, (op, position)]
     return None
 
 
-def _mends(op: Op, position: int) -> bool:
+def _replaces_nan(op: Op, position: int) -> bool:
     """Return whether the op is where(isnan(x), 0, x), with x at `position`."""
     test = only_from(op.inputs[0], "IsNaN") if op.type == "Where" and position == 2 else None
     return bool(test and test.inputs[0] is op.inputs[2] and op.inputs[1].uniform_value == 0)
@@ -121,8 +121,8 @@ class _Description:
                 self.queries, self.keys = (reshape(x, (*leading, *x.shape[-2:])) for x in (self.queries, self.keys))
             return True
         if op.type == "Where":
-            if _mends(op, position):
-                self.form = replace(self.form, mends=True)
+            if _replaces_nan(op, position):
+                self.form = replace(self.form, zero_for_nan=True)
                 return self.is_normalized
             condition, other = (self.spread(op.inputs[index], leading) for index in (0, 3 - position))
             return self._select(condition if position == 1 else condition.apply("Not"), widen(other))

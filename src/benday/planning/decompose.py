@@ -28,7 +28,7 @@ def _decompose_all(graph: Graph, ops: list[Op], target: Target) -> None:
     pending = ops[::-1]
     while pending:
         op = pending.pop()
-        if op not in graph.ops or op.type in target.whole_ops:
+        if op not in graph.ops or op.type in target.fused_ops:
             continue
         mark, graph.scope = graph.mark(), op.scope
         try:

@@ -40,12 +40,12 @@ class Candidate:
     kernel: Kernel
     read: Access
     write: Access
-    wished: float | None  # the highest priority that the user gave on that path
+    user_priority: float | None  # the highest priority that the user gave on that path
     path: tuple[Variant, ...]
 
     @property
     def priority(self) -> float:
-        return DEFAULT_PRIORITY if self.wished is None else self.wished
+        return DEFAULT_PRIORITY if self.user_priority is None else self.user_priority
 
     def take(self, storage: Storage, anywhere: bool = False) -> Refusal:
         if is_copy(self.kernel):
@@ -192,7 +192,7 @@ def place_in_place(storage: Storage, kernels: Sequence[Kernel], candidates_in: C
             refusal = storage.attempt(
                 partial(candidate.take, storage),
                 partial(_keeps_layouts, candidate, [storage.physical(read), storage.physical(write)]),
-                partial(profile.merge, storage.buffer(read), storage.buffer(write), candidate.wished is None),
+                partial(profile.merge, storage.buffer(read), storage.buffer(write), candidate.user_priority is None),
             )
         decisions += [Decision(op, variant, read.value, refusal) for op, variant in candidate.path]
     return decisions
@@ -205,4 +205,8 @@ def _keeps_layouts(candidate: Candidate, before: Sequence[Access]) -> Refusal:
     """
     axes = candidate.read.moving_axes
     orders = [access.select(axes).order for access in before]
-    return "the two are laid out in different orders" if candidate.wished is None and orders[0] != orders[1] else None
+    return (
+        "the two are laid out in different orders"
+        if candidate.user_priority is None and orders[0] != orders[1]
+        else None
+    )

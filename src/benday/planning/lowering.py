@@ -79,7 +79,7 @@ class _Lowering:
         claimed.update(result.value for result in self.lowered.results)
         for tensor, destination in zip(graph.outputs, outputs, strict=True):
             if destination and tensor.size:
-                self._deliver(tensor, destination, claimed)
+                self._move_output(tensor, destination, claimed)
         self._drop_dead_nodes()
 
     def _drop_dead_nodes(self) -> None:
@@ -153,7 +153,7 @@ class _Lowering:
             self.lowered.accesses.update(zip(op.outputs, writes, strict=True))
             if definition.has_effect or any(write.size for write in writes):
                 for node in definition.lower(op, reads, writes):
-                    if isinstance(node, FusedKernel) and not self.target.whole_ops_overwrite:
+                    if isinstance(node, FusedKernel) and not self.target.fused_ops_work_in_place:
                         node.overwritable = ()
                     parts = split_reduction(node, self.target) if isinstance(node, Reduce) else None
                     if parts:
@@ -212,7 +212,7 @@ class _Lowering:
         as_it_is = self._is_whole(read) and read.value.dtype == tensor.dtype
         self.lowered.results.append(read if as_it_is else self._copy(op, tensor, read, range(tensor.rank)))
 
-    def _deliver(self, tensor: Tensor, destination: Destination, claimed: set[Value]) -> None:
+    def _move_output(self, tensor: Tensor, destination: Destination, claimed: set[Value]) -> None:
         """Move an output to its destination.
 
         Each aliased output gets a value of its own, so that any can be made in place, and two can swap.

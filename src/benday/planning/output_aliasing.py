@@ -50,14 +50,14 @@ def _ties(node: Node) -> list[tuple[Access, Access]]:
     return [(node.reads[read], node.writes[write]) for read, write in node.ties if node.reads[read].in_memory]
 
 
-def deliver(
+def alias_outputs(
     storage: Storage, output_aliases: Sequence[OutputAlias], commit: Kernel | None, candidates: Candidates
 ) -> None:
     for output_alias in output_aliases:
-        _deliver(storage, output_alias, commit, candidates)
+        _alias_output(storage, output_alias, commit, candidates)
 
 
-def _deliver(storage: Storage, output_alias: OutputAlias, commit: Kernel | None, candidates: Candidates) -> None:
+def _alias_output(storage: Storage, output_alias: OutputAlias, commit: Kernel | None, candidates: Candidates) -> None:
     ((move, _),) = storage.writers[output_alias.move.write.value]
     source = move.reads[0]
     finish = partial(storage.alias, move, anywhere=True)
@@ -99,7 +99,7 @@ def _make_there(storage: Storage, move: Kernel, previous: Value | None, commit: 
     (source,), (destination,) = move.reads, move.writes
     sharers = list(storage.buffer(source).values)
     if storage.buffer(source).space != "arena":
-        return "it has already been delivered elsewhere"
+        return "it has already become another output"
     if refusal := storage.unite(source, destination, anywhere=True):
         return refusal
     for value in sharers:

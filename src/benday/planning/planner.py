@@ -13,7 +13,7 @@ from benday.planning.fusion import fuse
 from benday.planning.inplace import candidate_finder, is_copy, lifetimes, live_bytes, place_in_place
 from benday.planning.lowering import Destination, Lowered, lower
 from benday.planning.order import choose_order
-from benday.planning.output_aliasing import deliver, order_output_aliases, tie_operands
+from benday.planning.output_aliasing import alias_outputs, order_output_aliases, tie_operands
 from benday.planning.overlap import link_transfers, overlap
 from benday.planning.schedule import Argument, Entry, Operand, Schedule
 from benday.planning.storage import Buffer, Home, Storage
@@ -48,7 +48,7 @@ def plan_graph(
     storage = Storage(_homes(lowered, graph, kernels, given, owners, options.target), kernels)
     tie_operands(storage, kernels)
     candidates = candidate_finder(lowered.accesses)
-    deliver(storage, lowered.output_aliases, commit, candidates)
+    alias_outputs(storage, lowered.output_aliases, commit, candidates)
     kernels = choose_order(storage, kernels)
     decisions = place_in_place(storage, kernels, candidates) if options.in_place else []
     kernels.sort(key=lambda kernel: (kernel.kind == "return", kernel.position))

@@ -144,7 +144,7 @@ class _Replay:
         for value in given:
             whole = self.bytes_of(homes[value].place, homes[value].buffer)
             if homes[value].buffer.space == "arena":  # the caller fills these in, in any order
-                self.spoil(whole, value)
+                self.invalidate(whole, value)
                 if any(self.damage.values()):
                     self.fail(f"begins with {value.name!r} on top of another input")
             self.written[value] = [whole]
@@ -188,7 +188,7 @@ class _Replay:
             if any(region.meets(part) for part in self.written.get(value, ())):
                 self.fail(f"writes part of {value.name!r} twice")
             if entry.kind != "alias":
-                self.spoil(region, value)
+                self.invalidate(region, value)
             self.written.setdefault(value, []).append(region)
             self.unwritten[value] -= 1
             self.admit(value)
@@ -197,7 +197,7 @@ class _Replay:
             workspace = Bytes(start, size, (), start, start + size)
             if workspace.high > ARENA + self.schedule.arena_bytes or any(workspace.meets(b) for _, b in reads + writes):
                 self.fail("has a workspace that overlaps its operands or leaves the arena")
-            self.spoil(workspace, None)
+            self.invalidate(workspace, None)
             self.check_beside_transfers(entry, [], [workspace])
 
     def check_beside_transfers(self, entry: Entry, reads: list[Bytes], writes: list[Bytes]) -> None:
@@ -243,7 +243,7 @@ class _Replay:
                     if not in_step or source != target:
                         self.fail(f"overwrites {read.logical.value.name!r} while it still reads it")
 
-    def spoil(self, region: Bytes, writing: Value | None) -> None:
+    def invalidate(self, region: Bytes, writing: Value | None) -> None:
         """Record that a write to `region` corrupts any other live value that lies there."""
         lows, highs = self.lows[: len(self.tenants)], self.highs[: len(self.tenants)]
         for slot in ((lows < region.high) & (highs > region.low)).nonzero()[0].tolist():

@@ -11,10 +11,10 @@ WIDTH, HEIGHT = 640, 320
 MOST_POINTS, SMOOTH_POINTS, TICKS = 600, 40, 4
 
 
-def draw_curve(losses: Sequence[float], last_step: int, held_out: Sequence[tuple[int, float]]) -> str:
+def draw_curve(losses: Sequence[float], last_step: int, validation: Sequence[tuple[int, float]]) -> str:
     """Return the loss curve as SVG.
 
-    `losses` are those of the latest steps, and `held_out` pairs a step with the validation loss after it.
+    `losses` are those of the latest steps, and `validation` pairs a step with the validation loss after it.
     """
     steps = np.array([point for point in enumerate(losses, last_step - len(losses) + 1) if math.isfinite(point[1])])
 
@@ -22,7 +22,7 @@ def draw_curve(losses: Sequence[float], last_step: int, held_out: Sequence[tuple
         return [tuple(part.mean(0)) for part in np.array_split(steps, min(count, len(steps)))] if len(steps) else []
 
     series = {"each": averaged(MOST_POINTS), "smooth": averaged(SMOOTH_POINTS)}
-    series["held_out"] = [point for point in held_out if math.isfinite(point[1])]
+    series["validation"] = [point for point in validation if math.isfinite(point[1])]
     values = [value for points in series.values() for _, value in points] or [0]
     low, span, end = min(*values, 0), (max(values) - min(*values, 0)) or 1, max(last_step, 1)
     placed = {

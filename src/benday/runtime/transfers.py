@@ -18,7 +18,7 @@ from benday.training.step_spec import EntryPoint, StepSpec
 FETCH, STORE = "Fetch", "Store"
 
 
-def _fill_share(store: WeightStore, buckets: Sequence[Layout], number: int, share: Array) -> None:
+def _fill_shard(store: WeightStore, buckets: Sequence[Layout], number: int, share: Array) -> None:
     end = 0
     for name in buckets[number].spans:
         piece = store.read(("weight", name))
@@ -42,8 +42,8 @@ class Transfers:
         self._collectives, self.terms = None, executable.terms
         if replicas:
             own = [transfer for transfer in executable.transfers if transfer.kind not in (FETCH, STORE)]
-            fill_share = partial(_fill_share, store, step_spec.sharded_buckets)
-            self._collectives = Collectives(replicas, entry_point.purpose, steps, executable.terms, own, fill_share)
+            fill_shard = partial(_fill_shard, store, step_spec.sharded_buckets)
+            self._collectives = Collectives(replicas, entry_point.purpose, steps, executable.terms, own, fill_shard)
             self.terms = self._collectives.terms
         #: Such a step can still fail after the ranks have agreed on it, so they meet again at its end.
         self._closing = replicas if self._is_step and (step_spec.shards_optimizer or step_spec.offloads) else None
@@ -95,7 +95,7 @@ class Transfers:
             if not isinstance(failure, CorruptedStateError):
                 failure = outcome if error is None or isinstance(outcome, CorruptedStateError) else error
         if isinstance(failure, CorruptedStateError):
-            self._store.spoil(failure)
+            self._store.mark_corrupted(failure)
         if failure is not None and failure is not error:
             raise failure from error
 

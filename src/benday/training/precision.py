@@ -15,7 +15,7 @@ from benday.ir.types import FLOAT32, DType, without_repeats
 
 def mark_activations(graph: Graph, dtype: DType) -> None:
     for op in graph.ordered():
-        if op.outputs and op.output.dtype == FLOAT32 and op.name != "loss" and _is_narrow(op):
+        if op.outputs and op.output.dtype == FLOAT32 and op.name != "loss" and _is_low_precision(op):
             op.output.stored_as = dtype
 
 
@@ -25,9 +25,9 @@ def _is_moderate(tensor: Tensor) -> bool:
     return bool(tensor.stored_as or weight_of(tensor))
 
 
-def _is_narrow(op: Op) -> bool:
+def _is_low_precision(op: Op) -> bool:
     magnitude, floats = op.definition.magnitude_of(op), [operand for operand in op.inputs if operand.dtype == FLOAT32]
     if magnitude in ("moderate", "any"):
         return magnitude == "moderate"
-    doubtful = floats if magnitude == "passed on" else [tensor for tensor in floats if tensor.value is not None]
-    return any(tensor.stored_as for tensor in floats) and all(map(_is_moderate, doubtful))
+    to_check = floats if magnitude == "passed on" else [tensor for tensor in floats if tensor.value is not None]
+    return any(tensor.stored_as for tensor in floats) and all(map(_is_moderate, to_check))

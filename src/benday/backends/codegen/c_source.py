@@ -26,12 +26,12 @@ from benday.backends.codegen.syntax import (
 )
 from benday.ir.types import BFLOAT16, BOOL, FLOAT16, FLOAT32, UINT64, DType, is_float, widened
 
-NARROW = {FLOAT16: "f16", BFLOAT16: "bf16"}  # narrow.h converts them
+LOW_PRECISION = {FLOAT16: "f16", BFLOAT16: "bf16"}  # low_precision.h converts them
 PARAMETERS = "char *const *operands, const i64 *arguments, i64 task, const struct worker *worker"
 
 
 def stored_type(dtype: DType) -> str:
-    return "u8" if dtype == BOOL else NARROW.get(dtype) or f"{dtype.kind}{dtype.itemsize * 8}"
+    return "u8" if dtype == BOOL else LOW_PRECISION.get(dtype) or f"{dtype.kind}{dtype.itemsize * 8}"
 
 
 def computed_type(dtype: DType) -> str:
@@ -126,13 +126,13 @@ def _expression(expression: Index) -> str:
 
 
 def _converted(direction: str, dtype: DType, text: str) -> str:
-    return f"{direction}_{NARROW[dtype]}({text})" if dtype in NARROW else text
+    return f"{direction}_{LOW_PRECISION[dtype]}({text})" if dtype in LOW_PRECISION else text
 
 
 def _application(application: Apply) -> str:
     arguments: Sequence[Expression] = application.arguments
     text = application.function.template.format(*map(_expression, arguments), t=computed_type(arguments[0].dtype))
-    if application.dtype in NARROW:  # rounded as if it were stored, so that fusion changes no result
+    if application.dtype in LOW_PRECISION:  # rounded as if it were stored, so that fusion changes no result
         return _converted("round", application.dtype, text)
     if all(argument.dtype == application.dtype for argument in arguments) and application.dtype.itemsize >= 4:
         return f"({text})"

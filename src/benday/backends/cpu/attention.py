@@ -44,7 +44,7 @@ def attention_launch(entry: Entry, threads: int, low_precision: DType | None) ->
     masks = (accesses[role] for role in OPTIONAL if role in accesses and role not in ("keep", "key"))
     masks_vary = bool(form.band) or any(len(leading) in mask.moving_axes for mask in masks)
     arguments += [
-        form.mends,
+        form.zero_for_nan,
         form.adds_fill,
         masks_vary,
         *np.array([form.scale, form.cap, form.dropout], FLOAT64).view(INT64).tolist(),

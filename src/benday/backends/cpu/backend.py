@@ -20,7 +20,7 @@ from benday.planning.schedule import Entry
 TARGET = Target(
     alignment=64,
     product_types=FLOATS,
-    whole_ops=("Attention", "AttentionGrad"),
+    fused_ops=("Attention", "AttentionGrad"),
     most_fused_nodes=64,  # larger kernels run out of registers and compile slowly
     most_fused_operands=24,
     sum_chunk_elements=1 << 14,

@@ -26,7 +26,7 @@ class CpuDevice(Device):
     is_host = True
 
     def __init__(self, threads: int, low_precision: DType | None = None) -> None:
-        self._threads, self._narrow = threads, low_precision
+        self._threads, self._low_precision = threads, low_precision
 
     def allocate(self, size: int) -> Allocation:
         return HostMemory(allocate(size))
@@ -57,8 +57,8 @@ class CpuDevice(Device):
     def prepare(self) -> None:
         with suppress(ToolchainError):  # a fault of the model or the batch comes first, and `load` meets this again
             current_loader().start_on(RUNTIME_SOURCE)
-            if self._narrow is not None:
-                current_loader().start_on(CORE_SOURCES[self._narrow])
+            if self._low_precision is not None:
+                current_loader().start_on(CORE_SOURCES[self._low_precision])
 
     def load(self, executable: Executable) -> LoadedExecutable:
         return CpuExecutable(executable, self._threads)

@@ -37,9 +37,9 @@ def build_procedure(nodes: Sequence[Node], stored: Sequence[Access], tuning: Tun
     if isinstance(first, Check):
         procedure = _check(writer, first)
     elif isinstance(first, ScatterNode):
-        procedure = _put(writer, first)
+        procedure = _scatter(writer, first)
     elif isinstance(first, WinogradTransform):
-        procedure = _sandwich(writer, first)
+        procedure = _winograd_transform(writer, first)
     elif any(isinstance(node, Contraction) for node in nodes):
         procedure = (GemvNest if tuning.has_gemv else ProductNest)(writer, nodes, stored, tuning).build()
     else:
@@ -64,7 +64,7 @@ def _check(writer: Writer, node: Check) -> Procedure:
     return writer.finish(top)
 
 
-def _put(writer: Writer, node: ScatterNode) -> Procedure:
+def _scatter(writer: Writer, node: ScatterNode) -> Procedure:
     """Build a scatter's kernel.
 
     Tasks split only the axes along which the target moves, so no two of them meet and the order of sums is fixed.
@@ -100,7 +100,7 @@ def _put(writer: Writer, node: ScatterNode) -> Procedure:
     return writer.finish(top)
 
 
-def _sandwich(writer: Writer, node: WinogradTransform) -> Procedure:
+def _winograd_transform(writer: Writer, node: WinogradTransform) -> Procedure:
     """Build the kernel of a Winograd transform."""
     read, write = node.reads[0], node.write
     dtype, size = widened(write.value.dtype), len(node.matrix[0])

@@ -75,7 +75,9 @@ class AttentionGrid:
         """Return the members of `struct form`."""
         form = self.op.attributes["form"]
         band = (min(max(edge, -self.queries), self.keys) for edge in form.band or (-self.queries, self.keys))
-        sizes = map(writer.argument, (self.queries, self.keys, self.depth, self.width, *band, int(form.mends), parts))
+        sizes = map(
+            writer.argument, (self.queries, self.keys, self.depth, self.width, *band, int(form.zero_for_nan), parts)
+        )
         factors = (writer.literal(factor, FLOAT64) for factor in (form.scale, form.cap, form.dropout))
         return [*(Apply(COPY, (expression,), INT32) for expression in (*sizes, number)), *factors]
 

@@ -24,7 +24,7 @@ class Recording:
     """The CUDA graphs of an executable. The card must be current for all its methods."""
 
     def __init__(self, executable: Executable, lane: Lane, bases: list[int]) -> None:
-        self._image, self._lane, self._functions = executable, lane, functions_of(lane.card)
+        self._executable, self._lane, self._functions = executable, lane, functions_of(lane.card)
         unrolled = Unrolled(executable.commands.tolist(), bases)
         self.calls, self._gate_bytes = unrolled.calls, unrolled.gate_words * WORD
         self._status = CardMemory(lane.card, CHECKING_THREADS * WORD + self._gate_bytes)
@@ -43,7 +43,7 @@ class Recording:
             self.segments[-1][1].extend(self.calls[end : end + 1])
 
     def is_for_host(self, call: Call) -> bool:
-        return call.source >= len(self._image.sources)
+        return call.source >= len(self._executable.sources)
 
     def _matmul(self, call: Call) -> Matmul | None:
         if not call.words[1]:

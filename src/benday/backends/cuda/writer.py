@@ -124,7 +124,7 @@ class GridWriter(Writer):
         )
         text, arguments = indented(pointers) + statements_text([*self.declarations, *body]), self.arguments or [0]
         has_low_precision = re.search(r"f16\b|float16", text + self.preface)
-        headers = ["kernel.cuh", *(["narrow.cuh"] if has_low_precision else []), *self.headers]
+        headers = ["kernel.cuh", *(["low_precision.cuh"] if has_low_precision else []), *self.headers]
         lines = [
             f"constexpr int SHARED_BYTES = {self.shared_bytes};",
             *(f'#include "{header}"' for header in headers),

@@ -38,11 +38,11 @@ class ChatRow:
     _last_piece: str = ""
 
     def append(self, text: str, is_scored: bool) -> None:
-        room = self.settings.max_length - len(self.ids)
-        ids = self.settings.leading_ids(text, after=self._last_piece) if room else []
-        self.is_cut |= is_scored and (not room or len(ids) > room)
-        self.ids += ids[:room]
-        self.is_scored += [is_scored] * len(ids[:room])
+        capacity = self.settings.max_length - len(self.ids)
+        ids = self.settings.leading_ids(text, after=self._last_piece) if capacity else []
+        self.is_cut |= is_scored and (not capacity or len(ids) > capacity)
+        self.ids += ids[:capacity]
+        self.is_scored += [is_scored] * len(ids[:capacity])
         self.is_scored[:1] = [False] if self.ids else []  # nothing comes before the first token to predict it
         self._last_piece = text or self._last_piece
 

@@ -17,8 +17,8 @@ VERDICT_COLUMNS = ("label", "labels", "kto_tag", "desirable")
 TRUTHS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
 LIST_OF_FLAGS = re.compile(r"(?i)\[\s*([0-9]|true|false)")
 #: A column of these may hold verdicts, but it may as well hold classes.
-DOUBTFUL_GOOD = {"true", "1", "1.0", "yes", "good", "chosen", "accepted", "desirable"}
-DOUBTFUL_BAD = {"false", "0", "0.0", "-1", "-1.0", "no", "bad", "rejected", "undesirable"}
+UNCLEAR_GOOD = {"true", "1", "1.0", "yes", "good", "chosen", "accepted", "desirable"}
+UNCLEAR_BAD = {"false", "0", "0.0", "-1", "-1.0", "no", "bad", "rejected", "undesirable"}
 
 
 def is_wanted(message: Mapping[str, Any]) -> bool:
@@ -37,7 +37,7 @@ def is_wanted(message: Mapping[str, Any]) -> bool:
         value = str(message.get(key)).casefold()
         if value == "false":
             verdict = False
-        elif value in DOUBTFUL_BAD:
+        elif value in UNCLEAR_BAD:
             raise InputError(
                 f"has an answer whose {key!r} is {message[key]!r}, which may be a class or a verdict. Write true or "
                 "false to learn only the true answers, or rename the key to learn them all"
@@ -62,12 +62,12 @@ def _holds_verdicts(table: Table, place: int) -> bool:
                     'its message "weight": 0. To learn every row, rename the column'
                 )
                 raise table.fault(row, place, problem)
-        is_doubtful = not values.isdisjoint(DOUBTFUL_GOOD if key in SKIP_KEYS else DOUBTFUL_BAD)
+        is_unclear = not values.isdisjoint(UNCLEAR_GOOD if key in SKIP_KEYS else UNCLEAR_BAD)
     else:
         if values <= {"true", "false"}:
             return True
-        is_doubtful = values <= DOUBTFUL_GOOD | DOUBTFUL_BAD and not values.isdisjoint(DOUBTFUL_BAD)
-    if is_doubtful:
+        is_unclear = values <= UNCLEAR_GOOD | UNCLEAR_BAD and not values.isdisjoint(UNCLEAR_BAD)
+    if is_unclear:
         raise InputError(
             f"The column {name!r} of {table.name} may hold classes or scores, or mark the answers to avoid. Write "
             "true and false if it marks them, or rename the column to learn them all."

@@ -29,7 +29,7 @@ class RaggedRows:
             bounds.append(len(ids))
         row_count = len(bounds) - 1
         chosen = np.arange(row_count, dtype=np.min_scalar_type(row_count))
-        return RaggedRows(_narrowed(ids), _narrowed(bounds), chosen)
+        return RaggedRows(_in_smallest_type(ids), _in_smallest_type(bounds), chosen)
 
     @property
     def lengths(self) -> Array:
@@ -47,5 +47,5 @@ class RaggedRows:
         return next(iter(selection)) if isinstance(rows, int | np.integer) else selection
 
 
-def _narrowed(values: "array[int]") -> Array:
+def _in_smallest_type(values: "array[int]") -> Array:
     return np.asarray(values).astype(np.min_scalar_type(np.asarray(values).max(initial=0)))

@@ -121,7 +121,7 @@ class TextSettings:
         return self.loaded.spelled(token)
 
     @property
-    def _room(self) -> int:
+    def _text_capacity(self) -> int:
         """How many of a text's own tokens fit into a row, beside the special ones."""
         frame = self.loaded.frame
         return max(self.max_length - len(frame.before) - len(frame.after), 1)
@@ -136,7 +136,10 @@ class TextSettings:
         """
         size = CHARACTERS_PER_TOKEN * self.max_length
         while size < len(text):
-            if len(self.loaded.ids_of([part := text[-size:] if keep_end else text[:size]])[0]) > 2 * self._room:
+            if (
+                len(self.loaded.ids_of([part := text[-size:] if keep_end else text[:size]])[0])
+                > 2 * self._text_capacity
+            ):
                 return part
             size *= 2
         return text
@@ -164,13 +167,13 @@ class TextSettings:
 
         With `frame_once`, a text that spells the tokenizer's first or last token does not get that token twice.
         """
-        keep_end, room = keep_end or self.cuts_left, self._room
+        keep_end, capacity = keep_end or self.cuts_left, self._text_capacity
         rows, cut = [], 0
         for group in _groups(self._enough_of(text, keep_end) for text in texts):
             for own in self.loaded.ids_of(group):
                 ids = self.unframed(own) if frame_once else own
-                rows.append(self._framed(ids[-room:] if keep_end else ids[:room]))
-                cut += len(ids) > room
+                rows.append(self._framed(ids[-capacity:] if keep_end else ids[:capacity]))
+                cut += len(ids) > capacity
         return rows, cut
 
     def pair_rows(self, firsts: Sequence[str], seconds: Sequence[str]) -> tuple[list[Array], list[int], int]:
@@ -179,23 +182,23 @@ class TextSettings:
         The longer text of a pair is cut first.
         """
         frame, rows, kept, cut = self.loaded.pair_frame, [], [], 0
-        room = max(self.max_length - sum(map(len, frame.ids)), 2)
+        capacity = max(self.max_length - sum(map(len, frame.ids)), 2)
         sides = (self.each_ids_of(self._enough_of(text, self.cuts_left) for text in side) for side in (firsts, seconds))
         for row, (first, second) in enumerate(zip(*sides, strict=True)):
-            half = room // 2
-            if room % 2 and min(len(first), len(second)) > half:  # the odd token goes to the longer text
+            half = capacity // 2
+            if capacity % 2 and min(len(first), len(second)) > half:  # the odd token goes to the longer text
                 half += self._token_count(firsts[row], first) > self._token_count(seconds[row], second)
-            own = min(len(first), max(half, room - len(second)))
-            other = min(len(second), room - own)
+            own = min(len(first), max(half, capacity - len(second)))
+            other = min(len(second), capacity - own)
             parts = (ids[len(ids) - n :] if self.cuts_left else ids[:n] for ids, n in ((first, own), (second, other)))
             rows.append(np.array(frame.filled(*parts), INT32))
             kept.append(own)
-            cut += len(first) + len(second) > room
+            cut += len(first) + len(second) > capacity
         return rows, kept, cut
 
     def _token_count(self, text: str, ids: list[int]) -> int:
         """Count the tokens of the whole text, of which `ids` may be those of only a part."""
-        return len(ids) if len(ids) <= 2 * self._room else sum(map(len, self._passage_ids(text)))
+        return len(ids) if len(ids) <= 2 * self._text_capacity else sum(map(len, self._passage_ids(text)))
 
     def _passage_ids(self, text: str) -> Iterator[list[int]]:
         previous = ""
@@ -213,8 +216,8 @@ class TextSettings:
         """Yield rows that hold all the words between them, each with the positions at which its words start."""
         ids, starts, lead = list[int](), list[int](), len(self.loaded.frame.before)
         for pieces in self.ids_of([self._space + word for word in words]):
-            pieces = pieces[: self._room] or [self.special("pad") or 0]  # an invisible word needs a place too
-            if len(ids) + len(pieces) > self._room:
+            pieces = pieces[: self._text_capacity] or [self.special("pad") or 0]  # an invisible word needs a place too
+            if len(ids) + len(pieces) > self._text_capacity:
                 yield self._framed(ids), starts
                 ids, starts = [], []
             starts.append(lead + len(ids))
@@ -228,5 +231,5 @@ class TextSettings:
     def blocks(self, text: str) -> list[Array]:
         """Cut a running text into rows of the longest length. Each has the special tokens that any text gets."""
         ids = np.concatenate([np.empty(0, INT32), *(np.array(part, INT32) for part in self._passage_ids(text))])
-        starts = range(0, len(ids) - 1, self._room)
-        return [self._framed(self.unframed(ids[start : start + self._room].tolist())) for start in starts]
+        starts = range(0, len(ids) - 1, self._text_capacity)
+        return [self._framed(self.unframed(ids[start : start + self._text_capacity].tolist())) for start in starts]

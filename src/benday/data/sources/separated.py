@@ -86,7 +86,7 @@ class _Reading:
         self.table = Table(name, self._header[: _width(self._header)], separator)
         self.fit = merit(self._header)[0], len(self.table.header)
         self.problem: str | None = None
-        self._is_doubtful, self._keeps_empty = False, keeps_empty
+        self._is_suspect, self._keeps_empty = False, keeps_empty
 
     def _rows(self) -> Iterator[tuple[int, list[str]]]:
         name, width, header = self.table.name, len(self.table.header), list(map(str.casefold, self._header))
@@ -105,14 +105,14 @@ class _Reading:
             elif folded[:width] != header[:width]:  # files that were joined repeat their header
                 self.problem = f"Line {line} of {name} is a header with another order of columns. Give all rows one."
             if self._quoting == csv.QUOTE_NONE:  # a quoted cell of several lines would fall apart into short rows
-                self._is_doubtful |= len(cells or ()) < width
+                self._is_suspect |= len(cells or ()) < width
             elif self.table.separator == "\t":  # two stray quotes would join the rows between them into one cell
-                self._is_doubtful |= any("\t" in cell and "\n" in cell for cell in cells or ())
+                self._is_suspect |= any("\t" in cell and "\n" in cell for cell in cells or ())
 
     def read(self) -> tuple[bool, bool]:
         """Fill the table. Return whether no problem was found, and whether no row suggests another dialect."""
         self.table.filled(self._rows())
-        return not self.problem, not self._is_doubtful
+        return not self.problem, not self._is_suspect
 
 
 def _likeliest_header(text: str) -> list[str]:

@@ -25,7 +25,7 @@ from benday.runtime.checkpoints.state_files import StoredState, open_state
 SUFFIX = ".checkpoint"
 #: A schedule is a function, so the learning rates that it gave are recorded, at about this many steps of a run.
 SCHEDULE_SAMPLES = 32
-RATES, PRECISION_CHOICE = "learning rate schedule", "way of choosing the precision"
+SCHEDULE, PRECISION_CHOICE = "learning rate schedule", "way of choosing the precision"
 
 
 class Autosave(Checkpointing):
@@ -49,7 +49,7 @@ class Autosave(Checkpointing):
             "number of steps": run.total_steps,
             "patience": run.patience,
             PRECISION_CHOICE: "default" if run.has_default_precision else "given",
-            RATES: self._rates,
+            SCHEDULE: self._rates,
         }
 
     # Saving
@@ -93,7 +93,7 @@ class Autosave(Checkpointing):
             record, note = ranks.broadcast((record, note))
             if record and self._restores(path):
                 self.path = path
-                self._rates.update(record["course"][RATES])
+                self._rates.update(record["course"][SCHEDULE])
                 self._take_progress(record)
                 return True
             notes.append(note or _note_on_other_run(path, "base model, config or graph"))
@@ -110,10 +110,12 @@ class Autosave(Checkpointing):
             return None, f"{path} is no training checkpoint that this run can resume from, and is left as it is."
         recorded = record["course"]
         for name, value in self.config.items():
-            if name != RATES and recorded.get(name) != value:
+            if name != SCHEDULE and recorded.get(name) != value:
                 return None, _note_on_other_run(path, name)
-        if not all(self._run.learning_rates.agrees_with(int(step), rates) for step, rates in recorded[RATES].items()):
-            return None, _note_on_other_run(path, RATES)
+        if not all(
+            self._run.learning_rates.agrees_with(int(step), rates) for step, rates in recorded[SCHEDULE].items()
+        ):
+            return None, _note_on_other_run(path, SCHEDULE)
         return record, ""
 
     def _restores(self, path: Path) -> bool:

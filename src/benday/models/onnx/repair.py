@@ -23,10 +23,10 @@ def repair_exports(onnx_graph: OnnxGraph) -> None:
     _tie_folded_copies(onnx_graph)
     _tie_embeddings(onnx_graph)
     _split_filled(onnx_graph)
-    _settle_cache_width(onnx_graph)
+    _fix_cache_width(onnx_graph)
 
 
-def _settle_cache_width(onnx_graph: OnnxGraph) -> None:
+def _fix_cache_width(onnx_graph: OnnxGraph) -> None:
     """Give the KV cache's head width a fixed value.
 
     onnxruntime-genai leaves it dynamic, and the cache could then not be fed empty.

@@ -166,7 +166,7 @@ def _warn_of_unused(unused: Mapping[str, Array]) -> list[str]:
     if not odd:
         return []
     return [
-        f"The model that config.json describes has no use for {len(odd):,} of the checkpoint's tensors, such as "
+        f"The model that config.json describes has no use for {len(odd):,} of the stored tensors, such as "
         f"{odd[0]!r}. Check that the two belong together."
     ]
 

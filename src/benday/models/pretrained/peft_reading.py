@@ -50,7 +50,7 @@ EMBEDDING = re.compile(r"(.*\.)?(embed_tokens|wte|word_embeddings|shared)\.weigh
 def _refusal(subject: str) -> ModelError:
     return ModelError(
         f"The adapter has {subject}, which Benday does not implement. Merge it into its base with PEFT's "
-        "merge_and_unload, and give that checkpoint."
+        "merge_and_unload, and give that model."
     )
 
 

@@ -80,6 +80,6 @@ def trusting(file: str) -> Iterator[None]:
     try:
         yield
     except (InputError, MismatchError) as error:
-        raise ModelError(f"The checkpoint's settings do not fit each other ({error}) Fix its {file}.") from error
+        raise ModelError(f"The model's settings do not fit each other ({error}) Fix its {file}.") from error
     except (TypeError, ValueError, LookupError, ArithmeticError, AttributeError, MemoryError, re.error) as error:
-        raise ModelError(f"The checkpoint's settings are malformed ({error!r}). Fix its {file}.") from error
+        raise ModelError(f"The model's settings are malformed ({error!r}). Fix its {file}.") from error

@@ -67,7 +67,7 @@ class Weights:
             remedy = "name the class that they are of in its architectures" if is_of_head else "download them again"
             raise ModelError(f"The weight {name!r} is missing. Check that config.json fits the weights, or {remedy}.")
         if not is_float(array.dtype):
-            raise ModelError(f"The weight {name!r} is not float32, float16 or bfloat16. Use an unquantized checkpoint.")
+            raise ModelError(f"The weight {name!r} is not float32, float16 or bfloat16. Use an unquantized model.")
         require_shape(name, array.shape, shape)
         return array if array.dtype in (FLOAT16, BFLOAT16) else array.astype(FLOAT32, copy=False)
 

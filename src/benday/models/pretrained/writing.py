@@ -24,7 +24,7 @@ from benday.models.pretrained.registry import architecture_of
 def require_pretrained(model: Model, format: str = "transformers") -> tuple[ModuleModel, Pretrained]:
     if not isinstance(model, ModuleModel) or not model.pretrained:
         raise ModelError(
-            f"The format {format!r} is for a model that was loaded from a checkpoint, and not from ONNX, Builder or "
+            f"The format {format!r} is for a model that was loaded from safetensors, and not from ONNX, Builder or "
             "trace. Load its folder or hf://OWNER/REPO/model.safetensors, or write ONNX."
         )
     return model, model.pretrained

@@ -67,7 +67,7 @@ class Attention(Operation):
             most_before, most_after = queries.shape[-2] - 1, keys.shape[-2] - 1
             before = most_before if self.before is None else min(self.before, most_before)
             band = -before, most_after if self.after is None else min(self.after, most_after)
-        form = Form(self.scale, band=band, mends=self.allows_blind_queries, dropout=self.dropout)
+        form = Form(self.scale, band=band, zero_for_nan=self.allows_blind_queries, dropout=self.dropout)
         return attend(queries, keys, values, form, **operands)
 
     def to_onnx(self, onnx: OnnxWriter, inputs: Sequence[OnnxValue]) -> str:

@@ -15,8 +15,8 @@ def _after_additions(tensor: Tensor) -> Tensor:
     return _after_additions(readers[0].output) if is_only_added else tensor
 
 
-def worth_keeping(body: Graph, room: int) -> list[Tensor]:
-    """Choose results of the body's products to keep for the gradient, together at most `room` elements.
+def worth_keeping(body: Graph, budget: int) -> list[Tensor]:
+    """Choose results of the body's products to keep for the gradient, together at most `budget` elements.
 
     One that is only added to something gives way to that sum, whose other term then need not be kept.
     """
@@ -24,8 +24,8 @@ def worth_keeping(body: Graph, room: int) -> list[Tensor]:
     for op in body.ordered():
         if op.definition.multiplies(op) and is_float(op.output.dtype):
             result = _after_additions(op.output)
-            if result not in kept and result.size <= room:
-                kept[result], room = None, room - result.size
+            if result not in kept and result.size <= budget:
+                kept[result], budget = None, budget - result.size
     return list(kept)
 
 
@@ -65,10 +65,10 @@ def _outside(tensor: Tensor, fixed: Mapping[Tensor, Tensor]) -> Tensor | None:
     return fixed.get(tensor)
 
 
-def with_panels(body: Graph, fixed: Mapping[Tensor, Tensor], room: int, target: Target) -> list[Tensor]:
+def with_panels(body: Graph, fixed: Mapping[Tensor, Tensor], budget: int, target: Target) -> list[Tensor]:
     """Make the body's products read fixed matrices as panels, from new inputs. Return those, made outside the loop.
 
-    `fixed` has the loop's operand for each of the body's fixed inputs. The copies have at most `room` elements.
+    `fixed` has the loop's operand for each of the body's fixed inputs. The copies have at most `budget` elements.
     """
     made, width = [], target.panel_columns
     for op in [op for op in body.ordered() if op.type in PRODUCTS]:
@@ -79,12 +79,12 @@ def with_panels(body: Graph, fixed: Mapping[Tensor, Tensor], room: int, target: 
             column, columns = result[-1], op.output.shape[-1]
             is_worth_it = width < columns < op.output.size <= columns * target.most_rows_for_panels
             if (
-                not (is_worth_it and 0 < matrix.size <= room)
+                not (is_worth_it and 0 < matrix.size <= budget)
                 or columns % width
                 or not (outside := _outside(matrix, fixed))
             ):
                 continue
-            room -= matrix.size
+            budget -= matrix.size
             cut = reshape(move_axis(outside, right.index(column), 1), (matrix.size // columns, columns // width, width))
             made.append(move_axis(cut, 1, 0).apply("RowMajor"))
             panel, depth = max(*left, *right) + 1, right[1 - right.index(column)]

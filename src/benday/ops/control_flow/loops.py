@@ -109,8 +109,8 @@ class Scan(Primitive):
             return None
         body, (carried, scanned, fixed) = op.attributes["body"], self.parts(op)
         # The panels are limited to the size of the stacks, so memory at most doubles.
-        room = sum(tensor.size for tensor in (*op.inputs[scanned], *op.outputs[carried.stop :]))
-        panels = with_panels(body, dict(zip(body.inputs[fixed], op.inputs[fixed], strict=True)), room, target)
+        budget = sum(tensor.size for tensor in (*op.inputs[scanned], *op.outputs[carried.stop :]))
+        panels = with_panels(body, dict(zip(body.inputs[fixed], op.inputs[fixed], strict=True)), budget, target)
         return op.graph.emit_all(op.type, [*op.inputs, *panels], op.attributes) if panels else None
 
     def overwritten(self, op: Op) -> Sequence[int]:
@@ -157,13 +157,13 @@ class _Reversal:
             step.substitute(outputs[position], row)
         step.prune()
 
-    def _keep(self, room: int) -> range:
+    def _keep(self, budget: int) -> range:
         """Make the forward loop also stack its products, at most doubling what is kept.
 
         Return the positions of those outputs.
         """
         op, body = self.op, self.op.attributes["body"]
-        kept, start = worth_keeping(body, room), len(op.outputs)
+        kept, start = worth_keeping(body, budget), len(op.outputs)
         body.add_outputs(kept)
         op.outputs += [
             Tensor(op.graph, Type((op.attributes["count"], *tensor.shape), tensor.dtype), op) for tensor in kept

@@ -5,7 +5,7 @@ Each weight of the result is worked out in these steps, of which an op has any t
     score = scale * (query . key), then cap * tanh(score / cap)
     score = where(mask, score + bias + offset, fill), with score + fill for the last if it `adds_fill`
     score = -inf outside the `band`, and between different segments
-    weight = softmax(score), with zero for NaN if it `mends`
+    weight = softmax(score), with zero for NaN if `zero_for_nan`
     weight = dropout(where(keep, weight, 0))
 """
 
@@ -40,7 +40,7 @@ class Form:
     cap: float = 0  # none if zero
     #: The least and the most that a key's position may exceed its query's by. It makes attention causal or windowed.
     band: tuple[int, int] | None = None
-    mends: bool = False
+    zero_for_nan: bool = False
     dropout: float = 0
     adds_fill: bool = False
     operands: tuple[str, ...] = ()  # those of OPTIONAL that it has
@@ -97,9 +97,9 @@ class _Plain:
             is_same = given["query_segments"].apply("Equal", given["key_segments"])
             scores = where(is_same, scores, -math.inf)
         weights = scores.apply("Softmax", axis=scores.rank - 1)
-        self.weights = where(weights.apply("IsNaN"), 0, weights) if self.form.mends else weights
+        self.weights = where(weights.apply("IsNaN"), 0, weights) if self.form.zero_for_nan else weights
 
-    def thinned(self, x: Tensor) -> Tensor:
+    def with_dropout(self, x: Tensor) -> Tensor:
         """Apply the steps after the softmax, the keep mask and dropout, which are their own gradient."""
         x = where(self.given["keep"], x, 0) if "keep" in self.given else x
         return x.apply("Dropout", self.form.dropout, reshape(self.given["key"], ())) if self.form.dropout else x
@@ -169,7 +169,7 @@ class Attention(Primitive):
 
     def decompose(self, op: Op) -> Sequence[Tensor]:
         plain = _Plain(op)
-        return [cast(_grouped_matmul(plain.thinned(plain.weights), plain.values), op.output.dtype)]
+        return [cast(_grouped_matmul(plain.with_dropout(plain.weights), plain.values), op.output.dtype)]
 
     def order(self, op: Op, reads: Sequence[Access], output: int) -> list[int]:
         return _rows_last(reads[0])
@@ -203,7 +203,7 @@ class AttentionGrad(Primitive):
     def decompose(self, op: Op) -> Sequence[Tensor]:
         plain = _Plain(op)
         form, g = plain.form, widen(plain.given["gradient"])
-        by_weights = plain.thinned(_grouped_matmul(g, move_axis(plain.values, -1, -2)))
+        by_weights = plain.with_dropout(_grouped_matmul(g, move_axis(plain.values, -1, -2)))
         by_scores = by_products = by_weights.apply("SoftmaxGrad", plain.weights, axis=g.rank - 1)
         if "mask" in plain.given and not form.adds_fill:
             by_products = where(plain.given["mask"], by_products, 0)
@@ -219,7 +219,7 @@ class AttentionGrad(Primitive):
         found = {
             "queries": _grouped_matmul(by_products, plain.keys),
             "keys": in_first_part(by_products, plain.queries),
-            "values": in_first_part(plain.thinned(plain.weights), g),
+            "values": in_first_part(plain.with_dropout(plain.weights), g),
             "scores": by_scores,
         }
         return [

@@ -152,7 +152,7 @@ class Checkpoint:
                 take(key, type)
             except BaseException:
                 if key in old.layout.offloaded:  # those come last, and go into the file that both stores have
-                    old.spoil(CorruptedStateError("A restore was cut short."))
+                    old.mark_corrupted(CorruptedStateError("A restore was cut short."))
                 raise
         metadata: dict[str, str] = file.metadata if file else {}
         metadata = replicas.agree(metadata)[0] if replicas else metadata

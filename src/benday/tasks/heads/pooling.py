@@ -48,11 +48,11 @@ def with_pooling(model: Model, features: str) -> Model:
     if names not in (["Pooling"], ["Pooling", "Normalize"]):
         raise ModelError(
             f"The ONNX file has only the transformer, and {MODULES} puts {', '.join(names)} after that. Give the "
-            f"model's checkpoint, or an ONNX file with the output {EMBEDDING}."
+            f"model's safetensors, or an ONNX file with the output {EMBEDDING}."
         )
     builder, modes = Builder(model), pooling_modes(modules[0][2])
     if modes not in (["mean"], ["cls"]):
-        raise ModelError(f"{POOLING_FILE} asks for {modes}, which needs the model's checkpoint. Give that.")
+        raise ModelError(f"{POOLING_FILE} asks for {modes}, which needs the model's safetensors. Give their folder.")
     op, x, mask = builder.op, builder[features], TextInputs(model.inputs).named("mask")
     x = x if x.dtype == FLOAT32 else op.Cast(x, to=FLOAT32)
     if modes == ["cls"]:

@@ -34,8 +34,8 @@ def scored(
     task_config = task_config_for_use(model)
     if not task_config.name and not is_arrays(Path(data)):
         raise ModelError(
-            "The model does not say what its task is. Score one that Benday has tuned or a checkpoint with a head, or "
-            "give a .npz file."
+            "The model does not say what its task is. Score one that Benday has tuned or a pretrained one with a "
+            "head, or give a .npz file."
         )
     if task_config.text and (tokenizer := reading.get("tokenizer")):
         task_config.text = text_settings(model, task_config.text, tokenizer, None, task_config.text.max_length)

@@ -47,8 +47,8 @@ def _decoder_inputs(model: Model) -> dict[str, Signature]:
         return {DECODER_IDS: Signature(INT64, None)}  # as its head for this task will have
     if DECODER_IDS not in model.inputs:
         raise ModelError(
-            f"The task seq2seq needs an encoder and a decoder in one model, which takes {DECODER_IDS}, such as T5's "
-            f"or BART's checkpoint. For a decoder alone, give {option('task', 'chat')} {option('text', 'source')} "
+            f"The task seq2seq needs an encoder and a decoder in one model, which takes {DECODER_IDS}, such as T5 "
+            f"or BART. For a decoder alone, give {option('task', 'chat')} {option('text', 'source')} "
             f"{option('label', 'target')}."
         )
     return {name: signature for name, signature in model.inputs.items() if name in (DECODER_IDS, DECODER_MASK)}
@@ -127,15 +127,15 @@ class TargetData(LanguageData):
             raise ModelError("The model has no token that ends a text. Put eos_token_id in its generation_config.json.")
         before, after = settings.frame.before, settings.frame.after
         after = after if after and after[-1] in ends else [*after, ends[0]]
-        room = max(longest - len(before) - len(after), 1)
+        capacity = max(longest - len(before) - len(after), 1)
         lacking = 0  # targets that get the unknown token, which is special without being spelled
         for line, target in zip(table.lines, table.texts(place), strict=True):
             ids = settings.unframed(settings.leading_ids(target))
             ids = ids[:-1] if ids and ids[-1] == after[-1] else ids  # the target may spell its own end token
-            cut += len(ids) > room
+            cut += len(ids) > capacity
             unspelled += [] if specials.isdisjoint(ids) else [line]
             lacking += any(settings.spelled(token) not in target for token in specials.intersection(ids))
-            yield np.array([*before, *ids[:room], *after], np.int32)
+            yield np.array([*before, *ids[:capacity], *after], np.int32)
         reader.note_cut(cut, len(table), "targets")
         if lacking > len(table) / 2:
             raise InputError(

@@ -199,7 +199,7 @@ ROUTINE const TYPE *normalize(const struct head *head, struct strip s, i64 query
     const TYPE *mask = apply_masks(head, s, query, cap ? cap : scale, row), highest = highest_of(s, row);
     EACH_KEY(s) lanes[lane] += row[KEY] = NAMED(exp)(row[KEY] - highest);
     const TYPE share = 1 / sum_of_lanes(lanes);
-    if (share != share && head->op->mends) fill(row, s.first, s.end, 0);
+    if (share != share && head->op->zero_for_nan) fill(row, s.first, s.end, 0);
     else EACH_KEY(s) row[KEY] *= share;
     return mask;
 }

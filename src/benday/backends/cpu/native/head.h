@@ -26,7 +26,7 @@ struct attention {
     i64 queries, keys, depth, width; /* a head's sizes: its queries and keys are `depth` wide, and its values `width` */
     i64 strip, key_block, stride;    /* `stride` is that of the rows of a strip's scores */
     i64 parts;                       /* tasks for each head, which take its strips in turn */
-    i64 least_ahead, most_ahead, mends, adds_fill;
+    i64 least_ahead, most_ahead, zero_for_nan, adds_fill;
     i64 masks_vary; /* from one query to the next */
     f64 scale, cap, dropout;
     i64 arrays[ARRAYS];

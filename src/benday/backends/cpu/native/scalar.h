@@ -3,7 +3,7 @@
 #ifndef BENDAY_SCALAR_H
 #define BENDAY_SCALAR_H
 
-#include "narrow.h"
+#include "low_precision.h"
 
 #include "../../codegen/integers.h"
 

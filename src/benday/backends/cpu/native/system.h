@@ -20,13 +20,13 @@ IMPORTED int QueryPerformanceFrequency(i64 *);
 #define ONLY_RESERVE_STACK 0x10000
 #define FOR_EVER 0xffffffff
 
-struct room { void *lock, *wanted; };
+struct monitor { void *lock, *wanted; };
 
-INLINE void make_room(struct room *room) { *room = (struct room){0, 0}; }
-INLINE void enter(struct room *room) { AcquireSRWLockExclusive(&room->lock); }
-INLINE void leave(struct room *room) { ReleaseSRWLockExclusive(&room->lock); }
-INLINE void sleep_in(struct room *room) { SleepConditionVariableSRW(&room->wanted, &room->lock, FOR_EVER, 0); }
-INLINE void wake_all(struct room *room) { WakeAllConditionVariable(&room->wanted); }
+INLINE void init_monitor(struct monitor *m) { *m = (struct monitor){0, 0}; }
+INLINE void enter(struct monitor *m) { AcquireSRWLockExclusive(&m->lock); }
+INLINE void leave(struct monitor *m) { ReleaseSRWLockExclusive(&m->lock); }
+INLINE void sleep_in(struct monitor *m) { SleepConditionVariableSRW(&m->wanted, &m->lock, FOR_EVER, 0); }
+INLINE void wake_all(struct monitor *m) { WakeAllConditionVariable(&m->wanted); }
 
 static int start_thread(thread_result (*work)(void *), void *argument) {
     void *thread = CreateThread(0, STACK_BYTES, work, argument, ONLY_RESERVE_STACK, 0);
@@ -46,13 +46,13 @@ static f64 now(void) {
 
 typedef void *thread_result;
 
-struct room { pthread_mutex_t lock; pthread_cond_t wanted; };
+struct monitor { pthread_mutex_t lock; pthread_cond_t wanted; };
 
-INLINE void make_room(struct room *room) { pthread_mutex_init(&room->lock, 0), pthread_cond_init(&room->wanted, 0); }
-INLINE void enter(struct room *room) { pthread_mutex_lock(&room->lock); }
-INLINE void leave(struct room *room) { pthread_mutex_unlock(&room->lock); }
-INLINE void sleep_in(struct room *room) { pthread_cond_wait(&room->wanted, &room->lock); }
-INLINE void wake_all(struct room *room) { pthread_cond_broadcast(&room->wanted); }
+INLINE void init_monitor(struct monitor *m) { pthread_mutex_init(&m->lock, 0), pthread_cond_init(&m->wanted, 0); }
+INLINE void enter(struct monitor *m) { pthread_mutex_lock(&m->lock); }
+INLINE void leave(struct monitor *m) { pthread_mutex_unlock(&m->lock); }
+INLINE void sleep_in(struct monitor *m) { pthread_cond_wait(&m->wanted, &m->lock); }
+INLINE void wake_all(struct monitor *m) { pthread_cond_broadcast(&m->wanted); }
 
 static int start_thread(thread_result (*work)(void *), void *argument) {
     pthread_attr_t attributes;

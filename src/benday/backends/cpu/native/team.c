@@ -6,7 +6,7 @@
 
 struct pool {
     struct team team;
-    struct room room;
+    struct monitor monitor;
     _Atomic int sleepers;
     struct share shares[];
 };
@@ -19,17 +19,17 @@ static thread_result help(void *own_share) {
     for (;;) {
         for (i64 spins = 0; team->is_running || spins < team->patience; pause_briefly(team, spins++))
             if (take_tasks(team, share - team->shares)) spins = 0;
-        enter(&pool->room);
-        for (pool->sleepers++; !team->is_running;) sleep_in(&pool->room);
+        enter(&pool->monitor);
+        for (pool->sleepers++; !team->is_running;) sleep_in(&pool->monitor);
         pool->sleepers--;
-        leave(&pool->room);
+        leave(&pool->monitor);
     }
     return 0;
 }
 
 static void wake(struct pool *pool, struct worker worker, i64 scratch_stride) {
     begin_run(&pool->team, worker, scratch_stride);
-    if (pool->sleepers) enter(&pool->room), wake_all(&pool->room), leave(&pool->room);
+    if (pool->sleepers) enter(&pool->monitor), wake_all(&pool->monitor), leave(&pool->monitor);
 }
 
 /* It lasts as long as the process. If the system refuses a thread, the others take that one's share. */
@@ -38,7 +38,7 @@ EXPORTED struct pool *benday_pool(i64 size, i64 patience) {
     if (!memory) return 0;
     struct pool *pool = (void *)(memory + -(uintptr_t)memory % _Alignof(struct pool));
     pool->team.size = size, pool->team.patience = patience, pool->team.shares = pool->shares;
-    make_room(&pool->room);
+    init_monitor(&pool->monitor);
     for (i64 thread = 1; thread < size; thread++) {
         pool->shares[thread].team = &pool->team;
         if (!start_thread(help, pool->shares + thread)) break;

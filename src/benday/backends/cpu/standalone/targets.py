@@ -30,7 +30,7 @@ SMALLER_CACHES = Blocks(columns=96, widest=512, rows=264)
 LITTLE_MEMORY = replace(
     TARGET,
     alignment=8,
-    whole_ops=(),
+    fused_ops=(),
     fewest_winograd_channels=math.inf,
     shortest_product_part=math.inf,
     narrowest_group=1,

@@ -24,7 +24,7 @@ struct absent {
 
 /* Queries and keys are `depth` wide, and values `width`. `number` counts the heads of the whole batch. */
 struct form {
-    i32 query_count, key_count, depth, width, least_ahead, most_ahead, mends, parts, number;
+    i32 query_count, key_count, depth, width, least_ahead, most_ahead, zero_for_nan, parts, number;
     f64 scale, cap, dropout;
 };
 
@@ -68,7 +68,7 @@ template <class T, int TILE, int CHUNK, int HELD, int RUN, class Head> struct at
     static INLINE int within(int rest, int limit) { return least(rest, limit); }
     static INLINE Wide team_sum(Wide x) { return over_team<TEAM, 1>(x, [](Wide a, Wide b) { return a + b; }, nullptr); }
     /* A select, so that a NaN which is not kept is gone. */
-    static INLINE Wide thinned(Wide x, Wide factor) { return factor != 0 ? x * factor : 0; }
+    static INLINE Wide scaled_or_zero(Wide x, Wide factor) { return factor != 0 ? x * factor : 0; }
 
     /* Past the end, these give the last one, so that masks can be read. */
     INLINE int query() const { return least(first_query + row, head.query_count - 1); }
@@ -246,10 +246,10 @@ template <class T, int TILE, int CHUNK, int HELD, int RUN, class Head> struct at
         return shrinking;
     }
 
-    /* The factor that makes weights add up to one. For a row that has none it is NaN, or zero if the op mends that. */
+    /* The factor that makes weights add up to one. For a row that has none it is NaN, or zero with `zero_for_nan`. */
     INLINE Wide share_of(Wide own_total) const {
         const Wide total = team_sum(own_total);
-        return total > 0 ? 1 / total : head.mends ? 0 : __builtin_nanf("");
+        return total > 0 ? 1 / total : head.zero_for_nan ? 0 : __builtin_nanf("");
     }
 
     INLINE void attend(int query_tile) {
@@ -272,10 +272,10 @@ template <class T, int TILE, int CHUNK, int HELD, int RUN, class Head> struct at
                     results[chunk][j] = multiply_add(results[chunk][j], shrinking, own(j));
             }
         }
-        const Wide share = thinned(share_of(total), team_sum(has_kept) != 0);
+        const Wide share = scaled_or_zero(share_of(total), team_sum(has_kept) != 0);
         UNROLLED for (int chunk = 0; chunk < HELD; chunk++) {
             __syncthreads();
-            UNROLLED for (int j = 0; j < CHUNK / TEAM; j++) own(j) = thinned(results[chunk][j], share);
+            UNROLLED for (int j = 0; j < CHUNK / TEAM; j++) own(j) = scaled_or_zero(results[chunk][j], share);
             __syncthreads();
             store(head.result, first_query, head.query_count, chunk, head.width);
         }
@@ -288,12 +288,12 @@ template <class T, int TILE, int CHUNK, int HELD, int RUN, class Head> struct at
         multiply(head.gradient, head.values, head.width);
         UNROLLED for (int j = 0; j < EACH; j++) {
             const bool is_real = has_query() && has_key(j);
-            const Wide weight = is_real ? thinned(exponential(weights[j] - finite(of.highest)), of.share) : 0;
+            const Wide weight = is_real ? scaled_or_zero(exponential(weights[j] - finite(of.highest)), of.share) : 0;
             const Wide by_weight = dropped(own(j), kept, j);
             /* A fully masked row is NaN, and the model then discards it: it must pass on zeros. */
             const Wide by_score = !is_real || (weight != weight && by_weight == 0) ? 0 : weight * (by_weight - of.mean);
             if (stores_scores && is_real) head.by_scores.set(query(), key(j), by_score);
-            by[j] = filled >> j & 1 ? 0 : thinned(by_score, slopes[j]) * (Wide)head.scale;
+            by[j] = filled >> j & 1 ? 0 : scaled_or_zero(by_score, slopes[j]) * (Wide)head.scale;
             weights[j] = dropped(weight, kept, j);
         }
     }
@@ -315,7 +315,7 @@ template <class T, int TILE, int CHUNK, int HELD, int RUN, class Head> struct at
             UNROLLED for (int j = 0; j < EACH; j++) weighted += weights[j] * dropped(own(j), kept, j);
         }
         const Wide share = share_of(total);
-        const statistics found = {highest, share, thinned(team_sum(weighted), share)};
+        const statistics found = {highest, share, scaled_or_zero(team_sum(weighted), share)};
         if (!member && !first_column && has_query()) statistics_in(all_statistics) = found;
         if (!head.by_queries.IS_GIVEN && !head.by_scores.IS_GIVEN) return;
 

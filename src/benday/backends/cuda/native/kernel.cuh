@@ -58,7 +58,7 @@ template <class T> INLINE void store_pack(T *memory, const T *registers) {
     *(pack<T, PACK> *)memory = all;
 }
 
-/* How a type is computed with. narrow.cuh adds those for which that is another type. */
+/* How a type is computed with. low_precision.cuh adds those for which that is another type. */
 template <class T> struct format {
     typedef T wide;
     static INLINE T widened(T x) { return x; }

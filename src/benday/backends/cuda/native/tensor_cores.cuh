@@ -2,7 +2,7 @@
 
 #include <mma.h>
 
-#include "narrow.cuh"
+#include "low_precision.cuh"
 #include "tiles.cuh"
 
 template <> struct has_tensor_cores<f16> { static constexpr bool VALUE = true; };

@@ -6,7 +6,7 @@
 typedef __half f16;
 typedef __nv_bfloat16 bf16;
 
-#define NARROW(type, name, widening, rounding, to_bits, from_bits)                  \
+#define LOW_PRECISION(type, name, widening, rounding, to_bits, from_bits)                  \
     INLINE f32 from_##type(type x) { return widening(x); }                          \
     INLINE type to_##type(f32 x) { return rounding(x); }                            \
     INLINE f32 round_##type(f32 x) { return widening(rounding(x)); }                \
@@ -18,5 +18,5 @@ typedef __nv_bfloat16 bf16;
         static INLINE type rounded(f32 x) { return rounding(x); }                   \
     };
 
-NARROW(f16, float16, __half2float, __float2half_rn, __half_as_ushort, __ushort_as_half)
-NARROW(bf16, bfloat16, __bfloat162float, __float2bfloat16_rn, __bfloat16_as_ushort, __ushort_as_bfloat16)
+LOW_PRECISION(f16, float16, __half2float, __float2half_rn, __half_as_ushort, __ushort_as_half)
+LOW_PRECISION(bf16, bfloat16, __bfloat162float, __float2bfloat16_rn, __bfloat16_as_ushort, __ushort_as_bfloat16)

@@ -1,7 +1,7 @@
 /* float16 and bfloat16, held as their bits. The conversions have no branches, so loops over them vectorise, and they
  * never make a float32 denormal, so they work when those are flushed. */
-#ifndef BENDAY_NARROW_H
-#define BENDAY_NARROW_H
+#ifndef BENDAY_LOW_PRECISION_H
+#define BENDAY_LOW_PRECISION_H
 
 #include "kernel.h"
 
