@@ -70,6 +70,12 @@ IN_PLACE = [
     lambda x: operator.isub(x, 1),
     lambda x: operator.imul(x, 2),
     lambda x: operator.itruediv(x, 2),
+    lambda x: operator.ipow(x, 2),
+    lambda x: operator.ifloordiv(x, 2),
+    lambda x: operator.imod(x, 2),
+    lambda x: added_in_place(x.T).T,
+    lambda x: added_in_place(x[:, :1]),
+    lambda x: added_in_place(x.unsqueeze(0).detach())[0],
     lambda x: F.hardtanh(x, inplace=True),
     *(kind(inplace=True) for kind in (nn.ReLU, nn.ReLU6, nn.SiLU, nn.Mish, nn.Hardsigmoid, nn.Hardswish)),
     *(kind(inplace=True) for kind in (nn.LeakyReLU, nn.ELU, nn.Dropout)),
@@ -88,10 +94,24 @@ def test_a_tensor_that_pytorch_overwrites_cannot_be_used_again(change):
             bd.Trainer(bd.trace(Function(function), ROWS), bd.MSE("output")).plan({"x": normal(4, 5)})
 
 
+@pytest.mark.parametrize("change", [operator.iand, operator.ior, operator.ixor])
+def test_a_view_that_was_taken_before_an_in_place_change_cannot_be_used(change):
+    def returns_an_old_view(self, x):
+        mask = x > 0
+        view = mask.flatten()
+        change(mask, x < 1)
+        return view
+
+    with pytest.raises(bd.ModelError, match="a view of its memory is used again later"):
+        bd.trace(Function(returns_an_old_view), ROWS)
+
+
 def test_the_result_of_an_in_place_change_and_the_original_of_a_clone_can_be_used():
     module = Function(lambda self, x: {"y": x + F.relu(added_in_place(x.clone()), inplace=True)})
+    repeated = Function(lambda self, x: {"y": added_in_place(x.repeat(1, 2))[:, 5:] + x})
     x = normal(4, 5)
     np.testing.assert_allclose(bd.Runner(bd.trace(module, ROWS)).run({"x": x})["y"], x + np.maximum(x + 1, 0), 1e-6)
+    np.testing.assert_allclose(bd.Runner(bd.trace(repeated, ROWS)).run({"x": x})["y"], x + 1 + x, 1e-6)
 
 
 def test_a_mistake_that_only_a_batch_shows_is_reported_there_too():

@@ -203,12 +203,12 @@ class Tensor(Value):
         for axis, count in enumerate(counts):
             if not is_same(count, 1):
                 x = x.unsqueeze(axis).expand(*x.shape[:axis], count, *x.shape[axis:]).flatten(axis, axis + 1)
-        return x
+        return x.clone()
 
     def repeat_interleave(self, repeats: Size, dim: Int | None = None) -> Tensor:
         x, axis = (self.flatten(), 0) if dim is None else (self, self.axis(dim))
         copies = x.unsqueeze(axis + 1).expand(*x.shape[: axis + 1], repeats, *x.shape[axis + 1 :])
-        return copies.flatten(axis, axis + 1)
+        return copies.flatten(axis, axis + 1).clone()
 
     def contiguous(self) -> Tensor:
         """Return the tensor itself. The compiler chooses the layout in memory."""
@@ -216,7 +216,9 @@ class Tensor(Value):
 
     def clone(self) -> Tensor:
         """Return an equal tensor, which `+=` and `inplace=True` can replace while this one stays in use."""
-        return apply(shapes.Reshape(self.shape), self)
+        copy = apply(shapes.Reshape(self.shape), self)
+        copy.view_of = None
+        return copy
 
     # Parts
 
@@ -230,7 +232,7 @@ class Tensor(Value):
         size = self.shape[axis]
         start = start + size if isinstance(start, Int) and start < 0 else start
         with checking("narrow", self):
-            is_outside = any(isinstance(room, Int) and room < 0 for room in (start, length, size - start - length))
+            is_outside = any(isinstance(count, Int) and count < 0 for count in (start, length, size - start - length))
             require(not is_outside, f"axis {axis} has no {length} elements from position {start}")
         return self if is_same(length, size) else apply(shapes.Slice(axis, start, length), self)
 
@@ -343,6 +345,15 @@ class Tensor(Value):
     def __itruediv__(self, other: Operand) -> Tensor:
         return overwrite(self, self / other)
 
+    def __ifloordiv__(self, other: Operand) -> Tensor:
+        return overwrite(self, self // other)
+
+    def __imod__(self, other: Operand) -> Tensor:
+        return overwrite(self, self % other)
+
+    def __ipow__(self, other: Operand) -> Tensor:
+        return overwrite(self, self**other)
+
     def __rtruediv__(self, other: Operand) -> Tensor:
         return promoted(other, self)[0] / self
 
@@ -401,6 +412,15 @@ class Tensor(Value):
 
     def __xor__(self, other: Operand) -> Tensor:
         return _map("Xor", *promoted(self, other))
+
+    def __iand__(self, other: Operand) -> Tensor:
+        return overwrite(self, self & other)
+
+    def __ior__(self, other: Operand) -> Tensor:
+        return overwrite(self, self | other)
+
+    def __ixor__(self, other: Operand) -> Tensor:
+        return overwrite(self, self ^ other)
 
     def __invert__(self) -> Tensor:
         return _map("Not", self)
@@ -575,13 +595,16 @@ def apply(operation: Operation, *inputs: Tensor) -> Tensor:
         operand.refuse_if_overwritten()
     with checking(operation.describe(), *inputs):
         shape, dtype = operation.output_type([TensorType(x.shape, x.dtype) for x in inputs])
-    return Tensor(shape, dtype, operation, inputs)
+    result = Tensor(shape, dtype, operation, inputs)
+    if operation.is_view:
+        result.view_of = inputs[0].base()
+    return result
 
 
 def overwrite(input: Tensor, result: Tensor, inplace: Bool = True) -> Tensor:
-    """Return `result`. Where PyTorch would write it over `input`, any later use of `input` is refused."""
+    """Return `result`. Where PyTorch would write it over `input`, any later use of that memory is refused."""
     if inplace and result is not input:
-        input.overwritten_at = calling_line()
+        input.base().overwritten_at = calling_line()
     return result
 
 

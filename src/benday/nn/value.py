@@ -24,6 +24,8 @@ class Value:
 
     #: The line of the `+=` or `inplace=True` with which PyTorch would have overwritten this value.
     overwritten_at: SourceLine | None = None
+    #: The value whose memory this one would share in PyTorch, if it is a view.
+    view_of: Value | None = None
 
     def __init__(
         self, shape: Shape, dtype: DType, operation: Operation | None = None, inputs: Sequence[Value] = ()
@@ -36,12 +38,17 @@ class Value:
     def describe(self) -> str:
         return f"{self.dtype.name}{list(self.shape)}"
 
+    def base(self) -> Value:
+        """Return the value that would own this one's memory in PyTorch."""
+        return self if self.view_of is None else self.view_of
+
     def refuse_if_overwritten(self) -> None:
         """Raise if PyTorch would have overwritten this value, since using it would then give other numbers."""
-        if self.overwritten_at is not None:
+        if (line := self.base().overwritten_at) is not None:
             raise ModelError(
-                f"{self.overwritten_at}: PyTorch overwrites a tensor here, and that tensor is used again later. "
-                "Tensors never change in place in benday.nn, so assign the result and use that, or clone the tensor."
+                f"{line}: PyTorch overwrites a tensor here, and that tensor or a view of its memory is used again "
+                "later. Tensors never change in place in benday.nn, so assign the result to a new name and use that, "
+                "or clone the tensor first."
             )
 
 

@@ -97,6 +97,8 @@ class Cast(Operation):
 
 @dataclass(frozen=True)
 class Detach(Operation):
+    is_view = True
+
     def to_ir(self, context: IrContext, inputs: Sequence[IrTensor]) -> IrTensor:
         return inputs[0].apply("Detach")
 

@@ -67,6 +67,8 @@ class Operation(ABC):
 
     #: For error messages. By default it is the class's name.
     name: ClassVar[str] = ""
+    #: Whether PyTorch's result may share the memory of its input, so that changing one in place changes both.
+    is_view: ClassVar[bool] = False
 
     def describe(self) -> str:
         return self.name or type(self).__name__.lower()

@@ -18,6 +18,7 @@ def with_size(shape: Shape, axis: int, size: Size) -> Shape:
 
 @dataclass(frozen=True)
 class Reshape(Operation):
+    is_view = True
     shape: Shape
 
     def output_type(self, inputs: Sequence[TensorType]) -> TensorType:
@@ -42,6 +43,7 @@ class Reshape(Operation):
 
 @dataclass(frozen=True)
 class Permute(Operation):
+    is_view = True
     order: tuple[int, ...]
 
     def output_type(self, inputs: Sequence[TensorType]) -> TensorType:
@@ -58,6 +60,7 @@ class Permute(Operation):
 
 @dataclass(frozen=True)
 class Expand(Operation):
+    is_view = True
     shape: Shape
 
     def output_type(self, inputs: Sequence[TensorType]) -> TensorType:
@@ -78,6 +81,7 @@ class Expand(Operation):
 class Slice(Operation):
     """`count` elements along an axis, which are all in range. The step is positive."""
 
+    is_view = True
     axis: int
     start: Size
     count: Size
