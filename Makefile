@@ -73,5 +73,5 @@ $(BIN)/python:
 	$(PYTHON) -m venv --clear .venv-lowest
 	grep -oE '[a-z0-9-]+>=[0-9.]+' pyproject.toml | tr '>' '=' > .venv-lowest/constraints.txt
 	.venv-lowest/bin/$(PIP_INSTALL) --constraint .venv-lowest/constraints.txt --editable ".[all,cuda]" \
-		hypothesis nvidia-cuda-cccl onnxruntime pytest pytest-xdist
+		hypothesis nvidia-cuda-cccl onnxruntime openpyxl pandas pytest pytest-xdist
 	touch $@

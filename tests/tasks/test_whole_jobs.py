@@ -253,13 +253,3 @@ def test_refusals(rows, options, message, folder, monkeypatch):
     monkeypatch.chdir(folder)
     with pytest.raises(bd.InputError, match=message):
         bd.prepare("onnx/encoder.onnx", write_csv(folder / "bad.csv", ["text", "label"], rows), **options)
-
-
-@pytest.mark.parametrize(
-    ("module", "extra"), [("tokenizers", "text"), ("PIL.Image", "image"), ("huggingface_hub", "hub")]
-)
-def test_a_missing_extra_says_what_to_install(module, extra, folder, photos, monkeypatch):
-    monkeypatch.setitem(sys.modules, module, None)
-    sources = {"text": (folder / "onnx/encoder.onnx", folder / "reviews.csv"), "image": (image_model(), photos)}
-    with pytest.raises(bd.InputError, match=rf"benday\[{extra}\]"):
-        bd.prepare(*sources.get(extra, ("hf://owner/repository", photos)))

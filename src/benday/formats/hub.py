@@ -4,12 +4,12 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
+from importlib import import_module
 from pathlib import Path, PurePosixPath
 from typing import Any
 from urllib.parse import unquote
 
 from benday.base.errors import Error, InputError, ModelError, suggest
-from benday.base.extras import import_extra
 
 SCHEME = "hf://"
 #: The files that say how a model's inputs are made, and how it generates text.
@@ -54,7 +54,7 @@ class Repository:
         self.address, self.name, self.file = address, found["name"], found["file"] or ""
         self.revision = unquote(found["revision"] or "main")
         self._failure: Exception | None = None  # of the listing, after which only the cache is used
-        self._hub: Any = import_extra("huggingface_hub", "hub", f"Loading {address}")
+        self._hub: Any = import_module("huggingface_hub")  # it is slow to import
 
     @contextmanager
     def _explaining(self) -> Iterator[None]:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from importlib import import_module
 from math import floor
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,6 @@ from typing import Any
 import numpy as np
 
 from benday.base.errors import InputError, ModelError
-from benday.base.extras import import_extra
 from benday.base.options import option
 from benday.base.system import default_threads
 from benday.data.processors.image_configs import IMAGENET, Processing
@@ -30,7 +30,8 @@ MOST_DECODERS, SURVEYED_AT_ONCE = 4, 256
 
 
 def pillow_module(module: str) -> Any:
-    return import_extra(f"PIL.{module}", "image", "Reading images")
+    """Import a part of Pillow, which only jobs with images should wait for."""
+    return import_module(f"PIL.{module}")
 
 
 @dataclass

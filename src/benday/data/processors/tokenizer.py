@@ -5,11 +5,11 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from importlib import import_module
 from itertools import chain, pairwise
 from typing import Any
 
 from benday.base.errors import InputError
-from benday.base.extras import import_extra
 from benday.base.options import option
 
 #: Put into a special token's spelling, so that it is read as plain text. Unicode keeps it for a program's own use.
@@ -48,7 +48,7 @@ class PairFrame:
 
 
 def _built(parts: dict[str, Any]) -> Any:
-    library = import_extra("tokenizers", "text", "Reading text")
+    library = import_module("tokenizers")
     tokenizer = library.Tokenizer.from_str(json.dumps(parts | {"padding": None, "truncation": None}))
     return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
 
@@ -57,7 +57,6 @@ class Tokenizer:
     """Wraps the tokenizer of a tokenizer.json. It never pads or truncates, whatever that file asks for."""
 
     def __init__(self, description: str) -> None:
-        import_extra("tokenizers", "text", "Reading text")
         self._description = description
         try:
             parts = json.loads(description)
