@@ -16,6 +16,7 @@ from typer.core import TyperCommand, TyperOption
 from benday.api.selection import Patterns
 from benday.base.errors import InputError, suggest
 from benday.base.options import naming_flags
+from benday.base.progress import showing
 from benday.cli import options
 from benday.cli.options import repeatable
 from benday.cli.plugins import load_plugin
@@ -83,7 +84,7 @@ def with_groups(command: Callable[..., None]) -> Callable[..., None]:
 
     @wraps(command, assigned=("__name__", "__doc__"))
     def spelled_out(**given: Any) -> None:
-        with naming_flags():
+        with naming_flags(), showing():
             for name, group in groups.items():
                 own = {member: given.pop(member) for member in members[name]}
                 given[name] = group(**own)  # type: ignore[operator]

@@ -1,21 +1,19 @@
 """What the terminal shows while a run trains."""
 
 import math
-import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 from benday.api.trainer import parts_of
+from benday.base.progress import activity
 from benday.base.sizes import format_bytes
 from benday.cli.results import describe_metrics
-from benday.cli.terminal import notices, progress_bar, say
+from benday.cli.terminal import say
 from benday.loop.callbacks.callback import Callback, StepInfo
 from benday.loop.run import Run
 from benday.tasks.validation.scoring import validation_outputs
 
-SECONDS_BETWEEN_LOG_LINES = 30
 MOST_NAMES_SHOWN = 2
-LOSSES_AVERAGED = 20
 
 
 class TerminalProgress(Callback):
@@ -41,24 +39,17 @@ class TerminalProgress(Callback):
     @contextmanager
     def around(self, run: Run) -> Iterator[None]:
         with ExitStack() as self._showing:
-            self._bar = self._showing.enter_context(progress_bar())
-            self._task = self._bar.add_task("Training", total=run.total_steps, completed=run.position, note="compiling")
-            self._logged_at = time.monotonic()
+            self._bar = self._showing.enter_context(activity("Training", run.total_steps))
             yield
 
     def on_step(self, run: Run, step: StepInfo) -> None:
-        recent, now, metrics = run.losses[-LOSSES_AVERAGED:], time.monotonic(), run.history.latest
-        note = f"loss {sum(recent) / len(recent):.4f}"
-        self._bar.update(self._task, completed=run.position, note=note)
+        metrics = run.history.latest
+        self._bar.completed = run.position
         if step.ended_epoch and _deserves_line(run, step.ended_epoch):
             validation = f"; validation {describe_metrics(metrics)}" if metrics else ""
             say(f"Epoch {step.ended_epoch}: loss {run.recent_loss:.4f}{validation}")
         elif not step.ended_epoch and step.was_validated and metrics:
             say(f"Step {run.position:,}: validation {describe_metrics(metrics)}")
-        elif not notices.is_terminal and now > self._logged_at + SECONDS_BETWEEN_LOG_LINES:
-            self._logged_at = now
-            seconds_left = self._bar.tasks[0].time_remaining or 0
-            say(f"Step {run.position} of {run.total_steps}: {note}, {seconds_left:.0f} s left")
 
     def on_training_end(self, run: Run) -> None:
         self._showing.close()
