@@ -1,20 +1,25 @@
 """Gemma 3's text model: Llama with norms around each block, and windows that have their own rotary positions."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from benday import nn
-from benday.models.architectures.llama import Llama, LlamaAttention, LlamaMLP, LlamaModel, LlamaSettings
-from benday.models.pretrained.heads import (
-    CausalLM,
+from benday.models.architectures.llama import (
+    LLAMA_GGUF,
+    QK_NORMS_IN_GGUF,
+    Llama,
+    LlamaAttention,
+    LlamaMLP,
+    LlamaModel,
+    LlamaSettings,
 )
-from benday.models.pretrained.layers import (
-    Backbone,
-)
-from benday.models.pretrained.rotary import FULL, layer_type, rotary_settings
+from benday.models.gguf.layout import GgufLayout, Settings, unimplemented_in_file, unlike_llama_cpp
+from benday.models.pretrained.heads import CausalLM
+from benday.models.pretrained.layers import TANH_GELUS, Backbone
+from benday.models.pretrained.rotary import FULL, SLIDING, layer_type, rotary_settings
 from benday.nn import Tensor
 from benday.nn import functional as F
 from benday.nn.sequences.cache import Cache
@@ -55,6 +60,31 @@ class SoftCappedCausalLM(CausalLM):
         return (self.lm_head(hidden) / self.cap).tanh() * self.cap
 
 
+GEMMA3_GGUF = GgufLayout(
+    name="gemma3",
+    modules={
+        **LLAMA_GGUF.modules,
+        **QK_NORMS_IN_GGUF,
+        "model.layers.{}.post_attention_layernorm": "blk.{}.post_attention_norm",
+        "model.layers.{}.pre_feedforward_layernorm": "blk.{}.ffn_norm",
+        "model.layers.{}.post_feedforward_layernorm": "blk.{}.post_ffw_norm",
+    },
+    settings=LLAMA_GGUF.settings,
+    norm_offset=1,
+)
+
+
+def _llama_cpp_layer_types(layers: int) -> list[str]:
+    """Return the layer types that llama.cpp gives a model with a window: every sixth layer sees the whole text."""
+    return [SLIDING if (layer + 1) % 6 else FULL for layer in range(layers)]
+
+
+def _llama_cpp_attention_scalar(settings: Settings) -> int:
+    """Return the `query_pre_attn_scalar` that llama.cpp assumes. It knows the 27B model by its 62 layers."""
+    share_of_width: int = settings["embedding_length"] // settings["attention.head_count"]
+    return share_of_width if settings["block_count"] == 62 else settings.get("attention.key_length", share_of_width)
+
+
 class Gemma3(Llama):
     """Builds Gemma 3's text model from a config."""
 
@@ -82,6 +112,9 @@ class Gemma3(Llama):
         "use_bidirectional_attention": False,
     }
     activation_key = "hidden_activation"
+    gguf: ClassVar = GEMMA3_GGUF
+    gguf_activations = TANH_GELUS
+    gguf_has_windows = True
 
     @property
     def is_causal(self) -> bool:
@@ -114,3 +147,39 @@ class Gemma3(Llama):
         if cap := self.config.get("final_logit_softcapping"):
             return SoftCappedCausalLM(self.prefix, self.backbone(), self.config["vocab_size"], cap)
         return super().for_causal_lm()
+
+    def gguf_settings(self) -> dict[str, Any]:
+        config, settings, written = self.config, self.settings(), super().gguf_settings()
+        for key in ("attention_bias", "use_bidirectional_attention"):
+            if config[key]:
+                raise unlike_llama_cpp(key, config[key])
+        if config["query_pre_attn_scalar"] != _llama_cpp_attention_scalar(written):
+            raise unlike_llama_cpp("query_pre_attn_scalar", config["query_pre_attn_scalar"])
+        if SLIDING in settings.layer_types:
+            local = settings.rotary[SLIDING].settings
+            if settings.layer_types != _llama_cpp_layer_types(len(settings.layer_types)):
+                raise unlike_llama_cpp("layer_types", settings.layer_types)
+            if local["rope_type"] != "default":
+                raise unlike_llama_cpp("rope_parameters", config["rope_parameters"])
+            written["attention.sliding_window"] = config["sliding_window"]
+            written["rope.freq_base_swa"] = float(local["rope_theta"])
+        if cap := config.get("final_logit_softcapping"):
+            written["final_logit_softcapping"] = float(cap)
+        return written
+
+    @classmethod
+    def config_from_gguf(cls, settings: Settings, tensor_names: Collection[str]) -> dict[str, Any]:
+        layers, window = settings["block_count"], settings.get("attention.sliding_window")
+        if layers > len(tensor_names):
+            raise unimplemented_in_file("block_count", layers)
+        layer_types = _llama_cpp_layer_types(layers) if window else [FULL] * layers
+        pattern = settings.get("attention.sliding_window_pattern", 6)
+        if pattern not in (6, [layer_type == SLIDING for layer_type in layer_types]):
+            raise unimplemented_in_file("attention.sliding_window_pattern", pattern)
+        return super().config_from_gguf(settings, tensor_names) | {
+            "query_pre_attn_scalar": _llama_cpp_attention_scalar(settings),
+            "layer_types": layer_types,
+            "sliding_window": window or settings["context_length"],
+            "rope_local_base_freq": float(settings.get("rope.freq_base_swa", 10_000)),
+            "final_logit_softcapping": settings.get("final_logit_softcapping") or None,
+        }

@@ -1,11 +1,13 @@
 """GPT-2."""
 
-from typing import ClassVar
+from collections.abc import Collection
+from typing import Any, ClassVar
 
 from benday import nn
+from benday.models.gguf.layout import GgufLayout, Settings, unlike_llama_cpp
 from benday.models.pretrained.architecture import DecoderOnly
 from benday.models.pretrained.config import Config
-from benday.models.pretrained.layers import Backbone, activation, dropout, dropout_probability
+from benday.models.pretrained.layers import TANH_GELUS, Backbone, activation, dropout, dropout_probability
 from benday.nn import Tensor
 from benday.nn.sequences.cache import Cache
 from benday.nn.sequences.layout import SequenceLayout, split_heads
@@ -76,6 +78,31 @@ class Gpt2Model(Backbone):
         return self.ln_f(x)
 
 
+GPT2_GGUF = GgufLayout(
+    name="gpt2",
+    modules={
+        "transformer.wte": "token_embd",
+        "transformer.wpe": "position_embd",
+        "transformer.h.{}.ln_1": "blk.{}.attn_norm",
+        "transformer.h.{}.attn.c_attn": "blk.{}.attn_qkv",
+        "transformer.h.{}.attn.c_proj": "blk.{}.attn_output",
+        "transformer.h.{}.ln_2": "blk.{}.ffn_norm",
+        "transformer.h.{}.mlp.c_fc": "blk.{}.ffn_up",
+        "transformer.h.{}.mlp.c_proj": "blk.{}.ffn_down",
+        "transformer.ln_f": "output_norm",
+        "lm_head": "output",
+    },
+    settings={
+        "n_positions": "context_length",
+        "n_embd": "embedding_length",
+        "n_layer": "block_count",
+        "n_head": "attention.head_count",
+        "layer_norm_epsilon": "attention.layer_norm_epsilon",
+    },
+    transposed=("attn_qkv", "attn_output", "ffn_up", "ffn_down"),
+)
+
+
 class Gpt2(DecoderOnly):
     """Builds GPT-2 from a config."""
 
@@ -97,6 +124,7 @@ class Gpt2(DecoderOnly):
     }
     tied_weights: ClassVar = {"lm_head.weight": "wte.weight"}
     token_classifier_name = "classifier"
+    gguf: ClassVar = GPT2_GGUF
 
     def max_positions(self) -> int:
         return int(self.config["n_positions"])
@@ -104,3 +132,16 @@ class Gpt2(DecoderOnly):
     def backbone(self) -> Backbone:
         self.config.require("is_causal", True)
         return Gpt2Model(self.config)
+
+    def gguf_settings(self) -> dict[str, Any]:
+        config = self.config
+        if config["activation_function"] not in TANH_GELUS:
+            raise unlike_llama_cpp("activation_function", config["activation_function"])
+        for key in ("scale_attn_weights", "scale_attn_by_inverse_layer_idx"):
+            if config[key] != self.defaults[key]:
+                raise unlike_llama_cpp(key, config[key])
+        return super().gguf_settings() | {"feed_forward_length": config.get("n_inner", 4 * config["n_embd"])}
+
+    @classmethod
+    def config_from_gguf(cls, settings: Settings, tensor_names: Collection[str]) -> dict[str, Any]:
+        return super().config_from_gguf(settings, tensor_names) | {"n_inner": settings["feed_forward_length"]}

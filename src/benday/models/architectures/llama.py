@@ -1,11 +1,13 @@
 """Llama: RMS normalization, rotary positions, grouped heads and a gated feed-forward layer."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from benday import nn
+from benday.models.gguf.layout import GgufLayout, Settings, unimplemented_in_file, unlike_llama_cpp
+from benday.models.gguf.rotary import rotary_from_gguf, rotary_to_gguf
 from benday.models.pretrained.architecture import DecoderOnly
 from benday.models.pretrained.layers import Activation, Backbone, activation, dropout_probability, token_embedding
 from benday.models.pretrained.rotary import FULL, SLIDING, RotaryEmbedding, rotary_settings
@@ -112,6 +114,41 @@ class LlamaModel(Backbone):
         return self.norm(x)
 
 
+LLAMA_GGUF = GgufLayout(
+    name="llama",
+    modules={
+        "model.embed_tokens": "token_embd",
+        "model.layers.{}.input_layernorm": "blk.{}.attn_norm",
+        "model.layers.{}.self_attn.q_proj": "blk.{}.attn_q",
+        "model.layers.{}.self_attn.k_proj": "blk.{}.attn_k",
+        "model.layers.{}.self_attn.v_proj": "blk.{}.attn_v",
+        "model.layers.{}.self_attn.o_proj": "blk.{}.attn_output",
+        "model.layers.{}.post_attention_layernorm": "blk.{}.ffn_norm",
+        "model.layers.{}.mlp.gate_proj": "blk.{}.ffn_gate",
+        "model.layers.{}.mlp.up_proj": "blk.{}.ffn_up",
+        "model.layers.{}.mlp.down_proj": "blk.{}.ffn_down",
+        "model.norm": "output_norm",
+        "lm_head": "output",
+    },
+    settings={
+        "max_position_embeddings": "context_length",
+        "hidden_size": "embedding_length",
+        "intermediate_size": "feed_forward_length",
+        "num_hidden_layers": "block_count",
+        "num_attention_heads": "attention.head_count",
+        "rms_norm_eps": "attention.layer_norm_rms_epsilon",
+    },
+    interleaved=("attn_q", "attn_k"),
+)
+QK_NORMS_IN_GGUF = {
+    "model.layers.{}.self_attn.q_norm": "blk.{}.attn_q_norm",
+    "model.layers.{}.self_attn.k_norm": "blk.{}.attn_k_norm",
+}
+HEAD_SIZES_IN_GGUF = ("attention.key_length", "attention.value_length", "rope.dimension_count")
+#: A window that llama.cpp lacks changes nothing in a context that fits into it. A shorter context than this is no use.
+SHORTEST_CONTEXT = 4096
+
+
 class Llama(DecoderOnly):
     """Builds Llama from a config."""
 
@@ -131,6 +168,10 @@ class Llama(DecoderOnly):
         **dict.fromkeys(("tie_word_embeddings", "attention_bias", "mlp_bias"), False),
     }
     activation_key = "hidden_act"
+    gguf: ClassVar = LLAMA_GGUF
+    #: The names of the activation that llama.cpp applies, and whether it has sliding windows for this architecture.
+    gguf_activations: ClassVar[tuple[str, ...]] = ("silu", "swish")
+    gguf_has_windows = False
 
     def max_positions(self) -> int | None:
         """Rotary positions have no end."""
@@ -182,3 +223,33 @@ class Llama(DecoderOnly):
 
     def backbone(self) -> Backbone:
         return LlamaModel(self.settings())
+
+    def gguf_settings(self) -> dict[str, Any]:
+        config, settings = self.config, self.settings()
+        if config[self.activation_key] not in self.gguf_activations:
+            raise unlike_llama_cpp(self.activation_key, config[self.activation_key])
+        written = super().gguf_settings() | dict.fromkeys(HEAD_SIZES_IN_GGUF, settings.head_size)
+        written |= {"attention.head_count_kv": settings.key_value_heads, "vocab_size": settings.vocab_size}
+        rotary = RotaryEmbedding(settings.head_size, self.rotary_settings(FULL), config["max_position_embeddings"])
+        if SLIDING in settings.layer_types and not self.gguf_has_windows:
+            window = config["sliding_window"]
+            if window < min(SHORTEST_CONTEXT, written["context_length"]):
+                raise unlike_llama_cpp("sliding_window", window)
+            if settings.rotary[SLIDING].settings != rotary.settings:
+                raise unlike_llama_cpp("rope_parameters", config["rope_parameters"])
+            written["context_length"] = min(window, written["context_length"])
+        return written | rotary_to_gguf(rotary, takes_factors=self.gguf.name == "llama")
+
+    @classmethod
+    def config_from_gguf(cls, settings: Settings, tensor_names: Collection[str]) -> dict[str, Any]:
+        config = super().config_from_gguf(settings, tensor_names)
+        heads = config["num_attention_heads"]
+        head_size = settings.get("attention.key_length", config["hidden_size"] // heads)
+        for key, implemented in (*((key, head_size) for key in HEAD_SIZES_IN_GGUF), ("expert_count", 0)):
+            if settings.get(key, implemented) != implemented:
+                raise unimplemented_in_file(key, settings[key])
+        config |= {"head_dim": head_size, "num_key_value_heads": settings.get("attention.head_count_kv", heads)}
+        for key, tensor_name in (("attention_bias", "blk.0.attn_output.bias"), ("mlp_bias", "blk.0.ffn_down.bias")):
+            if tensor_name in tensor_names:
+                config[key] = True
+        return config | rotary_from_gguf(settings, takes_factors=cls.gguf.name == "llama")

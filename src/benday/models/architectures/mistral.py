@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import ClassVar
 
-from benday.models.architectures.llama import Llama, LlamaSettings
+from benday.models.architectures.llama import LLAMA_GGUF, Llama, LlamaSettings
 from benday.models.pretrained.rotary import layer_type
 
 
@@ -19,6 +19,7 @@ class Mistral(Llama):
         "max_position_embeddings": 131_072,
         "sliding_window": 4096,
     }
+    gguf: ClassVar = LLAMA_GGUF
 
     def settings(self) -> LlamaSettings:
         return replace(super().settings(), qkv_bias=False, output_bias=False, mlp_bias=False)

@@ -1,12 +1,13 @@
 """What an architecture decides. Each file of `architectures/` holds a subclass, or a few that are alike."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, ClassVar
 
 from benday.formats.pretrained import HeadKind
 from benday.ir.network import Signature
 from benday.ir.types import FLOAT32, INT64, Array
 from benday.models.adapters import ArrayOf
+from benday.models.gguf.layout import GgufLayout, Settings
 from benday.models.pretrained.config import Config
 from benday.models.pretrained.heads import (
     BaseModel,
@@ -66,6 +67,8 @@ class Architecture:
 
     is_decoder_only: ClassVar[bool] = False
     has_kv_cache: ClassVar[bool] = False  # its backbone takes a `cache`
+    #: Its names in a GGUF file, if llama.cpp runs it. A subclass does not inherit this, and declares its own.
+    gguf: ClassVar[GgufLayout | None] = None
 
     def __init_subclass__(cls) -> None:
         if "model_types" in vars(cls):
@@ -105,6 +108,21 @@ class Architecture:
     def implied_settings(self) -> dict[str, Any]:
         """Return settings to write into the config, where the rest of it would no longer imply them."""
         return {}
+
+    def gguf_settings(self) -> dict[str, Any]:
+        """Return the settings of a GGUF file. Refuse a config for which llama.cpp would compute something else."""
+        assert self.gguf is not None
+        settings = {}
+        for key, file_key in self.gguf.settings.items():
+            is_float = isinstance(self.defaults.get(key), float)
+            settings[file_key] = float(self.config[key]) if is_float else self.config[key]
+        return settings
+
+    @classmethod
+    def config_from_gguf(cls, settings: Settings, tensor_names: Collection[str]) -> dict[str, Any]:
+        """Return the config for which Benday computes what llama.cpp does for a file, or refuse the file."""
+        assert cls.gguf is not None
+        return {key: settings[file_key] for key, file_key in cls.gguf.settings.items()}
 
     @property
     def label_count(self) -> int:

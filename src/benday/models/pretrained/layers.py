@@ -17,13 +17,11 @@ from benday.nn.sequences.layout import SequenceLayout
 
 MOST_RELATIVE_DISTANCE = 1 << 20
 Activation = Callable[[Tensor], Tensor]
+TANH_GELUS = ("gelu_new", "gelu_fast", "gelu_accurate", "gelu_pytorch_tanh", "gelu_python_tanh")
 #: By transformers' names.
 ACTIVATIONS: dict[str, Activation] = {
     **dict.fromkeys(("gelu", "gelu_python"), F.gelu),
-    **dict.fromkeys(
-        ("gelu_new", "gelu_fast", "gelu_accurate", "gelu_pytorch_tanh", "gelu_python_tanh"),
-        partial(F.gelu, approximate="tanh"),
-    ),
+    **dict.fromkeys(TANH_GELUS, partial(F.gelu, approximate="tanh")),
     **dict.fromkeys(("silu", "swish"), F.silu),
     "gelu_10": lambda x: F.gelu(x).clamp(-10, 10),
     "quick_gelu": lambda x: x * F.sigmoid(x * 1.702),

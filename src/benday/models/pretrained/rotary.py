@@ -89,24 +89,34 @@ class RotaryEmbedding:
     def __init__(self, head_size: int, settings: Mapping[str, Any], max_positions: int) -> None:
         if head_size > MOST_HEAD_SIZE:  # its tables are made before any weight could show that the config is wrong
             raise ModelError(f"config.json gives each attention head {head_size:,} features. Fix its head_dim.")
-        self._settings, self._head_size, self._max_positions = settings, head_size, max_positions
+        self.settings, self._head_size, self._max_positions = settings, head_size, max_positions
         self._kind, self._powers = settings["rope_type"], np.arange(0, head_size, 2) / head_size
         is_stretched = self._kind in ("yarn", "longrope")
-        self._factor = settings.get("factor", max_positions / settings[ORIGINAL] if is_stretched else 1)
+        self.factor = settings.get("factor", max_positions / settings[ORIGINAL] if is_stretched else 1)
         self._unscaled = float(settings["rope_theta"]) ** -self._powers
-        self._scaled = self._unscaled * (1 + _slowed_shares(settings, self._unscaled) * (1 / self._factor - 1))
+        self._scaled = self._unscaled * (1 + _slowed_shares(settings, self._unscaled) * (1 / self.factor - 1))
         self._scaled[int(settings.get("partial_rotary_factor", 1) * head_size // 2) :] = 0
 
+    @property
+    def amplitude(self) -> float:
+        """What the rotation multiplies queries and keys by."""
+        return _amplitude(self.settings, self.factor)
+
+    @property
+    def divisors(self) -> Array:
+        """What a scaling that does not depend on the text's length divides each frequency by."""
+        return np.asarray(self._unscaled / self._scaled)
+
     def _frequencies(self, layout: SequenceLayout) -> Tensor | Array:
-        settings, lengths = self._settings, layout.row_lengths.reshape(-1, 1, 1, 1, 1)
+        settings, lengths = self.settings, layout.row_lengths.reshape(-1, 1, 1, 1, 1)
         if self._kind == "longrope":
             long, short = (self._unscaled / settings[name] for name in ("long_factor", "short_factor"))
             return F.where(lengths > settings[ORIGINAL], long, short)
         if self._kind == "dynamic":
-            growth = (lengths / self._max_positions - 1).maximum(0) * self._factor + 1
+            growth = (lengths / self._max_positions - 1).maximum(0) * self.factor + 1
             stretch: Tensor = growth ** (-self._powers * self._head_size / (self._head_size - 2))
             return stretch * F.tensor(self._scaled)
         return np.asarray(self._scaled)
 
     def at(self, layout: SequenceLayout) -> Rotation:
-        return Rotation(layout.positions, self._frequencies(layout), _amplitude(self._settings, self._factor))
+        return Rotation(layout.positions, self._frequencies(layout), self.amplitude)

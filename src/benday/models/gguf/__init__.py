@@ -1,0 +1,1 @@
+"""Between a pretrained decoder and a GGUF file that llama.cpp runs."""
