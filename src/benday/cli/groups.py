@@ -19,12 +19,12 @@ from benday.base.options import naming_flags
 from benday.base.progress import showing
 from benday.cli import options
 from benday.cli.options import repeatable
-from benday.cli.plugins import load_plugin
 from benday.models.adapters import ALPHA_PER_RANK, USUAL_BLOCK, require_rank
 from benday.models.model import Model
 from benday.models.model import lora as with_lora
 from benday.runtime.machine import Machine
 from benday.tasks.named_losses import LOSSES
+from benday.tasks.plugins import load_plugin
 from benday.training.optimizers.adaptive import Adadelta, Adagrad, Adamax, Lamb, RMSprop
 from benday.training.optimizers.standard import SGD, Adam, AdamW, Optimizer
 
