@@ -8,7 +8,7 @@ import sys
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from importlib import import_module
 from typing import Protocol
 
@@ -104,6 +104,14 @@ def showing(progress: bool | None = True) -> Iterator[None]:
             display.close()
 
 
+@contextmanager
+def paused() -> Iterator[None]:
+    """Clear the display for the block, so that a library can draw a progress bar of its own."""
+    display = _displays[-1] if _displays else None
+    with display.cleared() if display else nullcontext():
+        yield
+
+
 def is_showing() -> bool:
     return bool(_displays) and _displays[-1] is not None
 
@@ -119,6 +127,7 @@ class _Display:
     def __init__(self, screen: _Screen) -> None:
         self._screen = screen
         self._activities: list[Activity] = []
+        self._pauses = 0  # how many blocks have asked for a clear screen
         self._lock = threading.RLock()
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._keep_drawing, name="benday-progress", daemon=True)
@@ -134,6 +143,17 @@ class _Display:
             if work.seconds_elapsed >= SECONDS_BEFORE_SHOWING:  # erase it before anything else is printed
                 self._draw()
 
+    @contextmanager
+    def cleared(self) -> Iterator[None]:
+        with self._lock:
+            self._pauses += 1
+            self._draw()
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._pauses -= 1
+
     def close(self) -> None:
         self._closed.set()
         self._thread.join()
@@ -145,7 +165,8 @@ class _Display:
 
     def _draw(self) -> None:
         with self._lock:
-            self._screen.draw([work for work in self._activities if work.seconds_elapsed >= SECONDS_BEFORE_SHOWING])
+            visible = [work for work in self._activities if work.seconds_elapsed >= SECONDS_BEFORE_SHOWING]
+            self._screen.draw([] if self._pauses else visible)
 
 
 # One entry for each open `showing` block, the innermost last. `None` stands for a block that hides progress.

@@ -12,6 +12,7 @@ from benday.backends.executable import Executable, Place
 from benday.backends.store import StoreLayout, WeightStore
 from benday.base.errors import InputError
 from benday.base.mapped import require_unchanged
+from benday.base.progress import activity
 from benday.base.sizes import ceil_divide
 from benday.distributed.replicas import Replicas
 from benday.formats.onnx.own_ops import OWN_OPS
@@ -60,6 +61,7 @@ class Engine:
         self.validator, self.compiler, self.replicas = validator, compiler, replicas
         self._loaded: dict[Hashable, LoadedExecutable] = {}  # the most recently used last
         self._last: tuple[object, LoadedExecutable] | None = None
+        self.seconds_compiling = 0.0  # in all, so that an estimate of speed can leave them out
         if store:
             self.store = store
             self.release_arena()
@@ -70,7 +72,8 @@ class Engine:
 
     def load_weights(self, model: Model, offload: Path | None = None) -> None:
         """Make the weight store from the model's arrays. `offload` is a folder for the optimizer's state."""
-        self.store = store_for(self.step_spec, model, self.compiler.backend, offload)
+        with activity("Reading the weights"):
+            self.store = store_for(self.step_spec, model, self.compiler.backend, offload)
         self.release_arena()
 
     def set_step_spec(self, step_spec: StepSpec) -> None:
@@ -99,17 +102,20 @@ class Engine:
         return self.arena
 
     def plan(self, entry_point: EntryPoint, batch: Batch) -> Plan:
-        return self.compiler.plan(entry_point, self.validator.arrays(entry_point, batch), self.validator.names)
+        with activity("Planning"):
+            return self.compiler.plan(entry_point, self.validator.arrays(entry_point, batch), self.validator.names)
 
     def load(self, entry_point: EntryPoint, arrays: Arrays) -> LoadedExecutable:
         """Return the loaded executable for arrays that the validator has checked, and compile it if need be."""
         loaded_executable = self._loaded.pop(self.compiler.kind_of(entry_point, arrays), None)
         if loaded_executable is None:
-            self.store.device.prepare()
-            executable = self.compiler.executable(
-                entry_point, arrays, available_for(entry_point, self.store, self.arena.size)
-            )
-            loaded_executable = self.store.device.load(executable)
+            with activity("Compiling") as compiling:
+                self.store.device.prepare()
+                executable = self.compiler.executable(
+                    entry_point, arrays, available_for(entry_point, self.store, self.arena.size)
+                )
+                loaded_executable = self.store.device.load(executable)
+            self.seconds_compiling += compiling.seconds_elapsed
             if len(self._loaded) >= MOST_LOADED_EXECUTABLES:
                 del self._loaded[next(iter(self._loaded))]
         self._loaded[self.compiler.kind_of(entry_point, arrays)] = loaded_executable

@@ -1,0 +1,56 @@
+"""The arguments of `prepare`: those that a config file supplies, and the record of them that a job keeps."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import wraps
+from typing import TYPE_CHECKING, Any, ParamSpec
+
+from benday.base.config_files import config_value, read_config
+from benday.base.errors import InputError
+from benday.base.progress import activity, showing
+
+if TYPE_CHECKING:
+    from benday.tasks.jobs.preparing import Job
+
+_Parameters = ParamSpec("_Parameters")
+
+
+@dataclass
+class JobArguments:
+    """What a job remembers of the call that made it."""
+
+    #: The arguments of `prepare` that differ from its defaults, as a config file would hold them.
+    given: dict[str, Any] = field(default_factory=dict)
+    #: The other options of its config file, which are left for `finetune`.
+    for_run: dict[str, Any] = field(default_factory=dict)
+
+
+def with_config_and_progress(prepare: Callable[_Parameters, "Job"]) -> Callable[_Parameters, "Job"]:
+    """Wrap `prepare`, so that its arguments `config` and `progress` take effect and the job records the others.
+
+    Only a wrapper can tell an argument that was left out, which the config file supplies, from a default value.
+    """
+    signature = inspect.signature(prepare)
+
+    @wraps(prepare)
+    def wrapper(*positional: _Parameters.args, **named: _Parameters.kwargs) -> "Job":
+        given = dict(signature.bind_partial(*positional, **named).arguments)
+        config, progress = given.pop("config", None), given.pop("progress", None)
+        from_config = {} if config is None else read_config(config, overridden=given)
+        given |= {name: value for name, value in from_config.items() if name in signature.parameters}
+        for name in ("model", "data"):
+            if config is not None and name not in given:
+                raise InputError(f"The config file {str(config)!r} names no {name}. Give that as an argument.")
+
+        with showing(progress), activity("Preparing the model and the data"):
+            job = prepare(**given)  # type: ignore[call-arg]
+
+        recorded = {name: config_value(value) for name, value in given.items() if value is not None}
+        job._setup.arguments = JobArguments(
+            {name: value for name, value in recorded.items() if value not in (signature.parameters[name].default, [])},
+            {name: value for name, value in from_config.items() if name not in signature.parameters},
+        )
+        return job
+
+    return wrapper
