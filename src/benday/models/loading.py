@@ -1,7 +1,9 @@
 """From whatever a user names to a model."""
 
+from benday.base.progress import activity
 from benday.formats.model_folder import find_checkpoint
 from benday.formats.onnx.reading import Source, read_graph
+from benday.models.mistaken_sources import refuse_mistaken_source
 from benday.models.model import Model
 from benday.models.onnx.linear_models import spell_out_linear_models
 from benday.models.onnx.lost_information import lost_information
@@ -18,6 +20,12 @@ def load(source: Source, *, repair: bool = True) -> Model:
     `source` is a file, a folder, `hf://OWNER/REPO[@REVISION][/PATH]`, bytes or an `onnx.ModelProto`. `repair` undoes
     what exporters do to tied and equal weights.
     """
+    refuse_mistaken_source(source)
+    with activity("Loading the model"):
+        return _read_model(source, repair)
+
+
+def _read_model(source: Source, repair: bool) -> Model:
     if folder := find_checkpoint(source, can_build):
         return read_adapter(folder) if folder.is_adapter else read_pretrained(folder)
     onnx_graph = read_graph(source)
