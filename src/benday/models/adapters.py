@@ -4,6 +4,7 @@ import fnmatch
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from numbers import Real
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -94,9 +95,20 @@ class LoraSettings(NamedTuple):
         return Factors(module, down, np.zeros((self.rank, outputs)), self.scale)
 
 
-def require_rank(rank: int | None, targets: object) -> None:
-    if targets and rank is None:
-        raise InputError(f"LoRA's targets are given, but not its rank. Add it, as in {option('lora', 8)}.")
+def checked_dropout(dropout: float) -> float:
+    if isinstance(dropout, bool) or not isinstance(dropout, Real) or not 0 <= float(dropout) < 1:
+        raise InputError(f"LoRA's dropout is {dropout!r}. Give a probability from 0 up to 1, such as 0.05.")
+    return float(dropout)
+
+
+def require_rank(rank: int | None, targets: object, alpha: float | None = None, dropout: float = 0) -> None:
+    """Refuse settings of LoRA that are out of range, or that come without its rank."""
+    if alpha is not None:
+        positive_number("LoRA's alpha", alpha)
+    is_given = {"targets are": bool(targets), "alpha is": alpha is not None, "dropout is": checked_dropout(dropout) > 0}
+    for subject in is_given:
+        if is_given[subject] and rank is None:
+            raise InputError(f"LoRA's {subject} given, but not its rank. Add it, as in {option('lora', 8)}.")
 
 
 _Layer = TypeVar("_Layer", bound=LinearLayer)
