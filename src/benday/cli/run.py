@@ -1,7 +1,6 @@
 """`benday run`"""
 
 import zipfile
-from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -11,6 +10,7 @@ import typer
 from benday.api.runner import Runner
 from benday.base.errors import InputError
 from benday.base.files import check_writable, replacing
+from benday.base.progress import activity
 from benday.cli import options, terminal
 from benday.cli.groups import CompilerOptions
 from benday.data.tables.writing import SHEET_SUFFIXES, write_sheet
@@ -71,15 +71,14 @@ def run(
     runner = Runner(model, outputs=outputs, patterns=patterns, device=compiler.device, threads=compiler.threads)
     del model
     rows = len(prediction.dataset)
-    with terminal.progress_bar() as bar:
-        advance = partial(bar.advance, bar.add_task("Running", total=rows, note="rows"))
+    with activity("Running", rows) as bar:
         if is_sheet:
-            columns = prediction.columns(runner, advance)
+            columns = prediction.columns(runner, bar.advance)
             write_sheet(output, columns, prediction.task.task_config.labels)
             rows = len(next(iter(columns.values())))  # a long sentence takes several of the dataset's
             shapes = {name: [rows] for name in columns}
         else:
-            arrays = joined(run_batches(runner, prediction.dataset, prediction.batching, advance))
+            arrays = joined(run_batches(runner, prediction.dataset, prediction.batching, bar.advance))
             if embeds:
                 arrays["embeddings"] = arrays[EMBEDDING] if EMBEDDING in raw else arrays.pop(EMBEDDING)
             _write_arrays(output, arrays)

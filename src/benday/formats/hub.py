@@ -10,6 +10,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from benday.base.errors import Error, InputError, ModelError, suggest
+from benday.base.progress import paused
 
 SCHEME = "hf://"
 #: The files that say how a model's inputs are made, and how it generates text.
@@ -104,7 +105,7 @@ class Repository:
     def fetch(self, file: str) -> Path:
         if file not in self.files:
             raise self._lacking(f"no file {file!r}", suggest(file, self.files))
-        with self._explaining():
+        with self._explaining(), paused():  # the client draws its own bar
             return Path(
                 self._hub.hf_hub_download(self.name, file, revision=self.revision, local_files_only=bool(self._failure))
             )

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -31,10 +31,12 @@ from benday.tasks.config.task_config import TaskConfig
 from benday.tasks.config.writing import with_task_config, with_tokenizer
 from benday.tasks.heads.choosing import head_of
 from benday.tasks.heads.head import main_output
+from benday.tasks.jobs.arguments import JobArguments, with_config_and_progress
 from benday.tasks.jobs.new_tokens import CAUSAL_TASKS, own_stop_tokens, with_new_tokens_trainable
 from benday.tasks.jobs.packing import packed_if_faster
 from benday.tasks.jobs.splitting import split_for_validation
 from benday.tasks.named_losses import loss_kind, loss_named
+from benday.tasks.plugins import load_plugin
 from benday.tasks.reading.files import is_arrays, read_examples
 from benday.tasks.reading.reader import Reader
 from benday.tasks.task import Task
@@ -53,6 +55,7 @@ class JobSetup:
     seed: int
     files: list[PathLike]  # that the data came from
     loss: Loss | str | None  # the task's own, by which its metrics are computed even if a user's loss trains
+    arguments: JobArguments = field(default_factory=JobArguments)
 
 
 @dataclass
@@ -81,6 +84,7 @@ class Job:
             yield from dataset.in_epoch(self._setup.seed, epoch).stream(batches)
 
 
+@with_config_and_progress
 def prepare(
     model: Model | Source,
     data: PathLike,
@@ -95,24 +99,33 @@ def prepare(
     encoding: str | None = None,
     loss: AnyLoss | None = None,
     lora: int | None = None,
+    lora_alpha: float | None = None,
     lora_targets: Iterable[str] | str | None = None,
     base_bits: int | None = None,
     class_weights: bool = True,
     augment: Names | None = None,
     seed: int = 0,
     device: str = "cpu",
+    repair: bool = True,
+    plugin: Iterable[PathLike] | PathLike = (),
+    config: PathLike | None = None,
+    progress: bool | None = None,
 ) -> Job:
     """Read and check the data, and give the model the head that the task needs. docs/fine-tuning.md has the rules."""
+    for path in [plugin] if isinstance(plugin, str | os.PathLike) else plugin:  # a plugin may define the task
+        load_plugin(Path(path))
     if task not in (None, *all_tasks()):
         raise InputError(f"There is no task {task!r}. {suggest(str(task), all_tasks())}")
     for name, value in (("max_length", max_length), ("image_size", image_size)):
         if value is not None:
             whole_number(name, value, 4, 2**20)
     changes, machine = checked_changes(augment), Machine(device)
-    require_rank(lora, lora_targets)
+    require_rank(lora, lora_targets, lora_alpha)
     if base_bits is not None:
         check_bits(base_bits)
-    source = model if isinstance(model, Model) else load(model)
+    if isinstance(model, Model) and not repair:
+        raise InputError("repair=False is for loading, and this model is loaded already. Give it to benday.load.")
+    source = model if isinstance(model, Model) else load(model, repair=repair)
     model = source.copy()
     source = source.without_arrays(source.arrays)
     task_config, classifier = task_config_for_training(model), model.own_classifier()
@@ -167,7 +180,7 @@ def prepare(
     if class_weights and isinstance(loss, str | None):  # a user's loss weighs the rows as it likes
         reader.notes += chosen.data.weigh_classes(training, model, bool(validation_set))
     if lora is not None:
-        model = model.with_adapters(lora, ALPHA_PER_RANK * lora, lora_targets or None, head, seed)
+        model = model.with_adapters(lora, lora_alpha or ALPHA_PER_RANK * lora, lora_targets or None, head, seed)
     if base_bits is not None:
         model = model.quantized(base_bits, USUAL_BLOCK, spared=head)
     model, notes = with_new_tokens_trainable(model, task_config, training, known_stops)
