@@ -7,10 +7,10 @@ import typer
 
 from benday.cli import options, terminal
 from benday.cli.groups import Plugins
-from benday.cli.results import describe_metrics, detail_lines
 from benday.models.loading import load
 from benday.runtime.machine import Machine
 from benday.tasks.jobs.evaluating import scored
+from benday.tasks.metrics.describing import describe_metrics, detail_lines
 
 
 def evaluate(

@@ -9,14 +9,14 @@ from typing import Any
 import typer
 
 from benday.base.platforms import WARNING_SIGNALS
-from benday.cli.progress import TerminalProgress
-from benday.cli.results import describe_metrics, detail_lines
 from benday.cli.terminal import print_json, print_text, say
 from benday.loop.callbacks.callback import Callback
+from benday.loop.callbacks.progress import TerminalProgress
 from benday.loop.callbacks.results import summarize
 from benday.loop.callbacks.signals import SIGNALLED
 from benday.loop.finetuning import fit
 from benday.loop.run import Run
+from benday.tasks.metrics.describing import describe_metrics, detail_lines
 
 CHOICES = {"step": "the step whose weights are kept", "bias": "the classifier's bias"}
 

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 from benday.api.trainer import parts_of
+from benday.base.console import say
 from benday.base.progress import activity
 from benday.base.sizes import format_bytes
-from benday.cli.results import describe_metrics
-from benday.cli.terminal import say
 from benday.loop.callbacks.callback import Callback, StepInfo
 from benday.loop.run import Run
+from benday.tasks.metrics.describing import describe_metrics
 from benday.tasks.validation.scoring import validation_outputs
 
 MOST_NAMES_SHOWN = 2
