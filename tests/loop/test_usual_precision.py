@@ -41,7 +41,7 @@ def test_the_choice_and_its_note(data, options, changes, expected, monkeypatch):
     for name, value in changes.items():
         monkeypatch.setattr(precision, name, value)
     job = bd.prepare("m", data, text="review", max_length=9, task="regress" if data == "b.csv" else None)
-    assert build_run(job, "out.onnx", options, epochs=1).trainer.fingerprint()["precision"] == expected
+    assert build_run(job, "out.onnx", options | {"epochs": 1}).trainer.fingerprint()["precision"] == expected
     assert any("Trains in bfloat16" in note for note in job.notes) == (expected == "bfloat16")
 
 

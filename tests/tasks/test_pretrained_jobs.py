@@ -268,7 +268,7 @@ def test_rows_of_many_lengths_train_in_one_shape_and_score_as_padded(name, task)
     rows = [(" ".join((text.split() * 9)[: 1 + number % 9]), label) for number, (text, label) in enumerate(reviews(61))]
     write_csv(Path("b.csv"), ["review", "label"], rows)
     job = bd.prepare(text_model(name), "b.csv", task=task, text="review", max_length=12, validation="b.csv")
-    packed = build_run(job, "out.onnx", {}, epochs=1, batch_size=8, lr=0.0)
+    packed = build_run(job, "out.onnx", {"epochs": 1, "batch_size": 8, "lr": 0.0})
     assert packed.training.packed_lengths and not setup_of(job).validation.packed_lengths
     train(packed, callbacks=[])
     steps = [

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 import benday as bd
-from benday.loop import training
 from benday.tasks.metrics.logit_adjustment import balancing_offsets
 from support.helpers import assert_same, command, normal, perceptron, result_of, train
 from support.sample_files import write_csv
@@ -83,7 +82,7 @@ def test_a_model_that_knows_its_rare_rows_by_heart_is_written_with_a_fair_bias()
 
 def test_patience_ends_a_run_that_gets_no_better_and_long_epochs_are_scored_within(monkeypatch):
     bd.finetune(bd.prepare(perceptron(), skewed()), "first.onnx", epochs=2)
-    monkeypatch.setattr(training, "FEWEST_STEPS_BETWEEN_SCORES", 20)
+    monkeypatch.setattr("benday.loop.run.FEWEST_STEPS_BETWEEN_SCORES", 20)
     result = bd.finetune(bd.prepare("first.onnx", "a.csv", validation=0.02), "out.onnx", batch_size=2, lr=0, patience=2)
     assert [each["step"] for each in result["history"]] == [0, 25, 49, 74]
     assert (result["stopped_early"], result["steps"], result["best_step"]) == (True, 74, 25)

@@ -3,7 +3,7 @@
 import json
 import os
 import tomllib
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from numbers import Integral, Real
 from typing import Any
 
@@ -14,8 +14,8 @@ from benday.base.files import PathLike
 PYTHON_OBJECT = "<given in Python: "
 
 
-def read_config(path: PathLike, overridden: Collection[str] = ()) -> dict[str, Any]:
-    """Return the file's options by their names in Python, except the `overridden` ones.
+def read_config(path: PathLike) -> dict[str, Any]:
+    """Return the file's options by their names in Python.
 
     A key may have dashes or underscores, and `no-checkpoint = true` means `checkpoint = false`.
     """
@@ -38,12 +38,16 @@ def read_config(path: PathLike, overridden: Collection[str] = ()) -> dict[str, A
         if name in options:
             raise InputError(f"{subject} sets {name} twice. Remove one of the lines.")
         options[name] = value
-    options = {name: value for name, value in options.items() if name not in overridden}
+    return options
+
+
+def require_repeatable(options: dict[str, Any]) -> dict[str, Any]:
+    """Return options of a config file that are about to be used, unless one is a placeholder."""
     for name, value in options.items():
         if isinstance(value, str) and value.startswith(PYTHON_OBJECT):
             raise InputError(
-                f"{subject} is from a run whose {name} was a Python object, which the file cannot hold. Give {name} "
-                "again, or delete its line."
+                f"The config file is from a run that got its {name} as a Python object, which the file cannot hold. "
+                f"Give {name} again, or delete that line."
             )
     return options
 

@@ -1,10 +1,12 @@
 """Atomic replacement of a folder. Its manifest lists what Benday wrote, and nothing else is ever removed."""
 
 import hashlib
+import itertools
 import json
 import os
 import shutil
 import uuid
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -12,9 +14,12 @@ from typing import Any
 
 from benday.base import platforms
 from benday.base.errors import InputError
-from benday.base.files import PathLike, flush_to_disk, real_path, workplace
+from benday.base.files import PathLike, flush_to_disk, real_path, replacing, workplace
 
 MANIFEST, VERSION = "benday.json", 1
+#: These describe a model and are no part of it, so the user may edit or delete them.
+MODEL_CARD, RUN_CONFIG = "README.md", "run.toml"
+DOCUMENTS = (MODEL_CARD, RUN_CONFIG)
 
 
 def file_digest(path: Path) -> str:
@@ -39,8 +44,50 @@ def _foreign_file(folder: Path) -> str | None:
         written, built = dict(manifest["files"]), set(manifest.get("built", ()))  # by the folder's own Makefile
     except (OSError, ValueError, TypeError, LookupError, RecursionError):
         return min((path.name for path in folder.iterdir()), default=None)
-    found = ((name, digest) for name, digest in _digests(folder) if name not in built)
+    ignored = {*built, *_documents_in(folder, manifest)}
+    found = ((name, digest) for name, digest in _digests(folder) if name not in ignored)
     return next((name for name, digest in found if digest is None or written.get(name) != digest), None)
+
+
+def _documents_in(folder: Path, manifest: Mapping[str, Any]) -> list[str]:
+    """Return the names of the folder's documents, whether Benday or the user wrote them."""
+    names = (name for name in DOCUMENTS if name not in manifest["files"])
+    return [name for name in names if (folder / name).is_file() and not (folder / name).is_symlink()]
+
+
+def add_documents(path: PathLike, documents: Mapping[str, str]) -> None:
+    """Add texts with the names in `DOCUMENTS` to a folder that `replacing_folder` has written.
+
+    The manifest gets their digests, by which a later write can tell whether the user has edited them.
+    """
+    folder = real_path(path)
+    try:
+        with workplace(folder.parent) as staging:
+            for name, text in documents.items():
+                (staging / name).write_bytes(text.encode(errors="replace"))
+            manifest = json.loads((folder / MANIFEST).read_bytes())
+            manifest["documents"] = {name: file_digest(staging / name) for name in documents}
+            (staging / MANIFEST).write_text(json.dumps(manifest, indent=2))
+            for name in (MANIFEST, *documents):
+                flush_to_disk(staging / name)
+                platforms.replace(staging / name, folder / name)
+    except OSError as error:
+        raise InputError(f"Cannot write {str(path)!r}: {error.strerror or error}. Choose another place.") from error
+
+
+def _keep_edited_documents(folder: Path) -> None:
+    """Copy each document that the user has edited to a free name beside the folder, which is about to be replaced."""
+    if not (folder / MANIFEST).exists():
+        return
+    manifest = json.loads((folder / MANIFEST).read_bytes())
+    for name in _documents_in(folder, manifest):
+        if manifest.get("documents", {}).get(name) != file_digest(folder / name):
+            numbers = itertools.chain([""], itertools.count(2))
+            places = (folder.with_name(f"{folder.name}.edited{number}.{name}") for number in numbers)
+            place = next(place for place in places if not os.path.lexists(place))
+            with replacing(place) as file:
+                file.write((folder / name).read_bytes())
+            warnings.warn(f"{folder.name}/{name} had your edits, so it is kept as {place}.", stacklevel=1)
 
 
 def check_folder(path: PathLike, spared: Iterable[PathLike] = ()) -> None:
@@ -89,6 +136,7 @@ def _exchange(new: Path, target: Path) -> None:
         new.rename(target)
         return
     check_folder(target)  # writing has taken a while
+    _keep_edited_documents(target)
     with suppress(PermissionError):  # some file systems have no permissions
         shutil.copymode(target, new)
     if platforms.swap_folders(new, target):

@@ -90,7 +90,7 @@ def shown(work: Activity) -> Iterator[None]:
 def showing(progress: bool | None = True) -> Iterator[None]:
     """Switch the display on or off for the block. `None` switches it on in a terminal or a notebook."""
     if progress is None:
-        progress = is_showing() if _displays else notices.is_terminal or notices.is_jupyter
+        progress = is_watched()
     if progress and is_showing():
         yield
         return
@@ -110,6 +110,11 @@ def paused() -> Iterator[None]:
     display = _displays[-1] if _displays else None
     with display.cleared() if display else nullcontext():
         yield
+
+
+def is_watched() -> bool:
+    """Return whether to show progress by default: as the caller has chosen, or else in a terminal or a notebook."""
+    return is_showing() if _displays else notices.is_terminal or notices.is_jupyter
 
 
 def is_showing() -> bool:

@@ -10,11 +10,11 @@ import typer
 from benday.base.errors import Error
 from benday.base.platforms import set_up_output
 from benday.cli.cache import cache
+from benday.cli.commands import Command, with_groups
 from benday.cli.demo import demo
 from benday.cli.evaluate import evaluate
 from benday.cli.export_c import export_c
 from benday.cli.generate import generate
-from benday.cli.groups import Command, with_groups
 from benday.cli.inspect import inspect
 from benday.cli.plan import plan
 from benday.cli.run import run

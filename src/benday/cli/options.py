@@ -15,8 +15,25 @@ class PrecisionChoice(StrEnum):
     bfloat16 = "bfloat16"
 
 
-def repeatable(metavar: str, help: str) -> Any:
-    return typer.Option(metavar=metavar, help=f"{help} May be repeated.")
+class Section(StrEnum):
+    """The headings of --help, in their order. An option that names none is listed first, among the common ones."""
+
+    DATA = "Reading the data"
+    OPTIMIZATION = "Optimization"
+    PARAMETERS = "What trains"
+    RECORDS = "Validation, logs and checkpoints"
+    RESOURCES = "Speed and memory"
+    REPLICAS = "Several processes"
+    COMPILER = "The compiler"
+
+
+def flag(section: Section, *names: str, **settings: Any) -> Any:
+    """Return an option that --help lists under `section`."""
+    return typer.Option(*names, rich_help_panel=section, **settings)
+
+
+def repeatable(metavar: str, help: str, section: Section | None = None) -> Any:
+    return typer.Option(metavar=metavar, help=f"{help} May be repeated.", rich_help_panel=section)
 
 
 ModelArgument = Annotated[
@@ -28,9 +45,9 @@ ModelArgument = Annotated[
     ),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
-Repair = Annotated[bool, typer.Option(help="Undo what exporters do to tied and equal weights.")]
+Repair = Annotated[bool, flag(Section.COMPILER, help="Undo what exporters do to tied and equal weights.")]
 Device = Annotated[str, typer.Option(metavar="cpu|cuda[:N]", help="Where to run: this CPU, or an NVIDIA card.")]
-Threads = Annotated[int | None, typer.Option(min=1, help="Default: the cores that this process may use.")]
+Threads = Annotated[int | None, flag(Section.RESOURCES, min=1, help="Default: the cores that this process may use.")]
 Seed = Annotated[int, typer.Option(min=0, help="Decides the shuffling and the dropout masks.")]
 BatchSize = Annotated[
     int | None,
@@ -39,24 +56,29 @@ BatchSize = Annotated[
         help="Rows per batch. Default: what the model fixes, or the task's, or 32.",
     ),
 ]
-Trainable = Annotated[list[str] | None, repeatable("GLOB", "Train only these, such as 'head.*'.")]
-Frozen = Annotated[list[str] | None, repeatable("GLOB", "Do not train these.")]
-Outputs = Annotated[list[str] | None, repeatable("TENSOR", "A tensor to return.")]
+Trainable = Annotated[list[str] | None, repeatable("GLOB", "Train only these, such as 'head.*'.", Section.PARAMETERS)]
+Frozen = Annotated[list[str] | None, repeatable("GLOB", "Do not train these.", Section.PARAMETERS)]
+Outputs = Annotated[list[str] | None, repeatable("TENSOR", "A tensor to return.", Section.COMPILER)]
 Precision = Annotated[PrecisionChoice, typer.Option(help="The type in which activations and their gradients are kept.")]
 Text = Annotated[
-    list[str] | None, typer.Option(metavar="COLUMN", help="The column of text; twice for a pair. Default: text.")
+    list[str] | None, flag(Section.DATA, metavar="COLUMN", help="The column of text; twice for a pair. Default: text.")
 ]
 Label = Annotated[
     list[str] | None,
-    typer.Option(metavar="COLUMN", help="Repeat it for several flags or regression targets. Default: label."),
+    flag(Section.DATA, metavar="COLUMN", help="Repeat it for several flags or regression targets. Default: label."),
 ]
 Tokenizer = Annotated[
     str | None,
-    typer.Option(metavar="FILE|hf://REPO", help="A tokenizer.json. Default: the one in or beside the model."),
+    flag(Section.DATA, metavar="FILE|hf://REPO", help="A tokenizer.json. Default: the one in or beside the model."),
+]
+MaxLength = Annotated[
+    int | None,
+    flag(Section.DATA, min=4, help="Tokens per row. Default: up to 256, 128 for lm and masked-lm, 512 for chat."),
 ]
 Encoding = Annotated[
-    str | None, typer.Option(metavar="NAME", help="Of text files that are not Unicode. Default: a guess.")
+    str | None, flag(Section.DATA, metavar="NAME", help="Of text files that are not Unicode. Default: a guess.")
 ]
 Offload = Annotated[
-    Path | None, typer.Option(metavar="DIR", help="Keep the optimizer's state in a file there, to save memory.")
+    Path | None,
+    flag(Section.RESOURCES, metavar="DIR", help="Keep the optimizer's state in a file there, to save memory."),
 ]

@@ -11,7 +11,7 @@ import typer
 from benday.base.platforms import WARNING_SIGNALS
 from benday.cli.terminal import print_json, print_text, say
 from benday.loop.callbacks.callback import Callback
-from benday.loop.callbacks.progress import TerminalProgress
+from benday.loop.callbacks.progress import ShowProgress
 from benday.loop.callbacks.results import summarize
 from benday.loop.callbacks.signals import SIGNALLED
 from benday.loop.finetuning import fit
@@ -21,14 +21,14 @@ from benday.tasks.metrics.describing import describe_metrics, detail_lines
 CHOICES = {"step": "the step whose weights are kept", "bias": "the classifier's bias"}
 
 
-def fit_in_terminal(run: Run, as_json: bool, checkpoint: Path | bool | None = False) -> None:
-    """Train under a progress bar, export, and print the result. `checkpoint` is as for `finetune`."""
+def fit_in_terminal(run: Run, as_json: bool) -> None:
+    """Train under a progress bar, export, and print the result."""
     if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:  # as a script's background jobs start
         signal.signal(signal.SIGINT, signal.default_int_handler)
-    callbacks = [TerminalProgress(), _ReportInterruption(wants_model=not isinstance(checkpoint, Path))]
+    callbacks = [ShowProgress(say), _ReportInterruption(wants_model=not isinstance(run.checkpoint, Path))]
     with _telling_notes():
         # In a user's program, native code may have handlers for these signals that Python cannot see.
-        fit(run, checkpoint, say, callbacks, WARNING_SIGNALS)
+        fit(run, say, callbacks, WARNING_SIGNALS)
     if not run.is_complete:
         raise typer.Exit(SIGNALLED + run.stopped_by)
     if run.ranks.is_leader:

@@ -5,7 +5,6 @@ import math
 from typing import Any
 
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from benday.base.console import notices, printable, say, say_notes
 
@@ -27,14 +26,3 @@ def print_json(result: Any) -> None:
         return None if isinstance(value, float) and not math.isfinite(value) else value
 
     print(json.dumps(finite(result), indent=2))
-
-
-def progress_bar() -> Progress:
-    columns = (
-        BarColumn(),
-        MofNCompleteColumn(),
-        TextColumn("{task.fields[note]}", markup=False),
-        TimeRemainingColumn(),
-    )
-    title = TextColumn("{task.description}", markup=False)
-    return Progress(title, *columns, TextColumn("left"), console=notices, transient=True, refresh_per_second=4)

@@ -1,45 +1,36 @@
 """`benday train`"""
 
-from enum import StrEnum
+import inspect
+from enum import Enum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from benday.base.errors import InputError
 from benday.base.files import check_writable
 from benday.cli import options, terminal
+from benday.cli.config import Config
 from benday.cli.groups import StepOptions
 from benday.cli.session import fit_in_terminal
 from benday.cli.terminal import say
-from benday.distributed.launchers import launched_processes, require_joined
-from benday.distributed.replicas import import_mpi, replicas_of, together
+from benday.cli.train_options import TrainOptions
+from benday.distributed.launchers import launched_processes
+from benday.distributed.ranks import Ranks
+from benday.distributed.replicas import replicas_of
 from benday.loop.building import build_run
 from benday.loop.callbacks.checkpointing import defaults_of_run
 from benday.loop.outputs import reserving_outputs
-from benday.models.exporting import all_formats, format_named
+from benday.loop.settings import communicator_of, split_options
+from benday.models.exporting import format_named
 from benday.models.loading import load
 from benday.models.pretrained.peft_writing import loading_advice
-from benday.tasks.catalog import all_tasks
-from benday.tasks.jobs.preparing import prepare
-
-
-class AugmentChoice(StrEnum):
-    """The values of --augment."""
-
-    flip = "flip"
-    crop = "crop"
-
-
-class ReplicasChoice(StrEnum):
-    """The values of --replicas."""
-
-    mpi = "mpi"
+from benday.tasks.jobs.preparing import prepare, setup_of
 
 
 def train(
     *,
-    model_path: options.ModelArgument,
+    model: options.ModelArgument,
     data: Annotated[
         Path,
         typer.Argument(
@@ -52,79 +43,12 @@ def train(
         Path | None,
         typer.Option("--output", "-o", help="Where to write the result. Default: tuned.onnx, or the folder tuned."),
     ] = None,
-    format: Annotated[
-        str,
-        typer.Option(
-            metavar=f"[{'|'.join(all_formats())}]",
-            help="For a pretrained model also a folder that transformers loads, or one of adapters for PEFT.",
-        ),
-    ] = "onnx",
-    task: Annotated[
-        str | None,
-        typer.Option(
-            metavar=f"[{'|'.join(all_tasks())}]",
-            help="Gives the model the right head and defaults. Default: what the labels suggest; a .npz file trains "
-            "the model as it is.",
-        ),
-    ] = None,
-    text: options.Text = None,
-    label: options.Label = None,
-    tokenizer: options.Tokenizer = None,
-    max_length: Annotated[
-        int | None,
-        typer.Option(min=4, help="Tokens per row. Default: up to 256, 128 for lm and masked-lm, 512 for chat."),
-    ] = None,
-    image_size: Annotated[int | None, typer.Option(min=4, help="Pixels a side. Default: the model's, or 224.")] = None,
-    augment: Annotated[
-        list[AugmentChoice] | None,
-        typer.Option(help="Mirror training images, or crop them, at random. Give it twice for both."),
-    ] = None,
-    encoding: options.Encoding = None,
-    epochs: Annotated[
-        int | None, typer.Option(min=1, help="Passes over the data. Default: 1, or more for a task with little data.")
-    ] = None,
-    steps: Annotated[int | None, typer.Option(min=1, help="Stop after this many updates.")] = None,
-    batch_size: options.BatchSize = None,
-    lr: Annotated[
-        float | None,
-        typer.Option(min=0, help="Learning rate; for a task, its peak. Default: the task's or optimizer's."),
-    ] = None,
-    weight_decay: Annotated[float | None, typer.Option(min=0, help="Default: the optimizer's.")] = None,
-    validation: Annotated[
-        str | None,
-        typer.Option(
-            metavar="FILE|SHARE",
-            help="Data to score after each epoch, or a share to hold out. Default: 0.1 for a task, else 0.",
-        ),
-    ] = None,
-    patience: Annotated[
-        int | None, typer.Option(min=1, help="Stop once this many validation scores in a row are no better.")
-    ] = None,
-    class_weights: Annotated[bool, typer.Option(help="Let rare classes count for more in the loss.")] = True,
+    training: TrainOptions,
     step: StepOptions,
-    context: typer.Context,
-    checkpoint: Annotated[
-        Path | None,
-        typer.Option(
-            metavar="FILE",
-            help="Save all state here as training goes, and resume from it if it exists. Default: a long run saves "
-            "beside its output, until it succeeds.",
-        ),
-    ] = None,
-    no_checkpoint: Annotated[bool, typer.Option("--no-checkpoint", help="Save no state, and never resume.")] = False,
-    replicas: Annotated[
-        ReplicasChoice | None, typer.Option(help="Share each batch among the ranks of mpiexec or srun.")
-    ] = None,
-    shard_optimizer: Annotated[
-        bool, typer.Option("--shard-optimizer", help="Divide its state among the replicas.")
-    ] = False,
-    shard_weights: Annotated[
-        bool, typer.Option("--shard-weights", help="Divide that state and the weights among the replicas.")
-    ] = False,
-    offload: options.Offload = None,
-    seed: options.Seed = 0,
+    config: Config = None,  # it has become the defaults of the others
     repair: options.Repair = True,
     as_json: options.Json = False,
+    context: typer.Context,
 ) -> None:
     """Train or fine-tune a model, and write the result as plain ONNX, or for transformers or PEFT.
 
@@ -133,72 +57,81 @@ def train(
     benday train hf://distilbert/distilgpt2 notes.txt --task lm --lora 8 --format peft -o adapter
     benday train resnet.onnx photos/ --task classify --memory-limit 1GiB -o tuned.onnx
     """
-    communicator = _communicator(replicas)
-    ranks = replicas_of(communicator)
-    is_named, output = bool(output), output or Path(f"tuned{format_named(format).suffix}")
-    terminal.notices.quiet = bool(ranks and ranks.rank)
-    if checkpoint and no_checkpoint:
-        raise InputError("--checkpoint and --no-checkpoint contradict each other. Give one.")
-    data_files = [data, Path(validation)] if validation else [data]
-    context.with_resource(reserving_outputs(output, format, checkpoint, data_files, ranks, may_replace=is_named))
-    with together(ranks):
-        if checkpoint and not (ranks and ranks.rank):
-            check_writable(checkpoint, spared=[model_path])
-    optimizer = step.optimizer(weight_decay=weight_decay)
-    arguments = step.for_trainer() | {"replicas": communicator, "offload": offload}
-    arguments |= {"shard_optimizer": shard_optimizer, "shard_weights": shard_weights}
-    defaults = defaults_of_run(checkpoint) if checkpoint else {}
-    defaults = ranks.agree(defaults)[0] if ranks else defaults
-    if (source := context.get_parameter_source("precision")) and source.name == "DEFAULT":
-        arguments["precision"] = defaults.get("precision")
-    with together(ranks):
-        job = prepare(
-            load(model_path, repair=repair),
-            data,
-            task=task,
-            validation=validation,
-            text=text,
-            label=label,
-            tokenizer=tokenizer,
-            max_length=max_length,
-            image_size=image_size,
-            encoding=encoding,
-            loss=step.loss,
-            lora=step.lora,
-            lora_targets=step.lora_targets,
-            base_bits=step.base_bits,
-            class_weights=class_weights and defaults.get("class_weights", True),
-            augment=[augment_choice.value for augment_choice in augment or ()],
-            seed=seed,
-            device="cpu" if shard_weights else step.device,  # a trial run of the whole model may fit no card
-        )
+    ranks = _join_ranks(training.replicas)
+    for_job, for_run = _route_options(training, step, context)
+    settings, _ = split_options(for_run)
+    is_named, output = bool(output), output or Path(f"tuned{format_named(settings.format).suffix}")
+    data_files = [data, Path(training.validation)] if training.validation else [data]
+    context.with_resource(reserving_outputs(output, settings, data_files, ranks.replicas, may_replace=is_named))
+    if checkpoint := settings.named_checkpoint:
+        with ranks.together():
+            if ranks.is_leader:
+                check_writable(checkpoint, spared=[model])
+        if not ranks.broadcast(defaults_of_run(checkpoint)).get("class_weights", True):
+            for_job["class_weights"] = False
+
+    with ranks.together():
+        job = prepare(load(model, repair=repair), data, **for_job)
+    # `prepare` has not seen these, and run.toml needs them.
+    recorded = setup_of(job).arguments.given
+    recorded["model"] = model
+    if not repair:
+        recorded["repair"] = False
+    if step.plugin:
+        recorded["plugin"] = list(map(str, step.plugin))
+
     try:
-        run = build_run(
-            job,
-            output,
-            arguments,
-            format=format,
-            epochs=epochs,
-            steps=steps,
-            batch_size=batch_size,
-            lr=lr,
-            optimizer=optimizer,
-            patience=patience,
-            autosaves=not checkpoint and not no_checkpoint,
-        )
+        run = build_run(job, output, for_run)
     finally:  # the notes may explain an error
         terminal.say_notes(job.notes)
-    if format == "peft" and (advice := loading_advice(job.model)):
+    if run.format == "peft" and (advice := loading_advice(job.model)):
         say(f"note: {advice}")
     del job  # the trainer has its own copy of the weights
-    fit_in_terminal(run, as_json, False if no_checkpoint else checkpoint)
+    fit_in_terminal(run, as_json)
 
 
-def _communicator(replicas: ReplicasChoice | None) -> object:
-    if not replicas:
-        if (count := launched_processes()) > 1:
-            say(f"note: each of the {count} processes trains alone. To share one job, add --replicas mpi.")
-        return None
-    world = import_mpi().COMM_WORLD
-    require_joined(world.size)
-    return world
+def _join_ranks(replicas: str | None) -> Ranks:
+    """Return this process's place among those of the job, and silence all but the first."""
+    if not replicas and (count := launched_processes()) > 1:
+        say(f"note: each of the {count} processes trains alone. To share one job, add --replicas mpi.")
+    ranks = Ranks(replicas_of(communicator_of(replicas)))
+    terminal.notices.quiet = not ranks.is_leader
+    return ranks
+
+
+def _route_options(
+    training: TrainOptions, step: StepOptions, context: typer.Context
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return the arguments for `prepare`, and those that `finetune` would get."""
+    arguments = {name: _plain(value) for name, value in (vars(training) | step.as_arguments()).items()}
+    del arguments["plugin"], arguments["no_checkpoint"]  # the plugins have been loaded
+    arguments["checkpoint"] = _checkpoint(training, context)
+    of_prepare = inspect.signature(prepare).parameters
+    for_job = {name: value for name, value in arguments.items() if name in of_prepare}
+    for_run = {name: value for name, value in arguments.items() if name not in of_prepare or name == "device"}
+    if training.shard_weights:  # a trial run of the whole model may fit no card
+        for_job["device"] = "cpu"
+    return for_job, for_run
+
+
+def _plain(value: Any) -> Any:
+    """Return an option's value as a Python user would give it: a choice as its string, and no empty list."""
+    if isinstance(value, list):
+        return [_plain(item) for item in value] or None
+    return value.value if isinstance(value, Enum) else value
+
+
+def _checkpoint(training: TrainOptions, context: typer.Context) -> Path | bool | None:
+    """Return `finetune`'s argument for the two flags. One on the command line beats the other in a config file."""
+    if not (training.checkpoint and training.no_checkpoint):
+        return False if training.no_checkpoint else training.checkpoint
+    if _is_from_config("checkpoint", context):
+        return False
+    if _is_from_config("no_checkpoint", context):
+        return training.checkpoint
+    raise InputError("--checkpoint and --no-checkpoint contradict each other. Give one.")
+
+
+def _is_from_config(name: str, context: typer.Context) -> bool:
+    source = context.get_parameter_source(name)
+    return source is not None and source.name == "DEFAULT_MAP"

@@ -1,106 +1,137 @@
 """`finetune`, and the callbacks that every run has."""
 
-import os
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeGuard
+from typing import Any
 
+from benday.base.config_files import read_config, require_repeatable
+from benday.base.console import say
 from benday.base.errors import InputError
 from benday.base.files import PathLike
+from benday.base.progress import activity, is_showing, is_watched, showing
 from benday.distributed.ranks import Ranks
 from benday.distributed.replicas import replicas_of
 from benday.loop.building import build_run
 from benday.loop.callbacks.autosave import Autosave
 from benday.loop.callbacks.best_weights import BestWeights
 from benday.loop.callbacks.callback import Callback
-from benday.loop.callbacks.checkpointing import Checkpointing, Tell, defaults_of_run
+from benday.loop.callbacks.checkpointing import Checkpointing, Tell
 from benday.loop.callbacks.emergency_save import EmergencySave
+from benday.loop.callbacks.logs import WriteLogs
+from benday.loop.callbacks.progress import ShowProgress
 from benday.loop.callbacks.results import WriteResults, summarize
 from benday.loop.callbacks.signals import DeferSignals, RaiseDeferredSignal
 from benday.loop.callbacks.user_functions import UserCallback, UserFunctions
 from benday.loop.outputs import reserving_outputs
 from benday.loop.run import Run
+from benday.loop.settings import split_options
 from benday.loop.training import train
-from benday.tasks.jobs.preparing import Job, setup_of
+from benday.tasks.jobs.arguments import options_left_for_run
+from benday.tasks.jobs.preparing import Job, prepare, setup_of
+from benday.tasks.validation.own_metrics import MetricFunction
 from benday.training.optimizers.standard import Optimizer
 
 
 def finetune(
     job: Job,
-    output: PathLike,
+    output: PathLike | None = None,
     *,
     epochs: int | None = None,
     steps: int | None = None,
     batch_size: int | None = None,
     lr: float | None = None,
-    optimizer: Optimizer | None = None,
+    schedule: str | None = None,
+    warmup: float | None = None,
+    optimizer: Optimizer | str | None = None,
+    weight_decay: float | None = None,
+    momentum: float | None = None,
     patience: int | None = None,
-    format: str = "onnx",
+    metrics: Mapping[str, MetricFunction] | None = None,
+    maximize: str | None = None,
+    minimize: str | None = None,
+    format: str | None = None,
     checkpoint: PathLike | bool | None = None,
+    log_dir: PathLike | None = None,
+    enable: Iterable[str] | None = None,
+    disable: Iterable[str] | None = None,
+    config: PathLike | None = None,
     callbacks: Iterable[UserCallback] = (),
+    progress: bool | None = None,
     **options: Any,
 ) -> dict[str, Any]:
     """Train, and write the best weights and a picture of the loss. Returns what `benday train --json` prints.
 
-    `lr`, or a number that the `optimizer` was given, is the peak of the task's learning rate schedule. `checkpoint` is
-    the file of a training checkpoint, or False for none; by default a long run keeps one beside `output` until it
-    succeeds. Each of the `callbacks` gets a dict after each step, with `step`, `loss`, `lr`, and `validation` if that
-    was scored. One that returns `True` stops the run as early stopping does. `options` are arguments of `Trainer`.
+    The arguments are the flags of `benday train`, and `options` are those of `Trainer`. One that is None comes from
+    the `config` file of this call or of `prepare`, or else has its default.
+
+    `lr`, or a number that the `optimizer` was given, is the peak of the learning rate schedule. `checkpoint` is the
+    file of a training checkpoint, or False for none; by default a long run keeps one beside `output` until it
+    succeeds. `metrics` maps names to functions of the validation set's predictions and labels. Each of the `callbacks`
+    gets a dict after each step, with `step`, `loss`, `lr`, and `validation` if that was scored. One that returns `True`
+    stops the run as early stopping does. By default, `progress` is shown in a terminal or a notebook.
     """
+    given = dict(locals())  # this comes first, so it has the arguments alone
+    for name in ("job", "config", "progress", "options"):
+        del given[name]
     user_functions = UserFunctions(callbacks)
-    named = checkpoint if _is_named(checkpoint) else None
-    ranks = Ranks(replicas_of(options.get("replicas")))
-    with reserving_outputs(output, format, named, setup_of(job).files, ranks.replicas):
-        defaults = ranks.broadcast(defaults_of_run(Path(named)) if named else {})
-        if options.get("precision") is None:
-            options["precision"] = defaults.get("precision")
-        run = build_run(
-            job,
-            output,
-            options,
-            format=format,
-            epochs=epochs,
-            steps=steps,
-            batch_size=batch_size,
-            lr=lr,
-            optimizer=optimizer,
-            patience=patience,
-            autosaves=not named and checkpoint is not False,
-        )
-        fit(run, checkpoint, partial(warnings.warn, stacklevel=2), [user_functions, RaiseDeferredSignal()])
+    options = _with_config(job, config, given | options | {"callbacks": user_functions.functions or None})
+    options.pop("callbacks", None)  # a run.toml has this key if a callback stopped its run
+    output = options.pop("output", None)
+    if output is None:
+        raise InputError("finetune has no output. Name the file or the folder to write.")
+
+    settings, trainer_options = split_options(options)
+    ranks = Ranks(replicas_of(trainer_options["replicas"]))
+    shows_progress = ranks.broadcast(is_watched() if progress is None else progress)
+    with (
+        showing(shows_progress and ranks.is_leader),
+        reserving_outputs(output, settings, setup_of(job).files, ranks.replicas),
+    ):
+        try:
+            run = build_run(job, output, options)
+        finally:  # the notes may explain an error
+            for note in job.notes:
+                _say_if_showing(f"note: {note}")
+        if shows_progress:
+            fit(run, _say_if_showing, [ShowProgress(_say_if_showing), user_functions, RaiseDeferredSignal()])
+        else:
+            fit(run, partial(warnings.warn, stacklevel=2), [user_functions, RaiseDeferredSignal()])
     result = summarize(run)
     if user_functions.functions or run.wants_early_stop:
         result["stopped_early"] = run.position < run.total_steps
     return result
 
 
-def fit(
-    run: Run,
-    checkpoint: PathLike | bool | None,
-    tell: Tell,
-    callbacks: Sequence[Callback],
-    more_signals: Iterable[int] = (),
-) -> None:
-    """Resume the run if it has a checkpoint, train, and write the model.
+def _with_config(job: Job, config: PathLike | None, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the arguments that are not None, and for the others what a config file has."""
+    given = {name: value for name, value in arguments.items() if value is not None}
+    job_arguments = setup_of(job).arguments
+    options = dict(job_arguments.for_run)
+    if config is not None:
+        options |= options_left_for_run(read_config(config), job_arguments, prepare)
+    options.pop("json", None)  # it only says how the command prints its result
+    return require_repeatable({name: value for name, value in options.items() if name not in given}) | given
 
-    `checkpoint` is a file, False for none, or else the default. `more_signals` stop the run as SIGTERM does.
-    """
-    run.ranks.require_same((_is_named(checkpoint), checkpoint is False), "whether they have a checkpoint")
+
+def _say_if_showing(line: str) -> None:
+    if is_showing():
+        say(line)
+
+
+def fit(run: Run, tell: Tell, callbacks: Sequence[Callback], more_signals: Iterable[int] = ()) -> None:
+    """Resume the run if it has a checkpoint, train, and write the model. `more_signals` stop it as SIGTERM does."""
     best = BestWeights()
     standard: list[Callback] = [DeferSignals(more_signals), EmergencySave(best), best]
-    if checkpoint is not False:
-        saver = Checkpointing(run, best, Path(checkpoint), tell) if _is_named(checkpoint) else Autosave(run, best, tell)
-        if saver.resume():
-            tell(f"Resuming from {saver.path}, after batch {run.position:,}.")
+    if log_dir := run.ranks.broadcast(run.log_dir):
+        standard.append(WriteLogs(log_dir, tell))
+    if run.checkpoint:
+        with activity("Looking for a training checkpoint"):
+            path = run.checkpoint
+            saver = Checkpointing(run, best, path, tell) if isinstance(path, Path) else Autosave(run, best, tell)
+            if saver.resume():
+                tell(f"Resuming from {saver.path}, after batch {run.position:,}.")
         run.checkpoint_path = saver.path
         standard.append(saver)
     train(run, [*standard, *callbacks, WriteResults(best)])
-
-
-def _is_named(checkpoint: object) -> TypeGuard[PathLike]:
-    """Return whether the `checkpoint` argument names a file."""
-    if not isinstance(checkpoint, str | os.PathLike | bool | None):
-        raise InputError(f"checkpoint is {checkpoint!r}. Give a path, or False for no training checkpoint.")
-    return isinstance(checkpoint, str | os.PathLike)

@@ -1,18 +1,36 @@
 """A run's validation scores, and which of them decides the weights that are written."""
 
 import math
+from typing import NamedTuple
 
 from benday.tasks.metrics.standard import Metrics, without_details
 from benday.tasks.task import Task
 from benday.tasks.validation.best_step import is_worse_beyond_noise
 
 
+class BestMetric(NamedTuple):
+    """The metric by which the user wants the best step chosen."""
+
+    name: str
+    is_maximized: bool
+
+    def to_minimize(self, metrics: Metrics) -> float:
+        """Return a number that is least for the best metrics. A metric that is undefined counts as the worst."""
+        value = metrics.get(self.name)
+        if value is None or math.isnan(value):
+            return math.inf
+        return float(-value if self.is_maximized else value)
+
+    def __str__(self) -> str:
+        return f"{'highest' if self.is_maximized else 'lowest'} {self.name}"
+
+
 class ValidationHistory:
     """The metrics of each validation, by the number of batches that had been used. Step 0 is before training."""
 
-    def __init__(self, task: Task, chooses_best: bool, patience: int | None) -> None:
+    def __init__(self, task: Task, chooses_best: bool, patience: int | None, best_metric: BestMetric | None) -> None:
         """Start an empty history. Unless the run `chooses_best`, its latest weights count as the best."""
-        self._task = task
+        self._to_minimize = (best_metric or task.metrics).to_minimize
         self._chooses_best = chooses_best
         self._patience = patience
         self.metrics: dict[int, Metrics] = {}
@@ -23,7 +41,7 @@ class ValidationHistory:
     def sort_key(self, metrics: Metrics) -> tuple[float, float]:
         """Return a key that is least for the best metrics. The loss decides among equals."""
         loss = metrics["loss"]
-        return self._task.metrics.to_minimize(metrics), math.inf if math.isnan(loss) else loss
+        return self._to_minimize(metrics), math.inf if math.isnan(loss) else loss
 
     @property
     def top_step(self) -> int | None:

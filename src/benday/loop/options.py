@@ -3,17 +3,18 @@
 Each combination works, is refused here before training, or falls back to something else with a note.
 """
 
-from dataclasses import fields
 from typing import Any, NamedTuple
 
-from benday.base.errors import InputError, suggest
+from benday.base.errors import InputError
 from benday.base.files import PathLike
 from benday.base.options import option
 from benday.data.collation.batching import Batching
 from benday.data.collation.dataset import Dataset
 from benday.distributed.ranks import Ranks
 from benday.loop.callbacks.autosave import precision_of_unfinished
+from benday.loop.callbacks.checkpointing import defaults_of_run
 from benday.loop.precision import usual_precision
+from benday.loop.settings import RunSettings
 from benday.models.exporting import TunedModel, format_named
 from benday.models.model import Model
 from benday.runtime.training.packing import inner_tensors
@@ -40,21 +41,20 @@ def resolve_options(
     ranks: Ranks,
     *,
     output: PathLike,
-    format: str,
+    run: RunSettings,
     passes: float,
-    patience: int | None,
-    autosaves: bool,
 ) -> ResolvedOptions:
     """Check the options and fill in their defaults.
 
     `options` are the user's arguments for `Trainer`. What the user should know is added to the job's notes.
     """
     setup = setup_of(job)
-    if patience is not None and not setup.validation:
-        raise InputError(
-            f"{option('patience')} needs a validation set to go by. Give {option('validation')}, as a file or a share."
-        )
-    settings = _with_defaults(job, options, ranks, output if autosaves else None)
+    for name in ("patience", "metrics", "maximize", "minimize"):
+        if getattr(run, name) and not setup.validation:
+            raise InputError(
+                f"{option(name)} needs a validation set to go by. Give {option('validation')}, as a file or a share."
+            )
+    settings = _with_defaults(job, options, ranks, run, output)
     with ranks.together():
         model, loss = attach_loss(job.model, job.loss)
         names = select_parameters(model, loss, settings)
@@ -63,7 +63,7 @@ def resolve_options(
                 "Nothing would train: the loss depends on no trainable parameter. `benday inspect` says why each "
                 f"tensor is frozen, and {option('trainable')} names those to train."
             )
-        format_named(format).check(TunedModel(job.model, job.model.arrays.__getitem__, names.weights, ()), output)
+        format_named(run.format).check(TunedModel(job.model, job.model.arrays.__getitem__, names.weights, ()), output)
     if as_objective(loss).couples_rows:
         job.notes += _check_coupled_rows(settings, batching, ranks)
     return ResolvedOptions(settings, *_packed_if_possible(job, model, loss, settings, batching.size, passes))
@@ -73,13 +73,15 @@ def _listed(names: Names) -> list[str]:
     return [names] if isinstance(names, str) else list(names)
 
 
-def _with_defaults(job: Job, given: dict[str, Any], ranks: Ranks, autosaved_output: PathLike | None) -> TrainerSettings:
-    setup, known = setup_of(job), [field.name for field in fields(TrainerSettings)]
-    for name in (name for name in given if name not in known):
-        raise InputError(f"There is no option {name!r}. {suggest(name, known)}")
+def _with_defaults(
+    job: Job, given: dict[str, Any], ranks: Ranks, run: RunSettings, output: PathLike
+) -> TrainerSettings:
+    setup = setup_of(job)
     options = {"seed": setup.seed, "device": setup.task.data.device, **given}
+    if options.get("precision") is None and run.named_checkpoint:
+        options["precision"] = ranks.broadcast(defaults_of_run(run.named_checkpoint)).get("precision")
     if options.get("precision") is None:
-        earlier = precision_of_unfinished(autosaved_output, ranks) if autosaved_output else None
+        earlier = precision_of_unfinished(output, ranks) if run.autosaves else None
         options["precision"] = usual_precision(job, options["device"], ranks.replicas, earlier)
         note = (
             f"Trains in bfloat16, which this processor multiplies faster. {option('precision', 'float32')} turns that "

@@ -8,25 +8,26 @@ from benday.base.claims import claiming
 from benday.base.errors import InputError
 from benday.base.files import PathLike, check_writable
 from benday.distributed.replicas import Replicas, together
+from benday.loop.settings import RunSettings
 from benday.models.exporting import format_named
 
 
 @contextmanager
 def reserving_outputs(
     output: PathLike,
-    format: str,
-    checkpoint: PathLike | None,
+    settings: RunSettings,
     data_files: Iterable[PathLike],
     replicas: Replicas | None,
     may_replace: bool = True,
 ) -> Iterator[None]:
     """Refuse a place that cannot be written, that the job reads, or that another running job writes."""
-    data_files = list(data_files)
+    data_files, checkpoint = list(data_files), settings.named_checkpoint
     with ExitStack() as claims:
         with together(replicas):
             if not (replicas and replicas.rank):  # the other ranks write nothing, and may see other files
-                checkpoint_files = [checkpoint, f"{checkpoint}.best"] if checkpoint else []
-                format_named(format).check_path(output, spared=[*data_files, *checkpoint_files])
+                checkpoint_files: list[PathLike] = [checkpoint, f"{checkpoint}.best"] if checkpoint else []
+                logs = [settings.log_dir] if settings.log_dir else []
+                format_named(settings.format).check_path(output, spared=[*data_files, *checkpoint_files, *logs])
                 claims.enter_context(claiming(output))
                 if not may_replace and os.path.lexists(output):
                     raise InputError(

@@ -7,16 +7,21 @@ from pathlib import Path
 
 import numpy as np
 
-from benday.api.trainer import Trainer
+from benday.api.trainer import Trainer, parts_of
 from benday.data.collation.batching import Batching
 from benday.data.collation.dataset import Dataset
 from benday.distributed.ranks import Ranks
 from benday.ir.types import Array
-from benday.loop.history import ValidationHistory
-from benday.loop.schedules import LearningRates
+from benday.loop.history import BestMetric, ValidationHistory
+from benday.loop.pace import Pace
+from benday.loop.recipe import Recipe
+from benday.loop.schedules import LearningRates, ScheduleRecord
 from benday.tasks.config.task_config import TaskConfig
 from benday.tasks.task import Task
 from benday.tasks.validation.evaluator import Evaluator
+from benday.tasks.validation.own_metrics import OwnMetrics
+
+FEWEST_STEPS_BETWEEN_SCORES, STEPS_PER_VALIDATION_BATCH = 200, 3
 
 
 @dataclass
@@ -38,9 +43,15 @@ class Run:
     #: A run of a named task keeps its best weights, and draws its loss.
     task: Task = field(default_factory=lambda: Task(TaskConfig()))
     peak_learning_rate: float | None = None  # of a task's schedule, if the user has chosen it
+    schedule: ScheduleRecord = field(default_factory=ScheduleRecord)
+    own_metrics: OwnMetrics | None = None
+    best_metric: BestMetric | None = None  # in the place of the task's
     patience: int | None = None  # how many scores in a row may be no better than the best
     validates_start: bool = False  # the model has a head that is worth comparing the result with
     has_default_precision: bool = False  # the user has named none
+    checkpoint: Path | bool = False  # its file, or whether to keep one beside the output
+    log_dir: Path | None = None
+    recipe: Recipe = field(default_factory=Recipe)
 
     # How far it has come:
 
@@ -56,10 +67,12 @@ class Run:
     is_complete: bool = False
 
     def __post_init__(self) -> None:
-        self.history = ValidationHistory(self.task, self.chooses_best, self.patience)
+        self.history = ValidationHistory(self.task, self.chooses_best, self.patience, self.best_metric)
         #: Only with loss scaling can a step be skipped. A dynamic scale starts above 1.
         self.scales_loss = self.evaluator.settings.loss_scale is not None or self.trainer.loss_scale != 1
         self.learning_rates = LearningRates(self.trainer.optimizer)
+        engine = parts_of(self.trainer).step.engine
+        self.pace = Pace(self.training, lambda: engine.seconds_compiling)
 
     @property
     def trainer(self) -> Trainer:
@@ -76,7 +89,7 @@ class Run:
     @property
     def chooses_best(self) -> bool:
         """Whether the run writes its best weights. Any other run writes its last, unless that fails."""
-        return bool((self.task.name or self.patience) and self.validation)
+        return bool((self.task.name or self.patience or self.best_metric) and self.validation)
 
     @property
     def corrects_bias(self) -> bool:
@@ -86,6 +99,29 @@ class Run:
     @cached_property
     def steps_per_epoch(self) -> int:
         return self.batching.count(self.training)
+
+    @cached_property
+    def checks_per_epoch(self) -> int:
+        """How often in an epoch the weights are checked and scored.
+
+        A long epoch is cut into equal parts, none of which is short beside the time that validation takes.
+        """
+        if not self.validation or not self.chooses_best:
+            return 1
+        shortest = max(FEWEST_STEPS_BETWEEN_SCORES, STEPS_PER_VALIDATION_BATCH * self.batching.count(self.validation))
+        return max(self.steps_per_epoch // shortest, 1)
+
+    def checks_until(self, position: int) -> int:
+        """Return how many parts of epochs have ended after that many batches."""
+        return position * self.checks_per_epoch // self.steps_per_epoch
+
+    def seconds_left(self, position: int) -> float | None:
+        """Estimate the time for the steps and validations after that many batches, once a step has been timed."""
+        steps = self.total_steps - position
+        if not self.validation or not steps:
+            return self.pace.seconds_for(steps, validations=0, validation_batches=0)
+        validations = self.checks_until(self.total_steps - 1) - self.checks_until(position) + 1  # one ends the run
+        return self.pace.seconds_for(steps, validations, self.batching.count(self.validation))
 
     @property
     def recent_loss(self) -> float:
@@ -103,6 +139,8 @@ class Run:
             "validation set": self.validation.digest() if self.validation else None,
             "way of scoring (--shard-weights changes it)": self.task.metrics.scores_answers(self.evaluator),
             "peak learning rate": self.peak_learning_rate,
+            "schedule or warmup": self.schedule.identity,
+            "metric for the best step": str(self.best_metric) if self.best_metric else None,
         }
 
     def agree_on_stopping(self) -> None:

@@ -1,12 +1,16 @@
 """A job's learning rates: the schedule and the parameter groups of a task, and those that steps have used."""
 
+import math
 from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from benday.base.arguments import positive_number
 from benday.base.errors import InputError
+from benday.base.options import option
 from benday.tasks.jobs.preparing import Job, setup_of
 from benday.tasks.task import Defaults
 from benday.training.optimizers.groups import learning_rate_at
@@ -16,12 +20,70 @@ WARM_UP_SHARE = 0.1
 LORA_LEARNING_RATE = 1e-3
 #: A new head starts from nothing, so it gets this learning rate unless the rest is faster still.
 HEAD_LEARNING_RATE = 1e-3
+DECAYS = ("linear", "cosine", "constant")
 
 
-def linear_schedule(peak: float, steps: int) -> LearningRate:
-    """Return a schedule that rises linearly to `peak`, and then falls linearly towards zero."""
-    rising = max(round(WARM_UP_SHARE * steps), 1)
-    return lambda step: peak * max(min((step + 1) / rising, (steps - step) / max(steps - rising, 1)), 0)
+@dataclass(frozen=True)
+class Schedule:
+    """A warmup and then a decay of the learning rate. None stands for what the user has left to the defaults.
+
+    With a `warmup`, the learning rates are those of transformers' schedulers, which start at zero. The default warmup
+    is a tenth of the steps and starts one step further on, so that a run of very few steps wastes none. A constant
+    learning rate has no warmup by default.
+    """
+
+    decay: str | None = None
+    warmup: float | None = None  # a number of steps or, below 1, a share of all steps
+
+    def __post_init__(self) -> None:
+        if self.decay is not None and self.decay not in DECAYS:
+            raise InputError(f"{option('schedule')} is {self.decay!r}. Choose 'linear', 'cosine' or 'constant'.")
+        warmup: Any = self.warmup
+        is_number = isinstance(warmup, Real) and not isinstance(warmup, bool) and 0 <= float(warmup) < math.inf
+        if warmup is not None and not (is_number and (warmup < 1 or warmup % 1 == 0)):
+            raise InputError(
+                f"{option('warmup')} is {warmup!r}. Give a whole number of steps, or a share of them such as 0.05."
+            )
+
+    @property
+    def is_given(self) -> bool:
+        return self.decay is not None or self.warmup is not None
+
+    def warmup_steps(self, steps: int) -> int:
+        """Return how many of a run's steps the warmup takes."""
+        if self.warmup is None:
+            return 0 if self.decay == "constant" else max(round(WARM_UP_SHARE * steps), 1)
+        return math.ceil(self.warmup * steps if self.warmup < 1 else self.warmup)
+
+    def learning_rate(self, peak: float, steps: int) -> LearningRate:
+        """Return the function from the number of updates so far to the learning rate."""
+        rising = self.warmup_steps(steps)
+        head_start = 1 if self.warmup is None else 0
+        falling = max(steps - rising, 1)
+
+        def at_step(step: int) -> float:
+            if step < rising:
+                return peak * ((step + head_start) / rising)
+            if self.decay == "constant":
+                return peak
+            share_left = max(steps - step, 0) / falling
+            if self.decay == "cosine":
+                return peak * (1 - math.cos(math.pi * share_left)) / 2
+            return peak * share_left
+
+        return at_step
+
+    def describe(self, peak: float, steps: int) -> str:
+        rising = self.warmup_steps(steps)
+        warmup = f", after a warmup of {rising:,} step{'s' if rising > 1 else ''}" if rising else ""
+        return f"{peak:g}, {'constant' if self.decay == 'constant' else f'with {self.decay} decay'}{warmup}"
+
+
+class ScheduleRecord(NamedTuple):
+    """What a run keeps of its learning rate schedule."""
+
+    summary: str = ""  # for the user
+    identity: str | None = None  # for a training checkpoint to compare. A run with the default schedule has none
 
 
 def given_learning_rate(lr: float | None, optimizer: Optimizer) -> LearningRate | None:
@@ -34,30 +96,78 @@ def given_learning_rate(lr: float | None, optimizer: Optimizer) -> LearningRate 
 
 
 def configure_optimizer(
-    optimizer: Optimizer, job: Job, defaults: Defaults, given: LearningRate | None, steps: int
-) -> None:
-    """Give the optimizer a schedule, and groups for a new head and for what should not decay.
+    optimizer: Optimizer, job: Job, defaults: Defaults | None, given: LearningRate | None, chosen: Schedule, steps: int
+) -> ScheduleRecord:
+    """Give the optimizer its schedule and, for a task, groups for a new head and for what should not decay.
 
-    A `given` number is the schedule's peak, and a `given` function is the whole schedule.
+    A `given` number is the schedule's peak, and a `given` function is the whole schedule. A job with no task has no
+    `defaults`, and a constant learning rate unless the user has `chosen` a schedule.
     """
-    setup, groups = setup_of(job), dict[str, dict[str, Any]]()
-    for name, array in job.model.parameters.items():
-        if array.ndim != 2 and np.squeeze(array).ndim < 2:  # biases and the scales of norms
-            groups[name] = {"weight_decay": 0}
+    groups = _groups_without_decay(job) if defaults else {}
     if callable(given):
+        if chosen.is_given:
+            raise InputError(
+                "The learning rate is a function, which is a whole schedule. Drop `schedule` and `warmup`."
+            )
         optimizer.lr, optimizer.groups = given, groups | optimizer.groups
-        return
-    if given is None:
-        peak = max(defaults.learning_rate, LORA_LEARNING_RATE) if setup.has_adapters else defaults.learning_rate
+        return ScheduleRecord("A function of the step")
+
+    usual = Schedule("linear" if defaults else "constant")
+    schedule = Schedule(chosen.decay or usual.decay, chosen.warmup)
+    job.notes += _check_warmup(schedule, steps)
+    if defaults:
+        peak, head_peak = _peak_learning_rates(job, defaults, given)
+        if head_peak is not None:
+            for name in setup_of(job).new_head:
+                groups[name] = groups.get(name, {}) | {"lr": schedule.learning_rate(head_peak, steps)}
     else:
-        peak = given and positive_number("lr", given)
-    head_peak = peak if setup.has_adapters else peak * defaults.head_factor
+        optimizer.lr = optimizer.lr if given is None else given
+        peak = float(optimizer.lr)  # type: ignore[arg-type]
+    if defaults or schedule != usual:
+        optimizer.lr = schedule.learning_rate(peak, steps)
+
+    identity = None
+    if schedule != usual:
+        group_peaks = _schedule_groups(optimizer, schedule, steps)
+        identity = f"{schedule.decay}, warmup {None if chosen.warmup is None else float(chosen.warmup)}, {group_peaks}"
+    optimizer.groups = groups | optimizer.groups
+    return ScheduleRecord(schedule.describe(peak, steps), identity)
+
+
+def _groups_without_decay(job: Job) -> dict[str, dict[str, Any]]:
+    """Return an optimizer's groups that spare biases and the scales of norms from weight decay."""
+    vectors = (name for name, array in job.model.parameters.items() if array.ndim != 2 and np.squeeze(array).ndim < 2)
+    return {name: {"weight_decay": 0} for name in vectors}
+
+
+def _peak_learning_rates(job: Job, defaults: Defaults, given: float | None) -> tuple[float, float | None]:
+    """Return a task's peak learning rate, and that of a new head if it has one of its own."""
+    has_adapters = setup_of(job).has_adapters
+    head_factor = 1 if has_adapters else defaults.head_factor
     if given is None:
-        head_peak = max(head_peak, HEAD_LEARNING_RATE)
-    if given is None or head_peak > peak:
-        for name in setup.new_head:
-            groups[name] = groups.get(name, {}) | {"lr": linear_schedule(head_peak, steps)}
-    optimizer.lr, optimizer.groups = linear_schedule(peak, steps), groups | optimizer.groups
+        peak = max(defaults.learning_rate, LORA_LEARNING_RATE) if has_adapters else defaults.learning_rate
+        return peak, max(peak * head_factor, HEAD_LEARNING_RATE)
+    peak = given and positive_number("lr", given)
+    return peak, peak * head_factor if peak * head_factor > peak else None
+
+
+def _schedule_groups(optimizer: Optimizer, schedule: Schedule, steps: int) -> dict[str, float]:
+    """Make each number that a user's group has as its learning rate the peak of the schedule, and return those."""
+    peaks = {pattern: group["lr"] for pattern, group in optimizer.groups.items() if isinstance(group.get("lr"), float)}
+    for pattern, peak in peaks.items():
+        optimizer.groups[pattern]["lr"] = schedule.learning_rate(peak, steps)
+    return peaks
+
+
+def _check_warmup(schedule: Schedule, steps: int) -> list[str]:
+    """Refuse a warmup with which nothing would train, and return a note if it outlasts the run."""
+    if schedule.warmup is None or (rising := schedule.warmup_steps(steps)) < steps:
+        return []
+    if steps == 1:
+        raise InputError(f"A warmup starts at zero, so a run of one step would learn nothing. Drop {option('warmup')}.")
+    return [
+        f"The warmup takes {rising:,} steps and the run only {steps:,}, so the learning rate never reaches its peak."
+    ]
 
 
 class _WatchedSchedule:

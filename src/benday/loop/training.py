@@ -1,28 +1,30 @@
 """The training loop. It knows steps and validation, and leaves all else to its callbacks."""
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 
 import numpy as np
 
-from benday.base.errors import NonFiniteError
+from benday.base.errors import InputError, NonFiniteError
 from benday.base.options import option
+from benday.base.progress import activity
 from benday.base.sizes import ceil_divide
 from benday.data.collation.batching import naming_rows
 from benday.data.collation.dataset import Dataset
 from benday.ir.types import Array
 from benday.loop.callbacks.callback import Callback, StepInfo
 from benday.loop.run import Run
+from benday.tasks.metrics.standard import Metrics
 from benday.tasks.validation.scoring import corrected, validate
 from benday.training.losses.built_in import ClassLoss
-
-FEWEST_STEPS_BETWEEN_SCORES, STEPS_PER_VALIDATION_BATCH = 200, 3
 
 
 def train(run: Run, callbacks: Sequence[Callback]) -> None:
     """Take steps from the run's position until it is complete, stops early, or is ended by a signal."""
-    _check_data(run)
+    with activity("Checking the data"):
+        _check_data(run)
     for callback in callbacks:
         callback.on_start(run)
     with ExitStack() as contexts:
@@ -41,17 +43,19 @@ def _take_steps(run: Run, callbacks: Sequence[Callback]) -> bool:
         _check_weights(run, callbacks)
     if run.history.has_lost_patience:
         return True
+    run.pace.start()
     for rows, own_rows, batch in _remaining_batches(run):
         with naming_rows(run.training, own_rows):
             run.last_outputs = run.trainer.step(batch)
         run.losses.append(float(run.last_outputs.pop("loss")))
         run.position += 1
+        run.pace.count_step(rows)
         if run.scales_loss:
             _refuse_mostly_skipped(run)
 
         is_last = run.position == run.total_steps
         ends_epoch = is_last or run.position % run.steps_per_epoch == 0
-        is_checked = ends_epoch or _is_due_within_epoch(run)
+        is_checked = ends_epoch or run.checks_until(run.position) > run.checks_until(run.position - 1)
         if is_checked:
             _check_weights(run, callbacks)
         if is_last:
@@ -80,32 +84,22 @@ def _remaining_batches(run: Run) -> Iterator[tuple[Array, Array, dict[str, Array
         epoch, done = divmod(run.position, run.steps_per_epoch)
         batches = training.batches(batching.size, np.random.default_rng([run.seed, epoch]), whole=batching.drops)
         batches = batches[done : done + run.total_steps - run.position]
-        own = [run.ranks.shard(batching.filled(rows, training)) for rows in batches]
-        arrays = training.in_epoch(run.seed, epoch).stream(own)
+        own, to_read = itertools.tee(run.ranks.shard(batching.filled(rows, training)) for rows in batches)
+        arrays = training.in_epoch(run.seed, epoch).stream(to_read)
         for rows, own_rows in zip(batches, own, strict=True):
             with naming_rows(training, own_rows):
                 batch = next(arrays)
             yield rows, own_rows, batch
 
 
-def _is_due_within_epoch(run: Run) -> bool:
-    """Return whether to validate now, in the middle of an epoch.
-
-    A long epoch is cut into equal parts, none of which is short beside the time that validation takes.
-    """
-    if not run.validation or not run.chooses_best:
-        return False
-    shortest = max(FEWEST_STEPS_BETWEEN_SCORES, STEPS_PER_VALIDATION_BATCH * run.batching.count(run.validation))
-    parts, done = run.steps_per_epoch // shortest, run.position % run.steps_per_epoch
-    return done * parts // run.steps_per_epoch > (done - 1) * parts // run.steps_per_epoch
-
-
 def _check_weights(run: Run, callbacks: Sequence[Callback]) -> None:
     """Check that the weights are finite, and score them if there is a validation set."""
-    run.trainer.check_finite()
     dataset = run.validation
-    is_corrected = dataset and run.position and run.corrects_bias
-    with corrected(run.evaluator, dataset, run.task) if dataset and is_corrected else nullcontext():
+    with run.pace.validating(), ExitStack() as corrections:
+        with activity("Checking the weights"):
+            run.trainer.check_finite()
+        if dataset and run.position and run.corrects_bias:
+            corrections.enter_context(corrected(run.evaluator, dataset, run.task))
         if dataset:
             _validate(run, dataset)
         for callback in callbacks:
@@ -116,6 +110,8 @@ def _validate(run: Run, dataset: Dataset) -> None:
     run.is_validating = True
     try:
         metrics, errors = validate(run.evaluator, dataset, run.task)
+        if run.own_metrics and math.isfinite(metrics["loss"]):
+            metrics = run.own_metrics.added_to(metrics, run.evaluator)
     finally:
         run.is_validating = False
     if not math.isfinite(metrics["loss"]):
@@ -123,7 +119,16 @@ def _validate(run: Run, dataset: Dataset) -> None:
             f"The validation loss is {metrics['loss']}. Lower the learning rate, or look for very large values in "
             f"{dataset.name}."
         )
+    if run.best_metric:
+        _require_metric(run.best_metric.name, metrics)
+        errors = None  # the test for noise is of the task's metric
     run.history.add(run.position, metrics, errors)
+
+
+def _require_metric(name: str, metrics: Metrics) -> None:
+    numbers = [key for key, value in metrics.items() if isinstance(value, float | None)]
+    if name not in numbers:
+        raise InputError(f"There is no metric {name!r} to choose the best step by. Choose one of {', '.join(numbers)}.")
 
 
 def _rows_per_rank(run: Run, dataset: Dataset) -> int:

@@ -4,6 +4,7 @@ import os
 import re
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
@@ -67,7 +68,7 @@ def _pytorch_file(name: str) -> ModelError:
 
 def _is_training_checkpoint(path: str) -> bool:
     try:
-        metadata = safe_open(path, "numpy").metadata() or {}
+        file: Any = safe_open(path, "numpy")
     except (SafetensorError, OSError, ValueError):
         return False
-    return str(metadata.get("format")).startswith("benday.")
+    return str((file.metadata() or {}).get("format")).startswith("benday.")

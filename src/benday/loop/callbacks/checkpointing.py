@@ -13,6 +13,7 @@ from typing import Any
 from benday.base.errors import Error, InputError, ModelError
 from benday.base.files import check_writable, real_path, replacing
 from benday.base.options import option
+from benday.base.progress import activity
 from benday.loop.callbacks.best_weights import BestWeights
 from benday.loop.callbacks.callback import Callback, StepInfo
 from benday.loop.run import Run
@@ -105,7 +106,9 @@ class Checkpointing(Callback):
             "cautions": run.warnings,
         }
         try:
-            run.trainer.save(self.path, metadata={"progress": json.dumps(record, default=lambda scalar: scalar.item())})
+            progress = json.dumps(record, default=lambda scalar: scalar.item())
+            with activity("Saving a training checkpoint"):
+                run.trainer.save(self.path, metadata={"progress": progress})
         except Error:
             if has_new_best:
                 self._next_best_path.unlink(missing_ok=True)

@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from benday.base.errors import CorruptedStateError, Error, InputError, ModelError, NonFiniteError
+from benday.base.progress import activity
 from benday.ir.arrays import is_finite
 from benday.ir.types import Array, Type, widened
 from benday.loop.callbacks.best_weights import BestWeights
@@ -32,7 +33,8 @@ class EmergencySave(Callback):
             yield
         except BaseException as error:
             has_diverged = isinstance(error, NonFiniteError)
-            outcome = self.save(run, has_diverged) if run.ranks.is_leader and run.trainer.step_count else ""
+            with activity("Writing the best weights so far"):
+                outcome = self.save(run, has_diverged) if run.ranks.is_leader and run.trainer.step_count else ""
             if run.ranks.replicas and (isinstance(error, Exception) or run.stopped_by):
                 outcome = run.ranks.replicas.fail_together(error, outcome)
             if isinstance(error, Error):

@@ -7,8 +7,11 @@ from statistics import fmean
 from typing import Any
 
 from benday.base.files import replacing
+from benday.base.folders import add_documents
+from benday.base.progress import activity
 from benday.loop.callbacks.best_weights import BestWeights
 from benday.loop.callbacks.callback import Callback
+from benday.loop.model_card import documents_of
 from benday.loop.run import Run
 from benday.models.exporting import format_named
 from benday.report.curve import draw_curve
@@ -16,7 +19,7 @@ from benday.tasks.metrics.standard import without_details
 
 
 class WriteResults(Callback):
-    """Exports the model, and draws its loss curve, at the end of a complete run."""
+    """Exports the model, with its card and its loss curve, at the end of a complete run."""
 
     def __init__(self, best: BestWeights) -> None:
         self._best = best
@@ -24,13 +27,18 @@ class WriteResults(Callback):
     def on_training_end(self, run: Run) -> None:
         if not run.is_complete:
             return
-        with run.ranks.together():
+        with run.ranks.together(), activity(f"Writing {run.output}"):
             if run.ranks.is_leader:
-                run.trainer.export(run.output, format=run.format, parameters=self._best.to_write(run))
-            if run.ranks.is_leader and run.task.name:
-                validation_losses = [(step, metrics["loss"]) for step, metrics in run.history.metrics.items()]
-                with replacing(_curve_path(run)) as file:
-                    file.write(draw_curve(run.losses, run.position, validation_losses).encode())
+                self._write(run)
+
+    def _write(self, run: Run) -> None:
+        run.trainer.export(run.output, format=run.format, parameters=self._best.to_write(run))
+        if run.output.is_dir():
+            add_documents(run.output, documents_of(run, summarize(run)))
+        if run.task.name:
+            validation_losses = [(step, metrics["loss"]) for step, metrics in run.history.metrics.items()]
+            with replacing(_curve_path(run)) as file:
+                file.write(draw_curve(run.losses, run.position, validation_losses).encode())
 
 
 def _curve_path(run: Run) -> Path:

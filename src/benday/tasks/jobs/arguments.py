@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import wraps
 from typing import TYPE_CHECKING, Any, ParamSpec
 
-from benday.base.config_files import config_value, read_config
+from benday.base.config_files import config_value, read_config, require_repeatable
 from benday.base.errors import InputError
 from benday.base.progress import activity, showing
 
@@ -37,8 +37,9 @@ def with_config_and_progress(prepare: Callable[_Parameters, "Job"]) -> Callable[
     def wrapper(*positional: _Parameters.args, **named: _Parameters.kwargs) -> "Job":
         given = dict(signature.bind_partial(*positional, **named).arguments)
         config, progress = given.pop("config", None), given.pop("progress", None)
-        from_config = {} if config is None else read_config(config, overridden=given)
-        given |= {name: value for name, value in from_config.items() if name in signature.parameters}
+        from_config = {} if config is None else read_config(config)
+        left_out = signature.parameters.keys() - given.keys()
+        given |= require_repeatable({name: value for name, value in from_config.items() if name in left_out})
         for name in ("model", "data"):
             if config is not None and name not in given:
                 raise InputError(f"The config file {str(config)!r} names no {name}. Give that as an argument.")
@@ -54,3 +55,12 @@ def with_config_and_progress(prepare: Callable[_Parameters, "Job"]) -> Callable[
         return job
 
     return wrapper
+
+
+def options_left_for_run(config: dict[str, Any], job: JobArguments, prepare: Callable[..., object]) -> dict[str, Any]:
+    """Return the options of a config file that `finetune` takes. Refuse one that comes too late for `prepare`."""
+    parameters = inspect.signature(prepare).parameters
+    for name in config.keys() & parameters.keys() - job.given.keys() - {"device"}:
+        if config[name] != parameters[name].default:
+            raise InputError(f"The config file sets {name}, which is an argument of prepare. Give the file to prepare.")
+    return {name: value for name, value in config.items() if name not in parameters or name == "device"}

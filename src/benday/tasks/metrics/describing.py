@@ -8,11 +8,12 @@ MOST_CLASSES_LISTED, MOST_CLASSES_CROSSED, WIDEST_NAME = 30, 10, 24
 
 
 def describe_metrics(metrics: Metrics) -> str:
-    numbers = {key: value for key, value in metrics.items() if isinstance(value, float)}
-    return ", ".join(
-        f"{key} {value:.2%}" if key in ("accuracy", "exact_match") else f"{key} {value:.4f}"
-        for key, value in numbers.items()
-    )
+    numbers = {name: value for name, value in metrics.items() if isinstance(value, float)}
+    return ", ".join(f"{name} {format_metric(name, value)}" for name, value in numbers.items())
+
+
+def format_metric(name: str, value: float) -> str:
+    return f"{value:.2%}" if name in ("accuracy", "exact_match") else f"{value:.4f}"
 
 
 def detail_lines(metrics: Metrics) -> Iterator[str]:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from benday.base.errors import InputError
+from benday.base.progress import activity
 from benday.data.collation.batching import naming_rows
 from benday.data.collation.dataset import Dataset
 from benday.ir.types import FLOAT64, Array
@@ -96,7 +97,11 @@ def observe(evaluator: Evaluator, dataset: Dataset, task: Task) -> tuple[Metrics
     batches = dataset.batches(evaluator.batching.size, whole=evaluator.batching.drops)
     filled = [evaluator.filled(rows) for rows in batches]
     fed = dataset.stream([evaluator.ranks.shard(rows) for rows in filled])
-    own = [_score_batch(evaluator, dataset, task, *given) for given in zip(batches, filled, fed, strict=True)]
+    own = []
+    with activity("Scoring", len(batches)) as bar:
+        for real_rows, filled_rows, batch in zip(batches, filled, fed, strict=True):
+            own.append(_score_batch(evaluator, dataset, task, real_rows, filled_rows, batch))
+            bar.advance()
     results = [result for of_rank in evaluator.ranks.all_gather(own) for result in of_rank]
 
     count = max(sum(result.weight for result in results), 1)
@@ -125,10 +130,13 @@ def _own_loss_metrics(evaluator: Evaluator, dataset: Dataset) -> Metrics:
         for name in (name for name in results if name not in step_outputs):
             sums[name] += float(results[name]) * count
 
-    for rows in dataset.batches(evaluator.batching.size, whole=evaluator.batching.drops):
-        add(filled := evaluator.filled(rows), 1)
-        if len(filled) > len(rows):  # what the repeats of the last row added is taken away
-            add(np.full_like(filled, rows[-1]), len(rows) / len(filled) - 1)
+    batches = dataset.batches(evaluator.batching.size, whole=evaluator.batching.drops)
+    with activity("Scoring by your loss", len(batches)) as bar:
+        for rows in batches:
+            add(filled := evaluator.filled(rows), 1)
+            if len(filled) > len(rows):  # what the repeats of the last row added is taken away
+                add(np.full_like(filled, rows[-1]), len(rows) / len(filled) - 1)
+            bar.advance()
     count = sums.pop("count") or 1
     return {name: total / count for name, total in sums.items()}
 
@@ -141,7 +149,10 @@ def validate(evaluator: Evaluator, dataset: Dataset, task: Task) -> Validation:
     metrics, observed = observe(evaluator, dataset, task)
     if not math.isfinite(metrics["loss"]):
         return Validation(metrics, None)
-    of_answers = task.metrics.of_answers(evaluator, dataset) if task.metrics.scores_answers(evaluator) else {}
+    of_answers: Metrics = {}
+    if task.metrics.scores_answers(evaluator):
+        with activity("Generating answers to score"):
+            of_answers = task.metrics.of_answers(evaluator, dataset)
     metrics |= task.metrics.compute(metrics, observed) | of_answers
     for name in own.keys() & metrics.keys() - {"loss"}:
         raise InputError(f"The loss function has a metric {name!r}, and so has the task. Give it another name.")

@@ -1,0 +1,146 @@
+"""The options that only `benday train` has. Each field has the name of its argument of `prepare` or `finetune`."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from benday.cli import options
+from benday.cli.options import Section, flag
+from benday.loop.schedules import DECAYS
+from benday.models.exporting import all_formats
+from benday.tasks.catalog import all_tasks
+
+
+class AugmentChoice(StrEnum):
+    """The values of --augment."""
+
+    flip = "flip"
+    crop = "crop"
+
+
+class ReplicasChoice(StrEnum):
+    """The values of --replicas."""
+
+    mpi = "mpi"
+
+
+@dataclass
+class TrainOptions:
+    """To add an option, give it a field here and an argument of that name in `prepare` or in `RunSettings`."""
+
+    # The common ones
+
+    task: Annotated[
+        str | None,
+        typer.Option(
+            metavar=f"[{'|'.join(all_tasks())}]",
+            help="Gives the model the right head and defaults. Default: what the labels suggest; a .npz file trains "
+            "the model as it is.",
+        ),
+    ] = None
+    format: Annotated[
+        str,
+        typer.Option(
+            metavar=f"[{'|'.join(all_formats())}]",
+            help="For a pretrained model also a folder that transformers loads, or one of adapters for PEFT.",
+        ),
+    ] = "onnx"
+    epochs: Annotated[
+        int | None, typer.Option(min=1, help="Passes over the data. Default: 1, or more for a task with little data.")
+    ] = None
+    steps: Annotated[int | None, typer.Option(min=1, help="Stop after this many updates.")] = None
+    batch_size: options.BatchSize = None
+    lr: Annotated[
+        float | None,
+        typer.Option(min=0, help="Learning rate, or its schedule's peak. Default: the task's or optimizer's."),
+    ] = None
+    validation: Annotated[
+        str | None,
+        typer.Option(
+            metavar="FILE|SHARE",
+            help="Data to score after each epoch, or a share to hold out. Default: 0.1 for a task, else 0.",
+        ),
+    ] = None
+    seed: options.Seed = 0
+
+    # Reading the data
+
+    text: options.Text = None
+    label: options.Label = None
+    tokenizer: options.Tokenizer = None
+    max_length: options.MaxLength = None
+    image_size: Annotated[
+        int | None, flag(Section.DATA, min=4, help="Pixels a side. Default: the model's, or 224.")
+    ] = None
+    augment: Annotated[
+        list[AugmentChoice] | None,
+        flag(Section.DATA, help="Mirror training images, or crop them, at random. Give it twice for both."),
+    ] = None
+    encoding: options.Encoding = None
+
+    # Optimization
+
+    schedule: Annotated[
+        str | None,
+        flag(
+            Section.OPTIMIZATION,
+            metavar=f"[{'|'.join(DECAYS)}]",
+            help="How the learning rate falls after the warmup. Default: linear for a task, else constant.",
+        ),
+    ] = None
+    warmup: Annotated[
+        float | None,
+        flag(
+            Section.OPTIMIZATION,
+            metavar="N|SHARE",
+            help="Steps in which the learning rate rises from zero. Default: a tenth, or none if it is constant.",
+        ),
+    ] = None
+    weight_decay: Annotated[float | None, flag(Section.OPTIMIZATION, min=0, help="Default: the optimizer's.")] = None
+    class_weights: Annotated[bool, flag(Section.OPTIMIZATION, help="Let rare classes count for more in the loss.")] = (
+        True
+    )
+
+    # Validation, logs and checkpoints
+
+    patience: Annotated[
+        int | None, flag(Section.RECORDS, min=1, help="Stop once this many validation scores in a row are no better.")
+    ] = None
+    maximize: Annotated[
+        str | None,
+        flag(Section.RECORDS, metavar="METRIC", help="Keep the step at which this is highest. Default: the task's."),
+    ] = None
+    minimize: Annotated[
+        str | None, flag(Section.RECORDS, metavar="METRIC", help="Keep the step at which this is lowest, such as loss.")
+    ] = None
+    log_dir: Annotated[
+        Path | None, flag(Section.RECORDS, metavar="DIR", help="Write metrics.jsonl and TensorBoard's files there.")
+    ] = None
+    checkpoint: Annotated[
+        Path | None,
+        flag(
+            Section.RECORDS,
+            metavar="FILE",
+            help="Save all state here as training goes, and resume from it if it exists. Default: a long run saves "
+            "beside its output, until it succeeds.",
+        ),
+    ] = None
+    no_checkpoint: Annotated[
+        bool, flag(Section.RECORDS, "--no-checkpoint", help="Save no state, and never resume.")
+    ] = False
+
+    # Memory, and several processes
+
+    offload: options.Offload = None
+    replicas: Annotated[
+        ReplicasChoice | None, flag(Section.REPLICAS, help="Share each batch among the ranks of mpiexec or srun.")
+    ] = None
+    shard_optimizer: Annotated[
+        bool, flag(Section.REPLICAS, "--shard-optimizer", help="Divide the optimizer's state among the replicas.")
+    ] = False
+    shard_weights: Annotated[
+        bool, flag(Section.REPLICAS, "--shard-weights", help="Divide that state and the weights among the replicas.")
+    ] = False

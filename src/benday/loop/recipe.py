@@ -1,0 +1,56 @@
+"""How a run's model was made: the options that repeat it, and what it started from."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from benday.base.config_files import config_value, python_object
+from benday.loop.settings import RunSettings
+from benday.models.pretrained.sentences import MODULES
+from benday.runtime.training.settings import TrainerSettings
+from benday.tasks.jobs.preparing import Job, setup_of
+
+#: These say where a run keeps its files. A repetition that took them over would resume from or replace the original.
+PLACES = ("checkpoint", "log_dir")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What run.toml and the model card say of a run's origin."""
+
+    options: dict[str, Any] = field(default_factory=dict)  # as a config file holds them
+    base_model: str | None = None  # its repository, if it is from the hub
+    library: str = "transformers"  # the one that loads a merged model
+
+
+def recipe_of(job: Job, options: Mapping[str, Any], precision: str) -> Recipe:
+    """Return the recipe of a run with those options, as `finetune` takes them.
+
+    It has what the user gave, and the `precision` even if that is a default, since the default depends on the machine.
+    """
+    setup = setup_of(job)
+    defaults = {field.name: field.default for field in (*fields(RunSettings), *fields(TrainerSettings))}
+    defaults |= {"patterns": "default", "seed": setup.seed, "device": None, "precision": None}
+    given = {name: config_value(value) for name, value in options.items() if value is not None and name not in PLACES}
+    given = {name: value for name, value in given.items() if value not in (defaults.get(name), [])}
+    if "replicas" in given:
+        given["replicas"] = "mpi"
+    if "seed" in given:  # the flag is the seed of both the data and the trainer
+        given["seed"] = python_object(f"{setup.seed} for prepare and {given['seed']} for finetune")
+    chosen_by = options.get("maximize") or options.get("minimize")
+    if "metrics" in given and chosen_by not in options["metrics"]:  # they have changed nothing in the model
+        del given["metrics"]
+    recorded = setup.arguments.given | given | {"precision": precision}
+    if recorded.get("device") == "cpu":
+        del recorded["device"]
+
+    source = job.model.pretrained
+    if source is None:
+        return Recipe(recorded)
+    library = "transformers"
+    if MODULES in source.files:
+        library = "sentence-transformers"
+    elif "pretrained_cfg" in source.config:
+        library = "timm"
+    return Recipe(recorded, None if os.path.isabs(source.base) else source.base, library)

@@ -1,0 +1,120 @@
+"""The options of a run that are no arguments of `Trainer`, as `finetune` and `benday train` both take them."""
+
+import copy
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+from benday.api.selection import Patterns
+from benday.base.arguments import whole_number
+from benday.base.errors import InputError, suggest
+from benday.base.files import PathLike
+from benday.base.options import option
+from benday.distributed.launchers import require_joined
+from benday.distributed.replicas import import_mpi
+from benday.loop.schedules import Schedule
+from benday.runtime.training.settings import TrainerSettings
+from benday.tasks.validation.own_metrics import MetricFunction
+from benday.training.optimizers.adaptive import Adadelta, Adagrad, Adamax, Lamb, RMSprop
+from benday.training.optimizers.standard import SGD, Adam, AdamW, Optimizer
+
+OPTIMIZERS: dict[str, Any] = {
+    optimizer.__name__.lower(): optimizer for optimizer in (SGD, Adam, AdamW, Adamax, Adagrad, RMSprop, Adadelta, Lamb)
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunSettings:
+    """How long a run is, how its learning rate moves, and what it writes. docs/runs.md describes each option."""
+
+    format: str = "onnx"
+    epochs: int | None = None
+    steps: int | None = None
+    batch_size: int | None = None
+    lr: float | None = None
+    schedule: str | None = None
+    warmup: float | None = None
+    optimizer: Optimizer | str = "adamw"
+    weight_decay: float | None = None
+    momentum: float | None = None
+    patience: int | None = None
+    metrics: Mapping[str, MetricFunction] | None = None
+    maximize: str | None = None
+    minimize: str | None = None
+    checkpoint: PathLike | bool | None = None
+    log_dir: PathLike | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("epochs", "steps", "batch_size", "patience"):
+            if getattr(self, name) is not None:
+                whole_number(name, getattr(self, name), 1, 2**62)
+        Schedule(self.schedule, self.warmup)  # which checks both
+        if not isinstance(self.checkpoint, str | os.PathLike | bool | None):
+            raise InputError(f"checkpoint is {self.checkpoint!r}. Give a path, or False for no training checkpoint.")
+        if not isinstance(self.log_dir, str | os.PathLike | None):
+            raise InputError(f"log_dir is {self.log_dir!r}. Give the path of a folder.")
+        if self.maximize and self.minimize:
+            raise InputError(f"One metric chooses the best step. Give {option('maximize')} or {option('minimize')}.")
+
+    @property
+    def named_checkpoint(self) -> Path | None:
+        """The file of the training checkpoint, if the user has named one."""
+        return Path(self.checkpoint) if isinstance(self.checkpoint, str | os.PathLike) else None
+
+    @property
+    def autosaves(self) -> bool:
+        """Whether the run keeps a training checkpoint beside its output, as it does by default."""
+        return self.named_checkpoint is None and self.checkpoint is not False
+
+
+def split_options(options: Mapping[str, Any]) -> tuple[RunSettings, dict[str, Any]]:
+    """Return a run's own settings, and the arguments for its `Trainer`. An option that is None gets its default."""
+    of_run = [field.name for field in fields(RunSettings)]
+    known = [*of_run, *(field.name for field in fields(TrainerSettings)), "enable", "disable"]
+    for name in options:
+        if name not in known:
+            raise InputError(f"There is no option {name!r}. {suggest(name, known)}")
+    given = {name: value for name, value in options.items() if value is not None}
+    for_trainer = {name: value for name, value in given.items() if name not in of_run}
+    enable, disable = for_trainer.pop("enable", ()), for_trainer.pop("disable", ())
+    for_trainer["patterns"] = _patterns(for_trainer.get("patterns", "default"), enable, disable)
+    for_trainer["replicas"] = communicator_of(for_trainer.get("replicas"))
+    return RunSettings(**{name: value for name, value in given.items() if name in of_run}), for_trainer
+
+
+def make_optimizer(optimizer: Optimizer | str, **hyperparameters: float | None) -> Optimizer:
+    """Return a new optimizer from its name, or a copy of one, with those hyperparameters that are not None."""
+    made: Optimizer
+    if isinstance(optimizer, Optimizer):
+        made = copy.deepcopy(optimizer)
+    elif not isinstance(optimizer, str):
+        raise InputError(f"optimizer is {optimizer!r}. Give a name, or an instance such as benday.AdamW(lr=1e-4).")
+    elif optimizer.lower() in OPTIMIZERS:
+        made = OPTIMIZERS[optimizer.lower()]()
+    else:
+        raise InputError(f"There is no optimizer {optimizer!r}. {suggest(optimizer, OPTIMIZERS)}")
+    for name, value in hyperparameters.items():
+        if value is not None:
+            setattr(made, name, value)
+    return made
+
+
+def communicator_of(replicas: object) -> object:
+    """Return MPI's world for the name "mpi", and any other value of `replicas` as it is."""
+    if not isinstance(replicas, str) or replicas != "mpi":
+        return replicas
+    world = import_mpi().COMM_WORLD
+    require_joined(world.size)
+    return world
+
+
+def _patterns(patterns: Any, enable: Iterable[str], disable: Iterable[str]) -> object:
+    """Return the `Patterns` for the name of a level. An instance is returned as it is."""
+    if isinstance(patterns, str):
+        level: Any = patterns
+        return Patterns(level, enable=enable, disable=disable)
+    if enable or disable:
+        raise InputError("enable and disable change a level of patterns, such as 'default'. Give them to Patterns.")
+    return patterns
