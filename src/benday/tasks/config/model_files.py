@@ -1,14 +1,10 @@
 """The files that come with a model: its tokenizer's, and its settings."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from benday.base.errors import InputError, ModelError
 from benday.base.files import PathLike
-from benday.base.options import option
-from benday.data.processors.vocabularies import tokenizer_from
 from benday.formats.hub import WORD_LISTS, Repository, is_on_hub
 from benday.formats.pretrained import (
     MORE_TEMPLATES,
@@ -18,44 +14,31 @@ from benday.formats.pretrained import (
     VOCABULARIES,
     is_template_file,
 )
-from benday.formats.settings_files import parse_settings, read_small_file
+from benday.formats.settings_files import read_small_file
 from benday.models.model import Model
 from benday.models.pretrained.sentences import MODULES, SentenceModule, listed_modules, modules_of
-
-TOKENIZER = "tokenizer.json"
-
-
-@contextmanager
-def _as_input() -> Iterator[None]:
-    """A file beside an ONNX model, or one that an option names, is the user's input and no part of the model."""
-    try:
-        yield
-    except ModelError as error:
-        raise InputError(str(error)) from error
+from benday.models.pretrained.tokenizer_reading import TOKENIZER as TOKENIZER
+from benday.models.pretrained.tokenizer_reading import as_input, settings_in
+from benday.models.pretrained.tokenizer_reading import tokenizer_in as tokenizer_in
 
 
 def _read(path: Path) -> bytes:
-    with _as_input():
+    with as_input():
         return read_small_file(path)
-
-
-def _settings_in(content: bytes, name: object) -> Any:
-    with _as_input():
-        return parse_settings(content, str(name))
 
 
 def settings_beside(model: Model, name: str) -> dict[str, Any]:
     """Return the contents of a JSON file that came with the model, such as config.json, or {} if there is none."""
     if model.pretrained:
         return dict(model.pretrained.settings_in(name))
-    return dict(_settings_in(_read(path), path)) if (path := model.file_beside(name)) else {}
+    return dict(settings_in(_read(path), path)) if (path := model.file_beside(name)) else {}
 
 
 def modules_beside(model: Model) -> list[SentenceModule]:
     """Return the sentence-transformers modules that follow the model, if it came with any."""
     if model.pretrained:
         return modules_of(model.pretrained)
-    entries = _settings_in(_read(path), path) if (path := model.file_beside(MODULES)) else []
+    entries = settings_in(_read(path), path) if (path := model.file_beside(MODULES)) else []
     return [(name, place, settings_beside(model, f"{place}/config.json")) for name, place in listed_modules(entries)]
 
 
@@ -98,28 +81,3 @@ def tokenizer_files(model: Model, given: PathLike | None) -> dict[str, bytes]:
     beside = [name for name in (*TOKENIZER_FILES, *TEMPLATE_FILES, *vocabularies, *templates) if name != TOKENIZER]
     files = {name: _read(path.parent / name) for name in beside if (path.parent / name).is_file()}
     return files | {TOKENIZER if is_whole else path.name: _read(path)}
-
-
-def tokenizer_in(files: Mapping[str, bytes], config: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
-    """Return the text of a tokenizer.json, and the tokenizer's own settings."""
-    if not files.keys() & {TOKENIZER, *VOCABULARIES}:
-        raise InputError(
-            "Text needs a tokenizer. Put tokenizer.json beside the model, or give "
-            f"{option('tokenizer', 'hf://OWNER/REPO')}."
-        )
-    settings = (
-        _settings_in(files[name], name)
-        for name in ("special_tokens_map.json", "tokenizer_config.json")
-        if name in files
-    )
-    own = {key: value for setting in settings for key, value in setting.items() if value or value is False}
-    try:
-        if TOKENIZER in files:
-            return files[TOKENIZER].decode("utf-8-sig"), own
-        texts = {name: files[name].decode("utf-8-sig") if name in WORD_LISTS else "" for name in files}
-        texts = {name: text.replace("\r\n", "\n") for name, text in texts.items()}
-        return tokenizer_from(
-            texts, {"tokenizer_class": config.get("tokenizer_class")} | own, config.get("model_type", "bert")
-        ), own
-    except (ValueError, TypeError, LookupError, AttributeError) as error:
-        raise InputError(f"The tokenizer's files cannot be read ({error!r}). Give the model's own.") from error
