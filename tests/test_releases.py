@@ -11,6 +11,8 @@ from support.releases.interface import describe_interface
 from support.releases.uses import USES
 
 RESULTS = {path.parent.name: json.loads(path.read_text()) for path in sorted(SUPPORT.glob("releases/*/results.json"))}
+#: The defaults that CHANGELOG.md says have changed, each with what it is now.
+CHANGED_DEFAULTS = {"format KEYWORD_ONLY = 'onnx'": "format KEYWORD_ONLY = None", "--format = onnx": "--format = None"}
 pytestmark = pytest.mark.filterwarnings("ignore:Cut off")
 
 
@@ -46,6 +48,7 @@ def test_nothing_public_is_gone_or_changed(release):
         for subject, facts in subjects.items():
             now = present[part][subject]
             now = [*now, *(each.removesuffix(" repeated") for each in now)]  # such a flag may still be given once
+            now += [old for old, new in CHANGED_DEFAULTS.items() if new in now]
             assert not set(facts) - set(now), f"{part} of {subject}"
     for subject, before in recorded["signatures"].items():
         now = present["signatures"][subject]

@@ -15,6 +15,7 @@ from benday.models.model import Model, lora, quantize
 from benday.models.modules.tracing import trace
 from benday.report.plan import Plan
 from benday.tasks.jobs.evaluating import evaluate
+from benday.tasks.jobs.exporting import export
 from benday.tasks.jobs.generating import generate
 from benday.tasks.jobs.predicting import predict
 from benday.tasks.jobs.preparing import prepare
@@ -52,6 +53,7 @@ __all__ = [
     "backend",
     "define_op",
     "evaluate",
+    "export",
     "find_consumers",
     "find_producers",
     "finetune",

@@ -246,20 +246,22 @@ class Trainer:
             self._step.follow_optimizer()
             self._state.restore(path)
 
-    def export(self, path: PathLike, *, format: str = "onnx", parameters: Batch | None = None) -> None:
+    def export(
+        self, path: PathLike, *, format: str | None = None, dtype: str | None = None, parameters: Batch | None = None
+    ) -> None:
         """Write an inference model with the present weights, atomically. It may replace the file that was loaded.
 
         `parameters` are written in place of the weights of those names, and the trainer keeps its own.
 
-        For a model from a checkpoint, the formats "transformers" and "peft" write a folder. Under `shard_weights`, call
-        it on all ranks or let the others go on to their next call: one that waits in your own barrier cannot help.
+        `format` and `dtype` are those of `benday.export`. Under `shard_weights`, call it on all ranks or let the others
+        go on to their next call: one that waits in your own barrier cannot help.
         """
         if not isinstance(parameters, Mapping | None):
             raise InputError(f"parameters is a {type(parameters).__name__}. Give a dict from names to arrays.")
         for name in parameters or ():
             self._parameters._known(name, InputError)
         with self._lock:
-            self._exporter.write(path, format, parameters or {})
+            self._exporter.write(path, format, dtype, parameters or {})
 
     def export_c(self, folder: PathLike, batch: Batch, *, name: str = "model", target: str = "host") -> None:
         """Write the step and the evaluation for this batch's shapes, with the present state, as stand-alone C."""

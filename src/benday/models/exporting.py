@@ -11,6 +11,7 @@ from benday.base.errors import InputError, suggest
 from benday.base.files import PathLike, check_writable
 from benday.base.folders import check_folder
 from benday.base.mapped import MappedFile
+from benday.base.options import option
 from benday.base.registries import registered
 from benday.formats.file_names import require_fitting_name
 from benday.models import outputs
@@ -35,6 +36,21 @@ class OutputFormat(ABC):
 
     name: ClassVar[str]  # as in `format=`
     suffix: ClassVar[str] = ""  # of its file. A format with none writes a folder
+    dtypes: ClassVar[tuple[str, ...]] = ()  # the values of `dtype` that it takes, with its default first
+
+    def __init__(self, dtype: str | None = None) -> None:
+        if dtype is not None and dtype not in self.dtypes:
+            remedy = f"Give one of {', '.join(self.dtypes)}" if self.dtypes else "Leave it out"
+            others = [name for name, other in all_formats().items() if dtype in other.dtypes]
+            remedy += f", or {option('format', others[0])}" if others else ""
+            raise InputError(f"The format {self.name!r} has no {option('dtype', dtype)}. {remedy}.")
+        self.has_given_dtype = dtype is not None
+        self.dtype = dtype or next(iter(self.dtypes), "float32")
+
+    @property
+    def is_lossy(self) -> bool:
+        """Whether the weights are rounded on their way into the file."""
+        return self.dtype != "float32"
 
     def __init_subclass__(cls) -> None:
         _FORMATS.append(cls)
@@ -56,15 +72,31 @@ class OutputFormat(ABC):
         """Return what the names of the files beside that output start with."""
         return path.stem if self.suffix else path.name
 
+    def advice(self, path: Path) -> str | None:
+        """Return a sentence on how to use what has been written, if that is not evident."""
+        return None
+
 
 def all_formats() -> dict[str, type[OutputFormat]]:
     return dict(sorted({known.name: known for known in registered(_FORMATS, outputs)}.items()))
 
 
-def format_named(name: str) -> OutputFormat:
+def format_named(name: str, dtype: str | None = None) -> OutputFormat:
     if not isinstance(name, str) or name not in all_formats():
         raise InputError(f"format is {name!r}. {suggest(str(name), all_formats())}")
-    return all_formats()[name]()
+    return all_formats()[name](dtype)
+
+
+def format_for(path: PathLike, format: str | None, is_pretrained: bool) -> str:
+    """Return the format that is given, or else the one that the output's name asks for.
+
+    A name with no format's ending is a transformers folder for a pretrained model, and an ONNX file for any other.
+    """
+    if format is not None:
+        return format
+    suffix = Path(path).suffix.lower()
+    by_suffix = (name for name, known in all_formats().items() if suffix and known.suffix == suffix)
+    return next(by_suffix, "transformers" if is_pretrained else "onnx")
 
 
 def require_base_spared(base: str, path: PathLike) -> None:

@@ -1,6 +1,6 @@
 """The ways of splitting text before byte-level BPE, as llama.cpp names them and as a tokenizer.json spells them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -55,30 +55,30 @@ def pre_tokenizer_named(name: str) -> PreTokenizer | None:
     return next((known for own, known in PRE_TOKENIZERS.items() if name in (own, *known.aliases)), None)
 
 
-def name_of_pre_tokenizer(description: Mapping[str, Any] | None, ignores_merges: bool) -> str | None:
-    """Return llama.cpp's name for the `pre_tokenizer` of a tokenizer.json, or None if none splits text the same way."""
-    wanted = (_patterns_in(description), ignores_merges)
-    return next(
-        (name for name, known in PRE_TOKENIZERS.items() if (known.patterns, known.ignores_merges) == wanted), None
-    )
+def name_of_pre_tokenizer(steps: Sequence[Mapping[str, Any]], ignores_merges: bool) -> str | None:
+    """Return llama.cpp's name for the steps of a tokenizer.json's `pre_tokenizer`, or None if it has no such."""
+    patterns = _patterns_in(steps)
+    for name, known in PRE_TOKENIZERS.items():
+        if known.patterns == patterns and known.ignores_merges == ignores_merges:
+            return name
+    return None
 
 
-def _patterns_in(description: Mapping[str, Any] | None) -> tuple[str, ...] | None:
+def _patterns_in(steps: Sequence[Mapping[str, Any]]) -> tuple[str, ...] | None:
     """Return the patterns at which a byte-level pre-tokenizer splits, or None if it does anything else."""
-    if not description:
-        return None
-    *splits, last = description.get("pretokenizers") or [description]
-    if last["type"] != "ByteLevel" or last.get("add_prefix_space", True):
+    if not steps or steps[-1]["type"] != "ByteLevel" or steps[-1].get("add_prefix_space", True):
         return None
     patterns = []
-    for step in splits:
-        keeps_matches = (step.get("behavior"), step.get("invert")) in (("Isolated", False), ("Removed", True))
+    for step in steps[:-1]:
+        pattern, behavior = step.get("pattern", {}).get("Regex"), (step.get("behavior"), step.get("invert"))
         if step["type"] == "Digits" and step.get("individual_digits"):
             patterns.append(DIGIT)
-        elif step["type"] == "Split" and keeps_matches and "Regex" in step["pattern"]:
-            patterns.append(step["pattern"]["Regex"])
+        elif step["type"] == "Split" and behavior == ("Isolated", False):
+            patterns.append(pattern)
+        elif step["type"] == "Split" and behavior == ("Removed", True) and pattern != DIGIT:
+            patterns.append(pattern)  # it keeps only the matches, and the other patterns match all of any text
         else:
             return None
-    if last.get("use_regex", True):
+    if steps[-1].get("use_regex", True):
         patterns.append(GPT2_WORDS)
     return tuple(patterns)

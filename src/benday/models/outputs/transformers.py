@@ -3,10 +3,12 @@
 from benday.base.files import PathLike
 from benday.models.exporting import OutputFormat, TunedModel, require_base_spared
 from benday.models.pretrained.writing import check_checkpoint, source_of, write_checkpoint
+from benday.models.rounding import FLOAT_TYPES
 
 
 class Transformers(OutputFormat):
     name = "transformers"
+    dtypes = tuple(FLOAT_TYPES)
 
     def check(self, tuned: TunedModel, path: PathLike) -> None:
         super().check(tuned, path)
@@ -15,4 +17,4 @@ class Transformers(OutputFormat):
             require_base_spared(source.base, path)
 
     def write(self, tuned: TunedModel, path: PathLike) -> None:
-        write_checkpoint(tuned.model, path, tuned.array_of, tuned.sources)
+        write_checkpoint(tuned.model, path, tuned.array_of, tuned.sources, FLOAT_TYPES[self.dtype])

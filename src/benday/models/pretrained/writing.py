@@ -14,18 +14,20 @@ from benday.formats.model_folder import CONFIG, WEIGHTS
 from benday.formats.pretrained import Pretrained
 from benday.formats.safetensors import write_tensors
 from benday.formats.settings_files import json_bytes
-from benday.ir.types import FLOAT32, Array, Shape, Type
+from benday.ir.types import FLOAT32, Array, DType, Shape, Type
 from benday.models.adapters import ArrayOf
 from benday.models.model import Model
 from benday.models.modules.model import ModuleModel
 from benday.models.pretrained.registry import architecture_of
+from benday.models.rounding import rounded
 
 
 def require_pretrained(model: Model, format: str = "transformers") -> tuple[ModuleModel, Pretrained]:
     if not isinstance(model, ModuleModel) or not model.pretrained:
         raise ModelError(
-            f"The format {format!r} is for a model that was loaded from safetensors, and not from ONNX, Builder or "
-            "trace. Load its folder or hf://OWNER/REPO/model.safetensors, or write ONNX."
+            f"The format {format!r} is for a model that was loaded from safetensors or GGUF, and not from ONNX, "
+            "Builder or trace. Load its folder or hf://OWNER/REPO, or write ONNX. `benday export` converts an ONNX "
+            "file that Benday wrote from such a model."
         )
     return model, model.pretrained
 
@@ -80,8 +82,10 @@ def check_checkpoint(model: Model, array_of: ArrayOf) -> None:
         )
 
 
-def write_checkpoint(model: Model, path: PathLike, array_of: ArrayOf, sources: Collection[MappedFile]) -> None:
-    """Write all weights in float32, since 16 bits would round away most of what a short tuning changes."""
+def write_checkpoint(
+    model: Model, path: PathLike, array_of: ArrayOf, sources: Collection[MappedFile], dtype: DType
+) -> None:
+    """Write the folder, with its weights in that type."""
     require_unchanged(sources)
     model, source = require_pretrained(model)
     shapes, array_of = float_weights(model, array_of)
@@ -91,10 +95,19 @@ def write_checkpoint(model: Model, path: PathLike, array_of: ArrayOf, sources: C
         config, resized = architecture_of(config).for_image_size(config, size, shapes, array_of)
         others |= resized
     ties = {} if config.get("tie_word_embeddings", True) else source.ties
-    types = {name: Type(shapes[ties.get(name, name)], FLOAT32) for name in (*shapes, *ties)}
-    types |= {name: Type(array.shape, array.dtype) for name, array in others.items()}
-    config = {**config, **{key: "float32" for key in ("dtype", "torch_dtype") if key in config}}
+    types = {name: Type(array.shape, array.dtype) for name, array in others.items()}
+    types |= {name: Type(others[name].shape if name in others else shape, dtype) for name, shape in shapes.items()}
+    types |= {second: types[first] for second, first in ties.items()}
+    type_keys = [key for key in ("dtype", "torch_dtype") if key in config]
+    if not type_keys and dtype != FLOAT32:
+        type_keys = ["dtype"]
+    config = {**config, **dict.fromkeys(type_keys, dtype.name)}
+
+    def stored(name: str) -> Array:
+        array = others[name] if name in others else array_of(ties.get(name, name))
+        return rounded(name, array, types[name].dtype)
+
     with replacing_folder(path, {"feeding": source.processor_config}) as folder:
         write_files(folder, {**source.files, CONFIG: config})
-        write_weights(folder, types, lambda name: others[name] if name in others else array_of(ties.get(name, name)))
+        write_weights(folder, types, stored)
         require_unchanged(sources)

@@ -9,7 +9,7 @@ import numpy as np
 from benday.base.files import PathLike
 from benday.base.mapped import require_unchanged
 from benday.ir.types import Array
-from benday.models.exporting import TunedModel, format_named
+from benday.models.exporting import TunedModel, format_for, format_named
 from benday.runtime.training.finite import FiniteGuard, require_finite_merge
 from benday.runtime.training.state import TrainState
 
@@ -42,8 +42,9 @@ class ModelExporter:
         if merged and state.model.adapted_names:
             require_finite_merge(state.model, array_of)
 
-    def write(self, path: PathLike, format: str, overrides: Overrides) -> None:
-        state, writer = self._state, format_named(format)
+    def write(self, path: PathLike, format: str | None, dtype: str | None, overrides: Overrides) -> None:
+        state = self._state
+        writer = format_named(format_for(path, format, is_pretrained=bool(state.model.pretrained)), dtype)
         state.make_space_for_whole_tensors()
         self.require_finite(overrides)
         tuned = TunedModel(state.model, partial(self._array, overrides), state.weight_names, state.engine.store.files)

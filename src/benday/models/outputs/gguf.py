@@ -1,0 +1,52 @@
+"""The files that llama.cpp and Ollama run: a whole model, or adapters for one."""
+
+import shlex
+from collections.abc import Iterable
+from pathlib import Path
+
+from benday.base.files import PathLike, check_writable
+from benday.formats.gguf.tensor_types import FILE_TYPES
+from benday.models.exporting import OutputFormat, TunedModel
+from benday.models.gguf import adapter
+from benday.models.gguf.writing import GgufModel, check_modelfile_path, modelfile_beside
+from benday.models.pretrained.writing import source_of
+
+
+class Gguf(OutputFormat):
+    name, suffix = "gguf", ".gguf"
+    dtypes = tuple(FILE_TYPES)
+
+    def check_path(self, path: PathLike, spared: Iterable[PathLike] = ()) -> None:
+        super().check_path(path, spared)
+        check_modelfile_path(path)
+
+    def check(self, tuned: TunedModel, path: PathLike) -> None:
+        self.check_path(path)
+        GgufModel(tuned.model, tuned.array_of).warn_of_differences()
+        if (source := source_of(tuned.model)).is_adapter:
+            check_writable(path, spared=[source.base])
+
+    def write(self, tuned: TunedModel, path: PathLike) -> None:
+        GgufModel(tuned.model, tuned.array_of).write(path, self.dtype, tuned.sources)
+
+    def advice(self, path: Path) -> str:
+        commands = [shlex.join(["llama-cli", "-m", str(path)])]
+        if (modelfile := modelfile_beside(path)).exists():
+            commands.append(shlex.join(["ollama", "create", path.stem, "-f", str(modelfile)]))
+        return "Use it with " + " or ".join(f"`{command}`" for command in commands) + "."
+
+
+class GgufLora(OutputFormat):
+    name, suffix = adapter.FORMAT, ".gguf"
+    dtypes = ("float32",)
+
+    def check(self, tuned: TunedModel, path: PathLike) -> None:
+        super().check(tuned, path)
+        adapter.check_adapter(tuned.model, tuned.array_of, tuned.changeable)
+        check_writable(path, spared=[source_of(tuned.model).base])
+
+    def write(self, tuned: TunedModel, path: PathLike) -> None:
+        adapter.write_adapter(tuned.model, path, tuned.array_of)
+
+    def advice(self, path: Path) -> str:
+        return f"Use it with `{shlex.join(['llama-cli', '-m', 'BASE.gguf', '--lora', str(path)])}`."
