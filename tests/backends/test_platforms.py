@@ -11,7 +11,8 @@ import benday as bd
 from benday.backends.codegen.c_source import function_source
 from benday.backends.cpu import compilers
 from benday.backends.cpu.compilers import Command, find_compiler
-from benday.backends.cpu.loader import CORE_SOURCES, PRELUDE, RUNTIME_FLAGS, RUNTIME_SOURCE, kernel_flags
+from benday.backends.cpu.headers import prelude_for
+from benday.backends.cpu.loader import CORE_SOURCES, RUNTIME_FLAGS, RUNTIME_SOURCE, kernel_flags
 from benday.backends.cpu.toolchain import NATIVE
 from benday.ir.types import BFLOAT16
 from support.export_cases import CASES, LOSS, assert_learns_as_in_python, tokens
@@ -63,7 +64,9 @@ def test_the_runtime_and_kernels_build(target, tmp_path, pytestconfig):
     links = pytestconfig.getoption("--sample") == 1
     (system, machine, first_bytes), zig = SYSTEMS[target], find_compiler(f"{ZIG} cc")
     sources = bd.Trainer(small_bert(), LOSS).plan(tokens(0))._image.sources
-    kernels = PRELUDE + "".join(function_source(f"kernel_{number}", each) for number, each in enumerate(sources))
+    kernels = prelude_for(sources) + "".join(
+        function_source(f"kernel_{number}", each) for number, each in enumerate(sources)
+    )
     libraries = {
         "benday_run benday_pool benday_watch_mapped": (RUNTIME_SOURCE, RUNTIME_FLAGS),
         "benday_core_bf16": (CORE_SOURCES[BFLOAT16], RUNTIME_FLAGS),

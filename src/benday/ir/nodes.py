@@ -11,6 +11,7 @@ import numpy as np
 
 from benday.base.errors import Error, InputError, NonFiniteError
 from benday.ir.access import Access
+from benday.ir.encodings import Encoding
 from benday.ir.graph import Graph, Op
 from benday.ir.types import Shape
 
@@ -105,10 +106,22 @@ class Contraction(Pointwise):
 
 @dataclass(eq=False, slots=True)
 class BlockProduct(Contraction):
-    """Its right operand is an index into a matrix of `ops/layers/quantized.py`, whose tables are the further reads."""
+    """Its right operand is an index into a quantized matrix, whose tables are the further reads."""
+
+
+@dataclass(eq=False, slots=True)
+class NBitsProduct(BlockProduct):
+    """A product with a matrix of codes, scales and zero points, as `ops/layers/quantized.py` defines it."""
 
     bits: int
     block: int
+
+
+@dataclass(eq=False, slots=True)
+class GgufProduct(BlockProduct):
+    """A product with a matrix of GGUF's blocks, which is a single table of bytes."""
+
+    encoding: Encoding
 
 
 @dataclass(eq=False, slots=True)

@@ -62,7 +62,7 @@ class Target:
     #: unless the other operand has more than so many rows, which make up for the copy.
     panel_columns: int = 0
     most_rows_for_panels: int = 0
-    #: Whether its products can read a matrix that is stored in blocks of 4 or 8 bits.
+    #: Whether its products can read a matrix that is stored in quantized blocks.
     decodes_blocks: bool = False
     #: Whether the fused kernels of `fused_ops` can write a result over an operand.
     fused_ops_work_in_place: bool = True

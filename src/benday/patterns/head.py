@@ -1,12 +1,14 @@
 """Computes an output head in chunks, so that its logits never exist whole."""
 
 from benday.base.sizes import even_block
+from benday.ir.encodings import Encoding
 from benday.ir.graph import Op, Tensor, ancestors
 from benday.ir.target import Target
 from benday.ir.types import Array, widened
 from benday.ops.compose import concat, expand, reshape, take, zeros_like
 from benday.patterns.edit import Edit
 from benday.patterns.matching import both_ways, made_by, only_from
+from benday.patterns.quantized import readable_decoding
 from benday.patterns.rule import Rule, Stage
 
 
@@ -55,7 +57,8 @@ class ChunkOutputHead(Rule):
         if rows - chunk < weights.shape[0] and any(source.needs_gradient for source in sources):
             return None
         flat_labels, flat_counts = reshape(labels, (rows,)), reshape(counts, (rows,))
-        operands = weights, bias, flat_labels, class_weights, flat_counts
+        stored_weights, encoding = _as_stored(weights, target)
+        operands = stored_weights, bias, flat_labels, class_weights, flat_counts
         matrix = reshape(features, (rows, weights.shape[0]))
         adjusted_classes: tuple[int, ...] = ()
         if lookup:
@@ -63,9 +66,18 @@ class ChunkOutputHead(Rule):
             matrix = concat([matrix, adjustments], 1)
         # Each chunk packs the weights into panels again, so it has as many rows as its logits allow.
         size = even_block(rows, min(max(target.head_chunk_logits // classes, target.fewest_head_chunk_rows), chunk))
-        attributes = {**loss.attributes, "chunk_rows": size, "adjusted_classes": adjusted_classes}
+        attributes = {**loss.attributes, "chunk_rows": size, "adjusted_classes": adjusted_classes, "encoding": encoding}
         outputs = matrix.graph.emit_all("OutputHead", [matrix, *operands], attributes)
         return [reshape(output, labels.shape) for output in outputs]
+
+
+def _as_stored(weights: Tensor, target: Target) -> tuple[Tensor, Encoding | None]:
+    """Return the blocks and their encoding if the head's weights are GGUF's blocks, and else the weights alone."""
+    transposing = made_by(weights, "Transpose")
+    decoding = readable_decoding(transposing.inputs[0], target) if transposing else None
+    if decoding and decoding.type == "DecodeGguf":
+        return decoding.inputs[0], decoding.attributes["encoding"]
+    return weights, None
 
 
 def _without_adjustments(logits: Tensor) -> tuple[Tensor, Op | None]:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from benday.backends.cache import BuildCache, current_cache
 from benday.backends.codegen.c_source import function_source, stored_type
+from benday.backends.cpu.headers import prelude_for
 from benday.backends.cpu.runtime import Runtime
 from benday.backends.cpu.toolchain import Build, Library, Toolchain
 from benday.base.errors import ToolchainError
@@ -17,7 +18,6 @@ from benday.base.platforms import after_fork
 from benday.base.sizes import ceil_divide
 from benday.ir.types import BFLOAT16, FLOAT64, DType
 
-PRELUDE = '#include "scalar.h"\n'
 RUNTIME_SOURCE = '#include "core.c"\n#include "driver.c"\n'
 #: The cores beside the runtime's own, by the type in which they multiply.
 CORE_SOURCES = {
@@ -99,14 +99,14 @@ class Loader:
     def load(self, sources: Sequence[str], processes: int) -> Loaded:
         """Load the kernels. Those that the cache lacks are built in parallel, in a few files of about equal size."""
         toolchain, flags = self._toolchain, kernel_flags(self._toolchain.macros)
-        keys = {source: toolchain.key(PRELUDE + function_source("", source), flags) for source in sources}
+        keys = {source: toolchain.key(function_source("", source), flags) for source in sources}
         found = {source: library for source, key in keys.items() if (library := toolchain.find(key))}
         missing = sorted(keys.keys() - found.keys(), key=lambda source: (-len(source), source))
         count = min(processes, len(missing), ceil_divide(sum(map(len, missing)), SMALLEST_FILE))
 
         def build(group: list[str]) -> Build:
-            text = PRELUDE + "".join(function_source(f"kernel_{keys[source]}", source) for source in group)
-            return Build(toolchain, text, flags, [keys[source] for source in group])
+            functions = "".join(function_source(f"kernel_{keys[source]}", source) for source in group)
+            return Build(toolchain, prelude_for(group) + functions, flags, [keys[source] for source in group])
 
         for group, started in [(group, build(group)) for group in (missing[first::count] for first in range(count))]:
             found |= dict.fromkeys(group, started.finish())

@@ -14,6 +14,7 @@ from benday.backends.codegen.syntax import (
     Address,
     Apply,
     Call,
+    Do,
     Expression,
     For,
     Memory,
@@ -35,10 +36,11 @@ from benday.backends.codegen.writer import (
     volume,
     work_of,
 )
+from benday.backends.cpu.headers import GGUF_DECODER
 from benday.backends.cpu.tuning import Tuning
 from benday.base.sizes import ceil_divide, even_block, round_up
 from benday.ir.access import Access
-from benday.ir.nodes import COPY, BlockProduct, Contraction, Node
+from benday.ir.nodes import COPY, BlockProduct, Contraction, GgufProduct, NBitsProduct, Node
 from benday.ir.types import BFLOAT16, FLOAT16, widened
 from benday.ops.layers.quantized import DECODED_RUN
 
@@ -180,7 +182,6 @@ class ProductNest:
         if not isinstance(product, BlockProduct):
             start = writer.offset(self.right, {**position, self.columns: columns[0]})
             return Address(writer.operand(self.right), start), self._describe(self.right, [self.columns])
-        tables = [Address(writer.operand(table), ZERO) for table in product.reads[2:]]
         is_deep = self.depth[0].strides[self.right] == 1  # the matrix's rows run along the depth
         groups = [loop for loop in self.batch if loop.strides[self.right]]
         length = volume(self.depth) if is_deep else volume([*groups, self.columns])
@@ -193,15 +194,31 @@ class ProductNest:
                 loop.strides[self.right] // self.columns.strides[self.right]
             )
         columns = first_column, column_count
+        decoded = Address(writer.scratch(self.dtype, self.depth_block * self.column_block), ZERO)
+        region = [*columns, *depth] if is_deep else [*depth, *columns]
+        body.append(self._decoding(product, length, [*region, decoded, writer.argument(stride)]))
+        across, along = (stride, 1) if is_deep else (1, stride)
+        return decoded, writer.table([0, 1, 1, self.column_block, across, self.depth_block, along])
+
+    def _decoding(self, product: BlockProduct, length: int, piece: Sequence[Expression]) -> Statement:
+        """Return the call that decodes a piece of the matrix, whose rows have `length` elements.
+
+        `piece` is its first row, its rows, its first column, its columns, where it goes, and the stride of that.
+        """
+        writer = self.writer
+        tables = [Address(writer.operand(table), ZERO) for table in product.reads[2:]]
+        if isinstance(product, GgufProduct):
+            encoding = product.encoding
+            layout = map(writer.argument, (encoding.row_bytes(length), encoding.interleaved_head_size))
+            arguments = [*tables, *layout, *piece]
+            placeholders = ", ".join(["{}"] * len(arguments))
+            return Do(f"{GGUF_DECODER}{encoding.block_type.lower()}({placeholders})", arguments)
+        assert isinstance(product, NBitsProduct)
         scale_format = LOW_PRECISION_FORMATS.get(product.reads[3].value.dtype, 0)
         form = writer.table(
             [product.bits, product.block.bit_length() - 1, ceil_divide(length, product.block), scale_format]
         )
-        decoded = Address(writer.scratch(self.dtype, self.depth_block * self.column_block), ZERO)
-        region = [*columns, *depth] if is_deep else [*depth, *columns]
-        body.append(Call("decode", self.dtype, [*[*tables, ZERO][:3], form, *region, decoded, writer.argument(stride)]))
-        across, along = (stride, 1) if is_deep else (1, stride)
-        return decoded, writer.table([0, 1, 1, self.column_block, across, self.depth_block, along])
+        return Call("decode", self.dtype, [*[*tables, ZERO][:3], form, *piece])
 
     def build(self) -> Procedure:
         writer = self.writer

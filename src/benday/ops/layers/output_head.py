@@ -14,6 +14,7 @@ from benday.ir.types import INT32, INT64, DType, Type
 from benday.ops.arrays.cumulative import running_total
 from benday.ops.compose import cast, concat, einsum, full, iota, reshape, split, total, unsqueeze, where, zeros_like
 from benday.ops.control_flow.loops import scan
+from benday.ops.layers.quantized import multiply_by_gguf_blocks
 
 ROW, FEATURE, CLASS = range(3)
 
@@ -23,8 +24,8 @@ class OutputHead(Definition):
     """Maps (features, weights, bias, labels, class weights, which rows count) to each row's loss and best class.
 
     Both are zero for a row that does not count. The features are a matrix, and a chunk has `chunk_rows` of its rows.
-    For each class in `adjusted_classes` they have one more column, which is added to that class's logit. The rest is
-    as for `CrossEntropy`.
+    For each class in `adjusted_classes` they have one more column, which is added to that class's logit. With an
+    `encoding`, the weights are GGUF's blocks, with a row for each class. The rest is as for `CrossEntropy`.
     """
 
     def infer(self, inputs: Sequence[Tensor], attributes: Attributes) -> Sequence[Type]:
@@ -64,6 +65,7 @@ def _in_chunks(op: Op, wanted: Sequence[bool]) -> list[Tensor]:
     graph, rows, low_precision = op.graph, labels.size, _stored_as(features)
     size, smoothing = op.attributes["chunk_rows"], op.attributes["smoothing"]
     count, adjusted = ceil_divide(rows, size), np.array(op.attributes["adjusted_classes"], INT64)
+    encoding = op.attributes.get("encoding")
     ones = cast(counts, INT64)
     places = where(counts, running_total(ones, 0) - 1, 0)
     sources = full(graph, (count * size,), 0, INT64).apply("ScatterAdd", places, iota(graph, (rows,)) * ones, axis=0)
@@ -76,8 +78,11 @@ def _in_chunks(op: Op, wanted: Sequence[bool]) -> list[Tensor]:
         x, targets = (tensor.apply("Gather", chosen, axis=0) for tensor in (all_features, all_labels))
         x.stored_as = low_precision
         if adjusted.size:
-            x, adjustments = split(x, 1, [matrix.shape[0], adjusted.size])
-        logits = x.apply("MatMul", matrix) + offsets
+            x, adjustments = split(x, 1, [x.shape[1] - adjusted.size, adjusted.size])
+        if encoding:
+            logits = multiply_by_gguf_blocks(x, matrix, encoding, transposed=True) + offsets
+        else:
+            logits = x.apply("MatMul", matrix) + offsets
         logits.stored_as = low_precision
         if adjusted.size:
             logits = logits.apply("ScatterAdd", x.graph.constant(adjusted), adjustments, axis=1)
@@ -89,7 +94,10 @@ def _in_chunks(op: Op, wanted: Sequence[bool]) -> list[Tensor]:
         g.stored_as = low_precision
         parts = einsum(((ROW, FEATURE), (ROW, CLASS), (FEATURE, CLASS)), x, g), total(g, [0], keepdims=False)
         added = [part for part, is_wanted in zip(parts, wanted[1:], strict=True) if is_wanted]
-        by_features = einsum(((ROW, CLASS), (FEATURE, CLASS), (ROW, FEATURE)), g, matrix)
+        if encoding:
+            by_features = multiply_by_gguf_blocks(g, matrix, encoding, transposed=False)
+        else:
+            by_features = einsum(((ROW, CLASS), (FEATURE, CLASS), (ROW, FEATURE)), g, matrix)
         if adjusted.size:
             by_features = concat([by_features, g.apply("Gather", x.graph.constant(adjusted), axis=1)], 1)
         return [running + part for running, part in zip(sums, added, strict=True)], [losses, by_features]

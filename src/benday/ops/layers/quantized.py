@@ -1,7 +1,8 @@
 """Matrices whose rows are stored in blocks of a few bits, each with a scale and a zero point, as in MatMulNBits.
 
 Their tables are (codes, scales) or (codes, scales, zero points), each with a row for each row of the matrix. The ops
-have the attributes `bits`, `block` and `length`, which is that of a row.
+have the attributes `bits`, `block` and `length`, which is that of a row. `MatMulBlocks` also reads GGUF's blocks: it
+then has one table, and the attributes `encoding` and `length`.
 """
 
 from collections.abc import Sequence
@@ -9,8 +10,9 @@ from collections.abc import Sequence
 from benday.base.sizes import ceil_divide
 from benday.ir.access import Access, Value
 from benday.ir.definition import Attributes, Backward, Definition, Gradients, register
+from benday.ir.encodings import Encoding
 from benday.ir.graph import Op, Tensor
-from benday.ir.nodes import BlockProduct, Node
+from benday.ir.nodes import GgufProduct, NBitsProduct, Node
 from benday.ir.target import Target
 from benday.ir.types import FLOAT32, UINT8, Type, is_float, require
 from benday.ops.base import Primitive
@@ -57,6 +59,12 @@ class DecodeBlocks(Definition):
         return [take(reshape(cast(matrix, op.output.dtype), (rows, blocks * block)), {1: range(op.output.shape[1])})]
 
 
+def multiply_by_gguf_blocks(x: Tensor, blocks: Tensor, encoding: Encoding, transposed: bool) -> Tensor:
+    """Emit `x` times the matrix that `blocks` stand for, or times its transpose."""
+    length = encoding.row_length(blocks.shape[1])
+    return x.apply("MatMulBlocks", blocks, encoding=encoding, length=length, transposed=transposed)
+
+
 @register
 class MatMulBlocks(Primitive):
     """Maps (x, *tables) to x times the quantized matrix, or its transpose if `transposed`. The tables are row-major."""
@@ -75,7 +83,8 @@ class MatMulBlocks(Primitive):
         return [backward.gradient.apply(op.type, *op.inputs[1:], **attributes)]
 
     def decompose(self, op: Op) -> Sequence[Tensor]:
-        matrix = op.graph.emit("DecodeBlocks", *op.inputs[1:], **op.attributes)
+        decoder = "DecodeGguf" if "encoding" in op.attributes else "DecodeBlocks"
+        matrix = op.graph.emit(decoder, *op.inputs[1:], **op.attributes)
         return [op.inputs[0].apply("MatMul", transpose(matrix, (1, 0)) if op.attributes["transposed"] else matrix)]
 
     def decompose_for(self, op: Op, target: Target) -> Sequence[Tensor] | None:
@@ -88,7 +97,9 @@ class MatMulBlocks(Primitive):
         strides = (length, 1) if op.attributes["transposed"] else (1, length)
         right = Access(Value("matrix", FLOAT32, "index"), shape, (*still, *strides))
         whole = [Access(table.value, (*domain, table.size), (*still, 0, 1), table.offset) for table in tables]
-        return [BlockProduct(op, [left, right, *whole], list(writes), op.attributes["bits"], op.attributes["block"])]
+        if "encoding" in op.attributes:
+            return [GgufProduct(op, [left, right, *whole], list(writes), op.attributes["encoding"])]
+        return [NBitsProduct(op, [left, right, *whole], list(writes), op.attributes["bits"], op.attributes["block"])]
 
     def multiplies(self, op: Op) -> float:
         return op.output.size * op.inputs[0].shape[-1]

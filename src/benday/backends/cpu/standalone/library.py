@@ -11,6 +11,7 @@ import jinja2
 
 from benday.backends.codegen.c_source import function_source
 from benday.backends.cpu.compilers import SEMANTIC_FLAGS
+from benday.backends.cpu.headers import headers_for
 from benday.backends.cpu.standalone.constants import Constants
 from benday.backends.cpu.standalone.program import Program
 from benday.backends.cpu.standalone.targets import PROCESSORS
@@ -119,7 +120,7 @@ class Library:
         tables = {"constants": constants.symbols, "row_bytes": ROW_BYTES, "checks": checks, "steps_at": steps_at}
         render("library.c", f"{name}.c", members=members, **tables)
         texts = [function_source(kernel, source, "static") for source, kernel in kernels.items()]
-        render("kernels.c", f"{name}_kernels.c", kernels=kernels, texts=texts)
+        render("kernels.c", f"{name}_kernels.c", kernels=kernels, texts=texts, headers=headers_for(sources))
         for core in cores:
             routines = {routine: file for routine, file in ROUTINES.items() if (core, routine) in calls}
             render("core.c", f"{name}_core_{core}.c", core=core, routines=routines)

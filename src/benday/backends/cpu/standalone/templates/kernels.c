@@ -1,6 +1,9 @@
 /* The model's kernels. Each does one task, on operands and with arguments that {{ name }}.c has in its commands. */
 {% include "hints.h" %}
-{{ pasted("scalar.h") }}
+{% if processor.is_plain %}
+#define PLAIN
+{% endif %}
+{{ pasted(*headers) }}
 /* Kernels leave it to the compiler to drop what nothing reads, and to settle a test of a constant. */
 #ifdef __GNUC__
 #pragma GCC diagnostic ignored "-Wunused-parameter"
