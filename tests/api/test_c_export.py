@@ -15,6 +15,7 @@ from benday.cli.groups import OPTIMIZERS
 from support import ROOT
 from support.export_cases import CASES, LOSS, assert_learns_as_in_python, tokens
 from support.exported import STRICT, Exported, members_of, run
+from support.gguf_files import lora_on_gguf, token_batch
 from support.helpers import (
     assert_same,
     command,
@@ -65,6 +66,7 @@ SETTINGS = {
     "a quantized base": (quantized_bert, tokens, {}, "host", 1e-4),
     "a quantized base in plain C": (quantized_bert, tokens, {}, "portable", 1e-4),
     "a quantized base in bfloat16": (quantized_bert, tokens, {"precision": "bfloat16"}, "host", 5e-3),
+    "a GGUF base in plain C": (lora_on_gguf, token_batch, {}, "portable", 1e-4),
     "bfloat16": (small_bert, tokens, {"precision": "bfloat16"}, "host", 5e-3),
     "float16 in parts": (
         small_bert,

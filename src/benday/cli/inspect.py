@@ -1,5 +1,6 @@
 """`benday inspect`"""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -33,14 +34,15 @@ def inspect(
 def _facts(model: Model, trainable: list[str] | None, frozen: list[str]) -> dict[str, Any]:
     chosen = set(select(model, trainable, "--trainable") if trainable else model.parameter_names)
     excluded = set(select(model, frozen, "--frozen"))
-    initializers = {}
+    initializers, encodings = {}, model.encodings
     for name, role in model.roles.items():
-        if is_float(model.arrays[name].dtype):
+        if is_float(model.arrays[name].dtype) or name in encodings:
+            shape = model.matrix(name).shape if name in encodings else model.arrays[name].shape
             trains = name in chosen and name not in excluded
             override = "--frozen names it" if name in excluded else f"--trainable {'names' if trains else 'omits'} it"
             initializers[name] = {
-                "shape": list(model.arrays[name].shape),
-                "values": model.arrays[name].size,
+                "shape": list(shape),
+                "values": math.prod(shape),
                 "trains": trains,
                 "reason": role.reason if trains == role.trains else override,
                 "aliases": list(role.aliases),
@@ -52,7 +54,7 @@ def _facts(model: Model, trainable: list[str] | None, frozen: list[str]) -> dict
             for name, signature in signatures.items()
         }
 
-    graph = model.to_onnx()
+    graph = model.without_arrays(encodings).to_onnx()  # so that no blocks are decoded
     unsupported = unsupported_ops(graph)
     return {
         "opset": graph.opset,

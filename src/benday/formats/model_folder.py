@@ -7,6 +7,7 @@ from typing import Any
 
 from benday.base.errors import ModelError
 from benday.base.folders import MANIFEST, file_digest
+from benday.formats.gguf.locating import begins_as_gguf, gguf_models, has_gguf_name
 from benday.formats.hub import Repository, is_on_hub
 from benday.formats.safetensors import read_tensors
 from benday.formats.settings_files import parse_settings, read_small_file
@@ -27,7 +28,9 @@ class ModelFolder:
         self.source = source
         self.repository = Repository(source, may_lack_owner) if is_on_hub(source) else None
         place = PurePosixPath(self.repository.file) if self.repository else Path(source).absolute()
-        self.named_file = place.name if place.name.endswith(ENDINGS) else None
+        #: Whether `named_file` is a GGUF file, which holds the whole model by itself.
+        self.is_gguf = begins_as_gguf(source) or (has_gguf_name(place.name) and not os.path.isdir(source))
+        self.named_file = place.name if self.is_gguf or place.name.endswith(ENDINGS) else None
         self._place = place.parent if self.named_file else place
 
     @property
@@ -47,7 +50,24 @@ class ModelFolder:
         names = (f"{inner}/{path.name}" for path in paths if path.parent == self._place / inner)
         return sorted(filter(self.has, names))
 
+    def only_gguf(self) -> "ModelFolder | None":
+        """Return the folder's GGUF model, or None if it has none. If it has several, list them in an error."""
+        if self.repository:
+            paths = map(PurePosixPath, self.repository.files)
+            names = gguf_models(str(path.relative_to(self._place)) for path in paths if self._place in path.parents)
+        else:
+            names = gguf_models(path.name for path in Path(self._place).glob("*") if path.is_file())
+        if not names:
+            return None
+        sources = [f"{self.source.rstrip('/')}/{name}" for name in names]
+        if len(names) > 1:
+            example = next((source for source in sources if "q8_0" in source.lower()), sources[0])
+            raise ModelError(f"{self.source!r} has the GGUF files {', '.join(names)}. Name one, as in {example}.")
+        return ModelFolder(sources[0])
+
     def path(self, name: str) -> Path:
+        if self.is_gguf and not self.has(name) and not self.repository:
+            raise ModelError(f"There is no file {str(self._place / name)!r}. Check the path, or download it.")
         if not self.has(name) and not self.repository:
             raise ModelError(f"{str(self._place)!r} has no file {name!r}. Put the model's own there.")
         return self.repository.fetch(str(self._place / name)) if self.repository else Path(self._place, name)
@@ -124,9 +144,11 @@ def find_checkpoint(source: object, can_build: Callable[[ModelFolder], bool]) ->
         return folder
     listed = folder.repository.files if folder.repository else []
     if not has_onnx and not any(name.endswith(".onnx") for name in listed):
+        if gguf_file := folder.only_gguf():
+            return gguf_file
         folder.refuse_pickles()
     if not has_onnx and not folder.repository:
         raise ModelError(
-            f"The folder {folder.source!r} has no {WEIGHTS}. Name an ONNX file or a pretrained model's folder."
+            f"The folder {folder.source!r} has no {WEIGHTS}. Name an ONNX or GGUF file, or a pretrained model's folder."
         )
     return None

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from benday.formats.settings_files import parse_settings
+from benday.ir.encodings import EncodedMatrix
 from benday.ir.types import Array
 
 SENTENCEPIECE_FILES = ("tokenizer.model", "spiece.model", "sentencepiece.bpe.model")
@@ -33,7 +34,7 @@ HeadKind = Literal[
 class Pretrained:
     """The source, config and tokenizer files of a pretrained model, and what building it has found."""
 
-    base: str  # the repository or folder of the weights, as PEFT names it
+    base: str  # the repository or folder of the weights, as PEFT names it, or their GGUF file
     revision: str | None
     config: Mapping[str, Any]
     files: Mapping[str, bytes]  # those of the tokenizer, the processor and sentence-transformers, by their path
@@ -42,13 +43,14 @@ class Pretrained:
     own_files: tuple[str, ...] = ()  # those of `files` that are not as `base` has them
     adapter_dropout: float = 0
     is_adapter: bool = False  # it was read from one, which still needs `base`
-    base_digest: str | None = None  # of its weights, if Benday wrote them and so may write over them
+    base_digest: str | None = None  # of its weights, if Benday may write over them
     load_warnings: tuple[str, ...] = ()
 
     # What building it has found:
 
     kind: HeadKind = "base"
-    unused: Mapping[str, Array] = field(default_factory=dict)  # the tensors that its class has no place for
+    #: The tensors that its class has no place for.
+    unused: Mapping[str, Array | EncodedMatrix] = field(default_factory=dict)
     buffers: Mapping[str, Array] = field(default_factory=dict)  # those that its class has and never reads
     ties: Mapping[str, str] = field(default_factory=dict)  # from a second name of a weight to its first
     head: tuple[str, ...] = ()  # the weights outside the backbone

@@ -17,6 +17,7 @@ from benday.formats.onnx.graph import OnnxGraph, Role
 from benday.formats.onnx.writing import write_graph
 from benday.formats.pretrained import HeadKind, Pretrained
 from benday.ir.arrays import read_only
+from benday.ir.encodings import EncodedMatrix, Encoding
 from benday.ir.network import Network, Signature
 from benday.ir.types import FLOAT32, Array, Type
 from benday.models.adapters import ArrayOf, Factors, LinearLayer, Quantized, Targets, TokenRows
@@ -104,6 +105,16 @@ class Model(ABC):
     @abstractmethod
     def filter_names(self) -> set[str]:
         """The weights that convolutions slide."""
+
+    @property
+    def encodings(self) -> dict[str, Encoding]:
+        """The encoding of each weight whose array holds GGUF's quantized blocks, as bytes. These never train."""
+        return {}
+
+    def matrix(self, name: str, array_of: ArrayOf | None = None) -> Array | EncodedMatrix:
+        """Return a weight in a form whose rows can be read as floats, however it is stored."""
+        array = array_of(name) if array_of else self.arrays[name]
+        return EncodedMatrix(array, self.encodings[name]) if name in self.encodings else array
 
     def type_of(self, name: str) -> Type:
         array = self.arrays[name]

@@ -12,6 +12,7 @@ import numpy as np
 from benday.base.arguments import whole_number
 from benday.base.errors import InputError, MismatchError, ModelError
 from benday.ir.arrays import as_numbers, read_only
+from benday.ir.encodings import EncodedMatrix, Encoding
 from benday.ir.types import BFLOAT16, FLOAT16, FLOAT32, Array, DType, is_float
 from benday.nn.context import calling_line, current_trace
 from benday.nn.operations.sizes import concrete
@@ -35,8 +36,12 @@ def next_random_state() -> list[int]:
 class StoredTensor(Tensor):
     """A tensor with values of its own. They are made when first needed, so a module that is loaded draws nothing.
 
-    Its array is replaced and never changed, so models can share it. One of 16-bit floats is float32 to `forward`.
+    Its array is replaced and never changed, so models can share it. One of 16-bit floats is float32 to `forward`,
+    and so is one of quantized blocks.
     """
+
+    #: How its array stands for its values, if that holds quantized blocks.
+    encoding: Encoding | None = None
 
     def __init__(self, data: Any) -> None:
         values = data.numpy() if isinstance(data, Tensor) else as_numbers("data", data)
@@ -62,7 +67,12 @@ class StoredTensor(Tensor):
 
     @property
     def values(self) -> Array:
-        """The read-only array, in the type in which it is stored."""
+        """The read-only values, in the type in which they are stored. Quantized blocks are decoded into float32."""
+        return read_only(EncodedMatrix(self.stored, self.encoding).decoded()) if self.encoding else self.stored
+
+    @property
+    def stored(self) -> Array:
+        """The read-only array as it is stored."""
         if callable(self._values):
             self._values = read_only(self._values())
         assert self._values is not None, "this copy of the module has no weights"
@@ -72,6 +82,11 @@ class StoredTensor(Tensor):
         """Take an array of the right shape without copying it, or with None forget the values."""
         self._values = None if values is None else read_only(values)
         return self
+
+    def share_blocks(self, matrix: EncodedMatrix) -> Self:
+        """Take a quantized matrix of the right shape without copying it."""
+        self.encoding = matrix.encoding
+        return self.share(matrix.blocks)
 
     @property
     def data(self) -> Self:
@@ -90,6 +105,7 @@ class StoredTensor(Tensor):
             )
         shape, dtype = concrete(self.shape), self.dtype
         self._values = lambda: np.asarray(make(shape), dtype)
+        self.encoding = None
         return self
 
     def copy_(self, source: Any) -> Self:

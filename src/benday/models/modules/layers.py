@@ -45,7 +45,8 @@ def linear_layers(traced: TracedModule) -> list[LinearModule]:
         weight = names[module.weight.key] if isinstance(module, Linear) else join_names(name, module.table_names[0])
         readers = [*traced.training.readers.get(weight, ()), *traced.inference.readers.get(weight, ())]
         if products := [reader for reader in readers if reader.scope == name]:
-            shape, is_plain = (module.in_features, module.out_features), isinstance(module, Linear)
+            shape = module.in_features, module.out_features
+            is_plain = isinstance(module, Linear) and not module.weight.encoding
             is_shared = len(products) < len(readers)
             layers.append(
                 LinearModule(weight, not module.fan_in_fan_out, shape, FLOAT32, is_plain, name, products, is_shared)

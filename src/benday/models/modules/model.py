@@ -7,9 +7,13 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from benday.base.errors import ModelError
+from benday.base.files import PathLike
+from benday.base.mapped import MappedFile
 from benday.formats.onnx.graph import OnnxGraph, Role
 from benday.formats.pretrained import Pretrained
 from benday.importer.priorities import write_priorities
+from benday.ir.arrays import read_only
+from benday.ir.encodings import EncodedMatrix, Encoding
 from benday.ir.network import Signature
 from benday.ir.types import Array, is_float
 from benday.models import adapters
@@ -99,6 +103,35 @@ class ModuleModel(Model):
     def frozen_weight_names(self) -> list[str]:
         kinds = kinds_of(self.traced.module)
         return [name for name, role in self._roles.items() if not role.trains and kinds[name] is not Kind.BUFFER]
+
+    @property
+    def encodings(self) -> dict[str, Encoding]:
+        return {name: weight.encoding for name, weight in self.traced.module.named_parameters() if weight.encoding}
+
+    def decoding(self, array_of: ArrayOf) -> ArrayOf:
+        """Return a function like `array_of` that gives float32 values for the weights in GGUF's blocks."""
+        encodings = self.encodings
+
+        def values_of(name: str) -> Array:
+            array = array_of(name)
+            return EncodedMatrix(array, encodings[name]).decoded() if name in encodings else array
+
+        return values_of
+
+    def dequantized(self) -> ModuleModel:
+        """Return the model with float32 weights in the place of GGUF's blocks. Those train, unless it has adapters."""
+        if not (encodings := self.encodings):
+            return self
+        module, roles = copy_module(self.traced.module), dict(self._roles)
+        trains = not self.adapter_scales
+        reason = Kind.PARAMETER.value if trains else adapters.LORA_BASE
+        for name, weight in module.named_parameters():
+            if name in encodings:
+                weight.encoding = None
+                roles[name] = Role(trains, reason, roles[name].aliases)
+        values_of = self.decoding(self._arrays.__getitem__)
+        model = self.with_arrays({name: read_only(values_of(name)) for name in self._arrays})
+        return replace(model, traced=replace(self.traced, module=module), _roles=roles)
 
     @property
     def statistics_names(self) -> list[str]:
@@ -210,7 +243,7 @@ class ModuleModel(Model):
         return layers.usual_layers(candidates, source.head if source and not source.label_layer else ())
 
     def with_adapters(
-        self, rank: int, alpha: float, targets: Targets, spared: Collection[str], seed: int
+        self, rank: int, alpha: float, targets: Targets, spared: Collection[str], seed: int, dropout: float = 0
     ) -> ModuleModel:
         settings = LoraSettings.checked(rank, alpha, seed)
         candidates = [layer for layer in layers.linear_layers(self.traced) if layer.weight not in spared]
@@ -220,7 +253,10 @@ class ModuleModel(Model):
             chosen = adapters.targeted_layers(candidates, lambda layer: [f"{layer.name}.weight", layer.weight], targets)
         if not chosen:
             raise adapters.nothing_to_adapt(bool(candidates))
-        return self.with_factors([settings.initial_factors(layer.name, layer) for layer in chosen], spared)
+        model = self.with_factors([settings.initial_factors(layer.name, layer) for layer in chosen], spared, dropout)
+        if self._pretrained and dropout:  # PEFT's config has one dropout for all adapters
+            return model.with_pretrained(replace(self._pretrained, adapter_dropout=dropout))
+        return model
 
     def with_factors(self, factors: Iterable[Factors], spared: Collection[str], dropout: float = 0) -> ModuleModel:
         """Return a model whose parameters are those adapters, `spared`, and any trainable token rows."""
@@ -244,7 +280,7 @@ class ModuleModel(Model):
         return [layer.weight for layer in adapted if layer.is_stored_plainly and not layer.is_shared]
 
     def merged_weights(self, array_of: ArrayOf) -> MergedWeights:
-        return MergedWeights(self.traced, self._roles, array_of)
+        return MergedWeights(self.traced, self._roles, self.decoding(array_of))
 
     @property
     def quantization(self) -> dict[str, int] | None:
@@ -322,7 +358,16 @@ class ModuleModel(Model):
     def set_metadata(self, key: str, value: str) -> None:
         self._metadata[key] = value
 
+    def save(self, path: PathLike) -> None:
+        Model.save(self.dequantized(), path)  # ONNX has no type for GGUF's blocks
+
+    def write_for_inference(self, path: PathLike, array_of: ArrayOf, sources: Collection[MappedFile]) -> None:
+        floats = self.without_arrays(self.encodings).dequantized()  # each is decoded only while it is written
+        Model.write_for_inference(floats, path, self.decoding(array_of), sources)
+
     def to_onnx(self, must_train: bool = False) -> OnnxGraph:
+        if self.encodings:
+            return self.dequantized().to_onnx(must_train)
         onnx_graph = graph_of(self.traced, self._roles, must_train)
         for key, value in self._metadata.items():
             onnx_graph.set_metadata(key, value)

@@ -58,12 +58,15 @@ def weights_of(
     aliases, roles = _aliases(root, is_pretrained), {}
     for name in names:
         tensor, earlier, reason = tensors[name], earlier_roles.get(name), kinds[name].value
-        trains = isinstance(tensor, Parameter) and tensor.requires_grad
-        if isinstance(tensor, Parameter) and not trains:
+        trains = isinstance(tensor, Parameter) and tensor.requires_grad and not tensor.encoding
+        if tensor.encoding:
+            reason = f"quantized as {tensor.encoding.block_type}"
+        elif isinstance(tensor, Parameter) and not trains:
             reason = earlier.reason if earlier and not earlier.trains else why_frozen
         roles[name] = Role(trains, reason, aliases.get(name, ()))
-    arrays = {name: tensors[name].values for name in names}
-    return ModuleWeights(arrays, roles, frozenset(name for name in names if arrays[name].dtype != tensors[name].dtype))
+    arrays = {name: tensors[name].stored for name in names}
+    floats = (name for name in names if not tensors[name].encoding)
+    return ModuleWeights(arrays, roles, frozenset(name for name in floats if arrays[name].dtype != tensors[name].dtype))
 
 
 def _aliases(root: Module, is_pretrained: bool) -> dict[str, tuple[str, ...]]:

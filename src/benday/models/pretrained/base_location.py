@@ -1,4 +1,4 @@
-"""How an adapter's folder names a base that is a local folder. It is shared, so it never has an absolute path."""
+"""How an adapter's folder names a base that is a local folder or file. It is shared, so it has no absolute path."""
 
 import os
 import re
@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 from benday.base.errors import ModelError
 from benday.base.files import PathLike, real_path
-from benday.formats.hub import SCHEME
+from benday.formats.gguf.locating import begins_as_gguf, has_gguf_name
+from benday.formats.hub import SCHEME, is_on_hub
 from benday.formats.model_folder import ADAPTER_CONFIG, CONFIG, ModelFolder
 
 REPOSITORY_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
@@ -52,10 +53,18 @@ def find_base(adapter: ModelFolder, settings: Mapping[str, Any], notes: Mapping[
     recorded = notes.get("base_location", {})
     if name and recorded.get("name") == name:  # otherwise the user has named another base
         place = os.path.join(folder, os.path.expanduser(str(recorded.get("path"))))
-        if os.path.isfile(os.path.join(place, CONFIG)):
+        if os.path.isfile(os.path.join(place, CONFIG)) or begins_as_gguf(place):
             return ModelFolder(place)
-    if found := next(filter(os.path.isdir, places), None):
-        return ModelFolder(found)
+    for place in places:
+        if os.path.isdir(place) or begins_as_gguf(place):
+            return ModelFolder(place)
+    if is_on_hub(name):
+        return ModelFolder(name)
+    if has_gguf_name(name):
+        raise ModelError(
+            f"The adapter's base is the file {name!r}, which is not there. Set base_model_name_or_path in its "
+            f"{ADAPTER_CONFIG} to where that is now."
+        )
     if not REPOSITORY_NAME.fullmatch(name):
         raise ModelError(
             f"The adapter's base is {name!r}, which is neither a folder nor a repository. Set base_model_name_or_path "

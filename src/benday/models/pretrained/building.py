@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from benday.formats.pretrained import Pretrained
+from benday.ir.encodings import EncodedMatrix
 from benday.ir.types import FLOAT32, Array, is_float
 from benday.models.adapters import Factors, Quantized, TokenRows
 from benday.models.model import Model
@@ -40,7 +41,7 @@ ADDITION = re.compile(r"\.(lora_[AB](_\d+)?|token_rows)$")
 class StateDict:
     """Weights in any of their encodings. They may be named as under any of the architecture's heads."""
 
-    arrays: Mapping[str, Array]
+    arrays: Mapping[str, Array | EncodedMatrix]
     quantized: Mapping[str, Quantized] = field(default_factory=dict)
     adapters: Sequence[Factors] = ()
     token_rows: Sequence[TokenRows] = ()
@@ -142,7 +143,11 @@ def _load(root: Module, architecture: Architecture, weights: Weights, head: set[
     for name, parameter in root.named_parameters():
         # A checkpoint may have a tied weight under its second name alone.
         other_names = [second for second, first in ties.items() if first == weights.key(name)]
-        parameter.share(weights.take([name, *other_names], concrete(parameter.shape), name in head))
+        if matrix := weights.find_encoded(name):
+            require_shape(name, matrix.shape, concrete(parameter.shape))
+            parameter.share_blocks(matrix)
+        else:
+            parameter.share(weights.take([name, *other_names], concrete(parameter.shape), name in head))
     tables = {id(table) for layer in root.modules() if isinstance(layer, QuantizedLinear) for table in layer.buffers()}
     for name, buffer in root.named_buffers():
         if id(buffer) not in tables:
@@ -161,8 +166,9 @@ def _load_buffer(name: str, buffer: Buffer, weights: Weights, is_optional: bool)
         buffer.share(array.astype(buffer.dtype))
 
 
-def _warn_of_unused(unused: Mapping[str, Array]) -> list[str]:
-    odd = [key for key, array in unused.items() if is_float(array.dtype) and not USUALLY_UNUSED.search(key)]
+def _warn_of_unused(unused: Mapping[str, Array | EncodedMatrix]) -> list[str]:
+    floats = (key for key, weight in unused.items() if isinstance(weight, EncodedMatrix) or is_float(weight.dtype))
+    odd = [key for key in floats if not USUALLY_UNUSED.search(key)]
     if not odd:
         return []
     return [
@@ -216,12 +222,13 @@ def with_head(model: Model, wanted: Pretrained, seed: int | None, keeps_labels: 
 
     array_of = model.arrays.__getitem__
     quantized, adapters = model.quantized_weights(array_of), model.adapters(array_of)
+    encoded = {name: EncodedMatrix(array_of(name), encoding) for name, encoding in model.encodings.items()}
     plain = {
         name: array
         for name, array in model.arrays.items()
         if not ADDITION.search(name) and name.rpartition(".")[0] not in quantized
     }
-    arrays = {**wanted.unused, **wanted.buffers, **plain}
+    arrays = {**wanted.unused, **wanted.buffers, **plain, **encoded}
     state = StateDict(
         {name: array for name, array in arrays.items() if stays(name)},
         {name: weight for name, weight in quantized.items() if stays(name)},

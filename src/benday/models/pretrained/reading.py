@@ -1,6 +1,7 @@
 """From a checkpoint's folder to a model. It fetches the config first, and of the rest only what is needed."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 from benday.base.errors import ModelError
@@ -18,7 +19,9 @@ from benday.formats.pretrained import (
     Pretrained,
 )
 from benday.formats.safetensors import read_tensors
+from benday.ir.encodings import EncodedMatrix
 from benday.ir.types import Array
+from benday.models.gguf.reading import read_gguf_parts, unused_tensor
 from benday.models.modules.model import ModuleModel
 from benday.models.pretrained.building import StateDict, build
 from benday.models.pretrained.registry import architecture_of, class_for, kind_of
@@ -61,6 +64,23 @@ def _modules_in(folder: ModelFolder | None) -> list[tuple[str, str]]:
     return list(listed_modules(folder.settings(MODULES))) if folder and folder.has(MODULES) else []
 
 
+def _sentence_files(folder: ModelFolder, modules: list[tuple[str, str]]) -> dict[str, bytes]:
+    names = (*SENTENCE_FILES, *(f"{place}/{CONFIG}" for _, place in modules))
+    return {name: folder.content(name) for name in names if folder.has(name)}
+
+
+def _dense_weights(
+    modules: list[tuple[str, str]], modules_from: ModelFolder | None, folder: ModelFolder
+) -> dict[str, Array]:
+    """Return the weights of sentence-transformers' dense layers, from `modules_from` or else from `folder`."""
+    arrays: dict[str, Array] = {}
+    for place in (place for name, place in modules if name == "Dense"):
+        weights = f"{place}/{WEIGHTS}"
+        owner = modules_from if modules_from and modules_from.has(weights) else folder
+        arrays |= {f"{place}/{key}": array for key, array in read_tensors(owner.path(weights)).items()}
+    return arrays
+
+
 def can_build(folder: ModelFolder) -> bool:
     """Return whether Benday implements the model that a config describes. No weights are fetched to find out."""
     if folder.has(ADAPTER_CONFIG):
@@ -78,8 +98,16 @@ def can_build(folder: ModelFolder) -> bool:
     return True
 
 
-def read_parts(folder: ModelFolder, modules_from: ModelFolder | None) -> tuple[Pretrained, dict[str, Array]]:
+def read_parts(
+    folder: ModelFolder, modules_from: ModelFolder | None
+) -> tuple[Pretrained, dict[str, Array | EncodedMatrix]]:
     """Return a checkpoint's settings and weights, with the sentence-transformers modules of `modules_from`."""
+    if folder.is_gguf:
+        source, weights = read_gguf_parts(folder)
+        if modules_from and not modules_from.is_gguf and (modules := _modules_in(modules_from)):
+            source = replace(source, kind="base", files={**source.files, **_sentence_files(modules_from, modules)})
+            weights |= _dense_weights(modules, modules_from, modules_from)
+        return source, weights
     notes = checked_manifest(folder)
     if not folder.has(CONFIG):
         raise ModelError(
@@ -91,16 +119,12 @@ def read_parts(folder: ModelFolder, modules_from: ModelFolder | None) -> tuple[P
     modules = _modules_in(modules_from)
     if modules_from and modules:  # that library takes the base model, whichever class the config names
         kind: HeadKind = "encoder" if class_for(config, "encoder") else "base"
-        names = (*SENTENCE_FILES, *(f"{place}/{CONFIG}" for _, place in modules))
-        files = {name: modules_from.content(name) for name in names if modules_from.has(name)}
+        files = _sentence_files(modules_from, modules)
     else:
         kind = kind_of(config)
     files |= processor_files_in(folder)
-    arrays = folder.weights()  # last, so that a cache which has them has all the rest
-    for place in (place for name, place in modules if name == "Dense"):
-        weights = f"{place}/{WEIGHTS}"
-        owner = modules_from if modules_from and modules_from.has(weights) else folder
-        arrays |= {f"{place}/{key}": array for key, array in read_tensors(owner.path(weights)).items()}
+    weights = {**folder.weights()}  # last, so that a cache which has them has all the rest
+    weights |= _dense_weights(modules, modules_from, folder)
     repository = folder.repository if folder.is_root else None
     base = repository.name if repository else str(folder.path(CONFIG).parent)
     revision = repository.revision if repository and repository.revision != "main" else None
@@ -108,9 +132,13 @@ def read_parts(folder: ModelFolder, modules_from: ModelFolder | None) -> tuple[P
     processor_config = notes.get("feeding", {})
     return Pretrained(
         base, revision, config, files, processor_config, base_digest=digest, load_warnings=load_warnings, kind=kind
-    ), arrays
+    ), weights
 
 
 def read_pretrained(folder: ModelFolder) -> ModuleModel:
     source, arrays = read_parts(folder, modules_from=folder)
-    return build(source, StateDict(arrays))
+    model = build(source, StateDict(arrays))
+    assert model.pretrained is not None
+    if folder.is_gguf and model.pretrained.unused:
+        raise unused_tensor(min(model.pretrained.unused))
+    return model

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from benday.base.errors import ModelError
+from benday.ir.encodings import EncodedMatrix
 from benday.ir.types import BFLOAT16, FLOAT16, FLOAT32, Array, Shape, is_float
 from benday.models.adapters import Quantized
 
@@ -19,7 +20,7 @@ class Weights:
 
     def __init__(
         self,
-        arrays: Mapping[str, Array],
+        arrays: Mapping[str, Array | EncodedMatrix],
         quantized: Mapping[str, Quantized],
         prefix: str,
         renamings: Mapping[str, str],
@@ -49,7 +50,16 @@ class Weights:
     def find(self, name: str) -> Array | None:
         """Return a tensor if the checkpoint has it, decoded if it is quantized."""
         self._used.add(key := self.key(name))
-        return self._quantized[key].decoded() if key in self._quantized else self._arrays.get(key)
+        weight = self._quantized[key] if key in self._quantized else self._arrays.get(key)
+        return weight.decoded() if isinstance(weight, Quantized | EncodedMatrix) else weight
+
+    def find_encoded(self, name: str) -> EncodedMatrix | None:
+        """Return a tensor as it is stored, if the checkpoint has it in GGUF's blocks."""
+        weight = self._arrays.get(key := self.key(name))
+        if not isinstance(weight, EncodedMatrix):
+            return None
+        self._used.add(key)
+        return weight
 
     def find_quantized(self, name: str) -> Quantized | None:
         return self._quantized.get(self.key(name))
@@ -72,7 +82,7 @@ class Weights:
         return array if array.dtype in (FLOAT16, BFLOAT16) else array.astype(FLOAT32, copy=False)
 
     @property
-    def unused(self) -> dict[str, Array]:
+    def unused(self) -> dict[str, Array | EncodedMatrix]:
         return {key: array for key, array in self._arrays.items() if key not in self._used}
 
 

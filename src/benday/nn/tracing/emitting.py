@@ -8,10 +8,12 @@ from benday.ir.graph import Graph, ancestors
 from benday.ir.graph import Tensor as IrTensor
 from benday.ir.network import Lookup, Mode
 from benday.ir.types import UINT64, RuleError
+from benday.nn.parameter import StoredTensor
 from benday.nn.tensor import Constant
 from benday.nn.tracing.trace import Trace
 from benday.nn.value import Value, mismatch
 from benday.ops.arrays.random import derive_key
+from benday.ops.layers.gguf_blocks import decoded_weight
 
 
 class Emitter:
@@ -69,7 +71,8 @@ class Emitter:
         if isinstance(value, Constant):
             return self.graph.constant(value.values)
         if value.operation is None:
-            return self[self._trace.leaf_names[id(value)]]
+            leaf = self[self._trace.leaf_names[id(value)]]
+            return decoded_weight(leaf, value.encoding) if isinstance(value, StoredTensor) and value.encoding else leaf
         self._value = value
         try:
             return value.operation.to_ir(self, [self._emitted[id(operand)] for operand in value.inputs])

@@ -120,6 +120,8 @@ class Trace:
             operands = [positions[id(operand)] for operand in value.inputs]
             scope = value.scope if operation else None
             summary.update(ascii((operation, leaf, operands, value.shape, value.dtype.num, scope)).encode())
+            if isinstance(value, StoredTensor) and value.encoding:
+                summary.update(ascii(value.encoding).encode())
         summary.update(ascii([(name, positions[id(value)]) for name, value in self.named.items()]).encode())
         return summary.hexdigest()
 

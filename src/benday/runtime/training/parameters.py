@@ -85,6 +85,11 @@ def select_parameters(model: Model, loss: Objective | str, settings: TrainerSett
     chosen = model.parameter_names
     if settings.trainable is not None:
         chosen = select(model, settings.trainable, "trainable")
+    elif model.encodings and not model.adapter_scales:
+        raise InputError(
+            "The model's matrices are quantized, so only its norms would train. Give it adapters with benday.lora or "
+            "--lora 8. To tune all its weights, first convert it with `benday export FILE.gguf -o FOLDER`."
+        )
     frozen = set(select(model, settings.frozen, "frozen"))
     chosen = [name for name in chosen if name not in frozen]
     sources = behind_loss(model, loss)

@@ -1,0 +1,187 @@
+"""From a GGUF file's vocabulary to transformers' files for a tokenizer that gives the same ids as llama.cpp."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from benday.base.errors import ModelError
+from benday.formats.gguf.pre_tokenizers import PRE_TOKENIZERS, pre_tokenizer_named
+from benday.formats.pretrained import MORE_TEMPLATES, TEMPLATE_FILES, TOKENIZER_CONFIG
+from benday.formats.settings_files import json_bytes
+
+PREFIX, TEMPLATE_KEY = "tokenizer.ggml.", "tokenizer.chat_template"
+NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED = range(1, 6)  # the types of tokens
+SPACE = "\N{LOWER ONE EIGHTH BLOCK}"  # how SentencePiece writes a space
+#: The file's key for each of transformers' special tokens.
+SPECIAL_KEYS = {"bos": "bos_token_id", "eos": "eos_token_id", "unk": "unknown_token_id", "pad": "padding_token_id"}
+#: The ids that llama.cpp assumes for SentencePiece where the file gives none.
+SENTENCEPIECE_IDS = {"unk": 0, "bos": 1, "eos": 2}
+#: The settings that are followed, or that change no token of a decoder's text. Any other must be off.
+UNDERSTOOD = {
+    *("model", "pre", "tokens", "token_type", "scores", "merges", "add_bos_token", "add_eos_token", "add_space_prefix"),
+    *("eos_token_ids", "add_sep_token", "token_type_count", "clean_spaces", "normalizer.nfc", "suppress_tokens"),
+}
+#: llama.cpp ends an answer at these, whichever end token the file names.
+END_SPELLINGS = (
+    *("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "<|im_end|>", "<|end|>", "<|eot_id|>", "<|eom_id|>"),
+    "<end_of_turn>",
+)
+
+
+def _refusal(subject: str) -> ModelError:
+    return ModelError(
+        f"The GGUF file has {subject}, so Benday cannot tell that it would split text as llama.cpp does. Use a file "
+        "from a recent converter, or load the model's safetensors."
+    )
+
+
+class FileVocabulary:
+    """The tokenizer in a GGUF file's metadata: byte-level BPE or SentencePiece."""
+
+    def __init__(self, metadata: Mapping[str, Any]) -> None:
+        self._metadata = metadata
+        self._settings = {key.removeprefix(PREFIX): value for key, value in metadata.items() if key.startswith(PREFIX)}
+        if self._settings.get("model") not in ("gpt2", "llama"):
+            raise _refusal(f"the tokenizer {self._settings.get('model')!r}")
+        for key, value in self._settings.items():
+            if value and key not in UNDERSTOOD and not key.endswith("_token_id"):
+                raise _refusal(f"{PREFIX}{key} = {value!r:.100}")
+        self._is_sentencepiece = self._settings["model"] == "llama"
+
+        spellings = self._settings["tokens"]
+        types = self._settings.get("token_type") or [NORMAL] * len(spellings)
+        size = len(spellings)
+        while types[size - 1] == UNUSED:  # these only fill the vocabulary up to the size of the embedding
+            size -= 1
+        self._types: list[int] = types[:size]
+        self._tokens: list[str] = [spelling or f"[EMPTY_{number}]" for number, spelling in enumerate(spellings[:size])]
+        self._ids = {token: number for number, token in enumerate(self._tokens)}
+        if len(self._ids) < size:
+            raise _refusal("two tokens with the same spelling")
+
+    def __len__(self) -> int:
+        return len(self._tokens)
+
+    @property
+    def special_ids(self) -> dict[str, int]:
+        """The ids of those of "bos", "eos", "unk" and "pad" that it has."""
+        assumed = SENTENCEPIECE_IDS if self._is_sentencepiece else {}
+        ids = {role: self._settings.get(key, assumed.get(role)) for role, key in SPECIAL_KEYS.items()}
+        return {role: number for role, number in ids.items() if isinstance(number, int) and 0 <= number < len(self)}
+
+    def generation_config(self) -> dict[str, Any]:
+        """Return a generation_config.json that stops where llama.cpp does."""
+        config: dict[str, Any] = {f"{role}_token_id": self.special_ids.get(role) for role in ("bos", "pad")}
+        named = [self.special_ids.get("eos"), *map(self._settings.get, ("eot_token_id", "eom_token_id"))]
+        spelled = [self._ids[token] for token in END_SPELLINGS if token in self._ids]
+        spelled = [number for number in spelled if self._types[number] != NORMAL]
+        ends = dict.fromkeys([*named, *self._settings.get("eos_token_ids", ()), *spelled])
+        config["eos_token_id"] = [number for number in ends if number in range(len(self))]
+        config["suppress_tokens"] = self._settings.get("suppress_tokens")
+        return {key: value for key, value in config.items() if value not in (None, [])}
+
+    def files(self, context_length: int) -> dict[str, bytes]:
+        """Return tokenizer.json, tokenizer_config.json and any chat templates."""
+        settings: dict[str, Any] = {f"{role}_token": self._tokens[number] for role, number in self.special_ids.items()}
+        settings |= {
+            "tokenizer_class": "PreTrainedTokenizerFast",
+            "model_max_length": context_length,
+            "clean_up_tokenization_spaces": False,
+            "model_input_names": ["input_ids", "attention_mask"],
+        }
+        files = {"tokenizer.json": json.dumps(self._description(), ensure_ascii=False).encode()}
+        files[TOKENIZER_CONFIG] = json_bytes(settings)
+        for key, template in self._metadata.items():
+            prefix, _, name = key.rpartition(".")
+            if key == TEMPLATE_KEY:
+                files[TEMPLATE_FILES[0]] = template.encode()
+            elif prefix == TEMPLATE_KEY and name.isidentifier():
+                files[f"{MORE_TEMPLATES}/{name}.jinja"] = template.encode()
+        return files
+
+    def _description(self) -> dict[str, Any]:
+        """Return the contents of tokenizer.json."""
+        flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+        added_tokens = [
+            {"id": number, "content": self._tokens[number], **flags, "special": token_type != USER_DEFINED}
+            for number, token_type in enumerate(self._types)
+            if token_type in (UNKNOWN, CONTROL, USER_DEFINED)
+        ]
+        parts = self._sentencepiece() if self._is_sentencepiece else self._byte_level()
+        return {"version": "1.0", "added_tokens": added_tokens, **parts}
+
+    def _byte_level(self) -> dict[str, Any]:
+        name = self._settings.get("pre")
+        pre_tokenizer = pre_tokenizer_named(name) if name else None
+        if not pre_tokenizer:
+            known = ", ".join(PRE_TOKENIZERS)
+            raise _refusal(f"the pre-tokenizer {name!r}, which is none of {known}" if name else "no pre-tokenizer")
+        if self._settings.get("add_space_prefix"):
+            raise _refusal(f"{PREFIX}add_space_prefix = True")
+        merges = [merge.split(" ", 1) for merge in self._settings["merges"]]
+        return {
+            "normalizer": {"type": "NFC"} if self._settings.get("normalizer.nfc") else None,
+            "pre_tokenizer": pre_tokenizer.description(),
+            "post_processor": self._post_processor(adds_bos=pre_tokenizer.adds_bos),
+            "decoder": {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": False},
+            "model": {
+                "type": "BPE",
+                "ignore_merges": pre_tokenizer.ignores_merges,
+                "vocab": self._ids,
+                "merges": merges,
+            },
+        }
+
+    def _sentencepiece(self) -> dict[str, Any]:
+        if self._settings.get("normalizer.nfc"):
+            raise _refusal(f"{PREFIX}normalizer.nfc = True")
+        normalizer: dict[str, Any] = {"type": "Replace", "pattern": {"String": " "}, "content": SPACE}
+        decoders: list[dict[str, Any]] = [
+            {"type": "Replace", "pattern": {"String": SPACE}, "content": " "},
+            {"type": "ByteFallback"},
+            {"type": "Fuse"},
+        ]
+        if self._settings.get("add_space_prefix", True):
+            normalizer = {"type": "Sequence", "normalizers": [{"type": "Prepend", "prepend": SPACE}, normalizer]}
+            decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
+        unknown = self._tokens[self.special_ids["unk"]] if "unk" in self.special_ids else None
+        model = {"type": "BPE", "unk_token": unknown, "fuse_unk": True, "byte_fallback": True, "vocab": self._ids}
+        return {
+            "normalizer": normalizer,
+            "pre_tokenizer": None,
+            "post_processor": self._post_processor(adds_bos=True),
+            "decoder": {"type": "Sequence", "decoders": decoders},
+            "model": model | {"merges": self._merges_by_score()},
+        }
+
+    def _merges_by_score(self) -> list[tuple[str, str]]:
+        """Return BPE's merges for SentencePiece, which joins the two neighbours that make the best-scored token."""
+        scores = self._settings["scores"]
+        pieces = {token: scores[number] for token, number in self._ids.items() if self._types[number] == NORMAL}
+        merges = []
+        for token in sorted(pieces, key=lambda token: (-pieces[token], -len(token))):
+            # Of equal candidates, SentencePiece joins the leftmost, which has grown the longest left part.
+            splits = ((token[:cut], token[cut:]) for cut in range(len(token) - 1, 0, -1))
+            merges += [(left, right) for left, right in splits if left in pieces and right in pieces]
+        return merges
+
+    def _post_processor(self, adds_bos: bool) -> dict[str, Any] | None:
+        """Return the step that puts start and end tokens around a text. `adds_bos` holds if the file does not say."""
+        before = [self._tokens[self.special_ids["bos"]]] if self._settings.get("add_bos_token", adds_bos) else []
+        after = [self._tokens[self.special_ids["eos"]]] if self._settings.get("add_eos_token") else []
+        if not before and not after:
+            return None
+
+        def framed(text: str, type_id: int) -> list[dict[str, Any]]:
+            start, end = (
+                [{"SpecialToken": {"id": token, "type_id": type_id}} for token in side] for side in (before, after)
+            )
+            return [*start, {"Sequence": {"id": text, "type_id": type_id}}, *end]
+
+        specials = {token: {"id": token, "ids": [self._ids[token]], "tokens": [token]} for token in (*before, *after)}
+        return {
+            "type": "TemplateProcessing",
+            "single": framed("A", 0),
+            "pair": [*framed("A", 0), *framed("B", 1)],
+            "special_tokens": specials,
+        }

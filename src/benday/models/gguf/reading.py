@@ -1,0 +1,116 @@
+"""From a GGUF file to the config, tokenizer files and weights that a transformers folder of the model would have."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from benday.base.errors import ModelError
+from benday.formats.gguf.locating import part_names
+from benday.formats.gguf.reading import GgufTensor, read_gguf, unreadable_type
+from benday.formats.gguf.tokenizer_files import FileVocabulary
+from benday.formats.model_folder import ModelFolder
+from benday.formats.pretrained import GENERATION_CONFIG, Pretrained
+from benday.formats.settings_files import json_bytes
+from benday.ir.encodings import BLOCK_SIZES, EncodedMatrix, Encoding
+from benday.ir.types import BFLOAT16, FLOAT16, FLOAT32, Array
+from benday.models.gguf.layout import ROPE_FACTORS, GgufLayout, unimplemented_in_file
+from benday.models.gguf.mapping import config_from_gguf, layout_of
+
+FLOAT_TYPES = {"F32": FLOAT32, "F16": FLOAT16, "BF16": BFLOAT16}
+#: Beside the layout's own, the settings that `config_from_gguf` follows or checks, or that change no result.
+UNDERSTOOD_SETTINGS = {
+    *("vocab_size", "feed_forward_length", "expert_count", "expert_used_count", "final_logit_softcapping"),
+    *("attention.head_count_kv", "attention.key_length", "attention.value_length"),
+    *("attention.sliding_window", "attention.sliding_window_pattern"),
+    *("rope.dimension_count", "rope.freq_base", "rope.freq_base_swa", "rope.scale_linear", "rope.scaling.type"),
+    *("rope.scaling.factor", "rope.scaling.original_context_length", "rope.scaling.finetuned"),
+    *("rope.scaling.attn_factor", "rope.scaling.yarn_attn_factor"),
+}
+#: What Benday does for further settings. Any that is in neither table must be zero.
+IMPLEMENTED_VALUES = {"attention.causal": True, "rope.scaling.yarn_beta_fast": 32, "rope.scaling.yarn_beta_slow": 1}
+#: So much of each tensor goes into the digest by which an adapter recognizes its base.
+SAMPLED_BYTES = 4096
+
+
+def read_gguf_parts(folder: ModelFolder) -> tuple[Pretrained, dict[str, Array | EncodedMatrix]]:
+    """Return the settings and weights of the GGUF file that `folder` names. Quantized weights stay in their blocks."""
+    assert folder.named_file is not None
+    paths = [folder.path(name) for name in part_names(folder.named_file)]
+    metadata, tensors = read_gguf(paths)
+    if metadata.get("general.type") == "adapter":
+        raise ModelError(
+            f"{folder.source!r} is an adapter for llama.cpp, which does not say where its base is. Give the adapter's "
+            "PEFT folder, or the merged model."
+        )
+    digest = _digest(tensors)
+    rope_factors = _floats(ROPE_FACTORS, tensors.pop(ROPE_FACTORS)) if ROPE_FACTORS in tensors else None
+    config = config_from_gguf(metadata, {name: tensor.shape for name, tensor in tensors.items()}, rope_factors)
+    layout = layout_of(config)
+    _refuse_unknown_settings(metadata, layout)
+    try:
+        vocabulary = FileVocabulary(metadata)
+        files = vocabulary.files(metadata[f"{layout.name}.context_length"])
+        generation_config = _recorded(metadata, "generation_config") or vocabulary.generation_config()
+        processor_config = _recorded(metadata, "processor_config")
+        weights = {_weight_name(name, layout): _weight(name, tensors[name], layout, config) for name in tensors}
+    except (TypeError, ValueError, LookupError, AttributeError, ArithmeticError) as error:
+        raise ModelError(
+            f"The metadata of {folder.source!r} is incomplete or malformed ({error!r}). Download it again."
+        ) from error
+    special_ids = vocabulary.special_ids
+    config |= {f"{role}_token_id": special_ids.get(role) for role in ("bos", "eos", "pad")}
+    files[GENERATION_CONFIG] = json_bytes(generation_config)
+    base = folder.source if folder.repository else str(paths[0])
+    return Pretrained(base, None, config, files, processor_config, base_digest=digest, kind="causal-lm"), weights
+
+
+def _recorded(metadata: Mapping[str, Any], name: str) -> dict[str, Any]:
+    """Return settings that Benday has recorded as JSON, if it wrote the file."""
+    return dict(json.loads(metadata.get(f"benday.{name}", "{}")))
+
+
+def _refuse_unknown_settings(metadata: Mapping[str, Any], layout: GgufLayout) -> None:
+    understood = {*UNDERSTOOD_SETTINGS, *layout.settings.values()}
+    for key, value in metadata.items():
+        architecture, _, setting = key.partition(".")
+        if architecture == layout.name and setting not in understood and value != IMPLEMENTED_VALUES.get(setting, 0):
+            raise unimplemented_in_file(key, value)
+
+
+def _digest(tensors: Mapping[str, GgufTensor]) -> str:
+    """Return a hash of the start of each tensor, which any tuning or other quantization changes."""
+    summary = hashlib.sha256()
+    for name in sorted(tensors):
+        summary.update(tensors[name].content[:SAMPLED_BYTES].data)
+    return summary.hexdigest()
+
+
+def unused_tensor(name: str) -> ModelError:
+    """Return the error for a tensor that llama.cpp may compute with, and Benday would not."""
+    return ModelError(
+        f"The GGUF file has a tensor for {name!r}, which Benday's model of this architecture has no place for. Load "
+        "the model's safetensors."
+    )
+
+
+def _weight_name(tensor_name: str, layout: GgufLayout) -> str:
+    if name := layout.weight_name(tensor_name):
+        return name
+    raise unused_tensor(tensor_name)
+
+
+def _floats(name: str, tensor: GgufTensor) -> Array:
+    if tensor.type_name not in FLOAT_TYPES:
+        raise unreadable_type(name, tensor.type_name)
+    return tensor.content.view(FLOAT_TYPES[tensor.type_name]).reshape(tensor.shape)
+
+
+def _weight(name: str, tensor: GgufTensor, layout: GgufLayout, config: Mapping[str, Any]) -> Array | EncodedMatrix:
+    """Return a tensor as the model holds it. Blocks are not copied: their encoding gives the rows' order."""
+    if tensor.type_name not in BLOCK_SIZES or len(tensor.shape) != 2:
+        return layout.from_file(name, _floats(name, tensor), config)
+    rows = tensor.shape[0]
+    is_interleaved = layout.row_order(name, rows, config) is not None
+    encoding = Encoding(tensor.type_name, config["head_dim"] if is_interleaved else 0, layout.is_transposed(name))
+    return EncodedMatrix(tensor.content.reshape(rows, -1), encoding)
