@@ -119,12 +119,12 @@ class StepOptions(CompilerOptions):
         str | None, flag(Section.RESOURCES, metavar="SIZE", help="Recompute values until a step fits, as in 1.5GiB.")
     ] = None
     precision: Annotated[
-        options.PrecisionChoice | None,
+        options.PrecisionChoice,
         flag(
             Section.RESOURCES,
-            help="The type of activations. Default: float32 or, for a task of train, bfloat16 where that is faster.",
+            help="The type of activations. Left out, a task of train takes bfloat16 where that is faster.",
         ),
-    ] = None
+    ] = options.PrecisionChoice.float32
     loss_scale: Annotated[
         str | None,
         flag(Section.OPTIMIZATION, metavar="NUMBER|dynamic", help="Default: dynamic for float16, else none."),
@@ -171,7 +171,7 @@ class StepOptions(CompilerOptions):
             "trainable": self.trainable or None,
             "frozen": self.frozen or (),
             "outputs": self.outputs or (),
-            "precision": self.precision.value if self.precision else "float32",
+            "precision": self.precision.value,
             "batch_norm": self.batch_norm.value,
             "loss_scale": self._loss_scale(),
             "patterns": self.patterns(),

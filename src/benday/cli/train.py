@@ -106,6 +106,8 @@ def _route_options(
     arguments = {name: _plain(value) for name, value in (vars(training) | step.as_arguments()).items()}
     del arguments["plugin"], arguments["no_checkpoint"]  # the plugins have been loaded
     arguments["checkpoint"] = _checkpoint(training, context)
+    if _source_of("precision", context) == "DEFAULT":  # the task chooses
+        arguments["precision"] = None
     of_prepare = inspect.signature(prepare).parameters
     for_job = {name: value for name, value in arguments.items() if name in of_prepare}
     for_run = {name: value for name, value in arguments.items() if name not in of_prepare or name == "device"}
@@ -125,13 +127,14 @@ def _checkpoint(training: TrainOptions, context: typer.Context) -> Path | bool |
     """Return `finetune`'s argument for the two flags. One on the command line beats the other in a config file."""
     if not (training.checkpoint and training.no_checkpoint):
         return False if training.no_checkpoint else training.checkpoint
-    if _is_from_config("checkpoint", context):
+    if _source_of("checkpoint", context) == "DEFAULT_MAP":
         return False
-    if _is_from_config("no_checkpoint", context):
+    if _source_of("no_checkpoint", context) == "DEFAULT_MAP":
         return training.checkpoint
     raise InputError("--checkpoint and --no-checkpoint contradict each other. Give one.")
 
 
-def _is_from_config(name: str, context: typer.Context) -> bool:
+def _source_of(name: str, context: typer.Context) -> str | None:
+    """Return where an option's value is from: "COMMANDLINE", "DEFAULT_MAP" for a config file, or "DEFAULT"."""
     source = context.get_parameter_source(name)
-    return source is not None and source.name == "DEFAULT_MAP"
+    return source.name if source else None

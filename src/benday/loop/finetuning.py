@@ -8,7 +8,6 @@ from typing import Any
 
 from benday.base.config_files import read_config, require_repeatable
 from benday.base.console import say
-from benday.base.errors import InputError
 from benday.base.files import PathLike
 from benday.base.progress import activity, is_showing, is_watched, showing
 from benday.distributed.ranks import Ranks
@@ -36,7 +35,7 @@ from benday.training.optimizers.standard import Optimizer
 
 def finetune(
     job: Job,
-    output: PathLike | None = None,
+    output: PathLike,
     *,
     epochs: int | None = None,
     steps: int | None = None,
@@ -78,9 +77,7 @@ def finetune(
     user_functions = UserFunctions(callbacks)
     options = _with_config(job, config, given | options | {"callbacks": user_functions.functions or None})
     options.pop("callbacks", None)  # a run.toml has this key if a callback stopped its run
-    output = options.pop("output", None)
-    if output is None:
-        raise InputError("finetune has no output. Name the file or the folder to write.")
+    del options["output"]
 
     settings, trainer_options = split_options(options)
     ranks = Ranks(replicas_of(trainer_options["replicas"]))
