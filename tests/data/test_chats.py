@@ -95,7 +95,7 @@ def test_a_rendered_example_is_no_prompt(column):
 @pytest.mark.parametrize(
     ("row", "message"),
     [
-        ({"question": "a", "text": "Q: a A: b", "answer": "b"}, "ends with each row's answer"),
+        ({"ask": "a", "text": "Q: a A: b", "answer": "b"}, "ends with each row's answer"),
         ({"instruction": "Shorten.", "text": "a b c", "output": "a"}, "both an instruction and a text"),
     ],
 )
@@ -189,17 +189,14 @@ def test_rejected_rows_are_left_out(column, values):
         ({"prompt": turns([{"type": "image", "text": None}]), "completion": "b"}, "not text, such as an image"),
         ({"prompt": "a", "completion": [{"item": "pear"}]}, "write that as a string"),
         ({"prompt": "a", "completion": [turn("assistant", "b", weight=0.5)]}, "'weight' is 0.5"),
-        ({"prompt": "a", "completion": [turn("assistant", "b", function_call={"name": "f"})]}, "tool call"),
         ({"prompt": "a", "completion": "b", "label": 0}, "may hold classes"),
         ({"prompt": "a", "completion": "b", "label": "bad"}, "may hold classes"),
         ({"prompt": "a", "completion": "b", "label": "no"}, "may hold classes"),
         ({"prompt": "a", "completion": "b", "weight": 0.5}, "line 2.*'weight' is 0.5"),
         ({"prompt": "a", "completion": "b", "loss_mask": [0, 1]}, "whole or not at all"),
         ({"prompt": "a", "completion": turns("b", "c")}, "neither an answer nor the row's prompt"),
-        ({"prompt": "a", "completion": [turn("assistant", "It is 4", thinking="4")]}, "drops an answer's 'thinking'"),
         ({"prompt": "a", "completion": [turn("assistant", [{"text": "b", "train": False}])]}, "marks parts"),
         ({"prompt": "<image>", "completion": "b", "images": ["a.png"]}, "column 'images'"),
-        ({"prompt": "a", "completion": [turn("assistant", "b", thinking="c")]}, "drops an answer's 'thinking'"),
     ],
 )
 def test_a_doubtful_row_is_refused(row, message):

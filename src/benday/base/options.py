@@ -1,5 +1,7 @@
 """How a message names an option: as an argument for Python's users, and as a flag on the command line."""
 
+import shlex
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -24,3 +26,11 @@ def option(name: str, value: object = None) -> str:
         return bare if value is None else f"{name}={value!r}"
     flag = name.replace("_", "-")
     return f"--no-{flag}" if value is False else f"--{flag}" if value is None else f"--{flag} {value}"
+
+
+def command_with(**options: str) -> str:
+    """Return what to run next: the user's own command with these options added, or in Python the arguments to add."""
+    if not _names_flags:
+        return f"prepare(..., {', '.join(option(name, value) for name, value in options.items())})"
+    added = [word for name, value in options.items() for word in (option(name), value)]
+    return shlex.join(["benday", *sys.argv[1:], *added])

@@ -19,12 +19,21 @@ class AnswerFormat:
     closing: str  # such as a space
     #: The template's own token, or else the model's end token. None if there is neither.
     stop: int | None
+    #: What stands between the user's text and the answer in a finished conversation.
+    lead: str
 
-    def completion(self, answer: str) -> str:
-        """Return what the model is to write after the header for this answer, up to the token `stop`."""
-        if self.header.rstrip().endswith(THOUGHT_START) and THOUGHT_END in answer:
-            return answer.lstrip().removeprefix(THOUGHT_START).lstrip() + self.closing
-        return self.opening + answer + self.closing
+    def completion(self, prompt: str, answer: str) -> str:
+        """Return what the model is to write after the prompt for this answer, before `closing` and the token `stop`."""
+        if opens_thought(prompt) and THOUGHT_END in answer:
+            return answer.lstrip().removeprefix(THOUGHT_START).lstrip()
+        if opens_thought(self.header) and not opens_thought(prompt):  # as after a tool's result
+            return answer
+        has_own_thought = THOUGHT_END in self.opening and THOUGHT_END in answer
+        return answer if has_own_thought else self.opening + answer
+
+
+def opens_thought(prompt: str) -> bool:
+    return prompt.rstrip().endswith(THOUGHT_START)
 
 
 def _closing_token(after_answer: str, tokenizer: Tokenizer) -> int | None:
@@ -46,10 +55,10 @@ def answer_format(template: ChatTemplate, tokenizer: Tokenizer, end_token: int |
     header = template.render([question], awaits_answer=True).rpartition(QUESTION)[2]
     between, _, after = template.render([question, answer]).rpartition(QUESTION)[2].partition(ANSWER)
     opening = between.removeprefix(header) if between.startswith(header) else ""
-    if header.rstrip().endswith(THOUGHT_START) and THOUGHT_END not in opening:
+    if opens_thought(header) and THOUGHT_END not in opening:
         _, thought_end, gap = between.partition(THOUGHT_END)
         opening = thought_end + gap or f"\n{THOUGHT_END}\n\n"
     stop = _closing_token(after, tokenizer)
     if stop is None:
-        return AnswerFormat(header, opening, "", end_token)
-    return AnswerFormat(header, opening, after.partition(tokenizer.added_tokens[stop])[0], stop)
+        return AnswerFormat(header, opening, "", end_token, between)
+    return AnswerFormat(header, opening, after.partition(tokenizer.added_tokens[stop])[0], stop, between)

@@ -2,29 +2,32 @@
 
 import json
 import re
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from benday.base.errors import InputError
 from benday.base.options import option
-from benday.data.chat.answer_format import AnswerFormat, answer_format
-from benday.data.chat.template import ASSISTANT, TRAINING_DATE, ChatTemplate, Message
+from benday.data.chat.answer_format import THOUGHT_END, THOUGHT_START, AnswerFormat, answer_format
+from benday.data.chat.marks import (
+    KEEP_INDENT,
+    START,
+    Placement,
+    called_names,
+    has_texts,
+    placements,
+    shown_contents,
+    texts_of,
+)
+from benday.data.chat.messages import LEADING_THOUGHT, REASONING_KEYS, TOOL, calls_of
+from benday.data.chat.template import ASSISTANT, TRAINING_DATE, ChatTemplate, Message, Tool
+from benday.data.chat.template_arguments import ARGUMENTS
+from benday.data.chat.template_support import TemplateSupport
 from benday.data.processors.text import TextSettings
 
-#: Where templates look for an answer's reasoning, if it is not in the content.
-REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
-#: Unicode keeps these characters for a program's own use. The first three show where a template puts a text.
-START, NUMBER_END, END = "\ufdd1", "\ufdd2", "\ufdd3"
-MARKED_TEXT = re.compile(f"{START}(\\d+){NUMBER_END}([^{START}{END}]*){END}")
-#: Put before an indented answer, such as code, so that a template which trims its messages leaves the first line whole.
-KEEP_INDENT = "\ufdd4"
 INDENTED = re.compile(r"[\r\n]*(\t|  )")
-#: A word as a template would look for it in a message, such as <think> or /no_think.
-KEYWORD = re.compile(r"[</\[]([^\W\d]\w*)")
 
 
 @dataclass
@@ -47,31 +50,30 @@ class ChatRow:
         self._last_piece = text or self._last_piece
 
 
-def _marked(text: str, number: int) -> str:
-    return f"{START}{number}{NUMBER_END}{text}{END}"
+def _reasoning_of(message: Message) -> str:
+    """Return the reasoning that the message has beside its content, under whichever key the template reads."""
+    return next((text for key, text in texts_of(message).items() if key != "content"), "")
 
 
-def _texts_of(message: Message) -> dict[str, str]:
-    """Return the message's texts by their keys, in the order in which templates write them."""
-    texts = {key: message.get(key) for key in (*REASONING_KEYS, "content")}
-    return {key: text for key, text in texts.items() if isinstance(text, str) and text.strip()}
+def _has_thought(message: Message) -> bool:
+    thought = LEADING_THOUGHT.match(message["content"] or "")
+    return bool(_reasoning_of(message) or (thought and thought[1].strip()))
 
 
-def _texts_at_marks(rendered: str) -> dict[int, str]:
-    """Return the rendered text that follows each message's opening mark or precedes its closing one."""
-    parts = re.split(f"([{START}{END}])(\\d+){NUMBER_END}", rendered)
-    texts, marks, positions = parts[::3], parts[1::3], parts[2::3]
-    numbers: dict[int, set[int]] = {}
-    for number, (mark, position) in enumerate(zip(marks, positions, strict=True)):
-        numbers.setdefault(int(position), set()).add(number + 1 if mark == START else number)
-    return {position: " ".join(texts[number] for number in sorted(own)) for position, own in numbers.items()}
+def _dropped(subject: str, remedy: str) -> InputError:
+    return InputError(
+        f"The model's chat template drops {subject}. {remedy}, or give {option('tokenizer')} another template's folder."
+    )
 
 
 class ChatEncoder:
-    """Tokenizes conversations with a chat template, into training rows or into a prompt for generation."""
+    """Tokenizes conversations with a chat template, into training rows or into a prompt for generation.
+
+    It takes messages as `read_message` returns them.
+    """
 
     def __init__(self, template: ChatTemplate, settings: TextSettings) -> None:
-        self._template, self._settings = template, settings
+        self._template, self._settings, self._support = template, settings, TemplateSupport(template)
 
     @cached_property
     def format(self) -> AnswerFormat:
@@ -88,88 +90,124 @@ class ChatEncoder:
             )
         return stop
 
-    def prompt_ids(self, messages: Sequence[Message]) -> list[int]:
+    def prompt_ids(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> list[int]:
         """Return the tokens after which the model is to write its next answer."""
-        return self._settings.loaded.ids_after("", self._prompt(self._escaped(messages), datetime.now()))
+        messages, tools = self._support.adapted(self._escaped(messages)), self._escaped(tools)
+        return self._settings.loaded.ids_after("", self._prompt(messages, tools, datetime.now()))
 
-    def training_rows(self, messages: Sequence[Message], learned: Sequence[int]) -> list[ChatRow]:
+    def training_rows(
+        self, messages: Sequence[Message], learned: Sequence[int], tools: Sequence[Tool] = ()
+    ) -> list[ChatRow]:
         """Return rows that score the messages at the positions `learned`, with the tokens that end them.
 
         That is one row, unless the template rewrites or drops earlier text as a conversation goes on.
         """
-        messages = self._escaped(messages)
+        escaped, tools = self._escaped(messages), self._escaped(tools)
         for position in learned:
-            content = messages[position]["content"]
-            if self._stop in content:  # only an added token that is not special is left as it was
-                raise InputError(f"An answer holds {self._stop!r}, at which the model would stop. Take it out.")
-            if INDENTED.match(content):
-                messages[position]["content"] = KEEP_INDENT + content
-        text = self._render(messages)
-        pieces = self._pieces(text, messages, learned, trim=False) or self._pieces(text, messages, learned, trim=True)
+            self._require_no_stop(answer := escaped[position])
+            if INDENTED.match(answer["content"]):
+                answer["content"] = KEEP_INDENT + answer["content"]
+        messages = self._support.adapted(escaped)
+        pieces = self._pieces(messages, learned, tools)
         if pieces is None:
-            return list(self._rows_answer_by_answer(messages, learned))
+            return list(self._rows_answer_by_answer(messages, learned, tools))
         row = ChatRow(self._settings)
         for number, piece in enumerate(pieces):
             row.append(piece, is_scored=number % 2 == 1)
         return [row]
 
     def _escaped(self, value: Any) -> Any:
-        """Return a copy of the messages in which a special token's spelling will be read as plain text."""
+        """Return a copy of messages or tools in which a special token's spelling will be read as plain text."""
         if isinstance(value, str):
             return self._settings.loaded.escaped(value)
         if isinstance(value, dict):
-            return {key: item if key == "role" else self._escaped(item) for key, item in value.items()}
+            return {self._escaped(key): self._escaped(item) for key, item in value.items()}
         return list(map(self._escaped, value)) if isinstance(value, list | tuple) else value
 
-    def _render(self, messages: Sequence[Message], awaits_answer: bool = False, now: datetime = TRAINING_DATE) -> str:
-        return self._template.render(messages, awaits_answer, now).replace(KEEP_INDENT, "")
+    def _require_no_stop(self, answer: Message) -> None:
+        """Refuse an answer that spells its own end. Only an added token that is not special is left unescaped."""
+        texts = [*texts_of(answer).values(), *(json.dumps(call, ensure_ascii=False) for call in calls_of(answer))]
+        if any(self._stop in text for text in texts):
+            raise InputError(f"An answer holds {self._stop!r}, at which the model would stop. Take it out.")
 
-    def _pieces(self, text: str, messages: Sequence[Message], learned: Sequence[int], trim: bool) -> list[str] | None:
-        """Split the conversation's `text` into context and answers, which alternate. It takes one more rendering.
+    def _render(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Tool],
+        awaits_answer: bool = False,
+        now: datetime = TRAINING_DATE,
+    ) -> str:
+        return self._template.render(messages, awaits_answer, now, tools).replace(KEEP_INDENT, "")
 
-        Return None unless the text has each message once, whole and in order, and each answer in the usual format.
-        `trim` is a guess at whether the template trims the messages.
+    def _has(self, rendered: str, texts: Sequence[str]) -> bool:
+        return has_texts(rendered, texts, self._template.source)
+
+    # The usual way, which renders a conversation twice however long it is
+
+    def _pieces(self, messages: Sequence[Message], learned: Sequence[int], tools: Sequence[Tool]) -> list[str] | None:
+        """Split the conversation's text into context and answers, which alternate.
+
+        Return None unless the text has everything once, whole and in order, and each answer in the usual format.
         """
-        marked_messages, expected = [], []
-        for position, message in enumerate(messages):
-            texts = {key: own.strip() if trim else own for key, own in _texts_of(message).items()}
-            marked_messages.append({**message, **{key: _marked(own, position) for key, own in texts.items()}})
-            expected += [(str(position), own.replace(KEEP_INDENT, "")) for own in texts.values()]
-        parts = MARKED_TEXT.split(self._render(marked_messages))
-        gaps, positions, contents = parts[::3], parts[1::3], parts[2::3]
-        del parts[1::3]
-        if list(zip(positions, contents, strict=True)) != expected or "".join(parts) != text:
+        if tools and self._support.moves_tools:
             return None
-
-        # For each message, the template's text before it and after it, as their starts in `text` and their content.
-        before: dict[int, tuple[int, str]] = {}
-        after: dict[int, tuple[int, str]] = {}
-        offset = 0
-        for number, position in enumerate(map(int, positions)):
-            before.setdefault(position, (offset, gaps[number]))
-            offset += len(gaps[number]) + len(contents[number])
-            after[position] = offset, gaps[number + 1]
-
-        bounds, ending = [0], self.format.closing + self._stop
+        render = partial(self._render, tools=tools)
+        text = render(messages)
+        placed = placements(render, messages, text, trim=False) or placements(render, messages, text, trim=True)
+        if not placed:
+            return None
+        bounds = [0]
         for position in learned:
-            (start, gap), (end, following) = before[position], after[position]
-            follows_user = position - 1 in after and messages[position - 1]["role"] == "user"
-            header = self.format.header if follows_user else gap.removesuffix(self.format.opening)
-            if not gap.startswith(header) or not following.startswith(ending):
+            start, end = self._answer_start(messages, placed, position), self._answer_end(messages, placed, position)
+            if start is None or end is None or start < bounds[-1]:
                 return None
-            bounds += [start + len(header), end + len(ending)]
-        return [text[start:end] for start, end in zip(bounds, [*bounds[1:], len(text)], strict=True)]
+            bounds += [start, end]
+        pieces = [text[start:end] for start, end in zip(bounds, [*bounds[1:], len(text)], strict=True)]
+        return pieces if all(tool["function"]["name"] in pieces[0] for tool in tools) else None
 
-    def _rows_answer_by_answer(self, messages: Sequence[Message], learned: Sequence[int]) -> Iterator[ChatRow]:
+    def _answer_start(self, messages: Sequence[Message], placed: dict[int, Placement], position: int) -> int | None:
+        """Return where the generation prompt before an answer would end, if the text before it is such a prompt."""
+        message, gap = messages[position], placed[position].before
+        previous_role = messages[position - 1]["role"] if position - 1 in placed else None
+        header: str | None
+        if previous_role == "user":
+            header = self.format.header
+        elif previous_role == TOOL:
+            header = self._support.header_after_result
+        elif calls_of(message) or _reasoning_of(message):  # the gap also has the start of those
+            return None
+        else:
+            header = gap.removesuffix(self.format.opening)
+        if header is None or not gap.startswith(header):
+            return None
+        if header.rstrip().endswith(THOUGHT_END) and _has_thought(message):
+            return None
+        return placed[position].start - len(gap) + len(header)
+
+    def _answer_end(self, messages: Sequence[Message], placed: dict[int, Placement], position: int) -> int | None:
+        """Return where the token that ends an answer ends, if it is where it should be."""
+        _, _, end, gap = placed[position]
+        if not calls_of(messages[position]):
+            ending = self.format.closing + self._stop
+            return end + len(ending) if gap.startswith(ending) else None
+        arguments, stop, _ = gap.partition(self._stop)
+        gap_has_other_messages = position + 1 < len(messages) and position + 1 not in placed
+        return end + len(arguments) + len(stop) if stop and not gap_has_other_messages else None
+
+    # The way that works for any template, and renders each answer's own prompt
+
+    def _rows_answer_by_answer(
+        self, messages: Sequence[Message], learned: Sequence[int], tools: Sequence[Tool]
+    ) -> Iterator[ChatRow]:
         """Put each answer after its own generation prompt. It joins the row before if that row starts its prompt."""
         row, row_text, rest = ChatRow(self._settings), "", ""
         for position in learned:
-            prompt = self._prompt(messages[:position], TRAINING_DATE) if position else self._first_header()
+            prompt = self._prompt(messages[:position], tools, TRAINING_DATE) if position else self._first_header(tools)
             if not prompt.startswith(row_text):
                 row.append(rest, is_scored=False)
                 yield row
                 row, row_text = ChatRow(self._settings), ""
-            answer, rest = self._answer(messages[: position + 1], prompt)
+            answer, rest = self._answer(messages[: position + 1], tools, prompt)
             row.append(prompt[len(row_text) :], is_scored=False)
             has_room = len(row.ids) < self._settings.max_length
             row.append(answer, is_scored=True)
@@ -179,62 +217,74 @@ class ChatEncoder:
         row.append(rest, is_scored=False)
         yield row
 
-    def _first_header(self) -> str:
+    def _first_header(self, tools: Sequence[Tool]) -> str:
         """Return the text before an answer that opens its conversation. Few templates can render no message at all."""
-        text = self._render([{"role": ASSISTANT, "content": START}])
+        text = self._render([{"role": ASSISTANT, "content": START}], tools)
         return text.partition(START)[0].removesuffix(self.format.opening)
 
-    def _prompt(self, messages: Sequence[Message], now: datetime) -> str:
-        """Return the generation prompt, and refuse if the template drops a message from it."""
-        marked_messages = [
-            {**message, "content": _marked(message["content"], position) + f"{position}{NUMBER_END}"}
-            if "content" in _texts_of(message)
-            else message
-            for position, message in enumerate(messages)
-        ]
-        marked = self._render(marked_messages, awaits_answer=True, now=now)
-        shown = _texts_at_marks(marked)
-        prompt = self._render(messages, awaits_answer=True, now=now)
+    def _prompt(self, messages: Sequence[Message], tools: Sequence[Tool], now: datetime) -> str:
+        """Return the generation prompt, and refuse if the template drops a message, a tool or a call from it."""
+        render = partial(self._render, tools=tools, awaits_answer=True, now=now)
+        prompt, shown = render(messages), shown_contents(render, messages)
         for position, message in enumerate(messages):
-            if "content" not in _texts_of(message):
+            if "content" not in texts_of(message):
                 continue
             # Templates leave out the reasoning of earlier answers on purpose.
             is_kept = message["role"] == ASSISTANT or self._has(shown.get(position, ""), [message["content"]])
             if position not in shown or not is_kept:
-                raise InputError(
-                    f"The model's chat template drops the {message['role']} message {message['content'][:40]!r}, or a "
-                    f"part of it. Move that text into a user message, or give {option('tokenizer')} another "
-                    "template's folder."
-                )
+                subject = f"the {message['role']} message {message['content'][:40]!r}, or a part of it"
+                raise _dropped(subject, "Move that text into a user message")
+        names = [tool["function"]["name"] for tool in tools]
+        names += [name for message in messages for name in called_names(message)]
+        if not self._has(prompt, names):
+            raise _dropped("a tool or a tool call of this conversation", "Remove the row")
         return prompt
 
-    def _answer(self, messages: Sequence[Message], prompt: str) -> tuple[str, str]:
+    def _answer(self, messages: Sequence[Message], tools: Sequence[Tool], prompt: str) -> tuple[str, str]:
         """Return what the model is to write after `prompt` for the last message, and what the template adds to that."""
-        text, texts = self._render(messages), _texts_of(messages[-1])
-        answer, stop, rest = text.removeprefix(prompt).partition(self._stop)
-        thoughts = {own for key, own in texts.items() if key != "content"}  # some files repeat one under two keys
-        is_whole = self._has(answer, [texts["content"], *sorted(thoughts)])
-        if text.startswith(prompt) and stop and is_whole:
-            return answer + stop, rest
-
-        content = texts.pop("content").replace(KEEP_INDENT, "")
-        if texts:
+        message = messages[-1]
+        if prompt.rstrip().endswith(THOUGHT_END) and _has_thought(message):
             raise InputError(
-                f"The model's chat template drops an answer's {next(iter(texts))!r}. Put that text into the answer's "
-                "content, or remove the key."
+                "An answer has reasoning, and the chat template has thinking turned off. Set enable_thinking to true "
+                f"with {option(ARGUMENTS)}, or take the reasoning out."
             )
-        return self.format.completion(content) + self._stop, ""
+        text = self._render(messages, tools)
+        if text.startswith(prompt) and (answer := self._whole_answer(text.removeprefix(prompt), message)):
+            return answer, text[len(prompt) + len(answer) :]
 
-    def _has(self, rendered: str, texts: Sequence[str]) -> bool:
-        """Return whether `rendered` has all of a message's texts, but for white space and the template's keywords."""
-        keywords = set(KEYWORD.findall(self._template.source))
-        needed = Counter[str]()
-        for text in sorted(texts, key=len, reverse=True):  # a short text may also be a part of a longer one
-            text = text.replace(KEEP_INDENT, "").strip()
-            spellings = (text, json.dumps(text, ensure_ascii=False)[1:-1])
-            if found := next((spelling for spelling in spellings if spelling in rendered), None):
-                rendered = rendered.replace(found, " ", 1)
-            else:
-                plain = KEYWORD.sub(lambda match: " " if match[1] in keywords else match[0], text)
-                needed.update(re.findall(r"\w+", plain))
-        return needed <= Counter(re.findall(r"\w+", rendered))
+        # The finished conversation does not go on from the prompt, so the answer is put together from its parts.
+        thought = ""
+        if reasoning := _reasoning_of(message):
+            if self._support.reasoning_key and THOUGHT_END not in self._template.source:
+                raise _dropped("an answer's reasoning", "Put that text into the answer's content")
+            thought = f"{THOUGHT_START}\n{reasoning.strip()}\n{THOUGHT_END}\n\n"
+        if calls_of(message):
+            return self._calling_answer(message, tools, prompt, thought), ""
+        completion = self.format.completion(prompt, thought + message["content"].replace(KEEP_INDENT, ""))
+        return completion + self.format.closing + self._stop, ""
+
+    def _whole_answer(self, text: str, message: Message) -> str | None:
+        """Return the start of `text` up to the token that ends the answer, if that has all of the message."""
+        answer, stop, _ = text.partition(self._stop)
+        if not stop and calls_of(message):  # some templates end a call with a token of its own
+            answer, tokenizer = answer.rstrip(), self._settings.loaded
+            has_own_end = answer.endswith(tuple(tokenizer.added_tokens[token] for token in tokenizer.special_ids))
+            stop = "" if has_own_end else self._stop
+        elif not stop and _reasoning_of(message) and answer.endswith(message["content"].strip()):
+            stop = self._stop  # the template closes an answer with nothing
+        elif not stop:
+            return None
+        return answer + stop if self._has(answer, [*texts_of(message).values(), *called_names(message)]) else None
+
+    def _calling_answer(self, message: Message, tools: Sequence[Tool], prompt: str, thought: str) -> str:
+        """Return an answer with tool calls, as the template writes it after a question of its own."""
+        message = {key: value for key, value in message.items() if key not in REASONING_KEYS}
+        text = self._render([{"role": "user", "content": START}, message], tools).partition(START)[2]
+        lead, header = self.format.lead, self.format.header
+        if text.startswith(lead) and (answer := self._whole_answer(text.removeprefix(lead), message)):
+            return self.format.completion(prompt, thought + answer)
+        if text.startswith(header) and (answer := self._whole_answer(text.removeprefix(header), message)):
+            return thought + answer
+        raise _dropped(
+            "the text or a tool call of an answer that has calls", "Give each answer either a text or a single call"
+        )

@@ -11,8 +11,11 @@ from benday.base.options import option
 from benday.data.chat.template_sandbox import render_in_sandbox
 
 Message = Mapping[str, Any]
+#: The JSON schema of a function that the assistant may call, in OpenAI's form.
+Tool = Mapping[str, Any]
 ASSISTANT = "assistant"
 TEMPLATE = "chat_template"
+TOOL_USE_FILE = "additional_chat_templates/tool_use.jinja"
 #: For prompts and completions, where a model has none of its own.
 PLAIN_TEMPLATE = (
     "{{ bos_token if bos_token != eos_token }}{% for each in messages %}"
@@ -25,14 +28,28 @@ SECONDS, SECONDS_PER_MESSAGE = 2.0, 0.01
 CHARACTERS, CHARACTERS_PER_CHARACTER = 10_000_000, 10
 
 
-def _source_in(files: Mapping[str, bytes], own: Mapping[str, Any]) -> Any:
-    """Return the template from the first of transformers' three places that has one."""
-    if source := files.get(f"{TEMPLATE}.jinja", b"").decode("utf-8-sig"):
-        return source.replace("\r\n", "\n")
+def _text_of(content: bytes) -> str:
+    return content.decode("utf-8-sig").replace("\r\n", "\n")
+
+
+def _sources_in(files: Mapping[str, bytes], own: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the templates by their names, from the first of transformers' three places that has any."""
+    if source := _text_of(files.get(f"{TEMPLATE}.jinja", b"")):
+        return {"default": source, "tool_use": _text_of(files.get(TOOL_USE_FILE, b""))}
     given = json.loads(files.get(f"{TEMPLATE}.json", b"{}")).get(TEMPLATE) or own.get(TEMPLATE)
     if isinstance(given, list):
-        given = {entry["name"]: entry["template"] for entry in given}
-    return given.get("default") if isinstance(given, dict) else given
+        return {entry["name"]: entry["template"] for entry in given}
+    return given if isinstance(given, dict) else {"default": given}
+
+
+def _source_in(files: Mapping[str, bytes], own: Mapping[str, Any]) -> Any:
+    """Return the model's template. If it has a second one for conversations with tools, the two become one."""
+    sources = _sources_in(files, own)
+    if not sources.get("default") or not sources.get("tool_use"):
+        return sources.get("default")
+    # Jinja leaves out a line break at the end of a template, and one after a tag.
+    default, tool_use = (sources[name].removesuffix("\n") for name in ("default", "tool_use"))
+    return "{% if tools %}\n" + tool_use + "{% else %}\n" + default + "{% endif %}"
 
 
 @dataclass
@@ -40,7 +57,8 @@ class ChatTemplate:
     """The source of a Jinja chat template, with the special tokens that it may refer to."""
 
     source: str
-    tokens: dict[str, str] = field(default_factory=dict)  # such as bos_token, which a template may use
+    #: The variables that it gets beside a conversation: bos_token and the like, and a row's own template arguments.
+    tokens: dict[str, Any] = field(default_factory=dict)
 
     @staticmethod
     def among(files: Mapping[str, bytes], own: Mapping[str, Any]) -> "ChatTemplate | None":
@@ -58,13 +76,20 @@ class ChatTemplate:
         tokens = {key: value for key, value in named.items() if key.endswith("_token") and isinstance(value, str)}
         return ChatTemplate(source, tokens)
 
-    def render(self, messages: Sequence[Message], awaits_answer: bool = False, now: datetime = TRAINING_DATE) -> str:
+    def render(
+        self,
+        messages: Sequence[Message],
+        awaits_answer: bool = False,
+        now: datetime = TRAINING_DATE,
+        tools: Sequence[Tool] = (),
+    ) -> str:
         """Return the conversation's text. It has all its special tokens, so the tokenizer must add none."""
-        variables = self.tokens | {
+        variables = {
+            "documents": None,
+            **self.tokens,
             "messages": messages,
             "add_generation_prompt": awaits_answer,
-            "tools": None,
-            "documents": None,
+            "tools": list(tools) or None,
             "strftime_now": now.strftime,
         }
         size = sum(len(value) for message in messages for value in message.values() if isinstance(value, str))

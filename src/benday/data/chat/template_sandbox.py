@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NoReturn
 
-from jinja2 import Template, TemplateError, nodes, pass_context
+from jinja2 import Template, TemplateError, meta, nodes, pass_context
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.runtime import Context
@@ -120,17 +120,33 @@ def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
-@lru_cache(4)
-def _compiled(source: str) -> Template:
-    if len(source) > MAX_SOURCE_LENGTH:
-        raise TemplateError(f"it has {len(source):,} characters, and may have {MAX_SOURCE_LENGTH:,}")
+def _environment() -> _Sandbox:
     extensions = [loopcontrols, _GenerationTag]
     environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=extensions, finalize=_sized)
     environment.filters |= {"tojson": _to_json, "_timed": _timed, "_sized": _sized, "_sized_argument": _sized_argument}
     environment.globals["raise_exception"] = _raise_exception
     del environment.globals["lipsum"]  # its loops are Python's, which no limit reaches
-    tree = _AddChecks().visit(environment.parse(source))
-    return environment.from_string(tree.set_environment(environment))
+    return environment
+
+
+def _checked_tree(source: str, environment: _Sandbox) -> nodes.Template:
+    if len(source) > MAX_SOURCE_LENGTH:
+        raise TemplateError(f"it has {len(source):,} characters, and may have {MAX_SOURCE_LENGTH:,}")
+    tree: nodes.Template = _AddChecks().visit(environment.parse(source))
+    tree.set_environment(environment)
+    return tree
+
+
+@lru_cache(8)
+def _compiled(source: str) -> Template:
+    environment = _environment()
+    return environment.from_string(_checked_tree(source, environment))
+
+
+@lru_cache(8)
+def variables_read(source: str) -> frozenset[str]:
+    """Return the names that the template may take from its caller. A damaged template may raise any exception."""
+    return frozenset(meta.find_undeclared_variables(_checked_tree(source, _environment())))
 
 
 def render_in_sandbox(source: str, variables: Mapping[str, Any], seconds: float, max_length: int) -> str:

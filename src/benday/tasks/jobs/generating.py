@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from benday.base.errors import InputError
 from benday.base.files import PathLike
 from benday.base.options import option
-from benday.data.chat.conversations import content_text
+from benday.data.chat.messages import content_text
 from benday.data.chat.template import Message
 from benday.formats.onnx.reading import Source
 from benday.generation.sampling import Sampling
