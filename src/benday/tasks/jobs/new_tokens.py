@@ -15,6 +15,7 @@ from benday.data.collation.ragged import RaggedRows
 from benday.data.collation.texts import TOKEN_LABELS, TOKENS
 from benday.data.processors.tokenizer import Tokenizer
 from benday.generation.logits_processors import LogitsProcessors
+from benday.ir.encodings import EncodedMatrix
 from benday.ir.types import FLOAT32, Array
 from benday.models.adapters import LinearLayer, TokenRows
 from benday.models.model import Model
@@ -58,8 +59,8 @@ def with_new_tokens_trainable(
     tokenizer = task_config.text.loaded
     scored = {token for token in _scored_tokens(training, tokenizer) if token < head.shape[1]}
     tokens = set[int]()
-    if head.is_stored_plainly:
-        table = model.arrays[head.weight] if head.is_transposed else model.arrays[head.weight].T
+    if head.is_stored_plainly or head.weight in model.encodings:
+        table = model.matrix(head.weight) if head.is_transposed else model.arrays[head.weight].T
         tokens.update(_untrained(table, sorted(scored & tokenizer.added_tokens.keys())))
     stop = taught_stop_token(task_config)
     is_known = stop in known_stops if known_stops else stop == task_config.text.special("end")
@@ -79,7 +80,7 @@ def _scored_tokens(training: Dataset, tokenizer: Tokenizer) -> set[int]:
     return set(np.unique(cast(RaggedRows, training.arrays[TOKENS]).ids).tolist()) - never_predicted
 
 
-def _untrained(table: Array, tokens: list[int]) -> list[int]:
+def _untrained(table: Array | EncodedMatrix, tokens: list[int]) -> list[int]:
     """Return those of the tokens whose row is nearly zero, or nearly that of another token."""
     if not tokens:
         return []
