@@ -20,7 +20,7 @@ from benday.ir.arrays import read_only
 from benday.ir.encodings import EncodedMatrix, Encoding
 from benday.ir.network import Network, Signature
 from benday.ir.types import FLOAT32, Array, Type
-from benday.models.adapters import ArrayOf, Factors, LinearLayer, Quantized, Targets, TokenRows
+from benday.models.adapters import ArrayOf, Factors, LinearLayer, Quantized, Targets, TokenRows, checked_dropout
 from benday.models.onnx.labels import Classifier
 from benday.models.onnx.lora import merge_adapters
 from benday.models.onnx.roles import write_roles
@@ -205,7 +205,9 @@ class Model(ABC):
     # Adapters and quantization
 
     @abstractmethod
-    def with_adapters(self, rank: int, alpha: float, targets: Targets, spared: Collection[str], seed: int) -> Self:
+    def with_adapters(
+        self, rank: int, alpha: float, targets: Targets, spared: Collection[str], seed: int, dropout: float = 0
+    ) -> Self:
         """Return a model whose parameters are new LoRA adapters, `spared`, and any trainable token rows."""
 
     @abstractmethod
@@ -323,9 +325,14 @@ def require_model(model: Model) -> Model:
     return model
 
 
-def lora(model: Model, *, rank: int = 8, alpha: float = 16, targets: Targets = None, seed: int = 0) -> Model:
-    """Return a model whose only parameters are low-rank adapters. `Trainer.export` merges them into the weights."""
-    return require_model(model).with_adapters(rank, alpha, targets, (), seed)
+def lora(
+    model: Model, *, rank: int = 8, alpha: float = 16, dropout: float = 0, targets: Targets = None, seed: int = 0
+) -> Model:
+    """Return a model whose only parameters are low-rank adapters. `Trainer.export` merges them into the weights.
+
+    In training, each adapter sees its layer's input through `dropout`, as in PEFT.
+    """
+    return require_model(model).with_adapters(rank, alpha, targets, (), seed, checked_dropout(dropout))
 
 
 def quantize(model: Model, *, bits: int = 4, block: int = 32) -> Model:

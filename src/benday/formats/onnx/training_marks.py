@@ -12,15 +12,15 @@ import onnx
 
 from benday.base.errors import ModelError
 from benday.formats.onnx.graph import OnnxGraph
-from benday.formats.onnx.protos import metadata_of, replace_all, set_metadata
+from benday.formats.onnx.protos import all_nodes, metadata_of, replace_all, set_metadata
 
 KEY, VERSION = "benday.training", 1
 
 
 def mark_nodes(onnx_graph: OnnxGraph, marks: Mapping[str, Mapping[str, object]]) -> None:
     """Give the nodes with those first outputs a mark with those settings."""
-    for node in onnx_graph.graph.node:
-        if node.output[0] in marks:
+    for node in all_nodes(onnx_graph.graph.node):
+        if node.output and node.output[0] in marks:
             set_metadata(node, KEY, json.dumps({"version": VERSION, **marks[node.output[0]]}))
 
 

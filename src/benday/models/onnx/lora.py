@@ -11,12 +11,15 @@ from benday.formats.onnx.editing import insert_nodes, split_fused_gemms
 from benday.formats.onnx.graph import OnnxGraph, Role
 from benday.formats.onnx.nodes import FileNode, NewNode
 from benday.formats.onnx.records import read_record, remove_record, trusting, write_record
+from benday.formats.onnx.training_marks import mark_nodes
 from benday.ir.types import Array, is_float, widened
 from benday.models.adapters import LORA_BASE, Factors, LoraSettings, joined_by_module, nothing_to_adapt, targeted_layers
 from benday.models.onnx.layers import Layer, is_read_elsewhere, linear_layers, module_names, usual_layers
 from benday.models.onnx.token_rows import attach_token_rows, merge_token_rows, token_rows_of, without_token_rows
 
 KEY, VERSION = "benday.lora", 1
+#: From this opset on, Dropout takes its ratio as an input and not as an attribute.
+RATIO_AS_INPUT = 12
 
 
 @dataclass
@@ -29,6 +32,7 @@ class Adapter:
     scale: float
     transposed: bool  # the weight is stored as [outputs, inputs]
     sums: list[str]  # the outputs of the Add nodes that join it to each layer
+    dropout: float = 0  # on the adapter's input, in training
 
     @property
     def module(self) -> str:
@@ -41,7 +45,8 @@ def _recorded(onnx_graph: OnnxGraph) -> tuple[list[str], list[Adapter]]:
     with trusting(KEY):
         adapters = [Adapter(**entry) for entry in record["adapters"]]
         for adapter in adapters:
-            adapter.scale, adapter.sums = float(adapter.scale), list(map(str, adapter.sums))
+            adapter.scale, adapter.dropout = float(adapter.scale), float(adapter.dropout)
+            adapter.sums = list(map(str, adapter.sums))
             if adapter.weight and not {adapter.weight, adapter.down, adapter.up} <= set(onnx_graph.roles):
                 adapter.weight = None
         return list(map(str, record["base"])), adapters
@@ -79,6 +84,7 @@ def add_adapters(
     targets: Iterable[str] | str | None,
     spared: Collection[str] = (),
     seed: int = 0,
+    dropout: float = 0,
 ) -> OnnxGraph:
     """Return a copy with LoRA adapters, whose parameters are those, `spared`, and any trainable rows of tokens."""
     onnx_graph, settings = without_token_rows(source), LoraSettings.checked(rank, alpha, seed)
@@ -94,7 +100,7 @@ def add_adapters(
     for layer in layers:
         groups.setdefault((layer.weight, layer.is_transposed), []).append(layer)
     planned = [(group, settings.initial_factors(_stem(onnx_graph, group[0]), group[0])) for group in groups.values()]
-    _attach(onnx_graph, planned, spared)
+    _attach(onnx_graph, planned, spared, dropout)
     for rows in token_rows_of(source, source.arrays.__getitem__):
         attach_token_rows(onnx_graph, rows)
     return onnx_graph
@@ -129,7 +135,9 @@ def keep_unmerged(onnx_graph: OnnxGraph, weights: Collection[str]) -> None:
         )
 
 
-def _attach(onnx_graph: OnnxGraph, planned: list[tuple[list[Layer], Factors]], spared: Collection[str]) -> None:
+def _attach(
+    onnx_graph: OnnxGraph, planned: list[tuple[list[Layer], Factors]], spared: Collection[str], dropout: float
+) -> None:
     (base, adapters), taken = _recorded(onnx_graph), onnx_graph.all_tensor_names
     for name in set(onnx_graph.parameter_names) - set(spared):
         onnx_graph.roles[name] = replace(onnx_graph.roles[name], trains=False, reason=LORA_BASE)
@@ -138,23 +146,31 @@ def _attach(onnx_graph: OnnxGraph, planned: list[tuple[list[Layer], Factors]], s
         first, (down, up) = group[0], (fresh_name(f"{factors.module}.lora_{side}", taken) for side in "AB")
         for name, values in ((down, factors.down), (up, factors.up)):
             onnx_graph.add_initializer(name, values.astype(first.dtype, order="C"), Role(True, "a LoRA adapter"))
-        made = [_branch(layer, down, up, factors.scale, taken) for layer in group]
+        made = [_branch(layer, down, up, factors.scale, dropout, onnx_graph.opset or 0, taken) for layer in group]
         branches |= {nodes[-1].inputs[0]: nodes for nodes in made}
         weight, sums = first.weight if first.is_stored_plainly else None, [nodes[-1].output for nodes in made]
-        adapters.append(Adapter(weight, down, up, factors.scale, first.is_transposed, sums))
+        adapters.append(Adapter(weight, down, up, factors.scale, first.is_transposed, sums, dropout))
     insert_nodes(onnx_graph, branches)
+    dropouts = [node.output for nodes in branches.values() for node in nodes if node.op_type == "Dropout"]
+    mark_nodes(onnx_graph, {output: {} for output in dropouts})  # so that they drop in training alone
     write_adapters(onnx_graph, base, adapters)
 
 
-def _branch(layer: Layer, down: str, up: str, scale: float, taken: set[str]) -> list[NewNode]:
+def _branch(
+    layer: Layer, down: str, up: str, scale: float, dropout: float, opset: int, taken: set[str]
+) -> list[NewNode]:
     """Return the adapter's nodes that follow the layer's. They take over the name of its output."""
     node, nodes = layer.node, []
 
-    def add(op_type: str, *inputs: str, value: Array | None = None) -> str:
-        nodes.append(NewNode(op_type, inputs, fresh_name(f"{down}/{op_type}", taken), value))
+    def add(op_type: str, *inputs: str, value: Array | None = None, **attributes: float) -> str:
+        nodes.append(NewNode(op_type, inputs, fresh_name(f"{down}/{op_type}", taken), value, attributes))
         return nodes[-1].output
 
     x = add("Transpose", node.inputs[0]) if node.attribute("transA") else node.inputs[0]
+    if dropout and opset >= RATIO_AS_INPUT:
+        x = add("Dropout", x, add("Constant", value=np.array(dropout, np.float32)))
+    elif dropout:
+        x = add("Dropout", x, ratio=dropout)
     factor = np.array(scale * node.attribute("alpha", 1), layer.dtype)
     change = add("MatMul", add("Mul", add("MatMul", x, down), add("Constant", value=factor)), up)
     result, base = node.outputs[0], fresh_name(f"{down}/base", taken)

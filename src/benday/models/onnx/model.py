@@ -122,8 +122,10 @@ class OnnxModel(Model):
 
     # Adapters and quantization
 
-    def with_adapters(self, rank: int, alpha: float, targets: Targets, spared: Collection[str], seed: int) -> OnnxModel:
-        return OnnxModel(lora.add_adapters(self.onnx_graph, rank, alpha, targets, spared, seed))
+    def with_adapters(
+        self, rank: int, alpha: float, targets: Targets, spared: Collection[str], seed: int, dropout: float = 0
+    ) -> OnnxModel:
+        return OnnxModel(lora.add_adapters(self.onnx_graph, rank, alpha, targets, spared, seed, dropout))
 
     def adapters(self, array_of: ArrayOf) -> list[Factors]:
         return lora.factors_of(self.onnx_graph, array_of)

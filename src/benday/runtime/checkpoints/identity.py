@@ -13,6 +13,7 @@ from benday.formats.onnx.graph import OnnxGraph, Origin
 from benday.formats.onnx.structure import Structure, structure_of
 from benday.formats.pretrained import Pretrained
 from benday.models.model import Model
+from benday.models.modules.layers import lora_modules
 from benday.models.modules.model import ModuleModel
 from benday.models.onnx import lora, token_rows
 from benday.models.onnx.model import OnnxModel
@@ -63,7 +64,7 @@ def find_difference(stored: Identity, present: Identity) -> str | None:
     if stored.get("head") != present.get("head"):
         return "a model whose head has another pooling or scale"
     if stored.get("adapters") != present["adapters"]:
-        return "a model whose adapters have other settings, such as LoRA's alpha"
+        return "a model whose adapters have other settings, such as LoRA's alpha or dropout"
     return None
 
 
@@ -124,5 +125,14 @@ def _structure(model: OnnxGraph) -> Structure:
 def _adapter_settings(model: Model) -> dict[str, object]:
     """Return what decides the effect of the adapters and of the trainable token rows, beside their values."""
     scales = {name: float(scale) for name, scale in model.adapter_scales.items()}
-    dropout = float(model.pretrained.adapter_dropout) if model.pretrained and scales else 0.0
+    dropout = float(_adapter_dropout(model)) if scales else 0.0
     return {"scales": scales, "dropout": dropout, "tokens": model.trainable_tokens}
+
+
+def _adapter_dropout(model: Model) -> float:
+    """Return the dropout of a model's adapters. Where they differ, it is the largest."""
+    if model.pretrained:
+        return model.pretrained.adapter_dropout
+    if isinstance(model, ModuleModel):
+        return max(adapter.dropout for _, adapter in lora_modules(model.traced.module))
+    return max(adapter.dropout for adapter in lora.recorded_adapters(model.to_onnx()))
