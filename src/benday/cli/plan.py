@@ -78,13 +78,8 @@ def plan(
 
 
 def _refuse_idle_options(step: StepOptions, offload: Path | None, inference: bool) -> None:
-    of_any_run = (
-        *vars(CompilerOptions()),
-        "lora",
-        "lora_alpha",
-        "lora_targets",
-        "base_bits",
-    )  # those are part of the model
+    of_model = ("lora", "lora_alpha", "lora_targets", "base_bits")
+    of_any_run = (*vars(CompilerOptions()), *of_model)
     given = [name for name, usual in vars(StepOptions()).items() if getattr(step, name) not in (usual, [])]
     if offload:
         given.append("offload")

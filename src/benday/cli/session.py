@@ -16,6 +16,7 @@ from benday.loop.callbacks.results import summarize
 from benday.loop.callbacks.signals import SIGNALLED
 from benday.loop.finetuning import fit
 from benday.loop.run import Run
+from benday.models.exporting import format_named
 from benday.tasks.metrics.describing import describe_metrics, detail_lines
 
 CHOICES = {"step": "the step whose weights are kept", "bias": "the classifier's bias"}
@@ -74,6 +75,8 @@ def _print_result(run: Run, result: dict[str, Any], as_json: bool) -> None:
         is_earlier = result.get("best_step", run.position) != run.position
         kept = f", after step {result['best_step']:,}, whose weights are kept" if is_earlier else ""
         lines.append(f"Validation {describe_metrics(result['validation'])}{kept}.")
+        if result.get("written_loss") is not None:
+            lines.append(f"As written in {result['dtype']}, the validation loss is {result['written_loss']:.4f}.")
         lines += [*detail_lines(result["validation"]), *result["cautions"]]
         if chosen := " and ".join(CHOICES[key] for key in result["chosen_on_validation"]):
             lines.append(
@@ -85,4 +88,7 @@ def _print_result(run: Run, result: dict[str, Any], as_json: bool) -> None:
     if result["skipped_steps"]:
         lines.append(f"Skipped {result['skipped_steps']:,} steps that overflowed.")
     curve = f", and its loss curve to {result['curve']}" if "curve" in result else ""
-    print_text("\n".join([*lines, f"Wrote {result['output']} after {result['steps']:,} steps{curve}."]))
+    lines.append(f"Wrote {result['output']} after {result['steps']:,} steps{curve}.")
+    if advice := format_named(run.format).advice(run.output):
+        lines.append(advice)
+    print_text("\n".join(lines))

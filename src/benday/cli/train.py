@@ -25,7 +25,7 @@ from benday.loop.settings import communicator_of, split_options
 from benday.models.exporting import format_named
 from benday.models.loading import load
 from benday.models.pretrained.peft_writing import loading_advice
-from benday.tasks.jobs.preparing import prepare, setup_of
+from benday.tasks.jobs.preparing import Job, prepare, setup_of
 
 
 def train(
@@ -50,19 +50,23 @@ def train(
     as_json: options.Json = False,
     context: typer.Context,
 ) -> None:
-    """Train or fine-tune a model, and write the result as plain ONNX, or for transformers or PEFT.
+    """Train or fine-tune a model, and write it for transformers, PEFT, llama.cpp or an ONNX runtime.
 
     \b
-    benday train hf://distilbert/distilbert-base-uncased reviews.csv --format transformers -o tuned
+    benday train hf://distilbert/distilbert-base-uncased reviews.csv -o tuned
     benday train hf://distilbert/distilgpt2 notes.txt --task lm --lora 8 --format peft -o adapter
+    benday train hf://HuggingFaceTB/SmolLM2-135M-Instruct chats.jsonl --task chat -o tuned.gguf
     benday train resnet.onnx photos/ --task classify --memory-limit 1GiB -o tuned.onnx
     """
     ranks = _join_ranks(training.replicas)
     for_job, for_run = _route_options(training, step, context)
     settings, _ = split_options(for_run)
-    is_named, output = bool(output), output or Path(f"tuned{format_named(settings.format).suffix}")
+    is_named, output = bool(output), output or Path(f"tuned{format_named(settings.format or 'onnx').suffix}")
     data_files = [data, Path(training.validation)] if training.validation else [data]
-    context.with_resource(reserving_outputs(output, settings, data_files, ranks.replicas, may_replace=is_named))
+    with ranks.together():
+        base = load(model, repair=repair)
+    format = settings.output_format(output, base)
+    context.with_resource(reserving_outputs(output, format, settings, data_files, ranks.replicas, may_replace=is_named))
     if checkpoint := settings.named_checkpoint:
         with ranks.together():
             if ranks.is_leader:
@@ -71,14 +75,9 @@ def train(
             for_job["class_weights"] = False
 
     with ranks.together():
-        job = prepare(load(model, repair=repair), data, **for_job)
-    # `prepare` has not seen these, and run.toml needs them.
-    recorded = setup_of(job).arguments.given
-    recorded["model"] = model
-    if not repair:
-        recorded["repair"] = False
-    if step.plugin:
-        recorded["plugin"] = list(map(str, step.plugin))
+        job = prepare(base, data, **for_job)
+    del base  # the job may have quantized its weights
+    _record_loading(job, model, repair, step.plugin)
 
     try:
         run = build_run(job, output, for_run)
@@ -88,6 +87,16 @@ def train(
         say(f"note: {advice}")
     del job  # the trainer has its own copy of the weights
     fit_in_terminal(run, as_json)
+
+
+def _record_loading(job: Job, model: str, repair: bool, plugins: list[Path] | None) -> None:
+    """Add to the job's record what `prepare` has not seen, since it got a model that was loaded already."""
+    recorded = setup_of(job).arguments.given
+    recorded["model"] = model
+    if not repair:
+        recorded["repair"] = False
+    if plugins:
+        recorded["plugin"] = list(map(str, plugins))
 
 
 def _join_ranks(replicas: str | None) -> Ranks:

@@ -8,9 +8,9 @@ from typing import Annotated
 import typer
 
 from benday.cli import options
+from benday.cli.export import DtypeOption, FormatOption
 from benday.cli.options import Section, flag
 from benday.loop.schedules import DECAYS
-from benday.models.exporting import all_formats
 from benday.tasks.catalog import all_tasks
 
 
@@ -41,13 +41,8 @@ class TrainOptions:
             "the model as it is.",
         ),
     ] = None
-    format: Annotated[
-        str,
-        typer.Option(
-            metavar=f"[{'|'.join(all_formats())}]",
-            help="For a pretrained model also a folder that transformers loads, or one of adapters for PEFT.",
-        ),
-    ] = "onnx"
+    format: FormatOption = None
+    dtype: DtypeOption = None
     epochs: Annotated[
         int | None, typer.Option(min=1, help="Passes over the data. Default: 1, or more for a task with little data.")
     ] = None

@@ -1,6 +1,7 @@
 """From a prepared job and its options to a run that is ready to train."""
 
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,7 @@ from benday.tasks.jobs.preparing import Job, setup_of
 from benday.tasks.task import Defaults
 from benday.tasks.validation.evaluator import Evaluator
 from benday.tasks.validation.own_metrics import OwnMetrics
+from benday.tasks.validation.written import score_written
 from benday.training.losses.built_in import Loss
 
 
@@ -56,14 +58,19 @@ def build_run(job: Job, output: PathLike, options: Mapping[str, Any]) -> Run:
     has_trained_head = task.is_of_language or bool(task.name and validation and not setup.new_head)
 
     trainer = Trainer(job.model, job.loss, optimizer, **vars(trainer_settings))
+    has_own_loss = job.loss is not setup.loss
+    evaluator = Evaluator(trainer, setup.loss, trainer_settings, batching, ranks, has_own_loss)
+    format = settings.output_format(output, job.model)
     run = Run(
-        Evaluator(trainer, setup.loss, trainer_settings, batching, ranks, has_own_loss=job.loss is not setup.loss),
+        evaluator,
         training,
         validation,
         total_steps,
         changing_names=[*trainer.trainable, *job.model.statistics_names],
         output=Path(output),
-        format=settings.format,
+        format=format.name,
+        dtype=settings.dtype,
+        score_output=partial(score_written, Path(output), format, evaluator, job.loss, setup.validation, task),
         seed=setup.seed,
         task=task,
         peak_learning_rate=None if callable(learning_rate) else learning_rate,

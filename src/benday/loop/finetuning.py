@@ -51,6 +51,7 @@ def finetune(
     maximize: str | None = None,
     minimize: str | None = None,
     format: str | None = None,
+    dtype: str | None = None,
     checkpoint: PathLike | bool | None = None,
     log_dir: PathLike | None = None,
     enable: Iterable[str] | None = None,
@@ -84,7 +85,9 @@ def finetune(
     shows_progress = ranks.broadcast(is_watched() if progress is None else progress)
     with (
         showing(shows_progress and ranks.is_leader),
-        reserving_outputs(output, settings, setup_of(job).files, ranks.replicas),
+        reserving_outputs(
+            output, settings.output_format(output, job.model), settings, setup_of(job).files, ranks.replicas
+        ),
     ):
         try:
             run = build_run(job, output, options)

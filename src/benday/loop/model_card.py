@@ -97,6 +97,8 @@ def _results(run: Run, result: Mapping[str, Any]) -> Iterator[str]:
         ]
         yield f"| {name} | {' | '.join(cells)} |"
     yield ""
+    if result.get("written_loss") is not None:
+        yield from (f"As written in {result['dtype']}, the validation loss is {result['written_loss']:.4f}.", "")
     if classes := list(detail_lines({key: metrics[key] for key in ("classes", "confusion") if key in metrics})):
         yield from ("```text", *classes, "```", "")
     if result["chosen_on_validation"]:
@@ -114,7 +116,7 @@ def _training(run: Run, result: Mapping[str, Any]) -> Iterator[str]:
         "Batch size": run.batching.size,
         "Optimizer": type(run.trainer.optimizer).__name__,
         "Learning rate": run.schedule.summary,
-        "LoRA's rank": run.recipe.options.get("lora"),
+        "LoRA's rank": run.recipe.lora_rank,
         "Precision": run.evaluator.settings.precision,
         "Loss in the last epoch": f"{result['loss']:.4f}",
     }

@@ -15,7 +15,7 @@ from benday.loop.callbacks.autosave import precision_of_unfinished
 from benday.loop.callbacks.checkpointing import defaults_of_run
 from benday.loop.precision import usual_precision
 from benday.loop.settings import RunSettings
-from benday.models.exporting import TunedModel, format_named
+from benday.models.exporting import TunedModel
 from benday.models.model import Model
 from benday.runtime.training.packing import inner_tensors
 from benday.runtime.training.parameters import attach_loss, select_parameters
@@ -63,7 +63,8 @@ def resolve_options(
                 "Nothing would train: the loss depends on no trainable parameter. `benday inspect` says why each "
                 f"tensor is frozen, and {option('trainable')} names those to train."
             )
-        format_named(run.format).check(TunedModel(job.model, job.model.arrays.__getitem__, names.weights, ()), output)
+        untrained = TunedModel(job.model, job.model.arrays.__getitem__, names.weights, ())
+        run.output_format(output, job.model).check(untrained, output)
     if as_objective(loss).couples_rows:
         job.notes += _check_coupled_rows(settings, batching, ranks)
     return ResolvedOptions(settings, *_packed_if_possible(job, model, loss, settings, batching.size, passes))

@@ -9,12 +9,13 @@ from benday.base.errors import InputError
 from benday.base.files import PathLike, check_writable
 from benday.distributed.replicas import Replicas, together
 from benday.loop.settings import RunSettings
-from benday.models.exporting import format_named
+from benday.models.exporting import OutputFormat
 
 
 @contextmanager
 def reserving_outputs(
     output: PathLike,
+    format: OutputFormat,
     settings: RunSettings,
     data_files: Iterable[PathLike],
     replicas: Replicas | None,
@@ -27,7 +28,7 @@ def reserving_outputs(
             if not (replicas and replicas.rank):  # the other ranks write nothing, and may see other files
                 checkpoint_files: list[PathLike] = [checkpoint, f"{checkpoint}.best"] if checkpoint else []
                 logs = [settings.log_dir] if settings.log_dir else []
-                format_named(settings.format).check_path(output, spared=[*data_files, *checkpoint_files, *logs])
+                format.check_path(output, spared=[*data_files, *checkpoint_files, *logs])
                 claims.enter_context(claiming(output))
                 if not may_replace and os.path.lexists(output):
                     raise InputError(

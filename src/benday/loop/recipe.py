@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from benday.base.config_files import config_value, python_object
+from benday.formats.hub import is_on_hub
 from benday.loop.settings import RunSettings
 from benday.models.pretrained.sentences import MODULES
 from benday.runtime.training.settings import TrainerSettings
@@ -22,6 +23,7 @@ class Recipe:
     options: dict[str, Any] = field(default_factory=dict)  # as a config file holds them
     base_model: str | None = None  # its repository, if it is from the hub
     library: str = "transformers"  # the one that loads a merged model
+    lora_rank: int | None = None
 
 
 def recipe_of(job: Job, options: Mapping[str, Any], precision: str) -> Recipe:
@@ -53,4 +55,6 @@ def recipe_of(job: Job, options: Mapping[str, Any], precision: str) -> Recipe:
         library = "sentence-transformers"
     elif "pretrained_cfg" in source.config:
         library = "timm"
-    return Recipe(recorded, None if os.path.isabs(source.base) else source.base, library)
+    is_repository = not os.path.isabs(source.base) and not is_on_hub(source.base)  # a single file has a whole address
+    lora_rank = max((job.model.arrays[name].shape[1] for name in job.model.adapter_scales), default=None)
+    return Recipe(recorded, source.base if is_repository else None, library, lora_rank)

@@ -1,6 +1,7 @@
 """A run of training: what it is to do, and how far it has come."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -20,6 +21,7 @@ from benday.tasks.config.task_config import TaskConfig
 from benday.tasks.task import Task
 from benday.tasks.validation.evaluator import Evaluator
 from benday.tasks.validation.own_metrics import OwnMetrics
+from benday.tasks.validation.written import WrittenScore
 
 FEWEST_STEPS_BETWEEN_SCORES, STEPS_PER_VALIDATION_BATCH = 200, 3
 
@@ -39,6 +41,9 @@ class Run:
     changing_names: list[str]
     output: Path
     format: str = "onnx"
+    dtype: str | None = None  # of the written weights, if the user has chosen it
+    #: Loads the output and scores it, if writing has rounded its weights.
+    score_output: Callable[[], WrittenScore | None] | None = None
     seed: int = 0
     #: A run of a named task keeps its best weights, and draws its loss.
     task: Task = field(default_factory=lambda: Task(TaskConfig()))
@@ -59,6 +64,7 @@ class Run:
     losses: list[float] = field(default_factory=list)  # after a resume, only the latest
     last_outputs: dict[str, Array] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)  # about the run's past, for its result
+    written_score: WrittenScore | None = None
     checkpoint_path: Path | None = None
     signals: list[int] = field(default_factory=list)  # those that this rank has received
     stopped_by: int = 0  # the signal on which all ranks have agreed

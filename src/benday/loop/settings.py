@@ -15,6 +15,8 @@ from benday.base.options import option
 from benday.distributed.launchers import require_joined
 from benday.distributed.replicas import import_mpi
 from benday.loop.schedules import Schedule
+from benday.models.exporting import OutputFormat, format_for, format_named
+from benday.models.model import Model
 from benday.runtime.training.settings import TrainerSettings
 from benday.tasks.validation.own_metrics import MetricFunction
 from benday.training.optimizers.adaptive import Adadelta, Adagrad, Adamax, Lamb, RMSprop
@@ -29,7 +31,8 @@ OPTIMIZERS: dict[str, Any] = {
 class RunSettings:
     """How long a run is, how its learning rate moves, and what it writes. docs/runs.md describes each option."""
 
-    format: str = "onnx"
+    format: str | None = None
+    dtype: str | None = None
     epochs: int | None = None
     steps: int | None = None
     batch_size: int | None = None
@@ -57,6 +60,10 @@ class RunSettings:
             raise InputError(f"log_dir is {self.log_dir!r}. Give the path of a folder.")
         if self.maximize and self.minimize:
             raise InputError(f"One metric chooses the best step. Give {option('maximize')} or {option('minimize')}.")
+
+    def output_format(self, output: PathLike, model: Model) -> OutputFormat:
+        """Return the format in which the model is written: the one that is given, or the one that its name implies."""
+        return format_named(format_for(output, self.format, is_pretrained=bool(model.pretrained)), self.dtype)
 
     @property
     def named_checkpoint(self) -> Path | None:

@@ -15,7 +15,7 @@ from benday.models.pretrained.reading import can_build, read_pretrained
 
 
 def load(source: Source, *, repair: bool = True) -> Model:
-    """Load an ONNX model, a pretrained model or an adapter.
+    """Load an ONNX model, a GGUF file, a pretrained model or an adapter.
 
     `source` is a file, a folder, `hf://OWNER/REPO[@REVISION][/PATH]`, bytes or an `onnx.ModelProto`. `repair` undoes
     what exporters do to tied and equal weights.

@@ -30,9 +30,11 @@ class WriteResults(Callback):
         with run.ranks.together(), activity(f"Writing {run.output}"):
             if run.ranks.is_leader:
                 self._write(run)
+        run.written_score = run.ranks.broadcast(run.written_score)
 
     def _write(self, run: Run) -> None:
-        run.trainer.export(run.output, format=run.format, parameters=self._best.to_write(run))
+        run.trainer.export(run.output, format=run.format, dtype=run.dtype, parameters=self._best.to_write(run))
+        run.written_score = run.score_output() if run.score_output else None
         if run.output.is_dir():
             add_documents(run.output, documents_of(run, summarize(run)))
         if run.task.name:
@@ -62,6 +64,9 @@ def summarize(run: Run) -> dict[str, Any]:
         # What the validation set has decided about the written model flatters its metrics.
         choices = {"step": best_step != run.position, "bias": run.corrects_bias}
         result["chosen_on_validation"] = [choice for choice, was_made in choices.items() if was_made]
+    if run.written_score:
+        result |= {"dtype": run.written_score.dtype, "written_loss": run.written_score.loss}
+        result["cautions"] += run.written_score.warnings
     if run.patience:
         result["stopped_early"] = run.position < run.total_steps
     if run.chooses_best or run.task.name:

@@ -155,7 +155,7 @@ def _token_rows(model: ModuleModel, tensors: Mapping[str, Array], indices: Any) 
             tokens = [tokens for key, tokens in indices.items() if module.endswith(key)][0]  # noqa: RUF015 (IndexError)
         else:
             tokens = indices
-        rows = model.arrays[table][tokens].astype(FLOAT32)
+        rows = model.matrix(table)[tokens].astype(FLOAT32)
         if rows.shape != tensors[name].shape or min(tokens) < 0:
             raise ModelError(f"The adapter's {name!r} does not fit its trainable_token_indices. Download it again.")
         yield TokenRows(table, tokens, tensors[name].astype(FLOAT32) - rows)

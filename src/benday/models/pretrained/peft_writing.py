@@ -14,7 +14,7 @@ from benday.base.options import option
 from benday.formats.model_folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from benday.formats.pretrained import GENERATION_CONFIG, TOKENIZER_CONFIG, VOCABULARIES, Pretrained, label_names
 from benday.formats.safetensors import write_tensors
-from benday.ir.types import FLOAT32, Type
+from benday.ir.types import FLOAT32, DType, Type
 from benday.models.adapters import ArrayOf
 from benday.models.model import Model
 from benday.models.modules.model import ModuleModel
@@ -23,6 +23,7 @@ from benday.models.pretrained.base_location import locate_base
 from benday.models.pretrained.peft_reading import PREFIX, TASK_TYPES, TOKEN_ROWS
 from benday.models.pretrained.registry import architecture_of, class_for, model_type_of
 from benday.models.pretrained.writing import float_weights, require_pretrained, write_files, write_weights
+from benday.models.rounding import rounded
 
 MOST_LABELS_SHOWN = 12
 #: What a new head changes in the base's config. PEFT has no place for them, so they go into the manifest.
@@ -89,7 +90,9 @@ def check_adapter(model: Model, weights: Collection[str]) -> None:
     _saved_whole(require_pretrained(model, "peft")[0], weights)
 
 
-def write_adapter(model: Model, path: PathLike, array_of: ArrayOf, weights: Collection[str]) -> None:
+def write_adapter(
+    model: Model, path: PathLike, array_of: ArrayOf, weights: Collection[str], dtype: DType = FLOAT32
+) -> None:
     """Write PEFT's folder. The adapter of a module that is saved whole is merged into that module."""
     model, source = require_pretrained(model, "peft")
     modules, architecture = _saved_whole(model, weights), architecture_of(source.config)
@@ -104,7 +107,7 @@ def write_adapter(model: Model, path: PathLike, array_of: ArrayOf, weights: Coll
     for table, tokens, changes in model.token_rows(array_of):
         if (module := table.removesuffix(".weight")) not in modules:
             token_indices[module] = list(tokens)
-            arrays[module + TOKEN_ROWS] = array_of(table)[list(tokens)].astype(FLOAT32) + changes
+            arrays[module + TOKEN_ROWS] = model.matrix(table, array_of)[list(tokens)].astype(FLOAT32) + changes
     ranks, alphas = {}, {}
     for module, down, up, scale in model.adapters(array_of):
         if module in modules or _is_of_sentence_module(module):
@@ -147,9 +150,15 @@ def write_adapter(model: Model, path: PathLike, array_of: ArrayOf, weights: Coll
     with replacing_folder(path, notes) as folder:
         write_files(folder, {**source.files, **_with_tokenizer_class(source), ADAPTER_CONFIG: settings})
         dense = {name: shape for name, shape in shapes.items() if _is_of_sentence_module(name)}
-        write_weights(folder, {name: Type(shape, FLOAT32) for name, shape in dense.items()}, whole)
-        types = {PREFIX + name: Type(array.shape, FLOAT32) for name, array in arrays.items()}
-        write_tensors(folder / ADAPTER_WEIGHTS, types, lambda name: arrays[name.removeprefix(PREFIX)])
+        write_weights(
+            folder,
+            {name: Type(shape, dtype) for name, shape in dense.items()},
+            lambda name: rounded(name, whole(name), dtype),
+        )
+        types = {PREFIX + name: Type(array.shape, dtype) for name, array in arrays.items()}
+        write_tensors(
+            folder / ADAPTER_WEIGHTS, types, lambda name: rounded(name, arrays[name.removeprefix(PREFIX)], dtype)
+        )
 
 
 def loading_advice(model: Model) -> str | None:
