@@ -1,17 +1,20 @@
 """A table as people save it gives the same cells as a clean one, or a message that names the line."""
 
 import csv
+import gzip
 import io
 import json
+import lzma
 
 import numpy as np
 import pytest
 
 import benday as bd
+from benday.data.finding.source import DataSource
 from benday.data.labels.classes import class_names
 from benday.data.tables.cells import numbers
-from benday.data.tables.decoding import read_text
-from benday.data.tables.formats import read_table
+from benday.data.tables.decoding import TextFile
+from benday.data.tables.formats import ReadOptions
 from benday.data.tables.table import ColumnSpec
 from benday.data.tables.writing import write_sheet
 
@@ -25,9 +28,17 @@ def saved(rows=ROWS, header=("text", "label"), **dialect):
     return text.getvalue()
 
 
+def read_table(path, wanted):
+    return DataSource.of_path(path).table(ReadOptions(wanted, None, [], keeps_empty=False))
+
+
+def read_text(path, encoding, notes):
+    return TextFile(path, encoding, notes).read()
+
+
 def cells_in(content, folder, name="data.csv", wanted=WANTED):
     (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    table = read_table(folder / name, wanted, None, [])
+    table = read_table(folder / name, wanted)
     return [list(row) for row in zip(*(table.column(table.find(each)) for each in wanted), strict=True)]
 
 
@@ -47,6 +58,12 @@ SAME = {
     "other order.tsv": saved([row[::-1] for row in ROWS], ("label", "text"), delimiter="\t"),
     "plain.jsonl": LINES,
     "windows.jsonl": (LINES.replace('}\n{"text', '}\r\n\r\n{"Text') + "\r\n").encode("utf-16"),
+    "indented objects.json": "".join(json.dumps({"text": text, "label": label}, indent=2) for text, label in ROWS),
+    "one list.json": json.dumps({"version": 2, "data": [{"text": text, "label": label} for text, label in ROWS]}),
+    "by id.json": json.dumps({f"r{n}": {"text": text, "label": label} for n, (text, label) in enumerate(ROWS)}),
+    "columns.json": json.dumps({"text": [row[0] for row in ROWS], "label": [row[1] for row in ROWS]}, indent=1),
+    "packed.csv.gz": gzip.compress(saved().encode("cp1252")),
+    "packed.JSONL.xz": lzma.compress(LINES.encode()),
     "array.json": json.dumps([{"text": text, "label": label} for text, label in ROWS], indent=2),
 }
 
@@ -54,6 +71,26 @@ SAME = {
 @pytest.mark.parametrize("name", SAME)
 def test_the_same_cells(name, tmp_path):
     assert cells_in(SAME[name], tmp_path, name) == ROWS
+
+
+@pytest.mark.parametrize("name", [name for name in SAME if "json" in name.lower() and "windows" not in name])
+@pytest.mark.parametrize("block_size", [1, 7])
+def test_json_is_the_same_wherever_its_blocks_end(name, block_size, tmp_path, monkeypatch):
+    monkeypatch.setattr("benday.data.tables.decoding.BLOCK_SIZE", block_size)
+    monkeypatch.setattr("benday.data.tables.decoding.MOST_SAMPLED_BLOCKS", 0)
+    monkeypatch.setattr("chardet.detect", lambda *_, **__: {"encoding": "utf-8"})
+    assert cells_in(SAME[name], tmp_path, name) == ROWS
+
+
+def test_an_encoding_shows_late_in_a_file(tmp_path):
+    rows = [["plain", "good"]] * 20_000 + ROWS
+    assert cells_in(saved(rows).encode("cp1252"), tmp_path) == rows
+
+
+def test_a_key_that_first_comes_late_is_empty_before(tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"a": 1}\n' * 600 + '{"A": 2, "b": "x"}\n{"a": 3}')
+    table = read_table(tmp_path / "a.jsonl", [])
+    assert (list(table.columns[0])[-3:], list(table.columns[1])) == (["1", "2", "3"], [""] * 600 + ["x", ""])
 
 
 def test_quotes_in_an_unquoted_tsv_are_text(tmp_path):
@@ -109,7 +146,16 @@ def test_unicode_or_a_named_encoding_needs_no_note(saved_as, named, tmp_path):
         ("a.csv", "A, b, c\nMark;Remark\n1;fine\n0;slow\n", r"header is \['Mark', 'Remark'\]"),
         ("a.csv", "Remark\nfine\nslow, loud, dear\n", r"header is \['Remark'\]"),
         pytest.param("a.jsonl", '{"text": ' + "[" * 300 + "]" * 300 + "}", "Line 1 .* nests", id="deep"),
-        pytest.param("a.jsonl", "".join(f'{{"{n}": 1}}\n' for n in range(2000)), "2,000 different keys", id="sparse"),
+        pytest.param("a.jsonl", "".join(f'{{"{n}": 1}}\n' for n in range(2000)), "different keys", id="sparse"),
+        ("a.jsonl", '{"text": "a", "label": 1}\n{"text": "b", "label": 0\n{"text": "c"}\n', "Line 2 .* not JSON"),
+        ("a.json", '[{"text": "a", "label": 1},\n{"text": "b", "label": 0}', "Line 2 .* end of the array"),
+        ("a.json", '[{"text": "a", "label": 1}]\n[{"text": "b", "label": 0}]', "Line 2 .* follows the end"),
+        ("a.json", '{"train": [{"text": "a"}], "test": [{"text": "b"}]}', "several lists"),
+        ("a.json", '{"text": ["a", "b"], "label": [0]}', "differ in length"),
+        ("a.csv.gz", gzip.compress(saved().encode(), mtime=0)[:-12], "that it is whole"),
+        ("a.parquet", b"PAR1 and no more", "cannot be read as Parquet"),
+        ("a.arrow", b"text,label\n", "cannot be read as Arrow"),
+        ("a.xlsx", b"text,label\n", "cannot be read as a workbook"),
         ("a.csv", "Text,TEXT,label\na,b,c\n", "2 columns called 'text'"),
         ("a.csv", "text,label\n", "no rows"),
         ("a.csv", "", "no rows"),
@@ -138,7 +184,7 @@ def test_a_bad_file_is_named_by_line(name, content, message, tmp_path):
 )
 def test_numbers(cells, expected, tmp_path):
     (tmp_path / "n.csv").write_text(saved([[each, 0] for each in cells], ("x", "label"), delimiter=";"))
-    table = read_table(tmp_path / "n.csv", WANTED[1:], None, [])
+    table = read_table(tmp_path / "n.csv", WANTED[1:])
     if isinstance(expected, str):
         with pytest.raises(bd.InputError, match=expected):
             numbers(table, [0])

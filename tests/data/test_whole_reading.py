@@ -103,7 +103,7 @@ def test_a_doubtful_label_gets_a_note(labels, note):
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        ("name,a,label\n" + "x,2,0.5\n" * 5 + "Total,10,2.5\n", "Line 7 .* total"),
+        ("name,a,label\n" + "x,2,0.5\n" * 5 + "Total,10,2.5\n", "line 7 .* total"),
         ("a,label\n1,0\n2,1\nlabel,a\n1,0\n", "Line 4 .* another order"),
         ('{"a": 1, "a": 2, "label": 0}', "Line 1 .* distinct keys"),
     ],
@@ -278,9 +278,11 @@ def test_deep_images_give_what_their_8_bit_twins_give(dtype, suffix, white):
 
 
 def test_splits_are_not_classes():
-    pictures({name: np.zeros((8, 8), np.uint8) for name in ("Training/a", "Testing/a", "unsorted")})
+    pictures({name: np.zeros((8, 8), np.uint8) for name in ("Training/a", "Training/b", "Testing/a", "unsorted")})
+    job = bd.prepare(image_model(), "set", image_size=8)
+    assert (job.labels, "Left out: Testing, unsorted" in " ".join(job.notes)) == (["a", "b"], True)
     with pytest.raises(bd.InputError, match="splits, not classes"):
-        bd.prepare(image_model(), "set")
+        bd.prepare(image_model(), pictures(dict.fromkeys(("train", "test"), np.zeros((8, 8), np.uint8)), folder="flat"))
 
 
 def test_thumbnails_are_left_out_and_further_pages_noted():

@@ -18,7 +18,7 @@ def compiles(monkeypatch):
     made, compile_within = [], compiler.compile_within
     monkeypatch.setattr(compiler, "compile_within", lambda *given: made.append(0) or compile_within(*given))
     salt = os.urandom(8).hex()
-    monkeypatch.setattr(compile_cache, "_compiler_digest", lambda: salt)
+    monkeypatch.setattr(compile_cache, "source_digest", lambda: salt)
     return made
 
 
@@ -83,7 +83,7 @@ def test_weights_rates_and_seeds_are_not(compiles, monkeypatch):
 
 def test_another_version_of_benday_compiles_again(compiles, monkeypatch):
     stepped()
-    monkeypatch.setattr(compile_cache, "_compiler_digest", lambda: os.urandom(8).hex())
+    monkeypatch.setattr(compile_cache, "source_digest", lambda: os.urandom(8).hex())
     stepped()
     assert len(compiles) == 2
 
@@ -124,9 +124,9 @@ def test_a_cached_image_keeps_its_errors_its_constants_and_the_values_that_decid
 
 
 def test_source_that_has_changed_since_the_import_gives_no_key(monkeypatch):
-    assert compile_cache._compiler_digest.__wrapped__()
+    assert compile_cache.source_digest.__wrapped__()
     monkeypatch.setattr(compile_cache, "IMPORTED_AT", 0)
-    assert compile_cache._compiler_digest.__wrapped__() is None
+    assert compile_cache.source_digest.__wrapped__() is None
 
 
 @pytest.mark.usefixtures("compiles")

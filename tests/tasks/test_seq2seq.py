@@ -53,7 +53,21 @@ def test_targets_that_are_cut_or_cannot_be_spelled_are_counted():
     job = bd.prepare(model(), table([*ROWS, ["fun", "Spaß"]]), task="seq2seq", max_length=5, validation="a.csv")
     assert spelled(next(job.batches(4, held_out=True))["labels"][1]) == "[CLS] very very great [SEP]"
     assert any("1 of 4 targets" in each for each in job.notes)
-    assert any("as on line 5, have characters that the tokenizer lacks" in each for each in job.notes)
+    assert any("as on line 5 of 'a.csv', have characters that the tokenizer lacks" in each for each in job.notes)
+
+
+@pytest.mark.parametrize(
+    ("options", "direction"),
+    [({}, 1), ({"text": "translation.en"}, -1), ({"label": "translation.de"}, -1), ({"text": "translation.de"}, 1)],
+)
+def test_nested_translations(options, direction):
+    nested = [{"id": number, "translation": {"de": first, "en": second}} for number, (first, second) in enumerate(ROWS)]
+    flat = table([row[::direction] for row in ROWS])
+    jobs = (
+        bd.prepare(model(), data, task="seq2seq", validation=data, **own)
+        for data, own in ((nested, options), (flat, {}))
+    )
+    np.testing.assert_equal(*(list(job.batches(9, held_out=True)) for job in jobs))
 
 
 def test_rows_of_many_lengths_fit_their_few_shapes():
@@ -71,7 +85,8 @@ def test_rows_of_many_lengths_fit_their_few_shapes():
         ([{"source": "the"}], "no column 'target'"),
         ([{"source": "the", "target": "fun"}, {"source": "the", "target": ""}], "[Ll]ine 2"),
         ([{"source": "the", "target": ["fun", "great"]}], "list"),
-        ([{"translation": {"de": "the", "en": "fun"}}], "no column 'source'"),
+        ([{"translation": {"de": "the", "en": "fun", "fr": "was"}}], "languages translation.de, .* Choose two"),
+        ([{"de": "the", "en": "fun"}], "text='de', label='en'"),
         ([{"instruction": "the", "input": "film", "output": "fun"}], "'instruction' beside 'input'"),
         ([{"source": "the", "target": "Spaß"}], "could never write them"),
     ],

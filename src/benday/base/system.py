@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from functools import cache
 from pathlib import Path, PurePosixPath
 
+import platformdirs
 import psutil
 
 from benday.base.sizes import ceil_divide
@@ -42,6 +43,11 @@ def _quotas() -> Iterator[int]:
         words = " ".join(_text(folder / name) for name in ("cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")).split()
         if len(words) == 2 and words[0].isdecimal():  # no quota is "max" or -1
             yield max(1, ceil_divide(int(words[0]), int(words[1])))
+
+
+def cache_folder() -> Path:
+    """Return the folder in which Benday keeps compiled kernels and tokenized data."""
+    return Path(os.environ.get("BENDAY_CACHE_DIR") or platformdirs.user_cache_dir("benday")).absolute()
 
 
 def usable_cores() -> int:

@@ -12,8 +12,9 @@ from benday.api.trainer import Trainer
 from benday.base.files import check_writable
 from benday.cli import options
 from benday.cli.session import fit_in_terminal
+from benday.data.collation.arrays import read_npz
 from benday.data.collation.batching import Batching
-from benday.data.collation.dataset import Dataset, read_npz
+from benday.data.collation.dataset import Dataset
 from benday.distributed.ranks import Ranks
 from benday.loop.run import Run
 from benday.models.builder import Builder

@@ -1,12 +1,12 @@
 """`benday evaluate`"""
 
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from benday.cli import options, terminal
 from benday.cli.groups import Plugins
+from benday.data.finding.finder import FileList
 from benday.models.loading import load
 from benday.runtime.machine import Machine
 from benday.tasks.jobs.evaluating import scored
@@ -16,7 +16,7 @@ from benday.tasks.metrics.describing import describe_metrics, detail_lines
 def evaluate(
     *,
     model_path: options.ModelArgument,
-    data: Annotated[Path, typer.Argument(help="A file or folder like those for train, with labels.")],
+    data: Annotated[list[str], typer.Argument(help="Data as for train. Of several splits, the test split is scored.")],
     text: options.Text = None,
     label: options.Label = None,
     tokenizer: options.Tokenizer = None,
@@ -29,7 +29,7 @@ def evaluate(
 ) -> None:
     """Score a model on labelled data, by the metrics of its task."""
     reading = {"text": text, "label": label, "tokenizer": tokenizer, "encoding": encoding}
-    metrics, notes, warnings = scored(load(model_path), data, batch_size, Machine(device, threads), **reading)
+    metrics, notes, warnings = scored(load(model_path), FileList(data), batch_size, Machine(device, threads), **reading)
     for note in (*notes, *(warnings if as_json else ())):
         terminal.say(f"note: {note}")
     if as_json:

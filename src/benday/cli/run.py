@@ -13,6 +13,8 @@ from benday.base.files import check_writable, replacing
 from benday.base.progress import activity
 from benday.cli import options, terminal
 from benday.cli.groups import CompilerOptions
+from benday.data.finding.finder import FileList, find_source, local_paths
+from benday.data.finding.splits import TEST
 from benday.data.tables.writing import SHEET_SUFFIXES, write_sheet
 from benday.ir.types import Array
 from benday.models.loading import load
@@ -21,16 +23,15 @@ from benday.tasks.config.task_config import TaskConfig
 from benday.tasks.heads.head import EMBEDDING
 from benday.tasks.jobs.predicting import Prediction, fills_masks, for_embedding
 from benday.tasks.jobs.running import joined, run_batches
+from benday.tasks.reading.files import takes_images
 
 
 def run(
     *,
     model_path: options.ModelArgument,
     data: Annotated[
-        Path,
-        typer.Argument(
-            help="A file or folder like those for train; labels are not needed. Plain text is a row per line."
-        ),
+        list[str],
+        typer.Argument(help="Data as for train; labels are not needed. Plain text is a row per line."),
     ],
     output: Annotated[
         Path,
@@ -44,7 +45,7 @@ def run(
     as_json: options.Json = False,
 ) -> None:
     """Run a model on every row of a file."""
-    check_writable(output, spared=[data])
+    check_writable(output, spared=local_paths(FileList(data)))
     is_sheet = output.suffix.lower() in SHEET_SUFFIXES
     if not is_sheet and output.suffix.lower() not in ("", ".npz"):
         raise InputError(
@@ -53,11 +54,15 @@ def run(
     if is_sheet and compiler.outputs:
         raise InputError(f"--outputs chooses tensors for a .npz file, and {str(output)!r} takes predictions. Drop one.")
     model, patterns = load(model_path), compiler.patterns()
+    notes: list[str] = []
+    source = find_source(FileList(data), TEST, takes_images(model), notes)
+    check_writable(output, spared=source.paths)
+    terminal.say_notes(notes)
     raw = _outputs_by_row(model) if not fills_masks(model) and not TaskConfig.of(model).name else []
     if not compiler.outputs and not (is_sheet and fills_masks(model)):
-        model = for_embedding(model, data)
+        model = for_embedding(model, source)
     prediction = Prediction(
-        model, data, batch_size, compiler.machine, text=text, tokenizer=tokenizer, encoding=encoding
+        model, source, batch_size, compiler.machine, text=text, tokenizer=tokenizer, encoding=encoding
     )
     terminal.say_notes(prediction.notes)
     embeds = prediction.output == EMBEDDING and not compiler.outputs

@@ -15,6 +15,7 @@ from benday.cli.groups import StepOptions
 from benday.cli.session import fit_in_terminal
 from benday.cli.terminal import say
 from benday.cli.train_options import TrainOptions
+from benday.data.finding.finder import FileList, local_paths
 from benday.distributed.launchers import launched_processes
 from benday.distributed.ranks import Ranks
 from benday.distributed.replicas import replicas_of
@@ -32,11 +33,10 @@ def train(
     *,
     model: options.ModelArgument,
     data: Annotated[
-        Path,
+        list[str],
         typer.Argument(
-            help="A CSV, TSV or JSON Lines file with the columns text (or numbers, or images' paths) and label; plain "
-            "text; a folder with a folder of images per class; or a .npz file with an array per model input, and "
-            "labels."
+            help="Files of CSV, JSON, Parquet, Excel or text; a pattern; a folder of splits, or of images by class; "
+            "hf://datasets/OWNER/NAME; or a .npz file with an array for each input."
         ),
     ],
     output: Annotated[
@@ -62,7 +62,7 @@ def train(
     for_job, for_run = _route_options(training, step, context)
     settings, _ = split_options(for_run)
     is_named, output = bool(output), output or Path(f"tuned{format_named(settings.format or 'onnx').suffix}")
-    data_files = [data, Path(training.validation)] if training.validation else [data]
+    data_files = [*local_paths(FileList(data)), *local_paths(training.validation)]
     with ranks.together():
         base = load(model, repair=repair)
     format = settings.output_format(output, base)
@@ -75,7 +75,7 @@ def train(
             for_job["class_weights"] = False
 
     with ranks.together():
-        job = prepare(base, data, **for_job)
+        job = prepare(base, FileList(data), **for_job)
     del base  # the job may have quantized its weights
     _record_loading(job, model, repair, step.plugin)
 

@@ -63,6 +63,12 @@ def digest_of_arrays(arrays: Iterable[Array]) -> str:
     """Return a hash of the arrays' shapes, types and values, in order."""
     summary = hashlib.sha256()
     for array in arrays:
-        summary.update(ascii((array.shape, array.dtype.name)).encode())
-        summary.update(ascii(array.tolist()).encode() if array.dtype.hasobject else raw_bytes(array))
+        for part in digested_parts(array):
+            summary.update(part)
     return summary.hexdigest()
+
+
+def digested_parts(array: Array) -> tuple[bytes, bytes | memoryview]:
+    """Return what stands for an array in a digest: its shape and type, and its values."""
+    values = ascii(array.tolist()).encode() if array.dtype.hasobject else raw_bytes(array)
+    return ascii((array.shape, array.dtype.name)).encode(), values

@@ -8,6 +8,7 @@ from benday.base.errors import InputError
 from benday.base.options import option
 from benday.data.collation.dataset import Dataset
 from benday.data.collation.texts import Labeller
+from benday.data.finding.source import DataSource
 from benday.data.processors.text import TextSettings
 from benday.data.tables.table import Table
 from benday.ir.types import Array
@@ -40,7 +41,7 @@ class TaskData:
         """Return whether a table with these labels means this task, if none is given."""
         return False
 
-    def examples(self, reader: "Reader", path: Path, with_labels: bool) -> Dataset:
+    def examples(self, reader: "Reader", source: DataSource, with_labels: bool) -> Dataset:
         raise NotImplementedError
 
     def labels_in_table(self, table: Table, place: int, model: Model) -> Array:

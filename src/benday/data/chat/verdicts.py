@@ -91,6 +91,4 @@ def without_rejected_rows(table: Table, read: Collection[int], notes: list[str])
     if len(rejected) == len(table):
         raise InputError(f"{subject}. Add rows with good answers.")
     notes.append(f"{subject}, and are left out.")
-    rows = enumerate(zip(table.lines, zip(*table.columns, strict=True), strict=True))
-    kept = ((line, list(cells)) for row, (line, cells) in rows if row not in rejected)
-    return Table(table.name, table.header, table.separator).filled(kept), places
+    return table.without_rows(rejected), places

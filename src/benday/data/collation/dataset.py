@@ -1,17 +1,18 @@
 """Rows of arrays, and the batches that are drawn from them."""
 
-import zipfile
-import zlib
-from collections.abc import Collection, Iterable, Iterator, Mapping
+import hashlib
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 
 import numpy as np
 
 from benday.base.errors import InputError
-from benday.ir.arrays import as_numbers, converted, digest_of_arrays, is_finite
-from benday.ir.network import Signature
-from benday.ir.types import Array
+from benday.data.collation.batch_rows import BatchRows
+from benday.data.collation.ragged import RaggedRows
+from benday.ir.arrays import digested_parts
+from benday.ir.types import INT32, Array
 
 #: Holding out one of fewer groups of like rows than this would keep too much of the data from the model.
 FEWEST_GROUPS = 10
@@ -37,8 +38,11 @@ class Dataset:
 
     def digest(self) -> str:
         """Return a digest of all that decides its batches."""
-        parts = (part for array in self.arrays.values() for part in (array if array.dtype.hasobject else [array]))
-        return digest_of_arrays(np.fromfile(part, np.uint8) if isinstance(part, Path) else part for part in parts)
+        summary = hashlib.sha256()
+        for array in self.arrays.values():
+            for part in _digested(array):
+                summary.update(part)
+        return summary.hexdigest()
 
     def arrange(self, passes: float) -> None:
         """Choose the shapes of its batches, for so many passes over it."""
@@ -65,10 +69,10 @@ class Dataset:
         """Return the dataset as that epoch of training sees it."""
         return self
 
-    def batches(self, size: int, shuffle: np.random.Generator | None = None, whole: bool = False) -> list[Array]:
+    def batches(self, size: int, shuffle: np.random.Generator | None = None, whole: bool = False) -> BatchRows:
         """Return the row numbers of each batch. The last is short, or left out if batches must be `whole`."""
         order = np.arange(len(self)) if shuffle is None else shuffle.permutation(len(self))
-        return [order[start : start + size] for start in range(0, len(order) - (size - 1) * whole, size)]
+        return BatchRows.cut(order[: len(order) // size * size] if whole else order, size)
 
     def subset(self, rows: Array, name: str) -> "Dataset":
         return replace(self, name=name, arrays=Dataset.batch(self, rows))
@@ -112,10 +116,31 @@ class Dataset:
         return list(dict.fromkeys(rows))
 
 
+def _digested(array: Array | RaggedRows) -> Iterator[bytes | memoryview]:
+    """Yield what stands for an array in a digest. Each of its rows of tokens or files counts as an array."""
+
+    @cache
+    def header(size: int) -> bytes:
+        return digested_parts(np.empty(size // INT32.itemsize, INT32))[0]
+
+    if isinstance(array, RaggedRows):
+        yield from (header(len(row)) + row for row in array.as_bytes())
+        return
+    for part in array if array.dtype.hasobject else [array]:
+        yield from digested_parts(np.fromfile(part, np.uint8) if isinstance(part, Path) else part)
+
+
 def hash_rows(*columns: Iterable[Array]) -> Array:
     """Return a 64-bit hash of each row of the columns, whose entries may be arrays of any length."""
-    hashes = (hash(tuple(entry.tobytes() for entry in row)) for row in zip(*columns, strict=True))
-    return np.fromiter(hashes, np.int64)
+    as_bytes = (
+        column.as_bytes() if isinstance(column, RaggedRows) else (entry.tobytes() for entry in column)
+        for column in columns
+    )
+    return hash_bytes(*as_bytes)
+
+
+def hash_bytes(*columns: Iterable[bytes]) -> Array:
+    return np.fromiter(map(hash, zip(*columns, strict=True)), np.int64)
 
 
 def _numbered(hashes: Array) -> Array:
@@ -127,56 +152,3 @@ def _numbered(hashes: Array) -> Array:
     numbers = np.empty(len(distinct), dtype)
     numbers[np.argsort(first_rows)] = np.arange(len(distinct), dtype=dtype)
     return np.asarray(numbers[places])
-
-
-def read_npz(path: Path) -> dict[str, Array]:
-    try:
-        stored = np.load(path)
-        if not isinstance(stored, np.lib.npyio.NpzFile):
-            raise ValueError("it holds one array with no name")
-        with stored:
-            return dict(stored)
-    except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-        detail = "it is not one, or holds Python objects" if "pickle" in str(error) else error
-        raise InputError(
-            f"{str(path)!r} cannot be read as a .npz file: {detail}. Save named arrays with numpy.savez."
-        ) from error
-
-
-def read_dataset(path: Path, inputs: Mapping[str, Signature], extra: Iterable[str] | None, notes: list[str]) -> Dataset:
-    """Read the arrays named like `inputs` or `extra`, in any letter case, or all arrays if `extra` is None.
-
-    Missing ones are left for the model to name.
-    """
-    stored, arrays = read_npz(path), {}
-    takes_all, known = extra is None, {name.lower(): name for name in ("labels", *inputs)}
-    extra = [known.get(name.lower(), name) for name in stored] if extra is None else extra
-    for name in dict.fromkeys((*inputs, *extra)):
-        matches = [name] if name in stored else [k for k in stored if k not in inputs and k.lower() == name.lower()]
-        if len(matches) > 1:
-            raise InputError(f"{str(path)!r} has both {matches[0]!r} and {matches[1]!r}. Name the right one {name!r}.")
-        if matches:
-            array = converted(
-                name, as_numbers(name, stored[matches[0]]), inputs[name].dtype if name in inputs else None
-            )
-            _require_finite(name, array, path)
-            if name not in inputs and not array.ndim:
-                raise InputError(f"{name!r} in {str(path)!r} is a single number. Give it an entry for each row.")
-            arrays[name] = array
-    if not takes_all and not any(name in arrays for name in inputs):
-        raise InputError(
-            f"{str(path)!r} has the arrays {list(stored)}, but the model takes {list(inputs)}. Rename them."
-        )
-    if unread := [key for key in stored if key.lower() not in map(str.lower, (*arrays, "labels"))]:
-        notes.append(f"Left out the arrays {unread} of {str(path)!r}, which the model does not take.")
-    return Dataset(repr(str(path)), arrays)
-
-
-def _require_finite(name: str, array: Array, path: Path) -> None:
-    if is_finite(array):
-        return
-    may_hide = any(word in name.lower() for word in ("mask", "bias"))  # those are added to attention's scores
-    for place in np.argwhere(~np.isfinite(array) & ~(may_hide & (array == -np.inf)))[:1]:
-        value = "NaN" if np.isnan(array[tuple(place)]) else "infinite"
-        row = f", in row {place[0]} counted from 0" if array.ndim else ""
-        raise InputError(f"{name!r} in {str(path)!r} is {value} at {place.tolist()}{row}. Fill in or remove that row.")

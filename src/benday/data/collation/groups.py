@@ -7,6 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from benday.data.collation.balancing import balanced_batches
+from benday.data.collation.batch_rows import BatchRows
 from benday.data.collation.dataset import Dataset, hash_rows
 from benday.data.collation.texts import TextDataset, choose_length_buckets
 from benday.ir.types import Array
@@ -66,34 +67,33 @@ class GroupDataset(Dataset):
     def packed(self, size: int, passes: float, pads_attention: bool) -> "GroupDataset | None":
         if not self.texts.can_pack:
             return None
-        members, longest = self.arrays[MEMBERS], self._lengths
-        padded_tokens = sum(
-            members[rows].size * int(self.texts.bucket_for(longest[rows].max())) for rows in self.batches(size)
-        )
-        batches = [members[rows].ravel() for rows in self._balanced(np.arange(len(self)), size, None)]
+        members, padded = self.arrays[MEMBERS], self.batches(size)
+        buckets = self.texts.bucket_for(padded.reduce(np.maximum, self._lengths))
+        padded_tokens = int((padded.sizes * buckets).sum()) * members.shape[1]
+        balanced = self._balanced(np.arange(len(self)), size, None)
+        batches = BatchRows(members[balanced.rows].ravel(), size * members.shape[1], balanced.order)
         texts = self.texts.packed_as(batches, padded_tokens, passes, pads_attention)
         return replace(self, texts=texts) if texts else None
 
-    def _balanced(self, order: Array, size: int, shuffle: np.random.Generator | None) -> list[Array]:
+    def _balanced(self, order: Array, size: int, shuffle: np.random.Generator | None) -> BatchRows:
         return balanced_batches(order, self.texts.lengths[self.arrays[MEMBERS]].sum(1), size, shuffle)
 
     def describe(self, size: int) -> list[str]:
         return self.texts.describe(size * self.arrays[MEMBERS].shape[1]) if self.texts.packed_lengths else []
 
-    def batches(self, size: int, shuffle: np.random.Generator | None = None, whole: bool = False) -> list[Array]:
+    def batches(self, size: int, shuffle: np.random.Generator | None = None, whole: bool = False) -> BatchRows:
         """Return the row numbers of each batch.
 
         Padded rows of like lengths go together, since one long text sets the length of all in its batch.
         """
-        order = np.concatenate(super().batches(size, shuffle, whole))
+        order = super().batches(size, shuffle, whole).rows
         if self.texts.packed_lengths:
             return self._balanced(order, size, shuffle)
         lengths = self._lengths[order]
         order = order[np.argsort(-(self.texts.bucket_for(lengths) if shuffle else lengths), kind="stable")]
-        batches = [order[start : start + size] for start in range(0, len(order), size)]
-        if not shuffle:
-            return list(map(np.sort, batches))
-        return [batches[number] for number in shuffle.permutation(len(batches))]
+        if not shuffle:  # each batch has its rows in the file's order
+            order = order[np.lexsort((order, np.arange(len(order)) // size))]
+        return BatchRows.cut(order, size).shuffled(shuffle)
 
     def _pair_codes(self, firsts: Array, seconds: Array) -> Array:
         """Return one number for each pair of texts, which is the same in either order."""

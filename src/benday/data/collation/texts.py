@@ -9,7 +9,8 @@ import numpy as np
 
 from benday.base.sizes import ceil_divide
 from benday.data.collation.balancing import balanced_batches
-from benday.data.collation.dataset import Dataset, hash_rows
+from benday.data.collation.batch_rows import BatchRows
+from benday.data.collation.dataset import Dataset, hash_bytes, hash_rows
 from benday.data.collation.ragged import RaggedRows
 from benday.data.collation.text_inputs import TextInputs
 from benday.data.processors.text import TextSettings
@@ -103,14 +104,16 @@ class TextDataset(Dataset):
         """Return a hash of each row's input: a conversation's prompt, or a pair's first text, such as a query."""
         if TOKENS not in self.arrays:
             return super().input_hashes()
-        tokens: Iterable[Array] = (row.astype(INT32) for row in self.arrays[TOKENS])
+        tokens = cast(RaggedRows, self.arrays[TOKENS])
+        ends: Iterable[int]
         if FIRST_LENGTHS in self.arrays and self.settings:
-            ends = len(self.settings.frame.before) + self.arrays[FIRST_LENGTHS]
-            tokens = (row[:end] for row, end in zip(tokens, ends, strict=True))
+            ends = map(int, len(self.settings.frame.before) + self.arrays[FIRST_LENGTHS])
         elif TOKEN_LABELS in self.arrays and self.labeller and self.labeller.is_causal:
-            labels = self.arrays[TOKEN_LABELS]
-            tokens = (row[: np.argmax(row_labels > 0)] for row, row_labels in zip(tokens, labels, strict=True))
-        return hash_rows(tokens)
+            labels = cast(RaggedRows, self.arrays[TOKEN_LABELS]).as_bytes()
+            ends = ((len(row) - len(row.lstrip(b"\0"))) // INT32.itemsize for row in labels)  # at the first label
+        else:
+            return hash_rows(tokens)
+        return hash_bytes(row[: end * INT32.itemsize] for row, end in zip(tokens.as_bytes(), ends, strict=True))
 
     def arrange(self, passes: float) -> None:
         if TOKENS in self.arrays and self.settings:
@@ -129,30 +132,35 @@ class TextDataset(Dataset):
         return self.packed_as(batches, self.computed_tokens(size), passes, pads_attention)
 
     def packed_as(
-        self, batches: list[Array], padded_tokens: int, passes: float, pads_attention: bool
+        self, batches: BatchRows, padded_tokens: int, passes: float, pads_attention: bool
     ) -> "TextDataset | None":
         """Return a dataset that packs those batches, or None if that is no faster than computing on `padded_tokens`."""
-        lengths, size = self.lengths, max(map(len, batches))
-        longest = max(int(lengths[rows].max()) for rows in batches)
-        means = np.array([ceil_divide(int(lengths[np.resize(rows, size)].sum()), size) for rows in batches])
+        lengths, sizes = self.lengths, batches.sizes
+        size, longest = int(sizes.max()), int(batches.reduce(np.maximum, lengths).max())
+        sums = batches.reduce(np.add, lengths)
+        filled_sums = sums.copy()
+        for short in np.flatnonzero(sizes < size):  # training fills it by repeating its rows
+            filled_sums[short] = lengths[np.resize(batches[short], size)].sum()
+        means = -(-filled_sums // size)
         packed = replace(self, length_buckets=[longest], packed_lengths=choose_length_buckets(means, passes * size))
-        row_count = sum(map(len, batches))
-        tokens: float = sum(len(rows) * packed._packed_length_for(lengths[rows]) for rows in batches)
+        row_count = int(sizes.sum())
+        tokens = float((sizes * packed._packed_length_at(sums / sizes)).sum())
         if pads_attention:
             tokens += (row_count * longest**2 - padded_tokens**2 / row_count) / KEYS_PER_TOKEN_OF_WORK
         saves_compiles = len(packed.packed_lengths) < len(self.length_buckets) and not pads_attention
         return packed if tokens < (1 - LEAST_SAVING) * padded_tokens or saves_compiles else None
 
     def _packed_length_for(self, lengths: Array) -> int:
-        mean = np.maximum(lengths, 1).sum() / max(len(lengths), 1)
-        return next((length for length in self.packed_lengths if length >= mean), self.packed_lengths[-1])
+        return int(self._packed_length_at(np.maximum(lengths, 1).sum() / max(len(lengths), 1)))
+
+    def _packed_length_at(self, mean_length: Array) -> Array:
+        return np.asarray(np.take(self.packed_lengths, np.searchsorted(self.packed_lengths, mean_length), mode="clip"))
 
     def computed_tokens(self, size: int) -> int:
         """Return the tokens of one pass over padded batches, padding included."""
-        lengths = self.lengths
-        return sum(
-            len(rows) * sum(self.shape_at(int(self.bucket_for(lengths[rows].max())))) for rows in self.batches(size)
-        )
+        batches = self.batches(size)
+        buckets, sizes = self.bucket_for(batches.reduce(np.maximum, self.lengths)), batches.sizes
+        return sum(int(sizes[buckets == bucket].sum()) * sum(self.shape_at(bucket)) for bucket in self.length_buckets)
 
     def bucket_for(self, longest: Array | int) -> Array:
         return np.asarray(np.take(self.length_buckets, np.searchsorted(self.length_buckets, longest)))
@@ -160,19 +168,18 @@ class TextDataset(Dataset):
     def shape_at(self, bucket: int) -> tuple[int, ...]:
         return (bucket,)
 
-    def batches(self, size: int, shuffle: np.random.Generator | None = None, whole: bool = False) -> list[Array]:
+    def batches(self, size: int, shuffle: np.random.Generator | None = None, whole: bool = False) -> BatchRows:
         """Return the row numbers of each batch. Unless the batches are shuffled, the longest come first."""
         if self.packed_lengths:
-            return balanced_batches(np.concatenate(super().batches(size, shuffle, whole)), self.lengths, size, shuffle)
+            return balanced_batches(super().batches(size, shuffle, whole).rows, self.lengths, size, shuffle)
         return self._batches_by_length(size, shuffle, whole)
 
-    def _batches_by_length(self, size: int, shuffle: np.random.Generator | None, whole: bool) -> list[Array]:
+    def _batches_by_length(self, size: int, shuffle: np.random.Generator | None, whole: bool) -> BatchRows:
         if len(self.length_buckets) < 2:
             return super().batches(size, shuffle, whole)
-        order = np.concatenate(super().batches(size, shuffle, whole))
+        order = super().batches(size, shuffle, whole).rows
         order = order[np.argsort(-self.bucket_for(self.lengths[order]), kind="stable")]
-        batches = [order[start : start + size] for start in range(0, len(order), size)]
-        return [batches[number] for number in shuffle.permutation(len(batches))] if shuffle else batches
+        return BatchRows.cut(order, size).shuffled(shuffle)
 
     def describe(self, size: int) -> list[str]:
         if not self.length_buckets:

@@ -135,10 +135,13 @@ def warnings_about_labels(labels: Sequence[str], names: Collection[str]) -> list
     return [f"The labels {found!r:.200} {warning}." for warning, found in suspects.items() if found]
 
 
-def choose_classes(labels: Sequence[str], tuned: list[str], published: list[str], is_exact: bool) -> list[str]:
+def choose_classes(
+    labels: Sequence[str], tuned: list[str], published: list[str], is_exact: bool, declared: Sequence[str] = ()
+) -> list[str]:
     """Return the classes in order. A head that knows them, from an earlier tuning or its publisher, keeps its order.
 
-    If `is_exact`, the labels were not typed row by row, so any two that differ are two classes.
+    If `is_exact`, the labels were not typed row by row, so any two that differ are two classes. `declared` is
+    the order in which the data itself numbers them, if it does.
     """
     names = class_names(labels)
     keys = set(map(label_key, names))
@@ -159,7 +162,8 @@ def choose_classes(labels: Sequence[str], tuned: list[str], published: list[str]
             f"{len(labels):,} rows have {len(names):,} different labels, such as {names[0][:40]!r}, so they are not "
             f"classes. Choose another column with {option('label')}, or use {option('task', 'regress')}."
         )
-    return names
+    numbers = {label_key(name): number for number, name in enumerate(declared)}
+    return sorted(names, key=lambda name: numbers.get(label_key(name), len(numbers)))
 
 
 def numbered(labels: Sequence[str], names: Sequence[str], place_of: Callable[[int], str]) -> Array:

@@ -288,7 +288,7 @@ def sentences_in_conll(
     words = iter(_without_language(_column(blocks, word_place))) if blocks else iter(())
     for block in blocks:
         tags = _column([block], tag_places[0]) if with_tags else []
-        yield Sentence([next(words) for _ in block], tags, block[0].number)
+        yield Sentence([next(words) for _ in block], tags, f"line {block[0].number} of {name}")
 
 
 def _require_sure_columns(

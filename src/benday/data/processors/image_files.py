@@ -1,5 +1,6 @@
 """The images that a folder holds or a table lists, and the class that each one's place gives it."""
 
+import hashlib
 import os
 import re
 from collections.abc import Collection
@@ -8,8 +9,9 @@ from pathlib import Path
 from benday.base.errors import InputError
 from benday.base.files import real_path
 from benday.base.options import option
+from benday.data.caching.scratch import process_folder
 from benday.data.processors.image import pillow_module
-from benday.data.tables.table import Table
+from benday.data.tables.table import FileCell, Table
 
 SPLITS = [
     re.compile(rf"(?<![a-z])({names})(ing)?(set|data)?(?![a-z])", re.IGNORECASE)
@@ -19,7 +21,7 @@ CLUTTER = {"thumbs.db", "desktop.ini", "__macosx", "@eadir", "$recycle.bin"}
 PHOTO_SUFFIXES = {".heic", ".heif", ".avif", ".raw", ".cr2", ".nef", ".dng"}  # to be named, not passed over
 
 
-def _is_content(name: str) -> bool:
+def is_content(name: str) -> bool:
     return not name.startswith(".") and name.lower() not in CLUTTER
 
 
@@ -29,6 +31,13 @@ def _refuse_folder(error: OSError) -> None:
 
 def image_suffixes() -> set[str]:
     return {*pillow_module("Image").registered_extensions(), *PHOTO_SUFFIXES} - {".pdf", ".h5", ".hdf"}
+
+
+def _extracted(cell: FileCell) -> Path:
+    """Write an image that lies inside a table to a file, which lasts as long as the process."""
+    path = Path(process_folder().name, hashlib.sha256(cell.content).hexdigest()[:32])
+    path.write_bytes(cell.content)
+    return path
 
 
 def listed_images(table: Table, place: int, folder: Path) -> list[Path]:
@@ -45,16 +54,16 @@ def listed_images(table: Table, place: int, folder: Path) -> list[Path]:
     first = next((cell for cell in cells if not os.path.isabs(cell)), "")
     start, images = Path() if not found(folder, first) and found(Path(), first) else folder, []
     for row, cell in enumerate(cells):
-        if not (image := found(start, cell)):
+        if not (image := _extracted(cell) if isinstance(cell, FileCell) else found(start, cell)):
             problem = f"names {cell!r:.200}, which is no file. Give each image's path from {os.path.abspath(start)!r}"
             raise table.fault(row, place, f"{problem}, with its ending")
         images.append(image)
     return images
 
 
-def find_images(folder: Path, notes: list[str]) -> list[Path]:
-    """Return all images under the folder, in order of name."""
-    suffixes, files = image_suffixes(), []
+def files_under(folder: Path) -> list[Path]:
+    """Return all files under the folder, but for hidden ones and a system's clutter."""
+    files = []
     for parent, folders, names in os.walk(folder, onerror=_refuse_folder, followlinks=True):
         above = [ancestor for ancestor in Path(parent).parents if ancestor.is_relative_to(folder)]
         if loop := next(
@@ -62,9 +71,15 @@ def find_images(folder: Path, notes: list[str]) -> list[Path]:
         ):
             raise InputError(f"{parent!r} is a link that leads back to {str(loop)!r}, in a loop. Remove it.")
         for listed in (folders, names):
-            listed[:] = filter(_is_content, listed)
+            listed[:] = filter(is_content, listed)
 
         files += [Path(parent, name) for name in names]
+    return files
+
+
+def find_images(folder: Path, notes: list[str]) -> list[Path]:
+    """Return all images under the folder, in order of name."""
+    suffixes, files = image_suffixes(), files_under(folder)
     images = sorted(file for file in files if file.suffix.lower() in suffixes)
     if others := sorted(set(files).difference(images)):
         notes.append(f"Left out {len(others):,} files that are not images, such as {str(others[0])!r}.")
@@ -94,5 +109,5 @@ def require_no_empty_class(folder: Path, labels: Collection[str]) -> None:
     """Refuse a class folder that holds no images, since skipping it would give the later classes other numbers."""
     known = set(labels)
     for path in sorted(folder.iterdir()):
-        if path.name not in known and _is_content(path.name) and (path.is_dir() or not path.exists()):
+        if path.name not in known and is_content(path.name) and (path.is_dir() or not path.exists()):
             raise InputError(f"The class folder {str(path)!r} holds no images. Fill or remove it.")

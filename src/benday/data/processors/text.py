@@ -14,6 +14,7 @@ from benday.ir.types import INT32, Array
 
 #: The tokenizer's results take a hundred times the memory of a text, so it gets about this many characters at a time.
 CHARACTERS_AT_ONCE, PASSAGE = 50_000, 20_000
+LONGEST_WORD = 200
 CHARACTERS_PER_TOKEN = 16  # a first guess, on the high side
 #: What transformers' files call each role.
 FILE_NAMES = {"pad": "pad_token", "mask": "mask_token", "end": "eos_token"}
@@ -35,9 +36,16 @@ def _groups(texts: Iterable[str]) -> Iterator[list[str]]:
     yield group
 
 
-def _passages(text: str) -> Iterator[str]:
-    """Cut a long text into parts that each end with a word."""
-    return (found[0] for found in re.finditer(rf"(?s).{{1,{PASSAGE}}}\S{{0,200}}", text))
+def _passages(pieces: Iterable[str]) -> Iterator[str]:
+    """Cut a long text, which comes in pieces of any size, into parts that each end with a word."""
+    passage, rest = re.compile(rf"(?s).{{1,{PASSAGE}}}\S{{0,{LONGEST_WORD}}}"), ""
+    for piece in pieces:
+        text, start = rest + piece, 0
+        while len(text) - start >= PASSAGE + LONGEST_WORD and (found := passage.match(text, start)):
+            yield found[0]
+            start = found.end()
+        rest = text[start:]
+    yield from passage.findall(rest)
 
 
 @dataclass
@@ -80,6 +88,10 @@ class TextSettings:
         side = own.get("padding_side") or padding.get("direction", "")
         is_cut_left = own.get("truncation_side") == "left"
         return replace(self, specials=specials, pads_left=str(side).lower() == "left", cuts_left=is_cut_left)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Leave the loaded tokenizer out of a pickle or a copy. It is built again when it is needed."""
+        return {name: value for name, value in vars(self).items() if name != "loaded"}
 
     @cached_property
     def loaded(self) -> Tokenizer:
@@ -198,11 +210,11 @@ class TextSettings:
 
     def _token_count(self, text: str, ids: list[int]) -> int:
         """Count the tokens of the whole text, of which `ids` may be those of only a part."""
-        return len(ids) if len(ids) <= 2 * self._text_capacity else sum(map(len, self._passage_ids(text)))
+        return len(ids) if len(ids) <= 2 * self._text_capacity else sum(map(len, self._passage_ids([text])))
 
-    def _passage_ids(self, text: str) -> Iterator[list[int]]:
+    def _passage_ids(self, pieces: Iterable[str]) -> Iterator[list[int]]:
         previous = ""
-        for passage in _passages(text):
+        for passage in _passages(pieces):
             yield self.loaded.ids_after(previous, passage)
             previous = passage
 
@@ -228,8 +240,14 @@ class TextSettings:
     def pair_types(self, length: int, first: int) -> list[int]:
         return self.loaded.pair_frame.types_for(length, first)
 
-    def blocks(self, text: str) -> list[Array]:
+    def blocks(self, pieces: Iterable[str]) -> Iterator[Array]:
         """Cut a running text into rows of the longest length. Each has the special tokens that any text gets."""
-        ids = np.concatenate([np.empty(0, INT32), *(np.array(part, INT32) for part in self._passage_ids(text))])
-        starts = range(0, len(ids) - 1, self._text_capacity)
-        return [self._framed(self.unframed(ids[start : start + self._text_capacity].tolist())) for start in starts]
+        capacity, rest = self._text_capacity, list[int]()
+        for passage_ids in self._passage_ids(pieces):
+            ids, start = rest + passage_ids, 0
+            while len(ids) - start > capacity:
+                yield self._framed(self.unframed(ids[start : start + capacity]))
+                start += capacity
+            rest = ids[start:]
+        if len(rest) > 1:  # a single token has nothing to predict
+            yield self._framed(self.unframed(rest))

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from benday.base.errors import InputError
-from benday.data.tables.table import ColumnSpec, Table
+from benday.data.tables.table import ColumnSpec, JsonCell, Table
 from benday.ir.types import FLOAT16, FLOAT64, Array, DType
 
 TRUTHS = {"true": "1", "false": "0"}
-INDEX_COLUMNS = ("", "id", "index", "unnamed: 0")
+INDEX_COLUMNS = ("", "id", "index", "unnamed: 0", "__index_level_0__")
 #: Fewer rows may add up to the next by chance.
 FEWEST_SUMMED = 5
 
@@ -30,6 +30,11 @@ def _value(cell: str, mark: str) -> float:
 
 def is_number(cell: str) -> bool:
     return any(form.fullmatch(cell) for form in FORMS.values())
+
+
+def _is_typed_number(cell: str) -> bool:
+    """Return whether the file stores the cell as a number, which is never in doubt, and not as text."""
+    return isinstance(cell, JsonCell) and FORMS["."].fullmatch(cell) is not None
 
 
 def _decimal_mark(table: Table, places: Sequence[int]) -> str | None:
@@ -62,6 +67,8 @@ def numbers(table: Table, places: Sequence[int], dtype: DType = FLOAT64) -> Arra
     largest = float(np.finfo(np.float16 if dtype == FLOAT16 else np.float32).max)
 
     def value_of(place: int, row: int, cell: str) -> float:
+        if _is_typed_number(cell) and abs(value := float(cell)) <= largest:
+            return value
         cell = TRUTHS.get(cell.lower(), cell)
         if not FORMS[mark or "."].fullmatch(cell) or any(character in cell for character in ambiguous):
             if not is_number(cell):
@@ -74,7 +81,7 @@ def numbers(table: Table, places: Sequence[int], dtype: DType = FLOAT64) -> Arra
         return value
 
     for number, place in enumerate(places):
-        values = (value_of(place, row, cell) for row, cell in enumerate(table.column(place)))
+        values = (value_of(place, row, cell) for row, cell in enumerate(table.class_numbers(place)))
         matrix[:, number] = np.fromiter(values, FLOAT64, len(table))
     return matrix
 
@@ -84,8 +91,8 @@ def require_no_total(table: Table, matrix: Array) -> None:
     is_sum = len(rest) >= FEWEST_SUMMED and np.allclose(last, rest.sum(0, FLOAT64), 1e-4, 0)
     if is_sum and (last > rest.max(0)).any():
         raise InputError(
-            f"Line {table.lines[-1]} of {table.name} is the total of the rows above. Remove it or, if it is an "
-            "example, move it up."
+            f"The last row, on {table.place_of(len(table) - 1)}, is the total of the rows above. Remove it or, if it "
+            "is an example, move it up."
         )
 
 

@@ -1,42 +1,59 @@
-"""A table's cells, packed. As objects, short ones would take thirty times the file's size."""
+"""A table's columns. They live in a scratch file, so that a table may be larger than memory."""
 
 import pickle
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
-from typing import Any
+from typing import Any, TypeVar
+
+from benday.data.caching.scratch import ScratchFile
 
 CELLS_PER_CHUNK = 256
 
+Cell = TypeVar("Cell")
 
-class Column(Sequence[str]):
-    """A column of text cells, pickled in chunks.
 
-    It is quick to go through in order, and the pickles never leave the process.
+def in_chunks(items: Iterable[Cell], size: int = CELLS_PER_CHUNK) -> Iterator[list[Cell]]:
+    rest = iter(items)
+    while chunk := list(islice(rest, size)):
+        yield chunk
+
+
+class Column(Sequence[Cell]):
+    """A sequence that is pickled in chunks, and is quick to go through in order.
+
+    The columns of one table share their `storage`, since a wide table would run out of open files.
     """
 
-    def __init__(self, cells: Iterable[str] = ()) -> None:
-        self._chunks: list[bytes] = []
+    def __init__(self, cells: Iterable[Cell] = (), storage: ScratchFile | None = None) -> None:
+        self._storage = storage or ScratchFile()
+        self._spans: list[tuple[int, int]] = []  # the offset and size of each chunk
         self._length = 0
-        self._last: tuple[int, Sequence[str]] = -1, ()
-        rest = iter(cells)
-        while chunk := list(islice(rest, CELLS_PER_CHUNK)):
-            self.extend(chunk)
+        self._last_read: tuple[int, Sequence[Cell]] = -1, ()
+        for chunk in in_chunks(cells):
+            self.add_chunk(chunk)
 
-    def extend(self, cells: Sequence[str]) -> None:
+    def add_chunk(self, cells: Sequence[Cell]) -> None:
         """Append a chunk of cells. Only the last chunk may have fewer than `CELLS_PER_CHUNK`."""
         assert not self._length % CELLS_PER_CHUNK
-        self._chunks.append(pickle.dumps(cells))
+        content = pickle.dumps(cells)
+        self._spans.append((self._storage.append(content), len(content)))
         self._length += len(cells)
+
+    def _chunk(self, number: int) -> Sequence[Cell]:
+        cells: Sequence[Cell] = pickle.loads(self._storage.read(*self._spans[number]))
+        return cells
 
     def __len__(self) -> int:
         return self._length
 
-    def __iter__(self) -> Iterator[str]:
-        for chunk in self._chunks:
-            yield from pickle.loads(chunk)
+    def __iter__(self) -> Iterator[Cell]:
+        for number in range(len(self._spans)):
+            yield from self._chunk(number)
 
     def __getitem__(self, row: Any) -> Any:
+        if isinstance(row, slice):
+            return [self[number] for number in range(self._length)[row]]
         number, place = divmod(range(self._length)[row], CELLS_PER_CHUNK)
-        if self._last[0] != number:
-            self._last = number, pickle.loads(self._chunks[number])
-        return self._last[1][place]
+        if self._last_read[0] != number:
+            self._last_read = number, self._chunk(number)
+        return self._last_read[1][place]

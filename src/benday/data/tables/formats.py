@@ -1,13 +1,15 @@
 """Reading a table from a file of any format in `sources/`."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import ClassVar, NamedTuple
 
 from benday.base.errors import InputError
 from benday.base.registries import registered
 from benday.data import sources
+from benday.data.tables.decoding import format_suffix
 from benday.data.tables.table import ColumnSpec, Table
 
 _FORMATS: list[type["TableFormat"]] = []
@@ -40,16 +42,42 @@ def formats_by_suffix() -> dict[str, type[TableFormat]]:
 
 
 def has_table_suffix(path: Path) -> bool:
-    return path.suffix.lower() in formats_by_suffix()
+    return format_suffix(path) in formats_by_suffix()
 
 
-def read_table(
-    path: Path, wanted: Sequence[ColumnSpec], encoding: str | None, notes: list[str], keeps_empty: bool = False
-) -> Table:
-    """Read a table in the format that the suffix names, or else as CSV. `ReadOptions` describes the arguments."""
+def read_file(path: Path, options: ReadOptions) -> Table:
+    """Read a table in the format that the suffix names, or else as CSV."""
     formats = formats_by_suffix()
-    reader = formats.get(path.suffix.lower(), formats[".csv"])()
-    table = reader.read(path, ReadOptions(wanted, encoding, notes, keeps_empty))
-    if not table:
-        raise InputError(f"{table.name} has no rows of data. Give it a header and a row for each example.")
-    return table
+    return formats.get(format_suffix(path), formats[".csv"])().read(path, options)
+
+
+def read_files(name: str, paths: Sequence[Path], options: ReadOptions) -> Table:
+    """Read the files as one table, with their rows in order. Their columns are matched by name."""
+    first = read_file(paths[0], options)
+    if len(paths) == 1:
+        return first
+    joined = Table(name, list(first.header), first.separator, unit=first.unit, class_names=first.class_names)
+
+    def rows() -> Iterator[tuple[int, Sequence[str]]]:
+        row_count = 0
+        for table in chain([first], (read_file(path, options) for path in paths[1:])):
+            joined.files.append((row_count, table.name))
+            row_count += len(table)
+            yield from zip(table.lines, zip(*_columns_like(first, table), strict=True), strict=True)
+
+    return joined.filled(rows())
+
+
+def _columns_like(first: Table, table: Table) -> list[Sequence[str]]:
+    """Return the table's columns in the order of the `first` one's, and refuse a table of another kind."""
+    own, expected = ([name.casefold() for name in header] for header in (table.header, first.header))
+    if not table or not first:
+        raise InputError(f"{(table if first else first).name} has no rows of data. Leave that file out.")
+    if own != expected and (sorted(own) != sorted(expected) or len(set(own)) < len(own)):
+        raise InputError(
+            f"{table.name} has the columns {table.header!r:.200}, and {first.name} has {first.header!r:.200}. Give "
+            "all files the same columns."
+        )
+    if table.separator != first.separator:  # it tells how numbers and missing values are spelled
+        raise InputError(f"{table.name} has another format or separator than {first.name}. Save all files in one way.")
+    return table.columns if own == expected else [table.columns[own.index(name)] for name in expected]

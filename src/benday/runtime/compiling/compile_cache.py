@@ -60,7 +60,7 @@ def _described(subject: object) -> object:
 
 
 @cache
-def _compiler_digest() -> str | None:
+def source_digest() -> str | None:
     """Return a digest of the package's own source, and of the libraries that take part in folding and importing.
 
     It is None if the source is not what this process runs, as after an upgrade under an open notebook.
@@ -80,7 +80,7 @@ def _compiler_digest() -> str | None:
 
 def key_of(given: Compilation) -> str | None:
     """Return the compile's key in the cache, or None if its executable cannot be kept."""
-    compiler = _compiler_digest()
+    compiler = source_digest()
     if not compiler or not all(map(_is_ours, (*map(type, DEFINITIONS.values()), *CONVERTERS.values()))):
         return None
     try:

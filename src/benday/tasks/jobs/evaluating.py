@@ -2,13 +2,13 @@
 
 import math
 import warnings
-from pathlib import Path
 from typing import Any
 
 from benday.api.trainer import Trainer
 from benday.base.errors import ModelError, NonFiniteError
-from benday.base.files import PathLike
 from benday.data.collation.batching import Batching
+from benday.data.finding.finder import Data, find_source
+from benday.data.finding.splits import TEST
 from benday.distributed.ranks import Ranks
 from benday.formats.onnx.reading import Source
 from benday.models.loading import load
@@ -20,19 +20,21 @@ from benday.tasks.config.processors import text_settings
 from benday.tasks.jobs.predicting import fills_masks, for_embedding
 from benday.tasks.jobs.preparing import loss_for
 from benday.tasks.metrics.standard import Metrics
-from benday.tasks.reading.files import is_arrays, read_examples
+from benday.tasks.reading.files import read_examples, takes_images
 from benday.tasks.reading.reader import Reader
 from benday.tasks.validation.evaluator import Evaluator
 from benday.tasks.validation.scoring import validate
 
 
 def scored(
-    model: Model, data: PathLike, batch_size: int | None, machine: Machine, **reading: Any
+    model: Model, data: Data, batch_size: int | None, machine: Machine, **reading: Any
 ) -> tuple[Metrics, list[str], list[str]]:
     """Return the metrics, notes on reading the data, and warnings about the result."""
-    model = model if fills_masks(model) else for_embedding(model, data)
+    notes: list[str] = []
+    source = find_source(data, TEST, takes_images(model), notes)
+    model = model if fills_masks(model) else for_embedding(model, source)
     task_config = task_config_for_use(model)
-    if not task_config.name and not is_arrays(Path(data)):
+    if not task_config.name and not source.is_arrays:
         raise ModelError(
             "The model does not say what its task is. Score one that Benday has tuned or a pretrained one with a "
             "head, or give a .npz file."
@@ -41,7 +43,7 @@ def scored(
         task_config.text = text_settings(model, task_config.text, tokenizer, None, task_config.text.max_length)
     reader = Reader(model, task_config, **reading)
     reader.is_fitted = reader.task.data.is_fitted = True
-    dataset, task = read_examples(reader, Path(data), with_labels=True), reader.task
+    dataset, task = read_examples(reader, source, with_labels=True), reader.task
     reader.note_unused_options()
     dataset.arrange(passes=1)
     usual = min(task.defaults(dataset).batch_size, len(dataset))
@@ -52,12 +54,12 @@ def scored(
     metrics = validate(Evaluator(trainer, loss, settings, batching, Ranks()), dataset, task).metrics
     if not math.isfinite(metrics["loss"]):
         raise NonFiniteError(f"The loss is {metrics['loss']}. Look for very large values in {dataset.name}.")
-    return metrics, [*model.inference_warnings, *reader.notes], task.metrics.warnings(metrics)
+    return metrics, [*model.inference_warnings, *notes, *reader.notes], task.metrics.warnings(metrics)
 
 
 def evaluate(
     model: Model | Source,
-    data: PathLike,
+    data: Data,
     *,
     text: Names | None = None,
     label: Names | None = None,

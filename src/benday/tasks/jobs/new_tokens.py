@@ -75,9 +75,9 @@ def with_new_tokens_trainable(
 
 def _scored_tokens(training: Dataset, tokenizer: Tokenizer) -> set[int]:
     if TOKEN_LABELS in training.arrays:  # each is one more than its token, or zero for none
-        return {label - 1 for label in np.unique(cast(RaggedRows, training.arrays[TOKEN_LABELS]).ids).tolist() if label}
+        return {label - 1 for label in cast(RaggedRows, training.arrays[TOKEN_LABELS]).distinct_ids if label}
     never_predicted = set(tokenizer.frame.before)
-    return set(np.unique(cast(RaggedRows, training.arrays[TOKENS]).ids).tolist()) - never_predicted
+    return set(cast(RaggedRows, training.arrays[TOKENS]).distinct_ids) - never_predicted
 
 
 def _untrained(table: Array | EncodedMatrix, tokens: list[int]) -> list[int]:

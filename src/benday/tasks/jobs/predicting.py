@@ -4,19 +4,20 @@ import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from benday.api.runner import Runner
 from benday.base.errors import NonFiniteError
-from benday.base.files import PathLike
 from benday.base.names import fresh_name
 from benday.base.options import option
 from benday.data.collation.batching import Batching
 from benday.data.collation.dataset import Dataset
 from benday.data.collation.texts import TOKENS
+from benday.data.finding.finder import Data, find_source
+from benday.data.finding.source import DataSource
+from benday.data.finding.splits import TEST
 from benday.formats.onnx.reading import Source
 from benday.ir.types import is_float
 from benday.models.loading import load
@@ -31,7 +32,7 @@ from benday.tasks.heads.head import EMBEDDING
 from benday.tasks.jobs.generating import USUAL_NEW_TOKENS
 from benday.tasks.jobs.running import Results, run_batches
 from benday.tasks.jobs.text_generator import TextGenerator
-from benday.tasks.reading.files import is_arrays, read_examples
+from benday.tasks.reading.files import read_examples, takes_images
 from benday.tasks.reading.reader import Reader
 from benday.tasks.task import Columns, Scored
 
@@ -42,11 +43,17 @@ class Prediction:
     """A model and the rows that it is to be run on."""
 
     def __init__(
-        self, model: Model, data: PathLike, batch_size: int | None, machine: Machine = ALL_CORES, **reading: Any
+        self,
+        model: Model,
+        data: Data,
+        batch_size: int | None,
+        machine: Machine = ALL_CORES,
+        **reading: Any,
     ) -> None:
         task_config = task_config_for_use(model)
         reader = Reader(model, task_config, **reading)
-        self.dataset: Dataset = read_examples(reader, Path(data), with_labels=False)
+        source = find_source(data, TEST, takes_images(model), reader.notes)
+        self.dataset: Dataset = read_examples(reader, source, with_labels=False)
         reader.note_unused_options()
         self.task, self.notes, self._shown = reader.task, reader.notes, reader.shown
         self.notes += model.inference_warnings
@@ -110,7 +117,7 @@ class Prediction:
 
 def predict(
     model: Model | Source,
-    data: PathLike,
+    data: Data,
     *,
     text: Names | None = None,
     encoding: str | None = None,
@@ -120,23 +127,25 @@ def predict(
 ) -> Columns:
     """Return what `benday run` writes to a CSV file, as lists by column: the input's, `"prediction"` and scores."""
     model = model if isinstance(model, Model) else load(model)
-    model = model if fills_masks(model) else for_embedding(model, data)
-    prediction = Prediction(model, data, batch_size, Machine(device, threads), text=text, encoding=encoding)
+    notes: list[str] = []
+    source = find_source(data, TEST, takes_images(model), notes)
+    model = model if fills_masks(model) else for_embedding(model, source)
+    prediction = Prediction(model, source, batch_size, Machine(device, threads), text=text, encoding=encoding)
     runner = Runner(model, outputs=prediction.outputs, device=device, threads=threads)
     columns = prediction.columns(runner, lambda _: None)
-    for note in prediction.notes:
+    for note in (*notes, *prediction.notes):
         warnings.warn(note, stacklevel=2)
     return columns
 
 
-def for_embedding(model: Model, data: PathLike) -> Model:
+def for_embedding(model: Model, source: DataSource) -> Model:
     """Return an encoder that has no task, made ready to give a vector for each text.
 
     Any other model is returned as it is.
     """
     task_config = TaskConfig.of(model)
     head = head_of(model, sample={})
-    if task_config.name or is_arrays(Path(data)) or not head.is_text_encoder:
+    if task_config.name or source.is_arrays or not head.is_text_encoder:
         return model
     return with_task_record(head.for_embedding().model, replace(task_config, name="embed", output=EMBEDDING))
 

@@ -1,9 +1,10 @@
 """From a model and data files to what a trainer needs."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -14,6 +15,8 @@ from benday.base.options import option
 from benday.data.collation.batching import Batching
 from benday.data.collation.dataset import Dataset
 from benday.data.collation.images import ImageDataset
+from benday.data.finding.finder import Data, find_data, local_paths
+from benday.data.finding.splits import TRAIN
 from benday.data.processors.augmentation import checked_changes
 from benday.formats.onnx.reading import Source
 from benday.ir.types import Array, is_float
@@ -37,10 +40,13 @@ from benday.tasks.jobs.packing import packed_if_faster
 from benday.tasks.jobs.splitting import split_for_validation
 from benday.tasks.named_losses import loss_kind, loss_named
 from benday.tasks.plugins import load_plugin
-from benday.tasks.reading.files import is_arrays, read_examples
+from benday.tasks.reading.files import read_examples, takes_images
 from benday.tasks.reading.reader import Reader
 from benday.tasks.task import Task
 from benday.training.losses.built_in import Loss
+
+#: For a quantized GGUF file, whose own matrices cannot train.
+USUAL_RANK = 8
 
 
 @dataclass
@@ -87,16 +93,17 @@ class Job:
 @with_config_and_progress
 def prepare(
     model: Model | Source,
-    data: PathLike,
+    data: Data,
     *,
     task: str | None = None,
-    validation: PathLike | float | None = None,
+    validation: Data | float | None = None,
     text: Names | None = None,
     label: Names | None = None,
     tokenizer: PathLike | None = None,
     max_length: int | None = None,
     image_size: int | None = None,
     encoding: str | None = None,
+    chat_template_kwargs: Mapping[str, Any] | str | None = None,
     loss: AnyLoss | None = None,
     lora: int | None = None,
     lora_alpha: float | None = None,
@@ -129,11 +136,14 @@ def prepare(
     model = source.copy()
     source = source.without_arrays(source.arrays)
     task_config, classifier = task_config_for_training(model), model.own_classifier()
+    data_notes: list[str] = []
+    found = find_data(data, takes_images(model) or bool(task_config.image))
+    examples, validation_split = found.choose(TRAIN, data_notes, with_validation=validation is None)
     if tokenizer:
         model = with_tokenizer(model, tokenizer)
-    if classifier and is_arrays(Path(data)) and not loss and "logits" not in model.outputs:
+    if classifier and examples.is_arrays and not loss and "logits" not in model.outputs:
         task = task or "classify"  # as it is, it has no output that a loss over classes could take
-    if not task and is_arrays(Path(data)):
+    if not task and examples.is_arrays:
         if any((text, label, tokenizer, max_length, image_size, encoding)):
             raise InputError("Without a task, arrays are fed as they are, so options for text and images have no use.")
         task_config = TaskConfig()
@@ -144,10 +154,14 @@ def prepare(
     task_config.has_one_score = False  # until a task finds such a head
     if classifier and not task_config.labels:
         task_config.labels = list(classifier.labels)
-    reader = Reader(model, task_config, text, label, tokenizer, max_length, image_size, encoding)
+    if chat_template_kwargs is not None and task_config.name != "chat":
+        raise InputError(
+            f"{option('chat_template_kwargs')} is for the task chat. Give {option('task', 'chat')}, or leave it out."
+        )
+    reader = Reader(model, task_config, text, label, tokenizer, max_length, image_size, encoding, chat_template_kwargs)
     reader.reads_all_arrays = not isinstance(loss, str | None)
-    reader.notes += [*model.repairs, *model.load_warnings]
-    training = read_examples(reader, Path(data), with_labels=True)
+    reader.notes += [*model.repairs, *model.load_warnings, *data_notes]
+    training = read_examples(reader, examples, with_labels=True)
     chosen = reader.task
     chosen.data.device = machine.device
     known_stops = own_stop_tokens(model) if task_config.name in CAUSAL_TASKS else []
@@ -171,7 +185,7 @@ def prepare(
         }
         task_config.prompting = prompting_of(reader.model) if task_config.name == "embed" else None
         model = with_task_config(model, task_config)
-    training, validation_set = split_for_validation(training, validation, seed, reader)
+    training, validation_set = split_for_validation(training, validation_split or validation, seed, reader)
     if changes:
         if not isinstance(training, ImageDataset):
             raise InputError(f"{option('augment')} changes image files, and {training.name} has none. Leave it out.")
@@ -179,6 +193,12 @@ def prepare(
     reader.note_unused_options()
     if class_weights and isinstance(loss, str | None):  # a user's loss weighs the rows as it likes
         reader.notes += chosen.data.weigh_classes(training, model, bool(validation_set))
+    if lora is None and model.encodings and not model.adapter_scales:
+        lora = USUAL_RANK
+        reader.notes.append(
+            f"The model's matrices are quantized and cannot train, so it gets LoRA adapters of rank {lora}. "
+            f"{option('lora')} sets another rank."
+        )
     if lora is not None:
         model = model.with_adapters(lora, lora_alpha or ALPHA_PER_RANK * lora, lora_targets or None, head, seed)
     if base_bits is not None:
@@ -187,7 +207,7 @@ def prepare(
     reader.notes += notes
     new_head += model.trainable_tokens
     record_origin(model, source, head_settings)
-    files = [path for path in (data, validation) if isinstance(path, str | os.PathLike)]
+    files = [*local_paths(data), *local_paths(validation), *examples.paths]
     has_adapters = bool(model.adapter_scales)
     task_loss: Loss | str | None
     if isinstance(loss, str | None):

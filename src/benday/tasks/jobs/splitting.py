@@ -1,14 +1,18 @@
 """Chooses the validation set, so that it has no row that the model is also trained on."""
 
 import os
-from pathlib import Path
+from numbers import Real
+from typing import cast
 
 import numpy as np
 
 from benday.base.errors import InputError
-from benday.base.files import PathLike
 from benday.base.options import option
 from benday.data.collation.dataset import FEWEST_GROUPS, Dataset
+from benday.data.collation.images import ImageDataset
+from benday.data.finding.finder import Data, find_source
+from benday.data.finding.source import DataSource
+from benday.data.finding.splits import VALIDATION
 from benday.ir.types import Array
 from benday.tasks.reading.files import read_examples
 from benday.tasks.reading.reader import Reader
@@ -21,26 +25,27 @@ MANY_REPEATS, FEW_INPUTS = 20, 100
 
 
 def split_for_validation(
-    dataset: Dataset, validation: PathLike | float | None, seed: int, reader: Reader
+    dataset: Dataset, validation: Data | float | None, seed: int, reader: Reader
 ) -> tuple[Dataset, Dataset | None]:
     """Return the training set and the validation set.
 
-    `validation` is a file, a share of the rows, zero for no validation set, or None for the task's default.
+    `validation` is other data, a share of the rows, zero for no validation set, or None for the task's default.
     """
     if validation is None:
         return _split_by_default(dataset, seed, reader)
-    share = _share_in(validation)
+    share = _share_in(validation) if isinstance(validation, str | Real) else None
     if share is None:
-        return dataset, _read_validation_file(Path(str(validation)), dataset, reader)
+        source = find_source(cast(Data, validation), VALIDATION, isinstance(dataset, ImageDataset), reader.notes)
+        return dataset, _read_validation_set(source, dataset, reader)
     if share == 0:
         return dataset, None
     return split(dataset, share, seed, by_class=reader.task.data.is_stratified)
 
 
-def _share_in(validation: PathLike | float) -> float | None:
+def _share_in(validation: str | Real) -> float | None:
     """Return the share that the argument gives, or None if it names a file."""
     try:
-        share = float(validation or 0)  # type: ignore[arg-type]
+        share = float(validation or 0)
     except (ValueError, TypeError):
         return None
     if isinstance(validation, str) and os.path.exists(validation):
@@ -54,8 +59,8 @@ def _share_in(validation: PathLike | float) -> float | None:
     return share
 
 
-def _read_validation_file(path: Path, training: Dataset, reader: Reader) -> Dataset:
-    validation = read_examples(reader, path, with_labels=True)
+def _read_validation_set(source: DataSource, training: Dataset, reader: Reader) -> Dataset:
+    validation = read_examples(reader, source, with_labels=True)
     if repeated := np.count_nonzero(np.isin(validation.input_hashes(), training.input_hashes())):
         reader.notes.append(
             f"{repeated:,} of the {len(validation):,} rows of {validation.name} have the input of a training row, so "

@@ -16,6 +16,7 @@ from benday.data.labels.classes import (
     choose_classes,
     classes_note,
     first_fault,
+    label_key,
     numbered,
     warnings_about_labels,
 )
@@ -87,10 +88,13 @@ class ClassData(TaskData):
         return are_classes(labels)
 
     def labels_in_table(self, table: Table, place: int, model: Model) -> Array:
-        cells = table.column(place)
+        cells, declared = table.column(place), table.class_names.get(table.header[place], [])
+        known = set(map(label_key, self.task_config.labels))
+        if self.is_fitted and known.isdisjoint(map(label_key, declared)):  # the model may know them by their numbers
+            cells = table.class_numbers(place)
         if fault := first_fault(cells, self.task_config.labels):
             raise table.fault(fault[0], place, fault[1])
-        return self._numbered(cells, lambda row: f"line {table.lines[row]} of {table.name}", model)
+        return self._numbered(cells, table.place_of, model, declared=declared)
 
     def labels_in_folder(self, folder: Path, images: list[Path], model: Model) -> Array:
         names = folder_labels(folder, images)
@@ -112,11 +116,16 @@ class ClassData(TaskData):
         return self._numbered(cells, lambda row: f"row {row} of {dataset.name}", model)
 
     def _numbered(
-        self, cells: Sequence[str], place_of: Callable[[int], str], model: Model, is_exact: bool = False
+        self,
+        cells: Sequence[str],
+        place_of: Callable[[int], str],
+        model: Model,
+        is_exact: bool = False,
+        declared: Sequence[str] = (),
     ) -> Array:
         if not self.is_fitted:
             published = label_names(settings_beside(model, "config.json"))
-            self.task_config.labels = choose_classes(cells, self.task_config.labels, published, is_exact)
+            self.task_config.labels = choose_classes(cells, self.task_config.labels, published, is_exact, declared)
             self.is_fitted, self._warnings = True, warnings_about_labels(cells, self.task_config.labels)
             self._has_read_training_set = True
         names = self.task_config.labels

@@ -1,9 +1,10 @@
 """A vector for each text, near those of the texts that belong with it."""
 
+import hashlib
 import re
+from array import array
 from collections import defaultdict
-from collections.abc import Mapping
-from pathlib import Path
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -13,8 +14,9 @@ from benday.data.collation.batching import Batching
 from benday.data.collation.dataset import Dataset
 from benday.data.collation.groups import MEMBERS, GroupDataset
 from benday.data.collation.texts import TextDataset
+from benday.data.finding.source import DataSource
 from benday.data.tables.cells import numbers
-from benday.data.tables.table import ColumnSpec
+from benday.data.tables.table import ColumnSpec, Table
 from benday.data.tables.text_columns import require_plain_text
 from benday.ir.types import FLOAT32, Array
 from benday.models.model import Model
@@ -33,6 +35,24 @@ NEGATIVE, SCORE = ColumnSpec(("negative",)), ColumnSpec(("score", "label"))
 ANCHORS_AT_ONCE = 256
 
 
+def _numbered_texts(table: Table, places: Sequence[int]) -> tuple[Sequence[str], Array]:
+    """Return the distinct texts of those columns, and for each row the numbers of its texts among them."""
+    numbers: dict[bytes, int] = {}  # by digest, since the texts themselves may not fit in memory
+    members = array("q")
+
+    def new_texts() -> Iterator[str]:
+        for place in places:
+            for text in table.texts(place):
+                digest = hashlib.blake2b(text.encode(), digest_size=16).digest()
+                if digest not in numbers:
+                    numbers[digest] = len(numbers)
+                    yield text
+                members.append(numbers[digest])
+
+    distinct = table.new_column(new_texts())
+    return distinct, np.array(members).reshape(len(places), -1).T
+
+
 class PairData(TaskData):
     """Reads pairs of texts with a score, or anchors with a positive and perhaps a negative."""
 
@@ -40,9 +60,9 @@ class PairData(TaskData):
     texts_per_row = 0
     has_scores = False
 
-    def examples(self, reader: Reader, path: Path, with_labels: bool) -> Dataset:
+    def examples(self, reader: Reader, source: DataSource, with_labels: bool) -> Dataset:
         if not with_labels:
-            return single_texts(reader, path)
+            return single_texts(reader, source)
         if len(reader.texts_named) == 1 or len(reader.labels_named) > 1:
             raise InputError(
                 f"For embed, {option('text')} names the anchors and again their positives, and {option('label')} one "
@@ -51,7 +71,7 @@ class PairData(TaskData):
         wanted = [ColumnSpec((name,), option("text")) for name in reader.texts_named] or [
             ColumnSpec(names, option("text")) for names in (FIRSTS, SECONDS)
         ]
-        table = reader.table(path, wanted, True)
+        table = reader.table(source, wanted, True)
         score = ColumnSpec(tuple(reader.labels_named), option("label")) if reader.label else SCORE
         places = [*map(table.find, wanted), *NEGATIVE.places(table.header)[:1]]
         scores = [table.find(score)] if reader.label or score.places(table.header) else []
@@ -71,13 +91,10 @@ class PairData(TaskData):
             )
         (self.texts_per_row, self.has_scores), self.is_fitted = form, True
         reader.note_unread(table, [*places, *scores])
-        distinct: dict[str, int] = {}
         for place in places:
             require_plain_text(table, place)
-        members = np.array(
-            [[distinct.setdefault(text, len(distinct)) for text in table.texts(place)] for place in places]
-        ).T
-        texts = reader.tokens(table.name, reader.rows(list(distinct), with_labels), {}, with_labels)
+        distinct, members = _numbered_texts(table, places)
+        texts = reader.tokens(table.name, reader.rows(distinct, with_labels), {}, with_labels)
         labels = {"labels": numbers(table, scores, FLOAT32).ravel()} if scores else {}
         if labels and not np.ptp(labels["labels"]):
             raise InputError(f"Every row of {table.name} has the same score. Leave that column out, or choose another.")

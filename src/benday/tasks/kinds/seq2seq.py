@@ -2,19 +2,20 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import cast
 
 import numpy as np
 
 from benday.base.errors import InputError, ModelError
 from benday.base.options import option
+from benday.base.progress import activity
 from benday.data.chat.verdicts import without_rejected_rows
 from benday.data.collation.dataset import Dataset
 from benday.data.collation.ragged import RaggedRows
 from benday.data.collation.targets import DECODER_IDS, DECODER_MASK, REFERENCES, TARGETS, TargetDataset
 from benday.data.collation.text_inputs import TextInputs
 from benday.data.collation.texts import TOKENS, TextDataset
+from benday.data.finding.source import DataSource
 from benday.data.processors.text import TextSettings
 from benday.data.tables.table import ColumnSpec, Table
 from benday.data.tables.text_columns import require_no_missing_text, require_plain_text, require_whole_text
@@ -31,8 +32,10 @@ from benday.tasks.jobs.text_generator import TextGenerator, generation_settings
 from benday.tasks.kinds.language import LanguageData, LanguageMetrics, LanguageTask
 from benday.tasks.metrics.standard import Metrics
 from benday.tasks.metrics.text import text_metrics
+from benday.tasks.reading.missing_columns import showing_command
 from benday.tasks.reading.reader import Reader
 from benday.tasks.reading.texts import is_table, read_plain_text
+from benday.tasks.reading.translations import table_of_pairs
 from benday.tasks.task import Defaults
 from benday.tasks.validation.evaluator import Evaluator
 
@@ -74,7 +77,7 @@ class TargetData(LanguageData):
     reads_own_files = True
     usual_length = 256
 
-    def examples(self, reader: Reader, path: Path, with_labels: bool) -> Dataset:
+    def examples(self, reader: Reader, source: DataSource, with_labels: bool) -> Dataset:
         if len(reader.texts_named) > 1 or len(reader.labels_named) > 1:
             raise InputError(
                 f"For seq2seq, {option('text')} names the column of sources and {option('label')} of targets. Give "
@@ -85,16 +88,22 @@ class TargetData(LanguageData):
             {name: signature for name, signature in model.inputs.items() if name not in decoder}
         )
         tuned = tuned_columns(model, self.task_config.text) or []
-        source = ColumnSpec(tuple(reader.texts_named) or (*tuned[:1], *SOURCES), option("text"))
-        if not with_labels and not is_table(reader, path, with_labels, source):
-            return read_plain_text(reader, path, with_labels)
+        sources = ColumnSpec(tuple(reader.texts_named) or (*tuned[:1], *SOURCES), option("text"))
+        if not with_labels and not is_table(reader, source, with_labels, sources):
+            return read_plain_text(reader, source, with_labels)
         earlier = self.task_config.label_columns
-        target = ColumnSpec(tuple(reader.labels_named) or (*earlier[:1], *TARGET_NAMES), option("label"))
-        table = reader.table(path, [source, target][: 1 + with_labels], with_labels)
-        require_plain_text(table, first := table.find(source))
+        targets = ColumnSpec(tuple(reader.labels_named) or (*earlier[:1], *TARGET_NAMES), option("label"))
+        if with_labels:
+            with showing_command({"text": sources, "label": targets}):
+                table, sources, targets = table_of_pairs(reader, source, sources, targets)
+                for column in (sources, targets):
+                    table.find(column)
+        else:
+            table = reader.table(source, [sources], with_labels)
+        require_plain_text(table, first := table.find(sources))
         if not with_labels:
             return reader.tokens(table.name, reader.rows(table.texts(first, may_be_empty=True), False), {}, False)
-        second = table.find(target)
+        second = table.find(targets)
         table, verdicts = without_rejected_rows(table, [first, second], reader.notes)
         require_whole_text(table, first, [second], writes=False)
         require_plain_text(table, second)
@@ -105,13 +114,13 @@ class TargetData(LanguageData):
         settings = reader.settings()
         settings.column, settings.second_column = table.header[first], None
         self.task_config.label_columns = [table.header[second]]
-        sources = cast(TextDataset, reader.tokens(table.name, rows, {}, with_labels))
-        targets = RaggedRows.of(self._targets(reader, table, second, decoder[DECODER_IDS]))
-        reader.require_known(targets)
+        inputs = cast(TextDataset, reader.tokens(table.name, rows, {}, with_labels))
+        target_rows = RaggedRows.of(self._targets(reader, table, second, decoder[DECODER_IDS]))
+        reader.require_known(target_rows)
         references = RaggedRows.of(np.frombuffer(reference.encode(), np.uint8) for reference in table.column(second))
-        arrays = sources.arrays | {TARGETS: cast(Array, targets), REFERENCES: cast(Array, references)}
+        arrays = inputs.arrays | {TARGETS: cast(Array, target_rows), REFERENCES: cast(Array, references)}
         start = self._start(reader)
-        return TargetDataset(table.name, arrays, sources.text_inputs, settings, None, start=start, decoder=decoder)
+        return TargetDataset(table.name, arrays, inputs.text_inputs, settings, None, start=start, decoder=decoder)
 
     def token_rows(self, settings: TextSettings, texts: Sequence[str], trains: bool) -> tuple[list[Array], int]:
         return settings.rows(texts, frame_once=True)
@@ -129,24 +138,26 @@ class TargetData(LanguageData):
         after = after if after and after[-1] in ends else [*after, ends[0]]
         capacity = max(longest - len(before) - len(after), 1)
         lacking = 0  # targets that get the unknown token, which is special without being spelled
-        for line, target in zip(table.lines, table.texts(place), strict=True):
-            ids = settings.unframed(settings.leading_ids(target))
-            ids = ids[:-1] if ids and ids[-1] == after[-1] else ids  # the target may spell its own end token
-            cut += len(ids) > capacity
-            unspelled += [] if specials.isdisjoint(ids) else [line]
-            lacking += any(settings.spelled(token) not in target for token in specials.intersection(ids))
-            yield np.array([*before, *ids[:capacity], *after], np.int32)
+        with activity("Tokenizing the targets", len(table)) as progress:
+            for row, target in enumerate(table.texts(place)):
+                progress.advance()
+                ids = settings.unframed(settings.leading_ids(target))
+                ids = ids[:-1] if ids and ids[-1] == after[-1] else ids  # the target may spell its own end token
+                cut += len(ids) > capacity
+                unspelled += [] if specials.isdisjoint(ids) else [row]
+                lacking += any(settings.spelled(token) not in target for token in specials.intersection(ids))
+                yield np.array([*before, *ids[:capacity], *after], np.int32)
         reader.note_cut(cut, len(table), "targets")
         if lacking > len(table) / 2:
             raise InputError(
-                f"{lacking:,} of the {len(table):,} targets of {table.name}, as on line {unspelled[0]}, have "
-                "characters that the tokenizer lacks, so the model could never write them. Replace those, or tune "
-                "another model."
+                f"{lacking:,} of the {len(table):,} targets, as on {table.place_of(unspelled[0])}, "
+                "have characters that the tokenizer lacks, so the model could never write them. Replace those, or "
+                "tune another model."
             )
         if unspelled:
             reader.notes.append(
-                f"{len(unspelled):,} targets of {table.name}, as on line {unspelled[0]}, have characters that the "
-                "tokenizer lacks, or its special tokens. The model's text will be without those."
+                f"{len(unspelled):,} targets, as on {table.place_of(unspelled[0])}, have characters "
+                "that the tokenizer lacks, or its special tokens. The model's text will be without those."
             )
 
     @staticmethod

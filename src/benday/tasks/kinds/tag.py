@@ -1,7 +1,7 @@
 """A class for each word."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import accumulate
 from pathlib import Path
 from typing import cast
@@ -10,14 +10,16 @@ import numpy as np
 
 from benday.base.errors import InputError
 from benday.base.options import option
+from benday.base.progress import activity
 from benday.data.collation.dataset import Dataset
-from benday.data.collation.ragged import RaggedRows
+from benday.data.collation.ragged import RaggedRows, RaggedWriter
 from benday.data.collation.texts import IGNORED, TOKEN_LABELS
+from benday.data.finding.source import DataSource
 from benday.data.labels.classes import MISSING, UNLABELLED, classes_note
 from benday.data.labels.conll import CONLL_SUFFIXES, is_conll, sentences_in_conll
 from benday.data.labels.tagged import MARKED_TAG, OUTSIDE, Sentence, sentences_in_table
-from benday.data.sources.separated import starts_as_table
-from benday.data.tables.formats import has_table_suffix
+from benday.data.tables.columns import Column
+from benday.data.tables.decoding import format_suffix
 from benday.data.tables.table import ColumnSpec
 from benday.formats.pretrained import label_names
 from benday.ir.types import Array
@@ -45,33 +47,33 @@ FIRST_WORDS = "\0first words"
 WORD_COLUMNS, TAG_COLUMNS = ("tokens", "words", "text", "sentence"), ("tags", "ner_tags", "labels", "label")
 
 
-def _is_table(reader: Reader, path: Path, words: ColumnSpec) -> bool:
+def _is_table(reader: Reader, source: DataSource, words: ColumnSpec) -> bool:
     """Return whether the file has a sentence in each row. Otherwise it is CoNLL or plain text."""
-    suffix, named = path.suffix.lower(), [*reader.texts_named, *reader.labels_named]
-    if has_table_suffix(path) and suffix not in (".tsv", ".tab"):
+    suffix, named = source.suffix, [*reader.texts_named, *reader.labels_named]
+    if source.is_surely_table and suffix not in (".tsv", ".tab"):
         return True
     if named and all(name.isdecimal() for name in named):  # they number CoNLL's columns, unless a header has them
         return suffix not in CONLL_SUFFIXES and all(
-            starts_as_table(path, ColumnSpec((name,)), reader.encoding) for name in named
+            source.starts_as_table(ColumnSpec((name,)), reader.encoding) for name in named
         )
-    return bool(named) or (suffix not in CONLL_SUFFIXES and starts_as_table(path, words, reader.encoding))
+    return bool(named) or (suffix not in CONLL_SUFFIXES and source.starts_as_table(words, reader.encoding))
 
 
-def _require_tags(first_lines: Mapping[str, int], counts: Mapping[str, int], name: str) -> None:
+def _require_tags(first_places: Mapping[str, str], counts: Mapping[str, int], name: str) -> None:
     """Refuse tags that cannot be the classes of a new head."""
-    marked = [tag for tag in first_lines if MARKED_TAG.fullmatch(tag)]
-    unmarked = first_lines.keys() - {OUTSIDE, *marked}
-    for tag, line in first_lines.items():
-        subject = f"The tag {tag!r} (near line {line} of {name})"
+    marked = [tag for tag in first_places if MARKED_TAG.fullmatch(tag)]
+    unmarked = first_places.keys() - {OUTSIDE, *marked}
+    for tag, place in first_places.items():
+        subject = f"The tag {tag!r} (near {place})"
         if tag in ("", *MISSING, *UNLABELLED) or (marked and tag in ("_", "-")):
             raise InputError(f"{subject} marks a missing tag. Give each word one.")
         if marked and tag == "0":
             raise InputError(f"{subject} is a zero among names. Write the letter O.")
-        if len(marked) > 1 and OUTSIDE in first_lines and unmarked == {tag} and counts[tag] == 1:
+        if len(marked) > 1 and OUTSIDE in first_places and unmarked == {tag} and counts[tag] == 1:
             raise InputError(f"{subject} is the only one that is not like {marked[0]!r}. Fix or remove it.")
-    if len(first_lines) < 2 or len({tag.casefold() for tag in first_lines}) < len(first_lines):
+    if len(first_places) < 2 or len({tag.casefold() for tag in first_places}) < len(first_places):
         raise InputError(
-            f"{name} has the tags {sorted(first_lines)!r:.200}. It needs two or more, each spelled in one way."
+            f"{name} has the tags {sorted(first_places)!r:.200}. It needs two or more, each spelled in one way."
         )
 
 
@@ -85,75 +87,86 @@ class TagData(TaskData):
     borrows_names = False
     _naming_notes: Sequence[str] = ()
 
-    def _sentences(self, reader: Reader, path: Path, with_labels: bool) -> list[Sentence]:
+    def _sentences(self, reader: Reader, source: DataSource, with_labels: bool) -> Sequence[Sentence]:
         if len(reader.texts_named) > 1 or len(reader.labels_named) > 1:
             raise InputError(
                 f"The task tag reads one column of words and one of tags. Give {option('text')} and {option('label')} "
                 "once."
             )
         tuned = tuned_columns(reader.model, self.task_config.text) or ()
-        words = ColumnSpec(tuple(reader.texts_named) or (*tuned, *WORD_COLUMNS), option("text"))
-        if _is_table(reader, path, words):
-            return self._sentences_in_table(reader, path, words, with_labels)
-        text, is_named = reader.content(path), path.suffix.lower() in CONLL_SUFFIXES
+        words = ColumnSpec(tuple(reader.texts_named) or (*tuned, *WORD_COLUMNS), option("text"), holds_lists=True)
+        if _is_table(reader, source, words):
+            return self._sentences_in_table(reader, source, words, with_labels)
+        found = Column(
+            sentence for path in source.paths for sentence in self._sentences_in_text(reader, path, with_labels)
+        )
+        if not with_labels:
+            reader.shown = {"tokens": [sentence.words for sentence in found]}
+        return found
+
+    def _sentences_in_text(self, reader: Reader, path: Path, with_labels: bool) -> Iterable[Sentence]:
+        """Read a file of CoNLL text or, for predictions, of a sentence on each line."""
+        file = reader.text_file(path)
+        text, is_named = file.read(), format_suffix(path) in CONLL_SUFFIXES
         word_column, tag_column = (
             int(names[0]) if names else None for names in (reader.texts_named, reader.labels_named)
         )
         if with_labels or word_column is not None or is_conll(text, self.task_config.labels, is_named):
-            found = list(sentences_in_conll(text, repr(str(path)), with_labels, word_column, tag_column, reader.notes))
-        else:
-            found = [
-                Sentence(line.split(), [], number) for number, line in enumerate(text.split("\n"), 1) if line.strip()
-            ]
-        reader.shown = {"tokens": [sentence.words for sentence in found]}
-        return found
+            return sentences_in_conll(text, file.name, with_labels, word_column, tag_column, reader.notes)
+        lines = enumerate(text.split("\n"), 1)
+        return (Sentence(line.split(), [], f"line {number} of {file.name}") for number, line in lines if line.strip())
 
-    def _sentences_in_table(self, reader: Reader, path: Path, words: ColumnSpec, with_labels: bool) -> list[Sentence]:
+    def _sentences_in_table(
+        self, reader: Reader, source: DataSource, words: ColumnSpec, with_labels: bool
+    ) -> Sequence[Sentence]:
         tags = ColumnSpec(tuple(reader.labels_named) or TAG_COLUMNS, option("label"))
-        table = reader.table(path, [words, tags] if with_labels else [words], with_labels)
+        table = reader.table(source, [words, tags] if with_labels else [words], with_labels)
         word_place, tag_place = table.find(words), table.find(tags) if with_labels else None
         if tag_place is not None:
             reader.note_unread(table, [word_place, tag_place])
         reader.settings().column = table.header[word_place]
-        found = list(sentences_in_table(table, word_place, tag_place))
+        found = Column(sentences_in_table(table, word_place, tag_place))
         if with_labels and len(found) > 1 and all(len(sentence.words) == 1 for sentence in found):
             raise InputError(
                 f"{table.name} has one word in each row. Give each row a sentence, or save CoNLL text with no header."
             )
         return found
 
-    def _numbers(self, sentences: list[Sentence], name: str, model: Model) -> dict[str, int]:
+    def _numbers(self, sentences: Sequence[Sentence], name: str, model: Model) -> dict[str, int]:
         """Return the class number of each tag as the file spells it. The first file fixes the classes."""
-        first_lines = {tag: sentence.line for sentence in reversed(sentences) for tag in sentence.tags}
-        if not first_lines:
+        first_places: dict[str, str] = {}
+        for sentence in sentences:
+            for tag in sentence.tags:
+                first_places.setdefault(tag, sentence.place)
+        if not first_places:
             raise InputError(f"{name} holds no text. Check the file.")
         if not self.is_fitted:
-            self.task_config.labels = self._classes(sentences, first_lines, name, model)
-            self.borrows_names = not first_lines.keys() <= set(self.task_config.labels)
+            self.task_config.labels = self._classes(sentences, first_places, name, model)
+            self.borrows_names = not first_places.keys() <= set(self.task_config.labels)
             self.is_fitted = self.has_read_training = True
         names = self.task_config.labels
-        if first_lines.keys() <= set(names):
+        if first_places.keys() <= set(names):
             return {tag: number for number, tag in enumerate(names)}
         # Numbers say nothing about the order that was chosen for a training file with names.
         may_be_numbered = self.borrows_names or not self.has_read_training
-        if may_be_numbered and first_lines.keys() <= set(numerals(len(names))):
+        if may_be_numbered and first_places.keys() <= set(numerals(len(names))):
             self.borrows_names = True
-            return {tag: int(tag) for tag in first_lines}
-        tag = min(first_lines.keys() - set(names), key=first_lines.__getitem__)
-        raise InputError(
-            f"The tag {tag!r} (near line {first_lines[tag]} of {name}) is not in the training data. Fix or remove it."
-        )
+            return {tag: int(tag) for tag in first_places}
+        tag = next(tag for tag in first_places if tag not in names)
+        raise InputError(f"The tag {tag!r} (near {first_places[tag]}) is not in the training data. Fix or remove it.")
 
-    def _classes(self, sentences: list[Sentence], first_lines: Mapping[str, int], name: str, model: Model) -> list[str]:
+    def _classes(
+        self, sentences: Sequence[Sentence], first_places: Mapping[str, str], name: str, model: Model
+    ) -> list[str]:
         """Return the names of the classes. A head that has all the tags, by name or by number, keeps its order."""
         known = [self.task_config.labels]
         if model.head_kind in (None, "token-classification"):
             known.append(label_names(settings_beside(model, "config.json")))
         for names in known:
-            if first_lines.keys() <= set(names) or first_lines.keys() <= set(numerals(len(names))):
+            if first_places.keys() <= set(names) or first_places.keys() <= set(numerals(len(names))):
                 return names
-        _require_tags(first_lines, Counter(tag for sentence in sentences for tag in sentence.tags), name)
-        return sorted(first_lines, key=lambda tag: (tag != OUTSIDE, len(tag) if tag.isdecimal() else 0, tag[2:], tag))
+        _require_tags(first_places, Counter(tag for sentence in sentences for tag in sentence.tags), name)
+        return sorted(first_places, key=lambda tag: (tag != OUTSIDE, len(tag) if tag.isdecimal() else 0, tag[2:], tag))
 
     def check_borrowed_names(self, model: Model, output: str | None, training: Dataset) -> None:
         """Keep the model's names for numbered tags only if its head, whose logits are `output`, predicts them."""
@@ -182,26 +195,29 @@ class TagData(TaskData):
             predicted.append(logits.argmax(-1)[batch_labels != IGNORED])
         return confirms_order(np.concatenate(labels), np.concatenate(predicted), len(self.task_config.labels))
 
-    def examples(self, reader: Reader, path: Path, with_labels: bool) -> Dataset:
+    def examples(self, reader: Reader, source: DataSource, with_labels: bool) -> Dataset:
         """Read the sentences as rows of tokens.
 
         A word's first token has its label, and a long sentence goes on in further rows.
         """
-        sentences, settings = self._sentences(reader, path, with_labels), reader.settings()
-        numbers = self._numbers(sentences, repr(str(path)), reader.model) if with_labels else {}
-        rows, labels, firsts, first = [], [], [], 0
+        sentences, settings = self._sentences(reader, source, with_labels), reader.settings()
+        numbers = self._numbers(sentences, source.name, reader.model) if with_labels else {}
+        rows, labels, firsts, first = RaggedWriter(), RaggedWriter(), [], 0
         self.sentence_lengths = [len(sentence.words) for sentence in sentences]
-        for sentence in sentences:
-            tags = iter([numbers[tag] for tag in sentence.tags] or [0] * len(sentence.words))
-            for ids, starts in settings.word_rows(sentence.words):
-                rows.append(ids)
-                labels.append(own := np.zeros_like(ids))
-                own[starts] = [next(tags) + 1 for _ in starts]
-                firsts.append(first)
-                first += len(starts)
-            first += 1
-        arrays = {TOKEN_LABELS: cast(Array, RaggedRows.of(labels)), FIRST_WORDS: np.array(firsts)}
-        return reader.tokens(repr(str(path)), rows, arrays, with_labels)
+        with activity("Tokenizing", len(sentences)) as progress:
+            for sentence in sentences:
+                tags = iter([numbers[tag] for tag in sentence.tags] or [0] * len(sentence.words))
+                for ids, starts in settings.word_rows(sentence.words):
+                    own = np.zeros_like(ids)
+                    own[starts] = [next(tags) + 1 for _ in starts]
+                    rows.add(ids)
+                    labels.add(own)
+                    firsts.append(first)
+                    first += len(starts)
+                first += 1
+                progress.advance()
+        arrays = {TOKEN_LABELS: cast(Array, labels.finish()), FIRST_WORDS: np.array(firsts)}
+        return reader.tokens(source.name, rows.finish(), arrays, with_labels)
 
     def labels_in_arrays(self, dataset: Dataset, model: Model) -> Array:
         raise InputError(
@@ -209,8 +225,8 @@ class TagData(TaskData):
         )
 
     def notes(self, training: Dataset) -> list[str]:
-        names, labels = self.task_config.labels, cast(RaggedRows, training.arrays[TOKEN_LABELS]).ids
-        notes = [classes_note(names, np.bincount(labels, minlength=len(names) + 1)[1:]), *self._naming_notes]
+        names, counts = self.task_config.labels, cast(RaggedRows, training.arrays[TOKEN_LABELS]).counts
+        notes = [classes_note(names, np.pad(counts, (0, len(names) + 1 - len(counts)))[1:]), *self._naming_notes]
         if not has_scheme(names):
             notes.append("The tags do not mark where entities begin, as B-PER does, so each word counts as one.")
         return notes

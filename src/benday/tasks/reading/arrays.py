@@ -1,12 +1,13 @@
-"""A .npz file, with an array for each input."""
+"""A .npz file or a dict, with an array for each input."""
 
 import math
-from pathlib import Path
 
 from benday.base.errors import InputError
-from benday.data.collation.dataset import Dataset, read_dataset
+from benday.data.collation.arrays import dataset_of_arrays, read_npz
+from benday.data.collation.dataset import Dataset
 from benday.data.collation.text_inputs import TextInputs, takes_text
 from benday.data.collation.texts import TextDataset
+from benday.data.finding.source import DataSource
 from benday.ir.types import Array
 from benday.tasks.reading.reader import Reader
 
@@ -16,10 +17,13 @@ def _looks_padded(ids: Array) -> bool:
     return ids.ndim == 2 and ids.shape[1] > 1 and bool((ids[:, [0, -1]] == ids[:, [1, -2]]).any())
 
 
-def read_arrays(reader: Reader, path: Path, with_labels: bool) -> Dataset:
+def read_arrays(reader: Reader, source: DataSource, with_labels: bool) -> Dataset:
     label_names = ["labels"] if with_labels else []
     extra = None if reader.reads_all_arrays else label_names
-    dataset = read_dataset(path, reader.model.inputs, extra, reader.notes)
+    if len(source.paths) > 1:
+        raise InputError(f"Arrays are read from one file, and these are {source.name}. Join them with NumPy.")
+    stored = read_npz(source.paths[0]) if source.paths else source.rows
+    dataset = dataset_of_arrays(source.name, stored, reader.model.inputs, extra, reader.notes)
     if with_labels:
         _require_like_first(reader, dataset)
     if with_labels and not reader.task.name:

@@ -4,7 +4,6 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 
 from benday.base.errors import InputError
 from benday.base.options import command_with, option
@@ -13,10 +12,9 @@ from benday.data.chat.layout import CellError, ChatLayout, is_blank
 from benday.data.chat.template import ASSISTANT
 from benday.data.chat.template_arguments import ARGUMENTS
 from benday.data.chat.verdicts import without_rejected_rows
+from benday.data.finding.source import DataSource
 from benday.data.labels.classes import MAYBE_MISSING
-from benday.data.sources.separated import starts_as_table
 from benday.data.tables.cells import INDEX_COLUMNS, is_number
-from benday.data.tables.formats import has_table_suffix
 from benday.data.tables.table import ColumnSpec, Table
 from benday.data.tables.text_columns import looks_like_messages, require_no_missing_text
 from benday.tasks.reading.reader import Reader
@@ -50,7 +48,7 @@ class ChatColumns:
         except CellError as error:
             raise self.table.fault(row, error.place, str(error)) from error
         except InputError as error:
-            raise InputError(f"On line {self.table.lines[row]} of {self.table.name}: {error}") from error
+            raise InputError(f"On {self.table.place_of(row)}: {error}") from error
 
     def has_tools_column(self) -> bool:
         return self.layout.tools is not None and _is_filled(self.table, self.layout.tools)
@@ -224,7 +222,7 @@ def _require_no_unread_answers(columns: ChatColumns) -> None:
                 messages = columns.layout.conversation(columns.cells(row), with_labels=False).messages
             if messages and messages[-1]["role"] != ASSISTANT:
                 raise InputError(
-                    f"The conversation on line {table.lines[row]} of {table.name} ends before its answer, which seems "
+                    f"The conversation on {table.place_of(row)} ends before its answer, which seems "
                     f"to be in the column {table.header[place]!r}. Give {option('label', table.header[place])}, as "
                     f"in:\n  {command_with(label=table.header[place])}"
                 )
@@ -236,27 +234,25 @@ def _require_real_system_messages(table: Table, place: int) -> None:
             raise table.fault(row, place, f"is {cell}, which marks a missing text. Leave the cell empty")
 
 
-def _lines_as_prompts(reader: Reader, path: Path) -> ChatColumns:
-    lines = enumerate(reader.content(path).split("\n"), 1)
-    table = Table(repr(str(path)), ["prompt"]).filled(
-        (number, [line.strip()]) for number, line in lines if line.strip()
-    )
+def _lines_as_prompts(reader: Reader, source: DataSource) -> ChatColumns:
+    lines = (numbered for path in source.paths for numbered in enumerate(reader.text_file(path).lines(), 1))
+    table = Table(source.name, ["prompt"]).filled((number, [line.strip()]) for number, line in lines if line.strip())
     reader.shown = {"prompt": table.columns[0]}
     return ChatColumns(table, ChatLayout(0))
 
 
-def read_chat_columns(reader: Reader, path: Path, with_labels: bool) -> ChatColumns:
+def read_chat_columns(reader: Reader, source: DataSource, with_labels: bool) -> ChatColumns:
     if len(reader.texts_named) > 1 or len(reader.labels_named) > 1:
         raise InputError(
             f"For chat, {option('text')} names the column of prompts and {option('label')} that of answers. Give each "
             "once."
         )
     prompt = ColumnSpec(tuple(reader.texts_named) or (*MESSAGES, *PROMPTS, "input"), option("text"))
-    is_table = with_labels or reader.text or has_table_suffix(path)
-    if not is_table and not starts_as_table(path, prompt, reader.encoding):
-        return _lines_as_prompts(reader, path)
+    is_table = with_labels or reader.text or source.is_surely_table
+    if not is_table and not source.starts_as_table(prompt, reader.encoding):
+        return _lines_as_prompts(reader, source)
 
-    table = reader.table(path, [prompt], with_labels)
+    table = reader.table(source, [prompt], with_labels)
     columns = ChatColumns(table, layout := _find_layout(reader, table, with_labels))
     if layout.system is not None:
         _require_real_system_messages(table, layout.system)

@@ -1,74 +1,74 @@
-"""Which kind of data a path holds."""
+"""Which kind of data a source holds."""
 
-import zipfile
-from pathlib import Path
+import errno
+from functools import partial
 
 from benday.base.errors import InputError
 from benday.base.options import option
 from benday.data.collation.dataset import Dataset
 from benday.data.collation.text_inputs import takes_text
-from benday.data.tables.formats import has_table_suffix
+from benday.data.finding.source import UNREAD_FORMATS, DataSource
 from benday.data.tables.table import ColumnSpec
+from benday.models.model import Model
 from benday.tasks.reading.arrays import read_arrays
-from benday.tasks.reading.images import paths_column, read_images, read_listed_images
+from benday.tasks.reading.cached import read_through_cache
+from benday.tasks.reading.images import paths_column, read_image_files, read_images, read_listed_images
 from benday.tasks.reading.numbers import read_numbers, require_numbers_model
 from benday.tasks.reading.reader import Reader
 from benday.tasks.reading.texts import is_table, read_plain_text, read_texts
 
-#: They are refused by name, unless `data/sources/` has a format for them.
-UNREAD_FORMATS = (".xlsx", ".xls", ".ods", ".numbers", ".parquet", ".gz", ".zip")
+
+def takes_images(model: Model) -> bool:
+    return _has_planes(model) and not takes_text(model.inputs)
 
 
-def is_arrays(path: Path) -> bool:
-    """Return whether the file is one of NumPy's.
-
-    Under an unknown suffix, a file that starts as a zip archive does is taken for a .npz.
-    """
-    suffix = path.suffix.lower()
-    is_other = path.is_dir() or has_table_suffix(path) or suffix in (*UNREAD_FORMATS, ".txt")
-    return suffix in (".npz", ".npy") or (not is_other and zipfile.is_zipfile(path))
-
-
-def read_examples(reader: Reader, path: Path, with_labels: bool) -> Dataset:
-    suffix = path.suffix.lower()
+def read_examples(reader: Reader, source: DataSource, with_labels: bool) -> Dataset:
+    """Read the data as the task needs it. The first data that a reader sees fits its preprocessing."""
     if reader.label and reader.task.is_of_language and not reader.task.data.reads_own_files:
         raise InputError(
             f"The task {reader.task.name} learns from the text itself, so it has no use for {option('label')}. To "
             f"learn {reader.label!r} too, join it to the text in one column."
         )
-    if not path.exists():
-        raise InputError(f"{str(path)!r} cannot be read: there is no such file or folder. Check the path.")
-    of_text = takes_text(reader.model.inputs)
-    takes_images = reader.task_config.image or (_has_planes(reader) and not of_text)
-    is_image = takes_images and not has_table_suffix(path) and suffix != ".txt"
-    is_unread = suffix in UNREAD_FORMATS and not has_table_suffix(path)
-    if not path.is_dir() and not is_arrays(path) and not is_unread and reader.task.data.reads_own_files:
-        dataset = reader.task.data.examples(reader, path, with_labels)
-    elif path.is_dir() or (is_image and not with_labels and not is_arrays(path)):
-        dataset = read_images(reader, path, with_labels)
-    elif is_arrays(path):
-        dataset = read_arrays(reader, path, with_labels)
-    elif is_unread:
-        raise InputError(f"{str(path)!r} is in a format that Benday does not read. Save or unpack it as CSV.")
-    elif is_table(reader, path, with_labels):
-        dataset = (read_texts if of_text else _read_rows)(reader, path, with_labels)
-    else:
-        dataset = read_plain_text(reader, path, with_labels)
+    read = partial(_read_by_kind, reader, source, with_labels)
+    try:
+        dataset = read_through_cache(reader, source, read) if with_labels else read()
+    except OSError as error:
+        remedy = "Free some space, or set BENDAY_CACHE_DIR" if error.errno == errno.ENOSPC else "Check the files"
+        raise InputError(f"{source.name} cannot be read: {error.strerror or error}. {remedy}.") from error
     reader.is_fitted = True
     return dataset
 
 
-def _read_rows(reader: Reader, path: Path, with_labels: bool) -> Dataset:
+def _read_by_kind(reader: Reader, source: DataSource, with_labels: bool) -> Dataset:
+    if source.is_folder:
+        return read_images(reader, source.paths[0], with_labels)
+    if source.is_arrays:
+        return read_arrays(reader, source, with_labels)
+    if source.suffix in UNREAD_FORMATS and not source.is_surely_table:
+        raise InputError(
+            f"{source.name} is in a format that Benday does not read. Unpack it, or save it as CSV, JSON or Parquet."
+        )
+    if reader.task.data.reads_own_files:
+        return reader.task.data.examples(reader, source, with_labels)
+    may_be_image = not with_labels and not source.is_surely_table and source.suffix != ".txt"
+    if may_be_image and (reader.task_config.image or takes_images(reader.model)):
+        return read_image_files(reader, source)
+    if is_table(reader, source, with_labels):
+        return (read_texts if takes_text(reader.model.inputs) else _read_rows)(reader, source, with_labels)
+    return read_plain_text(reader, source, with_labels)
+
+
+def _read_rows(reader: Reader, source: DataSource, with_labels: bool) -> Dataset:
     """Read a table of numbers, or of the paths of images."""
     require_numbers_model(reader)
     known = (
         [] if with_labels and not reader.is_fitted else [ColumnSpec((column,)) for column in reader.task_config.columns]
     )
-    table, labels = reader.labelled_table(path, known, with_labels)
-    if _has_planes(reader) and (place := paths_column(table, reader.label_columns)) is not None:
-        return read_listed_images(reader, path, table, place, labels)
+    table, labels = reader.labelled_table(source, known, with_labels)
+    if _has_planes(reader.model) and (place := paths_column(table, reader.label_columns)) is not None:
+        return read_listed_images(reader, source.folder, table, place, labels)
     return read_numbers(reader, table, labels)
 
 
-def _has_planes(reader: Reader) -> bool:
-    return any(len(signature.shape or ()) == 4 for signature in reader.model.inputs.values())
+def _has_planes(model: Model) -> bool:
+    return any(len(signature.shape or ()) == 4 for signature in model.inputs.values())

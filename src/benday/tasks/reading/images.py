@@ -9,9 +9,10 @@ from benday.base.errors import InputError
 from benday.base.options import option
 from benday.data.collation.dataset import Dataset
 from benday.data.collation.images import PATHS, ImageDataset
+from benday.data.finding.source import DataSource
 from benday.data.processors.image_files import find_images, image_suffixes, listed_images
 from benday.data.tables.cells import is_number
-from benday.data.tables.table import ColumnSpec, Table
+from benday.data.tables.table import ColumnSpec, FileCell, Table
 from benday.ir.types import Array
 from benday.tasks.catalog import all_tasks
 from benday.tasks.config.processors import image_settings
@@ -28,7 +29,7 @@ def _dataset(reader: Reader, name: str, images: list[Path]) -> ImageDataset:
 
 
 def read_images(reader: Reader, path: Path, with_labels: bool) -> Dataset:
-    """Read a folder of images or, without labels, a single image."""
+    """Read a folder of images."""
     suited = next(name for name, task in all_tasks().items() if task.data_class.reads_folders)
     if with_labels and not reader.task.name:
         reader.choose(suited)
@@ -38,23 +39,34 @@ def read_images(reader: Reader, path: Path, with_labels: bool) -> Dataset:
             "table of their paths and labels."
         )
     reader.task_config.image = reader.task_config.image or image_settings(reader.model, reader.image_size)
-    images = find_images(path, reader.notes) if path.is_dir() else [path]
+    images = find_images(path, reader.notes)
     dataset = _dataset(reader, repr(str(path)), images)
-    reader.shown = {"file": [image.relative_to(path if path.is_dir() else path.parent).as_posix() for image in images]}
+    reader.shown = {"file": [image.relative_to(path).as_posix() for image in images]}
     if with_labels:
         dataset.arrays["labels"] = reader.task.data.labels_in_folder(path, images, reader.model)
+    return dataset
+
+
+def read_image_files(reader: Reader, source: DataSource) -> Dataset:
+    """Read images that are named one by one or by a pattern, and so have no labels."""
+    dataset = _dataset(reader, source.name, list(source.paths))
+    reader.shown = {"file": [path.name if len(source.paths) == 1 else path.as_posix() for path in source.paths]}
     return dataset
 
 
 def paths_column(table: Table, labels: list[ColumnSpec]) -> int | None:
     """Return the column of image paths, if there is one.
 
-    That is the one whose first cell has an image's suffix or, failing that, whose name suggests paths.
+    That is the one whose first cell is a file or has an image's suffix or, failing that, whose name suggests paths.
     """
     taken = {place for label in labels for place in label.places(table.header)}
     firsts = {place: next(filter(None, cells), "") for place, cells in enumerate(table.columns) if place not in taken}
     words = {place: cell for place, cell in firsts.items() if cell and not is_number(cell)}
-    places = [place for place, cell in words.items() if Path(cell).suffix.lower() in image_suffixes()]
+    places = [
+        place
+        for place, cell in words.items()
+        if isinstance(cell, FileCell) or Path(cell).suffix.lower() in image_suffixes()
+    ]
     places = places or [place for place in words if PATH_COLUMNS.fullmatch(table.header[place])]
     if len(places) > 1:
         raise InputError(
@@ -64,9 +76,9 @@ def paths_column(table: Table, labels: list[ColumnSpec]) -> int | None:
     return places[0] if places else None
 
 
-def read_listed_images(reader: Reader, path: Path, table: Table, place: int, labels: dict[str, Array]) -> Dataset:
+def read_listed_images(reader: Reader, folder: Path, table: Table, place: int, labels: dict[str, Array]) -> Dataset:
     if labels:
         reader.note_unread(table, [place, *map(table.find, reader.label_columns)])
-    dataset = _dataset(reader, table.name, listed_images(table, place, path.parent))
+    dataset = _dataset(reader, table.name, listed_images(table, place, folder))
     dataset.arrays |= labels
     return dataset

@@ -1,8 +1,7 @@
 """What reading any file needs: the options, and the preprocessing that is fitted to the first file for later ones."""
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import islice
 from pathlib import Path
 from typing import Any, cast
 
@@ -10,17 +9,20 @@ from benday.base.errors import InputError, ModelError
 from benday.base.files import PathLike
 from benday.base.names import fresh_name
 from benday.base.options import option
+from benday.base.progress import activity
 from benday.data.collation.dataset import Dataset
 from benday.data.collation.ragged import RaggedRows
 from benday.data.collation.targets import DECODER_IDS
 from benday.data.collation.text_inputs import TextInputs
 from benday.data.collation.texts import TOKEN_LABELS, TOKENS, TextDataset
+from benday.data.finding.source import DataSource
 from benday.data.processors.text import TextSettings
 from benday.data.tables.cells import INDEX_COLUMNS
-from benday.data.tables.columns import CELLS_PER_CHUNK, Column
-from benday.data.tables.decoding import read_text
-from benday.data.tables.formats import read_table
-from benday.data.tables.table import ColumnSpec, Table
+from benday.data.tables.columns import in_chunks
+from benday.data.tables.decoding import TextFile
+from benday.data.tables.formats import ReadOptions
+from benday.data.tables.nested import unpack_nested
+from benday.data.tables.table import ColumnSpec, FileCell, Table, exact_text
 from benday.data.tables.writing import as_given
 from benday.ir.types import Array
 from benday.models.model import Model
@@ -29,6 +31,7 @@ from benday.tasks.catalog import all_tasks, task_of
 from benday.tasks.config.processors import text_settings, tuned_columns
 from benday.tasks.config.prompting import prompted_rows, prompting_of
 from benday.tasks.config.task_config import TaskConfig
+from benday.tasks.reading.missing_columns import showing_command
 from benday.tasks.reading.padding import can_pad_left
 from benday.tasks.task import Task
 
@@ -41,6 +44,10 @@ def _distinct(given: Names | None, argument: str) -> list[str]:
     if len({name.strip().casefold() for name in names}) < len(names):
         raise InputError(f"{argument} names a column twice, in {names}. Give each once.")
     return list(filter(None, names))
+
+
+def _shown_text(cell: str) -> str:
+    return str(cell) if isinstance(cell, FileCell) else exact_text(cell)
 
 
 @dataclass
@@ -59,6 +66,7 @@ class Reader:
     max_length: int | None = None
     image_size: int | None = None
     encoding: str | None = None
+    chat_template_kwargs: Mapping[str, Any] | str | None = None
     notes: list[str] = field(default_factory=list)
     #: What identifies each row of the last file, to be written beside its prediction.
     shown: dict[str, Sequence[Any]] = field(default_factory=dict)
@@ -112,21 +120,25 @@ class Reader:
         self.task_config.text = stored
         return stored
 
-    def content(self, path: Path) -> str:
+    def text_file(self, path: Path) -> TextFile:
         self._has_read_text = True
-        return read_text(path, self.encoding, self.notes)
+        return TextFile(path, self.encoding, self.notes)
 
-    def table(self, path: Path, wanted: list[ColumnSpec], with_labels: bool) -> Table:
-        table, self._has_read_text = read_table(path, wanted, self.encoding, self.notes, not with_labels), True
+    def table(self, source: DataSource, wanted: list[ColumnSpec], with_labels: bool) -> Table:
+        """Read a table, with a column for each dotted name among the options and the `wanted` columns."""
+        table = source.table(ReadOptions(wanted, self.encoding, self.notes, keeps_empty=not with_labels))
+        self._has_read_text = True
         if table.separator and any(name in PREDICTED for name in table.header):  # so `benday run` wrote it
             table.header = list(map(as_given, table.header))
-            table.columns = [Column(map(as_given, cells)) for cells in table.columns]
+            table.columns = [table.new_column(map(as_given, cells)) for cells in table.columns]
         if not with_labels:
             taken: set[str] = set()
             self.shown = {
-                fresh_name(name, taken): table.texts(place, may_be_empty=True)
-                for place, name in enumerate(table.header)
+                fresh_name(name, taken): table.new_column(map(_shown_text, cells))
+                for name, cells in zip(table.header, table.columns, strict=True)
             }
+        named = (*self.texts_named, *self.labels_named, *(tuned_columns(self.model, self.task_config.text) or ()))
+        unpack_nested(table, [*named, *(name for column in wanted for name in column.names)])
         return table
 
     def note_unread(self, table: Table, places: Collection[int]) -> None:
@@ -134,10 +146,18 @@ class Reader:
         if unread := [name for name in others if name.lower() not in INDEX_COLUMNS]:
             self.notes.append(f"Left out the columns {unread!r:.200} of {table.name}.")
 
-    def labelled_table(self, path: Path, wanted: list[ColumnSpec], with_labels: bool) -> tuple[Table, dict[str, Array]]:
+    def labelled_table(
+        self, source: DataSource, wanted: list[ColumnSpec], with_labels: bool
+    ) -> tuple[Table, dict[str, Array]]:
         """Read a table, and return it with its labels if the task has any."""
         has_labels = with_labels and not self.task.is_of_language
-        table = self.table(path, [*wanted, *self.label_columns * has_labels], with_labels)
+        by_option = {"text": wanted[0]} if wanted and wanted[0].option else {}
+        if has_labels:
+            by_option["label"] = self.label_columns[0]
+        with showing_command(by_option if with_labels else {}):
+            table = self.table(source, [*wanted, *self.label_columns * has_labels], with_labels)
+            for column in by_option.values():
+                table.find(column)
         if not has_labels:
             return table, {}
         place, *more = places = list(map(table.find, self.label_columns))
@@ -186,18 +206,22 @@ class Reader:
             self.notes.append(f"Cut off {cut:,} of {rows:,} {kind} at {length} tokens ({option('max_length')}).")
 
     def rows(self, texts: Sequence[str], with_labels: bool) -> Iterator[Array]:
-        settings, rest, cut = self.settings(), iter(texts), 0
+        settings, cut = self.settings(), 0
         prompting = prompting_of(self.model) if self.task.name in (None, "embed") else None
-        while some := list(islice(rest, CELLS_PER_CHUNK)):
-            if prompting:
-                rows, count = prompted_rows(prompting, settings, some)
-            else:
-                rows, count = self.task.data.token_rows(settings, some, with_labels)
-            cut += count
-            yield from rows
+        with activity("Tokenizing", len(texts)) as progress:
+            for chunk in in_chunks(texts):
+                if prompting:
+                    rows, count = prompted_rows(prompting, settings, chunk)
+                else:
+                    rows, count = self.task.data.token_rows(settings, chunk, with_labels)
+                cut += count
+                yield from rows
+                progress.advance(len(chunk))
         self.note_cut(cut, len(texts), "texts")
 
-    def tokens(self, name: str, given: Iterable[Array], labels: dict[str, Array], with_labels: bool) -> Dataset:
+    def tokens(
+        self, name: str, given: Iterable[Array] | RaggedRows, labels: dict[str, Array], with_labels: bool
+    ) -> Dataset:
         text_inputs, settings = self.text_inputs or TextInputs(self.model.inputs), self.settings()
         # An encoder-decoder's class for classifying makes its decoder's input itself.
         if text_inputs.unknown and not (self.model.head_kind and with_labels and not self.task.is_of_language):
@@ -217,7 +241,7 @@ class Reader:
 
     def require_known(self, rows: RaggedRows) -> None:
         table = self.model.embedding_table(TextInputs(self.model.inputs).ids)
-        largest = int(rows.ids.max(initial=0))
+        largest = rows.largest_id
         if table and largest >= (size := len(self.model.arrays[table])):
             raise InputError(
                 f"The tokenizer gives the id {largest}, and the model knows {size} tokens. Give its own tokenizer."

@@ -1,20 +1,18 @@
 """Plain text, and tables with a text or a pair in each row."""
 
-import re
 from collections.abc import Iterator, Sequence
-from itertools import islice
-from pathlib import Path
 
 import numpy as np
 
 from benday.base.errors import InputError
 from benday.base.options import option
+from benday.base.progress import activity
 from benday.data.collation.dataset import Dataset
 from benday.data.collation.text_inputs import takes_text
 from benday.data.collation.texts import FIRST_LENGTHS
-from benday.data.sources.separated import starts_as_table
-from benday.data.tables.columns import CELLS_PER_CHUNK, Column
-from benday.data.tables.formats import has_table_suffix
+from benday.data.finding.source import DataSource
+from benday.data.tables.columns import Column, in_chunks
+from benday.data.tables.decoding import TextFile
 from benday.data.tables.table import ColumnSpec, Table
 from benday.data.tables.text_columns import require_plain_text, require_whole_text
 from benday.ir.types import INT32, Array
@@ -26,37 +24,45 @@ from benday.tasks.reading.reader import Reader
 PAIRS = {"text": "text_pair", "sentence1": "sentence2"}
 
 
-def is_table(reader: Reader, path: Path, with_labels: bool, column: ColumnSpec | None = None) -> bool:
-    if has_table_suffix(path) or reader.text or reader.label:
+def is_table(reader: Reader, source: DataSource, with_labels: bool, column: ColumnSpec | None = None) -> bool:
+    if source.is_surely_table or reader.text or reader.label:
         return True
     if not reader.task.is_of_language and ((with_labels and reader.task.name) or not takes_text(reader.model.inputs)):
         return True
-    # A pipe can be read only once, so only a regular file is looked into.
-    return path.is_file() and starts_as_table(path, column or reader.text_column, reader.encoding)
+    return source.starts_as_table(column or reader.text_column, reader.encoding)
 
 
-def single_texts(reader: Reader, path: Path) -> Dataset:
+def single_texts(reader: Reader, source: DataSource) -> Dataset:
     """Read single texts, for a task that trains on groups of them: a table's column, or a text on each line."""
     if len(reader.texts_named) > 1:
         raise InputError(f"This model reads each text by itself. Give {option('text')} once.")
-    if not is_table(reader, path, with_labels=False):
-        return read_plain_text(reader, path, with_labels=False)
-    table = reader.table(path, [reader.text_column], with_labels=False)
+    if not is_table(reader, source, with_labels=False):
+        return read_plain_text(reader, source, with_labels=False)
+    table = reader.table(source, [reader.text_column], with_labels=False)
     require_plain_text(table, place := table.find(reader.text_column))
     return reader.tokens(table.name, reader.rows(table.texts(place, may_be_empty=True), False), {}, False)
 
 
-def read_plain_text(reader: Reader, path: Path, with_labels: bool) -> Dataset:
+def read_plain_text(reader: Reader, source: DataSource, with_labels: bool) -> Dataset:
     if with_labels and not reader.task.name:
         suited = " or ".join(f"{option('task', name)}" for name, task in all_tasks().items() if task.is_of_language)
-        raise InputError(f"{str(path)!r} is read as plain text. Give {suited}, or save a table as CSV.")
+        raise InputError(f"{source.name} is read as plain text. Give {suited}, or save a table as CSV.")
     if len(tuned_columns(reader.model, reader.task_config.text) or ()) > 1 and not reader.task.is_of_language:
-        raise InputError(f"The model was tuned on pairs, and {str(path)!r} is read as plain text. Give a table.")
-    text = reader.content(path)
+        raise InputError(f"The model was tuned on pairs, and {source.name} is read as plain text. Give a table.")
+    files = [reader.text_file(path) for path in source.paths]
     if with_labels:
-        return reader.tokens(repr(str(path)), reader.settings().blocks(text), {}, with_labels)
-    reader.shown = {"text": Column(filter(None, (line[0].strip() for line in re.finditer(".+", text))))}
-    return reader.tokens(repr(str(path)), reader.rows(reader.shown["text"], with_labels), {}, with_labels)
+        return reader.tokens(source.name, _blocks(reader, files), {}, with_labels)
+    reader.shown = {"text": Column(filter(None, (line.strip() for file in files for line in file.lines())))}
+    return reader.tokens(source.name, reader.rows(reader.shown["text"], with_labels), {}, with_labels)
+
+
+def _blocks(reader: Reader, files: Sequence[TextFile]) -> Iterator[Array]:
+    """Yield rows of the longest length. None has the text of two files."""
+    with activity("Tokenizing") as progress:
+        for file in files:
+            for row in reader.settings().blocks(file.blocks()):
+                yield row
+                progress.advance()
 
 
 def _second_text(reader: Reader, table: Table, first: str, may_change: bool) -> int | None:
@@ -74,9 +80,9 @@ def _second_text(reader: Reader, table: Table, first: str, may_change: bool) -> 
     return table.find(wanted) if is_pair and not reader.task.is_of_language else None
 
 
-def read_texts(reader: Reader, path: Path, with_labels: bool) -> Dataset:
+def read_texts(reader: Reader, source: DataSource, with_labels: bool) -> Dataset:
     wanted = reader.text_column
-    table, labels = reader.labelled_table(path, [wanted], with_labels)
+    table, labels = reader.labelled_table(source, [wanted], with_labels)
     place, is_labelled = table.find(wanted), not reader.task.is_of_language
     second = _second_text(reader, table, table.header[place], may_change=with_labels and not reader.is_fitted)
     places = [place] if second is None else [place, second]
@@ -98,9 +104,12 @@ def read_texts(reader: Reader, path: Path, with_labels: bool) -> Dataset:
 
 def _pair_rows(reader: Reader, firsts: Sequence[str], seconds: Sequence[str], kept: Array) -> Iterator[Array]:
     """Yield a row of ids for each pair, and write into `kept` how many tokens each first text has kept."""
-    settings, sides, cut = reader.settings(), (iter(firsts), iter(seconds)), 0
-    for start in range(0, len(firsts), CELLS_PER_CHUNK):
-        rows, own, count = settings.pair_rows(*(list(islice(side, CELLS_PER_CHUNK)) for side in sides))
-        kept[start : start + len(own)], cut = own, cut + count
-        yield from rows
+    settings, start, cut = reader.settings(), 0, 0
+    with activity("Tokenizing", len(firsts)) as progress:
+        for chunks in zip(in_chunks(firsts), in_chunks(seconds), strict=True):
+            rows, own, count = settings.pair_rows(*chunks)
+            kept[start : start + len(own)] = own
+            start, cut = start + len(own), cut + count
+            yield from rows
+            progress.advance(len(own))
     reader.note_cut(cut, len(firsts), "pairs")
