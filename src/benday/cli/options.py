@@ -40,7 +40,10 @@ ModelArgument = Annotated[
     str,
     typer.Argument(
         metavar="MODEL",
-        help="An ONNX or GGUF file, the folder of a pretrained model or an adapter, or hf://OWNER/REPO[@REVISION][/PATH].",
+        help=(
+            "An ONNX or GGUF file, the folder of a pretrained model or an adapter, or "
+            "hf://OWNER/REPO[@REVISION][/PATH]."
+        ),
         show_default=False,
     ),
 ]

@@ -107,6 +107,7 @@ def prepare(
     loss: AnyLoss | None = None,
     lora: int | None = None,
     lora_alpha: float | None = None,
+    lora_dropout: float = 0,
     lora_targets: Iterable[str] | str | None = None,
     base_bits: int | None = None,
     class_weights: bool = True,
@@ -127,18 +128,24 @@ def prepare(
         if value is not None:
             whole_number(name, value, 4, 2**20)
     changes, machine = checked_changes(augment), Machine(device)
-    require_rank(lora, lora_targets, lora_alpha)
     if base_bits is not None:
         check_bits(base_bits)
     if isinstance(model, Model) and not repair:
         raise InputError("repair=False is for loading, and this model is loaded already. Give it to benday.load.")
     source = model if isinstance(model, Model) else load(model, repair=repair)
     model = source.copy()
+    first_notes: list[str] = []
+    if lora is None and model.encodings and not model.adapter_scales:
+        lora = USUAL_RANK
+        first_notes.append(
+            f"The model's matrices are quantized and cannot train, so it gets LoRA adapters of rank {lora}. "
+            f"{option('lora')} sets another rank."
+        )
+    require_rank(lora, lora_targets, lora_alpha, lora_dropout)
     source = source.without_arrays(source.arrays)
     task_config, classifier = task_config_for_training(model), model.own_classifier()
-    data_notes: list[str] = []
     found = find_data(data, takes_images(model) or bool(task_config.image))
-    examples, validation_split = found.choose(TRAIN, data_notes, with_validation=validation is None)
+    examples, validation_split = found.choose(TRAIN, first_notes, with_validation=validation is None)
     if tokenizer:
         model = with_tokenizer(model, tokenizer)
     if classifier and examples.is_arrays and not loss and "logits" not in model.outputs:
@@ -160,7 +167,7 @@ def prepare(
         )
     reader = Reader(model, task_config, text, label, tokenizer, max_length, image_size, encoding, chat_template_kwargs)
     reader.reads_all_arrays = not isinstance(loss, str | None)
-    reader.notes += [*model.repairs, *model.load_warnings, *data_notes]
+    reader.notes += [*model.repairs, *model.load_warnings, *first_notes]
     training = read_examples(reader, examples, with_labels=True)
     chosen = reader.task
     chosen.data.device = machine.device
@@ -193,14 +200,10 @@ def prepare(
     reader.note_unused_options()
     if class_weights and isinstance(loss, str | None):  # a user's loss weighs the rows as it likes
         reader.notes += chosen.data.weigh_classes(training, model, bool(validation_set))
-    if lora is None and model.encodings and not model.adapter_scales:
-        lora = USUAL_RANK
-        reader.notes.append(
-            f"The model's matrices are quantized and cannot train, so it gets LoRA adapters of rank {lora}. "
-            f"{option('lora')} sets another rank."
-        )
     if lora is not None:
-        model = model.with_adapters(lora, lora_alpha or ALPHA_PER_RANK * lora, lora_targets or None, head, seed)
+        model = model.with_adapters(
+            lora, lora_alpha or ALPHA_PER_RANK * lora, lora_targets or None, head, seed, lora_dropout
+        )
     if base_bits is not None:
         model = model.quantized(base_bits, USUAL_BLOCK, spared=head)
     model, notes = with_new_tokens_trainable(model, task_config, training, known_stops)
