@@ -3,9 +3,7 @@
 struct blocks { i64 bits, shift, per_row, scale_format; }; /* a block has 1 << shift elements, at least 16 */
 
 #ifndef PLAIN
-typedef i32 eight_levels __attribute__((vector_size(32)));
-typedef u8 eight_bytes __attribute__((vector_size(8), aligned(1), may_alias));
-typedef f32 eight_floats __attribute__((vector_size(32), aligned(4), may_alias));
+#include "bytes.h"
 typedef i32 eight_nibbles __attribute__((aligned(1), may_alias));
 #endif
 
@@ -25,7 +23,7 @@ INLINE void decode_row(const i64 bits, const u8 *codes, const void *scales, cons
             UNROLLED for (int half = 0; half < 2; half++, k += 8) {
                 const eight_levels shifts = {0, 4, 8, 12, 16, 20, 24, 28};
                 const eight_levels levels =
-                    bits == 8 ? __builtin_convertvector(*(const eight_bytes *)(codes + k), eight_levels)
+                    bits == 8 ? unsigned_bytes(codes + k)
                               : ((eight_levels){0} + *(const eight_nibbles *)(codes + (k >> 1))) >> shifts & 15;
                 *(eight_floats *)(to + k - first) = __builtin_convertvector(levels - zero, eight_floats) * scale;
             }

@@ -1,7 +1,8 @@
 /* Decodes a piece of a matrix that is stored in GGUF's blocks. ops/layers/gguf_blocks.py has the same layouts.
  *
  * Only a file of kernels that reads such blocks includes this, and only the types that it calls are compiled.
- * Each type has a function that decodes one run of 16 elements of a block. With PLAIN, it uses no vectors. */
+ * Each type has a function that decodes one run of 16 elements of a block. With PLAIN, it uses no vectors.
+ * The macros that extract codes read the `run` and the `i` of the place where they are used. */
 
 #define RUN 16
 #define ROWS_AHEAD 8 /* for prefetching */
@@ -9,31 +10,15 @@
 #ifdef PLAIN
 #define CODE_LANES 1
 #define LANE_NUMBERS 0
-typedef i32 codes;
-INLINE codes unsigned_bytes(const u8 *from) { return *from; }
-INLINE codes signed_bytes(const u8 *from) { return (i8)*from; }
+#define unsigned_bytes(from) ((i32)*(from))
+#define signed_bytes(from) ((i32)(i8)*(from))
 #define STORE_SCALED(to, levels, scale, offset) (*(to) = (f32)(levels) * (scale) + (offset))
 #else
+#include "bytes.h"
 #define CODE_LANES 8
-#define LANE_NUMBERS ((codes){0, 1, 2, 3, 4, 5, 6, 7})
-typedef i32 codes __attribute__((vector_size(32)));
-typedef u8 packed_bytes __attribute__((vector_size(8), aligned(1), may_alias));
-typedef f32 decoded_floats __attribute__((vector_size(32), aligned(4), may_alias));
-#ifdef __AVX2__ /* gcc widens bytes one at a time if it is left to itself */
-#define WIDENED(instruction, from)                                                         \
-    __extension__({                                                                        \
-        codes wide;                                                                        \
-        __asm__(instruction " %1, %0" : "=x"(wide) : "m"(*(const packed_bytes *)(from))); \
-        wide;                                                                              \
-    })
-#define unsigned_bytes(from) WIDENED("vpmovzxbd", from)
-#define signed_bytes(from) WIDENED("vpmovsxbd", from)
-#else
-#define unsigned_bytes(from) __builtin_convertvector(*(const packed_bytes *)(from), codes)
-#define signed_bytes(from) ((unsigned_bytes(from) ^ 128) - 128)
-#endif
+#define LANE_NUMBERS ((eight_levels){0, 1, 2, 3, 4, 5, 6, 7})
 #define STORE_SCALED(to, levels, scale, offset) \
-    (*(decoded_floats *)(to) = __builtin_convertvector(levels, decoded_floats) * (scale) + (offset))
+    (*(eight_floats *)(to) = __builtin_convertvector(levels, eight_floats) * (scale) + (offset))
 #endif
 
 /* Over a run, where `i` is the position of the first lane. */
@@ -55,13 +40,24 @@ INLINE f32 half_at(const u8 *from) {
 /* The four-bit codes of a block of 32: the first run has the low halves of 16 bytes, and the second the high halves. */
 #define NIBBLES(from) (unsigned_bytes((from) + i) >> 4 * (run & 1) & 15)
 /* Those codes with their fifth bits, which are the four bytes before them. */
-#define FIVE_BITS(from) \
-    (NIBBLES((from) + 4) | ((((from)[2 * run] | (from)[2 * run + 1] << 8) >> i >> LANE_NUMBERS & 1) << 4))
-/* Fields of `bits` bits in a block of 256. Each `width` bytes hold their lowest fields' elements first, then the next. */
-#define FIELDS(from, bits, width)                                                                            \
-    (unsigned_bytes((from) + run * RUN / (width * 8 / bits) * width + run * RUN % width + i) >> \
-         bits * (run * RUN / width % (8 / bits)) &                                                           \
-     ((1 << bits) - 1))
+#define FIVE_BITS(from) (NIBBLES((from) + 4) | (word_at(from) >> (LANE_NUMBERS + (i32)run * RUN + i) & 1) << 4)
+/* Fields of `bits` bits in a block of 256. Each `width` bytes hold `width` elements in their lowest fields, the next
+ * `width` elements in the fields above those, and so on. */
+#define FIELDS(from, bits, width) \
+    (unsigned_bytes((from) + field_byte(run, bits, width) + i) >> field_shift(run, bits, width) & ((1 << bits) - 1))
+
+INLINE u32 field_byte(u32 run, u32 bits, u32 width) {
+    const u32 element = run * RUN, elements_in_width = width * 8 / bits;
+    return element / elements_in_width * width + element % width;
+}
+
+INLINE i32 field_shift(u32 run, u32 bits, u32 width) { return (i32)(run * RUN / width * bits % 8); }
+
+INLINE i32 word_at(const u8 *from) {
+    i32 word;
+    __builtin_memcpy(&word, from, sizeof word);
+    return word;
+}
 
 INLINE void run_of_q8_0(const u8 *block, u32 run, f32 *restrict to) {
     const f32 scale = half_at(block);
@@ -129,7 +125,8 @@ INLINE void nonlinear_run(const u8 *from, u32 run, f32 scale, f32 *restrict to) 
     static const f32 levels[] = {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};
     for (int i = 0; i < RUN; i++) to[i] = levels[from[i] >> 4 * (run & 1) & 15] * scale;
 #else
-    const codes negative = {-127, -104, -83, -65, -49, -35, -22, -10}, positive = {1, 13, 25, 38, 53, 69, 89, 113};
+    const eight_levels negative = {-127, -104, -83, -65, -49, -35, -22, -10};
+    const eight_levels positive = {1, 13, 25, 38, 53, 69, 89, 113};
     EACH_CODE STORE_SCALED(to + i, __builtin_shuffle(negative, positive, NIBBLES(from)), scale, NO_OFFSET);
 #endif
 }
