@@ -27,6 +27,11 @@ from benday.formats.gguf.tokenizer_files import FileVocabulary
 TEXT = "The capital of France is Paris. In 1889, it hosted the World's Fair,\n\n  and the tower was"
 NEW_TOKENS = 12
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+#: The converter tells a pre-tokenizer by a hash, which changes when transformers loads this one as Qwen's.
+CONVERT = (
+    "import convert_hf_to_gguf, conversion.base; "
+    "conversion.base.TextModel.get_vocab_base_pre = lambda *_: 'smollm'; convert_hf_to_gguf.main()"
+)
 COMMON_SETTINGS = {"vocab_size": 49152, "bos_token_id": 1, "eos_token_id": 2}
 LLAMA = {
     "hidden_size": 256,
@@ -108,9 +113,9 @@ def check_architecture(model_type, converter, folder):
     reference.save_pretrained(folder / model_type)
     transformers.AutoTokenizer.from_pretrained(TOKENIZER).save_pretrained(folder / model_type)
     floats, quantized = folder / f"{model_type}-F32.gguf", folder / f"{model_type}-Q4_K_M.gguf"
-    conversion = [sys.executable, converter, folder / model_type, "--outtype", "f32", "--outfile", floats]
+    conversion = [sys.executable, "-c", CONVERT, folder / model_type, "--outtype", "f32", "--outfile", floats]
     for command in (conversion, ["llama-quantize", floats, quantized, "Q4_K_M", "1"]):
-        subprocess.run(command, capture_output=True, check=True)
+        subprocess.run(command, cwd=converter.parent, capture_output=True, check=True)
     check_model(floats, reference)
     check_model(quantized)
 

@@ -6,12 +6,11 @@ from typing import Any
 
 from benday.base.errors import ModelError
 from benday.formats.gguf.pre_tokenizers import PRE_TOKENIZERS, pre_tokenizer_named
+from benday.formats.gguf.vocabulary import END_SPELLINGS, PREPEND_SPACE, REPLACE_SPACES, SPACE, TokenType
 from benday.formats.pretrained import MORE_TEMPLATES, TEMPLATE_FILES, TOKENIZER_CONFIG
 from benday.formats.settings_files import json_bytes
 
 PREFIX, TEMPLATE_KEY = "tokenizer.ggml.", "tokenizer.chat_template"
-NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED = range(1, 6)  # the types of tokens
-SPACE = "\N{LOWER ONE EIGHTH BLOCK}"  # how SentencePiece writes a space
 #: The file's key for each of transformers' special tokens.
 SPECIAL_KEYS = {"bos": "bos_token_id", "eos": "eos_token_id", "unk": "unknown_token_id", "pad": "padding_token_id"}
 #: The ids that llama.cpp assumes for SentencePiece where the file gives none.
@@ -21,11 +20,6 @@ UNDERSTOOD = {
     *("model", "pre", "tokens", "token_type", "scores", "merges", "add_bos_token", "add_eos_token", "add_space_prefix"),
     *("eos_token_ids", "add_sep_token", "token_type_count", "clean_spaces", "normalizer.nfc", "suppress_tokens"),
 }
-#: llama.cpp ends an answer at these, whichever end token the file names.
-END_SPELLINGS = (
-    *("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "<|im_end|>", "<|end|>", "<|eot_id|>", "<|eom_id|>"),
-    "<end_of_turn>",
-)
 
 
 def _refusal(subject: str) -> ModelError:
@@ -49,9 +43,9 @@ class FileVocabulary:
         self._is_sentencepiece = self._settings["model"] == "llama"
 
         spellings = self._settings["tokens"]
-        types = self._settings.get("token_type") or [NORMAL] * len(spellings)
+        types = self._settings.get("token_type") or [TokenType.NORMAL] * len(spellings)
         size = len(spellings)
-        while types[size - 1] == UNUSED:  # these only fill the vocabulary up to the size of the embedding
+        while types[size - 1] == TokenType.UNUSED:  # these only fill the vocabulary up to the size of the embedding
             size -= 1
         self._types: list[int] = types[:size]
         self._tokens: list[str] = [spelling or f"[EMPTY_{number}]" for number, spelling in enumerate(spellings[:size])]
@@ -74,7 +68,6 @@ class FileVocabulary:
         config: dict[str, Any] = {f"{role}_token_id": self.special_ids.get(role) for role in ("bos", "pad")}
         named = [self.special_ids.get("eos"), *map(self._settings.get, ("eot_token_id", "eom_token_id"))]
         spelled = [self._ids[token] for token in END_SPELLINGS if token in self._ids]
-        spelled = [number for number in spelled if self._types[number] != NORMAL]
         ends = dict.fromkeys([*named, *self._settings.get("eos_token_ids", ()), *spelled])
         config["eos_token_id"] = [number for number in ends if number in range(len(self))]
         config["suppress_tokens"] = self._settings.get("suppress_tokens")
@@ -103,9 +96,9 @@ class FileVocabulary:
         """Return the contents of tokenizer.json."""
         flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
         added_tokens = [
-            {"id": number, "content": self._tokens[number], **flags, "special": token_type != USER_DEFINED}
+            {"id": number, "content": self._tokens[number], **flags, "special": token_type != TokenType.USER_DEFINED}
             for number, token_type in enumerate(self._types)
-            if token_type in (UNKNOWN, CONTROL, USER_DEFINED)
+            if token_type in (TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED)
         ]
         parts = self._sentencepiece() if self._is_sentencepiece else self._byte_level()
         return {"version": "1.0", "added_tokens": added_tokens, **parts}
@@ -135,14 +128,14 @@ class FileVocabulary:
     def _sentencepiece(self) -> dict[str, Any]:
         if self._settings.get("normalizer.nfc"):
             raise _refusal(f"{PREFIX}normalizer.nfc = True")
-        normalizer: dict[str, Any] = {"type": "Replace", "pattern": {"String": " "}, "content": SPACE}
+        normalizer: dict[str, Any] = REPLACE_SPACES
         decoders: list[dict[str, Any]] = [
             {"type": "Replace", "pattern": {"String": SPACE}, "content": " "},
             {"type": "ByteFallback"},
             {"type": "Fuse"},
         ]
         if self._settings.get("add_space_prefix", True):
-            normalizer = {"type": "Sequence", "normalizers": [{"type": "Prepend", "prepend": SPACE}, normalizer]}
+            normalizer = {"type": "Sequence", "normalizers": [PREPEND_SPACE, REPLACE_SPACES]}
             decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
         unknown = self._tokens[self.special_ids["unk"]] if "unk" in self.special_ids else None
         model = {"type": "BPE", "unk_token": unknown, "fuse_unk": True, "byte_fallback": True, "vocab": self._ids}
@@ -157,7 +150,9 @@ class FileVocabulary:
     def _merges_by_score(self) -> list[tuple[str, str]]:
         """Return BPE's merges for SentencePiece, which joins the two neighbours that make the best-scored token."""
         scores = self._settings["scores"]
-        pieces = {token: scores[number] for token, number in self._ids.items() if self._types[number] == NORMAL}
+        pieces = {
+            token: scores[number] for token, number in self._ids.items() if self._types[number] == TokenType.NORMAL
+        }
         merges = []
         for token in sorted(pieces, key=lambda token: (-pieces[token], -len(token))):
             # Of equal candidates, SentencePiece joins the leftmost, which has grown the longest left part.

@@ -137,8 +137,16 @@ def read_parts(
 
 def read_pretrained(folder: ModelFolder) -> ModuleModel:
     source, arrays = read_parts(folder, modules_from=folder)
-    model = build(source, StateDict(arrays))
+    return _build_from_gguf(source, StateDict(arrays)) if folder.is_gguf else build(source, StateDict(arrays))
+
+
+def _build_from_gguf(source: Pretrained, state: StateDict) -> ModuleModel:
+    """Build the model, and refuse a file with a tensor that it leaves unused, since llama.cpp may use that."""
+    try:
+        model = build(source, state)
+    except ModelError as error:  # the file has no config.json for the user to look into
+        raise ModelError(str(error).replace(CONFIG, "the GGUF file's metadata")) from error
     assert model.pretrained is not None
-    if folder.is_gguf and model.pretrained.unused:
+    if model.pretrained.unused:
         raise unused_tensor(min(model.pretrained.unused))
     return model
