@@ -11,6 +11,7 @@ from benday.generation.full_sequence import REMEDY, FullSequenceRunner
 from benday.generation.kv_cache import KVCacheRunner
 from benday.generation.logits_processors import LogitsProcessors
 from benday.generation.model_runner import ModelRunner, Rows
+from benday.generation.prefix_cache import PrefixCacheRunner
 from benday.generation.sampling import Sampling
 from benday.ir.types import INT64
 from benday.models.generation_record import STORED_KINDS
@@ -27,11 +28,17 @@ class Generator:
     """Generates token ids after prompts, with a KV cache if the model's architecture has one."""
 
     def __init__(
-        self, model: Model, settings: Mapping[str, Any], longest: Callable[[], int | None], machine: Machine
+        self,
+        model: Model,
+        settings: Mapping[str, Any],
+        longest: Callable[[], int | None],
+        machine: Machine,
+        keeps_cache: bool = False,
     ) -> None:
         """Choose the model's runner.
 
-        `longest` finds the most tokens that a model has positions for, if only its files can tell.
+        `longest` finds the most tokens that a model has positions for, if only its files can tell. With
+        `keeps_cache`, a decoder reuses what a prompt has in common with the last prompt and its answer.
         """
         self.processors = LogitsProcessors(settings)
         if model.head_kind not in (None, *STORED_KINDS):
@@ -40,7 +47,8 @@ class Generator:
         self.runner: ModelRunner
         modules = as_pretrained(model)
         if modules and architecture_of(source_of(modules).config).has_kv_cache:
-            self.runner = KVCacheRunner(modules, machine)
+            can_keep = keeps_cache and source_of(modules).kind == "causal-lm"
+            self.runner = (PrefixCacheRunner if can_keep else KVCacheRunner)(modules, machine)
         else:
             self.runner = FullSequenceRunner(model, longest(), machine)
         if self.runner.has_encoder and self.processors.start is None:

@@ -7,14 +7,16 @@ from typing import Any, NamedTuple
 from benday.base.errors import InputError
 from benday.base.files import PathLike
 from benday.base.options import option
-from benday.data.chat.messages import content_text
+from benday.data.chat.messages import REASONING_KEYS, TOOL, content_text, read_message
 from benday.data.chat.template import Message
+from benday.data.chat.template_arguments import ARGUMENTS, Arguments, parsed_arguments
 from benday.formats.onnx.reading import Source
 from benday.generation.sampling import Sampling
 from benday.models.loading import load
 from benday.models.model import Model
 from benday.runtime.machine import Machine
-from benday.tasks.config.processors import text_settings
+from benday.tasks.config.model_files import settings_beside
+from benday.tasks.config.processors import longest_text, text_settings
 from benday.tasks.config.task_config import TaskConfig
 from benday.tasks.jobs.text_generator import TextGenerator
 
@@ -27,48 +29,83 @@ class _Encoded(NamedTuple):
     continued: list[int]  # the same, if the answer goes on with the prompt's own text
 
 
-def _with_plain_content(message: Message) -> Message:
-    """Join a content's parts, which most templates would print as a Python list."""
-    text = content_text(message["content"])
-    if text is None and not message.get("tool_calls"):
-        raise InputError(f"A message's content is {message['content']!r:.80}. Give a string, or parts that are text.")
-    return {**message, "content": text or ""}
+def _checked_message(message: Message) -> Message:
+    """Return the message with its content's parts joined, and with tool calls and reasoning in the form of training.
+
+    Any other message may have whatever role and keys the template knows.
+    """
+    if message["role"] == TOOL or any(message.get(key) for key in ("tool_calls", "function_call", *REASONING_KEYS)):
+        try:
+            return read_message(message)
+        except InputError as error:
+            raise InputError(f"A prompt {error}.") from error
+    text = content_text(message.get("content"))
+    if text is None:
+        raise InputError(
+            f"A message's content is {message.get('content')!r:.80}. Give a string, or parts that are text."
+        )
+    return {key: value for key, value in message.items() if value is not None} | {"content": text}
+
+
+def _context_length(model: Model) -> int | None:
+    """Return the most tokens that the model was trained on. Rotary positions go on after that, but make nonsense."""
+    limits = (longest_text(model), settings_beside(model, "config.json").get("max_position_embeddings"))
+    return min((limit for limit in limits if isinstance(limit, int) and limit > 0), default=None)
 
 
 class Generation:
-    """Generates text for users' prompts, with one model and one way of sampling."""
+    """Generates text for users' prompts, with one model and one way of sampling.
+
+    For a conversation, it keeps the KV cache from one prompt to the next, and stops at the end of the model's context.
+    """
 
     def __init__(
-        self, model: Model | Source, sampling: Sampling, tokenizer: PathLike | None, machine: Machine, raw: bool = False
+        self,
+        model: Model | Source,
+        sampling: Sampling,
+        tokenizer: PathLike | None,
+        machine: Machine,
+        raw: bool = False,
+        template_arguments: Arguments | str | None = None,
+        is_conversation: bool = False,
     ) -> None:
+        self._arguments = parsed_arguments(template_arguments)
         model = model if isinstance(model, Model) else load(model)
         text = text_settings(model, TaskConfig.of(model).text, tokenizer, None, USUAL_NEW_TOKENS)
-        self._generator = TextGenerator(model, text, machine, tokenizer=tokenizer, raw=raw)
+        self._generator = TextGenerator(model, text, machine, tokenizer, raw, self._arguments, is_conversation)
+        if is_conversation and not self._generator.template:
+            raise InputError("The model has no chat template, which a conversation needs. Give a prompt to go on from.")
         self._text, self._sampling, self._raw = text, sampling, raw
+        runner_limit = self._generator.generator.runner.longest
+        #: The most tokens that a prompt and its answer may have, if there is a limit.
+        self.context_length = (_context_length(model) if is_conversation else None) or runner_limit
         self.notes = self._generator.generator.processors.notes(samples=sampling.temperature > 0)
         self.notes += model.inference_warnings
 
     def _encoded(self, prompt: Prompt) -> _Encoded:
         text_generator, tokenizer = self._generator, self._generator.tokenizer
         if isinstance(prompt, str) and not text_generator.is_chat:
+            if self._arguments:
+                raise InputError(f"This prompt is read with no chat template. Leave out {option(ARGUMENTS)}.")
             ids = [*tokenizer.frame.before, *self._text.unframed(tokenizer.ids_of([prompt])[0]), *tokenizer.frame.after]
             begin = text_generator.generator.processors.begin
             ids = ids or ([] if begin is None else [begin])
             return _Encoded(ids, [] if text_generator.generator.runner.has_encoder else ids)
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         is_list = isinstance(messages, Sequence) and len(messages) > 0
-        if not is_list or not all(
-            isinstance(message, Mapping) and {"role", "content"} <= set(message) for message in messages
-        ):
+        if not is_list or not all(isinstance(message, Mapping) and "role" in message for message in messages):
             raise InputError(
                 f"A prompt is {prompt!r:.80}. Give a string, or a list of messages that each have a role and content."
             )
         if self._raw:
             raise InputError("A list of messages needs the chat template, which raw turns off. Give a string.")
-        return _Encoded(text_generator.start_chat().prompt_ids(list(map(_with_plain_content, messages))), [])
+        return _Encoded(text_generator.start_chat().prompt_ids(list(map(_checked_message, messages))), [])
+
+    def prompt_length(self, prompt: Prompt) -> int:
+        return len(self._encoded(prompt).ids)
 
     def _note_lack_of_positions(self, count: int) -> None:
-        longest = self._generator.generator.runner.longest
+        longest = self.context_length
         subject = "The text stops" if count == 1 else f"{count:,} texts stop"
         if count:
             self.notes.append(f"{subject} early, since the model has positions for only {longest:,} tokens.")
@@ -83,11 +120,12 @@ class Generation:
 
     def stream(self, prompt: Prompt, max_new_tokens: int) -> Iterator[str]:
         text_generator, row, answer = self._generator, self._encoded(prompt), list[int]()
+        limit = max_new_tokens
+        if self.context_length and not text_generator.generator.runner.has_encoder:
+            limit = max(min(limit, self.context_length + 1 - len(row.ids)), 1)
 
         def tokens() -> Iterator[int]:
-            for _, token in text_generator.generator.tokens(
-                [row.ids], max_new_tokens, self._sampling, text_generator.ends
-            ):
+            for _, token in text_generator.generator.tokens([row.ids], limit, self._sampling, text_generator.ends):
                 answer.append(token)
                 yield token
 
@@ -107,6 +145,7 @@ def generate(
     top_p: float = 1,
     seed: int = 0,
     raw: bool = False,
+    chat_template_kwargs: Arguments | None = None,
     device: str = "cpu",
     threads: int | None = None,
 ) -> list[str]:
@@ -118,7 +157,8 @@ def generate(
         raise InputError(f"prompts is {prompts!r:.80}. Give a list of strings, or of lists of messages.")
     listed: list[Any] = [prompts] if isinstance(prompts, str) else list(prompts)
     is_one_chat = bool(listed) and all(isinstance(prompt, Mapping) for prompt in listed)
-    generation = Generation(model, Sampling(temperature, top_p, seed), None, Machine(device, threads), raw)
+    sampling, machine = Sampling(temperature, top_p, seed), Machine(device, threads)
+    generation = Generation(model, sampling, None, machine, raw, chat_template_kwargs)
     texts = generation.texts([listed] if is_one_chat else listed, max_new_tokens)
     for note in generation.notes:
         warnings.warn(note, stacklevel=2)

@@ -9,6 +9,7 @@ from benday.base.errors import InputError
 from benday.base.files import PathLike
 from benday.data.chat.encoding import ChatEncoder
 from benday.data.chat.template import ChatTemplate
+from benday.data.chat.template_arguments import Arguments, with_arguments
 from benday.data.processors.text import TextSettings
 from benday.formats.pretrained import GENERATION_CONFIG
 from benday.generation.generator import Generator
@@ -49,7 +50,7 @@ class TextGenerator:
     """Generates a model's answers, and decodes them.
 
     `tokenizer` is where `text` came from, if not from the model. Its chat template is there too.
-    With `raw`, the template is not used.
+    With `raw`, the template is not used. `keeps_cache` is for the turns of one conversation.
     """
 
     def __init__(
@@ -59,11 +60,13 @@ class TextGenerator:
         machine: Machine = ALL_CORES,
         tokenizer: PathLike | None = None,
         raw: bool = False,
+        template_arguments: Arguments | None = None,
+        keeps_cache: bool = False,
     ) -> None:
         settings = generation_settings(model) | ({START: text.specials["start"]} if "start" in text.specials else {})
-        self.generator = Generator(model, settings, lambda: longest_text(model), machine)
+        self.generator = Generator(model, settings, lambda: longest_text(model), machine, keeps_cache)
         self.tokenizer, self._model, self._text = text.loaded, model, text
-        self._tokenizer_path = tokenizer
+        self._tokenizer_path, self._template_arguments = tokenizer, template_arguments or {}
         self._encoder: ChatEncoder | None = None
         ends: Sequence[int | None] = self.generator.processors.ends or [text.special("end")]
         self.ends = {token for token in ends if token is not None}
@@ -102,7 +105,7 @@ class TextGenerator:
             return self._encoder
         if not self.template:
             raise InputError("The model's tokenizer has no chat template, which messages need. Give plain text.")
-        self._encoder = ChatEncoder(self.template, self._text)
+        self._encoder = ChatEncoder(with_arguments(self.template, self._template_arguments), self._text)
         answer_format, tokenizer = self._encoder.format, self.tokenizer
         if answer_format.stop is not None:  # a base model's settings may not list it
             self.ends.add(answer_format.stop)
