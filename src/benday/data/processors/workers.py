@@ -2,14 +2,17 @@
 
 import pickle
 import signal
+import tempfile
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from importlib import import_module
+from pathlib import Path
 from typing import Any, TypeVar
 
 from benday.base.errors import Error
 from benday.base.system import usable_cores
+from benday.data.caching.scratch import process_folder
 
 #: Each worker holds a tokenizer, and one process must feed them all.
 MOST_WORKERS = 8
@@ -21,10 +24,10 @@ Result = TypeVar("Result")
 _function: Any = None  # in a worker
 
 
-def _start_worker(pickled_function: bytes) -> None:
+def _start_worker(function_path: str) -> None:
     global _function
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group, and the parent ends its workers
-    _function = pickle.loads(pickled_function)
+    _function = pickle.loads(Path(function_path).read_bytes())
 
 
 def _work_on(chunk: Any) -> Any:
@@ -47,10 +50,13 @@ def map_in_processes(function: Callable[[Chunk], Result], chunks: Iterable[Chunk
         except Error:
             return function(chunk)  # it fails here too, with a message that names options as this user would
 
+    # A tokenizer overflows a pipe, so each worker's start would wait for that of the one before.
+    with tempfile.NamedTemporaryFile(dir=process_folder().name, delete=False) as file:
+        pickle.dump(function, file)
     pool = import_module("loky").ProcessPoolExecutor(
         worker_count,
         initializer=_start_worker,
-        initargs=(pickle.dumps(function),),
+        initargs=(file.name,),
         env={"TOKENIZERS_PARALLELISM": "false", "RAYON_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"},
     )
     pending: deque[tuple[Chunk, Future[Result]]] = deque()
@@ -63,3 +69,4 @@ def map_in_processes(function: Callable[[Chunk], Result], chunks: Iterable[Chunk
             yield result_of(*pending.popleft())
     finally:
         pool.shutdown(kill_workers=True)
+        Path(file.name).unlink()
