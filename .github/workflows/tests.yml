@@ -35,4 +35,5 @@ jobs:
     steps:
       - uses: actions/checkout@v4
       - run: git config --global --add safe.directory '*'
+      - uses: mamba-org/setup-micromamba@v2 # with which .ci/run installs llama.cpp
       - run: bash .ci/run

@@ -7,14 +7,18 @@ least squares. A large weight counts for more in that error, since it changes a 
 In the arrays here a group is a column, so that NumPy works along contiguous rows.
 """
 
+from itertools import cycle
+
 import numpy as np
 
 from benday.ir.types import FLOAT16, FLOAT32, UINT8, Array
 
 BLOCK = 256
 #: How many steps of the grid a group's range may cover. Beyond the last code, the outermost weights are clipped.
-Q4_SPANS = (14.0, 14.35, 14.7, 15.0, 15.3, 15.65, 16.0)
+Q4_SPANS = (14.2, 14.4, 14.6, 14.8, 15.0, 15.2, 15.35, 15.5, 15.7)
 Q6_SPANS = (29.0, 29.6, 30.2, 30.8, 31.4, 32.0, 32.5)
+#: How far off its centre the range lies on the grid, for one span after another.
+Q4_SHIFTS = (-0.3, 0.0, 0.3)
 
 
 def _column_sums(first: Array, second: Array) -> Array:
@@ -45,8 +49,9 @@ def _fit_with_offset(groups: Array) -> tuple[Array, Array]:
     lowest = np.minimum(groups.min(0), 0)  # the format has no negative offset
     shares = (groups - lowest) * _ratio(1, groups.max(0) - lowest)
     best_scale, best_offset, best_gain = (np.zeros_like(total) for _ in range(3))
-    for span in Q4_SPANS:
-        codes = _rounded(shares * span + (15 - span) / 2, 0, 15)
+
+    def try_codes(steps: Array) -> None:
+        codes = _rounded(steps, 0, 15)
         weighted_codes = importance * codes
         code_sum, code_squares = weighted_codes.sum(0), _column_sums(weighted_codes, codes)
         products = _column_sums(weighted_codes, groups)
@@ -57,6 +62,10 @@ def _fit_with_offset(groups: Array) -> tuple[Array, Array]:
         is_better = gain > best_gain
         for best, found in ((best_scale, scale), (best_offset, offset), (best_gain, gain)):
             np.copyto(best, found, where=is_better)
+
+    for span, shift in zip(Q4_SPANS, cycle(Q4_SHIFTS)):
+        try_codes(shares * span + ((15 - span) / 2 + shift))
+    try_codes((groups + best_offset) * _ratio(1, best_scale))  # the best fit may have moved a weight's nearest code
     return best_scale, best_offset
 
 
@@ -89,8 +98,9 @@ def _in_units(values: Array, groups_per_block: int, lowest: int, highest: int) -
 def quantize_q4_k(rows: Array) -> Array:
     """Return 144 bytes for each block: two units, eight 6-bit scales and offsets, and 256 codes of 4 bits."""
     groups = np.ascontiguousarray(rows.reshape(-1, 32).T, FLOAT32)
-    scales, offsets = _fit_with_offset(groups)
-    scale_units, scale_counts, scales = _in_units(scales, 8, 0, 63)
+    fitted_scales, offsets = _fit_with_offset(groups)
+    scale_units, scale_counts, scales = _in_units(fitted_scales, 8, 0, 63)
+    offsets = np.maximum(offsets + (scales - fitted_scales) * 7.5, 0)  # so that the middle of the grid stays in place
     offset_units, offset_counts, offsets = _in_units(offsets, 8, 0, 63)
     codes = _rounded((groups + offsets) * _ratio(1, scales), 0, 15).astype(UINT8)
 

@@ -10,7 +10,8 @@ from benday.formats.gguf.pre_tokenizers import name_of_pre_tokenizer
 
 #: llama.cpp stops at a token with one of these spellings, whatever a file says.
 END_SPELLINGS = (
-    *("<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<end_of_turn>"),
+    *("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>"),
+    *("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<end_of_turn>"),
 )
 SPACE = "▁"  # as SentencePiece spells it
 BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
