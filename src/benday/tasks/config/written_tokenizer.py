@@ -4,6 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from benday.data.chat.template import TOOL_USE_FILE
 from benday.data.processors.text import FILE_NAMES, TextSettings
 from benday.formats.pretrained import TOKENIZER_CONFIG
 from benday.formats.settings_files import json_bytes
@@ -55,6 +56,7 @@ def tokenizer_files_as_used(model: Model, text: TextSettings, task: str | None) 
         changes |= {key: token for key, token in text.chat["tokens"].items() if key not in own}
         if _template_for_transformers(files, stored) != text.chat["source"]:
             files[TEMPLATE_FILE] = text.chat["source"].encode()
+            files.pop(TOOL_USE_FILE, None)  # which is a part of that source, and which transformers would prefer
 
     if stored | changes != source.settings_in(TOKENIZER_CONFIG):
         files[TOKENIZER_CONFIG] = json_bytes(stored | changes)
