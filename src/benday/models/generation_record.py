@@ -40,7 +40,10 @@ def write_origin(onnx_graph: OnnxGraph, source: Pretrained) -> None:
     description = {
         "kind": source.kind,
         "config": source.config,
-        "files": {name: base64.b64encode(zlib.compress(data, 1)).decode() for name, data in source.files.items()},
+        "files": {name: _packed(content) for name, content in source.files.items()},
+        "buffers": {
+            name: [array.dtype.name, array.shape, _packed(array.tobytes())] for name, array in source.buffers.items()
+        },
         "feeding": source.processor_config,
         "output_scale": None if source.output_scale is None else source.output_scale.tolist(),
         "graph": graph_digest,
@@ -80,8 +83,12 @@ def read_whole_origin(model: HasMetadata) -> Pretrained | None:
         )
         if source.kind not in get_args(HeadKind):
             raise ValueError(f"There is no head {source.kind!r}")
-        scale = record["output_scale"]
-        return source if scale is None else replace(source, output_scale=np.array(scale, float))
+        buffers = {
+            name: np.frombuffer(_unpacked(packed), dtype).reshape(shape)
+            for name, (dtype, shape, packed) in record["buffers"].items()
+        }
+        scale = None if record["output_scale"] is None else np.array(record["output_scale"], float)
+        return replace(source, buffers=buffers, output_scale=scale)
 
 
 def is_entry_as_written(model: HasMetadata, key: str) -> bool:
@@ -97,6 +104,10 @@ def _inside_folder(name: str) -> str:
     if path.anchor or ".." in path.parts or not path.parts:
         raise ValueError(f"{name!r} is no name for a model's file")
     return name
+
+
+def _packed(content: bytes) -> str:
+    return base64.b64encode(zlib.compress(content, 1)).decode()
 
 
 def _unpacked(packed: str) -> bytes:

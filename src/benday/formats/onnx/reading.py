@@ -17,6 +17,7 @@ from benday.base.names import fresh_name
 from benday.formats.hub import Repository, is_on_hub
 from benday.formats.onnx.functions import check_extent, inline_local_functions
 from benday.formats.onnx.graph import OnnxGraph
+from benday.formats.onnx.low_precision import fold_widening_casts
 from benday.formats.onnx.protos import (
     all_graphs,
     all_nodes,
@@ -80,7 +81,7 @@ def read_graph(source: Source) -> OnnxGraph:
     sort_nodes(onnx_graph.graph)
     _check_nodes(onnx_graph.skeleton)
     _lift_inner_weights(onnx_graph)
-
+    fold_widening_casts(onnx_graph)
     return onnx_graph
 
 
