@@ -121,6 +121,18 @@ def test_unclear_columns_are_listed_with_a_command_that_names_them(row, added):
     assert rows_of(prepared([row], **options)) == [said("user", "a") + learned("b")]
 
 
+def test_a_spreadsheet_with_names_of_its_own_gets_that_advice_too():
+    with pytest.raises(bd.InputError, match=re.escape("prepare(..., text='Frage', label='Antwort')")):
+        prepared(write_csv(Path("a.csv"), ["Frage", "Antwort"], [["a", "b"]]))
+
+
+def test_a_row_does_not_depend_on_the_rows_before_it():
+    template = TURNS.replace("{{ m.content }}", "{{ 'Long: ' if m.content | length > 9 }}{{ m.content | trim }}")
+    texts = [("a", "b"), (" a", "b "), ("a", "bbbbbbbbbbbb"), ("a", "b<close>\n"), ("a", "b")]
+    rows = [{"prompt": prompt, "completion": answer} for prompt, answer in texts]
+    assert rows_of(prepared(rows, template)) == sorted(rows_of(prepared([row], template))[0] for row in rows)
+
+
 def test_a_layout_can_be_sent_to_another_process():
     layout = ChatLayout(0, answer=1)
     assert pickle.loads(pickle.dumps(layout)).conversation({0: "a", 1: "b"}, with_labels=True).learned == [1]
@@ -289,3 +301,69 @@ def test_a_developers_message_is_the_systems_for_a_template_without_that_role():
     template = TURNS.replace("in messages", "in messages if m.role != 'developer'")
     rows = [{"messages": [turn("developer", "s"), ROUND[0], ROUND[3]]}]
     assert rows_of(prepared(rows, template)) == [said("system", "s") + said("user", "a") + learned("b")]
+
+
+# Template arguments
+
+#: With thinking turned off, an empty thought follows each header.
+SWITCHING = TURNS.replace("{{ m.content }}", "{{ off if m.role == 'assistant' }}{{ m.content }}").replace(
+    "assistant\n{% endif %}", "assistant\n{{ off }}{% endif %}"
+)
+SWITCHING = "{% set off = '<think></think>' if enable_thinking is false else '' %}{{ title }}" + SWITCHING
+PLAIN_ROW, OFF = {"prompt": "a", "completion": "b"}, {"enable_thinking": False}
+WITH_THINKING = said("user", "a") + learned("b")
+WITHOUT_THINKING = WITH_THINKING.replace("«", "{think}{/think}«")
+
+
+def is_thinking_off(job, **given):
+    """Return what the written template does, when a program gives it these arguments."""
+    source = job.model.pretrained.files.get("chat_template.jinja", SWITCHING.encode()).decode()
+    return ChatTemplate(source, given).render(ROUND[:1], awaits_answer=True).endswith("</think>")
+
+
+@pytest.mark.parametrize(
+    ("row", "given"),
+    [(PLAIN_ROW, OFF), (PLAIN_ROW, json.dumps(OFF)), (PLAIN_ROW | {"chat_template_kwargs": OFF}, None)],
+)
+def test_an_argument_is_trained_with_and_written_into_the_template(row, given):
+    job = prepared([row], SWITCHING, chat_template_kwargs=given)
+    assert rows_of(job) == [WITHOUT_THINKING]
+    assert is_thinking_off(job)
+    assert is_thinking_off(job, enable_thinking=True)  # as llama.cpp does, unasked
+
+    plain = lines([PLAIN_ROW])
+    assert rows_of(bd.prepare(job.model, plain, validation=0)) == [WITHOUT_THINKING]
+    changed = bd.prepare(job.model, plain, validation=0, chat_template_kwargs={"enable_thinking": True})
+    assert (rows_of(changed), is_thinking_off(changed)) == ([WITH_THINKING], False)
+
+
+def test_a_rows_arguments_win_and_stay_a_choice():
+    own = [{"enable_thinking": True, "title": None}, None]
+    job = prepared([PLAIN_ROW | {"chat_template_kwargs": given} for given in own], SWITCHING, chat_template_kwargs=OFF)
+    assert rows_of(job) == [WITHOUT_THINKING, WITH_THINKING]
+    assert (is_thinking_off(job), is_thinking_off(job, enable_thinking=True)) == (True, False)
+
+
+def test_any_json_value_can_be_an_argument():
+    value = {"a": ['"%}\n{{ 1 }}\\é🍣', None, -1.5e-20, True]}
+    template = "{{ title | tojson }}" + TURNS
+    (row,) = rows_of(prepared([PLAIN_ROW], template, chat_template_kwargs={"title": value}))
+    assert json.loads(row.partition("{open}")[0]) == value
+
+
+@pytest.mark.parametrize(
+    ("row", "given", "message"),
+    [
+        (PLAIN_ROW, {"enable_thinkng": False}, "never reads 'enable_thinkng'.*Did you mean 'enable_thinking'"),
+        (PLAIN_ROW, {"off": ""}, "never reads 'off'"),
+        (PLAIN_ROW, {"enable_thinking": "false"}, "without quotes"),
+        (PLAIN_ROW, {"messages": []}, "from each conversation"),
+        (PLAIN_ROW, "enable_thinking=false", "Give a JSON object"),
+        (PLAIN_ROW | {"chat_template_kwargs": {"effort": 1}}, None, "line 2.*never reads 'effort'"),
+        (PLAIN_ROW | {"chat_template_kwargs": [1]}, None, "line 2.*JSON object"),
+        ({"prompt": "a", "completion": "<think>x</think>b"}, OFF, "line 2.*thinking turned off"),
+    ],
+)
+def test_an_argument_without_its_effect_is_refused(row, given, message):
+    with pytest.raises(bd.InputError, match=message):
+        prepared([PLAIN_ROW, row], SWITCHING, chat_template_kwargs=given)

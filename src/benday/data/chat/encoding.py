@@ -14,10 +14,10 @@ from benday.data.chat.answer_format import THOUGHT_END, THOUGHT_START, AnswerFor
 from benday.data.chat.marks import (
     KEEP_INDENT,
     START,
+    MessageFinder,
     Placement,
     called_names,
     has_texts,
-    placements,
     shown_contents,
     texts_of,
 )
@@ -74,6 +74,7 @@ class ChatEncoder:
 
     def __init__(self, template: ChatTemplate, settings: TextSettings) -> None:
         self._template, self._settings, self._support = template, settings, TemplateSupport(template)
+        self._finder = MessageFinder()
 
     @cached_property
     def format(self) -> AnswerFormat:
@@ -142,7 +143,7 @@ class ChatEncoder:
     def _has(self, rendered: str, texts: Sequence[str]) -> bool:
         return has_texts(rendered, texts, self._template.source)
 
-    # The usual way, which renders a conversation twice however long it is
+    # The usual way, which renders a conversation once or twice, however long it is
 
     def _pieces(self, messages: Sequence[Message], learned: Sequence[int], tools: Sequence[Tool]) -> list[str] | None:
         """Split the conversation's text into context and answers, which alternate.
@@ -153,7 +154,7 @@ class ChatEncoder:
             return None
         render = partial(self._render, tools=tools)
         text = render(messages)
-        placed = placements(render, messages, text, trim=False) or placements(render, messages, text, trim=True)
+        placed = self._finder.placements(render, messages, text)
         if not placed:
             return None
         bounds = [0]

@@ -140,7 +140,9 @@ def _checked_tree(source: str, environment: _Sandbox) -> nodes.Template:
 @lru_cache(8)
 def _compiled(source: str) -> Template:
     environment = _environment()
-    return environment.from_string(_checked_tree(source, environment))
+    template = environment.from_string(_checked_tree(source, environment))
+    template.globals = dict(template.globals)  # each rendering copies them, which is slow for Jinja's chain of maps
+    return template
 
 
 @lru_cache(8)

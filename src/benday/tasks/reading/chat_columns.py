@@ -15,7 +15,7 @@ from benday.data.chat.verdicts import without_rejected_rows
 from benday.data.finding.source import DataSource
 from benday.data.labels.classes import MAYBE_MISSING
 from benday.data.tables.cells import INDEX_COLUMNS, is_number
-from benday.data.tables.table import ColumnSpec, Table
+from benday.data.tables.table import ColumnSpec, MissingColumnError, Table
 from benday.data.tables.text_columns import looks_like_messages, require_no_missing_text
 from benday.tasks.reading.reader import Reader
 
@@ -222,8 +222,8 @@ def _require_no_unread_answers(columns: ChatColumns) -> None:
                 messages = columns.layout.conversation(columns.cells(row), with_labels=False).messages
             if messages and messages[-1]["role"] != ASSISTANT:
                 raise InputError(
-                    f"The conversation on {table.place_of(row)} ends before its answer, which seems "
-                    f"to be in the column {table.header[place]!r}. Give {option('label', table.header[place])}, as "
+                    f"The conversation on {table.place_of(row)} ends before its answer, which seems to be in the "
+                    f"column {table.header[place]!r}. Give {option('label', table.header[place])}, as "
                     f"in:\n  {command_with(label=table.header[place])}"
                 )
 
@@ -252,7 +252,13 @@ def read_chat_columns(reader: Reader, source: DataSource, with_labels: bool) -> 
     if not is_table and not source.starts_as_table(prompt, reader.encoding):
         return _lines_as_prompts(reader, source)
 
-    table = reader.table(source, [prompt], with_labels)
+    try:
+        table = reader.table(source, [prompt], with_labels)
+    except MissingColumnError as error:
+        if reader.texts_named or len(error.header) < 2:
+            raise
+        # A spreadsheet with names of its own. Its columns may still be told by their cells, or else be listed.
+        table = reader.table(source, [ColumnSpec((max(error.header, key=len),))], with_labels)
     columns = ChatColumns(table, layout := _find_layout(reader, table, with_labels))
     if layout.system is not None:
         _require_real_system_messages(table, layout.system)
