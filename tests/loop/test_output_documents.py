@@ -51,6 +51,16 @@ def test_run_toml_is_refused_where_it_cannot_repeat_a_python_object():
     assert_same(bd.load("python").parameters, bd.load("first").parameters)
 
 
+@pytest.mark.slow
+def test_run_toml_names_several_files_and_never_holds_rows():
+    write_csv(Path("b.csv"), ["review", "label"], reviews(24, seed=1))
+    result_of("train", "m", DATA, "b.csv", "--text", "review", "--steps", 1, "-o", "first", cwd=".")
+    bd.finetune(bd.prepare(config="first/run.toml"), "again")
+    assert_same(bd.load("again").parameters, bd.load("first").parameters)
+    bd.finetune(bd.prepare("m", [text for text, _ in reviews(24)], task="masked-lm"), "rows", steps=1)
+    assert tomllib.loads(Path("rows/run.toml").read_text())["data"] == "<given in Python: list>"
+
+
 def test_an_edited_card_blocks_nothing_and_is_kept():
     job, card = bd.prepare("m", DATA, text="review"), Path("out/README.md")
     for _ in range(2):

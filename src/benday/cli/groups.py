@@ -99,6 +99,9 @@ class StepOptions(CompilerOptions):
         float | None,
         flag(Section.PARAMETERS, help="Adapters are scaled by this over the rank. Default: twice the rank."),
     ] = None
+    lora_dropout: Annotated[
+        float, flag(Section.PARAMETERS, metavar="P", help="The dropout on each adapter's input, such as 0.05.")
+    ] = 0
     lora_targets: Annotated[
         list[str] | None,
         repeatable("GLOB", "The modules to adapt, such as q_proj. Default: all linear layers.", Section.PARAMETERS),
@@ -142,10 +145,17 @@ class StepOptions(CompilerOptions):
 
         A base that `is_blank` has only the right sizes.
         """
-        require_rank(self.lora, self.lora_targets, self.lora_alpha)
+        require_rank(self.lora, self.lora_targets, self.lora_alpha, self.lora_dropout)
         if self.lora:
             alpha = self.lora_alpha or ALPHA_PER_RANK * self.lora
-            model = with_lora(model, rank=self.lora, alpha=alpha, targets=self.lora_targets or None, seed=seed)
+            model = with_lora(
+                model,
+                rank=self.lora,
+                alpha=alpha,
+                dropout=self.lora_dropout,
+                targets=self.lora_targets or None,
+                seed=seed,
+            )
         if self.base_bits is not None:
             model = model.quantized(self.base_bits, USUAL_BLOCK, is_blank=is_blank)
         return model

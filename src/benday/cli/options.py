@@ -81,6 +81,14 @@ MaxLength = Annotated[
 Encoding = Annotated[
     str | None, flag(Section.DATA, metavar="NAME", help="Of text files that are not Unicode. Default: a guess.")
 ]
+ChatTemplateKwargs = Annotated[
+    str | None,
+    flag(
+        Section.DATA,
+        metavar="JSON",
+        help="""Arguments of the chat template, such as '{"enable_thinking": false}'. A tuned model keeps them.""",
+    ),
+]
 Offload = Annotated[
     Path | None,
     flag(Section.RESOURCES, metavar="DIR", help="Keep the optimizer's state in a file there, to save memory."),

@@ -75,6 +75,7 @@ class TrainOptions:
         flag(Section.DATA, help="Mirror training images, or crop them, at random. Give it twice for both."),
     ] = None
     encoding: options.Encoding = None
+    chat_template_kwargs: options.ChatTemplateKwargs = None
 
     # Optimization
 

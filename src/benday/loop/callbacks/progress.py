@@ -10,6 +10,7 @@ from benday.base.progress import Activity, format_duration, shown
 from benday.base.sizes import format_bytes
 from benday.loop.callbacks.callback import Callback, StepInfo
 from benday.loop.run import Run
+from benday.tasks.jobs.example import example_lines
 from benday.tasks.metrics.describing import describe_metrics
 from benday.tasks.validation.scoring import validation_outputs
 
@@ -76,8 +77,9 @@ def _format_speed(speed: float) -> str:
 
 
 def _introduction(run: Run) -> Iterator[str]:
-    """Yield lines that say what will train, on what, for how long, and in how much memory."""
+    """Yield lines that show one row, and say what will train, on what, for how long, and in how much memory."""
     training, batching, names = run.training, run.batching, run.trainer.trainable
+    yield from example_lines(training, run.task.task_config)
     types = parts_of(run.trainer).step.engine.step_spec.weights
     values = sum(math.prod(types[name].shape) for name in names)
     examples = f", among them {', '.join(names[-MOST_NAMES_SHOWN:])}" if names else ""

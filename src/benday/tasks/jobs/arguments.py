@@ -4,16 +4,19 @@ import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import wraps
+from numbers import Real
 from typing import TYPE_CHECKING, Any, ParamSpec
 
-from benday.base.config_files import config_value, read_config, require_repeatable
+from benday.base.config_files import config_value, python_object, read_config, require_repeatable
 from benday.base.errors import InputError
 from benday.base.progress import activity, showing
+from benday.data.finding.finder import FileList, named_addresses
 
 if TYPE_CHECKING:
     from benday.tasks.jobs.preparing import Job
 
 _Parameters = ParamSpec("_Parameters")
+DATA_ARGUMENTS = ("data", "validation")
 
 
 @dataclass
@@ -43,11 +46,14 @@ def with_config_and_progress(prepare: Callable[_Parameters, "Job"]) -> Callable[
         for name in ("model", "data"):
             if config is not None and name not in given:
                 raise InputError(f"The config file {str(config)!r} names no {name}. Give that as an argument.")
+        for name in DATA_ARGUMENTS:
+            if name in left_out and isinstance(given.get(name), list):
+                given[name] = FileList(given[name])  # a config file names files, and holds no rows
 
         with showing(progress), activity("Preparing the model and the data"):
             job = prepare(**given)  # type: ignore[call-arg]
 
-        recorded = {name: config_value(value) for name, value in given.items() if value is not None}
+        recorded = {name: _recorded(name, value) for name, value in given.items() if value is not None}
         job._setup.arguments = JobArguments(
             {name: value for name, value in recorded.items() if value not in (signature.parameters[name].default, [])},
             {name: value for name, value in from_config.items() if name not in signature.parameters},
@@ -55,6 +61,16 @@ def with_config_and_progress(prepare: Callable[_Parameters, "Job"]) -> Callable[
         return job
 
     return wrapper
+
+
+def _recorded(name: str, value: object) -> Any:
+    """Return an argument as a config file holds it. Data is recorded by its files' names, and never by its rows."""
+    if name not in DATA_ARGUMENTS or isinstance(value, Real):
+        return config_value(value)
+    addresses = named_addresses(value)
+    if not addresses:
+        return python_object(type(value).__name__)
+    return addresses[0] if len(addresses) == 1 else list(addresses)
 
 
 def options_left_for_run(config: dict[str, Any], job: JobArguments, prepare: Callable[..., object]) -> dict[str, Any]:
