@@ -199,6 +199,21 @@ def test_a_test_split_never_chooses_the_weights_but_is_what_is_scored():
         assert bd.evaluate(job.model, folder) == bd.evaluate(job.model, pd.DataFrame(OTHERS))
 
 
+def test_a_folder_of_documents_has_no_splits():
+    names = ["a/dog training.txt", "a/notes.md", "b/blood test.txt", "b/c.txt", "z.txt"]
+    for name in (*names, "LICENSE", "scan.pdf"):
+        Path("set", name).parent.mkdir(parents=True, exist_ok=True)
+        Path("set", name).write_text("the film was " + "fun " * len(name))
+    forms = "set", "set/**/*.[tm][xd]*", [f"set/{name}" for name in names]
+    jobs = [
+        bd.prepare(transformer(causal=True), data, task="lm", tokenizer="tokenizer.json", validation=0)
+        for data in forms
+    ]
+    assert contents(jobs[0]) == contents(jobs[1]) == contents(jobs[2])
+    assert sorted(next(jobs[0].batches(9))["attention_mask"].sum(1)) == sorted(len(name) + 5 for name in names)
+    assert "Left out 1 other files of 'set', such as 'scan.pdf'." in jobs[0].notes
+
+
 def two_sheets():
     with pd.ExcelWriter("a.xlsx") as book:
         for name in ("2025", "2026"):
@@ -216,6 +231,7 @@ def two_sheets():
         (lambda: folder_of(**{"en/a.csv": RECORDS, "fr/a.csv": OTHERS}), "folders en, fr. Choose one, as in set/en"),
         (lambda: folder_of(**{"train-00000-of-00002.csv": RECORDS}), "1 of the 2 files"),
         (lambda: folder_of(**{"train.csv": RECORDS, "test.csv": OTHERS}) + "/*.csv", "different splits"),
+        (lambda: folder_of(**{"train/a.csv": RECORDS, "dev/a.csv": OTHERS}) + "/*/*", "different splits"),
         (lambda: with_card(SUBSETS), "subsets other, main"),
         (lambda: [write("a.csv", RECORDS), "a.csv"], "named twice"),
         (lambda: [write("a.csv", RECORDS), "b.csv"], "'b.csv' cannot be read"),

@@ -1,13 +1,15 @@
 """Temporary storage that stays in memory while it is small, and moves to the disk when it grows."""
 
+import atexit
 import mmap
 import os
 import tempfile
 import weakref
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import cache
 from pathlib import Path
 
+from benday.base.files import workplace
 from benday.base.system import cache_folder
 
 MOST_BYTES_IN_MEMORY = 4 << 20
@@ -51,6 +53,8 @@ class ScratchFile:
 
 
 @cache
-def process_folder() -> tempfile.TemporaryDirectory[str]:
-    """Return a folder for files that need a name. It is removed when the process ends."""
-    return tempfile.TemporaryDirectory(".part", dir=_scratch_folder(), ignore_cleanup_errors=True)
+def process_folder() -> Path:
+    """Return a folder for files that need a name. It is removed when the process ends or, if that is killed, later."""
+    held, owner = ExitStack(), os.getpid()
+    atexit.register(lambda: held.close() if os.getpid() == owner else None)
+    return held.enter_context(workplace(Path(_scratch_folder() or tempfile.gettempdir())))

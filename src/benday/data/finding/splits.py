@@ -20,9 +20,10 @@ SPLIT_WORDS = {
     TEST: re.compile(r"(?i)(?<![a-z])(test(ing)?|eval(uation)?)(set|data)?(?![a-z])"),
 }
 CARD = "README.md"
+TEXT_SUFFIXES = (".txt", ".md", ".rst")
 #: Files that describe a data set or its environment, and hold no examples.
 NOT_DATA = re.compile(
-    r"(?i)(dataset_infos?|dataset_dict|state|config)\.json|(readme|licen[cs]e|requirements)\.txt|cache-\w+\.arrow|~\$.*"
+    r"(?i)(dataset_infos?|dataset_dict|state|config)\.json|(readme|licen[cs]e)(\.\w+)?|requirements\.txt|cache-\w+\.arrow|~\$.*"
 )
 SHARD = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})")
 
@@ -36,8 +37,12 @@ def split_named(name: str) -> str | None:
     return found[0] if len(found) == 1 else None
 
 
+def is_text_file(name: str) -> bool:
+    return format_suffix(Path(name)) in TEXT_SUFFIXES
+
+
 def is_data_file(name: str) -> bool:
-    known = (*formats_by_suffix(), *CONLL_SUFFIXES, ".txt", ".npz")
+    known = (*formats_by_suffix(), *CONLL_SUFFIXES, *TEXT_SUFFIXES, ".npz")
     return format_suffix(Path(name)) in known and not NOT_DATA.fullmatch(PurePosixPath(name).name)
 
 
@@ -53,10 +58,13 @@ def in_natural_order(names: Sequence[str]) -> list[str]:
 def splits_by_name(files: Sequence[str]) -> Splits:
     """Group data files by the folder or the file name that has a split's word. The others are under "".
 
-    Files whose names differ only in a closing number are shards of one split.
+    Files whose names differ only in a closing number are shards of one split. Beside tables, text files are taken for
+    notes. A folder of documents has no splits, unless most of them are named for one.
     """
+    data_files = in_natural_order(list(filter(is_data_file, files)))
+    tables = [file for file in data_files if not is_text_file(file)]
     splits: Splits = {}
-    for file in in_natural_order(list(filter(is_data_file, files))):
+    for file in tables or data_files:
         *folders, name = PurePosixPath(file).parts
         stem, suffix = name.partition(".")[0], format_suffix(Path(name))
         depth = next((depth for depth, folder in enumerate(folders, 1) if split_named(folder)), None)
@@ -69,6 +77,8 @@ def splits_by_name(files: Sequence[str]) -> Splits:
         else:
             group = ""
         splits.setdefault(group, []).append(file)
+    if not tables and 2 * len(splits.get("", ())) > len(data_files):
+        return {"": data_files}
     return splits
 
 

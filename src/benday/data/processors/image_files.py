@@ -35,7 +35,7 @@ def image_suffixes() -> set[str]:
 
 def _extracted(cell: FileCell) -> Path:
     """Write an image that lies inside a table to a file, which lasts as long as the process."""
-    path = Path(process_folder().name, hashlib.sha256(cell.content).hexdigest()[:32])
+    path = Path(process_folder(), hashlib.sha256(cell.content).hexdigest()[:32])
     path.write_bytes(cell.content)
     return path
 

@@ -51,7 +51,7 @@ def map_in_processes(function: Callable[[Chunk], Result], chunks: Iterable[Chunk
             return function(chunk)  # it fails here too, with a message that names options as this user would
 
     # A tokenizer overflows a pipe, so each worker's start would wait for that of the one before.
-    with tempfile.NamedTemporaryFile(dir=process_folder().name, delete=False) as file:
+    with tempfile.NamedTemporaryFile(dir=process_folder(), delete=False) as file:
         pickle.dump(function, file)
     pool = import_module("loky").ProcessPoolExecutor(
         worker_count,
