@@ -40,11 +40,17 @@ def workplace(tmp_path, monkeypatch):
         write_csv(Path(name), ["text", "label"], reviews(20))
 
 
+def write_config_files(page):
+    """A block of TOML is the file that its first line names."""
+    for content, name in re.findall(r"```toml\n(# (\S+\.toml)\n.*?)```", page.read_text(), re.DOTALL):
+        Path(name).write_text(content)
+
+
 @pytest.mark.usefixtures("workplace", "forget_own_ops")
 @pytest.mark.parametrize("page", with_blocks("python"), ids=lambda page: page.name)
 def test_examples_run(page):
     """Those that are whole source files are left to test_extending.py."""
-
+    write_config_files(page)
     names = {"batches": [labelled(), labelled(seed=1)], "__name__": "example"}
     for example in re.findall(r"```python\n(?!# src/)(.*?)```", page.read_text(), re.DOTALL):
         exec(compile(example, page.name, "exec"), names)
@@ -55,6 +61,7 @@ def test_examples_run(page):
 @pytest.mark.parametrize("page", with_blocks("sh"), ids=lambda page: page.name)
 def test_commands_run(page):
     """Those that install or export aside. The encoders are the hub's, and distilgpt2 has a stand-in."""
+    write_config_files(page)
     text = "".join(re.findall(r"```sh\n(.*?)```", page.read_text(), re.DOTALL))
     lines = re.findall(r"^(?:benday|mpiexec) .*", text.replace("hf://distilbert/distilgpt2", "gpt2"), re.MULTILINE)
     environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}

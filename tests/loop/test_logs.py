@@ -5,11 +5,13 @@ import shutil
 import struct
 from pathlib import Path
 
+import numpy as np
 import pytest
 from tensorboardX.proto.event_pb2 import Event
 
 import benday as bd
 from support.helpers import perceptron
+from support.launching import mpiexec
 from support.sample_files import measurements
 
 pytestmark = pytest.mark.filterwarnings("ignore:Resuming")
@@ -88,3 +90,23 @@ def test_a_folder_that_cannot_be_made_is_refused_and_one_that_goes_ends_no_run(j
         bd.finetune(job, "out.onnx", steps=2, log_dir="data.csv")
     callbacks = [lambda report: shutil.rmtree("logs", ignore_errors=True)]
     assert bd.finetune(job, "out.onnx", steps=2, log_dir="logs", callbacks=callbacks)["steps"] == 2
+
+
+ON_RANKS = """
+import benday as bd
+for stop in (3, None):
+    job = bd.prepare("m.onnx", "data.csv")
+    metrics = {"hits": lambda logits, labels: (logits.argmax(1) == labels).mean()}
+    options = {"checkpoint": "state", "log_dir": "logs", "metrics": metrics, "replicas": "mpi", "progress": True}
+    bd.finetune(job, "out.onnx", steps=7, callbacks=[lambda report: report["step"] == stop], **options)
+"""
+
+
+@pytest.mark.slow
+def test_ranks_keep_one_log_and_show_their_progress_once(job):
+    perceptron().save("m.onnx")
+    bd.finetune(bd.prepare("m.onnx", "data.csv"), "alone.onnx", steps=7, log_dir="alone")
+    done = mpiexec(2, "-c", ON_RANKS)
+    assert (done.returncode, done.stderr.count("Resuming"), done.stderr.count("Epoch 2")) == (0, 1, 1), done.stderr
+    np.testing.assert_allclose(scalars("logs", "train/loss"), scalars("alone", "train/loss"), rtol=1e-4)
+    assert scalars("logs", "validation/hits") == scalars("logs", "validation/accuracy") != []

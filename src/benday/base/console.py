@@ -35,7 +35,10 @@ def printable(text: object) -> str:
 
 
 def say(message: object) -> None:
-    notices.print(printable(message))
+    if notices.is_jupyter:  # rich would make an output of its own of each line
+        print(printable(message), flush=True)
+    else:
+        notices.print(printable(message))
 
 
 def say_notes(notes: list[str]) -> None:

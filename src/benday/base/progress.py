@@ -10,7 +10,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from importlib import import_module
-from typing import Protocol
+from typing import Any, Protocol
 
 from rich.console import Group, RenderableType
 from rich.live import Live
@@ -222,14 +222,18 @@ class _Notebook:
     """Updates one output of the notebook's cell in place, which needs no widget extension."""
 
     def __init__(self) -> None:
-        self._output = import_module("IPython.display").display({"text/plain": ""}, raw=True, display_id=True)
+        self._output: Any = None  # until there is something to show
         self._text = ""
 
     def draw(self, activities: Sequence[Activity]) -> None:
         text = "\n".join(map(self._line, activities))
-        if text != self._text:
-            self._text = text
+        if text == self._text:
+            return
+        self._text = text
+        if self._output:
             self._output.update({"text/plain": text}, raw=True)
+        else:
+            self._output = import_module("IPython.display").display({"text/plain": text}, raw=True, display_id=True)
 
     def _line(self, work: Activity) -> str:
         if not work.total:
