@@ -47,6 +47,8 @@ def test_a_language_model_on_conversations():
     model = pretrained("LlamaForCausalLM")
     Path("m/chat_template.jinja").write_text("{% for m in messages %}{{ m.role }} {{ m.content }} [SEP] {% endfor %}")
     data = lines([{"prompt": text, "completion": "good film"} for text, _ in reviews(8)])
+    with pytest.raises(bd.InputError, match="give task='chat'"):
+        bd.evaluate(model, data)
     assert numbers(bd.evaluate(model, data, task="chat")) == before_training(model, data, task="chat")
 
 

@@ -35,9 +35,11 @@ class Activity:
         self.title, self.total = title, total
         self.completed = 0
         self.started_at = time.monotonic()
+        self._first_advance: tuple[float, int] | None = None  # when it came, and what was then completed
 
     def advance(self, amount: int = 1) -> None:
         self.completed += amount
+        self._first_advance = self._first_advance or (time.monotonic(), self.completed)
 
     @property
     def seconds_elapsed(self) -> float:
@@ -48,10 +50,13 @@ class Activity:
         if not self.total:
             count = [f"{self.completed:,}"] if self.completed else []
             return [*count, format_duration(self.seconds_elapsed)]
-        share = min(self.completed / self.total, 1)
-        if not share:
-            return ["0%"]
-        return [f"{share:.0%}", f"{format_duration(self.seconds_elapsed * (1 - share) / share)} left"]
+        share = f"{min(self.completed / self.total, 1):.0%}"
+        # The speed counts from the first advance, which may have waited for a compile.
+        since, completed_then = self._first_advance or (0, self.completed)
+        if self.completed <= completed_then:
+            return [share]
+        seconds_for_one = (time.monotonic() - since) / (self.completed - completed_then)
+        return [share, f"{format_duration(seconds_for_one * max(self.total - self.completed, 0))} left"]
 
     def as_text(self) -> str:
         return printable(f"{self.title}: {', '.join(self.status())}")

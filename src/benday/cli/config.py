@@ -20,26 +20,26 @@ def _use_as_defaults(context: typer.Context, path: Path | None) -> Path | None:
     options = read_config(path)
     if isinstance(options.get("checkpoint"), bool):
         options["no_checkpoint"] = not options.pop("checkpoint")
-    context.default_map = {}
-    for name, value in options.items():
-        subject = f"The config file {str(path)!r} sets {name.replace('_', '-')}"
-        if name not in parameters:
-            require_repeatable({name: value})
-            flags = [known.replace("_", "-") for known in parameters]
-            raise InputError(f"{subject}, which is no option. {suggest(name.replace('_', '-'), flags)}")
-        parameter = parameters[name]
-        if isinstance(value, str) and value.startswith(PYTHON_OBJECT):
-            # Typer calls a function that it has as a default, and only if the command line lacks that option.
-            context.default_map[str(parameter.name)] = partial(require_repeatable, {name: value})
-        elif parameter.multiple or parameter.nargs == -1:
-            context.default_map[str(parameter.name)] = list(
-                map(_as_typed, value if isinstance(value, list) else [value])
-            )
-        elif isinstance(value, list):
-            raise InputError(f"{subject} to a list. Give one value.")
-        else:
-            context.default_map[str(parameter.name)] = _as_typed(value)
+    for name in options.keys() - parameters.keys():
+        require_repeatable({name: options[name]})  # run.toml has such keys for what only Python takes
+        key, flags = name.replace("_", "-"), [known.replace("_", "-") for known in parameters]
+        raise InputError(f"The config file {str(path)!r} sets {key}, which is no option. {suggest(key, flags)}")
+    context.default_map = {
+        str(parameters[name].name): _default_for(parameters[name], name, value) for name, value in options.items()
+    }
     return path
+
+
+def _default_for(parameter: Any, name: str, value: object) -> object:
+    """Return a config file's value as the text, or the list of texts, that the command line would have."""
+    if isinstance(value, str) and value.startswith(PYTHON_OBJECT):
+        # Typer calls a default that is a function, and only if the command line lacks that option.
+        return partial(require_repeatable, {name: value})
+    if parameter.multiple or parameter.nargs == -1:
+        return [_as_typed(item) for item in (value if isinstance(value, list) else [value])]
+    if isinstance(value, list):
+        raise InputError(f"The config file sets {name.replace('_', '-')} to a list. Give one value.")
+    return _as_typed(value)
 
 
 def _name_in_python(parameter: Any) -> str:

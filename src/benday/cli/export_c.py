@@ -9,6 +9,7 @@ from benday.api.trainer import Trainer, parts_of
 from benday.backends.cpu.standalone.targets import PROCESSORS
 from benday.base.errors import InputError
 from benday.base.folders import check_folder
+from benday.base.progress import activity
 from benday.base.sizes import format_bytes
 from benday.cli import options
 from benday.cli.groups import StepOptions
@@ -43,7 +44,9 @@ def export_c(
     loss = loss_named(step.loss or "cross-entropy", model)
     batch = stand_in_batch(model.inputs, shapes or [])
     trainer = Trainer(model, loss, step.optimizer(weight_decay=weight_decay), **step.for_trainer(), seed=seed)
-    library = c_export.export_c(*parts_of(trainer), output, stand_in_labels(model, loss, batch) | batch, name, target)
+    batch = stand_in_labels(model, loss, batch) | batch
+    with activity(f"Writing {output}"):
+        library = c_export.export_c(*parts_of(trainer), output, batch, name, target)
     if as_json:
         print_json({"output": str(output), "state_bytes": library.state_bytes, "arena_bytes": library.arena_bytes})
     else:

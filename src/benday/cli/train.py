@@ -22,7 +22,7 @@ from benday.distributed.replicas import replicas_of
 from benday.loop.building import build_run
 from benday.loop.callbacks.checkpointing import defaults_of_run
 from benday.loop.outputs import reserving_outputs
-from benday.loop.settings import communicator_of, split_options
+from benday.loop.settings import communicator_of, run_settings
 from benday.models.exporting import format_named
 from benday.models.loading import load
 from benday.models.pretrained.peft_writing import loading_advice
@@ -60,7 +60,7 @@ def train(
     """
     ranks = _join_ranks(training.replicas)
     for_job, for_run = _route_options(training, step, context)
-    settings, _ = split_options(for_run)
+    settings = run_settings(for_run)
     is_named, output = bool(output), output or Path(f"tuned{format_named(settings.format or 'onnx').suffix}")
     data_files = [*local_paths(FileList(data)), *local_paths(training.validation)]
     with ranks.together():

@@ -20,7 +20,7 @@ from benday.loop.options import resolve_options
 from benday.loop.recipe import recipe_of
 from benday.loop.run import Run
 from benday.loop.schedules import Schedule, configure_optimizer, given_learning_rate
-from benday.loop.settings import RunSettings, make_optimizer, split_options
+from benday.loop.settings import RunSettings, run_settings, trainer_arguments
 from benday.tasks.heads.head import main_output
 from benday.tasks.jobs.preparing import Job, setup_of
 from benday.tasks.task import Defaults
@@ -37,12 +37,12 @@ def build_run(job: Job, output: PathLike, options: Mapping[str, Any]) -> Run:
     `options` are those of `RunSettings` and of `Trainer`.
     """
     setup = setup_of(job)
-    settings, trainer_options = split_options(options)
+    settings, trainer_options = run_settings(options), trainer_arguments(options)
     ranks, task = Ranks(replicas_of(trainer_options["replicas"])), setup.task
     defaults = _task_defaults(job, trainer_options.get("batch_norm", "file"))
     batching, total_steps = _batching_and_steps(job, settings, defaults, ranks)
 
-    optimizer = make_optimizer(settings.optimizer, weight_decay=settings.weight_decay, momentum=settings.momentum)
+    optimizer = settings.new_optimizer()
     learning_rate = given_learning_rate(settings.lr, optimizer)
     chosen_schedule = Schedule(settings.schedule, settings.warmup)
     schedule = configure_optimizer(optimizer, job, defaults, learning_rate, chosen_schedule, total_steps)

@@ -25,7 +25,7 @@ from benday.loop.callbacks.signals import DeferSignals, RaiseDeferredSignal
 from benday.loop.callbacks.user_functions import UserCallback, UserFunctions
 from benday.loop.outputs import reserving_outputs
 from benday.loop.run import Run
-from benday.loop.settings import split_options
+from benday.loop.settings import communicator_of, run_settings
 from benday.loop.training import train
 from benday.tasks.jobs.arguments import options_left_for_run
 from benday.tasks.jobs.preparing import Job, prepare, setup_of
@@ -80,8 +80,8 @@ def finetune(
     options.pop("callbacks", None)  # a run.toml has this key if a callback stopped its run
     del options["output"]
 
-    settings, trainer_options = split_options(options)
-    ranks = Ranks(replicas_of(trainer_options["replicas"]))
+    settings = run_settings(options)
+    ranks = Ranks(replicas_of(communicator_of(options.get("replicas"))))
     shows_progress = ranks.broadcast(is_watched() if progress is None else progress)
     with (
         showing(shows_progress and ranks.is_leader),
@@ -132,6 +132,7 @@ def fit(run: Run, tell: Tell, callbacks: Sequence[Callback], more_signals: Itera
             saver = Checkpointing(run, best, path, tell) if isinstance(path, Path) else Autosave(run, best, tell)
             if saver.resume():
                 tell(f"Resuming from {saver.path}, after batch {run.position:,}.")
+                run.was_resumed = True
         run.checkpoint_path = saver.path
         standard.append(saver)
     train(run, [*standard, *callbacks, WriteResults(best)])

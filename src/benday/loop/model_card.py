@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator, Mapping
 from importlib.metadata import version
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from typing import Any
 
 from benday.base.config_files import PYTHON_OBJECT, format_config, python_object
@@ -34,10 +34,13 @@ def _run_config(run: Run) -> str:
     options = run.recipe.options | {"format": run.format}
     if run.wants_early_stop:
         options["callbacks"] = python_object(f"one that stopped the run after step {run.position}")
-    return (
-        f"# Benday {version('benday')} made this model. To repeat the run, from the folder in which it started:\n"
-        f"#   benday train --config PATH/{RUN_CONFIG} -o OUTPUT\n{format_config(options)}"
-    )
+    comments = [
+        f"Benday {version('benday')} made this model. To repeat the run, from the folder in which it started:",
+        f"  benday train --config PATH/{RUN_CONFIG} -o OUTPUT",
+    ]
+    if run.was_resumed and isinstance(run.checkpoint, Path):
+        comments.append("The run went on from a named checkpoint, whose own run may have had another number of steps.")
+    return "".join(f"# {comment}\n" for comment in comments) + format_config(options)
 
 
 def _front_matter(run: Run) -> Iterator[str]:

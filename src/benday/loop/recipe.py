@@ -11,6 +11,7 @@ from benday.loop.settings import RunSettings
 from benday.models.pretrained.sentences import MODULES
 from benday.runtime.training.settings import TrainerSettings
 from benday.tasks.jobs.preparing import Job, setup_of
+from benday.training.optimizers.standard import Optimizer
 
 #: These say where a run keeps its files. A repetition that took them over would resume from or replace the original.
 PLACES = ("checkpoint", "log_dir")
@@ -38,6 +39,8 @@ def recipe_of(job: Job, options: Mapping[str, Any], precision: str) -> Recipe:
     given = {name: value for name, value in given.items() if value not in (defaults.get(name), [])}
     if "replicas" in given:
         given["replicas"] = "mpi"
+    if isinstance(options.get("optimizer"), Optimizer):
+        given["optimizer"] = python_object(repr(options["optimizer"]))
     if "seed" in given:  # the flag is the seed of both the data and the trainer
         given["seed"] = python_object(f"{setup.seed} for prepare and {given['seed']} for finetune")
     chosen_by = options.get("maximize") or options.get("minimize")

@@ -66,6 +66,7 @@ class Run:
     warnings: list[str] = field(default_factory=list)  # about the run's past, for its result
     written_score: WrittenScore | None = None
     checkpoint_path: Path | None = None
+    was_resumed: bool = False
     signals: list[int] = field(default_factory=list)  # those that this rank has received
     stopped_by: int = 0  # the signal on which all ranks have agreed
     wants_early_stop: bool = False  # a callback sets it, on any rank

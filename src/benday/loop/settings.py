@@ -53,13 +53,17 @@ class RunSettings:
         for name in ("epochs", "steps", "batch_size", "patience"):
             if getattr(self, name) is not None:
                 whole_number(name, getattr(self, name), 1, 2**62)
-        Schedule(self.schedule, self.warmup)  # which checks both
+        Schedule(self.schedule, self.warmup)  # making these checks their options, before any data is read
+        self.new_optimizer()
         if not isinstance(self.checkpoint, str | os.PathLike | bool | None):
             raise InputError(f"checkpoint is {self.checkpoint!r}. Give a path, or False for no training checkpoint.")
         if not isinstance(self.log_dir, str | os.PathLike | None):
             raise InputError(f"log_dir is {self.log_dir!r}. Give the path of a folder.")
         if self.maximize and self.minimize:
             raise InputError(f"One metric chooses the best step. Give {option('maximize')} or {option('minimize')}.")
+
+    def new_optimizer(self) -> Optimizer:
+        return make_optimizer(self.optimizer, weight_decay=self.weight_decay, momentum=self.momentum)
 
     def output_format(self, output: PathLike, model: Model) -> OutputFormat:
         """Return the format in which the model is written: the one that is given, or the one that its name implies."""
@@ -76,19 +80,25 @@ class RunSettings:
         return self.named_checkpoint is None and self.checkpoint is not False
 
 
-def split_options(options: Mapping[str, Any]) -> tuple[RunSettings, dict[str, Any]]:
-    """Return a run's own settings, and the arguments for its `Trainer`. An option that is None gets its default."""
-    of_run = [field.name for field in fields(RunSettings)]
-    known = [*of_run, *(field.name for field in fields(TrainerSettings)), "enable", "disable"]
+RUN_OPTIONS = [field.name for field in fields(RunSettings)]
+TRAINER_OPTIONS = [*(field.name for field in fields(TrainerSettings)), "enable", "disable"]
+
+
+def run_settings(options: Mapping[str, Any]) -> RunSettings:
+    """Return the run's own settings among all its options. An option that is None gets its default."""
     for name in options:
-        if name not in known:
-            raise InputError(f"There is no option {name!r}. {suggest(name, known)}")
-    given = {name: value for name, value in options.items() if value is not None}
-    for_trainer = {name: value for name, value in given.items() if name not in of_run}
-    enable, disable = for_trainer.pop("enable", ()), for_trainer.pop("disable", ())
-    for_trainer["patterns"] = _patterns(for_trainer.get("patterns", "default"), enable, disable)
-    for_trainer["replicas"] = communicator_of(for_trainer.get("replicas"))
-    return RunSettings(**{name: value for name, value in given.items() if name in of_run}), for_trainer
+        if name not in (*RUN_OPTIONS, *TRAINER_OPTIONS):
+            raise InputError(f"There is no option {name!r}. {suggest(name, [*RUN_OPTIONS, *TRAINER_OPTIONS])}")
+    return RunSettings(**{name: options[name] for name in RUN_OPTIONS if options.get(name) is not None})
+
+
+def trainer_arguments(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the arguments for `Trainer` among a run's options, with objects in the place of their names."""
+    arguments = {name: options[name] for name in TRAINER_OPTIONS if options.get(name) is not None}
+    enable, disable = arguments.pop("enable", ()), arguments.pop("disable", ())
+    arguments["patterns"] = _patterns(arguments.get("patterns", "default"), enable, disable)
+    arguments["replicas"] = communicator_of(arguments.get("replicas"))
+    return arguments
 
 
 def make_optimizer(optimizer: Optimizer | str, **hyperparameters: float | None) -> Optimizer:

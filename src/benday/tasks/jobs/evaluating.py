@@ -63,9 +63,9 @@ def scored(
     batching = Batching.choose(read.model.inputs, batch_size, 1, usual, True)
     settings = TrainerSettings(trainable=(), device=machine.device, threads=machine.threads)
     loss = loss_for(read.model, read.task, dataset, None)
-    with activity("Evaluating"):
+    with activity("Setting up the model"):
         trainer = Trainer(read.model, loss, **vars(settings))
-        metrics = validate(Evaluator(trainer, loss, settings, batching, Ranks()), dataset, read.task).metrics
+    metrics = validate(Evaluator(trainer, loss, settings, batching, Ranks()), dataset, read.task).metrics
     if not math.isfinite(metrics["loss"]):
         raise NonFiniteError(f"The loss is {metrics['loss']}. Look for very large values in {dataset.name}.")
     return metrics, [*notes, *read.notes], read.task.metrics.warnings(metrics)
@@ -81,7 +81,12 @@ def _read(model: Model, source: DataSource, task: str | None, machine: Machine, 
         return _read_for_other_task(model, source, str(task), machine, reading)
     if not task_config.name and not source.is_arrays:
         raise ModelError(f"The model does not say what its task is. Name it with {option('task')}.")
-    return _read_for_own_task(as_it_is, task_config, source, reading)
+    try:
+        return _read_for_own_task(as_it_is, task_config, source, reading)
+    except InputError as error:
+        if task is None and task_config.name == "lm":  # the class of a language model does not say which it is for
+            error.args = (f"{error}\nFor conversations or instructions, give {option('task', 'chat')}.",)
+        raise
 
 
 def _read_for_own_task(model: Model, task_config: TaskConfig, source: DataSource, reading: dict[str, Any]) -> _ReadData:
