@@ -39,6 +39,7 @@ def hub(tmp_path, monkeypatch):
     client = SimpleNamespace(
         list_repo_files=lambda _, revision: [str(each.relative_to(remote)) for each in remote.rglob("*.*")],
         hf_hub_download=download,
+        try_to_load_from_cache=lambda *_, revision: None,
         constants=SimpleNamespace(HF_HUB_CACHE=str(tmp_path)),
         revisions=set(),
     )

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cached_property
 from importlib import import_module
 from pathlib import Path, PurePosixPath
@@ -105,7 +105,8 @@ class Repository:
     def fetch(self, file: str) -> Path:
         if file not in self.files:
             raise self._lacking(f"no file {file!r}", suggest(file, self.files))
-        with self._explaining(), paused():  # the client draws its own bar
+        is_cached = isinstance(self._hub.try_to_load_from_cache(self.name, file, revision=self.revision), str)
+        with self._explaining(), nullcontext() if is_cached else paused():  # a download has the client's own bar
             return Path(
                 self._hub.hf_hub_download(self.name, file, revision=self.revision, local_files_only=bool(self._failure))
             )
