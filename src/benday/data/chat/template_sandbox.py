@@ -19,6 +19,10 @@ MAX_SOURCE_LENGTH = 300_000
 MAX_INTEGER_BITS = 1024
 
 
+class LimitError(TemplateError):
+    """A template has used up its time, or has built something too large."""
+
+
 @dataclass(frozen=True)
 class _Limits:
     deadline: float  # in this thread's processor time, which a busy or sleeping machine does not use up
@@ -30,12 +34,12 @@ _limits: ContextVar[_Limits] = ContextVar("limits")
 
 def _check_time() -> None:
     if time.thread_time() > _limits.get().deadline:
-        raise TemplateError("it does not come to an end")
+        raise LimitError("it does not come to an end")
 
 
 def _check_length(length: int) -> None:
     if length > _limits.get().length:
-        raise TemplateError("it builds a text or a list that is far too long")
+        raise LimitError("it builds a text or a list that is far too long")
 
 
 # These filters take the context so that Jinja does not evaluate them while it compiles, when no limits are set.

@@ -13,6 +13,7 @@ from benday.base.errors import InputError
 from benday.data.chat.answer_format import ANSWER, QUESTION, opens_thought
 from benday.data.chat.messages import REASONING, REASONING_KEYS, TOOL, calls_of
 from benday.data.chat.template import ASSISTANT, ChatTemplate, Message, Tool
+from benday.data.chat.template_sandbox import LimitError
 
 NAME, VALUE, RESULT, THOUGHT, RULE = "trial_function", "Trial value", "Trial result", "Trial thought", "Trial rule"
 USER_MESSAGE, ANSWER_MESSAGE = {"role": "user", "content": QUESTION}, {"role": ASSISTANT, "content": ANSWER}
@@ -85,7 +86,9 @@ class TemplateSupport:
         """Return the rendered text, which is empty if the template rejects the conversation."""
         try:
             return self._template.render(messages, awaits_answer, tools=tools)
-        except InputError:
+        except InputError as error:
+            if isinstance(error.__cause__, LimitError):  # every further trial would take as long
+                raise
             return ""
 
     def _shows_role(self, role: str) -> bool:
