@@ -11,7 +11,11 @@ import pytest
 import benday as bd
 from benday.data.chat.layout import ChatLayout
 from benday.data.chat.template import ChatTemplate
+from benday.generation.sampling import Sampling
+from benday.runtime.machine import Machine
 from benday.tasks.config.task_config import TaskConfig
+from benday.tasks.jobs.generating import Generation
+from support import ROOT
 from support.byte_model import TURNS, byte_model, rows_of
 from support.helpers import command
 from support.sample_files import lines, write_csv
@@ -92,6 +96,14 @@ ROUND = [turn("user", "a"), calling(call()), turn("tool", "r"), turn("assistant"
 )
 def test_a_layout_needs_no_option(row, prompt):
     assert rows_of(prepared([row])) == [said("user", prompt) + learned("b")]
+
+
+def test_the_samples_in_the_docs_need_no_option():
+    blocks = re.findall(r"(?s)```json\n(.*?)```", (ROOT / "docs/chat.md").read_text())
+    model = bd.load(byte_model())
+    for sample in "".join(blocks).splitlines():
+        job = bd.prepare(model, [json.loads(sample)], task="chat", validation=0, max_length=1024)
+        assert scored(job)[-1].endswith("Trout.")
 
 
 def test_the_history_comes_before_the_instruction_and_is_learned():
@@ -367,3 +379,15 @@ def test_any_json_value_can_be_an_argument():
 def test_an_argument_without_its_effect_is_refused(row, given, message):
     with pytest.raises(bd.InputError, match=message):
         prepared([PLAIN_ROW, row], SWITCHING, chat_template_kwargs=given)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("format", ["transformers", "peft", "onnx"])
+def test_a_written_model_generates_with_its_arguments(format):
+    job = prepared([PLAIN_ROW], SWITCHING, chat_template_kwargs=OFF, lora=2)
+    bd.export(job.model, path := "out.onnx" if format == "onnx" else "out", format=format)
+    as_tuned, with_thinking = (
+        Generation(path, Sampling(), None, Machine(), template_arguments=given).prompt_length("a")
+        for given in (None, {"enable_thinking": True})
+    )
+    assert as_tuned == with_thinking + len(["<think>", "</think>"])
