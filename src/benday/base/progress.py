@@ -26,6 +26,8 @@ SECONDS_BEFORE_SHOWING = 0.3  # quicker activities would only flicker
 SECONDS_BEFORE_FIRST_LOG_LINE = 10
 SECONDS_BETWEEN_LOG_LINES = 30
 WIDEST_BAR, NARROWEST_BAR = 40, 5
+#: Two spaces around the bar, and room for the ^C that a terminal echoes, which would otherwise wrap the line.
+SPARE_COLUMNS = 5
 
 
 class Activity:
@@ -211,7 +213,7 @@ class _Terminal:
     def _line(self, work: Activity) -> RenderableType:
         title, status = Text(printable(work.title)), Text(printable("  ".join(work.status())))
         cells: list[RenderableType] = [title, status]
-        bar_width = min(notices.width - title.cell_len - status.cell_len - 3, WIDEST_BAR)
+        bar_width = min(notices.width - title.cell_len - status.cell_len - SPARE_COLUMNS, WIDEST_BAR)
         if not work.total:
             cells.insert(0, self._spinner.render(time.monotonic()))
         elif bar_width >= NARROWEST_BAR:
