@@ -10,9 +10,8 @@ from typing import Self
 
 from benday.base.errors import InputError
 from benday.base.files import PathLike
-from benday.base.mapped import MappedFile, files_behind
+from benday.base.mapped import files_behind
 from benday.formats.file_names import require_fitting_name
-from benday.formats.onnx.editing import switch_to_inference
 from benday.formats.onnx.graph import OnnxGraph, Role
 from benday.formats.onnx.writing import write_graph
 from benday.formats.pretrained import HeadKind, Pretrained
@@ -22,7 +21,6 @@ from benday.ir.network import Network, Signature
 from benday.ir.types import FLOAT32, Array, Type
 from benday.models.adapters import ArrayOf, Factors, LinearLayer, Quantized, Targets, TokenRows, checked_dropout
 from benday.models.onnx.labels import Classifier
-from benday.models.onnx.lora import merge_adapters
 from benday.models.onnx.roles import write_roles
 
 POSITION_TABLE = re.compile(r"(position_embeddings?|embed_positions|wpe|pos_emb\w*|positions?)(\.weight)?$")
@@ -308,14 +306,6 @@ class Model(ABC):
     @abstractmethod
     def to_onnx(self, must_train: bool = False) -> OnnxGraph:
         """Return a new ONNX graph of it, which shares its arrays. With `must_train`, that also trains as it does."""
-
-    def write_for_inference(self, path: PathLike, array_of: ArrayOf, sources: Collection[MappedFile]) -> None:
-        """Write ONNX with those weights, dropout off, running statistics in use and adapters merged."""
-        onnx_graph = self.to_onnx()
-        switch_to_inference(onnx_graph)
-        merged = merge_adapters(onnx_graph, array_of)
-        write_roles(onnx_graph)
-        write_graph(onnx_graph, path, merged, sources)
 
 
 def require_model(model: Model) -> Model:

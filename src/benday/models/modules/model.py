@@ -8,7 +8,6 @@ from typing import Any
 
 from benday.base.errors import ModelError
 from benday.base.files import PathLike
-from benday.base.mapped import MappedFile
 from benday.formats.onnx.graph import OnnxGraph, Role
 from benday.formats.pretrained import Pretrained
 from benday.importer.priorities import write_priorities
@@ -360,10 +359,6 @@ class ModuleModel(Model):
 
     def save(self, path: PathLike) -> None:
         Model.save(self.dequantized(), path)  # ONNX has no type for GGUF's blocks
-
-    def write_for_inference(self, path: PathLike, array_of: ArrayOf, sources: Collection[MappedFile]) -> None:
-        floats = self.without_arrays(self.encodings).dequantized()  # each is decoded only while it is written
-        Model.write_for_inference(floats, path, self.decoding(array_of), sources)
 
     def to_onnx(self, must_train: bool = False) -> OnnxGraph:
         if self.encodings:
