@@ -1,6 +1,7 @@
 """From a GGUF file's vocabulary to transformers' files for a tokenizer that gives the same ids as llama.cpp."""
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,11 +16,16 @@ PREFIX, TEMPLATE_KEY = "tokenizer.ggml.", "tokenizer.chat_template"
 SPECIAL_KEYS = {"bos": "bos_token_id", "eos": "eos_token_id", "unk": "unknown_token_id", "pad": "padding_token_id"}
 #: The ids that llama.cpp assumes for SentencePiece where the file gives none.
 SENTENCEPIECE_IDS = {"unk": 0, "bos": 1, "eos": 2}
-#: The settings that are followed, or that change no token of a decoder's text. Any other must be off.
-UNDERSTOOD = {
+TEXT_ENDS = ("<|endoftext|>", "<|end_of_text|>")
+FOLLOWED_SETTINGS = (
     *("model", "pre", "tokens", "token_type", "scores", "merges", "add_bos_token", "add_eos_token", "add_space_prefix"),
-    *("eos_token_ids", "add_sep_token", "token_type_count", "clean_spaces", "normalizer.nfc", "suppress_tokens"),
-}
+    *("eos_token_ids", "suppress_tokens"),
+)
+#: These change none of a decoder's tokens in llama.cpp. Any setting that is in neither list must be off.
+IDLE_SETTINGS = ("add_sep_token", "token_type_count", "clean_spaces", "normalizer.nfc")
+IDLE_IN_SENTENCEPIECE = ("metaspace.prepend_scheme",)
+#: llama.cpp drops the spaces after each special token of a model with such a name.
+STRIPPING_NAMES = re.compile("phi-?3", re.IGNORECASE)
 
 
 def _refusal(subject: str) -> ModelError:
@@ -35,12 +41,8 @@ class FileVocabulary:
     def __init__(self, metadata: Mapping[str, Any]) -> None:
         self._metadata = metadata
         self._settings = {key.removeprefix(PREFIX): value for key, value in metadata.items() if key.startswith(PREFIX)}
-        if self._settings.get("model") not in ("gpt2", "llama"):
-            raise _refusal(f"the tokenizer {self._settings.get('model')!r}")
-        for key, value in self._settings.items():
-            if value and key not in UNDERSTOOD and not key.endswith("_token_id"):
-                raise _refusal(f"{PREFIX}{key} = {value!r:.100}")
-        self._is_sentencepiece = self._settings["model"] == "llama"
+        self._is_sentencepiece = self._settings.get("model") == "llama"
+        self._refuse_unknown_settings()
 
         spellings = self._settings["tokens"]
         types = self._settings.get("token_type") or [TokenType.NORMAL] * len(spellings)
@@ -52,6 +54,16 @@ class FileVocabulary:
         self._ids = {token: number for number, token in enumerate(self._tokens)}
         if len(self._ids) < size:
             raise _refusal("two tokens with the same spelling")
+
+    def _refuse_unknown_settings(self) -> None:
+        if self._settings.get("model") not in ("gpt2", "llama"):
+            raise _refusal(f"the tokenizer {self._settings.get('model')!r}")
+        known = {*FOLLOWED_SETTINGS, *IDLE_SETTINGS, *(IDLE_IN_SENTENCEPIECE if self._is_sentencepiece else ())}
+        for key, value in self._settings.items():
+            if value and key not in known and not key.endswith("_token_id"):
+                raise _refusal(f"{PREFIX}{key} = {value!r:.100}")
+        if STRIPPING_NAMES.search(self._metadata.get("general.name", "")):
+            raise _refusal("Phi-3's tokenizer")
 
     def __len__(self) -> int:
         return len(self._tokens)
@@ -67,7 +79,10 @@ class FileVocabulary:
         """Return a generation_config.json that stops where llama.cpp does."""
         config: dict[str, Any] = {f"{role}_token_id": self.special_ids.get(role) for role in ("bos", "pad")}
         named = [self.special_ids.get("eos"), *map(self._settings.get, ("eot_token_id", "eom_token_id"))]
-        spelled = [self._ids[token] for token in END_SPELLINGS if token in self._ids]
+        # A base model has the tokens that end a turn too. Listing one here would say that it has learned to write it.
+        template = self._metadata.get(TEMPLATE_KEY, "")
+        in_use = (token for token in END_SPELLINGS if token in TEXT_ENDS or token in template)
+        spelled = [self._ids[token] for token in in_use if token in self._ids]
         ends = dict.fromkeys([*named, *self._settings.get("eos_token_ids", ()), *spelled])
         config["eos_token_id"] = [number for number in ends if number in range(len(self))]
         config["suppress_tokens"] = self._settings.get("suppress_tokens")
@@ -113,7 +128,7 @@ class FileVocabulary:
             raise _refusal(f"{PREFIX}add_space_prefix = True")
         merges = [merge.split(" ", 1) for merge in self._settings["merges"]]
         return {
-            "normalizer": {"type": "NFC"} if self._settings.get("normalizer.nfc") else None,
+            "normalizer": None,
             "pre_tokenizer": pre_tokenizer.description(),
             "post_processor": self._post_processor(adds_bos=pre_tokenizer.adds_bos),
             "decoder": {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": False},
@@ -126,8 +141,6 @@ class FileVocabulary:
         }
 
     def _sentencepiece(self) -> dict[str, Any]:
-        if self._settings.get("normalizer.nfc"):
-            raise _refusal(f"{PREFIX}normalizer.nfc = True")
         normalizer: dict[str, Any] = REPLACE_SPACES
         decoders: list[dict[str, Any]] = [
             {"type": "Replace", "pattern": {"String": SPACE}, "content": " "},

@@ -16,6 +16,7 @@ from benday.ir.encodings import BLOCK_SIZES, EncodedMatrix, Encoding
 from benday.ir.types import BFLOAT16, FLOAT16, FLOAT32, Array
 from benday.models.gguf.layout import ROPE_FACTORS, GgufLayout, unimplemented_in_file
 from benday.models.gguf.mapping import config_from_gguf, layout_of
+from benday.models.gguf.sampling import SAMPLING_NAMES
 
 FLOAT_TYPES = {"F32": FLOAT32, "F16": FLOAT16, "BF16": BFLOAT16}
 #: Beside the layout's own, the settings that `config_from_gguf` follows or checks, or that change no result.
@@ -51,7 +52,8 @@ def read_gguf_parts(folder: ModelFolder) -> tuple[Pretrained, dict[str, Array | 
     try:
         vocabulary = FileVocabulary(metadata)
         files = vocabulary.files(metadata[f"{layout.name}.context_length"])
-        generation_config = _recorded(metadata, "generation_config") or vocabulary.generation_config()
+        generation_config = _recorded(metadata, "generation_config")
+        generation_config = generation_config or vocabulary.generation_config() | _sampling_settings(metadata)
         processor_config = _recorded(metadata, "processor_config")
         weights = {_weight_name(name, layout): _weight(name, tensors[name], layout, config) for name in tensors}
     except (TypeError, ValueError, LookupError, AttributeError, ArithmeticError) as error:
@@ -68,6 +70,13 @@ def read_gguf_parts(folder: ModelFolder) -> tuple[Pretrained, dict[str, Array | 
 def _recorded(metadata: Mapping[str, Any], name: str) -> dict[str, Any]:
     """Return settings that Benday has recorded as JSON, if it wrote the file."""
     return dict(json.loads(metadata.get(f"benday.{name}", "{}")))
+
+
+def _sampling_settings(metadata: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the file's defaults for sampling, as generation_config.json has them."""
+    keys = {name: f"general.sampling.{key}" for name, (key, *_) in SAMPLING_NAMES.items()}
+    settings = {name: metadata[key] for name, key in keys.items() if key in metadata}
+    return settings | {"do_sample": True} if settings.get("temperature") else settings
 
 
 def _refuse_unknown_settings(metadata: Mapping[str, Any], layout: GgufLayout) -> None:
