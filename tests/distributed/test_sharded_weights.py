@@ -38,6 +38,7 @@ def test_three_ranks_with_uneven_batches_equal_one_process(case, tmp_path):
         "a_bad_batch_raises_everywhere",
         "ranks_whose_shapes_train_other_weights_refuse",
         "a_quantized_base_is_sharded",
+        "gguf_blocks_are_sharded",
         "a_lost_disk_spoils_every_rank",
         "one_rank_may_read_and_export_alone",
     ],

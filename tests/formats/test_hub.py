@@ -11,6 +11,7 @@ import pytest
 
 import benday as bd
 from support.checkpoints import write_recorded
+from support.gguf_files import write_gguf
 from support.helpers import normal, parse
 from support.text_models import save_tokenizer, transformer
 
@@ -62,6 +63,20 @@ def test_the_float_file_its_data_and_its_tokenizer_are_fetched_and_then_work_off
         "onnx-weights.bin",
         "tokenizer.json",
     ]
+
+
+def test_a_repository_of_gguf_files_lists_them_and_fetches_the_one_named(hub, tmp_path):
+    (folder := tmp_path / "remote/quantized").mkdir()
+    write_gguf(folder / "model-Q8_0.gguf", split_max_tensors=6)
+    write_gguf(folder / "model-Q4_0.gguf")
+    shutil.rmtree(tmp_path / "remote/onnx")
+    with pytest.raises(bd.ModelError, match=r"Q4_0.gguf, quantized/model-Q8_0-00001-of-00002.gguf. Name one"):
+        bd.load("hf://owner/repository")
+    model = bd.load("hf://owner/repository@v1/quantized/model-Q8_0-00001-of-00002.gguf")
+    assert len(list((tmp_path / "blobs").iterdir())) == 2
+    bd.Trainer(bd.lora(model), bd.CrossEntropy("logits")).export(tmp_path / "adapter", format="peft")
+    assert bd.load(tmp_path / "adapter").encodings == model.encodings
+    assert hub.revisions == {"v1"}
 
 
 def test_what_cannot_be_fetched_is_explained(hub, tmp_path):

@@ -16,12 +16,14 @@ from support.gguf_files import (
     TOKENS,
     VOCABULARY,
     WIDTH,
+    lora_on_gguf,
     random_matrix,
     token_batch,
     write_gguf,
     write_twins,
 )
 from support.helpers import assert_close, command, normal, run_onnxruntime
+from support.sample_files import lines
 
 LOSS = bd.CrossEntropy("logits")
 slow = pytest.mark.slow
@@ -77,11 +79,13 @@ def test_the_options_of_a_trainer_hold_over_blocks(options, tolerance):
 
 
 @slow
-def test_the_chunked_head_reads_the_blocks_of_a_tied_embedding():
+def test_the_chunked_head_and_recomputation_read_blocks():
     batch = token_batch(rows=64, length=64)
     batch["labels"][:, 8:] = -100
-    plan = assert_learns_as_floats_do(BLOCK_TYPES[:2], batch).plan(batch)
-    assert plan.applied["ChunkOutputHead"]
+    unlimited = bd.Trainer(lora_on_gguf(), LOSS).plan(batch)
+    limit = unlimited.state_bytes + unlimited.arena_bytes * 95 // 100
+    plan = assert_learns_as_floats_do(BLOCK_TYPES[:2], batch, memory_limit=limit).plan(batch)
+    assert plan.applied["ChunkOutputHead"] and plan.arena_bytes < unlimited.arena_bytes
 
 
 class TiedLayers(bd.nn.Module):
@@ -161,6 +165,21 @@ def test_the_tuned_model_is_written_in_each_format_and_resumes():
     assert_close(run_onnxruntime("tuned.onnx", inputs_of(batch))["logits"], expected, 1e-5)
 
 
+@slow
+def test_the_command_tunes_a_quantized_file_with_its_own_template():
+    write_gguf("model.gguf")
+    turns = ([("user", "ab" * count), ("assistant", "bc")] for count in range(1, 9))
+    lines([{"messages": [{"role": role, "content": text} for role, text in turn]} for turn in turns], "chat.jsonl")
+    options = ["--task", "chat", "--validation", "chat.jsonl", "--steps", 20, "--lr", 0.01, "--dtype", "q8_0"]
+    done = command("train", "model.gguf", "chat.jsonl", *options, "-o", "tuned.gguf")
+    assert done.returncode == 0, done.stderr
+    assert "LoRA adapters of rank 8" in done.stderr
+    assert [answer.strip() for answer in bd.generate("tuned.gguf", "abab")] == ["bc"]
+    base, tuned = (bd.load(name).pretrained.files for name in ("model.gguf", "tuned.gguf"))
+    for name in ("tokenizer.json", "chat_template.jinja"):
+        assert tuned[name] == base[name]
+
+
 def test_an_adapter_follows_its_base_and_notices_another():
     Path("first").mkdir()
     write_gguf("first/model.gguf")
@@ -181,7 +200,7 @@ def tokenizer_of(metadata=()):
 
 
 def test_sentencepiece_joins_pieces_by_score_and_falls_back_to_bytes():
-    tokenizer = tokenizer_of()
+    tokenizer = tokenizer_of({"tokenizer.ggml.metaspace.prepend_scheme": "first"})  # which llama.cpp passes over
     assert (tokenizer.size, tokenizer.frame.before, tokenizer.frame.after) == (len(TOKENS), [TOKENS.index("<s>")], [])
     (ids,) = tokenizer.ids_of(["abc abé<|im_end|>a"])
     assert [TOKENS[token] for token in ids] == ["▁a", "bc", "▁ab", "<0xC3>", "<0xA9>", "<|im_end|>", "▁a"]
@@ -215,6 +234,7 @@ REFUSED = {
     "the pre-tokenizer 'new'": {"metadata": BYTE_LEVEL | {"tokenizer.ggml.pre": "new"}},
     "no pre-tokenizer": {"metadata": BYTE_LEVEL},
     "remove_extra_whitespaces = True": {"metadata": {"tokenizer.ggml.remove_extra_whitespaces": True}},
+    "Phi-3's tokenizer": {"metadata": {"general.name": "Phi3"}},
     "expert_count = 8": {"metadata": {"llama.expert_count": 8}},
     "attention.causal = False": {"metadata": {"llama.attention.causal": False}},
     "pooling_type = 3": {"metadata": {"llama.pooling_type": 3}},
@@ -270,4 +290,4 @@ def test_inspect_lists_the_quantized_weights():
     embedding = json.loads(command("inspect", "model.gguf", "--json").stdout)["initializers"][
         "model.embed_tokens.weight"
     ]
-    assert (embedding["shape"], embedding["reason"]) == ([VOCABULARY, WIDTH], "quantized as Q4_K")
+    assert (embedding["shape"], embedding["reason"]) == ([VOCABULARY, WIDTH], "quantized as Q8_0")

@@ -13,7 +13,7 @@ import benday as bd
 from support.helpers import normal
 
 WIDTH, HEADS, VOCABULARY = 256, 4, 288
-BLOCK_TYPES = ("Q4_K", "Q8_0", "Q5_0", "Q4_0", "Q2_K", "Q3_K", "Q5_K", "Q6_K", "Q4_1", "Q5_1", "IQ4_NL", "IQ4_XS")
+BLOCK_TYPES = ("Q8_0", "Q4_K", "Q5_0", "Q4_0", "Q2_K", "Q3_K", "Q5_K", "Q6_K", "Q4_1", "Q5_1", "IQ4_NL", "IQ4_XS")
 MATRICES = {
     "attn_q": "self_attn.q_proj",
     "attn_k": "self_attn.k_proj",
@@ -33,7 +33,7 @@ PIECES = ["bc", "ab", "▁a", "▁ab", "▁▁", "▁", "a", "b", "c"]
 TOKENS = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *PIECES, "<|im_start|>", "<|im_end|>"]
 PADDING = VOCABULARY - len(TOKENS)
 METADATA = {
-    "llama.context_length": 64,
+    "llama.context_length": 256,
     "llama.embedding_length": WIDTH,
     "llama.feed_forward_length": WIDTH,
     "llama.attention.head_count": HEADS,

@@ -10,6 +10,7 @@ import pytest
 import benday as bd
 from benday.cli.demo import small_network
 from benday.distributed import communication_thread
+from support.gguf_files import lora_on_gguf, token_batch
 from support.helpers import assert_same, deep_perceptron, labelled, normal, parse, perceptron, tied_model
 from support.internals import engine_of
 from support.replica_scenarios import FOLDER, LOSS, WORLD, own, whole_batch
@@ -108,6 +109,18 @@ def ranks_whose_shapes_train_other_weights_refuse():
     trainer = bd.Trainer(model, LOSS, replicas=WORLD, trainable=["w", "bias"])
     with pytest.raises(bd.InputError, match="shapes put to use"):
         trainer.step(labelled(rows=1 + WORLD.rank, inputs=3))
+
+
+def gguf_blocks_are_sharded():
+    model, batch = lora_on_gguf(), token_batch()
+    trainer, alone = sharded(model, bd.SGD(lr=0.1)), bd.Trainer(model, LOSS, bd.SGD(lr=0.1))
+    rows = {name: array[WORLD.rank :: WORLD.size] for name, array in batch.items()}
+    assert trainer.plan(rows).applied["ReadBlocks"] == alone.plan(batch).applied["ReadBlocks"] > 0
+    assert trainer.plan(rows).state_bytes < 0.55 * alone.plan(batch).state_bytes
+    for _ in range(2):
+        trainer.step(rows)
+        alone.step(batch)
+    assert_same(trainer.parameters, alone.parameters, atol=1e-5)
 
 
 def a_quantized_base_is_sharded():

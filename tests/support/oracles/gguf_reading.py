@@ -26,6 +26,7 @@ from benday.formats.gguf.tokenizer_files import FileVocabulary
 
 TEXT = "The capital of France is Paris. In 1889, it hosted the World's Fair,\n\n  and the tower was"
 NEW_TOKENS = 12
+IN_FLOAT32 = ("--cache-type-k", "f32", "--cache-type-v", "f32", "--flash-attn", "off")
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 #: The converter tells a pre-tokenizer by a hash, which changes when transformers loads this one as Qwen's.
 CONVERT = (
@@ -96,7 +97,7 @@ def check_model(path, reference=None):
 
     # llama.cpp rounds activations to 8 bits before a quantized product, so its answer may then part from Benday's.
     options = ["-n", str(NEW_TOKENS), "--temp", "0", "-no-cnv", "--no-display-prompt", "-t", "1", "-c", "256"]
-    theirs = llama_cpp("llama-completion", path, *options).strip()
+    theirs = llama_cpp("llama-completion", path, *options, *IN_FLOAT32).strip()
     ours = bd.generate(model, TEXT, max_new_tokens=NEW_TOKENS, raw=True, threads=1)[0].strip()
     assert ours == theirs or model.encodings, (ours, theirs)
     answers = "equal answers" if ours == theirs else f"the answers {ours!r} and {theirs!r}"
