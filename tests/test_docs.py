@@ -13,6 +13,7 @@ import pytest
 
 from support import ROOT
 from support.checkpoints import write_recorded
+from support.gguf_files import write_gguf
 from support.helpers import command, labelled, perceptron
 from support.sample_files import image_model, write_csv
 from support.text_models import reviews, save_tokenizer, transformer
@@ -33,6 +34,7 @@ def workplace(tmp_path, monkeypatch):
     transformer(causal=True).save("distilgpt2.onnx")
     save_tokenizer(Path(write_recorded("gpt2", "LlamaForCausalLM"), "tokenizer.json"))
     image_model().save("resnet.onnx")
+    write_gguf("base.gguf")
     save_tokenizer("tokenizer.json")
     Path("examples").symlink_to(ROOT / "examples")
     Path("notes.txt").write_text("the film was great\n" * 50)
