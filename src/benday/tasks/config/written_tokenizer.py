@@ -28,6 +28,8 @@ def tokenizer_files_as_used(model: Model, text: TextSettings, task: str | None) 
     stored, changes = source.settings_in(TOKENIZER_CONFIG), dict[str, Any]()
     used = text.tokenizer
     fits_its_class = used == tokenizer_json and (TOKENIZER not in source.own_files or TOKENIZER_CONFIG in files)
+    if str(own.get("tokenizer_class")).startswith("GPT2Tokenizer"):  # which would leave out SmolLM2's split of digits
+        fits_its_class &= (json.loads(used).get("pre_tokenizer") or {}).get("type") == "ByteLevel"
 
     if task == "tag" and _needs_prefix_space(text):
         used, is_by_setting = _with_prefix_space(used)
