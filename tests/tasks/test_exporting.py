@@ -14,8 +14,9 @@ from benday.formats.safetensors import read_tensors
 from benday.ir.types import BFLOAT16, FLOAT16
 from support import SUPPORT
 from support.checkpoints import recorded, write_recorded
-from support.decoders import with_random_adapters, write_decoder
+from support.decoders import edit_json, with_random_adapters, write_decoder
 from support.helpers import command, labelled, perceptron, result_of
+from support.sample_files import write_csv
 from support.text_models import checkpoint, reviews
 
 LOW_PRECISION = {"bfloat16": BFLOAT16, "float16": FLOAT16}
@@ -125,6 +126,41 @@ def test_an_onnx_file_of_the_first_release_converts():
     expected = json.loads((SUPPORT / "releases/4b99e95/results.json").read_text())["generate_with_an_onnx_file"]
     assert command("export", "writer.onnx", "-o", "writer").returncode == 0
     assert bd.generate("writer", ["the film was"], max_new_tokens=6) == expected
+
+
+def test_an_onnx_file_with_no_record_converts_by_the_config_beside_it():
+    """The first release recorded the pretrained model only if that generates."""
+    write_csv(Path("reviews.csv"), ["text", "label"], reviews(8))
+    model = bd.prepare(checkpoint("BertModel"), "reviews.csv", task="classify", validation=0).model
+    bd.export(model, "model.onnx")
+    proto = onnx.load("model.onnx")
+    onnx.helper.set_model_props(
+        proto, {entry.key: entry.value for entry in proto.metadata_props if entry.key != "benday.pretrained"}
+    )
+    onnx.save(proto, "model.onnx")
+    with pytest.raises(bd.ModelError, match=r"put that model's config\.json beside it"):
+        bd.export("model.onnx", "converted")
+    shutil.copy("m/config.json", ".")
+    bd.export("model.onnx", "converted")
+    bd.export(model, "direct")
+    assert Path("converted/model.safetensors").read_bytes() == Path("direct/model.safetensors").read_bytes()
+    assert json.loads(Path("converted/config.json").read_text())["id2label"] == {"0": "bad", "1": "good"}
+    edit_json("config.json", hidden_act="relu")
+    with pytest.raises(bd.ModelError, match="give other logits"):
+        bd.export("model.onnx", "converted")
+
+
+@pytest.mark.parametrize(
+    ("output", "dtype"), [("tuned.gguf", "q4_0"), ("tuned", "bfloat16"), ("tuned.onnx", "float16")]
+)
+@pytest.mark.slow
+def test_a_run_reports_the_validation_loss_of_what_it_wrote(output, dtype):
+    write_csv(Path("texts.csv"), ["text"], [[text] for text, _ in reviews(4)])
+    job = bd.prepare(write_decoder("m", template=None), "texts.csv", task="lm", validation="texts.csv")
+    result = bd.finetune(job, output, dtype=dtype, steps=2, precision="float32")
+    assert result["dtype"] == dtype
+    assert result["written_loss"] == pytest.approx(bd.evaluate(output, "texts.csv")["loss"], abs=1e-5)
+    assert 0 < abs(result["written_loss"] - result["validation"]["loss"]) < 0.2
 
 
 def test_an_onnx_file_that_is_not_a_pretrained_model_is_refused():

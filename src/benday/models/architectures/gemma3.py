@@ -72,6 +72,7 @@ GEMMA3_GGUF = GgufLayout(
     settings=LLAMA_GGUF.settings,
     norm_offset=1,
 )
+LOCAL_ROPE_BASE = 10_000  # that of the layers with a window, where a file gives none
 
 
 def _llama_cpp_layer_types(layers: int) -> list[str]:
@@ -163,6 +164,8 @@ class Gemma3(Llama):
                 raise unlike_llama_cpp("rope_parameters", config["rope_parameters"])
             written["attention.sliding_window"] = config["sliding_window"]
             written["rope.freq_base_swa"] = float(local["rope_theta"])
+            if local["rope_theta"] != LOCAL_ROPE_BASE:  # Ollama's own engine has another key for it
+                written["rope.local.freq_base"] = float(local["rope_theta"])
         if cap := config.get("final_logit_softcapping"):
             written["final_logit_softcapping"] = float(cap)
         return written
@@ -180,6 +183,6 @@ class Gemma3(Llama):
             "query_pre_attn_scalar": _llama_cpp_attention_scalar(settings),
             "layer_types": layer_types,
             "sliding_window": window or settings["context_length"],
-            "rope_local_base_freq": float(settings.get("rope.freq_base_swa", 10_000)),
+            "rope_local_base_freq": float(settings.get("rope.freq_base_swa", LOCAL_ROPE_BASE)),
             "final_logit_softcapping": settings.get("final_logit_softcapping") or None,
         }

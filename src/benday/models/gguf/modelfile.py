@@ -35,11 +35,11 @@ def modelfile(gguf_name: str, prompts: Prompts) -> str | None:
         if not (joints := _joints_of(prompts.template)):
             return None
         if prompts.added_start is not None:  # Ollama adds it, and would not take it off the template's text first
-            start = prompts.text.spelled(prompts.added_start)
+            start = prompts.tokenizer.spelled(prompts.added_start)
             joints |= {roles: text.removeprefix(start) for roles, text in joints.items() if roles[0] == START}
         template = _go_template(joints)
     lines = [FIRST_LINE, f"FROM ./{gguf_name}", f'TEMPLATE """{template}"""']
-    for spelling in map(prompts.text.spelled, prompts.ends):
+    for spelling in map(prompts.tokenizer.spelled, prompts.ends):
         if spelling.strip() and spelling.isprintable() and '"' not in spelling:  # the file has no way to escape those
             lines.append(f'PARAMETER stop "{spelling}"')
     lines += [f"PARAMETER {name} {value}" for name, value in ollama_parameters(prompts.generation).items()]

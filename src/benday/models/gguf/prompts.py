@@ -28,7 +28,9 @@ class Prompts:
 
     def __post_init__(self) -> None:
         tokenizer_json, own = tokenizer_in(self.source.files, self.source.config)
-        self.text = TextSettings(tokenizer_json, max_length=1).following(own, self.source.config)
+        text = TextSettings(tokenizer_json, max_length=1)
+        self.tokenizer, self._tokenizer_json = text.loaded, tokenizer_json
+        self._own_end = text.following(own, self.source.config).special("end")
         self.template = ChatTemplate.among(self.source.files, own)
         self._named_tokens = {key: _spelling(value) for key, value in own.items() if key.endswith("_token")}
         config = {**architecture_of(self.source.config).defaults, **self.source.config}
@@ -49,15 +51,15 @@ class Prompts:
     def _id_of(self, name: str) -> int | None:
         """Return the id of the token that the tokenizer's settings give as, say, "bos_token"."""
         spelling = self._named_tokens.get(name)
-        token = self.text.loaded.id_of(spelling) if spelling else None
+        token = self.tokenizer.id_of(spelling) if spelling else None
         return token if token is not None and token < self._size else None
 
     @cached_property
     def added_start(self) -> int | None:
         """The token that llama.cpp is to put before each prompt. It first takes that off a chat which spells it."""
-        frame = self.text.frame
+        frame = self.tokenizer.frame
         if self.chat is not None:  # whose template writes all of its special tokens
-            is_spelled = len(frame.before) == 1 and self.chat.startswith(self.text.spelled(frame.before[0]))
+            is_spelled = len(frame.before) == 1 and self.chat.startswith(self.tokenizer.spelled(frame.before[0]))
             return frame.before[0] if is_spelled else None
         if len(frame.before) > 1 or frame.after not in ([], self.ends[:1]):
             raise unlike_tokenizer("puts further tokens around a text than one start token and its end token")
@@ -67,9 +69,9 @@ class Prompts:
     def ends(self) -> list[int]:
         """The tokens at which generation stops, with the tokenizer's own end token first."""
         listed = self.generation.get("eos_token_id")
-        named = [self.text.special("end"), *(listed if isinstance(listed, list) else [listed])]
+        named = [self._own_end, *(listed if isinstance(listed, list) else [listed])]
         if self.template and self.chat is not None:
-            named.append(answer_format(self.template, self.text.loaded, None).stop)
+            named.append(answer_format(self.template, self.tokenizer, None).stop)
         ends = list(dict.fromkeys(token for token in named if isinstance(token, int) and 0 <= token < self._size))
         if not ends:
             raise ModelError(
@@ -85,7 +87,7 @@ class Prompts:
         for key, name in (("unknown_token_id", "unk_token"), ("padding_token_id", "pad_token")):
             if (token := self._id_of(name)) is not None:
                 ids[key] = token
-        unknown = [token for token in further if self.text.spelled(token) not in END_SPELLINGS]
+        unknown = [token for token in further if self.tokenizer.spelled(token) not in END_SPELLINGS]
         if len(unknown) > len(FURTHER_ENDS):
             raise ModelError(
                 f"The model stops at {len(self.ends)} tokens, and a GGUF file has room for three. Shorten eos_token_id "
@@ -95,7 +97,7 @@ class Prompts:
 
     def _template_source(self, template: ChatTemplate, ids: dict[str, int]) -> str:
         """Return the template, which now sets those of its special tokens that llama.cpp would not give it."""
-        supplied = {name: self.text.spelled(ids[f"{name}_id"]) for name in ("bos_token", "eos_token")}
+        supplied = {name: self.tokenizer.spelled(ids[f"{name}_id"]) for name in ("bos_token", "eos_token")}
         source = template.source
         for name, value in (dict.fromkeys(supplied, "") | template.tokens).items():
             assignment = f"{{% set {name} = {json.dumps(value, ensure_ascii=False)} %}}\n"
@@ -106,13 +108,13 @@ class Prompts:
     def metadata(self) -> dict[str, Any]:
         """Return the file's tokenizer entries, or refuse a tokenizer that llama.cpp would not follow."""
         with trusting("tokenizer.json"):
-            parts = json.loads(self.text.tokenizer)
-            metadata = vocabulary_metadata(parts, self.text.loaded.added_tokens, self._size, self.chat)
+            parts = json.loads(self._tokenizer_json)
+            metadata = vocabulary_metadata(parts, self.tokenizer.added_tokens, self._size, self.chat)
         ids = self._special_ids()
         settings = {
             "eos_token_ids": self.ends,  # Ollama's own engine reads these
             "add_bos_token": self.added_start is not None,
-            "add_eos_token": self.chat is None and bool(self.text.frame.after),
+            "add_eos_token": self.chat is None and bool(self.tokenizer.frame.after),
         }
         metadata |= {f"tokenizer.ggml.{key}": value for key, value in (ids | settings).items()}
         if self.template:

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from benday.base.files import PathLike, check_writable
+from benday.base.progress import activity
 from benday.formats.gguf.tensor_types import FILE_TYPES
 from benday.models.exporting import OutputFormat, TunedModel
 from benday.models.gguf import adapter
@@ -15,6 +16,7 @@ from benday.models.pretrained.writing import source_of
 class Gguf(OutputFormat):
     name, suffix = "gguf", ".gguf"
     dtypes = tuple(FILE_TYPES)
+    _checked: GgufModel  # which `write` takes from `check`, since reading a large tokenizer takes seconds
 
     def check_path(self, path: PathLike, spared: Iterable[PathLike] = ()) -> None:
         super().check_path(path, spared)
@@ -22,12 +24,14 @@ class Gguf(OutputFormat):
 
     def check(self, tuned: TunedModel, path: PathLike) -> None:
         self.check_path(path)
-        GgufModel(tuned.model, tuned.array_of).warn_of_differences()
+        with activity("Reading the tokenizer"):
+            self._checked = GgufModel(tuned.model, tuned.array_of)
+        self._checked.warn_of_differences()
         if (source := source_of(tuned.model)).is_adapter:
             check_writable(path, spared=[source.base])
 
     def write(self, tuned: TunedModel, path: PathLike) -> None:
-        GgufModel(tuned.model, tuned.array_of).write(path, self.dtype, tuned.sources)
+        self._checked.write(path, self.dtype, tuned.sources)
 
     def advice(self, path: Path) -> str:
         commands = [shlex.join(["llama-cli", "-m", str(path)])]

@@ -10,11 +10,10 @@ from benday.base.progress import activity
 from benday.formats.onnx.reading import Source
 from benday.ir.types import FLOAT32, Array
 from benday.models.exporting import OutputFormat, TunedModel, format_for, format_named
-from benday.models.generation_record import read_whole_origin
 from benday.models.loading import load
 from benday.models.model import Model
 from benday.runtime.training.finite import require_finite_merge
-from benday.tasks.config.restoring import restored
+from benday.tasks.config.restoring import may_be_of_pretrained, restored
 
 #: The formats that are written from an architecture's modules, and not from a graph.
 MERGED_FORMATS, ADAPTER_FORMATS = ("transformers", "gguf"), ("peft", "gguf-lora")
@@ -22,10 +21,10 @@ MERGED_FORMATS, ADAPTER_FORMATS = ("transformers", "gguf"), ("peft", "gguf-lora"
 
 def convert(model: Model, path: PathLike, format: str | None, dtype: str | None) -> OutputFormat:
     """Write the model, and return the format that it was written in."""
-    is_of_pretrained = not model.pretrained and read_whole_origin(model) is not None
-    writer = format_named(format_for(path, format, is_pretrained=bool(model.pretrained) or is_of_pretrained), dtype)
+    is_onnx_of_pretrained = may_be_of_pretrained(model)
+    writer = format_named(format_for(path, format, bool(model.pretrained) or is_onnx_of_pretrained), dtype)
     writer.check_path(path)
-    if writer.name in ADAPTER_FORMATS and is_of_pretrained:
+    if writer.name in ADAPTER_FORMATS and is_onnx_of_pretrained:
         raise ModelError(
             f"An ONNX file does not hold its adapters apart from their base, as the format {writer.name!r} needs. "
             "Write the format 'transformers' or 'gguf'."
