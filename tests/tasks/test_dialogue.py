@@ -91,6 +91,7 @@ def test_the_logits_are_those_of_a_fresh_cache_whatever_came_before(tokens_read)
         np.testing.assert_allclose(found, [next(steps), steps.send(np.array([7]))], atol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_full_context_forgets_the_oldest_turns_and_keeps_the_system_message(monkeypatch):
     speaker(context=90)
     done = piped(monkeypatch, f"one\ntwo\nthree\n{'x' * 100}\n", "--system", "s")
@@ -99,6 +100,7 @@ def test_a_full_context_forgets_the_oldest_turns_and_keeps_the_system_message(mo
     assert (done.returncode, "context is 90. Shorten it" in done.stderr) == (2, True)
 
 
+@pytest.mark.slow
 def test_a_conversation_goes_on_after_ctrl_c_in_a_step(monkeypatch):
     dialogue = Dialogue(Generation(speaker(), Sampling(), None, Machine(), is_conversation=True), None, 6)
     answer, run = dialogue.answer("first"), Engine.run
