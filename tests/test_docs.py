@@ -13,10 +13,13 @@ import pytest
 
 from support import ROOT
 from support.checkpoints import write_recorded
+from support.decoders import write_decoder
 from support.gguf_files import write_gguf
 from support.helpers import command, labelled, perceptron
 from support.sample_files import image_model, write_csv
 from support.text_models import reviews, save_tokenizer, transformer
+
+STAND_INS = {"hf://distilbert/distilgpt2": "gpt2", "hf://HuggingFaceTB/SmolLM2-135M-Instruct": "smol"}
 
 
 def with_blocks(language):
@@ -35,6 +38,7 @@ def workplace(tmp_path, monkeypatch):
     save_tokenizer(Path(write_recorded("gpt2", "LlamaForCausalLM"), "tokenizer.json"))
     image_model().save("resnet.onnx")
     write_gguf("base.gguf")
+    write_decoder("smol", eos_token_id=[2, 4])
     save_tokenizer("tokenizer.json")
     Path("examples").symlink_to(ROOT / "examples")
     Path("notes.txt").write_text("the film was great\n" * 50)
@@ -62,10 +66,12 @@ def test_examples_run(page):
 @pytest.mark.usefixtures("workplace", "photos", "forget_own_ops")
 @pytest.mark.parametrize("page", with_blocks("sh"), ids=lambda page: page.name)
 def test_commands_run(page):
-    """Those that install or export aside. The encoders are the hub's, and distilgpt2 has a stand-in."""
+    """Those that install or export aside. The encoders are the hub's, and the decoders have stand-ins."""
     write_config_files(page)
     text = "".join(re.findall(r"```sh\n(.*?)```", page.read_text(), re.DOTALL))
-    lines = re.findall(r"^(?:benday|mpiexec) .*", text.replace("hf://distilbert/distilgpt2", "gpt2"), re.MULTILINE)
+    for address, folder in STAND_INS.items():
+        text = text.replace(address, folder)
+    lines = re.findall(r"^(?:benday|mpiexec) .*", text, re.MULTILINE)
     environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     assert lines
     for line in lines:

@@ -49,6 +49,10 @@ def test_run_toml_is_refused_where_it_cannot_repeat_a_python_object():
     assert command(*line, "m", "--optimizer", "adamw").returncode == 0
     bd.finetune(bd.prepare("m", config="first/run.toml"), "python", optimizer=bd.AdamW(betas=(0.5, 0.5)))
     assert_same(bd.load("python").parameters, bd.load("first").parameters)
+    job = bd.prepare("m", DATA, text="review")
+    job.model = bd.lora(job.model, rank=2)
+    bd.finetune(job, "first", **OPTIONS)
+    assert "its model as a Python object" in command(*line).stderr
 
 
 @pytest.mark.slow

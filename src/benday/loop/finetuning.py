@@ -83,11 +83,10 @@ def finetune(
     settings = run_settings(options)
     ranks = Ranks(replicas_of(communicator_of(options.get("replicas"))))
     shows_progress = ranks.broadcast(is_watched() if progress is None else progress)
+    output_format = settings.output_format(output, job.model)
     with (
         showing(shows_progress and ranks.is_leader),
-        reserving_outputs(
-            output, settings.output_format(output, job.model), settings, setup_of(job).files, ranks.replicas
-        ),
+        reserving_outputs(output, output_format, settings, setup_of(job).files, ranks.replicas),
     ):
         try:
             run = build_run(job, output, options)

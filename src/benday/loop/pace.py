@@ -56,6 +56,7 @@ class Pace:
 
     @contextmanager
     def validating(self) -> Iterator[None]:
+        """Time a check of the weights, with its scoring of the validation set if there is one."""
         began = self._clock()
         yield
         self._validation_seconds = self._clock() - began

@@ -32,24 +32,9 @@ def recipe_of(job: Job, options: Mapping[str, Any], precision: str) -> Recipe:
 
     It has what the user gave, and the `precision` even if that is a default, since the default depends on the machine.
     """
-    setup = setup_of(job)
-    defaults = {field.name: field.default for field in (*fields(RunSettings), *fields(TrainerSettings))}
-    defaults |= {"patterns": "default", "seed": setup.seed, "device": None, "precision": None}
-    given = {name: config_value(value) for name, value in options.items() if value is not None and name not in PLACES}
-    given = {name: value for name, value in given.items() if value not in (defaults.get(name), [])}
-    if "replicas" in given:
-        given["replicas"] = "mpi"
-    if isinstance(options.get("optimizer"), Optimizer):
-        given["optimizer"] = python_object(repr(options["optimizer"]))
-    if "seed" in given:  # the flag is the seed of both the data and the trainer
-        given["seed"] = python_object(f"{setup.seed} for prepare and {given['seed']} for finetune")
-    chosen_by = options.get("maximize") or options.get("minimize")
-    if "metrics" in given and chosen_by not in options["metrics"]:  # they have changed nothing in the model
-        del given["metrics"]
-    recorded = setup.arguments.given | given | {"precision": precision}
+    recorded = _job_options(job) | _run_options(options, setup_of(job).seed) | {"precision": precision}
     if recorded.get("device") == "cpu":
         del recorded["device"]
-
     source = job.model.pretrained
     if source is None:
         return Recipe(recorded)
@@ -61,3 +46,28 @@ def recipe_of(job: Job, options: Mapping[str, Any], precision: str) -> Recipe:
     is_repository = not os.path.isabs(source.base) and not is_on_hub(source.base)  # a single file has a whole address
     lora_rank = max((job.model.arrays[name].shape[1] for name in job.model.adapter_scales), default=None)
     return Recipe(recorded, source.base if is_repository else None, library, lora_rank)
+
+
+def _job_options(job: Job) -> dict[str, Any]:
+    """Return the arguments of `prepare`, with a placeholder for a model or a loss that was replaced afterwards."""
+    arguments = setup_of(job).arguments
+    replaced = [name for name, prepared in arguments.prepared.items() if getattr(job, name) is not prepared]
+    return arguments.given | {name: python_object(f"job.{name}") for name in replaced}
+
+
+def _run_options(options: Mapping[str, Any], job_seed: int) -> dict[str, Any]:
+    """Return the arguments of `finetune` that differ from their defaults and bear on the model."""
+    defaults = {field.name: field.default for field in (*fields(RunSettings), *fields(TrainerSettings))}
+    defaults |= {"patterns": "default", "seed": job_seed, "device": None}
+    given = {name: config_value(value) for name, value in options.items() if value is not None and name not in PLACES}
+    given = {name: value for name, value in given.items() if value not in (defaults.get(name), [])}
+    if "replicas" in given:
+        given["replicas"] = "mpi"
+    if isinstance(options.get("optimizer"), Optimizer):
+        given["optimizer"] = python_object(repr(options["optimizer"]))
+    if "seed" in given:  # the flag is the seed of both the data and the trainer
+        given["seed"] = python_object(f"{job_seed} for prepare and {given['seed']} for finetune")
+    chosen_by = options.get("maximize") or options.get("minimize")
+    if "metrics" in given and chosen_by not in options["metrics"]:  # they have changed nothing in the model
+        del given["metrics"]
+    return given

@@ -123,12 +123,12 @@ class Run:
         return position * self.checks_per_epoch // self.steps_per_epoch
 
     def seconds_left(self, position: int) -> float | None:
-        """Estimate the time for the steps and validations after that many batches, once a step has been timed."""
+        """Estimate the time for the steps and checks after that many batches, once a step has been timed."""
         steps = self.total_steps - position
-        if not self.validation or not steps:
-            return self.pace.seconds_for(steps, validations=0, validation_batches=0)
-        validations = self.checks_until(self.total_steps - 1) - self.checks_until(position) + 1  # one ends the run
-        return self.pace.seconds_for(steps, validations, self.batching.count(self.validation))
+        if not steps:
+            return 0
+        checks = self.checks_until(self.total_steps - 1) - self.checks_until(position) + 1  # one more ends the run
+        return self.pace.seconds_for(steps, checks, self.batching.count(self.validation) if self.validation else 0)
 
     @property
     def recent_loss(self) -> float:

@@ -27,6 +27,8 @@ class JobArguments:
     given: dict[str, Any] = field(default_factory=dict)
     #: The other options of its config file, which are left for `finetune`.
     for_run: dict[str, Any] = field(default_factory=dict)
+    #: The model and the loss that came of them. A user may put others in their place in the job.
+    prepared: dict[str, object] = field(default_factory=dict)
 
 
 def with_config_and_progress(prepare: Callable[_Parameters, "Job"]) -> Callable[_Parameters, "Job"]:
@@ -57,6 +59,7 @@ def with_config_and_progress(prepare: Callable[_Parameters, "Job"]) -> Callable[
         job._setup.arguments = JobArguments(
             {name: value for name, value in recorded.items() if value not in (signature.parameters[name].default, [])},
             {name: value for name, value in from_config.items() if name not in signature.parameters},
+            {"model": job.model, "loss": job.loss},
         )
         return job
 
