@@ -12,6 +12,7 @@ import pytest
 import benday as bd
 from benday.formats.safetensors import read_tensors
 from benday.ir.types import BFLOAT16, FLOAT16
+from benday.tasks.config.task_config import TaskConfig
 from support import SUPPORT
 from support.checkpoints import recorded, write_recorded
 from support.decoders import edit_json, with_random_adapters, write_decoder
@@ -112,6 +113,17 @@ def test_an_onnx_file_keeps_its_task_and_tokenizer_when_it_is_converted(task):
     bd.export(model, "model.onnx")
     bd.export("model.onnx", "converted")
     assert_same_folders("direct", "converted")
+    bd.export("direct", "of_folder.onnx")
+    assert TaskConfig.of(bd.load("of_folder.onnx")) == TaskConfig.of(model)
+
+
+def test_an_onnx_file_of_an_untuned_model_has_its_tokenizer_and_template():
+    bd.export(write_decoder("m"), "model.onnx")
+    Path("chats.jsonl").write_text(json.dumps({"prompt": "Ping?", "completion": "Pong."}))
+    of_folder, of_file = (
+        bd.prepare(source, "chats.jsonl", task="chat", validation=0) for source in ("m", "model.onnx")
+    )
+    np.testing.assert_array_equal(next(of_file.batches(1))["labels"], next(of_folder.batches(1))["labels"])
 
 
 def test_an_onnx_file_in_16_bits_converts_too():

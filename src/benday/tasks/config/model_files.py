@@ -1,6 +1,6 @@
 """The files that come with a model: its tokenizer's, and its settings."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -15,6 +15,7 @@ from benday.formats.pretrained import (
     is_template_file,
 )
 from benday.formats.settings_files import read_small_file
+from benday.models.generation_record import read_whole_origin
 from benday.models.model import Model
 from benday.models.pretrained.sentences import MODULES, SentenceModule, listed_modules, modules_of
 from benday.models.pretrained.tokenizer_reading import TOKENIZER as TOKENIZER
@@ -63,13 +64,18 @@ def _tokenizer_path(model: Model, given: PathLike | None) -> Path | None:
     return next(filter(Path.is_file, inside), inside[0]) if Path(given).is_dir() else Path(given)
 
 
+def _of_tokenizer(files: Mapping[str, bytes]) -> dict[str, bytes]:
+    names = (*TOKENIZER_FILES, *VOCABULARIES)
+    return {name: content for name, content in files.items() if name in names or is_template_file(name)}
+
+
 def tokenizer_files(model: Model, given: PathLike | None) -> dict[str, bytes]:
     """Return the files of the tokenizer that is `given`, or else of the model's own, by their usual names."""
     if model.pretrained and not given:
-        names, files = (*TOKENIZER_FILES, *VOCABULARIES), model.pretrained.files
-        return {name: content for name, content in files.items() if name in names or is_template_file(name)}
+        return _of_tokenizer(model.pretrained.files)
     if not (path := _tokenizer_path(model, given)):
-        return {}
+        origin = read_whole_origin(model)
+        return _of_tokenizer(origin.files) if origin else {}
     is_whole = path.name not in WORD_LISTS
     # A tokenizer under another name may lie beside the SentencePiece model of a different one.
     vocabularies: Sequence[str] = ()

@@ -13,6 +13,7 @@ from benday.models.exporting import OutputFormat, TunedModel, format_for, format
 from benday.models.loading import load
 from benday.models.model import Model
 from benday.runtime.training.finite import require_finite_merge
+from benday.tasks.config.recording import with_own_task_record
 from benday.tasks.config.restoring import may_be_of_pretrained, restored
 
 #: The formats that are written from an architecture's modules, and not from a graph.
@@ -31,6 +32,8 @@ def convert(model: Model, path: PathLike, format: str | None, dtype: str | None)
         )
     if writer.name in MERGED_FORMATS and not model.pretrained:
         model = restored(model)
+    if writer.name == "onnx" and model.pretrained:
+        model = with_own_task_record(model)
 
     def array_of(name: str) -> Array:
         array = model.arrays[name]
