@@ -12,7 +12,7 @@ from benday.data.chat.template import ChatTemplate
 from benday.data.processors.tokenizer import Tokenizer
 from benday.formats.gguf.pre_tokenizers import PRE_TOKENIZERS
 from support.checkpoints import random_for
-from support.decoders import SAMPLE, TURNS, with_random_adapters, write_decoder
+from support.decoders import SAMPLE, TURNS, edit_json, with_random_adapters, write_decoder
 from support.llama_cpp import quantize, serving
 
 pytestmark = pytest.mark.slow
@@ -103,8 +103,11 @@ def test_a_tuned_model_gives_its_answers_and_stops(template):
     answers = {"Ping?": "Pong.", "Tick?": "Tock!"}
     rows = [json.dumps({"prompt": prompt, "completion": answer}) + "\n" for prompt, answer in answers.items()]
     Path("chats.jsonl").write_text("".join(rows * 4))
-    job = bd.prepare(write_decoder("m", template=template), "chats.jsonl", task="chat", validation=0)
-    bd.finetune(job, "tuned.gguf", format="gguf", steps=80, lr=0.01)
+    tokenizer = Path(write_decoder("m", template=template), "tokenizer.json")
+    added = json.loads(tokenizer.read_text())["added_tokens"]
+    edit_json(tokenizer, added_tokens=[token | {"special": token["content"] != "<close>"} for token in added])
+    job = bd.prepare("m", "chats.jsonl", task="chat", validation=0)
+    bd.finetune(job, "tuned.gguf", steps=80, lr=0.01)
     with serving("tuned.gguf") as server:
         for prompt, answer in answers.items():
             assert server.answer([{"role": "user", "content": prompt}]) == (answer, "stop")

@@ -255,7 +255,7 @@ def test_a_failed_write_leaves_the_old_folder_and_an_adapter_never_replaces_its_
     trainer.export("adapter", format="peft")
     with pytest.raises(bd.InputError, match="which this job needs"):
         bd.Trainer(bd.load("adapter"), LOSS).export("out", format="transformers")
-    with pytest.raises(bd.InputError, match="no name for the format 'onnx'"):
+    with pytest.raises(bd.InputError, match="no name for the format 'transformers'"):
         trainer.export("out/model.safetensors")
 
     def full(_):

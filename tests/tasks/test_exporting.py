@@ -140,6 +140,7 @@ def test_an_onnx_file_of_the_first_release_converts():
     assert bd.generate("writer", ["the film was"], max_new_tokens=6) == expected
 
 
+@pytest.mark.slow
 def test_an_onnx_file_with_no_record_converts_by_the_config_beside_it():
     """The first release recorded the pretrained model only if that generates."""
     write_csv(Path("reviews.csv"), ["text", "label"], reviews(8))

@@ -39,7 +39,8 @@ def modelfile(gguf_name: str, prompts: Prompts) -> str | None:
             joints |= {roles: text.removeprefix(start) for roles, text in joints.items() if roles[0] == START}
         template = _go_template(joints)
     lines = [FIRST_LINE, f"FROM ./{gguf_name}", f'TEMPLATE """{template}"""']
-    for spelling in map(prompts.tokenizer.spelled, prompts.ends):
+    for token in prompts.ends:
+        spelling = prompts.tokenizer.added_tokens.get(token, "")  # an ordinary token's text is inside other tokens too
         if spelling.strip() and spelling.isprintable() and '"' not in spelling:  # the file has no way to escape those
             lines.append(f'PARAMETER stop "{spelling}"')
     lines += [f"PARAMETER {name} {value}" for name, value in ollama_parameters(prompts.generation).items()]

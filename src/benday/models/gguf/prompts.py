@@ -10,7 +10,7 @@ from benday.base.errors import InputError, ModelError
 from benday.data.chat.answer_format import answer_format
 from benday.data.chat.template import ASSISTANT, ChatTemplate
 from benday.data.processors.text import TextSettings
-from benday.formats.gguf.vocabulary import END_SPELLINGS, unlike_tokenizer, vocabulary_metadata
+from benday.formats.gguf.vocabulary import END_SPELLINGS, TokenType, unlike_tokenizer, vocabulary_metadata
 from benday.formats.pretrained import GENERATION_CONFIG, Pretrained
 from benday.models.pretrained.registry import architecture_of, trusting
 from benday.models.pretrained.tokenizer_reading import tokenizer_in
@@ -110,6 +110,10 @@ class Prompts:
         with trusting("tokenizer.json"):
             parts = json.loads(self._tokenizer_json)
             metadata = vocabulary_metadata(parts, self.tokenizer.added_tokens, self._size, self.chat)
+        types = metadata["tokenizer.ggml.token_type"]
+        for token in self.ends:
+            if types[token] == TokenType.USER_DEFINED:  # which llama.cpp would print at the end of each answer
+                types[token] = int(TokenType.CONTROL)
         ids = self._special_ids()
         settings = {
             "eos_token_ids": self.ends,  # Ollama's own engine reads these

@@ -43,6 +43,8 @@ def modelfile_beside(path: PathLike) -> Path:
 
 def check_modelfile_path(path: PathLike) -> None:
     """Refuse to write a GGUF file if its Modelfile would replace one that is the user's."""
+    if not Path(path).name.isprintable():
+        raise InputError(f"A Modelfile cannot spell the name {Path(path).name!r}. Choose another.")
     check_writable(beside := modelfile_beside(path))
     if beside.exists() and not beside.read_bytes().startswith(FIRST_LINE.encode()):
         raise InputError(f"Writing {str(path)!r} would replace {str(beside)!r}, which Benday did not write. Move that.")
