@@ -37,6 +37,7 @@ METADATA = {
     "llama.embedding_length": WIDTH,
     "llama.feed_forward_length": WIDTH,
     "llama.attention.head_count": HEADS,
+    "llama.attention.head_count_kv": HEADS,
     "llama.attention.layer_norm_rms_epsilon": 1e-5,
     "tokenizer.ggml.model": "llama",
     "tokenizer.ggml.tokens": [*TOKENS, *(f"[PAD{number}]" for number in range(PADDING))],

@@ -16,7 +16,7 @@ PREFIX, TEMPLATE_KEY = "tokenizer.ggml.", "tokenizer.chat_template"
 SPECIAL_KEYS = {"bos": "bos_token_id", "eos": "eos_token_id", "unk": "unknown_token_id", "pad": "padding_token_id"}
 #: The ids that llama.cpp assumes for SentencePiece where the file gives none.
 SENTENCEPIECE_IDS = {"unk": 0, "bos": 1, "eos": 2}
-TEXT_ENDS = ("<|endoftext|>", "<|end_of_text|>")
+END_OF_TEXT = ("<|endoftext|>", "<|end_of_text|>")
 FOLLOWED_SETTINGS = (
     *("model", "pre", "tokens", "token_type", "scores", "merges", "add_bos_token", "add_eos_token", "add_space_prefix"),
     *("eos_token_ids", "suppress_tokens"),
@@ -54,6 +54,9 @@ class FileVocabulary:
         self._ids = {token: number for number, token in enumerate(self._tokens)}
         if len(self._ids) < size:
             raise _refusal("two tokens with the same spelling")
+        for token in self._ids.keys() & END_SPELLINGS:  # llama.cpp makes these special, whatever the file says
+            if self._types[self._ids[token]] != TokenType.UNKNOWN:
+                self._types[self._ids[token]] = TokenType.CONTROL
 
     def _refuse_unknown_settings(self) -> None:
         if self._settings.get("model") not in ("gpt2", "llama"):
@@ -81,7 +84,7 @@ class FileVocabulary:
         named = [self.special_ids.get("eos"), *map(self._settings.get, ("eot_token_id", "eom_token_id"))]
         # A base model has the tokens that end a turn too. Listing one here would say that it has learned to write it.
         template = self._metadata.get(TEMPLATE_KEY, "")
-        in_use = (token for token in END_SPELLINGS if token in TEXT_ENDS or token in template)
+        in_use = (token for token in END_SPELLINGS if token in END_OF_TEXT or token in template)
         spelled = [self._ids[token] for token in in_use if token in self._ids]
         ends = dict.fromkeys([*named, *self._settings.get("eos_token_ids", ()), *spelled])
         config["eos_token_id"] = [number for number in ends if number in range(len(self))]

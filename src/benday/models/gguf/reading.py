@@ -27,6 +27,7 @@ UNDERSTOOD_SETTINGS = {
     *("rope.dimension_count", "rope.freq_base", "rope.freq_base_swa", "rope.scale_linear", "rope.scaling.type"),
     *("rope.scaling.factor", "rope.scaling.original_context_length", "rope.scaling.finetuned"),
     *("rope.scaling.attn_factor", "rope.scaling.yarn_attn_factor"),
+    "rope.local.freq_base",  # Ollama's name for rope.freq_base_swa
 }
 #: What Benday does for further settings. Any that is in neither table must be zero.
 IMPLEMENTED_VALUES = {"attention.causal": True, "rope.scaling.yarn_beta_fast": 32, "rope.scaling.yarn_beta_slow": 1}
@@ -52,8 +53,8 @@ def read_gguf_parts(folder: ModelFolder) -> tuple[Pretrained, dict[str, Array | 
     try:
         vocabulary = FileVocabulary(metadata)
         files = vocabulary.files(metadata[f"{layout.name}.context_length"])
-        generation_config = _recorded(metadata, "generation_config")
-        generation_config = generation_config or vocabulary.generation_config() | _sampling_settings(metadata)
+        implied_generation_config = vocabulary.generation_config() | _sampling_settings(metadata)
+        generation_config = _recorded(metadata, "generation_config") or implied_generation_config
         processor_config = _recorded(metadata, "processor_config")
         weights = {_weight_name(name, layout): _weight(name, tensors[name], layout, config) for name in tensors}
     except (TypeError, ValueError, LookupError, AttributeError, ArithmeticError) as error:

@@ -103,11 +103,7 @@ def read_parts(
 ) -> tuple[Pretrained, dict[str, Array | EncodedMatrix]]:
     """Return a checkpoint's settings and weights, with the sentence-transformers modules of `modules_from`."""
     if folder.is_gguf:
-        source, weights = read_gguf_parts(folder)
-        if modules_from and not modules_from.is_gguf and (modules := _modules_in(modules_from)):
-            source = replace(source, kind="base", files={**source.files, **_sentence_files(modules_from, modules)})
-            weights |= _dense_weights(modules, modules_from, modules_from)
-        return source, weights
+        return _parts_from_gguf(folder, modules_from)
     notes = checked_manifest(folder)
     if not folder.has(CONFIG):
         raise ModelError(
@@ -123,8 +119,8 @@ def read_parts(
     else:
         kind = kind_of(config)
     files |= processor_files_in(folder)
-    weights = {**folder.weights()}  # last, so that a cache which has them has all the rest
-    weights |= _dense_weights(modules, modules_from, folder)
+    # The weights come last, so that a cache which has them has all the rest.
+    weights: dict[str, Array | EncodedMatrix] = {**folder.weights(), **_dense_weights(modules, modules_from, folder)}
     repository = folder.repository if folder.is_root else None
     base = repository.name if repository else str(folder.path(CONFIG).parent)
     revision = repository.revision if repository and repository.revision != "main" else None
@@ -133,6 +129,17 @@ def read_parts(
     return Pretrained(
         base, revision, config, files, processor_config, base_digest=digest, load_warnings=load_warnings, kind=kind
     ), weights
+
+
+def _parts_from_gguf(
+    folder: ModelFolder, modules_from: ModelFolder | None
+) -> tuple[Pretrained, dict[str, Array | EncodedMatrix]]:
+    """Return a GGUF file's parts. Only an adapter can bring modules: the files beside a GGUF file are not its own."""
+    source, weights = read_gguf_parts(folder)
+    if modules_from and not modules_from.is_gguf and (modules := _modules_in(modules_from)):
+        source = replace(source, kind="base", files={**source.files, **_sentence_files(modules_from, modules)})
+        weights |= _dense_weights(modules, modules_from, modules_from)
+    return source, weights
 
 
 def read_pretrained(folder: ModelFolder) -> ModuleModel:
