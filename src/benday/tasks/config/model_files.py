@@ -18,8 +18,7 @@ from benday.formats.settings_files import read_small_file
 from benday.models.generation_record import read_whole_origin
 from benday.models.model import Model
 from benday.models.pretrained.sentences import MODULES, SentenceModule, listed_modules, modules_of
-from benday.models.pretrained.tokenizer_reading import TOKENIZER as TOKENIZER
-from benday.models.pretrained.tokenizer_reading import as_input, settings_in
+from benday.models.pretrained.tokenizer_reading import TOKENIZER, as_input, settings_in
 from benday.models.pretrained.tokenizer_reading import tokenizer_in as tokenizer_in
 
 

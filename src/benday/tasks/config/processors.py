@@ -12,7 +12,8 @@ from benday.data.processors.text import TextSettings
 from benday.data.processors.vocabularies import lowering_case
 from benday.models.model import Model
 from benday.models.pretrained.sentences import TRANSFORMER_SETTINGS
-from benday.tasks.config.model_files import settings_beside, tokenizer_files, tokenizer_in
+from benday.models.pretrained.tokenizer_reading import tokenizer_in
+from benday.tasks.config.model_files import settings_beside, tokenizer_files
 from benday.tasks.config.task_config import earlier_tuning
 
 NO_LIMIT = 2**62  # transformers writes 1e30 for a tokenizer that has none

@@ -12,7 +12,8 @@ from benday.ir.types import INT32, Array
 from benday.models.model import Model
 from benday.models.pretrained.config import unimplemented
 from benday.models.pretrained.sentences import MODEL_SETTINGS, TRANSFORMER_SETTINGS
-from benday.tasks.config.model_files import modules_beside, settings_beside, tokenizer_files, tokenizer_in
+from benday.models.pretrained.tokenizer_reading import tokenizer_in
+from benday.tasks.config.model_files import modules_beside, settings_beside, tokenizer_files
 from benday.tasks.config.task_config import Prompting, TaskConfig
 
 PLACEHOLDER = "\ue000"  # a character for private use, which no template has

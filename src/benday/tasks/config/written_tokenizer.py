@@ -10,8 +10,9 @@ from benday.formats.pretrained import TOKENIZER_CONFIG
 from benday.formats.settings_files import json_bytes
 from benday.models.model import Model
 from benday.models.pretrained.registry import architecture_of
+from benday.models.pretrained.tokenizer_reading import TOKENIZER, tokenizer_in
 from benday.models.pretrained.writing import source_of
-from benday.tasks.config.model_files import TOKENIZER, tokenizer_files, tokenizer_in
+from benday.tasks.config.model_files import tokenizer_files
 from benday.tasks.config.processors import longest_text
 
 TEMPLATE_FILE = "chat_template.jinja"

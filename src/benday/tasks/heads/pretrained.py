@@ -15,8 +15,9 @@ from benday.models.model import Model
 from benday.models.pretrained.building import with_head
 from benday.models.pretrained.registry import architecture_of, class_for, model_type_of
 from benday.models.pretrained.sentences import MODULES, POOLING_FILE, SENTENCE_FILES, SWITCHES, modules_of
+from benday.models.pretrained.tokenizer_reading import tokenizer_in
 from benday.models.pretrained.writing import source_of
-from benday.tasks.config.model_files import tokenizer_files, tokenizer_in
+from benday.tasks.config.model_files import tokenizer_files
 from benday.tasks.config.task_config import TaskConfig
 from benday.tasks.heads.head import EMBEDDING, Head, ModelWithHead
 
