@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 
 import numpy as np
@@ -91,8 +91,9 @@ class Dataset:
         """Whether rows with one input can still be told apart by more than a label."""
         return "labels" not in self.arrays
 
+    @cached_property
     def groups(self) -> Array:
-        """Give each row the number of its group: the rows with its input, which are no independent evidence.
+        """For each row, the number of its group: the rows with its input, which are no independent evidence.
 
         If there are few inputs and the answers are texts, as with many poems for one prompt, a group has duplicates.
         """

@@ -73,7 +73,7 @@ def _split_by_default(dataset: Dataset, seed: int, reader: Reader) -> tuple[Data
     task, rows = reader.task, len(dataset)
     if not task.name or rows < FEWEST_ROWS:
         return dataset, None
-    groups = dataset.groups()
+    groups = dataset.groups
     distinct = int(groups.max()) + 1
     if distinct < min(FEWEST_GROUPS, rows) or (distinct < FEW_INPUTS and rows >= MANY_REPEATS * distinct):
         reader.notes.append(
@@ -90,7 +90,7 @@ def split(dataset: Dataset, share: float, seed: int, by_class: bool = False) -> 
     wanted = round(len(dataset) * share)
     if not 0 < wanted < len(dataset):
         raise InputError(f"Holding out {share} of {len(dataset)} rows leaves one side empty. Choose another share.")
-    groups = dataset.groups()
+    groups = dataset.groups
     if not groups.any():
         raise InputError(
             f"All rows of {dataset.name} have one input, so none can be held out. Give {option('validation')} a file, "

@@ -43,6 +43,7 @@ def read_through_cache(reader: Reader, source: DataSource, read: Callable[[], Da
             dataset = read()
             if not isinstance(dataset, TextDataset | GroupDataset) or _file_states(source) != file_states:
                 return dataset
+            _ = dataset.groups  # the validation split needs them, and they are stored with the dataset
             token_cache.store(key, (dataset, _state_of(reader), reader.notes[note_count:]))
             return dataset
     dataset, state, notes = cast(tuple[Dataset, Any, list[str]], entry)

@@ -161,7 +161,7 @@ def validate(evaluator: Evaluator, dataset: Dataset, task: Task) -> Validation:
     errors = None if own and task.is_of_language else task.metrics.errors(observed)
     if errors is None:
         return Validation(metrics, None)
-    groups = dataset.groups() if len(errors) == len(dataset) else np.arange(len(errors))
+    groups = dataset.groups if len(errors) == len(dataset) else np.arange(len(errors))
     return Validation(metrics, fold_errors(errors, groups))
 
 
