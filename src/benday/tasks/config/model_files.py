@@ -19,7 +19,6 @@ from benday.models.generation_record import read_whole_origin
 from benday.models.model import Model
 from benday.models.pretrained.sentences import MODULES, SentenceModule, listed_modules, modules_of
 from benday.models.pretrained.tokenizer_reading import TOKENIZER, as_input, settings_in
-from benday.models.pretrained.tokenizer_reading import tokenizer_in as tokenizer_in
 
 
 def _read(path: Path) -> bytes:

@@ -18,8 +18,9 @@ from benday.generation.sampling import Sampling
 from benday.models.model import Model
 from benday.models.pretrained.origin import origin_of
 from benday.models.pretrained.registry import architecture_of
+from benday.models.pretrained.tokenizer_reading import tokenizer_in
 from benday.runtime.machine import ALL_CORES, Machine
-from benday.tasks.config.model_files import settings_beside, tokenizer_files, tokenizer_in
+from benday.tasks.config.model_files import settings_beside, tokenizer_files
 from benday.tasks.config.processors import longest_text, tuned_columns
 from benday.tasks.config.task_config import TaskConfig, earlier_tuning
 

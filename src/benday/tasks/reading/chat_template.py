@@ -10,7 +10,8 @@ from benday.data.chat.template import PLAIN_TEMPLATE, ChatTemplate
 from benday.data.chat.template_arguments import Arguments, parsed_arguments, with_arguments
 from benday.data.chat.template_extension import extended, lacks_reasoning, lacks_tools
 from benday.data.chat.template_support import TemplateSupport
-from benday.tasks.config.model_files import settings_beside, tokenizer_files, tokenizer_in
+from benday.models.pretrained.tokenizer_reading import tokenizer_in
+from benday.tasks.config.model_files import settings_beside, tokenizer_files
 from benday.tasks.reading.chat_columns import ChatColumns
 from benday.tasks.reading.reader import Reader
 
