@@ -33,6 +33,13 @@ def advise(memory: mmap.mmap, advice: str) -> None:
         getattr(memory, "madvise")(getattr(mmap, advice))  # noqa: B009 (Windows has no such method)
 
 
+def return_freed_memory() -> None:
+    """Have glibc give the system the memory that has been freed. It keeps what lies between live objects otherwise."""
+    if sys.platform == "linux":
+        with suppress(AttributeError):  # other C libraries lack the function
+            ctypes.CDLL(None).malloc_trim(0)
+
+
 def reserve(file: IO[bytes], size: int) -> None:
     """Fill an empty file with `size` zeros, whose space on the disk is allocated now."""
     if sys.platform == "linux" and size:

@@ -12,6 +12,7 @@ from benday.backends.executable import Executable, Place
 from benday.backends.store import StoreLayout, WeightStore
 from benday.base.errors import InputError
 from benday.base.mapped import require_unchanged
+from benday.base.platforms import return_freed_memory
 from benday.base.progress import activity
 from benday.base.sizes import ceil_divide
 from benday.distributed.replicas import Replicas
@@ -115,6 +116,7 @@ class Engine:
                     entry_point, arrays, available_for(entry_point, self.store, self.arena.size)
                 )
                 loaded_executable = self.store.device.load(executable)
+            return_freed_memory()  # that of the passes and of reading the data, before the arena is touched
             self.seconds_compiling += compiling.seconds_elapsed
             if len(self._loaded) >= MOST_LOADED_EXECUTABLES:
                 del self._loaded[next(iter(self._loaded))]
