@@ -106,6 +106,12 @@ def test_the_samples_in_the_docs_need_no_option():
         assert scored(job)[-1].endswith("Trout.")
 
 
+def test_a_system_message_that_a_column_repeats_is_read_once():
+    messages = [turn("system", "s"), turn("user", "a"), turn("assistant", "b")]
+    for row in ({"messages": messages}, {"messages": messages[1:]}, {"prompt": messages[:2], "completion": "b"}):
+        assert rows_of(prepared([row | {"system": "s"}])) == [said("system", "s") + said("user", "a") + learned("b")]
+
+
 def test_the_history_comes_before_the_instruction_and_is_learned():
     row = {"instruction": "c", "input": "", "output": "d", "system": "s", "history": [["a", "b"]]}
     expected = [said("system", "s") + said("user", "a") + learned("b") + said("user", "c") + learned("d")]

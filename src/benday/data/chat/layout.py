@@ -8,6 +8,7 @@ from typing import Any
 
 from benday.base.errors import InputError
 from benday.data.chat.conversations import Conversation
+from benday.data.chat.messages import read_message
 from benday.data.chat.template import ASSISTANT
 from benday.data.chat.tools import is_missing, json_value
 from benday.data.tables.table import JsonCell, exact_text
@@ -106,6 +107,14 @@ class ChatLayout:
             raise CellError("cannot be joined to the instruction. Write each as a text", self.input)
         return f"{prompt}\n\n{given}" if given.strip() else prompt
 
+    def _opens_with(self, prompt: str | list[Any], system: str) -> bool:
+        """Return whether the messages have that system message already. Some files repeat it in a column."""
+        if not system or not prompt or isinstance(prompt, str):
+            return False
+        with _reading(self.prompt):
+            first = read_message(prompt[0])
+        return first["role"] in ("system", "developer") and first["content"].strip() == exact_text(system).strip()
+
     def conversation(self, cells: Cells, with_labels: bool) -> Conversation:
         """Return a row's conversation. With labels, it has an answer, or else this raises `InputError`."""
         conversation = Conversation()
@@ -115,13 +124,13 @@ class ChatLayout:
         if self.arguments is not None:
             with _reading(self.arguments):
                 conversation.arguments = arguments_in(cells[self.arguments])
-        if self.system is not None:
+        prompt = self._prompt_value(cells, with_labels)
+        if self.system is not None and not self._opens_with(prompt, cells[self.system]):
             with _reading(self.system):
                 conversation.add_messages(self.value(cells[self.system], self.system), "system", may_learn=False)
         if self.history is not None and not is_blank(cells[self.history]):
             with _reading(self.history):
                 conversation.add_history(self.value(cells[self.history], self.history), may_learn=with_labels)
-        prompt = self._prompt_value(cells, with_labels)
         with _reading(self.prompt):
             conversation.add_messages(prompt, "user", may_learn=with_labels and self.is_whole)
         if self.answer is not None:
