@@ -31,7 +31,7 @@ def documents_of(run: Run, result: Mapping[str, Any]) -> dict[str, str]:
 
 
 def _run_config(run: Run) -> str:
-    options = run.recipe.options | {"format": run.format}
+    options = dict(run.recipe.options)
     if run.wants_early_stop:
         options["callbacks"] = python_object(f"one that stopped the run after step {run.position}")
     comments = [
