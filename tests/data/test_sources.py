@@ -214,6 +214,31 @@ def test_a_folder_of_documents_has_no_splits():
     assert "Left out 1 other files of 'set', such as 'scan.pdf'." in jobs[0].notes
 
 
+def test_a_list_of_files_is_never_learned_as_their_names():
+    names = ["docs/a.md", "docs/b/README.md", "docs/c.log"]
+    for name in names:
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_text("the film was fun")
+
+    def tokens(data):
+        job = bd.prepare(transformer(causal=True), data, task="lm", tokenizer="tokenizer.json", validation=0)
+        return contents(job)
+
+    assert tokens(names[:2]) == tokens(["the film was fun"] * 2)
+    assert tokens([Path(names[2])]) == tokens([Path("docs/b/README.md")]) == tokens(["the film was fun"])
+    for data in (Path().glob("docs/*.md"), set(names), names[2:], ["docs"], ["docs/*.log"], pd.Series(names)):
+        with pytest.raises(bd.InputError, match="names a file or folder"):
+            tokens(data)
+    assert tokens({"text": names[2:]}) != tokens(["the film was fun"])
+    job = bd.prepare(transformer(causal=True), "docs", task="lm", tokenizer="tokenizer.json")
+    assert "Left out 2 other files of 'docs', such as 'b/README.md'." in job.notes
+
+
+def test_a_second_file_after_validation_is_not_trained_on():
+    done = command("train", "m.onnx", write("a.csv", RECORDS), "--validation", write("b.csv", OTHERS), "c.csv")
+    assert done.returncode == 2 and "'c.csv' would be training data" in done.stderr
+
+
 def two_sheets():
     with pd.ExcelWriter("a.xlsx") as book:
         for name in ("2025", "2026"):
@@ -242,6 +267,10 @@ def two_sheets():
         (lambda: [{"text": b"fun", "label": label} for label in "ab"], "binary data"),
         (lambda: [{"text": "fun", "label": object()}], "holds a object"),
         (lambda: RECORDS[0], "is a str. Give a list of values"),
+        (lambda: [RECORDS[0] | {"counts": {np.int64(1): 2}}], "cannot be read: keys"),
+        (lambda: {"train": ["a.csv"]}, "'train' names files"),
+        (lambda: {"train": Path("a.csv")}, "'train' names files"),
+        (lambda: {"train": None}, "'train' is a NoneType"),
         (list, "no rows"),
         (lambda: 3, "Give a path, a list of dicts"),
         (lambda: "owner/name", "hf://datasets/owner/name"),
@@ -288,6 +317,13 @@ def test_declared_classes_keep_their_order_and_are_numbers_to_regress():
     plain = table.replace_schema_metadata()
     assert contents(prepared("a.parquet", task="regress")) == contents(prepared(plain, task="regress"))
     assert contents(prepared(plain, validation="a.parquet")) == contents(prepared(plain, validation=plain))
+
+
+@pytest.mark.parametrize("task", ["classify", "regress"])
+def test_minus_one_beside_declared_classes_is_no_label(task):
+    table = pa.table({"text": ["fun"] * 4, "label": [0, 1, -1, -1]})
+    with pytest.raises(bd.InputError, match=r"row 3 .* marks no label"):
+        prepared(with_features(table, label={"_type": "ClassLabel", "names": ["bad", "good"]}), task=task)
 
 
 def test_declared_tags_get_their_names():
@@ -339,3 +375,25 @@ def test_images_inside_tables_and_in_folders_of_splits():
     assert contents(bd.prepare(image_model(), "set", image_size=8)) == expected
     for data in (rows, write("a.parquet", stored), "flat"):
         assert contents(bd.prepare(image_model(), data, validation=data, image_size=8)) == expected
+
+
+def test_each_table_names_the_images_of_its_own_folder():
+    rows, listed = [], []
+    for part in ("first", "second"):
+        Path("set", part).mkdir(parents=True)
+        for label in "ab":
+            rows.append({"image": Image.new("RGB", (8, 8), (60 * len(rows), 0, 0)), "label": label})
+            rows[-1]["image"].save(f"set/{part}/{label}.png")
+            listed.append([f"{part}/{label}.png", label])
+        write_csv(Path(f"{part}.csv"), ["file_name", "label"], [[f"set/{name}", label] for name, label in listed[-2:]])
+        write_csv(Path("set", part, "list.csv"), ["file_name", "label"], [["a.png", "a"], ["b.png", "b"]])
+
+    def job_of(data):
+        return bd.prepare(image_model(), data, validation=0, image_size=8)
+
+    write_csv(Path("set/metadata.csv"), ["file_name", "label"], listed)
+    for data in ("set/*/list.csv", ["first.csv", "set/second/list.csv"], "set"):
+        assert contents(job_of(data)) == contents(job_of(rows))
+    # Folders that are the classes keep their names, whatever the table calls those.
+    write_csv(Path("set/metadata.csv"), ["file_name", "label"], [[name, len(name)] for name, _ in listed])
+    assert job_of("set").labels == ["first", "second"]

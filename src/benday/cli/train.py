@@ -1,6 +1,8 @@
 """`benday train`"""
 
 import inspect
+import os
+import sys
 from enum import Enum
 from pathlib import Path
 from typing import Annotated, Any
@@ -58,6 +60,7 @@ def train(
     benday train hf://HuggingFaceTB/SmolLM2-135M-Instruct chats.jsonl --task chat -o tuned.gguf
     benday train resnet.onnx photos/ --task classify --memory-limit 1GiB -o tuned.onnx
     """
+    _require_one_validation_argument(data)
     ranks = _join_ranks(training.replicas)
     for_job, for_run = _route_options(training, step, context)
     settings = run_settings(for_run)
@@ -87,6 +90,16 @@ def train(
         say(f"note: {advice}")
     del job  # the trainer has its own copy of the weights
     fit_in_terminal(run, as_json)
+
+
+def _require_one_validation_argument(data: list[str]) -> None:
+    """Refuse `--validation A B`, as a shell makes of a pattern, since B would be trained on."""
+    for flag, value, following in zip(sys.argv, sys.argv[1:], sys.argv[2:], strict=False):
+        if flag == "--validation" and os.path.exists(value) and len(data) > 1 and following in data:
+            raise InputError(
+                f"--validation takes one argument, so {following!r} would be training data. To validate on several "
+                "files, give their folder or a pattern in quotes. To train on it, name it before --validation."
+            )
 
 
 def _record_loading(job: Job, model: str, repair: bool, plugins: list[Path] | None) -> None:

@@ -12,6 +12,7 @@ from typing import Any
 
 from benday.base.errors import InputError, suggest
 from benday.base.files import PathLike
+from benday.base.options import option
 from benday.data.caching.scratch import process_folder
 from benday.data.finding.found import FoundData
 from benday.data.finding.hub_datasets import PREFIX, HubDataset
@@ -23,12 +24,12 @@ from benday.data.finding.splits import (
     TEST,
     TRAIN,
     VALIDATION,
+    has_data_suffix,
     in_natural_order,
-    is_data_file,
     matching,
     split_named,
 )
-from benday.data.processors.image_files import is_content
+from benday.data.processors.image_files import image_suffixes, is_content
 
 #: A path, a glob, an address on the hub, a list of paths, or rows in memory. docs/data.md lists the forms.
 Data = DataSource | PathLike | Iterable[Any]
@@ -49,16 +50,29 @@ def find_data(data: Data, takes_images: bool) -> FoundData:
         return FoundData.of(data)
     if addresses := named_addresses(data):
         return _find_address(addresses[0], takes_images) if len(addresses) == 1 else _find_several(addresses)
-    has_rows = isinstance(data, Iterable) or hasattr(data, "to_batches")
-    if not has_rows or isinstance(data, bytes | io.IOBase):
+    if isinstance(data, Mapping) and _is_dict_of_splits(data):
+        return FoundData("", {str(key): partial(_split_in_memory, key, rows) for key, rows in data.items()})
+    if not _has_rows(data):
         raise InputError(
             f"The data is a {type(data).__name__}. Give a path, a list of dicts, a dict of columns, a DataFrame or a "
             "Dataset."
         )
-    if isinstance(data, Mapping) and _is_dict_of_splits(data):
-        sources = {str(key): partial(DataSource, f"the split {key!r}", rows=rows) for key, rows in data.items()}
-        return FoundData("", sources)
     return FoundData("", {"": partial(DataSource, f"the {type(data).__name__}", rows=data)})
+
+
+def _has_rows(data: Any) -> bool:
+    return (isinstance(data, Iterable) or hasattr(data, "to_batches")) and not isinstance(data, bytes | io.IOBase)
+
+
+def _split_in_memory(name: object, rows: Any) -> DataSource:
+    if named_addresses(rows):
+        raise InputError(
+            f"The split {name!r} names files, and a dict of splits must hold their rows. Give the training files as "
+            f"the data, and the others as {option('validation')}."
+        )
+    if not _has_rows(rows):
+        raise InputError(f"The split {name!r} is a {type(rows).__name__}. Give its rows, or leave it out.")
+    return DataSource(f"the split {name!r}", rows=rows)
 
 
 def named_addresses(data: Any) -> list[str]:
@@ -70,21 +84,30 @@ def named_addresses(data: Any) -> list[str]:
 
 def local_paths(data: Any) -> list[PathLike]:
     """Return the files and folders that an argument names, without reading any, so that no output replaces them."""
-    return [path for address in named_addresses(data) for path in (address, *_matching_paths(address))]
+    addresses = map(_with_home_folder, named_addresses(data))
+    return [path for address in addresses for path in (address, *_matching_paths(address))]
+
+
+def _with_home_folder(address: str) -> str:
+    return address if os.path.lexists(address) else os.path.expanduser(address)
 
 
 def _is_list_of_files(data: Any) -> bool:
     """Return whether a list names data files. Any other list holds the examples themselves."""
     if isinstance(data, FileList):
         return True
-    if not isinstance(data, list | tuple) or not data:
+    return isinstance(data, list | tuple) and bool(data) and all(map(_names_data, data))
+
+
+def _names_data(item: object) -> bool:
+    """Return whether an item of a list stands for data files. An image's path is an example, as a text is."""
+    if isinstance(item, os.PathLike):
+        return Path(item).suffix.lower() not in image_suffixes()
+    if not isinstance(item, str):
         return False
-    for item in data:
-        if not isinstance(item, str | os.PathLike) or not is_data_file(name := os.fspath(item)):
-            return False
-        if isinstance(item, str) and len(name.split()) > 1 and not os.path.exists(name):
-            return False
-    return True
+    if item.startswith(PREFIX):
+        return True
+    return has_data_suffix(item) and (len(item.split()) == 1 or os.path.exists(item))
 
 
 def _is_dict_of_splits(data: Mapping[Any, Any]) -> bool:
@@ -92,7 +115,7 @@ def _is_dict_of_splits(data: Mapping[Any, Any]) -> bool:
     values = list(data.values())
     are_tables = all(hasattr(rows, "features") or hasattr(rows, "columns") for rows in values)
     are_named = all(str(key).casefold() in (TRAIN, VALIDATION, TEST, "val", "valid", "dev", "eval") for key in data)
-    return bool(values) and (are_tables or (are_named and not isinstance(values[0], str)))
+    return bool(values) and (are_tables or are_named)
 
 
 def _matching_paths(pattern: str) -> list[str]:
@@ -115,7 +138,7 @@ def _find_address(address: str, takes_images: bool) -> FoundData:
         return _find_on_hub(HubDataset(address))
     if address.startswith("hf://"):
         raise InputError(f"{address!r} is no data set's address. Write it as {PREFIX}OWNER/NAME.")
-    path = Path(os.path.expanduser(address)) if not os.path.lexists(address) else Path(address)
+    path = Path(_with_home_folder(address))
     if path.is_dir():
         listing = Listing.of_folder(path)
         return find_images_in(path, listing) if takes_images else listing.find_all()

@@ -2,13 +2,16 @@
 
 import os
 from functools import partial
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
+from benday.base.errors import InputError
 from benday.data.finding.found import FoundData
 from benday.data.finding.listing import Listing
 from benday.data.finding.source import DataSource
 from benday.data.finding.splits import TEST, TRAIN, VALIDATION, is_data_file, split_named
 from benday.data.processors.image_files import image_suffixes, is_content
+from benday.data.tables.formats import ReadOptions
+from benday.data.tables.table import ColumnSpec
 
 
 def find_images_in(folder: Path, listing: Listing) -> FoundData:
@@ -34,8 +37,22 @@ def _metadata_in(folder: Path) -> Path | None:
     return next(filter(os.path.isfile, tables), None)
 
 
+def _labels_differ_from_folders(path: Path) -> bool:
+    """Return whether a table, in the form of `datasets`, groups its images in another way than their folders do."""
+    wanted = ColumnSpec(("file_name",)), ColumnSpec(("label", "labels"))
+    try:
+        table = DataSource.of_path(path).table(ReadOptions(wanted, None, [], keeps_empty=False))
+        files, labels = (table.columns[table.find(column)] for column in wanted)
+    except InputError:  # it is some other table that has this name
+        return False
+    folders = [PurePosixPath(file.replace("\\", "/")).parts[:1] for file in files]
+    return not len(set(folders)) == len(set(labels)) == len(set(zip(folders, labels, strict=True)))
+
+
 def _source_in(folder: Path) -> DataSource:
-    """Return a folder of classes or, where the images are not sorted into folders, the table that labels them."""
+    """Return a folder of classes or, where the images are not sorted by class, the table that labels them."""
     table = _metadata_in(folder)
-    class_count = sum(path.is_dir() and is_content(path.name) for path in folder.iterdir()) if table else 0
-    return DataSource.of_path(table if table and class_count < 2 else folder)
+    if table is None:
+        return DataSource.of_path(folder)
+    folder_count = sum(path.is_dir() and is_content(path.name) for path in folder.iterdir())
+    return DataSource.of_path(table if folder_count < 2 or _labels_differ_from_folders(table) else folder)

@@ -50,7 +50,8 @@ class Listing:
                 f"{self.address}/{subsets[0]}, or all with a pattern such as {self.address}/*/*."
             )
         in_splits = {file for files in splits.values() for file in files}
-        others = [file for file in self.files if file not in in_splits and not NOT_DATA.fullmatch(Path(file).name)]
+        # A README in an inner folder may be one of the documents, so the user is told that it is left out.
+        others = [file for file in self.files if file not in in_splits and not NOT_DATA.fullmatch(file)]
         return replace(self._found(splits), other_files=others)
 
     def find_part(self, part: str) -> FoundData | None:

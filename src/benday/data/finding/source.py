@@ -37,9 +37,9 @@ class DataSource:
         return format_suffix(self.paths[0]) if self.paths else ""
 
     @property
-    def folder(self) -> Path:
-        """Where the relative paths in its rows start."""
-        return self.paths[0].parent if self.paths else Path()
+    def folders(self) -> list[Path]:
+        """For each of its files, where the relative paths in the rows start."""
+        return [path.parent for path in self.paths] or [Path()]
 
     @property
     def is_folder(self) -> bool:

@@ -41,9 +41,13 @@ def is_text_file(name: str) -> bool:
     return format_suffix(Path(name)) in TEXT_SUFFIXES
 
 
+def has_data_suffix(name: str) -> bool:
+    return format_suffix(Path(name)) in (*formats_by_suffix(), *CONLL_SUFFIXES, *TEXT_SUFFIXES, ".npz")
+
+
 def is_data_file(name: str) -> bool:
-    known = (*formats_by_suffix(), *CONLL_SUFFIXES, *TEXT_SUFFIXES, ".npz")
-    return format_suffix(Path(name)) in known and not NOT_DATA.fullmatch(PurePosixPath(name).name)
+    """Return whether a file that lies in a folder of data is a part of that data."""
+    return has_data_suffix(name) and not NOT_DATA.fullmatch(PurePosixPath(name).name)
 
 
 def in_natural_order(names: Sequence[str]) -> list[str]:

@@ -3,7 +3,8 @@
 import hashlib
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from itertools import pairwise
 from pathlib import Path
 
 from benday.base.errors import InputError
@@ -40,24 +41,28 @@ def _extracted(cell: FileCell) -> Path:
     return path
 
 
-def listed_images(table: Table, place: int, folder: Path) -> list[Path]:
-    """Return the image paths in a column.
+def _image_at(start: Path, cell: str) -> Path | None:
+    spellings = (Path(start, os.path.expanduser(spelling)) for spelling in (cell, cell.replace("\\", "/")))
+    return next(filter(os.path.isfile, spellings), None)
 
-    Relative paths all start at the table's `folder` or, if the first is not there, at the current one.
+
+def listed_images(table: Table, place: int, folders: Sequence[Path]) -> list[Path]:
+    """Return the image paths in a column. `folders` has the folder of each file of the table.
+
+    A file's relative paths all start at its folder or, if the first is not there, at the current one.
     """
-    cells = table.column(place)
-
-    def found(start: Path, cell: str) -> Path | None:
-        spellings = (Path(start, os.path.expanduser(spelling)) for spelling in (cell, cell.replace("\\", "/")))
-        return next(filter(os.path.isfile, spellings), None)
-
-    first = next((cell for cell in cells if not os.path.isabs(cell)), "")
-    start, images = Path() if not found(folder, first) and found(Path(), first) else folder, []
-    for row, cell in enumerate(cells):
-        if not (image := _extracted(cell) if isinstance(cell, FileCell) else found(start, cell)):
-            problem = f"names {cell!r:.200}, which is no file. Give each image's path from {os.path.abspath(start)!r}"
-            raise table.fault(row, place, f"{problem}, with its ending")
-        images.append(image)
+    cells, images = table.column(place), []
+    first_rows = [row for row, _ in table.files] or [0]
+    for folder, bounds in zip(folders, pairwise([*first_rows, len(table)]), strict=True):
+        rows = range(*bounds)
+        first = next((cells[row] for row in rows if not os.path.isabs(cells[row])), "")
+        start = Path() if not _image_at(folder, first) and _image_at(Path(), first) else folder
+        for row in rows:
+            cell = cells[row]
+            if not (image := _extracted(cell) if isinstance(cell, FileCell) else _image_at(start, cell)):
+                remedy = f"Give each image's path from {os.path.abspath(start)!r}, with its ending"
+                raise table.fault(row, place, f"names {cell!r:.200}, which is no file. {remedy}")
+            images.append(image)
     return images
 
 

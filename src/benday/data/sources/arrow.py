@@ -93,14 +93,14 @@ def _class_names(schema: Any) -> dict[str, list[str]]:
 
 
 def naming_classes(names: list[str]) -> Callable[[Any], Any]:
-    """Return a function that names a class number, or a list of them. It leaves -1, which marks no label."""
+    """Return a function that names a class number, or a list of them. A row's -1 marks no label, and becomes None."""
 
     def named(value: Any) -> Any:
         if isinstance(value, list):
             return list(map(named, value))
         return names[value] if isinstance(value, int) and 0 <= value < len(names) else value
 
-    return named
+    return lambda value: None if isinstance(value, int) and value < 0 else named(value)
 
 
 def _converter(arrow_type: Any) -> Callable[[Any], Any]:

@@ -3,15 +3,18 @@
 None of those libraries is imported. An object is known by its methods.
 """
 
+import glob
 import io
-from collections.abc import Iterable, Iterator, Mapping, Sized
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from typing import Any
 
 from benday.base.errors import InputError
 from benday.data.sources.arrow import ROWS_PER_BATCH, arrow_table, naming_classes
 from benday.data.tables.formats import ReadOptions
 from benday.data.tables.records import records_in_columns, table_of_records
-from benday.data.tables.table import Table
+from benday.data.tables.table import ColumnSpec, Table
 
 
 def table_in_memory(name: str, rows: Any, options: ReadOptions) -> Table:
@@ -36,14 +39,31 @@ def _records(name: str, rows: Any, options: ReadOptions) -> Iterable[Any]:
                     "column, or a list with a dict for each example."
                 )
         return records_in_columns(name, {key: _values_of(values) for key, values in rows.items()})
-    # A list of plain values is the one column that the task asks for.
-    names = options.wanted[0].names if options.wanted else ("text",)
+    return _records_of_items(name, _values_of(rows), options.wanted)
+
+
+def _records_of_items(name: str, items: Iterable[Any], wanted: Sequence[ColumnSpec]) -> Iterator[Mapping[Any, Any]]:
+    """Yield the dicts as they are, and any other item as a cell of the one column that the task asks for."""
+    names = wanted[0].names if wanted else ("text",)
     text_name = "text" if "text" in names else names[0]
     list_name = "messages" if "messages" in names else names[0]
-    return (
-        row if isinstance(row, Mapping) else {list_name if isinstance(row, list | tuple) else text_name: row}
-        for row in _values_of(rows)
-    )
+    item, are_all_paths = None, bool(wanted)  # a model of images wants no column by name, and does take paths
+    for item in items:
+        are_all_paths = are_all_paths and _is_path(item)
+        yield item if isinstance(item, Mapping) else {list_name if isinstance(item, list | tuple) else text_name: item}
+    if are_all_paths and item is not None:
+        raise InputError(
+            f"Each item of {name} names a file or folder, such as {str(item)!r}. To read those, give a list of "
+            f"pathlib.Path objects. To read the names themselves as texts, give {{{text_name!r}: [...]}}."
+        )
+
+
+def _is_path(item: object) -> bool:
+    """Return whether the item is a path that exists, or a pattern such as *.log that matches one."""
+    if not isinstance(item, str | os.PathLike):
+        return False
+    name = os.fspath(item)
+    return os.path.exists(name) or bool(re.search(r"\*\.\w+$", name) and glob.glob(name, recursive=True))
 
 
 def _values_of(column: Any) -> Any:

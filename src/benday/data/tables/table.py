@@ -128,7 +128,10 @@ def cell_of(value: Any) -> str:
     if isinstance(value, bytes):
         return FileCell(value)
     if value is None or isinstance(value, int | float | list | tuple | dict):
-        return JsonCell(value)
+        try:
+            return JsonCell(value)
+        except (TypeError, ValueError) as error:  # a dict's key is no plain value, or a list holds itself
+            raise InputError(f"The data holds {value!r:.60}, which cannot be read: {error}. Convert it.") from error
     return cell_of(_plain_value(value))
 
 
@@ -232,7 +235,8 @@ class Table:
     def column(self, place: int, may_be_empty: bool = False) -> Sequence[str]:
         cells = self.columns[place]
         if not may_be_empty and not all(cells):
-            raise self.fault(cells.index(""), place, "is empty. Fill it in or remove the row")
+            problem = "is empty or -1, which marks no label" if self.header[place] in self.class_names else "is empty"
+            raise self.fault(cells.index(""), place, f"{problem}. Fill it in or remove the row")
         return cells
 
     def texts(self, place: int, may_be_empty: bool = False) -> Sequence[str]:

@@ -66,7 +66,7 @@ def _read_rows(reader: Reader, source: DataSource, with_labels: bool) -> Dataset
     )
     table, labels = reader.labelled_table(source, known, with_labels)
     if _has_planes(reader.model) and (place := paths_column(table, reader.label_columns)) is not None:
-        return read_listed_images(reader, source.folder, table, place, labels)
+        return read_listed_images(reader, source, table, place, labels)
     return read_numbers(reader, table, labels)
 
 

@@ -76,9 +76,11 @@ def paths_column(table: Table, labels: list[ColumnSpec]) -> int | None:
     return places[0] if places else None
 
 
-def read_listed_images(reader: Reader, folder: Path, table: Table, place: int, labels: dict[str, Array]) -> Dataset:
+def read_listed_images(
+    reader: Reader, source: DataSource, table: Table, place: int, labels: dict[str, Array]
+) -> Dataset:
     if labels:
         reader.note_unread(table, [place, *map(table.find, reader.label_columns)])
-    dataset = _dataset(reader, table.name, listed_images(table, place, folder))
+    dataset = _dataset(reader, table.name, listed_images(table, place, source.folders))
     dataset.arrays |= labels
     return dataset
