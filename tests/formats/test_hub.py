@@ -76,6 +76,7 @@ def test_a_repository_of_gguf_files_lists_them_and_fetches_the_one_named(hub, tm
     assert len(list((tmp_path / "blobs").iterdir())) == 2
     bd.Trainer(bd.lora(model), bd.CrossEntropy("logits")).export(tmp_path / "adapter", format="peft")
     assert bd.load(tmp_path / "adapter").encodings == model.encodings
+    bd.export(tmp_path / "adapter", tmp_path / "adapter.gguf", format="gguf-lora")  # which reads the base again
     assert hub.revisions == {"v1"}
 
 

@@ -188,6 +188,12 @@ def test_an_adapter_that_needs_more_than_its_base_has_is_refused():
     job = bd.prepare(write_decoder("plain", template=None), write_chats(), task="chat", lora=2, validation=0)
     assert "another chat template" in refusal(job.model)
 
+    bd.export(write_decoder("m"), "base.gguf")
+    answer = {"role": "assistant", "content": "Pong.", "reasoning_content": "It is a game."}
+    Path("reasoning.jsonl").write_text(json.dumps({"messages": [{"role": "user", "content": "Ping?"}, answer]}))
+    job = bd.prepare("base.gguf", "reasoning.jsonl", task="chat", lora=2, validation=0)
+    assert "another chat template" in refusal(job.model)
+
 
 def test_an_adapter_does_not_replace_its_base():
     bd.export(write_decoder("m"), "base.gguf")

@@ -9,6 +9,7 @@ from benday.base.errors import ModelError
 from benday.base.files import PathLike, replacing_path
 from benday.base.options import option
 from benday.formats.gguf.writing import TensorInfo, write_gguf
+from benday.formats.hub import SCHEME, is_on_hub
 from benday.formats.pretrained import Pretrained
 from benday.ir.types import FLOAT32, Array
 from benday.models.adapters import ArrayOf
@@ -45,13 +46,15 @@ def check_adapter(model: Model, array_of: ArrayOf, changeable: Collection[str]) 
 
 def _require_prompts_of_base(source: Pretrained) -> None:
     """llama.cpp takes the tokenizer, the chat template and the end tokens from the base's file."""
-    is_on_disk = Path(source.base).is_absolute()
-    base = load(source.base if is_on_disk else f"hf://{source.base}@{source.revision or 'main'}")
+    is_repository_name = not Path(source.base).is_absolute() and not is_on_hub(source.base)
+    base = load(f"{SCHEME}{source.base}@{source.revision or 'main'}" if is_repository_name else source.base)
     own, of_base = Prompts(source), Prompts(source_of(base))
     own_metadata, base_metadata = own.metadata(), of_base.metadata()
     if any(own_metadata[key] != base_metadata[key] for key in ("tokenizer.ggml.tokens", "tokenizer.ggml.pre")):
         raise _refusal("another tokenizer than the base's")
-    if own.chat is not None and own.chat != of_base.chat:
+    # Two templates may agree on a plain conversation, and differ on one with tools or reasoning.
+    own_template, base_template = (prompts.template and prompts.template.source for prompts in (own, of_base))
+    if own.chat is not None and (own.chat != of_base.chat or own_template != base_template):
         raise _refusal("another chat template than the base's")
     if not set(own.ends) <= set(of_base.ends):
         raise _refusal("another end token than the base's")
