@@ -10,6 +10,7 @@ import pytest
 
 import benday as bd
 from benday.base.mapped import files_behind
+from benday.data.chat.template import ChatTemplate
 from benday.data.processors.tokenizer import Tokenizer
 from support.gguf_files import (
     BLOCK_TYPES,
@@ -207,6 +208,14 @@ def test_sentencepiece_joins_pieces_by_score_and_falls_back_to_bytes():
     assert tokenizer.text_of(ids[:5]) == "abc abé"
     stops = bd.load("model.gguf").pretrained.settings_in("generation_config.json")["eos_token_id"]
     assert [TOKENS[stop] for stop in stops] == ["</s>", "<|im_end|>"]
+
+
+@pytest.mark.parametrize(("adds_start", "start"), [(None, "<s>"), (False, "")])
+def test_a_chat_has_the_start_token_that_llama_cpp_adds(adds_start, start):
+    template = "  {% for message in messages %}{{ message.content }}{% endfor %}"
+    write_gguf("model.gguf", metadata={"tokenizer.chat_template": template, "tokenizer.ggml.add_bos_token": adds_start})
+    template = ChatTemplate.among(bd.load("model.gguf").pretrained.files, {"bos_token": "<s>"})
+    assert template.render([{"role": "user", "content": "ab"}]) == f"{start}ab"
 
 
 BYTE_LEVEL = {

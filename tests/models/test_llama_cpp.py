@@ -13,6 +13,7 @@ from benday.data.processors.tokenizer import Tokenizer
 from benday.formats.gguf.pre_tokenizers import PRE_TOKENIZERS
 from support.checkpoints import random_for
 from support.decoders import SAMPLE, TURNS, edit_json, with_random_adapters, write_decoder
+from support.gguf_files import TEMPLATE, write_gguf
 from support.llama_cpp import quantize, serving
 
 pytestmark = pytest.mark.slow
@@ -137,3 +138,20 @@ def test_quantized_tensors_have_llama_quantizes_types_and_no_larger_errors(model
         for name in exact:
             assert own[name].tensor_type == theirs[name].tensor_type, name
             assert squared_error(own[name]) <= 1.02 * squared_error(theirs[name]), name
+
+
+@pytest.mark.parametrize("start", ["{{ bos_token }}", ""], ids=["the template's start token", "only the file's"])
+def test_adapters_that_were_tuned_over_a_quantized_file_answer_over_it(start):
+    write_gguf("base.gguf", metadata={"tokenizer.chat_template": start + TEMPLATE.removeprefix("{{ bos_token }}")})
+    answers = {"ab": "bc", "ca": "ab"}
+    rows = [json.dumps({"prompt": prompt, "completion": answer}) + "\n" for prompt, answer in answers.items()]
+    Path("chats.jsonl").write_text("".join(rows))
+    job = bd.prepare("base.gguf", "chats.jsonl", task="chat", lora=4, validation=0)
+    bd.finetune(job, "adapter.gguf", format="gguf-lora", steps=60, lr=0.01)
+    trained_rows = [next(iter(batch["input_ids"])).tolist() for batch in job.batches(1)]
+    with serving("base.gguf", "--lora", "adapter.gguf") as server:
+        for prompt, answer in answers.items():
+            question = [{"role": "user", "content": prompt}]
+            ids = server.chat_ids(question)
+            assert ids in [row[: len(ids)] for row in trained_rows]
+            assert server.answer(question) == (answer, "stop")

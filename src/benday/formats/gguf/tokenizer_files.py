@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from benday.base.errors import ModelError
-from benday.formats.gguf.pre_tokenizers import PRE_TOKENIZERS, pre_tokenizer_named
+from benday.formats.gguf.pre_tokenizers import PRE_TOKENIZERS, PreTokenizer, pre_tokenizer_named
 from benday.formats.gguf.vocabulary import END_SPELLINGS, PREPEND_SPACE, REPLACE_SPACES, SPACE, TokenType
 from benday.formats.pretrained import MORE_TEMPLATES, TEMPLATE_FILES, TOKENIZER_CONFIG
 from benday.formats.settings_files import json_bytes
@@ -17,6 +17,8 @@ SPECIAL_KEYS = {"bos": "bos_token_id", "eos": "eos_token_id", "unk": "unknown_to
 #: The ids that llama.cpp assumes for SentencePiece where the file gives none.
 SENTENCEPIECE_IDS = {"unk": 0, "bos": 1, "eos": 2}
 END_OF_TEXT = ("<|endoftext|>", "<|end_of_text|>")
+#: Jinja drops the line break after a tag, so the template that follows is read as if it stood alone.
+START_OF_TEMPLATE = "{% if bos_token %}{{ bos_token }}{% endif %}\n"
 FOLLOWED_SETTINGS = (
     *("model", "pre", "tokens", "token_type", "scores", "merges", "add_bos_token", "add_eos_token", "add_space_prefix"),
     *("eos_token_ids", "suppress_tokens"),
@@ -105,10 +107,21 @@ class FileVocabulary:
         for key, template in self._metadata.items():
             prefix, _, name = key.rpartition(".")
             if key == TEMPLATE_KEY:
-                files[TEMPLATE_FILES[0]] = template.encode()
+                files[TEMPLATE_FILES[0]] = self._with_start(template).encode()
             elif prefix == TEMPLATE_KEY and name.isidentifier():
-                files[f"{MORE_TEMPLATES}/{name}.jinja"] = template.encode()
+                files[f"{MORE_TEMPLATES}/{name}.jinja"] = self._with_start(template).encode()
         return files
+
+    def _with_start(self, template: str) -> str:
+        """Return a template that writes the start token, if llama.cpp puts that before every chat."""
+        if not (start := self._added_start()) or "bos_token" in template or start in template:
+            return template
+        return START_OF_TEMPLATE + template
+
+    def _added_start(self) -> str | None:
+        """Return the token that llama.cpp puts before each prompt, if any."""
+        is_usual = self._is_sentencepiece or self._pre_tokenizer().adds_bos
+        return self._tokens[self.special_ids["bos"]] if self._settings.get("add_bos_token", is_usual) else None
 
     def _description(self) -> dict[str, Any]:
         """Return the contents of tokenizer.json."""
@@ -121,19 +134,23 @@ class FileVocabulary:
         parts = self._sentencepiece() if self._is_sentencepiece else self._byte_level()
         return {"version": "1.0", "added_tokens": added_tokens, **parts}
 
-    def _byte_level(self) -> dict[str, Any]:
+    def _pre_tokenizer(self) -> PreTokenizer:
         name = self._settings.get("pre")
         pre_tokenizer = pre_tokenizer_named(name) if name else None
         if not pre_tokenizer:
             known = ", ".join(PRE_TOKENIZERS)
             raise _refusal(f"the pre-tokenizer {name!r}, which is none of {known}" if name else "no pre-tokenizer")
+        return pre_tokenizer
+
+    def _byte_level(self) -> dict[str, Any]:
+        pre_tokenizer = self._pre_tokenizer()
         if self._settings.get("add_space_prefix"):
             raise _refusal(f"{PREFIX}add_space_prefix = True")
         merges = [merge.split(" ", 1) for merge in self._settings["merges"]]
         return {
             "normalizer": None,
             "pre_tokenizer": pre_tokenizer.description(),
-            "post_processor": self._post_processor(adds_bos=pre_tokenizer.adds_bos),
+            "post_processor": self._post_processor(),
             "decoder": {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": False},
             "model": {
                 "type": "BPE",
@@ -158,7 +175,7 @@ class FileVocabulary:
         return {
             "normalizer": normalizer,
             "pre_tokenizer": None,
-            "post_processor": self._post_processor(adds_bos=True),
+            "post_processor": self._post_processor(),
             "decoder": {"type": "Sequence", "decoders": decoders},
             "model": model | {"merges": self._merges_by_score()},
         }
@@ -176,18 +193,18 @@ class FileVocabulary:
             merges += [(left, right) for left, right in splits if left in pieces and right in pieces]
         return merges
 
-    def _post_processor(self, adds_bos: bool) -> dict[str, Any] | None:
-        """Return the step that puts start and end tokens around a text. `adds_bos` holds if the file does not say."""
-        before = [self._tokens[self.special_ids["bos"]]] if self._settings.get("add_bos_token", adds_bos) else []
+    def _post_processor(self) -> dict[str, Any] | None:
+        """Return the step that puts start and end tokens around a text."""
+        before = [start] if (start := self._added_start()) else []
         after = [self._tokens[self.special_ids["eos"]]] if self._settings.get("add_eos_token") else []
         if not before and not after:
             return None
 
         def framed(text: str, type_id: int) -> list[dict[str, Any]]:
-            start, end = (
+            first, last = (
                 [{"SpecialToken": {"id": token, "type_id": type_id}} for token in side] for side in (before, after)
             )
-            return [*start, {"Sequence": {"id": text, "type_id": type_id}}, *end]
+            return [*first, {"Sequence": {"id": text, "type_id": type_id}}, *last]
 
         specials = {token: {"id": token, "ids": [self._ids[token]], "tokens": [token]} for token in (*before, *after)}
         return {
