@@ -177,6 +177,17 @@ def test_a_modelfile_of_the_users_is_not_replaced():
         bd.export(write_decoder("m"), "m.gguf")
 
 
+def test_an_edited_modelfile_is_kept():
+    for _ in range(2):
+        bd.export(write_decoder("m"), "m.gguf")
+    written = Path("m.Modelfile").read_text()
+    Path("m.Modelfile").write_text(edited := written + "SYSTEM Be brief.\n")
+    with pytest.warns(UserWarning, match="had your edits"):
+        bd.export("m", "m.gguf")
+    modelfiles = {path.name: path.read_text() for path in Path().glob("*.Modelfile")}
+    assert modelfiles == {"m.Modelfile": written, "m.edited.Modelfile": edited}
+
+
 def test_an_adapter_that_needs_more_than_its_base_has_is_refused():
     def refusal(model):
         with pytest.raises(bd.ModelError, match="Write the format 'gguf'") as caught:

@@ -82,12 +82,18 @@ def _keep_edited_documents(folder: Path) -> None:
     manifest = json.loads((folder / MANIFEST).read_bytes())
     for name in _documents_in(folder, manifest):
         if manifest.get("documents", {}).get(name) != file_digest(folder / name):
-            numbers = itertools.chain([""], itertools.count(2))
-            places = (folder.with_name(f"{folder.name}.edited{number}.{name}") for number in numbers)
-            place = next(place for place in places if not os.path.lexists(place))
-            with replacing(place) as file:
-                file.write((folder / name).read_bytes())
+            place = keep_edited(folder / name, folder, name)
             warnings.warn(f"{folder.name}/{name} had your edits, so it is kept as {place}.", stacklevel=1)
+
+
+def keep_edited(original: Path, stem: Path, ending: str) -> Path:
+    """Copy a file to STEM.edited.ENDING, with a number if that name is taken. Return the copy's path."""
+    numbers = itertools.chain([""], itertools.count(2))
+    places = (stem.with_name(f"{stem.name}.edited{number}.{ending}") for number in numbers)
+    place = next(place for place in places if not os.path.lexists(place))
+    with replacing(place) as file:
+        file.write(original.read_bytes())
+    return place
 
 
 def check_folder(path: PathLike, spared: Iterable[PathLike] = ()) -> None:

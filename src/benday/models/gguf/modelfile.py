@@ -4,6 +4,7 @@ Ollama's templates are Go's, so the model's Jinja template cannot be handed on. 
 to find the text that stands between two messages, for each pair of roles. The Go template writes that text.
 """
 
+import hashlib
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
 
@@ -12,7 +13,8 @@ from benday.data.chat.template import ASSISTANT, ChatTemplate
 from benday.models.gguf.prompts import Prompts
 from benday.models.gguf.sampling import ollama_parameters
 
-FIRST_LINE = "# Benday writes this file anew with the GGUF file. To change it, edit a copy."
+#: The first line goes on with a digest of the others, by which a later write can tell that the user has edited them.
+HEADING = "# Benday writes this file anew with the GGUF file."
 START, END, SYSTEM, USER = "start", "end", "system", "user"
 #: Each group of conversations is taken only if it agrees with itself and with those before it.
 TRIALS = (
@@ -38,13 +40,22 @@ def modelfile(gguf_name: str, prompts: Prompts) -> str | None:
             start = prompts.tokenizer.spelled(prompts.added_start)
             joints |= {roles: text.removeprefix(start) for roles, text in joints.items() if roles[0] == START}
         template = _go_template(joints)
-    lines = [FIRST_LINE, f"FROM ./{gguf_name}", f'TEMPLATE """{template}"""']
+    lines = [f"FROM ./{gguf_name}", f'TEMPLATE """{template}"""']
     for token in prompts.ends:
         spelling = prompts.tokenizer.added_tokens.get(token, "")  # an ordinary token's text is inside other tokens too
         if spelling.strip() and spelling.isprintable() and '"' not in spelling:  # the file has no way to escape those
             lines.append(f'PARAMETER stop "{spelling}"')
     lines += [f"PARAMETER {name} {value}" for name, value in ollama_parameters(prompts.generation).items()]
-    return "\n".join(lines) + "\n"
+    return _with_heading("\n".join(lines) + "\n")
+
+
+def is_edited(text: str) -> bool:
+    """Return whether a Modelfile has been changed since `modelfile` returned it."""
+    return text != _with_heading(text.partition("\n")[2])
+
+
+def _with_heading(body: str) -> str:
+    return f"{HEADING} Digest: {hashlib.sha256(body.encode()).hexdigest()[:16]}\n{body}"
 
 
 def _joints_of(template: ChatTemplate) -> Joints:

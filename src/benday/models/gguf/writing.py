@@ -8,6 +8,7 @@ from typing import Any
 
 from benday.base.errors import InputError, ModelError
 from benday.base.files import PathLike, check_writable, replacing, replacing_path
+from benday.base.folders import keep_edited
 from benday.base.mapped import MappedFile, require_unchanged
 from benday.formats.gguf.tensor_types import FILE_TYPES, tensor_types
 from benday.formats.gguf.writing import TensorInfo, write_gguf
@@ -16,7 +17,7 @@ from benday.ir.types import FLOAT16, Array, Shape
 from benday.models.adapters import ArrayOf
 from benday.models.gguf.layout import ROPE_FACTORS, GgufLayout
 from benday.models.gguf.mapping import layout_of, settings_of
-from benday.models.gguf.modelfile import FIRST_LINE, modelfile
+from benday.models.gguf.modelfile import HEADING, is_edited, modelfile
 from benday.models.gguf.prompts import Prompts
 from benday.models.gguf.sampling import LEFT_OUT, sampling_metadata
 from benday.models.model import Model
@@ -45,8 +46,8 @@ def check_modelfile_path(path: PathLike) -> None:
     """Refuse to write a GGUF file if its Modelfile would replace one that is the user's."""
     if not Path(path).name.isprintable():
         raise InputError(f"A Modelfile cannot spell the name {Path(path).name!r}. Choose another.")
-    check_writable(beside := modelfile_beside(path))
-    if beside.exists() and not beside.read_bytes().startswith(FIRST_LINE.encode()):
+    check_writable(beside := modelfile_beside(path), spared=[path])
+    if beside.exists() and not beside.read_bytes().startswith(HEADING.encode()):
         raise InputError(f"Writing {str(path)!r} would replace {str(beside)!r}, which Benday did not write. Move that.")
 
 
@@ -107,8 +108,15 @@ class GgufModel:
         with replacing_path(path) as temporary:
             write_gguf(temporary, self._layout.name, file_type.name, self._metadata(), tensors, values_of)
             require_unchanged(sources)
-        if text := modelfile(Path(path).name, self._prompts):
-            with replacing(modelfile_beside(path)) as file:
+        self._write_modelfile(Path(path))
+
+    def _write_modelfile(self, gguf_path: Path) -> None:
+        path = modelfile_beside(gguf_path)
+        if path.exists() and is_edited(path.read_text("utf-8", errors="replace")):
+            place = keep_edited(path, path.with_suffix(""), "Modelfile")
+            warnings.warn(f"{path.name} had your edits, so it is kept as {place}.", stacklevel=1)
+        if text := modelfile(gguf_path.name, self._prompts):
+            with replacing(path) as file:
                 file.write(text.encode())
         else:
-            modelfile_beside(path).unlink(missing_ok=True)  # it was for another model
+            path.unlink(missing_ok=True)  # it was for another model
