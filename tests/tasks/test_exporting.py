@@ -213,6 +213,15 @@ def test_what_cannot_be_written_is_refused(line, message):
     assert [path.name for path in Path().iterdir()] == ["m"]
 
 
+@pytest.mark.parametrize(
+    ("name", "format"), [("tuned", None), ("tuned", "peft"), ("tuned.onnx", None), ("tuned.gguf", None)]
+)
+def test_a_conversion_does_not_replace_its_input(name, format):
+    bd.export(with_random_adapters(bd.load(write_decoder("m"))), name, format=format)
+    done = command("export", name, "-o", f"./{name}", "--dtype", "bfloat16")
+    assert (done.returncode, "this job needs" in done.stderr) == (2, True)
+
+
 @pytest.mark.parametrize("output", ["out", "out.onnx", "out.gguf"])
 def test_a_weight_beyond_float16_is_refused(output):
     model, name = bd.load(write_decoder("m")), "model.layers.0.mlp.up_proj.weight"

@@ -53,7 +53,7 @@ def export(
     model = load(model_path, repair=repair)
     for warning in model.inference_warnings:
         say(f"warning: {warning}")
-    written = convert(model, output, format, dtype)
+    written = convert(model, model_path, output, format, dtype)
     if as_json:
         print_json({"output": str(output), "format": written.name, "dtype": written.dtype})
     else:

@@ -1,5 +1,7 @@
 """`export`, which converts a model with no training."""
 
+import os
+from collections.abc import Iterator
 from pathlib import Path
 
 from benday.base.claims import claiming
@@ -7,11 +9,13 @@ from benday.base.errors import ModelError
 from benday.base.files import PathLike
 from benday.base.mapped import files_behind
 from benday.base.progress import activity
+from benday.formats.gguf.locating import part_names
 from benday.formats.onnx.reading import Source
 from benday.ir.types import FLOAT32, Array
 from benday.models.exporting import OutputFormat, TunedModel, format_for, format_named
 from benday.models.loading import load
 from benday.models.model import Model
+from benday.models.onnx.model import OnnxModel
 from benday.runtime.training.finite import require_finite_merge
 from benday.tasks.config.recording import with_own_task_record
 from benday.tasks.config.restoring import may_be_of_pretrained, restored
@@ -20,11 +24,23 @@ from benday.tasks.config.restoring import may_be_of_pretrained, restored
 MERGED_FORMATS, ADAPTER_FORMATS = ("transformers", "gguf"), ("peft", "gguf-lora")
 
 
-def convert(model: Model, path: PathLike, format: str | None, dtype: str | None) -> OutputFormat:
-    """Write the model, and return the format that it was written in."""
+def _inputs_of(model: Model, source: Model | Source) -> Iterator[PathLike]:
+    """Yield the local files and folders that the model was read from. A conversion may lose what they hold."""
+    if isinstance(source, str | os.PathLike) and os.path.exists(source):
+        yield source
+    if isinstance(model, OnnxModel) and model.onnx_graph.path:
+        yield model.onnx_graph.path
+    if model.pretrained and (base := Path(model.pretrained.base)).is_absolute():
+        yield from (base.parent / name for name in part_names(base.name))
+
+
+def convert(
+    model: Model, source: Model | Source, path: PathLike, format: str | None, dtype: str | None
+) -> OutputFormat:
+    """Write the model that came from `source`, and return the format that it was written in."""
     is_onnx_of_pretrained = may_be_of_pretrained(model)
     writer = format_named(format_for(path, format, bool(model.pretrained) or is_onnx_of_pretrained), dtype)
-    writer.check_path(path)
+    writer.check_path(path, spared=_inputs_of(model, source))
     if writer.name in ADAPTER_FORMATS and is_onnx_of_pretrained:
         raise ModelError(
             f"An ONNX file does not hold its adapters apart from their base, as the format {writer.name!r} needs. "
@@ -52,5 +68,6 @@ def export(model: Model | Source, path: PathLike, *, format: str | None = None, 
 
     Without a `format`, the endings .onnx and .gguf decide, and any other name for a pretrained model is a transformers
     folder. `dtype` is float32, bfloat16 or float16, and for GGUF also q8_0, q4_0 or q4_k_m. GGUF's default is float16.
+    The output may not replace the model's own files.
     """
-    convert(model if isinstance(model, Model) else load(model), path, format, dtype)
+    convert(model if isinstance(model, Model) else load(model), model, path, format, dtype)
