@@ -230,6 +230,12 @@ def test_a_weight_beyond_float16_is_refused(output):
     assert [path.name for path in Path().iterdir()] == ["m"]
 
 
+def test_a_weight_that_is_not_finite_is_not_quantized():
+    model, name = bd.load(write_decoder("m")), "model.layers.0.mlp.up_proj.weight"
+    with pytest.raises(bd.NonFiniteError, match=r"up_proj\.weight' is not finite"):
+        bd.export(model.with_arrays(model.arrays | {name: model.arrays[name] * np.nan}), "out.gguf", dtype="q4_k_m")
+
+
 def test_a_graph_that_computes_in_another_type_takes_no_dtype():
     with pytest.raises(bd.ModelError, match="in float64"):
         bd.export(perceptron(np.float64), "out.onnx", dtype="float32")

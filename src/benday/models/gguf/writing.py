@@ -6,13 +6,14 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from benday.base.errors import InputError, ModelError
+from benday.base.errors import InputError, ModelError, NonFiniteError
 from benday.base.files import PathLike, check_writable, replacing, replacing_path
 from benday.base.folders import keep_edited
 from benday.base.mapped import MappedFile, require_unchanged
 from benday.formats.gguf.tensor_types import FILE_TYPES, tensor_types
 from benday.formats.gguf.writing import TensorInfo, write_gguf
 from benday.formats.pretrained import GENERATION_CONFIG, Pretrained
+from benday.ir.arrays import is_finite
 from benday.ir.types import FLOAT16, Array, Shape
 from benday.models.adapters import ArrayOf
 from benday.models.gguf.layout import ROPE_FACTORS, GgufLayout
@@ -102,6 +103,11 @@ class GgufModel:
             weight = self._weight_of(self._weight_names[name])
             if types[name] not in ("F32", "BF16"):  # a quantized block's scale is float16 too
                 require_in_range(self._weight_names[name], weight, FLOAT16)
+            if types[name] not in ("F32", "BF16", "F16") and not is_finite(weight):  # a quantizer would hide that
+                raise NonFiniteError(
+                    f"The weight {self._weight_names[name]!r} is not finite, so it cannot be quantized. The model "
+                    "is damaged; download or tune it again."
+                )
             return self._layout.to_file(name, weight, self._source.config)
 
         tensors = {name: TensorInfo(shape, types[name]) for name, shape in self._shapes.items()}
