@@ -246,6 +246,8 @@ REFUSED = {
     "Phi-3's tokenizer": {"metadata": {"general.name": "Phi3"}},
     "expert_count = 8": {"metadata": {"llama.expert_count": 8}},
     "attention.causal = False": {"metadata": {"llama.attention.causal": False}},
+    "key_length = 0": {"metadata": {"llama.attention.key_length": 0}},
+    "belongs to a split model": {"metadata": {"split.tensors.count": "many"}},
     "pooling_type = 3": {"metadata": {"llama.pooling_type": 3}},
     "an adapter for llama.cpp": {"metadata": {"general.type": "adapter"}},
     "incomplete or malformed": {"metadata": {"tokenizer.ggml.scores": None}},
@@ -272,6 +274,11 @@ def test_a_damaged_file_is_refused():
     for content in (b"", lfs_pointer, whole[:20], whole[:2000], whole[:-100], whole[:24] + b"\xff" * 8 + whole[32:]):
         Path("damaged.gguf").write_bytes(content)
         with pytest.raises(bd.ModelError, match="truncated or is not a GGUF file"):
+            bd.load("damaged.gguf")
+    axes = whole.index(b"token_embd.weight") + len("token_embd.weight")  # its two sizes, type and offset follow
+    for place, byte, message in ((axes, 200, "200 axes"), (axes + 20, 2, "not start"), (axes + 24, 32, "not start")):
+        Path("damaged.gguf").write_bytes(whole[:place] + bytes([byte]) + whole[place + 1 :])
+        with pytest.raises(bd.ModelError, match=message):
             bd.load("damaged.gguf")
     with pytest.raises(bd.ModelError, match="There is no file"):
         bd.load("absent.gguf")

@@ -20,6 +20,7 @@ from benday.ir.types import UINT8, Array, Shape
 
 VERSIONS = (2, 3)
 USUAL_ALIGNMENT = 32
+MOST_AXES = 4
 #: The `struct` code of each type of number, by the file's code for that type.
 NUMBER_CODES = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 FLOAT32_VALUE, STRING_VALUE, ARRAY_VALUE = 6, 8, 9
@@ -46,7 +47,8 @@ def read_gguf(parts: Sequence[Path]) -> GgufContents:
     metadata, tensors = _read_file(parts[0])
     for part in parts[1:]:
         tensors |= _read_file(part).tensors
-    if (metadata.get("split.count") or 1) != len(parts) or metadata.get("split.tensors.count", 0) > len(tensors):
+    part_count, tensor_count = metadata.get("split.count") or 1, metadata.get("split.tensors.count") or len(tensors)
+    if (part_count, tensor_count) != (len(parts), len(tensors)):
         raise ModelError(
             f"{str(parts[0])!r} belongs to a split model, and some of its tensors are missing. Put all its parts into "
             "one folder under their own names, which end like -00001-of-00002.gguf."
@@ -88,7 +90,10 @@ class _Parser:
             metadata[key] = self._value(self._number("I"))
         places = {}
         for _ in range(tensor_count):
-            name, shape = self._string(), self._numbers("Q", self._number("I"))[::-1]
+            name, axes = self._string(), self._number("I")
+            if axes > MOST_AXES:
+                raise ValueError(f"the tensor {name!r:.100} has {axes} axes")
+            shape = self._numbers("Q", axes)[::-1]
             if name in places:
                 raise ValueError(f"it has two tensors named {name!r}")
             places[name] = shape, self._number("I"), self._number("Q")
@@ -96,7 +101,14 @@ class _Parser:
         if not isinstance(alignment, int) or alignment < 1:
             raise ValueError(f"its alignment is {alignment!r:.20}")
         data = np.frombuffer(self._content, UINT8)[self._position + -self._position % alignment :]
-        return GgufContents(metadata, {name: self._tensor(name, data, *place) for name, place in places.items()})
+        tensors = {name: self._tensor(name, data, *place) for name, place in places.items()}
+        # Tensors follow each other with no gaps. That shows a damaged offset or type, which would give other weights.
+        end = 0
+        for offset, name in sorted((offset, name) for name, (_, _, offset) in places.items()):
+            if offset != end + -end % alignment:
+                raise ValueError(f"the tensor {name!r} does not start where the one before it ends")
+            end = offset + len(tensors[name].content)
+        return GgufContents(metadata, tensors)
 
     def _tensor(self, name: str, data: Array, shape: Shape, type_code: int, offset: int) -> GgufTensor:
         import gguf  # only a job with a GGUF file pays for the import

@@ -245,6 +245,8 @@ class Llama(DecoderOnly):
         config = super().config_from_gguf(settings, tensor_names)
         heads = config["num_attention_heads"]
         head_size = settings.get("attention.key_length", config["hidden_size"] // heads)
+        if head_size < 1:
+            raise unimplemented_in_file("attention.key_length", head_size)
         for key, implemented in (*((key, head_size) for key in HEAD_SIZES_IN_GGUF), ("expert_count", 0)):
             if settings.get(key, implemented) != implemented:
                 raise unimplemented_in_file(key, settings[key])
