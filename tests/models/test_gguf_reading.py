@@ -248,6 +248,7 @@ REFUSED = {
     "attention.causal = False": {"metadata": {"llama.attention.causal": False}},
     "key_length = 0": {"metadata": {"llama.attention.key_length": 0}},
     "belongs to a split model": {"metadata": {"split.tensors.count": "many"}},
+    "max_length is 'x'": {"metadata": {"benday.processor_config": '{"max_length": "x"}'}},
     "pooling_type = 3": {"metadata": {"llama.pooling_type": 3}},
     "an adapter for llama.cpp": {"metadata": {"general.type": "adapter"}},
     "incomplete or malformed": {"metadata": {"tokenizer.ggml.scores": None}},

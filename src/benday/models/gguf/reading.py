@@ -56,6 +56,8 @@ def read_gguf_parts(folder: ModelFolder) -> tuple[Pretrained, dict[str, Array | 
         implied_generation_config = vocabulary.generation_config() | _sampling_settings(metadata)
         generation_config = _recorded(metadata, "generation_config") or implied_generation_config
         processor_config = _recorded(metadata, "processor_config")
+        if not isinstance(length := processor_config.get("max_length", 1), int) or length < 1:
+            raise ValueError(f"its max_length is {length!r:.20}")
         weights = {_weight_name(name, layout): _weight(name, tensors[name], layout, config) for name in tensors}
     except (TypeError, ValueError, LookupError, AttributeError, ArithmeticError) as error:
         raise ModelError(
