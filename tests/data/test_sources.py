@@ -326,6 +326,11 @@ def test_minus_one_beside_declared_classes_is_no_label(task):
         prepared(with_features(table, label={"_type": "ClassLabel", "names": ["bad", "good"]}), task=task)
 
 
+def test_features_that_are_not_understood_declare_no_classes():
+    table = numbered_classes().replace_schema_metadata({"huggingface": '{"info": {"features": null}}'})
+    assert prepared(table).labels == ["0", "1"]
+
+
 def test_declared_tags_get_their_names():
     feature = {"_type": "Sequence", "feature": {"_type": "ClassLabel", "names": ["O", "B-X"]}}
     table = with_features(pa.table({"tokens": [["the", "film"]] * 4, "ner_tags": [[0, 1]] * 4}), ner_tags=feature)

@@ -80,7 +80,7 @@ def arrow_table(name: str, schema: Any, batches: Iterable[Any], keeps_empty: boo
 def _class_names(schema: Any) -> dict[str, list[str]]:
     """Return the names of the classes in each column that `datasets` describes as a ClassLabel, or a list of them."""
     found = {}
-    with suppress(ValueError, KeyError):
+    with suppress(ValueError, LookupError, TypeError, AttributeError):  # any program may have written the metadata
         features = json.loads((schema.metadata or {})[b"huggingface"])["info"]["features"]
         for column, feature in features.items():
             if isinstance(feature, dict) and feature.get("_type") in LIST_FEATURES:
