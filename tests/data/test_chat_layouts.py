@@ -112,6 +112,13 @@ def test_a_system_message_that_a_column_repeats_is_read_once():
         assert rows_of(prepared([row | {"system": "s"}])) == [said("system", "s") + said("user", "a") + learned("b")]
 
 
+def test_a_question_is_not_learned_without_its_choices():
+    rest = {"choices": ["x", "y"], "answer": "b"}
+    with pytest.raises(bd.InputError, match="has the column 'choices'"):
+        prepared([{"question": "a"} | rest])
+    assert scored(prepared([{"prompt": "a"} | rest])) == scored(prepared([{"question": "a"} | rest], text="question"))
+
+
 def test_the_history_comes_before_the_instruction_and_is_learned():
     row = {"instruction": "c", "input": "", "output": "d", "system": "s", "history": [["a", "b"]]}
     expected = [said("system", "s") + said("user", "a") + learned("b") + said("user", "c") + learned("d")]

@@ -14,11 +14,22 @@ from benday.data.finding.source import DataSource
 from benday.data.labels.classes import MAYBE_MISSING
 from benday.data.tables.table import ColumnSpec, MissingColumnError, Table
 from benday.data.tables.text_columns import require_no_missing_text
-from benday.tasks.reading.chat_layouts import ANSWERS, INPUTS, MESSAGES, PROMPTS, columns_named, find_layout, is_filled
+from benday.tasks.reading.chat_layouts import (
+    ANSWERS,
+    INPUTS,
+    MESSAGES,
+    PROMPTS,
+    QUESTIONS,
+    columns_named,
+    find_layout,
+    is_filled,
+)
 from benday.tasks.reading.reader import Reader
 
 #: An answer depends on what these columns hold, so it would be wrong to learn it without them.
 UNREAD_CONTEXT = (*TOOLS_KEYS, *INPUTS, "documents", "history", "image", "images", "audio", "video")
+#: So does the answer to a bare question. A finished prompt, or one that the user has named, may have them inside.
+QUESTION_CONTEXT = ("choices", "options", "passage", "contexts")
 
 
 @dataclass
@@ -57,9 +68,11 @@ class ChatColumns:
         return False
 
 
-def _require_no_unread_context(table: Table, read: list[int]) -> None:
+def _require_no_unread_context(table: Table, layout: ChatLayout, is_prompt_named: bool) -> None:
+    is_bare_question = not is_prompt_named and table.header[layout.prompt].casefold() in QUESTIONS
+    needed = (*UNREAD_CONTEXT, *QUESTION_CONTEXT) if is_bare_question else UNREAD_CONTEXT
     for place, name in enumerate(table.header):
-        if place not in read and name.casefold() in UNREAD_CONTEXT and is_filled(table, place):
+        if place not in layout.places and name.casefold() in needed and is_filled(table, place):
             raise InputError(
                 f"{table.name} has the column {name!r}, which chat does not read beside these others. Join it to the "
                 "prompt, or rename it."
@@ -118,7 +131,7 @@ def read_chat_columns(reader: Reader, source: DataSource, with_labels: bool) -> 
     if layout.system is not None:
         _require_real_system_messages(table, layout.system)
     if with_labels:
-        _require_no_unread_context(table, layout.places)
+        _require_no_unread_context(table, layout, is_prompt_named=bool(reader.texts_named))
         columns.table, verdicts = without_rejected_rows(table, layout.places, reader.notes)
         reader.note_unread(table, [*layout.places, *verdicts])
         for place in layout.text_places:

@@ -14,7 +14,8 @@ from benday.data.tables.text_columns import looks_like_messages
 from benday.tasks.reading.reader import Reader
 
 MESSAGES = ("messages", "conversations", "conversation")
-PROMPTS = ("prompt", "instruction", "question", "query", "problem", "text")
+QUESTIONS = ("question", "query", "problem")
+PROMPTS = ("prompt", "instruction", *QUESTIONS, "text")
 ANSWERS = ("completion", "response", "answer", "output", "solution")
 #: A column that follows the prompt, as Alpaca's and Dolly's do, and the prompts that it may follow.
 INPUTS, TAKE_INPUT = ("input", "context"), ("instruction", "question", "query")
