@@ -131,5 +131,8 @@ class RaggedWriter:
         if size > MOST_BYTES_IN_MEMORY:
             mapping = self._storage.mapped()
             return RaggedRows(np.frombuffer(mapping, INT32), bounds, chosen, self._counts, mapping)
-        ids = np.frombuffer(self._storage.read(0, size), INT32).astype(np.min_scalar_type(len(self._counts)))
+        ids = np.empty(size // INT32.itemsize, np.min_scalar_type(len(self._counts)))
+        for start in range(0, len(ids), IDS_PER_WRITE):  # piece by piece, so that there is no second copy
+            piece = self._storage.read(start * INT32.itemsize, IDS_PER_WRITE * INT32.itemsize)
+            ids[start : start + IDS_PER_WRITE] = np.frombuffer(piece, INT32)
         return RaggedRows(ids, bounds, chosen, self._counts)
