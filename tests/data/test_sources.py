@@ -358,6 +358,12 @@ def test_numbers_keep_their_values_beside_texts_with_a_decimal_comma():
         np.testing.assert_allclose(next(job.batches(2, held_out=True))["x"].ravel(), [1.234, 2.5])
 
 
+def test_a_float32_is_spelled_as_it_was_typed():
+    frame = pd.DataFrame({"text": np.float32([0.1, 2.7])})
+    for data in (frame, write("a.parquet", frame), {"text": frame["text"].to_numpy()}):
+        assert bd.predict(prepared(RECORDS).model, data)["text"] == ["0.1", "2.7"]
+
+
 def test_a_dict_of_arrays_is_read_as_a_npz_file_is():
     np.savez("a.npz", **(arrays := {"x": normal(9, 5), "labels": np.arange(9) % 3}))
     assert contents(bd.prepare(perceptron(), arrays)) == contents(bd.prepare(perceptron(), "a.npz"))

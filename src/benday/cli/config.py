@@ -30,6 +30,14 @@ def _use_as_defaults(context: typer.Context, path: Path | None) -> Path | None:
     return path
 
 
+def data_in_config(context: typer.Context) -> list[str]:
+    """Return the data that the config file names. Typer's defaults do not reach a list of arguments in all versions."""
+    data = (context.default_map or {}).get("data")
+    if not data:
+        raise InputError("The argument DATA is missing. Name the data after the model: benday train MODEL DATA.")
+    return list(data() if callable(data) else data)
+
+
 def _default_for(parameter: Any, name: str, value: object) -> object:
     """Return a config file's value as the text, or the list of texts, that the command line would have."""
     if isinstance(value, str) and value.startswith(PYTHON_OBJECT):

@@ -12,7 +12,7 @@ import typer
 from benday.base.errors import InputError
 from benday.base.files import check_writable
 from benday.cli import options, terminal
-from benday.cli.config import Config
+from benday.cli.config import Config, data_in_config
 from benday.cli.groups import StepOptions
 from benday.cli.session import fit_in_terminal
 from benday.cli.terminal import say
@@ -35,12 +35,12 @@ def train(
     *,
     model: options.ModelArgument,
     data: Annotated[
-        list[str],
+        list[str] | None,
         typer.Argument(
             help="Files of CSV, JSON, Parquet, Excel or text; a pattern; a folder of splits, or of images by class; "
             "hf://datasets/OWNER/NAME; or a .npz file with an array for each input."
         ),
-    ],
+    ] = None,
     output: Annotated[
         Path | None,
         typer.Option("--output", "-o", help="Where to write the result. Default: tuned.onnx, or the folder tuned."),
@@ -60,6 +60,7 @@ def train(
     benday train hf://HuggingFaceTB/SmolLM2-135M-Instruct chats.jsonl --task chat -o tuned.gguf
     benday train resnet.onnx photos/ --task classify --memory-limit 1GiB -o tuned.onnx
     """
+    data = data or data_in_config(context)
     _require_one_validation_argument(data)
     ranks = _join_ranks(training.replicas)
     for_job, for_run = _route_options(training, step, context)

@@ -6,6 +6,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from benday.base.errors import InputError
 from benday.base.extras import import_extra
 from benday.data.tables.decoding import opened
@@ -108,6 +110,8 @@ def _converter(arrow_type: Any) -> Callable[[Any], Any]:
     types = _pyarrow().types
     if getattr(arrow_type, "extension_name", None) == "arrow.json":
         return json.loads
+    if types.is_float32(arrow_type):
+        return np.float32
     if types.is_map(arrow_type):
         return dict
     if types.is_list(arrow_type) or types.is_large_list(arrow_type) or types.is_fixed_size_list(arrow_type):

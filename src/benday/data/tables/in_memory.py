@@ -70,7 +70,8 @@ def _values_of(column: Any) -> Any:
     """Return a column's values, with None for those that pandas takes for missing."""
     if not hasattr(column, "isna"):
         return column
-    return [None if is_missing else value for value, is_missing in zip(column, column.isna(), strict=True)]
+    values = column.to_numpy() if column.dtype == "float32" else column  # which iterating would widen
+    return [None if is_missing else value for value, is_missing in zip(values, column.isna(), strict=True)]
 
 
 def _records_of_pandas(name: str, frame: Any) -> Iterator[dict[Any, Any]]:

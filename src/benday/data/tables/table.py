@@ -141,6 +141,8 @@ def _plain_value(value: Any) -> Any:
         return str(value)
     if isinstance(value, Decimal):
         return int(value) if value.is_finite() and value == int(value) else float(value)
+    if isinstance(value, np.float32):
+        return float(str(value))  # 0.1, and not 0.10000000149011612
     if isinstance(value, bytes):
         return str(FileCell(value))
     if isinstance(value, set | frozenset):
