@@ -148,6 +148,8 @@ def test_the_command_shows_and_clears_it(folder):
         "folder": str(folder),
         "bytes": current_cache().size(),
         "limit_bytes": 2**30,
+        "data_bytes": 0,
+        "data_limit_bytes": 20 * 2**30,
     }
     assert command("cache", "--clear").stdout == f"{folder}: 0 B of at most 1.0 GiB\n"
     assert list(folder.iterdir()) == []
