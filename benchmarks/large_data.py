@@ -4,6 +4,7 @@ import argparse
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -70,12 +71,13 @@ def measure(data, folder, steps):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", type=int, default=1_000_000)
+    parser.add_argument("--rows", type=int, nargs="+", default=[1000, 1_000_000])
     parser.add_argument("--steps", type=int, default=5)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
-        for count in (1000, arguments.rows):
+        for count in arguments.rows:
+            shutil.rmtree(folder / "cache", ignore_errors=True)
             write_chats(data := folder / f"{count}.jsonl", count)
             for run in ("first", "second"):
                 print(f"{count:,} rows in {data.stat().st_size / MIB:.0f} MiB, {run} run: ", end="", flush=True)

@@ -151,7 +151,10 @@ def test_the_command_shows_and_clears_it(folder):
         "data_bytes": 0,
         "data_limit_bytes": 20 * 2**30,
     }
-    assert command("cache", "--clear").stdout == f"{folder}: 0 B of at most 1.0 GiB\n"
+    assert command("cache", "--clear").stdout.splitlines() == [
+        f"{folder}: 0 B of at most 1.0 GiB",
+        "Tokenized data takes 0 B more, of at most 20.0 GiB.",
+    ]
     assert list(folder.iterdir()) == []
 
 

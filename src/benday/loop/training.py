@@ -1,5 +1,6 @@
 """The training loop. It knows steps and validation, and leaves all else to its callbacks."""
 
+import gc
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -9,6 +10,7 @@ import numpy as np
 
 from benday.base.errors import InputError, NonFiniteError
 from benday.base.options import option
+from benday.base.platforms import return_freed_memory
 from benday.base.progress import activity
 from benday.base.sizes import ceil_divide
 from benday.data.collation.batching import naming_rows
@@ -19,6 +21,9 @@ from benday.loop.run import Run
 from benday.tasks.metrics.standard import Metrics
 from benday.tasks.validation.scoring import corrected, validate
 from benday.training.losses.built_in import ClassLoss
+
+#: Shuffling and balancing this many rows leaves megabytes of freed memory behind.
+MANY_ROWS = 100_000
 
 
 def train(run: Run, callbacks: Sequence[Callback]) -> None:
@@ -84,6 +89,9 @@ def _remaining_batches(run: Run) -> Iterator[tuple[Array, Array, dict[str, Array
         epoch, done = divmod(run.position, run.steps_per_epoch)
         batches = training.batches(batching.size, np.random.default_rng([run.seed, epoch]), whole=batching.drops)
         batches = batches[done : done + run.total_steps - run.position]
+        if len(training) >= MANY_ROWS:
+            gc.collect()
+            return_freed_memory()
         own, to_read = itertools.tee(run.ranks.shard(batching.filled(rows, training)) for rows in batches)
         arrays = training.in_epoch(run.seed, epoch).stream(to_read)
         for rows, own_rows in zip(batches, own, strict=True):

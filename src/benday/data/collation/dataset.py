@@ -12,7 +12,7 @@ from benday.base.errors import InputError
 from benday.data.collation.batch_rows import BatchRows
 from benday.data.collation.ragged import RaggedRows
 from benday.ir.arrays import digested_parts
-from benday.ir.types import INT32, Array
+from benday.ir.types import INT32, INT64, Array
 
 #: Holding out one of fewer groups of like rows than this would keep too much of the data from the model.
 FEWEST_GROUPS = 10
@@ -72,6 +72,7 @@ class Dataset:
     def batches(self, size: int, shuffle: np.random.Generator | None = None, whole: bool = False) -> BatchRows:
         """Return the row numbers of each batch. The last is short, or left out if batches must be `whole`."""
         order = np.arange(len(self)) if shuffle is None else shuffle.permutation(len(self))
+        order = order.astype(INT32 if len(self) < 2**31 else INT64)
         return BatchRows.cut(order[: len(order) // size * size] if whole else order, size)
 
     def subset(self, rows: Array, name: str) -> "Dataset":
