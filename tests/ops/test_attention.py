@@ -27,15 +27,17 @@ def by_numpy(form, arrays):
     scores = np.tanh(scores / form.cap) * form.cap if form.cap else scores
     filled = arrays.get("fill", 0) + (scores if form.adds_fill else 0)
     scores = np.where(arrays.get("mask", True), scores + arrays.get("bias", 0) + arrays.get("offset", 0), filled)
-    ahead, (least, most) = np.arange(keys.shape[2]) - np.arange(queries.shape[2])[:, None], form.band or (-999, 999)
-    is_seen = (least <= ahead) & (ahead <= most) & (arrays.get("query_segments") == arrays.get("key_segments"))
+    ahead = arrays.get("key_positions", np.arange(keys.shape[2]))
+    ahead = ahead - arrays.get("query_positions", np.arange(queries.shape[2])[:, None])
+    (least, most), own, first = form.band or (-999, 999), arrays.get("query_segments", 0), arrays.get("key_segments", 0)
+    is_seen = (least <= ahead) & (ahead <= most) & (first <= own) & (own <= arrays.get("last_segments", first))
     powers = np.exp(scores) * is_seen
     weights = powers / np.maximum(powers.sum(3, keepdims=True), 1e-300) * arrays.get("keep", 1)
     if form.dropout:
-        is_kept = evaluate(
-            [keep_mask((g := Graph()).constant(arrays["key"].item(), UINT64), g.constant(form.dropout), weights.shape)],
-            {},
-        )[0]
+        rows = arrays.get("dropout_rows", np.arange(weights[..., 0].size).reshape(*weights.shape[:3], 1))[..., 0]
+        graph, shape = Graph(), (int(rows.max()) + 1, weights.shape[3])
+        of_all = keep_mask(graph.constant(arrays["key"].item(), UINT64), graph.constant(form.dropout), shape)
+        is_kept = evaluate([of_all], {})[0][rows]
         weights = weights * is_kept / (1 - form.dropout)
     return weights @ values
 

@@ -15,8 +15,21 @@ FORMS = {
     "causal": (Form(0.3, band=(-999, 2)), ()),
     "windowed, with empty rows": (Form(0.3, band=(-40, -2), zero_for_nan=True), ("bias",)),
     "in segments": (Form(0.3, zero_for_nan=True), ("query_segments", "key_segments")),
+    "with shared prefixes and a window": (
+        Form(0.3, band=(-150, 0), zero_for_nan=True),
+        ("offset", "query_segments", "key_segments", "last_segments", "query_positions", "key_positions"),
+    ),
+    "picked from more queries": (Form(0.3, band=(-999, 0), dropout=0.25), ("query_positions", "key", "dropout_rows")),
     "with dropout": (Form(0.3, dropout=0.25), ("keep", "key")),
 }
+
+
+def prefix_tree(tokens):
+    """Return each token's first and last row and its position, where four rows share a prefix and each pair another."""
+    nodes = np.array([(0, 3, 0), (0, 1, 1), (0, 0, 2), (1, 1, 2), (2, 3, 1), (2, 2, 2), (3, 3, 2)], np.int32)
+    length = -(-tokens // len(nodes))
+    first, last, level = nodes.repeat(length, 0)[:tokens].T
+    return first, last, level * length + np.arange(tokens, dtype=np.int32) % length
 
 
 def arrays_for(sizes, roles, dtype=np.float64):
@@ -36,6 +49,14 @@ def arrays_for(sizes, roles, dtype=np.float64):
         "key_segments": np.sort(random.integers(3, size=(batch, 1, 1, keys), dtype=np.int32), 3),
         "key": np.full((1, 1, 1, 1), 2**40 + 7, np.uint64),
     }
+    picked = np.sort(random.integers(keys, size=(batch, 1, queries, 1), dtype=np.int32), 2)
+    arrays["query_positions"] = picked
+    arrays["dropout_rows"] = np.arange(batch * heads, dtype=np.int32).reshape(batch, heads, 1, 1) * keys + picked
+    if "last_segments" in roles:
+        first, last, positions = prefix_tree(keys)
+        arrays |= {"query_segments": first[picked], "query_positions": positions[picked]}
+        for role, array in (("key_segments", first), ("last_segments", last), ("key_positions", positions)):
+            arrays[role] = array.reshape(1, 1, 1, keys)
     return {role: arrays[role] for role in ("queries", "keys", "values", *roles)}
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from benday.ir.graph import Op, Tensor
 from benday.ir.types import widened
 from benday.ops.compose import where
-from benday.ops.layers.attention import OPTIONAL, Form, attend, operands_of, scores_shape
+from benday.ops.layers.attention import OPTIONAL, POSITIONS, Form, attend, operands_of, scores_shape
 from benday.patterns.diagonals import DiagonalSplit
 from benday.patterns.matching import made_by
 from benday.patterns.rule import Replacement, Stage
@@ -37,6 +37,8 @@ class CompressMasks(Replacement):
         has_matrix = any(tensor.shape[-2:] == (rows, columns) for tensor in given.values())
         is_compressed = form.adds_fill or ("mask" in given and made_by(given["mask"], "Diagonals"))
         if not has_matrix or is_compressed or min(rows, columns) == 1 or op.scope.phase != "forward":
+            return None
+        if any(role in operands for role in POSITIONS):  # its band is not one of diagonals
             return None
         split = DiagonalSplit(op.graph, list(given.values()), rows, columns)
         least, most = form.band or (1 - rows, columns - 1)

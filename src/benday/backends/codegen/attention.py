@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from benday.ir.access import Access, collapse
 from benday.ir.graph import Op
-from benday.ops.layers.attention import OPTIONAL, operands_of
+from benday.ops.layers.attention import OPTIONAL, POSITION_LIMIT, POSITIONS, operands_of
 
 #: In the order of the enumeration in cpu/native/head.h.
 ROLES = (
@@ -26,6 +26,15 @@ def roles_of(op: Op) -> list[str]:
     """Return the role of each operand of an attention op's node: first its reads, and then its writes."""
     wanted = op.attributes.get("wanted")
     return [*operands_of(op), *((f"by {role}" for role in wanted) if wanted else ["result"])]
+
+
+def band_of(op: Op) -> tuple[int, int]:
+    """Return the op's band, or one that hides nothing. A position plus either edge fits into 32 bits."""
+    form, (queries, keys) = op.attributes["form"], (operand.shape[-2] for operand in op.inputs[:2])
+    has_positions = any(role in form.operands for role in POSITIONS)
+    lowest, highest = (-POSITION_LIMIT, POSITION_LIMIT) if has_positions else (-queries, keys)
+    least, most = (min(max(edge, lowest), highest) for edge in form.band or (lowest, highest))
+    return least, most
 
 
 def leading_axes(accesses: Mapping[str, Access], parts: int) -> tuple[list[int], list[list[int]]]:

@@ -5,7 +5,7 @@ from itertools import accumulate
 
 import numpy as np
 
-from benday.backends.codegen.attention import ROLES, leading_axes, roles_of
+from benday.backends.codegen.attention import ROLES, band_of, leading_axes, roles_of
 from benday.backends.codegen.c_source import stored_type
 from benday.backends.codegen.rounding import product_type
 from benday.backends.codegen.writer import ALIGNMENT
@@ -13,7 +13,7 @@ from benday.backends.commands import Launch
 from benday.backends.cpu.product import LOW_PRECISION_FORMATS, TILE_COLUMNS, TILE_ROWS
 from benday.base.sizes import ceil_divide, even_block, round_up
 from benday.ir.types import BOOL, FLOAT64, INT32, INT64, DType, widened
-from benday.ops.layers.attention import OPTIONAL
+from benday.ops.layers.attention import OPTIONAL, POSITIONS
 from benday.planning.schedule import Entry
 
 FORMATS = LOW_PRECISION_FORMATS | {BOOL: 3, INT32: 4}
@@ -38,10 +38,13 @@ def attention_launch(entry: Entry, threads: int, low_precision: DType | None) ->
     dtype, stride = widened(op.inputs[0].dtype), _spaced(keys)
     fill_bytes = round_up(stride * dtype.itemsize, ALIGNMENT) if "fill" in accesses else 0
     sizes = _scratch(strip, keys, stride, depth, width, bool(wanted), dtype)
-    offsets = list(accumulate([*sizes, fill_bytes], initial=0))
+    has_places = not accesses.keys().isdisjoint(("key_segments", *POSITIONS))
+    span_bytes = round_up(ceil_divide(keys, TILE_COLUMNS) * 2 * INT64.itemsize, ALIGNMENT)
+    place_bytes = round_up(stride * INT32.itemsize, ALIGNMENT) if has_places else 0
+    offsets = list(accumulate([*sizes, span_bytes, *[place_bytes] * 4, fill_bytes], initial=0))
     extents, strides = leading_axes(accesses, parts)
-    arguments = [queries, keys, depth, width, strip, KEY_BLOCK, stride, parts, *(form.band or (-queries, keys))]
-    masks = (accesses[role] for role in OPTIONAL if role in accesses and role not in ("keep", "key"))
+    arguments = [queries, keys, depth, width, strip, KEY_BLOCK, stride, parts, *band_of(op)]
+    masks = (accesses[role] for role in OPTIONAL if role in accesses and role not in ("keep", "key", "dropout_rows"))
     masks_vary = bool(form.band) or any(len(leading) in mask.moving_axes for mask in masks)
     arguments += [
         form.zero_for_nan,
@@ -72,7 +75,7 @@ def _spaced(columns: int) -> int:
 
 
 def _scratch(strip: int, keys: int, stride: int, depth: int, width: int, is_gradient: bool, dtype: DType) -> list[int]:
-    """Return the bytes of each scratch array in the C code's enumeration, except the last."""
+    """Return the bytes of the scratch arrays in the first two lines of the C code's enumeration."""
     padded_keys, padded_depth, padded_width = (round_up(size, TILE_COLUMNS) for size in (keys, depth, width))
     longest, widest = max(depth, width, KEY_BLOCK + TILE_ROWS), max(padded_depth, padded_width)
     sizes = [

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 
-from benday.backends.codegen.attention import ROLES, leading_axes, roles_of
+from benday.backends.codegen.attention import ROLES, band_of, leading_axes, roles_of
 from benday.backends.codegen.c_source import stored_type
 from benday.backends.codegen.syntax import ZERO, Address, Apply, Do, Expression, Statement
 from benday.backends.codegen.writer import Loop
@@ -74,7 +74,7 @@ class AttentionGrid:
     def _form(self, writer: GridWriter, parts: int, number: Expression) -> list[Expression]:
         """Return the members of `struct form`."""
         form = self.op.attributes["form"]
-        band = (min(max(edge, -self.queries), self.keys) for edge in form.band or (-self.queries, self.keys))
+        band = band_of(self.op)
         sizes = map(
             writer.argument, (self.queries, self.keys, self.depth, self.width, *band, int(form.zero_for_nan), parts)
         )

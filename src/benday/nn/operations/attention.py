@@ -1,13 +1,13 @@
 """Attention as one operation, whose causal band, window and segments take no memory for each pair of tokens."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from benday.ir.graph import Tensor as IrTensor
-from benday.ir.types import require
+from benday.ir.types import INT64, require
 from benday.nn.operations.elementwise import dropout_to_onnx
 from benday.nn.operations.operation import IrContext, OnnxValue, OnnxWriter, Operation, TensorType
 from benday.nn.operations.sizes import broadcast_shapes, is_same, may_be_same
@@ -21,7 +21,9 @@ class Attention(Operation):
 
     Keys and values may have fewer heads, each of which serves a group of the queries' heads. `operands` names the
     further inputs, which broadcast against the scores: a "bias" and an "offset" that are added to them, a boolean
-    "mask" of the visible keys, and int32 "query_segments" and "key_segments" that must be equal.
+    "mask" of the visible keys, and int32 "query_segments" and "key_segments" that must be equal. With
+    "last_segments", a key belongs to all segments from its own to that one. `before` and `after` count the int32
+    "query_positions" and "key_positions" if both are given, neither of which may exceed its token's index.
     """
 
     scale: float
@@ -82,8 +84,11 @@ class Attention(Operation):
 
         masks = [operands["mask"].name] if "mask" in operands else []
         if self.before is not None or self.after is not None:
-            masks.append(self._band_to_onnx(onnx, queries, keys))
-        if "query_segments" in operands:
+            masks.append(self._band_to_onnx(onnx, queries, keys, operands))
+        if "last_segments" in operands:
+            masks.append(onnx.node("GreaterOrEqual", operands["query_segments"], operands["key_segments"]))
+            masks.append(onnx.node("LessOrEqual", operands["query_segments"], operands["last_segments"]))
+        elif "query_segments" in operands:
             masks.append(onnx.node("Equal", operands["query_segments"], operands["key_segments"]))
         for is_visible in masks:
             scores = onnx.node("Where", is_visible, scores, np.array(-math.inf, queries.dtype))
@@ -93,9 +98,15 @@ class Attention(Operation):
             weights = onnx.node("Where", onnx.node("IsNaN", weights), np.zeros((), queries.dtype), weights)
         return onnx.node("MatMul", dropout_to_onnx(onnx, weights, self.dropout), _for_each_head(onnx, values, queries))
 
-    def _band_to_onnx(self, onnx: OnnxWriter, queries: OnnxValue, keys: OnnxValue) -> str:
-        rows, columns = (onnx.node("Range", *map(onnx.scalar, (0, x.shape[-2], 1))) for x in (queries, keys))
-        offsets = onnx.node("Sub", columns, onnx.node("Unsqueeze", rows, onnx.sizes(1)))
+    def _band_to_onnx(
+        self, onnx: OnnxWriter, queries: OnnxValue, keys: OnnxValue, operands: Mapping[str, OnnxValue]
+    ) -> str:
+        if "query_positions" in operands:
+            offsets = onnx.node("Sub", operands["key_positions"], operands["query_positions"])
+            offsets = onnx.node("Cast", offsets, to=INT64)
+        else:
+            rows, columns = (onnx.node("Range", *map(onnx.scalar, (0, x.shape[-2], 1))) for x in (queries, keys))
+            offsets = onnx.node("Sub", columns, onnx.node("Unsqueeze", rows, onnx.sizes(1)))
         limits = []
         if self.before is not None:
             limits.append(onnx.node("GreaterOrEqual", offsets, onnx.scalar(-self.before)))

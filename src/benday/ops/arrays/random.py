@@ -40,13 +40,23 @@ def derive_key(key: Tensor, stream: Tensor) -> Tensor:
 
 def uniform(key: Tensor, shape: Shape) -> Tensor:
     """Return uniform random float32 multiples of 2^-24, from zero up to but not including one."""
-    bits = iota(key.graph, shape, dtype=UINT32).apply("RandomBits", *_halves(key))
+    return _uniform_at(key, iota(key.graph, shape, dtype=UINT32))
+
+
+def _uniform_at(key: Tensor, counters: Tensor) -> Tensor:
+    bits = counters.apply("RandomBits", *_halves(key))
     # Beside 16-bit stores, gcc would leave a loop with a division unvectorized.
     return cast(cast(bits.apply("ShiftRight", 8), INT32), FLOAT32) * 2.0**-24
 
 
 def keep_mask(key: Tensor, ratio: Tensor, shape: Shape) -> Tensor:
     return uniform(key, shape).apply("GreaterOrEqual", cast(ratio, FLOAT32))
+
+
+def dropout_at(x: Tensor, ratio: Tensor, key: Tensor, counters: Tensor) -> Tensor:
+    """Apply dropout to elements that were picked from a larger tensor, in which `counters` are their flat indices."""
+    wide, kept = widen(x), _uniform_at(key, cast(counters, UINT32)).apply("GreaterOrEqual", cast(ratio, FLOAT32))
+    return cast(where(kept, wide * (1 / (1 - cast(ratio, wide.dtype))), 0), x.dtype)
 
 
 @register
@@ -63,5 +73,4 @@ class Dropout(Definition):
 
     def decompose(self, op: Op) -> Sequence[Tensor]:
         x, ratio, key = op.inputs
-        wide, kept = widen(x), keep_mask(key, ratio, x.shape)
-        return [cast(where(kept, wide * (1 / (1 - cast(ratio, wide.dtype))), 0), x.dtype)]
+        return [dropout_at(x, ratio, key, iota(op.graph, x.shape, dtype=UINT32))]

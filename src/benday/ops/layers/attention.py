@@ -4,7 +4,7 @@ Each weight of the result is worked out in these steps, of which an op has any t
 
     score = scale * (query . key), then cap * tanh(score / cap)
     score = where(mask, score + bias + offset, fill), with score + fill for the last if it `adds_fill`
-    score = -inf outside the `band`, and between different segments
+    score = -inf outside the `band`, and where the query's segment is not among the key's
     weight = softmax(score), with zero for NaN if `zero_for_nan`
     weight = dropout(where(keep, weight, 0))
 """
@@ -20,14 +20,22 @@ from benday.ir.access import Access
 from benday.ir.definition import Attributes, Backward, Gradients, register
 from benday.ir.graph import Op, Tensor
 from benday.ir.nodes import FusedKernel, Node
-from benday.ir.types import Shape, Type, broadcast_shapes, require, widened
+from benday.ir.types import INT64, Shape, Type, broadcast_shapes, require, widened
+from benday.ops.arrays.random import dropout_at
 from benday.ops.base import Primitive, common_dtype
 from benday.ops.compose import cast, iota, move_axis, pad, reshape, sum_to, total, unsqueeze, where, widen
 
 #: The operands that may follow the queries, keys and values. Each broadcasts against the scores, and has their rank.
-#: The segments are int32, with a row for each query and a column for each key. The key is the dropout's.
 #: The offset is a second bias, since the sum of one for each head and one for each row is as large as the scores.
-OPTIONAL = ("bias", "offset", "mask", "fill", "query_segments", "key_segments", "keep", "key")
+#: Segments and positions are int32, with a row for each query or a column for each key. A key of a shared prefix
+#: belongs to all segments from its `key_segments` to its `last_segments`. Positions replace indices in the band.
+#: The key is the dropout's. If the queries were picked from more, the int32 `dropout_rows` has the flat number that
+#: each one's row had in the scores of all, and it draws the same mask as there.
+POSITIONS = ("query_positions", "key_positions")
+SEGMENTS = ("query_segments", "key_segments", "last_segments")
+OPTIONAL = ("bias", "offset", "mask", "fill", *SEGMENTS, *POSITIONS, "keep", "key", "dropout_rows")
+#: Positions lie from zero up to this.
+POSITION_LIMIT = 2**30
 #: With fewer heads than this in a batch, each is differentiated in several parts, of at least so many queries.
 FEWEST_UNITS, QUERIES_PER_PART = 8, 128
 
@@ -87,13 +95,18 @@ class _Plain:
             fill = widen(given["fill"])
             scores = where(given["mask"], scores, self.capped + fill if self.form.adds_fill else fill)
         if self.form.band:
-            relative, (least, most) = (
-                iota(op.graph, scores.shape, -1) - iota(op.graph, scores.shape, -2),
-                self.form.band,
+            query_positions, key_positions = (
+                cast(given[role], INT64) if role in given else iota(op.graph, scores.shape, axis)
+                for role, axis in zip(POSITIONS, (-2, -1), strict=True)
             )
+            relative, (least, most) = key_positions - query_positions, self.form.band
             is_inside = relative.apply("GreaterOrEqual", least).apply("And", relative.apply("LessOrEqual", most))
             scores = where(is_inside, scores, -math.inf)
-        if "query_segments" in given:
+        if "last_segments" in given:
+            own, first, last = (given[role] for role in SEGMENTS)
+            is_among = own.apply("GreaterOrEqual", first).apply("And", own.apply("LessOrEqual", last))
+            scores = where(is_among, scores, -math.inf)
+        elif "query_segments" in given:
             is_same = given["query_segments"].apply("Equal", given["key_segments"])
             scores = where(is_same, scores, -math.inf)
         weights = scores.apply("Softmax", axis=scores.rank - 1)
@@ -102,7 +115,13 @@ class _Plain:
     def with_dropout(self, x: Tensor) -> Tensor:
         """Apply the steps after the softmax, the keep mask and dropout, which are their own gradient."""
         x = where(self.given["keep"], x, 0) if "keep" in self.given else x
-        return x.apply("Dropout", self.form.dropout, reshape(self.given["key"], ())) if self.form.dropout else x
+        if not self.form.dropout:
+            return x
+        key = reshape(self.given["key"], ())
+        if "dropout_rows" not in self.given:
+            return x.apply("Dropout", self.form.dropout, key)
+        counters = cast(self.given["dropout_rows"], INT64) * x.shape[-1] + iota(x.graph, x.shape, -1)
+        return dropout_at(x, x.like(self.form.dropout), key, counters)
 
 
 def _rows_last(queries: Access) -> list[int]:

@@ -67,9 +67,9 @@ ROUTINE void pack_blocks(const struct head *head, int role, i64 width, int is_ac
 ROUTINE void multiply_across(const struct head *head, struct strip s, int role, i64 depth, const TYPE *packed,
                              TYPE *scores) {
     const struct matrix left = from_row(head->of[role], s.row);
-    for (i64 first = s.first; first < s.end; first += head->op->key_block)
+    EACH_SPAN(s) for (i64 first = span->first; first < span->end; first += head->op->key_block)
         multiply(left.start, LAYOUT(left, s.rows, depth), 0, s.rows, 0, depth, head->arrays[PACKED_LEFT],
-                 at_column(packed, first, depth), depth, scores + first, least(head->op->key_block, s.end - first),
+                 at_column(packed, first, depth), depth, scores + first, least(head->op->key_block, span->end - first),
                  head->op->stride, 0);
 }
 
@@ -78,10 +78,10 @@ ROUTINE void multiply_along(const struct head *head, struct strip s, TYPE *weigh
                             int role) {
     const struct matrix left = tile_of(weights, head->op->stride);
     const i64 block = head->op->key_block, padded = rounded_up(width, KEY_MULTIPLE);
-    for (i64 first = s.first, end; first < s.end; first = end) {
+    EACH_SPAN(s) for (i64 first = span->first, end; first < span->end; first = end) {
         const i64 start = first / block * block, count = least(block, head->op->keys - start);
         const TYPE *right = at_depth(packed + start * padded, first - start);
-        end = least(start + block, s.end);
+        end = least(start + block, span->end);
         multiply(weights, LAYOUT(left, s.rows, s.end), 0, s.rows, first, end - first, head->arrays[PACKED_LEFT], right,
                  count, head->arrays[PRODUCTS], width, padded, first > s.first);
     }
@@ -94,9 +94,9 @@ ROUTINE void add_by_key(const struct head *head, struct strip s, TYPE *weights, 
     const struct matrix left = transposed(tile_of(weights, head->op->stride));
     const i64 block = head->op->strip, padded = rounded_up(width, KEY_MULTIPLE);
     pack(right.start, LAYOUT(right, width, s.rows), width, 0, s.rows, head->arrays[PACKED_STRIP]);
-    for (i64 first = s.first; first < s.end; first += block) {
+    EACH_SPAN(s) for (i64 first = span->first; first < span->end; first += block) {
         /* The core fills whole register tiles, so the rows just past the last are put back afterwards. */
-        const i64 count = least(block, s.end - first), spilled = (rounded_up(count, TILE_ROWS) - count) * padded;
+        const i64 count = least(block, span->end - first), spilled = (rounded_up(count, TILE_ROWS) - count) * padded;
         TYPE *past = sums + (first + count) * padded;
         __builtin_memcpy(head->arrays[PRODUCTS], past, spilled * sizeof(TYPE));
         multiply(weights, LAYOUT(left, s.end, s.rows), first, count, 0, s.rows, head->arrays[PACKED_LEFT],
@@ -105,35 +105,69 @@ ROUTINE void add_by_key(const struct head *head, struct strip s, TYPE *weights, 
     }
 }
 
-INLINE i32 segment_of(const struct matrix *m, i64 row, i64 column) {
-    return ((const i32 *)m->start)[row * m->row_stride + column * m->column_stride];
+/* Returns an element of an integer operand, or `otherwise` if the op has no such operand. */
+INLINE i32 integer_at(const struct matrix *m, i64 row, i64 column, i64 otherwise) {
+    return m->start ? ((const i32 *)m->start)[row * m->row_stride + column * m->column_stride] : (i32)otherwise;
 }
+
+/* Whether segments or positions decide which keys a query sees. If not, the band alone does, by their indices. */
+INLINE int has_places(const struct head *head) {
+    return head->of[KEY_SEGMENTS].start || head->of[QUERY_POSITIONS].start || head->of[KEY_POSITIONS].start;
+}
+
+/* Lays out each key's segments and position in rows. No segment sees the lanes past the last key. */
+ROUTINE void load_key_places(const struct head *head) {
+    i32 *firsts = head->arrays[FIRST_SEGMENT_ROW], *lasts = head->arrays[LAST_SEGMENT_ROW];
+    i32 *positions = head->arrays[POSITION_ROW];
+    for (i64 j = 0; j < rounded_up(head->op->keys, LANES); j++) {
+        const int is_key = j < head->op->keys;
+        firsts[j] = is_key ? integer_at(head->of + KEY_SEGMENTS, 0, j, 0) : 1;
+        lasts[j] = is_key ? integer_at(head->of + LAST_SEGMENTS, 0, j, firsts[j]) : 0;
+        positions[j] = is_key ? integer_at(head->of + KEY_POSITIONS, 0, j, j) : 0;
+    }
+}
+
+/* What some queries of one segment see: the keys of that segment, from one position to another. */
+struct sight { const i32 *firsts, *lasts, *positions; i32 segment, earliest, latest; };
+
+INLINE struct sight sight_of(const struct head *head, i64 query) {
+    const i64 position = integer_at(head->of + QUERY_POSITIONS, query, 0, query);
+    return (struct sight){head->arrays[FIRST_SEGMENT_ROW], head->arrays[LAST_SEGMENT_ROW], head->arrays[POSITION_ROW],
+                          integer_at(head->of + QUERY_SEGMENTS, query, 0, 0),
+                          (i32)most(position + head->op->least_ahead, INT32_MIN),
+                          (i32)least(position + head->op->most_ahead, INT32_MAX)};
+}
+
+/* Segments are compared as integers, since large ones may round to the same float. */
+#define SEES(sight, key)                                                              \
+    (((sight).firsts[key] <= (sight).segment) & ((sight).segment <= (sight).lasts[key]) & \
+     ((sight).earliest <= (sight).positions[key]) & ((sight).positions[key] <= (sight).latest))
 
 /* Turns `row`, of products or of zeros, into scores. Returns the mask if its zeros show where a fill stands instead. */
 ROUTINE const TYPE *apply_masks(const struct head *head, struct strip s, i64 query, TYPE scale, TYPE *row) {
     const struct matrix *of = head->of;
     TYPE *spare = head->arrays[SPARE_ROW], *fills = head->arrays[FILL_ROW], *mask = 0;
     if (of[BIAS].start) load(of + BIAS, query, s, spare);
-    else fill(spare, s.first, s.end, 0);
     if (of[MASK].start) {
         mask = load(of + MASK, query, s, head->arrays[MASK_ROW]);
         load(of + FILL, query, s, fills);
         if (head->op->adds_fill) EACH_KEY(s) fills[KEY] += row[KEY] * scale;
     }
-    EACH_KEY(s) row[KEY] = row[KEY] * scale + spare[KEY];
+    if (of[BIAS].start) EACH_KEY(s) row[KEY] = row[KEY] * scale + spare[KEY];
+    else EACH_KEY(s) row[KEY] *= scale;
     if (of[OFFSET].start) {
         load(of + OFFSET, query, s, spare);
         EACH_KEY(s) row[KEY] += spare[KEY];
     }
     if (mask) EACH_KEY(s) row[KEY] = NAMED(select)(mask[KEY] != 0, row[KEY], fills[KEY]);
-    if (of[KEY_SEGMENTS].start) { /* compared as integers, since large ones may round to the same float */
-        const i32 own = segment_of(of + QUERY_SEGMENTS, query, 0), *segments = (const i32 *)of[KEY_SEGMENTS].start;
-        const i64 step = of[KEY_SEGMENTS].column_stride;
-        _Pragma("omp simd") for (i64 j = s.first; j < s.end; j++)
-            row[j] = NAMED(select)(segments[j * step] == own, row[j], -INFINITE);
+    if (has_places(head)) {
+        const struct sight sight = sight_of(head, query);
+        EACH_KEY(s) row[KEY] = NAMED(select)(SEES(sight, KEY), row[KEY], -INFINITE);
+        fill(row, s.end, rounded_up(s.end, LANES), -INFINITE);
+    } else {
+        for (i64 j = s.first; j < least(query + head->op->least_ahead, s.end); j++) row[j] = -INFINITE;
+        fill(row, most(s.first, least(s.end, query + head->op->most_ahead + 1)), rounded_up(s.end, LANES), -INFINITE);
     }
-    for (i64 j = s.first; j < least(query + head->op->least_ahead, s.end); j++) row[j] = -INFINITE;
-    fill(row, most(s.first, least(s.end, query + head->op->most_ahead + 1)), rounded_up(s.end, LANES), -INFINITE);
     return head->op->adds_fill ? 0 : mask;
 }
 
@@ -148,30 +182,38 @@ ROUTINE TYPE highest_of(struct strip s, const TYPE *row) {
     return lanes[0];
 }
 
-/* Leaves out the leading and trailing keys whose segments lie outside those of the strip's queries. */
-ROUTINE struct strip within_segments(const struct head *head, struct strip s) {
-    const struct matrix *queries = head->of + QUERY_SEGMENTS, *keys = head->of + KEY_SEGMENTS;
-    i64 low = INT32_MAX, high = INT32_MIN;
-    for (i64 row = s.row; row < s.row + s.rows; row++)
-        low = least(low, segment_of(queries, row, 0)), high = most(high, segment_of(queries, row, 0));
-#define IS_OUTSIDE(key) (segment_of(keys, 0, key) < low || segment_of(keys, 0, key) > high)
-    while (s.end - 1 > s.first && IS_OUTSIDE(s.end - 1)) s.end--;
-    while (s.first < s.end - 1 && IS_OUTSIDE(s.first)) s.first++;
-    s.first -= s.first % KEY_MULTIPLE;
-    return s;
+/* Gives the strip one span, which begins at or a little before `first`. */
+INLINE struct strip spanning(const struct head *head, struct strip s, i64 first, i64 end) {
+    struct span *only = head->arrays[SPANS];
+    *only = (struct span){first - first % KEY_MULTIPLE, end};
+    return (struct strip){s.row, s.rows, only->first, only->end, 1, only};
 }
 
-/* A fully masked row has no key below another, so it keeps them all. */
-ROUTINE struct strip strip_at(const struct head *head, i64 row) {
-    const struct attention *op = head->op;
-    struct strip all = {row, least(op->strip, op->queries - row), 0, 0}, found = all;
+/* Marks in SEEN_ROW the keys that the segments and positions let any query see, and leaves out those at both ends. */
+ROUTINE struct strip within_sight(const struct head *head, struct strip s) {
+    i32 *is_seen = head->arrays[SEEN_ROW];
+    EACH_KEY(s) is_seen[KEY] = 0;
+    for (i64 query = s.row; query < s.row + s.rows;) {
+        struct sight sight = sight_of(head, query);
+        while (++query < s.row + s.rows) {
+            const struct sight next = sight_of(head, query);
+            if (next.segment != sight.segment) break;
+            sight.earliest = (i32)least(sight.earliest, next.earliest), sight.latest = (i32)most(sight.latest, next.latest);
+        }
+        EACH_KEY(s) is_seen[KEY] |= SEES(sight, KEY);
+    }
+    while (s.end - 1 > s.first && !is_seen[s.end - 1]) s.end--;
+    while (s.first < s.end - 1 && !is_seen[s.first]) s.first++;
+    return spanning(head, s, s.first, s.end);
+}
+
+/* Leaves out the leading and trailing keys to which the masks leave no weight. A fully masked row has no key below
+ * another, so it keeps them all. */
+ROUTINE struct strip within_masks(const struct head *head, struct strip all) {
     TYPE *offsets = head->arrays[FACTOR_ROW];
-    all.first = least(most(row + op->least_ahead, 0), op->keys - 1) / KEY_MULTIPLE * KEY_MULTIPLE;
-    all.end = most(least(row + all.rows + op->most_ahead, op->keys), all.first + 1);
-    if (head->of[KEY_SEGMENTS].start) all = within_segments(head, all);
-    found.first = all.end;
-    for (i64 turn = 0; turn < (op->masks_vary ? all.rows : 1); turn++) {
-        const i64 query = row + (turn ? turn : all.rows) - 1; /* the last and the first usually settle it */
+    struct span found = {all.end, 0};
+    for (i64 turn = 0; turn < (head->op->masks_vary ? all.rows : 1); turn++) {
+        const i64 query = all.row + (turn ? turn : all.rows) - 1; /* the last and the first usually settle it */
         if (found.first < all.first + KEY_MULTIPLE && found.end == all.end) break;
         fill(offsets, all.first, all.end, 0);
         apply_masks(head, all, query, 0, offsets);
@@ -179,10 +221,40 @@ ROUTINE struct strip strip_at(const struct head *head, i64 row) {
         i64 start = all.first, end = all.end;
         while (start < found.first && offsets[start] < lowest) start++;
         while (end > found.end && offsets[end - 1] < lowest) end--;
-        found.first = start, found.end = end;
+        found = (struct span){start, end};
     }
-    found.first -= found.first % KEY_MULTIPLE;
-    return found;
+    return spanning(head, all, found.first, found.end);
+}
+
+/* Cuts the strip's one span wherever SEEN_ROW has no mark for KEY_MULTIPLE keys. The first and the last of those stay. */
+ROUTINE struct strip without_gaps(const struct head *head, struct strip s) {
+    const i32 *is_seen = head->arrays[SEEN_ROW];
+    struct span *span = head->arrays[SPANS];
+    span->end = s.first;
+    for (i64 first = s.first; first < s.end; first += KEY_MULTIPLE) {
+        const i64 end = least(first + KEY_MULTIPLE, s.end);
+        i32 is_needed = first == s.first || end == s.end;
+        for (i64 j = first; j < end && !is_needed; j++) is_needed = is_seen[j];
+        if (is_needed && span->end != first) (++span)->first = first, s.span_count++;
+        if (is_needed) span->end = end;
+    }
+    return s;
+}
+
+/* Its spans lie in scratch memory, until the next call. */
+ROUTINE struct strip strip_at(const struct head *head, i64 row) {
+    const struct attention *op = head->op;
+    const struct matrix *of = head->of;
+    struct strip s = {.row = row, .rows = least(op->strip, op->queries - row)};
+    if (of[QUERY_POSITIONS].start || of[KEY_POSITIONS].start) {
+        s = spanning(head, s, 0, op->keys);
+    } else {
+        const i64 first = least(most(row + op->least_ahead, 0), op->keys - 1);
+        s = spanning(head, s, first, most(least(row + s.rows + op->most_ahead, op->keys), first + 1));
+    }
+    if (has_places(head)) s = within_sight(head, s);
+    if (of[BIAS].start || of[OFFSET].start || of[MASK].start) s = within_masks(head, s);
+    return has_places(head) ? without_gaps(head, s) : s;
 }
 
 INLINE TYPE sum_of_lanes(TYPE *lanes) {
@@ -212,7 +284,7 @@ ROUTINE const TYPE *factors_of(const struct head *head, struct strip s, i64 quer
     if (!op->dropout) return keep;
     if (!keep) fill(own, s.first, s.end, 1);
     const u64 key = *(const u64 *)head->of[RANDOM_KEY].start;
-    const u32 start = (u32)((head->number * op->queries + query) * op->keys);
+    const u32 start = (u32)integer_at(head->of + DROPOUT_ROWS, query, 0, head->number * op->queries + query) * (u32)op->keys;
     const f32 ratio = (f32)op->dropout;
     const TYPE gain = 1 / (1 - (TYPE)op->dropout);
     EACH_KEY(s) {
@@ -253,10 +325,10 @@ ROUTINE void differentiate_row(const struct head *head, struct strip s, i64 quer
     const TYPE mean = sum_of_lanes(lanes);
     /* A fully masked row is NaN, and the model then discards it: it must pass on zeros. */
     int is_used = mean == mean;
-    for (i64 j = s.first; j < s.end && !is_used; j++) is_used = by[j] != 0;
+    EACH_SPAN(s) for (i64 j = span->first; j < span->end && !is_used; j++) is_used = by[j] != 0;
     if (is_used) EACH_KEY(s) by[KEY] = weights[KEY] * (by[KEY] - mean);
     if (head->of[BY_SCORES].start) {
-        fill(by, 0, s.first, 0);
+        EACH_SPAN(s) fill(by, span == s.spans ? 0 : span[-1].end, span->first, 0);
         fill(by, s.end, head->op->keys, 0);
         store(head->of + BY_SCORES, query, 1, head->op->keys, by, 0);
     }
@@ -294,6 +366,7 @@ INLINE void differentiate(const struct head *head, i64 part) {
 static void attention(char *const *operands, const struct attention *op, i64 task, char *scratch) {
     const struct head head = head_of(operands, op, task, scratch);
     pack_blocks(&head, KEYS, op->depth, 1, head.arrays[PACKED_KEYS]);
+    if (has_places(&head)) load_key_places(&head);
     if (head.of[GRADIENT].start) differentiate(&head, task % op->parts);
     else attend(&head, task % op->parts);
 }

@@ -6,19 +6,23 @@
 #define HOPELESS 1e30
 /* Over a strip's keys and on to a whole number of lanes, for which every row in scratch memory has room. With no code
  * for a remainder, this file compiles in half the time. */
-#define EACH_KEY(s) for (i64 run = (s).first; run < (s).end; run += LANES) EACH_LANE
+#define EACH_KEY(s) EACH_SPAN(s) for (i64 run = span->first, stop = span->end; run < stop; run += LANES) EACH_LANE
+#define EACH_SPAN(s) for (const struct span *span = (s).spans; span < (s).spans + (s).span_count; span++)
 #define EACH_LANE _Pragma("omp simd") for (i64 lane = 0; lane < LANES; lane++)
 #define KEY (run + lane)
 
 enum { TRUTH = BFLOAT16 + 1, INTEGER }; /* formats, beside those of kernel.h */
 enum {
-    QUERIES, KEYS, VALUES, BIAS, OFFSET, MASK, FILL, QUERY_SEGMENTS, KEY_SEGMENTS, KEEP, RANDOM_KEY, GRADIENT,
+    QUERIES, KEYS, VALUES, BIAS, OFFSET, MASK, FILL, QUERY_SEGMENTS, KEY_SEGMENTS, LAST_SEGMENTS, QUERY_POSITIONS,
+    KEY_POSITIONS, KEEP, RANDOM_KEY, DROPOUT_ROWS, GRADIENT,
     RESULT, BY_QUERIES, BY_KEYS, BY_VALUES, BY_SCORES, ROLES
 };
-/* The arrays in scratch memory. The gradient alone has those of the second line, and a mask the last. */
+/* The arrays in scratch memory. The gradient alone has those of the second line. The third line holds integers, and
+ * all but SPANS there are for segments and positions. A mask has the last. */
 enum {
     PACKED_KEYS, PACKED_VALUES, PACKED_LEFT, WEIGHTS, PRODUCTS, FACTOR_ROW, MASK_ROW, SPARE_ROW, SLOPE_ROW,
     KEYS_BY_DEPTH, BY_WEIGHTS, PACKED_STRIP, KEY_SUMS, VALUE_SUMS,
+    SPANS, FIRST_SEGMENT_ROW, LAST_SEGMENT_ROW, POSITION_ROW, SEEN_ROW,
     FILL_ROW, ARRAYS
 };
 
@@ -45,8 +49,12 @@ struct head {
     i64 number;
 };
 
-/* A strip of queries, and the keys that matter to them. */
-struct strip { i64 row, rows, first, end; };
+/* Consecutive keys. `first` is a multiple of KEY_MULTIPLE, and so is `end` unless the span is a strip's last. */
+struct span { i64 first, end; };
+
+/* A strip of queries, and the keys that matter to them: those of its spans, which reach from `first` to `end`. There
+ * are gaps between spans where rows share a prefix. Nothing is computed for a gap, and its scores are never read. */
+struct strip { i64 row, rows, first, end, span_count; const struct span *spans; };
 
 INLINE i64 rounded_up(i64 count, i64 multiple) { return (count + multiple - 1) / multiple * multiple; }
 

@@ -84,36 +84,49 @@ template <class T, int TILE, int CHUNK, int HELD, int RUN, class Head> struct at
         return over_team<THREADS, 1>(x, [](int a, int b) { return IS_LEAST ? least(a, b) : most(a, b); }, (char *)&at);
     }
 
+    /* The segments, from `low` to `high`, that a query belongs to or that see a key. */
+    struct segments { int low, high; };
+    INLINE segments of_query(int i) const { return {head.query_segments.get(i, 0), head.query_segments.get(i, 0)}; }
+    INLINE segments of_key(int i) const {
+        const int first = head.key_segments.get(0, i);
+        return {first, head.last_segments.IS_GIVEN ? head.last_segments.get(0, i) : first};
+    }
+
+    /* Otherwise the band is measured between indices, and so bounds the tiles. */
+    INLINE bool has_positions() const { return head.query_positions.IS_GIVEN || head.key_positions.IS_GIVEN; }
+
     /* Leaves out the leading and trailing positions whose segments lie outside those of a tile on the other side. */
     template <class Own, class Other>
-    INLINE span within_segments(span all, int tile_start, int count, Own own_segment, Other other_segment) const {
-        const int segment = own_segment(least(tile_start + (int)threadIdx.x % TILE, count - 1));
-        const int low = over_block<true>(segment), high = over_block<false>(segment);
+    INLINE span within_segments(span all, int tile_start, int count, Own own_segments, Other other_segments) const {
+        const segments own = own_segments(least(tile_start + (int)threadIdx.x % TILE, count - 1));
+        const int low = over_block<true>(own.low), high = over_block<false>(own.high);
         span found = {all.end, all.start};
         for (int position = all.start + threadIdx.x; position < all.end; position += THREADS) {
-            const int other = other_segment(position);
-            if (low <= other && other <= high) found = {least(found.start, position), position + 1};
+            const segments other = other_segments(position);
+            if (low <= other.high && other.low <= high) found = {least(found.start, position), position + 1};
         }
         return {over_block<true>(found.start), over_block<false>(found.end)};
     }
 
     /* The keys that the band and the segments leave to the tile's queries. The scores' gradient needs all of them. */
     INLINE span visible_keys() const {
-        if (head.by_scores.IS_GIVEN) return {0, head.key_count};
-        const span band = {most(first_query + head.least_ahead, 0),
-                           least(first_query + TILE + head.most_ahead, head.key_count)};
+        span band = {0, head.key_count};
+        if (head.by_scores.IS_GIVEN) return band;
+        if (!has_positions())
+            band = {most(first_query + head.least_ahead, 0), least(first_query + TILE + head.most_ahead, head.key_count)};
         if (!head.key_segments.IS_GIVEN) return band;
-        return within_segments(band, first_query, head.query_count, [&](int i) { return head.query_segments.get(i, 0); },
-                               [&](int i) { return head.key_segments.get(0, i); });
+        return within_segments(band, first_query, head.query_count, [&](int i) { return of_query(i); },
+                               [&](int i) { return of_key(i); });
     }
 
     /* The queries that can see any of the tile's keys. */
     INLINE span seeing_queries() const {
-        const span band = {most(first_key - head.most_ahead, 0),
-                           least(first_key + TILE - head.least_ahead, head.query_count)};
+        span band = {0, head.query_count};
+        if (!has_positions())
+            band = {most(first_key - head.most_ahead, 0), least(first_key + TILE - head.least_ahead, head.query_count)};
         if (!head.key_segments.IS_GIVEN) return band;
-        return within_segments(band, first_key, head.key_count, [&](int i) { return head.key_segments.get(0, i); },
-                               [&](int i) { return head.query_segments.get(i, 0); });
+        return within_segments(band, first_key, head.key_count, [&](int i) { return of_key(i); },
+                               [&](int i) { return of_query(i); });
     }
 
     template <class Stored>
@@ -180,11 +193,14 @@ template <class T, int TILE, int CHUNK, int HELD, int RUN, class Head> struct at
 
     INLINE Wide masked(Wide product, int j) const {
         Wide score = product;
-        const int down = query(), across = key(j), ahead = across - down;
+        const int down = query(), across = key(j);
+        const int ahead = (head.key_positions.IS_GIVEN ? head.key_positions.get(0, across) : across) -
+                          (head.query_positions.IS_GIVEN ? head.query_positions.get(down, 0) : down);
         if (head.bias.IS_GIVEN) score += head.bias.get(down, across);
         if (head.offset.IS_GIVEN) score += head.offset.get(down, across);
         if (is_filled(j)) score = head.fill.get(down, across) + (Head::ADDS_FILL ? product : 0);
-        const bool is_apart = head.query_segments.get(down, 0) != head.key_segments.get(0, across);
+        const int segment = of_query(down).low;
+        const bool is_apart = segment < of_key(across).low || segment > of_key(across).high;
         return !has_key(j) || is_apart || ahead < head.least_ahead || ahead > head.most_ahead ? lowest() : score;
     }
 
@@ -209,7 +225,8 @@ template <class T, int TILE, int CHUNK, int HELD, int RUN, class Head> struct at
     INLINE u32 kept_keys() const {
         if (!head.keep.IS_GIVEN && !head.key.IS_GIVEN) return ~0u;
         const u64 seed = head.key.get(0, 0);
-        const u32 start = ((u32)head.number * head.query_count + query()) * head.key_count;
+        const u32 own_row = (u32)head.number * head.query_count + query();
+        const u32 start = (head.dropout_rows.IS_GIVEN ? (u32)head.dropout_rows.get(query(), 0) : own_row) * head.key_count;
         u32 kept = 0;
         IN_FOURS for (int j = 0; j < EACH; j++) {
             const f32 draw = (f32)(i32)(random_bits(start + key(j), (u32)seed, (u32)(seed >> 32)) >> 8) * 0x1p-24f;
@@ -225,7 +242,7 @@ template <class T, int TILE, int CHUNK, int HELD, int RUN, class Head> struct at
 
     /* Whether masks leave the whole tile no weight. A fully masked row has no key below another, so it keeps them. */
     INLINE bool is_hopeless(Wide highest) const {
-        const bool has_masks = head.bias.IS_GIVEN || head.mask.IS_GIVEN || head.key_segments.IS_GIVEN;
+        const bool has_masks = head.bias.IS_GIVEN || head.mask.IS_GIVEN || head.key_segments.IS_GIVEN || has_positions();
         if (!has_masks || head.by_scores.IS_GIVEN) return false;
         bool are_all_below = true;
         IN_FOURS for (int j = 0; j < EACH; j++) are_all_below &= masked(0, j) < highest - HOPELESS;
