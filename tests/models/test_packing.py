@@ -5,15 +5,10 @@ import pytest
 
 import benday as bd
 from benday.data.collation.balancing import balanced_batches
-from benday.models.pretrained.registry import architecture_of
-from support.checkpoints import VOCABULARY, main_output, random_for, recorded, write_recorded
+from support.checkpoints import VOCABULARY, main_output, random_for
 from support.helpers import assert_same
+from support.packing import PACKING, loss_for, without_dropout
 
-PACKING = [
-    name
-    for name, case in recorded().items()
-    if "num_channels" not in architecture_of(case["config"]).defaults and "architecture" not in case["config"]
-]
 QUICK = ("LlamaForCausalLM", "RobertaForSequenceClassification")
 BY_TOKEN = ("causal-lm", "masked-lm", "token-classification")
 
@@ -32,18 +27,6 @@ def batch_of(model, lengths):
     return batch
 
 
-def loss_for(model):
-    if "logits" in model.outputs:
-        return bd.CrossEntropy("logits", shift=model.pretrained.kind == "causal-lm")
-    output, has_decoder = main_output(model), "decoder_input_ids" in model.inputs
-
-    def mean_sine(model, batch):
-        x = model(batch, outputs=output).sin()
-        return (x if has_decoder or x.ndim == 2 else x * batch["attention_mask"][..., None]).mean()
-
-    return mean_sine
-
-
 def compare(model, lengths, tokens_per_row, **options):
     padded, output = batch_of(model, lengths), main_output(model)
     packed = padded | {"packed_length": np.full(len(lengths), tokens_per_row)}
@@ -55,13 +38,6 @@ def compare(model, lengths, tokens_per_row, **options):
     is_by_token = found.ndim == 3 and "decoder_input_ids" not in model.inputs
     where = padded["attention_mask"] == 1 if is_by_token else ...
     np.testing.assert_allclose(found[where], expected[where], atol=2e-4)
-
-
-def without_dropout(folder, name, **settings):
-    config = recorded()[name]["config"]
-    keys = (key for key in {**architecture_of(config).defaults, **config} if "drop" in key)
-    others = ("classifier_dropout", "hidden_dropout")
-    return bd.load(write_recorded(folder, name, **dict.fromkeys((*keys, *others), 0.0), **settings))
 
 
 @pytest.mark.parametrize("name", [pytest.param(n, marks=() if n in QUICK else pytest.mark.slow) for n in PACKING])

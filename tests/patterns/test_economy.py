@@ -92,8 +92,6 @@ def test_a_selection_moves_ahead_of_row_wise_ops(chosen):
     b, ids = bd.Builder(small_bert()), np.random.default_rng(0).integers(0, 100, (3, 16))
     index = 0 if chosen == "first token" else b.input("tokens", np.int64, [2])
     model = b.build(b.op.Gather(b["logits"], index, axis=1, name="y"))
-    for node in model.onnx_graph.graph.node:  # a Dropout stops it, since its mask follows positions
-        del node.input[2 if node.op_type == "Dropout" else len(node.input) :]
     on, off = on_and_off("PushSelection", model, bd.MSE("y", None), {"input_ids": ids, "tokens": [9, -1]})
     assert on.applied["PushSelection"] > 15
 

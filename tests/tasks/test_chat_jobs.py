@@ -7,7 +7,11 @@ import numpy as np
 import pytest
 
 import benday as bd
+from benday.runtime.compiling import compiler, pipeline
+from benday.runtime.training.packing import Packing
 from benday.tasks.config.task_config import TaskConfig
+from support.helpers import result_of
+from support.launching import mpiexec
 from support.sample_files import lines
 from support.text_models import (
     WORDS,
@@ -118,3 +122,46 @@ def test_a_tuned_model_answers_a_plain_prompt_and_stops(format, template):
     Path("new.txt").write_text("\n".join(answers))
     for source, times in (("new.txt", 1), (data, 4)):
         assert [each.strip() for each in bd.predict("out", source)["prediction"]] == list(answers.values()) * times
+
+
+def chats_with_a_system_prompt():
+    random = np.random.default_rng(0)
+
+    def words(count):
+        return " ".join(random.choice(WORDS[5:18], count))
+
+    system = {"role": "system", "content": words(40)}
+    return lines({"messages": [system, *turns(words(random.integers(2, 9)), words(2))]} for _ in range(44))
+
+
+def losses_in(history):
+    return [loss for entry in history for loss in (entry["loss"], entry["validation"]["loss"]) if loss is not None]
+
+
+def test_a_system_prompt_is_computed_once_in_one_shape_with_the_unshared_losses(monkeypatch):
+    model, data = chat_model(), chats_with_a_system_prompt()
+
+    def history_of(output):
+        job = bd.prepare(model, data, task="chat", validation=0.18)
+        return bd.finetune(job, output, batch_size=8, epochs=2, lr=1e-2, precision="float32")["history"]
+
+    compiled, compile_call = [], pipeline.compile_call
+    monkeypatch.setattr(compiler, "find_executable", lambda key: None)
+    monkeypatch.setattr(pipeline, "compile_call", lambda given: compiled.append(given) or compile_call(given))
+    shared = history_of("shared")
+    kinds = [(given.entry_point.purpose, given.entry_point.shares_prefixes) for given in compiled]
+    assert sorted(kinds) == [("evaluate", True), ("step", True)]
+    assert all(0 < given.entry_point.most_scored < given.entry_point.packed_length < 200 for given in compiled)
+
+    monkeypatch.setattr(Packing, "applied", lambda self, entry_point, batch: entry_point)
+    assert losses_in(shared) == pytest.approx(losses_in(history_of("unshared")), rel=1e-4)
+
+
+@SLOW
+def test_each_rank_and_micro_batch_shares_the_system_prompt():
+    job = ["train", chat_model(), chats_with_a_system_prompt(), "--task", "chat", "--batch-size", 8, "--epochs", 2]
+    job += ["--lr", 1e-2, "--validation", 0.18, "--precision", "float32", "--threads", 1]
+    alone = result_of(*job, "-o", "one", cwd=".")
+    done = mpiexec(2, "-m", "benday", *job, "--replicas", "mpi", "--micro-batches", 2, "--json", "-o", "two")
+    assert (done.returncode, "computed once" in done.stderr) == (0, True), done.stderr
+    assert losses_in(json.loads(done.stdout)["history"]) == pytest.approx(losses_in(alone["history"]), rel=1e-4)

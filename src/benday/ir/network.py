@@ -46,6 +46,8 @@ class Mode:
     changing: frozenset[str] = frozenset()
     #: If it is not zero, a text model packs its rows into so many tokens.
     packed_length: int = 0
+    #: Whether rows that begin alike have those tokens only once among the packed ones.
+    shares_prefixes: bool = False
     #: Filled in by `forward`: the next value of each running statistic.
     statistics: dict[str, Tensor] = field(default_factory=dict)
 

@@ -67,7 +67,9 @@ def resolve_options(
         run.output_format(output, job.model).check(untrained, output)
     if as_objective(loss).couples_rows:
         job.notes += _check_coupled_rows(settings, batching, ranks)
-    return ResolvedOptions(settings, *_packed_if_possible(job, model, loss, settings, batching.size, passes))
+    training, validation = _packed_if_possible(job, model, loss, settings, batching.size, passes)
+    validation = validation and validation.with_scored_share(batching.size)
+    return ResolvedOptions(settings, training.with_scored_share(batching.size), validation)
 
 
 def _listed(names: Names) -> list[str]:
@@ -116,7 +118,7 @@ def _packed_if_possible(
     `model` and `loss` are what the trainer will make of the job's.
     """
     setup = setup_of(job)
-    training = packed_if_faster(job.model, setup.training, size, passes)
+    training = packed_if_faster(job.model, setup.training, size, passes, trains=True)
     validation = setup.validation and packed_if_faster(job.model, setup.validation, size, passes)
     step = EntryPoint("step", tuple(_listed(settings.outputs)), with_loss=True)
     inner = inner_tensors(model, step.outputs, step.wanted(loss))

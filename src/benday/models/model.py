@@ -172,6 +172,10 @@ class Model(ABC):
         """Whether it can compute on a batch's rows end to end, with no padding between them."""
         return False
 
+    def can_share_prefixes(self, is_training: bool) -> bool:
+        """Return whether its packed rows may have only once the tokens that they begin with in common."""
+        return False
+
     @property
     @abstractmethod
     def has_attention(self) -> bool: ...

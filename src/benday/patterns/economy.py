@@ -1,82 +1,19 @@
 """Rules that avoid computing or storing what a step can do without."""
 
 import math
-from collections.abc import Callable
 
 import numpy as np
 
 from benday.ir.graph import Op, Tensor
 from benday.ir.types import FLOAT32, INT64, is_float
-from benday.ops.arrays.contraction import PRODUCTS, as_einsum
-from benday.ops.compose import einsum, full, iota, reshape, take, transpose, where
+from benday.ops.compose import full, iota, reshape, where
 from benday.ops.layers.winograd import tile_counts
 from benday.patterns.edit import Edit
 from benday.patterns.matching import only_from
 from benday.patterns.rule import Replacement, Rule, Stage
 
-Selector = Callable[[Tensor, int], Tensor]
 #: A sparse gradient pays once the table has this many rows for each index.
 ROWS_PER_INDEX = 4
-
-
-class PushSelection(Replacement):
-    """A Slice or Gather moves ahead of an op that treats each position along its axis alike.
-
-    A classifier reads one token, so this leaves most of its last layer uncomputed, forward and backward.
-    """
-
-    roots = ("Slice", "Gather")
-
-    def replacement(self, op: Op) -> Tensor | None:
-        x = op.inputs[0]
-        source = only_from(x, x.producer.type) if x.producer else None
-        if source is None or op.priorities or op.scope.phase != "forward" or source.scope.phase != "forward":
-            return None
-        if op.output.rank != x.rank or not 0 < op.output.size <= x.size // 2 or any(t.uses for t in source.outputs[1:]):
-            return None
-        if op.type == "Gather":
-            return _ahead_of(source, op.attributes["axis"], lambda t, axis: t.apply("Gather", op.inputs[1], axis=axis))
-        cuts = [(axis, span) for axis, span in enumerate(op.attributes["ranges"]) if span != range(x.shape[axis])]
-        return _ahead_of(source, cuts[0][0], lambda t, axis: take(t, {axis: cuts[0][1]})) if len(cuts) == 1 else None
-
-
-def _ahead_of(op: Op, axis: int, select: Selector) -> Tensor | None:
-    """Compute the op's output with `select` applied along `axis`, by applying it to the operands."""
-    y, x = op.output, op.inputs[0] if op.inputs else op.output
-    if op.type in ("Transpose", "Reshape") and not (x.producer and len(x.uses) == 1):
-        return None  # a view saves nothing by itself
-    if op.type == "Transpose":
-        return transpose(select(x, op.attributes["perm"][axis]), op.attributes["perm"])
-    if op.type == "Reshape":
-        same = (
-            a
-            for a in range(x.rank)
-            if (math.prod(x.shape[:a]), x.shape[a]) == (math.prod(y.shape[:axis]), y.shape[axis])
-        )
-        chosen = next((select(x, x_axis) for x_axis in same), None)
-        return chosen and reshape(
-            chosen, (*y.shape[:axis], y.shape[axis] * chosen.size // y.size, *y.shape[axis + 1 :])
-        )
-    if op.type in PRODUCTS:
-        return _ahead_of_product(op, axis, select)
-    mixed = op.attributes.get("axes", [op.attributes.get("axis")])
-    if not op.definition.is_row_wise or axis in mixed:
-        return None
-    own_axes = [axis - y.rank + operand.rank for operand in op.inputs]
-    inputs = [
-        select(t, own) if own >= 0 and t.shape[own] > 1 else t for t, own in zip(op.inputs, own_axes, strict=True)
-    ]
-    return op.graph.emit(op.type, *inputs, **op.attributes)
-
-
-def _ahead_of_product(op: Op, axis: int, select: Selector) -> Tensor:
-    labels, first, second = as_einsum(op)
-    operands = [first, second]
-    label = labels[2][axis]
-    left, right = (select(t, own.index(label)) if label in own else t for t, own in zip(operands, labels, strict=False))
-    if op.type == "MatMul" and operands == op.inputs:
-        return left.apply("MatMul", right)
-    return einsum((labels[0], labels[1], labels[2]), left, right)
 
 
 class PoolBeforeRelu(Replacement):
@@ -167,4 +104,4 @@ def _is_product(tensor: Tensor) -> bool:
     return bool(only_from(moved.inputs[0] if moved else tensor, "Einsum"))
 
 
-RULES: list[Rule] = [PushSelection(), PoolBeforeRelu(), Winograd(), JoinGroups(), SparseGradient()]
+RULES: list[Rule] = [PoolBeforeRelu(), Winograd(), JoinGroups(), SparseGradient()]

@@ -44,7 +44,8 @@ class ChunkOutputHead(Rule):
         rows, classes, chunk = labels.size, logits.shape[-1], target.most_head_chunk_rows
         if rows <= chunk or logits.size < target.fewest_head_logits or widened(logits.dtype) != logits.dtype:
             return None
-        logits, bias = _unshaped(logits), expand(logits.like(0), (classes,))
+        logits, picked = _before_picking(_unshaped(logits))
+        bias = expand(logits.like(0), (classes,))
         for product, term in both_ways(add) if (add := only_from(logits, "Add")) else ():
             if term.size == classes and term.shape[-1] == classes and product.shape == logits.shape:
                 logits, bias = _unshaped(product), reshape(term, (classes,))
@@ -59,16 +60,26 @@ class ChunkOutputHead(Rule):
         flat_labels, flat_counts = reshape(labels, (rows,)), reshape(counts, (rows,))
         stored_weights, encoding = _as_stored(weights, target)
         operands = stored_weights, bias, flat_labels, class_weights, flat_counts
-        matrix = reshape(features, (rows, weights.shape[0]))
+        matrix = reshape(features, (logits.size // classes, weights.shape[0]))
         adjusted_classes: tuple[int, ...] = ()
         if lookup:
-            adjusted_classes, adjustments = _adjustments(lookup, rows)
+            adjusted_classes, adjustments = _adjustments(lookup, matrix.shape[0])
             matrix = concat([matrix, adjustments], 1)
+        if picked:
+            matrix = matrix.apply("Gather", picked, axis=0)
         # Each chunk packs the weights into panels again, so it has as many rows as its logits allow.
         size = even_block(rows, min(max(target.head_chunk_logits // classes, target.fewest_head_chunk_rows), chunk))
         attributes = {**loss.attributes, "chunk_rows": size, "adjusted_classes": adjusted_classes, "encoding": encoding}
         outputs = matrix.graph.emit_all("OutputHead", [matrix, *operands], attributes)
         return [reshape(output, labels.shape) for output in outputs]
+
+
+def _before_picking(logits: Tensor) -> tuple[Tensor, Tensor | None]:
+    """If the logits' rows were picked from others, as those of a shared prefix are, return these and the indices."""
+    picking = only_from(logits, "Gather")
+    if picking and picking.attributes["axis"] == 0 and picking.inputs[0].rank == logits.rank == 2:
+        return _unshaped(picking.inputs[0]), picking.inputs[1]
+    return logits, None
 
 
 def _as_stored(weights: Tensor, target: Target) -> tuple[Tensor, Encoding | None]:

@@ -68,9 +68,10 @@ def build_micro_batch(
         return cast(tensor, step_spec.weights[name].dtype) if name in step_spec.weights else tensor
 
     changing = frozenset((*step_spec.weights, ":".join(SEED)))
-    mode = Mode("train", step_spec.batch_norm, changing, entry_point.packed_length)
+    packing = entry_point.packed_length, entry_point.shares_prefixes
+    mode = Mode("train", step_spec.batch_norm, changing, *packing)
     if not entry_point.has_gradients:
-        mode = Mode("file" if entry_point.purpose == "run" else "evaluate", "file", changing, entry_point.packed_length)
+        mode = Mode("file" if entry_point.purpose == "run" else "evaluate", "file", changing, *packing)
     model = ForwardPasses(step_spec, graph, mode, outer, around.key, batch_names, entry_point.wanted(step_spec.loss))
     part = MicroBatch({}, {})
     if entry_point.with_loss and step_spec.loss:
@@ -138,6 +139,9 @@ def _run_objective(
 ) -> None:
     """Give the part its sums and its number of terms, and any results for each label that are asked for."""
     result: LossSums | nn.Tensor
+    if entry_point.most_scored:
+        assert isinstance(loss, CrossEntropy)
+        loss = loss.scoring_at_most(entry_point.most_scored)
     token = current_trace.set(TraceContext(model.training, {}))
     try:
         if entry_point.scores_labels:

@@ -178,6 +178,10 @@ class EntryPoint:
     scores_labels: bool = False
     #: If it is not zero, a text model packs the rows of each micro-batch into so many tokens.
     packed_length: int = 0
+    #: Whether rows that begin alike have those tokens only once among the packed ones.
+    shares_prefixes: bool = False
+    #: If it is not zero, a cross-entropy counts no more labels than this in a micro-batch.
+    most_scored: int = 0
     loss: Objective | None = None  # for an evaluation, in the place of the trainer's
 
     @property

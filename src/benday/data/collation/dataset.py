@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,6 +17,13 @@ from benday.ir.types import INT32, INT64, Array
 
 #: Holding out one of fewer groups of like rows than this would keep too much of the data from the model.
 FEWEST_GROUPS = 10
+
+
+class PackingTraits(NamedTuple):
+    """What decides how much a model gains from sequence packing."""
+
+    pads_attention: bool  # it saves nothing in its attention
+    shares_prefixes: bool  # it computes once the tokens that rows begin with in common
 
 
 @dataclass
@@ -47,12 +55,13 @@ class Dataset:
     def arrange(self, passes: float) -> None:
         """Choose the shapes of its batches, for so many passes over it."""
 
-    def packed(self, size: int, passes: float, pads_attention: bool) -> "Dataset | None":
-        """Return the same rows in batches that ask for sequence packing, if that saves time.
-
-        A model that `pads_attention` saves nothing in its attention.
-        """
+    def packed(self, size: int, passes: float, traits: PackingTraits) -> "Dataset | None":
+        """Return the same rows in batches that ask for sequence packing, if that saves time."""
         return None
+
+    def with_scored_share(self, size: int) -> "Dataset":
+        """Return the same batches, which also announce how few of their tokens have labels, if that saves time."""
+        return self
 
     def describe(self, size: int) -> list[str]:
         """Return lines that tell the user about the dataset's batches."""

@@ -8,7 +8,7 @@ import numpy as np
 
 from benday.data.collation.balancing import balanced_batches
 from benday.data.collation.batch_rows import BatchRows
-from benday.data.collation.dataset import Dataset, hash_rows
+from benday.data.collation.dataset import Dataset, PackingTraits, hash_rows
 from benday.data.collation.texts import TextDataset, choose_length_buckets
 from benday.ir.types import Array
 
@@ -64,7 +64,7 @@ class GroupDataset(Dataset):
         if not self.texts.fixed_width:
             self.texts.length_buckets = choose_length_buckets(self._lengths, passes * self.arrays[MEMBERS].shape[1])
 
-    def packed(self, size: int, passes: float, pads_attention: bool) -> "GroupDataset | None":
+    def packed(self, size: int, passes: float, traits: PackingTraits) -> "GroupDataset | None":
         if not self.texts.can_pack:
             return None
         members, padded = self.arrays[MEMBERS], self.batches(size)
@@ -72,7 +72,7 @@ class GroupDataset(Dataset):
         padded_tokens = int((padded.sizes * buckets).sum()) * members.shape[1]
         balanced = self._balanced(np.arange(len(self)), size, None)
         batches = BatchRows(members[balanced.rows].ravel(), size * members.shape[1], balanced.order)
-        texts = self.texts.packed_as(batches, padded_tokens, passes, pads_attention)
+        texts = self.texts.packed_as(batches, padded_tokens, passes, traits)
         return replace(self, texts=texts) if texts else None
 
     def _balanced(self, order: Array, size: int, shuffle: np.random.Generator | None) -> BatchRows:

@@ -5,6 +5,7 @@ from typing import cast
 
 import numpy as np
 
+from benday.data.collation.dataset import PackingTraits
 from benday.data.collation.ragged import RaggedRows
 from benday.data.collation.texts import IGNORED, LEAST_SAVING, PACKED_LENGTH, TOKENS, TextDataset, choose_length_buckets
 from benday.ir.network import Signature
@@ -59,7 +60,7 @@ class TargetDataset(TextDataset):
             longest = sides[:, lengths <= bucket].max(1).tolist()
             self.widths[bucket] = source or longest[0], target if isinstance(target, int) else longest[1]
 
-    def packed(self, size: int, passes: float, pads_attention: bool) -> "TargetDataset | None":
+    def packed(self, size: int, passes: float, traits: PackingTraits) -> "TargetDataset | None":
         """Return the dataset with its sources packed, if that saves time.
 
         Batches still go by length, since the targets stay in padded rows.

@@ -10,7 +10,8 @@ import numpy as np
 from benday.base.sizes import ceil_divide
 from benday.data.collation.balancing import balanced_batches
 from benday.data.collation.batch_rows import BatchRows
-from benday.data.collation.dataset import Dataset, hash_bytes, hash_rows
+from benday.data.collation.dataset import Dataset, PackingTraits, hash_bytes, hash_rows
+from benday.data.collation.prefixes import SAMPLED_BATCHES, usual_shared_length
 from benday.data.collation.ragged import RaggedRows
 from benday.data.collation.text_inputs import TextInputs
 from benday.data.processors.text import TextSettings
@@ -21,6 +22,15 @@ FIRST_LENGTHS = "\0first lengths"  # for pairs: the tokens of each first text
 TOKEN_LABELS = "\0token labels"  # `RaggedRows` of one more than each token's label, or zero for none
 #: In a batch that is to be packed: how many tokens the packed row needs for each row of the batch.
 PACKED_LENGTH = "packed_length"
+#: In such a batch: how many of those tokens each row but one is expected to have in common with another.
+SHARED_LENGTH = "shared_length"
+#: In a batch in which few tokens have labels: the share of its computed tokens that are expected to, at most.
+SCORED_SHARE = "scored_share"
+#: With more labels than this share, leaving out the other tokens' last layer gains nothing.
+LARGEST_SCORED_SHARE = 0.75
+#: So many rows stand for all in that estimate. A batch with more labels needs a compile of its own, so it allows for
+#: so many standard deviations.
+SAMPLED_ROWS, SCORED_DEVIATIONS = 256, 4
 IGNORED = -100
 #: Compiling a shape takes about as long as training a small encoder on this many tokens.
 TOKENS_PER_COMPILE = 4000
@@ -70,6 +80,8 @@ class TextDataset(Dataset):
 
     length_buckets: list[int] = field(default_factory=list)
     packed_lengths: list[int] = field(default_factory=list)  # per row, if its batches are packed
+    shared_length: int = 0  # if its packed rows share prefixes
+    scored_share: float = 0  # if few of its tokens have labels
     epoch_key: tuple[int, ...] = ()  # the seed and the number of an epoch of training
 
     def in_epoch(self, seed: int, epoch: int) -> "TextDataset":
@@ -125,14 +137,14 @@ class TextDataset(Dataset):
     def can_pack(self) -> bool:
         return bool(self.length_buckets) and not self.fixed_width and not self.pads_left
 
-    def packed(self, size: int, passes: float, pads_attention: bool) -> "TextDataset | None":
+    def packed(self, size: int, passes: float, traits: PackingTraits) -> "TextDataset | None":
         if not self.can_pack:
             return None
         batches = balanced_batches(np.arange(len(self)), self.lengths, size)
-        return self.packed_as(batches, self.computed_tokens(size), passes, pads_attention)
+        return self.packed_as(batches, self.computed_tokens(size), passes, traits)
 
     def packed_as(
-        self, batches: BatchRows, padded_tokens: int, passes: float, pads_attention: bool
+        self, batches: BatchRows, padded_tokens: int, passes: float, traits: PackingTraits
     ) -> "TextDataset | None":
         """Return a dataset that packs those batches, or None if that is no faster than computing on `padded_tokens`."""
         lengths, sizes = self.lengths, batches.sizes
@@ -145,10 +157,32 @@ class TextDataset(Dataset):
         packed = replace(self, length_buckets=[longest], packed_lengths=choose_length_buckets(means, passes * size))
         row_count = int(sizes.sum())
         tokens = float((sizes * packed._packed_length_at(sums / sizes)).sum())
-        if pads_attention:
+        shared = self._usual_shared_length(batches) if traits.shares_prefixes else 0
+        if (saved := shared * (row_count - len(batches))) > LEAST_SAVING * tokens:
+            packed.shared_length, tokens = shared, tokens - saved
+        if traits.pads_attention:
             tokens += (row_count * longest**2 - padded_tokens**2 / row_count) / KEYS_PER_TOKEN_OF_WORK
-        saves_compiles = len(packed.packed_lengths) < len(self.length_buckets) and not pads_attention
+        saves_compiles = len(packed.packed_lengths) < len(self.length_buckets) and not traits.pads_attention
         return packed if tokens < (1 - LEAST_SAVING) * padded_tokens or saves_compiles else None
+
+    def _usual_shared_length(self, batches: BatchRows) -> int:
+        tokens, full = cast(RaggedRows, self.arrays[TOKENS]), np.flatnonzero(batches.sizes == batches.sizes.max())
+        sampled = batches[full[:: ceil_divide(len(full), SAMPLED_BATCHES)]]
+        return usual_shared_length(list(tokens[rows]) for rows in sampled)
+
+    def with_scored_share(self, size: int) -> "TextDataset":
+        if TOKENS not in self.arrays or not self.labeller or not self.length_buckets:
+            return self
+        rows = np.random.default_rng(0).choice(len(self), min(len(self), SAMPLED_ROWS), replace=False)
+        scored = np.concatenate([(self.batch(few)["labels"] != IGNORED).sum(1) for few in BatchRows.cut(rows, size)])
+        size, lengths = min(size, len(self)), self.lengths[rows]
+        computed = lengths - self.shared_length * (1 - 1 / size) if self.packed_lengths else self.bucket_for(lengths)
+        if computed.mean() <= 0:
+            return self
+        mean = scored.mean() / computed.mean()
+        deviation = np.std(scored - mean * computed) / computed.mean() / np.sqrt(size)
+        share = float(mean + SCORED_DEVIATIONS * deviation + 1 / (size * computed.mean()))
+        return replace(self, scored_share=share) if share <= LARGEST_SCORED_SHARE else self
 
     def _packed_length_for(self, lengths: Array) -> int:
         return int(self._packed_length_at(np.maximum(lengths, 1).sum() / max(len(lengths), 1)))
@@ -185,8 +219,10 @@ class TextDataset(Dataset):
         if not self.length_buckets:
             return []
         if self.packed_lengths:
-            listed = " or ".join(str(min(size, len(self)) * length) for length in self.packed_lengths)
-            return [f"Rows are packed end to end, into batches of {listed} tokens."]
+            rows, shared = min(size, len(self)), self.shared_length
+            listed = " or ".join(str(shared + rows * max(length - shared, 1)) for length in self.packed_lengths)
+            sharing = [f"Rows begin with about {shared:,} tokens in common, which are computed once."] if shared else []
+            return [f"Rows are packed end to end, into batches of {listed} tokens.", *sharing]
         padding = 1 - self.token_count / self.computed_tokens(size)
         listed = ", ".join(" + ".join(map(str, self.shape_at(bucket))) for bucket in self.length_buckets)
         return [f"Batches are {listed} tokens long, and {padding:.0%} of their tokens are padding."]
@@ -206,6 +242,10 @@ class TextDataset(Dataset):
             ids, mask = self.padded(tokens, int(self.bucket_for(tokens.lengths.max(initial=0))))
             if self.packed_lengths:
                 given[PACKED_LENGTH] = np.full(len(rows), self._packed_length_for(tokens.lengths))
+            if self.shared_length:
+                given[SHARED_LENGTH] = np.full(len(rows), self.shared_length)
+            if self.scored_share:
+                given[SCORED_SHARE] = np.full(len(rows), self.scored_share)
         else:
             ids = given.pop(self.text_inputs.ids)
             mask = given.get(self.text_inputs.named("mask") or "", np.ones_like(ids)) != 0

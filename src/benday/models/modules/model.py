@@ -179,6 +179,9 @@ class ModuleModel(Model):
     def can_pack(self) -> bool:
         return self.traced.packed_call is not None
 
+    def can_share_prefixes(self, is_training: bool) -> bool:
+        return self.traced.can_share_prefixes(is_training)
+
     @property
     def has_attention(self) -> bool:
         inner_softmaxes = [value for value in self._operations(reductions.Softmax) if len(value.shape) > 2]

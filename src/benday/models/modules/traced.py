@@ -13,6 +13,7 @@ from benday.ir.types import Array, DType
 from benday.nn.module import Module
 from benday.nn.operations.operation import TensorType
 from benday.nn.operations.sizes import Shape, SymbolicSize
+from benday.nn.sequences.shared_prefixes import NotCausalError
 from benday.nn.tracing.branches import Comparison, SymbolicTrace, trace_all_sizes
 from benday.nn.tracing.emitting import Emitter
 from benday.nn.tracing.trace import Call, Trace, call_with_keywords
@@ -27,6 +28,8 @@ class TracedModule:
     call: Call = call_with_keywords
     #: For a text model: the call that packs its rows into so many tokens.
     packed_call: Callable[[int], Call] | None = None
+    #: The same, with each prefix that rows have in common once. It raises `NotCausalError` if that would be wrong.
+    sharing_call: Callable[[int], Call] | None = None
 
     def axis_names(self, name: str) -> list[int | str]:
         """Return an input's shape, with a name of its own for each free axis that has none."""
@@ -86,6 +89,18 @@ class TracedModule:
         names = [*self.training.readers, *self.inference.readers]
         return list(dict.fromkeys([*names, *self.training.leaf_names.values(), *self.inference.leaf_names.values()]))
 
+    def can_share_prefixes(self, is_training: bool) -> bool:
+        """Return whether rows that begin alike have equal activations there: a causal model, with no dropout."""
+        if not self.sharing_call:
+            return False
+        sizes = {axis: 2 for name in self.inputs for axis in self.axis_names(name) if isinstance(axis, str)}
+        try:
+            trace = Trace(self.module, self.sharing_call(4), self.input_types(sizes), is_training)
+        except NotCausalError:
+            return False
+        operations = (value.operation for value in trace.values if value.operation)
+        return all(operation == operation.for_inference() for operation in operations)
+
     def sources_of(self, names: Iterable[str]) -> set[str]:
         names = list(names)
         return self.inference.sources_of(names) | self.training.sources_of(names)
@@ -133,7 +148,8 @@ class ModuleNetwork:
             given[name] = outer(name)
             axes = zip(traced.axis_names(name), given[name].shape, strict=True)
             sizes |= {axis: size for axis, size in axes if isinstance(axis, str)}
-        call = traced.packed_call(mode.packed_length) if traced.packed_call and mode.packed_length else traced.call
+        packed_call = traced.sharing_call if mode.shares_prefixes else traced.packed_call
+        call = packed_call(mode.packed_length) if packed_call and mode.packed_length else traced.call
         trace = Trace(traced.module, call, traced.input_types(sizes), is_training=mode.purpose == "train")
         for name in wanted:
             if name not in trace.named and name in traced.training.named | traced.inference.named:

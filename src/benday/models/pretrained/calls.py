@@ -1,6 +1,7 @@
 """The ways in which a pretrained model's one `forward` is called: on padded rows, packed, or to decode."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -11,6 +12,7 @@ from benday.models.modules.traced import TracedModule
 from benday.nn import Module, Tensor
 from benday.nn.sequences.cache import Cache
 from benday.nn.sequences.layout import DecodingLayout, PackedLayout, SequenceLayout
+from benday.nn.sequences.shared_prefixes import SharedPrefixLayout
 
 #: The inputs of a decoding step: its tokens, their slots in the KV cache and their positions, which slots are not
 #: padding, and each row's length.
@@ -29,7 +31,15 @@ STEP_INPUTS = {
 def traced_module(module: Module, inputs: Mapping[str, Signature]) -> TracedModule:
     if "attention_mask" not in inputs:
         return TracedModule(module, inputs)
-    return TracedModule(module, inputs, _call_on_rows, lambda length: partial(_call_on_rows, packed_length=length))
+    traced = TracedModule(module, inputs, _call_on_rows, lambda length: partial(_call_on_rows, packed_length=length))
+    if inputs.keys() != {"input_ids", "attention_mask"}:  # rows are compared by their ids alone
+        return traced
+    return replace(traced, sharing_call=lambda length: partial(_call_sharing_prefixes, packed_length=length))
+
+
+def _call_sharing_prefixes(module: Module, inputs: dict[str, Tensor], packed_length: int) -> Tensor:
+    layout = SharedPrefixLayout(inputs["input_ids"], inputs["attention_mask"], packed_length)
+    return module(input_ids=layout.input_ids, layout=layout)
 
 
 def _call_on_rows(module: Module, inputs: dict[str, Tensor], packed_length: int = 0) -> Tensor:

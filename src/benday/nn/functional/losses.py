@@ -45,15 +45,20 @@ def _label_weights(labels: ClassLabels, class_weights: Tensor | None) -> Tensor:
     return where(labels.counts, class_weights.index_select(0, labels.checked), 0)
 
 
-def score_labels(logits: Tensor, labels: ClassLabels, weight: Operand | None, label_smoothing: float) -> LabelScores:
-    """Return the cross-entropy of logits whose classes are along the last axis."""
+def score_labels(
+    logits: Tensor, labels: ClassLabels, weight: Operand | None, label_smoothing: float, most_scored: int = 0
+) -> LabelScores:
+    """Return the cross-entropy of logits whose classes are along the last axis.
+
+    If `most_scored` is not zero, no more labels than that count, and only so many rows of logits are computed.
+    """
     dtype = widened(logits.dtype)
     class_weights = None if weight is None else as_tensor(weight, dtype)
     operands = [logits, *labels] if class_weights is None else [logits, *labels, class_weights]
     return LabelScores(
-        apply(losses.CrossEntropy(label_smoothing), *operands),
+        apply(losses.CrossEntropy(label_smoothing, most_scored), *operands),
         _label_weights(labels, class_weights).to(dtype),
-        apply(losses.IsPredicted(label_smoothing), *operands),
+        apply(losses.IsPredicted(label_smoothing, most_scored), *operands),
     )
 
 

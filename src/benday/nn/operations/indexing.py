@@ -93,3 +93,11 @@ class MoveTokens(Operation):
         tokens = onnx.node("Reshape", x, onnx.sizes(-1, *x.shape[2:]))
         zeros = onnx.node("Expand", np.zeros((), x.dtype), onnx.sizes(1, *x.shape[2:]))
         return onnx.node("Gather", onnx.node("Concat", tokens, zeros, axis=0), sources)  # -1 finds the zeros
+
+
+@dataclass(frozen=True)
+class CopyTokens(MoveTokens):
+    """(x, sources, first destinations): from a packed row to padded rows, several of which may have one token."""
+
+    def to_ir(self, context: IrContext, inputs: Sequence[IrTensor]) -> IrTensor:
+        return inputs[0].apply("CopyTokens", *inputs[1:])

@@ -9,7 +9,7 @@ from benday.ir.graph import Tensor as IrTensor
 from benday.ir.types import BOOL, INT64, is_float, require, widened
 from benday.nn.operations.operation import IrContext, OnnxValue, OnnxWriter, Operation, TensorType
 from benday.ops.compose import cast
-from benday.ops.layers.losses import LEAST_PROBABILITY, checked_labels, score_rows
+from benday.ops.layers.losses import LEAST_PROBABILITY, RowScores, checked_labels, score_rows
 
 
 @dataclass(frozen=True)
@@ -60,13 +60,17 @@ class CrossEntropy(Operation):
 
     name = "cross_entropy"
     label_smoothing: float
+    most_scored: int = 0  # how many labels may count, if that is known
 
     def output_type(self, inputs: Sequence[TensorType]) -> TensorType:
         return TensorType(inputs[1].shape, widened(inputs[0].dtype))
 
     def to_ir(self, context: IrContext, inputs: Sequence[IrTensor]) -> IrTensor:
+        return self._scores(inputs).losses
+
+    def _scores(self, inputs: Sequence[IrTensor]) -> RowScores:
         logits, labels, counts, *weights = inputs
-        return score_rows(logits, labels, counts, next(iter(weights), None), self.label_smoothing).losses
+        return score_rows(logits, labels, counts, next(iter(weights), None), self.label_smoothing, self.most_scored)
 
     def to_onnx(self, onnx: OnnxWriter, inputs: Sequence[OnnxValue]) -> str:
         logits, labels, counts, *weights = inputs
@@ -87,9 +91,8 @@ class IsPredicted(CrossEntropy):
         return TensorType(inputs[1].shape, BOOL)
 
     def to_ir(self, context: IrContext, inputs: Sequence[IrTensor]) -> IrTensor:
-        logits, labels, counts, *weights = inputs
-        best = score_rows(logits, labels, counts, next(iter(weights), None), self.label_smoothing).best
-        return cast(best, INT64).apply("Equal", labels).apply("And", counts)
+        labels, counts = inputs[1:3]
+        return cast(self._scores(inputs).best, INT64).apply("Equal", labels).apply("And", counts)
 
     def to_onnx(self, onnx: OnnxWriter, inputs: Sequence[OnnxValue]) -> str:
         best = onnx.node("ArgMax", inputs[0], axis=-1, keepdims=0)

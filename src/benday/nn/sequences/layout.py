@@ -119,21 +119,30 @@ class SequenceLayout:
         return _attention(queries, keys, values, scale, dropout_p, bias=self.padding_bias)
 
 
+def sources_for(places: Tensor, packed_length: int) -> Tensor:
+    """Invert the `places` that tokens have in a packed row. In both directions, -1 stands for none."""
+    # All padding is written to one spare place at the start.
+    nowhere, targets = F.full([packed_length + 1], -1, INT64), places.flatten() + 1
+    return apply(IndexCopy(), nowhere, targets, F.arange(targets.shape[0]))[None, 1:]
+
+
 class PackedLayout(SequenceLayout):
     """The tokens of all rows end to end, [1, packed_length], and then filler. Each row is padded on the right."""
 
     def __init__(self, attention_mask: Tensor, packed_length: int) -> None:
         batch, length = attention_mask.shape
         super().__init__(length, attention_mask)
-        is_packed = (self.is_token | (F.arange(length) == 0)).flatten()  # a row of padding still has one token
-        places = is_packed.cumsum(0) - 1
+        places = self._is_packed.flatten().cumsum(0).reshape(batch, length) - 1
         #: The place of each token of the padded rows in the packed one, or -1 for padding.
-        self._places = F.where(is_packed, places, -1).reshape(batch, length)
-        # All padding is written to one spare place at the end.
-        nowhere, targets = F.full([packed_length + 1], -1, INT64), F.where(is_packed, places, packed_length)
+        self._places = F.where(self._is_packed, places, -1)
         #: The flat number in the padded rows of each packed token, or -1 for filler.
-        self._sources = apply(IndexCopy(), nowhere, targets, F.arange(batch * length))[None, :packed_length]
+        self._sources = sources_for(self._places, packed_length)
         self._segments = F.where(self._sources < 0, batch, self._sources // length).int().flatten()
+
+    @cached_property
+    def _is_packed(self) -> Tensor:
+        """[batch, length]: the tokens that have a place. A row of padding still has one."""
+        return self.is_token | (F.arange(self.length) == 0)
 
     @cached_property
     def positions(self) -> Tensor:
@@ -150,8 +159,8 @@ class PackedLayout(SequenceLayout):
 
     def token_at(self, hidden: Tensor, positions: Tensor) -> Tensor:
         # A position in the padding stands for the row's last token, which is all that a row of padding has.
-        last_places = self._places.amax(1)
-        return hidden[:, (self._places[:, 0] + positions).minimum(last_places)].squeeze(0)
+        positions = positions.minimum(self._is_packed.long().sum(1) - 1)
+        return hidden[:, super().token_at(self._places, positions)].squeeze(0)
 
     def _in_rows(self, heads: Tensor) -> Tensor:
         return self.unpack(heads.transpose(1, 2)).transpose(1, 2)

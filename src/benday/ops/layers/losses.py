@@ -6,7 +6,8 @@ from typing import NamedTuple
 from benday.ir.definition import Attributes, Backward, Definition, Gradients, register
 from benday.ir.graph import Op, Tensor
 from benday.ir.types import INT32, INT64, Type, is_float, require, widened
-from benday.ops.compose import cast, iota, reduce, reshape, squeeze, take, total, unsqueeze, where, widen
+from benday.ops.arrays.cumulative import running_total
+from benday.ops.compose import cast, full, iota, reduce, reshape, squeeze, take, total, unsqueeze, where, widen
 from benday.ops.layers.activations import log_sum_exp
 from benday.ops.layers.sequence_packing import move_tokens
 
@@ -145,20 +146,27 @@ class RowScores(NamedTuple):
     best: Tensor  # the class with the largest logit
 
 
-def score_rows(logits: Tensor, labels: Tensor, counts: Tensor, weights: Tensor | None, smoothing: float) -> RowScores:
+def score_rows(
+    logits: Tensor, labels: Tensor, counts: Tensor, weights: Tensor | None, smoothing: float, most_scored: int = 0
+) -> RowScores:
     """Return the cross-entropy against checked labels, of which those count where `counts` is true.
 
     Logits that were only rearranged are scored as they were before, and the labels move instead. So the product that
     made them stays next to its loss, and can be computed in chunks.
+
+    If `most_scored` is not zero, no more labels than that count. Their rows are then picked from the logits, and
+    patterns move that selection ahead of the model's last layer.
     """
     op, rows = logits.producer, labels.shape
 
     def score(source: Tensor, there: Callable[[Tensor], Tensor], back: Callable[[Tensor], Tensor]) -> RowScores:
-        return RowScores(*map(back, score_rows(source, there(labels), there(counts), weights, smoothing)))
+        return RowScores(*map(back, score_rows(source, there(labels), there(counts), weights, smoothing, most_scored)))
 
     if op and op.type == "MoveTokens":
         packed, places, sources = op.inputs
         return score(packed, lambda x: move_tokens(x, sources, places), lambda x: move_tokens(x, places, sources))
+    if op and op.type == "CopyTokens":
+        return _score_copies(op, labels, counts, weights, smoothing, most_scored)
     if op and op.inputs and not logits.names:  # the gradient of a tensor with a name may be asked for
         source, source_rows = op.inputs[0], op.inputs[0].shape[:-1]
         has_same_classes = source.shape[-1:] == logits.shape[-1:]
@@ -172,7 +180,58 @@ def score_rows(logits: Tensor, labels: Tensor, counts: Tensor, weights: Tensor |
         if op.type == "Transpose" and (first := source.producer) and first.type == "Transpose" and not source.names:
             order = [first.attributes["perm"][axis] for axis in op.attributes["perm"]]
             if order == sorted(order):
-                return score_rows(first.inputs[0], labels, counts, weights, smoothing)
+                return score_rows(first.inputs[0], labels, counts, weights, smoothing, most_scored)
+    if 0 < most_scored < labels.size:
+        flat_labels, flat_counts = reshape(labels, (labels.size,)), reshape(counts, (labels.size,))
+        places = iota(logits.graph, flat_labels.shape)
+        scores = _score_picked(logits, places, flat_labels, flat_counts, weights, smoothing, most_scored)
+        return RowScores(*(reshape(x, rows) for x in scores))
     weights = weights or logits.graph.constant(1, widened(logits.dtype))
     losses, _, _, best = logits.graph.emit_all("CrossEntropy", [logits, labels, weights], {"smoothing": smoothing})
     return RowScores(where(counts, losses, 0), best)
+
+
+def _at(vector: Tensor, indices: Tensor) -> Tensor:
+    return vector.apply("Gather", indices, axis=0)
+
+
+def _score_copies(
+    op: Op, labels: Tensor, counts: Tensor, weights: Tensor | None, smoothing: float, most_scored: int
+) -> RowScores:
+    """Score the output of a `CopyTokens`. A copy with the label of the first takes that one's result."""
+    rows, logits = labels.shape, op.inputs[0]
+    places, firsts, labels, counts = (reshape(x, (x.size,)) for x in (*op.inputs[1:], labels, counts))
+    counts, places = counts.apply("And", places.apply("GreaterOrEqual", 0)), places.apply("Max", 0)
+    numbers, first = iota(op.graph, labels.shape), _at(firsts, places).apply("Max", 0)
+    is_alike = _at(counts, first).apply("And", _at(labels, first).apply("Equal", labels))
+    scored_as = where(is_alike, first, numbers)
+    is_scored = counts.apply("And", scored_as.apply("Equal", numbers))
+    losses, best = _score_picked(logits, places, labels, is_scored, weights, smoothing, most_scored)
+    return RowScores(reshape(where(counts, _at(losses, scored_as), 0), rows), reshape(_at(best, scored_as), rows))
+
+
+def _score_picked(
+    logits: Tensor,
+    places: Tensor,
+    labels: Tensor,
+    counts: Tensor,
+    weights: Tensor | None,
+    smoothing: float,
+    most_scored: int,
+) -> RowScores:
+    """Score a vector of labels, each against the row of the logits whose flat number is in `places`."""
+    graph, table = logits.graph, reshape(logits, (logits.size // logits.shape[-1], logits.shape[-1]))
+    if not 0 < most_scored < labels.size:
+        return score_rows(_at(table, places), labels, counts, weights, smoothing)
+    # The labels that count take the slots from one on, and all others are written to the slot zero.
+    ones = cast(counts, INT64)
+    subject, remedy = "The running count of the labels", "More labels count than the step was compiled for."
+    slots = (running_total(ones, 0) * ones).apply(
+        "CheckIndex", low=0, limit=most_scored + 1, ignore=None, subject=subject, remedy=remedy
+    )
+    by_slot = full(graph, (most_scored + 1,), 0, INT64).apply("ScatterSet", slots, iota(graph, labels.shape), axis=0)
+    chosen = take(by_slot, {0: range(1, most_scored + 1)})
+    is_filled = iota(graph, chosen.shape).apply("Less", total(ones, keepdims=False))
+    losses, best = score_rows(_at(table, _at(places, chosen)), _at(labels, chosen), is_filled, weights, smoothing)
+    back = (slots - 1).apply("Max", 0)
+    return RowScores(where(counts, _at(losses, back), 0), _at(best, back))

@@ -24,7 +24,7 @@ class MoveTokens(Definition):
         x, sources, _ = inputs
         return [Type((*sources.shape, *x.shape[2:]), x.dtype)]
 
-    def gradient(self, op: Op, backward: Backward) -> Gradients:
+    def gradient(self, op: Op, backward: Backward) -> Gradients | None:
         _, sources, destinations = op.inputs
         return [move_tokens(backward.gradient, destinations, sources)]
 
@@ -34,6 +34,17 @@ class MoveTokens(Definition):
         moved = tokens.apply("Gather", sources.apply("Max", 0), axis=0)
         is_token = reshape(sources.apply("GreaterOrEqual", 0), (*sources.shape, *[1] * (x.rank - 2)))
         return [where(is_token, moved, 0)]
+
+
+@register
+class CopyTokens(MoveTokens):
+    """Like `MoveTokens`, but several tokens of the result may have one source, whose gradient is the sum of theirs.
+
+    `destinations` has one of them for each token of `x`.
+    """
+
+    def gradient(self, op: Op, backward: Backward) -> Gradients | None:
+        return None
 
 
 def move_tokens(x: Tensor, sources: Tensor, destinations: Tensor) -> Tensor:

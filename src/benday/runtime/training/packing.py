@@ -1,27 +1,33 @@
 """Sequence packing: into how many tokens a call packs the padded rows of its batch.
 
 A batch asks for packing by its array `packed_length`. It stays in padded rows, so it can be cut into micro-batches and
-shared among ranks like any other, and the compiled step moves the tokens of each part together.
+shared among ranks like any other, and the compiled step moves the tokens of each part together. Where
+that is exact, it also computes once what rows begin with in common. The array `shared_length` says how much of that to
+expect, and `scored_share` how many tokens have labels. Each only sets a size: the batch's values decide what fits.
 """
 
 import math
 import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
 
 from benday.base.sizes import ceil_divide
-from benday.data.collation.texts import PACKED_LENGTH
+from benday.data.collation.prefixes import inherited_lengths
+from benday.data.collation.texts import PACKED_LENGTH, SCORED_SHARE, SHARED_LENGTH
 from benday.ir.arrays import as_numbers
 from benday.ir.types import Array
 from benday.models.model import Model
 from benday.runtime.batches import Batch
-from benday.training.losses.built_in import ClassLoss, Loss
+from benday.training.losses.built_in import ClassLoss, CrossEntropy, Loss
 from benday.training.step_spec import GRADIENT, EntryPoint, StepSpec
 
 #: Each length compiles once, so a part with more tokens than its batch announces takes the next of these multiples.
 MULTIPLES = (1, 1.25, 1.5, 2, 3, 4, 6, 8)
+#: One whose rows have far more in common than it announces takes one of these.
+FRACTIONS = tuple(1 / multiple for multiple in reversed(MULTIPLES[1:]))
 
 
 def inner_tensors(model: Model, outputs: Iterable[str], wanted: Iterable[str]) -> list[str]:
@@ -31,28 +37,56 @@ def inner_tensors(model: Model, outputs: Iterable[str], wanted: Iterable[str]) -
     return [*(name for name in wanted if name not in model.outputs and name not in model.roles), *of_activations]
 
 
+def _announced(batch: Batch, name: str) -> float:
+    return float(as_numbers(name, batch[name]).max(initial=0)) if name in batch else 0
+
+
+def _first_to_hold(needed: int, reserved: int, multiples: Iterable[float], otherwise: int) -> int:
+    """Return the first multiple of `reserved` that is enough, or `otherwise` if that is less."""
+    sizes = (math.ceil(multiple * reserved) for multiple in multiples)
+    return min(next((size for size in sizes if size >= needed), otherwise), otherwise)
+
+
 class Packing:
-    """Decides for each batch whether its rows are packed, and into how many tokens."""
+    """Decides for each batch whether its rows are packed, into how many tokens, and how many of those are scored."""
 
     def __init__(self, model: Model, step_spec: StepSpec) -> None:
         self._model, self._loss = model.without_arrays(model.arrays), step_spec.loss
         self._micro_batches = step_spec.micro_batches
         self._has_warned = False
+        self._can_share_prefixes = cache(self._model.can_share_prefixes)
 
     def applied(self, entry_point: EntryPoint, batch: Batch) -> EntryPoint:
-        """Return the entry point with the packed length for this batch, or for batches along a leading axis."""
-        if not isinstance(batch, Mapping) or PACKED_LENGTH not in batch or "attention_mask" not in batch:
+        """Return the entry point with the sizes for this batch, or for batches along a leading axis."""
+        if not isinstance(batch, Mapping):
+            return entry_point
+        entry_point = self._packed(entry_point, batch)
+        most_scored = self._most_scored(entry_point, batch) if SCORED_SHARE in batch else 0
+        return replace(entry_point, most_scored=most_scored) if most_scored else entry_point
+
+    def _packed(self, entry_point: EntryPoint, batch: Batch) -> EntryPoint:
+        if PACKED_LENGTH not in batch or "attention_mask" not in batch:
             return entry_point
         is_token = as_numbers("attention_mask", batch["attention_mask"]) != 0
         if is_token.ndim < 2 or not is_token.size:
             return entry_point
         if reason := self._obstacle(entry_point, batch, is_token):
             if entry_point.purpose == "step" and not self._has_warned:
-                warnings.warn(f"The batches are computed with their padding, since {reason}.", stacklevel=4)
+                warnings.warn(f"The batches are computed with their padding, since {reason}.", stacklevel=5)
                 self._has_warned = True
             return entry_point
-        tokens_per_row = int(as_numbers(PACKED_LENGTH, batch[PACKED_LENGTH]).max(initial=1))
-        return replace(entry_point, packed_length=self._length_for(is_token, tokens_per_row))
+        lengths, tokens_per_row = np.maximum(is_token.sum(-1), 1), max(int(_announced(batch, PACKED_LENGTH)), 1)
+        part_rows = self._part_rows(lengths.shape[-1])
+        padded_length = part_rows * is_token.shape[-1]
+        length = _first_to_hold(self._largest_sum(lengths), part_rows * tokens_per_row, MULTIPLES, padded_length)
+        if part_rows > 1 and "input_ids" in batch and self._can_share_prefixes(entry_point.has_gradients):
+            ids = as_numbers("input_ids", batch["input_ids"])
+            shared = min(max(int(_announced(batch, SHARED_LENGTH)), 0), tokens_per_row - 1)
+            if ids.shape == is_token.shape:
+                reserved = shared + part_rows * (tokens_per_row - shared)
+                if (shorter := self._sharing_length(ids, lengths, shared, reserved, length)) < length:
+                    return replace(entry_point, packed_length=shorter, shares_prefixes=True)
+        return replace(entry_point, packed_length=length)
 
     def _obstacle(self, entry_point: EntryPoint, batch: Batch, is_token: Array) -> str | None:
         """Return why packing would change the results, if it would."""
@@ -70,11 +104,50 @@ class Packing:
                 return "the loss counts labels of padding" if not is_token.all() else None
         return None
 
-    def _length_for(self, is_token: Array, tokens_per_row: int) -> int:
-        rows, length = is_token.shape[-2:]
-        part_rows = ceil_divide(rows, self._micro_batches)
-        lengths = np.maximum(is_token.sum(-1), 1).reshape(-1, rows)
-        lengths = np.pad(lengths, [(0, 0), (-rows % part_rows, 0)])  # the first micro-batch is the short one
-        needed = lengths.reshape(-1, part_rows).sum(1).max()
-        candidates = (math.ceil(multiple * part_rows * tokens_per_row) for multiple in MULTIPLES)
-        return min(next((size for size in candidates if size >= needed), part_rows * length), part_rows * length)
+    def _part_rows(self, rows: int) -> int:
+        return ceil_divide(rows, self._micro_batches)
+
+    def _parts(self, rows: int) -> list[slice]:
+        """Return the rows of each micro-batch. The first is the short one."""
+        size = self._part_rows(rows)
+        return [slice(max(end - size, 0), end) for end in range(rows, 0, -size)]
+
+    def _largest_sum(self, by_row: Array) -> int:
+        """Return the most that a number for each row, along the last axis, adds up to in any micro-batch."""
+        return max(int(by_row[..., part].sum(-1).max()) for part in self._parts(by_row.shape[-1]))
+
+    def _sharing_length(self, ids: Array, lengths: Array, shared: int, reserved: int, unshared: int) -> int:
+        """Return the packed length with shared prefixes, or the `unshared` one if they are not worth a compile.
+
+        `reserved` is enough if each row but one inherits `shared` tokens.
+        """
+        rows, needed, expected = lengths.shape[-1], 0, 0
+        for step_ids, step_lengths in zip(ids.reshape(-1, *ids.shape[-2:]), lengths.reshape(-1, rows), strict=True):
+            for part in self._parts(rows):
+                tokens = (row[:length] for row, length in zip(step_ids[part], step_lengths[part], strict=True))
+                own, inherited = inherited_lengths(tokens)
+                # The repeats that fill a short batch are no reason to compile another length.
+                inherited = np.where(inherited == own, np.minimum(inherited, shared), inherited)
+                needed = max(needed, int((own - inherited).sum()))
+                expected = max(expected, int(own.sum()) - shared * (len(own) - 1))
+        if needed <= FRACTIONS[-1] * expected:
+            return _first_to_hold(needed, reserved, (*FRACTIONS, *MULTIPLES), unshared)
+        return _first_to_hold(needed, reserved, MULTIPLES, unshared) if shared else unshared
+
+    def _most_scored(self, entry_point: EntryPoint, batch: Batch) -> int:
+        """Return a bound on the labels that count in a micro-batch, or zero if the announced one does not hold."""
+        loss = entry_point.loss or self._loss
+        # A subclass may count other labels.
+        if not entry_point.with_loss or type(loss) is not CrossEntropy or loss.labels not in batch:
+            return 0
+        if loss.tensor in entry_point.outputs:  # all its rows are needed
+            return 0
+        labels = as_numbers(str(loss.labels), batch[str(loss.labels)])
+        is_by_token = labels.ndim >= 2 and labels.shape[:-1] == as_numbers(SCORED_SHARE, batch[SCORED_SHARE]).shape
+        if not is_by_token or not labels.size:
+            return 0
+        counts = (labels[..., int(loss.shift) :] != loss.ignore_index).sum(-1)
+        tokens = entry_point.packed_length or self._part_rows(counts.shape[-1]) * labels.shape[-1]
+        share = _announced(batch, SCORED_SHARE)
+        bound = int(share * tokens) if 0 < share < 1 else 0
+        return bound if self._largest_sum(counts) <= bound else 0

@@ -22,8 +22,9 @@ def require_causal(evaluator: Evaluator, inputs: Mapping[str, Signature], datase
     ids = batch[ids_name]
     labels = np.full(ids.shape, IGNORED)
     labels[:, 1:2] = ids[:, 1:2]
-    changed = ids.copy()
-    changed[:, 1:] = changed[:, 1:] == 0
+    # Each id becomes another, one to one, so that the rows have as much in common as before and need no other compile.
+    changed, distinct = ids.copy(), np.union1d(ids, [0, 1])
+    changed[:, 1:] = np.roll(distinct, 1)[np.searchsorted(distinct, ids[:, 1:])]
 
     def loss_of(fed: Array) -> float:
         # It asks for what validation asks for, and so shares that compile.

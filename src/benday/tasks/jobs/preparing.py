@@ -84,7 +84,8 @@ class Job:
             dataset.arrange(passes=1)
             size = whole_number("size", size, 1, 2**31)
             if not extends_graph(self.loss):
-                dataset = packed_if_faster(self.model, dataset, size, passes=1)
+                dataset = packed_if_faster(self.model, dataset, size, passes=1, trains=not held_out)
+            dataset = dataset.with_scored_share(size)
             shuffle = None if held_out else np.random.default_rng([self._setup.seed, epoch])
             batches = dataset.batches(size, shuffle)
             yield from dataset.in_epoch(self._setup.seed, epoch).stream(batches)

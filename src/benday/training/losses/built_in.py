@@ -4,6 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
+from copy import copy
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -132,6 +133,8 @@ class CrossEntropy(ClassLoss):
     loss and its gradients are zero.
     """
 
+    _most_scored = 0
+
     def __init__(
         self,
         logits: str,
@@ -155,13 +158,19 @@ class CrossEntropy(ClassLoss):
     def terms(self, predictions: Tensor, labels: Tensor | None) -> tuple[Tensor, Tensor]:
         return self.scores(predictions, labels)[:2]
 
+    def scoring_at_most(self, labels: int) -> "CrossEntropy":
+        """Return the same loss for batches in which no more than so many labels count."""
+        bounded = copy(self)
+        bounded._most_scored = labels
+        return bounded
+
     def scores(self, predictions: Tensor, labels: Tensor | None) -> LabelScores:
         """Return the loss of each label, its weight, and whether the model predicts it."""
         logits, checked = self.rows(predictions, labels)
         if self.weight is not None:
             classes = logits.shape[-1]
             require(self.weight.size == classes, f"there are {classes} classes, but {self.weight.size} class weights")
-        return score_labels(logits, checked, self.weight, self.label_smoothing)
+        return score_labels(logits, checked, self.weight, self.label_smoothing, self._most_scored)
 
 
 class NLL(ClassLoss):

@@ -115,7 +115,9 @@ class ForwardPasses:
             found = self.main(names)
         else:
             mode = replace(self._mode, purpose="train" if training else "evaluate") if has_own_mode else self._mode
-            mode = replace(mode, packed_length=0) if "attention_mask" in replaced else mode
+            # The packed row was measured for the batch's own rows, and dropout would set their prefixes apart.
+            loses_sharing = mode.shares_prefixes and ("input_ids" in replaced or (has_own_mode and training))
+            mode = replace(mode, packed_length=0) if "attention_mask" in replaced or loses_sharing else mode
             number = next(self._key_numbers)
             found = self._forward(names, mode, replaced, lambda: self._numbered_key(number))
         tensors = {name: Emitted(found(name)) for name in names}
