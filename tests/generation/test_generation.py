@@ -23,29 +23,45 @@ QUICK = ("LlamaForCausalLM",)
 BY_LENGTH = ("LlamaForCausalLM dynamic", "LlamaForCausalLM longrope")
 
 
-def generator_for(model, longest=None, **settings):
-    return Generator(model, {"decoder_start_token_id": 2} | settings, lambda: longest, Machine())
+def generator_for(model, longest=None, exact=False, **settings):
+    return Generator(model, {"decoder_start_token_id": 2} | settings, lambda: longest, Machine(), exact=exact)
 
 
 def prompts_of(*lengths):
     return [random_for(f"prompt {each}").integers(3, VOCABULARY, each).tolist() for each in lengths]
 
 
-def assert_steps_are_as_whole_rows(model, prompts, steps, kind=KVCacheRunner):
+def logits_along(runner, prompts, written):
+    """Return [prompt, step, token]: the logits after each prompt, and after each of its column of `written`."""
+    found = []
+    for prompt_numbers in batches_of(runner, prompts, len(written) + 1):
+        assert runner.reserve([prompts[number] for number in prompt_numbers], len(written) + 1) >= len(prompt_numbers)
+        start = 2 if runner.has_encoder else None
+        steps = [{row: runner.prefill(row, prompts[number], start) for row, number in enumerate(prompt_numbers)}]
+        steps += [runner.decode(dict(enumerate(tokens[prompt_numbers].tolist()))) for tokens in written]
+        found += [(number, [step[row] for step in steps]) for row, number in enumerate(prompt_numbers)]
+    return np.array([logits for _, logits in sorted(found)])
+
+
+def batches_of(runner, prompts, new_tokens):
+    kinds = [runner.batch_kind(len(prompt), new_tokens) for prompt in prompts]
+    return [[number for number, own in enumerate(kinds) if own == kind] for kind in dict.fromkeys(kinds)]
+
+
+def assert_steps_are_as_whole_rows(model, prompts, steps, kind=KVCacheRunner, exact=False, tolerance=1e-4):
     scorer, runner = (
-        generator_for(model, model.pretrained and model.pretrained.max_positions).runner,
+        generator_for(model, model.pretrained and model.pretrained.max_positions, exact).runner,
         bd.Runner(model),
     )
     assert isinstance(scorer, kind)
     written = random_for("written").integers(3, VOCABULARY, (steps, len(prompts)))
-    scores = scorer.logits(prompts, 2 if scorer.has_encoder else None, steps + 1)
-    found = np.stack([next(scores), *map(scores.send, written)], 1)
+    found = logits_along(scorer, prompts, written)
     for prompt, tokens, own in zip(prompts, written.T, found, strict=True):
         ids = np.array([prompt if scorer.has_encoder else [*prompt, *tokens]])
         batch = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
         batch["decoder_input_ids"] = np.array([[2, *tokens]])
         whole = runner.run({name: batch[name] for name in model.inputs})["logits"][0, -steps - 1 :]
-        np.testing.assert_allclose(own, whole, atol=1e-4, rtol=1e-4)
+        np.testing.assert_allclose(own, whole, atol=tolerance, rtol=tolerance)
 
 
 @pytest.mark.parametrize(
@@ -66,8 +82,7 @@ def test_stored_keys_keep_the_frequencies_of_their_own_step(name, tmp_path):
     """The shorter row grows past the length at which the frequencies change, and the longer one starts past it."""
     model, prompts = bd.load(write_recorded(tmp_path, name)), prompts_of(11, 6)
     written = random_for("written").integers(3, VOCABULARY, (7, len(prompts)))
-    scores = generator_for(model).runner.logits(prompts, None, len(written) + 1)
-    found = np.stack([next(scores), *map(scores.send, written)], 1)
+    found = logits_along(generator_for(model).runner, prompts, written)
     for prompt, tokens, logits in zip(prompts, written.T, found, strict=True):
         decoder = LlamaDecoder(recorded()[name]["config"], model.parameters)
         expected = [decoder.read(prompt), *(decoder.read([token]) for token in tokens)]
@@ -115,7 +130,7 @@ def test_a_file_that_was_edited_is_run_as_it_is(tmp_path):
 def test_keys_and_values_are_written_in_place_and_nothing_compiles_for_a_token(name, tmp_path):
     generator = generator_for(bd.load(write_recorded(tmp_path, name)))
     assert len(list(generator.tokens(prompts_of(3), 12, Sampling(), ()))) == 12
-    (engine,) = generator.runner._engines.values()
+    engine = generator.runner.memory.engine
     assert len(engine._loaded) == 2
     request, *described = list(engine._loaded)[-1]
     schedule = engine.compiler.compile(
@@ -184,10 +199,10 @@ def test_sampling_follows_the_temperature_and_top_p():
 @pytest.mark.parametrize("bits", [4, pytest.param(8, marks=pytest.mark.slow)])
 def test_steps_read_quantized_weights_as_they_lie(bits, tmp_path):
     model = bd.lora(bd.quantize(bd.load(write_recorded(tmp_path, "LlamaForCausalLM")), bits=bits, block=16))
-    assert_steps_are_as_whole_rows(model, prompts_of(9, 3), 3)
+    assert_steps_are_as_whole_rows(model, prompts_of(9, 3), 3, exact=True)
     model.save(tmp_path / "saved.onnx")
     for each in (model, bd.load(tmp_path / "saved.onnx")):
-        store = generator_for(each).runner._store
+        store = generator_for(each).runner.memory.weights
         assert store.borrow("model.layers.0.mlp.up_proj.weight.codes").size
 
 
@@ -198,6 +213,6 @@ def test_generation_in_training_reads_the_weights_in_the_trainers_store(has_adap
     save_file(stored, f"{folder}/model.safetensors")
     model = bd.lora(bd.load(folder)) if has_adapters else bd.load(folder)
     state = parts_of(bd.Trainer(model, bd.CrossEntropy("logits"))).state
-    store = generator_for(state.live_model()).runner._store
+    store = generator_for(state.live_model()).runner.memory.weights
     for name in stored:
         assert np.shares_memory(store.read(("weight", name)), state.weight(name)), name

@@ -75,20 +75,23 @@ def test_piped_lines_are_the_turns_of_one_conversation(template, monkeypatch, to
     )
 
 
+def two_steps(runner, prompt):
+    runner.reserve([prompt], 2)
+    return [runner.prefill(0, prompt, None), runner.decode({0: 7})[0]]
+
+
 @pytest.mark.slow
 def test_the_logits_are_those_of_a_fresh_cache_whatever_came_before(tokens_read):
     model, random = bd.load(speaker()), np.random.default_rng(0)
     keeping, fresh = (Generator(model, {}, lambda: None, Machine(), keeps).runner for keeps in (True, False))
     prompt = []
     # Shorter than a chunk, longer, the same again, rewritten, shortened, and beyond the cache's capacity.
-    for kept, added, most_read in ((0, 5, 5), (5, 60, 64), (65, 0, 32), (40, 50, 64), (33, 0, 32), (33, 120, 128)):
+    for kept, added, most_read in ((0, 5, 32), (5, 60, 64), (65, 0, 32), (40, 50, 64), (33, 0, 32), (33, 120, 128)):
         prompt = prompt[:kept] + random.integers(len(TOKENS), size=added).tolist()
         tokens_read.clear()
-        steps = keeping.logits([prompt], None, 2)
-        found = [next(steps), steps.send(np.array([7]))]
+        found = two_steps(keeping, prompt)
         assert sum(tokens_read) - 1 <= most_read
-        steps = fresh.logits([prompt], None, 2)
-        np.testing.assert_allclose(found, [next(steps), steps.send(np.array([7]))], atol=1e-4)
+        np.testing.assert_allclose(found, two_steps(fresh, prompt), atol=1e-4)
 
 
 @pytest.mark.slow

@@ -101,6 +101,9 @@ def generate(
         str | None,
         typer.Option(metavar="JSON", help="""Arguments of the chat template, such as '{"enable_thinking": false}'."""),
     ] = None,
+    exact: Annotated[
+        bool, typer.Option("--exact", help="Round no activations, KV cache or output head, which is slower.")
+    ] = False,
     tokenizer: options.Tokenizer = None,
     _plugins: Plugins,
     device: options.Device = "cpu",
@@ -111,7 +114,9 @@ def generate(
         raise InputError("--raw goes on from a prompt with no chat template. Give a prompt, and leave out --system.")
     sampling, machine = Sampling(temperature, top_p, seed), Machine(device, threads)
     with activity("Loading the model"):
-        generation = Generation(model_path, sampling, tokenizer, machine, raw, chat_template_kwargs, prompt is None)
+        generation = Generation(
+            model_path, sampling, tokenizer, machine, raw, chat_template_kwargs, prompt is None, exact
+        )
     terminal.say_notes(generation.notes)
     if prompt is not None:
         messages: Prompt = [{"role": "system", "content": system}, {"role": "user", "content": prompt}]

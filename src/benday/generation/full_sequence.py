@@ -1,12 +1,14 @@
 """Logits from a model that can only read whole rows. Each token reads them again, padded to one of a few lengths."""
 
+from collections.abc import Hashable, Mapping, Sequence
+
 import numpy as np
 
 from benday.api.runner import Runner
 from benday.base.errors import ModelError
 from benday.data.collation.targets import DECODER_IDS, DECODER_MASK
 from benday.data.collation.text_inputs import TextInputs
-from benday.generation.model_runner import Logits, Rows, padded, rounded
+from benday.generation.model_runner import Rows, padded, rounded
 from benday.ir.types import Array
 from benday.models.model import Model
 from benday.runtime.machine import Machine
@@ -35,8 +37,13 @@ class FullSequenceRunner:
         self.longest = self._text_inputs.fixed_length or longest
         self._runner = Runner(model, outputs=["logits"], device=machine.device, threads=machine.threads)
         self._is_known_causal = False
+        self._prompt: list[int] = []
+        self._written: list[int] = []  # all that the decoder has read
 
-    def rows_at_once(self, prompt: int, new_tokens: int) -> int:
+    def batch_kind(self, prompt_length: int, new_tokens: int) -> Hashable:
+        return None
+
+    def reserve(self, prompts: Rows, new_tokens: int) -> int:
         return 1
 
     def _padded(self, name: str, row: list[int]) -> tuple[Array, Array]:
@@ -62,11 +69,16 @@ class FullSequenceRunner:
             raise ModelError(f"This model's scores depend on later tokens, so it cannot generate. {REMEDY}")
         self._is_known_causal = True
 
-    def logits(self, prompts: Rows, start: int | None, new_tokens: int) -> Logits:
-        prompt = list(prompts[0])
-        written = list(prompt) if start is None else [start]
-        while True:
-            logits = self._logits(prompt, written).astype(np.float32)
-            if not self._is_known_causal:
-                self._require_causal(prompt, written, logits)
-            written.append(int((yield logits[-1:])[0]))
+    def _next_logits(self) -> Array:
+        logits = self._logits(self._prompt, self._written).astype(np.float32)
+        if not self._is_known_causal:
+            self._require_causal(self._prompt, self._written, logits)
+        return np.asarray(logits[-1])
+
+    def prefill(self, row: int, prompt: Sequence[int], start: int | None) -> Array:
+        self._prompt, self._written = list(prompt), list(prompt) if start is None else [start]
+        return self._next_logits()
+
+    def decode(self, tokens: Mapping[int, int]) -> Mapping[int, Array]:
+        self._written.append(tokens[0])
+        return {0: self._next_logits()}

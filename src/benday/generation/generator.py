@@ -1,6 +1,8 @@
 """The loop that writes answers, a token at a time."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections import deque
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -13,8 +15,8 @@ from benday.generation.logits_processors import LogitsProcessors
 from benday.generation.model_runner import ModelRunner, Rows
 from benday.generation.prefix_cache import PrefixCacheRunner
 from benday.generation.sampling import Sampling
-from benday.ir.types import INT64
-from benday.models.generation_record import STORED_KINDS
+from benday.ir.types import Array
+from benday.models.generation_record import STORED_KINDS, is_recorded_as_exact
 from benday.models.model import Model
 from benday.models.pretrained.origin import as_pretrained
 from benday.models.pretrained.registry import architecture_of
@@ -22,6 +24,17 @@ from benday.models.pretrained.writing import source_of
 from benday.runtime.machine import Machine
 
 MOST_NEW_TOKENS = 1 << 20
+
+
+@dataclass
+class _Answer:
+    """An answer that is being written."""
+
+    number: int  # of its prompt
+    read: list[int]  # all that the decoder has read, and then the token that it reads next
+    limit: int  # of its new tokens
+    random: np.random.Generator
+    written: int = 0
 
 
 class Generator:
@@ -34,11 +47,13 @@ class Generator:
         longest: Callable[[], int | None],
         machine: Machine,
         keeps_cache: bool = False,
+        exact: bool = False,
     ) -> None:
         """Choose the model's runner.
 
         `longest` finds the most tokens that a model has positions for, if only its files can tell. With
-        `keeps_cache`, a decoder reuses what a prompt has in common with the last prompt and its answer.
+        `keeps_cache`, a decoder reuses what a prompt has in common with the last prompt and its answer. With `exact`,
+        activations, the KV cache and the output head are never rounded (see `arithmetic`).
         """
         self.processors = LogitsProcessors(settings)
         if model.head_kind not in (None, *STORED_KINDS):
@@ -48,7 +63,8 @@ class Generator:
         modules = as_pretrained(model)
         if modules and architecture_of(source_of(modules).config).has_kv_cache:
             can_keep = keeps_cache and source_of(modules).kind == "causal-lm"
-            self.runner = (PrefixCacheRunner if can_keep else KVCacheRunner)(modules, machine)
+            exact = exact or is_recorded_as_exact(model)
+            self.runner = (PrefixCacheRunner if can_keep else KVCacheRunner)(modules, machine, exact)
         else:
             self.runner = FullSequenceRunner(model, longest(), machine)
         if self.runner.has_encoder and self.processors.start is None:
@@ -76,37 +92,51 @@ class Generator:
                     f"Prompt {number} has {len(prompt):,} tokens, and the model takes at most {self.runner.longest:,}. "
                     "Shorten it."
                 )
-        waiting = sorted(range(len(prompts)), key=lambda number: -len(prompts[number]))
-        while waiting:
-            size = self.runner.rows_at_once(len(prompts[waiting[0]]), max_new_tokens)
-            rows, waiting = {number: list(map(int, prompts[number])) for number in waiting[:size]}, waiting[size:]
-            yield from self._together(rows, max_new_tokens, sampling, ends)
+        # The longest go first, and equal prompts follow each other, so that they can share their prefill.
+        rows = {number: list(map(int, prompt)) for number, prompt in enumerate(prompts)}
+        kinds = {length: self.runner.batch_kind(length, max_new_tokens) for length in set(map(len, prompts))}
+        batches: dict[Hashable, dict[int, list[int]]] = {}
+        for number, row in sorted(rows.items(), key=lambda item: (-len(item[1]), item[1])):
+            batches.setdefault(kinds[len(row)], {})[number] = row
+        for batch in batches.values():
+            yield from self._together(batch, max_new_tokens, sampling, ends)
 
     def _together(
         self, prompts: dict[int, list[int]], max_new_tokens: int, sampling: Sampling, ends: Collection[int]
     ) -> Iterator[tuple[int, int]]:
+        """Answer prompts of one kind in the runner's rows. An answer that ends gives its row to the next prompt."""
         start = self.processors.start if self.runner.has_encoder else None
-        read = {number: list(prompt) if start is None else [start] for number, prompt in prompts.items()}
         limits = {number: self.new_token_limit(len(prompt), max_new_tokens) for number, prompt in prompts.items()}
-        randoms = {number: sampling.random_for(number) for number in prompts}  # of the rows that have not ended
-        steps = self.runner.logits(list(prompts.values()), start, max(limits.values()))
-        logits = next(steps)
-        for written in range(max_new_tokens):
-            for number, own in zip(prompts, logits, strict=True):
-                if number not in randoms:
-                    continue
-                if not np.isfinite(own.max()):
-                    raise NonFiniteError(
-                        f"The model's scores after prompt {number + 1} are {own.max()}, so no token can be chosen. "
-                        "Check it for weights that diverged."
-                    )
-                own = self.processors.applied(own, read[number], written, limits[number])
-                if own.max() == -np.inf:
-                    raise ModelError("The model's generation settings forbid every token. Fix generation_config.json.")
-                read[number].append(token := sampling.choose(own, randoms[number]))
-                yield number, token
-                if token in ends or written + 1 == limits[number]:
-                    del randoms[number]
-            if not randoms:
-                return
-            logits = steps.send(np.array([row[-1] for row in read.values()], INT64))
+        free_rows = deque(range(self.runner.reserve(list(prompts.values()), max(limits.values()))))
+        waiting = deque(prompts.items())
+        answers: dict[int, _Answer] = {}  # by row
+        while waiting or answers:
+            if waiting and free_rows:
+                row, (number, prompt) = free_rows.popleft(), waiting.popleft()
+                read = list(prompt) if start is None else [start]
+                answers[row] = _Answer(number, read, limits[number], sampling.random_for(number))
+                logits: Mapping[int, Array] = {row: self.runner.prefill(row, prompt, start)}
+            else:
+                logits = self.runner.decode({row: answer.read[-1] for row, answer in answers.items()})
+            for row, own_logits in logits.items():
+                answer = answers[row]
+                token = self._add_token(answer, own_logits, sampling)
+                yield answer.number, token
+                if token in ends or answer.written == answer.limit:
+                    del answers[row]
+                    free_rows.append(row)
+
+    def _add_token(self, answer: _Answer, logits: Array, sampling: Sampling) -> int:
+        """Choose the answer's next token, and return it."""
+        if not np.isfinite(largest := logits.max()):
+            raise NonFiniteError(
+                f"The model's scores after prompt {answer.number + 1} are {largest}, so no token can be chosen. "
+                "Check it for weights that diverged."
+            )
+        allowed = self.processors.applied(logits, answer.read, answer.written, answer.limit)
+        if allowed is not logits and allowed.max() == -np.inf:
+            raise ModelError("The model's generation settings forbid every token. Fix generation_config.json.")
+        token = sampling.choose(allowed, answer.random)
+        answer.read.append(token)
+        answer.written += 1
+        return token

@@ -1,110 +1,157 @@
 """Logits from keys and values that stay in the weight store, so that a token costs one step and no compile."""
 
-from collections.abc import Hashable
-from dataclasses import replace
+import math
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
-from benday.api.selection import checked_patterns
-from benday.backends.store import StoreLayout
-from benday.base.errors import MemoryLimitError
-from benday.base.options import option
-from benday.base.sizes import format_bytes, round_up
-from benday.generation.model_runner import Logits, Rows, padded, rounded
+from benday.base.sizes import round_up
+from benday.generation.arithmetic import decoding_step
+from benday.generation.cache_memory import CacheMemory, CacheSizes
+from benday.generation.model_runner import Rows, padded, rounded
 from benday.ir.network import NEXT
-from benday.ir.types import FLOAT32, INT64, Type
+from benday.ir.types import BOOL, INT64, Array
 from benday.models.modules.model import ModuleModel
-from benday.models.pretrained.calls import CAPACITY, IDS, LENGTHS, MASK, POSITIONS, SLOTS, SOURCE, for_decoding
+from benday.models.pretrained.calls import CACHE_SHAPE, CAPACITY, IDS, LAST, LENGTHS, POSITIONS, ROWS, SLOTS, SOURCE
 from benday.models.pretrained.writing import source_of
-from benday.runtime.compiling.compiler import Compiler
-from benday.runtime.compiling.step_specs import step_spec_for, store_for
-from benday.runtime.engine import Engine
-from benday.runtime.input_validation import InputValidator
 from benday.runtime.machine import Machine
 from benday.training.step_spec import EntryPoint
 
 LEAST_CAPACITY, LEAST_SOURCE = 128, 32
 #: A prompt is read so many tokens at a time: a short one, and one that fills more than a long chunk.
 SHORT_CHUNK, LONG_CHUNK = 32, 128
-#: Several rows share a step only while their keys and values take less than this.
-MOST_SHARED_BYTES = 512 << 20
-MOST_ROWS = 16
+#: How many sequences a step may have. Each size needs a compile.
+BATCH_SIZES = (1, 4, 8, 16)
+#: Several rows share a step only while their keys and values take less than this, and half of the available memory.
+MOST_SHARED_BYTES = 1 << 30
+#: Multiplications that take about as long as a compile. A batch shrinks once its idle entries have wasted so many.
+COMPILE_MULTIPLIES = 5e10
+
+
+@dataclass
+class _Sequence:
+    """What a row of the cache holds."""
+
+    prompt: list[int]
+    first_logits: Array
+    length: int  # the decoder's tokens so far
 
 
 class KVCacheRunner:
-    """A `ModelRunner` that prefills a KV cache in chunks, and then decodes a token at each step."""
+    """A `ModelRunner` that prefills a row of a KV cache in chunks, and then decodes a token of each row at each step.
 
-    def __init__(self, pretrained: ModuleModel, machine: Machine) -> None:
-        model, source = for_decoding(pretrained), source_of(pretrained)
+    A prompt is prefilled by itself, in chunks that depend only on its length. On a CPU a step's sums do not depend on
+    the size of its batch either, so a prompt's logits are the same to the last bit, whichever others it runs beside.
+    """
+
+    def __init__(self, pretrained: ModuleModel, machine: Machine, exact: bool = False) -> None:
+        source = source_of(pretrained)
         self.longest, self.has_encoder = source.max_positions, source.kind == "seq2seq-lm"
-        self._shapes = {
-            name: signature.shape or () for name, signature in model.inputs.items() if NEXT + name in model.outputs
-        }
-        self._validator, self._step_spec = InputValidator(model, kv_cache=self._shapes), step_spec_for(model)
-        self._backend = machine.backend(has_gemv=True)
-        self._store = store_for(self._step_spec, model, self._backend)
-        own, of_source = (
-            [NEXT + name for name, shape in self._shapes.items() if axis in shape] for axis in (CAPACITY, SOURCE)
-        )
+        self.memory = CacheMemory(*decoding_step(pretrained, machine, exact))
+        own, of_source = ([NEXT + name for name in self.memory.names_along(axis)] for axis in (CAPACITY, SOURCE))
         self._step, self._encode = EntryPoint("run", ("logits", *own)), EntryPoint("run", tuple(of_source))
-        self._engines: dict[Hashable, Engine] = {}
+        self._weight_count = sum(math.prod(weight.shape) for weight in pretrained.arrays.values())
+        self._sequences: dict[int, _Sequence] = {}  # by row
+        self._batch_size, self._wasted_multiplies = 0, 0
 
-    def _types(self, rows: int, capacity: int, source: int) -> dict[str, Type]:
-        sizes: dict[object, int] = {"batch": rows, CAPACITY: capacity, SOURCE: source}
-        return {
-            name: Type(tuple(extent if isinstance(extent, int) else sizes[extent] for extent in shape), FLOAT32)
-            for name, shape in self._shapes.items()
+    def _sizes_for(self, prompt_length: int, new_tokens: int) -> CacheSizes:
+        """Return the sizes of the largest cache that prompts of that length may share."""
+        source = rounded(prompt_length, LEAST_SOURCE, self.longest) if self.has_encoder else 0
+        slots = new_tokens if self.has_encoder else prompt_length + new_tokens - 1
+        sizes = CacheSizes(1, rounded(slots, LEAST_CAPACITY), source)
+        return sizes._replace(rows=_batch_size_within(MOST_SHARED_BYTES // self.memory.bytes_for(sizes)))
+
+    def batch_kind(self, prompt_length: int, new_tokens: int) -> Hashable:
+        sizes = self._sizes_for(prompt_length, new_tokens)
+        return sizes.rows, sizes.source
+
+    def reserve(self, prompts: Rows, new_tokens: int) -> int:
+        self.memory.release()
+        sizes = self._sizes_for(max(map(len, prompts)), new_tokens)
+        room = self.memory.weights.device.available_bytes() // 2 // self.memory.bytes_for(sizes._replace(rows=1))
+        self._batch_size = min(_batch_size_within(room), _batch_size_for(min(len(prompts), sizes.rows)))
+        self.memory.allocate(sizes._replace(rows=self._batch_size))
+        self._sequences = {}
+        return self._batch_size
+
+    def _batch(self, rows: Sequence[int], ids: Rows, firsts: Sequence[int], lengths: Sequence[int]) -> dict[str, Array]:
+        """Return the inputs of a step that puts `ids` into those rows, from the slots `firsts` on.
+
+        `lengths` counts the tokens of each sequence, and any of `ids` beyond that are padding.
+        """
+        sizes, counts = self.memory.sizes, np.array(lengths, INT64)
+        slots = np.array(firsts, INT64)[:, None] + np.arange(len(ids[0]))
+        positions = np.minimum(slots, counts[:, None] - 1)
+        batch = {
+            IDS: np.array(ids, INT64),
+            ROWS: np.array(rows, INT64),
+            SLOTS: slots,
+            POSITIONS: positions,
+            LAST: positions[:, -1] - slots[:, 0],
+            LENGTHS: counts,
+            CACHE_SHAPE: np.empty((sizes.rows, sizes.capacity, 0), BOOL),
         }
-
-    def rows_at_once(self, prompt: int, new_tokens: int) -> int:
-        types = self._types(1, rounded(prompt + new_tokens, LEAST_CAPACITY), rounded(prompt, LEAST_SOURCE))
-        size = sum(FLOAT32.itemsize * int(np.prod(tensor_type.shape)) for tensor_type in types.values())
-        return next((rows for rows in (MOST_ROWS, 4) if rows * size <= MOST_SHARED_BYTES), 1)
-
-    def _engine(self, rows: int, capacity: int, source: int) -> Engine:
-        """Return an engine with an empty KV cache of those sizes. Only one engine at a time holds memory."""
-        step_spec = replace(self._step_spec, kv_cache=self._types(rows, capacity, source))
-        layout, key = StoreLayout.of(step_spec, self._backend.target.alignment), (rows, capacity, source)
-        for engine in self._engines.values():
-            engine.store = self._store
-            engine.release_arena()
-        if layout.state_bytes > self._store.device.available_bytes():
-            raise MemoryLimitError(
-                f"The keys and values of {capacity:,} tokens take {format_bytes(layout.state_bytes)}, and "
-                f"{self._backend.noun} has no room for them. Shorten the prompt, or lower {option('max_new_tokens')}.",
-                layout.state_bytes,
-            )
-        if key not in self._engines:
-            compiler = Compiler(step_spec, checked_patterns(None), self._backend)
-            self._engines[key] = Engine(self._validator, compiler, self._store)
-        self._engines[key].store = self._store.with_new_state(layout)
-        return self._engines[key]
-
-    def logits(self, prompts: Rows, start: int | None, new_tokens: int) -> Logits:
-        count, longest = len(prompts), max(map(len, prompts))
-        rows = [prompts[number % count] for number in range(rounded(count, 1, factor=4))]
-        if start is not None:
-            chunk = 1
-        elif longest <= LONG_CHUNK:
-            chunk = SHORT_CHUNK
-        else:
-            chunk = LONG_CHUNK
-        firsts = rows if start is None else [[start]] * len(rows)
-        ids, mask = padded(firsts, end := round_up(max(map(len, firsts)), chunk), at_left=True)
-        capacity, lengths = rounded(end + new_tokens - 1, LEAST_CAPACITY), mask.sum(1)
-        source = rounded(longest, LEAST_SOURCE, self.longest) if self.has_encoder else 0
-        engine, fixed = self._engine(len(rows), capacity, source), {MASK: np.ones((len(rows), capacity), INT64)}
-        fixed[MASK][:, :end], padding = mask, (end - lengths)[:, None]
         if self.has_encoder:
-            source_ids, fixed["attention_mask"] = padded(rows, source)
-            engine.run(self._encode, {"input_ids": source_ids, "attention_mask": fixed["attention_mask"]})
-        first = 0
-        while True:
-            slots = np.arange(first, first := first + chunk, dtype=INT64)
-            # A row that has ended goes on beside the others, and may pass the last position.
-            positions = np.clip(slots - padding, 0, self.longest and self.longest - 1)
-            step = {IDS: ids[:, :chunk], SLOTS: slots, POSITIONS: positions, LENGTHS: lengths}
-            logits, ids = engine.run(self._step, fixed | step)["logits"], ids[:, chunk:]
-            if not ids.size:
-                ids = np.resize((yield logits[:count, -1]), (len(rows), 1))
-                chunk, lengths = 1, lengths + 1
+            prompts = [self._sequences[row].prompt if row in self._sequences else [0] for row in rows]
+            batch["attention_mask"] = padded(prompts, sizes.source)[1]
+        return batch
+
+    def _chunk(self, row: int, tokens: Sequence[int], first: int, size: int) -> dict[str, Array]:
+        """Return the inputs of a step that reads `size` tokens from `first` on, or those there are and then padding."""
+        ids = [tokens[min(place, len(tokens) - 1)] for place in range(first, first + size)]
+        return self._batch([row], [ids], [first], [len(tokens)])
+
+    def _run(self, batch: dict[str, Array]) -> Array:
+        return self.memory.engine.run(self._step, batch)["logits"][:, 0]
+
+    def prefill(self, row: int, prompt: Sequence[int], start: int | None) -> Array:
+        prompt, tokens = list(prompt), list(prompt) if start is None else [start]
+        # Samples of one prompt, as reward tuning draws them, read it once.
+        twin = next((other for other, sequence in self._sequences.items() if sequence.prompt == prompt), None)
+        if twin is not None:
+            logits = self._sequences[twin].first_logits
+            if twin != row:
+                self.memory.copy_row(twin, row, round_up(len(tokens), SHORT_CHUNK))
+        elif start is None:
+            size = SHORT_CHUNK if len(tokens) <= LONG_CHUNK else LONG_CHUNK
+            for first in range(0, len(tokens), size):
+                logits = self._run(self._chunk(row, tokens, first, size))[0]
+        else:
+            ids, mask = padded([prompt], self.memory.sizes.source)
+            batch = self._chunk(row, tokens, 0, 1) | {"attention_mask": mask}
+            self.memory.engine.run(self._encode, batch | {"input_ids": ids})
+            logits = self._run(batch)[0]
+        self._sequences[row] = _Sequence(prompt, logits, len(tokens))
+        return logits
+
+    def _entries_for(self, rows: Sequence[int]) -> list[int]:
+        """Return the rows of a step's batch in the cache's order: these, and as many idle ones as fill it up."""
+        smallest = _batch_size_for(len(rows))
+        if smallest < self._batch_size:
+            self._wasted_multiplies += (self._batch_size - smallest) * self._weight_count
+        if smallest > self._batch_size or self._wasted_multiplies > COMPILE_MULTIPLIES:
+            self._batch_size = smallest
+        idle = [row for row in range(self.memory.sizes.rows) if row not in rows]
+        return sorted([*rows, *idle[: self._batch_size - len(rows)]])
+
+    def decode(self, tokens: Mapping[int, int]) -> Mapping[int, Array]:
+        self._sequences = {row: self._sequences[row] for row in tokens}
+        for sequence in self._sequences.values():
+            sequence.length += 1
+        rows = self._entries_for(list(tokens))
+        # An idle entry is a sequence of one token, so its attention reads next to nothing.
+        lengths = [self._sequences[row].length if row in tokens else 1 for row in rows]
+        ids = [[tokens.get(row, 0)] for row in rows]
+        logits = self._run(self._batch(rows, ids, [length - 1 for length in lengths], lengths))
+        return {row: own for row, own in zip(rows, logits, strict=True) if row in tokens}
+
+
+def _batch_size_within(rows: int) -> int:
+    """Return the largest batch size of at most so many rows, or else 1."""
+    return max(size for size in BATCH_SIZES if size <= max(rows, 1))
+
+
+def _batch_size_for(rows: int) -> int:
+    """Return the smallest batch size that holds so many rows."""
+    return next(size for size in BATCH_SIZES if size >= rows)

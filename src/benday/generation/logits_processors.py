@@ -35,6 +35,8 @@ class LogitsProcessors:
         self._penalty = self._number("repetition_penalty") or 1
         self._span, self._fewest_new = int(self._number("no_repeat_ngram_size")), self._number("min_new_tokens")
         self._shortest = self._number("min_length") if given.get("min_new_tokens") is None else 0
+        bans = (self._never, self._not_first, self._bad_words, self._span, self._shortest, self._fewest_new)
+        self._changes_nothing = self._penalty == 1 and not any((*bans, self.forced_first, self.forced_last))
 
     @property
     def fewest_tokens(self) -> int:
@@ -74,10 +76,12 @@ class LogitsProcessors:
         return notes
 
     def applied(self, logits: Array, tokens: Sequence[int], written: int, most: int) -> Array:
-        """Return the logits with the settings applied.
+        """Return the logits with the settings applied: a copy, or the same array if there are no such settings.
 
         `tokens` are all that the decoder has read. It has generated `written` of them, and may generate `most`.
         """
+        if self._changes_nothing:
+            return logits
         logits, count = logits.copy(), len(tokens)
         if self._penalty != 1:
             seen = logits[list(tokens)]

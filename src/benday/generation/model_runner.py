@@ -1,6 +1,6 @@
 """What gives the logits of each next token."""
 
-from collections.abc import Generator, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -8,39 +8,46 @@ import numpy as np
 from benday.ir.types import INT64, Array
 
 Rows = Sequence[Sequence[int]]
-#: It yields logits as [row, token], and is sent the token that each row goes on with.
-Logits = Generator[Array, Array, None]
 
 
 class ModelRunner(Protocol):
-    """Runs a model on a batch of prompts, and gives the logits of each next token."""
+    """Runs a model on several sequences at once, each in a numbered row, and gives the logits of their next tokens.
+
+    It serves one batch of prompts at a time, from `reserve` on.
+    """
 
     longest: int | None  # the most tokens that it has positions for
     has_encoder: bool
 
-    def rows_at_once(self, prompt: int, new_tokens: int) -> int: ...
+    def batch_kind(self, prompt_length: int, new_tokens: int) -> Hashable:
+        """Return what prompts must have in common to be in one batch."""
 
-    def logits(self, prompts: Rows, start: int | None, new_tokens: int) -> Logits:
-        """Yield the logits for each new token.
+    def reserve(self, prompts: Rows, new_tokens: int) -> int:
+        """Make room for a batch of prompts of one kind, and return in how many rows they take turns."""
 
-        `start` is the decoder's first token, if the prompts go to an encoder.
+    def prefill(self, row: int, prompt: Sequence[int], start: int | None) -> Array:
+        """Begin a sequence in the place of whatever that row had, and return the logits of its first new token.
+
+        `start` is the decoder's first token, if the prompt goes to an encoder.
         """
 
+    def decode(self, tokens: Mapping[int, int]) -> Mapping[int, Array]:
+        """Add a token to each of those rows, and return the logits of the next. All other rows have ended."""
 
-def rounded(size: int, least: int, most: int | None = None, factor: int = 2) -> int:
-    """Round `size` up to `least` times a power of `factor`, but not beyond `most`.
+
+def rounded(size: int, least: int, most: int | None = None) -> int:
+    """Round `size` up to `least` times a power of two, but not beyond `most`.
 
     Each size needs a compile, so there must be few.
     """
     while least < size:
-        least *= factor
+        least *= 2
     return min(least, most or least)
 
 
-def padded(rows: Rows, length: int, at_left: bool = False) -> tuple[Array, Array]:
-    """Return the rows padded to `length`, and their mask."""
+def padded(rows: Rows, length: int) -> tuple[Array, Array]:
+    """Return the rows padded on the right to `length`, and their mask."""
     ids, mask = np.zeros((2, len(rows), length), INT64)
     for number, row in enumerate(rows):
-        place = number, slice(length - len(row), length) if at_left else slice(len(row))
-        ids[place], mask[place] = row, 1
+        ids[number, : len(row)], mask[number, : len(row)] = row, 1
     return ids, mask

@@ -34,9 +34,17 @@ class Sampling:
     def choose(self, logits: Array, random: np.random.Generator) -> int:
         if not self.temperature:
             return int(logits.argmax())
+        weights = np.subtract(logits, logits.max(), dtype=float)
         with np.errstate(over="ignore"):
-            weights = np.exp((logits.astype(float) - logits.max()) / self.temperature)
-        order = np.argsort(-weights, kind="stable") if self.top_p < 1 else np.arange(len(weights))
+            weights /= self.temperature
+        np.exp(weights, out=weights)
+        if self.top_p == 1:
+            sums = np.cumsum(weights, out=weights)
+            return int(np.searchsorted(sums, random.random() * sums[-1], side="right"))
+        # Tokens below this bound cannot together fill the share that is left out, so they need no sorting.
+        total = weights.sum()
+        candidates = np.flatnonzero(weights >= min((1 - self.top_p) * total / len(weights), 1))
+        order = candidates[np.argsort(-weights[candidates], kind="stable")]
         sums = np.cumsum(weights[order])
-        kept = sums[np.searchsorted(sums, self.top_p * sums[-1])]
+        kept = sums[min(np.searchsorted(sums, self.top_p * total), len(sums) - 1)]
         return int(order[np.searchsorted(sums, random.random() * kept, side="right")])

@@ -108,6 +108,9 @@ class Contraction(Pointwise):
 class BlockProduct(Contraction):
     """Its right operand is an index into a quantized matrix, whose tables are the further reads."""
 
+    #: Whether it may round its left operand to int8, and take integer dot products with the codes.
+    rounds_activations: bool
+
 
 @dataclass(eq=False, slots=True)
 class NBitsProduct(BlockProduct):
@@ -139,6 +142,15 @@ class WinogradTransform(Node):
     """Computes matrix @ read @ matrix.T over the last two axes, for a matrix so small that it is written out."""
 
     matrix: tuple[tuple[float, ...], ...]
+
+
+@dataclass(eq=False, slots=True)
+class CachedAttentionNode(Node):
+    """Attention to a KV cache, as `ops/layers/kv_cache.py` defines it. `roles` names the reads."""
+
+    roles: tuple[str, ...]
+    scale: float
+    window: int
 
 
 @dataclass(eq=False, slots=True)

@@ -53,6 +53,10 @@ class Target:
 
     #: Whether a product of a few rows, or of one, has a kernel that reads the other operand once and packs nothing.
     has_gemv: bool = False
+    #: Whether products with a quantized matrix round their other operand to int8. Only generation may.
+    rounds_activations: bool = False
+    #: If set, it has a kernel for attention to a KV cache whose keys lie in panels of so many slots.
+    key_panel: int = 0
     #: A product with a small result is summed in parts at least so deep, which together have at most so many elements.
     shortest_product_part: float = math.inf
     most_product_part_elements: int = 0

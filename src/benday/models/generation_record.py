@@ -53,7 +53,7 @@ def write_origin(onnx_graph: OnnxGraph, source: Pretrained) -> None:
     if source.kind in STORED_KINDS:
         settings = source.files.get(GENERATION_CONFIG, b"").decode(errors="replace") or None
         record = {"kind": STORED_KINDS[source.kind], "config": source.config, "settings": settings}
-        write_record(onnx_graph, KEY, VERSION, record | {"graph": graph_digest})
+        write_record(onnx_graph, KEY, VERSION, record | {"graph": graph_digest, "may_round": True})
 
 
 def read_origin(model: HasMetadata) -> Pretrained | None:
@@ -64,6 +64,12 @@ def read_origin(model: HasMetadata) -> Pretrained | None:
         files = {GENERATION_CONFIG: record["settings"].encode()} if record["settings"] else {}
         kind = {stored: kind for kind, stored in STORED_KINDS.items()}[record["kind"]]
         return Pretrained(KEY, None, dict(record["config"]), files, kind=kind)
+
+
+def is_recorded_as_exact(model: HasMetadata) -> bool:
+    """Return whether it is an ONNX file that does not let generation round activations or the KV cache."""
+    record = read_record(model, KEY, VERSION)
+    return bool(record) and not record.get("may_round")
 
 
 def is_as_written(onnx_graph: OnnxGraph) -> bool:

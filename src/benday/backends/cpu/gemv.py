@@ -9,7 +9,7 @@ from benday.backends.cpu.product import TILE_COLUMNS, ProductNest
 from benday.base.sizes import ceil_divide, even_block
 from benday.ir.types import FLOAT32
 
-MOST_ROWS = 4
+MOST_ROWS = 32
 #: Columns for a task. Where a step of depth is contiguous, longer runs of it stream better.
 DOT_BLOCK, WIDEST_RUN = 96, 1024
 DECODED_BLOCK = 16  # so few, once decoded, are still in the nearest caches
@@ -21,7 +21,8 @@ class GemvNest(ProductNest):
     def _choose_columns(self, of_left: list[Loop], of_right: list[Loop]) -> Loop | None:
         left, right = self.product.reads[:2]
         sides = [(left, of_left, right, of_right), (right, of_right, left, of_left)]
-        few, rows, matrix, columns = min(sides[: 1 if self.is_decoded else 2], key=lambda side: volume(side[1]))
+        # Activations are on the left. They stay the rows even of a narrow adapter, so that no sum depends on the batch.
+        few, rows, matrix, columns = sides[0 if self.is_decoded or (of_right and volume(of_left) <= MOST_ROWS) else 1]
         has_dots = len(self.depth) == 1 and self.depth[0].strides[matrix] == 1
         readable = [loop for loop in columns if has_dots or loop.strides[matrix] == 1]
         self.is_gemv = (

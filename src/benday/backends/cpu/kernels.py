@@ -17,13 +17,24 @@ from benday.backends.codegen.syntax import (
     load,
 )
 from benday.backends.codegen.writer import Loop, Position, Writer, join_axes, memory_order, volume
+from benday.backends.cpu.cached_attention import cached_attention
 from benday.backends.cpu.fused import FusedNest
 from benday.backends.cpu.gemv import GemvNest
+from benday.backends.cpu.int8_product import Int8Nest, rounds_activations
 from benday.backends.cpu.product import ProductNest
 from benday.backends.cpu.tuning import Tuning
 from benday.base.sizes import ceil_divide, even_block
 from benday.ir.access import Access
-from benday.ir.nodes import COPY, Check, Contraction, Function, Node, ScatterNode, WinogradTransform
+from benday.ir.nodes import (
+    COPY,
+    CachedAttentionNode,
+    Check,
+    Contraction,
+    Function,
+    Node,
+    ScatterNode,
+    WinogradTransform,
+)
 from benday.ir.types import BOOL, FLOAT64, widened
 
 SCATTER_BLOCK = 256
@@ -40,6 +51,10 @@ def build_procedure(nodes: Sequence[Node], stored: Sequence[Access], tuning: Tun
         procedure = _scatter(writer, first)
     elif isinstance(first, WinogradTransform):
         procedure = _winograd_transform(writer, first)
+    elif isinstance(first, CachedAttentionNode):
+        procedure = cached_attention(writer, first, tuning.threads)
+    elif rounds_activations(nodes):
+        procedure = Int8Nest(writer, nodes, stored, tuning).build()
     elif any(isinstance(node, Contraction) for node in nodes):
         procedure = (GemvNest if tuning.has_gemv else ProductNest)(writer, nodes, stored, tuning).build()
     else:

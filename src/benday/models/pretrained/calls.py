@@ -6,25 +6,27 @@ from functools import partial
 from typing import Any
 
 from benday.ir.network import Signature
-from benday.ir.types import INT64
+from benday.ir.types import BOOL, INT64
 from benday.models.modules.model import ModuleModel
 from benday.models.modules.traced import TracedModule
 from benday.nn import Module, Tensor
-from benday.nn.sequences.cache import Cache
-from benday.nn.sequences.layout import DecodingLayout, PackedLayout, SequenceLayout
+from benday.nn.sequences.cache import Cache, CacheFormat
+from benday.nn.sequences.decoding import DecodingLayout
+from benday.nn.sequences.layout import PackedLayout, SequenceLayout
 from benday.nn.sequences.shared_prefixes import SharedPrefixLayout
 
-#: The inputs of a decoding step: its tokens, their slots in the KV cache and their positions, which slots are not
-#: padding, and each row's length.
-IDS, SLOTS, POSITIONS, MASK, LENGTHS = "step_ids", "step_slots", "step_positions", "step_mask", "step_lengths"
-#: The axis of a tensor in the KV cache that has an entry for each token: of the decoder's own, or of the encoder's.
-CAPACITY, SOURCE = "capacity", "length"
+#: The inputs of a decoding step: its tokens, with their slots in the KV cache and their positions; and for each entry
+#: of the batch, its row of the cache, which of its tokens is scored, and the length of its sequence.
+IDS, SLOTS, POSITIONS = "step_ids", "step_slots", "step_positions"
+ROWS, LAST, LENGTHS = "step_rows", "step_last", "step_lengths"
+#: One more input has no elements, and only tells the sizes of the cache.
+CACHE_SHAPE = "cache_shape"
+#: The axes of a tensor in the KV cache: its rows, and one with an entry for each token of the decoder or the encoder.
+ROW_COUNT, CAPACITY, SOURCE = "cache_rows", "capacity", "length"
 STEP_INPUTS = {
-    IDS: Signature(INT64, ("batch", "step")),
-    MASK: Signature(INT64, ("batch", CAPACITY)),
-    SLOTS: Signature(INT64, ("step",)),
-    POSITIONS: Signature(INT64, ("batch", "step")),
-    LENGTHS: Signature(INT64, ("batch",)),
+    **dict.fromkeys((IDS, SLOTS, POSITIONS), Signature(INT64, ("batch", "step"))),
+    **dict.fromkeys((ROWS, LAST, LENGTHS), Signature(INT64, ("batch",))),
+    CACHE_SHAPE: Signature(BOOL, (ROW_COUNT, CAPACITY, 0)),
 }
 
 
@@ -55,19 +57,19 @@ def _call_on_rows(module: Module, inputs: dict[str, Tensor], packed_length: int 
     return module(**arguments)
 
 
-def for_decoding(model: ModuleModel) -> ModuleModel:
+def for_decoding(model: ModuleModel, cache_format: CacheFormat) -> ModuleModel:
     """Return the same tree and weights as a model of one decoding step.
 
     Each tensor of its KV cache is an input, whose next value is an output of that name after `NEXT`.
     """
     source = {name: model.inputs[name] for name in ("input_ids", "attention_mask")}
     inputs = STEP_INPUTS | source if "decoder_input_ids" in model.inputs else STEP_INPUTS
-    return model.with_traced(TracedModule(model.traced.module, inputs, _call_to_decode))
+    return model.with_traced(TracedModule(model.traced.module, inputs, partial(_call_to_decode, cache_format)))
 
 
-def _call_to_decode(module: Module, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
-    layout = DecodingLayout(inputs[SLOTS], inputs[POSITIONS], inputs[MASK], inputs[LENGTHS])
-    cache = Cache(inputs[SLOTS], capacity=inputs[MASK].shape[1])
+def _call_to_decode(cache_format: CacheFormat, module: Module, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+    cache = Cache(inputs[CACHE_SHAPE], inputs[ROWS], inputs[SLOTS], cache_format)
+    layout = DecodingLayout(cache, inputs[POSITIONS], inputs[LENGTHS], inputs[LAST])
     if "input_ids" in inputs:
         ids, mask = inputs["input_ids"], inputs["attention_mask"]
         source_layout = SequenceLayout(mask.shape[1], mask)

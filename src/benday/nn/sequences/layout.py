@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from functools import cached_property
 
-from benday.base.errors import ModelError
 from benday.ir.types import INT64
 from benday.nn import functional as F
 from benday.nn.operations.attention import Attention
@@ -192,40 +191,3 @@ class PackedLayout(SequenceLayout):
         return super().cross_attend(
             queries, self._in_rows(keys), self._in_rows(values), scale=scale, dropout_p=dropout_p
         )
-
-
-class DecodingLayout(SequenceLayout):
-    """A few new tokens of each row, which attend to all of a KV cache. Rows are padded on the left.
-
-    `slots` are the new tokens' places in the cache, which all rows share, and `positions` their places in each row.
-    `cache_mask` is 0 for the cache's padding, and `row_lengths` counts each row's tokens.
-    """
-
-    def __init__(self, slots: Tensor, positions: Tensor, cache_mask: Tensor, row_lengths: Tensor) -> None:
-        super().__init__(positions.shape[1], cache_mask)
-        self.positions, self.row_lengths = positions, row_lengths
-        self.relative_positions = F.arange(cache_mask.shape[1]) - slots.unsqueeze(1)
-        self._masks: dict[int | None, Tensor] = {}
-
-    def tokens_to_score(self, hidden: Tensor) -> Tensor:
-        return hidden[:, -1:]
-
-    def attend(
-        self,
-        queries: Tensor,
-        keys: Tensor,
-        values: Tensor,
-        *,
-        causal: bool = False,
-        window: int | None = None,
-        bias: Tensor | None = None,
-        scale: float | None = None,
-        dropout_p: float = 0,
-    ) -> Tensor:
-        if not causal:
-            raise ModelError("This model's attention sees later tokens, so it cannot generate. Give a causal model.")
-        if window not in self._masks:
-            is_earlier = self.relative_positions <= 0
-            self._masks[window] = is_earlier if window is None else is_earlier & (self.relative_positions >= -window)
-        operands = {"bias": bias, "offset": self.padding_bias, "mask": self._masks[window]}
-        return _attention(queries, keys, values, scale, dropout_p, (None, None), **operands)

@@ -20,6 +20,8 @@ from benday.ops.compose import cast, reshape, take, transpose, widen
 
 #: Kernels decode so many elements at a time.
 DECODED_RUN = 16
+#: Activations that are rounded to int8 have a scale for each so many elements.
+ROUNDED_GROUP = 32
 
 
 def unpacked(packed: Tensor, rows: int, bits: int) -> Tensor:
@@ -88,7 +90,12 @@ class MatMulBlocks(Primitive):
         return [op.inputs[0].apply("MatMul", transpose(matrix, (1, 0)) if op.attributes["transposed"] else matrix)]
 
     def decompose_for(self, op: Op, target: Target) -> Sequence[Tensor] | None:
-        return None if target.decodes_blocks else self.decompose(op)
+        if not target.decodes_blocks:
+            return self.decompose(op)
+        can_round = op.attributes["transposed"] and op.attributes["length"] % ROUNDED_GROUP == 0
+        if target.rounds_activations and can_round and "rounds_activations" not in op.attributes:
+            return [op.graph.emit(op.type, *op.inputs, **op.attributes, rounds_activations=True)]
+        return None
 
     def lower(self, op: Op, reads: Sequence[Access], writes: Sequence[Access]) -> list[Node]:
         (x, *tables), domain, length = reads, op.output.shape, op.attributes["length"]
@@ -97,9 +104,10 @@ class MatMulBlocks(Primitive):
         strides = (length, 1) if op.attributes["transposed"] else (1, length)
         right = Access(Value("matrix", FLOAT32, "index"), shape, (*still, *strides))
         whole = [Access(table.value, (*domain, table.size), (*still, 0, 1), table.offset) for table in tables]
+        operands, rounds = [left, right, *whole], "rounds_activations" in op.attributes
         if "encoding" in op.attributes:
-            return [GgufProduct(op, [left, right, *whole], list(writes), op.attributes["encoding"])]
-        return [NBitsProduct(op, [left, right, *whole], list(writes), op.attributes["bits"], op.attributes["block"])]
+            return [GgufProduct(op, operands, list(writes), rounds, op.attributes["encoding"])]
+        return [NBitsProduct(op, operands, list(writes), rounds, op.attributes["bits"], op.attributes["block"])]
 
     def multiplies(self, op: Op) -> float:
         return op.output.size * op.inputs[0].shape[-1]

@@ -68,11 +68,12 @@ class Generation:
         raw: bool = False,
         template_arguments: Arguments | str | None = None,
         is_conversation: bool = False,
+        exact: bool = False,
     ) -> None:
         self._arguments = parsed_arguments(template_arguments)
         model = model if isinstance(model, Model) else load(model)
         text = text_settings(model, TaskConfig.of(model).text, tokenizer, None, USUAL_NEW_TOKENS)
-        self._generator = TextGenerator(model, text, machine, tokenizer, raw, self._arguments, is_conversation)
+        self._generator = TextGenerator(model, text, machine, tokenizer, raw, self._arguments, is_conversation, exact)
         if is_conversation and not self._generator.template:
             raise InputError("The model has no chat template, which a conversation needs. Give a prompt to go on from.")
         self._text, self._sampling, self._raw = text, sampling, raw
@@ -146,19 +147,22 @@ def generate(
     seed: int = 0,
     raw: bool = False,
     chat_template_kwargs: Arguments | None = None,
+    exact: bool = False,
     device: str = "cpu",
     threads: int | None = None,
 ) -> list[str]:
     """Return the new text after each prompt, which is a string or a list of messages. A temperature of 0 is greedy.
 
     A model with a chat template reads a string as a user's message. With `raw`, it continues the string as it is.
+    For speed, a model of 16-bit or quantized weights has a 16-bit KV cache, and a quantized one also has int8
+    activations and an 8-bit output head. `exact` turns all three off.
     """
     if not isinstance(prompts, Iterable) or isinstance(prompts, Mapping | bytes):
         raise InputError(f"prompts is {prompts!r:.80}. Give a list of strings, or of lists of messages.")
     listed: list[Any] = [prompts] if isinstance(prompts, str) else list(prompts)
     is_one_chat = bool(listed) and all(isinstance(prompt, Mapping) for prompt in listed)
     sampling, machine = Sampling(temperature, top_p, seed), Machine(device, threads)
-    generation = Generation(model, sampling, None, machine, raw, chat_template_kwargs)
+    generation = Generation(model, sampling, None, machine, raw, chat_template_kwargs, exact=exact)
     texts = generation.texts([listed] if is_one_chat else listed, max_new_tokens)
     for note in generation.notes:
         warnings.warn(note, stacklevel=2)

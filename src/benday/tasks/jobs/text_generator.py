@@ -51,7 +51,8 @@ class TextGenerator:
     """Generates a model's answers, and decodes them.
 
     `tokenizer` is where `text` came from, if not from the model. Its chat template is there too.
-    With `raw`, the template is not used. `keeps_cache` is for the turns of one conversation.
+    With `raw`, the template is not used. `keeps_cache` is for the turns of one conversation. With `exact`, activations
+    and the KV cache stay in float32, whatever the weights are stored in.
     """
 
     def __init__(
@@ -63,9 +64,10 @@ class TextGenerator:
         raw: bool = False,
         template_arguments: Arguments | None = None,
         keeps_cache: bool = False,
+        exact: bool = False,
     ) -> None:
         settings = generation_settings(model) | ({START: text.specials["start"]} if "start" in text.specials else {})
-        self.generator = Generator(model, settings, lambda: longest_text(model), machine, keeps_cache)
+        self.generator = Generator(model, settings, lambda: longest_text(model), machine, keeps_cache, exact)
         self.tokenizer, self._model, self._text = text.loaded, model, text
         self._tokenizer_path, self._template_arguments = tokenizer, template_arguments or {}
         self._encoder: ChatEncoder | None = None

@@ -3,6 +3,8 @@
  * Only a file of kernels that reads such blocks includes this, and only the types that it calls are compiled.
  * Each type has a function that decodes one run of 16 elements of a block. With PLAIN, it uses no vectors.
  * The macros that extract codes read the `run` and the `i` of the place where they are used. */
+#ifndef BENDAY_GGUF_BLOCKS_H
+#define BENDAY_GGUF_BLOCKS_H
 
 #define RUN 16
 #define ROWS_AHEAD 8 /* for prefetching */
@@ -184,3 +186,5 @@ GGUF_DECODER(q5_k, 16, 176)
 GGUF_DECODER(q6_k, 16, 210)
 GGUF_DECODER(iq4_nl, 2, 18)
 GGUF_DECODER(iq4_xs, 16, 136)
+
+#endif

@@ -1,0 +1,185 @@
+/* Causal attention of a few new tokens to the filled part of a KV cache, as ops/layers/kv_cache.py lays that out.
+ *
+ * Keys lie in panels of KEY_PANEL slots, so that both products are sums of multiples of vectors and none sums across
+ * lanes. The queries that share a head of keys are taken QUERY_TILE at a time, and share its reads. A query's result
+ * does not depend on which others are in its tile. */
+#include "lanes.h"
+
+#define KEY_PANEL 16
+#define QUERY_TILE 4
+#define MOST_SUM_VECTORS 4
+#define VALUE_BLOCK 32 /* slots, which stay in the nearest cache while their features are taken a few vectors at a time */
+
+/* ../cached_attention.py fills this in. Strides count elements, and are for the batch, the head, the token and the last
+ * axis. */
+struct cached_attention {
+    i64 key_heads, group, tokens, depth, width, capacity, window;
+    i64 parts, queries_per_part; /* of the queries of one head of keys */
+    i64 scale_bits;
+    i64 query_strides[4], result_strides[4], bias_strides[4];
+    i64 score_stride, sum_stride; /* between a tile's rows in scratch memory */
+};
+
+/* One head of one row of the cache. The scales are null if it holds floats. */
+struct cached_head {
+    const void *keys, *values;
+    const f32 *key_scales, *value_scales;
+};
+
+/* sums[query][lanes of vector] += factors[query][k] * matrix[starts[vector] + k * stride], for k below `steps`. */
+INLINE void add_multiples(const int is_int16, const int queries, const int vectors, const f32 *factors, i64 factor_stride,
+                          const void *matrix, const i64 *starts, i64 stride, i64 steps, i64 ahead, f32 *sums, i64 sum_stride) {
+    const int size = is_int16 ? sizeof(i16) : sizeof(f32);
+    float_lanes tile[QUERY_TILE][MOST_SUM_VECTORS];
+    FOR_EACH(query, queries) FOR_EACH(v, vectors) tile[query][v] = ((float_lanes *)(sums + query * sum_stride))[v];
+    const char *line = matrix;
+    for (i64 k = 0; k < steps; k++, line += stride * size) FOR_EACH(v, vectors) {
+        const char *from = line + starts[v] * size;
+        __builtin_prefetch(from + ahead * size, 0, 2);
+        const float_lanes stored = is_int16 ? load_shorts_as_floats((const i16 *)from) : *(const float_lanes *)from;
+        FOR_EACH(query, queries)
+            tile[query][v] = multiply_add_lanes(stored, in_all_lanes(factors[query * factor_stride + k]), tile[query][v]);
+    }
+    FOR_EACH(query, queries) FOR_EACH(v, vectors) ((float_lanes *)(sums + query * sum_stride))[v] = tile[query][v];
+}
+
+/* Sixteen registers hold eight sums beside the operands. */
+#define SUM_VECTORS(queries) ((queries) > 2 && LANE_COUNT == 8 ? 2 : MOST_SUM_VECTORS)
+
+/* scores[query][slot] = query . key, from `first` to `end` and on to whole vectors. Both are multiples of KEY_PANEL. */
+INLINE void score_keys(const int is_int16, const int queries, const struct cached_attention *op, const f32 *own_queries,
+                       const void *keys, i64 first, i64 end, f32 *scores) {
+    const int vectors = SUM_VECTORS(queries);
+    const i64 ahead = (vectors * LANE_COUNT + KEY_PANEL - 1) / KEY_PANEL * KEY_PANEL * op->depth;
+    for (i64 slot = first; slot < end; slot += vectors * LANE_COUNT) {
+        i64 starts[MOST_SUM_VECTORS];
+        FOR_EACH(v, vectors) {
+            const i64 own = smaller_of(slot + v * LANE_COUNT, end - LANE_COUNT);
+            starts[v] = (own - own % KEY_PANEL) * op->depth + own % KEY_PANEL;
+            FOR_EACH(query, queries) ((float_lanes *)(scores + query * op->score_stride + slot))[v] = (float_lanes){0};
+        }
+        add_multiples(is_int16, queries, vectors, own_queries, op->depth, keys, starts, KEY_PANEL, op->depth, ahead,
+                      scores + slot, op->score_stride);
+    }
+}
+
+/* sums[query][feature] += weights[query][slot] * values[slot][feature], from `first` to `end`. */
+INLINE void mix_values(const int is_int16, const int queries, const struct cached_attention *op, const f32 *weights,
+                       const void *values, i64 first, i64 end, f32 *sums) {
+    const int vectors = SUM_VECTORS(queries);
+    const i64 width = op->width, in_vectors = width - width % LANE_COUNT;
+    for (i64 slot = first; slot < end; slot += VALUE_BLOCK)
+        for (i64 feature = 0; feature < in_vectors; feature += vectors * LANE_COUNT) {
+            i64 starts[MOST_SUM_VECTORS];
+            FOR_EACH(v, vectors) starts[v] = slot * width + smaller_of(feature + v * LANE_COUNT, in_vectors - LANE_COUNT);
+            add_multiples(is_int16, queries, vectors, weights + slot, op->score_stride, values, starts, width,
+                          smaller_of(VALUE_BLOCK, end - slot), VALUE_BLOCK * width, sums + feature, op->sum_stride);
+        }
+    for (i64 feature = in_vectors; feature < width; feature++)
+        for (int query = 0; query < queries; query++) {
+            f32 sum = 0;
+            for (i64 slot = first, at = first * width + feature; slot < end; slot++, at += width)
+                sum += weights[query * op->score_stride + slot] * (is_int16 ? ((const i16 *)values)[at] : ((const f32 *)values)[at]);
+            sums[query * op->sum_stride + feature] = sum;
+        }
+}
+
+/* Turns one query's scores into the factors of the values, and returns the sum that divides the result. The query sees
+ * the slots from `first` to `end`. The others from `tile_first` to `tile_end` get zero. */
+SHARED_ROUTINE f32 weigh_scores(f32 *scores, f32 scale, struct cached_head head, const f32 *bias, i64 bias_stride, i64 first,
+                                i64 end, i64 tile_first, i64 tile_end) {
+#define EACH_SEEN_SLOT _Pragma("omp simd") for (i64 slot = first; slot < end; slot++)
+    if (head.key_scales) {
+        EACH_SEEN_SLOT scores[slot] *= head.key_scales[slot] * scale;
+    } else {
+        EACH_SEEN_SLOT scores[slot] *= scale;
+    }
+    if (bias)
+        for (i64 slot = first; slot < end; slot++) scores[slot] += bias[slot * bias_stride];
+    for (i64 slot = tile_first; slot < first; slot++) scores[slot] = -__builtin_inff();
+    for (i64 slot = end; slot < tile_end; slot++) scores[slot] = -__builtin_inff();
+
+    float_lanes *const vectors = (float_lanes *)(scores + tile_first);
+    const i64 count = (tile_end - tile_first) / LANE_COUNT;
+    float_lanes tops = vectors[0], sums = {0};
+    for (i64 v = 1; v < count; v++) tops = (float_lanes)choose_lanes(vectors[v] > tops, (word_lanes)vectors[v], (word_lanes)tops);
+    f32 top = tops[0], sum = 0;
+    FOR_EACH(lane, LANE_COUNT) top = tops[lane] > top ? tops[lane] : top;
+#pragma omp simd
+    for (i64 slot = tile_first; slot < tile_end; slot++) scores[slot] = exp_f32(scores[slot] - top);
+    for (i64 v = 0; v < count; v++) sums += vectors[v];
+    FOR_EACH(lane, LANE_COUNT) sum += sums[lane];
+    if (head.value_scales) {
+        EACH_SEEN_SLOT scores[slot] *= head.value_scales[slot];
+    }
+    return sum;
+#undef EACH_SEEN_SLOT
+}
+
+INLINE i64 query_offset(const i64 *strides, i64 batch, i64 head, i64 token) {
+    return batch * strides[0] + head * strides[1] + token * strides[2];
+}
+
+INLINE i64 first_seen_slot(const struct cached_attention *op, i64 own) { return own > op->window ? own - op->window : 0; }
+
+/* Does one part of the queries of one head of keys, in one entry of the batch. Those are numbered by token, and then
+ * by head. `slots` is [batch, tokens]. */
+INLINE void attend_to_cache(const int is_int16, const struct cached_attention *op, i64 unit, const f32 *queries,
+                            struct cached_head cache, const i64 *rows, const i64 *slots, const f32 *bias, f32 *result,
+                            f32 *scratch) {
+    const i64 part = unit % op->parts, key_head = unit / op->parts % op->key_heads, batch = unit / op->parts / op->key_heads;
+    const i64 head_start = (rows[batch] * op->key_heads + key_head) * op->capacity, size = is_int16 ? sizeof(i16) : sizeof(f32);
+    const struct cached_head head = {
+        (const char *)cache.keys + head_start * op->depth * size, (const char *)cache.values + head_start * op->width * size,
+        is_int16 ? cache.key_scales + head_start : 0, is_int16 ? cache.value_scales + head_start : 0};
+    f32 *const scores = scratch, *const sums = scores + QUERY_TILE * op->score_stride;
+    f32 *const own_queries = sums + QUERY_TILE * op->sum_stride;
+    const f32 scale = float_of((u32)op->scale_bits);
+
+    const i64 end_query = smaller_of((part + 1) * op->queries_per_part, op->tokens * op->group);
+    for (i64 first_query = part * op->queries_per_part; first_query < end_query; first_query += QUERY_TILE) {
+        const i64 count = smaller_of(QUERY_TILE, end_query - first_query), padded = count > 2 ? QUERY_TILE : 2;
+        i64 heads[QUERY_TILE], tokens[QUERY_TILE], own_slots[QUERY_TILE], earliest = op->capacity, latest = 0;
+        for (i64 query = 0; query < padded; query++) { /* a tile is filled up with copies of its last query */
+            const i64 number = first_query + smaller_of(query, count - 1);
+            tokens[query] = number / op->group, heads[query] = key_head * op->group + number % op->group;
+            const i64 own = own_slots[query] = slots[batch * op->tokens + tokens[query]];
+            earliest = smaller_of(earliest, own), latest = own > latest ? own : latest;
+            const f32 *from = queries + query_offset(op->query_strides, batch, heads[query], tokens[query]);
+            for (i64 k = 0; k < op->depth; k++) own_queries[query * op->depth + k] = from[k * op->query_strides[3]];
+        }
+        const i64 first = first_seen_slot(op, earliest), end = latest + 1;
+        const i64 tile_first = first - first % KEY_PANEL, tile_end = (end + KEY_PANEL - 1) / KEY_PANEL * KEY_PANEL;
+        for (i64 at = 0; at < smaller_of(VALUE_BLOCK, end - first) * op->width * size; at += 64)
+            __builtin_prefetch((const char *)head.values + first * op->width * size + at, 0, 2);
+
+        if (padded == 2) score_keys(is_int16, 2, op, own_queries, head.keys, tile_first, tile_end, scores);
+        else score_keys(is_int16, QUERY_TILE, op, own_queries, head.keys, tile_first, tile_end, scores);
+        f32 totals[QUERY_TILE];
+        for (i64 query = 0; query < padded; query++) {
+            const f32 *own_bias = bias ? bias + query_offset(op->bias_strides, batch, heads[query], tokens[query]) : 0;
+            totals[query] = weigh_scores(scores + query * op->score_stride, scale, head, own_bias, op->bias_strides[3],
+                                         first_seen_slot(op, own_slots[query]), own_slots[query] + 1, tile_first, tile_end);
+        }
+        __builtin_memset(sums, 0, padded * op->sum_stride * sizeof(f32));
+        if (padded == 2) mix_values(is_int16, 2, op, scores, head.values, first, end, sums);
+        else mix_values(is_int16, QUERY_TILE, op, scores, head.values, first, end, sums);
+        for (i64 query = 0; query < count; query++) {
+            f32 *to = result + query_offset(op->result_strides, batch, heads[query], tokens[query]);
+            const f32 reciprocal = 1.0f / totals[query];
+            for (i64 k = 0; k < op->width; k++) to[k * op->result_strides[3]] = sums[query * op->sum_stride + k] * reciprocal;
+        }
+    }
+}
+
+#define CACHED_ATTENTION(type, is_int16)                                                                              \
+    SHARED_ROUTINE void attend_to_cache_of_##type(const void *op, i64 unit, const f32 *queries, const void *keys,     \
+                                                  const void *values, const i64 *rows, const i64 *slots,              \
+                                                  const f32 *key_scales, const f32 *value_scales, const f32 *bias,    \
+                                                  f32 *result, f32 *scratch) {                                        \
+        const struct cached_head cache = {keys, values, key_scales, value_scales};                                    \
+        attend_to_cache(is_int16, op, unit, queries, cache, rows, slots, bias, result, scratch);                      \
+    }
+
+CACHED_ATTENTION(i16, 1)
+CACHED_ATTENTION(f32, 0)

@@ -1,0 +1,108 @@
+"""The memory of a KV cache, and the engines whose executables are compiled for its sizes."""
+
+import math
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from benday.api.selection import checked_patterns
+from benday.backends.backend import Backend
+from benday.backends.executable import Place
+from benday.backends.store import StoreLayout
+from benday.base.errors import MemoryLimitError
+from benday.base.options import option
+from benday.base.sizes import format_bytes
+from benday.ir.network import NEXT
+from benday.ir.types import Type
+from benday.models.modules.model import ModuleModel
+from benday.models.pretrained.calls import CAPACITY, ROW_COUNT, SOURCE
+from benday.runtime.compiling.compiler import Compiler
+from benday.runtime.compiling.step_specs import step_spec_for, store_for
+from benday.runtime.engine import Engine
+from benday.runtime.input_validation import InputValidator
+from benday.training.step_spec import KV_CACHE
+
+
+class CacheSizes(NamedTuple):
+    """The sequences that a KV cache has room for, the tokens of each, and those of its encoder if it has one."""
+
+    rows: int
+    capacity: int
+    source: int = 0
+
+
+class CacheMemory:
+    """Keeps one KV cache at a time in the weight store of a decoding step, beside the frozen weights."""
+
+    #: The engine of the cache that was last allocated.
+    engine: Engine
+    sizes = CacheSizes(0, 0)
+
+    def __init__(self, model: ModuleModel, backend: Backend) -> None:
+        self._signatures = {name: signature for name, signature in model.inputs.items() if NEXT + name in model.outputs}
+        self._validator, self._step_spec = InputValidator(model, kv_cache=self._signatures), step_spec_for(model)
+        self._backend, self.weights = backend, store_for(self._step_spec, model, backend)
+        self._engines: dict[CacheSizes, Engine] = {}
+
+    def names_along(self, axis: str) -> list[str]:
+        """Return the cache's tensors that have the axis `CAPACITY`, or `SOURCE`."""
+        return [name for name, signature in self._signatures.items() if axis in (signature.shape or ())]
+
+    def _types(self, sizes: CacheSizes) -> dict[str, Type]:
+        extents: dict[object, int] = {ROW_COUNT: sizes.rows, CAPACITY: sizes.capacity, SOURCE: sizes.source}
+        return {
+            name: Type(tuple(size if isinstance(size, int) else extents[size] for size in shape or ()), np.dtype(dtype))
+            for name, (dtype, shape) in self._signatures.items()
+        }
+
+    def bytes_for(self, sizes: CacheSizes) -> int:
+        return sum(math.prod(shape) * dtype.itemsize for shape, dtype in self._types(sizes).values())
+
+    def release(self) -> None:
+        """Free the cache and the activations."""
+        self.sizes = CacheSizes(0, 0)
+        for engine in self._engines.values():
+            engine.store = self.weights
+            engine.release_arena()
+
+    def allocate(self, sizes: CacheSizes) -> None:
+        """Replace the cache with an empty one of those sizes."""
+        self.release()
+        step_spec = replace(self._step_spec, kv_cache=self._types(sizes))
+        layout = StoreLayout.of(step_spec, self._backend.target.alignment)
+        if layout.state_bytes > self.weights.device.available_bytes():
+            raise MemoryLimitError(
+                f"The keys and values of {sizes.capacity:,} tokens take {format_bytes(layout.state_bytes)}, and "
+                f"{self._backend.noun} has no room for them. Shorten the prompt, or lower {option('max_new_tokens')}.",
+                layout.state_bytes,
+            )
+        if sizes not in self._engines:
+            compiler = Compiler(step_spec, checked_patterns(None), self._backend)
+            self._engines[sizes] = Engine(self._validator, compiler, self.weights)
+        self.engine = self._engines[sizes]
+        self.engine.store = self.weights.with_new_state(layout)
+        self.sizes = sizes
+
+    def grow(self, capacity: int) -> None:
+        """Copy a decoder's cache into one with room for more tokens."""
+        old_store = self.engine.store
+        self.allocate(self.sizes._replace(capacity=capacity))
+        for name, tensor_type in self._types(self.sizes).items():
+            old = old_store.read((KV_CACHE, name))
+            growth = [(0, size - old_size) for size, old_size in zip(tensor_type.shape, old.shape, strict=True)]
+            self.engine.store.write((KV_CACHE, name), np.pad(old, growth))
+
+    def copy_row(self, source: int, target: int, slots: int) -> None:
+        """Copy at least the first `slots` slots of one row into another. Those must be whole panels of keys."""
+        store, by_slot = self.engine.store, set(self.names_along(CAPACITY))
+        for name in self._signatures:
+            whole = store.layout.state_tensors[KV_CACHE, name]
+            shape = list(whole.shape[1:])
+            if name in by_slot and store.device.is_host:  # a card is written in one piece
+                shape[1] = slots
+            old, new = (
+                Place(whole.offset + row * whole.size // whole.shape[0], whole.dtype, tuple(shape), whole.strides[1:])
+                for row in (source, target)
+            )
+            store.device.write(store.state, new, store.device.read(store.state, old))
