@@ -150,6 +150,8 @@ def test_the_command_shows_and_clears_it(folder):
         "limit_bytes": 2**30,
         "data_bytes": 0,
         "data_limit_bytes": 20 * 2**30,
+        "weight_bytes": 0,
+        "weight_limit_bytes": 50 * 2**30,
     }
     assert command("cache", "--clear").stdout.splitlines() == [
         f"{folder}: 0 B of at most 1.0 GiB",

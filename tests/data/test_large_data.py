@@ -132,7 +132,7 @@ def test_the_cache_keeps_to_its_limit_and_can_be_cleared(all_is_large, monkeypat
     monkeypatch.setenv("BENDAY_DATA_CACHE_LIMIT", str(first.stat().st_size * 3 // 2))
     outcome("lm", max_length=11)
     assert len(entries()) == 1 and entries() != [first]
-    assert json.loads(command("cache", "--json").stdout)["data_bytes"] == token_cache.cached_bytes() > 0
+    assert json.loads(command("cache", "--json").stdout)["data_bytes"] == token_cache.CACHE.size() > 0
     monkeypatch.setenv("BENDAY_CACHE_DIR", "kernels")
     assert (command("cache", "--clear").returncode, entries()) == (0, [])
 

@@ -2,8 +2,9 @@
 
 import mmap
 import os
+import sys
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -12,12 +13,16 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from benday.base.errors import ModelError
-from benday.base.platforms import advise, open_to_map
+from benday.base.platforms import drop_pages, open_to_map
 
 #: The start and size of each mapping, in rows that are otherwise zero. Native code survives the loss of these pages.
 RANGES = np.zeros((4096, 2), np.int64)
 _free_rows = list(range(len(RANGES)))
 SAMPLED_BYTES = 32
+#: The most that reading one byte of a file makes resident: the system may map all that one page table covers.
+FAULT_BYTES = max(2 << 20, mmap.PAGESIZE**2 // 8 if sys.platform == "linux" else 0)
+#: `in_pieces` yields about so many bytes at a time.
+PIECE_BYTES = 8 << 20
 
 
 def _stamp(status: os.stat_result) -> tuple[int, int]:
@@ -39,6 +44,7 @@ class MappedFile(mmap.mmap):
     """A read-only mapping of a file, which can tell whether the file has changed since it was mapped."""
 
     path: Path
+    address: int
     _status: os.stat_result
     _sampled: bytes
     #: Whether it is mapped only to load from: whoever keeps an array of it for long takes a `detached` one.
@@ -50,24 +56,36 @@ class MappedFile(mmap.mmap):
     def of(cls, path: Path, is_transient: bool = False) -> "MappedFile":
         with open_to_map(path) as file:
             status, mapped = os.fstat(file.fileno()), cls(file.fileno(), 0, access=mmap.ACCESS_READ)
-        mapped.path, mapped._status, mapped._sampled = path, status, mapped._sample()
+        mapped.address = np.frombuffer(mapped, np.uint8).ctypes.data
+        mapped.path, mapped._status, mapped._sampled = path, status, mapped._sample(keeps_pages=False)
         mapped.is_transient, mapped.copies = is_transient, weakref.WeakValueDictionary()
         if _free_rows:
-            RANGES[row := _free_rows.pop()] = np.frombuffer(mapped, np.uint8).ctypes.data, len(mapped)
+            RANGES[row := _free_rows.pop()] = mapped.address, len(mapped)
             weakref.finalize(mapped, _release, row)
         return mapped
 
-    def give_back_pages(self) -> None:
-        """Drop the resident pages, since those that were read only to be copied would count against the process.
+    def give_back_pages(self, start: int = 0, stop: int | None = None) -> None:
+        """Drop the resident pages of those bytes, and any that reading them may have brought along.
 
-        Any page that is needed again is read back.
+        They stay in the system's cache while it has room, and a page that is needed again is read back.
         """
-        advise(self, "MADV_DONTNEED")
+        stop = len(self) if stop is None else stop
+        start = max(start - (self.address + start) % FAULT_BYTES, 0)
+        stop = min(stop + -(self.address + stop) % FAULT_BYTES, len(self))
+        if start < stop:
+            drop_pages(self, self.address, start, stop - start)
 
-    def _sample(self) -> bytes:
-        return self[:: len(self) // SAMPLED_BYTES | 1]  # an odd stride meets every byte of a number
+    def _sample(self, keeps_pages: bool) -> bytes:
+        stride = len(self) // SAMPLED_BYTES | 1  # an odd one meets every byte of a number
+        if keeps_pages:
+            return self[::stride]
+        sampled = bytearray()
+        for position in range(0, len(self), stride):
+            sampled.append(self[position])
+            self.give_back_pages(position, position + 1)
+        return bytes(sampled)
 
-    def _has_changed(self) -> bool:
+    def _has_changed(self, keeps_pages: bool) -> bool:
         """Return whether the mapped bytes have changed.
 
         A file that was removed, or replaced by another, lives on unchanged for those that have it open.
@@ -78,15 +96,29 @@ class MappedFile(mmap.mmap):
                 return True
         # It may have been written under another name, or by a copy that sets its time back.
         with suppress(OSError):
-            return self.size() != len(self) or self._sample() != self._sampled
+            return self.size() != len(self) or self._sample(keeps_pages) != self._sampled
         return True  # a network's server has dropped it
 
-    def require_unchanged(self) -> None:
-        if self._has_changed():
+    def require_unchanged(self, keeps_pages: bool = False) -> None:
+        """Raise if the file has changed. The check is quicker if the few pages that it reads may stay resident."""
+        if self._has_changed(keeps_pages):
             raise ModelError(
                 f"The weights in {str(self.path)!r} were overwritten while they were in use. Load the model again, "
                 "and write new files under other names while it runs."
             )
+
+
+class BlankFile(MappedFile):
+    """Zeros that stand for a file which has not been written, so that a plan can treat them as mapped weights."""
+
+    @classmethod
+    def of_size(cls, size: int) -> "BlankFile":
+        blank = cls(-1, size, access=mmap.ACCESS_COPY)
+        blank.is_transient, blank.address = False, np.frombuffer(blank, np.uint8).ctypes.data
+        return blank
+
+    def _has_changed(self, keeps_pages: bool) -> bool:
+        return False
 
 
 def files_behind(arrays: Iterable[object]) -> set[MappedFile]:
@@ -99,17 +131,37 @@ def files_behind(arrays: Iterable[object]) -> set[MappedFile]:
     return found
 
 
-def require_unchanged(files: Iterable[MappedFile]) -> None:
+def require_unchanged(files: Iterable[MappedFile], keeps_pages: bool = False) -> None:
     for file in files:
-        file.require_unchanged()
+        file.require_unchanged(keeps_pages)
+
+
+def release(array: NDArray[Any]) -> None:
+    """Give back the resident pages of an array, if it lies in a mapped file."""
+    for file in files_behind([array]) if array.size else ():
+        reaches = [(extent - 1) * stride for extent, stride in zip(array.shape, array.strides, strict=True)]
+        first = array.ctypes.data - file.address
+        lowest, highest = (first + sum(bound(reach, 0) for reach in reaches) for bound in (min, max))
+        file.give_back_pages(lowest, highest + array.itemsize)
+
+
+def in_pieces(array: NDArray[Any]) -> Iterator[NDArray[Any]]:
+    """Yield the array a few rows at a time. If it lies in a mapped file, each piece's pages go back after its use."""
+    if array.nbytes <= PIECE_BYTES:
+        pieces = [array]
+    else:
+        rows = max(PIECE_BYTES // array[0].nbytes, 1)
+        pieces = [array[first : first + rows] for first in range(0, len(array), rows)]
+    for piece in pieces:
+        yield piece
+        release(piece)
 
 
 def copied_out(array: NDArray[Any], dtype: DTypeLike | None = None) -> NDArray[Any]:
     """Return a contiguous copy. If the array lies in a mapped file, the pages that were read are given back."""
     copy = np.array(array, dtype, order="C")
-    for file in files_behind([array]):
-        file.require_unchanged()
-        file.give_back_pages()
+    require_unchanged(files_behind([array]))
+    release(array)
     return copy
 
 

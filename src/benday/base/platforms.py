@@ -82,6 +82,10 @@ if sys.platform == "win32":
     def anonymous_memory(size: int) -> mmap.mmap:
         return mmap.mmap(-1, size)
 
+    def drop_pages(memory: mmap.mmap, address: int, start: int, length: int) -> None:
+        """Take a part of the mapping at `address` out of the working set, as unlocking unlocked pages does."""
+        ctypes.windll.kernel32.VirtualUnlock(ctypes.c_void_p(address + start), ctypes.c_size_t(length))
+
     def open_to_map(path: Path) -> BinaryIO:
         """Open a file for reading in such a way that `replace` can still move it aside."""
         try:
@@ -143,6 +147,10 @@ else:
 
     def anonymous_memory(size: int) -> mmap.mmap:
         return mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+
+    def drop_pages(memory: mmap.mmap, address: int, start: int, length: int) -> None:
+        with suppress(OSError):
+            memory.madvise(mmap.MADV_DONTNEED, start, length)
 
     def open_to_map(path: Path) -> BinaryIO:
         return path.open("rb")

@@ -10,25 +10,28 @@ from benday.base.errors import ToolchainError
 from benday.base.sizes import format_bytes
 from benday.cli import options, terminal
 from benday.data.caching import token_cache
+from benday.models import quantized_cache
 
 
 def cache(
     clear: Annotated[bool, typer.Option("--clear", help="Remove everything in it. Running jobs go on.")] = False,
     as_json: options.Json = False,
 ) -> None:
-    """Show where compiled kernels and tokenized data are kept, and their size."""
-    found = current_cache()
+    """Show where compiled kernels, tokenized data and quantized weights are kept, and their size."""
+    found, data, weights = current_cache(), token_cache.CACHE, quantized_cache.CACHE
     if clear:
-        found.trim(0)
-        token_cache.trim(0)
-    size, data_size, data_limit = found.size(), token_cache.cached_bytes(), token_cache.cache_limit()
+        for part in (found, data, weights):
+            part.trim(0)
+    size = found.size()
     if clear and size and not os.access(found.folder, os.W_OK):
         raise ToolchainError(f"The build cache in {str(found.folder)!r} cannot be written to. Check its permissions.")
     if as_json:
-        of_data = {"data_bytes": data_size, "data_limit_bytes": data_limit}
-        terminal.print_json({"folder": str(found.folder), "bytes": size, "limit_bytes": found.limit} | of_data)
+        terminal.print_json(
+            {"folder": str(found.folder), "bytes": size, "limit_bytes": found.limit}
+            | {"data_bytes": data.size(), "data_limit_bytes": data.limit}
+            | {"weight_bytes": weights.size(), "weight_limit_bytes": weights.limit}
+        )
     else:
         terminal.print_text(f"{found.folder}: {format_bytes(size)} of at most {format_bytes(found.limit)}")
-        terminal.print_text(
-            f"Tokenized data takes {format_bytes(data_size)} more, of at most {format_bytes(data_limit)}."
-        )
+        for subject, files in (("Tokenized data takes", data), ("Quantized weights take", weights)):
+            terminal.print_text(f"{subject} {format_bytes(files.size())} more, of at most {format_bytes(files.limit)}.")

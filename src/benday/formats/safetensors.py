@@ -9,7 +9,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from benday.base.errors import ModelError
-from benday.base.mapped import MappedFile, can_map_another
+from benday.base.mapped import MappedFile, can_map_another, in_pieces
 from benday.ir.arrays import raw_bytes, read_only
 from benday.ir.types import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT64, UINT8, UINT64, Array, Type
 
@@ -66,4 +66,5 @@ def write_tensors(
     with path.open("xb") as file:
         file.write(len(header).to_bytes(LENGTH_BYTES, "little") + header)
         for name in names:
-            file.write(raw_bytes(np.asarray(array_of(name), types[name].dtype)))
+            for piece in in_pieces(np.asarray(array_of(name))):
+                file.write(raw_bytes(np.asarray(piece, types[name].dtype)))

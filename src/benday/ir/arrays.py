@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from benday.base.errors import InputError, ModelError
+from benday.base.mapped import in_pieces
 from benday.ir.types import BOOL, FLOAT64, SUPPORTED, Array, DType, is_float
 
 
@@ -60,15 +61,23 @@ def is_finite(array: Array) -> bool:
 
 
 def digest_of_arrays(arrays: Iterable[Array]) -> str:
-    """Return a hash of the arrays' shapes, types and values, in order."""
+    """Return a hash of the arrays' shapes, types and values, in order. Mapped ones do not stay resident."""
     summary = hashlib.sha256()
     for array in arrays:
-        for part in digested_parts(array):
-            summary.update(part)
+        if array.dtype.hasobject:
+            summary.update(b"".join(digested_parts(array)))
+            continue
+        summary.update(_form_of(array))
+        for piece in in_pieces(array):
+            summary.update(raw_bytes(piece))
     return summary.hexdigest()
 
 
 def digested_parts(array: Array) -> tuple[bytes, bytes | memoryview]:
     """Return what stands for an array in a digest: its shape and type, and its values."""
     values = ascii(array.tolist()).encode() if array.dtype.hasobject else raw_bytes(array)
-    return ascii((array.shape, array.dtype.name)).encode(), values
+    return _form_of(array), values
+
+
+def _form_of(array: Array) -> bytes:
+    return ascii((array.shape, array.dtype.name)).encode()

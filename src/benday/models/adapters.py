@@ -11,9 +11,9 @@ import numpy as np
 
 from benday.base.arguments import positive_number, whole_number
 from benday.base.errors import InputError, ModelError, suggest
-from benday.base.mapped import files_behind, require_unchanged
 from benday.base.options import option
 from benday.ir.types import Array, DType
+from benday.models.quantized_cache import Matrix, quantize_matrices
 from benday.nn.adapters.blocks import Blocks
 
 #: It returns a weight by name, such as the value that a trainer has reached.
@@ -159,21 +159,15 @@ def check_bits(bits: int, block: int = USUAL_BLOCK) -> None:
         raise InputError(f"block is {block}. Give one of {', '.join(map(str, BLOCKS))}.")
 
 
-def quantize_weight(layer: LinearLayer, weight: Array, bits: int, block: int, is_blank: bool) -> Quantized:
-    """Return a layer's weight in blocks. One that `is_blank` has only the right sizes, which is enough for a plan."""
-    matrix = weight if layer.is_transposed else weight.T
-    blocks = Blocks.blank(matrix.shape, layer.dtype, int(bits), int(block))
-    if not is_blank:
-        files = files_behind([matrix])
-        blocks.encode(matrix)
-        require_unchanged(files)
-        for file in files:
-            file.give_back_pages()
-        if not np.isfinite(blocks.scales).all():
-            raise ModelError(
-                f"The weight {layer.weight!r} has values that are not finite, so it cannot be quantized. Fix it."
-            )
-    return Quantized(blocks, layer.is_transposed)
+def quantize_weights(
+    weights: Sequence[tuple[LinearLayer, Array]], bits: int, block: int, is_blank: bool
+) -> list[Quantized]:
+    """Return each layer's weight in blocks. With `is_blank` they have only the right sizes, enough for a plan."""
+    matrices = [
+        Matrix(layer.weight, weight if layer.is_transposed else weight.T, layer.dtype) for layer, weight in weights
+    ]
+    found = quantize_matrices(matrices, int(bits), int(block), is_blank)
+    return [Quantized(blocks, layer.is_transposed) for blocks, (layer, _) in zip(found, weights, strict=True)]
 
 
 def nothing_to_quantize() -> ModelError:

@@ -124,7 +124,7 @@ class Engine:
         return loaded_executable
 
     def _require_usable(self, entry_point: EntryPoint) -> None:
-        require_unchanged(self.store.files)
+        require_unchanged(self.store.files, keeps_pages=True)
         self.store.require_intact()
         if self.store.file and entry_point.purpose == "step":
             self.store.file.require_own()
@@ -182,7 +182,7 @@ class Engine:
                 results = loaded_executable.run(self._arena_for(executable), self.store, transfers, inputs, seconds)
             return self.validator.with_texts(results)
         finally:
-            require_unchanged(self.store.files)
+            require_unchanged(self.store.files, keeps_pages=True)
 
     def profile(self, entry_point: EntryPoint, batch: Batch, coefficients: ArrayLike = ()) -> Array:
         """Return the median seconds of each kernel and transfer, in the plan's order. A step's updates are made."""
@@ -225,7 +225,7 @@ class Engine:
                 arena = self._arena_for(executable)
                 loaded_executable.run_series(arena, self.store, transfers, steps, inputs, results, keep == "sum")
         finally:
-            require_unchanged(self.store.files)
+            require_unchanged(self.store.files, keeps_pages=True)
         kept = {name: rows[0, ...] if isinstance(keep, str) else rows[: steps // period] for name, rows in kept.items()}
         return kept if keep == "sum" else self.validator.with_texts(kept)
 

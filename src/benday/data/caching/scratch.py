@@ -13,10 +13,11 @@ from benday.base.files import workplace
 from benday.base.system import cache_folder
 
 MOST_BYTES_IN_MEMORY = 4 << 20
+DATA_SUBFOLDER = "data"
 
 
 def data_cache_folder() -> Path:
-    return cache_folder() / "data"
+    return cache_folder() / DATA_SUBFOLDER
 
 
 def _scratch_folder() -> str | None:

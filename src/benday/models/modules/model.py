@@ -305,10 +305,9 @@ class ModuleModel(Model):
             )
         if not chosen:
             raise adapters.nothing_to_quantize()
-        weights = {
-            layer.name: adapters.quantize_weight(layer, self._arrays[layer.weight], bits, block, is_blank)
-            for layer in chosen
-        }
+        originals = [(layer, self._arrays[layer.weight]) for layer in chosen]
+        in_blocks = adapters.quantize_weights(originals, bits, block, is_blank)
+        weights = {layer.name: weight for layer, weight in zip(chosen, in_blocks, strict=True)}
         module = self.to_module()
         layers.quantize_layers(module, weights)
         return self.with_frozen_matrices(module, kept)

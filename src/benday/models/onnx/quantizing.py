@@ -9,7 +9,7 @@ from benday.formats.onnx.graph import OnnxGraph, Role
 from benday.formats.onnx.nodes import NewNode
 from benday.importer.node import MICROSOFT
 from benday.ir.types import FLOAT16, FLOAT32, Array, is_float
-from benday.models.adapters import QUANTIZED_MODEL, Quantized, check_bits, nothing_to_quantize, quantize_weight
+from benday.models.adapters import QUANTIZED_MODEL, Quantized, check_bits, nothing_to_quantize, quantize_weights
 from benday.models.onnx.layers import Layer, module_names, usual_layers
 from benday.models.onnx.lora import adaptable_layers, adapter_names, keep_unmerged
 from benday.models.onnx.token_rows import token_row_names
@@ -26,10 +26,11 @@ def quantized(source: OnnxGraph, bits: int, block: int, spared: Collection[str],
     One that `is_blank` only has the right sizes, for a plan.
     """
     check_bits(bits, block)
-    onnx_graph, weights = source.copy(), dict[str, Quantized]()
+    onnx_graph = source.copy()
     split_fused_gemms(onnx_graph)
-    for name, (layer, *_) in _layers_by_weight(onnx_graph, spared).items():
-        weights[name] = quantize_weight(layer, onnx_graph.arrays[name], bits, block, is_blank)
+    layers = _layers_by_weight(onnx_graph, spared)
+    originals = [(layer, onnx_graph.arrays[name]) for name, (layer, *_) in layers.items()]
+    weights = dict(zip(layers, quantize_weights(originals, bits, block, is_blank), strict=True))
     if not weights:
         raise nothing_to_quantize()
     scatter_in_blocks(onnx_graph, weights, spared)

@@ -35,7 +35,7 @@ def store_for(step_spec: StepSpec, model: Model, backend: Backend, offload: Path
     # All at once is faster, but has the whole file in memory beside its copy.
     for some in [[key] for key in keys] if step_spec.shards_weights or step_spec.offloads else [keys]:
         store.write_all({key: step_spec.own_shard(key, model.arrays[key[1]]) for key in some})
-        require_unchanged(files)
         for file in files:
             file.give_back_pages()
+    require_unchanged(files)
     return store

@@ -36,7 +36,7 @@ def read_through_cache(reader: Reader, source: DataSource, read: Callable[[], Da
     key = _key_of(reader, source)
     if key is None:
         return read()
-    with token_cache.one_at_a_time(key):
+    with token_cache.CACHE.one_at_a_time(key, "Waiting for another process to tokenize the same data"):
         entry = token_cache.load(key)
         if entry is None:
             file_states, note_count = _file_states(source), len(reader.notes)
