@@ -156,6 +156,7 @@ def test_the_command_shows_and_clears_it(folder):
     assert command("cache", "--clear").stdout.splitlines() == [
         f"{folder}: 0 B of at most 1.0 GiB",
         "Tokenized data takes 0 B more, of at most 20.0 GiB.",
+        "Quantized weights take 0 B more, of at most 50.0 GiB.",
     ]
     assert list(folder.iterdir()) == []
 

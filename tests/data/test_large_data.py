@@ -37,7 +37,8 @@ ROWS = {
 @pytest.fixture(autouse=True)
 def _in_a_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("benday.data.caching.scratch.cache_folder", lambda: tmp_path / "cache")
+    for module in ("data.caching.scratch", "base.file_cache"):
+        monkeypatch.setattr(f"benday.{module}.cache_folder", lambda: tmp_path / "cache")
     monkeypatch.setattr("benday.tasks.reading.cached.source_digest", lambda: "this version")
     save_tokenizer("tokenizer.json")
     Path("tokenizer_config.json").write_text(json.dumps({"chat_template": TEMPLATE, "eos_token": "[SEP]"}))

@@ -27,8 +27,10 @@ class Runner:
         patterns: Patterns | None = None,
         device: str = "cpu",
         threads: int | None = None,
+        memory_limit: int | str | None = None,
     ) -> None:
-        self._engine, self._entry_point = inference_engine(model, outputs, patterns, Machine(device, threads))
+        machine = Machine(device, threads, memory_limit)
+        self._engine, self._entry_point = inference_engine(model, outputs, patterns, machine)
         self._engine.load_weights(model)
         self._lock = threading.RLock()
 
@@ -43,12 +45,19 @@ class Runner:
             return self._engine.plan(self._entry_point, batch)
 
 
+def trial_runner(model: Model, output: str, device: str = "cpu") -> Runner:
+    """Return a runner for a look at a model before its job begins. It streams mapped weights, as the job may."""
+    runner = Runner(model, outputs=[output], device=device)
+    runner._engine.streams = True
+    return runner
+
+
 def inference_engine(
     model: Model, outputs: Iterable[str] | None, patterns: Patterns | None, machine: Machine
 ) -> tuple[Engine, EntryPoint]:
     """Return an engine that has no weights yet, and its entry point for those outputs."""
     model, backend = require_model(model), machine.backend()
-    step_spec, validator = step_spec_for(model), InputValidator(model)
+    step_spec, validator = step_spec_for(model, memory_limit=machine.limit_bytes), InputValidator(model)
     entry_point = EntryPoint("run", validator.output_names(model.outputs if outputs is None else outputs, "outputs"))
     validator.required_inputs(entry_point)  # this lists unsupported ops now
     return Engine(validator, Compiler(step_spec, checked_patterns(patterns), backend)), entry_point

@@ -10,6 +10,7 @@ from benday.backends.commands import CommandWriter, Launch
 from benday.backends.device import Device
 from benday.backends.executable import ARENA, Executable, Place
 from benday.backends.store import StoreLayout
+from benday.backends.windows import most_resident_bytes, windows_of
 from benday.ir.graph import Tensor
 from benday.ir.nodes import Check, Contraction, FusedKernel
 from benday.ir.target import Target
@@ -31,6 +32,11 @@ class Backend(ABC):
     low_precision: DType | None
     #: What has the memory, for messages.
     noun = "the machine"
+
+    @property
+    def can_stream(self) -> bool:
+        """Whether its kernels read frozen weights in their mapped files, whose pages can be given back."""
+        return bool(self.target.weight_slice_bytes)
 
     @abstractmethod
     def launches(self, entries: Iterable[Entry]) -> Iterator[Launch]:
@@ -69,6 +75,7 @@ class Backend(ABC):
         results = zip(program.results, program.graph.outputs, schedule.results, strict=False)  # checks follow them
         products = (node for entry in kernels for node in entry.nodes if isinstance(node, Contraction | FusedKernel))
         arena_bytes = schedule.arena_bytes + scratch_bytes
+        windows = windows_of(schedule, layout.mapped, self.target.weight_slice_bytes) if self.can_stream else []
         return Executable(
             sources=list(writer.sources),
             transfers=writer.transfers,
@@ -90,6 +97,8 @@ class Backend(ABC):
             total_bytes=layout.total_bytes + arena_bytes + sum(buffer.size for buffer in schedule.constants()),
             terms=program.terms,
             flushes_denormals=program.has_gradients,
+            windows=windows,
+            streamable_bytes=max(layout.mapped_bytes - most_resident_bytes(windows), 0) if self.can_stream else 0,
         )
 
 

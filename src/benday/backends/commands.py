@@ -21,7 +21,7 @@ import numpy as np
 from benday.backends.executable import ARENA, STATE, Borrowed, Transfer
 from benday.ir.graph import FOLDING_LIMIT
 from benday.ir.nodes import Node
-from benday.ir.types import UINT8, Array
+from benday.ir.types import INT64, UINT8, Array
 from benday.planning.schedule import Entry, Operand, Schedule
 from benday.planning.storage import Buffer
 
@@ -46,6 +46,38 @@ def kernel_words(
 ) -> list[int]:
     body = [source, tasks, number, len(addresses), *(word for address in addresses for word in address), *arguments]
     return [KERNEL, len(body) + 2, *body]
+
+
+def with_commands_before(commands: Array, added: Mapping[int, Sequence[int]]) -> Array:
+    """Return the commands with more words before some launches, which `added` has by their numbers.
+
+    A spread that gets any becomes a repeat, so that they run one at a time and on the leading thread.
+    """
+    pending = dict(added)
+
+    def rewritten(words: list[int]) -> list[int]:
+        result: list[int] = []
+        start = 0
+        while start < len(words):
+            kind, length = words[start : start + 2]
+            command, start = words[start : start + length], start + length
+            if kind == KERNEL:
+                result += [*pending.pop(command[4], ()), *command]
+                continue
+            _, _, count, base, offset, binding_count = command[:6]
+            bindings, body = command[6 : 6 + 4 * binding_count], command[6 + 4 * binding_count :]
+            if kind == BRANCH:
+                first_arm = rewritten(body[:count])
+                count, new_body = len(first_arm), first_arm + rewritten(body[count:])
+            else:
+                new_body = rewritten(body)
+            if kind == SPREAD and new_body != body:
+                kind = REPEAT
+            result += [kind, length + len(new_body) - len(body), count, base, offset, binding_count, *bindings]
+            result += new_body
+        return result
+
+    return np.array(rewritten(commands.tolist()), INT64)
 
 
 def _transfer(entry: Entry) -> Transfer:

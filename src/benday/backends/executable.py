@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -70,6 +70,23 @@ class Transfer(NamedTuple):
     subject: tuple[Any, ...]
 
 
+class WeightSpan(NamedTuple):
+    """A range of the bytes of a frozen weight."""
+
+    name: str
+    start: int
+    stop: int
+
+
+class Window(NamedTuple):
+    """Kernels that run one after another, and the mapped weights that they read. See backends/windows.py."""
+
+    launches: list[int]
+    spans: list[WeightSpan]  # that are read whole
+    looked_up: list[WeightSpan]  # of which only a few rows are read
+    resident_bytes: int
+
+
 @dataclass(frozen=True)
 class Executable:
     """A compiled program: its kernels' sources, the commands that run them, and where its tensors lie."""
@@ -101,6 +118,23 @@ class Executable:
     total_bytes: int  # of all those, and the constants
     terms: float  # of the loss, on this rank
     flushes_denormals: bool
+
+    windows: list[Window]
+    #: By how much less of the mapped weights is resident if they stream.
+    streamable_bytes: int
+    #: Whether they must stream. `stored_bytes` and `total_bytes` then count only the part that is resident.
+    streams: bool = False
+
+    def streaming(self) -> Executable:
+        """Return the same program with its mapped weights streamed, if that saves memory."""
+        if self.streams or not self.streamable_bytes:
+            return self
+        stored, total = self.stored_bytes - self.streamable_bytes, self.total_bytes - self.streamable_bytes
+        return replace(self, stored_bytes=stored, total_bytes=total, streams=True)
+
+    def within(self, limit: int | None) -> Executable:
+        """Return the program as it is if it fits the limit, and else with its mapped weights streamed."""
+        return self if limit is None or self.total_bytes <= limit else self.streaming()
 
     @property
     def arena_bytes(self) -> int:
@@ -134,6 +168,10 @@ class Executable:
                 number: Failure(text, tuple(shape), flag) for number, (text, shape, flag) in found["failures"]
             },
             "borrowed": {base: Borrowed(*members) for base, members in found["borrowed"]},
+            "windows": [
+                Window(launches, [WeightSpan(*span) for span in spans], [WeightSpan(*span) for span in looked_up], size)
+                for launches, spans, looked_up, size in found["windows"]
+            ],
             "state_tensors": {tuple(key): place(*members) for key, members in found["state_tensors"]},
             "inputs": [(Feed(*feed), place(*members)) for feed, members in found["inputs"]],
             "results": {name: place(*members) for name, members in found["results"]},

@@ -33,6 +33,7 @@ class StoreLayout:
     frozen: dict[str, Place]  # each in memory of its own
     state_bytes: int
     offloaded: dict[StateKey, Place]  # in a file
+    mapped: frozenset[str]  # the frozen weights that are read in their files as they lie there
 
     @staticmethod
     def of(step_spec: StepSpec, alignment: int) -> StoreLayout:
@@ -52,7 +53,13 @@ class StoreLayout:
             name: step_spec.frozen_type(name) for name in step_spec.weights if ("weight", name) not in state_tensors
         }
         frozen = {name: Place.dense(type, order(name, type)) for name, type in types.items()}
-        return StoreLayout(state_tensors, frozen, end, offloaded)
+        as_they_lie = (name for name in step_spec.mapped if name in frozen and name not in step_spec.orders)
+        mapped = frozenset(name for name in as_they_lie if not step_spec.is_sharded(("weight", name)))
+        return StoreLayout(state_tensors, frozen, end, offloaded, mapped)
+
+    @cached_property
+    def mapped_bytes(self) -> int:
+        return sum(self.frozen[name].size for name in self.mapped)
 
     @property
     def file_bytes(self) -> int:
@@ -80,6 +87,8 @@ class WeightStore:
         self.version = object()
         #: The files in which its constants and frozen weights lie. Whoever has read any checks them afterwards.
         self.files = files_behind(constants.values())
+        #: Whether calls stream the weights in those files, so that their pages do not stay resident.
+        self.streams = False
 
     def borrow(self, name: str) -> Allocation:
         """Return the memory of a frozen weight or a constant."""

@@ -136,6 +136,12 @@ def require_unchanged(files: Iterable[MappedFile], keeps_pages: bool = False) ->
         file.require_unchanged(keeps_pages)
 
 
+def can_read_in_place(array: NDArray[Any], dtype: DTypeLike) -> bool:
+    """Return whether the array lies in a file that stays mapped, in the form in which kernels read `dtype`."""
+    has_form = array.dtype == dtype and array.flags.c_contiguous and array.flags.aligned
+    return has_form and any(not file.is_transient for file in files_behind([array]))
+
+
 def release(array: NDArray[Any]) -> None:
     """Give back the resident pages of an array, if it lies in a mapped file."""
     for file in files_behind([array]) if array.size else ():

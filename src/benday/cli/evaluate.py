@@ -32,6 +32,7 @@ def evaluate(
     _plugins: Plugins,
     device: options.Device = "cpu",
     threads: options.Threads = None,
+    memory_limit: options.MemoryLimit = None,
     as_json: options.Json = False,
 ) -> None:
     """Score a model on labelled data, by the metrics of its task.
@@ -45,7 +46,7 @@ def evaluate(
         FileList(data),
         task,
         batch_size,
-        Machine(device, threads),
+        Machine(device, threads, memory_limit),
         text=text,
         label=label,
         tokenizer=tokenizer,

@@ -66,10 +66,11 @@ class CompilerOptions(Plugins):
     ] = None
     device: options.Device = "cpu"
     threads: options.Threads = None
+    memory_limit: options.MemoryLimit = None
 
     @property
     def machine(self) -> Machine:
-        return Machine(self.device, self.threads)
+        return Machine(self.device, self.threads, self.memory_limit)
 
     def patterns(self) -> Patterns:
         return Patterns(self.level.value, enable=self.enable or (), disable=self.disable or ())
@@ -117,9 +118,6 @@ class StepOptions(CompilerOptions):
     ] = 1
     clip_norm: Annotated[
         float | None, flag(Section.OPTIMIZATION, help="Scale the gradients down to this global norm.")
-    ] = None
-    memory_limit: Annotated[
-        str | None, flag(Section.RESOURCES, metavar="SIZE", help="Recompute values until a step fits, as in 1.5GiB.")
     ] = None
     precision: Annotated[
         options.PrecisionChoice,

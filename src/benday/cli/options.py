@@ -51,6 +51,10 @@ Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 Repair = Annotated[bool, flag(Section.COMPILER, help="Undo what exporters do to tied and equal weights.")]
 Device = Annotated[str, typer.Option(metavar="cpu|cuda[:N]", help="Where to run: this CPU, or an NVIDIA card.")]
 Threads = Annotated[int | None, flag(Section.RESOURCES, min=1, help="Default: the cores that this process may use.")]
+MemoryLimit = Annotated[
+    str | None,
+    flag(Section.RESOURCES, metavar="SIZE", help="Stream frozen weights and recompute values to fit, as in 1.5GiB."),
+]
 Seed = Annotated[int, typer.Option(min=0, help="Decides the shuffling and the dropout masks.")]
 BatchSize = Annotated[
     int | None,

@@ -73,7 +73,7 @@ def run(
         outputs = [*raw, EMBEDDING]
     else:
         outputs = compiler.outputs or None
-    runner = Runner(model, outputs=outputs, patterns=patterns, device=compiler.device, threads=compiler.threads)
+    runner = Runner(model, outputs=outputs, patterns=patterns, **vars(compiler.machine))
     del model
     rows = len(prediction.dataset)
     with activity("Running", rows) as bar:

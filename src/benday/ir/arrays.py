@@ -56,8 +56,10 @@ def is_finite(array: Array) -> bool:
 
     A NaN or an infinity shows in the extremes, which need no array of flags.
     """
+    if not is_float(array.dtype) or not array.size:
+        return True
     with np.errstate(invalid="ignore"):
-        return not is_float(array.dtype) or not array.size or bool(np.isfinite([array.min(), array.max()]).all())
+        return bool(np.isfinite([(piece.min(), piece.max()) for piece in in_pieces(array)]).all())
 
 
 def digest_of_arrays(arrays: Iterable[Array]) -> str:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from benday.base.mapped import release
 from benday.ir.types import FLOAT32, Array, Shape
 
 
@@ -92,6 +93,7 @@ class EncodedMatrix:
         import gguf  # only a job with a GGUF file pays for the import
 
         chosen = self.blocks[self.encoding.stored_rows(np.arange(len(self.blocks))[rows])]
+        release(self.blocks)
         with np.errstate(invalid="ignore", over="ignore"):  # scales that are not finite show in the result
             values = gguf.dequantize(chosen, gguf.GGMLQuantizationType[self.encoding.block_type])
         return np.asarray(values, FLOAT32)

@@ -68,6 +68,10 @@ class Target:
     most_rows_for_panels: int = 0
     #: Whether its products can read a matrix that is stored in quantized blocks.
     decodes_blocks: bool = False
+    #: An op that reads more bytes of frozen weights is cut into ops that each read about `weight_slice_bytes`.
+    largest_unsliced_weight: float = math.inf
+    #: If set, it can stream mapped weights, in windows of about so many bytes.
+    weight_slice_bytes: int = 0
     #: Whether the fused kernels of `fused_ops` can write a result over an operand.
     fused_ops_work_in_place: bool = True
     #: A product of plain matrices with so many multiplications, and no shorter side, goes unfused to a library.

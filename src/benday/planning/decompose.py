@@ -4,23 +4,26 @@ from benday.base.errors import ModelError
 from benday.ir.graph import Graph, Op
 from benday.ir.target import Target
 from benday.ir.types import RuleError
+from benday.planning.slicing import Frozen, frozen_in_region, frozen_inputs, in_slices
 
 
-def decompose(graph: Graph, target: Target) -> None:
+def decompose(graph: Graph, target: Target, frozen: Frozen | None = None) -> None:
+    """Decompose a graph and its regions. For a region, `frozen` has the inputs that stand for frozen weights."""
+    frozen = frozen_inputs(graph) if frozen is None else frozen
     graph.prune()
     with graph.scoped():
-        _decompose_all(graph, graph.ordered(), target)
+        _decompose_all(graph, graph.ordered(), target, frozen)
     graph.prune()
     # Readers go first here, because trimming a loop can leave outputs of an earlier one unread.
     for op in reversed([op for op in graph.ordered() if op.regions]):
         with graph.scoped():
-            _decompose_all(graph, [op], target)
+            _decompose_all(graph, [op], target, frozen)
     for op in graph.ops:
         for region in op.regions:
-            decompose(region, target)
+            decompose(region, target, frozen_in_region(op, region, frozen))
 
 
-def _decompose_all(graph: Graph, ops: list[Op], target: Target) -> None:
+def _decompose_all(graph: Graph, ops: list[Op], target: Target, frozen: Frozen) -> None:
     """Decompose the ops depth first, so that an op's inputs are final by the time it is replaced.
 
     This changes the graph's scope.
@@ -32,7 +35,7 @@ def _decompose_all(graph: Graph, ops: list[Op], target: Target) -> None:
             continue
         mark, graph.scope = graph.mark(), op.scope
         try:
-            parts = op.definition.decompose_for(op, target)
+            parts = in_slices(op, frozen, target) or op.definition.decompose_for(op, target)
         except RuleError as error:
             raise ModelError(f"{op.source!r} cannot be compiled: {error}. Change that node.") from error
         if parts is None:

@@ -1,17 +1,22 @@
 """Trades time for memory: the backward pass computes some forward values again instead of keeping them.
 
 Values are dropped in order of cost per byte. A value's cost includes that of the dropped values around it, which must
-be rebuilt with it, so the values that stay spread out along the graph like checkpoints.
+be rebuilt with it, so the values that stay spread out along the graph like checkpoints. The boundaries between
+layers go last, so that until then the backward pass rebuilds only one layer at a time.
 """
 
 import heapq
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from itertools import accumulate
 
 from benday.ir.graph import FOLDING_LIMIT, Graph, Op, Tensor, ancestors
 from benday.ir.target import Target
 
-#: Level n drops n / LEVELS of the bytes that the backward pass reads.
-LEVELS = 16
+#: A value that lives through this share of the forward pass, such as a mask, is at hand in every layer.
+LONG_LIFE = 0.25
+NEARLY_ALL = 0.95
+#: The values between two boundaries may all be rebuilt at once if they are at most this share of the saved bytes.
+SMALL_LAYER = 1 / 8
 #: Elements moved for each one that is rebuilt: an activation or a norm, and no product.
 NEARLY_FREE = 3
 
@@ -42,9 +47,55 @@ def saved_tensors(graph: Graph) -> list[Tensor]:
     return [tensor for tensor in dict.fromkeys(read) if _can_repeat(tensor)]
 
 
-def _dropping_order(saved: list[Tensor], target: Target) -> Iterator[tuple[Tensor, float]]:
+def _lifetimes(graph: Graph) -> tuple[set[Tensor], set[Tensor]]:
+    """Return the long-lived values of the forward pass, and its boundaries.
+
+    A boundary, such as a residual stream, is nearly all that the rest of the pass needs but the long-lived values.
+    """
+    forward = [op for op in graph.ordered() if op.scope.phase == "forward"]
+    births = {tensor: time for time, op in enumerate(forward) if not op.definition.is_view for tensor in op.outputs}
+    deaths = {x.root: time for time, op in enumerate(forward) for x in op.inputs if x.root in births}
+    long_lived = {tensor for tensor, death in deaths.items() if death - births[tensor] > LONG_LIFE * len(forward)}
+    changes = [0] * len(forward)
+    for tensor in deaths.keys() - long_lived:
+        changes[births[tensor]] += _bytes(tensor)
+        changes[deaths[tensor]] -= _bytes(tensor)
+    live_bytes = list(accumulate(changes))
+    return long_lived, {x for x in deaths.keys() - long_lived if _bytes(x) >= NEARLY_ALL * live_bytes[births[x]]}
+
+
+class _Groups:
+    """Connected sets of tensors, each with the total of its members' amounts."""
+
+    def __init__(self, neighbours: Mapping[Tensor, list[Tensor]]) -> None:
+        self._neighbours = neighbours
+        self._leaders: dict[Tensor, Tensor] = {}
+        self._totals: dict[Tensor, float] = {}
+
+    def _leader(self, tensor: Tensor) -> Tensor:
+        while self._leaders[tensor] is not tensor:
+            self._leaders[tensor] = self._leaders[self._leaders[tensor]]
+            tensor = self._leaders[tensor]
+        return tensor
+
+    def _around(self, tensor: Tensor) -> list[Tensor]:
+        return list(dict.fromkeys(self._leader(x) for x in self._neighbours[tensor] if x in self._leaders))
+
+    def total_around(self, tensor: Tensor) -> float:
+        """Return the total of the groups that adding the tensor would join."""
+        return sum(self._totals[leader] for leader in self._around(tensor))
+
+    def total_of(self, member: Tensor) -> float:
+        return self._totals[self._leader(member)]
+
+    def add(self, tensor: Tensor, amount: float) -> None:
+        self._totals[tensor] = amount + self.total_around(tensor)
+        self._leaders.update(dict.fromkeys((*self._around(tensor), tensor), tensor))
+
+
+def _dropping_order(graph: Graph, saved: list[Tensor], target: Target) -> Iterator[tuple[Tensor, float]]:
     """Yield the saved tensors, cheapest per byte first, each with its cost once those before it are dropped."""
-    kept = set(saved)
+    kept, (long_lived, boundaries) = set(saved), _lifetimes(graph)
     own_costs: dict[Tensor, float] = {}
     neighbours: dict[Tensor, list[Tensor]] = {tensor: [] for tensor in saved}
     for tensor in saved:
@@ -54,36 +105,32 @@ def _dropping_order(saved: list[Tensor], target: Target) -> Iterator[tuple[Tenso
 
         ops = ancestors([tensor], within=is_rebuilt)
         own_costs[tensor] = sum(_cost(op, target) for op in ops)
-        for source in {operand for op in ops for operand in op.inputs if operand in kept}:
-            neighbours[tensor].append(source)
-            neighbours[source].append(tensor)
+        for source in dict.fromkeys(operand for op in ops for operand in op.inputs if operand in kept):
+            if source not in long_lived:  # which would join all layers into one group
+                neighbours[tensor].append(source)
+                neighbours[source].append(tensor)
 
-    leaders: dict[Tensor, Tensor] = {}  # the dropped values, in connected sets
-    totals: dict[Tensor, float] = {}
+    late = {tensor for tensor in saved if tensor in boundaries and own_costs[tensor] >= NEARLY_FREE * tensor.size}
+    layers, dropped = _Groups(neighbours), _Groups(neighbours)
+    for tensor in (tensor for tensor in saved if tensor not in late):
+        layers.add(tensor, _bytes(tensor))
+    small_layer_bytes = SMALL_LAYER * sum(map(_bytes, saved))
 
-    def leader(tensor: Tensor) -> Tensor:
-        while leaders[tensor] is not tensor:
-            leaders[tensor] = leaders[leaders[tensor]]
-            tensor = leaders[tensor]
-        return tensor
+    def cost_per_byte(tensor: Tensor) -> float:
+        """No op is repeated twice, so within a layer that may be in memory whole, only a value's own ops count."""
+        is_in_small_layer = tensor not in late and layers.total_of(tensor) <= small_layer_bytes
+        return (own_costs[tensor] + (0 if is_in_small_layer else dropped.total_around(tensor))) / max(1, _bytes(tensor))
 
-    def around(tensor: Tensor) -> list[Tensor]:
-        return list(dict.fromkeys(leader(neighbour) for neighbour in neighbours[tensor] if neighbour in leaders))
-
-    def cost(tensor: Tensor) -> float:
-        return own_costs[tensor] + sum(totals[x] for x in around(tensor))
-
-    heap = [(cost(tensor) / max(1, _bytes(tensor)), number) for number, tensor in enumerate(saved)]
+    heap = [(tensor in late, cost_per_byte(tensor), number) for number, tensor in enumerate(saved)]
     heapq.heapify(heap)
     while heap:
-        earlier, number = heapq.heappop(heap)
+        is_late, earlier, number = heapq.heappop(heap)
         tensor = saved[number]
-        if (now := cost(tensor) / max(1, _bytes(tensor))) > earlier * 1.001:
-            heapq.heappush(heap, (now, number))
+        if (now := cost_per_byte(tensor)) > earlier * 1.001:
+            heapq.heappush(heap, (is_late, now, number))
             continue
-        own = totals[tensor] = cost(tensor)
-        leaders.update(dict.fromkeys((*around(tensor), tensor), tensor))
-        yield tensor, own
+        dropped.add(tensor, own_costs[tensor])
+        yield tensor, dropped.total_of(tensor)
 
 
 def droppable_bytes(graph: Graph) -> int:
@@ -98,8 +145,8 @@ def _from_constants(graph: Graph) -> set[Tensor]:
     return found
 
 
-def recompute(top: Graph, level: int, target: Target, is_thrifty: bool = False) -> None:
-    """Make the backward pass compute some forward values again, the more the higher the `level`.
+def recompute(top: Graph, share: float, target: Target, is_thrifty: bool = False) -> None:
+    """Make the backward pass compute again that `share` of the bytes of the forward values which it reads.
 
     What follows from constants and frozen weights is always dropped, or all would be held decoded at once.
 
@@ -108,9 +155,9 @@ def recompute(top: Graph, level: int, target: Target, is_thrifty: bool = False) 
     for graph in top.with_regions():
         saved, fixed = saved_tensors(graph), _from_constants(graph)
         dropped = {tensor for tensor in saved if tensor in fixed and tensor.size > FOLDING_LIMIT}
-        remaining = sum(map(_bytes, saved)) * level / LEVELS
+        remaining = sum(map(_bytes, saved)) * share
         free = NEARLY_FREE * (is_thrifty and all((tensor.stored_as or tensor.dtype).itemsize != 2 for tensor in saved))
-        for tensor, cost in _dropping_order(saved, target) if level or free else ():
+        for tensor, cost in _dropping_order(graph, saved, target) if share or free else ():
             if remaining > 0 or cost < free * tensor.size:
                 dropped.add(tensor)
                 remaining -= _bytes(tensor)

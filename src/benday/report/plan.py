@@ -33,7 +33,10 @@ class Plan:
         #: The most bytes live at once in this order. No arena allocation can beat it.
         self.lower_bound_bytes = schedule.lower_bound_bytes + fixed
         self.total_bytes = executable.total_bytes
-        #: Weights and optimizer state.
+        #: Whether frozen weights stream from their mapped files, and how many of their bytes are then not resident.
+        self.streams = executable.streams
+        self.streamed_bytes = executable.streamable_bytes if executable.streams else 0
+        #: Optimizer state, and the weights that are resident.
         self.state_bytes = self.total_bytes - self.arena_bytes
         #: Bytes moved in one call by kernels that only copy.
         self.copied_bytes = sum(
@@ -124,7 +127,7 @@ class Plan:
     def to_json(self) -> dict[str, Any]:
         """Return the plan as plain data, ready for `json.dumps`. docs/memory.md lists the keys."""
         timeline = self._timeline
-        sizes = ("arena_bytes", "lower_bound_bytes", "state_bytes", "total_bytes", "copied_bytes")
+        sizes = ("arena_bytes", "lower_bound_bytes", "state_bytes", "total_bytes", "streamed_bytes", "copied_bytes")
         return {name: getattr(self, name) for name in sizes} | {
             "scratch_bytes": self._image.scratch_bytes,
             "constant_bytes": self._constant_bytes,
@@ -146,7 +149,8 @@ class Plan:
         outcomes = Counter(request.outcome for request in self._requests())
         rows = {
             "Total": format_bytes(self.total_bytes),
-            "State": format_bytes(self.state_bytes),
+            "State": format_bytes(self.state_bytes)
+            + (f", and {format_bytes(self.streamed_bytes)} more streams from disk" if self.streams else ""),
             "Arena": f"{format_bytes(self.arena_bytes)} (lower bound {format_bytes(self.lower_bound_bytes)})",
             "Copied": format_bytes(self.copied_bytes),
             "Kernels": sum(entry.kind == "kernel" for entry in self._schedule.all_entries()),

@@ -62,6 +62,8 @@ class Engine:
         self.validator, self.compiler, self.replicas = validator, compiler, replicas
         self._loaded: dict[Hashable, LoadedExecutable] = {}  # the most recently used last
         self._last: tuple[object, LoadedExecutable] | None = None
+        #: Once one executable streams the frozen weights, all do: the arena has the size of the largest.
+        self.streams = False
         self.seconds_compiling = 0.0  # in all, so that an estimate of speed can leave them out
         if store:
             self.store = store
@@ -70,6 +72,10 @@ class Engine:
     @property
     def step_spec(self) -> StepSpec:
         return self.compiler.step_spec
+
+    @property
+    def is_short_of_memory(self) -> bool:
+        return self.streams or self.step_spec.memory_limit is not None
 
     def load_weights(self, model: Model, offload: Path | None = None) -> None:
         """Make the weight store from the model's arrays. `offload` is a folder for the optimizer's state."""
@@ -112,10 +118,13 @@ class Engine:
         if loaded_executable is None:
             with activity("Compiling") as compiling:
                 self.store.device.prepare()
+                if self.is_short_of_memory:
+                    self.release_arena()  # so that the passes' memory does not come on top of it
                 executable = self.compiler.executable(
                     entry_point, arrays, available_for(entry_point, self.store, self.arena.size)
                 )
                 loaded_executable = self.store.device.load(executable)
+                self.streams |= executable.streams
             return_freed_memory()  # that of the passes and of reading the data, before the arena is touched
             self.seconds_compiling += compiling.seconds_elapsed
             if len(self._loaded) >= MOST_LOADED_EXECUTABLES:
@@ -123,8 +132,11 @@ class Engine:
         self._loaded[self.compiler.kind_of(entry_point, arrays)] = loaded_executable
         return loaded_executable
 
+    def _require_unchanged(self) -> None:
+        require_unchanged(self.store.files, keeps_pages=not self.is_short_of_memory)
+
     def _require_usable(self, entry_point: EntryPoint) -> None:
-        require_unchanged(self.store.files, keeps_pages=True)
+        self._require_unchanged()
         self.store.require_intact()
         if self.store.file and entry_point.purpose == "step":
             self.store.file.require_own()
@@ -164,6 +176,7 @@ class Engine:
             if replicas:
                 replicas.agree(failure=error)
             raise
+        self.store.streams = self.streams and bool(self.store.layout.mapped)
         return ready, Transfers(
             ready.loaded_executable.executable, self.store, step_spec, entry_point, ready.steps, replicas
         )
@@ -182,7 +195,7 @@ class Engine:
                 results = loaded_executable.run(self._arena_for(executable), self.store, transfers, inputs, seconds)
             return self.validator.with_texts(results)
         finally:
-            require_unchanged(self.store.files, keeps_pages=True)
+            self._require_unchanged()
 
     def profile(self, entry_point: EntryPoint, batch: Batch, coefficients: ArrayLike = ()) -> Array:
         """Return the median seconds of each kernel and transfer, in the plan's order. A step's updates are made."""
@@ -225,7 +238,7 @@ class Engine:
                 arena = self._arena_for(executable)
                 loaded_executable.run_series(arena, self.store, transfers, steps, inputs, results, keep == "sum")
         finally:
-            require_unchanged(self.store.files, keeps_pages=True)
+            self._require_unchanged()
         kept = {name: rows[0, ...] if isinstance(keep, str) else rows[: steps // period] for name, rows in kept.items()}
         return kept if keep == "sum" else self.validator.with_texts(kept)
 

@@ -9,6 +9,7 @@ from benday.backends.cpu.backend import TARGET, CpuBackend
 from benday.backends.cuda.backend import CudaBackend
 from benday.base.arguments import whole_number
 from benday.base.errors import InputError
+from benday.base.sizes import parse_bytes
 from benday.base.system import default_threads, has_bfloat16_dots
 from benday.distributed.replicas import Replicas
 from benday.ir.types import BFLOAT16, DType
@@ -19,14 +20,20 @@ DEVICES = re.compile(r"cpu|cuda(?::([0-9]{1,4}))?")
 
 @dataclass(frozen=True)
 class Machine:
-    """The user's `device` and `threads`. For a GPU, the threads are those that compile."""
+    """The user's `device`, `threads` and `memory_limit`. For a GPU, the threads are those that compile."""
 
     device: str = "cpu"
     threads: int | None = None
+    memory_limit: int | str | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.device, str) or not DEVICES.fullmatch(self.device):
             raise InputError(f"device is {self.device!r}. Give 'cpu', 'cuda', or a card's number as in 'cuda:1'.")
+        _ = self.limit_bytes  # a bad one is refused before any work
+
+    @property
+    def limit_bytes(self) -> int | None:
+        return None if self.memory_limit is None else parse_bytes("memory_limit", self.memory_limit)
 
     def backend(
         self, replicas: Replicas | None = None, low_precision: DType | None = None, has_gemv: bool = False

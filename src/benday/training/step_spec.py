@@ -58,6 +58,7 @@ class StepSpec:
     outputs: tuple[str, ...]  # of the model
     tensor_names: tuple[str, ...]  # all that the model has
     adapter_names: tuple[str, ...]  # the weights that are zero in a model with its adapters switched off
+    mapped: tuple[str, ...] = ()  # the weights that kernels can read in a mapped file, so that frozen ones can stream
     trained: tuple[str, ...] = ()
     statistics: tuple[str, ...] = ()
     loss: Objective | str | None = None
@@ -149,9 +150,8 @@ class StepSpec:
 
     def alone(self) -> StepSpec:
         """Return the spec of the same step for one process that has everything in memory."""
-        return replace(
-            self, rank=0, ranks=1, shards_optimizer=False, shards_weights=False, use_order=(), offloads=False
-        )
+        one_rank = replace(self, rank=0, ranks=1, shards_optimizer=False, shards_weights=False, use_order=())
+        return replace(one_rank, offloads=False, mapped=())
 
     def order_of(self, name: str) -> Sequence[int]:
         return self.orders.get(name, range(len(self.weights[name].shape)))

@@ -42,6 +42,8 @@ TARGET = Target(
     most_product_part_elements=1 << 20,
     narrowest_group=16,
     decodes_blocks=True,
+    largest_unsliced_weight=128 << 20,
+    weight_slice_bytes=32 << 20,
     panel_columns=TILE_COLUMNS,
     most_rows_for_panels=256,
 )

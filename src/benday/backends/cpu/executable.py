@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Sequence
+from contextlib import nullcontext
 from functools import partial
 
 import numpy as np
@@ -13,6 +14,7 @@ from benday.backends.cpu.host_calls import HostCalls
 from benday.backends.cpu.loader import CORE_SOURCES, Loaded, current_loader
 from benday.backends.cpu.memory import HostMemory, on_host, owned_copy
 from benday.backends.cpu.series import copying_kernel, cursors_of
+from benday.backends.cpu.streaming import WeightStream
 from benday.backends.device import Allocation, Host, LoadedExecutable, Stream, in_series
 from benday.backends.executable import ARENA, STATE, Executable
 from benday.backends.store import WeightStore
@@ -59,7 +61,9 @@ class CpuExecutable(LoadedExecutable):
         self._loaded = self._load(executable.sources)
         self._loaded.runtime.watch_mapped_files()
         self._loaded_for_series: Loaded | None = None
-        self._kernels = np.array([*self._loaded.addresses, self._calls.address or 0], np.uintp)
+        self._stream: WeightStream | None = None
+        # The last is the stream's, once there is one.
+        self._kernels = np.array([*self._loaded.addresses, self._calls.address or 0, 0], np.uintp)
         self._places = [*(place for _, place in executable.inputs), *executable.results.values()]
         # A series has a base for each place.
         self._bases = np.zeros(executable.base_count + len(self._places), np.uintp)
@@ -87,7 +91,17 @@ class CpuExecutable(LoadedExecutable):
         self._bases[ARENA] = arena.address
         settings = _Run.from_buffer_copy(self._settings)
         settings.scratch = arena.address + self.executable.packed_bytes
+        commands = self._commands(store)
+        settings.commands, settings.words = commands.ctypes.data, len(commands)
         return settings
+
+    def _commands(self, store: WeightStore) -> Array:
+        if not store.streams:
+            return self.executable.commands
+        if self._stream is None:
+            self._stream = WeightStream(self.executable, len(self._kernels) - 1)
+            self._kernels[-1] = self._stream.address
+        return self._stream.commands
 
     def _failure(self, settings: _Run, context: str = "") -> BaseException:
         if self._calls.failure:
@@ -109,8 +123,9 @@ class CpuExecutable(LoadedExecutable):
         for view, array in zip(views, inputs, strict=False):
             view[...] = array
         settings.seconds = None if seconds is None else seconds.ctypes.data
-        # A signal handled inside a transfer's Python would end the step half way, so those run in another thread.
-        if self._run_interruptibly(settings, host) if self.executable.transfers else self._run(settings):
+        # A signal handled inside a host call's Python would end the step half way, so those run in another thread.
+        calls_host = self.executable.transfers or store.streams
+        if self._run_interruptibly(settings, host, store) if calls_host else self._run(settings):
             raise self._failure(settings)
 
         return dict(zip(self.executable.results, map(owned_copy, views[len(inputs) :]), strict=True))
@@ -131,21 +146,23 @@ class CpuExecutable(LoadedExecutable):
             for n, stream in enumerate(streams)
         ]
         self._loaded_for_series = self._load([function_body(procedure) for procedure, _ in copies])
+        step = self._commands(store)
         kernels = np.append(self._kernels, np.array(self._loaded_for_series.addresses, np.uintp))
         words = [
             kernel_words(number, procedure.tasks, 0, addresses, procedure.arguments)
             for number, (procedure, addresses) in enumerate(copies, len(self._kernels))
         ]
-        commands = np.concatenate([*words[: len(inputs)], self.executable.commands, *words[len(inputs) :]], dtype=INT64)
+        commands = np.concatenate([*words[: len(inputs)], step, *words[len(inputs) :]], dtype=INT64)
         cursors, settings = cursors_of(streams, first_base, store), self._prepare(on_host(arena), store)
         settings.commands, settings.words, settings.kernels = commands.ctypes.data, len(commands), kernels.ctypes.data
         settings.steps, settings.cursors, settings.cursor_count = steps, cursors.ctypes.data, len(cursors)
-        if self._run_interruptibly(settings, host):
+        if self._run_interruptibly(settings, host, store):
             raise self._failure(settings, in_series(settings.completed, steps))
 
-    def _run_interruptibly(self, settings: _Run, host: Host) -> bool:
+    def _run_interruptibly(self, settings: _Run, host: Host, store: WeightStore) -> bool:
         self._calls.host, self._calls.failure = host, None
         try:
-            return bool(to_its_end(partial(self._run, settings), hurry=partial(setattr, settings, "stop", 1)))
+            with self._stream.running(store) if self._stream and store.streams else nullcontext():
+                return bool(to_its_end(partial(self._run, settings), hurry=partial(setattr, settings, "stop", 1)))
         finally:
             self._calls.host = None

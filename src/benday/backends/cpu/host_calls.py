@@ -11,7 +11,7 @@ from benday.backends.executable import Transfer
 from benday.ir.types import Array, DType
 
 #: A kernel's leading arguments, so that the driver needs no other kind of command.
-_Kernel = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.POINTER(ctypes.c_void_p), ctypes.POINTER(ctypes.c_int64))
+HostKernel = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.POINTER(ctypes.c_void_p), ctypes.POINTER(ctypes.c_int64))
 
 
 class HostCalls:
@@ -23,7 +23,7 @@ class HostCalls:
         self.host: Host | None = None
         #: What stopped a transfer, for the caller to raise once the native call has returned.
         self.failure: BaseException | None = None
-        self._callback = _Kernel(self._call) if transfers else None
+        self._callback = HostKernel(self._call) if transfers else None
         self.address = self._callback and ctypes.cast(self._callback, ctypes.c_void_p).value
 
     def _call(self, pointers: Sequence[int], arguments: Sequence[int]) -> int:

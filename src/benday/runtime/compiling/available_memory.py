@@ -37,11 +37,13 @@ def too_large(
 def available_for(entry_point: EntryPoint, store: WeightStore, arena_bytes: int) -> int:
     """Return the most memory that an executable may take.
 
-    The optimizer's state takes no host memory until a step touches it.
+    The optimizer's state takes no host memory until a step touches it. The system counts the pages of mapped weights
+    as available, whether or not they are resident.
     """
     moments = sum(place.size for (kind, _), place in store.layout.state_tensors.items() if kind != "weight")
     untouched = moments if store.device.is_host and entry_point.purpose == "step" and not store.read(STEPS) else 0
-    return store.device.available_bytes() + arena_bytes + store.layout.total_bytes - untouched
+    mapped = store.layout.mapped_bytes if store.device.is_host else 0
+    return store.device.available_bytes() + arena_bytes + store.layout.total_bytes - mapped - untouched
 
 
 def check_tensors(top: Graph) -> None:

@@ -86,10 +86,13 @@ class Compiler:
         return self._with(find_or_compile, entry_point, arrays)
 
     def _within(self, available: int, given: Compilation, executable: Executable) -> Executable:
-        """Return the executable if it fits the available memory, or else one that recomputes activations to fit."""
+        """Return the executable if it fits the available memory, or else one that streams and recomputes to fit."""
         if executable.total_bytes <= available:
             return executable
-        spare = int(SPARE_SHARE * max(available - executable.stored_bytes, 0))
+        streaming = executable.streaming()
+        spare = int(SPARE_SHARE * max(available - streaming.stored_bytes, 0))
+        if streaming.total_bytes <= available - spare:
+            return streaming
         smaller = compile_within(given, available - spare).executable
         if smaller.total_bytes > available:
             needed, noun = format_bytes(executable.total_bytes), self.backend.noun

@@ -4,7 +4,7 @@ import gc
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from benday.backends.backend import Backend
@@ -18,7 +18,7 @@ from benday.patterns.rule import Rule
 from benday.planning.decompose import decompose
 from benday.planning.lowering import Destination
 from benday.planning.planner import Options, plan_graph
-from benday.planning.recompute import LEVELS, droppable_bytes, recompute
+from benday.planning.recompute import droppable_bytes, recompute
 from benday.planning.schedule import Schedule
 from benday.planning.storage import Buffer
 from benday.planning.verifier import verify_schedule
@@ -26,8 +26,12 @@ from benday.training.parallel.gathering import gather_weights
 from benday.training.step import Program, build_program
 from benday.training.step_spec import EntryPoint, StateKey, StepSpec
 
-#: Dropping everything is rarely the smallest plan, so this many of the highest levels are tried before giving up.
-LAST_RESORTS = 6
+#: A plan that has to shrink aims this far below its arena's room, for the values that are rebuilt at one time.
+MARGIN = 0.08
+#: How often the share of recomputation is corrected by what the last plan took.
+MOST_ATTEMPTS = 3
+#: Recomputing everything is rarely the smallest plan, so these shares are tried in turn before giving up.
+LAST_RESORTS = (3 / 4, 7 / 8, 15 / 16, 31 / 32, 63 / 64)
 
 
 @dataclass(frozen=True)
@@ -67,7 +71,8 @@ def _without_collection() -> Iterator[None]:
 
 
 @_without_collection()
-def compile_call(given: Compilation, recomputation: int = 0) -> Compiled:
+def compile_call(given: Compilation, recomputation: float = 0) -> Compiled:
+    """Compile an entry point. The backward pass recomputes the share `recomputation` of the activations it reads."""
     applied: Counter[str] = Counter()
     target = given.backend.target
     layout = StoreLayout.of(given.step_spec, target.alignment)
@@ -88,17 +93,37 @@ def compile_call(given: Compilation, recomputation: int = 0) -> Compiled:
 
 
 def compile_within(given: Compilation, limit: int | None) -> Compiled:
-    """Return the plan with the least recomputation that fits the limit or, if none does, the smallest found."""
-    best = compile_call(given)
-    if limit is None or best.executable.total_bytes <= limit or not best.droppable_bytes:
-        return best
-    excess, droppable = best.executable.total_bytes - limit, best.droppable_bytes
-    promising = [level for level in range(1, LEVELS + 1) if droppable * level >= excess * LEVELS]
-    for level in dict.fromkeys((*promising, *range(LEVELS - LAST_RESORTS + 1, LEVELS + 1))):
-        best = min(best, compile_call(given, level), key=lambda compiled: compiled.executable.total_bytes)
-        if best.executable.total_bytes <= limit:
+    """Return a plan that fits the limit or, if none does, one of a size that would do as a limit.
+
+    Mapped weights stream first, since that costs little. Then activations are recomputed, as few as will do.
+    """
+
+    def attempt(share: float) -> Compiled:
+        compiled = compile_call(given, share)
+        return replace(compiled, executable=compiled.executable.within(limit))
+
+    def size(compiled: Compiled) -> int:
+        return compiled.executable.total_bytes
+
+    smallest = attempt(0)
+    if limit is None or size(smallest) <= limit or not (droppable := smallest.droppable_bytes):
+        return smallest
+    # What is kept must fit the arena's room, and each byte that is dropped saves at most one.
+    room = limit - (size(smallest) - smallest.executable.packed_bytes)
+    kept = min(droppable - (size(smallest) - limit), room) - MARGIN * room
+    for _ in range(MOST_ATTEMPTS):
+        if kept <= 0:
             break
-    return best
+        compiled = attempt(1 - kept / droppable)
+        if size(compiled) <= limit:
+            return compiled
+        kept -= size(compiled) - limit + MARGIN * room
+        del compiled  # a large model's plan takes tens of megabytes
+    for share in LAST_RESORTS:
+        smallest = min(smallest, attempt(share), key=size)
+        if size(smallest) <= limit:
+            break
+    return smallest
 
 
 def _plan(program: Program, layout: StoreLayout, options: Options) -> Schedule:

@@ -6,7 +6,7 @@ from typing import Any
 
 from benday.backends.backend import Backend
 from benday.backends.store import StoreLayout, WeightStore
-from benday.base.mapped import files_behind, require_unchanged
+from benday.base.mapped import can_read_in_place, files_behind, require_unchanged
 from benday.models.model import Model
 from benday.ops.layers.convolution import weight_order
 from benday.training.step_spec import StepSpec
@@ -23,6 +23,8 @@ def step_spec_for(model: Model, also_weights: Iterable[str] = (), **settings: An
     if settings.get("ranks", 1) > 1:
         settings["use_order"] = tuple(model.in_order_of_use(names))
     settings |= {"outputs": tuple(model.outputs), "tensor_names": tuple(model.tensor_names)}
+    dtypes = {name: stored_as.get(name, type.dtype) for name, type in types.items()}
+    settings["mapped"] = tuple(name for name in names if can_read_in_place(model.arrays[name], dtypes[name]))
     adapter_names = (*model.adapter_scales, *model.trainable_tokens)
     return StepSpec(model.network(types), types, orders, stored_as, adapter_names=adapter_names, **settings)
 

@@ -11,7 +11,6 @@ from benday.base.arguments import positive_number, whole_number
 from benday.base.errors import InputError, suggest
 from benday.base.files import PathLike
 from benday.base.options import option
-from benday.base.sizes import parse_bytes
 from benday.distributed.replicas import Replicas
 from benday.ir.network import BatchNorm
 from benday.ir.types import BFLOAT16, FLOAT16
@@ -48,7 +47,7 @@ class TrainerSettings:
 
     @property
     def machine(self) -> Machine:
-        return Machine(self.device, self.threads)
+        return Machine(self.device, self.threads, self.memory_limit)
 
     @property
     def offload_folder(self) -> Path | None:
@@ -82,7 +81,7 @@ class TrainerSettings:
             "batch_norm": self.batch_norm,
             "micro_batches": whole_number("micro_batches", self.micro_batches, 1, 2**31),
             "clip_norm": None if self.clip_norm is None else positive_number("clip_norm", self.clip_norm),
-            "memory_limit": None if self.memory_limit is None else parse_bytes("memory_limit", self.memory_limit),
+            "memory_limit": self.machine.limit_bytes,
             "low_precision": PRECISIONS[self.precision],
             "scaling": self.scaling()[0],
         }

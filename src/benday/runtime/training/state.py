@@ -4,6 +4,8 @@ from collections.abc import Callable, Collection, Mapping
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+
 from benday.base.errors import InputError
 from benday.base.files import PathLike
 from benday.base.mapped import copied_out
@@ -52,7 +54,9 @@ class TrainState:
         def given(name: str) -> Array:
             return copied_out(model.arrays[name], step_spec.whole_type(name).dtype)
 
-        self.frozen_digest = self._digest_of_frozen(given)
+        self.frozen_digest = self._digest_of_frozen(
+            lambda name: np.asarray(model.arrays[name], step_spec.whole_type(name).dtype)
+        )
         for name, value in {**settings, "nodes": self.identity, "constant weights": self.frozen_digest}.items():
             replicas.require_same(value, f"their {name}")
         for key in (*COUNTERS, *(("weight", name) for name in self.weight_names)):
@@ -115,6 +119,6 @@ class TrainState:
         self.engine.store = checkpoint.read()
 
     def make_space_for_whole_tensors(self) -> None:
-        """Free the arena if tensors must be joined from shards or read from disk, so that they add to no peak."""
-        if self.engine.step_spec.offloads or self.engine.step_spec.shards_weights:
+        """Free the arena if memory is short, so that the tensors which are joined, read or merged add to no peak."""
+        if self.engine.step_spec.offloads or self.engine.step_spec.shards_weights or self.engine.is_short_of_memory:
             self.engine.release_arena()

@@ -61,7 +61,7 @@ def scored(
     dataset.arrange(passes=1)
     usual = min(read.task.defaults(dataset).batch_size, len(dataset))
     batching = Batching.choose(read.model.inputs, batch_size, 1, usual, True)
-    settings = TrainerSettings(trainable=(), device=machine.device, threads=machine.threads)
+    settings = TrainerSettings(trainable=(), **vars(machine))
     loss = loss_for(read.model, read.task, dataset, None)
     with activity("Setting up the model"):
         trainer = Trainer(read.model, loss, **vars(settings))
@@ -133,6 +133,7 @@ def evaluate(
     batch_size: int | None = None,
     device: str = "cpu",
     threads: int | None = None,
+    memory_limit: int | str | None = None,
     progress: bool | None = None,
 ) -> Metrics:
     """Return what `benday evaluate --json` prints: the task's metrics, keyed as in `finetune`'s `"validation"`.
@@ -145,7 +146,7 @@ def evaluate(
             data,
             task,
             batch_size,
-            Machine(device, threads),
+            Machine(device, threads, memory_limit),
             text=text,
             label=label,
             tokenizer=tokenizer,

@@ -8,6 +8,7 @@ from typing import cast
 
 import numpy as np
 
+from benday.base.mapped import release
 from benday.data.chat.answer_format import answer_format
 from benday.data.chat.template import ChatTemplate
 from benday.data.collation.dataset import Dataset
@@ -89,6 +90,8 @@ def _untrained(table: Array | EncodedMatrix, tokens: list[int]) -> list[int]:
     nearest, all_squares = squares, []  # squared distances
     for start in range(0, len(table), ROWS_AT_ONCE):
         others = table[start : start + ROWS_AT_ONCE].astype(FLOAT32)
+        if isinstance(table, np.ndarray):
+            release(table)
         all_squares.append(np.square(others).sum(1))
         distances = squares[:, None] - 2 * rows @ others.T + all_squares[-1]
         distances[np.equal.outer(tokens, np.arange(start, start + len(others)))] = np.inf

@@ -124,14 +124,16 @@ def predict(
     batch_size: int | None = None,
     device: str = "cpu",
     threads: int | None = None,
+    memory_limit: int | str | None = None,
 ) -> Columns:
     """Return what `benday run` writes to a CSV file, as lists by column: the input's, `"prediction"` and scores."""
     model = model if isinstance(model, Model) else load(model)
     notes: list[str] = []
     source = find_source(data, TEST, takes_images(model), notes)
     model = model if fills_masks(model) else for_embedding(model, source)
-    prediction = Prediction(model, source, batch_size, Machine(device, threads), text=text, encoding=encoding)
-    runner = Runner(model, outputs=prediction.outputs, device=device, threads=threads)
+    machine = Machine(device, threads, memory_limit)
+    prediction = Prediction(model, source, batch_size, machine, text=text, encoding=encoding)
+    runner = Runner(model, outputs=prediction.outputs, **vars(machine))
     columns = prediction.columns(runner, lambda _: None)
     for note in (*notes, *prediction.notes):
         warnings.warn(note, stacklevel=2)

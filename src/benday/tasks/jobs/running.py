@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
-from benday.api.runner import Runner
+from benday.api.runner import Runner, trial_runner
 from benday.base.errors import InputError
 from benday.base.sizes import ceil_divide
 from benday.data.collation.batching import Batching, naming_rows
@@ -55,7 +55,7 @@ def joined(batches: Iterable[Results]) -> dict[str, Array]:
 def trial_scores(model: Model, output: str, dataset: Dataset, device: str) -> tuple[Array, Array]:
     """Return some row numbers from all over the data, and the untuned model's output for those rows."""
     size = Batching.choose(model.inputs, None, usual=8).size
-    runner = Runner(model, outputs=[output], device=device)
+    runner = trial_runner(model, output, device)
     rows = np.linspace(0, len(dataset) - 1, ceil_divide(TRIAL_ROWS, size) * size).astype(int)
     batches = (
         {name: array for name, array in dataset.batch(batch_rows).items() if name in model.inputs}

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from benday.api.runner import Runner
+from benday.api.runner import trial_runner
 from benday.base.errors import InputError
 from benday.base.sizes import round_up
 from benday.data.collation.batching import Batching
@@ -39,7 +39,7 @@ def scored_batches(
 ) -> Iterator[tuple[Array, Array]]:
     """Yield the model's logits and the labels for those rows, batch by batch. The last batch repeats rows."""
     size = Batching.choose(model.inputs, None, usual=8).size
-    runner = Runner(model, outputs=[output], device=device)
+    runner = trial_runner(model, output, device)
     for batch_rows in np.resize(rows, round_up(len(rows), size)).reshape(-1, size):
         batch = dataset.batch(batch_rows)
         yield runner.run({name: batch[name] for name in model.inputs if name in batch})[output], batch["labels"]

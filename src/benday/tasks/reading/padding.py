@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from benday.api.runner import Runner
+from benday.api.runner import trial_runner
 from benday.data.collation.text_inputs import TextInputs
 from benday.ir.types import INT64, Array
 from benday.models.model import Model
@@ -20,7 +20,7 @@ def can_pad_left(model: Model, text_inputs: TextInputs, row: Array, padding_id: 
         return False
     if text_inputs.named("positions") or text_inputs.fixed_length or not text_inputs.named("mask"):
         return True  # it is told the positions, or all its rows have one width
-    runner, ids = Runner(model, outputs=[next(iter(model.outputs))]), row[:TRIAL_TOKENS].astype(INT64)
+    runner, ids = trial_runner(model, next(iter(model.outputs))), row[:TRIAL_TOKENS].astype(INT64)
     batch_size = (model.inputs[text_inputs.ids].shape or (None,))[0]
 
     def result(before: int, after: int) -> Array:
