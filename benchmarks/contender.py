@@ -11,7 +11,10 @@ from workloads import KNOWN, RATE, torch_module, write_onnx
 
 def benday_stepper(workload, options):
     import benday as bd
+    from benday.runtime import machine
 
+    if method := options.pop("bfloat16_method", None):
+        machine.bfloat16_method = lambda: method
     model = bd.load(workload.path)
     state_bytes = weight_bytes = sum(array.nbytes for array in model.parameters.values())
     if workload.name == "lora":

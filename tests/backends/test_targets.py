@@ -11,7 +11,7 @@ import pytest
 from small_bert import small_bert
 
 import benday as bd
-from benday.base.system import has_bfloat16_dots
+from benday.base.system import bfloat16_method
 from benday.cli.demo import small_network
 from support import TESTS
 from support.export_cases import LOSS, tokens
@@ -25,6 +25,7 @@ KERNEL_TESTS = [
     "backends/test_rounded_products.py::test_matrix_products",
     "backends/test_rounded_products.py::test_convolutions",
     "backends/test_rounded_products.py::test_attention_rounds_and_stays_near_float32",
+    "backends/test_int16_products.py",
     "backends/test_scalar_functions.py",
     "training/test_precision.py::test_conversions_match_numpy_bit_for_bit",
     "training/test_precision.py::test_the_largest_masks_stay_finite",
@@ -64,11 +65,13 @@ STEPS = {
     "transformer": (small_bert, tokens(0)),
     "convolutions": (lambda: small_network(0), {"images": normal(7, 1, 8, 8), "labels": np.arange(7)}),
 }
-HAS_AVX512 = sys.platform == "linux" and "avx512vl" in Path("/proc/cpuinfo").read_text()
+FLAGS = Path("/proc/cpuinfo").read_text().split() if sys.platform == "linux" else []
+HAS_AVX512 = "avx512vl" in FLAGS
 TARGETS = {
     "NEON": (["aarch64-linux-gnu-gcc", "-static"], ["qemu-aarch64"]),
     "BFMMLA": (["aarch64-linux-gnu-gcc", "-static", "-march=armv8.6-a"], ["qemu-aarch64", "-cpu", "max"]),
-    "AVX512-BF16": (["gcc", "-march=cooperlake"], [] if HAS_AVX512 and has_bfloat16_dots() else None),
+    "AVX512-BF16": (["gcc", "-march=cooperlake"], [] if bfloat16_method() == "x86 dots" else None),
+    "AMX": (["gcc", "-march=sapphirerapids"], [] if "amx_bf16" in FLAGS else None),
     "AVX-512": (["gcc", "-march=skylake-avx512"], [] if HAS_AVX512 else None),
     "the AVX-512 tile on this processor": (["gcc", "-D__AVX512F__"], []),
 }

@@ -153,8 +153,8 @@ def test_a_run_keeps_its_default_precision_on_another_processor(first_has_dots, 
     transformer().save("encoder.onnx")
     job = bd.prepare("encoder.onnx", write_csv(Path("a.csv"), ["text", "label"], reviews(4)))
     monkeypatch.setattr(precision, "FEWEST_WEIGHTS", 0)
-    monkeypatch.setattr(precision, "has_bfloat16_dots", lambda: first_has_dots)
+    monkeypatch.setattr(precision, "bfloat16_method", lambda: "int16" if first_has_dots else "widening")
     kill(lambda: bd.finetune(job, "out.onnx", steps=3), after_steps=2)
-    monkeypatch.setattr(precision, "has_bfloat16_dots", lambda: not first_has_dots)
+    monkeypatch.setattr(precision, "bfloat16_method", lambda: "widening" if first_has_dots else "int16")
     with pytest.warns(UserWarning, match="Resuming .* after batch 2"):
         bd.finetune(job, "out.onnx", steps=3)

@@ -24,7 +24,7 @@ def _with_a_model(tmp_path, monkeypatch):
     write_recorded("m", "DistilBertForMaskedLM", pad_token_id=0)
     save_tokenizer("m/tokenizer.json")
     monkeypatch.setattr(precision, "FEWEST_WEIGHTS", 100)
-    monkeypatch.setattr(precision, "has_bfloat16_dots", lambda: True)
+    monkeypatch.setattr(precision, "bfloat16_method", lambda: "int16")
 
 
 @pytest.mark.parametrize(
@@ -32,7 +32,7 @@ def _with_a_model(tmp_path, monkeypatch):
     [
         ("a.csv", {}, {}, "bfloat16"),
         ("a.csv", {"precision": "float32"}, {}, "None"),
-        ("a.csv", {}, {"has_bfloat16_dots": lambda: False}, "None"),
+        ("a.csv", {}, {"bfloat16_method": lambda: "widening"}, "None"),
         ("a.csv", {}, {"FEWEST_WEIGHTS": 10**6}, "None"),
         ("b.csv", {}, {}, "None"),
     ],
@@ -54,6 +54,6 @@ def test_the_flag_decides_even_if_it_names_the_usual_type():
 @pytest.mark.parametrize("has_dots", [True, False])
 def test_a_run_resumes_on_another_kind_of_processor(has_dots, monkeypatch):
     for steps, has_them in ((1, has_dots), (2, not has_dots)):
-        monkeypatch.setattr(precision, "has_bfloat16_dots", lambda found=has_them: found)
+        monkeypatch.setattr(precision, "bfloat16_method", lambda found=has_them: "x86 dots" if found else "widening")
         assert train(f"m a.csv --text review --max-length 9 --checkpoint state --steps {steps}")["steps"] == steps
         assert defaults_of_run(Path("state"))["precision"] == ("bfloat16" if has_dots else "float32")

@@ -7,7 +7,7 @@ import pytest
 
 import benday as bd
 from benday.backends.cpu.backend import TARGET
-from benday.ir.nodes import Contraction, WinogradTransform
+from benday.ir.nodes import Contraction, PackedProduct, WinogradTransform
 from benday.runtime import machine
 from support.helpers import assert_same, normal, numeric_gradient, parse, run_onnxruntime
 from support.switching import on_and_off
@@ -121,7 +121,7 @@ def test_the_weights_gradient_leaves_the_loop_and_no_product_is_repeated(kind, g
 
 
 @pytest.mark.parametrize(("kind", "gates", "attributes"), CELLS)
-def test_a_loop_lays_its_matrix_out_in_panels_once(kind, gates, attributes, monkeypatch):
-    plans = with_and_without(monkeypatch, *recurrent(kind, gates, np.float32, 64, 40, **attributes), panel_columns=0)
-    on, off = ([node for node in nodes_of(each, Contraction) if node.write.shape[1:] == (2, 32)] for each in plans)
+def test_a_loop_packs_its_matrix_once(kind, gates, attributes, monkeypatch):
+    layer = recurrent(kind, gates, np.float32, 64, 40, **attributes)
+    on, off = (nodes_of(plan, PackedProduct) for plan in with_and_without(monkeypatch, *layer, most_rows_for_panels=0))
     assert on and not off

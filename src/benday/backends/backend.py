@@ -5,14 +5,13 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from benday.backends.codegen.rounding import product_type
 from benday.backends.commands import CommandWriter, Launch
 from benday.backends.device import Device
 from benday.backends.executable import ARENA, Executable, Place
 from benday.backends.store import StoreLayout
 from benday.backends.windows import most_resident_bytes, windows_of
 from benday.ir.graph import Tensor
-from benday.ir.nodes import Check, Contraction, FusedKernel
+from benday.ir.nodes import Check
 from benday.ir.target import Target
 from benday.ir.types import INT64, Array, DType
 from benday.planning.schedule import Entry, Operand, Schedule
@@ -73,13 +72,11 @@ class Backend(ABC):
         scratch_bytes, scratch_stride = self.scratch([*launches.values(), *spreads.values()])
         fed = zip(program.feeds, program.graph.inputs, schedule.inputs, strict=True)
         results = zip(program.results, program.graph.outputs, schedule.results, strict=False)  # checks follow them
-        products = (node for entry in kernels for node in entry.nodes if isinstance(node, Contraction | FusedKernel))
         arena_bytes = schedule.arena_bytes + scratch_bytes
         windows = windows_of(schedule, layout.mapped, self.target.weight_slice_bytes) if self.can_stream else []
         return Executable(
             sources=list(writer.sources),
             transfers=writer.transfers,
-            product_types=sorted(dtype.name for dtype in {product_type(node, self.low_precision) for node in products}),
             commands=commands,
             tasks=[launches[entry].tasks if entry in launches else 0 for entry in entries],
             is_shared=any(launch.tasks > 1 for launch in (*launches.values(), *spreads.values())),

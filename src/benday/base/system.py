@@ -1,11 +1,13 @@
 """Which cores, how many, and how much memory this process may use."""
 
 import os
+import platform
 import re
 import sys
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path, PurePosixPath
+from typing import Literal
 
 import platformdirs
 import psutil
@@ -13,6 +15,8 @@ import psutil
 from benday.base.sizes import ceil_divide
 
 ROOT = Path("/")
+#: With bfloat16 instructions (AVX512-BF16 or AMX, or Arm's BFMMLA), in scaled int16, or in float32 after rounding.
+Bfloat16Method = Literal["x86 dots", "arm dots", "int16", "widening"]
 
 
 def _control_groups(controller: str) -> Iterator[Path]:
@@ -56,14 +60,13 @@ def usable_cores() -> int:
 
 
 @cache
-def has_bfloat16_dots() -> bool:
-    """Return whether the processor has fast bfloat16 dot products: AVX512-BF16, or Arm's BFMMLA.
-
-    Processors with AMX have the first too, but at half the rate of float32.
-    """
+def bfloat16_method() -> Bfloat16Method:
+    """Return the fastest way in which this processor can multiply under `precision="bfloat16"`."""
     listed = re.search(r"^(flags|Features)\s*:(.*)", _text(ROOT / "proc/cpuinfo"), re.MULTILINE)
     flags = listed[2].split() if listed else []
-    return "bf16" in flags or ("avx512_bf16" in flags and "amx_bf16" not in flags)
+    if platform.machine().lower() in ("x86_64", "amd64"):
+        return "x86 dots" if "avx512_bf16" in flags else "int16"
+    return "arm dots" if "bf16" in flags else "widening"
 
 
 def default_threads(processes: int = 1) -> int:

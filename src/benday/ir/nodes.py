@@ -105,6 +105,32 @@ class Contraction(Pointwise):
 
 
 @dataclass(eq=False, slots=True)
+class RoundedProduct(Contraction):
+    """A product that mixed precision may round the operands of, even if it reads and writes float32."""
+
+
+@dataclass(eq=False, slots=True)
+class PackedProduct(Contraction):
+    """Its right operand is an index into a matrix that `PackMatrix` has packed, which is the third read."""
+
+    rows: int
+    rounds: bool  # as a `RoundedProduct` does
+
+
+@dataclass(eq=False, slots=True)
+class PackMatrix(Node):
+    """Packs a matrix of [depth, columns] for a `PackedProduct` that has the same fields."""
+
+    rows: int
+    rounds: bool
+
+
+@dataclass(eq=False, slots=True)
+class WinogradProduct(Contraction):
+    """A product of a bfloat16 convolution's transformed tiles. They are float32, and may be rounded to int16."""
+
+
+@dataclass(eq=False, slots=True)
 class BlockProduct(Contraction):
     """Its right operand is an index into a quantized matrix, whose tables are the further reads."""
 

@@ -62,9 +62,8 @@ class Target:
     most_product_part_elements: int = 0
     #: A convolution's groups are joined until they have so many output channels.
     narrowest_group: int = 1
-    #: Its products copy an operand into panels of so many columns. If set, a loop lays a fixed one out so beforehand,
-    #: unless the other operand has more than so many rows, which make up for the copy.
-    panel_columns: int = 0
+    #: Its products pack an operand into panels. If set, a loop packs a fixed one beforehand, unless the other
+    #: operand has more than so many rows, which make up for packing it each time.
     most_rows_for_panels: int = 0
     #: Whether its products can read a matrix that is stored in quantized blocks.
     decodes_blocks: bool = False

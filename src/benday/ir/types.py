@@ -14,6 +14,7 @@ Shape = tuple[int, ...]
 
 BOOL: DType = np.dtype(np.bool_)
 UINT8: DType = np.dtype(np.uint8)
+INT16: DType = np.dtype(np.int16)
 INT32: DType = np.dtype(np.int32)
 UINT32: DType = np.dtype(np.uint32)
 INT64: DType = np.dtype(np.int64)

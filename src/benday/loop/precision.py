@@ -1,6 +1,6 @@
 """The precision of a job that names none."""
 
-from benday.base.system import has_bfloat16_dots
+from benday.base.system import bfloat16_method
 from benday.data.collation.texts import TextDataset
 from benday.distributed.replicas import Replicas
 from benday.runtime.training.settings import Precision
@@ -20,6 +20,6 @@ def usual_precision(job: Job, device: str, replicas: Replicas | None, earlier: s
     setup, weights = setup_of(job), job.model.arrays.values()
     suits = isinstance(setup.training, TextDataset) and not setup.task.is_regression
     is_large = sum(weight.size for weight in weights) >= FEWEST_WEIGHTS
-    gains = earlier == "bfloat16" if earlier else device == "cpu" and has_bfloat16_dots()
+    gains = earlier == "bfloat16" if earlier else device == "cpu" and bfloat16_method() != "widening"
     is_wanted = bool(setup.task.name and suits and is_large and gains)
     return "bfloat16" if all(replicas.agree(is_wanted) if replicas else [is_wanted]) else "float32"

@@ -10,9 +10,10 @@ from operator import attrgetter
 
 from benday.ir.access import Access, Value
 from benday.ir.matrices import for_library
-from benday.ir.nodes import BlockProduct, Contraction, Move, Node, Pointwise, reduced_axes
+from benday.ir.nodes import BlockProduct, Contraction, Move, Node, PackedProduct, Pointwise, reduced_axes
 from benday.ir.target import Target
 from benday.ir.types import FLOAT32, Shape, by_shape
+from benday.ops.control_flow.packed_matrices import PACKED_RUN
 from benday.ops.layers.quantized import DECODED_RUN
 from benday.planning.dependencies import Kernel, contract
 
@@ -184,12 +185,13 @@ def _share_domain(
 
 
 def _splits_decoded_runs(node: Node) -> bool:
-    """Return whether a quantized matrix's columns are cut into groups that are not whole runs of the decoder."""
-    if not isinstance(node, BlockProduct):
+    """Return whether a quantized or packed matrix's columns are cut into groups that its kernel cannot address."""
+    if not isinstance(node, BlockProduct | PackedProduct):
         return False
+    run = DECODED_RUN if isinstance(node, BlockProduct) else PACKED_RUN
     matrix = node.reads[1].select(range(len(node.write.shape)))
     axes = sorted(matrix.moving_axes, key=lambda axis: matrix.strides[axis])
-    return len(axes) > 1 and matrix.shape[axes[0]] % DECODED_RUN != 0
+    return len(axes) > 1 and matrix.shape[axes[0]] % run != 0
 
 
 def _anonymous(access: Access) -> Access:

@@ -10,7 +10,7 @@ from benday.backends.cuda.backend import CudaBackend
 from benday.base.arguments import whole_number
 from benday.base.errors import InputError
 from benday.base.sizes import parse_bytes
-from benday.base.system import default_threads, has_bfloat16_dots
+from benday.base.system import bfloat16_method, default_threads
 from benday.distributed.replicas import Replicas
 from benday.ir.types import BFLOAT16, DType
 
@@ -42,11 +42,13 @@ class Machine:
         usual = replicas.threads if replicas else default_threads()
         threads = usual if self.threads is None else whole_number("threads", self.threads, 1, MOST_THREADS)
         if self.device == "cpu":
-            rounds = low_precision == BFLOAT16  # no processor's float16 products are used, so rounding would only cost
             target = replace(TARGET, has_gemv=has_gemv)
-            if rounds and has_bfloat16_dots():  # Winograd's products need float32, and then save less than dots do
+            if low_precision != BFLOAT16:  # no processor's float16 products are used, so rounding would only cost
+                return CpuBackend(threads, target)
+            target = replace(target, head_chunk_logits=2 * target.head_chunk_logits)  # in as many bytes
+            if bfloat16_method() == "arm dots":  # Winograd's products would be float32, and save less than dots do
                 target = replace(target, fewest_winograd_channels=math.inf)
-            return CpuBackend(threads, target, low_precision if rounds else None)
+            return CpuBackend(threads, target, BFLOAT16, bfloat16_method=bfloat16_method())
         number = self.device.partition(":")[2]
         return CudaBackend(
             threads, int(number) if number else None, replicas.local_rank if replicas else 0, low_precision

@@ -10,13 +10,25 @@ import numpy as np
 from benday.ir.definition import LARGEST_MODERATE
 from benday.ir.graph import Graph, Op, Tensor
 from benday.ir.traversal import weight_of
-from benday.ir.types import FLOAT32, DType, without_repeats
+from benday.ir.types import BFLOAT16, FLOAT32, DType, without_repeats
+from benday.ops.arrays.contraction import PRODUCTS
 
 
 def mark_activations(graph: Graph, dtype: DType) -> None:
     for op in graph.ordered():
         if op.outputs and op.output.dtype == FLOAT32 and op.name != "loss" and _is_low_precision(op):
             op.output.stored_as = dtype
+        if dtype == BFLOAT16 and (op.regions or (op.outputs and op.output.stored_as)):
+            _let_products_round(op)
+
+
+def _let_products_round(op: Op) -> None:
+    """Let a matrix product and its gradients round their operands, or those in a loop, whose tensors stay float32."""
+    if op.type in PRODUCTS and op.output.dtype == FLOAT32:
+        op.attributes = {**op.attributes, "rounds_to": "bfloat16"}
+    for region in op.regions:
+        for inner in region.ordered():
+            _let_products_round(inner)
 
 
 def _is_moderate(tensor: Tensor) -> bool:

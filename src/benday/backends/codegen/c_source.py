@@ -78,6 +78,8 @@ def _statement(statement: Statement) -> Iterator[str]:
     match statement:
         case Let(variable, value):
             yield f"const {computed_type(variable.dtype)} {variable.name} = {_expression(value)};"
+        case Store(memory, index, Variable() as value) if memory.dtype == value.dtype == BFLOAT16:
+            yield f"{memory.name}[{_expression(index)}] = rounded_to_bf16({value.name});"
         case Store(memory, index, value):
             yield f"{memory.name}[{_expression(index)}] = {_converted('to', memory.dtype, _expression(value))};"
         case Declare(memory, None, offset):

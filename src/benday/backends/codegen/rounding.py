@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from benday.ir.access import Access
-from benday.ir.nodes import Contraction, Node
+from benday.ir.nodes import Contraction, Node, RoundedProduct
 from benday.ir.types import FLOAT32, DType, widened
 
 
@@ -18,4 +18,6 @@ def multiplied_in(accesses: Sequence[Access], low_precision: DType | None) -> DT
 
 
 def product_type(node: Node, low_precision: DType | None) -> DType:
+    if isinstance(node, RoundedProduct) and low_precision is not None:
+        return low_precision
     return multiplied_in([*node.reads, node.write] if isinstance(node, Contraction) else node.reads[:3], low_precision)

@@ -178,7 +178,7 @@ class When:
 class Call:
     """Call a routine of the matmul core, in its version for `dtype`."""
 
-    routine: Literal["pack", "multiply", "multiply_gemv", "decode"]
+    routine: Literal["pack", "multiply", "complete", "multiply_gemv", "decode"]
     dtype: DType
     arguments: Sequence[Index]
 

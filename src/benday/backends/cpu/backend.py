@@ -8,13 +8,13 @@ from benday.backends.commands import Launch
 from benday.backends.cpu.attention import attention_launch
 from benday.backends.cpu.building import KernelBuilder
 from benday.backends.cpu.device import CpuDevice
-from benday.backends.cpu.product import TILE_COLUMNS
 from benday.backends.cpu.tuning import Blocks, Tuning
 from benday.backends.device import Device
 from benday.base.sizes import round_up
+from benday.base.system import Bfloat16Method
 from benday.ir.nodes import FusedKernel
 from benday.ir.target import Target
-from benday.ir.types import FLOATS, DType
+from benday.ir.types import FLOATS, INT16, DType
 from benday.planning.schedule import Entry
 
 TARGET = Target(
@@ -44,7 +44,6 @@ TARGET = Target(
     decodes_blocks=True,
     largest_unsliced_weight=128 << 20,
     weight_slice_bytes=32 << 20,
-    panel_columns=TILE_COLUMNS,
     most_rows_for_panels=256,
 )
 #: Each thread has its own, which should stay in its cache.
@@ -59,12 +58,14 @@ class CpuBackend(Backend):
     target: Target = TARGET
     low_precision: DType | None = None
     blocks: Blocks = field(default_factory=Blocks)
+    bfloat16_method: Bfloat16Method = "widening"
 
     def launches(self, entries: Iterable[Entry]) -> Iterator[Launch]:
-        builder = KernelBuilder(Tuning(self.threads, self.target.has_gemv, self.low_precision, self.blocks))
+        tuning = Tuning(self.threads, self.target.has_gemv, self.low_precision, self.blocks, self.bfloat16_method)
+        builder = KernelBuilder(tuning)
         for entry in entries:
             is_fused = isinstance(entry.nodes[0], FusedKernel)
-            yield attention_launch(entry, self.threads, self.low_precision) if is_fused else builder.launch(entry)
+            yield attention_launch(entry, tuning) if is_fused else builder.launch(entry)
 
     def spread(self, loop: Entry, launches: Mapping[Entry, Launch]) -> Launch | None:
         """Run a loop's iterations in parallel if it carries nothing and its kernels cannot keep the threads busy."""
@@ -82,4 +83,4 @@ class CpuBackend(Backend):
         return max([stride * self.threads, *(launch.scratch_bytes for launch in launches)]), stride
 
     def open(self) -> Device:
-        return CpuDevice(self.threads, self.low_precision)
+        return CpuDevice(self.threads, INT16 if self.bfloat16_method == "int16" else self.low_precision)

@@ -25,8 +25,9 @@ class CpuDevice(Device):
 
     is_host = True
 
-    def __init__(self, threads: int, low_precision: DType | None = None) -> None:
-        self._threads, self._low_precision = threads, low_precision
+    def __init__(self, threads: int, likely_core: DType | None = None) -> None:
+        """`likely_core` is a matmul core beside float32's that is worth building while Python plans."""
+        self._threads, self._likely_core = threads, likely_core
 
     def allocate(self, size: int) -> Allocation:
         return HostMemory(allocate(size))
@@ -57,8 +58,8 @@ class CpuDevice(Device):
     def prepare(self) -> None:
         with suppress(ToolchainError):  # a fault of the model or the batch comes first, and `load` meets this again
             current_loader().start_on(RUNTIME_SOURCE)
-            if self._low_precision is not None:
-                current_loader().start_on(CORE_SOURCES[self._low_precision])
+            if self._likely_core is not None:
+                current_loader().start_on(CORE_SOURCES[self._likely_core])
 
     def load(self, executable: Executable) -> LoadedExecutable:
         return CpuExecutable(executable, self._threads)

@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 
 from benday.backends.codegen.c_source import function_body, stored_type
 from benday.backends.commands import kernel_words
+from benday.backends.cpu.cores import cores_called
 from benday.backends.cpu.host_calls import HostCalls
 from benday.backends.cpu.loader import CORE_SOURCES, Loaded, current_loader
 from benday.backends.cpu.memory import HostMemory, on_host, owned_copy
@@ -34,6 +35,7 @@ class _Run(ctypes.Structure):
         ("base_count", ctypes.c_int64),
         ("core_f64", ctypes.c_void_p),
         ("core_bf16", ctypes.c_void_p),
+        ("core_i16", ctypes.c_void_p),
         ("pool", ctypes.c_void_p),
         ("scratch", ctypes.c_void_p),
         ("scratch_stride", ctypes.c_int64),
@@ -76,9 +78,8 @@ class CpuExecutable(LoadedExecutable):
         )
         self._settings.bases, self._settings.scratch_stride = self._bases.ctypes.data, executable.scratch_stride
         self._settings.base_count = executable.base_count
-        for dtype in CORE_SOURCES:
-            if dtype.name in executable.product_types:
-                setattr(self._settings, f"core_{stored_type(dtype)}", loader.core_for(dtype))
+        for core in CORE_SOURCES.keys() & cores_called(executable.sources):
+            setattr(self._settings, f"core_{stored_type(core)}", loader.core_for(core))
         self._settings.flush_denormals = executable.flushes_denormals
 
     def _prepare(self, arena: HostMemory, store: WeightStore) -> _Run:

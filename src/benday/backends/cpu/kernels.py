@@ -21,6 +21,7 @@ from benday.backends.cpu.cached_attention import cached_attention
 from benday.backends.cpu.fused import FusedNest
 from benday.backends.cpu.gemv import GemvNest
 from benday.backends.cpu.int8_product import Int8Nest, rounds_activations
+from benday.backends.cpu.packed import PackedNest, pack_matrix
 from benday.backends.cpu.product import ProductNest
 from benday.backends.cpu.tuning import Tuning
 from benday.base.sizes import ceil_divide, even_block
@@ -32,6 +33,8 @@ from benday.ir.nodes import (
     Contraction,
     Function,
     Node,
+    PackedProduct,
+    PackMatrix,
     ScatterNode,
     WinogradTransform,
 )
@@ -55,6 +58,10 @@ def build_procedure(nodes: Sequence[Node], stored: Sequence[Access], tuning: Tun
         procedure = cached_attention(writer, first, tuning.threads)
     elif rounds_activations(nodes):
         procedure = Int8Nest(writer, nodes, stored, tuning).build()
+    elif isinstance(first, PackMatrix):
+        procedure = pack_matrix(writer, first, tuning)
+    elif any(isinstance(node, PackedProduct) for node in nodes):
+        procedure = PackedNest(writer, nodes, stored, tuning).build()
     elif any(isinstance(node, Contraction) for node in nodes):
         procedure = (GemvNest if tuning.has_gemv else ProductNest)(writer, nodes, stored, tuning).build()
     else:

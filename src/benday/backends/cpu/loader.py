@@ -10,20 +10,18 @@ from typing import NamedTuple
 
 from benday.backends.cache import BuildCache, current_cache
 from benday.backends.codegen.c_source import function_source, stored_type
+from benday.backends.cpu.cores import CORE_MACROS
 from benday.backends.cpu.headers import prelude_for
 from benday.backends.cpu.runtime import Runtime
 from benday.backends.cpu.toolchain import Build, Library, Toolchain
 from benday.base.errors import ToolchainError
 from benday.base.platforms import after_fork
 from benday.base.sizes import ceil_divide
-from benday.ir.types import BFLOAT16, FLOAT64, DType
+from benday.ir.types import DType
 
 RUNTIME_SOURCE = '#include "core.c"\n#include "driver.c"\n'
 #: The cores beside the runtime's own, by the type in which they multiply.
-CORE_SOURCES = {
-    FLOAT64: '#define DOUBLES\n#include "core.c"\n',
-    BFLOAT16: '#define ROUNDS_OPERANDS\n#include "core.c"\n',
-}
+CORE_SOURCES = {core: f'#define {macro}\n#include "core.c"\n' for core, macro in CORE_MACROS.items() if macro}
 RUNTIME_FLAGS = ("-O2", "-ffp-contract=fast")
 SLOW_START = "Building Benday's runtime with zig, whose first use on a machine can take a few minutes."
 #: Starting a compiler costs about as much as compiling this much text.

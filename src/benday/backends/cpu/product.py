@@ -8,7 +8,6 @@ second-level cache, runs strips of rows against it, and applies the maps to each
 
 from collections.abc import Sequence
 
-from benday.backends.codegen.rounding import product_type
 from benday.backends.codegen.syntax import (
     ZERO,
     Address,
@@ -36,12 +35,13 @@ from benday.backends.codegen.writer import (
     volume,
     work_of,
 )
+from benday.backends.cpu.cores import SHORTEST_INT16_SIDE, core_for, packed_left_size, packed_right_size
 from benday.backends.cpu.headers import GGUF_DECODER
 from benday.backends.cpu.tuning import Tuning
 from benday.base.sizes import ceil_divide, even_block, round_up
 from benday.ir.access import Access
 from benday.ir.nodes import COPY, BlockProduct, Contraction, GgufProduct, NBitsProduct, Node
-from benday.ir.types import BFLOAT16, FLOAT16, widened
+from benday.ir.types import BFLOAT16, FLOAT16, INT16, DType, widened
 from benday.ops.layers.quantized import DECODED_RUN
 
 # Every target's register tile divides these two, so a plan does not depend on the target.
@@ -53,6 +53,7 @@ MULTIPLIES_PER_WORK = 4
 PACKING_OVER_READING = 4
 #: Multiplying so many columns takes as long as reading the left operand once more.
 COLUMNS_PER_READING = 8
+INT16_RUN = 32  # the elements along the depth that the widest vector holds
 SHORT_TASK = 64 * TASK_WORK
 LOW_PRECISION_FORMATS = {FLOAT16: 1, BFLOAT16: 2}
 
@@ -66,7 +67,6 @@ class ProductNest:
         self.writer, self.nodes, self.stored, self.blocks = writer, nodes, stored, tuning.blocks
         self.product = next(node for node in nodes if isinstance(node, Contraction))
         self.dtype = widened(self.product.write.value.dtype)
-        self.core = product_type(self.product, tuning.low_precision)
         domain = self.product.write.shape
         accesses = outside_accesses(nodes, stored)
         order = memory_order(range(len(domain)), stored)
@@ -100,7 +100,21 @@ class ProductNest:
         self.left, self.right, self.rows, self.columns.is_vector = left, right, of_left, True
         others = [loop for loop in of_right if loop is not self.columns]
         self.batch = [*loops_of(True, True), *loops_of(False, False), *others]
+        self.core = self._choose_core(tuning)
+        if self.core in (INT16, BFLOAT16) and tuning.bfloat16_method != "widening":
+            self.blocks = self.blocks._replace(columns=self.blocks.low_precision_columns)
         self._choose_blocks(tuning.threads)
+
+    def _choose_core(self, tuning: Tuning) -> DType:
+        """Return the core to call. int16 needs a large product, whose operands can be read in whole vectors."""
+
+        def has_runs(access: Access, across: Sequence[Loop]) -> bool:
+            inner = [self.depth[-1], *across[-1:]]
+            return any(loop.strides[access] == 1 and loop.extent >= SHORTEST_INT16_SIDE for loop in inner)
+
+        is_large = min(volume(self.rows), self.columns.extent, volume(self.depth)) >= SHORTEST_INT16_SIDE
+        is_readable = has_runs(self.left, self.rows) and (self.is_decoded or has_runs(self.right, [self.columns]))
+        return core_for(self.product, tuning, suits_int16=is_large and is_readable)
 
     def _choose_columns(self, of_left: list[Loop], of_right: list[Loop]) -> Loop | None:
         """Return None. A subclass returns a loop here if it needs other columns than the packed core would like."""
@@ -109,7 +123,8 @@ class ProductNest:
     def _choose_blocks(self, threads: int) -> None:
         """Choose the block sizes. Only the depth's blocks affect rounding, and they depend on the shape alone."""
         rows, columns, depth = volume(self.rows), self.columns.extent, volume(self.depth)
-        self.depth_block = min(depth, even_block(depth, self.blocks.depth, DECODED_RUN if self.is_decoded else 8))
+        run = max(DECODED_RUN if self.is_decoded else 8, INT16_RUN if self.core == INT16 else 0)
+        self.depth_block = min(depth, even_block(depth, self.blocks.depth, run))
         # A shallow product takes longer rows, which its epilogue streams through faster.
         widest = (
             min(self.blocks.columns * self.blocks.depth // self.depth_block, self.blocks.widest)
@@ -121,11 +136,13 @@ class ProductNest:
         )
         self.row_block = even_block(rows, self.blocks.rows, TILE_ROWS)
         # Each block of rows packs the right operand again, and each block of columns reads or packs the left.
-        dearer = PACKING_OVER_READING if self._is_left_in_place else 1
+        dearer = PACKING_OVER_READING if self._is_left_in_place and self.core != INT16 else 1
+        # The int16 core refines whole register tiles, so those must have the same rows however the work is split.
+        row_multiple = TILE_ROWS if self.core == INT16 else TILE_ROWS // 2
         while self._needs_more_tasks(threads):
             factor = dearer if self.column_block > TILE_COLUMNS else 1
             if self.row_block > max(min(self.column_block, depth) * factor, TILE_ROWS):
-                self.row_block = round_up(ceil_divide(rows, 2 * ceil_divide(rows, self.row_block)), TILE_ROWS // 2)
+                self.row_block = round_up(ceil_divide(rows, 2 * ceil_divide(rows, self.row_block)), row_multiple)
             elif self.column_block > TILE_COLUMNS:
                 self.column_block = round_up(self.column_block // 2, TILE_COLUMNS)
             else:
@@ -200,6 +217,17 @@ class ProductNest:
         across, along = (stride, 1) if is_deep else (1, stride)
         return decoded, writer.table([0, 1, 1, self.column_block, across, self.depth_block, along])
 
+    def _packed_right(
+        self, body: list[Statement], position: Position, columns: Span, depth: Span
+    ) -> tuple[Address, Expression]:
+        """Pack a block of the right operand. Return where it lies, and the first of the columns there to use."""
+        size = packed_right_size(self.core, self.column_block, self.depth_block)
+        packed = Address(self.writer.scratch(self.dtype, size), ZERO)
+        right = self._right(body, position, columns, depth)
+        first_depth = ZERO if self.is_decoded else depth[0]
+        body.append(Call("pack", self.core, [*right, columns[1], first_depth, depth[1], packed]))
+        return packed, ZERO
+
     def _decoding(self, product: BlockProduct, length: int, piece: Sequence[Expression]) -> Statement:
         """Return the call that decodes a piece of the matrix, whose rows have `length` elements.
 
@@ -227,8 +255,7 @@ class ProductNest:
         tiled_rows = round_up(self.row_block, TILE_ROWS)
         strip_rows = min(self.blocks.strip * (2 if is_packed and depth >= self.blocks.columns else 1), tiled_rows)
         one_pass = self.depth_block == depth
-        packed_right = writer.scratch(self.dtype, self.depth_block * self.column_block)
-        packed_left = writer.scratch(self.dtype, self.depth_block * strip_rows + TILE_COLUMNS)
+        packed_left = writer.scratch(self.dtype, packed_left_size(self.core, strip_rows, self.depth_block))
         tile = writer.scratch(self.dtype, (strip_rows if one_pass else tiled_rows) * self.column_block)
 
         top: list[Statement] = []
@@ -251,14 +278,12 @@ class ProductNest:
         finished: list[Statement] = []
         body.append(For(first_depth, 0, whole_depth, per_depth, step=depth_step))
         deep = writer.let(per_depth, (whole_depth - first_depth).at_most(depth_step))
-        right = self._right(per_depth, position, (first_column, columns), (first_depth, deep))
-        right_block = [*right, columns, ZERO if self.is_decoded else first_depth, deep]
-        per_depth.append(Call("pack", self.core, [*right_block, Address(packed_right, ZERO)]))
+        packed_right = self._packed_right(per_depth, position, (first_column, columns), (first_depth, deep))
         per_depth.append(For(strip, first_row, end_row, per_strip, step=strip_step))
         height = writer.let(per_strip, (end_row - strip).at_most(strip_step))
         tile_start = (strip - first_row) * writer.argument(0 if one_pass else self.column_block)
         left_block = [left, self._describe(self.left, self.rows), strip, height, first_depth, deep]
-        places = [Address(packed_left, ZERO), Address(packed_right, ZERO), deep, Address(tile, tile_start)]
+        places = [Address(packed_left, ZERO), *packed_right, ZERO, deep, Address(tile, tile_start)]
         per_strip.append(Call("multiply", self.core, [*left_block, *places, columns, tile_stride, first_depth]))
         per_strip.append(When((first_depth + deep).equals(whole_depth), finished))
 

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from benday.base.system import Bfloat16Method
 from benday.ir.types import DType
 
 
@@ -11,6 +12,7 @@ class Blocks(NamedTuple):
     # Of a product:
     depth: int = 384
     columns: int = 192
+    low_precision_columns: int = 384  # packed in 16 bits, they take as many bytes
     widest: int = 1024  # the columns of a shallow one
     rows: int = 528
     strip: int = 48  # the rows that are finished together
@@ -26,3 +28,4 @@ class Tuning(NamedTuple):
     has_gemv: bool = False
     low_precision: DType | None = None
     blocks: Blocks = Blocks()
+    bfloat16_method: Bfloat16Method = "widening"

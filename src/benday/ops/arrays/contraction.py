@@ -8,15 +8,23 @@ import numpy as np
 from benday.ir.access import Access
 from benday.ir.definition import Attributes, Backward, Definition, Gradients, register
 from benday.ir.graph import Op, Tensor
-from benday.ir.nodes import Contraction, Node
+from benday.ir.nodes import Contraction, Node, RoundedProduct, WinogradProduct
 from benday.ir.target import Target
 from benday.ir.types import Array, RuleError, Shape, Type, broadcast_shapes, require, widened
 from benday.ops.base import Primitive, common_dtype
-from benday.ops.compose import cast, einsum, reshape, total, transpose, widen
+from benday.ops.compose import cast, reshape, total, transpose, widen
 
 Equation = tuple[Shape, Shape, Shape]
 PRODUCTS = ("MatMul", "Einsum")
 FEWEST_PARTS = 4
+#: By a product's attribute `rounds_to`, which says how far mixed precision may round float32 operands.
+NODES = {None: Contraction, "bfloat16": RoundedProduct, "int16": WinogradProduct}
+
+
+def einsum_like(op: Op, labels: Equation, left: Tensor, right: Tensor) -> Tensor:
+    """Emit a product that may round its operands as the product `op` does."""
+    rounding = {"rounds_to": op.attributes["rounds_to"]} if op.attributes.get("rounds_to") else {}
+    return left.apply("Einsum", right, labels=labels, **rounding)
 
 
 def _extents(labels: Equation, inputs: Sequence[Tensor]) -> dict[int, int]:
@@ -48,7 +56,7 @@ class Einsum(Primitive):
         return [np.einsum(left, left_labels, right, right_labels, result)]
 
     def gradient(self, op: Op, backward: Backward) -> Gradients:
-        return _gradients(op.attributes["labels"], op.inputs[0], op.inputs[1], backward.gradient)
+        return _gradients(op, op.attributes["labels"], op.inputs[0], op.inputs[1], backward.gradient)
 
     def decompose_for(self, op: Op, target: Target) -> Sequence[Tensor] | None:
         """Keep the product for the matmul core, perhaps in parts, or else rewrite it as a fused sum.
@@ -80,7 +88,7 @@ class Einsum(Primitive):
             read.arrange(shape, [own.index(label) if label in own else None for label in labels])
             for own, read in zip((left, right), reads, strict=True)
         ]
-        return [Contraction(op, operands, list(writes))]
+        return [NODES[op.attributes.get("rounds_to")](op, operands, list(writes))]
 
     def multiplies(self, op: Op) -> float:
         return math.prod(_extents(op.attributes["labels"], op.inputs).values())
@@ -109,15 +117,16 @@ def _in_parts(op: Op, depth: Sequence[int], extents: Mapping[int, int], target: 
     first, second = (
         reshape(operand, map(extents.__getitem__, own)) for operand, own in zip(op.inputs, labels, strict=True)
     )
-    parts = first.apply("Einsum", second, labels=(*labels, (*outer, part, *result)), is_part=True)
+    attributes = {**op.attributes, "labels": (*labels, (*outer, part, *result)), "is_part": True}
+    parts = first.apply("Einsum", second, **attributes)
     return [total(parts, range(len(outer) + 1), keepdims=False)]
 
 
-def _gradients(labels: Equation, left: Tensor, right: Tensor, gradient: Tensor) -> list[Tensor]:
+def _gradients(op: Op, labels: Equation, left: Tensor, right: Tensor, gradient: Tensor) -> list[Tensor]:
     left_labels, right_labels, result = labels
     return [
-        einsum((result, right_labels, left_labels), gradient, right),
-        einsum((left_labels, result, right_labels), left, gradient),
+        einsum_like(op, (result, right_labels, left_labels), gradient, right),
+        einsum_like(op, (left_labels, result, right_labels), left, gradient),
     ]
 
 
@@ -138,11 +147,11 @@ class MatMul(Definition):
         return [np.matmul(*(array.astype(widened(array.dtype), copy=False) for array in arrays))]
 
     def gradient(self, op: Op, backward: Backward) -> Gradients:
-        gradients = _gradients(*as_einsum(op), backward.gradient)
+        gradients = _gradients(op, *as_einsum(op), backward.gradient)
         return [reshape(gradient, tensor.shape) for gradient, tensor in zip(gradients, op.inputs, strict=True)]
 
     def decompose(self, op: Op) -> Sequence[Tensor]:
-        return [einsum(*as_einsum(op))]
+        return [einsum_like(op, *as_einsum(op))]
 
     def multiplies(self, op: Op) -> float:
         return op.output.size * op.inputs[0].shape[-1]

@@ -1,12 +1,13 @@
-"""What loops do about products: keep some for the gradient, move others out, and lay a fixed operand out once."""
+"""What loops do about products: keep some for the gradient, move others out, and pack a fixed operand once."""
 
 from collections.abc import Mapping
 
 from benday.ir.graph import Graph, Op, Tensor
 from benday.ir.target import Target
 from benday.ir.types import is_float
-from benday.ops.arrays.contraction import PRODUCTS, as_einsum
-from benday.ops.compose import einsum, move_axis, reshape
+from benday.ops.arrays.contraction import PRODUCTS, as_einsum, einsum_like
+from benday.ops.compose import move_axis
+from benday.ops.control_flow.packed_matrices import PACKED_RUN
 
 
 def _after_additions(tensor: Tensor) -> Tensor:
@@ -55,7 +56,8 @@ def sum_over_loop(term: Tensor, stacks: Mapping[Tensor, Tensor]) -> Tensor:
         return first.apply(op.type, *others, **op.attributes)
     left, right, result = op.attributes["labels"]
     iteration = max((*left, *right), default=0) + 1
-    return einsum(((iteration, *left), (iteration, *right), result), *(stacks[operand] for operand in op.inputs))
+    labels = (iteration, *left), (iteration, *right), result
+    return einsum_like(op, labels, *(stacks[operand] for operand in op.inputs))
 
 
 def _outside(tensor: Tensor, fixed: Mapping[Tensor, Tensor]) -> Tensor | None:
@@ -66,29 +68,29 @@ def _outside(tensor: Tensor, fixed: Mapping[Tensor, Tensor]) -> Tensor | None:
 
 
 def with_panels(body: Graph, fixed: Mapping[Tensor, Tensor], budget: int, target: Target) -> list[Tensor]:
-    """Make the body's products read fixed matrices as panels, from new inputs. Return those, made outside the loop.
+    """Make the body's products read fixed matrices from new inputs, which are packed outside the loop. Return those.
 
     `fixed` has the loop's operand for each of the body's fixed inputs. The copies have at most `budget` elements.
     """
-    made, width = [], target.panel_columns
+    made = []
     for op in [op for op in body.ordered() if op.type in PRODUCTS]:
         with body.scoped(op.scope):
             (left, right, result), x, matrix = as_einsum(op)
             if len(right) != 2 or not result or set(right) - set(left) != {result[-1]} or set(right) <= set(result):
                 continue
             column, columns = result[-1], op.output.shape[-1]
-            is_worth_it = width < columns < op.output.size <= columns * target.most_rows_for_panels
+            depth = right[1 - right.index(column)]
+            is_plain = left == (*result[:-1], depth) and x.dtype in target.product_types and x.shape[-1] > 1
+            is_worth_it = is_plain and PACKED_RUN < columns < op.output.size <= columns * target.most_rows_for_panels
             if (
                 not (is_worth_it and 0 < matrix.size <= budget)
-                or columns % width
+                or columns % PACKED_RUN
                 or not (outside := _outside(matrix, fixed))
             ):
                 continue
             budget -= matrix.size
-            cut = reshape(move_axis(outside, right.index(column), 1), (matrix.size // columns, columns // width, width))
-            made.append(move_axis(cut, 1, 0).apply("RowMajor"))
-            panel, depth = max(*left, *right) + 1, right[1 - right.index(column)]
-            labels = left, (panel, depth, column), (*result[:-1], panel, column)
-            body.substitute(op.output, reshape(einsum(labels, x, body.add_input(made[-1].type)), op.output.shape))
+            form = {"rows": op.output.size // columns, "columns": columns, "rounds": "rounds_to" in op.attributes}
+            made.append(move_axis(outside, right.index(column), 1).apply("PackPanels", **form))
+            body.substitute(op.output, x.apply("MatMulPanels", body.add_input(made[-1].type), **form))
     body.prune()
     return made

@@ -105,7 +105,7 @@ class Scan(Primitive):
     def decompose_for(self, op: Op, target: Target) -> Sequence[Tensor] | None:
         if trimmed := self.decompose(op):
             return trimmed
-        if not target.panel_columns or op.attributes["count"] < 2 or "stops_early" in op.attributes:
+        if not target.most_rows_for_panels or op.attributes["count"] < 2 or "stops_early" in op.attributes:
             return None
         body, (carried, scanned, fixed) = op.attributes["body"], self.parts(op)
         # The panels are limited to the size of the stacks, so memory at most doubles.

@@ -12,7 +12,7 @@ from benday.ir.definition import Attributes, Backward, Definition, Gradients, re
 from benday.ir.graph import Op, Tensor
 from benday.ir.types import BFLOAT16, Type, require
 from benday.ops.base import common_dtype
-from benday.ops.compose import cast, einsum, move_axis, reshape, transpose, widen
+from benday.ops.compose import einsum, move_axis, reshape, transpose
 from benday.ops.layers import winograd
 from benday.ops.layers.windows import Arrangement, Phase, Sliding, channels_last
 
@@ -41,16 +41,8 @@ def _arrangement(sliding: Sliding) -> Arrangement:
     return (lambda x: x) if sliding.is_identity else channels_last
 
 
-def _rounded(op: Op) -> tuple[Tensor, Tensor]:
-    """Return the operands rounded as a bfloat16 product would take them, if the op has a bfloat16 side.
-
-    Winograd's own products have float32 on every side.
-    """
-    rounds = any(tensor.stored_as == BFLOAT16 for tensor in (*op.inputs, op.output))
-    first, second = (
-        widen(cast(operand, BFLOAT16)) if rounds and not operand.stored_as else operand for operand in op.inputs
-    )
-    return first, second
+def _is_bfloat16(op: Op) -> bool:
+    return any(tensor.stored_as == BFLOAT16 for tensor in (*op.inputs, op.output))
 
 
 def weight_order(rank: int) -> list[int]:
@@ -81,7 +73,7 @@ class Conv(Definition):
     def decompose(self, op: Op) -> Sequence[Tensor]:
         (x, weights), sliding, group = op.inputs, op.attributes["sliding"], op.attributes["group"]
         if "winograd" in op.attributes:
-            return [winograd.convolve(*_rounded(op), sliding)]
+            return [winograd.convolve(x, weights, sliding, _is_bfloat16(op))]
         positions, taps = _labels(sliding)
         equation = (
             (BATCH, GROUP, INPUTS, *positions, *taps),
@@ -124,7 +116,7 @@ class ConvTranspose(Definition):
     def decompose(self, op: Op) -> Sequence[Tensor]:
         (y, weights), sliding, group = op.inputs, op.attributes["sliding"], op.attributes["group"]
         if "winograd" in op.attributes:
-            return [winograd.convolve_transposed(*_rounded(op), sliding)]
+            return [winograd.convolve_transposed(y, weights, sliding, _is_bfloat16(op))]
         places, taps = _labels(sliding)
         equation = (
             (BATCH, GROUP, OUTPUTS, *places, *taps),
@@ -158,7 +150,7 @@ class ConvWeightsGrad(Definition):
     def decompose(self, op: Op) -> Sequence[Tensor]:
         (x, g), sliding, group = op.inputs, op.attributes["sliding"], op.attributes["group"]
         if "winograd" in op.attributes:
-            return [winograd.weights_gradient(*_rounded(op), sliding)]
+            return [winograd.weights_gradient(x, g, sliding, _is_bfloat16(op))]
         positions, taps = _labels(sliding)
         equation = (
             (BATCH, GROUP, INPUTS, *positions, *taps),

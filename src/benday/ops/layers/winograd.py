@@ -1,7 +1,8 @@
 """3 x 3 convolution by Winograd's F(4 x 4, 3 x 3): 36 multiplications for a tile of 16 outputs, not 144.
 
 A tile and a filter are polynomials. Their values at six points multiply pairwise, which over all channels is 36 matrix
-products, and the outputs are interpolated from the results.
+products, and the outputs are interpolated from the results. Interpolation multiplies rounding errors by about ten, so
+those products cannot be bfloat16. With `may_round` they can be int16, whose error is a tenth of that.
 """
 
 import math
@@ -17,7 +18,7 @@ from benday.ir.graph import Op, Tensor
 from benday.ir.nodes import Node, WinogradTransform
 from benday.ir.types import Array, Type
 from benday.ops.base import Primitive
-from benday.ops.compose import einsum, flip, reshape, take, transpose
+from benday.ops.compose import flip, reshape, take, transpose
 from benday.ops.layers.windows import Sliding, channels_last
 
 TILE, TAPS = 4, 3
@@ -69,32 +70,38 @@ def _at_points(x: Tensor, matrix: Array, sliding: Sliding, before: tuple[int, ..
     return tiling.windows(x, arranged=channels_last).apply("TileTransform", matrix=matrix, order=(4, 5, 0, 2, 3, 1))
 
 
-def _product(labels: tuple[Sequence[int], Sequence[int], Sequence[int]], left: Tensor, right: Tensor) -> Tensor:
+def _product(
+    labels: tuple[Sequence[int], Sequence[int], Sequence[int]], left: Tensor, right: Tensor, may_round: bool
+) -> Tensor:
     """Emit an einsum whose result lies in memory with the points outermost and the output channels innermost."""
     stored = [POINT, OTHER_POINT, *(label for label in labels[2][:-2] if label != OUTPUTS), OUTPUTS]
-    return transpose(einsum((labels[0], labels[1], stored), left, right), map(stored.index, labels[2]))
+    equation = tuple(labels[0]), tuple(labels[1]), tuple(stored)
+    product = left.apply("Einsum", right, labels=equation, rounds_to="int16" if may_round else None)
+    return transpose(product, map(stored.index, labels[2]))
 
 
-def convolve(x: Tensor, weights: Tensor, sliding: Sliding) -> Tensor:
+def convolve(x: Tensor, weights: Tensor, sliding: Sliding, may_round: bool) -> Tensor:
     filters = weights.apply("TileTransform", matrix=FROM_FILTER, order=(2, 3, 1, 0))
-    return _convolve(x, filters, sliding)
+    return _convolve(x, filters, sliding, may_round)
 
 
-def convolve_transposed(y: Tensor, weights: Tensor, sliding: Sliding) -> Tensor:
+def convolve_transposed(y: Tensor, weights: Tensor, sliding: Sliding, may_round: bool) -> Tensor:
     filters = flip(weights, [2, 3]).apply("TileTransform", matrix=FROM_FILTER, order=(2, 3, 1, 0))
     before = tuple(TAPS - 1 - padding for padding in sliding.before)
     reverse = Sliding(sliding.positions, sliding.space, sliding.kernel, sliding.strides, sliding.dilations, before)
-    return _convolve(y, transpose(filters, (1, 0, 2, 3)), reverse)
+    return _convolve(y, transpose(filters, (1, 0, 2, 3)), reverse, may_round)
 
 
-def _convolve(x: Tensor, filters: Tensor, sliding: Sliding) -> Tensor:
-    products = _product((OF_INPUTS, FILTERS, OF_OUTPUTS), _at_points(x, FROM_INPUT, sliding, sliding.before), filters)
+def _convolve(x: Tensor, filters: Tensor, sliding: Sliding, may_round: bool) -> Tensor:
+    products = _product(
+        (OF_INPUTS, FILTERS, OF_OUTPUTS), _at_points(x, FROM_INPUT, sliding, sliding.before), filters, may_round
+    )
     tiles = products.apply("TileTransform", matrix=FROM_OUTPUT.T, order=(0, 2, 4, 3, 5, 1))
     whole = reshape(transpose(tiles, (0, 1, 2, 4, 3, 5)), (*tiles.shape[:2], *(TILE * n for n in tiles.shape[2:4])))
     return take(whole, dict(enumerate(map(range, sliding.positions), 2)))
 
 
-def weights_gradient(x: Tensor, g: Tensor, sliding: Sliding) -> Tensor:
+def weights_gradient(x: Tensor, g: Tensor, sliding: Sliding, may_round: bool) -> Tensor:
     operands = _at_points(x, FROM_INPUT, sliding, sliding.before), _at_points(g, FROM_OUTPUT, sliding, (0, 0))
-    products = _product((OF_INPUTS, OF_OUTPUTS, FILTERS), *operands)
+    products = _product((OF_INPUTS, OF_OUTPUTS, FILTERS), *operands, may_round)
     return products.apply("TileTransform", matrix=FROM_FILTER.T, order=(2, 3, 1, 0))

@@ -52,14 +52,20 @@ ROUTINE void store(const struct matrix *m, i64 row, i64 rows, i64 columns, const
     }
 }
 
+/* The block that begins with a key, of an operand that is packed along the keys. */
+INLINE TYPE *at_key(const struct head *head, const TYPE *packed, i64 key, i64 width) {
+    const i64 block = head->op->key_block;
+    return at_column(packed, key / block * rounded_up(width, KEY_MULTIPLE), block);
+}
+
 /* Packs keys or values a block at a time, as the right operand of products across them or along them. */
 ROUTINE void pack_blocks(const struct head *head, int role, i64 width, int is_across, TYPE *packed) {
     const i64 keys = head->op->keys, block = head->op->key_block;
     for (i64 first = 0; first < keys; first += block) {
         const struct matrix m = from_row(head->of[role], first);
-        const i64 count = least(block, keys - first), padded = rounded_up(width, KEY_MULTIPLE);
+        const i64 count = least(block, keys - first);
         if (is_across) pack(m.start, LAYOUT(m, count, width), count, 0, width, at_column(packed, first, width));
-        else pack(m.start, LAYOUT(transposed(m), width, count), width, 0, count, packed + first * padded);
+        else pack(m.start, LAYOUT(transposed(m), width, count), width, 0, count, at_key(head, packed, first, width));
     }
 }
 
@@ -69,7 +75,7 @@ ROUTINE void multiply_across(const struct head *head, struct strip s, int role, 
     const struct matrix left = from_row(head->of[role], s.row);
     EACH_SPAN(s) for (i64 first = span->first; first < span->end; first += head->op->key_block)
         multiply(left.start, LAYOUT(left, s.rows, depth), 0, s.rows, 0, depth, head->arrays[PACKED_LEFT],
-                 at_column(packed, first, depth), depth, scores + first, least(head->op->key_block, span->end - first),
+                 packed, first, 0, depth, scores + first, least(head->op->key_block, span->end - first),
                  head->op->stride, 0);
 }
 
@@ -80,10 +86,10 @@ ROUTINE void multiply_along(const struct head *head, struct strip s, TYPE *weigh
     const i64 block = head->op->key_block, padded = rounded_up(width, KEY_MULTIPLE);
     EACH_SPAN(s) for (i64 first = span->first, end; first < span->end; first = end) {
         const i64 start = first / block * block, count = least(block, head->op->keys - start);
-        const TYPE *right = at_depth(packed + start * padded, first - start);
         end = least(start + block, span->end);
-        multiply(weights, LAYOUT(left, s.rows, s.end), 0, s.rows, first, end - first, head->arrays[PACKED_LEFT], right,
-                 count, head->arrays[PRODUCTS], width, padded, first > s.first);
+        multiply(weights, LAYOUT(left, s.rows, s.end), 0, s.rows, first, end - first, head->arrays[PACKED_LEFT],
+                 at_key(head, packed, start, width), 0, first - start, count, head->arrays[PRODUCTS], width, padded,
+                 first > s.first);
     }
     store(head->of + role, s.row, s.rows, width, head->arrays[PRODUCTS], padded);
 }
@@ -100,7 +106,7 @@ ROUTINE void add_by_key(const struct head *head, struct strip s, TYPE *weights, 
         TYPE *past = sums + (first + count) * padded;
         __builtin_memcpy(head->arrays[PRODUCTS], past, spilled * sizeof(TYPE));
         multiply(weights, LAYOUT(left, s.end, s.rows), first, count, 0, s.rows, head->arrays[PACKED_LEFT],
-                 head->arrays[PACKED_STRIP], s.rows, sums + first * padded, width, padded, 1);
+                 head->arrays[PACKED_STRIP], 0, 0, s.rows, sums + first * padded, width, padded, 1);
         __builtin_memcpy(past, head->arrays[PRODUCTS], spilled * sizeof(TYPE));
     }
 }

@@ -41,11 +41,11 @@ ENTRY void pack(const void *right, const i64 *layout, i64 columns, i64 first_dep
     pack_operand(right, layout, across, columns, first_depth, depth, PANEL, packed);
 }
 
-/* tile = left * packed_right, which is added to what is there if `accumulate`. The right operand was packed with
- * `packed_depth`, which may be more than is used. The tile has room for whole register tiles. */
+/* tile = left * packed_right, which is added to what is there if `accumulate`. The tile has room for whole register
+ * tiles. The right operand was packed with `packed_depth`, and is used from `first_column` and the depth `skipped` on. */
 ENTRY void multiply(const void *left, const i64 *layout, i64 first_row, i64 rows, i64 first_depth, i64 depth,
-                     TYPE *packed_left, const TYPE *packed_right, i64 packed_depth, TYPE *tile, i64 columns,
-                     i64 tile_stride, i64 accumulate) {
+                     TYPE *packed_left, const TYPE *packed_right, i64 first_column, i64 skipped, i64 packed_depth,
+                     TYPE *tile, i64 columns, i64 tile_stride, i64 accumulate) {
     i64 across[rows + TILE_ROWS];
     list_offsets(across_axes(layout), first_row, rows, across);
     struct run runs[depth / SHORTEST_RUN + 2];
@@ -69,6 +69,7 @@ ENTRY void multiply(const void *left, const i64 *layout, i64 first_row, i64 rows
         }
         left = packed_left, runs[0] = (struct run){0, depth}, run_count = 1;
     }
-    multiply_strip(left, across, rows, runs, run_count, is_strided ? inner.stride : 1, depth, packed_right,
-                   packed_depth, tile, columns, tile_stride, accumulate > 0);
+    multiply_strip(left, across, rows, runs, run_count, is_strided ? inner.stride : 1, depth,
+                   at_column(packed_right, first_column, packed_depth) + skipped * PANEL, packed_depth, tile, columns,
+                   tile_stride, accumulate > 0);
 }

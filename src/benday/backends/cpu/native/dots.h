@@ -47,14 +47,10 @@ typedef u32 words __attribute__((vector_size(VECTOR_BYTES), aligned(2), may_alia
 #pragma pop_macro("NAMED")
 #pragma pop_macro("TYPE")
 
-/* A stretch of an operand's axes: its contiguous runs or, if it has none that are long enough, its offsets. */
-struct stretch { i64 length, run_count; struct run *runs; i64 *offsets; };
-
-INLINE struct stretch stretch_of(struct axes axes, i64 first, i64 length, struct run *runs, i64 *offsets) {
-    const i64 run_count = has_runs(axes) ? list_runs(axes, first, length, runs) : 0;
-    if (!run_count) list_offsets(axes, first, length, offsets);
-    return (struct stretch){length, run_count, runs, offsets};
-}
+#if defined(TILE_DOTS) || (defined(__linux__) && (defined(__AMX_BF16__) || defined(__AMXBF16__)))
+#define HAS_AMX
+#include "amx.h"
+#endif
 
 INLINE void round_singles(const f32 *restrict from, bf16 *restrict to, i64 count) {
     i64 done = 0;
@@ -167,9 +163,14 @@ INLINE int count_in_words(i64 *across, i64 rows, struct run *runs, i64 run_count
 }
 
 ENTRY void multiply(const void *left, const i64 *layout, i64 first_row, i64 rows, i64 first_depth, i64 depth,
-                     f32 *packed_left, const f32 *packed_right, i64 packed_depth, f32 *tile, i64 columns,
-                     i64 tile_stride, i64 accumulate) {
-    const i64 steps = words_in(depth);
+                     f32 *packed_left, const f32 *packed_right, i64 first_column, i64 skipped, i64 packed_depth,
+                     f32 *tile, i64 columns, i64 tile_stride, i64 accumulate) {
+    i64 steps = words_in(depth);
+#ifdef HAS_AMX
+    const int is_for_tiles = steps >= AMX_STEPS && has_tiles();
+#else
+    const int is_for_tiles = 0;
+#endif
     i64 across[rows + TILE_ROWS];
     struct run runs[most(rows, depth) / SHORTEST_RUN + 2];
     i64 run_count = has_runs(depth_axes(layout)) ? list_runs(depth_axes(layout), first_depth, depth, runs) : 0;
@@ -178,7 +179,8 @@ ENTRY void multiply(const void *left, const i64 *layout, i64 first_row, i64 rows
         const struct stretch lines = stretch_of(across_axes(layout), first_row, rows, runs, across);
         weave(left, layout, &lines, first_depth, depth, TILE_ROWS, (word *)packed_left);
         left = packed_left;
-    } else if (layout[0] != BFLOAT16 || !count_in_words(across, rows, runs, run_count)) {
+    } else if (layout[0] != BFLOAT16 || (is_for_tiles && (run_count > 1 || across_axes(layout).count > 1)) ||
+               !count_in_words(across, rows, runs, run_count)) {
         const struct stretch along = {depth, run_count, runs, 0};
         for (i64 row = 0; row < rows; row++) {
             bf16 *to = (bf16 *)((word *)packed_left + row * steps);
@@ -187,6 +189,21 @@ ENTRY void multiply(const void *left, const i64 *layout, i64 first_row, i64 rows
         }
         left = packed_left, runs[0] = (struct run){0, steps}, run_count = 1;
     }
-    multiply_strip(left, across, rows, runs, run_count, 1, steps, (const word *)packed_right, words_in(packed_depth),
-                   tile, columns, tile_stride, accumulate > 0);
+    const word *right = (const word *)at_column(packed_right, first_column, packed_depth) + words_in(skipped) * PANEL;
+#ifdef HAS_AMX
+    if (is_for_tiles) { /* they take whole runs of AMX_STEPS, and the vector registers take the rest */
+        const i64 taken = steps / AMX_STEPS * AMX_STEPS;
+        if (!run_count) {
+            unweave((word *)packed_left, rows, steps);
+            for (i64 row = 0; row < rows; row++) across[row] = row * steps;
+            runs[0] = (struct run){0, steps}, run_count = 1;
+        }
+        multiply_on_tiles((const word *)left + across[0] + runs->offset, rows > 1 ? across[1] - across[0] : 0, rows, taken,
+                          right, words_in(packed_depth), tile, columns, tile_stride, accumulate > 0);
+        if (taken == steps) return;
+        runs[0] = (struct run){runs->offset + taken, steps - taken};
+        right += taken * PANEL, steps -= taken, accumulate = 1;
+    }
+#endif
+    multiply_strip(left, across, rows, runs, run_count, 1, steps, right, words_in(packed_depth), tile, columns, tile_stride, accumulate > 0);
 }

@@ -56,8 +56,6 @@ struct span { i64 first, end; };
  * are gaps between spans where rows share a prefix. Nothing is computed for a gap, and its scores are never read. */
 struct strip { i64 row, rows, first, end, span_count; const struct span *spans; };
 
-INLINE i64 rounded_up(i64 count, i64 multiple) { return (count + multiple - 1) / multiple * multiple; }
-
 ROUTINE struct head head_of(char *const *operands, const struct attention *op, i64 task, char *scratch) {
     struct head head = {.op = op, .number = task / op->parts};
     for (int array = 0; array < ARRAYS; array++) head.arrays[array] = scratch + op->arrays[array];

@@ -52,13 +52,14 @@ struct attention;
     struct core_##type {                                                                                             \
         void (*pack)(const void *right, const i64 *layout, i64 columns, i64 first_depth, i64 depth, type *packed);   \
         void (*multiply)(const void *left, const i64 *layout, i64 first_row, i64 rows, i64 first_depth, i64 depth,   \
-                         type *packed_left, const type *packed_right, i64 packed_depth, type *tile, i64 columns,     \
-                         i64 tile_stride, i64 accumulate);                                                           \
+                         type *packed_left, const type *packed_right, i64 first_column, i64 skipped,                 \
+                         i64 packed_depth, type *tile, i64 columns, i64 tile_stride, i64 accumulate);                \
         void (*attention)(char *const *operands, const struct attention *op, i64 task, char *scratch);               \
         void (*multiply_gemv)(const type *left, const i64 *left_layout, i64 rows, const void *right,                 \
                               const i64 *layout, i64 columns, type *tile, i64 tile_stride); /* only for f32 */       \
         void (*decode)(const u8 *codes, const void *scales, const u8 *zeros, const i64 *form, i64 first_row,         \
                        i64 rows, i64 first, i64 length, type *to, i64 stride); /* likewise */                        \
+        void (*complete)(type *packed, i64 columns, i64 depth); /* only for int16 */                                 \
     };
 DECLARE_CORE(f32)
 DECLARE_CORE(f64)
@@ -71,8 +72,8 @@ struct fault {
 
 struct worker {
     const struct core_f32 *core_f32;
-    const struct core_f64 *core_f64; /* this and the next are null unless the image has such products */
-    const struct core_f32 *core_bf16;
+    const struct core_f64 *core_f64; /* this and the next two are null unless the executable has such products */
+    const struct core_f32 *core_bf16, *core_i16;
     char *scratch;
     struct fault *fault;
 };

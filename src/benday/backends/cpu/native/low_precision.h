@@ -39,7 +39,10 @@ INLINE f32 round_f16(f32 x) {
 }
 
 INLINE f32 from_bf16(u32 half) { return float_of(half << 16); }
-INLINE u32 to_bf16(f32 x) { return choose_bits(x != x, 0x7fc0, (bits_of(x) + 0x7fff + (bits_of(x) >> 16 & 1)) >> 16); }
-INLINE f32 round_bf16(f32 x) { return from_bf16(to_bf16(x)); }
+/* A NaN has all its bits set, since rounding could carry out of it. */
+INLINE u32 nearest_bf16(f32 x) { return (bits_of(x) + 0x7fff + (bits_of(x) >> 16 & 1)) | -(u32)(x != x); }
+INLINE u32 to_bf16(f32 x) { return nearest_bf16(x) >> 16; }
+INLINE f32 round_bf16(f32 x) { return float_of(nearest_bf16(x) & 0xffff0000u); }
+INLINE u32 rounded_to_bf16(f32 x) { return bits_of(x) >> 16; } /* for a number that is rounded already */
 
 #endif

@@ -1,6 +1,6 @@
 /* The matmul core for this target: its register tile, and the reading of layouts.
  * It is for float32, for float64 if DOUBLES is defined, or for bfloat16 operands and float32 sums if ROUNDS_OPERANDS
- * is. With PLAIN, it uses no vectors. */
+ * is, or for int16 operands with scales if INTEGERS is. With PLAIN, it uses no vectors. */
 #include "scalar.h"
 
 /* The tile's rows divide 24 and its columns 32 (../product.py), and its sums fill most of the registers. */
@@ -8,11 +8,11 @@
 #define VECTOR_BYTES sizeof(TYPE)
 #define TILE_ROWS 4
 #define TILE_VECTORS 4
-#elif defined(__AVX512F__)
+#elif defined(__AVX512F__) || (defined(ROUNDS_OPERANDS) && defined(TILE_DOTS)) /* a test's emulation of AMX */
 #define VECTOR_BYTES 64
 #define TILE_ROWS 8
 #define TILE_VECTORS 2
-#elif defined(__AVX__)
+#elif defined(__AVX2__) || (defined(__AVX__) && !defined(INTEGERS))
 #define VECTOR_BYTES 32
 #define TILE_ROWS 6
 #define TILE_VECTORS 2
@@ -51,12 +51,15 @@ struct run {
 
 INLINE i64 least(i64 a, i64 b) { return a < b ? a : b; }
 INLINE i64 most(i64 a, i64 b) { return a > b ? a : b; }
+INLINE i64 rounded_up(i64 count, i64 multiple) { return (count + multiple - 1) / multiple * multiple; }
 
 INLINE struct axes across_axes(const i64 *layout) { return (struct axes){layout[1], (const void *)(layout + 3)}; }
 
 INLINE struct axes depth_axes(const i64 *layout) {
     return (struct axes){layout[2], (const void *)(layout + 3 + 2 * layout[1])};
 }
+
+INLINE i64 layout_bytes(const i64 *layout) { return (3 + 2 * (layout[1] + layout[2])) * (i64)sizeof(i64); }
 
 /* The run of the innermost axis that begins at `position`, cut to at most `most` elements. */
 INLINE struct run run_at(struct axes axes, i64 position, i64 most) {
@@ -87,6 +90,15 @@ static i64 list_runs(struct axes axes, i64 first, i64 count, struct run *runs) {
     for (i64 done = 0; done < count; done += runs[found++].length)
         runs[found] = run_at(axes, first + done, count - done);
     return found;
+}
+
+/* A stretch of an operand's axes: its contiguous runs or, if it has none that are long enough, its offsets. */
+struct stretch { i64 length, run_count; struct run *runs; i64 *offsets; };
+
+INLINE struct stretch stretch_of(struct axes axes, i64 first, i64 length, struct run *runs, i64 *offsets) {
+    const i64 run_count = has_runs(axes) ? list_runs(axes, first, length, runs) : 0;
+    if (!run_count) list_offsets(axes, first, length, offsets);
+    return (struct stretch){length, run_count, runs, offsets};
 }
 
 INLINE int is_run(const i64 *offsets, i64 count) {
@@ -145,10 +157,10 @@ ENTRY void widen_in_place(const i64 *layout, void *panels, i64 count) {
 #define TYPE f32
 #define NAMED(name) name##_f32
 #endif
-/* As has_bfloat16_dots in base/system.py decides. A test may bring an instruction of its own. */
-#if defined(ROUNDS_OPERANDS) && !defined(PLAIN) &&                                                                   \
-    ((defined(__AVX512BF16__) && !defined(__AMX_BF16__) && !defined(__AMXBF16__)) ||                                 \
-     defined(__ARM_FEATURE_BF16_VECTOR_ARITHMETIC) || defined(ADD_DOTS))
+#ifdef INTEGERS
+#include "int16.h"
+#elif defined(ROUNDS_OPERANDS) && !defined(PLAIN) && /* a test may bring an instruction of its own */ \
+    (defined(__AVX512BF16__) || defined(__ARM_FEATURE_BF16_VECTOR_ARITHMETIC) || defined(ADD_DOTS))
 #include "dots.h"
 #else
 #include "panels.h"

@@ -99,9 +99,11 @@ INLINE void multiply_strip(const WORD *left, i64 *across, i64 rows, const struct
 
 INLINE i64 words_in(i64 depth) { return (depth + WORD_DEPTH - 1) / WORD_DEPTH; }
 
-/* Places in a packed operand: of the panel that begins with a column, and of a step in the first panel. */
-INLINE TYPE *at_column(const TYPE *packed, i64 column, i64 depth) {
-    return (TYPE *)((WORD *)packed + column * words_in(depth));
-}
+#ifndef PANEL_STEPS /* the words that a packed operand takes for each column */
+#define PANEL_STEPS(depth) words_in(depth)
+#endif
 
-INLINE TYPE *at_depth(const TYPE *packed, i64 depth) { return (TYPE *)((WORD *)packed + words_in(depth) * PANEL); }
+/* The panel of a packed operand that begins with a column. */
+INLINE TYPE *at_column(const TYPE *packed, i64 column, i64 depth) {
+    return (TYPE *)((WORD *)packed + column * PANEL_STEPS(depth));
+}

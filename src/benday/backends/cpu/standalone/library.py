@@ -9,8 +9,9 @@ from pathlib import Path
 
 import jinja2
 
-from benday.backends.codegen.c_source import function_source
+from benday.backends.codegen.c_source import function_source, stored_type
 from benday.backends.cpu.compilers import SEMANTIC_FLAGS
+from benday.backends.cpu.cores import CORE_MACROS, summed_type
 from benday.backends.cpu.headers import headers_for
 from benday.backends.cpu.standalone.constants import Constants
 from benday.backends.cpu.standalone.program import Program
@@ -21,9 +22,9 @@ from benday.ir.types import BOOL, FLOAT32, FLOAT64, Array, DType, is_float
 from benday.training.step_spec import STEPS
 
 #: Each core's element type, and the macro that chooses it.
-CORES = {"f32": ("f32", ""), "f64": ("f64", "DOUBLES"), "bf16": ("f32", "ROUNDS_OPERANDS")}
+CORES = {stored_type(core): (stored_type(summed_type(core)), macro) for core, macro in CORE_MACROS.items()}
 #: The members of a core's table, with the file of each that is not in matmul.h.
-ROUTINES = {"pack": "", "multiply": "", "attention": "attention.h", "decode": "blocks.h"}
+ROUTINES = {"pack": "", "multiply": "", "complete": "", "attention": "attention.h", "decode": "blocks.h"}
 
 
 def c_type(dtype: DType) -> str:

@@ -25,7 +25,7 @@ class Processor:
 
 
 #: A packed block of columns takes 144 KiB, since a phone's cores have less second-level cache.
-SMALLER_CACHES = Blocks(columns=96, widest=512, rows=264)
+SMALLER_CACHES = Blocks(columns=96, low_precision_columns=192, widest=512, rows=264)
 #: Nothing is copied or transformed to gain speed, and attention's kernel would need more scratch than its scores do.
 LITTLE_MEMORY = replace(
     TARGET,
@@ -34,7 +34,7 @@ LITTLE_MEMORY = replace(
     fewest_winograd_channels=math.inf,
     shortest_product_part=math.inf,
     narrowest_group=1,
-    panel_columns=0,
+    most_rows_for_panels=0,
     fewest_head_logits=1 << 13,
     head_chunk_logits=1 << 12,
     fewest_head_chunk_rows=4,

@@ -20,3 +20,4 @@ typedef __nv_bfloat16 bf16;
 
 LOW_PRECISION(f16, float16, __half2float, __float2half_rn, __half_as_ushort, __ushort_as_half)
 LOW_PRECISION(bf16, bfloat16, __bfloat162float, __float2bfloat16_rn, __bfloat16_as_ushort, __ushort_as_bfloat16)
+#define rounded_to_bf16 to_bf16
