@@ -60,6 +60,11 @@ class Target:
     #: A product with a small result is summed in parts at least so deep, which together have at most so many elements.
     shortest_product_part: float = math.inf
     most_product_part_elements: int = 0
+    #: If set, a head that does not train takes chunks of so many rows through slices of its classes. A slice has about
+    #: so many logits at most, and so many weights.
+    frozen_head_chunk_rows: int = 0
+    head_slice_logits: int = 0
+    head_slice_weights: int = 0
     #: A convolution's groups are joined until they have so many output channels.
     narrowest_group: int = 1
     #: Its products pack an operand into panels. If set, a loop packs a fixed one beforehand, unless the other

@@ -10,13 +10,26 @@ import numpy as np
 from benday.base.sizes import ceil_divide
 from benday.ir.definition import Attributes, Backward, Definition, Gradients, register
 from benday.ir.graph import Op, Tensor
+from benday.ir.target import Target
 from benday.ir.types import INT32, INT64, DType, Type
 from benday.ops.arrays.cumulative import running_total
-from benday.ops.compose import cast, concat, einsum, full, iota, reshape, split, total, unsqueeze, where, zeros_like
+from benday.ops.compose import (
+    cast,
+    concat,
+    einsum,
+    full,
+    iota,
+    reshape,
+    split,
+    squeeze,
+    total,
+    unsqueeze,
+    where,
+    zeros_like,
+)
 from benday.ops.control_flow.loops import scan
+from benday.ops.layers.frozen_head import CLASS, FEATURE, ROW, FrozenHead, losses_and_gradient
 from benday.ops.layers.quantized import multiply_by_gguf_blocks
-
-ROW, FEATURE, CLASS = range(3)
 
 
 @register
@@ -51,12 +64,33 @@ class OutputHeadGrad(Definition):
     def decompose(self, op: Op) -> Sequence[Tensor]:
         return _in_chunks(op, [bool(tensor.uses) for tensor in op.outputs[1:]])
 
+    def decompose_for(self, op: Op, target: Target) -> Sequence[Tensor]:
+        is_frozen = not any(tensor.uses for tensor in op.outputs[2:])
+        has_plain_targets = not op.attributes["smoothing"] and not op.attributes["adjusted_classes"]
+        if not (target.frozen_head_chunk_rows and is_frozen and has_plain_targets):
+            return self.decompose(op)
+        features, weights, bias, labels, class_weights, counts, seeds = op.inputs
+        head = FrozenHead(weights, bias, op.attributes.get("encoding"), _stored_as(features))
+        losses, by_features = losses_and_gradient(head, features, labels, _counted_rows(counts, labels.size), target)
+        row_weights = class_weights.apply("Gather", labels, axis=0) if class_weights.rank else class_weights
+        losses = where(counts, squeeze(losses, 1) * row_weights, 0)
+        by_features = where(unsqueeze(counts, 1), by_features * unsqueeze(seeds * row_weights, 1), 0)
+        return [losses, by_features, zeros_like(weights), zeros_like(bias)]
+
 
 def _stored_as(x: Tensor) -> DType | None:
     """Return the 16-bit type that `x` is stored in, looking through views: the loss's own reshapes have no mark."""
     while not x.stored_as and x.producer and x.producer.definition.is_view:
         x = x.producer.inputs[0]
     return x.stored_as
+
+
+def _counted_rows(counts: Tensor, slots: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the rows that count and then zeros, in so many slots; each row's slot, or zero; and how many count."""
+    graph, ones = counts.graph, cast(counts, INT64)
+    places = where(counts, running_total(ones, 0) - 1, 0)
+    sources = full(graph, (slots,), 0, INT64).apply("ScatterAdd", places, iota(graph, counts.shape) * ones, axis=0)
+    return sources, places, total(ones, keepdims=False)
 
 
 def _in_chunks(op: Op, wanted: Sequence[bool]) -> list[Tensor]:
@@ -66,10 +100,7 @@ def _in_chunks(op: Op, wanted: Sequence[bool]) -> list[Tensor]:
     size, smoothing = op.attributes["chunk_rows"], op.attributes["smoothing"]
     count, adjusted = ceil_divide(rows, size), np.array(op.attributes["adjusted_classes"], INT64)
     encoding = op.attributes.get("encoding")
-    ones = cast(counts, INT64)
-    places = where(counts, running_total(ones, 0) - 1, 0)
-    sources = full(graph, (count * size,), 0, INT64).apply("ScatterAdd", places, iota(graph, (rows,)) * ones, axis=0)
-    counted = total(ones, keepdims=False)
+    sources, places, counted = _counted_rows(counts, count * size)
     is_real = iota(graph, sources.shape).apply("Less", counted)
     seeds = [where(is_real, seed.apply("Gather", sources, axis=0), 0) for seed in seeds]
 
@@ -77,6 +108,8 @@ def _in_chunks(op: Op, wanted: Sequence[bool]) -> list[Tensor]:
         (chosen, *seed), (all_features, matrix, offsets, all_labels, by_class) = chunk, fixed
         x, targets = (tensor.apply("Gather", chosen, axis=0) for tensor in (all_features, all_labels))
         x.stored_as = low_precision
+        if class_weights.uniform_value == 1:  # the loss's kernel is simpler if it can see that
+            by_class = x.like(1)
         if adjusted.size:
             x, adjustments = split(x, 1, [x.shape[1] - adjusted.size, adjusted.size])
         if encoding:

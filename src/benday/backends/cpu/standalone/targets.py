@@ -38,6 +38,7 @@ LITTLE_MEMORY = replace(
     fewest_head_logits=1 << 13,
     head_chunk_logits=1 << 12,
     fewest_head_chunk_rows=4,
+    frozen_head_chunk_rows=0,
 )
 PROCESSORS = {
     "host": Processor("the processor that it is built on"),

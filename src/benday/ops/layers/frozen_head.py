@@ -1,0 +1,137 @@
+"""The loss and the features' gradient of an output head that does not train, a slice of the classes at a time.
+
+The gradient is the mean of the classes' weights under the softmax, less those of the label. That mean is attention
+with the weights as keys and values, so an online softmax can sum it slice by slice. Many rows then share each read of
+the matrix, while only one slice of their logits exists.
+
+The label's class is kept out of the softmax and handled exactly. Otherwise a confident row's small gradient would be
+the difference of two rounded terms.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from benday.base.sizes import ceil_divide, even_block
+from benday.ir.encodings import Encoding
+from benday.ir.graph import Tensor
+from benday.ir.target import Target
+from benday.ir.types import INT32, DType
+from benday.ops.compose import cast, concat, einsum, iota, reduce, reshape, take, total, transpose, unsqueeze, where
+from benday.ops.control_flow.loops import scan
+from benday.ops.layers.quantized import multiply_by_gguf_blocks
+
+ROW, FEATURE, CLASS = range(3)
+#: Slices have a multiple of so many classes, so that products keep whole tiles and whole blocks of depth.
+CLASS_MULTIPLE = 256
+#: The rows that do not fill a chunk go into up to so many short ones, each a quarter as long.
+SHORT_CHUNKS = 3
+
+
+@dataclass(frozen=True)
+class FrozenHead:
+    """The weights, as [features, classes] or as GGUF's blocks with a row for each class, and the bias."""
+
+    weights: Tensor
+    bias: Tensor
+    encoding: Encoding | None
+    low_precision: DType | None
+
+    def slice(self, classes: range) -> "FrozenHead":
+        weights = take(self.weights, {0 if self.encoding else 1: classes})
+        return replace(self, weights=weights, bias=take(self.bias, {0: classes}))
+
+    def logits(self, x: Tensor) -> Tensor:
+        if self.encoding:
+            return multiply_by_gguf_blocks(x, self.weights, self.encoding, transposed=True) + self.bias
+        return x.apply("MatMul", self.weights) + self.bias
+
+    def weighted_sum(self, shares: Tensor) -> Tensor:
+        """Return, for each row of `shares`, the sum of the classes' weights in those shares."""
+        if self.encoding:
+            return multiply_by_gguf_blocks(shares, self.weights, self.encoding, transposed=False)
+        return einsum(((ROW, CLASS), (FEATURE, CLASS), (ROW, FEATURE)), shares, self.weights)
+
+    def weights_of(self, labels: Tensor) -> Tensor:
+        if self.encoding:
+            return self.weights.apply("Gather", labels, axis=0).apply("DecodeGguf", encoding=self.encoding)
+        return transpose(self.weights, (1, 0)).apply("Gather", labels, axis=0)
+
+
+class _Chunks:
+    """Some rows in chunks of one length, with the state of their online softmax over the classes but their labels."""
+
+    def __init__(self, features: Tensor, labels: Tensor, rows: Tensor, needed: Tensor, dtype: DType | None) -> None:
+        """`rows` is [chunks, length], of which only the first `needed` chunks are computed."""
+        self._features, self._labels = (x.apply("Gather", rows, axis=0) for x in (features, cast(labels, INT32)))
+        self._features.stored_as, self._needed = dtype, needed
+        #: For each row: the highest logit so far and, relative to it, the sums of powers and of powers times weights.
+        self._state: list[Tensor] = []
+
+    def add_classes(self, head: FrozenHead, first_class: int) -> None:
+        def step(_: list[Tensor], chunk: list[Tensor], fixed: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+            (x, labels, *state), own = chunk, replace(head, weights=fixed[0], bias=fixed[1])
+            is_label = iota(x.graph, own.bias.shape, dtype=INT32).apply("Equal", unsqueeze(labels, 1))
+            logits = where(is_label, -math.inf, own.logits(x))
+            before = state[0] if state else x.like(np.finfo(x.dtype).min)  # finite, in case a bias hides a whole slice
+            highest = reduce("ReduceMax", logits, [1]).apply("Max", before)
+            powers = (logits - highest).apply("Exp")
+            logits.stored_as = powers.stored_as = head.low_precision
+            sums = [total(powers, [1]), own.weighted_sum(powers)]
+            if state:
+                sums = [old * (before - highest).apply("Exp") + new for old, new in zip(state[1:], sums, strict=True)]
+            return [], [highest, *sums]
+
+        scanned, fixed = [self._features, self._labels - first_class, *self._state], [head.weights, head.bias]
+        _, self._state = scan(self._labels.shape[0], [], scanned, fixed, step, needed=self._needed)
+
+    def state(self) -> list[Tensor]:
+        return [reshape(x, (self._labels.size, x.shape[2])) for x in self._state]
+
+
+def _other_classes(
+    head: FrozenHead, features: Tensor, labels: Tensor, order: Sequence[Tensor], target: Target
+) -> tuple[Tensor, Tensor]:
+    """Return each row's log-sum-exp over the classes but its label, and their mean weights under that softmax."""
+    (sources, places, counted), (rows, width), classes = order, features.shape, head.bias.size
+    long = even_block(rows, target.frozen_head_chunk_rows)
+    short, long_count = ceil_divide(long, SHORT_CHUNKS + 1), ceil_divide(rows, long)
+    long_needed = ((counted - SHORT_CHUNKS * short).apply("Max", 0) + (long - 1)) / long
+    done = long_needed * long
+    short_needed = ((counted - done).apply("Max", 0) + (short - 1)) / short
+
+    def chunks_from(first: Tensor | int, shape: tuple[int, int], needed: Tensor) -> _Chunks:
+        slots = (iota(features.graph, shape) + first).apply("Min", rows - 1)
+        return _Chunks(features, labels, sources.apply("Gather", slots, axis=0), needed, head.low_precision)
+
+    both = chunks_from(0, (long_count, long), long_needed), chunks_from(done, (SHORT_CHUNKS, short), short_needed)
+    most_classes = max(min(target.head_slice_logits // long, target.head_slice_weights // width), CLASS_MULTIPLE)
+    length = even_block(classes, most_classes, CLASS_MULTIPLE)
+    for start in range(0, classes, length):
+        for chunks in both:
+            chunks.add_classes(head.slice(range(start, min(start + length, classes))), start)
+
+    found_at = where(places.apply("Less", done), places, places - done + long_count * long)
+    highest, powers_sum, weights_sum = (
+        concat(parts, 0).apply("Gather", found_at, axis=0) for parts in zip(*map(_Chunks.state, both), strict=True)
+    )
+    return highest + powers_sum.apply("Log"), weights_sum / powers_sum.apply("Max", 1)
+
+
+def losses_and_gradient(
+    head: FrozenHead, features: Tensor, labels: Tensor, order: Sequence[Tensor], target: Target
+) -> tuple[Tensor, Tensor]:
+    """Return each row's cross-entropy, as a column, and its gradient by the row's features.
+
+    `order` has the rows that count in order, each row's place among those, and their number. The results of the other
+    rows are undefined.
+    """
+    log_others, mean_weights = _other_classes(head, features, labels, order, target)
+    own_weights = head.weights_of(labels)
+    own_logits = total(features * own_weights, [1]) + unsqueeze(head.bias.apply("Gather", labels, axis=0), 1)
+    log_odds = log_others - own_logits  # against the label
+    softplus = log_odds.apply("Max", 0) + (-log_odds.apply("Abs")).apply("Exp").apply("Log1p")
+    # An infinite logit must not pass for a perfect prediction.
+    return softplus + (own_logits - own_logits), log_odds.apply("Sigmoid") * (mean_weights - own_weights)
