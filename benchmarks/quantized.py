@@ -1,46 +1,103 @@
-"""LoRA on a base of 4 bits: its quality and time on SmolLM2, and its memory on a Llama of 1.1 billion weights."""
+"""LoRA on a frozen base: memory and time when it streams under a limit, and the quality of 4 bits on SmolLM2.
+
+The part llama-3.1-8b writes 21 GB to the disk, and takes 13 GB of memory for its contender with no limit.
+"""
 
 import argparse
+import hashlib
 import json
 import random
+import resource
 import statistics
 import tempfile
 import time
 from pathlib import Path
+from typing import NamedTuple
 
-import ml_dtypes
-import numpy as np
 from jobs import apart, measure, write
 from workloads import SMALL_LLAMA
 
-WIDTH, INNER, SHARED, WORDS, LAYERS = 2048, 5632, 256, 32000, 22  # TinyLlama's
 NEW_TOKENS = 64
-STEP = """
-import numpy as np, benday as bd
-model = bd.lora(bd.quantize(bd.load("."), bits=4))
-trainer = bd.Trainer(model, bd.CrossEntropy("logits", shift=True), memory_limit={limit!r})
-ids = np.random.default_rng(0).integers({words}, size=(1, 512))
-for _ in range(2):
-    assert np.isfinite(trainer.step({{"input_ids": ids, "attention_mask": np.ones_like(ids), "labels": ids}})["loss"])
-"""
+TOKENS, RANK = 512, 16
 
 
-def write_large(folder):
-    """Its values are random, which changes neither time nor memory."""
-    from safetensors.numpy import save_file
+class Streamed(NamedTuple):
+    bits: int | None
+    limit: str
 
-    rows = {"q": WIDTH, "k": SHARED, "v": SHARED, "o": WIDTH}
-    layer = {f"self_attn.{role}_proj": (count, WIDTH) for role, count in rows.items()}
-    layer |= {"mlp.gate_proj": (INNER, WIDTH), "mlp.up_proj": (INNER, WIDTH), "mlp.down_proj": (WIDTH, INNER)}
-    layer |= {"input_layernorm": (WIDTH,), "post_attention_layernorm": (WIDTH,)}
-    shapes = {f"model.layers.{number}.{name}": shape for number in range(LAYERS) for name, shape in layer.items()}
-    shapes |= {"model.embed_tokens": (WORDS, WIDTH), "model.norm": (WIDTH,), "lm_head": (WORDS, WIDTH)}
-    values = np.random.default_rng(0).normal(0, 0.02, WORDS * WIDTH).astype(ml_dtypes.bfloat16)
-    arrays = {f"{name}.weight": values[: np.prod(shape)].reshape(shape) for name, shape in shapes.items()}
-    save_file(arrays, Path(folder, "model.safetensors"))
-    sizes = {"hidden_size": WIDTH, "intermediate_size": INNER, "num_hidden_layers": LAYERS, "num_key_value_heads": 4}
-    config = {"model_type": "llama", "architectures": ["LlamaForCausalLM"], **sizes}
-    Path(folder, "config.json").write_text(json.dumps(config))
+
+STREAMED = {"qwen3-0.6b": Streamed(None, "550MiB"), "llama-3.1-8b": Streamed(4, "1750MiB")}
+
+
+def peak_mib():
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+
+
+def write_model(name, folder, layers):
+    from random_models import write_random_model
+
+    if not Path(folder, "config.json").exists():
+        write_random_model(name, folder, layers)
+
+
+def base_in(folder, bits):
+    import benday as bd
+
+    return bd.quantize(bd.load(folder), bits=bits) if bits else bd.load(folder)
+
+
+def time_quantizing(folder, bits):
+    start = time.perf_counter()
+    base_in(folder, bits)
+    return time.perf_counter() - start, peak_mib()
+
+
+def time_steps(folder, bits, limit, precision, steps):
+    """Load, plan, train and save. Return the seconds of planning and of each step, the peak, and a digest."""
+    import numpy as np
+
+    import benday as bd
+
+    loss = bd.CrossEntropy("logits", shift=True)
+    trainer = bd.Trainer(bd.lora(base_in(folder, bits), rank=RANK), loss, memory_limit=limit, precision=precision)
+    ids = np.random.default_rng(0).integers(100_000, size=(1, TOKENS))
+    batch = {"input_ids": ids, "attention_mask": np.ones_like(ids), "labels": ids}
+    times = [time.perf_counter()]
+    trainer.plan(batch)
+    times.append(time.perf_counter())
+    for _ in range(steps):
+        assert np.isfinite(trainer.step(batch)["loss"])
+        times.append(time.perf_counter())
+    with tempfile.TemporaryDirectory() as output:
+        trainer.export(Path(output, "adapter"), format="peft")
+    digest = hashlib.sha256()
+    for array in trainer.parameters.values():
+        digest.update(array.tobytes())
+    planning, *seconds = np.diff(times).tolist()
+    return planning, seconds, peak_mib(), digest.hexdigest()
+
+
+def race_streaming(name, folder, arguments):
+    """Each contender has a process of its own. Its first step, which builds the kernels, does not count."""
+    bits, limit = STREAMED[name].bits, arguments.memory_limit or STREAMED[name].limit
+    apart(write_model, name, folder, arguments.layers)
+    if bits:
+        seconds, peak = apart(time_quantizing, folder, bits)
+        print(f"{name}: quantizing, or finding that in the cache, takes {seconds:.0f} s and {peak:.0f} MiB", flush=True)
+    ratios, digests = [], set()
+    for _ in range(arguments.turns):
+        step_seconds = []
+        for contender in (None, limit):
+            planning, seconds, peak, digest = apart(
+                time_steps, folder, bits, contender, arguments.precision, arguments.steps
+            )
+            step_seconds.append(statistics.median(seconds[1:]))
+            digests.add(digest)
+            figures = f"{step_seconds[-1]:.1f} s a step, {peak:.0f} MiB resident, planned in {planning:.1f} s"
+            print(f"{name}, {arguments.precision}, {contender or 'no limit'}: {figures}", flush=True)
+        ratios.append(step_seconds[1] / step_seconds[0])
+    sameness = "the same to the bit" if len(digests) == 1 else "not the same to the bit"
+    print(f"{name}: the limit takes {statistics.median(ratios):.2f}x the time, and the adapters are {sameness}")
 
 
 def write_chats(folder):
@@ -68,14 +125,19 @@ def time_generation():
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--memory-limit", default="1300MiB")
-    parser.add_argument("--parts", nargs="+", default=["memory", "generation", "quality"])
+    parts = [*STREAMED, "generation", "quality"]
+    parser.add_argument("--parts", nargs="+", choices=parts, default=["qwen3-0.6b", "generation", "quality"])
+    parser.add_argument("--memory-limit", help="in the place of each model's own")
+    parser.add_argument("--precision", default="float32")
+    parser.add_argument("--steps", type=int, default=2, help="of each contender in a turn; at least 2")
+    parser.add_argument("--turns", type=int, default=1)
+    parser.add_argument("--layers", type=int, help="makes the models shallower")
+    parser.add_argument("--models", type=Path, help="a folder that keeps the random checkpoints for the next run")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        if "memory" in arguments.parts:
-            apart(write_large, folder)
-            seconds, peak = measure([["-c", STEP.format(limit=arguments.memory_limit, words=WORDS)]], folder)
-            print(f"1.1 billion weights, quantizing and two steps: {seconds:.0f} s, {peak:.0f} MiB", flush=True)
+        for name in (name for name in STREAMED if name in arguments.parts):
+            own = f"{name}-{arguments.layers}" if arguments.layers else name
+            race_streaming(name, Path(arguments.models or folder, own), arguments)
         if "generation" in arguments.parts:
             apart(time_generation)
         if "quality" in arguments.parts:
