@@ -13,6 +13,7 @@ from benday.base.errors import InputError
 from benday.base.files import check_writable
 from benday.cli import options
 from benday.cli.groups import CompilerOptions, StepOptions
+from benday.cli.outlook import Outlook
 from benday.cli.shapes import Shapes, stand_in_batch, stand_in_labels
 from benday.cli.terminal import print_json, print_text
 from benday.ir.types import Array, is_float
@@ -41,7 +42,7 @@ def plan(
     repair: options.Repair = True,
     as_json: options.Json = False,
 ) -> None:
-    """Show the memory that a training step needs, without running it."""
+    """Show the memory that a training step needs, what fits this machine, and about how long a step takes."""
     _refuse_idle_options(step, offload, inference)
     if html:
         check_writable(html)
@@ -60,6 +61,7 @@ def plan(
         coefficients = train_step.grouping.coefficients(0)
         batch = stand_in_labels(model, loss, batch) | batch
     result, timed = engine.plan(entry_point, batch), []
+    outlook = Outlook(engine, entry_point, batch)
     if profile:
         engine.load_weights(model, settings.offload_folder)
         engine.store.write(SCALE, 1)
@@ -70,11 +72,13 @@ def plan(
     if as_json:
         print_json(
             result.to_json()
+            | outlook.to_json()
             | ({"profile": timed} if profile else {})
             | ({"explanations": explanations} if explanations else {})
         )
     else:
-        print_text("\n\n".join([str(result), *explanations.values(), *([_profile_table(timed)] if profile else [])]))
+        parts = [str(result), str(outlook), *explanations.values()]
+        print_text("\n\n".join([*parts, _profile_table(timed)] if profile else parts))
 
 
 def _refuse_idle_options(step: StepOptions, offload: Path | None, inference: bool) -> None:

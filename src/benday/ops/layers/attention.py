@@ -219,6 +219,10 @@ class AttentionGrad(Primitive):
         }
         return [types[role] for role in attributes["wanted"]]
 
+    def multiplies(self, op: Op) -> float:
+        queries, keys, values = op.inputs[:3]
+        return math.prod(scores_shape(queries, keys)) * (3 * queries.shape[-1] + 2 * values.shape[-1])
+
     def decompose(self, op: Op) -> Sequence[Tensor]:
         plain = _Plain(op)
         form, g = plain.form, widen(plain.given["gradient"])

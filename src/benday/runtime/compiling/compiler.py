@@ -16,7 +16,7 @@ from benday.report.plan import Plan
 from benday.runtime.compiling.available_memory import check_tensors, too_large
 from benday.runtime.compiling.compile_cache import find_executable, keep_executable, key_of
 from benday.runtime.compiling.pattern_set import PatternSet, resolve
-from benday.runtime.compiling.pipeline import Compilation, Compiled, compile_within
+from benday.runtime.compiling.pipeline import Compilation, Compiled, compile_call, compile_within, smallest_plan
 from benday.runtime.compiling.probing import types_of, with_static_arguments
 from benday.training.step_spec import EntryPoint, StepSpec
 
@@ -67,6 +67,16 @@ class Compiler:
         key, compiled = self._with(lambda given: (key_of(given), self._fitted(given)), entry_point, arrays)
         self._planned = {key or self.kind_of(entry_point, arrays): compiled}
         return Plan(compiled.schedule, compiled.executable, self._options.in_place, compiled.applied, names)
+
+    def alternatives(self, entry_point: EntryPoint, arrays: Arrays) -> tuple[Compiled, Compiled, Compiled]:
+        """Return the plans with no limit, within the step spec's, and with the least memory."""
+
+        def compile_all(given: Compilation) -> tuple[Compiled, Compiled, Compiled]:
+            planned = self._planned.get(key_of(given) or self.kind_of(entry_point, arrays)) or self._fitted(given)
+            plain = compile_call(given) if planned.recomputation or planned.executable.streams else planned
+            return plain, planned, smallest_plan(given, plain)
+
+        return self._with(compile_all, entry_point, arrays)
 
     def executable(self, entry_point: EntryPoint, arrays: Arrays, available: int) -> Executable:
         """Return an executable that takes at most `available` bytes, from the cache or else newly compiled."""

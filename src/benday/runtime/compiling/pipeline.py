@@ -30,8 +30,9 @@ from benday.training.step_spec import EntryPoint, StateKey, StepSpec
 MARGIN = 0.08
 #: How often the share of recomputation is corrected by what the last plan took.
 MOST_ATTEMPTS = 3
-#: Recomputing everything is rarely the smallest plan, so these shares are tried in turn before giving up.
-LAST_RESORTS = (3 / 4, 7 / 8, 15 / 16, 31 / 32, 63 / 64)
+#: Recomputing everything is rarely the smallest plan, so that is looked for among these shares, from the first on.
+HIGH_SHARES = (15 / 16, 31 / 32, 63 / 64)
+LOWER_SHARES = (7 / 8, 3 / 4, 1 / 2)
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,7 @@ class Compiled:
     executable: Executable
     applied: Counter[str]
     droppable_bytes: int
+    recomputation: float
 
 
 @contextmanager
@@ -89,41 +91,58 @@ def compile_call(given: Compilation, recomputation: float = 0) -> Compiled:
     schedule = _plan(program, layout, given.options)  # layout, fusion, order, in-placing, arena
     verify_schedule(schedule, given.options.is_atomic)
     executable = given.backend.compile(program, schedule, layout, given.step_spec.network.constants)
-    return Compiled(program, schedule, executable, applied, droppable)
+    return Compiled(program, schedule, executable, applied, droppable, recomputation)
+
+
+def _size(compiled: Compiled) -> int:
+    return compiled.executable.total_bytes
+
+
+def _streamed_beyond(limit: int | None, compiled: Compiled) -> Compiled:
+    return replace(compiled, executable=compiled.executable.within(limit))
 
 
 def compile_within(given: Compilation, limit: int | None) -> Compiled:
-    """Return a plan that fits the limit or, if none does, one of a size that would do as a limit.
+    """Return a plan that fits the limit or, if none does, the smallest.
 
     Mapped weights stream first, since that costs little. Then activations are recomputed, as few as will do.
     """
-
-    def attempt(share: float) -> Compiled:
-        compiled = compile_call(given, share)
-        return replace(compiled, executable=compiled.executable.within(limit))
-
-    def size(compiled: Compiled) -> int:
-        return compiled.executable.total_bytes
-
-    smallest = attempt(0)
-    if limit is None or size(smallest) <= limit or not (droppable := smallest.droppable_bytes):
-        return smallest
+    plain = _streamed_beyond(limit, compile_call(given))
+    if limit is None or _size(plain) <= limit or not (droppable := plain.droppable_bytes):
+        return plain
     # What is kept must fit the arena's room, and each byte that is dropped saves at most one.
-    room = limit - (size(smallest) - smallest.executable.packed_bytes)
-    kept = min(droppable - (size(smallest) - limit), room) - MARGIN * room
+    room = limit - (_size(plain) - plain.executable.packed_bytes)
+    kept = min(droppable - (_size(plain) - limit), room) - MARGIN * room
     for _ in range(MOST_ATTEMPTS):
         if kept <= 0:
             break
-        compiled = attempt(1 - kept / droppable)
-        if size(compiled) <= limit:
+        compiled = _streamed_beyond(limit, compile_call(given, 1 - kept / droppable))
+        if _size(compiled) <= limit:
             return compiled
-        kept -= size(compiled) - limit + MARGIN * room
+        kept -= _size(compiled) - limit + MARGIN * room
         del compiled  # a large model's plan takes tens of megabytes
-    for share in LAST_RESORTS:
-        smallest = min(smallest, attempt(share), key=size)
-        if size(smallest) <= limit:
+    return smallest_plan(given, plain)
+
+
+def smallest_plan(given: Compilation, plain: Compiled) -> Compiled:
+    """Return the smallest plan found. `plain` recomputes nothing.
+
+    The search does not depend on any limit, so this plan's size is a limit that works.
+    """
+    best = plain = _streamed_beyond(0, plain)
+    if not plain.droppable_bytes:
+        return plain
+    for share in HIGH_SHARES:
+        compiled = _streamed_beyond(0, compile_call(given, share))
+        if _size(compiled) >= _size(best):
             break
-    return smallest
+        best = compiled
+    for share in LOWER_SHARES if best.recomputation <= HIGH_SHARES[0] else ():
+        compiled = _streamed_beyond(0, compile_call(given, share))
+        if _size(compiled) > _size(best) and best is not plain:
+            break
+        best = min(compiled, best, key=_size) if _size(compiled) < _size(plain) else best
+    return best
 
 
 def _plan(program: Program, layout: StoreLayout, options: Options) -> Schedule:
