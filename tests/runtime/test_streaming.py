@@ -1,5 +1,6 @@
 """Frozen weights stream from their mapped files when memory is short, and the results keep every bit."""
 
+import json
 import re
 import sys
 from dataclasses import replace
@@ -13,10 +14,13 @@ from safetensors.numpy import load_file, save_file
 import benday as bd
 from benday.backends.cpu import streaming
 from benday.base import mapped
+from benday.cli import outlook
 from benday.formats.safetensors import read_tensors
+from benday.models.adapters import TokenRows
+from benday.report.workload import workload_of
 from benday.runtime import engine, machine
 from support.gguf_files import WIDTH, token_batch, write_twins
-from support.helpers import assert_close, normal
+from support.helpers import assert_close, command, normal
 
 LOSS = bd.CrossEntropy("logits")
 slow = pytest.mark.slow
@@ -198,3 +202,55 @@ def test_the_resident_part_of_a_file_stays_within_the_plan(tmp_path, monkeypatch
     assert resident_bytes(path) == 0
     assert_same_bits(results, bd.Runner(tied_table(table)).run(batch))
     assert resident_bytes(path) >= table.stored.nbytes
+
+
+@pytest.mark.parametrize(
+    ("encoding", "name"), [("gguf", "tuned"), ("gguf", "tuned.gguf"), ("bfloat16", "tuned"), ("4 bits", "tuned")]
+)
+def test_weights_that_are_merged_and_written_in_pieces_are_those_of_the_whole(
+    encoding, name, small_windows, monkeypatch
+):
+    model = bd.lora(base_in(encoding), rank=4)
+    model = model.with_token_rows([TokenRows("model.embed_tokens.weight", [3, 200, 287], normal(3, WIDTH))])
+    changes = {name: normal(*array.shape) / 8 for name, array in model.arrays.items() if "lora_B" in name}
+    model = model.with_arrays(model.arrays | changes)
+    expected = {name: np.array(array, np.float32) for name, array in base_state(model).items()}
+    for module, down, up, scale in model.adapters(model.arrays.__getitem__):
+        expected[f"{module}.weight"] += scale * (down @ up).T
+    expected["model.embed_tokens.weight"][[3, 200, 287]] += normal(3, WIDTH)
+
+    monkeypatch.setattr(mapped, "PIECE_BYTES", 50 * WIDTH * 4)
+    bd.export(model, name, dtype="float32")
+    written = bd.load(name).arrays
+    for weight, array in expected.items():
+        assert_close(written[weight], array, 1e-6)
+
+
+def base_state(model):
+    """Return the matrices of a model with adapters, decoded whole."""
+    quantized = model.quantized_weights(model.arrays.__getitem__)
+    matrices = {name: model.matrix(name)[:] for name in model.arrays if re.search(r"(proj|tokens)\.weight$", name)}
+    return matrices | {name: weight.blocks.decoded() for name, weight in quantized.items()}
+
+
+def test_plan_says_what_fits_and_how_long_a_step_takes(small_windows, monkeypatch):
+    write_twins(".")
+    line = ["plan", "model.gguf", "--shape", "input_ids=2x8", "--lora", "4"]
+    monkeypatch.setattr(outlook, "PROCESS_BYTES", 0)
+    found = json.loads(command(*line, "--json").stdout)
+    resident, streamed, *_ = ways = found["ways"]
+    assert (resident["name"], streamed["name"]) == ("resident", "streamed") and resident["fits"]
+    assert found["total_bytes"] == resident["total_bytes"] > streamed["total_bytes"]
+    assert found["estimated_seconds"] == resident["seconds"] > 0
+
+    monkeypatch.setattr(outlook, "available_bytes", lambda: resident["total_bytes"] - 1)
+    assert re.search(r"All in memory .* does not fit\nFrozen weights streamed .* fits\n", command(*line).stdout)
+    limited = json.loads(command(*line, "--memory-limit", str(ways[-1]["total_bytes"]), "--json").stdout)
+    assert limited["total_bytes"] == ways[-1]["total_bytes"] and limited["streamed_bytes"] > 0
+
+
+def test_the_workload_counts_each_multiplication():
+    plan = bd.Runner(tied_table(bd.nn.Parameter(normal(40, 24)))).plan(
+        {"ids": np.zeros((3, 13), np.int64), "x": normal(5, 24)}
+    )
+    assert workload_of(plan._schedule).multiplies == 2 * 5 * 24 * 40  # the two equal products are one

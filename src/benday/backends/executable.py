@@ -83,7 +83,7 @@ class Window(NamedTuple):
 
     launches: list[int]
     spans: list[WeightSpan]  # that are read whole
-    looked_up: list[WeightSpan]  # of which only a few rows are read
+    looked_up: list[WeightSpan]  # of which only a few rows are read each time
     resident_bytes: int
 
 

@@ -18,7 +18,7 @@ class _Read(NamedTuple):
 
     span: WeightSpan
     resident_bytes: int
-    is_lookup: bool  # it touches only a few rows of the span
+    is_lookup: bool  # each time it touches only a part of the span: a few rows, or a loop's slice
 
 
 def windows_of(schedule: Schedule, names: Collection[str], window_bytes: int) -> list[Window]:
@@ -98,4 +98,6 @@ def _read(entry: Entry, operand: Operand, first_byte: WeightSpan) -> _Read:
             touched = node.reads[1].footprint * (len(row) + mapped.FAULT_BYTES)
             if touched < whole:
                 return _Read(span, touched, is_lookup=True)
+    if first_byte.start < first_byte.stop:
+        return _Read(span, len(reach) + mapped.FAULT_BYTES, is_lookup=True)
     return _Read(span, whole, is_lookup=False)

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -49,10 +49,13 @@ def read_tensors(path: Path) -> dict[str, Array]:
 def write_tensors(
     path: Path,
     types: Mapping[str, Type],
-    array_of: Callable[[str], Array],
+    array_of: Callable[[str], Array | Iterator[Array]],
     metadata: Mapping[str, str] = FOR_TRANSFORMERS,
 ) -> None:
-    """Write a safetensors file one array at a time, the widest type first so that all are aligned."""
+    """Write a safetensors file one array at a time, the widest type first so that all are aligned.
+
+    `array_of` may give an array as an iterator over runs of its rows.
+    """
     codes = {dtype: code for code, dtype in DTYPES.items()}
     names, end = sorted(types, key=lambda name: (-types[name].dtype.itemsize, name)), 0
     entries: dict[str, object] = {"__metadata__": dict(metadata)}
@@ -66,5 +69,6 @@ def write_tensors(
     with path.open("xb") as file:
         file.write(len(header).to_bytes(LENGTH_BYTES, "little") + header)
         for name in names:
-            for piece in in_pieces(np.asarray(array_of(name))):
+            values = array_of(name)
+            for piece in values if isinstance(values, Iterator) else in_pieces(np.asarray(values)):
                 file.write(raw_bytes(np.asarray(piece, types[name].dtype)))

@@ -63,7 +63,8 @@ def resolve_options(
                 "Nothing would train: the loss depends on no trainable parameter. `benday inspect` says why each "
                 f"tensor is frozen, and {option('trainable')} names those to train."
             )
-        untrained = TunedModel(job.model, job.model.arrays.__getitem__, names.weights, ())
+        array_of = job.model.arrays.__getitem__
+        untrained = TunedModel(job.model, array_of, array_of, names.weights, ())
         run.output_format(output, job.model).check(untrained, output)
     if as_objective(loss).couples_rows:
         job.notes += _check_coupled_rows(settings, batching, ranks)

@@ -11,6 +11,7 @@ import numpy as np
 
 from benday.base.arguments import positive_number, whole_number
 from benday.base.errors import InputError, ModelError, suggest
+from benday.base.mapped import release
 from benday.base.options import option
 from benday.ir.types import Array, DType
 from benday.models.quantized_cache import Matrix, quantize_matrices
@@ -70,8 +71,13 @@ class Quantized(NamedTuple):
         shape = len(self.blocks.codes), self.blocks.length
         return shape if self.is_transposed else shape[::-1]
 
-    def decoded(self) -> Array:
-        return self.blocks.decoded() if self.is_transposed else self.blocks.decoded().T
+    def decoded(self, outputs: slice = slice(None)) -> Array:
+        """Return the weight as it was stored, or its part for those outputs. Mapped tables do not stay resident."""
+        codes, scales, zeros = (table[outputs] for table in (self.blocks.codes, self.blocks.scales, self.blocks.zeros))
+        matrix = self.blocks._replace(codes=codes, scales=scales, zeros=zeros).decoded()
+        for table in (codes, scales, zeros):
+            release(table)
+        return matrix if self.is_transposed else matrix.T
 
 
 class LoraSettings(NamedTuple):

@@ -27,6 +27,7 @@ class TunedModel:
 
     model: Model  # whose arrays may be out of date, or left out
     array_of: ArrayOf  # the present value of each
+    stored_of: ArrayOf  # the same, but a frozen weight stays in 16 bits, and where it lies
     changeable: Collection[str]  # the weights that may no longer be the model's
     sources: Collection[MappedFile]  # the files that weights are read from, which must not have changed
 

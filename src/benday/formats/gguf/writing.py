@@ -1,18 +1,19 @@
 """Writes a GGUF file through the `gguf` package, one tensor at a time."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import closing
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple, cast
 
 import numpy as np
 
 from benday.base.progress import activity
 from benday.base.system import default_threads
 from benday.formats.gguf.quantizers import quantize_q4_k, quantize_q6_k
+from benday.ir.arrays import raw_bytes
 from benday.ir.types import FLOAT32, UINT8, Array, Shape
 
 #: So many weights are encoded at a time. The quantizers' temporary arrays then stay in a core's cache.
@@ -27,15 +28,26 @@ class TensorInfo(NamedTuple):
     type: str
 
 
+class _TensorInPieces(NamedTuple):
+    """A tensor's bytes, with as much of an array's interface as the `gguf` package's writer uses."""
+
+    nbytes: int
+    pieces: Iterable[Array]
+
+    def tofile(self, file: BinaryIO) -> None:
+        written = sum(file.write(raw_bytes(piece)) for piece in self.pieces)
+        assert written == self.nbytes
+
+
 def write_gguf(
     path: Path,
     architecture: str,
     file_type: str,
     metadata: Mapping[str, Any],
     tensors: Mapping[str, TensorInfo],
-    values_of: Callable[[str], Array],
+    pieces_of: Callable[[str], Iterable[Array]],
 ) -> None:
-    """Write the file. `values_of` gives a tensor's floats, which are encoded as its type says."""
+    """Write the file. `pieces_of` gives a tensor's floats in runs of rows, which are encoded as its type says."""
     import gguf  # which takes a while
 
     with closing(gguf.GGUFWriter(path, architecture)) as writer:
@@ -45,10 +57,12 @@ def write_gguf(
             # The package takes an int for signed, and llama.cpp wants a count or a token's id unsigned.
             value_type = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
             writer.add_key_value(key, value, value_type)
+        sizes = {}
         for name, (shape, type_name) in tensors.items():
             tensor_type = gguf.GGMLQuantizationType[type_name]
             byte_shape = gguf.quant_shape_to_byte_shape(shape, tensor_type)
-            writer.add_tensor_info(name, byte_shape, UINT8, math.prod(byte_shape), tensor_type)
+            sizes[name] = math.prod(byte_shape)
+            writer.add_tensor_info(name, byte_shape, UINT8, sizes[name], tensor_type)
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
@@ -57,7 +71,8 @@ def write_gguf(
         threads = ThreadPoolExecutor(default_threads())
         with activity("Writing GGUF", total=total) as bar, threads:
             for name, (shape, type_name) in tensors.items():
-                writer.write_tensor_data(_encoded(values_of(name), type_name, threads))
+                encoded = (_encoded(piece, type_name, threads) for piece in pieces_of(name))
+                writer.write_tensor_data(cast(Array, _TensorInPieces(sizes[name], encoded)))
                 bar.advance(math.prod(shape))
 
 

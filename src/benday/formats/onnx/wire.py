@@ -11,6 +11,7 @@ from typing import BinaryIO
 import numpy as np
 import onnx
 
+from benday.base.mapped import in_pieces
 from benday.ir.arrays import raw_bytes
 from benday.ir.types import Array
 
@@ -96,4 +97,4 @@ def write_model(file: BinaryIO, proto: onnx.ModelProto, sizes: Sequence[int | No
     for head, size in zip(heads, sizes, strict=True):
         file.write(head)
         if size is not None:
-            file.write(raw_bytes(next(contents)))
+            file.writelines(map(raw_bytes, in_pieces(next(contents))))

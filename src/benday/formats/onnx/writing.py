@@ -12,7 +12,7 @@ from onnx import helper, numpy_helper
 
 from benday.base import platforms
 from benday.base.files import PathLike, check_writable, real_path, replacing
-from benday.base.mapped import MappedFile, require_unchanged
+from benday.base.mapped import MappedFile, in_pieces, require_unchanged
 from benday.formats.onnx.graph import OnnxGraph
 from benday.formats.onnx.own_functions import with_functions
 from benday.formats.onnx.protos import numpy_dtype
@@ -83,9 +83,11 @@ def _write_beside(proto: onnx.ModelProto, data: Path, array_of: Callable[[str], 
                 continue
             file.write(bytes(-file.tell() % PAGE_BYTES))
             offset = file.tell()
-            length = file.write(
-                raw_bytes(array) if array.dtype in SUPPORTED else numpy_helper.from_array(array).raw_data
-            )
+            if array.dtype in SUPPORTED:
+                file.writelines(map(raw_bytes, in_pieces(array)))
+            else:
+                file.write(numpy_helper.from_array(array).raw_data)
+            length = file.tell() - offset
             tensor.data_location = onnx.TensorProto.EXTERNAL
             for key, value in {"location": data.name, "offset": offset, "length": length}.items():
                 tensor.external_data.add(key=key, value=str(value))

@@ -78,4 +78,4 @@ def write_adapter(model: Model, path: PathLike, array_of: ArrayOf) -> None:
     metadata = {"general.type": "adapter", "adapter.type": "lora", "adapter.lora.alpha": float(alpha)}
     infos = {name: TensorInfo(tensor.shape, "F32") for name, tensor in tensors.items()}
     with replacing_path(path) as temporary:
-        write_gguf(temporary, layout.name, "ALL_F32", metadata, infos, tensors.__getitem__)
+        write_gguf(temporary, layout.name, "ALL_F32", metadata, infos, lambda name: [tensors[name]])

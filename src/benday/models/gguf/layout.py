@@ -53,6 +53,10 @@ class GgufLayout:
         head_size = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
         return np.arange(rows).reshape(-1, 2, head_size // 2).swapaxes(1, 2).reshape(-1)
 
+    def keeps_rows(self, tensor_name: str) -> bool:
+        """Return whether the file has the weight's rows in their order, so that it can be written in pieces."""
+        return not self.is_transposed(tensor_name) and _module_kind(tensor_name) not in self.interleaved
+
     def to_file(self, tensor_name: str, weight: Array, config: Mapping[str, Any]) -> Array:
         """Return a weight as the file holds it."""
         tensor = weight.T if self.is_transposed(tensor_name) else weight

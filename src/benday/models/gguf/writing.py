@@ -2,14 +2,14 @@
 
 import json
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
 from benday.base.errors import InputError, ModelError, NonFiniteError
 from benday.base.files import PathLike, check_writable, replacing, replacing_path
 from benday.base.folders import keep_edited
-from benday.base.mapped import MappedFile, require_unchanged
+from benday.base.mapped import MappedFile, release, require_unchanged
 from benday.formats.gguf.tensor_types import FILE_TYPES, tensor_types
 from benday.formats.gguf.writing import TensorInfo, write_gguf
 from benday.formats.pretrained import GENERATION_CONFIG, Pretrained
@@ -23,7 +23,7 @@ from benday.models.gguf.prompts import Prompts
 from benday.models.gguf.sampling import LEFT_OUT, sampling_metadata
 from benday.models.model import Model
 from benday.models.modules.model import ModuleModel
-from benday.models.pretrained.writing import check_checkpoint, float_weights, require_pretrained
+from benday.models.pretrained.writing import check_checkpoint, float_pieces, float_weights, require_pretrained
 from benday.models.rounding import require_in_range
 
 
@@ -59,6 +59,7 @@ class GgufModel:
         model, self._source, self._layout = require_decoder(model, "gguf")
         check_checkpoint(model, array_of)
         shapes, self._weight_of = float_weights(model, array_of)
+        self._pieces_of = float_pieces(model, array_of)
         self._settings = dict(settings_of(self._source.config, len(shapes)))
         self._rope_factors: Array | None = self._settings.pop(ROPE_FACTORS, None)
         self._weight_names, self._shapes = dict[str, str](), dict[str, Shape]()
@@ -97,10 +98,7 @@ class GgufModel:
         file_type = FILE_TYPES[dtype]
         types = tensor_types(self._shapes, file_type, self._settings["block_count"])
 
-        def values_of(name: str) -> Array:
-            if name == ROPE_FACTORS and self._rope_factors is not None:
-                return self._rope_factors
-            weight = self._weight_of(self._weight_names[name])
+        def checked(name: str, weight: Array) -> Array:
             if types[name] not in ("F32", "BF16"):  # a quantized block's scale is float16 too
                 require_in_range(self._weight_names[name], weight, FLOAT16)
             if types[name] not in ("F32", "BF16", "F16") and not is_finite(weight):  # a quantizer would hide that
@@ -108,11 +106,22 @@ class GgufModel:
                     f"The weight {self._weight_names[name]!r} is not finite, so it cannot be quantized. The model "
                     "is damaged; download or tune it again."
                 )
-            return self._layout.to_file(name, weight, self._source.config)
+            return weight
+
+        def pieces_of(name: str) -> Iterator[Array]:
+            if name == ROPE_FACTORS and self._rope_factors is not None:
+                yield self._rope_factors
+            elif self._layout.keeps_rows(name):
+                for piece in self._pieces_of(self._weight_names[name]):
+                    yield self._layout.to_file(name, checked(name, piece), self._source.config)
+            else:
+                weight = self._weight_of(self._weight_names[name])
+                yield self._layout.to_file(name, checked(name, weight), self._source.config)
+                release(weight)
 
         tensors = {name: TensorInfo(shape, types[name]) for name, shape in self._shapes.items()}
         with replacing_path(path) as temporary:
-            write_gguf(temporary, self._layout.name, file_type.name, self._metadata(), tensors, values_of)
+            write_gguf(temporary, self._layout.name, file_type.name, self._metadata(), tensors, pieces_of)
             require_unchanged(sources)
         self._write_modelfile(Path(path))
 

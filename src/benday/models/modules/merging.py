@@ -1,7 +1,12 @@
 """A module tree's weights as plain floats: decoded, and with adapters and token rows merged in."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Mapping
 
+import numpy as np
+
+from benday.base import mapped
+from benday.base.mapped import release
+from benday.ir.encodings import EncodedMatrix, Encoding
 from benday.ir.types import FLOAT32, Array, Shape
 from benday.models.adapters import ArrayOf, Factors, Quantized
 from benday.models.modules.layers import adapted_layers, lora_modules, quantized_modules, token_row_modules
@@ -33,9 +38,11 @@ def quantized_weight(name: str, layer: QuantizedLinear, array_of: ArrayOf) -> Qu
 class MergedWeights:
     """Call it with a name in `shapes` for that weight. Each is merged only when it is asked for."""
 
-    def __init__(self, traced: TracedModule, names: Collection[str], array_of: ArrayOf) -> None:
-        """`names` are those of the model's arrays."""
-        self._root, self._array_of = traced.module, array_of
+    def __init__(
+        self, traced: TracedModule, names: Collection[str], array_of: ArrayOf, encodings: Mapping[str, Encoding]
+    ) -> None:
+        """`names` are those of the model's arrays, and `encodings` has those that are GGUF's blocks."""
+        self._root, self._array_of, self._encodings = traced.module, array_of, encodings
         kinds, tensors = kinds_of(self._root), dict(self._root.named_tensors(StoredTensor))
         self.shapes: dict[str, Shape] = {
             name: concrete(tensors[name].shape) for name in names if kinds[name] in (Kind.PARAMETER, Kind.BUFFER)
@@ -57,17 +64,53 @@ class MergedWeights:
         self._token_rows = {table: (name, layer) for name, (table, layer) in token_row_modules(self._root).items()}
 
     def __call__(self, name: str) -> Array:
+        if not any(name in changed for changed in (self._quantized, self._encodings, self._adapted, self._token_rows)):
+            return self._array_of(name)
+        whole, first = np.empty(self.shapes[name], FLOAT32), 0
+        for piece in self.pieces(name):
+            whole[first : first + len(piece)] = piece
+            first += len(piece)
+        return whole
+
+    def pieces(self, name: str) -> Iterator[Array]:
+        """Yield the weight a few rows at a time, so that it is never in memory whole."""
+        if len(self.shapes[name]) != 2:
+            yield from mapped.in_pieces(self._array_of(name))
+            return
+        layer = self._adapted.get(name)
+        adapters = adapter_factors(self._root, self._array_of, [layer.name]) if layer else []
+        for rows, piece in self._base_pieces(name):
+            for _, down, up, scale in adapters:
+                is_transposed = layer and layer.is_transposed
+                change = ((down * scale) @ up[:, rows]).T if is_transposed else (down[rows] * scale) @ up
+                piece = piece.astype(FLOAT32, copy=False) + change
+            yield self._with_token_rows(name, rows, piece) if name in self._token_rows else piece
+
+    def _base_pieces(self, name: str) -> Iterator[tuple[slice, Array]]:
+        """Yield runs of a matrix's rows as floats, each with its place."""
+        count, length = self.shapes[name]
+        step = max(mapped.PIECE_BYTES // max(length * FLOAT32.itemsize, 1), 1)
+        runs = [slice(first, min(first + step, count)) for first in range(0, max(count, 1), step)]
         if name in self._quantized:
-            weight = quantized_weight(*self._quantized[name], self._array_of).decoded()
+            weight = quantized_weight(*self._quantized[name], self._array_of)
+            for rows in runs if weight.is_transposed else [slice(0, count)]:
+                yield rows, weight.decoded(rows if weight.is_transposed else slice(None))
+        elif encoding := self._encodings.get(name):
+            matrix = EncodedMatrix(self._array_of(name), encoding)
+            for rows in [slice(0, count)] if encoding.is_transposed else runs:
+                yield rows, matrix[rows]
         else:
-            weight = self._array_of(name)
-        if layer := self._adapted.get(name):
-            for _, down, up, scale in adapter_factors(self._root, self._array_of, [layer.name]):
-                change = (down * scale) @ up
-                weight = weight.astype(FLOAT32, copy=False) + (change.T if layer.is_transposed else change)
-        if name in self._token_rows:
-            parameter, wrapper = self._token_rows[name]
-            weight = weight.astype(FLOAT32)
-            by_token = weight.T if getattr(wrapper, "fan_in_fan_out", False) else weight
-            by_token[wrapper.tokens] += self._array_of(parameter)
-        return weight
+            array = self._array_of(name)
+            for rows in runs:
+                yield rows, array[rows]
+                release(array[rows])
+
+    def _with_token_rows(self, name: str, rows: slice, piece: Array) -> Array:
+        parameter, wrapper = self._token_rows[name]
+        piece, tokens, changes = piece.astype(FLOAT32), np.array(wrapper.tokens), self._array_of(parameter)
+        if getattr(wrapper, "fan_in_fan_out", False):
+            piece[:, tokens] += changes.T[rows]
+        else:
+            is_here = (rows.start <= tokens) & (tokens < rows.stop)
+            piece[tokens[is_here] - rows.start] += changes[is_here]
+        return piece

@@ -282,7 +282,7 @@ class ModuleModel(Model):
         return [layer.weight for layer in adapted if layer.is_stored_plainly and not layer.is_shared]
 
     def merged_weights(self, array_of: ArrayOf) -> MergedWeights:
-        return MergedWeights(self.traced, self._roles, self.decoding(array_of))
+        return MergedWeights(self.traced, self._roles, array_of, self.encodings)
 
     @property
     def quantization(self) -> dict[str, int] | None:

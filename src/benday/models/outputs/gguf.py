@@ -25,7 +25,7 @@ class Gguf(OutputFormat):
     def check(self, tuned: TunedModel, path: PathLike) -> None:
         self.check_path(path)
         with activity("Reading the tokenizer"):
-            self._checked = GgufModel(tuned.model, tuned.array_of)
+            self._checked = GgufModel(tuned.model, tuned.stored_of)
         self._checked.warn_of_differences()
         if (source := source_of(tuned.model)).is_adapter:
             check_writable(path, spared=[source.base])

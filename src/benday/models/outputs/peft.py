@@ -17,4 +17,4 @@ class Peft(OutputFormat):
         require_base_spared(source_of(tuned.model).base, path)
 
     def write(self, tuned: TunedModel, path: PathLike) -> None:
-        write_adapter(tuned.model, path, tuned.array_of, tuned.changeable, FLOAT_TYPES[self.dtype])
+        write_adapter(tuned.model, path, tuned.stored_of, tuned.changeable, FLOAT_TYPES[self.dtype])

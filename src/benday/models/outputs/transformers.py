@@ -17,4 +17,4 @@ class Transformers(OutputFormat):
             require_base_spared(source.base, path)
 
     def write(self, tuned: TunedModel, path: PathLike) -> None:
-        write_checkpoint(tuned.model, path, tuned.array_of, tuned.sources, FLOAT_TYPES[self.dtype])
+        write_checkpoint(tuned.model, path, tuned.stored_of, tuned.sources, FLOAT_TYPES[self.dtype])

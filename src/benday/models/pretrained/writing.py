@@ -1,6 +1,6 @@
 """From a tuned model to a folder that transformers, or timm or sentence-transformers, loads."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -53,13 +53,20 @@ def float_weights(model: ModuleModel, array_of: ArrayOf) -> tuple[dict[str, Shap
     return merged.shapes, scaled
 
 
+def float_pieces(model: ModuleModel, array_of: ArrayOf) -> Callable[[str], Iterator[Array]]:
+    """Return a function that yields a weight of `float_weights` a few rows at a time."""
+    label_layer, merged = source_of(model).label_layer, model.merged_weights(array_of)
+    _, whole_of = float_weights(model, array_of)
+    return lambda name: iter([whole_of(name)]) if name.rpartition(".")[0] == label_layer else merged.pieces(name)
+
+
 def write_files(folder: Path, files: Mapping[str, bytes | Mapping[str, Any]]) -> None:
     for name, content in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(content if isinstance(content, bytes) else json_bytes(content))
 
 
-def write_weights(folder: Path, types: Mapping[str, Type], array_of: ArrayOf) -> None:
+def write_weights(folder: Path, types: Mapping[str, Type], array_of: Callable[[str], Array | Iterator[Array]]) -> None:
     """Write the safetensors files.
 
     A name such as "2_Dense/linear.weight" is of a module of sentence-transformers, and goes into its folder.
@@ -68,7 +75,7 @@ def write_weights(folder: Path, types: Mapping[str, Type], array_of: ArrayOf) ->
         full_names = {name.rpartition("/")[2]: name for name in types if name.rpartition("/")[0] == place}
         own_types = {name: types[full_name] for name, full_name in full_names.items()}
 
-        def values(name: str, full_names: Mapping[str, str] = full_names) -> Array:
+        def values(name: str, full_names: Mapping[str, str] = full_names) -> Array | Iterator[Array]:
             return array_of(full_names[name])
 
         write_tensors(folder / place / WEIGHTS, own_types, values)
@@ -88,11 +95,11 @@ def write_checkpoint(
     """Write the folder, with its weights in that type."""
     require_unchanged(sources)
     model, source = require_pretrained(model)
-    shapes, array_of = float_weights(model, array_of)
+    (shapes, whole_of), pieces_of = float_weights(model, array_of), float_pieces(model, array_of)
     config, others = source.config, dict(source.buffers)
     if image := source.processor_config.get("image"):
         size = [image["height"], image["width"]]
-        config, resized = architecture_of(config).for_image_size(config, size, shapes, array_of)
+        config, resized = architecture_of(config).for_image_size(config, size, shapes, whole_of)
         others |= resized
     ties = {} if config.get("tie_word_embeddings", True) else source.ties
     types = {name: Type(array.shape, array.dtype) for name, array in others.items()}
@@ -103,9 +110,9 @@ def write_checkpoint(
         type_keys = ["dtype"]
     config = {**config, **dict.fromkeys(type_keys, dtype.name)}
 
-    def stored(name: str) -> Array:
-        array = others[name] if name in others else array_of(ties.get(name, name))
-        return rounded(name, array, types[name].dtype)
+    def stored(name: str) -> Iterator[Array]:
+        for piece in [others[name]] if name in others else pieces_of(ties.get(name, name)):
+            yield rounded(name, piece, types[name].dtype)
 
     with replacing_folder(path, {"feeding": source.processor_config}) as folder:
         write_files(folder, {**source.files, CONFIG: config})

@@ -7,7 +7,9 @@ import numpy as np
 from benday.base.errors import NonFiniteError
 from benday.ir.arrays import is_finite
 from benday.ir.types import Array
+from benday.models.adapters import ArrayOf
 from benday.models.model import Model
+from benday.models.modules.model import ModuleModel
 
 
 class FiniteGuard:
@@ -22,12 +24,14 @@ class FiniteGuard:
             _require_no_new(name, array_of(name), self._given.get(name, np.zeros(())))
 
 
-def require_finite_merge(model: Model, array_of: Callable[[str], Array]) -> None:
-    """Finite adapters may overflow in their product, or in the base's type."""
+def require_finite_merge(model: Model, array_of: ArrayOf, stored_of: ArrayOf) -> None:
+    """Finite adapters may overflow in their product, or in the base's type. See `TunedModel` for the arguments."""
     merged_of = model.merged_weights(array_of)
+    pieces_of = model.merged_weights(stored_of).pieces if isinstance(model, ModuleModel) else None
     for name in model.adapted_names:
         with np.errstate(over="ignore", invalid="ignore"):
-            _require_no_new(name, merged_of(name), array_of(name))
+            if not (pieces_of and all(map(is_finite, pieces_of(name)))):  # which needs little memory
+                _require_no_new(name, merged_of(name), array_of(name))
 
 
 def _require_no_new(name: str, array: Array, given: Array) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 from benday.base.claims import claiming
 from benday.base.errors import ModelError
 from benday.base.files import PathLike
-from benday.base.mapped import files_behind
+from benday.base.mapped import copied_out, files_behind
 from benday.base.progress import activity
 from benday.formats.gguf.locating import part_names
 from benday.formats.onnx.reading import Source
@@ -53,12 +53,12 @@ def convert(
 
     def array_of(name: str) -> Array:
         array = model.arrays[name]
-        return array.astype(FLOAT32) if name in model.low_precision_names else array
+        return copied_out(array, FLOAT32) if name in model.low_precision_names else array
 
-    tuned = TunedModel(model, array_of, changeable=(), sources=files_behind(model.arrays.values()))
+    tuned = TunedModel(model, array_of, model.arrays.__getitem__, (), files_behind(model.arrays.values()))
     with claiming(path), activity(f"Writing {Path(path).name}"):
         writer.check(tuned, path)
-        require_finite_merge(model, array_of)
+        require_finite_merge(model, array_of, tuned.stored_of)
         writer.write(tuned, path)
     return writer
 

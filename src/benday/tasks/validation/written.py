@@ -40,9 +40,7 @@ def score_written(
     parts_of(evaluator.trainer).step.engine.release_arena()
     batching = replace(evaluator.batching, size=max(evaluator.batching.size // evaluator.ranks.size, 1))
     given = evaluator.settings
-    settings = TrainerSettings(
-        trainable=(), device=given.device, threads=given.threads, micro_batches=given.micro_batches
-    )
+    settings = TrainerSettings(trainable=(), micro_batches=given.micro_batches, **vars(given.machine))
     try:
         with activity(f"Scoring {path.name}"):
             model = load(path)
