@@ -12,7 +12,6 @@ from pathlib import Path
 
 import numpy as np
 from huggingface_hub import hf_hub_download
-from tokenizers import Tokenizer
 from workloads import RATE, SMALL_LLAMA
 
 import benday as bd
@@ -23,7 +22,7 @@ ROWS = 256
 
 def write_chats(folder, prompt_tokens, own_tokens):
     """Write the same conversations with and without a system prompt. Each word of theirs is one token."""
-    vocabulary = Tokenizer.from_file(hf_hub_download(SMALL_LLAMA, "tokenizer.json")).get_vocab()
+    vocabulary = json.loads(Path(hf_hub_download(SMALL_LLAMA, "tokenizer.json")).read_bytes())["model"]["vocab"]
     words = sorted(word[1:] for word in vocabulary if word[0] == "Ġ" and word[1:].isascii() and word[1:].isalpha())
     random = np.random.default_rng(0)
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Self
 
@@ -102,6 +103,21 @@ class GatherNode(Pointwise):
 @dataclass(eq=False, slots=True)
 class Contraction(Pointwise):
     """The sum of left * right over the axes that follow the domain's."""
+
+    @property
+    def depth(self) -> int:
+        return math.prod(self.reads[0].shape[len(self.write.shape) :])
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it reads both operands as they are, and no tables of a quantized or packed matrix."""
+        return len(self.reads) == 2
+
+
+def products_in(nodes: Iterable[Node]) -> list[Contraction]:
+    """Return a kernel's products. The first is its main one, which is not plain or else the deepest."""
+    products = (node for node in nodes if isinstance(node, Contraction))
+    return sorted(products, key=lambda product: (product.is_plain, -product.depth))
 
 
 @dataclass(eq=False, slots=True)

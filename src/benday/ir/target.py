@@ -65,6 +65,8 @@ class Target:
     frozen_head_chunk_rows: int = 0
     head_slice_logits: int = 0
     head_slice_weights: int = 0
+    #: Products that are at most so deep, as an adapter's is, can share the kernel of a deeper one of their shape.
+    deepest_side_product: int = 0
     #: A convolution's groups are joined until they have so many output channels.
     narrowest_group: int = 1
     #: Its products pack an operand into panels. If set, a loop packs a fixed one beforehand, unless the other

@@ -10,14 +10,15 @@ from operator import attrgetter
 
 from benday.ir.access import Access, Value
 from benday.ir.matrices import for_library
-from benday.ir.nodes import BlockProduct, Contraction, Move, Node, PackedProduct, Pointwise, reduced_axes
+from benday.ir.nodes import BlockProduct, Contraction, Move, Node, PackedProduct, Pointwise, products_in, reduced_axes
 from benday.ir.target import Target
-from benday.ir.types import FLOAT32, Shape, by_shape
+from benday.ir.types import FLOAT32, Shape, by_shape, widened
 from benday.ops.control_flow.packed_matrices import PACKED_RUN
 from benday.ops.layers.quantized import DECODED_RUN
 from benday.planning.dependencies import Kernel, contract
 
 MOST_SIBLINGS = 8
+MOST_SIDE_PRODUCTS = 3
 ANY_VALUE = Value("", FLOAT32)
 
 #: For each axis of a new domain: its extent, and the old axis and the step along it (None for one that is added).
@@ -94,7 +95,8 @@ class _Fuser:
     def _merge(self, first: Kernel, first_access: Access, second: Kernel, second_access: Access) -> bool:
         if first.is_forward != second.is_forward or len(first.nodes) + len(second.nodes) > self.target.most_fused_nodes:
             return False
-        if first in self.with_product and second in self.with_product:
+        joins_products = first in self.with_product and second in self.with_product
+        if joins_products and not self._can_share_a_kernel(*products_in([*first.nodes, *second.nodes])):
             return False
         # The sweeps meet most pairs several times, and a kernel that has changed has more nodes.
         pair = first, len(first.nodes), second, len(second.nodes), second_access
@@ -102,7 +104,7 @@ class _Fuser:
             return False
         has_product = first in self.with_product or second in self.with_product
         nodes = _share_domain(first.nodes, first_access, second.nodes, second_access, has_product)
-        if nodes is None:
+        if nodes is None or (joins_products and not _have_same_sides(products_in(nodes))):
             self.unfit.add(pair)
             return False
         written = {node.writes[0].value: node.writes[0] for node in nodes}
@@ -128,6 +130,12 @@ class _Fuser:
         del self.alive[second]
         return True
 
+    def _can_share_a_kernel(self, main: Contraction, *sides: Contraction) -> bool:
+        """Return whether the products are a deep one and a few shallow ones, which its kernel can make too."""
+        deepest = self.target.deepest_side_product
+        are_shallow = all(side.is_plain and side.depth <= deepest < main.depth for side in sides)
+        return are_shallow and len(sides) <= MOST_SIDE_PRODUCTS and not self.target.has_gemv
+
     def finish(self) -> list[Kernel]:
         for kernel in self.alive:
             if len(kernel.nodes) > 1:
@@ -137,6 +145,17 @@ class _Fuser:
                     if any(reader is not kernel for reader in self.readers[write.value])
                 ]
         return self._in_order()
+
+
+def _have_same_sides(products: Sequence[Contraction]) -> bool:
+    """Return whether the products' operands divide the domain's axes between them alike, and sum in one type."""
+
+    def sides_of(product: Contraction) -> Hashable:
+        rank = len(product.write.shape)
+        axes = (frozenset(axis for axis in operand.moving_axes if axis < rank) for operand in product.reads[:2])
+        return frozenset(axes), widened(product.write.value.dtype)
+
+    return len(set(map(sides_of, products))) == 1
 
 
 def _access_to(value: Value, accesses: list[Access]) -> Access:

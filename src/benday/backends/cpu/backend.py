@@ -43,6 +43,7 @@ TARGET = Target(
     shortest_winograd_side=7,
     shortest_product_part=2048,
     most_product_part_elements=1 << 20,
+    deepest_side_product=64,
     narrowest_group=16,
     decodes_blocks=True,
     largest_unsliced_weight=128 << 20,

@@ -37,10 +37,11 @@ from benday.backends.codegen.writer import (
 )
 from benday.backends.cpu.cores import SHORTEST_INT16_SIDE, core_for, packed_left_size, packed_right_size
 from benday.backends.cpu.headers import GGUF_DECODER
+from benday.backends.cpu.side_products import SideProduct, depth_loops
 from benday.backends.cpu.tuning import Tuning
 from benday.base.sizes import ceil_divide, even_block, round_up
-from benday.ir.access import Access
-from benday.ir.nodes import COPY, BlockProduct, Contraction, GgufProduct, NBitsProduct, Node
+from benday.ir.access import Access, Value
+from benday.ir.nodes import COPY, BlockProduct, GgufProduct, NBitsProduct, Node, products_in
 from benday.ir.types import BFLOAT16, FLOAT16, INT16, DType, widened
 from benday.ops.layers.quantized import DECODED_RUN
 
@@ -65,7 +66,7 @@ class ProductNest:
 
     def __init__(self, writer: Writer, nodes: Sequence[Node], stored: Sequence[Access], tuning: Tuning) -> None:
         self.writer, self.nodes, self.stored, self.blocks = writer, nodes, stored, tuning.blocks
-        self.product = next(node for node in nodes if isinstance(node, Contraction))
+        self.product, *sides = products_in(nodes)
         self.dtype = widened(self.product.write.value.dtype)
         domain = self.product.write.shape
         accesses = outside_accesses(nodes, stored)
@@ -86,8 +87,7 @@ class ProductNest:
                 return filled * 2.5
             return filled * (2 if abs(loop.strides[stored[0]]) == 1 else 1)
 
-        depth_axes = sorted(range(len(domain), len(left.shape)), key=lambda axis: -abs(left.strides[axis]))
-        self.depth = join_axes(left.shape, depth_axes, [left, right])
+        self.depth = depth_loops(self.product)
         of_left, of_right = loops_of(True, False), loops_of(False, True)
         usual = max([*of_right, *of_left] or [Loop(1, dict.fromkeys(accesses, 0))], key=merit)
         self.is_decoded = isinstance(self.product, BlockProduct)
@@ -101,20 +101,26 @@ class ProductNest:
         others = [loop for loop in of_right if loop is not self.columns]
         self.batch = [*loops_of(True, True), *loops_of(False, False), *others]
         self.core = self._choose_core(tuning)
+        self._sides: dict[SideProduct, DType] = {}  # each with its core
+        for side in (SideProduct(writer, node, self.rows, self.columns) for node in sides):
+            suits_int16 = self.core == INT16 and self._suits_int16(side.left, side.right, side.depth)
+            self._sides[side] = core_for(side.node, tuning, suits_int16)
         if self.core in (INT16, BFLOAT16) and tuning.bfloat16_method != "widening":
             self.blocks = self.blocks._replace(columns=self.blocks.low_precision_columns)
         self._choose_blocks(tuning.threads)
 
     def _choose_core(self, tuning: Tuning) -> DType:
-        """Return the core to call. int16 needs a large product, whose operands can be read in whole vectors."""
+        return core_for(self.product, tuning, self._suits_int16(self.left, self.right, self.depth))
+
+    def _suits_int16(self, left: Access, right: Access, depth: Sequence[Loop]) -> bool:
+        """Return whether a product is large enough for int16, and its operands can be read in whole vectors."""
 
         def has_runs(access: Access, across: Sequence[Loop]) -> bool:
-            inner = [self.depth[-1], *across[-1:]]
+            inner = [depth[-1], *across[-1:]]
             return any(loop.strides[access] == 1 and loop.extent >= SHORTEST_INT16_SIDE for loop in inner)
 
-        is_large = min(volume(self.rows), self.columns.extent, volume(self.depth)) >= SHORTEST_INT16_SIDE
-        is_readable = has_runs(self.left, self.rows) and (self.is_decoded or has_runs(self.right, [self.columns]))
-        return core_for(self.product, tuning, suits_int16=is_large and is_readable)
+        is_large = min(volume(self.rows), self.columns.extent, volume(depth)) >= SHORTEST_INT16_SIDE
+        return is_large and has_runs(left, self.rows) and (not right.in_memory or has_runs(right, [self.columns]))
 
     def _choose_columns(self, of_left: list[Loop], of_right: list[Loop]) -> Loop | None:
         """Return None. A subclass returns a loop here if it needs other columns than the packed core would like."""
@@ -183,9 +189,10 @@ class ProductNest:
         area = min(self.row_block, volume(self.rows)) * min(self.column_block, self.columns.extent)
         return area * (volume(self.depth) // MULTIPLIES_PER_WORK + work_of(self.nodes))
 
-    def _describe(self, access: Access, across: Sequence[Loop]) -> Address:
+    def _describe(self, access: Access, across: Sequence[Loop], depth: Sequence[Loop] | None = None) -> Address:
         """Return the table that tells the core how an operand is laid out (see kernel.h)."""
-        groups = [[(loop.extent, loop.strides[access]) for loop in loops] or [(1, 0)] for loops in (across, self.depth)]
+        depth = self.depth if depth is None else depth
+        groups = [[(loop.extent, loop.strides[access]) for loop in loops] or [(1, 0)] for loops in (across, depth)]
         table = [
             LOW_PRECISION_FORMATS.get(access.value.dtype, 0),
             *map(len, groups),
@@ -271,6 +278,8 @@ class ProductNest:
             body, position.pop(column_blocks), self.columns.extent, self.column_block
         )
         left = Address(writer.operand(self.left), writer.offset(self.left, position))
+        for side, core in self._sides.items():
+            side.prepare(body, position, (first_column, columns), (strip_rows, self.column_block), core, self._describe)
 
         first_depth, strip = writer.counter(), writer.counter()
         per_depth: list[Statement] = []
@@ -289,9 +298,11 @@ class ProductNest:
 
         row = writer.counter()
         per_row: list[Statement] = []
+        for side in self._sides:
+            side.multiply(finished, strip, height)
         finished.append(For(row, 0, height, per_row))
         position |= writer.unravel(per_row, strip + row, self.rows)
-        self._epilogue(per_row, position, first_column, columns, tile, tile_start + row * tile_stride)
+        self._epilogue(per_row, position, first_column, columns, tile, tile_start + row * tile_stride, row)
         return writer.finish(top)
 
     def _epilogue(
@@ -302,12 +313,15 @@ class ProductNest:
         columns: Expression,
         tile: Memory,
         tile_row: Expression,
+        row_in_strip: Expression = ZERO,
     ) -> None:
         lane = self.writer.counter()
         producers = {node.write.value: node for node in self.nodes}
         here = {**position, self.columns: first_column + lane}
         point = Point(self.writer, producers, here, [], (self.columns, body))
-        result = self.product.write.value
-        point.known[result] = self.writer.let(point.body, Apply(COPY, (load(tile, tile_row + lane),), result.dtype))
+        sums: dict[Value, Expression] = {self.product.write.value: load(tile, tile_row + lane)}
+        sums |= {side.node.write.value: side.element(row_in_strip, lane) for side in self._sides}
+        for result, element in sums.items():
+            point.known[result] = self.writer.let(point.body, Apply(COPY, (element,), result.dtype))
         point.store(self.stored)
         body.append(For(lane, 0, columns, point.body, vector=True, lanes=lanes_for(self.columns)))

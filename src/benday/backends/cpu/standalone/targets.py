@@ -33,6 +33,7 @@ LITTLE_MEMORY = replace(
     fused_ops=(),
     fewest_winograd_channels=math.inf,
     shortest_product_part=math.inf,
+    deepest_side_product=0,
     narrowest_group=1,
     most_rows_for_panels=0,
     fewest_head_logits=1 << 13,
