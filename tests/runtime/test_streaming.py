@@ -1,5 +1,6 @@
 """Frozen weights stream from their mapped files when memory is short, and the results keep every bit."""
 
+import copy
 import json
 import re
 import sys
@@ -8,6 +9,7 @@ from pathlib import Path
 
 import ml_dtypes
 import numpy as np
+import onnx
 import pytest
 from safetensors.numpy import load_file, save_file
 
@@ -20,7 +22,7 @@ from benday.models.adapters import TokenRows
 from benday.report.workload import workload_of
 from benday.runtime import engine, machine
 from support.gguf_files import WIDTH, token_batch, write_twins
-from support.helpers import assert_close, command, normal
+from support.helpers import assert_close, command, normal, parse, run_onnxruntime
 
 LOSS = bd.CrossEntropy("logits")
 slow = pytest.mark.slow
@@ -253,4 +255,31 @@ def test_the_workload_counts_each_multiplication():
     plan = bd.Runner(tied_table(bd.nn.Parameter(normal(40, 24)))).plan(
         {"ids": np.zeros((3, 13), np.int64), "x": normal(5, 24)}
     )
-    assert workload_of(plan._schedule).multiplies == 2 * 5 * 24 * 40  # the two equal products are one
+    assert workload_of(plan._schedule, {}).multiplies == 2 * 5 * 24 * 40  # the two equal products are one
+
+
+def test_weights_stream_into_the_branches_and_loops_of_an_onnx_file(small_windows):
+    model = parse(
+        """
+        (float[4, 128] x, bool which) => (float[4, 128] y, float[8, 4, 128] each) {
+            h = MatMul(x, first)
+            y = If(which) <
+                then_branch = a () => (float[4, 128] p) { q = MatMul(h, second)  p = MatMul(q, third) },
+                else_branch = b () => (float[4, 128] r) { r = MatMul(h, fourth) }
+            >
+            each = Scan(stack) <
+                num_scan_inputs = 1,
+                body = c (float[128, 128] w) => (float[4, 128] s) { s = MatMul(y, w) }
+            >
+        }
+        """,
+        stack=normal(8, 128, 128),
+        **{name: normal(128, 128, seed=seed) for seed, name in enumerate(["first", "second", "third", "fourth"])},
+    )
+    onnx.save(copy.deepcopy(model), "model.onnx", save_as_external_data=True)
+    free, limited = bd.Runner(bd.load("model.onnx")), bd.Runner(bd.load("model.onnx"), threads=2, memory_limit="400KiB")
+    for which in (True, False):
+        batch = {"x": normal(4, 128), "which": np.array(which)}
+        assert_same_bits(limited.run(batch), free.run(batch))
+        assert_close(limited.run(batch)["each"], run_onnxruntime(model, batch)["each"], 1e-5)
+    assert limited.plan(batch).streamed_bytes > 8 * 128 * 128 * 4

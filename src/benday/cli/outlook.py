@@ -41,7 +41,7 @@ class Outlook:
 
     def __init__(self, engine: Engine, entry_point: EntryPoint, batch: Batch) -> None:
         with activity("Looking for the smallest plan"):
-            arrays = engine.validator.arrays(entry_point, batch)
+            arrays = self._arrays = engine.validator.arrays(entry_point, batch)
             plain, planned, smallest = engine.compiler.alternatives(entry_point, arrays)
         backend, self._speed = engine.compiler.backend, None
         self._noun = "step" if entry_point.purpose == "step" else "run"
@@ -62,7 +62,9 @@ class Outlook:
         self._streamed_bytes = plain.executable.streamable_bytes
 
     def _way(self, name: str, compiled: Compiled, total_bytes: int) -> Way:
-        seconds = self._speed.seconds_for(workload_of(compiled.schedule)) if self._speed else None
+        fed = zip(compiled.program.feeds, compiled.program.graph.inputs, strict=True)
+        known = {tensor: self._arrays[feed.name] for feed, tensor in fed if feed.source == "batch"}
+        seconds = self._speed.seconds_for(workload_of(compiled.schedule, known)) if self._speed else None
         fits = None if self._available is None else total_bytes + PROCESS_BYTES <= self._available
         return Way(name, total_bytes, seconds, fits)
 

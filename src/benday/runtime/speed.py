@@ -20,6 +20,8 @@ from benday.training.step_spec import EntryPoint
 
 #: The product has a transformer layer's proportions, and the elementwise op outgrows a core's own caches.
 ROWS, WIDTH, ELEMENTS = 512, 1536, 1 << 22
+#: The best of so many profiles counts, since other work only ever slows one down.
+ROUNDS = 3
 SECONDS_PER_KERNEL = 1e-6
 
 
@@ -40,7 +42,7 @@ def measured_speed(backend: Backend) -> Speed:
     random = np.random.default_rng(0)
     product, elementwise = Builder(), Builder()
     weight = product.parameter("weight", random.random((WIDTH, WIDTH), FLOAT32))
-    product_model = product.build(product.input("x", FLOAT32, [ROWS, WIDTH]) @ weight)
+    product_model = product.build(-(product.input("x", FLOAT32, [ROWS, WIDTH]) @ weight))
     elementwise_model = elementwise.build(elementwise.op.Neg(elementwise.input("x", FLOAT32, [ELEMENTS])))
     with activity("Measuring this machine"):
         product_seconds = _seconds(product_model, backend, (ROWS, WIDTH))
@@ -49,6 +51,8 @@ def measured_speed(backend: Backend) -> Speed:
 
 
 def _seconds(model: Model, backend: Backend, shape: tuple[int, ...]) -> float:
-    engine = Engine(InputValidator(model), Compiler(step_spec_for(model), PatternSet([], []), backend))
+    step_spec = step_spec_for(model, low_precision=backend.low_precision)
+    engine = Engine(InputValidator(model), Compiler(step_spec, PatternSet([], ["Fuse"]), backend))
     engine.load_weights(model)
-    return float(engine.profile(EntryPoint("run", tuple(model.outputs)), {"x": np.ones(shape, FLOAT32)}).sum())
+    entry_point, batch = EntryPoint("run", tuple(model.outputs)), {"x": np.ones(shape, FLOAT32)}
+    return min(float(engine.profile(entry_point, batch).sum()) for _ in range(ROUNDS))
