@@ -26,7 +26,7 @@ class Streamed(NamedTuple):
     limit: str
 
 
-STREAMED = {"qwen3-0.6b": Streamed(None, "550MiB"), "llama-3.1-8b": Streamed(4, "1750MiB")}
+STREAMED = {"qwen3-0.6b": Streamed(None, "520MiB"), "llama-3.1-8b": Streamed(4, "1750MiB")}
 
 
 def peak_mib():
