@@ -26,19 +26,38 @@ struct cached_head {
     const f32 *key_scales, *value_scales;
 };
 
+/* What is prefetched while a tile of queries is worked on: the rest of its keys, its values, and the first keys of the
+ * next head. Nothing beyond the filled slots is fetched. */
+struct prefetching {
+    const char *at, *end;
+    const char *const *further; /* the start and the end of each later span, and then null */
+};
+
+INLINE void prefetch_onward(struct prefetching *ahead, const int bytes) {
+    if (ahead->at < ahead->end) {
+        FOR_EACH(line, (bytes + 63) / 64) __builtin_prefetch(ahead->at + 64 * line, 0, 2);
+        ahead->at += bytes;
+    } else if (*ahead->further) {
+        *ahead = (struct prefetching){ahead->further[0], ahead->further[1], ahead->further + 2};
+    }
+}
+
 /* sums[query][lanes of vector] += factors[query][k] * matrix[starts[vector] + k * stride], for k below `steps`. */
 INLINE void add_multiples(const int is_int16, const int queries, const int vectors, const f32 *factors, i64 factor_stride,
-                          const void *matrix, const i64 *starts, i64 stride, i64 steps, i64 ahead, f32 *sums, i64 sum_stride) {
+                          const void *matrix, const i64 *starts, i64 stride, i64 steps, f32 *sums, i64 sum_stride,
+                          struct prefetching *ahead) {
     const int size = is_int16 ? sizeof(i16) : sizeof(f32);
     float_lanes tile[QUERY_TILE][MOST_SUM_VECTORS];
     FOR_EACH(query, queries) FOR_EACH(v, vectors) tile[query][v] = ((float_lanes *)(sums + query * sum_stride))[v];
     const char *line = matrix;
-    for (i64 k = 0; k < steps; k++, line += stride * size) FOR_EACH(v, vectors) {
-        const char *from = line + starts[v] * size;
-        __builtin_prefetch(from + ahead * size, 0, 2);
-        const float_lanes stored = is_int16 ? load_shorts_as_floats((const i16 *)from) : *(const float_lanes *)from;
-        FOR_EACH(query, queries)
-            tile[query][v] = multiply_add_lanes(stored, in_all_lanes(factors[query * factor_stride + k]), tile[query][v]);
+    for (i64 k = 0; k < steps; k++, line += stride * size) {
+        prefetch_onward(ahead, vectors * LANE_COUNT * size);
+        FOR_EACH(v, vectors) {
+            const char *from = line + starts[v] * size;
+            const float_lanes stored = is_int16 ? load_shorts_as_floats((const i16 *)from) : *(const float_lanes *)from;
+            FOR_EACH(query, queries)
+                tile[query][v] = multiply_add_lanes(stored, in_all_lanes(factors[query * factor_stride + k]), tile[query][v]);
+        }
     }
     FOR_EACH(query, queries) FOR_EACH(v, vectors) ((float_lanes *)(sums + query * sum_stride))[v] = tile[query][v];
 }
@@ -48,9 +67,8 @@ INLINE void add_multiples(const int is_int16, const int queries, const int vecto
 
 /* scores[query][slot] = query . key, from `first` to `end` and on to whole vectors. Both are multiples of KEY_PANEL. */
 INLINE void score_keys(const int is_int16, const int queries, const struct cached_attention *op, const f32 *own_queries,
-                       const void *keys, i64 first, i64 end, f32 *scores) {
+                       const void *keys, i64 first, i64 end, f32 *scores, struct prefetching *ahead) {
     const int vectors = SUM_VECTORS(queries);
-    const i64 ahead = (vectors * LANE_COUNT + KEY_PANEL - 1) / KEY_PANEL * KEY_PANEL * op->depth;
     for (i64 slot = first; slot < end; slot += vectors * LANE_COUNT) {
         i64 starts[MOST_SUM_VECTORS];
         FOR_EACH(v, vectors) {
@@ -58,14 +76,14 @@ INLINE void score_keys(const int is_int16, const int queries, const struct cache
             starts[v] = (own - own % KEY_PANEL) * op->depth + own % KEY_PANEL;
             FOR_EACH(query, queries) ((float_lanes *)(scores + query * op->score_stride + slot))[v] = (float_lanes){0};
         }
-        add_multiples(is_int16, queries, vectors, own_queries, op->depth, keys, starts, KEY_PANEL, op->depth, ahead,
-                      scores + slot, op->score_stride);
+        add_multiples(is_int16, queries, vectors, own_queries, op->depth, keys, starts, KEY_PANEL, op->depth,
+                      scores + slot, op->score_stride, ahead);
     }
 }
 
 /* sums[query][feature] += weights[query][slot] * values[slot][feature], from `first` to `end`. */
 INLINE void mix_values(const int is_int16, const int queries, const struct cached_attention *op, const f32 *weights,
-                       const void *values, i64 first, i64 end, f32 *sums) {
+                       const void *values, i64 first, i64 end, f32 *sums, struct prefetching *ahead) {
     const int vectors = SUM_VECTORS(queries);
     const i64 width = op->width, in_vectors = width - width % LANE_COUNT;
     for (i64 slot = first; slot < end; slot += VALUE_BLOCK)
@@ -73,7 +91,7 @@ INLINE void mix_values(const int is_int16, const int queries, const struct cache
             i64 starts[MOST_SUM_VECTORS];
             FOR_EACH(v, vectors) starts[v] = slot * width + smaller_of(feature + v * LANE_COUNT, in_vectors - LANE_COUNT);
             add_multiples(is_int16, queries, vectors, weights + slot, op->score_stride, values, starts, width,
-                          smaller_of(VALUE_BLOCK, end - slot), VALUE_BLOCK * width, sums + feature, op->sum_stride);
+                          smaller_of(VALUE_BLOCK, end - slot), sums + feature, op->sum_stride, ahead);
         }
     for (i64 feature = in_vectors; feature < width; feature++)
         for (int query = 0; query < queries; query++) {
@@ -150,11 +168,15 @@ INLINE void attend_to_cache(const int is_int16, const struct cached_attention *o
         }
         const i64 first = first_seen_slot(op, earliest), end = latest + 1;
         const i64 tile_first = first - first % KEY_PANEL, tile_end = (end + KEY_PANEL - 1) / KEY_PANEL * KEY_PANEL;
-        for (i64 at = 0; at < smaller_of(VALUE_BLOCK, end - first) * op->width * size; at += 64)
-            __builtin_prefetch((const char *)head.values + first * op->width * size + at, 0, 2);
+        const i64 key_bytes = op->depth * size, value_bytes = op->width * size;
+        const i64 lead_end = smaller_of(tile_first + MOST_SUM_VECTORS * LANE_COUNT, tile_end); /* of the first pass */
+        const char *const keys = head.keys, *const values = head.values, *const next_keys = keys + op->capacity * key_bytes;
+        const char *const spans[] = {values + first * value_bytes, values + end * value_bytes,
+                                     next_keys + tile_first * key_bytes, next_keys + lead_end * key_bytes, 0};
+        struct prefetching ahead = {keys + lead_end * key_bytes, keys + tile_end * key_bytes, spans};
 
-        if (padded == 2) score_keys(is_int16, 2, op, own_queries, head.keys, tile_first, tile_end, scores);
-        else score_keys(is_int16, QUERY_TILE, op, own_queries, head.keys, tile_first, tile_end, scores);
+        if (padded == 2) score_keys(is_int16, 2, op, own_queries, head.keys, tile_first, tile_end, scores, &ahead);
+        else score_keys(is_int16, QUERY_TILE, op, own_queries, head.keys, tile_first, tile_end, scores, &ahead);
         f32 totals[QUERY_TILE];
         for (i64 query = 0; query < padded; query++) {
             const f32 *own_bias = bias ? bias + query_offset(op->bias_strides, batch, heads[query], tokens[query]) : 0;
@@ -162,8 +184,8 @@ INLINE void attend_to_cache(const int is_int16, const struct cached_attention *o
                                          first_seen_slot(op, own_slots[query]), own_slots[query] + 1, tile_first, tile_end);
         }
         __builtin_memset(sums, 0, padded * op->sum_stride * sizeof(f32));
-        if (padded == 2) mix_values(is_int16, 2, op, scores, head.values, first, end, sums);
-        else mix_values(is_int16, QUERY_TILE, op, scores, head.values, first, end, sums);
+        if (padded == 2) mix_values(is_int16, 2, op, scores, head.values, first, end, sums, &ahead);
+        else mix_values(is_int16, QUERY_TILE, op, scores, head.values, first, end, sums, &ahead);
         for (i64 query = 0; query < count; query++) {
             f32 *to = result + query_offset(op->result_strides, batch, heads[query], tokens[query]);
             const f32 reciprocal = 1.0f / totals[query];

@@ -13,7 +13,7 @@
 #define GROUP_WORDS 8 /* of four codes each */
 #define MOST_GROUP_BYTES 34 /* in any format */
 /* A panel needs the start of all its rows at once, so the prefetches run a whole panel and this much ahead. */
-#define BYTES_BEYOND_PANEL 3072
+#define BYTES_BEYOND_PANEL 6144
 
 /* A group of one row: each element is code * scale. ../int8_product.py has its size. */
 struct rounded_group {
@@ -114,25 +114,22 @@ SHARED_ROUTINE void round_row_to_int8(const f32 *row, i64 groups, i64 evens_firs
 
         /* As integers, magnitudes are in the order of the floats, and NaN is the largest. The least keeps the
          * reciprocal finite. */
-        word_lanes largest = (word_lanes)in_all_lanes(0x1p-110f);
-        FOR_EACH(i, GROUP_ELEMENTS) {
-            const word_lanes size = elements[i] & 0x7fffffff;
-            largest = choose_lanes((int_lanes)size > (int_lanes)largest, size, largest);
-        }
+        int_lanes largest = (int_lanes)in_all_lanes(0x1p-110f);
+        FOR_EACH(i, GROUP_ELEMENTS) largest = larger_lanes(largest, (int_lanes)elements[i] & 0x7fffffff);
         const float_lanes reciprocal = 127.0f / (float_lanes)largest;
-        int_lanes sums[2] = {{0}, {0}};
+        const word_lanes no_sum = (word_lanes){0} - GROUP_ELEMENTS / 2 * bits_of(ROUNDER); /* each code has ROUNDER in it */
+        int_lanes sums[2] = {(int_lanes)no_sum, (int_lanes)no_sum};
         FOR_EACH(word, GROUP_WORDS) {
             const i64 start = evens_first ? word / 2 * 8 + word % 2 : 4 * word, step = evens_first ? 2 : 1;
             word_lanes codes = {0};
             FOR_EACH(byte, 4) {
                 const float_lanes element = (float_lanes)elements[start + byte * step];
-                const word_lanes code =
-                    (word_lanes)multiply_add_lanes(element, reciprocal, in_all_lanes(ROUNDER)) - bits_of(ROUNDER);
+                const word_lanes code = (word_lanes)multiply_add_lanes(element, reciprocal, in_all_lanes(ROUNDER));
                 codes |= (code & 0xff) << 8 * byte, sums[word / 4] += (int_lanes)code;
             }
             fields[word] = codes;
         }
-        fields[GROUP_WORDS] = (word_lanes)((float_lanes)largest / 127.0f) | (word_lanes)((int_lanes)largest >= 0x7f800000);
+        fields[GROUP_WORDS] = (word_lanes)((float_lanes)largest / 127.0f) | (word_lanes)(largest >= 0x7f800000);
         fields[GROUP_WORDS + 1] = (word_lanes)lanes_as_floats(sums[0] + sums[1]);
         FOR_EACH(half, 2) fields[GROUP_WORDS + 2 + half] = (word_lanes)lanes_as_floats(sums[half]);
 

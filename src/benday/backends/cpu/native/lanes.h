@@ -39,6 +39,15 @@ INLINE word_lanes choose_lanes(int_lanes condition, word_lanes yes, word_lanes n
     return (yes & (word_lanes)condition) | (no & ~(word_lanes)condition);
 }
 
+INLINE int_lanes larger_lanes(int_lanes a, int_lanes b) {
+#ifdef X86_LANES
+    __asm__("vpmaxsd %1, %0, %0" : "+v"(a) : "v"(b));
+    return a;
+#else
+    return (int_lanes)choose_lanes(a > b, (word_lanes)a, (word_lanes)b);
+#endif
+}
+
 /* a * b + sum, fused where the target can. Kernels are built without contraction. */
 INLINE float_lanes multiply_add_lanes(float_lanes a, float_lanes b, float_lanes sum) {
 #if defined(X86_LANES)
