@@ -15,7 +15,7 @@ SOURCE = """
 EXPORTED u32 read_all(const char *from, i64 bytes, i64 ahead) {
     word_lanes sum = {0};
     for (i64 at = 0; at < bytes; at += 64) {
-        if (ahead) __builtin_prefetch(from + at + ahead);
+        if (ahead) __builtin_prefetch(from + at + ahead, 0, 2);
         FOR_EACH(part, 64 / (int)sizeof sum) sum += ((const word_lanes *)(from + at))[part];
     }
     u32 total = 0;

@@ -48,11 +48,17 @@ class Decoding:
         new_tokens = 2 + TURNS * STEPS_IN_TURN
         self._tokens = self.generator.tokens(prompts, new_tokens, GREEDY, ends=())
         self._take(2)  # the prefill, and a step that compiles
-        memory = self.generator.runner.memory
-        #: Of the weights, each of which a step reads once if the embedding is tied, and of the average KV cache.
-        self.bytes_read = memory.weights.layout.total_bytes + memory.bytes_for(
-            CacheSizes(rows, PROMPT_TOKENS + new_tokens // 2)
+        self.bytes_read = self._weight_bytes() + self.generator.runner.memory.bytes_for(
+            CacheSizes(rows, PROMPT_TOKENS + new_tokens // 2)  # the filled part, on average
         )
+
+    def _weight_bytes(self):
+        """Return the bytes of the weights that a step reads. An embedding counts only if it is the head too."""
+        step_spec = self.generator.runner.memory.engine.step_spec
+        sizes = {name: place.size for name, place in self.generator.runner.memory.weights.layout.frozen.items()}
+        sizes |= {name: array.nbytes for name, array in step_spec.network.constants.items()}
+        has_own_head = any(name.startswith("lm_head.") for name in sizes)
+        return sum(size for name, size in sizes.items() if not (has_own_head and "embed_tokens" in name))
 
     def _take(self, steps):
         assert len(list(islice(self._tokens, steps * self.rows))) == steps * self.rows

@@ -10,9 +10,11 @@ from safetensors.numpy import load_file, save_file
 import benday as bd
 from benday.api.trainer import parts_of
 from benday.generation import kv_cache
+from benday.generation.cache_memory import CacheSizes
 from benday.generation.generator import Generator
 from benday.generation.sampling import Sampling
 from benday.ir.types import BFLOAT16
+from benday.models.adapters import TokenRows
 from benday.models.generation_record import KEY
 from benday.runtime.engine import Engine
 from benday.runtime.machine import Machine
@@ -156,8 +158,27 @@ def test_a_quantized_model_rounds_its_activations_and_its_tied_head(tmp_path):
     whole = bd.Runner(model).run({"input_ids": ids, "attention_mask": np.ones_like(ids)})["logits"][0, -4:]
     generator = generator_for(model)
     assert_near_but_rounded(fed_logits(generator, prompt), whole)
-    assert generator.runner.memory.weights.layout.frozen["model.embed_tokens.weight"].shape[1] == 256 // 32 * 34
-    assert model.arrays["model.embed_tokens.weight"].dtype == np.float32
+    assert generator.runner.memory.weights.borrow("lm_head.weight.codes").size == 288 * 256
+    assert "lm_head.weight.codes" not in model.arrays
+
+
+@SLOW
+def test_a_quantized_head_keeps_the_rows_of_trained_tokens(tmp_path):
+    changes = random_for("rows").normal(0, 0.1, (2, 256)).astype(np.float32)
+    model = bd.lora(in_4_bits(tmp_path)).with_token_rows([TokenRows("model.embed_tokens.weight", [4, 8], changes)])
+    usual, exact = generator_for(model), generator_for(model, exact=True)
+    assert_near_but_rounded(*(fed_logits(each, prompts_of(7)[0]) for each in (usual, exact)))
+    assert usual.runner.memory.weights.borrow("lm_head.weight.codes").size
+
+
+def test_a_memory_limit_bounds_the_rows(tmp_path):
+    model, prompts = in_bfloat16(tmp_path), prompts_of(*range(1, 17))
+    row_bytes = generator_for(model).runner.memory.bytes_for(CacheSizes(1, 128))
+    for rows_that_fit, rows in ((3, 1), (12, 4), (100, 16)):
+        runner = generator_for(model, machine=Machine(memory_limit=rows_that_fit * row_bytes)).runner
+        assert runner.reserve(prompts, 5) == rows
+    with pytest.raises(bd.MemoryLimitError, match="max_new_tokens"):
+        generator_for(model, machine=Machine(memory_limit=3 * row_bytes)).runner.reserve(prompts, 1000)
 
 
 @SLOW

@@ -108,11 +108,12 @@ def generate(
     _plugins: Plugins,
     device: options.Device = "cpu",
     threads: options.Threads = None,
+    memory_limit: options.MemoryLimit = None,
 ) -> None:
     """Write text after a prompt, or hold a conversation."""
     if raw and (prompt is None or system is not None):
         raise InputError("--raw goes on from a prompt with no chat template. Give a prompt, and leave out --system.")
-    sampling, machine = Sampling(temperature, top_p, seed), Machine(device, threads)
+    sampling, machine = Sampling(temperature, top_p, seed), Machine(device, threads, memory_limit)
     with activity("Loading the model"):
         generation = Generation(
             model_path, sampling, tokenizer, machine, raw, chat_template_kwargs, prompt is None, exact

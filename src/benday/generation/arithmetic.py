@@ -8,27 +8,20 @@ Training and validation never come here, so no loss is rounded in these ways.
 """
 
 import math
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-
-import numpy as np
 
 from benday.backends.backend import Backend
 from benday.backends.cpu.backend import CpuBackend
 from benday.backends.cpu.cached_attention import KEY_PANEL
-from benday.base.mapped import files_behind, require_unchanged
-from benday.base.progress import activity
-from benday.base.system import default_threads
-from benday.ir.encodings import BLOCK_SIZES, EncodedMatrix, Encoding
-from benday.ir.types import FLOAT16, FLOAT32, UINT8, Array
-from benday.models.modules.layers import linear_layers
+from benday.models.adapters import quantize_weights
+from benday.models.modules.layers import linear_layers, quantize_layers
 from benday.models.modules.model import ModuleModel
 from benday.models.pretrained.calls import for_decoding
-from benday.nn.adapters.blocks import PIECE
 from benday.nn.sequences.cache import CacheFormat
+from benday.ops.layers.quantized import ROUNDED_GROUP
 from benday.runtime.machine import Machine
 
-HEAD_ENCODING = Encoding("Q8_0")
+HEAD_BITS, LARGEST_HEAD_BLOCK = 8, 128
 
 
 def decoding_step(pretrained: ModuleModel, machine: Machine, exact: bool) -> tuple[ModuleModel, Backend]:
@@ -53,46 +46,15 @@ def _has_16_bit_weights(model: ModuleModel) -> bool:
 
 
 def with_quantized_head(model: ModuleModel) -> ModuleModel:
-    """Return the model with its output head in blocks of 8 bits, and so too an embedding that is tied to that.
+    """Return the model with its output head in blocks of 8 bits. An embedding that was tied to it keeps its values.
 
-    A head stays as it is if it trains, is quantized already, or does not fit the blocks.
+    A head stays as it is if it trains, is quantized already, or has a width that the integer products cannot take.
     """
     head = linear_layers(model.traced)[-1]
-    is_frozen = not model.roles[head.weight].trains
-    fits = head.is_transposed and head.shape[0] % BLOCK_SIZES[HEAD_ENCODING.block_type].elements == 0
-    if not (head.is_stored_plainly and is_frozen and fits):
+    block = math.gcd(head.shape[0], LARGEST_HEAD_BLOCK)
+    if not head.is_stored_plainly or model.roles[head.weight].trains or block < ROUNDED_GROUP:
         return model
-    with activity("Quantizing the output head"):
-        blocks = _q8_0_blocks(model.arrays[head.weight])
-    if blocks is None:
-        return model
+    (weight,) = quantize_weights([(head, model.arrays[head.weight])], HEAD_BITS, block, is_blank=False)
     module = model.to_module()
-    dict(module.named_parameters())[head.weight].share_blocks(EncodedMatrix(blocks, HEAD_ENCODING))
+    quantize_layers(module, {head.name: weight})
     return model.with_module(module)
-
-
-def _q8_0_blocks(matrix: Array) -> Array | None:
-    """Return a matrix in Q8_0, or None if float16 scales cannot stand for it."""
-    size, files = BLOCK_SIZES["Q8_0"], files_behind([matrix])
-    blocks = np.empty((len(matrix), matrix.shape[1] // size.elements, size.bytes), UINT8)
-    step = max(1, PIECE // matrix.shape[1])
-
-    @np.errstate(invalid="ignore", over="ignore")  # such values show in the scales
-    def encode_rows(first: int) -> bool:
-        piece = blocks[first : first + step].reshape(-1, size.bytes)
-        values = matrix[first : first + step].astype(FLOAT32).reshape(-1, size.elements)
-        # NumPy reduces far faster down columns than along short rows.
-        least_scales = np.abs(values.T, order="C").max(0) / 127
-        scales = least_scales.astype(FLOAT16)
-        scales.view(np.uint16)[...] += scales < least_scales  # rounded up, so that no code passes 127
-        piece[:, :2] = scales[:, None].view(UINT8)
-        values /= np.where(scales > 0, scales, 1).astype(FLOAT32)[:, None]
-        piece[:, 2:].view(np.int8)[...] = np.rint(values, out=values)
-        return bool(np.isfinite(scales).all())
-
-    with ThreadPoolExecutor(default_threads()) as pool:
-        are_finite = list(pool.map(encode_rows, range(0, len(matrix), step)))
-    require_unchanged(files)
-    for file in files:
-        file.give_back_pages()
-    return blocks.reshape(len(matrix), -1) if all(are_finite) else None

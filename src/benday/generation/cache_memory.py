@@ -39,9 +39,10 @@ class CacheMemory:
     engine: Engine
     sizes = CacheSizes(0, 0)
 
-    def __init__(self, model: ModuleModel, backend: Backend) -> None:
+    def __init__(self, model: ModuleModel, backend: Backend, memory_limit: int | None) -> None:
         self._signatures = {name: signature for name, signature in model.inputs.items() if NEXT + name in model.outputs}
-        self._validator, self._step_spec = InputValidator(model, kv_cache=self._signatures), step_spec_for(model)
+        self._validator = InputValidator(model, kv_cache=self._signatures)
+        self._step_spec = step_spec_for(model, memory_limit=memory_limit)
         self._backend, self.weights = backend, store_for(self._step_spec, model, backend)
         self._engines: dict[CacheSizes, Engine] = {}
 
@@ -59,6 +60,12 @@ class CacheMemory:
     def bytes_for(self, sizes: CacheSizes) -> int:
         return sum(math.prod(shape) * dtype.itemsize for shape, dtype in self._types(sizes).values())
 
+    def available_bytes(self) -> int:
+        """Return what the device has free, or what the memory limit leaves beside the weights that cannot stream."""
+        device, layout, limit = self.weights.device, self.weights.layout, self._step_spec.memory_limit
+        available, streamed = device.available_bytes(), layout.mapped_bytes if device.is_host else 0
+        return available if limit is None else min(available, limit - (layout.total_bytes - streamed))
+
     def release(self) -> None:
         """Free the cache and the activations."""
         self.sizes = CacheSizes(0, 0)
@@ -71,10 +78,13 @@ class CacheMemory:
         self.release()
         step_spec = replace(self._step_spec, kv_cache=self._types(sizes))
         layout = StoreLayout.of(step_spec, self._backend.target.alignment)
-        if layout.state_bytes > self.weights.device.available_bytes():
+        limit = self._step_spec.memory_limit
+        is_beyond_limit = limit is not None and layout.state_bytes > limit
+        if is_beyond_limit or layout.state_bytes > self.weights.device.available_bytes():
+            where = option("memory_limit") if is_beyond_limit else self._backend.noun
             raise MemoryLimitError(
                 f"The keys and values of {sizes.capacity:,} tokens take {format_bytes(layout.state_bytes)}, and "
-                f"{self._backend.noun} has no room for them. Shorten the prompt, or lower {option('max_new_tokens')}.",
+                f"{where} has no room for them. Shorten the prompt, or lower {option('max_new_tokens')}.",
                 layout.state_bytes,
             )
         if sizes not in self._engines:

@@ -35,7 +35,7 @@ class FullSequenceRunner:
             {name: signature for name, signature in self._inputs.items() if not name.startswith("decoder_")}
         )
         self.longest = self._text_inputs.fixed_length or longest
-        self._runner = Runner(model, outputs=["logits"], device=machine.device, threads=machine.threads)
+        self._runner = Runner(model, outputs=["logits"], **vars(machine))
         self._is_known_causal = False
         self._prompt: list[int] = []
         self._written: list[int] = []  # all that the decoder has read

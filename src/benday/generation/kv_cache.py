@@ -48,7 +48,7 @@ class KVCacheRunner:
     def __init__(self, pretrained: ModuleModel, machine: Machine, exact: bool = False) -> None:
         source = source_of(pretrained)
         self.longest, self.has_encoder = source.max_positions, source.kind == "seq2seq-lm"
-        self.memory = CacheMemory(*decoding_step(pretrained, machine, exact))
+        self.memory = CacheMemory(*decoding_step(pretrained, machine, exact), machine.limit_bytes)
         own, of_source = ([NEXT + name for name in self.memory.names_along(axis)] for axis in (CAPACITY, SOURCE))
         self._step, self._encode = EntryPoint("run", ("logits", *own)), EntryPoint("run", tuple(of_source))
         self._weight_count = sum(math.prod(weight.shape) for weight in pretrained.arrays.values())
@@ -69,7 +69,7 @@ class KVCacheRunner:
     def reserve(self, prompts: Rows, new_tokens: int) -> int:
         self.memory.release()
         sizes = self._sizes_for(max(map(len, prompts)), new_tokens)
-        room = self.memory.weights.device.available_bytes() // 2 // self.memory.bytes_for(sizes._replace(rows=1))
+        room = self.memory.available_bytes() // 2 // self.memory.bytes_for(sizes._replace(rows=1))
         self._batch_size = min(_batch_size_within(room), _batch_size_for(min(len(prompts), sizes.rows)))
         self.memory.allocate(sizes._replace(rows=self._batch_size))
         self._sequences = {}

@@ -113,6 +113,7 @@ def quantize_layers(root: Module, weights: Mapping[str, Quantized]) -> None:
 def token_row_modules(root: Module) -> dict[str, tuple[str, TrainableTokens]]:
     """Return, by the name of each parameter with token rows, the name of its table and a layer that adds them."""
     found = [module for module in root.modules() if isinstance(module, TrainableTokens)]
+    found = [module for module in found if not isinstance(unwrapped(module), QuantizedLinear)]  # a head, to generate
     names = {tensor.key: name for name, tensor in root.named_tensors(StoredTensor)} if found else {}
     return {names[module.token_rows.key]: (names[module.weight.key], module) for module in found}
 

@@ -150,6 +150,7 @@ def generate(
     exact: bool = False,
     device: str = "cpu",
     threads: int | None = None,
+    memory_limit: int | str | None = None,
 ) -> list[str]:
     """Return the new text after each prompt, which is a string or a list of messages. A temperature of 0 is greedy.
 
@@ -161,7 +162,7 @@ def generate(
         raise InputError(f"prompts is {prompts!r:.80}. Give a list of strings, or of lists of messages.")
     listed: list[Any] = [prompts] if isinstance(prompts, str) else list(prompts)
     is_one_chat = bool(listed) and all(isinstance(prompt, Mapping) for prompt in listed)
-    sampling, machine = Sampling(temperature, top_p, seed), Machine(device, threads)
+    sampling, machine = Sampling(temperature, top_p, seed), Machine(device, threads, memory_limit)
     generation = Generation(model, sampling, None, machine, raw, chat_template_kwargs, exact=exact)
     texts = generation.texts([listed] if is_one_chat else listed, max_new_tokens)
     for note in generation.notes:
