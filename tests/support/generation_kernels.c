@@ -95,9 +95,16 @@ static void check_blocks(__typeof__(multiply_int8_blocks_4_1) multiply, i64 bits
     void *tables = malloc(LANE_COUNT * (5 * blocks + 32));
     for (int is_spoiled = 0; is_spoiled < 2; is_spoiled++) {
         if (is_spoiled) x[LENGTH + 40] = NAN, x[3 * LENGTH - 1] = -INFINITY, memset(x + 3 * LENGTH, 0, LENGTH * sizeof *x);
-        const void *rounded = rounded_rows_of(x, LENGTH, bits == 4);
+        void *rounded = rounded_rows_of(x, LENGTH, bits == 4);
         multiply(codes, scales, has_zeros ? zeros : 0, described, tables, 0, COLUMNS, rounded, ROWS, tile, STRIDE);
-        if (!is_spoiled) expect_product("blocks", tile, x, matrix, LENGTH);
+        if (is_spoiled) break;
+        expect_product("blocks", tile, x, matrix, LENGTH);
+        for (i64 row = 0; row < 2; row++) { /* a single row has a path of its own, and must get the same bits */
+            f32 alone[STRIDE];
+            round_row_to_int8(x + row * LENGTH, LENGTH / 32, bits == 4, rounded, 1);
+            multiply(codes, scales, has_zeros ? zeros : 0, described, tables, 0, COLUMNS, rounded, 1, alone, STRIDE);
+            for (i64 column = 0; column < COLUMNS; column++) expect("a row alone", alone[column], tile[row * STRIDE + column], 0);
+        }
     }
     for (i64 column = 0; column < COLUMNS; column++) {
         for (i64 row = 0; row < ROWS; row++) expect("NaN", !!isnan(tile[row * STRIDE + column]), row == 1 || row == 2, 0);

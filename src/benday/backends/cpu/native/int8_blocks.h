@@ -37,6 +37,57 @@ INLINE struct levels block_levels(const int bits, i64 format, const word_lanes *
     return (struct levels){scale, lanes_as_floats(-(int_lanes)zero) * scale};
 }
 
+#ifdef X86_LANES
+#define GROUPS_IN_VECTOR (LANE_COUNT / 4) /* of four-bit codes */
+
+typedef word_lanes unaligned_words __attribute__((aligned(1)));
+
+/* In each four lanes, the sums of a's two pairs and then those of b's. Each addend must fit in 16 bits. */
+INLINE word_lanes neighbours_added(word_lanes a, word_lanes b) {
+    const word_lanes halves = X86_OP("vpackssdw", a, b);
+    return PAIR_SUMS(halves);
+}
+
+/* The dot products of a single row's next GROUPS_IN_VECTOR groups with the panel's four-bit codes from byte `at` on.
+ * With no other row to share a transposition of the codes, it is cheaper to multiply them as they lie and to transpose
+ * the sums, which are the same integers. Those of up to 16 products fit in 16 bits. */
+INLINE void dots_of_one_row(const u8 *const *panel, i64 at, struct rounded_rows *rows, word_lanes dots[GROUPS_IN_VECTOR]) {
+    const struct rounded_group *x = rows->groups;
+    const word_lanes fronts = load_pieces(x[0].codes, x[1].codes, x[2 % GROUPS_IN_VECTOR].codes, x[3 % GROUPS_IN_VECTOR].codes);
+    const word_lanes backs = load_pieces(x[0].codes + 4, x[1].codes + 4, x[2 % GROUPS_IN_VECTOR].codes + 4, x[3 % GROUPS_IN_VECTOR].codes + 4);
+    const word_lanes evens = X86_OP("vshufps $0x88,", fronts, backs), odds = X86_OP("vshufps $0xdd,", fronts, backs);
+    word_lanes fours[GROUPS_IN_VECTOR]; /* each is [group][four of the panel's rows] */
+    FOR_EACH(four, GROUPS_IN_VECTOR) {
+        word_lanes sums[4]; /* each is [group][four partial sums] */
+        FOR_EACH(i, 4) {
+            /* One prefetch at a time: a burst of them would wait for the core's few slots for misses. */
+            if (i * sizeof(word_lanes) % 64 == 0) __builtin_prefetch(rows->later, 0, 2), rows->later += 64;
+            const word_lanes packed = *(const unaligned_words *)(panel[4 * four + i] + at);
+            const word_lanes low = byte_fields(packed, 0, 4), high = byte_fields(packed, 4, 4);
+#if defined(VNNI_DOT)
+            word_lanes sum = {0};
+            __asm__(VNNI_INSTRUCTION " %2, %1, %0" : "+v"(sum) : "v"(low), "v"(evens));
+            __asm__(VNNI_INSTRUCTION " %2, %1, %0" : "+v"(sum) : "v"(high), "v"(odds));
+            sums[i] = sum;
+#else
+            const word_lanes of_evens = X86_OP("vpmaddubsw", low, evens), of_odds = X86_OP("vpmaddubsw", high, odds);
+            const word_lanes pairs = X86_OP("vpaddw", of_evens, of_odds);
+            sums[i] = PAIR_SUMS(pairs);
+#endif
+        }
+        fours[four] = neighbours_added(neighbours_added(sums[0], sums[1]), neighbours_added(sums[2], sums[3]));
+    }
+#if LANE_COUNT == 16
+    const word_lanes a = X86_OP("vshufi32x4 $0x44,", fours[0], fours[1]), b = X86_OP("vshufi32x4 $0xee,", fours[0], fours[1]);
+    const word_lanes c = X86_OP("vshufi32x4 $0x44,", fours[2], fours[3]), d = X86_OP("vshufi32x4 $0xee,", fours[2], fours[3]);
+    dots[0] = X86_OP("vshufi32x4 $0x88,", a, c), dots[1] = X86_OP("vshufi32x4 $0xdd,", a, c);
+    dots[2] = X86_OP("vshufi32x4 $0x88,", b, d), dots[3] = X86_OP("vshufi32x4 $0xdd,", b, d);
+#else
+    dots[0] = X86_OP("vperm2i128 $0x20,", fours[0], fours[1]), dots[1] = X86_OP("vperm2i128 $0x31,", fours[0], fours[1]);
+#endif
+}
+#endif
+
 /* tile[row][column] = rounded[row] . matrix[first + column]. The tile's rows have room for whole panels, and `tables`
  * for a panel's scales and zero points. Rows were rounded with their evens first if the codes have four bits. */
 INLINE void multiply_by_blocks(const int bits, const int parts, const u8 *codes, const u8 *scales, const u8 *zeros,
@@ -59,7 +110,26 @@ INLINE void multiply_by_blocks(const int bits, const int parts, const u8 *codes,
         const u8 *later_zeros = zeros ? zeros + (top + 2 * LANE_COUNT) * zero_bytes : later_scales;
 
         struct rounded_rows rows = start_panel(rounded, count, tile + column, stride, next_panel, group_bytes * LANE_COUNT);
-        for (i64 group = 0; group < groups; group++) {
+        i64 group = 0;
+#ifdef X86_LANES
+        if (bits == 4 && parts == 1 && count == 1) {
+            float_lanes sums = {0};
+            for (; group + GROUPS_IN_VECTOR <= groups; group += GROUPS_IN_VECTOR) {
+                word_lanes dots[GROUPS_IN_VECTOR];
+                dots_of_one_row(panel, group * group_bytes, &rows, dots);
+                __builtin_prefetch(later_zeros + group * zero_step, 0, 2);
+                FOR_EACH(next, GROUPS_IN_VECTOR) {
+                    __builtin_prefetch(later_scales + (group + next) * scale_step, 0, 2);
+                    const u64 block = (u64)(group + next) * GROUP_ELEMENTS >> matrix.shift;
+                    const struct levels levels = block_levels(bits, matrix.scale_format, tables, zero_words, block);
+                    const int_lanes own = (int_lanes)dots[next];
+                    sums = with_group(1, sums, &own, &levels, rows.groups++);
+                }
+            }
+            *(float_lanes *)rows.sums = sums;
+        }
+#endif
+        for (; group < groups; group++) {
             __builtin_prefetch(later_scales + group * scale_step, 0, 2);
             __builtin_prefetch(later_zeros + group * zero_step, 0, 2);
             word_lanes packed[4], unpacked[GROUP_WORDS];

@@ -32,19 +32,22 @@ struct rounded_rows {
     int later_bytes;
 };
 
+/* The result of an x86 instruction on two vectors. */
+#define X86_OP(instruction, a, b)                                           \
+    __extension__({                                                         \
+        word_lanes result;                                                  \
+        __asm__(instruction " %2, %1, %0" : "=v"(result) : "v"(a), "v"(b)); \
+        result;                                                             \
+    })
+#define PAIR_SUMS(halves) X86_OP("vpmaddwd", halves, (word_lanes){0} + 0x00010001)
+
 /* Transposes each 4 x 4 square of words. */
 INLINE void transpose_squares(word_lanes four[4]) {
 #if defined(X86_LANES)
-#define INTERLEAVED(instruction, a, b)                                          \
-    __extension__({                                                             \
-        word_lanes mixed;                                                       \
-        __asm__(instruction " %2, %1, %0" : "=v"(mixed) : "v"(a), "v"(b));      \
-        mixed;                                                                  \
-    })
-    const word_lanes a = INTERLEAVED("vpunpckldq", four[0], four[1]), b = INTERLEAVED("vpunpckhdq", four[0], four[1]);
-    const word_lanes c = INTERLEAVED("vpunpckldq", four[2], four[3]), d = INTERLEAVED("vpunpckhdq", four[2], four[3]);
-    four[0] = INTERLEAVED("vpunpcklqdq", a, c), four[1] = INTERLEAVED("vpunpckhqdq", a, c);
-    four[2] = INTERLEAVED("vpunpcklqdq", b, d), four[3] = INTERLEAVED("vpunpckhqdq", b, d);
+    const word_lanes a = X86_OP("vpunpckldq", four[0], four[1]), b = X86_OP("vpunpckhdq", four[0], four[1]);
+    const word_lanes c = X86_OP("vpunpckldq", four[2], four[3]), d = X86_OP("vpunpckhdq", four[2], four[3]);
+    four[0] = X86_OP("vpunpcklqdq", a, c), four[1] = X86_OP("vpunpckhqdq", a, c);
+    four[2] = X86_OP("vpunpcklqdq", b, d), four[3] = X86_OP("vpunpckhqdq", b, d);
 #elif defined(NEON_LANES)
     const uint32x4x2_t a = vzipq_u32((uint32x4_t)four[0], (uint32x4_t)four[2]);
     const uint32x4x2_t b = vzipq_u32((uint32x4_t)four[1], (uint32x4_t)four[3]);
@@ -65,24 +68,27 @@ SHARED_ROUTINE void point_at_rows(const u8 **rows, const u8 *first, i64 row_byte
     FOR_EACH(lane, LANE_COUNT) rows[lane] = first, first += lane + 1 < count ? row_bytes : 0;
 }
 
+/* A vector of 16 bytes from each of as many of those places as it has room for. */
+INLINE word_lanes load_pieces(const void *first, const void *second, const void *third, const void *fourth) {
+    word_lanes pieces;
+#if LANE_COUNT == 16
+    __asm__("vbroadcasti32x4 %1, %0" : "=v"(pieces) : "m"(*(const sixteen_bytes *)first));
+    __asm__("vinserti32x4 $1, %1, %0, %0" : "+v"(pieces) : "m"(*(const sixteen_bytes *)second));
+    __asm__("vinserti32x4 $2, %1, %0, %0" : "+v"(pieces) : "m"(*(const sixteen_bytes *)third));
+    __asm__("vinserti32x4 $3, %1, %0, %0" : "+v"(pieces) : "m"(*(const sixteen_bytes *)fourth));
+#elif LANE_COUNT == 8
+    __asm__("vmovdqu %1, %x0" : "=x"(pieces) : "m"(*(const sixteen_bytes *)first));
+    __asm__("vinserti128 $1, %1, %0, %0" : "+x"(pieces) : "m"(*(const sixteen_bytes *)second));
+#else
+    pieces = (word_lanes)*(const sixteen_bytes *)first;
+#endif
+    return pieces;
+}
+
 /* Sets lane i of four[j] to the j-th word from byte `at` of rows[i]. It reads 16 bytes of each row. */
 INLINE void load_transposed(const u8 *const *rows, i64 at, word_lanes four[4]) {
-#define PIECE(row) (*(const sixteen_bytes *)(rows[row] + at))
-    FOR_EACH(i, 4) {
-        word_lanes pieces;
-#if LANE_COUNT == 16
-        __asm__("vbroadcasti32x4 %1, %0" : "=v"(pieces) : "m"(PIECE(i)));
-        __asm__("vinserti32x4 $1, %1, %0, %0" : "+v"(pieces) : "m"(PIECE(4 + i)));
-        __asm__("vinserti32x4 $2, %1, %0, %0" : "+v"(pieces) : "m"(PIECE(8 + i)));
-        __asm__("vinserti32x4 $3, %1, %0, %0" : "+v"(pieces) : "m"(PIECE(12 + i)));
-#elif LANE_COUNT == 8
-        __asm__("vmovdqu %1, %x0" : "=x"(pieces) : "m"(PIECE(i)));
-        __asm__("vinserti128 $1, %1, %0, %0" : "+x"(pieces) : "m"(PIECE(4 + i)));
-#else
-        pieces = (word_lanes)PIECE(i);
-#endif
-        four[i] = pieces;
-    }
+#define PIECE(row) (rows[(row) % LANE_COUNT] + at)
+    FOR_EACH(i, 4) four[i] = load_pieces(PIECE(i), PIECE(4 + i), PIECE(8 + i), PIECE(12 + i));
 #undef PIECE
     transpose_squares(four);
 }
@@ -142,25 +148,24 @@ SHARED_ROUTINE void round_row_to_int8(const f32 *row, i64 groups, i64 evens_firs
 }
 
 #if defined(X86_LANES) && LANE_COUNT == 16 && defined(__AVX512VNNI__)
-#define VNNI_DOT(sum, codes, x) __asm__("vpdpbusd %2%{1to16%}, %1, %0" : "+v"(sum) : "v"(codes), "m"(x))
+#define VNNI_INSTRUCTION "vpdpbusd"
+#define VNNI_DOT(sum, codes, x) __asm__(VNNI_INSTRUCTION " %2%{1to16%}, %1, %0" : "+v"(sum) : "v"(codes), "m"(x))
 #elif defined(X86_LANES) && LANE_COUNT == 8 && defined(__AVXVNNI__)
-#define VNNI_DOT(sum, codes, x) __asm__("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(codes), "x"((word_lanes){0} + x))
+#define VNNI_INSTRUCTION "%{vex%} vpdpbusd"
+#define VNNI_DOT(sum, codes, x) __asm__(VNNI_INSTRUCTION " %2, %1, %0" : "+x"(sum) : "x"(codes), "x"((word_lanes){0} + x))
 #endif
 
 #if defined(X86_LANES) && !defined(VNNI_DOT)
 /* Sums in 16 bits, which hold eight pairs of products if the codes have four bits, four if five, and two if six. */
 INLINE int_lanes narrow_dots(const int bits, const int count, const word_lanes *codes, const u32 *x) {
     const int run = bits <= 4 ? 8 : 1 << (7 - bits);
-    int_lanes total = {0}, pairs = {0};
+    int_lanes total = {0};
+    word_lanes pairs = {0};
     FOR_EACH(word, count) {
-        int_lanes products;
-        __asm__("vpmaddubsw %2, %1, %0" : "=v"(products) : "v"(codes[word]), "v"((word_lanes){0} + x[word]));
-        if (word % run) __asm__("vpaddw %2, %1, %0" : "=v"(products) : "v"(pairs), "v"(products));
-        pairs = products;
-        if (word % run == run - 1 || word == count - 1) {
-            __asm__("vpmaddwd %2, %1, %0" : "=v"(products) : "v"(pairs), "v"((word_lanes){0} + 0x00010001));
-            total += products;
-        }
+        const word_lanes products = X86_OP("vpmaddubsw", codes[word], (word_lanes){0} + x[word]);
+        if (word % run) pairs = X86_OP("vpaddw", pairs, products);
+        else pairs = products;
+        if (word % run == run - 1 || word == count - 1) total += (int_lanes)PAIR_SUMS(pairs);
     }
     return total;
 }
@@ -218,6 +223,15 @@ struct levels {
 
 INLINE struct levels levels_around(float_lanes scale, f32 zero) { return (struct levels){scale, scale * -zero}; }
 
+/* Returns a row's sums with one more group, given the dot products of its parts. */
+INLINE float_lanes with_group(const int parts, float_lanes sums, const int_lanes *dots, const struct levels *levels,
+                              const struct rounded_group *x) {
+    float_lanes total = levels[0].offset * (parts == 1 ? x->sum : x->half_sums[0]);
+    if (parts == 2) total = multiply_add_lanes(levels[1].offset, in_all_lanes(x->half_sums[1]), total);
+    FOR_EACH(part, parts) total = multiply_add_lanes(lanes_as_floats(dots[part]), levels[part].scale, total);
+    return multiply_add_lanes(total, in_all_lanes(x->scale), sums);
+}
+
 /* Adds the products of the next group to each row's sums. With two `parts`, each half of it has levels of its own. */
 INLINE void add_group(const int bits, const int parts, const word_lanes codes[GROUP_WORDS], const struct levels *levels,
                       struct rounded_rows *rows) {
@@ -225,21 +239,17 @@ INLINE void add_group(const int bits, const int parts, const word_lanes codes[GR
     FOR_EACH(line, (MOST_GROUP_BYTES * LANE_COUNT + 63) / 64)
         if (64 * line < rows->later_bytes) __builtin_prefetch(rows->later + 64 * line, 0, 2);
     rows->later += rows->later_bytes;
-    float_lanes offsets[2];
+    struct levels unbiased[2];
     FOR_EACH(part, parts) {
-        offsets[part] = levels[part].offset;
-        if (CODE_BIAS(bits)) offsets[part] += levels[part].scale * (f32)CODE_BIAS(bits);
+        unbiased[part] = levels[part];
+        if (CODE_BIAS(bits)) unbiased[part].offset += levels[part].scale * (f32)CODE_BIAS(bits);
     }
     f32 *sums = rows->sums;
     const struct rounded_group *x = rows->groups, *const end = x + rows->count;
     do {
-        float_lanes total = offsets[0] * (parts == 1 ? x->sum : x->half_sums[0]);
-        if (parts == 2) total = multiply_add_lanes(offsets[1], in_all_lanes(x->half_sums[1]), total);
-        FOR_EACH(part, parts) {
-            const int_lanes dots = byte_dots(bits, words, codes + part * words, x->codes + part * words);
-            total = multiply_add_lanes(lanes_as_floats(dots), levels[part].scale, total);
-        }
-        *(float_lanes *)sums = multiply_add_lanes(total, in_all_lanes(x->scale), *(float_lanes *)sums);
+        int_lanes dots[2];
+        FOR_EACH(part, parts) dots[part] = byte_dots(bits, words, codes + part * words, x->codes + part * words);
+        *(float_lanes *)sums = with_group(parts, *(float_lanes *)sums, dots, unbiased, x);
         sums += rows->stride;
     } while (++x < end);
     rows->groups = end;
