@@ -50,8 +50,9 @@ INLINE void add_multiples(const int is_int16, const int queries, const int vecto
     float_lanes tile[QUERY_TILE][MOST_SUM_VECTORS];
     FOR_EACH(query, queries) FOR_EACH(v, vectors) tile[query][v] = ((float_lanes *)(sums + query * sum_stride))[v];
     const char *line = matrix;
+    struct prefetching own_ahead = *ahead; /* in registers */
     for (i64 k = 0; k < steps; k++, line += stride * size) {
-        prefetch_onward(ahead, vectors * LANE_COUNT * size);
+        prefetch_onward(&own_ahead, vectors * LANE_COUNT * size);
         FOR_EACH(v, vectors) {
             const char *from = line + starts[v] * size;
             const float_lanes stored = is_int16 ? load_shorts_as_floats((const i16 *)from) : *(const float_lanes *)from;
@@ -59,6 +60,7 @@ INLINE void add_multiples(const int is_int16, const int queries, const int vecto
                 tile[query][v] = multiply_add_lanes(stored, in_all_lanes(factors[query * factor_stride + k]), tile[query][v]);
         }
     }
+    *ahead = own_ahead;
     FOR_EACH(query, queries) FOR_EACH(v, vectors) ((float_lanes *)(sums + query * sum_stride))[v] = tile[query][v];
 }
 
@@ -164,7 +166,9 @@ INLINE void attend_to_cache(const int is_int16, const struct cached_attention *o
             const i64 own = own_slots[query] = slots[batch * op->tokens + tokens[query]];
             earliest = smaller_of(earliest, own), latest = own > latest ? own : latest;
             const f32 *from = queries + query_offset(op->query_strides, batch, heads[query], tokens[query]);
-            for (i64 k = 0; k < op->depth; k++) own_queries[query * op->depth + k] = from[k * op->query_strides[3]];
+            f32 *const to = own_queries + query * op->depth;
+            if (op->query_strides[3] == 1) __builtin_memcpy(to, from, op->depth * sizeof(f32));
+            else for (i64 k = 0; k < op->depth; k++) to[k] = from[k * op->query_strides[3]];
         }
         const i64 first = first_seen_slot(op, earliest), end = latest + 1;
         const i64 tile_first = first - first % KEY_PANEL, tile_end = (end + KEY_PANEL - 1) / KEY_PANEL * KEY_PANEL;
@@ -188,8 +192,14 @@ INLINE void attend_to_cache(const int is_int16, const struct cached_attention *o
         else mix_values(is_int16, QUERY_TILE, op, scores, head.values, first, end, sums, &ahead);
         for (i64 query = 0; query < count; query++) {
             f32 *to = result + query_offset(op->result_strides, batch, heads[query], tokens[query]);
-            const f32 reciprocal = 1.0f / totals[query];
-            for (i64 k = 0; k < op->width; k++) to[k * op->result_strides[3]] = sums[query * op->sum_stride + k] * reciprocal;
+            const f32 reciprocal = 1.0f / totals[query], *own_sums = sums + query * op->sum_stride;
+            const i64 width = op->width, step = op->result_strides[3];
+            if (step == 1) {
+#pragma omp simd
+                for (i64 k = 0; k < width; k++) to[k] = own_sums[k] * reciprocal;
+            } else {
+                for (i64 k = 0; k < width; k++) to[k * step] = own_sums[k] * reciprocal;
+            }
         }
     }
 }
