@@ -1,6 +1,7 @@
 """Prompts that share steps, and what generation rounds."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -136,6 +137,16 @@ def test_only_a_model_of_16_bits_has_a_cache_of_16_bits_which_cannot_overflow(tm
     found, expected, _ = (fed_logits(each, prompt) for each in (usual, exact, wide))
     assert [cache_types(each) for each in (usual, exact, wide)] == [{"int16"}, {"float32"}, {"float32"}]
     assert 0 < np.abs(found - expected).max() < 2e-4 * np.abs(expected).max()
+
+
+@SLOW
+def test_attention_from_plain_ops_gives_the_kernels_logits(tmp_path):
+    model, (prompt,) = in_bfloat16(tmp_path, "MistralForCausalLM"), prompts_of(35)
+    found, plain = fed_logits(generator_for(model), prompt), generator_for(model)
+    backend = plain.runner.memory._backend
+    plain.runner.memory._backend = replace(backend, target=replace(backend.target, key_panel=0))
+    np.testing.assert_allclose(found, fed_logits(plain, prompt), atol=1e-4)
+    assert "attend_to_cache" not in "".join(plain.runner.memory.engine._last[1].executable.sources)
 
 
 @pytest.mark.parametrize("weight", ["k_proj", "v_proj"])

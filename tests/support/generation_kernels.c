@@ -123,6 +123,14 @@ static void check_bfloat16(void) {
     expect_product("bfloat16", tile, x, matrix, LENGTH);
     multiply_gemv(x + 2 * LENGTH, left, 1, stored, right, COLUMNS, alone, STRIDE);
     for (i64 column = 0; column < COLUMNS; column++) expect("a row alone", alone[column], tile[2 * STRIDE + column], 0);
+
+    u16 *turned = malloc(COLUMNS * DEPTH * sizeof *turned);
+    for (i64 at = 0; at < COLUMNS * DEPTH; at++) turned[at] = stored[at % COLUMNS * DEPTH + at / COLUMNS];
+    const i64 by_depth[] = {BFLOAT16, 1, 1, COLUMNS, 1, DEPTH, COLUMNS};
+    multiply_gemv(x, left, ROWS, turned, by_depth, COLUMNS, tile, STRIDE);
+    expect_product("bfloat16, turned", tile, x, matrix, LENGTH);
+    multiply_gemv(x + 2 * LENGTH, left, 1, turned, by_depth, COLUMNS, alone, STRIDE);
+    for (i64 column = 0; column < COLUMNS; column++) expect("a row alone", alone[column], tile[2 * STRIDE + column], 0);
 }
 
 /* Three heads of queries share one of keys. The slots after the last token are NaN, or have a scale of NaN. */

@@ -2,7 +2,7 @@
 
 - A model of float32 weights is computed in float32 throughout.
 - A model of 16-bit or quantized weights has a 16-bit KV cache.
-- A quantized model's products also round their activations to int8, and its output head is quantized to 8 bits.
+- A quantized model's products also round their activations to int8, and its output head gets 8 bits.
 
 Training and validation never come here, so no loss is rounded in these ways.
 """

@@ -3,7 +3,6 @@
 
 #define THIN_LINES 4 /* of the matrix, read side by side */
 #define BYTES_BEYOND_LINES 2048 /* how far past the next lines the prefetches run */
-#define EACH_LINE UNROLLED for (int line = 0; line < THIN_LINES; line++)
 
 typedef u16 halves_of_vector __attribute__((vector_size(VECTOR_BYTES / 2), aligned(2), may_alias));
 typedef u32 bits_of_vector __attribute__((vector_size(VECTOR_BYTES)));
@@ -35,8 +34,14 @@ INLINE VECTOR vector_at(const i64 format, const void *from, i64 at) {
     return wide;
 }
 
-INLINE void fetch_ahead(const i64 format, const void *from, i64 at, i64 bytes) {
-    __builtin_prefetch((const char *)from + at * (format == AS_COMPUTED ? 4 : 2) + bytes, 0, 2);
+/* Left to itself, gcc fuses some chains of sums and not others, and a row would round differently alone. */
+INLINE VECTOR plus_product(VECTOR sum, VECTOR a, VECTOR b) {
+#ifdef __FMA__
+    __asm__("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
+#else
+    return sum + a * b;
+#endif
 }
 
 INLINE f32 sum_of_vector(VECTOR x) {
@@ -66,7 +71,7 @@ INLINE void tile_of_dots(const i64 format, const int rows, const int lines, cons
         UNROLLED for (int row = 0; row < rows; row++) own[row] = *(const VECTOR *)(left[row] + k);
         UNROLLED for (int line = 0; line < lines; line++) {
             const VECTOR weights = vector_at(format, right, starts[line] + k);
-            UNROLLED for (int row = 0; row < rows; row++) sums[row][line] += own[row] * weights;
+            UNROLLED for (int row = 0; row < rows; row++) sums[row][line] = plus_product(sums[row][line], own[row], weights);
         }
     }
     UNROLLED for (int row = 0; row < rows; row++)
@@ -104,41 +109,77 @@ INLINE void thin_dots(const i64 format, const int tile_rows, const f32 *const *l
     }
 }
 
-/* Each step of depth is contiguous, so the result is a sum of multiples of those. */
-INLINE void thin_multiples(const i64 format, const f32 *const *left, i64 rows, const void *right, i64 stride,
-                           i64 columns, i64 depth, f32 *tile, i64 tile_stride) {
-    const i64 ahead = 2 * THIN_LINES * stride * (format == AS_COMPUTED ? 4 : 2);
-    for (i64 row = 0; row < rows; row++) __builtin_memset(tile + row * tile_stride, 0, columns * sizeof(f32));
-    for (i64 k = 0; k < depth; k += THIN_LINES)
-        for (i64 row = 0; row < rows; row++) {
-            f32 factors[THIN_LINES], *sums = tile + row * tile_stride;
-            i64 starts[THIN_LINES], column = 0;
-            EACH_LINE factors[line] = k + line < depth ? left[row][k + line] : 0;
-            EACH_LINE starts[line] = (k + line < depth ? k + line : k) * stride;
-            for (; column + VECTOR_LANES <= columns; column += VECTOR_LANES) {
-                VECTOR sum = *(VECTOR *)(sums + column);
-                EACH_LINE fetch_ahead(format, right, starts[line] + column, ahead);
-                EACH_LINE sum += factors[line] * vector_at(format, right, starts[line] + column);
-                *(VECTOR *)(sums + column) = sum;
+/* A register tile of sums of multiples: sums[row] += left[row][k] * line k, from `first` to `end`. A sum takes its terms
+ * in the order of k, in any tile. */
+#define MULTIPLE_VECTORS 4
+
+INLINE void tile_of_multiples(const i64 format, const int rows, const int vectors, const f32 *const *left, const void *right,
+                              i64 column, i64 stride, i64 first, i64 end, i64 ahead, f32 *const *results) {
+    VECTOR sums[THIN_ROWS][MULTIPLE_VECTORS];
+    UNROLLED for (int row = 0; row < rows; row++) EACH_VECTOR sums[row][v] = ((VECTOR *)(results[row] + column))[v];
+    for (i64 k = first; k < end; k++) EACH_VECTOR {
+        const i64 at = k * stride + column + v * VECTOR_LANES;
+        if (vectors > 1) __builtin_prefetch((const char *)right + (at + ahead) * (format == AS_COMPUTED ? 4 : 2), 0, 2);
+        const VECTOR weights = vector_at(format, right, at);
+        UNROLLED for (int row = 0; row < rows; row++)
+            sums[row][v] = plus_product(sums[row][v], left[row][k] - (VECTOR){0}, weights);
+    }
+    UNROLLED for (int row = 0; row < rows; row++) EACH_VECTOR ((VECTOR *)(results[row] + column))[v] = sums[row][v];
+}
+
+/* Adds the multiples of the last lines' last columns, where a whole vector would leave the matrix. */
+ROUTINE void add_last_multiples(i64 format, const f32 *left, const void *right, i64 stride, i64 column, i64 columns,
+                                i64 first, i64 end, f32 *sums) {
+    for (i64 k = first; k < end; k++)
+        for (i64 own = column; own < columns; own++)
+            sums[own] = FMA(left[k], element_at(format, right, k * stride + own), sums[own]);
+}
+
+/* Each step of depth is contiguous, so the result is a sum of multiples of those. A few lines at a time are read from
+ * end to end. The last vector of a line, which is all of a narrow adapter's, may run on into the next line. */
+INLINE void thin_multiples(const i64 format, const int tile_rows, const f32 *const *left, i64 rows, const void *right,
+                           i64 stride, i64 columns, i64 depth, f32 *tile, i64 tile_stride) {
+    const i64 wide = MULTIPLE_VECTORS * VECTOR_LANES, padded = (columns + VECTOR_LANES - 1) / VECTOR_LANES * VECTOR_LANES;
+    const i64 lines = columns <= wide ? depth : tile_rows == 1 ? THIN_LINES : 4 * THIN_LINES;
+    const i64 ahead = (tile_rows == 1 ? 2 : 4) * THIN_LINES * stride;
+    const i64 safe_depth = stride > 0 ? depth - (padded - columns + stride - 1) / stride : 0; /* for that last vector */
+    for (i64 row = 0; row < rows; row++) __builtin_memset(tile + row * tile_stride, 0, padded * sizeof(f32));
+    for (i64 k = 0; k < depth; k += lines)
+        for (i64 first = 0; first < rows; first += tile_rows) {
+            const i64 end = k + lines < depth ? k + lines : depth;
+            const f32 *own[THIN_ROWS];
+            f32 *results[THIN_ROWS]; /* a tile is filled up with its first row, whose sums are then stored twice */
+            UNROLLED for (int row = 0; row < tile_rows; row++) {
+                const i64 number = first + row < rows ? first + row : first;
+                own[row] = left[number], results[row] = tile + number * tile_stride;
             }
-            for (; column < columns; column++)
-                EACH_LINE sums[column] += factors[line] * element_at(format, right, starts[line] + column);
+            i64 column = 0;
+            for (; column + wide <= columns; column += wide)
+                tile_of_multiples(format, tile_rows, MULTIPLE_VECTORS, own, right, column, stride, k, end, ahead, results);
+            for (; column < columns; column += VECTOR_LANES) {
+                const i64 safe_end = column + VECTOR_LANES <= columns || end <= safe_depth ? end : safe_depth > k ? safe_depth : k;
+                tile_of_multiples(format, tile_rows, 1, own, right, column, stride, k, safe_end, ahead, results);
+                for (int row = 0; safe_end < end && row < tile_rows && first + row < rows; row++)
+                    add_last_multiples(format, own[row], right, stride, column, columns, safe_end, end, results[row]);
+            }
         }
 }
 
-/* tile = left * right */
+/* tile = left * right. The tile's rows have room for whole vectors. */
 static void multiply_gemv(const f32 *left, const i64 *left_layout, i64 rows, const void *right, const i64 *layout,
                           i64 columns, f32 *tile, i64 tile_stride) {
     const struct axis across = across_axes(layout).each[0], along = depth_axes(layout).each[0];
     const f32 *starts[rows];
     for (i64 row = 0; row < rows; row++) starts[row] = left + run_at(across_axes(left_layout), row, 1).offset;
-#define THIN_IN(format)                                                                                             \
-    if (layout[0] == format && along.stride == 1 && rows == 1)                                                      \
-        thin_dots(format, 1, starts, 1, right, across.stride, columns, along.extent, tile, tile_stride);            \
-    else if (layout[0] == format && along.stride == 1)                                                              \
-        thin_dots(format, THIN_ROWS, starts, rows, right, across.stride, columns, along.extent, tile, tile_stride); \
-    else if (layout[0] == format)                                                                                   \
-        thin_multiples(format, starts, rows, right, along.stride, columns, along.extent, tile, tile_stride);
+#define THIN_AS(routine, format, stride)                                                                  \
+    if (rows == 1) routine(format, 1, starts, 1, right, stride, columns, along.extent, tile, tile_stride); \
+    else routine(format, THIN_ROWS, starts, rows, right, stride, columns, along.extent, tile, tile_stride);
+#define THIN_IN(format)                             \
+    if (layout[0] == format && along.stride == 1) { \
+        THIN_AS(thin_dots, format, across.stride)   \
+    } else if (layout[0] == format) {               \
+        THIN_AS(thin_multiples, format, along.stride) \
+    }
     THIN_IN(AS_COMPUTED)
     THIN_IN(BFLOAT16)
     THIN_IN(FLOAT16)
