@@ -107,12 +107,29 @@ def test_the_last_layer_has_queries_for_scored_tokens_alone(tmp_path):
 def test_long_rows_with_a_window_adapters_a_chunked_head_and_micro_batches(scored, tmp_path, monkeypatch):
     monkeypatch.setattr(machine, "TARGET", replace(machine.TARGET, fewest_head_logits=1))
     model = without_dropout(tmp_path, "MistralForCausalLM", sliding_window=150, max_position_embeddings=512)
-    model, batch = bd.lora(bd.quantize(model, block=16)), tree_batch(20, scored) | {"scored_share": np.full(8, 0.3)}
+    model, batch = bd.lora(bd.quantize(model, block=16)), tree_batch(20, scored) | {"scored_share": np.full(8, 0.32)}
     loss = bd.CrossEntropy("logits", shift=True, label_smoothing=0.1, weight=np.linspace(1, 2, VOCABULARY))
     trainer = compare(model, loss, batch, micro_batches=2)
     assert entry_point(trainer, batch).shares_prefixes
     assert bool(entry_point(trainer, batch).most_scored) == (scored == "answers")
     assert scored == "answers" or trainer.plan(batch).applied["ChunkOutputHead"]
+
+
+@SLOW
+@pytest.mark.usefixtures("card")
+def test_on_cuda(tmp_path):
+    model, batch = without_dropout(tmp_path, "MistralForCausalLM"), tree_batch() | {"scored_share": np.full(8, 0.4)}
+    compare(model, bd.CrossEntropy("logits", shift=True), batch, device="cuda")
+
+
+def test_a_series_of_steps_has_room_for_its_fullest_batch(tmp_path):
+    model, loss = without_dropout(tmp_path, "MistralForCausalLM"), bd.CrossEntropy("logits", shift=True)
+    first = tree_batch() | {"scored_share": np.full(8, 0.4)}
+    second = first | {"input_ids": first["input_ids"].copy()}
+    second["input_ids"][0, 0] += 1  # this row no longer shares
+    series = {name: np.stack([first[name], second[name]]) for name in first}
+    trainer = bd.Trainer(model, loss)
+    assert entry_point(trainer, series) == entry_point(trainer, second) != entry_point(trainer, first)
 
 
 @SLOW
@@ -155,7 +172,7 @@ def test_the_packed_length_follows_what_the_rows_have_in_common(tmp_path):
         return found.packed_length, found.shares_prefixes
 
     assert sizes(1, 50, shared_length=50) == (130, True)
-    assert sizes(2, 50, shared_length=50) == (195, True)  # it needs 180
+    assert sizes(2, 50, shared_length=50) == (210, True)  # it needs 180
     assert sizes(8, 50, shared_length=50) == (480, False)
     assert sizes(4, 50) == (320, True)  # pairs, which need 280
     assert sizes(4, 10) == (480, False)

@@ -41,10 +41,9 @@ def _announced(batch: Batch, name: str) -> float:
     return float(as_numbers(name, batch[name]).max(initial=0)) if name in batch else 0
 
 
-def _first_to_hold(needed: int, reserved: int, multiples: Iterable[float], otherwise: int) -> int:
-    """Return the first multiple of `reserved` that is enough, or `otherwise` if that is less."""
-    sizes = (math.ceil(multiple * reserved) for multiple in multiples)
-    return min(next((size for size in sizes if size >= needed), otherwise), otherwise)
+def _first_to_hold(needed: int, sizes: Iterable[float], otherwise: int) -> int:
+    """Return the first of the sizes that is enough, or `otherwise` if that is less."""
+    return min(next((size for size in map(math.ceil, sizes) if size >= needed), otherwise), otherwise)
 
 
 class Packing:
@@ -78,7 +77,8 @@ class Packing:
         lengths, tokens_per_row = np.maximum(is_token.sum(-1), 1), max(int(_announced(batch, PACKED_LENGTH)), 1)
         part_rows = self._part_rows(lengths.shape[-1])
         padded_length = part_rows * is_token.shape[-1]
-        length = _first_to_hold(self._largest_sum(lengths), part_rows * tokens_per_row, MULTIPLES, padded_length)
+        sizes = (multiple * part_rows * tokens_per_row for multiple in MULTIPLES)
+        length = _first_to_hold(self._largest_sum(lengths), sizes, padded_length)
         if part_rows > 1 and "input_ids" in batch and self._can_share_prefixes(entry_point.has_gradients):
             ids = as_numbers("input_ids", batch["input_ids"])
             shared = min(max(int(_announced(batch, SHARED_LENGTH)), 0), tokens_per_row - 1)
@@ -130,9 +130,10 @@ class Packing:
                 inherited = np.where(inherited == own, np.minimum(inherited, shared), inherited)
                 needed = max(needed, int((own - inherited).sum()))
                 expected = max(expected, int(own.sum()) - shared * (len(own) - 1))
+        sizes = [shared + multiple * (reserved - shared) for multiple in MULTIPLES]
         if needed <= FRACTIONS[-1] * expected:
-            return _first_to_hold(needed, reserved, (*FRACTIONS, *MULTIPLES), unshared)
-        return _first_to_hold(needed, reserved, MULTIPLES, unshared) if shared else unshared
+            return _first_to_hold(needed, [*(fraction * reserved for fraction in FRACTIONS), *sizes], unshared)
+        return _first_to_hold(needed, sizes, unshared) if shared else unshared
 
     def _most_scored(self, entry_point: EntryPoint, batch: Batch) -> int:
         """Return a bound on the labels that count in a micro-batch, or zero if the announced one does not hold."""
