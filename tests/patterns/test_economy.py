@@ -54,6 +54,15 @@ def test_the_logits_never_exist_whole(spelling, share_ignored, loss, options):
     assert chunked == pytest.approx(whole, rel=1e-5)
 
 
+@pytest.mark.parametrize("spelling", ["tied", "biased", "gemm", "adjusted"])
+def test_a_head_is_still_chunked_once_the_scored_rows_are_picked(spelling):
+    ids = np.zeros((4, 401), np.int64)
+    batch = {"ids": ids, "labels": np.where(np.arange(401) % 2, ids, -100), "scored_share": np.full(4, 0.6)}
+    plan = bd.Trainer(language_model(spelling), LOSS).plan(batch)
+    assert plan.applied["PushSelection"] and plan.applied["ChunkOutputHead"]
+    assert plan.arena_bytes < 0.25 * ids.size * 3000 * 4
+
+
 def test_a_tied_head_with_few_rows_keeps_its_logits_and_has_no_dense_gradient():
     ids = np.random.default_rng(0).integers(3000, size=(1, 401))
     on, off = on_and_off("SparseGradient", language_model("tied", 1024), LOSS, {"ids": ids, "labels": ids})

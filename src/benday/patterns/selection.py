@@ -116,6 +116,9 @@ def _ahead_of(op: Op, first: int, selection: _Selection) -> Tensor | None:
         return _ahead_of_product(op, first, selection)
     if op.type == "Attention":
         return _ahead_of_attention(op, selection) if list(axes) == [op.output.rank - 2] else None
+    if op.type == "Gather" and axes.stop <= op.attributes["axis"] and op.output.size > op.inputs[0].size:
+        # It widens each row, as trainable token rows do to reach the logits.
+        return selection.of(op.inputs[0], first).apply("Gather", op.inputs[1], **op.attributes)
     if op.type == "Dropout":
         return _ahead_of_dropout(op, first, selection)
     mixed = op.attributes.get("axes", [op.attributes.get("axis")])
