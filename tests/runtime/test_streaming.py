@@ -283,3 +283,22 @@ def test_weights_stream_into_the_branches_and_loops_of_an_onnx_file(small_window
         assert_same_bits(limited.run(batch), free.run(batch))
         assert_close(limited.run(batch)["each"], run_onnxruntime(model, batch)["each"], 1e-5)
     assert limited.plan(batch).streamed_bytes > 8 * 128 * 128 * 4
+
+
+@slow
+def test_generation_streams_and_writes_the_same_text(small_windows, monkeypatch):
+    model, entered, enter = base_in("gguf"), [], streaming._Pager.enter
+    monkeypatch.setattr(streaming._Pager, "enter", lambda *given: entered.append(enter(*given)))
+
+    def texts(limit):
+        return bd.generate(model, ["a b c"], max_new_tokens=8, temperature=1, raw=True, memory_limit=limit)
+
+    expected, limit = texts(None), 1
+    assert not entered
+    for _ in range(3):  # the KV cache, a prompt's step and a token's step each name their need
+        try:
+            found = texts(limit)
+            break
+        except bd.MemoryLimitError as error:
+            limit = error.minimum_bytes
+    assert found == expected and entered
