@@ -83,7 +83,8 @@ class Window(NamedTuple):
 
     launches: list[int]
     spans: list[WeightSpan]  # that are read whole
-    looked_up: list[WeightSpan]  # of which only a few rows are read each time
+    partly_read: list[WeightSpan]  # of which each run reads another part: a few rows, or a loop's slice
+    looked_up: list[WeightSpan]  # those of them whose rows are read in no order
     resident_bytes: int
 
 
@@ -155,6 +156,9 @@ class Executable:
         def place(offset: int, dtype: str, shape: list[int], strides: list[int]) -> Place:
             return Place(offset, np.dtype(dtype), tuple(shape), tuple(strides))
 
+        def spans(listed: list[list[Any]]) -> list[WeightSpan]:
+            return [WeightSpan(*members) for members in listed]
+
         arrays = safetensors.numpy.load(content)
         found = json.loads(arrays.pop("description").tobytes())
         found |= {
@@ -169,8 +173,8 @@ class Executable:
             },
             "borrowed": {base: Borrowed(*members) for base, members in found["borrowed"]},
             "windows": [
-                Window(launches, [WeightSpan(*span) for span in spans], [WeightSpan(*span) for span in looked_up], size)
-                for launches, spans, looked_up, size in found["windows"]
+                Window(launches, spans(whole), spans(partly_read), spans(looked_up), size)
+                for launches, whole, partly_read, looked_up, size in found["windows"]
             ],
             "state_tensors": {tuple(key): place(*members) for key, members in found["state_tensors"]},
             "inputs": [(Feed(*feed), place(*members)) for feed, members in found["inputs"]],

@@ -5,7 +5,7 @@ A call that streams keeps only the weights of the running window and of the next
 
 from collections.abc import Collection, Iterator, Sequence
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from benday.backends.executable import Place, WeightSpan, Window
 from benday.base import mapped
@@ -18,26 +18,30 @@ class _Read(NamedTuple):
 
     span: WeightSpan
     resident_bytes: int
-    is_lookup: bool  # each time it touches only a part of the span: a few rows, or a loop's slice
+    extent: Literal["whole", "slice", "rows"]  # what it touches each time: a loop takes slices, and a lookup rows
 
 
 def windows_of(schedule: Schedule, names: Collection[str], window_bytes: int) -> list[Window]:
     """Return the windows in the order in which they first run. `names` are the frozen weights that lie in files.
 
-    Kernels share a window while their weights take at most `window_bytes`. A lookup of rows has one of its own.
+    Kernels share a window while their weights take at most `window_bytes`. One that reads another part of a weight
+    each time it runs has a window of its own.
     """
     windows: list[Window] = []
     numbers = {entry: number for number, entry in enumerate(schedule.launched())} if names else {}
     for entry, reads in _reads_by_kernel(schedule, names, []) if names else ():
-        is_lookup, last = any(read.is_lookup for read in reads), windows[-1] if windows else None
-        if last and not is_lookup and not last.looked_up:
+        spans = [read.span for read in reads if read.extent == "whole"]
+        partly_read = [read.span for read in reads if read.extent != "whole"]
+        last = windows[-1] if windows else None
+        if last and not partly_read and not last.partly_read:
             added = {read.span: read.resident_bytes for read in reads if read.span not in last.spans}
             size = last.resident_bytes + sum(added.values())
             if size <= window_bytes or not added:
-                windows[-1] = Window([*last.launches, numbers[entry]], [*last.spans, *added], [], size)
+                windows[-1] = Window([*last.launches, numbers[entry]], [*last.spans, *added], [], [], size)
                 continue
-        spans, looked_up = ([read.span for read in reads if read.is_lookup == kind] for kind in (False, True))
-        windows.append(Window([numbers[entry]], spans, looked_up, sum(read.resident_bytes for read in reads)))
+        looked_up = [read.span for read in reads if read.extent == "rows"]
+        size = sum(read.resident_bytes for read in reads)
+        windows.append(Window([numbers[entry]], spans, partly_read, looked_up, size))
     return windows
 
 
@@ -97,7 +101,7 @@ def _read(entry: Entry, operand: Operand, first_byte: WeightSpan) -> _Read:
             row = Place(0, access.value.dtype, access.shape[:-1], access.strides[:-1]).span
             touched = node.reads[1].footprint * (len(row) + mapped.FAULT_BYTES)
             if touched < whole:
-                return _Read(span, touched, is_lookup=True)
+                return _Read(span, touched, "rows")
     if first_byte.start < first_byte.stop:
-        return _Read(span, len(reach) + mapped.FAULT_BYTES, is_lookup=True)
-    return _Read(span, whole, is_lookup=False)
+        return _Read(span, len(reach) + mapped.FAULT_BYTES, "slice")
+    return _Read(span, whole, "whole")

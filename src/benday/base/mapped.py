@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from benday.base.errors import ModelError
-from benday.base.platforms import drop_pages, open_to_map
+from benday.base.platforms import advise, drop_pages, open_to_map
 
 #: The start and size of each mapping, in rows that are otherwise zero. Native code survives the loss of these pages.
 RANGES = np.zeros((4096, 2), np.int64)
@@ -149,6 +149,17 @@ def release(array: NDArray[Any]) -> None:
         first = array.ctypes.data - file.address
         lowest, highest = (first + sum(bound(reach, 0) for reach in reaches) for bound in (min, max))
         file.give_back_pages(lowest, highest + array.itemsize)
+
+
+def expect_random_reads(array: NDArray[Any], are_random: bool) -> None:
+    """Say whether a contiguous array in a mapped file is about to be read in no order.
+
+    The system otherwise reads ahead of each missing page, so a few hundred rows would fetch a whole table.
+    """
+    for file in files_behind([array]):
+        first = array.ctypes.data - file.address
+        start = first - first % mmap.PAGESIZE
+        advise(file, "MADV_RANDOM" if are_random else "MADV_NORMAL", start, first + array.nbytes - start)
 
 
 def in_pieces(array: NDArray[Any]) -> Iterator[NDArray[Any]]:

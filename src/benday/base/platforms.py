@@ -27,10 +27,13 @@ CURRENT_FOLDER = -100  # Linux's AT_FDCWD
 RENAME_EXCHANGE = 2  # macOS calls it RENAME_SWAP
 
 
-def advise(memory: mmap.mmap, advice: str) -> None:
-    """Pass `advice` to madvise. It is only a hint, which a system may lack or refuse."""
+def advise(memory: mmap.mmap, advice: str, *part: int) -> None:
+    """Pass `advice` to madvise, with the start and the length of any `part`.
+
+    It is only a hint, which a system may lack or refuse.
+    """
     with suppress(AttributeError, OSError):
-        getattr(memory, "madvise")(getattr(mmap, advice))  # noqa: B009 (Windows has no such method)
+        getattr(memory, "madvise")(getattr(mmap, advice), *part)  # noqa: B009 (Windows has no such method)
 
 
 def return_freed_memory() -> None:
@@ -149,8 +152,7 @@ else:
         return mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
 
     def drop_pages(memory: mmap.mmap, address: int, start: int, length: int) -> None:
-        with suppress(OSError):
-            memory.madvise(mmap.MADV_DONTNEED, start, length)
+        advise(memory, "MADV_DONTNEED", start, length)
 
     def open_to_map(path: Path) -> BinaryIO:
         return path.open("rb")

@@ -16,7 +16,7 @@ from benday.backends.cpu.host_calls import HostKernel
 from benday.backends.cpu.memory import on_host
 from benday.backends.executable import Executable, WeightSpan, Window
 from benday.backends.store import WeightStore
-from benday.base.mapped import release
+from benday.base.mapped import expect_random_reads, release
 from benday.ir.types import Array
 
 
@@ -72,11 +72,13 @@ class _Pager:
 
     def enter(self, number: int) -> None:
         window = self._windows[number]
-        if number == self._current:  # in a loop, each lookup is of other rows
-            self._release(window.looked_up)
+        if number == self._current:  # in a loop, each iteration reads another part
+            self._release(window.partly_read)
             return
         self.leave(following=number)
         self._current = number
+        for span in window.looked_up:
+            expect_random_reads(self._bytes_of(span), True)
         if number + 1 < len(self._windows):
             arrays = list(map(self._bytes_of, self._windows[number + 1].spans))
             self._reading_ahead = number + 1, self._reader.submit(_fault_in, arrays)
@@ -89,7 +91,10 @@ class _Pager:
             reading.result()
             held += self._windows[ahead].spans
         if self._current is not None:
-            held += [*self._windows[self._current].spans, *self._windows[self._current].looked_up]
+            current = self._windows[self._current]
+            held += [*current.spans, *current.partly_read]
+            for span in current.looked_up:
+                expect_random_reads(self._bytes_of(span), False)
         needed = [] if following is None else self._windows[following].spans
         self._release([span for span in held if span not in needed])
 
