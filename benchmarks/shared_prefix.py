@@ -53,7 +53,7 @@ def check_against_padded_rows(trainer, batch):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default=SMALL_LLAMA, help="a checkpoint with SmolLM2's tokenizer")
+    parser.add_argument("--model", default=f"hf://{SMALL_LLAMA}", help="a checkpoint with SmolLM2's tokenizer")
     parser.add_argument("--prompt-tokens", type=int, default=300)
     parser.add_argument("--own-tokens", type=int, default=100, help="of a row's question and answer, on average")
     parser.add_argument("--batch-size", type=int, default=8)
