@@ -1,5 +1,6 @@
 """The one runtime. `Trainer`, `Runner` and generation are views of it."""
 
+import gc
 from collections.abc import Callable, Hashable
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -125,6 +126,8 @@ class Engine:
                 )
                 loaded_executable = self.store.device.load(executable)
                 self.streams |= executable.streams
+            if self.is_short_of_memory:
+                gc.collect()  # graphs and module trees have cycles, and a dropped model's holds its arrays
             return_freed_memory()  # that of the passes and of reading the data, before the arena is touched
             self.seconds_compiling += compiling.seconds_elapsed
             if len(self._loaded) >= MOST_LOADED_EXECUTABLES:
