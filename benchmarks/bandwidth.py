@@ -9,7 +9,7 @@ from benday.backends.cpu.memory import allocate
 from benday.backends.cpu.toolchain import Build, Toolchain
 from benday.base.system import default_threads
 
-BYTES = 1 << 30
+BYTES, PREFETCH_DISTANCE = 1 << 30, 4096
 SOURCE = """
 #include "lanes.h"
 EXPORTED u32 read_all(const char *from, i64 bytes, i64 ahead) {
@@ -23,11 +23,12 @@ EXPORTED u32 read_all(const char *from, i64 bytes, i64 ahead) {
     return total;
 }
 """
-PREFETCH_DISTANCES = (0, 4096)
+#: A measurement reads the block so many times, which takes about as long as a few tokens of a small model.
+PASSES = 6
 
 
 class StreamingRead:
-    """Call it for the bytes a second of one read, with software prefetching or without, whichever is faster."""
+    """Measures the bytes a second of a streaming read."""
 
     def __init__(self):
         self._library = Build(Toolchain("", current_cache()), SOURCE, ["-O2"], []).finish()
@@ -36,16 +37,19 @@ class StreamingRead:
         self._block, self._pool = allocate(BYTES), ThreadPoolExecutor(self._threads)
         self._block[:] = 1
 
-    def _rate(self, ahead):
+    def rate(self, prefetches):
+        """Some processors read faster with software prefetching, and some without."""
         share, address = BYTES // self._threads // 64 * 64, self._block.ctypes.data
-        start = time.perf_counter()
-        list(self._pool.map(lambda thread: self._read(address + thread * share, share, ahead), range(self._threads)))
-        return share * self._threads / (time.perf_counter() - start)
 
-    def __call__(self):
-        return max(map(self._rate, PREFETCH_DISTANCES))
+        def read_share(thread):
+            for _ in range(PASSES):
+                self._read(address + thread * share, share, PREFETCH_DISTANCE if prefetches else 0)
+
+        start = time.perf_counter()
+        list(self._pool.map(read_share, range(self._threads)))
+        return PASSES * share * self._threads / (time.perf_counter() - start)
 
 
 if __name__ == "__main__":
     read = StreamingRead()
-    print(f"{max(read() for _ in range(5)) / 1e9:.1f} GB/s")
+    print(f"{read.rate(True) / 1e9:.1f} GB/s with software prefetching, and {read.rate(False) / 1e9:.1f} without")

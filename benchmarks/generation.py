@@ -10,6 +10,7 @@ import statistics
 import sys
 import tempfile
 import time
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
@@ -75,19 +76,21 @@ def measure_speed(checkpoint):
     model = bd.load(checkpoint)
     models = {"16 bits": model, "4 bits": bd.quantize(model, bits=4)}
     contenders = {(name, rows): Decoding(each, rows) for rows in (1, BATCH) for name, each in models.items()}
-    contenders["read"] = StreamingRead()
+    read = StreamingRead()
+    contenders |= {"prefetching read": partial(read.rate, True), "plain read": partial(read.rate, False)}
     turns = [{key: contender() for key, contender in contenders.items()} for _ in range(TURNS)]
 
     def median(key, over=None):
         return statistics.median(turn[key] / (turn[over] if over else 1) for turn in turns)
 
-    print(f"A streaming read on {default_threads()} threads: {median('read') / 1e9:.1f} GB/s")
+    fastest_read = max("prefetching read", "plain read", key=median)
+    print(f"A streaming read on {default_threads()} threads: {median(fastest_read) / 1e9:.1f} GB/s")
     for name in models:
         size = contenders[name, 1].bytes_read
         print(
             f"{name}: {median((name, 1)):.1f} tokens a second of {size / 1e6:.0f} MB each, which is "
-            f"{size * median((name, 1), 'read'):.0%} of that; {BATCH} prompts: {median((name, BATCH)):.0f} a second, "
-            f"{median((name, BATCH), (name, 1)):.2f} times one"
+            f"{size * median((name, 1), fastest_read):.0%} of that; "
+            f"{BATCH} prompts: {median((name, BATCH)):.0f} a second, {median((name, BATCH), (name, 1)):.2f} times one"
         )
     print(f"4 bits over 16: {median(('4 bits', 1), ('16 bits', 1)):.2f}", flush=True)
 

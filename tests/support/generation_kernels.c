@@ -68,7 +68,7 @@ static void check_gguf(const char *name, __typeof__(multiply_int8_gguf_q8_0) mul
         }
     decode(stored, row_bytes, 0, 0, COLUMNS, 0, LENGTH, matrix, LENGTH);
     const f32 *x = exact_rows(LENGTH);
-    multiply(stored, row_bytes, 0, 0, COLUMNS, rounded_rows_of(x, LENGTH, 0), ROWS, tile, STRIDE);
+    multiply(stored, row_bytes, 0, 1, 0, COLUMNS, rounded_rows_of(x, LENGTH, 0), ROWS, tile, STRIDE);
     expect_product(name, tile, x, matrix, LENGTH);
 }
 
@@ -96,13 +96,13 @@ static void check_blocks(__typeof__(multiply_int8_blocks_4_1) multiply, i64 bits
     for (int is_spoiled = 0; is_spoiled < 2; is_spoiled++) {
         if (is_spoiled) x[LENGTH + 40] = NAN, x[3 * LENGTH - 1] = -INFINITY, memset(x + 3 * LENGTH, 0, LENGTH * sizeof *x);
         void *rounded = rounded_rows_of(x, LENGTH, bits == 4);
-        multiply(codes, scales, has_zeros ? zeros : 0, described, tables, 0, COLUMNS, rounded, ROWS, tile, STRIDE);
+        multiply(codes, scales, has_zeros ? zeros : 0, described, tables, 1, 0, COLUMNS, rounded, ROWS, tile, STRIDE);
         if (is_spoiled) break;
         expect_product("blocks", tile, x, matrix, LENGTH);
         for (i64 row = 0; row < 2; row++) { /* a single row has a path of its own, and must get the same bits */
             f32 alone[STRIDE];
             round_row_to_int8(x + row * LENGTH, LENGTH / 32, bits == 4, rounded, 1);
-            multiply(codes, scales, has_zeros ? zeros : 0, described, tables, 0, COLUMNS, rounded, 1, alone, STRIDE);
+            multiply(codes, scales, has_zeros ? zeros : 0, described, tables, 0, 0, COLUMNS, rounded, 1, alone, STRIDE);
             for (i64 column = 0; column < COLUMNS; column++) expect("a row alone", alone[column], tile[row * STRIDE + column], 0);
         }
     }

@@ -23,7 +23,7 @@ MOST_LANES = 16  # of any target
 MOST_ROWS, COLUMNS = 64, 32
 #: More tasks even out the threads' speeds, and each rounds its rows again. That costs about as much as 32 columns do.
 MOST_TASKS_PER_THREAD, FEWEST_TASKS_PER_THREAD = 16, 2
-COLUMNS_PER_TASK, COLUMNS_PER_TASK_OF_ONE_ROW = 512, 128
+COLUMNS_PER_TASK = 512
 
 
 def rounds_activations(nodes: Sequence[Node]) -> bool:
@@ -48,13 +48,15 @@ class Int8Nest(ProductNest):
         """Return into how many tasks to split the `units` runs of columns."""
         if self.threads == 1:
             return 1
-        columns = COLUMNS_PER_TASK if self.rows else COLUMNS_PER_TASK_OF_ONE_ROW
-        per_thread = row_blocks * units * COLUMNS // (columns * self.threads)
+        per_thread = row_blocks * units * COLUMNS // (COLUMNS_PER_TASK * self.threads)
         per_thread = min(max(per_thread, FEWEST_TASKS_PER_THREAD), MOST_TASKS_PER_THREAD)
         return min(units, ceil_divide(per_thread * self.threads, row_blocks))
 
     def _multiplying(self, piece: Sequence[Expression]) -> Statement:
-        """Return the call that multiplies. `piece` is its columns, the rounded rows and the tile."""
+        """Return the call that multiplies.
+
+        `piece` is whether it is the task's first, its columns, the rounded rows and the tile.
+        """
         writer, product = self.writer, self.product
         tables: list[Expression] = [Address(writer.operand(table), ZERO) for table in product.reads[2:]]
         if isinstance(product, GgufProduct):
@@ -105,8 +107,8 @@ class Int8Nest(ProductNest):
         in_matrix = first
         for loop, counter in position.items():
             in_matrix += counter * writer.argument(loop.strides[self.right] // self.length)
-        piece = [in_matrix, columns, Address(rounded, ZERO), height, Address(tile, ZERO), writer.argument(COLUMNS)]
-        body.append(self._multiplying(piece))
+        piece = [unit.equals(span * step), in_matrix, columns, Address(rounded, ZERO), height]
+        body.append(self._multiplying([*piece, Address(tile, ZERO), writer.argument(COLUMNS)]))
 
         row, per_row = writer.counter(), list[Statement]()
         body.append(For(row, 0, height, per_row))

@@ -13,7 +13,7 @@
 #define GROUP_WORDS 8 /* of four codes each */
 #define MOST_GROUP_BYTES 34 /* in any format */
 /* A panel needs the start of all its rows at once, so the prefetches run a whole panel and this much ahead. */
-#define BYTES_BEYOND_PANEL 6144
+#define BYTES_BEYOND_PANEL 4096
 
 /* A group of one row: each element is code * scale. ../int8_product.py has its size. */
 struct rounded_group {
@@ -253,6 +253,11 @@ INLINE void add_group(const int bits, const int parts, const word_lanes codes[GR
         sums += rows->stride;
     } while (++x < end);
     rows->groups = end;
+}
+
+/* Before a task's first panel, this asks for what an earlier panel would have prefetched. */
+SHARED_ROUTINE void prefetch_bytes(const void *from, i64 bytes) {
+    for (i64 at = 0; at < bytes; at += 64) __builtin_prefetch((const char *)from + at, 0, 2);
 }
 
 /* Returns the rows at their first group, with sums of zero. A panel has `group_bytes` for each group. */

@@ -208,11 +208,14 @@ SHARED_ROUTINE void point_at_stored_rows(const u8 **rows, const u8 *matrix, i64 
 }
 
 /* Defines a function that sets tile[row][column] = rounded[row] . matrix[first + column]. The tile's rows have room for
- * whole panels. An interleaved panel's rows lie all over their head, so the prefetches run a head ahead. */
+ * whole panels. An interleaved panel's rows lie all over their head, so the prefetches run a head ahead.
+ * `is_first` says that nothing has been prefetched yet. */
 #define GGUF_PRODUCT(type, block_groups, block_bytes)                                                                  \
-    SHARED_ROUTINE void multiply_int8_gguf_##type(const u8 *matrix, i64 row_bytes, i64 head_size, i64 first,           \
-                                                  i64 columns, const void *rounded, i64 count, f32 *tile, i64 stride) { \
+    SHARED_ROUTINE void multiply_int8_gguf_##type(const u8 *matrix, i64 row_bytes, i64 head_size, i64 is_first,        \
+                                                  i64 first, i64 columns, const void *rounded, i64 count, f32 *tile,   \
+                                                  i64 stride) {                                                        \
         const i64 rows_ahead = head_size > LANE_COUNT ? head_size : LANE_COUNT;                                        \
+        if (is_first && !head_size) prefetch_bytes(matrix + first * row_bytes, LANE_COUNT * row_bytes + BYTES_BEYOND_PANEL); \
         for (i64 column = 0; column < columns; column += LANE_COUNT) {                                                 \
             const u8 *panel[LANE_COUNT], *next_panel = matrix + (first + column + rows_ahead) * row_bytes;             \
             point_at_stored_rows(panel, matrix, row_bytes, head_size, first + column, columns - column);               \
