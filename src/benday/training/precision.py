@@ -12,6 +12,7 @@ from benday.ir.graph import Graph, Op, Tensor
 from benday.ir.traversal import weight_of
 from benday.ir.types import BFLOAT16, FLOAT32, DType, without_repeats
 from benday.ops.arrays.contraction import PRODUCTS
+from benday.ops.layers.normalization import Normalization
 
 
 def mark_activations(graph: Graph, dtype: DType) -> None:
@@ -20,6 +21,25 @@ def mark_activations(graph: Graph, dtype: DType) -> None:
             op.output.stored_as = dtype
         if dtype == BFLOAT16 and (op.regions or (op.outputs and op.output.stored_as)):
             _let_products_round(op)
+    # A term of one sum is computed in that sum's kernel, so rounding it would save nothing.
+    for op in graph.ordered():
+        if op.type in ("Mul", *PRODUCTS) and _is_only_added(op.output):
+            op.output.stored_as = None
+
+
+def _is_token_norm(op: Op) -> bool:
+    return isinstance(op.definition, Normalization) and tuple(op.attributes["axes"]) == (op.output.rank - 1,)
+
+
+def _is_residual_sum(op: Op) -> bool:
+    """Return whether the op adds to a transformer's residual stream, where rounding errors would pile up."""
+    is_sum = op.type == "Add" and all(operand.shape == op.output.shape for operand in op.inputs)
+    return is_sum and any(_is_token_norm(reader) and position == 0 for reader, position in op.output.uses)
+
+
+def _is_only_added(tensor: Tensor) -> bool:
+    readers = [reader for reader, _ in tensor.uses]
+    return len(readers) == 1 and readers[0].type in ("Add", "Sub") and readers[0].output.shape == tensor.shape
 
 
 def _let_products_round(op: Op) -> None:
@@ -38,6 +58,8 @@ def _is_moderate(tensor: Tensor) -> bool:
 
 
 def _is_low_precision(op: Op) -> bool:
+    if _is_residual_sum(op):
+        return False
     magnitude, floats = op.definition.magnitude_of(op), [operand for operand in op.inputs if operand.dtype == FLOAT32]
     if magnitude in ("moderate", "any"):
         return magnitude == "moderate"
