@@ -34,6 +34,16 @@ def test_within_four_units_in_the_last_place(op):
     assert np.all(np.abs(y[finite] - exact[finite]) <= allowed)
 
 
+def test_gelu_and_its_gradient_are_near_the_exact_ones():
+    x = np.concatenate([np.linspace(-12, 12, 100_001), [-1e30, -50, 50, 1e30]], dtype=np.float32)
+    model = bd.load(parse("(float[n] x) => (float[n] y, float l) { y = Gelu(x) l = ReduceSum<keepdims=0>(y) }", 29))
+    found = bd.Trainer(model, "l", outputs=["y", "grad:x"]).step({"x": x})
+    x = x.astype(np.float64)
+    cdf, pdf = 0.5 + 0.5 * FUNCTIONS["Erf"](x / 2**0.5), np.exp(-0.5 * x * x) / (2 * np.pi) ** 0.5
+    assert np.all(np.abs(found["y"] - x * cdf) <= 4e-7 * np.abs(x))
+    np.testing.assert_allclose(found["grad:x"], cdf + x * pdf, rtol=0, atol=5e-7)
+
+
 def test_integer_division_never_traps():
     runner = bd.Runner(bd.load(parse("(int64[4] a, int64[4] b) => (int64[4] y) { y = Div(a, b) }")))
     y = runner.run({"a": [7, -7, 5, -(2**63)], "b": [-2, 2, 0, -1]})["y"]

@@ -246,6 +246,20 @@ TABLE: dict[str, Elementwise] = {
     "Erf": Elementwise(
         _erf, "erf_{t}({0})", lambda g, y, x: (g * ((-x * x).apply("Exp") * (2 / math.sqrt(math.pi))),), cost=24
     ),
+    "NormalPdf": Elementwise(
+        lambda x: np.exp(-0.5 * x * x) / math.sqrt(2 * math.pi),
+        "normal_pdf_{t}({0})",
+        lambda g, y, x: (-g * x * y,),
+        cost=12,
+        domain=None,
+    ),
+    "NormalCdf": Elementwise(
+        lambda x: 0.5 + 0.5 * _erf(x * math.sqrt(0.5)),
+        "normal_cdf_{t}({0})",
+        lambda g, y, x: (g * x.apply("NormalPdf"),),
+        cost=20,
+        domain=None,
+    ),
     "Expm1": Elementwise(np.expm1, "expm1_{t}({0})", lambda g, y, x: (g * x.apply("Exp"),), cost=40),
     "Log1p": Elementwise(np.log1p, "log1p_{t}({0})", lambda g, y, x: (g / (1 + x),), cost=28),
     "Sin": _from_library(np.sin, "sin", lambda y, x: x.apply("Cos")),

@@ -84,11 +84,8 @@ class LogSoftmax(Activation):
         return inputs[0] - largest - rest
 
 
-def _gelu_gate(x: Tensor, approximate: str) -> Tensor:
-    """Return the erf or tanh term of GELU. The gate is half of one plus this."""
-    if approximate == "tanh":
-        return (x * (TANH_SCALE + TANH_SCALE * TANH_CUBIC * (x * x))).apply("Tanh")
-    return (x * math.sqrt(0.5)).apply("Erf")
+def _gelu_tanh(x: Tensor) -> Tensor:
+    return (x * (TANH_SCALE + TANH_SCALE * TANH_CUBIC * (x * x))).apply("Tanh")
 
 
 @register
@@ -102,7 +99,8 @@ class Gelu(Activation):
         return [backward.gradient.apply("GeluGrad", op.inputs[0], **op.attributes)]
 
     def compute(self, op: Op, *inputs: Tensor) -> Tensor:
-        return inputs[0] * (0.5 + 0.5 * _gelu_gate(inputs[0], op.attributes["approximate"]))
+        (x,) = inputs
+        return x * (0.5 + 0.5 * _gelu_tanh(x) if op.attributes["approximate"] == "tanh" else x.apply("NormalCdf"))
 
 
 @register
@@ -111,11 +109,10 @@ class GeluGrad(Activation):
 
     def compute(self, op: Op, *inputs: Tensor) -> Tensor:
         g, x = inputs
-        gate = _gelu_gate(x, op.attributes["approximate"])
-        if op.attributes["approximate"] == "tanh":
-            slope = (1 - gate * gate) * (0.5 * TANH_SCALE + 1.5 * TANH_SCALE * TANH_CUBIC * (x * x))
-        else:
-            slope = (-0.5 * (x * x)).apply("Exp") * (1 / math.sqrt(2 * math.pi))
+        if op.attributes["approximate"] != "tanh":
+            return g * (x.apply("NormalCdf") + x * x.apply("NormalPdf"))
+        gate = _gelu_tanh(x)
+        slope = (1 - gate * gate) * (0.5 * TANH_SCALE + 1.5 * TANH_SCALE * TANH_CUBIC * (x * x))
         return g * (0.5 + 0.5 * gate + x * slope)
 
 

@@ -42,6 +42,23 @@ INLINE f32 exp_moderate(f32 x) {
     return fraction * float_of(((u32)power + 127) << 23);
 }
 
+/* For x <= 0, where a result too small for a normal float32 may be zero. */
+INLINE f32 exp_of_negative_f32(f32 x) { return choose(x < -87.0f, 0.0f, exp_moderate(x)); }
+INLINE f64 exp_of_negative_f64(f64 x) { return LIBRARY(exp)(x); }
+
+/* The standard normal distribution's density, and its integral to within 3e-7, as GELU needs them. They share an exp. */
+INLINE f32 normal_pdf_f32(f32 x) { return 0.398942280f * exp_of_negative_f32(-0.5f * (x * x)); }
+INLINE f64 normal_pdf_f64(f64 x) { return 0.3989422804014327 * LIBRARY(exp)(-0.5 * x * x); }
+INLINE f64 normal_cdf_f64(f64 x) { return 0.5 * LIBRARY(erfc)(-0.7071067811865476 * x); }
+
+/* The coefficients are those of formula 26.2.17 in Abramowitz and Stegun's handbook. */
+INLINE f32 normal_cdf_f32(f32 x) {
+    f32 t = 1.0f / FMA(0.2316419f, LIBRARY(fabsf)(x), 1.0f);
+    f32 p = FMA(FMA(FMA(FMA(1.330274429f, t, -1.821255978f), t, 1.781477937f), t, -0.356563782f), t, 0.319381530f);
+    f32 tail = normal_pdf_f32(x) * (p * t);
+    return choose(x < 0.0f, tail, 1.0f - tail);
+}
+
 INLINE f32 log_f32(f32 x) {
     i32 tiny = x < 1.17549435e-38f;
     u32 bits = bits_of(choose(tiny, x * 8388608.0f, x)) - 0x3f3504f3; /* so the mantissa lies around 1 */

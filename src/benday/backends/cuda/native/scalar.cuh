@@ -13,6 +13,11 @@ OF_ONE(exp) OF_ONE(log) OF_ONE(expm1) OF_ONE(log1p) OF_ONE(tanh) OF_ONE(erf) OF_
 OF_ONE(sin) OF_ONE(cos) OF_ONE(tan) OF_ONE(asin) OF_ONE(acos) OF_ONE(atan) OF_ONE(sinh) OF_ONE(cosh) OF_ONE(asinh)
 OF_ONE(acosh) OF_ONE(atanh) OF_ONE(rint) OF_TWO(fmod) OF_TWO(pow)
 
+INLINE f32 normal_pdf_f32(f32 x) { return 0.398942280f * expf(-0.5f * (x * x)); }
+INLINE f64 normal_pdf_f64(f64 x) { return 0.3989422804014327 * exp(-0.5 * x * x); }
+INLINE f32 normal_cdf_f32(f32 x) { return 0.5f + 0.5f * erff(0.707106781f * x); }
+INLINE f64 normal_cdf_f64(f64 x) { return 0.5 + 0.5 * erf(0.7071067811865476 * x); }
+
 INLINE u32 bits_from_float32(f32 x) { return __float_as_uint(x); }
 INLINE f32 bits_to_float32(u32 x) { return __uint_as_float(x); }
 INLINE u64 bits_from_float64(f64 x) { return __double_as_longlong(x); }
