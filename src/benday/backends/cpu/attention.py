@@ -28,7 +28,7 @@ FORMATS = LOW_PRECISION_FORMATS | {BOOL: 3, INT32: 4}
 #: A strip of queries meets a block of keys at a time. Its scores stay in the second-level cache. With
 #: segments it is half as long, since each query pays for the keys of all.
 STRIP_QUERIES, KEY_BLOCK = 96, 256
-TASKS_PER_THREAD = 4
+TASKS_PER_THREAD = 8
 
 
 def attention_launch(entry: Entry, tuning: Tuning) -> Launch:

@@ -38,6 +38,8 @@ OPTIONAL = ("bias", "offset", "mask", "fill", *SEGMENTS, *POSITIONS, "keep", "ke
 POSITION_LIMIT = 2**30
 #: With fewer heads than this in a batch, each is differentiated in several parts, of at least so many queries.
 FEWEST_UNITS, QUERIES_PER_PART = 8, 128
+#: Long rows are worth more parts, since threads would otherwise wait long for the last head.
+FEWEST_LONG_UNITS, QUERIES_PER_LONG_PART = 16, 1024
 
 
 @dataclass(frozen=True)
@@ -165,7 +167,11 @@ class Attention(Primitive):
         roles = [role for role, is_wanted in zip(given, backward.wanted, strict=True) if is_wanted]
         wanted = tuple(dict.fromkeys("scores" if role in OPTIONAL else role for role in roles))
         *leading, rows, _ = given["queries"].shape
-        parts = max(1, min(ceil_divide(FEWEST_UNITS, math.prod(leading)), rows // QUERIES_PER_PART))
+        parts = max(
+            1,
+            min(ceil_divide(FEWEST_UNITS, math.prod(leading)), rows // QUERIES_PER_PART),
+            min(ceil_divide(FEWEST_LONG_UNITS, math.prod(leading)), rows // QUERIES_PER_LONG_PART),
+        )
         attributes = {**op.attributes, "wanted": wanted, "parts": parts}
         found = dict(
             zip(wanted, op.graph.emit_all("AttentionGrad", [*op.inputs, backward.gradient], attributes), strict=True)

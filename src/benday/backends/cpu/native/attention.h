@@ -79,9 +79,10 @@ ROUTINE void multiply_across(const struct head *head, struct strip s, int role, 
                  head->op->stride, 0);
 }
 
-/* Stores the sum over the keys of weights[row][key] * right[key], for a right operand that was packed along. */
+/* Stores the sum over the keys of weights[row][key] * right[key], for a right operand that was packed along. Each row
+ * is multiplied by its factor, if there are any. */
 ROUTINE void multiply_along(const struct head *head, struct strip s, TYPE *weights, const TYPE *packed, i64 width,
-                            int role) {
+                            const TYPE *factors, int role) {
     const struct matrix left = tile_of(weights, head->op->stride);
     const i64 block = head->op->key_block, padded = rounded_up(width, KEY_MULTIPLE);
     EACH_SPAN(s) for (i64 first = span->first, end; first < span->end; first = end) {
@@ -91,7 +92,10 @@ ROUTINE void multiply_along(const struct head *head, struct strip s, TYPE *weigh
                  at_key(head, packed, start, width), 0, first - start, count, head->arrays[PRODUCTS], width, padded,
                  first > s.first);
     }
-    store(head->of + role, s.row, s.rows, width, head->arrays[PRODUCTS], padded);
+    TYPE *products = head->arrays[PRODUCTS];
+    for (i64 r = 0; r < s.rows && factors; r++)
+        for (i64 run = r * padded; run < r * padded + width; run += LANES) EACH_LANE products[KEY] *= factors[r];
+    store(head->of + role, s.row, s.rows, width, products, padded);
 }
 
 /* sums[key] += the sum over the strip of weights[row][key] * right[row] */
@@ -160,7 +164,7 @@ ROUTINE const TYPE *apply_masks(const struct head *head, struct strip s, i64 que
         if (head->op->adds_fill) EACH_KEY(s) fills[KEY] += row[KEY] * scale;
     }
     if (of[BIAS].start) EACH_KEY(s) row[KEY] = row[KEY] * scale + spare[KEY];
-    else EACH_KEY(s) row[KEY] *= scale;
+    else if (scale != 1) EACH_KEY(s) row[KEY] *= scale;
     if (of[OFFSET].start) {
         load(of + OFFSET, query, s, spare);
         EACH_KEY(s) row[KEY] += spare[KEY];
@@ -177,7 +181,7 @@ ROUTINE const TYPE *apply_masks(const struct head *head, struct strip s, i64 que
     return head->op->adds_fill ? 0 : mask;
 }
 
-/* By lanes, since a compiler may begin OpenMP's own maximum at the lowest finite number, and a row may lie below that. */
+/* By lanes, since a compiler may begin OpenMP's own maximum at the lowest finite number, and a row may be lower. */
 ROUTINE TYPE highest_of(struct strip s, const TYPE *row) {
     TYPE lanes[LANES];
     EACH_LANE lanes[lane] = -INFINITE;
@@ -204,7 +208,8 @@ ROUTINE struct strip within_sight(const struct head *head, struct strip s) {
         while (++query < s.row + s.rows) {
             const struct sight next = sight_of(head, query);
             if (next.segment != sight.segment) break;
-            sight.earliest = (i32)least(sight.earliest, next.earliest), sight.latest = (i32)most(sight.latest, next.latest);
+            sight.earliest = (i32)least(sight.earliest, next.earliest);
+            sight.latest = (i32)most(sight.latest, next.latest);
         }
         EACH_KEY(s) is_seen[KEY] |= SEES(sight, KEY);
     }
@@ -232,7 +237,7 @@ ROUTINE struct strip within_masks(const struct head *head, struct strip all) {
     return spanning(head, all, found.first, found.end);
 }
 
-/* Cuts the strip's one span wherever SEEN_ROW has no mark for KEY_MULTIPLE keys. The first and the last of those stay. */
+/* Cuts the strip's one span wherever SEEN_ROW has no mark for KEY_MULTIPLE keys. The first and last ones stay. */
 ROUTINE struct strip without_gaps(const struct head *head, struct strip s) {
     const i32 *is_seen = head->arrays[SEEN_ROW];
     struct span *span = head->arrays[SPANS];
@@ -269,20 +274,29 @@ INLINE TYPE sum_of_lanes(TYPE *lanes) {
     return lanes[0];
 }
 
-/* Turns a row of products into the softmax's weights, with zeros up to a whole number of lanes. Returns its mask. */
-ROUTINE const TYPE *normalize(const struct head *head, struct strip s, i64 query, TYPE *row) {
-    const TYPE cap = (TYPE)head->op->cap, scale = (TYPE)head->op->scale, inner = scale / cap;
+/* The softmax's weights are `powers` times `share`. */
+struct softmax { const TYPE *mask; TYPE share; };
+
+/* Turns a row of products into the softmax's powers, with zeros up to a whole number of lanes. */
+ROUTINE struct softmax exponentiate(const struct head *head, struct strip s, i64 query, TYPE *row) {
+    const struct matrix *of = head->of;
+    const TYPE cap = (TYPE)head->op->cap, inner = (TYPE)head->op->scale / cap;
+    const TYPE scale = cap ? cap : (TYPE)head->op->scale;
     TYPE *slopes = head->arrays[SLOPE_ROW], lanes[LANES] = {0};
     if (cap) EACH_KEY(s) row[KEY] = NAMED(tanh)(row[KEY] * inner), slopes[KEY] = 1 - row[KEY] * row[KEY];
-    const TYPE *mask = apply_masks(head, s, query, cap ? cap : scale, row), highest = highest_of(s, row);
-    EACH_KEY(s) lanes[lane] += row[KEY] = NAMED(exp)(row[KEY] - highest);
+    /* Where nothing is added to the scores, their scale can wait, which saves a pass. */
+    const int can_wait = scale > 0 && !of[BIAS].start && !of[OFFSET].start && !of[MASK].start;
+    const TYPE *mask = apply_masks(head, s, query, can_wait ? 1 : scale, row);
+    const TYPE highest = highest_of(s, row), late_scale = can_wait ? scale : 1;
+    EACH_KEY(s) lanes[lane] += row[KEY] = NAMED(exp_of_negative)((row[KEY] - highest) * late_scale);
     const TYPE share = 1 / sum_of_lanes(lanes);
-    if (share != share && head->op->zero_for_nan) fill(row, s.first, s.end, 0);
-    else EACH_KEY(s) row[KEY] *= share;
-    return mask;
+    if (share == share) return (struct softmax){mask, share};
+    fill(row, s.first, s.end, head->op->zero_for_nan ? 0 : share);
+    return (struct softmax){mask, 1};
 }
 
-/* The factor on each of a row's weights after the softmax, or null if all are one. It draws as ops/arrays/random.py does. */
+/* The factor on each of a row's weights after the softmax, or null if all are one.
+ * It draws as ops/arrays/random.py does. */
 ROUTINE const TYPE *factors_of(const struct head *head, struct strip s, i64 query) {
     const struct attention *op = head->op;
     TYPE *own = head->arrays[FACTOR_ROW];
@@ -290,7 +304,8 @@ ROUTINE const TYPE *factors_of(const struct head *head, struct strip s, i64 quer
     if (!op->dropout) return keep;
     if (!keep) fill(own, s.first, s.end, 1);
     const u64 key = *(const u64 *)head->of[RANDOM_KEY].start;
-    const u32 start = (u32)integer_at(head->of + DROPOUT_ROWS, query, 0, head->number * op->queries + query) * (u32)op->keys;
+    const u32 mask_row = (u32)integer_at(head->of + DROPOUT_ROWS, query, 0, head->number * op->queries + query);
+    const u32 start = mask_row * (u32)op->keys;
     const f32 ratio = (f32)op->dropout;
     const TYPE gain = 1 / (1 - (TYPE)op->dropout);
     EACH_KEY(s) {
@@ -307,40 +322,41 @@ ROUTINE void thin(struct strip s, const TYPE *factors, TYPE *row) {
 
 INLINE void attend(const struct head *head, i64 part) {
     const struct attention *op = head->op;
-    TYPE *weights = head->arrays[WEIGHTS];
+    TYPE *weights = head->arrays[WEIGHTS], shares[op->strip];
     pack_blocks(head, VALUES, op->width, 0, head->arrays[PACKED_VALUES]);
     for (i64 row = part * op->strip; row < op->queries; row += op->parts * op->strip) {
         const struct strip s = strip_at(head, row);
         multiply_across(head, s, QUERIES, op->depth, head->arrays[PACKED_KEYS], weights);
         for (i64 r = 0; r < s.rows; r++) {
-            normalize(head, s, row + r, weights + r * op->stride);
+            shares[r] = exponentiate(head, s, row + r, weights + r * op->stride).share;
             thin(s, factors_of(head, s, row + r), weights + r * op->stride);
         }
-        multiply_along(head, s, weights, head->arrays[PACKED_VALUES], op->width, RESULT);
+        multiply_along(head, s, weights, head->arrays[PACKED_VALUES], op->width, shares, RESULT);
     }
 }
 
 /* From a row of products and the gradient of its weights, to the weights and the gradient of the products. */
 ROUTINE void differentiate_row(const struct head *head, struct strip s, i64 query, TYPE *weights, TYPE *by) {
-    const TYPE *mask = normalize(head, s, query, weights), *factors = factors_of(head, s, query);
-    const TYPE scale = (TYPE)head->op->scale;
+    const struct softmax softmax = exponentiate(head, s, query, weights);
+    const TYPE *factors = factors_of(head, s, query), scale = (TYPE)head->op->scale, share = softmax.share;
     TYPE lanes[LANES] = {0};
     thin(s, factors, by);
     fill(by, s.end, rounded_up(s.end, LANES), 0);
-    EACH_KEY(s) lanes[lane] += weights[KEY] * by[KEY];
+    EACH_KEY(s) lanes[lane] += (weights[KEY] *= share) * by[KEY];
     const TYPE mean = sum_of_lanes(lanes);
     /* A fully masked row is NaN, and the model then discards it: it must pass on zeros. */
     int is_used = mean == mean;
     EACH_SPAN(s) for (i64 j = span->first; j < span->end && !is_used; j++) is_used = by[j] != 0;
-    if (is_used) EACH_KEY(s) by[KEY] = weights[KEY] * (by[KEY] - mean);
+    const TYPE early_scale = head->of[BY_SCORES].start ? 1 : scale;
+    if (is_used) EACH_KEY(s) by[KEY] = weights[KEY] * (by[KEY] - mean) * early_scale;
     if (head->of[BY_SCORES].start) {
         EACH_SPAN(s) fill(by, span == s.spans ? 0 : span[-1].end, span->first, 0);
         fill(by, s.end, head->op->keys, 0);
         store(head->of + BY_SCORES, query, 1, head->op->keys, by, 0);
+        EACH_KEY(s) by[KEY] *= scale;
     }
     thin(s, head->op->cap ? head->arrays[SLOPE_ROW] : 0, by);
-    thin(s, mask, by);
-    EACH_KEY(s) by[KEY] *= scale;
+    thin(s, softmax.mask, by);
     thin(s, factors, weights);
 }
 
@@ -363,7 +379,8 @@ INLINE void differentiate(const struct head *head, i64 part) {
         if (of[BY_KEYS].start) add_by_key(head, s, by, QUERIES, op->depth, key_sums);
         if (of[BY_VALUES].start) add_by_key(head, s, weights, GRADIENT, op->width, value_sums);
         /* Last, since it may take the place of the queries. */
-        if (of[BY_QUERIES].start) multiply_along(head, s, by, head->arrays[KEYS_BY_DEPTH], op->depth, BY_QUERIES);
+        if (of[BY_QUERIES].start)
+            multiply_along(head, s, by, head->arrays[KEYS_BY_DEPTH], op->depth, 0, BY_QUERIES);
     }
     if (of[BY_KEYS].start) store(of + BY_KEYS, 0, op->keys, op->depth, key_sums, depth);
     if (of[BY_VALUES].start) store(of + BY_VALUES, 0, op->keys, op->width, value_sums, width);

@@ -42,7 +42,7 @@ ENTRY void pack(const void *right, const i64 *layout, i64 columns, i64 first_dep
 }
 
 /* tile = left * packed_right, which is added to what is there if `accumulate`. The tile has room for whole register
- * tiles. The right operand was packed with `packed_depth`, and is used from `first_column` and the depth `skipped` on. */
+ * tiles. The right operand was packed with `packed_depth`, and is used from `first_column` and depth `skipped` on. */
 ENTRY void multiply(const void *left, const i64 *layout, i64 first_row, i64 rows, i64 first_depth, i64 depth,
                      TYPE *packed_left, const TYPE *packed_right, i64 first_column, i64 skipped, i64 packed_depth,
                      TYPE *tile, i64 columns, i64 tile_stride, i64 accumulate) {

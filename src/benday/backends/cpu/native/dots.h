@@ -198,12 +198,14 @@ ENTRY void multiply(const void *left, const i64 *layout, i64 first_row, i64 rows
             for (i64 row = 0; row < rows; row++) across[row] = row * steps;
             runs[0] = (struct run){0, steps}, run_count = 1;
         }
-        multiply_on_tiles((const word *)left + across[0] + runs->offset, rows > 1 ? across[1] - across[0] : 0, rows, taken,
-                          right, words_in(packed_depth), tile, columns, tile_stride, accumulate > 0);
+        const i64 row_stride = rows > 1 ? across[1] - across[0] : 0;
+        multiply_on_tiles((const word *)left + across[0] + runs->offset, row_stride, rows, taken, right,
+                          words_in(packed_depth), tile, columns, tile_stride, accumulate > 0);
         if (taken == steps) return;
         runs[0] = (struct run){runs->offset + taken, steps - taken};
         right += taken * PANEL, steps -= taken, accumulate = 1;
     }
 #endif
-    multiply_strip(left, across, rows, runs, run_count, 1, steps, right, words_in(packed_depth), tile, columns, tile_stride, accumulate > 0);
+    multiply_strip(left, across, rows, runs, run_count, 1, steps, right, words_in(packed_depth), tile, columns,
+                   tile_stride, accumulate > 0);
 }

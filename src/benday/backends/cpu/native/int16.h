@@ -82,7 +82,8 @@ ENTRY void pack(const void *right, const i64 *layout, i64 columns, i64 first_dep
         __builtin_memcpy(origin->layout, layout, layout_bytes(layout));
         i32 is_any_peaked = 0;
         for (i64 i = 0; i < PANEL; i++) is_any_peaked |= panel.is_peaked[i];
-        panel.is_peaked[0] = (panel.is_peaked[0] & ~(HAS_PEAKED_COLUMN | HAS_RESIDUALS)) | (is_any_peaked & HAS_PEAKED_COLUMN);
+        panel.is_peaked[0] &= ~(HAS_PEAKED_COLUMN | HAS_RESIDUALS);
+        panel.is_peaked[0] |= is_any_peaked & HAS_PEAKED_COLUMN;
     }
 }
 
@@ -146,41 +147,65 @@ INLINE int has_nonzero(const f32 *scales, i64 count) {
     return found;
 }
 
+/* A register tile's rows of the left operand, and the part of the right operand that they meet. */
+struct row_of_tiles {
+    struct lines lines;
+    struct rounded left;
+    word *residuals;
+    int has_residuals;
+    u32 peaked_rows; /* a bit for each */
+    i64 skipped_words, tile_stride;
+};
+
+/* Adds the products of each side's words with the other's residuals to a register tile. */
+ROUTINE void refine(struct row_of_tiles *row, const f32 *packed, i64 packed_depth, f32 *tile) {
+    const struct rounded *left = &row->left, panel = panel_at(packed, 0, packed_depth);
+    if (!has_nonzero(left->scales, TILE_ROWS) || !has_nonzero(panel.scales, PANEL)) return;
+    if (!row->has_residuals) find_residuals(&row->lines, TILE_ROWS, left, row->residuals);
+    row->has_residuals = 1;
+    complete_panel(&panel);
+    for (int turn = 0; turn < 2; turn++) {
+        const word *right = (turn ? panel.words : residuals_of(&panel)) + row->skipped_words;
+        f32 sums[TILE_ROWS * PANEL];
+        multiply_words(turn ? row->residuals : left->words, left, words_in(row->lines.depth), right, sums);
+        add_scaled(sums, left->scales, panel.scales, 1.0f / RESIDUAL_UNITS, tile, row->tile_stride, 1);
+    }
+}
+
+INLINE void multiply_row(struct row_of_tiles *row, const f32 *packed, i64 packed_depth, f32 *tile, i64 columns,
+                          int accumulate) {
+    const struct rounded left = row->left;
+    const i64 steps = words_in(row->lines.depth), stride = row->tile_stride;
+    for (const f32 *end = tile + columns; tile < end; tile += PANEL, packed = at_column(packed, PANEL, packed_depth)) {
+        const struct rounded panel = panel_at(packed, 0, packed_depth);
+        f32 sums[TILE_ROWS * PANEL] __attribute__((aligned(64)));
+        multiply_words(left.words, &left, steps, panel.words + row->skipped_words, sums);
+        const int is_peaked = row->peaked_rows || panel.is_peaked[0] & HAS_PEAKED_COLUMN;
+        if (accumulate) add_scaled(sums, left.scales, panel.scales, 1, tile, stride, 1);
+        else add_scaled(sums, left.scales, panel.scales, 1, tile, stride, 0);
+        if (is_peaked && has_lost_digits(sums, row->peaked_rows, panel.is_peaked))
+            refine(row, packed, packed_depth, tile);
+    }
+}
+
 ENTRY void multiply(const void *left, const i64 *layout, i64 first_row, i64 rows, i64 first_depth, i64 depth,
                     f32 *packed_left, const f32 *packed_right, i64 first_column, i64 skipped, i64 packed_depth,
                     f32 *tile, i64 columns, i64 tile_stride, i64 accumulate) {
-    const i64 steps = words_in(depth), padded = rounded_up(rounded_up(rows, TILE_ROWS), VECTOR_LANES);
-    const i64 plane = padded * STORED_STEPS(depth), skipped_words = skipped / 2 * PANEL;
+    const i64 padded = rounded_up(rounded_up(rows, TILE_ROWS), VECTOR_LANES);
     f32 scales[padded];
     i32 is_peaked[padded];
     struct rounded strip = {(word *)packed_left, scales, is_peaked, padded, 0, 1, padded};
     if (is_read_along(layout)) strip.line_stride = STORED_STEPS(depth), strip.step_stride = 1;
     round_lines(&(struct lines){left, layout, first_row, rows, first_depth, depth}, padded, &strip);
 
-    for (i64 row = 0; row < rows; row += TILE_ROWS, tile += TILE_ROWS * tile_stride) {
-        struct rounded own = strip;
-        own.words += row * strip.line_stride, own.scales += row;
-        u32 peaked_rows = 0;
-        for (int r = 0; r < TILE_ROWS; r++) peaked_rows |= is_peaked[row + r] & 1u << r;
-        int has_residuals = 0;
-        for (i64 column = 0; column < columns; column += PANEL) {
-            const struct rounded panel = panel_at(packed_right, first_column + column, packed_depth);
-            f32 sums[TILE_ROWS * PANEL] __attribute__((aligned(64)));
-            multiply_words(own.words, &own, steps, panel.words + skipped_words, sums);
-            if (accumulate > 0) add_scaled(sums, own.scales, panel.scales, 1, tile + column, tile_stride, 1);
-            else add_scaled(sums, own.scales, panel.scales, 1, tile + column, tile_stride, 0);
-
-            if (!peaked_rows && !(panel.is_peaked[0] & HAS_PEAKED_COLUMN)) continue;
-            if (!has_lost_digits(sums, peaked_rows, panel.is_peaked)) continue;
-            if (!has_nonzero(own.scales, TILE_ROWS) || !has_nonzero(panel.scales, PANEL)) continue;
-            const struct lines lines = {left, layout, first_row + row, least(TILE_ROWS, rows - row), first_depth, depth};
-            if (!has_residuals++) find_residuals(&lines, TILE_ROWS, &own, own.words + plane);
-            complete_panel(&panel);
-            for (int turn = 0; turn < 2; turn++) { /* each side's words with the other's residuals */
-                const word *right = turn ? panel.words : residuals_of(&panel);
-                multiply_words(own.words + turn * plane, &own, steps, right + skipped_words, sums);
-                add_scaled(sums, own.scales, panel.scales, 1.0f / RESIDUAL_UNITS, tile + column, tile_stride, 1);
-            }
-        }
+    const f32 *right = at_column(packed_right, first_column, packed_depth);
+    for (i64 first = 0; first < rows; first += TILE_ROWS) {
+        const i64 count = least(TILE_ROWS, rows - first);
+        const struct lines lines = {left, layout, first_row + first, count, first_depth, depth};
+        struct row_of_tiles row = {lines, strip, .skipped_words = skipped / 2 * PANEL, .tile_stride = tile_stride};
+        row.left.words += first * strip.line_stride, row.left.scales += first;
+        row.residuals = row.left.words + padded * STORED_STEPS(depth);
+        for (int r = 0; r < TILE_ROWS; r++) row.peaked_rows |= is_peaked[first + r] & 1u << r;
+        multiply_row(&row, right, packed_depth, tile + first * tile_stride, columns, accumulate > 0);
     }
 }

@@ -1,7 +1,8 @@
 /* Rounds the lines of an operand, which are its rows or its columns, to int16 for int16.h.
  *
  * Each line is scaled so that its Euclidean norm is at most LARGEST_NORM. By the Cauchy-Schwarz inequality, no partial
- * sum of a product of two such lines then passes 2^31, whatever the data. A word holds two neighbours along the depth. */
+ * sum of a product of two such lines then passes 2^31, whatever the data.
+ * A word holds two neighbours along the depth. */
 
 #define LARGEST_NORM 46000.0f /* the square root of 2^31, less room for rounding */
 #define LARGEST_LEVEL 32766.0f
@@ -63,7 +64,7 @@ INLINE words round_pair(struct pair x, VECTOR even_factors, VECTOR odd_factors) 
     return ((words)(x.even * even_factors + ROUNDER) & 0xffff) | (words)(x.odd * odd_factors + ROUNDER) << 16;
 }
 
-/* The loops below read bfloat16 or float32. This lays a stretch end to end as one of those, with zeros up to `padded`. */
+/* The loops below read bfloat16 or float32. This lays a stretch end to end as one of those, and pads with zeros. */
 ROUTINE void stage(const struct lines *m, i64 start, const struct stretch *s, char *to, i64 padded) {
     const i64 format = m->layout[0], bytes = format == BFLOAT16 ? 2 : 4;
     __builtin_memset(to + s->length * bytes, 0, (padded - s->length) * bytes);
@@ -199,7 +200,8 @@ INLINE void round_across(const struct lines *m, const i64 bytes, i64 padded, con
                     word *place = places[v] + k / 2 * step_stride;
                     const VECTOR factor = factors[v];
                     *(words *)place = round_pair(PAIR_AT(0), factor, (VECTOR)((integers)factor & has_second));
-                    *(words *)(place + step_stride) = round_pair(PAIR_AT(2), factor, (VECTOR)((integers)factor & has_last));
+                    place += step_stride;
+                    *(words *)place = round_pair(PAIR_AT(2), factor, (VECTOR)((integers)factor & has_last));
                 }
                 for (i64 v = filled; v < vectors; v++)
                     UNROLLED for (int i = 0; i < 2; i++) *(words *)(places[v] + (k / 2 + i) * step_stride) = (words){0};
@@ -223,7 +225,7 @@ ROUTINE void round_lines(const struct lines *m, i64 padded, const struct rounded
     else round_across(m, 4, padded, to);
 }
 
-/* Writes what rounding has left of the lines, in RESIDUAL_UNITS and laid out as their words are, up to `padded` lines. */
+/* Writes what rounding has left of `padded` lines, in RESIDUAL_UNITS and laid out as their words are. */
 ROUTINE void find_residuals(const struct lines *m, i64 padded, const struct rounded *rounded, word *residuals) {
     i64 across[m->count], along[m->depth];
     list_offsets(across_axes(m->layout), m->first, m->count, across);
@@ -233,8 +235,10 @@ ROUTINE void find_residuals(const struct lines *m, i64 padded, const struct roun
         for (i64 k = 0; k < rounded_up(m->depth, 2); k++) {
             const i64 at = 2 * (i * rounded->line_stride + k / 2 * rounded->step_stride) + k % 2;
             f32 rest = 0;
-            if (factor != 0 && k < m->depth)
-                rest = element_at(m->layout[0], m->from, across[i] + along[k]) * factor - ((const i16 *)rounded->words)[at];
+            if (factor != 0 && k < m->depth) {
+                const f32 exact = element_at(m->layout[0], m->from, across[i] + along[k]) * factor;
+                rest = exact - ((const i16 *)rounded->words)[at];
+            }
             ((i16 *)residuals)[at] = (i16)bits_of(rest * RESIDUAL_UNITS + ROUNDER);
         }
     }
