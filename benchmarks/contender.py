@@ -1,24 +1,25 @@
 """One contender on one workload, in a process of its own. It takes a turn for each line of its standard input."""
 
 import json
+import os
 import re
 import sys
 import time
 from pathlib import Path
 
-from workloads import KNOWN, RATE, torch_module, write_onnx
+from workloads import KNOWN, LORA_RANKS, RATE, torch_module, write_onnx
 
 
 def benday_stepper(workload, options):
     import benday as bd
     from benday.runtime import machine
 
-    if method := options.pop("bfloat16_method", None):
-        machine.bfloat16_method = lambda: method
+    if os.environ.get("ATEN_CPU_CAPABILITY") == "avx2":  # as training.py --avx2 sets it
+        machine.bfloat16_method = lambda: "int16"
     model = bd.load(workload.path)
     state_bytes = weight_bytes = sum(array.nbytes for array in model.parameters.values())
-    if workload.name == "lora":
-        model = bd.lora(bd.quantize(model, bits=options.pop("bits")) if "bits" in options else model)
+    if rank := LORA_RANKS.get(workload.name):
+        model = bd.lora(bd.quantize(model, bits=options.pop("bits")) if "bits" in options else model, rank=rank)
         state_bytes += 3 * sum(array.nbytes for array in model.parameters.values())
     else:
         state_bytes += 2 * weight_bytes

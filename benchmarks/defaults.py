@@ -19,6 +19,10 @@ import sweep_data
 from jobs import MINI, write
 
 import benday as bd
+from benday.runtime import machine
+
+#: int16 is how a processor without bfloat16 instructions multiplies under that precision.
+PRECISIONS = {"float32": "float32", "bfloat16": "bfloat16", "int16": "bfloat16"}
 
 
 class Sweep(NamedTuple):
@@ -101,29 +105,32 @@ def perceptron():
     return builder.build(builder.op.Identity(linear("output", hidden, 128, 10), name="logits"))
 
 
-def train_and_score(sweep, learning_rate, epochs, seed, threads):
+def train_and_score(sweep, learning_rate, epochs, arguments):
     """Trains on train.jsonl in the current folder, and scores test.jsonl."""
     model = bd.load(f"hf://{sweep.model}") if sweep.model else perceptron()
-    job = bd.prepare(model, "train.jsonl", validation=0, seed=seed, **sweep.options)
+    job = bd.prepare(model, "train.jsonl", validation=0, seed=arguments.seed, **sweep.options)
     output, format = ("tuned", "transformers") if sweep.model else ("tuned.onnx", "onnx")
-    result = bd.finetune(
-        job, output, lr=learning_rate, epochs=epochs, format=format, threads=threads, batch_norm=sweep.batch_norm
-    )
-    metrics = bd.evaluate(output, "test.jsonl", threads=threads)
+    options = {
+        "threads": arguments.threads,
+        "precision": PRECISIONS[arguments.precision],
+        "batch_norm": sweep.batch_norm,
+    }
+    result = bd.finetune(job, output, lr=learning_rate, epochs=epochs, format=format, **options)
+    metrics = bd.evaluate(output, "test.jsonl", threads=arguments.threads)
     return {"steps": result["steps"], "score": metrics[sweep.metric], "loss": metrics["loss"]}
 
 
-def run_sweep(name, settings, seed, threads, report):
-    sweep = SWEEPS[name]
+def run_sweep(name, settings, arguments):
+    sweep, seed, report = SWEEPS[name], arguments.seed, arguments.report.absolute()
     earlier = [json.loads(line) for line in report.read_text().splitlines()]
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
         for stem, rows in zip(("train", "test"), sweep.data(random.Random(seed)), strict=True):
             write(f"{stem}.jsonl", rows)
         for learning_rate, epochs in settings:
-            run = {"sweep": name, "seed": seed, "lr": learning_rate, "epochs": epochs}
+            run = {"sweep": name, "seed": seed, "lr": learning_rate, "epochs": epochs, "precision": arguments.precision}
             record = next((record for record in earlier if run.items() <= record.items()), None)
             if record is None:
-                record = run | train_and_score(sweep, learning_rate, epochs, seed, threads)
+                record = run | train_and_score(sweep, learning_rate, epochs, arguments)
                 with report.open("a") as file:
                     print(json.dumps(record), file=file)
             print(
@@ -147,12 +154,15 @@ def main():
     parser.add_argument("--threads", type=int)
     parser.add_argument("--report", type=Path, default=Path("build/defaults.jsonl"))
     parser.add_argument("--only", nargs="+", type=setting, metavar="LR,EPOCHS|default", help="run only these")
+    parser.add_argument("--precision", choices=PRECISIONS, default="float32")
     arguments = parser.parse_args()
+    if arguments.precision == "int16":
+        machine.bfloat16_method = lambda: "int16"
     arguments.report.parent.mkdir(parents=True, exist_ok=True)
     arguments.report.touch()
     for name in arguments.sweeps:
         settings = arguments.only or [*SWEEPS[name].settings, (None, None)]
-        run_sweep(name, settings, arguments.seed, arguments.threads, arguments.report.absolute())
+        run_sweep(name, settings, arguments)
 
 
 if __name__ == "__main__":

@@ -17,6 +17,13 @@ from workloads import KNOWN, SEARCHED, WORKLOADS, ensure_exported
 
 MIB = 2**20
 BFLOAT16 = '{"precision": "bfloat16"}'
+#: What holds Benday's compiler, and PyTorch with its libraries, to the instructions of a processor that has only AVX2.
+ONLY_AVX2 = {
+    "CC": "gcc -march=x86-64-v3 -mtune=native",
+    "ATEN_CPU_CAPABILITY": "avx2",
+    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+    "ONEDNN_MAX_CPU_ISA": "AVX2",
+}
 
 
 class Contender:
@@ -104,12 +111,15 @@ def main():
     parser.add_argument(
         "--variant", action="append", default=[], help="also time Benday with these arguments or CC, as JSON"
     )
+    parser.add_argument("--avx2", action="store_true", help="hold all contenders to AVX2, and leave out autocast")
     parser.add_argument("--against", metavar="SRC", help="also time the package in this folder, such as a release's")
     parser.add_argument("--chart", type=Path, help="draw the figures in this SVG file")
     arguments = parser.parse_args()
     peers = ["eager"] if arguments.no_compile else ["eager", "compile"]
+    if arguments.avx2:
+        os.environ |= ONLY_AVX2
     if arguments.bfloat16:
-        peers.append("autocast")
+        peers += [] if arguments.avx2 else ["autocast"]  # without bfloat16 instructions it is many times slower
         arguments.variant.append(BFLOAT16)
     figures = {
         KNOWN[name].title: compare(KNOWN[name], peers, arguments.variant, arguments.turns, arguments.against)

@@ -6,10 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+from random_models import write_random_model
 
 FOLDER = Path(__file__).parent.parent / "build" / "benchmarks"
 RATE = 1e-4
 SMALL_LLAMA = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LORA_RANKS = {"lora": 8, "lora-long": 8, "qwen3": 16}
+TOKENS = {"minilm": (8, 128), "gpt2": (4, 128), "lora": (2, 256), "lora-long": (1, 2048), "qwen3": (1, 512)}
 
 
 @dataclass
@@ -20,7 +23,7 @@ class Workload:
 
     @property
     def path(self):
-        return FOLDER / (self.name if self.name == "lora" else f"{self.name}.onnx")
+        return FOLDER / (self.name if self.name in LORA_RANKS else f"{self.name}.onnx")
 
     def batch(self, step):
         random = np.random.default_rng(step)
@@ -31,7 +34,7 @@ class Workload:
                 "x": random.normal(size=(8, 3, 224, 224)).astype(np.float32),
                 "labels": random.integers(1000, size=8),
             }
-        ids = random.integers(1000, 30000, {"minilm": (8, 128), "gpt2": (4, 128), "lora": (2, 256)}[self.name])
+        ids = random.integers(1000, 30000, TOKENS[self.name])
         inputs = {"input_ids": ids, "attention_mask": np.ones_like(ids)}
         if self.name == "minilm":
             return inputs | {"token_type_ids": np.zeros_like(ids), "labels": random.integers(2, size=8)}
@@ -61,6 +64,7 @@ WORKLOADS = {
         Workload("gpt2", "distilgpt2, tied head, 4 x 128"),
         Workload("resnet", "ResNet-18, training BatchNorm, 8 x 224 x 224"),
         Workload("lora", "LoRA on ten layers of SmolLM2-135M, 2 x 256"),
+        Workload("qwen3", "LoRA of rank 16 on Qwen3-0.6B's shapes, 1 x 512"),
         Family("unet", "U-Net, GroupNorm and SiLU, 4 x 128 x 128", shape=(4, 3, 128, 128), labelled_axes=PIXELS),
         Family("lstm", "Two-layer bidirectional LSTM of 256, 32 x 100", shape=(32, 100, 128), labelled_axes=POSITIONS),
     )
@@ -69,6 +73,7 @@ WORKLOADS = {
 SEARCHED = {
     each.name: each
     for each in (
+        Workload("lora-long", "LoRA on ten layers of SmolLM2-135M, 1 x 2,048"),
         Family("gru", "Two-layer GRU of 256, 32 x 100", shape=(32, 100, 128), labelled_axes=POSITIONS),
         Family("conv1d", "Dilated 1-D convolutions, 16 x 1,024", shape=(16, 4, 1024)),
         Family("conv3d", "3-D convolutions, InstanceNorm, 2 x 32 x 64 x 64", shape=(2, 1, 32, 64, 64)),
@@ -118,11 +123,12 @@ def torch_module(name):
     class LanguageModel(nn.Module):
         def __init__(self):
             from peft import LoraConfig, get_peft_model
-            from transformers import GPT2LMHeadModel
+            from transformers import AutoModelForCausalLM, GPT2LMHeadModel
 
             super().__init__()
-            if name == "lora":
-                self.model = get_peft_model(ten_layers(), LoraConfig(r=8, lora_alpha=16, target_modules="all-linear"))
+            if rank := LORA_RANKS.get(name):
+                base = AutoModelForCausalLM.from_pretrained(KNOWN[name].path, use_cache=False, dtype="float32")
+                self.model = get_peft_model(base, LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear"))
                 return
             options = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0, "use_cache": False}
             self.model = GPT2LMHeadModel.from_pretrained("distilbert/distilgpt2", **options)
@@ -159,7 +165,10 @@ def torch_module(name):
 def write_onnx(workload):
     """MiniLM is the hub's own file with a head added, and LoRA's base a checkpoint. PyTorch exports the others."""
     FOLDER.mkdir(parents=True, exist_ok=True)
-    if workload.name == "lora":
+    if workload.name == "qwen3":
+        write_random_model("qwen3-0.6b", workload.path)
+        return
+    if workload.name in LORA_RANKS:
         ten_layers().save_pretrained(workload.path)
         return
     if workload.name == "minilm":
