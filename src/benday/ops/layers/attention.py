@@ -39,7 +39,7 @@ POSITION_LIMIT = 2**30
 #: With fewer heads than this in a batch, each is differentiated in several parts, of at least so many queries.
 FEWEST_UNITS, QUERIES_PER_PART = 8, 128
 #: Long rows are worth more parts, since threads would otherwise wait long for the last head.
-FEWEST_LONG_UNITS, QUERIES_PER_LONG_PART = 16, 1024
+FEWEST_LONG_UNITS, QUERIES_PER_LONG_PART = 16, 512
 
 
 @dataclass(frozen=True)
