@@ -54,6 +54,11 @@ lint-platforms: .venv/.installed-test-quick
 
 bench: .venv/.installed-benchmark
 	$(BIN)/python benchmarks/training.py --bfloat16 --chart build/performance.svg
+	$(BIN)/python benchmarks/training.py --bfloat16 --avx2 --no-compile
+	$(BIN)/python benchmarks/gradient_error.py
+	$(BIN)/python benchmarks/shared_prefix.py
+	$(BIN)/python benchmarks/generation.py --parts speed
+	$(BIN)/python benchmarks/quantized.py --parts qwen3-0.6b
 	$(BIN)/python benchmarks/start.py --lengths
 	$(BIN)/python benchmarks/core.py
 	$(BIN)/python benchmarks/cores.py

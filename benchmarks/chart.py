@@ -1,28 +1,41 @@
 """Draws the training benchmark's figures as bars."""
 
 CONTENDERS = {
-    "benday": ("Benday", "#0b6fb8"),
-    "eager": ("PyTorch eager", "#a9adb3"),
-    "compile": ("torch.compile", "#6d727a"),
+    "bfloat16": ("Benday, bfloat16", "#0b6fb8"),
+    "benday": ("Benday, float32", "#6db1e3"),
+    "autocast": ("PyTorch, autocast", "#6d727a"),
+    "compile": ("torch.compile", "#8f949b"),
+    "eager": ("PyTorch, eager", "#b9bcc1"),
 }
-PANELS = {"time": (130, "Time per step, Benday = 1", "{:.2f}"), "memory": (460, "Extra memory, MiB", "{:,.0f}")}
-LONGEST_BAR, ROW = 260, 17
+SPEED_X, MEMORY_X, LONGEST_BAR, ROW = 150, 480, 250, 14
+
+
+def bar(x, y, share, colour, label):
+    width = round(LONGEST_BAR * share)
+    return (
+        f'<rect x="{x}" y="{y - 10}" width="{width}" height="11" fill="{colour}"/>'
+        f'<text x="{x + width + 5}" y="{y}">{label}</text>'
+    )
+
+
+def heading(x, y, text):
+    return f'<text x="{x}" y="{y}" font-weight="bold">{text}</text>'
 
 
 def draw(figures):
-    """`figures` maps each workload's title to each contender's time and memory."""
-    parts, y = [f'<text x="{x}" y="22" font-weight="bold">{title}</text>' for x, title, _ in PANELS.values()], 30
-    most = {key: max(each[key] for found in figures.values() for each in found.values()) for key in PANELS}
+    """`figures` maps each workload's title to each contender's speed and memory. Each workload has its own scales."""
+    y = 22
+    parts = [heading(SPEED_X, y, "Speed over eager PyTorch"), heading(MEMORY_X, y, "Memory beyond weights and moments")]
     for title, found in figures.items():
         y += ROW + 8
-        parts.append(f'<text x="12" y="{y}" font-weight="bold">{title}</text>')
+        parts.append(heading(12, y, title))
+        fastest, largest = (max(contender[key] for contender in found.values()) for key in ("speed", "memory"))
         for name, (label, colour) in CONTENDERS.items():
             if name in found:
                 y += ROW
+                speed, memory = found[name]["speed"], found[name]["memory"]
                 parts.append(f'<text x="24" y="{y}">{label}</text>')
-                for key, (x, _, form) in PANELS.items():
-                    width = round(LONGEST_BAR * found[name][key] / most[key])
-                    parts.append(f'<rect x="{x}" y="{y - 11}" width="{width}" height="13" fill="{colour}"/>')
-                    parts.append(f'<text x="{x + width + 5}" y="{y}">{form.format(found[name][key])}</text>')
-    head = f'<svg xmlns="http://www.w3.org/2000/svg" width="780" height="{y + 14}" style="font: 12px sans-serif">'
+                parts.append(bar(SPEED_X, y, speed / fastest, colour, f"{speed:.1f}&#215;"))
+                parts.append(bar(MEMORY_X, y, memory / largest, colour, f"{memory:,.0f} MiB"))
+    head = f'<svg xmlns="http://www.w3.org/2000/svg" width="810" height="{y + 14}" style="font: 12px sans-serif">'
     return "\n".join([head, '<rect width="100%" height="100%" fill="white"/>', *parts, "</svg>\n"])

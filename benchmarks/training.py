@@ -61,6 +61,7 @@ def warm_first_step(kind, workload, cache):
 def compare(workload, peers, variants, turns, against):
     """Each of `variants` is one more Benday, with other arguments. Returns each contender's figures."""
     ensure_exported(workload)
+    peers = [name for name in peers if name != "compile" or workload.races_torch_compile]
     with tempfile.TemporaryDirectory() as cache:
         contenders = {kind: Contender(kind, workload, cache) for kind in ("benday", *peers)}
         contenders |= {each: Contender("benday", workload, cache, json.loads(each)) for each in variants}
@@ -85,19 +86,27 @@ def compare(workload, peers, variants, turns, against):
     operations, figures = facts["eager"]["operations"] * workload.steps_per_turn, {}
     for name, contender in contenders.items():
         seconds = statistics.median(turn[name]["seconds"] for turn in rounds[1:]) / workload.steps_per_turn
-        ratio = statistics.median(turn[name]["seconds"] / turn["benday"]["seconds"] for turn in rounds[1:])
         share = statistics.median(
             operations / turn[name]["seconds"] / rate for turn, rate in zip(rounds[1:], rates[1:], strict=True)
         )
+        speeds = {
+            other: statistics.median(turn[other]["seconds"] / turn[name]["seconds"] for turn in rounds[1:])
+            for other in ("benday", *peers)
+            if other != name
+        }
         sizes = {"extra": rounds[-1][name]["extra"]} | facts.get(name, {}).get("sizes", {})
         listed = ", ".join(f"{key} {size / MIB:.1f}" for key, size in sizes.items())
+        over = ", ".join(f"{other} {speed:.2f}" for other, speed in speeds.items())
         first = f"{contender.first_step['seconds']:.1f} s" + (f" cold, {warm[name]:.1f} s warm" if name in warm else "")
         print(
-            f"  {name:8} {seconds * 1e3:9.2f} ms a step, {ratio:5.2f} x Benday's, {share:4.0%} of the matmul rate; "
+            f"  {name:8} {seconds * 1e3:9.2f} ms a step, {share:4.0%} of the matmul rate; speed over {over}; "
             f"first step {first}; MiB: {listed}",
             flush=True,
         )
-        figures[name] = {"time": ratio, "memory": sizes["extra"] / MIB}
+        figures["bfloat16" if name == BFLOAT16 else name] = {
+            "speed": speeds.get("eager", 1),
+            "memory": sizes["extra"] / MIB,
+        }
     return figures
 
 

@@ -2,7 +2,7 @@
 
 import subprocess
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +20,7 @@ class Workload:
     name: str
     title: str
     steps_per_turn: int = 1  # a turn must be long enough to time
+    races_torch_compile: bool = field(default=True, kw_only=True)
 
     @property
     def path(self):
@@ -64,7 +65,8 @@ WORKLOADS = {
         Workload("gpt2", "distilgpt2, tied head, 4 x 128"),
         Workload("resnet", "ResNet-18, training BatchNorm, 8 x 224 x 224"),
         Workload("lora", "LoRA on ten layers of SmolLM2-135M, 2 x 256"),
-        Workload("qwen3", "LoRA of rank 16 on Qwen3-0.6B's shapes, 1 x 512"),
+        # The other contenders together take about 19 GiB.
+        Workload("qwen3", "LoRA of rank 16 on Qwen3-0.6B's shapes, 1 x 512", races_torch_compile=False),
         Family("unet", "U-Net, GroupNorm and SiLU, 4 x 128 x 128", shape=(4, 3, 128, 128), labelled_axes=PIXELS),
         Family("lstm", "Two-layer bidirectional LSTM of 256, 32 x 100", shape=(32, 100, 128), labelled_axes=POSITIONS),
     )
