@@ -9,8 +9,8 @@ from benday.loop import precision
 from benday.loop.building import build_run
 from benday.loop.callbacks.checkpointing import defaults_of_run
 from support.checkpoints import write_recorded
-from support.helpers import train
-from support.sample_files import write_csv
+from support.helpers import perceptron, train
+from support.sample_files import image_model, write_csv
 from support.text_models import reviews, save_tokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore:Cut off")
@@ -23,7 +23,7 @@ def _with_a_model(tmp_path, monkeypatch):
     write_csv(Path("b.csv"), ["review", "label"], [(text, n / 7) for n, (text, _) in enumerate(reviews(24))])
     write_recorded("m", "DistilBertForMaskedLM", pad_token_id=0)
     save_tokenizer("m/tokenizer.json")
-    monkeypatch.setattr(precision, "FEWEST_WEIGHTS", 100)
+    monkeypatch.setattr(precision, "FEWEST_WEIGHTS", 10)
     monkeypatch.setattr(precision, "bfloat16_method", lambda: "int16")
 
 
@@ -43,6 +43,18 @@ def test_the_choice_and_its_note(data, options, changes, expected, monkeypatch):
     job = bd.prepare("m", data, text="review", max_length=9, task="regress" if data == "b.csv" else None)
     assert build_run(job, "out.onnx", options | {"epochs": 1}).trainer.fingerprint()["precision"] == expected
     assert any("Trains in bfloat16" in note for note in job.notes) == (expected == "bfloat16")
+
+
+def test_embeddings_and_images_take_it_too_and_numbers_do_not(photos):
+    write_csv(Path("pairs.csv"), ["anchor", "positive"], [(text, f"very {text}") for text, _ in reviews(24)])
+    write_csv(Path("numbers.csv"), [*"abcde", "label"], [(*range(n, n + 5), "xyz"[n % 3]) for n in range(24)])
+    jobs = [
+        bd.prepare("m", "pairs.csv", task="embed", max_length=9),
+        bd.prepare(image_model(), photos, image_size=8),
+        bd.prepare(perceptron(), "numbers.csv"),
+    ]
+    assert all(sum(weight.size for weight in job.model.arrays.values()) > precision.FEWEST_WEIGHTS for job in jobs)
+    assert [precision.usual_precision(job, "cpu", None) for job in jobs] == ["bfloat16", "bfloat16", "float32"]
 
 
 def test_the_flag_decides_even_if_it_names_the_usual_type():

@@ -47,6 +47,7 @@ class Task:
     name: ClassVar[str | None] = None  # as in --task
     losses: ClassVar[tuple[str, ...]] = ("cross-entropy",)  # what --loss may choose; the first is the default
     is_regression: ClassVar[bool] = False  # otherwise a logit of minus infinity only rules a class out
+    needs_float32: ClassVar[bool] = False  # its outputs may need more than bfloat16's three digits
     writes_text: ClassVar[bool] = False  # its predictions are generated after the rows' tokens
     #: It needs no labels, and scores the whole vocabulary at each token. That is too much to fetch for many rows.
     is_of_language: ClassVar[bool] = False

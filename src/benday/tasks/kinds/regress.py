@@ -72,7 +72,7 @@ class Regress(Task):
 
     name = "regress"
     losses = ("mse", "l1")
-    is_regression = True
+    is_regression = needs_float32 = True
     data_class = RegressionData
     metrics_class = RegressionMetrics
 
