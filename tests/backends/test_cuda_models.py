@@ -133,5 +133,5 @@ def test_the_kernels_of_a_full_sized_step_compile(name, precision):
     if name == "convolutions":
         model, batch = small_network(0), {"images": normal(8192, 1, 8, 8), "labels": ids.ravel()}
     trainer = bd.Trainer(model, LOSS, device="cuda", precision=precision)
-    assert_compiles([trainer.plan(batch)._image])
+    assert_compiles([trainer.plan(batch)._executable])
     assert engine_of(trainer).arena.size == 0

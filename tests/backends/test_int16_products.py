@@ -33,7 +33,7 @@ def products(x, w, slope, threads=1):
     trainer = bd.Trainer(b.build(y, loss), "loss", outputs=outputs, precision="bfloat16", threads=threads)
     trainer.parameters["w"] = w
     batch = {"x": x, "slope": slope / 2}
-    assert any("core_i16" in source for source in trainer.plan(batch)._image.sources)
+    assert any("core_i16" in source for source in trainer.plan(batch)._executable.sources)
     return trainer.step(batch)
 
 

@@ -12,7 +12,7 @@ from benday.backends.cpu import building
 
 def sources_at(trainer, rows, length):
     ids = np.zeros((rows, length), np.int64)
-    return set(trainer.plan({"input_ids": ids, "labels": ids})._image.sources)
+    return set(trainer.plan({"input_ids": ids, "labels": ids})._executable.sources)
 
 
 @pytest.mark.slow
@@ -39,7 +39,7 @@ def test_each_distinct_kernel_is_built_once_and_sharing_changes_none(monkeypatch
         return (
             bd.Trainer(small_bert(layers=layers), bd.CrossEntropy("logits"))
             .plan({"input_ids": ids, "labels": ids})
-            ._image
+            ._executable
         )
 
     few, shared = image(6), image(12)
@@ -51,6 +51,6 @@ def test_each_distinct_kernel_is_built_once_and_sharing_changes_none(monkeypatch
 def test_sharing_changes_no_cuda_kernel(monkeypatch):
     trainer = bd.Trainer(small_bert(layers=3, width=128), bd.CrossEntropy("logits"), device="cuda", precision="float16")
     batch = dict.fromkeys(("input_ids", "labels"), np.zeros((16, 100), np.int64))
-    shared = trainer.plan(batch)._image.to_bytes()
+    shared = trainer.plan(batch)._executable.to_bytes()
     monkeypatch.setattr(Placed, "description", lambda _: object())
-    assert trainer.plan(batch)._image.to_bytes() == shared
+    assert trainer.plan(batch)._executable.to_bytes() == shared

@@ -63,7 +63,7 @@ def test_the_runtime_and_kernels_build(target, tmp_path, pytestconfig):
     """A sampled run stops before linking, for which zig would first spend minutes on that system's C library."""
     links = pytestconfig.getoption("--sample") == 1
     (system, machine, first_bytes), zig = SYSTEMS[target], find_compiler(f"{ZIG} cc")
-    sources = bd.Trainer(small_bert(), LOSS).plan(tokens(0))._image.sources
+    sources = bd.Trainer(small_bert(), LOSS).plan(tokens(0))._executable.sources
     kernels = prelude_for(sources) + "".join(
         function_source(f"kernel_{number}", each) for number, each in enumerate(sources)
     )

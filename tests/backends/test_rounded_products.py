@@ -118,7 +118,7 @@ def test_attention_rounds_and_stays_near_float32(length, width, use_core):
     batch = {"turn": np.eye(width, dtype=np.float32), "labels": normal(*shape, seed=5)}
     exact, narrow = (bd.Trainer(model, bd.MSE("y"), precision=each) for each in ("float32", "bfloat16"))
     core = "bf16" if use_core.method != "int16" else "i16" if width > 64 else "f32"
-    assert any(f"core_{core}->attention" in source for source in narrow.plan(batch)._image.sources)
+    assert any(f"core_{core}->attention" in source for source in narrow.plan(batch)._executable.sources)
     found, expected = narrow.gradients(batch), exact.gradients(batch)
     for name in "qkv":
         assert 0 < np.linalg.norm(found[name] - expected[name]) < 0.02 * np.linalg.norm(expected[name])
@@ -138,7 +138,7 @@ def test_a_loop_rounds_its_products_and_keeps_its_state_in_float32(use_core):
     found, plan = one.gradients(batch), one.plan(batch)
     assert_same(found, three.gradients(batch))
     assert sum(isinstance(node, PackedProduct) for entry in plan._schedule.launched() for node in entry.nodes) == 2
-    assert (INT16 if use_core.method == "int16" else BFLOAT16) in cores_called(plan._image.sources)
+    assert (INT16 if use_core.method == "int16" else BFLOAT16) in cores_called(plan._executable.sources)
     assert error_of(found["r"], expected["r"]) < 0.01
 
 
@@ -151,7 +151,7 @@ def test_a_chunked_head_rounds_like_a_whole_one():
         for each in ([], ["ChunkOutputHead"])
     )
     assert on.plan(batch).applied["ChunkOutputHead"]
-    assert cores_called(on.plan(batch)._image.sources) == cores_called(off.plan(batch)._image.sources)
+    assert cores_called(on.plan(batch)._executable.sources) == cores_called(off.plan(batch)._executable.sources)
     found, expected = (np.concatenate([g.ravel() for g in each.gradients(batch).values()]) for each in (on, off))
     assert np.linalg.norm(found - expected) < 0.02 * np.linalg.norm(expected)
 

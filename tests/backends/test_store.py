@@ -28,7 +28,7 @@ def test_it_is_read_where_the_model_has_it(way, name):
     subject = WAYS[way](model)
     store, plan = engine_of(subject).store, subject.plan(BATCH)
     assert np.shares_memory(store.read(("weight", name)), model.parameters[name])
-    assert Borrowed(name) in plan._image.borrowed.values()
+    assert Borrowed(name) in plan._executable.borrowed.values()
     assert store.state.size < model.parameters["first.weight"].nbytes <= plan.state_bytes
 
 
@@ -57,6 +57,6 @@ def test_restoring_equal_values_makes_no_second_home(tmp_path):
 def test_a_quantized_weight_is_borrowed_and_not_copied_into_the_image():
     nodes, constants = dequantized("", q=levels(np.int8, 300, 200), s=scales())
     model = bd.load(parse(f"(float[n,300] h) => (float[n,200] y) {{ {nodes} }}", **constants))
-    image = bd.Runner(model).plan({"h": normal(2, 300)})._image
+    image = bd.Runner(model).plan({"h": normal(2, 300)})._executable
     assert list(image.borrowed.values()) == [Borrowed("q")]
     assert len(image.to_bytes()) < 300 * 200 / 2

@@ -92,7 +92,7 @@ def rows_apart(body):
 def test_independent_iterations_run_side_by_side(body, is_spread):
     model, batch = rows_apart(body)
     alone, shared = (bd.Trainer(bd.load(model), bd.MSE("y", None), outputs="y", threads=each) for each in (1, 3))
-    words, kinds, at = shared.plan(batch)._image.commands, set(), 0
+    words, kinds, at = shared.plan(batch)._executable.commands, set(), 0
     while at < len(words):
         kinds.add(words[at])
         at += words[at + 1]

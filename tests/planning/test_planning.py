@@ -63,7 +63,7 @@ def test_equal_layers_share_their_code():
         for layer in range(depth):
             x = b.op.Tanh(x @ b.parameter(f"w{layer}", normal(8, 8)))
         plan = bd.Trainer(b.build(x), bd.MSE(x.name, None)).plan({"x": normal(4, 8)})
-        return len(plan._image.sources)
+        return len(plan._executable.sources)
 
     assert distinct_kernels(12) == distinct_kernels(4)
 

@@ -72,3 +72,16 @@ def test_the_plan_command(tmp_path):
     assert (tmp_path / "plan.html").exists()
     unsized = command("plan", "m.onnx", cwd=tmp_path)
     assert (unsized.returncode, "--shape x=" in unsized.stderr) == (2, True)
+
+
+@pytest.mark.parametrize("options", ["", "--micro-batches 2", "--device cuda", "--offload ."])
+def test_the_ir_and_the_source_are_printed(options, tmp_path):
+    perceptron().save(tmp_path / "m.onnx")
+    line = f"plan m.onnx --shape x=8x5 --ir --source {options}".split()
+    plan = json.loads(command(*line, "--json", cwd=tmp_path).stdout)
+    assert "%x: float32[8, 5]" in plan["ir"] and "# backward" in plan["ir"] and "# update" in plan["ir"]
+    headings = re.findall(r"^// Kernel ([\d, ]+): (.*)\n.", plan["source"], re.MULTILINE)
+    listed = {int(number) for numbers, _ in headings for number in numbers.split(",")}
+    assert listed == {number for number, kernel in enumerate(plan["kernels"]) if kernel["kind"] == "kernel"}
+    assert all(ops == " + ".join(plan["kernels"][int(numbers.split(",")[0])]["ops"]) for numbers, ops in headings)
+    assert command(*line, cwd=tmp_path).stdout.startswith(f"{plan['ir']}\n\n{plan['source']}\n\nTotal")

@@ -160,7 +160,7 @@ def test_ops_on_slices_of_a_large_weight_agree_with_numpy(encoding, small_window
     assert_close(results["features"].astype(float), np.tanh(batch["x"] @ values.T) @ values, 1e-5)
 
     plan = runner.plan(batch)
-    assert plan._image.windows[-1].resident_bytes < table.stored.nbytes
+    assert plan._executable.windows[-1].resident_bytes < table.stored.nbytes
     assert sum(kernel["kind"] == "repeat" for kernel in plan.to_json()["kernels"]) == 1
 
 
@@ -173,7 +173,7 @@ def test_slices_give_the_gradients_of_the_whole(encoding, small_windows, monkeyp
     monkeypatch.setattr("benday.planning.slicing.ROW_MULTIPLE", 128)
     use_target(monkeypatch, largest_unsliced_weight=16 << 10, weight_slice_bytes=16 << 10)
     sliced = trainer_of(base)
-    assert len(sliced.plan(batch)._image.tasks) > len(whole.plan(batch)._image.tasks)
+    assert len(sliced.plan(batch)._executable.tasks) > len(whole.plan(batch)._executable.tasks)
     for _ in range(2):
         assert_close(sliced.step(batch)["loss"], whole.step(batch)["loss"], 1e-5)
     for name, expected in whole.parameters.items():

@@ -13,7 +13,7 @@ A transfer is two kernel commands for the host, whose arguments are its number a
 """
 
 import itertools
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -46,6 +46,19 @@ def kernel_words(
 ) -> list[int]:
     body = [source, tasks, number, len(addresses), *(word for address in addresses for word in address), *arguments]
     return [KERNEL, len(body) + 2, *body]
+
+
+def kernels_in(words: Sequence[int]) -> Iterator[tuple[int, int]]:
+    """Yield the launch's number and the source's number of each kernel command, also inside loops and branches."""
+    start = 0
+    while start < len(words):
+        if words[start] == KERNEL:
+            _, length, source, _, number = words[start : start + 5]
+            yield number, source
+            start += length
+        else:  # its own commands follow its bindings
+            binding_count = words[start + 5]
+            start += 6 + 4 * binding_count
 
 
 def with_commands_before(commands: Array, added: Mapping[int, Sequence[int]]) -> Array:

@@ -36,6 +36,8 @@ def plan(
     html: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the report as one page.")] = None,
     explain: Annotated[list[str] | None, typer.Option(metavar="TENSOR", help="Say what became of a tensor.")] = None,
     profile: Annotated[bool, typer.Option("--profile", help="Run it on made-up data, and time each kernel.")] = False,
+    ir: Annotated[bool, typer.Option("--ir", help="Print the graph's ops, as they are before fusion.")] = False,
+    source: Annotated[bool, typer.Option("--source", help="Print the kernels' C, or their CUDA C++.")] = False,
     inference: Annotated[bool, typer.Option("--inference", help="Plan a run, not a training step.")] = False,
     step: StepOptions,
     offload: options.Offload = None,
@@ -67,17 +69,19 @@ def plan(
         engine.store.write(SCALE, 1)
         timed = _timed_kernels(result, engine.profile(entry_point, _made_up(batch), coefficients))
     explanations = {name: result.explain(name) for name in explain or ()}
+    listings = ({"ir": result.ir()} if ir else {}) | ({"source": result.source()} if source else {})
     if html:
         result.save_html(html)
     if as_json:
         print_json(
             result.to_json()
             | outlook.to_json()
+            | listings
             | ({"profile": timed} if profile else {})
             | ({"explanations": explanations} if explanations else {})
         )
     else:
-        parts = [str(result), str(outlook), *explanations.values()]
+        parts = [*listings.values(), str(result), str(outlook), *explanations.values()]
         print_text("\n\n".join([*parts, _profile_table(timed)] if profile else parts))
 
 

@@ -6,12 +6,14 @@ from benday.ir.graph import Graph, Tensor
 
 
 def format_graph(graph: Graph) -> str:
+    """Return the graph with a line for each op. The bodies of loops and branches are indented."""
     labels: dict[Tensor, str] = {}
 
     def label(tensor: Tensor) -> str:
         if tensor.value is not None:
             return str(tensor.value.tolist()) if tensor.size <= 4 else f"constant<{tensor.type}>"
-        return labels.setdefault(tensor, f"%{tensor.names[0] if tensor.names else len(labels)}")
+        names = [name for name in tensor.names if not name.startswith("\0")]  # which marks the compiler's own
+        return labels.setdefault(tensor, f"%{names[0] if names else len(labels)}")
 
     def declare(tensors: list[Tensor]) -> str:
         return ", ".join(f"{label(tensor)}: {tensor.type}" for tensor in tensors)

@@ -6,12 +6,14 @@ from dataclasses import asdict
 from functools import cached_property
 from typing import Any
 
+from benday.backends.commands import kernels_in
 from benday.backends.executable import Executable
 from benday.base.errors import InputError, suggest
 from benday.base.files import PathLike, replacing
 from benday.base.sizes import format_bytes
-from benday.ir.graph import Tensor
-from benday.planning.schedule import Schedule
+from benday.ir.graph import Graph, Tensor
+from benday.ir.printer import format_graph
+from benday.planning.schedule import LAUNCHED, Schedule
 from benday.report.facts import Facts, Verdict
 from benday.report.page import render_page
 from benday.report.timeline import Timeline
@@ -19,30 +21,43 @@ from benday.training.step_spec import GRADIENT
 
 
 class Plan:
-    """How one call uses memory, and why. Tensors are named as in the model, and gradients as "grad:NAME"."""
+    """How one step or run uses memory, and why. `Trainer.plan` and `Runner.plan` return it.
+
+    Tensors are named as in the model, and gradients as `"grad:NAME"`.
+
+    Attributes:
+        total_bytes: The state and the arena together. A memory limit bounds this.
+        state_bytes: The resident weights, large constants and the optimizer's state.
+        arena_bytes: The inputs, activations, gradients, folded constants and each thread's scratch memory.
+        lower_bound_bytes: The most bytes that are live at once in this order of kernels. No arena can be smaller.
+        streams: Whether frozen weights stream from their memory-mapped files.
+        streamed_bytes: How many bytes of those weights are then not resident.
+        copied_bytes: The bytes moved in one call by kernels that only copy.
+        applied: How many times each pattern was applied, by its name.
+    """
 
     def __init__(
-        self, schedule: Schedule, executable: Executable, in_place: bool, applied: Counter[str], names: Collection[str]
+        self,
+        graph: Graph,
+        schedule: Schedule,
+        executable: Executable,
+        in_place: bool,
+        applied: Counter[str],
+        names: Collection[str],
     ) -> None:
-        self._schedule, self._image, self._model_names = schedule, executable, names
+        self._graph, self._schedule, self._executable, self._model_names = graph, schedule, executable, names
         self._facts = [Facts(body, in_place) for body, _ in schedule.with_bodies()]
         self._constant_bytes = sum(buffer.size for buffer in schedule.constants()) - schedule.frozen_bytes()
         fixed = executable.scratch_bytes + self._constant_bytes
-        #: Everything a step needs but state: inputs, activations, gradients, folded constants and scratch.
         self.arena_bytes = schedule.arena_bytes + fixed
-        #: The most bytes live at once in this order. No arena allocation can beat it.
         self.lower_bound_bytes = schedule.lower_bound_bytes + fixed
         self.total_bytes = executable.total_bytes
-        #: Whether frozen weights stream from their mapped files, and how many of their bytes are then not resident.
         self.streams = executable.streams
         self.streamed_bytes = executable.streamable_bytes if executable.streams else 0
-        #: Optimizer state, and the weights that are resident.
         self.state_bytes = self.total_bytes - self.arena_bytes
-        #: Bytes moved in one call by kernels that only copy.
         self.copied_bytes = sum(
             entry.copied_bytes * runs for body, runs in schedule.with_bodies() for entry in body.entries
         )
-        #: Pattern name to the number of times that it was applied.
         self.applied = applied
 
     @cached_property
@@ -60,7 +75,7 @@ class Plan:
 
     @cached_property
     def _timeline(self) -> Timeline:
-        timeline = Timeline(dict(zip(self._schedule.launched(), self._image.tasks, strict=True)))
+        timeline = Timeline(dict(zip(self._schedule.launched(), self._executable.tasks, strict=True)))
         timeline.add(self._schedule)
         return timeline
 
@@ -125,11 +140,15 @@ class Plan:
         return [request for facts, tensor in named for request in facts.requests(tensor)]
 
     def to_json(self) -> dict[str, Any]:
-        """Return the plan as plain data, ready for `json.dumps`. docs/memory.md lists the keys."""
+        """Return the plan as a dict for `json.dumps`.
+
+        It has the sizes, `applied`, the `kernels`, the index of the `peak` among them, the `tensors`, and the in-place
+        `requests`.
+        """
         timeline = self._timeline
         sizes = ("arena_bytes", "lower_bound_bytes", "state_bytes", "total_bytes", "streamed_bytes", "copied_bytes")
         return {name: getattr(self, name) for name in sizes} | {
-            "scratch_bytes": self._image.scratch_bytes,
+            "scratch_bytes": self._executable.scratch_bytes,
             "constant_bytes": self._constant_bytes,
             "applied": dict(self.applied),
             "peak": timeline.peak,
@@ -139,6 +158,23 @@ class Plan:
             "tensors": [asdict(block) for block in timeline.blocks],
             "requests": [asdict(request) for request in self._requests()],
         }
+
+    def ir(self) -> str:
+        """Return the graph as text, after autodiff, patterns and decomposition, and before fusion."""
+        return format_graph(self._graph)
+
+    def source(self) -> str:
+        """Return the source of each distinct kernel, in C or CUDA C++, headed by its launches' numbers and its ops."""
+        launches: dict[int, list[int]] = {}
+        for launch, source in kernels_in(self._executable.commands.tolist()):
+            launches.setdefault(source, []).append(launch)
+        numbers = [number for number, step in enumerate(self._timeline.steps) if step.kind in LAUNCHED]
+        parts = []
+        for index, text in enumerate(self._executable.sources):
+            kernels = [numbers[launch] for launch in launches[index]]
+            ops = " + ".join(self._timeline.steps[kernels[0]].ops)
+            parts.append(f"// Kernel {', '.join(map(str, kernels))}: {ops}\n{text.rstrip()}")
+        return "\n\n".join(parts)
 
     def save_html(self, path: PathLike) -> None:
         """Write the report, as one self-contained page."""

@@ -66,7 +66,8 @@ class Compiler:
     def plan(self, entry_point: EntryPoint, arrays: Arrays, names: Collection[str]) -> Plan:
         key, compiled = self._with(lambda given: (key_of(given), self._fitted(given)), entry_point, arrays)
         self._planned = {key or self.kind_of(entry_point, arrays): compiled}
-        return Plan(compiled.schedule, compiled.executable, self._options.in_place, compiled.applied, names)
+        graph = compiled.program.graph
+        return Plan(graph, compiled.schedule, compiled.executable, self._options.in_place, compiled.applied, names)
 
     def alternatives(self, entry_point: EntryPoint, arrays: Arrays) -> tuple[Compiled, Compiled, Compiled]:
         """Return the plans with no limit, within the step spec's, and with the least memory."""
