@@ -12,10 +12,17 @@ GPU_PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 GPU_SECONDS ?= 450
 ON_CARD := PYTHONPATH=src:$$PYTHONPATH PYTHONUNBUFFERED=1
 
-.PHONY: demo test test-quick test-lowest test-slow test-all test-gpu lint lint-platforms bench bench-gpu
+.PHONY: demo docs docs-serve test test-quick test-lowest test-slow test-all test-gpu lint lint-platforms bench bench-gpu
 
 demo: .venv/.installed-core
 	$(BIN)/benday demo
+
+docs: .venv/.installed-docs
+	$(BIN)/python docs/tools/generate.py --check
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
+
+docs-serve: .venv/.installed-docs
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs serve
 
 test: .venv/.installed-test-quick
 	$(MAKE) --jobs=2 --no-print-directory lint test-quick

@@ -1,4 +1,4 @@
-"""Races Benday on a card against PyTorch's three modes, in float32 and bfloat16. docs/gpu.md gives the method."""
+"""Races Benday on a card against PyTorch's three modes, in float32 and bfloat16. See docs/internals/cuda.md."""
 
 import argparse
 import multiprocessing

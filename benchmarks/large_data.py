@@ -21,7 +21,7 @@ MIB = 2**20
 
 def write_chats(path, count):
     """Write conversations of one question and one answer, from the words of the project's own manual."""
-    manual = " ".join(page.read_text() for page in sorted(Path(__file__).parents[1].glob("docs/*.md")))
+    manual = " ".join(page.read_text() for page in sorted(Path(__file__).parents[1].glob("docs/**/*.md")))
     words, random = re.findall(r"\b[a-z]+\b", manual), np.random.default_rng(0)
     with path.open("w") as file:
         for number in range(count):

@@ -55,6 +55,13 @@ CONFIGS = {
         "eos_token_id": 128001,
     },
 }
+CONFIGS["qwen3-1.7b"] = CONFIGS["qwen3-0.6b"] | {"hidden_size": 2048, "intermediate_size": 6144}
+CONFIGS["qwen3-4b"] = CONFIGS["qwen3-0.6b"] | {
+    "hidden_size": 2560,
+    "intermediate_size": 9728,
+    "num_hidden_layers": 36,
+    "num_attention_heads": 32,
+}
 POOL = 2**24 + 43  # the random values that all matrices are cut from; no row's length divides it
 
 
@@ -84,10 +91,11 @@ def weight_shapes(config):
     return {f"{name}.weight": shape for name, shape in shapes.items()}
 
 
-def write_random_model(name, folder, layers=None):
+def write_random_model(name, folder, layers=None, is_blank=False):
     """Write `CONFIGS[name]` to `folder` with bfloat16 weights, a piece at a time, and return the folder.
 
     Matrices are normal with a deviation of 0.02, and the norms' weights are 1. `layers` makes the model shallower.
+    A model that `is_blank` is a sparse file of zeros, which is enough for planning and takes no room on the disk.
     """
     config = CONFIGS[name] | {"hidden_act": "silu", "torch_dtype": "bfloat16"}
     if layers is not None:
@@ -107,7 +115,8 @@ def write_random_model(name, folder, layers=None):
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / "model.safetensors").open("wb") as file:
         file.write(struct.pack("<Q", len(text)) + text)
-        for shape in shapes.values():
+        file.truncate(file.tell() + offset)
+        for shape in () if is_blank else shapes.values():
             if len(shape) == 1:
                 file.write(np.ones(shape, ml_dtypes.bfloat16).tobytes())
                 continue

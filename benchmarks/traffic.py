@@ -1,4 +1,4 @@
-"""The bytes and the time of a step on two and three hosts, beside the model of docs/replicas.md.
+"""The bytes and the time of a step on two and three hosts, beside the model of docs/reference/performance.md.
 
 The hosts are network namespaces with slowed links, which take root and iproute2. `--paper` only applies the model.
 """

@@ -1,4 +1,4 @@
-"""Times training steps of Benday and PyTorch in turns. docs/performance.md gives the method."""
+"""Times training steps of Benday and PyTorch in turns. docs/reference/performance.md gives the method."""
 
 import argparse
 import json

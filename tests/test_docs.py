@@ -1,103 +1,118 @@
-"""The examples and commands of each page run, in order, in a folder of small files."""
+"""The commands and examples of each page run, in order, in a folder of small files."""
 
+import importlib.util
 import os
 import re
-import runpy
 import shlex
+import shutil
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
-import numpy as np
 import pytest
 
 from support import ROOT
-from support.checkpoints import write_recorded
-from support.decoders import write_decoder
-from support.gguf_files import write_gguf
-from support.helpers import command, labelled, perceptron
-from support.sample_files import image_model, write_csv
-from support.text_models import reviews, save_tokenizer, transformer
+from support.helpers import command, labelled
+from support.manual import STAND_INS, write_workplace
 
-STAND_INS = {"hf://distilbert/distilgpt2": "gpt2", "hf://HuggingFaceTB/SmolLM2-135M-Instruct": "smol"}
-
-
-def with_blocks(language):
-    pages = (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
-    return [page for page in pages if f"```{language}" in page.read_text()]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/**/*.md"))]
+#: A Python block that is a whole source file is left to test_extending.py.
+BLOCK = re.compile(r"^```(sh|python|toml)\n(?!# src/)(.*?)^```", re.DOTALL | re.MULTILINE)
+#: These pages run on the hub's own models, since a new user's first command must give a model that is good.
+WITH_REAL_MODELS = ("README.md", "docs/tutorials/text-classifier.md")
+NEEDS_PYTORCH = re.compile(r"^from (transformers|peft|sentence_transformers) |export_from_pytorch", re.MULTILINE)
 
 
-@pytest.fixture
-def workplace(tmp_path, monkeypatch):
-    """Small stand-ins for the files that the pages name."""
-    monkeypatch.chdir(tmp_path)
-    perceptron().save("model.onnx")
-    np.savez("data.npz", **labelled(40))
-    transformer().save("encoder.onnx")
-    transformer(causal=True).save("distilgpt2.onnx")
-    save_tokenizer(Path(write_recorded("gpt2", "LlamaForCausalLM"), "tokenizer.json"))
-    image_model().save("resnet.onnx")
-    write_gguf("base.gguf")
-    write_decoder("smol", eos_token_id=[2, 4])
-    save_tokenizer("tokenizer.json")
-    Path("examples").symlink_to(ROOT / "examples")
-    Path("notes.txt").write_text("the film was great\n" * 50)
-    for name in ("reviews.csv", "new.csv"):
-        write_csv(Path(name), ["text", "label"], reviews(20))
+def name_of(page):
+    return page.relative_to(ROOT).as_posix()
 
 
-def write_config_files(page):
-    """A block of TOML is the file that its first line names."""
-    for content, name in re.findall(r"```toml\n(# (\S+\.toml)\n.*?)```", page.read_text(), re.DOTALL):
-        Path(name).write_text(content)
+def run_program(line):
+    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    return subprocess.run(line, shell=True, env=environment, stdin=subprocess.DEVNULL, capture_output=True, text=True)
 
 
-@pytest.mark.usefixtures("workplace", "forget_own_ops")
-@pytest.mark.parametrize("page", with_blocks("python"), ids=lambda page: page.name)
-def test_examples_run(page):
-    """Those that are whole source files are left to test_extending.py."""
-    write_config_files(page)
+def check_installation(words):
+    """test_install.py really installs. Here the extras must exist."""
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    assert words[2] in (".", *(f".[{name}]" for name in extras))
+
+
+def run_command(line):
+    """Return what the command printed."""
+    words = shlex.split(line, comments=True)
+    if words[:2] == ["pip", "install"]:
+        return check_installation(words) or ""
+    if ".venv" in line or (words[0] == "ollama" and not shutil.which("ollama")):
+        return ""
+    if words[0] == "make" and "-C" not in words:  # these are the targets that run the tests
+        line = f"make --dry-run -C {shlex.quote(str(ROOT))} {words[1]}"
+    if words[0] == "llama-cli":
+        if not shutil.which("llama-cli") and not os.environ.get("BENDAY_TEST_LLAMA_CPP"):
+            return ""
+        line += " --grammar 'root ::= [a-z]+'"  # it aborts on the broken UTF-8 that a random model writes
+    done = command(*words[1:]) if words[0] == "benday" else run_program(line)
+    assert done.returncode == 0, f"{line}\n{done.stderr}"
+    return done.stdout + done.stderr
+
+
+def run_page(page):
+    """Return what its commands printed."""
+    text, printed = page.read_text(encoding="utf-8"), []
+    for address, stand_in in () if name_of(page) in WITH_REAL_MODELS else STAND_INS.items():
+        text = text.replace(address, stand_in)
     names = {"batches": [labelled(), labelled(seed=1)], "__name__": "example"}
-    for example in re.findall(r"```python\n(?!# src/)(.*?)```", page.read_text(), re.DOTALL):
-        exec(compile(example, page.name, "exec"), names)
+    for language, block in BLOCK.findall(text):
+        if language == "toml":  # its first line names the file
+            Path(block.split()[1]).write_text(block)
+        elif NEEDS_PYTORCH.search(block) and not importlib.util.find_spec("torch"):
+            continue
+        elif language == "python":
+            exec(compile(block, page.name, "exec"), names)
+        else:
+            printed += map(run_command, re.split(r"\n| && ", block.replace("\\\n", "").strip()))
+    return "\n".join(printed)
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("workplace", "photos", "forget_own_ops")
-@pytest.mark.parametrize("page", with_blocks("sh"), ids=lambda page: page.name)
-def test_commands_run(page):
-    """Those that install or export aside. The encoders are the hub's, and the decoders have stand-ins."""
-    write_config_files(page)
-    text = "".join(re.findall(r"```sh\n(.*?)```", page.read_text(), re.DOTALL))
-    for address, folder in STAND_INS.items():
-        text = text.replace(address, folder)
-    lines = re.findall(r"^(?:benday|mpiexec) .*", text, re.MULTILINE)
-    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
-    assert lines
-    for line in lines:
-        program, *arguments = shlex.split(line)
-        if program == "benday":
-            done = command(*arguments)
-        else:
-            done = subprocess.run([program, *arguments], env=environment, capture_output=True, text=True)
-        assert done.returncode == 0, f"{line}\n{done.stderr}"
-        if page.name == "README.md" and line == lines[0]:
-            assert_has_learned(done.stdout + done.stderr)
+@pytest.mark.usefixtures("forget_own_ops")
+@pytest.mark.parametrize("page", [page for page in PAGES if BLOCK.search(page.read_text("utf-8"))], ids=name_of)
+def test_the_examples_run(page, tmp_path, monkeypatch, request):
+    monkeypatch.chdir(tmp_path)
+    write_workplace()
+    if page.name == "gpu.md":
+        request.getfixturevalue("card")
+    printed = run_page(page)
+    if name_of(page) == "README.md":
+        assert re.search(r"^Arr, .*Rome.*matey!$", printed, re.MULTILINE), printed
+    elif name_of(page) in WITH_REAL_MODELS:
+        accuracy = re.findall(r"Validation loss .*accuracy ([\d.]+)%", printed)[-1]
+        assert float(accuracy) >= 80 and "no better" not in printed, printed
 
 
-def assert_has_learned(said):
-    """A new user's first command must give a model that is good."""
-    accuracy = re.findall(r"Validation loss .*accuracy ([\d.]+)%", said)[-1]
-    assert float(accuracy) >= 80 and "no better" not in said, said
+def anchors_of(page):
+    prose = re.sub(r"^```.*?^```", "", page.read_text(encoding="utf-8"), flags=re.DOTALL | re.MULTILINE)
+    headings = re.findall(r"^#+ (.*)", prose, re.MULTILINE)
+    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-def test_links_lead_somewhere():
-    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
-        for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text()):
-            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+def test_links_and_anchors_lead_somewhere():
+    """`make docs` checks the site's. These are as a reader of the Markdown files finds them."""
+    for page in (*PAGES, ROOT / "CHANGELOG.md", ROOT / "examples/README.md"):
+        for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+            target = page.parent / path if path else page
+            assert target.exists(), f"{name_of(page)} links to {path}"
+            assert not anchor or anchor in anchors_of(target), f"{name_of(page)} links to {path}#{anchor}"
 
 
-def test_the_table_of_operators_is_current():
-    folder = ROOT / "docs"
-    page = runpy.run_path(folder / "list_operators.py")["page"]()
-    assert (folder / "operators.md").read_text() == page, "run python docs/list_operators.py"
+def test_the_files_that_the_pages_and_the_source_name_exist():
+    for file in (*PAGES, *ROOT.glob("src/**/*.py"), *ROOT.glob("benchmarks/*.py")):
+        text = file.read_text(encoding="utf-8")
+        for name in re.findall(r"(?<![\w/])((?:docs|benchmarks|examples|tests)/[\w/-]+\.\w+)", text):
+            assert (ROOT / name).exists(), f"{name_of(file)} names {name}"
+
+
+def test_the_generated_pages_are_current():
+    done = subprocess.run([sys.executable, ROOT / "docs/tools/generate.py", "--check"], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr

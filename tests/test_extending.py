@@ -1,4 +1,4 @@
-"""The files that docs/architecture.md adds are all that each of its additions needs."""
+"""The files that docs/internals/extending.md adds are all that each of its additions needs."""
 
 import json
 import os
@@ -20,7 +20,9 @@ from support.helpers import assert_same, command, command_in_new_process, labell
 from support.sample_files import measurements, read_csv
 
 pytestmark = pytest.mark.slow
-ADDED = dict(re.findall(r"```python\n# (src/\S+)\n(.*?)```", (ROOT / "docs/architecture.md").read_text(), re.DOTALL))
+ADDED = dict(
+    re.findall(r"```python\n# (src/\S+)\n(.*?)```", (ROOT / "docs/internals/extending.md").read_text(), re.DOTALL)
+)
 
 
 @pytest.fixture(scope="module")

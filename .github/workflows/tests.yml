@@ -24,7 +24,7 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
-      - run: python -m pip install ".[image,text]" hypothesis onnxruntime pytest pytest-xdist
+      - run: python -m pip install . hypothesis onnxruntime pytest pytest-xdist
       - run: benday demo
       - run: python -m pytest -n auto -m "not slow" @tests/portable.txt
 

@@ -99,7 +99,7 @@ def test_a_layout_needs_no_option(row, prompt):
 
 
 def test_the_samples_in_the_docs_need_no_option():
-    blocks = re.findall(r"(?s)```json\n(.*?)```", (ROOT / "docs/chat.md").read_text())
+    blocks = re.findall(r"(?s)```json\n(.*?)```", (ROOT / "docs/reference/chat-data.md").read_text())
     model = bd.load(byte_model())
     for sample in "".join(blocks).splitlines():
         job = bd.prepare(model, [json.loads(sample)], task="chat", validation=0, max_length=1024)

@@ -1,4 +1,4 @@
-"""Users' own ops. docs/own-ops.md has examples."""
+"""Users' own ops. docs/guides/own-ops.md has examples."""
 
 import re
 import warnings

@@ -23,7 +23,7 @@ from benday.patterns.rule import Level, Rule
 
 
 class Pattern:
-    """A rewrite rooted at one op. Its name is its class's. docs/patterns.md has examples."""
+    """The base class of a graph rewrite of your own, which is rooted at one op. Its name is its class's name."""
 
     #: The lowest level that includes it, if it comes from a plugin.
     level: ClassVar[Level] = "default"
@@ -44,6 +44,7 @@ class Pattern:
         return ()
 
     def apply(self, op: OpView, rewriter: Rewriter) -> None:
+        """Rewrite the graph at `op`, with the rewriter's `op`, `constant`, `replace` and `prefer_inplace`."""
         raise NotImplementedError("a pattern must define apply(op, rewriter)")
 
 

@@ -17,7 +17,16 @@ from benday.training.step_spec import EntryPoint
 
 
 class Runner:
-    """Runs a model as ONNX defines it. `outputs` may name any of its tensors; the default is its outputs."""
+    """Runs a model for inference. An ONNX file runs as ONNX defines it.
+
+    Args:
+        model: The model.
+        outputs: The names of the tensors to return, which may be inner ones. The default is the model's outputs.
+        patterns: As for `Trainer`.
+        device: As for `Trainer`.
+        threads: As for `Trainer`.
+        memory_limit: As for `Trainer`.
+    """
 
     def __init__(
         self,

@@ -68,7 +68,37 @@ class Parameters(MutableMapping[str, Array]):
 
 
 class Trainer:
-    """Trains a copy of a model's weights. Calls from several threads are serialized. docs/api.md has the arguments."""
+    """Trains a copy of a model's weights. Each step is one compiled forward pass, backward pass and update.
+
+    Calls from several threads take turns.
+
+    Args:
+        model: The model, which training never changes.
+        loss: A built-in loss, a function of the model and the batch, or the name of a one-element tensor of the model.
+        optimizer: The default is `AdamW()`.
+        trainable: The names, globs or modules of the weights that train. The default is all of `model.parameters`.
+        frozen: The names, globs or modules of weights that do not train.
+        outputs: More tensors for `step` and `evaluate` to return. `"grad:NAME"` is a tensor's gradient.
+        patterns: The graph rewrites to use. The default is `Patterns()`.
+        device: `"cpu"`, `"cuda"`, or a card such as `"cuda:1"`.
+        threads: The default is the cores that the affinity mask and a container's CPU quota leave, and at most
+            `OMP_NUM_THREADS`. Results do not depend on it.
+        seed: Decides the dropout masks.
+        micro_batches: Gradient accumulation. Each batch is split into this many parts, with the same update.
+        clip_norm: Gradient clipping. Gradients are scaled down to this global norm.
+        batch_norm: `"file"` follows the model, `"train"` uses and tracks each batch's statistics, and `"frozen"` uses
+            the stored ones. An ONNX model's running statistics follow ONNX, with its momentum and the biased variance,
+            and a pretrained model's follow PyTorch.
+        memory_limit: The most memory that the plan may take, in bytes or as text such as `"1.5GiB"`. To fit it, frozen
+            weights stream from disk and activations are recomputed.
+        precision: Mixed precision. The type of activations and their gradients: `"float32"`, `"bfloat16"` or
+            `"float16"`.
+        loss_scale: A number, or `"dynamic"`. The default is dynamic for float16, and otherwise no loss scaling.
+        replicas: An mpi4py communicator, for data-parallel training.
+        shard_optimizer: Divide the optimizer's state among the replicas.
+        shard_weights: Divide that state, the weights and the gradients among the replicas.
+        offload: A folder in which to keep the optimizer's state, to save memory.
+    """
 
     def __init__(
         self,
@@ -136,6 +166,10 @@ class Trainer:
 
     @property
     def parameters(self) -> Parameters:
+        """The weights by name, frozen or not, in the file's layout. Reading copies a weight, and assigning sets it.
+
+        Batch normalization's running statistics can be looked up too.
+        """
         return self._parameters
 
     @parameters.setter
@@ -174,7 +208,7 @@ class Trainer:
     def steps(
         self, batches: Batch | Iterable[Batch], keep: Literal["all", "final", "sum"] | int = "all"
     ) -> dict[str, Array]:
-        """Make many updates in one native call. Each array has a leading axis of steps.
+        """Make many updates in one native call. `batches` is a list, or arrays with a leading axis of steps.
 
         `keep` says what to return of each result: all steps', the final one's, their sum, or every Nth's. An error or
         Ctrl-C keeps the steps completed before it.
@@ -224,6 +258,7 @@ class Trainer:
         """Return a string for each setting that decides an update, and a digest of the present `"weights"`.
 
         `restore` compares no hyperparameters. To notice a change, save the starting fingerprint with the checkpoint.
+        It leaves out schedules.
         """
         with self._lock:
             return self._step.settings() | {"weights": self._state.weights_digest()}

@@ -9,19 +9,26 @@ class Error(Exception):
 
 
 class ModelError(Error):
-    """A model file, or an op in it, cannot be used."""
+    """A model file, or an op in it, cannot be used.
+
+    All unsupported ops are listed at once, when the `Trainer` or `Runner` is made.
+    """
 
 
 class InputError(Error):
-    """A batch, a data file or an argument cannot be used."""
+    """A batch, a data file or an argument cannot be used. A shape that a node rejects is a `ModelError` too."""
 
 
 class NonFiniteError(Error):
-    """The loss is NaN or infinite."""
+    """A loss, a weight or a prediction is NaN or infinite.
+
+    `Trainer.step` and `Trainer.gradients` raise it for a loss, unless loss scaling skips the step, and
+    `Trainer.evaluate` returns such a loss as it is. `export` and `save` raise it if training has made a weight so.
+    """
 
 
 class MemoryLimitError(Error):
-    """No plan fits the memory limit, or the machine. `minimum_bytes` is the smallest total that was reached."""
+    """No plan fits the memory limit, or the machine. `minimum_bytes` is a limit that would work."""
 
     def __init__(self, message: str, minimum_bytes: int = 0) -> None:
         super().__init__(message)
@@ -29,7 +36,7 @@ class MemoryLimitError(Error):
 
 
 class ToolchainError(Error):
-    """The C compiler, the GPU's software or the build cache does not work."""
+    """The C compiler, the build cache, MPI, or a GPU and its software do not work."""
 
 
 class MismatchError(ModelError, InputError):

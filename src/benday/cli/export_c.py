@@ -28,7 +28,9 @@ def export_c(
     shapes: Shapes = None,
     name: Annotated[str, typer.Option(help="What the files and the C names begin with.")] = "model",
     target: Annotated[str, typer.Option(metavar="NAME", help=f"One of {', '.join(PROCESSORS)}.")] = "host",
-    weight_decay: Annotated[float | None, typer.Option(min=0, help="Default: the optimizer's.")] = None,
+    weight_decay: Annotated[
+        float | None, typer.Option(min=0, help="The weight decay. Default: the optimizer's.")
+    ] = None,
     step: StepOptions,
     seed: Annotated[int, typer.Option(min=0, help="Decides the adapters' first values and the dropout masks.")] = 0,
     repair: options.Repair = True,

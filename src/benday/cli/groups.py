@@ -83,7 +83,9 @@ class StepOptions(CompilerOptions):
     optimizer_name: Annotated[
         str, flag(Section.OPTIMIZATION, "--optimizer", metavar="NAME", help=f"One of {', '.join(OPTIMIZERS)}.")
     ] = "adamw"
-    momentum: Annotated[float | None, flag(Section.OPTIMIZATION, min=0, help="For optimizers that have one.")] = None
+    momentum: Annotated[float | None, flag(Section.OPTIMIZATION, min=0, help="The momentum, for SGD and RMSprop.")] = (
+        None
+    )
     loss: Annotated[
         str | None,
         flag(
@@ -94,11 +96,13 @@ class StepOptions(CompilerOptions):
         ),
     ] = None
     lora: Annotated[
-        int | None, typer.Option(min=1, metavar="RANK", help="Train only low-rank adapters, such as of rank 8.")
+        int | None, typer.Option(min=1, metavar="RANK", help="Train only LoRA adapters of this rank, such as 8.")
     ] = None
     lora_alpha: Annotated[
         float | None,
-        flag(Section.PARAMETERS, help="Adapters are scaled by this over the rank. Default: twice the rank."),
+        flag(
+            Section.PARAMETERS, help="LoRA's alpha. Adapters are scaled by this over the rank. Default: twice the rank."
+        ),
     ] = None
     lora_dropout: Annotated[
         float, flag(Section.PARAMETERS, metavar="P", help="The dropout on each adapter's input, such as 0.05.")
@@ -109,26 +113,32 @@ class StepOptions(CompilerOptions):
     ] = None
     base_bits: Annotated[
         int | None,
-        flag(Section.PARAMETERS, metavar="4|8", help="Freeze the linear layers, in so many bits. Use it with --lora."),
+        flag(
+            Section.PARAMETERS, metavar="4|8", help="Freeze and quantize the linear layers. With --lora, that is QLoRA."
+        ),
     ] = None
     trainable: options.Trainable = None
     frozen: options.Frozen = None
     micro_batches: Annotated[
-        int, flag(Section.RESOURCES, min=1, help="Split each batch into this many parts, to save memory.")
+        int, flag(Section.RESOURCES, min=1, help="Gradient accumulation: split each batch into this many parts.")
     ] = 1
-    clip_norm: Annotated[
-        float | None, flag(Section.OPTIMIZATION, help="Scale the gradients down to this global norm.")
-    ] = None
+    clip_norm: Annotated[float | None, flag(Section.OPTIMIZATION, help="Clip the gradients to this global norm.")] = (
+        None
+    )
     precision: Annotated[
         options.PrecisionChoice,
         flag(
             Section.RESOURCES,
-            help="The type of activations. Left out, a task of train takes bfloat16 where that is faster.",
+            help="Mixed precision. Default: float32, but train chooses bfloat16 where that is faster.",
         ),
     ] = options.PrecisionChoice.float32
     loss_scale: Annotated[
         str | None,
-        flag(Section.OPTIMIZATION, metavar="NUMBER|dynamic", help="Default: dynamic for float16, else none."),
+        flag(
+            Section.OPTIMIZATION,
+            metavar="NUMBER|dynamic",
+            help="Loss scaling. Default: dynamic for float16, else none.",
+        ),
     ] = None
     batch_norm: Annotated[
         BatchNormChoice,

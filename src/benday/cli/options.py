@@ -49,22 +49,26 @@ ModelArgument = Annotated[
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 Repair = Annotated[bool, flag(Section.COMPILER, help="Undo what exporters do to tied and equal weights.")]
-Device = Annotated[str, typer.Option(metavar="cpu|cuda[:N]", help="Where to run: this CPU, or an NVIDIA card.")]
-Threads = Annotated[int | None, flag(Section.RESOURCES, min=1, help="Default: the cores that this process may use.")]
+Device = Annotated[str, typer.Option(metavar="cpu|cuda[:N]", help="Where to run: the CPU, or an NVIDIA GPU.")]
+Threads = Annotated[
+    int | None, flag(Section.RESOURCES, min=1, help="CPU threads. Default: all the cores that it may use.")
+]
 MemoryLimit = Annotated[
     str | None,
-    flag(Section.RESOURCES, metavar="SIZE", help="Stream frozen weights and recompute values to fit, as in 1.5GiB."),
+    flag(Section.RESOURCES, metavar="SIZE", help="Stream frozen weights and recompute activations to fit, as in 2GiB."),
 ]
 Seed = Annotated[int, typer.Option(min=0, help="Decides the shuffling and the dropout masks.")]
 BatchSize = Annotated[
     int | None,
     typer.Option(
         min=1,
-        help="Rows per batch. Default: what the model fixes, or the task's, or 32.",
+        help="The rows in one batch. Default: what the model fixes, or the task's, or 32.",
     ),
 ]
-Trainable = Annotated[list[str] | None, repeatable("GLOB", "Train only these, such as 'head.*'.", Section.PARAMETERS)]
-Frozen = Annotated[list[str] | None, repeatable("GLOB", "Do not train these.", Section.PARAMETERS)]
+Trainable = Annotated[
+    list[str] | None, repeatable("GLOB", "Train only these weights, such as 'head.*'.", Section.PARAMETERS)
+]
+Frozen = Annotated[list[str] | None, repeatable("GLOB", "Do not train these weights.", Section.PARAMETERS)]
 Outputs = Annotated[list[str] | None, repeatable("TENSOR", "A tensor to return.", Section.COMPILER)]
 Precision = Annotated[PrecisionChoice, typer.Option(help="The type in which activations and their gradients are kept.")]
 Text = Annotated[
@@ -72,7 +76,7 @@ Text = Annotated[
 ]
 Label = Annotated[
     list[str] | None,
-    flag(Section.DATA, metavar="COLUMN", help="Repeat it for several flags or regression targets. Default: label."),
+    flag(Section.DATA, metavar="COLUMN", help="The column of labels. Repeat it for several. Default: label."),
 ]
 Tokenizer = Annotated[
     str | None,
@@ -80,10 +84,14 @@ Tokenizer = Annotated[
 ]
 MaxLength = Annotated[
     int | None,
-    flag(Section.DATA, min=4, help="Tokens per row. Default: up to 256, 128 for lm and masked-lm, 512 for chat."),
+    flag(
+        Section.DATA,
+        min=4,
+        help="Truncate rows at this many tokens. Default: up to 256, 128 for lm and masked-lm, 512 for chat.",
+    ),
 ]
 Encoding = Annotated[
-    str | None, flag(Section.DATA, metavar="NAME", help="Of text files that are not Unicode. Default: a guess.")
+    str | None, flag(Section.DATA, metavar="NAME", help="The encoding of files that are not Unicode. Default: a guess.")
 ]
 ChatTemplateKwargs = Annotated[
     str | None,

@@ -37,8 +37,8 @@ class TrainOptions:
         str | None,
         typer.Option(
             metavar=f"[{'|'.join(all_tasks())}]",
-            help="Gives the model the right head and defaults. Default: what the labels suggest; a .npz file trains "
-            "the model as it is.",
+            help="What the model learns, which decides its head, its loss and the defaults. Default: what the labels "
+            "suggest; a .npz file trains the model as it is.",
         ),
     ] = None
     format: FormatOption = None
@@ -50,7 +50,7 @@ class TrainOptions:
     batch_size: options.BatchSize = None
     lr: Annotated[
         float | None,
-        typer.Option(min=0, help="Learning rate, or its schedule's peak. Default: the task's or optimizer's."),
+        typer.Option(min=0, help="The peak learning rate. Default: the task's, or the optimizer's."),
     ] = None
     validation: Annotated[
         str | None,
@@ -68,7 +68,7 @@ class TrainOptions:
     tokenizer: options.Tokenizer = None
     max_length: options.MaxLength = None
     image_size: Annotated[
-        int | None, flag(Section.DATA, min=4, help="Pixels a side. Default: the model's, or 224.")
+        int | None, flag(Section.DATA, min=4, help="The side of an image, in pixels. Default: the model's, or 224.")
     ] = None
     augment: Annotated[
         list[AugmentChoice] | None,
@@ -95,22 +95,29 @@ class TrainOptions:
             help="Steps in which the learning rate rises from zero. Default: a tenth, or none if it is constant.",
         ),
     ] = None
-    weight_decay: Annotated[float | None, flag(Section.OPTIMIZATION, min=0, help="Default: the optimizer's.")] = None
-    class_weights: Annotated[bool, flag(Section.OPTIMIZATION, help="Let rare classes count for more in the loss.")] = (
-        True
-    )
+    weight_decay: Annotated[
+        float | None, flag(Section.OPTIMIZATION, min=0, help="The weight decay. Default: the optimizer's.")
+    ] = None
+    class_weights: Annotated[
+        bool, flag(Section.OPTIMIZATION, help="Weigh the classes of imbalanced data in the loss.")
+    ] = True
 
     # Validation, logs and checkpoints
 
     patience: Annotated[
-        int | None, flag(Section.RECORDS, min=1, help="Stop once this many validation scores in a row are no better.")
+        int | None,
+        flag(Section.RECORDS, min=1, help="Early stopping: end after this many validation scores with no gain."),
     ] = None
     maximize: Annotated[
         str | None,
-        flag(Section.RECORDS, metavar="METRIC", help="Keep the step at which this is highest. Default: the task's."),
+        flag(
+            Section.RECORDS,
+            metavar="METRIC",
+            help="Keep the step with this metric's highest value. Default: the task's.",
+        ),
     ] = None
     minimize: Annotated[
-        str | None, flag(Section.RECORDS, metavar="METRIC", help="Keep the step at which this is lowest, such as loss.")
+        str | None, flag(Section.RECORDS, metavar="METRIC", help="Keep the step with this metric's lowest value.")
     ] = None
     log_dir: Annotated[
         Path | None, flag(Section.RECORDS, metavar="DIR", help="Write metrics.jsonl and TensorBoard's files there.")

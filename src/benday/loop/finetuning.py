@@ -61,16 +61,24 @@ def finetune(
     progress: bool | None = None,
     **options: Any,
 ) -> dict[str, Any]:
-    """Train, and write the best weights and a picture of the loss. Returns what `benday train --json` prints.
+    """Train a job, and write its best weights and its loss curve. Return what `benday train --json` prints.
 
-    The arguments are the flags of `benday train`, and `options` are those of `Trainer`. One that is None comes from
-    the `config` file of this call or of `prepare`, or else has its default.
+    The other arguments are the flags of `benday train`. One that is None comes from the `config` file of this call or
+    of `prepare`, or else has its default.
 
-    `lr`, or a number that the `optimizer` was given, is the peak of the learning rate schedule. `checkpoint` is the
-    file of a training checkpoint, or False for none; by default a long run keeps one beside `output` until it
-    succeeds. `metrics` maps names to functions of the validation set's predictions and labels. Each of the `callbacks`
-    gets a dict after each step, with `step`, `loss`, `lr`, and `validation` if that was scored. One that returns `True`
-    stops the run as early stopping does. By default, `progress` is shown in a terminal or a notebook.
+    Args:
+        job: What `prepare` returned.
+        output: The file or folder to write.
+        optimizer: A name such as `"sgd"`, or an instance. If that was given a number as its `lr`, the number is the
+            peak of the learning rate schedule.
+        metrics: Your own metrics by name. Each is a function of the validation set's predictions and labels.
+        checkpoint: The file of a training checkpoint, or False for none. By default, a long run keeps one beside
+            `output` until it succeeds.
+        callbacks: Functions that get a dict after each step, with `step`, `loss`, `lr`, and `validation` if that was
+            scored. One that returns `True` stops the run as early stopping does.
+        progress: Whether to show progress. By default it is shown in a terminal or a notebook.
+        options: The arguments of `Trainer`. `patterns` and `replicas` may also be names, as in the command. `device`
+            defaults to the job's, and `precision` to the task's choice.
     """
     given = dict(locals())  # this comes first, so it has the arguments alone
     for name in ("job", "config", "progress", "options"):

@@ -29,7 +29,7 @@ OPTIMIZERS: dict[str, Any] = {
 
 @dataclass(frozen=True, kw_only=True)
 class RunSettings:
-    """How long a run is, how its learning rate moves, and what it writes. docs/runs.md describes each option."""
+    """How long a run is, how its learning rate moves, and what it writes. docs/guides/runs.md describes them."""
 
     format: str | None = None
     dtype: str | None = None

@@ -29,7 +29,7 @@ POSITION_TABLE = re.compile(r"(position_embeddings?|embed_positions|wpe|pos_emb\
 class Model(ABC):
     """A computation and its weights, from `load`, `trace` or `Builder.build`. Training never changes it.
 
-    It is either an ONNX graph or a tree of modules. Users' programs may rely on the members that docs/api.md lists.
+    It is either an ONNX graph or a tree of modules. Only the members in the manual's Python API are public.
     """
 
     # For users
@@ -322,13 +322,25 @@ def require_model(model: Model) -> Model:
 def lora(
     model: Model, *, rank: int = 8, alpha: float = 16, dropout: float = 0, targets: Targets = None, seed: int = 0
 ) -> Model:
-    """Return a model whose only parameters are low-rank adapters. `Trainer.export` merges them into the weights.
+    """Return a model whose only parameters are LoRA adapters. `Trainer.export` merges them, and `save` keeps them.
 
-    In training, each adapter sees its layer's input through `dropout`, as in PEFT.
+    Args:
+        model: The base, which may be quantized.
+        rank: The rank of each adapter.
+        alpha: An adapter's output is scaled by `alpha / rank`.
+        dropout: The dropout on each adapter's input in training, as in PEFT.
+        targets: The names or globs of the modules to adapt. The default is all linear layers but the output head.
+        seed: Decides the adapters' initial weights.
     """
     return require_model(model).with_adapters(rank, alpha, targets, (), seed, checked_dropout(dropout))
 
 
 def quantize(model: Model, *, bits: int = 4, block: int = 32) -> Model:
-    """Return a model whose matrices are frozen, with those of its linear layers in blocks of 4 or 8 bits."""
+    """Return a model whose matrices are frozen, and whose linear layers are quantized. With `lora`, that is QLoRA.
+
+    Args:
+        model: The model.
+        bits: 4 or 8.
+        block: How many weights share a scale and a zero point. It is a power of two from 16 to 256.
+    """
     return require_model(model).quantized(bits, block)

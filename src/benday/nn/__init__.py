@@ -1,4 +1,4 @@
-"""Models in Python, with the names of `torch.nn`. `benday.trace` makes a `Model` of one. See docs/modules.md."""
+"""Models in Python, with the names of `torch.nn`. `benday.trace` makes a `Model` of one."""
 
 from benday.nn import functional, init
 from benday.nn.layers.activations import (

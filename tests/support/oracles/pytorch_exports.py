@@ -158,7 +158,7 @@ ARCHITECTURES = {
     "wav2vec2": ("Wav2Vec2ForCTC", SPEECH, sound),
     "Conformer": ("Wav2Vec2ConformerForCTC", SPEECH | {"vocab_size": 9, "conv_depthwise_kernel_size": 5}, sound),
 }
-#: The flags of docs/models.md.
+#: The flags of docs/guides/exporting-from-pytorch.md.
 EXPORTERS = {
     "dynamo": {"optimize": False},
     "TorchScript": {"dynamo": False, "do_constant_folding": False, "training": torch.onnx.TrainingMode.TRAINING},

@@ -31,7 +31,7 @@ from benday.data.finding.splits import (
 )
 from benday.data.processors.image_files import image_suffixes, is_content
 
-#: A path, a glob, an address on the hub, a list of paths, or rows in memory. docs/data.md lists the forms.
+#: A path, a glob, an address on the hub, a list of paths, or rows in memory. docs/guides/data.md lists the forms.
 Data = DataSource | PathLike | Iterable[Any]
 
 

@@ -1,4 +1,4 @@
-"""How large a model may be. Each limit is far above what real models need, and docs/operators.md lists them."""
+"""How large a model may be. Each limit is far above what real models need. See docs/reference/operators.md."""
 
 import onnx
 

@@ -1,4 +1,4 @@
-"""Versioned JSON in a model's metadata. docs/models.md describes each entry."""
+"""Versioned JSON in a model's metadata. docs/reference/stored-formats.md describes each entry."""
 
 import json
 from collections.abc import Iterator, Mapping

@@ -1,4 +1,4 @@
-"""Which initializers are parameters, and what their modules called them. docs/models.md gives the rules."""
+"""Which initializers are parameters, and what their modules called them. See docs/reference/onnx-models.md."""
 
 import re
 from collections.abc import Iterable, Iterator

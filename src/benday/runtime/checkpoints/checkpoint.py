@@ -1,4 +1,4 @@
-"""All of a trainer's state in one safetensors file. docs/checkpoints.md describes the format."""
+"""All of a trainer's state in one safetensors file. docs/reference/stored-formats.md has the format."""
 
 import json
 from collections.abc import Callable, Collection, Iterable, Mapping

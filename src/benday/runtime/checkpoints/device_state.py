@@ -1,4 +1,4 @@
-"""The state of an exported step, whose file is the very bytes that a device holds. See docs/c-export.md."""
+"""An exported step's state, whose file has the bytes that a device holds. See docs/reference/stored-formats.md."""
 
 import json
 from collections.abc import Callable, Mapping

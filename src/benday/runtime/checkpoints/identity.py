@@ -1,4 +1,4 @@
-"""How a stored training state recognizes the model that it belongs to. docs/checkpoints.md gives the rules.
+"""How a stored training state recognizes the model that it belongs to. docs/reference/checkpoints.md gives the rules.
 
 An identity is plain JSON, and has no generated name in it. So it stays the same when Benday spells an architecture, a
 head or an adapter in other nodes. Training checkpoints check the weights' names, shapes and frozen contents beside it.

@@ -1,4 +1,4 @@
-"""A trainer's arguments, checked. docs/api.md describes each."""
+"""A trainer's arguments, checked. `Trainer`'s docstring describes each."""
 
 import os
 from collections.abc import Iterable

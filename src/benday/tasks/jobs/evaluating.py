@@ -136,9 +136,14 @@ def evaluate(
     memory_limit: int | str | None = None,
     progress: bool | None = None,
 ) -> Metrics:
-    """Return what `benday evaluate --json` prints: the task's metrics, keyed as in `finetune`'s `"validation"`.
+    """Score a model on labelled data, and return the task's metrics, as `benday evaluate --json` prints them.
 
     With a `task`, it scores a model that has not been tuned for that, such as a language model on conversations.
+
+    Args:
+        model: A `Model`, or anything that `load` takes.
+        data: Data in any form that `prepare` takes.
+        progress: Whether to show progress. By default it is shown in a terminal or a notebook.
     """
     with showing(progress):
         metrics, notes, _ = scored(

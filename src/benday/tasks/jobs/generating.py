@@ -152,11 +152,15 @@ def generate(
     threads: int | None = None,
     memory_limit: int | str | None = None,
 ) -> list[str]:
-    """Return the new text after each prompt, which is a string or a list of messages. A temperature of 0 is greedy.
+    """Generate text, and return a list with the new text after each prompt.
 
-    A model with a chat template reads a string as a user's message. With `raw`, it continues the string as it is.
-    For speed, a model of 16-bit or quantized weights has a 16-bit KV cache, and a quantized one also has int8
-    activations and an 8-bit output head. `exact` turns all three off.
+    Give all prompts in one call: up to 16 share each step, and each call builds the model anew.
+
+    Args:
+        model: A `Model`, or anything that `load` takes.
+        prompts: Strings or lists of messages. A model with a chat template reads a string as a user's message.
+        exact: Round nothing for speed. By default, a model of 16-bit or quantized weights has a 16-bit KV cache, and a
+            quantized one also has int8 activations and an 8-bit output head.
     """
     if not isinstance(prompts, Iterable) or isinstance(prompts, Mapping | bytes):
         raise InputError(f"prompts is {prompts!r:.80}. Give a list of strings, or of lists of messages.")

@@ -126,7 +126,12 @@ def predict(
     threads: int | None = None,
     memory_limit: int | str | None = None,
 ) -> Columns:
-    """Return what `benday run` writes to a CSV file, as lists by column: the input's, `"prediction"` and scores."""
+    """Run a model on every row. Return a list for each column: the input's own, `"prediction"`, and the scores.
+
+    Args:
+        model: A `Model`, or anything that `load` takes.
+        data: Data in any form that `prepare` takes, or a list of texts. Labels are not needed.
+    """
     model = model if isinstance(model, Model) else load(model)
     notes: list[str] = []
     source = find_source(data, TEST, takes_images(model), notes)

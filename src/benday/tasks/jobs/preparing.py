@@ -66,11 +66,17 @@ class JobSetup:
 
 @dataclass
 class Job:
-    """A model made ready for a task, and its data. `prepare` makes it."""
+    """A model that is ready for a task, with its data. `prepare` returns it.
+
+    Attributes:
+        model: The model, with the task's head and any LoRA adapters.
+        loss: The loss to train it with.
+        notes: Sentences on what Benday found in the model and the data, and what it did about that.
+    """
 
     model: Model
     loss: AnyLoss
-    notes: list[str]  # what was found and done on the way
+    notes: list[str]
     _setup: JobSetup
 
     @property
@@ -79,7 +85,7 @@ class Job:
         return list(self._setup.task.task_config.labels)
 
     def batches(self, size: int, *, epoch: int = 0, held_out: bool = False) -> Iterator[dict[str, Array]]:
-        """Yield a shuffled pass over the training rows, or a pass over the validation rows, for a loop of your own."""
+        """Yield a shuffled epoch of the training set, or with `held_out` the validation set, for your own loop."""
         if dataset := self._setup.validation if held_out else self._setup.training:
             dataset.arrange(passes=1)
             size = whole_number("size", size, 1, 2**31)
@@ -120,7 +126,19 @@ def prepare(
     config: PathLike | None = None,
     progress: bool | None = None,
 ) -> Job:
-    """Read and check the data, and give the model the head that the task needs. docs/fine-tuning.md has the rules."""
+    """Read and check the data, and give the model the head that the task needs. `finetune` trains the result.
+
+    The other arguments are the flags of `benday train`. A flag that may be repeated takes a list.
+
+    Args:
+        model: A `Model`, or anything that `load` takes.
+        data: A path, a pattern, a list of paths, `hf://datasets/OWNER/NAME`, a list of dicts, a dict of columns, a
+            DataFrame or a `datasets.Dataset`.
+        validation: Data to score after each epoch, or the share of the rows to hold out. The default for a task is 0.1.
+        loss: The name of a built-in loss, a `Loss`, or a function of the model and the batch.
+        chat_template_kwargs: Arguments of the chat template, such as `{"enable_thinking": False}`.
+        progress: Whether to show progress. By default it is shown in a terminal or a notebook.
+    """
     for path in [plugin] if isinstance(plugin, str | os.PathLike) else plugin:  # a plugin may define the task
         load_plugin(Path(path))
     if task not in (None, *all_tasks()):

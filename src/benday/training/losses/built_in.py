@@ -174,7 +174,10 @@ class CrossEntropy(ClassLoss):
 
 
 class NLL(ClassLoss):
-    """The negative log-likelihood of log-probabilities, as in PyTorch, or of probabilities if not `log`."""
+    """The negative log-likelihood of log-probabilities, as in PyTorch.
+
+    With `log=False` it takes probabilities, which count as at least 1e-7.
+    """
 
     def __init__(
         self,

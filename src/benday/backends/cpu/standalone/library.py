@@ -1,4 +1,4 @@
-"""Writes the sources, the header and the Makefile. docs/c-export.md describes them."""
+"""Writes the sources, the header and the Makefile. docs/guides/c-export.md describes them."""
 
 import re
 import textwrap
