@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import sys
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ import pytest
 import benday as bd
 from benday.base import mapped
 from benday.base.mapped import files_behind
+from benday.base.system import physical_bytes
 from benday.models import quantized_cache
 from benday.models.quantized_cache import CACHE, Matrix, quantize_matrices
 from benday.nn.adapters.blocks import Blocks
@@ -117,6 +119,14 @@ def test_a_full_disk_keeps_the_weights_in_memory(monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=100))
     with pytest.warns(UserWarning, match="stay in memory.*100 B.* free"):
         assert not files_behind(assert_quantizes(matrices()))
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it counts even unwritten zeros against the paging file")
+def test_a_plan_can_have_more_blank_weights_than_the_machine_has_memory():
+    rows = physical_bytes() // 256
+    huge = Matrix("huge", np.broadcast_to(np.float32(0), (rows, 1024)), FLOAT32)
+    (blocks,) = quantize_matrices([huge], 8, 32, is_blank=True)
+    assert blocks.codes.nbytes > 3 * physical_bytes() and not blocks.codes[-1].any()
 
 
 def test_the_cache_command_lists_and_clears_them():

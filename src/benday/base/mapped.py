@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from benday.base.errors import ModelError
-from benday.base.platforms import advise, drop_pages, open_to_map
+from benday.base.platforms import READ_ONLY_ZEROS, advise, drop_pages, open_to_map
 
 #: The start and size of each mapping, in rows that are otherwise zero. Native code survives the loss of these pages.
 RANGES = np.zeros((4096, 2), np.int64)
@@ -113,7 +113,8 @@ class BlankFile(MappedFile):
 
     @classmethod
     def of_size(cls, size: int) -> "BlankFile":
-        blank = cls(-1, size, access=mmap.ACCESS_COPY)
+        """Return so many zeros. They cannot be written, so the system grants more of them than it has memory."""
+        blank = cls(-1, size, **READ_ONLY_ZEROS)
         blank.is_transient, blank.address = False, np.frombuffer(blank, np.uint8).ctypes.data
         return blank
 

@@ -12,7 +12,7 @@ import uuid
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import IO, BinaryIO
+from typing import IO, Any, BinaryIO
 
 
 def _signals(*names: str) -> tuple[int, ...]:
@@ -81,6 +81,8 @@ if sys.platform == "win32":
     #: Ctrl-C does not end a wait, so one is made of short ones.
     LONGEST_WAIT: float | None = 0.1
     SHARE_ALL = 7  # reading, writing, and renaming or deleting
+    #: The arguments of `mmap` for zeros that are only read. Windows counts them against its paging file even so.
+    READ_ONLY_ZEROS: dict[str, Any] = {"access": mmap.ACCESS_READ}
 
     def anonymous_memory(size: int) -> mmap.mmap:
         return mmap.mmap(-1, size)
@@ -147,6 +149,7 @@ else:
     import fcntl
 
     LONGEST_WAIT: float | None = None
+    READ_ONLY_ZEROS: dict[str, Any] = {"flags": mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, "prot": mmap.PROT_READ}
 
     def anonymous_memory(size: int) -> mmap.mmap:
         return mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
