@@ -121,6 +121,34 @@ def test_a_full_disk_keeps_the_weights_in_memory(monkeypatch):
         assert not files_behind(assert_quantizes(matrices()))
 
 
+def test_a_full_disk_evicts_old_entries_if_that_makes_room(monkeypatch):
+    (old,), (recent,) = (files_behind(assert_quantizes(matrices(seed))) for seed in (2, 3))
+    os.utime(old.path, (0, 0))
+    usage, disk_bytes = shutil.disk_usage("."), CACHE.size() + 100
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=disk_bytes - CACHE.size()))
+    kept = {recent.path}
+    del old, recent  # Windows cannot remove a mapped file
+    (new,) = files_behind(assert_quantizes(matrices(4)))
+    assert set(entries()) == kept | {new.path}
+    with pytest.warns(UserWarning, match="stay in memory"):
+        assert_quantizes([*matrices(5), *matrices(6), *matrices(7)])
+    assert CACHE.size() == disk_bytes - 100
+
+
+@pytest.mark.parametrize("then", ["a job", "benday cache --clear"])
+def test_what_a_killed_job_had_written_is_removed(then, monkeypatch):
+    """It has reserved the whole entry's space, which the next job may need."""
+    (abandoned := CACHE.folder / ".benday-killed.part").mkdir(parents=True)
+    (abandoned / "lock").write_bytes(b"held")
+    usage = shutil.disk_usage(".")
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=0) if abandoned.exists() else usage)
+    if then == "a job":
+        assert files_behind(assert_quantizes(matrices()))
+    else:
+        command("cache", "--clear")
+    assert not abandoned.exists()
+
+
 @pytest.mark.skipif(sys.platform == "win32", reason="it counts even unwritten zeros against the paging file")
 def test_a_plan_can_have_more_blank_weights_than_the_machine_has_memory():
     rows = physical_bytes() // 256

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from benday.base import platforms
+from benday.base.files import remove_abandoned
 from benday.base.progress import activity
 from benday.base.sizes import parse_bytes
 from benday.base.system import cache_folder
@@ -21,7 +22,7 @@ SECONDS_BETWEEN_TRIES = 0.2
 class FileCache:
     """A subfolder of Benday's cache with a file for each key, which evicts the least recently used beyond a limit.
 
-    A key is 32 hexadecimal digits. Other files in the folder are never counted or removed.
+    A key is 32 hexadecimal digits. Files that Benday did not put in the folder are never counted or removed.
     """
 
     subfolder: str
@@ -74,7 +75,11 @@ class FileCache:
         return sum(size for _, size, _ in self._entries())
 
     def trim(self, limit: int) -> None:
-        """Remove the least recently used entries until the rest fit `limit`. A running job keeps what it has mapped."""
+        """Remove the least recently used entries until the rest fit `limit`. A running job keeps what it has mapped.
+
+        The half-written entries of killed jobs always go.
+        """
+        remove_abandoned(self.folder)
         entries = self._entries()
         total = sum(size for _, size, _ in entries)
         for _, size, path in sorted(entries, key=lambda entry: entry[1] <= limit):  # one that can never fit goes first

@@ -42,7 +42,7 @@ def flush_to_disk(path: Path) -> None:
         os.fsync(file.fileno())
 
 
-def _remove_abandoned(parent: Path) -> None:
+def remove_abandoned(parent: Path) -> None:
     """Remove the temporary folders that killed writers have left.
 
     A lock file with contents has been held, and a live writer still holds it.
@@ -62,7 +62,7 @@ def workplace(parent: Path) -> Iterator[Path]:
 
     It is a folder because a library that writes the file may put temporary ones of its own beside it.
     """
-    _remove_abandoned(parent)
+    remove_abandoned(parent)
     with (
         tempfile.TemporaryDirectory(".part", ".benday-", parent, ignore_cleanup_errors=True) as folder,
         Path(folder, "lock").open("xb", buffering=0) as lock,

@@ -177,7 +177,7 @@ def _through_cache(layout: _Layout, limit: int) -> list[Blocks]:
     with CACHE.one_at_a_time(key, "Waiting for another process to quantize the same weights"):
         file = _sound_entry(layout, key)
         if file is None:
-            CACHE.trim(limit - layout.file_size if layout.file_size <= limit else limit)
+            _make_room(layout.file_size, limit)
             file = _write_entry(layout, key)
     require_unchanged(files_behind(matrix.values for matrix in layout.matrices))
     CACHE.mark_used(key)
@@ -193,10 +193,21 @@ def _sound_entry(layout: _Layout, key: str) -> MappedFile | None:
     return None
 
 
-def _write_entry(layout: _Layout, key: str) -> MappedFile:
-    """Write the entry and map it. A disk that is too small is found out before the work, not after it."""
-    if (free := shutil.disk_usage(CACHE.folder).free) < layout.file_size:
+def _make_room(size: int, limit: int) -> None:
+    """Evict old entries until one of `size` bytes fits the limit and the disk, or raise if the disk is too small.
+
+    No entry is evicted in vain, for one that can never fit.
+    """
+    CACHE.trim(limit - size if size <= limit else limit)
+    missing = size - shutil.disk_usage(CACHE.folder).free
+    if 0 < missing <= CACHE.size():
+        CACHE.trim(CACHE.size() - missing)
+    if (free := shutil.disk_usage(CACHE.folder).free) < size:
         raise InputError(f"The disk of {str(CACHE.folder)!r} has {format_bytes(free)} free.")
+
+
+def _write_entry(layout: _Layout, key: str) -> MappedFile:
+    """Quantize into a new entry, and map it."""
     with replacing(CACHE.path_of(key)) as file:
         reserve(file, layout.file_size)
         for offset, part in layout.encoded_parts():
