@@ -11,7 +11,7 @@ from safetensors.numpy import load_file, save_file
 import benday as bd
 from benday.api.trainer import parts_of
 from benday.generation import kv_cache
-from benday.generation.cache_memory import CacheSizes
+from benday.generation.cache_memory import CacheMemory, CacheSizes
 from benday.generation.generator import Generator
 from benday.generation.sampling import Sampling
 from benday.ir.types import BFLOAT16
@@ -190,6 +190,29 @@ def test_a_memory_limit_bounds_the_rows(tmp_path):
         assert runner.reserve(prompts, 5) == rows
     with pytest.raises(bd.MemoryLimitError, match="max_new_tokens"):
         generator_for(model, machine=Machine(memory_limit=3 * row_bytes)).runner.reserve(prompts, 1000)
+
+
+@pytest.mark.parametrize("name", ["bfloat16", pytest.param("T5", marks=SLOW)])
+def test_the_error_names_a_limit_that_works_even_if_fewer_rows_must_share_a_step(name, tmp_path, monkeypatch):
+    model, prompts = MODELS[name](tmp_path), prompts_of(1, 2, 3, 4)
+
+    def tokens(limit):
+        return sorted(generator_for(model, machine=Machine(memory_limit=limit)).tokens(prompts, 2, Sampling(), ()))
+
+    with pytest.raises(bd.MemoryLimitError, match="Set it to that") as caught:
+        tokens(1)
+    monkeypatch.setattr(CacheMemory, "available_bytes", lambda _: 1 << 30)  # as if all but the cache were small
+    assert tokens(caught.value.minimum_bytes) == tokens(None)
+
+
+@SLOW
+def test_a_conversation_goes_on_after_a_prompt_beyond_the_memory_limit(tmp_path):
+    model, (prompt,) = in_bfloat16(tmp_path), prompts_of(7)
+    generator = Generator(model, {}, lambda: None, Machine(memory_limit="100KiB"), keeps_cache=True)
+    before = fed_logits(generator, prompt)
+    with pytest.raises(bd.MemoryLimitError, match="Set it to that"):
+        generator.runner.reserve([prompt], 1000)
+    np.testing.assert_array_equal(fed_logits(generator, prompt), before)
 
 
 @SLOW

@@ -129,6 +129,12 @@ def test_the_error_names_a_limit_that_works_by_streaming(small_windows):
     assert plan.streams and plan.total_bytes <= caught.value.minimum_bytes
 
 
+def test_the_error_of_a_run_names_no_option_of_training():
+    table, batch = bd.nn.Parameter(normal(40, 24)), {"ids": np.zeros((3, 13), np.int64), "x": normal(5, 24)}
+    with pytest.raises(bd.MemoryLimitError, match=r"is weights\. To go on, set memory_limit to that, or use a"):
+        bd.Runner(tied_table(table), memory_limit=1).plan(batch)
+
+
 class TiedTable(bd.nn.Module):
     """Looks rows up in a table, and multiplies by it in both directions."""
 
@@ -293,12 +299,8 @@ def test_generation_streams_and_writes_the_same_text(small_windows, monkeypatch)
     def texts(limit):
         return bd.generate(model, ["a b c"], max_new_tokens=8, temperature=1, raw=True, memory_limit=limit)
 
-    expected, limit = texts(None), 1
+    expected = texts(None)
     assert not entered
-    for _ in range(3):  # the KV cache, a prompt's step and a token's step each name their need
-        try:
-            found = texts(limit)
-            break
-        except bd.MemoryLimitError as error:
-            limit = error.minimum_bytes
-    assert found == expected and entered
+    with pytest.raises(bd.MemoryLimitError) as caught:
+        texts(1)
+    assert texts(caught.value.minimum_bytes) == expected and entered

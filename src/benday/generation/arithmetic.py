@@ -4,7 +4,7 @@
 - A model of 16-bit or quantized weights has a 16-bit KV cache.
 - A quantized model's products also round their activations to int8, and its output head gets 8 bits.
 
-Training and validation never come here, so no loss is rounded in these ways.
+No loss is rounded in these ways. The answers that a seq2seq task generates for its metrics are.
 """
 
 import math

@@ -1,6 +1,7 @@
 """The memory of a KV cache, and the engines whose executables are compiled for its sizes."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -9,19 +10,22 @@ import numpy as np
 from benday.api.selection import checked_patterns
 from benday.backends.backend import Backend
 from benday.backends.executable import Place
-from benday.backends.store import StoreLayout
+from benday.backends.store import StoreLayout, WeightStore
 from benday.base.errors import MemoryLimitError
 from benday.base.options import option
 from benday.base.sizes import format_bytes
 from benday.ir.network import NEXT
-from benday.ir.types import Type
+from benday.ir.types import Array, Type
 from benday.models.modules.model import ModuleModel
 from benday.models.pretrained.calls import CAPACITY, ROW_COUNT, SOURCE
 from benday.runtime.compiling.compiler import Compiler
 from benday.runtime.compiling.step_specs import step_spec_for, store_for
 from benday.runtime.engine import Engine
 from benday.runtime.input_validation import InputValidator
-from benday.training.step_spec import KV_CACHE
+from benday.training.step_spec import KV_CACHE, EntryPoint
+
+#: An entry point of the decoding step, and its inputs.
+Call = tuple[EntryPoint, dict[str, Array]]
 
 
 class CacheSizes(NamedTuple):
@@ -78,13 +82,10 @@ class CacheMemory:
         self.release()
         step_spec = replace(self._step_spec, kv_cache=self._types(sizes))
         layout = StoreLayout.of(step_spec, self._backend.target.alignment)
-        limit = self._step_spec.memory_limit
-        is_beyond_limit = limit is not None and layout.state_bytes > limit
-        if is_beyond_limit or layout.state_bytes > self.weights.device.available_bytes():
-            where = option("memory_limit") if is_beyond_limit else self._backend.noun
+        if layout.state_bytes > self.weights.device.available_bytes():
             raise MemoryLimitError(
                 f"The keys and values of {sizes.capacity:,} tokens take {format_bytes(layout.state_bytes)}, and "
-                f"{where} has no room for them. Shorten the prompt, or lower {option('max_new_tokens')}.",
+                f"{self._backend.noun} has no room for them. Shorten the prompt, or lower {option('max_new_tokens')}.",
                 layout.state_bytes,
             )
         if sizes not in self._engines:
@@ -94,10 +95,34 @@ class CacheMemory:
         self.engine.store = self.weights.with_new_state(layout)
         self.sizes = sizes
 
-    def grow(self, capacity: int) -> None:
-        """Copy a decoder's cache into one with room for more tokens."""
-        old_store = self.engine.store
-        self.allocate(self.sizes._replace(capacity=capacity))
+    def require_within_limit(self, calls: Iterable[Call]) -> None:
+        """Under a memory limit, compile those calls now.
+
+        If any does not fit, free the cache and raise an error that names a limit for them all.
+        """
+        limit, needed = self._step_spec.memory_limit, 0
+        if limit is None:
+            return
+        for entry_point, batch in calls:
+            try:
+                self.engine.load(entry_point, self._validator.arrays(entry_point, batch))
+            except MemoryLimitError as error:
+                if error.minimum_bytes <= limit:  # it is the machine that has no room
+                    raise
+                needed = max(needed, error.minimum_bytes)
+        if needed:
+            sizes = self.sizes
+            self.release()
+            raise MemoryLimitError(
+                f"{option('memory_limit')} is {format_bytes(limit)}, and generation needs {needed:,} bytes "
+                f"({format_bytes(needed)}), of which {format_bytes(self.bytes_for(sizes))} is the keys and values "
+                f"of {sizes.capacity:,} tokens. Set it to that, shorten the prompt, or lower "
+                f"{option('max_new_tokens')}.",
+                needed,
+            )
+
+    def copy_from(self, old_store: WeightStore) -> None:
+        """Fill a decoder's cache from the store of an earlier one, which had room for fewer tokens."""
         for name, tensor_type in self._types(self.sizes).items():
             old = old_store.read((KV_CACHE, name))
             growth = [(0, size - old_size) for size, old_size in zip(tensor_type.shape, old.shape, strict=True)]

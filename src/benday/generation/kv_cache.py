@@ -1,14 +1,15 @@
 """Logits from keys and values that stay in the weight store, so that a token costs one step and no compile."""
 
 import math
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from benday.base.errors import MemoryLimitError
 from benday.base.sizes import round_up
 from benday.generation.arithmetic import decoding_step
-from benday.generation.cache_memory import CacheMemory, CacheSizes
+from benday.generation.cache_memory import CacheMemory, CacheSizes, Call
 from benday.generation.model_runner import Rows, padded, rounded
 from benday.ir.network import NEXT
 from benday.ir.types import BOOL, INT64, Array
@@ -71,9 +72,25 @@ class KVCacheRunner:
         sizes = self._sizes_for(max(map(len, prompts)), new_tokens)
         room = self.memory.available_bytes() // 2 // self.memory.bytes_for(sizes._replace(rows=1))
         self._batch_size = min(_batch_size_within(room), _batch_size_for(min(len(prompts), sizes.rows)))
-        self.memory.allocate(sizes._replace(rows=self._batch_size))
         self._sequences = {}
-        return self._batch_size
+        while True:
+            try:
+                self.memory.allocate(sizes._replace(rows=self._batch_size))
+                self.memory.require_within_limit(self._calls_of_each_shape(prompts))
+                return self._batch_size
+            except MemoryLimitError:  # the activations and the streamed weights need more than the other half
+                if self._batch_size == 1:
+                    raise
+                self._batch_size = _batch_size_within(self._batch_size - 1)
+
+    def _calls_of_each_shape(self, prompts: Rows) -> Iterator[Call]:
+        """Yield made-up calls with the shapes of those that prefill the prompts, and of a full batch's decoding."""
+        if self.has_encoder:
+            yield self._encode, self._encoder_inputs(0, [0], 0)
+        for size in {1} if self.has_encoder else {_chunk_size(len(prompt)) for prompt in prompts}:
+            yield self._step, self._chunk(0, [0], 0, size)
+        rows = range(self._batch_size)
+        yield self._step, self._batch(rows, [[0] for _ in rows], [0 for _ in rows], [1 for _ in rows])
 
     def _batch(self, rows: Sequence[int], ids: Rows, firsts: Sequence[int], lengths: Sequence[int]) -> dict[str, Array]:
         """Return the inputs of a step that puts `ids` into those rows, from the slots `firsts` on.
@@ -102,6 +119,11 @@ class KVCacheRunner:
         ids = [tokens[min(place, len(tokens) - 1)] for place in range(first, first + size)]
         return self._batch([row], [ids], [first], [len(tokens)])
 
+    def _encoder_inputs(self, row: int, prompt: Sequence[int], start: int) -> dict[str, Array]:
+        """Return the inputs of the call that puts the encoder's keys and values for a prompt into a row."""
+        ids, mask = padded([prompt], self.memory.sizes.source)
+        return self._chunk(row, [start], 0, 1) | {"input_ids": ids, "attention_mask": mask}
+
     def _run(self, batch: dict[str, Array]) -> Array:
         return self.memory.engine.run(self._step, batch)["logits"][:, 0]
 
@@ -114,13 +136,13 @@ class KVCacheRunner:
             if twin != row:
                 self.memory.copy_row(twin, row, round_up(len(tokens), SHORT_CHUNK))
         elif start is None:
-            size = SHORT_CHUNK if len(tokens) <= LONG_CHUNK else LONG_CHUNK
+            size = _chunk_size(len(tokens))
             for first in range(0, len(tokens), size):
                 logits = self._run(self._chunk(row, tokens, first, size))[0]
         else:
-            ids, mask = padded([prompt], self.memory.sizes.source)
-            batch = self._chunk(row, tokens, 0, 1) | {"attention_mask": mask}
-            self.memory.engine.run(self._encode, batch | {"input_ids": ids})
+            batch = self._encoder_inputs(row, prompt, start)
+            self.memory.engine.run(self._encode, batch)
+            del batch["input_ids"]
             logits = self._run(batch)[0]
         self._sequences[row] = _Sequence(prompt, logits, len(tokens))
         return logits
@@ -145,6 +167,11 @@ class KVCacheRunner:
         ids = [[tokens.get(row, 0)] for row in rows]
         logits = self._run(self._batch(rows, ids, [length - 1 for length in lengths], lengths))
         return {row: own for row, own in zip(rows, logits, strict=True) if row in tokens}
+
+
+def _chunk_size(prompt_length: int) -> int:
+    """Return how many of a prompt's tokens are read at a time."""
+    return SHORT_CHUNK if prompt_length <= LONG_CHUNK else LONG_CHUNK
 
 
 def _batch_size_within(rows: int) -> int:

@@ -37,15 +37,24 @@ class PrefixCacheRunner(KVCacheRunner):
 
     def reserve(self, prompts: Rows, new_tokens: int) -> int:
         """Make room for the longest prompt and its answer. A cache that is too small is copied to a larger one."""
-        capacity = rounded(max(map(len, prompts)) + new_tokens - 1, LEAST_CAPACITY)
+        longest = max(prompts, key=len)
+        capacity = rounded(len(longest) + new_tokens - 1, LEAST_CAPACITY)
         if capacity > self.memory.sizes.capacity:
+            _, size = self._unread_part(longest)
             cached, self._cached = self._cached, []  # in case the copy is interrupted
-            if cached:
-                self.memory.grow(capacity)
-            else:
-                self.memory.allocate(CacheSizes(1, capacity))
+            old_store = self.memory.engine.store if cached else None
+            self.memory.allocate(CacheSizes(1, capacity))
+            self.memory.require_within_limit((self._step, self._chunk(0, [0], 0, count)) for count in (size, 1))
+            if old_store:
+                self.memory.copy_from(old_store)
             self._cached = cached
         return 1
+
+    def _unread_part(self, prompt: Sequence[int]) -> tuple[int, int]:
+        """Return where the tokens begin that the cache lacks, and how many of them to read at a time."""
+        # The last token is always read, since that gives the logits.
+        known = 0 if self._keys_can_change else _common_length(self._cached, prompt[:-1])
+        return known, LONG_CHUNK if len(prompt) - known >= LEAST_FOR_LONG_CHUNKS else SHORT_CHUNK
 
     def _compiled_chunk(self, tokens: Sequence[int], first: int, size: int) -> dict[str, Array]:
         """Return the inputs of a step that reads `size` tokens from `first` on, and compile that step if need be."""
@@ -66,9 +75,7 @@ class PrefixCacheRunner(KVCacheRunner):
 
     def prefill(self, row: int, prompt: Sequence[int], start: int | None) -> Array:
         self._compiled_chunk(prompt, 0, 1)  # now, so that an answer does not stall after its first token
-        # The last token is always read, since that gives the logits.
-        known = 0 if self._keys_can_change else _common_length(self._cached, prompt[:-1])
-        size = LONG_CHUNK if len(prompt) - known >= LEAST_FOR_LONG_CHUNKS else SHORT_CHUNK
+        known, size = self._unread_part(prompt)
         for first in range(known, len(prompt), size):
             # A chunk's padding must fit too, so the last one may read some tokens a second time.
             logits = self._read(prompt, min(first, self.memory.sizes.capacity - size), size)

@@ -13,14 +13,16 @@ from benday.training.step_spec import STEPS, EntryPoint, StepSpec
 def too_large(
     step_spec: StepSpec, problem: str, smallest: Executable, can_raise_limit: bool = True
 ) -> MemoryLimitError:
-    remedies = "use a smaller batch"
-    if step_spec.optimizer:
+    """Return the error for a call whose `smallest` plan does not fit, with the remedies that apply to it."""
+    first = f"set {option('memory_limit')} to that" if can_raise_limit else "free that much memory"
+    remedies, state = f"{first}, or use a smaller batch", "weights"
+    if step_spec.optimizer and step_spec.trained:
+        state = "weights and optimizer state"
         ways = []
         if step_spec.state_tensors and not step_spec.offloads:
             ways.append(f"{option('offload')} to a folder")
         if step_spec.ranks > 1 and not step_spec.shards_weights:
             ways.append(option("shard_weights"))
-        first = f"set {option('memory_limit')} to that" if can_raise_limit else "free that much memory"
         remedies = (
             f"{first}, or shrink the rest with a smaller batch, {option('micro_batches')} or "
             f"{option('precision', 'bfloat16')}, and the state by freezing weights or with "
@@ -29,7 +31,7 @@ def too_large(
     total = smallest.total_bytes
     return MemoryLimitError(
         f"{problem}. The smallest plan found takes {total:,} bytes ({format_bytes(total)}), of which "
-        f"{format_bytes(smallest.stored_bytes)} is weights and optimizer state. To go on, {remedies}.",
+        f"{format_bytes(smallest.stored_bytes)} is {state}. To go on, {remedies}.",
         total,
     )
 
