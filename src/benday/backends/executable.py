@@ -95,7 +95,6 @@ class Executable:
     #: Each distinct kernel, in the back end's language. The number after them is the host, for `transfers`.
     sources: list[str]
     transfers: list[Transfer]
-
     #: What runs, in order: see commands.py. It numbers the launches, for `tasks` and `failures`.
     commands: Array
     tasks: list[int]  # zero for a transfer

@@ -27,9 +27,11 @@ def windows_of(schedule: Schedule, names: Collection[str], window_bytes: int) ->
     Kernels share a window while their weights take at most `window_bytes`. One that reads another part of a weight
     each time it runs has a window of its own.
     """
+    if not names:
+        return []
     windows: list[Window] = []
-    numbers = {entry: number for number, entry in enumerate(schedule.launched())} if names else {}
-    for entry, reads in _reads_by_kernel(schedule, names, []) if names else ():
+    numbers = {entry: number for number, entry in enumerate(schedule.launched())}
+    for entry, reads in _reads_by_kernel(schedule, names, []):
         spans = [read.span for read in reads if read.extent == "whole"]
         partly_read = [read.span for read in reads if read.extent != "whole"]
         last = windows[-1] if windows else None
@@ -92,6 +94,7 @@ def _widened(span: WeightSpan, by_start: int, by_stop: int) -> WeightSpan:
 
 
 def _read(entry: Entry, operand: Operand, first_byte: WeightSpan) -> _Read:
+    """Describe a kernel's read of an operand. `first_byte` is where that begins: a range, if a loop moves it."""
     access = operand.physical
     reach = Place(0, access.value.dtype, access.shape, access.strides).span
     span = _widened(first_byte, reach.start, reach.stop)

@@ -63,6 +63,7 @@ class PushSelection(Replacement):
         if not source:
             return None
         selection, first = _Selection((x.shape[axis],), count, along), axis
+        # A loss flattens [batch, tokens] before it picks rows, and the selection then spans both axes.
         if source.type == "Reshape" and len(merged := _axes_before_reshape(source, range(axis, axis + 1))) > 1:
             x, first = source.inputs[0], merged.start
             selection, source = _Selection(x.shape[first : merged.stop], count, along), _sole_source(x)
@@ -139,6 +140,7 @@ def _of_broadcast(x: Tensor, rank: int, first: int, selection: _Selection) -> Te
 
 
 def _ahead_of_view(op: Op, first: int, selection: _Selection) -> Tensor | None:
+    """Select from the operand of a Slice, a Transpose or a Reshape, if that keeps the selection's axes together."""
     x, axes = op.inputs[0], selection.axes(first)
     if op.type == "Slice":  # such as a flip, or a half of a gated layer, whose other reader will want the same tokens
         is_apart = x.size <= 2 * op.output.size and _cuts(op).keys().isdisjoint(axes)
@@ -156,6 +158,7 @@ def _ahead_of_view(op: Op, first: int, selection: _Selection) -> Tensor | None:
 
 
 def _ahead_of_product(op: Op, first: int, selection: _Selection) -> Tensor | None:
+    """Select from each operand that has the selection's axes. One that has only some of them prevents that."""
     labels, *operands = as_einsum(op)
     chosen, selected = [labels[2][axis] for axis in selection.axes(first)], []
     for operand, own in zip(operands, labels, strict=False):

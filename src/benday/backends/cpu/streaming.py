@@ -71,6 +71,7 @@ class _Pager:
         self._reading_ahead: tuple[int, Future[None]] | None = None
 
     def enter(self, number: int) -> None:
+        """Prepare for a kernel of that window: give back the last window's pages, and start to read the next one's."""
         window = self._windows[number]
         if number == self._current:  # in a loop, each iteration reads another part
             self._release(window.partly_read)
@@ -109,4 +110,4 @@ class _Pager:
 def _fault_in(arrays: Sequence[Array]) -> None:
     """Read a byte of each page. NumPy lets other threads run meanwhile."""
     for array in arrays:
-        array[:: mmap.PAGESIZE].max()
+        array[:: mmap.PAGESIZE].max(initial=0)

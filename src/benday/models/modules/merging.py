@@ -93,8 +93,10 @@ class MergedWeights:
         runs = [slice(first, min(first + step, count)) for first in range(0, max(count, 1), step)]
         if name in self._quantized:
             weight = quantized_weight(*self._quantized[name], self._array_of)
-            for rows in runs if weight.is_transposed else [slice(0, count)]:
-                yield rows, weight.decoded(rows if weight.is_transposed else slice(None))
+            if weight.is_transposed:
+                yield from ((rows, weight.decoded(rows)) for rows in runs)
+            else:  # its blocks run down the columns, so it is decoded whole
+                yield slice(0, count), weight.decoded()
         elif encoding := self._encodings.get(name):
             matrix = EncodedMatrix(self._array_of(name), encoding)
             for rows in [slice(0, count)] if encoding.is_transposed else runs:
@@ -106,6 +108,7 @@ class MergedWeights:
                 release(array[rows])
 
     def _with_token_rows(self, name: str, rows: slice, piece: Array) -> Array:
+        """Return those rows of a table, with the trained changes of any tokens among them added."""
         parameter, wrapper = self._token_rows[name]
         piece, tokens, changes = piece.astype(FLOAT32), np.array(wrapper.tokens), self._array_of(parameter)
         if getattr(wrapper, "fan_in_fan_out", False):

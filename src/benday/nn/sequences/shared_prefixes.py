@@ -24,11 +24,14 @@ class NotCausalError(Exception):
 
 
 def _compare_rows(input_ids: Tensor, is_packed: Tensor) -> tuple[Tensor, Tensor]:
-    """Return, for each row and each other row, how many tokens they begin with, and whether the other sorts first."""
+    """Return two [row, other row] matrices: the length of their common prefix, and whether the other sorts first.
+
+    Equal rows sort by their numbers.
+    """
     batch, length = input_ids.shape
     ids, rows = F.where(is_packed, input_ids, NO_TOKEN), F.arange(batch)
     own, other = ids[:, None], ids[None]
-    # Twice the position of the first difference, and one more unless the other row comes first.
+    # One minimum finds both: twice the position of the first difference, plus one unless the other row comes first.
     if_equal = 2 * length + (rows >= rows[:, None]).long()
     difference = F.where(own == other, if_equal[..., None], 2 * F.arange(length) + (other > own).long()).amin(2)
     return (difference // 2).minimum(is_packed.long().sum(1)[:, None]), difference % 2 == 0
@@ -43,7 +46,7 @@ class SharedPrefixLayout(PackedLayout):
         positions = F.arange(length)
         common, is_earlier = _compare_rows(input_ids, self._is_packed)
 
-        # Each token belongs to the first row that has it.
+        # Each token belongs to the first row that has it. A row's own tokens follow those of all earlier rows.
         inherited = F.where(is_earlier, common, 0).amax(1)[:, None]
         is_own = self._is_packed & (positions >= inherited)
         starts = F.where(is_earlier, is_own.long().sum(1), 0).sum(1)[:, None]
@@ -51,10 +54,10 @@ class SharedPrefixLayout(PackedLayout):
         self._sources = sources_for(self._own_places, packed_length)
 
         has_it_too = positions < common[..., None]  # [row, other row, position]
-        ranks = is_earlier.long().sum(1)[:, None]
+        sorted_places = is_earlier.long().sum(1)[:, None]  # each row's place in the order, which is its segment
         self._places = F.where(has_it_too, self._own_places, -1).amax(1)
-        self._segments = self._segments_from(ranks.expand(batch, length))
-        self._last_segments = self._segments_from(F.where(has_it_too, ranks, 0).amax(1))
+        self._segments = self._segments_from(sorted_places.expand(batch, length))
+        self._last_segments = self._segments_from(F.where(has_it_too, sorted_places, 0).amax(1))
         #: The token ids in this layout.
         self.input_ids = self._of_owners(input_ids)
 
@@ -62,9 +65,9 @@ class SharedPrefixLayout(PackedLayout):
         """Pack a tensor with padded rows, taking each token's entry from the first row that has it."""
         return apply(MoveTokens(), x, self._sources, self._own_places)
 
-    def _segments_from(self, ranks: Tensor) -> Tensor:
-        """Return a vector of the packed tokens' `ranks`. The filler is a segment of its own."""
-        return F.where(self._sources < 0, ranks.shape[0], self._of_owners(ranks)).int().flatten()
+    def _segments_from(self, segments: Tensor) -> Tensor:
+        """Pack the padded rows' `segments`, [batch, length], into a vector. The filler is a segment of its own."""
+        return F.where(self._sources < 0, segments.shape[0], self._of_owners(segments)).int().flatten()
 
     @cached_property
     def _places_in_window(self) -> dict[str, Tensor]:

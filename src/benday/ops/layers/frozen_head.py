@@ -9,8 +9,8 @@ the difference of two rounded terms.
 """
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -28,6 +28,14 @@ ROW, FEATURE, CLASS = range(3)
 CLASS_MULTIPLE = 256
 #: The rows that do not fill a chunk go into up to so many short ones, each a quarter as long.
 SHORT_CHUNKS = 3
+
+
+class CountedRows(NamedTuple):
+    """The rows whose labels are not ignored, moved to the front of a list of slots."""
+
+    rows: Tensor  # the row in each slot, and then zeros
+    slots: Tensor  # the slot of each row, or zero for one that is ignored
+    total: Tensor  # how many rows count, which is known only when the step runs
 
 
 @dataclass(frozen=True)
@@ -71,6 +79,8 @@ class _Chunks:
         self._state: list[Tensor] = []
 
     def add_classes(self, head: FrozenHead, first_class: int) -> None:
+        """Update the online softmax with a slice of the head, whose classes begin at `first_class`."""
+
         def step(_: list[Tensor], chunk: list[Tensor], fixed: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
             (x, labels, *state), own = chunk, replace(head, weights=fixed[0], bias=fixed[1])
             is_label = iota(x.graph, own.bias.shape, dtype=INT32).apply("Equal", unsqueeze(labels, 1))
@@ -88,47 +98,62 @@ class _Chunks:
         _, self._state = scan(self._labels.shape[0], [], scanned, fixed, step, needed=self._needed)
 
     def state(self) -> list[Tensor]:
+        """Return the three parts of the online softmax's state, with the chunks' rows end to end."""
         return [reshape(x, (self._labels.size, x.shape[2])) for x in self._state]
 
 
+def _chunks_for(rows: Tensor, length: int) -> Tensor:
+    """Return how many chunks of that length hold so many rows, or zero if those are negative."""
+    return (rows.apply("Max", 0) + (length - 1)) / length
+
+
 def _other_classes(
-    head: FrozenHead, features: Tensor, labels: Tensor, order: Sequence[Tensor], target: Target
+    head: FrozenHead, features: Tensor, labels: Tensor, counted: CountedRows, target: Target
 ) -> tuple[Tensor, Tensor]:
-    """Return each row's log-sum-exp over the classes but its label, and their mean weights under that softmax."""
-    (sources, places, counted), (rows, width), classes = order, features.shape, head.bias.size
+    """Return each row's log-sum-exp over the classes but its label, and their mean weights under that softmax.
+
+    Shapes are static, but the number of rows that count is not. Those rows fill long chunks and then a few short
+    ones, and the step runs only as many of each as it needs.
+    """
+    (rows, width), classes = features.shape, head.bias.size
     long = even_block(rows, target.frozen_head_chunk_rows)
     short, long_count = ceil_divide(long, SHORT_CHUNKS + 1), ceil_divide(rows, long)
-    long_needed = ((counted - SHORT_CHUNKS * short).apply("Max", 0) + (long - 1)) / long
-    done = long_needed * long
-    short_needed = ((counted - done).apply("Max", 0) + (short - 1)) / short
+    long_needed = _chunks_for(counted.total - SHORT_CHUNKS * short, long)
+    in_long_chunks = long_needed * long
+    short_needed = _chunks_for(counted.total - in_long_chunks, short)
 
     def chunks_from(first: Tensor | int, shape: tuple[int, int], needed: Tensor) -> _Chunks:
         slots = (iota(features.graph, shape) + first).apply("Min", rows - 1)
-        return _Chunks(features, labels, sources.apply("Gather", slots, axis=0), needed, head.low_precision)
+        return _Chunks(features, labels, counted.rows.apply("Gather", slots, axis=0), needed, head.low_precision)
 
-    both = chunks_from(0, (long_count, long), long_needed), chunks_from(done, (SHORT_CHUNKS, short), short_needed)
+    both = (
+        chunks_from(0, (long_count, long), long_needed),
+        chunks_from(in_long_chunks, (SHORT_CHUNKS, short), short_needed),
+    )
     most_classes = max(min(target.head_slice_logits // long, target.head_slice_weights // width), CLASS_MULTIPLE)
     length = even_block(classes, most_classes, CLASS_MULTIPLE)
     for start in range(0, classes, length):
         for chunks in both:
             chunks.add_classes(head.slice(range(start, min(start + length, classes))), start)
 
-    found_at = where(places.apply("Less", done), places, places - done + long_count * long)
+    # The short chunks' results follow those of all long chunks, whether or not these have run.
+    is_in_long_chunk = counted.slots.apply("Less", in_long_chunks)
+    found_at = where(is_in_long_chunk, counted.slots, counted.slots - in_long_chunks + long_count * long)
     highest, powers_sum, weights_sum = (
         concat(parts, 0).apply("Gather", found_at, axis=0) for parts in zip(*map(_Chunks.state, both), strict=True)
     )
+    # The highest logit's own power is 1, so the sum is less only if a bias hides all other classes.
     return highest + powers_sum.apply("Log"), weights_sum / powers_sum.apply("Max", 1)
 
 
 def losses_and_gradient(
-    head: FrozenHead, features: Tensor, labels: Tensor, order: Sequence[Tensor], target: Target
+    head: FrozenHead, features: Tensor, labels: Tensor, counted: CountedRows, target: Target
 ) -> tuple[Tensor, Tensor]:
     """Return each row's cross-entropy, as a column, and its gradient by the row's features.
 
-    `order` has the rows that count in order, each row's place among those, and their number. The results of the other
-    rows are undefined.
+    The results of rows that do not count are undefined.
     """
-    log_others, mean_weights = _other_classes(head, features, labels, order, target)
+    log_others, mean_weights = _other_classes(head, features, labels, counted, target)
     own_weights = head.weights_of(labels)
     own_logits = total(features * own_weights, [1]) + unsqueeze(head.bias.apply("Gather", labels, axis=0), 1)
     log_odds = log_others - own_logits  # against the label

@@ -28,7 +28,7 @@ from benday.ops.compose import (
     zeros_like,
 )
 from benday.ops.control_flow.loops import scan
-from benday.ops.layers.frozen_head import CLASS, FEATURE, ROW, FrozenHead, losses_and_gradient
+from benday.ops.layers.frozen_head import CLASS, FEATURE, ROW, CountedRows, FrozenHead, losses_and_gradient
 from benday.ops.layers.quantized import multiply_by_gguf_blocks
 
 
@@ -85,12 +85,12 @@ def _stored_as(x: Tensor) -> DType | None:
     return x.stored_as
 
 
-def _counted_rows(counts: Tensor, slots: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Return the rows that count and then zeros, in so many slots; each row's slot, or zero; and how many count."""
+def _counted_rows(counts: Tensor, slots: int) -> CountedRows:
+    """List the rows for which `counts` is true, in so many slots."""
     graph, ones = counts.graph, cast(counts, INT64)
     places = where(counts, running_total(ones, 0) - 1, 0)
     sources = full(graph, (slots,), 0, INT64).apply("ScatterAdd", places, iota(graph, counts.shape) * ones, axis=0)
-    return sources, places, total(ones, keepdims=False)
+    return CountedRows(sources, places, total(ones, keepdims=False))
 
 
 def _in_chunks(op: Op, wanted: Sequence[bool]) -> list[Tensor]:

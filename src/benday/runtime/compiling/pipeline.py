@@ -99,6 +99,7 @@ def _size(compiled: Compiled) -> int:
 
 
 def _streamed_beyond(limit: int | None, compiled: Compiled) -> Compiled:
+    """Return the plan as it is if it fits the limit, and else with its mapped weights streamed."""
     return replace(compiled, executable=compiled.executable.within(limit))
 
 
@@ -132,16 +133,21 @@ def smallest_plan(given: Compilation, plain: Compiled) -> Compiled:
     best = plain = _streamed_beyond(0, plain)
     if not plain.droppable_bytes:
         return plain
+    # Recompute more and more, for as long as that helps.
     for share in HIGH_SHARES:
         compiled = _streamed_beyond(0, compile_call(given, share))
         if _size(compiled) >= _size(best):
             break
         best = compiled
-    for share in LOWER_SHARES if best.recomputation <= HIGH_SHARES[0] else ():
+    if best.recomputation > HIGH_SHARES[0]:
+        return best
+    # More did not help, so less may. Of two plans of one size, the one that recomputes less is faster.
+    for share in LOWER_SHARES:
         compiled = _streamed_beyond(0, compile_call(given, share))
-        if _size(compiled) > _size(best) and best is not plain:
+        if _size(compiled) <= _size(best) and _size(compiled) < _size(plain):
+            best = compiled
+        elif best is not plain:
             break
-        best = min(compiled, best, key=_size) if _size(compiled) < _size(plain) else best
     return best
 
 

@@ -38,6 +38,7 @@ def inner_tensors(model: Model, outputs: Iterable[str], wanted: Iterable[str]) -
 
 
 def _announced(batch: Batch, name: str) -> float:
+    """Return the largest value of one of the arrays that announce a size, or zero if the batch lacks it."""
     return float(as_numbers(name, batch[name]).max(initial=0)) if name in batch else 0
 
 
@@ -121,7 +122,8 @@ class Packing:
 
         `reserved` is enough if each row but one inherits `shared` tokens.
         """
-        rows, needed, expected = lengths.shape[-1], 0, 0
+        rows = lengths.shape[-1]
+        needed = expected = 0  # the most tokens of any micro-batch: in fact, and if it shared just what is announced
         for step_ids, step_lengths in zip(ids.reshape(-1, *ids.shape[-2:]), lengths.reshape(-1, rows), strict=True):
             for part in self._parts(rows):
                 tokens = (row[:length] for row, length in zip(step_ids[part], step_lengths[part], strict=True))
@@ -131,7 +133,8 @@ class Packing:
                 needed = max(needed, int((own - inherited).sum()))
                 expected = max(expected, int(own.sum()) - shared * (len(own) - 1))
         sizes = [shared + multiple * (reserved - shared) for multiple in MULTIPLES]
-        if needed <= FRACTIONS[-1] * expected:
+        shares_far_more_than_announced = needed <= FRACTIONS[-1] * expected
+        if shares_far_more_than_announced:
             return _first_to_hold(needed, [*(fraction * reserved for fraction in FRACTIONS), *sizes], unshared)
         return _first_to_hold(needed, sizes, unshared) if shared else unshared
 
