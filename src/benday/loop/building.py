@@ -86,7 +86,7 @@ def build_run(job: Job, output: PathLike, options: Mapping[str, Any]) -> Run:
         recipe=recipe_of(job, options, trainer_settings.precision),
     )
     _require_same_on_all_ranks(run)
-    task.check(run.evaluator, job.model.inputs, validation or training)
+    task.check(run.evaluator, job.model, validation or training)
     return run
 
 

@@ -1,6 +1,6 @@
 """What a task decides. Each file of `kinds/` holds one subclass, and the rest of this package is the same for all."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -9,8 +9,8 @@ import numpy as np
 from benday.base.errors import ModelError
 from benday.data.collation.dataset import Dataset
 from benday.data.collation.texts import TextDataset
-from benday.ir.network import Signature
 from benday.ir.types import FLOAT64, Array
+from benday.models.model import Model
 from benday.tasks.config.task_config import TaskConfig
 from benday.tasks.heads.head import Head, ModelWithHead
 from benday.tasks.task_data import TaskData
@@ -77,7 +77,7 @@ class Task:
             return Defaults(16, 1e-4, 100, 10)
         return Defaults(32, 1e-2 if self.task_config.columns else 1e-3, 1000, 200)
 
-    def check(self, evaluator: Evaluator, inputs: Mapping[str, Signature], dataset: Dataset) -> None:
+    def check(self, evaluator: Evaluator, model: Model, dataset: Dataset) -> None:
         """Before the first step, refuse a model that would train to no purpose."""
 
     def predictions(self, dataset: Dataset, scored: Scored) -> Columns:

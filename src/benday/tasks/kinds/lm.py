@@ -1,14 +1,14 @@
 """The next token."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from benday.data.collation.dataset import Dataset
 from benday.data.collation.texts import IGNORED, TOKENS, Labeller
 from benday.data.processors.text import TextSettings
-from benday.ir.network import Signature
 from benday.ir.types import Array
+from benday.models.model import Model
 from benday.tasks.jobs.causality import require_causal
 from benday.tasks.kinds.language import LanguageData, LanguageTask
 from benday.tasks.validation.evaluator import Evaluator
@@ -57,8 +57,8 @@ class NextToken(LanguageTask):
     def loss(self, kind: str, training: Dataset) -> Loss:
         return CrossEntropy(self.task_config.output, shift=True)
 
-    def check(self, evaluator: Evaluator, inputs: Mapping[str, Signature], dataset: Dataset) -> None:
-        require_causal(evaluator, inputs, dataset)
+    def check(self, evaluator: Evaluator, model: Model, dataset: Dataset) -> None:
+        require_causal(evaluator, model, self.task_config.output, dataset)
 
     def places_to_predict(self, dataset: Dataset, settings: TextSettings) -> list[int]:
         return [max(len(ids) - 1, 0) for ids in dataset.arrays[TOKENS]]
