@@ -75,3 +75,14 @@ def test_vectors_are_learned_and_written(format):
         vectors = np.load("vectors.npz")["embeddings"]
         np.testing.assert_allclose(np.linalg.norm(vectors, axis=1), np.ones(12), 1e-5)
         assert ((vectors[::2] @ vectors[1::2].T).argmax(1).tolist() == list(range(6))) == is_tuned
+
+
+def test_a_third_column_of_text_has_the_negatives():
+    rows = [(text, f"very {text}", f"the {text}") for text, _ in reviews(8)]
+    lists = [{"query": anchor, "pos": [positive], "neg": [negative, "film"]} for anchor, positive, negative in rows]
+    write_csv(Path("plain.csv"), ["anchor", "positive", "negative"], rows)
+    plain = bd.prepare("encoder.onnx", "plain.csv", task="embed")
+    named = bd.prepare("encoder.onnx", lists, task="embed", text=["query", "pos.0", "neg.0"])
+    np.testing.assert_equal(next(named.batches(4)), next(plain.batches(4)))
+    with pytest.raises(bd.InputError, match=r"such as 'pos\.0'"):
+        bd.prepare("encoder.onnx", lists, task="embed", text=["query", "pos"])

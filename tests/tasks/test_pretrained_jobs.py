@@ -70,7 +70,7 @@ def test_classify_with_adapters(name, wanted):
     assert Path("as.peft.loss.svg").exists()
     again = bd.prepare("as.peft", "a.csv")
     assert again.labels == ["bad", "good"]
-    assert not any("anew" in each for each in again.notes)
+    assert not any("newly initialized" in each for each in again.notes)
     assert set(again.model.parameters) == set(job.model.parameters)
 
 

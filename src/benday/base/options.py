@@ -5,6 +5,21 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+#: What users of transformers' `TrainingArguments` type, and the option that does that here.
+TRANSFORMERS_NAMES = {
+    "gradient_accumulation_steps": "micro_batches",
+    "gradient_checkpointing": "memory_limit",
+    "learning_rate": "lr",
+    "lr_scheduler_type": "schedule",
+    "max_grad_norm": "clip_norm",
+    "max_steps": "steps",
+    "num_train_epochs": "epochs",
+    "output_dir": "output",
+    "per_device_train_batch_size": "batch_size",
+    "warmup_ratio": "warmup",
+    "warmup_steps": "warmup",
+}
+
 _names_flags = False
 
 

@@ -5,12 +5,13 @@ from collections.abc import Callable
 from copy import copy
 from dataclasses import is_dataclass
 from functools import wraps
+from itertools import takewhile
 from typing import Any
 
 from typer.core import TyperArgument, TyperCommand, TyperOption
 
 from benday.base.errors import InputError
-from benday.base.options import naming_flags
+from benday.base.options import TRANSFORMERS_NAMES, naming_flags
 from benday.base.progress import showing
 from benday.cli.options import Section
 
@@ -33,11 +34,20 @@ class Command(TyperCommand):
                 with formatter.section(title):
                     formatter.write_dl(records)
 
+    def _refuse_names_of_transformers(self, args: list[str]) -> None:
+        """Name Benday's own flag for one that is spelled as in transformers."""
+        own_flags = {flag for parameter in self.params for flag in parameter.opts}
+        for flag in takewhile(lambda word: word != "--", (word.partition("=")[0] for word in args)):
+            name = TRANSFORMERS_NAMES.get(flag[2:].replace("-", "_"), "") if flag.startswith("--") else ""
+            if name and (own := f"--{name.replace('_', '-')}") in own_flags:
+                raise InputError(f"There is no option {flag}. Benday's nearest is {own}.")
+
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         """Parse the arguments.
 
         The parser keeps the last value of a repeated option, so a twin in which all may repeat looks first.
         """
+        self._refuse_names_of_transformers(args)
         twin = copy(self)
         twin.params = list(map(copy, self.params))
         single = [param for param in twin.params if isinstance(param, TyperOption) and not param.multiple]

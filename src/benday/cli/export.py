@@ -48,7 +48,7 @@ def export(
     \b
     benday export adapter -o merged --dtype bfloat16
     benday export adapter -o tuned.gguf --dtype q4_k_m
-    benday export tuned.onnx -o tuned
+    benday export tuned -o tuned.onnx
     """
     model = load(model_path, repair=repair)
     for warning in model.inference_warnings:

@@ -57,7 +57,7 @@ MemoryLimit = Annotated[
     str | None,
     flag(Section.RESOURCES, metavar="SIZE", help="Stream frozen weights and recompute activations to fit, as in 2GiB."),
 ]
-Seed = Annotated[int, typer.Option(min=0, help="Decides the shuffling and the dropout masks.")]
+Seed = Annotated[int, typer.Option(min=0, help="Decides the shuffling, new weights and dropout masks.")]
 BatchSize = Annotated[
     int | None,
     typer.Option(

@@ -58,7 +58,7 @@ def train(
     benday train hf://distilbert/distilbert-base-uncased reviews.csv -o tuned
     benday train hf://distilbert/distilgpt2 notes.txt --task lm --lora 8 --format peft -o adapter
     benday train hf://HuggingFaceTB/SmolLM2-135M-Instruct chats.jsonl --task chat -o tuned.gguf
-    benday train resnet.onnx photos/ --task classify --memory-limit 1GiB -o tuned.onnx
+    benday train resnet.onnx photos/ --task classify --memory-limit 1GiB -o photos.onnx
     """
     data = data or data_in_config(context)
     _require_one_validation_argument(data)

@@ -61,7 +61,7 @@ def finetune(
     progress: bool | None = None,
     **options: Any,
 ) -> dict[str, Any]:
-    """Train a job, and write its best weights and its loss curve. Return what `benday train --json` prints.
+    """Train a job, and write the model and its loss curve. Return what `benday train --json` prints.
 
     The other arguments are the flags of `benday train`. One that is None comes from the `config` file of this call or
     of `prepare`, or else has its default.

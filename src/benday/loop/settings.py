@@ -11,7 +11,7 @@ from benday.api.selection import Patterns
 from benday.base.arguments import whole_number
 from benday.base.errors import InputError, suggest
 from benday.base.files import PathLike
-from benday.base.options import option
+from benday.base.options import TRANSFORMERS_NAMES, option
 from benday.distributed.launchers import require_joined
 from benday.distributed.replicas import import_mpi
 from benday.loop.schedules import Schedule
@@ -87,6 +87,8 @@ TRAINER_OPTIONS = [*(field.name for field in fields(TrainerSettings)), "enable",
 def run_settings(options: Mapping[str, Any]) -> RunSettings:
     """Return the run's own settings among all its options. An option that is None gets its default."""
     for name in options:
+        if name in TRANSFORMERS_NAMES:
+            raise InputError(f"There is no option {name!r}. Benday's nearest is {option(TRANSFORMERS_NAMES[name])}.")
         if name not in (*RUN_OPTIONS, *TRAINER_OPTIONS):
             raise InputError(f"There is no option {name!r}. {suggest(name, [*RUN_OPTIONS, *TRAINER_OPTIONS])}")
     return RunSettings(**{name: options[name] for name in RUN_OPTIONS if options.get(name) is not None})

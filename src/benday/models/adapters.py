@@ -120,6 +120,12 @@ def require_rank(rank: int | None, targets: object, alpha: float | None = None, 
 _Layer = TypeVar("_Layer", bound=LinearLayer)
 
 
+def is_all_linear(targets: object) -> bool:
+    """Return whether the targets are PEFT's name for the default: all linear layers but the output head."""
+    names = [targets] if isinstance(targets, str) else targets
+    return isinstance(names, list | tuple) and list(names) == ["all-linear"]
+
+
 def targeted_layers(
     layers: Sequence[_Layer], names_of: Callable[[_Layer], list[str]], targets: Iterable[str] | str
 ) -> list[_Layer]:

@@ -14,6 +14,12 @@ from benday.data.chat.tools import is_missing, json_value
 from benday.data.tables.table import JsonCell, exact_text
 from benday.data.tables.text_columns import looks_like_messages
 
+#: The usual names of the columns.
+MESSAGES = ("messages", "conversations", "conversation")
+QUESTIONS = ("question", "query", "problem")
+PROMPTS = ("prompt", "instruction", *QUESTIONS, "text")
+ANSWERS = ("completion", "response", "answer", "output", "solution")
+
 #: A row's cells, by the places of their columns.
 Cells = Mapping[int, str]
 

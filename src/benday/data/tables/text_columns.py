@@ -46,8 +46,8 @@ def require_plain_text(table: Table, place: int) -> None:
         may_be_list = table.separator is not None or cell.startswith("[{'")
         if is_nested or (may_be_list and looks_like_messages(cell)):
             problem = (
-                "holds a list or an object, such as a chat. Write each row as one text, or give "
-                f"{option('task', 'chat')} or tag"
+                "holds a list or an object, such as a chat. Write each row as one text, name a part of it such as "
+                f"{table.header[place] + '.0'!r}, or give {option('task', 'chat')} or tag"
             )
             raise table.fault(row, place, problem)
         if isinstance(cell, JsonCell) and cell == "NaN":

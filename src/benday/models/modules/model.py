@@ -249,7 +249,7 @@ class ModuleModel(Model):
     ) -> ModuleModel:
         settings = LoraSettings.checked(rank, alpha, seed)
         candidates = [layer for layer in layers.linear_layers(self.traced) if layer.weight not in spared]
-        if targets is None:
+        if targets is None or adapters.is_all_linear(targets):
             chosen = self._usual_layers(candidates)
         else:
             chosen = adapters.targeted_layers(candidates, lambda layer: [f"{layer.name}.weight", layer.weight], targets)

@@ -13,7 +13,15 @@ from benday.formats.onnx.nodes import FileNode, NewNode
 from benday.formats.onnx.records import read_record, remove_record, trusting, write_record
 from benday.formats.onnx.training_marks import mark_nodes
 from benday.ir.types import Array, is_float, widened
-from benday.models.adapters import LORA_BASE, Factors, LoraSettings, joined_by_module, nothing_to_adapt, targeted_layers
+from benday.models.adapters import (
+    LORA_BASE,
+    Factors,
+    LoraSettings,
+    is_all_linear,
+    joined_by_module,
+    nothing_to_adapt,
+    targeted_layers,
+)
 from benday.models.onnx.layers import Layer, is_read_elsewhere, linear_layers, module_names, usual_layers
 from benday.models.onnx.token_rows import attach_token_rows, merge_token_rows, token_rows_of, without_token_rows
 
@@ -90,7 +98,7 @@ def add_adapters(
     onnx_graph, settings = without_token_rows(source), LoraSettings.checked(rank, alpha, seed)
     split_fused_gemms(onnx_graph)
     candidates = adaptable_layers(onnx_graph, spared)
-    if targets is None:
+    if targets is None or is_all_linear(targets):
         layers = usual_layers(onnx_graph, candidates)
     else:
         layers = targeted_layers(candidates, partial(module_names, onnx_graph), targets)

@@ -23,9 +23,10 @@ def too_large(
             ways.append(f"{option('offload')} to a folder")
         if step_spec.ranks > 1 and not step_spec.shards_weights:
             ways.append(option("shard_weights"))
+        precision = "" if step_spec.low_precision else f", {option('precision', 'bfloat16')}"
         remedies = (
-            f"{first}, or shrink the rest with a smaller batch, {option('micro_batches')} or "
-            f"{option('precision', 'bfloat16')}, and the state by freezing weights or with "
+            f"{first}, or shrink the rest with a smaller batch{precision} or {option('micro_batches')}, and the "
+            "state by freezing weights or with "
             f"{' or '.join([*ways, 'SGD'])}"
         )
     total = smallest.total_bytes

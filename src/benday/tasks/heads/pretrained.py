@@ -141,7 +141,7 @@ def _headed(model: Model) -> ModelWithHead:
     source = source_of(model)
     new = list(source.newly_initialized)
     modules = dict.fromkeys(name.rpartition(".")[0] for name in new)
-    change = f"The head of {class_for(source.config, source.kind)} starts anew in {', '.join(modules)}."
+    change = f"These layers of {class_for(source.config, source.kind)} are newly initialized: {', '.join(modules)}."
     return ModelWithHead(
         model, "logits", list(source.head) if source.label_layer else new, change if modules else None, new
     )

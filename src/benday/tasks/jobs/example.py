@@ -140,4 +140,5 @@ def example_lines(dataset: Dataset, task_config: TaskConfig) -> list[str]:
     else:
         return []
     lines = [MARGIN + line for text in texts for line in text.removesuffix("\n").split("\n")]
-    return [f"One row as the model reads it. It learns what is between {OPEN} and {CLOSE}:", *lines]
+    verb = "learns to find" if isinstance(dataset, GroupDataset) else "learns"
+    return [f"One row as the model reads it. It {verb} what is between {OPEN} and {CLOSE}:", *lines]

@@ -63,24 +63,26 @@ class PairData(TaskData):
     def examples(self, reader: Reader, source: DataSource, with_labels: bool) -> Dataset:
         if not with_labels:
             return single_texts(reader, source)
-        if len(reader.texts_named) == 1 or len(reader.labels_named) > 1:
+        if len(reader.texts_named) not in (0, 2, 3) or len(reader.labels_named) > 1:
             raise InputError(
-                f"For embed, {option('text')} names the anchors and again their positives, and {option('label')} one "
-                "score."
+                f"For embed, give {option('text')} the column of queries, then that of their positives, and perhaps "
+                f"that of their negatives. {option('label')} may name one column of scores."
             )
         wanted = [ColumnSpec((name,), option("text")) for name in reader.texts_named] or [
             ColumnSpec(names, option("text")) for names in (FIRSTS, SECONDS)
         ]
         table = reader.table(source, wanted, True)
         score = ColumnSpec(tuple(reader.labels_named), option("label")) if reader.label else SCORE
-        places = [*map(table.find, wanted), *NEGATIVE.places(table.header)[:1]]
+        places = list(map(table.find, wanted))
+        if len(places) == 2:
+            places += NEGATIVE.places(table.header)[:1]
         scores = [table.find(score)] if reader.label or score.places(table.header) else []
-        for name in (
-            column_name for column_name in table.header if re.fullmatch(r"(?i)negatives|negative[_ ]?\d+", column_name)
-        ):
-            raise InputError(
-                f"{table.name} has the column {name!r}. Give each negative a row, in the column 'negative'."
-            )
+        for name in table.header if len(wanted) == 2 else ():
+            if re.fullmatch(r"(?i)negatives|negative[_ ]?\d+", name):
+                raise InputError(
+                    f"{table.name} has the column {name!r}. Give each negative a row, in the column 'negative', or "
+                    f"choose one as the third column of {option('text')}."
+                )
         form = len(places), bool(scores)
         if form == (3, True) or (
             self.is_fitted and self.texts_per_row and form != (self.texts_per_row, self.has_scores)

@@ -7,23 +7,14 @@ from dataclasses import dataclass
 from benday.base.errors import InputError
 from benday.base.options import command_with, option
 from benday.data.chat.conversations import TOOLS_KEYS
-from benday.data.chat.layout import CellError, ChatLayout
+from benday.data.chat.layout import ANSWERS, MESSAGES, PROMPTS, QUESTIONS, CellError, ChatLayout
 from benday.data.chat.template import ASSISTANT
 from benday.data.chat.verdicts import without_rejected_rows
 from benday.data.finding.source import DataSource
 from benday.data.labels.classes import MAYBE_MISSING
 from benday.data.tables.table import ColumnSpec, MissingColumnError, Table
 from benday.data.tables.text_columns import require_no_missing_text
-from benday.tasks.reading.chat_layouts import (
-    ANSWERS,
-    INPUTS,
-    MESSAGES,
-    PROMPTS,
-    QUESTIONS,
-    columns_named,
-    find_layout,
-    is_filled,
-)
+from benday.tasks.reading.chat_layouts import INPUTS, columns_named, find_layout, is_filled
 from benday.tasks.reading.reader import Reader
 
 #: An answer depends on what these columns hold, so it would be wrong to learn it without them.

@@ -6,17 +6,13 @@ from collections.abc import Sequence
 from benday.base.errors import InputError
 from benday.base.options import command_with, option
 from benday.data.chat.conversations import TOOLS_KEYS
-from benday.data.chat.layout import ChatLayout, is_blank
+from benday.data.chat.layout import ANSWERS, MESSAGES, PROMPTS, ChatLayout, is_blank
 from benday.data.chat.template_arguments import ARGUMENTS
 from benday.data.tables.cells import INDEX_COLUMNS, is_number
 from benday.data.tables.table import ColumnSpec, Table
 from benday.data.tables.text_columns import looks_like_messages
 from benday.tasks.reading.reader import Reader
 
-MESSAGES = ("messages", "conversations", "conversation")
-QUESTIONS = ("question", "query", "problem")
-PROMPTS = ("prompt", "instruction", *QUESTIONS, "text")
-ANSWERS = ("completion", "response", "answer", "output", "solution")
 #: A column that follows the prompt, as Alpaca's and Dolly's do, and the prompts that it may follow.
 INPUTS, TAKE_INPUT = ("input", "context"), ("instruction", "question", "query")
 #: Special tokens at the end of a rendered example, such as </s>.

@@ -83,7 +83,7 @@ class Reader:
         self.task = task_of(self.task_config)
         self.texts_named = _distinct(self.text, option("text"))
         self.labels_named = _distinct(self.label, option("label"))
-        if len(self.texts_named) > 2:
+        if len(self.texts_named) > 2 and self.task_config.name != "embed":  # which checks its own
             raise InputError(
                 f"{option('text')} is given {len(self.texts_named)} times. Give one column, or two for a pair."
             )
@@ -154,7 +154,7 @@ class Reader:
         by_option = {"text": wanted[0]} if wanted and wanted[0].option else {}
         if has_labels:
             by_option["label"] = self.label_columns[0]
-        with showing_command(by_option if with_labels else {}):
+        with showing_command(by_option if with_labels else {}, has_task=bool(self.task.name) or not with_labels):
             table = self.table(source, [*wanted, *self.label_columns * has_labels], with_labels)
             for column in by_option.values():
                 table.find(column)
