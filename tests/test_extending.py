@@ -15,7 +15,7 @@ import pytest
 
 import benday as bd
 from support import ROOT
-from support.checkpoints import batch_for, recorded, write_recorded
+from support.checkpoints import batch_for, recorded, write_checkpoint, write_recorded
 from support.helpers import assert_same, command, command_in_new_process, labelled, normal, parse, perceptron
 from support.sample_files import measurements, read_csv
 
@@ -95,14 +95,18 @@ def test_a_task_trains_and_predicts(with_file, tmp_path):
 
 
 def test_an_architecture_loads(with_file):
-    """At these factors it is Llama, with logits of half the size."""
-    factors = {"attention_multiplier": 8**-0.5, "logits_scaling": 2}
-    write_recorded("m", "LlamaForCausalLM", model_type="granite", architectures=["GraniteForCausalLM"], **factors)
+    """With a gate that equals the up projection, Llama's ReLU is Arcee's squared ReLU."""
     case = recorded()["LlamaForCausalLM"]
+    shapes = {name: shape for name, shape in case["shapes"].items() if "gate_proj" not in name}
+    weights = write_checkpoint(
+        "m", case["config"] | {"model_type": "arcee", "architectures": ["ArceeForCausalLM"]}, shapes
+    )
+    llama = bd.load(write_recorded("llama", "LlamaForCausalLM", hidden_act="relu"))
+    llama = llama.with_arrays({name: weights[name.replace("gate_proj", "up_proj")] for name in llama.arrays})
     batch = batch_for(case["config"], ["input_ids", "attention_mask"])
     np.savez("data.npz", **batch)
-    with_file("models/architectures/granite.py", "run m data.npz -o found.npz")
-    np.testing.assert_allclose(np.load("found.npz")["logits"], case["output"] / 2, atol=1e-5)
+    with_file("models/architectures/arcee.py", "run m data.npz -o found.npz")
+    np.testing.assert_allclose(np.load("found.npz")["logits"], bd.Runner(llama).run(batch)["logits"], atol=1e-5)
 
 
 def test_a_loss_scores(extended):

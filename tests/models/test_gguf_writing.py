@@ -1,6 +1,7 @@
 """What goes into a GGUF file and its Modelfile, and what is refused. test_llama_cpp.py runs such files."""
 
 import json
+from itertools import cycle
 from pathlib import Path
 
 import gguf
@@ -46,7 +47,7 @@ def test_the_gguf_package_decodes_the_k_quants(quantize, type, limit):
 
 @pytest.mark.parametrize(
     ("model_type", "tokenizer"),
-    list(zip(CONFIGS, ["llama-bpe", "first", "qwen2", "legacy", "never", "gpt-2"], strict=True)),
+    list(zip(CONFIGS, cycle(["llama-bpe", "first", "qwen2", "legacy", "never", "gpt-2"]))),
 )
 def test_a_model_from_a_gguf_file_is_written_back_as_it_was(model_type, tokenizer):
     write_decoder("m", model_type, tokenizer, "{{ bos_token }}" + TURNS)
@@ -72,6 +73,11 @@ def test_a_model_from_a_gguf_file_is_written_back_as_it_was(model_type, tokenize
             {"rope_scaling": {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1, "high_freq_factor": 4}},
         ),
         ("qwen3", {"attention_bias": True}),
+        ("granite", {"residual_multiplier": 0}),
+        ("olmo2", {"attention_bias": True}),
+        ("olmo3", {"layer_types": ["full_attention"] + ["sliding_attention"] * 3}),
+        ("smollm3", {"no_rope_layers": [0, 1, 1, 1]}),
+        ("phi3", {"sliding_window": 16}),
         ("gemma3_text", {"query_pre_attn_scalar": 32}),
         ("gemma3_text", {"layer_types": ["sliding_attention", "full_attention"] * 3}),
         ("gpt2", {"activation_function": "gelu"}),

@@ -41,6 +41,11 @@ DECODERS = [
         },
     ),
     ("gpt2", {"n_inner": 64}),
+    ("granite", {"attention_bias": True, "mlp_bias": True, "head_dim": 16, "tie_word_embeddings": True}),
+    ("olmo2", {"rope_scaling": {"rope_type": "linear", "factor": 3.0}}),
+    ("olmo3", {"rope_scaling": {"rope_type": "yarn", "factor": 8.0} | SHORT}),
+    ("smollm3", {"rope_scaling": {"rope_type": "yarn", "factor": 8.0} | SHORT}),
+    ("phi3", {"tie_word_embeddings": True}),
 ]
 
 

@@ -30,6 +30,12 @@ CONFIGS = {
     "qwen3": SIZES | {"head_dim": 16},
     "gemma3_text": SIZES | {"num_hidden_layers": 6, "head_dim": 8, "query_pre_attn_scalar": 8, "sliding_window": 5},
     "gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 512},
+    "granite": SIZES
+    | {"embedding_multiplier": 3.0, "attention_multiplier": 0.25, "residual_multiplier": 0.5, "logits_scaling": 2.0},
+    "olmo2": SIZES,
+    "olmo3": SIZES | {"num_hidden_layers": 4, "sliding_window": 5, "rope_theta": 500_000.0},
+    "smollm3": SIZES | {"num_hidden_layers": 4},
+    "phi3": SIZES | {"partial_rotary_factor": 0.75},
 }
 
 

@@ -172,6 +172,17 @@ def compare_real(name):
     return {"output": error(found[real], expected[real])}
 
 
+def record(records):
+    """Write those cases' answers, and keep the earlier answers of the others."""
+    cases = {name: case for name, case in tiny.recorded().items() if name in CASES}
+    cases |= {
+        name: facts | {"output": output, "changes": changes} for name, (facts, output, changes) in records.items()
+    }
+    arrays = {f"{name} {key}": case[key] for name, case in cases.items() for key in ("output", "changes")}
+    described = {name: {key: case[key] for key in ("config", "shapes", "changed")} for name, case in cases.items()}
+    np.savez_compressed(tiny.RECORDED, cases=np.frombuffer(json.dumps(described).encode(), np.uint8), **arrays)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help="parts of the names to compare; by default all")
@@ -201,14 +212,8 @@ def main():
         failed += not holds
         print(f"{'ok  ' if holds else 'FAIL'} {name}: {', '.join(shown)}", flush=True)
     print(f"{len(names) - failed} of {len(names)} hold, with transformers {hf.__version__} and PEFT {peft.__version__}")
-    if arguments.record and list(records) == list(CASES):
-        arrays = {
-            f"{name} {key}": each[place]
-            for name, each in records.items()
-            for place, key in enumerate(("output", "changes"), 1)
-        }
-        cases = json.dumps({name: each[0] for name, each in records.items()}).encode()
-        np.savez_compressed(tiny.RECORDED, cases=np.frombuffer(cases, np.uint8), **arrays)
+    if arguments.record and not failed and not arguments.real:
+        record(records)
     return bool(failed)
 
 

@@ -68,6 +68,38 @@ FAMILIES = {
         | {"sliding_window": 4, "sliding_window_pattern": 2, "rope_local_base_freq": 9.0, "query_pre_attn_scalar": 5}
         | {"rope_scaling": {"rope_type": "linear", "factor": 3.0}, "final_logit_softcapping": 2.0},
     ),
+    "Ministral": (
+        "ministral",
+        ("ForCausalLM",),
+        LLAMA | {"sliding_window": 3, "layer_types": ["full_attention", "sliding_attention"]},
+    ),
+    "Granite": (
+        "granite",
+        ("Model", "ForCausalLM"),
+        LLAMA
+        | {"embedding_multiplier": 3, "attention_multiplier": 0.2, "residual_multiplier": 0.6, "logits_scaling": 2.5}
+        | {"tie_word_embeddings": True, "mlp_bias": True},
+    ),
+    "Olmo2": ("olmo2", (*TEXT[:2], "ForCausalLM"), LLAMA | {"attention_bias": True}),
+    "Olmo3": (
+        "olmo3",
+        (*TEXT[:2], "ForCausalLM"),
+        LLAMA
+        | {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]}
+        | {"rope_scaling": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 8}},
+    ),
+    "SmolLM3": (
+        "smollm3",
+        (*TEXT, "ForCausalLM"),
+        LLAMA | {"no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": 4},
+    ),
+    "Phi3": (
+        "phi3",
+        (*TEXT, "ForCausalLM"),
+        LLAMA
+        | {"partial_rotary_factor": 0.75, "sliding_window": 5, "embd_pdrop": 0.5}
+        | {"auto_map": {"AutoModelForCausalLM": "modeling_phi3.Phi3ForCausalLM"}},
+    ),
     "T5": ("t5", (*TEXT, "ForConditionalGeneration", "EncoderModel"), T5),
     "Bart": ("bart", (*TEXT[:2], "ForConditionalGeneration"), BART | {"scale_embedding": True}),
     "ViT": ("vit", IMAGE, VIT | {"qkv_bias": False, "num_channels": 1, "pooler_output_size": 6}),
@@ -100,6 +132,11 @@ VARIANTS = {
         )
         for name, each in SCALINGS.items()
     },
+    "Phi3Model longrope": (
+        "Phi3Model",
+        {"hidden_size": 32, "original_max_position_embeddings": 8}
+        | {"rope_scaling": {"type": "longrope", "short_factor": [1, 1.5, 2], "long_factor": [2, 3, 5]}},
+    ),
     "Gemma3TextModel both ways": ("Gemma3TextModel", {"use_bidirectional_attention": True, "sliding_window": 6}),
     "T5ForConditionalGeneration gated": ("T5Model", {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False}),
     "BartForConditionalGeneration untied": ("BartModel", {"tie_word_embeddings": False, "activation_function": "mish"}),

@@ -14,7 +14,7 @@ from benday.models.pretrained.rotary import FULL, SLIDING, RotaryEmbedding, rota
 from benday.nn import Tensor
 from benday.nn.sequences.cache import Cache
 from benday.nn.sequences.layout import SequenceLayout, split_heads
-from benday.nn.sequences.rope import Rotation
+from benday.nn.sequences.rope import NoRotation, Rotation
 
 
 @dataclass(frozen=True)
@@ -41,29 +41,27 @@ class LlamaSettings:
     is_causal: bool
     qk_norm: bool = False
     embedding_scale: float = 1
+    unrotated_layers: frozenset[int] = frozenset()  # the numbers of those that have no rotary positions
 
 
-class LlamaAttention(nn.Module):
+class RotaryAttention(nn.Module):
+    """Attention with rotary positions, grouped heads and a KV cache. A subclass has the linear layers."""
+
+    o_proj: nn.Module
+
     def __init__(self, settings: LlamaSettings, layer_type: str) -> None:
-        width, head_size = settings.hidden_size, settings.head_size
         self.heads, self.key_value_heads = settings.heads, settings.key_value_heads
-        self.scale, self.dropout, self.is_causal = (
-            settings.attention_scale,
-            settings.attention_dropout,
-            settings.is_causal,
-        )
+        self.scale, self.dropout = settings.attention_scale, settings.attention_dropout
+        self.is_causal = settings.is_causal
         self.window = settings.window if layer_type == SLIDING else None
-        self.q_proj = nn.Linear(width, self.heads * head_size, settings.qkv_bias)
-        self.k_proj = nn.Linear(width, self.key_value_heads * head_size, settings.qkv_bias)
-        self.v_proj = nn.Linear(width, self.key_value_heads * head_size, settings.qkv_bias)
-        self.o_proj = nn.Linear(self.heads * head_size, width, settings.output_bias)
-        self.q_norm = settings.norm(head_size) if settings.qk_norm else nn.Identity()
-        self.k_norm = settings.norm(head_size) if settings.qk_norm else nn.Identity()
+
+    def project(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the queries, keys and values before their rotation, as [batch, heads, length, features]."""
+        raise NotImplementedError
 
     def forward(self, x: Tensor, rope: Rotation, layout: SequenceLayout, cache: Cache | None) -> Tensor:
-        queries = rope(self.q_norm(split_heads(self.q_proj(x), self.heads)))
-        keys = rope(self.k_norm(split_heads(self.k_proj(x), self.key_value_heads)))
-        values = split_heads(self.v_proj(x), self.key_value_heads)
+        queries, keys, values = self.project(x)
+        queries, keys = rope(queries), rope(keys)
         if cache:
             keys, values = cache.append(keys, values)
         dropout = self.dropout if self.training else 0
@@ -71,6 +69,25 @@ class LlamaAttention(nn.Module):
             queries, keys, values, causal=self.is_causal, window=self.window, scale=self.scale, dropout_p=dropout
         )
         return self.o_proj(mixed)
+
+
+class LlamaAttention(RotaryAttention):
+    def __init__(self, settings: LlamaSettings, layer_type: str) -> None:
+        super().__init__(settings, layer_type)
+        width, head_size = settings.hidden_size, settings.head_size
+        self.q_proj = nn.Linear(width, self.heads * head_size, settings.qkv_bias)
+        self.k_proj = nn.Linear(width, self.key_value_heads * head_size, settings.qkv_bias)
+        self.v_proj = nn.Linear(width, self.key_value_heads * head_size, settings.qkv_bias)
+        self.o_proj = nn.Linear(self.heads * head_size, width, settings.output_bias)
+        self.q_norm = settings.norm(head_size) if settings.qk_norm else nn.Identity()
+        self.k_norm = settings.norm(head_size) if settings.qk_norm else nn.Identity()
+
+    def project(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        return (
+            self.q_norm(split_heads(self.q_proj(x), self.heads)),
+            self.k_norm(split_heads(self.k_proj(x), self.key_value_heads)),
+            split_heads(self.v_proj(x), self.key_value_heads),
+        )
 
 
 class LlamaMLP(nn.Module):
@@ -100,6 +117,7 @@ class LlamaModel(Backbone):
     def __init__(self, settings: LlamaSettings, layer: Callable[[LlamaSettings, str], nn.Module] = LlamaLayer) -> None:
         self.hidden_size, self.embedding_scale = settings.hidden_size, settings.embedding_scale
         self.layer_types, self.rotary = settings.layer_types, settings.rotary
+        self.unrotated_layers = settings.unrotated_layers
         self.embed_tokens = token_embedding(settings.vocab_size, settings.hidden_size, settings.padding_id)
         self.layers = nn.ModuleList(layer(settings, layer_type) for layer_type in settings.layer_types)
         self.norm = settings.norm(settings.hidden_size)
@@ -109,8 +127,9 @@ class LlamaModel(Backbone):
         if self.embedding_scale != 1:
             x = x * self.embedding_scale
         ropes = {layer_type: rotary.at(layout) for layer_type, rotary in self.rotary.items()}
-        for layer, layer_type in zip(self.layers, self.layer_types, strict=True):
-            x = layer(x, ropes[layer_type], layout, cache)
+        for number, layer in enumerate(self.layers):
+            rope = NoRotation() if number in self.unrotated_layers else ropes[self.layer_types[number]]
+            x = layer(x, rope, layout, cache)
         return self.norm(x)
 
 
@@ -187,6 +206,9 @@ class Llama(DecoderOnly):
     def rotary_settings(self, layer_type: str) -> Mapping[str, object]:
         return rotary_settings(self.config, layer_type, self.config["rope_theta"])
 
+    def rotary(self, layer_type: str, head_size: int) -> RotaryEmbedding:
+        return RotaryEmbedding(head_size, self.rotary_settings(layer_type), self.config["max_position_embeddings"])
+
     def settings(self) -> LlamaSettings:
         config = self.config
         config.require("is_causal", True, self.is_causal)
@@ -208,12 +230,7 @@ class Llama(DecoderOnly):
             attention_scale=head_size**-0.5,
             attention_dropout=dropout_probability(config["attention_dropout"]),
             layer_types=layer_types,
-            rotary={
-                layer_type: RotaryEmbedding(
-                    head_size, self.rotary_settings(layer_type), config["max_position_embeddings"]
-                )
-                for layer_type in dict.fromkeys(layer_types)
-            },
+            rotary={layer_type: self.rotary(layer_type, head_size) for layer_type in dict.fromkeys(layer_types)},
             window=config["sliding_window"] - 1 if SLIDING in layer_types else None,
             qkv_bias=bool(config["attention_bias"]),
             output_bias=bool(config["attention_bias"]),
@@ -224,13 +241,21 @@ class Llama(DecoderOnly):
     def backbone(self) -> Backbone:
         return LlamaModel(self.settings())
 
+    def require_plain_attention_for_gguf(self) -> None:
+        """Refuse biases and a head size of its own, which some of llama.cpp's architectures have no place for."""
+        settings = self.settings()
+        if settings.qkv_bias or settings.output_bias:
+            raise unlike_llama_cpp("attention_bias", True)
+        if settings.heads * settings.head_size != settings.hidden_size:
+            raise unlike_llama_cpp("head_dim", settings.head_size)
+
     def gguf_settings(self) -> dict[str, Any]:
         config, settings = self.config, self.settings()
         if config[self.activation_key] not in self.gguf_activations:
             raise unlike_llama_cpp(self.activation_key, config[self.activation_key])
         written = super().gguf_settings() | dict.fromkeys(HEAD_SIZES_IN_GGUF, settings.head_size)
         written |= {"attention.head_count_kv": settings.key_value_heads, "vocab_size": settings.vocab_size}
-        rotary = RotaryEmbedding(settings.head_size, self.rotary_settings(FULL), config["max_position_embeddings"])
+        rotary = self.rotary(FULL, settings.head_size)
         if SLIDING in settings.layer_types and not self.gguf_has_windows:
             window = config["sliding_window"]
             if window < min(SHORTEST_CONTEXT, written["context_length"]):

@@ -1,4 +1,4 @@
-"""Mistral: Llama with a sliding window, and never a bias."""
+"""Mistral: Llama with a sliding window, and never a bias. Ministral has that window in only some layers."""
 
 from dataclasses import replace
 from typing import ClassVar
@@ -8,9 +8,9 @@ from benday.models.pretrained.rotary import layer_type
 
 
 class Mistral(Llama):
-    """Builds Mistral from a config."""
+    """Builds Mistral or Ministral from a config."""
 
-    model_types: ClassVar = {"mistral": "Mistral"}
+    model_types: ClassVar = {"mistral": "Mistral", "ministral": "Ministral"}
     other_classes: ClassVar = {}
     defaults: ClassVar = {
         **Llama.defaults,

@@ -51,6 +51,8 @@ class Architecture:
     other_classes: ClassVar[Mapping[str, HeadKind]] = {}
     #: The heads that it inherits a method for, though transformers has no such class.
     missing_heads: ClassVar[tuple[HeadKind, ...]] = ()
+    #: Modules that its repositories name in an `auto_map`, but that compute what transformers' own class does.
+    own_code: ClassVar[tuple[str, ...]] = ()
     prefix: ClassVar[str] = "model"  # the attribute that holds the backbone, under a head
     defaults: ClassVar[Mapping[str, Any]] = {}  # for what a config leaves out
 

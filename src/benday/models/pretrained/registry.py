@@ -1,11 +1,12 @@
 """Which architecture and which head a config asks for."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 from benday.base.errors import InputError, MismatchError, ModelError
+from benday.base.options import option
 from benday.base.registries import registered
 from benday.formats.pretrained import HeadKind
 from benday.models import architectures
@@ -15,7 +16,6 @@ from benday.models.pretrained.config import Config
 
 #: The values that are implemented, of settings that any architecture may have.
 IMPLEMENTED: dict[str, tuple[object, ...]] = {
-    "quantization_config": ({},),
     "pruned_heads": ({},),
     "per_layer_config": ({},),
     "add_cross_attention": (False,),
@@ -32,15 +32,30 @@ def model_type_of(config: Mapping[str, Any]) -> str:
     return str(config.get("model_type") or ("timm_wrapper" if "architecture" in config else None))
 
 
+def _runs_own_code(auto_map: object, known_modules: Collection[str]) -> bool:
+    """Return whether a config's `auto_map` takes a model's class from any other module than those."""
+    if not isinstance(auto_map, dict):
+        return "AutoModel" in str(auto_map)
+    # An entry is "module.Class", or "owner/repository--module.Class".
+    paths = [str(path).rpartition("--")[2] for name, path in auto_map.items() if "AutoModel" in name]
+    return any(path.partition(".")[0] not in known_modules for path in paths)
+
+
 def architecture_of(config: Mapping[str, Any]) -> type[Architecture]:
     """Return the config's architecture. Refuse all that the config alone shows, so no weights are fetched in vain."""
     remedy = "For any other, export the model to ONNX with its own library, and give that file."
     if (model_type := model_type_of(config)) not in all_architectures():
         known = ", ".join(sorted(all_architectures()))
         raise ModelError(f"config.json has the model_type {model_type!r}, and Benday builds {known}. {remedy}")
-    if "AutoModel" in str(config.get("auto_map")):
-        raise ModelError(f"config.json has an auto_map: the model is its own code, which Benday never runs. {remedy}")
     architecture = all_architectures()[model_type]
+    if _runs_own_code(config.get("auto_map"), architecture.own_code):
+        raise ModelError(f"config.json has an auto_map: the model is its own code, which Benday never runs. {remedy}")
+    if quantization := config.get("quantization_config"):
+        method = quantization.get("quant_method", "bitsandbytes") if isinstance(quantization, dict) else quantization
+        raise ModelError(
+            f"config.json has a quantization_config: its weights are already quantized by {method!r:.40}, which Benday "
+            f"does not read. Give the original model with {option('base_bits', 4)}, or a GGUF file of it."
+        )
     settings = Config(config, architecture.defaults)
     for key, values in IMPLEMENTED.items():
         settings.require(key, *values)

@@ -15,13 +15,13 @@ from benday.nn.sequences.layout import SequenceLayout
 from benday.nn.sequences.rope import Rotation
 
 LAYER_TYPES = FULL, SLIDING = "full_attention", "sliding_attention"
-ORIGINAL = "original_max_position_embeddings"
+ORIGINAL, PARTIAL = "original_max_position_embeddings", "partial_rotary_factor"
 #: The settings of each kind, beyond those that all have.
 KINDS = {
     "default": (),
     "linear": (),
     "dynamic": (),
-    "proportional": ("partial_rotary_factor",),
+    "proportional": (PARTIAL,),
     "llama3": ("low_freq_factor", "high_freq_factor"),
     "longrope": ("short_factor", "long_factor", "attention_factor"),
     "yarn": ("attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate", "finetuned"),
@@ -39,11 +39,16 @@ def layer_type(config: Config, layer: int, slides: object) -> str:
     return str(listed[layer])
 
 
-def rotary_settings(config: Config, layer_type: str, theta: float, is_scaled: bool = True) -> dict[str, Any]:
-    """From today's `rope_parameters`, or the older `theta` and `rope_scaling`, which not every layer takes."""
+def rotary_settings(
+    config: Config, layer_type: str, theta: float, is_scaled: bool = True, may_be_partial: bool = False
+) -> dict[str, Any]:
+    """From today's `rope_parameters`, or the older `theta` and `rope_scaling`, which not every layer takes.
+
+    Most architectures rotate whole heads whatever their config says, so a partial factor is refused by default.
+    """
     given = config.get("rope_parameters", {})
     given = given.get(layer_type) or {} if set(given) & set(LAYER_TYPES) else given
-    settings = {"rope_theta": theta, "partial_rotary_factor": config.get("partial_rotary_factor")} | given
+    settings = {"rope_theta": theta, PARTIAL: config.get(PARTIAL)} | given
     settings |= config.get("rope_scaling", {}) if is_scaled else {}
     settings[ORIGINAL] = config.get(ORIGINAL, settings.get(ORIGINAL) or config["max_position_embeddings"])
     settings = {key: value for key, value in settings.items() if value is not None}
@@ -51,7 +56,7 @@ def rotary_settings(config: Config, layer_type: str, theta: float, is_scaled: bo
     if kind not in KINDS:
         raise unimplemented(f"config.json has the rope_type {kind!r}")
     for key in settings.keys() - {*COMMON, *KINDS[kind]}:
-        if (key, settings[key]) != ("partial_rotary_factor", 1):
+        if key != PARTIAL or not (may_be_partial or settings[key] == 1):
             raise unimplemented(f"config.json has {key} = {settings[key]!r} for rotary positions of the type {kind}")
     return settings
 
@@ -86,7 +91,9 @@ def _amplitude(settings: Mapping[str, Any], factor: float) -> float:
 class RotaryEmbedding:
     """The frequencies of one kind of layer. `at` gives the rotation for a layout's positions."""
 
-    def __init__(self, head_size: int, settings: Mapping[str, Any], max_positions: int) -> None:
+    def __init__(self, head_size: int, settings: Mapping[str, Any], max_positions: int, unrotated: int = 0) -> None:
+        """`head_size` features of each head are rotated, and `unrotated` more follow them."""
+        self.unrotated = unrotated
         if head_size > MOST_HEAD_SIZE:  # its tables are made before any weight could show that the config is wrong
             raise ModelError(f"config.json gives each attention head {head_size:,} features. Fix its head_dim.")
         self.settings, self._head_size, self._max_positions = settings, head_size, max_positions
@@ -95,7 +102,7 @@ class RotaryEmbedding:
         self.factor = settings.get("factor", max_positions / settings[ORIGINAL] if is_stretched else 1)
         self._unscaled = float(settings["rope_theta"]) ** -self._powers
         self._scaled = self._unscaled * (1 + _slowed_shares(settings, self._unscaled) * (1 / self.factor - 1))
-        self._scaled[int(settings.get("partial_rotary_factor", 1) * head_size // 2) :] = 0
+        self._scaled[int(settings.get(PARTIAL, 1) * head_size // 2) :] = 0
 
     @property
     def amplitude(self) -> float:
@@ -119,4 +126,4 @@ class RotaryEmbedding:
         return np.asarray(self._scaled)
 
     def at(self, layout: SequenceLayout) -> Rotation:
-        return Rotation(layout.positions, self._frequencies(layout), self.amplitude)
+        return Rotation(layout.positions, self._frequencies(layout), self.amplitude, self.unrotated)
