@@ -8,7 +8,8 @@
 #define KEY_PANEL 16
 #define QUERY_TILE 4
 #define MOST_SUM_VECTORS 4
-#define VALUE_BLOCK 32 /* slots, which stay in the nearest cache while their features are taken a few vectors at a time */
+/* So many slots stay in the nearest cache while their features are taken a few vectors at a time. */
+#define VALUE_BLOCK 32
 
 /* ../cached_attention.py fills this in. Strides count elements, and are for the batch, the head, the token and the last
  * axis. */
@@ -43,9 +44,9 @@ INLINE void prefetch_onward(struct prefetching *ahead, const int bytes) {
 }
 
 /* sums[query][lanes of vector] += factors[query][k] * matrix[starts[vector] + k * stride], for k below `steps`. */
-INLINE void add_multiples(const int is_int16, const int queries, const int vectors, const f32 *factors, i64 factor_stride,
-                          const void *matrix, const i64 *starts, i64 stride, i64 steps, f32 *sums, i64 sum_stride,
-                          struct prefetching *ahead) {
+INLINE void add_multiples(const int is_int16, const int queries, const int vectors, const f32 *factors,
+                          i64 factor_stride, const void *matrix, const i64 *starts, i64 stride, i64 steps, f32 *sums,
+                          i64 sum_stride, struct prefetching *ahead) {
     const int size = is_int16 ? sizeof(i16) : sizeof(f32);
     float_lanes tile[QUERY_TILE][MOST_SUM_VECTORS];
     FOR_EACH(query, queries) FOR_EACH(v, vectors) tile[query][v] = ((float_lanes *)(sums + query * sum_stride))[v];
@@ -57,7 +58,8 @@ INLINE void add_multiples(const int is_int16, const int queries, const int vecto
             const char *from = line + starts[v] * size;
             const float_lanes stored = is_int16 ? load_shorts_as_floats((const i16 *)from) : *(const float_lanes *)from;
             FOR_EACH(query, queries)
-                tile[query][v] = multiply_add_lanes(stored, in_all_lanes(factors[query * factor_stride + k]), tile[query][v]);
+                tile[query][v] =
+                    multiply_add_lanes(stored, in_all_lanes(factors[query * factor_stride + k]), tile[query][v]);
         }
     }
     *ahead = own_ahead;
@@ -91,7 +93,8 @@ INLINE void mix_values(const int is_int16, const int queries, const struct cache
     for (i64 slot = first; slot < end; slot += VALUE_BLOCK)
         for (i64 feature = 0; feature < in_vectors; feature += vectors * LANE_COUNT) {
             i64 starts[MOST_SUM_VECTORS];
-            FOR_EACH(v, vectors) starts[v] = slot * width + smaller_of(feature + v * LANE_COUNT, in_vectors - LANE_COUNT);
+            FOR_EACH(v, vectors)
+                starts[v] = slot * width + smaller_of(feature + v * LANE_COUNT, in_vectors - LANE_COUNT);
             add_multiples(is_int16, queries, vectors, weights + slot, op->score_stride, values, starts, width,
                           smaller_of(VALUE_BLOCK, end - slot), sums + feature, op->sum_stride, ahead);
         }
@@ -99,15 +102,16 @@ INLINE void mix_values(const int is_int16, const int queries, const struct cache
         for (int query = 0; query < queries; query++) {
             f32 sum = 0;
             for (i64 slot = first, at = first * width + feature; slot < end; slot++, at += width)
-                sum += weights[query * op->score_stride + slot] * (is_int16 ? ((const i16 *)values)[at] : ((const f32 *)values)[at]);
+                sum += weights[query * op->score_stride + slot] *
+                       (is_int16 ? ((const i16 *)values)[at] : ((const f32 *)values)[at]);
             sums[query * op->sum_stride + feature] = sum;
         }
 }
 
 /* Turns one query's scores into the factors of the values, and returns the sum that divides the result. The query sees
  * the slots from `first` to `end`. The others from `tile_first` to `tile_end` get zero. */
-SHARED_ROUTINE f32 weigh_scores(f32 *scores, f32 scale, struct cached_head head, const f32 *bias, i64 bias_stride, i64 first,
-                                i64 end, i64 tile_first, i64 tile_end) {
+SHARED_ROUTINE f32 weigh_scores(f32 *scores, f32 scale, struct cached_head head, const f32 *bias, i64 bias_stride,
+                                i64 first, i64 end, i64 tile_first, i64 tile_end) {
 #define EACH_SEEN_SLOT _Pragma("omp simd") for (i64 slot = first; slot < end; slot++)
     if (head.key_scales) {
         EACH_SEEN_SLOT scores[slot] *= head.key_scales[slot] * scale;
@@ -122,7 +126,8 @@ SHARED_ROUTINE f32 weigh_scores(f32 *scores, f32 scale, struct cached_head head,
     float_lanes *const vectors = (float_lanes *)(scores + tile_first);
     const i64 count = (tile_end - tile_first) / LANE_COUNT;
     float_lanes tops = vectors[0], sums = {0};
-    for (i64 v = 1; v < count; v++) tops = (float_lanes)choose_lanes(vectors[v] > tops, (word_lanes)vectors[v], (word_lanes)tops);
+    for (i64 v = 1; v < count; v++)
+        tops = (float_lanes)choose_lanes(vectors[v] > tops, (word_lanes)vectors[v], (word_lanes)tops);
     f32 top = tops[0], sum = 0;
     FOR_EACH(lane, LANE_COUNT) top = tops[lane] > top ? tops[lane] : top;
 #pragma omp simd
@@ -140,18 +145,23 @@ INLINE i64 query_offset(const i64 *strides, i64 batch, i64 head, i64 token) {
     return batch * strides[0] + head * strides[1] + token * strides[2];
 }
 
-INLINE i64 first_seen_slot(const struct cached_attention *op, i64 own) { return own > op->window ? own - op->window : 0; }
+INLINE i64 first_seen_slot(const struct cached_attention *op, i64 own) {
+    return own > op->window ? own - op->window : 0;
+}
 
 /* Does one part of the queries of one head of keys, in one entry of the batch. Those are numbered by token, and then
  * by head. `slots` is [batch, tokens]. */
 INLINE void attend_to_cache(const int is_int16, const struct cached_attention *op, i64 unit, const f32 *queries,
                             struct cached_head cache, const i64 *rows, const i64 *slots, const f32 *bias, f32 *result,
                             f32 *scratch) {
-    const i64 part = unit % op->parts, key_head = unit / op->parts % op->key_heads, batch = unit / op->parts / op->key_heads;
-    const i64 head_start = (rows[batch] * op->key_heads + key_head) * op->capacity, size = is_int16 ? sizeof(i16) : sizeof(f32);
-    const struct cached_head head = {
-        (const char *)cache.keys + head_start * op->depth * size, (const char *)cache.values + head_start * op->width * size,
-        is_int16 ? cache.key_scales + head_start : 0, is_int16 ? cache.value_scales + head_start : 0};
+    const i64 part = unit % op->parts, key_head = unit / op->parts % op->key_heads,
+              batch = unit / op->parts / op->key_heads;
+    const i64 head_start = (rows[batch] * op->key_heads + key_head) * op->capacity,
+              size = is_int16 ? sizeof(i16) : sizeof(f32);
+    const struct cached_head head = {(const char *)cache.keys + head_start * op->depth * size,
+                                     (const char *)cache.values + head_start * op->width * size,
+                                     is_int16 ? cache.key_scales + head_start : 0,
+                                     is_int16 ? cache.value_scales + head_start : 0};
     f32 *const scores = scratch, *const sums = scores + QUERY_TILE * op->score_stride;
     f32 *const own_queries = sums + QUERY_TILE * op->sum_stride;
     const f32 scale = float_of((u32)op->scale_bits);
@@ -174,7 +184,8 @@ INLINE void attend_to_cache(const int is_int16, const struct cached_attention *o
         const i64 tile_first = first - first % KEY_PANEL, tile_end = (end + KEY_PANEL - 1) / KEY_PANEL * KEY_PANEL;
         const i64 key_bytes = op->depth * size, value_bytes = op->width * size;
         const i64 lead_end = smaller_of(tile_first + MOST_SUM_VECTORS * LANE_COUNT, tile_end); /* of the first pass */
-        const char *const keys = head.keys, *const values = head.values, *const next_keys = keys + op->capacity * key_bytes;
+        const char *const keys = head.keys, *const values = head.values,
+                          *const next_keys = keys + op->capacity * key_bytes;
         const char *const spans[] = {values + first * value_bytes, values + end * value_bytes,
                                      next_keys + tile_first * key_bytes, next_keys + lead_end * key_bytes, 0};
         struct prefetching ahead = {keys + lead_end * key_bytes, keys + tile_end * key_bytes, spans};
@@ -184,8 +195,9 @@ INLINE void attend_to_cache(const int is_int16, const struct cached_attention *o
         f32 totals[QUERY_TILE];
         for (i64 query = 0; query < padded; query++) {
             const f32 *own_bias = bias ? bias + query_offset(op->bias_strides, batch, heads[query], tokens[query]) : 0;
-            totals[query] = weigh_scores(scores + query * op->score_stride, scale, head, own_bias, op->bias_strides[3],
-                                         first_seen_slot(op, own_slots[query]), own_slots[query] + 1, tile_first, tile_end);
+            totals[query] =
+                weigh_scores(scores + query * op->score_stride, scale, head, own_bias, op->bias_strides[3],
+                             first_seen_slot(op, own_slots[query]), own_slots[query] + 1, tile_first, tile_end);
         }
         __builtin_memset(sums, 0, padded * op->sum_stride * sizeof(f32));
         if (padded == 2) mix_values(is_int16, 2, op, scores, head.values, first, end, sums, &ahead);

@@ -1,5 +1,5 @@
-/* Multiplies rounded rows (int8_dots.h) by a matrix of codes, scales and zero points, as ops/layers/quantized.py defines
- * them. The matrix's rows are the result's columns, and their length is a multiple of 32. */
+/* Multiplies rounded rows (int8_dots.h) by a matrix of codes, scales and zero points, as ops/layers/quantized.py
+ * defines them. The matrix's rows are the result's columns, and their length is a multiple of 32. */
 #include "int8_dots.h"
 
 struct block_matrix {
@@ -9,7 +9,8 @@ struct block_matrix {
 };
 
 /* Transposes a panel's rows of a table into `words`, which has room for them rounded up to 16 bytes. */
-SHARED_ROUTINE void transpose_table(const u8 *table, i64 table_rows, i64 row_bytes, i64 first, i64 count, word_lanes *words) {
+SHARED_ROUTINE void transpose_table(const u8 *table, i64 table_rows, i64 row_bytes, i64 first, i64 count,
+                                    word_lanes *words) {
     const u8 *rows[LANE_COUNT];
     point_at_rows(rows, table + first * row_bytes, row_bytes, count);
     /* The last piece of a row runs on into the next row, but must not leave the table. */
@@ -26,7 +27,8 @@ SHARED_ROUTINE void transpose_table(const u8 *table, i64 table_rows, i64 row_byt
     }
 }
 
-/* A panel begins by reading all its scales and zero points, so those are fetched early, and then into the nearest cache. */
+/* A panel begins by reading all its scales and zero points, so those are fetched early, and then into the nearest
+ * cache. */
 #define TABLE_ROWS_AHEAD 64
 
 INLINE void prefetch_table(const u8 *in_panel, i64 row_bytes) {
@@ -36,10 +38,13 @@ INLINE void prefetch_table(const u8 *in_panel, i64 row_bytes) {
 
 /* From the start of a panel's row to the cache line that its lane reads after byte `at`, perhaps in the next panel.
  * That line moves on from the second-level cache to the nearest, or all lanes would miss it at once. */
-INLINE i64 next_line_of(i64 at, i64 row_bytes) { return at + 64 + (at + 64 < row_bytes ? 0 : (LANE_COUNT - 1) * row_bytes); }
+INLINE i64 next_line_of(i64 at, i64 row_bytes) {
+    return at + 64 + (at + 64 < row_bytes ? 0 : (LANE_COUNT - 1) * row_bytes);
+}
 
 /* The levels of one block, from the transposed tables. Without zero points, the middle code is zero. */
-INLINE struct levels block_levels(const int bits, i64 format, const word_lanes *scales, const word_lanes *zeros, u64 block) {
+INLINE struct levels block_levels(const int bits, i64 format, const word_lanes *scales, const word_lanes *zeros,
+                                  u64 block) {
     float_lanes scale;
     if (format == AS_COMPUTED) scale = (float_lanes)scales[block];
     else if (format == BFLOAT16) scale = (float_lanes)(scales[block / 2] >> (u32)(block % 2 * 16) << 16);
@@ -67,8 +72,10 @@ INLINE void dots_of_one_row(const u8 *const *panel, i64 at, i64 row_bytes, struc
                             word_lanes dots[GROUPS_IN_VECTOR]) {
     const i64 next_line = next_line_of(at, row_bytes);
     const struct rounded_group *x = rows->groups;
-    const word_lanes fronts = load_pieces(x[0].codes, x[1].codes, x[2 % GROUPS_IN_VECTOR].codes, x[3 % GROUPS_IN_VECTOR].codes);
-    const word_lanes backs = load_pieces(x[0].codes + 4, x[1].codes + 4, x[2 % GROUPS_IN_VECTOR].codes + 4, x[3 % GROUPS_IN_VECTOR].codes + 4);
+    const word_lanes fronts =
+        load_pieces(x[0].codes, x[1].codes, x[2 % GROUPS_IN_VECTOR].codes, x[3 % GROUPS_IN_VECTOR].codes);
+    const word_lanes backs = load_pieces(x[0].codes + 4, x[1].codes + 4, x[2 % GROUPS_IN_VECTOR].codes + 4,
+                                         x[3 % GROUPS_IN_VECTOR].codes + 4);
     const word_lanes evens = X86_OP("vshufps $0x88,", fronts, backs), odds = X86_OP("vshufps $0xdd,", fronts, backs);
     word_lanes fours[GROUPS_IN_VECTOR]; /* each is [group][four of the panel's rows] */
     FOR_EACH(four, GROUPS_IN_VECTOR) {
@@ -93,12 +100,15 @@ INLINE void dots_of_one_row(const u8 *const *panel, i64 at, i64 row_bytes, struc
         fours[four] = neighbours_added(neighbours_added(sums[0], sums[1]), neighbours_added(sums[2], sums[3]));
     }
 #if LANE_COUNT == 16
-    const word_lanes a = X86_OP("vshufi32x4 $0x44,", fours[0], fours[1]), b = X86_OP("vshufi32x4 $0xee,", fours[0], fours[1]);
-    const word_lanes c = X86_OP("vshufi32x4 $0x44,", fours[2], fours[3]), d = X86_OP("vshufi32x4 $0xee,", fours[2], fours[3]);
+    const word_lanes a = X86_OP("vshufi32x4 $0x44,", fours[0], fours[1]),
+                     b = X86_OP("vshufi32x4 $0xee,", fours[0], fours[1]);
+    const word_lanes c = X86_OP("vshufi32x4 $0x44,", fours[2], fours[3]),
+                     d = X86_OP("vshufi32x4 $0xee,", fours[2], fours[3]);
     dots[0] = X86_OP("vshufi32x4 $0x88,", a, c), dots[1] = X86_OP("vshufi32x4 $0xdd,", a, c);
     dots[2] = X86_OP("vshufi32x4 $0x88,", b, d), dots[3] = X86_OP("vshufi32x4 $0xdd,", b, d);
 #else
-    dots[0] = X86_OP("vperm2i128 $0x20,", fours[0], fours[1]), dots[1] = X86_OP("vperm2i128 $0x31,", fours[0], fours[1]);
+    dots[0] = X86_OP("vperm2i128 $0x20,", fours[0], fours[1]),
+    dots[1] = X86_OP("vperm2i128 $0x31,", fours[0], fours[1]);
 #endif
 }
 #endif
@@ -129,7 +139,8 @@ INLINE void multiply_by_blocks(const int bits, const int parts, const u8 *codes,
         const u8 *next_panel = codes + (top + LANE_COUNT) * code_bytes;
         const u8 *own_scales = scales + top * scale_bytes, *own_zeros = zeros ? zeros + top * zero_bytes : own_scales;
 
-        struct rounded_rows rows = start_panel(rounded, count, tile + column, stride, next_panel, group_bytes * LANE_COUNT);
+        struct rounded_rows rows =
+            start_panel(rounded, count, tile + column, stride, next_panel, group_bytes * LANE_COUNT);
         i64 group = 0;
 #ifdef X86_LANES
         if (bits == 4 && parts == 1 && count == 1) {
@@ -161,7 +172,8 @@ INLINE void multiply_by_blocks(const int bits, const int parts, const u8 *codes,
             }
             const u64 block = (u64)group * GROUP_ELEMENTS >> matrix.shift;
             struct levels levels[2];
-            FOR_EACH(part, parts) levels[part] = block_levels(bits, matrix.scale_format, tables, zero_words, block + part);
+            FOR_EACH(part, parts)
+                levels[part] = block_levels(bits, matrix.scale_format, tables, zero_words, block + part);
             add_group(bits, parts, unpacked, levels, &rows);
         }
     }
@@ -170,8 +182,8 @@ INLINE void multiply_by_blocks(const int bits, const int parts, const u8 *codes,
 /* A group of 32 has two parts if the blocks have 16 elements. */
 #define BLOCK_PRODUCT(bits, parts)                                                                                     \
     SHARED_ROUTINE void multiply_int8_blocks_##bits##_##parts(                                                         \
-        const u8 *codes, const void *scales, const u8 *zeros, const i64 *matrix, void *tables, i64 is_first, i64 first, \
-        i64 columns, const void *rounded, i64 count, f32 *tile, i64 stride) {                                          \
+        const u8 *codes, const void *scales, const u8 *zeros, const i64 *matrix, void *tables, i64 is_first,           \
+        i64 first, i64 columns, const void *rounded, i64 count, f32 *tile, i64 stride) {                               \
         const struct block_matrix described = {matrix[0], matrix[1], matrix[2], matrix[3], matrix[4]};                 \
         multiply_by_blocks(bits, parts, codes, scales, zeros, described, tables, is_first, first, columns, rounded,    \
                            count, tile, stride);                                                                       \

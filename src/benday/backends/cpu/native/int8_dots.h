@@ -123,7 +123,8 @@ SHARED_ROUTINE void round_row_to_int8(const f32 *row, i64 groups, i64 evens_firs
         int_lanes largest = (int_lanes)in_all_lanes(0x1p-110f);
         FOR_EACH(i, GROUP_ELEMENTS) largest = larger_lanes(largest, (int_lanes)elements[i] & 0x7fffffff);
         const float_lanes reciprocal = 127.0f / (float_lanes)largest;
-        const word_lanes no_sum = (word_lanes){0} - GROUP_ELEMENTS / 2 * bits_of(ROUNDER); /* each code has ROUNDER in it */
+        /* Each code has ROUNDER in it. */
+        const word_lanes no_sum = (word_lanes){0} - GROUP_ELEMENTS / 2 * bits_of(ROUNDER);
         int_lanes sums[2] = {(int_lanes)no_sum, (int_lanes)no_sum};
         FOR_EACH(word, GROUP_WORDS) {
             const i64 start = evens_first ? word / 2 * 8 + word % 2 : 4 * word, step = evens_first ? 2 : 1;
@@ -152,7 +153,8 @@ SHARED_ROUTINE void round_row_to_int8(const f32 *row, i64 groups, i64 evens_firs
 #define VNNI_DOT(sum, codes, x) __asm__(VNNI_INSTRUCTION " %2%{1to16%}, %1, %0" : "+v"(sum) : "v"(codes), "m"(x))
 #elif defined(X86_LANES) && LANE_COUNT == 8 && defined(__AVXVNNI__)
 #define VNNI_INSTRUCTION "%{vex%} vpdpbusd"
-#define VNNI_DOT(sum, codes, x) __asm__(VNNI_INSTRUCTION " %2, %1, %0" : "+x"(sum) : "x"(codes), "x"((word_lanes){0} + x))
+#define VNNI_DOT(sum, codes, x)                                                                                        \
+    __asm__(VNNI_INSTRUCTION " %2, %1, %0" : "+x"(sum) : "x"(codes), "x"((word_lanes){0} + x))
 #endif
 
 #if defined(X86_LANES) && !defined(VNNI_DOT)

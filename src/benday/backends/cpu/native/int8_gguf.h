@@ -41,7 +41,8 @@ INLINE void look_up_levels(word_lanes codes[GROUP_WORDS]) {
 #elif defined(NEON_LANES)
         found = (word_lanes)vqtbl1q_u8(vld1q_u8(levels), (uint8x16_t)codes[word]);
 #else
-        for (int byte = 0; byte < 4 * LANE_COUNT; byte++) ((u8 *)&found)[byte] = levels[((const u8 *)(codes + word))[byte]];
+        for (int byte = 0; byte < 4 * LANE_COUNT; byte++)
+            ((u8 *)&found)[byte] = levels[((const u8 *)(codes + word))[byte]];
 #endif
         codes[word] = found;
     }
@@ -201,7 +202,8 @@ ADD_BLOCK(q6_k) {
 }
 
 /* As point_at_rows, for a matrix whose file may interleave the halves of each head. */
-SHARED_ROUTINE void point_at_stored_rows(const u8 **rows, const u8 *matrix, i64 row_bytes, i64 head_size, i64 first, i64 count) {
+SHARED_ROUTINE void point_at_stored_rows(const u8 **rows, const u8 *matrix, i64 row_bytes, i64 head_size, i64 first,
+                                         i64 count) {
     if (!head_size) point_at_rows(rows, matrix + first * row_bytes, row_bytes, count);
     else for (int lane = 0; lane < LANE_COUNT; lane++)
         rows[lane] = matrix + stored_row(first + smaller_of(lane, count - 1), head_size) * row_bytes;
@@ -215,12 +217,13 @@ SHARED_ROUTINE void point_at_stored_rows(const u8 **rows, const u8 *matrix, i64 
                                                   i64 first, i64 columns, const void *rounded, i64 count, f32 *tile,   \
                                                   i64 stride) {                                                        \
         const i64 rows_ahead = head_size > LANE_COUNT ? head_size : LANE_COUNT;                                        \
-        if (is_first && !head_size) prefetch_bytes(matrix + first * row_bytes, LANE_COUNT * row_bytes + BYTES_BEYOND_PANEL); \
+        if (is_first && !head_size)                                                                                    \
+            prefetch_bytes(matrix + first * row_bytes, LANE_COUNT * row_bytes + BYTES_BEYOND_PANEL);                   \
         for (i64 column = 0; column < columns; column += LANE_COUNT) {                                                 \
             const u8 *panel[LANE_COUNT], *next_panel = matrix + (first + column + rows_ahead) * row_bytes;             \
             point_at_stored_rows(panel, matrix, row_bytes, head_size, first + column, columns - column);               \
-            struct rounded_rows rows =                                                                                 \
-                start_panel(rounded, count, tile + column, stride, next_panel, block_bytes * LANE_COUNT / block_groups); \
+            struct rounded_rows rows = start_panel(rounded, count, tile + column, stride, next_panel,                  \
+                                                   block_bytes * LANE_COUNT / block_groups);                           \
             for (i64 at = 0; at < row_bytes; at += block_bytes) add_block_of_##type(panel, at, &rows);                 \
         }                                                                                                              \
     }

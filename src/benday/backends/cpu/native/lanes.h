@@ -28,9 +28,10 @@ typedef i16 short_lanes __attribute__((vector_size(2 * LANE_COUNT), aligned(2), 
 #ifdef __clang__
 #define SHARED_ROUTINE static __attribute__((noinline, unused))
 #else
-/* gcc builds kernels at level 1, which leaves a tile of sums in memory. An older gcc forgets its flags at this point. */
-#define SHARED_ROUTINE \
-    static __attribute__((noinline, unused, optimize("O2", "no-strict-aliasing", "wrapv", "fp-contract=off", "no-trapping-math")))
+/* gcc builds kernels at level 1, which leaves a tile of sums in memory. An older gcc forgets its flags here. */
+#define SHARED_ROUTINE                                                                                                 \
+    static __attribute__((noinline, unused,                                                                            \
+                          optimize("O2", "no-strict-aliasing", "wrapv", "fp-contract=off", "no-trapping-math")))
 #endif
 
 INLINE i64 smaller_of(i64 a, i64 b) { return a < b ? a : b; }

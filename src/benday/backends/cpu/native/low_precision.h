@@ -13,7 +13,9 @@ INLINE f32 float_of(u32 x) { return ((union { u32 from; f32 to; }){x}).to; }
 
 /* Conditionals that the compiler cannot turn back into branches. */
 INLINE u32 choose_bits(i32 condition, u32 yes, u32 no) { return (yes & -(u32)condition) | (no & ~-(u32)condition); }
-INLINE f32 choose(i32 condition, f32 yes, f32 no) { return float_of(choose_bits(condition, bits_of(yes), bits_of(no))); }
+INLINE f32 choose(i32 condition, f32 yes, f32 no) {
+    return float_of(choose_bits(condition, bits_of(yes), bits_of(no)));
+}
 
 #define REBIAS (112u << 23) /* between the exponents of float16 and float32 */
 
@@ -28,7 +30,8 @@ INLINE u32 to_f16(f32 x) {
     u32 normal = ((u32)size - REBIAS + 0xfff + ((u32)size >> 13 & 1)) >> 13;
     u32 tiny = bits_of(float_of((u32)size) + 0.5f) - bits_of(0.5f); /* the addition rounds to multiples of 2^-24 */
     u32 huge = choose_bits(size > 0x7f800000, 0x7e00, 0x7c00);
-    return choose_bits(size < 0x38800000, tiny, choose_bits(size < 0x47800000, normal, huge)) | (bits_of(x) >> 16 & 0x8000);
+    return choose_bits(size < 0x38800000, tiny, choose_bits(size < 0x47800000, normal, huge)) |
+           (bits_of(x) >> 16 & 0x8000);
 }
 
 /* from_f16(to_f16(x)), without leaving float32: adding 2^13 times the magnitude's power of two drops the low bits. */

@@ -46,7 +46,7 @@ INLINE f32 exp_moderate(f32 x) {
 INLINE f32 exp_of_negative_f32(f32 x) { return choose(x < -87.0f, 0.0f, exp_moderate(x)); }
 INLINE f64 exp_of_negative_f64(f64 x) { return LIBRARY(exp)(x); }
 
-/* The standard normal distribution's density, and its integral to within 3e-7, as GELU needs them. They share an exp. */
+/* The standard normal distribution's density, and its integral to within 3e-7, as GELU needs them. */
 INLINE f32 normal_pdf_f32(f32 x) { return 0.398942280f * exp_of_negative_f32(-0.5f * (x * x)); }
 INLINE f64 normal_pdf_f64(f64 x) { return 0.3989422804014327 * LIBRARY(exp)(-0.5 * x * x); }
 INLINE f64 normal_cdf_f64(f64 x) { return 0.5 * LIBRARY(erfc)(-0.7071067811865476 * x); }

@@ -61,7 +61,8 @@ INLINE f32 sum_of_vector(VECTOR x) {
 #define LINES_BESIDE_ROWS 6 /* with fewer, the rows cannot come from the second-level cache fast enough */
 
 INLINE void tile_of_dots(const i64 format, const int rows, const int lines, const f32 *const *left, const void *right,
-                         const i64 *starts, i64 depth, const char *later, i64 later_step, f32 results[][LINES_BESIDE_ROWS]) {
+                         const i64 *starts, i64 depth, const char *later, i64 later_step,
+                         f32 results[][LINES_BESIDE_ROWS]) {
     VECTOR sums[THIN_ROWS][LINES_BESIDE_ROWS] = {0};
     const int step_bytes = lines * VECTOR_LANES * (format == AS_COMPUTED ? 4 : 2);
     i64 k = 0;
@@ -71,7 +72,8 @@ INLINE void tile_of_dots(const i64 format, const int rows, const int lines, cons
         UNROLLED for (int row = 0; row < rows; row++) own[row] = *(const VECTOR *)(left[row] + k);
         UNROLLED for (int line = 0; line < lines; line++) {
             const VECTOR weights = vector_at(format, right, starts[line] + k);
-            UNROLLED for (int row = 0; row < rows; row++) sums[row][line] = plus_product(sums[row][line], own[row], weights);
+            UNROLLED for (int row = 0; row < rows; row++)
+                sums[row][line] = plus_product(sums[row][line], own[row], weights);
         }
     }
     UNROLLED for (int row = 0; row < rows; row++)
@@ -94,27 +96,31 @@ INLINE void thin_dots(const i64 format, const int tile_rows, const f32 *const *l
     for (i64 column = 0; column < columns; column += lines) {
         const char *later = (const char *)right + (column + lines) * stride * size + BYTES_BEYOND_LINES;
         i64 starts[LINES_BESIDE_ROWS];
-        UNROLLED for (int line = 0; line < lines; line++) starts[line] = (column + line < columns ? column + line : column) * stride;
+        UNROLLED for (int line = 0; line < lines; line++)
+            starts[line] = (column + line < columns ? column + line : column) * stride;
         for (i64 first = 0; first < rows; first += tile_rows, later += step * (depth / VECTOR_LANES)) {
             const f32 *own[THIN_ROWS];
             f32 results[THIN_ROWS][LINES_BESIDE_ROWS];
-            UNROLLED for (int row = 0; row < tile_rows; row++) own[row] = left[first + row < rows ? first + row : first];
+            UNROLLED for (int row = 0; row < tile_rows; row++)
+                own[row] = left[first + row < rows ? first + row : first];
             tile_of_dots(format, tile_rows, lines, own, right, starts, depth, later, step, results);
             for (int row = 0; row < tile_rows && first + row < rows; row++)
                 for (int line = 0; line < lines && column + line < columns; line++) {
-                    const f32 rest = depth % VECTOR_LANES ? rest_of_dot(format, own[row], right, starts[line], depth) : 0;
+                    const f32 rest =
+                        depth % VECTOR_LANES ? rest_of_dot(format, own[row], right, starts[line], depth) : 0;
                     tile[(first + row) * tile_stride + column + line] = results[row][line] + rest;
                 }
         }
     }
 }
 
-/* A register tile of sums of multiples: sums[row] += left[row][k] * line k, from `first` to `end`. A sum takes its terms
- * in the order of k, in any tile. */
+/* A register tile of sums of multiples: sums[row] += left[row][k] * line k, from `first` to `end`. A sum takes its
+ * terms in the order of k, in any tile. */
 #define MULTIPLE_VECTORS 4
 
-INLINE void tile_of_multiples(const i64 format, const int rows, const int vectors, const f32 *const *left, const void *right,
-                              i64 column, i64 stride, i64 first, i64 end, i64 ahead, f32 *const *results) {
+INLINE void tile_of_multiples(const i64 format, const int rows, const int vectors, const f32 *const *left,
+                              const void *right, i64 column, i64 stride, i64 first, i64 end, i64 ahead,
+                              f32 *const *results) {
     VECTOR sums[THIN_ROWS][MULTIPLE_VECTORS];
     UNROLLED for (int row = 0; row < rows; row++) EACH_VECTOR sums[row][v] = ((VECTOR *)(results[row] + column))[v];
     for (i64 k = first; k < end; k++) EACH_VECTOR {
@@ -139,7 +145,8 @@ ROUTINE void add_last_multiples(i64 format, const f32 *left, const void *right, 
  * end to end. The last vector of a line, which is all of a narrow adapter's, may run on into the next line. */
 INLINE void thin_multiples(const i64 format, const int tile_rows, const f32 *const *left, i64 rows, const void *right,
                            i64 stride, i64 columns, i64 depth, f32 *tile, i64 tile_stride) {
-    const i64 wide = MULTIPLE_VECTORS * VECTOR_LANES, padded = (columns + VECTOR_LANES - 1) / VECTOR_LANES * VECTOR_LANES;
+    const i64 wide = MULTIPLE_VECTORS * VECTOR_LANES,
+              padded = (columns + VECTOR_LANES - 1) / VECTOR_LANES * VECTOR_LANES;
     const i64 lines = columns <= wide ? depth : tile_rows == 1 ? THIN_LINES : 4 * THIN_LINES;
     const i64 ahead = (tile_rows == 1 ? 2 : 4) * THIN_LINES * stride;
     const i64 safe_depth = stride > 0 ? depth - (padded - columns + stride - 1) / stride : 0; /* for that last vector */
@@ -155,9 +162,11 @@ INLINE void thin_multiples(const i64 format, const int tile_rows, const f32 *con
             }
             i64 column = 0;
             for (; column + wide <= columns; column += wide)
-                tile_of_multiples(format, tile_rows, MULTIPLE_VECTORS, own, right, column, stride, k, end, ahead, results);
+                tile_of_multiples(format, tile_rows, MULTIPLE_VECTORS, own, right, column, stride, k, end, ahead,
+                                  results);
             for (; column < columns; column += VECTOR_LANES) {
-                const i64 safe_end = column + VECTOR_LANES <= columns || end <= safe_depth ? end : safe_depth > k ? safe_depth : k;
+                const i64 safe_end =
+                    column + VECTOR_LANES <= columns || end <= safe_depth ? end : safe_depth > k ? safe_depth : k;
                 tile_of_multiples(format, tile_rows, 1, own, right, column, stride, k, safe_end, ahead, results);
                 for (int row = 0; safe_end < end && row < tile_rows && first + row < rows; row++)
                     add_last_multiples(format, own[row], right, stride, column, columns, safe_end, end, results[row]);
