@@ -20,7 +20,9 @@ PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*
 #: A Python block that is a whole source file is left to test_extending.py.
 BLOCK = re.compile(r"^```(sh|python|toml)\n(?!# src/)(.*?)^```", re.DOTALL | re.MULTILINE)
 #: These pages run on the hub's own models, since a new user's first command must give a model that is good.
+#: A sampled run has time for the first alone.
 WITH_REAL_MODELS = ("README.md", "docs/tutorials/text-classifier.md")
+PYTORCH_PACKAGES = ("torch", "transformers", "peft", "sentence_transformers")
 NEEDS_PYTORCH = re.compile(r"^from (transformers|peft|sentence_transformers) |export_from_pytorch", re.MULTILINE)
 
 
@@ -57,16 +59,16 @@ def run_command(line):
     return done.stdout + done.stderr
 
 
-def run_page(page):
+def run_page(page, stand_ins):
     """Return what its commands printed."""
     text, printed = page.read_text(encoding="utf-8"), []
-    for address, stand_in in () if name_of(page) in WITH_REAL_MODELS else STAND_INS.items():
+    for address, stand_in in stand_ins.items():
         text = text.replace(address, stand_in)
     names = {"batches": [labelled(), labelled(seed=1)], "__name__": "example"}
     for language, block in BLOCK.findall(text):
         if language == "toml":  # its first line names the file
             Path(block.split()[1]).write_text(block)
-        elif NEEDS_PYTORCH.search(block) and not importlib.util.find_spec("torch"):
+        elif NEEDS_PYTORCH.search(block) and not all(map(importlib.util.find_spec, PYTORCH_PACKAGES)):
             continue
         elif language == "python":
             exec(compile(block, page.name, "exec"), names)
@@ -83,10 +85,11 @@ def test_the_examples_run(page, tmp_path, monkeypatch, request):
     write_workplace()
     if page.name == "gpu.md":
         request.getfixturevalue("card")
-    printed = run_page(page)
+    is_real = name_of(page) in (WITH_REAL_MODELS if request.config.getoption("--sample") == 1 else WITH_REAL_MODELS[:1])
+    printed = run_page(page, {} if is_real else STAND_INS)
     if name_of(page) == "README.md":
         assert re.search(r"^Arr, .*Rome.*matey!$", printed, re.MULTILINE), printed
-    elif name_of(page) in WITH_REAL_MODELS:
+    elif is_real:
         accuracy = re.findall(r"Validation loss .*accuracy ([\d.]+)%", printed)[-1]
         assert float(accuracy) >= 80 and "no better" not in printed, printed
 
