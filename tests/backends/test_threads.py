@@ -36,9 +36,9 @@ def thread_states():
 
 def test_trainers_share_helpers_which_sleep_between_calls():
     before = thread_states()
-    trainers = [stepped(7) for _ in range(3)]
+    trainers = [stepped(11) for _ in range(3)]  # pools stay by size, and no other test has this one
     helpers = thread_states().keys() - before.keys()
-    assert len(helpers) == 6
+    assert len(helpers) == 10
     for _ in range(3000):
         if {thread_states()[each] for each in helpers} == {"S"}:
             break
