@@ -70,9 +70,11 @@ def test_a_combination_equals_the_plain_job(case):
     found = losses_in(result)
     assert found == pytest.approx(expected, rel=tolerance)
     # Three steps change the loss little, so the change is compared too.
-    assert expected[2] < expected[0]
-    rounding = tolerance / 4 * expected[0]
-    assert found[2] - found[0] == pytest.approx(expected[2] - expected[0], rel=10 * tolerance, abs=rounding)
+    # Each epoch deals other rows to a rank, and so other negatives. Only the validation batches then stay the same.
+    first, last = (3, 5) if is_by_rank else (0, 2)
+    assert expected[last] < expected[first]
+    change, rounding = expected[last] - expected[first], tolerance / 4 * expected[first]
+    assert found[last] - found[first] == pytest.approx(change, rel=10 * tolerance, abs=rounding)
 
 
 REFUSED = [
