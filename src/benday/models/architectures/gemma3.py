@@ -16,7 +16,8 @@ from benday.models.architectures.llama import (
     LlamaModel,
     LlamaSettings,
 )
-from benday.models.gguf.layout import GgufLayout, Settings, unimplemented_in_file, unlike_llama_cpp
+from benday.models.gguf.layout import GgufLayout, Settings, unlike_llama_cpp
+from benday.models.gguf.windows import layer_types_from_gguf, periodic_layer_types
 from benday.models.pretrained.heads import CausalLM
 from benday.models.pretrained.layers import TANH_GELUS, Backbone
 from benday.models.pretrained.rotary import FULL, SLIDING, layer_type, rotary_settings
@@ -73,11 +74,7 @@ GEMMA3_GGUF = GgufLayout(
     norm_offset=1,
 )
 LOCAL_ROPE_BASE = 10_000  # that of the layers with a window, where a file gives none
-
-
-def _llama_cpp_layer_types(layers: int) -> list[str]:
-    """Return the layer types that llama.cpp gives a model with a window: every sixth layer sees the whole text."""
-    return [SLIDING if (layer + 1) % 6 else FULL for layer in range(layers)]
+LLAMA_CPP_INTERVAL = 6  # of the layers that see the whole text
 
 
 def _llama_cpp_attention_scalar(settings: Settings) -> int:
@@ -116,6 +113,7 @@ class Gemma3(Llama):
     gguf: ClassVar = GEMMA3_GGUF
     gguf_activations = TANH_GELUS
     gguf_has_windows = True
+    gguf_lacks = ("attention_bias",)
 
     @property
     def is_causal(self) -> bool:
@@ -151,14 +149,13 @@ class Gemma3(Llama):
 
     def gguf_settings(self) -> dict[str, Any]:
         config, settings, written = self.config, self.settings(), super().gguf_settings()
-        for key in ("attention_bias", "use_bidirectional_attention"):
-            if config[key]:
-                raise unlike_llama_cpp(key, config[key])
+        if not self.is_causal:
+            raise unlike_llama_cpp("use_bidirectional_attention", True)
         if config["query_pre_attn_scalar"] != _llama_cpp_attention_scalar(written):
             raise unlike_llama_cpp("query_pre_attn_scalar", config["query_pre_attn_scalar"])
         if SLIDING in settings.layer_types:
             local = settings.rotary[SLIDING].settings
-            if settings.layer_types != _llama_cpp_layer_types(len(settings.layer_types)):
+            if settings.layer_types != periodic_layer_types(len(settings.layer_types), LLAMA_CPP_INTERVAL):
                 raise unlike_llama_cpp("layer_types", settings.layer_types)
             if local["rope_type"] != "default":
                 raise unlike_llama_cpp("rope_parameters", config["rope_parameters"])
@@ -172,17 +169,11 @@ class Gemma3(Llama):
 
     @classmethod
     def config_from_gguf(cls, settings: Settings, tensor_names: Collection[str]) -> dict[str, Any]:
-        layers, window = settings["block_count"], settings.get("attention.sliding_window")
-        if layers > len(tensor_names):
-            raise unimplemented_in_file("block_count", layers)
-        layer_types = _llama_cpp_layer_types(layers) if window else [FULL] * layers
-        pattern = settings.get("attention.sliding_window_pattern", 6)
-        if pattern not in (6, [layer_type == SLIDING for layer_type in layer_types]):
-            raise unimplemented_in_file("attention.sliding_window_pattern", pattern)
+        layer_types = layer_types_from_gguf(settings, tensor_names, LLAMA_CPP_INTERVAL)
         return super().config_from_gguf(settings, tensor_names) | {
             "query_pre_attn_scalar": _llama_cpp_attention_scalar(settings),
             "layer_types": layer_types,
-            "sliding_window": window or settings["context_length"],
+            "sliding_window": settings.get("attention.sliding_window") or settings["context_length"],
             "rope_local_base_freq": float(settings.get("rope.freq_base_swa", LOCAL_ROPE_BASE)),
             "final_logit_softcapping": settings.get("final_logit_softcapping") or None,
         }

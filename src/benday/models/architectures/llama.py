@@ -191,6 +191,8 @@ class Llama(DecoderOnly):
     #: The names of the activation that llama.cpp applies, and whether it has sliding windows for this architecture.
     gguf_activations: ClassVar[tuple[str, ...]] = ("silu", "swish")
     gguf_has_windows = False
+    #: Which of `attention_bias`, `mlp_bias` and a `head_dim` of its own llama.cpp has no place for.
+    gguf_lacks: ClassVar[tuple[str, ...]] = ()
 
     def max_positions(self) -> int | None:
         """Rotary positions have no end."""
@@ -241,18 +243,18 @@ class Llama(DecoderOnly):
     def backbone(self) -> Backbone:
         return LlamaModel(self.settings())
 
-    def require_plain_attention_for_gguf(self) -> None:
-        """Refuse biases and a head size of its own, which some of llama.cpp's architectures have no place for."""
-        settings = self.settings()
-        if settings.qkv_bias or settings.output_bias:
-            raise unlike_llama_cpp("attention_bias", True)
-        if settings.heads * settings.head_size != settings.hidden_size:
-            raise unlike_llama_cpp("head_dim", settings.head_size)
-
     def gguf_settings(self) -> dict[str, Any]:
         config, settings = self.config, self.settings()
         if config[self.activation_key] not in self.gguf_activations:
             raise unlike_llama_cpp(self.activation_key, config[self.activation_key])
+        is_used = {
+            "attention_bias": settings.output_bias,
+            "mlp_bias": settings.mlp_bias,
+            "head_dim": settings.heads * settings.head_size != settings.hidden_size,
+        }
+        for key in self.gguf_lacks:
+            if is_used[key]:
+                raise unlike_llama_cpp(key, config[key])
         written = super().gguf_settings() | dict.fromkeys(HEAD_SIZES_IN_GGUF, settings.head_size)
         written |= {"attention.head_count_kv": settings.key_value_heads, "vocab_size": settings.vocab_size}
         rotary = self.rotary(FULL, settings.head_size)

@@ -18,6 +18,7 @@ from benday.models.architectures.llama import (
     LlamaSettings,
 )
 from benday.models.gguf.layout import GgufLayout, Settings, unimplemented_in_file, unlike_llama_cpp
+from benday.models.gguf.windows import layer_types_from_gguf, periodic_layer_types
 from benday.models.pretrained.layers import Backbone
 from benday.models.pretrained.rotary import FULL, SLIDING, layer_type, rotary_settings
 from benday.nn import Tensor
@@ -68,10 +69,6 @@ OLMO_GGUF = GgufLayout(
 )
 
 
-def _usual_layer_types(layers: int) -> list[str]:
-    return [SLIDING if (layer + 1) % FULL_LAYER_INTERVAL else FULL for layer in range(layers)]
-
-
 class Olmo2(Llama):
     """Builds OLMo 2 from a config."""
 
@@ -80,6 +77,7 @@ class Olmo2(Llama):
     missing_heads = ("token-classification",)
     defaults: ClassVar = {**Llama.defaults, "vocab_size": 50304, "rms_norm_eps": 1e-5, "pad_token_id": 1}
     gguf: ClassVar = OLMO_GGUF
+    gguf_lacks = ("attention_bias", "head_dim")
 
     def settings(self) -> LlamaSettings:
         return replace(super().settings(), mlp_bias=False)
@@ -87,22 +85,13 @@ class Olmo2(Llama):
     def backbone(self) -> Backbone:
         return LlamaModel(self.settings(), OlmoLayer)
 
-    def gguf_settings(self) -> dict[str, Any]:
-        self.require_plain_attention_for_gguf()
-        return super().gguf_settings()
-
     @classmethod
     def config_from_gguf(cls, settings: Settings, tensor_names: Collection[str]) -> dict[str, Any]:
         """Return OLMo 3's config for a file that has a window."""
         config = super().config_from_gguf(settings, tensor_names)
         if not (window := settings.get("attention.sliding_window")):
             return config
-        if settings["block_count"] > len(tensor_names):
-            raise unimplemented_in_file("block_count", settings["block_count"])
-        layer_types = _usual_layer_types(settings["block_count"])
-        pattern = settings.get("attention.sliding_window_pattern", FULL_LAYER_INTERVAL)
-        if pattern not in (FULL_LAYER_INTERVAL, [own == SLIDING for own in layer_types]):
-            raise unimplemented_in_file("attention.sliding_window_pattern", pattern)
+        layer_types = layer_types_from_gguf(settings, tensor_names, FULL_LAYER_INTERVAL)
         unscaled = {"rope_type": "default", "rope_theta": config.pop("rope_theta")}
         if settings.get("rope.freq_base_swa", unscaled["rope_theta"]) != unscaled["rope_theta"]:
             raise unimplemented_in_file("rope.freq_base_swa", settings["rope.freq_base_swa"])
@@ -131,7 +120,7 @@ class Olmo3(Olmo2):
         layer_types, written = self.settings().layer_types, super().gguf_settings()
         if SLIDING not in layer_types:
             return written
-        if layer_types != _usual_layer_types(len(layer_types)):
+        if layer_types != periodic_layer_types(len(layer_types), FULL_LAYER_INTERVAL):
             raise unlike_llama_cpp("layer_types", layer_types)
         local = self.rotary_settings(SLIDING)
         if local["rope_type"] != "default" or local["rope_theta"] != self.rotary_settings(FULL)["rope_theta"]:

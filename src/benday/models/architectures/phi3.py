@@ -95,6 +95,7 @@ class Phi3(Llama):
         "sliding_window": None,
     }
     gguf: ClassVar = PHI3_GGUF
+    gguf_lacks = ("head_dim",)
 
     def layer_type(self, layer: int) -> str:
         return SLIDING if self.config["sliding_window"] else FULL
@@ -119,7 +120,6 @@ class Phi3(Llama):
         return LlamaModel(self.settings(), partial(Phi3Layer, residual_dropout=self.config["resid_pdrop"]))
 
     def gguf_settings(self) -> dict[str, Any]:
-        self.require_plain_attention_for_gguf()
         head_size = self.settings().head_size
         return super().gguf_settings() | {ROTATED_FEATURES: head_size - self.rotary(FULL, head_size).unrotated}
 

@@ -1,10 +1,9 @@
 """Qwen2 and Qwen3: Llama with a window in the later layers, and biases or norms on queries and keys."""
 
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from benday.models.architectures.llama import LLAMA_GGUF, QK_NORMS_IN_GGUF, Llama, LlamaSettings
-from benday.models.gguf.layout import unlike_llama_cpp
 from benday.models.pretrained.rotary import layer_type
 
 
@@ -24,6 +23,7 @@ class Qwen2(Llama):
         "max_window_layers": 28,
     }
     gguf: ClassVar = replace(LLAMA_GGUF, name="qwen2", interleaved=())
+    gguf_lacks: ClassVar[tuple[str, ...]] = ("head_dim",)
 
     def settings(self) -> LlamaSettings:
         return replace(super().settings(), qkv_bias=True, output_bias=False, mlp_bias=False)
@@ -33,14 +33,6 @@ class Qwen2(Llama):
         has_window = config["use_sliding_window"] and config["sliding_window"]
         return layer_type(config, layer, slides=has_window and layer >= config["max_window_layers"])
 
-    def gguf_settings(self) -> dict[str, Any]:
-        settings = self.settings()
-        if settings.output_bias:
-            raise unlike_llama_cpp("attention_bias", True)
-        if self.gguf.name == "qwen2" and settings.heads * settings.head_size != settings.hidden_size:
-            raise unlike_llama_cpp("head_dim", settings.head_size)
-        return super().gguf_settings()
-
 
 class Qwen3(Qwen2):
     """Builds Qwen3 from a config."""
@@ -48,6 +40,7 @@ class Qwen3(Qwen2):
     model_types: ClassVar = {"qwen3": "Qwen3"}
     defaults: ClassVar = {**Qwen2.defaults, "head_dim": 128}
     gguf: ClassVar = replace(Qwen2.gguf, name="qwen3", modules={**LLAMA_GGUF.modules, **QK_NORMS_IN_GGUF})
+    gguf_lacks = ("attention_bias",)
 
     def settings(self) -> LlamaSettings:
         has_bias = bool(self.config["attention_bias"])

@@ -32,6 +32,7 @@ class SmolLM3(Llama):
         "sliding_window": None,
     }
     gguf: ClassVar = replace(LLAMA_GGUF, name="smollm3")
+    gguf_lacks = ("attention_bias", "mlp_bias", "head_dim")
 
     def has_rotary(self, layer: int) -> bool:
         """Despite its name, `no_rope_layers` has a 1 for each layer that has rotary positions."""
@@ -54,7 +55,4 @@ class SmolLM3(Llama):
         layers = range(len(settings.layer_types))
         if settings.unrotated_layers != set(layers[USUAL_INTERVAL - 1 :: USUAL_INTERVAL]):
             raise unlike_llama_cpp("no_rope_layers", [int(self.has_rotary(layer)) for layer in layers])
-        if settings.mlp_bias:
-            raise unlike_llama_cpp("mlp_bias", True)
-        self.require_plain_attention_for_gguf()
         return super().gguf_settings()
