@@ -26,6 +26,7 @@ class TaskData:
     takes_sets: ClassVar[bool] = False  # a row may have several labels, or none
     reads_own_files: ClassVar[bool] = False  # by `examples`, if they are not arrays or images
     is_stratified: ClassVar[bool] = False  # the validation rows have each class's share
+    most_text_columns: ClassVar[int] = 2  # that --text may name
     usual_length: ClassVar[int] = 256  # tokens in a row
     most_validation_rows: ClassVar[int] = 2000  # more would cost time after each epoch, and say little more
 

@@ -57,13 +57,14 @@ class PairData(TaskData):
     """Reads pairs of texts with a score, or anchors with a positive and perhaps a negative."""
 
     reads_own_files = True
+    most_text_columns = 3
     texts_per_row = 0
     has_scores = False
 
     def examples(self, reader: Reader, source: DataSource, with_labels: bool) -> Dataset:
         if not with_labels:
             return single_texts(reader, source)
-        if len(reader.texts_named) not in (0, 2, 3) or len(reader.labels_named) > 1:
+        if len(reader.texts_named) == 1 or len(reader.labels_named) > 1:
             raise InputError(
                 f"For embed, give {option('text')} the column of queries, then that of their positives, and perhaps "
                 f"that of their negatives. {option('label')} may name one column of scores."

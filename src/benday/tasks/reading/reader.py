@@ -83,9 +83,9 @@ class Reader:
         self.task = task_of(self.task_config)
         self.texts_named = _distinct(self.text, option("text"))
         self.labels_named = _distinct(self.label, option("label"))
-        if len(self.texts_named) > 2 and self.task_config.name != "embed":  # which checks its own
+        if len(self.texts_named) > (most := self.task.data_class.most_text_columns):
             raise InputError(
-                f"{option('text')} is given {len(self.texts_named)} times. Give one column, or two for a pair."
+                f"{option('text')} is given {len(self.texts_named)} times. Name at most {most} columns of text."
             )
 
     def choose(self, name: str) -> None:
