@@ -12,9 +12,10 @@ from workloads import KNOWN, LORA_RANKS, RATE, torch_module, write_onnx
 
 def benday_stepper(workload, options):
     import benday as bd
-    from benday.runtime import machine
 
     if os.environ.get("ATEN_CPU_CAPABILITY") == "avx2":  # as training.py --avx2 sets it
+        from benday.runtime import machine
+
         machine.bfloat16_method = lambda: "int16"
     model = bd.load(workload.path)
     state_bytes = weight_bytes = sum(array.nbytes for array in model.parameters.values())
