@@ -41,11 +41,11 @@ def torch_stepper(workload, mode):
     import torch
     from torch.nn.attention import SDPBackend, sdpa_kernel
 
-    module = torch_module(workload.name)
+    module = torch_module(workload.name, "bfloat16" if mode == "16-bit base" else "float32")
     optimizer = torch.optim.AdamW(module.parameters(), lr=RATE, fused=True)
 
     def loss_of(labels, *inputs):
-        with torch.autocast("cpu", torch.bfloat16, enabled=mode == "autocast"):
+        with torch.autocast("cpu", torch.bfloat16, enabled=mode in ("autocast", "16-bit base")):
             return torch.nn.functional.cross_entropy(module(*inputs).flatten(0, -2), labels.flatten())
 
     forward = torch.compile(loss_of) if mode == "compile" else loss_of
@@ -89,7 +89,8 @@ def main(contender, name, options="{}"):
         start = time.perf_counter()
         losses = [step(batch) for batch in batches]
         seconds, done = time.perf_counter() - start, done + len(batches)
-        answer = {"seconds": seconds, "losses": losses, "extra": peak_resident_bytes() - state_bytes}
+        answer = {"seconds": seconds, "losses": losses, "peak": peak_resident_bytes()}
+        answer["extra"] = answer["peak"] - state_bytes
         print(json.dumps(answer if batches else answer | facts()), file=answers, flush=True)
 
 

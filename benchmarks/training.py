@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 from chart import draw
 from core import SETTLE_SECONDS, large_matmul_rate
-from workloads import KNOWN, SEARCHED, WORKLOADS, ensure_exported
+from workloads import KNOWN, RANDOM_CONFIGS, SEARCHED, WORKLOADS, ensure_exported
 
 MIB = 2**20
 BFLOAT16 = '{"precision": "bfloat16"}'
@@ -62,6 +62,8 @@ def compare(workload, peers, variants, turns, against):
     """Each of `variants` is one more Benday, with other arguments. Returns each contender's figures."""
     ensure_exported(workload)
     peers = [name for name in peers if name != "compile" or workload.races_torch_compile]
+    if "autocast" in peers and workload.name in RANDOM_CONFIGS:
+        peers.append("16-bit base")  # autocast over frozen weights that stay in bfloat16, as Benday's do
     with tempfile.TemporaryDirectory() as cache:
         contenders = {kind: Contender(kind, workload, cache) for kind in ("benday", *peers)}
         contenders |= {each: Contender("benday", workload, cache, json.loads(each)) for each in variants}
@@ -80,7 +82,7 @@ def compare(workload, peers, variants, turns, against):
         for name, each in contenders.items()
     }
     for name in peers:
-        ours, tolerance = (BFLOAT16, 2e-2) if name == "autocast" else ("benday", 2e-3)
+        ours, tolerance = (BFLOAT16, 2e-2) if name in ("autocast", "16-bit base") else ("benday", 2e-3)
         np.testing.assert_allclose(losses[ours], losses[name], rtol=tolerance, err_msg=f"losses against {name}")
     print(workload.title)
     operations, figures = facts["eager"]["operations"] * workload.steps_per_turn, {}
@@ -94,7 +96,7 @@ def compare(workload, peers, variants, turns, against):
             for other in ("benday", *peers)
             if other != name
         }
-        sizes = {"extra": rounds[-1][name]["extra"]} | facts.get(name, {}).get("sizes", {})
+        sizes = {key: rounds[-1][name][key] for key in ("peak", "extra")} | facts.get(name, {}).get("sizes", {})
         listed = ", ".join(f"{key} {size / MIB:.1f}" for key, size in sizes.items())
         over = ", ".join(f"{other} {speed:.2f}" for other, speed in speeds.items())
         first = f"{contender.first_step['seconds']:.1f} s" + (f" cold, {warm[name]:.1f} s warm" if name in warm else "")

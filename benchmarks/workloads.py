@@ -11,8 +11,19 @@ from random_models import write_random_model
 FOLDER = Path(__file__).parent.parent / "build" / "benchmarks"
 RATE = 1e-4
 SMALL_LLAMA = "HuggingFaceTB/SmolLM2-135M-Instruct"
-LORA_RANKS = {"lora": 8, "lora-long": 8, "qwen3": 16}
+LORA_RANKS = {"lora": 8, "lora-long": 8, "qwen3": 16, "hybrid": 16, "experts": 16}
 TOKENS = {"minilm": (8, 128), "gpt2": (4, 128), "lora": (2, 256), "lora-long": (1, 2048), "qwen3": (1, 512)}
+TOKENS |= {"hybrid": (1, 512), "experts": (1, 512)}
+#: Eight layers with random weights. The vocabulary is small, so that the layers and not the head take the time.
+EIGHT_LAYERS = {"num_hidden_layers": 8, "hidden_size": 1024, "vocab_size": 32768, "tie_word_embeddings": True}
+RANDOM_CONFIGS = {
+    "hybrid": EIGHT_LAYERS  # those of Qwen3.5-0.8B
+    | {"model_type": "qwen3_5_text", "intermediate_size": 3584, "num_attention_heads": 8, "num_key_value_heads": 2}
+    | {"linear_num_value_heads": 16},
+    "experts": EIGHT_LAYERS  # Qwen3-MoE's, in the sizes of Granite 3.1 1B-A400M
+    | {"model_type": "qwen3_moe", "num_attention_heads": 16, "num_key_value_heads": 8}
+    | {"num_experts": 32, "num_experts_per_tok": 8, "moe_intermediate_size": 512, "norm_topk_prob": True},
+}
 
 
 @dataclass
@@ -67,6 +78,8 @@ WORKLOADS = {
         Workload("lora", "LoRA on ten layers of SmolLM2-135M, 2 x 256"),
         # The other contenders together take about 19 GiB.
         Workload("qwen3", "LoRA of rank 16 on Qwen3-0.6B's shapes, 1 x 512", races_torch_compile=False),
+        Workload("hybrid", "LoRA of rank 16 on eight Qwen3.5 layers, 1 x 512", races_torch_compile=False),
+        Workload("experts", "LoRA of rank 16 on eight layers of 32 experts, 1 x 512", races_torch_compile=False),
         Family("unet", "U-Net, GroupNorm and SiLU, 4 x 128 x 128", shape=(4, 3, 128, 128), labelled_axes=PIXELS),
         Family("lstm", "Two-layer bidirectional LSTM of 256, 32 x 100", shape=(32, 100, 128), labelled_axes=POSITIONS),
     )
@@ -104,7 +117,7 @@ def ten_layers():
     return LlamaForCausalLM.from_pretrained(SMALL_LLAMA, num_hidden_layers=10, use_cache=False, dtype="float32")
 
 
-def torch_module(name):
+def torch_module(name, base_dtype="float32"):
     import torch
     from families import MODULES
     from torch import nn
@@ -129,8 +142,12 @@ def torch_module(name):
 
             super().__init__()
             if rank := LORA_RANKS.get(name):
-                base = AutoModelForCausalLM.from_pretrained(KNOWN[name].path, use_cache=False, dtype="float32")
-                self.model = get_peft_model(base, LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear"))
+                base = AutoModelForCausalLM.from_pretrained(KNOWN[name].path, use_cache=False, dtype=base_dtype)
+                targets = {"target_modules": "all-linear"}
+                if name == "experts":  # as in Benday, the routers stay as they are
+                    targets = {"target_modules": ["q_proj", "k_proj", "v_proj", "o_proj"]}
+                    targets["target_parameters"] = ["experts.gate_up_proj", "experts.down_proj"]
+                self.model = get_peft_model(base, LoraConfig(r=rank, lora_alpha=2 * rank, **targets))
                 return
             options = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0, "use_cache": False}
             self.model = GPT2LMHeadModel.from_pretrained("distilbert/distilgpt2", **options)
@@ -169,6 +186,14 @@ def write_onnx(workload):
     FOLDER.mkdir(parents=True, exist_ok=True)
     if workload.name == "qwen3":
         write_random_model("qwen3-0.6b", workload.path)
+        return
+    if workload.name in RANDOM_CONFIGS:
+        import torch
+        from transformers import AutoConfig, AutoModelForCausalLM
+
+        torch.manual_seed(0)
+        config = AutoConfig.for_model(**RANDOM_CONFIGS[workload.name])
+        AutoModelForCausalLM.from_config(config, dtype="bfloat16").save_pretrained(workload.path)
         return
     if workload.name in LORA_RANKS:
         ten_layers().save_pretrained(workload.path)

@@ -6,9 +6,20 @@ from safetensors.numpy import load_file
 
 import benday as bd
 from benday.models.pretrained.layers import RelativePositionBias
+from benday.models.pretrained.multimodal import text_config_of
 from benday.models.pretrained.registry import all_architectures, kind_of, model_type_of
 from benday.runtime.compiling.probing import types_in
-from support.checkpoints import STEPS, batch_for, direction_for, recorded, sketch, trainer_for, write_recorded
+from support.checkpoints import (
+    STEPS,
+    batch_for,
+    direction_for,
+    greedy_tokens,
+    prompts_in,
+    recorded,
+    sketch,
+    trainer_for,
+    write_recorded,
+)
 from support.helpers import assert_same, run_onnxruntime
 
 QUICK = ("RobertaForSequenceClassification", "Gemma3ForCausalLM", "T5ForConditionalGeneration gated")
@@ -16,7 +27,7 @@ QUICK = ("RobertaForSequenceClassification", "Gemma3ForCausalLM", "T5ForConditio
 
 def test_every_class_of_every_architecture_has_answers():
     def covered(architecture):
-        configs = (each["config"] for each in recorded().values())
+        configs = (text_config_of(each["config"]) for each in recorded().values())
         own = [each for each in configs if all_architectures()[model_type_of(each)] is architecture]
         return {kind_of(each) for each in own}
 
@@ -34,25 +45,34 @@ def test_outputs_and_two_steps(name, tmp_path):
     batch, output = batch_for(case["config"], model.inputs), next(iter(model.outputs))
     direction = direction_for(batch, case["output"].shape)
     trainer, is_real = trainer_for(model, direction), direction != 0
-    before = {key: trainer.parameters[key] for key in case["changed"]}
     np.testing.assert_allclose(trainer.evaluate(batch)[output][is_real], case["output"][is_real], 1e-4, 1e-4)
     for _ in range(STEPS):
         trainer.step(batch)
-    found = np.array([sketch(key, trainer.parameters[key] - each) for key, each in before.items()])
+    trainer.export(tmp_path / "tuned", format="transformers")
+    before, after = (load_file(folder / "model.safetensors") for folder in (tmp_path, tmp_path / "tuned"))
+    assert {key: list(each.shape) for key, each in after.items()} == case["shapes"]
+    for key in before.keys() - {*case["changed"], *trainer.parameters}:  # such as a multimodal model's other towers
+        assert "tracked" in key or after[key].tobytes() == before[key].tobytes(), key
+    found = np.array([sketch(key, after[key] - before[key]) for key in case["changed"]])
     sizes = np.maximum(case["changes"][:, :1], case["changes"][:, 0].max() / 100)
     np.testing.assert_allclose(found / sizes, case["changes"] / sizes, atol=1e-3)
-    assert set(model.parameters) <= set(case["shapes"])
+    if not model.pretrained.towers and not model.expert_counts:
+        assert set(model.parameters) <= set(case["shapes"])
 
     trainer.export(tmp_path / "tuned.onnx")
-    trainer.export(tmp_path / "tuned", format="transformers")
     expected = trainer.evaluate(batch)[output]
     np.testing.assert_allclose(
         run_onnxruntime(tmp_path / "tuned.onnx", batch)[output][is_real], expected[is_real], 1e-3, 1e-4
     )
-    assert {key: list(each.shape) for key, each in load_file(tmp_path / "tuned/model.safetensors").items()} == case[
-        "shapes"
-    ]
     assert_same(bd.load(tmp_path / "tuned").parameters, trainer.parameters)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [name for name, case in recorded().items() if "tokens" in case])
+@pytest.mark.sweep
+def test_greedy_tokens(name, tmp_path):
+    case, model = recorded()[name], bd.load(write_recorded(tmp_path, name))
+    assert greedy_tokens(model, prompts_in(batch_for(case["config"], model.inputs)), start=2) == case["tokens"]
 
 
 @pytest.mark.parametrize(

@@ -13,9 +13,15 @@ import numpy as np
 from safetensors.numpy import save_file
 
 import benday as bd
+from benday.generation.generator import Generator
+from benday.generation.sampling import Sampling
+from benday.runtime.machine import Machine
 
 RECORDED = Path(__file__).parent / "recorded" / "checkpoints.npz"
 ROWS, LENGTH, VOCABULARY, RATE, STEPS = 3, 12, 23, 0.03, 2
+#: A key of a config that only the tests read.
+ROW_LENGTHS = "row_lengths"
+NEW_TOKENS = 4
 
 
 def random_for(name):
@@ -26,6 +32,8 @@ def values_for(name, shape):
     if name.endswith("num_batches_tracked"):
         return np.zeros(shape, np.int64)
     values = random_for(name).normal(size=shape)
+    if name.endswith("A_log"):  # some heads of the gated delta rule then remember many chunks
+        return (values - 4).astype(np.float32)
     if len(shape) > 1:
         return (values / np.sqrt(np.prod(shape[1:]))).astype(np.float32)
     return (values / 8 + (not name.endswith(("bias", "mean")))).astype(np.float32)
@@ -41,9 +49,9 @@ def write_checkpoint(folder, config, shapes):
 
 def batch_for(config, inputs):
     """Padded rows, each closed by an end token. The id of padding is a real token of the first too."""
-    random, padding = random_for("batch"), config.get("pad_token_id") or 0
-    lengths = np.array([LENGTH, 7, 9])
-    ids, mask = random.integers(3, VOCABULARY, (ROWS, LENGTH)), np.arange(LENGTH) < lengths[:, None]
+    random, padding = random_for("batch"), config.get("text_config", config).get("pad_token_id") or 0
+    lengths = np.array(config.get(ROW_LENGTHS, [LENGTH, 7, 9]))
+    ids, mask = random.integers(3, VOCABULARY, (ROWS, max(lengths))), np.arange(max(lengths)) < lengths[:, None]
     ids[np.arange(ROWS), lengths - 1], ids[0, 3] = 2, padding
     every = {
         "input_ids": np.where(mask, ids, padding),
@@ -58,8 +66,24 @@ def batch_for(config, inputs):
 def direction_for(batch, shape):
     """The loss is the output's sum with these weights. They are zero at padding, where libraries differ."""
     direction = random_for("direction").normal(size=shape).astype(np.float32) / np.prod(shape) ** 0.5
-    is_by_token = shape[:2] == (ROWS, LENGTH) and "attention_mask" in batch
+    is_by_token = "attention_mask" in batch and shape[:2] == batch["attention_mask"].shape
     return (direction * batch["attention_mask"][..., None] if is_by_token else direction).astype(np.float32)
+
+
+def prompts_in(batch):
+    """The batch's rows without their padding, and short enough to leave a position for each new token."""
+    return [
+        ids[mask != 0][: len(ids) - NEW_TOKENS].tolist()
+        for ids, mask in zip(batch["input_ids"], batch["attention_mask"], strict=True)
+    ]
+
+
+def greedy_tokens(model, prompts, start=None):
+    generator = Generator(model, {"decoder_start_token_id": start}, lambda: None, Machine())
+    answers = [[] for _ in prompts]
+    for number, token in generator.tokens(prompts, NEW_TOKENS, Sampling(), ends=()):
+        answers[number].append(token)
+    return answers
 
 
 def main_output(model):

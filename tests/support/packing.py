@@ -7,7 +7,8 @@ from support.checkpoints import main_output, recorded, write_recorded
 PACKING = [
     name
     for name, case in recorded().items()
-    if "num_channels" not in architecture_of(case["config"]).defaults and "architecture" not in case["config"]
+    if case["config"].keys().isdisjoint(("architecture", "text_config"))
+    if "num_channels" not in architecture_of(case["config"]).defaults
 ]
 
 

@@ -4,10 +4,10 @@ import mmap
 import os
 import sys
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -55,7 +55,11 @@ class MappedFile(mmap.mmap):
     @classmethod
     def of(cls, path: Path, is_transient: bool = False) -> "MappedFile":
         with open_to_map(path) as file:
-            status, mapped = os.fstat(file.fileno()), cls(file.fileno(), 0, access=mmap.ACCESS_READ)
+            return cls.of_open(file, path, is_transient)
+
+    @classmethod
+    def of_open(cls, file: IO[bytes], path: Path = Path(), is_transient: bool = False) -> "MappedFile":
+        status, mapped = os.fstat(file.fileno()), cls(file.fileno(), 0, access=mmap.ACCESS_READ)
         mapped.address = np.frombuffer(mapped, np.uint8).ctypes.data
         mapped.path, mapped._status, mapped._sampled = path, status, mapped._sample(keeps_pages=False)
         mapped.is_transient, mapped.copies = is_transient, weakref.WeakValueDictionary()
@@ -108,7 +112,14 @@ class MappedFile(mmap.mmap):
             )
 
 
-class BlankFile(MappedFile):
+class UnnamedFile(MappedFile):
+    """A mapping that no other program can reach, so it never changes."""
+
+    def _has_changed(self, keeps_pages: bool) -> bool:
+        return False
+
+
+class BlankFile(UnnamedFile):
     """Zeros that stand for a file which has not been written, so that a plan can treat them as mapped weights."""
 
     @classmethod
@@ -118,13 +129,18 @@ class BlankFile(MappedFile):
         blank.is_transient, blank.address = False, np.frombuffer(blank, np.uint8).ctypes.data
         return blank
 
-    def _has_changed(self, keeps_pages: bool) -> bool:
-        return False
+
+class InParts:
+    """It stands in for an array whose rows are those of its `parts`. `base/joined.py` makes one."""
+
+    parts: Sequence[NDArray[Any]]
 
 
 def files_behind(arrays: Iterable[object]) -> set[MappedFile]:
     found = set()
     for owner in arrays:
+        if isinstance(owner, InParts):
+            found |= files_behind(owner.parts)
         while isinstance(owner, np.ndarray | memoryview):
             owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
         if isinstance(owner, MappedFile):
@@ -139,12 +155,18 @@ def require_unchanged(files: Iterable[MappedFile], keeps_pages: bool = False) ->
 
 def can_read_in_place(array: NDArray[Any], dtype: DTypeLike) -> bool:
     """Return whether the array lies in a file that stays mapped, in the form in which kernels read `dtype`."""
+    if isinstance(array, InParts):  # it will be joined in such a file
+        return array.dtype == dtype
     has_form = array.dtype == dtype and array.flags.c_contiguous and array.flags.aligned
     return has_form and any(not file.is_transient for file in files_behind([array]))
 
 
 def release(array: NDArray[Any]) -> None:
     """Give back the resident pages of an array, if it lies in a mapped file."""
+    if isinstance(array, InParts):
+        for part in array.parts:
+            release(part)
+        return
     for file in files_behind([array]) if array.size else ():
         reaches = [(extent - 1) * stride for extent, stride in zip(array.shape, array.strides, strict=True)]
         first = array.ctypes.data - file.address
@@ -165,6 +187,9 @@ def expect_random_reads(array: NDArray[Any], are_random: bool) -> None:
 
 def in_pieces(array: NDArray[Any]) -> Iterator[NDArray[Any]]:
     """Yield the array a few rows at a time. If it lies in a mapped file, each piece's pages go back after its use."""
+    if isinstance(array, InParts):
+        yield from (piece for part in array.parts for piece in in_pieces(part))
+        return
     if array.nbytes <= PIECE_BYTES:
         pieces = [array]
     else:
@@ -177,7 +202,8 @@ def in_pieces(array: NDArray[Any]) -> Iterator[NDArray[Any]]:
 
 def copied_out(array: NDArray[Any], dtype: DTypeLike | None = None) -> NDArray[Any]:
     """Return a contiguous copy. If the array lies in a mapped file, the pages that were read are given back."""
-    copy = np.array(array, dtype, order="C")
+    parts = array.parts if isinstance(array, InParts) else None
+    copy = np.concatenate(parts, dtype=dtype, casting="unsafe") if parts else np.array(array, dtype, order="C")
     require_unchanged(files_behind([array]))
     release(array)
     return copy

@@ -31,6 +31,16 @@ HeadKind = Literal[
 
 
 @dataclass(frozen=True)
+class OtherTowers:
+    """All of a multimodal model but its text model, such as an image encoder. Nothing computes with it."""
+
+    config: Mapping[str, Any]  # of the whole model
+    kind: HeadKind  # of that config's class
+    text_prefix: str  # what the file has before the names of the text model's backbone
+    tensors: Mapping[str, Array]
+
+
+@dataclass(frozen=True)
 class Pretrained:
     """The source, config and tokenizer files of a pretrained model, and what building it has found."""
 
@@ -45,6 +55,7 @@ class Pretrained:
     is_adapter: bool = False  # it was read from one, which still needs `base`
     base_digest: str | None = None  # of its weights, if Benday may write over them
     load_warnings: tuple[str, ...] = ()
+    towers: OtherTowers | None = None  # if `config` is that of a multimodal model's text model
 
     # What building it has found:
 
@@ -57,6 +68,7 @@ class Pretrained:
     changed: tuple[str, ...] = ()  # those that `base` lacks or has other values of
     newly_initialized: tuple[str, ...] = ()  # those of them that start from nothing
     max_positions: int | None = None  # the most tokens that it has positions for
+    auxiliary_losses: Mapping[str, float] = field(default_factory=dict)  # see `Model.auxiliary_losses`
     label_layer: str | None = None  # the module with an output for each label
     output_scale: Array | None = None  # a factor for each of those outputs, which the class has no place for
 

@@ -11,9 +11,10 @@ from safetensors import SafetensorError, safe_open
 from benday.base.errors import ModelError
 from benday.base.mapped import MappedFile, can_map_another, in_pieces
 from benday.ir.arrays import raw_bytes, read_only
-from benday.ir.types import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT64, UINT8, UINT64, Array, Type
+from benday.ir.types import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, UINT8, UINT64, Array, Type
 
 DTYPES = {"F32": FLOAT32, "F16": FLOAT16, "BF16": BFLOAT16, "F64": FLOAT64, "I64": INT64, "U64": UINT64}
+DTYPES |= {"I32": INT32, "BOOL": BOOL}
 LENGTH_BYTES = 8
 ALIGNMENT = 64
 FOR_TRANSFORMERS = {"format": "pt"}

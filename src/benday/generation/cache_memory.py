@@ -1,7 +1,7 @@
 """The memory of a KV cache, and the engines whose executables are compiled for its sizes."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -53,6 +53,18 @@ class CacheMemory:
     def names_along(self, axis: str) -> list[str]:
         """Return the cache's tensors that have the axis `CAPACITY`, or `SOURCE`."""
         return [name for name, signature in self._signatures.items() if axis in (signature.shape or ())]
+
+    @property
+    def recurrent_names(self) -> list[str]:
+        """The cache's tensors that each token changes as a whole, so that no token can be taken back or read twice."""
+        by_slot = {*self.names_along(CAPACITY), *self.names_along(SOURCE)}
+        return [name for name in self._signatures if name not in by_slot]
+
+    def read_recurrent_state(self) -> dict[str, Array]:
+        return {name: self.engine.store.read((KV_CACHE, name)).copy() for name in self.recurrent_names}
+
+    def write_recurrent_state(self, state: Mapping[str, Array]) -> None:
+        self.engine.store.write_all({(KV_CACHE, name): array for name, array in state.items()})
 
     def _types(self, sizes: CacheSizes) -> dict[str, Type]:
         extents: dict[object, int] = {ROW_COUNT: sizes.rows, CAPACITY: sizes.capacity, SOURCE: sizes.source}

@@ -50,7 +50,9 @@ class KVCacheRunner:
         source = source_of(pretrained)
         self.longest, self.has_encoder = source.max_positions, source.kind == "seq2seq-lm"
         self.memory = CacheMemory(*decoding_step(pretrained, machine, exact), machine.limit_bytes)
-        own, of_source = ([NEXT + name for name in self.memory.names_along(axis)] for axis in (CAPACITY, SOURCE))
+        own = [NEXT + name for name in (*self.memory.names_along(CAPACITY), *self.memory.recurrent_names)]
+        of_source = [NEXT + name for name in self.memory.names_along(SOURCE)]
+        self.is_recurrent = bool(self.memory.recurrent_names)
         self._step, self._encode = EntryPoint("run", ("logits", *own)), EntryPoint("run", tuple(of_source))
         self._weight_count = sum(math.prod(weight.shape) for weight in pretrained.arrays.values())
         self._sequences: dict[int, _Sequence] = {}  # by row
@@ -129,8 +131,13 @@ class KVCacheRunner:
 
     def prefill(self, row: int, prompt: Sequence[int], start: int | None) -> Array:
         prompt, tokens = list(prompt), list(prompt) if start is None else [start]
-        # Samples of one prompt, as reward tuning draws them, read it once.
-        twin = next((other for other, sequence in self._sequences.items() if sequence.prompt == prompt), None)
+        # Samples of one prompt, as reward tuning draws them, read it once, unless its state has moved on.
+        twins = (
+            other
+            for other, sequence in self._sequences.items()
+            if sequence.prompt == prompt and (sequence.length == len(tokens) or not self.is_recurrent)
+        )
+        twin = next(twins, None)
         if twin is not None:
             logits = self._sequences[twin].first_logits
             if twin != row:

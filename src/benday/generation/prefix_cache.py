@@ -14,6 +14,8 @@ from benday.runtime.machine import Machine
 
 #: Long chunks need a compile of their own, which pays only for so many new tokens.
 LEAST_FOR_LONG_CHUNKS = 4 * LONG_CHUNK
+#: A recurrent state is copied at least so many tokens before a prompt's end. A template may rewrite the last ones.
+REWRITTEN_TOKENS = 16
 
 
 def _common_length(first: Sequence[int], second: Sequence[int]) -> int:
@@ -25,7 +27,8 @@ class PrefixCacheRunner(KVCacheRunner):
     """A `ModelRunner` for one row of a decoder, which reads only the part of a prompt that is not yet in its cache.
 
     A token's slot is its position. So where a template has rewritten earlier turns, new tokens write over the slots
-    after the common prefix, and attention never reaches what is left of the old ones.
+    after the common prefix, and attention never reaches what is left of the old ones. A recurrent state cannot go
+    back, so a copy of it is kept from near the end of each prompt, which the next prompt usually shares.
     """
 
     def __init__(self, pretrained: ModuleModel, machine: Machine, exact: bool = False) -> None:
@@ -34,11 +37,16 @@ class PrefixCacheRunner(KVCacheRunner):
         #: LongRoPE rotates every key in another way once the text is long.
         self._keys_can_change = "longrope" in str([config.get("rope_scaling"), config.get("rope_parameters")])
         self._cached: list[int] = []  # the tokens whose keys and values are in the first slots
+        #: An earlier recurrent state, and after how many of those tokens it was.
+        self._saved_state: dict[str, Array] = {}
+        self._saved_length = 0
 
     def reserve(self, prompts: Rows, new_tokens: int) -> int:
         """Make room for the longest prompt and its answer. A cache that is too small is copied to a larger one."""
         longest = max(prompts, key=len)
-        capacity = rounded(len(longest) + new_tokens - 1, LEAST_CAPACITY)
+        # A recurrent model cannot read a token twice, so it needs room for the padding of a chunk that starts anywhere.
+        padding = LONG_CHUNK if self.is_recurrent else 0
+        capacity = rounded(len(longest) + max(new_tokens, padding) - 1, LEAST_CAPACITY)
         if capacity > self.memory.sizes.capacity:
             _, size = self._unread_part(longest)
             cached, self._cached = self._cached, []  # in case the copy is interrupted
@@ -54,6 +62,8 @@ class PrefixCacheRunner(KVCacheRunner):
         """Return where the tokens begin that the cache lacks, and how many of them to read at a time."""
         # The last token is always read, since that gives the logits.
         known = 0 if self._keys_can_change else _common_length(self._cached, prompt[:-1])
+        if self.is_recurrent and known < len(self._cached):
+            known = self._saved_length if self._saved_length <= known else 0
         return known, LONG_CHUNK if len(prompt) - known >= LEAST_FOR_LONG_CHUNKS else SHORT_CHUNK
 
     def _compiled_chunk(self, tokens: Sequence[int], first: int, size: int) -> dict[str, Array]:
@@ -73,10 +83,21 @@ class PrefixCacheRunner(KVCacheRunner):
         self._cached += tokens[first : first + size]
         return logits
 
+    def _go_back_to(self, length: int) -> None:
+        """Make the recurrent state that after so many tokens: all that are cached, as many as were saved, or none."""
+        cached, self._cached = self._cached, []  # in case the copy is interrupted
+        if 0 < length < len(cached):
+            self.memory.write_recurrent_state(self._saved_state)
+        self._cached, self._saved_length = cached[:length], self._saved_length if length else 0
+
     def prefill(self, row: int, prompt: Sequence[int], start: int | None) -> Array:
         self._compiled_chunk(prompt, 0, 1)  # now, so that an answer does not stall after its first token
         known, size = self._unread_part(prompt)
+        if self.is_recurrent:
+            self._go_back_to(known)
         for first in range(known, len(prompt), size):
+            if self.is_recurrent and 0 <= len(prompt) - REWRITTEN_TOKENS - first < size:
+                self._saved_state, self._saved_length = self.memory.read_recurrent_state(), first
             # A chunk's padding must fit too, so the last one may read some tokens a second time.
             logits = self._read(prompt, min(first, self.memory.sizes.capacity - size), size)
         return logits

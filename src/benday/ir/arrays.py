@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from benday.base.errors import InputError, ModelError
-from benday.base.mapped import in_pieces
+from benday.base.mapped import InParts, in_pieces
 from benday.ir.types import BOOL, FLOAT64, SUPPORTED, Array, DType, is_float
 
 
@@ -42,6 +42,8 @@ def converted(name: str, array: Array, dtype: DType | None) -> Array:
 
 
 def read_only(array: Array) -> Array:
+    if isinstance(array, InParts):  # which is read-only already
+        return array
     view = array.view()
     view.flags.writeable = False
     return view

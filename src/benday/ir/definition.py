@@ -64,6 +64,8 @@ class Definition:
     can_merge = True
     #: Whether the backward pass may compute it again instead of keeping its output.
     can_repeat = True
+    #: Whether the backward pass always does so, for its output and for what follows from that without a product.
+    is_always_recomputed = False
     #: The operands whose storage its output can take. With two, the variants are called Lhs and Rhs.
     overwritable: tuple[int, ...] = ()
     magnitude: Magnitude = "any"

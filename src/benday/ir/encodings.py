@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from benday.base.mapped import release
+from benday.base.mapped import copied_out, release
 from benday.ir.types import FLOAT32, Array, Shape
 
 
@@ -92,7 +92,10 @@ class EncodedMatrix:
     def _dequantize(self, rows: slice | list[int]) -> Array:
         import gguf  # only a job with a GGUF file pays for the import
 
-        chosen = self.blocks[self.encoding.stored_rows(np.arange(len(self.blocks))[rows])]
+        if self.encoding.interleaved_head_size:
+            rows = self.encoding.stored_rows(np.arange(len(self.blocks))[rows]).tolist()
+        chosen = self.blocks[rows]
+        chosen = copied_out(chosen) if isinstance(rows, slice) else chosen
         release(self.blocks)
         with np.errstate(invalid="ignore", over="ignore"):  # scales that are not finite show in the result
             values = gguf.dequantize(chosen, gguf.GGMLQuantizationType[self.encoding.block_type])

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
@@ -100,9 +100,34 @@ class GatherNode(Pointwise):
     """A gather: write = table[..., index], where the table has one more axis than the domain."""
 
 
+class Grouping(NamedTuple):
+    """How a product's last read, a vector of offsets, cuts it into groups whose sizes are known only when it runs.
+
+    A group of "rows" has a matrix of its own, along one more axis of the right operand. A group of the "depth" has a
+    result of its own, and the read has its two bounds at each place of that result.
+    """
+
+    axis: Literal["rows", "depth"]
+    longest: int  # no group has more
+
+
 @dataclass(eq=False, slots=True)
 class Contraction(Pointwise):
     """The sum of left * right over the axes that follow the domain's."""
+
+    grouping: Grouping | None = field(default=None, kw_only=True)
+
+    @property
+    def operation(self) -> tuple[Any, ...]:
+        return *super(Contraction, self).operation, self.grouping
+
+    def with_accesses(self, change: Callable[[Access], Access]) -> Self:
+        return replace(self, reads=list(map(change, self.reads)), writes=list(map(change, self.writes)))
+
+    @property
+    def tables(self) -> list[Access]:
+        """The reads that hold a quantized or packed matrix."""
+        return self.reads[2:-1] if self.grouping else self.reads[2:]
 
     @property
     def depth(self) -> int:
@@ -111,7 +136,7 @@ class Contraction(Pointwise):
     @property
     def is_plain(self) -> bool:
         """Whether it reads both operands as they are, and no tables of a quantized or packed matrix."""
-        return len(self.reads) == 2
+        return not self.tables
 
 
 def products_in(nodes: Iterable[Node]) -> list[Contraction]:
@@ -192,6 +217,7 @@ class CachedAttentionNode(Node):
 
     roles: tuple[str, ...]
     scale: float
+    cap: float
     window: int
 
 

@@ -74,6 +74,8 @@ class Target:
     most_rows_for_panels: int = 0
     #: Whether its products can read a matrix that is stored in quantized blocks.
     decodes_blocks: bool = False
+    #: Whether its products can take groups of rows whose sizes are known only when they run, as experts have.
+    has_grouped_products: bool = False
     #: An op that reads more bytes of frozen weights is cut into ops that each read about `weight_slice_bytes`.
     largest_unsliced_weight: float = math.inf
     #: If set, it can stream mapped weights, in windows of about so many bytes.

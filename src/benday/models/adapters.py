@@ -2,6 +2,7 @@
 
 import fnmatch
 import math
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from numbers import Real
@@ -46,9 +47,25 @@ class Factors(NamedTuple):
     """A LoRA adapter, which adds `scale * x @ down @ up` to the output of a module."""
 
     module: str
-    down: Array  # [inputs, rank]
-    up: Array  # [rank, outputs]
+    down: Array  # [inputs, rank], or [experts, inputs, rank] for a layer that has a matrix for each expert
+    up: Array  # [rank, outputs], or [experts, rank, outputs]
     scale: float
+
+    @property
+    def rank(self) -> int:
+        return int(self.down.shape[-1])
+
+    def change(self, rows: slice, is_transposed: bool) -> Array:
+        """Return what merging adds to those rows of the weight, which `is_transposed` if they are its outputs."""
+        down, up = self.down, self.up
+        if down.ndim == 2:
+            return ((down * self.scale) @ up[:, rows]).T if is_transposed else (down[rows] * self.scale) @ up
+        outputs, parts = up.shape[2], []
+        first, end, _ = rows.indices(len(up) * outputs)
+        for expert in range(first // outputs, (end - 1) // outputs + 1):
+            own_rows = slice(max(first - expert * outputs, 0), end - expert * outputs)
+            parts.append(self._replace(down=down[expert], up=up[expert]).change(own_rows, is_transposed))
+        return np.concatenate(parts)
 
 
 class TokenRows(NamedTuple):
@@ -94,11 +111,11 @@ class LoraSettings(NamedTuple):
             raise InputError("alpha is infinite. Give a number such as twice the rank.")
         return LoraSettings(rank, scale, np.random.default_rng(whole_number("seed", seed, 0, 2**64 - 1)))
 
-    def initial_factors(self, module: str, layer: LinearLayer) -> Factors:
+    def initial_factors(self, module: str, layer: LinearLayer, experts: int | None = None) -> Factors:
         """Return an adapter that changes nothing yet, with PEFT's initial distribution."""
-        inputs, outputs = layer.shape
-        down = self.random.uniform(-1, 1, (inputs, self.rank)) / math.sqrt(inputs)
-        return Factors(module, down, np.zeros((self.rank, outputs)), self.scale)
+        (inputs, outputs), leading = layer.shape, (experts,) if experts else ()
+        down = self.random.uniform(-1, 1, (*leading, inputs, self.rank)) / math.sqrt(inputs)
+        return Factors(module, down, np.zeros((*leading, self.rank, outputs)), self.scale)
 
 
 def checked_dropout(dropout: float) -> float:
@@ -153,13 +170,28 @@ def nothing_to_adapt(has_linear_layers: bool) -> ModelError:
     return ModelError(f"The model has no linear layer to adapt. {remedy} without it, as with {option('trainable')}.")
 
 
+def is_stack(shape: Sequence[int]) -> bool:
+    """Return whether a weight of that shape holds several matrices."""
+    return sum(size > 1 for size in shape) > 2
+
+
+def warn_of_stacked_weights(names: Sequence[str], method: str) -> None:
+    """Say that LoRA or quantization leaves out these weights, which products read as stacks of matrices."""
+    if names:
+        warnings.warn(
+            f"{method} leaves out {len(names):,} of the weights that products read, such as {names[0]!r}, since each "
+            "is a stack of matrices. To include them, make each matrix a linear layer.",
+            stacklevel=2,
+        )
+
+
 def joined_by_module(adapters: Iterable[Factors]) -> list[Factors]:
     """Join several adapters of one layer into one of a higher rank."""
     found: dict[str, Factors] = {}
     for adapter in adapters:
         if first := found.get(adapter.module):
-            up = np.vstack([first.up, adapter.up * (adapter.scale / first.scale)])
-            adapter = first._replace(down=np.hstack([first.down, adapter.down]), up=up)
+            up = np.concatenate([first.up, adapter.up * (adapter.scale / first.scale)], -2)
+            adapter = first._replace(down=np.concatenate([first.down, adapter.down], -1), up=up)
         found[adapter.module] = adapter
     return list(found.values())
 

@@ -177,6 +177,11 @@ class Model(ABC):
         return False
 
     @property
+    def auxiliary_losses(self) -> dict[str, float]:
+        """The scalar tensors that a training step adds to any loss, each with its weight."""
+        return {}
+
+    @property
     @abstractmethod
     def has_attention(self) -> bool: ...
 

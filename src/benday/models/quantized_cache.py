@@ -136,7 +136,8 @@ class _Layout:
         quantized_sample.encode(sample)
 
         def contents(matrix: Matrix) -> tuple[bool, str]:
-            is_transposed = not matrix.values.flags.c_contiguous and matrix.values.flags.f_contiguous
+            flags = matrix.values.flags if isinstance(matrix.values, np.ndarray) else None
+            is_transposed = bool(flags and not flags.c_contiguous and flags.f_contiguous)
             return is_transposed, digest_of_arrays([matrix.values.T if is_transposed else matrix.values])
 
         with activity("Looking for these weights in the cache", len(self.matrices)) as progress:

@@ -45,6 +45,7 @@ class ChunkOutputHead(Rule):
         if rows <= chunk or logits.size < target.fewest_head_logits or widened(logits.dtype) != logits.dtype:
             return None
         logits, picked = _before_picking(_unshaped(logits))
+        logits, cap = _before_soft_cap(logits)
         bias = expand(logits.like(0), (classes,))
         for product, term in both_ways(add) if (add := only_from(logits, "Add")) else ():
             if term.size == classes and term.shape[-1] == classes and product.shape == logits.shape:
@@ -63,13 +64,14 @@ class ChunkOutputHead(Rule):
         matrix = reshape(features, (logits.size // classes, weights.shape[0]))
         adjusted_classes: tuple[int, ...] = ()
         if lookup:
-            adjusted_classes, adjustments = _adjustments(lookup, matrix.shape[0])
+            adjusted_classes, adjustments = _adjustments(lookup, matrix.shape[0], keeps_first=bool(cap))
             matrix = concat([matrix, adjustments], 1)
         if picked:
             matrix = matrix.apply("Gather", picked, axis=0)
         # Each chunk packs the weights into panels again, so it has as many rows as its logits allow.
         size = even_block(rows, min(max(target.head_chunk_logits // classes, target.fewest_head_chunk_rows), chunk))
         attributes = {**loss.attributes, "chunk_rows": size, "adjusted_classes": adjusted_classes, "encoding": encoding}
+        attributes["cap"] = cap
         outputs = matrix.graph.emit_all("OutputHead", [matrix, *operands], attributes)
         return [reshape(output, labels.shape) for output in outputs]
 
@@ -80,6 +82,17 @@ def _before_picking(logits: Tensor) -> tuple[Tensor, Tensor | None]:
     if picking and picking.attributes["axis"] == 0 and picking.inputs[0].rank == logits.rank == 2:
         return _unshaped(picking.inputs[0]), picking.inputs[1]
     return logits, None
+
+
+def _before_soft_cap(logits: Tensor) -> tuple[Tensor, float]:
+    """If the logits are `cap * tanh(x / cap)`, as Gemma's are, return x and the cap. Otherwise the cap is zero."""
+    for squashed, factor in both_ways(scaling) if (scaling := only_from(logits, "Mul")) else ():
+        tanh, cap = only_from(squashed, "Tanh"), factor.uniform_value
+        division = tanh and only_from(tanh.inputs[0], "Div")
+        has_form = division and cap and cap > 0 and division.inputs[1].uniform_value == cap
+        if division and has_form and division.inputs[0].shape == logits.shape:
+            return _unshaped(division.inputs[0]), float(cap)
+    return logits, 0
 
 
 def _as_stored(weights: Tensor, target: Target) -> tuple[Tensor, Encoding | None]:
@@ -111,16 +124,18 @@ def _constant_indices(lookup: Op) -> Array | None:
     return check.inputs[0].value if check else lookup.inputs[1].value
 
 
-def _adjustments(lookup: Op, rows: int) -> tuple[tuple[int, ...], Tensor]:
+def _adjustments(lookup: Op, rows: int, keeps_first: bool) -> tuple[tuple[int, ...], Tensor]:
     """Return the classes that do not take the first number, and by how much theirs exceed it in each row.
 
-    The cross-entropy stays the same when the first number is taken off all of a row's logits.
+    The cross-entropy stays the same when the first number is taken off all of a row's logits, unless a soft cap
+    follows. For that, it `keeps_first` as one more column.
     """
     choices, slots = reshape(lookup.inputs[0], (rows, lookup.inputs[0].shape[-1])), _constant_indices(lookup)
     assert slots is not None
     (classes,) = slots.nonzero()
     chosen = choices.apply("Gather", choices.graph.constant(slots[classes]), axis=1)
-    return tuple(classes.tolist()), chosen - take(choices, {1: range(1)})
+    first = take(choices, {1: range(1)})
+    return tuple(classes.tolist()), concat([chosen - first, first], 1) if keeps_first else chosen - first
 
 
 def _unshaped(logits: Tensor) -> Tensor:

@@ -34,6 +34,19 @@ class ReadBlocks(Rule):
         edit.replace(op, [product])
 
 
+class ReadGroupedBlocks(Rule):
+    """Folds dequantization into the grouped product of a layer's experts."""
+
+    stage = Stage.FOLDING
+    roots = ("GroupedMatMul",)
+
+    def rewrite(self, op: Op, edit: Edit) -> None:
+        x, offsets, matrices = op.inputs
+        if decoding := readable_decoding(matrices, edit.target):
+            attributes = {"length": matrices.shape[1], **decoding.attributes, **op.attributes}
+            edit.replace(op, [x.apply("GroupedMatMulBlocks", offsets, *decoding.inputs, **attributes)])
+
+
 class GatherBlocks(Replacement):
     """An embedding in GGUF's blocks looks up the bytes of its rows, and decodes only those."""
 
@@ -71,4 +84,4 @@ def _has_readable_tables(decoding: Op) -> bool:
     return has_types and has_runs and has_whole_zeros and decoding.attributes["bits"] in (4, 8)
 
 
-RULES: list[Rule] = [ReadBlocks(), GatherBlocks()]
+RULES: list[Rule] = [ReadBlocks(), ReadGroupedBlocks(), GatherBlocks()]

@@ -134,6 +134,9 @@ class _Fuser:
         """Return whether the products are a deep one and a few shallow ones, which its kernel can make too."""
         deepest = self.target.deepest_side_product
         are_shallow = all(side.is_plain and side.depth <= deepest < main.depth for side in sides)
+        has_same_groups = all(_groups_of(side) == _groups_of(main) for side in sides)
+        if not has_same_groups or (main.grouping and main.grouping.axis == "depth"):
+            return False
         return are_shallow and len(sides) <= MOST_SIDE_PRODUCTS and not self.target.has_gemv
 
     def finish(self) -> list[Kernel]:
@@ -145,6 +148,11 @@ class _Fuser:
                     if any(reader is not kernel for reader in self.readers[write.value])
                 ]
         return self._in_order()
+
+
+def _groups_of(product: Contraction) -> Hashable:
+    offsets = product.reads[-1]
+    return product.grouping and (product.grouping, offsets.value, offsets.offset, offsets.strides[-1])
 
 
 def _have_same_sides(products: Sequence[Contraction]) -> bool:

@@ -145,6 +145,19 @@ def _from_constants(graph: Graph) -> set[Tensor]:
     return found
 
 
+def _always_recomputed(graph: Graph) -> set[Tensor]:
+    """Return the outputs of the ops that ask for it, and what follows from those and from weights without a product."""
+    found: set[Tensor] = set()
+    of_weights = {tensor for tensor in graph.inputs if tensor.is_parameter or tensor.is_frozen}
+    for op in graph.ordered():
+        computed = [x for x in op.inputs if x.value is None and x not in of_weights]
+        if not computed:
+            of_weights.update(op.outputs)
+        elif op.definition.is_always_recomputed or (found.issuperset(computed) and not op.definition.multiplies(op)):
+            found.update(op.outputs)
+    return found
+
+
 def recompute(top: Graph, share: float, target: Target, is_thrifty: bool = False) -> None:
     """Make the backward pass compute again that `share` of the bytes of the forward values which it reads.
 
@@ -155,6 +168,7 @@ def recompute(top: Graph, share: float, target: Target, is_thrifty: bool = False
     for graph in top.with_regions():
         saved, fixed = saved_tensors(graph), _from_constants(graph)
         dropped = {tensor for tensor in saved if tensor in fixed and tensor.size > FOLDING_LIMIT}
+        dropped |= _always_recomputed(graph).intersection(saved)
         remaining = sum(map(_bytes, saved)) * share
         free = NEARLY_FREE * (is_thrifty and all((tensor.stored_as or tensor.dtype).itemsize != 2 for tensor in saved))
         for tensor, cost in _dropping_order(graph, saved, target) if share or free else ():

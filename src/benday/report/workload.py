@@ -51,9 +51,9 @@ def _iterations(loop: Entry, known: Mapping[Tensor, Array]) -> int:
 
 
 def _multiplies(node: Node) -> float:
-    if isinstance(node, Contraction):
+    if isinstance(node, Contraction) and not node.grouping:
         return node.reads[0].size  # whose axes are the result's and the summed ones
-    return node.op.definition.multiplies(node.op) if isinstance(node, FusedKernel) else 0
+    return node.op.definition.multiplies(node.op) if isinstance(node, FusedKernel | Contraction) else 0
 
 
 def _moved_bytes(entry: Entry) -> int:

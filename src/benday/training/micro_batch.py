@@ -72,11 +72,17 @@ def build_micro_batch(
     mode = Mode("train", step_spec.batch_norm, changing, *packing)
     if not entry_point.has_gradients:
         mode = Mode("file" if entry_point.purpose == "run" else "evaluate", "file", changing, *packing)
-    model = ForwardPasses(step_spec, graph, mode, outer, around.key, batch_names, entry_point.wanted(step_spec.loss))
+    auxiliary_losses = dict(step_spec.auxiliary_losses) if entry_point.has_gradients else {}
+    wanted = [*entry_point.wanted(step_spec.loss), *auxiliary_losses]
+    model = ForwardPasses(step_spec, graph, mode, outer, around.key, batch_names, wanted)
     part = MicroBatch({}, {})
     if entry_point.with_loss and step_spec.loss:
         part.is_whole_batch = around.is_whole_batch
         _run_objective(as_objective(step_spec.loss), entry_point, model, around, part)
+        with graph.scoped(name="loss"):
+            for name, weight in auxiliary_losses.items():
+                term = cast(model.main()(name), part.sums["total"].dtype) * weight
+                part.sums["total"] += term * part.sums["count"] if step_spec.is_mean else term
 
     for name in (name for name in entry_point.outputs if not name.startswith(GRADIENT)):
         tensor = part.outputs[name] = model.main()(name)

@@ -58,6 +58,7 @@ class StepSpec:
     outputs: tuple[str, ...]  # of the model
     tensor_names: tuple[str, ...]  # all that the model has
     adapter_names: tuple[str, ...]  # the weights that are zero in a model with its adapters switched off
+    auxiliary_losses: tuple[tuple[str, float], ...] = ()  # scalar tensors that training adds to the loss, with weights
     mapped: tuple[str, ...] = ()  # the weights that kernels can read in a mapped file, so that frozen ones can stream
     trained: tuple[str, ...] = ()
     statistics: tuple[str, ...] = ()

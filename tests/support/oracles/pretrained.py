@@ -1,4 +1,4 @@
-"""Holds each architecture to transformers: outputs, two steps, and each way out and back in.
+"""Holds each architecture to transformers: outputs, greedy tokens, two steps, and each way out and back in.
 
 --real compares the hub's checkpoints instead, and --record writes the answers that the tests hold Benday to.
 """
@@ -36,6 +36,7 @@ REAL = {
     "cross-encoder/ms-marco-MiniLM-L6-v2": "BertForSequenceClassification",
     "distilbert/distilgpt2": "GPT2LMHeadModel",
     "HuggingFaceTB/SmolLM2-135M-Instruct": "LlamaForCausalLM",
+    "ibm-granite/granite-3.1-1b-a400m-instruct": "GraniteMoeForCausalLM",
     "google-t5/t5-small": "T5ForConditionalGeneration",
     "google/flan-t5-small": "T5ForConditionalGeneration",
     "facebook/bart-large-mnli": "BartForSequenceClassification",
@@ -51,19 +52,32 @@ def error(found, expected):
 
 
 def opened(kind, source):
-    module, facts = kind.from_pretrained(source, dtype=torch.float32, output_loading_info=True)
+    config = json.loads((source / "config.json").read_text())
+    eager = {"attn_implementation": "eager"} if config.get("model_type") == "gemma2" else {}  # the others have no cap
+    if "experts" in json.dumps(config):  # their grouped product takes only some sizes
+        eager["experts_implementation"] = "eager"
+    module, facts = kind.from_pretrained(source, dtype=torch.float32, output_loading_info=True, **eager)
     assert not any(facts.values()), facts
     return module
 
 
 def call(module, batch):
+    """Return the main output, and what the config adds to a loss."""
     extra = {"interpolate_pos_encoding": True} if module.config.model_type == "vit" else {}
     results = module(**{name: torch.tensor(array) for name, array in batch.items()}, **extra)
-    return results.logits if "logits" in results else results.last_hidden_state
+    auxiliary = module.config.router_aux_loss_coef * results.aux_loss if "aux_loss" in results else 0
+    return results.logits if "logits" in results else results.last_hidden_state, auxiliary
 
 
 def infer(module, batch):
-    return call(module.eval(), batch).detach().numpy()
+    return call(module.eval(), batch)[0].detach().numpy()
+
+
+def greedy_tokens(module, prompt):
+    settings = {"do_sample": False, "max_new_tokens": tiny.NEW_TOKENS, "decoder_start_token_id": 2}
+    module.generation_config = hf.GenerationConfig(**settings)
+    ids = torch.tensor([prompt])
+    return module.eval().generate(ids, attention_mask=torch.ones_like(ids))[0, -tiny.NEW_TOKENS :].tolist()
 
 
 def run(model, batch):
@@ -74,7 +88,8 @@ def train(module, batch, direction):
     optimizer = torch.optim.SGD(module.parameters(), tiny.RATE)
     for _ in range(tiny.STEPS):
         optimizer.zero_grad()
-        (call(module.train(), batch) * torch.tensor(direction)).sum().backward()
+        output, auxiliary = call(module.train(), batch)
+        ((output * torch.tensor(direction)).sum() + auxiliary).backward()
         optimizer.step()
 
 
@@ -111,19 +126,22 @@ def compare(name, folder):
         "output": off(run(model, batch), expected),
         "new config": off(run(bd.load(folder / "new"), batch), expected),
     }
+    facts = {"config": config, "shapes": shapes}
+    if model.head_kind in ("causal-lm", "seq2seq-lm"):
+        prompts = tiny.prompts_in(batch)
+        facts["tokens"] = [greedy_tokens(module, prompt) for prompt in prompts]
+        errors["tokens"] = float(tiny.greedy_tokens(model, prompts, start=2) != facts["tokens"])
     trainer = tuned(model, batch, direction)
+    trainer.export(folder / "ours", format="transformers")
+    ours = load_file(folder / "ours/model.safetensors")
     train(module, batch, direction)
     after, wanted = stored(module, folder / "after"), infer(module, batch)
-    names = [key for key in shapes if key in trainer.parameters]
-    unseen = [key for key in shapes if key not in names and "tracked" not in key and np.any(after[key] != before[key])]
-    assert not unseen, unseen
+    names = [key for key in shapes if "tracked" not in key and np.any([after[key], ours[key]] != before[key])]
     changes = {key: after[key] - before[key] for key in names}
     floor = max(map(np.linalg.norm, changes.values())) / 100  # a key's bias has only rounding for a gradient
     errors["steps"] = max(
-        np.linalg.norm(trainer.parameters[key] - after[key]) / max(np.linalg.norm(each), floor)
-        for key, each in changes.items()
+        np.linalg.norm(ours[key] - after[key]) / max(np.linalg.norm(each), floor) for key, each in changes.items()
     )
-    trainer.export(folder / "ours", format="transformers")
     errors["transformers"] = max(
         off(infer(opened(kind, folder / "ours"), batch), wanted), off(run(bd.load(folder / "ours"), batch), wanted)
     )
@@ -132,7 +150,7 @@ def compare(name, folder):
     if not re.search("ResNet|Timm|Dinov2.* gated", name):
         errors |= compare_adapters(kind, folder, batch, direction, off)
     sketches = np.float32([tiny.sketch(key, each) for key, each in changes.items()])
-    return errors, ({"config": config, "shapes": shapes, "changed": names}, expected, sketches)
+    return errors, (facts | {"changed": names}, expected, sketches)
 
 
 def compare_adapters(kind, folder, batch, direction, off):
@@ -147,7 +165,13 @@ def compare_adapters(kind, folder, batch, direction, off):
     task_type = json.loads((folder / "adapter/adapter_config.json").read_text())["task_type"]
     module = opened(kind, folder)
     layers = (name for name, each in module.named_modules() if type(each).__name__ in ("Linear", "Conv1D"))
-    targets = [name for name in layers if re.search(r"\.\d+\.", name)]
+    targets = [name for name in layers if re.search(r"\.\d+\.", name) and not re.search("vision|visual", name)]
+    if bare := [
+        name
+        for name, _ in module.named_parameters()
+        if re.search(r"experts\.\w+_proj$|(gate|router)\.weight$", name) and name.removesuffix(".weight") not in targets
+    ]:
+        settings |= {"target_parameters": bare, "lora_dropout": 0}
     theirs = peft.get_peft_model(module, peft.LoraConfig(task_type, target_modules=targets, **settings))
     theirs.save_pretrained(folder / "theirs")
     return errors | {"from PEFT": off(run(bd.load(folder / "theirs"), batch), infer(theirs, batch))}
@@ -179,8 +203,10 @@ def record(records):
         name: facts | {"output": output, "changes": changes} for name, (facts, output, changes) in records.items()
     }
     arrays = {f"{name} {key}": case[key] for name, case in cases.items() for key in ("output", "changes")}
-    described = {name: {key: case[key] for key in ("config", "shapes", "changed")} for name, case in cases.items()}
-    np.savez_compressed(tiny.RECORDED, cases=np.frombuffer(json.dumps(described).encode(), np.uint8), **arrays)
+    described = {name: {key: case[key] for key in case.keys() - {"output", "changes"}} for name, case in cases.items()}
+    np.savez_compressed(
+        tiny.RECORDED, cases=np.frombuffer(json.dumps(described, sort_keys=True).encode(), np.uint8), **arrays
+    )
 
 
 def main():

@@ -14,6 +14,16 @@ BART = TOKENS | {"d_model": 16, "encoder_layers": 2, "decoder_layers": 1, "dropo
 BART |= {"encoder_ffn_dim": 24, "decoder_ffn_dim": 20, "encoder_attention_heads": 2, "decoder_attention_heads": 4}
 RESNET = {"embedding_size": 8, "hidden_sizes": [8, 16], "depths": [1, 2]}
 TIMM = {"layers": [1, 2, 1, 1], "channels": [8, 8, 16, 16]}
+DELTA_NET = {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_conv_kernel_dim": 3}
+DELTA_NET |= {"linear_key_head_dim": 6, "linear_value_head_dim": 5, "full_attention_interval": 2}
+DELTA_NET |= {"rope_parameters": {"rope_theta": 50.0, "partial_rotary_factor": 0.75, "mrope_section": [1, 1, 1]}}
+#: These models normalize small vectors. Without it, two steps in float32 and in float64 differ by 1e-3 in transformers.
+WELL_CONDITIONED = {"rms_norm_eps": 0.3}
+DELTA_NET |= WELL_CONDITIONED
+EXPERTS = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 6}
+GEMMA4 = LLAMA | WELL_CONDITIONED | {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
+GEMMA4 |= {"sliding_window": 4, "global_head_dim": 16, "num_kv_shared_layers": 2, "use_double_wide_mlp": True}
+GEMMA4 |= {"vocab_size_per_layer_input": 23, "hidden_size_per_layer_input": 3, "final_logit_softcapping": 2.0}
 TEXT = ("Model", "ForSequenceClassification", "ForTokenClassification")
 IMAGE = ("Model", "ForImageClassification")
 
@@ -100,6 +110,56 @@ FAMILIES = {
         | {"partial_rotary_factor": 0.75, "sliding_window": 5, "embd_pdrop": 0.5}
         | {"auto_map": {"AutoModelForCausalLM": "modeling_phi3.Phi3ForCausalLM"}},
     ),
+    "Ministral3": (
+        "ministral3",
+        (*TEXT, "ForCausalLM"),
+        LLAMA
+        | {
+            "rope_parameters": {
+                "rope_type": "yarn",
+                "rope_theta": 50.0,
+                "factor": 8.0,
+                "mscale": 1.0,
+                "mscale_all_dim": 1.0,
+            }
+            | {"original_max_position_embeddings": 4, "llama_4_scaling_beta": 0.5}
+        },
+    ),
+    "Gemma2": (
+        "gemma2",
+        (*TEXT, "ForCausalLM"),
+        LLAMA
+        | {"sliding_window": 4, "query_pre_attn_scalar": 5}
+        | {"attn_logit_softcapping": 0.8, "final_logit_softcapping": 2.0},
+    ),
+    "Gemma4": ("gemma4_text", ("TextModel", "ForCausalLM"), GEMMA4),
+    "Qwen3_5": ("qwen3_5_text", ("TextModel", "TextForSequenceClassification", "ForCausalLM"), LLAMA | DELTA_NET),
+    "Lfm2": (
+        "lfm2",
+        ("Model", "ForCausalLM"),
+        LLAMA
+        | {"full_attn_idxs": [1], "conv_bias": True, "conv_L_cache": 4, "norm_eps": 1e-2, "tie_embedding": False}
+        | {"block_ff_dim": 30, "block_multiple_of": 8, "block_ffn_dim_multiplier": 0.9},
+    ),
+    "Qwen3Moe": (
+        "qwen3_moe",
+        (*TEXT, "ForCausalLM"),
+        LLAMA
+        | EXPERTS
+        | {"num_hidden_layers": 3, "mlp_only_layers": [1], "use_sliding_window": True, "sliding_window": 5},
+    ),
+    "Qwen3_5Moe": (
+        "qwen3_5_moe_text",
+        ("TextModel", "ForCausalLM"),
+        LLAMA | DELTA_NET | EXPERTS | {"shared_expert_intermediate_size": 7},
+    ),
+    "GraniteMoe": (
+        "granitemoe",
+        ("Model", "ForCausalLM"),
+        LLAMA
+        | {"embedding_multiplier": 3, "attention_multiplier": 0.2, "residual_multiplier": 0.6, "logits_scaling": 2.5}
+        | {"num_local_experts": 4, "num_experts_per_tok": 3, "intermediate_size": 8, "tie_word_embeddings": True},
+    ),
     "T5": ("t5", (*TEXT, "ForConditionalGeneration", "EncoderModel"), T5),
     "Bart": ("bart", (*TEXT[:2], "ForConditionalGeneration"), BART | {"scale_embedding": True}),
     "ViT": ("vit", IMAGE, VIT | {"qkv_bias": False, "num_channels": 1, "pooler_output_size": 6}),
@@ -138,6 +198,23 @@ VARIANTS = {
         | {"rope_scaling": {"type": "longrope", "short_factor": [1, 1.5, 2], "long_factor": [2, 3, 5]}},
     ),
     "Gemma3TextModel both ways": ("Gemma3TextModel", {"use_bidirectional_attention": True, "sliding_window": 6}),
+    "Gemma4ForCausalLM experts": (
+        "Gemma4TextModel",
+        {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 6}
+        | {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "num_kv_shared_layers": 0}
+        | {"hidden_size_per_layer_input": 0, "num_hidden_layers": 2, "layer_types": GEMMA4["layer_types"][:2]},
+    ),
+    "Qwen3MoeForCausalLM balanced": (
+        "Qwen3MoeModel",
+        {"norm_topk_prob": True, "output_router_logits": True, "router_aux_loss_coef": 2.0, "decoder_sparse_step": 2}
+        | {"num_hidden_layers": 4, "mlp_only_layers": []},
+    ),
+    # The gated delta rule takes 64 tokens at a time, and generation reads a prompt 32 or 128 at a time.
+    "Qwen3_5ForCausalLM long": ("Qwen3_5TextModel", {"row_lengths": [134, 64, 63], "max_position_embeddings": 256}),
+    "Lfm2ForCausalLM long": (
+        "Lfm2Model",
+        {"row_lengths": [40, 33, 32], "conv_L_cache": 2, "conv_bias": False, "tie_embedding": True},
+    ),
     "T5ForConditionalGeneration gated": ("T5Model", {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False}),
     "BartForConditionalGeneration untied": ("BartModel", {"tie_word_embeddings": False, "activation_function": "mish"}),
     "Dinov2ForImageClassification gated": ("Dinov2Model", {"use_swiglu_ffn": True, "use_mask_token": False}),
@@ -153,6 +230,36 @@ CASES = {
     for ending in endings
 }
 CASES |= {name: CASES[like] | {"architectures": name.split()[:1]} | each for name, (like, each) in VARIANTS.items()}
+TOWER = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "patch_size": 4}
+#: By class: the model_type, the case of the text model, and the other settings.
+MULTIMODAL = {
+    "Gemma3ForConditionalGeneration": (
+        "gemma3",
+        "Gemma3ForCausalLM",
+        {"vision_config": TOWER | {"image_size": 8}, "mm_tokens_per_image": 4},
+    ),
+    "Gemma4ForConditionalGeneration": (
+        "gemma4",
+        "Gemma4ForCausalLM",
+        {"vision_config": TOWER | {"head_dim": 4, "num_key_value_heads": 2, "position_embedding_size": 4}},
+    ),
+    "Mistral3ForConditionalGeneration": (
+        "mistral3",
+        "Ministral3ForCausalLM",
+        {"vision_config": TOWER, "tie_word_embeddings": False},
+    ),
+    "Qwen3_5ForConditionalGeneration": (
+        "qwen3_5",
+        "Qwen3_5ForCausalLM",
+        {
+            "vision_config": TOWER | {"depth": 1, "num_heads": 2, "out_hidden_size": 16, "num_position_embeddings": 4},
+            "tie_word_embeddings": True,
+        },
+    ),
+}
+for name, (model_type, text, settings) in MULTIMODAL.items():
+    text_config = {key: value for key, value in CASES[text].items() if key != "architectures"}
+    CASES[name] = {"model_type": model_type, "architectures": [name], "text_config": text_config, **settings}
 CASES |= {
     f"TimmWrapperForImageClassification {name}": {"architecture": name, "num_classes": 5, "model_args": TIMM | more}
     | {"pretrained_cfg": {"input_size": [3, 44, 52], "num_classes": 5}}

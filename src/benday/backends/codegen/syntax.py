@@ -122,6 +122,10 @@ def _index(template: str, *arguments: Index) -> Expression:
     return Apply(Function(template), tuple(map(as_expression, arguments)), INT64)
 
 
+def choice(condition: Expression, yes: Expression, no: Expression) -> Expression:
+    return Apply(Function("{0} ? {1} : {2}"), (condition, yes, no), no.dtype)
+
+
 def load(memory: Memory, index: Expression) -> Load:
     return Load(memory, index, memory.dtype)
 

@@ -7,6 +7,7 @@ from benday.backends.backend import Backend
 from benday.backends.commands import Launch
 from benday.backends.cpu.attention import attention_launch
 from benday.backends.cpu.building import KernelBuilder
+from benday.backends.cpu.delta_rule import delta_rule_launch
 from benday.backends.cpu.device import CpuDevice
 from benday.backends.cpu.tuning import Blocks, Tuning
 from benday.backends.device import Device
@@ -17,10 +18,15 @@ from benday.ir.target import Target
 from benday.ir.types import FLOATS, INT16, DType
 from benday.planning.schedule import Entry
 
+#: The ops that have a kernel of their own in native/, and what describes each to it.
+NATIVE_KERNELS = {
+    **dict.fromkeys(("Attention", "AttentionGrad"), attention_launch),
+    **dict.fromkeys(("GatedDeltaRule", "GatedDeltaRuleGrad"), delta_rule_launch),
+}
 TARGET = Target(
     alignment=64,
     product_types=FLOATS,
-    fused_ops=("Attention", "AttentionGrad"),
+    fused_ops=tuple(NATIVE_KERNELS),
     most_fused_nodes=64,  # larger kernels run out of registers and compile slowly
     most_fused_operands=24,
     sum_chunk_elements=1 << 14,
@@ -46,6 +52,7 @@ TARGET = Target(
     deepest_side_product=64,
     narrowest_group=16,
     decodes_blocks=True,
+    has_grouped_products=True,
     largest_unsliced_weight=128 << 20,
     weight_slice_bytes=32 << 20,
     most_rows_for_panels=256,
@@ -68,8 +75,12 @@ class CpuBackend(Backend):
         tuning = Tuning(self.threads, self.target.has_gemv, self.low_precision, self.blocks, self.bfloat16_method)
         builder = KernelBuilder(tuning)
         for entry in entries:
-            is_fused = isinstance(entry.nodes[0], FusedKernel)
-            yield attention_launch(entry, tuning) if is_fused else builder.launch(entry)
+            first = entry.nodes[0]
+            yield (
+                NATIVE_KERNELS[first.op.type](entry, tuning)
+                if isinstance(first, FusedKernel)
+                else builder.launch(entry)
+            )
 
     def spread(self, loop: Entry, launches: Mapping[Entry, Launch]) -> Launch | None:
         """Run a loop's iterations in parallel if it carries nothing and its kernels cannot keep the threads busy."""

@@ -37,7 +37,7 @@ def cached_attention(writer: Writer, node: CachedAttentionNode, threads: int) ->
     described = writer.table(
         [
             *(key_heads, heads // key_heads, tokens, depth, width, capacity, node.window, parts, queries_per_part),
-            np.float32(node.scale).view(np.uint32).item(),
+            *np.array([node.scale, node.cap], FLOAT32).view(np.uint32).tolist(),
             *reads["queries"].strides,
             *result.strides,
             *(reads["bias"].strides if "bias" in reads else (0, 0, 0, 0)),

@@ -3,7 +3,7 @@
 It rounds differently from the packed core, so only a target with `has_gemv` takes it.
 """
 
-from benday.backends.codegen.syntax import ZERO, Address, Call, For, Procedure, Statement
+from benday.backends.codegen.syntax import ZERO, Address, Call, Expression, For, Procedure, Statement
 from benday.backends.codegen.writer import Loop, volume
 from benday.backends.cpu.product import TILE_COLUMNS, ProductNest
 from benday.base.sizes import ceil_divide, even_block
@@ -22,12 +22,14 @@ class GemvNest(ProductNest):
         left, right = self.product.reads[:2]
         sides = [(left, of_left, right, of_right), (right, of_right, left, of_left)]
         # Activations are on the left. They stay the rows even of a narrow adapter, so that no sum depends on the batch.
-        few, rows, matrix, columns = sides[0 if self.is_decoded or (of_right and volume(of_left) <= MOST_ROWS) else 1]
+        keeps_sides = self.is_decoded or self.groups or (of_right and volume(of_left) <= MOST_ROWS)
+        few, rows, matrix, columns = sides[0 if keeps_sides else 1]
         has_dots = len(self.depth) == 1 and self.depth[0].strides[matrix] == 1
         readable = [loop for loop in columns if has_dots or loop.strides[matrix] == 1]
         self.is_gemv = (
             self.dtype == few.value.dtype == FLOAT32
-            and volume(rows) <= MOST_ROWS
+            and self._most_rows(rows) <= MOST_ROWS
+            and not self.has_grouped_depth
             and len(self.depth) == 1
             and self.depth[0].strides[few] == 1
             and bool(readable)
@@ -47,20 +49,27 @@ class GemvNest(ProductNest):
     def build(self) -> Procedure:
         if not self.is_gemv:
             return super().build()
-        writer, rows, block = self.writer, volume(self.rows), self.column_block
+        writer, rows, block = self.writer, self.most_rows, self.column_block
         tile, blocks = writer.scratch(self.dtype, rows * block), Loop(ceil_divide(self.columns.extent, block), {})
+        loops = [*self.batch, self.groups.loop, blocks] if self.groups else [*self.batch, blocks]
         top: list[Statement] = []
-        body, unit = writer.share(top, volume(self.batch) * blocks.extent, rows * block * volume(self.depth))
-        position = writer.unravel(body, unit, [*self.batch, blocks])
+        body, unit = writer.share(top, volume(loops), rows * block * volume(self.depth))
+        position = writer.unravel(body, unit, loops)
         first, columns = writer.block_of(body, position.pop(blocks), self.columns.extent, block)
+        first_row: Expression = ZERO
         height, stride = writer.argument(rows), writer.argument(block)
-        left = Address(writer.operand(self.left), writer.offset(self.left, position))
+        start = writer.offset(self.left, {loop: position[loop] for loop in self.batch})
+        if self.groups:
+            body, first_row, end_row = self.groups.open(body, position, rows)
+            height = writer.let(body, end_row - first_row)
+            start += writer.offset(self.left, writer.unravel(body, first_row, self.rows))
+        left = Address(writer.operand(self.left), start)
         right = self._right(body, position, (first, columns), (ZERO, writer.argument(volume(self.depth))))
         operands = [left, self._describe(self.left, self.rows), height, *right]
         body.append(Call("multiply_gemv", self.dtype, [*operands, columns, Address(tile, ZERO), stride]))
         row = writer.counter()
         per_row: list[Statement] = []
         body.append(For(row, 0, height, per_row))
-        position |= writer.unravel(per_row, row, self.rows)
+        position |= writer.unravel(per_row, first_row + row, self.rows)
         self._epilogue(per_row, position, first, columns, tile, row * stride)
         return writer.finish(top)

@@ -58,7 +58,7 @@ class Int8Nest(ProductNest):
         `piece` is whether it is the task's first, its columns, the rounded rows and the tile.
         """
         writer, product = self.writer, self.product
-        tables: list[Expression] = [Address(writer.operand(table), ZERO) for table in product.reads[2:]]
+        tables: list[Expression] = [Address(writer.operand(table), ZERO) for table in product.tables]
         if isinstance(product, GgufProduct):
             encoding = product.encoding
             layout = map(writer.argument, (encoding.row_bytes(self.length), encoding.interleaved_head_size))
@@ -74,37 +74,35 @@ class Int8Nest(ProductNest):
         return call_of(function, [*tables[:2], zeros, matrix, Address(transposed_tables, ZERO), *piece])
 
     def build(self) -> Procedure:
-        writer, rows, groups = self.writer, volume(self.rows), self.length // ROUNDED_GROUP
-        row_block = even_block(rows, MOST_ROWS)
-        row_blocks, runs = Loop(ceil_divide(rows, row_block), {}), Loop(ceil_divide(self.columns.extent, COLUMNS), {})
+        writer, groups = self.writer, self.length // ROUNDED_GROUP
+        row_block = even_block(self.most_rows, MOST_ROWS)
+        row_tasks, runs = self._row_tasks(row_block), Loop(ceil_divide(self.columns.extent, COLUMNS), {})
         units = volume(self.batch) * runs.extent
-        units_per_task = ceil_divide(units, self._column_tasks(units, row_blocks.extent))
+        # Of a mixture's groups, no more can have work than there are rows.
+        units_per_task = ceil_divide(units, self._column_tasks(units, min(row_tasks.extent, volume(self.rows))))
         spans = Loop(ceil_divide(units, units_per_task), {})
-        writer.tasks = row_blocks.extent * spans.extent
+        writer.tasks = row_tasks.extent * spans.extent
         rounded = writer.scratch(UINT8, row_block * groups * GROUP_BYTES)
         tile = writer.scratch(FLOAT32, row_block * COLUMNS)
 
         top: list[Statement] = []
-        span = writer.let(top, TASK)
-        first_row: Expression = ZERO
-        if row_blocks.extent > 1:
-            task = writer.unravel(top, TASK, [spans, row_blocks])
-            span, first_row = task[spans], writer.let(top, task[row_blocks] * writer.argument(row_block))
-        height = writer.let(top, (writer.argument(rows) - first_row).at_most(writer.argument(row_block)))
+        task = writer.unravel(top, TASK, [spans, row_tasks])
+        span, (of_rows, first_row, end_row) = task[spans], self._open_rows(top, task, row_tasks, row_block)
+        height = writer.let(of_rows, end_row - first_row)
 
         row, per_row = writer.counter(), list[Statement]()
-        top.append(For(row, 0, height, per_row))
+        of_rows.append(For(row, 0, height, per_row))
         start = writer.offset(self.left, writer.unravel(per_row, first_row + row, self.rows))
         evens_first = int(isinstance(self.product, NBitsProduct) and self.product.bits == 4)
         source, target = Address(writer.operand(self.left), start), Address(rounded, row * GROUP_BYTES)
         per_row.append(call_of("round_row_to_int8", [source, writer.argument(groups), evens_first, target, height]))
 
         unit, step, body = writer.counter(), writer.argument(units_per_task), list[Statement]()
-        top.append(For(unit, span * step, (span * step + step).at_most(writer.argument(units)), body))
+        of_rows.append(For(unit, span * step, (span * step + step).at_most(writer.argument(units)), body))
         position = writer.unravel(body, unit, [*self.batch, runs])
         first, columns = writer.block_of(body, position.pop(runs), self.columns.extent, COLUMNS)
         # Fusion may have cut the matrix's columns into groups, and the loops count from the start of theirs.
-        in_matrix = first
+        in_matrix = first + (self.groups.start_in(self.right, self.length) if self.groups else ZERO)
         for loop, counter in position.items():
             in_matrix += counter * writer.argument(loop.strides[self.right] // self.length)
         piece = [unit.equals(span * step), in_matrix, columns, Address(rounded, ZERO), height]

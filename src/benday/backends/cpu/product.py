@@ -4,11 +4,14 @@ The product's axes fall into rows (which only one operand walks), one axis of co
 depth (the summed axes) and batch (the rest). Rows and depth may each be several strided axes, which is all that a
 convolution needs. A task owns a block of the result. It packs a block of the column operand, which stays in the
 second-level cache, runs strips of rows against it, and applies the maps to each strip while that is still in cache.
+
+In a grouped product, a task owns a block of columns of one group, and reads from the offsets which rows that has.
 """
 
 from collections.abc import Sequence
 
 from benday.backends.codegen.syntax import (
+    ONE,
     ZERO,
     Address,
     Apply,
@@ -17,9 +20,11 @@ from benday.backends.codegen.syntax import (
     Expression,
     For,
     Memory,
+    Number,
     Procedure,
     Statement,
     When,
+    choice,
     load,
 )
 from benday.backends.codegen.writer import (
@@ -36,6 +41,7 @@ from benday.backends.codegen.writer import (
     work_of,
 )
 from benday.backends.cpu.cores import SHORTEST_INT16_SIDE, core_for, packed_left_size, packed_right_size
+from benday.backends.cpu.grouped import RowGroups, bounds_at
 from benday.backends.cpu.headers import GGUF_DECODER
 from benday.backends.cpu.side_products import SideProduct, depth_loops
 from benday.backends.cpu.tuning import Tuning
@@ -72,6 +78,10 @@ class ProductNest:
         accesses = outside_accesses(nodes, stored)
         order = memory_order(range(len(domain)), stored)
         left, right = self.product.reads[:2]
+        grouping = self.product.grouping
+        self.groups = RowGroups(writer, self.product) if grouping and grouping.axis == "rows" else None
+        self.has_grouped_depth = bool(grouping) and not self.groups
+        self._is_empty: Expression | None = None  # whether a task's group of the depth is
 
         def loops_of(left_moves: bool, right_moves: bool) -> list[Loop]:
             kind = (left_moves, right_moves)
@@ -92,22 +102,29 @@ class ProductNest:
         usual = max([*of_right, *of_left] or [Loop(1, dict.fromkeys(accesses, 0))], key=merit)
         self.is_decoded = isinstance(self.product, BlockProduct)
         self.columns = self._choose_columns(of_left, of_right) or usual
-        if self.is_decoded:
+        if self.groups:  # its offsets count the rows in the order in which they lie
+            of_left.sort(key=lambda loop: -abs(loop.strides[left]))
+        if self.is_decoded or self.groups:
             # Fusion may have cut the matrix's columns into groups. Only those within one group are neighbours.
-            self.columns = min(of_right, key=lambda loop: loop.strides[right])
+            self.columns = min(of_right, key=lambda loop: abs(loop.strides[right]))
         if self.columns in of_left:
             left, right, of_left, of_right = right, left, of_right, of_left
         self.left, self.right, self.rows, self.columns.is_vector = left, right, of_left, True
         others = [loop for loop in of_right if loop is not self.columns]
         self.batch = [*loops_of(True, True), *loops_of(False, False), *others]
+        #: The most rows that meet one matrix.
+        self.most_rows = self._most_rows(self.rows)
         self.core = self._choose_core(tuning)
         self._sides: dict[SideProduct, DType] = {}  # each with its core
-        for side in (SideProduct(writer, node, self.rows, self.columns) for node in sides):
+        for side in (SideProduct(writer, node, self.rows, self.columns, self.groups) for node in sides):
             suits_int16 = self.core == INT16 and self._suits_int16(side.left, side.right, side.depth)
             self._sides[side] = core_for(side.node, tuning, suits_int16)
         if self.core in (INT16, BFLOAT16) and tuning.bfloat16_method != "widening":
             self.blocks = self.blocks._replace(columns=self.blocks.low_precision_columns)
         self._choose_blocks(tuning.threads)
+
+    def _most_rows(self, rows: Sequence[Loop]) -> int:
+        return self.product.grouping.longest if self.groups and self.product.grouping else volume(rows)
 
     def _choose_core(self, tuning: Tuning) -> DType:
         return core_for(self.product, tuning, self._suits_int16(self.left, self.right, self.depth))
@@ -128,7 +145,7 @@ class ProductNest:
 
     def _choose_blocks(self, threads: int) -> None:
         """Choose the block sizes. Only the depth's blocks affect rounding, and they depend on the shape alone."""
-        rows, columns, depth = volume(self.rows), self.columns.extent, volume(self.depth)
+        rows, columns, depth = self.most_rows, self.columns.extent, volume(self.depth)
         run = max(DECODED_RUN if self.is_decoded else 8, INT16_RUN if self.core == INT16 else 0)
         self.depth_block = min(depth, even_block(depth, self.blocks.depth, run))
         # A shallow product takes longer rows, which its epilogue streams through faster.
@@ -147,7 +164,7 @@ class ProductNest:
         row_multiple = TILE_ROWS if self.core == INT16 else TILE_ROWS // 2
         while self._needs_more_tasks(threads):
             factor = dearer if self.column_block > TILE_COLUMNS else 1
-            if self.row_block > max(min(self.column_block, depth) * factor, TILE_ROWS):
+            if self.row_block > max(min(self.column_block, depth) * factor, TILE_ROWS) and not self.groups:
                 self.row_block = round_up(ceil_divide(rows, 2 * ceil_divide(rows, self.row_block)), row_multiple)
             elif self.column_block > TILE_COLUMNS:
                 self.column_block = round_up(self.column_block // 2, TILE_COLUMNS)
@@ -181,9 +198,38 @@ class ProductNest:
         is_even = self._units() == threads and self._work() < SHORT_TASK
         return threads > 1 and self._units() < 2 * threads and not is_even and self._work() > 4 * TASK_WORK
 
+    def _row_tasks(self, row_block: int) -> Loop:
+        """Return the loop over the tasks that share a block of columns: one for each block of rows, or each group."""
+        return self.groups.loop if self.groups else Loop(ceil_divide(volume(self.rows), row_block), {})
+
+    def _open_rows(
+        self, body: list[Statement], position: Position, tasks: Loop, row_block: int
+    ) -> tuple[list[Statement], Expression, Expression]:
+        """Take `tasks` out of `position`. Return the body that does a block of rows, its first row and its end."""
+        if self.groups:
+            return self.groups.open(body, position, row_block)
+        step = self.writer.argument(row_block)
+        first_row = self.writer.let(body, position.pop(tasks) * step)
+        return (
+            body,
+            first_row,
+            self.writer.let(body, (first_row + step).at_most(self.writer.argument(volume(self.rows)))),
+        )
+
+    def _depth_range(self, body: list[Statement], position: Position) -> tuple[Expression, Expression]:
+        """Return where a task's sums begin and end along the depth."""
+        if not self.has_grouped_depth:
+            return ZERO, self.writer.argument(volume(self.depth))
+        offsets = self.product.reads[-1]
+        first, end = bounds_at(self.writer, body, offsets, self.writer.offset(offsets, position))
+        # An empty group sums the first row, so that its epilogue runs too. That then takes zeros for the sums.
+        self._is_empty = self.writer.let(body, first.equals(end))
+        first, end = choice(self._is_empty, ZERO, first), choice(self._is_empty, ONE, end)
+        return self.writer.let(body, first), self.writer.let(body, end)
+
     def _units(self) -> int:
-        row_blocks = ceil_divide(volume(self.rows), self.row_block)
-        return volume(self.batch) * row_blocks * ceil_divide(self.columns.extent, self.column_block)
+        column_blocks = ceil_divide(self.columns.extent, self.column_block)
+        return volume(self.batch) * self._row_tasks(self.row_block).extent * column_blocks
 
     def _work(self) -> int:
         area = min(self.row_block, volume(self.rows)) * min(self.column_block, self.columns.extent)
@@ -205,6 +251,7 @@ class ProductNest:
         writer, product = self.writer, self.product
         if not isinstance(product, BlockProduct):
             start = writer.offset(self.right, {**position, self.columns: columns[0]})
+            start += self.groups.start_in(self.right) if self.groups else ZERO
             return Address(writer.operand(self.right), start), self._describe(self.right, [self.columns])
         is_deep = self.depth[0].strides[self.right] == 1  # the matrix's rows run along the depth
         groups = [loop for loop in self.batch if loop.strides[self.right]]
@@ -220,6 +267,7 @@ class ProductNest:
         columns = first_column, column_count
         decoded = Address(writer.scratch(self.dtype, self.depth_block * self.column_block), ZERO)
         region = [*columns, *depth] if is_deep else [*depth, *columns]
+        region[0] += self.groups.start_in(self.right, length) if self.groups else ZERO
         body.append(self._decoding(product, length, [*region, decoded, writer.argument(stride)]))
         across, along = (stride, 1) if is_deep else (1, stride)
         return decoded, writer.table([0, 1, 1, self.column_block, across, self.depth_block, along])
@@ -241,7 +289,7 @@ class ProductNest:
         `piece` is its first row, its rows, its first column, its columns, where it goes, and the stride of that.
         """
         writer = self.writer
-        tables = [Address(writer.operand(table), ZERO) for table in product.reads[2:]]
+        tables = [Address(writer.operand(table), ZERO) for table in product.tables]
         if isinstance(product, GgufProduct):
             encoding = product.encoding
             layout = map(writer.argument, (encoding.row_bytes(length), encoding.interleaved_head_size))
@@ -257,7 +305,7 @@ class ProductNest:
 
     def build(self) -> Procedure:
         writer = self.writer
-        rows, depth = volume(self.rows), volume(self.depth)
+        depth = volume(self.depth)
         is_packed = not self._is_left_in_place  # longer strips then waste less of each cache line
         tiled_rows = round_up(self.row_block, TILE_ROWS)
         strip_rows = min(self.blocks.strip * (2 if is_packed and depth >= self.blocks.columns else 1), tiled_rows)
@@ -267,16 +315,15 @@ class ProductNest:
 
         top: list[Statement] = []
         body, unit = writer.share(top, self._units(), self._work())
-        row_blocks = Loop(ceil_divide(rows, self.row_block), {})
+        row_tasks = self._row_tasks(self.row_block)
         column_blocks = Loop(ceil_divide(self.columns.extent, self.column_block), {})
-        position = writer.unravel(body, unit, [*self.batch, row_blocks, column_blocks])
-        row_block, strip_step, tile_stride = map(writer.argument, (self.row_block, strip_rows, self.column_block))
-        whole_depth, depth_step = writer.argument(depth), writer.argument(self.depth_block)
-        first_row = writer.let(body, position.pop(row_blocks) * row_block)
-        end_row = writer.let(body, (first_row + row_block).at_most(writer.argument(rows)))
+        position = writer.unravel(body, unit, [*self.batch, row_tasks, column_blocks])
+        strip_step, tile_stride, depth_step = map(writer.argument, (strip_rows, self.column_block, self.depth_block))
+        body, first_row, end_row = self._open_rows(body, position, row_tasks, self.row_block)
         first_column, columns = writer.block_of(
             body, position.pop(column_blocks), self.columns.extent, self.column_block
         )
+        start_depth, end_depth = self._depth_range(body, position)
         left = Address(writer.operand(self.left), writer.offset(self.left, position))
         for side, core in self._sides.items():
             side.prepare(body, position, (first_column, columns), (strip_rows, self.column_block), core, self._describe)
@@ -285,16 +332,17 @@ class ProductNest:
         per_depth: list[Statement] = []
         per_strip: list[Statement] = []
         finished: list[Statement] = []
-        body.append(For(first_depth, 0, whole_depth, per_depth, step=depth_step))
-        deep = writer.let(per_depth, (whole_depth - first_depth).at_most(depth_step))
+        body.append(For(first_depth, start_depth, end_depth, per_depth, step=depth_step))
+        deep = writer.let(per_depth, (end_depth - first_depth).at_most(depth_step))
         packed_right = self._packed_right(per_depth, position, (first_column, columns), (first_depth, deep))
         per_depth.append(For(strip, first_row, end_row, per_strip, step=strip_step))
         height = writer.let(per_strip, (end_row - strip).at_most(strip_step))
         tile_start = (strip - first_row) * writer.argument(0 if one_pass else self.column_block)
         left_block = [left, self._describe(self.left, self.rows), strip, height, first_depth, deep]
         places = [Address(packed_left, ZERO), *packed_right, ZERO, deep, Address(tile, tile_start)]
-        per_strip.append(Call("multiply", self.core, [*left_block, *places, columns, tile_stride, first_depth]))
-        per_strip.append(When((first_depth + deep).equals(whole_depth), finished))
+        done = first_depth - start_depth  # if any of the depth is, the sums go on from the tile
+        per_strip.append(Call("multiply", self.core, [*left_block, *places, columns, tile_stride, done]))
+        per_strip.append(When((first_depth + deep).equals(end_depth), finished))
 
         row = writer.counter()
         per_row: list[Statement] = []
@@ -319,7 +367,10 @@ class ProductNest:
         producers = {node.write.value: node for node in self.nodes}
         here = {**position, self.columns: first_column + lane}
         point = Point(self.writer, producers, here, [], (self.columns, body))
-        sums: dict[Value, Expression] = {self.product.write.value: load(tile, tile_row + lane)}
+        own_sum: Expression = load(tile, tile_row + lane)
+        if self._is_empty:
+            own_sum = choice(self._is_empty, Number(0, own_sum.dtype), own_sum)
+        sums: dict[Value, Expression] = {self.product.write.value: own_sum}
         sums |= {side.node.write.value: side.element(row_in_strip, lane) for side in self._sides}
         for result, element in sums.items():
             point.known[result] = self.writer.let(point.body, Apply(COPY, (element,), result.dtype))

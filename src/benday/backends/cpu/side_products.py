@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from benday.backends.codegen.syntax import ZERO, Address, Call, Expression, Statement, load
 from benday.backends.codegen.writer import Loop, Position, Writer, join_axes, volume
 from benday.backends.cpu.cores import packed_left_size, packed_right_size, summed_type
+from benday.backends.cpu.grouped import RowGroups
 from benday.ir.access import Access
 from benday.ir.nodes import Contraction
 from benday.ir.types import DType
@@ -27,10 +28,12 @@ def depth_loops(product: Contraction) -> list[Loop]:
 class SideProduct:
     """Writes the calls for one such product. It has the rows and columns of its kernel, and one block of depth."""
 
-    def __init__(self, writer: Writer, node: Contraction, rows: Sequence[Loop], columns: Loop) -> None:
-        self.writer, self.node, self.rows, self.columns = writer, node, rows, columns
+    def __init__(
+        self, writer: Writer, node: Contraction, rows: Sequence[Loop], columns: Loop, groups: RowGroups | None
+    ) -> None:
+        self.writer, self.node, self.rows, self.columns, self.groups = writer, node, rows, columns, groups
         self.depth = depth_loops(node)
-        self.left, self.right = sorted(node.reads, key=lambda operand: bool(columns.strides[operand]))
+        self.left, self.right = sorted(node.reads[:2], key=lambda operand: bool(columns.strides[operand]))
 
     def prepare(
         self,
@@ -52,7 +55,8 @@ class SideProduct:
         self._tile = writer.scratch(summed_type(core), strip_rows * column_block)
         left = Address(writer.operand(self.left), writer.offset(self.left, position))
         self._left = left, describe(self.left, self.rows, self.depth)
-        right = Address(writer.operand(self.right), writer.offset(self.right, {**position, self.columns: columns[0]}))
+        start = writer.offset(self.right, {**position, self.columns: columns[0]})
+        right = Address(writer.operand(self.right), start + (self.groups.start_in(self.right) if self.groups else ZERO))
         layout = describe(self.right, [self.columns], self.depth)
         body.append(Call("pack", core, [right, layout, self._count, ZERO, self._deep, self._packed_right]))
 

@@ -86,10 +86,18 @@ class NewNode(NamedTuple):
     attributes: Mapping[str, Any] | None = None
     name: str | None = None
     domain: str | None = None
+    earlier_outputs: Sequence[str] = ()  # those that come before `output`, such as a loop's last state
+
+
+def loop_body(name: str, inputs: Sequence[str], nodes: Sequence[NewNode], outputs: Sequence[str]) -> onnx.GraphProto:
+    """Return the graph for a loop's attribute `body`. Its inputs and outputs are float32."""
+    given, returned = ([helper.make_tensor_value_info(x, FLOAT_CODE, None) for x in xs] for xs in (inputs, outputs))
+    return helper.make_graph(list(map(proto_of, nodes)), name, given, returned)
 
 
 def proto_of(node: NewNode) -> onnx.NodeProto:
     attributes: dict[str, Any] = {} if node.value is None else {"value": numpy_helper.from_array(node.value)}
+    outputs = [*node.earlier_outputs, node.output]
     return helper.make_node(
-        node.op_type, node.inputs, [node.output], node.name, domain=node.domain, **attributes, **(node.attributes or {})
+        node.op_type, node.inputs, outputs, node.name, domain=node.domain, **attributes, **(node.attributes or {})
     )

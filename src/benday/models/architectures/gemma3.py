@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, ClassVar
 
 from benday import nn
+from benday.formats.pretrained import HeadKind
 from benday.models.architectures.llama import (
     LLAMA_GGUF,
     QK_NORMS_IN_GGUF,
@@ -19,21 +20,12 @@ from benday.models.architectures.llama import (
 from benday.models.gguf.layout import GgufLayout, Settings, unlike_llama_cpp
 from benday.models.gguf.windows import layer_types_from_gguf, periodic_layer_types
 from benday.models.pretrained.heads import CausalLM
-from benday.models.pretrained.layers import TANH_GELUS, Backbone
+from benday.models.pretrained.layers import TANH_GELUS, Backbone, ZeroCenteredRMSNorm
 from benday.models.pretrained.rotary import FULL, SLIDING, layer_type, rotary_settings
 from benday.nn import Tensor
-from benday.nn import functional as F
 from benday.nn.sequences.cache import Cache
 from benday.nn.sequences.layout import SequenceLayout
 from benday.nn.sequences.rope import Rotation
-
-
-class GemmaRMSNorm(nn.RMSNorm):
-    """Its weight is what is added to a scale of one."""
-
-    def forward(self, input: Tensor) -> Tensor:
-        assert self.weight is not None
-        return F.rms_norm(input, self.normalized_shape, self.weight + 1, self.eps)
 
 
 class Gemma3Layer(nn.Module):
@@ -87,8 +79,10 @@ class Gemma3(Llama):
     """Builds Gemma 3's text model from a config."""
 
     model_types: ClassVar = {"gemma3_text": "Gemma3Text"}
+    multimodal_types: ClassVar = {"gemma3": "gemma3_text"}
+    unread_in_multimodal = ("final_logit_softcapping",)
     other_classes: ClassVar = {"Gemma3ForCausalLM": "causal-lm"}
-    missing_heads = ("token-classification",)
+    missing_heads: ClassVar[tuple[HeadKind, ...]] = ("token-classification",)
     defaults: ClassVar = {
         **Llama.defaults,
         "vocab_size": 262_208,
@@ -120,7 +114,7 @@ class Gemma3(Llama):
         return not self.config["use_bidirectional_attention"]
 
     def layer_type(self, layer: int) -> str:
-        return layer_type(self.config, layer, slides=(layer + 1) % self.config["sliding_window_pattern"])
+        return layer_type(self.config, layer, is_other=(layer + 1) % self.config["sliding_window_pattern"])
 
     def rotary_settings(self, layer_type: str) -> Mapping[str, object]:
         theta = self.config["rope_theta" if layer_type == FULL else "rope_local_base_freq"]
@@ -131,7 +125,7 @@ class Gemma3(Llama):
         config, settings = self.config, super().settings()
         return replace(
             settings,
-            norm=partial(GemmaRMSNorm, eps=float(config["rms_norm_eps"])),
+            norm=partial(ZeroCenteredRMSNorm, eps=float(config["rms_norm_eps"])),
             attention_scale=config["query_pre_attn_scalar"] ** -0.5,
             window=settings.window if self.is_causal else config["sliding_window"] // 2,
             mlp_bias=False,

@@ -32,7 +32,7 @@ class LlamaSettings:
     norm: Callable[[int], nn.Module]  # given the number of features
     attention_scale: float
     attention_dropout: float
-    layer_types: list[str]  # FULL or SLIDING, for each layer
+    layer_types: list[str]  # for each layer: FULL, SLIDING, or one of a hybrid's own
     rotary: Mapping[str, RotaryEmbedding]  # by layer type
     window: int | None  # how many positions away a sliding layer sees
     qkv_bias: bool
@@ -40,6 +40,7 @@ class LlamaSettings:
     mlp_bias: bool
     is_causal: bool
     qk_norm: bool = False
+    attention_softcap: float = 0
     embedding_scale: float = 1
     unrotated_layers: frozenset[int] = frozenset()  # the numbers of those that have no rotary positions
 
@@ -52,7 +53,7 @@ class RotaryAttention(nn.Module):
     def __init__(self, settings: LlamaSettings, layer_type: str) -> None:
         self.heads, self.key_value_heads = settings.heads, settings.key_value_heads
         self.scale, self.dropout = settings.attention_scale, settings.attention_dropout
-        self.is_causal = settings.is_causal
+        self.is_causal, self.softcap = settings.is_causal, settings.attention_softcap
         self.window = settings.window if layer_type == SLIDING else None
 
     def project(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -60,15 +61,28 @@ class RotaryAttention(nn.Module):
         raise NotImplementedError
 
     def forward(self, x: Tensor, rope: Rotation, layout: SequenceLayout, cache: Cache | None) -> Tensor:
+        return self.o_proj(self.attend(*self.rotated(x, rope, cache), layout))
+
+    def rotated(self, x: Tensor, rope: Rotation, cache: Cache | None) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the rotated queries and keys, and the values. With a cache, those of earlier steps are there too."""
         queries, keys, values = self.project(x)
         queries, keys = rope(queries), rope(keys)
         if cache:
             keys, values = cache.append(keys, values)
-        dropout = self.dropout if self.training else 0
-        mixed = layout.attend(
-            queries, keys, values, causal=self.is_causal, window=self.window, scale=self.scale, dropout_p=dropout
+        return queries, keys, values
+
+    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, layout: SequenceLayout) -> Tensor:
+        """Return the attention of rotated queries to all keys and values, as [batch, length, width]."""
+        return layout.attend(
+            queries,
+            keys,
+            values,
+            causal=self.is_causal,
+            window=self.window,
+            scale=self.scale,
+            dropout_p=self.dropout if self.training else 0,
+            softcap=self.softcap,
         )
-        return self.o_proj(mixed)
 
 
 class LlamaAttention(RotaryAttention):

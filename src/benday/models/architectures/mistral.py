@@ -1,16 +1,27 @@
-"""Mistral: Llama with a sliding window, and never a bias. Ministral has that window in only some layers."""
+"""Mistral: Llama with a sliding window, and never a bias.
 
+Ministral has that window in only some layers, and Ministral 3 makes its queries larger far into a text.
+"""
+
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import ClassVar
+from functools import partial
+from typing import Any, ClassVar
 
-from benday.models.architectures.llama import LLAMA_GGUF, Llama, LlamaSettings
-from benday.models.pretrained.rotary import layer_type
+from benday.models.architectures.llama import LLAMA_GGUF, Llama, LlamaAttention, LlamaLayer, LlamaModel, LlamaSettings
+from benday.models.pretrained.layers import Backbone
+from benday.models.pretrained.rotary import FULL, ORIGINAL, SLIDING, layer_type, rotary_settings
+from benday.nn import Tensor
+from benday.nn.sequences.layout import SequenceLayout
+
+QUERY_GROWTH = "llama_4_scaling_beta"
 
 
 class Mistral(Llama):
     """Builds Mistral or Ministral from a config."""
 
     model_types: ClassVar = {"mistral": "Mistral", "ministral": "Ministral"}
+    multimodal_types: ClassVar = {"mistral3": "mistral"}
     other_classes: ClassVar = {}
     defaults: ClassVar = {
         **Llama.defaults,
@@ -25,4 +36,52 @@ class Mistral(Llama):
         return replace(super().settings(), qkv_bias=False, output_bias=False, mlp_bias=False)
 
     def layer_type(self, layer: int) -> str:
-        return layer_type(self.config, layer, slides=self.config["sliding_window"])
+        return layer_type(self.config, layer, is_other=self.config["sliding_window"])
+
+
+class Ministral3Attention(LlamaAttention):
+    """Its queries grow with the logarithm of how many times the text has passed the length that it was trained on."""
+
+    def __init__(self, settings: LlamaSettings, layer_type: str, growth: float, trained_length: int) -> None:
+        super().__init__(settings, layer_type)
+        self.growth, self.trained_length = growth, trained_length
+
+    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, layout: SequenceLayout) -> Tensor:
+        factors = 1 + self.growth * (layout.positions // self.trained_length).float().log1p()
+        return super().attend(queries * factors[:, None, :, None], keys, values, layout)
+
+
+class Ministral3Layer(LlamaLayer):
+    def __init__(self, settings: LlamaSettings, layer_type: str, growth: float, trained_length: int) -> None:
+        super().__init__(settings, layer_type)
+        self.self_attn = Ministral3Attention(settings, layer_type, growth, trained_length)
+
+
+class Ministral3(Mistral):
+    """Builds Ministral 3 from a config."""
+
+    model_types: ClassVar = {"ministral3": "Ministral3"}
+    defaults: ClassVar = {
+        **Mistral.defaults,
+        "vocab_size": 131_072,
+        "num_hidden_layers": 34,
+        "head_dim": 128,
+        "max_position_embeddings": 262_144,
+        "rms_norm_eps": 1e-5,
+        "pad_token_id": 11,
+        "sliding_window": None,
+        "rope_parameters": {"rope_type": "yarn", "rope_theta": 1e6, "factor": 16.0, ORIGINAL: 16384}
+        | {"mscale": 1.0, "mscale_all_dim": 1.0, QUERY_GROWTH: 0.1},
+    }
+
+    def layer_type(self, layer: int) -> str:
+        return SLIDING if self.config["sliding_window"] else FULL
+
+    def rotary_settings(self, layer_type: str) -> Mapping[str, Any]:
+        own_keys = QUERY_GROWTH, "max_position_embeddings"
+        return rotary_settings(self.config, layer_type, self.config["rope_theta"], own_keys=own_keys)
+
+    def backbone(self) -> Backbone:
+        rotary = self.rotary_settings(FULL)
+        layer = partial(Ministral3Layer, growth=float(rotary[QUERY_GROWTH]), trained_length=int(rotary[ORIGINAL]))
+        return LlamaModel(self.settings(), layer)

@@ -56,7 +56,7 @@ class ModernBertMLP(nn.Module):
 
 class ModernBertLayer(nn.Module):
     def __init__(self, config: Config, layer: int) -> None:
-        self.layer_type = layer_type(config, layer, slides=layer % config["global_attn_every_n_layers"])
+        self.layer_type = layer_type(config, layer, is_other=layer % config["global_attn_every_n_layers"])
         self.attn_norm = _norm(config) if layer else nn.Identity()  # the embeddings have just been normalized
         self.attn = ModernBertAttention(config, self.layer_type)
         self.mlp_norm, self.mlp = _norm(config), ModernBertMLP(config)

@@ -109,7 +109,7 @@ class Olmo3(Olmo2):
     gguf_has_windows = True
 
     def layer_type(self, layer: int) -> str:
-        return layer_type(self.config, layer, slides=(layer + 1) % FULL_LAYER_INTERVAL)
+        return layer_type(self.config, layer, is_other=(layer + 1) % FULL_LAYER_INTERVAL)
 
     def rotary_settings(self, layer_type: str) -> Mapping[str, object]:
         """As in transformers, the older `rope_theta` and `rope_scaling` apply to the full layers alone."""

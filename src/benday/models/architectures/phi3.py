@@ -101,17 +101,14 @@ class Phi3(Llama):
         return SLIDING if self.config["sliding_window"] else FULL
 
     def rotary_settings(self, layer_type: str) -> Mapping[str, Any]:
-        settings = rotary_settings(self.config, layer_type, self.config["rope_theta"], may_be_partial=True)
+        settings = rotary_settings(self.config, layer_type, self.config["rope_theta"], own_keys=[PARTIAL])
         if settings["rope_type"] not in ("default", "longrope"):  # in old configs of Phi-3, "yarn" meant LongRoPE
             raise unimplemented(f"config.json has the rope_type {settings['rope_type']!r} for Phi-3")
         return settings
 
     def rotary(self, layer_type: str, head_size: int) -> RotaryEmbedding:
-        settings = dict(self.rotary_settings(layer_type))
-        share = settings.pop(PARTIAL, 1)
-        if not 0 < (rotated := int(head_size * share)) <= head_size or rotated % 2:
-            raise unimplemented(f"config.json has {PARTIAL} = {share!r} for heads of {head_size} features")
-        return RotaryEmbedding(rotated, settings, self.config["max_position_embeddings"], head_size - rotated)
+        settings, max_positions = self.rotary_settings(layer_type), self.config["max_position_embeddings"]
+        return RotaryEmbedding.of_leading_features(head_size, settings, max_positions)
 
     def settings(self) -> LlamaSettings:
         return replace(super().settings(), qkv_bias=False, output_bias=False, mlp_bias=False)

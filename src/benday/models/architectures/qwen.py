@@ -31,7 +31,7 @@ class Qwen2(Llama):
     def layer_type(self, layer: int) -> str:
         config = self.config
         has_window = config["use_sliding_window"] and config["sliding_window"]
-        return layer_type(config, layer, slides=has_window and layer >= config["max_window_layers"])
+        return layer_type(config, layer, is_other=has_window and layer >= config["max_window_layers"])
 
 
 class Qwen3(Qwen2):

@@ -43,7 +43,7 @@ class SmolLM3(Llama):
     def layer_type(self, layer: int) -> str:
         config = self.config
         has_window = config["use_sliding_window"] and config["sliding_window"]
-        return layer_type(config, layer, slides=has_window and not self.has_rotary(layer))
+        return layer_type(config, layer, is_other=has_window and not self.has_rotary(layer))
 
     def settings(self) -> LlamaSettings:
         settings = super().settings()

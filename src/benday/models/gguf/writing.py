@@ -112,7 +112,7 @@ class GgufModel:
             if name == ROPE_FACTORS and self._rope_factors is not None:
                 yield self._rope_factors
             elif self._layout.keeps_rows(name):
-                for piece in self._pieces_of(self._weight_names[name]):
+                for piece in self._pieces_of(self._weight_names[name], slice(None)):
                     yield self._layout.to_file(name, checked(name, piece), self._source.config)
             else:
                 weight = self._weight_of(self._weight_names[name])

@@ -5,13 +5,18 @@ from dataclasses import dataclass
 
 from benday.base.errors import ModelError
 from benday.ir.types import FLOAT32
-from benday.models.adapters import VOCABULARY, Factors, LinearLayer, Quantized, TokenRows
+from benday.models.adapters import VOCABULARY, Factors, LinearLayer, Quantized, TokenRows, is_stack
 from benday.models.modules.traced import TracedModule
 from benday.nn import Embedding, Linear, Module, Parameter
-from benday.nn.adapters.lora import LoraLinear
-from benday.nn.adapters.quantized import QuantizedLinear
+from benday.nn.adapters.lora import GroupedLoraLinear, LoraLinear
+from benday.nn.adapters.quantized import QuantizedGroupedLinear, QuantizedLinear
 from benday.nn.adapters.trainable_tokens import TrainableTokens
+from benday.nn.layers.experts import GroupedLinear, Router
 from benday.nn.module import Wrapper, join_names, replace_modules, unwrapped
+from benday.nn.operations.indexing import IndexSelect
+from benday.nn.operations.products import Linear as LinearProduct
+from benday.nn.operations.products import MatMul
+from benday.nn.operations.sizes import concrete
 from benday.nn.parameter import StoredTensor
 from benday.nn.value import Value, ancestors
 
@@ -23,11 +28,20 @@ class LinearModule(LinearLayer):
     name: str
     products: list[Value]  # that the layer makes with its weight
     is_shared: bool  # something else reads its weight too, as an embedding does that of a tied head
+    experts: int | None  # how many have their matrices in its weight. Its `shape` is that of one
+    is_router: bool
 
 
 def is_linear(module: Module) -> bool:
     """Return whether it is a linear layer. A subclass with a `forward` of its own may compute anything."""
-    return type(module).forward is Linear.forward if isinstance(module, Linear) else isinstance(module, QuantizedLinear)
+    if isinstance(module, Linear):
+        return type(module).forward in (Linear.forward, GroupedLinear.forward)
+    return isinstance(module, QuantizedLinear)
+
+
+def experts_in(layer: Module) -> int | None:
+    """Return how many experts have their matrices in a linear layer, if it is one of a mixture."""
+    return layer.experts if isinstance(layer, GroupedLinear | QuantizedGroupedLinear) else None
 
 
 def linear_layers(traced: TracedModule) -> list[LinearModule]:
@@ -45,25 +59,50 @@ def linear_layers(traced: TracedModule) -> list[LinearModule]:
         weight = names[module.weight.key] if isinstance(module, Linear) else join_names(name, module.table_names[0])
         readers = [*traced.training.readers.get(weight, ()), *traced.inference.readers.get(weight, ())]
         if products := [reader for reader in readers if reader.scope == name]:
-            shape = module.in_features, module.out_features
+            experts = experts_in(module)
+            shape = module.in_features, module.out_features // (experts or 1)
             is_plain = isinstance(module, Linear) and not module.weight.encoding
             is_shared = len(products) < len(readers)
             layers.append(
-                LinearModule(weight, not module.fan_in_fan_out, shape, FLOAT32, is_plain, name, products, is_shared)
+                LinearModule(
+                    weight,
+                    not module.fan_in_fan_out,
+                    shape,
+                    FLOAT32,
+                    is_plain,
+                    name,
+                    products,
+                    is_shared,
+                    experts,
+                    isinstance(module, Router),
+                )
             )
     positions = {id(value): n for n, value in enumerate([*traced.training.values, *traced.inference.values])}
     return sorted(layers, key=lambda layer: positions[id(layer.products[0])])
 
 
 def usual_layers(layers: list[LinearModule], head: Collection[str]) -> list[LinearModule]:
-    """Return all but those whose weight is shared or in `head`, and a last one that scores the vocabulary."""
+    """Return all but routers, those whose weight is shared or in `head`, and a last one that scores the vocabulary."""
     inner = {id(value) for value in ancestors(product.inputs[0] for layer in layers for product in layer.products)}
     return [
         layer
         for layer in layers
-        if not layer.is_shared and layer.weight not in head
+        if not layer.is_shared and not layer.is_router and layer.weight not in head
         if layer.shape[1] < VOCABULARY or id(layer.products[0]) in inner
     ]
+
+
+def stacked_weights(traced: TracedModule) -> list[str]:
+    """Return the parameters with three or more axes that a matrix product reads, whole or a matrix at a time."""
+    trace, parameters, names = traced.training, dict(traced.module.named_parameters()), []
+    for product in (value for value in trace.values if isinstance(value.operation, MatMul | LinearProduct)):
+        for operand in product.inputs:
+            while operand.operation and (operand.operation.is_view or isinstance(operand.operation, IndexSelect)):
+                operand = operand.inputs[0]
+            name = trace.leaf_names.get(id(operand), "")
+            if name in parameters and is_stack(concrete(operand.shape)):
+                names.append(name)
+    return list(dict.fromkeys(names))
 
 
 def lora_modules(root: Module) -> Iterator[tuple[str, LoraLinear]]:
@@ -88,13 +127,19 @@ def add_adapters(root: Module, adapters: Iterable[Factors], dropout: float = 0) 
         layer = unwrapped(module)
         if name not in by_module or not isinstance(layer, Linear | QuantizedLinear):
             return None
-        _, down, up, scale = by_module.pop(name)
-        if (down.shape, up.shape) != ((layer.in_features, len(up)), (len(up), layer.out_features)):
+        factors, experts = by_module.pop(name), experts_in(layer)
+        leading, inputs, outputs = (
+            (experts,) if experts else (),
+            layer.in_features,
+            layer.out_features // (experts or 1),
+        )
+        shapes = factors.down.shape, factors.up.shape
+        if shapes != ((*leading, inputs, factors.rank), (*leading, factors.rank, outputs)):
             raise ModelError(
-                f"The adapter of {name!r} has the shapes {down.shape, up.shape}, and that layer has "
-                f"{layer.in_features} inputs and {layer.out_features} outputs. Check its base."
+                f"The adapter of {name!r} has the shapes {shapes}, and that layer has {inputs} inputs and {outputs} "
+                "outputs. Check its base."
             )
-        return LoraLinear(module, down, up, scale, dropout)
+        return (GroupedLoraLinear if experts else LoraLinear)(module, factors.down, factors.up, factors.scale, dropout)
 
     replace_modules(root, adapted)
     for name in by_module:
@@ -105,9 +150,27 @@ def quantize_layers(root: Module, weights: Mapping[str, Quantized]) -> None:
     """Replace the linear layers with those names."""
 
     def quantized(name: str, module: Module) -> Module | None:
-        return QuantizedLinear(module, weights[name].blocks) if isinstance(module, Linear) and name in weights else None
+        if name not in weights or not isinstance(module, Linear):
+            return None
+        blocks = weights[name].blocks
+        return (
+            QuantizedGroupedLinear(module, blocks)
+            if isinstance(module, GroupedLinear)
+            else QuantizedLinear(module, blocks)
+        )
 
     replace_modules(root, quantized)
+
+
+def dequantize_experts(root: Module) -> None:
+    """Give each layer of quantized experts the place of one with a float weight, which has no values yet."""
+
+    def in_floats(name: str, module: Module) -> Module | None:
+        if not isinstance(module, QuantizedGroupedLinear):
+            return None
+        return GroupedLinear(module.experts, module.in_features, module.out_features // module.experts)
+
+    replace_modules(root, in_floats)
 
 
 def token_row_modules(root: Module) -> dict[str, tuple[str, TrainableTokens]]:

@@ -72,39 +72,39 @@ class MergedWeights:
             first += len(piece)
         return whole
 
-    def pieces(self, name: str) -> Iterator[Array]:
-        """Yield the weight a few rows at a time, so that it is never in memory whole."""
+    def pieces(self, name: str, wanted: slice = slice(None)) -> Iterator[Array]:
+        """Yield the `wanted` rows of a weight a few at a time, so that it is never in memory whole."""
         if len(self.shapes[name]) != 2:
-            yield from mapped.in_pieces(self._array_of(name))
+            array = self._array_of(name)
+            yield from mapped.in_pieces(array[wanted] if array.ndim else array)
             return
         layer = self._adapted.get(name)
         adapters = adapter_factors(self._root, self._array_of, [layer.name]) if layer else []
-        for rows, piece in self._base_pieces(name):
-            for _, down, up, scale in adapters:
-                is_transposed = layer and layer.is_transposed
-                change = ((down * scale) @ up[:, rows]).T if is_transposed else (down[rows] * scale) @ up
-                piece = piece.astype(FLOAT32, copy=False) + change
+        for rows, piece in self._base_pieces(name, wanted):
+            for adapter in adapters:
+                piece = piece.astype(FLOAT32, copy=False) + adapter.change(rows, bool(layer and layer.is_transposed))
             yield self._with_token_rows(name, rows, piece) if name in self._token_rows else piece
 
-    def _base_pieces(self, name: str) -> Iterator[tuple[slice, Array]]:
+    def _base_pieces(self, name: str, wanted: slice) -> Iterator[tuple[slice, Array]]:
         """Yield runs of a matrix's rows as floats, each with its place."""
         count, length = self.shapes[name]
+        first, end, _ = wanted.indices(count)
         step = max(mapped.PIECE_BYTES // max(length * FLOAT32.itemsize, 1), 1)
-        runs = [slice(first, min(first + step, count)) for first in range(0, max(count, 1), step)]
+        runs = [slice(start, min(start + step, end)) for start in range(first, max(end, 1), step)]
         if name in self._quantized:
             weight = quantized_weight(*self._quantized[name], self._array_of)
             if weight.is_transposed:
                 yield from ((rows, weight.decoded(rows)) for rows in runs)
             else:  # its blocks run down the columns, so it is decoded whole
-                yield slice(0, count), weight.decoded()
+                yield slice(first, end), weight.decoded()[wanted]
         elif encoding := self._encodings.get(name):
             matrix = EncodedMatrix(self._array_of(name), encoding)
-            for rows in [slice(0, count)] if encoding.is_transposed else runs:
+            for rows in [slice(first, end)] if encoding.is_transposed else runs:
                 yield rows, matrix[rows]
         else:
             array = self._array_of(name)
             for rows in runs:
-                yield rows, array[rows]
+                yield rows, np.asarray(array[rows])
                 release(array[rows])
 
     def _with_token_rows(self, name: str, rows: slice, piece: Array) -> Array:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 from benday.base.errors import ModelError
@@ -25,6 +26,7 @@ from benday.models.modules.to_onnx import graph_of
 from benday.models.modules.traced import ModuleNetwork, TracedModule
 from benday.models.modules.weights import Kind, kinds_of, weights_of
 from benday.nn import Module
+from benday.nn.adapters.quantized import QuantizedGroupedLinear
 from benday.nn.layers.normalization import BatchNorm
 from benday.nn.module import copy_module, join_names
 from benday.nn.operations import attention, indexing, normalization, reductions, spatial
@@ -107,30 +109,47 @@ class ModuleModel(Model):
     def encodings(self) -> dict[str, Encoding]:
         return {name: weight.encoding for name, weight in self.traced.module.named_parameters() if weight.encoding}
 
+    def _quantized_experts(self) -> dict[str, QuantizedGroupedLinear]:
+        modules = layers.quantized_modules(self.traced.module).items()
+        return {f"{name}.weight": layer for name, layer in modules if isinstance(layer, QuantizedGroupedLinear)}
+
+    @property
+    def names_without_onnx_form(self) -> list[str]:
+        """The weights that ONNX can hold only as floats: those in GGUF's blocks, and quantized experts."""
+        return [*self.encodings, *self._quantized_experts()]
+
     def decoding(self, array_of: ArrayOf) -> ArrayOf:
-        """Return a function like `array_of` that gives float32 values for the weights in GGUF's blocks."""
-        encodings = self.encodings
+        """Return a function like `array_of` that gives float32 values for `names_without_onnx_form`."""
+        encodings, experts = self.encodings, self._quantized_experts()
 
         def values_of(name: str) -> Array:
-            array = array_of(name)
-            return EncodedMatrix(array, encodings[name]).decoded() if name in encodings else array
+            if name in experts:
+                return quantized_weight(name.removesuffix(".weight"), experts[name], array_of).decoded()
+            return EncodedMatrix(array_of(name), encodings[name]).decoded() if name in encodings else array_of(name)
 
         return values_of
 
-    def dequantized(self) -> ModuleModel:
-        """Return the model with float32 weights in the place of GGUF's blocks. Those train, unless it has adapters."""
-        if not (encodings := self.encodings):
+    def dequantized(self, with_values: bool = True) -> ModuleModel:
+        """Return the model with float32 weights for `names_without_onnx_form`. Those train, unless it has adapters.
+
+        Unless it comes `with_values`, their arrays are left out.
+        """
+        if not (names := self.names_without_onnx_form):
             return self
-        module, roles = copy_module(self.traced.module), dict(self._roles)
-        trains = not self.adapter_scales
-        reason = Kind.PARAMETER.value if trains else adapters.LORA_BASE
-        for name, weight in module.named_parameters():
-            if name in encodings:
-                weight.encoding = None
-                roles[name] = Role(trains, reason, roles[name].aliases)
-        values_of = self.decoding(self._arrays.__getitem__)
-        model = self.with_arrays({name: read_only(values_of(name)) for name in self._arrays})
-        return replace(model, traced=replace(self.traced, module=module), _roles=roles)
+        module = copy_module(self.traced.module)
+        layers.dequantize_experts(module)
+        for weight in module.parameters():
+            weight.encoding = None
+        kinds, trains = kinds_of(module), not self.adapter_scales
+        roles = {name: role for name, role in self._roles.items() if name in kinds}
+        for name in names:
+            aliases = roles[name].aliases if name in roles else ()
+            roles[name] = Role(trains, Kind.PARAMETER.value if trains else adapters.LORA_BASE, aliases)
+        arrays = {name: array for name, array in self._arrays.items() if name in roles and name not in names}
+        if with_values:
+            values_of = self.decoding(self._arrays.__getitem__)
+            arrays |= {name: read_only(values_of(name)) for name in names}
+        return replace(self.with_arrays(arrays), traced=replace(self.traced, module=module), _roles=roles)
 
     @property
     def statistics_names(self) -> list[str]:
@@ -181,6 +200,10 @@ class ModuleModel(Model):
 
     def can_share_prefixes(self, is_training: bool) -> bool:
         return self.traced.can_share_prefixes(is_training)
+
+    @property
+    def auxiliary_losses(self) -> dict[str, float]:
+        return dict(self._pretrained.auxiliary_losses) if self._pretrained else {}
 
     @property
     def has_attention(self) -> bool:
@@ -244,6 +267,15 @@ class ModuleModel(Model):
         source = self._pretrained
         return layers.usual_layers(candidates, source.head if source and not source.label_layer else ())
 
+    def _stacked_weights(self, spared: Collection[str]) -> list[str]:
+        return [name for name in layers.stacked_weights(self.traced) if name not in spared]
+
+    @cached_property
+    def expert_counts(self) -> dict[str, int]:
+        """How many experts have their matrices in each weight of a mixture."""
+        counts = {name: layers.experts_in(module) for name, module in self.traced.module.named_modules()}
+        return {f"{name}.weight": count for name, count in counts.items() if count}
+
     def with_adapters(
         self, rank: int, alpha: float, targets: Targets, spared: Collection[str], seed: int, dropout: float = 0
     ) -> ModuleModel:
@@ -251,11 +283,13 @@ class ModuleModel(Model):
         candidates = [layer for layer in layers.linear_layers(self.traced) if layer.weight not in spared]
         if targets is None or adapters.is_all_linear(targets):
             chosen = self._usual_layers(candidates)
+            adapters.warn_of_stacked_weights(self._stacked_weights(spared), "LoRA")
         else:
             chosen = adapters.targeted_layers(candidates, lambda layer: [f"{layer.name}.weight", layer.weight], targets)
         if not chosen:
             raise adapters.nothing_to_adapt(bool(candidates))
-        model = self.with_factors([settings.initial_factors(layer.name, layer) for layer in chosen], spared, dropout)
+        factors = [settings.initial_factors(layer.name, layer, layer.experts) for layer in chosen]
+        model = self.with_factors(factors, spared, dropout)
         if self._pretrained and dropout:  # PEFT's config has one dropout for all adapters
             return model.with_pretrained(replace(self._pretrained, adapter_dropout=dropout))
         return model
@@ -305,6 +339,7 @@ class ModuleModel(Model):
             )
         if not chosen:
             raise adapters.nothing_to_quantize()
+        adapters.warn_of_stacked_weights(self._stacked_weights(kept), "Quantization")
         originals = [(layer, self._arrays[layer.weight]) for layer in chosen]
         in_blocks = adapters.quantize_weights(originals, bits, block, is_blank)
         weights = {layer.name: weight for layer, weight in zip(chosen, in_blocks, strict=True)}
@@ -360,11 +395,11 @@ class ModuleModel(Model):
         self._metadata[key] = value
 
     def save(self, path: PathLike) -> None:
-        Model.save(self.dequantized(), path)  # ONNX has no type for GGUF's blocks
+        Model.save(self.dequantized(), path)
 
     def to_onnx(self, must_train: bool = False) -> OnnxGraph:
-        if self.encodings:
-            return self.dequantized().to_onnx(must_train)
+        if self.names_without_onnx_form:
+            return self.dequantized(with_values=self._arrays.keys() >= self._roles.keys()).to_onnx(must_train)
         onnx_graph = graph_of(self.traced, self._roles, must_train)
         for key, value in self._metadata.items():
             onnx_graph.set_metadata(key, value)

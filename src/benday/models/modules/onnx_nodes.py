@@ -1,7 +1,7 @@
 """From a module's trace with free axes to an ONNX graph. Each operation brings its own spelling in standard ops."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from benday.base.names import fresh_name
 from benday.formats.onnx.assembly import DEFAULT_OPSET, empty_graph
 from benday.formats.onnx.editing import import_domain, prepend_nodes, set_inputs, set_outputs
 from benday.formats.onnx.graph import OnnxGraph
-from benday.formats.onnx.nodes import NewNode, type_code
+from benday.formats.onnx.nodes import NewNode, loop_body, type_code
 from benday.formats.onnx.training_marks import mark_nodes
 from benday.ir.arrays import digest_of_arrays
 from benday.ir.network import Signature
@@ -113,6 +113,17 @@ class Exporter:
         attributes = {key: type_code(x) if isinstance(x, np.dtype) else x for key, x in attributes.items()}
         self._nodes.append(NewNode(op_type, names, output, None, attributes, output, domain))
         return output
+
+    def scan(self, state: str, stacks: Sequence[str], step: Callable[[str, Sequence[str]], tuple[str, str]]) -> str:
+        inputs, first_node = [self._new_name("ScanInput") for _ in (state, *stacks)], len(self._nodes)
+        outputs, name = step(inputs[0], inputs[1:]), self._new_name("Scan")
+        attributes = {
+            "body": loop_body(name, inputs, self._nodes[first_node:], outputs),
+            "num_scan_inputs": len(stacks),
+        }
+        last_state = [self._new_name("ScanState")]
+        self._nodes[first_node:] = [NewNode("Scan", [state, *stacks], name, None, attributes, name, None, last_state)]
+        return name
 
     def mark(self, output: str, **settings: object) -> str:
         assert self._nodes[-1].output == output

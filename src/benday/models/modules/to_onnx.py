@@ -37,7 +37,9 @@ def graph_of(traced: TracedModule, roles: Mapping[str, Role], must_train: bool) 
         down, up = (join_names(name, f"lora_{side}{module.suffix}") for side in "AB")
         weight = layers[name].weight if layers[name].is_stored_plainly else None
         sums = exporter.adapter_sums.get(down, [])
-        adapters.append(lora.Adapter(weight, down, up, module.scale, layers[name].is_transposed, sums))
+        adapters.append(
+            lora.Adapter(weight, down, up, module.scale, layers[name].is_transposed, sums, experts=layers[name].experts)
+        )
     if adapters:
         was_trainable = (name for name, role in roles.items() if role.trains or role.reason == LORA_BASE)
         lora.write_adapters(onnx_graph, [name for name in was_trainable if kinds[name] is Kind.PARAMETER], adapters)

@@ -8,11 +8,12 @@ import numpy as np
 from benday.formats.onnx.graph import OnnxGraph
 from benday.formats.onnx.nodes import FileNode
 from benday.ir.types import is_float
-from benday.models.adapters import VOCABULARY, LinearLayer
+from benday.models.adapters import VOCABULARY, LinearLayer, is_stack
 from benday.models.onnx.constants import is_plain_product
 from benday.models.onnx.roles import module_name, readers
 
 PASSING_WEIGHTS = ("Identity", "Transpose", "DequantizeLinear", "Cast")
+PICKING = ("Gather", "Slice", "Split", "Squeeze", "Reshape")
 
 
 @dataclass
@@ -43,6 +44,26 @@ def linear_layers(onnx_graph: OnnxGraph, base: Collection[str]) -> Iterator[Laye
             shape, is_plain = arrays[name].shape[:: -1 if is_transposed else 1], is_float(arrays[name].dtype)
             if not is_plain or name in base:
                 yield Layer(name, is_transposed, shape, dtype or onnx_graph.type_of(name).dtype, is_plain, node)
+
+
+def stacked_weights(onnx_graph: OnnxGraph) -> list[str]:
+    """Return the parameters with three or more axes that a matrix product reads, whole or a matrix at a time."""
+    uses = readers(onnx_graph)
+
+    def reaches_product(name: str) -> bool:
+        return any(
+            node.op_type in ("MatMul", "Gemm", "Einsum")
+            or (
+                node.op_type in (*PASSING_WEIGHTS, *PICKING)
+                and position == 0
+                and any(map(reaches_product, node.outputs))
+            )
+            for node, position in uses.get(name, ())
+        )
+
+    return [
+        name for name in onnx_graph.parameter_names if is_stack(onnx_graph.arrays[name].shape) and reaches_product(name)
+    ]
 
 
 def module_names(onnx_graph: OnnxGraph, layer: Layer) -> list[str]:

@@ -21,8 +21,16 @@ from benday.models.adapters import (
     joined_by_module,
     nothing_to_adapt,
     targeted_layers,
+    warn_of_stacked_weights,
 )
-from benday.models.onnx.layers import Layer, is_read_elsewhere, linear_layers, module_names, usual_layers
+from benday.models.onnx.layers import (
+    Layer,
+    is_read_elsewhere,
+    linear_layers,
+    module_names,
+    stacked_weights,
+    usual_layers,
+)
 from benday.models.onnx.token_rows import attach_token_rows, merge_token_rows, token_rows_of, without_token_rows
 
 KEY, VERSION = "benday.lora", 1
@@ -41,6 +49,7 @@ class Adapter:
     transposed: bool  # the weight is stored as [outputs, inputs]
     sums: list[str]  # the outputs of the Add nodes that join it to each layer
     dropout: float = 0  # on the adapter's input, in training
+    experts: int | None = None  # how many have their matrices in the weight, each with its own factors
 
     @property
     def module(self) -> str:
@@ -100,6 +109,7 @@ def add_adapters(
     candidates = adaptable_layers(onnx_graph, spared)
     if targets is None or is_all_linear(targets):
         layers = usual_layers(onnx_graph, candidates)
+        warn_of_stacked_weights([name for name in stacked_weights(onnx_graph) if name not in spared], "LoRA")
     else:
         layers = targeted_layers(candidates, partial(module_names, onnx_graph), targets)
     if not layers:
@@ -197,7 +207,10 @@ def merge_adapters(onnx_graph: OnnxGraph, array_of: Callable[[str], Array]) -> C
     is_shared = is_read_elsewhere(onnx_graph)
     for adapter in adapters:
         sums = [producers[name] for name in adapter.sums if name in producers and producers[name].op_type == "Add"]
-        if adapter.weight and sums and not is_shared(adapter.weight, [_layer_output(node, producers) for node in sums]):
+        if not (adapter.weight and sums):
+            continue
+        # Experts are read through several nodes, and nothing else ever reads their weight.
+        if adapter.experts or not is_shared(adapter.weight, [_layer_output(node, producers) for node in sums]):
             merging.append(adapter)
     if not merging:
         return array_of
@@ -219,8 +232,8 @@ def merge_adapters(onnx_graph: OnnxGraph, array_of: Callable[[str], Array]) -> C
         array = array_of(name)
         for adapter in (adapter for adapter in merging if adapter.weight == name):
             down, up = (array_of(factor).astype(widened(array.dtype)) for factor in (adapter.down, adapter.up))
-            change = (down * adapter.scale) @ up
-            array = (array + (change.T if adapter.transposed else change)).astype(array.dtype, copy=False)
+            change = Factors(adapter.module, down, up, adapter.scale).change(slice(None), adapter.transposed)
+            array = (array + change).astype(array.dtype, copy=False)
         return array
 
     return merged

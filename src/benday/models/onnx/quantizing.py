@@ -9,8 +9,15 @@ from benday.formats.onnx.graph import OnnxGraph, Role
 from benday.formats.onnx.nodes import NewNode
 from benday.importer.node import MICROSOFT
 from benday.ir.types import FLOAT16, FLOAT32, Array, is_float
-from benday.models.adapters import QUANTIZED_MODEL, Quantized, check_bits, nothing_to_quantize, quantize_weights
-from benday.models.onnx.layers import Layer, module_names, usual_layers
+from benday.models.adapters import (
+    QUANTIZED_MODEL,
+    Quantized,
+    check_bits,
+    nothing_to_quantize,
+    quantize_weights,
+    warn_of_stacked_weights,
+)
+from benday.models.onnx.layers import Layer, module_names, stacked_weights, usual_layers
 from benday.models.onnx.lora import adaptable_layers, adapter_names, keep_unmerged
 from benday.models.onnx.token_rows import token_row_names
 from benday.nn.adapters.blocks import Blocks
@@ -33,6 +40,9 @@ def quantized(source: OnnxGraph, bits: int, block: int, spared: Collection[str],
     weights = dict(zip(layers, quantize_weights(originals, bits, block, is_blank), strict=True))
     if not weights:
         raise nothing_to_quantize()
+    warn_of_stacked_weights(
+        [name for name in stacked_weights(onnx_graph) if name not in _own(onnx_graph, spared)], "Quantization"
+    )
     scatter_in_blocks(onnx_graph, weights, spared)
     return onnx_graph
 

@@ -43,8 +43,8 @@ class Onnx(OutputFormat):
     def _graph_for(self, tuned: TunedModel) -> tuple[OnnxGraph, ArrayOf]:
         """Return the graph to write, and the values of its initializers."""
         model, array_of = tuned.model, tuned.array_of
-        if isinstance(model, ModuleModel):  # each weight in GGUF's blocks is decoded only while it is written
-            model, array_of = model.without_arrays(model.encodings).dequantized(), model.decoding(array_of)
+        if isinstance(model, ModuleModel):  # each weight that ONNX has no type for is decoded only while it is written
+            model, array_of = model.dequantized(with_values=False), model.decoding(array_of)
         onnx_graph = model.to_onnx()
         switch_to_inference(onnx_graph)
         merged = merge_adapters(onnx_graph, array_of)

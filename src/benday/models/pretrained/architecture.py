@@ -9,6 +9,7 @@ from benday.ir.types import FLOAT32, INT64, Array
 from benday.models.adapters import ArrayOf
 from benday.models.gguf.layout import GgufLayout, Settings
 from benday.models.pretrained.config import Config
+from benday.models.pretrained.expert_files import ExpertFiles
 from benday.models.pretrained.heads import (
     BaseModel,
     CausalLM,
@@ -47,6 +48,10 @@ class Architecture:
 
     #: From each `model_type` of a config to how the names of its classes start.
     model_types: ClassVar[Mapping[str, str]] = {}
+    #: From each `model_type` of a multimodal model to that of its text model, where its `text_config` names none.
+    multimodal_types: ClassVar[Mapping[str, str]] = {}
+    #: The settings of its `text_config` that the multimodal class does not read.
+    unread_in_multimodal: ClassVar[tuple[str, ...]] = ()
     #: The classes that are not named as `HEADS` says, where * is that start. The first of a kind is the one written.
     other_classes: ClassVar[Mapping[str, HeadKind]] = {}
     #: The heads that it inherits a method for, though transformers has no such class.
@@ -66,6 +71,9 @@ class Architecture:
     #: Modules that transformers has renamed or cut in two. Its checkpoints do not show that, but adapters do.
     renamings: ClassVar[Mapping[str, str]] = {}
     split_modules: ClassVar[tuple[str, ...]] = ()
+    #: A pattern for the names of tensors that its files may have though nothing reads them.
+    spare_weights: ClassVar[str | None] = None
+    expert_files: ClassVar[ExpertFiles | None] = None
 
     is_decoder_only: ClassVar[bool] = False
     has_kv_cache: ClassVar[bool] = False  # its backbone takes a `cache`
@@ -88,6 +96,11 @@ class Architecture:
         usual = {stem + ending: kind for kind, (method, ending) in HEADS.items() if hasattr(cls, method)}
         named = {name.replace("*", stem): kind for name, kind in cls.other_classes.items()} | usual
         return {name: kind for name, kind in named.items() if kind not in cls.missing_heads}
+
+    @classmethod
+    def respelled(cls, config: Mapping[str, Any]) -> dict[str, Any]:
+        """Return a config.json with today's keys for the settings that code outside the architecture reads."""
+        return dict(config)
 
     @classmethod
     def check(cls, config: Config) -> None:

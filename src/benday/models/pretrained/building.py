@@ -74,11 +74,18 @@ def build(source: Pretrained, state: StateDict, seed: int | None = None) -> Modu
         changed=tuple(name for name in model.arrays if weights.key(name) in changed),
         newly_initialized=tuple(weights.newly_initialized),
         max_positions=architecture.max_positions(),
+        auxiliary_losses=_auxiliary_losses(architecture.config, model),
         label_layer=next((name for name, layer in module.named_modules() if isinstance(layer, LabelLayer)), None),
     )
     model = model.with_pretrained(source)
-    model.load_warnings.extend([*source.load_warnings, *_warn_of_unused(weights.unused)])
+    model.load_warnings.extend([*source.load_warnings, *_warn_of_unused(weights.unused, architecture.spare_weights)])
     return _with_additions(model, state, weights.key)
+
+
+def _auxiliary_losses(config: Config, model: ModuleModel) -> dict[str, float]:
+    """As in transformers, a language model trains on its load-balancing loss if it has `output_router_logits`."""
+    weight = config.get("router_aux_loss_coef") if config.get("output_router_logits") else 0
+    return {"aux_loss": float(weight)} if weight and "aux_loss" in model.tensor_names else {}
 
 
 def _modules_for(architecture: Architecture, source: Pretrained) -> Module:
@@ -166,9 +173,9 @@ def _load_buffer(name: str, buffer: Buffer, weights: Weights, is_optional: bool)
         buffer.share(array.astype(buffer.dtype))
 
 
-def _warn_of_unused(unused: Mapping[str, Array | EncodedMatrix]) -> list[str]:
+def _warn_of_unused(unused: Mapping[str, Array | EncodedMatrix], spare: str | None) -> list[str]:
     floats = (key for key, weight in unused.items() if isinstance(weight, EncodedMatrix) or is_float(weight.dtype))
-    odd = [key for key in floats if not USUALLY_UNUSED.search(key)]
+    odd = [key for key in floats if not USUALLY_UNUSED.search(key) and not (spare and re.search(spare, key))]
     if not odd:
         return []
     return [

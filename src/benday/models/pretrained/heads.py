@@ -4,9 +4,11 @@ from typing import Any
 
 from benday import nn
 from benday.ir.types import FLOAT32, Array
+from benday.models.pretrained.experts import LoadBalancingLoss
 from benday.models.pretrained.layers import Backbone, LabelLayer
 from benday.nn import Tensor
 from benday.nn import functional as F
+from benday.nn.layers.experts import Experts
 from benday.nn.module import UNNAMED, Wrapper
 from benday.nn.sequences.cache import Cache
 from benday.nn.sequences.layout import SequenceLayout
@@ -38,17 +40,22 @@ class BaseModel(WithBackbone):
 
 
 class CausalLM(WithBackbone):
-    """Gives the logits of the next token at each position."""
+    """Gives the logits of the next token at each position. With experts, the tensor `aux_loss` is their imbalance."""
 
     def __init__(self, prefix: str, backbone: Backbone, vocab_size: int) -> None:
         super().__init__(prefix, backbone)
         self.lm_head = nn.Linear(backbone.hidden_size, vocab_size, bias=False)
+        self.aux_loss = LoadBalancingLoss()
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.lm_head(hidden)
 
     def forward(self, input_ids: Tensor, layout: SequenceLayout, cache: Cache | None = None) -> Tensor:
-        return layout.unpack(self.logits(layout.tokens_to_score(self.backbone(input_ids, layout, cache))))
+        hidden = self.backbone(input_ids, layout, cache)
+        routings = [module.routing for module in self.modules() if isinstance(module, Experts)]
+        if routings and not cache:
+            self.aux_loss(routings, layout)
+        return layout.unpack(self.logits(layout.tokens_to_score(hidden)))
 
 
 def last_position(is_chosen: Tensor) -> Tensor:

@@ -62,6 +62,14 @@ def token_embedding(vocabulary: int, width: int, padding_id: int | None) -> nn.E
     return nn.Embedding(vocabulary, width, None if padding_id is None else padding_id % vocabulary)
 
 
+class ZeroCenteredRMSNorm(nn.RMSNorm):
+    """Its weight is what is added to a scale of one."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        assert self.weight is not None
+        return F.rms_norm(input, self.normalized_shape, self.weight + 1, self.eps)
+
+
 class Backbone(nn.Module):
     """A model without its head. `forward` returns the last hidden state, which a text model leaves in its layout."""
 

@@ -11,10 +11,12 @@ from benday.formats.model_folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, ModelFo
 from benday.formats.pretrained import HeadKind, label_names
 from benday.formats.safetensors import read_tensors
 from benday.ir.types import FLOAT32, Array
-from benday.models.adapters import Factors, TokenRows
+from benday.models.adapters import TokenRows
 from benday.models.modules.model import ModuleModel
 from benday.models.pretrained.base_location import find_base
 from benday.models.pretrained.building import LABEL_LAYER, StateDict, build, renamed_adapters, weight_named
+from benday.models.pretrained.multimodal import HEAD_KINDS
+from benday.models.pretrained.peft_experts import read_target
 from benday.models.pretrained.reading import checked_manifest, processor_files_in, read_parts
 from benday.models.pretrained.registry import architecture_of, class_for, kind_of, trusting
 from benday.models.pretrained.sentences import MODULES
@@ -35,7 +37,7 @@ UNDERSTOOD = {
     *("r", "rank_pattern", "lora_alpha", "alpha_pattern", "use_rslora", "lora_dropout", "bias", "fan_in_fan_out"),
     *("target_modules", "exclude_modules", "modules_to_save", "layers_to_transform", "layers_pattern"),
     *("peft_version", "inference_mode", "megatron_core", "qalora_group_size", "eva_config", "runtime_config"),
-    "trainable_token_indices",
+    *("trainable_token_indices", "target_parameters"),
 }
 #: Other ways to start an adapter change the base's weights too.
 HARMLESS_STARTS = (True, False, "gaussian", "eva", "orthogonal")
@@ -63,11 +65,12 @@ def _scale(settings: Mapping[str, Any], module: str, rank: int) -> float:
     return float(next(given, settings.get("lora_alpha", 8)) / (math.sqrt(rank) if settings.get("use_rslora") else rank))
 
 
-def _kind(settings: Mapping[str, Any], config: Mapping[str, Any], own: HeadKind) -> HeadKind:
+def _kind(settings: Mapping[str, Any], config: Mapping[str, Any], own: HeadKind, is_multimodal: bool) -> HeadKind:
     task_type = settings.get("task_type")
     if task_type is None:
         name = (settings.get("auto_mapping") or {}).get("base_model_class")
-        return kind_of(config, name) if name else own
+        of_multimodal = (kind for ending, kind in HEAD_KINDS.items() if is_multimodal and str(name).endswith(ending))
+        return next(of_multimodal, None) or (kind_of(config, name) if name else own)
     kind = next((kind for kind, known in TASK_TYPES.items() if known == task_type), None)
     if kind is None or not class_for(config, kind):
         raise _refusal(f"the task_type {task_type} for this architecture")
@@ -109,7 +112,7 @@ def read_adapter(folder: ModelFolder) -> ModuleModel:
         source = replace(
             source.with_files(processor_files_in(folder)),
             config=config,
-            kind=_kind(settings, config, source.kind),
+            kind=_kind(settings, config, source.kind, bool(source.towers)),
             processor_config=notes.get("feeding", source.processor_config),
             adapter_dropout=float(settings.get("lora_dropout") or 0),
             changed=tuple(whole),
@@ -121,8 +124,9 @@ def read_adapter(folder: ModelFolder) -> ModuleModel:
         for module in dict.fromkeys(found[1] for name in tensors if (found := FACTOR.fullmatch(name))):
             for name in (name for side in "AB" if (name := f"{module}.lora_{side}.weight") not in tensors):
                 raise ModelError(f"The adapter lacks {name!r}. Download it again.")
-            down, up = (tensors[f"{module}.lora_{side}.weight"].T for side in "AB")
-            factors.append(Factors(module, down, up, _scale(settings, module, len(up))))
+            lora_a, lora_b = (tensors[f"{module}.lora_{side}.weight"] for side in "AB")
+            target, adapter = read_target(module, lora_a, lora_b, model, settings)
+            factors.append(adapter._replace(scale=_scale(settings, target, adapter.rank)))
     factors = list({adapter.module: adapter for adapter in renamed_adapters(factors, model)}.values())
     adapted = {f"{factor.module}.weight" for factor in factors}
     trained = [name for name in source_of(model).changed if adapted.isdisjoint((name, *model.roles[name].aliases))]

@@ -20,10 +20,13 @@ from benday.models.model import Model
 from benday.models.modules.model import ModuleModel
 from benday.models.modules.weights import Kind, kinds_of
 from benday.models.pretrained.base_location import locate_base
+from benday.models.pretrained.multimodal import name_in_memory
+from benday.models.pretrained.peft_experts import target_of
 from benday.models.pretrained.peft_reading import PREFIX, TASK_TYPES, TOKEN_ROWS
 from benday.models.pretrained.registry import architecture_of, class_for, model_type_of
 from benday.models.pretrained.writing import float_weights, require_pretrained, write_files, write_weights
 from benday.models.rounding import rounded
+from benday.nn.module import unwrapped
 
 MOST_LABELS_SHOWN = 12
 #: What a new head changes in the base's config. PEFT has no place for them, so they go into the manifest.
@@ -58,7 +61,10 @@ def _saved_whole(model: ModuleModel, weights: Collection[str]) -> list[str]:
     modules = list(dict.fromkeys(name.rpartition(".")[0] for name in names if name in changed))
     for module in modules:
         own = {name for name in (*names, *source.ties) if name.startswith(module and f"{module}.")}
-        if not own <= {f"{module}.weight", f"{module}.bias"} - {*source.ties, *source.ties.values()}:
+        if f"{module}.weight" in model.expert_counts or not own <= {f"{module}.weight", f"{module}.bias"} - {
+            *source.ties,
+            *source.ties.values(),
+        }:
             raise ModelError(
                 f"PEFT's format cannot hold new values for {min(own & changed)!r}, which is tied or is no layer's own. "
                 "Write the format 'transformers'."
@@ -86,6 +92,12 @@ def _with_tokenizer_class(source: Pretrained) -> dict[str, dict[str, Any]]:
     return {TOKENIZER_CONFIG: settings | {"tokenizer_class": source.config.get("tokenizer_class") or usual}}
 
 
+def _spellings(name: str, source: Pretrained) -> list[str]:
+    """Return each name that transformers may have for a module, since PEFT skips in silence those that it lacks."""
+    renamed = reduce(lambda name, pair: name.replace(*pair), architecture_of(source.config).renamings.items(), name)
+    return [name_in_memory(name, source), renamed]
+
+
 def check_adapter(model: Model, weights: Collection[str]) -> None:
     _saved_whole(require_pretrained(model, "peft")[0], weights)
 
@@ -95,10 +107,10 @@ def write_adapter(
 ) -> None:
     """Write PEFT's folder. The adapter of a module that is saved whole is merged into that module."""
     model, source = require_pretrained(model, "peft")
-    modules, architecture = _saved_whole(model, weights), architecture_of(source.config)
+    modules = _saved_whole(model, weights)
     shapes, whole = float_weights(model, array_of)
     arrays = {
-        name: whole(name)
+        name_in_memory(name, source): whole(name)
         for module in modules
         for leaf in ("weight", "bias")
         if (name := f"{module}.{leaf}") in model.roles
@@ -106,16 +118,17 @@ def write_adapter(
     token_indices = {}
     for table, tokens, changes in model.token_rows(array_of):
         if (module := table.removesuffix(".weight")) not in modules:
+            module = name_in_memory(module, source)
             token_indices[module] = list(tokens)
             arrays[module + TOKEN_ROWS] = model.matrix(table, array_of)[list(tokens)].astype(FLOAT32) + changes
-    ranks, alphas = {}, {}
-    for module, down, up, scale in model.adapters(array_of):
-        if module in modules or _is_of_sentence_module(module):
-            continue
-        # Under its old name and its new one, since PEFT skips in silence those that it does not find.
-        for name in (module, reduce(lambda name, pair: name.replace(*pair), architecture.renamings.items(), module)):
-            arrays |= {f"{name}.lora_A.weight": down.T, f"{name}.lora_B.weight": up.T}
-            ranks[name], alphas[name] = len(up), round(scale * len(up), 9)
+    ranks, alphas, parameters = {}, {}, []
+    adapters = [x for x in model.adapters(array_of) if x.module not in modules and not _is_of_sentence_module(x.module)]
+    for adapter in adapters:
+        target = target_of(adapter, adapters, unwrapped(model.traced.module.get_submodule(adapter.module)))
+        for name, in_file in zip(_spellings(target.name, source), _spellings(target.in_file, source), strict=True):
+            arrays |= {f"{in_file}.lora_A.weight": target.lora_a, f"{in_file}.lora_B.weight": target.lora_b}
+            ranks[name], alphas[name] = adapter.rank, round(adapter.scale * adapter.rank, 9)
+            parameters += [name] if target.is_parameter else []
     rank, alpha = next(iter(ranks.values())), next(iter(alphas.values()))
     location = locate_base(Path(source.base), path) if os.path.isabs(source.base) else None
     settings: dict[str, Any] = {
@@ -131,14 +144,20 @@ def write_adapter(
         "lora_alpha": int(alpha) if alpha.is_integer() else alpha,
         "rank_pattern": {module: own for module, own in ranks.items() if own != rank},
         "alpha_pattern": {module: own for module, own in alphas.items() if own != alpha},
-        "lora_dropout": source.adapter_dropout,
+        "lora_dropout": 0.0 if parameters else source.adapter_dropout,  # PEFT refuses to have both
         "fan_in_fan_out": any(getattr(layer, "fan_in_fan_out", False) for layer in model.traced.module.modules()),
         "bias": "none",
-        "target_modules": list(ranks),
+        "target_modules": [name for name in ranks if name not in parameters],
         # PEFT adds "classifier" itself, and fails if a part of that is listed too.
-        "modules_to_save": list(dict.fromkeys(re.sub(r"^classifier\..*", "classifier", module) for module in modules))
+        "modules_to_save": list(
+            dict.fromkeys(
+                re.sub(r"^classifier\..*", "classifier", name_in_memory(module, source)) for module in modules
+            )
+        )
         or None,
     }
+    if parameters:
+        settings["target_parameters"] = parameters
     if token_indices:
         settings["trainable_token_indices"] = token_indices
     labels = {key: source.config[key] for key in LABEL_KEYS if key in source.config and source.label_layer}

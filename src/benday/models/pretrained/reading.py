@@ -24,6 +24,7 @@ from benday.ir.types import Array
 from benday.models.gguf.reading import read_gguf_parts, unused_tensor
 from benday.models.modules.model import ModuleModel
 from benday.models.pretrained.building import StateDict, build
+from benday.models.pretrained.multimodal import is_multimodal, split_towers, text_config_of
 from benday.models.pretrained.registry import architecture_of, class_for, kind_of
 from benday.models.pretrained.sentences import MODULES, SENTENCE_FILES, listed_modules
 
@@ -90,7 +91,7 @@ def can_build(folder: ModelFolder) -> bool:
     for name in filter(folder.has, (CONFIG, MODULES)):
         folder.path(name)  # a failed download is an error, and no reason to take another model
     try:
-        architecture_of(config := folder.settings(CONFIG))
+        architecture_of(config := text_config_of(folder.settings(CONFIG)))
         if not _modules_in(folder):
             kind_of(config)
     except ModelError:
@@ -109,9 +110,10 @@ def read_parts(
         raise ModelError(
             f"{folder.source!r} has no {CONFIG} with it, to say what its weights are. Put the model's own there."
         )
-    config, files = folder.settings(CONFIG), {}
-    config.pop("_name_or_path", None)  # a path on the machine that saved it
-    architecture_of(config)
+    whole_config, files = folder.settings(CONFIG), {}
+    whole_config.pop("_name_or_path", None)  # a path on the machine that saved it
+    architecture = architecture_of(config := text_config_of(whole_config))
+    config = architecture.respelled(config)
     modules = _modules_in(modules_from)
     if modules_from and modules:  # that library takes the base model, whichever class the config names
         kind: HeadKind = "encoder" if class_for(config, "encoder") else "base"
@@ -120,14 +122,30 @@ def read_parts(
         kind = kind_of(config)
     files |= processor_files_in(folder)
     # The weights come last, so that a cache which has them has all the rest.
-    weights: dict[str, Array | EncodedMatrix] = {**folder.weights(), **_dense_weights(modules, modules_from, folder)}
+    tensors, towers = folder.weights(), None
+    if is_multimodal(whole_config):
+        tensors, towers = split_towers(whole_config, kind_of(config), tensors)
+        # Its classes have defaults of their own, but a head that the file lacks can only be tied.
+        if "tie_word_embeddings" not in whole_config and not any("lm_head." in name for name in tensors):
+            config["tie_word_embeddings"] = True
+    if architecture.expert_files:
+        tensors = architecture.expert_files.read(tensors)
+    weights: dict[str, Array | EncodedMatrix] = {**tensors, **_dense_weights(modules, modules_from, folder)}
     repository = folder.repository if folder.is_root else None
     base = repository.name if repository else str(folder.path(CONFIG).parent)
     revision = repository.revision if repository and repository.revision != "main" else None
     digest, load_warnings = notes.get("files", {}).get(WEIGHTS), tuple(_warnings(folder, files))
     processor_config = notes.get("feeding", {})
     return Pretrained(
-        base, revision, config, files, processor_config, base_digest=digest, load_warnings=load_warnings, kind=kind
+        base,
+        revision,
+        config,
+        files,
+        processor_config,
+        base_digest=digest,
+        load_warnings=load_warnings,
+        towers=towers,
+        kind=kind,
     ), weights
 
 

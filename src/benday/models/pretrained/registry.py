@@ -17,7 +17,6 @@ from benday.models.pretrained.config import Config
 #: The values that are implemented, of settings that any architecture may have.
 IMPLEMENTED: dict[str, tuple[object, ...]] = {
     "pruned_heads": ({},),
-    "per_layer_config": ({},),
     "add_cross_attention": (False,),
 }
 
@@ -25,6 +24,11 @@ IMPLEMENTED: dict[str, tuple[object, ...]] = {
 def all_architectures() -> dict[str, type[Architecture]]:
     """Return the architectures by `model_type`. A plugin's takes the place of a built-in one."""
     return {name: known for known in registered(ARCHITECTURES, architectures) for name in known.model_types}
+
+
+def multimodal_types() -> dict[str, str]:
+    """Return the `model_type` of each multimodal model whose text model is built, with the usual one of that."""
+    return {outer: own for known in all_architectures().values() for outer, own in known.multimodal_types.items()}
 
 
 def model_type_of(config: Mapping[str, Any]) -> str:
@@ -45,7 +49,7 @@ def architecture_of(config: Mapping[str, Any]) -> type[Architecture]:
     """Return the config's architecture. Refuse all that the config alone shows, so no weights are fetched in vain."""
     remedy = "For any other, export the model to ONNX with its own library, and give that file."
     if (model_type := model_type_of(config)) not in all_architectures():
-        known = ", ".join(sorted(all_architectures()))
+        known = ", ".join(sorted({*all_architectures(), *multimodal_types()}))
         raise ModelError(f"config.json has the model_type {model_type!r}, and Benday builds {known}. {remedy}")
     architecture = all_architectures()[model_type]
     if _runs_own_code(config.get("auto_map"), architecture.own_code):
@@ -59,6 +63,8 @@ def architecture_of(config: Mapping[str, Any]) -> type[Architecture]:
     settings = Config(config, architecture.defaults)
     for key, values in IMPLEMENTED.items():
         settings.require(key, *values)
+    if "per_layer_config" not in architecture.defaults:
+        settings.require("per_layer_config", {})
     with trusting("config.json"):
         architecture.check(settings)
     return architecture

@@ -1,7 +1,7 @@
 """Rotary positions, with each kind of scaling that transformers has."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,8 @@ from benday.nn.sequences.rope import Rotation
 
 LAYER_TYPES = FULL, SLIDING = "full_attention", "sliding_attention"
 ORIGINAL, PARTIAL = "original_max_position_embeddings", "partial_rotary_factor"
+#: How many frequencies turn with each axis of a position: time, height and width.
+SECTIONS = "mrope_section"
 #: The settings of each kind, beyond those that all have.
 KINDS = {
     "default": (),
@@ -30,21 +32,25 @@ COMMON = ("type", "rope_type", "rope_theta", "factor", ORIGINAL)
 MOST_HEAD_SIZE = 1 << 16
 
 
-def layer_type(config: Config, layer: int, slides: object) -> str:
-    """From today's `layer_types`, or else by whether the older settings say that it `slides`."""
+def layer_type(config: Config, layer: int, is_other: object, other: str = SLIDING) -> str:
+    """Return `FULL` or the architecture's `other` type, from today's `layer_types`.
+
+    A config without those has older settings, which say whether the layer `is_other`.
+    """
     if (listed := config.get("layer_types")) is None:
-        return SLIDING if slides else FULL
-    if len(listed) <= layer or listed[layer] not in LAYER_TYPES:
+        return other if is_other else FULL
+    if len(listed) <= layer or listed[layer] not in (FULL, other):
         raise config.refusal("layer_types")
     return str(listed[layer])
 
 
 def rotary_settings(
-    config: Config, layer_type: str, theta: float, is_scaled: bool = True, may_be_partial: bool = False
+    config: Config, layer_type: str, theta: float, is_scaled: bool = True, own_keys: Collection[str] = ()
 ) -> dict[str, Any]:
     """From today's `rope_parameters`, or the older `theta` and `rope_scaling`, which not every layer takes.
 
-    Most architectures rotate whole heads whatever their config says, so a partial factor is refused by default.
+    `own_keys` are the further settings that the architecture follows. Most rotate whole heads whatever their config
+    says, so even a partial factor must be among those.
     """
     given = config.get("rope_parameters", {})
     given = given.get(layer_type) or {} if set(given) & set(LAYER_TYPES) else given
@@ -55,8 +61,8 @@ def rotary_settings(
     settings["rope_type"] = kind = settings.get("rope_type", settings.get("type", "default"))
     if kind not in KINDS:
         raise unimplemented(f"config.json has the rope_type {kind!r}")
-    for key in settings.keys() - {*COMMON, *KINDS[kind]}:
-        if key != PARTIAL or not (may_be_partial or settings[key] == 1):
+    for key in settings.keys() - {*COMMON, *KINDS[kind], *own_keys}:
+        if key != PARTIAL or settings[key] != 1:
             raise unimplemented(f"config.json has {key} = {settings[key]!r} for rotary positions of the type {kind}")
     return settings
 
@@ -104,6 +110,14 @@ class RotaryEmbedding:
         self._scaled = self._unscaled * (1 + _slowed_shares(settings, self._unscaled) * (1 / self.factor - 1))
         self._scaled[int(settings.get(PARTIAL, 1) * head_size // 2) :] = 0
 
+    @classmethod
+    def of_leading_features(cls, head_size: int, settings: Mapping[str, Any], max_positions: int) -> "RotaryEmbedding":
+        """Return one that rotates the share of each head that the partial factor says, as a head of its own."""
+        share, whole = settings.get(PARTIAL, 1), {key: value for key, value in settings.items() if key != PARTIAL}
+        if not 0 < (rotated := int(head_size * share)) <= head_size or rotated % 2:
+            raise unimplemented(f"config.json has {PARTIAL} = {share!r} for heads of {head_size} features")
+        return cls(rotated, whole, max_positions, head_size - rotated)
+
     @property
     def amplitude(self) -> float:
         """What the rotation multiplies queries and keys by."""
@@ -126,4 +140,12 @@ class RotaryEmbedding:
         return np.asarray(self._scaled)
 
     def at(self, layout: SequenceLayout) -> Rotation:
-        return Rotation(layout.positions, self._frequencies(layout), self.amplitude, self.unrotated)
+        positions = layout.positions.unsqueeze(2)
+        if SECTIONS in self.settings:
+            positions = layout.axis_positions[..., self._axis_of_each_frequency()]
+        return Rotation(positions, self._frequencies(layout), self.amplitude, self.unrotated)
+
+    def _axis_of_each_frequency(self) -> Array:
+        """The three axes take the frequencies in turn. Once height or width has had its section, time stands in."""
+        turns, axes = np.divmod(np.arange(len(self._powers)), 3)
+        return np.where(turns < np.array(self.settings[SECTIONS])[axes], axes, 0)

@@ -10,8 +10,13 @@ from benday.ir.encodings import EncodedMatrix
 from benday.ir.types import BFLOAT16, FLOAT16, FLOAT32, Array, Shape, is_float
 from benday.models.adapters import Quantized
 
-#: What wrappers and old versions made of a name.
-RESPELLINGS = {r"^(module\.|_orig_mod\.)+": "", r"\.gamma$": ".weight", r"\.beta$": ".bias"}
+#: What wrappers, multimodal models and old versions made of a name.
+RESPELLINGS = {
+    r"^(module\.|_orig_mod\.)+": "",
+    r"^(model\.)?language_model\.": "",
+    r"\.gamma$": ".weight",
+    r"\.beta$": ".bias",
+}
 INITIAL_STD = 0.02
 
 

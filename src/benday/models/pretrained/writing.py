@@ -9,7 +9,7 @@ import numpy as np
 from benday.base.errors import ModelError
 from benday.base.files import PathLike
 from benday.base.folders import replacing_folder
-from benday.base.mapped import MappedFile, require_unchanged
+from benday.base.mapped import MappedFile, files_behind, in_pieces, require_unchanged
 from benday.formats.model_folder import CONFIG, WEIGHTS
 from benday.formats.pretrained import Pretrained
 from benday.formats.safetensors import write_tensors
@@ -18,6 +18,8 @@ from benday.ir.types import FLOAT32, Array, DType, Shape, Type
 from benday.models.adapters import ArrayOf
 from benday.models.model import Model
 from benday.models.modules.model import ModuleModel
+from benday.models.pretrained.expert_files import StoredRows
+from benday.models.pretrained.multimodal import kept_towers, name_in_file, whole_config
 from benday.models.pretrained.registry import architecture_of
 from benday.models.rounding import rounded
 
@@ -53,11 +55,25 @@ def float_weights(model: ModuleModel, array_of: ArrayOf) -> tuple[dict[str, Shap
     return merged.shapes, scaled
 
 
-def float_pieces(model: ModuleModel, array_of: ArrayOf) -> Callable[[str], Iterator[Array]]:
-    """Return a function that yields a weight of `float_weights` a few rows at a time."""
+def float_pieces(model: ModuleModel, array_of: ArrayOf) -> Callable[[str, slice], Iterator[Array]]:
+    """Return a function that yields some rows of a weight of `float_weights`, a few at a time."""
     label_layer, merged = source_of(model).label_layer, model.merged_weights(array_of)
     _, whole_of = float_weights(model, array_of)
-    return lambda name: iter([whole_of(name)]) if name.rpartition(".")[0] == label_layer else merged.pieces(name)
+
+    def pieces(name: str, rows: slice) -> Iterator[Array]:
+        return iter([whole_of(name)[rows]]) if name.rpartition(".")[0] == label_layer else merged.pieces(name, rows)
+
+    return pieces
+
+
+def _in_file(model: ModuleModel, name: str, shape: Shape) -> list[StoredRows]:
+    """Return the tensors that a file has for one of the model's weights."""
+    source, parts = source_of(model), [StoredRows(name, shape, slice(None))]
+    if expert_files := architecture_of(source.config).expert_files:
+        parts = list(expert_files.stored(name, shape, model.expert_counts.get(name)))
+    if (towers := kept_towers(source)) and "/" not in name:
+        parts = [part._replace(name=name_in_file(part.name, towers)) for part in parts]
+    return parts
 
 
 def write_files(folder: Path, files: Mapping[str, bytes | Mapping[str, Any]]) -> None:
@@ -110,11 +126,21 @@ def write_checkpoint(
         type_keys = ["dtype"]
     config = {**config, **dict.fromkeys(type_keys, dtype.name)}
 
-    def stored(name: str) -> Iterator[Array]:
-        for piece in [others[name]] if name in others else pieces_of(ties.get(name, name)):
-            yield rounded(name, piece, types[name].dtype)
+    parts = {part.name: (name, part) for name in types for part in _in_file(model, name, types[name].shape)}
+    file_types = {in_file: Type(part.shape, types[name].dtype) for in_file, (name, part) in parts.items()}
+    untouched: Mapping[str, Array] = {}
+    if towers := kept_towers(source):
+        config, untouched = whole_config(config, towers), towers.tensors
+        file_types |= {name: Type(tensor.shape, tensor.dtype) for name, tensor in untouched.items()}
+
+    def stored(in_file: str) -> Iterator[Array]:
+        if in_file in untouched:
+            return in_pieces(untouched[in_file])
+        name, part = parts[in_file]
+        pieces = [others[name]] if name in others else pieces_of(ties.get(name, name), part.rows)
+        return (rounded(name, piece, types[name].dtype) for piece in pieces)
 
     with replacing_folder(path, {"feeding": source.processor_config}) as folder:
         write_files(folder, {**source.files, CONFIG: config})
-        write_weights(folder, types, stored)
-        require_unchanged(sources)
+        write_weights(folder, file_types, stored)
+        require_unchanged({*sources, *files_behind(untouched.values())})

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from benday.ir.types import Array
 from benday.nn import functional as F
+from benday.nn.layers.experts import RowGroups
 from benday.nn.module import Module, Wrapper
 from benday.nn.operations.elementwise import Elementwise
 from benday.nn.parameter import Parameter
@@ -32,8 +33,20 @@ class LoraLinear(Wrapper):
         self.register_parameter(f"lora_A{self.suffix}", Parameter(down.astype("float32")))
         self.register_parameter(f"lora_B{self.suffix}", Parameter(up.astype("float32")))
 
+    @property
+    def factors(self) -> tuple[Parameter, Parameter]:
+        return getattr(self, f"lora_A{self.suffix}"), getattr(self, f"lora_B{self.suffix}")
+
     def forward(self, input: Tensor) -> Tensor:
-        output = self.base_layer(input)
-        down, up = getattr(self, f"lora_A{self.suffix}"), getattr(self, f"lora_B{self.suffix}")
+        output, (down, up) = self.base_layer(input), self.factors
         change = (F.dropout(input, self.dropout, self.training) @ down * self.scale) @ up
         return apply(AddAdapter("Add", self.suffix), output, change)
+
+
+class GroupedLoraLinear(LoraLinear):
+    """An adapter for each expert of a `GroupedLinear`. Both factors have a leading axis of experts."""
+
+    def forward(self, input: Tensor, groups: RowGroups) -> Tensor:  # type: ignore[override]
+        output, (down, up) = self.base_layer(input, groups), self.factors
+        narrow = groups.matmul(F.dropout(input, self.dropout, self.training), down.flatten(0, 1))
+        return apply(AddAdapter("Add", self.suffix), output, groups.matmul(narrow * self.scale, up.flatten(0, 1)))

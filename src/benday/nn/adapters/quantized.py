@@ -1,6 +1,7 @@
 """A linear layer whose weight is frozen, and stored in blocks of 4 or 8 bits."""
 
 from benday.nn.adapters.blocks import Blocks
+from benday.nn.layers.experts import GroupedLinear, RowGroups
 from benday.nn.layers.linear import Linear
 from benday.nn.module import Module
 from benday.nn.operations import products
@@ -26,3 +27,16 @@ class QuantizedLinear(Module):
         tables = [getattr(self, name) for name in self.table_names]
         product = apply(products.QuantizedLinear(self.in_features, self.bits, self.block), input, *tables)
         return product if self.bias is None else product + self.bias
+
+
+class QuantizedGroupedLinear(QuantizedLinear):
+    """The same for the matrices of a layer's experts."""
+
+    def __init__(self, layer: GroupedLinear, blocks: Blocks) -> None:
+        super().__init__(layer, blocks)
+        self.experts = layer.experts
+
+    def forward(self, input: Tensor, groups: RowGroups) -> Tensor:  # type: ignore[override]
+        tables = [getattr(self, name) for name in self.table_names]
+        operation = products.QuantizedGroupedLinear(self.in_features, self.bits, self.block, groups.most_rows)
+        return apply(operation, input, *tables, groups.offsets)

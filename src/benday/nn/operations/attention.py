@@ -9,9 +9,8 @@ import numpy as np
 from benday.ir.graph import Tensor as IrTensor
 from benday.ir.types import INT64, require
 from benday.nn.operations.elementwise import dropout_to_onnx
-from benday.nn.operations.operation import IrContext, OnnxValue, OnnxWriter, Operation, TensorType
+from benday.nn.operations.operation import IrContext, OnnxValue, OnnxWriter, Operation, TensorType, empty_result
 from benday.nn.operations.sizes import broadcast_shapes, is_same, may_be_same
-from benday.ops.compose import expand, total
 from benday.ops.layers.attention import Form, attend
 
 
@@ -32,6 +31,8 @@ class Attention(Operation):
     before: int | None = None
     after: int | None = None
     dropout: float = 0
+    #: If it is not zero, each score becomes `softcap * tanh(score / softcap)` before anything is added to it.
+    softcap: float = 0
     #: Whether a query that sees no key gives zeros. Otherwise the caller makes sure that there is none.
     allows_blind_queries: bool = False
 
@@ -56,9 +57,8 @@ class Attention(Operation):
 
     def to_ir(self, context: IrContext, inputs: Sequence[IrTensor]) -> IrTensor:
         queries, keys, values = inputs[:3]
-        if not (queries.size and keys.size and values.size):  # a rank with no rows still needs every gradient
-            zero = total(queries, keepdims=False) + total(keys, keepdims=False) + total(values, keepdims=False)
-            return expand(zero * 0, (*queries.shape[:-1], values.shape[-1]))
+        if not (queries.size and keys.size and values.size):
+            return empty_result((*queries.shape[:-1], values.shape[-1]), inputs[:3])
         operands = dict(zip(self.operands, inputs[3:], strict=True))
         if "mask" in operands:
             operands["fill"] = queries.like(-math.inf)
@@ -69,7 +69,7 @@ class Attention(Operation):
             most_before, most_after = queries.shape[-2] - 1, keys.shape[-2] - 1
             before = most_before if self.before is None else min(self.before, most_before)
             band = -before, most_after if self.after is None else min(self.after, most_after)
-        form = Form(self.scale, band=band, zero_for_nan=self.allows_blind_queries, dropout=self.dropout)
+        form = Form(self.scale, self.softcap, band, zero_for_nan=self.allows_blind_queries, dropout=self.dropout)
         return attend(queries, keys, values, form, **operands)
 
     def to_onnx(self, onnx: OnnxWriter, inputs: Sequence[OnnxValue]) -> str:
@@ -78,6 +78,9 @@ class Attention(Operation):
         swap_last_axes = [*range(rank - 2), rank - 1, rank - 2]
         columns = onnx.node("Transpose", _for_each_head(onnx, keys, queries), perm=swap_last_axes)
         scores = onnx.node("Mul", onnx.node("MatMul", queries, columns), np.array(self.scale, queries.dtype))
+        if self.softcap:
+            cap = np.array(self.softcap, queries.dtype)
+            scores = onnx.node("Mul", onnx.node("Tanh", onnx.node("Div", scores, cap)), cap)
         for name in ("bias", "offset"):
             if name in operands:
                 scores = onnx.node("Add", scores, operands[name])

@@ -74,11 +74,20 @@ class RowsOfCache(_OfDecoding):
 
 
 @dataclass(frozen=True)
+class StoreRows(_OfDecoding):
+    """(cache, rows, a new row for each of the batch's entries). The indices have been checked."""
+
+    def to_ir(self, context: IrContext, inputs: Sequence[IrTensor]) -> IrTensor:
+        return kv_cache.with_rows(*inputs)
+
+
+@dataclass(frozen=True)
 class CachedAttention(_OfDecoding):
     """Causal attention to a KV cache. `roles` names the operands, and a `window` of None is no limit."""
 
     roles: tuple[str, ...]
     scale: float
+    softcap: float
     window: int | None
     panel: int
 
@@ -90,4 +99,4 @@ class CachedAttention(_OfDecoding):
         capacity = inputs[1].shape[2]
         window = capacity if self.window is None else min(self.window, capacity)
         settings = {"roles": self.roles, "scale": self.scale, "window": window, "panel": self.panel}
-        return context.graph.emit("CachedAttention", *inputs, **settings)
+        return context.graph.emit("CachedAttention", *inputs, **settings, cap=self.softcap)

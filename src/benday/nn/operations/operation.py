@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import reduce
+from operator import add
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 from benday.ir.graph import Graph
@@ -12,6 +14,7 @@ from benday.ir.graph import Tensor as IrTensor
 from benday.ir.network import Mode
 from benday.ir.types import Array, DType
 from benday.nn.operations.sizes import Shape, Size
+from benday.ops.compose import expand, total
 
 
 class TensorType(NamedTuple):
@@ -19,6 +22,11 @@ class TensorType(NamedTuple):
 
     shape: Shape
     dtype: DType
+
+
+def empty_result(shape: tuple[int, ...], operands: Sequence[IrTensor]) -> IrTensor:
+    """Return a tensor without elements that depends on the operands. A rank with no rows still needs each gradient."""
+    return expand(reduce(add, (total(operand, keepdims=False) for operand in operands)) * 0, shape)
 
 
 class IrContext(Protocol):
@@ -50,6 +58,12 @@ class OnnxWriter(Protocol):
 
     def node(self, op_type: str, *inputs: OnnxValue | str | Array, **attributes: Any) -> str:
         """Add a node and return the name of its output. An array becomes a constant."""
+
+    def scan(self, state: str, stacks: Sequence[str], step: Callable[[str, Sequence[str]], tuple[str, str]]) -> str:
+        """Add a loop over the first axis of `stacks`, and return the stack of its results.
+
+        `step` maps the state and a row of each stack to the next state and a result. It may add no constant or size.
+        """
 
     def sizes(self, *sizes: Size) -> str:
         """Return an int64 vector of those sizes."""

@@ -3,10 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from benday.base.errors import CompilerBugError
 from benday.ir.graph import Tensor as IrTensor
 from benday.ir.types import require
+from benday.nn.operations.experts import GroupedMatMul
 from benday.nn.operations.operation import IrContext, OnnxValue, OnnxWriter, Operation, TensorType
-from benday.nn.operations.sizes import broadcast_shapes, may_be_same
+from benday.nn.operations.sizes import Size, broadcast_shapes, may_be_same
 from benday.ops.compose import reshape, transpose
 
 
@@ -53,9 +55,15 @@ class Linear(Operation):
         return onnx.node("MatMul", inputs[0], onnx.node("Transpose", inputs[1]))
 
 
+def _decoded(tables: Sequence[IrTensor], in_features: int, bits: int, block: int) -> IrTensor:
+    codes, scales, zeros = tables
+    codes = reshape(codes, (codes.shape[0], codes.shape[1] * codes.shape[2]))
+    return codes.apply("DecodeBlocks", scales, zeros, bits=bits, block=block, length=in_features, dtype=scales.dtype)
+
+
 @dataclass(frozen=True)
 class QuantizedLinear(Operation):
-    """(x, codes, scales, zero points), where the weight is stored as `nn.quantization.Blocks` describes."""
+    """(x, codes, scales, zero points), where the weight is stored as `nn.adapters.blocks.Blocks` describes."""
 
     name = "linear"
     in_features: int
@@ -67,12 +75,35 @@ class QuantizedLinear(Operation):
         return Linear().output_type([x, TensorType((scales.shape[0], self.in_features), scales.dtype)])
 
     def to_ir(self, context: IrContext, inputs: Sequence[IrTensor]) -> IrTensor:
-        x, codes, scales, zeros = inputs
-        codes = reshape(codes, (codes.shape[0], codes.shape[1] * codes.shape[2]))
-        settings = {"bits": self.bits, "block": self.block, "length": self.in_features, "dtype": x.dtype}
-        weight = context.graph.emit("DecodeBlocks", codes, scales, zeros, **settings)
-        return x.apply("MatMul", transpose(weight, (1, 0)))
+        x, *tables = inputs
+        return x.apply("MatMul", transpose(_decoded(tables, self.in_features, self.bits, self.block), (1, 0)))
 
     def to_onnx(self, onnx: OnnxWriter, inputs: Sequence[OnnxValue]) -> str:
         settings = {"K": self.in_features, "N": inputs[1].shape[0], "bits": self.bits, "block_size": self.block}
         return onnx.node("MatMulNBits", *inputs, domain="com.microsoft", **settings)
+
+
+@dataclass(frozen=True)
+class QuantizedGroupedLinear(Operation):
+    """(x, codes, scales, zero points, offsets): `QuantizedLinear` for the rows and the matrices of `GroupedMatMul`."""
+
+    name = "linear"
+    in_features: int
+    bits: int
+    block: int
+    most_rows: Size
+
+    @property
+    def product(self) -> GroupedMatMul:
+        return GroupedMatMul(transposed=True, most_rows=self.most_rows)
+
+    def output_type(self, inputs: Sequence[TensorType]) -> TensorType:
+        x, _, scales, _, offsets = inputs
+        return self.product.output_type([x, TensorType((scales.shape[0], self.in_features), scales.dtype), offsets])
+
+    def to_ir(self, context: IrContext, inputs: Sequence[IrTensor]) -> IrTensor:
+        x, *tables, offsets = inputs
+        return self.product.to_ir(context, [x, _decoded(tables, self.in_features, self.bits, self.block), offsets])
+
+    def to_onnx(self, onnx: OnnxWriter, inputs: Sequence[OnnxValue]) -> str:
+        raise CompilerBugError("ONNX has no grouped product of quantized matrices, so they must be decoded first.")

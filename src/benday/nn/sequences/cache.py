@@ -6,12 +6,12 @@ from benday.ir.network import NEXT
 from benday.ir.types import FLOAT32, DType
 from benday.nn.context import current_scope
 from benday.nn.module import join_names
-from benday.nn.operations.indexing import IndexCopy
 from benday.nn.operations.kv_cache import (
     CachedAttention,
     CheckedIndex,
     RowsOfCache,
     StoreInCache,
+    StoreRows,
     VectorCodes,
     VectorScales,
 )
@@ -39,6 +39,7 @@ class Cache:
         #: The further outputs of the step: the next value of each piece of state.
         self.updates: dict[str, Tensor] = {}
         self._scales: dict[int, Tensor] = {}  # by the id of the codes that they belong to
+        self._states: dict[str, Tensor] = {}  # all rows of each that `state` has read
 
     def read(self, name: str, row_shape: Shape, dtype: DType = FLOAT32) -> Tensor:
         """Return all rows of the running module's state of that name, as the last step left it."""
@@ -47,6 +48,18 @@ class Cache:
     def write(self, name: str, value: Tensor) -> Tensor:
         self.updates[NEXT + join_names(current_scope(), name)] = value
         return value
+
+    def state(self, name: str, row_shape: Shape) -> Tensor:
+        """Return the batch's rows of a state that has no slot for each token, such as a recurrence's.
+
+        A new sequence finds there what its row last held, so the layer must ignore that at position 0.
+        """
+        self._states[join_names(current_scope(), name)] = whole = self.read(name, row_shape)
+        return apply(RowsOfCache(), whole, self.rows)
+
+    def set_state(self, name: str, new: Tensor) -> None:
+        """Replace the rows that `state` has returned."""
+        self.write(name, apply(StoreRows(), self._states[join_names(current_scope(), name)], self.rows, new))
 
     def append(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         """Add this step's keys and values, [batch, heads, tokens, features].
@@ -68,7 +81,14 @@ class Cache:
         return self.write(name, apply(StoreInCache(panel), old, new, self.rows, self.slots))
 
     def attend(
-        self, queries: Tensor, keys: Tensor, values: Tensor, scale: float, window: int | None, bias: Tensor | None
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        scale: float,
+        softcap: float,
+        window: int | None,
+        bias: Tensor | None,
     ) -> Tensor:
         """Return causal attention to the keys and values that `append` gave, as [batch, heads, tokens, features]."""
         operands = {"queries": queries, "keys": keys, "values": values, "rows": self.rows, "slots": self.slots}
@@ -76,13 +96,14 @@ class Cache:
             operands |= {"key_scales": self._scales[id(keys)], "value_scales": self._scales[id(values)]}
         if bias is not None:
             operands["bias"] = bias
-        return apply(CachedAttention(tuple(operands), scale, window, self._format.key_panel), *operands.values())
+        operation = CachedAttention(tuple(operands), scale, softcap, window, self._format.key_panel)
+        return apply(operation, *operands.values())
 
     def keep(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         """Return an encoder's keys and values from the cache, where a call before the first step has put them."""
         return self._kept("keys", keys), self._kept("values", values)
 
     def _kept(self, name: str, new: Tensor) -> Tensor:
-        old = self.read(name, new.shape[1:])
-        self.write(name, apply(IndexCopy(), old, self.rows, new))
-        return apply(RowsOfCache(), old, self.rows)
+        kept = self.state(name, new.shape[1:])
+        self.set_state(name, new)
+        return kept

@@ -2,9 +2,10 @@
 
 from benday.base.errors import ModelError
 from benday.nn import functional as F
+from benday.nn.operations.recurrence import CausalConv, GatedDeltaRule, GatedDeltaState
 from benday.nn.sequences.cache import Cache
-from benday.nn.sequences.layout import SequenceLayout
-from benday.nn.tensor import Tensor
+from benday.nn.sequences.layout import DeltaRuleInputs, SequenceLayout
+from benday.nn.tensor import Tensor, apply
 
 
 class DecodingLayout(SequenceLayout):
@@ -36,9 +37,31 @@ class DecodingLayout(SequenceLayout):
         bias: Tensor | None = None,
         scale: float | None = None,
         dropout_p: float = 0,
+        softcap: float = 0,
     ) -> Tensor:
         if not causal:
             raise ModelError("This model's attention sees later tokens, so it cannot generate. Give a causal model.")
         scale = int(queries.shape[-1]) ** -0.5 if scale is None else scale
         bias = None if bias is None else bias.transpose(0, 1)
-        return self._cache.attend(queries, keys, values, float(scale), window, bias).transpose(1, 2).flatten(2)
+        mixed = self._cache.attend(queries, keys, values, float(scale), float(softcap), window, bias)
+        return mixed.transpose(1, 2).flatten(2)
+
+    def convolve(self, x: Tensor, taps: Tensor) -> Tensor:
+        """Keep each sequence's last few tokens in the cache. The positions hide those of an earlier sequence."""
+        (batch, _, channels), kept = x.shape, int(taps.shape[0]) - 1
+        if not kept:
+            return super().convolve(x, taps)
+        tokens = F.cat([self._cache.state("window", (kept, channels)), x], 1)
+        self._cache.set_state("window", tokens[F.arange(batch)[:, None], self._last[:, None] + F.arange(1, kept + 1)])
+        return apply(CausalConv(), tokens, taps, F.pad(self.positions, (kept, 0)))[:, kept:]
+
+    def gated_delta_rule(self, inputs: DeltaRuleInputs) -> Tensor:
+        """Keep each sequence's state in the cache. Padding neither decays nor changes it."""
+        is_token = (F.arange(self.length) <= self._last.unsqueeze(1)).unsqueeze(2)
+        log_decays, betas = (F.where(is_token, x, 0) for x in (inputs.log_decays, inputs.betas))
+        inputs = inputs._replace(log_decays=log_decays, betas=betas).starting_anew_at(self._cache.slots == 0)
+        heads, width = inputs.values.shape[2:]
+        state = self._cache.state("recurrent_state", (heads, inputs.keys.shape[3], width))
+        results = apply(GatedDeltaRule(), *inputs, state)
+        self._cache.set_state("recurrent_state", apply(GatedDeltaState(), results, state))
+        return results

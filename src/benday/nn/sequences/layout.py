@@ -6,12 +6,15 @@ it. So one `forward` serves all three, and no layer can leak from one packed row
 
 from __future__ import annotations
 
+import math
 from functools import cached_property
+from typing import NamedTuple
 
 from benday.ir.types import INT64
 from benday.nn import functional as F
 from benday.nn.operations.attention import Attention
 from benday.nn.operations.indexing import IndexCopy, MoveTokens
+from benday.nn.operations.recurrence import CausalConv, GatedDeltaRule
 from benday.nn.operations.sizes import Size
 from benday.nn.tensor import Tensor, apply
 
@@ -24,6 +27,20 @@ def split_heads(x: Tensor, heads: int) -> Tensor:
     return x.unflatten(-1, (heads, -1)).transpose(1, 2)
 
 
+class DeltaRuleInputs(NamedTuple):
+    """What the gated delta rule reads. `ops/layers/delta_rule.py` defines it."""
+
+    queries: Tensor  # [batch, length, heads, features], as are the next two
+    keys: Tensor
+    values: Tensor
+    log_decays: Tensor  # [batch, length, heads], as is the next
+    betas: Tensor
+
+    def starting_anew_at(self, is_first: Tensor) -> DeltaRuleInputs:
+        """Return inputs with which the state is cleared before each token that `is_first`, [batch, length]."""
+        return self._replace(log_decays=F.where(is_first.unsqueeze(2), -math.inf, self.log_decays))
+
+
 def _attention(
     queries: Tensor,
     keys: Tensor,
@@ -31,11 +48,12 @@ def _attention(
     scale: float | None,
     dropout_p: float,
     band: tuple[int | None, int | None] = (None, None),
+    softcap: float = 0,
     **operands: Tensor | None,
 ) -> Tensor:
     given = {name: operand for name, operand in operands.items() if operand is not None}
     scale = int(queries.shape[-1]) ** -0.5 if scale is None else scale
-    operation = Attention(float(scale), tuple(given), *band, dropout=float(dropout_p))
+    operation = Attention(float(scale), tuple(given), *band, dropout=float(dropout_p), softcap=float(softcap))
     return apply(operation, queries, keys, values, *given.values()).transpose(1, 2).flatten(2)
 
 
@@ -49,6 +67,11 @@ class SequenceLayout:
     def positions(self) -> Tensor:
         """Each token's position in its row, shaped to broadcast against the token ids."""
         return F.arange(self.length).unsqueeze(0)
+
+    @cached_property
+    def axis_positions(self) -> Tensor:
+        """`positions` with a last axis of three: time, height and width. A token of text is equally far along each."""
+        return self.positions.unsqueeze(2).expand(-1, -1, 3)
 
     @cached_property
     def row_lengths(self) -> Tensor:
@@ -103,19 +126,33 @@ class SequenceLayout:
         bias: Tensor | None = None,
         scale: float | None = None,
         dropout_p: float = 0,
+        softcap: float = 0,
     ) -> Tensor:
         """Return self-attention within each row, from [batch, heads, length, features] to [batch, length, width].
 
-        A query sees the keys that are at most `window` positions away. `bias` is [heads, queries, keys].
+        A query sees the keys that are at most `window` positions away. `bias` is [heads, queries, keys]. With a
+        `softcap`, a tanh keeps each score within that.
         """
         band = window, 0 if causal else window
-        return _attention(queries, keys, values, scale, dropout_p, band, bias=bias, offset=self.padding_bias)
+        return _attention(queries, keys, values, scale, dropout_p, band, softcap, bias=bias, offset=self.padding_bias)
 
     def cross_attend(
         self, queries: Tensor, keys: Tensor, values: Tensor, *, scale: float | None = None, dropout_p: float = 0
     ) -> Tensor:
         """Return the attention of a decoder's queries, in rows, to the keys and values of this layout's tokens."""
         return _attention(queries, keys, values, scale, dropout_p, bias=self.padding_bias)
+
+    def without_padding(self, x: Tensor) -> Tensor:
+        """Return [batch, length, width] with zeros for any padding that a convolution or a recurrence could read."""
+        return x if self._attention_mask is None else F.where(self.is_token.unsqueeze(2), x, 0)
+
+    def convolve(self, x: Tensor, taps: Tensor) -> Tensor:
+        """Return the sum over n of `taps[n]` times the token that is n places earlier in the row, for each channel."""
+        return apply(CausalConv(), x, taps)
+
+    def gated_delta_rule(self, inputs: DeltaRuleInputs) -> Tensor:
+        """Return the gated delta rule within each row, as [batch, length, heads, features]."""
+        return apply(GatedDeltaRule(), *inputs)
 
 
 def sources_for(places: Tensor, packed_length: int) -> Tensor:
@@ -175,15 +212,16 @@ class PackedLayout(SequenceLayout):
         bias: Tensor | None = None,
         scale: float | None = None,
         dropout_p: float = 0,
+        softcap: float = 0,
     ) -> Tensor:
         band = window, 0 if causal else window
         if bias is not None:  # it would be as large as the square of the packed row, so attention alone is padded
             queries, keys, values = self._in_rows(queries), self._in_rows(keys), self._in_rows(values)
             return self.pack(
-                _attention(queries, keys, values, scale, dropout_p, band, bias=bias, offset=self.padding_bias)
+                _attention(queries, keys, values, scale, dropout_p, band, softcap, bias=bias, offset=self.padding_bias)
             )
         segments = {"query_segments": self._segments.unsqueeze(1), "key_segments": self._segments.unsqueeze(0)}
-        return _attention(queries, keys, values, scale, dropout_p, band, **segments)
+        return _attention(queries, keys, values, scale, dropout_p, band, softcap, **segments)
 
     def cross_attend(
         self, queries: Tensor, keys: Tensor, values: Tensor, *, scale: float | None = None, dropout_p: float = 0
@@ -191,3 +229,12 @@ class PackedLayout(SequenceLayout):
         return super().cross_attend(
             queries, self._in_rows(keys), self._in_rows(values), scale=scale, dropout_p=dropout_p
         )
+
+    def without_padding(self, x: Tensor) -> Tensor:
+        return x
+
+    def convolve(self, x: Tensor, taps: Tensor) -> Tensor:
+        return apply(CausalConv(), x, taps, self.positions)
+
+    def gated_delta_rule(self, inputs: DeltaRuleInputs) -> Tensor:
+        return super().gated_delta_rule(inputs.starting_anew_at(self.positions == 0))

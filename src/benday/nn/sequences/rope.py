@@ -11,12 +11,13 @@ class Rotation:
     """Rotates each feature of a head's first half with its partner in the second, by an angle for each position."""
 
     def __init__(self, positions: Tensor, frequencies: Operand, amplitude: float = 1, unrotated: int = 0) -> None:
-        """`positions` is [batch or 1, length], and `frequencies` broadcasts against [batch, 1, 1, 1, features / 2].
+        """`frequencies` broadcasts against [batch, 1, 1, 1, features / 2].
 
+        `positions` is [batch or 1, length, 1], or has a position for each frequency along its last axis.
         Each head has `unrotated` more features at its end, which stay as they are.
         """
         self._unrotated = unrotated
-        angles = positions.float()[:, None, :, None, None] * frequencies
+        angles = positions.float()[:, None, :, None] * frequencies
         self._cosines = angles.cos() * amplitude
         self._sines = angles.sin() * np.array([[-amplitude], [amplitude]], FLOAT32)
 

@@ -12,7 +12,7 @@ from functools import cached_property
 
 from benday.nn import functional as F
 from benday.nn.operations.indexing import CopyTokens, MoveTokens
-from benday.nn.sequences.layout import PackedLayout, SequenceLayout, _attention, sources_for
+from benday.nn.sequences.layout import DeltaRuleInputs, PackedLayout, SequenceLayout, _attention, sources_for
 from benday.nn.tensor import Tensor, apply
 
 #: It stands for padding where rows are compared, and is below every token id.
@@ -20,7 +20,7 @@ NO_TOKEN = -(2**62)
 
 
 class NotCausalError(Exception):
-    """A model does something by which a token might learn of those after it, so its rows cannot share prefixes."""
+    """A model mixes tokens in another way than causal attention, so its rows cannot share prefixes."""
 
 
 def _compare_rows(input_ids: Tensor, is_packed: Tensor) -> tuple[Tensor, Tensor]:
@@ -92,6 +92,7 @@ class SharedPrefixLayout(PackedLayout):
         bias: Tensor | None = None,
         scale: float | None = None,
         dropout_p: float = 0,
+        softcap: float = 0,
     ) -> Tensor:
         if not causal or bias is not None:  # attention with a bias runs on padded rows, and is then packed
             raise NotCausalError
@@ -102,4 +103,12 @@ class SharedPrefixLayout(PackedLayout):
         }
         if window is not None:  # other rows lie between a prefix and the rest of a row
             places |= self._places_in_window
-        return _attention(queries, keys, values, scale, dropout_p, (window, 0), **places)
+        return _attention(queries, keys, values, scale, dropout_p, (window, 0), softcap, **places)
+
+    def convolve(self, x: Tensor, taps: Tensor) -> Tensor:
+        """Refuse: the token before one in the packed row may be of another row."""
+        raise NotCausalError
+
+    def gated_delta_rule(self, inputs: DeltaRuleInputs) -> Tensor:
+        """Refuse: the state would have to branch where the rows do."""
+        raise NotCausalError

@@ -30,6 +30,16 @@ CLASS_MULTIPLE = 256
 SHORT_CHUNKS = 3
 
 
+def soft_capped(logits: Tensor, cap: float) -> Tensor:
+    """Return the logits kept within a soft cap, or as they are if that is zero."""
+    return (logits / cap).apply("Tanh") * cap if cap else logits
+
+
+def slope_of_cap(capped: Tensor, cap: float) -> Tensor:
+    """Return the soft cap's derivative, given its results. It is zero for a logit that -inf hides."""
+    return (1 - (capped / cap) * (capped / cap)).apply("Max", 0)
+
+
 class CountedRows(NamedTuple):
     """The rows whose labels are not ignored, moved to the front of a list of slots."""
 
@@ -46,6 +56,7 @@ class FrozenHead:
     bias: Tensor
     encoding: Encoding | None
     low_precision: DType | None
+    cap: float  # the soft cap of its logits, or zero
 
     def slice(self, classes: range) -> "FrozenHead":
         weights = take(self.weights, {0 if self.encoding else 1: classes})
@@ -84,12 +95,13 @@ class _Chunks:
         def step(_: list[Tensor], chunk: list[Tensor], fixed: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
             (x, labels, *state), own = chunk, replace(head, weights=fixed[0], bias=fixed[1])
             is_label = iota(x.graph, own.bias.shape, dtype=INT32).apply("Equal", unsqueeze(labels, 1))
-            logits = where(is_label, -math.inf, own.logits(x))
+            logits = where(is_label, -math.inf, soft_capped(own.logits(x), head.cap))
             before = state[0] if state else x.like(np.finfo(x.dtype).min)  # finite, in case a bias hides a whole slice
             highest = reduce("ReduceMax", logits, [1]).apply("Max", before)
             powers = (logits - highest).apply("Exp")
-            logits.stored_as = powers.stored_as = head.low_precision
-            sums = [total(powers, [1]), own.weighted_sum(powers)]
+            shares = powers * slope_of_cap(logits, head.cap) if head.cap else powers
+            logits.stored_as = powers.stored_as = shares.stored_as = head.low_precision
+            sums = [total(powers, [1]), own.weighted_sum(shares)]
             if state:
                 sums = [old * (before - highest).apply("Exp") + new for old, new in zip(state[1:], sums, strict=True)]
             return [], [highest, *sums]
@@ -156,6 +168,9 @@ def losses_and_gradient(
     log_others, mean_weights = _other_classes(head, features, labels, counted, target)
     own_weights = head.weights_of(labels)
     own_logits = total(features * own_weights, [1]) + unsqueeze(head.bias.apply("Gather", labels, axis=0), 1)
+    if head.cap:
+        own_logits = soft_capped(own_logits, head.cap)
+        own_weights = own_weights * slope_of_cap(own_logits, head.cap)
     log_odds = log_others - own_logits  # against the label
     softplus = log_odds.apply("Max", 0) + (-log_odds.apply("Abs")).apply("Exp").apply("Log1p")
     # An infinite logit must not pass for a perfect prediction.

@@ -63,13 +63,18 @@ def rows_of(cache: Tensor, rows: Tensor) -> Tensor:
     return cache if rows.size == cache.shape[0] else cache.apply("Gather", rows, axis=0)
 
 
+def with_rows(cache: Tensor, rows: Tensor, new: Tensor) -> Tensor:
+    """Return the cache with `new` in the rows of the batch's entries."""
+    return new if rows.size == cache.shape[0] else cache.apply("ScatterSet", rows, new, axis=0)
+
+
 @register
 class CachedAttention(Primitive):
     """Maps (queries, keys, values, rows, slots, *optional) to causal attention, [batch, heads, tokens, features].
 
     The attribute `roles` names all the operands, of which "key_scales" with "value_scales" and a "bias" for the scores
     are optional. A query sees its own slot and up to `window` slots before it, which must have been written. The
-    other attributes are the scores' `scale` and the keys' `panel`. It has no gradient.
+    other attributes are the scores' `scale` and soft `cap`, and the keys' `panel`. It has no gradient.
     """
 
     readable = ("memory",)
@@ -105,7 +110,7 @@ class CachedAttention(Primitive):
         if op.attributes["window"] < capacity:
             mask = mask.apply("And", behind.apply("LessOrEqual", op.attributes["window"]))
         optional = {"bias": given.get("bias"), "mask": mask, "fill": keys.like(-math.inf)}
-        return [attend(given["queries"], keys, values, Form(op.attributes["scale"]), **optional)]
+        return [attend(given["queries"], keys, values, Form(op.attributes["scale"], op.attributes["cap"]), **optional)]
 
     def decompose_for(self, op: Op, target: Target) -> Sequence[Tensor] | None:
         return None if target.key_panel and target.key_panel == op.attributes["panel"] else self.decompose(op)
@@ -116,4 +121,5 @@ class CachedAttention(Primitive):
     def lower(self, op: Op, reads: Sequence[Access], writes: Sequence[Access]) -> list[Node]:
         roles, scores = op.attributes["roles"], (*op.inputs[0].shape[:3], op.inputs[1].shape[2])
         reads = [read.broadcast(scores) if role == "bias" else read for role, read in zip(roles, reads, strict=True)]
-        return [CachedAttentionNode(op, reads, list(writes), roles, op.attributes["scale"], op.attributes["window"])]
+        settings = (op.attributes[key] for key in ("scale", "cap", "window"))
+        return [CachedAttentionNode(op, reads, list(writes), roles, *settings)]

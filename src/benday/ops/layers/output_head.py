@@ -28,7 +28,16 @@ from benday.ops.compose import (
     zeros_like,
 )
 from benday.ops.control_flow.loops import scan
-from benday.ops.layers.frozen_head import CLASS, FEATURE, ROW, CountedRows, FrozenHead, losses_and_gradient
+from benday.ops.layers.frozen_head import (
+    CLASS,
+    FEATURE,
+    ROW,
+    CountedRows,
+    FrozenHead,
+    losses_and_gradient,
+    slope_of_cap,
+    soft_capped,
+)
 from benday.ops.layers.quantized import multiply_by_gguf_blocks
 
 
@@ -38,7 +47,9 @@ class OutputHead(Definition):
 
     Both are zero for a row that does not count. The features are a matrix, and a chunk has `chunk_rows` of its rows.
     For each class in `adjusted_classes` they have one more column, which is added to that class's logit. With an
-    `encoding`, the weights are GGUF's blocks, with a row for each class. The rest is as for `CrossEntropy`.
+    `encoding`, the weights are GGUF's blocks, with a row for each class. With a `cap` that is not zero, the logits
+    then become `cap * tanh(logits / cap)`, and any such columns are followed by one that is added to all logits. The
+    rest is as for `CrossEntropy`.
     """
 
     def infer(self, inputs: Sequence[Tensor], attributes: Attributes) -> Sequence[Type]:
@@ -70,7 +81,7 @@ class OutputHeadGrad(Definition):
         if not (target.frozen_head_chunk_rows and is_frozen and has_plain_targets):
             return self.decompose(op)
         features, weights, bias, labels, class_weights, counts, seeds = op.inputs
-        head = FrozenHead(weights, bias, op.attributes.get("encoding"), _stored_as(features))
+        head = FrozenHead(weights, bias, op.attributes.get("encoding"), _stored_as(features), op.attributes["cap"])
         losses, by_features = losses_and_gradient(head, features, labels, _counted_rows(counts, labels.size), target)
         row_weights = class_weights.apply("Gather", labels, axis=0) if class_weights.rank else class_weights
         losses = where(counts, squeeze(losses, 1) * row_weights, 0)
@@ -99,7 +110,8 @@ def _in_chunks(op: Op, wanted: Sequence[bool]) -> list[Tensor]:
     graph, rows, low_precision = op.graph, labels.size, _stored_as(features)
     size, smoothing = op.attributes["chunk_rows"], op.attributes["smoothing"]
     count, adjusted = ceil_divide(rows, size), np.array(op.attributes["adjusted_classes"], INT64)
-    encoding = op.attributes.get("encoding")
+    encoding, cap = op.attributes.get("encoding"), op.attributes["cap"]
+    adjusts_all = bool(cap and adjusted.size)
     sources, places, counted = _counted_rows(counts, count * size)
     is_real = iota(graph, sources.shape).apply("Less", counted)
     seeds = [where(is_real, seed.apply("Gather", sources, axis=0), 0) for seed in seeds]
@@ -110,6 +122,9 @@ def _in_chunks(op: Op, wanted: Sequence[bool]) -> list[Tensor]:
         x.stored_as = low_precision
         if class_weights.uniform_value == 1:  # the loss's kernel is simpler if it can see that
             by_class = x.like(1)
+        if adjusts_all:
+            x, common = split(x, 1, [x.shape[1] - 1, 1])
+            offsets = offsets + common
         if adjusted.size:
             x, adjustments = split(x, 1, [x.shape[1] - adjusted.size, adjusted.size])
         if encoding:
@@ -120,10 +135,14 @@ def _in_chunks(op: Op, wanted: Sequence[bool]) -> list[Tensor]:
         if adjusted.size:
             logits = logits.apply("ScatterAdd", x.graph.constant(adjusted), adjustments, axis=1)
             logits.stored_as = low_precision
+        if cap:
+            logits = soft_capped(logits, cap)
+            logits.stored_as = low_precision
         losses, *terms, best = x.graph.emit_all("CrossEntropy", [logits, targets, by_class], {"smoothing": smoothing})
         if not seed:
             return [], [losses, best]
         g = seed[0].apply("CrossEntropyGrad", logits, targets, by_class, *terms, smoothing=smoothing)
+        g = g * slope_of_cap(logits, cap) if cap else g
         g.stored_as = low_precision
         parts = einsum(((ROW, FEATURE), (ROW, CLASS), (FEATURE, CLASS)), x, g), total(g, [0], keepdims=False)
         added = [part for part, is_wanted in zip(parts, wanted[1:], strict=True) if is_wanted]
@@ -133,6 +152,8 @@ def _in_chunks(op: Op, wanted: Sequence[bool]) -> list[Tensor]:
             by_features = einsum(((ROW, CLASS), (FEATURE, CLASS), (ROW, FEATURE)), g, matrix)
         if adjusted.size:
             by_features = concat([by_features, g.apply("Gather", x.graph.constant(adjusted), axis=1)], 1)
+        if adjusts_all:
+            by_features = concat([by_features, total(g, [1])], 1)
         return [running + part for running, part in zip(sums, added, strict=True)], [losses, by_features]
 
     zeros = [zeros_like(tensor) for tensor in (features, weights, bias)]

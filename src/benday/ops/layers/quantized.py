@@ -12,7 +12,7 @@ from benday.ir.access import Access, Value
 from benday.ir.definition import Attributes, Backward, Definition, Gradients, register
 from benday.ir.encodings import Encoding
 from benday.ir.graph import Op, Tensor
-from benday.ir.nodes import GgufProduct, NBitsProduct, Node
+from benday.ir.nodes import BlockProduct, GgufProduct, NBitsProduct, Node
 from benday.ir.target import Target
 from benday.ir.types import FLOAT32, UINT8, Type, is_float, require
 from benday.ops.base import Primitive
@@ -67,6 +67,29 @@ def multiply_by_gguf_blocks(x: Tensor, blocks: Tensor, encoding: Encoding, trans
     return x.apply("MatMulBlocks", blocks, encoding=encoding, length=length, transposed=transposed)
 
 
+def decoded_matrix(tables: Sequence[Tensor], attributes: Attributes) -> Tensor:
+    """Return the whole matrix that a product with those attributes reads from its tables."""
+    return tables[0].graph.emit("DecodeGguf" if "encoding" in attributes else "DecodeBlocks", *tables, **attributes)
+
+
+def with_rounded_activations(op: Op, target: Target) -> Sequence[Tensor] | None:
+    """Return the product again, marked to round its activations to int8, if the target does that and it can."""
+    can_round = op.attributes["transposed"] and op.attributes["length"] % ROUNDED_GROUP == 0
+    if target.rounds_activations and can_round and "rounds_activations" not in op.attributes:
+        return [op.graph.emit(op.type, *op.inputs, **op.attributes, rounds_activations=True)]
+    return None
+
+
+def block_product(op: Op, left: Access, right: Access, tables: Sequence[Access], write: Access) -> BlockProduct:
+    """Return the node of a product whose `right` operand is an index into the matrix that the tables hold."""
+    still = (0,) * len(write.shape)
+    whole = [Access(table.value, (*write.shape, table.size), (*still, 1), table.offset) for table in tables]
+    operands, rounds = [left, right, *whole], "rounds_activations" in op.attributes
+    if "encoding" in op.attributes:
+        return GgufProduct(op, operands, [write], rounds, op.attributes["encoding"])
+    return NBitsProduct(op, operands, [write], rounds, op.attributes["bits"], op.attributes["block"])
+
+
 @register
 class MatMulBlocks(Primitive):
     """Maps (x, *tables) to x times the quantized matrix, or its transpose if `transposed`. The tables are row-major."""
@@ -85,17 +108,11 @@ class MatMulBlocks(Primitive):
         return [backward.gradient.apply(op.type, *op.inputs[1:], **attributes)]
 
     def decompose(self, op: Op) -> Sequence[Tensor]:
-        decoder = "DecodeGguf" if "encoding" in op.attributes else "DecodeBlocks"
-        matrix = op.graph.emit(decoder, *op.inputs[1:], **op.attributes)
+        matrix = decoded_matrix(op.inputs[1:], op.attributes)
         return [op.inputs[0].apply("MatMul", transpose(matrix, (1, 0)) if op.attributes["transposed"] else matrix)]
 
     def decompose_for(self, op: Op, target: Target) -> Sequence[Tensor] | None:
-        if not target.decodes_blocks:
-            return self.decompose(op)
-        can_round = op.attributes["transposed"] and op.attributes["length"] % ROUNDED_GROUP == 0
-        if target.rounds_activations and can_round and "rounds_activations" not in op.attributes:
-            return [op.graph.emit(op.type, *op.inputs, **op.attributes, rounds_activations=True)]
-        return None
+        return with_rounded_activations(op, target) if target.decodes_blocks else self.decompose(op)
 
     def lower(self, op: Op, reads: Sequence[Access], writes: Sequence[Access]) -> list[Node]:
         (x, *tables), domain, length = reads, op.output.shape, op.attributes["length"]
@@ -103,11 +120,7 @@ class MatMulBlocks(Primitive):
         left = x.arrange(shape, [*range(len(still)), None, len(still)])
         strides = (length, 1) if op.attributes["transposed"] else (1, length)
         right = Access(Value("matrix", FLOAT32, "index"), shape, (*still, *strides))
-        whole = [Access(table.value, (*domain, table.size), (*still, 0, 1), table.offset) for table in tables]
-        operands, rounds = [left, right, *whole], "rounds_activations" in op.attributes
-        if "encoding" in op.attributes:
-            return [GgufProduct(op, operands, list(writes), rounds, op.attributes["encoding"])]
-        return [NBitsProduct(op, operands, list(writes), rounds, op.attributes["bits"], op.attributes["block"])]
+        return [block_product(op, left, right, tables, writes[0])]
 
     def multiplies(self, op: Op) -> float:
         return op.output.size * op.inputs[0].shape[-1]

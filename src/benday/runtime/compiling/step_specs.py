@@ -23,6 +23,7 @@ def step_spec_for(model: Model, also_weights: Iterable[str] = (), **settings: An
     if settings.get("ranks", 1) > 1:
         settings["use_order"] = tuple(model.in_order_of_use(names))
     settings |= {"outputs": tuple(model.outputs), "tensor_names": tuple(model.tensor_names)}
+    settings["auxiliary_losses"] = tuple(model.auxiliary_losses.items())
     dtypes = {name: stored_as.get(name, type.dtype) for name, type in types.items()}
     settings["mapped"] = tuple(name for name in names if can_read_in_place(model.arrays[name], dtypes[name]))
     adapter_names = (*model.adapter_scales, *model.trainable_tokens)

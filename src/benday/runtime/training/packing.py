@@ -34,7 +34,8 @@ def inner_tensors(model: Model, outputs: Iterable[str], wanted: Iterable[str]) -
     """Return those of a call's `outputs` and of the tensors that it needs which exist only for padded rows."""
     gradients = [name for name in outputs if name.startswith(GRADIENT)]
     of_activations = [name for name in gradients if name.removeprefix(GRADIENT) not in model.roles]
-    return [*(name for name in wanted if name not in model.outputs and name not in model.roles), *of_activations]
+    outside_rows = {*model.outputs, *model.roles, *model.auxiliary_losses}
+    return [*(name for name in wanted if name not in outside_rows), *of_activations]
 
 
 def _announced(batch: Batch, name: str) -> float:

@@ -163,7 +163,8 @@ class ForwardPasses:
     ) -> Lookup:
         step_spec, line = self._step_spec, calling_line()
         given = {**self._mode.statistics, **replaced}  # running statistics go on from an earlier pass
-        if not set(wanted) <= {*step_spec.outputs, *step_spec.weights}:  # inner tensors would be in the packed row
+        outside_rows = {*step_spec.outputs, *step_spec.weights, *dict(step_spec.auxiliary_losses)}
+        if not set(wanted) <= outside_rows:  # inner tensors would be in the packed row
             mode = replace(mode, packed_length=0)
 
         def outer(name: str) -> IrTensor:

@@ -16,7 +16,7 @@
 struct cached_attention {
     i64 key_heads, group, tokens, depth, width, capacity, window;
     i64 parts, queries_per_part; /* of the queries of one head of keys */
-    i64 scale_bits;
+    i64 scale_bits, cap_bits; /* of floats. A soft cap of zero is none */
     i64 query_strides[4], result_strides[4], bias_strides[4];
     i64 score_stride, sum_stride; /* between a tile's rows in scratch memory */
 };
@@ -110,13 +110,16 @@ INLINE void mix_values(const int is_int16, const int queries, const struct cache
 
 /* Turns one query's scores into the factors of the values, and returns the sum that divides the result. The query sees
  * the slots from `first` to `end`. The others from `tile_first` to `tile_end` get zero. */
-SHARED_ROUTINE f32 weigh_scores(f32 *scores, f32 scale, struct cached_head head, const f32 *bias, i64 bias_stride,
-                                i64 first, i64 end, i64 tile_first, i64 tile_end) {
+SHARED_ROUTINE f32 weigh_scores(f32 *scores, f32 scale, f32 cap, struct cached_head head, const f32 *bias,
+                                i64 bias_stride, i64 first, i64 end, i64 tile_first, i64 tile_end) {
 #define EACH_SEEN_SLOT _Pragma("omp simd") for (i64 slot = first; slot < end; slot++)
     if (head.key_scales) {
         EACH_SEEN_SLOT scores[slot] *= head.key_scales[slot] * scale;
     } else {
         EACH_SEEN_SLOT scores[slot] *= scale;
+    }
+    if (cap != 0) {
+        EACH_SEEN_SLOT scores[slot] = cap * tanh_f32(scores[slot] / cap);
     }
     if (bias)
         for (i64 slot = first; slot < end; slot++) scores[slot] += bias[slot * bias_stride];
@@ -164,7 +167,7 @@ INLINE void attend_to_cache(const int is_int16, const struct cached_attention *o
                                      is_int16 ? cache.value_scales + head_start : 0};
     f32 *const scores = scratch, *const sums = scores + QUERY_TILE * op->score_stride;
     f32 *const own_queries = sums + QUERY_TILE * op->sum_stride;
-    const f32 scale = float_of((u32)op->scale_bits);
+    const f32 scale = float_of((u32)op->scale_bits), cap = float_of((u32)op->cap_bits);
 
     const i64 end_query = smaller_of((part + 1) * op->queries_per_part, op->tokens * op->group);
     for (i64 first_query = part * op->queries_per_part; first_query < end_query; first_query += QUERY_TILE) {
@@ -196,7 +199,7 @@ INLINE void attend_to_cache(const int is_int16, const struct cached_attention *o
         for (i64 query = 0; query < padded; query++) {
             const f32 *own_bias = bias ? bias + query_offset(op->bias_strides, batch, heads[query], tokens[query]) : 0;
             totals[query] =
-                weigh_scores(scores + query * op->score_stride, scale, head, own_bias, op->bias_strides[3],
+                weigh_scores(scores + query * op->score_stride, scale, cap, head, own_bias, op->bias_strides[3],
                              first_seen_slot(op, own_slots[query]), own_slots[query] + 1, tile_first, tile_end);
         }
         __builtin_memset(sums, 0, padded * op->sum_stride * sizeof(f32));
