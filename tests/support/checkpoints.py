@@ -79,7 +79,7 @@ def prompts_in(batch):
 
 
 def greedy_tokens(model, prompts, start=None):
-    generator = Generator(model, {"decoder_start_token_id": start}, lambda: None, Machine())
+    generator = Generator(model, {"decoder_start_token_id": start}, lambda: model.max_positions, Machine())
     answers = [[] for _ in prompts]
     for number, token in generator.tokens(prompts, NEW_TOKENS, Sampling(), ends=()):
         answers[number].append(token)

@@ -11,6 +11,7 @@ from urllib.parse import unquote
 
 from benday.base.errors import Error, InputError, ModelError, suggest
 from benday.base.progress import paused
+from benday.formats.pretrained import VOCABULARIES
 
 SCHEME = "hf://"
 #: The files that say how a model's inputs are made, and how it generates text.
@@ -30,7 +31,7 @@ FILES_BESIDE = (
     "generation_config.json",
 )
 #: A tokenizer can be made of these.
-WORD_LISTS = ("vocab.txt", "vocab.json", "merges.txt", "added_tokens.json")
+VOCABULARY_FILES = (*VOCABULARIES, "added_tokens.json")
 ADDRESS = re.compile(
     r"(?:models/)?(?P<name>[^/@]+/[^/@]+)(?:@(?P<revision>refs/(?:pr|convert)/[^/]+|[^/]+))?(?:/(?P<file>.+))?"
 )
@@ -114,7 +115,7 @@ class Repository:
     def fetch_files_beside(self, folder: PurePosixPath) -> None:
         places = (folder, *folder.parents)
         has_tokenizer = any(str(place / "tokenizer.json") in self.files for place in places)
-        names = (*FILES_BESIDE, *(() if has_tokenizer else WORD_LISTS))
+        names = (*FILES_BESIDE, *(() if has_tokenizer else VOCABULARY_FILES))
         for file in (str(place / name) for place in places for name in names):
             if file in self.files:
                 self.fetch(file)

@@ -8,7 +8,12 @@ from benday.formats.settings_files import parse_settings
 from benday.ir.encodings import EncodedMatrix
 from benday.ir.types import Array
 
-SENTENCEPIECE_FILES = ("tokenizer.model", "spiece.model", "sentencepiece.bpe.model")
+#: Marian splits its targets with a model of their own.
+TARGET_SENTENCEPIECE = "target.spm"
+SENTENCEPIECE_FILES = (
+    *("tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "spm.model", "source.spm"),
+    TARGET_SENTENCEPIECE,
+)
 #: They are read in place of a tokenizer.json, where there is none.
 VOCABULARIES = ("vocab.txt", "vocab.json", "merges.txt", *SENTENCEPIECE_FILES)
 TOKENIZER_CONFIG, GENERATION_CONFIG = "tokenizer_config.json", "generation_config.json"

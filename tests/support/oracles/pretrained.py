@@ -58,6 +58,9 @@ def opened(kind, source):
         eager["experts_implementation"] = "eager"
     module, facts = kind.from_pretrained(source, dtype=torch.float32, output_loading_info=True, **eager)
     assert not any(facts.values()), facts
+    for layer in module.modules():
+        if "Sinusoidal" in type(layer).__name__:  # it is built frozen and never saved, but loading thaws it
+            layer.requires_grad_(False)
     return module
 
 
@@ -75,6 +78,7 @@ def infer(module, batch):
 
 def greedy_tokens(module, prompt):
     settings = {"do_sample": False, "max_new_tokens": tiny.NEW_TOKENS, "decoder_start_token_id": 2}
+    settings["use_cache"] = "roberta" not in module.config.model_type  # its cache would give padding a position
     module.generation_config = hf.GenerationConfig(**settings)
     ids = torch.tensor([prompt])
     return module.eval().generate(ids, attention_mask=torch.ones_like(ids))[0, -tiny.NEW_TOKENS :].tolist()

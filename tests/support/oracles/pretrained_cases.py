@@ -33,6 +33,14 @@ FAMILIES = {
     "Roberta": ("roberta", (*TEXT, "ForMaskedLM"), BERT | {"type_vocab_size": 1}),
     "XLMRoberta": ("xlm-roberta", ("ForMaskedLM",), BERT | {"tie_word_embeddings": False, "hidden_act": "relu"}),
     "MPNet": ("mpnet", (*TEXT, "ForMaskedLM"), BERT),
+    "Electra": ("electra", (*TEXT, "ForMaskedLM"), BERT | {"embedding_size": 6}),
+    "DebertaV2": (
+        "deberta-v2",
+        (*TEXT, "ForMaskedLM"),
+        BERT
+        | {"relative_attention": True, "position_biased_input": False, "pos_att_type": "p2c|c2p", "share_att_key": True}
+        | {"position_buckets": 6, "max_relative_positions": 7, "norm_rel_ebd": "layer_norm"},
+    ),
     "DistilBert": (
         "distilbert",
         (*TEXT, "ForMaskedLM"),
@@ -162,6 +170,8 @@ FAMILIES = {
     ),
     "T5": ("t5", (*TEXT, "ForConditionalGeneration", "EncoderModel"), T5),
     "Bart": ("bart", (*TEXT[:2], "ForConditionalGeneration"), BART | {"scale_embedding": True}),
+    "MT5": ("mt5", (*TEXT, "ForConditionalGeneration", "EncoderModel"), T5),
+    "Marian": ("marian", ("Model", "MTModel"), BART | {"scale_embedding": True, "activation_function": "swish"}),
     "ViT": ("vit", IMAGE, VIT | {"qkv_bias": False, "num_channels": 1, "pooler_output_size": 6}),
     "Dinov2": ("dinov2", IMAGE, VIT | {"mlp_ratio": 2}),
     "ResNet": ("resnet", IMAGE, RESNET | {"downsample_in_bottleneck": True}),
@@ -178,11 +188,21 @@ SCALINGS = {
 }
 VARIANTS = {
     "BertLMHeadModel causal": ("BertModel", {"is_decoder": True}),
+    "ElectraForCausalLM causal": ("ElectraModel", {"is_decoder": True, "embedding_size": 16}),
     "RobertaForCausalLM causal": ("RobertaModel", {"is_decoder": True, "pad_token_id": 0}),
     "ModernBertForMaskedLM biased": (
         "ModernBertModel",
         dict.fromkeys(("norm_bias", "attention_bias", "mlp_bias", "classifier_bias"), True)
         | {"decoder_bias": False, "hidden_activation": "silu", "classifier_activation": "quick_gelu"},
+    ),
+    "DebertaV2ForMaskedLM convolution": (
+        "DebertaV2Model",
+        {"conv_kernel_size": 3, "conv_groups": 2, "conv_act": "gelu", "share_att_key": False, "position_buckets": -1}
+        | {"position_biased_input": True, "type_vocab_size": 2, "embedding_size": 10, "norm_rel_ebd": "none"},
+    ),
+    "DebertaV2Model keys alone": (
+        "DebertaV2Model",
+        {"pos_att_type": ["p2c"], "position_buckets": 16, "max_relative_positions": -1, "row_lengths": [40, 19, 3]},
     ),
     "GPT2LMHeadModel unscaled": ("GPT2Model", {"scale_attn_weights": False, "tie_word_embeddings": False}),
     **{
@@ -216,6 +236,7 @@ VARIANTS = {
         {"row_lengths": [40, 33, 32], "conv_L_cache": 2, "conv_bias": False, "tie_embedding": True},
     ),
     "T5ForConditionalGeneration gated": ("T5Model", {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False}),
+    "MT5ForConditionalGeneration gated": ("MT5ForConditionalGeneration", {"tie_word_embeddings": False}),
     "BartForConditionalGeneration untied": ("BartModel", {"tie_word_embeddings": False, "activation_function": "mish"}),
     "Dinov2ForImageClassification gated": ("Dinov2Model", {"use_swiglu_ffn": True, "use_mask_token": False}),
     "ResNetForImageClassification basic": (

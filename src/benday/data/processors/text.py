@@ -62,6 +62,10 @@ class TextSettings:
     pads_left: bool = False
     cuts_left: bool = False
     chat: dict[str, Any] | None = None  # the fields of its `ChatTemplate`, if it was tuned with one
+    target_tokenizer: str | None = None  # with the same ids, if a translation's targets are split in another way
+
+    def for_targets(self) -> "TextSettings":
+        return replace(self, tokenizer=self.target_tokenizer) if self.target_tokenizer else self
 
     def following(self, own: Mapping[str, Any], model: Mapping[str, Any]) -> "TextSettings":
         """Return a copy that follows the tokenizer's `own` config and the model's.

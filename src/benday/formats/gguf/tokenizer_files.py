@@ -7,8 +7,9 @@ from typing import Any
 
 from benday.base.errors import ModelError
 from benday.formats.gguf.pre_tokenizers import PRE_TOKENIZERS, PreTokenizer, pre_tokenizer_named
-from benday.formats.gguf.vocabulary import END_SPELLINGS, PREPEND_SPACE, REPLACE_SPACES, SPACE, TokenType
+from benday.formats.gguf.vocabulary import END_SPELLINGS, TokenType
 from benday.formats.pretrained import MORE_TEMPLATES, TEMPLATE_FILES, TOKENIZER_CONFIG
+from benday.formats.sentencepiece_models import PREPEND_SPACE, REPLACE_SPACES, decoder_of_pieces, merges_by_score
 from benday.formats.settings_files import json_bytes
 
 PREFIX, TEMPLATE_KEY = "tokenizer.ggml.", "tokenizer.chat_template"
@@ -161,37 +162,21 @@ class FileVocabulary:
         }
 
     def _sentencepiece(self) -> dict[str, Any]:
-        normalizer: dict[str, Any] = REPLACE_SPACES
-        decoders: list[dict[str, Any]] = [
-            {"type": "Replace", "pattern": {"String": SPACE}, "content": " "},
-            {"type": "ByteFallback"},
-            {"type": "Fuse"},
-        ]
-        if self._settings.get("add_space_prefix", True):
-            normalizer = {"type": "Sequence", "normalizers": [PREPEND_SPACE, REPLACE_SPACES]}
-            decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
+        adds_space = self._settings.get("add_space_prefix", True)
+        with_space = {"type": "Sequence", "normalizers": [PREPEND_SPACE, REPLACE_SPACES]}
         unknown = self._tokens[self.special_ids["unk"]] if "unk" in self.special_ids else None
         model = {"type": "BPE", "unk_token": unknown, "fuse_unk": True, "byte_fallback": True, "vocab": self._ids}
-        return {
-            "normalizer": normalizer,
-            "pre_tokenizer": None,
-            "post_processor": self._post_processor(),
-            "decoder": {"type": "Sequence", "decoders": decoders},
-            "model": model | {"merges": self._merges_by_score()},
-        }
-
-    def _merges_by_score(self) -> list[tuple[str, str]]:
-        """Return BPE's merges for SentencePiece, which joins the two neighbours that make the best-scored token."""
         scores = self._settings["scores"]
         pieces = {
             token: scores[number] for token, number in self._ids.items() if self._types[number] == TokenType.NORMAL
         }
-        merges = []
-        for token in sorted(pieces, key=lambda token: (-pieces[token], -len(token))):
-            # Of equal candidates, SentencePiece joins the leftmost, which has grown the longest left part.
-            splits = ((token[:cut], token[cut:]) for cut in range(len(token) - 1, 0, -1))
-            merges += [(left, right) for left, right in splits if left in pieces and right in pieces]
-        return merges
+        return {
+            "normalizer": with_space if adds_space else REPLACE_SPACES,
+            "pre_tokenizer": None,
+            "post_processor": self._post_processor(),
+            "decoder": decoder_of_pieces(adds_space),
+            "model": model | {"merges": merges_by_score(pieces)},
+        }
 
     def _post_processor(self) -> dict[str, Any] | None:
         """Return the step that puts start and end tokens around a text."""

@@ -7,16 +7,14 @@ from typing import Any
 
 from benday.base.errors import ModelError
 from benday.formats.gguf.pre_tokenizers import name_of_pre_tokenizer
+from benday.formats.sentencepiece_models import PREPEND_SPACE, REPLACE_SPACES, SPACE
 
 #: llama.cpp stops at a token with one of these spellings, whatever a file says.
 END_SPELLINGS = (
     *("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>"),
     *("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<end_of_turn>"),
 )
-SPACE = "▁"  # as SentencePiece spells it
 BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
-PREPEND_SPACE = {"type": "Prepend", "prepend": SPACE}
-REPLACE_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": SPACE}
 
 Parts = Mapping[str, Any]  # the content of a tokenizer.json
 

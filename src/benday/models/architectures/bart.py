@@ -69,22 +69,29 @@ class BartLayer(nn.Module):
 class BartStack(nn.Module):
     """The encoder or the decoder, as `side` says."""
 
+    embed_positions: nn.Module
+
     def __init__(self, config: Config, side: str) -> None:
         width = config["d_model"]
         self.embedding_scale = width**0.5 if config["scale_embedding"] else 1
         self.embed_tokens = token_embedding(config["vocab_size"], width, config["pad_token_id"])
-        self.embed_positions = nn.Embedding(config["max_position_embeddings"] + POSITION_OFFSET, width)
-        self.layernorm_embedding, self.dropout = nn.LayerNorm(width), dropout(config["dropout"])
+        self.add_positions(config)
+        self.dropout = dropout(config["dropout"])
         self.layers = nn.ModuleList(BartLayer(config, side) for _ in config.layers(config[f"{side}_layers"]))
         self.layerdrop = dropout(config[f"{side}_layerdrop"])
+
+    def add_positions(self, config: Config) -> None:
+        """Add the layers that `with_positions` calls."""
+        self.embed_positions = nn.Embedding(config["max_position_embeddings"] + POSITION_OFFSET, config["d_model"])
+        self.layernorm_embedding = nn.LayerNorm(config["d_model"])
+
+    def with_positions(self, embeddings: Tensor, positions: Tensor) -> Tensor:
+        return self.layernorm_embedding(embeddings + self.embed_positions(positions + POSITION_OFFSET))
 
     def forward(
         self, input_ids: Tensor, layout: SequenceLayout, encoded: Encoded | None = None, cache: Cache | None = None
     ) -> Tensor:
-        x = self.embed_tokens(input_ids) * self.embedding_scale + self.embed_positions(
-            layout.positions + POSITION_OFFSET
-        )
-        x = self.dropout(self.layernorm_embedding(x))
+        x = self.dropout(self.with_positions(self.embed_tokens(input_ids) * self.embedding_scale, layout.positions))
         for layer in self.layers:
             result = layer(x, layout, encoded, cache)
             x = F.where(self.layerdrop(F.ones(())) > 0, result, x) if self.layerdrop.p else result
@@ -92,10 +99,10 @@ class BartStack(nn.Module):
 
 
 class BartModel(Backbone):
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, stack: type[BartStack] = BartStack) -> None:
         self.hidden_size = config["d_model"]
         self.shared = nn.Embedding(config["vocab_size"], self.hidden_size)  # the stacks' embeddings are tied to it
-        self.encoder, self.decoder = BartStack(config, "encoder"), BartStack(config, "decoder")
+        self.encoder, self.decoder = stack(config, "encoder"), stack(config, "decoder")
 
     def forward(
         self,

@@ -22,8 +22,7 @@ from benday.nn.sequences.layout import SequenceLayout, split_heads
 
 
 class BertEmbeddings(nn.Module):
-    def __init__(self, config: Config) -> None:
-        width = config["hidden_size"]
+    def __init__(self, config: Config, width: int) -> None:
         self.word_embeddings = token_embedding(config["vocab_size"], width, config["pad_token_id"])
         self.token_type_embeddings = nn.Embedding(config["type_vocab_size"], width)
         self.position_embeddings = nn.Embedding(config["max_position_embeddings"], width)
@@ -125,20 +124,20 @@ class BertClassifier(WithBackbone):
 
 
 class BertTransform(nn.Module):
-    def __init__(self, config: Config) -> None:
-        self.dense = nn.Linear(config["hidden_size"], config["hidden_size"])
+    def __init__(self, config: Config, embedding_size: int) -> None:
+        self.dense = nn.Linear(config["hidden_size"], embedding_size)
         self.activation = activation(config["hidden_act"])
-        self.LayerNorm = nn.LayerNorm(config["hidden_size"], config["layer_norm_eps"])
+        self.LayerNorm = nn.LayerNorm(embedding_size, config["layer_norm_eps"])
 
     def forward(self, x: Tensor) -> Tensor:
         return self.LayerNorm(self.activation(self.dense(x)))
 
 
 class BertPredictions(nn.Module):
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, embedding_size: int) -> None:
         self.bias = nn.Parameter.empty(config["vocab_size"])  # the decoder's is tied to it
-        self.transform = BertTransform(config)
-        self.decoder = nn.Linear(config["hidden_size"], config["vocab_size"])
+        self.transform = BertTransform(config, embedding_size)
+        self.decoder = nn.Linear(embedding_size, config["vocab_size"])
 
     def forward(self, x: Tensor) -> Tensor:
         return self.decoder(self.transform(x))
@@ -184,7 +183,7 @@ class Bert(Architecture):
         return BertModel(self.config, self.embeddings(), BertEncoder(self.config), has_pooler)
 
     def embeddings(self) -> nn.Module:
-        return BertEmbeddings(self.config)
+        return BertEmbeddings(self.config, self.config["hidden_size"])
 
     def head_dropout(self) -> nn.Dropout:
         return dropout(self.config.get("classifier_dropout", self.config["hidden_dropout_prob"]))
@@ -201,7 +200,8 @@ class Bert(Architecture):
         return TokenClassifier(self.prefix, self.backbone(), self.head_dropout(), classifier)
 
     def for_masked_lm(self) -> nn.Module:
-        return MaskedLM(self.prefix, self.backbone(), "cls.predictions", BertPredictions(self.config))
+        predictions = BertPredictions(self.config, self.config["hidden_size"])
+        return MaskedLM(self.prefix, self.backbone(), "cls.predictions", predictions)
 
     def for_causal_lm(self) -> nn.Module:
         return self.for_masked_lm()

@@ -1,4 +1,4 @@
-"""T5, and its gated form: RMS normalization, no biases, and a bias by relative position in each stack."""
+"""T5, its gated form, and mT5: RMS normalization, no biases, and a bias by relative position in each stack."""
 
 from collections.abc import Callable
 from typing import Any, ClassVar
@@ -199,5 +199,23 @@ class T5(EncoderDecoder):
         return TokenClassifier(self.prefix, self.backbone(has_decoder=False), head_dropout, classifier)
 
     def for_seq2seq_lm(self) -> nn.Module:
-        scale = self.config["d_model"] ** -0.5 if self.implied_settings()["scale_decoder_outputs"] else 1
+        scale = self.config["d_model"] ** -0.5 if self.implied_settings().get("scale_decoder_outputs") else 1
         return Seq2SeqLM(UNNAMED, self.backbone(), self.config["vocab_size"], scale)
+
+
+class MT5(T5):
+    """Builds mT5 from a config. It never scales the input of its head."""
+
+    model_types: ClassVar = {"mt5": "MT5"}
+    other_classes: ClassVar = {}
+    defaults: ClassVar = {
+        **T5.defaults,
+        "vocab_size": 250112,
+        "d_ff": 1024,
+        "num_layers": 8,
+        "num_heads": 6,
+        "feed_forward_proj": "gated-gelu",
+    }
+
+    def implied_settings(self) -> dict[str, Any]:
+        return {}

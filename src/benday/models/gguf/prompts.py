@@ -13,7 +13,7 @@ from benday.data.processors.text import TextSettings
 from benday.formats.gguf.vocabulary import END_SPELLINGS, TokenType, unlike_tokenizer, vocabulary_metadata
 from benday.formats.pretrained import GENERATION_CONFIG, Pretrained
 from benday.models.pretrained.registry import architecture_of, trusting
-from benday.models.pretrained.tokenizer_reading import tokenizer_in
+from benday.models.pretrained.tokenizer_reading import tokenizer_in, tokenizer_settings_in
 
 TRIAL_CHAT = [{"role": role, "content": "Some words."} for role in ("user", ASSISTANT, "user")]
 #: The file's keys for the tokens that end an answer, beside the tokenizer's own end token.
@@ -27,7 +27,10 @@ class Prompts:
     source: Pretrained
 
     def __post_init__(self) -> None:
-        tokenizer_json, own = tokenizer_in(self.source.files, self.source.config)
+        tokenizer_json, own = (
+            tokenizer_in(self.source.files, self.source.config),
+            tokenizer_settings_in(self.source.files),
+        )
         text = TextSettings(tokenizer_json, max_length=1)
         self.tokenizer, self._tokenizer_json = text.loaded, tokenizer_json
         self._own_end = text.following(own, self.source.config).special("end")

@@ -5,7 +5,7 @@ from typing import Any
 from benday import nn
 from benday.ir.types import FLOAT32, Array
 from benday.models.pretrained.experts import LoadBalancingLoss
-from benday.models.pretrained.layers import Backbone, LabelLayer
+from benday.models.pretrained.layers import Activation, Backbone, LabelLayer
 from benday.nn import Tensor
 from benday.nn import functional as F
 from benday.nn.layers.experts import Experts
@@ -123,13 +123,13 @@ class MaskedLM(WithBackbone):
 class ClassificationHead(nn.Module):
     """RoBERTa's head for a text, which others have taken up."""
 
-    def __init__(self, dropout: nn.Dropout, out_proj: LabelLayer) -> None:
-        self.dropout = dropout
+    def __init__(self, dropout: nn.Dropout, out_proj: LabelLayer, function: Activation = F.tanh) -> None:
+        self.dropout, self.function = dropout, function
         self.dense = nn.Linear(out_proj.in_features, out_proj.in_features)
         self.out_proj = out_proj
 
     def forward(self, features: Tensor) -> Tensor:
-        return self.out_proj(self.dropout(self.dense(self.dropout(features)).tanh()))
+        return self.out_proj(self.dropout(self.function(self.dense(self.dropout(features)))))
 
 
 class Seq2SeqLM(WithBackbone):

@@ -35,9 +35,13 @@ LABEL_KEYS = ("id2label", "label2id", "problem_type", "pad_token_id", "label_nam
 TOKENIZER_CLASSES = {
     "bart": "BartTokenizer",
     "bert": "BertTokenizer",
+    "deberta-v2": "DebertaV2Tokenizer",
     "distilbert": "DistilBertTokenizer",
+    "electra": "BertTokenizer",
     "gpt2": "GPT2Tokenizer",
+    "marian": "MarianTokenizer",
     "mpnet": "MPNetTokenizer",
+    "mt5": "T5Tokenizer",
     "roberta": "RobertaTokenizer",
     "t5": "T5Tokenizer",
     "xlm-roberta": "XLMRobertaTokenizer",

@@ -130,8 +130,8 @@ class SequenceLayout:
     ) -> Tensor:
         """Return self-attention within each row, from [batch, heads, length, features] to [batch, length, width].
 
-        A query sees the keys that are at most `window` positions away. `bias` is [heads, queries, keys]. With a
-        `softcap`, a tanh keeps each score within that.
+        A query sees the keys that are at most `window` positions away. `bias` is [heads, queries, keys], for all
+        rows or with a first axis for each padded row. With a `softcap`, a tanh keeps each score within that.
         """
         band = window, 0 if causal else window
         return _attention(queries, keys, values, scale, dropout_p, band, softcap, bias=bias, offset=self.padding_bias)

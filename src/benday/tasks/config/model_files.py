@@ -5,7 +5,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from benday.base.files import PathLike
-from benday.formats.hub import WORD_LISTS, Repository, is_on_hub
+from benday.formats.hub import Repository, is_on_hub
 from benday.formats.pretrained import (
     MORE_TEMPLATES,
     SENTENCEPIECE_FILES,
@@ -19,6 +19,9 @@ from benday.models.generation_record import read_whole_origin
 from benday.models.model import Model
 from benday.models.pretrained.sentences import MODULES, SentenceModule, listed_modules, modules_of
 from benday.models.pretrained.tokenizer_reading import TOKENIZER, as_input, settings_in
+
+#: Any of these stands for a tokenizer. The first that is there is taken.
+MAIN_FILES = (TOKENIZER, "vocab.txt", "vocab.json", *SENTENCEPIECE_FILES)
 
 
 def _read(path: Path) -> bytes:
@@ -44,12 +47,12 @@ def modules_beside(model: Model) -> list[SentenceModule]:
 def _tokenizer_path(model: Model, given: PathLike | None) -> Path | None:
     """Return the path of one of the tokenizer's files, after fetching them if they are on the hub."""
     if not given:
-        return next(filter(None, map(model.file_beside, (TOKENIZER, *WORD_LISTS[:2]))), None)
+        return next(filter(None, map(model.file_beside, MAIN_FILES)), None)
     if is_on_hub(given):
         repository = Repository(str(given))
         named = PurePosixPath(repository.file)
         choices = (
-            [named] if named.suffix in (".json", ".txt") else [named / name for name in (TOKENIZER, *WORD_LISTS[:2])]
+            [named] if named.suffix in (".json", ".txt", ".model", ".spm") else [named / name for name in MAIN_FILES]
         )
         repository.fetch_files_beside(choices[0].parent)
         for name in SENTENCEPIECE_FILES:
@@ -58,7 +61,7 @@ def _tokenizer_path(model: Model, given: PathLike | None) -> Path | None:
         return repository.fetch(
             str(next((choice for choice in choices if str(choice) in repository.files), choices[0]))
         )
-    inside = [Path(given, name) for name in (TOKENIZER, *WORD_LISTS[:2])]
+    inside = [Path(given, name) for name in MAIN_FILES]
     return next(filter(Path.is_file, inside), inside[0]) if Path(given).is_dir() else Path(given)
 
 
@@ -74,7 +77,7 @@ def tokenizer_files(model: Model, given: PathLike | None) -> dict[str, bytes]:
     if not (path := _tokenizer_path(model, given)):
         origin = read_whole_origin(model)
         return _of_tokenizer(origin.files) if origin else {}
-    is_whole = path.name not in WORD_LISTS
+    is_whole = path.name not in VOCABULARIES
     # A tokenizer under another name may lie beside the SentencePiece model of a different one.
     vocabularies: Sequence[str] = ()
     if not is_whole:

@@ -12,7 +12,7 @@ from benday.data.processors.text import TextSettings
 from benday.data.processors.vocabularies import lowering_case
 from benday.models.model import Model
 from benday.models.pretrained.sentences import TRANSFORMER_SETTINGS
-from benday.models.pretrained.tokenizer_reading import tokenizer_in
+from benday.models.pretrained.tokenizer_reading import target_tokenizer_in, tokenizer_in, tokenizer_settings_in
 from benday.tasks.config.model_files import settings_beside, tokenizer_files
 from benday.tasks.config.task_config import earlier_tuning
 
@@ -88,6 +88,9 @@ def text_settings(
     if stored and not tokenizer:
         return replace(stored, max_length=length)
     config = settings_beside(model, "config.json")
-    tokenizer_json, own = tokenizer_in(tokenizer_files(model, tokenizer), config)
+    files = tokenizer_files(model, tokenizer)
+    tokenizer_json = tokenizer_in(files, config)
     tokenizer_json = lowering_case(tokenizer_json) if of_sentences.get("do_lower_case") else tokenizer_json
-    return TextSettings(tokenizer_json, length, *tuned_columns(model, stored) or ()).following(own, config)
+    settings = TextSettings(tokenizer_json, length, *tuned_columns(model, stored) or ())
+    settings.target_tokenizer = target_tokenizer_in(files, tokenizer_json)
+    return settings.following(tokenizer_settings_in(files), config)

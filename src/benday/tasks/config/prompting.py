@@ -12,7 +12,7 @@ from benday.ir.types import INT32, Array
 from benday.models.model import Model
 from benday.models.pretrained.config import unimplemented
 from benday.models.pretrained.sentences import MODEL_SETTINGS, TRANSFORMER_SETTINGS
-from benday.models.pretrained.tokenizer_reading import tokenizer_in
+from benday.models.pretrained.tokenizer_reading import tokenizer_settings_in
 from benday.tasks.config.model_files import modules_beside, settings_beside, tokenizer_files
 from benday.tasks.config.task_config import Prompting, TaskConfig
 
@@ -38,7 +38,7 @@ def prompting_of(model: Model) -> Prompting:
     if not isinstance(modalities, dict) or "message" not in modalities:
         return Prompting(prompt)
     files = tokenizer_files(model, None)
-    template = ChatTemplate.among(files, tokenizer_in(files, settings_beside(model, "config.json"))[1])
+    template = ChatTemplate.among(files, tokenizer_settings_in(files))
     content_format = modalities["message"].get("format") if isinstance(modalities["message"], dict) else None
     if not template or content_format not in ("flat", "structured"):
         raise unimplemented(f"{TRANSFORMER_SETTINGS} has the modality 'message' with no chat template or no format")

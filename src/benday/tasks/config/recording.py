@@ -5,7 +5,7 @@ from dataclasses import asdict
 from benday.data.chat.template import ChatTemplate
 from benday.formats.pretrained import VOCABULARIES
 from benday.models.model import Model
-from benday.models.pretrained.tokenizer_reading import TOKENIZER, tokenizer_in
+from benday.models.pretrained.tokenizer_reading import TOKENIZER, tokenizer_settings_in
 from benday.models.pretrained.writing import source_of
 from benday.tasks.catalog import all_tasks
 from benday.tasks.config.model_tasks import task_config_for_use
@@ -33,6 +33,6 @@ def with_own_task_record(model: Model) -> Model:
         if task_config.name == "embed":
             task_config.prompting = prompting_of(model)
         if task_config.name == "chat":
-            template = ChatTemplate.among(source.files, tokenizer_in(source.files, source.config)[1])
+            template = ChatTemplate.among(source.files, tokenizer_settings_in(source.files))
             task_config.text.chat = asdict(template) if template else None
     return with_task_record(model, task_config)

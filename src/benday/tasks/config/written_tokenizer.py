@@ -10,7 +10,7 @@ from benday.formats.pretrained import TOKENIZER_CONFIG
 from benday.formats.settings_files import json_bytes
 from benday.models.model import Model
 from benday.models.pretrained.registry import architecture_of
-from benday.models.pretrained.tokenizer_reading import TOKENIZER, tokenizer_in
+from benday.models.pretrained.tokenizer_reading import TOKENIZER, tokenizer_in, tokenizer_settings_in
 from benday.models.pretrained.writing import source_of
 from benday.tasks.config.model_files import tokenizer_files
 from benday.tasks.config.processors import longest_text
@@ -25,7 +25,7 @@ CONTINUING_TASKS = ("lm", "chat")
 def tokenizer_files_as_used(model: Model, text: TextSettings, task: str | None) -> dict[str, bytes]:
     """Return all of the tokenizer's files, changed where the model's own would give other tokens."""
     source, files = source_of(model), tokenizer_files(model, None)
-    tokenizer_json, own = tokenizer_in(files, source.config) if files else ("", {})
+    tokenizer_json, own = tokenizer_in(files, source.config) if files else "", tokenizer_settings_in(files)
     stored, changes = source.settings_in(TOKENIZER_CONFIG), dict[str, Any]()
     used = text.tokenizer
     fits_its_class = used == tokenizer_json and (TOKENIZER not in source.own_files or TOKENIZER_CONFIG in files)

@@ -15,7 +15,7 @@ from benday.models.model import Model
 from benday.models.pretrained.building import with_head
 from benday.models.pretrained.registry import architecture_of, class_for, model_type_of
 from benday.models.pretrained.sentences import MODULES, POOLING_FILE, SENTENCE_FILES, SWITCHES, modules_of
-from benday.models.pretrained.tokenizer_reading import tokenizer_in
+from benday.models.pretrained.tokenizer_reading import tokenizer_settings_in
 from benday.models.pretrained.writing import source_of
 from benday.tasks.config.model_files import tokenizer_files
 from benday.tasks.config.task_config import TaskConfig
@@ -122,7 +122,7 @@ class PretrainedHead(Head):
         config = architecture.with_labels(wanted.config, labels) | {"problem_type": problem}
         if (text := task_config.text) and architecture.is_decoder_only:
             # transformers finds a row's last token by the config's id alone, so that must be the one that it pads with.
-            own = tokenizer_in(files, config)[1] if (files := tokenizer_files(self.model, None)) else {}
+            own = tokenizer_settings_in(tokenizer_files(self.model, None))
             padding = text.following(own, config | {"pad_token_id": None}).special("pad")
             text.specials["pad"] = config["pad_token_id"] = text.special("pad") if padding is None else padding
         return replace(wanted, config=config, output_scale=wanted.output_scale if keeps else None)

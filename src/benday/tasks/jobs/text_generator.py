@@ -18,7 +18,7 @@ from benday.generation.sampling import Sampling
 from benday.models.model import Model
 from benday.models.pretrained.origin import origin_of
 from benday.models.pretrained.registry import architecture_of
-from benday.models.pretrained.tokenizer_reading import tokenizer_in
+from benday.models.pretrained.tokenizer_reading import tokenizer_settings_in
 from benday.runtime.machine import ALL_CORES, Machine
 from benday.tasks.config.model_files import settings_beside, tokenizer_files
 from benday.tasks.config.processors import longest_text, tuned_columns
@@ -96,11 +96,7 @@ class TextGenerator:
         if self._text.chat:
             return ChatTemplate(**self._text.chat)
         files = tokenizer_files(self._model, self._tokenizer_path)
-        return (
-            ChatTemplate.among(files, tokenizer_in(files, settings_beside(self._model, "config.json"))[1])
-            if files
-            else None
-        )
+        return ChatTemplate.among(files, tokenizer_settings_in(files)) if files else None
 
     def start_chat(self) -> ChatEncoder:
         """Return the encoder of prompts. From now on, answers end and are unwrapped as the chat template has them."""

@@ -127,7 +127,7 @@ class TargetData(LanguageData):
 
     @staticmethod
     def _targets(reader: Reader, table: Table, place: int, decoder_ids: Signature) -> Iterator[Array]:
-        settings, fixed, cut, unspelled = reader.settings(), (decoder_ids.shape or "??")[1], 0, []
+        settings, fixed, cut, unspelled = reader.settings().for_targets(), (decoder_ids.shape or "??")[1], 0, []
         longest, specials = fixed if isinstance(fixed, int) else settings.max_length, set(settings.special_ids)
         named: Sequence[int | None] = LogitsProcessors(generation_settings(reader.model)).ends or [
             settings.special("end")

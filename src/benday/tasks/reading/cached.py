@@ -17,7 +17,7 @@ from benday.data.collation.text_inputs import TextInputs, takes_text
 from benday.data.collation.texts import TextDataset
 from benday.data.finding.source import DataSource
 from benday.data.tables.formats import formats_by_suffix
-from benday.formats.hub import FILES_BESIDE, WORD_LISTS
+from benday.formats.hub import FILES_BESIDE, VOCABULARY_FILES
 from benday.ir.arrays import digest_of_arrays
 from benday.models.model import Model
 from benday.runtime.compiling.compile_cache import source_digest
@@ -100,7 +100,7 @@ def _described(model: Model) -> list[Any]:
     if model.pretrained:
         files = [model.pretrained.config, model.pretrained.files, model.pretrained.processor_config]
     else:
-        beside = filter(None, map(model.file_beside, (*FILES_BESIDE, *WORD_LISTS)))
+        beside = filter(None, map(model.file_beside, (*FILES_BESIDE, *VOCABULARY_FILES)))
         files = [{path.name: path.read_bytes() for path in beside}, model.tensor_names]
     shapes = {name: array.shape for name, array in model.arrays.items()}
     return [files, model.inputs, shapes, model.head_kind, model.max_positions, model.metadata]

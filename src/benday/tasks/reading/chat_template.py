@@ -10,8 +10,8 @@ from benday.data.chat.template import PLAIN_TEMPLATE, ChatTemplate
 from benday.data.chat.template_arguments import Arguments, parsed_arguments, with_arguments
 from benday.data.chat.template_extension import extended, lacks_reasoning, lacks_tools
 from benday.data.chat.template_support import TemplateSupport
-from benday.models.pretrained.tokenizer_reading import tokenizer_in
-from benday.tasks.config.model_files import settings_beside, tokenizer_files
+from benday.models.pretrained.tokenizer_reading import tokenizer_settings_in
+from benday.tasks.config.model_files import tokenizer_files
 from benday.tasks.reading.chat_columns import ChatColumns
 from benday.tasks.reading.reader import Reader
 
@@ -23,7 +23,7 @@ REASONING_WORDS = re.compile(r'(?i)"(reasoning|reasoning_content|thinking|functi
 def _model_template(reader: Reader, columns: ChatColumns) -> ChatTemplate:
     """Return the model's own template or, for plain prompts and answers, one that joins them."""
     settings, files = reader.settings(), tokenizer_files(reader.model, reader.tokenizer)
-    own = tokenizer_in(files, settings_beside(reader.model, "config.json"))[1] if files else {}
+    own = tokenizer_settings_in(files)
     if template := ChatTemplate.among(files, own):
         return template
     end = settings.special("end")
