@@ -12,6 +12,8 @@ import benday as bd
 from benday.base.mapped import files_behind
 from benday.data.chat.template import ChatTemplate
 from benday.data.processors.tokenizer import Tokenizer
+from benday.models.architectures.qwen3_5 import Qwen3_5
+from support.decoders import write_decoder
 from support.gguf_files import (
     BLOCK_TYPES,
     TOKENS,
@@ -266,6 +268,28 @@ def test_what_would_be_computed_otherwise_than_in_llama_cpp_is_refused(message):
     write_gguf("model.gguf", **REFUSED[message])
     with pytest.raises(bd.ModelError, match=message):
         bd.load("model.gguf")
+
+
+def test_layers_that_only_draft_tokens_are_left_out(monkeypatch):
+    bd.export(write_decoder("m", "qwen3_5_text", num_hidden_layers=3), "whole.gguf", dtype="float32")
+    settings = Qwen3_5.gguf_settings
+    monkeypatch.setattr(Qwen3_5, "gguf_settings", lambda self: settings(self) | {"nextn_predict_layers": 1})
+    bd.export("m", "drafting.gguf", dtype="float32")
+    wanted = [name for name in bd.load("whole.gguf").arrays if "layers.2." not in name]
+    assert list(bd.load("drafting.gguf").arrays) == wanted
+
+
+def test_the_tokenizer_of_gemma_4_goes_by_its_merges_and_always_starts_a_text():
+    own = {"model": "gemma4", "merges": ["a b", "b c"], "add_bos_token": False}
+    write_gguf("m.gguf", metadata={f"tokenizer.ggml.{key}": value for key, value in own.items()})
+    tokenizer = Tokenizer(bd.load("m.gguf").pretrained.files["tokenizer.json"].decode())
+    assert [TOKENS[token] for token in tokenizer.frame.before + tokenizer.ids_of(["abc b"])[0]] == [
+        "<s>",
+        "ab",
+        "c",
+        "▁",
+        "b",
+    ]
 
 
 def test_a_damaged_file_is_refused():

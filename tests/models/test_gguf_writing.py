@@ -9,11 +9,12 @@ import numpy as np
 import pytest
 
 import benday as bd
+from benday.base import joined
 from benday.formats.gguf.quantizers import quantize_q4_k, quantize_q6_k
 from benday.models.architectures.llama import Llama
 from benday.models.pretrained.architecture import ARCHITECTURES
 from support.checkpoints import write_recorded
-from support.decoders import CONFIGS, TURNS, edit_json, with_random_adapters, write_decoder
+from support.decoders import CONFIGS, GEMMA4_EXPERTS, TURNS, edit_json, with_random_adapters, write_decoder
 from support.helpers import normal
 
 BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
@@ -82,6 +83,15 @@ def test_a_model_from_a_gguf_file_is_written_back_as_it_was(model_type, tokenize
         ("phi3", {"head_dim": 16}),
         ("gemma3_text", {"query_pre_attn_scalar": 32}),
         ("gemma3_text", {"layer_types": ["sliding_attention", "full_attention"] * 3}),
+        ("gemma2", {"attn_logit_softcapping": None}),
+        ("gemma2", {"tie_word_embeddings": False}),
+        ("gemma4_text", {"num_kv_shared_layers": 1}),
+        ("gemma4_text", {"use_bidirectional_attention": "all"}),
+        ("lfm2", {"conv_bias": True}),
+        ("qwen3_5_text", {"linear_value_head_dim": 8}),
+        ("qwen3_5_text", {"layer_types": ["full_attention", "linear_attention"]}),
+        ("qwen3_moe", {"norm_topk_prob": False}),
+        ("qwen3_moe", {"mlp_only_layers": [0]}),
         ("gpt2", {"activation_function": "gelu"}),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}),
     ],
@@ -89,6 +99,31 @@ def test_a_model_from_a_gguf_file_is_written_back_as_it_was(model_type, tokenize
 def test_a_config_that_llama_cpp_would_not_follow_is_refused(model_type, settings):
     with pytest.raises(bd.ModelError, match=f"{next(iter(settings))} = .* llama.cpp does not implement"):
         bd.export(write_decoder("m", model_type, **settings), "m.gguf")
+
+
+def test_frequencies_that_llama_cpp_would_leave_unrotated_are_refused():
+    rotary = {"partial_rotary_factor": 0.5, "mrope_section": [1, 2, 1]}
+    with pytest.raises(bd.ModelError, match="mrope_section"):
+        bd.export(write_decoder("m", "qwen3_5_text", rope_parameters=rotary), "m.gguf")
+
+
+@pytest.mark.parametrize("fewest_mapped", [0, 1 << 30], ids=["mapped", "in memory"])
+@pytest.mark.parametrize(("model_type", "settings"), [("qwen3_5_moe_text", {}), ("gemma4_text", GEMMA4_EXPERTS)])
+def test_blocks_of_experts_and_of_reordered_heads_come_back_in_place(model_type, settings, fewest_mapped, monkeypatch):
+    monkeypatch.setattr(joined, "FEWEST_MAPPED_BYTES", fewest_mapped)
+    original = bd.load(write_decoder("m", model_type, **settings))
+    bd.export(original, "m.gguf", dtype="q8_0")
+    model = bd.load("m.gguf")
+    assert any("gate_up_proj" in name for name in model.encodings)
+    again = model.dequantized().arrays
+    for name, array in original.arrays.items():
+        np.testing.assert_allclose(again[name], array, atol=np.abs(array).max() / 200, err_msg=name)
+
+
+def test_an_adapter_that_llama_cpp_would_skip_is_refused():
+    model = bd.lora(bd.load(write_decoder("m", "gemma4_text")), rank=2, targets=["*per_layer_model_projection"])
+    with pytest.raises(bd.ModelError, match=r"an adapter on .*per_layer_model_projection"):
+        bd.export(model, "m.gguf", format="gguf-lora")
 
 
 def test_a_window_that_llama_cpp_lacks_shortens_the_context():

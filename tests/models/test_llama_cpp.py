@@ -1,6 +1,7 @@
 """For a GGUF file that Benday wrote, llama.cpp has the same tokens, probabilities and answers as Benday."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import gguf
@@ -11,8 +12,9 @@ import benday as bd
 from benday.data.chat.template import ChatTemplate
 from benday.data.processors.tokenizer import Tokenizer
 from benday.formats.gguf.pre_tokenizers import PRE_TOKENIZERS
+from benday.models.architectures.qwen_moe import Qwen3_5Moe
 from support.checkpoints import random_for
-from support.decoders import SAMPLE, TURNS, edit_json, with_random_adapters, write_decoder
+from support.decoders import GEMMA4_EXPERTS, SAMPLE, TURNS, edit_json, with_random_adapters, write_decoder
 from support.gguf_files import TEMPLATE, write_gguf
 from support.llama_cpp import quantize, serving
 
@@ -26,6 +28,7 @@ CHAT = [
 ]
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 SHORT = {"original_max_position_embeddings": 64}
+YARN = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 64.0, "original_max_position_embeddings": 8}
 #: By the model's type, what else its config says.
 DECODERS = [
     ("llama", {"rope_scaling": LLAMA3 | SHORT, "attention_bias": True, "mlp_bias": True, "head_dim": 16}),
@@ -46,6 +49,15 @@ DECODERS = [
     ("olmo3", {"rope_scaling": {"rope_type": "yarn", "factor": 8.0} | SHORT}),
     ("smollm3", {"rope_scaling": {"rope_type": "yarn", "factor": 8.0} | SHORT}),
     ("phi3", {"tie_word_embeddings": True}),
+    ("ministral3", {"rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 0.7, "llama_4_scaling_beta": 0.5}}),
+    ("gemma2", {"final_logit_softcapping": 3.0}),
+    ("gemma4_text", {"final_logit_softcapping": 3.0}),
+    ("gemma4_text", GEMMA4_EXPERTS),
+    ("lfm2", {"conv_L_cache": 4}),
+    ("qwen3_5_text", {"tie_word_embeddings": True}),
+    ("qwen3_5_moe_text", {}),
+    ("qwen3_moe", {}),
+    ("granitemoe", {}),
 ]
 
 
@@ -75,6 +87,16 @@ def test_each_architecture_predicts_the_same_with_adapters_merged_or_apart(model
     bd.export(model, "merged.gguf", dtype="float32")
     assert_same_predictions(model, "merged.gguf")
     bd.export("m", "base.gguf", dtype="float32")
+    bd.export(model, "adapter.gguf", format="gguf-lora")
+    assert_same_predictions(model, "base.gguf", "--lora", "adapter.gguf")
+
+
+@pytest.mark.parametrize("is_joined", [False, True])
+def test_an_adapter_has_the_experts_in_the_form_of_its_base(is_joined, monkeypatch):
+    with monkeypatch.context() as patched:
+        patched.setattr(Qwen3_5Moe, "gguf", replace(Qwen3_5Moe.gguf, joins_experts=is_joined))
+        bd.export(write_decoder("m", "qwen3_5_moe_text"), "base.gguf", dtype="float32")
+    model = with_random_adapters(bd.load("base.gguf"))
     bd.export(model, "adapter.gguf", format="gguf-lora")
     assert_same_predictions(model, "base.gguf", "--lora", "adapter.gguf")
 
@@ -124,8 +146,11 @@ def test_a_tuned_model_gives_its_answers_and_stops(template):
     [
         ("llama", {"hidden_size": 256, "intermediate_size": 96, "num_hidden_layers": 9}),
         ("gpt2", {"n_embd": 256, "n_inner": 96}),
+        ("gemma4_text", {"hidden_size": 256, "hidden_size_per_layer_input": 64}),
+        ("qwen3_5_moe_text", {"hidden_size": 256, "moe_intermediate_size": 256, "num_experts": 3}),
+        ("lfm2", {"hidden_size": 256, "num_hidden_layers": 4, "full_attn_idxs": [1, 2]}),
     ],
-    ids=["llama", "gpt2"],
+    ids=["llama", "gpt2", "gemma4", "qwen3_5_moe", "lfm2"],
 )
 def test_quantized_tensors_have_llama_quantizes_types_and_no_larger_errors(model_type, settings):
     def tensors_in(path):

@@ -10,6 +10,7 @@ from benday.formats.gguf.pre_tokenizers import PRE_TOKENIZERS
 from benday.models.pretrained.config import Config
 from benday.models.pretrained.registry import architecture_of, class_for
 from benday.models.pretrained.weights import Weights
+from benday.nn.parameter import StoredTensor
 from support.checkpoints import random_for, write_checkpoint
 from support.text_models import write_tokenizer
 
@@ -23,6 +24,10 @@ TURNS = (
 )
 SIZES = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "max_position_embeddings": 512}
 SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "rms_norm_eps": 1e-3, "rope_theta": 500.0}
+DELTA_NET = {"linear_num_key_heads": 2, "linear_num_value_heads": 6, "linear_key_head_dim": 16, "head_dim": 16}
+DELTA_NET |= {"linear_value_head_dim": 16, "full_attention_interval": 2, "rms_norm_eps": 1e-6}
+DELTA_NET |= {"rope_parameters": {"partial_rotary_factor": 0.5, "mrope_section": [2, 1, 1]}}
+EXPERTS = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 CONFIGS = {
     "llama": SIZES,
     "mistral": SIZES | {"sliding_window": None},
@@ -36,7 +41,21 @@ CONFIGS = {
     "olmo3": SIZES | {"num_hidden_layers": 4, "sliding_window": 5, "rope_theta": 500_000.0},
     "smollm3": SIZES | {"num_hidden_layers": 4},
     "phi3": SIZES | {"partial_rotary_factor": 0.75},
+    "ministral3": SIZES | {"head_dim": 16, "pad_token_id": 0},
+    "gemma2": SIZES | {"head_dim": 8, "query_pre_attn_scalar": 8, "sliding_window": 5, "attn_logit_softcapping": 2.0},
+    "gemma4_text": SIZES
+    | {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2, "sliding_window": 5}
+    | {"head_dim": 8, "global_head_dim": 16, "num_kv_shared_layers": 2, "use_double_wide_mlp": True}
+    | {"vocab_size_per_layer_input": VOCABULARY_SIZE, "hidden_size_per_layer_input": 8},
+    "lfm2": SIZES | {"full_attn_idxs": [1], "block_multiple_of": 32},
+    "qwen3_5_text": SIZES | DELTA_NET,
+    "qwen3_5_moe_text": SIZES | DELTA_NET | EXPERTS | {"shared_expert_intermediate_size": 64},
+    "qwen3_moe": SIZES | EXPERTS | {"norm_topk_prob": True},
+    "granitemoe": SIZES | {"num_local_experts": 4, "attention_multiplier": 0.25, "residual_multiplier": 0.5},
 }
+GEMMA4_EXPERTS = {"enable_moe_block": True, "num_experts": 3, "top_k_experts": 2, "moe_intermediate_size": 32}
+GEMMA4_EXPERTS |= {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "num_kv_shared_layers": 0}
+GEMMA4_EXPERTS |= {"hidden_size_per_layer_input": 0}
 
 
 def write_decoder(folder, model_type="llama", tokenizer="smollm", template=TURNS, **settings):
@@ -46,7 +65,7 @@ def write_decoder(folder, model_type="llama", tokenizer="smollm", template=TURNS
     config["architectures"] = [class_for(config, "causal-lm")]
     architecture = architecture_of(config)
     builder = architecture(Config(config, architecture.defaults, 1000), Weights({}, {}, "", {}))
-    shapes = {name: tuple(weight.shape) for name, weight in builder.for_causal_lm().named_parameters()}
+    shapes = {name: tuple(weight.shape) for name, weight in builder.for_causal_lm().named_tensors(StoredTensor)}
     if builder.config["tie_word_embeddings"]:
         del shapes["lm_head.weight"]
     write_checkpoint(folder, config, shapes)

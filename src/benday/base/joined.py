@@ -1,7 +1,8 @@
 """A matrix whose rows lie in several arrays, as the experts of a layer do in many pretrained models' files."""
 
+import math
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Any, cast
 
@@ -63,20 +64,24 @@ class JoinedRows(InParts):
 
     @cached_property
     def _whole(self) -> NDArray[Any]:
-        if self.nbytes < FEWEST_MAPPED_BYTES:
-            return np.concatenate(self.parts)
-        try:
-            cache_folder().mkdir(parents=True, exist_ok=True, mode=0o700)
-            with tempfile.TemporaryFile(dir=cache_folder()) as file:
-                for piece in in_pieces(cast(NDArray[Any], self)):
-                    file.write(np.ascontiguousarray(piece).view(np.uint8).data)
-                file.flush()
-                mapped = UnnamedFile.of_open(file)
-        except OSError as error:
-            raise InputError(
-                f"The model's experts must be copied side by side into {str(cache_folder())!r}, and a further "
-                f"{format_bytes(self.nbytes)} cannot be written there: {error.strerror}. Free some space, or set "
-                "BENDAY_CACHE_DIR."
-            ) from error
+        whole = stored_side_by_side(in_pieces(cast(NDArray[Any], self)), self.shape, self.dtype)
         require_unchanged(files_behind(self.parts))
-        return np.frombuffer(mapped, self.dtype).reshape(self.shape)
+        return whole
+
+
+def stored_side_by_side(pieces: Iterable[NDArray[Any]], shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+    """Return the array that has those runs of rows. A large one is mapped from a temporary file in the cache folder."""
+    if (size := math.prod(shape) * dtype.itemsize) < FEWEST_MAPPED_BYTES:
+        return np.concatenate([np.array(piece) for piece in pieces])
+    try:
+        cache_folder().mkdir(parents=True, exist_ok=True, mode=0o700)
+        with tempfile.TemporaryFile(dir=cache_folder()) as file:
+            for piece in pieces:
+                file.write(np.ascontiguousarray(piece).view(np.uint8).data)
+            file.flush()
+            return np.frombuffer(UnnamedFile.of_open(file), dtype).reshape(shape)
+    except OSError as error:
+        raise InputError(
+            f"Some of the model's weights must be copied in another order into {str(cache_folder())!r}, and a further "
+            f"{format_bytes(size)} cannot be written there: {error.strerror}. Free some space, or set BENDAY_CACHE_DIR."
+        ) from error

@@ -26,12 +26,16 @@ from benday.formats.gguf.tokenizer_files import FileVocabulary
 
 TEXT = "The capital of France is Paris. In 1889, it hosted the World's Fair,\n\n  and the tower was"
 NEW_TOKENS = 12
+SEPARATOR = "\n__ggml_vocab_test__\n"
 IN_FLOAT32 = ("--cache-type-k", "f32", "--cache-type-v", "f32", "--flash-attn", "off")
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
-#: The converter tells a pre-tokenizer by a hash, which changes when transformers loads this one as Qwen's.
+#: The converter goes by a hash or by the architecture to choose a kind of tokenizer, and all these have SmolLM2's.
 CONVERT = (
-    "import convert_hf_to_gguf, conversion.base; "
-    "conversion.base.TextModel.get_vocab_base_pre = lambda *_: 'smollm'; convert_hf_to_gguf.main()"
+    "import convert_hf_to_gguf, conversion.base, conversion.gemma; "
+    "conversion.base.TextModel.get_vocab_base_pre = lambda *_: 'smollm'; "
+    "conversion.gemma.Gemma2Model.set_vocab = conversion.base.TextModel._set_vocab_gpt2; "
+    "conversion.gemma.Gemma4Model.set_vocab = conversion.base.TextModel._set_vocab_gpt2; "
+    "convert_hf_to_gguf.main()"
 )
 COMMON_SETTINGS = {"vocab_size": 49152, "bos_token_id": 1, "eos_token_id": 2}
 LLAMA = {
@@ -43,6 +47,12 @@ LLAMA = {
     "max_position_embeddings": 256,
 }
 SCALED = {"factor": 4.0, "original_max_position_embeddings": 64, "rope_theta": 50_000.0}
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 256}
+DELTA_NET = {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "full_attention_interval": 2, "head_dim": 256}
+GEMMA4 = {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2, "sliding_window": 8}
+GEMMA4 |= {"head_dim": 64, "global_head_dim": 128, "num_kv_shared_layers": 2, "use_double_wide_mlp": True}
+GEMMA4 |= {"vocab_size_per_layer_input": 49152, "hidden_size_per_layer_input": 64}
+GEMMA4 |= {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 256}
 ARCHITECTURES = {
     "llama": LLAMA
     | {"rope_scaling": SCALED | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}},
@@ -51,6 +61,14 @@ ARCHITECTURES = {
     "qwen3": LLAMA | {"head_dim": 128, "tie_word_embeddings": True},
     "gemma3_text": LLAMA | {"num_hidden_layers": 6, "head_dim": 64, "query_pre_attn_scalar": 64, "sliding_window": 8},
     "gpt2": {"n_embd": 256, "n_layer": 2, "n_head": 4, "n_positions": 256, "n_ctx": 256},
+    "ministral3": LLAMA | {"max_position_embeddings": 262_144},
+    "gemma2": LLAMA | {"head_dim": 64, "query_pre_attn_scalar": 64, "sliding_window": 8},
+    "gemma4_text": LLAMA | GEMMA4,
+    "lfm2": LLAMA | {"full_attn_idxs": [1]},
+    "qwen3_5_text": LLAMA | DELTA_NET,
+    "qwen3_5_moe_text": LLAMA | DELTA_NET | EXPERTS | {"shared_expert_intermediate_size": 256},
+    "qwen3_moe": LLAMA | EXPERTS | {"norm_topk_prob": True},
+    "granitemoe": LLAMA | {"num_local_experts": 4, "attention_multiplier": 0.125},
 }
 
 
@@ -60,7 +78,7 @@ def check_vocabulary(path):
     except bd.ModelError as error:
         print(f"{path.name}: refused. {error}")
         return
-    texts = Path(f"{path}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    texts = Path(f"{path}.inp").read_bytes().decode().removesuffix(SEPARATOR).split(SEPARATOR)
     expected = [list(map(int, line.split())) for line in Path(f"{path}.out").read_text().splitlines()]
     for text, ids, expected_ids in zip(texts, tokenizer.ids_of(texts), expected, strict=True):
         assert ids == expected_ids, (path.name, text, ids, expected_ids)
@@ -112,11 +130,15 @@ def check_architecture(model_type, converter, folder):
     for parameter in reference.parameters():
         parameter.data += torch.randn_like(parameter) / 16  # so that norms and biases matter too
     reference.save_pretrained(folder / model_type)
+    written = json.loads((config_file := folder / model_type / "config.json").read_text())
+    written.pop("per_layer_config", None)  # the converter reads the keys that this and `layer_types` were made from
+    config_file.write_text(json.dumps(ARCHITECTURES[model_type] | {k: v for k, v in written.items() if v is not None}))
     transformers.AutoTokenizer.from_pretrained(TOKENIZER).save_pretrained(folder / model_type)
     floats, quantized = folder / f"{model_type}-F32.gguf", folder / f"{model_type}-Q4_K_M.gguf"
     conversion = [sys.executable, "-c", CONVERT, folder / model_type, "--outtype", "f32", "--outfile", floats]
     for command in (conversion, ["llama-quantize", floats, quantized, "Q4_K_M", "1"]):
-        subprocess.run(command, cwd=converter.parent, capture_output=True, check=True)
+        done = subprocess.run(command, cwd=converter.parent, capture_output=True)
+        assert not done.returncode, done.stderr.decode()[-500:]
     check_model(floats, reference)
     check_model(quantized)
 

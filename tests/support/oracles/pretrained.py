@@ -78,9 +78,12 @@ def infer(module, batch):
 
 def greedy_tokens(module, prompt):
     settings = {"do_sample": False, "max_new_tokens": tiny.NEW_TOKENS, "decoder_start_token_id": 2}
-    settings["use_cache"] = "roberta" not in module.config.model_type  # its cache would give padding a position
     module.generation_config = hf.GenerationConfig(**settings)
     ids = torch.tensor([prompt])
+    if "roberta" in module.config.model_type:  # `generate` would count positions from zero, as its forward does not
+        for _ in range(tiny.NEW_TOKENS):
+            ids = torch.cat([ids, module.eval()(ids).logits[:, -1:].argmax(2)], 1)
+        return ids[0, -tiny.NEW_TOKENS :].tolist()
     return module.eval().generate(ids, attention_mask=torch.ones_like(ids))[0, -tiny.NEW_TOKENS :].tolist()
 
 

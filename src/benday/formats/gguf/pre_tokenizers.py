@@ -13,6 +13,7 @@ CASED_WORDS = (f"{WORD_START}{UPPER}*{LOWER}+", f"{WORD_START}{UPPER}+{LOWER}*")
 SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 SYMBOLS, SYMBOLS_WITH_SLASH = r" ?[^\s\p{L}\p{N}]+[\r\n]*", r" ?[^\s\p{L}\p{N}]+[\r\n/]*"
 QWEN2_WORDS = "|".join([CONTRACTION, WORD_START + r"\p{L}+", DIGIT, SYMBOLS, SPACES])
+QWEN35_WORDS = "|".join([CONTRACTION, WORD_START + r"[\p{L}\p{M}]+", DIGIT, r" ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*", SPACES])
 LLAMA3_WORDS = "|".join([CONTRACTION, WORD_START + r"\p{L}+", DIGIT + "{1,3}", SYMBOLS, SPACES])
 TEKKEN_WORDS = "|".join([*CASED_WORDS, DIGIT, SYMBOLS_WITH_SLASH, SPACES])
 GPT4O_WORDS = "|".join(
@@ -43,7 +44,10 @@ PRE_TOKENIZERS = {
     "gpt-2": PreTokenizer((GPT2_WORDS,), aliases=("phi-2", "mpt", "olmo", "jais")),
     "smollm": PreTokenizer((DIGIT, GPT2_WORDS), aliases=("starcoder", "refact", "command-r", "codeshell", "exaone")),
     "qwen2": PreTokenizer((QWEN2_WORDS,), aliases=("deepseek-r1-qwen", "stablelm2", "megrez")),
-    "llama-bpe": PreTokenizer((LLAMA3_WORDS,), ignores_merges=True, adds_bos=True, aliases=("llama3", "llama-v3")),
+    "qwen35": PreTokenizer((QWEN35_WORDS,)),
+    "llama-bpe": PreTokenizer(
+        (LLAMA3_WORDS,), ignores_merges=True, adds_bos=True, aliases=("llama3", "llama-v3", "lfm2")
+    ),
     "dbrx": PreTokenizer((LLAMA3_WORDS,), aliases=("smaug-bpe",)),
     "tekken": PreTokenizer((TEKKEN_WORDS,), ignores_merges=True, adds_bos=True),
     "gpt-4o": PreTokenizer((GPT4O_WORDS,), aliases=("llama4",)),

@@ -29,26 +29,42 @@ FALLBACKS = {
     "Q6_K": (256, "Q8_0"),
     **dict.fromkeys(("Q4_0", "Q5_0", "Q8_0"), (32, "F16")),
 }
-SENSITIVE_MATRICES = (".attn_v.weight", ".attn_qkv.weight", ".ffn_down.weight")
+VALUE_MATRICES = (".attn_v.weight", ".attn_qkv.weight")
+LAST_MATRICES = (".ffn_down.weight", ".ffn_down_exps.weight", ".ffn_down_shexp.weight")
+NEVER_QUANTIZED = (
+    *("position_embd.weight", "per_layer_model_proj.weight"),
+    *(".ffn_gate_inp.weight", ".ssm_conv1d.weight", ".shortconv.conv.weight"),
+)
 
 
 def tensor_types(shapes: Mapping[str, Shape], file_type: FileType, layers: int) -> dict[str, str]:
     """Return the type of each tensor of a model with so many layers."""
-    head = "output.weight" if "output.weight" in shapes else "token_embd.weight"
+    heads = ("output.weight",) if "output.weight" in shapes else ("token_embd.weight", "per_layer_token_embd.weight")
+    with_values = sorted(_layer_of(name) for name in shapes if name.endswith(VALUE_MATRICES))
+
+    def of_layer(layer: int, among: int) -> str:
+        return file_type.sensitive if _gets_more_bits(layer, among) else file_type.matrices
+
     types = {}
     for name, shape in shapes.items():
-        if len(shape) < 2 or name == "position_embd.weight":
+        if len(shape) < 2 or name.endswith(NEVER_QUANTIZED):
             type = "F32"
-        elif name == head:
+        elif name in heads:
             type = file_type.head
-        elif name.endswith(SENSITIVE_MATRICES) and _gets_more_bits(int(name.split(".")[1]), layers):
-            type = file_type.sensitive
+        elif name.endswith(VALUE_MATRICES):
+            type = of_layer(with_values.index(_layer_of(name)), len(with_values))
+        elif name.endswith(LAST_MATRICES):
+            type = of_layer(_layer_of(name), layers)
         else:
             type = file_type.matrices
         while type in FALLBACKS and shape[-1] % FALLBACKS[type][0]:
             type = FALLBACKS[type][1]
         types[name] = type
     return types
+
+
+def _layer_of(name: str) -> int:
+    return int(name.split(".")[1])
 
 
 def _gets_more_bits(layer: int, layers: int) -> bool:

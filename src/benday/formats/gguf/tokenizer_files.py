@@ -44,7 +44,10 @@ class FileVocabulary:
     def __init__(self, metadata: Mapping[str, Any]) -> None:
         self._metadata = metadata
         self._settings = {key.removeprefix(PREFIX): value for key, value in metadata.items() if key.startswith(PREFIX)}
-        self._is_sentencepiece = self._settings.get("model") == "llama"
+        self._is_gemma4 = self._settings.get("model") == "gemma4"  # which has SentencePiece's tokens, and merges
+        self._is_sentencepiece = self._settings.get("model") == "llama" or self._is_gemma4
+        if self._is_gemma4:
+            self._settings |= {"add_bos_token": True, "add_space_prefix": False}  # whatever the file says
         self._refuse_unknown_settings()
 
         spellings = self._settings["tokens"]
@@ -57,12 +60,13 @@ class FileVocabulary:
         self._ids = {token: number for number, token in enumerate(self._tokens)}
         if len(self._ids) < size:
             raise _refusal("two tokens with the same spelling")
-        for token in self._ids.keys() & END_SPELLINGS:  # llama.cpp makes these special, whatever the file says
+        ends = set(END_SPELLINGS) - ({"</s>"} if "<|tool_response>" in self._ids else set())  # a tag of HTML in Gemma 4
+        for token in self._ids.keys() & ends:  # llama.cpp makes these special, whatever the file says
             if self._types[self._ids[token]] != TokenType.UNKNOWN:
                 self._types[self._ids[token]] = TokenType.CONTROL
 
     def _refuse_unknown_settings(self) -> None:
-        if self._settings.get("model") not in ("gpt2", "llama"):
+        if self._settings.get("model") not in ("gpt2", "llama", "gemma4"):
             raise _refusal(f"the tokenizer {self._settings.get('model')!r}")
         known = {*FOLLOWED_SETTINGS, *IDLE_SETTINGS, *(IDLE_IN_SENTENCEPIECE if self._is_sentencepiece else ())}
         for key, value in self._settings.items():
@@ -147,7 +151,6 @@ class FileVocabulary:
         pre_tokenizer = self._pre_tokenizer()
         if self._settings.get("add_space_prefix"):
             raise _refusal(f"{PREFIX}add_space_prefix = True")
-        merges = [merge.split(" ", 1) for merge in self._settings["merges"]]
         return {
             "normalizer": None,
             "pre_tokenizer": pre_tokenizer.description(),
@@ -157,7 +160,7 @@ class FileVocabulary:
                 "type": "BPE",
                 "ignore_merges": pre_tokenizer.ignores_merges,
                 "vocab": self._ids,
-                "merges": merges,
+                "merges": self._listed_merges(),
             },
         }
 
@@ -166,17 +169,20 @@ class FileVocabulary:
         with_space = {"type": "Sequence", "normalizers": [PREPEND_SPACE, REPLACE_SPACES]}
         unknown = self._tokens[self.special_ids["unk"]] if "unk" in self.special_ids else None
         model = {"type": "BPE", "unk_token": unknown, "fuse_unk": True, "byte_fallback": True, "vocab": self._ids}
-        scores = self._settings["scores"]
-        pieces = {
-            token: scores[number] for token, number in self._ids.items() if self._types[number] == TokenType.NORMAL
-        }
         return {
             "normalizer": with_space if adds_space else REPLACE_SPACES,
             "pre_tokenizer": None,
             "post_processor": self._post_processor(),
             "decoder": decoder_of_pieces(adds_space),
-            "model": model | {"merges": merges_by_score(pieces)},
+            "model": model | {"merges": self._listed_merges() if self._is_gemma4 else self._merges_by_score()},
         }
+
+    def _listed_merges(self) -> list[list[str]]:
+        return [merge.split(" ", 1) for merge in self._settings["merges"]]
+
+    def _merges_by_score(self) -> list[tuple[str, str]]:
+        pieces = zip(self._tokens, self._types, self._settings["scores"][: len(self)], strict=True)
+        return merges_by_score({token: score for token, type, score in pieces if type == TokenType.NORMAL})
 
     def _post_processor(self) -> dict[str, Any] | None:
         """Return the step that puts start and end tokens around a text."""

@@ -12,7 +12,7 @@ from benday.formats.sentencepiece_models import PREPEND_SPACE, REPLACE_SPACES, S
 #: llama.cpp stops at a token with one of these spellings, whatever a file says.
 END_SPELLINGS = (
     *("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>"),
-    *("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<end_of_turn>"),
+    *("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<end_of_turn>", "<turn|>", "<|tool_response>"),
 )
 BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
 

@@ -66,13 +66,6 @@ GEMMA3_GGUF = GgufLayout(
     norm_offset=1,
 )
 LOCAL_ROPE_BASE = 10_000  # that of the layers with a window, where a file gives none
-LLAMA_CPP_INTERVAL = 6  # of the layers that see the whole text
-
-
-def _llama_cpp_attention_scalar(settings: Settings) -> int:
-    """Return the `query_pre_attn_scalar` that llama.cpp assumes. It knows the 27B model by its 62 layers."""
-    share_of_width: int = settings["embedding_length"] // settings["attention.head_count"]
-    return share_of_width if settings["block_count"] == 62 else settings.get("attention.key_length", share_of_width)
 
 
 class Gemma3(Llama):
@@ -108,6 +101,8 @@ class Gemma3(Llama):
     gguf_activations = TANH_GELUS
     gguf_has_windows = True
     gguf_lacks = ("attention_bias",)
+    gguf_interval = 6  # of the layers that see the whole text
+    gguf_layers_of_27b = 62  # llama.cpp knows that model by them, and scales its attention in another way
 
     @property
     def is_causal(self) -> bool:
@@ -141,15 +136,22 @@ class Gemma3(Llama):
             return SoftCappedCausalLM(self.prefix, self.backbone(), self.config["vocab_size"], cap)
         return super().for_causal_lm()
 
+    @classmethod
+    def gguf_attention_scalar(cls, settings: Settings) -> int:
+        """Return the `query_pre_attn_scalar` that llama.cpp assumes."""
+        share_of_width: int = settings["embedding_length"] // settings["attention.head_count"]
+        is_27b = settings["block_count"] == cls.gguf_layers_of_27b
+        return share_of_width if is_27b else settings.get("attention.key_length", share_of_width)
+
     def gguf_settings(self) -> dict[str, Any]:
         config, settings, written = self.config, self.settings(), super().gguf_settings()
         if not self.is_causal:
             raise unlike_llama_cpp("use_bidirectional_attention", True)
-        if config["query_pre_attn_scalar"] != _llama_cpp_attention_scalar(written):
+        if config["query_pre_attn_scalar"] != self.gguf_attention_scalar(written):
             raise unlike_llama_cpp("query_pre_attn_scalar", config["query_pre_attn_scalar"])
         if SLIDING in settings.layer_types:
             local = settings.rotary[SLIDING].settings
-            if settings.layer_types != periodic_layer_types(len(settings.layer_types), LLAMA_CPP_INTERVAL):
+            if settings.layer_types != periodic_layer_types(len(settings.layer_types), self.gguf_interval):
                 raise unlike_llama_cpp("layer_types", settings.layer_types)
             if local["rope_type"] != "default":
                 raise unlike_llama_cpp("rope_parameters", config["rope_parameters"])
@@ -163,9 +165,9 @@ class Gemma3(Llama):
 
     @classmethod
     def config_from_gguf(cls, settings: Settings, tensor_names: Collection[str]) -> dict[str, Any]:
-        layer_types = layer_types_from_gguf(settings, tensor_names, LLAMA_CPP_INTERVAL)
+        layer_types = layer_types_from_gguf(settings, tensor_names, cls.gguf_interval)
         return super().config_from_gguf(settings, tensor_names) | {
-            "query_pre_attn_scalar": _llama_cpp_attention_scalar(settings),
+            "query_pre_attn_scalar": cls.gguf_attention_scalar(settings),
             "layer_types": layer_types,
             "sliding_window": settings.get("attention.sliding_window") or settings["context_length"],
             "rope_local_base_freq": float(settings.get("rope.freq_base_swa", LOCAL_ROPE_BASE)),

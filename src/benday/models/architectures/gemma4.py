@@ -5,21 +5,24 @@ keys and values, heads differ in size by the type of layer, and a mixture of exp
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, ClassVar
 
 from benday import nn
-from benday.models.architectures.gemma3 import SoftCappedCausalLM
-from benday.models.architectures.llama import Llama, LlamaMLP, LlamaSettings, RotaryAttention
+from benday.models.architectures.gemma3 import GEMMA3_GGUF, SoftCappedCausalLM
+from benday.models.architectures.llama import HEAD_SIZES_IN_GGUF, Llama, LlamaMLP, LlamaSettings, RotaryAttention
+from benday.models.gguf import gemma4 as in_gguf
+from benday.models.gguf.layout import KEY_HEADS, GgufLayout, Settings, experts_in_gguf, unlike_llama_cpp
 from benday.models.pretrained.expert_files import ExpertFiles
 from benday.models.pretrained.experts import ExpertSettings
-from benday.models.pretrained.layers import Backbone, token_embedding
+from benday.models.pretrained.layers import TANH_GELUS, Backbone, token_embedding
 from benday.models.pretrained.rotary import FULL, PARTIAL, SLIDING, RotaryEmbedding, layer_type, rotary_settings
 from benday.nn import Tensor
 from benday.nn import functional as F
 from benday.nn.layers.experts import Router, Routing
+from benday.nn.layers.linear import KeptLinear
 from benday.nn.sequences.cache import Cache
 from benday.nn.sequences.layout import SequenceLayout, split_heads
 from benday.nn.sequences.rope import Rotation
@@ -133,7 +136,7 @@ class Gemma4Model(Backbone):
         self.input_size = layers[0].input_size
         if width := len(layers) * self.input_size:
             self.embed_tokens_per_layer = token_embedding(input_vocab_size, width, sizes.padding_id)
-            self.per_layer_model_projection = nn.Linear(sizes.hidden_size, width, bias=False)
+            self.per_layer_model_projection = KeptLinear(sizes.hidden_size, width, bias=False)
             self.per_layer_projection_norm = sizes.norm(self.input_size)
         self.layers = nn.ModuleList(map(Gemma4Layer, layers))
         self.norm = sizes.norm(sizes.hidden_size)
@@ -156,6 +159,33 @@ class Gemma4Model(Backbone):
         ):
             x = layer(x, own_input, ropes[kind], layout, cache, shared)
         return self.norm(x)
+
+
+GEMMA4_GGUF = GgufLayout(
+    name="gemma4",
+    modules={
+        **GEMMA3_GGUF.modules,
+        **experts_in_gguf("model.layers.{}", "router.proj"),
+        "model.embed_tokens_per_layer": "per_layer_token_embd",
+        "model.per_layer_model_projection": "per_layer_model_proj",
+        "model.per_layer_projection_norm": "per_layer_proj_norm",
+        "model.layers.{}.per_layer_input_gate": "blk.{}.inp_gate",
+        "model.layers.{}.per_layer_projection": "blk.{}.proj",
+        "model.layers.{}.post_per_layer_input_norm": "blk.{}.post_norm",
+        "model.layers.{}.pre_feedforward_layernorm_2": "blk.{}.pre_ffw_norm_2",
+        "model.layers.{}.post_feedforward_layernorm_1": "blk.{}.post_ffw_norm_1",
+        "model.layers.{}.post_feedforward_layernorm_2": "blk.{}.post_ffw_norm_2",
+    },
+    weights={
+        "model.layers.{}.layer_scalar": "blk.{}.layer_output_scale.weight",
+        "model.layers.{}.router.scale": "blk.{}.ffn_gate_inp.scale",
+        "model.layers.{}.router.per_expert_scale": "blk.{}.ffn_down_exps.scale",
+    },
+    settings={**GEMMA3_GGUF.settings, **in_gguf.SETTINGS},
+    other_settings=(*in_gguf.WINDOWED_HEAD_SIZES, *in_gguf.EXPERT_SETTINGS.values()),
+    joins_experts=True,
+    without_adapters=("per_layer_model_proj",),
+)
 
 
 class Gemma4(Llama):
@@ -191,6 +221,10 @@ class Gemma4(Llama):
     expert_files = ExpertFiles()
     #: The files have them for the layers that read other layers' keys and values too.
     spare_weights = r"self_attn\.(k_proj|v_proj|k_norm)\.weight$"
+    gguf: ClassVar = GEMMA4_GGUF
+    gguf_activations = TANH_GELUS
+    gguf_has_windows = True
+    gguf_lacks = ("attention_bias",)
 
     @property
     def is_causal(self) -> bool:
@@ -272,3 +306,31 @@ class Gemma4(Llama):
         if cap := self.config.get("final_logit_softcapping"):
             return SoftCappedCausalLM(self.prefix, self.backbone(), self.config["vocab_size"], cap)
         return super().for_causal_lm()
+
+    def gguf_rotary(self, rotary: RotaryEmbedding) -> dict[str, Any]:
+        return in_gguf.rotary_to_gguf(rotary, self.rotary(SLIDING, self.config["head_dim"]))
+
+    def gguf_settings(self) -> dict[str, Any]:
+        config, layers = self.config, self.layer_settings()
+        if not self.is_causal:
+            raise unlike_llama_cpp("use_bidirectional_attention", "all")
+        if layers[0].input_size and config["vocab_size_per_layer_input"] != config["vocab_size"]:
+            raise unlike_llama_cpp("vocab_size_per_layer_input", config["vocab_size_per_layer_input"])
+        in_gguf.check_shared_keys([layer.layer_type for layer in layers], config["num_kv_shared_layers"])
+        written = super().gguf_settings() | {
+            **dict.fromkeys(HEAD_SIZES_IN_GGUF, self.heads_of(FULL)["head_dim"]),
+            **dict.fromkeys(in_gguf.WINDOWED_HEAD_SIZES, self.heads_of(SLIDING)["head_dim"]),
+            KEY_HEADS: [layer.sizes.key_value_heads for layer in layers],
+            in_gguf.HAS_WINDOW: [layer.layer_type == SLIDING for layer in layers],
+            "feed_forward_length": [layer.sizes.intermediate_size for layer in layers],
+            "embedding_length_per_layer_input": layers[0].input_size,
+            "final_logit_softcapping": float(config.get("final_logit_softcapping", 0)),
+        }
+        if config["enable_moe_block"]:
+            written |= {in_file: config[key] for key, in_file in in_gguf.EXPERT_SETTINGS.items()}
+        return written
+
+    @classmethod
+    def config_from_gguf(cls, settings: Settings, tensor_names: Collection[str]) -> dict[str, Any]:
+        config = {key: settings[in_file] for key, in_file in cls.gguf.settings.items()}
+        return config | in_gguf.layers_from_gguf(settings, tensor_names)

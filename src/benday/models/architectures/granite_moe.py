@@ -1,11 +1,13 @@
 """IBM's Granite with a mixture of experts for a feed-forward layer."""
 
+from dataclasses import replace
 from functools import partial
 from typing import ClassVar
 
 from benday import nn
 from benday.models.architectures.granite import Granite
 from benday.models.architectures.llama import LlamaAttention, LlamaModel, LlamaSettings
+from benday.models.gguf.layout import experts_in_gguf
 from benday.models.pretrained.expert_files import ExpertFiles
 from benday.models.pretrained.experts import ExpertSettings, SparseMoeBlock
 from benday.nn import Tensor
@@ -46,6 +48,16 @@ class GraniteMoe(Granite):
             "experts.gate_up_proj": "input_linear.weight",
             "experts.down_proj": "output_linear.weight",
         }
+    )
+    gguf: ClassVar = replace(
+        Granite.gguf,
+        name="granitemoe",
+        modules={**Granite.gguf.modules, **experts_in_gguf("model.layers.{}.block_sparse_moe", "router")},
+        settings={
+            **Granite.gguf.settings,
+            "num_local_experts": "expert_count",
+            "num_experts_per_tok": "expert_used_count",
+        },
     )
 
     def backbone(self) -> LlamaModel:

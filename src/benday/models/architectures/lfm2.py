@@ -1,13 +1,22 @@
 """Liquid's LFM2: a hybrid in which most layers mix tokens by a gated short convolution, and the rest by attention."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar
 
 from benday import nn
 from benday.base.sizes import round_up
-from benday.models.architectures.llama import Llama, LlamaSettings, RotaryAttention
+from benday.models.architectures.llama import LLAMA_GGUF, Llama, LlamaSettings, RotaryAttention
+from benday.models.gguf.layout import (
+    KEY_HEADS,
+    GgufLayout,
+    Settings,
+    for_each_layer,
+    unimplemented_in_file,
+    unlike_llama_cpp,
+    without,
+)
 from benday.models.pretrained.config import Config
 from benday.models.pretrained.convolution import CausalConv1d
 from benday.models.pretrained.layers import Backbone, token_embedding
@@ -102,6 +111,36 @@ def _intermediate_size(config: Config) -> int:
     return size if multiplier is None else round_up(int(multiplier * size), config["block_multiple_of"])
 
 
+LFM2_GGUF = GgufLayout(
+    name="lfm2",
+    modules={
+        "model.embed_tokens": "token_embd",
+        "model.layers.{}.operator_norm": "blk.{}.attn_norm",
+        "model.layers.{}.conv.in_proj": "blk.{}.shortconv.in_proj",
+        "model.layers.{}.conv.conv": "blk.{}.shortconv.conv",
+        "model.layers.{}.conv.out_proj": "blk.{}.shortconv.out_proj",
+        "model.layers.{}.self_attn.q_proj": "blk.{}.attn_q",
+        "model.layers.{}.self_attn.k_proj": "blk.{}.attn_k",
+        "model.layers.{}.self_attn.v_proj": "blk.{}.attn_v",
+        "model.layers.{}.self_attn.out_proj": "blk.{}.attn_output",
+        "model.layers.{}.self_attn.q_layernorm": "blk.{}.attn_q_norm",
+        "model.layers.{}.self_attn.k_layernorm": "blk.{}.attn_k_norm",
+        "model.layers.{}.ffn_norm": "blk.{}.ffn_norm",
+        "model.layers.{}.feed_forward.w1": "blk.{}.ffn_gate",
+        "model.layers.{}.feed_forward.w3": "blk.{}.ffn_up",
+        "model.layers.{}.feed_forward.w2": "blk.{}.ffn_down",
+        "model.embedding_norm": "token_embd_norm",
+        "lm_head": "output",
+    },
+    settings={
+        **without(LLAMA_GGUF.settings, "rms_norm_eps"),
+        "norm_eps": LLAMA_GGUF.settings["rms_norm_eps"],
+        "conv_L_cache": "shortconv.l_cache",
+    },
+    squeezed={"shortconv.conv": 1},
+)
+
+
 class Lfm2(Llama):
     """Builds LFM2 from a config."""
 
@@ -125,6 +164,8 @@ class Lfm2(Llama):
         "block_ffn_dim_multiplier": 1.0,
         "block_multiple_of": 256,
     }
+    gguf: ClassVar = LFM2_GGUF
+    gguf_lacks = ("head_dim",)
 
     @classmethod
     def respelled(cls, config: Mapping[str, Any]) -> dict[str, Any]:
@@ -149,3 +190,20 @@ class Lfm2(Llama):
         config, settings = self.config, self.settings()
         rotary = self.rotary(FULL, settings.head_size)
         return Lfm2Model(settings, rotary, config["conv_L_cache"], bool(config["conv_bias"]))
+
+    def gguf_settings(self) -> dict[str, Any]:
+        """A file marks a layer with a convolution by giving it no heads of keys."""
+        if self.config["conv_bias"]:
+            raise unlike_llama_cpp("conv_bias", True)
+        settings = self.settings()
+        heads = [settings.key_value_heads if kind == FULL else 0 for kind in settings.layer_types]
+        return super().gguf_settings() | {"feed_forward_length": settings.intermediate_size, KEY_HEADS: heads}
+
+    @classmethod
+    def config_from_gguf(cls, settings: Settings, tensor_names: Collection[str]) -> dict[str, Any]:
+        if window := settings.get("attention.sliding_window"):
+            raise unimplemented_in_file("attention.sliding_window", window)
+        heads = for_each_layer(settings, KEY_HEADS)
+        config = super().config_from_gguf({**settings, KEY_HEADS: max(heads)}, tensor_names)
+        layer_types = [FULL if count else CONVOLUTION for count in heads]
+        return config | {"layer_types": layer_types, "block_auto_adjust_ff_dim": False}

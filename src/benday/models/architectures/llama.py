@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any, ClassVar
 
 from benday import nn
-from benday.models.gguf.layout import GgufLayout, Settings, unimplemented_in_file, unlike_llama_cpp
+from benday.models.gguf.layout import KEY_HEADS, GgufLayout, Settings, unimplemented_in_file, unlike_llama_cpp
 from benday.models.gguf.rotary import rotary_from_gguf, rotary_to_gguf
 from benday.models.pretrained.architecture import DecoderOnly
 from benday.models.pretrained.layers import Activation, Backbone, activation, dropout_probability, token_embedding
@@ -270,7 +270,7 @@ class Llama(DecoderOnly):
             if is_used[key]:
                 raise unlike_llama_cpp(key, config[key])
         written = super().gguf_settings() | dict.fromkeys(HEAD_SIZES_IN_GGUF, settings.head_size)
-        written |= {"attention.head_count_kv": settings.key_value_heads, "vocab_size": settings.vocab_size}
+        written |= {KEY_HEADS: settings.key_value_heads, "vocab_size": settings.vocab_size}
         rotary = self.rotary(FULL, settings.head_size)
         if SLIDING in settings.layer_types and not self.gguf_has_windows:
             window = config["sliding_window"]
@@ -279,7 +279,11 @@ class Llama(DecoderOnly):
             if settings.rotary[SLIDING].settings != rotary.settings:
                 raise unlike_llama_cpp("rope_parameters", config["rope_parameters"])
             written["context_length"] = min(window, written["context_length"])
-        return written | rotary_to_gguf(rotary, takes_factors=self.gguf.name == "llama")
+        return written | self.gguf_rotary(rotary)
+
+    def gguf_rotary(self, rotary: RotaryEmbedding) -> dict[str, Any]:
+        """Return the file's settings for the rotary positions of the layers that see the whole text."""
+        return rotary_to_gguf(rotary, takes_factors=self.gguf.name == "llama")
 
     @classmethod
     def config_from_gguf(cls, settings: Settings, tensor_names: Collection[str]) -> dict[str, Any]:
@@ -288,10 +292,10 @@ class Llama(DecoderOnly):
         head_size = settings.get("attention.key_length", config["hidden_size"] // heads)
         if head_size < 1:
             raise unimplemented_in_file("attention.key_length", head_size)
-        for key, implemented in (*((key, head_size) for key in HEAD_SIZES_IN_GGUF), ("expert_count", 0)):
-            if settings.get(key, implemented) != implemented:
+        for key in HEAD_SIZES_IN_GGUF:
+            if settings.get(key, head_size) != head_size:
                 raise unimplemented_in_file(key, settings[key])
-        config |= {"head_dim": head_size, "num_key_value_heads": settings.get("attention.head_count_kv", heads)}
+        config |= {"head_dim": head_size, "num_key_value_heads": settings.get(KEY_HEADS, heads)}
         for key, tensor_name in (("attention_bias", "blk.0.attn_output.bias"), ("mlp_bias", "blk.0.ffn_down.bias")):
             if tensor_name in tensor_names:
                 config[key] = True

@@ -3,18 +3,22 @@
 Ministral has that window in only some layers, and Ministral 3 makes its queries larger far into a text.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar
 
 from benday.models.architectures.llama import LLAMA_GGUF, Llama, LlamaAttention, LlamaLayer, LlamaModel, LlamaSettings
+from benday.models.gguf.layout import Settings, without
+from benday.models.gguf.rotary import ORIGINAL_LENGTH, rope_parameters_in
 from benday.models.pretrained.layers import Backbone
-from benday.models.pretrained.rotary import FULL, ORIGINAL, SLIDING, layer_type, rotary_settings
+from benday.models.pretrained.rotary import FULL, ORIGINAL, SLIDING, RotaryEmbedding, layer_type, rotary_settings
 from benday.nn import Tensor
 from benday.nn.sequences.layout import SequenceLayout
 
 QUERY_GROWTH = "llama_4_scaling_beta"
+#: A GGUF file's keys for that, and for the `mscale_all_dim` by which YaRN's amplitude is lowered.
+GROWTH_IN_GGUF, DAMPING_IN_GGUF = "attention.temperature_scale", "rope.scaling.yarn_log_multiplier"
 
 
 class Mistral(Llama):
@@ -73,6 +77,7 @@ class Ministral3(Mistral):
         "rope_parameters": {"rope_type": "yarn", "rope_theta": 1e6, "factor": 16.0, ORIGINAL: 16384}
         | {"mscale": 1.0, "mscale_all_dim": 1.0, QUERY_GROWTH: 0.1},
     }
+    gguf: ClassVar = replace(LLAMA_GGUF, name="mistral3", other_settings=(GROWTH_IN_GGUF, DAMPING_IN_GGUF))
 
     def layer_type(self, layer: int) -> str:
         return SLIDING if self.config["sliding_window"] else FULL
@@ -85,3 +90,21 @@ class Ministral3(Mistral):
         rotary = self.rotary_settings(FULL)
         layer = partial(Ministral3Layer, growth=float(rotary[QUERY_GROWTH]), trained_length=int(rotary[ORIGINAL]))
         return LlamaModel(self.settings(), layer)
+
+    def gguf_rotary(self, rotary: RotaryEmbedding) -> dict[str, Any]:
+        given = dict(rotary.settings)
+        written = {GROWTH_IN_GGUF: float(given[QUERY_GROWTH]), ORIGINAL_LENGTH: int(given[ORIGINAL])}
+        if given.get("mscale") == 1 and "attention_factor" not in given:
+            written[DAMPING_IN_GGUF] = float(given.pop("mscale_all_dim", 0))
+        undamped = RotaryEmbedding(self.settings().head_size, given, self.config["max_position_embeddings"])
+        return super().gguf_rotary(undamped) | written
+
+    @classmethod
+    def config_from_gguf(cls, settings: Settings, tensor_names: Collection[str]) -> dict[str, Any]:
+        config = super().config_from_gguf(settings, tensor_names)
+        rotary = rope_parameters_in(config)
+        rotary[ORIGINAL] = settings.get(ORIGINAL_LENGTH, settings["context_length"])
+        rotary[QUERY_GROWTH] = settings.get(GROWTH_IN_GGUF, 0.0)
+        if rotary["rope_type"] == "yarn" and settings.get(DAMPING_IN_GGUF):
+            rotary |= {"mscale": 1.0, "mscale_all_dim": settings[DAMPING_IN_GGUF]}
+        return without(config, "rope_theta", "rope_scaling") | {"rope_parameters": rotary}

@@ -10,7 +10,8 @@ from typing import Any, ClassVar
 
 from benday import nn
 from benday.models.architectures.llama import LLAMA_GGUF, Llama, LlamaModel, LlamaSettings, RotaryAttention
-from benday.models.gguf.layout import GgufLayout, Settings, unimplemented_in_file
+from benday.models.gguf.layout import GgufLayout, Settings, unimplemented_in_file, without
+from benday.models.gguf.rotary import ROTATED_FEATURES, rotated_share
 from benday.models.pretrained.config import unimplemented
 from benday.models.pretrained.layers import Backbone, dropout
 from benday.models.pretrained.rotary import FULL, ORIGINAL, PARTIAL, SLIDING, RotaryEmbedding, rotary_settings
@@ -73,7 +74,6 @@ PHI3_GGUF = GgufLayout(
     },
     settings=LLAMA_GGUF.settings,
 )
-ROTATED_FEATURES = "rope.dimension_count"
 
 
 class Phi3(Llama):
@@ -122,11 +122,7 @@ class Phi3(Llama):
 
     @classmethod
     def config_from_gguf(cls, settings: Settings, tensor_names: Collection[str]) -> dict[str, Any]:
-        whole_heads = {key: value for key, value in settings.items() if key != ROTATED_FEATURES}
-        config = super().config_from_gguf(whole_heads, tensor_names)
+        config = super().config_from_gguf(without(settings, ROTATED_FEATURES), tensor_names)
         if config["rope_scaling"]:
             raise unimplemented_in_file("rope.scaling.type", config["rope_scaling"]["rope_type"])
-        rotated = settings.get(ROTATED_FEATURES, config["head_dim"])
-        if int(config["head_dim"] * (share := rotated / config["head_dim"])) != rotated:
-            raise unimplemented_in_file(ROTATED_FEATURES, rotated)
-        return config | {PARTIAL: share}
+        return config | {PARTIAL: rotated_share(settings, config["head_dim"])}

@@ -1,17 +1,38 @@
 """Qwen3.5's text model: a hybrid in which most layers mix tokens by the gated delta rule, and the rest by attention."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, ClassVar
 
 from benday import nn
 from benday.formats.pretrained import HeadKind
-from benday.models.architectures.llama import Llama, LlamaAttention, LlamaMLP, LlamaModel, LlamaSettings
+from benday.models.architectures.llama import (
+    LLAMA_GGUF,
+    QK_NORMS_IN_GGUF,
+    Llama,
+    LlamaAttention,
+    LlamaMLP,
+    LlamaModel,
+    LlamaSettings,
+)
+from benday.models.gguf import qwen3_5 as in_gguf
+from benday.models.gguf.layout import (
+    DRAFT_LAYERS,
+    KEY_HEADS,
+    GgufLayout,
+    Settings,
+    for_each_layer,
+    unimplemented_in_file,
+    unlike_llama_cpp,
+    without,
+)
+from benday.models.gguf.rotary import ROTATED_FEATURES, rope_parameters_in, rotated_share
+from benday.models.gguf.windows import periodic_layer_types
 from benday.models.pretrained.config import unimplemented
 from benday.models.pretrained.convolution import CausalConv1d
 from benday.models.pretrained.layers import ZeroCenteredRMSNorm
-from benday.models.pretrained.rotary import PARTIAL, SECTIONS, RotaryEmbedding, layer_type, rotary_settings
+from benday.models.pretrained.rotary import FULL, PARTIAL, SECTIONS, RotaryEmbedding, layer_type, rotary_settings
 from benday.nn import Tensor
 from benday.nn import functional as F
 from benday.nn.sequences.cache import Cache
@@ -104,6 +125,45 @@ class Qwen3_5Layer(nn.Module):
         return x + self.mlp(self.post_attention_layernorm(x))
 
 
+QWEN3_5_GGUF = GgufLayout(
+    name="qwen35",
+    modules={
+        **LLAMA_GGUF.modules,
+        **QK_NORMS_IN_GGUF,
+        "model.layers.{}.post_attention_layernorm": "blk.{}.post_attention_norm",
+        "model.layers.{}.linear_attn.in_proj_qkv": "blk.{}.attn_qkv",
+        "model.layers.{}.linear_attn.in_proj_z": "blk.{}.attn_gate",
+        "model.layers.{}.linear_attn.in_proj_a": "blk.{}.ssm_alpha",
+        "model.layers.{}.linear_attn.in_proj_b": "blk.{}.ssm_beta",
+        "model.layers.{}.linear_attn.conv1d": "blk.{}.ssm_conv1d",
+        "model.layers.{}.linear_attn.norm": "blk.{}.ssm_norm",
+        "model.layers.{}.linear_attn.out_proj": "blk.{}.ssm_out",
+    },
+    weights={
+        "model.layers.{}.linear_attn.A_log": "blk.{}.ssm_a",
+        "model.layers.{}.linear_attn.dt_bias": "blk.{}.ssm_dt.bias",
+    },
+    settings={**LLAMA_GGUF.settings, **in_gguf.DELTA_NET_SETTINGS},
+    other_settings=(
+        in_gguf.INTERVAL,
+        in_gguf.RECURRENT_LAYERS,
+        in_gguf.AXIS_SECTIONS,
+        in_gguf.VALUE_WIDTH,
+        DRAFT_LAYERS,
+    ),
+    norm_offset=1,
+    plain_norms=("ssm_norm",),
+    row_orders={
+        **dict.fromkeys(("attn_qkv", "ssm_conv1d"), in_gguf.qkv_order),
+        **dict.fromkeys(("ssm_alpha", "ssm_beta", "ssm_a", "ssm_dt"), in_gguf.head_order),
+        "attn_gate": in_gguf.value_order,
+    },
+    column_orders={"ssm_out": in_gguf.value_order},
+    squeezed={"ssm_conv1d": 1},
+    negative_exponentials=("ssm_a",),
+)
+
+
 class Qwen3_5(Llama):
     """Builds Qwen3.5's text model from a config."""
 
@@ -127,6 +187,8 @@ class Qwen3_5(Llama):
         "linear_num_key_heads": 16,
         "linear_num_value_heads": 32,
     }
+    gguf: ClassVar = QWEN3_5_GGUF
+    gguf_lacks = ("attention_bias",)
 
     def layer_type(self, layer: int) -> str:
         return layer_type(self.config, layer, (layer + 1) % self.config["full_attention_interval"], LINEAR)
@@ -162,3 +224,35 @@ class Qwen3_5(Llama):
 
     def backbone(self) -> LlamaModel:
         return LlamaModel(self.settings(), partial(Qwen3_5Layer, sizes=self.delta_net_settings()))
+
+    def gguf_settings(self) -> dict[str, Any]:
+        settings, sizes = self.settings(), self.delta_net_settings()
+        if sizes.value_size != sizes.key_size:
+            raise unlike_llama_cpp("linear_value_head_dim", sizes.value_size)
+        interval = [*settings.layer_types, FULL].index(FULL) + 1
+        if settings.layer_types != periodic_layer_types(len(settings.layer_types), interval, LINEAR):
+            raise unlike_llama_cpp("layer_types", settings.layer_types)
+        rotary = self.rotary(FULL, settings.head_size)
+        rotated, sections = settings.head_size - rotary.unrotated, list(rotary.settings[SECTIONS])
+        if sum(sections) > settings.head_size or not in_gguf.rotates_all(sections, rotated // 2):
+            raise unlike_llama_cpp(SECTIONS, sections)
+        return super().gguf_settings() | {
+            ROTATED_FEATURES: rotated,
+            in_gguf.AXIS_SECTIONS: [*sections, 0],
+            in_gguf.INTERVAL: interval,
+            in_gguf.VALUE_WIDTH: sizes.value_heads * sizes.value_size,
+        }
+
+    @classmethod
+    def config_from_gguf(cls, settings: Settings, tensor_names: Collection[str]) -> dict[str, Any]:
+        config = super().config_from_gguf(without(settings, ROTATED_FEATURES), tensor_names)
+        layers = len(for_each_layer(settings, KEY_HEADS)) - settings.get(DRAFT_LAYERS, 0)
+        layer_types = periodic_layer_types(layers, settings.get(in_gguf.INTERVAL, 4), LINEAR)
+        if in_gguf.RECURRENT_LAYERS in settings:
+            layer_types = [LINEAR if flag else FULL for flag in settings[in_gguf.RECURRENT_LAYERS][:layers]]
+        share, sections = rotated_share(settings, config["head_dim"]), settings[in_gguf.AXIS_SECTIONS]
+        if not in_gguf.rotates_all(sections, int(config["head_dim"] * share) // 2):
+            raise unimplemented_in_file(in_gguf.AXIS_SECTIONS, sections)
+        rotary = rope_parameters_in(config) | {PARTIAL: share, SECTIONS: sections[:3]}
+        config = without(config, "rope_theta", "rope_scaling")
+        return config | {"num_hidden_layers": layers, "layer_types": layer_types, "rope_parameters": rotary}

@@ -8,13 +8,17 @@ import numpy as np
 from benday.base.errors import ModelError
 from benday.base.files import PathLike, replacing_path
 from benday.base.options import option
+from benday.formats.gguf.reading import read_gguf
 from benday.formats.gguf.writing import TensorInfo, write_gguf
 from benday.formats.hub import SCHEME, is_on_hub
+from benday.formats.model_folder import ModelFolder
 from benday.formats.pretrained import Pretrained
 from benday.ir.types import FLOAT32, Array
 from benday.models.adapters import ArrayOf
-from benday.models.gguf.mapping import settings_of
+from benday.models.gguf.layout import GATE_UP_EXPERTS, GgufLayout, tensor_kind
+from benday.models.gguf.mapping import settings_of, tensor_mapping_of
 from benday.models.gguf.prompts import Prompts
+from benday.models.gguf.reading import gguf_paths
 from benday.models.gguf.writing import require_decoder
 from benday.models.loading import load
 from benday.models.model import Model
@@ -30,7 +34,7 @@ def _refusal(subject: str) -> ModelError:
 
 def check_adapter(model: Model, array_of: ArrayOf, changeable: Collection[str]) -> None:
     """Refuse a model that differs from its base in more than its adapters."""
-    model, source, _ = require_decoder(model, FORMAT)
+    model, source, layout = require_decoder(model, FORMAT)
     if not model.adapter_scales:
         raise ModelError(f"The format {FORMAT!r} holds adapters, and this model has none. Add {option('lora', 8)}.")
     settings_of(source.config, len(model.roles))
@@ -41,14 +45,28 @@ def check_adapter(model: Model, array_of: ArrayOf, changeable: Collection[str]) 
     for name in (*changeable, *source.changed):
         if kinds[name] is not Kind.ADAPTER:
             raise _refusal(f"new values for {name!r}")
+    for adapter in model.adapters(array_of):
+        in_file = layout.tensor_name(f"{adapter.module}.weight")
+        if in_file is None or tensor_kind(in_file) in layout.without_adapters:
+            raise _refusal(f"an adapter on {adapter.module!r}")
     _require_prompts_of_base(source)
+
+
+def _address_of_base(source: Pretrained) -> str:
+    is_repository_name = not Path(source.base).is_absolute() and not is_on_hub(source.base)
+    return f"{SCHEME}{source.base}@{source.revision or 'main'}" if is_repository_name else source.base
+
+
+def _base_joins_experts(source: Pretrained, layout: GgufLayout) -> bool:
+    """An adapter must name its tensors as the base's file does, and that may have the experts in either form."""
+    if not (folder := ModelFolder(_address_of_base(source))).is_gguf:
+        return layout.joins_experts
+    return GATE_UP_EXPERTS in map(tensor_kind, read_gguf(gguf_paths(folder))[1])
 
 
 def _require_prompts_of_base(source: Pretrained) -> None:
     """llama.cpp takes the tokenizer, the chat template and the end tokens from the base's file."""
-    is_repository_name = not Path(source.base).is_absolute() and not is_on_hub(source.base)
-    base = load(f"{SCHEME}{source.base}@{source.revision or 'main'}" if is_repository_name else source.base)
-    own, of_base = Prompts(source), Prompts(source_of(base))
+    own, of_base = Prompts(source), Prompts(source_of(load(_address_of_base(source))))
     own_metadata, base_metadata = own.metadata(), of_base.metadata()
     if any(own_metadata[key] != base_metadata[key] for key in ("tokenizer.ggml.tokens", "tokenizer.ggml.pre")):
         raise _refusal("another tokenizer than the base's")
@@ -67,14 +85,22 @@ def write_adapter(model: Model, path: PathLike, array_of: ArrayOf) -> None:
     """
     model, source, layout = require_decoder(model, FORMAT)
     adapters = model.adapters(array_of)
-    alpha = adapters[0].scale * len(adapters[0].up)
+    alpha, mapping = adapters[0].scale * adapters[0].rank, tensor_mapping_of(source.config)
+    joins_experts = bool(model.expert_counts) and _base_joins_experts(source, layout)
     tensors: dict[str, Array] = {}
-    for module, down, up, scale in adapters:
-        name, second = layout.tensor_name(f"{module}.weight"), up.T.astype(FLOAT32)
+    for adapter in adapters:
+        name = layout.tensor_name(f"{adapter.module}.weight")
         assert name is not None
-        order = layout.row_order(name, len(second), source.config)
-        tensors[f"{name}.lora_a"] = down.T
-        tensors[f"{name}.lora_b"] = (second if order is None else second[order]) * np.float32(scale * len(up) / alpha)
+        first, columns = adapter.down.swapaxes(-1, -2), mapping.column_order(name)
+        second = adapter.up.swapaxes(-1, -2).astype(FLOAT32).reshape(-1, adapter.rank)
+        second *= np.float32(adapter.scale * adapter.rank / alpha)
+        if (rows := mapping.row_order(name, len(second))) is not None:
+            second = second[rows]
+        experts = len(first) if first.ndim == 3 else None
+        for tensor in mapping.file_tensors(name, second.shape, experts, joins_experts):
+            own_rows = np.concatenate([second[run] for run in tensor.runs])
+            tensors[f"{tensor.name}.lora_a"] = first if columns is None else first[:, columns]
+            tensors[f"{tensor.name}.lora_b"] = own_rows.reshape(*first.shape[:-2], -1, adapter.rank)
     metadata = {"general.type": "adapter", "adapter.type": "lora", "adapter.lora.alpha": float(alpha)}
     infos = {name: TensorInfo(tensor.shape, "F32") for name, tensor in tensors.items()}
     with replacing_path(path) as temporary:

@@ -6,6 +6,7 @@ from typing import Any
 from benday.base.errors import ModelError
 from benday.ir.types import Array, Shape
 from benday.models.gguf.layout import EMBEDDING, HEAD, ROPE_FACTORS, GgufLayout, Settings
+from benday.models.gguf.tensors import TensorMapping
 from benday.models.pretrained.architecture import Architecture
 from benday.models.pretrained.config import Config
 from benday.models.pretrained.registry import all_architectures, architecture_of, class_for, model_type_of
@@ -26,6 +27,10 @@ def layout_of(config: Mapping[str, Any]) -> GgufLayout:
         f"The model has the model_type {model_type_of(config)!r}, and Benday writes GGUF for {', '.join(known)}. Write "
         "the format 'transformers' or 'onnx'."
     )
+
+
+def tensor_mapping_of(config: Mapping[str, Any]) -> TensorMapping:
+    return TensorMapping(layout_of(config), {**architecture_of(config).defaults, **config})
 
 
 def settings_of(config: Mapping[str, Any], tensor_count: int) -> Settings:
@@ -53,6 +58,8 @@ def config_from_gguf(
     # Mistral's files are of the architecture "llama" too, and are read as Llama.
     model_type = str(name) if name in names else next(own for own in names if names[own] == name)
     settings = {key.removeprefix(f"{name}."): value for key, value in metadata.items() if key.startswith(f"{name}.")}
+    if EMBEDDING in shapes:
+        settings["vocab_size"] = shapes[EMBEDDING][0]
     if rope_factors is not None:
         settings[ROPE_FACTORS] = rope_factors
     try:

@@ -3,25 +3,26 @@
 import hashlib
 import json
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from benday.base.errors import ModelError
 from benday.formats.gguf.locating import part_names
-from benday.formats.gguf.reading import GgufTensor, read_gguf, unreadable_type
+from benday.formats.gguf.reading import GgufTensor, read_gguf
 from benday.formats.gguf.tokenizer_files import FileVocabulary
 from benday.formats.model_folder import ModelFolder
 from benday.formats.pretrained import GENERATION_CONFIG, Pretrained
 from benday.formats.settings_files import json_bytes
-from benday.ir.encodings import BLOCK_SIZES, EncodedMatrix, Encoding
-from benday.ir.types import BFLOAT16, FLOAT16, FLOAT32, Array
-from benday.models.gguf.layout import ROPE_FACTORS, GgufLayout, unimplemented_in_file
-from benday.models.gguf.mapping import config_from_gguf, layout_of
+from benday.ir.encodings import EncodedMatrix
+from benday.ir.types import Array
+from benday.models.gguf.layout import DRAFT_LAYERS, ROPE_FACTORS, GgufLayout, unimplemented_in_file
+from benday.models.gguf.mapping import config_from_gguf, layout_of, tensor_mapping_of
 from benday.models.gguf.sampling import SAMPLING_NAMES
+from benday.models.gguf.tensors import floats_in
 
-FLOAT_TYPES = {"F32": FLOAT32, "F16": FLOAT16, "BF16": BFLOAT16}
 #: Beside the layout's own, the settings that `config_from_gguf` follows or checks, or that change no result.
 UNDERSTOOD_SETTINGS = {
-    *("vocab_size", "feed_forward_length", "expert_count", "expert_used_count", "final_logit_softcapping"),
+    *("vocab_size", "feed_forward_length", "final_logit_softcapping"),
     *("attention.head_count_kv", "attention.key_length", "attention.value_length"),
     *("attention.sliding_window", "attention.sliding_window_pattern"),
     *("rope.dimension_count", "rope.freq_base", "rope.freq_base_swa", "rope.scale_linear", "rope.scaling.type"),
@@ -35,10 +36,15 @@ IMPLEMENTED_VALUES = {"attention.causal": True, "rope.scaling.yarn_beta_fast": 3
 SAMPLED_BYTES = 4096
 
 
+def gguf_paths(folder: ModelFolder) -> list[Path]:
+    """Return the GGUF file that `folder` names, or all its parts if it is split."""
+    assert folder.named_file is not None
+    return [folder.path(name) for name in part_names(folder.named_file)]
+
+
 def read_gguf_parts(folder: ModelFolder) -> tuple[Pretrained, dict[str, Array | EncodedMatrix]]:
     """Return the settings and weights of the GGUF file that `folder` names. Quantized weights stay in their blocks."""
-    assert folder.named_file is not None
-    paths = [folder.path(name) for name in part_names(folder.named_file)]
+    paths = gguf_paths(folder)
     metadata, tensors = read_gguf(paths)
     if metadata.get("general.type") == "adapter":
         raise ModelError(
@@ -46,7 +52,7 @@ def read_gguf_parts(folder: ModelFolder) -> tuple[Pretrained, dict[str, Array | 
             "PEFT folder, or the merged model."
         )
     digest = _digest(tensors)
-    rope_factors = _floats(ROPE_FACTORS, tensors.pop(ROPE_FACTORS)) if ROPE_FACTORS in tensors else None
+    rope_factors = floats_in(ROPE_FACTORS, tensors.pop(ROPE_FACTORS)) if ROPE_FACTORS in tensors else None
     config = config_from_gguf(metadata, {name: tensor.shape for name, tensor in tensors.items()}, rope_factors)
     layout = layout_of(config)
     _refuse_unknown_settings(metadata, layout)
@@ -58,7 +64,7 @@ def read_gguf_parts(folder: ModelFolder) -> tuple[Pretrained, dict[str, Array | 
         processor_config = _recorded(metadata, "processor_config")
         if not isinstance(length := processor_config.get("max_length", 1), int) or length < 1:
             raise ValueError(f"its max_length is {length!r:.20}")
-        weights = {_weight_name(name, layout): _weight(name, tensors[name], layout, config) for name in tensors}
+        weights = tensor_mapping_of(config).weights_in(_without_draft_layers(tensors, metadata, config))
     except (TypeError, ValueError, LookupError, AttributeError, ArithmeticError) as error:
         raise ModelError(
             f"The metadata of {folder.source!r} is incomplete or malformed ({error!r}). Download it again."
@@ -68,6 +74,15 @@ def read_gguf_parts(folder: ModelFolder) -> tuple[Pretrained, dict[str, Array | 
     files[GENERATION_CONFIG] = json_bytes(generation_config)
     base = folder.source if folder.repository else str(paths[0])
     return Pretrained(base, None, config, files, processor_config, base_digest=digest, kind="causal-lm"), weights
+
+
+def _without_draft_layers(
+    tensors: Mapping[str, GgufTensor], metadata: Mapping[str, Any], config: Mapping[str, Any]
+) -> dict[str, GgufTensor]:
+    """Leave out the last layers of a file, if they only draft tokens for speculative decoding."""
+    count = metadata.get(f"{metadata['general.architecture']}.{DRAFT_LAYERS}", 0)
+    drafting = tuple(f"blk.{config['num_hidden_layers'] + layer}." for layer in range(count))
+    return {name: tensor for name, tensor in tensors.items() if not name.startswith(drafting)}
 
 
 def _recorded(metadata: Mapping[str, Any], name: str) -> dict[str, Any]:
@@ -83,7 +98,7 @@ def _sampling_settings(metadata: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _refuse_unknown_settings(metadata: Mapping[str, Any], layout: GgufLayout) -> None:
-    understood = {*UNDERSTOOD_SETTINGS, *layout.settings.values()}
+    understood = {*UNDERSTOOD_SETTINGS, *layout.settings.values(), *layout.other_settings}
     for key, value in metadata.items():
         architecture, _, setting = key.partition(".")
         if architecture == layout.name and setting not in understood and value != IMPLEMENTED_VALUES.get(setting, 0):
@@ -96,33 +111,3 @@ def _digest(tensors: Mapping[str, GgufTensor]) -> str:
     for name in sorted(tensors):
         summary.update(tensors[name].content[:SAMPLED_BYTES].data)
     return summary.hexdigest()
-
-
-def unused_tensor(name: str) -> ModelError:
-    """Return the error for a tensor that llama.cpp may compute with, and Benday would not."""
-    return ModelError(
-        f"The GGUF file has a tensor for {name!r}, which Benday's model of this architecture has no place for. Load "
-        "the model's safetensors."
-    )
-
-
-def _weight_name(tensor_name: str, layout: GgufLayout) -> str:
-    if name := layout.weight_name(tensor_name):
-        return name
-    raise unused_tensor(tensor_name)
-
-
-def _floats(name: str, tensor: GgufTensor) -> Array:
-    if tensor.type_name not in FLOAT_TYPES:
-        raise unreadable_type(name, tensor.type_name)
-    return tensor.content.view(FLOAT_TYPES[tensor.type_name]).reshape(tensor.shape)
-
-
-def _weight(name: str, tensor: GgufTensor, layout: GgufLayout, config: Mapping[str, Any]) -> Array | EncodedMatrix:
-    """Return a tensor as the model holds it. Blocks are not copied: their encoding gives the rows' order."""
-    if tensor.type_name not in BLOCK_SIZES or len(tensor.shape) != 2:
-        return layout.from_file(name, _floats(name, tensor), config)
-    rows = tensor.shape[0]
-    is_interleaved = layout.row_order(name, rows, config) is not None
-    encoding = Encoding(tensor.type_name, config["head_dim"] if is_interleaved else 0, layout.is_transposed(name))
-    return EncodedMatrix(tensor.content.reshape(rows, -1), encoding)

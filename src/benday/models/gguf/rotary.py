@@ -11,6 +11,7 @@ from benday.models.gguf.layout import ROPE_FACTORS, Settings, unimplemented_in_f
 from benday.models.pretrained.rotary import ORIGINAL, RotaryEmbedding
 
 BASE, KIND, FACTOR = "rope.freq_base", "rope.scaling.type", "rope.scaling.factor"
+ROTATED_FEATURES = "rope.dimension_count"
 ORIGINAL_LENGTH = "rope.scaling.original_context_length"
 #: llama.cpp's YaRN has these values, whatever a file says.
 YARN_DEFAULTS = {"beta_fast": 32, "beta_slow": 1, "truncate": True}
@@ -63,3 +64,16 @@ def _scaling_from(settings: Settings, takes_factors: bool) -> Mapping[str, Any] 
     if kind == "linear":
         return {"rope_type": "linear", "factor": factor}
     return {"rope_type": "yarn", "factor": factor, ORIGINAL: settings.get(ORIGINAL_LENGTH, settings["context_length"])}
+
+
+def rotated_share(settings: Settings, head_size: int) -> float:
+    """Return the `partial_rotary_factor` of a file that may rotate only the leading features of each head."""
+    rotated: int = settings.get(ROTATED_FEATURES, head_size)
+    if int(head_size * (share := rotated / head_size)) != rotated:
+        raise unimplemented_in_file(ROTATED_FEATURES, rotated)
+    return share
+
+
+def rope_parameters_in(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the two keys of `rotary_from_gguf` as one, which is all that newer architectures read."""
+    return {"rope_type": "default", "rope_theta": config["rope_theta"], **(config["rope_scaling"] or {})}

@@ -6,9 +6,9 @@ from benday.models.gguf.layout import Settings, unimplemented_in_file
 from benday.models.pretrained.rotary import FULL, SLIDING
 
 
-def periodic_layer_types(layers: int, interval: int) -> list[str]:
-    """Return layer types in which the last of each `interval` layers is full, and the others have a window."""
-    return [SLIDING if (layer + 1) % interval else FULL for layer in range(layers)]
+def periodic_layer_types(layers: int, interval: int, other: str = SLIDING) -> list[str]:
+    """Return layer types in which the last of each `interval` layers is full, and the rest are of the `other` type."""
+    return [other if (layer + 1) % interval else FULL for layer in range(layers)]
 
 
 def layer_types_from_gguf(settings: Settings, tensor_names: Collection[str], interval: int) -> list[str]:

@@ -14,13 +14,14 @@ from benday.formats.gguf.tensor_types import FILE_TYPES, tensor_types
 from benday.formats.gguf.writing import TensorInfo, write_gguf
 from benday.formats.pretrained import GENERATION_CONFIG, Pretrained
 from benday.ir.arrays import is_finite
-from benday.ir.types import FLOAT16, Array, Shape
+from benday.ir.types import FLOAT16, Array
 from benday.models.adapters import ArrayOf
 from benday.models.gguf.layout import ROPE_FACTORS, GgufLayout
-from benday.models.gguf.mapping import layout_of, settings_of
+from benday.models.gguf.mapping import layout_of, settings_of, tensor_mapping_of
 from benday.models.gguf.modelfile import HEADING, is_edited, modelfile
 from benday.models.gguf.prompts import Prompts
 from benday.models.gguf.sampling import LEFT_OUT, sampling_metadata
+from benday.models.gguf.tensors import FileTensor
 from benday.models.model import Model
 from benday.models.modules.model import ModuleModel
 from benday.models.pretrained.writing import check_checkpoint, float_pieces, float_weights, require_pretrained
@@ -62,12 +63,15 @@ class GgufModel:
         self._pieces_of = float_pieces(model, array_of)
         self._settings = dict(settings_of(self._source.config, len(shapes)))
         self._rope_factors: Array | None = self._settings.pop(ROPE_FACTORS, None)
-        self._weight_names, self._shapes = dict[str, str](), dict[str, Shape]()
+        self._mapping = tensor_mapping_of(self._source.config)
+        self._weight_names, self._tensors = dict[str, str](), dict[str, FileTensor]()
         for weight_name, shape in shapes.items():
             if (name := self._layout.tensor_name(weight_name)) is None:
                 raise ModelError(f"GGUF has no place for the weight {weight_name!r}. Write the format 'transformers'.")
-            self._weight_names[name] = weight_name
-            self._shapes[name] = shape[::-1] if self._layout.is_transposed(name) else shape
+            experts = model.expert_counts.get(weight_name)
+            for tensor in self._mapping.file_tensors(name, shape, experts, self._layout.joins_experts):
+                self._weight_names[tensor.name], self._tensors[tensor.name] = weight_name, tensor
+        self._shapes = {name: tensor.shape for name, tensor in self._tensors.items()}
         if self._rope_factors is not None:
             self._shapes[ROPE_FACTORS] = self._rope_factors.shape
         self._prompts = Prompts(self._source)
@@ -111,12 +115,13 @@ class GgufModel:
         def pieces_of(name: str) -> Iterator[Array]:
             if name == ROPE_FACTORS and self._rope_factors is not None:
                 yield self._rope_factors
-            elif self._layout.keeps_rows(name):
-                for piece in self._pieces_of(self._weight_names[name], slice(None)):
-                    yield self._layout.to_file(name, checked(name, piece), self._source.config)
+            elif self._mapping.keeps_rows(tensor := self._tensors[name]):
+                for rows in tensor.runs:
+                    for piece in self._pieces_of(self._weight_names[name], rows):
+                        yield self._mapping.to_file(name, checked(name, piece))
             else:
                 weight = self._weight_of(self._weight_names[name])
-                yield self._layout.to_file(name, checked(name, weight), self._source.config)
+                yield self._mapping.to_file(name, checked(name, weight))
                 release(weight)
 
         tensors = {name: TensorInfo(shape, types[name]) for name, shape in self._shapes.items()}

@@ -11,7 +11,8 @@ from benday.nn import Embedding, Linear, Module, Parameter
 from benday.nn.adapters.lora import GroupedLoraLinear, LoraLinear
 from benday.nn.adapters.quantized import QuantizedGroupedLinear, QuantizedLinear
 from benday.nn.adapters.trainable_tokens import TrainableTokens
-from benday.nn.layers.experts import GroupedLinear, Router
+from benday.nn.layers.experts import GroupedLinear
+from benday.nn.layers.linear import KeptLinear
 from benday.nn.module import Wrapper, join_names, replace_modules, unwrapped
 from benday.nn.operations.indexing import IndexSelect
 from benday.nn.operations.products import Linear as LinearProduct
@@ -29,7 +30,7 @@ class LinearModule(LinearLayer):
     products: list[Value]  # that the layer makes with its weight
     is_shared: bool  # something else reads its weight too, as an embedding does that of a tied head
     experts: int | None  # how many have their matrices in its weight. Its `shape` is that of one
-    is_router: bool
+    is_kept: bool
 
 
 def is_linear(module: Module) -> bool:
@@ -74,7 +75,7 @@ def linear_layers(traced: TracedModule) -> list[LinearModule]:
                     products,
                     is_shared,
                     experts,
-                    isinstance(module, Router),
+                    isinstance(module, KeptLinear),
                 )
             )
     positions = {id(value): n for n, value in enumerate([*traced.training.values, *traced.inference.values])}
@@ -82,12 +83,12 @@ def linear_layers(traced: TracedModule) -> list[LinearModule]:
 
 
 def usual_layers(layers: list[LinearModule], head: Collection[str]) -> list[LinearModule]:
-    """Return all but routers, those whose weight is shared or in `head`, and a last one that scores the vocabulary."""
+    """Return all but `KeptLinear`, those whose weight is shared or in `head`, and a last one over the vocabulary."""
     inner = {id(value) for value in ancestors(product.inputs[0] for layer in layers for product in layer.products)}
     return [
         layer
         for layer in layers
-        if not layer.is_shared and not layer.is_router and layer.weight not in head
+        if not layer.is_shared and not layer.is_kept and layer.weight not in head
         if layer.shape[1] < VOCABULARY or id(layer.products[0]) in inner
     ]
 

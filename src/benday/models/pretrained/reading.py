@@ -1,5 +1,6 @@
 """From a checkpoint's folder to a model. It fetches the config first, and of the rest only what is needed."""
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
@@ -21,7 +22,8 @@ from benday.formats.pretrained import (
 from benday.formats.safetensors import read_tensors
 from benday.ir.encodings import EncodedMatrix
 from benday.ir.types import Array
-from benday.models.gguf.reading import read_gguf_parts, unused_tensor
+from benday.models.gguf.reading import read_gguf_parts
+from benday.models.gguf.tensors import unused_tensor
 from benday.models.modules.model import ModuleModel
 from benday.models.pretrained.building import StateDict, build
 from benday.models.pretrained.multimodal import is_multimodal, split_towers, text_config_of
@@ -172,6 +174,7 @@ def _build_from_gguf(source: Pretrained, state: StateDict) -> ModuleModel:
     except ModelError as error:  # the file has no config.json for the user to look into
         raise ModelError(str(error).replace(CONFIG, "the GGUF file's metadata")) from error
     assert model.pretrained is not None
-    if model.pretrained.unused:
-        raise unused_tensor(min(model.pretrained.unused))
+    spare = architecture_of(source.config).spare_weights
+    if unused := [name for name in model.pretrained.unused if not (spare and re.search(spare, name))]:
+        raise unused_tensor(min(unused))
     return model

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from benday.ir.types import INT64
 from benday.nn import functional as F
-from benday.nn.layers.linear import Linear
+from benday.nn.layers.linear import KeptLinear, Linear
 from benday.nn.module import Module
 from benday.nn.operations.experts import CombineTokens, DispatchTokens, GroupedMatMul
 from benday.nn.operations.indexing import IndexCopy
@@ -36,8 +36,8 @@ class GroupedLinear(Linear):
         return groups.matmul(input, self.weight, transposed=True)
 
 
-class Router(Linear):
-    """The layer that scores the experts for each token. LoRA and quantization leave it alone by default."""
+class Router(KeptLinear):
+    """The layer that scores the experts for each token."""
 
     def __init__(self, in_features: int, experts: int) -> None:
         super().__init__(in_features, experts, bias=False)

@@ -31,6 +31,10 @@ class Linear(Module):
         return input @ self.weight if self.bias is None else input @ self.weight + self.bias
 
 
+class KeptLinear(Linear):
+    """A linear layer that LoRA and quantization leave alone, unless they are given its name."""
+
+
 class Embedding(Module):
     def __init__(self, num_embeddings: int, embedding_dim: int, padding_idx: int | None = None) -> None:
         self.num_embeddings, self.embedding_dim, self.padding_idx = num_embeddings, embedding_dim, padding_idx
