@@ -59,6 +59,7 @@ def training(make, batch, steps=2):
 
 #: One of each family of blocks. `pytest --on-cuda tests/models` has them all.
 CHECKPOINTS = ("RobertaForSequenceClassification", "Gemma3ForCausalLM", "T5ForConditionalGeneration gated")
+CHECKPOINTS += ("Qwen3_5MoeForCausalLM", "Gemma2ForCausalLM", "DebertaV2ForMaskedLM convolution")
 
 
 @SLOW

@@ -36,10 +36,18 @@ def test_every_class_of_every_architecture_has_answers():
         assert covered(architecture) == kinds - ({"base"} if model_type == "timm_wrapper" else set()), model_type
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(each, marks=[pytest.mark.slow] * (each not in QUICK)) for each in recorded()]
-)
-@pytest.mark.sweep
+def cases(names):
+    """The last case of each architecture always runs. The others are a sweep."""
+    always = {recorded()[name]["config"].get("model_type"): name for name in names}.values()
+    return [
+        pytest.param(
+            name, marks=[] if name in QUICK else [pytest.mark.slow, *[pytest.mark.sweep] * (name not in always)]
+        )
+        for name in names
+    ]
+
+
+@pytest.mark.parametrize("name", cases(list(recorded())))
 def test_outputs_and_two_steps(name, tmp_path):
     case, model = recorded()[name], bd.load(write_recorded(tmp_path, name))
     batch, output = batch_for(case["config"], model.inputs), next(iter(model.outputs))

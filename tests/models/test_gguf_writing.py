@@ -15,7 +15,7 @@ from benday.models.architectures.llama import Llama
 from benday.models.pretrained.architecture import ARCHITECTURES
 from support.checkpoints import write_recorded
 from support.decoders import CONFIGS, GEMMA4_EXPERTS, TURNS, edit_json, with_random_adapters, write_decoder
-from support.helpers import normal
+from support.helpers import assert_same, normal
 
 BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
 
@@ -107,6 +107,7 @@ def test_frequencies_that_llama_cpp_would_leave_unrotated_are_refused():
         bd.export(write_decoder("m", "qwen3_5_text", rope_parameters=rotary), "m.gguf")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fewest_mapped", [0, 1 << 30], ids=["mapped", "in memory"])
 @pytest.mark.parametrize(("model_type", "settings"), [("qwen3_5_moe_text", {}), ("gemma4_text", GEMMA4_EXPERTS)])
 def test_blocks_of_experts_and_of_reordered_heads_come_back_in_place(model_type, settings, fewest_mapped, monkeypatch):
@@ -118,6 +119,8 @@ def test_blocks_of_experts_and_of_reordered_heads_come_back_in_place(model_type,
     again = model.dequantized().arrays
     for name, array in original.arrays.items():
         np.testing.assert_allclose(again[name], array, atol=np.abs(array).max() / 200, err_msg=name)
+    batch = {"input_ids": np.arange(40).reshape(2, 20), "attention_mask": np.ones((2, 20), int)}
+    assert_same(bd.Runner(model).run(batch), bd.Runner(model.dequantized()).run(batch), atol=1e-4)
 
 
 def test_an_adapter_that_llama_cpp_would_skip_is_refused():

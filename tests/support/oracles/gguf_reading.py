@@ -35,6 +35,7 @@ CONVERT = (
     "conversion.base.TextModel.get_vocab_base_pre = lambda *_: 'smollm'; "
     "conversion.gemma.Gemma2Model.set_vocab = conversion.base.TextModel._set_vocab_gpt2; "
     "conversion.gemma.Gemma4Model.set_vocab = conversion.base.TextModel._set_vocab_gpt2; "
+    "conversion.base.AutoConfig = None; "  # so that it reads config.json as it is
     "convert_hf_to_gguf.main()"
 )
 COMMON_SETTINGS = {"vocab_size": 49152, "bos_token_id": 1, "eos_token_id": 2}
@@ -51,7 +52,7 @@ EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 
 DELTA_NET = {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "full_attention_interval": 2, "head_dim": 256}
 GEMMA4 = {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2, "sliding_window": 8}
 GEMMA4 |= {"head_dim": 64, "global_head_dim": 128, "num_kv_shared_layers": 2, "use_double_wide_mlp": True}
-GEMMA4 |= {"vocab_size_per_layer_input": 49152, "hidden_size_per_layer_input": 64}
+GEMMA4 |= {"vocab_size_per_layer_input": 49152, "hidden_size_per_layer_input": 64, "final_logit_softcapping": 5.0}
 GEMMA4 |= {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 256}
 ARCHITECTURES = {
     "llama": LLAMA

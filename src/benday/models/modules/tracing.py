@@ -47,7 +47,7 @@ def _checked_signature(name: str, given: Any) -> Signature:
         is_sound = False
     if not is_sound or any(isinstance(size, int) and size < 1 for size in sizes):
         raise InputError(
-            f"The input {name!r} is {given!r}. Give a NumPy dtype and a shape, with a string for each free axis, such "
-            "as (np.float32, ['batch', 784])."
+            f"The input {name!r} is {given!r:.80}. Give a NumPy dtype and a shape, with a string for each free axis, "
+            "such as (np.float32, ['batch', 784])."
         )
     return Signature(np.dtype(dtype), sizes)

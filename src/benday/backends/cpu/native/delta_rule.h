@@ -300,7 +300,7 @@ DELTA_ROUTINE void differentiate_chunk(struct delta_head *h, struct delta_gradie
     times_right(h, g.solved, OVERWRITING, g.by_system);
 
     /* What reaches the queries and keys through the state that they read, and through the one that the keys write. */
-    f32 of_reads[DELTA_CHUNK], of_writes[DELTA_CHUNK], of_across = 0;
+    f32 of_reads[DELTA_CHUNK] = {0}, of_writes[DELTA_CHUNK] = {0}, of_across = 0;
     scale_rows(g.gradient, 1, h->from_start, g.gradient);
     scale_rows(by_values, -1, h->from_start, by_values);
     pack_right(h, flipped(state));
