@@ -6,9 +6,9 @@ from typing import Any
 
 from benday.base.errors import InputError, ModelError
 from benday.base.options import option
-from benday.data.processors.vocabularies import for_targets, tokenizer_from
 from benday.formats.pretrained import TARGET_SENTENCEPIECE, VOCABULARIES
 from benday.formats.settings_files import parse_settings
+from benday.formats.vocabularies import for_targets, tokenizer_from
 
 TOKENIZER = "tokenizer.json"
 

@@ -9,7 +9,7 @@ from benday.data.collation.text_inputs import TextInputs
 from benday.data.processors.image import ImageSettings
 from benday.data.processors.image_configs import Processing, from_timm, from_transformers
 from benday.data.processors.text import TextSettings
-from benday.data.processors.vocabularies import lowering_case
+from benday.formats.vocabularies import lowering_case
 from benday.models.model import Model
 from benday.models.pretrained.sentences import TRANSFORMER_SETTINGS
 from benday.models.pretrained.tokenizer_reading import target_tokenizer_in, tokenizer_in, tokenizer_settings_in
