@@ -150,7 +150,7 @@ static void check_attention(int is_int16) {
         for (i64 slot = 0; slot < CAPACITY; slot++) bias[query / TOKENS][query % TOKENS][slot] = uniform();
     }
     const struct cached_attention op = {
-        1, GROUP, TOKENS, DEPTH, WIDTH, CAPACITY, WINDOW, 2, 8, bits_of(0.5f), {0, TOKENS * DEPTH, DEPTH, 1},
+        1, GROUP, TOKENS, DEPTH, WIDTH, CAPACITY, WINDOW, 2, 8, bits_of(0.5f), 0, {0, TOKENS * DEPTH, DEPTH, 1},
         {0, TOKENS * WIDTH, WIDTH, 1}, {0, TOKENS * CAPACITY, CAPACITY, 1}, CAPACITY + 64, 128};
     const i64 row = 0, slots[] = {FIRST, FIRST + 1, FIRST + 2};
     f32 *scratch = malloc(4 * (CAPACITY + 64 + 128 + DEPTH) * sizeof *scratch);
