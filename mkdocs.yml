@@ -43,6 +43,10 @@ nav:
           - guides/runs.md
           - guides/evaluating.md
           - guides/training-loop.md
+      - Beyond supervised tuning:
+          - guides/preferences.md
+          - guides/rewards.md
+          - guides/distillation.md
       - Using the result:
           - guides/generation.md
           - guides/exporting.md

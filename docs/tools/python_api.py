@@ -15,7 +15,7 @@ GROUPS = {
     "Models": "load lora quantize trace Model Builder define_op",
     "Training and inference": "Trainer Runner Plan",
     "Losses": "CrossEntropy NLL BinaryCrossEntropy MSE L1",
-    "Optimizers": "SGD Adam AdamW Adamax Adagrad RMSprop Adadelta Lamb",
+    "Optimizers": "SGD Adam AdamW Adamax Adagrad RMSprop Adadelta Lamb Muon",
     "Graph rewrites": "Patterns Pattern traverse find_consumers find_producers weight_of",
     "Errors": "Error ModelError InputError NonFiniteError MemoryLimitError ToolchainError",
 }

@@ -11,8 +11,8 @@ from benday.data.tables.decoding import COMPRESSIONS
 from benday.data.tables.formats import formats_by_suffix
 from benday.models.exporting import all_formats
 from benday.models.pretrained.registry import all_architectures
-from benday.tasks.kinds import embed, seq2seq, tag
-from benday.tasks.reading import reader, texts
+from benday.tasks.kinds import seq2seq, tag
+from benday.tasks.reading import reader, text_groups, texts
 
 TASKS_OF_HEAD = {
     "sequence-classification": ["classify", "regress", "multi-label"],
@@ -70,8 +70,9 @@ def column_names():
         ["`tag`", code(tag.WORD_COLUMNS), code(tag.TAG_COLUMNS)],
         [
             "`embed`",
-            f"First: {code(embed.FIRSTS)}. Second: {code(embed.SECONDS)}. Perhaps {code(embed.NEGATIVE.names)}.",
-            f"Perhaps {code(embed.SCORE.names, ' or ')}",
+            f"First: {code(text_groups.FIRSTS)}. Second: {code(text_groups.SECONDS)}. Perhaps `negative`, `negatives`, "
+            "`neg`, or `negative_1` and so on.",
+            f"Perhaps {code(text_groups.SCORE.names, ' or ')}",
         ],
         ["`seq2seq`", code(seq2seq.SOURCES), code(seq2seq.TARGET_NAMES)],
         ["`chat`, whole conversations", code(layout.MESSAGES), ""],

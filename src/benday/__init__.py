@@ -21,6 +21,7 @@ from benday.tasks.jobs.predicting import predict
 from benday.tasks.jobs.preparing import prepare
 from benday.training.losses.built_in import L1, MSE, NLL, BinaryCrossEntropy, CrossEntropy
 from benday.training.optimizers.adaptive import Adadelta, Adagrad, Adamax, Lamb, RMSprop
+from benday.training.optimizers.muon import Muon
 from benday.training.optimizers.standard import SGD, Adam, AdamW
 
 __all__ = [
@@ -42,6 +43,7 @@ __all__ = [
     "MemoryLimitError",
     "Model",
     "ModelError",
+    "Muon",
     "NonFiniteError",
     "Pattern",
     "Patterns",

@@ -46,10 +46,8 @@ PLAIN = {name: values[0] for name, values in OPTIONS.items()}
 
 def is_refused(case):
     """Return whether the manual says that the combination cannot be trained."""
-    return (
-        case["architecture"] not in ARCHITECTURES_OF.get(case["task"], OPTIONS["architecture"])
-        or (case["format"] == "peft" and not case["lora"])
-        or (case["task"] == "embed" and case["micro_batches"] > 1)
+    return case["architecture"] not in ARCHITECTURES_OF.get(case["task"], OPTIONS["architecture"]) or (
+        case["format"] == "peft" and not case["lora"]
     )
 
 

@@ -50,6 +50,13 @@ def write_data():
     write_csv(Path("pairs.csv"), ["question", "answer", "label"], [(text, text, label) for text, label in rows])
     write_csv(Path("rewrites.csv"), ["source", "target"], [(text, text.split()[0]) for text, _ in rows])
     lines(map(json.loads, Path("examples/pirate.jsonl").read_text().splitlines()), "chats.jsonl")
+    write_csv(Path("unlabelled.csv"), ["text"], [(text,) for text, _ in rows])
+    lines(({"prompt": text, "chosen": str(label), "rejected": "no idea"} for text, label in rows), "preferences.jsonl")
+    lines(
+        ({"prompt": text, "completion": "good", "label": n % 2 == 0} for n, (text, _) in enumerate(rows)),
+        "verdicts.jsonl",
+    )
+    lines(({"prompt": f"{n} + 1?", "answer": str(n + 1)} for n in range(20)), "sums.jsonl")
 
 
 def write_workplace():

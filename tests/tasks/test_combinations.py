@@ -55,7 +55,7 @@ def test_a_combination_equals_the_plain_job(case):
     write_files(case)
     output, tolerance = "tuned.onnx" if case["format"] == "onnx" else "tuned", TOLERANCES[case["precision"]]
     result = trained(case, output, SHARDINGS[CASES.index(case) % len(SHARDINGS)])
-    # The negatives of embed are a rank's own rows, so its loss depends on the number of ranks.
+    # In validation, the negatives of embed are a rank's own rows, so that loss depends on the number of ranks.
     is_by_rank = case["task"] == "embed" and case["ranks"] > 1
     figure = "mrr" if is_by_rank else "loss"
     written = bd.evaluate(output, "validation.jsonl", threads=1)
@@ -70,8 +70,7 @@ def test_a_combination_equals_the_plain_job(case):
     found = losses_in(result)
     assert found == pytest.approx(expected, rel=tolerance)
     # Three steps change the loss little, so the change is compared too.
-    # Each epoch deals other rows to a rank, and so other negatives. Only the validation batches then stay the same.
-    first, last = (3, 5) if is_by_rank else (0, 2)
+    first, last = 0, 2
     assert expected[last] < expected[first]
     change, rounding = expected[last] - expected[first], tolerance / 4 * expected[first]
     assert found[last] - found[first] == pytest.approx(change, rel=10 * tolerance, abs=rounding)
@@ -79,7 +78,6 @@ def test_a_combination_equals_the_plain_job(case):
 
 REFUSED = [
     ({"format": "peft"}, "adapter"),
-    ({"task": "embed", "micro_batches": 2}, "micro"),
     *(
         ({"task": task, "architecture": architecture}, "task|causal|later tokens")
         for task, able in ARCHITECTURES_OF.items()

@@ -84,5 +84,5 @@ def test_a_third_column_of_text_has_the_negatives():
     plain = bd.prepare("encoder.onnx", "plain.csv", task="embed")
     named = bd.prepare("encoder.onnx", lists, task="embed", text=["query", "pos.0", "neg.0"])
     np.testing.assert_equal(next(named.batches(4)), next(plain.batches(4)))
-    with pytest.raises(bd.InputError, match=r"such as 'pos\.0'"):
-        bd.prepare("encoder.onnx", lists, task="embed", text=["query", "pos"])
+    whole_lists = bd.prepare("encoder.onnx", lists, task="embed", text=["query", "pos"])
+    assert len(next(whole_lists.batches(4))["input_ids"]) == 4 * 4  # the column "neg" is found by its name

@@ -19,6 +19,7 @@ class Section(StrEnum):
     """The headings of --help, in their order. An option that names none is listed first, among the common ones."""
 
     DATA = "Reading the data"
+    TASKS = "For some tasks"
     OPTIMIZATION = "Optimization"
     PARAMETERS = "What trains"
     RECORDS = "Validation, logs and checkpoints"

@@ -77,6 +77,39 @@ class TrainOptions:
     encoding: options.Encoding = None
     chat_template_kwargs: options.ChatTemplateKwargs = None
 
+    # For some tasks
+
+    beta: Annotated[
+        float | None,
+        flag(Section.TASKS, help="For dpo and kto: how firmly the model is held near its start. Default: 0.1."),
+    ] = None
+    reward: Annotated[
+        list[str] | None,
+        flag(
+            Section.TASKS, metavar="FILE.py:NAME", help="For grpo: a function that scores answers. Several are added."
+        ),
+    ] = None
+    samples: Annotated[
+        int | None, flag(Section.TASKS, min=2, help="For grpo: the answers to sample for each prompt. Default: 8.")
+    ] = None
+    max_new_tokens: Annotated[
+        int | None, flag(Section.TASKS, min=1, help="For grpo: the most tokens of a sampled answer. Default: 256.")
+    ] = None
+    teacher: Annotated[
+        str | None, flag(Section.TASKS, metavar="MODEL", help="Distil this model. The data then needs no labels.")
+    ] = None
+    query_prefix: Annotated[
+        str | None,
+        flag(Section.TASKS, metavar="TEXT", help="For embed: what comes before a query. Default: the model's prompt."),
+    ] = None
+    document_prefix: Annotated[
+        str | None, flag(Section.TASKS, metavar="TEXT", help="For embed: the same for positives and negatives.")
+    ] = None
+    matryoshka: Annotated[
+        str | None,
+        flag(Section.TASKS, metavar="N,N", help="For embed: also train the vectors cut to these sizes, as in 256,128."),
+    ] = None
+
     # Optimization
 
     schedule: Annotated[

@@ -82,6 +82,11 @@ class CacheMemory:
         available, streamed = device.available_bytes(), layout.mapped_bytes if device.is_host else 0
         return available if limit is None else min(available, limit - (layout.total_bytes - streamed))
 
+    def set_weights(self, arrays: Mapping[str, Array]) -> None:
+        """Read those weights from other arrays from now on, which drops the cache."""
+        self.release()
+        self.weights.write_all({("weight", name): array for name, array in arrays.items()})
+
     def release(self) -> None:
         """Free the cache and the activations."""
         self.sizes = CacheSizes(0, 0)

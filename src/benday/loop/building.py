@@ -9,6 +9,7 @@ from benday.api.trainer import Trainer
 from benday.base.files import PathLike
 from benday.base.progress import activity
 from benday.base.sizes import ceil_divide
+from benday.data.collation.answers import AnswerPairs
 from benday.data.collation.batching import Batching
 from benday.data.collation.dataset import Dataset
 from benday.data.collation.images import ImageDataset
@@ -58,8 +59,9 @@ def build_run(job: Job, output: PathLike, options: Mapping[str, Any]) -> Run:
     has_trained_head = task.is_of_language or bool(task.name and validation and not setup.new_head)
 
     trainer = Trainer(job.model, job.loss, optimizer, **vars(trainer_settings))
-    has_own_loss = job.loss is not setup.loss
-    evaluator = Evaluator(trainer, setup.loss, trainer_settings, batching, ranks, has_own_loss)
+    has_objective = job.loss is setup.objective
+    has_own_loss = job.loss is not setup.loss and not has_objective
+    evaluator = Evaluator(trainer, setup.loss, trainer_settings, batching, ranks, has_own_loss, has_objective)
     format = settings.output_format(output, job.model)
     run = Run(
         evaluator,
@@ -79,7 +81,8 @@ def build_run(job: Job, output: PathLike, options: Mapping[str, Any]) -> Run:
         best_metric=best_metric,
         patience=settings.patience,
         # A mistake in a user's metric must show before training, and not after the first epoch.
-        validates_start=has_trained_head or bool(own_metrics or best_metric),
+        validates_start=(has_trained_head and not isinstance(training, AnswerPairs))
+        or bool(own_metrics or best_metric),
         has_default_precision="precision" not in trainer_options,
         checkpoint=settings.named_checkpoint or settings.autosaves,
         log_dir=Path(settings.log_dir) if settings.log_dir else None,
@@ -87,6 +90,8 @@ def build_run(job: Job, output: PathLike, options: Mapping[str, Any]) -> Run:
     )
     _require_same_on_all_ranks(run)
     task.check(run.evaluator, job.model, validation or training)
+    for dataset in filter(None, (training, validation)):
+        task.score_start(evaluator, dataset)
     return run
 
 

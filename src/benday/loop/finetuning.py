@@ -74,8 +74,8 @@ def finetune(
         metrics: Your own metrics by name. Each is a function of the validation set's predictions and labels.
         checkpoint: The file of a training checkpoint, or False for none. By default, a long run keeps one beside
             `output` until it succeeds.
-        callbacks: Functions that get a dict after each step, with `step`, `loss`, `lr`, and `validation` if that was
-            scored. One that returns `True` stops the run as early stopping does.
+        callbacks: Functions that get a dict after each step, with `step`, `loss`, `lr`, any metrics, and `validation`
+            if that was scored. One that returns `True` stops the run as early stopping does.
         progress: Whether to show progress. By default it is shown in a terminal or a notebook.
         options: The arguments of `Trainer`. `patterns` and `replicas` may also be names, as in the command. `device`
             defaults to the job's, and `precision` to the task's choice.

@@ -45,7 +45,7 @@ def _run_config(run: Run) -> str:
 
 def _front_matter(run: Run) -> Iterator[str]:
     """Yield the card's YAML header, which the hub reads. Each value is JSON, which is YAML too."""
-    pipeline = PIPELINE_TAGS.get(run.task.name or "")
+    pipeline = PIPELINE_TAGS.get(run.task.written_as or run.task.name or "")
     if run.task.name in ROW_TASKS:
         pipeline = "text-classification" if run.pace.unit == "tokens" else "image-classification"
     header = {

@@ -22,6 +22,7 @@ from benday.runtime.training.parameters import attach_loss, select_parameters
 from benday.runtime.training.settings import Names, TrainerSettings
 from benday.tasks.jobs.packing import packed_if_faster
 from benday.tasks.jobs.preparing import Job, setup_of
+from benday.training.losses.gradient_cache import can_be_split
 from benday.training.losses.objectives import Objective, as_objective
 from benday.training.step_spec import EntryPoint
 
@@ -54,6 +55,8 @@ def resolve_options(
             raise InputError(
                 f"{option(name)} needs a validation set to go by. Give {option('validation')}, as a file or a share."
             )
+    if run.metrics and setup.task.written_as:
+        raise InputError(f"The task {setup.task.name} has no predictions for {option('metrics')} to score. Drop that.")
     settings = _with_defaults(job, options, ranks, run, output)
     with ranks.together():
         model, loss = attach_loss(job.model, job.loss)
@@ -67,7 +70,7 @@ def resolve_options(
         untrained = TunedModel(job.model, array_of, array_of, names.weights, ())
         run.output_format(output, job.model).check(untrained, output)
     if as_objective(loss).couples_rows:
-        job.notes += _check_coupled_rows(settings, batching, ranks)
+        job.notes += _check_coupled_rows(loss, settings, batching, ranks)
     training, validation = _packed_if_possible(job, model, loss, settings, batching.size, passes)
     validation = validation and validation.with_scored_share(batching.size)
     return ResolvedOptions(settings, training.with_scored_share(batching.size), validation)
@@ -99,8 +102,14 @@ def _with_defaults(
     return TrainerSettings(**options)
 
 
-def _check_coupled_rows(settings: TrainerSettings, batching: Batching, ranks: Ranks) -> list[str]:
+def _check_coupled_rows(
+    loss: Objective | str, settings: TrainerSettings, batching: Batching, ranks: Ranks
+) -> list[str]:
     """Refuse what would leave a row with no others to be compared with, and return a note if it has fewer."""
+    if can_be_split(loss):
+        if batching.size < max(2, ranks.size):
+            raise InputError("The loss compares the rows of a batch, so it needs two or more, and one for each rank.")
+        return []
     if settings.micro_batches != 1 or batching.size < 2 * ranks.size:
         raise InputError(
             f"The loss compares the rows of a batch, so it needs two or more, and no {option('micro_batches')}. To "

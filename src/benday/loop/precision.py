@@ -1,6 +1,7 @@
 """The precision of a job that names none."""
 
 from benday.base.system import bfloat16_method
+from benday.data.collation.answers import PromptDataset
 from benday.data.collation.groups import GroupDataset
 from benday.data.collation.images import ImageDataset
 from benday.data.collation.texts import TextDataset
@@ -20,7 +21,10 @@ def usual_precision(job: Job, device: str, replicas: Replicas | None, earlier: s
     Where the processor decides, a stopped run's `earlier` choice stands, so that it can resume on another.
     """
     setup, weights = setup_of(job), job.model.arrays.values()
-    suits = isinstance(setup.training, TextDataset | GroupDataset | ImageDataset) and not setup.task.needs_float32
+    suits = (
+        isinstance(setup.training, TextDataset | GroupDataset | PromptDataset | ImageDataset)
+        and not setup.task.needs_float32
+    )
     is_large = sum(weight.size for weight in weights) >= FEWEST_WEIGHTS
     gains = earlier == "bfloat16" if earlier else device == "cpu" and bfloat16_method() != "widening"
     is_wanted = bool(setup.task.name and suits and is_large and gains)

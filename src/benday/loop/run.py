@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -63,6 +64,10 @@ class Run:
     position: int = 0  # how many batches have been used
     losses: list[float] = field(default_factory=list)  # after a resume, only the latest
     last_outputs: dict[str, Array] = field(default_factory=dict)
+    #: What the latest step has found beside its loss, such as a reward, and one of its rows if the task samples them.
+    step_metrics: dict[str, float] = field(default_factory=dict)
+    sample: dict[str, Any] | None = None
+    is_sampling: bool = False  # a step's batch. The last step is complete, and the next has changed nothing
     warnings: list[str] = field(default_factory=list)  # about the run's past, for its result
     written_score: WrittenScore | None = None
     checkpoint_path: Path | None = None

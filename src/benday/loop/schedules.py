@@ -17,7 +17,6 @@ from benday.training.optimizers.groups import learning_rate_at
 from benday.training.optimizers.standard import DefaultLearningRate, LearningRate, Optimizer
 
 WARM_UP_SHARE = 0.1
-LORA_LEARNING_RATE = 1e-3
 #: A new head starts from nothing, so it gets this learning rate unless the rest is faster still.
 HEAD_LEARNING_RATE = 1e-3
 DECAYS = ("linear", "cosine", "constant")
@@ -145,7 +144,7 @@ def _peak_learning_rates(job: Job, defaults: Defaults, given: float | None) -> t
     has_adapters = setup_of(job).has_adapters
     head_factor = 1 if has_adapters else defaults.head_factor
     if given is None:
-        peak = max(defaults.learning_rate, LORA_LEARNING_RATE) if has_adapters else defaults.learning_rate
+        peak = max(defaults.learning_rate, defaults.lora_learning_rate) if has_adapters else defaults.learning_rate
         return peak, max(peak * head_factor, HEAD_LEARNING_RATE)
     peak = given and positive_number("lr", given)
     return peak, peak * head_factor if peak * head_factor > peak else None

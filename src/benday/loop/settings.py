@@ -4,6 +4,7 @@ import copy
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,11 +21,14 @@ from benday.models.model import Model
 from benday.runtime.training.settings import TrainerSettings
 from benday.tasks.validation.own_metrics import MetricFunction
 from benday.training.optimizers.adaptive import Adadelta, Adagrad, Adamax, Lamb, RMSprop
+from benday.training.optimizers.muon import Muon
 from benday.training.optimizers.standard import SGD, Adam, AdamW, Optimizer
 
 OPTIMIZERS: dict[str, Any] = {
     optimizer.__name__.lower(): optimizer for optimizer in (SGD, Adam, AdamW, Adamax, Adagrad, RMSprop, Adadelta, Lamb)
 }
+#: A job's default learning rates are AdamW's.
+OPTIMIZERS["muon"] = partial(Muon, adjust_lr_fn="match_rms_adamw")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -50,9 +50,7 @@ def _take_steps(run: Run, callbacks: Sequence[Callback]) -> bool:
         return True
     run.pace.start()
     for rows, own_rows, batch in _remaining_batches(run):
-        with naming_rows(run.training, own_rows):
-            run.last_outputs = run.trainer.step(batch)
-        run.losses.append(float(run.last_outputs.pop("loss")))
+        _step(run, own_rows, batch)
         run.position += 1
         run.pace.count_step(rows)
         if run.scales_loss:
@@ -80,6 +78,22 @@ def _take_steps(run: Run, callbacks: Sequence[Callback]) -> bool:
         if run.stopped_by:
             return False
     return True
+
+
+def _step(run: Run, own_rows: Array, batch: dict[str, Array]) -> None:
+    """Make one update, and record what it has found."""
+    run.step_metrics = {}
+    if run.task.samples_its_batches:
+        key, run.is_sampling = (run.seed, run.position), True
+        batch, run.step_metrics, run.sample = run.task.step_batch(run.evaluator, run.training, own_rows, key)
+        run.is_sampling = False
+    with naming_rows(run.training, own_rows):
+        run.last_outputs = run.trainer.step(run.task.completed(batch))
+    run.losses.append(float(run.last_outputs.pop("loss")))
+    if run.evaluator.has_objective:
+        asked = run.evaluator.settings.outputs
+        metrics = run.last_outputs.keys() - ({asked} if isinstance(asked, str) else set(asked))
+        run.step_metrics |= {name: float(run.last_outputs.pop(name)) for name in sorted(metrics)}
 
 
 def _remaining_batches(run: Run) -> Iterator[tuple[Array, Array, dict[str, Array]]]:
@@ -154,14 +168,14 @@ def _check_data(run: Run) -> None:
         for start in range(0, len(suspects), size):
             rows = np.resize(suspects[start : start + size], size)
             with naming_rows(dataset, rows[: len(suspects) - start]):
-                run.trainer.evaluate(dataset.batch(rows), outputs=())
+                run.trainer.evaluate(run.task.stand_in_batch(dataset, rows), outputs=())
 
 
 def _try_last_update(run: Run, rows: Array) -> None:
     """Refuse last weights that are so large that all logits overflow. No step follows to show that."""
     if run.validation:  # it has been scored
         return
-    batch = run.training.batch(np.resize(rows, _rows_per_rank(run, run.training)))
+    batch = run.task.stand_in_batch(run.training, np.resize(rows, _rows_per_rank(run, run.training)))
     loss = float(run.trainer.evaluate(batch, outputs=())["loss"])
     if not math.isfinite(loss):
         raise NonFiniteError(f"The loss of its last weights is {loss}. Lower the learning rate.")

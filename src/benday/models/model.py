@@ -194,6 +194,10 @@ class Model(ABC):
         """Return the parameter that is added to `output` last, if it has `width` values and does nothing else."""
 
     @abstractmethod
+    def hidden_layers(self) -> list[LinearLayer]:
+        """Return the linear layers that come before the last ones, and whose weight has no other use."""
+
+    @abstractmethod
     def output_head(self, logits: str) -> LinearLayer | None:
         """Return the last linear layer behind `logits`, unless it has an adapter."""
 

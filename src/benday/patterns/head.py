@@ -13,7 +13,7 @@ from benday.patterns.rule import Rule, Stage
 
 
 class ChunkOutputHead(Rule):
-    """A product whose only use is a cross-entropy becomes an `OutputHead`, whose gradient then yields the loss too.
+    """A product that only a cross-entropy or a divergence reads becomes an `OutputHead`, whose gradient has the loss.
 
     Chunks sum the weights' gradient in a buffer of its own. Where that is larger than the logits, they are kept.
     """
@@ -27,7 +27,7 @@ class ChunkOutputHead(Rule):
             if loss and (outputs := self._chunked(edit.target, *op.inputs)):
                 losses, best = outputs
                 edit.replace(op, [losses])
-                if loss.outputs[3].uses:
+                if loss.type == "CrossEntropy" and loss.outputs[3].uses:
                     edit.replace(loss, [*map(zeros_like, loss.outputs[:3]), best])
             return
         for twin in op.inputs[3].consumers:
@@ -37,10 +37,11 @@ class ChunkOutputHead(Rule):
 
     @staticmethod
     def _chunked(target: Target, counts: Tensor, losses: Tensor, otherwise: Tensor) -> list[Tensor] | None:
-        loss = only_from(losses, "CrossEntropy")
+        loss = only_from(losses, "CrossEntropy") or only_from(losses, "Divergence")
         if not loss or otherwise.uniform_value != 0 or any(output.uses for output in loss.outputs[1:3]):
             return None
-        logits, labels, class_weights = loss.inputs
+        logits, labels, *others = loss.inputs
+        class_weights, teacher = (others[0], []) if loss.type == "CrossEntropy" else (losses.like(1), others)
         rows, classes, chunk = labels.size, logits.shape[-1], target.most_head_chunk_rows
         if rows <= chunk or logits.size < target.fewest_head_logits or widened(logits.dtype) != logits.dtype:
             return None
@@ -60,7 +61,7 @@ class ChunkOutputHead(Rule):
             return None
         flat_labels, flat_counts = reshape(labels, (rows,)), reshape(counts, (rows,))
         stored_weights, encoding = _as_stored(weights, target)
-        operands = stored_weights, bias, flat_labels, class_weights, flat_counts
+        operands = stored_weights, bias, flat_labels, class_weights, flat_counts, *teacher
         matrix = reshape(features, (logits.size // classes, weights.shape[0]))
         adjusted_classes: tuple[int, ...] = ()
         if lookup:
@@ -71,7 +72,7 @@ class ChunkOutputHead(Rule):
         # Each chunk packs the weights into panels again, so it has as many rows as its logits allow.
         size = even_block(rows, min(max(target.head_chunk_logits // classes, target.fewest_head_chunk_rows), chunk))
         attributes = {**loss.attributes, "chunk_rows": size, "adjusted_classes": adjusted_classes, "encoding": encoding}
-        attributes["cap"] = cap
+        attributes = {"smoothing": 0.0, **attributes, "cap": cap}
         outputs = matrix.graph.emit_all("OutputHead", [matrix, *operands], attributes)
         return [reshape(output, labels.shape) for output in outputs]
 

@@ -8,6 +8,7 @@ from benday.ir.types import BOOL, FLOAT32, INT64, Array, is_float
 from benday.models.model import Model
 from benday.runtime.batches import Batch, check_present, check_shapes, first_of_series, require_mapping
 from benday.training.losses.built_in import Loss, tensor_name
+from benday.training.losses.gradient_cache import FeatureObjective
 from benday.training.losses.objectives import FunctionObjective, Objective
 from benday.training.step_spec import GRADIENT, EntryPoint
 
@@ -43,7 +44,9 @@ class InputValidator:
         """Return the arrays that the entry point needs in a batch. Refuse it if it needs unsupported ops."""
         if entry_point not in self._required:
             model, loss = self._model, entry_point.loss or self._loss
-            labels = [loss.labels] if entry_point.with_loss and isinstance(loss, Loss) and loss.labels else []
+            labels = loss.arrays_read() if entry_point.with_loss and isinstance(loss, Objective) else []
+            if entry_point.yields_features and isinstance(loss, FeatureObjective):
+                labels = list(loss.arrays_of_features)
             wanted = [*entry_point.wanted(loss), *labels]
             model.check_supported(wanted, trains=entry_point.has_gradients)
             read = model.sources_of(wanted)

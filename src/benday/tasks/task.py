@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from benday.tasks.task_data import TaskData
 from benday.tasks.task_metrics import TaskMetrics
 from benday.tasks.validation.evaluator import Evaluator
 from benday.training.losses.built_in import CrossEntropy, Loss
+from benday.training.losses.objectives import Objective
 
 Columns = dict[str, list[Any]]
 #: For each batch: the numbers of its rows, and the logits of those rows.
@@ -32,6 +33,15 @@ class Defaults:
     fewest_steps: int  # small data gets more epochs, to reach this many
     most_epochs: int
     head_factor: float = 1  # the least ratio of a new head's learning rate to the rest's
+    lora_learning_rate: float = 1e-3  # the least that adapters get
+
+
+class StepBatch(NamedTuple):
+    """A batch that a task has made from the present weights, and what it found on the way."""
+
+    arrays: dict[str, Array]
+    metrics: dict[str, float]
+    sample: dict[str, Any]  # one of its rows, for the log
 
 
 #: Defining a subclass of `Task` with a `name` adds it, in a plugin too.
@@ -51,6 +61,11 @@ class Task:
     writes_text: ClassVar[bool] = False  # its predictions are generated after the rows' tokens
     #: It needs no labels, and scores the whole vocabulary at each token. That is too much to fetch for many rows.
     is_of_language: ClassVar[bool] = False
+    reads_chats: ClassVar[bool] = False  # through the model's chat template
+    has_dropout: ClassVar[bool] = True
+    samples_its_batches: ClassVar[bool] = False  # so that `step_batch` makes them
+    written_as: ClassVar[str | None] = None  # the task that the tuned model is for, if that is another
+    options_taken: ClassVar[tuple[str, ...]] = ()  # of `TaskOptions`
     data_class: ClassVar[type[TaskData]] = TaskData
     metrics_class: ClassVar[type[TaskMetrics]] = TaskMetrics
 
@@ -68,8 +83,27 @@ class Task:
         raise NotImplementedError
 
     def loss(self, kind: str, training: Dataset) -> Loss:
-        """Return the loss to train with. `kind` is one of `losses`."""
+        """Return the loss to score by and, unless there is an `objective`, to train with. `kind` is one of `losses`."""
         return CrossEntropy(self.task_config.output)
+
+    def objective(self, training: Dataset) -> Objective | None:
+        """Return what trains in the place of `loss`, if anything does."""
+        return None
+
+    def score_start(self, evaluator: Evaluator, dataset: Dataset) -> None:
+        """Before the first step, and before a resume, fill in what the dataset needs of the starting model."""
+
+    def step_batch(self, evaluator: Evaluator, dataset: Dataset, rows: Array, key: tuple[int, int]) -> StepBatch:
+        """Sample a step's batch for this rank's rows. `key` is the run's seed and the number of the step."""
+        raise NotImplementedError
+
+    def completed(self, batch: dict[str, Array]) -> dict[str, Array]:
+        """Return a batch of the dataset with any further arrays that the objective reads."""
+        return batch
+
+    def stand_in_batch(self, dataset: Dataset, rows: Array) -> dict[str, Array]:
+        """Return a batch with all arrays and shapes of a step's, without sampling."""
+        return self.completed(dataset.batch(rows))
 
     def defaults(self, training: Dataset) -> Defaults:
         """Return the defaults for texts, tables or arrays. Those for images depend on the model, not the task."""

@@ -13,9 +13,11 @@ from benday.data.processors.text import TextSettings
 from benday.data.tables.table import Table
 from benday.ir.types import Array
 from benday.models.model import Model
-from benday.tasks.config.task_config import TaskConfig
+from benday.tasks.config.task_config import Prompting, TaskConfig
+from benday.tasks.task_options import TaskOptions
 
 if TYPE_CHECKING:
+    from benday.tasks.jobs.teacher import Teacher
     from benday.tasks.reading.reader import Reader
 
 
@@ -36,6 +38,8 @@ class TaskData:
         self.is_fitted = False
         #: The device on which the model may be tried on a few rows.
         self.device = "cpu"
+        self.options = TaskOptions()
+        self.teacher: Teacher | None = None
 
     @classmethod
     def is_suggested_by(cls, labels: Sequence[str]) -> bool:
@@ -43,6 +47,10 @@ class TaskData:
         return False
 
     def examples(self, reader: "Reader", source: DataSource, with_labels: bool) -> Dataset:
+        raise NotImplementedError
+
+    def taught_examples(self, reader: "Reader", source: DataSource, teacher: "Teacher") -> Dataset:
+        """Read data that may have no labels, and add the teacher's outputs. A task that takes a teacher has this."""
         raise NotImplementedError
 
     def labels_in_table(self, table: Table, place: int, model: Model) -> Array:
@@ -70,6 +78,10 @@ class TaskData:
     def token_rows(self, settings: TextSettings, texts: Sequence[str], trains: bool) -> tuple[list[Array], int]:
         """Return a row of ids for each text, and how many were cut off."""
         return settings.rows(texts)
+
+    def prompting(self, model: Model) -> Prompting | None:
+        """Return what is made of a text before it is tokenized, for the tuned model to record."""
+        return None
 
     def notes(self, training: Dataset) -> list[str]:
         return []

@@ -23,6 +23,10 @@ class TaskMetrics:
     def has_corrections(self) -> bool:
         return False
 
+    def scored(self, evaluator: Evaluator, dataset: Dataset) -> tuple[Metrics, Array] | None:
+        """Return the metrics with the loss, and each row's error, if the task scores a dataset in a way of its own."""
+        return None
+
     def observed(self, scores: Array, batch: Mapping[str, Array]) -> Array | None:
         """Return what `compute` needs to know of each validation row, as a row of numbers."""
         return None

@@ -9,13 +9,13 @@ from dataclasses import replace
 
 from benday.base.errors import InputError
 from benday.base.options import option
-from benday.base.sizes import ceil_divide
 from benday.ir.graph import Graph, Tensor
 from benday.ir.traversal import traverse
 from benday.ir.types import UINT64, RuleError, Type
 from benday.ops.arrays.random import derive_key
 from benday.ops.compose import arange, concat, reshape, take, unsqueeze
 from benday.ops.control_flow.loops import scan, written_out
+from benday.training.losses.gradient_cache import WHOLE
 from benday.training.micro_batch import MicroBatch, MicroBatchContext
 from benday.training.step_spec import StepSpec
 
@@ -26,6 +26,7 @@ def split_inputs(step_spec: StepSpec, types: Mapping[str, Type]) -> dict[str, in
     """Return the number of rows of each input that has a row per example."""
     declared = {name: signature.shape for name, signature in step_spec.network.inputs.items()}
     dynamic = [name for name in types if types[name].shape and not isinstance((declared.get(name) or [None])[0], int)]
+    dynamic = [name for name in dynamic if not name.startswith(WHOLE)]
     has_inputs = not declared.keys().isdisjoint(types)  # or else an objective makes them from other arrays
     if not any(name in declared or not has_inputs for name in dynamic):
         raise InputError(
@@ -51,10 +52,10 @@ def build_micro_batches(
 
     With `take_gradients` the loop is unrolled, and that function is called with each part's own gradients.
     """
-    rows, parts = split_inputs(step_spec, types), step_spec.micro_batches
+    rows = split_inputs(step_spec, types)
     downstream = step_spec.network.dependents(rows)
     total_rows = next(iter(rows.values()))
-    size = ceil_divide(total_rows, parts)
+    size = step_spec.micro_batch_rows(total_rows)
     iterations = (total_rows - 1) // size if total_rows else 0
     loop, note = (written_out, take_gradients) if take_gradients else (scan, lambda _: None)
     if not iterations:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from benday import nn
@@ -16,6 +17,7 @@ from benday.ops.compose import cast, where
 from benday.training.autodiff import differentiate
 from benday.training.losses.built_in import CrossEntropy
 from benday.training.losses.forward_passes import ForwardPasses
+from benday.training.losses.gradient_cache import FEATURES, FeatureObjective
 from benday.training.losses.objectives import FunctionObjective, LossSums, Objective, as_objective
 from benday.training.precision import mark_activations
 from benday.training.step_spec import GRADIENT, IS_CORRECT, LABEL_LOSSES, METRIC, SEED, EntryPoint, StepSpec
@@ -84,6 +86,10 @@ def build_micro_batch(
                 term = cast(model.main()(name), part.sums["total"].dtype) * weight
                 part.sums["total"] += term * part.sums["count"] if step_spec.is_mean else term
 
+    if entry_point.yields_features:
+        assert isinstance(step_spec.loss, FeatureObjective)
+        with _tracing(model):
+            part.outputs[FEATURES] = model.emit(step_spec.loss.features(model, model.batch))
     for name in (name for name in entry_point.outputs if not name.startswith(GRADIENT)):
         tensor = part.outputs[name] = model.main()(name)
         if tensor.dtype not in SUPPORTED:
@@ -140,6 +146,15 @@ def _watched(name: str, tensor: Tensor, part: MicroBatch) -> Tensor:
     return watched
 
 
+@contextmanager
+def _tracing(model: ForwardPasses) -> Iterator[None]:
+    token = current_trace.set(TraceContext(model.training, {}))
+    try:
+        yield
+    finally:
+        current_trace.reset(token)
+
+
 def _run_objective(
     loss: Objective, entry_point: EntryPoint, model: ForwardPasses, around: MicroBatchContext, part: MicroBatch
 ) -> None:
@@ -148,8 +163,7 @@ def _run_objective(
     if entry_point.most_scored:
         assert isinstance(loss, CrossEntropy)
         loss = loss.scoring_at_most(entry_point.most_scored)
-    token = current_trace.set(TraceContext(model.training, {}))
-    try:
+    with _tracing(model):
         if entry_point.scores_labels:
             assert isinstance(loss, CrossEntropy)
             with loss.scoring(model, model.batch) as scored:
@@ -158,8 +172,6 @@ def _run_objective(
             result = LossSums(losses.sum(), weights.sum(), terms=int(losses.numel()))
         else:
             result = loss(model, model.batch)
-    finally:
-        current_trace.reset(token)
     if isinstance(result, LossSums):
         sums = {"total": result.total, "count": F.tensor(result.count, result.total.dtype)}
         sums |= {METRIC + name: total for name, total in result.metrics.items()}

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal
 
+from benday.base.sizes import ceil_divide, round_up
 from benday.ir.network import BatchNorm, Network
 from benday.ir.types import FLOAT32, INT64, UINT64, Array, DType, Type, widened
 from benday.training.losses.objectives import Objective, as_objective
@@ -157,6 +158,11 @@ class StepSpec:
     def order_of(self, name: str) -> Sequence[int]:
         return self.orders.get(name, range(len(self.weights[name].shape)))
 
+    def micro_batch_rows(self, rows: int) -> int:
+        """Return the rows of each micro-batch but the first, which has those that are left over."""
+        together = self.loss.rows_together if isinstance(self.loss, Objective) else 1
+        return round_up(ceil_divide(rows, self.micro_batches), together)
+
     @property
     def is_mean(self) -> bool:
         """Whether the loss is a mean rather than a sum. A loss tensor is taken to be a mean over rows."""
@@ -183,7 +189,9 @@ class EntryPoint:
     shares_prefixes: bool = False
     #: If it is not zero, a cross-entropy counts no more labels than this in a micro-batch.
     most_scored: int = 0
-    loss: Objective | None = None  # for an evaluation, in the place of the trainer's
+    loss: Objective | None = None  # in the place of the trainer's
+    #: Whether it is the first pass of gradient caching, whose one result is the features that the loss compares.
+    yields_features: bool = False
 
     @property
     def has_gradients(self) -> bool:
@@ -192,5 +200,5 @@ class EntryPoint:
     def wanted(self, loss: Objective | str | None) -> list[str]:
         """Return the tensors of the model that it is known to need. `loss` is the trainer's."""
         loss = self.loss or loss
-        scored = (as_objective(loss).tensors_read() or []) if self.with_loss and loss else []
+        scored = (as_objective(loss).tensors_read() or []) if (self.with_loss or self.yields_features) and loss else []
         return [*(name.removeprefix(GRADIENT) for name in self.outputs), *scored]

@@ -50,7 +50,9 @@ class RowEncoder:
         return np.array(self._encoder(conversation).prompt_ids(conversation.messages, conversation.tools), INT32)
 
     def training_rows(self, cells: Cells) -> EncodedRow:
-        conversation = self._layout.conversation(cells, with_labels=True)
+        return self.rows_of(self._layout.conversation(cells, with_labels=True))
+
+    def rows_of(self, conversation: Conversation) -> EncodedRow:
         if not conversation.learned:
             return EncodedRow([], [], is_unwanted=True)
         rows = self._encoder(conversation).training_rows(

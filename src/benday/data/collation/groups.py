@@ -1,4 +1,4 @@
-"""Rows of two or three texts, each of which the model reads by itself."""
+"""Rows of two or more texts, each of which the model reads by itself."""
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
@@ -6,6 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
+from benday.base.pairs import false_negatives, pair_codes
 from benday.data.collation.balancing import balanced_batches
 from benday.data.collation.batch_rows import BatchRows
 from benday.data.collation.dataset import Dataset, PackingTraits, hash_rows
@@ -95,30 +96,17 @@ class GroupDataset(Dataset):
             order = order[np.lexsort((order, np.arange(len(order)) // size))]
         return BatchRows.cut(order, size).shuffled(shuffle)
 
-    def _pair_codes(self, firsts: Array, seconds: Array) -> Array:
-        """Return one number for each pair of texts, which is the same in either order."""
-        return np.asarray(np.minimum(firsts, seconds).astype(np.int64) * len(self.texts) + np.maximum(firsts, seconds))
-
     @cached_property
     def _positive_pairs(self) -> Array:
         """The sorted codes of all pairs of an anchor and its positive."""
-        return np.unique(self._pair_codes(self.arrays[MEMBERS][:, 0], self.arrays[MEMBERS][:, 1]))
-
-    def _false_negatives(self, members: Array) -> Array:
-        """Flag the candidates that are a row's anchor, or are paired with that anchor in any row of the data."""
-        anchors, candidates = members[:, :1], members[:, 1:].T.ravel()
-        codes = self._pair_codes(anchors, candidates)
-        nearest = np.take(self._positive_pairs, np.searchsorted(self._positive_pairs, codes), mode="clip")
-        is_false = (nearest == codes) | (anchors == candidates)
-        np.fill_diagonal(is_false, False)  # a row's own positive is its target
-        return np.asarray(is_false)
+        return np.unique(pair_codes(self.arrays[MEMBERS][:, 0], self.arrays[MEMBERS][:, 1]))
 
     def batch(self, rows: Array) -> dict[str, Array]:
         members = self.arrays[MEMBERS][rows]
         if "labels" in self.arrays:
             labels = self.arrays["labels"][rows]
         else:
-            labels = np.hstack([members, self._false_negatives(members)])
+            labels = np.hstack([members, false_negatives(members, self._positive_pairs)])
         return self.texts.batch(members.ravel()) | {"labels": labels}
 
     def extreme_rows(self, ignored: Collection[int] = ()) -> list[int]:

@@ -24,6 +24,8 @@ TOKEN_LABELS = "\0token labels"  # `RaggedRows` of one more than each token's la
 PACKED_LENGTH = "packed_length"
 #: In such a batch: how many of those tokens each row but one is expected to have in common with another.
 SHARED_LENGTH = "shared_length"
+#: In the place of those two: for each row, the tokens to keep free for it in a packed row that shares prefixes.
+RESERVED_TOKENS = "reserved_tokens"
 #: In a batch in which few tokens have labels: the share of its computed tokens that are expected to, at most.
 SCORED_SHARE = "scored_share"
 #: With more labels than this share, leaving out the other tokens' last layer gains nothing.

@@ -73,6 +73,10 @@ class Tokenizer:
             self.id_of(token["content"]): token["content"] for token in parts.get("added_tokens", ())
         }
 
+    @property
+    def vocabulary(self) -> dict[str, int]:
+        return dict(self._inner.get_vocab())
+
     def id_of(self, token: str) -> Any:
         return self._inner.token_to_id(token)
 

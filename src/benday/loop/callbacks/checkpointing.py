@@ -4,8 +4,8 @@ import hashlib
 import json
 import shutil
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -67,6 +67,16 @@ class Checkpointing(Callback):
         return Path(f"{self._best_path}.next")
 
     # Saving
+
+    @contextmanager
+    def around(self, run: Run) -> Iterator[None]:
+        """Save if a reward function fails, so that the run goes on from that step once it is mended."""
+        try:
+            yield
+        except InputError:
+            if run.is_sampling and run.position:
+                self.save()
+            raise
 
     def on_step(self, run: Run, step: StepInfo) -> None:
         self.save_if_due()

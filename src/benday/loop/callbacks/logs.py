@@ -68,7 +68,10 @@ class WriteLogs(Callback):
             "loss": _finite(run.losses[-1]),
             "lr": run.learning_rates.latest,
             f"{run.pace.unit}_per_second": run.pace.speed(),
+            **{name: _finite(value) for name, value in run.step_metrics.items()},
         }
+        if run.sample:
+            entry["sample"] = run.sample
         if step.was_validated:
             entry["validation"] = _numbers_in(run.history.metrics[run.position])
         self._write(run, entry)
@@ -104,7 +107,7 @@ class _LogWriter:
         self._events.write_event(self._protos.Event(wall_time=time.time(), step=step, **content))
 
     def write(self, step: int, entry: dict[str, Any]) -> None:
-        scalars = {f"train/{name}": value for name, value in entry.items() if name != "validation"}
+        scalars = {f"train/{name}": value for name, value in entry.items() if name not in ("validation", "sample")}
         scalars |= {f"validation/{name}": value for name, value in entry.get("validation", {}).items()}
         for tag, value in scalars.items():
             if value is not None:

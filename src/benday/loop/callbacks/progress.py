@@ -7,15 +7,16 @@ from statistics import fmean
 
 from benday.api.trainer import parts_of
 from benday.base.progress import Activity, format_duration, shown
-from benday.base.sizes import format_bytes
+from benday.base.sizes import ceil_divide, format_bytes
 from benday.loop.callbacks.callback import Callback, StepInfo
 from benday.loop.run import Run
-from benday.tasks.jobs.example import example_lines
+from benday.tasks.jobs.example import MARGIN, example_lines
 from benday.tasks.metrics.describing import describe_metrics
 from benday.tasks.validation.scoring import validation_outputs
 
 MOST_NAMES_SHOWN = 2
 LOSSES_AVERAGED = 20
+SAMPLES_SHOWN, LONGEST_SAMPLE = 10, 400  # in a run, and in characters
 
 
 class ShowProgress(Callback):
@@ -38,6 +39,10 @@ class ShowProgress(Callback):
     def on_step(self, run: Run, step: StepInfo) -> None:
         self._bar.completed, self._bar.learning_rate = run.position, run.learning_rates.latest
         metrics = run.history.latest
+        if run.sample and (run.position - 1) % ceil_divide(run.total_steps, SAMPLES_SHOWN) == 0:
+            self._say(f"Step {run.position:,}: {describe_metrics(run.step_metrics)}. The best answer to one prompt:")
+            for name, value in run.sample.items():
+                self._say(f"{MARGIN}{name}: {value!r:.{LONGEST_SAMPLE}}")
         if step.ended_epoch and _deserves_line(run, step.ended_epoch):
             validation = f"; validation {describe_metrics(metrics)}" if metrics else ""
             self._say(f"Epoch {step.ended_epoch}: loss {run.recent_loss:.4f}{validation}")
@@ -105,8 +110,8 @@ def _bytes_needed(run: Run) -> int:
     """Compile the largest batch of training and of validation, and return the larger need for memory."""
     step, batching = parts_of(run.trainer).step, run.batching
     rows = run.ranks.shard(batching.filled(run.training.batches(batching.size)[0], run.training))
-    of_step = step.bytes_needed(run.training.batch(rows))
-    if not run.validation:
+    of_step = step.bytes_needed(run.task.stand_in_batch(run.training, rows))
+    if not run.validation or run.task.samples_its_batches:
         return of_step
     batch = run.evaluator.largest_batch(run.validation)
     return max(

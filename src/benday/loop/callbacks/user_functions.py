@@ -25,6 +25,7 @@ class UserFunctions(Callback):
     def on_step(self, run: Run, step: StepInfo) -> None:
         for function in self.functions:
             report: dict[str, Any] = {"step": run.position, "loss": run.losses[-1], "lr": run.learning_rates.latest}
+            report |= run.step_metrics
             if step.was_validated:
                 report["validation"] = copy.deepcopy(run.history.latest)
             answer = function(report)

@@ -82,14 +82,20 @@ def linear_layers(traced: TracedModule) -> list[LinearModule]:
     return sorted(layers, key=lambda layer: positions[id(layer.products[0])])
 
 
+def inner_layers(layers: list[LinearModule]) -> list[LinearModule]:
+    """Return those whose output reaches another one."""
+    inner = {id(value) for value in ancestors(product.inputs[0] for layer in layers for product in layer.products)}
+    return [layer for layer in layers if id(layer.products[0]) in inner]
+
+
 def usual_layers(layers: list[LinearModule], head: Collection[str]) -> list[LinearModule]:
     """Return all but `KeptLinear`, those whose weight is shared or in `head`, and a last one over the vocabulary."""
-    inner = {id(value) for value in ancestors(product.inputs[0] for layer in layers for product in layer.products)}
+    inner = {layer.name for layer in inner_layers(layers)}
     return [
         layer
         for layer in layers
         if not layer.is_shared and not layer.is_kept and layer.weight not in head
-        if layer.shape[1] < VOCABULARY or id(layer.products[0]) in inner
+        if layer.shape[1] < VOCABULARY or layer.name in inner
     ]
 
 

@@ -226,6 +226,10 @@ class ModuleModel(Model):
                 return name
         return None
 
+    def hidden_layers(self) -> list[LinearLayer]:
+        inner = layers.inner_layers(layers.linear_layers(self.traced))
+        return [layer for layer in inner if not layer.is_shared and not layer.experts]
+
     def output_head(self, logits: str) -> LinearLayer | None:
         if self.traced.branch:
             return None

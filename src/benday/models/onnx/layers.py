@@ -94,18 +94,31 @@ def is_read_elsewhere(onnx_graph: OnnxGraph) -> Callable[[str, Collection[str]],
     return is_read
 
 
+def _tensors_behind(onnx_graph: OnnxGraph, layers: list[Layer]) -> set[str]:
+    """Return all tensors that the layers' inputs depend on."""
+    producers = onnx_graph.all_producers
+    found, pending = set[str](), [layer.node.inputs[0] for layer in layers]
+    while pending:
+        if (name := pending.pop()) not in found:
+            found.add(name)
+            pending += producers[name].inputs if name in producers else ()
+    return found
+
+
+def hidden_layers(onnx_graph: OnnxGraph) -> list[Layer]:
+    """Return the layers whose output reaches another one, and whose weight has no other use."""
+    layers = list(linear_layers(onnx_graph, onnx_graph.roles))
+    inner = _tensors_behind(onnx_graph, layers)
+    return [layer for layer in usual_layers(onnx_graph, layers) if layer.node.outputs[0] in inner]
+
+
 def usual_layers(onnx_graph: OnnxGraph, layers: list[Layer]) -> list[Layer]:
     """Return the layers that LoRA adapts by default.
 
     That is all but those whose weight has another use, and a head that scores the vocabulary.
     """
     is_shared, products = is_read_elsewhere(onnx_graph), {layer.node.outputs[0] for layer in layers}
-    producers = onnx_graph.all_producers
-    inner, pending = set[str](), [layer.node.inputs[0] for layer in layers]
-    while pending:
-        if (name := pending.pop()) not in inner:
-            inner.add(name)
-            pending += producers[name].inputs if name in producers else ()
+    inner = _tensors_behind(onnx_graph, layers)
     return [
         layer
         for layer in layers

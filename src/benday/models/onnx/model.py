@@ -15,7 +15,7 @@ from benday.ir.network import Signature
 from benday.ir.types import Array
 from benday.models.adapters import ArrayOf, Factors, LinearLayer, Quantized, Targets, TokenRows
 from benday.models.model import Model
-from benday.models.onnx import analysis, labels, lora, quantizing, token_rows
+from benday.models.onnx import analysis, labels, layers, lora, quantizing, token_rows
 
 
 class OnnxModel(Model):
@@ -107,6 +107,9 @@ class OnnxModel(Model):
 
     def closing_bias(self, output: str, width: int) -> str | None:
         return analysis.closing_bias(self.onnx_graph, output, width)
+
+    def hidden_layers(self) -> list[LinearLayer]:
+        return list(layers.hidden_layers(self.onnx_graph))
 
     def output_head(self, logits: str) -> LinearLayer | None:
         return analysis.output_head(self.onnx_graph, logits)

@@ -42,6 +42,10 @@ class BaseModel(WithBackbone):
 class CausalLM(WithBackbone):
     """Gives the logits of the next token at each position. With experts, the tensor `aux_loss` is their imbalance."""
 
+    #: What a subclass's `logits` divides them by, and then their soft cap, or zero.
+    logits_scaling: float = 1
+    cap: float = 0
+
     def __init__(self, prefix: str, backbone: Backbone, vocab_size: int) -> None:
         super().__init__(prefix, backbone)
         self.lm_head = nn.Linear(backbone.hidden_size, vocab_size, bias=False)

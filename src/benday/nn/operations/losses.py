@@ -9,6 +9,7 @@ from benday.ir.graph import Tensor as IrTensor
 from benday.ir.types import BOOL, INT64, is_float, require, widened
 from benday.nn.operations.operation import IrContext, OnnxValue, OnnxWriter, Operation, TensorType
 from benday.ops.compose import cast
+from benday.ops.layers.divergence import TeacherHead
 from benday.ops.layers.losses import LEAST_PROBABILITY, RowScores, checked_labels, score_rows
 
 
@@ -97,6 +98,24 @@ class IsPredicted(CrossEntropy):
     def to_onnx(self, onnx: OnnxWriter, inputs: Sequence[OnnxValue]) -> str:
         best = onnx.node("ArgMax", inputs[0], axis=-1, keepdims=0)
         return onnx.node("And", onnx.node("Equal", best, inputs[1]), inputs[2])
+
+
+@dataclass(frozen=True)
+class Divergence(Operation):
+    """(logits, each row's token of the teacher, which rows count, its features, its head) to each row's divergence."""
+
+    name = "the divergence from the teacher"
+    teacher_cap: float
+
+    def output_type(self, inputs: Sequence[TensorType]) -> TensorType:
+        return TensorType(inputs[1].shape, widened(inputs[0].dtype))
+
+    def to_ir(self, context: IrContext, inputs: Sequence[IrTensor]) -> IrTensor:
+        logits, tokens, counts, features, weights = inputs
+        return score_rows(logits, tokens, counts, TeacherHead(features, weights, self.teacher_cap), 0).losses
+
+    def to_onnx(self, onnx: OnnxWriter, inputs: Sequence[OnnxValue]) -> str:
+        raise NotImplementedError("Only an objective has this operation, and that is never written as ONNX.")
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from benday.ir.types import INT32, INT64, Type, is_float, require, widened
 from benday.ops.arrays.cumulative import running_total
 from benday.ops.compose import cast, full, iota, reduce, reshape, squeeze, take, total, unsqueeze, where, widen
 from benday.ops.layers.activations import log_sum_exp
+from benday.ops.layers.divergence import TeacherHead
 from benday.ops.layers.sequence_packing import move_tokens
 
 LEAST_PROBABILITY = 1e-7  # as in PopART
@@ -146,10 +147,16 @@ class RowScores(NamedTuple):
     best: Tensor  # the class with the largest logit
 
 
+#: The weight of each class, or None if all weigh one. With a teacher, a label is the number of one of its tokens.
+Weights = Tensor | TeacherHead | None
+
+
 def score_rows(
-    logits: Tensor, labels: Tensor, counts: Tensor, weights: Tensor | None, smoothing: float, most_scored: int = 0
+    logits: Tensor, labels: Tensor, counts: Tensor, weights: Weights, smoothing: float, most_scored: int = 0
 ) -> RowScores:
     """Return the cross-entropy against checked labels, of which those count where `counts` is true.
+
+    With a teacher for `weights`, it is the KL divergence from that, and no best class.
 
     Logits that were only rearranged are scored as they were before, and the labels move instead. So the product that
     made them stays next to its loss, and can be computed in chunks.
@@ -186,6 +193,9 @@ def score_rows(
         places = iota(logits.graph, flat_labels.shape)
         scores = _score_picked(logits, places, flat_labels, flat_counts, weights, smoothing, most_scored)
         return RowScores(*(reshape(x, rows) for x in scores))
+    if isinstance(weights, TeacherHead):
+        losses = logits.apply("Divergence", labels, weights.features, weights.weights, teacher_cap=weights.cap)
+        return RowScores(where(counts, losses, 0), full(logits.graph, rows, 0, INT32))
     weights = weights or logits.graph.constant(1, widened(logits.dtype))
     losses, _, _, best = logits.graph.emit_all("CrossEntropy", [logits, labels, weights], {"smoothing": smoothing})
     return RowScores(where(counts, losses, 0), best)
@@ -196,7 +206,7 @@ def _at(vector: Tensor, indices: Tensor) -> Tensor:
 
 
 def _score_copies(
-    op: Op, labels: Tensor, counts: Tensor, weights: Tensor | None, smoothing: float, most_scored: int
+    op: Op, labels: Tensor, counts: Tensor, weights: Weights, smoothing: float, most_scored: int
 ) -> RowScores:
     """Score the output of a `CopyTokens`. A copy with the label of the first takes that one's result."""
     rows, logits = labels.shape, op.inputs[0]
@@ -215,7 +225,7 @@ def _score_picked(
     places: Tensor,
     labels: Tensor,
     counts: Tensor,
-    weights: Tensor | None,
+    weights: Weights,
     smoothing: float,
     most_scored: int,
 ) -> RowScores:

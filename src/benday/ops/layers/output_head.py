@@ -28,6 +28,7 @@ from benday.ops.compose import (
     zeros_like,
 )
 from benday.ops.control_flow.loops import scan
+from benday.ops.layers.divergence import TeacherHead, divergence_and_slope, times_rows
 from benday.ops.layers.frozen_head import (
     CLASS,
     FEATURE,
@@ -49,7 +50,8 @@ class OutputHead(Definition):
     For each class in `adjusted_classes` they have one more column, which is added to that class's logit. With an
     `encoding`, the weights are GGUF's blocks, with a row for each class. With a `cap` that is not zero, the logits
     then become `cap * tanh(logits / cap)`, and any such columns are followed by one that is added to all logits. The
-    rest is as for `CrossEntropy`.
+    rest is as for `CrossEntropy`. With the attribute `teacher_cap` it is as for `Divergence`, whose teacher's features
+    and weights then follow as operands.
     """
 
     def infer(self, inputs: Sequence[Tensor], attributes: Attributes) -> Sequence[Type]:
@@ -77,7 +79,7 @@ class OutputHeadGrad(Definition):
 
     def decompose_for(self, op: Op, target: Target) -> Sequence[Tensor]:
         is_frozen = not any(tensor.uses for tensor in op.outputs[2:])
-        has_plain_targets = not op.attributes["smoothing"] and not op.attributes["adjusted_classes"]
+        has_plain_targets = not (op.attributes["smoothing"] or op.attributes["adjusted_classes"] or _has_teacher(op))
         if not (target.frozen_head_chunk_rows and is_frozen and has_plain_targets):
             return self.decompose(op)
         features, weights, bias, labels, class_weights, counts, seeds = op.inputs
@@ -87,6 +89,10 @@ class OutputHeadGrad(Definition):
         losses = where(counts, squeeze(losses, 1) * row_weights, 0)
         by_features = where(unsqueeze(counts, 1), by_features * unsqueeze(seeds * row_weights, 1), 0)
         return [losses, by_features, zeros_like(weights), zeros_like(bias)]
+
+
+def _has_teacher(op: Op) -> bool:
+    return "teacher_cap" in op.attributes
 
 
 def _stored_as(x: Tensor) -> DType | None:
@@ -106,7 +112,8 @@ def _counted_rows(counts: Tensor, slots: int) -> CountedRows:
 
 def _in_chunks(op: Op, wanted: Sequence[bool]) -> list[Tensor]:
     """Return the outputs of an `OutputHead`, or of an `OutputHeadGrad` whose `wanted` gradients are needed."""
-    features, weights, bias, labels, class_weights, counts, *seeds = op.inputs
+    features, weights, bias, labels, class_weights, counts, *others = op.inputs
+    teacher, seeds = (others[:2], others[2:]) if _has_teacher(op) else ([], others)
     graph, rows, low_precision = op.graph, labels.size, _stored_as(features)
     size, smoothing = op.attributes["chunk_rows"], op.attributes["smoothing"]
     count, adjusted = ceil_divide(rows, size), np.array(op.attributes["adjusted_classes"], INT64)
@@ -117,7 +124,7 @@ def _in_chunks(op: Op, wanted: Sequence[bool]) -> list[Tensor]:
     seeds = [where(is_real, seed.apply("Gather", sources, axis=0), 0) for seed in seeds]
 
     def step(sums: list[Tensor], chunk: list[Tensor], fixed: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-        (chosen, *seed), (all_features, matrix, offsets, all_labels, by_class) = chunk, fixed
+        (chosen, *seed), (all_features, matrix, offsets, all_labels, by_class, *of_teacher) = chunk, fixed
         x, targets = (tensor.apply("Gather", chosen, axis=0) for tensor in (all_features, all_labels))
         x.stored_as = low_precision
         if class_weights.uniform_value == 1:  # the loss's kernel is simpler if it can see that
@@ -138,10 +145,18 @@ def _in_chunks(op: Op, wanted: Sequence[bool]) -> list[Tensor]:
         if cap:
             logits = soft_capped(logits, cap)
             logits.stored_as = low_precision
-        losses, *terms, best = x.graph.emit_all("CrossEntropy", [logits, targets, by_class], {"smoothing": smoothing})
-        if not seed:
-            return [], [losses, best]
-        g = seed[0].apply("CrossEntropyGrad", logits, targets, by_class, *terms, smoothing=smoothing)
+        if teacher:
+            teacher_head = TeacherHead(of_teacher[0], of_teacher[1], op.attributes["teacher_cap"])
+            losses, slope = divergence_and_slope(logits, teacher_head.logits(targets))
+            if not seed:
+                return [], [losses, full(x.graph, losses.shape, 0, INT32)]
+            g = times_rows(slope, seed[0])
+        else:
+            operands = [logits, targets, by_class]
+            losses, *terms, best = x.graph.emit_all("CrossEntropy", operands, {"smoothing": smoothing})
+            if not seed:
+                return [], [losses, best]
+            g = seed[0].apply("CrossEntropyGrad", *operands, *terms, smoothing=smoothing)
         g = g * slope_of_cap(logits, cap) if cap else g
         g.stored_as = low_precision
         parts = einsum(((ROW, FEATURE), (ROW, CLASS), (FEATURE, CLASS)), x, g), total(g, [0], keepdims=False)
@@ -161,7 +176,7 @@ def _in_chunks(op: Op, wanted: Sequence[bool]) -> list[Tensor]:
         count,
         [zero for zero, is_wanted in zip(zeros[1:], wanted[1:], strict=True) if is_wanted],
         [reshape(tensor, (count, size)) for tensor in (sources, *seeds)],
-        [features, weights, bias, labels, class_weights],
+        [features, weights, bias, labels, class_weights, *teacher],
         step,
         needed=(counted + (size - 1)) / size,
     )

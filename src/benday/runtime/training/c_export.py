@@ -37,6 +37,7 @@ def export_c(
     """Write the step as a C library. With replicas it is the step of one process, which rank 0 writes."""
     check_prefix(name)
     step.follow_optimizer()
+    step.require_one_pass("The C export")
     processor, checkpoint = processor_named(target), state.checkpoint(folder)
     store, step_spec = step.engine.store, step.engine.step_spec.alone()
     exporter.require_finite(merged=False)

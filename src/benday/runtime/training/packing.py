@@ -3,20 +3,20 @@
 A batch asks for packing by its array `packed_length`. It stays in padded rows, so it can be cut into micro-batches and
 shared among ranks like any other, and the compiled step moves the tokens of each part together. Where
 that is exact, it also computes once what rows begin with in common. The array `shared_length` says how much of that to
-expect, and `scored_share` how many tokens have labels. Each only sets a size: the batch's values decide what fits.
+expect, and `scored_share` how many tokens have labels. A batch that must always have one shape gives
+`reserved_tokens` instead. Each only sets a size: the batch's values decide what fits.
 """
 
 import math
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import cache
 
 import numpy as np
 
-from benday.base.sizes import ceil_divide
 from benday.data.collation.prefixes import inherited_lengths
-from benday.data.collation.texts import PACKED_LENGTH, SCORED_SHARE, SHARED_LENGTH
+from benday.data.collation.texts import PACKED_LENGTH, RESERVED_TOKENS, SCORED_SHARE, SHARED_LENGTH
 from benday.ir.arrays import as_numbers
 from benday.ir.types import Array
 from benday.models.model import Model
@@ -53,7 +53,7 @@ class Packing:
 
     def __init__(self, model: Model, step_spec: StepSpec) -> None:
         self._model, self._loss = model.without_arrays(model.arrays), step_spec.loss
-        self._micro_batches = step_spec.micro_batches
+        self._part_rows = step_spec.micro_batch_rows
         self._has_warned = False
         self._can_share_prefixes = cache(self._model.can_share_prefixes)
 
@@ -66,11 +66,13 @@ class Packing:
         return replace(entry_point, most_scored=most_scored) if most_scored else entry_point
 
     def _packed(self, entry_point: EntryPoint, batch: Batch) -> EntryPoint:
-        if PACKED_LENGTH not in batch or "attention_mask" not in batch:
+        if (PACKED_LENGTH not in batch and RESERVED_TOKENS not in batch) or "attention_mask" not in batch:
             return entry_point
         is_token = as_numbers("attention_mask", batch["attention_mask"]) != 0
         if is_token.ndim < 2 or not is_token.size:
             return entry_point
+        if RESERVED_TOKENS in batch:
+            return self._within_reserved(entry_point, batch, is_token)
         if reason := self._obstacle(entry_point, batch, is_token):
             if entry_point.purpose == "step" and not self._has_warned:
                 warnings.warn(f"The batches are computed with their padding, since {reason}.", stacklevel=5)
@@ -90,6 +92,22 @@ class Packing:
                     return replace(entry_point, packed_length=shorter, shares_prefixes=True)
         return replace(entry_point, packed_length=length)
 
+    def _within_reserved(self, entry_point: EntryPoint, batch: Batch, is_token: Array) -> EntryPoint:
+        """Return the entry point with shared prefixes and just the length that the batch reserves, or else padded."""
+        if self._obstacle(entry_point, batch, is_token) or not self._can_share_prefixes(entry_point.has_gradients):
+            return entry_point
+        ids, lengths = as_numbers("input_ids", batch["input_ids"]), np.maximum(is_token.sum(-1), 1)
+        reserved = self._largest_sum(as_numbers(RESERVED_TOKENS, batch[RESERVED_TOKENS]))
+        fits = all(int((own - inherited).sum()) <= reserved for own, inherited in self._inherited_by_part(ids, lengths))
+        return replace(entry_point, packed_length=reserved, shares_prefixes=True) if fits else entry_point
+
+    def _inherited_by_part(self, ids: Array, lengths: Array) -> Iterator[tuple[Array, Array]]:
+        """Yield the `inherited_lengths` of each micro-batch."""
+        rows = lengths.shape[-1]
+        for step_ids, step_lengths in zip(ids.reshape(-1, *ids.shape[-2:]), lengths.reshape(-1, rows), strict=True):
+            for part in self._parts(rows):
+                yield inherited_lengths(row[:n] for row, n in zip(step_ids[part], step_lengths[part], strict=True))
+
     def _obstacle(self, entry_point: EntryPoint, batch: Batch, is_token: Array) -> str | None:
         """Return why packing would change the results, if it would."""
         if not self._model.can_pack:
@@ -106,9 +124,6 @@ class Packing:
                 return "the loss counts labels of padding" if not is_token.all() else None
         return None
 
-    def _part_rows(self, rows: int) -> int:
-        return ceil_divide(rows, self._micro_batches)
-
     def _parts(self, rows: int) -> list[slice]:
         """Return the rows of each micro-batch. The first is the short one."""
         size = self._part_rows(rows)
@@ -123,16 +138,12 @@ class Packing:
 
         `reserved` is enough if each row but one inherits `shared` tokens.
         """
-        rows = lengths.shape[-1]
         needed = expected = 0  # the most tokens of any micro-batch: in fact, and if it shared just what is announced
-        for step_ids, step_lengths in zip(ids.reshape(-1, *ids.shape[-2:]), lengths.reshape(-1, rows), strict=True):
-            for part in self._parts(rows):
-                tokens = (row[:length] for row, length in zip(step_ids[part], step_lengths[part], strict=True))
-                own, inherited = inherited_lengths(tokens)
-                # The repeats that fill a short batch are no reason to compile another length.
-                inherited = np.where(inherited == own, np.minimum(inherited, shared), inherited)
-                needed = max(needed, int((own - inherited).sum()))
-                expected = max(expected, int(own.sum()) - shared * (len(own) - 1))
+        for own, of_others in self._inherited_by_part(ids, lengths):
+            # The repeats that fill a short batch are no reason to compile another length.
+            inherited = np.where(of_others == own, np.minimum(of_others, shared), of_others)
+            needed = max(needed, int((own - inherited).sum()))
+            expected = max(expected, int(own.sum()) - shared * (len(own) - 1))
         sizes = [shared + multiple * (reserved - shared) for multiple in MULTIPLES]
         shares_far_more_than_announced = needed <= FRACTIONS[-1] * expected
         if shares_far_more_than_announced:

@@ -1,16 +1,19 @@
 """Which of a model's tensors the loss reads, and which of its weights train."""
 
 import inspect
+import re
 from collections.abc import Callable
 from typing import NamedTuple
 
 from benday.base.errors import InputError, suggest
+from benday.base.options import option
 from benday.models.builder import Builder, Symbol
 from benday.models.model import Model
 from benday.models.selection import select
 from benday.runtime.training.settings import TrainerSettings
 from benday.training.losses.objectives import FunctionObjective, ModelInLoss, Objective, Tensors, as_objective
 
+FACTOR = re.compile(r"lora_[AB](_\d+)?$")
 AnyLoss = Objective | str | Callable[[ModelInLoss, Tensors], object] | Callable[[Builder], Symbol]
 
 
@@ -98,3 +101,15 @@ def select_parameters(model: Model, loss: Objective | str, settings: TrainerSett
     if not model.adapter_scales:
         weights |= {name: None for name, role in model.roles.items() if role.is_buffer}
     return ParameterNames(tuple(name for name in chosen if name in sources), chosen, parameters, weights)
+
+
+def hidden_matrices(model: Model, settings: TrainerSettings) -> dict[str, int]:
+    """Return the matrices of the hidden linear layers and of the adapters, each with the axis of its outputs."""
+    for name in ("offload", "shard_optimizer", "shard_weights"):
+        if getattr(settings, name):
+            raise InputError(
+                f"Muon needs each matrix whole, and {option(name)} cuts them up. Leave out one of the two."
+            )
+    layers = {layer.weight: int(not layer.is_transposed) for layer in model.hidden_layers() if layer.is_stored_plainly}
+    factors = (name for name in model.parameter_names if FACTOR.search(name) and model.arrays[name].ndim == 2)
+    return layers | dict.fromkeys(factors, 1)

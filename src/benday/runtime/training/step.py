@@ -24,10 +24,12 @@ from benday.runtime.compiling.pattern_set import PatternSet
 from benday.runtime.compiling.step_specs import step_spec_for
 from benday.runtime.engine import Engine
 from benday.runtime.input_validation import InputValidator
+from benday.runtime.training.gradient_caching import GradientCaching
 from benday.runtime.training.packing import Packing
-from benday.runtime.training.parameters import ParameterNames, behind_loss
+from benday.runtime.training.parameters import ParameterNames, behind_loss, hidden_matrices
 from benday.runtime.training.settings import Names, TrainerSettings
 from benday.training.losses.forward_passes import MissingArrayError
+from benday.training.losses.gradient_cache import can_be_split
 from benday.training.losses.objectives import FunctionObjective, Objective
 from benday.training.optimizers.groups import Grouping
 from benday.training.optimizers.standard import AdamW, Optimizer
@@ -58,7 +60,7 @@ class TrainStep:
     ) -> None:
         if not isinstance(optimizer, Optimizer | None):
             raise InputError(f"optimizer is {optimizer!r}. Give an instance, such as benday.AdamW(lr=1e-3).")
-        if isinstance(loss, Objective) and loss.couples_rows and settings.micro_batches != 1:
+        if not can_be_split(loss) and settings.micro_batches != 1:
             raise InputError(
                 f"The loss compares the rows of a batch with each other, so {option('micro_batches')} would change "
                 f"it. To save memory, give {option('memory_limit')} instead."
@@ -75,7 +77,8 @@ class TrainStep:
             settings = replace(settings, loss_scale="dynamic")
         self._first_scale = settings.scaling()[1]
 
-        self.grouping = Grouping(self.optimizer, names.trained, selector(model, "groups", names.weights))
+        matrices = hidden_matrices(model, settings) if self.optimizer.NEEDS_WHOLE_MATRICES else {}
+        self.grouping = Grouping(self.optimizer, names.trained, selector(model, "groups", names.weights), matrices)
         step_spec = step_spec_for(
             model,
             names.weights,
@@ -94,6 +97,11 @@ class TrainStep:
         self._without_labels: set[tuple[object, ...]] = set()  # the keys of batches that an objective could not score
         self._packing = Packing(model, step_spec)
         self.engine = Engine(validator, compiler, replicas=replicas)
+        self._gradient_caching = GradientCaching(self.engine)
+
+    def _call(self, entry_point: EntryPoint, batch: Batch, runs: bool = True) -> tuple[EntryPoint, Batch]:
+        """Return the entry point and the batch as the engine gets them. `runs` is false for a plan."""
+        return self._gradient_caching.applied(self._packing.applied(entry_point, batch), batch, runs)
 
     def load_weights(self, model: Model, offload: Path | None) -> None:
         """Fill the weight store from the model, and start the counters."""
@@ -119,7 +127,7 @@ class TrainStep:
         A user who has not asked for loss scaling expects the first step to count, so it is tried until the scale fits.
         """
         self.follow_optimizer()
-        engine, entry_point = self.engine, self._packing.applied(self.entry_point, batch)
+        engine, (entry_point, batch) = self.engine, self._call(self.entry_point, batch)
         while True:
             may_retry = self._seeks_scale and not engine.counter(STEPS) and engine.counter(SCALE) > SMALLEST_SCALE
             results = engine.run(entry_point, batch, self.coefficients())
@@ -134,12 +142,20 @@ class TrainStep:
             return np.array([self.coefficients(step) for step in range(steps)])
 
         self.follow_optimizer()
+        self.require_one_pass("Several steps in one call")
         entry_point = self._packing.applied(self.entry_point, batches)
         return self.engine.run_series(entry_point, batches, coefficients, keep)
 
+    def require_one_pass(self, subject: str) -> None:
+        if self._gradient_caching.is_needed(self.entry_point):
+            raise InputError(
+                f"{subject} cannot have a loss that compares rows together with {option('micro_batches')} or "
+                "replicas, since that takes two calls. Leave those out, or call `step`."
+            )
+
     def plan(self, batch: Batch) -> Plan:
         self.follow_optimizer()
-        return self.engine.plan(self._packing.applied(self.entry_point, batch), batch)
+        return self.engine.plan(*self._call(self.entry_point, batch, runs=False))
 
     def bytes_needed(self, batch: Batch, evaluated: Names | None = None, loss: Objective | None = None) -> int:
         """Compile a step, or the evaluation of those outputs, and return its memory with weights and state."""
@@ -147,7 +163,7 @@ class TrainStep:
         entry_point = (
             self.entry_point if evaluated is None else self._evaluation_entry_point(batch, evaluated, [], loss)
         )
-        entry_point = self._packing.applied(entry_point, batch)
+        entry_point, batch = self._call(entry_point, batch, runs=False)
         return self.engine.load(entry_point, self.engine.validator.arrays(entry_point, batch)).executable.total_bytes
 
     def _evaluation_entry_point(
@@ -196,7 +212,7 @@ class TrainStep:
 
     def _run_at_a_fitting_scale(self, entry_point: EntryPoint, batch: Batch) -> dict[str, Array]:
         """Run a call that is no step. Only a step can skip an overflow, so this lowers a dynamic scale for itself."""
-        engine, entry_point = self.engine, self._packing.applied(entry_point, batch)
+        engine, (entry_point, batch) = self.engine, self._call(entry_point, batch)
         if engine.step_spec.scaling != "dynamic" or not any(name.startswith(GRADIENT) for name in entry_point.outputs):
             return engine.run(entry_point, batch)
         original_scale = engine.counter(SCALE)

@@ -1,7 +1,7 @@
 """What sentence-transformers makes of a text before it embeds it: a default prompt, or a chat template."""
 
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,14 @@ from benday.tasks.config.model_files import modules_beside, settings_beside, tok
 from benday.tasks.config.task_config import Prompting, TaskConfig
 
 PLACEHOLDER = "\ue000"  # a character for private use, which no template has
+#: The names of the prompts that sentence-transformers' `encode_query` and `encode_document` look for.
+PROMPT_NAMES = ("query",), ("document", "passage", "corpus")
+
+
+def require_pooled(model: Model, prompt: str) -> None:
+    """Refuse a prompt if the model's pooling would leave its tokens out."""
+    if prompt and any(module.get("include_prompt") is False for *_, module in modules_beside(model)):
+        raise unimplemented("The model's pooling has include_prompt = false")
 
 
 def prompting_of(model: Model) -> Prompting:
@@ -25,10 +33,13 @@ def prompting_of(model: Model) -> Prompting:
     if stored.text:
         return stored.prompting or Prompting()
     settings = settings_beside(model, MODEL_SETTINGS)
-    prompts, name = settings.get("prompts"), settings.get("default_prompt_name")
-    prompt = str(prompts.get(str(name)) or "") if isinstance(prompts, dict) else ""
-    if prompt and any(module.get("include_prompt") is False for *_, module in modules_beside(model)):
-        raise unimplemented("The model's pooling has include_prompt = false")
+    prompts = given if isinstance(given := settings.get("prompts"), dict) else {}
+    query, document = (
+        next((str(prompts[name]) for name in names if prompts.get(name)), None) for names in PROMPT_NAMES
+    )
+    prompting = Prompting(str(prompts.get(str(settings.get("default_prompt_name"))) or ""))
+    prompting = replace(prompting, query_prefix=query, document_prefix=document)
+    require_pooled(model, prompting.prompt)
 
     transformer = settings_beside(model, TRANSFORMER_SETTINGS)
     processing = transformer.get("processing_kwargs") or {}
@@ -36,14 +47,16 @@ def prompting_of(model: Model) -> Prompting:
         raise unimplemented(f"{TRANSFORMER_SETTINGS} has processing_kwargs = {processing!r:.200}")
     modalities = transformer.get("modality_config")
     if not isinstance(modalities, dict) or "message" not in modalities:
-        return Prompting(prompt)
+        return prompting
     files = tokenizer_files(model, None)
     template = ChatTemplate.among(files, tokenizer_settings_in(files))
     content_format = modalities["message"].get("format") if isinstance(modalities["message"], dict) else None
     if not template or content_format not in ("flat", "structured"):
         raise unimplemented(f"{TRANSFORMER_SETTINGS} has the modality 'message' with no chat template or no format")
     awaits_answer = bool(processing and processing["chat_template"]["add_generation_prompt"])
-    return Prompting(prompt, asdict(template), content_format == "structured", awaits_answer)
+    return replace(
+        prompting, template=asdict(template), has_parts=content_format == "structured", awaits_answer=awaits_answer
+    )
 
 
 def prompted_rows(prompting: Prompting, settings: TextSettings, texts: Sequence[str]) -> tuple[list[Array], int]:

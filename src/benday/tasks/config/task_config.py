@@ -22,6 +22,17 @@ class Prompting:
     template: dict[str, Any] | None = None  # the fields of a `ChatTemplate`, which gets the text as the user's message
     has_parts: bool = False  # the template takes a message's content as a list of parts
     awaits_answer: bool = False  # it ends with the generation prompt
+    #: In retrieval, these take the place of `prompt`.
+    query_prefix: str | None = None
+    document_prefix: str | None = None
+
+    @property
+    def for_queries(self) -> str:
+        return self.prompt if self.query_prefix is None else self.query_prefix
+
+    @property
+    def for_documents(self) -> str:
+        return self.prompt if self.document_prefix is None else self.document_prefix
 
 
 @dataclass

@@ -15,11 +15,11 @@ from benday.formats.onnx.records import write_record
 from benday.formats.pretrained import GENERATION_CONFIG, PROCESSOR_FILES, Pretrained
 from benday.formats.settings_files import json_bytes
 from benday.models.model import Model
-from benday.models.pretrained.sentences import TRANSFORMER_SETTINGS
+from benday.models.pretrained.sentences import MODEL_SETTINGS, TRANSFORMER_SETTINGS
 from benday.models.pretrained.writing import require_pretrained, source_of, with_files
 from benday.tasks.config.model_files import tokenizer_files
 from benday.tasks.config.processors import image_settings, longest_text
-from benday.tasks.config.task_config import KEY, VERSION, TaskConfig
+from benday.tasks.config.task_config import KEY, VERSION, Prompting, TaskConfig
 from benday.tasks.config.written_tokenizer import tokenizer_files_as_used
 from benday.tasks.jobs.new_tokens import own_stop_tokens, taught_stop_token
 
@@ -60,9 +60,14 @@ def _generation_config_for(model: Model, task_config: TaskConfig) -> dict[str, b
     return {GENERATION_CONFIG: json_bytes(settings | {"eos_token_id": [*stops, stop]})}
 
 
-def _sentence_settings_for(source: Pretrained, text: TextSettings) -> dict[str, bytes]:
-    settings = source.settings_in(TRANSFORMER_SETTINGS)
-    return {TRANSFORMER_SETTINGS: json_bytes(settings | {"max_seq_length": text.max_length})}
+def _sentence_settings_for(source: Pretrained, text: TextSettings, prompting: Prompting) -> dict[str, bytes]:
+    settings, of_model = source.settings_in(TRANSFORMER_SETTINGS), source.settings_in(MODEL_SETTINGS)
+    files = {TRANSFORMER_SETTINGS: json_bytes(settings | {"max_seq_length": text.max_length})}
+    prefixes = {"query": prompting.query_prefix, "document": prompting.document_prefix}
+    prompts = dict(of_model.get("prompts") or {}) | {name: own for name, own in prefixes.items() if own is not None}
+    if prompts != (of_model.get("prompts") or {}):
+        files[MODEL_SETTINGS] = json_bytes(of_model | {"prompts": prompts})
+    return files
 
 
 def with_task_record(model: Model, task_config: TaskConfig) -> Model:
@@ -103,7 +108,7 @@ def _with_processor_files(model: Model, task_config: TaskConfig) -> Model:
         processor_config["model_max_length"] = longest_text(model)
         files = tokenizer_files_as_used(model, text, task_config.name) | _generation_config_for(model, task_config)
         if task_config.name == "embed":
-            files |= _sentence_settings_for(source, text)
+            files |= _sentence_settings_for(source, text, task_config.prompting or Prompting())
     if image := task_config.image:
         processor_config = {"task": task_config.name, "image": asdict(image)}
         usual, has_own = image_settings(model, None), source.files.keys() & set(PROCESSOR_FILES)

@@ -23,6 +23,7 @@ from benday.models.loading import load
 from benday.models.model import Model
 from benday.runtime.machine import Machine
 from benday.runtime.training.settings import Names, TrainerSettings
+from benday.tasks.catalog import all_tasks
 from benday.tasks.config.model_tasks import task_config_for_use
 from benday.tasks.config.processors import text_settings
 from benday.tasks.config.task_config import TaskConfig
@@ -73,6 +74,11 @@ def scored(
 
 def _read(model: Model, source: DataSource, task: str | None, machine: Machine, reading: dict[str, Any]) -> _ReadData:
     """Read the data for the `task` that is given, or else for the model's own."""
+    if task in all_tasks() and all_tasks()[str(task)].written_as:
+        raise InputError(
+            f"The metrics of {task} depend on the training job, so only `train` reports them, for its "
+            f"{option('validation')}. To score this model's answers, give {option('task', 'chat')}."
+        )
     as_it_is = model if fills_masks(model) else for_embedding(model, source)
     task_config = task_config_for_use(as_it_is)
     if task in CAUSAL_TASKS and task_config.name in CAUSAL_TASKS:  # these differ only in their data

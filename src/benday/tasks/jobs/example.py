@@ -5,6 +5,7 @@ from itertools import groupby, pairwise
 
 import numpy as np
 
+from benday.data.collation.answers import AnswerPairs
 from benday.data.collation.dataset import Dataset
 from benday.data.collation.groups import MEMBERS, GroupDataset
 from benday.data.collation.targets import TARGETS
@@ -12,6 +13,7 @@ from benday.data.collation.texts import IGNORED, TOKEN_LABELS, TOKENS, TextDatas
 from benday.data.processors.tokenizer import Tokenizer
 from benday.ir.types import Array
 from benday.tasks.config.task_config import TaskConfig
+from benday.training.losses.preferences import DESIRABLE
 
 OPEN, CLOSE = "⟦", "⟧"
 MARGIN = "  │ "
@@ -126,6 +128,15 @@ def _of_groups(dataset: GroupDataset, tokenizer: Tokenizer) -> Iterator[str]:
         yield f"Score: {_marked(format(dataset.arrays['labels'][0], 'g'))}"
 
 
+def _of_answer_pairs(dataset: AnswerPairs, tokenizer: Tokenizer) -> Iterator[str]:
+    arrays, members = dataset.texts.arrays, dataset.arrays[MEMBERS][0]
+    titles = ["Chosen", "Rejected"]
+    if DESIRABLE in arrays:
+        titles = ["Desirable" if arrays[DESIRABLE][members[0]] else "Undesirable"]
+    for title, member in zip(titles, members, strict=False):
+        yield f"{title}: {_Row(arrays[TOKENS][member], tokenizer).with_scored_runs(arrays[TOKEN_LABELS][member] > 0)}"
+
+
 def example_lines(dataset: Dataset, task_config: TaskConfig) -> list[str]:
     """Return lines that show the dataset's first row, or none if it was not made from text.
 
@@ -133,12 +144,14 @@ def example_lines(dataset: Dataset, task_config: TaskConfig) -> list[str]:
     """
     if not task_config.text:
         return []
-    if isinstance(dataset, GroupDataset):
-        texts = _of_groups(dataset, task_config.text.loaded)
+    verb = "learns"
+    if isinstance(dataset, AnswerPairs):
+        texts, verb = _of_answer_pairs(dataset, task_config.text.loaded), "judges"
+    elif isinstance(dataset, GroupDataset):
+        texts, verb = _of_groups(dataset, task_config.text.loaded), "learns to find"
     elif isinstance(dataset, TextDataset) and TOKENS in dataset.arrays:
         texts = _of_texts(dataset, task_config, task_config.text.loaded)
     else:
         return []
     lines = [MARGIN + line for text in texts for line in text.removesuffix("\n").split("\n")]
-    verb = "learns to find" if isinstance(dataset, GroupDataset) else "learns"
     return [f"One row as the model reads it. It {verb} what is between {OPEN} and {CLOSE}:", *lines]

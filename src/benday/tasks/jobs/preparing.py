@@ -1,23 +1,26 @@
 """From a model and data files to what a trainer needs."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
+from benday.api.trainer import Trainer
 from benday.base.arguments import whole_number
 from benday.base.errors import InputError, suggest
 from benday.base.files import PathLike
 from benday.base.options import option
+from benday.data.collation.answers import AnswerPairs
 from benday.data.collation.batching import Batching
 from benday.data.collation.dataset import Dataset
 from benday.data.collation.images import ImageDataset
 from benday.data.finding.finder import Data, find_data, local_paths
 from benday.data.finding.splits import TRAIN
 from benday.data.processors.augmentation import checked_changes
+from benday.distributed.ranks import Ranks
 from benday.formats.onnx.reading import Source
 from benday.ir.types import Array, is_float
 from benday.models.adapters import ALPHA_PER_RANK, USUAL_BLOCK, check_bits, require_rank
@@ -26,10 +29,9 @@ from benday.models.model import Model
 from benday.runtime.checkpoints.identity import record_origin
 from benday.runtime.machine import Machine
 from benday.runtime.training.parameters import AnyLoss, attach_loss, extends_graph
-from benday.runtime.training.settings import Names
+from benday.runtime.training.settings import Names, TrainerSettings
 from benday.tasks.catalog import all_tasks
 from benday.tasks.config.model_tasks import task_config_for_training
-from benday.tasks.config.prompting import prompting_of
 from benday.tasks.config.task_config import TaskConfig
 from benday.tasks.config.writing import with_task_config, with_tokenizer
 from benday.tasks.heads.choosing import head_of
@@ -38,12 +40,16 @@ from benday.tasks.jobs.arguments import JobArguments, with_config_and_progress
 from benday.tasks.jobs.new_tokens import CAUSAL_TASKS, own_stop_tokens, with_new_tokens_trainable
 from benday.tasks.jobs.packing import packed_if_faster
 from benday.tasks.jobs.splitting import split_for_validation
+from benday.tasks.jobs.teacher import Teacher
 from benday.tasks.named_losses import loss_kind, loss_named
 from benday.tasks.plugins import load_plugin
-from benday.tasks.reading.files import read_examples, takes_images
+from benday.tasks.reading.files import read_for_training, takes_images
 from benday.tasks.reading.reader import Reader
 from benday.tasks.task import Task
+from benday.tasks.task_options import Reward, TaskOptions
+from benday.tasks.validation.evaluator import Evaluator
 from benday.training.losses.built_in import Loss
+from benday.training.losses.objectives import Objective
 
 #: For a quantized GGUF file, whose own matrices cannot train.
 USUAL_RANK = 8
@@ -61,6 +67,7 @@ class JobSetup:
     seed: int
     files: list[PathLike]  # that the data came from
     loss: Loss | str | None  # the task's own, by which its metrics are computed even if a user's loss trains
+    objective: Objective | None = None  # what the task trains with, if not with that
     arguments: JobArguments = field(default_factory=JobArguments)
 
 
@@ -86,15 +93,25 @@ class Job:
 
     def batches(self, size: int, *, epoch: int = 0, held_out: bool = False) -> Iterator[dict[str, Array]]:
         """Yield a shuffled epoch of the training set, or with `held_out` the validation set, for your own loop."""
+        if self._setup.task.samples_its_batches:
+            raise InputError("This task samples its batches from the weights in training, so only `finetune` has them.")
         if dataset := self._setup.validation if held_out else self._setup.training:
             dataset.arrange(passes=1)
             size = whole_number("size", size, 1, 2**31)
             if not extends_graph(self.loss):
                 dataset = packed_if_faster(self.model, dataset, size, passes=1, trains=not held_out)
             dataset = dataset.with_scored_share(size)
+            if isinstance(dataset, AnswerPairs) and dataset.lacks_scores:
+                self._score_start(dataset, size)
             shuffle = None if held_out else np.random.default_rng([self._setup.seed, epoch])
             batches = dataset.batches(size, shuffle)
-            yield from dataset.in_epoch(self._setup.seed, epoch).stream(batches)
+            yield from map(self._setup.task.completed, dataset.in_epoch(self._setup.seed, epoch).stream(batches))
+
+    def _score_start(self, dataset: Dataset, size: int) -> None:
+        setup = self._setup
+        settings = TrainerSettings(trainable=(), device=setup.task.data.device)
+        trainer = Trainer(self.model, cast(Loss, setup.loss), **vars(settings))
+        setup.task.score_start(Evaluator(trainer, setup.loss, settings, Batching(size, False, True), Ranks()), dataset)
 
 
 @with_config_and_progress
@@ -117,6 +134,14 @@ def prepare(
     lora_dropout: float = 0,
     lora_targets: Iterable[str] | str | None = None,
     base_bits: int | None = None,
+    beta: float | None = None,
+    reward: Reward | Sequence[Reward] | None = None,
+    samples: int | None = None,
+    max_new_tokens: int | None = None,
+    teacher: Model | Source | None = None,
+    query_prefix: str | None = None,
+    document_prefix: str | None = None,
+    matryoshka: Sequence[int] | str | None = None,
     class_weights: bool = True,
     augment: Names | None = None,
     seed: int = 0,
@@ -136,6 +161,8 @@ def prepare(
             DataFrame or a `datasets.Dataset`.
         validation: Data to score after each epoch, or the share of the rows to hold out. The default for a task is 0.1.
         loss: The name of a built-in loss, a `Loss`, or a function of the model and the batch.
+        reward: For `grpo`, a function, a `"FILE.py:NAME"`, or a list of them, whose rewards are added.
+        teacher: A `Model`, or anything that `load` takes.
         chat_template_kwargs: Arguments of the chat template, such as `{"enable_thinking": False}`.
         progress: Whether to show progress. By default it is shown in a terminal or a notebook.
     """
@@ -167,6 +194,9 @@ def prepare(
     examples, validation_split = found.choose(TRAIN, first_notes, with_validation=validation is None)
     if tokenizer:
         model = with_tokenizer(model, tokenizer)
+    taught_by = None if teacher is None else Teacher(teacher, examples, machine.device)
+    if taught_by and not task:
+        task = taught_by.task_config.name
     if classifier and examples.is_arrays and not loss and "logits" not in model.outputs:
         task = task or "classify"  # as it is, it has no output that a loss over classes could take
     if not task and examples.is_arrays:
@@ -180,14 +210,13 @@ def prepare(
     task_config.has_one_score = False  # until a task finds such a head
     if classifier and not task_config.labels:
         task_config.labels = list(classifier.labels)
-    if chat_template_kwargs is not None and task_config.name != "chat":
-        raise InputError(
-            f"{option('chat_template_kwargs')} is for the task chat. Give {option('task', 'chat')}, or leave it out."
-        )
     reader = Reader(model, task_config, text, label, tokenizer, max_length, image_size, encoding, chat_template_kwargs)
+    options = TaskOptions(beta, reward, samples, max_new_tokens, teacher, query_prefix, document_prefix, matryoshka)
+    _give_options(reader, options, lora_dropout)
+    reader.task.data.teacher = taught_by
     reader.reads_all_arrays = not isinstance(loss, str | None)
     reader.notes += [*model.repairs, *model.load_warnings, *first_notes]
-    training = read_examples(reader, examples, with_labels=True)
+    training = read_for_training(reader, examples)
     chosen = reader.task
     chosen.data.device = machine.device
     known_stops = own_stop_tokens(model) if task_config.name in CAUSAL_TASKS else []
@@ -209,15 +238,16 @@ def prepare(
             "output": headed.output,
             **headed.settings,
         }
-        task_config.prompting = prompting_of(reader.model) if task_config.name == "embed" else None
-        model = with_task_config(model, task_config)
+        task_config.prompting = chosen.data.prompting(reader.model)
+        model = with_task_config(model, replace(task_config, name=chosen.written_as or task_config.name))
     training, validation_set = split_for_validation(training, validation_split or validation, seed, reader)
     if changes:
         if not isinstance(training, ImageDataset):
             raise InputError(f"{option('augment')} changes image files, and {training.name} has none. Leave it out.")
         training = replace(training, changes=changes)
     reader.note_unused_options()
-    if class_weights and isinstance(loss, str | None):  # a user's loss weighs the rows as it likes
+    chosen.data.teacher = None  # its outputs are in the data
+    if class_weights and isinstance(loss, str | None) and not taught_by:  # those weigh the rows in their own way
         reader.notes += chosen.data.weigh_classes(training, model, bool(validation_set))
     if lora is not None:
         model = model.with_adapters(
@@ -232,8 +262,10 @@ def prepare(
     files = [*local_paths(data), *local_paths(validation), *examples.paths]
     has_adapters = bool(model.adapter_scales)
     task_loss: Loss | str | None
+    objective = chosen.objective(training) if chosen.name else None
     if isinstance(loss, str | None):
-        loss = task_loss = loss_for(model, chosen, training, loss)
+        task_loss = loss_for(model, chosen, training, loss)
+        loss = objective or task_loss
     else:
         attach_loss(model, loss)  # a mistake shows now
         if chosen.name:
@@ -242,8 +274,21 @@ def prepare(
             task_loss = loss
         else:
             task_loss = None
-    setup = JobSetup(chosen, training, validation_set, new_head, has_adapters, seed, files, task_loss)
+    setup = JobSetup(chosen, training, validation_set, new_head, has_adapters, seed, files, task_loss, objective)
     return Job(model, loss, reader.notes, setup)
+
+
+def _give_options(reader: Reader, options: TaskOptions, lora_dropout: float) -> None:
+    """Hand the reader's task its options, and refuse those that it has no use for."""
+    task = reader.task
+    options.require_taken(task.name, {name: known.options_taken for name, known in all_tasks().items()})
+    task.data.options = replace(options, teacher=options.teacher and True)  # so that the model itself can be freed
+    if reader.chat_template_kwargs is not None and not task.reads_chats:
+        raise InputError(
+            f"{option('chat_template_kwargs')} is for the task chat. Give {option('task', 'chat')}, or leave it out."
+        )
+    if lora_dropout and not task.has_dropout:
+        raise InputError(f"The task {task.name} runs the model without dropout. Leave out {option('lora_dropout')}.")
 
 
 def setup_of(job: Job) -> JobSetup:

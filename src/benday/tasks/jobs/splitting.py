@@ -14,7 +14,7 @@ from benday.data.finding.finder import Data, find_source
 from benday.data.finding.source import DataSource
 from benday.data.finding.splits import VALIDATION
 from benday.ir.types import Array
-from benday.tasks.reading.files import read_examples
+from benday.tasks.reading.files import read_for_training
 from benday.tasks.reading.reader import Reader
 
 DEFAULT_SHARE = 0.1
@@ -60,7 +60,7 @@ def _share_in(validation: str | Real) -> float | None:
 
 
 def _read_validation_set(source: DataSource, training: Dataset, reader: Reader) -> Dataset:
-    validation = read_examples(reader, source, with_labels=True)
+    validation = read_for_training(reader, source)
     if repeated := np.count_nonzero(np.isin(validation.input_hashes(), training.input_hashes())):
         reader.notes.append(
             f"{repeated:,} of the {len(validation):,} rows of {validation.name} have the input of a training row, so "

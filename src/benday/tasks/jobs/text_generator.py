@@ -13,6 +13,7 @@ from benday.data.chat.template_arguments import Arguments, with_arguments
 from benday.data.processors.text import TextSettings
 from benday.formats.pretrained import GENERATION_CONFIG
 from benday.generation.generator import Generator
+from benday.generation.kv_cache import KVCacheRunner
 from benday.generation.model_runner import Rows
 from benday.generation.sampling import Sampling
 from benday.models.model import Model
@@ -90,6 +91,15 @@ class TextGenerator:
         step, state, _ = parts_of(trainer)
         step.engine.release_arena()
         return TextGenerator(state.live_model(), text, step.machine)
+
+    def follow(self, trainer: Trainer) -> bool:
+        """Take up the trainer's present weights, and return whether that was possible without a new generator."""
+        if not isinstance(runner := self.generator.runner, KVCacheRunner):
+            return False
+        step, state, _ = parts_of(trainer)
+        step.engine.release_arena()
+        runner.memory.set_weights({name: state.weight(name) for name in trainer.trainable})
+        return True
 
     @cached_property
     def template(self) -> ChatTemplate | None:

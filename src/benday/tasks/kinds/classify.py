@@ -7,10 +7,11 @@ from pathlib import Path
 import numpy as np
 
 from benday.api.trainer import Trainer
-from benday.base.errors import InputError
+from benday.base.errors import InputError, ModelError
 from benday.base.options import option
 from benday.data.collation.dataset import Dataset
 from benday.data.collation.texts import TextDataset
+from benday.data.finding.source import DataSource
 from benday.data.labels.classes import (
     are_classes,
     choose_classes,
@@ -30,19 +31,27 @@ from benday.nn import Tensor
 from benday.nn import functional as F
 from benday.nn.functional.losses import ClassLabels
 from benday.tasks.config.model_files import settings_beside
+from benday.tasks.config.model_tasks import task_config_for_use
 from benday.tasks.heads.head import Head, ModelWithHead
 from benday.tasks.jobs.running import TRIAL_ROWS, trial_scores
+from benday.tasks.jobs.teacher import Teacher
 from benday.tasks.metrics.class_order import are_placeholders, numerals, require_same_order
 from benday.tasks.metrics.logit_adjustment import balancing_offsets
 from benday.tasks.metrics.standard import Metrics, class_metrics, pearson, warnings_about_classes
+from benday.tasks.reading.files import read_labelled_or_not
+from benday.tasks.reading.reader import Reader
 from benday.tasks.task import Columns, Defaults, Scored, Task, probabilities
 from benday.tasks.task_data import TaskData
 from benday.tasks.task_metrics import TaskMetrics
 from benday.training.losses.built_in import CrossEntropy, Loss
+from benday.training.losses.distillation import TEACHER, SoftTargets
+from benday.training.losses.objectives import Objective
 
 #: A class is rare if another has so many times its rows.
 RARE = 4
 WEIGHTED_LEARNING_RATE = 2e-5
+#: Those of distillation.
+TEMPERATURE, SHARE_OF_LABELS = 2.0, 0.5
 
 
 class _ByRows(CrossEntropy):
@@ -82,10 +91,35 @@ class ClassData(TaskData):
     corrected_bias: str | None = None  # the bias that logit adjustment shifts, by the validation rows
     _has_read_training_set = False
     borrows_names = False  # the data numbers its classes, and the model names them
+    share_of_labels: float | None = None  # in the loss, if a teacher has the rest
 
     @classmethod
     def is_suggested_by(cls, labels: Sequence[str]) -> bool:
         return are_classes(labels)
+
+    def taught_examples(self, reader: Reader, source: DataSource, teacher: Teacher) -> Dataset:
+        teacher.require_task("classify")
+        classes, own = teacher.task_config.labels, task_config_for_use(reader.model)
+        if (
+            not reader.is_fitted
+            and own.name == "classify"
+            and not are_placeholders(own.labels)
+            and own.labels != classes
+        ):
+            raise ModelError(
+                f"The model has the classes {own.labels!r:.100}, and the teacher {classes!r:.100}. Start from a model "
+                "with the teacher's classes, or with no head."
+            )
+        self.task_config.labels, self.is_fitted, is_first = list(classes), True, not reader.is_fitted
+        dataset, has_labels = read_labelled_or_not(reader, source)
+        logits = dataset.arrays[TEACHER] = teacher.outputs_for(reader, source, len(dataset))
+        if not classes or logits.shape[1] != len(classes):
+            raise ModelError(f"The teacher gives {logits.shape[1]} scores for {len(classes)} named classes. Check it.")
+        if not has_labels:
+            dataset.arrays["labels"] = logits.argmax(1)
+        if is_first:
+            self.share_of_labels = SHARE_OF_LABELS if has_labels else 0
+        return dataset
 
     def labels_in_table(self, table: Table, place: int, model: Model) -> Array:
         cells, declared = table.column(place), table.class_names.get(table.header[place], [])
@@ -219,6 +253,7 @@ class Classify(Task):
     """The task `classify`: one class for each row, trained by cross entropy."""
 
     name = "classify"
+    options_taken = ("teacher",)
     data_class = ClassData
     metrics_class = ClassMetrics
     data: ClassData
@@ -226,6 +261,7 @@ class Classify(Task):
     def with_head(self, head: Head, training: Dataset) -> ModelWithHead:
         classes = len(self.task_config.labels)
         is_reranker = classes == 2 and self.task_config.is_of_pairs and head.has_row_scores(1)
+        is_reranker &= self.data.share_of_labels is None
         if is_reranker:
             self.data.put_higher_last(head.model, head.logits, training)
         return head.for_classes(self.task_config, keeps=is_reranker or head.has_row_scores(classes))
@@ -235,6 +271,10 @@ class Classify(Task):
         if self.task_config.has_one_score:
             return _OneScore(output, weight=weights)
         return CrossEntropy(output) if weights is None else _ByRows(output, weight=weights)
+
+    def objective(self, training: Dataset) -> Objective | None:
+        share = self.data.share_of_labels
+        return None if share is None else SoftTargets(self.task_config.output, TEMPERATURE, share)
 
     def defaults(self, training: Dataset) -> Defaults:
         """Return the defaults, with a lower learning rate for weighted classes that get no `corrections`.

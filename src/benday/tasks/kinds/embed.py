@@ -1,10 +1,8 @@
 """A vector for each text, near those of the texts that belong with it."""
 
-import hashlib
-import re
-from array import array
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 
@@ -13,114 +11,121 @@ from benday.base.options import option
 from benday.data.collation.batching import Batching
 from benday.data.collation.dataset import Dataset
 from benday.data.collation.groups import MEMBERS, GroupDataset
-from benday.data.collation.texts import TextDataset
 from benday.data.finding.source import DataSource
-from benday.data.tables.cells import numbers
-from benday.data.tables.table import ColumnSpec, Table
-from benday.data.tables.text_columns import require_plain_text
-from benday.ir.types import FLOAT32, Array
+from benday.ir.types import Array
 from benday.models.model import Model
+from benday.tasks.config.prompting import prompting_of, require_pooled
+from benday.tasks.config.task_config import Prompting
 from benday.tasks.heads.head import Head, ModelWithHead
+from benday.tasks.jobs.teacher import Teacher
 from benday.tasks.metrics.standard import Metrics, mean_ranks, pearson, spearman
+from benday.tasks.reading.files import read_examples, read_labelled_or_not
 from benday.tasks.reading.reader import Reader
+from benday.tasks.reading.text_groups import read_groups
 from benday.tasks.reading.texts import single_texts
 from benday.tasks.task import Columns, Defaults, Scored, Task
 from benday.tasks.task_data import TaskData
 from benday.tasks.task_metrics import TaskMetrics
 from benday.training.losses.built_in import Loss
-from benday.training.losses.similarity import InBatchNegatives, RankedCosines
+from benday.training.losses.distillation import TEACHER, MatchedVectors, SimilarAndMatched
+from benday.training.losses.objectives import Objective
+from benday.training.losses.similarity import InBatchNegatives, RankedCosines, SimilarityLoss
 
-FIRSTS, SECONDS = ("anchor", "query", "sentence1", "text"), ("positive", "sentence2", "text_pair")
-NEGATIVE, SCORE = ColumnSpec(("negative",)), ColumnSpec(("score", "label"))
 ANCHORS_AT_ONCE = 256
+NDCG_DEPTH = 10
 
 
-def _numbered_texts(table: Table, places: Sequence[int]) -> tuple[Sequence[str], Array]:
-    """Return the distinct texts of those columns, and for each row the numbers of its texts among them."""
-    numbers: dict[bytes, int] = {}  # by digest, since the texts themselves may not fit in memory
-    members = array("q")
-
-    def new_texts() -> Iterator[str]:
-        for place in places:
-            for text in table.texts(place):
-                digest = hashlib.blake2b(text.encode(), digest_size=16).digest()
-                if digest not in numbers:
-                    numbers[digest] = len(numbers)
-                    yield text
-                members.append(numbers[digest])
-
-    distinct = table.new_column(new_texts())
-    return distinct, np.array(members).reshape(len(places), -1).T
+def _texts_of(dataset: Dataset) -> Dataset:
+    return dataset.texts if isinstance(dataset, GroupDataset) else dataset
 
 
 class PairData(TaskData):
-    """Reads pairs of texts with a score, or anchors with a positive and perhaps a negative."""
+    """Reads pairs of texts with a score, or anchors with positives and perhaps negatives."""
 
     reads_own_files = True
-    most_text_columns = 3
-    texts_per_row = 0
+    most_text_columns = 1024
+    texts_per_row = 0  # in the last file
     has_scores = False
+    projection: Array | None = None  # from a teacher's vectors to the model's
+
+    def prompting(self, model: Model) -> Prompting:
+        """Return the model's own, with any prefixes that were given."""
+        given = {name: getattr(self.options, name) for name in ("query_prefix", "document_prefix")}
+        prompting = replace(prompting_of(model), **{name: text for name, text in given.items() if text is not None})
+        require_pooled(model, prompting.for_queries + prompting.for_documents)
+        return prompting
 
     def examples(self, reader: Reader, source: DataSource, with_labels: bool) -> Dataset:
         if not with_labels:
             return single_texts(reader, source)
-        if len(reader.texts_named) == 1 or len(reader.labels_named) > 1:
-            raise InputError(
-                f"For embed, give {option('text')} the column of queries, then that of their positives, and perhaps "
-                f"that of their negatives. {option('label')} may name one column of scores."
-            )
-        wanted = [ColumnSpec((name,), option("text")) for name in reader.texts_named] or [
-            ColumnSpec(names, option("text")) for names in (FIRSTS, SECONDS)
-        ]
-        table = reader.table(source, wanted, True)
-        score = ColumnSpec(tuple(reader.labels_named), option("label")) if reader.label else SCORE
-        places = list(map(table.find, wanted))
-        if len(places) == 2:
-            places += NEGATIVE.places(table.header)[:1]
-        scores = [table.find(score)] if reader.label or score.places(table.header) else []
-        for name in table.header if len(wanted) == 2 else ():
-            if re.fullmatch(r"(?i)negatives|negative[_ ]?\d+", name):
-                raise InputError(
-                    f"{table.name} has the column {name!r}. Give each negative a row, in the column 'negative', or "
-                    f"choose one as the third column of {option('text')}."
-                )
-        form = len(places), bool(scores)
-        if form == (3, True) or (
-            self.is_fitted and self.texts_per_row and form != (self.texts_per_row, self.has_scores)
-        ):
-            raise InputError(
-                f"{table.name} must have two texts with a score, or an anchor, a positive and perhaps a negative, "
-                "in all files alike."
-            )
-        (self.texts_per_row, self.has_scores), self.is_fitted = form, True
-        reader.note_unread(table, [*places, *scores])
-        for place in places:
-            require_plain_text(table, place)
-        distinct, members = _numbered_texts(table, places)
-        texts = reader.tokens(table.name, reader.rows(distinct, with_labels), {}, with_labels)
-        labels = {"labels": numbers(table, scores, FLOAT32).ravel()} if scores else {}
-        if labels and not np.ptp(labels["labels"]):
-            raise InputError(f"Every row of {table.name} has the same score. Leave that column out, or choose another.")
-        assert isinstance(texts, TextDataset)
-        return GroupDataset(table.name, {MEMBERS: members, **labels}, texts)
+        dataset = read_groups(reader, source, self.prompting(reader.model))
+        has_scores = "labels" in dataset.arrays
+        if self.is_fitted and self.texts_per_row and has_scores != self.has_scores:
+            raise InputError(f"{dataset.name} must have a score for each pair, or none, in all files alike.")
+        if has_scores and self.options.document_prefix is not None:
+            raise InputError(f"Both texts of a scored pair count as queries. Leave out {option('document_prefix')}.")
+        self.texts_per_row, self.has_scores, self.is_fitted = dataset.arrays[MEMBERS].shape[1], has_scores, True
+        return dataset
+
+    def taught_examples(self, reader: Reader, source: DataSource, teacher: Teacher) -> Dataset:
+        teacher.require_task("embed")
+        had_groups = bool(self.texts_per_row) if reader.is_fitted else None
+        dataset, has_groups = (
+            read_labelled_or_not(reader, source)
+            if len(reader.texts_named) != 1
+            else (read_examples(reader, source, with_labels=False), False)
+        )
+        if had_groups not in (None, has_groups):
+            raise InputError(f"{dataset.name} must have single texts, or groups of them, in all files alike.")
+        if isinstance(dataset, GroupDataset):
+            of_teacher = teacher.reader_like(reader, reader.text)
+            of_teacher.label, of_teacher.labels_named = reader.label, reader.labels_named
+            groups = read_groups(of_teacher, source, prompting_of(teacher.model))
+            found = teacher.outputs_of(groups.texts)
+            vectors = np.empty((len(dataset.texts), found.shape[1]), found.dtype)
+            vectors[dataset.arrays[MEMBERS]] = found[groups.arrays[MEMBERS]]
+        else:
+            for name in ("query_prefix", "document_prefix", "matryoshka"):
+                if getattr(self.options, name) is not None:
+                    raise InputError(f"{option(name)} needs pairs of texts, and {dataset.name} has single ones.")
+            vectors = teacher.outputs_for(reader, source, len(dataset))
+        _texts_of(dataset).arrays[TEACHER] = vectors if self.projection is None else vectors @ self.projection
+        return dataset
+
+    def fit_teacher_to(self, width: int, training: Dataset) -> None:
+        """Project the teacher's vectors onto as many directions as the model's have, which keep their cosines best."""
+        vectors = _texts_of(training).arrays[TEACHER]
+        if vectors.shape[1] != width:
+            directions = np.linalg.eigh(vectors.T.astype(float) @ vectors)[1][:, ::-1][:, :width]
+            self.projection = np.pad(directions, [(0, 0), (0, width - directions.shape[1])]).astype(vectors.dtype)
+            _texts_of(training).arrays[TEACHER] = vectors @ self.projection
 
     def labels_in_arrays(self, dataset: Dataset, model: Model) -> Array:
         raise InputError(f"The task embed reads a table of texts, and {dataset.name} has arrays. Save it as CSV.")
 
 
+def _ndcg(ranks: Array) -> float:
+    """Return the normalized discounted cumulative gain of a query whose positives have those ranks."""
+    found, best = (own[own <= NDCG_DEPTH] for own in (ranks, np.arange(1, len(ranks) + 1)))
+    return float(np.sum(1 / np.log2(found + 1)) / np.sum(1 / np.log2(best + 1)))
+
+
 class RetrievalMetrics(TaskMetrics):
-    """Correlations of the cosines with the scores or, without scores, recall at 1 and the mean reciprocal rank."""
+    """Correlations of the cosines with the scores or, without scores, recall at 1, MRR and NDCG at 10."""
 
     data: PairData
 
     def observed(self, scores: Array, batch: Mapping[str, Array]) -> Array:
         unit = scores / np.maximum(np.linalg.norm(scores, axis=1, keepdims=True), 1e-12)
+        if not self.data.texts_per_row:  # single texts, with a teacher's vectors
+            lengths = np.maximum(np.linalg.norm(batch[TEACHER], axis=1, keepdims=True), 1e-12)
+            return np.asarray((unit * batch[TEACHER] / lengths).sum(1, keepdims=True))
         # The slice leaves out the flags of false negatives.
         labels = batch["labels"].reshape(len(batch["labels"]), -1)[:, : self.data.texts_per_row]
         return np.hstack([labels.astype(float), unit.reshape(len(labels), -1)])
 
-    def _ranks(self, observed: Array) -> Array:
-        """Return the rank of each anchor's best positive among all the distinct positives and negatives."""
+    def _ranks(self, observed: Array) -> list[Array]:
+        """Return, for each row, the ranks of its anchor's positives among all distinct positives and negatives."""
         members = observed[:, : self.data.texts_per_row]
         vectors = observed[:, self.data.texts_per_row :].reshape(len(observed), self.data.texts_per_row, -1)
         numbers, places = np.unique(members[:, 1:], return_index=True)
@@ -131,11 +136,11 @@ class RetrievalMetrics(TaskMetrics):
         ranks = []
         for start in range(0, len(members), ANCHORS_AT_ONCE):
             for row, cosines in enumerate(vectors[start : start + ANCHORS_AT_ONCE, 0] @ candidates.T, start):
-                right = positives[members[row, 0]]
-                is_ahead = (cosines >= cosines[right].max()) & (numbers != members[row, 0])
-                is_ahead[right] = False
-                ranks.append(1 + np.count_nonzero(is_ahead))
-        return np.array(ranks)
+                right, is_wrong = np.unique(positives[members[row, 0]]), numbers != members[row, 0]
+                is_wrong[right] = False
+                wrong_ahead = (cosines[is_wrong] >= cosines[right, None]).sum(1)
+                ranks.append(np.sort(wrong_ahead) + np.arange(1, len(right) + 1))
+        return ranks
 
     @staticmethod
     def _cosines(observed: Array) -> Array:
@@ -143,20 +148,29 @@ class RetrievalMetrics(TaskMetrics):
         return np.asarray((first * second).sum(1))
 
     def compute(self, validation: Metrics, observed: Array) -> Metrics:
+        if not self.data.texts_per_row:
+            return {"cosine_with_teacher": float(observed.mean())}
         if self.data.has_scores:
             cosines, scores = self._cosines(observed), observed[:, 0]
             return {"spearman": spearman(cosines, scores), "pearson": pearson(cosines, scores)}
         ranks, candidates = self._ranks(observed), len(np.unique(observed[:, 1 : self.data.texts_per_row]))
+        first = np.array([own[0] for own in ranks])
         chance = {"recall_at_1": 1 / candidates, "mrr": float(np.mean(1 / np.arange(1, candidates + 1)))}
-        return {"recall_at_1": float(np.mean(ranks == 1)), "mrr": float(np.mean(1 / ranks)), "baseline": chance}
+        metrics = {"recall_at_1": float(np.mean(first == 1)), "mrr": float(np.mean(1 / first))}
+        of_queries = np.unique(observed[:, 0], return_index=True)[1]
+        return metrics | {"ndcg_at_10": float(np.mean([_ndcg(ranks[row]) for row in of_queries])), "baseline": chance}
 
     def errors(self, observed: Array) -> Array:
+        if not self.data.texts_per_row:
+            return 1 - observed[:, 0]
         if self.data.has_scores:  # Spearman's correlation falls with the sum of these
             return np.asarray(np.square(mean_ranks(self._cosines(observed)) - mean_ranks(observed[:, 0])))
-        return 1 - 1 / self._ranks(observed)
+        return np.array([1 - 1 / ranks[0] for ranks in self._ranks(observed)])
 
     def to_minimize(self, metrics: Metrics) -> float:
-        return -float(metrics["spearman" if self.data.has_scores else "mrr"] or 0)
+        return -float(
+            next(metrics[name] for name in ("cosine_with_teacher", "spearman", "mrr") if name in metrics) or 0
+        )
 
     def warnings(self, metrics: Metrics) -> list[str]:
         is_better = -self.to_minimize(metrics) > metrics.get("baseline", {}).get("mrr", 0)
@@ -169,6 +183,7 @@ class Embed(Task):
     name = "embed"
     losses = ("similarity",)
     is_regression = True
+    options_taken = ("query_prefix", "document_prefix", "matryoshka", "teacher")
     data_class = PairData
     metrics_class = RetrievalMetrics
     data: PairData
@@ -176,10 +191,32 @@ class Embed(Task):
     def with_head(self, head: Head, training: Dataset) -> ModelWithHead:
         if Batching.choose(head.model.inputs, None).is_fixed:
             raise ModelError("The task embed needs a model whose batch size is free. Export it so.")
-        return head.for_embedding()
+        headed = head.for_embedding()
+        width = (headed.model.outputs[headed.output].shape or [None])[-1]
+        if isinstance(width, int) and max(self._dimensions(), default=0) > width:
+            raise InputError(f"The model's vectors have {width} features. Give {option('matryoshka')} no larger size.")
+        if isinstance(width, int) and self.data.options.teacher:
+            self.data.fit_teacher_to(width, training)
+        return headed
+
+    def _dimensions(self) -> list[int]:
+        given = self.data.options.matryoshka
+        sizes = given.split(",") if isinstance(given, str) else [given] if isinstance(given, int) else given or ()
+        if not all(str(size).strip().isdecimal() and int(size) for size in sizes):
+            raise InputError(f"{option('matryoshka')} is {given!r}. Give sizes of vectors, such as 256,128.")
+        return list(map(int, sizes))
+
+    def _similarity(self) -> SimilarityLoss:
+        return (RankedCosines if self.data.has_scores else InBatchNegatives)(
+            self.task_config.output, self._dimensions()
+        )
 
     def loss(self, kind: str, training: Dataset) -> Loss:
-        return (RankedCosines if self.data.has_scores else InBatchNegatives)(self.task_config.output)
+        return self._similarity() if isinstance(training, GroupDataset) else MatchedVectors(self.task_config.output)
+
+    def objective(self, training: Dataset) -> Objective | None:
+        is_taught = self.data.options.teacher and isinstance(training, GroupDataset)
+        return SimilarAndMatched(self._similarity()) if is_taught else None
 
     def defaults(self, training: Dataset) -> Defaults:
         return Defaults(32, 5e-5, 100, 10)

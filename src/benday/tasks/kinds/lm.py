@@ -1,18 +1,29 @@
 """The next token."""
 
 from collections.abc import Callable, Sequence
+from typing import ClassVar, cast
 
 import numpy as np
 
+from benday.base.errors import InputError
+from benday.base.options import option
 from benday.data.collation.dataset import Dataset
-from benday.data.collation.texts import IGNORED, TOKENS, Labeller
+from benday.data.collation.texts import IGNORED, TOKENS, Labeller, TextDataset
+from benday.data.finding.source import DataSource
 from benday.data.processors.text import TextSettings
 from benday.ir.types import Array
 from benday.models.model import Model
+from benday.tasks.heads.head import Head, ModelWithHead
 from benday.tasks.jobs.causality import require_causal
+from benday.tasks.jobs.language_teacher import LanguageTeacher
+from benday.tasks.jobs.teacher import Teacher
 from benday.tasks.kinds.language import LanguageData, LanguageTask
+from benday.tasks.reading.files import read_examples
+from benday.tasks.reading.reader import Reader
 from benday.tasks.validation.evaluator import Evaluator
 from benday.training.losses.built_in import CrossEntropy, Loss
+from benday.training.losses.distillation import NextTokenDivergence
+from benday.training.losses.objectives import Objective
 
 
 class _OwnTokens(Labeller):
@@ -26,6 +37,19 @@ class _OwnTokens(Labeller):
 
 class NextTokenData(LanguageData):
     """Texts for a causal language model, in which each token is its own label."""
+
+    language_teacher: LanguageTeacher | None = None
+
+    def taught_examples(self, reader: Reader, source: DataSource, teacher: Teacher) -> Dataset:
+        dataset = self.examples_for(teacher, reader, source)
+        if not isinstance(dataset, TextDataset):
+            raise InputError(f"A language model's {option('teacher')} needs texts, and {dataset.name} has arrays.")
+        self.language_teacher = self.language_teacher or LanguageTeacher(teacher, reader.settings())
+        return dataset
+
+    def examples_for(self, teacher: Teacher, reader: Reader, source: DataSource) -> Dataset:
+        """Return the tokens at which the model is to follow the teacher."""
+        return read_examples(reader, source, with_labels=True)
 
     def labeller(self, settings: Callable[[], TextSettings]) -> Labeller:
         return _OwnTokens()
@@ -52,7 +76,23 @@ class NextToken(LanguageTask):
 
     name = "lm"
     head_kind = "causal-lm"
+    options_taken: ClassVar[tuple[str, ...]] = ("teacher",)
     data_class = NextTokenData
+    data: NextTokenData
+
+    def with_head(self, head: Head, training: Dataset) -> ModelWithHead:
+        headed = super().with_head(head, training)
+        if teacher := self.data.language_teacher:
+            teacher.fit_to(cast(list[int], headed.model.outputs[headed.output].shape)[-1])
+        return headed
+
+    def objective(self, training: Dataset) -> Objective | None:
+        teacher = self.data.language_teacher
+        return NextTokenDivergence(self.task_config.output, teacher.cap, teacher.digest) if teacher else None
+
+    def completed(self, batch: dict[str, Array]) -> dict[str, Array]:
+        teacher = self.data.language_teacher
+        return teacher.added_to(batch) if teacher else batch
 
     def loss(self, kind: str, training: Dataset) -> Loss:
         return CrossEntropy(self.task_config.output, shift=True)

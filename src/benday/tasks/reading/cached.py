@@ -61,7 +61,11 @@ def _state_of(reader: Reader) -> dict[str, dict[str, Any]]:
     return {
         "reader": {name: value for name, value in vars(reader).items() if name not in NOT_STATE},
         "task config": vars(reader.task_config),
-        "task data": {name: value for name, value in vars(reader.task.data).items() if name != "task_config"},
+        "task data": {
+            name: value
+            for name, value in vars(reader.task.data).items()
+            if name not in ("task_config", "options", "teacher")
+        },
     }
 
 
@@ -75,6 +79,8 @@ def _restore(reader: Reader, state: dict[str, dict[str, Any]]) -> None:
 
 def _key_of(reader: Reader, source: DataSource) -> str | None:
     """Return a digest of all that decides the result, or None if that is not to be cached."""
+    if reader.task.samples_its_batches:  # its data holds the user's functions
+        return None
     if not source.paths or source.is_folder or source.is_arrays or not takes_text(reader.model.inputs):
         return None
     if sum(size for size, _ in _file_states(source)) < FEWEST_CACHED_BYTES or not (own_source := source_digest()):
@@ -82,11 +88,11 @@ def _key_of(reader: Reader, source: DataSource) -> str | None:
     readers = (*all_tasks().values(), *formats_by_suffix().values())
     if any(not known.__module__.startswith("benday.") for known in readers):
         return None  # nothing tells when a plugin's code has changed
-    summary = hashlib.sha256()
+    summary, options = hashlib.sha256(), reader.task.data.options
     versions = [own_source, *map(version, ("tokenizers", "jinja2"))]
     given_tokenizer = tokenizer_files(reader.model, reader.tokenizer)
     described = [versions, source.name, option("text"), _state_of(reader), _described(reader.model), given_tokenizer]
-    summary.update(ascii(_plain(described)).encode())
+    summary.update(ascii(_plain([*described, options.query_prefix, options.document_prefix])).encode())
     with activity(f"Checking whether {source.name} has changed"):
         for path in source.paths:
             with path.open("rb") as file:

@@ -59,7 +59,7 @@ class ChatColumns:
         return False
 
 
-def _require_no_unread_context(table: Table, layout: ChatLayout, is_prompt_named: bool) -> None:
+def require_no_unread_context(table: Table, layout: ChatLayout, is_prompt_named: bool) -> None:
     is_bare_question = not is_prompt_named and table.header[layout.prompt].casefold() in QUESTIONS
     needed = (*UNREAD_CONTEXT, *QUESTION_CONTEXT) if is_bare_question else UNREAD_CONTEXT
     for place, name in enumerate(table.header):
@@ -122,7 +122,7 @@ def read_chat_columns(reader: Reader, source: DataSource, with_labels: bool) -> 
     if layout.system is not None:
         _require_real_system_messages(table, layout.system)
     if with_labels:
-        _require_no_unread_context(table, layout, is_prompt_named=bool(reader.texts_named))
+        require_no_unread_context(table, layout, is_prompt_named=bool(reader.texts_named))
         columns.table, verdicts = without_rejected_rows(table, layout.places, reader.notes)
         reader.note_unread(table, [*layout.places, *verdicts])
         for place in layout.text_places:

@@ -9,7 +9,7 @@ from benday.data.chat.conversations import TOOLS_KEYS
 from benday.data.chat.layout import ANSWERS, MESSAGES, PROMPTS, ChatLayout, is_blank
 from benday.data.chat.template_arguments import ARGUMENTS
 from benday.data.tables.cells import INDEX_COLUMNS, is_number
-from benday.data.tables.table import ColumnSpec, Table
+from benday.data.tables.table import ColumnSpec, MissingColumnError, Table
 from benday.data.tables.text_columns import looks_like_messages
 from benday.tasks.reading.reader import Reader
 
@@ -97,7 +97,7 @@ def _unclear_columns(table: Table, prompts: list[int], answers: list[int] | None
         if places or others:
             choices[flag] = table.header[places[0] if places else others.pop(0)]
         else:
-            return InputError(
+            return MissingColumnError(
                 f"{table.name} has the columns {table.header!r:.300}, and no column {ANSWERS[0]!r} or other that "
                 f"could hold the {subject}. Give each row 'messages', or a 'prompt' and a 'completion'."
             )
@@ -155,7 +155,11 @@ def _main_columns(reader: Reader, table: Table, with_labels: bool) -> ChatLayout
 
 def find_layout(reader: Reader, table: Table, with_labels: bool) -> ChatLayout:
     """Return which column holds what, or raise an error that says how to name them."""
-    layout = _main_columns(reader, table, with_labels)
+    return with_further_columns(table, _main_columns(reader, table, with_labels))
+
+
+def with_further_columns(table: Table, layout: ChatLayout) -> ChatLayout:
+    """Fill in the columns beside the prompts and the answers, such as those of tools, and return the layout."""
     layout.is_csv = table.separator is not None
 
     def further(*names: str) -> int | None:

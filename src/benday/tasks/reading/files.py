@@ -8,7 +8,7 @@ from benday.base.options import option
 from benday.data.collation.dataset import Dataset
 from benday.data.collation.text_inputs import takes_text
 from benday.data.finding.source import UNREAD_FORMATS, DataSource
-from benday.data.tables.table import ColumnSpec
+from benday.data.tables.table import ColumnSpec, MissingColumnError
 from benday.models.model import Model
 from benday.tasks.reading.arrays import read_arrays
 from benday.tasks.reading.cached import read_through_cache
@@ -37,6 +37,27 @@ def read_examples(reader: Reader, source: DataSource, with_labels: bool) -> Data
         raise InputError(f"{source.name} cannot be read: {error.strerror or error}. {remedy}.") from error
     reader.is_fitted = True
     return dataset
+
+
+def read_for_training(reader: Reader, source: DataSource) -> Dataset:
+    """Read the data with its labels, or with a teacher's outputs."""
+    if teacher := reader.task.data.teacher:
+        return reader.task.data.taught_examples(reader, source, teacher)
+    return read_examples(reader, source, with_labels=True)
+
+
+def read_labelled_or_not(reader: Reader, source: DataSource) -> tuple[Dataset, bool]:
+    """Read the data, and return it with whether it has labels."""
+    is_plain_folder = source.is_folder and not any(path.is_dir() for path in source.paths[0].iterdir())
+    if not is_plain_folder:
+        try:
+            return read_examples(reader, source, with_labels=True), True
+        except MissingColumnError:
+            if reader.label or len(reader.texts_named) > 2:
+                raise
+    reader.skips_empty_rows = True
+    reader.notes.append(f"{source.name} has no labels, so the teacher's outputs stand in for them.")
+    return read_examples(reader, source, with_labels=False), False
 
 
 def _read_by_kind(reader: Reader, source: DataSource, with_labels: bool) -> Dataset:

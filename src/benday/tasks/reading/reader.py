@@ -30,7 +30,7 @@ from benday.runtime.training.settings import Names
 from benday.tasks.catalog import all_tasks, task_of
 from benday.tasks.config.processors import text_settings, tuned_columns
 from benday.tasks.config.prompting import prompted_rows, prompting_of
-from benday.tasks.config.task_config import TaskConfig
+from benday.tasks.config.task_config import Prompting, TaskConfig
 from benday.tasks.reading.missing_columns import showing_command
 from benday.tasks.reading.padding import can_pad_left
 from benday.tasks.task import Task
@@ -67,6 +67,7 @@ class Reader:
     image_size: int | None = None
     encoding: str | None = None
     chat_template_kwargs: Mapping[str, Any] | str | None = None
+    skips_empty_rows: bool = False  # as training does, even where it reads no labels
     notes: list[str] = field(default_factory=list)
     #: What identifies each row of the last file, to be written beside its prediction.
     shown: dict[str, Sequence[Any]] = field(default_factory=dict)
@@ -96,7 +97,8 @@ class Reader:
             )
 
         self.task_config.name = name
-        self.task = task_of(self.task_config)
+        options, self.task = self.task.data.options, task_of(self.task_config)
+        self.task.data.options = options
 
     def note_unused_options(self) -> None:
         """Add a note about any options that the data had no use for. Call it after the last file."""
@@ -126,7 +128,8 @@ class Reader:
 
     def table(self, source: DataSource, wanted: list[ColumnSpec], with_labels: bool) -> Table:
         """Read a table, with a column for each dotted name among the options and the `wanted` columns."""
-        table = source.table(ReadOptions(wanted, self.encoding, self.notes, keeps_empty=not with_labels))
+        keeps_empty = not with_labels and not self.skips_empty_rows
+        table = source.table(ReadOptions(wanted, self.encoding, self.notes, keeps_empty=keeps_empty))
         self._has_read_text = True
         if table.separator and any(name in PREDICTED for name in table.header):  # so `benday run` wrote it
             table.header = list(map(as_given, table.header))
@@ -205,9 +208,10 @@ class Reader:
             length = self.settings().max_length
             self.notes.append(f"Cut off {cut:,} of {rows:,} {kind} at {length} tokens ({option('max_length')}).")
 
-    def rows(self, texts: Sequence[str], with_labels: bool) -> Iterator[Array]:
+    def rows(self, texts: Sequence[str], with_labels: bool, prompting: Prompting | None = None) -> Iterator[Array]:
+        """Yield each text's tokens. An embedding model's texts get its own `prompting`, unless another is given."""
         settings, cut = self.settings(), 0
-        prompting = prompting_of(self.model) if self.task.name in (None, "embed") else None
+        prompting = prompting or (prompting_of(self.model) if self.task.name in (None, "embed") else None)
         with activity("Tokenizing", len(texts)) as progress:
             for chunk in in_chunks(texts):
                 if prompting:

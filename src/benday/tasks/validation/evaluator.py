@@ -24,11 +24,12 @@ class Evaluator:
     batching: Batching
     ranks: Ranks
     has_own_loss: bool = False  # the trainer minimizes a loss of the user's, and not the task's
+    has_objective: bool = False  # it minimizes the task's `objective`
 
     @property
     def other_loss(self) -> Loss | None:
         """The task's loss, if the trainer has another."""
-        return self.loss if self.has_own_loss and isinstance(self.loss, Loss) else None
+        return self.loss if (self.has_own_loss or self.has_objective) and isinstance(self.loss, Loss) else None
 
     def evaluate(self, batch: Mapping[str, Array], outputs: Sequence[str]) -> dict[str, Array]:
         """Return those outputs and the task's loss."""

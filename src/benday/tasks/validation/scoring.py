@@ -146,6 +146,8 @@ def validate(evaluator: Evaluator, dataset: Dataset, task: Task) -> Validation:
     own = _own_loss_metrics(evaluator, dataset) if evaluator.has_own_loss else {}
     if evaluator.loss is None:
         return Validation(own, None)
+    if found := task.metrics.scored(evaluator, dataset):
+        return Validation(found[0] | own, None if own else fold_errors(found[1], dataset.groups))
     metrics, observed = observe(evaluator, dataset, task)
     if not math.isfinite(metrics["loss"]):
         return Validation(metrics, None)

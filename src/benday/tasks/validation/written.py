@@ -46,7 +46,7 @@ def score_written(
             model = load(path)
             trainer = Trainer(model, loss, **vars(settings))
             of_written = replace(evaluator, trainer=trainer, settings=settings, batching=batching, ranks=Ranks())
-            if evaluator.has_own_loss:
+            if evaluator.has_own_loss or evaluator.has_objective:
                 found = validate(of_written, validation, task).metrics["loss"]
             else:  # this spares the task's other metrics, which may have to generate
                 found = observe(of_written, packed_if_faster(model, validation, batching.size, 1), task)[0]["loss"]

@@ -56,6 +56,9 @@ class Loss(Objective):
     def tensors_read(self) -> list[str]:
         return [self.tensor]
 
+    def arrays_read(self) -> list[str]:
+        return [self.labels] if self.labels else []
+
     @abstractmethod
     def terms(self, predictions: Tensor, labels: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """Return the terms to sum, and each one's weight in a mean, or None if all weigh one."""

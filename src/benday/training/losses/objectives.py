@@ -55,7 +55,7 @@ class LossSums:
     total: Tensor
     count: Tensor | float
     metrics: Tensors = field(default_factory=dict)  # sums, which are divided by the same count
-    terms: int | None = None  # the most that the count can be, if that is known
+    terms: float | None = None  # the most that the count can be, if that is known
 
     def __iter__(self) -> Iterator[Tensor | float]:
         """Unpack as `total, count`, for a user's loss that builds on a built-in one."""
@@ -68,6 +68,8 @@ class Objective(ABC):
     reduction: Reduction = "mean"  # under "sum", the total is not divided
     #: Whether a row's loss depends on the other rows of its batch, so that micro-batches would change it.
     couples_rows = False
+    #: So many rows in a row belong together, as the two of a pair do, and no micro-batch parts them.
+    rows_together = 1
 
     @abstractmethod
     def __call__(self, model: ModelInLoss, batch: Tensors) -> LossSums | Tensor:
@@ -76,6 +78,10 @@ class Objective(ABC):
     def tensors_read(self) -> list[str] | None:
         """Return the model's tensors that it reads, or None if only running it can tell."""
         return None
+
+    def arrays_read(self) -> list[str]:
+        """Return the batch's arrays that it needs beside the model's inputs."""
+        return []
 
     def gradient_scale(self) -> float:
         """Return a factor that multiplies the gradients but not the loss."""

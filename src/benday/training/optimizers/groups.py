@@ -1,7 +1,7 @@
 """Sorts the weights into an optimizer's groups, and follows its hyperparameters as the user changes them."""
 
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 from benday.base.errors import InputError
 from benday.training.optimizers.standard import LearningRate, Optimizer, Settings
@@ -12,15 +12,23 @@ class Grouping:
     """An optimizer's parameter groups over a model's weights, with each group's settings and optimizer state."""
 
     def __init__(
-        self, optimizer: Optimizer, weights: Sequence[str], matching: Callable[[str], Collection[str]]
+        self,
+        optimizer: Optimizer,
+        weights: Sequence[str],
+        matching: Callable[[str], Collection[str]],
+        outputs_axes: Mapping[str, int],
     ) -> None:
-        """`matching` gives the weights that a key of the optimizer's `groups` picks."""
+        """`matching` gives the weights that a key of the optimizer's `groups` picks.
+
+        `outputs_axes` has the hidden matrices, if the optimizer treats those apart.
+        """
+        self._outputs_axes = outputs_axes
         self.optimizer, self._weights, self._matching = optimizer, weights, matching
         self.groups: tuple[Group, ...] = ()
         #: A tensor of optimizer state stays once it exists, so that zeroing the momentum for a while needs no compile.
         self.state_tensors: tuple[StateKey, ...] = ()
         self._patterns: list[str] | None = None
-        self._members: dict[tuple[str, ...], list[str]] = {}  # by the patterns that match them
+        self._members: dict[tuple[tuple[str, ...], int | None], list[str]] = {}  # by their patterns and outputs axis
         self.settings: list[Settings] = []  # of each group
         self.refresh()
 
@@ -33,7 +41,10 @@ class Grouping:
         is_regrouped = self._patterns != list(optimizer.groups)
         if is_regrouped:
             self._regroup()
-        settings: list[Settings] = [optimizer.settings(patterns) for patterns in self._members]
+        settings: list[Settings] = [
+            optimizer.settings(patterns) | ({} if axis is None else {"outputs_axis": axis})
+            for patterns, axis in self._members
+        ]
         if settings == self.settings and not is_regrouped:
             return
         kept = {group.weights: group.state_tensors for group in before}
@@ -57,7 +68,7 @@ class Grouping:
         self._patterns, self._members, self.settings = patterns, {}, []
         for name in self._weights:
             own_patterns = tuple(pattern for pattern in patterns if name in matched[pattern])
-            self._members.setdefault(own_patterns, []).append(name)
+            self._members.setdefault((own_patterns, self._outputs_axes.get(name)), []).append(name)
 
     def coefficients(self, step: int) -> list[tuple[float, ...]]:
         """Return a row of coefficients per group, for the update that follows `step` earlier ones."""

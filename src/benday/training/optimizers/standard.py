@@ -32,6 +32,10 @@ def checked_setting(name: str, value: Any) -> Any:
         return bool(value)
     if name == "lr" and (callable(value) or isinstance(value, DefaultLearningRate)):
         return value
+    if name == "adjust_lr_fn":
+        if value not in ("original", "match_rms_adamw"):
+            raise InputError(f"adjust_lr_fn is {value!r}. Choose 'original' or 'match_rms_adamw'.")
+        return value
     if name == "betas":
         if not (isinstance(value, tuple | list) and len(value) == 2 and all(_is_number(x) and x < 1 for x in value)):
             raise InputError(f"betas is {value!r}. Give two numbers, each from 0 up to 1.")
@@ -54,6 +58,9 @@ class Optimizer(ABC):
     COEFFICIENTS: ClassVar[tuple[str, ...]]
     #: Whether `rate` needs the norms of the weight and of its direction.
     USES_NORMS: ClassVar[bool] = False
+    #: Whether it updates a hidden linear layer's matrix as a whole. The settings of such weights then have their
+    #: "outputs_axis".
+    NEEDS_WHOLE_MATRICES: ClassVar[bool] = False
     lr: LearningRate
 
     def __init__(self, groups: Groups | None, **settings: Any) -> None:
@@ -168,6 +175,15 @@ class SGD(Optimizer):
         return direction, following
 
 
+def adam_coefficients(settings: Settings, rate: float, step: int, is_decoupled: bool) -> tuple[float, ...]:
+    (first, second), decay = settings["betas"], settings["weight_decay"]
+    return (
+        *(rate, decay, 1 - rate * decay * is_decoupled, settings["eps"]),
+        *(first, 1 - first, 1 / (1 - first ** (step + 1))),
+        *(second, 1 - second, 1 / (1 - second ** (step + 1)) ** 0.5),
+    )
+
+
 class Adam(Optimizer):
     """Adam. Its weight decay is added to the gradient."""
 
@@ -196,12 +212,7 @@ class Adam(Optimizer):
         return ("first_moment", "second_moment", *(("largest_second_moment",) if settings.get("amsgrad") else ()))
 
     def coefficients(self, settings: Settings, rate: float, step: int) -> tuple[float, ...]:
-        (first, second), decay = settings["betas"], settings["weight_decay"]
-        return (
-            *(rate, decay, 1 - rate * decay * self.DECOUPLED, settings["eps"]),
-            *(first, 1 - first, 1 / (1 - first ** (step + 1))),
-            *(second, 1 - second, 1 / (1 - second ** (step + 1)) ** 0.5),
-        )
+        return adam_coefficients(settings, rate, step, self.DECOUPLED)
 
     @staticmethod
     def adam_direction(

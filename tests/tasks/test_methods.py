@@ -1,0 +1,34 @@
+"""Preferences, rewards, distillation and retrieval train as in TRL and sentence-transformers, however they are run."""
+
+import pytest
+
+from support import method_cases as cases
+from support.launching import succeeds
+
+SLOW = pytest.mark.slow
+
+
+@pytest.fixture(autouse=True)
+def _in_a_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.parametrize("name", cases.CASES)
+def test_losses_and_gradients_are_the_recorded_ones(name):
+    cases.write_files(name)
+    cases.assert_same_training(cases.train(name), cases.recorded(name))
+
+
+@SLOW
+@pytest.mark.parametrize("micro_batches", [2, 3])
+@pytest.mark.parametrize("name", cases.CASES)
+def test_micro_batches_change_nothing(name, micro_batches):
+    cases.write_files(name)
+    cases.assert_same_training(cases.train(name, micro_batches=micro_batches), cases.recorded(name))
+
+
+@SLOW
+@pytest.mark.parametrize(("name", "micro_batches"), [(name, 1) for name in cases.CASES] + [("negatives", 2)])
+def test_ranks_change_nothing(name, micro_batches):
+    cases.write_files(name)
+    succeeds(2, ".", name, str(micro_batches), script="method_cases.py")
