@@ -102,18 +102,18 @@ def teacher():
 
 
 def milliseconds_per_triplet(batch_size, steps, **options):
-    """The median over the steps after the first, which compiles."""
+    """The median over the steps but the first, which compiles, and the last, which is followed by a check."""
     import benday as bd
 
     job, ends = bd.prepare(f"hf://{MINI}", "train.jsonl", task="embed", validation=0, max_length=128), []
     options |= {"callbacks": [lambda _: ends.append(time.perf_counter())], "checkpoint": False}
     bd.finetune(job, "out", batch_size=batch_size, steps=steps, **options)
-    seconds = median(end - start for start, end in pairwise(ends))
+    seconds = median(end - start for start, end in pairwise(ends[:-1]))
     return {"ms for each triplet": round(1000 * seconds / batch_size, 1)}
 
 
 def large_batch():
-    return milliseconds_per_triplet(1024, 2, micro_batches=128)
+    return milliseconds_per_triplet(1024, 3, micro_batches=128)
 
 
 def small_batches():
