@@ -70,10 +70,9 @@ def test_a_combination_equals_the_plain_job(case):
     found = losses_in(result)
     assert found == pytest.approx(expected, rel=tolerance)
     # Three steps change the loss little, so the change is compared too.
-    first, last = 0, 2
-    assert expected[last] < expected[first]
-    change, rounding = expected[last] - expected[first], tolerance / 4 * expected[first]
-    assert found[last] - found[first] == pytest.approx(change, rel=10 * tolerance, abs=rounding)
+    assert expected[2] < expected[0]
+    change, rounding = expected[2] - expected[0], tolerance / 4 * expected[0]
+    assert found[2] - found[0] == pytest.approx(change, rel=10 * tolerance, abs=rounding)
 
 
 REFUSED = [

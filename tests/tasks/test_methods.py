@@ -2,6 +2,7 @@
 
 import pytest
 
+import benday as bd
 from support import method_cases as cases
 from support.launching import succeeds
 
@@ -32,3 +33,24 @@ def test_micro_batches_change_nothing(name, micro_batches):
 def test_ranks_change_nothing(name, micro_batches):
     cases.write_files(name)
     succeeds(2, ".", name, str(micro_batches), script="method_cases.py")
+
+
+@SLOW
+@pytest.mark.parametrize("name", ["dpo", "kto", "grpo", "chat teacher", "classify teacher"])
+def test_the_least_memory_limit_changes_nothing(name):
+    cases.write_files(name)
+    limit, found = 1, None
+    while not found:
+        try:
+            found = cases.train(name, memory_limit=limit)
+        except bd.MemoryLimitError as error:
+            assert error.minimum_bytes > limit
+            limit = error.minimum_bytes
+    cases.assert_same_training(found, cases.recorded(name))
+
+
+@pytest.mark.parametrize("name", ["dpo", "grpo", "chat teacher", "classify teacher"])
+def test_a_named_loss_that_would_be_ignored_is_refused(name):
+    cases.write_files(name)
+    with pytest.raises(bd.InputError, match="has a loss of its own"):
+        cases.train(name, {"loss": "cross-entropy"})

@@ -263,6 +263,9 @@ def prepare(
     has_adapters = bool(model.adapter_scales)
     task_loss: Loss | str | None
     objective = chosen.objective(training) if chosen.name else None
+    if isinstance(loss, str) and (objective or taught_by):
+        subject = f"A job with a {option('teacher')}" if taught_by else f"The task {chosen.name}"
+        raise InputError(f"{subject} has a loss of its own. Drop {option('loss')}.")
     if isinstance(loss, str | None):
         task_loss = loss_for(model, chosen, training, loss)
         loss = objective or task_loss
