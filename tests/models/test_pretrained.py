@@ -319,7 +319,9 @@ def test_an_adapter_as_peft_writes_it_has_its_scales_and_its_head():
 @pytest.mark.parametrize(
     ("tensors", "settings", "message"),
     [
-        ({}, {"use_dora": True}, "use_dora"),
+        ({}, {"use_dora": True}, "lacks .*lora_magnitude_vector"),
+        ({"h.0.attn.c_proj.lora_magnitude_vector": normal(16)}, {}, "lacks use_dora"),
+        ({}, {"use_qalora": True}, "use_qalora"),
         ({}, {"peft_type": "IA3"}, "IA3"),
         ({}, {"alpha_pattern": {"(": 1}}, "malformed"),
         ({}, {"init_lora_weights": "pissa"}, "pissa"),

@@ -66,12 +66,14 @@ def fixed_answer(prompt, sample):
 CASES = {
     "dpo": ("dpo", {"task": "dpo", "beta": 0.2}),
     "dpo, implicit prompts": ("dpo, implicit prompts", {"task": "dpo"}),
+    "dpo with dora": ("dpo", {"task": "dpo", "lora": 2, "dora": True}),
     "kto": ("kto", {"task": "kto"}),
     "grpo": ("grpo", {"task": "grpo", "reward": near_wanted_length, "samples": SAMPLES, "max_new_tokens": 8}),
     "chat teacher": ("chat teacher", {"task": "chat", "teacher": "teacher"}),
     "classify teacher": ("classify teacher", {"task": "classify", "teacher": "teacher"}),
     "negatives": ("embed", {"task": "embed"}),
     "matryoshka": ("embed", {"task": "embed", "matryoshka": [8, 4]}),
+    "negatives with dora": ("embed", {"task": "embed", "lora": 2, "dora": True}),
     "prefixes": ("embed", {"task": "embed", "query_prefix": "the ", "document_prefix": "very "}),
     "scores": ("embed, scores", {"task": "embed", "matryoshka": [4]}),
 }

@@ -12,9 +12,8 @@ from benday.api.selection import Patterns
 from benday.cli import options
 from benday.cli.options import Section, flag, repeatable
 from benday.loop.settings import OPTIMIZERS, make_optimizer
-from benday.models.adapters import ALPHA_PER_RANK, USUAL_BLOCK, require_rank
+from benday.models.adapters import USUAL_BLOCK, lora_settings
 from benday.models.model import Model
-from benday.models.model import lora as with_lora
 from benday.runtime.machine import Machine
 from benday.tasks.named_losses import LOSSES
 from benday.tasks.plugins import load_plugin
@@ -111,6 +110,9 @@ class StepOptions(CompilerOptions):
         list[str] | None,
         repeatable("GLOB", "The modules to adapt, such as q_proj. Default: all linear layers.", Section.PARAMETERS),
     ] = None
+    dora: Annotated[
+        bool, flag(Section.PARAMETERS, "--dora", help="With --lora, also train the length of each output's weights.")
+    ] = False
     base_bits: Annotated[
         int | None,
         flag(
@@ -153,17 +155,8 @@ class StepOptions(CompilerOptions):
 
         A base that `is_blank` has only the right sizes.
         """
-        require_rank(self.lora, self.lora_targets, self.lora_alpha, self.lora_dropout)
-        if self.lora:
-            alpha = self.lora_alpha or ALPHA_PER_RANK * self.lora
-            model = with_lora(
-                model,
-                rank=self.lora,
-                alpha=alpha,
-                dropout=self.lora_dropout,
-                targets=self.lora_targets or None,
-                seed=seed,
-            )
+        if settings := lora_settings(self.lora, self.lora_alpha, self.lora_targets, self.lora_dropout, self.dora, seed):
+            model = model.with_adapters(settings)
         if self.base_bits is not None:
             model = model.quantized(self.base_bits, USUAL_BLOCK, is_blank=is_blank)
         return model

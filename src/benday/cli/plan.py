@@ -86,7 +86,7 @@ def plan(
 
 
 def _refuse_idle_options(step: StepOptions, offload: Path | None, inference: bool) -> None:
-    of_model = ("lora", "lora_alpha", "lora_dropout", "lora_targets", "base_bits")
+    of_model = ("lora", "lora_alpha", "lora_dropout", "lora_targets", "dora", "base_bits")
     of_any_run = (*vars(CompilerOptions()), *of_model)
     given = [name for name, usual in vars(StepOptions()).items() if getattr(step, name) not in (usual, [])]
     if offload:

@@ -14,6 +14,7 @@ from benday.backends.backend import Backend
 from benday.backends.cpu.backend import CpuBackend
 from benday.backends.cpu.cached_attention import KEY_PANEL
 from benday.models.adapters import quantize_weights
+from benday.models.modules.dora import with_fixed_gains
 from benday.models.modules.layers import linear_layers, quantize_layers
 from benday.models.modules.model import ModuleModel
 from benday.models.pretrained.calls import for_decoding
@@ -26,7 +27,7 @@ HEAD_BITS, LARGEST_HEAD_BLOCK = 8, 128
 
 def decoding_step(pretrained: ModuleModel, machine: Machine, exact: bool) -> tuple[ModuleModel, Backend]:
     """Return the model of one decoding step, and its back end. If `exact`, or on a GPU, nothing is rounded."""
-    backend = machine.backend(has_gemv=True)
+    pretrained, backend = with_fixed_gains(pretrained), machine.backend(has_gemv=True)
     if not isinstance(backend, CpuBackend):
         return for_decoding(pretrained, CacheFormat()), backend
     is_quantized = not exact and bool(pretrained.quantization or pretrained.encodings)

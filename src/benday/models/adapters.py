@@ -5,6 +5,7 @@ import math
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from numbers import Real
 from typing import NamedTuple, TypeVar
 
@@ -50,6 +51,7 @@ class Factors(NamedTuple):
     down: Array  # [inputs, rank], or [experts, inputs, rank] for a layer that has a matrix for each expert
     up: Array  # [rank, outputs], or [experts, rank, outputs]
     scale: float
+    magnitudes: Array | None = None  # DoRA then scales each output's weights to this length
 
     @property
     def rank(self) -> int:
@@ -97,41 +99,57 @@ class Quantized(NamedTuple):
         return matrix if self.is_transposed else matrix.T
 
 
-class LoraSettings(NamedTuple):
-    """What new adapters are made from."""
+@dataclass(frozen=True)
+class LoraSettings:
+    """What new adapters are made from. These are the arguments of `benday.lora`."""
 
     rank: int
-    scale: float
-    random: np.random.Generator
+    alpha: float
+    targets: Targets = None
+    dropout: float = 0
+    dora: bool = False
+    seed: int = 0
 
-    @staticmethod
-    def checked(rank: int, alpha: float, seed: int) -> "LoraSettings":
-        rank = whole_number("rank", rank, 1, MOST_RANK)
-        if math.isinf(scale := positive_number("alpha", alpha) / rank):
+    def __post_init__(self) -> None:
+        whole_number("rank", self.rank, 1, MOST_RANK)
+        if math.isinf(positive_number("alpha", self.alpha)):
             raise InputError("alpha is infinite. Give a number such as twice the rank.")
-        return LoraSettings(rank, scale, np.random.default_rng(whole_number("seed", seed, 0, 2**64 - 1)))
+        whole_number("seed", self.seed, 0, 2**64 - 1)
+        _check_dropout(self.dropout)
+        if not isinstance(self.dora, bool):
+            raise InputError(f"dora is {self.dora!r}. Give True or False.")
+
+    @cached_property
+    def _random(self) -> np.random.Generator:
+        return np.random.default_rng(int(self.seed))
 
     def initial_factors(self, module: str, layer: LinearLayer, experts: int | None = None) -> Factors:
         """Return an adapter that changes nothing yet, with PEFT's initial distribution."""
         (inputs, outputs), leading = layer.shape, (experts,) if experts else ()
-        down = self.random.uniform(-1, 1, (*leading, inputs, self.rank)) / math.sqrt(inputs)
-        return Factors(module, down, np.zeros((*leading, self.rank, outputs)), self.scale)
+        down = self._random.uniform(-1, 1, (*leading, inputs, self.rank)) / math.sqrt(inputs)
+        return Factors(module, down, np.zeros((*leading, self.rank, outputs)), float(self.alpha) / int(self.rank))
 
 
-def checked_dropout(dropout: float) -> float:
+def _check_dropout(dropout: float) -> None:
     if isinstance(dropout, bool) or not isinstance(dropout, Real) or not 0 <= float(dropout) < 1:
         raise InputError(f"LoRA's dropout is {dropout!r}. Give a probability from 0 up to 1, such as 0.05.")
-    return float(dropout)
 
 
-def require_rank(rank: int | None, targets: object, alpha: float | None = None, dropout: float = 0) -> None:
-    """Refuse settings of LoRA that are out of range, or that come without its rank."""
+def lora_settings(
+    rank: int | None, alpha: float | None, targets: Targets, dropout: float, dora: bool, seed: int
+) -> LoraSettings | None:
+    """Return what a job's options ask for, if they have a rank. The others are refused without one."""
     if alpha is not None:
         positive_number("LoRA's alpha", alpha)
-    is_given = {"targets are": bool(targets), "alpha is": alpha is not None, "dropout is": checked_dropout(dropout) > 0}
-    for subject in is_given:
-        if is_given[subject] and rank is None:
-            raise InputError(f"LoRA's {subject} given, but not its rank. Add it, as in {option('lora', 8)}.")
+    if rank is not None:
+        alpha = alpha or ALPHA_PER_RANK * whole_number("rank", rank, 1, MOST_RANK)
+        return LoraSettings(rank, alpha, targets or None, dropout, dora, seed)
+    _check_dropout(dropout)
+    given = {"LoRA's targets are": targets, "LoRA's alpha is": alpha, "LoRA's dropout is": dropout, "DoRA is": dora}
+    for subject, value in given.items():
+        if value:
+            raise InputError(f"{subject} given, but not its rank. Add it, as in {option('lora', 8)}.")
+    return None
 
 
 _Layer = TypeVar("_Layer", bound=LinearLayer)

@@ -19,7 +19,7 @@ from benday.ir.arrays import read_only
 from benday.ir.encodings import EncodedMatrix, Encoding
 from benday.ir.network import Network, Signature
 from benday.ir.types import FLOAT32, Array, Type
-from benday.models.adapters import ArrayOf, Factors, LinearLayer, Quantized, Targets, TokenRows, checked_dropout
+from benday.models.adapters import ArrayOf, Factors, LinearLayer, LoraSettings, Quantized, Targets, TokenRows
 from benday.models.onnx.labels import Classifier
 from benday.models.onnx.roles import write_roles
 
@@ -216,9 +216,7 @@ class Model(ABC):
     # Adapters and quantization
 
     @abstractmethod
-    def with_adapters(
-        self, rank: int, alpha: float, targets: Targets, spared: Collection[str], seed: int, dropout: float = 0
-    ) -> Self:
+    def with_adapters(self, settings: LoraSettings, spared: Collection[str] = ()) -> Self:
         """Return a model whose parameters are new LoRA adapters, `spared`, and any trainable token rows."""
 
     @abstractmethod
@@ -229,6 +227,11 @@ class Model(ABC):
     @abstractmethod
     def adapter_scales(self) -> dict[str, float]:
         """The scale of each adapter, by the name of its `lora_A`."""
+
+    @property
+    def magnitude_names(self) -> list[str]:
+        """The parameters that DoRA has beside LoRA's."""
+        return []
 
     @property
     @abstractmethod
@@ -329,7 +332,14 @@ def require_model(model: Model) -> Model:
 
 
 def lora(
-    model: Model, *, rank: int = 8, alpha: float = 16, dropout: float = 0, targets: Targets = None, seed: int = 0
+    model: Model,
+    *,
+    rank: int = 8,
+    alpha: float = 16,
+    dropout: float = 0,
+    dora: bool = False,
+    targets: Targets = None,
+    seed: int = 0,
 ) -> Model:
     """Return a model whose only parameters are LoRA adapters. `Trainer.export` merges them, and `save` keeps them.
 
@@ -338,10 +348,11 @@ def lora(
         rank: The rank of each adapter.
         alpha: An adapter's output is scaled by `alpha / rank`.
         dropout: The dropout on each adapter's input in training, as in PEFT.
+        dora: Whether to train the length of each output's weights apart from their direction, as DoRA does.
         targets: The names or globs of the modules to adapt. The default is all linear layers but the output head.
         seed: Decides the adapters' initial weights.
     """
-    return require_model(model).with_adapters(rank, alpha, targets, (), seed, checked_dropout(dropout))
+    return require_model(model).with_adapters(LoraSettings(rank, alpha, targets, dropout, dora, seed))
 
 
 def quantize(model: Model, *, bits: int = 4, block: int = 32) -> Model:

@@ -1,4 +1,7 @@
-"""Holds DPO, KTO, GRPO, distillation and retrieval to TRL and sentence-transformers. `--record` keeps their answers."""
+"""Holds DPO, KTO, GRPO, DoRA, distillation and retrieval to TRL, PEFT and sentence-transformers.
+
+`--record` keeps their answers.
+"""
 
 import json
 import sys
@@ -7,6 +10,7 @@ from contextlib import chdir
 from pathlib import Path
 
 import datasets
+import peft
 import torch
 import transformers as hf
 import trl
@@ -16,6 +20,7 @@ from sentence_transformers.sentence_transformer import losses as sentence_losses
 from trl.experimental.gkd import GKDTrainer
 
 sys.path.insert(0, str(Path(__file__).parents[2]))
+import benday as bd
 from support import method_cases as cases
 from support.method_cases import CASES, LEARNING_RATE, ROWS, SAMPLES, STEPS
 
@@ -35,6 +40,18 @@ def causal_model(folder):
     return hf.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
 
 
+def adapted(model, options):
+    """Give the model PEFT's DoRA if the options ask for it. Only the random factors are Benday's."""
+    if not options.get("dora"):
+        return model
+    start = bd.prepare("m", "rows.jsonl", validation=0, **options).model.parameters
+    factors = {name.removesuffix(".lora_A"): array for name, array in start.items() if name.endswith(".lora_A")}
+    model = peft.get_peft_model(model, peft.LoraConfig(r=2, lora_alpha=4, use_dora=True, target_modules=list(factors)))
+    for name, array in factors.items():
+        model.base_model.model.get_submodule(name).lora_A["default"].weight.data = torch.tensor(array.T)
+    return model
+
+
 class WithFixedAnswers(trl.GRPOTrainer):
     def _generate_single_turn(self, prompt_ids, *others, **named):
         return [cases.fixed_answer(prompt, number % SAMPLES) for number, prompt in enumerate(prompt_ids)], None, None
@@ -45,7 +62,7 @@ def near_wanted_length(completions, **columns):
 
 
 def by_trl(rows, options):
-    model = causal_model("m")
+    model = adapted(causal_model("m"), options)
     shared = {"model": model, "train_dataset": datasets.Dataset.from_list(rows), "processing_class": tokenizer_of("m")}
     if options["task"] == "grpo":
         own = {"per_device_train_batch_size": ROWS * SAMPLES, "num_generations": SAMPLES, "max_completion_length": 8}
@@ -109,7 +126,7 @@ def by_sentence_transformers(rows, options):
     def of_batch():
         return loss([model.preprocess(*pair) for pair in zip(columns, prompts, strict=True)], labels)
 
-    return descended(model[0].auto_model, of_batch)
+    return descended(adapted(model[0].auto_model, options), of_batch)
 
 
 def expected(name):
@@ -118,6 +135,7 @@ def expected(name):
         losses, model = (distilled_chat if options["task"] == "chat" else distilled_classifier)(rows)
     else:
         losses, model = (by_sentence_transformers if options["task"] == "embed" else by_trl)(rows, options)
+    model = model.merge_and_unload() if options.get("dora") else model
     return losses, cases.changes_in(model.state_dict(), load_file("m/model.safetensors"))
 
 

@@ -160,8 +160,8 @@ def compare(name, folder):
     return errors, (facts | {"changed": names}, expected, sketches)
 
 
-def compare_adapters(kind, folder, batch, direction, off):
-    trainer = tuned(bd.lora(bd.load(folder), rank=2, alpha=6), batch, direction)
+def compare_adapters(kind, folder, batch, direction, off, dora=False):
+    trainer = tuned(bd.lora(bd.load(folder), rank=2, alpha=6, dora=dora), batch, direction)
     trainer.export(folder / "adapter", format="peft")
     wanted = next(each for name, each in trainer.evaluate(batch).items() if name != "loss")
     with warnings.catch_warnings():
@@ -179,9 +179,13 @@ def compare_adapters(kind, folder, batch, direction, off):
         if re.search(r"experts\.\w+_proj$|(gate|router)\.weight$", name) and name.removesuffix(".weight") not in targets
     ]:
         settings |= {"target_parameters": bare, "lora_dropout": 0}
-    theirs = peft.get_peft_model(module, peft.LoraConfig(task_type, target_modules=targets, **settings))
+    theirs = peft.get_peft_model(module, peft.LoraConfig(task_type, target_modules=targets, use_dora=dora, **settings))
     theirs.save_pretrained(folder / "theirs")
-    return errors | {"from PEFT": off(run(bd.load(folder / "theirs"), batch), infer(theirs, batch))}
+    errors["from PEFT"] = off(run(bd.load(folder / "theirs"), batch), infer(theirs, batch))
+    if not dora and not bare:
+        with_dora = compare_adapters(kind, folder, batch, direction, off, dora=True)
+        errors |= {f"DoRA {name}": error for name, error in with_dora.items()}
+    return errors
 
 
 def compare_real(name):

@@ -39,6 +39,8 @@ def check_adapter(model: Model, array_of: ArrayOf, changeable: Collection[str]) 
         raise ModelError(f"The format {FORMAT!r} holds adapters, and this model has none. Add {option('lora', 8)}.")
     settings_of(source.config, len(model.roles))
     check_checkpoint(model, array_of)
+    if model.magnitude_names:
+        raise _refusal("DoRA's magnitudes")
     if model.trainable_tokens:
         raise _refusal("the rows of the tokens that this model has to learn")
     kinds = kinds_of(model.traced.module)

@@ -4,14 +4,15 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from benday.base.errors import ModelError
-from benday.ir.types import FLOAT32
+from benday.base.options import option
+from benday.ir.types import FLOAT32, Array
 from benday.models.adapters import VOCABULARY, Factors, LinearLayer, Quantized, TokenRows, is_stack
 from benday.models.modules.traced import TracedModule
 from benday.nn import Embedding, Linear, Module, Parameter
-from benday.nn.adapters.lora import GroupedLoraLinear, LoraLinear
+from benday.nn.adapters.lora import DoraLinear, GroupedLoraLinear, LoraLinear
 from benday.nn.adapters.quantized import QuantizedGroupedLinear, QuantizedLinear
 from benday.nn.adapters.trainable_tokens import TrainableTokens
-from benday.nn.layers.experts import GroupedLinear
+from benday.nn.layers.experts import GroupedLinear, Router
 from benday.nn.layers.linear import KeptLinear
 from benday.nn.module import Wrapper, join_names, replace_modules, unwrapped
 from benday.nn.operations.indexing import IndexSelect
@@ -31,6 +32,11 @@ class LinearModule(LinearLayer):
     is_shared: bool  # something else reads its weight too, as an embedding does that of a tied head
     experts: int | None  # how many have their matrices in its weight. Its `shape` is that of one
     is_kept: bool
+
+    @property
+    def float_name(self) -> str:
+        """The name that its weight has as floats, even if it is quantized."""
+        return self.weight if self.is_stored_plainly else join_names(self.name, "weight")
 
 
 def is_linear(module: Module) -> bool:
@@ -118,6 +124,10 @@ def lora_modules(root: Module) -> Iterator[tuple[str, LoraLinear]]:
     return iter(sorted(found, key=lambda item: int(item[1].suffix.lstrip("_") or 0)))
 
 
+def dora_modules(root: Module) -> dict[str, DoraLinear]:
+    return {name: module for name, module in root.named_modules() if isinstance(module, DoraLinear)}
+
+
 def adapted_layers(traced: TracedModule) -> list[LinearModule]:
     names = dict(lora_modules(traced.module))
     return [layer for layer in linear_layers(traced) if layer.name in names] if names else []
@@ -146,11 +156,27 @@ def add_adapters(root: Module, adapters: Iterable[Factors], dropout: float = 0) 
                 f"The adapter of {name!r} has the shapes {shapes}, and that layer has {inputs} inputs and {outputs} "
                 "outputs. Check its base."
             )
+        if factors.magnitudes is not None:
+            _check_dora(name, module, factors.magnitudes)
+            return DoraLinear(module, factors.down, factors.up, factors.magnitudes, factors.scale, dropout)
         return (GroupedLoraLinear if experts else LoraLinear)(module, factors.down, factors.up, factors.scale, dropout)
 
     replace_modules(root, adapted)
     for name in by_module:
         raise ModelError(f"The adapter is for {name!r}, a linear layer that the model lacks. Check its base.")
+
+
+def _check_dora(name: str, layer: Module, magnitudes: Array) -> None:
+    if not isinstance(layer, Linear | QuantizedLinear) or isinstance(layer, Router) or experts_in(layer):
+        raise ModelError(
+            f"DoRA cannot adapt {name!r}: like PEFT's, it is not for experts, routers or a head with trainable tokens. "
+            f"Name the other layers, as in {option('lora_targets', '*attn*')}."
+        )
+    if magnitudes.shape != (layer.out_features,):
+        raise ModelError(
+            f"The adapter of {name!r} has {magnitudes.size} magnitudes, and that layer has {layer.out_features} "
+            "outputs. Check its base."
+        )
 
 
 def quantize_layers(root: Module, weights: Mapping[str, Quantized]) -> None:

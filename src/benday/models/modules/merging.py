@@ -9,11 +9,19 @@ from benday.base.mapped import release
 from benday.ir.encodings import EncodedMatrix, Encoding
 from benday.ir.types import FLOAT32, Array, Shape
 from benday.models.adapters import ArrayOf, Factors, Quantized
-from benday.models.modules.layers import adapted_layers, lora_modules, quantized_modules, token_row_modules
+from benday.models.modules.layers import (
+    LinearModule,
+    adapted_layers,
+    dora_modules,
+    lora_modules,
+    quantized_modules,
+    token_row_modules,
+)
 from benday.models.modules.traced import TracedModule
 from benday.models.modules.weights import Kind, kinds_of
 from benday.nn import Module
 from benday.nn.adapters.blocks import Blocks
+from benday.nn.adapters.lora import MAGNITUDES, SMALLEST_NORM, DoraLinear
 from benday.nn.adapters.quantized import QuantizedLinear
 from benday.nn.module import join_names
 from benday.nn.operations.sizes import concrete
@@ -26,7 +34,8 @@ def adapter_factors(root: Module, array_of: ArrayOf, layers: Collection[str] | N
     for name, adapter in lora_modules(root):
         if layers is None or name in layers:
             down, up = (array_of(join_names(name, f"lora_{side}{adapter.suffix}")) for side in "AB")
-            found.append(Factors(name, down, up, adapter.scale))
+            magnitudes = array_of(join_names(name, MAGNITUDES)) if isinstance(adapter, DoraLinear) else None
+            found.append(Factors(name, down, up, adapter.scale, magnitudes))
     return found
 
 
@@ -56,11 +65,8 @@ class MergedWeights:
         adapted = adapted_layers(traced)
         #: The layers whose adapter cannot be merged, since something else reads their weight too.
         self.unmerged = [layer.name for layer in adapted if layer.is_shared]
-        self._adapted = {
-            layer.weight if layer.is_stored_plainly else join_names(layer.name, "weight"): layer
-            for layer in adapted
-            if not layer.is_shared
-        }
+        self._adapted = {layer.float_name: layer for layer in adapted if not layer.is_shared}
+        self._dora_layers, self._gains = dora_modules(self._root), dict[str, Array]()
         self._token_rows = {table: (name, layer) for name, (table, layer) in token_row_modules(self._root).items()}
 
     def __call__(self, name: str) -> Array:
@@ -79,11 +85,34 @@ class MergedWeights:
             yield from mapped.in_pieces(array[wanted] if array.ndim else array)
             return
         layer = self._adapted.get(name)
+        gains = self.dora_gains(layer) if layer and layer.name in self._dora_layers else None
+        for rows, piece in self._adapted_pieces(name, wanted):
+            if layer and gains is not None:
+                piece = piece * (gains[rows, None] if layer.is_transposed else gains)
+            yield self._with_token_rows(name, rows, piece) if name in self._token_rows else piece
+
+    def norms(self, layer: LinearModule) -> Array:
+        """Return the length of each output's weights, with LoRA's change added."""
+        pieces = (piece.astype(FLOAT32, copy=False) for _, piece in self._adapted_pieces(layer.float_name, slice(None)))
+        squares = [np.square(piece).sum(int(layer.is_transposed), np.float64) for piece in pieces]
+        return np.sqrt(np.concatenate(squares) if layer.is_transposed else sum(squares)).astype(FLOAT32)
+
+    def dora_gains(self, layer: LinearModule) -> Array:
+        """Return what `DoraLinear` multiplies each output by."""
+        if layer.name not in self._gains:
+            magnitudes = self._array_of(join_names(layer.name, MAGNITUDES))
+            gains = magnitudes / np.maximum(self.norms(layer), np.float32(SMALLEST_NORM))
+            self._gains[layer.name] = gains if magnitudes.any() else np.ones_like(gains)
+        return self._gains[layer.name]
+
+    def _adapted_pieces(self, name: str, wanted: slice) -> Iterator[tuple[slice, Array]]:
+        """Yield what `_base_pieces` does, with LoRA's change added."""
+        layer = self._adapted.get(name)
         adapters = adapter_factors(self._root, self._array_of, [layer.name]) if layer else []
         for rows, piece in self._base_pieces(name, wanted):
             for adapter in adapters:
                 piece = piece.astype(FLOAT32, copy=False) + adapter.change(rows, bool(layer and layer.is_transposed))
-            yield self._with_token_rows(name, rows, piece) if name in self._token_rows else piece
+            yield rows, piece
 
     def _base_pieces(self, name: str, wanted: slice) -> Iterator[tuple[slice, Array]]:
         """Yield runs of a matrix's rows as floats, each with its place."""

@@ -9,6 +9,7 @@ from typing import Any
 
 from benday.base.errors import ModelError
 from benday.base.files import PathLike
+from benday.base.options import option
 from benday.formats.onnx.graph import OnnxGraph, Role
 from benday.formats.pretrained import Pretrained
 from benday.importer.priorities import write_priorities
@@ -17,7 +18,7 @@ from benday.ir.encodings import EncodedMatrix, Encoding
 from benday.ir.network import Signature
 from benday.ir.types import Array, is_float
 from benday.models import adapters
-from benday.models.adapters import ArrayOf, Factors, LinearLayer, LoraSettings, Quantized, Targets, TokenRows
+from benday.models.adapters import ArrayOf, Factors, LinearLayer, LoraSettings, Quantized, TokenRows
 from benday.models.generation_record import write_origin
 from benday.models.model import Model
 from benday.models.modules import layers
@@ -26,6 +27,7 @@ from benday.models.modules.to_onnx import graph_of
 from benday.models.modules.traced import ModuleNetwork, TracedModule
 from benday.models.modules.weights import Kind, kinds_of, weights_of
 from benday.nn import Module
+from benday.nn.adapters.lora import MAGNITUDES
 from benday.nn.adapters.quantized import QuantizedGroupedLinear
 from benday.nn.layers.normalization import BatchNorm
 from benday.nn.module import copy_module, join_names
@@ -280,10 +282,8 @@ class ModuleModel(Model):
         counts = {name: layers.experts_in(module) for name, module in self.traced.module.named_modules()}
         return {f"{name}.weight": count for name, count in counts.items() if count}
 
-    def with_adapters(
-        self, rank: int, alpha: float, targets: Targets, spared: Collection[str], seed: int, dropout: float = 0
-    ) -> ModuleModel:
-        settings = LoraSettings.checked(rank, alpha, seed)
+    def with_adapters(self, settings: LoraSettings, spared: Collection[str] = ()) -> ModuleModel:
+        targets, dropout = settings.targets, float(settings.dropout)
         candidates = [layer for layer in layers.linear_layers(self.traced) if layer.weight not in spared]
         if targets is None or adapters.is_all_linear(targets):
             chosen = self._usual_layers(candidates)
@@ -293,6 +293,16 @@ class ModuleModel(Model):
         if not chosen:
             raise adapters.nothing_to_adapt(bool(candidates))
         factors = [settings.initial_factors(layer.name, layer, layer.experts) for layer in chosen]
+        if self.adapter_scales and (settings.dora or self.magnitude_names):
+            raise ModelError(
+                f"The model has adapters already, and DoRA does not mix with others. Leave out {option('lora')} to "
+                "train those further, or merge them first with `benday export`."
+            )
+        if settings.dora:
+            weights = self.merged_weights(self._arrays.__getitem__)
+            factors = [
+                new._replace(magnitudes=weights.norms(layer)) for new, layer in zip(factors, chosen, strict=True)
+            ]
         model = self.with_factors(factors, spared, dropout)
         if self._pretrained and dropout:  # PEFT's config has one dropout for all adapters
             return model.with_pretrained(replace(self._pretrained, adapter_dropout=dropout))
@@ -313,6 +323,10 @@ class ModuleModel(Model):
     def adapter_scales(self) -> dict[str, float]:
         found = layers.lora_modules(self.traced.module)
         return {join_names(name, f"lora_A{adapter.suffix}"): adapter.scale for name, adapter in found}
+
+    @property
+    def magnitude_names(self) -> list[str]:
+        return [join_names(name, MAGNITUDES) for name in layers.dora_modules(self.traced.module)]
 
     @property
     def adapted_names(self) -> list[str]:
@@ -410,7 +424,7 @@ class ModuleModel(Model):
         for tensor, priorities in self._priorities.items():
             if tensor in onnx_graph.producers:
                 write_priorities(onnx_graph, tensor, priorities)
-        if self._pretrained:
+        if self._pretrained and not self.magnitude_names:  # no record says what DoRA's nodes are
             write_origin(onnx_graph, self._pretrained)
         return replace(
             onnx_graph,

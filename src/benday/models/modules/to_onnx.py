@@ -13,6 +13,7 @@ from benday.models.modules.onnx_nodes import Exporter
 from benday.models.modules.traced import TracedModule
 from benday.models.modules.weights import Kind, kinds_of
 from benday.models.onnx import lora, token_rows
+from benday.nn.adapters.lora import DoraLinear
 from benday.nn.module import copy_module, join_names
 from benday.nn.operations.sizes import concrete
 from benday.nn.parameter import StoredTensor
@@ -34,6 +35,8 @@ def graph_of(traced: TracedModule, roles: Mapping[str, Role], must_train: bool) 
 
     layers, adapters = {layer.name: layer for layer in adapted_layers(traced)}, []
     for name, module in lora_modules(traced.module):
+        if isinstance(module, DoraLinear):  # its nodes are ordinary ones, which nothing merges
+            continue
         down, up = (join_names(name, f"lora_{side}{module.suffix}") for side in "AB")
         weight = layers[name].weight if layers[name].is_stored_plainly else None
         sums = exporter.adapter_sums.get(down, [])

@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 from benday.formats.onnx.graph import Role
 from benday.ir.types import Array
-from benday.models.modules.layers import lora_modules, quantized_modules, token_row_modules
+from benday.models.modules.layers import dora_modules, lora_modules, quantized_modules, token_row_modules
 from benday.models.modules.traced import TracedModule
 from benday.nn import Linear, Module, Parameter
+from benday.nn.adapters.lora import MAGNITUDES
 from benday.nn.module import join_names
 from benday.nn.parameter import StoredTensor
 
@@ -38,6 +39,7 @@ def kinds_of(root: Module) -> dict[str, Kind]:
         kinds |= {join_names(name, table): Kind.QUANTIZED for table in quantized.table_names}
     for name, adapter in lora_modules(root):
         kinds |= {join_names(name, f"lora_{side}{adapter.suffix}"): Kind.ADAPTER for side in "AB"}
+    kinds |= {join_names(name, MAGNITUDES): Kind.ADAPTER for name in dora_modules(root)}
     return kinds | dict.fromkeys(token_row_modules(root), Kind.TOKEN_ROWS)
 
 

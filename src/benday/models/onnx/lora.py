@@ -1,12 +1,14 @@
 """Low-rank adapters: adding them to a model's linear layers, and merging them back."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 
 import numpy as np
 
+from benday.base.errors import ModelError
 from benday.base.names import fresh_name
+from benday.base.options import option
 from benday.formats.onnx.editing import insert_nodes, split_fused_gemms
 from benday.formats.onnx.graph import OnnxGraph, Role
 from benday.formats.onnx.nodes import FileNode, NewNode
@@ -94,17 +96,14 @@ def _stem(onnx_graph: OnnxGraph, layer: Layer) -> str:
     return module_names(onnx_graph, layer)[0].removesuffix(".weight")
 
 
-def add_adapters(
-    source: OnnxGraph,
-    rank: int,
-    alpha: float,
-    targets: Iterable[str] | str | None,
-    spared: Collection[str] = (),
-    seed: int = 0,
-    dropout: float = 0,
-) -> OnnxGraph:
+def add_adapters(source: OnnxGraph, settings: LoraSettings, spared: Collection[str]) -> OnnxGraph:
     """Return a copy with LoRA adapters, whose parameters are those, `spared`, and any trainable rows of tokens."""
-    onnx_graph, settings = without_token_rows(source), LoraSettings.checked(rank, alpha, seed)
+    if settings.dora:
+        raise ModelError(
+            "DoRA is for pretrained and traced models, and this is an ONNX graph. Load its safetensors, or leave out "
+            f"{option('dora')}."
+        )
+    onnx_graph, targets = without_token_rows(source), settings.targets
     split_fused_gemms(onnx_graph)
     candidates = adaptable_layers(onnx_graph, spared)
     if targets is None or is_all_linear(targets):
@@ -118,7 +117,7 @@ def add_adapters(
     for layer in layers:
         groups.setdefault((layer.weight, layer.is_transposed), []).append(layer)
     planned = [(group, settings.initial_factors(_stem(onnx_graph, group[0]), group[0])) for group in groups.values()]
-    _attach(onnx_graph, planned, spared, dropout)
+    _attach(onnx_graph, planned, spared, float(settings.dropout))
     for rows in token_rows_of(source, source.arrays.__getitem__):
         attach_token_rows(onnx_graph, rows)
     return onnx_graph

@@ -13,7 +13,7 @@ from benday.importer.priorities import write_priorities
 from benday.importer.support import check_supported
 from benday.ir.network import Signature
 from benday.ir.types import Array
-from benday.models.adapters import ArrayOf, Factors, LinearLayer, Quantized, Targets, TokenRows
+from benday.models.adapters import ArrayOf, Factors, LinearLayer, LoraSettings, Quantized, TokenRows
 from benday.models.model import Model
 from benday.models.onnx import analysis, labels, layers, lora, quantizing, token_rows
 
@@ -125,10 +125,8 @@ class OnnxModel(Model):
 
     # Adapters and quantization
 
-    def with_adapters(
-        self, rank: int, alpha: float, targets: Targets, spared: Collection[str], seed: int, dropout: float = 0
-    ) -> OnnxModel:
-        return OnnxModel(lora.add_adapters(self.onnx_graph, rank, alpha, targets, spared, seed, dropout))
+    def with_adapters(self, settings: LoraSettings, spared: Collection[str] = ()) -> OnnxModel:
+        return OnnxModel(lora.add_adapters(self.onnx_graph, settings, spared))
 
     def adapters(self, array_of: ArrayOf) -> list[Factors]:
         return lora.factors_of(self.onnx_graph, array_of)

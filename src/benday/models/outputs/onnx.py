@@ -12,6 +12,7 @@ from benday.formats.onnx.writing import write_graph
 from benday.ir.types import FLOAT32, Array, is_float
 from benday.models.adapters import ArrayOf
 from benday.models.exporting import OutputFormat, TunedModel
+from benday.models.modules.dora import as_plain_lora
 from benday.models.modules.model import ModuleModel
 from benday.models.onnx.lora import merge_adapters
 from benday.models.onnx.quantizing import table_names
@@ -45,6 +46,7 @@ class Onnx(OutputFormat):
         model, array_of = tuned.model, tuned.array_of
         if isinstance(model, ModuleModel):  # each weight that ONNX has no type for is decoded only while it is written
             model, array_of = model.dequantized(with_values=False), model.decoding(array_of)
+            model, array_of = as_plain_lora(model, array_of)
         onnx_graph = model.to_onnx()
         switch_to_inference(onnx_graph)
         merged = merge_adapters(onnx_graph, array_of)

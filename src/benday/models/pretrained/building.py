@@ -34,7 +34,7 @@ USUALLY_UNUSED = re.compile(
 #: The weights of the layer that has an output for each label, in any class.
 LABEL_LAYER = re.compile(r"(classifier(\.1)?|score|fc|(classifier|classification_head)\.out_proj)\.(weight|bias)")
 #: The parameters of adapters and of trainable tokens.
-ADDITION = re.compile(r"\.(lora_[AB](_\d+)?|token_rows)$")
+ADDITION = re.compile(r"\.(lora_[AB](_\d+)?|lora_magnitude_vector|token_rows)$")
 
 
 @dataclass

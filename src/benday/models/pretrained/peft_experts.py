@@ -31,7 +31,7 @@ class Target(NamedTuple):
 
 
 def target_of(adapter: Factors, all_adapters: Sequence[Factors], layer: Module) -> Target:
-    module, down, up, _ = adapter
+    module, down, up = adapter.module, adapter.down, adapter.up
     if down.ndim == 2:
         is_router = isinstance(layer, Router)
         return Target(f"{module}.weight" if is_router else module, module, down.T, up.T, is_router)

@@ -11,7 +11,7 @@ from benday.formats.model_folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, ModelFo
 from benday.formats.pretrained import HeadKind, label_names
 from benday.formats.safetensors import read_tensors
 from benday.ir.types import FLOAT32, Array
-from benday.models.adapters import TokenRows
+from benday.models.adapters import Factors, TokenRows
 from benday.models.modules.model import ModuleModel
 from benday.models.pretrained.base_location import find_base
 from benday.models.pretrained.building import LABEL_LAYER, StateDict, build, renamed_adapters, weight_named
@@ -21,6 +21,7 @@ from benday.models.pretrained.reading import checked_manifest, processor_files_i
 from benday.models.pretrained.registry import architecture_of, class_for, kind_of, trusting
 from benday.models.pretrained.sentences import MODULES
 from benday.models.pretrained.writing import source_of
+from benday.nn.adapters.lora import MAGNITUDES
 
 PREFIX = "base_model.model."
 #: By the kind of head. PEFT has none for the others.
@@ -37,7 +38,7 @@ UNDERSTOOD = {
     *("r", "rank_pattern", "lora_alpha", "alpha_pattern", "use_rslora", "lora_dropout", "bias", "fan_in_fan_out"),
     *("target_modules", "exclude_modules", "modules_to_save", "layers_to_transform", "layers_pattern"),
     *("peft_version", "inference_mode", "megatron_core", "qalora_group_size", "eva_config", "runtime_config"),
-    *("trainable_token_indices", "target_parameters"),
+    *("trainable_token_indices", "target_parameters", "use_dora"),
 }
 #: Other ways to start an adapter change the base's weights too.
 HARMLESS_STARTS = (True, False, "gaussian", "eva", "orthogonal")
@@ -98,7 +99,9 @@ def read_adapter(folder: ModelFolder) -> ModuleModel:
         whole = {
             WRAPPER.sub(".", name): array
             for name, array in tensors.items()
-            if not FACTOR.fullmatch(name) and not name.endswith(TOKEN_ROWS) and ".original_module." not in name
+            if not FACTOR.fullmatch(name)
+            and not name.endswith((TOKEN_ROWS, MAGNITUDES))
+            and ".original_module." not in name
         }
         architecture, config = architecture_of(source.config), source.config
         for name in filter(EMBEDDING.fullmatch, whole):  # it is longer than the base's if tokens were added
@@ -120,13 +123,7 @@ def read_adapter(folder: ModelFolder) -> ModuleModel:
         )
         model = build(source, StateDict(arrays | whole))
         _require_all_used(model, whole)
-        factors = []
-        for module in dict.fromkeys(found[1] for name in tensors if (found := FACTOR.fullmatch(name))):
-            for name in (name for side in "AB" if (name := f"{module}.lora_{side}.weight") not in tensors):
-                raise ModelError(f"The adapter lacks {name!r}. Download it again.")
-            lora_a, lora_b = (tensors[f"{module}.lora_{side}.weight"] for side in "AB")
-            target, adapter = read_target(module, lora_a, lora_b, model, settings)
-            factors.append(adapter._replace(scale=_scale(settings, target, adapter.rank)))
+        factors = list(_factors(model, tensors, settings))
     factors = list({adapter.module: adapter for adapter in renamed_adapters(factors, model)}.values())
     adapted = {f"{factor.module}.weight" for factor in factors}
     trained = [name for name in source_of(model).changed if adapted.isdisjoint((name, *model.roles[name].aliases))]
@@ -137,6 +134,23 @@ def read_adapter(folder: ModelFolder) -> ModuleModel:
     if form := notes.get("quantization"):  # the adapters make up for the rounding of that base
         model = model.quantized(form.get("bits"), form.get("block"))
     return model
+
+
+def _factors(model: ModuleModel, tensors: Mapping[str, Array], settings: Mapping[str, Any]) -> Iterator[Factors]:
+    has_dora = bool(settings.get("use_dora"))
+    if not has_dora and any(name.endswith(MAGNITUDES) for name in tensors):
+        raise ModelError(f"The adapter has DoRA's magnitudes, but its {ADAPTER_CONFIG} lacks use_dora. Set that.")
+
+    def tensor(name: str) -> Array:
+        if name not in tensors:
+            raise ModelError(f"The adapter lacks {name!r}. Download it again.")
+        return tensors[name]
+
+    for module in dict.fromkeys(found[1] for name in tensors if (found := FACTOR.fullmatch(name))):
+        lora_a, lora_b = (tensor(f"{module}.lora_{side}.weight") for side in "AB")
+        target, adapter = read_target(module, lora_a, lora_b, model, settings)
+        magnitudes = tensor(f"{module}.{MAGNITUDES}") if has_dora else None
+        yield adapter._replace(scale=_scale(settings, target, adapter.rank), magnitudes=magnitudes)
 
 
 def _owner_of_modules(adapter: ModelFolder, base: ModelFolder, settings: Mapping[str, Any]) -> ModelFolder | None:

@@ -26,6 +26,7 @@ from benday.models.pretrained.peft_reading import PREFIX, TASK_TYPES, TOKEN_ROWS
 from benday.models.pretrained.registry import architecture_of, class_for, model_type_of
 from benday.models.pretrained.writing import float_weights, require_pretrained, write_files, write_weights
 from benday.models.rounding import rounded
+from benday.nn.adapters.lora import MAGNITUDES
 from benday.nn.module import unwrapped
 
 MOST_LABELS_SHOWN = 12
@@ -131,6 +132,8 @@ def write_adapter(
         target = target_of(adapter, adapters, unwrapped(model.traced.module.get_submodule(adapter.module)))
         for name, in_file in zip(_spellings(target.name, source), _spellings(target.in_file, source), strict=True):
             arrays |= {f"{in_file}.lora_A.weight": target.lora_a, f"{in_file}.lora_B.weight": target.lora_b}
+            if adapter.magnitudes is not None:
+                arrays[f"{in_file}.{MAGNITUDES}"] = adapter.magnitudes
             ranks[name], alphas[name] = adapter.rank, round(adapter.scale * adapter.rank, 9)
             parameters += [name] if target.is_parameter else []
     rank, alpha = next(iter(ranks.values())), next(iter(alphas.values()))
@@ -160,6 +163,8 @@ def write_adapter(
         )
         or None,
     }
+    if model.magnitude_names:
+        settings["use_dora"] = True
     if parameters:
         settings["target_parameters"] = parameters
     if token_indices:

@@ -28,6 +28,11 @@ class QuantizedLinear(Module):
         product = apply(products.QuantizedLinear(self.in_features, self.bits, self.block), input, *tables)
         return product if self.bias is None else product + self.bias
 
+    def decoded_weight(self) -> Tensor:
+        """Return the weight as floats, with a row for each output."""
+        tables = [getattr(self, name) for name in self.table_names]
+        return apply(products.DecodedWeight(self.in_features, self.bits, self.block), *tables)
+
 
 class QuantizedGroupedLinear(QuantizedLinear):
     """The same for the matrices of a layer's experts."""

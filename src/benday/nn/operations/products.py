@@ -84,6 +84,28 @@ class QuantizedLinear(Operation):
 
 
 @dataclass(frozen=True)
+class DecodedWeight(Operation):
+    """(codes, scales, zero points): the weight of `QuantizedLinear`, as [out_features, in_features]."""
+
+    in_features: int
+    bits: int
+    block: int
+
+    def output_type(self, inputs: Sequence[TensorType]) -> TensorType:
+        _, scales, _ = inputs
+        return TensorType((scales.shape[0], self.in_features), scales.dtype)
+
+    def to_ir(self, context: IrContext, inputs: Sequence[IrTensor]) -> IrTensor:
+        return _decoded(inputs, self.in_features, self.bits, self.block)
+
+    def to_onnx(self, onnx: OnnxWriter, inputs: Sequence[OnnxValue]) -> str:
+        shape = (self.in_features, self.in_features)
+        identity = onnx.node("EyeLike", onnx.node("ConstantOfShape", onnx.sizes(*shape)))
+        product = QuantizedLinear(self.in_features, self.bits, self.block)
+        return onnx.node("Transpose", product.to_onnx(onnx, [OnnxValue(identity, shape, inputs[1].dtype), *inputs]))
+
+
+@dataclass(frozen=True)
 class QuantizedGroupedLinear(Operation):
     """(x, codes, scales, zero points, offsets): `QuantizedLinear` for the rows and the matrices of `GroupedMatMul`."""
 

@@ -26,7 +26,7 @@ def step_spec_for(model: Model, also_weights: Iterable[str] = (), **settings: An
     settings["auxiliary_losses"] = tuple(model.auxiliary_losses.items())
     dtypes = {name: stored_as.get(name, type.dtype) for name, type in types.items()}
     settings["mapped"] = tuple(name for name in names if can_read_in_place(model.arrays[name], dtypes[name]))
-    adapter_names = (*model.adapter_scales, *model.trainable_tokens)
+    adapter_names = (*model.adapter_scales, *model.magnitude_names, *model.trainable_tokens)
     return StepSpec(model.network(types), types, orders, stored_as, adapter_names=adapter_names, **settings)
 
 

@@ -23,7 +23,7 @@ from benday.data.processors.augmentation import checked_changes
 from benday.distributed.ranks import Ranks
 from benday.formats.onnx.reading import Source
 from benday.ir.types import Array, is_float
-from benday.models.adapters import ALPHA_PER_RANK, USUAL_BLOCK, check_bits, require_rank
+from benday.models.adapters import USUAL_BLOCK, check_bits, lora_settings
 from benday.models.loading import load
 from benday.models.model import Model
 from benday.runtime.checkpoints.identity import record_origin
@@ -133,6 +133,7 @@ def prepare(
     lora_alpha: float | None = None,
     lora_dropout: float = 0,
     lora_targets: Iterable[str] | str | None = None,
+    dora: bool = False,
     base_bits: int | None = None,
     beta: float | None = None,
     reward: Reward | Sequence[Reward] | None = None,
@@ -187,7 +188,7 @@ def prepare(
             f"The model's matrices are quantized and cannot train, so it gets LoRA adapters of rank {lora}. "
             f"{option('lora')} sets another rank."
         )
-    require_rank(lora, lora_targets, lora_alpha, lora_dropout)
+    adapters = lora_settings(lora, lora_alpha, lora_targets, lora_dropout, dora, seed)
     source = source.without_arrays(source.arrays)
     task_config, classifier = task_config_for_training(model), model.own_classifier()
     found = find_data(data, takes_images(model) or bool(task_config.image))
@@ -249,10 +250,8 @@ def prepare(
     chosen.data.teacher = None  # its outputs are in the data
     if class_weights and isinstance(loss, str | None) and not taught_by:  # those weigh the rows in their own way
         reader.notes += chosen.data.weigh_classes(training, model, bool(validation_set))
-    if lora is not None:
-        model = model.with_adapters(
-            lora, lora_alpha or ALPHA_PER_RANK * lora, lora_targets or None, head, seed, lora_dropout
-        )
+    if adapters:
+        model = model.with_adapters(adapters, spared=head)
     if base_bits is not None:
         model = model.quantized(base_bits, USUAL_BLOCK, spared=head)
     model, notes = with_new_tokens_trainable(model, task_config, training, known_stops)

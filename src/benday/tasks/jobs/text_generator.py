@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 from benday.api.trainer import Trainer, parts_of
 from benday.base.errors import InputError
@@ -17,6 +17,8 @@ from benday.generation.kv_cache import KVCacheRunner
 from benday.generation.model_runner import Rows
 from benday.generation.sampling import Sampling
 from benday.models.model import Model
+from benday.models.modules.dora import fixed_gains
+from benday.models.modules.model import ModuleModel
 from benday.models.pretrained.origin import origin_of
 from benday.models.pretrained.registry import architecture_of
 from benday.models.pretrained.tokenizer_reading import tokenizer_settings_in
@@ -98,7 +100,10 @@ class TextGenerator:
             return False
         step, state, _ = parts_of(trainer)
         step.engine.release_arena()
-        runner.memory.set_weights({name: state.weight(name) for name in trainer.trainable})
+        weights = {name: state.weight(name) for name in trainer.trainable}
+        if state.model.magnitude_names:
+            weights |= fixed_gains(cast(ModuleModel, state.live_model()))
+        runner.memory.set_weights(weights)
         return True
 
     @cached_property
