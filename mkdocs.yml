@@ -31,6 +31,8 @@ nav:
       - tutorials/chat-model.md
       - tutorials/embeddings.md
       - tutorials/image-classifier.md
+      - tutorials/speech.md
+      - tutorials/questions.md
       - tutorials/onnx-file.md
       - tutorials/python-model.md
   - Guides:
@@ -75,6 +77,7 @@ nav:
           - reference/tasks.md
           - reference/data-formats.md
           - reference/chat-data.md
+          - reference/speech.md
           - reference/batches.md
           - reference/results.md
       - Models:

@@ -8,7 +8,7 @@ import argparse
 import json
 import random
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import chdir
 from pathlib import Path
 from typing import NamedTuple
@@ -17,6 +17,7 @@ import job_data
 import numpy as np
 import sweep_data
 from jobs import MINI, write
+from method_recipes import CHAT, NEW_TOKENS, TEACHER, exclamations
 
 import benday as bd
 from benday.runtime import machine
@@ -31,7 +32,7 @@ class Sweep(NamedTuple):
     metric: str
     options: dict
     settings: list  # pairs of a learning rate and a number of epochs
-    batch_norm: str = "file"
+    of_training: Mapping = {}  # more arguments of `finetune`
 
 
 def grid(learning_rates, *epochs):
@@ -39,13 +40,19 @@ def grid(learning_rates, *epochs):
 
 
 SMALL_IMAGES = {"task": "classify", "image_size": 64}
+REWARDED = {"task": "grpo", "reward": exclamations, "max_new_tokens": NEW_TOKENS}
 SWEEPS = {
     "timm-resnet": Sweep(
         "timm/resnet18.a1_in1k", sweep_data.fashion, "accuracy", SMALL_IMAGES, [(3e-3, 4), *grid([1e-3, 3e-3], 10)]
     ),
     "resnet": Sweep("microsoft/resnet-18", sweep_data.fashion, "accuracy", SMALL_IMAGES, grid([3e-4, 1e-3, 3e-3], 10)),
     "frozen-resnet": Sweep(
-        "microsoft/resnet-18", sweep_data.fashion, "accuracy", SMALL_IMAGES, grid([1e-4, 3e-4, 1e-3], 4), "frozen"
+        "microsoft/resnet-18",
+        sweep_data.fashion,
+        "accuracy",
+        SMALL_IMAGES,
+        grid([1e-4, 3e-4, 1e-3], 4),
+        {"batch_norm": "frozen"},
     ),
     "dinov2": Sweep(
         "facebook/dinov2-small",
@@ -81,7 +88,7 @@ SWEEPS = {
         [*grid([2e-5, 5e-5, 2e-4], 2), *grid([5e-5], 5, 10)],
     ),
     "chat": Sweep(
-        "HuggingFaceTB/SmolLM2-135M-Instruct",
+        CHAT,
         sweep_data.chat,
         "accuracy",
         {"task": "chat", "lora": 8},
@@ -89,6 +96,24 @@ SWEEPS = {
     ),
     "seq2seq": Sweep(
         "google-t5/t5-small", sweep_data.spellings, "chrf", {"task": "seq2seq"}, [*grid([3e-4, 1e-3], 10), (1e-3, 20)]
+    ),
+    "dpo": Sweep(CHAT, sweep_data.preferences, "accuracy", {"task": "dpo"}, grid([1e-6, 5e-6, 2e-5], 1)),
+    "dpo-lora": Sweep(
+        CHAT, sweep_data.preferences, "accuracy", {"task": "dpo", "lora": 8}, grid([1e-4, 3e-4, 1e-3], 1)
+    ),
+    "kto": Sweep(CHAT, sweep_data.judgements, "margin", {"task": "kto"}, grid([5e-6, 2e-5], 1)),
+    "kto-lora": Sweep(CHAT, sweep_data.judgements, "margin", {"task": "kto", "lora": 8}, grid([1e-4, 3e-4, 1e-3], 1)),
+    "grpo": Sweep(CHAT, sweep_data.prompts, "reward", REWARDED, grid([5e-6, 2e-5], 1)),
+    "grpo-lora": Sweep(CHAT, sweep_data.prompts, "reward", REWARDED | {"lora": 8}, grid([1e-4, 3e-4, 1e-3], 1)),
+    "distillation": Sweep(
+        MINI,
+        sweep_data.unlabelled_sentences,
+        "accuracy",
+        {"task": "classify", "teacher": f"hf://{TEACHER}"},
+        [(1e-4, 1), *grid([3e-5, 1e-4, 3e-4], 3)],
+    ),
+    "muon": Sweep(
+        MINI, sweep_data.reviews, "accuracy", {"task": "classify"}, grid([3e-5, 1e-4, 3e-4], 3), {"optimizer": "muon"}
     ),
 }
 
@@ -108,15 +133,18 @@ def perceptron():
 def train_and_score(sweep, learning_rate, epochs, arguments):
     """Trains on train.jsonl in the current folder, and scores test.jsonl."""
     model = bd.load(f"hf://{sweep.model}") if sweep.model else perceptron()
-    job = bd.prepare(model, "train.jsonl", validation=0, seed=arguments.seed, **sweep.options)
+    needs_trainer = sweep.options["task"] in ("dpo", "kto", "grpo")  # the tuned model is one for chat
+    job = bd.prepare(
+        model, "train.jsonl", validation="test.jsonl" if needs_trainer else 0, seed=arguments.seed, **sweep.options
+    )
     output, format = ("tuned", "transformers") if sweep.model else ("tuned.onnx", "onnx")
     options = {
         "threads": arguments.threads,
         "precision": PRECISIONS[arguments.precision],
-        "batch_norm": sweep.batch_norm,
+        **sweep.of_training,
     }
     result = bd.finetune(job, output, lr=learning_rate, epochs=epochs, format=format, **options)
-    metrics = bd.evaluate(output, "test.jsonl", threads=arguments.threads)
+    metrics = result["validation"] if needs_trainer else bd.evaluate(output, "test.jsonl", threads=arguments.threads)
     return {"steps": result["steps"], "score": metrics[sweep.metric], "loss": metrics["loss"]}
 
 

@@ -86,8 +86,7 @@ def trl_grpo():
 def accuracy_of(model):
     import benday as bd
 
-    rows = [row | {"label": ("NEGATIVE", "POSITIVE")[int(row["label"])]} for row in read("test.jsonl")]
-    return {"accuracy": round(bd.evaluate(model, rows)["accuracy"], 3)}
+    return {"accuracy": round(bd.evaluate(model, "test.jsonl")["accuracy"], 3)}
 
 
 def distilled():

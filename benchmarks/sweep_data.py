@@ -1,5 +1,5 @@
-"""Small real data sets for the sweep of defaults, beside those of `job_data`. Each is a list of rows to train on and
-a list to test on.
+"""Small real data sets for `defaults.py` and `methods.py`, beside those of `job_data`. Each is a list of rows to train
+on and a list to test on.
 
 The images are Zalando's Fashion-MNIST, from Debian's package dataset-fashion-mnist. The ratings are from the VADER
 lexicon of C. Hutto and E. Gilbert.
@@ -91,3 +91,53 @@ def chat(random):
 def spellings(random):
     training, test = job_data.seq2seq(random)
     return training[:400], test[:200]
+
+
+def says(role, text):
+    return [{"role": role, "content": text}]
+
+
+def preferences(random):
+    """Each prompt quotes a review from IMDb. The chosen answer is praise from Rotten Tomatoes, and the other blame."""
+    sentences, reviews = (job_data.movie_reviews(source, random) for source in ("rotten_tomatoes", "imdb"))
+    praise, blame = ([row["text"] for row in sentences if row["label"] == label] for label in "10")
+    prompts = (f"A viewer wrote: {' '.join(row['text'].split()[:30])}... What did you think?" for row in reviews)
+    rows = [
+        {"prompt": says("user", prompt), "chosen": says("assistant", good), "rejected": says("assistant", bad)}
+        for prompt, good, bad in zip(prompts, praise[:256], blame, strict=False)
+    ]
+    return rows[:160], rows[160:]
+
+
+def judgements(random):
+    """Each answer of those pairs by itself, with whether it is the chosen one."""
+    sides = {"chosen": True, "rejected": False}
+    return [
+        [{"prompt": row["prompt"], "completion": row[side], "label": sides[side]} for row in rows for side in sides]
+        for rows in preferences(random)
+    ]
+
+
+def prompts(random):
+    rows = [{"prompt": says("user", prompt)} for prompt, _ in job_data.exchanges(random) if len(prompt) < 60]
+    return rows[:40], rows[40:72]
+
+
+def _unlabelled(rows):
+    """The rows to test on have the teacher's names for their classes."""
+    test = [row | {"label": ("NEGATIVE", "POSITIVE")[int(row["label"])]} for row in rows[2000:3000]]
+    return [{"text": row["text"]} for row in rows[:2000]], test
+
+
+def unlabelled_sentences(random):
+    return _unlabelled(job_data.movie_reviews("rotten_tomatoes", random))
+
+
+def unlabelled_reviews(random):
+    """Whole reviews of up to 150 words."""
+    return _unlabelled([row for row in job_data.movie_reviews("imdb", random) if len(row["text"].split()) <= 150])
+
+
+def triplets(random):
+    long = [row["text"][:1000] for row in job_data.movie_reviews("imdb", random) if len(row["text"]) > 1000]
+    return [dict(zip(("anchor", "positive", "negative"), long[3 * n :], strict=False)) for n in range(1024)], []

@@ -1,4 +1,5 @@
 import os
+import signal
 import sys
 from collections import Counter
 from functools import cache
@@ -128,3 +129,12 @@ def forget_own_ops():
 
     yield forget
     forget()
+
+
+@pytest.fixture
+def usual_signals():
+    """The tests may run under nohup, or in the background."""
+    wanted = {signal.SIGINT: signal.default_int_handler, signal.SIGHUP: signal.SIG_DFL}
+    found = {number: signal.signal(number, handler) for number, handler in wanted.items()}
+    yield
+    assert {number: signal.signal(number, handler) for number, handler in found.items()} == wanted

@@ -12,15 +12,19 @@ from benday.data.tables.formats import formats_by_suffix
 from benday.models.exporting import all_formats
 from benday.models.pretrained.registry import all_architectures
 from benday.tasks.kinds import seq2seq, tag
-from benday.tasks.reading import reader, text_groups, texts
+from benday.tasks.reading import audio, preferences, questions, reader, text_groups, texts
 
 TASKS_OF_HEAD = {
     "sequence-classification": ["classify", "regress", "multi-label"],
     "image-classification": ["classify", "regress", "multi-label"],
+    "audio-classification": ["classify", "regress", "multi-label"],
     "token-classification": ["tag"],
+    "question-answering": ["qa"],
     "masked-lm": ["masked-lm"],
     "causal-lm": ["lm", "chat"],
     "seq2seq-lm": ["seq2seq"],
+    "speech-seq2seq": ["transcribe"],
+    "ctc": ["transcribe"],
 }
 #: Each stored format: its module, and the names of the constants there that hold its name and its version.
 STORED = [
@@ -44,11 +48,11 @@ def architectures():
     for model_type, architecture in sorted(all_architectures().items()):
         heads = set(architecture.classes(model_type).values())
         tasks = [task for head, names in TASKS_OF_HEAD.items() if head in heads for task in names]
-        reads_images = "image-classification" in heads
-        if not reads_images and ("encoder" in heads or "seq2seq-lm" not in heads):
+        reads = "Images" if "image-classification" in heads else "Sound" if "audio-classification" in heads else "Text"
+        if reads == "Text" and ("encoder" in heads or "seq2seq-lm" not in heads):
             tasks.append("embed")
         has_gguf = vars(architecture).get("gguf") is not None
-        rows.append([f"`{model_type}`", "Images" if reads_images else "Text", code(tasks), "yes" if has_gguf else ""])
+        rows.append([f"`{model_type}`", reads, code(tasks), "yes" if has_gguf else ""])
     return table(["`model_type`", "Reads", "Tasks", "GGUF"], rows)
 
 
@@ -75,8 +79,13 @@ def column_names():
             f"Perhaps {code(text_groups.SCORE.names, ' or ')}",
         ],
         ["`seq2seq`", code(seq2seq.SOURCES), code(seq2seq.TARGET_NAMES)],
+        ["`qa`", f"First: {code(questions.QUESTIONS)}. Second: {code(questions.CONTEXTS)}.", code(questions.ANSWERS)],
+        ["`transcribe`", "The column of sound files, whatever its name", code(audio.TRANSCRIPTS)],
         ["`chat`, whole conversations", code(layout.MESSAGES), ""],
         ["`chat`, prompts and answers", code(layout.PROMPTS), code(layout.ANSWERS)],
+        ["`dpo`", "A prompt or a conversation, as for `chat`, or neither", code(preferences.SIDES, " and ")],
+        ["`kto`", "A prompt and an answer, or a conversation, as for `chat`", "`label`"],
+        ["`grpo`", "A prompt, as for `chat`. The reward function gets all other columns.", ""],
         ["`lm`, `masked-lm`", "`text`", ""],
     ]
     return table(["Task", "The input, or `--text`", "The label, or `--label`"], rows)

@@ -243,8 +243,8 @@ def test_folders_that_differ_in_case_are_two_classes():
     [
         (lambda: Path("set/a/again").symlink_to(".."), "again.* loop"),
         (lambda: Path("set/a/again").symlink_to("../.."), "again.* loop"),
-        (lambda: Path("set/c").mkdir(), "set/c.* no images"),
-        (lambda: Path("set/c").symlink_to("gone"), "set/c.* no images"),
+        (lambda: Path("set/c").mkdir(), "set/c.* no examples"),
+        (lambda: Path("set/c").symlink_to("gone"), "set/c.* no examples"),
     ],
 )
 def test_a_loop_or_an_empty_class_is_refused(change, cause):

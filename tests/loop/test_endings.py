@@ -133,15 +133,6 @@ def test_an_output_folder_that_is_gone_loses_nothing_and_replaces_nothing(monkey
     assert Path("out.interrupted.onnx").read_text() == "another run's"
 
 
-@pytest.fixture
-def usual_signals():
-    """The tests may run under nohup, or in the background."""
-    wanted = {signal.SIGINT: signal.default_int_handler, signal.SIGHUP: signal.SIG_DFL}
-    found = {number: signal.signal(number, handler) for number, handler in wanted.items()}
-    yield
-    assert {number: signal.signal(number, handler) for number, handler in found.items()} == wanted
-
-
 def before_export(monkeypatch, number):
     export = bd.Trainer.export
     monkeypatch.setattr(

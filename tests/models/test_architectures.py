@@ -135,7 +135,7 @@ def test_dropout_is_for_training_alone_also_in_a_saved_model(name, key, tmp_path
     ("name", "settings", "message"),
     [
         ("BertModel", {"model_type": "mamba"}, "'mamba', and Benday builds bart, bert, .* ONNX"),
-        ("BertModel", {"architectures": ["BertForQuestionAnswering"]}, "BertForQuestionAnswering.*BertForMaskedLM"),
+        ("BertModel", {"architectures": ["BertForMultipleChoice"]}, "BertForMultipleChoice.*BertForMaskedLM"),
         ("BertModel", {"position_embedding_type": "relative_key"}, "position_embedding_type"),
         ("BertModel", {"auto_map": {"AutoModel": "modeling.Own"}}, "auto_map.*never runs"),
         ("BertModel", {"pruned_heads": {"0": [1]}}, "pruned_heads"),

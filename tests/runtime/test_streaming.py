@@ -223,7 +223,7 @@ def test_weights_that_are_merged_and_written_in_pieces_are_those_of_the_whole(
     changes = {name: normal(*array.shape) / 8 for name, array in model.arrays.items() if "lora_B" in name}
     model = model.with_arrays(model.arrays | changes)
     expected = {name: np.array(array, np.float32) for name, array in base_state(model).items()}
-    for module, down, up, scale in model.adapters(model.arrays.__getitem__):
+    for module, down, up, scale, _ in model.adapters(model.arrays.__getitem__):
         expected[f"{module}.weight"] += scale * (down @ up).T
     expected["model.embed_tokens.weight"][[3, 200, 287]] += normal(3, WIDTH)
 

@@ -60,6 +60,11 @@ def batch_for(config, inputs):
         "decoder_input_ids": random.integers(0, VOCABULARY, (ROWS, 7)),
         "pixel_values": random.normal(size=(ROWS, config.get("num_channels", 3), 44, 52)).astype(np.float32),
     }
+    if "input_values" in inputs:
+        every["attention_mask"] = every["attention_mask"].repeat(20, 1)
+        every["input_values"] = (random.normal(size=every["attention_mask"].shape) * mask.repeat(20, 1)).astype("f4")
+    if "input_features" in inputs:
+        every["input_features"] = random.normal(size=(ROWS, *inputs["input_features"].shape[1:])).astype(np.float32)
     return {name: every[name] for name in inputs}
 
 
@@ -67,7 +72,7 @@ def direction_for(batch, shape):
     """The loss is the output's sum with these weights. They are zero at padding, where libraries differ."""
     direction = random_for("direction").normal(size=shape).astype(np.float32) / np.prod(shape) ** 0.5
     is_by_token = "attention_mask" in batch and shape[:2] == batch["attention_mask"].shape
-    return (direction * batch["attention_mask"][..., None] if is_by_token else direction).astype(np.float32)
+    return ((direction.T * batch["attention_mask"].T).T if is_by_token else direction).astype(np.float32)
 
 
 def prompts_in(batch):

@@ -6,17 +6,31 @@ Under mpiexec, `python combinations.py CASE` runs one of them, given as JSON, in
 import json
 import random
 import sys
+from functools import partial
 from itertools import combinations, product
 from pathlib import Path
 
 import benday as bd
 from support.sample_files import lines
-from support.text_models import BAD, GOOD, checkpoint, reviews
+from support.speech import write_clips, write_wav2vec2, write_whisper
+from support.text_models import BAD, GOOD, WORDS, checkpoint, reviews, write_tokenizer
 
 #: The first value of each is the plain one.
 OPTIONS = {
-    "task": ("classify", "regress", "multi-label", "tag", "embed", "masked-lm", "lm", "chat", "seq2seq"),
-    "architecture": ("bert", "llama", "gpt2", "t5"),
+    "task": (
+        "classify",
+        "regress",
+        "multi-label",
+        "tag",
+        "embed",
+        "masked-lm",
+        "lm",
+        "chat",
+        "seq2seq",
+        "qa",
+        "transcribe",
+    ),
+    "architecture": ("bert", "llama", "gpt2", "t5", "whisper", "wav2vec2"),
     "lora": (None, 4),
     "base_bits": (None, 4, 8),
     "precision": ("float32", "bfloat16"),
@@ -32,7 +46,10 @@ CHECKPOINTS = {
     "gpt2": ("GPT2LMHeadModel", {"n_layer": 1}),
     "t5": ("T5ForConditionalGeneration", {"num_layers": 1, "decoder_start_token_id": 4}),
 }
+OF_TEXT = tuple(CHECKPOINTS)
+OF_SPEECH = {"whisper": write_whisper, "wav2vec2": partial(write_wav2vec2, name="Wav2Vec2ForCTC large")}
 ARCHITECTURES_OF = {"masked-lm": ("bert",), "lm": ("llama", "gpt2"), "chat": ("llama", "gpt2"), "seq2seq": ("t5",)}
+ARCHITECTURES_OF |= {"qa": ("bert",), "transcribe": tuple(OF_SPEECH)}
 TEMPLATE = (
     "{% for message in messages %}{{ ';' if message.role == 'user' else 'and' }} {{ message.content }} [SEP] "
     "{% endfor %}{% if add_generation_prompt %}and {% endif %}"
@@ -40,13 +57,13 @@ TEMPLATE = (
 #: One batch has all the rows, so that the way in which batches are drawn changes nothing.
 ROWS, STEPS = 8, 3
 #: The loss must fall by more than bfloat16's rounding, and not diverge.
-LEARNING_RATES = dict.fromkeys(OPTIONS["task"], 0.05) | {"regress": 0.005, "tag": 0.005}
+LEARNING_RATES = dict.fromkeys(OPTIONS["task"], 0.05) | {"regress": 0.005, "tag": 0.005, "transcribe": 0.005}
 PLAIN = {name: values[0] for name, values in OPTIONS.items()}
 
 
 def is_refused(case):
     """Return whether the manual says that the combination cannot be trained."""
-    return case["architecture"] not in ARCHITECTURES_OF.get(case["task"], OPTIONS["architecture"]) or (
+    return case["architecture"] not in ARCHITECTURES_OF.get(case["task"], OF_TEXT) or (
         case["format"] == "peft" and not case["lora"]
     )
 
@@ -90,14 +107,24 @@ def _row(task, number, words):
             return {"prompt": text, "completion": backwards}
         case "seq2seq":
             return {"source": text, "target": backwards}
+        case "qa":
+            return {"question": "very", "context": text, "answer": words[1]}
     return {"text": text}
 
 
 def write_files(case):
     """Write the checkpoint "m" and the two data files into the working folder."""
-    name, settings = CHECKPOINTS[case["architecture"]]
-    Path(checkpoint(name, **settings), "tokenizer_config.json").write_text(json.dumps({"chat_template": TEMPLATE}))
+    if case["architecture"] in OF_SPEECH:
+        OF_SPEECH[case["architecture"]]("m")
+    else:
+        name, settings = CHECKPOINTS[case["architecture"]]
+        Path(checkpoint(name, **settings), "tokenizer_config.json").write_text(json.dumps({"chat_template": TEMPLATE}))
+    if case["task"] == "qa":
+        write_tokenizer("m/tokenizer.json", WORDS, WORDS[:5], "[UNK]", "[CLS] $A [SEP]", "[CLS] $A [SEP] $B:1 [SEP]:1")
     for seed, file in enumerate(("training.jsonl", "validation.jsonl")):
+        if case["task"] == "transcribe":
+            lines(({"audio": path, "text": text} for path, text in write_clips(ROWS, f"clips{seed}", seed)), file)
+            continue
         texts = [text.split()[: 3 + number % 4] for number, (text, _) in enumerate(reviews(ROWS, seed))]
         lines((_row(case["task"], number, words) for number, words in enumerate(texts)), file)
 

@@ -1,17 +1,21 @@
 """Small stand-ins for the models and the data files that the manual names."""
 
 import json
+from itertools import product
 from pathlib import Path
 
 import numpy as np
+import soundfile
 
 from support import ROOT
 from support.checkpoints import write_recorded
 from support.decoders import write_decoder
 from support.helpers import labelled, perceptron
 from support.sample_files import image_model, lines, write_csv, write_photos
+from support.speech import PITCHES, RATE, spoken, write_whisper
 from support.text_models import WORDS, reviews, save_tokenizer, transformer, write_tokenizer
 
+PAIR = "[CLS] $A [SEP] $B:1 [SEP]:1"
 STAND_INS = {
     "hf://HuggingFaceTB/SmolLM2-135M-Instruct": "smol",
     "hf://distilbert/distilgpt2": "smol",
@@ -21,6 +25,8 @@ STAND_INS = {
     "hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx": "encoder.onnx",
     "hf://google-t5/t5-small": "t5",
     "hf://microsoft/resnet-18": "resnet",
+    "hf://openai/whisper-tiny": "whisper",
+    "hf://distilbert/distilbert-base-cased-distilled-squad": "reader",
 }
 
 
@@ -33,9 +39,12 @@ def write_models():
     write_decoder("smol", eos_token_id=[2, 4], num_hidden_layers=1)
     write_recorded("bert", "BertForMaskedLM", pad_token_id=0, num_hidden_layers=1)
     write_recorded("t5", "T5ForConditionalGeneration", num_layers=1, decoder_start_token_id=4, eos_token_id=3)
-    for folder in ("bert", "t5"):
-        write_tokenizer(Path(folder, "tokenizer.json"), WORDS, WORDS[:5], "[UNK]", "[CLS] $A [SEP]")
+    write_tokenizer("t5/tokenizer.json", WORDS, WORDS[:5], "[UNK]", "[CLS] $A [SEP]")
     write_recorded("resnet", "ResNetForImageClassification")
+    write_whisper()
+    write_recorded("reader", "BertForQuestionAnswering", pad_token_id=0, num_hidden_layers=1)
+    for folder in ("bert", "reader"):
+        write_tokenizer(Path(folder, "tokenizer.json"), WORDS, WORDS[:5], "[UNK]", "[CLS] $A [SEP]", PAIR)
 
 
 def write_data():
@@ -57,6 +66,12 @@ def write_data():
         "verdicts.jsonl",
     )
     lines(({"prompt": f"{n} + 1?", "answer": str(n + 1)} for n in range(20)), "sums.jsonl")
+    Path("recordings").mkdir()
+    for digit, (word, speaker) in enumerate(product(PITCHES, ("george", "lucas", "theo"))):
+        soundfile.write(f"recordings/{digit}_{speaker}_0.wav", spoken(word), RATE)
+    asked = [{"question": "very", "answers": [{"text": text.split()[0], "answer_start": 0}]} for text, _ in rows]
+    paragraphs = [{"context": text, "qas": [question]} for (text, _), question in zip(rows, asked, strict=True)]
+    Path("xquad.en.json").write_text(json.dumps({"data": [{"paragraphs": paragraphs}]}))
 
 
 def write_workplace():

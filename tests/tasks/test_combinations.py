@@ -78,7 +78,7 @@ def test_a_combination_equals_the_plain_job(case):
 REFUSED = [
     ({"format": "peft"}, "adapter"),
     *(
-        ({"task": task, "architecture": architecture}, "task|causal|later tokens")
+        ({"task": task, "architecture": architecture}, "task|causal|later tokens|model of sound")
         for task, able in ARCHITECTURES_OF.items()
         for architecture in OPTIONS["architecture"]
         if architecture not in able

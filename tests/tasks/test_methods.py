@@ -21,6 +21,7 @@ def test_losses_and_gradients_are_the_recorded_ones(name):
 
 
 @SLOW
+@pytest.mark.sweep
 @pytest.mark.parametrize("micro_batches", [2, 3])
 @pytest.mark.parametrize("name", cases.CASES)
 def test_micro_batches_change_nothing(name, micro_batches):
@@ -47,6 +48,14 @@ def test_the_least_memory_limit_changes_nothing(name):
             assert error.minimum_bytes > limit
             limit = error.minimum_bytes
     cases.assert_same_training(found, cases.recorded(name))
+
+
+@SLOW
+@pytest.mark.sweep
+@pytest.mark.parametrize("name", ["dpo with dora", "kto", "grpo", "chat teacher", "classify teacher", "negatives"])
+def test_offloading_changes_nothing(name, tmp_path):
+    cases.write_files(name)
+    cases.assert_same_training(cases.train(name, offload=tmp_path, micro_batches=2), cases.recorded(name))
 
 
 @pytest.mark.parametrize("name", ["dpo", "grpo", "chat teacher", "classify teacher"])

@@ -12,6 +12,7 @@ from benday.runtime.engine import Engine
 from benday.tasks.kinds.grpo import advantages_of
 from support import method_cases as cases
 from support.helpers import result_of
+from support.launching import mpiexec
 
 SLOW = pytest.mark.slow
 VOWELS = "def vowels(completions):\n    return [sum(map(text.count, 'aeiou')) for text in completions]\n"
@@ -92,6 +93,41 @@ def test_a_faulty_reward_names_its_row_and_the_run_resumes_exactly(fault, messag
     is_broken = False
     run("out", reward, batch_size=4, checkpoint="run.safetensors", callbacks=[done.append])
     assert [step["step"] for step in done] == [1, 2, 3, 4, 5]
+    assert Path("out/model.safetensors").read_bytes() == Path("whole/model.safetensors").read_bytes()
+
+
+@SLOW
+def test_a_reward_that_fails_in_validation_loses_nothing():
+    is_broken, done = False, []
+
+    def reward(completions, wanted):
+        assert not (is_broken and done and len(completions) == cases.ROWS)  # a step has more
+        return cases.near_wanted_length(completions, wanted)
+
+    options = {"of_job": {"validation": "rows.jsonl"}, "checkpoint": "run.safetensors", "callbacks": [done.append]}
+    whole = run("whole", reward, of_job=options["of_job"])
+    is_broken = True
+    with pytest.raises(bd.InputError, match="raised AssertionError"):
+        run("out", reward, **options)
+    is_broken = False
+    assert run("out", reward, **options)["history"] == whole["history"]
+    assert [step["step"] for step in done] == [1, 3, 4, 5]
+    assert Path("out/model.safetensors").read_bytes() == Path("whole/model.safetensors").read_bytes()
+
+
+@SLOW
+def test_a_reward_that_fails_on_one_rank_stops_them_all_and_the_run_resumes():
+    source = "from pathlib import Path\ncalls = []\ndef own(completions, wanted):\n    calls.append(0)\n"
+    source += "    assert not (Path('broken').exists() and len(calls) > 2 and 3 in wanted)\n"
+    Path("rewards.py").write_text(source + "    return list(map(len, completions))\n")
+    line = "-m benday train m rows.jsonl --task grpo --reward rewards.py:own --samples 4 --max-new-tokens 6 --steps 4"
+    line += " --batch-size 4 --validation 0 --lr 0.01 --replicas mpi --threads 1 -o"
+    assert mpiexec(2, *line.split(), "whole").returncode == 0
+    Path("broken").touch()
+    failed = mpiexec(2, *line.split(), "out", "--checkpoint", "state")
+    assert failed.returncode and "line 2 of" in failed.stderr and Path("state").exists(), failed.stderr
+    Path("broken").unlink()
+    assert mpiexec(2, *line.split(), "out", "--checkpoint", "state").returncode == 0
     assert Path("out/model.safetensors").read_bytes() == Path("whole/model.safetensors").read_bytes()
 
 

@@ -28,6 +28,7 @@ def evaluate(
     max_length: options.MaxLength = None,
     encoding: options.Encoding = None,
     chat_template_kwargs: options.ChatTemplateKwargs = None,
+    language: options.Language = None,
     batch_size: options.BatchSize = None,
     _plugins: Plugins,
     device: options.Device = "cpu",
@@ -53,6 +54,7 @@ def evaluate(
         max_length=max_length,
         encoding=encoding,
         chat_template_kwargs=chat_template_kwargs,
+        language=language,
     )
     for note in (*notes, *(warnings if as_json else ())):
         terminal.say(f"note: {note}")

@@ -94,6 +94,13 @@ MaxLength = Annotated[
 Encoding = Annotated[
     str | None, flag(Section.DATA, metavar="NAME", help="The encoding of files that are not Unicode. Default: a guess.")
 ]
+Language = Annotated[
+    str | None,
+    flag(
+        Section.DATA,
+        help="For Whisper: the language, such as de or german. Default: the model's own, or else it is detected.",
+    ),
+]
 ChatTemplateKwargs = Annotated[
     str | None,
     flag(

@@ -23,7 +23,7 @@ from benday.tasks.config.task_config import TaskConfig
 from benday.tasks.heads.head import EMBEDDING
 from benday.tasks.jobs.predicting import Prediction, fills_masks, for_embedding
 from benday.tasks.jobs.running import joined, run_batches
-from benday.tasks.reading.files import takes_images
+from benday.tasks.reading.files import media_of
 
 
 def run(
@@ -40,6 +40,7 @@ def run(
     text: options.Text = None,
     tokenizer: options.Tokenizer = None,
     encoding: options.Encoding = None,
+    language: options.Language = None,
     compiler: CompilerOptions,
     batch_size: options.BatchSize = None,
     as_json: options.Json = False,
@@ -55,14 +56,21 @@ def run(
         raise InputError(f"--outputs chooses tensors for a .npz file, and {str(output)!r} takes predictions. Drop one.")
     model, patterns = load(model_path), compiler.patterns()
     notes: list[str] = []
-    source = find_source(FileList(data), TEST, takes_images(model), notes)
+    source = find_source(FileList(data), TEST, media_of(model), notes)
     check_writable(output, spared=source.paths)
     terminal.say_notes(notes)
     raw = _outputs_by_row(model) if not fills_masks(model) and not TaskConfig.of(model).name else []
     if not compiler.outputs and not (is_sheet and fills_masks(model)):
         model = for_embedding(model, source)
     prediction = Prediction(
-        model, source, batch_size, compiler.machine, text=text, tokenizer=tokenizer, encoding=encoding
+        model,
+        source,
+        batch_size,
+        compiler.machine,
+        text=text,
+        tokenizer=tokenizer,
+        encoding=encoding,
+        language=language,
     )
     terminal.say_notes(prediction.notes)
     embeds = prediction.output == EMBEDDING and not compiler.outputs

@@ -76,6 +76,7 @@ class TrainOptions:
     ] = None
     encoding: options.Encoding = None
     chat_template_kwargs: options.ChatTemplateKwargs = None
+    language: options.Language = None
 
     # For some tasks
 

@@ -28,10 +28,14 @@ HeadKind = Literal[
     "encoder",
     "sequence-classification",
     "token-classification",
+    "question-answering",
     "image-classification",
+    "audio-classification",
     "masked-lm",
     "causal-lm",
     "seq2seq-lm",
+    "speech-seq2seq",
+    "ctc",
 ]
 
 

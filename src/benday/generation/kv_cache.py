@@ -31,7 +31,7 @@ COMPILE_MULTIPLIES = 5e10
 
 
 @dataclass
-class _Sequence:
+class CachedSequence:
     """What a row of the cache holds."""
 
     prompt: list[int]
@@ -55,7 +55,7 @@ class KVCacheRunner:
         self.is_recurrent = bool(self.memory.recurrent_names)
         self._step, self._encode = EntryPoint("run", ("logits", *own)), EntryPoint("run", tuple(of_source))
         self._weight_count = sum(math.prod(weight.shape) for weight in pretrained.arrays.values())
-        self._sequences: dict[int, _Sequence] = {}  # by row
+        self._sequences: dict[int, CachedSequence] = {}  # by row
         self._batch_size, self._wasted_multiplies = 0, 0
 
     def _sizes_for(self, prompt_length: int, new_tokens: int) -> CacheSizes:
@@ -91,8 +91,11 @@ class KVCacheRunner:
             yield self._encode, self._encoder_inputs(0, [0], 0)
         for size in {1} if self.has_encoder else {_chunk_size(len(prompt)) for prompt in prompts}:
             yield self._step, self._chunk(0, [0], 0, size)
+        yield self._step, self._full_batch()
+
+    def _full_batch(self) -> dict[str, Array]:
         rows = range(self._batch_size)
-        yield self._step, self._batch(rows, [[0] for _ in rows], [0 for _ in rows], [1 for _ in rows])
+        return self._batch(rows, [[0] for _ in rows], [0 for _ in rows], [1 for _ in rows])
 
     def _batch(self, rows: Sequence[int], ids: Rows, firsts: Sequence[int], lengths: Sequence[int]) -> dict[str, Array]:
         """Return the inputs of a step that puts `ids` into those rows, from the slots `firsts` on.
@@ -151,7 +154,7 @@ class KVCacheRunner:
             self.memory.engine.run(self._encode, batch)
             del batch["input_ids"]
             logits = self._run(batch)[0]
-        self._sequences[row] = _Sequence(prompt, logits, len(tokens))
+        self._sequences[row] = CachedSequence(prompt, logits, len(tokens))
         return logits
 
     def _entries_for(self, rows: Sequence[int]) -> list[int]:

@@ -8,6 +8,7 @@ from typing import Any
 
 from benday.base.config_files import PYTHON_OBJECT, format_config, python_object
 from benday.base.folders import MODEL_CARD, RUN_CONFIG
+from benday.data.collation.audio import AudioDataset
 from benday.formats.hub import is_on_hub
 from benday.loop.run import Run
 from benday.tasks.metrics.describing import detail_lines, format_metric
@@ -19,6 +20,8 @@ PIPELINE_TAGS = {
     "seq2seq": "text-generation",
     "masked-lm": "fill-mask",
     "tag": "token-classification",
+    "qa": "question-answering",
+    "transcribe": "automatic-speech-recognition",
     "embed": "sentence-similarity",
 }
 ROW_TASKS = ("classify", "multi-label", "regress")
@@ -47,7 +50,8 @@ def _front_matter(run: Run) -> Iterator[str]:
     """Yield the card's YAML header, which the hub reads. Each value is JSON, which is YAML too."""
     pipeline = PIPELINE_TAGS.get(run.task.written_as or run.task.name or "")
     if run.task.name in ROW_TASKS:
-        pipeline = "text-classification" if run.pace.unit == "tokens" else "image-classification"
+        medium = "audio" if isinstance(run.training, AudioDataset) else "image"
+        pipeline = "text-classification" if run.pace.unit == "tokens" else f"{medium}-classification"
     header = {
         "library_name": "peft" if run.format == "peft" else run.recipe.library,
         "base_model": run.recipe.base_model,

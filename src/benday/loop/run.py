@@ -67,7 +67,7 @@ class Run:
     #: What the latest step has found beside its loss, such as a reward, and one of its rows if the task samples them.
     step_metrics: dict[str, float] = field(default_factory=dict)
     sample: dict[str, Any] | None = None
-    is_sampling: bool = False  # a step's batch. The last step is complete, and the next has changed nothing
+    is_sampling: bool = False  # answers to reward. The last step is complete, and the next has changed nothing
     warnings: list[str] = field(default_factory=list)  # about the run's past, for its result
     written_score: WrittenScore | None = None
     checkpoint_path: Path | None = None

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -14,9 +14,12 @@ from benday.base.options import option
 from benday.tasks.jobs.preparing import Job, setup_of
 from benday.tasks.task import Defaults
 from benday.training.optimizers.groups import learning_rate_at
+from benday.training.optimizers.muon import Muon
 from benday.training.optimizers.standard import DefaultLearningRate, LearningRate, Optimizer
 
 WARM_UP_SHARE = 0.1
+#: Muon does best at so many times the learning rate that suits AdamW.
+MUON_FACTOR = 3
 #: A new head starts from nothing, so it gets this learning rate unless the rest is faster still.
 HEAD_LEARNING_RATE = 1e-3
 DECAYS = ("linear", "cosine", "constant")
@@ -115,6 +118,8 @@ def configure_optimizer(
     schedule = Schedule(chosen.decay or usual.decay, chosen.warmup)
     job.notes += _check_warmup(schedule, steps)
     if defaults:
+        if isinstance(optimizer, Muon):
+            defaults = replace(defaults, learning_rate=MUON_FACTOR * defaults.learning_rate)
         peak, head_peak = _peak_learning_rates(job, defaults, given)
         if head_peak is not None:
             for name in setup_of(job).new_head:

@@ -44,7 +44,7 @@ def train(run: Run, callbacks: Sequence[Callback]) -> None:
 
 def _take_steps(run: Run, callbacks: Sequence[Callback]) -> bool:
     """Take the run's remaining steps. Return false if a signal has ended the run before its end."""
-    if run.position >= run.total_steps or (run.validates_start and not run.position):
+    if run.position >= run.total_steps or (run.validates_start and not run.position) or _owes_validation(run):
         _check_weights(run, callbacks)
     if run.history.has_lost_patience:
         return True
@@ -58,8 +58,7 @@ def _take_steps(run: Run, callbacks: Sequence[Callback]) -> bool:
 
         is_last = run.position == run.total_steps
         ends_epoch = is_last or run.position % run.steps_per_epoch == 0
-        is_checked = ends_epoch or run.checks_until(run.position) > run.checks_until(run.position - 1)
-        if is_checked:
+        if is_checked := is_last or _is_check_due(run):
             _check_weights(run, callbacks)
         if is_last:
             _try_last_update(run, rows)
@@ -78,6 +77,17 @@ def _take_steps(run: Run, callbacks: Sequence[Callback]) -> bool:
         if run.stopped_by:
             return False
     return True
+
+
+def _is_check_due(run: Run) -> bool:
+    ends_part = run.checks_until(run.position) > run.checks_until(run.position - 1)
+    return ends_part or run.position % run.steps_per_epoch == 0
+
+
+def _owes_validation(run: Run) -> bool:
+    """Return whether the run goes on from a step in whose validation a reward function has failed."""
+    is_unscored = bool(run.validation and run.position) and run.position not in run.history.metrics
+    return run.task.samples_its_batches and is_unscored and _is_check_due(run)
 
 
 def _step(run: Run, own_rows: Array, batch: dict[str, Array]) -> None:
@@ -129,9 +139,10 @@ def _check_weights(run: Run, callbacks: Sequence[Callback]) -> None:
 
 
 def _validate(run: Run, dataset: Dataset) -> None:
-    run.is_validating = True
+    run.is_validating, run.is_sampling = True, run.task.samples_its_batches
     try:
         metrics, errors = validate(run.evaluator, dataset, run.task)
+        run.is_sampling = False
         if run.own_metrics and math.isfinite(metrics["loss"]):
             metrics = run.own_metrics.added_to(metrics, run.evaluator)
     finally:

@@ -1,16 +1,20 @@
 """What a task decides. Each file of `kinds/` holds one subclass, and the rest of this package is the same for all."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
+from benday.api.runner import Runner
 from benday.base.errors import ModelError
+from benday.data.collation.audio import AudioDataset
+from benday.data.collation.batching import Batching
 from benday.data.collation.dataset import Dataset
 from benday.data.collation.texts import TextDataset
 from benday.ir.types import FLOAT64, Array
 from benday.models.model import Model
+from benday.runtime.machine import Machine
 from benday.tasks.config.task_config import TaskConfig
 from benday.tasks.heads.head import Head, ModelWithHead
 from benday.tasks.task_data import TaskData
@@ -44,6 +48,18 @@ class StepBatch(NamedTuple):
     sample: dict[str, Any]  # one of its rows, for the log
 
 
+class Inference(NamedTuple):
+    """What a task is given to make its predictions in a way of its own."""
+
+    dataset: Dataset
+    runner: Runner  # of the task's `outputs_to_predict`
+    batching: Batching
+    advance: Callable[[int], None]  # to be told how many more rows are done
+    notes: list[str]  # for the user, to be added to
+
+
+Predictor = Callable[[Inference], Columns]
+
 #: Defining a subclass of `Task` with a `name` adds it, in a plugin too.
 TASKS: list[type["Task"]] = []
 
@@ -66,6 +82,7 @@ class Task:
     samples_its_batches: ClassVar[bool] = False  # so that `step_batch` makes them
     written_as: ClassVar[str | None] = None  # the task that the tuned model is for, if that is another
     options_taken: ClassVar[tuple[str, ...]] = ()  # of `TaskOptions`
+    outputs_to_predict: ClassVar[tuple[str, ...]] = ()  # if not the one that the loss scores
     data_class: ClassVar[type[TaskData]] = TaskData
     metrics_class: ClassVar[type[TaskMetrics]] = TaskMetrics
 
@@ -106,13 +123,19 @@ class Task:
         return self.completed(dataset.batch(rows))
 
     def defaults(self, training: Dataset) -> Defaults:
-        """Return the defaults for texts, tables or arrays. Those for images depend on the model, not the task."""
+        """Return the defaults for sound, texts, tables or arrays. Those for images depend on the model alone."""
+        if isinstance(training, AudioDataset):
+            return Defaults(8, 1e-4, 150, 10)
         if isinstance(training, TextDataset):
             return Defaults(16, 1e-4, 100, 10)
         return Defaults(32, 1e-2 if self.task_config.columns else 1e-3, 1000, 200)
 
     def check(self, evaluator: Evaluator, model: Model, dataset: Dataset) -> None:
         """Before the first step, refuse a model that would train to no purpose."""
+
+    def predictor(self, model: Model, machine: Machine) -> Predictor | None:
+        """Return what makes the predictions, if they do not follow from each row's logits as in `predictions`."""
+        return None
 
     def predictions(self, dataset: Dataset, scored: Scored) -> Columns:
         """Return the columns of predictions to write beside the input's."""

@@ -106,8 +106,8 @@ def distilled_classifier(rows):
 
     def loss():
         logits, functional = model(**batch).logits, torch.nn.functional
-        divergence = functional.kl_div((logits / 2).log_softmax(1), (targets / 2).softmax(1), reduction="batchmean")
-        return (4 * divergence + functional.cross_entropy(logits, labels)) / 2
+        divergence = functional.kl_div((logits / 4).log_softmax(1), (targets / 4).softmax(1), reduction="batchmean")
+        return (16 * divergence + functional.cross_entropy(logits, labels)) / 2
 
     return descended(model, loss)
 

@@ -26,6 +26,7 @@ sys.path.insert(0, str(Path(__file__).parents[2]))
 from support import checkpoints as tiny
 
 TOLERANCE = 1e-3
+WEIGHT_NORM = "parametrizations.weight.original"
 REAL = {
     "distilbert/distilbert-base-uncased-finetuned-sst-2-english": "DistilBertForSequenceClassification",
     "dslim/bert-base-NER": "BertForTokenClassification",
@@ -58,8 +59,11 @@ def opened(kind, source):
         eager["experts_implementation"] = "eager"
     module, facts = kind.from_pretrained(source, dtype=torch.float32, output_loading_info=True, **eager)
     assert not any(facts.values()), facts
-    for layer in module.modules():
-        if "Sinusoidal" in type(layer).__name__:  # it is built frozen and never saved, but loading thaws it
+    for name, layer in module.named_modules():
+        is_of_whisper = config.get("model_type") == "whisper" and name.endswith("encoder.embed_positions")
+        if is_of_whisper or "Sinusoidal" in type(layer).__name__:  # it is built frozen, but loading thaws it
+            layer.requires_grad_(False)
+        if name.endswith("feature_extractor"):  # as every recipe for wav2vec2 has it
             layer.requires_grad_(False)
     return module
 
@@ -67,8 +71,12 @@ def opened(kind, source):
 def call(module, batch):
     """Return the main output, and what the config adds to a loss."""
     extra = {"interpolate_pos_encoding": True} if module.config.model_type == "vit" else {}
+    if isinstance(module, peft.PeftModelForQuestionAnswering):  # which does not pass token_type_ids on
+        module = module.get_base_model()
     results = module(**{name: torch.tensor(array) for name, array in batch.items()}, **extra)
     auxiliary = module.config.router_aux_loss_coef * results.aux_loss if "aux_loss" in results else 0
+    if "start_logits" in results:  # its other output differs only in the head's row
+        return results.start_logits, auxiliary
     return results.logits if "logits" in results else results.last_hidden_state, auxiliary
 
 
@@ -109,7 +117,10 @@ def tuned(model, batch, direction):
 
 def stored(module, folder):
     module.save_pretrained(folder)
-    return {name.removeprefix("timm_model."): each for name, each in load_file(folder / "model.safetensors").items()}
+    arrays = load_file(folder / "model.safetensors")
+    for new, old in {"timm_model.": "", WEIGHT_NORM + "0": "weight_g", WEIGHT_NORM + "1": "weight_v"}.items():
+        arrays = {name.replace(new, old): each for name, each in arrays.items()}
+    return arrays
 
 
 def compare(name, folder):

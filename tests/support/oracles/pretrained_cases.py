@@ -24,26 +24,34 @@ EXPERTS = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 
 GEMMA4 = LLAMA | WELL_CONDITIONED | {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
 GEMMA4 |= {"sliding_window": 4, "global_head_dim": 16, "num_kv_shared_layers": 2, "use_double_wide_mlp": True}
 GEMMA4 |= {"vocab_size_per_layer_input": 23, "hidden_size_per_layer_input": 3, "final_logit_softcapping": 2.0}
+WHISPER = BART | {"num_mel_bins": 6, "max_source_positions": 25, "max_target_positions": 14, "classifier_proj_size": 5}
+WHISPER |= {"decoder_start_token_id": 0, "begin_suppress_tokens": None}
+WAV2VEC2 = TOKENS | LAYERS | {"conv_dim": [6, 10], "conv_kernel": [6, 3], "conv_stride": [4, 2], "layer_norm_eps": 1e-3}
+WAV2VEC2 |= {"num_conv_pos_embeddings": 4, "num_conv_pos_embedding_groups": 2, "classifier_proj_size": 5}
+WAV2VEC2 |= dict.fromkeys(("hidden_dropout", "activation_dropout", "attention_dropout", "final_dropout"), 0.0)
+#: transformers' GroupNorm counts padding, so these rows have none.
+WAV2VEC2 |= {"layerdrop": 0.0, "mask_time_prob": 0.0, "row_lengths": [12, 12, 12]}
 TEXT = ("Model", "ForSequenceClassification", "ForTokenClassification")
+ENCODER = (*TEXT, "ForMaskedLM", "ForQuestionAnswering")
 IMAGE = ("Model", "ForImageClassification")
 
 #: By the start of the classes' names: the model_type, the classes' endings, and the settings.
 FAMILIES = {
-    "Bert": ("bert", (*TEXT, "ForMaskedLM"), BERT),
-    "Roberta": ("roberta", (*TEXT, "ForMaskedLM"), BERT | {"type_vocab_size": 1}),
+    "Bert": ("bert", ENCODER, BERT),
+    "Roberta": ("roberta", ENCODER, BERT | {"type_vocab_size": 1}),
     "XLMRoberta": ("xlm-roberta", ("ForMaskedLM",), BERT | {"tie_word_embeddings": False, "hidden_act": "relu"}),
-    "MPNet": ("mpnet", (*TEXT, "ForMaskedLM"), BERT),
-    "Electra": ("electra", (*TEXT, "ForMaskedLM"), BERT | {"embedding_size": 6}),
+    "MPNet": ("mpnet", ENCODER, BERT),
+    "Electra": ("electra", ENCODER, BERT | {"embedding_size": 6}),
     "DebertaV2": (
         "deberta-v2",
-        (*TEXT, "ForMaskedLM"),
+        ENCODER,
         BERT
         | {"relative_attention": True, "position_biased_input": False, "pos_att_type": "p2c|c2p", "share_att_key": True}
         | {"position_buckets": 6, "max_relative_positions": 7, "norm_rel_ebd": "layer_norm"},
     ),
     "DistilBert": (
         "distilbert",
-        (*TEXT, "ForMaskedLM"),
+        ENCODER,
         TOKENS
         | {
             "dim": 16,
@@ -53,11 +61,11 @@ FAMILIES = {
             "activation": "relu",
             "max_position_embeddings": 12,
         }
-        | dict.fromkeys(("dropout", "attention_dropout", "seq_classif_dropout"), 0.0),
+        | dict.fromkeys(("dropout", "attention_dropout", "seq_classif_dropout", "qa_dropout"), 0.0),
     ),
     "ModernBert": (
         "modernbert",
-        (*TEXT, "ForMaskedLM"),
+        ENCODER,
         TOKENS
         | LAYERS
         | {"num_hidden_layers": 3, "global_attn_every_n_layers": 2, "local_attention": 6, "classifier_pooling": "mean"}
@@ -172,6 +180,8 @@ FAMILIES = {
     "Bart": ("bart", (*TEXT[:2], "ForConditionalGeneration"), BART | {"scale_embedding": True}),
     "MT5": ("mt5", (*TEXT, "ForConditionalGeneration", "EncoderModel"), T5),
     "Marian": ("marian", ("Model", "MTModel"), BART | {"scale_embedding": True, "activation_function": "swish"}),
+    "Whisper": ("whisper", ("Model", "ForConditionalGeneration", "ForAudioClassification"), WHISPER),
+    "Wav2Vec2": ("wav2vec2", ("Model", "ForCTC", "ForSequenceClassification"), WAV2VEC2),
     "ViT": ("vit", IMAGE, VIT | {"qkv_bias": False, "num_channels": 1, "pooler_output_size": 6}),
     "Dinov2": ("dinov2", IMAGE, VIT | {"mlp_ratio": 2}),
     "ResNet": ("resnet", IMAGE, RESNET | {"downsample_in_bottleneck": True}),
@@ -238,6 +248,14 @@ VARIANTS = {
     "T5ForConditionalGeneration gated": ("T5Model", {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False}),
     "MT5ForConditionalGeneration gated": ("MT5ForConditionalGeneration", {"tie_word_embeddings": False}),
     "BartForConditionalGeneration untied": ("BartModel", {"tie_word_embeddings": False, "activation_function": "mish"}),
+    **{
+        f"Wav2Vec2{ending} large": (
+            "Wav2Vec2Model",
+            {"feat_extract_norm": "layer", "do_stable_layer_norm": True, "conv_bias": True, "row_lengths": [12, 5, 9]}
+            | {"num_conv_pos_embeddings": 5},
+        )
+        for ending in ("ForCTC", "ForSequenceClassification")
+    },
     "Dinov2ForImageClassification gated": ("Dinov2Model", {"use_swiglu_ffn": True, "use_mask_token": False}),
     "ResNetForImageClassification basic": (
         "ResNetModel",

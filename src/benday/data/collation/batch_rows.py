@@ -36,6 +36,10 @@ class BatchRows(Sequence[Array]):
     def __iter__(self) -> Iterator[Array]:
         return (self[number] for number in range(len(self)))
 
+    def by_bucket(self, buckets: Array, size: int, shuffle: np.random.Generator | None) -> "BatchRows":
+        """Return the same rows in batches that mostly have one bucket. `buckets` has that of each row."""
+        return BatchRows.cut(self.rows[np.argsort(-buckets[self.rows], kind="stable")], size).shuffled(shuffle)
+
     def shuffled(self, shuffle: np.random.Generator | None) -> "BatchRows":
         return replace(self, order=self.order[shuffle.permutation(len(self))]) if shuffle else self
 

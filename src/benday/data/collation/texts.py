@@ -213,9 +213,7 @@ class TextDataset(Dataset):
     def _batches_by_length(self, size: int, shuffle: np.random.Generator | None, whole: bool) -> BatchRows:
         if len(self.length_buckets) < 2:
             return super().batches(size, shuffle, whole)
-        order = super().batches(size, shuffle, whole).rows
-        order = order[np.argsort(-self.bucket_for(self.lengths[order]), kind="stable")]
-        return BatchRows.cut(order, size).shuffled(shuffle)
+        return super().batches(size, shuffle, whole).by_bucket(self.bucket_for(self.lengths), size, shuffle)
 
     def describe(self, size: int) -> list[str]:
         if not self.length_buckets:

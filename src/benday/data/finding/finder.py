@@ -16,8 +16,8 @@ from benday.base.options import option
 from benday.data.caching.scratch import process_folder
 from benday.data.finding.found import FoundData
 from benday.data.finding.hub_datasets import PREFIX, HubDataset
-from benday.data.finding.image_folders import find_images_in
 from benday.data.finding.listing import Listing, join_files
+from benday.data.finding.media_folders import find_media_in
 from benday.data.finding.source import DataSource
 from benday.data.finding.splits import (
     CARD,
@@ -29,7 +29,8 @@ from benday.data.finding.splits import (
     matching,
     split_named,
 )
-from benday.data.processors.image_files import image_suffixes, is_content
+from benday.data.processors.audio_files import AUDIO_SUFFIXES
+from benday.data.processors.media_files import Media, image_suffixes, is_content
 
 #: A path, a glob, an address on the hub, a list of paths, or rows in memory. docs/guides/data.md lists the forms.
 Data = DataSource | PathLike | Iterable[Any]
@@ -39,17 +40,17 @@ class FileList(list[str]):
     """The arguments of a command, which name files whatever they look like."""
 
 
-def find_source(data: Data, use: str, takes_images: bool, notes: list[str]) -> DataSource:
+def find_source(data: Data, use: str, media: Media | None, notes: list[str]) -> DataSource:
     """Return the one split of the data that serves a `use` best: train, validation or test."""
-    return find_data(data, takes_images).choose(use, notes)[0]
+    return find_data(data, media).choose(use, notes)[0]
 
 
-def find_data(data: Data, takes_images: bool) -> FoundData:
-    """Look at what the argument names. A folder with images is one of classes only if the model `takes_images`."""
+def find_data(data: Data, media: Media | None) -> FoundData:
+    """Look at what the argument names. A folder may be one of classes only if the model takes some `media`."""
     if isinstance(data, DataSource):
         return FoundData.of(data)
     if addresses := named_addresses(data):
-        return _find_address(addresses[0], takes_images) if len(addresses) == 1 else _find_several(addresses)
+        return _find_address(addresses[0], media) if len(addresses) == 1 else _find_several(addresses)
     if isinstance(data, Mapping) and _is_dict_of_splits(data):
         return FoundData("", {str(key): partial(_split_in_memory, key, rows) for key, rows in data.items()})
     if not _has_rows(data):
@@ -100,9 +101,9 @@ def _is_list_of_files(data: Any) -> bool:
 
 
 def _names_data(item: object) -> bool:
-    """Return whether an item of a list stands for data files. An image's path is an example, as a text is."""
+    """Return whether an item of a list stands for data files. An image's or a sound's path is an example."""
     if isinstance(item, os.PathLike):
-        return Path(item).suffix.lower() not in image_suffixes()
+        return Path(item).suffix.lower() not in image_suffixes() | AUDIO_SUFFIXES
     if not isinstance(item, str):
         return False
     if item.startswith(PREFIX):
@@ -128,12 +129,12 @@ def _find_several(addresses: Sequence[str]) -> FoundData:
     """Join all the files that the addresses name into one split."""
     paths: list[Path] = []
     for address in addresses:
-        for source in _find_address(address, takes_images=False).splits.values():
+        for source in _find_address(address, media=None).splits.values():
             paths += source().paths
     return join_files(list(map(str, paths)))
 
 
-def _find_address(address: str, takes_images: bool) -> FoundData:
+def _find_address(address: str, media: Media | None) -> FoundData:
     if address.startswith(PREFIX):
         return _find_on_hub(HubDataset(address))
     if address.startswith("hf://"):
@@ -141,7 +142,7 @@ def _find_address(address: str, takes_images: bool) -> FoundData:
     path = Path(_with_home_folder(address))
     if path.is_dir():
         listing = Listing.of_folder(path)
-        return find_images_in(path, listing) if takes_images else listing.find_all()
+        return find_media_in(path, listing, media) if media else listing.find_all()
     if path.is_file():
         return FoundData.of(DataSource.of_path(path))
     if os.path.exists(path):

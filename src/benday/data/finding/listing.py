@@ -13,7 +13,8 @@ from benday.data.finding import splits as by_split
 from benday.data.finding.found import FoundData
 from benday.data.finding.source import DataSource
 from benday.data.finding.splits import CARD, NOT_DATA, TEST, TRAIN, VALIDATION, Splits, is_text_file, split_named
-from benday.data.processors.image_files import files_under, image_suffixes
+from benday.data.processors.audio_files import AUDIO_SUFFIXES
+from benday.data.processors.media_files import files_under, image_suffixes
 from benday.data.tables.decoding import format_suffix
 
 Fetch = Callable[[str], Path]
@@ -103,6 +104,8 @@ def _format_of(file: str) -> str:
         return "JSON"
     if suffix in image_suffixes():
         return "image"
+    if suffix in AUDIO_SUFFIXES:
+        return "sound"
     return "text" if is_text_file(file) else suffix
 
 

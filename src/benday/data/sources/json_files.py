@@ -160,11 +160,28 @@ def _is_one_row(content: dict[str, Any], wanted: Sequence[ColumnSpec]) -> bool:
     return False
 
 
+def _squad_records(name: str, articles: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+    """Yield a row for each question in SQuAD's articles and paragraphs."""
+    try:
+        for article in articles:
+            for paragraph in article["paragraphs"]:
+                for question in paragraph["qas"]:
+                    yield {**question, "context": paragraph["context"]}
+    except (KeyError, TypeError) as error:
+        raise InputError(
+            f"{name} begins as SQuAD's JSON does, but not every article has paragraphs, each with a context and a "
+            "list of qas. Fix it."
+        ) from error
+
+
 def _records_in_object(name: str, content: dict[str, Any], options: ReadOptions) -> Iterable[Any]:
     """Return the rows of a file that is one object: its columns, its one list of rows, or the object itself."""
     values = list(content.values())
     if _is_one_row(content, options.wanted) or not values:
         return [content]
+    is_for_questions = any("question" in column.names for column in options.wanted)
+    if is_for_questions and _is_list_of_objects(content.get("data")) and "paragraphs" in content["data"][0]:
+        return _squad_records(name, content["data"])
     if isinstance(content.get("columns"), list) and isinstance(content.get("data"), list):  # pandas' orient="split"
         if any(not isinstance(row, list) or len(row) != len(content["columns"]) for row in content["data"]):
             raise InputError(f"The rows of {name} do not each have a value for every one of its columns. Fix them.")

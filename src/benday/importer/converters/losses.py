@@ -14,7 +14,7 @@ def _scores(node: OnnxNode) -> Tensor:
     return scores
 
 
-def _reduced(node: OnnxNode, terms: Tensor, weights: Tensor) -> Tensor:
+def reduced(node: OnnxNode, terms: Tensor, weights: Tensor) -> Tensor:
     reduction = node.choice("reduction", "none", "sum", "mean")
     loss = terms if reduction == "none" else total(terms, keepdims=False)
     return cast(loss / total(weights, keepdims=False) if reduction == "mean" else loss, node.x.dtype)
@@ -23,7 +23,7 @@ def _reduced(node: OnnxNode, terms: Tensor, weights: Tensor) -> Tensor:
 @converts("SoftmaxCrossEntropyLoss")
 def softmax_cross_entropy(node: OnnxNode) -> list[Tensor]:
     terms, weights = cross_entropy(_scores(node), node.input(1), node.optional(2), node.get("ignore_index"))
-    return [_reduced(node, terms, weights), node.x.apply("LogSoftmax", axis=1)]
+    return [reduced(node, terms, weights), node.x.apply("LogSoftmax", axis=1)]
 
 
 @converts("NegativeLogLikelihoodLoss")
@@ -33,4 +33,4 @@ def negative_log_likelihood(node: OnnxNode) -> Tensor:
     terms = scores.apply("NegativeLogLikelihood", labels, log=True)
     require(not by_class or by_class.shape == scores.shape[-1:], "it needs one weight per class")
     weights = cast(by_class, terms.dtype).apply("Gather", labels, axis=0) if by_class else terms.like(1)
-    return _reduced(node, where(counts, terms, 0) * weights, where(counts, weights, 0))
+    return reduced(node, where(counts, terms, 0) * weights, where(counts, weights, 0))

@@ -6,9 +6,16 @@ from benday import nn
 from benday.models.pretrained.architecture import EncoderDecoder
 from benday.models.pretrained.config import Config
 from benday.models.pretrained.heads import Seq2SeqLM
-from benday.models.pretrained.layers import Backbone, Encoded, activation, dropout, dropout_probability, token_embedding
+from benday.models.pretrained.layers import (
+    Backbone,
+    Encoded,
+    LayerDrop,
+    activation,
+    dropout,
+    dropout_probability,
+    token_embedding,
+)
 from benday.nn import Tensor
-from benday.nn import functional as F
 from benday.nn.sequences.cache import Cache
 from benday.nn.sequences.layout import SequenceLayout, split_heads
 
@@ -17,10 +24,11 @@ POSITION_OFFSET = 2
 
 
 class BartAttention(nn.Module):
-    def __init__(self, config: Config, side: str) -> None:
+    def __init__(self, config: Config, side: str, has_key_bias: bool) -> None:
         width = config["d_model"]
         self.heads = width // config.head_size("d_model", f"{side}_attention_heads")
-        self.q_proj, self.k_proj, self.v_proj, self.out_proj = (nn.Linear(width, width) for _ in range(4))
+        self.q_proj, self.k_proj = nn.Linear(width, width), nn.Linear(width, width, has_key_bias)
+        self.v_proj, self.out_proj = nn.Linear(width, width), nn.Linear(width, width)
         self.dropout, self.is_causal = dropout_probability(config["attention_dropout"]), side == "decoder"
 
     def project(self, x: Tensor, source: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -45,11 +53,14 @@ class BartCrossAttention(BartAttention):
 
 
 class BartLayer(nn.Module):
+    has_key_bias = True
+
     def __init__(self, config: Config, side: str) -> None:
         width, inner = config["d_model"], config[f"{side}_ffn_dim"]
-        self.self_attn, self.self_attn_layer_norm = BartAttention(config, side), nn.LayerNorm(width)
+        self.self_attn, self.self_attn_layer_norm = BartAttention(config, side, self.has_key_bias), nn.LayerNorm(width)
         if side == "decoder":
-            self.encoder_attn, self.encoder_attn_layer_norm = BartCrossAttention(config, side), nn.LayerNorm(width)
+            self.encoder_attn = BartCrossAttention(config, side, self.has_key_bias)
+            self.encoder_attn_layer_norm = nn.LayerNorm(width)
         self.fc1, self.fc2, self.final_layer_norm = (
             nn.Linear(width, inner),
             nn.Linear(inner, width),
@@ -78,7 +89,7 @@ class BartStack(nn.Module):
         self.add_positions(config)
         self.dropout = dropout(config["dropout"])
         self.layers = nn.ModuleList(BartLayer(config, side) for _ in config.layers(config[f"{side}_layers"]))
-        self.layerdrop = dropout(config[f"{side}_layerdrop"])
+        self.layerdrop = LayerDrop(config[f"{side}_layerdrop"])
 
     def add_positions(self, config: Config) -> None:
         """Add the layers that `with_positions` calls."""
@@ -93,8 +104,7 @@ class BartStack(nn.Module):
     ) -> Tensor:
         x = self.dropout(self.with_positions(self.embed_tokens(input_ids) * self.embedding_scale, layout.positions))
         for layer in self.layers:
-            result = layer(x, layout, encoded, cache)
-            x = F.where(self.layerdrop(F.ones(())) > 0, result, x) if self.layerdrop.p else result
+            x = self.layerdrop(x, layer(x, layout, encoded, cache))
         return x
 
 

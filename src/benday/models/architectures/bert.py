@@ -7,7 +7,7 @@ from benday.formats.pretrained import HeadKind
 from benday.ir.network import Signature
 from benday.models.pretrained.architecture import TOKENS, Architecture
 from benday.models.pretrained.config import Config
-from benday.models.pretrained.heads import BaseModel, MaskedLM, TokenClassifier, WithBackbone
+from benday.models.pretrained.heads import BaseModel, MaskedLM, TokenClassifier, WithBackbone, span_scorer
 from benday.models.pretrained.layers import (
     Backbone,
     LabelLayer,
@@ -198,6 +198,9 @@ class Bert(Architecture):
     def for_token_classification(self) -> nn.Module:
         classifier = self.label_layer(self.config["hidden_size"])
         return TokenClassifier(self.prefix, self.backbone(), self.head_dropout(), classifier)
+
+    def for_question_answering(self) -> nn.Module:
+        return span_scorer(self.prefix, self.backbone())
 
     def for_masked_lm(self) -> nn.Module:
         predictions = BertPredictions(self.config, self.config["hidden_size"])

@@ -5,7 +5,7 @@ from typing import ClassVar
 from benday import nn
 from benday.models.pretrained.architecture import Architecture
 from benday.models.pretrained.config import Config
-from benday.models.pretrained.heads import MaskedLM, TokenClassifier, WithBackbone
+from benday.models.pretrained.heads import MaskedLM, TokenClassifier, WithBackbone, span_scorer
 from benday.models.pretrained.layers import (
     Backbone,
     LabelLayer,
@@ -128,6 +128,7 @@ class DistilBert(Architecture):
         "attention_dropout": 0.1,
         "activation": "gelu",
         "seq_classif_dropout": 0.2,
+        "qa_dropout": 0.1,
         "pad_token_id": 0,
         "tie_word_embeddings": True,
     }
@@ -144,6 +145,9 @@ class DistilBert(Architecture):
     def for_token_classification(self) -> nn.Module:
         head_dropout, classifier = dropout(self.config["dropout"]), self.label_layer(self.config["dim"])
         return TokenClassifier(self.prefix, self.backbone(), head_dropout, classifier)
+
+    def for_question_answering(self) -> nn.Module:
+        return span_scorer(self.prefix, self.backbone(), dropout_probability(self.config["qa_dropout"]))
 
     def for_masked_lm(self) -> nn.Module:
         return MaskedLM(self.prefix, self.backbone(), UNNAMED, DistilBertLMHead(self.config))

@@ -6,7 +6,7 @@ from typing import ClassVar
 from benday import nn
 from benday.models.pretrained.architecture import Architecture
 from benday.models.pretrained.config import Config
-from benday.models.pretrained.heads import MaskedLM, WithBackbone, mean_of_tokens
+from benday.models.pretrained.heads import SPAN_OUTPUTS, MaskedLM, SpanScorer, WithBackbone, mean_of_tokens
 from benday.models.pretrained.layers import Backbone, LabelLayer, activation, dropout, token_embedding
 from benday.models.pretrained.rotary import FULL, SLIDING, RotaryEmbedding, layer_type, rotary_settings
 from benday.nn import Tensor
@@ -154,6 +154,10 @@ class ModernBert(Architecture):
 
     def for_token_classification(self) -> nn.Module:
         return ModernBertClassifier(self.prefix, self.config, self.label_layer(self.config["hidden_size"]), None)
+
+    def for_question_answering(self) -> nn.Module:
+        outputs = LabelLayer(self.config["hidden_size"], len(SPAN_OUTPUTS))
+        return SpanScorer(ModernBertClassifier(self.prefix, self.config, outputs, None))
 
     def for_masked_lm(self) -> nn.Module:
         decoder = nn.Linear(self.config["hidden_size"], self.config["vocab_size"], self.config["decoder_bias"])

@@ -27,10 +27,14 @@ HEADS: dict[HeadKind, tuple[str, str]] = {
     "base": ("base_model", "Model"),
     "sequence-classification": ("for_sequence_classification", "ForSequenceClassification"),
     "token-classification": ("for_token_classification", "ForTokenClassification"),
+    "question-answering": ("for_question_answering", "ForQuestionAnswering"),
+    "audio-classification": ("for_audio_classification", "ForAudioClassification"),
     "image-classification": ("for_image_classification", "ForImageClassification"),
     "masked-lm": ("for_masked_lm", "ForMaskedLM"),
     "causal-lm": ("for_causal_lm", "ForCausalLM"),
     "seq2seq-lm": ("for_seq2seq_lm", "ForConditionalGeneration"),
+    "speech-seq2seq": ("for_speech_seq2seq", "ForConditionalGeneration"),
+    "ctc": ("for_ctc", "ForCTC"),
     "encoder": ("encoder_model", "EncoderModel"),
 }
 TOKENS = Signature(INT64, ("batch", "length"))

@@ -32,7 +32,9 @@ USUALLY_UNUSED = re.compile(
     r"|^(cls|pooler|lm_head|vocab_\w+|head|decoder|(pre_)?classifier|classification_head|score|qa_outputs|fc)\."
 )
 #: The weights of the layer that has an output for each label, in any class.
-LABEL_LAYER = re.compile(r"(classifier(\.1)?|score|fc|(classifier|classification_head)\.out_proj)\.(weight|bias)")
+LABEL_LAYER = re.compile(
+    r"(classifier(\.1)?|score|fc|qa_outputs|(classifier|classification_head)\.out_proj)\.(weight|bias)"
+)
 #: The parameters of adapters and of trainable tokens.
 ADDITION = re.compile(r"\.(lora_[AB](_\d+)?|lora_magnitude_vector|token_rows)$")
 

@@ -31,7 +31,7 @@ STEP_INPUTS = {
 
 
 def traced_module(module: Module, inputs: Mapping[str, Signature]) -> TracedModule:
-    if "attention_mask" not in inputs:
+    if "input_ids" not in inputs:
         return TracedModule(module, inputs)
     traced = TracedModule(module, inputs, _call_on_rows, lambda length: partial(_call_on_rows, packed_length=length))
     if inputs.keys() != {"input_ids", "attention_mask"}:  # rows are compared by their ids alone
@@ -62,7 +62,7 @@ def for_decoding(model: ModuleModel, cache_format: CacheFormat) -> ModuleModel:
 
     Each tensor of its KV cache is an input, whose next value is an output of that name after `NEXT`.
     """
-    source = {name: model.inputs[name] for name in ("input_ids", "attention_mask")}
+    source = {name: signature for name, signature in model.inputs.items() if name != "decoder_input_ids"}
     inputs = STEP_INPUTS | source if "decoder_input_ids" in model.inputs else STEP_INPUTS
     return model.with_traced(TracedModule(model.traced.module, inputs, partial(_call_to_decode, cache_format)))
 
@@ -76,6 +76,9 @@ def _call_to_decode(cache_format: CacheFormat, module: Module, inputs: dict[str,
         logits = module(
             input_ids=ids, layout=source_layout, decoder_input_ids=inputs[IDS], decoder_layout=layout, cache=cache
         )
+    elif "input_features" in inputs:
+        features = inputs["input_features"]
+        logits = module(input_features=features, decoder_input_ids=inputs[IDS], decoder_layout=layout, cache=cache)
     else:
         logits = module(input_ids=inputs[IDS], layout=layout, cache=cache)
     return {"logits": logits} | cache.updates

@@ -13,6 +13,8 @@ from benday.nn.module import UNNAMED, Wrapper
 from benday.nn.sequences.cache import Cache
 from benday.nn.sequences.layout import SequenceLayout
 
+SPAN_OUTPUTS = ("start_logits", "end_logits")
+
 
 class WithBackbone(nn.Module):
     """A model whose backbone is the attribute `prefix`. With an empty one, its weights keep their own names."""
@@ -110,6 +112,18 @@ class TokenClassifier(WithBackbone):
     def forward(self, layout: SequenceLayout, **inputs: Tensor) -> Tensor:
         hidden = self.dropout(self.backbone(layout=layout, **inputs))
         return layout.unpack(getattr(self, self.classifier_name)(hidden))
+
+
+class SpanScorer(Wrapper):
+    """Makes a token classifier with two labels give the logits of an answer's first and last token."""
+
+    def forward(self, **inputs: Any) -> dict[str, Tensor]:
+        return dict(zip(SPAN_OUTPUTS, self.base_layer(**inputs).unbind(2), strict=True))
+
+
+def span_scorer(prefix: str, backbone: Backbone, dropout: float = 0) -> SpanScorer:
+    outputs = LabelLayer(backbone.hidden_size, len(SPAN_OUTPUTS))
+    return SpanScorer(TokenClassifier(prefix, backbone, nn.Dropout(dropout), outputs, "qa_outputs"))
 
 
 class MaskedLM(WithBackbone):

@@ -53,6 +53,16 @@ def dropout(setting: float | None) -> nn.Dropout:
     return nn.Dropout(dropout_probability(setting))
 
 
+class LayerDrop(nn.Dropout):
+    """In training, it skips a whole layer by chance. It is given the layer's input and its output."""
+
+    def __init__(self, setting: float | None) -> None:
+        super().__init__(dropout_probability(setting))
+
+    def forward(self, input: Tensor, output: Tensor) -> Tensor:  # type: ignore[override]
+        return F.where(super().forward(F.ones(())) > 0, output, input) if self.p else output
+
+
 def pair(size: int | Sequence[int]) -> list[int]:
     return [size, size] if isinstance(size, int) else list(size)
 

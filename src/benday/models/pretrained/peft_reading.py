@@ -29,6 +29,7 @@ TASK_TYPES: dict[HeadKind, str] = {
     "base": "FEATURE_EXTRACTION",
     "sequence-classification": "SEQ_CLS",
     "token-classification": "TOKEN_CLS",
+    "question-answering": "QUESTION_ANS",
     "causal-lm": "CAUSAL_LM",
     "seq2seq-lm": "SEQ_2_SEQ_LM",
 }
@@ -106,6 +107,8 @@ def read_adapter(folder: ModelFolder) -> ModuleModel:
         architecture, config = architecture_of(source.config), source.config
         for name in filter(EMBEDDING.fullmatch, whole):  # it is longer than the base's if tokens were added
             config = {**config, "vocab_size": len(whole[name])}
+        if "lm_head.bias" in whole:  # a head for CTC gains a row for each new character
+            config = {**config, "vocab_size": len(whole["lm_head.bias"])}
         if counts := [len(array) for name, array in whole.items() if LABEL_LAYER.fullmatch(name)]:
             known = {**config, **notes.get("labels", {})}
             names = (

@@ -45,6 +45,8 @@ TOKENIZER_CLASSES = {
     "mt5": "T5Tokenizer",
     "roberta": "RobertaTokenizer",
     "t5": "T5Tokenizer",
+    "wav2vec2": "Wav2Vec2CTCTokenizer",
+    "whisper": "WhisperTokenizer",
     "xlm-roberta": "XLMRobertaTokenizer",
 }
 
@@ -138,11 +140,13 @@ def write_adapter(
             parameters += [name] if target.is_parameter else []
     rank, alpha = next(iter(ranks.values())), next(iter(alphas.values()))
     location = locate_base(Path(source.base), path) if os.path.isabs(source.base) else None
+    # PEFT's class for a task hands the model `input_ids`, which a model of sound does not take.
+    task_type = TASK_TYPES.get(source.kind) if model.inputs.keys() & {"input_ids", "pixel_values"} else None
     settings: dict[str, Any] = {
         "peft_type": "LORA",
-        "task_type": TASK_TYPES.get(source.kind),
+        "task_type": task_type,
         "auto_mapping": None
-        if source.kind in TASK_TYPES
+        if task_type
         else {"base_model_class": class_for(source.config, source.kind), "parent_library": "transformers"},
         "base_model_name_or_path": location.name if location else source.base,
         "revision": source.revision,
@@ -198,7 +202,10 @@ def loading_advice(model: Model) -> str | None:
             "PEFT stops generating only at the end tokens of the base. Give its generate the argument "
             "generation_config=GenerationConfig.from_pretrained(ADAPTER)."
         )
-    if not source.label_layer:
+    if source.kind == "ctc":
+        size = source.config["vocab_size"]
+        return f"For PEFT, load the adapter's base with vocab_size={size} and ignore_mismatched_sizes=True."
+    if not source.label_layer or source.kind == "question-answering":
         return None
     named = f"id2label={dict(enumerate(labels))}" if 0 < len(labels) <= MOST_LABELS_SHOWN else None
     given = [named or f"num_labels={len(model.arrays[f'{source.label_layer}.weight'])}"]

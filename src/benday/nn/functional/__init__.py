@@ -18,6 +18,7 @@ from benday.nn.functional.activations import (
     softmax,
     softplus,
 )
+from benday.nn.functional.ctc import ctc_loss
 from benday.nn.functional.layers import (
     batch_norm,
     cosine_similarity,
@@ -85,6 +86,7 @@ __all__ = [
     "conv2d",
     "cosine_similarity",
     "cross_entropy",
+    "ctc_loss",
     "dropout",
     "elu",
     "embedding",

@@ -73,7 +73,7 @@ def _require_shape(shape: Shape, wanted: Shape, what: str = "its target") -> Non
     require(fits, f"{what} must have the shape {list(wanted)}")
 
 
-def _reduced(terms: Tensor, reduction: str, weights: Tensor | None = None) -> Tensor:
+def reduced(terms: Tensor, reduction: str, weights: Tensor | None = None) -> Tensor:
     """Apply the reduction. With no label to count, a mean is zero, where PyTorch's is NaN."""
     with checking("the loss", terms):
         require(reduction in ("mean", "sum", "none"), f"reduction is {reduction!r}, not 'mean', 'sum' or 'none'")
@@ -124,12 +124,12 @@ def cross_entropy(
     if not is_float(target.dtype):
         labels = _labels_for("cross_entropy", input, logits, target, ignore_index)
         scores = score_labels(logits, labels, weights, float(label_smoothing))
-        return _reduced(scores.losses, reduction, scores.weights)
+        return reduced(scores.losses, reduction, scores.weights)
     shares = move_to_end(target, 1 if input.ndim > 1 else 0)
     if label_smoothing:
         shares = shares * (1 - label_smoothing) + label_smoothing / logits.shape[-1]
     terms = widen(logits).log_softmax(-1) * (shares if weights is None else shares * weights)
-    return _reduced(-terms.sum(-1), reduction)
+    return reduced(-terms.sum(-1), reduction)
 
 
 def nll_loss(
@@ -139,7 +139,7 @@ def nll_loss(
     labels = _labels_for("nll_loss", input, scores, target, ignore_index)
     terms = apply(losses.NegativeLogLikelihood(log=True), scores, labels.checked)
     label_weights = _label_weights(labels, weights).to(terms)
-    return _reduced(where(labels.counts, terms * label_weights, 0), reduction, label_weights)
+    return reduced(where(labels.counts, terms * label_weights, 0), reduction, label_weights)
 
 
 def _target_like(function: str, input: Tensor, target: Tensor) -> Tensor:
@@ -150,16 +150,16 @@ def _target_like(function: str, input: Tensor, target: Tensor) -> Tensor:
 
 
 def mse_loss(input: Tensor, target: Tensor, *, reduction: str = "mean") -> Tensor:
-    return _reduced((widen(input) - _target_like("mse_loss", input, target)) ** 2, reduction)
+    return reduced((widen(input) - _target_like("mse_loss", input, target)) ** 2, reduction)
 
 
 def l1_loss(input: Tensor, target: Tensor, *, reduction: str = "mean") -> Tensor:
-    return _reduced((widen(input) - _target_like("l1_loss", input, target)).abs(), reduction)
+    return reduced((widen(input) - _target_like("l1_loss", input, target)).abs(), reduction)
 
 
 def huber_loss(input: Tensor, target: Tensor, *, reduction: str = "mean", delta: float = 1.0) -> Tensor:
     distance = (widen(input) - _target_like("huber_loss", input, target)).abs()
-    return _reduced(where(distance < delta, distance**2 / 2, (distance - delta / 2) * delta), reduction)
+    return reduced(where(distance < delta, distance**2 / 2, (distance - delta / 2) * delta), reduction)
 
 
 def binary_cross_entropy_with_logits(
@@ -175,7 +175,7 @@ def binary_cross_entropy_with_logits(
     terms = sigmoid_cross_entropy(input, target, subject)
     if pos_weight is not None:
         terms = terms + (as_tensor(pos_weight) - 1) * target * sigmoid_cross_entropy(input, as_tensor(1.0), subject)
-    return _reduced(terms if weight is None else terms * weight, reduction)
+    return reduced(terms if weight is None else terms * weight, reduction)
 
 
 def kl_div(input: Tensor, target: Tensor, *, reduction: str = "mean", log_target: bool = False) -> Tensor:
@@ -185,4 +185,4 @@ def kl_div(input: Tensor, target: Tensor, *, reduction: str = "mean", log_target
         terms = target.exp() * (target - widen(input))
     else:
         terms = where(target > 0, target * (target.masked_fill(target <= 0, 1).log() - widen(input)), 0)
-    return terms.sum() / input.shape[0] if reduction == "batchmean" else _reduced(terms, reduction)
+    return terms.sum() / input.shape[0] if reduction == "batchmean" else reduced(terms, reduction)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from benday.base.errors import ModelError
 from benday.ir.graph import Tensor as IrTensor
 from benday.ir.types import BOOL, INT64, is_float, require, widened
 from benday.nn.operations.operation import IrContext, OnnxValue, OnnxWriter, Operation, TensorType
@@ -136,3 +137,19 @@ class NegativeLogLikelihood(Operation):
         if not self.log:
             picked = onnx.node("Log", onnx.node("Max", picked, np.array(LEAST_PROBABILITY, inputs[0].dtype)))
         return onnx.node("Neg", picked)
+
+
+@dataclass(frozen=True)
+class CtcPaths(Operation):
+    """(emissions, is_frame, can_skip), as `ops/layers/ctc.py` defines them."""
+
+    name = "ctc_loss"
+
+    def output_type(self, inputs: Sequence[TensorType]) -> TensorType:
+        return TensorType(inputs[0].shape[1:], inputs[0].dtype)
+
+    def to_ir(self, context: IrContext, inputs: Sequence[IrTensor]) -> IrTensor:
+        return context.graph.emit("CtcPaths", *inputs)
+
+    def to_onnx(self, onnx: OnnxWriter, inputs: Sequence[OnnxValue]) -> str:
+        raise ModelError("ONNX has no CTC loss. Compute it in the loss function, and not in the model's forward.")

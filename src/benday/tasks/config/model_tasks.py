@@ -5,6 +5,7 @@ from dataclasses import replace
 from benday.base.names import fresh_name
 from benday.formats.pretrained import label_names
 from benday.models.model import Model
+from benday.models.pretrained.heads import SPAN_OUTPUTS
 from benday.tasks.config.task_config import TaskConfig, earlier_tuning, was_tuned_as_folder
 from benday.tasks.heads.head import EMBEDDING
 from benday.tasks.heads.pretrained import MULTI_LABEL, REGRESSION, ROW_HEADS, SINGLE_LABEL, label_count
@@ -18,6 +19,8 @@ TASKS = {
     "masked-lm": "masked-lm",
     "causal-lm": "lm",
     "seq2seq-lm": "seq2seq",
+    "speech-seq2seq": "transcribe",
+    "ctc": "transcribe",
 }
 
 
@@ -40,6 +43,8 @@ def task_config_for_use(model: Model) -> TaskConfig:
     A pretrained model that names no task has the one that its class is for.
     """
     task_config = TaskConfig.of(model)
+    if not task_config.name and model.outputs.keys() >= set(SPAN_OUTPUTS):
+        return replace(task_config, name="qa", output=SPAN_OUTPUTS[0])
     if task_config.name or not model.pretrained:
         return task_config
     source, count, taken = model.pretrained, label_count(model), set[str]()

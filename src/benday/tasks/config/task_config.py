@@ -11,7 +11,7 @@ from benday.models.model import Model
 
 KEY, VERSION = "benday.task", 1
 #: The keys that a folder's manifest may have. Its labels are in its config, unless one score stands for two.
-FOLDERS_KEYS = ("image", "labels", "has_one_score", "label_columns")
+FOLDERS_KEYS = ("image", "labels", "has_one_score", "label_columns", "may_abstain")
 
 
 @dataclass
@@ -48,6 +48,7 @@ class TaskConfig:
     has_one_score: bool = False  # for two classes: that of the second
     label_columns: list[str] = field(default_factory=list)  # unless they had the usual one
     prompting: Prompting | None = None  # for the task embed
+    may_abstain: bool = False  # for the task qa: it has learned that some questions have no answer
 
     @property
     def is_of_pairs(self) -> bool:

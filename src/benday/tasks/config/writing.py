@@ -17,6 +17,7 @@ from benday.formats.settings_files import json_bytes
 from benday.models.model import Model
 from benday.models.pretrained.sentences import MODEL_SETTINGS, TRANSFORMER_SETTINGS
 from benday.models.pretrained.writing import require_pretrained, source_of, with_files
+from benday.tasks.config.audio import extractor_files, takes_audio
 from benday.tasks.config.model_files import tokenizer_files
 from benday.tasks.config.processors import image_settings, longest_text
 from benday.tasks.config.task_config import KEY, VERSION, Prompting, TaskConfig
@@ -73,7 +74,9 @@ def _sentence_settings_for(source: Pretrained, text: TextSettings, prompting: Pr
 def with_task_record(model: Model, task_config: TaskConfig) -> Model:
     """Return a copy of the model with the config in its metadata alone, which is enough to run it."""
     model = model.copy()
-    record = {key: value for key, value in asdict(task_config).items() if key != "prompting" or value}
+    record = {
+        key: value for key, value in asdict(task_config).items() if key not in ("prompting", "may_abstain") or value
+    }
     write_record(model, KEY, VERSION, record)
     return model
 
@@ -109,6 +112,8 @@ def _with_processor_files(model: Model, task_config: TaskConfig) -> Model:
         files = tokenizer_files_as_used(model, text, task_config.name) | _generation_config_for(model, task_config)
         if task_config.name == "embed":
             files |= _sentence_settings_for(source, text, task_config.prompting or Prompting())
+    if takes_audio(model):
+        files = extractor_files(model, has_tokenizer=task_config.name == "transcribe")
     if image := task_config.image:
         processor_config = {"task": task_config.name, "image": asdict(image)}
         usual, has_own = image_settings(model, None), source.files.keys() & set(PROCESSOR_FILES)
@@ -118,6 +123,7 @@ def _with_processor_files(model: Model, task_config: TaskConfig) -> Model:
             files = {"preprocessor_config.json": json_bytes(_processor_for(image))}
     processor_config |= {"labels": task_config.labels, "has_one_score": True} if task_config.has_one_score else {}
     processor_config |= {"label_columns": task_config.label_columns} if task_config.label_columns else {}
+    processor_config |= {"may_abstain": True} if task_config.may_abstain else {}
     return require_pretrained(model)[0].with_pretrained(
         replace(source.with_files(files), processor_config=processor_config)
     )

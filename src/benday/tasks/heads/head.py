@@ -6,10 +6,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from benday.base.errors import ModelError
 from benday.data.collation.text_inputs import takes_text
 from benday.formats.pretrained import HeadKind
 from benday.ir.types import Array, Shape, is_float
 from benday.models.model import Model
+from benday.models.pretrained.heads import SPAN_OUTPUTS
 from benday.runtime.compiling.probing import types_in
 from benday.tasks.config.task_config import TaskConfig
 
@@ -111,6 +113,15 @@ class Head(ABC):
     @abstractmethod
     def for_tags(self, task_config: TaskConfig, keeps: bool) -> ModelWithHead:
         """Return the model with a logit for each described class at each token."""
+
+    def for_spans(self) -> ModelWithHead:
+        """Return the model with the logits of an answer's first and last token."""
+        if not self.model.outputs.keys() >= set(SPAN_OUTPUTS):
+            raise ModelError(
+                f"The task qa needs the outputs {' and '.join(SPAN_OUTPUTS)}. To give an encoder such a head, load "
+                "its safetensors."
+            )
+        return ModelWithHead(self.model, SPAN_OUTPUTS[0], [])
 
     @abstractmethod
     def for_language(self, kind: HeadKind) -> ModelWithHead:

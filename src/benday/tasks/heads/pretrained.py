@@ -13,17 +13,20 @@ from benday.ir.arrays import read_only
 from benday.ir.types import FLOAT32, Array
 from benday.models.model import Model
 from benday.models.pretrained.building import with_head
+from benday.models.pretrained.heads import SPAN_OUTPUTS
 from benday.models.pretrained.registry import architecture_of, class_for, model_type_of
 from benday.models.pretrained.sentences import MODULES, POOLING_FILE, SENTENCE_FILES, SWITCHES, modules_of
 from benday.models.pretrained.tokenizer_reading import tokenizer_settings_in
 from benday.models.pretrained.writing import source_of
+from benday.tasks.config.audio import takes_audio
 from benday.tasks.config.model_files import tokenizer_files
 from benday.tasks.config.task_config import TaskConfig
 from benday.tasks.heads.head import EMBEDDING, Head, ModelWithHead
 
 #: The values of a config's `problem_type`.
 SINGLE_LABEL, MULTI_LABEL, REGRESSION = "single_label_classification", "multi_label_classification", "regression"
-ROW_HEADS: tuple[HeadKind, ...] = ("sequence-classification", "image-classification")
+ROW_HEADS: tuple[HeadKind, ...] = ("sequence-classification", "image-classification", "audio-classification")
+OF_CLASSIFIERS = ("id2label", "label2id", "num_labels", "_num_labels", "problem_type")
 #: What sentence-transformers does with a model that has no modules, and then unit length. Each has a folder.
 USUAL_MODULES = {"Transformer": "", "Pooling": "1_Pooling", "Normalize": "2_Normalize"}
 
@@ -77,6 +80,12 @@ class PretrainedHead(Head):
             model = model.with_arrays(model.arrays | {bias: read_only((mean / scale).astype(FLOAT32))})
         return _headed(model)
 
+    def for_spans(self) -> ModelWithHead:
+        wanted, keeps = self._with_kind("question-answering"), self._source.kind == "question-answering"
+        config = {key: value for key, value in wanted.config.items() if key not in OF_CLASSIFIERS}
+        model = with_head(self.model, replace(wanted, config=config, output_scale=None), self.seed, keeps)
+        return replace(_headed(model), output=SPAN_OUTPUTS[0])
+
     def for_language(self, kind: HeadKind) -> ModelWithHead:
         return _headed(with_head(self.model, self._with_kind(kind), self.seed, keeps_labels=False))
 
@@ -100,6 +109,8 @@ class PretrainedHead(Head):
 
     @property
     def _row_kind(self) -> HeadKind:
+        if takes_audio(self.model):
+            return "audio-classification"
         return "image-classification" if "pixel_values" in self.model.inputs else "sequence-classification"
 
     def _with_kind(self, kind: HeadKind) -> Pretrained:

@@ -31,7 +31,7 @@ from benday.tasks.jobs.new_tokens import CAUSAL_TASKS
 from benday.tasks.jobs.predicting import fills_masks, for_embedding
 from benday.tasks.jobs.preparing import loss_for, prepare, setup_of
 from benday.tasks.metrics.standard import Metrics
-from benday.tasks.reading.files import read_examples, takes_images
+from benday.tasks.reading.files import media_of, read_examples
 from benday.tasks.reading.reader import Reader
 from benday.tasks.task import Task
 from benday.tasks.validation.evaluator import Evaluator
@@ -56,7 +56,7 @@ def scored(
     """
     notes: list[str] = []
     with activity("Reading the data"):
-        source = find_source(data, TEST, takes_images(model), notes)
+        source = find_source(data, TEST, media_of(model), notes)
         read = _read(model, source, task, machine, reading)
     dataset = read.dataset
     dataset.arrange(passes=1)
@@ -136,6 +136,7 @@ def evaluate(
     max_length: int | None = None,
     encoding: str | None = None,
     chat_template_kwargs: Mapping[str, Any] | str | None = None,
+    language: str | None = None,
     batch_size: int | None = None,
     device: str = "cpu",
     threads: int | None = None,
@@ -164,6 +165,7 @@ def evaluate(
             max_length=max_length,
             encoding=encoding,
             chat_template_kwargs=chat_template_kwargs,
+            language=language,
         )
     for note in notes:
         warnings.warn(note, stacklevel=2)

@@ -12,6 +12,7 @@ from benday.api.runner import Runner
 from benday.base.errors import NonFiniteError
 from benday.base.names import fresh_name
 from benday.base.options import option
+from benday.data.collation.audio import AudioDataset
 from benday.data.collation.batching import Batching
 from benday.data.collation.dataset import Dataset
 from benday.data.collation.texts import TOKENS
@@ -32,9 +33,9 @@ from benday.tasks.heads.head import EMBEDDING
 from benday.tasks.jobs.generating import USUAL_NEW_TOKENS
 from benday.tasks.jobs.running import Results, run_batches
 from benday.tasks.jobs.text_generator import TextGenerator
-from benday.tasks.reading.files import read_examples, takes_images
+from benday.tasks.reading.files import media_of, read_examples
 from benday.tasks.reading.reader import Reader
-from benday.tasks.task import Columns, Scored
+from benday.tasks.task import Columns, Inference, Scored
 
 PROMPTS_AT_ONCE = 16
 
@@ -52,12 +53,12 @@ class Prediction:
     ) -> None:
         task_config = task_config_for_use(model)
         reader = Reader(model, task_config, **reading)
-        source = find_source(data, TEST, takes_images(model), reader.notes)
+        source = find_source(data, TEST, media_of(model), reader.notes)
         self.dataset: Dataset = read_examples(reader, source, with_labels=False)
         reader.note_unused_options()
         self.task, self.notes, self._shown = reader.task, reader.notes, reader.shown
         self.notes += model.inference_warnings
-        self._generator = None
+        self._generator, self._predictor = None, self.task.predictor(model, machine)
         if self.task.writes_text and task_config.text:
             self._generator = TextGenerator(model, task_config.text, machine)
             self.notes += self._generator.generator.processors.notes(samples=False)
@@ -67,7 +68,7 @@ class Prediction:
         elif task_config.text or task_config.image:
             usual = 16
         else:
-            usual = 32
+            usual = 4 if isinstance(self.dataset, AudioDataset) else 32
         self.batching = Batching.choose(model.inputs, batch_size, usual=usual)
         if not task_config.name and (classifier := model.own_classifier()):
             task_config.output, task_config.labels = classifier.scores, classifier.labels
@@ -76,10 +77,13 @@ class Prediction:
         self.output = task_config.output
         #: The outputs to compute. A predicted label alone would hide that the logits behind it are NaN.
         self.outputs = list(dict.fromkeys(filter(None, [self.output, model.scores_behind(self.output)])))
+        self.outputs = list(self.task.outputs_to_predict) or self.outputs
 
     def columns(self, runner: Runner, after_batch: Callable[[int], None]) -> Columns:
         """Run the model, and return the input's columns followed by the prediction and its scores."""
-        if self._generator:
+        if self._predictor:
+            found = self._predictor(Inference(self.dataset, runner, self.batching, after_batch, self.notes))
+        elif self._generator:
             found = {"prediction": list(self._answers(self._generator, after_batch))}
         else:
             batches = run_batches(runner, self.dataset, self.batching, after_batch)
@@ -121,6 +125,7 @@ def predict(
     *,
     text: Names | None = None,
     encoding: str | None = None,
+    language: str | None = None,
     batch_size: int | None = None,
     device: str = "cpu",
     threads: int | None = None,
@@ -134,10 +139,10 @@ def predict(
     """
     model = model if isinstance(model, Model) else load(model)
     notes: list[str] = []
-    source = find_source(data, TEST, takes_images(model), notes)
+    source = find_source(data, TEST, media_of(model), notes)
     model = model if fills_masks(model) else for_embedding(model, source)
     machine = Machine(device, threads, memory_limit)
-    prediction = Prediction(model, source, batch_size, machine, text=text, encoding=encoding)
+    prediction = Prediction(model, source, batch_size, machine, text=text, encoding=encoding, language=language)
     runner = Runner(model, outputs=prediction.outputs, **vars(machine))
     columns = prediction.columns(runner, lambda _: None)
     for note in (*notes, *prediction.notes):

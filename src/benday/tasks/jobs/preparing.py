@@ -20,6 +20,7 @@ from benday.data.collation.images import ImageDataset
 from benday.data.finding.finder import Data, find_data, local_paths
 from benday.data.finding.splits import TRAIN
 from benday.data.processors.augmentation import checked_changes
+from benday.data.processors.media_files import IMAGES
 from benday.distributed.ranks import Ranks
 from benday.formats.onnx.reading import Source
 from benday.ir.types import Array, is_float
@@ -43,7 +44,7 @@ from benday.tasks.jobs.splitting import split_for_validation
 from benday.tasks.jobs.teacher import Teacher
 from benday.tasks.named_losses import loss_kind, loss_named
 from benday.tasks.plugins import load_plugin
-from benday.tasks.reading.files import read_for_training, takes_images
+from benday.tasks.reading.files import media_of, read_for_training
 from benday.tasks.reading.reader import Reader
 from benday.tasks.task import Task
 from benday.tasks.task_options import Reward, TaskOptions
@@ -128,6 +129,7 @@ def prepare(
     image_size: int | None = None,
     encoding: str | None = None,
     chat_template_kwargs: Mapping[str, Any] | str | None = None,
+    language: str | None = None,
     loss: AnyLoss | None = None,
     lora: int | None = None,
     lora_alpha: float | None = None,
@@ -191,7 +193,7 @@ def prepare(
     adapters = lora_settings(lora, lora_alpha, lora_targets, lora_dropout, dora, seed)
     source = source.without_arrays(source.arrays)
     task_config, classifier = task_config_for_training(model), model.own_classifier()
-    found = find_data(data, takes_images(model) or bool(task_config.image))
+    found = find_data(data, IMAGES if task_config.image else media_of(model))
     examples, validation_split = found.choose(TRAIN, first_notes, with_validation=validation is None)
     if tokenizer:
         model = with_tokenizer(model, tokenizer)
@@ -212,14 +214,14 @@ def prepare(
     if classifier and not task_config.labels:
         task_config.labels = list(classifier.labels)
     reader = Reader(model, task_config, text, label, tokenizer, max_length, image_size, encoding, chat_template_kwargs)
+    reader.language = language
     options = TaskOptions(beta, reward, samples, max_new_tokens, teacher, query_prefix, document_prefix, matryoshka)
     _give_options(reader, options, lora_dropout)
-    reader.task.data.teacher = taught_by
+    reader.task.data.teacher, reader.task.data.device = taught_by, machine.device
     reader.reads_all_arrays = not isinstance(loss, str | None)
     reader.notes += [*model.repairs, *model.load_warnings, *first_notes]
     training = read_for_training(reader, examples)
     chosen = reader.task
-    chosen.data.device = machine.device
     known_stops = own_stop_tokens(model) if task_config.name in CAUSAL_TASKS else []
     head: list[str] = []
     new_head: list[str] = []

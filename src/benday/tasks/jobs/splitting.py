@@ -8,11 +8,13 @@ import numpy as np
 
 from benday.base.errors import InputError
 from benday.base.options import option
+from benday.data.collation.audio import AudioDataset
 from benday.data.collation.dataset import FEWEST_GROUPS, Dataset
 from benday.data.collation.images import ImageDataset
 from benday.data.finding.finder import Data, find_source
 from benday.data.finding.source import DataSource
 from benday.data.finding.splits import VALIDATION
+from benday.data.processors.media_files import AUDIO, IMAGES
 from benday.ir.types import Array
 from benday.tasks.reading.files import read_for_training
 from benday.tasks.reading.reader import Reader
@@ -35,7 +37,8 @@ def split_for_validation(
         return _split_by_default(dataset, seed, reader)
     share = _share_in(validation) if isinstance(validation, str | Real) else None
     if share is None:
-        source = find_source(cast(Data, validation), VALIDATION, isinstance(dataset, ImageDataset), reader.notes)
+        media = IMAGES if isinstance(dataset, ImageDataset) else AUDIO if isinstance(dataset, AudioDataset) else None
+        source = find_source(cast(Data, validation), VALIDATION, media, reader.notes)
         return dataset, _read_validation_set(source, dataset, reader)
     if share == 0:
         return dataset, None

@@ -9,6 +9,7 @@ import numpy as np
 from benday.api.trainer import Trainer
 from benday.base.errors import InputError, ModelError
 from benday.base.options import option
+from benday.data.collation.audio import AudioDataset
 from benday.data.collation.dataset import Dataset
 from benday.data.collation.texts import TextDataset
 from benday.data.finding.source import DataSource
@@ -21,7 +22,7 @@ from benday.data.labels.classes import (
     numbered,
     warnings_about_labels,
 )
-from benday.data.processors.image_files import folder_labels, require_no_empty_class
+from benday.data.processors.media_files import folder_labels, require_no_empty_class
 from benday.data.tables.cells import is_number
 from benday.data.tables.table import Table
 from benday.formats.pretrained import label_names
@@ -51,7 +52,8 @@ from benday.training.losses.objectives import Objective
 RARE = 4
 WEIGHTED_LEARNING_RATE = 2e-5
 #: Those of distillation.
-TEMPERATURE, SHARE_OF_LABELS = 2.0, 0.5
+TEMPERATURE, SHARE_OF_LABELS = 4.0, 0.5
+FEWEST_DISTILLATION_STEPS = 400
 
 
 class _ByRows(CrossEntropy):
@@ -281,7 +283,9 @@ class Classify(Task):
 
         At the usual one, a pretrained backbone soon learns a few heavy rows by heart.
         """
-        usual, is_pretrained = super().defaults(training), isinstance(training, TextDataset)
+        usual, is_pretrained = super().defaults(training), isinstance(training, TextDataset | AudioDataset)
+        if self.data.share_of_labels is not None:  # a student goes on gaining from a teacher's probabilities
+            return replace(usual, fewest_steps=max(usual.fewest_steps, FEWEST_DISTILLATION_STEPS))
         is_uncorrected = self.data.class_weights is not None and not self.data.corrected_bias
         return replace(usual, learning_rate=WEIGHTED_LEARNING_RATE) if is_pretrained and is_uncorrected else usual
 

@@ -80,7 +80,7 @@ class AgainstReference(JudgedAnswers):
         score_reference(evaluator, cast(AnswerPairs, dataset))
 
     def defaults(self, training: Dataset) -> Defaults:
-        return Defaults(4, 5e-6, 1, 1, lora_learning_rate=1e-4)
+        return Defaults(4, 1e-5, 1, 1, lora_learning_rate=3e-4)
 
 
 class Dpo(AgainstReference):

@@ -163,7 +163,7 @@ class Grpo(JudgedAnswers):
         return GroupRelativePolicy(self.task_config.output, self.data.samples)
 
     def defaults(self, training: Dataset) -> Defaults:
-        return Defaults(2, 5e-6, 200, 20, lora_learning_rate=1e-4)
+        return Defaults(2, 1e-5, 200, 20, lora_learning_rate=3e-4)
 
     def check(self, evaluator: Evaluator, model: Model, dataset: Dataset) -> None:
         if evaluator.settings.shard_weights or evaluator.batching.size < evaluator.ranks.size:

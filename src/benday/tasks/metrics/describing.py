@@ -13,7 +13,7 @@ def describe_metrics(metrics: Metrics) -> str:
 
 
 def format_metric(name: str, value: float) -> str:
-    return f"{value:.2%}" if name in ("accuracy", "exact_match") else f"{value:.4f}"
+    return f"{value:.2%}" if name in ("accuracy", "exact_match", "wer", "cer") else f"{value:.4f}"
 
 
 def detail_lines(metrics: Metrics) -> Iterator[str]:

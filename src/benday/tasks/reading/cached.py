@@ -22,6 +22,7 @@ from benday.ir.arrays import digest_of_arrays
 from benday.models.model import Model
 from benday.runtime.compiling.compile_cache import source_digest
 from benday.tasks.catalog import all_tasks
+from benday.tasks.config.audio import takes_audio
 from benday.tasks.config.model_files import tokenizer_files
 from benday.tasks.reading.reader import Reader
 
@@ -79,7 +80,7 @@ def _restore(reader: Reader, state: dict[str, dict[str, Any]]) -> None:
 
 def _key_of(reader: Reader, source: DataSource) -> str | None:
     """Return a digest of all that decides the result, or None if that is not to be cached."""
-    if reader.task.samples_its_batches:  # its data holds the user's functions
+    if reader.task.samples_its_batches or takes_audio(reader.model):  # a user's functions, or other files, decide too
         return None
     if not source.paths or source.is_folder or source.is_arrays or not takes_text(reader.model.inputs):
         return None

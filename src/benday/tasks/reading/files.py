@@ -8,11 +8,14 @@ from benday.base.options import option
 from benday.data.collation.dataset import Dataset
 from benday.data.collation.text_inputs import takes_text
 from benday.data.finding.source import UNREAD_FORMATS, DataSource
+from benday.data.processors.media_files import AUDIO, IMAGES, Media, paths_column
 from benday.data.tables.table import ColumnSpec, MissingColumnError
 from benday.models.model import Model
+from benday.tasks.config.audio import takes_audio
 from benday.tasks.reading.arrays import read_arrays
+from benday.tasks.reading.audio import read_labelled_audio, suggested_task
 from benday.tasks.reading.cached import read_through_cache
-from benday.tasks.reading.images import paths_column, read_image_files, read_images, read_listed_images
+from benday.tasks.reading.images import read_image_files, read_images, read_listed_images
 from benday.tasks.reading.numbers import read_numbers, require_numbers_model
 from benday.tasks.reading.reader import Reader
 from benday.tasks.reading.texts import is_table, read_plain_text, read_texts
@@ -20,6 +23,11 @@ from benday.tasks.reading.texts import is_table, read_plain_text, read_texts
 
 def takes_images(model: Model) -> bool:
     return _has_planes(model) and not takes_text(model.inputs)
+
+
+def media_of(model: Model) -> Media | None:
+    """Return the kind of file that the model reads one of for each row, if it does."""
+    return AUDIO if takes_audio(model) else IMAGES if takes_images(model) else None
 
 
 def read_examples(reader: Reader, source: DataSource, with_labels: bool) -> Dataset:
@@ -35,6 +43,8 @@ def read_examples(reader: Reader, source: DataSource, with_labels: bool) -> Data
     except OSError as error:
         remedy = "Free some space, or set BENDAY_CACHE_DIR" if error.errno == errno.ENOSPC else "Check the files"
         raise InputError(f"{source.name} cannot be read: {error.strerror or error}. {remedy}.") from error
+    if reader.language and reader.task.name != "transcribe":
+        raise InputError(f"{option('language')} is for the task transcribe. Leave it out.")
     reader.is_fitted = True
     return dataset
 
@@ -61,6 +71,8 @@ def read_labelled_or_not(reader: Reader, source: DataSource) -> tuple[Dataset, b
 
 
 def _read_by_kind(reader: Reader, source: DataSource, with_labels: bool) -> Dataset:
+    if not source.is_arrays and (takes_audio(reader.model) or reader.task.name == "transcribe"):
+        return _read_sound(reader, source, with_labels)
     if source.is_folder:
         return read_images(reader, source.paths[0], with_labels)
     if source.is_arrays:
@@ -79,6 +91,19 @@ def _read_by_kind(reader: Reader, source: DataSource, with_labels: bool) -> Data
     return read_plain_text(reader, source, with_labels)
 
 
+def _read_sound(reader: Reader, source: DataSource, with_labels: bool) -> Dataset:
+    if with_labels and not reader.task.name:
+        reader.choose(suggested_task(reader, source))
+        reader.notes.append(f"Going by the data, the task is {reader.task.name}. Give {option('task')} for another.")
+    if reader.task.name == "transcribe":
+        return reader.task.data.examples(reader, source, with_labels)
+    if reader.task.is_of_language or reader.task.data.reads_own_files:
+        raise InputError(
+            f"The task {reader.task.name} is not for sound. Give {option('task', 'transcribe')} or classify."
+        )
+    return read_labelled_audio(reader, source, with_labels)
+
+
 def _read_rows(reader: Reader, source: DataSource, with_labels: bool) -> Dataset:
     """Read a table of numbers, or of the paths of images."""
     require_numbers_model(reader)
@@ -86,7 +111,7 @@ def _read_rows(reader: Reader, source: DataSource, with_labels: bool) -> Dataset
         [] if with_labels and not reader.is_fitted else [ColumnSpec((column,)) for column in reader.task_config.columns]
     )
     table, labels = reader.labelled_table(source, known, with_labels)
-    if _has_planes(reader.model) and (place := paths_column(table, reader.label_columns)) is not None:
+    if _has_planes(reader.model) and (place := paths_column(table, reader.label_columns, IMAGES)) is not None:
         return read_listed_images(reader, source, table, place, labels)
     return read_numbers(reader, table, labels)
 

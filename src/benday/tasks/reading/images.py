@@ -1,6 +1,5 @@
 """Images: a folder for each class, or a table of their paths."""
 
-import re
 from pathlib import Path
 
 import numpy as np
@@ -8,17 +7,15 @@ import numpy as np
 from benday.base.errors import InputError
 from benday.base.options import option
 from benday.data.collation.dataset import Dataset
-from benday.data.collation.images import PATHS, ImageDataset
+from benday.data.collation.files import PATHS
+from benday.data.collation.images import ImageDataset
 from benday.data.finding.source import DataSource
-from benday.data.processors.image_files import find_images, image_suffixes, listed_images
-from benday.data.tables.cells import is_number
-from benday.data.tables.table import ColumnSpec, FileCell, Table
+from benday.data.processors.media_files import IMAGES, find_files, listed_files
+from benday.data.tables.table import Table
 from benday.ir.types import Array
 from benday.tasks.catalog import all_tasks
 from benday.tasks.config.processors import image_settings
 from benday.tasks.reading.reader import Reader
-
-PATH_COLUMNS = re.compile(r"(?i)((image|img|photo)[ _]?)?(file[ _]?)?(path|name|file)|image|img|photo")
 
 
 def _dataset(reader: Reader, name: str, images: list[Path]) -> ImageDataset:
@@ -39,7 +36,7 @@ def read_images(reader: Reader, path: Path, with_labels: bool) -> Dataset:
             "table of their paths and labels."
         )
     reader.task_config.image = reader.task_config.image or image_settings(reader.model, reader.image_size)
-    images = find_images(path, reader.notes)
+    images = find_files(path, reader.notes, IMAGES)
     dataset = _dataset(reader, repr(str(path)), images)
     reader.shown = {"file": [image.relative_to(path).as_posix() for image in images]}
     if with_labels:
@@ -54,33 +51,11 @@ def read_image_files(reader: Reader, source: DataSource) -> Dataset:
     return dataset
 
 
-def paths_column(table: Table, labels: list[ColumnSpec]) -> int | None:
-    """Return the column of image paths, if there is one.
-
-    That is the one whose first cell is a file or has an image's suffix or, failing that, whose name suggests paths.
-    """
-    taken = {place for label in labels for place in label.places(table.header)}
-    firsts = {place: next(filter(None, cells), "") for place, cells in enumerate(table.columns) if place not in taken}
-    words = {place: cell for place, cell in firsts.items() if cell and not is_number(cell)}
-    places = [
-        place
-        for place, cell in words.items()
-        if isinstance(cell, FileCell) or Path(cell).suffix.lower() in image_suffixes()
-    ]
-    places = places or [place for place in words if PATH_COLUMNS.fullmatch(table.header[place])]
-    if len(places) > 1:
-        raise InputError(
-            f"{table.name} names images in the columns {[table.header[place] for place in places]!r:.200}, and the "
-            "model reads one for each row. Remove the others."
-        )
-    return places[0] if places else None
-
-
 def read_listed_images(
     reader: Reader, source: DataSource, table: Table, place: int, labels: dict[str, Array]
 ) -> Dataset:
     if labels:
         reader.note_unread(table, [place, *map(table.find, reader.label_columns)])
-    dataset = _dataset(reader, table.name, listed_images(table, place, source.folders))
+    dataset = _dataset(reader, table.name, listed_files(table, place, source.folders))
     dataset.arrays |= labels
     return dataset

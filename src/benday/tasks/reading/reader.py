@@ -67,6 +67,7 @@ class Reader:
     image_size: int | None = None
     encoding: str | None = None
     chat_template_kwargs: Mapping[str, Any] | str | None = None
+    language: str | None = None
     skips_empty_rows: bool = False  # as training does, even where it reads no labels
     notes: list[str] = field(default_factory=list)
     #: What identifies each row of the last file, to be written beside its prediction.
@@ -97,14 +98,14 @@ class Reader:
             )
 
         self.task_config.name = name
-        options, self.task = self.task.data.options, task_of(self.task_config)
-        self.task.data.options = options
+        earlier, self.task = self.task.data, task_of(self.task_config)
+        self.task.data.options, self.task.data.device = earlier.options, earlier.device
 
     def note_unused_options(self) -> None:
         """Add a note about any options that the data had no use for. Call it after the last file."""
         task_config, has_text = self.task_config, self._has_read_text
         given = {
-            option("text"): (self.text, has_text and task_config.text),
+            option("text"): (self.text, has_text and (task_config.text or self.task.data.reads_own_files)),
             option("label"): (self.label, has_text),
             option("tokenizer"): (self.tokenizer, task_config.text),
             option("max_length"): (self.max_length, task_config.text),

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -14,6 +14,7 @@ from benday.data.collation.batching import naming_rows
 from benday.data.collation.dataset import Dataset
 from benday.ir.types import FLOAT64, Array
 from benday.runtime.training.step import RESULTS_BY_LABEL
+from benday.tasks.jobs.running import Results
 from benday.tasks.metrics.standard import Metrics
 from benday.tasks.task import Task
 from benday.tasks.validation.best_step import fold_errors
@@ -114,6 +115,17 @@ def observe(evaluator: Evaluator, dataset: Dataset, task: Task) -> tuple[Metrics
     observed, rows = np.concatenate(parts, dtype=FLOAT64), np.concatenate([result.rows for result in results])
     # In the order of the rows, whichever rank scored them. A tagger observes words, and numbers them itself.
     return metrics, observed[np.argsort(rows)] if len(observed) == len(rows) else observed
+
+
+def outputs_by_batch(evaluator: Evaluator, dataset: Dataset, outputs: Sequence[str]) -> Iterator[Results]:
+    """Yield this rank's rows of each batch, and those outputs for them."""
+    batches = dataset.batches(evaluator.batching.size)
+    fed = [evaluator.ranks.shard(evaluator.filled(rows)) for rows in batches]
+    with activity("Scoring", len(batches)) as bar:
+        for rows, batch in zip(map(evaluator.ranks.shard, batches), dataset.stream(fed), strict=True):
+            results = evaluator.evaluate(batch, outputs)
+            yield rows, {name: results[name][: len(rows)] for name in outputs}
+            bar.advance()
 
 
 def _own_loss_metrics(evaluator: Evaluator, dataset: Dataset) -> Metrics:

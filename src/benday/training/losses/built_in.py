@@ -1,7 +1,7 @@
 """The built-in losses. Each scores one tensor of the model against one array of the batch."""
 
 import math
-from abc import ABC, abstractmethod
+from abc import ABC
 from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import copy
@@ -59,9 +59,9 @@ class Loss(Objective):
     def arrays_read(self) -> list[str]:
         return [self.labels] if self.labels else []
 
-    @abstractmethod
     def terms(self, predictions: Tensor, labels: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """Return the terms to sum, and each one's weight in a mean, or None if all weigh one."""
+        raise NotImplementedError(f"{type(self).__name__} defines neither `terms` nor `__call__`.")
 
     def __call__(self, model: ModelInLoss, batch: Tensors) -> LossSums:
         with self.scoring(model, batch) as (predictions, labels):
