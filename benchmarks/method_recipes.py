@@ -10,7 +10,7 @@ from statistics import fmean, median
 from jobs import MINI, read
 
 CHAT, TEACHER = "HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-RANK, DPO_RATE, GRPO_RATE, GRPO_STEPS, NEW_TOKENS = 8, 5e-4, 1e-3, 20, 32
+RANK, DPO_RATE, GRPO_RATE, GRPO_STEPS, NEW_TOKENS = 8, 5e-4, 3e-3, 20, 32
 SCHEDULE = {"schedule": "linear", "warmup": 0, "clip_norm": 1.0, "checkpoint": False}
 #: TRL's defaults, but for the activation checkpointing that would slow it down.
 OF_TRL = {"use_cpu": True, "bf16": True, "gradient_checkpointing": False, "report_to": [], "save_strategy": "no"}

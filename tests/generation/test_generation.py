@@ -17,7 +17,7 @@ from benday.runtime.machine import Machine
 from support.checkpoints import VOCABULARY, random_for, recorded, write_recorded
 from support.llama_decoder import LlamaDecoder
 
-WRITERS = [name for name in recorded() if any(each in name for each in ("CausalLM", "LMHead", "ConditionalGeneration"))]
+WRITERS = [name for name, case in recorded().items() if "tokens" in case]
 QUICK = ("LlamaForCausalLM",)
 #: Their frequencies depend on the length so far, so stored keys are not those of a whole row, as in transformers.
 BY_LENGTH = ("LlamaForCausalLM dynamic", "LlamaForCausalLM longrope")

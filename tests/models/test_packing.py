@@ -35,7 +35,7 @@ def compare(model, lengths, tokens_per_row, **options):
     assert first.step(packed)["loss"] == pytest.approx(second.step(padded)["loss"], rel=1e-5, abs=1e-6)
     assert_same(first.parameters, second.parameters, rtol=1e-4, atol=2e-6)
     found, expected = first.evaluate(packed)[output], second.evaluate(padded)[output]
-    is_by_token = found.ndim == 3 and "decoder_input_ids" not in model.inputs
+    is_by_token = (found.ndim == 3 or output == "start_logits") and "decoder_input_ids" not in model.inputs
     where = padded["attention_mask"] == 1 if is_by_token else ...
     np.testing.assert_allclose(found[where], expected[where], atol=2e-4)
 

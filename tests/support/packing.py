@@ -8,7 +8,7 @@ PACKING = [
     name
     for name, case in recorded().items()
     if case["config"].keys().isdisjoint(("architecture", "text_config"))
-    if "num_channels" not in architecture_of(case["config"]).defaults
+    if architecture_of(case["config"]).defaults.keys().isdisjoint(("num_channels", "apply_spec_augment"))
 ]
 
 
@@ -19,6 +19,7 @@ def loss_for(model):
 
     def mean_sine(model, batch):
         x = model(batch, outputs=output).sin()
+        x = x[..., None] if output == "start_logits" else x
         return (x if has_decoder or x.ndim == 2 else x * batch["attention_mask"][..., None]).mean()
 
     return mean_sine

@@ -91,7 +91,8 @@ def test_an_onnx_file_stores_16_bits_and_still_computes_and_trains_in_float32(dt
     "case",
     [
         pytest.param(name, marks=() if name in ("BertForMaskedLM", "Dinov2Model") else pytest.mark.slow)
-        for name in recorded()
+        for name, case in recorded().items()
+        if "text_config" not in case["config"]  # an ONNX file holds the text model alone
     ],
 )
 @pytest.mark.sweep

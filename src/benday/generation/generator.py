@@ -56,6 +56,8 @@ class Generator:
         activations, the KV cache and the output head are never rounded (see `arithmetic`).
         """
         self.processors = LogitsProcessors(settings)
+        if model.head_kind in ("speech-seq2seq", "ctc"):
+            raise ModelError("This model writes the text of sound, and takes no prompt. Use `benday run` or `predict`.")
         if model.head_kind not in (None, *STORED_KINDS):
             name = source_of(model).config["architectures"][0]
             raise ModelError(f"This model is a {name}, which writes no text. {REMEDY}")
