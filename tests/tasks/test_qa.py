@@ -107,6 +107,7 @@ def test_each_form_of_the_data_gives_the_same_batch():
 def test_answer_start_chooses_among_equal_words():
     row = {"question": "very", "context": "fun the fun the fun", "answer": "fun"}
     assert batch_of([row | {"answer_start": 8}])[1]["labels"].tolist() == [[5, 5]]
+    assert batch_of([row | {"Answer Start": "1.6E+01"}])[1]["labels"].tolist() == [[7, 7]]
     job, batch = batch_of([row])
     assert batch["labels"].tolist() == [[3, 3]]
     assert any("first occurrence" in note for note in job.notes)

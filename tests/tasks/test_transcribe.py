@@ -14,7 +14,7 @@ import soundfile
 
 import benday as bd
 from support import speech
-from support.helpers import result_of
+from support.helpers import command, result_of
 from support.sample_files import lines, write_csv
 from support.speech import RATE, spoken, token, write_clips, write_wav2vec2, write_whisper
 
@@ -203,3 +203,30 @@ def test_a_resume_is_exact(kind):
     bd.finetune(bd.prepare(model, "clips"), "parts", checkpoint="state", callbacks=[steps.append], **options)
     assert steps[0]["step"] > 1
     assert Path("parts/model.safetensors").read_bytes() == Path("whole/model.safetensors").read_bytes()
+
+
+@SLOW
+@pytest.mark.parametrize("kind", MODELS)
+def test_an_onnx_file_trains_further_as_its_folder_does(kind):
+    write_clips(8)
+    bd.export(model := MODELS[kind](), "model.onnx")
+    results = [bd.finetune(bd.prepare(start, "clips"), "tuned", steps=2) for start in (model, "model.onnx")]
+    assert results[0]["validation"] == pytest.approx(results[1]["validation"])
+
+
+@SLOW
+@pytest.mark.parametrize(
+    ("task", "labels"), [("regress", [0.5, 2.5]), ("multi-label", [["a"], ["a", "b"]]), ("classify", ["a", "b"])]
+)
+def test_sound_serves_each_task_with_labels_and_can_be_distilled(task, labels):
+    rows = [{"audio": path, "label": labels[number % 2]} for number, (path, _) in enumerate(write_clips(8))]
+    job = bd.prepare(write_wav2vec2(), rows, task=task, validation=rows)
+    result = bd.finetune(job, "tuned", steps=3, precision="float32")
+    assert bd.evaluate("tuned", rows)["loss"] == pytest.approx(result["validation"]["loss"], rel=1e-4)
+    if task == "classify":
+        assert bd.prepare(write_whisper(), [{"audio": row["audio"]} for row in rows], teacher="tuned").labels == labels
+
+
+def test_transcripts_do_not_go_into_arrays():
+    write_clips(1)
+    assert "Transcripts are texts" in command("run", write_wav2vec2(), "clips", "-o", "a.npz").stderr

@@ -72,6 +72,8 @@ def run(
         encoding=encoding,
         language=language,
     )
+    if not is_sheet and prediction.task.name == "transcribe" and not source.is_arrays:
+        raise InputError(f"Transcripts are texts, and no arrays. End the name in {', '.join(SHEET_SUFFIXES)}.")
     terminal.say_notes(prediction.notes)
     embeds = prediction.output == EMBEDDING and not compiler.outputs
     outputs: list[str] | None

@@ -53,6 +53,14 @@ def _given_answers(value: Any) -> Iterator[tuple[Any, Any]]:
         yield value, None
 
 
+def _position_in(start: object) -> int | None:
+    try:
+        position = int(float(str(start)))
+    except (ValueError, OverflowError):
+        return None
+    return position if position >= 0 else None
+
+
 def question_in(table: Table, row: int, context: str, columns: AnswerColumns) -> tuple[Question, bool]:
     """Return a row's question, and whether the place of its answer had to be guessed."""
     answers, starts, is_impossible = ("" if place is None else table.columns[place][row] for place in columns)
@@ -66,8 +74,8 @@ def question_in(table: Table, row: int, context: str, columns: AnswerColumns) ->
         return Question(context), False
 
     text, start = given[0]
-    start = str(starts if start is None else start).removesuffix(".0")
-    said = int(start) + len(text) - len(text.lstrip()) if start.isdecimal() else None
+    said = _position_in(starts if start is None else start)
+    said = None if said is None else said + len(text) - len(text.lstrip())
     pattern = re.escape(text.strip())
     places = [found.start() for found in re.finditer(f"(?={pattern})", context)]
     if not places:

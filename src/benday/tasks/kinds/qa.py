@@ -152,7 +152,8 @@ class QuestionAnswering(Task):
         return self._predicted
 
     def _predicted(self, inference: Inference) -> Columns:
-        dataset = cast(WindowDataset, inference.dataset)
+        if not isinstance(dataset := inference.dataset, WindowDataset):
+            raise InputError(f"Answers are spans of text, and {dataset.name} has arrays. Write a .npz file.")
         windows = _windows_in(dataset, run_batches(inference.runner, dataset, inference.batching, inference.advance))
         answers = _answers_from(dataset, windows, self.task_config.may_abstain).values()
         columns = zip(("prediction", "start", "end", "score"), zip(*answers, strict=True), strict=True)

@@ -153,7 +153,7 @@ class Transcribe(Task):
         return Defaults(4, 3e-5, 80, 3)
 
     def predictor(self, model: Model, machine: Machine) -> Predictor | None:
-        if not hasattr(self.data, "recognizer"):  # it is run on arrays
+        if not hasattr(self.data, "recognizer"):  # it is run on arrays, for its raw outputs
             return None
         recognizer = self.data.recognizer
         transcribe = recognizer.transcriber(model, machine)

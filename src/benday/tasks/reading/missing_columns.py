@@ -38,4 +38,4 @@ def showing_command(by_option: Mapping[str, ColumnSpec], has_task: bool = True) 
         if not missing or was_named or len(free) < len(missing):
             raise
         guesses = dict(zip(missing, free if "text" in missing else reversed(free), strict=False))
-        raise InputError(f"{str(error).rstrip()} For example:\n  {command_with(**guesses)}") from error
+        raise MissingColumnError(f"{str(error).rstrip()} For example:\n  {command_with(**guesses)}") from error

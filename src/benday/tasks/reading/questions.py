@@ -32,7 +32,7 @@ NOTES = {
 
 
 def _optional_column(table: Table, name: str) -> int | None:
-    return next(iter(ColumnSpec((name,)).places(table.header)), None)
+    return next(iter(ColumnSpec((name, name.replace("_", " "))).places(table.header)), None)
 
 
 def _table_of(reader: Reader, source: DataSource, with_labels: bool) -> tuple[Table, int, int, AnswerColumns | None]:
