@@ -26,7 +26,8 @@ class Digits:
 
     def features(self, rows):
         clips = [read_audio(Path(row["audio"]), 16_000) for row in rows]
-        return self.processor(clips, sampling_rate=16_000, return_tensors="pt").input_features
+        with torch.autocast("cpu", enabled=False):
+            return self.processor(clips, sampling_rate=16_000, return_tensors="pt").input_features
 
     def batches(self, rows):
         return list(chunks(rows, self.batch_size))
