@@ -104,6 +104,7 @@ def test_every_bad_clip_is_named_before_training():
         ("whisper", "do " * 12, {"language": "en"}, "line 2 .* has 16 tokens"),
         ("whisper", "do", {"language": "klingon"}, "'klingon', which the model lacks"),
         ("whisper", "do", {"task": "tag"}, "not for sound"),
+        ("whisper", "do", {"tokenizer": "whisper/tokenizer.json"}, "uses its own tokenizer"),
         ("whisper", "", {}, "is empty"),
         ("wav2vec2", "do " * 12, {}, "line 2 .* needs 35 frames"),
         ("wav2vec2", "...", {}, "only punctuation"),

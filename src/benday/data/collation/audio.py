@@ -70,7 +70,7 @@ class TranscriptDataset(AudioDataset):
 
     @property
     def references(self) -> list[str]:
-        return [row.astype(np.uint8).tobytes().decode() for row in self.arrays[REFERENCES]]
+        return cast(RaggedRows, self.arrays[REFERENCES]).texts()
 
     @property
     def lengths(self) -> Array:

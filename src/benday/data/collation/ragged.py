@@ -40,6 +40,15 @@ class RaggedRows:
             writer.add(row)
         return writer.finish()
 
+    @staticmethod
+    def of_texts(texts: Iterable[str]) -> "RaggedRows":
+        """Return a row of UTF-8 bytes for each text."""
+        return RaggedRows.of(np.frombuffer(text.encode(), np.uint8) for text in texts)
+
+    def texts(self) -> list[str]:
+        """Return what `of_texts` was given."""
+        return [row.astype(np.uint8).tobytes().decode() for row in self]
+
     @property
     def lengths(self) -> Array:
         return (self.bounds[1:][self.chosen] - self.bounds[self.chosen]).astype(INT32)

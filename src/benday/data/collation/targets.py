@@ -48,7 +48,7 @@ class TargetDataset(TextDataset):
 
     @property
     def references(self) -> list[str]:
-        return [utf8.astype(np.uint8).tobytes().decode() for utf8 in self.arrays[REFERENCES]]
+        return cast(RaggedRows, self.arrays[REFERENCES]).texts()
 
     def arrange(self, passes: float) -> None:
         assert self.settings is not None

@@ -10,11 +10,9 @@ from functools import cache
 
 import numpy as np
 
-from benday.data.processors.tokenizer import Tokenizer
+from benday.data.processors.tokenizer import UNFINISHED, Tokenizer
 from benday.ir.types import INT32, Array
 
-#: What a tokenizer makes of bytes that are not yet a whole character.
-UNFINISHED = "\ufffd"
 #: After tokens that spell nothing, such as an unknown word, the next is looked for within so many characters of each.
 LONGEST_GAP = 200
 MOST_FRAGMENTS = 16

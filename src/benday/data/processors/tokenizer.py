@@ -14,6 +14,8 @@ from benday.base.options import option
 
 #: Put into a special token's spelling, so that it is read as plain text. Unicode keeps it for a program's own use.
 ESCAPE = "\ufdd0"
+#: What a tokenizer makes of bytes that are not yet a whole character.
+UNFINISHED = "\ufffd"
 #: So much of a text decides how the next one starts.
 CONTEXT_CHARACTERS = 64
 

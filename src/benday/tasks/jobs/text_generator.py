@@ -11,6 +11,7 @@ from benday.data.chat.encoding import ChatEncoder
 from benday.data.chat.template import ChatTemplate
 from benday.data.chat.template_arguments import Arguments, with_arguments
 from benday.data.processors.text import TextSettings
+from benday.data.processors.tokenizer import UNFINISHED
 from benday.formats.pretrained import GENERATION_CONFIG
 from benday.generation.generator import Generator
 from benday.generation.kv_cache import KVCacheRunner
@@ -29,8 +30,6 @@ from benday.tasks.config.task_config import TaskConfig, earlier_tuning
 
 GREEDY = Sampling()
 START = "decoder_start_token_id"
-#: What a tokenizer makes of bytes that are not yet a whole character.
-UNFINISHED = "\ufffd"
 CONTEXT_TOKENS = 8
 MOST_BYTES = 4  # of a character
 

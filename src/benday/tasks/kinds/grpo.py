@@ -50,7 +50,7 @@ def advantages_of(rewards: Array) -> Array:
 
 
 def _as_bytes(texts: Iterable[str]) -> Array:
-    return cast(Array, RaggedRows.of(np.frombuffer(text.encode(), np.uint8) for text in texts))
+    return cast(Array, RaggedRows.of_texts(texts))
 
 
 def _arguments_of(columns: ChatColumns, row: int) -> dict[str, Any]:

@@ -117,7 +117,7 @@ class TargetData(LanguageData):
         inputs = cast(TextDataset, reader.tokens(table.name, rows, {}, with_labels))
         target_rows = RaggedRows.of(self._targets(reader, table, second, decoder[DECODER_IDS]))
         reader.require_known(target_rows)
-        references = RaggedRows.of(np.frombuffer(reference.encode(), np.uint8) for reference in table.column(second))
+        references = RaggedRows.of_texts(table.column(second))
         arrays = inputs.arrays | {TARGETS: cast(Array, target_rows), REFERENCES: cast(Array, references)}
         start = self._start(reader)
         return TargetDataset(table.name, arrays, inputs.text_inputs, settings, None, start=start, decoder=decoder)

@@ -51,6 +51,8 @@ class SpeechData(TaskData):
         return ColumnSpec(tuple(named) or (*self.task_config.label_columns, *audio.TRANSCRIPTS), option("text"))
 
     def examples(self, reader: Reader, source: DataSource, with_labels: bool) -> Dataset:
+        if reader.tokenizer:
+            raise InputError(f"A model of speech uses its own tokenizer. Leave out {option('tokenizer')}.")
         if not hasattr(self, "recognizer"):
             is_whisper = "input_features" in reader.model.inputs
             self.recognizer = (WhisperRecognizer if is_whisper else CtcRecognizer)(reader.model)
@@ -70,8 +72,7 @@ class SpeechData(TaskData):
         reader.note_unread(table, [clips.place, place, *language_places])
         self.task_config.label_columns = [table.header[place]]
         dataset = audio.checked_dataset(clips, self.recognizer.audio, with_labels)
-        as_bytes = RaggedRows.of(np.frombuffer(reference.encode(), np.uint8) for reference in references)
-        dataset.arrays |= {LANGUAGES: languages, REFERENCES: cast(Array, as_bytes)}
+        dataset.arrays |= {LANGUAGES: languages, REFERENCES: cast(Array, RaggedRows.of_texts(references))}
         return self.recognizer.with_targets(reader, dataset, clips, place)
 
     def _recordings(self, reader: Reader, source: DataSource, transcripts: ColumnSpec) -> Dataset:
