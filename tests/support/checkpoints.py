@@ -42,7 +42,7 @@ def values_for(name, shape):
 def write_checkpoint(folder, config, shapes):
     Path(folder).mkdir(exist_ok=True)
     Path(folder, "config.json").write_text(json.dumps(config))
-    arrays = {name: values_for(name, shape) for name, shape in shapes.items()}
+    arrays = {name: np.asarray(values_for(name, shape)) for name, shape in shapes.items()}
     save_file(arrays, Path(folder, "model.safetensors"), {"format": "pt"})
     return arrays
 

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Iterable
 
 from benday.api.selection import Patterns, checked_patterns
-from benday.ir.types import Array
+from benday.ir.types import Array, DType
 from benday.models.model import Model, require_model
 from benday.report.plan import Plan
 from benday.runtime.batches import Batch
@@ -62,11 +62,16 @@ def trial_runner(model: Model, output: str, device: str = "cpu") -> Runner:
 
 
 def inference_engine(
-    model: Model, outputs: Iterable[str] | None, patterns: Patterns | None, machine: Machine
+    model: Model,
+    outputs: Iterable[str] | None,
+    patterns: Patterns | None,
+    machine: Machine,
+    low_precision: DType | None = None,
 ) -> tuple[Engine, EntryPoint]:
     """Return an engine that has no weights yet, and its entry point for those outputs."""
-    model, backend = require_model(model), machine.backend()
-    step_spec, validator = step_spec_for(model, memory_limit=machine.limit_bytes), InputValidator(model)
+    model, backend = require_model(model), machine.backend(low_precision=low_precision)
+    step_spec = step_spec_for(model, memory_limit=machine.limit_bytes, low_precision=low_precision)
+    validator = InputValidator(model)
     entry_point = EntryPoint("run", validator.output_names(model.outputs if outputs is None else outputs, "outputs"))
     validator.required_inputs(entry_point)  # this lists unsupported ops now
     return Engine(validator, Compiler(step_spec, checked_patterns(patterns), backend)), entry_point

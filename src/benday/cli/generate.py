@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
 from importlib import import_module
 from itertools import chain
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -17,7 +18,7 @@ from benday.cli.groups import Plugins
 from benday.generation.sampling import Sampling
 from benday.runtime.machine import Machine
 from benday.tasks.jobs.dialogue import Dialogue
-from benday.tasks.jobs.generating import USUAL_NEW_TOKENS, Generation, Prompt
+from benday.tasks.jobs.generating import USUAL_NEW_TOKENS, Generation, Prompt, user_message
 
 CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 PROMPT_SIGN = ">>> "
@@ -92,6 +93,9 @@ def generate(
         ),
     ] = None,
     system: Annotated[str | None, typer.Option(metavar="TEXT", help="The system message.")] = None,
+    image: Annotated[
+        list[Path] | None, typer.Option(metavar="FILE", help="An image before the prompt. It may be repeated.")
+    ] = None,
     max_new_tokens: Annotated[int, typer.Option(min=1, help="Stop after so many tokens.")] = USUAL_NEW_TOKENS,
     temperature: Annotated[float, typer.Option(min=0, help="Above 0 it samples. 0 takes the likeliest token.")] = 0,
     top_p: Annotated[float, typer.Option(help="Sample among the likeliest tokens that have this share.")] = 1,
@@ -111,19 +115,23 @@ def generate(
     memory_limit: options.MemoryLimit = None,
 ) -> None:
     """Write text after a prompt, or hold a conversation."""
-    if raw and (prompt is None or system is not None):
-        raise InputError("--raw goes on from a prompt with no chat template. Give a prompt, and leave out --system.")
+    images = image or []
+    if raw and (prompt is None or system is not None or images):
+        raise InputError(
+            "--raw goes on from a prompt with no chat template. Give a prompt, and leave out --system and --image."
+        )
     sampling, machine = Sampling(temperature, top_p, seed), Machine(device, threads, memory_limit)
     with activity("Loading the model"):
         generation = Generation(
-            model_path, sampling, tokenizer, machine, raw, chat_template_kwargs, prompt is None, exact
+            model_path, sampling, tokenizer, machine, raw, chat_template_kwargs, prompt is None, exact, bool(images)
         )
     terminal.say_notes(generation.notes)
     if prompt is not None:
-        messages: Prompt = [{"role": "system", "content": system}, {"role": "user", "content": prompt}]
-        _print_as_it_comes(generation.stream(messages if system else prompt, max_new_tokens))
+        opening = [{"role": "system", "content": system}] if system else []
+        messages: Prompt = [*opening, user_message(prompt, images)]
+        _print_as_it_comes(generation.stream(messages if system or images else prompt, max_new_tokens))
         terminal.say_notes(generation.notes)
     elif sys.stdin.isatty():
-        _talk_in_terminal(Dialogue(generation, system, max_new_tokens), generation.notes)
+        _talk_in_terminal(Dialogue(generation, system, max_new_tokens, images), generation.notes)
     else:
-        _answer_lines(Dialogue(generation, system, max_new_tokens), sys.stdin, generation.notes)
+        _answer_lines(Dialogue(generation, system, max_new_tokens, images), sys.stdin, generation.notes)

@@ -13,6 +13,7 @@ from benday.base.files import check_writable, replacing
 from benday.base.progress import activity
 from benday.cli import options, terminal
 from benday.cli.groups import CompilerOptions
+from benday.data.collation.image_chats import ImageChatDataset
 from benday.data.finding.finder import FileList, find_source, local_paths
 from benday.data.finding.splits import TEST
 from benday.data.tables.writing import SHEET_SUFFIXES, write_sheet
@@ -74,10 +75,12 @@ def run(
     )
     if not is_sheet and prediction.task.name == "transcribe" and not source.is_arrays:
         raise InputError(f"Transcripts are texts, and no arrays. End the name in {', '.join(SHEET_SUFFIXES)}.")
+    if not is_sheet and isinstance(prediction.dataset, ImageChatDataset):
+        raise InputError(f"Answers about images are texts, and no arrays. End the name in {', '.join(SHEET_SUFFIXES)}.")
     terminal.say_notes(prediction.notes)
     embeds = prediction.output == EMBEDDING and not compiler.outputs
     outputs: list[str] | None
-    if is_sheet:
+    if is_sheet or (prediction.task.data.has_images and not compiler.outputs):
         outputs = prediction.outputs
     elif embeds:
         outputs = [*raw, EMBEDDING]

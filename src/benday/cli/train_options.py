@@ -68,7 +68,12 @@ class TrainOptions:
     tokenizer: options.Tokenizer = None
     max_length: options.MaxLength = None
     image_size: Annotated[
-        int | None, flag(Section.DATA, min=4, help="The side of an image, in pixels. Default: the model's, or 224.")
+        int | None,
+        flag(
+            Section.DATA,
+            min=4,
+            help="The side of an image in pixels, or for chat the largest. Default: the model's, or 224.",
+        ),
     ] = None
     augment: Annotated[
         list[AugmentChoice] | None,
@@ -110,6 +115,12 @@ class TrainOptions:
         str | None,
         flag(Section.TASKS, metavar="N,N", help="For embed: also train the vectors cut to these sizes, as in 256,128."),
     ] = None
+    train_vision: Annotated[
+        bool,
+        flag(
+            Section.TASKS, "--train-vision", help="For chat with images: train the vision tower too. Default: frozen."
+        ),
+    ] = False
 
     # Optimization
 

@@ -21,6 +21,7 @@ TOKENIZER_FILES = ("tokenizer.json", TOKENIZER_CONFIG, "special_tokens_map.json"
 MORE_TEMPLATES = "additional_chat_templates"  # a folder
 TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json")
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
+VIDEO_PROCESSOR = "video_preprocessor_config.json"
 
 #: What follows a pretrained model's backbone. "base" has no head, and "encoder" is that without the decoder.
 HeadKind = Literal[
@@ -36,17 +37,22 @@ HeadKind = Literal[
     "seq2seq-lm",
     "speech-seq2seq",
     "ctc",
+    "image-text",
 ]
+#: How a multimodal model takes images: not at all, as features that its vision tower has made beforehand, or as tiles
+#: of pixels. Only in the last case is the tower among its modules.
+ImageInput = Literal["none", "features", "tiles"]
 
 
 @dataclass(frozen=True)
 class OtherTowers:
-    """All of a multimodal model but its text model, such as an image encoder. Nothing computes with it."""
+    """All of a multimodal model but its text model, such as a vision tower."""
 
     config: Mapping[str, Any]  # of the whole model
     kind: HeadKind  # of that config's class
     text_prefix: str  # what the file has before the names of the text model's backbone
     tensors: Mapping[str, Array]
+    image_input: ImageInput = "none"
 
 
 @dataclass(frozen=True)
@@ -74,6 +80,7 @@ class Pretrained:
     buffers: Mapping[str, Array] = field(default_factory=dict)  # those that its class has and never reads
     ties: Mapping[str, str] = field(default_factory=dict)  # from a second name of a weight to its first
     head: tuple[str, ...] = ()  # the weights outside the backbone
+    tower_weights: tuple[str, ...] = ()  # those of a vision tower, which suffers much from quantizing
     changed: tuple[str, ...] = ()  # those that `base` lacks or has other values of
     newly_initialized: tuple[str, ...] = ()  # those of them that start from nothing
     max_positions: int | None = None  # the most tokens that it has positions for

@@ -14,6 +14,7 @@ from benday.generation.kv_cache import KVCacheRunner
 from benday.generation.logits_processors import LogitsProcessors
 from benday.generation.model_runner import ModelRunner, Rows
 from benday.generation.prefix_cache import PrefixCacheRunner
+from benday.generation.prompt_images import PromptImages
 from benday.generation.sampling import Sampling
 from benday.ir.types import Array
 from benday.models.generation_record import STORED_KINDS, is_recorded_as_exact
@@ -48,14 +49,16 @@ class Generator:
         machine: Machine,
         keeps_cache: bool = False,
         exact: bool = False,
+        images: PromptImages | None = None,
     ) -> None:
         """Choose the model's runner.
 
         `longest` finds the most tokens that a model has positions for, if only its files can tell. With
         `keeps_cache`, a decoder reuses what a prompt has in common with the last prompt and its answer. With `exact`,
-        activations, the KV cache and the output head are never rounded (see `arithmetic`).
+        activations, the KV cache and the output head are never rounded (see `arithmetic`). A model that sees
+        `images` takes coded prompts.
         """
-        self.processors = LogitsProcessors(settings)
+        self.processors, self._images = LogitsProcessors(settings), images
         if model.head_kind in ("speech-seq2seq", "ctc"):
             raise ModelError("This model writes the text of sound, and takes no prompt. Use `benday run` or `predict`.")
         if model.head_kind not in (None, *STORED_KINDS):
@@ -66,7 +69,7 @@ class Generator:
         if modules and architecture_of(source_of(modules).config).has_kv_cache:
             can_keep = keeps_cache and source_of(modules).kind == "causal-lm"
             exact = exact or is_recorded_as_exact(model)
-            self.runner = (PrefixCacheRunner if can_keep else KVCacheRunner)(modules, machine, exact)
+            self.runner = (PrefixCacheRunner if can_keep else KVCacheRunner)(modules, machine, exact, images)
         else:
             self.runner = FullSequenceRunner(model, longest(), machine)
         if self.runner.has_encoder and self.processors.start is None:
@@ -115,7 +118,7 @@ class Generator:
         while waiting or answers:
             if waiting and free_rows:
                 row, (number, prompt) = free_rows.popleft(), waiting.popleft()
-                read = list(prompt) if start is None else [start]
+                read = self._plain(prompt) if start is None else [start]
                 answers[row] = _Answer(number, read, limits[number], sampling.random_for(number))
                 logits: Mapping[int, Array] = {row: self.runner.prefill(row, prompt, start)}
             else:
@@ -127,6 +130,10 @@ class Generator:
                 if token in ends or answer.written == answer.limit:
                     del answers[row]
                     free_rows.append(row)
+
+    def _plain(self, prompt: list[int]) -> list[int]:
+        """Return a copy of a prompt, with the tokenizer's id for any image tokens."""
+        return self._images.plain(prompt) if self._images else list(prompt)
 
     def _add_token(self, answer: _Answer, logits: Array, sampling: Sampling) -> int:
         """Choose the answer's next token, and return it."""

@@ -11,6 +11,7 @@ from benday.base.sizes import round_up
 from benday.generation.arithmetic import decoding_step
 from benday.generation.cache_memory import CacheMemory, CacheSizes, Call
 from benday.generation.model_runner import Rows, padded, rounded
+from benday.generation.prompt_images import PromptImages
 from benday.ir.network import NEXT
 from benday.ir.types import BOOL, INT64, Array
 from benday.models.modules.model import ModuleModel
@@ -46,8 +47,14 @@ class KVCacheRunner:
     the size of its batch either, so a prompt's logits are the same to the last bit, whichever others it runs beside.
     """
 
-    def __init__(self, pretrained: ModuleModel, machine: Machine, exact: bool = False) -> None:
-        source = source_of(pretrained)
+    def __init__(
+        self, pretrained: ModuleModel, machine: Machine, exact: bool = False, images: PromptImages | None = None
+    ) -> None:
+        source, self._images = source_of(pretrained), images
+        #: The size of a chunk that holds a whole image wherever that starts, if the model must read one at once.
+        self._image_chunk = (
+            round_up(images.block_length, LONG_CHUNK) + LONG_CHUNK if images and images.block_length else 0
+        )
         self.longest, self.has_encoder = source.max_positions, source.kind == "seq2seq-lm"
         self.memory = CacheMemory(*decoding_step(pretrained, machine, exact), machine.limit_bytes)
         own = [NEXT + name for name in (*self.memory.names_along(CAPACITY), *self.memory.recurrent_names)]
@@ -61,7 +68,7 @@ class KVCacheRunner:
     def _sizes_for(self, prompt_length: int, new_tokens: int) -> CacheSizes:
         """Return the sizes of the largest cache that prompts of that length may share."""
         source = rounded(prompt_length, LEAST_SOURCE, self.longest) if self.has_encoder else 0
-        slots = new_tokens if self.has_encoder else prompt_length + new_tokens - 1
+        slots = new_tokens if self.has_encoder else prompt_length + max(new_tokens, self._image_chunk) - 1
         sizes = CacheSizes(1, rounded(slots, LEAST_CAPACITY), source)
         return sizes._replace(rows=_batch_size_within(MOST_SHARED_BYTES // self.memory.bytes_for(sizes)))
 
@@ -89,15 +96,17 @@ class KVCacheRunner:
         """Yield made-up calls with the shapes of those that prefill the prompts, and of a full batch's decoding."""
         if self.has_encoder:
             yield self._encode, self._encoder_inputs(0, [0], 0)
-        for size in {1} if self.has_encoder else {_chunk_size(len(prompt)) for prompt in prompts}:
+        for size in {1} if self.has_encoder else set(map(self._chunk_size, prompts)):
             yield self._step, self._chunk(0, [0], 0, size)
         yield self._step, self._full_batch()
 
     def _full_batch(self) -> dict[str, Array]:
         rows = range(self._batch_size)
-        return self._batch(rows, [[0] for _ in rows], [0 for _ in rows], [1 for _ in rows])
+        return self._batch(rows, [[0] for _ in rows], [0 for _ in rows], [1 for _ in rows], [[0] for _ in rows])
 
-    def _batch(self, rows: Sequence[int], ids: Rows, firsts: Sequence[int], lengths: Sequence[int]) -> dict[str, Array]:
+    def _batch(
+        self, rows: Sequence[int], ids: Rows, firsts: Sequence[int], lengths: Sequence[int], prompts: Rows
+    ) -> dict[str, Array]:
         """Return the inputs of a step that puts `ids` into those rows, from the slots `firsts` on.
 
         `lengths` counts the tokens of each sequence, and any of `ids` beyond that are padding.
@@ -115,14 +124,27 @@ class KVCacheRunner:
             CACHE_SHAPE: np.empty((sizes.rows, sizes.capacity, 0), BOOL),
         }
         if self.has_encoder:
-            prompts = [self._sequences[row].prompt if row in self._sequences else [0] for row in rows]
             batch["attention_mask"] = padded(prompts, sizes.source)[1]
-        return batch
+        return self._images.step_inputs(batch, prompts) if self._images else batch
+
+    def _chunk_size(self, tokens: Sequence[int]) -> int:
+        """Return how many of those tokens of a prompt are read at a time."""
+        if self._image_chunk and min(tokens) < 0:
+            return self._image_chunk
+        return SHORT_CHUNK if len(tokens) <= LONG_CHUNK else LONG_CHUNK
+
+    def _chunk_starts(self, tokens: Sequence[int], first: int, size: int) -> Iterator[int]:
+        while first < len(tokens):
+            yield first
+            first = self._end_of_chunk(tokens, first + size)
+
+    def _end_of_chunk(self, tokens: Sequence[int], end: int) -> int:
+        return self._images.end_of_chunk(tokens, end) if self._images else end
 
     def _chunk(self, row: int, tokens: Sequence[int], first: int, size: int) -> dict[str, Array]:
         """Return the inputs of a step that reads `size` tokens from `first` on, or those there are and then padding."""
         ids = [tokens[min(place, len(tokens) - 1)] for place in range(first, first + size)]
-        return self._batch([row], [ids], [first], [len(tokens)])
+        return self._batch([row], [ids], [first], [len(tokens)], [tokens])
 
     def _encoder_inputs(self, row: int, prompt: Sequence[int], start: int) -> dict[str, Array]:
         """Return the inputs of the call that puts the encoder's keys and values for a prompt into a row."""
@@ -146,8 +168,8 @@ class KVCacheRunner:
             if twin != row:
                 self.memory.copy_row(twin, row, round_up(len(tokens), SHORT_CHUNK))
         elif start is None:
-            size = _chunk_size(len(tokens))
-            for first in range(0, len(tokens), size):
+            size = self._chunk_size(tokens)
+            for first in self._chunk_starts(tokens, 0, size):
                 logits = self._run(self._chunk(row, tokens, first, size))[0]
         else:
             batch = self._encoder_inputs(row, prompt, start)
@@ -175,13 +197,9 @@ class KVCacheRunner:
         # An idle entry is a sequence of one token, so its attention reads next to nothing.
         lengths = [self._sequences[row].length if row in tokens else 1 for row in rows]
         ids = [[tokens.get(row, 0)] for row in rows]
-        logits = self._run(self._batch(rows, ids, [length - 1 for length in lengths], lengths))
+        prompts = [self._sequences[row].prompt if row in tokens else [0] for row in rows]
+        logits = self._run(self._batch(rows, ids, [length - 1 for length in lengths], lengths, prompts))
         return {row: own for row, own in zip(rows, logits, strict=True) if row in tokens}
-
-
-def _chunk_size(prompt_length: int) -> int:
-    """Return how many of a prompt's tokens are read at a time."""
-    return SHORT_CHUNK if prompt_length <= LONG_CHUNK else LONG_CHUNK
 
 
 def _batch_size_within(rows: int) -> int:

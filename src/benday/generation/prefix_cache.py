@@ -7,6 +7,7 @@ from benday.base.interrupts import to_its_end
 from benday.generation.cache_memory import CacheSizes
 from benday.generation.kv_cache import LEAST_CAPACITY, LONG_CHUNK, SHORT_CHUNK, KVCacheRunner
 from benday.generation.model_runner import Rows, rounded
+from benday.generation.prompt_images import PromptImages
 from benday.ir.types import Array
 from benday.models.modules.model import ModuleModel
 from benday.models.pretrained.writing import source_of
@@ -31,8 +32,10 @@ class PrefixCacheRunner(KVCacheRunner):
     back, so a copy of it is kept from near the end of each prompt, which the next prompt usually shares.
     """
 
-    def __init__(self, pretrained: ModuleModel, machine: Machine, exact: bool = False) -> None:
-        super().__init__(pretrained, machine, exact)
+    def __init__(
+        self, pretrained: ModuleModel, machine: Machine, exact: bool = False, images: PromptImages | None = None
+    ) -> None:
+        super().__init__(pretrained, machine, exact, images)
         config = source_of(pretrained).config
         #: LongRoPE rotates every key in another way once the text is long.
         self._keys_can_change = "longrope" in str([config.get("rope_scaling"), config.get("rope_parameters")])
@@ -45,7 +48,7 @@ class PrefixCacheRunner(KVCacheRunner):
         """Make room for the longest prompt and its answer. A cache that is too small is copied to a larger one."""
         longest = max(prompts, key=len)
         # A recurrent model cannot read a token twice, so it needs room for the padding of a chunk that starts anywhere.
-        padding = LONG_CHUNK if self.is_recurrent else 0
+        padding = LONG_CHUNK if self.is_recurrent else self._image_chunk
         capacity = rounded(len(longest) + max(new_tokens, padding) - 1, LEAST_CAPACITY)
         if capacity > self.memory.sizes.capacity:
             _, size = self._unread_part(longest)
@@ -64,6 +67,8 @@ class PrefixCacheRunner(KVCacheRunner):
         known = 0 if self._keys_can_change else _common_length(self._cached, prompt[:-1])
         if self.is_recurrent and known < len(self._cached):
             known = self._saved_length if self._saved_length <= known else 0
+        if self._image_chunk and min(prompt[known:]) < 0:
+            return known, self._image_chunk
         return known, LONG_CHUNK if len(prompt) - known >= LEAST_FOR_LONG_CHUNKS else SHORT_CHUNK
 
     def _compiled_chunk(self, tokens: Sequence[int], first: int, size: int) -> dict[str, Array]:
@@ -80,7 +85,7 @@ class PrefixCacheRunner(KVCacheRunner):
         batch = self._compiled_chunk(tokens, first, size)
         del self._cached[first:]
         logits: Array = to_its_end(partial(self._run, batch))[0]
-        self._cached += tokens[first : first + size]
+        self._cached += tokens[first : self._end_of_chunk(tokens, first + size)]
         return logits
 
     def _go_back_to(self, length: int) -> None:
@@ -91,11 +96,11 @@ class PrefixCacheRunner(KVCacheRunner):
         self._cached, self._saved_length = cached[:length], self._saved_length if length else 0
 
     def prefill(self, row: int, prompt: Sequence[int], start: int | None) -> Array:
-        self._compiled_chunk(prompt, 0, 1)  # now, so that an answer does not stall after its first token
+        self._compiled_chunk([0], 0, 1)  # now, so that an answer does not stall after its first token
         known, size = self._unread_part(prompt)
         if self.is_recurrent:
             self._go_back_to(known)
-        for first in range(known, len(prompt), size):
+        for first in self._chunk_starts(prompt, known, size):
             if self.is_recurrent and 0 <= len(prompt) - REWRITTEN_TOKENS - first < size:
                 self._saved_state, self._saved_length = self.memory.read_recurrent_state(), first
             # A chunk's padding must fit too, so the last one may read some tokens a second time.

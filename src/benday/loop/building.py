@@ -11,6 +11,7 @@ from benday.base.progress import activity
 from benday.base.sizes import ceil_divide
 from benday.data.collation.answers import AnswerPairs
 from benday.data.collation.batching import Batching
+from benday.data.collation.captions import CaptionDataset
 from benday.data.collation.dataset import Dataset
 from benday.data.collation.images import ImageDataset
 from benday.distributed.ranks import Ranks
@@ -89,6 +90,7 @@ def build_run(job: Job, output: PathLike, options: Mapping[str, Any]) -> Run:
         recipe=recipe_of(job, options, trainer_settings.precision),
     )
     _require_same_on_all_ranks(run)
+    task.set_up(evaluator)
     task.check(run.evaluator, job.model, validation or training)
     for dataset in filter(None, (training, validation)):
         task.score_start(evaluator, dataset)
@@ -100,7 +102,8 @@ def _task_defaults(job: Job, batch_norm: str) -> Defaults | None:
     setup = setup_of(job)
     if not setup.task.name:
         return None
-    if isinstance(setup.training, ImageDataset) or "pixel_values" in job.model.inputs:
+    is_of_images = isinstance(setup.training, ImageDataset) or "pixel_values" in job.model.inputs
+    if is_of_images and not isinstance(setup.training, CaptionDataset):
         return image_defaults(job.model, batch_norm)
     return setup.task.defaults(setup.training)
 

@@ -52,6 +52,8 @@ def _front_matter(run: Run) -> Iterator[str]:
     if run.task.name in ROW_TASKS:
         medium = "audio" if isinstance(run.training, AudioDataset) else "image"
         pipeline = "text-classification" if run.pace.unit == "tokens" else f"{medium}-classification"
+    elif run.task.data.has_images:
+        pipeline = "image-text-to-text" if run.task.writes_text else "zero-shot-image-classification"
     header = {
         "library_name": "peft" if run.format == "peft" else run.recipe.library,
         "base_model": run.recipe.base_model,

@@ -2,6 +2,7 @@
 
 from benday.base.errors import ModelError
 from benday.base.registries import registered
+from benday.models.model import Model
 from benday.tasks import kinds
 from benday.tasks.config.task_config import TaskConfig
 from benday.tasks.task import TASKS, Task
@@ -13,10 +14,10 @@ def all_tasks() -> dict[str, type[Task]]:
     return dict(sorted(by_name.items(), key=lambda item: (item[1].is_of_language, len(item[1].mro()), item[0])))
 
 
-def task_of(task_config: TaskConfig) -> Task:
+def task_of(task_config: TaskConfig, model: Model) -> Task:
     if task_config.name and task_config.name not in all_tasks():
         raise ModelError(
             f"The model was tuned for the task {task_config.name!r}, which is unknown. Load its plugin, or "
             "upgrade Benday."
         )
-    return (all_tasks()[task_config.name] if task_config.name else Task)(task_config)
+    return (all_tasks()[task_config.name].for_model(model) if task_config.name else Task)(task_config)

@@ -82,13 +82,18 @@ class Task:
     samples_its_batches: ClassVar[bool] = False  # so that `step_batch` makes them
     written_as: ClassVar[str | None] = None  # the task that the tuned model is for, if that is another
     options_taken: ClassVar[tuple[str, ...]] = ()  # of `TaskOptions`
-    outputs_to_predict: ClassVar[tuple[str, ...]] = ()  # if not the one that the loss scores
+    is_variant: ClassVar[bool] = False  # it is not listed, and only `for_model` of the task with its name chooses it
     data_class: ClassVar[type[TaskData]] = TaskData
     metrics_class: ClassVar[type[TaskMetrics]] = TaskMetrics
 
     def __init_subclass__(cls) -> None:
-        if vars(cls).get("name"):
+        if vars(cls).get("name") and not cls.is_variant:
             TASKS.append(cls)
+
+    @classmethod
+    def for_model(cls, model: Model) -> type["Task"]:
+        """Return the class that does this task for that model."""
+        return cls
 
     def __init__(self, task_config: TaskConfig) -> None:
         self.task_config = task_config
@@ -106,6 +111,13 @@ class Task:
     def objective(self, training: Dataset) -> Objective | None:
         """Return what trains in the place of `loss`, if anything does."""
         return None
+
+    def for_batches(self, model: Model) -> Model:
+        """Return a model that has been loaded anew, with any further inputs that this task's batches have."""
+        return model
+
+    def set_up(self, evaluator: Evaluator) -> None:
+        """Before any batch is drawn, learn where and how the trainer computes."""
 
     def score_start(self, evaluator: Evaluator, dataset: Dataset) -> None:
         """Before the first step, and before a resume, fill in what the dataset needs of the starting model."""
@@ -132,6 +144,11 @@ class Task:
 
     def check(self, evaluator: Evaluator, model: Model, dataset: Dataset) -> None:
         """Before the first step, refuse a model that would train to no purpose."""
+
+    @property
+    def outputs_to_predict(self) -> tuple[str, ...]:
+        """The outputs that predictions are made from, if not the one that the loss scores."""
+        return ()
 
     def predictor(self, model: Model, machine: Machine) -> Predictor | None:
         """Return what makes the predictions, if they do not follow from each row's logits as in `predictions`."""

@@ -40,6 +40,8 @@ class TaskData:
         self.device = "cpu"
         self.options = TaskOptions()
         self.teacher: Teacher | None = None
+        #: Whether its rows name images, which no cache of tokens knows of.
+        self.has_images = False
 
     @classmethod
     def is_suggested_by(cls, labels: Sequence[str]) -> bool:

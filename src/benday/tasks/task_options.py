@@ -24,6 +24,7 @@ class TaskOptions:
     query_prefix: str | None = None
     document_prefix: str | None = None
     matryoshka: Sequence[int] | str | None = None
+    train_vision: bool | None = None
 
     def require_taken(self, task: str | None, taken_by: Mapping[str, Collection[str]]) -> None:
         """Refuse an option that the task has no use for. `taken_by` has each task's options."""

@@ -20,7 +20,7 @@ def data_cache_folder() -> Path:
     return cache_folder() / DATA_SUBFOLDER
 
 
-def _scratch_folder() -> str | None:
+def scratch_folder() -> str | None:
     """Return the folder for scratch files, or None for the system's. That is often in memory, so it comes second."""
     with suppress(OSError):
         cache_folder().mkdir(parents=True, exist_ok=True, mode=0o700)
@@ -32,7 +32,7 @@ class ScratchFile:
     """Bytes that are appended and read back. The file has no name, so even a killed process leaves nothing."""
 
     def __init__(self) -> None:
-        self._file = tempfile.SpooledTemporaryFile(MOST_BYTES_IN_MEMORY, dir=_scratch_folder())  # noqa: SIM115
+        self._file = tempfile.SpooledTemporaryFile(MOST_BYTES_IN_MEMORY, dir=scratch_folder())  # noqa: SIM115
         weakref.finalize(self, self._file.close)
         self.size = 0
 
@@ -58,4 +58,4 @@ def process_folder() -> Path:
     """Return a folder for files that need a name. It is removed when the process ends or, if that is killed, later."""
     held, owner = ExitStack(), os.getpid()
     atexit.register(lambda: held.close() if os.getpid() == owner else None)
-    return held.enter_context(workplace(Path(_scratch_folder() or tempfile.gettempdir())))
+    return held.enter_context(workplace(Path(scratch_folder() or tempfile.gettempdir())))

@@ -10,12 +10,14 @@ from typing import Any
 
 from benday.base.errors import InputError
 from benday.base.options import option
-from benday.data.chat.messages import REASONING, TOOL, calls_of, read_message
-from benday.data.chat.template import ASSISTANT, Message, Tool
+from benday.data.chat.messages import REASONING, SOURCES, TOOL, calls_of, read_message
+from benday.data.chat.template import ASSISTANT, IMAGE, Message, Tool
 from benday.data.chat.tools import read_tools
 from benday.data.chat.verdicts import is_wanted
 
 TOOLS_KEYS = ("tools", "functions")
+#: How LLaVA's and LLaMA-Factory's files mark an image's place in a text.
+IMAGE_TAG = "<image>"
 
 
 @dataclass
@@ -27,6 +29,7 @@ class Conversation:
     arguments: dict[str, Any] = field(default_factory=dict)
     learned: list[int] = field(default_factory=list)  # the positions of the answers that are scored
     has_unwanted_answer: bool = False
+    images: list[Any] = field(default_factory=list)  # the source of each, or None until a column has given it
 
     @property
     def uses_tools(self) -> bool:
@@ -41,6 +44,7 @@ class Conversation:
         for key in TOOLS_KEYS:  # some files list the tools in the system message
             if given := message.pop(key, None):
                 self.add_tools(given)
+        self.images += message.pop(SOURCES, ())
         is_empty = not message["content"].strip() and not calls_of(message) and REASONING not in message
         if may_learn and message["role"] == ASSISTANT and not is_empty:
             if is_wanted(message):
@@ -48,6 +52,32 @@ class Conversation:
             else:
                 self.has_unwanted_answer = True
         self.messages.append(message)
+
+    def add_images(self, given: list[Any]) -> None:
+        """Put a column's images where parts or tags mark their places, or else before the user's first message."""
+        if not self.images:
+            self._mark_places(len(given))
+        if given == self.images or (not given and None not in self.images):
+            return
+        if len(given) != (places := self.images.count(None)):
+            raise InputError(
+                f"has {len(given)} images, and the row's messages mark places for {places}. Make the numbers agree"
+            )
+        remaining = iter(given)
+        self.images = [next(remaining) if source is None else source for source in self.images]
+
+    def _mark_places(self, count: int) -> None:
+        for position, message in enumerate(self.messages):
+            if message["role"] not in (ASSISTANT, "system"):
+                self.images += [None] * message["content"].count(IMAGE_TAG)
+                self.messages[position] = {**message, "content": message["content"].replace(IMAGE_TAG, IMAGE)}
+        if self.images or not count:
+            return
+        first = next((position for position, message in enumerate(self.messages) if message["role"] == "user"), None)
+        if first is None:
+            raise InputError("has an image, and the row has no message by the user to show it in. Add one")
+        self.messages[first] = {**self.messages[first], "content": IMAGE * count + self.messages[first]["content"]}
+        self.images = [None] * count
 
     def add_tools(self, given: Any) -> None:
         self.tools += [tool for tool in read_tools(given) if tool not in self.tools]

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from benday.base.errors import InputError
 from benday.base.options import option
@@ -22,7 +22,7 @@ from benday.data.chat.marks import (
     texts_of,
 )
 from benday.data.chat.messages import LEADING_THOUGHT, REASONING_KEYS, TOOL, calls_of
-from benday.data.chat.template import ASSISTANT, TRAINING_DATE, ChatTemplate, Message, Tool
+from benday.data.chat.template import ASSISTANT, IMAGE, TRAINING_DATE, ChatTemplate, Message, Tool
 from benday.data.chat.template_arguments import ARGUMENTS
 from benday.data.chat.template_support import TemplateSupport
 from benday.data.processors.text import TextSettings
@@ -30,17 +30,35 @@ from benday.data.processors.text import TextSettings
 INDENTED = re.compile(r"[\r\n]*(\t|  )")
 
 
+class ImageTexts(NamedTuple):
+    """What a chat template writes for any image, and the text that replaces it for each of a conversation's images."""
+
+    marker: str
+    texts: Sequence[str]
+
+    def expanded(self, text: str, after: int = 0) -> str:
+        """Replace the markers of a text that follows so many images."""
+        first, *others = text.split(self.marker)
+        return first + "".join(own + rest for own, rest in zip(self.texts[after:], others, strict=False))
+
+
 @dataclass
 class ChatRow:
     """One training row, which grows piece by piece up to the longest length."""
 
     settings: TextSettings
+    images: ImageTexts | None = None
     ids: list[int] = field(default_factory=list)
     is_scored: list[bool] = field(default_factory=list)
     is_cut: bool = False  # whether an answer was truncated
     _last_piece: str = ""
+    _image_count: int = 0
 
     def append(self, text: str, is_scored: bool) -> None:
+        if self.images:
+            count = text.count(self.images.marker)
+            text = self.images.expanded(text, after=self._image_count)
+            self._image_count += count
         capacity = self.settings.max_length - len(self.ids)
         ids = self.settings.leading_ids(text, after=self._last_piece) if capacity else []
         self.is_cut |= is_scored and (not capacity or len(ids) > capacity)
@@ -91,13 +109,21 @@ class ChatEncoder:
             )
         return stop
 
-    def prompt_ids(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> list[int]:
+    def prompt_ids(
+        self, messages: Sequence[Message], tools: Sequence[Tool] = (), images: ImageTexts | None = None
+    ) -> list[int]:
         """Return the tokens after which the model is to write its next answer."""
         messages, tools = self._support.adapted(self._escaped(messages)), self._escaped(tools)
-        return self._settings.loaded.ids_after("", self._prompt(messages, tools, datetime.now()))
+        self._require_images_shown(messages, tools, images)
+        prompt = self._prompt(messages, tools, datetime.now())
+        return self._settings.loaded.ids_after("", images.expanded(prompt) if images else prompt)
 
     def training_rows(
-        self, messages: Sequence[Message], learned: Sequence[int], tools: Sequence[Tool] = ()
+        self,
+        messages: Sequence[Message],
+        learned: Sequence[int],
+        tools: Sequence[Tool] = (),
+        images: ImageTexts | None = None,
     ) -> list[ChatRow]:
         """Return rows that score the messages at the positions `learned`, with the tokens that end them.
 
@@ -109,13 +135,26 @@ class ChatEncoder:
             if INDENTED.match(answer["content"]):
                 answer["content"] = KEEP_INDENT + answer["content"]
         messages = self._support.adapted(escaped)
-        pieces = self._pieces(messages, learned, tools)
+        self._require_images_shown(messages, tools, images)
+        pieces = None if images else self._pieces(messages, learned, tools)
         if pieces is None:
-            return list(self._rows_answer_by_answer(messages, learned, tools))
+            return list(self._rows_answer_by_answer(messages, learned, tools, images))
         row = ChatRow(self._settings)
         for number, piece in enumerate(pieces):
             row.append(piece, is_scored=number % 2 == 1)
         return [row]
+
+    def _require_images_shown(
+        self, messages: Sequence[Message], tools: Sequence[Tool], images: ImageTexts | None
+    ) -> None:
+        count = sum((message.get("content") or "").count(IMAGE) for message in messages)
+        if count and not images:
+            raise InputError(
+                "A message has an image, which only the task chat reads, and only for a model with a vision tower "
+                "that Benday builds. Remove the image."
+            )
+        if images and not count == len(images.texts) == self._render(messages, tools).count(images.marker):
+            raise _dropped("or adds an image", "Put each image into a user's message")
 
     def _escaped(self, value: Any) -> Any:
         """Return a copy of messages or tools in which a special token's spelling will be read as plain text."""
@@ -198,16 +237,16 @@ class ChatEncoder:
     # The way that works for any template, and renders each answer's own prompt
 
     def _rows_answer_by_answer(
-        self, messages: Sequence[Message], learned: Sequence[int], tools: Sequence[Tool]
+        self, messages: Sequence[Message], learned: Sequence[int], tools: Sequence[Tool], images: ImageTexts | None
     ) -> Iterator[ChatRow]:
         """Put each answer after its own generation prompt. It joins the row before if that row starts its prompt."""
-        row, row_text, rest = ChatRow(self._settings), "", ""
+        row, row_text, rest = ChatRow(self._settings, images), "", ""
         for position in learned:
             prompt = self._prompt(messages[:position], tools, TRAINING_DATE) if position else self._first_header(tools)
             if not prompt.startswith(row_text):
                 row.append(rest, is_scored=False)
                 yield row
-                row, row_text = ChatRow(self._settings), ""
+                row, row_text = ChatRow(self._settings, images), ""
             answer, rest = self._answer(messages[: position + 1], tools, prompt)
             row.append(prompt[len(row_text) :], is_scored=False)
             has_room = len(row.ids) < self._settings.max_length

@@ -8,6 +8,7 @@ from typing import Any
 
 from benday.base.errors import InputError
 from benday.data.chat.conversations import Conversation
+from benday.data.chat.images import source_of
 from benday.data.chat.messages import read_message
 from benday.data.chat.template import ASSISTANT
 from benday.data.chat.tools import is_missing, json_value
@@ -33,7 +34,8 @@ class CellError(InputError):
 
 
 @contextmanager
-def _reading(place: int) -> Iterator[None]:
+def reading(place: int) -> Iterator[None]:
+    """Turn an error from the block into one about the cell at that place."""
     try:
         yield
     except InputError as error:
@@ -47,6 +49,14 @@ def is_blank(cell: str) -> bool:
 
 def _data_in(cell: str) -> Any:
     return cell.value if isinstance(cell, JsonCell) else cell
+
+
+def _images_in(cell: str) -> list[Any]:
+    """Return the source of each image in a cell. A spreadsheet can hold a list of them only as JSON."""
+    if is_blank(cell):
+        return []
+    given = json_value(cell, "a list of images") if cell.startswith('["') else _data_in(cell)
+    return [source_of(image) for image in (given if isinstance(given, list) else [given]) if image is not None]
 
 
 def arguments_in(cell: str) -> dict[str, Any]:
@@ -70,6 +80,7 @@ class ChatLayout:
     answer: int | None = None
     tools: int | None = None
     arguments: int | None = None
+    images: int | None = None
 
     @property
     def text_places(self) -> list[int]:
@@ -78,7 +89,8 @@ class ChatLayout:
 
     @property
     def places(self) -> list[int]:
-        return self.text_places + [place for place in (self.history, self.tools, self.arguments) if place is not None]
+        others = self.history, self.tools, self.arguments, self.images
+        return self.text_places + [place for place in others if place is not None]
 
     def value(self, cell: str, place: int) -> str | list[Any]:
         """Return a cell's text, which is empty if it is missing, or its list of messages.
@@ -117,7 +129,7 @@ class ChatLayout:
         """Return whether the messages have that system message already. Some files repeat it in a column."""
         if not system or not prompt or isinstance(prompt, str):
             return False
-        with _reading(self.prompt):
+        with reading(self.prompt):
             first = read_message(prompt[0])
         return first["role"] in ("system", "developer") and first["content"].strip() == exact_text(system).strip()
 
@@ -125,23 +137,26 @@ class ChatLayout:
         """Return a row's conversation. With labels, it has an answer, or else this raises `InputError`."""
         conversation = Conversation()
         if self.tools is not None and not is_blank(cells[self.tools]):
-            with _reading(self.tools):
+            with reading(self.tools):
                 conversation.add_tools(_data_in(cells[self.tools]))
         if self.arguments is not None:
-            with _reading(self.arguments):
+            with reading(self.arguments):
                 conversation.arguments = arguments_in(cells[self.arguments])
         prompt = self._prompt_value(cells, with_labels)
         if self.system is not None and not self._opens_with(prompt, cells[self.system]):
-            with _reading(self.system):
+            with reading(self.system):
                 conversation.add_messages(self.value(cells[self.system], self.system), "system", may_learn=False)
         if self.history is not None and not is_blank(cells[self.history]):
-            with _reading(self.history):
+            with reading(self.history):
                 conversation.add_history(self.value(cells[self.history], self.history), may_learn=with_labels)
-        with _reading(self.prompt):
+        with reading(self.prompt):
             conversation.add_messages(prompt, "user", may_learn=with_labels and self.is_whole)
         if self.answer is not None:
-            with _reading(self.answer):
+            with reading(self.answer):
                 conversation.add_answer(self._required_value(cells, self.answer, with_labels))
+        if self.images is not None:
+            with reading(self.images):
+                conversation.add_images(_images_in(cells[self.images]))
 
         if with_labels and not conversation.learned and not conversation.has_unwanted_answer:
             place = self.prompt if self.answer is None else self.answer

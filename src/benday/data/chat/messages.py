@@ -9,7 +9,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from benday.base.errors import InputError
-from benday.data.chat.template import ASSISTANT, Message
+from benday.data.chat.images import is_image_part, source_of
+from benday.data.chat.template import ASSISTANT, IMAGE, Message
 from benday.data.chat.tools import is_missing, json_value, read_calls
 from benday.data.chat.verdicts import is_wanted
 from benday.data.tables.table import valid_unicode
@@ -27,21 +28,28 @@ CALL_ROLES = ("function_call", "tool_call")
 #: Where files and templates have an answer's reasoning, if not in its content. A message that was read has the first.
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 REASONING = REASONING_KEYS[0]
+#: The key under which a message that was read lists its images.
+SOURCES = "image sources"
 LEADING_THOUGHT = re.compile(r"(?s)\s*<think>(.*?)</think>")
 
 
 def content_text(content: Any) -> str | None:
-    """Return a message's text, which may be given as a list of parts. Return None if any of it is not text."""
+    """Return a message's text, which may be a list of parts, with `IMAGE` for each image. Other parts give None."""
     if isinstance(content, str):
         return content
-    if not isinstance(content, list):
+    if not isinstance(content, list) or not all(is_image_part(part) or _is_text_part(part) for part in content):
         return None
-    for part in content:
-        if not isinstance(part, dict) or not isinstance(part.get("text"), str):
-            return None
-        if part.get("type") not in (None, "text", "input_text", "output_text"):
-            return None
-    return "".join(part["text"] for part in content)
+    return "".join(IMAGE if is_image_part(part) else part["text"] for part in content)
+
+
+def _is_text_part(part: Any) -> bool:
+    has_text = isinstance(part, dict) and isinstance(part.get("text"), str)
+    return has_text and part.get("type") in (None, "text", "input_text", "output_text")
+
+
+def content_images(content: Any) -> list[Any]:
+    """Return the source of each image among a message's parts, with None for one that only marks a place."""
+    return [source_of(part) for part in content if is_image_part(part)] if isinstance(content, list) else []
 
 
 def calls_of(message: Message) -> list[dict[str, Any]]:
@@ -80,7 +88,7 @@ def _take_reasoning(message: dict[str, Any]) -> str:
 
 def _text_of(content: Any, message: Message) -> str:
     if (text := content_text(content)) is None:
-        raise InputError("has a message with a part that is not text, such as an image. Remove the part or the row")
+        raise InputError("has a message with a part that is neither text nor an image. Remove the part or the row")
     has_skipped_part = isinstance(content, list) and not all(map(is_wanted, content))
     if has_skipped_part or message.get("train_detail"):
         raise InputError("marks parts of a message to learn, and one is learned whole or not at all. Remove the marks")
@@ -120,6 +128,10 @@ def read_message(given: Any) -> dict[str, Any]:
     message |= {"role": role, "content": text}
     if calls:
         message["tool_calls"] = calls
+    if images := content_images(content):
+        if role == ASSISTANT:
+            raise InputError("has an image in an answer, which a model cannot write. Move it to the user's message")
+        message[SOURCES] = images
     is_repeated = "</think>" in text and reasoning.strip() in text.partition("</think>")[0]
     if reasoning and not is_repeated:
         message[REASONING] = reasoning

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from benday.data.chat.conversations import Conversation
-from benday.data.chat.encoding import ChatEncoder
+from benday.data.chat.encoding import ChatEncoder, ImageTexts
 from benday.data.chat.layout import Cells, ChatLayout
 from benday.data.chat.template import ChatTemplate
 from benday.data.chat.template_arguments import with_row_arguments
@@ -46,17 +46,20 @@ class RowEncoder:
 
     def prompt(self, cells: Cells) -> Array:
         """Return the tokens after which the model is to answer the row."""
-        conversation = self._layout.prompt_conversation(cells)
-        return np.array(self._encoder(conversation).prompt_ids(conversation.messages, conversation.tools), INT32)
+        return self.prompt_of(self._layout.prompt_conversation(cells))
+
+    def prompt_of(self, conversation: Conversation, images: ImageTexts | None = None) -> Array:
+        ids = self._encoder(conversation).prompt_ids(conversation.messages, conversation.tools, images)
+        return np.array(ids, INT32)
 
     def training_rows(self, cells: Cells) -> EncodedRow:
         return self.rows_of(self._layout.conversation(cells, with_labels=True))
 
-    def rows_of(self, conversation: Conversation) -> EncodedRow:
+    def rows_of(self, conversation: Conversation, images: ImageTexts | None = None) -> EncodedRow:
         if not conversation.learned:
             return EncodedRow([], [], is_unwanted=True)
         rows = self._encoder(conversation).training_rows(
-            conversation.messages, conversation.learned, conversation.tools
+            conversation.messages, conversation.learned, conversation.tools, images
         )
         all_ids, all_labels = [], []
         for row in rows:

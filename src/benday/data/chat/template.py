@@ -1,9 +1,11 @@
 """A model's chat template, which turns a conversation into text."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
+from functools import cached_property
 from typing import Any
 
 from benday.base.errors import InputError
@@ -14,6 +16,8 @@ Message = Mapping[str, Any]
 #: The JSON schema of a function that the assistant may call, in OpenAI's form.
 Tool = Mapping[str, Any]
 ASSISTANT = "assistant"
+#: It stands for an image in a message's text. Unicode keeps it for a program's own use.
+IMAGE = "\ufdd5"
 TEMPLATE = "chat_template"
 TOOL_USE_FILE = "additional_chat_templates/tool_use.jinja"
 #: For prompts and completions, where a model has none of its own.
@@ -23,6 +27,7 @@ PLAIN_TEMPLATE = (
 )
 #: What a template that prints the date gets in training, so that the rows are the same on whichever day a run resumes.
 TRAINING_DATE = datetime(2026, 1, 1)
+TRIAL_TEXT = "Trial text"
 #: Real templates take less than a hundredth of these limits.
 SECONDS, SECONDS_PER_MESSAGE = 2.0, 0.01
 CHARACTERS, CHARACTERS_PER_CHARACTER = 10_000_000, 10
@@ -50,6 +55,19 @@ def _source_in(files: Mapping[str, bytes], own: Mapping[str, Any]) -> Any:
     # Jinja leaves out a line break at the end of a template, and one after a tag.
     default, tool_use = (sources[name].removesuffix("\n") for name in ("default", "tool_use"))
     return "{% if tools %}\n" + tool_use + "{% else %}\n" + default + "{% endif %}"
+
+
+def _with_parts(message: Message) -> Message:
+    """Return the message with its content as a list of texts and images, as transformers' processors take it."""
+    if not isinstance(content := message.get("content"), str):
+        return message
+    pieces = list(filter(None, re.split(f"({IMAGE})", content))) or [""]
+    parts = [{"type": "image"} if piece == IMAGE else {"type": "text", "text": piece} for piece in pieces]
+    return {**message, "content": parts}
+
+
+def has_images(message: Message) -> bool:
+    return isinstance(content := message.get("content"), str) and IMAGE in content
 
 
 @dataclass
@@ -84,6 +102,27 @@ class ChatTemplate:
         tools: Sequence[Tool] = (),
     ) -> str:
         """Return the conversation's text. It has all its special tokens, so the tokenizer must add none."""
+        size = sum(len(value) for message in messages for value in message.values() if isinstance(value, str))
+        messages = [_with_parts(own) if self._needs_parts or has_images(own) else own for own in messages]
+        return self._rendered(messages, awaits_answer, now, tools, size)
+
+    @cached_property
+    def _needs_parts(self) -> bool:
+        """Whether it shows a message's text only from a list of parts, as some templates for images do."""
+
+        def shows(message: Message) -> bool:
+            try:
+                return TRIAL_TEXT in self._rendered([message], False, TRAINING_DATE, (), len(TRIAL_TEXT))
+            except InputError:
+                return False
+
+        message = {"role": "user", "content": TRIAL_TEXT}
+        return "image" in self.source and not shows(message) and shows(_with_parts(message))
+
+    def _rendered(
+        self, messages: Sequence[Message], awaits_answer: bool, now: datetime, tools: Sequence[Tool], size: int
+    ) -> str:
+        """Run the template, within limits that grow with the `size` of the messages in characters."""
         variables = {
             "documents": None,
             **self.tokens,
@@ -92,7 +131,6 @@ class ChatTemplate:
             "tools": list(tools) or None,
             "strftime_now": now.strftime,
         }
-        size = sum(len(value) for message in messages for value in message.values() if isinstance(value, str))
         seconds = SECONDS + SECONDS_PER_MESSAGE * len(messages)
         try:
             return render_in_sandbox(self.source, variables, seconds, CHARACTERS + CHARACTERS_PER_CHARACTER * size)

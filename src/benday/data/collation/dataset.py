@@ -70,6 +70,10 @@ class Dataset:
     def batch(self, rows: Array) -> dict[str, Array]:
         return {key: array[rows] if array.ndim else array for key, array in self.arrays.items()}
 
+    def sample(self, rows: Array) -> dict[str, Array]:
+        """Return a batch to look at. It may lack inputs that take a model to compute."""
+        return self.batch(rows)
+
     def stream(self, batches: Iterable[Array]) -> Iterator[dict[str, Array]]:
         """Yield the `batch` for each array of row numbers."""
         return map(self.batch, batches)

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import chain, pairwise
+from typing import TypeVar
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from benday.data.processors.image import decoders
 from benday.ir.types import Array
 
 PATHS = "\0paths"
+_Item = TypeVar("_Item")
 
 
 @contextmanager
@@ -21,6 +22,16 @@ def _naming_unreadable_files() -> Iterator[None]:
         yield
     except OSError as error:
         raise InputError(f"{error.filename!r} cannot be read: {error.strerror}. Fix or remove it.") from error
+
+
+def started_ahead(items: Iterable[_Item]) -> Iterator[_Item]:
+    """Yield each item once the next one has been made, and has so started its work in other threads."""
+    waiting: list[_Item] = []
+    for item in items:
+        waiting.append(item)
+        if len(waiting) == 2:
+            yield waiting.pop(0)
+    yield from waiting
 
 
 @dataclass
@@ -53,6 +64,5 @@ class FileDataset(Dataset):
         """Yield each batch. Other threads decode the next one while the caller works on this one."""
         with decoders() as pool:
             started = ((rows, pool.map(self.decoded, rows)) for rows in batches)
-            for present, _ in pairwise(chain(started, [None])):
-                assert present is not None
-                yield self.collated(present[0], list(present[1]))
+            for rows, decoded in started_ahead(started):
+                yield self.collated(rows, list(decoded))

@@ -176,7 +176,7 @@ class TextDataset(Dataset):
         if TOKENS not in self.arrays or not self.labeller or not self.length_buckets:
             return self
         rows = np.random.default_rng(0).choice(len(self), min(len(self), SAMPLED_ROWS), replace=False)
-        scored = np.concatenate([(self.batch(few)["labels"] != IGNORED).sum(1) for few in BatchRows.cut(rows, size)])
+        scored = np.concatenate([(self.sample(few)["labels"] != IGNORED).sum(1) for few in BatchRows.cut(rows, size)])
         size, lengths = min(size, len(self)), self.lengths[rows]
         computed = lengths - self.shared_length * (1 - 1 / size) if self.packed_lengths else self.bucket_for(lengths)
         if computed.mean() <= 0:

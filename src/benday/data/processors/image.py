@@ -1,13 +1,13 @@
 """From an image's file to a model's input."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from importlib import import_module
 from math import floor
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -27,6 +27,7 @@ HAS_FRAMES = "benday.frames"
 #: Images that are so many times darker than white, or wider than from black to white, are on another scale.
 DIMMEST, WIDEST_SPAN = 15, 8
 MOST_DECODERS, SURVEYED_AT_ONCE = 4, 256
+_Result = TypeVar("_Result")
 
 
 def pillow_module(module: str) -> Any:
@@ -112,7 +113,7 @@ class ImageSettings:
         """
         found: dict[str, list[float]] = {}
         stacks = []
-        for path, (has_frames, kind, least, most) in zip(images, _surveyed(images), strict=True):
+        for path, (has_frames, kind, least, most) in zip(images, map_in_threads(_survey, images), strict=True):
             if has_frames:
                 stacks.append(str(path))
             if kind:
@@ -197,6 +198,23 @@ def open_image(path: Path) -> Any:
         raise InputError(f"The image {str(path)!r} cannot be read: {error}. Replace or remove it.") from error
 
 
+def open_as_rgb(path: Path) -> Any:
+    """Open the image with 8 bits of each colour. One with more has the least usual white that holds its pixels."""
+    image = open_image(path)
+    if image.mode in WHITES:
+        values = _finite_values(image, path)
+        black, most = min(float(values.min()), 0), float(values.max())
+        white = next((level for level in WHITES[image.mode] if most <= level), most)
+        image = pillow_module("Image").fromarray(np.round((values - black) * (255 / (white - black))).astype(np.uint8))
+    return image.convert("RGB")
+
+
+def _finite_values(image: Any, path: Path) -> Array:
+    if not is_finite(values := np.asarray(image)):
+        raise InputError(f"The image {str(path)!r} has pixels that are not finite. Fill them in.")
+    return values
+
+
 @contextmanager
 def decoders() -> Iterator[ThreadPoolExecutor]:
     """Provide a thread pool for decoding, which Pillow does without holding the GIL.
@@ -219,13 +237,12 @@ def _survey(path: Path) -> tuple[bool, str | None, float, float]:
         kind = image.mode
     else:
         return image.info[HAS_FRAMES], None, 0, 0
-    values = np.asarray(image.convert("RGB") if kind == "16" else image)
-    if not is_finite(values):
-        raise InputError(f"The image {str(path)!r} has pixels that are not finite. Fill them in.")
+    values = _finite_values(image.convert("RGB") if kind == "16" else image, path)
     return image.info[HAS_FRAMES], kind, float(values.min()), float(values.max())
 
 
-def _surveyed(images: list[Path]) -> Iterator[tuple[bool, str | None, float, float]]:
+def map_in_threads(function: Callable[[Path], _Result], images: Sequence[Path]) -> Iterator[_Result]:
+    """Yield the function's result for each image, in order. Only a few images are decoded at a time."""
     with decoders() as pool:
         for start in range(0, len(images), SURVEYED_AT_ONCE):
-            yield from pool.map(_survey, images[start : start + SURVEYED_AT_ONCE])
+            yield from pool.map(function, images[start : start + SURVEYED_AT_ONCE])

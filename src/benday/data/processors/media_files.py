@@ -71,14 +71,15 @@ def paths_column(table: Table, labels: list[ColumnSpec], media: Media) -> int | 
     return places[0] if places else None
 
 
-def _extracted(cell: FileCell) -> Path:
+def extracted(content: bytes) -> Path:
     """Write an image or a sound that lies inside a table to a file, which lasts as long as the process."""
-    path = Path(process_folder(), hashlib.sha256(cell.content).hexdigest()[:32])
-    path.write_bytes(cell.content)
+    path = Path(process_folder(), hashlib.sha256(content).hexdigest()[:32])
+    path.write_bytes(content)
     return path
 
 
-def _file_at(start: Path, cell: str) -> Path | None:
+def file_at(start: Path, cell: str) -> Path | None:
+    """Return the file that a path from that folder names, with either kind of slash, if there is one."""
     spellings = (Path(start, os.path.expanduser(spelling)) for spelling in (cell, cell.replace("\\", "/")))
     return next(filter(os.path.isfile, spellings), None)
 
@@ -93,10 +94,10 @@ def listed_files(table: Table, place: int, folders: Sequence[Path]) -> list[Path
     for folder, bounds in zip(folders, pairwise([*first_rows, len(table)]), strict=True):
         rows = range(*bounds)
         first = next((cells[row] for row in rows if not os.path.isabs(cells[row])), "")
-        start = Path() if not _file_at(folder, first) and _file_at(Path(), first) else folder
+        start = Path() if not file_at(folder, first) and file_at(Path(), first) else folder
         for row in rows:
             cell = cells[row]
-            if not (path := _extracted(cell) if isinstance(cell, FileCell) else _file_at(start, cell)):
+            if not (path := extracted(cell.content) if isinstance(cell, FileCell) else file_at(start, cell)):
                 remedy = f"Give each file's path from {os.path.abspath(start)!r}, with its ending"
                 raise table.fault(row, place, f"names {cell!r:.200}, which is no file. {remedy}")
             paths.append(path)

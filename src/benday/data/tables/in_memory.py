@@ -4,7 +4,6 @@ None of those libraries is imported. An object is known by its methods.
 """
 
 import glob
-import io
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
@@ -22,8 +21,7 @@ def table_in_memory(name: str, rows: Any, options: ReadOptions) -> Table:
         return _table_of_dataset(name, rows, options.keeps_empty)
     if hasattr(rows, "to_batches"):
         return arrow_table(name, rows.schema, rows.to_batches(), options.keeps_empty)
-    records = (_with_images_as_files(record) for record in _records(name, rows, options))
-    return table_of_records(name, enumerate(records, 1), options.keeps_empty)
+    return table_of_records(name, enumerate(_records(name, rows, options), 1), options.keeps_empty)
 
 
 def _records(name: str, rows: Any, options: ReadOptions) -> Iterable[Any]:
@@ -82,17 +80,6 @@ def _records_of_pandas(name: str, frame: Any) -> Iterator[dict[Any, Any]]:
         yield from records_in_columns(name, {key: _values_of(values) for key, values in part.items()})
 
 
-def _with_images_as_files(record: Mapping[Any, Any]) -> dict[Any, Any]:
-    """Replace each of Pillow's images by the bytes of a file that loses nothing."""
-    converted = dict(record)
-    for key, value in record.items():
-        if hasattr(value, "getexif"):
-            file = io.BytesIO()
-            value.save(file, "TIFF", compression="tiff_adobe_deflate", exif=value.getexif())
-            converted[key] = file.getvalue()
-    return converted
-
-
 def _table_of_dataset(name: str, dataset: Any, keeps_empty: bool) -> Table:
     """Read a `Dataset` from its Arrow table. One that makes its rows on the fly is read row by row."""
     formatting = getattr(dataset, "format", None)
@@ -104,10 +91,7 @@ def _table_of_dataset(name: str, dataset: Any, keeps_empty: bool) -> Table:
         if names := getattr(getattr(feature, "feature", feature), "names", None):
             class_names[column] = list(map(str, names))
     naming = {column: naming_classes(names) for column, names in class_names.items()}
-    records = (
-        _with_images_as_files({key: naming[key](value) if key in naming else value for key, value in row.items()})
-        for row in dataset
-    )
+    records = ({key: naming[key](value) if key in naming else value for key, value in row.items()} for row in dataset)
     table = table_of_records(name, enumerate(records, 1), keeps_empty)
     table.class_names = class_names
     return table

@@ -1,5 +1,7 @@
 """A table as named columns of text, whichever file it came from."""
 
+import hashlib
+import io
 import json
 from array import array
 from bisect import bisect_left, bisect_right
@@ -7,9 +9,10 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import date, time, timedelta
 from decimal import Decimal
-from functools import cached_property
+from functools import cached_property, partial
 from operator import itemgetter
 from pathlib import PurePath
+from types import MappingProxyType
 from typing import Any
 from uuid import UUID
 
@@ -58,26 +61,32 @@ class JsonCell(str):
     """The JSON text of a value that is no string: a number, a truth value, a list or an object. Null is empty."""
 
     spelling = ""  # of a `SpelledFloat`
+    #: The contents of any files inside the value, by the texts that stand for them there.
+    files: Mapping[str, bytes] = MappingProxyType({})
 
     def __new__(cls, value: Any) -> "JsonCell":
-        cell = super().__new__(cls, "" if value is None else valid_unicode(_to_json(value)))
-        if isinstance(value, SpelledFloat):
-            cell.spelling = value.spelling
-        return cell
+        files: dict[str, bytes] = {}
+        if isinstance(value, list | tuple | dict):
+            text = json.dumps(value, ensure_ascii=False, default=partial(_plain_member, files))
+        else:
+            text = "" if value is None else json.dumps(value)
+        return _json_cell(valid_unicode(text), value.spelling if isinstance(value, SpelledFloat) else "", files)
 
     @cached_property
     def value(self) -> Any:
         return json.loads(self) if self else None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _restored_json_cell, (str(self), self.spelling)
+        return _json_cell, (str(self), self.spelling, self.files or None)
 
 
-def _restored_json_cell(text: str, spelling: str) -> JsonCell:
-    """Rebuild a pickled cell without parsing it, since most passes over a column need only its text."""
+def _json_cell(text: str, spelling: str, files: Mapping[str, bytes] | None) -> JsonCell:
+    """Make a cell without parsing its text, since most passes over a column need only that."""
     cell = str.__new__(JsonCell, text)
     if spelling:
         cell.spelling = spelling
+    if files:
+        cell.files = files
     return cell
 
 
@@ -143,8 +152,10 @@ def _plain_value(value: Any) -> Any:
         return int(value) if value.is_finite() and value == int(value) else float(value)
     if isinstance(value, np.float32):
         return float(str(value))  # 0.1, and not 0.10000000149011612
-    if isinstance(value, bytes):
-        return str(FileCell(value))
+    if hasattr(value, "getexif"):  # one of Pillow's images becomes a file that loses nothing
+        file = io.BytesIO()
+        value.save(file, "TIFF", compression="tiff_adobe_deflate", exif=value.getexif())
+        return file.getvalue()
     if isinstance(value, set | frozenset):
         return sorted(value, key=str)
     if isinstance(value, Mapping):
@@ -157,7 +168,13 @@ def _plain_value(value: Any) -> Any:
     )
 
 
-_to_json = json.JSONEncoder(ensure_ascii=False, default=_plain_value).encode
+def _plain_member(files: dict[str, bytes], value: Any) -> Any:
+    """Return a member of a list or an object as JSON can hold it. A file is added to `files`, and described."""
+    if not isinstance(value, bytes):
+        return _plain_value(value)
+    name = f"<a file of {len(value)} bytes, {hashlib.sha256(value).hexdigest()[:16]}>"
+    files[name] = value
+    return name
 
 
 @dataclass

@@ -9,9 +9,17 @@ from benday import nn
 from benday.models.gguf.layout import KEY_HEADS, GgufLayout, Settings, unimplemented_in_file, unlike_llama_cpp
 from benday.models.gguf.rotary import rotary_from_gguf, rotary_to_gguf
 from benday.models.pretrained.architecture import DecoderOnly
-from benday.models.pretrained.layers import Activation, Backbone, activation, dropout_probability, token_embedding
+from benday.models.pretrained.layers import (
+    Activation,
+    Backbone,
+    ImageFeatures,
+    activation,
+    dropout_probability,
+    token_embedding,
+)
 from benday.models.pretrained.rotary import FULL, SLIDING, RotaryEmbedding, rotary_settings
 from benday.nn import Tensor
+from benday.nn import functional as F
 from benday.nn.sequences.cache import Cache
 from benday.nn.sequences.layout import SequenceLayout, split_heads
 from benday.nn.sequences.rope import NoRotation, Rotation
@@ -136,14 +144,24 @@ class LlamaModel(Backbone):
         self.layers = nn.ModuleList(layer(settings, layer_type) for layer_type in settings.layer_types)
         self.norm = settings.norm(settings.hidden_size)
 
-    def forward(self, input_ids: Tensor, layout: SequenceLayout, cache: Cache | None = None) -> Tensor:
+    def forward(
+        self, input_ids: Tensor, layout: SequenceLayout, cache: Cache | None = None, images: ImageFeatures | None = None
+    ) -> Tensor:
         x = self.embed_tokens(input_ids)
         if self.embedding_scale != 1:
             x = x * self.embedding_scale
+        after_layers: list[Tensor] = []
+        if images:
+            is_image = images.is_image.unsqueeze(2)
+            embeddings, *further = images.features.split(self.hidden_size, -1)
+            x = F.where(is_image, embeddings, x)
+            after_layers = [F.where(is_image, features, 0) for features in further]
         ropes = {layer_type: rotary.at(layout) for layer_type, rotary in self.rotary.items()}
         for number, layer in enumerate(self.layers):
             rope = NoRotation() if number in self.unrotated_layers else ropes[self.layer_types[number]]
             x = layer(x, rope, layout, cache)
+            if number < len(after_layers):
+                x = x + after_layers[number]
         return self.norm(x)
 
 
@@ -186,6 +204,7 @@ class Llama(DecoderOnly):
     """Builds Llama from a config."""
 
     model_types: ClassVar = {"llama": "Llama"}
+    multimodal_types: ClassVar = {"idefics3": "llama", "smolvlm": "llama"}
     other_classes: ClassVar = {"*ForCausalLM": "causal-lm", "LLaMAForCausalLM": "causal-lm"}
     defaults: ClassVar = {
         "vocab_size": 32000,

@@ -345,7 +345,7 @@ class ModuleModel(Model):
     def quantized(self, bits: int, block: int, spared: Collection[str] = (), is_blank: bool = False) -> ModuleModel:
         adapters.check_bits(bits, block)
         source, tables = self._pretrained, [table for table, _ in layers.token_row_modules(self.traced.module).values()]
-        kept = {*spared, *tables, *(source.trained_whole if source else ())}
+        kept = {*spared, *tables, *((*source.trained_whole, *source.tower_weights) if source else ())}
         candidates = [layer for layer in layers.linear_layers(self.traced) if layer.weight not in kept]
         chosen = [layer for layer in self._usual_layers(candidates) if layer.is_stored_plainly and all(layer.shape)]
         if not chosen and source and source.is_adapter and (present := self.quantization):

@@ -10,6 +10,7 @@ from benday.formats.gguf.tensor_types import FILE_TYPES
 from benday.models.exporting import OutputFormat, TunedModel
 from benday.models.gguf import adapter
 from benday.models.gguf.writing import GgufModel, check_modelfile_path, modelfile_beside
+from benday.models.pretrained.with_images import require_text_alone
 from benday.models.pretrained.writing import source_of
 
 
@@ -24,6 +25,7 @@ class Gguf(OutputFormat):
 
     def check(self, tuned: TunedModel, path: PathLike) -> None:
         self.check_path(path)
+        require_text_alone(tuned.model, self.name)
         with activity("Reading the tokenizer"):
             self._checked = GgufModel(tuned.model, tuned.stored_of)
         self._checked.warn_of_differences()
@@ -46,6 +48,7 @@ class GgufLora(OutputFormat):
 
     def check(self, tuned: TunedModel, path: PathLike) -> None:
         super().check(tuned, path)
+        require_text_alone(tuned.model, self.name)
         adapter.check_adapter(tuned.model, tuned.array_of, tuned.changeable)
         check_writable(path, spared=[source_of(tuned.model).base])
 

@@ -17,6 +17,7 @@ from benday.models.modules.model import ModuleModel
 from benday.models.onnx.lora import merge_adapters
 from benday.models.onnx.quantizing import table_names
 from benday.models.onnx.roles import write_roles
+from benday.models.pretrained.with_images import require_text_alone
 from benday.models.rounding import FLOAT_TYPES, rounded
 
 #: Those of a pretrained model's own files.
@@ -29,6 +30,7 @@ class Onnx(OutputFormat):
 
     def check(self, tuned: TunedModel, path: PathLike) -> None:
         super().check(tuned, path)
+        require_text_alone(tuned.model, self.name)
         if tuned.model.pretrained and Path(path).suffix.lower() in PRETRAINED_SUFFIXES:
             raise InputError(
                 f"{str(path)!r} is no name for the format 'onnx'. Choose another name or {option('format')}."

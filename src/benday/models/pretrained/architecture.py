@@ -36,6 +36,7 @@ HEADS: dict[HeadKind, tuple[str, str]] = {
     "speech-seq2seq": ("for_speech_seq2seq", "ForConditionalGeneration"),
     "ctc": ("for_ctc", "ForCTC"),
     "encoder": ("encoder_model", "EncoderModel"),
+    "image-text": ("dual_encoder", "Model"),
 }
 TOKENS = Signature(INT64, ("batch", "length"))
 TARGET_TOKENS = Signature(INT64, ("batch", "target_length"))

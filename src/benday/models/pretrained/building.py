@@ -14,15 +14,17 @@ from benday.models.model import Model
 from benday.models.modules.layers import quantize_layers
 from benday.models.modules.model import ModuleModel
 from benday.models.pretrained.architecture import HEADS, Architecture
-from benday.models.pretrained.calls import traced_module
+from benday.models.pretrained.calls import traced_module, traced_with_images
 from benday.models.pretrained.config import Config
 from benday.models.pretrained.heads import ScaledOutput
 from benday.models.pretrained.layers import Backbone, LabelLayer, Pooler
 from benday.models.pretrained.registry import architecture_of, class_for, trusting
 from benday.models.pretrained.sentences import MODEL_SETTINGS, SentenceTransformer, modules_of
+from benday.models.pretrained.vision import image_input_of, is_of_tower, tower_tensors, vision_of
 from benday.models.pretrained.weights import Weights, require_shape
 from benday.nn import Buffer, Linear, Module
 from benday.nn.adapters.quantized import QuantizedLinear
+from benday.nn.module import UNNAMED
 from benday.nn.operations.sizes import concrete
 
 #: Old checkpoints' buffers, and the heads of other classes. Any other tensor that nothing reads gets a warning.
@@ -52,15 +54,24 @@ class StateDict:
 def build(source: Pretrained, state: StateDict, seed: int | None = None) -> ModuleModel:
     """Return the model with the head `source.kind`. Given a seed, it initializes what that head lacks."""
     architecture_class = architecture_of(source.config)
-    weights = Weights(state.arrays, state.quantized, architecture_class.prefix, architecture_class.renamings, seed)
+    image_input, arrays = image_input_of(source), state.arrays
+    if source.towers and image_input == "tiles":
+        arrays = {**tower_tensors(source.towers), **arrays}
+    weights = Weights(arrays, state.quantized, architecture_class.prefix, architecture_class.renamings, seed)
     with trusting("config.json"):
         architecture = architecture_class(Config(source.config, architecture_class.defaults, len(weights)), weights)
         module = _modules_for(architecture, source)
+        vision = None if image_input == "none" else vision_of(source)
+        if vision and image_input == "tiles":
+            module.add_module(UNNAMED, vision.tower())
         ties, is_untied = _tie_weights(module, architecture, weights)
         head = _head_names(module)
         _quantize(module, weights, head)
         _load(module, architecture, weights, head)
-        traced = traced_module(module, architecture.inputs(source.kind))
+        if vision:
+            traced = traced_with_images(module, vision, takes_tiles=image_input == "tiles")
+        else:
+            traced = traced_module(module, architecture.inputs(source.kind))
         model = ModuleModel(traced, _pretrained=source).with_module(module)
 
     config = {**source.config, "architectures": [class_for(source.config, source.kind)]}
@@ -73,6 +84,7 @@ def build(source: Pretrained, state: StateDict, seed: int | None = None) -> Modu
         buffers={name: buffer.values for name, buffer in module.named_buffers() if name not in model.arrays},
         ties=ties,
         head=tuple(name for name in model.arrays if name in head),
+        tower_weights=tuple(name for name in model.arrays if source.towers and is_of_tower(name, source.towers)),
         changed=tuple(name for name in model.arrays if weights.key(name) in changed),
         newly_initialized=tuple(weights.newly_initialized),
         max_positions=architecture.max_positions(),

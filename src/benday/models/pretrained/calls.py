@@ -5,14 +5,18 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from benday.data.collation.image_tokens import AXIS_POSITIONS, IMAGE_FEATURES, IMAGE_OFFSETS, IMAGE_TILES, TILE_PLACES
 from benday.ir.network import Signature
-from benday.ir.types import BOOL, INT64
+from benday.ir.types import BOOL, FLOAT32, INT64
 from benday.models.modules.model import ModuleModel
 from benday.models.modules.traced import TracedModule
+from benday.models.pretrained.layers import ImageFeatures, VisionTower
+from benday.models.pretrained.vision import VisionArchitecture, vision_of
 from benday.nn import Module, Tensor
+from benday.nn import functional as F
 from benday.nn.sequences.cache import Cache, CacheFormat
 from benday.nn.sequences.decoding import DecodingLayout
-from benday.nn.sequences.layout import PackedLayout, SequenceLayout
+from benday.nn.sequences.layout import ImageBlocks, PackedLayout, SequenceLayout
 from benday.nn.sequences.shared_prefixes import SharedPrefixLayout
 
 #: The inputs of a decoding step: its tokens, with their slots in the KV cache and their positions; and for each entry
@@ -31,12 +35,62 @@ STEP_INPUTS = {
 
 
 def traced_module(module: Module, inputs: Mapping[str, Signature]) -> TracedModule:
-    if "input_ids" not in inputs:
+    if "input_ids" not in inputs or "pixel_values" in inputs:
         return TracedModule(module, inputs)
     traced = TracedModule(module, inputs, _call_on_rows, lambda length: partial(_call_on_rows, packed_length=length))
     if inputs.keys() != {"input_ids", "attention_mask"}:  # rows are compared by their ids alone
         return traced
     return replace(traced, sharing_call=lambda length: partial(_call_sharing_prefixes, packed_length=length))
+
+
+def traced_with_images(module: Module, vision: VisionArchitecture, takes_tiles: bool) -> TracedModule:
+    """Return a language model that is given images. If it `takes_tiles`, the tower is among its children."""
+    inputs = dict.fromkeys(("input_ids", "attention_mask"), Signature(INT64, ("batch", "length")))
+    inputs |= _image_inputs(vision, "length")
+    if takes_tiles:
+        del inputs[IMAGE_FEATURES]
+        inputs |= vision.tower_inputs()
+    call = partial(_call_with_images, vision.block_length)
+    return TracedModule(module, inputs, call, lambda length: partial(call, packed_length=length))
+
+
+def _image_inputs(vision: VisionArchitecture, tokens: str) -> dict[str, Signature]:
+    inputs = {
+        IMAGE_FEATURES: Signature(FLOAT32, ("batch", tokens, vision.feature_width)),
+        IMAGE_OFFSETS: Signature(INT64, ("batch", tokens)),
+    }
+    if TILE_PLACES in vision.tower_inputs():
+        inputs[AXIS_POSITIONS] = Signature(INT64, ("batch", tokens, 3))
+    return inputs
+
+
+def _images_in(layout: SequenceLayout, inputs: Mapping[str, Tensor], block_length: int | None) -> ImageFeatures:
+    """Tell the layout where the images are, and return their features in it."""
+    offsets = layout.pack(inputs[IMAGE_OFFSETS])
+    if block_length:
+        layout.image_blocks = ImageBlocks(offsets, block_length)
+    if AXIS_POSITIONS in inputs:
+        layout.axis_positions = layout.pack(inputs[AXIS_POSITIONS])
+    return ImageFeatures(offsets > 0, layout.pack(inputs[IMAGE_FEATURES]))
+
+
+def _call_with_images(
+    block_length: int | None, module: Module, inputs: dict[str, Tensor], packed_length: int = 0
+) -> Tensor:
+    if IMAGE_TILES in inputs:
+        features = tower_in(module)(**{name: inputs[name] for name in (IMAGE_TILES, TILE_PLACES) if name in inputs})
+        places = ((inputs[IMAGE_OFFSETS] > 0).long().cumsum(1) - 1).maximum(0)
+        inputs = inputs | {IMAGE_FEATURES: features[F.arange(features.shape[0]).unsqueeze(1), places]}
+    layout = _layout_of(inputs["attention_mask"], packed_length)
+    return module(layout.pack(inputs["input_ids"]), layout, images=_images_in(layout, inputs, block_length))
+
+
+def tower_in(module: Module) -> VisionTower:
+    return next(child for child in module.children() if isinstance(child, VisionTower))
+
+
+def _layout_of(mask: Tensor, packed_length: int) -> SequenceLayout:
+    return PackedLayout(mask, packed_length) if packed_length else SequenceLayout(mask.shape[1], mask)
 
 
 def _call_sharing_prefixes(module: Module, inputs: dict[str, Tensor], packed_length: int) -> Tensor:
@@ -46,8 +100,7 @@ def _call_sharing_prefixes(module: Module, inputs: dict[str, Tensor], packed_len
 
 def _call_on_rows(module: Module, inputs: dict[str, Tensor], packed_length: int = 0) -> Tensor:
     """Only an encoder's tokens are packed: a decoder's targets come without a mask."""
-    mask = inputs["attention_mask"]
-    layout = PackedLayout(mask, packed_length) if packed_length else SequenceLayout(mask.shape[1], mask)
+    layout = _layout_of(inputs["attention_mask"], packed_length)
     arguments: dict[str, Any] = {"layout": layout}
     for name, tensor in inputs.items():
         if name == "decoder_input_ids":
@@ -64,10 +117,16 @@ def for_decoding(model: ModuleModel, cache_format: CacheFormat) -> ModuleModel:
     """
     source = {name: signature for name, signature in model.inputs.items() if name != "decoder_input_ids"}
     inputs = STEP_INPUTS | source if "decoder_input_ids" in model.inputs else STEP_INPUTS
-    return model.with_traced(TracedModule(model.traced.module, inputs, partial(_call_to_decode, cache_format)))
+    vision = vision_of(model.pretrained) if IMAGE_OFFSETS in model.inputs else None
+    if vision:
+        inputs = inputs | _image_inputs(vision, "step")
+    call = partial(_call_to_decode, cache_format, vision.block_length if vision else None)
+    return model.with_traced(TracedModule(model.traced.module, inputs, call))
 
 
-def _call_to_decode(cache_format: CacheFormat, module: Module, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+def _call_to_decode(
+    cache_format: CacheFormat, block_length: int | None, module: Module, inputs: dict[str, Tensor]
+) -> dict[str, Tensor]:
     cache = Cache(inputs[CACHE_SHAPE], inputs[ROWS], inputs[SLOTS], cache_format)
     layout = DecodingLayout(cache, inputs[POSITIONS], inputs[LENGTHS], inputs[LAST])
     if "input_ids" in inputs:
@@ -79,6 +138,8 @@ def _call_to_decode(cache_format: CacheFormat, module: Module, inputs: dict[str,
     elif "input_features" in inputs:
         features = inputs["input_features"]
         logits = module(input_features=features, decoder_input_ids=inputs[IDS], decoder_layout=layout, cache=cache)
+    elif IMAGE_OFFSETS in inputs:
+        logits = module(inputs[IDS], layout, cache, images=_images_in(layout, inputs, block_length))
     else:
         logits = module(input_ids=inputs[IDS], layout=layout, cache=cache)
     return {"logits": logits} | cache.updates

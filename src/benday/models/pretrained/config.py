@@ -23,7 +23,7 @@ class Config:
 
     def __init__(self, given: Mapping[str, Any], defaults: Mapping[str, Any], tensor_count: int = 0) -> None:
         """`tensor_count` is that of the checkpoint, which cannot have more layers than that."""
-        self._most_layers = tensor_count + 1
+        self._tensor_count = tensor_count
         self._values = {**defaults, **given}
         for key, default in defaults.items():
             is_negative = isinstance(self[key], int) and self[key] < 0 and not key.endswith("token_id")
@@ -37,9 +37,15 @@ class Config:
         """Return a setting, or `otherwise` if it is missing or null."""
         return otherwise if self._values.get(key) is None else self._values[key]
 
+    def part(self, key: str, defaults: Mapping[str, Any]) -> "Config":
+        """Return a config inside this one, such as `vision_config`."""
+        if not isinstance(given := self.get(key, {}), dict):
+            raise ModelError(f"config.json has a {key} that is no object. Fix it.")
+        return Config(given | self.get(f"{key}_dict", {}), defaults, self._tensor_count)  # older files have both
+
     def layers(self, count: int) -> range:
         """Return the numbers of so many layers. An absurd count is cut short, and then fails at a missing weight."""
-        return range(min(count, self._most_layers))
+        return range(min(count, self._tensor_count + 1))
 
     def _shown(self, key: str) -> str:
         return f"{key} = {json.dumps(self._values.get(key))[:100]}"

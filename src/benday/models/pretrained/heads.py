@@ -56,8 +56,8 @@ class CausalLM(WithBackbone):
     def logits(self, hidden: Tensor) -> Tensor:
         return self.lm_head(hidden)
 
-    def forward(self, input_ids: Tensor, layout: SequenceLayout, cache: Cache | None = None) -> Tensor:
-        hidden = self.backbone(input_ids, layout, cache)
+    def forward(self, input_ids: Tensor, layout: SequenceLayout, cache: Cache | None = None, **images: Any) -> Tensor:
+        hidden = self.backbone(input_ids, layout, cache, **images)
         routings = [module.routing for module in self.modules() if isinstance(module, Experts)]
         if routings and not cache:
             self.aux_loss(routings, layout)

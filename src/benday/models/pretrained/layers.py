@@ -90,6 +90,19 @@ class Backbone(nn.Module):
         return None
 
 
+class ImageFeatures(NamedTuple):
+    """What a text model is given of its images, in its layout."""
+
+    is_image: Tensor  # [batch, length]
+    #: [batch, length, features]. The first `hidden_size` replace an image token's embedding. Each further so many are
+    #: added after one of the first layers, as in Qwen3-VL's DeepStack.
+    features: Tensor
+
+
+class VisionTower(Backbone):
+    """Maps rows of tiles to the features of their tokens, [batch, tokens, features]. It includes the projector."""
+
+
 class Encoded(NamedTuple):
     """What a decoder attends to: the encoder's last hidden state, in its layout."""
 

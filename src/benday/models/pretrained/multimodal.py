@@ -1,5 +1,6 @@
-"""A multimodal model's files as its text model, and back. The other towers are carried along as they are."""
+"""A multimodal model's files as its text model, and back. The other towers are kept beside it."""
 
+import math
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -8,6 +9,8 @@ from benday.base.errors import ModelError
 from benday.formats.pretrained import HeadKind, OtherTowers, Pretrained
 from benday.ir.types import Array
 from benday.models.pretrained.registry import architecture_of, class_for, multimodal_types
+from benday.models.pretrained.vision import is_of_tower
+from benday.models.pretrained.weights import plain_name
 
 #: By how the name of a multimodal class ends.
 HEAD_KINDS: dict[str, HeadKind] = {
@@ -20,10 +23,8 @@ OUTER_KEYS = (
     *("tie_word_embeddings", "bos_token_id", "eos_token_id", "pad_token_id", "dtype", "torch_dtype"),
     *("id2label", "label2id", "num_labels", "problem_type", "quantization_config", "auto_map"),
 )
-BACKBONE = re.compile(r"((?:model\.)?language_model\.(?:model\.)?)(?!lm_head\.).+")
+BACKBONE = re.compile(r"((?:model\.)?language_model\.(?:model\.)?|model\.text_model\.)(?!lm_head\.).+")
 HEAD = re.compile(r"(language_model\.)?(lm_head|score)\..*")
-#: Where transformers has the text model in memory, whatever its files call it.
-IN_MEMORY = "language_model."
 
 
 def is_multimodal(config: Mapping[str, Any]) -> bool:
@@ -37,7 +38,10 @@ def text_config_of(config: Mapping[str, Any]) -> dict[str, Any]:
     if not isinstance(own := config.get("text_config") or {}, dict):
         raise ModelError("config.json has a text_config that is no object. Fix it.")
     text = {"model_type": multimodal_types()[config["model_type"]], **own}
-    text |= {key: config[key] for key in OUTER_KEYS if config.get(key) is not None}
+    outer = {key: config[key] for key in OUTER_KEYS if config.get(key) is not None}
+    if isinstance(padding := outer.get("pad_token_id"), int) and padding >= own.get("vocab_size", math.inf):
+        del outer["pad_token_id"]  # SmolVLM's class has a default for another vocabulary
+    text |= outer
     text |= dict.fromkeys(architecture_of(text).unread_in_multimodal)
     listed = config.get("architectures")
     name = str(listed[0]) if isinstance(listed, list) and listed else "Model"
@@ -65,7 +69,9 @@ def kept_towers(source: Pretrained) -> OtherTowers | None:
 
 
 def name_in_file(name: str, towers: OtherTowers) -> str:
-    """Return the name that one of the text model's weights has among all towers' weights."""
+    """Return the name that one of the model's weights has among all towers' weights."""
+    if is_of_tower(name, towers):
+        return next(in_file for in_file in towers.tensors if plain_name(in_file) == name)
     if name.startswith("lm_head.") and towers.text_prefix == "language_model.model.":
         return f"language_model.{name}"
     return name if HEAD.fullmatch(name) else towers.text_prefix + name.removeprefix("model.")
@@ -75,7 +81,10 @@ def name_in_memory(name: str, source: Pretrained) -> str:
     """Return the name of one of the model's modules or weights once transformers has loaded `source.base`."""
     if not source.towers or HEAD.fullmatch(f"{name}."):
         return name
-    return IN_MEMORY + name if source.kind == "base" else f"model.{IN_MEMORY}{name.removeprefix('model.')}"
+    if is_of_tower(name, source.towers):
+        return f"model.{name}"
+    owner = "text_model" if "text_model" in source.towers.text_prefix else "language_model"
+    return f"{owner}.{name}" if source.kind == "base" else f"model.{owner}.{name.removeprefix('model.')}"
 
 
 def whole_config(text: Mapping[str, Any], towers: OtherTowers) -> dict[str, Any]:

@@ -20,6 +20,7 @@ from benday.models.pretrained.peft_experts import read_target
 from benday.models.pretrained.reading import checked_manifest, processor_files_in, read_parts
 from benday.models.pretrained.registry import architecture_of, class_for, kind_of, trusting
 from benday.models.pretrained.sentences import MODULES
+from benday.models.pretrained.vision import is_of_tower
 from benday.models.pretrained.writing import source_of
 from benday.nn.adapters.lora import MAGNITUDES
 
@@ -96,6 +97,12 @@ def read_adapter(folder: ModelFolder) -> ModuleModel:
             f"The adapter's base, {source.base!r}, has been written anew since the adapter was trained on it. Set "
             f"base_model_name_or_path in its {ADAPTER_CONFIG} to the one that it started from."
         )
+    if towers := source.towers:
+        of_tower = [name for name in tensors if is_of_tower(name, towers)]
+        if _changes_anything(tensors, of_tower):
+            source = replace(source, towers=replace(towers, image_input="tiles"))
+        else:  # targets such as q_proj match the tower too, where tuning on texts leaves them at zero
+            tensors = {name: array for name, array in tensors.items() if name not in of_tower}
     with trusting(ADAPTER_CONFIG):
         whole = {
             WRAPPER.sub(".", name): array
@@ -137,6 +144,10 @@ def read_adapter(folder: ModelFolder) -> ModuleModel:
     if form := notes.get("quantization"):  # the adapters make up for the rounding of that base
         model = model.quantized(form.get("bits"), form.get("block"))
     return model
+
+
+def _changes_anything(tensors: Mapping[str, Array], names: list[str]) -> bool:
+    return any(not FACTOR.fullmatch(name) or (".lora_B." in name and tensors[name].any()) for name in names)
 
 
 def _factors(model: ModuleModel, tensors: Mapping[str, Array], settings: Mapping[str, Any]) -> Iterator[Factors]:

@@ -24,6 +24,7 @@ from benday.models.pretrained.multimodal import name_in_memory
 from benday.models.pretrained.peft_experts import target_of
 from benday.models.pretrained.peft_reading import PREFIX, TASK_TYPES, TOKEN_ROWS
 from benday.models.pretrained.registry import architecture_of, class_for, model_type_of
+from benday.models.pretrained.vision import image_input_of
 from benday.models.pretrained.writing import float_weights, require_pretrained, write_files, write_weights
 from benday.models.rounding import rounded
 from benday.nn.adapters.lora import MAGNITUDES
@@ -101,6 +102,8 @@ def _with_tokenizer_class(source: Pretrained) -> dict[str, dict[str, Any]]:
 
 def _spellings(name: str, source: Pretrained) -> list[str]:
     """Return each name that transformers may have for a module, since PEFT skips in silence those that it lacks."""
+    if image_input_of(source) != "none":  # it is of no use to the class of the text model alone
+        return [name_in_memory(name, source)]
     renamed = reduce(lambda name, pair: name.replace(*pair), architecture_of(source.config).renamings.items(), name)
     return [name_in_memory(name, source), renamed]
 

@@ -15,6 +15,7 @@ from benday.formats.pretrained import (
     SENTENCEPIECE_FILES,
     TEMPLATE_FILES,
     TOKENIZER_FILES,
+    VIDEO_PROCESSOR,
     VOCABULARIES,
     HeadKind,
     Pretrained,
@@ -38,7 +39,8 @@ def processor_files_in(folder: ModelFolder) -> dict[str, bytes]:
     """Return the files of its tokenizer, its processor and its generation settings."""
     # A tokenizer.json has the word lists in it, but converters to other formats need the SentencePiece model.
     vocabularies = SENTENCEPIECE_FILES if folder.repository and folder.has("tokenizer.json") else VOCABULARIES
-    names = (*TOKENIZER_FILES, *vocabularies, *PROCESSOR_FILES, *TEMPLATE_FILES, GENERATION_CONFIG, "normalizer.json")
+    names = (*TOKENIZER_FILES, *vocabularies, *PROCESSOR_FILES, *TEMPLATE_FILES, GENERATION_CONFIG)
+    names += ("normalizer.json", VIDEO_PROCESSOR)
     return {name: folder.content(name) for name in (*names, *folder.names_in(MORE_TEMPLATES)) if folder.has(name)}
 
 

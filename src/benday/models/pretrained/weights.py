@@ -14,10 +14,19 @@ from benday.models.adapters import Quantized
 RESPELLINGS = {
     r"^(module\.|_orig_mod\.)+": "",
     r"^(model\.)?language_model\.": "",
+    r"^model\.text_model\.": "",
+    r"vision_tower\.vision_model\.": "vision_tower.",
     r"\.gamma$": ".weight",
     r"\.beta$": ".bias",
 }
 INITIAL_STD = 0.02
+
+
+def plain_name(name: str, prefix: str = "model", respellings: Mapping[str, str] = RESPELLINGS) -> str:
+    """Return a weight's name without what the class around it, or the file, has added."""
+    for pattern, replacement in respellings.items():
+        name = re.sub(pattern, replacement, name)
+    return name.removeprefix(f"{prefix}.")
 
 
 class Weights:
@@ -32,7 +41,7 @@ class Weights:
         seed: int | None = None,
     ) -> None:
         """With a seed, a head's weights may be missing, and are then newly initialized."""
-        self._prefix = f"{prefix}."
+        self._prefix = prefix
         self._respellings = RESPELLINGS | {re.escape(new): old for old, new in renamings.items()}
         self._arrays = {self.key(name): array for name, array in arrays.items()}
         self._quantized = {self.key(name): weight for name, weight in quantized.items()}
@@ -45,9 +54,7 @@ class Weights:
 
     def key(self, name: str) -> str:
         """Return a spelling that is the same for a base model's name and for that of one with a head."""
-        for pattern, replacement in self._respellings.items():
-            name = re.sub(pattern, replacement, name)
-        return name.removeprefix(self._prefix)
+        return plain_name(name, self._prefix, self._respellings)
 
     def has(self, name: str) -> bool:
         return self.key(name) in self._arrays or self.key(name) in self._quantized

@@ -130,7 +130,8 @@ def write_checkpoint(
     file_types = {in_file: Type(part.shape, types[name].dtype) for in_file, (name, part) in parts.items()}
     untouched: Mapping[str, Array] = {}
     if towers := kept_towers(source):
-        config, untouched = whole_config(config, towers), towers.tensors
+        config = whole_config(config, towers)
+        untouched = {name: tensor for name, tensor in towers.tensors.items() if name not in parts}
         file_types |= {name: Type(tensor.shape, tensor.dtype) for name, tensor in untouched.items()}
 
     def stored(in_file: str) -> Iterator[Array]:

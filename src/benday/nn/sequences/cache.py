@@ -85,13 +85,17 @@ class Cache:
         queries: Tensor,
         keys: Tensor,
         values: Tensor,
+        last_seen: Tensor,
         scale: float,
         softcap: float,
         window: int | None,
         bias: Tensor | None,
     ) -> Tensor:
-        """Return causal attention to the keys and values that `append` gave, as [batch, heads, tokens, features]."""
-        operands = {"queries": queries, "keys": keys, "values": values, "rows": self.rows, "slots": self.slots}
+        """Return attention to the keys and values that `append` gave, as [batch, heads, tokens, features].
+
+        Each token sees its slot in `last_seen`, and a `window` of those before it.
+        """
+        operands = {"queries": queries, "keys": keys, "values": values, "rows": self.rows, "slots": last_seen}
         if self._format.is_16_bit:
             operands |= {"key_scales": self._scales[id(keys)], "value_scales": self._scales[id(values)]}
         if bias is not None:

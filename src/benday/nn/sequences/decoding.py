@@ -4,7 +4,7 @@ from benday.base.errors import ModelError
 from benday.nn import functional as F
 from benday.nn.operations.recurrence import CausalConv, GatedDeltaRule, GatedDeltaState
 from benday.nn.sequences.cache import Cache
-from benday.nn.sequences.layout import DeltaRuleInputs, SequenceLayout
+from benday.nn.sequences.layout import PADDING_BIAS, DeltaRuleInputs, SequenceLayout
 from benday.nn.tensor import Tensor, apply
 
 
@@ -43,7 +43,14 @@ class DecodingLayout(SequenceLayout):
             raise ModelError("This model's attention sees later tokens, so it cannot generate. Give a causal model.")
         scale = int(queries.shape[-1]) ** -0.5 if scale is None else scale
         bias = None if bias is None else bias.transpose(0, 1)
-        mixed = self._cache.attend(queries, keys, values, float(scale), float(softcap), window, bias)
+        last_seen = self._cache.slots
+        if blocks := self.image_blocks:  # a step has all of a block, whose tokens each see up to its end
+            last_seen = last_seen + F.where(blocks.offsets > 0, blocks.length - blocks.offsets, 0)
+            last_seen = last_seen.minimum(self._cache.capacity - 1)
+            if window is not None:  # which still starts from the token itself
+                outside = F.where(self.relative_positions < -window, PADDING_BIAS, 0.0).unsqueeze(1)
+                bias, window = outside if bias is None else bias + outside, window + blocks.length
+        mixed = self._cache.attend(queries, keys, values, last_seen, float(scale), float(softcap), window, bias)
         return mixed.transpose(1, 2).flatten(2)
 
     def convolve(self, x: Tensor, taps: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ import math
 from functools import cached_property
 from typing import NamedTuple
 
+from benday.base.errors import ModelError
 from benday.ir.types import INT64
 from benday.nn import functional as F
 from benday.nn.operations.attention import Attention
@@ -41,7 +42,14 @@ class DeltaRuleInputs(NamedTuple):
         return self._replace(log_decays=F.where(is_first.unsqueeze(2), -math.inf, self.log_decays))
 
 
-def _attention(
+class ImageBlocks(NamedTuple):
+    """Runs of tokens that all see each other, even in causal attention, as those of an image do in Gemma 3."""
+
+    offsets: Tensor  # in the layout: each token's number within its block, from 1, or 0 if it is in none
+    length: int  # of each block
+
+
+def attention(
     queries: Tensor,
     keys: Tensor,
     values: Tensor,
@@ -51,6 +59,7 @@ def _attention(
     softcap: float = 0,
     **operands: Tensor | None,
 ) -> Tensor:
+    """Return attention as [batch, length, width]. The `operands` are those of the operation `Attention`."""
     given = {name: operand for name, operand in operands.items() if operand is not None}
     scale = int(queries.shape[-1]) ** -0.5 if scale is None else scale
     operation = Attention(float(scale), tuple(given), *band, dropout=float(dropout_p), softcap=float(softcap))
@@ -59,6 +68,8 @@ def _attention(
 
 class SequenceLayout:
     """Rows of one length, [batch, length]. `attention_mask` is 0 for their padding, if they have any."""
+
+    image_blocks: ImageBlocks | None = None
 
     def __init__(self, length: Size, attention_mask: Tensor | None = None) -> None:
         self.length, self._attention_mask = length, attention_mask
@@ -133,14 +144,24 @@ class SequenceLayout:
         A query sees the keys that are at most `window` positions away. `bias` is [heads, queries, keys], for all
         rows or with a first axis for each padded row. With a `softcap`, a tanh keeps each score within that.
         """
-        band = window, 0 if causal else window
-        return _attention(queries, keys, values, scale, dropout_p, band, softcap, bias=bias, offset=self.padding_bias)
+        operands = {"bias": bias, "offset": self.padding_bias}
+        if self.image_blocks:
+            operands |= _seen_from_block_on(self.image_blocks, F.tensor(self.length).reshape(1, 1))
+        return attention(queries, keys, values, scale, dropout_p, self._band(causal, window), softcap, **operands)
+
+    def _band(self, causal: bool, window: int | None) -> tuple[int | None, int | None]:
+        """Return how many positions a key may lie before and after its query."""
+        if not causal and self.image_blocks:
+            raise ModelError("This model's attention sees later tokens, so it cannot answer. Give a causal model.")
+        if not causal:
+            return window, window
+        return window, self.image_blocks.length - 1 if self.image_blocks else 0
 
     def cross_attend(
         self, queries: Tensor, keys: Tensor, values: Tensor, *, scale: float | None = None, dropout_p: float = 0
     ) -> Tensor:
         """Return the attention of a decoder's queries, in rows, to the keys and values of this layout's tokens."""
-        return _attention(queries, keys, values, scale, dropout_p, bias=self.padding_bias)
+        return attention(queries, keys, values, scale, dropout_p, bias=self.padding_bias)
 
     def without_padding(self, x: Tensor) -> Tensor:
         """Return [batch, length, width] with zeros for any padding that a convolution or a recurrence could read."""
@@ -153,6 +174,17 @@ class SequenceLayout:
     def gated_delta_rule(self, inputs: DeltaRuleInputs) -> Tensor:
         """Return the gated delta rule within each row, as [batch, length, heads, features]."""
         return apply(GatedDeltaRule(), *inputs)
+
+
+def _seen_from_block_on(blocks: ImageBlocks, row_ends: Tensor) -> dict[str, Tensor]:
+    """Return segments by which a key is seen from itself or from the start of its block, up to the end of its row."""
+    places = F.arange(blocks.offsets.shape[1])
+    starts = places - (blocks.offsets - 1).maximum(0)
+    return {
+        "query_segments": places.int().unsqueeze(1),
+        "key_segments": starts.int()[:, None, None],
+        "last_segments": row_ends.maximum(places).int()[:, None, None],
+    }
 
 
 def sources_for(places: Tensor, packed_length: int) -> Tensor:
@@ -214,14 +246,17 @@ class PackedLayout(SequenceLayout):
         dropout_p: float = 0,
         softcap: float = 0,
     ) -> Tensor:
-        band = window, 0 if causal else window
+        band = self._band(causal, window)
         if bias is not None:  # it would be as large as the square of the packed row, so attention alone is padded
             queries, keys, values = self._in_rows(queries), self._in_rows(keys), self._in_rows(values)
             return self.pack(
-                _attention(queries, keys, values, scale, dropout_p, band, softcap, bias=bias, offset=self.padding_bias)
+                attention(queries, keys, values, scale, dropout_p, band, softcap, bias=bias, offset=self.padding_bias)
             )
         segments = {"query_segments": self._segments.unsqueeze(1), "key_segments": self._segments.unsqueeze(0)}
-        return _attention(queries, keys, values, scale, dropout_p, band, softcap, **segments)
+        if self.image_blocks:
+            row_ends = self._places.amax(1, keepdim=True).expand_as(self._places)
+            segments = _seen_from_block_on(self.image_blocks, self.pack(row_ends))
+        return attention(queries, keys, values, scale, dropout_p, band, softcap, **segments)
 
     def cross_attend(
         self, queries: Tensor, keys: Tensor, values: Tensor, *, scale: float | None = None, dropout_p: float = 0

@@ -12,7 +12,7 @@ from functools import cached_property
 
 from benday.nn import functional as F
 from benday.nn.operations.indexing import CopyTokens, MoveTokens
-from benday.nn.sequences.layout import DeltaRuleInputs, PackedLayout, SequenceLayout, _attention, sources_for
+from benday.nn.sequences.layout import DeltaRuleInputs, PackedLayout, SequenceLayout, attention, sources_for
 from benday.nn.tensor import Tensor, apply
 
 #: It stands for padding where rows are compared, and is below every token id.
@@ -103,7 +103,7 @@ class SharedPrefixLayout(PackedLayout):
         }
         if window is not None:  # other rows lie between a prefix and the rest of a row
             places |= self._places_in_window
-        return _attention(queries, keys, values, scale, dropout_p, (window, 0), softcap, **places)
+        return attention(queries, keys, values, scale, dropout_p, (window, 0), softcap, **places)
 
     def convolve(self, x: Tensor, taps: Tensor) -> Tensor:
         """Refuse: the token before one in the packed row may be of another row."""

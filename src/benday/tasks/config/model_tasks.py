@@ -4,11 +4,13 @@ from dataclasses import replace
 
 from benday.base.names import fresh_name
 from benday.formats.pretrained import label_names
+from benday.models.generation_record import read_whole_origin
 from benday.models.model import Model
 from benday.models.pretrained.heads import SPAN_OUTPUTS
 from benday.tasks.config.task_config import TaskConfig, earlier_tuning, was_tuned_as_folder
 from benday.tasks.heads.head import EMBEDDING
 from benday.tasks.heads.pretrained import MULTI_LABEL, REGRESSION, ROW_HEADS, SINGLE_LABEL, label_count
+from benday.training.losses.image_text import IMAGE_VECTORS, TEXT_VECTORS
 
 #: By the problem_type of a head for a text or an image, or else by the kind of head.
 TASKS = {
@@ -22,6 +24,11 @@ TASKS = {
     "speech-seq2seq": "transcribe",
     "ctc": "transcribe",
 }
+
+
+def embeds_images_and_texts(model: Model) -> bool:
+    """Return whether it is a model such as CLIP, or an ONNX file that Benday wrote of one."""
+    return model.outputs.keys() >= {TEXT_VECTORS, IMAGE_VECTORS} and bool(model.pretrained or read_whole_origin(model))
 
 
 def task_config_for_training(model: Model) -> TaskConfig:
@@ -45,6 +52,8 @@ def task_config_for_use(model: Model) -> TaskConfig:
     task_config = TaskConfig.of(model)
     if not task_config.name and model.outputs.keys() >= set(SPAN_OUTPUTS):
         return replace(task_config, name="qa", output=SPAN_OUTPUTS[0])
+    if embeds_images_and_texts(model):
+        return replace(task_config, name="embed", output=TEXT_VECTORS)
     if task_config.name or not model.pretrained:
         return task_config
     source, count, taken = model.pretrained, label_count(model), set[str]()

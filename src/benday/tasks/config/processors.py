@@ -14,6 +14,7 @@ from benday.models.model import Model
 from benday.models.pretrained.sentences import TRANSFORMER_SETTINGS
 from benday.models.pretrained.tokenizer_reading import target_tokenizer_in, tokenizer_in, tokenizer_settings_in
 from benday.tasks.config.model_files import settings_beside, tokenizer_files
+from benday.tasks.config.model_tasks import embeds_images_and_texts
 from benday.tasks.config.task_config import earlier_tuning
 
 NO_LIMIT = 2**62  # transformers writes 1e30 for a tokenizer that has none
@@ -41,8 +42,9 @@ def _image_processing(model: Model) -> Processing:
 
 
 def image_settings(model: Model, side: int | None) -> ImageSettings:
+    inputs = {"pixel_values": model.inputs["pixel_values"]} if embeds_images_and_texts(model) else model.inputs
     try:
-        return ImageSettings.of(model.inputs, _image_processing(model), side)
+        return ImageSettings.of(inputs, _image_processing(model), side)
     except (ValueError, TypeError, ArithmeticError) as error:
         raise InputError(f"The image settings beside the model are not understood ({error}). Fix them.") from error
 

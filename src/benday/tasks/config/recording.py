@@ -27,7 +27,7 @@ def with_own_task_record(model: Model) -> Model:
 
     if "pixel_values" in model.inputs:
         task_config.image = task_config.image or image_settings(model, None)
-    elif "input_ids" in model.inputs and source.files.keys() & {TOKENIZER, *VOCABULARIES}:
+    if "input_ids" in model.inputs and source.files.keys() & {TOKENIZER, *VOCABULARIES}:
         usual_length = all_tasks()[task_config.name].data_class.usual_length
         task_config.text = text_settings(model, None, None, None, usual_length)
         if task_config.name == "embed":

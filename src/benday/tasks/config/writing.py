@@ -110,17 +110,17 @@ def _with_processor_files(model: Model, task_config: TaskConfig) -> Model:
         processor_config |= {"max_length": text.max_length, "column": text.column, "second_column": text.second_column}
         processor_config["model_max_length"] = longest_text(model)
         files = tokenizer_files_as_used(model, text, task_config.name) | _generation_config_for(model, task_config)
-        if task_config.name == "embed":
+        if task_config.name == "embed" and not task_config.image:
             files |= _sentence_settings_for(source, text, task_config.prompting or Prompting())
     if takes_audio(model):
         files = extractor_files(model, has_tokenizer=task_config.name == "transcribe")
     if image := task_config.image:
-        processor_config = {"task": task_config.name, "image": asdict(image)}
+        processor_config["image"] = asdict(image)
         usual, has_own = image_settings(model, None), source.files.keys() & set(PROCESSOR_FILES)
         if "pretrained_cfg" not in source.config and (
             not has_own or (usual.height, usual.width) != (image.height, image.width)
         ):
-            files = {"preprocessor_config.json": json_bytes(_processor_for(image))}
+            files |= {"preprocessor_config.json": json_bytes(_processor_for(image))}
     processor_config |= {"labels": task_config.labels, "has_one_score": True} if task_config.has_one_score else {}
     processor_config |= {"label_columns": task_config.label_columns} if task_config.label_columns else {}
     processor_config |= {"may_abstain": True} if task_config.may_abstain else {}

@@ -59,7 +59,8 @@ def tokenizer_files_as_used(model: Model, text: TextSettings, task: str | None) 
         changes |= {key: token for key, token in text.chat["tokens"].items() if key not in own}
         if _template_for_transformers(files, stored) != text.chat["source"]:
             files[TEMPLATE_FILE] = text.chat["source"].encode()
-            files.pop(TOOL_USE_FILE, None)  # which is a part of that source, and which transformers would prefer
+            for older in (TOOL_USE_FILE, "chat_template.json"):  # which transformers would prefer
+                files.pop(older, None)
 
     if stored | changes != source.settings_in(TOKENIZER_CONFIG):
         files[TOKENIZER_CONFIG] = json_bytes(stored | changes)
@@ -67,7 +68,7 @@ def tokenizer_files_as_used(model: Model, text: TextSettings, task: str | None) 
 
 
 def _text_inputs(model: Model) -> list[str]:
-    return [name for name in model.inputs if name != "decoder_input_ids"]
+    return [name for name in model.inputs if name in ("input_ids", "attention_mask", "token_type_ids")]
 
 
 def _pad_token(model: Model, text: TextSettings) -> int | None:

@@ -66,7 +66,9 @@ def scored(
     loss = loss_for(read.model, read.task, dataset, None)
     with activity("Setting up the model"):
         trainer = Trainer(read.model, loss, **vars(settings))
-    metrics = validate(Evaluator(trainer, loss, settings, batching, Ranks()), dataset, read.task).metrics
+    evaluator = Evaluator(trainer, loss, settings, batching, Ranks())
+    read.task.set_up(evaluator)
+    metrics = validate(evaluator, dataset, read.task).metrics
     if not math.isfinite(metrics["loss"]):
         raise NonFiniteError(f"The loss is {metrics['loss']}. Look for very large values in {dataset.name}.")
     return metrics, [*notes, *read.notes], read.task.metrics.warnings(metrics)
@@ -108,7 +110,7 @@ def _read_for_own_task(model: Model, task_config: TaskConfig, source: DataSource
     reader.is_fitted = reader.task.data.is_fitted = True
     dataset = read_examples(reader, source, with_labels=True)
     reader.note_unused_options()
-    return _ReadData(model, reader.task, dataset, [*model.inference_warnings, *reader.notes])
+    return _ReadData(reader.task.for_batches(model), reader.task, dataset, [*model.inference_warnings, *reader.notes])
 
 
 def _read_for_other_task(

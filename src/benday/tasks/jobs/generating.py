@@ -1,13 +1,18 @@
 """Writing text after a user's prompts."""
 
+import os
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from benday.base.errors import InputError
 from benday.base.files import PathLike
 from benday.base.options import option
-from benday.data.chat.messages import REASONING_KEYS, TOOL, content_text, read_message
+from benday.data.chat.images import image_file
+from benday.data.chat.messages import REASONING_KEYS, TOOL, content_images, content_text, read_message
 from benday.data.chat.template import Message
 from benday.data.chat.template_arguments import ARGUMENTS, Arguments, parsed_arguments
 from benday.formats.onnx.reading import Source
@@ -18,6 +23,7 @@ from benday.runtime.machine import Machine
 from benday.tasks.config.model_files import settings_beside
 from benday.tasks.config.processors import longest_text, text_settings
 from benday.tasks.config.task_config import TaskConfig
+from benday.tasks.config.vision import new_catalog
 from benday.tasks.jobs.text_generator import TextGenerator
 
 USUAL_NEW_TOKENS = 256
@@ -42,9 +48,31 @@ def _checked_message(message: Message) -> Message:
     text = content_text(message.get("content"))
     if text is None:
         raise InputError(
-            f"A message's content is {message.get('content')!r:.80}. Give a string, or parts that are text."
+            f"A message's content is {message.get('content')!r:.80}. Give a string, or parts that are texts and images."
         )
     return {key: value for key, value in message.items() if value is not None} | {"content": text}
+
+
+def _images_in(prompt: Prompt) -> list[Any]:
+    """Return the source of each image among the parts of a prompt's messages."""
+    messages = prompt if isinstance(prompt, Sequence) else ()
+    contents = (message.get("content") for message in messages if isinstance(message, Mapping))
+    return [source for content in contents for source in content_images(content)]
+
+
+def _image_file(source: Any) -> Path:
+    if source is None:
+        raise InputError("A prompt has an image part with no image. Write {'type': 'image', 'path': 'photo.jpg'}.")
+    try:
+        return image_file(source, [Path()], {})
+    except InputError as error:
+        raise InputError(f"A prompt {error}.") from error
+
+
+def user_message(text: str, images: Sequence[PathLike] = ()) -> Message:
+    """Return a user's message that shows those images before its text."""
+    parts = [{"type": "image", "path": os.fspath(path)} for path in images]
+    return {"role": "user", "content": [*parts, {"type": "text", "text": text}] if parts else text}
 
 
 def _context_length(model: Model) -> int | None:
@@ -69,11 +97,15 @@ class Generation:
         template_arguments: Arguments | str | None = None,
         is_conversation: bool = False,
         exact: bool = False,
+        has_images: bool = False,
     ) -> None:
         self._arguments = parsed_arguments(template_arguments)
         model = model if isinstance(model, Model) else load(model)
         text = text_settings(model, TaskConfig.of(model).text, tokenizer, None, USUAL_NEW_TOKENS)
-        self._generator = TextGenerator(model, text, machine, tokenizer, raw, self._arguments, is_conversation, exact)
+        images = new_catalog(model, text) if has_images else None
+        self._generator = TextGenerator(
+            model, text, machine, tokenizer, raw, self._arguments, is_conversation, exact, images
+        )
         if is_conversation and not self._generator.template:
             raise InputError("The model has no chat template, which a conversation needs. Give a prompt to go on from.")
         self._text, self._sampling, self._raw = text, sampling, raw
@@ -100,7 +132,12 @@ class Generation:
             )
         if self._raw:
             raise InputError("A list of messages needs the chat template, which raw turns off. Give a string.")
-        return _Encoded(text_generator.start_chat().prompt_ids(list(map(_checked_message, messages))), [])
+        encoder, checked = text_generator.start_chat(), list(map(_checked_message, messages))
+        if not (images := text_generator.images):
+            return _Encoded(encoder.prompt_ids(checked), [])
+        numbers = images.numbers_of(list(map(_image_file, _images_in(messages))))
+        own = np.array(encoder.prompt_ids(checked, images=images.texts(numbers)))
+        return _Encoded(images.coded(own.repeat(images.repeats(own, numbers)[0]), numbers).tolist(), [])
 
     def prompt_length(self, prompt: Prompt) -> int:
         return len(self._encoded(prompt).ids)
@@ -159,6 +196,7 @@ def generate(
     Args:
         model: A `Model`, or anything that `load` takes.
         prompts: Strings or lists of messages. A model with a chat template reads a string as a user's message.
+            A message's parts may have images, as in `{"type": "image", "path": "photo.jpg"}`.
         exact: Round nothing for speed. By default, a model of 16-bit or quantized weights has a 16-bit KV cache, and a
             quantized one also has int8 activations and an 8-bit output head.
     """
@@ -167,8 +205,12 @@ def generate(
     listed: list[Any] = [prompts] if isinstance(prompts, str) else list(prompts)
     is_one_chat = bool(listed) and all(isinstance(prompt, Mapping) for prompt in listed)
     sampling, machine = Sampling(temperature, top_p, seed), Machine(device, threads, memory_limit)
-    generation = Generation(model, sampling, None, machine, raw, chat_template_kwargs, exact=exact)
-    texts = generation.texts([listed] if is_one_chat else listed, max_new_tokens)
+    listed = [listed] if is_one_chat else listed
+    has_images = any(_images_in(prompt) for prompt in listed if not isinstance(prompt, str))
+    generation = Generation(
+        model, sampling, None, machine, raw, chat_template_kwargs, exact=exact, has_images=has_images
+    )
+    texts = generation.texts(listed, max_new_tokens)
     for note in generation.notes:
         warnings.warn(note, stacklevel=2)
     return texts

@@ -1,8 +1,6 @@
 """The teacher of a language model. It gives the features before its output head, since logits would be far larger."""
 
 import hashlib
-import shutil
-import tempfile
 from collections.abc import Mapping
 
 import numpy as np
@@ -10,6 +8,7 @@ import numpy as np
 from benday.api.runner import Runner
 from benday.base.errors import ModelError, NonFiniteError
 from benday.base.options import option
+from benday.data.caching.features import FeatureStore
 from benday.data.processors.text import TextSettings
 from benday.ir.types import FLOAT32, Array
 from benday.models.modules.model import ModuleModel
@@ -17,8 +16,8 @@ from benday.models.pretrained.heads import CausalLM
 from benday.tasks.jobs.teacher import Teacher
 from benday.training.losses.distillation import TEACHER, TEACHER_HEAD
 
-#: The features of rows that have been seen are kept in a temporary file, up to this share of the free space.
-SHARE_OF_DISK, MOST_STORED_BYTES = 0.25, 8 << 30
+#: The features of rows that have been seen are kept on the disk, up to so many bytes.
+MOST_STORED_BYTES = 8 << 30
 
 
 class LanguageTeacher:
@@ -40,9 +39,7 @@ class LanguageTeacher:
         self.cap, self.digest = module.cap, teacher.digest
         self._features, self._inputs = module.prefix, model.inputs
         self._runner = Runner(model, outputs=[self._features], device=teacher.device)
-        self._file = tempfile.TemporaryFile()  # noqa: SIM115 (it lasts as long as the job)
-        self._room = min(shutil.disk_usage(tempfile.gettempdir()).free * SHARE_OF_DISK, MOST_STORED_BYTES)
-        self._offsets: dict[bytes, int] = {}  # by the hash of a row's tokens
+        self._stored = FeatureStore(MOST_STORED_BYTES)  # by the hash of a row's tokens
 
     def fit_to(self, logits: int) -> None:
         """Leave out the head's last rows if the student has fewer logits. Those only pad the vocabulary."""
@@ -53,22 +50,15 @@ class LanguageTeacher:
     def added_to(self, batch: Mapping[str, Array]) -> dict[str, Array]:
         ids, lengths = batch["input_ids"], batch["attention_mask"].sum(1).tolist()
         keys = [hashlib.sha256(row[:length].tobytes()).digest() for row, length in zip(ids, lengths, strict=True)]
-        if all(key in self._offsets for key in keys):
+        if all(key in self._stored for key in keys):
             features = np.zeros((*ids.shape, self.head.shape[1]), FLOAT32)
             for row, length, key in zip(features, lengths, keys, strict=True):
-                self._file.seek(self._offsets[key])
-                self._file.readinto(row[:length].data)
+                row[:length] = self._stored[key]
         else:
             features = self._runner.run({name: batch[name] for name in self._inputs})[self._features]
             features = np.where(batch["attention_mask"][..., None], features, 0).astype(FLOAT32, copy=False)
             if not np.isfinite(features).all():
                 raise NonFiniteError("The teacher's outputs are not finite. Check it.")
             for row, length, key in zip(features, lengths, keys, strict=True):
-                self._store(key, row[:length])
+                self._stored.add(key, row[:length])
         return {**batch, TEACHER: features, TEACHER_HEAD: self.head}
-
-    def _store(self, key: bytes, features: Array) -> None:
-        end = self._file.seek(0, 2)
-        if key not in self._offsets and end + features.nbytes <= self._room:
-            self._file.write(features.data)
-            self._offsets[key] = end

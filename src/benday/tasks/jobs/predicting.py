@@ -15,6 +15,7 @@ from benday.base.options import option
 from benday.data.collation.audio import AudioDataset
 from benday.data.collation.batching import Batching
 from benday.data.collation.dataset import Dataset
+from benday.data.collation.image_chats import ImageChatDataset
 from benday.data.collation.texts import TOKENS
 from benday.data.finding.finder import Data, find_source
 from benday.data.finding.source import DataSource
@@ -60,7 +61,8 @@ class Prediction:
         self.notes += model.inference_warnings
         self._generator, self._predictor = None, self.task.predictor(model, machine)
         if self.task.writes_text and task_config.text:
-            self._generator = TextGenerator(model, task_config.text, machine)
+            images = self.dataset.images if isinstance(self.dataset, ImageChatDataset) else None
+            self._generator = TextGenerator(model, task_config.text, machine, images=images)
             self.notes += self._generator.generator.processors.notes(samples=False)
         self.dataset.arrange(passes=1)
         if self.task.is_of_language:
@@ -93,7 +95,8 @@ class Prediction:
         return dict(zip(names, map(list, self._shown.values()), strict=True)) | found
 
     def _answers(self, text_generator: TextGenerator, after_batch: Callable[[int], None]) -> Iterator[str]:
-        prompts, text, cut = (row.tolist() for row in self.dataset.arrays[TOKENS]), self.task.task_config.text, 0
+        rows = self.dataset.coded_rows() if isinstance(self.dataset, ImageChatDataset) else self.dataset.arrays[TOKENS]
+        prompts, text, cut = (row.tolist() for row in rows), self.task.task_config.text, 0
         most = text.max_length if text and text_generator.generator.runner.has_encoder else USUAL_NEW_TOKENS
         while some := list(islice(prompts, PROMPTS_AT_ONCE)):
             for answer in text_generator.ids(some, most):

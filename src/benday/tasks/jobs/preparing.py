@@ -32,7 +32,7 @@ from benday.runtime.machine import Machine
 from benday.runtime.training.parameters import AnyLoss, attach_loss, extends_graph
 from benday.runtime.training.settings import Names, TrainerSettings
 from benday.tasks.catalog import all_tasks
-from benday.tasks.config.model_tasks import task_config_for_training
+from benday.tasks.config.model_tasks import embeds_images_and_texts, task_config_for_training
 from benday.tasks.config.task_config import TaskConfig
 from benday.tasks.config.writing import with_task_config, with_tokenizer
 from benday.tasks.heads.choosing import head_of
@@ -145,6 +145,7 @@ def prepare(
     query_prefix: str | None = None,
     document_prefix: str | None = None,
     matryoshka: Sequence[int] | str | None = None,
+    train_vision: bool = False,
     class_weights: bool = True,
     augment: Names | None = None,
     seed: int = 0,
@@ -200,6 +201,10 @@ def prepare(
     taught_by = None if teacher is None else Teacher(teacher, examples, machine.device)
     if taught_by and not task:
         task = taught_by.task_config.name
+    if embeds_images_and_texts(model) and not examples.is_arrays:
+        if task not in (None, "embed"):
+            raise InputError(f"A model of images and texts trains only under {option('task', 'embed')}. Give that.")
+        task = "embed"
     if classifier and examples.is_arrays and not loss and "logits" not in model.outputs:
         task = task or "classify"  # as it is, it has no output that a loss over classes could take
     if not task and examples.is_arrays:
@@ -215,7 +220,9 @@ def prepare(
         task_config.labels = list(classifier.labels)
     reader = Reader(model, task_config, text, label, tokenizer, max_length, image_size, encoding, chat_template_kwargs)
     reader.language = language
-    options = TaskOptions(beta, reward, samples, max_new_tokens, teacher, query_prefix, document_prefix, matryoshka)
+    options = TaskOptions(
+        beta, reward, samples, max_new_tokens, teacher, query_prefix, document_prefix, matryoshka, train_vision or None
+    )
     _give_options(reader, options, lora_dropout)
     reader.task.data.teacher, reader.task.data.device = taught_by, machine.device
     reader.reads_all_arrays = not isinstance(loss, str | None)
@@ -324,4 +331,4 @@ def loss_for(model: Model, task: Task, training: Dataset, given: str | None) -> 
 
 def _sample_batch(model: Model, training: Dataset) -> dict[str, Array]:
     training.arrange(passes=1)
-    return training.batch(np.zeros(Batching.choose(model.inputs, None, usual=2).size, int))
+    return training.sample(np.zeros(Batching.choose(model.inputs, None, usual=2).size, int))

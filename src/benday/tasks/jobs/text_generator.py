@@ -10,12 +10,14 @@ from benday.base.files import PathLike
 from benday.data.chat.encoding import ChatEncoder
 from benday.data.chat.template import ChatTemplate
 from benday.data.chat.template_arguments import Arguments, with_arguments
+from benday.data.collation.image_tokens import ImageCatalog
 from benday.data.processors.text import TextSettings
 from benday.data.processors.tokenizer import UNFINISHED
 from benday.formats.pretrained import GENERATION_CONFIG
 from benday.generation.generator import Generator
 from benday.generation.kv_cache import KVCacheRunner
 from benday.generation.model_runner import Rows
+from benday.generation.prompt_images import PromptImages
 from benday.generation.sampling import Sampling
 from benday.models.model import Model
 from benday.models.modules.dora import fixed_gains
@@ -23,10 +25,13 @@ from benday.models.modules.model import ModuleModel
 from benday.models.pretrained.origin import origin_of
 from benday.models.pretrained.registry import architecture_of
 from benday.models.pretrained.tokenizer_reading import tokenizer_settings_in
+from benday.models.pretrained.vision import image_input_of
+from benday.models.pretrained.with_images import with_images
 from benday.runtime.machine import ALL_CORES, Machine
 from benday.tasks.config.model_files import settings_beside, tokenizer_files
 from benday.tasks.config.processors import longest_text, tuned_columns
 from benday.tasks.config.task_config import TaskConfig, earlier_tuning
+from benday.tasks.config.vision import new_catalog
 
 GREEDY = Sampling()
 START = "decoder_start_token_id"
@@ -54,7 +59,7 @@ class TextGenerator:
 
     `tokenizer` is where `text` came from, if not from the model. Its chat template is there too.
     With `raw`, the template is not used. `keeps_cache` is for the turns of one conversation. With `exact`, activations
-    and the KV cache stay in float32, whatever the weights are stored in.
+    and the KV cache stay in float32, whatever the weights are stored in. With `images`, prompts are coded rows.
     """
 
     def __init__(
@@ -67,9 +72,18 @@ class TextGenerator:
         template_arguments: Arguments | None = None,
         keeps_cache: bool = False,
         exact: bool = False,
+        images: ImageCatalog | None = None,
     ) -> None:
+        if images is None and image_input_of(model.pretrained) != "none":
+            images = new_catalog(model, text)
+        self.images, prompt_images = images, None
+        if images:
+            model = with_images(model)
+            prompt_images = PromptImages(model, images, machine)
         settings = generation_settings(model) | ({START: text.specials["start"]} if "start" in text.specials else {})
-        self.generator = Generator(model, settings, lambda: longest_text(model), machine, keeps_cache, exact)
+        self.generator = Generator(
+            model, settings, lambda: longest_text(model), machine, keeps_cache, exact, prompt_images
+        )
         self.tokenizer, self._model, self._text = text.loaded, model, text
         self._tokenizer_path, self._template_arguments = tokenizer, template_arguments or {}
         self._encoder: ChatEncoder | None = None

@@ -11,7 +11,7 @@ from benday.data.collation.dataset import Dataset
 from benday.data.finding.source import DataSource
 from benday.ir.types import Array
 from benday.models.model import Model
-from benday.tasks.kinds.chat import Chat
+from benday.tasks.kinds.chat import ConversationTask
 from benday.tasks.kinds.lm import NextTokenData
 from benday.tasks.metrics.standard import Metrics
 from benday.tasks.reading.preferences import read_pairs
@@ -63,7 +63,7 @@ class PreferenceMetrics(TaskMetrics):
         return [] if metrics["margin"] > 0 else ["The model favours the good answers no more than it did before."]
 
 
-class JudgedAnswers(Chat):
+class JudgedAnswers(ConversationTask):
     """The base of the tasks that tune a chat model by judgements of its answers."""
 
     written_as = "chat"

@@ -14,10 +14,12 @@ from benday.data.collation.groups import MEMBERS, GroupDataset
 from benday.data.finding.source import DataSource
 from benday.ir.types import Array
 from benday.models.model import Model
+from benday.tasks.config.model_tasks import embeds_images_and_texts
 from benday.tasks.config.prompting import prompting_of, require_pooled
 from benday.tasks.config.task_config import Prompting
 from benday.tasks.heads.head import Head, ModelWithHead
 from benday.tasks.jobs.teacher import Teacher
+from benday.tasks.kinds.embed_images import EmbedImages
 from benday.tasks.metrics.standard import Metrics, mean_ranks, pearson, spearman
 from benday.tasks.reading.files import read_examples, read_labelled_or_not
 from benday.tasks.reading.reader import Reader
@@ -187,6 +189,10 @@ class Embed(Task):
     data_class = PairData
     metrics_class = RetrievalMetrics
     data: PairData
+
+    @classmethod
+    def for_model(cls, model: Model) -> type[Task]:
+        return EmbedImages if embeds_images_and_texts(model) else cls
 
     def with_head(self, head: Head, training: Dataset) -> ModelWithHead:
         if Batching.choose(head.model.inputs, None).is_fixed:

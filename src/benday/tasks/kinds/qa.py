@@ -135,7 +135,6 @@ class QuestionAnswering(Task):
     name = "qa"
     data_class = QuestionData
     metrics_class = SquadMetrics
-    outputs_to_predict = SPAN_OUTPUTS
 
     def with_head(self, head: Head, training: Dataset) -> ModelWithHead:
         if not isinstance(training, WindowDataset):
@@ -147,6 +146,10 @@ class QuestionAnswering(Task):
 
     def defaults(self, training: Dataset) -> Defaults:
         return Defaults(16, 5e-5, 200, 3)
+
+    @property
+    def outputs_to_predict(self) -> tuple[str, ...]:
+        return SPAN_OUTPUTS
 
     def predictor(self, model: Model, machine: Machine) -> Predictor:
         return self._predicted

@@ -42,7 +42,8 @@ def read_through_cache(reader: Reader, source: DataSource, read: Callable[[], Da
         if entry is None:
             file_states, note_count = _file_states(source), len(reader.notes)
             dataset = read()
-            if not isinstance(dataset, TextDataset | GroupDataset) or _file_states(source) != file_states:
+            is_of_texts = isinstance(dataset, TextDataset | GroupDataset) and not reader.task.data.has_images
+            if not is_of_texts or _file_states(source) != file_states:
                 return dataset
             _ = dataset.groups  # the validation split needs them, and they are stored with the dataset
             token_cache.store(key, (dataset, _state_of(reader), reader.notes[note_count:]))
@@ -80,8 +81,8 @@ def _restore(reader: Reader, state: dict[str, dict[str, Any]]) -> None:
 
 def _key_of(reader: Reader, source: DataSource) -> str | None:
     """Return a digest of all that decides the result, or None if that is not to be cached."""
-    if reader.task.samples_its_batches or takes_audio(reader.model):  # a user's functions, or other files, decide too
-        return None
+    if reader.task.samples_its_batches or takes_audio(reader.model) or reader.task.data.has_images:
+        return None  # a user's functions, or other files, decide too
     if not source.paths or source.is_folder or source.is_arrays or not takes_text(reader.model.inputs):
         return None
     if sum(size for size, _ in _file_states(source)) < FEWEST_CACHED_BYTES or not (own_source := source_digest()):
@@ -93,7 +94,9 @@ def _key_of(reader: Reader, source: DataSource) -> str | None:
     versions = [own_source, *map(version, ("tokenizers", "jinja2"))]
     given_tokenizer = tokenizer_files(reader.model, reader.tokenizer)
     described = [versions, source.name, option("text"), _state_of(reader), _described(reader.model), given_tokenizer]
-    summary.update(ascii(_plain([*described, options.query_prefix, options.document_prefix])).encode())
+    summary.update(
+        ascii(_plain([*described, options.query_prefix, options.document_prefix, options.train_vision])).encode()
+    )
     with activity(f"Checking whether {source.name} has changed"):
         for path in source.paths:
             with path.open("rb") as file:

@@ -12,13 +12,16 @@ from benday.data.chat.template import ASSISTANT
 from benday.data.chat.verdicts import without_rejected_rows
 from benday.data.finding.source import DataSource
 from benday.data.labels.classes import MAYBE_MISSING
+from benday.data.processors.media_files import IMAGES, paths_column
 from benday.data.tables.table import ColumnSpec, MissingColumnError, Table
 from benday.data.tables.text_columns import require_no_missing_text
+from benday.models.pretrained.vision import vision_architectures
 from benday.tasks.reading.chat_layouts import INPUTS, columns_named, find_layout, is_filled
 from benday.tasks.reading.reader import Reader
 
 #: An answer depends on what these columns hold, so it would be wrong to learn it without them.
 UNREAD_CONTEXT = (*TOOLS_KEYS, *INPUTS, "documents", "history", "image", "images", "audio", "video")
+IMAGE_COLUMNS = ("images", "image", "file_names", "file_name")
 #: So does the answer to a bare question. A finished prompt, or one that the user has named, may have them inside.
 QUESTION_CONTEXT = ("choices", "options", "passage", "contexts")
 
@@ -64,6 +67,12 @@ def require_no_unread_context(table: Table, layout: ChatLayout, is_prompt_named:
     needed = (*UNREAD_CONTEXT, *QUESTION_CONTEXT) if is_bare_question else UNREAD_CONTEXT
     for place, name in enumerate(table.header):
         if place not in layout.places and name.casefold() in needed and is_filled(table, place):
+            if name.casefold() in IMAGE_COLUMNS and layout.images is None:
+                raise InputError(
+                    f"{table.name} has the column {name!r}. Only the task chat reads images, and only for a "
+                    f"vision-language model of the type {', '.join(sorted(vision_architectures()))}. To train without "
+                    "them, rename it."
+                )
             raise InputError(
                 f"{table.name} has the column {name!r}, which chat does not read beside these others. Join it to the "
                 "prompt, or rename it."
@@ -100,7 +109,14 @@ def _lines_as_prompts(reader: Reader, source: DataSource) -> ChatColumns:
     return ChatColumns(table, ChatLayout(0))
 
 
-def read_chat_columns(reader: Reader, source: DataSource, with_labels: bool) -> ChatColumns:
+def _images_column(table: Table, layout: ChatLayout) -> int | None:
+    """Return the column of images: one with a usual name, or else one that holds images or their paths."""
+    if named := [place for place in columns_named(table, IMAGE_COLUMNS) if place not in layout.places]:
+        return named[0]
+    return paths_column(table, [ColumnSpec((table.header[place],)) for place in layout.places], IMAGES)
+
+
+def read_chat_columns(reader: Reader, source: DataSource, with_labels: bool, takes_images: bool = False) -> ChatColumns:
     if len(reader.texts_named) > 1 or len(reader.labels_named) > 1:
         raise InputError(
             f"For chat, {option('text')} names the column of prompts and {option('label')} that of answers. Give each "
@@ -119,6 +135,8 @@ def read_chat_columns(reader: Reader, source: DataSource, with_labels: bool) -> 
         # A spreadsheet with names of its own. Its columns may still be told by their cells, or else be listed.
         table = reader.table(source, [ColumnSpec((max(error.header, key=len),))], with_labels)
     columns = ChatColumns(table, layout := find_layout(reader, table, with_labels))
+    if takes_images:
+        layout.images = _images_column(table, layout)
     if layout.system is not None:
         _require_real_system_messages(table, layout.system)
     if with_labels:

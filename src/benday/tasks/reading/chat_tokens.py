@@ -11,7 +11,7 @@ from benday.base.errors import InputError
 from benday.base.options import option
 from benday.base.progress import activity
 from benday.data.chat.layout import ChatLayout
-from benday.data.chat.rows import RowEncoder
+from benday.data.chat.rows import EncodedRow, RowEncoder
 from benday.data.chat.template import ChatTemplate
 from benday.data.collation.ragged import RaggedRows, RaggedWriter
 from benday.data.processors.text import TextSettings
@@ -56,13 +56,18 @@ class _ChunkEncoder:
                 encoded = self._encoder.training_rows(columns.cells(row))
             ids += encoded.ids
             labels += encoded.labels
-            counts["unwanted"] += encoded.is_unwanted
-            counts["too long"] += not encoded.ids and not encoded.is_unwanted
-            counts["cut"] += encoded.is_cut
-            counts["split"] += len(encoded.ids) > 1
+            count_outcomes(counts, encoded)
         nothing = np.empty(0, INT32)
         lengths = list(map(len, ids))
         return _EncodedChunk(np.concatenate([nothing, *ids]), np.concatenate([nothing, *labels]), lengths, counts)
+
+
+def count_outcomes(counts: Counter[str], encoded: EncodedRow) -> None:
+    """Count a conversation among those that were unwanted, too long, cut or split."""
+    counts["unwanted"] += encoded.is_unwanted
+    counts["too long"] += not encoded.ids and not encoded.is_unwanted
+    counts["cut"] += encoded.is_cut
+    counts["split"] += len(encoded.ids) > 1
 
 
 def tokenized_chats(reader: Reader, columns: ChatColumns, template: ChatTemplate) -> tuple[RaggedRows, RaggedRows]:
@@ -76,11 +81,11 @@ def tokenized_chats(reader: Reader, columns: ChatColumns, template: ChatTemplate
             labels.add_joined(chunk.labels, chunk.lengths)
             counts += chunk.counts
             progress.advance(chunk.counts["all"])
-    _report(reader, table, counts, has_rows=len(ids) > 0)
+    report_outcomes(reader, table, counts, has_rows=len(ids) > 0)
     return ids.finish(), labels.finish()
 
 
-def _report(reader: Reader, table: Table, counts: Counter[str], has_rows: bool) -> None:
+def report_outcomes(reader: Reader, table: Table, counts: Counter[str], has_rows: bool) -> None:
     """Note the conversations that were cut, split or left out, and refuse the table if none is left."""
     reader.note_cut(counts["cut"], len(table), "conversations")
     too_long = f"have no answer in their first {reader.settings().max_length} tokens ({option('max_length')})"

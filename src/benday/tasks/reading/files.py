@@ -12,6 +12,7 @@ from benday.data.processors.media_files import AUDIO, IMAGES, Media, paths_colum
 from benday.data.tables.table import ColumnSpec, MissingColumnError
 from benday.models.model import Model
 from benday.tasks.config.audio import takes_audio
+from benday.tasks.config.model_tasks import embeds_images_and_texts
 from benday.tasks.reading.arrays import read_arrays
 from benday.tasks.reading.audio import read_labelled_audio, suggested_task
 from benday.tasks.reading.cached import read_through_cache
@@ -27,7 +28,9 @@ def takes_images(model: Model) -> bool:
 
 def media_of(model: Model) -> Media | None:
     """Return the kind of file that the model reads one of for each row, if it does."""
-    return AUDIO if takes_audio(model) else IMAGES if takes_images(model) else None
+    if takes_audio(model):
+        return AUDIO
+    return IMAGES if takes_images(model) or embeds_images_and_texts(model) else None
 
 
 def read_examples(reader: Reader, source: DataSource, with_labels: bool) -> Dataset:
@@ -73,6 +76,8 @@ def read_labelled_or_not(reader: Reader, source: DataSource) -> tuple[Dataset, b
 def _read_by_kind(reader: Reader, source: DataSource, with_labels: bool) -> Dataset:
     if not source.is_arrays and (takes_audio(reader.model) or reader.task.name == "transcribe"):
         return _read_sound(reader, source, with_labels)
+    if not source.is_arrays and embeds_images_and_texts(reader.model):
+        return reader.task.data.examples(reader, source, with_labels)
     if source.is_folder:
         return read_images(reader, source.paths[0], with_labels)
     if source.is_arrays:

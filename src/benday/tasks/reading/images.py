@@ -18,7 +18,8 @@ from benday.tasks.config.processors import image_settings
 from benday.tasks.reading.reader import Reader
 
 
-def _dataset(reader: Reader, name: str, images: list[Path]) -> ImageDataset:
+def image_dataset(reader: Reader, name: str, images: list[Path]) -> ImageDataset:
+    """Return those images as a dataset, after a look at each."""
     if not reader.task_config.image or (reader.image_size and not reader.is_fitted):
         reader.task_config.image = image_settings(reader.model, reader.image_size)
     reader.notes += reader.task_config.image.survey(images)
@@ -37,7 +38,7 @@ def read_images(reader: Reader, path: Path, with_labels: bool) -> Dataset:
         )
     reader.task_config.image = reader.task_config.image or image_settings(reader.model, reader.image_size)
     images = find_files(path, reader.notes, IMAGES)
-    dataset = _dataset(reader, repr(str(path)), images)
+    dataset = image_dataset(reader, repr(str(path)), images)
     reader.shown = {"file": [image.relative_to(path).as_posix() for image in images]}
     if with_labels:
         dataset.arrays["labels"] = reader.task.data.labels_in_folder(path, images, reader.model)
@@ -46,7 +47,7 @@ def read_images(reader: Reader, path: Path, with_labels: bool) -> Dataset:
 
 def read_image_files(reader: Reader, source: DataSource) -> Dataset:
     """Read images that are named one by one or by a pattern, and so have no labels."""
-    dataset = _dataset(reader, source.name, list(source.paths))
+    dataset = image_dataset(reader, source.name, list(source.paths))
     reader.shown = {"file": [path.name if len(source.paths) == 1 else path.as_posix() for path in source.paths]}
     return dataset
 
@@ -56,6 +57,6 @@ def read_listed_images(
 ) -> Dataset:
     if labels:
         reader.note_unread(table, [place, *map(table.find, reader.label_columns)])
-    dataset = _dataset(reader, table.name, listed_files(table, place, source.folders))
+    dataset = image_dataset(reader, table.name, listed_files(table, place, source.folders))
     dataset.arrays |= labels
     return dataset

@@ -82,7 +82,7 @@ class Reader:
     row_sizes: dict[str, int] = field(default_factory=dict)  # of the first .npz file
 
     def __post_init__(self) -> None:
-        self.task = task_of(self.task_config)
+        self.task = task_of(self.task_config, self.model)
         self.texts_named = _distinct(self.text, option("text"))
         self.labels_named = _distinct(self.label, option("label"))
         if len(self.texts_named) > (most := self.task.data_class.most_text_columns):
@@ -98,7 +98,7 @@ class Reader:
             )
 
         self.task_config.name = name
-        earlier, self.task = self.task.data, task_of(self.task_config)
+        earlier, self.task = self.task.data, task_of(self.task_config, self.model)
         self.task.data.options, self.task.data.device = earlier.options, earlier.device
 
     def note_unused_options(self) -> None:
@@ -109,7 +109,7 @@ class Reader:
             option("label"): (self.label, has_text),
             option("tokenizer"): (self.tokenizer, task_config.text),
             option("max_length"): (self.max_length, task_config.text),
-            option("image_size"): (self.image_size, task_config.image),
+            option("image_size"): (self.image_size, task_config.image or self.task.data.has_images),
             option("encoding"): (self.encoding, has_text),
         }
         if unused := [name for name, (value, is_used) in given.items() if value and not is_used]:

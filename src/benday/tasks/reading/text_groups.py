@@ -56,7 +56,7 @@ def _columns_of(reader: Reader, source: DataSource) -> tuple[Table, GroupColumns
     )
 
 
-def _texts_in(table: Table, row: int, place: int, may_be_empty: bool) -> list[str]:
+def texts_in(table: Table, row: int, place: int, may_be_empty: bool) -> list[str]:
     """Return a cell's one text, or its list of them."""
     cell = table.columns[place][row]
     if isinstance(cell, JsonCell) and isinstance(cell.value, list):
@@ -84,7 +84,7 @@ def _numbered_texts(table: Table, columns: GroupColumns, are_apart: bool) -> tup
     def new_texts(role: int, places: list[int]) -> Iterator[str]:
         salt = b"query" if are_apart and not role else b""
         for row in range(len(table)):
-            texts = [text for place in places for text in _texts_in(table, row, place, may_be_empty=role == 2)]
+            texts = [text for place in places for text in texts_in(table, row, place, may_be_empty=role == 2)]
             counts[role].append(len(texts))
             for text in texts:
                 digest = hashlib.blake2b(text.encode(), digest_size=16, salt=salt).digest()

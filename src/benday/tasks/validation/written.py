@@ -43,7 +43,7 @@ def score_written(
     settings = TrainerSettings(trainable=(), micro_batches=given.micro_batches, **vars(given.machine))
     try:
         with activity(f"Scoring {path.name}"):
-            model = load(path)
+            model = task.for_batches(load(path))
             trainer = Trainer(model, loss, **vars(settings))
             of_written = replace(evaluator, trainer=trainer, settings=settings, batching=batching, ranks=Ranks())
             if evaluator.has_own_loss or evaluator.has_objective:
