@@ -14,6 +14,7 @@ import benday as bd
 from support.sample_files import lines
 from support.speech import write_clips, write_wav2vec2, write_whisper
 from support.text_models import BAD, GOOD, WORDS, checkpoint, reviews, write_tokenizer
+from support.vision import coloured, write_model
 
 #: The first value of each is the plain one.
 OPTIONS = {
@@ -30,7 +31,7 @@ OPTIONS = {
         "qa",
         "transcribe",
     ),
-    "architecture": ("bert", "llama", "gpt2", "t5", "whisper", "wav2vec2"),
+    "architecture": ("bert", "llama", "gpt2", "t5", "whisper", "wav2vec2", "gemma3", "qwen3_vl", "siglip"),
     "lora": (None, 4),
     "base_bits": (None, 4, 8),
     "precision": ("float32", "bfloat16"),
@@ -50,6 +51,8 @@ OF_TEXT = tuple(CHECKPOINTS)
 OF_SPEECH = {"whisper": write_whisper, "wav2vec2": partial(write_wav2vec2, name="Wav2Vec2ForCTC large")}
 ARCHITECTURES_OF = {"masked-lm": ("bert",), "lm": ("llama", "gpt2"), "chat": ("llama", "gpt2"), "seq2seq": ("t5",)}
 ARCHITECTURES_OF |= {"qa": ("bert",), "transcribe": tuple(OF_SPEECH)}
+#: These get images too. The tower of Qwen3-VL trains.
+WITH_IMAGES = {"gemma3": "chat", "qwen3_vl": "chat", "siglip": "embed"}
 TEMPLATE = (
     "{% for message in messages %}{{ ';' if message.role == 'user' else 'and' }} {{ message.content }} [SEP] "
     "{% endfor %}{% if add_generation_prompt %}and {% endif %}"
@@ -63,9 +66,11 @@ PLAIN = {name: values[0] for name, values in OPTIONS.items()}
 
 def is_refused(case):
     """Return whether the manual says that the combination cannot be trained."""
-    return case["architecture"] not in ARCHITECTURES_OF.get(case["task"], OF_TEXT) or (
-        case["format"] == "peft" and not case["lora"]
-    )
+    if case["format"] == "peft" and not case["lora"]:
+        return True
+    if task := WITH_IMAGES.get(case["architecture"]):
+        return case["task"] != task or (task == "chat" and case["format"] == "onnx")
+    return case["architecture"] not in ARCHITECTURES_OF.get(case["task"], OF_TEXT)
 
 
 def pairs_in(case):
@@ -116,6 +121,8 @@ def write_files(case):
     """Write the checkpoint "m" and the two data files into the working folder."""
     if case["architecture"] in OF_SPEECH:
         OF_SPEECH[case["architecture"]]("m")
+    elif case["architecture"] in WITH_IMAGES:
+        write_model(case["architecture"])
     else:
         name, settings = CHECKPOINTS[case["architecture"]]
         Path(checkpoint(name, **settings), "tokenizer_config.json").write_text(json.dumps({"chat_template": TEMPLATE}))
@@ -124,6 +131,11 @@ def write_files(case):
     for seed, file in enumerate(("training.jsonl", "validation.jsonl")):
         if case["task"] == "transcribe":
             lines(({"audio": path, "text": text} for path, text in write_clips(ROWS, f"clips{seed}", seed)), file)
+            continue
+        if case["architecture"] in WITH_IMAGES:
+            text = "answer" if case["task"] == "chat" else "text"
+            rows = enumerate(coloured(ROWS, f"images{seed}"))
+            lines(({"image": path, "question": "what?", text: colour + "?" * n} for n, (path, colour) in rows), file)
             continue
         texts = [text.split()[: 3 + number % 4] for number, (text, _) in enumerate(reviews(ROWS, seed))]
         lines((_row(case["task"], number, words) for number, words in enumerate(texts)), file)
@@ -135,10 +147,13 @@ def train(case, output, **options):
         "m",
         "training.jsonl",
         validation="validation.jsonl",
+        train_vision=case["architecture"] == "qwen3_vl",
         **{name: case[name] for name in ("task", "lora", "base_bits")},
     )
     options |= {name: case[name] for name in ("precision", "micro_batches", "format")}
     options |= {"steps": STEPS, "batch_size": ROWS, "lr": LEARNING_RATES[case["task"]], "threads": 1}
+    if case["architecture"] in WITH_IMAGES:
+        options["lr"] = 0.002
     if case["offload"]:
         Path("offloaded").mkdir(exist_ok=True)
         options["offload"] = "offloaded"

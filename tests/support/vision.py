@@ -31,8 +31,8 @@ PATCHES = ENCODER | {"image_size": 12, "patch_size": 2}
 QWEN_TOWER = {"depth": 3, "hidden_size": 16, "intermediate_size": 20, "num_heads": 2, "patch_size": 2}
 QWEN_TOWER |= {"out_hidden_size": 16, "num_position_embeddings": 25}
 ROPE = {"rope_type": "default", "rope_theta": 50.0, "mrope_section": [2, 2, 2], "mrope_interleaved": True}
-DELTA_NET = {f"linear_{name}": 4 for name in ("key_head_dim", "value_head_dim", "num_value_heads")}
-DELTA_NET |= {"linear_num_key_heads": 2, "full_attention_interval": 2}
+DELTA_NET = {f"linear_{name}": 4 for name in ("value_head_dim", "num_value_heads")}
+DELTA_NET |= {"linear_num_key_heads": 2, "linear_key_head_dim": 16, "rms_norm_eps": 1e-2, "full_attention_interval": 2}
 DELTA_NET |= {"rope_parameters": ROPE | {"partial_rotary_factor": 0.5, "mrope_section": [1, 1, 1]}}
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8, "shared_expert_intermediate_size": 8}
 SPLITTING = {"size": {"longest_edge": 30}, "max_image_size": {"longest_edge": 12}}
@@ -69,7 +69,9 @@ CHAT_MODELS = {
         SQUARE | {"image_processor_type": "Gemma3ImageProcessor"},
         "<open>",
         mm_tokens_per_image=9,
-        **{"boi_token_index": 5, "eoi_token_index": 6, "image_token_index": IMAGE_ID},
+        boi_token_index=5,
+        eoi_token_index=6,
+        image_token_index=IMAGE_ID,
     ),
     "qwen3_vl": _qwen("qwen3_vl", "Qwen3VL", {"rope_parameters": ROPE}, {"deepstack_visual_indexes": [0, 1]}),
     "qwen3_5": _qwen("qwen3_5", "Qwen3_5", DELTA_NET),
@@ -97,7 +99,9 @@ def template_for(name):
         "{% for part in m.content %}{% if part.type == 'image' %}MARKER{% else %}{{ part.text }}{% endif %}{% endfor %}"
     )
     parts = parts.replace("MARKER", CHAT_MODELS[name]["marker"])
-    content = parts if name == "smolvlm" else "{% if m.content is string %}{{ m.content }}{% else %}" + parts + "{% endif %}"
+    content = (
+        parts if name == "smolvlm" else "{% if m.content is string %}{{ m.content }}{% else %}" + parts + "{% endif %}"
+    )
     turns = "{% for m in messages %}<turn>{{ m.role[0] + '\n' }}" + content + "<end>{% endfor %}"
     return turns + "{% if add_generation_prompt %}<turn>{{ 'a\n' }}{% endif %}"
 

@@ -11,7 +11,16 @@ import pytest
 
 import benday as bd
 from support import SUPPORT
-from support.combinations import ARCHITECTURES_OF, OPTIONS, PLAIN, is_refused, pairwise_cases, train, write_files
+from support.combinations import (
+    ARCHITECTURES_OF,
+    OPTIONS,
+    PLAIN,
+    WITH_IMAGES,
+    is_refused,
+    pairwise_cases,
+    train,
+    write_files,
+)
 from support.launching import mpiexec
 
 CASES = pairwise_cases(int(os.environ.get("BENDAY_RANDOM_SEED", 0)))
@@ -63,10 +72,11 @@ def test_a_combination_equals_the_plain_job(case):
 
     # The plain job has the same model, and no rewrite or fusion. It decodes a quantized matrix whole.
     plain = PLAIN | {name: case[name] for name in ("task", "architecture", "lora", "base_bits")}
+    plain["format"] = "transformers"
     if is_by_rank:
-        expected = losses_in(trained(plain | {"ranks": case["ranks"]}, "plain.onnx", {}))
+        expected = losses_in(trained(plain | {"ranks": case["ranks"]}, "plain", {}))
     else:
-        expected = losses_in(train(plain, "plain.onnx", patterns=bd.Patterns("none")))
+        expected = losses_in(train(plain, "plain", patterns=bd.Patterns("none")))
     found = losses_in(result)
     assert found == pytest.approx(expected, rel=tolerance)
     # Three steps change the loss little, so the change is compared too.
@@ -81,7 +91,7 @@ REFUSED = [
         ({"task": task, "architecture": architecture}, "task|causal|later tokens|model of sound")
         for task, able in ARCHITECTURES_OF.items()
         for architecture in OPTIONS["architecture"]
-        if architecture not in able
+        if architecture not in (*able, *WITH_IMAGES)
     ),
 ]
 

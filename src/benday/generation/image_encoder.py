@@ -1,16 +1,20 @@
 """Runs a frozen vision tower, once for each image."""
 
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 
 import numpy as np
 
 from benday.api.runner import inference_engine
-from benday.base.errors import NonFiniteError
+from benday.base.errors import MemoryLimitError, NonFiniteError
+from benday.base.options import option
 from benday.base.progress import activity
+from benday.base.sizes import format_bytes
 from benday.data.caching.features import FeatureStore
 from benday.data.collation.image_tokens import IMAGE_TILES, TILE_PLACES, ImageCatalog
-from benday.ir.types import FLOAT32, Array, DType
+from benday.ir.types import FLOAT32, Array
 from benday.models.model import Model
 from benday.models.pretrained.with_images import require_vision, tower_of
 from benday.runtime.engine import Engine
@@ -39,11 +43,14 @@ class ImageEncoder:
         self.images, self.width, self._tower = images, require_vision(model).feature_width, tower_of(model)
         self.compute_on(machine)
 
-    def compute_on(
-        self, machine: Machine, low_precision: DType | None = None, make_room: Callable[[], None] | None = None
-    ) -> None:
-        """Start anew with those settings. `make_room` is called before the tower runs."""
-        self._machine, self._low_precision, self._make_room = machine, low_precision, make_room
+    def compute_on(self, machine: Machine, beside: Engine | None = None) -> None:
+        """Start anew on that machine, in the precision of the engine that it runs `beside`.
+
+        Under a memory limit, it takes turns with that engine in what the engine's weights and state leave.
+        """
+        self._machine, self._beside, self._held_bytes = machine, beside, 0
+        if beside and machine.limit_bytes is not None:
+            self._held_bytes = beside.store.layout.total_bytes - beside.store.layout.mapped_bytes
         self._loaded: tuple[Engine, EntryPoint] | None = None
         self._stored, self._is_full = FeatureStore(), False
 
@@ -56,18 +63,36 @@ class ImageEncoder:
         found = {number: self._stored[number] for number in numbers if number in self._stored}
         if len(found) == len(numbers):
             return found
-        if self._make_room:
-            self._make_room()
-        with activity("Encoding images"):
+        if self._beside and self._machine.limit_bytes is not None:
+            self._beside.release_arena()
+        with activity("Encoding images"), self._naming_the_limit():
             for number in (number for number in numbers if number not in found):
                 found[number] = self._encoded(number, tiles_of(number))
                 self._store(number, found[number])
         self._engine()[0].release_arena()
         return found
 
+    @contextmanager
+    def _naming_the_limit(self) -> Iterator[None]:
+        try:
+            yield
+        except MemoryLimitError as error:
+            limit, needed = self._machine.limit_bytes, error.minimum_bytes + self._held_bytes
+            if limit is None or needed <= limit:  # it is the machine that has no room
+                raise
+            raise MemoryLimitError(
+                f"{option('memory_limit')} is {format_bytes(limit)}, and encoding an image needs {needed:,} bytes "
+                f"({format_bytes(needed)}). Set it to that, or give a smaller {option('image_size')}.",
+                needed,
+            ) from error
+
     def _engine(self) -> tuple[Engine, EntryPoint]:
         if self._loaded is None:
-            engine, entry_point = inference_engine(self._tower, None, None, self._machine, self._low_precision)
+            machine, limit = self._machine, self._machine.limit_bytes
+            if limit is not None:
+                machine = replace(machine, memory_limit=max(limit - self._held_bytes, 1))
+            low_precision = self._beside.step_spec.low_precision if self._beside else None
+            engine, entry_point = inference_engine(self._tower, None, None, machine, low_precision)
             engine.load_weights(self._tower)
             engine.streams = True
             self._loaded = engine, entry_point

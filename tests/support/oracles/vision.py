@@ -65,7 +65,11 @@ def chat_processor(name, folder="m"):
     """The processors of videos need torchvision, so these are made without."""
     tokens = {"image_token": "<image>", "boi_token": "<open>", "eoi_token": "<close>"}
     tokenizer = hf.PreTrainedTokenizerFast.from_pretrained(folder, extra_special_tokens=tokens)
-    parts = {"image_processor": pillow_processor(folder), "tokenizer": tokenizer, "chat_template": tokenizer.chat_template}
+    parts = {
+        "image_processor": pillow_processor(folder),
+        "tokenizer": tokenizer,
+        "chat_template": tokenizer.chat_template,
+    }
     with mock.patch.object(hf.ProcessorMixin, "check_argument_for_proper_class"):
         if name == "gemma3":
             return hf.Gemma3Processor(**parts, image_seq_length=9)
@@ -147,7 +151,7 @@ def compare_chat(name):
         changes = steps(module, loss_of)
         record[key] = sketches(changes)
         errors[key] = error(flat(changes_after_steps("m", data, task="chat", train_vision=train_vision)), flat(changes))
-        errors[f"{key} written"] = error(loss_of(opened(kind, "stepped")).item(), loss_of(module).item())
+        errors[f"{key} written"] = error(loss_of(opened(kind, "stepped")).item(), bd.evaluate("stepped", data)["loss"])
 
         job = bd.prepare("m", data, task="chat", validation=data, lora=2, train_vision=train_vision)
         loss = bd.finetune(job, "adapter", steps=3, lr=0.03, format="peft", precision="float32")["validation"]["loss"]
@@ -215,8 +219,9 @@ def compare_real():
             logits = error(bd.Runner(job.model).run(batch)["logits"], module(**inputs).logits[:, : len(ids)].numpy())
             prompt = processed(processor, messages[:1], awaits_answer=True)
             new = module.generate(**prompt, max_new_tokens=24, do_sample=False)[0, prompt["input_ids"].shape[1] :]
-            texts = processor.decode(new, skip_special_tokens=True).strip(), *bd.generate(
-                model, messages[:1], max_new_tokens=24, exact=True
+            texts = (
+                processor.decode(new, skip_special_tokens=True).strip(),
+                *bd.generate(model, messages[:1], max_new_tokens=24, exact=True),
             )
             same = ids == inputs["input_ids"][0, : len(ids)].tolist()
             print(f"SmolVLM, tuned {is_tuned}: {len(ids)} tokens are equal: {same}, logits {logits:.0e}, {texts}")

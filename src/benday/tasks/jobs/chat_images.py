@@ -30,13 +30,9 @@ class ChatImages:
         return with_images(with_image_size(model, self._image_size), "features" if self.encoder else "tiles")
 
     def follow(self, evaluator: Evaluator) -> None:
-        """Encode images where and how the trainer computes. Under a memory limit, the two take turns in its arena."""
-        if not self.encoder:
-            return
-        engine = parts_of(evaluator.trainer).step.engine
-        machine, make_room = replace(evaluator.settings.machine, threads=engine.compiler.backend.threads), None
-        if machine.limit_bytes is not None:
-            layout = engine.store.layout
-            left = machine.limit_bytes - (layout.total_bytes - layout.mapped_bytes)
-            machine, make_room = replace(machine, memory_limit=max(left, 1)), engine.release_arena
-        self.encoder.compute_on(machine, engine.step_spec.low_precision, make_room)
+        """Encode the images where and how the trainer computes."""
+        if self.encoder:
+            engine = parts_of(evaluator.trainer).step.engine
+            self.encoder.compute_on(
+                replace(evaluator.settings.machine, threads=engine.compiler.backend.threads), engine
+            )

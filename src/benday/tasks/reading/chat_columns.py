@@ -62,17 +62,22 @@ class ChatColumns:
         return False
 
 
+def require_no_unread_images(table: Table, layout: ChatLayout) -> None:
+    for place in columns_named(table, ("image", "images")) if layout.images is None else ():
+        if place not in layout.places and is_filled(table, place):
+            raise InputError(
+                f"{table.name} has the column {table.header[place]!r}. Only the task chat reads images, and only for "
+                f"a vision-language model of the type {', '.join(sorted(vision_architectures()))}. To do without "
+                "them, rename it."
+            )
+
+
 def require_no_unread_context(table: Table, layout: ChatLayout, is_prompt_named: bool) -> None:
+    require_no_unread_images(table, layout)
     is_bare_question = not is_prompt_named and table.header[layout.prompt].casefold() in QUESTIONS
     needed = (*UNREAD_CONTEXT, *QUESTION_CONTEXT) if is_bare_question else UNREAD_CONTEXT
     for place, name in enumerate(table.header):
         if place not in layout.places and name.casefold() in needed and is_filled(table, place):
-            if name.casefold() in IMAGE_COLUMNS and layout.images is None:
-                raise InputError(
-                    f"{table.name} has the column {name!r}. Only the task chat reads images, and only for a "
-                    f"vision-language model of the type {', '.join(sorted(vision_architectures()))}. To train without "
-                    "them, rename it."
-                )
             raise InputError(
                 f"{table.name} has the column {name!r}, which chat does not read beside these others. Join it to the "
                 "prompt, or rename it."
@@ -147,4 +152,6 @@ def read_chat_columns(reader: Reader, source: DataSource, with_labels: bool, tak
             require_no_missing_text(columns.table, place)
         if layout.is_whole:
             _require_no_unread_answers(columns)
+    else:
+        require_no_unread_images(table, layout)
     return columns

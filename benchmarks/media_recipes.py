@@ -1,4 +1,4 @@
-"""The jobs of `speech_and_questions.py` in PyTorch, under autocast and with Benday's default settings.
+"""The jobs of `media_jobs.py` in PyTorch, under autocast and with Benday's default settings.
 
 As Benday does, each holds out a tenth of its rows, scores them after each epoch, and batches rows of like length.
 """
@@ -11,7 +11,8 @@ import torch
 import transformers
 from job_recipes import chunks, column
 from jobs import read, write
-from speech_and_questions import MODELS, quality
+from media_jobs import MODELS, quality, share_with_nearest_text
+from PIL import Image
 
 from benday.data.processors.audio_files import read_audio
 
@@ -85,6 +86,73 @@ class Questions:
         return [text for _, text in best]
 
 
+class Pictures:
+    batch_size, learning_rate, epochs, group = 4, 5e-5, 2, "image"
+
+    def __init__(self, name):
+        self.processor = transformers.AutoProcessor.from_pretrained(name, size={"longest_edge": 512})
+        self.model = transformers.AutoModelForImageTextToText.from_pretrained(name, dtype=torch.float32)
+        for part in (self.model.model.vision_model, self.model.model.connector):
+            part.requires_grad_(False)
+
+    def inputs(self, rows, with_answers):
+        texts = []
+        for row in rows:
+            question = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": row["question"]}]}
+            answers = [{"role": "assistant", "content": [{"type": "text", "text": row["answer"]}]}] * with_answers
+            texts.append(self.processor.apply_chat_template([question, *answers], add_generation_prompt=not answers))
+        images = [[Image.open(row["image"])] for row in rows]
+        return self.processor(text=texts, images=images, padding=True, return_tensors="pt")
+
+    def batches(self, rows):
+        return list(chunks(rows, self.batch_size))
+
+    def loss(self, rows):
+        """Each answer is one token, which is followed by the end of the turn and a line break."""
+        inputs = self.inputs(rows, with_answers=True)
+        labels = torch.full_like(inputs.input_ids, -100)
+        labels[:, -3:-1] = inputs.input_ids[:, -3:-1]
+        return self.model(**inputs, labels=labels).loss
+
+    def predict(self, rows):
+        inputs = self.inputs(rows, with_answers=False)
+        ids = self.model.generate(**inputs, max_new_tokens=256)[:, inputs.input_ids.shape[1] :]
+        return self.processor.batch_decode(ids, skip_special_tokens=True)
+
+    def validate(self, rows):
+        return sum(self.loss(some).item() for some in self.batches(rows)) / len(self.batches(rows))
+
+
+class Captions:
+    batch_size, learning_rate, epochs, group = 32, 1e-5, 2, "image"
+
+    def __init__(self, name):
+        self.processor = transformers.AutoProcessor.from_pretrained(name)
+        self.model = transformers.AutoModel.from_pretrained(name)
+
+    def outputs(self, rows):
+        images = [Image.open(row["image"]).convert("RGB") for row in rows]
+        inputs = self.processor(text=column(rows, "text"), images=images, padding="max_length", return_tensors="pt")
+        return self.model(**inputs), (inputs.input_ids[:, None] == inputs.input_ids).all(2)
+
+    def batches(self, rows):
+        return list(chunks(rows, self.batch_size))
+
+    def loss(self, rows):
+        (outputs, has_same_text), is_own = self.outputs(rows), torch.eye(len(rows), dtype=torch.bool)
+        logits = outputs.logits_per_text.float()
+        terms = torch.nn.functional.logsigmoid(torch.where(is_own, logits, -logits))
+        return -terms[is_own | ~has_same_text].sum() / len(rows)
+
+    def predict(self, rows):
+        outputs, _ = self.outputs(rows)
+        pairs = zip(outputs.image_embeds.tolist(), outputs.text_embeds.tolist(), strict=True)
+        return [{"image_embeddings": image, "text_embeddings": text} for image, text in pairs]
+
+    def validate(self, rows):
+        return share_with_nearest_text(rows, predictions(self, rows))
+
+
 def predictions(job, rows):
     job.model.eval()
     with torch.no_grad(), torch.autocast("cpu"):
@@ -113,13 +181,20 @@ def train(job, rows):
             optimizer.step()
             schedule.step()
             optimizer.zero_grad()
-        print(sum(map(quality, validation, predictions(job, validation))) / len(validation), flush=True)
+        if hasattr(job, "validate"):
+            with torch.no_grad(), torch.autocast("cpu"):
+                print(job.validate(validation), flush=True)
+        else:
+            print(sum(map(quality, validation, predictions(job, validation))) / len(validation), flush=True)
 
 
 if __name__ == "__main__":
     random.seed(seed := int(sys.argv[2]))
     torch.manual_seed(seed)
-    job = {"digits": Digits, "questions": Questions}[sys.argv[1]](MODELS[sys.argv[1]])
+    job = {"digits": Digits, "questions": Questions, "pictures": Pictures, "captions": Captions}[sys.argv[1]](
+        MODELS[sys.argv[1]]
+    )
     train(job, read("train.jsonl"))
     job.model.save_pretrained("tuned by PyTorch")
-    write("predictions.jsonl", [{"prediction": text} for text in predictions(job, read("test.jsonl"))])
+    found = predictions(job, read("test.jsonl"))
+    write("predictions.jsonl", [row if isinstance(row, dict) else {"prediction": row} for row in found])
