@@ -33,6 +33,7 @@ nav:
       - tutorials/image-classifier.md
       - tutorials/speech.md
       - tutorials/questions.md
+      - tutorials/images-with-text.md
       - tutorials/onnx-file.md
       - tutorials/python-model.md
   - Guides:
@@ -78,6 +79,7 @@ nav:
           - reference/data-formats.md
           - reference/chat-data.md
           - reference/speech.md
+          - reference/images-with-text.md
           - reference/batches.md
           - reference/results.md
       - Models:

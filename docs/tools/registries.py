@@ -12,7 +12,7 @@ from benday.data.tables.formats import formats_by_suffix
 from benday.models.exporting import all_formats
 from benday.models.pretrained.registry import all_architectures
 from benday.tasks.kinds import seq2seq, tag
-from benday.tasks.reading import audio, preferences, questions, reader, text_groups, texts
+from benday.tasks.reading import audio, captions, preferences, questions, reader, text_groups, texts
 
 TASKS_OF_HEAD = {
     "sequence-classification": ["classify", "regress", "multi-label"],
@@ -25,6 +25,7 @@ TASKS_OF_HEAD = {
     "seq2seq-lm": ["seq2seq"],
     "speech-seq2seq": ["transcribe"],
     "ctc": ["transcribe"],
+    "image-text": ["embed"],
 }
 #: Each stored format: its module, and the names of the constants there that hold its name and its version.
 STORED = [
@@ -49,6 +50,7 @@ def architectures():
         heads = set(architecture.classes(model_type).values())
         tasks = [task for head, names in TASKS_OF_HEAD.items() if head in heads for task in names]
         reads = "Images" if "image-classification" in heads else "Sound" if "audio-classification" in heads else "Text"
+        reads = "Images and text" if "image-text" in heads else reads
         if reads == "Text" and ("encoder" in heads or "seq2seq-lm" not in heads):
             tasks.append("embed")
         has_gguf = vars(architecture).get("gguf") is not None
@@ -77,6 +79,11 @@ def column_names():
             f"First: {code(text_groups.FIRSTS)}. Second: {code(text_groups.SECONDS)}. Perhaps `negative`, `negatives`, "
             "`neg`, or `negative_1` and so on.",
             f"Perhaps {code(text_groups.SCORE.names, ' or ')}",
+        ],
+        [
+            "`embed` with CLIP or SigLIP",
+            f"The column of images, whatever its name, and {code(captions.TEXTS, ' or ')}",
+            "",
         ],
         ["`seq2seq`", code(seq2seq.SOURCES), code(seq2seq.TARGET_NAMES)],
         ["`qa`", f"First: {code(questions.QUESTIONS)}. Second: {code(questions.CONTEXTS)}.", code(questions.ANSWERS)],

@@ -14,6 +14,7 @@ from support.helpers import labelled, perceptron
 from support.sample_files import image_model, lines, write_csv, write_photos
 from support.speech import PITCHES, RATE, spoken, write_whisper
 from support.text_models import WORDS, reviews, save_tokenizer, transformer, write_tokenizer
+from support.vision import write_model
 
 PAIR = "[CLS] $A [SEP] $B:1 [SEP]:1"
 STAND_INS = {
@@ -25,6 +26,9 @@ STAND_INS = {
     "hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx": "encoder.onnx",
     "hf://google-t5/t5-small": "t5",
     "hf://microsoft/resnet-18": "resnet",
+    "hf://HuggingFaceTB/SmolVLM-256M-Instruct": "smolvlm",
+    "hf://google/siglip-base-patch16-224": "siglip",
+    "--image-size 512": "--image-size 12",
     "hf://openai/whisper-tiny": "whisper",
     "hf://distilbert/distilbert-base-cased-distilled-squad": "reader",
 }
@@ -42,6 +46,8 @@ def write_models():
     write_tokenizer("t5/tokenizer.json", WORDS, WORDS[:5], "[UNK]", "[CLS] $A [SEP]")
     write_recorded("resnet", "ResNetForImageClassification")
     write_whisper()
+    write_model("idefics3", "smolvlm")
+    write_model("siglip", "siglip")
     write_recorded("reader", "BertForQuestionAnswering", pad_token_id=0, num_hidden_layers=1)
     for folder in ("bert", "reader"):
         write_tokenizer(Path(folder, "tokenizer.json"), WORDS, WORDS[:5], "[UNK]", "[CLS] $A [SEP]", PAIR)

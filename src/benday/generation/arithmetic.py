@@ -3,6 +3,7 @@
 - A model of float32 weights is computed in float32 throughout.
 - A model of 16-bit or quantized weights has a 16-bit KV cache.
 - A quantized model's products also round their activations to int8, and its output head gets 8 bits.
+- A vision tower of 16-bit weights computes in bfloat16, where the processor multiplies that faster.
 
 No loss is rounded in these ways. The answers that a seq2seq task generates for its metrics are.
 """
@@ -13,6 +14,8 @@ from dataclasses import replace
 from benday.backends.backend import Backend
 from benday.backends.cpu.backend import CpuBackend
 from benday.backends.cpu.cached_attention import KEY_PANEL
+from benday.base.system import bfloat16_method
+from benday.ir.types import BFLOAT16, DType
 from benday.models.adapters import quantize_weights
 from benday.models.modules.dora import with_fixed_gains
 from benday.models.modules.layers import linear_layers, quantize_layers
@@ -38,6 +41,12 @@ def decoding_step(pretrained: ModuleModel, machine: Machine, exact: bool) -> tup
     )
     model = with_quantized_head(pretrained) if is_quantized else pretrained
     return for_decoding(model, CacheFormat(is_16_bit, KEY_PANEL)), replace(backend, target=target)
+
+
+def tower_precision(tower: ModuleModel, machine: Machine) -> DType | None:
+    """Return the 16-bit type that a vision tower may compute in, if there is one."""
+    is_faster = machine.device == "cpu" and bfloat16_method() != "widening"
+    return BFLOAT16 if is_faster and _has_16_bit_weights(tower) else None
 
 
 def _has_16_bit_weights(model: ModuleModel) -> bool:

@@ -14,6 +14,7 @@ from benday.base.progress import activity
 from benday.base.sizes import format_bytes
 from benday.data.caching.features import FeatureStore
 from benday.data.collation.image_tokens import IMAGE_TILES, TILE_PLACES, ImageCatalog
+from benday.generation.arithmetic import tower_precision
 from benday.ir.types import FLOAT32, Array
 from benday.models.model import Model
 from benday.models.pretrained.with_images import require_vision, tower_of
@@ -39,9 +40,11 @@ class ImageEncoder:
     their file and its activations are freed after each call, so it takes next to no memory beside a training step.
     """
 
-    def __init__(self, model: Model, images: ImageCatalog, machine: Machine) -> None:
+    def __init__(self, model: Model, images: ImageCatalog, machine: Machine, exact: bool = True) -> None:
+        """Unless it is `exact`, it may compute in the precision that `arithmetic` chooses."""
         self.images, self.width, self._tower = images, require_vision(model).feature_width, tower_of(model)
         self.compute_on(machine)
+        self._low_precision = None if exact else tower_precision(self._tower, machine)
 
     def compute_on(self, machine: Machine, beside: Engine | None = None) -> None:
         """Start anew on that machine, in the precision of the engine that it runs `beside`.
@@ -49,6 +52,7 @@ class ImageEncoder:
         Under a memory limit, it takes turns with that engine in what the engine's weights and state leave.
         """
         self._machine, self._beside, self._held_bytes = machine, beside, 0
+        self._low_precision = beside.step_spec.low_precision if beside else None
         if beside and machine.limit_bytes is not None:
             self._held_bytes = beside.store.layout.total_bytes - beside.store.layout.mapped_bytes
         self._loaded: tuple[Engine, EntryPoint] | None = None
@@ -91,8 +95,7 @@ class ImageEncoder:
             machine, limit = self._machine, self._machine.limit_bytes
             if limit is not None:
                 machine = replace(machine, memory_limit=max(limit - self._held_bytes, 1))
-            low_precision = self._beside.step_spec.low_precision if self._beside else None
-            engine, entry_point = inference_engine(self._tower, None, None, machine, low_precision)
+            engine, entry_point = inference_engine(self._tower, None, None, machine, self._low_precision)
             engine.load_weights(self._tower)
             engine.streams = True
             self._loaded = engine, entry_point

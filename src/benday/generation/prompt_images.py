@@ -17,8 +17,8 @@ from benday.runtime.machine import Machine
 class PromptImages:
     """The images of a generator's prompts."""
 
-    def __init__(self, model: Model, catalog: ImageCatalog, machine: Machine) -> None:
-        self.catalog, self._encoder = catalog, ImageEncoder(model, catalog, machine)
+    def __init__(self, model: Model, catalog: ImageCatalog, machine: Machine, exact: bool) -> None:
+        self.catalog, self._encoder = catalog, ImageEncoder(model, catalog, machine, exact)
         #: How many tokens of an image must be read in one step, since they all see each other.
         self.block_length = require_vision(model).block_length or 0
 

@@ -2,8 +2,8 @@
 
 from benday.base.system import bfloat16_method
 from benday.data.collation.answers import PromptDataset
+from benday.data.collation.files import FileDataset
 from benday.data.collation.groups import GroupDataset
-from benday.data.collation.images import ImageDataset
 from benday.data.collation.texts import TextDataset
 from benday.distributed.replicas import Replicas
 from benday.runtime.training.settings import Precision
@@ -14,7 +14,7 @@ FEWEST_WEIGHTS = 4_000_000
 
 
 def usual_precision(job: Job, device: str, replicas: Replicas | None, earlier: str | None = None) -> Precision:
-    """Return bfloat16 for a large model of texts or images on a processor that multiplies it faster, else float32.
+    """Return bfloat16 for a large model of texts, images or sound, where that is faster, and else float32.
 
     Regression and tables of numbers may need more than three digits, and a GPU's gain is unmeasured.
 
@@ -22,7 +22,7 @@ def usual_precision(job: Job, device: str, replicas: Replicas | None, earlier: s
     """
     setup, weights = setup_of(job), job.model.arrays.values()
     suits = (
-        isinstance(setup.training, TextDataset | GroupDataset | PromptDataset | ImageDataset)
+        isinstance(setup.training, TextDataset | GroupDataset | PromptDataset | FileDataset)
         and not setup.task.needs_float32
     )
     is_large = sum(weight.size for weight in weights) >= FEWEST_WEIGHTS

@@ -21,6 +21,8 @@ MARGIN = "  │ "
 FIRST_TOKENS, LAST_TOKENS = 40, 25
 #: Likewise for a conversation's runs of context and of answers.
 FIRST_RUNS, LAST_RUNS = 4, 2
+#: A special token that follows itself more often, as an image's does, is shown once.
+MOST_REPEATS = 3
 #: A decoder may need the tokens before a text to know whether it starts with a space.
 CONTEXT_TOKENS = 8
 
@@ -45,7 +47,9 @@ class _Row:
         for is_special, group in groupby(self.ids[start:end], self._special_ids.__contains__):
             tokens = list(group)
             if is_special:
-                text += "".join(map(self._tokenizer.spelled, tokens))
+                for token, run in groupby(tokens):
+                    spelled, count = self._tokenizer.spelled(token), len(list(run))
+                    text += spelled * count if count <= MOST_REPEATS else f"{spelled}[{count:,} times]"
             else:
                 context = self.ids[max(start - CONTEXT_TOKENS, 0) : start]
                 before, whole = self._tokenizer.text_of(context), self._tokenizer.text_of(context + tokens)

@@ -79,7 +79,7 @@ class TextGenerator:
         self.images, prompt_images = images, None
         if images:
             model = with_images(model)
-            prompt_images = PromptImages(model, images, machine)
+            prompt_images = PromptImages(model, images, machine, exact)
         settings = generation_settings(model) | ({START: text.specials["start"]} if "start" in text.specials else {})
         self.generator = Generator(
             model, settings, lambda: longest_text(model), machine, keeps_cache, exact, prompt_images
