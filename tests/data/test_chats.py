@@ -186,7 +186,7 @@ def test_rejected_rows_are_left_out(column, values):
         ({"prompt": [], "completion": "b"}, "line 2.*'prompt' is empty"),
         ({"prompt": "a", "completion": " \n"}, "line 2.*'completion' is empty"),
         ({"prompt": turns(None), "completion": "b"}, "role and a content"),
-        ({"prompt": turns([{"type": "image", "text": None}]), "completion": "b"}, "not text, such as an image"),
+        ({"prompt": turns([{"type": "image", "text": None}]), "completion": "b"}, "A message has an image"),
         ({"prompt": "a", "completion": [{"item": "pear"}]}, "write that as a string"),
         ({"prompt": "a", "completion": [turn("assistant", "b", weight=0.5)]}, "'weight' is 0.5"),
         ({"prompt": "a", "completion": "b", "label": 0}, "may hold classes"),

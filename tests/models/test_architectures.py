@@ -21,13 +21,16 @@ from support.checkpoints import (
     write_recorded,
 )
 from support.helpers import assert_same, run_onnxruntime
+from support.vision import CHAT_MODELS, DUAL_MODELS
 
 QUICK = ("RobertaForSequenceClassification", "Gemma3ForCausalLM", "T5ForConditionalGeneration gated")
 
 
 def test_every_class_of_every_architecture_has_answers():
+    cases = [*recorded().values(), *CHAT_MODELS.values(), *DUAL_MODELS.values()]
+
     def covered(architecture):
-        configs = (text_config_of(each["config"]) for each in recorded().values())
+        configs = (text_config_of(each["config"]) for each in cases)
         own = [each for each in configs if all_architectures()[model_type_of(each)] is architecture]
         return {kind_of(each) for each in own}
 

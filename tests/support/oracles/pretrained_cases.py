@@ -87,6 +87,11 @@ FAMILIES = {
         LLAMA | {"use_sliding_window": True, "sliding_window": 3, "max_window_layers": 1, "head_dim": 4},
     ),
     "Qwen3": ("qwen3", (*TEXT, "ForCausalLM"), LLAMA | {"num_key_value_heads": 1, "sliding_window": 3}),
+    "Qwen3VL": (
+        "qwen3_vl_text",
+        ("TextModel",),
+        LLAMA | {"rope_parameters": {"rope_theta": 50.0, "mrope_section": [2, 1, 1]}},
+    ),
     "Gemma3": (
         "gemma3_text",
         ("TextModel", "TextForSequenceClassification", "ForCausalLM"),

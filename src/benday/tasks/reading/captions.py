@@ -15,6 +15,7 @@ from benday.data.finding.media_folders import metadata_in
 from benday.data.finding.source import DataSource
 from benday.data.processors.media_files import IMAGES, image_suffixes, listed_files, paths_column
 from benday.data.tables.table import ColumnSpec, Table
+from benday.tasks.config.processors import tuned_columns
 from benday.tasks.reading.images import image_dataset, read_image_files, read_images
 from benday.tasks.reading.reader import Reader
 from benday.tasks.reading.text_groups import texts_in
@@ -38,7 +39,8 @@ def read_captions(reader: Reader, source: DataSource, with_labels: bool) -> Data
         return read_images(reader, source.paths[0], with_labels)
     if is_image:
         return read_image_files(reader, source)
-    wanted = ColumnSpec(tuple(reader.texts_named) or TEXTS, option("text"))
+    earlier = tuned_columns(reader.model, reader.task_config.text) or ()
+    wanted = ColumnSpec(tuple(reader.texts_named) or (*earlier, *TEXTS), option("text"))
     if not (with_labels or reader.text or source.is_surely_table or source.starts_as_table(wanted, reader.encoding)):
         return read_plain_text(reader, source, with_labels)
     return _read_table(
@@ -61,6 +63,7 @@ def _read_table(reader: Reader, source: DataSource, table: Table, wanted: Column
     pairs = [(text, files[row]) for row in range(len(table)) for text in texts_in(table, row, place, False)]
     if with_labels:
         reader.note_unread(table, [images, place])
+        reader.settings().column = table.header[place]
     elif len(pairs) > len(table):
         raise InputError(f"A row of {table.name} has several texts, and gets one prediction. Give each text a row.")
     return _pairs(reader, table.name, pairs)
