@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from benday.backends.cache import current_cache
 from benday.backends.cpu.memory import allocate
-from benday.backends.cpu.toolchain import Build, Toolchain
+from benday.backends.cpu.toolchain import Build, working_toolchain
 from benday.base.system import default_threads
 
 BYTES, PREFETCH_DISTANCE = 1 << 30, 4096
@@ -31,7 +31,7 @@ class StreamingRead:
     """Measures the bytes a second of a streaming read."""
 
     def __init__(self):
-        self._library = Build(Toolchain("", current_cache()), SOURCE, ["-O2"], []).finish()
+        self._library = Build(working_toolchain("", current_cache()), SOURCE, ["-O2"], []).finish()
         signature = ctypes.CFUNCTYPE(ctypes.c_uint32, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
         self._read, self._threads = signature(self._library.address("read_all")), default_threads()
         self._block, self._pool = allocate(BYTES), ThreadPoolExecutor(self._threads)

@@ -15,6 +15,9 @@ from benday.runtime.engine import Engine
 from support import ROOT, TESTS
 from support.sample_files import write_photos
 
+#: The doubles of NVIDIA's libraries are written for Linux.
+collect_ignore_glob = [] if sys.platform == "linux" else ["backends/test_cuda_*.py"]
+
 
 def pytest_addoption(parser):
     parser.addoption("--on-cuda", action="store_true", help="Run all models on the card, or on its double.")
@@ -79,6 +82,8 @@ def dirty_arena():
 @pytest.fixture(scope="session")
 def card(build_cache):
     """Makes `device="cuda"` work. It is the double's state, or None for a real card."""
+    if sys.platform != "linux":
+        pytest.skip("The double is written for Linux.")
     return import_module("support.cuda.double").install()  # only now, since NVIDIA has no wheels for some systems
 
 

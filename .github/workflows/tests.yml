@@ -13,18 +13,20 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        system: [ubuntu-latest, windows-latest, macos-latest]
+        system: [ubuntu-latest, ubuntu-24.04-arm, windows-latest, macos-latest]
+        python: ["3.11", "3.12", "3.13", "3.14"]
     runs-on: ${{ matrix.system }}
     timeout-minutes: 60
     defaults:
       run:
         shell: bash
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v6
+      - uses: actions/setup-python@v6
         with:
-          python-version: "3.11"
+          python-version: ${{ matrix.python }}
       - run: python -m pip install . hypothesis onnxruntime pytest pytest-xdist
+      - run: benday doctor
       - run: benday demo
       - run: python -m pytest -n auto -m "not slow" @tests/portable.txt
 
@@ -33,7 +35,7 @@ jobs:
     timeout-minutes: 120
     container: python:3.11-bookworm
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v6
       - run: git config --global --add safe.directory '*'
-      - uses: mamba-org/setup-micromamba@v2 # with which .ci/run installs llama.cpp
+      - uses: mamba-org/setup-micromamba@v3 # with which .ci/run installs llama.cpp
       - run: bash .ci/run

@@ -52,7 +52,7 @@ def test_processes_share_a_cache_and_mend_damaged_entries(tmp_path):
 def folder(tmp_path, monkeypatch):
     """An empty cache but for the runtime, which takes a second to build."""
     bd.Runner(scaled_by(7)).run({"x": [1]})
-    toolchain = current_loader()._toolchain
+    toolchain = current_loader().toolchain
     record = f"{toolchain.key(RUNTIME_SOURCE, RUNTIME_FLAGS)}.kernel"
     for name in (record, toolchain.cache.read(record).decode()):
         shutil.copy(toolchain.cache.folder / name, tmp_path)

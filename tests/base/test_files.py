@@ -67,3 +67,27 @@ def test_a_replaced_file_keeps_its_owner_and_group(tmp_path):
     with replacing(path) as file:
         file.write(b"new")
     assert (path.stat().st_uid, path.stat().st_gid) == (1234, 5678)
+
+
+def test_nobody_else_can_look_at_a_file_while_it_is_written(tmp_path):
+    with replacing(tmp_path / "secret"):
+        (folder,) = tmp_path.iterdir()
+        assert stat.S_IMODE(folder.stat().st_mode) == 0o700
+
+
+@pytest.mark.parametrize("is_supported", [True, False])
+def test_a_mac_flushes_the_drives_cache_where_it_can(is_supported, tmp_path, monkeypatch):
+    calls = []
+
+    def control(file, command):
+        calls.append(command)
+        if not is_supported:
+            raise OSError("Operation not supported")
+
+    monkeypatch.setattr("fcntl.F_FULLFSYNC", 51, raising=False)
+    monkeypatch.setattr("fcntl.fcntl", control)
+    monkeypatch.setattr("os.fsync", lambda _: calls.append("fsync"))
+    monkeypatch.setattr("sys.platform", "darwin")
+    with replacing(tmp_path / "weights") as file:
+        file.write(b"whole")
+    assert calls == ([51] if is_supported else [51, "fsync"])

@@ -115,3 +115,10 @@ def test_a_path_in_a_command_stays_whole(tmp_path):
 
 def test_memory_and_cores_are_known():
     assert 0 < system.available_bytes() <= system.physical_bytes() and system.usable_cores() >= 1
+
+
+def test_a_file_with_any_name_is_mapped(tmp_path):
+    (path := tmp_path / "Gewichte für 模型").write_bytes(b"weights")
+    assert MappedFile.of(path)[:] == b"weights"
+    with pytest.raises(FileNotFoundError, match="absent"):
+        platforms.open_to_map(tmp_path / "absent")

@@ -73,3 +73,18 @@ def test_omp_num_threads(text, threads, machine, monkeypatch):
     machine("", "", {})
     monkeypatch.setenv("OMP_NUM_THREADS", text)
     assert system.default_threads() == threads
+
+
+def test_a_mac_has_room_for_all_that_is_not_wired_and_uses_its_performance_cores(monkeypatch):
+    def sysctlbyname(name, count, size, new, new_size):
+        count._obj.value = {b"hw.perflevel0.physicalcpu": 4}[name]
+        return 0
+
+    memory = SimpleNamespace(total=8 * GIB, wired=GIB, available=2 * GIB)
+    monkeypatch.setattr("psutil.virtual_memory", lambda: memory)
+    monkeypatch.setattr("psutil.Process", lambda: SimpleNamespace(memory_info=lambda: SimpleNamespace(rss=GIB)))
+    monkeypatch.setattr("ctypes.CDLL", lambda _: SimpleNamespace(sysctlbyname=sysctlbyname))
+    monkeypatch.setattr(system, "usable_cores", lambda: 8)
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    monkeypatch.setattr("sys.platform", "darwin")
+    assert (system.available_bytes(), system.default_threads(), system.default_threads(2)) == (6 * GIB, 4, 2)

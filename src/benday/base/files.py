@@ -3,7 +3,7 @@
 import os
 import shutil
 import stat
-import tempfile
+import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -39,7 +39,7 @@ def check_writable(path: PathLike, spared: Iterable[PathLike] = ()) -> None:
 
 def flush_to_disk(path: Path) -> None:
     with path.open("r+b") as file:  # Windows flushes only what is open for writing
-        os.fsync(file.fileno())
+        platforms.sync(file)
 
 
 def remove_abandoned(parent: Path) -> None:
@@ -63,14 +63,16 @@ def workplace(parent: Path) -> Iterator[Path]:
     It is a folder because a library that writes the file may put temporary ones of its own beside it.
     """
     remove_abandoned(parent)
-    with (
-        tempfile.TemporaryDirectory(".part", ".benday-", parent, ignore_cleanup_errors=True) as folder,
-        Path(folder, "lock").open("xb", buffering=0) as lock,
-    ):
-        with suppress(OSError):  # where there are no locks, nothing is taken for abandoned
-            platforms.lock(lock)
-            lock.write(b"held")
-        yield Path(folder)
+    folder = parent / f".benday-{uuid.uuid4().hex[:12]}.part"
+    folder.mkdir(platforms.TEMPORARY_FOLDER_MODE)
+    try:
+        with (folder / "lock").open("xb", buffering=0) as lock:
+            with suppress(OSError):  # where there are no locks, nothing is taken for abandoned
+                platforms.lock(lock)
+                lock.write(b"held")
+            yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 @contextmanager

@@ -53,6 +53,25 @@ def reserve(file: IO[bytes], size: int) -> None:
         file.flush()
 
 
+def sync(file: IO[bytes]) -> None:
+    """Wait until what has been written to the file is on the disk. On macOS, fsync stops at the drive's own cache."""
+    if sys.platform == "darwin":
+        with suppress(OSError):  # some file systems lack it
+            fcntl.fcntl(file, fcntl.F_FULLFSYNC)
+            return
+    os.fsync(file.fileno())
+
+
+def performance_cores() -> int | None:
+    """Return how many of a Mac's cores are of its fastest kind, or None where the system does not say."""
+    if sys.platform == "darwin":
+        count, size = ctypes.c_int32(), ctypes.c_size_t(4)
+        name, nothing = b"hw.perflevel0.physicalcpu", ctypes.c_size_t(0)
+        if ctypes.CDLL(None).sysctlbyname(name, ctypes.byref(count), ctypes.byref(size), None, nothing) == 0:
+            return count.value
+    return None
+
+
 def swap_folders(first: Path, second: Path) -> bool:
     """Exchange two folders in one atomic step. Return False if the system or the file system cannot."""
     if sys.platform == "win32":
@@ -75,12 +94,15 @@ def set_up_output() -> None:
 
 
 if sys.platform == "win32":
-    import _winapi
     import msvcrt
+    from ctypes import wintypes
 
     #: Ctrl-C does not end a wait, so one is made of short ones.
     LONGEST_WAIT: float | None = 0.1
+    GENERIC_READ, OPEN_EXISTING = 0x80000000, 3
     SHARE_ALL = 7  # reading, writing, and renaming or deleting
+    #: A file keeps the rights of the folder that it was made in, so a private one would lock other users out for good.
+    TEMPORARY_FOLDER_MODE = 0o777
     #: The arguments of `mmap` for zeros that are only read. Windows counts them against its paging file even so.
     READ_ONLY_ZEROS: dict[str, Any] = {"access": mmap.ACCESS_READ}
 
@@ -93,11 +115,15 @@ if sys.platform == "win32":
 
     def open_to_map(path: Path) -> BinaryIO:
         """Open a file for reading in such a way that `replace` can still move it aside."""
-        try:
-            handle = _winapi.CreateFile(str(path), _winapi.GENERIC_READ, SHARE_ALL, 0, _winapi.OPEN_EXISTING, 0, 0)
-        except OSError as error:
+        create_file = ctypes.WinDLL("kernel32", use_last_error=True).CreateFileW
+        number, pointer = wintypes.DWORD, wintypes.LPVOID
+        create_file.argtypes = wintypes.LPCWSTR, number, number, pointer, number, number, wintypes.HANDLE
+        create_file.restype = ctypes.c_ssize_t
+        handle = create_file(str(path), GENERIC_READ, SHARE_ALL, None, OPEN_EXISTING, 0, None)
+        if handle == -1:
+            error = ctypes.WinError(ctypes.get_last_error())
             error.filename = str(path)
-            raise
+            raise error
         return open(msvcrt.open_osfhandle(handle, os.O_RDONLY), "rb")
 
     def remove(path: Path) -> None:
@@ -149,6 +175,7 @@ else:
     import fcntl
 
     LONGEST_WAIT: float | None = None
+    TEMPORARY_FOLDER_MODE = 0o700
     READ_ONLY_ZEROS: dict[str, Any] = {"flags": mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, "prot": mmap.PROT_READ}
 
     def anonymous_memory(size: int) -> mmap.mmap:

@@ -12,6 +12,7 @@ from typing import Literal
 import platformdirs
 import psutil
 
+from benday.base.platforms import performance_cores
 from benday.base.sizes import ceil_divide
 
 ROOT = Path("/")
@@ -72,9 +73,11 @@ def bfloat16_method() -> Bfloat16Method:
 def default_threads(processes: int = 1) -> int:
     """Return the thread count for one of `processes` that share the cores, capped by OMP_NUM_THREADS.
 
-    Job scripts use that variable to hold every library back.
+    Job scripts use that variable to hold every library back. A Mac's efficiency cores are left out, since each kernel
+    would wait for them.
     """
-    cores, asked = max(1, usable_cores() // processes), os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    fast_cores = min(usable_cores(), performance_cores() or usable_cores())
+    cores, asked = max(1, fast_cores // processes), os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
     return min(cores, int(asked) or cores) if asked.isdecimal() else cores
 
 
@@ -104,6 +107,13 @@ def _available_under_ulimit() -> list[int]:
 
 
 def available_bytes() -> int:
+    """Return how much more memory this process can have.
+
+    macOS compresses or evicts other programs' memory to make room, so there only wired memory is out of reach.
+    """
+    if sys.platform == "darwin":
+        memory = psutil.virtual_memory()
+        return max(memory.total - memory.wired - psutil.Process().memory_info().rss, memory.available)
     return min([psutil.virtual_memory().available, *_available_in_cgroups(), *_available_under_ulimit()])
 
 

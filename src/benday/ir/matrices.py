@@ -27,6 +27,8 @@ def for_library(node: Node, target: Target) -> Matrices | None:
     """Return the node as plain matrices if it is a product that should go to the target's library, else None."""
     if not isinstance(node, Contraction) or math.prod(node.reads[0].shape) < target.fewest_library_multiplies:
         return None
+    if not node.is_plain or node.grouping or node.write.value.dtype not in target.library_types:
+        return None
     (left, right), rank = node.reads, len(node.write.shape)
     result = node.write.arrange(left.shape, [axis if axis < rank else None for axis in range(len(left.shape))])
     found = _arranged(left, right, result) or _arranged(right, left, result)

@@ -82,6 +82,8 @@ class Target:
     weight_slice_bytes: int = 0
     #: Whether the fused kernels of `fused_ops` can write a result over an operand.
     fused_ops_work_in_place: bool = True
-    #: A product of plain matrices with so many multiplications, and no shorter side, goes unfused to a library.
+    #: A product of plain matrices goes unfused to a library if its result has one of these types, and it has so many
+    #: multiplications and no shorter side.
+    library_types: tuple[DType, ...] = ()
     fewest_library_multiplies: float = math.inf
     shortest_library_side: int = 1

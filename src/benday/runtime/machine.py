@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from benday.backends.backend import Backend
 from benday.backends.cpu.backend import TARGET, CpuBackend
+from benday.backends.cpu.blas import blas_library, with_blas
 from benday.backends.cuda.backend import CudaBackend
 from benday.base.arguments import whole_number
 from benday.base.errors import InputError
@@ -36,7 +37,11 @@ class Machine:
         return None if self.memory_limit is None else parse_bytes("memory_limit", self.memory_limit)
 
     def backend(
-        self, replicas: Replicas | None = None, low_precision: DType | None = None, has_gemv: bool = False
+        self,
+        replicas: Replicas | None = None,
+        low_precision: DType | None = None,
+        has_gemv: bool = False,
+        may_use_blas: bool = True,
     ) -> Backend:
         """Return the back end for this device. `low_precision` is the 16-bit type of mixed precision."""
         usual = replicas.threads if replicas else default_threads()
@@ -44,7 +49,8 @@ class Machine:
         if self.device == "cpu":
             target = replace(TARGET, has_gemv=has_gemv)
             if low_precision != BFLOAT16:  # no processor's float16 products are used, so rounding would only cost
-                return CpuBackend(threads, target)
+                uses_blas = may_use_blas and not has_gemv and blas_library()
+                return CpuBackend(threads, with_blas(target) if uses_blas else target)
             target = replace(target, head_chunk_logits=2 * target.head_chunk_logits)  # in as many bytes
             if bfloat16_method() == "arm dots":  # Winograd's products would be float32, and save less than dots do
                 target = replace(target, fewest_winograd_channels=math.inf)

@@ -73,7 +73,7 @@ class CpuBackend(Backend):
 
     def launches(self, entries: Iterable[Entry]) -> Iterator[Launch]:
         tuning = Tuning(self.threads, self.target.has_gemv, self.low_precision, self.blocks, self.bfloat16_method)
-        builder = KernelBuilder(tuning)
+        builder = KernelBuilder(tuning, self.target)
         for entry in entries:
             first = entry.nodes[0]
             yield (

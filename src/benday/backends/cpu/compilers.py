@@ -34,11 +34,16 @@ class Command:
         """Return the flags that target this machine's processor, unless the user's flags choose another."""
         if any(flag.startswith(("-march", "-mcpu", "-target", "--target")) for flag in self.own_flags):
             return []
-        if machine.lower() in ("x86_64", "amd64"):
-            return ["-march=native"]
-        if system == "darwin":  # a compiler may not know a newer chip, and its NEON is the same
-            return ["-mcpu=apple_m1" if self.is_zig else "-mcpu=apple-m1"]
-        return ["-mcpu=native"]
+        is_x86 = machine.lower() in ("x86_64", "amd64")
+        if system != "darwin":
+            return ["-march=native" if is_x86 else "-mcpu=native"]
+        # A compiler may not know a chip that is newer than the M1, and its NEON is the same.
+        if not self.is_zig:
+            return ["-march=native" if is_x86 else "-mcpu=apple-m1"]
+        # With a target, zig links against its own libraries, and not against an installed SDK that it may not know.
+        if is_x86:
+            return ["-target", "x86_64-macos", "-march=native"]
+        return ["-target", "aarch64-macos", "-mcpu=apple_m1"]
 
     def library_flags(self, system: str = sys.platform) -> list[str]:
         own = [] if system == "win32" else ["-fPIC", "-pthread"]
@@ -56,20 +61,20 @@ def _installed() -> Command | None:
     return next((Command((name,)) for name in ("cc", "gcc", "clang") if shutil.which(name)), None)
 
 
-def find_compiler(given: str) -> Command:
-    """Return the compiler that `given`, the value of CC, names, or else one that is installed.
+def find_compilers(given: str) -> list[Command]:
+    """Return the compiler that `given`, the value of CC, names, or else those that are installed, the best first.
 
     Without CC, zig comes first except on Linux: a Mac's `cc` may only offer to install Xcode.
     """
     if not given:
-        found = (_installed() or _zig()) if sys.platform == "linux" else (_zig() or _installed())
-        if not found:
+        found = [_installed(), _zig()] if sys.platform == "linux" else [_zig(), _installed()]
+        if not any(found):
             raise ToolchainError(f"Benday needs a C compiler, and there is none. {REMEDY}")
-        return found
+        return [command for command in found if command]
     try:
         program, *rest = words_of(given)
     except ValueError as error:
         raise ToolchainError(f"CC is {given!r}, which is not a command. {REMEDY}") from error
     module_words = 2 if rest[:1] == ["-m"] else 0  # as in "python -m ziglang cc"
     options = next((at for at, word in enumerate(rest) if at >= module_words and word.startswith("-")), len(rest))
-    return Command((program, *rest[:options]), tuple(rest[options:]))
+    return [Command((program, *rest[:options]), tuple(rest[options:]))]

@@ -10,7 +10,9 @@ from numpy.typing import ArrayLike
 
 from benday.backends.codegen.c_source import function_body, stored_type
 from benday.backends.commands import kernel_words
+from benday.backends.cpu.blas import sgemm_address
 from benday.backends.cpu.cores import cores_called
+from benday.backends.cpu.headers import BLAS_PRODUCT
 from benday.backends.cpu.host_calls import HostCalls
 from benday.backends.cpu.loader import CORE_SOURCES, Loaded, current_loader
 from benday.backends.cpu.memory import HostMemory, on_host, owned_copy
@@ -36,6 +38,7 @@ class _Run(ctypes.Structure):
         ("core_f64", ctypes.c_void_p),
         ("core_bf16", ctypes.c_void_p),
         ("core_i16", ctypes.c_void_p),
+        ("sgemm", ctypes.c_void_p),
         ("pool", ctypes.c_void_p),
         ("scratch", ctypes.c_void_p),
         ("scratch_stride", ctypes.c_int64),
@@ -80,6 +83,8 @@ class CpuExecutable(LoadedExecutable):
         self._settings.base_count = executable.base_count
         for core in CORE_SOURCES.keys() & cores_called(executable.sources):
             setattr(self._settings, f"core_{stored_type(core)}", loader.core_for(core))
+        if any(BLAS_PRODUCT in source for source in executable.sources):
+            self._settings.sgemm = sgemm_address()
         self._settings.flush_denormals = executable.flushes_denormals
 
     def _prepare(self, arena: HostMemory, store: WeightStore) -> _Run:

@@ -10,6 +10,7 @@ INT8_GGUF_PRODUCT = "multiply_int8_gguf_"
 INT8_BLOCK_PRODUCT = "multiply_int8_blocks_"
 CACHED_ATTENTION = "attend_to_cache_of_"
 DELTA_RULE = "gated_delta_rule"
+BLAS_PRODUCT = "multiply_by_blas"
 #: The headers that are included only where one of their functions is called.
 OPTIONAL_HEADERS = {
     GGUF_DECODER: "gguf_blocks.h",
@@ -17,6 +18,7 @@ OPTIONAL_HEADERS = {
     INT8_BLOCK_PRODUCT: "int8_blocks.h",
     CACHED_ATTENTION: "cached_attention.h",
     DELTA_RULE: "delta_rule.h",
+    BLAS_PRODUCT: "blas.h",
 }
 
 

@@ -17,6 +17,7 @@ from benday.backends.codegen.syntax import (
     load,
 )
 from benday.backends.codegen.writer import Loop, Position, Writer, join_axes, memory_order, volume
+from benday.backends.cpu.blas import blas_product
 from benday.backends.cpu.cached_attention import cached_attention
 from benday.backends.cpu.fused import FusedNest
 from benday.backends.cpu.gemv import GemvNest
@@ -26,6 +27,7 @@ from benday.backends.cpu.product import ProductNest
 from benday.backends.cpu.tuning import Tuning
 from benday.base.sizes import ceil_divide, even_block
 from benday.ir.access import Access
+from benday.ir.matrices import for_library
 from benday.ir.nodes import (
     COPY,
     CachedAttentionNode,
@@ -38,14 +40,20 @@ from benday.ir.nodes import (
     ScatterNode,
     WinogradTransform,
 )
+from benday.ir.target import Target
 from benday.ir.types import BOOL, FLOAT64, widened
 
 SCATTER_BLOCK = 256
 WINOGRAD_BLOCK = 512
 
 
-def build_procedure(nodes: Sequence[Node], stored: Sequence[Access], tuning: Tuning) -> tuple[Procedure, list[Access]]:
-    """Return the kernel's procedure, and the access that each of its operands points at."""
+def build_procedure(
+    nodes: Sequence[Node], stored: Sequence[Access], tuning: Tuning, target: Target | None = None
+) -> tuple[Procedure, list[Access]]:
+    """Return the kernel's procedure, and the access that each of its operands points at.
+
+    `target` says which products go to a BLAS.
+    """
     writer = Writer()
     first = nodes[0]
     if isinstance(first, Check):
@@ -56,6 +64,8 @@ def build_procedure(nodes: Sequence[Node], stored: Sequence[Access], tuning: Tun
         procedure = _winograd_transform(writer, first)
     elif isinstance(first, CachedAttentionNode):
         procedure = cached_attention(writer, first, tuning.threads)
+    elif target and (matrices := for_library(first, target)):
+        procedure = blas_product(writer, matrices)
     elif rounds_activations(nodes):
         procedure = Int8Nest(writer, nodes, stored, tuning).build()
     elif isinstance(first, PackMatrix):

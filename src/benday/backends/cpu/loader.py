@@ -13,7 +13,7 @@ from benday.backends.codegen.c_source import function_source, stored_type
 from benday.backends.cpu.cores import CORE_MACROS
 from benday.backends.cpu.headers import prelude_for
 from benday.backends.cpu.runtime import Runtime
-from benday.backends.cpu.toolchain import Build, Library, Toolchain
+from benday.backends.cpu.toolchain import Build, Library, Toolchain, working_toolchain
 from benday.base.errors import ToolchainError
 from benday.base.platforms import after_fork
 from benday.base.sizes import ceil_divide
@@ -51,18 +51,18 @@ class Loader:
     """Builds and loads the runtime and kernels, for one compiler and one cache."""
 
     def __init__(self, toolchain: Toolchain) -> None:
-        self._toolchain, self._lock = toolchain, threading.Lock()
+        self.toolchain, self._lock = toolchain, threading.Lock()
         self._parts: dict[str, Library | Build] = {}  # of the runtime, by source
         self._runtime: Runtime | None = None
 
     def start_on(self, source: str) -> None:
         with self._lock:
             if source not in self._parts:
-                key = self._toolchain.key(source, RUNTIME_FLAGS)
-                self._parts[source] = self._toolchain.find(key) or Build(self._toolchain, source, RUNTIME_FLAGS, [key])
+                key = self.toolchain.key(source, RUNTIME_FLAGS)
+                self._parts[source] = self.toolchain.find(key) or Build(self.toolchain, source, RUNTIME_FLAGS, [key])
                 if (
                     source == RUNTIME_SOURCE
-                    and self._toolchain.command.is_zig
+                    and self.toolchain.command.is_zig
                     and isinstance(self._parts[source], Build)
                 ):
                     print(SLOW_START, file=sys.stderr, flush=True)
@@ -96,7 +96,7 @@ class Loader:
 
     def load(self, sources: Sequence[str], processes: int) -> Loaded:
         """Load the kernels. Those that the cache lacks are built in parallel, in a few files of about equal size."""
-        toolchain, flags = self._toolchain, kernel_flags(self._toolchain.macros)
+        toolchain, flags = self.toolchain, kernel_flags(self.toolchain.macros)
         keys = {source: toolchain.key(function_source("", source), flags) for source in sources}
         found = {source: library for source, key in keys.items() if (library := toolchain.find(key))}
         missing = sorted(keys.keys() - found.keys(), key=lambda source: (-len(source), source))
@@ -115,7 +115,7 @@ class Loader:
 @cache
 def _loader(command: str, search_path: str | None, cache: BuildCache) -> Loader:
     """Return the loader for a compiler. `search_path` is in the key because another may mean another compiler."""
-    return Loader(Toolchain(command, cache))
+    return Loader(working_toolchain(command, cache))
 
 
 def current_loader() -> Loader:

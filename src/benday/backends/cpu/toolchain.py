@@ -12,18 +12,29 @@ from pathlib import Path
 from typing import Any
 
 from benday.backends.cache import BuildCache, digest_of
-from benday.backends.cpu.compilers import REMEDY, find_compiler
+from benday.backends.cpu.compilers import REMEDY, Command, find_compilers
 from benday.base.errors import ToolchainError
 from benday.base.platforms import unload
 
 NATIVE = Path(str(files("benday.backends.cpu") / "native"))
+#: Windows's ERROR_SYSTEM_INTEGRITY_POLICY_VIOLATION.
+BLOCKED_BY_POLICY = 4551
 
 
 class Library:
     """A loaded shared library. It is unloaded when dropped, so whoever keeps one of its addresses must keep it too."""
 
     def __init__(self, path: Path) -> None:
-        self._loaded = ctypes.CDLL(str(path))
+        try:
+            self._loaded = ctypes.CDLL(str(path))
+        except OSError as error:
+            if getattr(error, "winerror", None) != BLOCKED_BY_POLICY:
+                raise
+            raise ToolchainError(
+                "Windows refuses to load the kernels that Benday has compiled, because Smart App Control or your "
+                "organization's application control allows only signed libraries. Run Benday under WSL, or turn Smart "
+                "App Control off in Windows Security, under App & browser control."
+            ) from error
         weakref.finalize(self, unload, self._loaded._handle).atexit = False
 
     def address(self, symbol: str) -> int:
@@ -33,8 +44,8 @@ class Library:
 class Toolchain:
     """A compiler command. Flags in it come after ours, so `CC="gcc -march=x86-64"` chooses another target."""
 
-    def __init__(self, command: str, cache: BuildCache) -> None:
-        self.command = find_compiler(command)
+    def __init__(self, command: Command, cache: BuildCache) -> None:
+        self.command = command
         self.program, self.target = self.command.launch[0], self.command.processor_flags()
         self.cache = cache
         # The predefined macros name the compiler, its version and every feature of the CPU that it will use.
@@ -45,7 +56,8 @@ class Toolchain:
         if self.target and "__AVX512VL__" in self.macros:  # compilers prefer half that width, and the core uses it all
             self.target.append("-mprefer-vector-width=512")
         headers = [*sorted(NATIVE.iterdir()), NATIVE.parents[1] / "codegen" / "integers.h"]
-        self._identity = digest_of(command, macros, *self.command.library_flags(), *map(Path.read_bytes, headers))
+        words = *command.launch, *command.own_flags, *self.target, *command.library_flags()
+        self._identity = digest_of(*words, macros, *map(Path.read_bytes, headers))
         self.libraries: weakref.WeakValueDictionary[str, Library] = weakref.WeakValueDictionary()  # by name
 
     def start(self, arguments: Sequence[str], **streams: Any) -> subprocess.Popen[bytes]:
@@ -75,6 +87,17 @@ class Toolchain:
             with suppress(OSError):  # another process has just trimmed it
                 library = self.libraries[name] = Library(path)
         return library
+
+
+def working_toolchain(given: str, cache: BuildCache) -> Toolchain:
+    """Return the first compiler that runs, as zig does not on an older macOS. `given` is the value of CC."""
+    errors = []
+    for command in find_compilers(given):
+        try:
+            return Toolchain(command, cache)
+        except ToolchainError as error:
+            errors.append(error)
+    raise errors[0]
 
 
 class Build:

@@ -45,6 +45,7 @@ TARGET = Target(
     fewest_winograd_channels=NEVER,  # its transforms are bound by memory, which is what a card is short of
     fewest_winograd_tiles=NEVER,
     shortest_winograd_side=NEVER,
+    library_types=FLOATS,
     fewest_library_multiplies=1 << 24,
     shortest_library_side=32,
 )

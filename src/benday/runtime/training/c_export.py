@@ -46,7 +46,7 @@ def export_c(
     machine = replace(step.machine, device="cpu")
     threads = machine.threads or 1
     backend = (
-        machine.backend(low_precision=step_spec.low_precision)
+        machine.backend(low_precision=step_spec.low_precision, may_use_blas=False)
         if target == "host"
         else processor.backend(threads, step_spec.low_precision)
     )

@@ -16,6 +16,7 @@ struct run_settings {
     i64 base_count;
     const struct core_f64 *core_f64;
     const struct core_f32 *core_bf16, *core_i16;
+    sgemm_function *sgemm;
     struct pool *pool; /* null for one thread */
     char *scratch;
     i64 scratch_stride;
@@ -32,7 +33,7 @@ struct run_settings {
 /* Returns nonzero, with the fault filled in, if a check failed. */
 EXPORTED int benday_run(struct run_settings *run) {
     const struct worker worker = {&benday_core_f32, run->core_f64, run->core_bf16, run->core_i16,
-                                  run->scratch, &run->fault};
+                                  run->scratch, &run->fault, run->sgemm};
     struct team *team = run->pool ? &run->pool->team : 0;
     const struct walk walk = {run->kernels, run->bases, run->base_count, team, now, run->seconds};
     const u64 mode = float_mode();

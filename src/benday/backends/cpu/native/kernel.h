@@ -70,12 +70,17 @@ struct fault {
     f64 value;
 };
 
+/* CBLAS's cblas_sgemm. */
+typedef void sgemm_function(int order, int transposes_a, int transposes_b, int m, int n, int k, f32 alpha, const f32 *a,
+                            int lda, const f32 *b, int ldb, f32 beta, f32 *c, int ldc);
+
 struct worker {
     const struct core_f32 *core_f32;
     const struct core_f64 *core_f64; /* this and the next two are null unless the executable has such products */
     const struct core_f32 *core_bf16, *core_i16;
     char *scratch;
     struct fault *fault;
+    sgemm_function *sgemm; /* null unless the executable has products for a BLAS */
 };
 
 /* Does one task. Returns nonzero if a check failed. */

@@ -41,7 +41,7 @@ INLINE void pause_briefly(const struct team *team, i64 spins) {
 #if defined(__x86_64__)
     __asm__ volatile("pause");
 #elif defined(__aarch64__)
-    __asm__ volatile("yield");
+    __asm__ volatile("isb"); /* `yield` does not pause a core that runs one thread */
 #endif
 }
 
