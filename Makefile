@@ -10,9 +10,15 @@ test-quick test-lowest test-slow: export OPENBLAS_NUM_THREADS = 1
 # A rented machine may have all packages in its own Python, and no way to fetch any.
 GPU_PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 GPU_SECONDS ?= 450
-ON_CARD := PYTHONPATH=src:$$PYTHONPATH PYTHONUNBUFFERED=1
+# `make gpu-wheels` fetches what an image with PyTorch for CUDA 13 usually lacks, without dependencies, for this Python.
+GPU_PYTHON_VERSION ?= 3.12
+GPU_WHEELS ?= chardet gguf loky 'onnx>=1.24' platformdirs tensorboardx 'nvidia-cuda-crt==13.0.*' 'nvidia-cuda-cccl==13.0.*'
+ON_CARD := PYTHONPATH=src:build/gpu-packages:$$PYTHONPATH PYTHONUNBUFFERED=1
+# The most telling come first. Those of the doubles need no card.
+GPU_TESTS := $(foreach name,first_run waste kernels running models,tests/backends/test_cuda_$(name).py)
 
 .PHONY: demo docs docs-serve test test-quick test-lowest test-slow test-all test-gpu lint lint-platforms bench bench-gpu
+.PHONY: gpu-wheels gpu-packages
 
 demo: .venv/.installed-core
 	$(BIN)/benday demo
@@ -43,10 +49,9 @@ test-slow: .venv/.installed-test
 test-all: test lint-platforms test-slow
 
 # The CUDA tests on a real card. They go on past failures, and an interrupt at the limit still leaves a report.
-test-gpu:
-	mkdir -p build
+test-gpu: gpu-packages
 	$(ON_CARD) BENDAY_TEST_CARD=1 timeout --signal=INT --kill-after=20 $(GPU_SECONDS) $(GPU_PYTHON) -m pytest -n auto \
-		-rfE --tb=short $(or $(ONLY),tests/backends/test_cuda_*.py) > build/test-gpu.txt 2>&1; \
+		-rfE --tb=short --maxschedchunk=1 $(or $(ONLY),$(GPU_TESTS)) > build/test-gpu.txt 2>&1; \
 		status=$$?; tail -n 40 build/test-gpu.txt; exit $$status
 
 lint: .venv/.installed-test-quick
@@ -71,8 +76,18 @@ bench: .venv/.installed-benchmark
 	$(BIN)/python benchmarks/cores.py
 	$(BIN)/python benchmarks/exports.py
 
-bench-gpu:
+bench-gpu: gpu-packages
 	$(ON_CARD) $(GPU_PYTHON) benchmarks/gpu.py --seconds $(GPU_SECONDS) --report build/bench-gpu.txt $(ONLY)
+
+gpu-wheels:
+	rm -rf .gpu-wheels
+	$(PYTHON) -m pip download --quiet --no-deps --only-binary=:all: --python-version $(GPU_PYTHON_VERSION) \
+		$(foreach tag,_2_28 _2_27 _2_17 2014 2010 1,--platform manylinux$(tag)_x86_64) -d .gpu-wheels $(GPU_WHEELS)
+
+gpu-packages:
+	mkdir -p build
+	$(if $(wildcard .gpu-wheels/*.whl),$(GPU_PYTHON) -m $(PIP_INSTALL) --no-index --no-deps --upgrade \
+		--target build/gpu-packages .gpu-wheels/*.whl)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

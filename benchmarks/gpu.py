@@ -16,12 +16,14 @@ from gpu_workloads import WORKLOADS
 from workloads import RATE
 
 import benday as bd
+from benday.api.self_check import check_card
+from benday.backends.cuda.driver import find_card
 
 PEERS, MIB = ("eager", "compile", "reduce-overhead"), 2**20
 #: Seconds that are kept for the turns of those who compiled in time.
 RESERVE = 20
 #: How far the first losses may lie from eager PyTorch's.
-TOLERANCES = {"float32": 2e-3, "bfloat16": 3e-2}
+TOLERANCES = {"bfloat16": 3e-2, "float32": 2e-3}
 
 
 def export(name, path, rows):
@@ -31,10 +33,14 @@ def export(name, path, rows):
     torch.onnx.export(WORKLOADS[name].module(name), (x,), path, dynamo=False, **options)
 
 
-def benday_stepper(name, precision, arguments, path):
+def benday_trainer(name, precision, device, path):
     options = {"trainable": ["*lora*"]} if name == "llama" else {}
-    loss, optimizer, batch = bd.CrossEntropy("logits"), bd.AdamW(lr=RATE), WORKLOADS[name].batch(0, arguments.rows)
-    trainer = bd.Trainer(bd.load(path), loss, optimizer, device=arguments.device, precision=precision, **options)
+    loss, optimizer = bd.CrossEntropy("logits"), bd.AdamW(lr=RATE)
+    return bd.Trainer(bd.load(path), loss, optimizer, device=device, precision=precision, **options)
+
+
+def benday_stepper(name, precision, arguments, path):
+    trainer, batch = benday_trainer(name, precision, arguments.device, path), WORKLOADS[name].batch(0, arguments.rows)
 
     def facts():
         plan, train_step, by_kind = trainer.plan(batch), trainer._step, Counter()
@@ -43,6 +49,7 @@ def benday_stepper(name, precision, arguments, path):
             by_kind[" ".join(dict.fromkeys(node.op.source.type for node in entry.nodes))] += each
         return plan.total_bytes, [f"{each * 1e3:8.3f} ms  {kind}" for kind, each in by_kind.most_common(10)]
 
+    trainer._is_device_checked = True  # by `main`
     return lambda batch: float(trainer.step(batch)["loss"]), facts
 
 
@@ -163,8 +170,11 @@ def main():
 
         say(torch.cuda.get_device_name() if arguments.device == "cuda" else arguments.device)
         say(f"PyTorch {torch.__version__}")
-        for name in arguments.workloads:
-            for precision in arguments.precisions:
+        if arguments.device == "cuda":  # here, so that it is no part of a contender's first step
+            for outcome in check_card(find_card(0, 0)):
+                say(f"Benday's own check in {outcome.precision}: {outcome}")
+        for precision in arguments.precisions:
+            for name in arguments.workloads:
                 path = Path(folder, f"{name}.onnx")
                 try:
                     if time.monotonic() > deadline - 3 * RESERVE:

@@ -133,14 +133,15 @@ class Workload:
         return {"x": x, "labels": random.integers(self.classes, size=size if by_token else size[0])}
 
 
+#: The most important come first, since the time may run out.
 WORKLOADS = {
-    "mlp": Workload("MLP 784-256-128-10, batch 32", (32, 784), 10, 2, steps_per_turn=200),
-    "minilm": Workload("MiniLM's shape, 32 x 128", (32, 128), 2, 1.3, 10, Shape(30522, 384, 1536, 6, 12, 12, "bert")),
-    "gpt2": Workload(
-        "distilgpt2's shape, 8 x 512", (8, 512), 50257, 1.1, 5, Shape(50257, 768, 3072, 6, 12, 12, "gpt2")
-    ),
-    "resnet": Workload("ResNet-18, 64 x 224 x 224", (64, 3, 224, 224), 1000, 0.8),
     "llama": Workload(
         "LoRA on SmolLM2-135M's shape, 8 x 512", (8, 512), 49152, 1.1, 5, Shape(49152, 576, 1536, 30, 9, 3, "llama")
     ),
+    "gpt2": Workload(
+        "distilgpt2's shape, 8 x 512", (8, 512), 50257, 1.1, 5, Shape(50257, 768, 3072, 6, 12, 12, "gpt2")
+    ),
+    "minilm": Workload("MiniLM's shape, 32 x 128", (32, 128), 2, 1.3, 10, Shape(30522, 384, 1536, 6, 12, 12, "bert")),
+    "resnet": Workload("ResNet-18, 64 x 224 x 224", (64, 3, 224, 224), 1000, 0.8),
+    "mlp": Workload("MLP 784-256-128-10, batch 32", (32, 784), 10, 2, steps_per_turn=200),
 }

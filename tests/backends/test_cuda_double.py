@@ -65,7 +65,7 @@ def test_a_bad_index(old, new, error, corrupt):
         SOFTMAX("cuda")
 
 
-@pytest.mark.parametrize(("change", "caught"), [(-1, "Not equal to tolerance"), (-5, "cuBLASLt answered")])
+@pytest.mark.parametrize(("change", "caught"), [(-4, "Not equal to tolerance"), (-8, "cuBLASLt answered")])
 def test_a_wrong_leading_dimension(change, caught, emulated, monkeypatch, fresh_executables):
     def corrupted(access, of=library.Layout.of):
         return (layout := of(access))._replace(leading=layout.leading + change * (layout.leading == 24))
@@ -79,7 +79,7 @@ def test_a_wrong_leading_dimension(change, caught, emulated, monkeypatch, fresh_
 
 def test_an_alignment_that_was_promised_and_not_kept(emulated, monkeypatch):
     monkeypatch.setattr(recording, "alignment_of", lambda _: cublas.ALIGNMENT)
-    work = running(lambda op, x, y: x @ op.Slice(y, [1], [21], [1]), (30, 150), (150, 24))
+    work = running(lambda op, x, y: x @ op.Slice(y, [4], [24], [1]), (30, 150), (150, 24))
     with small_products_in_the_library(), pytest.raises(bd.ToolchainError, match="answered Matmul with status 7"):
         work("cuda")
     assert np.isfinite(next(iter(SOFTMAX("cuda").values()))).all()  # the capture that it broke has ended

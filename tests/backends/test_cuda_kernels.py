@@ -8,7 +8,7 @@ import pytest
 
 import benday as bd
 from benday.backends.cuda.cublas import matmul_for
-from benday.backends.cuda.unrolling import OPENING_SOURCES
+from benday.backends.cuda.driver import find_card
 from support.attention_forms import FORMS, arrays_for, results_of, trainer_for
 from support.control_graphs import CONTROL_GRAPHS, LOOP_CONSTANTS
 from support.cuda.checks import (
@@ -76,6 +76,32 @@ def test_scatters_go_in_order(reduction):
     check(lambda op, x, updates: op.ScatterND(x, index, updates, reduction=reduction), (23, 35), (203, 35))
 
 
+@SLOW
+@pytest.mark.parametrize("count", [8, 32, 33, 1100], ids=["unsorted", "one pass", "two passes", "three passes"])
+def test_an_embeddings_gradient_sorts_its_indices(count):
+    ids = np.random.default_rng(0).integers(-9, 9, size=count) ** 3 // 20
+    images = check(lambda op, table: op.Sin(op.Gather(table, ids)), (40, 6))
+    assert any("merge_runs" in source for image in images for source in image.sources) == (count > 8)
+
+
+@SLOW
+def test_each_row_of_a_scatter_sorts_its_own_indices():
+    index = np.random.default_rng(0).integers(7, size=(3, 45, 2))
+    check(lambda op, x: op.Sin(op.GatherElements(x, index, axis=1)), (3, 7, 2), having="merge_runs")
+
+
+@pytest.mark.parametrize("dtype", [pytest.param(np.int32, marks=SLOW), np.int64])
+def test_integers_wrap_as_in_numpy(dtype):
+    """The double traps a signed overflow, from which NVRTC would deduce that `x + 1 > x`."""
+    b, x = bd.Builder(), np.array([np.iinfo(dtype).max, np.iinfo(dtype).min, 3], dtype)
+    given, one = b.input("x", dtype, [3]), np.ones((), dtype)
+    results = given + one, given - one, given * given, b.op.Neg(given), b.op.Abs(given), b.op.ReduceSum(given * given)
+    found = bd.Runner(b.build(*results), device="cuda").run({"x": x}).values()
+    expected = x + one, x - one, x * x, -x, abs(x), (x * x).sum(dtype=dtype, keepdims=True)
+    for actual, wanted in zip(found, expected, strict=True):
+        np.testing.assert_array_equal(actual, wanted)
+
+
 @pytest.mark.parametrize(
     ("shape", "axis"),
     [pytest.param((3001,), 0, marks=SLOW), ((70, 5), 0), pytest.param((7, 33), 1, marks=SLOW)],
@@ -137,8 +163,10 @@ def test_the_library_reads_matrices_as_they_lie(equation, shapes, has_algorithms
     before = card and card.matmuls
     if card:
         monkeypatch.setattr(card, "has_no_algorithms", not has_algorithms)
-    with small_products_in_the_library():
+    refusals, is_refused = find_card(None, 0).library_refusals, card and not has_algorithms
+    with small_products_in_the_library(), pytest.warns(match="has no algorithm") if is_refused else nullcontext():
         check(lambda op, x, y: op.Einsum(x, op.Slice(y, [0], [99]), equation=equation), *shapes)
+    assert (find_card(None, 0).library_refusals > refusals) == bool(is_refused)
     assert not card or (card.matmuls >= before + 6 if has_algorithms else card.matmuls == before)
 
 
@@ -199,6 +227,18 @@ def test_attention(name, sizes, dtype):
 
 
 @SLOW
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 2e-5), ("float16", 1e-2)])
+def test_attention_sums_the_gradients_of_shared_keys_in_its_kernel(dtype, tolerance, monkeypatch, fresh_executables):
+    monkeypatch.setattr("benday.planning.attention_statistics.FEWEST_KEYS_FOR_SUMMING", 1)
+    form, roles = FORMS["causal"]
+    arrays = arrays_for((2, 6, 2, 70, 70, 20, 8), roles, dtype)
+    images = assert_as_on_cpu(lambda device: results_of(trainer_for(form, arrays, device=device), arrays), tolerance)
+    plan = trainer_for(form, arrays, device="cuda", outputs=["grad:keys", "grad:values"]).plan(arrays)
+    assert any("sums_heads" in op.attributes for op in plan._graph.ops)
+    assert_compiles(images)
+
+
+@SLOW
 @pytest.mark.parametrize("fill", [-3.4e38, -np.inf])
 def test_attention_skips_only_the_tiles_that_masks_empty(fill):
     form, arrays = (
@@ -243,7 +283,7 @@ def test_control_flow(name):
     proto = parse(f"(double[3] x, double[3] w) => (double[] y) {{ {CONTROL_GRAPHS[name]} }}", **LOOP_CONSTANTS)
     batch = {"x": normal(3, dtype=np.float64), "w": normal(3, seed=1, dtype=np.float64)}
     images = assert_as_on_cpu(with_gradients(bd.load(proto), batch), 1e-12)
-    assert_compiles([*images, replace(images[0], sources=OPENING_SOURCES)])
+    assert_compiles(images)
 
 
 @SLOW

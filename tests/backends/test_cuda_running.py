@@ -15,6 +15,7 @@ from typer.testing import CliRunner
 
 import benday as bd
 from benday.backends.cuda import nvrtc, unrolling
+from benday.backends.cuda.device import RESERVED_BYTES
 from benday.backends.cuda.recording import Recording
 from benday.cli import app
 from support import SUPPORT
@@ -149,11 +150,11 @@ def test_memory_goes_back_even_if_it_is_dropped_during_a_capture(emulated, monke
 
 def test_a_plan_must_fit_the_cards_free_memory(emulated):
     trainer = trainer_on()
-    emulated.memory_bytes = emulated.used_bytes + 200_000
+    emulated.memory_bytes = emulated.used_bytes + RESERVED_BYTES + 200_000
     with pytest.raises(bd.MemoryLimitError, match=r"the card has room for.*micro_batches"):
         trainer.step(labelled(rows=20_000))
     with pytest.raises(bd.MemoryLimitError, match="of the card's memory could not be had"):
-        bd.Trainer(perceptron(hidden=9000), LOSS, device="cuda")
+        bd.Trainer(perceptron(hidden=4_000_000), LOSS, device="cuda")
     assert np.isfinite(trainer.step(labelled())["loss"])
 
 
@@ -233,9 +234,9 @@ from benday.backends.cuda.library import Layout
 call = cublas._call
 cublas._handle = lambda card: None
 cublas._call = lambda name, *given, **named: print(name) if "Heuristic" in name else call(name, *given, **named)
-card = mock.Mock(free_with=lambda owner, free: None)
+card = mock.Mock(free_with=lambda owner, free: None, library_refusals=0)
 for code in cublas.TYPE_CODES.values():
-    cublas.Matmul(card, [Layout(code, 1, 8, 8, 8, 3, 64)] * 3, [16] * 3)
+    cublas.Matmul(card, [Layout(code, 1, 8, 8, 8, 3, 64)] * 3, [16] * 4)
 """
 
 
@@ -261,11 +262,28 @@ def test_a_card_that_is_newer_than_nvrtc_gets_ptx():
     assert nvrtc.architecture_for(86) == "sm_86"
 
 
+def test_an_older_nvrtc_is_not_given_a_flag_that_it_lacks(monkeypatch):
+    """Importing PyTorch on Colab loads version 12."""
+    flags, call = [], nvrtc._call
+
+    def noting(name, *arguments):
+        flags.extend(arguments[2] if name == "nvrtcCompileProgram" else [])
+        return call(name, *arguments)
+
+    monkeypatch.setattr(nvrtc, "_call", noting)
+    monkeypatch.setattr(nvrtc, "version", lambda: (12, 8))
+    with pytest.raises(bd.Error, match=r"(?s)NVRTC 12.8 refused.*undeclared_type"):
+        double.compile_with_nvrtc("undeclared_type x;", "sm_75")
+    assert flags and b"--no-cache" not in flags
+
+
 @SLOW
 @pytest.mark.parametrize("scenario", ["equal_one_process", "a_bad_batch_raises_everywhere"])
 def test_replicas_take_a_card_each(scenario, card, tmp_path):
     script = [sys.executable, SUPPORT / "cuda/launcher.py", SUPPORT / "replica_scenarios.py", tmp_path, scenario]
-    line = [Path(sys.executable).with_name("mpiexec"), "-n", "2", *script]
+    if not (launcher := Path(sys.executable).with_name("mpiexec")).exists() and not card:
+        pytest.skip("This machine has no MPI.")
+    line = [launcher, "-n", "2", *script]
     done = subprocess.run(line, env=os.environ | {"MPIEXEC_TIMEOUT": "280"}, capture_output=True, text=True)
     assert (done.returncode, done.stdout.count("done")) == (0, 2), done.stderr[-3000:]
     assert not card or ("card 0" in done.stdout and "card 1" in done.stdout)

@@ -39,7 +39,7 @@ def test_a_layer_has_the_values_of_onnxruntime(rows, inputs, outputs, block, bit
         bd.Trainer(model, loss, threads=threads, patterns=bd.Patterns(disable=disabled), **options)
         for threads, disabled in ((1, []), (1, ["ReadBlocks"]), (3, []))
     )
-    assert on.plan({"x": x}).applied["ReadBlocks"] == (inputs % 16 == 0 and engine_of(on).store.device.is_host)
+    assert on.plan({"x": x}).applied["ReadBlocks"] == (inputs % 16 == 0)
     found, y = on.step({"x": x}), x.astype(float) @ matrix
     for name, expected in {"y": y, "grad:shift": (2 * y @ matrix.T).sum(0)}.items():
         np.testing.assert_allclose(found[name], expected, rtol=0, atol=1e-5 * np.abs(expected).max())

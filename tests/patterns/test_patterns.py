@@ -175,3 +175,29 @@ def test_an_op_that_only_keeps_the_shape_is_not_a_no_op():
     nodes = "a = Div(one, x) b = Sub(zero, a) s = Slice(b, last, far, n0, last) y = Transpose(s)"
     model = bd.load(parse(f"(float[8,8] x) => (float[] y) {{ {nodes} }}", **CONSTANTS, last=[-1], far=[-99]))
     assert not bd.Runner(model).plan({"x": normal(8, 8)}).applied["RemoveNoOps"]
+
+
+HALVES = "a = Slice(t, n0, n4, n1) b = Slice(t, n4, n8, n1)"
+
+
+@pytest.mark.parametrize(
+    ("nodes", "is_rope"),
+    [
+        (f"{HALVES} n = Neg(b) r = Concat <axis = 1> (n, a)", True),
+        (f"{HALVES} n = Neg(a) r = Concat <axis = 1> (n, b)", False),
+        (f"{HALVES} n = Neg(a) r = Concat <axis = 1> (b, n)", False),
+        ("a = Slice(t, n0, n4, n1) b = Slice(k, n4, n8, n1) n = Neg(b) r = Concat <axis = 1> (n, a)", False),
+        ("a = Slice(t, n0, n3, n1) b = Slice(t, n3, n8, n1) n = Neg(b) r = Concat <axis = 1> (n, a)", False),
+    ],
+)
+def test_rope(nodes, is_rope):
+    on, off = compare(f"t = MatMul(x, m) {nodes} s = Mul(r, w) c = Mul(t, v) y = Add(c, s)")
+    assert (on.applied["RotateHalf"], bool(on.applied["FlipFactors"])) == (is_rope, is_rope)
+    assert not is_rope or len(on.to_json()["kernels"]) < len(off.to_json()["kernels"])
+
+
+@pytest.mark.parametrize(("rank", "moves"), [("n2", True), ("n4", False)])
+def test_an_adapters_scale_moves_to_its_narrow_side(rank, moves):
+    factors = f"a = Slice(m, n0, {rank}, n1) b = Slice(k, n0, {rank}, n0)"
+    on, _ = compare(f"{factors} h = MatMul(x, a) p = MatMul(h, b) s = Mul(p, three) y = Add(x, s)")
+    assert on.applied["ScaleNarrowSide"] == moves

@@ -22,6 +22,8 @@ ROWS, LENGTH, VOCABULARY, RATE, STEPS = 3, 12, 23, 0.03, 2
 #: A key of a config that only the tests read.
 ROW_LENGTHS = "row_lengths"
 NEW_TOKENS = 4
+MISTRAL_7B = {"vocab_size": 32000, "hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32}
+MISTRAL_7B |= {"num_attention_heads": 32, "num_key_value_heads": 8, "tie_word_embeddings": False}
 
 
 def random_for(name):
@@ -124,30 +126,38 @@ def write_recorded(folder, name, **settings):
     return folder
 
 
-def write_large(folder):
-    """Seven billion bfloat16 zeros in the shapes of Mistral 7B, as two sparse files whose data is not even aligned."""
-    width, inner, words = 4096, 14336, 32000
+def write_blank_llama(folder, sizes, dtype, model_type="llama", is_aligned=True):
+    """A decoder of any size, as two sparse files of zeros. `sizes` are settings of its config."""
+    width, inner, words = sizes["hidden_size"], sizes["intermediate_size"], sizes["vocab_size"]
+    keys = width // sizes["num_attention_heads"] * sizes["num_key_value_heads"]
     layer = {
-        f"self_attn.{role}_proj": (rows, width) for role, rows in {"q": width, "k": 1024, "v": 1024, "o": width}.items()
+        f"self_attn.{role}_proj": (rows, width) for role, rows in {"q": width, "k": keys, "v": keys, "o": width}.items()
     }
     layer |= {"mlp.gate_proj": (inner, width), "mlp.up_proj": (inner, width), "mlp.down_proj": (width, inner)}
     layer |= {"input_layernorm": (width,), "post_attention_layernorm": (width,)}
-    shapes = {f"model.layers.{n}.{name}": shape for n in range(32) for name, shape in layer.items()}
-    shapes |= {"model.embed_tokens": (words, width), "model.norm": (width,), "lm_head": (words, width)}
+    layers = range(sizes["num_hidden_layers"])
+    shapes = {f"model.layers.{n}.{name}": shape for n in layers for name, shape in layer.items()}
+    shapes |= {"model.embed_tokens": (words, width), "model.norm": (width,)}
+    shapes |= {} if sizes["tie_word_embeddings"] else {"lm_head": (words, width)}
     Path(folder).mkdir(exist_ok=True)
     places = {f"{name}.weight": f"model-{number % 2}.safetensors" for number, name in enumerate(shapes)}
     for shard in set(places.values()):
         entries, end = {}, 0
         for name in (name for name in places if places[name] == shard):
             shape = shapes[name.removesuffix(".weight")]
-            entries[name] = {"dtype": "BF16", "shape": shape, "data_offsets": [end, end := end + 2 * math.prod(shape)]}
+            size = {"BF16": 2, "F32": 4}[dtype] * math.prod(shape)
+            entries[name] = {"dtype": dtype, "shape": shape, "data_offsets": [end, end := end + size]}
         header = json.dumps(entries).encode()
-        header += b" " * (1 - len(header) % 2)
+        header += b" " * (-len(header) % 8 + (not is_aligned))
         with Path(folder, shard).open("wb") as file:
             file.write(len(header).to_bytes(8, "little") + header)
             file.truncate(file.tell() + end)
     Path(folder, "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
-    Path(folder, "config.json").write_text(
-        json.dumps({"model_type": "mistral", "architectures": ["MistralForCausalLM"]})
-    )
+    config = sizes | {"model_type": model_type, "architectures": [f"{model_type.title()}ForCausalLM"]}
+    Path(folder, "config.json").write_text(json.dumps(config))
     return folder
+
+
+def write_large(folder):
+    """Seven billion bfloat16 zeros in the shapes of Mistral 7B, whose data is not even aligned."""
+    return write_blank_llama(folder, MISTRAL_7B, "BF16", "mistral", is_aligned=False)

@@ -7,8 +7,9 @@ from contextlib import AbstractContextManager
 from typing import Any, Literal, NamedTuple
 
 from benday.api.selection import Patterns, checked_patterns
+from benday.api.self_check import require_right_results
 from benday.base.arguments import whole_number
-from benday.base.errors import InputError, suggest
+from benday.base.errors import Error, InputError, suggest
 from benday.base.files import PathLike
 from benday.base.options import option
 from benday.base.sizes import format_bytes
@@ -90,7 +91,7 @@ class Trainer:
             the stored ones. An ONNX model's running statistics follow ONNX, with its momentum and the biased variance,
             and a pretrained model's follow PyTorch.
         memory_limit: The most memory that the plan may take, in bytes or as text such as `"1.5GiB"`. To fit it, frozen
-            weights stream from disk and activations are recomputed.
+            weights stream (from disk, or to a GPU from the host) and activations are recomputed.
         precision: Mixed precision. The type of activations and their gradients: `"float32"`, `"bfloat16"` or
             `"float16"`.
         loss_scale: A number, or `"dynamic"`. The default is dynamic for float16, and otherwise no loss scaling.
@@ -154,7 +155,7 @@ class Trainer:
             state.start_alike(ranks, with_loss, step.settings())
 
         self._step, self._state, self._exporter = step, state, ModelExporter(state)
-        self._lock = threading.RLock()
+        self._lock, self._is_device_checked = threading.RLock(), False
         self._parameters = Parameters(state, names.parameters, self._lock)
         for warning in (*model.lost_gradients, *_warnings_about(step, state, settings)):
             warnings.warn(warning, stacklevel=2)
@@ -197,12 +198,25 @@ class Trainer:
         """The current loss scale, or 1 if there is no loss scaling."""
         return float(self._step.engine.counter(SCALE))
 
+    def _check_device(self) -> None:
+        """Refuse to train on a GPU that gives wrong results."""
+        replicas = self._step.engine.replicas
+        try:
+            if not self._is_device_checked and (card := self._step.machine.card(replicas)):
+                require_right_results(card)
+        except Error as error:
+            if replicas:
+                replicas.agree(failure=error)
+            raise
+        self._is_device_checked = True
+
     def step(self, batch: Batch) -> dict[str, Array]:
         """Make one update, and return `"loss"`, from before the update, and `outputs`.
 
         If it raises, nothing has changed.
         """
         with self._lock:
+            self._check_device()
             return self._step.run(batch)
 
     def steps(
@@ -218,6 +232,7 @@ class Trainer:
         kept = 1 if keep == "all" else keep if isinstance(keep, str) else whole_number("keep", keep, 1, 2**62)
 
         with self._lock:
+            self._check_device()
             return self._step.run_series(stacked(batches), kept)
 
     def evaluate(self, batch: Batch, outputs: Names | None = None, *, loss: Loss | None = None) -> dict[str, Array]:
@@ -238,6 +253,7 @@ class Trainer:
         This changes no state.
         """
         with self._lock:
+            self._check_device()
             return self._step.gradients(batch, wrt)
 
     def plan(self, batch: Batch) -> Plan:

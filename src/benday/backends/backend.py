@@ -31,6 +31,8 @@ class Backend(ABC):
     low_precision: DType | None
     #: What has the memory, for messages.
     noun = "the machine"
+    #: Whether streaming frozen weights costs less time than recomputing activations does.
+    streams_cheaply = True
 
     @property
     def can_stream(self) -> bool:

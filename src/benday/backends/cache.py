@@ -17,16 +17,15 @@ from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 
-import platformdirs
-
 from benday.base.sizes import parse_bytes, round_up
+from benday.base.system import cache_folder
 
 DEFAULT_LIMIT = "1GiB"
 #: Trimming goes down to this fraction of the limit, so that it is not needed again at once.
 TRIMMED_SHARE = 0.8
 BLOCK_BYTES = 4096  # what a small file takes on most disks
 #: The folder may be the user's own choice, so only these names are ever counted or removed.
-OURS = re.compile(r"[0-9a-f]{32}\.(image|kernel|cubin|so|c|part|sha256|lock)")
+OURS = re.compile(r"[0-9a-f]{32}\.(image|kernel|cubin|so|c|part|sha256|lock|checked)")
 ABANDONED_SECONDS = 3600
 
 
@@ -130,5 +129,4 @@ def _cache(folder: Path, limit: str) -> BuildCache:
 
 
 def current_cache() -> BuildCache:
-    folder = Path(os.environ.get("BENDAY_CACHE_DIR") or platformdirs.user_cache_dir("benday")).absolute()
-    return _cache(folder, os.environ.get("BENDAY_CACHE_LIMIT") or DEFAULT_LIMIT)
+    return _cache(cache_folder(), os.environ.get("BENDAY_CACHE_LIMIT") or DEFAULT_LIMIT)

@@ -133,7 +133,10 @@ class CommandWriter:
         identity = buffer.key if buffer.space == "frozen" else (buffer.key.ctypes.data, buffer.size)
         if identity not in self._bases:
             base = self._bases[identity] = self._new_base()
-            if borrowed := Borrowed(buffer.key[1]) if buffer.space == "frozen" else self._source_of(buffer.key):
+            if buffer.space == "frozen":
+                slot, name = buffer.key
+                self.borrowed[base] = Borrowed(name, rounded_to="" if slot == "weight" else slot)
+            elif borrowed := self._source_of(buffer.key):
                 self.borrowed[base] = borrowed
             else:
                 self.constants[base] = np.require(buffer.key, requirements="A").reshape(-1).view(UINT8)

@@ -55,13 +55,6 @@ class Device(ABC):
         """Return `size` zeroed bytes."""
 
     @abstractmethod
-    def adopt(self, array: Array) -> Allocation:
-        """Return read-only memory with the array's elements in row-major order.
-
-        That is the array's own memory, if the device can read it.
-        """
-
-    @abstractmethod
     def read(self, memory: Allocation, place: Place) -> Array:
         """Return a read-only array, which may follow the memory's later changes. Copy it to keep it."""
 

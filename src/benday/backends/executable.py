@@ -58,6 +58,8 @@ class Borrowed(NamedTuple):
 
     name: str
     offset: int = 0
+    #: If set, the name of a 16-bit type. A GPU then keeps a copy of the frozen weight that is rounded to that.
+    rounded_to: str = ""
 
 
 class Transfer(NamedTuple):

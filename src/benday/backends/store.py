@@ -1,7 +1,7 @@
 """The one home of every weight, which all of a model's executables share.
 
-What a step can change lies in one block, the state. A frozen weight is read where the model has it, and
-the optimizer's tensors may be offloaded to a file.
+What a step can change lies in one block, the state. A frozen weight stays on the host, where the model has it,
+and a GPU takes copies of it. The optimizer's tensors may be offloaded to a file.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import ArrayLike
 
-from benday.backends.device import Allocation, Device
+from benday.backends.device import Device
 from benday.backends.executable import Place
 from benday.backends.state_file import StateFile
 from benday.base.errors import CorruptedStateError
@@ -77,12 +77,12 @@ class WeightStore:
         self, device: Device, layout: StoreLayout, constants: Mapping[str, Array], offload: Path | None = None
     ) -> None:
         """Allocate the state, filled with zeros. Each frozen weight must be written before it is read."""
-        self.device, self.layout, self._constants = device, layout, constants
+        self.device, self.layout, self.constants = device, layout, constants
         self.state = device.allocate(layout.state_bytes)
         self.file = StateFile(offload, layout.file_bytes) if offload else None
         #: The tensors that a failed step may have changed in part, each with the cause, until they are written again.
         self._corrupted: dict[StateKey, str] = {}
-        self._borrowed: dict[str, Allocation] = {}
+        self._borrowed: dict[str, Array] = {}
         #: Replaced whenever a weight moves, so that an executable can tell whether its addresses still hold.
         self.version = object()
         #: The files in which its constants and frozen weights lie. Whoever has read any checks them afterwards.
@@ -90,10 +90,10 @@ class WeightStore:
         #: Whether calls stream the weights in those files, so that their pages do not stay resident.
         self.streams = False
 
-    def borrow(self, name: str) -> Allocation:
-        """Return the memory of a frozen weight or a constant."""
+    def borrow(self, name: str) -> Array:
+        """Return the bytes of a frozen weight or a constant, which are read-only."""
         if name not in self._borrowed:
-            self._borrowed[name] = self.device.adopt(self._constants[name])
+            self._borrowed[name] = _as_bytes(self.constants[name])
         return self._borrowed[name]
 
     def mark_corrupted(self, cause: CorruptedStateError) -> None:
@@ -123,7 +123,7 @@ class WeightStore:
             return read_only(place.view(block, place.offset))
         if place := self.layout.state_tensors.get(key):
             return self.device.read(self.state, place)
-        return self.device.read(self._borrowed[key[1]], self.layout.frozen[key[1]])
+        return self.layout.frozen[key[1]].view(self._borrowed[key[1]])
 
     def write(self, key: StateKey, array: ArrayLike) -> None:
         """Set a tensor.
@@ -143,9 +143,9 @@ class WeightStore:
         array = np.asarray(array, place.dtype)
         if key[1] not in self._borrowed or raw_bytes(array) != raw_bytes(self.read(key)):
             array = _in_memory_order(array, place)
-            self._borrowed[key[1]] = self.device.adopt(detached(array) if self.device.is_host else array)
+            self._borrowed[key[1]] = _as_bytes(detached(array))
             self.version = object()
-            self.files |= files_behind([self.read(key)] if self.device.is_host else [])
+            self.files |= files_behind([self.read(key)])
 
     def write_all(self, arrays: Mapping[StateKey, Array]) -> None:
         state_tensors = self.layout.state_tensors
@@ -157,12 +157,16 @@ class WeightStore:
 
     def with_new_state(self, layout: StoreLayout) -> WeightStore:
         """Return a store with the same frozen weights, and a state of zeros. It shares the file, if that still fits."""
-        other = WeightStore(self.device, layout, self._constants)
+        other = WeightStore(self.device, layout, self.constants)
         if self.file:
             is_same = layout.offloaded == self.layout.offloaded  # a disk may have no space for two
             other.file = self.file if is_same else StateFile(self.file.folder, layout.file_bytes)
         other._borrowed, other.files = dict(self._borrowed), set(self.files)
         return other
+
+
+def _as_bytes(array: Array) -> Array:
+    return read_only(np.require(array, requirements=["C", "A"]).reshape(-1).view(UINT8))
 
 
 def _in_memory_order(array: Array, place: Place) -> Array:

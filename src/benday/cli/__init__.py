@@ -12,6 +12,7 @@ from benday.base.platforms import set_up_output
 from benday.cli.cache import cache
 from benday.cli.commands import Command, with_groups
 from benday.cli.demo import demo
+from benday.cli.doctor import doctor
 from benday.cli.evaluate import evaluate
 from benday.cli.export import export
 from benday.cli.export_c import export_c
@@ -23,7 +24,7 @@ from benday.cli.terminal import notices, say
 from benday.cli.train import train
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (train, evaluate, run, generate, export, inspect, plan, export_c, cache, demo):
+for command in (train, evaluate, run, generate, export, inspect, plan, export_c, cache, doctor, demo):
     app.command(cls=Command)(with_groups(command))
 
 

@@ -80,6 +80,8 @@ class CacheMemory:
         """Return what the device has free, or what the memory limit leaves beside the weights that cannot stream."""
         device, layout, limit = self.weights.device, self.weights.layout, self._step_spec.memory_limit
         available, streamed = device.available_bytes(), layout.mapped_bytes if device.is_host else 0
+        if not device.is_host:  # it counts its copies of the frozen weights as free
+            available = max(available - layout.total_bytes, 0)
         return available if limit is None else min(available, limit - (layout.total_bytes - streamed))
 
     def set_weights(self, arrays: Mapping[str, Array]) -> None:

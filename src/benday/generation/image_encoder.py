@@ -97,7 +97,7 @@ class ImageEncoder:
                 machine = replace(machine, memory_limit=max(limit - self._held_bytes, 1))
             engine, entry_point = inference_engine(self._tower, None, None, machine, self._low_precision)
             engine.load_weights(self._tower)
-            engine.streams = True
+            engine.streams = engine.store.device.is_host  # a GPU would copy the tower for each image
             self._loaded = engine, entry_point
         return self._loaded
 

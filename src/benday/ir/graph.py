@@ -205,6 +205,7 @@ class Op:
     def connect(self, tensor: Tensor) -> None:
         tensor.uses[self, len(self.inputs)] = None
         self.inputs.append(tensor)
+        self.graph._order = None
 
     def set_input(self, index: int, tensor: Tensor) -> None:
         del self.inputs[index].uses[self, index]

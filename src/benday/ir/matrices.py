@@ -1,10 +1,11 @@
 """The products that a BLAS can do as their operands lie."""
 
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 from benday.ir.access import Access, collapse
-from benday.ir.nodes import Contraction, Node
+from benday.ir.nodes import Contraction, Map, Node
 from benday.ir.target import Target
 
 LARGEST_SIDE, LARGEST_BATCH = 2**31 - 1, 2**16 - 1
@@ -33,6 +34,21 @@ def for_library(node: Node, target: Target) -> Matrices | None:
     result = node.write.arrange(left.shape, [axis if axis < rank else None for axis in range(len(left.shape))])
     found = _arranged(left, right, result) or _arranged(right, left, result)
     return found if found and min(*found.left.shape[1:], found.right.shape[2]) >= target.shortest_library_side else None
+
+
+def addend_for(product: Node, addition: Node, target: Target) -> Access | None:
+    """If the library can make a product and its addition in one call, return the matrix that it adds to.
+
+    That has the layout and the type of the sum.
+    """
+    is_addition = isinstance(addition, Map) and addition.op.type == "Add" and target.library_adds
+    others = [read for read in addition.reads if read.value is not product.write.value]
+    if not is_addition or len(others) != 1 or not for_library(product, target):
+        return None
+    (addend,), total = others, addition.write
+    is_alike = addend.in_memory and addend.strides == total.strides and addend.value.dtype == total.value.dtype
+    is_matrix = for_library(replace(product, writes=[total]), target)
+    return addend if is_alike and is_matrix and total.value.dtype == product.write.value.dtype else None
 
 
 def _arranged(*accesses: Access) -> Matrices | None:

@@ -67,6 +67,9 @@ class Target:
     head_slice_weights: int = 0
     #: Products that are at most so deep, as an adapter's is, can share the kernel of a deeper one of their shape.
     deepest_side_product: int = 0
+    joins_only_shallow_products: bool = False
+    #: Adapters that read one input are joined if they are at most so wide together.
+    widest_joined_adapters: int = 0
     #: A convolution's groups are joined until they have so many output channels.
     narrowest_group: int = 1
     #: Its products pack an operand into panels. If set, a loop packs a fixed one beforehand, unless the other
@@ -87,3 +90,15 @@ class Target:
     library_types: tuple[DType, ...] = ()
     fewest_library_multiplies: float = math.inf
     shortest_library_side: int = 1
+    #: The library is fastest where a matrix's sides are multiples of this, so an output head is padded to one.
+    library_side_multiple: int = 1
+    #: Whether the library can add its product to another matrix.
+    library_adds: bool = False
+    #: Whether mixed precision makes a 16-bit copy of a float32 operand, which all its products share.
+    rounds_operands_once: bool = False
+    #: Whether the kernel of attention's gradient reads the forward pass's result and softmax statistics.
+    attention_keeps_statistics: bool = False
+    #: Whether the backward pass computes an activation function again where it reads that function's input anyway.
+    recomputes_activations: bool = False
+    #: In a graph with so many kernels, those that do not depend on each other share launches.
+    fewest_kernels_to_join: float = math.inf

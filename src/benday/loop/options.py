@@ -90,11 +90,12 @@ def _with_defaults(
     if options.get("precision") is None:
         earlier = precision_of_unfinished(output, ranks) if run.autosaves else None
         options["precision"] = usual_precision(job, options["device"], ranks.replicas, earlier)
+        hardware = "processor" if options["device"] == "cpu" else "GPU"
         note = (
-            f"Trains in bfloat16, which this processor multiplies faster. {option('precision', 'float32')} turns that "
-            "off."
+            f"Trains in {options['precision']}, which this {hardware} multiplies faster. "
+            f"{option('precision', 'float32')} turns that off."
         )
-        if options["precision"] == "bfloat16" and not earlier and note not in job.notes:
+        if options["precision"] != "float32" and not earlier and note not in job.notes:
             job.notes.append(note)
     if options.get("trainable") is not None:  # a new head is of no use untrained
         options["trainable"] = [*_listed(options["trainable"]), *setup.new_head]

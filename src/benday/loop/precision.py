@@ -6,19 +6,23 @@ from benday.data.collation.files import FileDataset
 from benday.data.collation.groups import GroupDataset
 from benday.data.collation.texts import TextDataset
 from benday.distributed.replicas import Replicas
-from benday.runtime.training.settings import Precision
+from benday.models.model import Model
+from benday.models.pretrained.origin import as_pretrained
+from benday.models.pretrained.registry import architecture_of
+from benday.models.pretrained.writing import source_of
+from benday.runtime.machine import Machine
 from benday.tasks.jobs.preparing import Job, setup_of
 
 #: A smaller model's time does not go to its matrix products.
 FEWEST_WEIGHTS = 4_000_000
 
 
-def usual_precision(job: Job, device: str, replicas: Replicas | None, earlier: str | None = None) -> Precision:
-    """Return bfloat16 for a large model of texts, images or sound, where that is faster, and else float32.
+def usual_precision(job: Job, device: str, replicas: Replicas | None, earlier: str | None = None) -> str:
+    """Return a 16-bit type for a large model of texts, images or sound, where that is faster, and else float32.
 
-    Regression and tables of numbers may need more than three digits, and a GPU's gain is unmeasured.
+    Regression and tables of numbers may need more than three digits.
 
-    Where the processor decides, a stopped run's `earlier` choice stands, so that it can resume on another.
+    Where the hardware decides, a stopped run's `earlier` choice stands, so that it can resume on other hardware.
     """
     setup, weights = setup_of(job), job.model.arrays.values()
     suits = (
@@ -26,6 +30,18 @@ def usual_precision(job: Job, device: str, replicas: Replicas | None, earlier: s
         and not setup.task.needs_float32
     )
     is_large = sum(weight.size for weight in weights) >= FEWEST_WEIGHTS
-    gains = earlier == "bfloat16" if earlier else device == "cpu" and bfloat16_method() != "widening"
-    is_wanted = bool(setup.task.name and suits and is_large and gains)
-    return "bfloat16" if all(replicas.agree(is_wanted) if replicas else [is_wanted]) else "float32"
+    chosen = "float32"
+    if setup.task.name and suits and is_large:
+        chosen = earlier or _fastest(job.model, device, replicas)
+    return chosen if not replicas or set(replicas.agree(chosen)) == {chosen} else "float32"
+
+
+def _fastest(model: Model, device: str, replicas: Replicas | None) -> str:
+    """Return the fastest type that this rank's device has, and that is safe for the model."""
+    if device == "cpu":
+        return "float32" if bfloat16_method() == "widening" else "bfloat16"
+    card = Machine(device).card(replicas)
+    if not card or card.low_precision == "bfloat16":
+        return "bfloat16"
+    modules = as_pretrained(model)
+    return "float32" if modules and architecture_of(source_of(modules).config).overflows_float16 else "float16"

@@ -8,7 +8,7 @@ from benday.ir.traversal import find_producers
 from benday.ir.types import FLOAT32, is_float
 from benday.ops.arrays.contraction import PRODUCTS, as_einsum
 from benday.ops.base import View
-from benday.ops.compose import concat, einsum, expand, full, reshape, transpose
+from benday.ops.compose import concat, einsum, expand, flip, full, reshape, transpose
 from benday.patterns.edit import Edit
 from benday.patterns.matching import both_ways, made_by, only_from, only_reader
 from benday.patterns.rule import Replacement, Rule, Stage
@@ -214,6 +214,22 @@ class FoldTransposes(Replacement):
         return einsum((equation[0], equation[1], equation[2]), operands[0], operands[1]) if changed else None
 
 
+class FlipFactors(Replacement):
+    """`flip(a * b)` becomes `flip(a) * flip(b)`, which its reader can fuse. RoPE's gradient is then one pass."""
+
+    roots = ("Slice",)
+
+    def replacement(self, op: Op) -> Tensor | None:
+        product = only_from(op.inputs[0], "Mul")
+        if not product or op.output.shape != product.output.shape or product.scope.phase != op.scope.phase:
+            return None
+        axes = [axis - op.output.rank for axis, span in enumerate(op.attributes["ranges"]) if span.step < 0]
+        if not axes:
+            return None
+        first, second = (flip(x, [x.rank + axis for axis in axes if x.rank + axis >= 0]) for x in product.inputs)
+        return first * second
+
+
 RULES: list[Rule] = [
     RemoveNoOps(),
     MergeViews(),
@@ -223,4 +239,5 @@ RULES: list[Rule] = [
     ExpandCast(),
     RemoveUnnecessaryLossGradCast(),
     FoldTransposes(),
+    FlipFactors(),
 ]

@@ -9,7 +9,7 @@ from collections.abc import Callable, Hashable, Sequence
 from operator import attrgetter
 
 from benday.ir.access import Access, Value
-from benday.ir.matrices import for_library
+from benday.ir.matrices import addend_for, for_library
 from benday.ir.nodes import BlockProduct, Contraction, Move, Node, PackedProduct, Pointwise, products_in, reduced_axes
 from benday.ir.target import Target
 from benday.ir.types import FLOAT32, Shape, by_shape, widened
@@ -30,13 +30,15 @@ def fuse(kernels: Sequence[Kernel], target: Target) -> list[Kernel]:
     fuser = _Fuser(kernels, target)
     # A product first takes what only it feeds. The rest waits until maps have had the chance to join reductions, so
     # that an epilogue never stores a value which a reduction's kernel would have kept in registers.
-    fuser.sweep(lambda producer, _, value: producer in fuser.with_product and len(fuser.readers[value]) == 1)
+    fuser.sweep(fuser.is_plain_epilogue)
     for _ in range(2):  # a chain of row values can join a kernel only once that has a reduction
         fuser.sweep(
             lambda producer, consumer, _: producer not in fuser.with_product and consumer not in fuser.with_product
         )
     fuser.sweep(lambda *_: True)
     fuser.join_sibling_reductions()
+    if target.library_adds:
+        fuser.join_library_sums()
     return fuser.finish()
 
 
@@ -76,6 +78,12 @@ class _Fuser:
                     if self._merge(producer, write, kernel, read):
                         kernel = producer
 
+    def is_plain_epilogue(self, producer: Kernel, consumer: Kernel, value: Value) -> bool:
+        """Return whether a product's value feeds only the consumer, which would not have to store a wider one."""
+        result = consumer.writes[0].value
+        stores_more = result.dtype.itemsize > value.dtype.itemsize and len(self.readers.get(result, ())) > 1
+        return producer in self.with_product and len(self.readers[value]) == 1 and not stores_more
+
     def join_sibling_reductions(self) -> None:
         """Fuse reductions that read the same value, so that they make one pass over it."""
         for value, readers in self.readers.items():
@@ -91,6 +99,19 @@ class _Fuser:
                     self._merge(leader, reads[leader][0], kernel, reads[kernel][0]) for leader in leaders
                 ):
                     leaders.append(kernel)
+
+    def join_library_sums(self) -> None:
+        """Give the library each addition to one of its products that would otherwise be a kernel by itself."""
+        for kernel in self._in_order():
+            if kernel not in self.alive or len(kernel.nodes) != 1 or not for_library(kernel.nodes[0], self.target):
+                continue
+            (write,), readers = kernel.writes, list(self.readers[kernel.writes[0].value])
+            if len(readers) != 1 or readers[0] not in self.fusible or len(readers[0].nodes) != 1:
+                continue
+            read = _access_to(write.value, readers[0].reads)
+            nodes = _share_domain(kernel.nodes, write, readers[0].nodes, read, has_product=True)
+            if nodes and addend_for(nodes[0], nodes[1], self.target):
+                self._merge(kernel, write, readers[0], read)
 
     def _merge(self, first: Kernel, first_access: Access, second: Kernel, second_access: Access) -> bool:
         if first.is_forward != second.is_forward or len(first.nodes) + len(second.nodes) > self.target.most_fused_nodes:
@@ -131,8 +152,13 @@ class _Fuser:
         return True
 
     def _can_share_a_kernel(self, main: Contraction, *sides: Contraction) -> bool:
-        """Return whether the products are a deep one and a few shallow ones, which its kernel can make too."""
+        """Return whether the products are a deep one and a few shallow ones, which its kernel can make too.
+
+        On a target whose deep products go to a library, they must all be shallow.
+        """
         deepest = self.target.deepest_side_product
+        if self.target.joins_only_shallow_products:
+            return len(sides) <= MOST_SIDE_PRODUCTS and main.is_plain and main.depth <= deepest
         are_shallow = all(side.is_plain and side.depth <= deepest < main.depth for side in sides)
         has_same_groups = all(_groups_of(side) == _groups_of(main) for side in sides)
         if not has_same_groups or (main.grouping and main.grouping.axis == "depth"):

@@ -1,5 +1,6 @@
 """The planning passes, in order, for a graph and then for each of its regions."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -10,13 +11,14 @@ from benday.ir.target import Target
 from benday.planning.arena import pack
 from benday.planning.dependencies import Kernel, link, link_data_flow, sort_kernels
 from benday.planning.fusion import fuse
-from benday.planning.inplace import candidate_finder, is_copy, lifetimes, live_bytes, place_in_place
+from benday.planning.inplace import candidate_finder, is_copy, live_bytes, place_in_place
 from benday.planning.lowering import Destination, Lowered, lower
 from benday.planning.order import choose_order
 from benday.planning.output_aliasing import alias_outputs, order_output_aliases, tie_operands
 from benday.planning.overlap import link_transfers, overlap
 from benday.planning.schedule import Argument, Entry, Operand, Schedule
 from benday.planning.storage import Buffer, Home, Storage
+from benday.planning.waves import group_lifetimes, in_groups
 
 
 @dataclass(frozen=True)
@@ -52,10 +54,14 @@ def plan_graph(
     kernels = choose_order(storage, kernels)
     decisions = place_in_place(storage, kernels, candidates) if options.in_place else []
     kernels.sort(key=lambda kernel: (kernel.kind == "return", kernel.position))
-    kernels = overlap(storage, kernels)
+    groups = in_groups(storage, overlap(storage, kernels), options.target)
 
-    entries = [_entry(storage, kernel, options) for kernel in kernels]
-    spans = lifetimes(storage, kernels)
+    entries = []
+    for group in groups:
+        for kernel in group:
+            entries.append(_entry(storage, kernel, options))
+            entries[-1].joins_previous = kernel is not group[0]
+    spans = group_lifetimes(storage, groups)
     spans |= {entry.workspace: (position, position) for position, entry in enumerate(entries) if entry.workspace}
     live = live_bytes(spans, len(entries))
     arena_bytes = pack(spans, int(live.max()))
@@ -162,7 +168,12 @@ def _plan_regions(storage: Storage, node: Control, entry: Entry, options: Option
             step = operand.physical.strides[0] * access.value.dtype.itemsize if binding.sliced else 0
             entry.arguments.append(Argument(operand, step))
         value = Value(access.value.name, access.value.dtype)
-        owners[value] = buffers.setdefault(key, Buffer("operand", key=key))
+        if key not in buffers:
+            is_temporary = operand.buffer.space == "arena" or operand.buffer.is_temporary
+            always_runs = node.count is not None and not node.needed
+            alignment = math.gcd(operand.alignment(options.target), entry.arguments[key].step)
+            buffers[key] = Buffer("operand", key=key, alignment=alignment, is_temporary=is_temporary and always_runs)
+        owners[value] = buffers[key]
         return operand.physical.select(inner_axes)._replace(value=value, offset=0)
 
     for region in node.regions:

@@ -158,6 +158,17 @@ def _always_recomputed(graph: Graph) -> set[Tensor]:
     return found
 
 
+def _free_activations(saved: list[Tensor]) -> set[Tensor]:
+    """Return the activations, as in a gated MLP, whose input is saved too and which the gradient only multiplies by."""
+    found, all_saved = set(), set(saved)
+    for tensor in saved:
+        if tensor.producer and tensor.producer.type in ("Silu", "Gelu") and tensor.producer.inputs[0].root in all_saved:
+            readers = (op for op in tensor.consumers if op.scope.phase == "backward" or op.definition.is_view)
+            if all(op.type == "Mul" for op in readers):
+                found.add(tensor)
+    return found
+
+
 def recompute(top: Graph, share: float, target: Target, is_thrifty: bool = False) -> None:
     """Make the backward pass compute again that `share` of the bytes of the forward values which it reads.
 
@@ -169,6 +180,8 @@ def recompute(top: Graph, share: float, target: Target, is_thrifty: bool = False
         saved, fixed = saved_tensors(graph), _from_constants(graph)
         dropped = {tensor for tensor in saved if tensor in fixed and tensor.size > FOLDING_LIMIT}
         dropped |= _always_recomputed(graph).intersection(saved)
+        if target.recomputes_activations:
+            dropped |= _free_activations(saved)
         remaining = sum(map(_bytes, saved)) * share
         free = NEARLY_FREE * (is_thrifty and all((tensor.stored_as or tensor.dtype).itemsize != 2 for tensor in saved))
         for tensor, cost in _dropping_order(graph, saved, target) if share or free else ():

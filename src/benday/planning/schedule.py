@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal
@@ -9,10 +10,12 @@ from typing import Literal
 from benday.ir.access import Access, Value
 from benday.ir.graph import FOLDING_LIMIT, Tensor
 from benday.ir.nodes import Node
+from benday.ir.target import Target
 from benday.planning.inplace import Decision
 from benday.planning.storage import Buffer, Home
 
 LAUNCHED = ("kernel", "collective", "transfer")
+CONSTANT_ALIGNMENT = 16
 
 
 @dataclass(slots=True)
@@ -26,6 +29,12 @@ class Operand:
     @property
     def byte_offset(self) -> int:
         return self.buffer.address + self.physical.offset * self.physical.value.dtype.itemsize
+
+    def alignment(self, target: Target) -> int:
+        """Return a power of two that its address is a multiple of, on a device that has copied the constants."""
+        itemsize, space = self.physical.value.dtype.itemsize, self.buffer.space
+        of_buffer = {"constant": CONSTANT_ALIGNMENT, "operand": self.buffer.alignment}.get(space, target.alignment)
+        return math.gcd(of_buffer, self.physical.offset * itemsize)
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,6 +55,7 @@ class Entry:
     writes: list[Operand]
     can_fail: bool = False
     copied_bytes: int = 0
+    joins_previous: bool = False  # it may run at the same time as the kernel before it, and those that this joins
     awaited: Node | None = None  # of the collective or transfer that a wait ends
     # A repeat, or an if (whose condition is its first read):
     count: int = 1

@@ -40,6 +40,8 @@ class Buffer:
     values: list[Value] = field(default_factory=list)
     address: int = 0
     alignment: int = 1
+    #: Of a region's operand: it lies in the arena, and all that is planned for the region runs.
+    is_temporary: bool = False
 
     @property
     def padded_size(self) -> int:

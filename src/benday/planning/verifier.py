@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections import Counter
 from dataclasses import dataclass
-from itertools import product
+from itertools import pairwise, product
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
@@ -172,6 +172,20 @@ class _Replay:
             self.step(entry)
         if self.under_way:
             self.fail("returns while a transfer is under way")
+        starts = [position for position, entry in enumerate(entries) if not entry.joins_previous]
+        for start, end in pairwise(starts):
+            if end - start > 1:
+                self.check_side_by_side(entries[start:end])
+
+    def check_side_by_side(self, entries: list[Entry]) -> None:
+        """Check that none of the kernels that share a launch touches what another writes."""
+        writes = [(entry, self.locate(operand)) for entry in entries for operand in entry.writes]
+        lows, highs = np.array([(region.low, region.high) for _, region in writes]).T
+        for self.entry in entries:
+            for region in map(self.locate, (*self.entry.reads, *self.entry.writes)):
+                near = (writes[n] for n in ((lows < region.high) & (highs > region.low)).nonzero()[0].tolist())
+                if any(writer is not self.entry and region.meets(written) for writer, written in near):
+                    self.fail("touches memory that another kernel of its launch writes")
 
     def step(self, entry: Entry) -> None:
         reads, writes = ([(operand, self.locate(operand)) for operand in side] for side in (entry.reads, entry.writes))

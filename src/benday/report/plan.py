@@ -30,7 +30,7 @@ class Plan:
         state_bytes: The resident weights, large constants and the optimizer's state.
         arena_bytes: The inputs, activations, gradients, folded constants and each thread's scratch memory.
         lower_bound_bytes: The most bytes that are live at once in this order of kernels. No arena can be smaller.
-        streams: Whether frozen weights stream from their memory-mapped files.
+        streams: Whether frozen weights stream: from their memory-mapped files, or to a GPU from the host.
         streamed_bytes: How many bytes of those weights are then not resident.
         copied_bytes: The bytes moved in one call by kernels that only copy.
         applied: How many times each pattern was applied, by its name.
@@ -186,7 +186,7 @@ class Plan:
         rows = {
             "Total": format_bytes(self.total_bytes),
             "State": format_bytes(self.state_bytes)
-            + (f", and {format_bytes(self.streamed_bytes)} more streams from disk" if self.streams else ""),
+            + (f", and {format_bytes(self.streamed_bytes)} more is streamed" if self.streams else ""),
             "Arena": f"{format_bytes(self.arena_bytes)} (lower bound {format_bytes(self.lower_bound_bytes)})",
             "Copied": format_bytes(self.copied_bytes),
             "Kernels": sum(entry.kind == "kernel" for entry in self._schedule.all_entries()),

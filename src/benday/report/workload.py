@@ -19,22 +19,22 @@ class Workload(NamedTuple):
 
 def workload_of(schedule: Schedule, known: Mapping[Tensor, Array]) -> Workload:
     """Return the totals of a call. `known` has the values of some of its inputs, which may tell when loops stop."""
-    runs = list(_kernel_runs(schedule, known))
+    runs = list(kernel_runs(schedule, known))
     return Workload(
-        sum(_multiplies(node) * times for entry, times in runs for node in entry.nodes),
-        sum(_moved_bytes(entry) * times for entry, times in runs),
+        sum(multiplies(node) * times for entry, times in runs for node in entry.nodes),
+        sum(moved_bytes(entry) * times for entry, times in runs),
         sum(times for _, times in runs),
     )
 
 
-def _kernel_runs(schedule: Schedule, known: Mapping[Tensor, Array]) -> Iterator[tuple[Entry, int]]:
+def kernel_runs(schedule: Schedule, known: Mapping[Tensor, Array]) -> Iterator[tuple[Entry, int]]:
     """Yield each kernel with the number of times that it runs. Both arms of a branch count."""
     for entry in schedule.entries:
         if entry.kind == "kernel":
             yield entry, 1
         for body in entry.bodies:
             iterations = _iterations(entry, known)
-            yield from ((inner, times * iterations) for inner, times in _kernel_runs(body, {}))
+            yield from ((inner, times * iterations) for inner, times in kernel_runs(body, {}))
 
 
 def _iterations(loop: Entry, known: Mapping[Tensor, Array]) -> int:
@@ -50,14 +50,14 @@ def _iterations(loop: Entry, known: Mapping[Tensor, Array]) -> int:
     return min(max(int(evaluate([needed], dict(known))[0]), 0), loop.count)
 
 
-def _multiplies(node: Node) -> float:
+def multiplies(node: Node) -> float:
     if isinstance(node, Contraction) and not node.grouping:
         return node.reads[0].size  # whose axes are the result's and the summed ones
     return node.op.definition.multiplies(node.op) if isinstance(node, FusedKernel | Contraction) else 0
 
 
-def _moved_bytes(entry: Entry) -> int:
+def moved_bytes(entry: Entry) -> int:
     """Return the bytes that a kernel reads and writes. Of a table, it reads only the rows that it looks up."""
-    looked_up = {node.reads[0]: node.write.size for node in entry.nodes if isinstance(node, GatherNode)}
+    looked_up = {node.reads[0]: node.write.footprint for node in entry.nodes if isinstance(node, GatherNode)}
     accesses = (operand.logical for operand in (*entry.reads, *entry.writes))
     return sum(looked_up.get(access, access.footprint) * access.value.dtype.itemsize for access in accesses)

@@ -179,7 +179,7 @@ class Engine:
             if replicas:
                 replicas.agree(failure=error)
             raise
-        self.store.streams = self.streams and bool(self.store.layout.mapped)
+        self.store.streams = self.streams and (bool(self.store.layout.mapped) or not self.store.device.is_host)
         return ready, Transfers(
             ready.loaded_executable.executable, self.store, step_spec, entry_point, ready.steps, replicas
         )

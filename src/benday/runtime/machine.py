@@ -8,8 +8,9 @@ from benday.backends.backend import Backend
 from benday.backends.cpu.backend import TARGET, CpuBackend
 from benday.backends.cpu.blas import blas_library, with_blas
 from benday.backends.cuda.backend import CudaBackend
+from benday.backends.cuda.driver import Card, find_card
 from benday.base.arguments import whole_number
-from benday.base.errors import InputError
+from benday.base.errors import InputError, ToolchainError
 from benday.base.sizes import parse_bytes
 from benday.base.system import bfloat16_method, default_threads
 from benday.distributed.replicas import Replicas
@@ -55,10 +56,21 @@ class Machine:
             if bfloat16_method() == "arm dots":  # Winograd's products would be float32, and save less than dots do
                 target = replace(target, fewest_winograd_channels=math.inf)
             return CpuBackend(threads, target, BFLOAT16, bfloat16_method=bfloat16_method())
+        return CudaBackend(threads, self._card_number, replicas.local_rank if replicas else 0, low_precision)
+
+    @property
+    def _card_number(self) -> int | None:
         number = self.device.partition(":")[2]
-        return CudaBackend(
-            threads, int(number) if number else None, replicas.local_rank if replicas else 0, low_precision
-        )
+        return int(number) if number else None
+
+    def card(self, replicas: Replicas | None = None) -> Card | None:
+        """Return this rank's GPU. There is none for the CPU, or where a job is only planned for a GPU elsewhere."""
+        if self.device == "cpu":
+            return None
+        try:
+            return find_card(self._card_number, replicas.local_rank if replicas else 0)
+        except ToolchainError:
+            return None
 
 
 ALL_CORES = Machine()

@@ -90,7 +90,7 @@ def build_micro_batches(
         return inputs[name]
 
     later = build(
-        MicroBatchContext(region, later_outer, lambda: later_outer(KEY), whole.simplify, size, is_whole_batch=False)
+        replace(whole, graph=region, outer=later_outer, key=lambda: later_outer(KEY), rows=size, is_whole_batch=False)
     )
 
     def has_rows(table: str, name: str) -> bool:

@@ -10,6 +10,7 @@ from benday import nn
 from benday.base.errors import InputError, ModelError
 from benday.ir.graph import Graph, Tensor
 from benday.ir.network import Mode
+from benday.ir.target import Target
 from benday.ir.types import FLOAT32, SUPPORTED, is_float
 from benday.nn import functional as F
 from benday.nn.context import TraceContext, current_trace
@@ -51,6 +52,7 @@ class MicroBatchContext:
     outer: Callable[[str], Tensor]  # an input, a weight as the store holds it, or a constant
     key: Callable[[], Tensor]
     simplify: Callable[[Graph], None]
+    target: Target | None
     rows: int
     is_whole_batch: bool  # of all micro-batches and ranks
 
@@ -103,7 +105,7 @@ def build_micro_batch(
 
     _simplify(around, [part.outputs, part.statistics, part.sums, part.sources])
     if step_spec.low_precision:
-        mark_activations(graph, step_spec.low_precision)
+        mark_activations(graph, step_spec.low_precision, around.target)
     if part.sources:
         total, count = part.sums["total"], part.sums["count"]
         with graph.scoped(name="loss", phase="backward"):

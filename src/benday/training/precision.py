@@ -9,21 +9,23 @@ import numpy as np
 
 from benday.ir.definition import LARGEST_MODERATE
 from benday.ir.graph import Graph, Op, Tensor
+from benday.ir.target import Target
 from benday.ir.traversal import weight_of
 from benday.ir.types import BFLOAT16, FLOAT32, DType, without_repeats
-from benday.ops.arrays.contraction import PRODUCTS
+from benday.ops.arrays.contraction import PRODUCTS, suits_library
 from benday.ops.layers.normalization import Normalization
 
 
-def mark_activations(graph: Graph, dtype: DType) -> None:
+def mark_activations(graph: Graph, dtype: DType, target: Target | None = None) -> None:
     for op in graph.ordered():
         if op.outputs and op.output.dtype == FLOAT32 and op.name != "loss" and _is_low_precision(op):
             op.output.stored_as = dtype
         if dtype == BFLOAT16 and (op.regions or (op.outputs and op.output.stored_as)):
             _let_products_round(op)
-    # A term of one sum is computed in that sum's kernel, so rounding it would save nothing.
+    # A term of one sum is computed in that sum's kernel, so rounding it would save nothing. A library's
+    # product is a kernel of its own.
     for op in graph.ordered():
-        if op.type in ("Mul", *PRODUCTS) and _is_only_added(op.output):
+        if op.type in ("Mul", *PRODUCTS) and _is_only_added(op.output) and not (target and suits_library(op, target)):
             op.output.stored_as = None
 
 

@@ -11,6 +11,7 @@ from benday.base.errors import InputError
 from benday.base.options import option
 from benday.ir.graph import Graph, Scope, Tensor
 from benday.ir.network import NEXT
+from benday.ir.target import Target
 from benday.ir.types import FLOAT32, FLOAT64, UINT64, Array, DType, Type
 from benday.ops.arrays.random import derive_key
 from benday.ops.compose import cast, where, zeros_like
@@ -48,7 +49,7 @@ class Feed(NamedTuple):
     #: A weight that is "gathered" is an input only until `gather_weights` has run.
     source: Literal["batch", "state", "frozen", "gathered", "coefficients", "terms"]
     name: str = ""  # of the batch's array, of the weight, of the counter, or of the coefficients' type
-    slot: str = "weight"  # for the state: what it holds
+    slot: str = "weight"  # for the state, what it holds; for a rounded copy of a frozen weight, the name of its type
 
     @property
     def key(self) -> StateKey:
@@ -70,6 +71,16 @@ class Program:
     terms: float  # of the loss, on this rank. The "terms" feed is their sum over the ranks.
     has_gradients: bool
 
+    def rounded_copy_of(self, tensor: Tensor, dtype: DType) -> Tensor | None:
+        """If the tensor is a frozen weight, add an input for a copy of it that the device keeps in a 16-bit type."""
+        if not tensor.is_frozen or tensor not in self.graph.inputs:
+            return None
+        feed = self.feeds[self.graph.inputs.index(tensor)]
+        if feed.source != "frozen":
+            return None
+        self.feeds.append(feed._replace(slot=dtype.name))
+        return self.graph.add_input(Type(tensor.shape, dtype), f"{tensor.name} (rounded)")
+
 
 def build_program(
     step_spec: StepSpec,
@@ -77,14 +88,15 @@ def build_program(
     types: Mapping[str, Type],
     known: Mapping[str, Array],
     simplify: Callable[[Graph], None] = Graph.prune,
+    target: Target | None = None,
 ) -> Program:
     """Build the graph of one entry point.
 
     `types` are those of the batch's arrays, and `known` holds the ones whose values decide a shape.
-    `simplify` is run on the forward graph, before autodiff.
+    `simplify` is run on the forward graph, before autodiff. The `target` has a say in which tensors take 16 bits.
     """
     step_spec = replace(step_spec, loss=entry_point.loss) if entry_point.loss else step_spec
-    return _StepBuilder(step_spec, entry_point, types, known).build(simplify)
+    return _StepBuilder(step_spec, entry_point, types, known).build(simplify, target)
 
 
 class _StepBuilder:
@@ -148,9 +160,11 @@ class _StepBuilder:
         key = derive_key(self.state(SEED), cast(self.state(DRAWS), UINT64))
         return derive_key(key, key.like(self.step_spec.rank)) if self.step_spec.rank else key
 
-    def build(self, simplify: Callable[[Graph], None]) -> Program:
+    def build(self, simplify: Callable[[Graph], None], target: Target | None) -> Program:
         step_spec, entry_point, graph = self.step_spec, self.entry_point, self.graph
-        whole = MicroBatchContext(graph, self.outer, self.key, simplify, self.rows, is_whole_batch=step_spec.ranks == 1)
+        whole = MicroBatchContext(
+            graph, self.outer, self.key, simplify, target, self.rows, is_whole_batch=step_spec.ranks == 1
+        )
         build = partial(build_micro_batch, step_spec, entry_point, {**self.types, **self.known}.keys())
         part, gradients = self._parts(build, whole)
         self.results |= part.outputs

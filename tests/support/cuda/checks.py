@@ -12,11 +12,12 @@ import benday as bd
 from benday.backends.cache import digest_of
 from benday.backends.cuda import backend, nvrtc
 from benday.backends.cuda.device import CudaDevice
+from benday.backends.cuda.joining import grid_of, runs_of
 from benday.backends.cuda.unrolling import Unrolled
 from support.cuda import double
 from support.helpers import assert_close, weighted_sum
 
-ARCHITECTURES = ("sm_75", "sm_80", "sm_90")
+ARCHITECTURES = ("sm_75", "sm_86", "sm_89", "sm_90", "sm_120")
 #: Of sm_75, which has the least.
 MOST_SHARED_BYTES, MOST_REGISTERS, MOST_BLOCKS = 64 << 10, 255, 2**31 - 1
 
@@ -69,19 +70,32 @@ def with_gradients(model, batch, **options):
 
 
 @contextmanager
-def small_products_in_the_library():
-    """So that a test need not be large to reach cuBLASLt."""
-    target = replace(backend.TARGET, fewest_library_multiplies=1, shortest_library_side=2)
+def with_target(**changes):
+    target = replace(backend.TARGET, **changes)
     with mock.patch("benday.runtime.machine.CudaBackend", lambda *fields: backend.CudaBackend(*fields, target)):
         yield
 
 
+def small_products_in_the_library(**changes):
+    """So that a test need not be large to reach cuBLASLt."""
+    return with_target(fewest_library_multiplies=1, shortest_library_side=2, **changes)
+
+
+def calls_of(image):
+    return Unrolled(image.commands.tolist(), [0] * image.base_count).calls
+
+
+def grids_of(image):
+    """The launches of a step that has no transfers, where a call to cuBLASLt stands for its stand-in."""
+    calls = calls_of(image)
+    return [grid_of(calls, run, image.sources) for run in runs_of(calls, range(len(calls)))]
+
+
 def assert_compiles(images, architectures=ARCHITECTURES):
     """NVRTC takes each kernel with no warning, none spills a register, and every launch fits the smallest card."""
-    for image in images:
-        for call in Unrolled(image.commands.tolist(), [0] * image.base_count).calls:
-            assert 0 < call.blocks <= MOST_BLOCKS and call.words[0] <= MOST_SHARED_BYTES
-    sources = sorted({source for image in images for source in image.sources})
+    grids = [grid for image in images for grid in grids_of(image)]
+    assert all(0 < grid.blocks <= MOST_BLOCKS and grid.shared_bytes <= MOST_SHARED_BYTES for grid in grids)
+    sources = sorted({grid.source for grid in grids} | {source for image in images for source in image.sources})
     for architecture in architectures:
         chosen = sources if architecture == architectures[-1] else filter(_differs_by_card, sources)
         _assert_nvrtc_takes(map(nvrtc.whole_text, chosen), architecture)
@@ -94,7 +108,7 @@ def _differs_by_card(source):
 
 def _assert_nvrtc_takes(texts, architecture):
     """Compiles together those that no test has shown to this NVRTC yet. An empty file marks each that has passed."""
-    settings = str(nvrtc._call("nvrtcVersion")), architecture, *nvrtc.FLAGS, Path(__file__).read_bytes()
+    settings = str(nvrtc.version()), architecture, *nvrtc.FLAGS, Path(__file__).read_bytes()
     marks = {f"k{digest_of(text, *settings)}": text for text in texts}
     new = {mark: text for mark, text in marks.items() if not (double.cache_folder() / mark).exists()}
     if not new:

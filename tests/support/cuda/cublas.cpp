@@ -83,13 +83,13 @@ struct problem {
         return all;
     }
 
-    void compute(const void *in_a, const void *in_b, char *in_d) const {
+    void compute(const void *in_a, const void *in_b, const char *added, char *in_d) const {
         for (int64_t number = 0, deep = depth(); number < d.batch(); number++) {
             const auto left = gathered(a, in_a, number, turns(CUBLASLT_MATMUL_DESC_TRANSA));
             const auto right = gathered(b, in_b, number, !turns(CUBLASLT_MATMUL_DESC_TRANSB));
             for (int64_t column = 0; column < d.columns; column++)
                 for (int64_t row = 0; row < d.rows; row++) {
-                    double total = 0;
+                    double total = added ? c.get(added + c.offset(number, row, column)) : 0;
                     for (int64_t k = 0; k < deep; k++) total += left[row * deep + k] * right[column * deep + k];
                     d.put(in_d + d.offset(number, row, column), total);
                 }
@@ -115,6 +115,8 @@ DESTROYS(cublasLtMatmulPreferenceDestroy, cublasLtMatmulPreference_t)
 SETS(cublasLtMatmulDescSetAttribute, cublasLtMatmulDesc_t, cublasLtMatmulDescAttributes_t)
 SETS(cublasLtMatrixLayoutSetAttribute, cublasLtMatrixLayout_t, cublasLtMatrixLayoutAttribute_t)
 SETS(cublasLtMatmulPreferenceSetAttribute, cublasLtMatmulPreference_t, cublasLtMatmulPreferenceAttributes_t)
+
+size_t cublasLtGetVersion() { return CUBLAS_VERSION; }
 
 cublasStatus_t cublasLtCreate(cublasLtHandle_t *handle) {
     REQUIRE(has_context(), CUBLAS_STATUS_NOT_INITIALIZED);
@@ -170,13 +172,19 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t, cublasLtMatmulDesc_t how, const 
     const described scales = {{}, all.how.scale_type};
     const uint64_t *const needs = algorithm->data;
     if (const cublasStatus_t status = all.check()) return status;
-    REQUIRE(scales.get((const char *)alpha) == 1 && scales.get((const char *)beta) == 0, INVALID);
+    const double kept = scales.get((const char *)beta);
+    REQUIRE(scales.get((const char *)alpha) == 1 && (kept == 0 || kept == 1), INVALID);
+    REQUIRE(in_c != in_d || all.c.leading == all.d.leading, INVALID);
+    /* The library would take these, but with an old and slow kernel. */
+    for (const described *each : {&all.a, &all.b, &all.c, &all.d})
+        REQUIRE(each->offset(0, 0, 1) % 16 == 0 && each->offset(1, 0, 0) % 16 == 0, INVALID);
+    for (const void *start : {in_a, in_b, in_c, (const void *)in_d}) REQUIRE((size_t)start % 16 == 0, INVALID);
     REQUIRE(all.a.fits(in_a, needs[0]) && all.b.fits(in_b, needs[1]), INVALID);
     REQUIRE(all.c.fits(in_c, needs[2]) && all.d.fits(in_d, needs[3]), INVALID);
     REQUIRE(workspace_bytes >= needs[4] && (size_t)workspace % 256 == 0 && is_on_card(workspace, workspace_bytes), INVALID);
     const CUresult status = enqueue(stream, [=] {
         memset(workspace, 0xff, 1 << 16), memset((char *)workspace + workspace_bytes - 256, 0xff, 256);
-        return emulated.matmuls++, all.compute(in_a, in_b, (char *)in_d), CUDA_SUCCESS;
+        return emulated.matmuls++, all.compute(in_a, in_b, kept ? (const char *)in_c : nullptr, (char *)in_d), CUDA_SUCCESS;
     });
     return status ? CUBLAS_STATUS_EXECUTION_FAILED : DONE;
 }

@@ -110,6 +110,11 @@ CUresult cuDeviceGet(CUdevice *card, int number) {
     return *card = number, CUDA_SUCCESS;
 }
 
+CUresult cuDeviceGetName(char *name, int length, CUdevice) {
+    STARTED;
+    return snprintf(name, length, "Emulated GPU"), CUDA_SUCCESS;
+}
+
 CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice) {
     STARTED;
     const bool is_major = attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR;
@@ -221,6 +226,7 @@ CUresult cuStreamEndCapture(CUstream stream, CUgraph *graph) {
 CUresult cuGraphInstantiateWithFlags(CUgraphExec *ready, CUgraph graph, unsigned long long flags) {
     IN_CONTEXT;
     REQUIRE(!flags, CUDA_ERROR_INVALID_VALUE);
+    if (emulated.used_bytes > emulated.memory_bytes) return CUDA_ERROR_OUT_OF_MEMORY;
     return *ready = new CUgraphExec_st{std::make_shared<CUgraph_st>(*graph)}, CUDA_SUCCESS;
 }
 
@@ -238,7 +244,6 @@ CUresult cuGraphLaunch(CUgraphExec ready, CUstream stream) {
     });
 }
 
-/* Its image is the path of a library. */
 /* An image is the path of a library and, after its end, what the names of this module's functions begin with. */
 CUresult cuModuleLoadData(CUmodule *module, const void *image) {
     OUTSIDE_CAPTURE;
@@ -281,7 +286,7 @@ CUresult cuLaunchKernel(CUfunction function, unsigned blocks, unsigned blocks_y,
 CUresult cuGetProcAddress(const char *name, void **function, int, cuuint64_t, CUdriverProcAddressQueryResult *status) {
 #define ENTRY(name) {#name, (void *)name}
     static const std::map<std::string, void *> all = {
-        ENTRY(cuDriverGetVersion), ENTRY(cuInit), ENTRY(cuDeviceGetCount), ENTRY(cuDeviceGet),
+        ENTRY(cuDriverGetVersion), ENTRY(cuInit), ENTRY(cuDeviceGetCount), ENTRY(cuDeviceGet), ENTRY(cuDeviceGetName),
         ENTRY(cuDeviceGetAttribute), ENTRY(cuDevicePrimaryCtxRetain), ENTRY(cuCtxPushCurrent), ENTRY(cuCtxPopCurrent),
         ENTRY(cuMemGetInfo), ENTRY(cuMemAlloc), ENTRY(cuMemFree), ENTRY(cuMemHostAlloc), ENTRY(cuMemFreeHost),
         ENTRY(cuMemcpyHtoDAsync), ENTRY(cuMemcpyDtoHAsync), ENTRY(cuMemcpyDtoDAsync), ENTRY(cuMemsetD8Async),

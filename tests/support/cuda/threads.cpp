@@ -137,7 +137,7 @@ CUresult run_grid(void (*kernel)(const void *), const void *given, unsigned bloc
     struct sigaction ours = {}, for_addresses, for_traps;
     ours.sa_handler = on_signal;
     sigaction(SIGSEGV, &ours, &for_addresses);
-    sigaction(SIGILL, &ours, &for_traps); /* the sanitizer's, for alignment and for the bounds of arrays */
+    sigaction(SIGILL, &ours, &for_traps); /* the sanitizer's, for alignment, bounds and signed overflow */
     entry = kernel, parameter = given, emulated_shared = memory.start;
     const int status = sigsetjmp(failure, 1);
     for (unsigned block = 0; block < blocks && !status; block++) {

@@ -1,7 +1,7 @@
 """Where the operands of an attention op, or of its gradient, lie for each head."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from benday.ir.access import Access, collapse
 from benday.ir.graph import Op
@@ -24,8 +24,8 @@ ROLES = (
 
 def roles_of(op: Op) -> list[str]:
     """Return the role of each operand of an attention op's node: first its reads, and then its writes."""
-    wanted = op.attributes.get("wanted")
-    return [*operands_of(op), *((f"by {role}" for role in wanted) if wanted else ["result"])]
+    gradients = [f"by {role}" for role in op.attributes.get("wanted", ())]
+    return [*operands_of(op), *(gradients or ["result", "statistics"][: len(op.outputs)])]
 
 
 def band_of(op: Op) -> tuple[int, int]:
@@ -37,7 +37,9 @@ def band_of(op: Op) -> tuple[int, int]:
     return least, most
 
 
-def leading_axes(accesses: Mapping[str, Access], parts: int) -> tuple[list[int], list[list[int]]]:
+def leading_axes(
+    accesses: Mapping[str, Access], parts: int, roles: Sequence[str] = ROLES
+) -> tuple[list[int], list[list[int]]]:
     """Return the extents, and each role's strides, of the axes that a task's number runs over.
 
     Those are the batch, the heads of the keys, the query heads in each one's group, and the part.
@@ -50,8 +52,9 @@ def leading_axes(accesses: Mapping[str, Access], parts: int) -> tuple[list[int],
             return [0] * (len(shared) + 2)
         strides = list(accesses[role].broadcast(accesses[role].shape).strides[:-2])
         by_part = strides.pop(0) if len(strides) > len(leading) else 0
-        if role in ("keys", "values") or not strides:
+        is_shared = accesses[role].shape[-len(shared) - 2 : -2] == shared and role in ("by keys", "by values")
+        if role in ("keys", "values") or is_shared or not strides:
             return [*strides, 0, by_part]
         return [*strides[:-1], strides[-1] * group, strides[-1], by_part]
 
-    return collapse((*shared, group, parts), list(map(strides_of, ROLES)))
+    return collapse((*shared, group, parts), list(map(strides_of, roles)))

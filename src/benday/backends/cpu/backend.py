@@ -50,6 +50,7 @@ TARGET = Target(
     shortest_product_part=2048,
     most_product_part_elements=1 << 20,
     deepest_side_product=64,
+    widest_joined_adapters=64,
     narrowest_group=16,
     decodes_blocks=True,
     has_grouped_products=True,

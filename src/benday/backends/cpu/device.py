@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
-import numpy as np
 from numpy.typing import ArrayLike
 
 from benday.backends.cpu.executable import CpuExecutable
@@ -14,8 +13,7 @@ from benday.backends.device import Allocation, Device, LoadedExecutable
 from benday.backends.executable import Executable, Place
 from benday.base.errors import ToolchainError
 from benday.base.system import available_bytes, usable_cores
-from benday.ir.arrays import read_only
-from benday.ir.types import UINT8, Array, DType
+from benday.ir.types import Array, DType
 
 BYTES_PER_WRITER = 8 << 20
 
@@ -31,9 +29,6 @@ class CpuDevice(Device):
 
     def allocate(self, size: int) -> Allocation:
         return HostMemory(allocate(size))
-
-    def adopt(self, array: Array) -> Allocation:
-        return HostMemory(read_only(np.require(array, requirements=["C", "A"]).reshape(-1).view(UINT8)))
 
     def read(self, memory: Allocation, place: Place) -> Array:
         view = on_host(memory).view(place)

@@ -91,8 +91,8 @@ class CpuExecutable(LoadedExecutable):
         if self._store_version is not store.version:
             assert store.layout.state_tensors == self.executable.state_tensors
             self._bases[STATE] = on_host(store.state).address
-            for base, (name, offset) in self.executable.borrowed.items():
-                self._bases[base] = on_host(store.borrow(name)).address + offset
+            for base, (name, offset, _) in self.executable.borrowed.items():
+                self._bases[base] = store.borrow(name).ctypes.data + offset
             self._store_version = store.version
         self._bases[ARENA] = arena.address
         settings = _Run.from_buffer_copy(self._settings)

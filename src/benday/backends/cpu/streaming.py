@@ -13,7 +13,6 @@ from contextlib import contextmanager
 
 from benday.backends.commands import kernel_words, with_commands_before
 from benday.backends.cpu.host_calls import HostKernel
-from benday.backends.cpu.memory import on_host
 from benday.backends.executable import Executable, WeightSpan, Window
 from benday.backends.store import WeightStore
 from benday.base.mapped import expect_random_reads, release
@@ -100,7 +99,7 @@ class _Pager:
         self._release([span for span in held if span not in needed])
 
     def _bytes_of(self, span: WeightSpan) -> Array:
-        return on_host(self._store.borrow(span.name)).block[span.start : span.stop]
+        return self._store.borrow(span.name)[span.start : span.stop]
 
     def _release(self, spans: Sequence[WeightSpan]) -> None:
         for span in spans:

@@ -55,7 +55,7 @@ class Toolchain:
         self.macros = set(re.findall(r"#define (\w+)", macros.decode(errors="replace")))
         if self.target and "__AVX512VL__" in self.macros:  # compilers prefer half that width, and the core uses it all
             self.target.append("-mprefer-vector-width=512")
-        headers = [*sorted(NATIVE.iterdir()), NATIVE.parents[1] / "codegen" / "integers.h"]
+        headers = [*sorted(NATIVE.iterdir()), *sorted((NATIVE.parents[1] / "codegen").glob("*.h"))]
         words = *command.launch, *command.own_flags, *self.target, *command.library_flags()
         self._identity = digest_of(*words, macros, *map(Path.read_bytes, headers))
         self.libraries: weakref.WeakValueDictionary[str, Library] = weakref.WeakValueDictionary()  # by name
@@ -76,6 +76,11 @@ class Toolchain:
         if status:
             ending = messages.decode(errors="replace")[-2000:]
             raise ToolchainError(f"The C compiler {self.program!r} failed with status {status}. {REMEDY}\n{ending}")
+
+    def version(self) -> str:
+        """Return the first line of what the compiler says of itself."""
+        answer = self.start(["--version"], stdout=subprocess.PIPE, stderr=subprocess.STDOUT).communicate()[0]
+        return answer.decode(errors="replace").partition("\n")[0].strip()
 
     def key(self, source: str, flags: Sequence[str]) -> str:
         return digest_of(self._identity, source, *flags)

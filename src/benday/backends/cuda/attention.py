@@ -3,9 +3,10 @@
 import math
 from collections.abc import Iterable, Sequence
 
-from benday.backends.codegen.attention import ROLES, band_of, leading_axes, roles_of
+from benday.backends.codegen.attention import ROLES as SHARED_ROLES
+from benday.backends.codegen.attention import band_of, leading_axes, roles_of
 from benday.backends.codegen.c_source import stored_type
-from benday.backends.codegen.syntax import ZERO, Address, Apply, Do, Expression, Statement
+from benday.backends.codegen.syntax import ZERO, Address, Apply, Do, Expression, For, Number, Statement
 from benday.backends.codegen.writer import Loop
 from benday.backends.cuda.tiles import SMALLEST_TILE, tile_bytes, tile_headers
 from benday.backends.cuda.writer import PACK, GridWriter, Kernel, Workshop, power_of_two
@@ -18,7 +19,7 @@ from benday.ir.types import FLOAT64, INT32, widened
 TILE_ROW_BYTES = 256
 #: Chunks of each result that a block holds in registers. The blocks of a wider head each work out the scores again.
 MOST_HELD = 2
-STATISTICS = 3  # of each query
+ROLES = (*SHARED_ROLES, "statistics")
 MULTIPLIED = ("queries", "keys", "values", "gradient")
 
 
@@ -31,44 +32,57 @@ class AttentionGrid:
         self.accesses = {role: access.broadcast(access.shape) for role, access in given}
         (*leading, self.queries, self.depth), values = node.reads[0].shape, node.reads[2]
         self.heads, (self.keys, self.width) = math.prod(leading), values.shape[-2:]
+        self.key_heads = math.prod(values.shape[:-2])
         self.dtype = workshop.product_type(node.reads[:3], node.reads[0])
         self.tile = power_of_two(max(self.queries, self.keys), 32, TILE_ROW_BYTES // widened(self.dtype).itemsize)
         self.chunk = power_of_two(max(self.depth, self.width), SMALLEST_TILE, self.tile)
 
     def build(self) -> list[Kernel]:
-        if "result" in self.accesses:
+        if self.op.type == "Attention":
             return [self._kernel("attend({tile})", self.queries, self.width)]
-        scratch = self.workshop.scratch_value(widened(self.dtype), self.heads * self.queries * STATISTICS)
-        statistics, wanted = Access(scratch, (), ()), self.op.attributes["wanted"]
+        scratch = self.workshop.scratch_value(widened(self.dtype), self.heads * self.queries)
+        means, wanted = Access(scratch, (), ()), self.op.attributes["wanted"]
         columns = self.depth if "queries" in wanted else 1
-        kernels = [self._kernel("differentiate_queries({tile}, {statistics})", self.queries, columns, statistics)]
+        kernels = [self._kernel("differentiate_queries({tile}, {means})", self.queries, columns, means)]
         if columns := max(self.depth * ("keys" in wanted), self.width * ("values" in wanted)):
-            call, parts = "differentiate_keys({tile}, {part}, {statistics})", self.op.attributes["parts"]
-            kernels.append(self._kernel(call, self.keys, columns, statistics, parts))
+            call = "differentiate_keys({tile}, {part}, {means}, key_sums, {is_last})"
+            together = self.heads // self.key_heads if "sums_heads" in self.op.attributes else 1
+            kernels.append(self._kernel(call, self.keys, columns, means, self.op.attributes["parts"], together))
         return kernels
 
-    def _kernel(self, call: str, rows: int, columns: int, statistics: Access | None = None, parts: int = 1) -> Kernel:
-        """Return a kernel with a block for each head, part, tile of `rows` and group of `columns`."""
+    def _kernel(
+        self, call: str, rows: int, columns: int, means: Access | None = None, parts: int = 1, together: int = 1
+    ) -> Kernel:
+        """Return a kernel with a block for each `together` heads, part, tile of `rows` and group of `columns`."""
         writer, top, held = GridWriter(), list[Statement](), min(ceil_divide(columns, self.chunk), MOST_HELD)
-        counts = self.heads, parts, ceil_divide(rows, self.tile), ceil_divide(columns, self.chunk * held)
-        number, part, tile, group = writer.each_block(top, [Loop(count, {}) for count in counts]).values()
-        extents, strides = leading_axes(self.accesses, parts)
+        counts = self.heads // together, parts, ceil_divide(rows, self.tile), ceil_divide(columns, self.chunk * held)
+        heads, part, tile, group = writer.each_block(top, [Loop(count, {}) for count in counts]).values()
+        extents, strides = leading_axes(self.accesses, parts, ROLES)
         by_role = dict(zip(ROLES, strides, strict=True))
-        loops = [Loop(extent, {}) for extent in extents]
-        counters = writer.unravel(top, number * writer.argument(parts) + part, loops).values()
-        matrices = (self._matrix(writer, role, by_role[role], counters) for role in ROLES)
-        top.append(_initialization("const operands head", [self._form(writer, parts, number), *matrices]))
-
         run = PACK if all(self._has_packs(role, by_role[role]) for role in MULTIPLIED if role in self.accesses) else 1
-        kind = f"attention<{stored_type(self.dtype)}, {self.tile}, {self.chunk}, {held}, {run}, operands>"
-        call = call.format(tile="{1}", part="{2}", statistics="{3}")
-        address = Address(writer.operand(statistics), ZERO) if statistics else ZERO
-        top.append(Do(f"{kind}(head, shared, {{0}}).{call}", [group, tile, part, address]))
+        kind = f"attention<{stored_type(self.dtype)}, {self.tile}, {self.chunk}, {held}, {run}, operands_of_head>"
+        if "key_sums" in call:
+            top.append(Do(f"{kind}::key_gradients key_sums"))
+
+        member, count, body = (
+            writer.counter(),
+            writer.argument(together) if together > 1 else Number(1),
+            list[Statement](),
+        )
+        top.append(For(member, 0, count, body))
+        number, loops = heads * count + member, [Loop(extent, {}) for extent in extents]
+        counters = writer.unravel(body, number * writer.argument(parts) + part, loops).values()
+        matrices = (self._matrix(writer, role, by_role[role], counters) for role in ROLES)
+        body.append(_initialization("const operands_of_head head", [self._form(writer, parts, number), *matrices]))
+        call = call.format(tile="{1}", part="{2}", means="{3}", is_last="{4}")
+        address = Address(writer.operand(means), ZERO) if means else ZERO
+        body.append(Do(f"{kind}(head, shared, {{0}}).{call}", [group, tile, part, address, member.equals(count - 1)]))
         is_light = held == 1 and self.dtype != FLOAT64 and self.chunk * self.dtype.itemsize < TILE_ROW_BYTES
-        writer.blocks_at_once = 2 if is_light and not statistics else 1  # the others would spill
+        writer.blocks_at_once = 2 if is_light and not means else 1  # the others would spill
         writer.headers, writer.preface = tile_headers(self.dtype, "attention.cuh"), self._declaration()
         scores_bytes = tile_bytes(widened(self.dtype), self.tile, self.tile)
-        writer.shared_bytes = 2 * tile_bytes(self.dtype, self.tile, self.chunk) + scores_bytes
+        operand_tiles = 3 if self.dtype.itemsize == 2 else 2
+        writer.shared_bytes = operand_tiles * tile_bytes(self.dtype, self.tile, self.chunk) + scores_bytes
         return writer.kernel(top)
 
     def _form(self, writer: GridWriter, parts: int, number: Expression) -> list[Expression]:
@@ -102,7 +116,7 @@ class AttentionGrid:
         members = "".join(f"    {types.get(role, 'absent')} {role.replace(' ', '_')};\n" for role in ROLES)
         form = self.op.attributes["form"]
         flags = f"IS_CAPPED = {int(bool(form.cap))}, ADDS_FILL = {int(form.adds_fill)}"
-        return f"struct operands : form {{\n    static constexpr bool {flags};\n{members}}};"
+        return f"struct operands_of_head : form {{\n    static constexpr bool {flags};\n{members}}};"
 
 
 def _initialization(declared: str, members: Sequence[Sequence[Expression]]) -> Do:

@@ -1,6 +1,6 @@
 """The target of NVIDIA's cards, and the back end that writes their kernels. An executable suits every card."""
 
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from benday.backends.backend import Backend
@@ -11,16 +11,22 @@ from benday.backends.cuda.device import open_device
 from benday.backends.cuda.fused import FusedGrid
 from benday.backends.cuda.library import library_kernels
 from benday.backends.cuda.product import product_kernels
-from benday.backends.cuda.sequential import check_kernel, scatter_kernel, total_kernel
-from benday.backends.cuda.writer import ALIGNMENT, PACK, Kernel, Workshop
+from benday.backends.cuda.scatter import scatter_kernels
+from benday.backends.cuda.sequential import check_kernel, total_kernel
+from benday.backends.cuda.streaming import StreamedWeights, unplaced_calls
+from benday.backends.cuda.unrolling import call_words
+from benday.backends.cuda.weights import Copy
+from benday.backends.cuda.writer import ALIGNMENT, WIDEST_MOVE, Kernel, Workshop
 from benday.backends.device import Device
-from benday.ir.access import Access
-from benday.ir.matrices import for_library
+from benday.backends.executable import Executable
+from benday.backends.store import StoreLayout
+from benday.ir.access import Access, Value
 from benday.ir.nodes import Check, Contraction, FusedKernel, Pointwise, ScatterNode
 from benday.ir.target import Target
-from benday.ir.types import FLOATS, DType
-from benday.planning.schedule import Entry, Operand
+from benday.ir.types import FLOATS, Array, DType
+from benday.planning.schedule import Entry, Operand, Schedule
 from benday.planning.storage import Buffer
+from benday.training.step import Program
 
 NEVER = 1 << 62
 TARGET = Target(
@@ -47,7 +53,19 @@ TARGET = Target(
     shortest_winograd_side=NEVER,
     library_types=FLOATS,
     fewest_library_multiplies=1 << 24,
-    shortest_library_side=32,
+    shortest_library_side=72,  # an adapter's products are bound by memory, and gain from an epilogue
+    library_side_multiple=8,
+    library_adds=True,
+    rounds_operands_once=True,
+    attention_keeps_statistics=True,
+    fewest_kernels_to_join=256,  # each combination is one more kernel to compile
+    recomputes_activations=True,
+    deepest_side_product=32,
+    joins_only_shallow_products=True,
+    widest_joined_adapters=64,
+    shortest_product_part=256,
+    most_product_part_elements=1 << 18,
+    decodes_blocks=True,
 )
 
 
@@ -61,6 +79,24 @@ class CudaBackend(Backend):
     low_precision: DType | None = None
     target: Target = TARGET
     noun = "the card"
+    streams_cheaply = False
+
+    def compile(
+        self, program: Program, schedule: Schedule, layout: StoreLayout, constants: Mapping[str, Array]
+    ) -> Executable:
+        """Return the executable. Of the frozen weights, it counts the copies that its kernels read."""
+        executable = super().compile(program, schedule, layout, constants)
+        sizes = {copy: copy.size(layout, constants) for copy in map(Copy.of, executable.borrowed.values())}
+        stored_bytes, streamed = layout.state_bytes + sum(sizes.values()), StreamedWeights(sizes)
+        region_bytes = streamed.region_bytes(unplaced_calls(executable, streamed)) if streamed.sizes else 0
+        return replace(
+            executable,
+            stored_bytes=stored_bytes,
+            total_bytes=stored_bytes
+            + executable.arena_bytes
+            + sum(array.size for array in executable.constants.values()),
+            streamable_bytes=max(sum(sizes[copy] for copy in streamed.sizes) - region_bytes, 0),
+        )
 
     def launches(self, entries: Iterable[Entry]) -> Iterator[Launch]:
         """Yield each entry's launch, and build each distinct kernel only once.
@@ -69,51 +105,55 @@ class CudaBackend(Backend):
         """
         built: dict[Hashable, list[tuple[Launch, list[Operand | int]]]] = {}
         for entry in entries:
-            placed, writes_arena = Placed(entry), entry.writes[0].buffer.space == "arena"
+            placed, written = Placed(entry), entry.writes[0].buffer
+            writes_temporary = written.space == "arena" or written.is_temporary
             attributes = entry.nodes[0].op.attributes if isinstance(entry.nodes[0], FusedKernel) else {}
-            key = placed.description(), *map(_is_aligned, placed.operands), writes_arena, *attributes.items()
+            key = placed.description(), *map(self._alignment, placed.operands), writes_temporary, *attributes.items()
             if key not in built:
-                built[key] = list(self._build(placed, writes_arena))
+                built[key] = list(self._build(placed, writes_temporary))
             first, *rest = (
                 replace(
                     launch, operands=[placed.operand_at(place) if isinstance(place, int) else place for place in places]
                 )
                 for launch, places in built[key]
             )
+            if entry.joins_previous and not first.scratch_bytes:  # all launches have the same scratch memory
+                first = replace(first, arguments=[1, *first.arguments[1:]])
             yield replace(first, then=rest)
 
-    def _build(self, placed: Placed, writes_arena: bool) -> Iterator[tuple[Launch, list[Operand | int]]]:
-        aligned = {
-            (operand.physical.value, operand.physical.offset)
-            for operand in placed.operands
-            if operand and _is_aligned(operand)
-        }
-        workshop = Workshop(aligned, self.low_precision)
+    def _alignment(self, operand: Operand | None) -> int:
+        return min(operand.alignment(self.target), WIDEST_MOVE) if operand else 0
+
+    def alignments_of(self, placed: Placed) -> dict[tuple[Value, int], int]:
+        """Return how many bytes each operand's address is surely a multiple of."""
+        operands = filter(None, placed.operands)
+        return {(operand.physical.value, operand.physical.offset): self._alignment(operand) for operand in operands}
+
+    def _build(self, placed: Placed, writes_temporary: bool) -> Iterator[tuple[Launch, list[Operand | int]]]:
+        workshop = Workshop(self.alignments_of(placed), self.low_precision)
 
         def place_of(pointer: Access) -> Operand | int:
             if pointer.value in workshop.scratch:
                 return Operand(pointer, pointer, Buffer("scratch", address=workshop.scratch[pointer.value]))
             return placed.position_of(pointer)
 
-        for kernel in self._kernels(workshop, placed, writes_arena):
-            words = [kernel.shared_bytes, len(kernel.library_words), *kernel.library_words, *kernel.arguments]
-            yield (
-                Launch(kernel.source, (), words, kernel.blocks, workshop.scratch_bytes),
-                list(map(place_of, kernel.pointers)),
-            )
+        for kernel in self.kernels(workshop, placed, writes_temporary):
+            launch = Launch(kernel.source, (), call_words(kernel), kernel.blocks, workshop.scratch_bytes)
+            yield launch, list(map(place_of, kernel.pointers))
 
-    def _kernels(self, workshop: Workshop, placed: Placed, writes_arena: bool) -> list[Kernel]:
+    def kernels(self, workshop: Workshop, placed: Placed, writes_temporary: bool) -> list[Kernel]:
+        """Return the kernels that do an entry's work, in order."""
         nodes, stored = placed.nodes, placed.stored
         first = nodes[0]
         if isinstance(first, Check):
             return [check_kernel(first)]
         if isinstance(first, ScatterNode):
-            return [scatter_kernel(first)]
+            return scatter_kernels(workshop, first)
         if isinstance(first, FusedKernel):
             return AttentionGrid(workshop, first).build() if "form" in first.op.attributes else [total_kernel(first)]
         assert isinstance(first, Pointwise)
-        if len(nodes) == 1 and (matrices := for_library(first, self.target)):
-            return library_kernels(workshop, first, matrices, writes_arena)
+        if len(stored) == 1 and (kernels := library_kernels(workshop, nodes, self.target, writes_temporary)):
+            return kernels
         if any(isinstance(node, Contraction) for node in nodes):
             return product_kernels(workshop, nodes, stored)
         return [FusedGrid(workshop, nodes, stored).build()]
@@ -123,13 +163,3 @@ class CudaBackend(Backend):
 
     def open(self) -> Device:
         return open_device(self.card, self.local_rank, self.threads)
-
-
-def _is_aligned(operand: Operand | None) -> bool:
-    """Return whether the operand surely begins at a pack's address.
-
-    Where a constant or a region's operand begins is not known yet.
-    """
-    if not operand or operand.buffer.space not in ("arena", "state", "frozen"):
-        return False
-    return operand.byte_offset % (PACK * operand.physical.value.dtype.itemsize) == 0

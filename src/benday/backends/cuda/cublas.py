@@ -1,6 +1,7 @@
 """cuBLASLt, which NVIDIA's bindings do not cover. The numbers are those of cublasLt.h."""
 
 import ctypes
+import warnings
 from collections.abc import Sequence
 from ctypes import byref, c_int32, c_int64, c_size_t, c_uint32, c_uint64, c_void_p
 from functools import cache, partial
@@ -68,21 +69,24 @@ def _handle(card: Card) -> _Described:
 
 
 class Matmul:
-    """D = A B, for matrices whose addresses are multiples of `alignments`. The card must be current."""
+    """D = A B + C, for matrices whose addresses are multiples of `alignments`. The card must be current.
+
+    The `layouts` are those of A, B and D, and then that of C if anything is added.
+    """
 
     def __init__(self, card: Card, layouts: Sequence[Layout], alignments: Sequence[int]) -> None:
         is_double = layouts[0].type_code == TYPE_CODES[FLOAT64]
         compute, scale = (COMPUTE_64F, FLOAT64) if is_double else (COMPUTE_32F, FLOAT32)
         self._handle, self._description = _handle(card), _Described(card, "MatmulDesc", compute, TYPE_CODES[scale])
-        self._one, self._zero = map(ctypes.c_double if is_double else ctypes.c_float, (1, 0))
+        self._alpha, self._beta = map(ctypes.c_double if is_double else ctypes.c_float, (1, len(layouts) > 3))
         self._description.set(DESC_TRANSA, c_int32(layouts[0].is_transposed))
         self._description.set(DESC_TRANSB, c_int32(layouts[1].is_transposed))
-        a, b, d = (self._layout(card, layout) for layout in layouts)
-        self._layouts = a, b, d, d  # C, which is not read, is D
+        a, b, d, *added = (self._layout(card, layout) for layout in layouts)
+        self._layouts = a, b, added[0] if added else d, d
         preference = _Described(card, "MatmulPreference")
         preference.set(PREF_MAX_WORKSPACE_BYTES, c_uint64(WORKSPACE_BYTES))
         preference.set(PREF_REDUCTION_SCHEME_MASK, c_uint32(REDUCTION_SCHEME_COMPUTE_TYPE))
-        for attribute, alignment in enumerate((*alignments, alignments[2]), PREF_MIN_ALIGNMENT_A_BYTES):
+        for attribute, alignment in enumerate(alignments, PREF_MIN_ALIGNMENT_A_BYTES):
             preference.set(attribute, c_uint32(alignment))
         self._chosen, count = Heuristic(), c_int32()
         results = 1, byref(self._chosen), byref(count)
@@ -96,6 +100,13 @@ class Matmul:
             may_refuse=True,
         )
         self.is_supported = count.value > 0 and not self._chosen.state
+        if not self.is_supported:
+            card.library_refusals += 1
+            warnings.warn(
+                f"cuBLASLt has no algorithm for a product with a result of {layouts[2].columns} x {layouts[2].rows} on "
+                "this card, so a slower kernel makes it. Please report this, with what `benday doctor` prints.",
+                stacklevel=1,
+            )
 
     @staticmethod
     def _layout(card: Card, layout: Layout) -> _Described:
@@ -107,10 +118,15 @@ class Matmul:
         return described
 
     def enqueue(self, addresses: Sequence[int], stream: Any) -> None:
-        (a, b, d, workspace), (of_a, of_b, of_c, of_d) = map(c_void_p, addresses), self._layouts
-        matrices = byref(self._one), a, of_a, b, of_b, byref(self._zero), d, of_c, d, of_d
+        (a, b, c, d, workspace), (of_a, of_b, of_c, of_d) = map(c_void_p, addresses), self._layouts
+        matrices = byref(self._alpha), a, of_a, b, of_b, byref(self._beta), c, of_c, d, of_d
         rest = byref(self._chosen.algo), workspace, c_size_t(WORKSPACE_BYTES), c_void_p(int(stream))
         _call("Matmul", self._handle, self._description, *matrices, *rest)
+
+
+def version() -> int:
+    """Return the library's version, as in 130100 for 13.1.0."""
+    return int(_library().cublasLtGetVersion())
 
 
 def alignment_of(address: int) -> int:

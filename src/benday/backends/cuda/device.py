@@ -7,12 +7,15 @@ from benday.backends.cpu.device import CpuDevice
 from benday.backends.cuda.driver import Card, find_card
 from benday.backends.cuda.executable import CudaExecutable
 from benday.backends.cuda.lane import Lane
-from benday.backends.cuda.memory import CardMemory, on_card
+from benday.backends.cuda.memory import on_card
 from benday.backends.device import Allocation, Device, LoadedExecutable
 from benday.backends.executable import Executable, Place
 from benday.base.errors import ToolchainError
 from benday.ir.arrays import read_only
 from benday.ir.types import UINT8, Array
+
+#: For what the driver allocates after a plan has been made: the kernels' code, the graphs and cuBLASLt's own needs.
+RESERVED_BYTES = 300 << 20
 
 
 class CudaDevice(Device):
@@ -25,13 +28,10 @@ class CudaDevice(Device):
 
     def allocate(self, size: int) -> Allocation:
         with self._card.current():
-            memory = CardMemory(self._card, size)
+            memory = self.lane.weights.allocate(size)
             self.lane.main.clear(memory.address, size)
             self.lane.main.wait()
         return memory
-
-    def adopt(self, array: Array) -> Allocation:
-        return self.lane.copy_of(array)
 
     def read(self, memory: Allocation, place: Place) -> Array:
         block, span = np.empty(len(place.span), UINT8), place.span
@@ -47,14 +47,18 @@ class CudaDevice(Device):
             self.lane.main.copy_now("HtoD", on_card(memory).address + span.start, block.ctypes.data, len(span))
 
     def available_bytes(self) -> int:
+        """Return the card's free memory, with what the copies of frozen weights take, since those can go."""
         with self._card.current():
-            return int(self._card.call("cuMemGetInfo")[0])
+            free = int(self._card.call("cuMemGetInfo")[0])
+        return max(free + self.lane.weights.size + self.lane.region.size - RESERVED_BYTES, 0)
 
     def prepare(self) -> None:
         """Do nothing, since CUDA kernels share no runtime."""
 
     def load(self, executable: Executable) -> LoadedExecutable:
         with self._card.current():
+            if executable.streams:
+                self.lane.weights.drop()
             return CudaExecutable(executable, self.lane)
 
 

@@ -7,17 +7,18 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache, partial
 from importlib import import_module
-from typing import Any
+from typing import Any, Literal
 
 from benday.base.errors import Error, MemoryLimitError, ToolchainError
 from benday.base.sizes import format_bytes
 
-OLDEST_DRIVER, OLDEST_CARD = 13000, 75
+OLDEST_DRIVER, OLDEST_CARD, OLDEST_WITH_BFLOAT16 = 13000, 75, 80
 OUT_OF_MEMORY, NO_DEVICE = 2, 100
 OR_CPU = "or use device='cpu'"
+CHECK_VISIBILITY = f"Check nvidia-smi and CUDA_VISIBLE_DEVICES, {OR_CPU}."
 UNTESTED = (
-    "The CUDA back end has passed its tests only in emulation, and has not yet run on a real card. Compare a short "
-    "run with device='cpu' before you rely on it."
+    "The CUDA back end has passed its tests only in emulation, and has not yet run on a real card. Benday checks "
+    "a few steps on each new card before it trains, but compare a short run with device='cpu' before you rely on it."
 )
 
 
@@ -45,6 +46,11 @@ class DriverError(ToolchainError):
 
 def _call(driver: Any, name: str, *arguments: Any) -> Any:
     status, *results = getattr(driver, name)(*arguments)
+    if status == OUT_OF_MEMORY:
+        raise MemoryLimitError(
+            f"The card's memory ran out in {name}. Close other programs that use it, or use a smaller batch or model.",
+            0,
+        )
     if status:
         raise DriverError(
             f"NVIDIA's driver answered {name} with {status.name}. Start a new process, {OR_CPU}. "
@@ -58,7 +64,7 @@ class Card:
     """One GPU. All calls go through its primary context, which other libraries in the process share."""
 
     def __init__(self, driver: Any, number: int) -> None:
-        self.driver, self.call = driver, partial(_call, driver)
+        self.driver, self.call, self.number = driver, partial(_call, driver), number
         device, attribute = self.call("cuDeviceGet", number), driver.CUdevice_attribute
         major = self.call("cuDeviceGetAttribute", attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device)
         minor = self.call("cuDeviceGetAttribute", attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device)
@@ -68,10 +74,19 @@ class Card:
                 f"Card {number} has compute capability {major}.{minor}, and CUDA 13 needs 7.5, as in a T4 or an RTX "
                 f"20. Choose another card, {OR_CPU}."
             )
+        self.name: str = self.call("cuDeviceGetName", 256, device).partition(b"\0")[0].decode(errors="replace")
+        self.driver_version: int = self.call("cuDriverGetVersion")
         self._context = self.call("cuDevicePrimaryCtxRetain", device)
         #: Freeing memory waits for every stream, which would break a capture. So it is put off until that has ended.
         self._capturing, self._put_off = threading.RLock(), list[Callable[[], object]]()
         self._is_capturing = False
+        #: How many kinds of product cuBLASLt has had no algorithm for, so that a slower kernel of ours stood in.
+        self.library_refusals = 0
+
+    @property
+    def low_precision(self) -> Literal["bfloat16", "float16"]:
+        """The better 16-bit type of those that its tensor cores multiply."""
+        return "bfloat16" if self.architecture >= OLDEST_WITH_BFLOAT16 else "float16"
 
     @contextmanager
     def current(self) -> Iterator[None]:
@@ -96,9 +111,7 @@ class Card:
     def allocate(self, name: str, size: int, *flags: int) -> int:
         try:
             return int(self.call(name, size, *flags))
-        except DriverError as error:
-            if error.status != OUT_OF_MEMORY:
-                raise
+        except MemoryLimitError as error:
             where = "of the card's memory" if name == "cuMemAlloc" else "of page-locked memory"
             raise MemoryLimitError(
                 f"{format_bytes(size)} more {where} could not be had. Close other programs that use it, or use a "
@@ -139,12 +152,24 @@ class Graph:
 
 def find_card(number: int | None, local_rank: int) -> Card:
     """Return the card of that number. With no `number`, the ranks of a machine take its cards in turn."""
+    count = _card_count()
+    if (number or 0) >= count:
+        raise ToolchainError(f"There is no card {number}, counting from 0. {CHECK_VISIBILITY}")
+    return _card(local_rank % count if number is None else number)
+
+
+def all_cards() -> list[Card]:
+    return [_card(number) for number in range(_card_count())]
+
+
+def _card_count() -> int:
+    """Start the driver, and return how many cards it sees. Raise if there are none."""
     driver = from_nvidia("bindings.driver")
     try:
         version = _call(driver, "cuDriverGetVersion")
     except RuntimeError as error:
         raise ToolchainError(
-            f"NVIDIA's driver is not installed, or very old ({error}). Install release 580 or later, {OR_CPU}."
+            f"NVIDIA's driver is not installed, or very old. Install release 580 or later, {OR_CPU}."
         ) from error
     if version < OLDEST_DRIVER:
         raise ToolchainError(
@@ -158,10 +183,9 @@ def find_card(number: int | None, local_rank: int) -> Card:
         if error.status != NO_DEVICE:
             raise
         count = 0
-    if (number or 0) >= count:
-        problem = f"There is no card {number}, counting from 0" if count else "The driver sees no card"
-        raise ToolchainError(f"{problem}. Check nvidia-smi and CUDA_VISIBLE_DEVICES, {OR_CPU}.")
-    return _card(local_rank % count if number is None else number)
+    if not count:
+        raise ToolchainError(f"The driver sees no card. {CHECK_VISIBILITY}")
+    return int(count)
 
 
 @cache

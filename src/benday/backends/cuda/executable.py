@@ -12,7 +12,9 @@ from benday.backends.commands import START
 from benday.backends.cuda.lane import Lane
 from benday.backends.cuda.memory import CardMemory, Mirror, on_card
 from benday.backends.cuda.recording import WORD, Recording
-from benday.backends.cuda.unrolling import Call
+from benday.backends.cuda.streaming import StreamedWeights, WeightStream, unplaced_calls
+from benday.backends.cuda.unrolling import Call, Unrolled
+from benday.backends.cuda.weights import Copy, bases_of
 from benday.backends.device import Allocation, Host, LoadedExecutable, Stream, in_series
 from benday.backends.executable import ARENA, STATE, Executable
 from benday.backends.store import WeightStore
@@ -46,6 +48,7 @@ class CudaExecutable(LoadedExecutable):
             Mirror([*executable.results.values()]),
         )
         self._recorded: tuple[object, Recording] | None = None
+        self._stream: WeightStream | None = None
         self._staged: Staged | None = None
 
     def _recording(self, arena: CardMemory, store: WeightStore) -> Recording:
@@ -53,16 +56,38 @@ class CudaExecutable(LoadedExecutable):
 
         They hold addresses, so they are captured again once the arena or a weight has moved.
         """
-        if not self._recorded or self._recorded[0] != (arena.address, store.version):
-            assert store.layout.state_tensors == self.executable.state_tensors
-            bases = [0] * self.executable.base_count
-            bases[ARENA], bases[STATE] = arena.address, on_card(store.state).address
-            for base, memory in self._constants.items():
-                bases[base] = memory.address
-            for base, (name, offset) in self.executable.borrowed.items():
-                bases[base] = on_card(store.borrow(name)).address + offset
-            self._recorded = (arena.address, store.version), Recording(self.executable, self._lane, bases)
+        if not self._recorded or self._recorded[0] != self._placement(arena, store):
+            self._recorded = None
+            recording = self._record(arena, store)
+            self._recorded = self._placement(arena, store), recording
         return self._recorded[1]
+
+    def _placement(self, arena: CardMemory, store: WeightStore) -> object:
+        region = self._lane.region
+        return arena.address, store.version, store.streams, self._lane.weights.version, region.address, region.size
+
+    def _record(self, arena: CardMemory, store: WeightStore) -> Recording:
+        executable, lane = self.executable, self._lane
+        assert store.layout.state_tensors == executable.state_tensors
+        copies = dict.fromkeys(map(Copy.of, executable.borrowed.values()))
+        streamed = StreamedWeights(
+            {copy: copy.size(store.layout, store.constants) for copy in copies} if store.streams else {}
+        )
+        if streamed.sizes:  # first, since the copies on the card may have to make room
+            lane.grow_region(streamed.region_bytes(unplaced_calls(executable, streamed)))
+        resident = lane.weights.addresses([copy for copy in copies if copy not in streamed.sizes], store)
+        bases = bases_of(executable, resident | streamed.addresses)
+        bases[ARENA], bases[STATE] = arena.address, on_card(store.state).address
+        for base, memory in self._constants.items():
+            bases[base] = memory.address
+        unrolled = Unrolled(executable.commands.tolist(), bases)
+        calls, windows, self._stream = unrolled.calls, [], None
+        if streamed.sizes:
+            windows = streamed.windows(calls, range(lane.region.address, lane.region.address + lane.region.size))
+            calls = streamed.placed(calls, windows)
+            contents = {copy: lane.streamed_content(copy, store) for copy in streamed.sizes}
+            self._stream = WeightStream(windows, contents, lane.main, lane.ahead)
+        return Recording(executable, lane, calls, unrolled.gate_words, windows)
 
     def _staging(self) -> Staged:
         middle = FAULT_BYTES + self._inputs.size
@@ -140,12 +165,14 @@ class CudaExecutable(LoadedExecutable):
     ) -> None:
         main, (direction, address) = self._lane.main, source
         check = partial(self._check, recording, staged, context)
+        if self._stream:
+            self._stream.reset()
         try:
             for there, here, size in self._inputs.pieces:
                 main.copy(direction, arena.address + there, address + here, size)
             if seconds is not None:
                 self._run_one_by_one(recording, host, check, seconds)
-            elif self.executable.transfers:
+            elif len(recording.segments) > 1 or self.executable.transfers:
                 to_its_end(partial(self._run_segments, recording, host, check))
             else:
                 self._run_segments(recording, host, check)
@@ -166,22 +193,31 @@ class CudaExecutable(LoadedExecutable):
 
     def _run_segments(self, recording: Recording, host: Host, check: Callable[[], None]) -> None:
         with self._lane.card.current():
-            for graph, host_calls in recording.segments:
-                self._lane.card.call("cuGraphLaunch", graph.handle, self._lane.main.handle)
-                if host_calls:
+            for segment in recording.segments:
+                if self._stream and segment.window:
+                    self._stream.bring(segment.window)
+                self._lane.card.call("cuGraphLaunch", segment.graph.handle, self._lane.main.handle)
+                if self._stream and segment.window:
+                    self._stream.read_ahead(segment.window)
+                if segment.host_calls:
                     check()
-                for call in host_calls:
+                for call in segment.host_calls:
                     self._call_host(host, call)
 
     def _run_one_by_one(self, recording: Recording, host: Host, check: Callable[[], None], seconds: Array) -> None:
+        """Run each call as a launch of its own, and add up its time."""
+        kernels = (sequence for sequence, call in enumerate(recording.calls) if not recording.is_for_host(call))
+        launches = recording.launches_of([range(sequence, sequence + 1) for sequence in kernels])
         recording.open_gates()
         for sequence, call in enumerate(recording.calls):
             check()
+            if self._stream and sequence in recording.windows:
+                self._stream.bring(recording.windows[sequence])
             start = time.perf_counter()
             if recording.is_for_host(call):
                 self._call_host(host, call)
             else:
-                recording.enqueue(range(sequence, sequence + 1))
+                recording.enqueue({sequence: launches[sequence]})
             self._lane.main.wait()
             if call.number >= 0:
                 seconds[call.number] += time.perf_counter() - start

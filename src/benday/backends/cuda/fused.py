@@ -4,8 +4,9 @@ Neighbouring threads walk the loop that is contiguous in memory, a pack at a tim
 each row of a reduction. Values that a later stage needs wait in registers, or are computed again if the row is long.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
+from typing import NamedTuple
 
 from benday.backends.codegen.groups import Group, Stage
 from benday.backends.codegen.syntax import (
@@ -24,7 +25,7 @@ from benday.backends.codegen.syntax import (
     Variable,
     load,
 )
-from benday.backends.codegen.writer import Loop, Point, Position, volume
+from benday.backends.codegen.writer import Loop, Point, Position, Writer, volume
 from benday.backends.cuda.writer import (
     BUSY_THREADS,
     PACK,
@@ -45,25 +46,42 @@ FEW_TURNS = 4
 MOST_WAITING_BYTES = 256
 
 
+class Packs(NamedTuple):
+    """The loop that a thread walks a pack at a time, and the accesses whose packs it moves in one instruction."""
+
+    vector: Loop
+    accesses: Collection[Access]
+
+    @property
+    def lanes(self) -> int:
+        return PACK if self.accesses else 1
+
+
 class PackPoint(Point):
     """A point in the loop over a pack's lanes, whose loads come before that loop and whose stores after it."""
 
-    def __init__(self, nest: "FusedGrid", start: Position, before: list[Statement]) -> None:
-        self.nest, self.start, self.before, self.lane = nest, start, before, nest.writer.counter()
+    def __init__(
+        self, writer: Writer, producers: dict[Value, Node], packs: Packs, start: Position, before: list[Statement]
+    ) -> None:
+        self.packs, self.start, self.before, self.lane = packs, start, before, writer.counter()
         self.after: list[Statement] = []
-        here = start | {nest.vector: start[nest.vector] + self.lane}
-        super().__init__(nest.writer, nest.producers, here, [], (nest.vector, before))
+        here = start | {packs.vector: start[packs.vector] + self.lane}
+        super().__init__(writer, producers, here, [], (packs.vector, before))
+
+    def close(self) -> None:
+        """Append the loop over the lanes, and the stores."""
+        self.before += [For(self.lane, 0, self.packs.lanes, self.body, unrolled=self.packs.lanes), *self.after]
 
     def _registers(self, access: Access) -> Memory:
         memory = Memory(self.writer.name("a"), access.value.dtype)
-        self.before.append(Declare(memory, self.nest.lanes))
+        self.before.append(Declare(memory, self.packs.lanes))
         return memory
 
     def _address(self, access: Access) -> Address:
         return Address(self.writer.operand(access), self.writer.offset(access, self.start))
 
     def get(self, access: Access) -> Expression:
-        if access in self.nest.packed and access.value not in self.producers and access not in self._loaded:
+        if access in self.packs.accesses and access.value not in self.producers and access not in self._loaded:
             registers = self._registers(access)
             self.before.append(Do("load_pack({0}, {1})", [Address(registers, ZERO), self._address(access)]))
             self._loaded[access] = self.writer.let(self.body, load(registers, self.lane))
@@ -73,11 +91,11 @@ class PackPoint(Point):
         for write in writes:
             registers, memory = self._registers(write), self.writer.operand(write)
             self.body.append(Store(registers, self.lane, self.get(write)))
-            if write in self.nest.packed:
+            if write in self.packs.accesses:
                 self.after.append(Do("store_pack({0}, {1})", [self._address(write), Address(registers, ZERO)]))
             else:
                 store = Store(memory, self.writer.offset(write, self.position), load(registers, self.lane))
-                self.after.append(For(self.lane, 0, self.nest.lanes, [store], unrolled=self.nest.lanes))
+                self.after.append(For(self.lane, 0, self.packs.lanes, [store], unrolled=self.packs.lanes))
 
 
 class FusedGrid(Group):
@@ -110,10 +128,10 @@ class FusedGrid(Group):
 
     @contextmanager
     def _pack(self, body: list[Statement], position: Position) -> Iterator[PackPoint]:
-        point = PackPoint(self, position, body)
+        point = PackPoint(self.writer, self.producers, Packs(self.vector, self.packed), position, body)
         point.known = {value: load(memory, ZERO) for value, memory in self.held.items()}
         yield point
-        body += [For(point.lane, 0, self.lanes, point.body, unrolled=self.lanes), *point.after]
+        point.close()
 
     def _row_point(self, body: list[Statement], position: Position) -> Point:
         point = Point(self.writer, self.producers, position, body)

@@ -16,9 +16,9 @@ from benday.backends.cuda.writer import KERNEL_NAME
 from benday.base.errors import CompilerBugError, ToolchainError
 
 NATIVE = Path(str(files("benday.backends.cuda") / "native"))
-#: Contraction is off, so that a value never depends on what was fused with it. The cache is our own.
-FLAGS = ("--std=c++17", "--fmad=false", "--no-cache", "--diag-suppress=177,186,514,550")
-COMPILATION_FAILED = 6
+#: Contraction is off, so that a value never depends on what was fused with it.
+FLAGS = ("--std=c++17", "--fmad=false", "--diag-suppress=177,186,514,550")
+INVALID_OPTION, COMPILATION_FAILED = 5, 6
 #: What the oldest cards give a block that asks for it.
 MOST_SHARED_BYTES = 64 << 10
 
@@ -48,9 +48,15 @@ def _call(name: str, *arguments: Any) -> Any:
         status, *results = getattr(from_nvidia("bindings.nvrtc"), name)(*arguments)
     except RuntimeError as error:
         raise missing_extra(error) from error
-    if status and status != COMPILATION_FAILED:
+    if status and status not in (INVALID_OPTION, COMPILATION_FAILED):
         raise ToolchainError(f"NVRTC answered {name} with {status.name}. Install benday[cuda] again.")
     return status if not results else results[0] if len(results) == 1 else results
+
+
+def version() -> tuple[int, int]:
+    """Return NVRTC's version. If PyTorch has been imported first, the one that it brings is loaded already."""
+    major, minor = _call("nvrtcVersion")
+    return major, minor
 
 
 @cache
@@ -76,6 +82,7 @@ def compile_text(text: str, architecture: str, more_flags: Sequence[str] = ()) -
     flags = [
         f"--gpu-architecture={architecture}",
         *FLAGS,
+        *(["--no-cache"] if version() >= (13, 0) else []),  # we have our own, and older ones have none
         *more_flags,
         *(f"-I{folder}" for folder in include_folders()),
     ]
@@ -92,7 +99,10 @@ def compile_text(text: str, architecture: str, more_flags: Sequence[str] = ()) -
         if has_failed and "cannot open source file" in log:
             raise missing_extra(FileNotFoundError(log))
         if has_failed:
-            raise CompilerBugError(f"NVRTC refused a kernel for {architecture}. Please report this:\n{log[:2000]}")
+            major, minor = version()
+            raise CompilerBugError(
+                f"NVRTC {major}.{minor} refused a kernel for {architecture}. Please report this:\n{log[:2000]}"
+            )
         return fetched("CUBIN" if architecture.startswith("sm_") else "PTX"), log
     finally:
         _call("nvrtcDestroyProgram", program)
@@ -100,7 +110,7 @@ def compile_text(text: str, architecture: str, more_flags: Sequence[str] = ()) -
 
 def code_of(source: str, architecture: str) -> bytes:
     text, cache = whole_text(source), current_cache()
-    name = f"{digest_of(text, architecture, *FLAGS, str(_call('nvrtcVersion')))}.cubin"
+    name = f"{digest_of(text, architecture, *FLAGS, str(version()))}.cubin"
     if (code := cache.read(name)) is None:
         code, _ = compile_text(text, architecture)
         with suppress(OSError):  # a cache that cannot be written only costs time

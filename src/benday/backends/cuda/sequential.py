@@ -1,4 +1,4 @@
-"""The kernels whose results depend on an order: checks, scatters and running totals. None uses an atomic on a float."""
+"""The kernels whose results depend on an order: checks and running totals."""
 
 from benday.backends.codegen.c_source import stored_type
 from benday.backends.codegen.syntax import TASK, ZERO, Apply, Do, Expression, For, Number, Statement, Store, When, load
@@ -12,15 +12,12 @@ from benday.backends.cuda.writer import (
     Kernel,
     calculated,
     power_of_two,
-    when,
 )
 from benday.base.sizes import ceil_divide
-from benday.ir.nodes import COPY, Check, FusedKernel, ScatterNode
-from benday.ir.types import BOOL, FLOAT64, INT64, widened
+from benday.ir.nodes import COPY, Check, FusedKernel
+from benday.ir.types import BOOL, FLOAT64, widened
 from benday.ops.arrays.elementwise import TABLE
 
-#: A scatter's thread loads so many updates at once, so that it waits for memory once for all of them.
-UPDATES_AT_ONCE = 8
 SHORTEST_PIECE = 8
 
 
@@ -32,63 +29,11 @@ def check_kernel(node: Check) -> Kernel:
     flat, body = writer.counter(), list[Statement]()
     position = writer.unravel(body, flat, loops)
     element = writer.let(body, writer.read(read, writer.offset(read, position)))
-    failing = Do("return given.gate.fail({0}, {1})", [flat, Apply(COPY, (element,), FLOAT64)])
+    failing = Do("return gate.fail({0}, {1})", [flat, Apply(COPY, (element,), FLOAT64)])
     body.append(When(Apply(node.fails, (element,), BOOL), [failing]))
     result = Apply(node.function, (element,), write.value.dtype)
     body.append(Store(writer.operand(write), writer.offset(write, position), result))
     return writer.kernel([For(flat, TASK * THREADS + THREAD, writer.argument(read.size), body, CHECKING_THREADS)])
-
-
-def scatter_kernel(node: ScatterNode) -> Kernel:
-    """Build a scatter's kernel.
-
-    A thread owns the places whose index leaves its remainder, and goes through all indices in order.
-    It keeps the last place's value in a register, since one index, such as that of padding, often comes many times.
-    """
-    (_, index, update), target, writer = node.reads, node.write, GridWriter()
-    order, accesses = memory_order(range(len(update.shape)), [update]), [target, index, update]
-    parallel = join_axes(update.shape, [axis for axis in order if target.strides[axis]], accesses)
-    sequential = join_axes(update.shape, [axis for axis in order if not target.strides[axis]], accesses)
-    wanted = min(target.shape[-1], volume(sequential) // UPDATES_AT_ONCE, BUSY_THREADS // 2 // volume(parallel))
-    owners, top = Loop(power_of_two(wanted, 1, BUSY_THREADS), {}), list[Statement]()
-    body, position = writer.each_thread(top, [owners, *parallel])
-    owner, mask, count = position.pop(owners), writer.argument(owners.extent - 1), writer.argument(volume(sequential))
-    memory, start, stride = writer.operand(target), writer.offset(target, position), writer.argument(target.strides[-1])
-    chosen, updates = writer.local(INT64, UPDATES_AT_ONCE), writer.local(update.value.dtype, UPDATES_AT_ONCE)
-    last, held = writer.local(INT64, 1), writer.local(memory.dtype, 1)
-    first, lane, turn = writer.counter(), writer.counter(), list[Statement]()
-    place, own = start + load(last, ZERO) * stride, load(chosen, lane)
-
-    def each_lane() -> list[Statement]:
-        turn.append(For(lane, 0, UPDATES_AT_ONCE, inner := list[Statement](), unrolled=UPDATES_AT_ONCE))
-        return inner
-
-    def put_back(body: list[Statement]) -> None:
-        when(body, "{0} >= 0", load(last, ZERO)).append(Store(memory, place, load(held, ZERO)))
-
-    inner = each_lane()
-    here = position | writer.unravel(inner, writer.let(inner, (first + lane).at_most(count - 1)), sequential)
-    found = writer.let(inner, writer.read(index, writer.offset(index, here)))
-    inner.append(
-        Store(
-            chosen,
-            lane,
-            calculated("{0} < {1} && ({2} & {3}) == {4} ? {2} : -1", first + lane, count, found, mask, owner),
-        )
-    )
-
-    inner = when(each_lane(), "{0} >= 0", own)
-    here = position | writer.unravel(inner, first + lane, sequential)
-    inner.append(Store(updates, lane, writer.read(update, writer.offset(update, here))))
-
-    inner = when(each_lane(), "{0} >= 0", own)
-    put_back(moving := when(inner, "{0} != {1}", own, load(last, ZERO)))
-    moving += [Store(last, ZERO, own), Store(held, ZERO, load(memory, place))]
-    inner.append(Store(held, ZERO, Apply(node.function, (load(held, ZERO), load(updates, lane)), memory.dtype)))
-
-    body += [Store(last, ZERO, Number(-1)), For(first, 0, count, turn, UPDATES_AT_ONCE)]
-    put_back(body)
-    return writer.kernel(top)
 
 
 def total_kernel(node: FusedKernel) -> Kernel:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from benday.backends.codegen.syntax import ZERO, Do, Statement, load
 from benday.backends.commands import KERNEL, REPEAT
-from benday.backends.cuda.writer import THREAD, GridWriter, when
+from benday.backends.cuda.writer import THREAD, GridWriter, Kernel, when
 from benday.base.errors import ModelError
 from benday.ir.access import Access, Value
 from benday.ir.types import BOOL, INT64, DType
@@ -21,7 +21,7 @@ MOST_LAUNCHES = 500_000
 def _opening(dtype: DType) -> str:
     writer, body = GridWriter(), list[Statement]()
     decision = load(writer.operand(Access(Value("decision", dtype), (), ())), ZERO)
-    template = "given.gate.words[{0}] = {1}, given.gate.words[{0} + 1] = !{1}"
+    template = "gate.words[{0}] = {1}, gate.words[{0} + 1] = !{1}"
     when(body, "{0} == 0", THREAD).append(Do(template, [writer.argument(0), decision]))
     return writer.kernel(body).source
 
@@ -37,8 +37,33 @@ class Call(NamedTuple):
     blocks: int
     number: int  # of the executable's launch
     addresses: list[int]
-    words: Sequence[int]  # the bytes of shared memory, how many words are the library's, those, and the arguments
+    words: Sequence[int]  # for a kernel, those of `call_words`
     gate: tuple[int, int]  # the word that counts the iterations which may run, and this one's number
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.words[1]
+
+    @property
+    def library_words(self) -> Sequence[int]:
+        return self.words[3 : 3 + self.words[2]]
+
+    @property
+    def arguments(self) -> Sequence[int]:
+        return self.words[3 + self.words[2] :]
+
+    @property
+    def joins_previous(self) -> bool:
+        """Whether it may share a launch with the call before it."""
+        return bool(self.words[0])
+
+
+def call_words(kernel: Kernel) -> list[int]:
+    """Return what a command tells of a kernel, beside its source, its blocks and its operands.
+
+    The first word is set afterwards, for a call that `joins_previous`.
+    """
+    return [0, kernel.shared_bytes, len(kernel.library_words), *kernel.library_words, *kernel.arguments]
 
 
 class Unrolled:
@@ -80,7 +105,7 @@ class Unrolled:
             body, word = at + 6 + 4 * bindings, self.gate_words
             if base >= 0:
                 self.gate_words += 2
-                yield Call(-2 if kind == REPEAT else -1, 1, -1, [bases[base] + offset], (0, 0, word), gate)
+                yield Call(-2 if kind == REPEAT else -1, 1, -1, [bases[base] + offset], (0, 0, 0, word), gate)
             for iteration in range(count if kind == REPEAT else 1):
                 for binding in range(at + 6, body, 4):
                     bound, to, start, step = commands[binding : binding + 4]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -18,11 +18,16 @@ from benday.ir.types import BFLOAT16, BOOL, FLOAT16, INT64, DType
 
 #: As in native/kernel.cuh.
 THREADS, WARP, PACK, CHECKING_THREADS, POSITION_BITS = 256, 32, 4, 8192, 40
+WIDEST_MOVE = 16  # of one instruction, in bytes
 ALIGNMENT = 256  # what the driver gives, and cuBLASLt asks of a workspace
 #: About as many threads as the largest cards run at once. It is no card's own number, so that sums round alike on all.
 BUSY_THREADS = 1 << 17
 THREAD = Variable("thread")
 KERNEL_NAME = "benday_kernel"
+#: Of the function that does one block's work. Several such functions can share a kernel: see joining.py.
+WORK_PARAMETERS = (
+    "(const struct gate &gate, char *const *operands, const i64 *arguments, i64 task, i64 thread, char *shared)"
+)
 
 
 class Kernel(NamedTuple):
@@ -41,8 +46,8 @@ class Kernel(NamedTuple):
 class Workshop:
     """What the kernels of one entry have in common."""
 
-    #: The values that surely begin at the address of a pack, with their offset there.
-    aligned: Collection[tuple[Value, int]]
+    #: For each operand's value and offset, a power of two that its address is a multiple of.
+    alignments: Mapping[tuple[Value, int], int]
     low_precision: DType | None  # the type of mixed precision
     scratch: dict[Value, int] = field(default_factory=dict)
     scratch_bytes: int = 0
@@ -52,9 +57,13 @@ class Workshop:
         self.scratch_bytes += round_up(size * dtype.itemsize, ALIGNMENT)
         return value
 
+    def is_aligned(self, access: Access, size: int) -> bool:
+        """Return whether the access begins at a multiple of `size` bytes."""
+        return access.value in self.scratch or self.alignments.get((access.value, access.offset), 0) >= size
+
     def has_packs(self, access: Access, run: Loop, others: Sequence[Loop]) -> bool:
         """Return whether `run` walks whole packs of `access`, wherever the other loops are."""
-        is_aligned = access.value in self.scratch or (access.value, access.offset) in self.aligned
+        is_aligned = self.is_aligned(access, min(PACK * access.value.dtype.itemsize, WIDEST_MOVE))
         steps = (run.extent, *(loop.strides[access] for loop in others if loop is not run))
         return is_aligned and run.strides[access] == 1 and not any(step % PACK for step in steps)
 
@@ -119,22 +128,34 @@ class GridWriter(Writer):
 
     def kernel(self, body: list[Statement]) -> Kernel:
         types = {memory.name: stored_type(memory.dtype) for memory in self.operands.values()}
-        pointers = (
-            f"{types[name]} *const {name} = ({types[name]} *)given.operands[{n}];" for n, name in enumerate(types)
-        )
+        pointers = (f"{types[name]} *const {name} = ({types[name]} *)operands[{n}];" for n, name in enumerate(types))
         text, arguments = indented(pointers) + statements_text([*self.declarations, *body]), self.arguments or [0]
         has_low_precision = re.search(r"f16\b|float16", text + self.preface)
         headers = ["kernel.cuh", *(["low_precision.cuh"] if has_low_precision else []), *self.headers]
-        lines = [
-            f"constexpr int SHARED_BYTES = {self.shared_bytes};",
-            *(f'#include "{header}"' for header in headers),
-            self.preface,
-            f'extern "C" __global__ void __launch_bounds__(THREADS, {self.blocks_at_once})',
-            f"{KERNEL_NAME}(const __grid_constant__ parameters<{len(self.operands)}, {len(arguments)}> given) {{",
-            "    if (!given.gate.is_open()) return;",
-            "    extern __shared__ __align__(128) char block_memory[];",
-            "    char *const shared = block_memory;",
-            "    const i64 task = blockIdx.x, thread = threadIdx.x, *const arguments = given.arguments;",
-            f"{text}}}\n",
-        ]
-        return Kernel("\n".join(lines), list(self.operands), self.tasks, self.shared_bytes, arguments)
+        work = f"{self.preface}\nINLINE void work{WORK_PARAMETERS} {{\n{text}}}\n"
+        call = "    work(given.gate, given.operands, given.arguments, blockIdx.x, threadIdx.x, block_memory);\n"
+        sizes = len(self.operands), len(arguments)
+        source = kernel_source(headers, self.shared_bytes, work, sizes, call, self.blocks_at_once)
+        return Kernel(source, list(self.operands), self.tasks, self.shared_bytes, arguments)
+
+
+def kernel_source(
+    headers: Sequence[str],
+    shared_bytes: int,
+    functions: str,
+    sizes: tuple[int, int],
+    body: str,
+    blocks_at_once: int = 1,
+) -> str:
+    """Return the text of a kernel whose parameter has room for `sizes` operands and arguments."""
+    lines = [
+        f"constexpr int SHARED_BYTES = {shared_bytes};",
+        *(f'#include "{header}"' for header in dict.fromkeys(headers)),
+        functions,
+        f'extern "C" __global__ void __launch_bounds__(THREADS, {blocks_at_once})',
+        f"{KERNEL_NAME}(const __grid_constant__ parameters<{sizes[0]}, {sizes[1]}> given) {{",
+        "    if (!given.gate.is_open()) return;",
+        "    extern __shared__ __align__(128) char block_memory[];",
+        f"{body}}}\n",
+    ]
+    return "\n".join(lines)

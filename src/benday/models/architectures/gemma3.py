@@ -73,6 +73,7 @@ class Gemma3(Llama):
 
     model_types: ClassVar = {"gemma3_text": "Gemma3Text"}
     multimodal_types: ClassVar = {"gemma3": "gemma3_text"}
+    overflows_float16 = True
     unread_in_multimodal = ("final_logit_softcapping",)
     other_classes: ClassVar = {"Gemma3ForCausalLM": "causal-lm"}
     missing_heads: ClassVar[tuple[HeadKind, ...]] = ("token-classification",)

@@ -194,6 +194,7 @@ class Gemma4(Llama):
     model_types: ClassVar = {"gemma4_text": "Gemma4Text"}
     multimodal_types: ClassVar = {"gemma4": "gemma4_text"}
     other_classes: ClassVar = {"Gemma4ForCausalLM": "causal-lm"}
+    overflows_float16 = True
     missing_heads = ("sequence-classification", "token-classification")
     defaults: ClassVar = {
         **Llama.defaults,

@@ -163,6 +163,7 @@ class T5(EncoderDecoder):
     model_types: ClassVar = {"t5": "T5"}
     other_classes: ClassVar = {"*ForConditionalGeneration": "seq2seq-lm", "*WithLMHeadModel": "seq2seq-lm"}
     prefix = "transformer"
+    overflows_float16 = True
     defaults: ClassVar = {
         "vocab_size": 32128,
         "d_model": 512,

@@ -81,6 +81,7 @@ class Architecture:
     expert_files: ClassVar[ExpertFiles | None] = None
 
     is_decoder_only: ClassVar[bool] = False
+    overflows_float16: ClassVar[bool] = False  # its activations may exceed 65,504
     has_kv_cache: ClassVar[bool] = False  # its backbone takes a `cache`
     #: Its names in a GGUF file, if llama.cpp runs it. A subclass does not inherit this, and declares its own.
     gguf: ClassVar[GgufLayout | None] = None

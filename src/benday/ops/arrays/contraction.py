@@ -36,6 +36,26 @@ def _extents(labels: Equation, inputs: Sequence[Tensor]) -> dict[int, int]:
     return extents
 
 
+def _sides(op: Op) -> tuple[int, int, int]:
+    """Return the depth, the rows and the columns of a MatMul or an Einsum."""
+    left, right = op.inputs
+    if op.type == "MatMul":
+        rows = math.prod(left.shape[:-1] if right.rank <= 2 else left.shape[-2:-1])
+        return left.shape[-1], rows, right.shape[-1] if right.rank > 1 else 1
+    of_left, of_right, result = map(set, op.attributes["labels"])
+    extents = _extents(op.attributes["labels"], op.inputs)
+    groups = of_left - result, of_left - of_right, of_right - of_left
+    depth, rows, columns = (math.prod(extents[label] for label in group) for group in groups)
+    return depth, rows, columns
+
+
+def suits_library(op: Op, target: Target) -> bool:
+    """Return whether the op is a product of the size that goes to the target's library, if its layout allows that."""
+    if op.type not in PRODUCTS or op.definition.multiplies(op) < target.fewest_library_multiplies:
+        return False
+    return min(_sides(op)) >= target.shortest_library_side
+
+
 @register
 class Einsum(Primitive):
     """A contraction of two operands.
@@ -66,8 +86,7 @@ class Einsum(Primitive):
         left, right, result = op.attributes["labels"]
         extents = _extents(op.attributes["labels"], op.inputs)
         depth = [label for label in left if label not in result]
-        groups = (depth, set(left) - set(right), set(right) - set(left))
-        is_deep, *sides = (math.prod(extents[label] for label in group) > 1 for group in groups)
+        is_deep, *sides = (extent > 1 for extent in _sides(op))
         is_reused = is_deep and (any(sides) if target.has_gemv else all(sides))
         if is_reused and op.output.dtype in target.product_types:
             return _in_parts(op, depth, extents, target)

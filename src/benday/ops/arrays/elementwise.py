@@ -188,19 +188,25 @@ def _remainder(a: Array, b: Array) -> Any:
     return np.fmod(a, b if is_float(a.dtype) else np.where(b == -1, 1, b).astype(b.dtype))
 
 
+def _wrapping(operator: str) -> str:
+    """Return the C of integer arithmetic that wraps, as NumPy's does. In signed types, an overflow is undefined."""
+    return f"({{t}})((u64){{0}} {operator} (u64){{1}})"
+
+
+_NEGATED = "({t})-(u64){0}"
 _SELECT = "{0} ? {1} : {2}"
 _SUMMING: dict[str, Any] = {"arity": 2, "neutral": 0, "magnitude": "passed on"}
 _SCALING: dict[str, Any] = {"arity": 2, "neutral": 1}
 _erf = np.vectorize(math.erf, otypes=[np.float64])
 
 TABLE: dict[str, Elementwise] = {
-    "Add": _anywhere(np.add, "{0} + {1}", lambda g, y, a, b: (g, g), **_SUMMING, commutes=True),
-    "Sub": _anywhere(np.subtract, "{0} - {1}", lambda g, y, a, b: (g, -g), **_SUMMING),
+    "Add": Elementwise(np.add, "{0} + {1}", lambda g, y, a, b: (g, g), _wrapping("+"), **_SUMMING, commutes=True),
+    "Sub": Elementwise(np.subtract, "{0} - {1}", lambda g, y, a, b: (g, -g), _wrapping("-"), **_SUMMING),
     "Mul": _Product(
         np.multiply,
         "{0} * {1}",
         lambda g, y, a, b: (g * b, g * a),
-        "{0} * {1}",
+        _wrapping("*"),
         **_SCALING,
         commutes=True,
         carried_in_update=0,
@@ -209,7 +215,7 @@ TABLE: dict[str, Elementwise] = {
         _divide,
         "{0} / {1}",
         lambda g, y, a, b: (g / b, -g * y / b),
-        integer_c="{1} == 0 ? 0 : {1} < 0 && {1} == -1 ? -{0} : {0} / {1}",  # both cases would trap
+        integer_c="{1} == 0 ? 0 : {1} < 0 && {1} == -1 ? " + _NEGATED + " : {0} / {1}",  # both cases would trap
         cost=4,
         **_SCALING,
     ),
@@ -228,8 +234,8 @@ TABLE: dict[str, Elementwise] = {
     "Min": _anywhere(
         np.minimum, "(({0} < {1}) | ({0} != {0})) ? {0} : {1}", _extremum_derivative, arity=2, magnitude="passed on"
     ),
-    "Neg": _anywhere(np.negative, "-{0}", lambda g, y, x: (-g,), carried_in_update=0),
-    "Abs": Elementwise(np.abs, "fabs_{t}({0})", lambda g, y, x: (g * x.apply("Sign"),), "{0} < 0 ? -{0} : {0}"),
+    "Neg": Elementwise(np.negative, "-{0}", lambda g, y, x: (-g,), _NEGATED, carried_in_update=0),
+    "Abs": Elementwise(np.abs, "fabs_{t}({0})", lambda g, y, x: (g * x.apply("Sign"),), "{0} >= 0 ? {0} : " + _NEGATED),
     "Sign": _anywhere(np.sign, "{0} > 0 ? 1 : {0} < 0 ? -1 : {0}"),
     "Floor": Elementwise(np.floor, "floor_{t}({0})", integer_c="{0}"),
     "Relu": _anywhere(

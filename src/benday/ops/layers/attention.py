@@ -63,10 +63,9 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, form: Form, **optional
 
 
 def operands_of(op: Op) -> dict[str, Tensor]:
-    """Return the op's operands by role. The last operand of an `AttentionGrad` is the output's gradient."""
-    return dict(
-        zip(("queries", "keys", "values", *op.attributes["form"].operands, "gradient"), op.inputs, strict=False)
-    )
+    """Return the op's operands by role. An `AttentionGrad` has the output's gradient too, and perhaps the outputs."""
+    roles = "queries", "keys", "values", *op.attributes["form"].operands, "gradient", "result", "statistics"
+    return dict(zip(roles, op.inputs, strict=False))
 
 
 def scores_shape(queries: Tensor, keys: Tensor) -> Shape:
@@ -137,6 +136,8 @@ class Attention(Primitive):
     """Attention over (queries, keys, values, *optional), the first three as [..., heads, position, width].
 
     Keys and values may have fewer heads, each of which serves a group of neighbours. `attend` builds the op.
+
+    If it `has_statistics`, a second output has each query's highest score and the reciprocal of its softmax's sum.
     """
 
     readable = ("memory",)
@@ -156,7 +157,9 @@ class Attention(Primitive):
             broadcast_shapes(scores, *(tensor.shape for tensor in optional)) == scores,
             "a mask is larger than the scores",
         )
-        return [Type((*scores[:-1], values.shape[-1]), common_dtype(inputs[:3]))]
+        result = Type((*scores[:-1], values.shape[-1]), common_dtype(inputs[:3]))
+        statistics = Type((*scores[:-1], 2), widened(result.dtype))
+        return [result, statistics] if "has_statistics" in attributes else [result]
 
     def multiplies(self, op: Op) -> float:
         queries, keys, values = op.inputs[:3]
@@ -210,13 +213,15 @@ class AttentionGrad(Primitive):
     It recomputes the attention weights. The gradients of the keys and values have a head for each of the queries', and
     a leading axis of `parts` that add up to them, so that a kernel can make each part by itself. "scores" is the
     gradient of what the softmax reads.
+
+    For a target that asks for them, it `has_statistics`, and may be one that `sums_heads` of a group by itself.
     """
 
     readable = ("memory",)
 
     def infer(self, inputs: Sequence[Tensor], attributes: Attributes) -> Sequence[Type]:
         queries, keys, values = inputs[:3]
-        leading = (attributes["parts"], *queries.shape[:-2])
+        leading = (attributes["parts"], *(keys if "sums_heads" in attributes else queries).shape[:-2])
         types = {
             "queries": queries.type,
             "keys": Type((*leading, *keys.shape[-2:]), keys.dtype),

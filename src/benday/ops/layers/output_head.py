@@ -12,6 +12,7 @@ from benday.ir.definition import Attributes, Backward, Definition, Gradients, re
 from benday.ir.graph import Op, Tensor
 from benday.ir.target import Target
 from benday.ir.types import INT32, INT64, DType, Type
+from benday.ops.arrays.contraction import suits_library
 from benday.ops.arrays.cumulative import running_total
 from benday.ops.compose import (
     cast,
@@ -19,9 +20,11 @@ from benday.ops.compose import (
     einsum,
     full,
     iota,
+    pad,
     reshape,
     split,
     squeeze,
+    take,
     total,
     unsqueeze,
     where,
@@ -63,6 +66,9 @@ class OutputHead(Definition):
     def decompose(self, op: Op) -> Sequence[Tensor]:
         return _in_chunks(op, [False] * 3)
 
+    def decompose_for(self, op: Op, target: Target) -> Sequence[Tensor]:
+        return _in_chunks(op, [False] * 3, target)
+
 
 @register
 class OutputHeadGrad(Definition):
@@ -74,14 +80,14 @@ class OutputHeadGrad(Definition):
     def infer(self, inputs: Sequence[Tensor], attributes: Attributes) -> Sequence[Type]:
         return [inputs[-1].type, *(tensor.type for tensor in inputs[:3])]
 
-    def decompose(self, op: Op) -> Sequence[Tensor]:
-        return _in_chunks(op, [bool(tensor.uses) for tensor in op.outputs[1:]])
+    def decompose(self, op: Op, target: Target | None = None) -> Sequence[Tensor]:
+        return _in_chunks(op, [bool(tensor.uses) for tensor in op.outputs[1:]], target)
 
     def decompose_for(self, op: Op, target: Target) -> Sequence[Tensor]:
         is_frozen = not any(tensor.uses for tensor in op.outputs[2:])
         has_plain_targets = not (op.attributes["smoothing"] or op.attributes["adjusted_classes"] or _has_teacher(op))
         if not (target.frozen_head_chunk_rows and is_frozen and has_plain_targets):
-            return self.decompose(op)
+            return self.decompose(op, target)
         features, weights, bias, labels, class_weights, counts, seeds = op.inputs
         head = FrozenHead(weights, bias, op.attributes.get("encoding"), _stored_as(features), op.attributes["cap"])
         losses, by_features = losses_and_gradient(head, features, labels, _counted_rows(counts, labels.size), target)
@@ -110,7 +116,7 @@ def _counted_rows(counts: Tensor, slots: int) -> CountedRows:
     return CountedRows(sources, places, total(ones, keepdims=False))
 
 
-def _in_chunks(op: Op, wanted: Sequence[bool]) -> list[Tensor]:
+def _in_chunks(op: Op, wanted: Sequence[bool], target: Target | None = None) -> list[Tensor]:
     """Return the outputs of an `OutputHead`, or of an `OutputHeadGrad` whose `wanted` gradients are needed."""
     features, weights, bias, labels, class_weights, counts, *others = op.inputs
     teacher, seeds = (others[:2], others[2:]) if _has_teacher(op) else ([], others)
@@ -119,6 +125,9 @@ def _in_chunks(op: Op, wanted: Sequence[bool]) -> list[Tensor]:
     count, adjusted = ceil_divide(rows, size), np.array(op.attributes["adjusted_classes"], INT64)
     encoding, cap = op.attributes.get("encoding"), op.attributes["cap"]
     adjusts_all = bool(cap and adjusted.size)
+    classes = bias.size
+    padding = -classes % target.library_side_multiple if target and not encoding else 0
+    padded_weights = pad(weights, {1: (0, padding)})
     sources, places, counted = _counted_rows(counts, count * size)
     is_real = iota(graph, sources.shape).apply("Less", counted)
     seeds = [where(is_real, seed.apply("Gather", sources, axis=0), 0) for seed in seeds]
@@ -137,7 +146,10 @@ def _in_chunks(op: Op, wanted: Sequence[bool]) -> list[Tensor]:
         if encoding:
             logits = multiply_by_gguf_blocks(x, matrix, encoding, transposed=True) + offsets
         else:
-            logits = x.apply("MatMul", matrix) + offsets
+            product = x.apply("MatMul", matrix)
+            if target and product.producer and suits_library(product.producer, target):
+                product.stored_as = low_precision
+            logits = take(product, {1: range(classes)}) + offsets
         logits.stored_as = low_precision
         if adjusted.size:
             logits = logits.apply("ScatterAdd", x.graph.constant(adjusted), adjustments, axis=1)
@@ -159,26 +171,30 @@ def _in_chunks(op: Op, wanted: Sequence[bool]) -> list[Tensor]:
             g = seed[0].apply("CrossEntropyGrad", *operands, *terms, smoothing=smoothing)
         g = g * slope_of_cap(logits, cap) if cap else g
         g.stored_as = low_precision
-        parts = einsum(((ROW, FEATURE), (ROW, CLASS), (FEATURE, CLASS)), x, g), total(g, [0], keepdims=False)
+        padded_g = pad(g, {1: (0, padding)})
+        padded_g.stored_as = low_precision
+        parts = einsum(((ROW, FEATURE), (ROW, CLASS), (FEATURE, CLASS)), x, padded_g), total(g, [0], keepdims=False)
         added = [part for part, is_wanted in zip(parts, wanted[1:], strict=True) if is_wanted]
         if encoding:
             by_features = multiply_by_gguf_blocks(g, matrix, encoding, transposed=False)
         else:
-            by_features = einsum(((ROW, CLASS), (FEATURE, CLASS), (ROW, FEATURE)), g, matrix)
+            by_features = einsum(((ROW, CLASS), (FEATURE, CLASS), (ROW, FEATURE)), padded_g, matrix)
         if adjusted.size:
             by_features = concat([by_features, g.apply("Gather", x.graph.constant(adjusted), axis=1)], 1)
         if adjusts_all:
             by_features = concat([by_features, total(g, [1])], 1)
         return [running + part for running, part in zip(sums, added, strict=True)], [losses, by_features]
 
-    zeros = [zeros_like(tensor) for tensor in (features, weights, bias)]
+    zeros = [zeros_like(tensor) for tensor in (padded_weights, bias)]
+    # A library that adds to the weights' gradient cannot be stopped early. Rows past the last add zeros.
+    runs_all = target and target.library_adds and wanted[1]
     sums, stacks = scan(
         count,
-        [zero for zero, is_wanted in zip(zeros[1:], wanted[1:], strict=True) if is_wanted],
+        [zero for zero, is_wanted in zip(zeros, wanted[1:], strict=True) if is_wanted],
         [reshape(tensor, (count, size)) for tensor in (sources, *seeds)],
-        [features, weights, bias, labels, class_weights, *teacher],
+        [features, padded_weights, bias, labels, class_weights, *teacher],
         step,
-        needed=(counted + (size - 1)) / size,
+        needed=None if runs_all else (counted + (size - 1)) / size,
     )
     losses, other = (
         reshape(stack, (count * size, *stack.shape[2:])).apply("Gather", places, axis=0) for stack in stacks
@@ -186,5 +202,7 @@ def _in_chunks(op: Op, wanted: Sequence[bool]) -> list[Tensor]:
     if not seeds:
         return [where(counts, losses, 0), where(counts, other, 0)]
     by_features = where(unsqueeze(counts, 1), other, 0)
-    summed = [sums.pop(0) if is_wanted else zero for zero, is_wanted in zip(zeros[1:], wanted[1:], strict=True)]
-    return [where(counts, losses, 0), by_features, *summed]
+    by_weights, by_bias = [
+        sums.pop(0) if is_wanted else zero for zero, is_wanted in zip(zeros, wanted[1:], strict=True)
+    ]
+    return [where(counts, losses, 0), by_features, take(by_weights, {1: range(weights.shape[1])}), by_bias]

@@ -41,23 +41,25 @@ def available_for(entry_point: EntryPoint, store: WeightStore, arena_bytes: int)
     """Return the most memory that an executable may take.
 
     The optimizer's state takes no host memory until a step touches it. The system counts the pages of mapped weights
-    as available, whether or not they are resident.
+    as available, whether or not they are resident, and so does a GPU its copies of frozen weights.
     """
-    moments = sum(place.size for (kind, _), place in store.layout.state_tensors.items() if kind != "weight")
-    untouched = moments if store.device.is_host and entry_point.purpose == "step" and not store.read(STEPS) else 0
-    mapped = store.layout.mapped_bytes if store.device.is_host else 0
-    return store.device.available_bytes() + arena_bytes + store.layout.total_bytes - mapped - untouched
+    layout, available = store.layout, store.device.available_bytes() + arena_bytes
+    if not store.device.is_host:
+        return available + layout.state_bytes
+    moments = sum(place.size for (kind, _), place in layout.state_tensors.items() if kind != "weight")
+    untouched = moments if entry_point.purpose == "step" and not store.read(STEPS) else 0
+    return available + layout.total_bytes - layout.mapped_bytes - untouched
 
 
-def check_tensors(top: Graph) -> None:
-    """Refuse a tensor that is larger than the machine's memory.
+def check_tensors(top: Graph, available: int = 0) -> None:
+    """Refuse a tensor that is larger than the host's memory, and than what is `available` on the device.
 
     Fused away it would take none, but computing it would take hours.
     """
     ops = (op for graph in top.with_regions() for op in graph.ops)
     named = (tensor for op in ops for tensor in (*op.inputs, *op.outputs) if tensor.names)
     largest = max(named, key=lambda tensor: tensor.size, default=None)
-    if largest and (size := largest.size * largest.dtype.itemsize) > physical_bytes():
+    if largest and (size := largest.size * largest.dtype.itemsize) > max(physical_bytes(), available):
         raise MemoryLimitError(
             f"The tensor {largest.name!r} is {largest.type}, which is {format_bytes(size)} and more than the "
             "machine's memory. Check the shapes that the model and the batch give it.",

@@ -89,7 +89,7 @@ class Compiler:
                 return self._within(available, given, executable)
             compiled = planned or self._fitted(given)
             executable = self._within(available, given, compiled.executable)
-            check_tensors(compiled.program.graph)
+            check_tensors(compiled.program.graph, available)
             if key:
                 keep_executable(key, compiled.executable)
             return executable
@@ -102,7 +102,7 @@ class Compiler:
             return executable
         streaming = executable.streaming()
         spare = int(SPARE_SHARE * max(available - streaming.stored_bytes, 0))
-        if streaming.total_bytes <= available - spare:
+        if self.backend.streams_cheaply and streaming.total_bytes <= available - spare:
             return streaming
         smaller = compile_within(given, available - spare).executable
         if smaller.total_bytes > available:

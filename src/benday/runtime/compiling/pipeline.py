@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 
+import numpy as np
+
 from benday.backends.backend import Backend
 from benday.backends.executable import Executable
 from benday.backends.store import StoreLayout
@@ -15,10 +17,12 @@ from benday.ir.types import Array, Type
 from benday.ir.verifier import verify_graph
 from benday.patterns.driver import apply_rules
 from benday.patterns.rule import Rule
+from benday.planning.attention_statistics import keep_attention_statistics
 from benday.planning.decompose import decompose
 from benday.planning.lowering import Destination
 from benday.planning.planner import Options, plan_graph
 from benday.planning.recompute import droppable_bytes, recompute
+from benday.planning.rounding import round_operands
 from benday.planning.schedule import Schedule
 from benday.planning.storage import Buffer
 from benday.planning.verifier import verify_schedule
@@ -46,6 +50,7 @@ class Compilation:
     options: Options
     backend: Backend
     known: Mapping[str, Array]  # the batch's arrays whose values decide a shape
+    may_stream: bool = True
 
 
 @dataclass
@@ -80,17 +85,23 @@ def compile_call(given: Compilation, recomputation: float = 0) -> Compiled:
     layout = StoreLayout.of(given.step_spec, target.alignment)
     simplify = partial(apply_rules, rules=given.rules, target=target, applied=applied)
     # Import, loss, patterns, autodiff and optimizer:
-    program = build_program(given.step_spec, given.entry_point, given.types, given.known, simplify)
+    program = build_program(given.step_spec, given.entry_point, given.types, given.known, simplify, target)
     simplify(program.graph)
+    if target.attention_keeps_statistics:
+        keep_attention_statistics(program.graph)
     droppable = droppable_bytes(program.graph)
     recompute(program.graph, recomputation, target, is_thrifty=given.step_spec.offloads)
     gather_weights(program, given.step_spec)
     verify_graph(program.graph, "autodiff, patterns, recomputation and gathering")
     decompose(program.graph, target)
+    if target.rounds_operands_once and given.backend.low_precision is not None:
+        round_operands(program.graph, given.backend.low_precision, target, program.rounded_copy_of)
     verify_graph(program.graph, "decomposition")
     schedule = _plan(program, layout, given.options)  # layout, fusion, order, in-placing, arena
     verify_schedule(schedule, given.options.is_atomic)
     executable = given.backend.compile(program, schedule, layout, given.step_spec.network.constants)
+    if not given.may_stream:
+        executable = replace(executable, streamable_bytes=0)
     return Compiled(program, schedule, executable, applied, droppable, recomputation)
 
 
@@ -106,9 +117,14 @@ def _streamed_beyond(limit: int | None, compiled: Compiled) -> Compiled:
 def compile_within(given: Compilation, limit: int | None) -> Compiled:
     """Return a plan that fits the limit or, if none does, the smallest.
 
-    Mapped weights stream first, since that costs little. Then activations are recomputed, as few as will do.
+    On a CPU, mapped weights stream first, since that costs little. Then activations are recomputed, as few as will do.
+    A GPU streams only if recomputing is not enough.
     """
     plain = _streamed_beyond(limit, compile_call(given))
+    if limit is not None and plain.executable.streams and not given.backend.streams_cheaply:
+        has_room = plain.executable.stored_bytes + plain.executable.streamable_bytes < limit
+        if has_room and _size(resident := compile_within(replace(given, may_stream=False), limit)) <= limit:
+            return resident
     if limit is None or _size(plain) <= limit or not (droppable := plain.droppable_bytes):
         return plain
     # What is kept must fit the arena's room, and each byte that is dropped saves at most one.
@@ -158,6 +174,8 @@ def _plan(program: Program, layout: StoreLayout, options: Options) -> Schedule:
 
     def access(key: StateKey, name: str) -> Access:
         place = layout.state_tensors.get(key) or layout.frozen[key[1]]
+        if key not in layout.state_tensors and key[0] != "weight":  # a rounded copy
+            place = place._replace(dtype=np.dtype(key[0]))
         if key not in buffers:
             buffers[key] = Buffer(
                 "state" if key in layout.state_tensors else "frozen", place.size, key, address=place.offset

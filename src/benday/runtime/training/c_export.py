@@ -11,7 +11,7 @@ from benday.backends.cpu.standalone.formula import Formula, text_of
 from benday.backends.cpu.standalone.library import Library
 from benday.backends.cpu.standalone.targets import processor_named
 from benday.backends.cpu.standalone.text import check_prefix
-from benday.backends.executable import Executable, Place
+from benday.backends.executable import Executable
 from benday.backends.store import StoreLayout
 from benday.base.errors import InputError, MemoryLimitError
 from benday.base.files import PathLike
@@ -54,8 +54,7 @@ def export_c(
     def borrow(name: str) -> Array:
         if step.engine.step_spec.is_sharded(("weight", name)):
             return np.ascontiguousarray(state.weight(name).transpose(step_spec.order_of(name))).reshape(-1).view(UINT8)
-        memory = store.borrow(name)
-        return store.device.read(memory, Place(0, UINT8, (memory.size,), (1,)))
+        return store.borrow(name)
 
     with together(step.engine.replicas):
         if not step.engine.step_spec.rank:

@@ -65,7 +65,7 @@ class Program:
         self.bases = ["0"] * (self.executable.base_count + 1)  # the last is the caller's array
         for base, content in self.executable.constants.items():
             self.bases[base] = constants.address(content.tobytes(), content)
-        for base, (name, offset) in self.executable.borrowed.items():
+        for base, (name, offset, _) in self.executable.borrowed.items():
             self.bases[base] = f"{constants.address(name, borrow(name))} + {offset}"
 
     @property

@@ -34,6 +34,7 @@ LITTLE_MEMORY = replace(
     fewest_winograd_channels=math.inf,
     shortest_product_part=math.inf,
     deepest_side_product=0,
+    widest_joined_adapters=0,
     narrowest_group=1,
     most_rows_for_panels=0,
     fewest_head_logits=1 << 13,

@@ -1,7 +1,7 @@
 /* Attention and its gradient, as ops/attention.py defines them. Scores exist a tile at a time.
  *
- * The gradient takes two launches, so that each sum has one owner: the first is by tiles of queries, and leaves each
- * query's statistics for the second, which is by tiles of keys. */
+ * The gradient takes two launches, so that each sum has one owner: the first is by tiles of queries, and the second by
+ * tiles of keys. Both read the softmax's statistics that the forward pass has kept. */
 
 #include "tiles.cuh"
 
@@ -47,9 +47,13 @@ template <class T, int TILE, int CHUNK, int HELD, int RUN, class Head> struct at
     static constexpr int TEAM = THREADS / TILE, EACH = TILE / TEAM;
     typedef Wide Row[EACH];
     template <bool BY_QUERY> using Sums = sums<T, TILE, CHUNK, BY_QUERY, false>;
+    /* Of a query: its highest score, the reciprocal of its softmax's sum, and the mean of its weights' gradients. */
     struct statistics { Wide highest, share, mean; };
+    /* A block's own rows, of the queries and the gradient or of the keys and values, stay while the others pass. With
+     * wide types, there is room for only one tile of those. */
+    static constexpr int OWN_TILES = sizeof(T) == 2 ? 2 : 1;
     struct memory {
-        tile<T, TILE, CHUNK> left, right;
+        tile<T, TILE, CHUNK> staying[OWN_TILES], passing;
         tile<Wide, TILE, TILE> results; /* and, as a tile of T, the weights */
     };
     static_assert(sizeof(memory) <= SHARED_BYTES);
@@ -59,6 +63,7 @@ template <class T, int TILE, int CHUNK, int HELD, int RUN, class Head> struct at
     const int first_column; /* of the results */
     const int row = threadIdx.x / TEAM, member = threadIdx.x % TEAM;
     int first_query = 0, first_key = 0;
+    bool holds_own[2] = {};
 
     INLINE attention(const Head &head, char *shared, int group)
         : head(head), at(*(memory *)shared), first_column(group * HELD * CHUNK) {}
@@ -134,22 +139,27 @@ template <class T, int TILE, int CHUNK, int HELD, int RUN, class Head> struct at
                      int columns) const {
         fetched<Stored, TILE, CHUNK, RUN> runs;
         runs.read(within(count - first, TILE), within(columns - column, CHUNK),
-                  [&](int down, int across) { return from.address(first + down, column + across); });
+                  [&](int down, int across) { return run_from<RUN>(from.address(first + down, column + across)); });
         runs.write(into);
     }
 
     INLINE Wide &own(int j) const { return at.results.at[row][j * TEAM + member]; }
 
-    /* Makes `results` the products of the tile's rows of `left`, by query, and of `right`, by key. */
-    template <class Left, class Right> INLINE void multiply(const Left &left, const Right &right, int depth) const {
+    /* Makes `results` the products of the tile's rows of `left`, by query, and of `right`, by key. The block's own rows
+     * are those of `left` if it goes BY_QUERY, and they are its first or second such operand. */
+    template <bool BY_QUERY, int WHICH, class Left, class Right>
+    INLINE void multiply(const Left &left, const Right &right, int depth) {
         sums<T, TILE, TILE, true, true> total;
+        tile<T, TILE, CHUNK> &of_left = BY_QUERY ? at.staying[WHICH % OWN_TILES] : at.passing;
+        tile<T, TILE, CHUNK> &of_right = BY_QUERY ? at.passing : at.staying[WHICH % OWN_TILES];
         for (int column = 0; column < depth; column += CHUNK) {
             __syncthreads();
-            load(at.left, left, first_query, head.query_count, column, depth);
-            load(at.right, right, first_key, head.key_count, column, depth);
+            if (!BY_QUERY || !holds_own[WHICH]) load(of_left, left, first_query, head.query_count, column, depth);
+            if (BY_QUERY || !holds_own[WHICH]) load(of_right, right, first_key, head.key_count, column, depth);
             __syncthreads();
-            total.template add<CHUNK>(at.left, at.right);
+            total.template add<CHUNK>(of_left, of_right);
         }
+        holds_own[WHICH] = depth <= CHUNK && (OWN_TILES == 2 || !head.gradient.IS_GIVEN);
         total.write(at.results);
         __syncthreads();
     }
@@ -162,10 +172,10 @@ template <class T, int TILE, int CHUNK, int HELD, int RUN, class Head> struct at
         UNROLLED for (int j = 0; j < EACH; j++) all.at[row][j * TEAM + member] = convert<T>(weights[j]);
         UNROLLED for (int chunk = 0; chunk < HELD; chunk++) {
             if (chunk) __syncthreads();
-            load(at.right, right, BY_QUERY ? first_key : first_query, BY_QUERY ? head.key_count : head.query_count,
+            load(at.passing, right, BY_QUERY ? first_key : first_query, BY_QUERY ? head.key_count : head.query_count,
                  first_column + chunk * CHUNK, columns);
             __syncthreads();
-            totals[chunk].template add<TILE>(all, at.right);
+            totals[chunk].template add<TILE>(all, at.passing);
         }
     }
 
@@ -177,8 +187,9 @@ template <class T, int TILE, int CHUNK, int HELD, int RUN, class Head> struct at
 
     template <class Into> INLINE void store(const Into &into, int first, int count, int chunk, int columns) const {
         const int column = first_column + chunk * CHUNK;
-        each_element<CHUNK>(at.results, within(count - first, TILE), within(columns - column, CHUNK),
-                            [&](int down, int across, Wide x) { into.set(first + down, column + across, x); });
+        each_run<TILE, CHUNK, 1>(count - first, columns - column, [&](int down, int across) {
+            into.set(first + down, column + across, at.results.at[down][across]);
+        });
     }
 
     template <class Total, class Into>
@@ -205,10 +216,10 @@ template <class T, int TILE, int CHUNK, int HELD, int RUN, class Head> struct at
     }
 
     /* The tile's scores, and the cap's slope at each. Returns a bit for each one that is a fill. */
-    INLINE u32 score(Row &scores, Row &slopes) const {
+    template <bool BY_QUERY> INLINE u32 score(Row &scores, Row &slopes) {
         const Wide scale = (Wide)head.scale, cap = (Wide)head.cap;
         u32 filled = 0;
-        multiply(head.queries, head.keys, head.depth);
+        multiply<BY_QUERY, 0>(head.queries, head.keys, head.depth);
         UNROLLED for (int j = 0; j < EACH; j++) {
             const Wide share = Head::IS_CAPPED ? own(j) = squashed(own(j) * (scale / cap)) : 0;
             slopes[j] = 1 - share * share;
@@ -250,11 +261,11 @@ template <class T, int TILE, int CHUNK, int HELD, int RUN, class Head> struct at
     }
 
     /* The tile's weights, relative to the highest score so far. Returns the factor on sums of earlier ones. */
-    INLINE Wide weigh(Row &weights, Wide &highest, Wide &total) const {
+    INLINE Wide weigh(Row &weights, Wide &highest, Wide &total) {
         const Wide before = highest;
         const auto higher = [](Wide a, Wide b) { return b > a ? b : a; };
         Row slopes;
-        score(weights, slopes);
+        score<true>(weights, slopes);
         UNROLLED for (int j = 0; j < EACH; j++) highest = higher(highest, weights[j]);
         highest = over_team<TEAM, 1>(highest, higher, nullptr);
         const Wide shrinking = exponential(before - finite(highest));
@@ -289,7 +300,11 @@ template <class T, int TILE, int CHUNK, int HELD, int RUN, class Head> struct at
                     results[chunk][j] = multiply_add(results[chunk][j], shrinking, own(j));
             }
         }
-        const Wide share = scaled_or_zero(share_of(total), team_sum(has_kept) != 0);
+        const Wide whole_share = share_of(total), share = scaled_or_zero(whole_share, team_sum(has_kept) != 0);
+        if (!member && !first_column && has_query()) {
+            head.statistics.set(query(), 0, highest);
+            head.statistics.set(query(), 1, whole_share);
+        }
         UNROLLED for (int chunk = 0; chunk < HELD; chunk++) {
             __syncthreads();
             UNROLLED for (int j = 0; j < CHUNK / TEAM; j++) own(j) = scaled_or_zero(results[chunk][j], share);
@@ -299,10 +314,10 @@ template <class T, int TILE, int CHUNK, int HELD, int RUN, class Head> struct at
     }
 
     /* The tile's weights, and the gradient of its products. */
-    INLINE void differentiate(Row &weights, Row &by, const statistics &of, bool stores_scores) const {
+    template <bool BY_QUERY> INLINE void differentiate(Row &weights, Row &by, const statistics &of, bool stores_scores) {
         Row slopes;
-        const u32 filled = score(weights, slopes), kept = kept_keys();
-        multiply(head.gradient, head.values, head.width);
+        const u32 filled = score<BY_QUERY>(weights, slopes), kept = kept_keys();
+        multiply<BY_QUERY, 1>(head.gradient, head.values, head.width);
         UNROLLED for (int j = 0; j < EACH; j++) {
             const bool is_real = has_query() && has_key(j);
             const Wide weight = is_real ? scaled_or_zero(exponential(weights[j] - finite(of.highest)), of.share) : 0;
@@ -315,49 +330,51 @@ template <class T, int TILE, int CHUNK, int HELD, int RUN, class Head> struct at
         }
     }
 
-    INLINE statistics &statistics_in(Wide *all) const {
-        return ((statistics *)all)[(i64)head.number * head.query_count + query()];
+    INLINE Wide &mean_in(Wide *means) const { return means[(i64)head.number * head.query_count + query()]; }
+
+    INLINE statistics with_mean(Wide mean) const {
+        return {head.statistics.get(query(), 0), head.statistics.get(query(), 1), mean};
     }
 
-    INLINE void differentiate_queries(int query_tile, Wide *all_statistics) {
-        Wide highest = lowest(), total = 0, weighted = 0;
-        Row weights, by;
+    /* It leaves each query's mean for `differentiate_keys`. That is the product of its result and its gradient. */
+    INLINE void differentiate_queries(int query_tile, Wide *means) {
         first_query = query_tile * TILE;
-        const span keys = visible_keys();
-        for (first_key = keys.start; first_key < keys.end; first_key += TILE) {
-            if (is_hopeless(highest)) continue;
-            weighted *= weigh(weights, highest, total);
-            multiply(head.gradient, head.values, head.width);
-            const u32 kept = kept_keys();
-            UNROLLED for (int j = 0; j < EACH; j++) weighted += weights[j] * dropped(own(j), kept, j);
-        }
-        const Wide share = share_of(total);
-        const statistics found = {highest, share, scaled_or_zero(team_sum(weighted), share)};
-        if (!member && !first_column && has_query()) statistics_in(all_statistics) = found;
+        Wide product = 0;
+        IN_FOURS for (int column = member; column < head.width; column += TEAM)
+            product += head.result.get(query(), column) * head.gradient.get(query(), column);
+        const statistics found = with_mean(team_sum(product));
+        if (!member && !first_column && has_query()) mean_in(means) = found.mean;
         if (!head.by_queries.IS_GIVEN && !head.by_scores.IS_GIVEN) return;
 
+        Row weights, by;
+        const span keys = visible_keys();
         Sums<true> totals[HELD];
         for (first_key = keys.start; first_key < keys.end; first_key += TILE) {
-            if (is_hopeless(highest)) continue;
-            differentiate(weights, by, found, !first_column);
+            if (is_hopeless(found.highest)) continue;
+            differentiate<true>(weights, by, found, !first_column);
             if (head.by_queries.IS_GIVEN) accumulate<true>(totals, by, head.keys, head.depth);
         }
         store_all(totals, head.by_queries, first_query, head.query_count, head.depth);
     }
 
-    /* The parts take the tiles of queries in turn. */
-    INLINE void differentiate_keys(int key_tile, int part, Wide *all_statistics) {
-        Sums<false> by_keys[HELD], by_values[HELD];
+    struct key_gradients { Sums<false> by_keys[HELD], by_values[HELD]; };
+
+    /* Adds this head's share to the gradients, and stores them if it is the last of the heads that the block sums over.
+     * The parts take the tiles of queries in turn. */
+    INLINE void differentiate_keys(int key_tile, int part, Wide *means, key_gradients &sums, bool is_last) {
+        auto &[by_keys, by_values] = sums;
         first_key = key_tile * TILE;
+        __syncthreads();
         const span queries = seeing_queries();
         for (first_query = queries.start + part * TILE; first_query < queries.end; first_query += head.parts * TILE) {
-            const statistics found = statistics_in(all_statistics);
+            const statistics found = with_mean(mean_in(means));
             if (is_hopeless(found.highest)) continue;
             Row weights, by;
-            differentiate(weights, by, found, false);
+            differentiate<false>(weights, by, found, false);
             if (head.by_values.IS_GIVEN) accumulate<false>(by_values, weights, head.gradient, head.width);
             if (head.by_keys.IS_GIVEN) accumulate<false>(by_keys, by, head.queries, head.depth);
         }
+        if (!is_last) return;
         store_all(by_keys, head.by_keys, first_key, head.key_count, head.depth);
         store_all(by_values, head.by_values, first_key, head.key_count, head.width);
     }

@@ -44,6 +44,20 @@ template <int OPERANDS, int ARGUMENTS> struct parameters {
     i64 arguments[ARGUMENTS];
 };
 
+/* What one block of a joined launch does. ../joining.py describes the table. */
+struct member { int function, first_operand, first_argument; i64 task; };
+
+INLINE member member_of(const i64 *table, i64 block) {
+    int low = 0, high = (int)table[0] - 1;
+    while (low < high) {
+        const int middle = (low + high) / 2;
+        if (block < table[1 + 4 * middle]) high = middle;
+        else low = middle + 1;
+    }
+    const i64 *const row = table + 1 + 4 * low;
+    return {(int)row[1], (int)row[2], (int)row[3], block - (low ? row[-4] : 0)};
+}
+
 /* Neighbours that move in one instruction. */
 template <class T, int COUNT> struct alignas(COUNT * sizeof(T) < 16 ? COUNT * sizeof(T) : 16) pack { T at[COUNT]; };
 

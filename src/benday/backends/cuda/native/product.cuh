@@ -3,36 +3,36 @@
 
 #include "tiles.cuh"
 
-/* Its elements lie in runs of RUN, which are ALONG the depth or across it. The block has `count` of its EXTENT. */
-template <int EXTENT, bool ALONG, int RUN, class Stored, class Across, class Along> struct operand {
+/* Its elements lie in runs of RUN, which are ALONG the depth or across it. The block has `count` of its EXTENT.
+ * `run_at` loads the run at an offset, or decodes it from a quantized matrix. */
+template <int EXTENT, bool ALONG, int RUN, class Stored, class Read, class Across, class Along> struct operand {
     static constexpr int SIZE = EXTENT;
     static constexpr bool IS_ALONG = ALONG;
     template <class T, int DEPTH> using Tile = tile<T, ALONG ? EXTENT : DEPTH, ALONG ? DEPTH : EXTENT>;
     template <int DEPTH> using Fetched = fetched<Stored, ALONG ? EXTENT : DEPTH, ALONG ? DEPTH : EXTENT, RUN>;
     template <int DEPTH> struct Offsets { i64 across[EXTENT], along[DEPTH]; };
 
-    const Stored *start;
+    Read run_at;
     int count;
     Across across;
     Along along;
 
     template <int DEPTH> INLINE void fetch(Fetched<DEPTH> &into, const Offsets<DEPTH> &offsets, int deep) const {
         into.read(ALONG ? count : deep, ALONG ? deep : count, [&](int row, int column) {
-            return start + (offsets.across[ALONG ? row : column] + offsets.along[ALONG ? column : row]);
+            return run_at(offsets.across[ALONG ? row : column] + offsets.along[ALONG ? column : row]);
         });
     }
 };
 
-template <int EXTENT, bool ALONG, int RUN, class Stored, class Across, class Along>
-INLINE operand<EXTENT, ALONG, RUN, Stored, Across, Along> side(const Stored *start, i64 count, Across across,
-                                                               Along along) {
-    return {start, (int)least<i64>(count, EXTENT), across, along};
+template <int EXTENT, bool ALONG, int RUN, class Stored, class Read, class Across, class Along>
+INLINE operand<EXTENT, ALONG, RUN, Stored, Read, Across, Along> side(Read run_at, i64 count, Across across, Along along) {
+    return {run_at, (int)least<i64>(count, EXTENT), across, along};
 }
 
-/* Sums from `first` to `end` of the depth, in tiles of type T, and gives `finish` each element. The next tiles are on
- * their way while the last are multiplied. */
-template <class T, int DEPTH, class Left, class Right, class Finish>
-INLINE void multiply(char *shared, const Left left, const Right right, i64 first, i64 end, Finish finish) {
+/* Sums from `first` to `end` of the depth, in tiles of type T, and leaves the tile of sums at `shared`. The next tiles
+ * are on their way while the last are multiplied. */
+template <class T, int DEPTH, class Left, class Right>
+INLINE void multiply(char *shared, const Left left, const Right right, i64 first, i64 end) {
     struct memory {
         typename Left::template Tile<T, DEPTH> left;
         typename Right::template Tile<T, DEPTH> right;
@@ -71,5 +71,4 @@ INLINE void multiply(char *shared, const Left left, const Right right, i64 first
     __syncthreads();
     total.write(*(Result *)shared);
     __syncthreads();
-    each_element<Right::SIZE>(*(const Result *)shared, left.count, right.count, finish);
 }

@@ -6,6 +6,8 @@ template <class T, int ROWS, int COLUMNS> struct alignas(32) tile {
     T at[ROWS][STRIDE];
 };
 
+template <int RUN, class T> INLINE pack<T, RUN> run_from(const T *start) { return *(const pack<T, RUN> *)start; }
+
 /* A tile on its way from global memory. Neighbouring threads read neighbouring runs of RUN elements. */
 template <class Stored, int ROWS, int COLUMNS, int RUN> struct fetched {
     static constexpr int RUNS = COLUMNS / RUN, TURNS = (ROWS * RUNS + THREADS - 1) / THREADS;
@@ -19,10 +21,10 @@ template <class Stored, int ROWS, int COLUMNS, int RUN> struct fetched {
     }
 
     /* What lies past `rows` and `columns` is zero. */
-    template <class Address> INLINE void read(int rows, int columns, Address address) {
+    template <class Read> INLINE void read(int rows, int columns, Read run_at) {
         each_run([&](int turn, int row, int column) {
             UNROLLED for (int i = 0; i < RUN; i++) held[turn].at[i] = convert<Stored>(0.0f);
-            if (row < rows && column < columns) held[turn] = *(const pack<Stored, RUN> *)address(row, column);
+            if (row < rows && column < columns) held[turn] = run_at(row, column);
         });
     }
 
@@ -88,10 +90,11 @@ struct sums {
     }
 };
 
-/* Calls `use` for each element below `rows` and `columns`, with neighbouring threads on neighbouring columns. */
-template <int COLUMNS, class Tile, class Use> INLINE void each_element(const Tile &of, int rows, int columns, Use use) {
-    const int column = threadIdx.x % COLUMNS;
+/* Calls `use` for each run of RUN elements of a tile that begins below `rows` and `columns`. Neighbouring threads take
+ * neighbouring runs. */
+template <int ROWS, int COLUMNS, int RUN, class Use> INLINE void each_run(i64 rows, i64 columns, Use use) {
+    constexpr int RUNS = COLUMNS / RUN;
+    const int column = threadIdx.x % RUNS * RUN, end = (int)least<i64>(rows, ROWS);
     if (column >= columns) return;
-    _Pragma("unroll 2") for (int row = threadIdx.x / COLUMNS; row < rows; row += THREADS / COLUMNS)
-        use(row, column, of.at[row][column]);
+    _Pragma("unroll 2") for (int row = threadIdx.x / RUNS; row < end; row += THREADS / RUNS) use(row, column);
 }
