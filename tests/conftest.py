@@ -91,7 +91,7 @@ def card(build_cache):
 def emulated(card):
     """The double's state, whose settings a test may change."""
     if card is None:
-        pytest.skip("It looks inside the double.")
+        pytest.skip("It looks inside the double, or needs no card.")
     before = {name: getattr(card, name) for name, _ in card._fields_[:7]}
     yield card
     for name, value in before.items():

@@ -1,14 +1,12 @@
 """The op table, the random graphs and the models: on the card against the CPU, and under NVRTC."""
 
 from contextlib import nullcontext
-from dataclasses import replace
 
 import numpy as np
 import pytest
 from small_bert import small_bert
 
 import benday as bd
-from benday.backends.cuda import backend
 from benday.cli.demo import small_network
 from benday.cli.groups import OPTIMIZERS
 from benday.importer.support import INTEGER_OPS
@@ -112,12 +110,10 @@ def test_lora_within_a_memory_limit():
 
 
 @SLOW
-def test_a_head_in_chunks_stops_after_the_last_that_counts(monkeypatch):
-    small = replace(backend.TARGET, fewest_head_logits=1, fewest_head_chunk_rows=8, most_head_chunk_rows=16)
-    monkeypatch.setattr(backend, "TARGET", small)
+def test_a_head_in_chunks_stops_after_the_last_that_counts():
     ids = np.arange(3 * 30).reshape(3, 30) % 41
     batch = {"ids": ids, "labels": np.where(ids % 4, -100, ids)}
-    with small_products_in_the_library():
+    with small_products_in_the_library(fewest_head_logits=1, fewest_head_chunk_rows=8, most_head_chunk_rows=16):
         assert bd.Trainer(tied_model(41, 12), LOSS, device="cuda").plan(batch).applied["ChunkOutputHead"]
         assert_as_on_cpu(
             training(lambda device: bd.Trainer(tied_model(41, 12), LOSS, bd.SGD(lr=1), device=device), batch)
@@ -127,7 +123,7 @@ def test_a_head_in_chunks_stops_after_the_last_that_counts(monkeypatch):
 @SLOW
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
 @pytest.mark.parametrize("name", ["transformer", "convolutions"])
-def test_the_kernels_of_a_full_sized_step_compile(name, precision):
+def test_the_kernels_of_a_full_sized_step_compile(name, precision, emulated):
     """Large shapes choose other tiles and teams than those that the host can run in good time."""
     ids = np.zeros((32, 256), np.int64)
     model, batch = small_bert(layers=1, width=512, heads=8, longest=256), {"input_ids": ids, "labels": ids}

@@ -123,10 +123,10 @@ def test_a_frozen_weight_is_rounded_once_and_again_when_it_is_replaced():
 
 
 @SLOW
-def test_smollm2s_lora_step_has_few_launches_and_casts_no_frozen_matrix():
+def test_smollm2s_lora_step_has_few_launches_and_casts_no_frozen_matrix(emulated):
     model = bd.lora(bd.load(write_blank_llama("m", SMOLLM2, "F32")), rank=8)
     image = bd.Trainer(model, LOSS, device="cuda", precision="bfloat16").plan(tokens(8, 512))._executable
-    assert len(grids_of(image)) <= 1300
+    assert len(grids_of(image)) <= 1200
     assert_library_is_fed_well(image)
     as_stored = {each.name for each in image.borrowed.values() if not each.rounded_to}
     assert {name for name in as_stored if "norm" not in name} == {"model.embed_tokens.weight"}  # for its lookup
@@ -198,7 +198,7 @@ def test_weights_stream_by_themselves_when_the_card_is_too_small(emulated, small
 
 
 @SLOW
-def test_eight_billion_weights_have_a_plan_for_a_card_of_4_gb():
+def test_eight_billion_weights_have_a_plan_for_a_card_of_4_gb(emulated):
     model, limit = bd.lora(bd.load(write_blank_llama("m", LLAMA_8B, "BF16")), rank=8), 4 * 10**9 - RESERVED_BYTES
     plan = bd.Trainer(model, LOSS, device="cuda", precision="bfloat16", memory_limit=limit).plan(tokens(1, 512))
     assert plan.total_bytes <= limit and plan.streamed_bytes > 14 * 10**9

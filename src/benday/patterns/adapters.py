@@ -34,14 +34,14 @@ class JoinAdapters(Rule):
         widths = [sibling.output.shape[-1] for sibling in siblings]
         if len(siblings) < 2 or sum(widths) > widest:
             return
-        # A scale that they all have is applied once, in the joined product's kernel.
+        # A scale that they all have goes on the weights, which are copied side by side anyway.
         scalings = [scaling for sibling in siblings if (scaling := only_reader(sibling.output, "Mul"))]
         scales = {scaling.inputs[1].uniform_value if scaling.inputs[1].size == 1 else None for scaling in scalings}
         is_plain = all(not scaling.priorities and scaling.output.rank == x.rank for scaling in scalings)
         scale = scales.pop() if is_plain and len(scalings) == len(siblings) and len(scales) == 1 else None
         with op.graph.scoped(siblings[0].scope):
-            joined = x.apply("MatMul", concat([sibling.inputs[1] for sibling in siblings], 1))
-            parts = split(joined if scale is None else joined * scale, x.rank - 1, widths)
+            weights = [sibling.inputs[1] if scale is None else sibling.inputs[1] * scale for sibling in siblings]
+            parts = split(x.apply("MatMul", concat(weights, 1)), x.rank - 1, widths)
         for old, part in zip(siblings if scale is None else scalings, parts, strict=True):
             edit.replace(old, [part])
 

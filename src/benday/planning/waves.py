@@ -3,9 +3,8 @@
 A LoRA step has thousands of small kernels. Each alone would leave most of a GPU idle, and cost a launch.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import pairwise
 from typing import Literal
 
 from benday.ir.matrices import for_library
@@ -37,18 +36,41 @@ class _Wave:
     def has_launch_for(self, kind: Kind) -> bool:
         return kind in self.joined or (kind == "small map" and bool(self.joined))
 
-    def hand_on_to(self, following: "_Wave") -> None:
-        """Save a launch by moving a group into the next wave's launch, where nothing in that wave waits for it."""
-        waiting = {*following.alone, *(kernel for group in following.joined.values() for kernel in group)}
+    def waiting_for(self, kernels: Iterable[Kernel]) -> set[Kernel]:
+        """Return the kernels of this wave that must run after one of those."""
+        own = {*self.alone, *(kernel for group in self.joined.values() for kernel in group)}
+        return {follower for kernel in kernels for follower in _followers(kernel) if follower in own}
+
+    def hand_on_to(self, following: "_Wave", third: "_Wave") -> None:
+        """Save a launch by moving a group into the next wave's launch.
+
+        Nothing in that wave may wait for it, except small maps that can move on to the wave after.
+        """
         for kind, group in list(self.joined.items()):
             saves_a_launch = following.has_launch_for(kind) and (kind != "small map" or len(self.joined) == 1)
-            if saves_a_launch and all(waiting.isdisjoint(kernel.after) for kernel in group):
+            waiting = following.waiting_for(group)
+            can_move = waiting <= set(following.joined.get("small map", ())) and not third.waiting_for(waiting)
+            if saves_a_launch and (not waiting or (can_move and third.has_launch_for("small map"))):
+                following.move_small_maps(waiting, third)
                 following.joined[kind] = self.joined.pop(kind) + following.joined.get(kind, [])
+
+    def move_small_maps(self, moved: set[Kernel], following: "_Wave") -> None:
+        if moved:
+            small = self.joined.pop("small map")
+            if staying := [kernel for kernel in small if kernel not in moved]:
+                self.joined["small map"] = staying
+            following.joined.setdefault("small map", []).extend(kernel for kernel in small if kernel in moved)
 
     def groups(self) -> list[Group]:
         small = self.joined.get("small map", [])
         first, *others = [group for kind, group in self.joined.items() if kind != "small map"] or [[]]
         return [group for group in (*([kernel] for kernel in self.alone), first + small, *others) if group]
+
+
+def _followers(kernel: Kernel) -> Iterator[Kernel]:
+    """Yield the kernels that wait for this one, directly or through aliases, which do no work."""
+    for follower in kernel.after:
+        yield from _followers(follower) if follower.kind == "alias" else [follower]
 
 
 def in_groups(storage: Storage, kernels: Sequence[Kernel], target: Target) -> list[Group]:
@@ -93,6 +115,9 @@ def _in_waves(kernels: Sequence[Kernel], target: Target) -> list[Group]:
     ready_in: dict[Kernel, int] = {}  # the first wave that can use a kernel's results
     for kernel in kernels:
         earliest = max(len(waves) - 1 - LONGEST_MOVE, 0, *(ready_in.get(leader, 0) for leader in kernel.before))
+        if kernel.kind == "alias":
+            ready_in[kernel] = earliest
+            continue
         if earliest == len(waves):
             waves.append(_Wave())
         if kind := _kind_of(kernel, target):
@@ -102,6 +127,24 @@ def _in_waves(kernels: Sequence[Kernel], target: Target) -> list[Group]:
         else:
             waves[earliest].alone.append(kernel)
             ready_in[kernel] = earliest
-    for wave, following in pairwise(waves):
-        wave.hand_on_to(following)
-    return [group for wave in waves for group in wave.groups()]
+    for wave, following, third in zip(waves, waves[1:], [*waves[2:], _Wave()], strict=False):
+        wave.hand_on_to(following, third)
+    aliases = [kernel for kernel in kernels if kernel.kind == "alias"]
+    return list(_with_aliases([group for wave in waves for group in wave.groups()], aliases))
+
+
+def _with_aliases(groups: Sequence[Group], aliases: Sequence[Kernel]) -> Iterator[Group]:
+    """Yield the groups, with each alias just before the first that waits for it."""
+    position = {alias: number for number, alias in enumerate(aliases)}
+
+    def needed_by(kernels: Iterable[Kernel]) -> Iterator[Group]:
+        leaders = {leader for kernel in kernels for leader in kernel.before if leader in position}
+        for alias in sorted(leaders, key=position.__getitem__):
+            if position.pop(alias, None) is not None:
+                yield from needed_by([alias])
+                yield [alias]
+
+    for group in groups:
+        yield from needed_by(group)
+        yield group
+    yield from ([alias] for alias in position)

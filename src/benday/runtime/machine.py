@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from benday.backends.backend import Backend
 from benday.backends.cpu.backend import TARGET, CpuBackend
 from benday.backends.cpu.blas import blas_library, with_blas
+from benday.backends.cuda.backend import TARGET as CUDA_TARGET
 from benday.backends.cuda.backend import CudaBackend
 from benday.backends.cuda.driver import Card, find_card
 from benday.base.arguments import whole_number
@@ -14,6 +15,7 @@ from benday.base.errors import InputError, ToolchainError
 from benday.base.sizes import parse_bytes
 from benday.base.system import bfloat16_method, default_threads
 from benday.distributed.replicas import Replicas
+from benday.ir.target import Target
 from benday.ir.types import BFLOAT16, DType
 
 MOST_THREADS = 1024
@@ -52,11 +54,12 @@ class Machine:
             if low_precision != BFLOAT16:  # no processor's float16 products are used, so rounding would only cost
                 uses_blas = may_use_blas and not has_gemv and blas_library()
                 return CpuBackend(threads, with_blas(target) if uses_blas else target)
-            target = replace(target, head_chunk_logits=2 * target.head_chunk_logits)  # in as many bytes
+            target = _with_16_bit_logits(target)
             if bfloat16_method() == "arm dots":  # Winograd's products would be float32, and save less than dots do
                 target = replace(target, fewest_winograd_channels=math.inf)
             return CpuBackend(threads, target, BFLOAT16, bfloat16_method=bfloat16_method())
-        return CudaBackend(threads, self._card_number, replicas.local_rank if replicas else 0, low_precision)
+        target = _with_16_bit_logits(CUDA_TARGET) if low_precision else CUDA_TARGET
+        return CudaBackend(threads, self._card_number, replicas.local_rank if replicas else 0, low_precision, target)
 
     @property
     def _card_number(self) -> int | None:
@@ -71,6 +74,11 @@ class Machine:
             return find_card(self._card_number, replicas.local_rank if replicas else 0)
         except ToolchainError:
             return None
+
+
+def _with_16_bit_logits(target: Target) -> Target:
+    """Return the target whose chunks of the output head have twice the logits, in as many bytes."""
+    return replace(target, head_chunk_logits=2 * target.head_chunk_logits)
 
 
 ALL_CORES = Machine()
