@@ -15,6 +15,7 @@ from benday.models.architectures.llama import Llama
 from benday.models.pretrained.architecture import ARCHITECTURES
 from support.checkpoints import write_recorded
 from support.decoders import CONFIGS, GEMMA4_EXPERTS, TURNS, edit_json, with_random_adapters, write_decoder
+from support.gguf_files import write_gguf
 from support.helpers import assert_same, normal
 
 BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
@@ -256,3 +257,14 @@ def test_an_adapter_does_not_replace_its_base():
     bd.export(write_decoder("m"), "base.gguf")
     with pytest.raises(bd.InputError, match="a file that this job needs"):
         bd.export(with_random_adapters(bd.load("base.gguf")), "base.gguf", format="gguf-lora")
+
+
+@pytest.mark.parametrize("format", ["gguf", "gguf-lora"])
+def test_no_output_replaces_a_part_of_a_split_base(format):
+    write_gguf("base.gguf", split_max_tensors=6)
+    parts = ["base-00001-of-00002.gguf", "base-00002-of-00002.gguf"]
+    trainer = bd.Trainer(bd.lora(bd.load(parts[0])), bd.CrossEntropy("logits"))
+    for part in parts:
+        with pytest.raises(bd.InputError, match="a file that this job needs"):
+            trainer.export(part, format=format)
+    trainer.export("base.gguf", format=format)
