@@ -134,3 +134,9 @@ def test_a_message_names_flags_to_the_command_line_and_arguments_to_python(tmp_p
     assert "as in --lora 8." in command("train", "m.onnx", "data.npz", "--lora-targets", "first", cwd=tmp_path).stderr
     with pytest.raises(bd.InputError, match=r"as in lora=8\."):
         bd.prepare(tmp_path / "m.onnx", tmp_path / "data.npz", lora_targets="first")
+
+
+def test_a_plans_page_does_not_replace_the_model(folder):
+    done = command("plan", "m.onnx", "--shape", "x=4x5", "--html", "m.onnx", cwd=folder)
+    assert "a file that this job needs" in done.stderr
+    assert bd.load(folder / "m.onnx").parameters

@@ -47,7 +47,7 @@ def plan(
     """Show the memory that a training step needs, what fits this machine, and about how long a step takes."""
     _refuse_idle_options(step, offload, inference)
     if html:
-        check_writable(html)
+        check_writable(html, spared=[model_path])
     model, arguments = step.adapted(load(model_path, repair=repair), is_blank=True), step.for_trainer()
     batch = stand_in_batch(model.inputs, shapes or [])
     settings = TrainerSettings(**arguments, offload=offload)
