@@ -45,6 +45,11 @@ def is_on_hub(source: object) -> bool:
     return isinstance(source, str) and source.startswith(SCHEME)
 
 
+def is_repository_name(base: str) -> bool:
+    """Return whether a `Pretrained.base` is OWNER/REPO, and neither a local path nor the hf:// address of a file."""
+    return not Path(base).is_absolute() and not is_on_hub(base)
+
+
 class Repository:
     """A repository on the Hugging Face hub at one revision, whose files are fetched on demand."""
 

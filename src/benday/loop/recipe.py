@@ -1,12 +1,11 @@
 """How a run's model was made: the options that repeat it, and what it started from."""
 
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
 
 from benday.base.config_files import config_value, python_object
-from benday.formats.hub import is_on_hub
+from benday.formats.hub import is_repository_name
 from benday.loop.settings import RunSettings
 from benday.models.pretrained.sentences import MODULES
 from benday.runtime.training.settings import TrainerSettings
@@ -43,9 +42,8 @@ def recipe_of(job: Job, options: Mapping[str, Any], precision: str) -> Recipe:
         library = "sentence-transformers"
     elif "pretrained_cfg" in source.config:
         library = "timm"
-    is_repository = not os.path.isabs(source.base) and not is_on_hub(source.base)  # a single file has a whole address
     lora_rank = max((job.model.arrays[name].shape[1] for name in job.model.adapter_scales), default=None)
-    return Recipe(recorded, source.base if is_repository else None, library, lora_rank)
+    return Recipe(recorded, source.base if is_repository_name(source.base) else None, library, lora_rank)
 
 
 def _job_options(job: Job) -> dict[str, Any]:

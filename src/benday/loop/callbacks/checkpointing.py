@@ -1,6 +1,5 @@
 """Saves a run's training checkpoint, with its place in the data, and resumes from that if it is of the same run."""
 
-import hashlib
 import json
 import shutil
 import time
@@ -12,6 +11,7 @@ from typing import Any
 
 from benday.base.errors import Error, InputError, ModelError
 from benday.base.files import check_writable, real_path, replacing
+from benday.base.folders import file_digest
 from benday.base.options import option
 from benday.base.progress import activity
 from benday.loop.callbacks.best_weights import BestWeights
@@ -28,8 +28,7 @@ Tell = Callable[[str], None]
 
 def _digest(path: Path) -> str | None:
     try:
-        with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
+        return file_digest(path)
     except OSError:
         return None
 

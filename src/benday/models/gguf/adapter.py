@@ -1,7 +1,6 @@
 """From LoRA adapters to the GGUF file that llama.cpp applies to their base."""
 
 from collections.abc import Collection
-from pathlib import Path
 
 import numpy as np
 
@@ -10,7 +9,7 @@ from benday.base.files import PathLike, replacing_path
 from benday.base.options import option
 from benday.formats.gguf.reading import read_gguf
 from benday.formats.gguf.writing import TensorInfo, write_gguf
-from benday.formats.hub import SCHEME, is_on_hub
+from benday.formats.hub import SCHEME, is_repository_name
 from benday.formats.model_folder import ModelFolder
 from benday.formats.pretrained import Pretrained
 from benday.ir.types import FLOAT32, Array
@@ -55,8 +54,7 @@ def check_adapter(model: Model, array_of: ArrayOf, changeable: Collection[str]) 
 
 
 def _address_of_base(source: Pretrained) -> str:
-    is_repository_name = not Path(source.base).is_absolute() and not is_on_hub(source.base)
-    return f"{SCHEME}{source.base}@{source.revision or 'main'}" if is_repository_name else source.base
+    return f"{SCHEME}{source.base}@{source.revision or 'main'}" if is_repository_name(source.base) else source.base
 
 
 def _base_joins_experts(source: Pretrained, layout: GgufLayout) -> bool:
