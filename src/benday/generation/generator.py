@@ -78,9 +78,10 @@ class Generator:
     def new_token_limit(self, prompt: int, max_new_tokens: int) -> int:
         """Return how many new tokens can follow a prompt of that length. The last of them needs no position."""
         longest = self.runner.longest
-        return (
-            min(max_new_tokens, longest + 1 - (1 if self.runner.has_encoder else prompt)) if longest else max_new_tokens
-        )
+        if not longest:
+            return max_new_tokens
+        used = 1 if self.runner.has_encoder else prompt  # after an encoder, the decoder has only its start token
+        return min(max_new_tokens, longest + 1 - used)
 
     def tokens(
         self, prompts: Rows, max_new_tokens: int, sampling: Sampling, ends: Collection[int]
@@ -104,9 +105,9 @@ class Generator:
         for number, row in sorted(rows.items(), key=lambda item: (-len(item[1]), item[1])):
             batches.setdefault(kinds[len(row)], {})[number] = row
         for batch in batches.values():
-            yield from self._together(batch, max_new_tokens, sampling, ends)
+            yield from self._generate_batch(batch, max_new_tokens, sampling, ends)
 
-    def _together(
+    def _generate_batch(
         self, prompts: dict[int, list[int]], max_new_tokens: int, sampling: Sampling, ends: Collection[int]
     ) -> Iterator[tuple[int, int]]:
         """Answer prompts of one kind in the runner's rows. An answer that ends gives its row to the next prompt."""

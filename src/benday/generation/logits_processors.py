@@ -28,19 +28,22 @@ class LogitsProcessors:
         )
         self.begin = next(iter(self._tokens("bos_token_id")), None)
         self.start = next(iter(self._tokens("decoder_start_token_id")), self.begin)
-        self._never, self._not_first = self._tokens("suppress_tokens"), self._tokens("begin_suppress_tokens")
+        self._suppressed = self._tokens("suppress_tokens")
+        self._suppressed_at_start = self._tokens("begin_suppress_tokens")
         words = given.get("bad_words_ids") or []
         words = [self._tokens("bad_words_ids", word) for word in (words if isinstance(words, list) else [words])]
         self._bad_words = [word for word in words if len(word) > 1 or (word and word[0] not in self.ends)]
-        self._penalty = self._number("repetition_penalty") or 1
-        self._span, self._fewest_new = int(self._number("no_repeat_ngram_size")), self._number("min_new_tokens")
-        self._shortest = self._number("min_length") if given.get("min_new_tokens") is None else 0
-        bans = (self._never, self._not_first, self._bad_words, self._span, self._shortest, self._fewest_new)
-        self._changes_nothing = self._penalty == 1 and not any((*bans, self.forced_first, self.forced_last))
+        self._repetition_penalty = self._number("repetition_penalty") or 1
+        self._ngram_size = int(self._number("no_repeat_ngram_size"))
+        self._min_new_tokens = self._number("min_new_tokens")
+        self._min_length = self._number("min_length") if given.get("min_new_tokens") is None else 0
+        bans = (self._suppressed, self._suppressed_at_start, self._bad_words, self._ngram_size)
+        bounds = (self._min_length, self._min_new_tokens, self.forced_first, self.forced_last)
+        self._changes_nothing = self._repetition_penalty == 1 and not any((*bans, *bounds))
 
     @property
     def fewest_tokens(self) -> int:
-        return int(max(self._shortest, self._fewest_new))
+        return int(max(self._min_length, self._min_new_tokens))
 
     def _shown(self, key: str) -> str:
         return f"{key} = {json.dumps(self._given[key])[:60]}"
@@ -83,17 +86,19 @@ class LogitsProcessors:
         if self._changes_nothing:
             return logits
         logits, count = logits.copy(), len(tokens)
-        if self._penalty != 1:
+        if self._repetition_penalty != 1:
             seen = logits[list(tokens)]
-            logits[list(tokens)] = np.where(seen < 0, seen * self._penalty, seen / self._penalty)
-        spans = [tokens[first : first + self._span] for first in range(count - self._span + 1)] if self._span else []
-        banned = [ngram[-1] for ngram in (*spans, *self._bad_words) if tokens[count - len(ngram) + 1 :] == ngram[:-1]]
-        banned += self.ends if count < self._shortest or written < self._fewest_new else []
+            logits[list(tokens)] = np.where(seen < 0, seen * self._repetition_penalty, seen / self._repetition_penalty)
+        size = self._ngram_size
+        ngrams = [tokens[first : first + size] for first in range(count - size + 1)] if size else []
+        banned = [ngram[-1] for ngram in (*ngrams, *self._bad_words) if tokens[count - len(ngram) + 1 :] == ngram[:-1]]
+        if count < self._min_length or written < self._min_new_tokens:
+            banned += self.ends
         logits[[token for token in banned if token < len(logits)]] = -np.inf
         if forced := (written == most - 1 and self.forced_last) or (count == 1 and self.forced_first):
             logits = np.where(np.isin(np.arange(len(logits)), forced), 0, -np.inf)
         first_was_forced = count - written == 1 and bool(self.forced_first)
         is_first_free_token = written == (1 if first_was_forced else 0)
-        suppressed = self._never + self._not_first if is_first_free_token else self._never
+        suppressed = self._suppressed + self._suppressed_at_start if is_first_free_token else self._suppressed
         logits[[token for token in suppressed if token < len(logits)]] = -np.inf
         return logits

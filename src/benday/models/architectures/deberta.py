@@ -101,7 +101,7 @@ class DisentangledSelfAttention(nn.Module):
         """`relative` holds the embeddings of distances and their `rows`, if the model has them."""
         queries, keys, values = self.query_proj(x), self.key_proj(x), self.value_proj(x)
         bias = self._bias(layout.unpack(queries), layout.unpack(keys), *relative) if relative and self.terms else None
-        queries, keys, values = (split_heads(each, self.heads) for each in (queries, keys, values))
+        queries, keys, values = (split_heads(projected, self.heads) for projected in (queries, keys, values))
         dropout_p = self.dropout if self.training else 0
         return layout.attend(queries, keys, values, bias=bias, scale=self.scale, dropout_p=dropout_p)
 

@@ -162,8 +162,8 @@ class TimmResNet(ImageArchitecture):
         count = {"num_classes": len(labels)}
         stale = ("id2label", "label2id", "label_names", "label_descriptions", "label_offset", "num_classes")
         outer, inner, given = (
-            {key: value for key, value in each.items() if key not in stale}
-            for each in (config, config.get("pretrained_cfg") or {}, config.get("model_args") or {})
+            {key: value for key, value in section.items() if key not in stale}
+            for section in (config, config.get("pretrained_cfg") or {}, config.get("model_args") or {})
         )
         return outer | count | {"label_names": labels, "pretrained_cfg": inner | count, "model_args": given}
 
