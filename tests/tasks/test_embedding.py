@@ -86,3 +86,19 @@ def test_a_third_column_of_text_has_the_negatives():
     np.testing.assert_equal(next(named.batches(4)), next(plain.batches(4)))
     whole_lists = bd.prepare("encoder.onnx", lists, task="embed", text=["query", "pos"])
     assert len(next(whole_lists.batches(4))["input_ids"]) == 4 * 4  # the column "neg" is found by its name
+
+
+@pytest.mark.filterwarnings("ignore:Left out")
+@pytest.mark.parametrize(
+    ("format", "last"), [("onnx", "wrong"), ("onnx", "likeness"), pytest.param("transformers", "wrong", marks=SLOW)]
+)
+def test_evaluate_reads_the_columns_that_were_tuned_on(format, last):
+    texts, is_scored = [text for text, _ in reviews(16)], last == "likeness"
+    rows = [[texts[n], texts[n + 4], n if is_scored else texts[n + 8]] for n in range(4)]
+    usual = write_csv(Path("usual.csv"), ["text", "text_pair", "score" if is_scored else "negative"], rows)
+    with_decoys = [[*row, texts[12 + n]] for n, row in enumerate(rows)]
+    own = write_csv(Path("own.csv"), ["title", "text", last, "positive"], with_decoys)
+    named = {"text": ["title", "text"], "label": last} if is_scored else {"text": ["title", "text", last]}
+    model = "encoder.onnx" if format == "onnx" else checkpoint("BertForMaskedLM")
+    bd.finetune(bd.prepare(model, own, task="embed", validation=0, **named), "out", steps=1, format=format)
+    assert bd.evaluate("out", own) == bd.evaluate("out", own, **named) == bd.evaluate("out", usual)

@@ -11,7 +11,7 @@ from benday.models.model import Model
 
 KEY, VERSION = "benday.task", 1
 #: The keys that a folder's manifest may have. Its labels are in its config, unless one score stands for two.
-FOLDERS_KEYS = ("image", "labels", "has_one_score", "label_columns", "may_abstain")
+FOLDERS_KEYS = ("image", "labels", "has_one_score", "label_columns", "group_columns", "may_abstain")
 
 
 @dataclass
@@ -47,6 +47,7 @@ class TaskConfig:
     columns: list[str] = field(default_factory=list)  # those of a table of numbers, in the model's order
     has_one_score: bool = False  # for two classes: that of the second
     label_columns: list[str] = field(default_factory=list)  # unless they had the usual one
+    group_columns: list[str] = field(default_factory=list)  # for the task embed: those that --text named
     prompting: Prompting | None = None  # for the task embed
     may_abstain: bool = False  # for the task qa: it has learned that some questions have no answer
 

@@ -74,9 +74,8 @@ def _sentence_settings_for(source: Pretrained, text: TextSettings, prompting: Pr
 def with_task_record(model: Model, task_config: TaskConfig) -> Model:
     """Return a copy of the model with the config in its metadata alone, which is enough to run it."""
     model = model.copy()
-    record = {
-        key: value for key, value in asdict(task_config).items() if key not in ("prompting", "may_abstain") or value
-    }
+    optional = ("group_columns", "prompting", "may_abstain")
+    record = {key: value for key, value in asdict(task_config).items() if key not in optional or value}
     write_record(model, KEY, VERSION, record)
     return model
 
@@ -123,6 +122,7 @@ def _with_processor_files(model: Model, task_config: TaskConfig) -> Model:
             files |= {"preprocessor_config.json": json_bytes(_processor_for(image))}
     processor_config |= {"labels": task_config.labels, "has_one_score": True} if task_config.has_one_score else {}
     processor_config |= {"label_columns": task_config.label_columns} if task_config.label_columns else {}
+    processor_config |= {"group_columns": task_config.group_columns} if task_config.group_columns else {}
     processor_config |= {"may_abstain": True} if task_config.may_abstain else {}
     return require_pretrained(model)[0].with_pretrained(
         replace(source.with_files(files), processor_config=processor_config)

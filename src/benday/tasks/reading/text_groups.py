@@ -17,14 +17,15 @@ from benday.data.collation.texts import TextDataset
 from benday.data.finding.source import DataSource
 from benday.data.tables.cells import numbers
 from benday.data.tables.table import ColumnSpec, JsonCell, Table, exact_text
-from benday.data.tables.text_columns import require_plain_text
+from benday.data.tables.text_columns import require_no_failed_formula, require_plain_text
 from benday.ir.types import FLOAT32, Array
 from benday.tasks.config.task_config import Prompting
 from benday.tasks.reading.reader import Reader
 
 FIRSTS = ("anchor", "query", "sentence1", "text")
 SECONDS = ("positive", "positives", "pos", "sentence2", "text_pair")
-NEGATIVES, SCORE = re.compile(r"(?i)(hard[_ ]?)?neg(ative)?(s|[_ ]?\d+)?"), ColumnSpec(("score", "label"))
+NEGATIVES = re.compile(r"(?i)(hard[_ ]?)?neg(ative)?(s|[_ ]?\d+)?")
+SCORE = ColumnSpec(("score", "label"))
 
 
 class GroupColumns(NamedTuple):
@@ -36,21 +37,40 @@ class GroupColumns(NamedTuple):
     score: int | None
 
 
+def _table_and_text_places(reader: Reader, source: DataSource) -> tuple[Table, list[int]]:
+    """Read the table, and find its queries, its positives and any negatives that are named.
+
+    They are the columns that --text names, or else those that the model was tuned on, or else the usual ones.
+    """
+    named = [ColumnSpec((name,), option("text")) for name in reader.texts_named]
+    usual = [ColumnSpec(names, option("text")) for names in (FIRSTS, SECONDS)]
+    tuned = reader.task_config.group_columns if reader.is_fitted else []
+    if named or not tuned:
+        table = reader.table(source, named or usual, True)
+        return table, list(map(table.find, named or usual))
+    either = [ColumnSpec(names, option("text")) for names in ((tuned[0], *FIRSTS), (*tuned[1:], *SECONDS))]
+    table = reader.table(source, either, True)
+    first, second, *negatives = (ColumnSpec((name,), option("text")) for name in tuned)
+    has_tuned, has_usual = (all(column.places(table.header) for column in pair) for pair in ([first, second], usual))
+    if has_usual and not has_tuned:
+        return table, list(map(table.find, usual))
+    present = [column for column in negatives if column.places(table.header)]
+    return table, list(map(table.find, [first, second, *present]))
+
+
 def _columns_of(reader: Reader, source: DataSource) -> tuple[Table, GroupColumns]:
     if len(reader.texts_named) == 1 or len(reader.labels_named) > 1:
         raise InputError(
             f"For embed, give {option('text')} the column of queries, then that of their positives, and perhaps "
             f"those of their negatives. {option('label')} may name one column of scores."
         )
-    wanted = [ColumnSpec((name,), option("text")) for name in reader.texts_named] or [
-        ColumnSpec(names, option("text")) for names in (FIRSTS, SECONDS)
-    ]
-    table = reader.table(source, wanted, True)
-    first, second, *negatives = map(table.find, wanted)
+    table, (first, second, *negatives) = _table_and_text_places(reader, source)
+    if not reader.is_fitted:
+        reader.task_config.group_columns, reader.task_config.label_columns = reader.texts_named, reader.labels_named
     if not negatives:
         others = (place for place in range(len(table.header)) if place not in (first, second))
         negatives = [place for place in others if NEGATIVES.fullmatch(table.header[place].strip())]
-    score = ColumnSpec(tuple(reader.labels_named), option("label")) if reader.label else SCORE
+    score = ColumnSpec(tuple(reader.labels_named) or (*reader.task_config.label_columns, *SCORE.names), option("label"))
     return table, GroupColumns(
         first, second, negatives, table.find(score) if reader.label or score.places(table.header) else None
     )
@@ -59,6 +79,7 @@ def _columns_of(reader: Reader, source: DataSource) -> tuple[Table, GroupColumns
 def texts_in(table: Table, row: int, place: int, may_be_empty: bool) -> list[str]:
     """Return a cell's one text, or its list of them."""
     cell = table.columns[place][row]
+    require_no_failed_formula(table, row, place, cell)
     if isinstance(cell, JsonCell) and isinstance(cell.value, list):
         if not all(isinstance(text, str) and text.strip() for text in cell.value):
             raise table.fault(row, place, "has an entry that is no text. Write a list of strings")
