@@ -14,6 +14,7 @@ SKIP_KEYS = ("mask", "masked")
 WEIGHT_COLUMNS = ("weight", "sample_weight", "loss_weight", "loss_mask", "step_loss_mask", "loss_scale")
 #: The columns that say whether a row is a good example, as in unpaired preference data.
 VERDICT_COLUMNS = ("label", "labels", "kto_tag", "desirable")
+MARK_COLUMNS = (*VERDICT_COLUMNS, *LEARN_KEYS, *SKIP_KEYS, *WEIGHT_COLUMNS)
 TRUTHS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
 LIST_OF_FLAGS = re.compile(r"(?i)\[\s*([0-9]|true|false)")
 #: A column of these may hold verdicts, but it may as well hold classes.
@@ -48,8 +49,6 @@ def is_wanted(message: Mapping[str, Any]) -> bool:
 def _holds_verdicts(table: Table, place: int) -> bool:
     name = table.header[place]
     key = name.casefold()
-    if key not in (*VERDICT_COLUMNS, *LEARN_KEYS, *SKIP_KEYS, *WEIGHT_COLUMNS):
-        return False
     values = {cell.casefold() for cell in table.columns[place]} - {"", "nan"}
     if key not in VERDICT_COLUMNS:
         if values <= TRUTHS.keys():
@@ -58,8 +57,8 @@ def _holds_verdicts(table: Table, place: int) -> bool:
             is_weight = key in WEIGHT_COLUMNS and cell.casefold() not in ("", "nan", *TRUTHS)
             if is_weight or LIST_OF_FLAGS.match(cell):
                 problem = (
-                    f"is {cell:.40}. A row is learned whole or not at all, so write 1 or 0. For a single answer, give "
-                    'its message "weight": 0. To learn every row, rename the column'
+                    f"is {cell:.40}. A row is learned whole or not at all, so write 1 or 0. For one answer of a "
+                    'chat, give its message "weight": 0. To learn every row, rename the column'
                 )
                 raise table.fault(row, place, problem)
         is_unclear = not values.isdisjoint(UNCLEAR_GOOD if key in SKIP_KEYS else UNCLEAR_BAD)
@@ -75,12 +74,15 @@ def _holds_verdicts(table: Table, place: int) -> bool:
     return False
 
 
-def without_rejected_rows(table: Table, read: Collection[int], notes: list[str]) -> tuple[Table, list[int]]:
+def without_rejected_rows(
+    table: Table, read: Collection[int], notes: list[str], names: Collection[str] = MARK_COLUMNS
+) -> tuple[Table, list[int]]:
     """Return the table without the rows that a column marks as bad examples, and the places of such columns.
 
-    The columns at the places `read` are the examples' own texts, and mark nothing.
+    Only columns with one of the `names` count. Those at the places `read` are the examples' own texts.
     """
-    places = [place for place in range(len(table.header)) if place not in read and _holds_verdicts(table, place)]
+    named = (place for place, name in enumerate(table.header) if place not in read and name.casefold() in names)
+    places = [place for place in named if _holds_verdicts(table, place)]
     rejected = set[int]()
     for place in places:
         rejecting = table.header[place].casefold() in SKIP_KEYS  # the truth value that leaves a row out
@@ -89,6 +91,6 @@ def without_rejected_rows(table: Table, read: Collection[int], notes: list[str])
         return table, places
     subject = f"{len(rejected):,} of the {len(table):,} rows of {table.name} are marked as not to be learned"
     if len(rejected) == len(table):
-        raise InputError(f"{subject}. Add rows with good answers.")
+        raise InputError(f"{subject}. Add rows that are to be learned.")
     notes.append(f"{subject}, and are left out.")
     return table.without_rows(rejected), places

@@ -7,6 +7,7 @@ import numpy as np
 from benday.base.errors import InputError
 from benday.base.options import option
 from benday.base.progress import activity
+from benday.data.chat.verdicts import WEIGHT_COLUMNS, without_rejected_rows
 from benday.data.collation.dataset import Dataset
 from benday.data.collation.text_inputs import takes_text
 from benday.data.collation.texts import FIRST_LENGTHS
@@ -87,6 +88,9 @@ def read_texts(reader: Reader, source: DataSource, with_labels: bool) -> Dataset
     second = _second_text(reader, table, table.header[place], may_change=with_labels and not reader.is_fitted)
     places = [place] if second is None else [place, second]
     read = [*places, *(own for column in reader.label_columns * is_labelled for own in column.places(table.header))]
+    if with_labels and reader.task.is_of_language:  # beside a plain text, a `label` is its class and no verdict
+        table, weight_places = without_rejected_rows(table, read, reader.notes, WEIGHT_COLUMNS)
+        read += weight_places
     for text_place in places:
         unread = require_whole_text(table, text_place, read, writes=with_labels and reader.task.is_of_language)
     names = [table.header[place] for place in places]
