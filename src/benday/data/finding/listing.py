@@ -4,7 +4,6 @@ import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import takewhile
 from pathlib import Path
 
 from benday.base.errors import InputError
@@ -16,6 +15,7 @@ from benday.data.finding.splits import CARD, NOT_DATA, TEST, TRAIN, VALIDATION, 
 from benday.data.processors.audio_files import AUDIO_SUFFIXES
 from benday.data.processors.media_files import files_under, image_suffixes
 from benday.data.tables.decoding import format_suffix
+from benday.data.tables.partitions import PARTITION_FOLDER, shared_depth
 
 Fetch = Callable[[str], Path]
 
@@ -45,7 +45,7 @@ class Listing:
                 f"It has {list(self.files[:5])!r:.200}."
             )
         subsets = sorted({file.split("/")[0] for file in splits.get("", ()) if "/" in file and not is_text_file(file)})
-        if len(splits) == 1 and len(subsets) > 1:
+        if len(splits) == 1 and len(subsets) > 1 and not _are_partitions(subsets):
             raise InputError(
                 f"{self.address!r} has data in the folders {', '.join(subsets):.300}. Choose one, as in "
                 f"{self.address}/{subsets[0]}, or all with a pattern such as {self.address}/*/*."
@@ -80,13 +80,19 @@ class Listing:
         return FoundData(self.address, {name: partial(source, files) for name, files in splits.items()})
 
 
+def _are_partitions(folders: Sequence[str]) -> bool:
+    """Return whether the folders each name a value of one column, as `label=good` and `label=bad` do."""
+    keys = {match[1] if (match := PARTITION_FOLDER.fullmatch(folder)) else None for folder in folders}
+    return len(keys) == 1 and None not in keys
+
+
 def join_files(files: Sequence[str], fetch: Fetch = Path) -> FoundData:
     """Return files that the user has named as one split, and refuse to mix training and test data.
 
     Among many documents, a word such as "training" in a few names means nothing.
     """
     paths = [Path(os.path.abspath(file)).parts for file in files]
-    shared_folders = len(list(takewhile(lambda names: len(set(names)) == 1, zip(*paths, strict=False))))
+    shared_folders = shared_depth(paths)
     kinds = [next(filter(None, map(split_named, reversed(parts[shared_folders:]))), None) for parts in paths]
     by_kind = dict(zip(kinds, files, strict=True))
     other = by_kind.get(VALIDATION) or by_kind.get(TEST)

@@ -1,7 +1,8 @@
 """Reading a table from a file of any format in `sources/`."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import ClassVar, NamedTuple
@@ -10,6 +11,7 @@ from benday.base.errors import InputError
 from benday.base.registries import registered
 from benday.data import sources
 from benday.data.tables.decoding import format_suffix
+from benday.data.tables.partitions import add_partition_columns, partition_values
 from benday.data.tables.table import ColumnSpec, Table
 
 _FORMATS: list[type["TableFormat"]] = []
@@ -52,20 +54,31 @@ def read_file(path: Path, options: ReadOptions) -> Table:
 
 
 def read_files(name: str, paths: Sequence[Path], options: ReadOptions) -> Table:
-    """Read the files as one table, with their rows in order. Their columns are matched by name."""
-    first = read_file(paths[0], options)
+    """Read the files as one table, with their rows in order. Their columns are matched by name.
+
+    Folders such as `label=good` add a column, as in Hive partitioning.
+    """
     if len(paths) == 1:
-        return first
+        return read_file(paths[0], options)
+    tables = map(partial(_read_partition, options), paths, partition_values(paths))
+    first = next(tables)
     joined = Table(name, list(first.header), first.separator, unit=first.unit, class_names=first.class_names)
 
     def rows() -> Iterator[tuple[int, Sequence[str]]]:
         row_count = 0
-        for table in chain([first], (read_file(path, options) for path in paths[1:])):
+        for table in chain([first], tables):
             joined.files.append((row_count, table.name))
             row_count += len(table)
             yield from zip(table.lines, zip(*_columns_like(first, table), strict=True), strict=True)
 
     return joined.filled(rows())
+
+
+def _read_partition(options: ReadOptions, path: Path, values: Mapping[str, str | None]) -> Table:
+    in_file = [column for column in options.wanted if not column.places(list(values))]
+    table = read_file(path, options._replace(wanted=in_file))
+    add_partition_columns(table, values)
+    return table
 
 
 def _columns_like(first: Table, table: Table) -> list[Sequence[str]]:
