@@ -408,3 +408,52 @@ def test_each_table_names_the_images_of_its_own_folder():
     # Folders that are the classes keep their names, whatever the table calls those.
     write_csv(Path("set/metadata.csv"), ["file_name", "label"], [[name, len(name)] for name, _ in listed])
     assert job_of("set").labels == ["first", "second"]
+
+
+@pytest.mark.parametrize(
+    ("task", "column", "error"),
+    [("multi-label", "label", "#N/A"), ("classify", "label", "#DIV/0!"), ("classify", "text", "#REF!")],
+)
+def test_a_workbooks_error_is_refused_only_where_it_is_read(task, column, error):
+    beside = write("b.xlsx", [row | {"note": error} for row in RECORDS])
+    assert contents(prepared(beside, task=task)) == contents(prepared(RECORDS, task=task))
+    with pytest.raises(bd.InputError, match=f"row 26 of 'a.xlsx', the column '{column}' .*{error}"):
+        prepared(write("a.xlsx", [*RECORDS, RECORDS[0] | {column: error}]), task=task)
+
+
+@pytest.mark.parametrize("address", ["lr=1/set", "lr=1/set/*/*"])
+def test_the_folders_of_hive_partitions_are_columns(address):
+    rows = sorted((row | {"label": f"so {row['label']}/ok"} for row in RECORDS), key=lambda row: row["label"])
+    pq.write_to_dataset(pa.Table.from_pylist(rows), "lr=1/set", partition_cols=["label"])
+    job = prepared(address)
+    assert contents(job) == contents(prepared(rows)) and "'lr'" not in " ".join(job.notes)
+    write("lr=1/set/label=__HIVE_DEFAULT_PARTITION__/part.parquet", [{"text": "fun"}])
+    with pytest.raises(bd.InputError, match="'label' is empty"):
+        prepared(address)
+
+
+def test_csv_files_may_be_partitioned_too():
+    rows = sorted(RECORDS, key=lambda row: row["label"])
+    for label in ("bad", "good"):
+        write(f"set/label={label}/part.csv", [{"text": row["text"]} for row in rows if row["label"] == label])
+    assert contents(prepared("set")) == contents(prepared(rows))
+
+
+def test_declared_classes_keep_their_order_in_sets():
+    feature = {"_type": "Sequence", "feature": {"_type": "ClassLabel", "names": ["sport", "art", "news"]}}
+    table = with_features(pa.table({"text": ["fun", "film"], "labels": [[0], [1, 2]]}), labels=feature)
+    job = prepared(table, task="multi-label", validation=table)
+    assert job.labels == ["sport", "art", "news"]
+    assert next(job.batches(2, held_out=True))["labels"].tolist() == [[1, 0, 0], [0, 1, 1]]
+
+
+def test_a_language_model_learns_no_row_of_weight_zero():
+    def for_lm(rows):
+        return bd.prepare(transformer(causal=True), rows, task="lm", tokenizer="tokenizer.json")
+
+    rows = [row | {"weight": number % 2, "label": number % 3 == 0} for number, row in enumerate(RECORDS)]
+    job = for_lm(rows)
+    assert contents(job) == contents(for_lm([{"text": row["text"]} for row in RECORDS[1::2]]))
+    assert "12 of the 24 rows" in " ".join(job.notes)
+    with pytest.raises(bd.InputError, match=r"'weight' is 0\.5.*write 1 or 0"):
+        for_lm([*rows, {"text": "fun", "weight": 0.5}])

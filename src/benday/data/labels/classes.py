@@ -21,7 +21,10 @@ MOST_CLASSES_SHOWN = 12
 #: Where classes have so many rows on average, one with a single row stands out.
 USUAL_ROWS = 10
 #: How tools write a missing value. Among words, only these cannot be a class.
-MISSING = ("NaN", "<NA>", "\\N", "#N/A", "#VALUE!", "#REF!", "#NAME?", "#DIV/0!", "#NUM!", "#NULL!")
+MISSING = (
+    *("NaN", "<NA>", "\\N", "#N/A", "#VALUE!", "#REF!", "#NAME?", "#DIV/0!", "#NUM!", "#NULL!", "#SPILL!", "#CALC!"),
+    *("#GETTING_DATA", "#BLOCKED!", "#UNKNOWN!", "#FIELD!", "#CONNECT!", "#BUSY!", "#PYTHON!"),
+)
 #: In any letter case. Among numbers, these cannot be one either.
 MAYBE_MISSING = ("nan", "na", "n/a", "null", "none", "?", "-", ".", "infinity", "inf")
 UNLABELLED = ("-1", "-99", "-100", "-999", "-9999")
@@ -162,6 +165,11 @@ def choose_classes(
             f"{len(labels):,} rows have {len(names):,} different labels, such as {names[0][:40]!r}, so they are not "
             f"classes. Choose another column with {option('label')}, or use {option('task', 'regress')}."
         )
+    return in_declared_order(names, declared)
+
+
+def in_declared_order(names: Sequence[str], declared: Sequence[str]) -> list[str]:
+    """Sort the classes as the data itself numbers them, as with a ClassLabel. Any others come last."""
     numbers = {label_key(name): number for number, name in enumerate(declared)}
     return sorted(names, key=lambda name: numbers.get(label_key(name), len(numbers)))
 

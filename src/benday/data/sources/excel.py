@@ -11,7 +11,7 @@ from benday.data.sources.separated import spreadsheet_cell
 from benday.data.tables.decoding import opened
 from benday.data.tables.formats import ReadOptions, TableFormat
 from benday.data.tables.sheets import Sheet
-from benday.data.tables.table import Table, cell_of
+from benday.data.tables.table import ErrorCell, Table, cell_of
 
 
 class Workbook(TableFormat):
@@ -47,7 +47,7 @@ def _visible_sheets(path: Path) -> dict[str, list[list[Any]]]:
         try:
             workbook = calamine.CalamineWorkbook.from_filelike(file)
             return {
-                sheet.name: workbook.get_sheet_by_name(sheet.name).to_python(skip_empty_area=False)
+                sheet.name: _values_of(workbook.get_sheet_by_name(sheet.name, load_merged_cells=False), calamine)
                 for sheet in workbook.sheets_metadata
                 if sheet.visible == calamine.SheetVisibleEnum.Visible and sheet.typ == calamine.SheetTypeEnum.WorkSheet
             }
@@ -57,7 +57,14 @@ def _visible_sheets(path: Path) -> dict[str, list[list[Any]]]:
             ) from error
 
 
+def _values_of(sheet: Any, calamine: Any) -> list[list[Any]]:
+    rows = sheet.to_python(skip_empty_area=False, preserve_errors=True)  # or else an error reads as an empty cell
+    return [[ErrorCell(cell.value) if isinstance(cell, calamine.CellError) else cell for cell in row] for row in rows]
+
+
 def _cell(value: Any) -> str:
+    if isinstance(value, ErrorCell):
+        return value
     if isinstance(value, str):
         return spreadsheet_cell(value.replace("\r\n", "\n"))
     is_whole_number = isinstance(value, float) and value.is_integer()  # a workbook has no integers

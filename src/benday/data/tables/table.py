@@ -104,6 +104,10 @@ class FileCell(str):
         return FileCell, (self.content,)
 
 
+class ErrorCell(str):
+    """A workbook's cell whose formula failed. Its text is the error, such as #N/A."""
+
+
 class TrimmedCell(str):
     """A cell without its outer white space, as labels and numbers are read. It keeps the file's text for the model."""
 

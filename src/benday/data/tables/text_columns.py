@@ -7,7 +7,7 @@ from benday.base.errors import InputError
 from benday.base.options import option
 from benday.data.labels.classes import MISSING
 from benday.data.tables.cells import INDEX_COLUMNS
-from benday.data.tables.table import JsonCell, Table
+from benday.data.tables.table import ErrorCell, JsonCell, Table
 
 #: What a model would be given beside each. A numbered or lettered twin, such as sentence2, counts too.
 SECOND_TEXTS = {
@@ -39,8 +39,15 @@ def _belong_together(first: str, second: str) -> bool:
     return _stem(first) == _stem(second) or any(other in SECOND_TEXTS.get(one, ()) for one, other in pairs)
 
 
+def require_no_failed_formula(table: Table, row: int, place: int, cell: str) -> None:
+    if isinstance(cell, ErrorCell):
+        raise table.fault(row, place, f"is {cell}, a formula's error. Fix the formula or remove the row")
+
+
 def require_plain_text(table: Table, place: int) -> None:
+    """Refuse a column with a cell that is no text: a list, an object, NaN or a formula's error."""
     for row, cell in enumerate(table.columns[place]):
+        require_no_failed_formula(table, row, place, cell)
         is_nested = isinstance(cell, JsonCell) and isinstance(cell.value, list | dict)
         # A JSON file's string is text, unless it is a list that Python's `str` has printed by accident.
         may_be_list = table.separator is not None or cell.startswith("[{'")

@@ -10,7 +10,7 @@ import numpy as np
 from benday.base.errors import InputError
 from benday.base.options import option
 from benday.data.collation.dataset import Dataset
-from benday.data.labels.classes import class_names, classes_note, label_key, warnings_about_labels
+from benday.data.labels.classes import class_names, classes_note, in_declared_order, label_key, warnings_about_labels
 from benday.data.labels.flags import FLAGS, flags_in, label_lists
 from benday.data.tables.table import Table
 from benday.formats.pretrained import label_names
@@ -98,7 +98,8 @@ class LabelSetData(TaskData):
         if not self._lists_classes and (matrix := flags_in(table, place, rows)) is not None:
             return self._of_flags(matrix, table.name, model)
         labels = [label for row in rows for label in row]
-        names, is_first = class_names(labels), not self.is_fitted
+        names = in_declared_order(class_names(labels), table.class_names.get(table.header[place], ()))
+        is_first = not self.is_fitted
         if not names and is_first:
             raise InputError(f"No row of {table.name} has a label. Choose another column with {option('label')}.")
         if is_first:
