@@ -313,3 +313,12 @@ def test_a_job_and_generation_from_the_command_line(card, tmp_path, monkeypatch)
     monkeypatch.setattr("benday.tasks.jobs.predicting.USUAL_NEW_TOKENS", 4)
     assert len(set(on_both(f"run out {data} -o predictions.csv", card))) == 1
     assert bd.predict("out", data, device="cuda") == bd.predict("out", data)
+
+
+def test_headers_that_lie_in_two_folders_are_found(tmp_path, monkeypatch):
+    """As on a machine whose own Python has only some of NVIDIA's wheels."""
+    (header := tmp_path / "more/nvidia/cu13/include/crt/mma.h").parent.mkdir(parents=True)
+    header.touch()
+    monkeypatch.syspath_prepend(tmp_path / "more")
+    monkeypatch.setattr(nvrtc.from_nvidia("pathfinder"), "find_nvidia_header_directory", lambda _: str(tmp_path))
+    assert nvrtc.include_folders.__wrapped__() == [str(tmp_path), str(header.parents[1])]

@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 from collections.abc import Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -67,7 +68,9 @@ def include_folders() -> list[str]:
         raise missing_extra(FileNotFoundError("CUDA's headers are not there"))
     if Path(runtime, "crt", "mma.h").exists():
         return [runtime]
-    return [runtime, *filter(None, [finder.find_nvidia_header_directory("nvcc")])]
+    # Its wheel may have been installed in another folder of the search path. If not, a CUDA toolkit has it.
+    beside = [header.parents[1] for folder in sys.path for header in Path(folder).glob("nvidia/cu13/include/crt/mma.h")]
+    return [runtime, *map(str, beside[:1] or filter(None, [finder.find_nvidia_header_directory("nvcc")]))]
 
 
 @cache
