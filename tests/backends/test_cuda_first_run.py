@@ -9,6 +9,7 @@ import pytest
 from typer.testing import CliRunner
 
 import benday as bd
+from benday import nn
 from benday.api import self_check
 from benday.backends.cuda import nvrtc, recording
 from benday.backends.cuda.driver import find_card
@@ -63,6 +64,15 @@ def test_a_wrong_card_does_not_train_and_one_that_passed_is_not_checked_again(er
             call()
     assert stored(trainer) == before
     assert trainer.step(labelled())["loss"] == new_trainer().step(labelled())["loss"] and not errors
+
+
+def test_the_checks_model_leaves_the_random_seed_alone():
+    """Otherwise a program's first run on a card would differ from its later ones."""
+    nn.manual_seed(0)
+    expected = nn.Linear(2, 2).weight.values.tolist()
+    nn.manual_seed(0)
+    self_check.LanguageModel()
+    assert nn.Linear(2, 2).weight.values.tolist() == expected
 
 
 @pytest.mark.slow

@@ -37,14 +37,34 @@ LEARNING_RATE, EPSILON = 0.01, 0.05
 TOLERANCES: dict[Precision, float] = {"float32": 1e-3, "bfloat16": 0.1, "float16": 0.03}
 
 
+class Weights(nn.Module):
+    """A layer's weight and bias, as zeros.
+
+    The layers of `nn` would draw from the random seed, so that the modules which a program makes after the check would
+    start from other weights than on a GPU that has passed before.
+    """
+
+    def __init__(self, *shape: int, has_bias: bool = True) -> None:
+        super().__init__()
+        self.weight = nn.Parameter.empty(*shape)
+        self.bias = nn.Parameter.empty(shape[0]) if has_bias else None
+
+
+class Linear(Weights):
+    """A linear layer, whose weight is [outputs, inputs]."""
+
+    def forward(self, x: nn.Tensor) -> nn.Tensor:
+        return functional.linear(x, self.weight, self.bias)
+
+
 class Block(nn.Module):
     """A transformer's layer."""
 
     def __init__(self) -> None:
         super().__init__()
         self.attention_norm, self.mlp_norm = nn.LayerNorm(WIDTH), nn.LayerNorm(WIDTH)
-        self.qkv, self.out = nn.Linear(WIDTH, 3 * WIDTH, bias=False), nn.Linear(WIDTH, WIDTH)
-        self.up, self.down = nn.Linear(WIDTH, INNER), nn.Linear(INNER, WIDTH)
+        self.qkv, self.out = Linear(3 * WIDTH, WIDTH, has_bias=False), Linear(WIDTH, WIDTH)
+        self.up, self.down = Linear(INNER, WIDTH), Linear(WIDTH, INNER)
 
     def forward(self, x: nn.Tensor) -> nn.Tensor:
         parts = self.qkv(self.attention_norm(x)).chunk(3, -1)
@@ -60,11 +80,12 @@ class LanguageModel(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self.embedding, self.convolution = nn.Embedding(WORDS, WIDTH), nn.Conv1d(WIDTH, WIDTH, 3, padding=1)
+        self.embedding, self.convolution = Weights(WORDS, WIDTH, has_bias=False), Weights(WIDTH, WIDTH, 3)
         self.blocks = nn.Sequential(*(Block() for _ in range(LAYERS)))
 
     def forward(self, ids: nn.Tensor) -> nn.Tensor:
-        x = self.convolution(self.embedding(ids).transpose(1, 2)).transpose(1, 2)
+        x = functional.embedding(ids, self.embedding.weight).transpose(1, 2)
+        x = functional.conv1d(x, self.convolution.weight, self.convolution.bias, padding=1).transpose(1, 2)
         return functional.linear(self.blocks(x), self.embedding.weight)
 
 
