@@ -9,7 +9,12 @@ import pytest
 from small_bert import small_bert
 
 import benday as bd
+from benday.backends.codegen.c_source import function_body
+from benday.backends.codegen.placing import Placed
 from benday.backends.cpu import blas
+from benday.backends.cpu.backend import TARGET
+from benday.backends.cpu.kernels import build_procedure
+from benday.backends.cpu.tuning import Tuning
 from support import checkpoints
 from support.export_cases import LOSS, tokens
 from support.helpers import assert_close, assert_same, normal, perceptron
@@ -90,6 +95,17 @@ def test_experts_and_convolutions_train_alike(name, on_and_off, tmp_path):
     found, expected = on_and_off(lambda: checkpoints.trainer_for(model, direction).gradients(batch))
     for weight, gradient in found.items():
         assert_close(gradient, expected[weight], 1e-4)
+
+
+def test_a_product_that_was_fused_keeps_its_epilogue(monkeypatch):
+    """Fusion decides before in-placing, which can still give the operands a layout that suits the library."""
+    monkeypatch.setenv("BENDAY_BLAS", "none")
+    b, batch = bd.Builder(), {"x": normal(256, 256)}
+    x = b.input("x", np.float32, (256, 256))
+    plan = bd.Runner(b.build(b.op.Relu(b.op.MatMul(x, x), name="y"))).plan(batch)
+    (fused,) = (Placed(entry) for entry in plan._schedule.entries if len(entry.nodes) > 1)
+    procedure, _ = build_procedure(fused.nodes, fused.stored, Tuning(threads=1), blas.with_blas(TARGET))
+    assert "multiply_by_blas" not in function_body(procedure)
 
 
 def test_accelerate_is_the_default_on_apple_silicon_alone(monkeypatch):

@@ -52,7 +52,8 @@ def build_procedure(
 ) -> tuple[Procedure, list[Access]]:
     """Return the kernel's procedure, and the access that each of its operands points at.
 
-    `target` says which products go to a BLAS.
+    `target` says which products go to a BLAS. One that has an epilogue does not, even if in-placing has since given its
+    operands a layout that the library could read.
     """
     writer = Writer()
     first = nodes[0]
@@ -64,7 +65,7 @@ def build_procedure(
         procedure = _winograd_transform(writer, first)
     elif isinstance(first, CachedAttentionNode):
         procedure = cached_attention(writer, first, tuning.threads)
-    elif target and (matrices := for_library(first, target)):
+    elif target and len(nodes) == 1 and (matrices := for_library(first, target)):
         procedure = blas_product(writer, matrices)
     elif rounds_activations(nodes):
         procedure = Int8Nest(writer, nodes, stored, tuning).build()
