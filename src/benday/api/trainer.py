@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 from benday.api.selection import Patterns, checked_patterns
 from benday.api.self_check import require_right_results
 from benday.base.arguments import whole_number
-from benday.base.errors import Error, InputError, suggest
+from benday.base.errors import InputError, suggest
 from benday.base.files import PathLike
 from benday.base.options import option
 from benday.base.sizes import format_bytes
@@ -204,7 +204,7 @@ class Trainer:
         try:
             if not self._is_device_checked and (card := self._step.machine.card(replicas)):
                 require_right_results(card)
-        except Error as error:
+        except Exception as error:  # the other ranks would wait for this one
             if replicas:
                 replicas.agree(failure=error)
             raise
