@@ -122,20 +122,20 @@ class Executable:
     flushes_denormals: bool
 
     windows: list[Window]
-    #: By how much less of the mapped weights is resident if they stream.
+    #: How many fewer bytes of the frozen weights are resident if they stream.
     streamable_bytes: int
     #: Whether they must stream. `stored_bytes` and `total_bytes` then count only the part that is resident.
     streams: bool = False
 
     def streaming(self) -> Executable:
-        """Return the same program with its mapped weights streamed, if that saves memory."""
+        """Return the same program with its frozen weights streamed, if that saves memory."""
         if self.streams or not self.streamable_bytes:
             return self
         stored, total = self.stored_bytes - self.streamable_bytes, self.total_bytes - self.streamable_bytes
         return replace(self, stored_bytes=stored, total_bytes=total, streams=True)
 
     def within(self, limit: int | None) -> Executable:
-        """Return the program as it is if it fits the limit, and else with its mapped weights streamed."""
+        """Return the program as it is if it fits the limit, and else with its frozen weights streamed."""
         return self if limit is None or self.total_bytes <= limit else self.streaming()
 
     @property

@@ -87,7 +87,7 @@ class WeightStore:
         self.version = object()
         #: The files in which its constants and frozen weights lie. Whoever has read any checks them afterwards.
         self.files = files_behind(constants.values())
-        #: Whether calls stream the weights in those files, so that their pages do not stay resident.
+        #: Whether calls stream the frozen weights: on a CPU from those files, and to a GPU from the host.
         self.streams = False
 
     def borrow(self, name: str) -> Array:

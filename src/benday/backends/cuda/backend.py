@@ -14,7 +14,7 @@ from benday.backends.cuda.product import product_kernels
 from benday.backends.cuda.scatter import scatter_kernels
 from benday.backends.cuda.sequential import check_kernel, total_kernel
 from benday.backends.cuda.streaming import StreamedWeights, unplaced_calls
-from benday.backends.cuda.unrolling import call_words
+from benday.backends.cuda.unrolling import call_words, joining_previous
 from benday.backends.cuda.weights import Copy
 from benday.backends.cuda.writer import ALIGNMENT, WIDEST_MOVE, Kernel, Workshop
 from benday.backends.device import Device
@@ -89,12 +89,11 @@ class CudaBackend(Backend):
         sizes = {copy: copy.size(layout, constants) for copy in map(Copy.of, executable.borrowed.values())}
         stored_bytes, streamed = layout.state_bytes + sum(sizes.values()), StreamedWeights(sizes)
         region_bytes = streamed.region_bytes(unplaced_calls(executable, streamed)) if streamed.sizes else 0
+        constant_bytes = sum(array.size for array in executable.constants.values())
         return replace(
             executable,
             stored_bytes=stored_bytes,
-            total_bytes=stored_bytes
-            + executable.arena_bytes
-            + sum(array.size for array in executable.constants.values()),
+            total_bytes=stored_bytes + executable.arena_bytes + constant_bytes,
             streamable_bytes=max(sum(sizes[copy] for copy in streamed.sizes) - region_bytes, 0),
         )
 
@@ -118,7 +117,7 @@ class CudaBackend(Backend):
                 for launch, places in built[key]
             )
             if entry.joins_previous and not first.scratch_bytes:  # all launches have the same scratch memory
-                first = replace(first, arguments=[1, *first.arguments[1:]])
+                first = replace(first, arguments=joining_previous(first.arguments))
             yield replace(first, then=rest)
 
     def _alignment(self, operand: Operand | None) -> int:

@@ -1,4 +1,7 @@
-"""An executable on a card. A step is a copy in, one graph and a copy out, and the host waits once, at its end."""
+"""An executable on a card. A step is a copy in, one graph and a copy out, and the host waits once, at its end.
+
+Transfers and streamed weights cut it into several graphs, between which the host waits too.
+"""
 
 import time
 from collections.abc import Callable, Sequence

@@ -64,15 +64,13 @@ class Recording:
 
     def launches_of(self, runs: Sequence[range]) -> dict[int, Grid | Matmul]:
         """Return the launch of each run of calls, by its first call, with its kernel loaded."""
-        launches: dict[int, Grid | Matmul] = {}
-        for run in runs:
-            launches[run.start] = self._matmul(self.calls[run.start]) or grid_of(
-                self.calls, run, self._executable.sources
-            )
+        calls, sources = self.calls, self._executable.sources
+        launches = {run.start: self._matmul(calls[run.start]) or grid_of(calls, run, sources) for run in runs}
         self._functions.load({grid.source for grid in launches.values() if isinstance(grid, Grid)}, self._lane.threads)
         return launches
 
     def _matmul(self, call: Call) -> Matmul | None:
+        """Return the call as cuBLASLt's, or None if it is for a kernel of ours or the library has no algorithm."""
         if not call.library_words:
             return None
         layouts = tuple(layouts_in(call.library_words))
@@ -80,6 +78,7 @@ class Recording:
         return matmul if matmul.is_supported else None
 
     def open_gates(self) -> None:
+        """Clear the last step's fault, and what its loops and branches decided."""
         self._lane.main.clear(self.fault_address, self._gate_bytes)
 
     def enqueue(self, launches: dict[int, Grid | Matmul], opens_gates: bool = False) -> None:
@@ -91,9 +90,7 @@ class Recording:
                 launch.enqueue(self.calls[sequence].addresses[:LIBRARY_POINTERS], stream)
                 continue
             parameters = np.array([self.fault_address, *launch.parameters], INT64)
-            pointers = np.array(
-                [parameters.ctypes.data], np.uintp
-            )  # to a kernel's one parameter, which the call copies
+            pointers = np.array([parameters.ctypes.data], np.uintp)  # the driver copies the one parameter
             function, sizes = self._functions.loaded[launch.source], (launch.blocks, 1, 1, THREADS, 1, 1)
             self._lane.card.call(
                 "cuLaunchKernel", function, *sizes, launch.shared_bytes, stream, pointers.ctypes.data, 0

@@ -23,6 +23,15 @@ SMALLEST_STREAMED = 64 << 10
 UNPLACED, SPACING = 1 << 62, 1 << 40
 
 
+@dataclass(frozen=True, eq=False)
+class Window:
+    """The weights that the calls from `first_call` on read, up to the next window's."""
+
+    first_call: int
+    addresses: dict[Copy, int]
+    span: range
+
+
 class StreamedWeights:
     """The copies that an executable streams, with their sizes."""
 
@@ -40,7 +49,7 @@ class StreamedWeights:
         most = max((sum(self.sizes[copy] for copy in self.read_by(call)) for call in calls), default=0)
         return min(max(2 * WINDOW_BYTES, most), sum(self.sizes.values()))
 
-    def windows(self, calls: Sequence[Call], region: range) -> list["Window"]:
+    def windows(self, calls: Sequence[Call], region: range) -> list[Window]:
         """Return the windows, which lie at the two ends of `region` in turn."""
         groups: list[tuple[int, dict[Copy, int]]] = []
         for sequence, call in enumerate(calls):
@@ -61,7 +70,7 @@ class StreamedWeights:
             windows.append(Window(sequence, addresses, range(start, address)))
         return windows
 
-    def placed(self, calls: Sequence[Call], windows: Sequence["Window"]) -> list[Call]:
+    def placed(self, calls: Sequence[Call], windows: Sequence[Window]) -> list[Call]:
         """Return the calls, with the addresses that their weights have in their windows."""
         starting = {window.first_call: window for window in windows}
         placed_calls, current = [], None
@@ -77,17 +86,8 @@ class StreamedWeights:
 
 
 def unplaced_calls(executable: Executable, streamed: StreamedWeights) -> list[Call]:
-    """Return an executable's calls, in whose addresses only the streamed weights can be told."""
+    """Return an executable's calls before anything is allocated. They show which streamed weights each reads."""
     return Unrolled(executable.commands.tolist(), bases_of(executable, streamed.addresses)).calls
-
-
-@dataclass(frozen=True, eq=False)
-class Window:
-    """The weights that the calls from `first_call` on read, up to the next window's."""
-
-    first_call: int
-    addresses: dict[Copy, int]
-    span: range
 
 
 class WeightStream:

@@ -61,9 +61,14 @@ class Call(NamedTuple):
 def call_words(kernel: Kernel) -> list[int]:
     """Return what a command tells of a kernel, beside its source, its blocks and its operands.
 
-    The first word is set afterwards, for a call that `joins_previous`.
+    The first word is zero, until `joining_previous` sets it.
     """
     return [0, kernel.shared_bytes, len(kernel.library_words), *kernel.library_words, *kernel.arguments]
+
+
+def joining_previous(words: Sequence[int]) -> list[int]:
+    """Return the words of the same call, marked as one that may share a launch with the call before it."""
+    return [1, *words[1:]]
 
 
 class Unrolled:

@@ -83,6 +83,7 @@ class CardWeights:
 
     def addresses(self, copies: Collection[Copy], store: WeightStore) -> dict[Copy, int]:
         """Return where each copy lies, and make those that are missing. The card must be current."""
+        self._drop_replaced(store)
         try:
             self._add_missing(copies, store)
         except MemoryLimitError:
@@ -90,13 +91,14 @@ class CardWeights:
             self._add_missing(copies, store)
         return {copy: self._resident[copy].address for copy in copies}
 
+    def _drop_replaced(self, store: WeightStore) -> None:
+        """Drop the copies of weights that have been set to other values since."""
+        current = {copy: held for copy, held in self._resident.items() if held.original is store.borrow(copy.name)}
+        if len(current) < len(self._resident):
+            self._resident, self.version = current, object()
+
     def _add_missing(self, copies: Collection[Copy], store: WeightStore) -> None:
         """Put the missing copies into one block, since the driver rounds each allocation up to 2 MiB."""
-        for copy in [
-            copy for copy, resident in self._resident.items() if resident.original is not store.borrow(copy.name)
-        ]:
-            del self._resident[copy]
-            self.version = object()
         sizes = {
             copy: round_up(copy.size(store.layout, store.constants), ALIGNMENT)
             for copy in copies

@@ -50,7 +50,7 @@ class Compilation:
     options: Options
     backend: Backend
     known: Mapping[str, Array]  # the batch's arrays whose values decide a shape
-    may_stream: bool = True
+    may_stream: bool = True  # if not, only recomputation can make a plan smaller
 
 
 @dataclass
@@ -110,7 +110,7 @@ def _size(compiled: Compiled) -> int:
 
 
 def _streamed_beyond(limit: int | None, compiled: Compiled) -> Compiled:
-    """Return the plan as it is if it fits the limit, and else with its mapped weights streamed."""
+    """Return the plan as it is if it fits the limit, and else with its frozen weights streamed."""
     return replace(compiled, executable=compiled.executable.within(limit))
 
 
