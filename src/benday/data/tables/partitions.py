@@ -18,6 +18,11 @@ def shared_depth(paths: Sequence[Sequence[str]]) -> int:
     return len(list(takewhile(lambda names: len(set(names)) == 1, zip(*paths, strict=False))))
 
 
+def _named_values(folders: Sequence[str]) -> dict[str, str | None]:
+    matches = filter(None, map(PARTITION_FOLDER.fullmatch, folders))
+    return {unquote(match[1]): None if match[2] == NULL else unquote(match[2]) for match in matches}
+
+
 def partition_values(paths: Sequence[Path]) -> list[dict[str, str | None]]:
     """Return each file's value for each column that the folders of all the files name.
 
@@ -25,9 +30,9 @@ def partition_values(paths: Sequence[Path]) -> list[dict[str, str | None]]:
     """
     folders = [Path(os.path.abspath(path)).parent.parts for path in paths]
     depth = shared_depth(folders)
-    found = [dict(match.groups() for match in map(PARTITION_FOLDER.fullmatch, own[depth:]) if match) for own in folders]
+    found = [_named_values(own[depth:]) for own in folders]
     keys = [key for key in found[0] if all(key in own for own in found)]
-    return [{unquote(key): None if own[key] == NULL else unquote(own[key]) for key in keys} for own in found]
+    return [{key: own[key] for key in keys} for own in found]
 
 
 def add_partition_columns(table: Table, values: Mapping[str, str | None]) -> None:
