@@ -1,6 +1,6 @@
 """What a task decides. Each file of `kinds/` holds one subclass, and the rest of this package is the same for all."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
@@ -156,12 +156,13 @@ class Task:
 
     def predictions(self, dataset: Dataset, scored: Scored) -> Columns:
         """Return the columns of predictions to write beside the input's."""
-        rows, scores = zip(*scored, strict=True)
-        if len({score.shape[1:] for score in scores}) > 1 or sum(extent > 1 for extent in scores[0].shape[1:]) > 1:
+        batches = list(scored)
+        row_shape, *other_shapes = {scores.shape[1:] for _, scores in batches}
+        if other_shapes or sum(extent > 1 for extent in row_shape) > 1:
             raise ModelError(
                 f"The output {self.task_config.output!r} is not one row of scores for each example. Write a .npz file."
             )
-        ordered = np.concatenate(scores)[np.argsort(np.concatenate(rows))].astype(FLOAT64)
+        ordered = in_row_order(batches).astype(FLOAT64)
         ordered = ordered.reshape(len(ordered), -1)
         return {"prediction": ordered[:, 0].tolist()} if ordered.shape[1] == 1 else self.columns_of(ordered)
 
@@ -175,6 +176,13 @@ class Task:
         return {"prediction": [names[number] for number in scores.argmax(1)]} | by_class
 
 
+def in_row_order(scored: Iterable[tuple[Array, Array]]) -> Array:
+    """Join the outputs of all batches into one array, in the order of the dataset's rows."""
+    rows, outputs = zip(*scored, strict=True)
+    return np.asarray(np.concatenate(outputs)[np.argsort(np.concatenate(rows))])
+
+
 def probabilities(logits: Array) -> Array:
+    """Return the softmax over the last axis."""
     powers = np.exp(logits - logits.max(-1, keepdims=True))
     return np.asarray(powers / powers.sum(-1, keepdims=True))

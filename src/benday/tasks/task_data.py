@@ -26,7 +26,7 @@ class TaskData:
 
     reads_folders: ClassVar[bool] = False
     takes_sets: ClassVar[bool] = False  # a row may have several labels, or none
-    reads_own_files: ClassVar[bool] = False  # by `examples`, if they are not arrays or images
+    reads_own_files: ClassVar[bool] = False  # `examples` reads its data, unless that is arrays or images
     is_stratified: ClassVar[bool] = False  # the validation rows have each class's share
     most_text_columns: ClassVar[int] = 2  # that --text may name
     usual_length: ClassVar[int] = 256  # tokens in a row
@@ -49,6 +49,7 @@ class TaskData:
         return False
 
     def examples(self, reader: "Reader", source: DataSource, with_labels: bool) -> Dataset:
+        """Read the data. A task that sets `reads_own_files` has this."""
         raise NotImplementedError
 
     def taught_examples(self, reader: "Reader", source: DataSource, teacher: "Teacher") -> Dataset:
@@ -86,6 +87,7 @@ class TaskData:
         return None
 
     def notes(self, training: Dataset) -> list[str]:
+        """Return what to tell the user about the training data, such as its classes."""
         return []
 
     def weigh_classes(self, training: Dataset, model: Model, has_validation: bool) -> list[str]:

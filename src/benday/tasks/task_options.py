@@ -26,9 +26,14 @@ class TaskOptions:
     matryoshka: Sequence[int] | str | None = None
     train_vision: bool | None = None
 
+    @property
+    def given(self) -> list[str]:
+        """The names of the options that were given."""
+        return [field.name for field in fields(self) if getattr(self, field.name) is not None]
+
     def require_taken(self, task: str | None, taken_by: Mapping[str, Collection[str]]) -> None:
         """Refuse an option that the task has no use for. `taken_by` has each task's options."""
-        for name in (field.name for field in fields(self) if getattr(self, field.name) is not None):
+        for name in self.given:
             if name not in taken_by.get(task or "", ()):
                 tasks = [other for other, taken in taken_by.items() if name in taken]
                 raise InputError(

@@ -13,6 +13,7 @@ from benday.formats.pretrained import (
     TOKENIZER_FILES,
     VOCABULARIES,
     is_template_file,
+    label_names,
 )
 from benday.formats.settings_files import read_small_file
 from benday.models.generation_record import read_whole_origin
@@ -34,6 +35,11 @@ def settings_beside(model: Model, name: str) -> dict[str, Any]:
     if model.pretrained:
         return dict(model.pretrained.settings_in(name))
     return dict(settings_in(_read(path), path)) if (path := model.file_beside(name)) else {}
+
+
+def published_labels(model: Model) -> list[str]:
+    """Return the classes that the model's config.json names, in the order of its logits."""
+    return label_names(settings_beside(model, "config.json"))
 
 
 def modules_beside(model: Model) -> list[SentenceModule]:

@@ -46,7 +46,7 @@ class TaskConfig:
     image: ImageSettings | None = None
     columns: list[str] = field(default_factory=list)  # those of a table of numbers, in the model's order
     has_one_score: bool = False  # for two classes: that of the second
-    label_columns: list[str] = field(default_factory=list)  # unless they had the usual one
+    label_columns: list[str] = field(default_factory=list)  # empty if the labels' column had a usual name
     group_columns: list[str] = field(default_factory=list)  # for the task embed: those that --text named
     prompting: Prompting | None = None  # for the task embed
     may_abstain: bool = False  # for the task qa: it has learned that some questions have no answer

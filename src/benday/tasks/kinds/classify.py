@@ -25,13 +25,12 @@ from benday.data.labels.classes import (
 from benday.data.processors.media_files import folder_labels, require_no_empty_class
 from benday.data.tables.cells import is_number
 from benday.data.tables.table import Table
-from benday.formats.pretrained import label_names
 from benday.ir.types import FLOAT64, Array
 from benday.models.model import Model
 from benday.nn import Tensor
 from benday.nn import functional as F
 from benday.nn.functional.losses import ClassLabels
-from benday.tasks.config.model_files import settings_beside
+from benday.tasks.config.model_files import published_labels
 from benday.tasks.config.model_tasks import task_config_for_use
 from benday.tasks.heads.head import Head, ModelWithHead
 from benday.tasks.jobs.running import TRIAL_ROWS, trial_scores
@@ -160,7 +159,7 @@ class ClassData(TaskData):
         declared: Sequence[str] = (),
     ) -> Array:
         if not self.is_fitted:
-            published = label_names(settings_beside(model, "config.json"))
+            published = published_labels(model)
             self.task_config.labels = choose_classes(cells, self.task_config.labels, published, is_exact, declared)
             self.is_fitted, self._warnings = True, warnings_about_labels(cells, self.task_config.labels)
             self._has_read_training_set = True

@@ -25,7 +25,7 @@ from benday.tasks.reading.files import read_examples, read_labelled_or_not
 from benday.tasks.reading.reader import Reader
 from benday.tasks.reading.text_groups import read_groups
 from benday.tasks.reading.texts import single_texts
-from benday.tasks.task import Columns, Defaults, Scored, Task
+from benday.tasks.task import Columns, Defaults, Scored, Task, in_row_order
 from benday.tasks.task_data import TaskData
 from benday.tasks.task_metrics import TaskMetrics
 from benday.training.losses.built_in import Loss
@@ -228,5 +228,4 @@ class Embed(Task):
         return Defaults(32, 5e-5, 100, 10)
 
     def predictions(self, dataset: Dataset, scored: Scored) -> Columns:
-        rows, vectors = zip(*scored, strict=True)
-        return {"embeddings": np.concatenate(vectors)[np.argsort(np.concatenate(rows))].tolist()}
+        return {"embeddings": in_row_order(scored).tolist()}

@@ -1,7 +1,5 @@
 """A vector for each image and each text, near those of the other kind that belong with it."""
 
-from dataclasses import fields
-
 import numpy as np
 
 from benday.base.errors import InputError
@@ -40,8 +38,8 @@ class CaptionData(TaskData):
     has_bias = False
 
     def examples(self, reader: Reader, source: DataSource, with_labels: bool) -> Dataset:
-        for name in (field.name for field in fields(self.options) if getattr(self.options, field.name) is not None):
-            raise InputError(f"{option(name)} is not for a model of images and texts. Leave it out.")
+        if given := self.options.given:
+            raise InputError(f"{option(given[0])} is not for a model of images and texts. Leave it out.")
         inputs = reader.model.inputs
         reader.text_inputs = TextInputs({name: inputs[name] for name in inputs if name != "pixel_values"})
         self.has_images, self.has_bias = True, BIAS in reader.model.roles

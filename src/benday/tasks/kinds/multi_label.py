@@ -13,14 +13,13 @@ from benday.data.collation.dataset import Dataset
 from benday.data.labels.classes import class_names, classes_note, in_declared_order, label_key, warnings_about_labels
 from benday.data.labels.flags import FLAGS, flags_in, label_lists
 from benday.data.tables.table import Table
-from benday.formats.pretrained import label_names
 from benday.ir.types import FLOAT64, Array
 from benday.models.model import Model
-from benday.tasks.config.model_files import settings_beside
+from benday.tasks.config.model_files import published_labels
 from benday.tasks.heads.head import Head, ModelWithHead
 from benday.tasks.metrics.class_order import ROWS_PER_CLASS, are_placeholders, confirms_flags, numerals, scored_batches
 from benday.tasks.metrics.standard import Metrics, label_set_metrics, warnings_about_classes
-from benday.tasks.task import Columns, Defaults, Scored, Task
+from benday.tasks.task import Columns, Defaults, Scored, Task, in_row_order
 from benday.tasks.task_data import TaskData
 from benday.tasks.task_metrics import TaskMetrics
 from benday.training.losses.built_in import BinaryCrossEntropy, Loss
@@ -88,7 +87,7 @@ class LabelSetData(TaskData):
         A head that knows them all, from a tuning or its publisher, keeps its order.
         """
         if not self.is_fitted:
-            keys, published = set(map(label_key, names)), label_names(settings_beside(model, "config.json"))
+            keys, published = set(map(label_key, names)), published_labels(model)
             known = (order for order in (self.task_config.labels, published) if keys <= set(map(label_key, order)))
             self.task_config.labels, self.is_fitted = next(known, names), True
         return {label_key(name): number for number, name in enumerate(self.task_config.labels)}
@@ -137,7 +136,7 @@ class LabelSetData(TaskData):
 
     def _of_flags(self, flags: Array, source: str, model: Model) -> Array:
         if flags.ndim == 2 and not self.is_fitted:
-            known = (self.task_config.labels, label_names(settings_beside(model, "config.json")))
+            known = (self.task_config.labels, published_labels(model))
             names = next((names for names in known if len(names) == flags.shape[1]), numerals(flags.shape[1]))
             self.task_config.labels, self._borrows_names = names, not are_placeholders(names)
         self.is_fitted = True
@@ -212,10 +211,9 @@ class MultiLabel(Task):
         return replace(usual, fewest_steps=max(usual.fewest_steps, 300))
 
     def predictions(self, dataset: Dataset, scored: Scored) -> Columns:
-        rows, parts = zip(*scored, strict=True)
-        logits = np.concatenate(parts)[np.argsort(np.concatenate(rows))].reshape(len(dataset), -1).astype(FLOAT64)
-        names, chances = self.task_config.labels, np.exp(-np.logaddexp(0, -logits))
+        logits = in_row_order(scored).reshape(len(dataset), -1).astype(FLOAT64)
+        names, probabilities = self.task_config.labels, np.exp(-np.logaddexp(0, -logits))
         chosen = [[names[number] for number in np.flatnonzero(row > 0)] for row in logits]
         return {"prediction": chosen} | {
-            f"score_{name}": column.tolist() for name, column in zip(names, chances.T, strict=True)
+            f"score_{name}": column.tolist() for name, column in zip(names, probabilities.T, strict=True)
         }

@@ -21,10 +21,9 @@ from benday.data.labels.tagged import MARKED_TAG, OUTSIDE, Sentence, sentences_i
 from benday.data.tables.columns import Column
 from benday.data.tables.decoding import format_suffix
 from benday.data.tables.table import ColumnSpec
-from benday.formats.pretrained import label_names
 from benday.ir.types import Array
 from benday.models.model import Model
-from benday.tasks.config.model_files import settings_beside
+from benday.tasks.config.model_files import published_labels
 from benday.tasks.config.processors import tuned_columns
 from benday.tasks.heads.head import Head, ModelWithHead
 from benday.tasks.metrics.class_order import (
@@ -161,7 +160,7 @@ class TagData(TaskData):
         """Return the names of the classes. A head that has all the tags, by name or by number, keeps its order."""
         known = [self.task_config.labels]
         if model.head_kind in (None, "token-classification"):
-            known.append(label_names(settings_beside(model, "config.json")))
+            known.append(published_labels(model))
         for names in known:
             if first_places.keys() <= set(names) or first_places.keys() <= set(numerals(len(names))):
                 return names

@@ -116,6 +116,7 @@ class Reader:
             self.notes.append(f"This data has no use for {' or '.join(unused)}.")
 
     def settings(self) -> TextSettings:
+        """Return the tokenizer and its settings. The first call builds them, and stores them in the task config."""
         stored = self.task_config.text
         if not stored or not (self.is_fitted or self._has_text_settings):
             self._has_text_settings = True
@@ -227,6 +228,7 @@ class Reader:
     def tokens(
         self, name: str, given: Iterable[Array] | RaggedRows, labels: dict[str, Array], with_labels: bool
     ) -> Dataset:
+        """Return a dataset of the `given` rows of token ids, which pads them as the model needs."""
         text_inputs, settings = self.text_inputs or TextInputs(self.model.inputs), self.settings()
         # An encoder-decoder's class for classifying makes its decoder's input itself.
         if text_inputs.unknown and not (self.model.head_kind and with_labels and not self.task.is_of_language):
@@ -245,6 +247,7 @@ class Reader:
         return TextDataset(name, {TOKENS: cast(Array, rows), **labels}, text_inputs, settings, labeller, pads_left)
 
     def require_known(self, rows: RaggedRows) -> None:
+        """Refuse token ids beyond the model's embedding table."""
         table = self.model.embedding_table(TextInputs(self.model.inputs).ids)
         largest = rows.largest_id
         if table and largest >= (size := len(self.model.arrays[table])):
