@@ -13,8 +13,7 @@ GPU_SECONDS ?= 450
 # `make gpu-wheels` fetches what an image with PyTorch for CUDA 13 usually lacks, without dependencies, for this Python.
 GPU_PYTHON_VERSION ?= 3.12
 GPU_WHEELS ?= chardet gguf loky 'onnx>=1.24' platformdirs tensorboardx 'nvidia-cuda-crt==13.0.*' 'nvidia-cuda-cccl==13.0.*'
-ON_CARD := $(if $(wildcard .gpu-wheels/nvidia*),CUDA_HOME=$(CURDIR)/build/gpu-packages/nvidia/cu13) \
-	PYTHONPATH=src:build/gpu-packages:$$PYTHONPATH PYTHONUNBUFFERED=1
+ON_CARD := PYTHONPATH=src:build/gpu-packages:$$PYTHONPATH PYTHONUNBUFFERED=1
 # The most telling come first. Those of the doubles need no card.
 GPU_TESTS := $(foreach name,first_run waste kernels running models,tests/backends/test_cuda_$(name).py)
 

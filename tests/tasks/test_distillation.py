@@ -10,6 +10,7 @@ from benday.tasks.jobs.teacher import Teacher
 from support import method_cases as cases
 from support.decoders import write_decoder
 from support.helpers import result_of
+from support.internals import engine_of
 from support.method_cases import TEMPLATE, TEXTS, rows_of, write_encoder
 from support.sample_files import lines
 
@@ -72,7 +73,9 @@ def test_a_language_model_diverges_as_its_whole_logits_say_though_they_never_exi
 
     batch["labels"][2:] = -100
     chunked = bd.Trainer(job.model, job.loss)
-    assert chunked.plan(batch).arena_bytes < batch["labels"].size * classes * 4 / 2
+    assert chunked.plan(batch).applied["ChunkOutputHead"]
+    if engine_of(chunked).store.device.is_host:  # a GPU's chunk is half of this batch
+        assert chunked.plan(batch).arena_bytes < batch["labels"].size * classes * 4 / 2
     assert chunked.evaluate(batch, outputs=())["loss"] == pytest.approx(expected, rel=1e-3)
     few = {name: array[:2] if len(array) == 16 else array for name, array in batch.items()}
     whole = bd.Trainer(job.model, job.loss, patterns=bd.Patterns("minimal")).gradients(few)

@@ -134,3 +134,9 @@ def test_questions_on_one_context_are_held_out_together():
 def test_mistakes_are_refused(changes, message):
     with pytest.raises(bd.InputError, match=message):
         bd.prepare("m", [questions(1)[0] | changes], task="qa")
+
+
+def test_own_metrics_are_refused_since_one_output_is_half_a_prediction():
+    job, _ = batch_of(questions(4))
+    with pytest.raises(bd.InputError, match="no predictions for metrics"):
+        bd.finetune(job, "out", metrics={"own": lambda predictions, labels: 0})

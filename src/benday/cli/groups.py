@@ -82,9 +82,7 @@ class StepOptions(CompilerOptions):
     optimizer_name: Annotated[
         str, flag(Section.OPTIMIZATION, "--optimizer", metavar="NAME", help=f"One of {', '.join(OPTIMIZERS)}.")
     ] = "adamw"
-    momentum: Annotated[float | None, flag(Section.OPTIMIZATION, min=0, help="The momentum, for SGD and RMSprop.")] = (
-        None
-    )
+    momentum: Annotated[float | None, flag(Section.OPTIMIZATION, min=0, help="For SGD, RMSprop and Muon.")] = None
     loss: Annotated[
         str | None,
         flag(
@@ -131,7 +129,7 @@ class StepOptions(CompilerOptions):
         options.PrecisionChoice,
         flag(
             Section.RESOURCES,
-            help="Mixed precision. Default: float32, but train chooses bfloat16 where that is faster.",
+            help="Mixed precision. Default: float32, but train chooses 16 bits where that is faster.",
         ),
     ] = options.PrecisionChoice.float32
     loss_scale: Annotated[

@@ -88,7 +88,8 @@ MaxLength = Annotated[
     flag(
         Section.DATA,
         min=4,
-        help="Truncate rows at this many tokens. Default: up to 256, 128 for lm and masked-lm, 512 for chat.",
+        help="Truncate rows at this many tokens. Default: up to 256; 128 for lm and masked-lm, 384 for qa, 512 for "
+        "chat, and 1,024 for dpo, kto and grpo.",
     ),
 ]
 Encoding = Annotated[

@@ -37,8 +37,8 @@ def train(
     data: Annotated[
         list[str] | None,
         typer.Argument(
-            help="Files of CSV, JSON, Parquet, Excel or text; a pattern; a folder of splits, or of images by class; "
-            "hf://datasets/OWNER/NAME; or a .npz file with an array for each input."
+            help="Files of CSV, JSON, Parquet, Excel or text; a pattern; a folder of splits, or of images or sounds "
+            "by class; hf://datasets/OWNER/NAME; or a .npz file with an array for each input."
         ),
     ] = None,
     output: Annotated[

@@ -55,8 +55,11 @@ def resolve_options(
             raise InputError(
                 f"{option(name)} needs a validation set to go by. Give {option('validation')}, as a file or a share."
             )
-    if run.metrics and setup.task.written_as:
-        raise InputError(f"The task {setup.task.name} has no predictions for {option('metrics')} to score. Drop that.")
+    if run.metrics and not setup.task.takes_own_metrics:
+        raise InputError(
+            f"The task {setup.task.name} has no predictions for {option('metrics')} to score in this model's outputs. "
+            "Drop that, and score the tuned model afterwards."
+        )
     settings = _with_defaults(job, options, ranks, run, output)
     with ranks.together():
         model, loss = attach_loss(job.model, job.loss)

@@ -78,6 +78,7 @@ class Task:
     #: It needs no labels, and scores the whole vocabulary at each token. That is too much to fetch for many rows.
     is_of_language: ClassVar[bool] = False
     reads_chats: ClassVar[bool] = False  # through the model's chat template
+    takes_own_metrics: ClassVar[bool] = True  # one output of its model holds each row's whole prediction
     has_dropout: ClassVar[bool] = True
     samples_its_batches: ClassVar[bool] = False  # so that `step_batch` makes them
     written_as: ClassVar[str | None] = None  # the task that the tuned model is for, if that is another

@@ -67,6 +67,7 @@ class JudgedAnswers(ConversationTask):
     """The base of the tasks that tune a chat model by judgements of its answers."""
 
     written_as = "chat"
+    takes_own_metrics = False
     has_dropout = False
 
 

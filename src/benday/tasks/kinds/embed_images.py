@@ -104,6 +104,7 @@ class EmbedImages(Task):
 
     name = "embed"
     is_variant = True
+    takes_own_metrics = False
     losses = ("similarity",)
     is_regression = True
     data_class = CaptionData

@@ -133,6 +133,7 @@ class QuestionAnswering(Task):
     """The task `qa`: an encoder points at the first and the last token of each answer."""
 
     name = "qa"
+    takes_own_metrics = False
     data_class = QuestionData
     metrics_class = SquadMetrics
 

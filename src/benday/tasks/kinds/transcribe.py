@@ -134,6 +134,7 @@ class Transcribe(Task):
     """The task `transcribe`: speech recognition with Whisper, or with wav2vec2 by CTC."""
 
     name = "transcribe"
+    takes_own_metrics = False
     is_of_language = True
     data_class = SpeechData
     metrics_class = ErrorRates

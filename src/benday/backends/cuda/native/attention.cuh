@@ -1,4 +1,4 @@
-/* Attention and its gradient, as ops/attention.py defines them. Scores exist a tile at a time.
+/* Attention and its gradient, as ops/layers/attention.py defines them. Scores exist a tile at a time.
  *
  * The gradient takes two launches, so that each sum has one owner: the first is by tiles of queries, and the second by
  * tiles of keys. Both read the softmax's statistics that the forward pass has kept. */
