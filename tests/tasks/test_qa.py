@@ -138,5 +138,5 @@ def test_mistakes_are_refused(changes, message):
 
 def test_own_metrics_are_refused_since_one_output_is_half_a_prediction():
     job, _ = batch_of(questions(4))
-    with pytest.raises(bd.InputError, match="no predictions for metrics"):
+    with pytest.raises(bd.InputError, match="no predictions for `metrics`"):
         bd.finetune(job, "out", metrics={"own": lambda predictions, labels: 0})

@@ -232,7 +232,7 @@ template <class T, int TILE, int CHUNK, int HELD, int RUN, class Head> struct at
         return filled;
     }
 
-    /* A bit for each weight that is kept after the softmax. It draws as ops/random.py does. */
+    /* A bit for each weight that is kept after the softmax. It draws as ops/arrays/random.py does. */
     INLINE u32 kept_keys() const {
         if (!head.keep.IS_GIVEN && !head.key.IS_GIVEN) return ~0u;
         const u64 seed = head.key.get(0, 0);
