@@ -165,6 +165,7 @@ def test_a_loop_that_is_too_long_for_a_graph_is_refused(monkeypatch):
 
 
 def test_a_warm_start_plans_and_compiles_nothing(monkeypatch):
+    nvrtc.functions_of.cache_clear()  # another test may have loaded these kernels, with another cache
     expected = trainer_on().step(labelled())
     nvrtc.functions_of.cache_clear()
     monkeypatch.setattr(nvrtc, "compile_text", None)
