@@ -38,6 +38,8 @@ EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 
 SPLITTING = {"size": {"longest_edge": 30}, "max_image_size": {"longest_edge": 12}}
 NATIVE = {"image_processor_type": "Qwen2VLImageProcessor", "patch_size": 2, "merge_size": 2}
 NATIVE |= {"size": {"shortest_edge": 64, "longest_edge": 600}}
+#: For a narrower image, Pillow 13 makes its two passes in another order than older releases, and rounds differently.
+TALL = (22, 30)
 SQUARE = {"size": {"height": 12, "width": 12}}
 QWEN_MARKER = "<open><image><close>"
 
@@ -149,7 +151,7 @@ def answer(text):
 
 def conversations():
     """One image, images in two turns with one of them twice, a long prompt, and no image."""
-    sizes = {"wide.png": (41, 17), "tall.png": (9, 23), "small.png": (5, 6), "square.png": (22, 22)}
+    sizes = {"wide.png": (41, 17), "tall.png": TALL, "small.png": (5, 6), "square.png": (22, 22)}
     wide, tall, small, square = (write_image(name, *size) for name, size in sizes.items())
     return [
         [user(wide, "what is it?"), answer("a line")],
@@ -160,7 +162,7 @@ def conversations():
 
 
 def captions():
-    sizes = [(41, 17), (9, 23), (12, 12), (22, 30)]
+    sizes = [(41, 17), (7, 11), (12, 12), TALL]
     texts = ["a line", "two", "one more of it", "z"]
     return [{"image": write_image(f"{n}.png", *size), "text": texts[n]} for n, size in enumerate(sizes)]
 
