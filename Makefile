@@ -42,7 +42,7 @@ test-lowest: .venv-lowest/.installed
 	.venv-lowest/bin/pytest $(PYTEST_FLAGS) -m "not slow" @tests/lowest.txt
 
 # The tests that are slow, download, or need the system packages that .ci/run installs.
-# SAMPLE=8 runs only every eighth case of the long sweeps over ops, architectures and random graphs.
+# SAMPLE=10 runs only every tenth case of the long sweeps over ops, architectures and random graphs.
 test-slow: .venv/.installed-test
 	$(BIN)/pytest $(PYTEST_FLAGS) -m slow --sample $(or $(SAMPLE),1) --durations 20
 

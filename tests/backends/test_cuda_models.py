@@ -62,6 +62,7 @@ CHECKPOINTS += ("Qwen3_5MoeForCausalLM", "Gemma2ForCausalLM", "DebertaV2ForMaske
 
 @SLOW
 @pytest.mark.parametrize("name", CHECKPOINTS)
+@pytest.mark.sweep
 def test_checkpoint(name, tmp_path):
     case, model = checkpoints.recorded()[name], bd.load(checkpoints.write_recorded(tmp_path, name))
     batch = checkpoints.batch_for(case["config"], model.inputs)

@@ -51,6 +51,7 @@ def tokens(rows, length, words=20):
 @pytest.mark.parametrize(
     ("options", "tolerance"), [({}, 2e-5), ({"precision": "bfloat16", "micro_batches": 2, "clip_norm": 1}, 2e-2)]
 )
+@pytest.mark.sweep
 def test_kernels_that_share_a_launch_give_the_same_bits(options, tolerance):
     model, batch = bd.lora(bd.load(checkpoint("LlamaForCausalLM")), rank=4), tokens(4, 12)
     with with_target(fewest_kernels_to_join=1):
@@ -138,6 +139,7 @@ def test_smollm2s_lora_step_has_few_launches_and_casts_no_frozen_matrix(emulated
     [(BLOCK_TYPES, {}, 5e-5), (BLOCK_TYPES[:2], {"precision": "bfloat16"}, 2e-2)],
     ids=["all types", "bfloat16"],
 )
+@pytest.mark.sweep
 def test_a_product_decodes_ggufs_blocks(types, options, tolerance):
     write_gguf("m.gguf", types)
     model, batch = bd.lora(bd.load("m.gguf"), rank=4), {name: each[:1] for name, each in token_batch().items()}
