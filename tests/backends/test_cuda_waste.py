@@ -12,7 +12,6 @@ from benday.backends.cuda.driver import find_card
 from benday.backends.cuda.library import ROW_ALIGNMENT, TYPE_CODES, layouts_in
 from support.checkpoints import MISTRAL_7B, write_blank_llama
 from support.cuda.checks import (
-    ARCHITECTURES,
     assert_as_on_cpu,
     assert_compiles,
     calls_of,
@@ -60,7 +59,7 @@ def test_kernels_that_share_a_launch_give_the_same_bits(options, tolerance):
     with with_target(fewest_kernels_to_join=10**9):
         assert_same(two_steps(model, batch, "cuda", **options), found)
     assert len(grids_of(joined)) < 0.7 * len(calls_of(joined))
-    assert_compiles([joined], ARCHITECTURES[::4])
+    assert_compiles([joined])
 
 
 def test_a_bad_batch_stops_the_kernels_that_share_a_launch():
@@ -146,7 +145,7 @@ def test_a_product_decodes_ggufs_blocks(types, options, tolerance):
     images = assert_as_on_cpu(lambda device: two_steps(model, batch, device, **options), tolerance)
     for name in types:
         assert any(f"run_of_{name.lower()}," in source for source in images[0].sources), name
-    assert_compiles(images, ARCHITECTURES[::4])
+    assert_compiles(images)
 
 
 @pytest.mark.parametrize(("bits", "block"), [(4, 32), pytest.param(8, 16, marks=SLOW), pytest.param(4, 64, marks=SLOW)])
